@@ -1,0 +1,42 @@
+"""Serve language models on MLX inside a memory budget.
+
+plan = launcher.make_plan({"model.name": "HuggingFaceTB/SmolLM2-135M-Instruct"})
+print(launcher.explain(plan)["budget"])
+print("".join(launcher.Generator(plan).stream("Hello")))
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from launcher.errors import DoesNotFit, LaunchError, SettingsError
+
+if TYPE_CHECKING:
+    from launcher.engine.generator import Generator
+    from launcher.planner import make_plan
+    from launcher.planning.document import explain
+    from launcher.planning.plan import Plan
+
+__version__ = "0.1.0"
+__all__ = [
+    "DoesNotFit",
+    "Generator",
+    "LaunchError",
+    "Plan",
+    "SettingsError",
+    "explain",
+    "make_plan",
+]
+
+# Imported on first use, so that a child process pays only for what it needs.
+_HOMES = {
+    "Generator": "launcher.engine.generator",
+    "Plan": "launcher.planning.plan",
+    "explain": "launcher.planning.document",
+    "make_plan": "launcher.planner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'launcher' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

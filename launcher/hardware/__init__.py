@@ -1,0 +1,1 @@
+"""What machine this is, and how much memory it has now."""

@@ -1,0 +1,20 @@
+"""Any machine, without its GPU."""
+
+import ctypes.util
+
+from launcher.hardware.linux import host_memory
+from launcher.hardware.machine import Hardware, Host
+
+
+def probe(host: Host) -> Hardware:
+    memory = host_memory(host)
+    return Hardware(
+        family="cpu",
+        name=host.device.get("device_name") or "CPU",
+        device_bytes=memory.usable_bytes,
+        pool_bytes=memory.usable_bytes,
+        pool_basis="the cgroup limit" if memory.cgroup_limit_bytes else "RAM",
+        shared=True,
+        available_bytes=memory.available_bytes,
+        openblas=ctypes.util.find_library("openblas"),
+    )

@@ -1,0 +1,82 @@
+"""Choosing the probe that recognises this machine, and the profile that fits it."""
+
+import subprocess
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import Problem, SettingsError
+from launcher.hardware import amd, apple, cpu, nvidia
+from launcher.hardware.machine import Hardware, Host
+from launcher.settings.profiles import Profile, shipped_profiles
+
+SIZE_TOLERANCE = 0.06  # firmware and the kernel keep a few percent of the installed memory
+
+_INSTALL = (
+    "Install one: pip install 'mlx-launcher[cpu]', or [cuda13] or [cuda12] for an NVIDIA GPU."
+)
+_CUDA_FIX = "pip uninstall mlx-cpu, then pip install 'mlx-launcher[cuda13]' (driver 580 or later)."
+_IDLE_GPU_FIX = {
+    "cuda": _CUDA_FIX,
+    "gb10": _CUDA_FIX,
+    "strix-halo": "Released MLX has no ROCm backend: install a ROCm build of MLX, "
+    "or use the GPU through `launch export vllm`.",
+}
+
+
+def this_host(device: Mapping[str, Any]) -> Host:
+    return Host(Path("/"), device, _output)
+
+
+def detect(host: Host) -> Hardware:
+    for probe in (apple.probe, nvidia.probe, amd.probe):
+        if found := probe(host):
+            return found
+    hardware = cpu.probe(host)
+    if gpu := nvidia.probe_driver(host) or amd.probe_driver(host):
+        warning = f"MLX cannot use the {gpu.name}, so it runs on CPU. {_IDLE_GPU_FIX[gpu.family]}"
+        hardware = replace(hardware, idle_gpu=gpu, warnings=(warning,))
+    if error := host.device.get("error"):
+        problem = f"MLX has no working backend ({error}). {_INSTALL}"
+        hardware = replace(hardware, mlx_problem=problem, warnings=(problem, *hardware.warnings))
+    return hardware
+
+
+def own_profile(hardware: Hardware) -> Profile:
+    """The shipped profile of this family and size, or else the family's."""
+    size = hardware.installed_bytes or hardware.device_bytes
+    profiles = shipped_profiles()
+    for name, profile in profiles.items():
+        nominal = name.removeprefix(f"{hardware.family}-").removesuffix("g")
+        if nominal.isdigit() and abs(size / (int(nominal) * 2**30) - 1) <= SIZE_TOLERANCE:
+            return profile
+    return profiles[hardware.family]
+
+
+def simulate(profile: Profile) -> Hardware:
+    """The machine that a profile declares."""
+    declared = profile.hardware
+    if not declared.family or not declared.memory:
+        message = "it declares no machine. Add [hardware] with family and memory, or `extends`."
+        raise SettingsError(Problem(profile.name, "hardware", message))
+    if declared.pool and declared.pool > declared.memory:
+        message = f"{declared.pool} is more than hardware.memory ({declared.memory}). Lower it."
+        raise SettingsError(Problem(profile.name, "hardware.pool", message))
+    return Hardware(
+        family=declared.family,
+        name=declared.name or declared.family,
+        device_bytes=declared.memory,
+        pool_bytes=declared.pool or declared.memory,
+        pool_basis=f"[hardware] of {profile.name}",
+        shared=declared.family != "cuda",
+        simulated=True,
+    )
+
+
+def _output(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.strip()

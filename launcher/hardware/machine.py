@@ -1,0 +1,87 @@
+"""The facts about a machine that planning needs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launcher.settings.sizes import GIB, MIB
+
+
+@dataclass(frozen=True)
+class Backend:
+    """How one MLX backend behaves. Generic code reads these facts in place of branching."""
+
+    name: str
+    default_model: str
+    overhead_bytes: int  # the runtime's own memory on the device, as first estimated
+    cache_cap_bytes: int  # the buffer cache gains nothing from more than this
+    fused_head_sizes: tuple[int, ...] = ()  # other sizes build the whole score matrix in prefill
+    graph_bytes: int = 0  # for each cached CUDA graph
+    compiles_kernels: bool = False  # on first use, so shapes are warmed up before serving
+    needs_float32_experts: bool = False
+    environment: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # value and reason
+
+
+_GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
+
+METAL = Backend("metal", _GPU_MODEL, 256 * MIB, 4 * GIB, fused_head_sizes=(64, 80, 128))
+ROCM = Backend("rocm", _GPU_MODEL, GIB, 2 * GIB)
+CUDA = Backend(
+    "cuda",
+    _GPU_MODEL,
+    overhead_bytes=GIB,
+    cache_cap_bytes=4 * GIB,
+    fused_head_sizes=tuple(range(8, 129, 8)),
+    graph_bytes=128 * 1024,
+    compiles_kernels=True,
+    environment={
+        "MLX_ENABLE_CACHE_THRASHING_CHECK": ("0", "a full graph cache should evict, not abort")
+    },
+)
+CPU = Backend(
+    "cpu",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    overhead_bytes=16 * MIB,
+    cache_cap_bytes=256 * MIB,
+    needs_float32_experts=True,
+    environment={"MLX_DISABLE_COMPILE": ("1", "mx.compile would run a C++ compiler in the budget")},
+)
+BACKENDS = {"m-series": METAL, "gb10": CUDA, "cuda": CUDA, "strix-halo": ROCM, "cpu": CPU}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    family: str
+    name: str
+    device_bytes: int
+    pool_bytes: int
+    pool_basis: str
+    shared: bool  # the pool is host memory too, so our processes count against it
+    available_bytes: int | None = None  # at the time of the probe
+    installed_bytes: int | None = None  # picks the profile, where it is not `device_bytes`
+    device_id: str = ""  # how the driver names the GPU
+    simulated: bool = False
+    openblas: str | None = None  # the library's name, if the system has it
+    mlx_problem: str | None = None  # why MLX cannot run at all
+    idle_gpu: "Hardware | None" = None  # a GPU that the installed MLX cannot use
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.family]
+
+
+@dataclass(frozen=True)
+class Host:
+    """Everything that a probe may look at. Tests pass in another machine's."""
+
+    root: Path
+    device: Mapping[str, Any]  # `mx.device_info()`, or {"error": why MLX did not start}
+    run: Callable[..., str]  # a command's output; empty if it failed
+
+    def read(self, path: str | Path) -> str:
+        try:
+            return (self.root / path).read_text(errors="replace").strip()
+        except OSError:
+            return ""

@@ -1,0 +1,70 @@
+"""NVIDIA GB10, whose GPU shares the host's memory, and discrete CUDA GPUs."""
+
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+from launcher.hardware.linux import host_memory
+from launcher.hardware.machine import Hardware, Host
+from launcher.settings.sizes import MIB
+
+_QUERY = ("--query-gpu=name,memory.total,memory.free,uuid", "--format=csv,noheader,nounits")
+
+
+def probe(host: Host) -> Hardware | None:
+    """The GPU as MLX sees it."""
+    device = host.device
+    if not device.get("architecture", "").startswith("sm_"):
+        return None
+    memory = (device["total_memory"], device["free_memory"])
+    return _hardware(host, device["device_name"], *memory, device.get("uuid", ""))
+
+
+def probe_driver(host: Host) -> Hardware | None:
+    """The GPU as the driver sees it, for when MLX was built without CUDA."""
+    fields = [part.strip() for part in host.run("nvidia-smi", *_QUERY).split("\n")[0].split(",")]
+    if len(fields) != 4:
+        return None
+    total, free = (int(text) * MIB if text.isdigit() else 0 for text in fields[1:3])
+    hardware = _hardware(host, fields[0], total, free, fields[3])
+    return hardware if hardware.pool_bytes else None
+
+
+def _hardware(host: Host, name: str, total_bytes: int, free_bytes: int, uuid: str) -> Hardware:
+    if "GB10" not in name:
+        basis = "CUDA's total"
+        return Hardware("cuda", name, total_bytes, total_bytes, basis, False, free_bytes, None, uuid)
+    # CUDA counts the page cache as used, so its free figure is low after any download.
+    memory = host_memory(host)
+    total = min(total_bytes or memory.total_bytes, memory.total_bytes)
+    basis = "the cgroup limit" if memory.usable_bytes < total else "CUDA's total, which is RAM"
+    pool = min(total, memory.usable_bytes)
+    return Hardware("gb10", name, pool, pool, basis, True, memory.available_bytes, total, uuid)
+
+
+@cache
+def _device(uuid: str) -> Any:
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+
+
+def charged_bytes(uuid: str, pids: Collection[int]) -> int | None:
+    """Device memory charged to these processes. None where the driver hides it, as in Docker."""
+    import pynvml
+
+    try:
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(_device(uuid))
+    except pynvml.NVMLError:
+        return None
+    return sum({p.pid: p.usedGpuMemory or 0 for p in processes if p.pid in pids}.values()) or None
+
+
+def free_bytes(uuid: str) -> int | None:
+    import pynvml
+
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(_device(uuid)).free)
+    except pynvml.NVMLError:
+        return None

@@ -1,0 +1,66 @@
+"""Reading a TOML file, as people save it, into dotted keys."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import Problem, SettingsError
+
+MAX_FILE_BYTES = 256 * 1024
+MAX_DEPTH = 8
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    def refuse(message: str, key: str = "") -> SettingsError:
+        return SettingsError(Problem(str(path), key, message))
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise refuse("it is too large for settings (over 256 KiB). Name a settings file.")
+        text = data.decode("utf-8-sig")
+        # tomllib takes quadratic time over the parts of one dotted key.
+        if any(line.partition("=")[0].count(".") > 256 for line in text.splitlines()):
+            raise RecursionError
+        pairs = list(_flatten(tomllib.loads(text), ()))
+    except OSError as error:
+        raise refuse(f"cannot read it: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise refuse("it is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise refuse("it is nested too deeply. Settings are `key = value` in a [table].") from None
+    except ValueError as error:
+        raise refuse(f"it is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
+    document: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in document:
+            raise refuse("it is set twice, in two spellings. Keep one.", key)
+        document[key] = value
+    return document
+
+
+def _flatten(table: dict[str, Any], path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    if len(path) > MAX_DEPTH:
+        raise RecursionError
+    for name, value in table.items():
+        here = (*path, name.strip().lower().replace("-", "_"))
+        if isinstance(value, dict):
+            yield from _flatten(value, here)
+        else:
+            yield ".".join(here), value
+
+
+def _syntax_hint(text: str, error: str) -> str:
+    number = re.search(r"at line (\d+)", error)
+    line = text.rstrip().split("\n")[int(number[1]) - 1 if number else -1 :][:1] or [""]
+    key, _, value = (part.strip() for part in line[0].partition("="))
+    if "overwrite" in error or "twice" in error:
+        return " Keep one of the two."
+    if re.match(r"\d+,\d", value):
+        return f" {key} = {value[:20]} has a decimal comma. Write a point."
+    if value and value[0] not in "\"'[{":
+        return f' In `{key[:40]}`, put text and sizes in quotes: "4GiB". Switches are true or false.'
+    return ""

@@ -1,0 +1,113 @@
+"""Turning raw keys and values from a file, the environment or the flags into checked layers."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from launcher.errors import Problem, SettingsError, did_you_mean
+from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS
+
+LayerName = Literal["default", "profile", "config", "env", "cli", "derived"]
+PROFILE_VARIABLE = "LAUNCH_PROFILE"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A value, and where it came from."""
+
+    value: Any
+    layer: LayerName
+    where: str
+    shipped: bool = False  # ours, not the user's, so planning may lower it
+
+
+Layer = dict[str, Origin]
+
+
+def default_layer() -> Layer:
+    return {
+        key: Origin(declaration.default, "default", "built in", shipped=True)
+        for key, declaration in DECLARATIONS.items()
+    }
+
+
+def parse_layer(
+    name: LayerName,
+    entries: Iterable[tuple[str, object, str]],
+    *,
+    folder: Path | None = None,
+    shipped: bool = False,
+) -> Layer:
+    """Check `(key, raw value, where)` entries, and report all their faults at once."""
+    layer: Layer = {}
+    problems: list[Problem] = []
+    for key, raw, where in entries:
+        if key not in DECLARATIONS:
+            problems.append(Problem(where, key, f"unknown setting.{_nearest_key(key)}"))
+            continue
+        try:
+            value = DECLARATIONS[key].parse(raw, where)
+        except SettingsError as error:
+            problems += error.problems
+            continue
+        if value and DECLARATIONS[key].option.is_path:
+            value = _anchor(value, folder)
+        layer[key] = Origin(value, name, where, shipped)
+    if all(key in layer for key in BUDGET_KEYS):
+        fraction, gib = (layer[key] for key in BUDGET_KEYS)
+        where = " and ".join(dict.fromkeys((fraction.where, gib.where)))
+        message = (
+            f"{fraction.value:g} conflicts with {BUDGET_KEYS[1]} = {gib.value:g}: "
+            "the two are mutually exclusive. Keep one of them."
+        )
+        problems.append(Problem(where, BUDGET_KEYS[0], message))
+    if problems:
+        raise SettingsError(*problems)
+    return layer
+
+
+def environment_layers(environ: Mapping[str, str]) -> list[Layer]:
+    """MLX's own variables, then ours. An empty variable is an unset one."""
+    theirs = {key: each.option.mlx_variable for key, each in DECLARATIONS.items()}
+    ours = {key: each.variable for key, each in DECLARATIONS.items()}
+    return [
+        parse_layer("env", ((key, environ[v], v) for key, v in names.items() if environ.get(v)))
+        for names in (theirs, ours)
+    ]
+
+
+def flag_layer(overrides: Mapping[str, object]) -> Layer:
+    def where(key: str, raw: object) -> str:
+        if key not in DECLARATIONS:
+            return "overrides"
+        on, _, off = DECLARATIONS[key].flags[0].partition("/")
+        return off if off and raw is False else on
+
+    return parse_layer("cli", ((key, raw, where(key, raw)) for key, raw in overrides.items()))
+
+
+def unknown_variables(environ: Mapping[str, str]) -> list[str]:
+    """A warning for each `LAUNCH_*` variable that nothing reads."""
+    known = [PROFILE_VARIABLE, *(declaration.variable for declaration in DECLARATIONS.values())]
+    return [
+        f"{name} is not a setting, and is ignored.{did_you_mean(name, known)}"
+        for name in sorted(environ)
+        if name.startswith("LAUNCH_") and name not in known
+    ]
+
+
+def _nearest_key(key: str) -> str:
+    name = key.rpartition(".")[2]
+    for known, declaration in DECLARATIONS.items():
+        if known.endswith(f".{name}") or f"--{name.replace('_', '-')}" in declaration.flags:
+            return f" Did you mean {known}?"
+    return did_you_mean(key, DECLARATIONS) or " `launch explain` lists them all."
+
+
+def _anchor(name: str, folder: Path | None) -> str:
+    """A name that is a path becomes absolute; a hub id stays as it is."""
+    path = (folder or Path()) / os.path.expanduser(name)
+    is_path = name.startswith(("/", ".", "~")) or os.path.exists(path)
+    return os.path.abspath(path) if is_path else name

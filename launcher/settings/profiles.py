@@ -1,0 +1,183 @@
+"""Profiles: settings for one kind of machine, with at most one parent."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from launcher.children import INSTALL_ROOT
+from launcher.errors import Problem, SettingsError, did_you_mean
+from launcher.settings import kinds
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.documents import read_document
+from launcher.settings.layers import Layer, parse_layer
+
+SHIPPED_FOLDER = INSTALL_ROOT / "profiles"
+MAX_ANCESTORS = 32
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class DeclaredHardware(_Table):
+    """The machine that a profile is for. A child's keys replace its parent's."""
+
+    family: Literal["m-series", "gb10", "strix-halo", "cuda", "cpu"] | None = None
+    name: kinds.Text | None = None
+    memory: Annotated[kinds.Size, Field(gt=0)] | None = Field(None, description="Device memory.")
+    pool: Annotated[kinds.Size, Field(gt=0)] | None = Field(
+        None, description="What the GPU may use, if that is less than all of `memory`."
+    )
+
+
+class Requirements(_Table):
+    """What `launch check` demands of the profile's model."""
+
+    context: kinds.Count | None = Field(None, description="Tokens in each request.")
+    concurrency: kinds.Count | None = Field(None, description="Such requests at once.")
+
+
+class Header(_Table):
+    """Everything in a profile that is not a setting."""
+
+    format: Literal[1] = 1
+    description: str = ""
+    extends: kinds.Text | None = Field(None, description="A shipped profile's name, or a path.")
+    basis: Literal["measured", "reported", "chosen"] = "chosen"
+    hardware: DeclaredHardware = Field(default_factory=DeclaredHardware)
+    requires: Requirements = Field(default_factory=Requirements)
+    evidence: dict[str, Any] = Field(default_factory=dict, description="Left by `launch tune`.")
+
+
+@dataclass(frozen=True)
+class Profile:
+    path: Path
+    header: Header
+    layer: Layer
+    parent: "Profile | None"
+
+    @property
+    def shipped(self) -> bool:
+        return _is_shipped(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.stem if self.shipped else str(self.path)
+
+    @property
+    def chain(self) -> list["Profile"]:
+        """Parents first."""
+        return [*(self.parent.chain if self.parent else []), self]
+
+    @property
+    def hardware(self) -> DeclaredHardware:
+        own = self.header.hardware.model_dump(exclude_none=True)
+        if "memory" in own:
+            own.setdefault("pool", None)  # a parent's pool belongs to the parent's memory
+        return (self.parent.hardware if self.parent else DeclaredHardware()).model_copy(update=own)
+
+    @property
+    def requires(self) -> Requirements:
+        own = self.header.requires.model_dump(exclude_none=True)
+        return (self.parent.requires if self.parent else Requirements()).model_copy(update=own)
+
+
+@cache
+def shipped_profiles() -> dict[str, Profile]:
+    return {path.stem: _load(path, ()) for path in sorted(SHIPPED_FOLDER.glob("*.toml"))}
+
+
+def load_profile(name: str, where: str = "--profile") -> Profile:
+    """Load a shipped profile by name, or any profile by path."""
+    return _load(_locate(name, Path(), where, "profile"), ())
+
+
+def profile_layers(chosen: Profile, own: Profile) -> tuple[list[Layer], bool]:
+    """The chosen profile's layers on the machine that picked `own`, and whether it is foreign."""
+    shipped = [profile for profile in chosen.chain if profile.shipped]
+    if shipped and shipped[-1].name in {profile.name for profile in own.chain}:
+        return [profile.layer for profile in chosen.chain], False
+
+    def part(profile: Profile, per_machine: bool) -> Layer:
+        items = profile.layer.items()
+        return {k: v for k, v in items if DECLARATIONS[k].option.per_machine == per_machine}
+
+    layers = [part(profile, True) if shipped else profile.layer for profile in own.chain]
+    layers += [part(each, False) if each.shipped else each.layer for each in chosen.chain]
+    return layers, bool(shipped) or chosen.hardware.family not in (None, own.hardware.family)
+
+
+def _is_shipped(path: Path) -> bool:
+    return path.resolve().parent == SHIPPED_FOLDER
+
+
+def _locate(name: str, folder: Path, where: str, key: str) -> Path:
+    shipped = {path.stem: path for path in SHIPPED_FOLDER.glob("*.toml")}
+    if name.strip().lower() in shipped:
+        return shipped[name.strip().lower()]
+    path = folder / os.path.expanduser(name)
+    for candidate in (path, Path(f"{path}.toml")):
+        if os.path.isfile(candidate):
+            return candidate
+    hint = did_you_mean(name.lower(), shipped) or " `launch profiles` lists the shipped ones."
+    raise SettingsError(Problem(where, key, f"{name!r} is no shipped profile and no file.{hint}"))
+
+
+def _load(path: Path, children: tuple[Path, ...]) -> Profile:
+    if path.resolve() in [child.resolve() for child in children] or len(children) > MAX_ANCESTORS:
+        chain = " -> ".join(each.name for each in (*children, path))
+        message = f"the profiles form a cycle, or too long a chain: {chain}. Remove one `extends`."
+        raise SettingsError(Problem(str(children[-1]), "extends", message))
+    document = read_document(path)
+    where = f"profiles/{path.name}" if _is_shipped(path) else str(path)
+    heading = {k: v for k, v in document.items() if k.partition(".")[0] in Header.model_fields}
+    entries = [(key, raw, where) for key, raw in document.items() if key not in heading]
+    header, problems = _parse_header(heading, where)
+    layer, parent = {}, None
+    try:
+        layer = parse_layer("profile", entries, folder=path.parent, shipped=_is_shipped(path))
+    except SettingsError as error:
+        problems += [_with_header_hint(problem) for problem in error.problems]
+    try:
+        if header.extends:
+            parent = _load(_locate(header.extends, path.parent, where, "extends"), (*children, path))
+    except SettingsError as error:
+        problems += error.problems
+    if problems:
+        raise SettingsError(*problems)
+    return Profile(path, header, layer, parent)
+
+
+def _with_header_hint(problem: Problem) -> Problem:
+    """A misspelt `extends`, or one below a [table] line, reads as an unknown setting."""
+    if problem.key.endswith(".extends"):
+        return Problem(problem.where, problem.key, "move `extends` above the first [table].")
+    if "." not in problem.key and (hint := did_you_mean(problem.key, ["extends", "description"])):
+        return Problem(problem.where, problem.key, f"unknown key.{hint}")
+    return problem
+
+
+def _parse_header(heading: dict[str, Any], where: str) -> tuple[Header, list[Problem]]:
+    nested: dict[str, Any] = {}
+    for key, value in heading.items():
+        table, _, name = key.partition(".")
+        if name and isinstance(nested.setdefault(table, {}), dict):
+            nested[table][name] = str(value).lower() if key == "hardware.family" else value
+        else:
+            nested[table] = value
+    try:
+        return Header(**nested), []
+    except ValidationError as error:
+        problems = []
+        for fault in error.errors():
+            key = ".".join(map(str, fault["loc"][:2]))
+            message = f"{str(fault['input'])[:80]!r} is not valid. {fault['msg']}."
+            if fault["type"] == "extra_forbidden":
+                known = [*DeclaredHardware.model_fields, *Requirements.model_fields]
+                message = f"unknown key.{did_you_mean(str(fault['loc'][-1]), known)}"
+            problems.append(Problem(where, key, message))
+        return Header(), problems

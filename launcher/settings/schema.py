@@ -1,0 +1,229 @@
+"""Every setting, declared once. Flags, variables, help, JSON Schema and docs come from here."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from launcher.settings import kinds
+
+
+@dataclass(frozen=True)
+class Option:
+    """What a setting is beyond its type."""
+
+    flags: str
+    help: str
+    unset: str = ""  # what no value means
+    mlx_variable: str = ""
+    backends: tuple[str, ...] = ()  # where it has any effect; empty means everywhere
+    per_machine: bool = False  # never taken from a shipped profile for other hardware
+    is_path: bool = False  # may be a path, relative to the file that holds it
+    secret: bool = False
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+_CUDA = ("cuda",)
+_GPUS = ("metal", "cuda", "rocm")
+
+
+# fmt: off
+class Memory(Section):
+    utilization: Annotated[kinds.Fraction | None, Option(
+        "--gpu-memory-utilization", "The budget, as a fraction of the pool.",
+    )] = 0.90
+    budget_gib: Annotated[kinds.Gibibytes | None, Option(
+        "--gpu-memory-utilization-gb", "The budget in GiB, in place of a fraction.",
+    )] = None
+    host_reserve: Annotated[kinds.Size, Option(
+        "--host-reserve", "Memory of the pool that stays available to everything else.",
+        per_machine=True,
+    )] = 2**30
+    wired_limit: Annotated[kinds.Size | None, Option(
+        "--wired-limit", "Memory that macOS may not page out; 0 wires nothing.",
+        unset="the budget", backends=("metal",), per_machine=True,
+    )] = None
+    max_wait: Annotated[kinds.Seconds, Option(
+        "--max-memory-wait", "How long a request waits for memory that other programs took.",
+    )] = 30.0
+
+
+class Allocator(Section):
+    cache_limit: Annotated[kinds.Size | None, Option(
+        "--cache-limit", "Freed buffers that MLX may keep for reuse; 0 keeps none.",
+        unset="a share of the budget", per_machine=True,
+    )] = None
+    clear_interval: Annotated[kinds.CountOrZero, Option(
+        "--cache-clear-interval", "Steps between clears of the buffer cache; 0 is never.",
+        per_machine=True,
+    )] = 0
+
+
+class Mlx(Section):
+    max_ops_per_buffer: Annotated[kinds.Count | None, Option(
+        "--max-ops-per-buffer", "Operations that MLX submits to the GPU at once.",
+        unset="MLX's own", mlx_variable="MLX_MAX_OPS_PER_BUFFER", backends=_GPUS, per_machine=True,
+    )] = None
+    max_mb_per_buffer: Annotated[kinds.Count | None, Option(
+        "--max-mb-per-buffer", "Array elements (in units of 2^20) that MLX submits at once.",
+        unset="MLX's own", mlx_variable="MLX_MAX_MB_PER_BUFFER", backends=_GPUS, per_machine=True,
+    )] = None
+
+
+class Cuda(Section):
+    graph_cache_size: Annotated[kinds.Count | None, Option(
+        "--cuda-graph-cache-size", "CUDA graphs that MLX keeps.",
+        mlx_variable="MLX_CUDA_GRAPH_CACHE_SIZE", backends=_CUDA, per_machine=True,
+    )] = 2000
+    attention_cache_size: Annotated[kinds.Count | None, Option(
+        "--cuda-attention-cache-size", "cuDNN attention plans that MLX keeps.",
+        mlx_variable="MLX_CUDA_SDPA_CACHE_SIZE", backends=_CUDA, per_machine=True,
+    )] = 2000
+
+
+class Batch(Section):
+    enabled: Annotated[kinds.Switch, Option(
+        "--batch/--no-batch", "Run requests together; off means one at a time.",
+    )] = True
+    parallel: Annotated[kinds.Count, Option(
+        "--parallel --max-batch-size", "Requests that run at once.",
+    )] = 4
+    max_prefill: Annotated[kinds.Count, Option(
+        "--max-batch-prefill", "Prompts that are read in one step.",
+    )] = 4
+    prefill_step: Annotated[kinds.Count, Option(
+        "--prefill-step-size", "Prompt tokens that are read in one step.", per_machine=True,
+    )] = 2048
+    mixed_prefill_step: Annotated[kinds.Count, Option(
+        "--mixed-prefill-step-size",
+        "Prompt tokens in one step while other requests decode. It bounds their token gap.",
+        per_machine=True,
+    )] = 512
+    max_queue: Annotated[kinds.CountOrZero, Option(
+        "--max-queue", "Requests that may wait; one more gets 429.",
+    )] = 256
+
+
+class Kv(Section):
+    max_context: Annotated[kinds.Window | None, Option(
+        "--max-context", "The most tokens in a prompt and its answer together.",
+        unset="the longest that fits",
+    )] = None
+    budget: Annotated[kinds.Size | None, Option(
+        "--kv-cache-budget", "A cap on the caches of all running requests, inside the budget.",
+    )] = None
+    max_size: Annotated[kinds.Window | None, Option(
+        "--max-kv-size", "Tokens that full attention remembers: the first 4 and the latest.",
+    )] = None
+    bits: Annotated[kinds.Bits | None, Option(
+        "--kv-bits", "Quantize the KV cache of the layers that support it.",
+    )] = None
+
+
+class PromptCache(Section):
+    enabled: Annotated[kinds.Switch, Option(
+        "--prompt-cache/--no-prompt-cache", "Reuse the work of prompts that begin alike.",
+    )] = True
+    limit: Annotated[kinds.Size | None, Option(
+        "--prompt-cache-bytes", "The most that the prompt cache holds.",
+        unset="a share of the budget", per_machine=True,
+    )] = None
+
+
+class Model(Section):
+    name: Annotated[kinds.Text | None, Option(
+        "--model", "A Hugging Face id or a folder.",
+        unset="a small chat model", is_path=True,
+    )] = None
+    draft: Annotated[kinds.Text | None, Option(
+        "--draft-model", "A small model that speculates while a request runs alone.", is_path=True,
+    )] = None
+    draft_tokens: Annotated[kinds.Count, Option(
+        "--num-draft-tokens", "Tokens that the draft model proposes in one step.",
+    )] = 3
+    dtype: Annotated[kinds.DType, Option(
+        "--dtype", "The type of the weights that are not quantized.",
+    )] = "auto"
+    trust_remote_code: Annotated[kinds.Switch, Option(
+        "--trust-remote-code/--no-trust-remote-code", "Run Python code that comes with the model.",
+    )] = False
+
+
+class Fast(Section):
+    overlap: Annotated[kinds.Switch | None, Option(
+        "--overlap/--no-overlap", "Submit the next step while the GPU runs this one.",
+        backends=_GPUS, per_machine=True,
+    )] = True
+    linear_kernels: Annotated[kinds.Switch | None, Option(
+        "--linear-kernels/--no-linear-kernels", "Read a layer's weights once for all rows.",
+        backends=_CUDA, per_machine=True,
+    )] = True
+    fused_projections: Annotated[kinds.Switch | None, Option(
+        "--fused-projections/--no-fused-projections", "One launch for layers that share an input.",
+        backends=_CUDA, per_machine=True,
+    )] = True
+    paged_attention: Annotated[kinds.Switch | None, Option(
+        "--paged-attention/--no-paged-attention", "One attention launch for rows of any length.",
+        backends=_CUDA, per_machine=True,
+    )] = True
+    openblas: Annotated[kinds.Switch | None, Option(
+        "--openblas/--no-openblas", "Multiply float32 matrices with the system's OpenBLAS.",
+        backends=("cpu",), per_machine=True,
+    )] = True
+
+
+class Server(Section):
+    host: Annotated[kinds.Text, Option("--host", "The address to listen on.")] = "127.0.0.1"
+    port: Annotated[kinds.Port, Option("--port", "The port; 0 takes a free one.")] = 8080
+    api_key: Annotated[kinds.Text | None, Option(
+        "--api-key", "Require this bearer token on every route but /health.", secret=True,
+    )] = None
+    allow_unauthenticated: Annotated[kinds.Switch, Option(
+        "--allow-unauthenticated/--no-allow-unauthenticated",
+        "Permit an address beyond loopback with no API key.",
+    )] = False
+    cors_origins: Annotated[kinds.Texts, Option(
+        "--cors-origins", "Web origins whose pages may call the server.",
+    )] = ()
+    max_body: Annotated[kinds.Size | None, Option(
+        "--max-body-size", "The largest request body; a larger one gets 413.",
+        unset="64 bytes a token of context, at least 4 MiB",
+    )] = None
+    stall_timeout: Annotated[kinds.Seconds, Option(
+        "--stall-timeout", "How long the engine may be silent and idle before it is restarted.",
+    )] = 15.0
+    drain_timeout: Annotated[kinds.Seconds, Option(
+        "--drain-timeout", "How long accepted requests may run on after SIGTERM.",
+    )] = 60.0
+# fmt: on
+
+
+class Settings(BaseSettings):
+    """The merged values. It reads no source by itself: `layers` does, to keep each origin."""
+
+    model_config = SettingsConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    memory: Memory
+    allocator: Allocator
+    mlx: Mlx
+    cuda: Cuda
+    batch: Batch
+    kv: Kv
+    prompt_cache: PromptCache
+    model: Model
+    fast: Fast
+    server: Server
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        *_: Any,
+        **__: Any,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)
