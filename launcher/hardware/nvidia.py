@@ -33,7 +33,9 @@ def probe_driver(host: Host) -> Hardware | None:
 def _hardware(host: Host, name: str, total_bytes: int, free_bytes: int, uuid: str) -> Hardware:
     if "GB10" not in name:
         basis = "CUDA's total"
-        return Hardware("cuda", name, total_bytes, total_bytes, basis, False, free_bytes, None, uuid)
+        return Hardware(
+            "cuda", name, total_bytes, total_bytes, basis, False, free_bytes, None, uuid
+        )
     # CUDA counts the page cache as used, so its free figure is low after any download.
     memory = host_memory(host)
     total = min(total_bytes or memory.total_bytes, memory.total_bytes)

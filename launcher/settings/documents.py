@@ -62,5 +62,7 @@ def _syntax_hint(text: str, error: str) -> str:
     if re.match(r"\d+,\d", value):
         return f" {key} = {value[:20]} has a decimal comma. Write a point."
     if value and value[0] not in "\"'[{":
-        return f' In `{key[:40]}`, put text and sizes in quotes: "4GiB". Switches are true or false.'
+        return (
+            f' In `{key[:40]}`, put text and sizes in quotes: "4GiB". Switches are true or false.'
+        )
     return ""

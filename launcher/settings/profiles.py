@@ -144,7 +144,9 @@ def _load(path: Path, children: tuple[Path, ...]) -> Profile:
         problems += [_with_header_hint(problem) for problem in error.problems]
     try:
         if header.extends:
-            parent = _load(_locate(header.extends, path.parent, where, "extends"), (*children, path))
+            parent = _load(
+                _locate(header.extends, path.parent, where, "extends"), (*children, path)
+            )
     except SettingsError as error:
         problems += error.problems
     if problems:

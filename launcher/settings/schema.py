@@ -170,6 +170,10 @@ class Fast(Section):
         "--paged-attention/--no-paged-attention", "One attention launch for rows of any length.",
         backends=_CUDA, per_machine=True,
     )] = True
+    fused_blocks: Annotated[kinds.Switch | None, Option(
+        "--fused-blocks/--no-fused-blocks", "Fold sums and activations into a plain block's products.",
+        backends=_CUDA, per_machine=True,
+    )] = True
     openblas: Annotated[kinds.Switch | None, Option(
         "--openblas/--no-openblas", "Multiply float32 matrices with the system's OpenBLAS.",
         backends=("cpu",), per_machine=True,

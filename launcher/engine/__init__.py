@@ -1,0 +1,1 @@
+"""Scheduler, runner, caches and model sizing. Only this package imports MLX."""

@@ -1,0 +1,1 @@
+"""Fast paths for CUDA. Each applies by what a layer is, and can be turned off."""

@@ -1,0 +1,27 @@
+"""Turning on the fast paths that the plan shows."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from launcher.engine import caches
+from launcher.engine.anatomy import Anatomy
+from launcher.engine.cuda.blocks import fuse_blocks
+from launcher.engine.cuda.fusion import fuse_projections
+from launcher.engine.cuda.linear import speed_up_linears
+from launcher.engine.cuda.paged import PagedKV
+from launcher.engine.weights import dtype_of
+from launcher.settings.schema import Fast
+
+
+def install_fast_paths(model: nn.Module, anatomy: Anatomy, fast: Fast) -> PagedKV | None:
+    if fast.linear_kernels:
+        speed_up_linears(model)
+    if fast.fused_projections:
+        fuse_projections(model)
+    if not fast.paged_attention or not anatomy.page_shape:
+        return None
+    heads, head_size = anatomy.page_shape
+    if fast.fused_blocks:
+        fuse_blocks(model, head_size)
+    layers = sum(map(caches.is_full, caches.flatten(anatomy.make_caches(model))))
+    return PagedKV(layers, heads, head_size, getattr(mx, dtype_of(model)))

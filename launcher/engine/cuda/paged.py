@@ -1,0 +1,141 @@
+"""Full attention over pages of KV: one launch for all rows, whatever their lengths.
+
+The kernels reach pages by address and write them in place. So a page is never read by the host,
+which would move it, and it is freed only while no step is in flight.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+
+from launcher.engine.cuda.kernel import Kernel, build, is_bf16
+from launcher.engine.views import Fetched, Layout
+from launcher.planning.shape import PAGE_TOKENS
+
+_DECODE_WARPS, _PREFILL_WARPS = 8, 4
+_QUERIES_PER_WARP = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Page:
+    array: mx.array
+    address: int
+
+
+class PagedKV:
+    def __init__(self, layers: int, heads: int, head_size: int, dtype: mx.Dtype) -> None:
+        self._shape, self._dtype = (layers, heads, 2 * PAGE_TOKENS * head_size), dtype
+        # Four numbers, so that each lives on the device and not in MLX's pool of host scalars.
+        self._layers = [mx.full(4, layer, mx.int32) for layer in range(layers)]
+        mx.eval(self._layers)
+
+    def reserve(self, pages: list[Page], capacity: int) -> None:
+        missing = capacity // PAGE_TOKENS - len(pages)
+        pages += _locate([mx.zeros(self._shape, self._dtype) for _ in range(missing)])
+
+    def fork(self, pages: list[Page], length: int) -> list[Page]:
+        """Full pages never change again, so they are shared. A partial one is copied."""
+        full, rest = divmod(length, PAGE_TOKENS)
+        return pages[:full] + _locate([pages[full].array * 1] if rest else [])
+
+    def views(self, layout: Layout, pages: list[list[Page]]) -> Iterator["PagedView"]:
+        rows: list[int] = []
+        addresses: list[int] = []
+        first = 0
+        for past, count, own in zip(layout.pasts, layout.counts, pages, strict=True):
+            if past + count > len(own) * PAGE_TOKENS:
+                raise IndexError("a row would write past its pages")
+            rows += (first, count, past, 4 * len(pages) + len(addresses))
+            addresses += [page.address for page in own]
+            first += count
+        table = mx.array(rows + addresses, mx.int64)
+        return (PagedView(layout, table, layer) for layer in self._layers)
+
+
+@dataclass(eq=False)
+class PagedView:
+    """One layer's pages, in the place of its cache."""
+
+    layout: Layout
+    table: mx.array
+    layer: mx.array
+
+    @property
+    def offset(self) -> int | mx.array:
+        return self.layout.offset
+
+    def make_mask(self, *_: Any, **__: Any) -> None:
+        """The kernel is causal by itself."""
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Fetched, Fetched]:
+        def attend(queries: mx.array, scale: float, *_: Any) -> mx.array:
+            if self.layout.packed:
+                return self.attend(queries, keys, values, scale, queries.shape)
+            q, k, v = (array.swapaxes(0, 2) for array in (queries, keys, values))
+            return self.attend(q, k, v, scale, q.shape).swapaxes(0, 2)
+
+        return Fetched(attend), Fetched(attend)
+
+    def attend(
+        self, q: mx.array, k: mx.array, v: mx.array, scale: float, shape: tuple[int, ...]
+    ) -> mx.array:
+        """Store the keys and values, and attend. Each is `[tokens, heads, 1, size]`."""
+        _, heads, _, size = k.shape
+        group, rows, longest = q.shape[1] // heads, len(self.layout.counts), max(self.layout.counts)
+        inputs = [q, k, v, self.table, self.layer]
+        if longest == 1:
+            warps, queries_per_block = _DECODE_WARPS, _QUERIES_PER_WARP
+        else:
+            warps, queries_per_block = _PREFILL_WARPS, _PREFILL_WARPS * _QUERIES_PER_WARP
+            # The output is only there to make attention wait for the stores.
+            inputs[1:3] = _append_kernel(heads, size)(
+                inputs=inputs[1:],
+                output_shapes=[(4,)],
+                output_dtypes=[mx.int32],
+                grid=(longest * size, heads, rows),
+                threadgroup=(size, 1, 1),
+            )
+        blocks = -(-longest * group // queries_per_block)
+        return _attend_kernel(q.dtype, heads, group, size, scale, longest == 1)(
+            inputs=inputs,
+            output_shapes=[shape],
+            output_dtypes=[q.dtype],
+            grid=(blocks * warps * 32, heads, rows),
+            threadgroup=(warps * 32, 1, 1),
+        )[0]
+
+
+def _locate(arrays: list[mx.array]) -> list[Page]:
+    if not arrays:
+        return []
+    launch = {"output_shapes": [(1,)], "output_dtypes": [mx.int64], "grid": (1, 1, 1)}
+    found = [_address_kernel()(inputs=[a], threadgroup=(1, 1, 1), **launch)[0] for a in arrays]
+    mx.eval(found)
+    return [Page(array, address.item()) for array, address in zip(arrays, found, strict=True)]
+
+
+@cache
+def _address_kernel() -> Kernel:
+    return build("attention", ["page"], ["address"], "address[0] = (long long)page;")
+
+
+@cache
+def _append_kernel(heads: int, size: int) -> Kernel:
+    body = f"append<{heads}, {size}>(k, v, (const long long*)table, layer[0], blockIdx.x);"
+    return build("attention", ["k", "v", "table", "layer"], ["stored"], body)
+
+
+@cache
+def _attend_kernel(
+    dtype: mx.Dtype, heads: int, group: int, size: int, scale: float, decode: bool
+) -> Kernel:
+    common = "(const long long*)table, layer[0]"
+    form = f"{_DECODE_WARPS}, true" if decode else f"{_PREFILL_WARPS}, false"
+    body = f"attend<{is_bf16(dtype)}, {heads}, {group}, {size}, {form}>(q, out, {common}, {float(scale)!r}f);"
+    if not decode:
+        return build("attention", ["q", "stored", "table", "layer"], ["out"], body)
+    body = f"append<{heads}, {size}>(k, v, {common}, 0); __syncthreads(); {body}"
+    return build("attention", ["q", "k", "v", "table", "layer"], ["out"], body)

@@ -1,0 +1,36 @@
+"""Watching a machine that other programs share. Each reading stands alone, so nothing latches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from launcher.hardware.gauge import Reading
+from launcher.planning.plan import Plan
+
+POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Verdict:
+    footprint_bytes: int
+    overhead_bytes: int  # the part of the footprint that is not MLX's buffers
+    available_bytes: int | None
+    ceiling_bytes: int  # what requests and caches may hold now
+    emergency: bool
+
+
+class Guard:
+    def __init__(self, plan: Plan, read: Callable[[], Reading]) -> None:
+        self._plan, self._read = plan, read
+        self._estimate_bytes = plan.fit.overhead_bytes
+
+    def check(self, mlx_bytes: int, weights_bytes: int) -> Verdict:
+        """`mlx_bytes` is active plus cached, which is all that the engine can give back."""
+        reading, budget = self._read(), self._plan.budget
+        footprint = reading.footprint_bytes or mlx_bytes + self._estimate_bytes
+        overhead = max(footprint - mlx_bytes, 0)
+        ceiling = budget.bytes - overhead - weights_bytes
+        if reading.available_bytes is not None:
+            spare = reading.available_bytes - self._plan.settings.memory.host_reserve
+            ceiling = min(ceiling, mlx_bytes - weights_bytes + spare)
+        emergency = footprint > budget.emergency_bytes
+        return Verdict(footprint, overhead, reading.available_bytes, ceiling, emergency)

@@ -1,0 +1,69 @@
+"""What goes into the engine and what comes out: plain data that crosses processes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Finish = Literal["stop", "length"]
+FailureCode = Literal["context_length_exceeded", "memory_pressure", "engine_error"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    logprobs: int | None = None  # how many alternatives to report beside each token
+
+    @property
+    def uses_history(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def is_plain_greedy(self) -> bool:
+        extras = self.uses_history or self.logit_bias or self.logprobs is not None
+        return self.temperature == 0 and not extras
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: Sequence[int]
+    max_tokens: int | None = None  # None: until the context is full
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+    boundaries: tuple[int, ...] = ()  # where messages end: the places for prompt-cache snapshots
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Failure:
+    code: FailureCode
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """One token of an answer, or the failure that ends it."""
+
+    request_id: int
+    token: Token | None = None
+    finish: Finish | None = None
+    failure: Failure | None = None
+    cached_tokens: int = 0
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.finish or self.failure)

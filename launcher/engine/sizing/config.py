@@ -1,0 +1,64 @@
+"""Reading config.json, whose publishers each have their own names for things."""
+
+from typing import Any
+
+from launcher.planning.shape import CacheGroup, ModelShape
+
+UNSTATED_CONTEXT = 131072  # for a model that states no limit, as recurrent ones do
+
+
+def lookup(config: dict[str, Any], *names: str) -> Any:
+    """The first of these keys that is set, in the text model's section or at the top."""
+    sections = (config.get("text_config") or config.get("llm_config") or {}, config)
+    found = (section.get(name) for name in names for section in sections)
+    return next((value for value in found if value is not None), None)
+
+
+def context_limit(config: dict[str, Any]) -> int:
+    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+    limit = int(
+        lookup(config, *names, "max_sequence_length", "model_max_length") or UNSTATED_CONTEXT
+    )
+    rope = lookup(config, "rope_scaling", "rope_parameters") or {}
+    if rope.get("rope_type", rope.get("type")) == "yarn":
+        stretched = rope.get("factor", 1) * rope.get("original_max_position_embeddings", limit)
+        return max(limit, int(stretched))
+    return limit
+
+
+def attention_heads(config: dict[str, Any]) -> int:
+    heads = lookup(config, "num_attention_heads", "n_head", "n_heads", "num_query_heads") or 1
+    return int(max(heads) if isinstance(heads, list) else heads)
+
+
+def rough_shape(name: str, config: dict[str, Any], dtype: str, reason: str) -> ModelShape:
+    """The textbook transformer's arithmetic, for a model that mlx-lm cannot build."""
+
+    def number(*names: str) -> int:
+        value = lookup(config, *names) or 0
+        return int(max(value) if isinstance(value, list) else value)
+
+    layers, width = number("num_hidden_layers", "n_layer"), number("hidden_size", "n_embd")
+    heads, vocab, inner = attention_heads(config), number("vocab_size"), number("intermediate_size")
+    head_size = number("head_dim") or width // heads
+    kv_width = (number("num_key_value_heads") or heads) * head_size
+    experts = number("num_experts", "n_routed_experts", "num_local_experts")
+    mlp = experts * (number("moe_intermediate_size") or inner) or inner or 4 * width
+    embeddings = vocab * width * (1 if lookup(config, "tie_word_embeddings") else 2)
+    parameters = embeddings + layers * width * (2 * heads * head_size + 2 * kv_width + 3 * mlp)
+    item_bytes = 4 if dtype == "float32" else 2
+    bits = (config.get("quantization") or {}).get("bits")
+    return ModelShape(
+        name=name,
+        model_type=str(config.get("model_type")),
+        dtype=dtype,
+        weights_bytes=int(parameters * ((bits + 0.5) / 8 if bits else item_bytes)),
+        weights_basis="rough estimate from config.json",
+        caches=(CacheGroup("full", layers, 2 * kv_width * item_bytes),),
+        context_limit=context_limit(config),
+        vocab_size=vocab,
+        heads=heads,
+        head_size=head_size,
+        token_bytes=16 * width * item_bytes,
+        rough=reason,
+    )

@@ -1,0 +1,185 @@
+"""Reading a ModelShape off a lazy model."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.models import cache as stock
+from mlx_lm.models.switch_layers import SwitchLinear
+from mlx_lm.utils import _decode_tagged_floats
+
+from launcher.engine import caches, checkpoint
+from launcher.engine.anatomy import Anatomy, examine
+from launcher.engine.hooks import intercepted, leaf_modules
+from launcher.engine.sizing import skeleton, unloaded
+from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_shape
+from launcher.engine.weights import cast, dtype_of, parameter_bytes
+from launcher.errors import LaunchError
+from launcher.planning.shape import PAGE_TOKENS, CacheGroup, ModelShape
+
+
+def size_model(
+    name: str,
+    dtypes: list[str | None],
+    kv_bits: int | None,
+    max_kv_size: int | None,
+    trust_remote_code: bool,
+) -> list[ModelShape]:
+    folder, headers = checkpoint.describe(name)
+    config = _decode_tagged_floats(checkpoint.read_json(folder / "config.json"))
+    if config.get("model_file") and not trust_remote_code:
+        raise LaunchError(f"{name} brings its own code. If you trust it, add --trust-remote-code.")
+    if config.get("model_file"):
+        folder = checkpoint.fetch_code(name)
+
+    def size(dtype: str | None) -> ModelShape:
+        try:
+            return _size(
+                name, folder, config, headers, dtype, kv_bits, max_kv_size, trust_remote_code
+            )
+        except Exception as error:  # whatever mlx-lm's class raises at this configuration
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200].rstrip(".")
+            reason = f"mlx-lm cannot load {name} ({cause})."
+        try:
+            shape = rough_shape(name, config, dtype or "bfloat16", reason)
+        except (TypeError, ValueError, AttributeError):
+            raise LaunchError(
+                f"{reason} Its config.json does not describe a language model."
+            ) from None
+        if not shape.weights_bytes:
+            raise LaunchError(f"{reason} Its config.json does not describe a language model.")
+        layer_bytes = shape.weights_bytes // max(shape.caches[0].layers, 1)
+        return replace(shape, unloaded=unloaded.from_config(config, layer_bytes))
+
+    first = size(dtypes[0])
+    # A quantized model is never widened unless the user asks for it.
+    fixed = first.rough or (first.quantized and not first.float_experts)
+    return [first, *(first if fixed or d == first.dtype else size(d) for d in dtypes[1:])]
+
+
+def _size(
+    name: str,
+    folder: Path,
+    config: dict[str, Any],
+    headers: checkpoint.Headers | None,
+    dtype: str | None,
+    kv_bits: int | None,
+    max_kv_size: int | None,
+    trust: bool,
+) -> ModelShape:
+    if headers:
+        model = skeleton.from_headers(folder, config, headers, trust)
+    else:
+        model = skeleton.from_config(config)
+    if dtype:
+        cast(model, dtype)
+    anatomy = examine(model, kv_bits, max_kv_size)
+    state = caches.State(Anatomy().make_caches(model))
+    (first, logits), (second, _) = (_widest_layer(model, state) for _ in range(2))
+    keys = [c.keys for c in state.leaves if getattr(c, "keys", None) is not None]
+    leaves = leaf_modules(model)
+    shape = ModelShape(
+        name=name,
+        model_type=config["model_type"],
+        dtype=dtype_of(model),
+        weights_bytes=parameter_bytes(model),
+        weights_basis="checkpoint headers" if headers else "mlx-lm's classes, from config.json",
+        caches=tuple(_cache_groups(model, anatomy)),
+        context_limit=context_limit(config),
+        vocab_size=min(logits.shape[-1], lookup(config, "vocab_size") or sys.maxsize),
+        heads=attention_heads(config),
+        head_size=max((array.shape[-1] for array in keys), default=0),
+        token_bytes=first // 2,
+        context_bytes=max(second - first, 0) // 2,
+        dense_layer_bytes=max(map(_dense_bytes, model.layers)),
+        quantized=any("scales" in leaf for leaf in leaves),
+        float_experts=any(isinstance(leaf, SwitchLinear) for leaf in leaves),
+        batches=anatomy.batches,
+        direct_attention=anatomy.direct,
+        pageable=anatomy.page_shape is not None,
+        tokenizer_defaults=getattr(
+            sys.modules.get(type(model).__module__), "TOKENIZER_DEFAULTS", {}
+        ),
+    )
+    if not headers:
+        return replace(
+            shape,
+            weights_bytes=shape.weights_bytes - skeleton.duplicate_head_bytes(model, config),
+            unloaded=unloaded.from_config(config, parameter_bytes(model.layers[-1])),
+        )
+    stored = {key: array.nbytes for key, array in skeleton.lazy_tensors(headers).items()}
+    sizes = set(stored.values())
+    converted = [a.nbytes for _, a in tree_flatten(model.parameters()) if a.nbytes not in sizes]
+    load_bytes = max(converted, default=0)
+    return replace(shape, load_bytes=load_bytes, unloaded=unloaded.from_tensors(stored, config))
+
+
+def _widest_layer(model: nn.Module, state: caches.State) -> tuple[int, mx.array]:
+    """Feed two tokens. Returns the most bytes that one layer's parts put out, and the logits."""
+    totals = [0]
+
+    def begin(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        totals.append(0)
+        return call(*args, **kwargs)
+
+    def count(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = call(*args, **kwargs)
+        totals[-1] += getattr(output, "nbytes", 0)
+        return output
+
+    parts = [leaf for layer in model.layers for leaf in leaf_modules(layer) if callable(leaf)]
+    with intercepted(list(model.layers), begin), intercepted(parts, count):
+        logits = model(mx.zeros((1, 2), mx.int32), cache=state.caches)
+    return max(totals), logits
+
+
+def _dense_bytes(layer: nn.Module) -> int:
+    matrices = [leaf for leaf in leaf_modules(layer) if isinstance(leaf, nn.QuantizedLinear)]
+    return sum(2 * leaf.weight.size * 32 // leaf.bits for leaf in matrices)
+
+
+def _cache_groups(model: nn.Module, anatomy: Anatomy) -> Iterator[CacheGroup]:
+    state = caches.State(anatomy.make_caches(model))
+    plain = caches.State(Anatomy().make_caches(model))
+    model(mx.zeros((1, 2), mx.int32), cache=plain.caches)
+    layers: Counter[tuple[Any, ...]] = Counter()
+    for cache, filled in zip(state.leaves, plain.leaves, strict=True):
+        if caches.is_recurrent(cache):
+            for index, array in enumerate(filled.cache):
+                if array is not None:
+                    is_conv = array.ndim == 3 and (index == 0 or array.shape[1] <= 8)
+                    layers["conv" if is_conv else "recurrent", array.nbytes] += 1
+        elif getattr(filled, "keys", None) is not None:
+            layers[_kv_layer(cache, filled)] += 1
+    if any(not hasattr(c, "keys") and not caches.is_recurrent(c) for c in state.leaves):
+        yield from _own_cache_groups(model)
+    for (kind, *details), count in layers.items():
+        yield CacheGroup(kind, count, *details)
+
+
+def _kv_layer(cache: Any, filled: Any) -> tuple[Any, ...]:
+    """Let the real class store one token, and see what that takes."""
+    cache.update_and_fetch(filled.keys[..., :1, :], filled.values[..., :1, :])
+    token_bytes = sum(array.nbytes // array.shape[-2] for array in caches.arrays_of(cache))
+    if isinstance(cache, stock.ChunkedKVCache):  # it is cut back only before each pass
+        return "sliding", token_bytes, cache.chunk_size + 1
+    if isinstance(cache, stock.RotatingKVCache):
+        return "sliding", token_bytes, cache.max_size
+    return "full", token_bytes, 0, getattr(cache, "bits", None)
+
+
+def _own_cache_groups(model: nn.Module) -> Iterator[CacheGroup]:
+    """A cache class of the model's own is measured from outside, as a line through two points."""
+    state, sizes = caches.State(stock.make_prompt_cache(model)), []
+    own = [c for c in state.leaves if not hasattr(c, "keys") and not caches.is_recurrent(c)]
+    for _ in range(2):
+        model(mx.zeros((1, PAGE_TOKENS), mx.int32), cache=state.caches)
+        sizes.append(sum(cache.nbytes for cache in own))
+    yield CacheGroup("full", len(own), -(-(sizes[1] - sizes[0]) // (PAGE_TOKENS * len(own))))
+    yield CacheGroup("recurrent", len(own), max(2 * sizes[0] - sizes[1], 0) // len(own))

@@ -1,0 +1,93 @@
+"""Building a model whose weights are lazy arrays: they have shapes, and take no memory."""
+
+import json
+from fnmatch import fnmatch
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm import utils
+
+from launcher.engine.checkpoint import Headers
+from launcher.engine.sizing.config import lookup
+from launcher.engine.weights import cast
+
+# As mx.load reads them. It keeps 8-bit floats as bytes, for `sanitize` to expand.
+_DTYPES = {
+    **{"F64": mx.float64, "F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16},
+    **{f"I{bits}": getattr(mx, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(mx, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BOOL": mx.bool_,
+}
+_MXFP4 = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
+
+
+def lazy_tensors(headers: Headers) -> dict[str, mx.array]:
+    return {
+        k: mx.zeros(shape, _DTYPES.get(dtype, mx.uint8)) for k, (dtype, shape) in headers.items()
+    }
+
+
+def from_headers(folder: Path, config: dict[str, Any], headers: Headers, trust: bool) -> nn.Module:
+    """Run mlx-lm's own loader, with its `sanitize` and its quantization, on lazy tensors."""
+    with TemporaryDirectory() as name:
+        stand_in = Path(name)
+        for path in [*folder.glob("*.py"), *folder.glob("hf_quant_config.json")]:
+            (stand_in / path.name).symlink_to(path.resolve())
+        (stand_in / "config.json").write_text(json.dumps(config))
+        (stand_in / "model.safetensors").touch()
+        with patch.object(mx, "load", lambda _: lazy_tensors(headers)), patch.object(mx, "eval"):
+            return utils.load_model(stand_in, lazy=True, trust_remote_code=trust)[0]
+
+
+def from_config(config: dict[str, Any]) -> nn.Module:
+    model_class, arguments = utils._get_classes(config)
+    with patch.object(mx, "eval"):
+        model = model_class(arguments.from_dict(config))
+    model.eval()
+    dtype = lookup(config, "dtype", "torch_dtype")
+    cast(model, dtype if dtype in ("float16", "float32") else "bfloat16")
+    _quantize(model, config)
+    return model
+
+
+def duplicate_head_bytes(model: nn.Module, config: dict[str, Any]) -> int:
+    """Some classes always build an output head, and drop it when the checkpoint has none."""
+    if lookup(config, "tie_word_embeddings") is False:  # configurations leave the default out
+        return 0
+    holders = [
+        m for m in model.modules() if "lm_head" in m and not hasattr(m.args, "tie_word_embeddings")
+    ]
+    if not any(hasattr(holder, "tie_word_embeddings") for holder in holders):
+        return 0
+    return sum(array.nbytes for _, array in tree_flatten(holders[0].lm_head.parameters()))
+
+
+def _quantize(model: nn.Module, config: dict[str, Any]) -> None:
+    foreign = lookup(config, "quantization_config") or {}
+    scheme, skipped = config.get("quantization"), []
+    if not scheme and foreign.get("quant_method") == "mxfp4":
+        scheme, skipped = _MXFP4, foreign.get("modules_to_not_convert", [])
+    elif not scheme and foreign.get("quant_method") in ("awq", "gptq"):
+        scheme = {"group_size": foreign.get("group_size", 128), "bits": foreign.get("bits", 4)}
+        skipped = ["*embed_tokens", "*lm_head", "*.gate"]
+    elif not scheme and foreign.get("format", "").endswith("pack-quantized"):
+        scheme = utils._compressed_tensors_quantization(foreign)
+        skipped = ["*embed_tokens", "*lm_head", "*.gate"]
+    if not scheme:
+        return
+    own_choice = getattr(model, "quant_predicate", None) or (lambda *_: True)
+
+    def choose(path: str, module: nn.Module) -> Any:
+        if not hasattr(module, "to_quantized") or module.weight.shape[-1] % scheme["group_size"]:
+            return False
+        if any(fnmatch(path, f"{pattern}*") for pattern in skipped):
+            return False
+        return scheme[path] if path in scheme else own_choice(path, module)
+
+    mode = scheme.get("mode", "affine")
+    nn.quantize(model, scheme["group_size"], scheme["bits"], mode=mode, class_predicate=choose)

@@ -1,0 +1,31 @@
+"""The types and sizes of a model's parameters."""
+
+from collections import Counter
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_map_with_path
+
+
+def cast(model: nn.Module, dtype: str) -> None:
+    """Cast lazily, leaving alone what the model's class wants to keep in float32."""
+    may_cast = getattr(model, "cast_predicate", None) or (lambda _: True)
+
+    def convert(path: str, array: mx.array) -> mx.array:
+        floating = mx.issubdtype(array.dtype, mx.floating)
+        return array.astype(getattr(mx, dtype)) if floating and may_cast(path) else array
+
+    model.update(tree_map_with_path(convert, model.parameters()))
+
+
+def dtype_of(model: nn.Module) -> str:
+    """The floating type that most parameters have."""
+    sizes: Counter[str] = Counter()
+    for _, array in tree_flatten(model.parameters()):
+        if mx.issubdtype(array.dtype, mx.floating):
+            sizes[str(array.dtype).rpartition(".")[2]] += array.size
+    return sizes.most_common(1)[0][0]
+
+
+def parameter_bytes(module: nn.Module) -> int:
+    return sum(array.nbytes for _, array in tree_flatten(module.parameters()))

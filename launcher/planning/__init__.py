@@ -1,0 +1,1 @@
+"""Budget, ledger, fit and the Plan: pure arithmetic."""

@@ -1,0 +1,82 @@
+"""The memory that requests take. Planning, the probe and admission all use these formulas."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from launcher.hardware.machine import Backend
+from launcher.planning.shape import PAGE_TOKENS, ModelShape
+from launcher.settings.schema import Fast
+from launcher.settings.sizes import MIB
+
+MIN_CHUNK = 16  # a prefill chunk shrinks no further than this
+
+_LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
+_GREEDY_LOGIT_COPIES, _SAMPLED_LOGIT_COPIES = 2, 14
+
+
+@dataclass(frozen=True)
+class Costs:
+    shape: ModelShape
+    fixed_bytes: int  # of any prefill step
+    token_bytes: int  # for each token in a step
+    score_bytes: int  # for each query and key, where attention builds its score matrix
+    context_bytes: int  # for each token that a row already holds
+
+    @cached_property
+    def _state_bytes(self) -> int:
+        return sum(group.bytes(0, 0) for group in self.shape.caches if not group.is_kv)
+
+    def at_least(self, other: "Costs") -> "Costs":
+        terms = ("fixed_bytes", "token_bytes", "score_bytes", "context_bytes")
+        return Costs(self.shape, *(max(getattr(self, t), getattr(other, t)) for t in terms))
+
+    def prefill_bytes(self, chunks: Iterable[tuple[int, int]]) -> int:
+        """Working memory of one step over `(new tokens, context)` chunks."""
+        return self.fixed_bytes + sum(self._row_bytes(*chunk) for chunk in chunks)
+
+    def decode_bytes(self, context: int, greedy: bool = False) -> int:
+        """Working memory of one decoding row. Old and new recurrent state overlap in a step."""
+        copies = _GREEDY_LOGIT_COPIES if greedy else _SAMPLED_LOGIT_COPIES
+        logits = copies * 4 * self.shape.vocab_size
+        return self._row_bytes(1, context) + 2 * self._state_bytes + logits
+
+    def working_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
+        prefill = self.prefill_bytes([(min(chunk, context), context)])
+        return max(prefill, requests * self.decode_bytes(context))
+
+    def request_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
+        """All that `requests` of this length need at once."""
+        caches = requests * self.shape.cache_bytes(context, chunk)
+        return caches + self.working_bytes(context, chunk, requests)
+
+    def _row_bytes(self, tokens: int, context: int) -> int:
+        per_context = tokens * self.score_bytes + self.context_bytes
+        return tokens * self.token_bytes + context * per_context
+
+
+def estimate_costs(shape: ModelShape, backend: Backend, fast: Fast) -> Costs:
+    kv = [group for group in shape.caches if group.is_kv]
+    paged = bool(fast.paged_attention and shape.pageable)
+    unpaged = [group for group in kv if not (paged and group.kind == "full")]
+    fused = (
+        shape.direct_attention
+        and shape.head_size in backend.fused_head_sizes
+        and shape.dtype != "float32"
+        and not any(group.bits for group in kv)
+    )
+    # Unfused: raw, masked and normalised scores; MLA adds its positional scores and their mask.
+    score_arrays = 0 if fused else 3 if shape.direct_attention else 5
+    mask_bytes = 4
+    state = max((group.layer_bytes for group in shape.caches if not group.is_kv), default=0)
+    expanded = shape.dense_layer_bytes if fast.linear_kernels else 0
+    # Only a model that cannot batch grows its own caches, up to a page past what is reserved.
+    slack = 0 if shape.batches else sum(g.layers * g.layer_bytes for g in kv) * PAGE_TOKENS
+    layer_copy = max((group.layer_bytes for group in unpaged), default=0)
+    return Costs(
+        shape,
+        fixed_bytes=4 * MIB + slack + _LAYERS_IN_FLIGHT * (expanded + 4 * state),
+        token_bytes=(_LAYERS_IN_FLIGHT + 1) * shape.token_bytes,
+        score_bytes=score_arrays * shape.heads * shape.item_bytes + mask_bytes if unpaged else 0,
+        context_bytes=_LAYERS_IN_FLIGHT * (layer_copy + shape.context_bytes),
+    )

@@ -1,0 +1,193 @@
+"""The settings that follow from the machine, the model and the budget."""
+
+from collections.abc import Callable, Sequence
+
+from launcher.errors import Problem, SettingsError
+from launcher.hardware.machine import Hardware
+from launcher.planning.budget import Budget
+from launcher.planning.fit import Fit, default_max_body, largest_chunk
+from launcher.planning.shape import ModelShape
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.merge import Merged
+from launcher.settings.sizes import format_size
+
+OPENBLAS_FIX = (
+    "Install it (Debian and Ubuntu: apt install libopenblas0) for several times the speed."
+)
+FLOAT32_CONTEXT = 2048  # float32 is chosen only if it leaves room for a request this long
+VOCABULARY_PADDING = 1024  # sizes of one tokenizer's models differ by less than this
+
+# Each elastic cache: its largest share of the budget, and of what one request leaves spare.
+_CACHE_SHARES = {"allocator.cache_limit": (20, 8), "prompt_cache.limit": (5, 2)}
+_FAST_PATH_NEEDS = (
+    ("fast.fused_projections", "fast.linear_kernels"),
+    ("fast.fused_blocks", "fast.fused_projections"),
+    ("fast.fused_blocks", "fast.paged_attention"),
+)
+
+
+def refuse(merged: Merged, key: str, message: str) -> SettingsError:
+    return SettingsError(Problem(merged[key].where, key, message))
+
+
+def for_machine(merged: Merged, hardware: Hardware, budget: Budget) -> tuple[Merged, list[str]]:
+    backend, warnings = hardware.backend, []
+    for key, declaration in DECLARATIONS.items():
+        backends = declaration.option.backends
+        if backends and backend.name not in backends:
+            if merged.set_by_user(key):
+                warnings.append(f"{merged.name(key)} has no effect on {backend.name}.")
+            merged = merged.derive(key, None, f"no effect on {backend.name}")
+    if backend.name in DECLARATIONS["memory.wired_limit"].option.backends:
+        wired = merged["memory.wired_limit"].value
+        if wired is None:
+            merged = merged.derive("memory.wired_limit", budget.bytes, "the budget")
+        elif wired > hardware.pool_bytes:
+            pool = format_size(hardware.pool_bytes)
+            message = f"{format_size(wired)} is more than the working set. Use {pool} or less."
+            raise refuse(merged, "memory.wired_limit", message)
+    if merged["fast.openblas"].value and not (hardware.openblas or hardware.simulated):
+        merged = merged.derive("fast.openblas", False, "OpenBLAS is not installed")
+        warnings.append(f"OpenBLAS is not installed. {OPENBLAS_FIX}")
+    if merged["model.name"].value is None:
+        merged = merged.derive(
+            "model.name", backend.default_model, f"the default on {backend.name}"
+        )
+    return merged, warnings
+
+
+def choose_dtype(
+    merged: Merged, fit_of: Callable[[ModelShape], Fit], shapes: Sequence[ModelShape]
+) -> tuple[Merged, ModelShape]:
+    """Choose between the checkpoint's own type and, where it was sized too, float32."""
+    own, wide = shapes[0], shapes[-1]
+    fit = fit_of(wide)
+    context = fit.settings.kv.max_context or min(FLOAT32_CONTEXT, wide.context_limit)
+    shape, reason = own, "the checkpoint's type"
+    if own.dtype != wide.dtype:
+        if own.float_experts and fit.hardware.backend.needs_float32_experts:
+            shape, reason = wide, "unquantized experts run only in float32 on this backend"
+        elif fit.settings.fast.openblas and not own.quantized:
+            if fit.spare_bytes(context) >= held_caches_bytes(merged) and fit.holds(context):
+                shape, reason = wide, "OpenBLAS speeds up only float32, and it fits the budget"
+            else:
+                reason += "; float32 would be faster, but does not fit the budget"
+    return merged.derive("model.dtype", shape.dtype, reason), shape
+
+
+def for_model(
+    merged: Merged, shape: ModelShape, draft: ModelShape | None
+) -> tuple[Merged, list[str]]:
+    settings, warnings = merged.settings, []
+    if shape.rough:
+        warnings.append(f"{shape.rough} Its figures are a rough estimate, and it cannot be served.")
+    elif not shape.batches:
+        reason = f"{shape.model_type} keeps a cache that cannot batch"
+        merged = merged.derive("batch.parallel", 1, reason)
+        warnings.append(f"{reason}, so requests run one at a time.")
+    if (settings.kv.max_context or 0) > shape.context_limit:
+        message = (
+            f"{settings.kv.max_context} is more than the model's {shape.context_limit} tokens."
+        )
+        raise refuse(merged, "kv.max_context", f"{message} Use that or less.")
+    if settings.kv.bits and not any(group.bits for group in shape.caches):
+        warnings.append(
+            f"{merged.name('kv.bits')} has no effect: no layer here can quantize its KV."
+        )
+        merged = merged.derive("kv.bits", None, "no layer supports it")
+    if settings.kv.max_size and not any(g.window == settings.kv.max_size for g in shape.caches):
+        warnings.append(f"{merged.name('kv.max_size')} has no effect on this model's layers.")
+        merged = merged.derive("kv.max_size", None, "no layer supports it")
+    if settings.fast.paged_attention and not shape.pageable:
+        reason = "needs plain full attention over an unquantized 16-bit cache"
+        merged = merged.derive("fast.paged_attention", False, reason)
+    if settings.fast.linear_kernels and shape.item_bytes != 2:
+        merged = merged.derive("fast.linear_kernels", False, "needs a 16-bit model")
+    if settings.fast.fused_blocks and any(not group.is_kv for group in shape.caches):
+        merged = merged.derive("fast.fused_blocks", False, "needs a model with no recurrent layer")
+    if draft:
+        _check_draft(merged, shape, draft)
+    return merged, warnings
+
+
+def for_batching(merged: Merged) -> Merged:
+    if not merged["batch.enabled"].value:
+        merged = merged.derive("batch.parallel", 1, "batch.enabled is off")
+    for key, bound in (
+        ("batch.max_prefill", "batch.parallel"),
+        ("batch.mixed_prefill_step", "batch.prefill_step"),
+    ):
+        merged = merged.derive(key, min(merged[key].value, merged[bound].value), f"at most {bound}")
+    for key, needed in _FAST_PATH_NEEDS:
+        if merged[needed].value is False:
+            merged = merged.derive(key, False, f"needs {needed}")
+    if not merged["prompt_cache.enabled"].value:
+        merged = merged.derive("prompt_cache.limit", 0, "prompt_cache.enabled is off")
+    return merged
+
+
+def for_budget(merged: Merged, fit: Fit) -> Merged:
+    """Shrink what the user left open until it suits the room beside the weights."""
+    max_context = fit.longest_context()
+    step = merged["batch.prefill_step"].value
+    if max_context >= (fit.settings.kv.max_context or fit.short_context):
+        room = fit.room_bytes(max_context) - held_caches_bytes(merged)
+        if not merged.set_by_user("batch.prefill_step"):
+
+            def leaves_half(chunk: int) -> bool:
+                return 2 * fit.costs.request_bytes(min(chunk, max_context), chunk) <= room
+
+            step = largest_chunk(step, fit.min_chunk, leaves_half)
+            merged = merged.derive("batch.prefill_step", step, "lowered to suit the budget")
+        by_model = max_context == fit.shape.context_limit
+        reason = "the model's limit" if by_model else "the longest that the budget allows"
+        merged = merged.derive("kv.max_context", max_context, reason)
+    if merged["server.max_body"].value is None:
+        reason = DECLARATIONS["server.max_body"].option.unset
+        merged = merged.derive("server.max_body", default_max_body(max_context), reason)
+    spare = fit.room_bytes(max_context) - fit.costs.request_bytes(min(step, max_context), step)
+    return for_caches(merged, fit.hardware, fit.budget_bytes, spare - held_caches_bytes(merged))
+
+
+def for_caches(merged: Merged, hardware: Hardware, budget_bytes: int, spare_bytes: int) -> Merged:
+    caps = {"allocator.cache_limit": hardware.backend.cache_cap_bytes}
+    for key, (of_budget, of_spare) in _CACHE_SHARES.items():
+        if merged.set_by_user(key):
+            continue
+        limits = {
+            f"1/{of_budget} of the budget": budget_bytes // of_budget,
+            f"1/{of_spare} of what the model leaves": max(spare_bytes, 0) // of_spare,
+            f"the most that helps on {hardware.backend.name}": caps.get(key, budget_bytes),
+        }
+        if merged[key].value is not None:
+            limits = {"": merged[key].value, **limits}
+        reason = min(limits, key=limits.__getitem__)
+        merged = merged.derive(key, limits[reason], reason)
+    return merged
+
+
+def held_caches(merged: Merged) -> dict[str, int]:
+    """The cache limits that the user set. They are never lowered, so they must fit."""
+    return {key: merged[key].value for key in _CACHE_SHARES if merged.set_by_user(key)}
+
+
+def held_caches_bytes(merged: Merged) -> int:
+    return sum(held_caches(merged).values())
+
+
+def _check_draft(merged: Merged, shape: ModelShape, draft: ModelShape) -> None:
+    if draft.rough:
+        raise refuse(merged, "model.draft", draft.rough)
+    for each in (shape, draft):
+        if not each.rewinds and not each.rough:
+            message = (
+                f"speculation takes back rejected tokens, which the sliding or recurrent cache of "
+                f"{each.name} cannot do. Leave the draft model out."
+            )
+            raise refuse(merged, "model.draft", message)
+    if abs(shape.vocab_size - draft.vocab_size) >= VOCABULARY_PADDING:
+        message = (
+            f"{draft.name} has {draft.vocab_size} tokens and the model has {shape.vocab_size}. "
+            "Use a draft model with the same tokenizer."
+        )
+        raise refuse(merged, "model.draft", message)

@@ -1,0 +1,97 @@
+"""The Plan as JSON: what `launch explain --json` prints and `GET /v1/plan` returns."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from launcher.planning.plan import ModelPlan, Plan
+from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS, MASK
+from launcher.settings.layers import Origin
+from launcher.settings.merge import Merged
+
+SCHEMA = 1
+
+
+def explain(plan: Plan) -> dict[str, Any]:
+    """Describe a plan in plain data. Sizes are integer bytes, and secrets are masked."""
+    hardware, budget = plan.hardware, plan.budget
+    return {
+        "schema": SCHEMA,
+        "profile": plan.profile,
+        "hardware": {
+            "backend": hardware.backend.name,
+            "family": hardware.family,
+            "name": hardware.name,
+            "simulated": hardware.simulated,
+            "shared": hardware.shared,
+            "device_bytes": hardware.device_bytes,
+            "pool_bytes": hardware.pool_bytes,
+            "pool_basis": hardware.pool_basis,
+            "available_bytes": hardware.available_bytes,
+        },
+        "budget": asdict(budget),
+        "settings": {key: _setting(plan.merged, key) for key in DECLARATIONS},
+        "environment": {name: _origin(origin) for name, origin in plan.environment.items()},
+        "ledger": [asdict(line) for line in plan.model.ledger] if plan.model else [],
+        "model": _model(plan.model) if plan.model else None,
+        "warnings": list(plan.warnings),
+    }
+
+
+def with_readings(
+    document: dict[str, Any],
+    settings: Mapping[str, object],
+    environment: Mapping[str, str],
+    measured: Mapping[str, int],
+) -> dict[str, Any]:
+    """The same document with the values that a running engine reports."""
+
+    def read_back(table: dict[str, Any], values: Mapping[str, object]) -> dict[str, Any]:
+        return {k: row | {"value": values.get(k, row["value"])} for k, row in table.items()}
+
+    return document | {
+        "settings": read_back(document["settings"], settings),
+        "environment": read_back(document["environment"], environment),
+        "ledger": [
+            line | {"measured_bytes": measured[line["name"]]} if line["name"] in measured else line
+            for line in document["ledger"]
+        ],
+    }
+
+
+def _origin(origin: Origin, secret: bool = False) -> dict[str, Any]:
+    value = list(origin.value) if isinstance(origin.value, tuple) else origin.value
+    return {
+        "value": MASK if secret and value else value,
+        "layer": origin.layer,
+        "where": origin.where,
+    }
+
+
+def _setting(merged: Merged, key: str) -> dict[str, Any]:
+    secret = DECLARATIONS[key].option.secret
+    winner, *losers = merged.history[key]
+    overrides = [_origin(loser, secret) for loser in losers]
+    if key in BUDGET_KEYS and winner.value is not None:
+        (rival,) = set(BUDGET_KEYS) - {key}
+        beaten = [origin for origin in merged.history[rival] if origin.value is not None]
+        overrides += [_origin(origin) | {"key": rival} for origin in beaten]
+    return _origin(winner, secret) | {"overrides": overrides}
+
+
+def _model(model: ModelPlan) -> dict[str, Any]:
+    fit, shape, batch = model.fit, model.fit.shape, model.fit.settings.batch
+    return {
+        "name": shape.name,
+        "type": shape.model_type,
+        "dtype": shape.dtype,
+        "weights_bytes": shape.weights_bytes,
+        "context": model.context,
+        "cache_bytes": shape.cache_bytes(model.context, batch.prefill_step),
+        "max_context": fit.longest_context(),
+        "max_context_parallel": fit.longest_context(batch.parallel),
+        "batches": shape.batches,
+        "rough": shape.rough is not None,
+        "fits": model.shortfall is None,
+        "shortfall": model.shortfall,
+    }

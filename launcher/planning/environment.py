@@ -1,0 +1,47 @@
+"""The MLX variables that the engine starts with."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from launcher.hardware.machine import Backend
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.layers import Origin
+from launcher.settings.merge import Merged
+
+_NUMERIC = re.compile(
+    r"MLX_(MAX_\w+|ENABLE_\w+|USE_\w+|CUDA_USE_\w+|\w+_CACHE_SIZE|BFS_MAX_WIDTH|METAL_FAST_SYNCH)"
+)
+
+
+def mlx_environment(
+    merged: Merged, backend: Backend, environ: Mapping[str, str], cache_folder: Path
+) -> dict[str, Origin]:
+    wanted = dict(backend.environment)
+    if backend.compiles_kernels:
+        wanted["MLX_PTX_CACHE_DIR"] = str(cache_folder / "kernels"), "kept across restarts"
+    variables = {name: Origin(value, "default", why) for name, (value, why) in wanted.items()}
+    for name, value in environ.items():
+        if name.startswith("MLX_") and value:
+            variables[name] = Origin(value, "env", name)
+    for key, declaration in DECLARATIONS.items():
+        origin = merged[key]
+        if declaration.option.mlx_variable and origin.value is not None:
+            where = key if origin.layer == "default" else origin.where
+            variables[declaration.option.mlx_variable] = Origin(
+                str(origin.value), origin.layer, where
+            )
+    return dict(sorted(variables.items()))
+
+
+def misread_variables(environ: Mapping[str, str]) -> list[str]:
+    """A warning for each variable that MLX would read as something else than was meant."""
+    warnings = []
+    for name, value in sorted(environ.items()):
+        if value and _NUMERIC.fullmatch(name) and not re.fullmatch(r"\s*\d+\s*", value):
+            digits = re.match(r"\s*[+-]?\d+", value)
+            read = int(digits[0]) if digits else 0
+            warnings.append(f"MLX reads {name}={value} as {read}. Write a whole number; 1 is on.")
+        elif name == "MLX_DISABLE_COMPILE" and value.lower() in ("0", "false", "no", "off"):
+            warnings.append(f"{name}={value} turns compiling off, as any value does. Unset it.")
+    return warnings

@@ -1,0 +1,117 @@
+"""How a model and its requests fit into a budget."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from launcher.hardware.machine import Hardware
+from launcher.planning.costs import MIN_CHUNK, Costs, estimate_costs
+from launcher.planning.shape import PAGE_TOKENS, ModelShape
+from launcher.settings.schema import Settings
+from launcher.settings.sizes import MIB
+
+# Our two Python processes, measured on x86-64 Linux with tokenizers of 49,000 to 152,000 entries.
+PROCESS_BYTES = 200 * MIB
+VOCABULARY_ENTRY_BYTES = 700
+TOKENIZER_BYTES_PER_TOKEN = 400  # one prompt is tokenized at a time
+BODY_COPIES = 4  # a body is held as bytes, as parsed text and as a rendered prompt, beside the next
+
+
+def default_max_body(context: int) -> int:
+    return max(4 * MIB, 64 * context)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A model under a budget, with the settings as they stand."""
+
+    budget_bytes: int
+    hardware: Hardware
+    settings: Settings
+    costs: Costs
+    draft: Costs | None
+
+    @classmethod
+    def of(
+        cls,
+        budget_bytes: int,
+        hardware: Hardware,
+        settings: Settings,
+        shape: ModelShape,
+        draft: ModelShape | None,
+    ) -> "Fit":
+        def costs(each: ModelShape) -> Costs:
+            return estimate_costs(each, hardware.backend, settings.fast)
+
+        return cls(budget_bytes, hardware, settings, costs(shape), costs(draft) if draft else None)
+
+    @property
+    def shape(self) -> ModelShape:
+        return self.costs.shape
+
+    @property
+    def overhead_bytes(self) -> int:
+        processes = PROCESS_BYTES + VOCABULARY_ENTRY_BYTES * self.shape.vocab_size
+        return self.hardware.backend.overhead_bytes + (processes if self.hardware.shared else 0)
+
+    @property
+    def graph_bytes(self) -> int:
+        return self.hardware.backend.graph_bytes * (self.settings.cuda.graph_cache_size or 0)
+
+    @property
+    def weights_bytes(self) -> int:
+        return self.shape.weights_bytes + (self.draft.shape.weights_bytes if self.draft else 0)
+
+    @property
+    def min_chunk(self) -> int:
+        batch = self.settings.batch
+        return min(MIN_CHUNK, batch.prefill_step, batch.mixed_prefill_step)
+
+    @property
+    def context_limit(self) -> int:
+        return self.settings.kv.max_context or self.shape.context_limit
+
+    @property
+    def short_context(self) -> int:
+        """A plan that cannot hold one request of this length does not fit."""
+        return min(PAGE_TOKENS, self.context_limit)
+
+    def intake_bytes(self, context: int) -> int:
+        """Host memory for reading and tokenizing requests."""
+        if not self.hardware.shared:
+            return 0
+        body = self.settings.server.max_body or default_max_body(context)
+        return BODY_COPIES * body + TOKENIZER_BYTES_PER_TOKEN * context
+
+    def room_bytes(self, context: int) -> int:
+        """What is left for requests and caches, in a server that takes this context."""
+        fixed = self.overhead_bytes + self.graph_bytes + self.weights_bytes
+        return self.budget_bytes - fixed - self.intake_bytes(context)
+
+    def spare_bytes(self, context: int, chunk: int | None = None, requests: int = 1) -> int:
+        """What is left beside `requests` of this length; negative when they do not fit."""
+        needed = self.costs.request_bytes(context, chunk or self.min_chunk, requests)
+        return self.room_bytes(context) - max(needed, self.shape.load_bytes)
+
+    def within_kv_budget(self, context: int, requests: int = 1) -> bool:
+        cap = self.settings.kv.budget
+        return cap is None or requests * self.shape.cache_bytes(context, self.min_chunk) <= cap
+
+    def holds(self, context: int, requests: int = 1) -> bool:
+        spare = self.spare_bytes(context, requests=requests)
+        return spare >= 0 and self.within_kv_budget(context, requests)
+
+    def longest_context(self, requests: int = 1) -> int:
+        return longest(self.context_limit, lambda context: self.holds(context, requests))
+
+
+def longest(limit: int, fits: Callable[[int], bool]) -> int:
+    """The largest length up to `limit` that fits, or 0."""
+    return bisect_right(range(1, limit + 1), False, key=lambda length: not fits(length))
+
+
+def largest_chunk(step: int, least: int, fits: Callable[[int], bool]) -> int:
+    """Halve a prefill step until it fits, but not below `least`."""
+    while step > least and not fits(step):
+        step = max(step // 2, least)
+    return step

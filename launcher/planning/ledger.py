@@ -1,0 +1,101 @@
+"""How the budget is spent, line by line."""
+
+from dataclasses import dataclass
+
+from launcher.planning.fit import Fit, largest_chunk, longest
+from launcher.planning.shape import CacheGroup, CacheKind
+from launcher.settings.sizes import format_size
+
+OVERHEAD, WEIGHTS, ACTIVATIONS = "runtime overhead", "weights", "prefill activations"
+
+_CACHE_LINES: dict[CacheKind, str] = {
+    "full": "full KV",
+    "sliding": "sliding KV",
+    "recurrent": "recurrent state",
+    "conv": "convolutional state",
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    bytes: int  # what is charged to the budget
+    basis: str
+    uncharged_bytes: int = 0  # the size of a part that our engine does not load
+
+
+def default_context(fit: Fit, media_bytes: int) -> int:
+    """The longest request that leaves the caches whole."""
+    settings = fit.settings
+    most = fit.longest_context()
+    caches = (settings.allocator.cache_limit or 0) + (settings.prompt_cache.limit or 0)
+    room = fit.room_bytes(most) - caches - media_bytes
+
+    def fits(context: int) -> bool:
+        draft = fit.draft.shape.cache_bytes(context, 1) if fit.draft else 0
+        return fit.costs.request_bytes(context, settings.batch.prefill_step) + draft <= room
+
+    return longest(most, fits) or fit.short_context
+
+
+def media_lines(fit: Fit, media_tokens: int) -> list[Line]:
+    """What another engine would load as well. It is charged only when media tokens are named."""
+    lines = [
+        Line(part.name, part.bytes, part.basis)
+        if media_tokens
+        else Line(part.name, 0, f"{part.basis}; not loaded, so not charged", part.bytes)
+        for part in fit.shape.unloaded
+    ]
+    if media_tokens:
+        kv = sum(g.layers * g.layer_bytes for g in fit.shape.caches if g.kind == "full")
+        basis = f"estimate: KV and encoder activations for {media_tokens:,} tokens"
+        lines.append(Line("media tokens", media_tokens * (kv + fit.costs.token_bytes), basis))
+    return lines
+
+
+def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
+    shape, settings = fit.shape, fit.settings
+    media = media_lines(fit, media_tokens)
+    served = max(context, fit.longest_context())
+    room = fit.room_bytes(served) - sum(line.bytes for line in media)
+
+    def fits(chunk: int) -> bool:
+        return fit.costs.request_bytes(context, chunk) <= room
+
+    chunk = largest_chunk(settings.batch.prefill_step, fit.min_chunk, fits)
+    lines = [Line(OVERHEAD, fit.overhead_bytes, "estimate; measured at start-up")]
+    if fit.intake_bytes(served):
+        basis = "request bodies, and the tokenizer's work on one prompt"
+        lines.append(Line("request intake", fit.intake_bytes(served), basis))
+    if fit.graph_bytes:
+        basis = f"estimate for {settings.cuda.graph_cache_size} cached graphs"
+        lines.append(Line("CUDA graphs", fit.graph_bytes, basis))
+    lines.append(Line(WEIGHTS, shape.weights_bytes, shape.weights_basis))
+    for kind, name in _CACHE_LINES.items():
+        if groups := [group for group in shape.caches if group.kind == kind]:
+            source = "rough formula" if shape.rough else "mlx-lm's cache classes"
+            basis = f"{source}: {' + '.join(map(_describe, groups))}"
+            lines.append(Line(name, sum(group.bytes(context, chunk) for group in groups), basis))
+    basis = f"estimate for chunks of {min(chunk, context):,} tokens; measured at start-up"
+    lines.append(Line(ACTIVATIONS, fit.costs.working_bytes(context, chunk), basis))
+
+    elastic = [
+        ("buffer cache", settings.allocator.cache_limit or 0, "allocator.cache_limit"),
+        ("prompt cache", settings.prompt_cache.limit or 0, "prompt_cache.limit"),
+    ]
+    if fit.draft:
+        draft = fit.draft.shape
+        lines.append(Line("draft model", draft.weights_bytes, draft.weights_basis))
+        elastic.append(("draft cache", draft.cache_bytes(context, chunk), "one sequence"))
+    left = max(room - fit.costs.request_bytes(context, chunk), 0)
+    for name, limit, source in reversed(elastic):
+        basis = f"up to {format_size(limit)} ({source}); gives way to requests"
+        lines.append(Line(name, min(limit, left), basis))
+        left -= lines[-1].bytes
+    return (*lines, *media)
+
+
+def _describe(group: CacheGroup) -> str:
+    text = f"{group.layers} layers x {group.layer_bytes:,} B" + (" a token" if group.is_kv else "")
+    window = f", window {group.window:,}" if group.window else ""
+    return text + window + (f", {group.bits}-bit" if group.bits else "")

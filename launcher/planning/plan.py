@@ -1,0 +1,136 @@
+"""The Plan: everything that will run, decided once and then frozen."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from launcher.errors import DoesNotFit, LaunchError
+from launcher.hardware.machine import Hardware
+from launcher.planning import derive
+from launcher.planning.budget import Budget, make_budget
+from launcher.planning.environment import misread_variables, mlx_environment
+from launcher.planning.fit import Fit
+from launcher.planning.ledger import Line, default_context, make_ledger, media_lines
+from launcher.planning.shape import ModelShape
+from launcher.planning.shortfall import find_shortfall, find_shortfall_now
+from launcher.settings.layers import Origin, unknown_variables
+from launcher.settings.merge import Merged
+from launcher.settings.schema import Settings
+
+# Given a model's name and dtypes (None is the checkpoint's own), the shape in each of them.
+Sizer = Callable[[str, Sequence[str | None], Settings], list[ModelShape]]
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    fit: Fit
+    context: int  # the length that the ledger is drawn for
+    ledger: tuple[Line, ...]
+    shortfall: str | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: Hardware
+    profile: str
+    merged: Merged = field(repr=False)
+    budget: Budget
+    environment: Mapping[str, Origin]
+    model: ModelPlan | None  # None until a model is sized
+    warnings: tuple[str, ...]
+    inherited: Mapping[str, str] = field(repr=False)  # the environment when the plan was made
+
+    @property
+    def settings(self) -> Settings:
+        return self.merged.settings
+
+    @property
+    def fit(self) -> Fit:
+        if self.model is None:
+            raise LaunchError(self.hardware.mlx_problem or "This plan has no model. Name one.")
+        return self.model.fit
+
+    @property
+    def engine_environ(self) -> dict[str, str]:
+        inherited = {k: v for k, v in self.inherited.items() if not k.startswith("MLX_")}
+        return inherited | {name: origin.value for name, origin in self.environment.items()}
+
+    def check_fits(self) -> None:
+        if self.model and self.model.shortfall:
+            raise DoesNotFit(self.model.shortfall)
+
+    def check_runs(self) -> None:
+        """Raise unless this plan can start on this machine at this moment."""
+        shape = self.fit.shape
+        if self.hardware.simulated:
+            raise LaunchError("A simulated plan cannot run. Make it without `simulate`.")
+        if shape.rough:
+            raise LaunchError(f"{shape.rough} Choose another model, or a newer mlx-lm.")
+        self.check_fits()
+        needs_float32 = shape.float_experts and self.hardware.backend.needs_float32_experts
+        if needs_float32 and shape.dtype != "float32":
+            raise LaunchError("Unquantized experts run only in float32 here. Use --dtype float32.")
+        if shortfall := find_shortfall_now(self.fit):
+            raise DoesNotFit(shortfall)
+
+
+def build_plan(
+    hardware: Hardware,
+    profile: str,
+    merged: Merged,
+    *,
+    environ: Mapping[str, str],
+    cache_folder: Path,
+    sizer: Sizer | None,
+    context: int | None = None,
+    media_tokens: int = 0,
+    warnings: Sequence[str] = (),
+) -> Plan:
+    merged, budget, of_budget = make_budget(merged, hardware)
+    merged, of_machine = derive.for_machine(merged, hardware, budget)
+    merged = derive.for_batching(merged)
+    notes = [*hardware.warnings, *warnings, *of_budget, *of_machine]
+    notes += unknown_variables(environ) + misread_variables(environ)
+    model = None
+    if sizer:
+        merged, fit, of_model = _fit_model(merged, hardware, budget, sizer)
+        notes += of_model
+        model = _draw_ledger(merged, fit, budget, context, media_tokens)
+    else:
+        merged = derive.for_caches(merged, hardware, budget.bytes, budget.bytes)
+    environment = mlx_environment(merged, hardware.backend, environ, cache_folder)
+    return Plan(hardware, profile, merged, budget, environment, model, tuple(notes), dict(environ))
+
+
+def _fit_model(
+    merged: Merged, hardware: Hardware, budget: Budget, sizer: Sizer
+) -> tuple[Merged, Fit, list[str]]:
+    settings = merged.settings
+    dtypes: list[str | None] = [settings.model.dtype]
+    if settings.model.dtype == "auto":
+        may_widen = settings.fast.openblas or hardware.backend.needs_float32_experts
+        dtypes = [None, "float32"] if may_widen else [None]
+    shapes = sizer(merged["model.name"].value, dtypes, settings)
+    drafts = sizer(settings.model.draft, dtypes, settings) if settings.model.draft else []
+
+    def draft_of(shape: ModelShape) -> ModelShape | None:
+        return drafts[shapes.index(shape)] if drafts else None
+
+    def fit_of(shape: ModelShape) -> Fit:
+        return Fit.of(budget.bytes, hardware, merged.settings, shape, draft_of(shape))
+
+    merged, shape = derive.choose_dtype(merged, fit_of, shapes)
+    merged, warnings = derive.for_model(merged, shape, draft_of(shape))
+    merged = derive.for_batching(derive.for_budget(merged, fit_of(shape)))
+    return merged, fit_of(shape), warnings
+
+
+def _draw_ledger(
+    merged: Merged, fit: Fit, budget: Budget, context: int | None, media_tokens: int
+) -> ModelPlan:
+    promised = fit.context_limit if merged.set_by_user("kv.max_context") else None
+    media_bytes = sum(line.bytes for line in media_lines(fit, media_tokens))
+    required = max(context or 0, promised or 0) or fit.short_context
+    shortfall = find_shortfall(fit, merged, budget, required, media_bytes)
+    context = context or promised or (required if shortfall else default_context(fit, media_bytes))
+    return ModelPlan(fit, context, make_ledger(fit, context, media_tokens), shortfall)

@@ -1,0 +1,103 @@
+"""Saying why a plan does not fit, and the smallest changes that would make it."""
+
+import math
+from dataclasses import replace
+
+from launcher.planning.budget import Budget
+from launcher.planning.derive import held_caches, held_caches_bytes
+from launcher.planning.fit import Fit, largest_chunk, longest
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.merge import Merged
+from launcher.settings.sizes import GIB, MIB, format_size
+
+
+def find_shortfall(
+    fit: Fit, merged: Merged, budget: Budget, context: int, media_bytes: int
+) -> str | None:
+    """None if one request of `context` tokens fits, beside all that the user fixed."""
+    held = held_caches_bytes(merged)
+    own_step = merged.set_by_user("batch.prefill_step")
+    step = fit.settings.batch.prefill_step if own_step else fit.min_chunk
+
+    def spare(context: int, step: int = step, held: int = held) -> int:
+        # The caches give way to a long request, but must be able to fill beside a short one.
+        short = min(max(step, fit.short_context), fit.context_limit)
+        return min(fit.spare_bytes(context), fit.spare_bytes(short, step) - held) - media_bytes
+
+    if context > fit.shape.context_limit:
+        limit = fit.shape.context_limit
+        return f"{context:,} tokens is more than the model's limit. Use {limit} or fewer."
+    missing = -spare(context)
+    if missing <= 0 and fit.within_kv_budget(context):
+        return None
+    changes = []
+    fitting = longest(context, lambda length: spare(length) >= 0 and fit.within_kv_budget(length))
+    if fitting >= 16:
+        changes.append(f"--max-context {fitting}")
+    if missing <= 0:
+        cache = fit.shape.cache_bytes(context, fit.min_chunk)
+        changes.append(f"--kv-cache-budget {math.ceil(cache / MIB)}MiB")
+        cause = f"its cache takes {format_size(cache)}, more than {merged.name('kv.budget')}."
+    else:
+        cause = _arithmetic(fit, budget, missing, held, media_bytes)
+        changes += _larger_budgets(fit, budget.bytes + missing)
+        if held and (left := spare(context, held=0)) >= 0:
+            each = left // len(held_caches(merged)) // MIB
+            changes.append(
+                " ".join(f"{DECLARATIONS[k].flag} {each}MiB" for k in held_caches(merged))
+            )
+        if own_step and spare(context, fit.min_chunk) >= 0:
+            chunk = largest_chunk(step, fit.min_chunk, lambda chunk: spare(context, chunk) >= 0)
+            changes.append(f"--prefill-step-size {chunk}")
+        if fit.draft and missing <= fit.draft.shape.weights_bytes:
+            changes.append("--draft-model none")
+    if not changes:
+        changes.append("a smaller model, or one quantized to fewer bits: the pool is too small")
+    return "\n".join(
+        [
+            f"{fit.shape.name} does not fit with one request of {context:,} tokens: {cause}",
+            "Any one of these would fit:",
+            *(f"  {change}" for change in changes),
+        ]
+    )
+
+
+def find_shortfall_now(fit: Fit) -> str | None:
+    """None if the weights and one short request fit into what is available at this moment."""
+    available, reserve = fit.hardware.available_bytes, fit.settings.memory.host_reserve
+    if available is None:
+        return None
+    missing = -replace(fit, budget_bytes=available - reserve).spare_bytes(fit.short_context)
+    if missing <= 0:
+        return None
+    return (
+        f"{fit.shape.name} does not fit right now: it needs "
+        f"{format_size(available - reserve + missing)}, but {format_size(available)} is available "
+        f"and memory.host_reserve keeps {format_size(reserve)} of that. Close other programs "
+        "(`launch doctor` lists the large ones), or lower --host-reserve."
+    )
+
+
+def _arithmetic(fit: Fit, budget: Budget, missing: int, held: int, media_bytes: int) -> str:
+    terms = {
+        "weights": fit.weights_bytes,
+        "overhead": fit.overhead_bytes + fit.graph_bytes,
+        "cache limits that you set": held,
+        "media": media_bytes,
+    }
+    terms["for the request"] = budget.bytes + missing - sum(terms.values())
+    total = " + ".join(f"{format_size(size)} {name}" for name, size in terms.items() if size > 0)
+    return (
+        f"{total} = {format_size(budget.bytes + missing)}, which is {format_size(missing)} more "
+        f"than the budget of {budget}."
+    )
+
+
+def _larger_budgets(fit: Fit, needed_bytes: int) -> list[str]:
+    pool = fit.hardware.pool_bytes
+    fraction = math.ceil((needed_bytes + 1) / pool * 100) / 100
+    gib = math.ceil(needed_bytes / GIB * 100) / 100
+    return [
+        *([f"--gpu-memory-utilization {fraction:.2f}"] if fraction <= 1 else []),
+        *([f"--gpu-memory-utilization-gb {gib:g}"] if gib * GIB <= pool else []),
+    ]

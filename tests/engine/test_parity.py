@@ -1,0 +1,122 @@
+"""The same answer as mlx-lm's own generation: equal tokens and log-probabilities in float32."""
+
+import random
+from functools import cache
+
+import mlx.core as mx
+import pytest
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import load_model
+
+from launcher.engine.request import Request, Sampling
+from tests.support.models import FAMILIES
+from tests.support.plans import engine_for, plan_for, run, tokens_of
+
+SMALL_STEPS = {"batch.prefill_step": 32, "batch.mixed_prefill_step": 16}
+
+
+def prompt(length, seed=0):
+    return tuple(random.Random(seed * 1000 + length).choices(range(256), k=length))
+
+
+@cache
+def reference(folder, tokens, count):
+    steps = generate_step(mx.array(tokens), load_model(folder)[0], max_tokens=count)
+    pairs = [(token, logprobs[token].item()) for token, logprobs in steps]
+    return [token for token, _ in pairs], [logprob for _, logprob in pairs]
+
+
+def ask(number, tokens, count, **options):
+    return Request(number, tokens, count, Sampling(logprobs=0), **options)
+
+
+def assert_same(folder, request, outputs):
+    tokens, logprobs = reference(folder, tuple(request.prompt), request.max_tokens)
+    assert tokens_of(outputs) == tokens
+    assert [output.token.logprob for output in outputs] == pytest.approx(logprobs, abs=2e-4)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_alone_and_while_rows_join_and_leave(tiny, family, overlap):
+    engine = engine_for(tiny(family), {**SMALL_STEPS, "prompt_cache.enabled": False})
+    engine.overlap = overlap
+    shapes = [(70, 14), (1, 30), (23, 4), (250, 12), (2, 9), (41, 6)]
+    requests = [ask(n, prompt(length), count) for n, (length, count) in enumerate(shapes)]
+    assert_same(tiny(family), requests[0], run(engine, requests[:1])[0])
+    for every in (0, 3):
+        outputs = run(engine, requests, every)
+        for request in requests:
+            assert_same(tiny(family), request, outputs[request.id])
+
+
+@pytest.mark.parametrize("family", ["dense", "sliding", "mla", "hybrid", "mamba", "chunked"])
+def test_the_prompt_cache_reuses_and_never_changes_an_answer(tiny, family):
+    engine = engine_for(tiny(family), SMALL_STEPS)
+    system, first = prompt(60), prompt(30)
+    opening = ask(0, system + first, 8, boundaries=(60, 87))
+    answer = tuple(tokens_of(run(engine, [opening])[0]))
+    follow_ups = {
+        "the same prompt": (system + first, 87),
+        "the next turn": (system + first + answer + prompt(9), 97),
+        "another user": (system + prompt(11), 60),
+        "a prefix of a full window": (system[:40], 0),
+    }
+    for tokens, least in follow_ups.values():
+        request = ask(1, tokens, 6)
+        outputs = run(engine, [request])[1]
+        assert least <= outputs[0].cached_tokens < len(tokens)
+        assert_same(tiny(family), request, outputs)
+
+
+def test_a_running_request_lends_its_prefix(tiny):
+    engine = engine_for(tiny())
+    requests = [ask(0, prompt(80), 30), ask(1, prompt(80)[:50] + prompt(5), 5)]
+    outputs = run(engine, requests, every=4)
+    assert outputs[1][0].cached_tokens == 50
+    for request in requests:
+        assert_same(tiny(), request, outputs[request.id])
+
+
+@pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
+def test_a_paused_request_is_recomputed_to_the_same_answer(tiny, family):
+    shape = plan_for(tiny(family)).fit.shape
+    cap = shape.cache_bytes(512, 16) + shape.cache_bytes(256, 16)
+    engine = engine_for(tiny(family), {"kv.budget": cap})
+    requests = [ask(n, prompt(120, n), 150) for n in range(2)]
+    outputs = run(engine, requests)
+    assert engine.stats().counts["pauses"] >= 1
+    for request in requests:
+        assert_same(tiny(family), request, outputs[request.id])
+
+
+@pytest.mark.parametrize("draft_seed", [0, 1])
+def test_speculation_gives_the_same_answer_and_yields_to_batching(tiny, draft_seed):
+    engine = engine_for(tiny(), {**SMALL_STEPS, "model.draft": str(tiny(seed=draft_seed))})
+    requests = [ask(0, prompt(230), 90), ask(1, prompt(5), 6)]
+    outputs = run(engine, requests, every=25)
+    for request in requests:
+        assert_same(tiny(), request, outputs[request.id])
+    counts = engine.stats().counts
+    assert counts["draft_tokens"] > 20
+    assert (counts["accepted_tokens"] == counts["draft_tokens"]) == (draft_seed == 0)
+
+
+@pytest.mark.parametrize("option", [{"kv.bits": 8}, {"kv.max_size": 32}])
+@pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
+def test_kv_options_keep_batching_and_do_not_depend_on_chunks(tiny, family, option):
+    requests = [ask(n, prompt(length), 10) for n, length in enumerate((90, 7, 40))]
+    alone = run(engine_for(tiny(family), {**option, "batch.parallel": 1}), requests)
+    engine = engine_for(tiny(family), {**option, **SMALL_STEPS})
+    assert engine.scheduler.settings.batch.parallel == 4
+    together = run(engine, requests)
+    for number in alone:
+        assert tokens_of(together[number]) == tokens_of(alone[number])
+    logprobs = [output.token.logprob for output in alone[0]]
+    assert logprobs != pytest.approx(reference(tiny(family), prompt(90), 10)[1], abs=1e-6)
+
+
+def test_a_model_that_cannot_batch_runs_one_at_a_time(tiny):
+    plan = plan_for(tiny("chunked"), {"batch.parallel": 8})
+    assert plan.settings.batch.parallel == 1
+    assert "cannot batch" in plan.merged["batch.parallel"].where

@@ -1,0 +1,97 @@
+// Enough of CUDA to run our kernels on a CPU: each thread of a block is a fiber, and a warp-wide
+// instruction is an exchange through memory between two barriers. It replaces primitives.cuh.
+#include <ucontext.h>
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <vector>
+#define __device__
+#define __forceinline__ inline
+#define __shared__ static
+using std::min;
+typedef unsigned int pair;
+typedef unsigned short half_bits;
+struct uint4 { unsigned x, y, z, w; };
+static struct { int x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
+
+struct Barrier { int waiting = 0, round = 0; };
+static Barrier block_barrier, warp_barriers[32];
+static ucontext_t scheduler, fibers[1024];
+static bool finished[1024];
+static std::function<void()> kernel_body;
+
+static void wait_at(Barrier& barrier, int size) {
+  const int round = barrier.round;
+  if (++barrier.waiting == size) barrier.waiting = 0, barrier.round++;
+  while (barrier.round == round) swapcontext(&fibers[threadIdx.x], &scheduler);
+}
+static void __syncthreads() { wait_at(block_barrier, blockDim.x); }
+template <typename T> static const T* exchange(T value) {
+  static T slots[2][1024];
+  Barrier& barrier = warp_barriers[threadIdx.x / 32];
+  T* bank = slots[barrier.round % 2];
+  bank[threadIdx.x] = value;
+  wait_at(barrier, 32);
+  return bank + threadIdx.x / 32 * 32;
+}
+static float __shfl_xor_sync(unsigned, float value, int mask) {
+  const float* lanes = exchange(value);
+  return lanes[threadIdx.x % 32 ^ mask];
+}
+template <typename T> static T __ldg(const T* address) { return *address; }
+static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
+  const uint64_t both = uint64_t(b) << 32 | a;
+  unsigned result = 0;
+  for (int i = 0; i < 4; i++) result |= (both >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return result;
+}
+template <bool BF16> float to_float(half_bits bits) {
+  const unsigned wide = unsigned(bits) << 16;
+  float value;
+  _Float16 narrow;
+  memcpy(&value, &wide, 4), memcpy(&narrow, &bits, 2);
+  return BF16 ? value : float(narrow);
+}
+template <bool BF16> pair to_bits(float value) {
+  unsigned wide;
+  half_bits bits;
+  const _Float16 narrow = value;
+  memcpy(&wide, &value, 4), memcpy(&bits, &narrow, 2);
+  return BF16 ? (wide + 0x7fff + (wide >> 16 & 1)) >> 16 : bits;
+}
+template <bool BF16> pair to_pair(float a, float b) { return to_bits<BF16>(a) | to_bits<BF16>(b) << 16; }
+template <bool BF16> pair fma_pair(pair a, pair b, pair c) {
+  auto one = [&](int s) { return to_float<BF16>(a >> s) * to_float<BF16>(b >> s) + to_float<BF16>(c >> s); };
+  return to_pair<BF16>(one(0), one(16));
+}
+template <bool BF16> void mma(float* c, pair a0, pair a1, pair a2, pair a3, pair b0, pair b1) {
+  const auto* lanes = exchange(std::array<pair, 6>{a0, a1, a2, a3, b0, b1});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int e = 0; e < 4; e++)
+    for (int k = 0; k < 16; k++) {
+      const pair a = lanes[g * 4 + k % 8 / 2][e / 2 + k / 8 * 2];
+      const pair b = lanes[(2 * t + e % 2) * 4 + k % 8 / 2][4 + k / 8];
+      c[e] += to_float<BF16>(a >> k % 2 * 16) * to_float<BF16>(b >> k % 2 * 16);
+    }
+}
+
+static void run_grid(const int* size, std::function<void()> body) {
+  constexpr int STACK = 1 << 15;
+  gridDim = {size[0], size[1], size[2]}, blockDim = {size[3], 1, 1}, kernel_body = body;
+  std::vector<char> stacks(size_t(STACK) * blockDim.x);
+  for (int block = 0; block < size[0] * size[1] * size[2]; block++) {
+    blockIdx = {block % size[0], block / size[0] % size[1], block / size[0] / size[1]};
+    for (int i = 0; i < blockDim.x; i++) {
+      getcontext(&fibers[i]);
+      fibers[i].uc_stack.ss_sp = &stacks[size_t(i) * STACK], fibers[i].uc_stack.ss_size = STACK;
+      fibers[i].uc_link = &scheduler, finished[i] = false;
+      makecontext(&fibers[i], [] { kernel_body(), finished[threadIdx.x] = true; }, 0);
+    }
+    while (std::count(finished, finished + blockDim.x, false))
+      for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
+        if (!finished[threadIdx.x]) swapcontext(&scheduler, &fibers[threadIdx.x]);
+  }
+}

@@ -1,0 +1,60 @@
+"""Plans and engines made in the test's own process."""
+
+from pathlib import Path
+
+from launcher.hardware.gauge import Reading
+from launcher.hardware.machine import Hardware
+from launcher.planner import Planner
+from launcher.settings.layers import environment_layers, flag_layer
+from launcher.settings.profiles import load_profile
+from launcher.settings.sizes import GIB
+
+MACHINE = Hardware("cpu", "Synthetic CPU", 16 * GIB, 16 * GIB, "RAM", True, 16 * GIB)
+
+
+def size_here(name, dtypes, settings):
+    from launcher.engine.sizing.measure import size_model
+
+    kv = (settings.kv.bits, settings.kv.max_size) if name == settings.model.name else (None, None)
+    return size_model(name, list(dtypes), *kv, False)
+
+
+def plan_for(model=None, overrides=None, *, profile="cpu", hardware=MACHINE, environ=None, **asked):
+    """`hardware=None` simulates the profile's machine."""
+    flags = {**({"model.name": str(model)} if model else {}), **(overrides or {})}
+    layers = (*environment_layers(environ or {}), flag_layer(flags))
+    planner = Planner(
+        hardware or MACHINE, load_profile(str(profile)), layers, environ or {}, size_here
+    )
+    return (planner if hardware else planner.simulated()).plan(size_default_model=False, **asked)
+
+
+def start(plan, read=lambda: Reading(None, None)):
+    from launcher.engine.start import start_engine
+    from launcher.engine.startup import prepare_process
+
+    prepare_process(plan)
+    names = filter(None, (plan.settings.model.name, plan.settings.model.draft))
+    return start_engine(plan, [Path(name) for name in names], read)
+
+
+def engine_for(model, overrides=None):
+    return start(plan_for(model, overrides))[0]
+
+
+def run(engine, requests, every=0):
+    """Add a request every so many steps, and collect each one's outputs."""
+    outputs, waiting, steps = {request.id: [] for request in requests}, list(requests), 0
+    while waiting or engine.busy:
+        while waiting and (not every or steps % every == 0):
+            engine.add(waiting.pop(0))
+            if every:
+                break
+        for output in engine.step():
+            outputs[output.request_id].append(output)
+        steps += 1
+    return outputs
+
+
+def tokens_of(outputs):
+    return [output.token.id for output in outputs]
