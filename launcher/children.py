@@ -1,8 +1,10 @@
 """Starting our own modules as child processes."""
 
 import json
+import os
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,23 @@ _BOOT = (
     "import runpy, sys; sys.path.append(sys.argv.pop(1));"
     "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
 )
+
+
+def shun_pytorch() -> None:
+    """transformers imports PyTorch wherever it is installed: seconds, and hundreds of MiB."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+
+
+def end_with_stdin() -> None:
+    """End this process when its parent closes the pipe, as it does by dying."""
+
+    def wait() -> None:
+        while os.read(0, 4096):
+            pass
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def command(module: str, *arguments: str) -> list[str]:

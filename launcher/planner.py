@@ -56,6 +56,13 @@ class Planner:
     def simulated(self) -> "Planner":
         return replace(self, hardware=simulate(self.profile))
 
+    def on(self, hardware: Hardware) -> "Planner":
+        """The same layers on another device of this machine, which picks its own profile."""
+        picked = self.profile is own_profile(self.hardware)
+        return replace(
+            self, hardware=hardware, profile=own_profile(hardware) if picked else self.profile
+        )
+
     def with_layer(self, layer: Layer) -> "Planner":
         return replace(self, layers=(*self.layers, layer))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import LaunchError
+from launcher.settings.schema import Settings
 
 Headers = dict[str, tuple[str, list[int]]]  # each tensor's safetensors dtype and shape
 
@@ -29,6 +30,11 @@ def describe(name: str) -> tuple[Path, Headers | None]:
         except hub.errors.NotASafetensorsRepoError:
             return folder, None
     return folder, {k: (t.dtype, t.shape) for file in files for k, t in file.tensors.items()}
+
+
+def fetch_models(settings: Settings) -> list[Path]:
+    """The folders of the model and, if there is one, of the draft model."""
+    return [fetch(name) for name in (settings.model.name, settings.model.draft) if name]
 
 
 def fetch(name: str) -> Path:

@@ -92,6 +92,7 @@ class Engine:
             prompt_cache_bytes=scheduler.prompt_cache.bytes,
             running=sum(not each.ended for each in scheduler.running),
             waiting=len(scheduler.waiting),
+            held=frozenset(e.request.id for e in scheduler.waiting if e.held_since is not None),
             accepting=scheduler.accepting,
             counts=counts,
             clears=Counter(allocator.clears),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Finish = Literal["stop", "length"]
 FailureCode = Literal["context_length_exceeded", "memory_pressure", "engine_error"]
@@ -41,8 +41,7 @@ class Request:
     boundaries: tuple[int, ...] = ()  # where messages end: the places for prompt-cache snapshots
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+class Token(NamedTuple):
     id: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
@@ -54,8 +53,7 @@ class Failure:
     message: str
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(NamedTuple):
     """One token of an answer, or the failure that ends it."""
 
     request_id: int

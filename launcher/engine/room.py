@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from launcher.engine.request import Failure
+from launcher.errors import DoesNotFit
 from launcher.planning.budget import Budget
 from launcher.planning.costs import Costs
 from launcher.planning.fit import Fit, longest
@@ -27,6 +28,15 @@ class Room:
             fit.context_limit, lambda length: costs.request_bytes(length, fit.min_chunk) <= size
         )
         return cls(size, context, costs, fit.draft, fit.min_chunk, budget)
+
+    def check_holds(self, context: int) -> None:
+        if self.context < context:
+            needed = self.costs.request_bytes(context, self.min_chunk)
+            raise DoesNotFit(
+                f"As measured at start-up, {format_size(max(self.bytes, 0))} is left for requests in "
+                f"the budget of {self.budget}, and one request needs {format_size(needed)}. "
+                f"Raise the budget by {format_size(needed - self.bytes)} or more."
+            )
 
     def refusal(self, prompt_tokens: int, max_tokens: int | None) -> Failure | None:
         """Only a request that could never fit is refused."""

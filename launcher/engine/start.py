@@ -21,11 +21,11 @@ from launcher.engine.startup import trim_heap
 from launcher.engine.stats import Readback
 from launcher.engine.warmup import warm_up
 from launcher.engine.weights import dtype_of
-from launcher.errors import DoesNotFit
 from launcher.hardware.gauge import Reading
 from launcher.planning import ledger
+from launcher.planning.costs import Costs
 from launcher.planning.plan import Plan
-from launcher.settings.sizes import MIB, format_size
+from launcher.settings.sizes import MIB
 
 _DRIFT_BYTES = 16 * MIB  # the runtime's own memory grows a little once requests arrive
 
@@ -36,48 +36,57 @@ def start_engine(
     plan: Plan, folders: list[Path], read: Callable[[], Reading]
 ) -> tuple[Engine, Readback]:
     """`folders` hold the model and, if there is one, the draft. `read` measures the machine."""
-    fit, settings = plan.fit, plan.settings
-    runner, guard = _load(plan, folders, read), Guard(plan, read)
-    allocator = runner.allocator
+    return _start(plan, _load(plan, folders, read), read)
+
+
+def restart_engine(
+    engine: Engine, plan: Plan, read: Callable[[], Reading]
+) -> tuple[Engine, Readback]:
+    """An engine for a plan that differs only in batching and cache limits, on the same weights."""
+    runner = engine.runner
+    runner.reset()
+    runner.allocator = Allocator(plan)
+    return _start(plan, runner, read, engine.scheduler.room.costs)
+
+
+def _start(
+    plan: Plan, runner: Runner, read: Callable[[], Reading], known: Costs | None = None
+) -> tuple[Engine, Readback]:
+    fit, settings, allocator = plan.fit, plan.settings, runner.allocator
+    guard, step = Guard(plan, read), settings.batch.prefill_step
+    measured: dict[str, int] = {}
+
+    def measure_room(costs: Costs) -> Room:
+        """The plan's room, less whatever the runtime and the weights take above their estimates."""
+        gc.collect()
+        mx.synchronize()
+        mx.clear_cache()
+        mx.synchronize()  # CUDA returns freed memory to the driver only now
+        trim_heap()
+        weights = allocator.weights_bytes = mx.get_active_memory()
+        overhead = measured[ledger.OVERHEAD] = guard.check(weights, weights).overhead_bytes
+        measured[ledger.WEIGHTS] = weights - (fit.draft.shape.weights_bytes if fit.draft else 0)
+        extra = overhead + _DRIFT_BYTES + weights - fit.overhead_bytes - fit.weights_bytes
+        room = Room.of(fit, plan.budget, costs, max(extra, 0))
+        room.check_holds(fit.short_context)
+        return room
 
     def build(room: Room) -> Engine:
-        if room.context < fit.short_context:
-            raise DoesNotFit(
-                f"As measured at start-up, {format_size(max(room.bytes, 0))} is left for requests "
-                f"in the budget of {plan.budget}, and one request needs "
-                f"{format_size(room.costs.request_bytes(fit.short_context, fit.min_chunk))}. "
-                "Raise the budget."
-            )
         return Engine(Scheduler(settings, room), runner, guard, bool(settings.fast.overlap))
 
-    def measure_overhead() -> tuple[int, int]:
-        """The runtime's own memory, and how far that and the weights pass their estimates."""
-        gc.collect()
-        mx.clear_cache()
-        mx.synchronize()
-        trim_heap()
-        allocator.weights_bytes = mx.get_active_memory()
-        overhead = guard.check(allocator.weights_bytes, allocator.weights_bytes).overhead_bytes
-        actual = overhead + _DRIFT_BYTES + allocator.weights_bytes
-        return overhead, max(actual - fit.overhead_bytes - fit.weights_bytes, 0)
-
-    room = Room.of(fit, plan.budget, fit.costs, measure_overhead()[1])
-    step = settings.batch.prefill_step
-    allocator.allow(0, room.bytes)
-    probed = measure_costs(runner.network, fit.costs, room.bytes, step)
-    costs = fit.costs.at_least(probed or fit.costs)
-    if plan.hardware.backend.compiles_kernels:
-        warm_up(build(Room.of(fit, plan.budget, costs, measure_overhead()[1])))
-    overhead, extra = measure_overhead()
-    room = Room.of(fit, plan.budget, costs, extra)
-    engine = build(room)
+    costs = known or fit.costs
+    if not known:
+        room_bytes = measure_room(costs).bytes
+        allocator.allow(0, room_bytes)
+        if probed := measure_costs(runner.network, costs, room_bytes, step):
+            context = plan.model.context if plan.model else fit.short_context
+            measured[ledger.ACTIVATIONS] = probed.working_bytes(context, step)
+            costs = costs.at_least(probed)
+        if plan.hardware.backend.compiles_kernels:
+            warm_up(build(measure_room(costs)))
+    engine = build(room := measure_room(costs))
     if room.context < fit.context_limit:
         log.warning("As measured at start-up, the longest context is %d tokens.", room.context)
-    measured = {ledger.OVERHEAD: overhead, ledger.WEIGHTS: allocator.weights_bytes}
-    if fit.draft:
-        measured[ledger.WEIGHTS] -= fit.draft.shape.weights_bytes
-    if probed and plan.model:
-        measured[ledger.ACTIVATIONS] = probed.working_bytes(plan.model.context, step)
     allocator.clears.clear()
     mx.reset_peak_memory()
     gc.freeze()  # a full collection over the loaded libraries would stall every row

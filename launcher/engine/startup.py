@@ -26,7 +26,8 @@ def prepare_process(plan: Plan) -> None:
     if plan.settings.fast.openblas:
         # The wheel links the reference BLAS. A library that is loaded first takes its place.
         ctypes.CDLL(plan.hardware.openblas, ctypes.RTLD_GLOBAL)
-    return_freed_memory()
+    if plan.hardware.backend.mallocs_buffers:
+        return_freed_memory()
 
 
 def return_freed_memory() -> None:

@@ -16,6 +16,7 @@ class Stats:
     prompt_cache_bytes: int = 0
     running: int = 0
     waiting: int = 0
+    held: frozenset[int] = frozenset()  # requests that wait for other programs to free memory
     accepting: bool = True  # False while other programs leave no room for the smallest request
     counts: Counter[str] = field(default_factory=Counter)
     clears: Counter[str] = field(default_factory=Counter)

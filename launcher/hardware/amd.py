@@ -39,6 +39,7 @@ def probe_driver(host: Host) -> Hardware | None:
         shared=shared,
         available_bytes=available_bytes(host, card, shared),
         installed_bytes=memory.total_bytes + vram,
+        total_bytes=gtt if shared else vram,
         device_id=str(card),
         warnings=(stranded,) if gtt > vram > memory.total_bytes else (),
     )

@@ -9,7 +9,7 @@ from typing import Any
 from launcher.errors import Problem, SettingsError
 from launcher.hardware import amd, apple, cpu, nvidia
 from launcher.hardware.machine import Hardware, Host
-from launcher.settings.profiles import Profile, shipped_profiles
+from launcher.settings.profiles import DeclaredHardware, Profile, shipped_profiles
 
 SIZE_TOLERANCE = 0.06  # firmware and the kernel keep a few percent of the installed memory
 
@@ -71,6 +71,14 @@ def simulate(profile: Profile) -> Hardware:
         pool_basis=f"[hardware] of {profile.name}",
         shared=declared.family != "cuda",
         simulated=True,
+    )
+
+
+def declare(hardware: Hardware) -> DeclaredHardware:
+    """The [hardware] table that simulates this machine."""
+    sizes = {"memory": hardware.device_bytes, "pool": hardware.pool_bytes}
+    return DeclaredHardware.model_validate(
+        {"family": hardware.family, "name": hardware.name, **sizes}
     )
 
 

@@ -20,6 +20,7 @@ class Backend:
     graph_bytes: int = 0  # for each cached CUDA graph
     compiles_kernels: bool = False  # on first use, so shapes are warmed up before serving
     needs_float32_experts: bool = False
+    mallocs_buffers: bool = False
     environment: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # value and reason
 
 
@@ -45,6 +46,7 @@ CPU = Backend(
     overhead_bytes=16 * MIB,
     cache_cap_bytes=256 * MIB,
     needs_float32_experts=True,
+    mallocs_buffers=True,
     environment={"MLX_DISABLE_COMPILE": ("1", "mx.compile would run a C++ compiler in the budget")},
 )
 BACKENDS = {"m-series": METAL, "gb10": CUDA, "cuda": CUDA, "strix-halo": ROCM, "cpu": CPU}
@@ -60,8 +62,10 @@ class Hardware:
     shared: bool  # the pool is host memory too, so our processes count against it
     available_bytes: int | None = None  # at the time of the probe
     installed_bytes: int | None = None  # picks the profile, where it is not `device_bytes`
+    total_bytes: int | None = None  # the driver's total, where it is more than the pool can hold
     device_id: str = ""  # how the driver names the GPU
     simulated: bool = False
+    runs_kernels: bool = True  # our CUDA kernels need the tensor cores of Ampere or later
     openblas: str | None = None  # the library's name, if the system has it
     mlx_problem: str | None = None  # why MLX cannot run at all
     idle_gpu: "Hardware | None" = None  # a GPU that the installed MLX cannot use

@@ -1,6 +1,7 @@
 """NVIDIA GB10, whose GPU shares the host's memory, and discrete CUDA GPUs."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -17,7 +18,8 @@ def probe(host: Host) -> Hardware | None:
     if not device.get("architecture", "").startswith("sm_"):
         return None
     memory = (device["total_memory"], device["free_memory"])
-    return _hardware(host, device["device_name"], *memory, device.get("uuid", ""))
+    hardware = _hardware(host, device["device_name"], *memory, device.get("uuid", ""))
+    return replace(hardware, runs_kernels=device["compute_capability_major"] >= 8)
 
 
 def probe_driver(host: Host) -> Hardware | None:
@@ -31,17 +33,24 @@ def probe_driver(host: Host) -> Hardware | None:
 
 
 def _hardware(host: Host, name: str, total_bytes: int, free_bytes: int, uuid: str) -> Hardware:
+    basis = "CUDA's total"
+    gpu = Hardware("cuda", name, total_bytes, total_bytes, basis, False, free_bytes, device_id=uuid)
     if "GB10" not in name:
-        basis = "CUDA's total"
-        return Hardware(
-            "cuda", name, total_bytes, total_bytes, basis, False, free_bytes, None, uuid
-        )
-    # CUDA counts the page cache as used, so its free figure is low after any download.
+        return gpu
     memory = host_memory(host)
     total = min(total_bytes or memory.total_bytes, memory.total_bytes)
-    basis = "the cgroup limit" if memory.usable_bytes < total else "CUDA's total, which is RAM"
     pool = min(total, memory.usable_bytes)
-    return Hardware("gb10", name, pool, pool, basis, True, memory.available_bytes, total, uuid)
+    return replace(
+        gpu,
+        family="gb10",
+        device_bytes=pool,
+        pool_bytes=pool,
+        pool_basis="the cgroup limit" if pool < total else "CUDA's total, which is RAM",
+        shared=True,
+        available_bytes=memory.available_bytes,  # CUDA's own figure counts the page cache as used
+        installed_bytes=total,
+        total_bytes=total,
+    )
 
 
 @cache

@@ -46,6 +46,8 @@ def for_machine(merged: Merged, hardware: Hardware, budget: Budget) -> tuple[Mer
             pool = format_size(hardware.pool_bytes)
             message = f"{format_size(wired)} is more than the working set. Use {pool} or less."
             raise refuse(merged, "memory.wired_limit", message)
+    for key in () if hardware.runs_kernels else ("fast.linear_kernels", "fast.paged_attention"):
+        merged = merged.derive(key, False, "needs compute capability 8.0")
     if merged["fast.openblas"].value and not (hardware.openblas or hardware.simulated):
         merged = merged.derive("fast.openblas", False, "OpenBLAS is not installed")
         warnings.append(f"OpenBLAS is not installed. {OPENBLAS_FIX}")

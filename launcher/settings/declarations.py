@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from launcher.errors import Problem, SettingsError
 from launcher.settings.kinds import Expects
 from launcher.settings.schema import Option, Settings
+from launcher.settings.sizes import format_size
 
 BUDGET_KEYS = ("memory.utilization", "memory.budget_gib")
 MASK = "********"
@@ -43,12 +44,27 @@ class Declaration:
     def expects(self) -> Expects:
         return next(extra for extra in get_args(self.kind) if isinstance(extra, Expects))
 
+    @property
+    def default_text(self) -> str:
+        return self.option.unset if self.default in (None, ()) else self.show(self.default)
+
+    def show(self, value: Any) -> str:
+        if value is None or value in ((), []):
+            return "unset"
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        if self.expects.metavar == "SIZE":
+            return format_size(value)
+        if isinstance(value, tuple | list):
+            return ",".join(value)
+        return f"{value:g}" if isinstance(value, float) else str(value)
+
     @cached_property
     def adapter(self) -> TypeAdapter[Any]:
         return TypeAdapter(self.kind)
 
     def parse(self, raw: object, where: str) -> Any:
-        if self._unsets(raw):
+        if self.can_be_unset and isinstance(raw, str) and raw.strip().lower() in ("none", "auto"):
             return None
         try:
             return self.adapter.validate_python(raw)
@@ -59,10 +75,10 @@ class Declaration:
             message = f"{shown} is not valid{cause}. Use {self.expects.fix}."
             raise SettingsError(Problem(where, self.key, message)) from None
 
-    def _unsets(self, raw: object) -> bool:
-        """`none` and `auto` take back what a lower layer gave to an optional setting."""
-        optional = self.default is None and not self.option.secret and self.key not in BUDGET_KEYS
-        return optional and isinstance(raw, str) and raw.strip().lower() in ("none", "auto")
+    @property
+    def can_be_unset(self) -> bool:
+        """`none` and `auto` take back what a lower layer gave to such a setting."""
+        return self.default is None and not self.option.secret and self.key not in BUDGET_KEYS
 
 
 def _declarations() -> Iterator[Declaration]:

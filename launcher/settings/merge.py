@@ -48,9 +48,12 @@ class Merged:
     def name(self, key: str) -> str:
         """A setting as a message cites it: the key, the value and where it was set."""
         origin = self[key]
-        where = origin.where if origin.layer != "default" else DECLARATIONS[key].flag + " unset"
-        value = f"{origin.value:g}" if isinstance(origin.value, float) else origin.value
-        return f"{key} = {value} ({where})"
+        where = (
+            origin.where
+            if origin.layer != "default"
+            else f"the default of {DECLARATIONS[key].flag}"
+        )
+        return f"{key} = {DECLARATIONS[key].show(origin.value)} ({where})"
 
 
 def merge(layers: Iterable[Layer]) -> Merged:

@@ -9,8 +9,9 @@ import pytest
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from launcher.engine.anatomy import examine
-from launcher.engine.cuda import paged, products
+from launcher.engine.cuda import paged
 from launcher.engine.cuda.install import install_fast_paths
+from launcher.engine.cuda.kernel import Kernel
 from launcher.engine.cuda.linear import speed_up_linears
 from launcher.engine.network import Network
 from launcher.engine.views import Layout
@@ -29,8 +30,7 @@ def device(monkeypatch):
         return
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("needs a CUDA GPU, or Linux with g++ for the emulator")
-    for module in (paged, products):
-        monkeypatch.setattr(module, "build", cuda_emulator.build)
+    monkeypatch.setattr(Kernel, "__call__", cuda_emulator.launch)
     yield
 
 

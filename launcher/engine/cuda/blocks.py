@@ -32,7 +32,7 @@ class _Fused:
 
 def fuse_blocks(model: nn.Module, head_size: int) -> None:
     for layer in model.layers:
-        if _BLOCK == set(layer.children()) and _is_plain_block(layer, head_size):
+        if set(layer.children()) == _BLOCK and _is_plain_block(layer, head_size):
             attention = layer.self_attn
             qkv = _product([attention.q_proj, attention.k_proj, attention.v_proj], "plain")
             if qkv and (out := _product([attention.o_proj], "residual")):

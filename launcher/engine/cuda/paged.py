@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from launcher.engine.cuda.kernel import Kernel, build, is_bf16
+from launcher.engine.cuda.kernel import Kernel, is_bf16
 from launcher.engine.views import Fetched, Layout
 from launcher.planning.shape import PAGE_TOKENS
 
@@ -28,9 +28,6 @@ class Page:
 class PagedKV:
     def __init__(self, layers: int, heads: int, head_size: int, dtype: mx.Dtype) -> None:
         self._shape, self._dtype = (layers, heads, 2 * PAGE_TOKENS * head_size), dtype
-        # Four numbers, so that each lives on the device and not in MLX's pool of host scalars.
-        self._layers = [mx.full(4, layer, mx.int32) for layer in range(layers)]
-        mx.eval(self._layers)
 
     def reserve(self, pages: list[Page], capacity: int) -> None:
         missing = capacity // PAGE_TOKENS - len(pages)
@@ -52,7 +49,7 @@ class PagedKV:
             addresses += [page.address for page in own]
             first += count
         table = mx.array(rows + addresses, mx.int64)
-        return (PagedView(layout, table, layer) for layer in self._layers)
+        return (PagedView(layout, table, layer) for layer in range(self._shape[0]))
 
 
 @dataclass(eq=False)
@@ -61,7 +58,7 @@ class PagedView:
 
     layout: Layout
     table: mx.array
-    layer: mx.array
+    layer: int
 
     @property
     def offset(self) -> int | mx.array:
@@ -85,57 +82,43 @@ class PagedView:
         """Store the keys and values, and attend. Each is `[tokens, heads, 1, size]`."""
         _, heads, _, size = k.shape
         group, rows, longest = q.shape[1] // heads, len(self.layout.counts), max(self.layout.counts)
-        inputs = [q, k, v, self.table, self.layer]
-        if longest == 1:
-            warps, queries_per_block = _DECODE_WARPS, _QUERIES_PER_WARP
-        else:
-            warps, queries_per_block = _PREFILL_WARPS, _PREFILL_WARPS * _QUERIES_PER_WARP
-            # The output is only there to make attention wait for the stores.
-            inputs[1:3] = _append_kernel(heads, size)(
-                inputs=inputs[1:],
-                output_shapes=[(4,)],
-                output_dtypes=[mx.int32],
-                grid=(longest * size, heads, rows),
-                threadgroup=(size, 1, 1),
-            )
-        blocks = -(-longest * group // queries_per_block)
-        return _attend_kernel(q.dtype, heads, group, size, scale, longest == 1)(
-            inputs=inputs,
-            output_shapes=[shape],
-            output_dtypes=[q.dtype],
-            grid=(blocks * warps * 32, heads, rows),
-            threadgroup=(warps * 32, 1, 1),
-        )[0]
+        layer, decode = [self.layer], longest == 1
+        inputs = [q, k, v, self.table]
+        if not decode:  # The output is only there to make attention wait for the stores.
+            append = _append_kernel(heads, size)
+            inputs[1:3] = append(inputs[1:], [(4,)], [mx.int32], layer, (longest, heads, rows))
+        blocks = -(-longest * group // (_QUERIES_PER_WARP * (1 if decode else _PREFILL_WARPS)))
+        attend = _attend_kernel(q.dtype, heads, group, size, scale, decode)
+        return attend(inputs, [shape], [q.dtype], layer, (blocks, heads, rows))[0]
+
+
+_ADDRESS = Kernel("attention", ["page", "out"], [], 1, "*(void**)out = page;")
 
 
 def _locate(arrays: list[mx.array]) -> list[Page]:
     if not arrays:
         return []
-    launch = {"output_shapes": [(1,)], "output_dtypes": [mx.int64], "grid": (1, 1, 1)}
-    found = [_address_kernel()(inputs=[a], threadgroup=(1, 1, 1), **launch)[0] for a in arrays]
+    found = [_ADDRESS([array], [(1,)], [mx.int64], [], (1, 1, 1))[0] for array in arrays]
     mx.eval(found)
     return [Page(array, address.item()) for array, address in zip(arrays, found, strict=True)]
 
 
 @cache
-def _address_kernel() -> Kernel:
-    return build("attention", ["page"], ["address"], "address[0] = (long long)page;")
-
-
-@cache
 def _append_kernel(heads: int, size: int) -> Kernel:
-    body = f"append<{heads}, {size}>(k, v, (const long long*)table, layer[0], blockIdx.x);"
-    return build("attention", ["k", "v", "table", "layer"], ["stored"], body)
+    body = f"append<{heads}, {size}>(k, v, (long long*)table, layer, blockIdx.x);"
+    return Kernel("attention", ["k", "v", "table", "stored"], ["layer"], size, body)
 
 
 @cache
 def _attend_kernel(
     dtype: mx.Dtype, heads: int, group: int, size: int, scale: float, decode: bool
 ) -> Kernel:
-    common = "(const long long*)table, layer[0]"
-    form = f"{_DECODE_WARPS}, true" if decode else f"{_PREFILL_WARPS}, false"
-    body = f"attend<{is_bf16(dtype)}, {heads}, {group}, {size}, {form}>(q, out, {common}, {float(scale)!r}f);"
-    if not decode:
-        return build("attention", ["q", "stored", "table", "layer"], ["out"], body)
-    body = f"append<{heads}, {size}>(k, v, {common}, 0); __syncthreads(); {body}"
-    return build("attention", ["q", "k", "v", "table", "layer"], ["out"], body)
+    warps, where = _DECODE_WARPS if decode else _PREFILL_WARPS, "(long long*)table, layer"
+    form = f"{is_bf16(dtype)}, {heads}, {group}, {size}, {warps}, {int(decode)}"
+    body, given = f"attend<{form}>(q, out, {where}, {float(scale)!r}f);", ["stored"]
+    if decode:
+        body, given = (
+            f"append<{heads}, {size}>(k, v, {where}, 0); __syncthreads(); {body}",
+            ["k", "v"],
+        )
+    return Kernel("attention", ["q", *given, "table", "out"], ["layer"], 32 * warps, body)

@@ -8,7 +8,7 @@ from typing import Literal
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.cuda.kernel import Kernel, build, is_bf16
+from launcher.engine.cuda.kernel import Kernel, is_bf16
 
 MAX_ROWS = 128  # above this, expanding the weights once for cuBLAS is faster
 _EXPERT_ROWS = 16  # rows of one expert that a block takes
@@ -69,38 +69,35 @@ class Product:
         self._arrays = [array for matrix in matrices for array in matrix.arrays]
         self.widths = [outputs for outputs, _ in self._parts][: 1 if ending == "swiglu" else None]
         self._dtypes = [self.format.dtype] * len(self.widths)
-        self._launches: dict[int, tuple[Kernel, int, int]] = {}
+        self._launches: dict[int, tuple[Kernel, int]] = {}
 
     def __call__(
         self, x: mx.array, shapes: Sequence[Sequence[int]], *extra: mx.array
     ) -> list[mx.array]:
         """`extra` is the residual, or each row's expert."""
-        rows = extra[0].size if self._experts else x.size // self.format.inputs
+        given = x.size // self.format.inputs
+        rows = extra[0].size if self._experts else given
         per_block = _EXPERT_ROWS if self._experts else 8 if rows <= 8 else 32
         if per_block not in self._launches:
             spec = (self.format, self._parts, self._ending, self._experts, per_block)
             self._launches[per_block] = _generate(*spec)
-        kernel, blocks, threads = self._launches[per_block]
-        return kernel(
-            inputs=[x, *extra, *self._arrays],
-            output_shapes=shapes,
-            output_dtypes=self._dtypes,
-            grid=((rows if self._experts else -(-rows // per_block)) * threads, blocks, 1),
-            threadgroup=(threads, 1, 1),
-        )
+        kernel, across = self._launches[per_block]
+        blocks = (rows if self._experts else -(-rows // per_block), across, 1)
+        scalars = [rows, rows // given]
+        return kernel([x, *extra, *self._arrays], shapes, self._dtypes, scalars, blocks)
 
 
 @cache
 def _generate(
     form: Format, parts: tuple[tuple[int, bool], ...], ending: Ending, experts: bool, rows: int
-) -> tuple[Kernel, int, int]:
-    """The kernel, its blocks across the outputs, and the threads of a block."""
+) -> tuple[Kernel, int]:
+    """The kernel, and its blocks across the outputs. `shared` rows read one row of `x`."""
     bf16, inputs = is_bf16(form.dtype), form.inputs
     warps = 8 if inputs >= 2048 else 4
     tiles = 2 if ending == "swiglu" or rows > 8 else 1
     span = 16 if ending == "swiglu" else 16 * tiles
     widths = [outputs for outputs, _ in parts][: 1 if ending == "swiglu" else None]
-    names = ["x", *(["experts"] if experts else ["residual"] if ending == "residual" else [])]
+    names = ["x", *(["chosen"] if experts else ["residual"] if ending == "residual" else [])]
     for index, (_, has_bias) in enumerate(parts):
         letters = ("wsz" if form.bits < 16 else "w") + "b" * has_bias
         names += [f"{letter}{index}" for letter in letters]
@@ -115,10 +112,8 @@ def _generate(
     if experts:
         # A block serves a run of rows with one expert, and leaves if its row does not begin one.
         body = f"""
-            int total = 1, given = 1;
-            for (int i = 0; i < experts_ndim; i++) total *= experts_shape[i];
-            for (int i = 0; i < x_ndim - 1; i++) given *= x_shape[i];
-            const int top = blockIdx.x, expert = experts[top], shared = total / given;
+            const int* experts = (int*)chosen;
+            const int top = blockIdx.x, expert = experts[top];
             if (shared == 1 && top % {rows} && experts[top - 1] == expert) return;
             int rows = 1;
             while (shared == 1 && (top + rows) % {rows} && top + rows < total
@@ -128,9 +123,7 @@ def _generate(
         body = f"""
             const int top = blockIdx.x * {rows}, expert = 0;
             const long long source = top;
-            int rows = 1;
-            for (int i = 0; i < x_ndim - 1; i++) rows *= x_shape[i];
-            rows -= top;"""
+            const int rows = total - top;"""
     body += f"""
         int first = blockIdx.y * {span}, width = {widths[0]};
         Tile tiles[2] = {{{tile(0)}}};
@@ -165,4 +158,4 @@ def _generate(
             }}
           }});"""
     outputs = [f"y{index}" for index in range(len(widths))]
-    return build("linear", names, outputs, " ".join(body.split())), blocks, 32 * warps
+    return Kernel("linear", names + outputs, ["total", "shared"], 32 * warps, body), blocks

@@ -4,10 +4,13 @@ import json
 import sys
 from dataclasses import asdict
 
-from launcher.engine.sizing.measure import size_model
+from launcher.children import shun_pytorch
 from launcher.errors import LaunchError
 
 if __name__ == "__main__":
+    shun_pytorch()
+    from launcher.engine.sizing.measure import size_model
+
     try:
         shapes = size_model(**json.load(sys.stdin))
     except LaunchError as error:

@@ -1,0 +1,89 @@
+"""Validating profiles against the machines that they declare, whatever machine this is."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from launcher.engine.inquiries import device_facts, model_sizer
+from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
+from launcher.hardware.detect import simulate
+from launcher.planner import Planner
+from launcher.planning.plan import Plan, Sizer
+from launcher.settings.profiles import Profile, load_profile
+from launcher.settings.sizes import format_size
+
+WARNING, INVALID, NO_FIT = 0, SettingsError.exit_status, DoesNotFit.exit_status
+
+
+@dataclass(frozen=True)
+class Finding:
+    checked: str  # the profile that was named
+    file: str  # where the fault is, which may be a parent
+    key: str
+    message: str
+    status: int
+
+    @property
+    def severity(self) -> str:
+        return "error" if self.status else "warning"
+
+
+def check_profiles(names: Sequence[str], environ: Mapping[str, str], strict: bool) -> list[Finding]:
+    """The environment's settings and the config files play no part: CI must see what users will."""
+
+    @cache
+    def sizer() -> Sizer | None:
+        return None if "error" in device_facts(environ) else model_sizer(environ)
+
+    findings = []
+    for name in dict.fromkeys(names):
+        found: list[tuple[Problem, int]] = []
+        try:
+            profile = load_profile(name, name)
+            has_model = any("model.name" in each.layer for each in profile.chain)
+            wants_model = has_model or bool(profile.requires.model_dump(exclude_none=True))
+            planner = Planner(simulate(profile), profile, (), {}, sizer() if wants_model else None)
+            plan = planner.plan(size_default_model=wants_model, context=profile.requires.context)
+            found += _judge(plan, profile, INVALID if strict and wants_model else WARNING)
+        except SettingsError as error:
+            found += [(problem, INVALID) for problem in error.problems]
+        except LaunchError as error:
+            found.append((Problem(name, "model.name", str(error)), INVALID))
+        findings += [
+            Finding(name, p.where or name, p.key, p.message, status) for p, status in found
+        ]
+    return findings
+
+
+def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem, int]]:
+    """`unsized` is the status of a model that could not be sized exactly."""
+    for warning in plan.warnings:
+        inexact = "sizing was skipped" in warning or "rough estimate" in warning
+        yield Problem("", "model.name" if inexact else "", warning), unsized if inexact else WARNING
+    if plan.model is None:
+        for key in ("allocator.cache_limit", "prompt_cache.limit", "kv.budget"):
+            if (origin := plan.merged[key]).value and origin.value > plan.budget.bytes:
+                message = f"{format_size(origin.value)} is more than the budget of {plan.budget}. Lower it."
+                yield Problem(origin.where, key, message), NO_FIT
+        return
+    fit, requires = plan.fit, profile.requires
+    context, concurrency = requires.context or fit.short_context, requires.concurrency or 1
+    if plan.model.shortfall:
+        yield (
+            Problem(
+                "", "requires.context" if requires.context else "model.name", plan.model.shortfall
+            ),
+            NO_FIT,
+        )
+    elif context > fit.context_limit:
+        message = f"{context} is more than {plan.merged.name('kv.max_context')}. Raise that, or lower this."
+        yield Problem("", "requires.context", message), NO_FIT
+    elif not fit.holds(context, concurrency):
+        message = (
+            f"{concurrency} requests of {context:,} tokens do not fit in the budget of {plan.budget}. "
+            f"At that concurrency the longest context is {fit.longest_context(concurrency):,}."
+        )
+        yield Problem("", "requires.concurrency", message), NO_FIT
+    if concurrency > plan.settings.batch.parallel:
+        message = f"{concurrency} is more than {plan.merged.name('batch.parallel')}. Raise that, or lower this."
+        yield Problem("", "requires.concurrency", message), INVALID

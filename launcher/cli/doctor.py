@@ -1,0 +1,32 @@
+"""`launch doctor`."""
+
+import json
+import os
+import sys
+from dataclasses import asdict
+
+import click
+
+from launcher.cli.options import json_option
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Find what is wrong with this machine, and print each fix. It changes nothing."""
+    from launcher.cli.render import console
+    from launcher.diagnosis import diagnose, large_processes
+    from launcher.engine.inquiries import device_facts
+    from launcher.hardware.detect import detect, this_host
+
+    host = this_host(device_facts(os.environ))
+    hardware = detect(host)
+    checks = diagnose(host, hardware, os.environ, large_processes(host, hardware))
+    if as_json:
+        click.echo(json.dumps({"schema": 1, "checks": list(map(asdict, checks))}, indent=2))
+    else:
+        colours = {"ok": "green", "warning": "yellow", "error": "red"}
+        for check in checks:
+            console().print(f"{check.status:8}", style=colours[check.status], end="")
+            console().print(f"{check.topic}: {check.message}", soft_wrap=True)
+    sys.exit(int(any(check.status == "error" for check in checks)))

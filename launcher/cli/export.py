@@ -1,0 +1,23 @@
+"""`launch export`."""
+
+import click
+
+from launcher.cli.options import PlanCommand, gather_planner, simulate_option
+
+
+@click.command(cls=PlanCommand, epilog="Example: launch export vllm --profile gb10-122g --simulate")
+@click.argument("target", type=click.Choice(["env", "vllm", "vllm-mlx", "mlxcel", "mlx-lm"]))
+@simulate_option
+def export(target: str, simulate: bool) -> None:
+    """Print the plan as another engine's command, and what that engine cannot enforce."""
+    from launcher.cli.render import print_warnings
+    from launcher.planning.export import export as translate
+
+    planner = gather_planner(simulate=simulate)
+    # vLLM and mlxcel bring their own GPU support, so they get a GPU that our MLX cannot use.
+    if planner.hardware.idle_gpu and target in ("vllm", "mlxcel"):
+        planner = planner.on(planner.hardware.idle_gpu)
+    plan = planner.plan(size_default_model=False)
+    print_warnings(plan.warnings)
+    click.echo(translate(plan, target))
+    plan.check_fits()

@@ -1,0 +1,60 @@
+"""Option values of the measuring commands."""
+
+import re
+from typing import Any
+
+import click
+
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.sizes import parse_size
+from launcher.tuning.workloads import WORKLOADS
+
+MAX_CLIENTS = 1024
+
+
+def duration(text: Any) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(s|m|min|h)?", str(text).strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError(f"{text!r} is not a duration. Use seconds, or 5m or 1h.")
+    return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+
+
+def counts(text: Any) -> list[int]:
+    words = [word.strip() for word in str(text).split(",")]
+    if not all(word.isdecimal() and 1 <= int(word) <= MAX_CLIENTS for word in words):
+        raise ValueError(f"{text!r} is not a list of numbers from 1 to {MAX_CLIENTS}. Use 1,4,32.")
+    return list(dict.fromkeys(map(int, words)))
+
+
+def workload(text: Any) -> tuple[str, list[int] | None]:
+    name, _, clients = str(text).lower().partition(":")
+    if name not in WORKLOADS:
+        raise ValueError(f"{name!r} is not a workload. Use {', '.join(WORKLOADS)}.")
+    return name, counts(clients) if clients else None
+
+
+def size_range(text: Any) -> tuple[int, int]:
+    try:
+        low, high = map(parse_size, str(text).split(".."))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a range of sizes. Use 2GiB..8GiB.") from None
+    if low > high or 0 < low < 2**20 or high < 2**20:
+        raise ValueError(f"{text!r} needs a unit on each size, and the smaller first: 2GiB..8GiB.")
+    return low, high
+
+
+def sweep(text: Any) -> tuple[str, list[str]]:
+    """KEY is a dotted key, its last part or its flag."""
+    name, _, values = str(text).partition("=")
+    if not values:
+        raise ValueError(f"{text!r} names no values. Use batch.parallel=1,2,4.")
+    word = name.strip().lstrip("-").replace("-", "_").lower()
+    keys = [
+        key
+        for key, each in DECLARATIONS.items()
+        if word in (key, key.partition(".")[2], each.flag[2:].replace("-", "_"))
+    ]
+    key = keys[0] if len(keys) == 1 else word
+    if key.startswith(("server.", "model.name", "model.draft")) and key != "model.draft_tokens":
+        raise click.BadParameter(f"{key} cannot be swept. Sweep a setting of the engine.")
+    return key, values.split(",")

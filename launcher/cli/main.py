@@ -1,0 +1,75 @@
+"""The `launch` command."""
+
+import logging
+import os
+import sys
+
+import click
+
+from launcher import __version__
+from launcher.cli import check, doctor, explain, export, measure, profiles, serve
+from launcher.cli.options import PlanCommand
+from launcher.errors import LaunchError
+
+_EXAMPLES = """\b
+Examples:
+  launch --model mlx-community/Qwen3-8B-4bit --gpu-memory-utilization-gb 12
+  launch explain --profile m-series-64g --simulate --model ./my-model
+  launch bench --against mlx-lm
+
+Each setting is also a key in a profile or launch.toml, and a variable: --parallel is
+batch.parallel and LAUNCH_BATCH__PARALLEL. Exit status: 1 failed, 2 bad settings, 3 does not fit.
+"""
+
+
+class _Launch(PlanCommand, click.Group):
+    pass
+
+
+@click.group(
+    cls=_Launch,
+    invoke_without_command=True,
+    epilog=_EXAMPLES,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="mlx-launcher")
+@click.pass_context
+def launch(context: click.Context) -> None:
+    """Serve a language model on MLX, inside a memory budget. With no command, it serves."""
+    if context.invoked_subcommand is None:
+        context.invoke(serve.serve)
+
+
+for _command in (
+    serve.serve,
+    serve.generate,
+    explain.explain,
+    profiles.profiles,
+    check.check,
+    measure.bench,
+    measure.tune,
+    measure.soak,
+    export.export,
+    doctor.doctor,
+):
+    launch.add_command(_command)
+
+
+@launch.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the shell's completion script: eval "$(launch completion bash)"."""
+    from click.shell_completion import shell_complete
+
+    shell_complete(launch, {}, "launch", "_LAUNCH_COMPLETE", f"{shell}_source")
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("launcher").setLevel(logging.INFO)
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        launch(prog_name="launch")
+    except LaunchError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(error.exit_status)

@@ -1,0 +1,107 @@
+"""The options that come from the settings' declarations, and help that groups them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from launcher.settings.declarations import DECLARATIONS, Declaration
+from launcher.settings.profiles import SHIPPED_FOLDER
+
+if TYPE_CHECKING:
+    from launcher.planner import Planner
+
+_SOURCES = "Sources"
+_TITLES = {"kv": "KV cache", "mlx": "MLX", "cuda": "CUDA", "fast": "Fast paths"}
+
+
+class PlanOption(click.Option):
+    """Its value is collected for the plan, whether it comes before or after the command's name."""
+
+    def __init__(self, flags: list[str], key: str, group: str, **attributes: Any) -> None:
+        name = key.replace(".", "__")
+        super().__init__(
+            [*flags, name], default=None, expose_value=False, callback=self._collect, **attributes
+        )
+        self.key, self.group = key, group
+
+    def _collect(self, context: click.Context, _: click.Parameter, value: object) -> None:
+        if context.get_parameter_source(self.name or "") is click.core.ParameterSource.COMMANDLINE:
+            context.meta.setdefault(__name__, {})[self.key] = value
+
+
+class PlanCommand(click.Command):
+    """A command that takes every setting."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.params += [*_source_options(), *map(_setting_option, DECLARATIONS.values())]
+
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        if isinstance(self, click.Group):
+            self.format_commands(context, formatter)
+        groups = defaultdict(list)
+        for parameter in sorted(self.get_params(context), key=lambda p: isinstance(p, PlanOption)):
+            if isinstance(parameter, click.Option) and (
+                record := parameter.get_help_record(context)
+            ):
+                groups[getattr(parameter, "group", "Options")].append(record)
+        for title, records in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def gather_planner(*, simulate: bool = False, profile: str | None = None) -> "Planner":
+    from launcher.planner import Planner
+
+    given = dict(click.get_current_context().meta.get(__name__, {}))
+    named, config, no_config = (given.pop(key, None) for key in ("profile", "config", "no_config"))
+    return Planner.gather(
+        given,
+        profile=profile or named,
+        config=config,
+        discover_config=not no_config,
+        simulated=simulate,
+    )
+
+
+def path_option(*flags: str, help: str, required: bool = False) -> Callable[[Any], Any]:
+    kind = click.Path(dir_okay=False, path_type=Path)
+    return click.option(*flags, type=kind, help=help, required=required, metavar="FILE")
+
+
+simulate_option = click.option(
+    "--simulate", is_flag=True, help="Plan for the profile's [hardware], not for this machine."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _source_options() -> list[click.Option]:
+    def names(_: click.Context, __: click.Parameter, start: str) -> list[str]:
+        return sorted(p.stem for p in SHIPPED_FOLDER.glob("*.toml") if p.stem.startswith(start))
+
+    profile = "A shipped profile, or a file. Without it, the machine picks one."
+    config = "A file of settings, in place of ./launch.toml."
+    return [
+        PlanOption(
+            ["--profile"], "profile", _SOURCES, metavar="NAME", help=profile, shell_complete=names
+        ),
+        PlanOption(
+            ["--config"], "config", _SOURCES, type=click.Path(), metavar="FILE", help=config
+        ),
+        PlanOption(
+            ["--no-config"], "no_config", _SOURCES, is_flag=True, help="Look for no config file."
+        ),
+    ]
+
+
+def _setting_option(declaration: Declaration) -> click.Option:
+    section, option = declaration.key.partition(".")[0], declaration.option
+    title = _TITLES.get(section, section.replace("_", " ").capitalize())
+    default = f" Default: {declaration.default_text}." if declaration.default_text else ""
+    metavar = declaration.expects.metavar or None
+    return PlanOption(
+        declaration.flags, declaration.key, title, metavar=metavar, help=option.help + default
+    )

@@ -1,0 +1,68 @@
+"""`launch profiles`."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import click
+
+from launcher.cli.options import PlanCommand, gather_planner, json_option
+
+
+@click.group(
+    invoke_without_command=True, epilog="Example: launch profiles save mine.toml --parallel 8"
+)
+@json_option
+@click.pass_context
+def profiles(context: click.Context, as_json: bool) -> None:
+    """List the shipped profiles. A star marks the one that fits this machine."""
+    if context.invoked_subcommand:
+        return
+    from launcher.cli.render import print_table
+    from launcher.hardware.detect import own_profile
+    from launcher.settings.profiles import shipped_profiles
+
+    own = own_profile(gather_planner().hardware)
+    ordered = sorted(
+        shipped_profiles().values(),
+        key=lambda p: (p.hardware.family, len(p.chain), p.hardware.memory),
+    )
+    rows = [(p.name == own.name, p.name, p.header.basis, p.header.description) for p in ordered]
+    if as_json:
+        keys = ("fits", "name", "basis", "description")
+        click.echo(json.dumps([dict(zip(keys, row, strict=True)) for row in rows], indent=2))
+    else:
+        print_table(["", "Profile", "Basis", "For"], [("*" * row[0], *row[1:]) for row in rows])
+
+
+@profiles.command()
+@click.argument("name")
+def show(name: str) -> None:
+    """Print a profile with its reasons, after the profiles that it extends."""
+    from launcher.settings.profiles import load_profile
+
+    for profile in load_profile(name, "NAME").chain:
+        click.echo(f"# {profile.name}\n{profile.path.read_text('utf-8-sig').rstrip()}\n")
+
+
+@profiles.command(cls=PlanCommand)
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+def save(file: Path) -> None:
+    """Write what the config files, the variables and these flags set, as a profile."""
+    from launcher.hardware.detect import declare
+    from launcher.settings.profiles import Header
+    from launcher.settings.saving import save_profile, user_overrides
+
+    planner = gather_planner()
+    merged = dataclasses.replace(planner, sizer=None).plan(size_default_model=False).merged
+    header = Header(hardware=declare(planner.hardware))
+    save_profile(file, planner.profile, header, user_overrides(merged))
+    click.echo(f"Wrote {file}. Use it with --profile.", err=True)
+
+
+@profiles.command()
+def schema() -> None:
+    """Print the JSON Schema of profiles and config files, for editors."""
+    from launcher.settings.reference import json_schema
+
+    click.echo(json.dumps(json_schema(), indent=2))

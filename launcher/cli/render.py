@@ -1,0 +1,167 @@
+"""A plan as people read it."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, cycle
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from launcher.errors import LaunchError
+from launcher.planner import Planner
+from launcher.planning.plan import Plan
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.sizes import format_size
+
+_BAR_CELLS = 64
+# Each line has a letter as well as a colour, so that the bar reads without colour too.
+_COLOURS = ("blue", "cyan", "green", "yellow", "magenta", "red")
+
+
+def console(stderr: bool = False) -> Console:
+    """Users' text is never markup, and a pipe gets whole lines."""
+    piped = not (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr, markup=False, highlight=False, emoji=False, width=1000 if piped else None
+    )
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Iterable[int] = ()
+) -> None:
+    table = Table(box=None, pad_edge=False, show_header=any(headers), header_style="bold")
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="right" if index in right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    screen = console()
+    with screen.capture() as captured:
+        screen.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        console(stderr=True).print(Text("Warning: ", "yellow") + Text(warning), soft_wrap=True)
+
+
+def announce(planner: Planner) -> Plan:
+    """Make the plan that is about to run, and say what it is on stderr."""
+    if planner.hardware.mlx_problem:
+        raise LaunchError(planner.hardware.mlx_problem)
+    plan = planner.plan()
+    print_warnings(plan.warnings)
+    plan.check_runs()
+    shape, settings = plan.fit.shape, plan.settings
+    console(stderr=True).print(
+        f"{shape.name}: {format_size(shape.weights_bytes)} of weights, {shape.dtype}\n"
+        f"{plan.hardware.name} ({plan.hardware.backend.name}), profile {plan.profile}\n"
+        f"Budget {format_size(plan.budget.bytes)} = {plan.budget.arithmetic}; "
+        f"{settings.batch.parallel} at once, context {settings.kv.max_context:,}. "
+        "`launch explain` shows the rest.",
+        soft_wrap=True,
+    )
+    return plan
+
+
+def print_plan(document: dict[str, Any]) -> None:
+    print_table(["", ""], _summary(document))
+    if document["ledger"]:
+        print()
+        _print_ledger(document)
+    print()
+    settings = [
+        (key, _value(key, row["value"]), _source(key, row))
+        for key, row in document["settings"].items()
+    ]
+    print_table(["Setting", "Value", "Source"], settings)
+    if variables := [
+        (k, row["value"], _source(k, row)) for k, row in document["environment"].items()
+    ]:
+        print()
+        print_table(["MLX variable", "Value", "Source"], variables)
+    for warning in document["warnings"]:
+        console().print(Text("\nWarning: ", "yellow") + Text(warning), soft_wrap=True)
+
+
+def _summary(document: dict[str, Any]) -> list[tuple[str, str]]:
+    hardware, budget, model = document["hardware"], document["budget"], document["model"]
+    simulated = ", simulated" if hardware["simulated"] else ""
+    available = hardware["available_bytes"]
+    now = "" if available is None else f"; {format_size(available)} available now"
+    threshold = f"{budget['emergency_bytes'] / hardware['device_bytes']:.0%}"
+    rows = [
+        (
+            "Hardware",
+            f"{hardware['name']} ({hardware['backend']}{simulated}), profile {document['profile']}",
+        ),
+        ("Pool", f"{format_size(hardware['pool_bytes'])}: {hardware['pool_basis']}{now}"),
+        ("Budget", f"{format_size(budget['bytes'])} = {budget['arithmetic']}"),
+        (
+            "Emergency",
+            f"{format_size(budget['emergency_bytes'])} = {threshold} of {format_size(hardware['device_bytes'])}",
+        ),
+    ]
+    if model:
+        parallel = document["settings"]["batch.parallel"]["value"]
+        verdict = "fits" if model["fits"] else "does not fit"
+        rows += [
+            (
+                "Model",
+                f"{model['name']} ({model['dtype']}): {verdict}{', roughly' if model['rough'] else ''}",
+            ),
+            (
+                "Context",
+                f"{model['max_context']:,} tokens alone, {model['max_context_parallel']:,} each for {parallel} at once",
+            ),
+        ]
+    return rows
+
+
+def _print_ledger(document: dict[str, Any]) -> None:
+    ledger, budget = document["ledger"], document["budget"]["bytes"]
+    total = sum(line["bytes"] for line in ledger)
+    ends = [
+        round(end * _BAR_CELLS / max(total, budget))
+        for end in accumulate(x["bytes"] for x in ledger)
+    ]
+    bar, rows = Text("["), []
+    for index, (line, colour) in enumerate(zip(ledger, cycle(_COLOURS), strict=False)):
+        letter = chr(ord("a") + index)
+        bar.append(letter * (ends[index] - len(bar) + 1), f"reverse {colour}")
+        size = (
+            f"({format_size(line['uncharged_bytes'])})"
+            if line["uncharged_bytes"]
+            else format_size(line["bytes"])
+        )
+        rows.append((Text(letter, colour), line["name"], size, line["basis"]))
+    console().print(
+        bar + Text("." * (_BAR_CELLS + 1 - len(bar)) + f"] {total / max(budget, 1):.0%}")
+    )
+    title = f"One request of {document['model']['context']:,} tokens"
+    left = (
+        "",
+        "free" if total <= budget else "over the budget",
+        format_size(abs(budget - total)),
+        "",
+    )
+    print_table(["", title, "Size", "Basis"], [*rows, left], right=[2])
+
+
+def _value(key: str, value: object) -> str:
+    return DECLARATIONS[key].show(value) if key in DECLARATIONS else str(value)
+
+
+def _source(key: str, row: dict[str, Any]) -> Text:
+    def origin(each: dict[str, Any]) -> str:
+        return "default" if each["where"] == "built in" else f"{each['layer']}: {each['where']}"
+
+    losers = [
+        f"{each['key'] + ' = ' if 'key' in each else ''}{_value(key, each['value'])} ({origin(each)})"
+        for each in row.get("overrides", ())
+        if each["value"] is not None and (each["value"], each["layer"]) != (row["value"], "default")
+    ]
+    text = Text(origin(row), "dim" if row["layer"] == "default" else "")
+    return text.append(f"; over {', '.join(losers)}", "dim") if losers else text

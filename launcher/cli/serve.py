@@ -1,0 +1,40 @@
+"""`launch serve` and `launch generate`."""
+
+import os
+
+import click
+
+from launcher.cli.options import PlanCommand, gather_planner
+
+
+@click.command(cls=PlanCommand, epilog="Example: launch serve --port 9000 --parallel 8")
+def serve() -> None:
+    """Print a short plan, then serve it over OpenAI's API."""
+    from launcher.cli.render import announce
+    from server.run import serve as run
+
+    run(announce(gather_planner()))
+
+
+@click.command(cls=PlanCommand, epilog="Example: launch generate 'Name three rivers.'")
+@click.argument("prompt")
+@click.option("--max-tokens", type=click.IntRange(1), help="The longest answer.")
+@click.option("--temperature", type=click.FloatRange(0, 2), help="Default: the model's own.")
+@click.option("--seed", type=int, help="Makes a sampled answer repeatable.")
+def generate(
+    prompt: str, max_tokens: int | None, temperature: float | None, seed: int | None
+) -> None:
+    """Answer one prompt in the terminal, on the same engine. A PROMPT of - reads stdin."""
+    from launcher.children import shun_pytorch
+    from launcher.cli.render import announce
+    from launcher.engine.generator import Generator
+
+    data = click.get_binary_stream("stdin").read() if prompt == "-" else os.fsencode(prompt)
+    text = data.decode("utf-8-sig", errors="replace")
+    if not text:
+        raise click.UsageError("The prompt is empty.")
+    shun_pytorch()
+    generator = Generator(announce(gather_planner()))
+    for piece in generator.stream(text, max_tokens=max_tokens, temperature=temperature, seed=seed):
+        click.echo(piece, nl=False)
+    click.echo()

@@ -1,0 +1,94 @@
+"""The engine in the caller's own process, with text going in and out."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from launcher.engine.checkpoint import fetch_models
+from launcher.engine.guard import POLL_SECONDS
+from launcher.engine.request import Request
+from launcher.engine.startup import prepare_process
+from launcher.engine.text.answer import Answer
+from launcher.engine.text.codec import Codec
+from launcher.errors import DoesNotFit, LaunchError
+from launcher.hardware.detect import this_host
+from launcher.hardware.gauge import make_gauge
+from launcher.planning.plan import Plan
+
+
+class Generator:
+    """Applies a plan, loads its model and answers prompts. Make it before importing MLX.
+
+    The whole process counts against the budget.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        plan.check_runs()
+        prepare_process(plan)
+        from launcher.engine.start import start_engine
+
+        folders = fetch_models(plan.settings)
+        self._codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
+        gauge = make_gauge(plan.hardware, this_host({}))
+        self._engine, readback = start_engine(plan, folders, lambda: gauge([os.getpid()]))
+        self._context = readback.room.context
+        self._serial = count()
+        self._unread: dict[int, list[Any]] = {}
+
+    def stream(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Iterator[str]:
+        """Yield the answer to a user's message, or to a list of messages, without its reasoning.
+
+        A model with no chat template continues the text instead. Streams that are read in turn
+        share the engine's batches.
+        """
+        codec, engine = self._codec, self._engine
+        if max_tokens is not None and max_tokens < 1:
+            raise LaunchError(f"max_tokens is {max_tokens}. Use 1 or more.")
+        if isinstance(prompt, str) and not codec.tokenizer.has_chat_template:
+            encoded = codec.encode_text(prompt, self._context)
+        else:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            encoded = codec.encode_chat([dict(m) for m in messages], None, {}, self._context)
+        sampling = codec.sampling(temperature=temperature, top_p=top_p, seed=seed)
+        number, answer = (
+            next(self._serial),
+            Answer(codec, encoded, [stop] if isinstance(stop, str) else stop),
+        )
+        unread = self._unread[number] = []
+        engine.add(
+            Request(
+                number, encoded.tokens, max_tokens, sampling, codec.stop_tokens, encoded.boundaries
+            )
+        )
+        try:
+            while not answer.finish:
+                while not unread:
+                    self._step()
+                output = unread.pop(0)
+                if failure := output.failure:
+                    raise (LaunchError if failure.code == "engine_error" else DoesNotFit)(
+                        failure.message
+                    )
+                if text := answer.feed(output.token.id, output.finish).content:
+                    yield text
+        finally:
+            engine.cancel(number)
+            del self._unread[number]
+
+    def _step(self) -> None:
+        outputs = self._engine.step()
+        for output in outputs:
+            self._unread.get(output.request_id, []).append(output)
+        if not outputs and not self._engine.busy:
+            time.sleep(POLL_SECONDS)

@@ -1,0 +1,182 @@
+"""The Plan in other engines' words. Sizes go as plain bytes, since each reads `8G` its own way."""
+
+import math
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from launcher.planning.plan import Plan
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.sizes import MIB, format_size
+
+# What matters to memory or batching. A target that has no word for one of these says so.
+_TRACKED = (
+    "memory.",
+    "allocator.",
+    "batch.",
+    "kv.",
+    "prompt_cache.",
+    "model.draft",
+    "model.trust",
+    "server.api_key",
+)
+
+
+@dataclass
+class _Command:
+    plan: Plan
+    words: list[str]
+    variables: dict[str, object] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    said: set[str] = field(default_factory=lambda: {"batch.enabled", "model.draft_tokens"})
+
+    def flag(self, key: str, flag: str, convert: Callable[[int], object] = str) -> None:
+        """Say a setting that has a value. A switch is said by its flag alone."""
+        self.said.add(key)
+        value = self.plan.merged[key].value
+        if value is not None and value is not False:
+            self.words.append(
+                flag if value is True else f"{flag} {shlex.quote(str(convert(value)))}"
+            )
+
+    def variable(self, key: str, name: str) -> None:
+        self.said.add(key)
+        if (value := self.plan.merged[key].value) is not None:
+            self.variables[name] = value
+
+    def when_off(self, key: str, words: str) -> None:
+        self.said.add(key)
+        if not self.plan.merged[key].value:
+            self.words.append(words)
+
+    def budget(self, note: str, base_bytes: int | None = None) -> None:
+        self.said |= {"memory.utilization", "memory.budget_gib"}
+        self.notes.append(f"the budget, {format_size(self.plan.budget.bytes)}: {note}")
+        if base_bytes:
+            asked = self.plan.settings.memory.utilization
+            exact = asked and base_bytes == self.plan.hardware.pool_bytes
+            fraction = (
+                asked if exact else math.floor(self.plan.budget.bytes / base_bytes * 1e4) / 1e4
+            )
+            self.words.append(f"--gpu-memory-utilization {fraction:g}")
+
+
+def export(plan: Plan, target: str) -> str:
+    if target == "env":
+        return _environment(plan)
+    command = _TARGETS[target](plan, shlex.quote(str(plan.settings.model.name)))
+    command.flag("server.host", "--host")
+    command.flag("server.port", "--port")
+    if target != "vllm":
+        command.variables |= {name: origin.value for name, origin in plan.environment.items()}
+    for key, declaration in DECLARATIONS.items():
+        value = plan.merged[key].value
+        if key.startswith(_TRACKED) and key not in command.said and value not in (None, False):
+            shown = (
+                "set; it is never printed" if declaration.option.secret else declaration.show(value)
+            )
+            command.notes.append(f"{key} ({shown})")
+    comments = [f"{target} cannot enforce:", *(f"- {note}" for note in command.notes)]
+    assignments = [
+        f"{name}={shlex.quote(str(value))}"
+        for name, value in command.variables.items()
+        if name.isidentifier()
+    ]
+    lines = [f"# {' '.join(comment.split())}" for comment in comments]
+    return "\n".join([*lines, " \\\n  ".join([*assignments, *command.words])])
+
+
+def _environment(plan: Plan) -> str:
+    """Our own variables: with them alone, `launch` makes this plan again on this machine."""
+    variables = {
+        name: origin.value for name, origin in plan.environment.items() if name.isidentifier()
+    }
+    for key, declaration in DECLARATIONS.items():
+        value = plan.merged[key].value
+        if value not in (None, ()) and not declaration.option.secret:
+            text = ",".join(value) if isinstance(value, tuple) else str(value)
+            variables[declaration.variable] = text.lower() if isinstance(value, bool) else text
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    secret = ["# The API key is left out."] if plan.settings.server.api_key else []
+    return "\n".join(
+        [*secret, "# Programs other than launch read only the MLX_ variables.", *lines]
+    )
+
+
+def _vllm(plan: Plan, model: str) -> _Command:
+    command = _Command(plan, [f"vllm serve {model}"])
+    hardware = plan.hardware
+    total = hardware.total_bytes or hardware.device_bytes
+    if plan.settings.kv.budget:
+        command.budget("--kv-cache-memory-bytes replaces the fraction", total)
+    else:
+        command.budget(
+            "it sizes its KV cache to this share of total memory, once at start-up", total
+        )
+    command.flag("batch.parallel", "--max-num-seqs")
+    command.flag(
+        "batch.prefill_step",
+        "--max-num-batched-tokens",
+        lambda n: max(n, plan.settings.batch.parallel),
+    )
+    command.flag("kv.max_context", "--max-model-len")
+    command.flag("kv.budget", "--kv-cache-memory-bytes")
+    command.when_off("prompt_cache.enabled", "--no-enable-prefix-caching")
+    command.flag("model.trust_remote_code", "--trust-remote-code")
+    return command
+
+
+def _vllm_mlx(plan: Plan, model: str) -> _Command:
+    command = _Command(plan, [f"vllm-mlx serve {model}", "--continuous-batching"])
+    command.budget("its fraction of the working set is MLX's soft limit", plan.hardware.pool_bytes)
+    if plan.settings.allocator.cache_limit:
+        command.variable("allocator.cache_limit", "MLX_BUFFER_CACHE_LIMIT")
+    else:
+        command.notes.append("allocator.cache_limit (0): it reads 0 as unset")
+    command.flag("batch.parallel", "--max-num-seqs")
+    command.flag("batch.parallel", "--completion-batch-size")
+    command.flag("batch.max_prefill", "--prefill-batch-size")
+    command.flag("batch.prefill_step", "--prefill-step-size")
+    command.flag("kv.max_size", "--max-kv-size")
+    command.when_off("prompt_cache.enabled", "--disable-prefix-cache")
+    if plan.settings.prompt_cache.enabled:
+        command.flag("prompt_cache.limit", "--cache-memory-mb", lambda size: max(size // MIB, 1))
+    command.flag("model.trust_remote_code", "--trust-remote-code")
+    return command
+
+
+def _mlxcel(plan: Plan, model: str) -> _Command:
+    command = _Command(
+        plan, [f"mlxcel-server --model {model}"], {"MLXCEL_MEMORY_LIMIT": plan.budget.bytes}
+    )
+    command.budget("MLXCEL_MEMORY_LIMIT is a soft limit")
+    command.variable("memory.wired_limit", "MLXCEL_WIRED_LIMIT")
+    if plan.settings.allocator.cache_limit:
+        command.variable("allocator.cache_limit", "MLXCEL_CACHE_LIMIT")
+    else:
+        command.notes.append("allocator.cache_limit (0): it reads 0 as unset")
+    command.variable("allocator.clear_interval", "MLXCEL_CACHE_CLEAR_INTERVAL")
+    command.flag("batch.parallel", "--parallel")
+    command.flag("batch.max_prefill", "--max-batch-prefill")
+    command.flag("kv.budget", "--kv-cache-budget")
+    command.when_off("prompt_cache.enabled", "--no-prompt-cache")
+    return command
+
+
+def _mlx_lm(plan: Plan, model: str) -> _Command:
+    command = _Command(plan, [f"mlx_lm.server --model {model}"])
+    command.budget("it has no limit of any kind")
+    command.flag("batch.parallel", "--decode-concurrency")
+    command.flag("batch.max_prefill", "--prompt-concurrency")
+    command.flag("batch.prefill_step", "--prefill-step-size")
+    command.flag("kv.bits", "--kv-bits")
+    command.when_off("prompt_cache.enabled", "--prompt-cache-size 0")
+    command.flag("prompt_cache.limit", "--prompt-cache-bytes")
+    command.flag("model.draft", "--draft-model")
+    if plan.settings.model.draft:
+        command.flag("model.draft_tokens", "--num-draft-tokens")
+    command.flag("model.trust_remote_code", "--trust-remote-code")
+    return command
+
+
+_TARGETS = {"vllm": _vllm, "vllm-mlx": _vllm_mlx, "mlxcel": _mlxcel, "mlx-lm": _mlx_lm}

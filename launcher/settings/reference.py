@@ -1,0 +1,70 @@
+"""The JSON Schema and the settings page. Running this module rewrites both in docs/."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from launcher import atomic
+from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS, Declaration
+from launcher.settings.profiles import Header
+
+TABLE_MARK = "<!-- The rest is written by: python -m launcher.settings.reference docs -->"
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Header.model_json_schema()
+    for key, declaration in DECLARATIONS.items():
+        section, name = key.split(".")
+        table = {"type": "object", "additionalProperties": False, "properties": {}}
+        properties = schema["properties"].setdefault(section, table)["properties"]
+        properties[name] = properties[name.replace("_", "-")] = _property(declaration)
+    schema["properties"]["memory"]["not"] = {
+        "required": [key.partition(".")[2] for key in BUDGET_KEYS]
+    }
+    about = {"title": "mlx-launcher profile", "description": "A profile or a config file."}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, **about}
+
+
+def settings_tables() -> str:
+    lines, current = [], None
+    for key, each in DECLARATIONS.items():
+        section, name = key.split(".")
+        if section != current:
+            current = section
+            lines += [
+                "",
+                f"## [{section}]",
+                "",
+                "| Key | Flag | Default | Meaning |",
+                "|---|---|---|---|",
+            ]
+        flags = ", ".join(f"`{flag}`" for flags in each.flags for flag in flags.split("/"))
+        only = f" Only on {', '.join(each.option.backends)}." if each.option.backends else ""
+        variable = f" Sets `{each.option.mlx_variable}`." if each.option.mlx_variable else ""
+        lines.append(
+            f"| `{name}` | {flags} | {each.default_text or 'unset'} | {each.option.help}{variable}{only} |"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def generated_files(docs: Path) -> dict[Path, str]:
+    page = docs / "settings.md"
+    prose = page.read_text().partition(TABLE_MARK)[0]
+    return {
+        page: f"{prose}{TABLE_MARK}\n{settings_tables()}",
+        docs / "profile.schema.json": json.dumps(json_schema(), indent=2) + "\n",
+    }
+
+
+def _property(declaration: Declaration) -> dict[str, Any]:
+    schema = declaration.adapter.json_schema()
+    if declaration.can_be_unset:
+        schema = {"anyOf": [schema, {"enum": ["none", "auto"]}]}
+    default = {} if declaration.default in (None, ()) else {"default": declaration.default}
+    return {"description": declaration.option.help, **schema, **default}
+
+
+if __name__ == "__main__":
+    for path, text in generated_files(Path(sys.argv[1])).items():
+        atomic.write_text(path, text)

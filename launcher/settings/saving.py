@@ -1,0 +1,60 @@
+"""Writing settings as a profile."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from launcher import atomic
+from launcher.errors import Problem, SettingsError
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.merge import Merged
+from launcher.settings.profiles import Header, Profile
+from launcher.settings.sizes import GIB, MIB
+
+
+def user_overrides(merged: Merged) -> dict[str, Any]:
+    """What the config files, the environment and the flags set, less the secrets."""
+    chosen = {}
+    for key, history in merged.history.items():
+        origin = next(each for each in history if each.layer != "derived")
+        replaced = history[0].value is None and origin.value is not None
+        if origin.layer in ("config", "env", "cli") and not replaced:
+            chosen[key] = origin.value
+    return {key: value for key, value in chosen.items() if not DECLARATIONS[key].option.secret}
+
+
+def check_destination(path: Path, parent: Profile) -> None:
+    if any(path.expanduser().resolve() == each.path.resolve() for each in parent.chain):
+        message = "the new profile extends this file, so it cannot replace it. Choose another name."
+        raise SettingsError(Problem(str(path), "", message))
+
+
+def save_profile(path: Path, parent: Profile, header: Header, values: Mapping[str, Any]) -> None:
+    check_destination(path, parent)
+    folder = path.expanduser().resolve().parent
+    extends = parent.name if parent.shipped else os.path.relpath(parent.path.resolve(), folder)
+    if not parent.shipped and not extends.endswith(".toml"):
+        extends = f"./{extends}"  # not to be taken for a shipped profile's name
+    heading = header.model_dump(exclude_defaults=True)
+    evidence = {"evidence": heading.pop("evidence")} if "evidence" in heading else {}
+    document: dict[str, Any] = {"format": header.format, "extends": extends, **heading}
+    for key in filter(values.__contains__, DECLARATIONS):
+        section, name = key.split(".")
+        document.setdefault(section, {})[name] = _as_toml(key, values[key])
+    atomic.write_text(path, tomli_w.dumps(document | evidence))
+
+
+def _as_toml(key: str, value: Any) -> Any:
+    if value is None:
+        return "none"
+    if value and DECLARATIONS[key].expects.metavar == "SIZE":
+        units = [
+            f"{value // unit}{name}"
+            for unit, name in ((GIB, "GiB"), (MIB, "MiB"))
+            if not value % unit
+        ]
+        return units[0] if units else value
+    return value

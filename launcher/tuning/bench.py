@@ -1,0 +1,96 @@
+"""Measuring servers over HTTP, on the same requests and in turn."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+
+from launcher.errors import DoesNotFit
+from launcher.planning.plan import Plan
+from launcher.tuning.results import Result, Round, Run
+from launcher.tuning.servers import STOCK, Target, own_server, stock_server
+from launcher.tuning.workloads import Ask, Workload
+
+Progress = Callable[[str], None]
+
+
+def check_context(plan: Plan, workloads: Sequence[Workload]) -> None:
+    plan.check_runs()
+    for workload in workloads:
+        if workload.context > plan.fit.context_limit:
+            raise DoesNotFit(
+                f"The {workload.name} workload needs a context of {workload.context} tokens, and "
+                f"the plan has {plan.fit.context_limit}. Lower --long-tokens, --prompt-tokens or "
+                "--max-tokens, or raise the budget."
+            )
+
+
+class Bench:
+    def __init__(
+        self, result: Result, workloads: Sequence[Workload], repeats: int, progress: Progress
+    ):
+        self.result, self._workloads, self._repeats, self._progress = (
+            result,
+            workloads,
+            repeats,
+            progress,
+        )
+        self._seed = secrets.token_hex(4)  # a server that keeps running must not know the prompts
+        self._began = time.monotonic()
+
+    def run_plan(self, plan: Plan, against_stock: bool) -> None:
+        check_context(plan, self._workloads)
+        starts: list[Callable[[Plan], AbstractContextManager[Target]]] = [own_server]
+        starts += [stock_server] if against_stock else []
+        # Rounds alternate between the servers, unless two copies of the model would be too much.
+        available = (plan.hardware.available_bytes or 0) - plan.settings.memory.host_reserve
+        together = available > 3 * plan.fit.weights_bytes + 2 * plan.fit.overhead_bytes
+        self.result.details["interleaved"] = together
+        for group in [starts] if together else [[start] for start in starts]:
+            with ExitStack() as stack:
+                self._progress("Starting")
+                self.run([stack.enter_context(start(plan)) for start in group])
+
+    def run(self, targets: Sequence[Target]) -> None:
+        for target in targets:
+            began = time.perf_counter()
+            target.client.body(Ask(1, 1), "")  # makes the calibrating request
+            self.result.details.setdefault("servers", {})[target.label] = {
+                "start_seconds": target.start_seconds,
+                "first_request_seconds": time.perf_counter() - began,
+            }
+        for number, workload in enumerate(self._workloads):
+            runs = [Run(target.label, workload) for target in targets]
+            self.result.runs += runs
+            for repeat in range(self._repeats + 1):
+                for target, run in zip(targets, runs, strict=True):
+                    measured = self._round(
+                        target, workload, f"{number} {repeat}", warm_up=not repeat
+                    )
+                    run.rounds += [measured] if repeat else []
+                    stage = f"{repeat}/{self._repeats}" if repeat else "warm-up"
+                    self._progress(
+                        f"{target.label}, {workload.name}, {workload.clients} clients, {stage}: "
+                        f"{measured.tokens_per_second:.1f} tok/s"
+                    )
+        for target in targets:
+            self.result.memory += (
+                target.monitor.series(target.label, self._began) if target.monitor else []
+            )
+
+    def _round(self, target: Target, workload: Workload, seed: str, warm_up: bool) -> Round:
+        asks = workload.asks()
+        if warm_up:  # the same shapes, with short answers
+            asks = [Ask(a.prompt_tokens, min(a.max_tokens, 16), a.shared_tokens) for a in asks]
+        if target.monitor:
+            target.monitor.take()
+        samples, seconds = target.client.burst(asks, f"{self._seed} {seed}")
+        return Round.of(samples, seconds, target.monitor.peaks() if target.monitor else ())
+
+
+def ratio_to_stock(run: Run, runs: Sequence[Run]) -> float | None:
+    for other in runs:
+        if other.label == STOCK != run.label and other.workload == run.workload:
+            ours, theirs = (each.summary["tokens_per_second"] for each in (run, other))
+            return ours / theirs if ours and theirs else None
+    return None

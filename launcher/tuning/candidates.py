@@ -1,0 +1,66 @@
+"""The values that a search may try, and the ledger's verdict on each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from launcher.errors import SettingsError
+from launcher.planner import Planner
+from launcher.planning.plan import Plan
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.layers import parse_layer
+from launcher.settings.saving import user_overrides
+from launcher.settings.sizes import MIB
+from launcher.tuning.workloads import Workload
+
+Values = dict[str, Any]
+
+
+def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
+    """The likeliest gains first, and last those that reload the model. None lets planning choose."""
+    clients = workload.clients
+    rows = sorted({clients, *(2**n for n in range(clients.bit_length()))}, reverse=True)
+    tokens = sum(ask.prompt_tokens for ask in workload.asks())
+    steps = [step for step in (2048, 512, 128, 4096, 1024, 256) if step < max(2 * tokens, 129)]
+    table: dict[str, list[Any]] = {
+        "batch.parallel": rows,
+        "batch.prefill_step": steps,
+        "allocator.cache_limit": [None, plan.budget.bytes // 8 // MIB * MIB, 0],
+        "allocator.clear_interval": [0, 256],
+        "prompt_cache.enabled": [True, False],
+        "batch.max_prefill": rows,
+        "batch.mixed_prefill_step": steps,
+        "mlx.max_ops_per_buffer": [None, 25, 400],
+        "mlx.max_mb_per_buffer": [None, 100, 2000],
+    }
+    fixed, backend = user_overrides(plan.merged), plan.hardware.backend.name
+    return {
+        key: values
+        for key, values in table.items()
+        if key not in fixed and backend in (DECLARATIONS[key].option.backends or [backend])
+    }
+
+
+def plan_with(planner: Planner, values: Mapping[str, Any], where: str) -> Plan:
+    entries = [(key, "auto" if value is None else value, where) for key, value in values.items()]
+    return planner.with_layer(parse_layer("cli", entries)).plan()
+
+
+def vetted(planner: Planner, values: Values, workload: Workload) -> Plan | str:
+    """The plan with these values, or why the ledger rules it out."""
+    try:
+        plan = plan_with(planner, values, "launch tune")
+    except SettingsError as error:
+        return str(error)
+    if (plan.model and plan.model.shortfall) or not plan.fit.holds(workload.context):
+        return "the ledger rules it out"
+    return plan
+
+
+def effective(plan: Plan) -> str:
+    """Equal for plans that would run alike."""
+    return repr(plan.settings)
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    shown = [f"{k}={'auto' if v is None else DECLARATIONS[k].show(v)}" for k, v in values.items()]
+    return " ".join(shown) or "the starting profile"

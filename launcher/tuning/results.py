@@ -1,0 +1,131 @@
+"""The one result format of `bench`, `tune` and `soak`."""
+
+import json
+import platform
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from launcher import __version__, atomic
+from launcher.planning.document import explain
+from launcher.planning.plan import Plan
+from launcher.settings.declarations import MASK
+from launcher.tuning.workloads import Workload
+
+SCHEMA = 1
+
+
+@dataclass
+class Sample:
+    """One request. `outcome` is ok, cancelled, refused or lost."""
+
+    began: float
+    arrivals: list[float] = field(default_factory=list)
+    tokens: int = 0
+    prompt_tokens: int = 0
+    outcome: str = "lost"
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Round:
+    """One burst of requests."""
+
+    seconds: float
+    tokens: int
+    tokens_per_second: float
+    request_tokens_per_second: float | None = None
+    first_token_p50_seconds: float | None = None
+    first_token_p95_seconds: float | None = None
+    inter_token_p50_seconds: float | None = None
+    inter_token_p95_seconds: float | None = None
+    inter_token_max_seconds: float | None = None
+    failures: int = 0
+    peak_footprint_bytes: int | None = None
+    peak_rss_bytes: int | None = None
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], seconds: float, peaks: Sequence[int | None]) -> "Round":
+        served = [each for each in samples if each.arrivals]
+        first = [each.arrivals[0] - each.began for each in served]
+        gaps = [gap for each in served for gap in np.diff(each.arrivals)]
+        rates = [each.tokens / (each.arrivals[-1] - each.began) for each in served]
+        tokens = sum(each.tokens for each in samples)
+        spreads = [(rates, 50), (first, 50), (first, 95), (gaps, 50), (gaps, 95), (gaps, 100)]
+        a, b, c, d, e, f = (float(np.percentile(v, q)) if v else None for v, q in spreads)
+        failures = sum(each.outcome in ("refused", "lost") for each in samples)
+        return cls(seconds, tokens, tokens / seconds, a, b, c, d, e, f, failures, *peaks)
+
+
+@dataclass
+class Run:
+    """One server or one set of values, on one workload."""
+
+    label: str
+    workload: Workload
+    settings: dict[str, Any] = field(default_factory=dict)
+    rounds: list[Round] = field(default_factory=list)
+    note: str = ""
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Medians over the rounds, but the worst of the peaks and the sum of the failures."""
+        summary: dict[str, Any] = {}
+        for name in Round.__dataclass_fields__:
+            values = [v for each in self.rounds if (v := getattr(each, name)) is not None]
+            combine: Any = sum if name == "failures" else max if "peak" in name else median
+            summary[name] = combine(values) if values else None
+        rates = [each.tokens_per_second for each in self.rounds]
+        return summary | {"tokens_per_second_range": [min(rates), max(rates)] if rates else None}
+
+
+@dataclass
+class Result:
+    kind: str
+    plan: Plan | None  # None when another server was measured
+    runs: list[Run] = field(default_factory=list)
+    memory: list[dict[str, Any]] = field(default_factory=list)  # readings over time
+    details: dict[str, Any] = field(default_factory=dict)  # what only this kind has
+    secret: str | None = field(default=None, repr=False)
+
+    def document(self) -> dict[str, Any]:
+        plan = explain(self.plan) if self.plan else None
+        return {
+            "schema": SCHEMA,
+            "kind": self.kind,
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            "command": command_line(
+                self.plan.settings.server.api_key if self.plan else self.secret
+            ),
+            "versions": versions(),
+            "hardware": plan and plan["hardware"],
+            "plan": plan,
+            "runs": [asdict(run) | {"summary": run.summary} for run in self.runs],
+            "memory": self.memory,
+            "details": self.details,
+        }
+
+    def write(self, path: Path) -> None:
+        atomic.write_text(path, json.dumps(self.document(), indent=1) + "\n")
+
+
+def command_line(secret: str | None) -> str:
+    words, hide = [], False
+    for word in sys.argv[1:]:
+        masked = f"--api-key={MASK}" if word.startswith("--api-key=") else word
+        words.append(MASK if hide or word == secret else masked)
+        hide = word == "--api-key"
+    return shlex.join(["launch", *words])
+
+
+def versions() -> dict[str, str]:
+    installed = {name: metadata.version(name) for name in ("mlx", "mlx-lm")}
+    return {"mlx-launcher": __version__, **installed, "python": platform.python_version()}

@@ -1,0 +1,156 @@
+"""Reading a body and making a checked job of it, in bounded memory and off the event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import Request
+
+from launcher.engine.request import Sampling
+from launcher.engine.room import Room
+from launcher.engine.startup import trim_heap
+from launcher.engine.text.codec import BadPrompt, Codec, Prompt, PromptTooLong
+from server import schemas
+from server.errors import ApiError, invalid, unsupported
+from server.schemas import Body, ChatBody, CompletionBody
+
+SMALL_BODY_BYTES = 64 * 1024  # larger ones take turns, since the budget covers only so many
+UPLOAD_SECONDS = 30
+_SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p", "seed"} | {
+    f"{kind}_penalty" for kind in ("presence", "frequency", "repetition")
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is kept of a request while it waits and runs. It holds tokens, and no text."""
+
+    chat: bool
+    prompts: list[Prompt]
+    n: int
+    sampling: Sampling
+    max_tokens: int | None
+    stop: list[str]
+    stop_tokens: frozenset[int]
+    stream: bool
+    include_usage: bool
+    echo: bool
+    max_calls: int | None
+
+
+class Intake:
+    def __init__(self, codec: Codec, max_body_bytes: int) -> None:
+        self._codec, self._max_body_bytes = codec, max_body_bytes
+        self._thread = ThreadPoolExecutor(1, "tokenizer")
+        self._large = asyncio.Lock()
+
+    async def read(self, request: Request, kind: type[Body], room: Room) -> Job:
+        async with self._body(request) as data:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._thread, self._prepare, kind, data, room)
+
+    @asynccontextmanager
+    async def _body(self, request: Request) -> AsyncIterator[bytearray]:
+        data, chunks = bytearray(), request.stream()
+
+        async def read_past(size: int) -> bool:
+            try:
+                async with asyncio.timeout(UPLOAD_SECONDS):
+                    while len(data) <= size:
+                        data.extend(await anext(chunks))
+            except StopAsyncIteration:
+                return False
+            except TimeoutError:
+                raise ApiError(408, "timeout", f"The body took over {UPLOAD_SECONDS} s.") from None
+            return True
+
+        limit = self._max_body_bytes
+        message = f"The body is larger than {limit} bytes (server.max_body). Send less."
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise ApiError(413, "body_too_large", message)
+        if not await read_past(min(SMALL_BODY_BYTES, limit)):
+            yield data
+            return
+        async with self._large:
+            if await read_past(limit):
+                raise ApiError(413, "body_too_large", message)
+            try:
+                yield data
+            finally:
+                data.clear()
+                self._thread.submit(trim_heap)
+
+    def _prepare(self, kind: type[Body], data: bytearray, room: Room) -> Job:
+        _refuse_wide_json(data, room.context)
+        body = schemas.parse(kind, data)
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        try:
+            prompts = self._prompts(body, room.context)
+            lengths = [len(prompt.tokens) for prompt in prompts]
+        except PromptTooLong as error:
+            lengths = [error.tokens]
+        except BadPrompt as error:
+            raise invalid(str(error), "messages" if kind is ChatBody else "prompt") from None
+        if refusal := room.refusal(max(lengths), max_tokens):
+            raise ApiError.of(refusal)
+        return Job(
+            chat=isinstance(body, ChatBody),
+            prompts=prompts,
+            n=body.n,
+            sampling=self._sampling(body),
+            max_tokens=max_tokens,
+            stop=[body.stop] if isinstance(body.stop, str) else body.stop,
+            stop_tokens=frozenset() if body.ignore_eos else self._codec.stop_tokens,
+            stream=body.stream,
+            include_usage=body.stream_options.include_usage,
+            echo=isinstance(body, CompletionBody) and body.echo,
+            max_calls=1 if isinstance(body, ChatBody) and not body.parallel_tool_calls else None,
+        )
+
+    def _prompts(self, body: Any, context: int) -> list[Prompt]:
+        codec = self._codec
+        if isinstance(body, ChatBody):
+            tools = [tool.model_dump() for tool in body.tools if body.tool_choice != "none"]
+            if tools and not codec.tokenizer.has_tool_calling:
+                raise unsupported("tools with this model: mlx-lm has no parser for it", "tools")
+            effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+            messages = [message.for_template() for message in body.messages]
+            if not any(message["content"] or message.get("tool_calls") for message in messages):
+                raise BadPrompt("Every message is empty. Send some text.")
+            return [codec.encode_chat(messages, tools, effort | body.chat_template_kwargs, context)]
+        single = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+        given = [body.prompt] if single else body.prompt
+        if len(given) * body.n > schemas.MAX_CHOICES:
+            raise BadPrompt(f"Prompts times n may be at most {schemas.MAX_CHOICES}.")
+        return [
+            codec.encode_text(each, context)
+            if isinstance(each, str)
+            else Prompt(codec.checked(each))
+            for each in given
+        ]
+
+    def _sampling(self, body: Any) -> Sampling:
+        bias = {int(token): value for token, value in body.logit_bias.items()}
+        try:
+            self._codec.checked([0, *bias])
+        except BadPrompt as error:
+            raise invalid(f"logit_bias: {error}", "logit_bias") from None
+        logprobs = body.logprobs
+        if isinstance(body, ChatBody):
+            logprobs = (body.top_logprobs or 0) if body.logprobs else None
+        options = body.model_dump(include=_SAMPLING_FIELDS)
+        return self._codec.sampling(**options, logit_bias=bias, logprobs=logprobs)
+
+
+def _refuse_wide_json(data: bytearray, context: int) -> None:
+    """A few megabytes of `[[],[],...]` would take a hundred as Python objects."""
+    marks = sum(map(data.count, (b",", b"[", b"{")))
+    if marks > 4 * context + 50_000:
+        message = (
+            f"The body has {marks} commas and brackets, far more than a request can have within "
+            f"the maximum context length of {context} tokens. Send less."
+        )
+        raise ApiError(400, "context_length_exceeded", message)

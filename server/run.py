@@ -1,0 +1,154 @@
+"""The server's life: bind, load, serve, drain."""
+
+import asyncio
+import errno
+import logging
+import os
+import resource
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import uvicorn
+
+from launcher.children import shun_pytorch
+from launcher.engine.checkpoint import fetch_models
+from launcher.engine.startup import trim_heap
+from launcher.engine.text.codec import Codec
+from launcher.errors import LaunchError, Problem, SettingsError
+from launcher.planning.plan import Plan
+from launcher.settings.config import is_loopback
+from server.app import create_app
+from server.service import Service
+
+BACKLOG = 4096
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none is reset
+
+T = TypeVar("T")
+log = logging.getLogger("launcher")
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+
+def serve(plan: Plan) -> None:
+    plan.check_runs()
+    with _bind(plan) as listener:
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):  # macOS starts with 256, and each client takes one
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (min(most, 10240) if most > 0 else 10240, most)
+            )
+        asyncio.run(_run(Service(plan), listener))
+
+
+async def _run(service: Service, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        create_app(service),
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        backlog=BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=2,
+    )
+    server, stop = _Server(config), asyncio.Event()
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    service.supervisor.on_ready = lambda: log.info("Ready at %s/v1", url)
+    _on_signals(service, stop)
+    listening = asyncio.create_task(server.serve([listener]))
+    engine = asyncio.create_task(_run_engine(service))
+    draining = asyncio.create_task(_drain(service, server, stop))
+    try:
+        done, _ = await asyncio.wait([listening, engine, draining], return_when="FIRST_COMPLETED")
+        done.pop().result()
+    finally:
+        service.draining = True
+        service.supervisor.fail("The server is stopping.")
+        engine.cancel()
+        draining.cancel()
+        server.should_exit = True
+        await asyncio.gather(listening, engine, draining, return_exceptions=True)
+
+
+async def _run_engine(service: Service) -> None:
+    plan = service.plan
+
+    def prepare() -> list[Path]:
+        folders = fetch_models(plan.settings)
+        shun_pytorch()
+        service.use(Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code))
+        trim_heap()
+        return folders
+
+    # The tokenizer comes first: reading it takes memory for a moment that the weights need later.
+    await service.supervisor.run(await _in_background(prepare))
+
+
+async def _drain(service: Service, server: uvicorn.Server, stop: asyncio.Event) -> None:
+    await stop.wait()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(service.plan.settings.server.drain_timeout):
+            while server.server_state.tasks:
+                await asyncio.sleep(0.05)
+
+
+def _on_signals(service: Service, stop: asyncio.Event) -> None:
+    def handle(number: int) -> None:
+        if stop.is_set():
+            os._exit(128 + number)  # the engine ends when its socket closes
+        log.info("Finishing the accepted requests. Signal again to stop at once.")
+        service.draining = True
+        stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, handle, number)
+
+
+def _in_background(work: Callable[[], T]) -> "asyncio.Future[T]":
+    """Unlike `asyncio.to_thread`, this lets the process exit in the middle of a download."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(result)
+
+
+def _bind(plan: Plan) -> socket.socket:
+    settings = plan.settings.server
+    if not (is_loopback(settings.host) or settings.api_key or settings.allow_unauthenticated):
+        message = (
+            f"{settings.host} is open to other machines, and there is no API key. "
+            "Set LAUNCH_SERVER__API_KEY or --api-key, or add --allow-unauthenticated."
+        )
+        raise SettingsError(Problem(plan.merged["server.host"].where, "server.host", message))
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            (settings.host, settings.port), family=family, backlog=BACKLOG
+        )
+    except OSError as error:
+        busy = error.errno == errno.EADDRINUSE
+        cause = "the port is already in use" if busy else str(error.strerror).partition(" (")[0]
+        fix = "Choose another with --port" if busy else "Check --host and --port"
+        raise LaunchError(
+            f"Cannot listen on {settings.host}:{settings.port}: {cause}. {fix}."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
