@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from launcher.engine.guard import POLL_SECONDS, Guard
+from launcher.engine.guard import POLL_SECONDS, Guard, Verdict
 from launcher.engine.request import Output, Request
 from launcher.engine.runner import Pending, Runner
 from launcher.engine.scheduler import Scheduler
@@ -72,13 +72,21 @@ class Engine:
 
     def _watch(self) -> None:
         allocator = self.runner.allocator
-        active, cached, _ = allocator.counters()
-        self._verdict = self.guard.check(active + cached, allocator.weights_bytes)
+        self._verdict = self._read_machine()
+        if self._verdict.ceiling_bytes < self.scheduler.room.bytes:
+            # CUDA charges us for freed buffers until the next synchronization.
+            allocator.settle()
+            self._verdict = self._read_machine()
         if self._verdict.emergency:
             self.scheduler.drop_prompt_cache()
             allocator.clear("emergency")
         self.scheduler.set_ceiling(self._verdict.ceiling_bytes)
         self._next_watch = self.clock() + POLL_SECONDS
+
+    def _read_machine(self) -> Verdict:
+        allocator = self.runner.allocator
+        active, cached, _ = allocator.counters()
+        return self.guard.check(active + cached, allocator.weights_bytes)
 
     def stats(self) -> Stats:
         scheduler, allocator = self.scheduler, self.runner.allocator

@@ -63,6 +63,10 @@ class Allocator:
         self.clears[cause] += 1
 
     @staticmethod
+    def settle() -> None:
+        mx.synchronize()
+
+    @staticmethod
     def counters() -> tuple[int, int, int]:
         """Active, cached and peak bytes."""
         return mx.get_active_memory(), mx.get_cache_memory(), mx.get_peak_memory()

@@ -10,7 +10,7 @@ from mlx_lm.utils import load_model
 from tqdm import tqdm
 
 from launcher.engine.anatomy import examine
-from launcher.engine.cuda.install import install_fast_paths
+from launcher.engine.cuda.install import fast_network
 from launcher.engine.guard import POLL_SECONDS
 from launcher.engine.network import Network
 from launcher.engine.weights import cast, dtype_of
@@ -36,7 +36,7 @@ def load_network(
         raise LaunchError(f"Cannot load {shape.name}: {cause} Fetch the model again.") from None
     kv = settings.kv
     anatomy = examine(model, None, None) if draft else examine(model, kv.bits, kv.max_size)
-    return Network(model, anatomy, install_fast_paths(model, anatomy, settings.fast))
+    return fast_network(model, anatomy, settings.fast)
 
 
 def _read_weights(arrays: list[mx.array], settings: Settings, read: Callable[[], Reading]) -> None:

@@ -11,13 +11,20 @@ from launcher.engine import caches, views
 from launcher.engine.anatomy import Anatomy
 from launcher.engine.caches import State
 from launcher.engine.cuda.paged import PagedKV
+from launcher.engine.cuda.replay import Step
 from launcher.engine.hooks import intercept
 from launcher.planning.shape import PAGE_TOKENS
 
 
 class Network:
-    def __init__(self, model: nn.Module, anatomy: Anatomy, paged: PagedKV | None = None) -> None:
-        self.model, self.anatomy, self.paged = model, anatomy, paged
+    def __init__(
+        self,
+        model: nn.Module,
+        anatomy: Anatomy,
+        paged: PagedKV | None = None,
+        replay: Step | None = None,
+    ) -> None:
+        self.model, self.anatomy, self.paged, self.replay = model, anatomy, paged, replay
         self.after_layer: Callable[[], None] = lambda: None
         leaves = self.new_state().leaves
         self._recurrent = [i for i, cache in enumerate(leaves) if caches.is_recurrent(cache)]
@@ -48,7 +55,7 @@ class Network:
         for state, _ in chunks:
             state.reserve(state.capacity)
         for group in [chunks] if chunks and self.anatomy.packs else [[chunk] for chunk in chunks]:
-            tokens = mx.array([token for _, tokens in group for token in tokens])
+            tokens = mx.array([token for _, tokens in group for token in tokens], mx.uint32)
             counts = [len(tokens) for _, tokens in group]
             self._forward([state for state, _ in group], tokens, counts, layerwise=True)
 
@@ -90,16 +97,25 @@ class Network:
     ) -> mx.array:
         packed = len(states) > 1 or bool(self.paged and self.anatomy.packs)
         layout = views.Layout([state.length for state in states], counts, packed)
+        if self.replay and self.paged and not layerwise and max(counts) == 1:
+            logits = self.replay(tokens, self.paged.table(layout, [s.pages for s in states]))
+        else:
+            logits = self._run_model(states, tokens, layout, layerwise)
+        for state, count in zip(states, counts, strict=True):
+            state.length += count
+        return logits
+
+    def _run_model(
+        self, states: list[State], tokens: mx.array, layout: views.Layout, layerwise: bool
+    ) -> mx.array:
         shown = self._show(states, layout)
         self._in_flight = [] if layerwise else None
         try:
-            logits = self.model(tokens[:, None] if packed else tokens[None], cache=shown)
+            logits = self.model(tokens[:, None] if layout.packed else tokens[None], cache=shown)
             if layerwise:
                 mx.eval(self._in_flight, [caches.arrays_of(c) for s in states for c in s.leaves])
         finally:
             self._in_flight = None
-        for state, count in zip(states, counts, strict=True):
-            state.length += count
         return logits.reshape(-1, logits.shape[-1])
 
     def _show(self, states: list[State], layout: views.Layout) -> list[Any]:

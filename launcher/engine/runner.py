@@ -50,7 +50,8 @@ class Runner:
             state, sampler = self._states[keys[0]], self._samplers[keys[0]]
             tokens = self.speculator.step(batch.decode[0], state, sampler, batch.draft_tokens)
             return lambda: {keys[0]: tokens}
-        return self._decode(mx.array([row.tokens[-1] for row in batch.decode])) if keys else None
+        fed = [row.tokens[-1] for row in batch.decode]
+        return self._decode(mx.array(fed, mx.uint32)) if fed else None
 
     def advance(self) -> Pending:
         """Decode the same rows again, without waiting for the tokens that this feeds them."""

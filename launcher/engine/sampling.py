@@ -80,7 +80,7 @@ def sample(logits: mx.array, samplers: Sequence[Sampler], positions: Sequence[in
     else:
         tokens = mx.argmax(logits, axis=-1)
         if drawn:
-            index = mx.array(drawn)
+            index = mx.array(drawn, mx.uint32)
             chosen = [options[row] for row in drawn], [positions[row] for row in drawn]
             tokens[index] = _draw(logits[index], *chosen)
     reports = {
@@ -132,4 +132,4 @@ def _report(logits: mx.array, token: mx.array, alternatives: int) -> tuple[mx.ar
 
 def _scatter(tokens: Sequence[int], values: mx.array | int, vocab: int) -> mx.array:
     zeros = mx.zeros(vocab)
-    return zeros.at[mx.array(list(tokens))].add(values) if len(tokens) else zeros
+    return zeros.at[mx.array(list(tokens), mx.uint32)].add(values) if len(tokens) else zeros

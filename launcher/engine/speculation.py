@@ -24,11 +24,11 @@ class Speculator:
     def step(self, row: Row, state: State, sampler: Sampler, count: int) -> list[Token]:
         """Every token is the model's own choice; a guess only decides how many come at once."""
         guesses = self._guess(row, count)
-        fed = mx.concatenate([mx.array([row.tokens[-1]]), *guesses])
+        fed = mx.concatenate([mx.array([row.tokens[-1]], mx.uint32), *guesses])
         start = state.length
         logits = self.target.extend(state, fed)[:, : self._vocab]
         sampled = sample(logits, [sampler] * len(fed), range(start + 1, state.length + 1))
-        guessed = fed[1:] + 0
+        guessed = fed[1:].astype(mx.int32)
         mx.eval(sampled.arrays, guessed)
         tokens = sampled.read()
         pairs = enumerate(zip(guessed.tolist(), tokens, strict=False))
@@ -52,10 +52,10 @@ class Speculator:
             self.draft.prefill([(state, chunk)])
             if len(unread := unread[len(chunk) :]) > 1:
                 return []
-        guesses, fed = [], mx.array(unread)
+        guesses, fed = [], mx.array(unread, mx.uint32)
         for _ in range(count):
             logits = self.draft.extend(state, fed)[-1:, : self._vocab]
-            fed = mx.argmax(logits, axis=-1).astype(mx.int32)
+            fed = mx.argmax(logits, axis=-1)
             mx.async_eval(fed)
             guesses.append(fed)
         return guesses

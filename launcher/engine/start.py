@@ -8,6 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from launcher.engine import caches
+from launcher.engine.cuda.blocks import is_fused
 from launcher.engine.engine import Engine
 from launcher.engine.guard import Guard
 from launcher.engine.limits import Allocator
@@ -121,4 +122,6 @@ def _read_settings(engine: Engine) -> dict[str, object]:
     }
     if scheduler.settings.fast.paged_attention is not None:
         values["fast.paged_attention"] = network.paged is not None
+        values["fast.compiled_decode"] = network.replay is not None
+        values["fast.fused_blocks"] = any(map(is_fused, network.model.layers))
     return values

@@ -29,9 +29,12 @@ class Layout:
     pasts: Sequence[int]
     counts: Sequence[int]
     packed: bool  # `[tokens, 1]`; otherwise one sequence as `[1, tokens]`
+    positions: mx.array | None = None  # in place of `pasts`, while a step is traced
 
     @cached_property
     def offset(self) -> int | mx.array:
+        if self.positions is not None:
+            return self.positions
         if not self.packed:
             return self.pasts[0]
         spans = zip(self.pasts, self.counts, strict=True)

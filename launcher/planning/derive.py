@@ -23,6 +23,7 @@ _FAST_PATH_NEEDS = (
     ("fast.fused_projections", "fast.linear_kernels"),
     ("fast.fused_blocks", "fast.fused_projections"),
     ("fast.fused_blocks", "fast.paged_attention"),
+    ("fast.compiled_decode", "fast.paged_attention"),
 )
 
 
@@ -107,6 +108,8 @@ def for_model(
         merged = merged.derive("fast.linear_kernels", False, "needs a 16-bit model")
     if settings.fast.fused_blocks and any(not group.is_kv for group in shape.caches):
         merged = merged.derive("fast.fused_blocks", False, "needs a model with no recurrent layer")
+    if settings.fast.compiled_decode and not shape.rewinds:
+        merged = merged.derive("fast.compiled_decode", False, "needs full attention in every layer")
     if draft:
         _check_draft(merged, shape, draft)
     return merged, warnings

@@ -171,7 +171,11 @@ class Fast(Section):
         backends=_CUDA, per_machine=True,
     )] = True
     fused_blocks: Annotated[kinds.Switch | None, Option(
-        "--fused-blocks/--no-fused-blocks", "Fold sums and activations into a plain block's products.",
+        "--fused-blocks/--no-fused-blocks", "Fold a plain block's sums into its products.",
+        backends=_CUDA, per_machine=True,
+    )] = True
+    compiled_decode: Annotated[kinds.Switch | None, Option(
+        "--compiled-decode/--no-compiled-decode", "Replay a traced step in place of its Python.",
         backends=_CUDA, per_machine=True,
     )] = True
     openblas: Annotated[kinds.Switch | None, Option(

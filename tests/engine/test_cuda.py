@@ -10,10 +10,10 @@ from mlx_lm.models.switch_layers import SwitchGLU
 
 from launcher.engine.anatomy import examine
 from launcher.engine.cuda import paged
-from launcher.engine.cuda.install import install_fast_paths
+from launcher.engine.cuda.blocks import is_fused
+from launcher.engine.cuda.install import fast_network
 from launcher.engine.cuda.kernel import Kernel
 from launcher.engine.cuda.linear import speed_up_linears
-from launcher.engine.network import Network
 from launcher.engine.views import Layout
 from launcher.settings.schema import Fast
 from tests.support import cuda_emulator
@@ -25,8 +25,10 @@ TOLERANCE = 0.02  # relative to float32, in norm; bfloat16 keeps three digits
 @pytest.fixture(autouse=True)
 def device(monkeypatch):
     if mx.cuda.is_available() and mx.device_count(mx.gpu):
+        mx.enable_compile()
         with mx.stream(mx.gpu):
             yield
+        mx.disable_compile()
         return
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("needs a CUDA GPU, or Linux with g++ for the emulator")
@@ -71,6 +73,7 @@ def test_experts(tokens):
     nn.quantize(experts, 32, 4)
     x = mx.random.normal((tokens, 1, 64)).astype(mx.bfloat16)
     chosen = mx.random.randint(0, 3, (tokens, 1, 2)).astype(mx.uint32)
+    mx.disable_compile()
     with mx.stream(mx.cpu):
         expected = experts(x.astype(mx.float32), chosen)
         mx.eval(expected)
@@ -106,13 +109,14 @@ def networks(family, bits, fast, **changes):
     config = {**BASE, **FAMILIES[family], "head_dim": 64, "vocab_size": 64, **changes}
     model, plain = (build_model(config, "bfloat16", bits)[0] for _ in range(2))
     anatomy = examine(model, None, None)
-    return Network(model, anatomy, install_fast_paths(model, anatomy, fast)), plain
+    return fast_network(model, anatomy, fast), plain
 
 
 @pytest.mark.parametrize(
     ("family", "bits", "fast", "blocks"),
     [
         ("dense", 4, Fast(), True),
+        ("dense", 4, Fast(compiled_decode=False), True),
         ("dense", 4, Fast(fused_blocks=False), False),
         ("dense", 4, Fast(fused_blocks=False, fused_projections=False), False),
         ("dense", 4, Fast(paged_attention=False), False),
@@ -124,7 +128,7 @@ def networks(family, bits, fast, **changes):
 def test_logits_of_whole_models(family, bits, fast, blocks):
     changes = {"num_experts_per_tok": 4} if family == "moe" else {}  # no routing to flip
     network, plain = networks(family, bits, fast, **changes)
-    assert all(hasattr(layer, "_fused") == blocks for layer in network.model.layers)
+    assert all(is_fused(layer) == blocks for layer in network.model.layers)
     assert (network.paged is not None) == fast.paged_attention
     prompts = [[(7 * n + row) % 64 for n in range(length)] for row, length in enumerate((30, 4))]
     states = [network.new_state() for _ in prompts]
@@ -135,6 +139,7 @@ def test_logits_of_whole_models(family, bits, fast, blocks):
     prompts.append([*prompts[0][:-1], 5])
     logits, _ = network.decode(states, mx.array([tokens[-1] for tokens in prompts]))
     mx.eval(logits)
+    mx.disable_compile()
     with mx.stream(mx.cpu):
         narrow = mx.stack([plain(mx.array([tokens]))[0, -1] for tokens in prompts])
         plain.set_dtype(mx.float32)
@@ -153,4 +158,4 @@ def test_a_block_that_only_looks_plain_is_left_alone():
     }
     network, _ = networks("dense", 4, Fast(), **granite)
     assert network.paged
-    assert not any(hasattr(layer, "_fused") for layer in network.model.layers)
+    assert not any(is_fused(layer) for layer in network.model.layers)

@@ -40,6 +40,10 @@ def fuse_blocks(model: nn.Module, head_size: int) -> None:
                 intercept(layer, _block)
 
 
+def is_fused(layer: nn.Module) -> bool:
+    return hasattr(layer, "_fused")
+
+
 def _block(
     call: Callable[..., mx.array], layer: Any, x: mx.array, *args: Any, **kwargs: Any
 ) -> Any:

@@ -9,19 +9,23 @@ from launcher.engine.cuda.blocks import fuse_blocks
 from launcher.engine.cuda.fusion import fuse_projections
 from launcher.engine.cuda.linear import speed_up_linears
 from launcher.engine.cuda.paged import PagedKV
+from launcher.engine.cuda.replay import compile_step
+from launcher.engine.network import Network
 from launcher.engine.weights import dtype_of
 from launcher.settings.schema import Fast
 
 
-def install_fast_paths(model: nn.Module, anatomy: Anatomy, fast: Fast) -> PagedKV | None:
+def fast_network(model: nn.Module, anatomy: Anatomy, fast: Fast) -> Network:
     if fast.linear_kernels:
         speed_up_linears(model)
     if fast.fused_projections:
         fuse_projections(model)
     if not fast.paged_attention or not anatomy.page_shape:
-        return None
+        return Network(model, anatomy)
     heads, head_size = anatomy.page_shape
     if fast.fused_blocks:
         fuse_blocks(model, head_size)
-    layers = sum(map(caches.is_full, caches.flatten(anatomy.make_caches(model))))
-    return PagedKV(layers, heads, head_size, getattr(mx, dtype_of(model)))
+    full = [caches.is_full(cache) for cache in caches.flatten(anatomy.make_caches(model))]
+    paged = PagedKV(sum(full), heads, head_size, getattr(mx, dtype_of(model)))
+    replay = compile_step(model) if fast.compiled_decode and all(full) else None
+    return Network(model, anatomy, paged, replay)

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from launcher.engine.cuda.kernel import Kernel, is_bf16
 from launcher.engine.views import Fetched, Layout
@@ -17,6 +18,7 @@ from launcher.planning.shape import PAGE_TOKENS
 
 _DECODE_WARPS, _PREFILL_WARPS = 8, 4
 _QUERIES_PER_WARP = 16
+_TABLE_ENTRIES = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,12 @@ class PagedKV:
         return pages[:full] + _locate([pages[full].array * 1] if rest else [])
 
     def views(self, layout: Layout, pages: list[list[Page]]) -> Iterator["PagedView"]:
+        table = self.table(layout, pages)
+        return (PagedView(layout, table, layer) for layer in range(self._shape[0]))
+
+    @staticmethod
+    def table(layout: Layout, pages: list[list[Page]]) -> mx.array:
+        """As attention.cuh describes it. It has few sizes, so that a traced step stays valid."""
         rows: list[int] = []
         addresses: list[int] = []
         first = 0
@@ -48,8 +56,15 @@ class PagedKV:
             rows += (first, count, past, 4 * len(pages) + len(addresses))
             addresses += [page.address for page in own]
             first += count
-        table = mx.array(rows + addresses, mx.int64)
-        return (PagedView(layout, table, layer) for layer in range(self._shape[0]))
+        used = len(rows) + len(addresses)
+        table = np.zeros(max(_TABLE_ENTRIES, 1 << used.bit_length()), np.int64)
+        table[:used] = rows + addresses
+        return mx.array(table)
+
+
+def positions(table: mx.array, rows: int) -> mx.array:
+    """Where each row of a decode step stands."""
+    return table[2 : 4 * rows : 4].astype(mx.int32)
 
 
 @dataclass(eq=False)
