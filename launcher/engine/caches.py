@@ -1,7 +1,7 @@
 """One sequence's state. Each sequence owns its caches, so a batch has no padding and no copies."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -47,16 +47,20 @@ def flatten(caches: Any) -> Iterator[Any]:
             yield cache
 
 
-def rebuild(caches: list[Any], leaf: Callable[[int, Any], Any]) -> list[Any]:
-    """The same structure, with each cache replaced by `leaf(its index, the cache)`."""
-    index = count()
+def rebuild(
+    caches: Iterable[Any], leaf: Callable[[int, Any], Any], index: Iterator[int] | None = None
+) -> list[Any]:
+    """The same structure, with each cache replaced by `leaf(its index, the cache)`.
 
-    def visit(cache: Any) -> Any:
+    No recursive closure here: it would be a cycle that keeps states alive until a collection.
+    """
+    index, rebuilt = index or count(), []
+    for cache in caches:
         if isinstance(cache, stock.CacheList):
-            return stock.CacheList(*map(visit, cache.caches))
-        return None if cache is None else leaf(next(index), cache)
-
-    return list(map(visit, caches))
+            rebuilt.append(stock.CacheList(*rebuild(cache.caches, leaf, index)))
+        else:
+            rebuilt.append(None if cache is None else leaf(next(index), cache))
+    return rebuilt
 
 
 def arrays_of(cache: Any) -> list[mx.array]:

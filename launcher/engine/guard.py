@@ -12,7 +12,7 @@ POLL_SECONDS = 0.25
 @dataclass(frozen=True)
 class Verdict:
     footprint_bytes: int
-    overhead_bytes: int  # the part of the footprint that is not MLX's buffers
+    overhead_bytes: int | None  # what is not MLX's buffers; None where the driver does not say
     available_bytes: int | None
     ceiling_bytes: int  # what requests and caches may hold now
     emergency: bool
@@ -33,4 +33,5 @@ class Guard:
             spare = reading.available_bytes - self._plan.settings.memory.host_reserve
             ceiling = min(ceiling, mlx_bytes - weights_bytes + spare)
         emergency = footprint > budget.emergency_bytes
-        return Verdict(footprint, overhead, reading.available_bytes, ceiling, emergency)
+        measured = overhead if reading.footprint_bytes else None
+        return Verdict(footprint, measured, reading.available_bytes, ceiling, emergency)

@@ -29,6 +29,7 @@ from launcher.planning.plan import Plan
 from launcher.settings.sizes import MIB
 
 _DRIFT_BYTES = 16 * MIB  # the runtime's own memory grows a little once requests arrive
+_ROUNDING_BYTES = MIB  # pages and small tables; the fixed part of the activations covers them
 
 log = logging.getLogger("launcher")
 
@@ -65,10 +66,13 @@ def _start(
         mx.synchronize()  # CUDA returns freed memory to the driver only now
         trim_heap()
         weights = allocator.weights_bytes = mx.get_active_memory()
-        overhead = measured[ledger.OVERHEAD] = guard.check(weights, weights).overhead_bytes
         measured[ledger.WEIGHTS] = weights - (fit.draft.shape.weights_bytes if fit.draft else 0)
-        extra = overhead + _DRIFT_BYTES + weights - fit.overhead_bytes - fit.weights_bytes
-        room = Room.of(fit, plan.budget, costs, max(extra, 0))
+        extra = weights - fit.weights_bytes
+        if overhead := guard.check(weights, weights).overhead_bytes:
+            measured[ledger.OVERHEAD] = overhead
+            extra += overhead + _DRIFT_BYTES - fit.overhead_bytes
+        extra = extra if extra > _ROUNDING_BYTES else 0
+        room = Room.of(fit, plan.budget, costs, extra)
         room.check_holds(fit.short_context)
         return room
 

@@ -7,11 +7,12 @@ from functools import cached_property
 from launcher.hardware.machine import Backend
 from launcher.planning.shape import PAGE_TOKENS, ModelShape
 from launcher.settings.schema import Fast
-from launcher.settings.sizes import MIB
+from launcher.settings.sizes import KIB, MIB
 
 MIN_CHUNK = 16  # a prefill chunk shrinks no further than this
 
 _LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
+_ROW_BYTES = 64 * KIB  # the small arrays around a row, each rounded up by the allocator
 _GREEDY_LOGIT_COPIES, _SAMPLED_LOGIT_COPIES = 2, 14
 
 
@@ -39,7 +40,7 @@ class Costs:
         """Working memory of one decoding row. Old and new recurrent state overlap in a step."""
         copies = _GREEDY_LOGIT_COPIES if greedy else _SAMPLED_LOGIT_COPIES
         logits = copies * 4 * self.shape.vocab_size
-        return self._row_bytes(1, context) + 2 * self._state_bytes + logits
+        return self._row_bytes(1, context) + 2 * self._state_bytes + logits + _ROW_BYTES
 
     def working_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
         prefill = self.prefill_bytes([(min(chunk, context), context)])

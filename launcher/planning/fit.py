@@ -13,6 +13,7 @@ from launcher.settings.sizes import MIB
 # Our two Python processes, measured on x86-64 Linux with tokenizers of 49,000 to 152,000 entries.
 PROCESS_BYTES = 200 * MIB
 VOCABULARY_ENTRY_BYTES = 700
+TOKENIZER_FILE_FACTOR = 18  # a loaded tokenizer against its file; the lower estimate counts
 TOKENIZER_BYTES_PER_TOKEN = 400  # one prompt is tokenized at a time
 BODY_COPIES = 4  # a body is held as bytes, as parsed text and as a rendered prompt, beside the next
 
@@ -51,7 +52,10 @@ class Fit:
 
     @property
     def overhead_bytes(self) -> int:
-        processes = PROCESS_BYTES + VOCABULARY_ENTRY_BYTES * self.shape.vocab_size
+        tokenizer = VOCABULARY_ENTRY_BYTES * self.shape.vocab_size
+        if file_bytes := self.shape.tokenizer_file_bytes:
+            tokenizer = min(tokenizer, TOKENIZER_FILE_FACTOR * file_bytes)
+        processes = PROCESS_BYTES + tokenizer
         return self.hardware.backend.overhead_bytes + (processes if self.hardware.shared else 0)
 
     @property

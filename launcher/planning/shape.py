@@ -67,6 +67,7 @@ class ModelShape:
     direct_attention: bool = True  # keys and values go straight from the cache to attention
     pageable: bool = False
     unloaded: tuple[Part, ...] = ()
+    tokenizer_file_bytes: int | None = None  # known once the model is on disk
     tokenizer_defaults: dict[str, Any] = field(default_factory=dict)
     rough: str | None = None  # why mlx-lm cannot build it; the figures are then a guess
 

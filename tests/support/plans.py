@@ -1,5 +1,6 @@
 """Plans and engines made in the test's own process."""
 
+import gc
 from pathlib import Path
 
 from launcher.hardware.gauge import Reading
@@ -34,6 +35,7 @@ def start(plan, read=lambda: Reading(None, None)):
     from launcher.engine.startup import prepare_process
 
     prepare_process(plan)
+    gc.unfreeze()  # earlier engines of this process must not count as weights
     names = filter(None, (plan.settings.model.name, plan.settings.model.draft))
     return start_engine(plan, [Path(name) for name in names], read)
 

@@ -83,7 +83,7 @@ def _size(
     state = caches.State(Anatomy().make_caches(model))
     (first, logits), (second, _) = (_widest_layer(model, state) for _ in range(2))
     keys = [c.keys for c in state.leaves if getattr(c, "keys", None) is not None]
-    leaves = leaf_modules(model)
+    leaves, tokenizer = leaf_modules(model), folder / "tokenizer.json"
     shape = ModelShape(
         name=name,
         model_type=config["model_type"],
@@ -103,6 +103,7 @@ def _size(
         batches=anatomy.batches,
         direct_attention=anatomy.direct,
         pageable=anatomy.page_shape is not None,
+        tokenizer_file_bytes=tokenizer.stat().st_size if tokenizer.exists() else None,
         tokenizer_defaults=getattr(
             sys.modules.get(type(model).__module__), "TOKENIZER_DEFAULTS", {}
         ),

@@ -1,0 +1,206 @@
+"""The memory rows of the known failures, on a real engine. Readings of the machine are scripted."""
+
+import gc
+import io
+import logging
+from dataclasses import replace
+from itertools import count
+
+import mlx.core as mx
+import pytest
+
+from launcher.engine import caches
+from launcher.engine.request import Request, Sampling
+from launcher.errors import DoesNotFit
+from launcher.hardware.gauge import Reading
+from launcher.settings.sizes import GIB, MIB
+from tests.support.models import FAMILIES
+from tests.support.plans import engine_for, plan_for, run, start, tokens_of
+
+WIDE = {"num_hidden_layers": 4, "num_key_value_heads": 4, "head_dim": 128}  # 4 MiB a page
+
+
+def requests(number, length=40, answer=6, **options):
+    return [Request(n, [(n + i) % 200 for i in range(length)], answer, **options) for n in range(number)]
+
+
+def scripted(plan, reading):
+    """An engine whose every step is a second later, and sees `reading[0]`."""
+    engine, _ = start(plan, lambda: reading[0])
+    engine.clock = count(10**9).__next__
+    return engine
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_reservations_cover_what_is_allocated_and_all_of_it_is_freed(tiny, family):
+    overrides = {"batch.prefill_step": 64, "allocator.cache_limit": 0, "prompt_cache.limit": "1MiB"}
+    engine = engine_for(tiny(family), overrides)
+    weights, options = engine.runner.allocator.weights_bytes, Sampling(temperature=1, top_p=0.9)
+    for request in [*requests(3, 150, 120), Request(9, [7] * 20, 30, options)]:
+        engine.add(request)
+    gc.disable()  # a state that waits for the collector is over the budget until then
+    try:
+        while engine.busy:
+            before = engine.stats()
+            mx.reset_peak_memory()
+            engine.step()
+            mx.synchronize()
+            after = engine.stats()
+            promised = max(each.reserved_bytes + each.prompt_cache_bytes for each in (before, after))
+            assert after.peak_bytes - weights <= promised
+        engine.scheduler.drop_prompt_cache()
+        engine.step()
+        assert engine.stats().reserved_bytes == 0
+        assert mx.get_active_memory() - weights < 20_000
+    finally:
+        gc.enable()
+
+
+def test_a_stale_reading_does_not_latch(tiny):
+    reading = [Reading(GIB, 12 * GIB)]
+    engine = scripted(plan_for(tiny(), {"memory.max_wait": 100}), reading)
+    assert len(run(engine, requests(1))[0]) == 6
+
+    reading[0] = Reading(GIB, GIB // 2)  # RSS is flat: what others took shows only as available
+    engine.add(Request(1, [1, 2, 3], 4))
+    assert [engine.step() for _ in range(10)] == [[]] * 10
+    stats = engine.stats()
+    assert (stats.accepting, stats.held, stats.prompt_cache_bytes, stats.cached_bytes) == (False, {1}, 0, 0)
+
+    reading[0] = Reading(GIB, 12 * GIB)
+    assert len([output for _ in range(10) for output in engine.step()]) == 4
+    assert engine.stats().accepting
+
+
+def test_a_request_held_too_long_fails_with_the_numbers(tiny):
+    reading = [Reading(GIB, 12 * GIB)]
+    engine = scripted(plan_for(tiny(), {"memory.max_wait": 5}), reading)
+    reading[0] = Reading(GIB, GIB // 2)
+    engine.add(Request(1, [1, 2, 3], 4))
+    (output,) = [output for _ in range(10) for output in engine.step()]
+    assert output.failure.code == "memory_pressure"
+    assert "memory.host_reserve (1.00 GiB)" in output.failure.message
+
+
+def test_loading_stops_when_the_reserve_is_gone(tiny):
+    with pytest.raises(DoesNotFit, match="Loading stopped"):
+        start(plan_for(tiny(), {"memory.max_wait": 0.01}), lambda: Reading(GIB, GIB // 2))
+
+
+def test_eviction_under_pressure_returns_the_buffers(tiny):
+    reading = [Reading(GIB, 12 * GIB)]
+    engine = scripted(plan_for(tiny(**WIDE)), reading)
+    run(engine, requests(4))
+    held = mx.get_active_memory() + mx.get_cache_memory()
+    assert engine.stats().prompt_cache_bytes == 16 * MIB
+    reading[0] = Reading(GIB, GIB // 2)
+    engine.step()
+    assert held - mx.get_active_memory() - mx.get_cache_memory() >= 16 * MIB
+
+
+def test_the_emergency_clear(tiny):
+    plan, reading = plan_for(tiny()), [Reading(GIB, 12 * GIB)]
+    engine = scripted(plan, reading)
+    run(engine, requests(2))
+    reading[0] = Reading(plan.budget.bytes - GIB, 12 * GIB)
+    assert len(run(engine, requests(1))[0]) == 6
+    assert not engine.stats().clears["emergency"]
+    reading[0] = Reading(plan.budget.emergency_bytes + 1, 12 * GIB)
+    engine.step()
+    assert (engine.stats().clears["emergency"], engine.stats().prompt_cache_bytes) == (1, 0)
+
+
+def test_an_oversized_request_is_refused_before_prefill_and_nothing_latches(tiny):
+    plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.28})
+    engine, readback = start(plan)
+    context = readback.room.context
+    assert 256 <= context < 4096
+    outputs = run(engine, [Request(0, [1] * context, 1), Request(1, [1] * (context - 2), 2)])
+    failure = outputs[0][0].failure
+    assert failure.code == "context_length_exceeded"
+    for part in (f"is {context} tokens", f"needs {context + 1}", f"{plan.budget.bytes:,} bytes", "--gpu-memory-utilization-gb"):
+        assert part in failure.message
+    assert outputs[1][-1].finish == "length"
+    assert engine.stats().reserved_bytes == 0
+
+
+def test_no_option_passes_the_prompt_cache_cap(tiny):
+    engine = engine_for(tiny(**WIDE), {"prompt_cache.limit": "6MiB"})
+    for options in (Sampling(), Sampling(temperature=1, seed=3), Sampling(logprobs=2)):
+        run(engine, requests(3, sampling=options))
+        assert engine.stats().prompt_cache_bytes == 4 * MIB
+    kept = list(engine.scheduler.prompt_cache.entries)
+    run(engine, requests(1, length=300))  # two pages: larger than the cap, so it is skipped
+    assert list(engine.scheduler.prompt_cache.entries) == kept
+
+
+@pytest.mark.parametrize(("interval", "clears"), [(0, 0), (8, 5)])
+def test_the_clear_cadence(tiny, monkeypatch, interval, clears):
+    engine = engine_for(tiny(), {"allocator.clear_interval": interval})
+    calls = []
+    monkeypatch.setattr(mx, "clear_cache", lambda: calls.append(1))
+    run(engine, requests(1, answer=40))
+    assert len(calls) == clears
+
+
+@pytest.mark.parametrize(("wired", "expected"), [(0, set()), ("2GiB", {2 * GIB}), (None, {4 * GIB})])
+def test_limits_reach_mlx_and_the_log(tiny, monkeypatch, caplog, wired, expected):
+    overrides = {"memory.budget_gib": 4, "allocator.cache_limit": "64MiB"}
+    overrides |= {} if wired is None else {"memory.wired_limit": wired}
+    plan = plan_for(tiny(), overrides, profile="m-series-16g", hardware=None)
+    asked = set()
+    monkeypatch.setattr(mx, "set_wired_limit", asked.add)
+    with caplog.at_level(logging.INFO, "launcher"):
+        engine, _ = start(plan)
+    run(engine, requests(2))
+    assert asked == expected
+    assert mx.set_cache_limit(64 * MIB) == 64 * MIB
+    assert 3 * GIB < mx.get_memory_limit() <= 4 * GIB
+    assert "MLX limits: memory 4.00 GiB, cache 64.0 MiB" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["hybrid", "mamba", "sparse-mla", "sliding"])
+def test_no_graph_grows_in_a_batch_that_never_drains(tiny, family):
+    engine = engine_for(tiny(family))
+    engine.add(Request(0, [1] * 9, 400, Sampling(frequency_penalty=0.5)))
+
+    def pending_nodes():
+        runner = engine.runner
+        held = [cache for state in runner._states.values() for cache in state.leaves]
+        arrays = [a for cache in [*held, *runner.network._stacked.values()] for a in caches.arrays_of(cache)]
+        mx.export_to_dot(dot := io.StringIO(), arrays)
+        return dot.getvalue().count("->")
+
+    sizes = []
+    for step in range(120):
+        if step % 10 == 0:
+            engine.add(Request(1 + step, [2] * 5, 14))
+        engine.step()
+        sizes.append(pending_nodes())
+    assert max(sizes[60:]) <= max(sizes[:60]) < 100
+
+
+def test_an_error_in_one_request_fails_that_request_alone(tiny, monkeypatch):
+    engine = engine_for(tiny())
+    expected = run(engine, requests(3))
+    prefill = engine.runner.network.prefill
+
+    def poisoned(chunks):
+        if any(255 in tokens for _, tokens in chunks):
+            raise ValueError("poison")
+        prefill(chunks)
+
+    monkeypatch.setattr(engine.runner.network, "prefill", poisoned)
+    outputs = run(engine, [*requests(3), Request(7, [255] * 9, 5)], every=2)
+    assert [output.failure.code for output in outputs.pop(7)] == ["engine_error"]
+    assert {n: tokens_of(o) for n, o in outputs.items()} == {n: tokens_of(o) for n, o in expected.items()}
+
+
+def test_what_is_measured_above_the_estimate_shortens_the_context(tiny):
+    plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.3})
+    usual = start(plan)[1].room
+    reading = Reading(plan.fit.overhead_bytes + mx.get_active_memory() + 30 * MIB, None)
+    room = start(plan, lambda: reading)[1].room
+    assert room.bytes < usual.bytes and room.context < usual.context
+    with pytest.raises(DoesNotFit, match="As measured at start-up"):
+        start(plan, lambda: replace(reading, footprint_bytes=plan.budget.bytes))
