@@ -73,7 +73,8 @@ class Engine:
     def _watch(self) -> None:
         allocator = self.runner.allocator
         self._verdict = self._read_machine()
-        if self._verdict.ceiling_bytes < self.scheduler.room.bytes:
+        wanted = self.scheduler.committed_bytes if self._pending else self.scheduler.room.bytes
+        if self._verdict.ceiling_bytes < wanted:
             # CUDA charges us for freed buffers until the next synchronization.
             allocator.settle()
             self._verdict = self._read_machine()

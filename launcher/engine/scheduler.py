@@ -42,7 +42,7 @@ class Scheduler:
         self.counts: Counter[str] = Counter()
         self.reserved_bytes = 0
         self._limit_bytes = room.bytes
-        self._committed_bytes = 0  # reservations, and all that the caches may hold beside them
+        self.committed_bytes = 0  # reservations, and all that the caches may hold beside them
         self.steady = False  # the last batch's rows may go on as they are
         self._serial = count()
         self._drop: list[int] = []
@@ -74,7 +74,7 @@ class Scheduler:
         """What the machine can give to requests and caches right now."""
         self._limit_bytes = min(self.room.bytes, ceiling_bytes)
         may_admit = self.waiting and len(self.running) < self.settings.batch.parallel
-        if may_admit or self._limit_bytes < self._committed_bytes:
+        if may_admit or self._limit_bytes < self.committed_bytes:
             self.steady = False
 
     def drop_prompt_cache(self) -> None:
@@ -110,7 +110,7 @@ class Scheduler:
         batch.buffer_bytes = min(self.settings.allocator.cache_limit or 0, spare)
         batch.active_bytes = max(self._limit_bytes - batch.buffer_bytes - need.working_bytes, 0)
         batch.drop, self._drop = self._drop, []
-        self._committed_bytes = self.reserved_bytes + self.prompt_cache.bytes + batch.buffer_bytes
+        self.committed_bytes = self.reserved_bytes + self.prompt_cache.bytes + batch.buffer_bytes
         self.steady = 0 < len(batch.decode) == len(self.running) and draft.tokens is None
         return batch
 

@@ -19,7 +19,7 @@ def user_overrides(merged: Merged) -> dict[str, Any]:
     """What the config files, the environment and the flags set, less the secrets."""
     chosen = {}
     for key, history in merged.history.items():
-        origin = next(each for each in history if each.layer != "derived")
+        origin = next((each for each in history if each.layer != "derived"), history[0])
         replaced = history[0].value is None and origin.value is not None
         if origin.layer in ("config", "env", "cli") and not replaced:
             chosen[key] = origin.value
