@@ -62,6 +62,11 @@ _result_file = path_option("--output", help="Write the result as JSON.")
 @_lengths
 @click.option("--url", help="Measure the OpenAI-compatible server here, and start none.")
 @click.option("--against", type=click.Choice(["mlx-lm"]), help="Also run mlx_lm.server.")
+@click.option(
+    "--interleave/--no-interleave",
+    default=True,
+    help="Keep both servers up and alternate, or run one after the other.",
+)
 @_result_file
 @_outputs
 def bench(
@@ -70,6 +75,7 @@ def bench(
     repeats: int,
     url: str | None,
     against: str | None,
+    interleave: bool,
     output: Path | None,
     report: Path | None,
     as_json: bool,
@@ -95,7 +101,7 @@ def bench(
         Bench(result, workloads, repeats, _progress).run([Target(url, client)])
     else:
         result = Result("bench", plan := announce(planner))
-        Bench(result, workloads, repeats, _progress).run_plan(plan, against is not None)
+        Bench(result, workloads, repeats, _progress).run_plan(plan, against is not None, interleave)
     _deliver(result, output, report, as_json)
 
 

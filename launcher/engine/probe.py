@@ -36,8 +36,9 @@ def measure_costs(network: Network, estimate: Costs, room_bytes: int, step: int)
             break
     measured = _line_through(estimate, samples)
     tokens, first = samples[-1]
-    if tokens >= _CLEAR_SCORES:
-        second = _transient_bytes(network, [tokens, tokens])
+    if tokens >= _CLEAR_SCORES and estimate.score_bytes:
+        # A GPU frees buffers a little late, and this difference is multiplied by the context.
+        second = min(_transient_bytes(network, [tokens, tokens]) for _ in range(2))
         per_score = (second - first - tokens * estimate.context_bytes) // tokens**2
         measured = replace(measured, score_bytes=max(per_score, 0))
     return measured

@@ -38,13 +38,15 @@ class Bench:
         self._seed = secrets.token_hex(4)  # a server that keeps running must not know the prompts
         self._began = time.monotonic()
 
-    def run_plan(self, plan: Plan, against_stock: bool) -> None:
+    def run_plan(self, plan: Plan, against_stock: bool, interleave: bool) -> None:
         check_context(plan, self._workloads)
         starts: list[Callable[[Plan], AbstractContextManager[Target]]] = [own_server]
         starts += [stock_server] if against_stock else []
         # Rounds alternate between the servers, unless two copies of the model would be too much.
         available = (plan.hardware.available_bytes or 0) - plan.settings.memory.host_reserve
-        together = available > 3 * plan.fit.weights_bytes + 2 * plan.fit.overhead_bytes
+        together = (
+            interleave and available > 3 * plan.fit.weights_bytes + 2 * plan.fit.overhead_bytes
+        )
         self.result.details["interleaved"] = together
         for group in [starts] if together else [[start] for start in starts]:
             with ExitStack() as stack:
@@ -68,6 +70,7 @@ class Bench:
                         target, workload, f"{number} {repeat}", warm_up=not repeat
                     )
                     run.rounds += [measured] if repeat else []
+                    run.note = run.note or self._shortage(measured)
                     stage = f"{repeat}/{self._repeats}" if repeat else "warm-up"
                     self._progress(
                         f"{target.label}, {workload.name}, {workload.clients} clients, {stage}: "
@@ -77,6 +80,12 @@ class Bench:
             self.result.memory += (
                 target.monitor.series(target.label, self._began) if target.monitor else []
             )
+
+    def _shortage(self, measured: Round) -> str:
+        """The stock server's buffer cache can fill the pool, and then ours gives way."""
+        plan, least = self.result.plan, measured.min_available_bytes
+        short = plan and least is not None and least < 2 * plan.settings.memory.host_reserve
+        return "the pool ran short; see --no-interleave" if short else ""
 
     def _round(self, target: Target, workload: Workload, seed: str, warm_up: bool) -> Round:
         asks = workload.asks()

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from launcher.errors import SettingsError
+from launcher.hardware.detect import own_profile
 from launcher.planner import Planner
 from launcher.planning.plan import Plan
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.layers import parse_layer
+from launcher.settings.merge import merge
 from launcher.settings.saving import user_overrides
 from launcher.settings.sizes import MIB
 from launcher.tuning.workloads import Workload
@@ -16,18 +18,18 @@ Values = dict[str, Any]
 
 
 def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
-    """The likeliest gains first, and last those that reload the model. None lets planning choose."""
+    """The likeliest gains first, and reloads of the model last. None lets planning choose."""
     clients = workload.clients
     rows = sorted({clients, *(2**n for n in range(clients.bit_length()))}, reverse=True)
     tokens = sum(ask.prompt_tokens for ask in workload.asks())
-    steps = [step for step in (2048, 512, 128, 4096, 1024, 256) if step < max(2 * tokens, 129)]
+    steps = [step for step in (4096, 2048, 1024, 512, 256, 128) if step < max(2 * tokens, 129)]
     table: dict[str, list[Any]] = {
         "batch.parallel": rows,
+        "batch.max_prefill": rows,
         "batch.prefill_step": steps,
         "allocator.cache_limit": [None, plan.budget.bytes // 8 // MIB * MIB, 0],
         "allocator.clear_interval": [0, 256],
         "prompt_cache.enabled": [True, False],
-        "batch.max_prefill": rows,
         "batch.mixed_prefill_step": steps,
         "mlx.max_ops_per_buffer": [None, 25, 400],
         "mlx.max_mb_per_buffer": [None, 100, 2000],
@@ -38,6 +40,23 @@ def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
         for key, values in table.items()
         if key not in fixed and backend in (DECLARATIONS[key].option.backends or [backend])
     }
+
+
+def first_guess(plan: Plan, workload: Workload) -> Values:
+    """This machine's shipped values, with room for every client: one step out of a poor profile."""
+    shipped, searched = (
+        merge(each.layer for each in own_profile(plan.hardware).chain),
+        axes(plan, workload),
+    )
+    values = {key: shipped[key].value for key in searched if not key.startswith("mlx.")}
+    values |= dict.fromkeys(
+        searched.keys() & {"batch.parallel", "batch.max_prefill"}, workload.clients
+    )
+    chosen = {
+        key: next((o.value for o in plan.merged.history[key] if o.layer != "derived"), None)
+        for key in values
+    }
+    return {key: value for key, value in values.items() if value != chosen[key]}
 
 
 def plan_with(planner: Planner, values: Mapping[str, Any], where: str) -> Plan:

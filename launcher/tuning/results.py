@@ -51,6 +51,7 @@ class Round:
     failures: int = 0
     peak_footprint_bytes: int | None = None
     peak_rss_bytes: int | None = None
+    min_available_bytes: int | None = None
 
     @classmethod
     def of(cls, samples: Sequence[Sample], seconds: float, peaks: Sequence[int | None]) -> "Round":
@@ -81,7 +82,9 @@ class Run:
         summary: dict[str, Any] = {}
         for name in Round.__dataclass_fields__:
             values = [v for each in self.rounds if (v := getattr(each, name)) is not None]
-            combine: Any = sum if name == "failures" else max if "peak" in name else median
+            combine: Any = {"failures": sum, "peak": max, "min": min}.get(
+                name.split("_")[0], median
+            )
             summary[name] = combine(values) if values else None
         rates = [each.tokens_per_second for each in self.rounds]
         return summary | {"tokens_per_second_range": [min(rates), max(rates)] if rates else None}

@@ -15,6 +15,7 @@ from launcher.tuning.workloads import Workload
 
 MIN_GAIN = 0.02
 _T_95 = {2: 6.31, 3: 2.92, 4: 2.35, 5: 2.13}  # Student's t, one-sided, by the number of pairs
+_PLAIN_GAIN = 0.3  # after a first look that agreed, one pair is enough for a gain this large
 _GIVE_UP = 1.25  # a first look ends when it has taken this many times the best's time
 
 
@@ -62,12 +63,13 @@ class Search:
         self.confirmed = False
         self._known = {effective(start): self.start}
 
-    def run(self, axes: dict[str, list[Any]], seconds: float) -> None:
+    def run(self, guess: Values, axes: dict[str, list[Any]], seconds: float) -> None:
         end = self._deadline = time.monotonic() + seconds
         try:
             self._measure(self.start)
             # Time for the confirmation is set aside: two pairs with the starting profile.
             self._deadline = end - min(4.5 * self._seconds(self.start), seconds / 3)
+            self._try(guess)
             while any([self._improve(key, values) for key, values in axes.items()]):  # noqa: C419
                 pass
         except TimeoutError:
@@ -82,24 +84,32 @@ class Search:
             self.best = self.best if self.confirmed else self.start
 
     def _improve(self, key: str, values: list[Any]) -> bool:
-        """Look at each value once, and let those that look better challenge the best."""
         before = self.best
+        falling = all(values) and values == sorted(values, reverse=True)
         for value in values:
-            candidate = self._candidate({**self.best.values, key: value})
-            if candidate is None:
-                continue
-            try:
-                # With a first-token limit, a slower round may still win.
-                patience = 10 if self._objective.first_token_seconds else _GIVE_UP
-                score = self._measure(candidate, patience * self._seconds(self.best))
-                usual = median(map(self._objective.score, self.best.run.rounds))
-                if score > usual + MIN_GAIN and self._beats(candidate, self.best):
-                    self.best = candidate
-                    self._progress(f"Keeping {describe(candidate.values)}")
-            except TrialFailed as error:
-                candidate.run.note = str(error)
-                self._progress(f"{candidate.run.label}: {error}")
+            current = self.best.plan.merged[key].value
+            if self._try({**self.best.values, key: value}) < 0 and falling and value < current:
+                break  # if less is worse, still less is too
         return self.best is not before
+
+    def _try(self, values: Values) -> float:
+        """Look once, and let values that look better challenge the best. Returns the first gain."""
+        candidate = self._candidate(values)
+        if candidate is None:
+            return 0
+        try:
+            # With a first-token limit, a slower round may still win.
+            patience = 10 if self._objective.first_token_seconds else _GIVE_UP
+            score = self._measure(candidate, patience * self._seconds(self.best))
+            gain = score - median(map(self._objective.score, self.best.run.rounds))
+            if gain > MIN_GAIN and self._beats(candidate, self.best, looked=gain):
+                self.best = candidate
+                self._progress(f"Keeping {describe(candidate.values)}")
+        except TrialFailed as error:
+            candidate.run.note = str(error)
+            self._progress(f"{candidate.run.label}: {error}")
+            return 0
+        return 0 if score < -50 or abs(gain) < MIN_GAIN else gain
 
     def _candidate(self, values: Values) -> Candidate | None:
         """None if it was tried already, or cannot run."""
@@ -119,7 +129,7 @@ class Search:
         )
         return None if run.note else self._known[identity]
 
-    def _beats(self, challenger: Candidate, holder: Candidate) -> bool:
+    def _beats(self, challenger: Candidate, holder: Candidate, looked: float = 0) -> bool:
         """Fresh pairs in alternating order, until the gain is clear or gone."""
         gains: list[float] = []
         while len(gains) < max(_T_95):
@@ -128,6 +138,8 @@ class Search:
             gains.append(scores[challenger] - scores[holder])
             if mean(gains) < MIN_GAIN:
                 return False
+            if min(looked, *gains) > _PLAIN_GAIN:
+                return True
             if (
                 len(gains) > 1
                 and mean(gains) > _T_95[len(gains)] * stdev(gains) / len(gains) ** 0.5

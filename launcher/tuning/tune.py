@@ -15,7 +15,7 @@ from launcher.settings.declarations import BUDGET_KEYS
 from launcher.settings.profiles import Header
 from launcher.settings.saving import check_destination, save_profile, user_overrides
 from launcher.tuning.bench import Progress, check_context
-from launcher.tuning.candidates import axes, describe, plan_with, vetted
+from launcher.tuning.candidates import axes, describe, first_guess, plan_with, vetted
 from launcher.tuning.results import Result, Run, command_line, versions
 from launcher.tuning.search import Objective, Search
 from launcher.tuning.trials import TrialFailed, Trials, load_key
@@ -39,7 +39,7 @@ def tune(
     with closing(Trials(start, workload)) as trials:
         search = Search(start, lambda v: vetted(planner, v, workload), trials, objective, progress)
         try:
-            search.run(axes(start, workload), seconds)
+            search.run(first_guess(start, workload), axes(start, workload), seconds)
         except KeyboardInterrupt:
             progress("Interrupted; keeping the best so far")
         except TrialFailed as error:

@@ -21,7 +21,9 @@ WIDE = {"num_hidden_layers": 4, "num_key_value_heads": 4, "head_dim": 128}  # 4 
 
 
 def requests(number, length=40, answer=6, **options):
-    return [Request(n, [(n + i) % 200 for i in range(length)], answer, **options) for n in range(number)]
+    return [
+        Request(n, [(n + i) % 200 for i in range(length)], answer, **options) for n in range(number)
+    ]
 
 
 def scripted(plan, reading):
@@ -46,7 +48,9 @@ def test_reservations_cover_what_is_allocated_and_all_of_it_is_freed(tiny, famil
             engine.step()
             mx.synchronize()
             after = engine.stats()
-            promised = max(each.reserved_bytes + each.prompt_cache_bytes for each in (before, after))
+            promised = max(
+                each.reserved_bytes + each.prompt_cache_bytes for each in (before, after)
+            )
             assert after.peak_bytes - weights <= promised
         engine.scheduler.drop_prompt_cache()
         engine.step()
@@ -65,7 +69,12 @@ def test_a_stale_reading_does_not_latch(tiny):
     engine.add(Request(1, [1, 2, 3], 4))
     assert [engine.step() for _ in range(10)] == [[]] * 10
     stats = engine.stats()
-    assert (stats.accepting, stats.held, stats.prompt_cache_bytes, stats.cached_bytes) == (False, {1}, 0, 0)
+    assert (stats.accepting, stats.held, stats.prompt_cache_bytes, stats.cached_bytes) == (
+        False,
+        {1},
+        0,
+        0,
+    )
 
     reading[0] = Reading(GIB, 12 * GIB)
     assert len([output for _ in range(10) for output in engine.step()]) == 4
@@ -118,7 +127,12 @@ def test_an_oversized_request_is_refused_before_prefill_and_nothing_latches(tiny
     outputs = run(engine, [Request(0, [1] * context, 1), Request(1, [1] * (context - 2), 2)])
     failure = outputs[0][0].failure
     assert failure.code == "context_length_exceeded"
-    for part in (f"is {context} tokens", f"needs {context + 1}", f"{plan.budget.bytes:,} bytes", "--gpu-memory-utilization-gb"):
+    for part in (
+        f"is {context} tokens",
+        f"needs {context + 1}",
+        f"{plan.budget.bytes:,} bytes",
+        "--gpu-memory-utilization-gb",
+    ):
         assert part in failure.message
     assert outputs[1][-1].finish == "length"
     assert engine.stats().reserved_bytes == 0
@@ -143,7 +157,9 @@ def test_the_clear_cadence(tiny, monkeypatch, interval, clears):
     assert len(calls) == clears
 
 
-@pytest.mark.parametrize(("wired", "expected"), [(0, set()), ("2GiB", {2 * GIB}), (None, {4 * GIB})])
+@pytest.mark.parametrize(
+    ("wired", "expected"), [(0, set()), ("2GiB", {2 * GIB}), (None, {4 * GIB})]
+)
 def test_limits_reach_mlx_and_the_log(tiny, monkeypatch, caplog, wired, expected):
     overrides = {"memory.budget_gib": 4, "allocator.cache_limit": "64MiB"}
     overrides |= {} if wired is None else {"memory.wired_limit": wired}
@@ -167,7 +183,11 @@ def test_no_graph_grows_in_a_batch_that_never_drains(tiny, family):
     def pending_nodes():
         runner = engine.runner
         held = [cache for state in runner._states.values() for cache in state.leaves]
-        arrays = [a for cache in [*held, *runner.network._stacked.values()] for a in caches.arrays_of(cache)]
+        arrays = [
+            a
+            for cache in [*held, *runner.network._stacked.values()]
+            for a in caches.arrays_of(cache)
+        ]
         mx.export_to_dot(dot := io.StringIO(), arrays)
         return dot.getvalue().count("->")
 
@@ -193,7 +213,9 @@ def test_an_error_in_one_request_fails_that_request_alone(tiny, monkeypatch):
     monkeypatch.setattr(engine.runner.network, "prefill", poisoned)
     outputs = run(engine, [*requests(3), Request(7, [255] * 9, 5)], every=2)
     assert [output.failure.code for output in outputs.pop(7)] == ["engine_error"]
-    assert {n: tokens_of(o) for n, o in outputs.items()} == {n: tokens_of(o) for n, o in expected.items()}
+    assert {n: tokens_of(o) for n, o in outputs.items()} == {
+        n: tokens_of(o) for n, o in expected.items()
+    }
 
 
 def test_what_is_measured_above_the_estimate_shortens_the_context(tiny):

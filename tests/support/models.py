@@ -1,6 +1,7 @@
 """Tiny models with real architectures and random weights. The configurations are synthetic."""
 
 import json
+from itertools import pairwise
 
 BASE = {
     "hidden_size": 64,
@@ -159,3 +160,24 @@ def write_tokenizer(folder, vocab_size):
     wrapper = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>")
     wrapper.chat_template = TEMPLATE
     wrapper.save_pretrained(folder)
+
+
+def write_parrot(folder, pieces):
+    """A model that answers every chat with these pieces: each token is followed by the next."""
+    import mlx.core as mx
+    from transformers import AutoTokenizer
+
+    write_model(folder)
+    write_tokenizer(folder, 262)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(pieces)
+    tokenizer.save_pretrained(folder)
+    chain = [*tokenizer.encode("\n"), *tokenizer.convert_tokens_to_ids(pieces), END]
+    weights = mx.load(str(folder / "model.safetensors"))
+    weights = {key: mx.ones_like(w) * ("norm" in key) for key, w in weights.items()}
+    for step, (token, following) in enumerate(pairwise(chain)):
+        weights["model.embed_tokens.weight"][token, step] = 1
+        weights["lm_head.weight"][following, step] = 1
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    return folder

@@ -1,6 +1,7 @@
 """Plans and engines made in the test's own process."""
 
 import gc
+from functools import cache
 from pathlib import Path
 
 from launcher.hardware.gauge import Reading
@@ -14,10 +15,15 @@ MACHINE = Hardware("cpu", "Synthetic CPU", 16 * GIB, 16 * GIB, "RAM", True, 16 *
 
 
 def size_here(name, dtypes, settings):
+    kv = (settings.kv.bits, settings.kv.max_size) if name == settings.model.name else (None, None)
+    return _size(name, tuple(dtypes), *kv)
+
+
+@cache
+def _size(name, dtypes, kv_bits, max_kv_size):
     from launcher.engine.sizing.measure import size_model
 
-    kv = (settings.kv.bits, settings.kv.max_size) if name == settings.model.name else (None, None)
-    return size_model(name, list(dtypes), *kv, False)
+    return size_model(name, list(dtypes), kv_bits, max_kv_size, False)
 
 
 def plan_for(model=None, overrides=None, *, profile="cpu", hardware=MACHINE, environ=None, **asked):

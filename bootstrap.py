@@ -1,0 +1,63 @@
+#!/usr/bin/env python3
+"""Set up .venv with the right MLX backend for this machine, then run `launch` or the tests.
+
+python3 bootstrap.py [ARGUMENTS OF launch]
+python3 bootstrap.py test [ARGUMENTS OF pytest]
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+CUDA_13_DRIVER = 580
+
+
+def backend_extra() -> str:
+    """On macOS the extras add nothing, and MLX brings Metal by itself."""
+    if not shutil.which("nvidia-smi"):
+        return "cpu"
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    driver = re.match(r"\d+(?=\.)", subprocess.run(query, capture_output=True, text=True).stdout)
+    if not driver:
+        return "cpu"
+    return "cuda13" if int(driver[0]) >= CUDA_13_DRIVER else "cuda12"
+
+
+def install(testing: bool) -> None:
+    backend = backend_extra()
+    project = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + os.fsencode(ROOT)).hexdigest()
+    stamp = VENV / f"installed-{backend}-{project[:12]}{'-test' * testing}"
+    if stamp.exists():
+        return
+    print(f"Setting up {VENV}. This happens once.", file=sys.stderr)
+    if not any(VENV.glob(f"installed-{backend}-*")):  # two backends cannot share an environment
+        subprocess.run([sys.executable, "-m", "venv", "--clear", VENV], check=True)
+    extras = f"{backend},test" if testing else backend
+    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--editable", f".[{extras}]"]
+    subprocess.run(pip, check=True, cwd=ROOT, stdout=sys.stderr)
+    stamp.touch()
+
+
+def main() -> None:
+    if sys.hexversion < 0x030B0000:
+        sys.exit("This needs Python 3.11 or later. Run it with a newer python3.")
+    testing = sys.argv[1:2] == ["test"]
+    try:
+        install(testing)
+    except subprocess.CalledProcessError:
+        sys.exit("The set-up failed; the cause is above. On Debian it needs python3-venv.")
+    if testing:
+        os.chdir(ROOT)
+    arguments = ["pytest", "-n", "2", *sys.argv[2:]] if testing else ["launcher", *sys.argv[1:]]
+    os.execv(PYTHON, [PYTHON, "-m", *arguments])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+import json
+import plistlib
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from launcher.cli.main import launch as command
+from launcher.settings.declarations import DECLARATIONS
+from tests.support.commands import ROOT, environment, launch
+from tests.support.models import write_config, write_parrot
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def no_backend(tmp_path):
+    (tmp_path / "stub/mlx").mkdir(parents=True)
+    (tmp_path / "stub/mlx/__init__.py").write_text("raise ImportError('libmlx.so is missing')")
+    return {"PYTHONPATH": str(tmp_path / "stub")}
+
+
+def test_explain_json():
+    arguments = ("--profile", "M-Series-256G", "explain", "--json", "--simulate", "--no-batch")
+    document = json.loads(launch(*arguments, env={"LAUNCH_BATCH__MAX_QUEUE": "3"}).stdout)
+    assert (document["schema"], document["model"], document["hardware"]["simulated"]) == (
+        1,
+        None,
+        True,
+    )
+    assert document["settings"].keys() == DECLARATIONS.keys()
+    assert document["settings"]["batch.enabled"]["where"] == "--no-batch"
+    assert document["settings"]["batch.max_queue"] == {
+        "value": 3,
+        "layer": "env",
+        "where": "LAUNCH_BATCH__MAX_QUEUE",
+        "overrides": [{"value": 256, "layer": "default", "where": "built in"}],
+    }
+
+
+def test_explain_without_a_model_imports_no_mlx():
+    imported = launch("explain", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "launcher.planner" in imported
+    assert not re.search(r"\| +(mlx|mlx_lm|transformers|huggingface_hub)$", imported, re.M)
+
+
+def test_explain_prints_its_plan_when_it_exits_3_and_no_weight_is_read(tmp_path):
+    write_config(folder := tmp_path / "[bold]big", hidden_size=8192, vocab_size=10**5)
+    explained = launch("explain", "--model", folder, "--gpu-memory-utilization-gb", 1)
+    assert explained.returncode == 3
+    assert "[bold]big" in explained.stdout
+    assert "over the budget" in explained.stdout
+    assert "\x1b" not in explained.stdout
+    assert launch("--model", folder, "--gpu-memory-utilization-gb", 1).returncode == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (
+            ["--gpu-memory-utilization", "0.5", "--gpu-memory-utilization-gb", "2"],
+            2,
+            "mutually exclusive",
+        ),
+        (["--config", "missing.toml"], 2, "missing.toml: cannot read it"),
+        (["--model", "./missing"], 2, "is not a folder with a config.json"),
+        (["--model", "nobody/nothing"], 2, "the hub did not give it"),
+    ],
+)
+def test_one_clear_line(arguments, status, cause):
+    done = launch(*arguments)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (status, "", 1)
+    assert cause in done.stderr
+
+
+def test_a_missing_backend(no_backend, tiny, tmp_path):
+    served = launch(env=no_backend)
+    assert (served.returncode, served.stderr.count("\n")) == (1, 1)
+    assert "mlx-launcher[cpu]" in served.stderr
+    assert launch("doctor", env=no_backend).returncode == 1
+    (profile := tmp_path / "p.toml").write_text(f'extends = "cuda"\nmodel.name = "{tiny()}"')
+    lenient, strict = (
+        launch("check", profile, *more, env=no_backend) for more in ([], ["--strict"])
+    )
+    assert (lenient.returncode, strict.returncode) == (0, 2)
+    assert "sizing was skipped" in lenient.stdout
+
+
+def test_check_reports_every_problem(tiny, tmp_path):
+    (tmp_path / "a,1.toml").write_text(
+        'extends = "cuda"\nbatch.paralel = 2\nmemory.utilization = "9\\n::x"'
+    )
+    (tmp_path / "b.toml").write_text('extends = "m-series-16g"\nmemory.budget_gib = 14')
+    (tmp_path / "c.toml").write_text(
+        f'extends = "cpu"\nmodel.name = "{tiny()}"\nmemory.budget_gib = 0.3\nbatch.parallel = 64\n'
+        "requires = {context = 4096, concurrency = 64}"
+    )
+    files = ("a,1.toml", "b.toml", "c.toml")
+    done = launch("check", "--json", *files, cwd=tmp_path)
+    assert done.returncode == 2
+    assert [(each["file"], each["key"]) for each in json.loads(done.stdout)["problems"]] == [
+        ("a,1.toml", "batch.paralel"),
+        ("a,1.toml", "memory.utilization"),
+        ("b.toml", "memory.budget_gib"),
+        ("c.toml", "requires.concurrency"),
+    ]
+    lines = launch("check", "--format", "github", files[0], cwd=tmp_path).stdout.splitlines()
+    assert [line.partition(",title")[0] for line in lines] == ["::error file=a%2C1.toml"] * 2
+
+
+def test_profiles_are_listed_shown_and_saved(tmp_path):
+    assert sum(each["fits"] for each in json.loads(launch("profiles", "--json").stdout)) == 1
+    assert launch("profiles", "show", "gb10-122g").stdout.startswith("# gb10\n")
+    path, flags = (
+        tmp_path / "new folder/mine.toml",
+        ("--no-prompt-cache", "--cache-limit", "1g", "--api-key", "hunter2"),
+    )
+    launch("profiles", "save", path, *flags, env={"LAUNCH_BATCH__PARALLEL": "3"})
+    assert "hunter2" not in path.read_text()
+    assert launch("check", path).returncode == 0
+    settings = json.loads(launch("explain", "--json", "--profile", path).stdout)["settings"]
+    keys = ("batch.parallel", "prompt_cache.enabled", "allocator.cache_limit")
+    assert [(settings[k]["value"], settings[k]["where"]) for k in keys] == [
+        (v, str(path)) for v in (3, False, 2**30)
+    ]
+    before = path.read_text()
+    assert launch("profiles", "save", path, "--profile", path).returncode == 2
+    assert path.read_text() == before
+
+
+def test_generate_and_the_python_example(tmp_path):
+    parrot = write_parrot(tmp_path, ["<think>", "Hmm.", "</think>", "Paris."])
+    assert launch("generate", "Capital?", "--model", parrot).stdout == "Paris.\n"
+    example = [sys.executable, EXAMPLES / "python_api.py", parrot]
+    printed = subprocess.run(example, capture_output=True, text=True, env=environment()).stdout
+    assert printed.startswith("runtime overhead")
+    assert printed.endswith("\nParis.\n")
+
+
+def test_habits():
+    text = launch("--help").stdout
+    assert all(part in text for part in ("Commands:", "Memory:", "Examples:", "--max-batch-size"))
+    assert launch("--version").stdout.startswith("mlx-launcher, version ")
+    words = {
+        "_LAUNCH_COMPLETE": "bash_complete",
+        "COMP_WORDS": "launch --profile gb10-",
+        "COMP_CWORD": "2",
+    }
+    assert launch(env=words).stdout == "plain,gb10-122g\n"
+
+
+def test_the_example_profiles(no_backend):
+    """Their models are on the hub, so only the settings are checked here."""
+    done = launch("check", *EXAMPLES.rglob("*.toml"), env=no_backend)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "4 ok, 0 failed")
+
+
+def test_the_example_units_and_workflow_use_real_commands():
+    unit = re.search(r"ExecStart=(.*)", (EXAMPLES / "mlx-launcher.service").read_text())[1]
+    workflow = re.search(r"run: (launch .*)", (EXAMPLES / "team/check-profiles.yml").read_text())[1]
+    agent = plistlib.loads((EXAMPLES / "mlx-launcher.plist").read_bytes())["ProgramArguments"]
+    for _, name, *arguments in (shlex.split(unit), shlex.split(workflow), agent):
+        assert command.commands[name].make_context(name, arguments).args == []

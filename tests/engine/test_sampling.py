@@ -1,0 +1,71 @@
+from collections import Counter
+
+import mlx.core as mx
+import pytest
+
+from launcher.engine.request import Request, Sampling
+from launcher.engine.sampling import Sampler, sample
+from tests.support.plans import engine_for, run, tokens_of
+
+SHARES = [0.1, 0.5, 0.25, 0.15]
+
+
+def draw(options, count=3000, history=(), prompt_length=0):
+    logits = mx.broadcast_to(mx.log(mx.array(SHARES)), (count, 4))
+    samplers = [Sampler(options, history, prompt_length, 4)] * count
+    return sample(logits, samplers, range(count)).read()
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, SHARES),
+        ({"temperature": 0.5}, [share**2 for share in SHARES]),
+        ({"top_k": 2}, [0, 0.5, 0.25, 0]),
+        ({"top_k": 99}, SHARES),
+        ({"top_p": 0.8}, [0, 0.5, 0.25, 0.15]),
+        ({"top_p": 0}, [0, 1, 0, 0]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
+        ({"min_p": 0.25}, [0, 0.5, 0.25, 0.15]),
+        ({"temperature": 1e-30}, [0, 1, 0, 0]),
+        ({"logit_bias": {1: -100}}, [0.1, 0, 0.25, 0.15]),
+    ],
+)
+def test_the_distribution(options, weights):
+    counts = Counter(token.id for token in draw(Sampling(**{"temperature": 1, **options})))
+    for token, weight in enumerate(weights):
+        assert counts[token] / 3000 == pytest.approx(
+            weight / sum(weights), abs=0.03 if weight else 0
+        )
+
+
+def test_penalties_count_the_answer_and_repetition_the_prompt_too():
+    def shifts(**options):
+        (token,) = draw(Sampling(logprobs=4, **options), 1, history=[0, 1, 1, 2], prompt_length=1)
+        logprobs = dict(token.alternatives)
+        plain = mx.log(mx.array(SHARES)).tolist()
+        return [logprobs[n] - logprobs[3] - plain[n] + plain[3] for n in range(3)]
+
+    assert shifts(frequency_penalty=0.5) == pytest.approx([0, -1, -0.5], abs=1e-5)
+    assert shifts(presence_penalty=0.5) == pytest.approx([0, -0.5, -0.5], abs=1e-5)
+    assert shifts(repetition_penalty=2) == pytest.approx(
+        mx.log(mx.array(SHARES[:3])).tolist(), abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_staggered_requests_with_different_options_each_equal_their_solo_answer(tiny, overlap):
+    options = [
+        Sampling(),
+        Sampling(temperature=1, seed=1),
+        Sampling(logit_bias={40: 100}),
+        Sampling(temperature=0.7, top_p=0.5, seed=2, presence_penalty=1),
+        Sampling(frequency_penalty=2, logprobs=3),
+        Sampling(temperature=1, seed=3),
+    ]
+    requests = [Request(n, [5, 6, 7], 8 + 3 * n, each) for n, each in enumerate(options)]
+    engine = engine_for(tiny())
+    alone = [tokens_of(run(engine, [request])[request.id]) for request in requests]
+    engine.overlap = overlap
+    assert [tokens_of(outputs) for outputs in run(engine, requests, every=2).values()] == alone
+    assert len({tuple(tokens[:8]) for tokens in alone}) >= 5

@@ -1,0 +1,90 @@
+import json
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+
+from launcher.engine.sizing.measure import size_model
+from launcher.engine.weights import parameter_bytes
+from launcher.errors import LaunchError
+from tests.support.commands import ROOT
+from tests.support.models import FAMILIES, write_config, write_model
+
+PUBLIC = ROOT.parent / "shared/models"
+EXPECTED = json.loads((PUBLIC / "expected.json").read_text()) if PUBLIC.exists() else {}
+
+
+def size(folder, dtype=None):
+    return size_model(str(folder), [dtype], None, None, False)[0]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_lazy_sizes_equal_evaluated_ones(tiny, family):
+    shape, (model, _) = size(tiny(family)), load_model(tiny(family))
+    assert (shape.weights_bytes, shape.weights_basis) == (
+        parameter_bytes(model),
+        "checkpoint headers",
+    )
+    cache = make_prompt_cache(model)
+    for _ in range(2):
+        mx.eval(model(mx.zeros((1, 256), mx.int32), cache=cache))
+    assert shape.cache_bytes(512, 256) == sum(each.nbytes for each in cache)
+
+
+def test_quantized_weights_from_headers_and_from_the_configuration(tmp_path):
+    folder = write_model(tmp_path, "moe", "bfloat16", bits=4)
+    loaded = parameter_bytes(load_model(folder)[0])
+    assert size(folder).weights_bytes == loaded
+    (folder / "model.safetensors").unlink()
+    assert size(folder).weights_bytes == pytest.approx(loaded, rel=0.01)
+
+
+def test_tensors_that_sanitize_drops_are_shown_but_not_loaded(tmp_path):
+    folder = write_model(tmp_path, "hybrid")
+    before = size(folder).weights_bytes
+    extra = {
+        "model.visual.blocks.0.w": mx.zeros(10),
+        "model.visual.merger.w": mx.zeros(5),
+        "mtp.w": mx.zeros(3),
+    }
+    mx.save_safetensors(str(folder / "model-extra.safetensors"), extra)
+    shape = size(folder)
+    assert shape.weights_bytes == before
+    assert {part.name: part.bytes for part in shape.unloaded} == {
+        "vision encoder": 40,
+        "projectors": 20,
+        "multi-token prediction": 12,
+    }
+
+
+def test_a_model_that_mlx_lm_cannot_build_gets_a_rough_estimate(tiny, tmp_path):
+    write_config(tmp_path, model_type="unheard_of")
+    shape = size(tmp_path, "float32")
+    assert "mlx-lm cannot load" in shape.rough
+    assert shape.weights_bytes == pytest.approx(size(tiny()).weights_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{", "Cannot read"),
+        ("[]", "no JSON object"),
+        ("{}", "not describe a language model"),
+        ('{"model_file": "x.py"}', "--trust-remote-code"),
+    ],
+)
+def test_a_bad_configuration(tmp_path, text, cause):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(LaunchError, match=cause):
+        size(tmp_path)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_public_configurations(name):
+    shape, expected = size(PUBLIC / name, "bfloat16"), EXPECTED[name]
+    assert (shape.rough is None) == expected["loads_in_mlx_lm"]
+    if not shape.rough:
+        assert shape.weights_bytes == pytest.approx(expected["weights_bytes"], rel=0.01)
+        for tokens, held in expected["cache_bytes"].items():
+            assert 0.99 <= shape.cache_bytes(int(tokens), 2048) / held <= 1.05

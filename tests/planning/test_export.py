@@ -1,0 +1,86 @@
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+
+from launcher.hardware.detect import detect, own_profile
+from launcher.planner import Planner
+from launcher.planning.export import export
+from launcher.settings.sizes import GIB
+from launcher.tuning.servers import _free_port
+from tests.support import machines
+from tests.support.commands import environment, eventually
+from tests.support.plans import plan_for
+
+
+def words(text):
+    return shlex.split(text.replace("\\\n", ""), comments=True)
+
+
+def test_each_engine_gets_its_own_fraction_base_and_units():
+    overrides = {
+        "memory.budget_gib": 32,
+        "prompt_cache.limit": "2G",
+        "allocator.cache_limit": "1GB",
+    }
+    plan = plan_for(None, overrides, profile="m-series-64g", hardware=None)
+    vllm, vllm_mlx, mlxcel = (
+        " ".join(words(export(plan, t))) for t in ("vllm", "vllm-mlx", "mlxcel")
+    )
+    assert "--gpu-memory-utilization 0.5 " in vllm
+    assert "--gpu-memory-utilization 0.6172 " in vllm_mlx
+    assert "--cache-memory-mb 2048" in vllm_mlx
+    assert vllm_mlx.startswith("MLX_BUFFER_CACHE_LIMIT=1000000000 vllm-mlx serve")
+    assert mlxcel.startswith(f"MLXCEL_MEMORY_LIMIT={32 * GIB} MLXCEL_WIRED_LIMIT={32 * GIB}")
+    assert "# - memory.host_reserve (4.00 GiB)" in export(plan, "vllm")
+
+
+def test_strix_halo_exports_its_gpu_although_mlx_runs_on_cpu(tmp_path):
+    hardware = detect(machines.strix_halo(tmp_path, 512, 98304, 131161644, rocm=False))
+    plan = Planner(hardware, own_profile(hardware), (), {}, None).on(hardware.idle_gpu).plan()
+    assert (plan.profile, plan.budget.bytes) == ("strix-halo-128g", 88 * GIB)
+    assert "--gpu-memory-utilization 0.9166" in export(plan, "vllm")
+
+
+def test_env_makes_the_same_plan_again_and_text_stays_text(tiny, tmp_path):
+    (folder := tmp_path / "it's $(false) `x`").symlink_to(tiny())
+    plan = plan_for(folder, {"batch.parallel": 3, "server.cors_origins": "http://a,http://b"})
+    script = f"{export(plan, 'env')}\nenv -0"
+    printed = subprocess.run(["sh", "-c", script], capture_output=True, text=True, env={}).stdout
+    variables = dict(pair.split("=", 1) for pair in printed.split("\0") if pair)
+    again = plan_for(environ=variables)
+    assert again.settings == plan.settings
+    assert again.model.shortfall is None
+
+
+def test_no_target_prints_the_key():
+    plan = plan_for(None, {"server.api_key": "hunter2"})
+    for target in ("env", "vllm", "vllm-mlx", "mlxcel", "mlx-lm"):
+        assert "hunter2" not in export(plan, target)
+
+
+def test_the_mlx_lm_command_runs(tiny):
+    port = _free_port()
+    text = export(plan_for(tiny(), {"server.port": port, "prompt_cache.enabled": False}), "mlx-lm")
+    path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
+    process = subprocess.Popen(
+        ["env", *words(text)], env=environment({"PATH": path}), stderr=subprocess.DEVNULL
+    )
+
+    def answer():
+        assert process.poll() is None
+        try:
+            body = {"prompt": "hi", "max_tokens": 3}
+            return httpx.post(
+                f"http://127.0.0.1:{port}/v1/completions", json=body, timeout=60
+            ).json()
+        except httpx.ConnectError:
+            return None
+
+    try:
+        assert eventually(answer)["usage"]["completion_tokens"] == 3
+    finally:
+        process.kill()
+        process.wait()

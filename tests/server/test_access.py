@@ -1,0 +1,43 @@
+import socket
+
+from tests.support.commands import launch, serving
+
+
+def test_the_key_guards_everything_but_health(tiny):
+    with serving(tiny(), "--api-key", "hunter2", "--cors-origins", "http://app.test") as server:
+        assert server.get("/health").status_code == 200
+        for path in ("/v1/models", "/v1/plan", "/metrics", "/nowhere"):
+            for header in (b"", b"Bearer hunter", b"Basic hunter2", b"Bearer \xff"):
+                assert server.get(path, headers={"Authorization": header}).status_code == 401
+        plan = server.get("/v1/plan", headers={"Authorization": "Bearer hunter2"})
+        assert plan.status_code == 200
+        assert "hunter" not in plan.text + server.log
+
+        def allowed(origin):
+            headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+            return server.http.options("/v1/completions", headers=headers).headers.get(
+                "Access-Control-Allow-Origin"
+            )
+
+        assert (allowed("http://app.test"), allowed("http://other.test")) == (
+            "http://app.test",
+            None,
+        )
+
+
+def test_cors_is_off_by_default(server):
+    headers = server.get("/v1/models", headers={"Origin": "http://app.test"}).headers
+    assert "Access-Control-Allow-Origin" not in headers
+
+
+def test_beyond_loopback_needs_a_key_or_a_flag(tiny):
+    done = launch("--model", tiny(), "--host", "0.0.0.0")
+    assert done.returncode == 2
+    assert "--allow-unauthenticated" in done.stderr
+
+
+def test_a_busy_port(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = launch("--model", tiny(), "--port", taken.getsockname()[1])
+    assert done.returncode == 1
+    assert done.stderr.endswith("the port is already in use. Choose another with --port.\n")

@@ -1,0 +1,44 @@
+"""The budget, measured from outside the processes."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from launcher.settings.sizes import GIB
+from launcher.tuning.monitor import Monitor
+from tests.support.commands import serving
+from tests.support.plans import MACHINE
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the footprint is RSS only on CPU")
+
+WIDE = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+CHANGES = {
+    "dense": WIDE,
+    "sliding": WIDE | {"sliding_window": 256},
+    "mla": {"num_hidden_layers": 8, "kv_lora_rank": 2048},
+    "hybrid": WIDE | {"num_hidden_layers": 12},
+}
+
+
+@pytest.mark.parametrize("family", CHANGES)
+def test_32_requests_that_need_more_than_the_budget_are_all_served_inside_it(tiny, family):
+    model, monitors = tiny(family, **CHANGES[family]), []
+    with ExitStack() as stack:
+
+        def watch(process):
+            monitors.append(stack.enter_context(Monitor(MACHINE, process.pid)))
+
+        options = ("--gpu-memory-utilization-gb", 0.5, "--parallel", 32)
+        server = stack.enter_context(serving(model, *options, on_start=watch))
+
+        def ask(number):
+            prompt = [number] * 12 if number else "x" * 3_000_000
+            return server.post(prompt=prompt, max_tokens=10, ignore_eos=True).status_code
+
+        assert (
+            list(stack.enter_context(ThreadPoolExecutor(33)).map(ask, range(33)))
+            == [400] + [200] * 32
+        )
+        assert 0.8 <= monitors[0].take().footprint_bytes / (0.5 * GIB) <= 1

@@ -1,0 +1,106 @@
+"""Running `launch` as users do."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+LAUNCH = [sys.executable, "-m", "launcher"]
+
+
+def environment(extra=None):
+    extra = dict(extra or {})
+    path = os.pathsep.join(
+        filter(None, [extra.pop("PYTHONPATH", ""), str(ROOT), os.getenv("PYTHONPATH")])
+    )
+    return {**os.environ, "PYTHONPATH": path, **extra}
+
+
+def launch(*arguments, env=None, cwd=None):
+    command = [*LAUNCH, *map(str, arguments)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=environment(env), cwd=cwd, timeout=240
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.03)
+    return result
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    log_path: Path
+    url: str = ""
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    @property
+    def openai(self):
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=120
+        )
+
+    @property
+    def engine(self):
+        (child,) = psutil.Process(self.process.pid).children()
+        return child
+
+    def get(self, path, **options):
+        return self.http.get(path, **options)
+
+    def post(self, path="/v1/completions", **body):
+        return self.http.post(path, json=body)
+
+    def stream(self, **body):
+        return self.http.stream("POST", "/v1/completions", json={"stream": True, **body})
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return sum(
+            s.value for family in families for s in family.samples if s.name == f"launch_{name}"
+        )
+
+
+@contextmanager
+def serving(model, *arguments, cwd=None, on_start=lambda process: None):
+    with NamedTemporaryFile() as log:
+        command = [*LAUNCH, "--model", str(model), "--port", "0", *map(str, arguments)]
+        process = subprocess.Popen(command, stderr=log, env=environment(), cwd=cwd)
+        server = Server(process, Path(log.name))
+        try:
+            on_start(process)
+            eventually(lambda: "Ready at" in server.log or process.poll() is not None, 120)
+            assert process.poll() is None, server.log
+            server.url = re.search(r"Ready at (\S+)/v1", server.log)[1]
+            limits = httpx.Limits(max_connections=None)
+            with httpx.Client(
+                base_url=server.url, timeout=120, limits=limits, trust_env=False
+            ) as server.http:
+                yield server
+            assert "Traceback" not in server.log, server.log
+        finally:
+            with suppress(psutil.Error):
+                for child in psutil.Process(process.pid).children():
+                    child.kill()
+            process.kill()
+            process.wait()

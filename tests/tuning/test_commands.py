@@ -1,0 +1,198 @@
+"""`bench`, `tune` and `soak`, end to end on a tiny model. No speed is asserted."""
+
+import json
+import math
+import signal
+import subprocess
+import tomllib
+from contextlib import closing
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from launcher.settings.sizes import MIB
+from launcher.tuning.results import Round, Sample
+from launcher.tuning.soak import Step, faults
+from launcher.tuning.trials import TrialFailed, Trials
+from launcher.tuning.workloads import Workload
+from tests.support.commands import LAUNCH, environment, launch, serving
+from tests.support.plans import plan_for
+
+SMALL = ("--prompt-tokens", "40", "--max-tokens", "6")
+
+
+def test_the_figures_of_a_round():
+    samples = [Sample(0, [1, 2, 4], 3, outcome="ok"), Sample(0, [3, 4], 2, outcome="ok"), Sample(0)]
+    assert Round.of(samples, 5, ()) == Round(5, 5, 1, 0.625, 2, 2.9, 1, 1.9, 2, failures=1)
+
+
+def test_the_workloads():
+    def lengths(name, clients):
+        return [ask.prompt_tokens for ask in Workload(name, clients).asks()]
+
+    assert sorted(lengths("mixed", 4)) == [32, 128, 512, 2048]
+    assert lengths("long-prompt", 3) == [12000, 256, 256]
+    assert {ask.shared_tokens for ask in Workload("shared-prefix", 2).asks()} == {2000}
+
+
+def test_bench_against_the_stock_server(tiny, tmp_path):
+    (model := tmp_path / "<script>$x").symlink_to(tiny())
+    files = ("--output", tmp_path / "b.json", "--report", tmp_path / "b.html")
+    done = launch(
+        "bench",
+        "--model",
+        model,
+        "--against",
+        "mlx-lm",
+        "--clients",
+        "1,2",
+        "--repeats",
+        2,
+        "--api-key",
+        "hunter2",
+        *SMALL,
+        *files,
+    )
+    assert "Ratio" in done.stdout
+    text, page = (tmp_path / "b.json").read_text(), (tmp_path / "b.html").read_text()
+    result = json.loads(text)
+    assert (result["schema"], result["kind"], result["plan"]["model"]["name"]) == (
+        1,
+        "bench",
+        str(model),
+    )
+    runs = [
+        (run["label"], run["workload"]["clients"], len(run["rounds"]), run["summary"]["failures"])
+        for run in result["runs"]
+    ]
+    assert runs == [
+        ("launch", 1, 2, 0),
+        ("mlx-lm", 1, 2, 0),
+        ("launch", 2, 2, 0),
+        ("mlx-lm", 2, 2, 0),
+    ]
+    assert result["runs"][2]["summary"]["tokens"] == 12
+    assert page.count("<svg") == 3
+    assert "<script>" not in page
+    assert "hunter2" not in text + page
+
+
+def test_bench_drives_any_server(tiny):
+    with serving(tiny()) as server:
+        done = launch(
+            "bench",
+            "--url",
+            f"{server.url}/v1",
+            "--workload",
+            "shared-prefix:2",
+            "--long-tokens",
+            300,
+            "--repeats",
+            1,
+            "--json",
+            *SMALL,
+        )
+        assert server.log.count("prompt=332 completion=6 cached=30") >= 2
+    assert json.loads(done.stdout)["runs"][0]["summary"]["tokens"] == 12
+    assert "lists no model" in launch("bench", "--url", server.url).stderr
+
+
+def test_ctrl_c_keeps_the_best_so_far_in_a_profile_that_passes_check(tiny, tmp_path):
+    path = tmp_path / "tuned.toml"
+    command = [
+        *LAUNCH,
+        "tune",
+        "--model",
+        tiny(),
+        "--output",
+        path,
+        "--max-batch-prefill",
+        "2",
+        *SMALL,
+    ]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, env=environment()
+    ) as process:
+        next(line for line in process.stderr if "batch.parallel=" in line)
+        process.send_signal(signal.SIGINT)
+        assert "Wrote" in process.stderr.read()
+    profile = tomllib.loads(path.read_text())
+    assert (profile["basis"], profile["batch"]["max_prefill"]) == ("measured", 2)
+    assert profile["evidence"]["best"]["tokens_per_second"] > 0
+    assert launch("check", "--strict", path).returncode == 0
+    document = json.loads(
+        launch("explain", "--json", "--profile", path, "--model", tiny("sliding")).stdout
+    )
+    assert document["settings"]["batch.parallel"]["where"] == str(path)
+    assert any("was tuned on the model" in warning for warning in document["warnings"])
+
+
+def test_a_sweep_loads_the_model_once(tiny):
+    done = launch(
+        "tune",
+        "--model",
+        tiny(),
+        "--sweep",
+        "parallel=1,2",
+        "--sweep",
+        "prompt-cache=on,off",
+        "--repeats",
+        1,
+        "--json",
+        *SMALL,
+    )
+    result = json.loads(done.stdout)
+    assert [list(run["settings"].values()) for run in result["runs"]] == [
+        [1, True],
+        [1, False],
+        [2, True],
+        [2, False],
+    ]
+    assert [run["summary"]["tokens"] for run in result["runs"]] == [48] * 4
+    assert result["details"]["model_loads"] == 1
+
+
+def test_a_crashed_trial_is_replaced(tiny):
+    plan = plan_for(tiny(), environ=environment())
+    with closing(Trials(plan, Workload("uniform", 2, 10, 3))) as trials:
+        trials.measure(plan, math.inf)
+        (child,) = [
+            each
+            for each in psutil.Process().children()
+            if "launcher.tuning.trial" in each.cmdline()
+        ]
+        child.kill()
+        with pytest.raises(TrialFailed):
+            trials.measure(plan, math.inf)
+        assert (trials.measure(plan, math.inf).tokens, trials.loads) == (6, 2)
+
+
+def test_soak_with_pressure(tiny):
+    done = launch(
+        "soak", "--model", tiny(), "--duration", 2, "--pressure", "64M..128M", "--json", *SMALL
+    )
+    details = json.loads(done.stdout)["details"]
+    assert (done.returncode, details["faults"]) == (0, [])
+    assert [step["pressure_bytes"] // MIB for step in details["steps"]] == [
+        0,
+        64,
+        96,
+        128,
+        96,
+        64,
+        0,
+    ]
+    assert {request["outcome"] for request in details["requests"]} == {"ok", "cancelled"}
+
+
+def test_what_fails_a_soak():
+    calm = Step(0, 0, 0, 0, 0, 0, 0, 0, 0, 100 * MIB, {"ok": 5, "refused": 1})
+
+    def resting(*mib):
+        return [replace(calm, resting_bytes=size * MIB) for size in mib]
+
+    assert faults(resting(100, 160, 161, 150, 170, 171)) == []
+    assert "keeps growing" in faults(resting(100, 110, 120, 130, 140))[0]
+    assert "passed the budget" in faults([replace(calm, overshoot_bytes=1)])[0]
+    assert "2 requests were lost" in faults([replace(calm, outcomes={"lost": 2})])[0]

@@ -1,0 +1,87 @@
+"""The search's decisions, on a scripted machine whose best values are known."""
+
+from random import Random
+
+import pytest
+
+from launcher.planner import Planner
+from launcher.settings.layers import flag_layer
+from launcher.settings.profiles import load_profile
+from launcher.tuning.candidates import axes, first_guess, vetted
+from launcher.tuning.results import Round
+from launcher.tuning.search import Objective, Search
+from launcher.tuning.trials import TrialFailed, load_key
+from launcher.tuning.workloads import Workload
+from tests.support.plans import MACHINE, size_here
+
+WORKLOAD = Workload("uniform", 16)
+
+
+class Scripted:
+    workload = WORKLOAD
+
+    def __init__(self, speed, seed=0):
+        self.speed, self.random, self.plans = speed, Random(seed), []
+
+    def measure(self, plan, deadline, give_up_seconds=None):
+        self.plans.append(plan)
+        rate = self.speed(plan.settings) * self.random.gauss(1, 0.02)
+        return Round(0.01, 100, rate, first_token_p95_seconds=plan.settings.batch.parallel / 10)
+
+
+@pytest.fixture
+def search(tiny):
+    def run(trials, overrides=None, objective=None):
+        layers = (flag_layer({"model.name": str(tiny()), **(overrides or {})}),)
+        planner = Planner(MACHINE, load_profile("cpu"), layers, {}, size_here)
+        start = planner.plan()
+        found = Search(
+            start,
+            lambda v: vetted(planner, v, WORKLOAD),
+            trials,
+            objective or Objective(),
+            lambda _: None,
+        )
+        found.run(first_guess(start, WORKLOAD), axes(start, WORKLOAD), 600)
+        return found
+
+    return run
+
+
+def test_it_finds_and_confirms_real_gains_on_one_loaded_model(search):
+    trials = Scripted(lambda s: s.batch.parallel * (1.3 if s.batch.prefill_step == 512 else 1))
+    found = search(trials)
+    batch = found.best.plan.settings.batch
+    assert (batch.parallel, batch.prefill_step, found.confirmed) == (16, 512, True)
+    assert len({load_key(plan) for plan in trials.plans}) == 1
+
+
+def test_noise_alone_changes_nothing(search):
+    assert [search(Scripted(lambda _: 100, seed)).best.values for seed in range(5)] == [{}] * 5
+
+
+def test_what_the_user_fixed_stays_fixed(search):
+    trials = Scripted(lambda s: s.batch.parallel)
+    search(trials, {"batch.parallel": 2})
+    assert {plan.settings.batch.parallel for plan in trials.plans} == {2}
+
+
+def test_a_first_token_limit(search):
+    found = search(Scripted(lambda s: s.batch.parallel), objective=Objective(0.9))
+    assert found.best.plan.settings.batch.parallel == 8
+
+
+def test_it_survives_a_crash_and_never_runs_what_the_ledger_rules_out(search):
+    def speed(settings):
+        if settings.batch.parallel == 16:
+            raise TrialFailed("The trial failed: signal 11")
+        return settings.batch.parallel
+
+    found = search(trials := Scripted(speed), {"memory.budget_gib": 0.3})
+    assert found.best.plan.settings.batch.parallel == 8
+    assert {run.note for run in found.runs} == {
+        "",
+        "The trial failed: signal 11",
+        "the ledger rules it out",
+    }
+    assert all(plan.model.shortfall is None for plan in trials.plans)
