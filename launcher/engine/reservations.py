@@ -34,10 +34,8 @@ class Reservations:
         """With no `chunks`, the least with which every one of them can go on to its next page."""
         chunks = chunks or {}
         caches = sum(self.cache_bytes(each, chunks.get(each, 0)) for each in running)
-        decode = sum(
-            self.costs.decode_bytes(each.capacity, each.request.sampling.is_plain_greedy)
-            for each in running
-        )
+        rows = [(each.capacity, each.request.sampling.is_plain_greedy) for each in running]
+        decode = self.costs.decode_bytes(rows)
         reads = [(count, each.computed + count) for each, count in chunks.items()]
         if longest := max((len(each.tokens) for each in running if each.unread), default=0):
             least = self.costs.prefill_bytes([(min(self.min_chunk, longest), longest)])

@@ -255,7 +255,7 @@ class Scheduler:
         needed = self.room.draft.request_bytes(
             each.capacity, self.settings.batch.mixed_prefill_step
         )
-        needed += tokens * self.room.costs.decode_bytes(each.capacity)
+        needed += self.room.costs.decode_bytes([(each.capacity, False)] * tokens)
         if needed > free_bytes:
             return _Draft()
         return _Draft(min(tokens, each.max_length - len(each.tokens) - 1), needed)
@@ -273,14 +273,14 @@ class Scheduler:
             if each.snapshot_at[:1] != [each.computed]:
                 continue
             del each.snapshot_at[0]
-            size = self.room.costs.shape.cache_bytes(each.computed, tokens + 1)
+            capacity = whole_pages(each.computed)
+            size = self.room.costs.shape.cache_bytes(capacity, tokens)
             entry = replace(self._entry(each, next(self._serial)), bytes=size)
             limit = min(left_bytes, self.prompt_cache.limit_bytes) - size
             if self.prompt_cache.wants(entry) and sum(e.bytes for e in pinned.values()) <= limit:
                 self._drop += self.prompt_cache.evict(limit, pinned)
                 self.prompt_cache.add(entry)
                 pinned[entry.key] = entry
-                capacity = whole_pages(each.computed)
                 batch.snapshots.append(Open(entry.key, capacity, each.key, each.computed))
 
     def _decode(self, batch: Batch, draft: _Draft) -> None:

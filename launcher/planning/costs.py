@@ -1,6 +1,6 @@
 """The memory that requests take. Planning, the probe and admission all use these formulas."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -34,26 +34,37 @@ class Costs:
 
     def prefill_bytes(self, chunks: Iterable[tuple[int, int]]) -> int:
         """Working memory of one step over `(new tokens, context)` chunks."""
-        return self.fixed_bytes + sum(self._row_bytes(*chunk) for chunk in chunks)
+        return self.fixed_bytes + sum(
+            tokens * self.token_bytes + context * (tokens * self.score_bytes + self.context_bytes)
+            for tokens, context in chunks
+        )
 
-    def decode_bytes(self, context: int, greedy: bool = False) -> int:
-        """Working memory of one decoding row. Old and new recurrent state overlap in a step."""
-        copies = _GREEDY_LOGIT_COPIES if greedy else _SAMPLED_LOGIT_COPIES
-        logits = copies * 4 * self.shape.vocab_size
-        return self._row_bytes(1, context) + 2 * self._state_bytes + logits + _ROW_BYTES
+    def decode_bytes(self, rows: Sequence[tuple[int, bool]]) -> int:
+        """Working memory of one step over `(context, is plain greedy)` rows.
+
+        Full caches grow one at a time, so only the longest row pays for a copy.
+        """
+        longest = max((context for context, _ in rows), default=0)
+        return longest * self.context_bytes + sum(self._decoding_row_bytes(*row) for row in rows)
 
     def working_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
         prefill = self.prefill_bytes([(min(chunk, context), context)])
-        return max(prefill, requests * self.decode_bytes(context))
+        others = (requests - 1) * self._decoding_row_bytes(context, False)
+        return max(prefill, self.decode_bytes([(context, False)]) + others)
 
     def request_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
         """All that `requests` of this length need at once."""
         caches = requests * self.shape.cache_bytes(context, chunk)
         return caches + self.working_bytes(context, chunk, requests)
 
-    def _row_bytes(self, tokens: int, context: int) -> int:
-        per_context = tokens * self.score_bytes + self.context_bytes
-        return tokens * self.token_bytes + context * per_context
+    def _decoding_row_bytes(self, context: int, greedy: bool) -> int:
+        """Old and new recurrent state overlap in a step, as do two layers' sliding windows."""
+        logits = (
+            4 * self.shape.vocab_size * (_GREEDY_LOGIT_COPIES if greedy else _SAMPLED_LOGIT_COPIES)
+        )
+        windows = [g.layer_bytes * min(context, g.window) for g in self.shape.caches if g.window]
+        copies = 2 * self._state_bytes + _LAYERS_IN_FLIGHT * max(windows, default=0)
+        return self.token_bytes + context * self.score_bytes + copies + logits + _ROW_BYTES
 
 
 def estimate_costs(shape: ModelShape, backend: Backend, fast: Fast) -> Costs:

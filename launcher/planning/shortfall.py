@@ -30,17 +30,16 @@ def find_shortfall(
     missing = -spare(context)
     if missing <= 0 and fit.within_kv_budget(context):
         return None
-    changes = []
-    fitting = longest(context, lambda length: spare(length) >= 0 and fit.within_kv_budget(length))
-    if fitting >= 16:
-        changes.append(f"--max-context {fitting}")
+    cache = fit.shape.cache_bytes(context, fit.min_chunk)
+    also = (
+        [] if fit.within_kv_budget(context) else [f"--kv-cache-budget {math.ceil(cache / MIB)}MiB"]
+    )
     if missing <= 0:
-        cache = fit.shape.cache_bytes(context, fit.min_chunk)
-        changes.append(f"--kv-cache-budget {math.ceil(cache / MIB)}MiB")
         cause = f"its cache takes {format_size(cache)}, more than {merged.name('kv.budget')}."
+        changes = also
     else:
         cause = _arithmetic(fit, budget, missing, held, media_bytes)
-        changes += _larger_budgets(fit, budget.bytes + missing)
+        changes = _larger_budgets(fit, budget.bytes + missing)
         if held and (left := spare(context, held=0)) >= 0:
             each = left // len(held_caches(merged)) // MIB
             changes.append(
@@ -51,6 +50,10 @@ def find_shortfall(
             changes.append(f"--prefill-step-size {chunk}")
         if fit.draft and missing <= fit.draft.shape.weights_bytes:
             changes.append("--draft-model none")
+        changes = [" ".join([change, *also]) for change in changes]
+    fitting = longest(context, lambda length: spare(length) >= 0 and fit.within_kv_budget(length))
+    if fitting >= 16:
+        changes.append(f"--max-context {fitting}")
     if not changes:
         changes.append("a smaller model, or one quantized to fewer bits: the pool is too small")
     return "\n".join(

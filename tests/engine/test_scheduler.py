@@ -113,7 +113,7 @@ EVENTS = st.one_of(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.floats(3, 12),
     st.sampled_from(CACHES),

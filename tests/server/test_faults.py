@@ -79,10 +79,10 @@ def test_queues_leaving_clients_and_stalled_readers(model):
         with open_request(server, LONG):
             eventually(lambda: server.metric("running_requests") == 1)
             with server.stream(**SHORT) as waiting:
-                assert next(lines := waiting.iter_lines()) == ": keep-alive"
+                lines = waiting.iter_lines()  # it closes the connection when it is collected
+                assert next(lines) == ": keep-alive"
                 refused = server.post(**SHORT)
                 assert (refused.status_code, refused.headers["Retry-After"]) == (429, "5")
-                del lines
 
         with open_request(server, {**LONG, "stream": True, "logprobs": 20}):
             eventually(lambda: server.metric("running_requests") == 1)
