@@ -56,7 +56,7 @@ def main() -> None:
     if testing:
         os.chdir(ROOT)
     arguments = ["pytest", "-n", "2", *sys.argv[2:]] if testing else ["launcher", *sys.argv[1:]]
-    os.execv(PYTHON, [PYTHON, "-m", *arguments])
+    os.execv(PYTHON, [str(PYTHON), "-m", *arguments])
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem
     if plan.model is None:
         for key in ("allocator.cache_limit", "prompt_cache.limit", "kv.budget"):
             if (origin := plan.merged[key]).value and origin.value > plan.budget.bytes:
-                message = f"{format_size(origin.value)} is more than the budget of {plan.budget}. Lower it."
+                message = _exceeds(format_size(origin.value), f"the budget of {plan.budget}")
                 yield Problem(origin.where, key, message), NO_FIT
         return
     fit, requires = plan.fit, profile.requires
@@ -76,14 +76,19 @@ def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem
             NO_FIT,
         )
     elif context > fit.context_limit:
-        message = f"{context} is more than {plan.merged.name('kv.max_context')}. Raise that, or lower this."
+        message = _exceeds(context, plan.merged.name("kv.max_context"))
         yield Problem("", "requires.context", message), NO_FIT
     elif not fit.holds(context, concurrency):
         message = (
-            f"{concurrency} requests of {context:,} tokens do not fit in the budget of {plan.budget}. "
-            f"At that concurrency the longest context is {fit.longest_context(concurrency):,}."
+            f"{concurrency} requests of {context:,} tokens do not fit in the budget of "
+            f"{plan.budget}. For so many, the longest context is "
+            f"{fit.longest_context(concurrency):,}."
         )
         yield Problem("", "requires.concurrency", message), NO_FIT
     if concurrency > plan.settings.batch.parallel:
-        message = f"{concurrency} is more than {plan.merged.name('batch.parallel')}. Raise that, or lower this."
+        message = _exceeds(concurrency, plan.merged.name("batch.parallel"))
         yield Problem("", "requires.concurrency", message), INVALID
+
+
+def _exceeds(value: object, limit: str) -> str:
+    return f"{value} is more than {limit}. Raise that, or lower this."

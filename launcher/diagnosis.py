@@ -42,7 +42,7 @@ def diagnose(
     topics = {
         "cgroup": _cgroup(host, gpu),
         "other processes": (
-            f"{name} holds {format_size(size)} of the pool. Stop it, or lower the budget by that much."
+            f"{name} holds {format_size(size)} of the pool. Stop it, or lower the budget."
             for name, size in processes.items()
             if size >= LARGE_SHARE * gpu.pool_bytes
         ),
@@ -105,13 +105,13 @@ def _unused_metal(host: Host) -> Iterator[str]:
 def _wired_limit(host: Host, gpu: Hardware) -> Iterator[str]:
     text = host.run("sysctl", "-n", "iogpu.wired_limit_mb")
     limit, usual = (int(text) * MIB if text.isdigit() else 0), own_profile(gpu).hardware
-    default = usual.pool if usual.memory == gpu.device_bytes else gpu.device_bytes * 2 // 3
+    default = (usual.memory == gpu.device_bytes and usual.pool) or gpu.device_bytes * 2 // 3
     reset = "Restore the default: sudo sysctl iogpu.wired_limit_mb=0"
     if limit > RISKY_WIRED_SHARE * gpu.device_bytes:
         left = format_size(max(gpu.device_bytes - limit, 0))
         yield f"iogpu.wired_limit_mb={text} leaves macOS {left}, which risks a freeze. {reset}"
-    elif 0 < limit < (default or 0):
-        yield f"iogpu.wired_limit_mb={text} lowers the pool from about {format_size(default or 0)}. {reset}"
+    elif 0 < limit < default:
+        yield f"iogpu.wired_limit_mb={text} lowers the pool from {format_size(default)}. {reset}"
 
 
 def _gtt(host: Host, gpu: Hardware, stranded: list[str]) -> Iterator[str]:

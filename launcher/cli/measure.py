@@ -241,9 +241,8 @@ def _deliver(result: "Result", output: Path | None, report: Path | None, as_json
         json.dump(result.document(), sys.stdout, indent=1)
     else:
         if plan := result.plan:
-            print(
-                f"{plan.fit.shape.name} on {plan.hardware.name}, budget {format_size(plan.budget.bytes)}"
-            )
+            budget = format_size(plan.budget.bytes)
+            print(f"{plan.fit.shape.name} on {plan.hardware.name}, budget {budget}")
             print(", ".join(f"{name} {version}" for name, version in versions().items()))
         headers, rows = table(result)
         print_table(headers, rows, right=range(result.kind != "soak", len(headers)))

@@ -88,35 +88,22 @@ def print_plan(document: dict[str, Any]) -> None:
 
 def _summary(document: dict[str, Any]) -> list[tuple[str, str]]:
     hardware, budget, model = document["hardware"], document["budget"], document["model"]
-    simulated = ", simulated" if hardware["simulated"] else ""
-    available = hardware["available_bytes"]
+    backend = hardware["backend"] + (", simulated" if hardware["simulated"] else "")
+    available, device = hardware["available_bytes"], hardware["device_bytes"]
     now = "" if available is None else f"; {format_size(available)} available now"
-    threshold = f"{budget['emergency_bytes'] / hardware['device_bytes']:.0%}"
+    threshold = f"{budget['emergency_bytes'] / device:.0%} of {format_size(device)}"
     rows = [
-        (
-            "Hardware",
-            f"{hardware['name']} ({hardware['backend']}{simulated}), profile {document['profile']}",
-        ),
+        ("Hardware", f"{hardware['name']} ({backend}), profile {document['profile']}"),
         ("Pool", f"{format_size(hardware['pool_bytes'])}: {hardware['pool_basis']}{now}"),
         ("Budget", f"{format_size(budget['bytes'])} = {budget['arithmetic']}"),
-        (
-            "Emergency",
-            f"{format_size(budget['emergency_bytes'])} = {threshold} of {format_size(hardware['device_bytes'])}",
-        ),
+        ("Emergency", f"{format_size(budget['emergency_bytes'])} = {threshold}"),
     ]
     if model:
+        verdict = ("fits" if model["fits"] else "does not fit") + ", roughly" * model["rough"]
         parallel = document["settings"]["batch.parallel"]["value"]
-        verdict = "fits" if model["fits"] else "does not fit"
-        rows += [
-            (
-                "Model",
-                f"{model['name']} ({model['dtype']}): {verdict}{', roughly' if model['rough'] else ''}",
-            ),
-            (
-                "Context",
-                f"{model['max_context']:,} tokens alone, {model['max_context_parallel']:,} each for {parallel} at once",
-            ),
-        ]
+        together = f"{model['max_context_parallel']:,} each for {parallel} at once"
+        rows.append(("Model", f"{model['name']} ({model['dtype']}): {verdict}"))
+        rows.append(("Context", f"{model['max_context']:,} tokens alone, {together}"))
     return rows
 
 
@@ -158,8 +145,12 @@ def _source(key: str, row: dict[str, Any]) -> Text:
     def origin(each: dict[str, Any]) -> str:
         return "default" if each["where"] == "built in" else f"{each['layer']}: {each['where']}"
 
+    def loser(each: dict[str, Any]) -> str:
+        rival = f"{each['key']} = " if "key" in each else ""
+        return f"{rival}{_value(key, each['value'])} ({origin(each)})"
+
     losers = [
-        f"{each['key'] + ' = ' if 'key' in each else ''}{_value(key, each['value'])} ({origin(each)})"
+        loser(each)
         for each in row.get("overrides", ())
         if each["value"] is not None and (each["value"], each["layer"]) != (row["value"], "default")
     ]

@@ -1,6 +1,7 @@
 """`launch serve` and `launch generate`."""
 
 import os
+import sys
 
 import click
 
@@ -29,7 +30,7 @@ def generate(
     from launcher.cli.render import announce
     from launcher.engine.generator import Generator
 
-    data = click.get_binary_stream("stdin").read() if prompt == "-" else os.fsencode(prompt)
+    data = sys.stdin.buffer.read() if prompt == "-" else os.fsencode(prompt)
     text = data.decode("utf-8-sig", errors="replace")
     if not text:
         raise click.UsageError("The prompt is empty.")

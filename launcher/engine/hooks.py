@@ -12,7 +12,8 @@ Around = Callable[..., Any]  # (the original function, the module, *args, **kwar
 
 
 def intercept(module: nn.Module, around: Around, method: str = "__call__") -> None:
-    object.__setattr__(module, "__class__", _subclass(type(module), around, method))
+    base: Any = type(module)
+    object.__setattr__(module, "__class__", _subclass(base, around, method))
 
 
 @contextmanager

@@ -33,8 +33,8 @@ class Room:
         if self.context < context:
             needed = self.costs.request_bytes(context, self.min_chunk)
             raise DoesNotFit(
-                f"As measured at start-up, {format_size(max(self.bytes, 0))} is left for requests in "
-                f"the budget of {self.budget}, and one request needs {format_size(needed)}. "
+                f"As measured at start-up, {format_size(max(self.bytes, 0))} is left for "
+                f"requests in the budget of {self.budget}, and one needs {format_size(needed)}. "
                 f"Raise the budget by {format_size(needed - self.bytes)} or more."
             )
 

@@ -231,10 +231,10 @@ class Scheduler:
     def _cut_chunks(self, free_bytes: int) -> Chunks:
         """The oldest prompt always advances; the other places go to the shortest."""
         batch = self.settings.batch
-        oldest, *others = [each for each in self.running if each.unread] or [None]
-        if oldest is None:
+        readers = [each for each in self.running if each.unread]
+        if not readers:
             return {}
-        readers = [oldest, *sorted(filter(None, others), key=lambda each: each.unread)]
+        readers[1:] = sorted(readers[1:], key=lambda each: each.unread)
         decoding = len(readers) < len(self.running)
         del readers[batch.max_prefill :]
 
@@ -243,7 +243,7 @@ class Scheduler:
 
         step = batch.mixed_prefill_step if decoding else batch.prefill_step
         step = largest_chunk(step, self.room.min_chunk, fits)
-        return share_tokens(readers if fits(step) else [oldest], step)
+        return share_tokens(readers if fits(step) else readers[:1], step)
 
     def _plan_draft(self, free_bytes: int) -> _Draft:
         if not self.room.draft or len(self.running) != 1 or self.waiting:

@@ -28,17 +28,19 @@ class DeclaredHardware(_Table):
 
     family: Literal["m-series", "gb10", "strix-halo", "cuda", "cpu"] | None = None
     name: kinds.Text | None = None
-    memory: Annotated[kinds.Size, Field(gt=0)] | None = Field(None, description="Device memory.")
+    memory: Annotated[kinds.Size, Field(gt=0)] | None = Field(
+        default=None, description="Device memory."
+    )
     pool: Annotated[kinds.Size, Field(gt=0)] | None = Field(
-        None, description="What the GPU may use, if that is less than all of `memory`."
+        default=None, description="What the GPU may use, if that is less than all of `memory`."
     )
 
 
 class Requirements(_Table):
     """What `launch check` demands of the profile's model."""
 
-    context: kinds.Count | None = Field(None, description="Tokens in each request.")
-    concurrency: kinds.Count | None = Field(None, description="Such requests at once.")
+    context: kinds.Count | None = Field(default=None, description="Tokens in each request.")
+    concurrency: kinds.Count | None = Field(default=None, description="Such requests at once.")
 
 
 class Header(_Table):
@@ -46,7 +48,9 @@ class Header(_Table):
 
     format: Literal[1] = 1
     description: str = ""
-    extends: kinds.Text | None = Field(None, description="A shipped profile's name, or a path.")
+    extends: kinds.Text | None = Field(
+        default=None, description="A shipped profile's name, or a path."
+    )
     basis: Literal["measured", "reported", "chosen"] = "chosen"
     hardware: DeclaredHardware = Field(default_factory=DeclaredHardware)
     requires: Requirements = Field(default_factory=Requirements)

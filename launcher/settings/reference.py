@@ -42,9 +42,8 @@ def settings_tables() -> str:
         flags = ", ".join(f"`{flag}`" for flags in each.flags for flag in flags.split("/"))
         only = f" Only on {', '.join(each.option.backends)}." if each.option.backends else ""
         variable = f" Sets `{each.option.mlx_variable}`." if each.option.mlx_variable else ""
-        lines.append(
-            f"| `{name}` | {flags} | {each.default_text or 'unset'} | {each.option.help}{variable}{only} |"
-        )
+        meaning = each.option.help + variable + only
+        lines.append(f"| `{name}` | {flags} | {each.default_text or 'unset'} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 

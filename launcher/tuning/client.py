@@ -19,9 +19,9 @@ from launcher.tuning.workloads import Ask
 TIMEOUT_SECONDS = 900  # of silence; a stock server compiles for minutes on a new machine
 
 # One token each in most vocabularies, and of one length for those that count bytes.
-_WORDS = """also area back book call city come door each fact form game good hand head help home idea
-keep kind land late life line long make mind move name need next open part play read road room side
-take team time town turn walk week word work year""".split()  # noqa: SIM905
+_WORDS = """also area back book call city come door each fact form game good hand head help home
+idea keep kind land late life line long make mind move name need next open part play read road room
+side take team time town turn walk week word work year""".split()  # noqa: SIM905
 
 
 class Client:

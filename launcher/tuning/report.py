@@ -21,7 +21,8 @@ code { overflow-wrap: anywhere }
 svg { width: 100%; max-width: 40rem; height: auto }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 14px }
-th, td { border-bottom: 1px solid #d8dde6; padding: .3rem .7rem; text-align: right; white-space: nowrap }
+th, td { border-bottom: 1px solid #d8dde6; padding: .3rem .7rem; text-align: right }
+td { white-space: nowrap }
 :is(th, td):first-child { text-align: left; white-space: normal }
 .fault { color: #b3261e; font-weight: 600 }
 """
@@ -51,6 +52,7 @@ def render(result: Result) -> str:
     def line(tag: str, cells: list[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
+    lines = line("th", headers) + "".join(line("td", row) for row in rows)
     faults = "".join(
         f'<p class="fault">{escape(text)}</p>' for text in result.details.get("faults", ())
     )
@@ -60,7 +62,7 @@ def render(result: Result) -> str:
 <h1>launch {result.kind}</h1>
 <p>{escape(" · ".join(facts))}<br><code>{escape(document["command"])}</code></p>{faults}
 <div class="charts">{charts}</div>
-<div class="scroll"><table>{line("th", headers)}{"".join(line("td", row) for row in rows)}</table></div>
+<div class="scroll"><table>{lines}</table></div>
 </html>
 """
 

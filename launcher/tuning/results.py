@@ -60,7 +60,14 @@ class Round:
         gaps = [gap for each in served for gap in np.diff(each.arrivals)]
         rates = [each.tokens / (each.arrivals[-1] - each.began) for each in served]
         tokens = sum(each.tokens for each in samples)
-        spreads = [(rates, 50), (first, 50), (first, 95), (gaps, 50), (gaps, 95), (gaps, 100)]
+        spreads: list[tuple[Any, int]] = [
+            (rates, 50),
+            (first, 50),
+            (first, 95),
+            (gaps, 50),
+            (gaps, 95),
+            (gaps, 100),
+        ]
         a, b, c, d, e, f = (float(np.percentile(v, q)) if v else None for v, q in spreads)
         failures = sum(each.outcome in ("refused", "lost") for each in samples)
         return cls(seconds, tokens, tokens / seconds, a, b, c, d, e, f, failures, *peaks)

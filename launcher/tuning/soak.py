@@ -27,7 +27,7 @@ STEPS = 7
 MIN_FLOOR_BYTES = 512 * MIB
 GROWTH_BYTES = 32 * MIB  # a smaller rise over the last steps is the allocator settling
 
-_OPTIONS = (
+_OPTIONS: tuple[dict[str, float], ...] = (
     {},
     {"temperature": 0.8, "top_p": 0.9},
     {"temperature": 1, "top_k": 40, "frequency_penalty": 0.3},

@@ -47,7 +47,7 @@ class Trials:
         self._loaded = ""
 
     def measure(self, plan: Plan, deadline: float, give_up_seconds: float = 1e9) -> Round:
-        """A round that is given up is measured as far as it got. Raises TimeoutError at `deadline`."""
+        """A round that is given up counts as far as it got. Raises TimeoutError at `deadline`."""
         try:
             if load_key(plan) != self._loaded:
                 self._start(plan)

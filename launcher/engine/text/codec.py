@@ -67,7 +67,8 @@ class Codec:
         """The model's defaults, under every option that is not None."""
         given = {key: value for key, value in options.items() if value is not None}
         merged = {"seed": secrets.randbits(63), **self._defaults, **given}
-        return Sampling(**merged | {"top_k": max(merged.get("top_k", 0), 0)})
+        merged["top_k"] = max(merged.get("top_k", 0), 0)
+        return Sampling(**merged)
 
     def encode_text(self, text: str, limit: int) -> Prompt:
         return Prompt(self.checked(self._encode(text, limit, special=True) if text else []))
