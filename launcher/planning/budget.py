@@ -36,7 +36,7 @@ def make_budget(merged: Merged, hardware: Hardware) -> tuple[Merged, Budget, lis
 
     if memory.budget_gib is not None:
         key, size = "memory.budget_gib", math.ceil(Fraction(memory.budget_gib) * GIB)
-        arithmetic = f"{memory.budget_gib:g} GiB"
+        arithmetic = f"{memory.budget_gib:g} x 2^30 bytes"
     else:
         key, size = "memory.utilization", int(Fraction(str(memory.utilization)) * pool)
         arithmetic = f"{memory.utilization:g} x {format_size(pool)}"

@@ -106,8 +106,8 @@ def for_model(
         merged = merged.derive("fast.paged_attention", False, reason)
     if settings.fast.linear_kernels and shape.item_bytes != 2:
         merged = merged.derive("fast.linear_kernels", False, "needs a 16-bit model")
-    if settings.fast.fused_blocks and any(not group.is_kv for group in shape.caches):
-        merged = merged.derive("fast.fused_blocks", False, "needs a model with no recurrent layer")
+    if settings.fast.fused_blocks and not shape.plain_blocks:
+        merged = merged.derive("fast.fused_blocks", False, "needs plain pre-norm blocks")
     if settings.fast.compiled_decode and not shape.rewinds:
         merged = merged.derive("fast.compiled_decode", False, "needs full attention in every layer")
     if draft:

@@ -19,6 +19,7 @@ from launcher.engine.hooks import intercept
 from launcher.engine.views import Fetched
 
 _BLOCK = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
+_ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "rope"}
 _GATED = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -32,12 +33,17 @@ class _Fused:
 
 def fuse_blocks(model: nn.Module, head_size: int) -> None:
     for layer in model.layers:
-        if set(layer.children()) == _BLOCK and _is_plain_block(layer, head_size):
+        if looks_plain(layer) and _is_plain_block(layer, head_size):
             attention = layer.self_attn
             qkv = _product([attention.q_proj, attention.k_proj, attention.v_proj], "plain")
             if qkv and (out := _product([attention.o_proj], "residual")):
                 attach(layer, "_fused", _Fused(head_size, qkv, out, _gated(layer.mlp)))
                 intercept(layer, _block)
+
+
+def looks_plain(layer: nn.Module) -> bool:
+    """As far as its parts can tell. Only loaded weights can show that it also computes so."""
+    return set(layer.children()) == _BLOCK and set(layer.self_attn.children()) >= _ATTENTION
 
 
 def is_fused(layer: nn.Module) -> bool:

@@ -16,6 +16,7 @@ from mlx_lm.utils import _decode_tagged_floats
 
 from launcher.engine import caches, checkpoint
 from launcher.engine.anatomy import Anatomy, examine
+from launcher.engine.cuda.blocks import looks_plain
 from launcher.engine.hooks import intercepted, leaf_modules
 from launcher.engine.sizing import skeleton, unloaded
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_shape
@@ -103,6 +104,7 @@ def _size(
         batches=anatomy.batches,
         direct_attention=anatomy.direct,
         pageable=anatomy.page_shape is not None,
+        plain_blocks=anatomy.packs and any(map(looks_plain, model.layers)),
         tokenizer_file_bytes=tokenizer.stat().st_size if tokenizer.exists() else None,
         tokenizer_defaults=getattr(
             sys.modules.get(type(model).__module__), "TOKENIZER_DEFAULTS", {}
