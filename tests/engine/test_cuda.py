@@ -62,6 +62,8 @@ def test_linear_layers(bits, dtype, inputs):
     for rows in (1, 7, 9, 37, 130):
         x = mx.random.normal((rows, 1, inputs)).astype(dtype)
         assert error(layer(x), x.astype(mx.float32) @ dense_weight(layer).T + layer.bias) < 0.01
+    with pytest.raises(ValueError, match="was given"):
+        layer(mx.zeros((2, 1, 2 * inputs), dtype))
 
 
 @pytest.mark.parametrize("tokens", [3, 40])  # many tokens are sorted by expert first

@@ -1,6 +1,7 @@
 """`Kernel.__call__` for a machine with no GPU: the same source, compiled by g++."""
 
 import ctypes
+import math
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,8 @@ from tempfile import TemporaryDirectory
 
 import mlx.core as mx
 import numpy as np
+
+MARGIN = 4096  # elements after each output, which must stay untouched
 
 
 @cache
@@ -32,9 +35,10 @@ def _address(array):
 
 def launch(kernel, inputs, shapes, dtypes, scalars, blocks):
     # Outputs start as NaN, so that an element that nobody writes is noticed.
+    sizes = [math.prod(shape) for shape in shapes]
     outputs = [
-        mx.full(shape, float("nan") if mx.issubdtype(dtype, mx.floating) else 0, dtype)
-        for shape, dtype in zip(shapes, dtypes, strict=True)
+        mx.full(size + MARGIN, float("nan") if mx.issubdtype(dtype, mx.floating) else 0, dtype)
+        for size, dtype in zip(sizes, dtypes, strict=True)
     ]
     arrays = [mx.contiguous(array) for array in inputs] + outputs
     mx.eval(arrays)
@@ -43,4 +47,7 @@ def launch(kernel, inputs, shapes, dtypes, scalars, blocks):
         (ctypes.c_void_p * len(arrays))(*map(_address, arrays)),
         (ctypes.c_int * len(scalars))(*scalars),
     )
-    return outputs
+    for output, size in zip(outputs, sizes, strict=True):
+        margin = output[size:]
+        assert (mx.isnan(margin) | (margin == 0)).all(), "a kernel wrote past its output"
+    return [out[:n].reshape(shape) for out, n, shape in zip(outputs, sizes, shapes, strict=True)]

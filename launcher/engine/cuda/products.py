@@ -75,6 +75,8 @@ class Product:
         self, x: mx.array, shapes: Sequence[Sequence[int]], *extra: mx.array
     ) -> list[mx.array]:
         """`extra` is the residual, or each row's expert."""
+        if x.shape[-1] != self.format.inputs:  # the kernel would run past the arrays' ends
+            raise ValueError(f"A matrix with {self.format.inputs} inputs was given {x.shape}.")
         given = x.size // self.format.inputs
         rows = extra[0].size if self._experts else given
         per_block = _EXPERT_ROWS if self._experts else 8 if rows <= 8 else 32
