@@ -3,7 +3,6 @@
 import gc
 import io
 import logging
-from dataclasses import replace
 from itertools import count
 
 import mlx.core as mx
@@ -221,8 +220,8 @@ def test_an_error_in_one_request_fails_that_request_alone(tiny, monkeypatch):
 def test_what_is_measured_above_the_estimate_shortens_the_context(tiny):
     plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.3})
     usual = start(plan)[1].room
-    reading = Reading(plan.fit.overhead_bytes + mx.get_active_memory() + 30 * MIB, None)
-    room = start(plan, lambda: reading)[1].room
-    assert room.bytes < usual.bytes and room.context < usual.context
+    overhead = plan.fit.overhead_bytes + 8 * MIB
+    room = start(plan, lambda: Reading(overhead + mx.get_active_memory(), None))[1].room
+    assert room.bytes <= usual.bytes - 8 * MIB and room.context < usual.context
     with pytest.raises(DoesNotFit, match="As measured at start-up"):
-        start(plan, lambda: replace(reading, footprint_bytes=plan.budget.bytes))
+        start(plan, lambda: Reading(plan.budget.bytes, None))
