@@ -1,4 +1,4 @@
-"""OpenAI's response bodies. A whole response is one chunk that holds every step."""
+"""OpenAI's response bodies. Each step of a choice is one chunk's worth."""
 
 import secrets
 import time
@@ -29,55 +29,39 @@ class Format:
         self._calls: Counter[int] = Counter()
         self._characters: Counter[int] = Counter()
 
-    def whole(self, steps: list[Step]) -> Json:
-        choices: list[list[Step]] = [[] for _ in self._generation.answers]
-        for step in steps:
-            choices[step.index].append(step)
-        return self._head | {
-            "choices": list(map(self._choice, choices)),
-            "usage": self._generation.usage,
-        }
-
     def chunk(self, step: Step) -> Json | None:
         delta = step.delta
         news = delta.content or delta.reasoning or delta.calls or step.token.logprob is not None
         if not news and not step.finish and step.index in self._begun:
             return None
         usage = {"usage": None} if self._job.include_usage else {}
-        return self._head | {"choices": [self._choice([step])]} | usage
+        return self._head | {"choices": [self.choice(step)]} | usage
 
-    def usage_chunk(self) -> Json:
+    def closing(self) -> Json:
+        """The last chunk of a stream, and the frame of a whole response."""
         return self._head | {"choices": [], "usage": self._generation.usage}
 
-    def _choice(self, steps: list[Step]) -> Json:
-        index = steps[0].index
-        first = index not in self._begun
-        self._begun.add(index)
-        body = self._chat(steps, first) if self._job.chat else self._completion(steps, first)
-        return {"index": index, **body, "finish_reason": steps[-1].finish}
+    def choice(self, step: Step) -> Json:
+        first = step.index not in self._begun
+        self._begun.add(step.index)
+        body = self._chat(step, first) if self._job.chat else self._completion(step, first)
+        return {"index": step.index, **body, "finish_reason": step.finish}
 
-    def _chat(self, steps: list[Step], first: bool) -> Json:
-        content = "".join(step.delta.content for step in steps)
-        message: Json = {"role": "assistant"} if first else {}
-        if content or first:
-            message["content"] = content
-        if reasoning := "".join(step.delta.reasoning for step in steps):
-            message["reasoning_content"] = message["reasoning"] = reasoning
-        for call in (call for step in steps for call in step.delta.calls):
-            position = {"index": self._calls[steps[0].index]} if self._job.stream else {}
-            self._calls[steps[0].index] += 1
+    def _chat(self, step: Step, first: bool) -> Json:
+        delta: Json = {"role": "assistant"} if first else {}
+        if step.delta.content or first:
+            delta["content"] = step.delta.content
+        if step.delta.reasoning:
+            delta["reasoning_content"] = delta["reasoning"] = step.delta.reasoning
+        for call in step.delta.calls:
             function = {"name": call.name, "arguments": call.arguments}
-            entry = {**position, "id": call.id, "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(entry)
-        if "tool_calls" in message and not content.strip() and not self._job.stream:
-            message["content"] = None
-        logprobs = None
-        if self._job.sampling.logprobs is not None:
-            logprobs = {
-                "content": [self._chat_logprob(step.token) for step in steps],
-                "refusal": None,
-            }
-        return {"delta" if self._job.stream else "message": message, "logprobs": logprobs}
+            entry = {"index": self._calls[step.index], "id": call.id, "type": "function"}
+            delta.setdefault("tool_calls", []).append(entry | {"function": function})
+            self._calls[step.index] += 1
+        if self._job.sampling.logprobs is None:
+            return {"delta": delta, "logprobs": None}
+        logprobs = {"content": [self._chat_logprob(step.token)], "refusal": None}
+        return {"delta": delta, "logprobs": logprobs}
 
     def _chat_logprob(self, token: Token) -> Json:
         def entry(number: int, logprob: float | None) -> Json:
@@ -87,30 +71,22 @@ class Format:
         alternatives = [entry(*pair) for pair in token.alternatives]
         return entry(token.id, token.logprob) | {"top_logprobs": alternatives}
 
-    def _completion(self, steps: list[Step], first: bool) -> Json:
-        index = steps[0].index
-        prompt = self._generation.prompts[index].tokens
-        echo = self._codec.decode(prompt) if first and self._job.echo else ""
-        text = echo + "".join(step.delta.content for step in steps)
+    def _completion(self, step: Step, first: bool) -> Json:
+        prompt, token = self._generation.prompts[step.index].tokens, step.token
+        text = (self._codec.decode(prompt) if first and self._job.echo else "") + step.delta.content
         if self._job.sampling.logprobs is None:
             return {"text": text, "logprobs": None}
 
-        def label(token: int) -> str:
-            return _label(self._codec.token_bytes(token))
+        def label(number: int) -> str:
+            return _label(self._codec.token_bytes(number))
 
-        offsets = []
-        for step in steps:
-            offsets.append(self._characters[index])
-            self._characters[index] += len(step.delta.content)
-        tokens = [step.token for step in steps]
         logprobs = {
-            "tokens": [label(token.id) for token in tokens],
-            "token_logprobs": [_finite(token.logprob) for token in tokens],
-            "top_logprobs": [
-                {label(t): _finite(p) for t, p in each.alternatives} for each in tokens
-            ],
-            "text_offset": offsets,
+            "tokens": [label(token.id)],
+            "token_logprobs": [_finite(token.logprob)],
+            "top_logprobs": [{label(number): _finite(p) for number, p in token.alternatives}],
+            "text_offset": [self._characters[step.index]],
         }
+        self._characters[step.index] += len(text)
         return {"text": text, "logprobs": logprobs}
 
 

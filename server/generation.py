@@ -64,8 +64,8 @@ class Generation:
     def start(self) -> None:
         job = self.job
         for number, index in self._index.items():
-            prompt, choice = self.prompts[index], index % job.n
-            sampling = replace(job.sampling, seed=job.sampling.seed + (choice << 64))
+            prompt = self.prompts[index]
+            sampling = replace(job.sampling, seed=job.sampling.seed + (index << 64))
             request = Request(
                 number, prompt.tokens, job.max_tokens, sampling, job.stop_tokens, prompt.boundaries
             )

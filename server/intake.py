@@ -1,11 +1,10 @@
 """Reading a body and making a checked job of it, in bounded memory and off the event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
 from starlette.requests import Request
 
@@ -17,8 +16,8 @@ from server import schemas
 from server.errors import ApiError, invalid, unsupported
 from server.schemas import Body, ChatBody, CompletionBody
 
-SMALL_BODY_BYTES = 64 * 1024  # larger ones take turns, since the budget covers only so many
-UPLOAD_SECONDS = 30
+SMALL_BODY_BYTES = 64 * 1024
+UPLOAD_SECONDS = 120
 _SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p", "seed"} | {
     f"{kind}_penalty" for kind in ("presence", "frequency", "repetition")
 }
@@ -45,45 +44,36 @@ class Intake:
     def __init__(self, codec: Codec, max_body_bytes: int) -> None:
         self._codec, self._max_body_bytes = codec, max_body_bytes
         self._thread = ThreadPoolExecutor(1, "tokenizer")
-        self._large = asyncio.Lock()
 
     async def read(self, request: Request, kind: type[Body], room: Room) -> Job:
-        async with self._body(request) as data:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._thread, self._prepare, kind, data, room)
-
-    @asynccontextmanager
-    async def _body(self, request: Request) -> AsyncIterator[bytearray]:
-        data, chunks = bytearray(), request.stream()
-
-        async def read_past(size: int) -> bool:
+        """Large bodies wait on disk, so that only the one being tokenized is in memory."""
+        with SpooledTemporaryFile(SMALL_BODY_BYTES) as spool:
+            await self._receive(request, spool)
+            loop, large = asyncio.get_running_loop(), spool.tell() > SMALL_BODY_BYTES
             try:
-                async with asyncio.timeout(UPLOAD_SECONDS):
-                    while len(data) <= size:
-                        data.extend(await anext(chunks))
-            except StopAsyncIteration:
-                return False
-            except TimeoutError:
-                raise ApiError(408, "timeout", f"The body took over {UPLOAD_SECONDS} s.") from None
-            return True
-
-        limit = self._max_body_bytes
-        message = f"The body is larger than {limit} bytes (server.max_body). Send less."
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise ApiError(413, "body_too_large", message)
-        if not await read_past(min(SMALL_BODY_BYTES, limit)):
-            yield data
-            return
-        async with self._large:
-            if await read_past(limit):
-                raise ApiError(413, "body_too_large", message)
-            try:
-                yield data
+                return await loop.run_in_executor(self._thread, self._prepare, kind, spool, room)
             finally:
-                data.clear()
-                self._thread.submit(trim_heap)
+                if large:
+                    self._thread.submit(trim_heap)
 
-    def _prepare(self, kind: type[Body], data: bytearray, room: Room) -> Job:
+    async def _receive(self, request: Request, spool: IO[bytes]) -> None:
+        def check(size: int) -> None:
+            if size > self._max_body_bytes:
+                message = f"The body is over {self._max_body_bytes} bytes (server.max_body)."
+                raise ApiError(413, "body_too_large", f"{message} Send less.")
+
+        check(int(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(UPLOAD_SECONDS):
+                async for chunk in request.stream():
+                    check(spool.tell() + len(chunk))
+                    spool.write(chunk)
+        except TimeoutError:
+            raise ApiError(408, "timeout", f"The body took over {UPLOAD_SECONDS} s.") from None
+
+    def _prepare(self, kind: type[Body], spool: IO[bytes], room: Room) -> Job:
+        spool.seek(0)
+        data = spool.read()
         _refuse_wide_json(data, room.context)
         body = schemas.parse(kind, data)
         max_tokens = body.max_completion_tokens or body.max_tokens
@@ -145,7 +135,7 @@ class Intake:
         return self._codec.sampling(**options, logit_bias=bias, logprobs=logprobs)
 
 
-def _refuse_wide_json(data: bytearray, context: int) -> None:
+def _refuse_wide_json(data: bytes, context: int) -> None:
     """A few megabytes of `[[],[],...]` would take a hundred as Python objects."""
     marks = sum(map(data.count, (b",", b"[", b"{")))
     if marks > 4 * context + 50_000:

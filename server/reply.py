@@ -5,10 +5,11 @@ import asyncio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from server.encoding import event, json_response
+from server.encoding import event
 from server.errors import ApiError
 from server.formats import Format
 from server.generation import Generation, Step
+from server.whole import Whole
 
 KEEP_ALIVE_SECONDS = 3.0
 _HEADERS_AFTER_SECONDS = 0.5  # until then, a failure can still be an HTTP status
@@ -50,19 +51,27 @@ class Reply(Response):
                 steps = await generation.steps(_HEADERS_AFTER_SECONDS)
                 while not steps and generation.held:
                     steps = await generation.steps(_HEADERS_AFTER_SECONDS)
-                return await self._stream(steps, scope, send)
-            steps = []
-            while not generation.done:
-                steps += await generation.steps()
-            response = json_response(self._format.whole(steps))
+                await self._stream(steps, scope, send)
+            else:
+                await self._gather(send)
         except ApiError as error:
-            scope["error"], response = error, error.response()
-        await response(scope, receive, send)
+            scope["error"] = error
+            await error.response()(scope, receive, send)
+
+    async def _gather(self, send: Send) -> None:
+        with Whole() as whole:
+            while not self._generation.done:
+                for step in await self._generation.steps():
+                    whole.add(self._format.choice(step))
+            frame = self._format.closing()
+            length = b"%d" % sum(map(len, whole.pieces(frame)))
+            headers = [(b"content-type", b"application/json"), (b"content-length", length)]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            for piece in whole.pieces(frame):
+                await _write(send, piece)
+            await _write(send, "", more=False)
 
     async def _stream(self, steps: list[Step], scope: Scope, send: Send) -> None:
-        async def write(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
         generation = self._generation
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
@@ -70,10 +79,14 @@ class Reply(Response):
                 text = "".join(map(event, filter(None, map(self._format.chunk, steps))))
                 if generation.done:
                     break
-                await write(text if steps else ": keep-alive\n\n")
+                await _write(send, text if steps else ": keep-alive\n\n")
                 steps = await generation.steps(KEEP_ALIVE_SECONDS)
-            text += event(self._format.usage_chunk()) if generation.job.include_usage else ""
+            text += event(self._format.closing()) if generation.job.include_usage else ""
         except ApiError as error:
             generation.cancel()
             scope["error"], text = error, event(error.body)
-        await write(text + "data: [DONE]\n\n", more=False)
+        await _write(send, text + "data: [DONE]\n\n", more=False)
+
+
+async def _write(send: Send, text: str, more: bool = True) -> None:
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": more})

@@ -22,7 +22,7 @@ from launcher.engine.startup import trim_heap
 from launcher.engine.text.codec import Codec
 from launcher.errors import LaunchError, Problem, SettingsError
 from launcher.planning.plan import Plan
-from launcher.settings.config import is_loopback
+from launcher.settings.schema import UNGUARDED
 from server.app import create_app
 from server.service import Service
 
@@ -132,11 +132,8 @@ def _in_background(work: Callable[[], T]) -> "asyncio.Future[T]":
 
 def _bind(plan: Plan) -> socket.socket:
     settings = plan.settings.server
-    if not (is_loopback(settings.host) or settings.api_key or settings.allow_unauthenticated):
-        message = (
-            f"{settings.host} is open to other machines, and there is no API key. "
-            "Set LAUNCH_SERVER__API_KEY or --api-key, or add --allow-unauthenticated."
-        )
+    if settings.is_unguarded:
+        message = f"{settings.host} {UNGUARDED}"
         raise SettingsError(Problem(plan.merged["server.host"].where, "server.host", message))
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:

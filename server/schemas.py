@@ -177,7 +177,7 @@ class ChatBody(Body):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def parse(kind: type[AnyBody], data: bytes | bytearray) -> AnyBody:
+def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
     try:
         return kind.model_validate(from_json(data, allow_inf_nan=False, cache_strings=False))
     except ValidationError as error:

@@ -122,6 +122,7 @@ class Supervisor:
                     return message
                 if isinstance(message, Update):
                     self._apply(message)
+                    await asyncio.sleep(0)  # readers get a turn, even if updates have piled up
                     continue
                 self.readback, self._writer = message, writer
                 for ticket in self.tickets.values():

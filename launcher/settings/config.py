@@ -1,6 +1,5 @@
 """The config files: the user's own, and over it the named one or ./launch.toml."""
 
-import ipaddress
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,15 +8,9 @@ from platformdirs import user_config_path
 from launcher.errors import Problem, SettingsError
 from launcher.settings.documents import read_document
 from launcher.settings.layers import Layer, parse_layer
+from launcher.settings.schema import is_loopback
 
 LOCAL_CONFIG = "launch.toml"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def config_layers(named: Path | None, discover: bool, environ: Mapping[str, str]) -> list[Layer]:

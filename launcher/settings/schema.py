@@ -1,5 +1,6 @@
 """Every setting, declared once. Flags, variables, help, JSON Schema and docs come from here."""
 
+import ipaddress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -25,6 +26,19 @@ class Option:
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+UNGUARDED = (
+    "is open to other machines, so it needs an API key. "
+    "Set LAUNCH_SERVER__API_KEY or --api-key, or add --allow-unauthenticated."
+)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 _CUDA = ("cuda",)
@@ -207,6 +221,10 @@ class Server(Section):
     drain_timeout: Annotated[kinds.Seconds, Option(
         "--drain-timeout", "How long accepted requests may run on after SIGTERM.",
     )] = 60.0
+
+    @property
+    def is_unguarded(self) -> bool:
+        return not (is_loopback(self.host) or self.api_key or self.allow_unauthenticated)
 # fmt: on
 
 

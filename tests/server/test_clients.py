@@ -175,3 +175,19 @@ def test_256_simultaneous_clients_are_all_served(server):
 def test_the_client_example(server):
     command = [sys.executable, ROOT / "examples/openai_client.py", f"{server.url}/v1"]
     assert subprocess.run(command, capture_output=True, check=True).stdout.endswith(b" tokens\n")
+
+
+def test_repeated_prompts_get_their_own_random_numbers(server):
+    choices = server.post(prompt=["a"] * 3, temperature=2, max_tokens=12, ignore_eos=True).json()[
+        "choices"
+    ]
+    assert len({choice["text"] for choice in choices}) == 3
+
+
+def test_a_paused_upload_holds_up_nobody(server):
+    def body():
+        yield b" " * 100_000
+        assert server.post(prompt="a", max_tokens=1, padding="x" * 100_000).status_code == 200
+        yield b'{"prompt": "a", "max_tokens": 1}'
+
+    assert server.http.post("/v1/completions", content=body()).status_code == 200

@@ -42,3 +42,18 @@ def test_32_requests_that_need_more_than_the_budget_are_all_served_inside_it(tin
             == [400] + [200] * 32
         )
         assert 0.8 <= monitors[0].take().footprint_bytes / (0.5 * GIB) <= 1
+
+
+def test_a_large_answer_that_is_not_streamed_waits_on_disk(tiny):
+    with (
+        serving(tiny(), "--parallel", 32, "--no-prompt-cache") as server,
+        Monitor(MACHINE, server.process.pid) as monitor,
+    ):
+        body = {"messages": [{"role": "user", "content": "a"}], "n": 32, "ignore_eos": True}
+        server.post("/v1/chat/completions", **body, max_tokens=2)
+        before = monitor.take().footprint_bytes
+        answer = server.post(
+            "/v1/chat/completions", **body, max_tokens=200, logprobs=True, top_logprobs=20
+        )
+        assert [len(each["logprobs"]["content"]) for each in answer.json()["choices"]] == [200] * 32
+        assert monitor.take().footprint_bytes - before < 40 * 2**20  # as objects it takes 75 MiB

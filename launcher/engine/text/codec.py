@@ -5,6 +5,7 @@ import secrets
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,7 @@ class Codec:
         self.markup = Markup(self.tokenizer)
         self.stop_tokens = frozenset(self.tokenizer.eos_token_ids)
         self.vocab_size = shape.vocab_size
+        self.token_bytes = lru_cache(4096)(self._token_bytes)
         self._needs_boundaries = not shape.rewinds
         self._defaults = {
             key: generation[key] for key in _DEFAULTS if generation.get(key) is not None
@@ -111,7 +113,7 @@ class Codec:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
-    def token_bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """One token's bytes, which may be part of a character."""
         piece = self.tokenizer.convert_ids_to_tokens(token) or ""
         text = self.decode([token])
