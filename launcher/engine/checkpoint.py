@@ -111,7 +111,8 @@ def _hub_errors(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub client raises its own errors, its transport's and OSError
-        cause = str(error).strip().partition("\n")[0][:160].rstrip(". ")
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"status {status}" if status else type(error).__name__
         raise LaunchError(
             f"{name} is not a folder here, and the hub did not give it ({cause}). Check the name "
             "and the network; a gated model needs `hf auth login`."

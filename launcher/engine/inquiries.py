@@ -37,8 +37,7 @@ def model_sizer(environ: Mapping[str, str]) -> Sizer:
         }
         answer = ask(json.dumps(question))
         if "error" in answer:
-            key = "model.draft" if is_draft else "model.name"
-            raise SettingsError(Problem("", key, answer["error"]))
+            raise SettingsError(Problem("", "", answer["error"]))
         return TypeAdapter(list[ModelShape]).validate_python(answer["shapes"])
 
     return size

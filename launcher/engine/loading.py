@@ -7,12 +7,12 @@ from pathlib import Path
 import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
-from tqdm import tqdm
 
 from launcher.engine.anatomy import examine
 from launcher.engine.cuda.install import fast_network
 from launcher.engine.guard import POLL_SECONDS
 from launcher.engine.network import Network
+from launcher.engine.progress import progress
 from launcher.engine.weights import cast, dtype_of
 from launcher.errors import DoesNotFit, LaunchError
 from launcher.hardware.gauge import Reading
@@ -42,9 +42,7 @@ def load_network(
 def _read_weights(arrays: list[mx.array], settings: Settings, read: Callable[[], Reading]) -> None:
     unchecked = _CHECK_EVERY_BYTES
     total = sum(array.nbytes for array in arrays)
-    with tqdm(
-        desc="Loading", total=total, unit="B", unit_scale=True, unit_divisor=1024, mininterval=1
-    ) as bar:
+    with progress("Loading", total, unit="B", unit_scale=True, unit_divisor=1024) as bar:
         for array in arrays:
             unchecked += array.nbytes
             if unchecked >= _CHECK_EVERY_BYTES:

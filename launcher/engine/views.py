@@ -43,7 +43,7 @@ class Layout:
     def split(self, heads: mx.array) -> list[mx.array]:
         """`[tokens, heads, 1, size]` into a `[1, heads, count, size]` for each sequence."""
         if not self.packed:
-            return [heads]
+            return [heads[:]]  # a new handle: mlx-lm's quantized attention scales its own in place
         parts = mx.split(heads, list(accumulate(self.counts[:-1])))
         return [part if len(part) == 1 else part.swapaxes(0, 2) for part in parts]
 

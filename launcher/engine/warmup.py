@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from itertools import count
 
-from tqdm import tqdm
-
 from launcher.engine.engine import Engine
+from launcher.engine.progress import progress
 from launcher.engine.request import Request, Sampling
 from launcher.errors import LaunchError
 
@@ -19,21 +18,26 @@ _SAMPLINGS = (
 
 def warm_up(engine: Engine) -> None:
     """Go through the engine itself, so that the budget holds here too."""
-    serial = count()
-    for round_ in tqdm(list(_rounds(engine)), desc="Warming up", unit="round", mininterval=1):
-        for length, max_tokens, sampling in round_:
-            number = next(serial)
-            length = min(length, engine.scheduler.room.context - max_tokens)
-            prompt = [(number + index) % 64 for index in range(length)]
-            if prompt:
-                engine.add(Request(-1 - number, prompt, max_tokens, sampling))
-        while engine.busy:
-            for output in engine.step():
-                if output.failure:
-                    raise LaunchError(f"The warm-up failed. {output.failure.message}")
+    rounds, serial = list(_rounds(engine)), count()
+    with progress("Warming up", len(rounds), unit="round") as bar:
+        for requests in rounds:
+            for length, max_tokens, sampling in requests:
+                number = next(serial)
+                length = min(length, engine.scheduler.room.context - max_tokens)
+                if prompt := [(number + index) % 64 for index in range(length)]:
+                    engine.add(Request(-1 - number, prompt, max_tokens, sampling))
+            _drain(engine)
+            bar.update()
     engine.scheduler.drop_prompt_cache()
     engine.step()
     engine.scheduler.counts.clear()
+
+
+def _drain(engine: Engine) -> None:
+    while engine.scheduler.running or engine.scheduler.waiting:
+        for output in engine.step():
+            if output.failure:
+                raise LaunchError(f"The warm-up failed. {output.failure.message}")
 
 
 def _rounds(engine: Engine) -> Iterator[list[tuple[int, int, Sampling]]]:

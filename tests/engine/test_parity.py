@@ -6,9 +6,11 @@ from functools import cache
 import mlx.core as mx
 import pytest
 from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import QuantizedKVCache
 from mlx_lm.utils import load_model
 
 from launcher.engine.request import Request, Sampling
+from launcher.engine.views import Layout, RowsView
 from tests.support.models import FAMILIES
 from tests.support.plans import engine_for, plan_for, run, tokens_of
 
@@ -120,3 +122,12 @@ def test_a_model_that_cannot_batch_runs_one_at_a_time(tiny):
     plan = plan_for(tiny("chunked"), {"batch.parallel": 8})
     assert plan.settings.batch.parallel == 1
     assert "cannot batch" in plan.merged["batch.parallel"].where
+
+
+def test_quantized_attention_leaves_the_models_queries_alone():
+    queries, view = (
+        mx.ones((1, 2, 1, 32)),
+        RowsView(Layout([0], [1], False), [QuantizedKVCache(32)]),
+    )
+    view.update_and_fetch(queries, queries)[0].attend(queries, 0.5, None, None)
+    assert queries.min().item() == 1

@@ -1,0 +1,22 @@
+"""Progress on stderr: a bar in a terminal, and a plain line now and then in a log."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+class _Lines:
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr)
+
+    def flush(self) -> None:
+        sys.stderr.flush()
+
+
+def progress(label: str, total: int, **units: Any) -> "tqdm[Any]":
+    if sys.stderr.isatty():
+        return tqdm(desc=label, total=total, **units)
+    plain: Any = {"file": _Lines(), "bar_format": "{desc}: {percentage:.0f}% after {elapsed}"}
+    return tqdm(desc=label, total=total, mininterval=5, **plain)
