@@ -75,9 +75,6 @@ def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem
             ),
             NO_FIT,
         )
-    elif context > fit.context_limit:
-        message = _exceeds(context, plan.merged.name("kv.max_context"))
-        yield Problem("", "requires.context", message), NO_FIT
     elif not fit.holds(context, concurrency):
         message = (
             f"{concurrency} requests of {context:,} tokens do not fit in the budget of "

@@ -57,7 +57,7 @@ def diagnose(
         topics["GTT"] = _gtt(host, gpu, [] if gpu is hardware else list(gpu.warnings))
     for topic, messages in topics.items():
         warnings = [Check(topic, "warning", message) for message in messages]
-        checks += warnings or [Check(topic, "ok", "nothing found")] * (topic != "Apple GPU")
+        checks += warnings or [Check(topic, "ok", "fine")] * (topic != "Apple GPU")
     try:
         environment_layers(environ)
     except SettingsError as error:

@@ -79,8 +79,9 @@ class Planner:
         sized = size_default_model or merged["model.name"].value is not None
         warnings = _evidence_warnings(profile, hardware, merged["model.name"].value)
         if foreign:
+            meant = shipped[-1] if shipped else profile
             warnings.append(
-                f"The profile {profile.name} is for {profile.hardware.name or 'other hardware'}, "
+                f"The profile {meant.name} is for {meant.hardware.name or meant.hardware.family}, "
                 f"and this is not one: it is {hardware.name} ({hardware.backend.name}). The "
                 f"reserve, the limits and the backend's settings come from {own.name}."
             )

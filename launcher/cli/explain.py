@@ -5,6 +5,7 @@ import json
 import click
 
 from launcher.cli.options import PlanCommand, gather_planner, json_option, simulate_option
+from launcher.errors import LaunchError
 
 
 @click.command(cls=PlanCommand, epilog="Example: launch explain --model ./my-model --context 32768")
@@ -33,4 +34,6 @@ def explain(as_json: bool, simulate: bool, context: int | None, media_tokens: in
         from launcher.cli.render import print_plan
 
         print_plan(describe(plan))
+    if plan.hardware.mlx_problem and plan.merged.set_by_user("model.name"):
+        raise LaunchError(plan.hardware.mlx_problem)
     plan.check_fits()

@@ -9,7 +9,7 @@ from launcher.cli.options import PlanCommand, gather_planner, simulate_option
 @click.argument("target", type=click.Choice(["env", "vllm", "vllm-mlx", "mlxcel", "mlx-lm"]))
 @simulate_option
 def export(target: str, simulate: bool) -> None:
-    """Print the plan as another engine's command, and what that engine cannot enforce."""
+    """Print the plan as another engine's command. Comments list what it cannot enforce."""
     from launcher.cli.render import print_warnings
     from launcher.planning.export import export as translate
 

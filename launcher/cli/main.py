@@ -58,7 +58,10 @@ for _command in (
 @launch.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
-    """Print the shell's completion script: eval "$(launch completion bash)"."""
+    """Print a shell's completion script.
+
+    Use it as: eval "$(launch completion bash)"
+    """
     from click.shell_completion import shell_complete
 
     shell_complete(launch, {}, "launch", "_LAUNCH_COMPLETE", f"{shell}_source")

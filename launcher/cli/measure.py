@@ -201,7 +201,7 @@ def soak(
     report: Path | None,
     as_json: bool,
 ) -> None:
-    """Run varied traffic, and fail on an overshoot, a lost request or growing memory."""
+    """Run varied traffic for a long time. An overshoot, a lost request or growth fails it."""
     from launcher.cli.render import announce
     from launcher.tuning.soak import soak as endure
 
@@ -223,7 +223,7 @@ def _progress(message: str) -> None:
 def _check_outputs(*paths: Path | None) -> None:
     """Before measuring, so that no result is lost. The last path is the report's."""
     if paths[-1] and not importlib.util.find_spec("matplotlib"):
-        raise click.UsageError("--report needs matplotlib: pip install 'mlx-launcher[report]'.")
+        raise click.UsageError("--report needs matplotlib: pip install matplotlib.")
     for path in filter(None, paths):
         folder = next(each for each in path.expanduser().resolve().parents if each.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):

@@ -41,7 +41,7 @@ def show(name: str) -> None:
     """Print a profile with its reasons, after the profiles that it extends."""
     from launcher.settings.profiles import load_profile
 
-    for profile in load_profile(name, "NAME").chain:
+    for profile in load_profile(name, "").chain:
         click.echo(f"# {profile.name}\n{profile.path.read_text('utf-8-sig').rstrip()}\n")
 
 
@@ -55,7 +55,9 @@ def save(file: Path) -> None:
 
     planner = gather_planner()
     merged = dataclasses.replace(planner, sizer=None).plan(size_default_model=False).merged
-    header = Header(hardware=declare(planner.hardware))
+    # Settings that are prepared for another kind of machine keep that machine's [hardware].
+    foreign = planner.profile.hardware.family not in (None, planner.hardware.family)
+    header = Header() if foreign else Header(hardware=declare(planner.hardware))
     save_profile(file, planner.profile, header, user_overrides(merged))
     click.echo(f"Wrote {file}. Use it with --profile.", err=True)
 

@@ -10,13 +10,12 @@ from launcher.errors import Problem, SettingsError
 from launcher.hardware import amd, apple, cpu, nvidia
 from launcher.hardware.machine import Hardware, Host
 from launcher.settings.profiles import DeclaredHardware, Profile, shipped_profiles
+from launcher.settings.sizes import format_size
 
 SIZE_TOLERANCE = 0.06  # firmware and the kernel keep a few percent of the installed memory
 
-_INSTALL = (
-    "Install one: pip install 'mlx-launcher[cpu]', or [cuda13] or [cuda12] for an NVIDIA GPU."
-)
-_CUDA_FIX = "pip uninstall mlx-cpu, then pip install 'mlx-launcher[cuda13]' (driver 580 or later)."
+_INSTALL = "Install one: pip install 'mlx[cpu]', or [cuda13] or [cuda12] for an NVIDIA GPU."
+_CUDA_FIX = "pip uninstall mlx-cpu, then pip install 'mlx[cuda13]' (driver 580 or later)."
 _IDLE_GPU_FIX = {
     "cuda": _CUDA_FIX,
     "gb10": _CUDA_FIX,
@@ -58,10 +57,11 @@ def simulate(profile: Profile) -> Hardware:
     """The machine that a profile declares."""
     declared = profile.hardware
     if not declared.family or not declared.memory:
-        message = "it declares no machine. Add [hardware] with family and memory, or `extends`."
+        missing = "memory" if declared.family else "family"
+        message = f"{missing} is missing. Declare the machine, or use `extends`."
         raise SettingsError(Problem(profile.name, "hardware", message))
     if declared.pool and declared.pool > declared.memory:
-        message = f"{declared.pool} is more than hardware.memory ({declared.memory}). Lower it."
+        message = f"it is more than hardware.memory, {format_size(declared.memory)}. Lower it."
         raise SettingsError(Problem(profile.name, "hardware.pool", message))
     return Hardware(
         family=declared.family,

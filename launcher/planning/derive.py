@@ -9,7 +9,8 @@ from launcher.planning.fit import Fit, default_max_body, largest_chunk
 from launcher.planning.shape import ModelShape
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.merge import Merged
-from launcher.settings.sizes import format_size
+from launcher.settings.schema import UNGUARDED
+from launcher.settings.sizes import KIB, format_size
 
 OPENBLAS_FIX = (
     "Install it (Debian and Ubuntu: apt install libopenblas0) for several times the speed."
@@ -57,6 +58,19 @@ def for_machine(merged: Merged, hardware: Hardware, budget: Budget) -> tuple[Mer
             "model.name", backend.default_model, f"the default on {backend.name}"
         )
     return merged, warnings
+
+
+def doubtful_values(merged: Merged) -> list[str]:
+    warnings = [
+        f"{merged.name(key)} is only bytes. Did you mean {merged[key].value}GiB?"
+        for key, declaration in DECLARATIONS.items()
+        if declaration.expects.metavar == "SIZE"
+        and merged.set_by_user(key)
+        and 0 < merged[key].value < KIB
+    ]
+    if merged.settings.server.is_unguarded:
+        warnings.append(f"{merged.name('server.host')} {UNGUARDED}")
+    return warnings
 
 
 def choose_dtype(

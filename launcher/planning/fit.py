@@ -15,7 +15,7 @@ PROCESS_BYTES = 200 * MIB
 VOCABULARY_ENTRY_BYTES = 700
 TOKENIZER_FILE_FACTOR = 18  # a loaded tokenizer against its file; the lower estimate counts
 TOKENIZER_BYTES_PER_TOKEN = 400  # one prompt is tokenized at a time
-BODY_COPIES = 4  # a body is held as bytes, as parsed text and as a rendered prompt, beside the next
+BODY_COPIES = 4  # a body is held as bytes, as parsed text, as a rendered prompt and as its UTF-8
 
 
 def default_max_body(context: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from launcher.errors import DoesNotFit, LaunchError
+from launcher.errors import DoesNotFit, LaunchError, SettingsError
 from launcher.hardware.machine import Hardware
 from launcher.planning import derive
 from launcher.planning.budget import Budget, make_budget
@@ -90,7 +90,9 @@ def build_plan(
     merged, of_machine = derive.for_machine(merged, hardware, budget)
     merged = derive.for_batching(merged)
     notes = [*hardware.warnings, *warnings, *of_budget, *of_machine]
-    notes += unknown_variables(environ) + misread_variables(environ)
+    notes += (
+        derive.doubtful_values(merged) + unknown_variables(environ) + misread_variables(environ)
+    )
     model = None
     if sizer:
         merged, fit, of_model = _fit_model(merged, hardware, budget, sizer)
@@ -110,8 +112,14 @@ def _fit_model(
     if settings.model.dtype == "auto":
         may_widen = settings.fast.openblas or hardware.backend.needs_float32_experts
         dtypes = [None, "float32"] if may_widen else [None]
-    shapes = sizer(merged["model.name"].value, dtypes, settings)
-    drafts = sizer(settings.model.draft, dtypes, settings) if settings.model.draft else []
+
+    def size(key: str) -> list[ModelShape]:
+        try:
+            return sizer(merged[key].value, dtypes, settings) if merged[key].value else []
+        except SettingsError as error:
+            raise derive.refuse(merged, key, str(error)) from None
+
+    shapes, drafts = size("model.name"), size("model.draft")
 
     def draft_of(shape: ModelShape) -> ModelShape | None:
         return drafts[shapes.index(shape)] if drafts else None

@@ -25,8 +25,9 @@ def find_shortfall(
         return min(fit.spare_bytes(context), fit.spare_bytes(short, step) - held) - media_bytes
 
     if context > fit.shape.context_limit:
-        limit = fit.shape.context_limit
-        return f"{context:,} tokens is more than the model's limit. Use {limit} or fewer."
+        return f"{context} tokens is more than the model's {fit.shape.context_limit}. Use fewer."
+    if merged.set_by_user("kv.max_context") and context > fit.context_limit:
+        return f"{context} tokens is more than {merged.name('kv.max_context')}. Use fewer."
     missing = -spare(context)
     if missing <= 0 and fit.within_kv_budget(context):
         return None
@@ -54,15 +55,10 @@ def find_shortfall(
     fitting = longest(context, lambda length: spare(length) >= 0 and fit.within_kv_budget(length))
     if fitting >= 16:
         changes.append(f"--max-context {fitting}")
+    verdict = f"{fit.shape.name} does not fit with one request of {context:,} tokens: {cause}"
     if not changes:
-        changes.append("a smaller model, or one quantized to fewer bits: the pool is too small")
-    return "\n".join(
-        [
-            f"{fit.shape.name} does not fit with one request of {context:,} tokens: {cause}",
-            "Any one of these would fit:",
-            *(f"  {change}" for change in changes),
-        ]
-    )
+        return f"{verdict}\nThe pool is too small. Use a smaller model, or one with fewer bits."
+    return "\n  ".join([f"{verdict}\nAny one of these would fit:", *changes])
 
 
 def find_shortfall_now(fit: Fit) -> str | None:

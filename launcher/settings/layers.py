@@ -100,6 +100,8 @@ def unknown_variables(environ: Mapping[str, str]) -> list[str]:
 
 def _nearest_key(key: str) -> str:
     name = key.rpartition(".")[2]
+    if any(known.startswith(f"{key}.") for known in DECLARATIONS):
+        return f" It is a table: write [{key}], with its keys below."
     for known, declaration in DECLARATIONS.items():
         if known.endswith(f".{name}") or f"--{name.replace('_', '-')}" in declaration.flags:
             return f" Did you mean {known}?"

@@ -14,9 +14,19 @@ from launcher.settings import kinds
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.documents import read_document
 from launcher.settings.layers import Layer, parse_layer
+from launcher.settings.sizes import MIB
 
 SHIPPED_FOLDER = INSTALL_ROOT / "profiles"
 MAX_ANCESTORS = 32
+
+_HEADER_FIXES = {
+    "extends": "Use one shipped profile's name, or one path.",
+    "format": "This release reads format 1. Upgrade mlx-launcher.",
+    **{name: f"Write it as a table: [{name}]." for name in ("hardware", "requires", "evidence")},
+    **dict.fromkeys(
+        ("hardware.memory", "hardware.pool"), 'Use a size with a unit, such as "80GiB".'
+    ),
+}
 
 
 class _Table(BaseModel):
@@ -28,10 +38,10 @@ class DeclaredHardware(_Table):
 
     family: Literal["m-series", "gb10", "strix-halo", "cuda", "cpu"] | None = None
     name: kinds.Text | None = None
-    memory: Annotated[kinds.Size, Field(gt=0)] | None = Field(
+    memory: Annotated[kinds.Size, Field(ge=MIB)] | None = Field(
         default=None, description="Device memory."
     )
-    pool: Annotated[kinds.Size, Field(gt=0)] | None = Field(
+    pool: Annotated[kinds.Size, Field(ge=MIB)] | None = Field(
         default=None, description="What the GPU may use, if that is less than all of `memory`."
     )
 
@@ -97,7 +107,7 @@ def shipped_profiles() -> dict[str, Profile]:
 
 def load_profile(name: str, where: str = "--profile") -> Profile:
     """Load a shipped profile by name, or any profile by path."""
-    return _load(_locate(name, Path(), where, "profile"), ())
+    return _load(_locate(name, Path(), where, ""), ())
 
 
 def profile_layers(chosen: Profile, own: Profile) -> tuple[list[Layer], bool]:
@@ -127,7 +137,12 @@ def _locate(name: str, folder: Path, where: str, key: str) -> Path:
     for candidate in (path, Path(f"{path}.toml")):
         if os.path.isfile(candidate):
             return candidate
-    hint = did_you_mean(name.lower(), shipped) or " `launch profiles` lists the shipped ones."
+    if os.path.isdir(path):
+        raise SettingsError(Problem(where, key, f"{name!r} is a folder. Name a .toml file in it."))
+    hint = (
+        did_you_mean(name.lower(), [*shipped, *map(str, folder.glob("profiles/*.toml"))])
+        or " `launch profiles` lists the shipped ones."
+    )
     raise SettingsError(Problem(where, key, f"{name!r} is no shipped profile and no file.{hint}"))
 
 
@@ -181,7 +196,8 @@ def _parse_header(heading: dict[str, Any], where: str) -> tuple[Header, list[Pro
         problems = []
         for fault in error.errors():
             key = ".".join(map(str, fault["loc"][:2]))
-            message = f"{str(fault['input'])[:80]!r} is not valid. {fault['msg']}."
+            fix = _HEADER_FIXES.get(key, f"{fault['msg']}.")
+            message = f"{str(fault['input'])[:80]!r} is not valid. {fix}"
             if fault["type"] == "extra_forbidden":
                 known = [*DeclaredHardware.model_fields, *Requirements.model_fields]
                 message = f"unknown key.{did_you_mean(str(fault['loc'][-1]), known)}"

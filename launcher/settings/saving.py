@@ -1,5 +1,6 @@
 """Writing settings as a profile."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,7 +45,15 @@ def save_profile(path: Path, parent: Profile, header: Header, values: Mapping[st
     for key in filter(values.__contains__, DECLARATIONS):
         section, name = key.split(".")
         document.setdefault(section, {})[name] = _as_toml(key, values[key])
-    atomic.write_text(path, tomli_w.dumps(document | evidence))
+    data, target = tomli_w.dumps(document | evidence).encode(), path.expanduser()
+    if (
+        os.access(target, os.R_OK)
+        and target.is_file()
+        and (old := target.read_bytes()) not in (b"", data)
+    ):
+        atomic.write_bytes(backup := target.with_name(f"{target.name}.bak"), old)
+        logging.getLogger("launcher").info("The file that was there is now %s.", backup)
+    atomic.write_bytes(target, data)
 
 
 def _as_toml(key: str, value: Any) -> Any:

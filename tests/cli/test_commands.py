@@ -78,7 +78,7 @@ def test_one_clear_line(arguments, status, cause):
 def test_a_missing_backend(no_backend, tiny, tmp_path):
     served = launch(env=no_backend)
     assert (served.returncode, served.stderr.count("\n")) == (1, 1)
-    assert "mlx-launcher[cpu]" in served.stderr
+    assert "mlx[cpu]" in served.stderr
     assert launch("doctor", env=no_backend).returncode == 1
     (profile := tmp_path / "p.toml").write_text(f'extends = "cuda"\nmodel.name = "{tiny()}"')
     lenient, strict = (
@@ -163,3 +163,10 @@ def test_the_example_units_and_workflow_use_real_commands():
     agent = plistlib.loads((EXAMPLES / "mlx-launcher.plist").read_bytes())["ProgramArguments"]
     for _, name, *arguments in (shlex.split(unit), shlex.split(workflow), agent):
         assert command.commands[name].make_context(name, arguments).args == []
+
+
+def test_saving_loses_no_file_and_keeps_another_machines_hardware(tmp_path):
+    (path := tmp_path / "mine.toml").write_text("# written by hand")
+    launch("profiles", "save", path, "--profile", "strix-halo-64g", "--parallel", 2)
+    assert (tmp_path / "mine.toml.bak").read_text() == "# written by hand"
+    assert launch("check", path).stdout == "1 ok, 0 failed\n"

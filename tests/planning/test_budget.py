@@ -82,3 +82,11 @@ def test_the_key_is_masked_at_every_layer():
         None, {"server.api_key": "hunter2"}, environ={"LAUNCH_SERVER__API_KEY": "hunter3"}
     )
     assert "hunter" not in f"{explain(plan)} {plan!r}"
+
+
+def test_values_that_are_probably_mistakes_get_a_warning():
+    warnings = " ".join(
+        plan_for(None, {"memory.host_reserve": 8, "server.host": "0.0.0.0"}).warnings
+    )
+    assert "Did you mean 8GiB?" in warnings
+    assert "needs an API key" in warnings

@@ -160,3 +160,10 @@ def test_a_draft_needs_caches_that_rewind_and_the_same_tokenizer(tiny, medium):
         on_mac(tiny("hybrid"), {"model.draft": str(tiny())})
     with pytest.raises(SettingsError, match="same tokenizer"):
         on_mac(medium, {"model.draft": str(tiny(vocab_size=2000))})
+
+
+def test_a_context_beyond_the_users_limit_does_not_fit(tiny):
+    assert (
+        "kv.max_context = 1000"
+        in on_mac(tiny(), {"kv.max_context": 1000}, context=2000).model.shortfall
+    )
