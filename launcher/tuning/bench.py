@@ -28,13 +28,9 @@ def check_context(plan: Plan, workloads: Sequence[Workload]) -> None:
 class Bench:
     def __init__(
         self, result: Result, workloads: Sequence[Workload], repeats: int, progress: Progress
-    ):
-        self.result, self._workloads, self._repeats, self._progress = (
-            result,
-            workloads,
-            repeats,
-            progress,
-        )
+    ) -> None:
+        self.result, self._workloads = result, workloads
+        self._repeats, self._progress = repeats, progress
         self._seed = secrets.token_hex(4)  # a server that keeps running must not know the prompts
         self._began = time.monotonic()
 
@@ -94,7 +90,7 @@ class Bench:
         if target.monitor:
             target.monitor.take()
         samples, seconds = target.client.burst(asks, f"{self._seed} {seed}")
-        return Round.of(samples, seconds, target.monitor.peaks() if target.monitor else ())
+        return Round.of(samples, seconds, target.monitor.take() if target.monitor else None)
 
 
 def ratio_to_stock(run: Run, runs: Sequence[Run]) -> float | None:

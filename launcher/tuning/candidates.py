@@ -44,10 +44,8 @@ def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
 
 def first_guess(plan: Plan, workload: Workload) -> Values:
     """This machine's shipped values, with room for every client: one step out of a poor profile."""
-    shipped, searched = (
-        merge(each.layer for each in own_profile(plan.hardware).chain),
-        axes(plan, workload),
-    )
+    shipped = merge(each.layer for each in own_profile(plan.hardware).chain)
+    searched = axes(plan, workload)
     values = {key: shipped[key].value for key in searched if not key.startswith("mlx.")}
     values |= dict.fromkeys(
         searched.keys() & {"batch.parallel", "batch.max_prefill"}, workload.clients

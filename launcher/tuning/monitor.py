@@ -50,10 +50,6 @@ class Monitor:
             worst(max, "device_bytes"),
         )
 
-    def peaks(self) -> tuple[int | None, int, int | None]:
-        worst = self.take()
-        return worst.footprint_bytes, worst.rss_bytes, worst.available_bytes
-
     def series(self, label: str, since: float) -> list[dict[str, Any]]:
         return [
             {"label": label, "seconds": round(at - since, 2), "footprint_bytes": size}

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from launcher import __version__, atomic
+from launcher.hardware.gauge import Reading
 from launcher.planning.document import explain
 from launcher.planning.plan import Plan
 from launcher.settings.declarations import MASK
@@ -54,23 +55,27 @@ class Round:
     min_available_bytes: int | None = None
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], seconds: float, peaks: Sequence[int | None]) -> "Round":
+    def of(cls, samples: Sequence[Sample], seconds: float, worst: Reading | None) -> "Round":
         served = [each for each in samples if each.arrivals]
         first = [each.arrivals[0] - each.began for each in served]
         gaps = [gap for each in served for gap in np.diff(each.arrivals)]
         rates = [each.tokens / (each.arrivals[-1] - each.began) for each in served]
         tokens = sum(each.tokens for each in samples)
-        spreads: list[tuple[Any, int]] = [
-            (rates, 50),
-            (first, 50),
-            (first, 95),
-            (gaps, 50),
-            (gaps, 95),
-            (gaps, 100),
-        ]
-        a, b, c, d, e, f = (float(np.percentile(v, q)) if v else None for v, q in spreads)
-        failures = sum(each.outcome in ("refused", "lost") for each in samples)
-        return cls(seconds, tokens, tokens / seconds, a, b, c, d, e, f, failures, *peaks)
+        return cls(
+            seconds=seconds,
+            tokens=tokens,
+            tokens_per_second=tokens / seconds,
+            request_tokens_per_second=_percentile(rates, 50),
+            first_token_p50_seconds=_percentile(first, 50),
+            first_token_p95_seconds=_percentile(first, 95),
+            inter_token_p50_seconds=_percentile(gaps, 50),
+            inter_token_p95_seconds=_percentile(gaps, 95),
+            inter_token_max_seconds=_percentile(gaps, 100),
+            failures=sum(each.outcome in ("refused", "lost") for each in samples),
+            peak_footprint_bytes=worst.footprint_bytes if worst else None,
+            peak_rss_bytes=worst.rss_bytes if worst else None,
+            min_available_bytes=worst.available_bytes if worst else None,
+        )
 
 
 @dataclass
@@ -139,3 +144,7 @@ def command_line(secret: str | None) -> str:
 def versions() -> dict[str, str]:
     installed = {name: metadata.version(name) for name in ("mlx", "mlx-lm")}
     return {"mlx-launcher": __version__, **installed, "python": platform.python_version()}
+
+
+def _percentile(values: Sequence[float], percent: int) -> float | None:
+    return float(np.percentile(values, percent)) if values else None

@@ -16,6 +16,7 @@ from launcher.tuning.workloads import Workload
 MIN_GAIN = 0.02
 _T_95 = {2: 6.31, 3: 2.92, 4: 2.35, 5: 2.13}  # Student's t, one-sided, by the number of pairs
 _PLAIN_GAIN = 0.3  # after a first look that agreed, one pair is enough for a gain this large
+_FAILED, _LATE = -1000, -100  # scores below any rate: a round that failed, or missed the limit
 _GIVE_UP = 1.25  # a first look ends when it has taken this many times the best's time
 
 
@@ -34,11 +35,15 @@ class Objective:
     def score(self, measured: Round) -> float:
         """On a log scale, so that a difference is a relative gain."""
         if measured.failures or not measured.tokens:
-            return -1000
+            return _FAILED
         limit, first = self.first_token_seconds, measured.first_token_p95_seconds or math.inf
         if limit and first > limit:
-            return -100 - math.log(first)
+            return _LATE - math.log(first)
         return math.log(measured.tokens_per_second)
+
+
+def is_met(score: float) -> bool:
+    return score > _LATE / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +66,7 @@ class Search:
         self.start = self.best = Candidate({}, start, Run(describe({}), trials.workload))
         self.runs = [self.start.run]
         self.confirmed = False
-        self._known = {effective(start): self.start}
+        self._known = {effective(start)}
 
     def run(self, guess: Values, axes: dict[str, list[Any]], seconds: float) -> None:
         end = self._deadline = time.monotonic() + seconds
@@ -109,7 +114,7 @@ class Search:
             candidate.run.note = str(error)
             self._progress(f"{candidate.run.label}: {error}")
             return 0
-        return 0 if score < -50 or abs(gain) < MIN_GAIN else gain
+        return 0 if not is_met(score) or abs(gain) < MIN_GAIN else gain
 
     def _candidate(self, values: Values) -> Candidate | None:
         """None if it was tried already, or cannot run."""
@@ -117,17 +122,13 @@ class Search:
         identity = describe(values) if isinstance(plan, str) else effective(plan)
         if identity in self._known:
             return None
-        run = Run(
-            describe(values),
-            self._trials.workload,
-            values,
-            note=plan if isinstance(plan, str) else "",
-        )
+        run = Run(describe(values), self._trials.workload, values)
         self.runs.append(run)
-        self._known[identity] = Candidate(
-            values, self.start.plan if isinstance(plan, str) else plan, run
-        )
-        return None if run.note else self._known[identity]
+        self._known.add(identity)
+        if isinstance(plan, str):
+            run.note = plan
+            return None
+        return Candidate(values, plan, run)
 
     def _beats(self, challenger: Candidate, holder: Candidate, looked: float = 0) -> bool:
         """Fresh pairs in alternating order, until the gain is clear or gone."""
@@ -140,10 +141,8 @@ class Search:
                 return False
             if min(looked, *gains) > _PLAIN_GAIN:
                 return True
-            if (
-                len(gains) > 1
-                and mean(gains) > _T_95[len(gains)] * stdev(gains) / len(gains) ** 0.5
-            ):
+            pairs = len(gains)
+            if pairs > 1 and mean(gains) > _T_95[pairs] * stdev(gains) / pairs**0.5:
                 return True
         return False
 
@@ -152,7 +151,7 @@ class Search:
         candidate.run.rounds.append(measured)
         self._progress(f"{candidate.run.label}: {measured.tokens_per_second:.1f} tok/s")
         over = (measured.peak_footprint_bytes or 0) > candidate.plan.budget.bytes
-        return -1000 if over else self._objective.score(measured)
+        return _FAILED if over else self._objective.score(measured)
 
     @staticmethod
     def _seconds(candidate: Candidate) -> float:

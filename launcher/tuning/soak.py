@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from launcher import children
 from launcher.errors import LaunchError
+from launcher.hardware.gauge import Reading
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import MIB, format_size
 from launcher.tuning.bench import Progress
@@ -56,6 +57,11 @@ def pressure_steps(low: int, high: int) -> list[int]:
     return [0, low, middle, high, middle, low, 0]
 
 
+def step_seconds(total: float, spent: float, index: int) -> float:
+    """A step waits for its last requests. Later steps make up for that, by at most half."""
+    return max((total - spent) / (STEPS - index), total / STEPS / 2)
+
+
 def soak(
     plan: Plan,
     shape: Workload,
@@ -67,27 +73,28 @@ def soak(
     requests = result.details.setdefault("requests", [])
     with own_server(plan) as target, _ballast(plan, pressure is not None) as squeeze:
         assert target.monitor
+        ready = time.monotonic()
         for index, taken in enumerate(pressure_steps(*pressure) if pressure else [0] * STEPS):
             squeeze(taken)
             started = time.perf_counter()
+            window = step_seconds(seconds, time.monotonic() - ready, index)
             try:
-                samples = _traffic(
-                    target.client, shape, plan.fit.context_limit, seconds / STEPS, index
-                )
+                samples = _traffic(target.client, shape, plan.fit.context_limit, window, index)
             except KeyboardInterrupt:
                 progress("Interrupted; showing the steps that were finished")
                 break
             elapsed = time.perf_counter() - started
             steps.append(step := _step(plan, target, taken, samples))
-            peaks = (step.peak_footprint_bytes, step.peak_rss_bytes)
+            peak = step.peak_footprint_bytes
+            worst = Reading(peak, step.min_available_bytes, step.peak_rss_bytes)
             result.runs.append(
-                Run(f"step {index + 1}", shape, rounds=[Round.of(samples, elapsed, peaks)])
+                Run(f"step {index + 1}", shape, rounds=[Round.of(samples, elapsed, worst)])
             )
             requests += [
                 {"step": index + 1, "outcome": s.outcome, "tokens": s.tokens, "detail": s.detail}
                 for s in samples
             ]
-            progress(f"Step {index + 1}/{STEPS}: {step.outcomes}, peak {format_size(peaks[0])}")
+            progress(f"Step {index + 1}/{STEPS}: {step.outcomes}, peak {format_size(peak)}")
         restarts = _metrics(target.client).get("launch_engine_restarts_total", 0)
         result.memory = target.monitor.series(target.label, began)
     result.details |= {"steps": list(map(asdict, steps)), "faults": faults(steps, restarts)}

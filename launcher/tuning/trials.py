@@ -64,7 +64,7 @@ class Trials:
             if hangs and time.monotonic() >= deadline:
                 raise
             raise TrialFailed(f"The trial failed: {cause}") from None
-        return Round.of(samples, seconds, self._monitor.peaks())
+        return Round.of(samples, seconds, self._monitor.take())
 
     def _start(self, plan: Plan) -> None:
         self.close()

@@ -17,7 +17,7 @@ from launcher.settings.saving import check_destination, save_profile, user_overr
 from launcher.tuning.bench import Progress, check_context
 from launcher.tuning.candidates import axes, describe, first_guess, plan_with, vetted
 from launcher.tuning.results import Result, Run, command_line, versions
-from launcher.tuning.search import Objective, Search
+from launcher.tuning.search import Objective, Search, is_met
 from launcher.tuning.trials import TrialFailed, Trials, load_key
 from launcher.tuning.workloads import Workload
 
@@ -53,7 +53,7 @@ def tune(
         )
     best = search.best
     details = {"best": best.run.label, "confirmed": search.confirmed, "model_loads": trials.loads}
-    details["within_limit"] = all(objective.score(each) > -50 for each in best.run.rounds)
+    details["within_limit"] = all(is_met(objective.score(each)) for each in best.run.rounds)
     evidence = {
         "model": start.fit.shape.name,
         "hardware": start.hardware.name,

@@ -13,7 +13,7 @@ import pytest
 
 from launcher.settings.sizes import MIB
 from launcher.tuning.results import Round, Sample
-from launcher.tuning.soak import Step, faults
+from launcher.tuning.soak import Step, faults, step_seconds
 from launcher.tuning.trials import TrialFailed, Trials
 from launcher.tuning.workloads import Workload
 from tests.support.commands import LAUNCH, environment, launch, serving
@@ -24,7 +24,7 @@ SMALL = ("--prompt-tokens", "40", "--max-tokens", "6")
 
 def test_the_figures_of_a_round():
     samples = [Sample(0, [1, 2, 4], 3, outcome="ok"), Sample(0, [3, 4], 2, outcome="ok"), Sample(0)]
-    assert Round.of(samples, 5, ()) == Round(5, 5, 1, 0.625, 2, 2.9, 1, 1.9, 2, failures=1)
+    assert Round.of(samples, 5, None) == Round(5, 5, 1, 0.625, 2, 2.9, 1, 1.9, 2, failures=1)
 
 
 def test_the_workloads():
@@ -184,6 +184,12 @@ def test_soak_with_pressure(tiny):
         0,
     ]
     assert {request["outcome"] for request in details["requests"]} == {"ok", "cancelled"}
+
+
+def test_later_steps_of_a_soak_make_up_for_an_overrun():
+    assert step_seconds(70, spent=0, index=0) == 10
+    assert step_seconds(70, spent=16, index=1) == 9
+    assert step_seconds(70, spent=200, index=3) == 5
 
 
 def test_what_fails_a_soak():
