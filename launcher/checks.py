@@ -7,7 +7,8 @@ from functools import cache
 from launcher.engine.inquiries import device_facts, model_sizer
 from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
 from launcher.hardware.detect import simulate
-from launcher.planner import Planner
+from launcher.planner import SIZING_SKIPPED, Planner
+from launcher.planning.derive import ROUGH
 from launcher.planning.plan import Plan, Sizer
 from launcher.settings.profiles import Profile, load_profile
 from launcher.settings.sizes import format_size
@@ -58,7 +59,7 @@ def check_profiles(names: Sequence[str], environ: Mapping[str, str], strict: boo
 def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem, int]]:
     """`unsized` is the status of a model that could not be sized exactly."""
     for warning in plan.warnings:
-        inexact = "sizing was skipped" in warning or "rough estimate" in warning
+        inexact = warning.endswith((SIZING_SKIPPED, ROUGH))
         yield Problem("", "model.name" if inexact else "", warning), unsized if inexact else WARNING
     if plan.model is None:
         for key in ("allocator.cache_limit", "prompt_cache.limit", "kv.budget"):

@@ -21,6 +21,8 @@ LARGE_SHARE = 0.10  # of the pool, held by one other process
 RISKY_WIRED_SHARE = 0.92  # of memory; Apple's own default never passes 0.91
 SMALL_GTT_SHARE = 0.70  # of RAM; the kernel's default is one half
 
+_ROSETTA = "MLX does not use it. Install an arm64 Python, not one under Rosetta, and reinstall."
+
 
 @dataclass(frozen=True)
 class Check:
@@ -50,14 +52,15 @@ def diagnose(
     }
     if hardware.family == "cpu":
         topics["OpenBLAS"] = iter([] if hardware.openblas else [f"It is missing. {OPENBLAS_FIX}"])
-        topics["Apple GPU"] = _unused_metal(host)
+    if hardware.family == "cpu" and host.run("sysctl", "-n", "hw.optional.arm64") == "1":
+        topics["Apple GPU"] = iter([_ROSETTA])
     if gpu.family == "m-series":
         topics["wired limit"] = _wired_limit(host, gpu)
     if gpu.family == "strix-halo":
         topics["GTT"] = _gtt(host, gpu, [] if gpu is hardware else list(gpu.warnings))
     for topic, messages in topics.items():
         warnings = [Check(topic, "warning", message) for message in messages]
-        checks += warnings or [Check(topic, "ok", "fine")] * (topic != "Apple GPU")
+        checks += warnings or [Check(topic, "ok", "fine")]
     try:
         environment_layers(environ)
     except SettingsError as error:
@@ -95,11 +98,6 @@ def _cgroup(host: Host, gpu: Hardware) -> Iterator[str]:
             f"A cgroup limits memory to {format_size(limit)} of {format_size(memory.total_bytes)}."
             f"{unseen} To use more, raise docker's --memory or systemd's MemoryMax."
         )
-
-
-def _unused_metal(host: Host) -> Iterator[str]:
-    if host.run("sysctl", "-n", "hw.optional.arm64") == "1":
-        yield "MLX does not use it. Install an arm64 Python, not one under Rosetta, and reinstall."
 
 
 def _wired_limit(host: Host, gpu: Hardware) -> Iterator[str]:

@@ -16,6 +16,8 @@ from launcher.settings.layers import PROFILE_VARIABLE, Layer, environment_layers
 from launcher.settings.merge import merge
 from launcher.settings.profiles import Profile, load_profile, profile_layers
 
+SIZING_SKIPPED = "Model sizing was skipped, because MLX has no working backend."
+
 
 @dataclass(frozen=True)
 class Planner:
@@ -86,7 +88,7 @@ class Planner:
                 f"reserve, the limits and the backend's settings come from {own.name}."
             )
         if sized and not self.sizer:
-            warnings.append("Model sizing was skipped, because MLX has no working backend.")
+            warnings.append(SIZING_SKIPPED)
         return build_plan(
             hardware,
             profile.name,

@@ -25,9 +25,8 @@ def main() -> None:
     gauge = make_gauge(hardware, this_host({}))
     return_freed_memory()
     mx.set_cache_limit(0)
-    noise = mx.random.uniform(
-        shape=(BLOCK_BYTES // 4,)
-    )  # zeros would be compressed, or never mapped
+    # Zeros would be compressed, or never mapped.
+    noise = mx.random.uniform(shape=(BLOCK_BYTES // 4,))
     blocks: list[mx.array] = []
     target, resting = 0, True
     while True:

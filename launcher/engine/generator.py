@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.engine.checkpoint import fetch_models
 from launcher.engine.guard import POLL_SECONDS
-from launcher.engine.request import Request
+from launcher.engine.request import Output, Request
 from launcher.engine.startup import prepare_process
 from launcher.engine.text.answer import Answer
 from launcher.engine.text.codec import Codec
@@ -35,7 +35,7 @@ class Generator:
         self._engine, readback = start_engine(plan, folders, lambda: gauge([os.getpid()]))
         self._context = readback.room.context
         self._serial = count()
-        self._unread: dict[int, list[Any]] = {}
+        self._unread: dict[int, list[Output]] = {}
 
     def stream(
         self,
@@ -61,10 +61,8 @@ class Generator:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             encoded = codec.encode_chat([dict(m) for m in messages], None, {}, self._context)
         sampling = codec.sampling(temperature=temperature, top_p=top_p, seed=seed)
-        number, answer = (
-            next(self._serial),
-            Answer(codec, encoded, [stop] if isinstance(stop, str) else stop),
-        )
+        answer = Answer(codec, encoded, [stop] if isinstance(stop, str) else stop)
+        number = next(self._serial)
         unread = self._unread[number] = []
         engine.add(
             Request(
@@ -77,9 +75,9 @@ class Generator:
                     self._step()
                 output = unread.pop(0)
                 if failure := output.failure:
-                    raise (LaunchError if failure.code == "engine_error" else DoesNotFit)(
-                        failure.message
-                    )
+                    kind = LaunchError if failure.code == "engine_error" else DoesNotFit
+                    raise kind(failure.message)
+                assert output.token
                 if text := answer.feed(output.token.id, output.finish).content:
                     yield text
         finally:

@@ -19,7 +19,9 @@ MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows
 class Sampler:
     """One row's options, and the counts that its penalties need."""
 
-    def __init__(self, options: Sampling, tokens: Sequence[int], prompt_length: int, vocab: int):
+    def __init__(
+        self, options: Sampling, tokens: Sequence[int], prompt_length: int, vocab: int
+    ) -> None:
         self.options = options
         self.bias = self.prompt = self.answer = None
         if options.logit_bias:

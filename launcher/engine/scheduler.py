@@ -13,7 +13,7 @@ from itertools import count
 from launcher.engine.batch import Batch, Chunk, Open, Row
 from launcher.engine.prompt_cache import Entry, Match, PromptCache
 from launcher.engine.request import Failure, Finish, Output, Request, Token
-from launcher.engine.reservations import Chunks, Need, Reservations, share_tokens
+from launcher.engine.reservations import Chunks, Reservations, share_tokens
 from launcher.engine.room import Room
 from launcher.engine.sequence import Sequence
 from launcher.planning.fit import largest_chunk
@@ -295,7 +295,7 @@ class Scheduler:
                 each.held_bytes = self.room.costs.shape.cache_bytes(each.capacity, 1)
 
     def _fits(self, rows: list[Sequence], free_bytes: int, chunks: Chunks | None = None) -> bool:
-        need: Need = self.reservations.need(rows, chunks)
+        need = self.reservations.need(rows, chunks)
         cap = self.settings.kv.budget
         return need.bytes <= free_bytes and (cap is None or need.cache_bytes <= cap)
 

@@ -10,7 +10,9 @@ from launcher.engine.sampling import Sampler, sample
 
 
 class Speculator:
-    def __init__(self, target: Network, draft: Network, vocab: int, draft_vocab: int, chunk: int):
+    def __init__(
+        self, target: Network, draft: Network, vocab: int, draft_vocab: int, chunk: int
+    ) -> None:
         self.target, self.draft = target, draft
         self._vocab, self._draft_vocab, self._chunk = vocab, draft_vocab, chunk
         self.proposed = self.accepted = 0

@@ -15,6 +15,7 @@ from launcher.settings.sizes import KIB, format_size
 OPENBLAS_FIX = (
     "Install it (Debian and Ubuntu: apt install libopenblas0) for several times the speed."
 )
+ROUGH = "Its figures are a rough estimate, and it cannot be served."
 FLOAT32_CONTEXT = 2048  # float32 is chosen only if it leaves room for a request this long
 VOCABULARY_PADDING = 1024  # sizes of one tokenizer's models differ by less than this
 
@@ -97,7 +98,7 @@ def for_model(
 ) -> tuple[Merged, list[str]]:
     settings, warnings = merged.settings, []
     if shape.rough:
-        warnings.append(f"{shape.rough} Its figures are a rough estimate, and it cannot be served.")
+        warnings.append(f"{shape.rough} {ROUGH}")
     elif not shape.batches:
         reason = f"{shape.model_type} keeps a cache that cannot batch"
         merged = merged.derive("batch.parallel", 1, reason)

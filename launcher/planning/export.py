@@ -44,6 +44,12 @@ class _Command:
         if (value := self.plan.merged[key].value) is not None:
             self.variables[name] = value
 
+    def cache_limit(self, name: str) -> None:
+        if self.plan.settings.allocator.cache_limit:
+            self.variable("allocator.cache_limit", name)
+        else:
+            self.notes.append("allocator.cache_limit (0): it reads 0 as unset")
+
     def when_off(self, key: str, words: str) -> None:
         self.said.add(key)
         if not self.plan.merged[key].value:
@@ -129,10 +135,7 @@ def _vllm(plan: Plan, model: str) -> _Command:
 def _vllm_mlx(plan: Plan, model: str) -> _Command:
     command = _Command(plan, [f"vllm-mlx serve {model}", "--continuous-batching"])
     command.budget("its fraction of the working set is MLX's soft limit", plan.hardware.pool_bytes)
-    if plan.settings.allocator.cache_limit:
-        command.variable("allocator.cache_limit", "MLX_BUFFER_CACHE_LIMIT")
-    else:
-        command.notes.append("allocator.cache_limit (0): it reads 0 as unset")
+    command.cache_limit("MLX_BUFFER_CACHE_LIMIT")
     command.flag("batch.parallel", "--max-num-seqs")
     command.flag("batch.parallel", "--completion-batch-size")
     command.flag("batch.max_prefill", "--prefill-batch-size")
@@ -151,10 +154,7 @@ def _mlxcel(plan: Plan, model: str) -> _Command:
     )
     command.budget("MLXCEL_MEMORY_LIMIT is a soft limit")
     command.variable("memory.wired_limit", "MLXCEL_WIRED_LIMIT")
-    if plan.settings.allocator.cache_limit:
-        command.variable("allocator.cache_limit", "MLXCEL_CACHE_LIMIT")
-    else:
-        command.notes.append("allocator.cache_limit (0): it reads 0 as unset")
+    command.cache_limit("MLXCEL_CACHE_LIMIT")
     command.variable("allocator.clear_interval", "MLXCEL_CACHE_CLEAR_INTERVAL")
     command.flag("batch.parallel", "--parallel")
     command.flag("batch.max_prefill", "--max-batch-prefill")

@@ -63,7 +63,9 @@ class Matrix:
 class Product:
     """One launch that multiplies an input by one or more matrices of the same format."""
 
-    def __init__(self, matrices: Sequence[Matrix], ending: Ending = "plain", experts: bool = False):
+    def __init__(
+        self, matrices: Sequence[Matrix], ending: Ending = "plain", experts: bool = False
+    ) -> None:
         self.format, self._ending, self._experts = matrices[0].format, ending, experts
         self._parts = tuple((matrix.outputs, matrix.has_bias) for matrix in matrices)
         self._arrays = [array for matrix in matrices for array in matrix.arrays]

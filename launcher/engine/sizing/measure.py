@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -47,16 +48,12 @@ def size_model(
         except Exception as error:  # whatever mlx-lm's class raises at this configuration
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200].rstrip(".")
             reason = f"mlx-lm cannot load {name} ({cause})."
-        try:
+        with suppress(TypeError, ValueError, AttributeError):
             shape = rough_shape(name, config, dtype or "bfloat16", reason)
-        except (TypeError, ValueError, AttributeError):
-            raise LaunchError(
-                f"{reason} Its config.json does not describe a language model."
-            ) from None
-        if not shape.weights_bytes:
-            raise LaunchError(f"{reason} Its config.json does not describe a language model.")
-        layer_bytes = shape.weights_bytes // max(shape.caches[0].layers, 1)
-        return replace(shape, unloaded=unloaded.from_config(config, layer_bytes))
+            if shape.weights_bytes:
+                layer_bytes = shape.weights_bytes // max(shape.caches[0].layers, 1)
+                return replace(shape, unloaded=unloaded.from_config(config, layer_bytes))
+        raise LaunchError(f"{reason} Its config.json does not describe a language model.")
 
     first = size(dtypes[0])
     # A quantized model is never widened unless the user asks for it.
