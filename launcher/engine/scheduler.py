@@ -67,8 +67,8 @@ class Scheduler:
     def cancel(self, request_id: int) -> None:
         self.waiting = [each for each in self.waiting if each.request.id != request_id]
         for each in self.running:
-            if each.request.id == request_id:
-                each.ended, self.steady = True, False
+            each.ended |= each.request.id == request_id
+        self.steady = False
 
     def set_ceiling(self, ceiling_bytes: int) -> None:
         """What the machine can give to requests and caches right now."""
@@ -111,7 +111,9 @@ class Scheduler:
         batch.active_bytes = max(self._limit_bytes - batch.buffer_bytes - need.working_bytes, 0)
         batch.drop, self._drop = self._drop, []
         self.committed_bytes = self.reserved_bytes + self.prompt_cache.bytes + batch.buffer_bytes
-        self.steady = 0 < len(batch.decode) == len(self.running) and draft.tokens is None
+        # A prompt that was read in this step may speculate from the next.
+        speculates = draft.tokens is not None or bool(self.room.draft and chunks)
+        self.steady = 0 < len(batch.decode) == len(self.running) and not speculates
         return batch
 
     def record(self, tokens: dict[int, list[Token]]) -> list[Output]:

@@ -104,6 +104,17 @@ def test_speculation_gives_the_same_answer_and_yields_to_batching(tiny, draft_se
     assert (counts["accepted_tokens"] == counts["draft_tokens"]) == (draft_seed == 0)
 
 
+@pytest.mark.parametrize("queued", [False, True])
+def test_speculation_starts_as_soon_as_a_request_is_alone(tiny, queued):
+    engine = engine_for(tiny(), {"model.draft": str(tiny()), "batch.parallel": 1})
+    engine.add(ask(0, prompt(20), 30))
+    if queued:
+        engine.add(ask(1, prompt(5), 6))
+    assert [len(engine.step()) for _ in range(3)] == ([1, 1, 1] if queued else [1, 4, 4])
+    engine.cancel(1)
+    assert len(engine.step()) == 4
+
+
 @pytest.mark.parametrize("option", [{"kv.bits": 8}, {"kv.max_size": 32}])
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 def test_kv_options_keep_batching_and_do_not_depend_on_chunks(tiny, family, option):
