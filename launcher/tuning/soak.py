@@ -44,7 +44,8 @@ class Step:
     peak_device_bytes: int | None
     peak_footprint_bytes: int
     overshoot_bytes: int
-    mlx_active_bytes: int  # these four are read at rest, after the step's requests have ended
+    available_bytes: int | None  # these five are read at rest, after the step's requests ended
+    mlx_active_bytes: int
     mlx_cached_bytes: int
     mlx_peak_bytes: int
     resting_bytes: int  # host and device memory, less the two caches
@@ -162,6 +163,7 @@ def _step(plan: Plan, target: Target, taken: int, samples: list[Sample]) -> Step
         peak_device_bytes=worst.device_bytes,
         peak_footprint_bytes=footprint,
         overshoot_bytes=max(footprint - plan.budget.bytes, 0),
+        available_bytes=rest.available_bytes,
         mlx_active_bytes=active,
         mlx_cached_bytes=cached,
         mlx_peak_bytes=peak,

@@ -51,7 +51,8 @@ def _run_row(run: Run, result: Result) -> dict[str, str]:
 def _step_row(step: dict[str, Any]) -> dict[str, str]:
     sizes = {
         "Pressure": "pressure",
-        "Available": "min_available",
+        "Available": "available",
+        "Footprint": "peak_footprint",
         "RSS": "peak_rss",
         "Device": "peak_device",
         "MLX active": "mlx_active",

@@ -193,7 +193,7 @@ def test_later_steps_of_a_soak_make_up_for_an_overrun():
 
 
 def test_what_fails_a_soak():
-    calm = Step(0, 0, 0, 0, 0, 0, 0, 0, 0, 100 * MIB, {"ok": 5, "refused": 1})
+    calm = Step(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 100 * MIB, {"ok": 5, "refused": 1})
 
     def resting(*mib):
         return [replace(calm, resting_bytes=size * MIB) for size in mib]
