@@ -122,7 +122,7 @@ def _chart(title: str, x: str, y: str) -> tuple[Figure, Any]:
 
 def _finish(figure: Figure, axes: Any) -> Figure:
     axes.set(xlim=(0, axes.dataLim.x1 * 1.05), ylim=(0, axes.dataLim.y1 * 1.1))
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 

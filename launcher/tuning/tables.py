@@ -29,12 +29,15 @@ def _run_row(run: Run, result: Result) -> dict[str, str]:
     def milliseconds(seconds: float) -> str:
         return f"{seconds * 1000:,.{1 if seconds < 0.1 else 0}f}"
 
+    def spread(pair: list[float]) -> str:
+        return f"{pair[0]:,.1f}-{pair[1]:,.1f}"
+
     ratio = ratio_to_stock(run, result.runs)
     return {
         "Server" if is_bench else "Settings": run.label,
         "Workload": f"{run.workload.name} x{run.workload.clients}" if is_bench else "",
         "tok/s": cell("{:,.1f}".format, "tokens_per_second"),
-        "Range": cell(lambda pair: f"{pair[0]:,.1f}-{pair[1]:,.1f}", "tokens_per_second_range"),
+        "Range": cell(spread, "tokens_per_second_range") if len(run.rounds) > 1 else "",
         "Ratio": f"{ratio:.2f}x" if ratio else "",
         "Each": cell("{:,.1f}".format, "request_tokens_per_second"),
         "First p50/p95 ms": cell(
