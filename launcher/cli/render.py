@@ -101,9 +101,10 @@ def _summary(document: dict[str, Any]) -> list[tuple[str, str]]:
     if model:
         verdict = ("fits" if model["fits"] else "does not fit") + ", roughly" * model["rough"]
         parallel = document["settings"]["batch.parallel"]["value"]
-        together = f"{model['max_context_parallel']:,} each for {parallel} at once"
+        each = model["max_context_parallel"]
+        together = f"{each:,} each for {parallel}" if each else f"and no room for {parallel}"
         rows.append(("Model", f"{model['name']} ({model['dtype']}): {verdict}"))
-        rows.append(("Context", f"{model['max_context']:,} tokens alone, {together}"))
+        rows.append(("Context", f"{model['max_context']:,} tokens alone, {together} at once"))
     return rows
 
 

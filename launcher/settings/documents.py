@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,9 @@ def _syntax_hint(text: str, error: str) -> str:
     key, _, value = (part.strip() for part in line[0].partition("="))
     if "overwrite" in error or "twice" in error:
         return " Keep one of the two."
+    if pasted := re.search("[\u00a0\u2018\u2019\u201c\u201d]", line[0]):
+        name = unicodedata.name(pasted[0]).lower()
+        return f" The line has a {name}. Retype it with plain spaces and straight quotes."
     if re.match(r"\d+,\d", value):
         return f" {key} = {value[:20]} has a decimal comma. Write a point."
     if value and value[0] not in "\"'[{":

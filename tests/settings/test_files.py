@@ -47,6 +47,8 @@ def test_a_file_as_people_save_it(tmp_path, monkeypatch, text):
         (b"[memory]\nhost_reserve = 4GiB", "in quotes"),
         (b"[batch]\nmax-queue = 1\nmax_queue = 2", "set twice"),
         (b'[hardware]\nmemroy = "8G"', "Did you mean memory?"),
+        ('extends =\u00a0"cpu"'.encode(), "no-break space"),
+        ("extends = \u201ccpu\u201d".encode(), "straight quotes"),
         (b"format = 2", "reads format 1"),
         (b"hardware.memory = 80", "with a unit"),
         (b"batch = 3", "write [batch]"),
