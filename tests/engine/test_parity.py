@@ -121,7 +121,7 @@ def test_kv_options_keep_batching_and_do_not_depend_on_chunks(tiny, family, opti
     requests = [ask(n, prompt(length), 10) for n, length in enumerate((90, 7, 40))]
     alone = run(engine_for(tiny(family), {**option, "batch.parallel": 1}), requests)
     engine = engine_for(tiny(family), {**option, **SMALL_STEPS})
-    assert engine.scheduler.settings.batch.parallel == 4
+    assert engine.scheduler.settings.batch.parallel == 8
     together = run(engine, requests)
     for number in alone:
         assert tokens_of(together[number]) == tokens_of(alone[number])
