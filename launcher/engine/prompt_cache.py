@@ -67,7 +67,10 @@ class PromptCache:
         dropped = [
             self._remove(old) for old in list(self.entries.values()) if self._covers(entry, old)
         ]
+        snapshot = None if self.rewinds else self.match(entry.tokens).source
         self.add(entry)
+        if snapshot:  # it outlasts this entry, which is useless if the next turn edits the answer
+            self.touch(snapshot.key)
         return dropped + self.evict(self.limit_bytes)
 
     def evict(self, down_to_bytes: int, pinned: Iterable[int] = ()) -> list[int]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from launcher.engine.batch import Batch, Chunk, Open, Row
+from launcher.engine.prefixes import follow, snapshot_places
 from launcher.engine.prompt_cache import Entry, Match, PromptCache
 from launcher.engine.request import Failure, Finish, Output, Request, Token
 from launcher.engine.reservations import Chunks, Reservations, share_tokens
@@ -21,7 +22,6 @@ from launcher.planning.shape import whole_pages
 from launcher.settings.schema import Settings
 
 ANSWER_HEADROOM = 128  # answer tokens reserved at admission; the rest is reserved page by page
-MIN_SNAPSHOT_GAP = 16  # a snapshot this close to the one before saves too little
 
 
 @dataclass
@@ -111,9 +111,9 @@ class Scheduler:
         batch.active_bytes = max(self._limit_bytes - batch.buffer_bytes - need.working_bytes, 0)
         batch.drop, self._drop = self._drop, []
         self.committed_bytes = self.reserved_bytes + self.prompt_cache.bytes + batch.buffer_bytes
-        # A prompt that was read in this step may speculate from the next.
-        speculates = draft.tokens is not None or bool(self.room.draft and chunks)
-        self.steady = 0 < len(batch.decode) == len(self.running) and not speculates
+        # Once a prompt is read, it may speculate, or lend its prefix to those that wait for it.
+        changes = draft.tokens is not None or bool(chunks and (self.room.draft or self.waiting))
+        self.steady = 0 < len(batch.decode) == len(self.running) and not changes
         return batch
 
     def record(self, tokens: dict[int, list[Token]]) -> list[Output]:
@@ -155,7 +155,7 @@ class Scheduler:
     def _retire(self) -> None:
         for each in [each for each in self.running if each.ended]:
             self.running.remove(each)
-            self._drop += self.prompt_cache.keep(self._entry(each, each.key))
+            self._drop += self.prompt_cache.keep(self._entry(each, each.key, each.held_bytes))
 
     def _grow(self) -> None:
         """Reserve the next page where it is due, and pause the youngest until all of it fits."""
@@ -175,8 +175,9 @@ class Scheduler:
     def _admit(self, batch: Batch, now: float) -> dict[int, Entry]:
         """Start waiting requests in order. Returns the entries that this step copies from."""
         pinned: dict[int, Entry] = {}
+        cache, places = self.prompt_cache, self.settings.batch.parallel
         for each in list(self.waiting):
-            if len(self.running) >= self.settings.batch.parallel:
+            if len(self.running) >= places:
                 break
             headroom = min(len(each.tokens) + ANSWER_HEADROOM, each.max_length)
             each.capacity = whole_pages(headroom)
@@ -189,13 +190,14 @@ class Scheduler:
             if (self.running and any(row.suspect for row in rows)) or not self._fits(rows, free):
                 break
             match = self._match(each)
-            if match.source and match.source.key in self.prompt_cache.entries:
-                each.held_bytes = 0 if self.prompt_cache.rewinds else match.source.bytes
-                if self._fits(
-                    rows, free - (0 if match.source.key in pinned else match.source.bytes)
-                ):
-                    pinned[match.source.key] = match.source
-                    self.prompt_cache.touch(match.source.key)
+            if cache.limit_bytes and follow(each, match, self.running, cache.rewinds):
+                places -= 1  # it keeps its place, and later requests may take the others
+                continue
+            if (source := match.source) and source.key in cache.entries:
+                each.held_bytes = 0 if cache.rewinds else source.bytes
+                if self._fits(rows, free - (0 if source.key in pinned else source.bytes)):
+                    pinned[source.key] = source
+                    cache.touch(source.key)
                 else:
                     each.held_bytes, match = 0, replace(match, source=None, length=0)
             batch.open.append(self._start(each, match))
@@ -203,7 +205,8 @@ class Scheduler:
 
     def _match(self, sequence: Sequence) -> Match:
         live = self.running if self.prompt_cache.rewinds else []
-        return self.prompt_cache.match(sequence.tokens, (self._entry(e, e.key) for e in live))
+        lent = (self._entry(each, each.key, each.held_bytes) for each in live)
+        return self.prompt_cache.match(sequence.tokens, lent)
 
     def _start(self, each: Sequence, match: Match) -> Open:
         self.waiting.remove(each)
@@ -214,11 +217,7 @@ class Scheduler:
             self.counts["reused_tokens"] += match.length
         each.key, each.computed, each.snapshot_at = next(self._serial), match.length, []
         if self.prompt_cache.limit_bytes and not self.prompt_cache.rewinds:
-            last = len(each.request.prompt) - 1
-            places = {*(each.request.boundaries or [last])}
-            if match.shared >= match.length + MIN_SNAPSHOT_GAP:
-                places.add(match.shared)  # where prompts part ways, others will too
-            each.snapshot_at = sorted(at for at in places if match.length < at <= last)
+            each.snapshot_at = snapshot_places(each, match)
         return Open(
             each.key, each.capacity, match.source.key if match.source else None, match.length
         )
@@ -277,8 +276,8 @@ class Scheduler:
             del each.snapshot_at[0]
             capacity = whole_pages(each.computed)
             size = self.room.costs.shape.cache_bytes(capacity, tokens)
-            entry = replace(self._entry(each, next(self._serial)), bytes=size)
-            limit = min(left_bytes, self.prompt_cache.limit_bytes) - size
+            entry = self._entry(each, next(self._serial), size)
+            limit = min(left_bytes, self.prompt_cache.limit_bytes) - entry.bytes
             if self.prompt_cache.wants(entry) and sum(e.bytes for e in pinned.values()) <= limit:
                 self._drop += self.prompt_cache.evict(limit, pinned)
                 self.prompt_cache.add(entry)
@@ -301,8 +300,9 @@ class Scheduler:
         cap = self.settings.kv.budget
         return need.bytes <= free_bytes and (cap is None or need.cache_bytes <= cap)
 
-    def _entry(self, each: Sequence, key: int) -> Entry:
-        return Entry(key, each.tokens[: each.computed], each.held_bytes)
+    def _entry(self, each: Sequence, key: int, cache_bytes: int) -> Entry:
+        size = cache_bytes + self.room.costs.shape.slack_bytes
+        return Entry(key, each.tokens[: each.computed], size)
 
     def _release(self, each: Sequence) -> None:
         self.running.remove(each)

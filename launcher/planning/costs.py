@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from launcher.hardware.machine import Backend
-from launcher.planning.shape import PAGE_TOKENS, ModelShape
+from launcher.planning.shape import ModelShape
 from launcher.settings.schema import Fast
 from launcher.settings.sizes import KIB, MIB
 
@@ -64,6 +64,7 @@ class Costs:
         )
         windows = [g.layer_bytes * min(context, g.window) for g in self.shape.caches if g.window]
         copies = 2 * self._state_bytes + _LAYERS_IN_FLIGHT * max(windows, default=0)
+        copies += self.shape.slack_bytes
         return self.token_bytes + context * self.score_bytes + copies + logits + _ROW_BYTES
 
 
@@ -82,12 +83,10 @@ def estimate_costs(shape: ModelShape, backend: Backend, fast: Fast) -> Costs:
     mask_bytes = 4
     state = max((group.layer_bytes for group in shape.caches if not group.is_kv), default=0)
     expanded = shape.dense_layer_bytes if fast.linear_kernels else 0
-    # Only a model that cannot batch grows its own caches, up to a page past what is reserved.
-    slack = 0 if shape.batches else sum(g.layers * g.layer_bytes for g in kv) * PAGE_TOKENS
     layer_copy = max((group.layer_bytes for group in unpaged), default=0)
     return Costs(
         shape,
-        fixed_bytes=4 * MIB + slack + _LAYERS_IN_FLIGHT * (expanded + 4 * state),
+        fixed_bytes=4 * MIB + shape.slack_bytes + _LAYERS_IN_FLIGHT * (expanded + 4 * state),
         token_bytes=(_LAYERS_IN_FLIGHT + 1) * shape.token_bytes,
         score_bytes=score_arrays * shape.heads * shape.item_bytes + mask_bytes if unpaged else 0,
         context_bytes=_LAYERS_IN_FLIGHT * (layer_copy + shape.context_bytes),

@@ -1,6 +1,7 @@
 """What sizing learns about a model without loading it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 PAGE_TOKENS = 256  # every KV cache grows in steps of this many tokens
@@ -80,6 +81,12 @@ class ModelShape:
     def rewinds(self) -> bool:
         """Whether a cache can be cut back to any earlier token."""
         return self.batches and all(group.kind == "full" for group in self.caches)
+
+    @cached_property
+    def slack_bytes(self) -> int:
+        """Only a model that cannot batch grows its own caches, up to a page past `cache_bytes`."""
+        token_bytes = sum(g.layers * g.layer_bytes for g in self.caches if g.is_kv)
+        return 0 if self.batches else token_bytes * PAGE_TOKENS
 
     def cache_bytes(self, tokens: int, chunk: int) -> int:
         return sum(group.bytes(tokens, chunk) for group in self.caches)

@@ -9,6 +9,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import QuantizedKVCache
 from mlx_lm.utils import load_model
 
+from launcher.engine.prefixes import MIN_WAIT_TOKENS
 from launcher.engine.request import Request, Sampling
 from launcher.engine.views import Layout, RowsView
 from tests.support.models import FAMILIES
@@ -69,6 +70,15 @@ def test_the_prompt_cache_reuses_and_never_changes_an_answer(tiny, family):
         outputs = run(engine, [request])[1]
         assert least <= outputs[0].cached_tokens < len(tokens)
         assert_same(tiny(family), request, outputs)
+
+
+@pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
+def test_simultaneous_requests_share_a_prefix(tiny, family):
+    requests = [ask(n, prompt(200) + (n,) * 5, 5) for n in range(3)]
+    outputs = run(engine_for(tiny(family), SMALL_STEPS), requests)
+    assert all(outputs[n][0].cached_tokens > 200 - MIN_WAIT_TOKENS for n in (1, 2))
+    for request in requests:
+        assert_same(tiny(family), request, outputs[request.id])
 
 
 def test_a_running_request_lends_its_prefix(tiny):

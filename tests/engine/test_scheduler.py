@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -222,3 +223,38 @@ def test_no_prompt_cache_keeps_and_reuses_nothing():
     simulation.drain()
     assert not simulation.states
     assert {output.cached_tokens for output in simulation.outputs} == {0}
+
+
+@pytest.mark.parametrize("caches", CACHES)
+@pytest.mark.parametrize("own", [0, 30])
+def test_simultaneous_requests_read_their_shared_prefix_once(caches, own):
+    simulation = Simulation(64, caches, prompt_cache__limit=16 * MIB)
+    scheduler = simulation.scheduler
+    for number in range(4):
+        scheduler.add(Request(number, [9] * 700 + [number] * own, 50))
+    scheduler.add(Request(4, [8] * 20, 50))
+    simulation.step()
+    assert [output.request_id for output in simulation.outputs] == [4]
+    for _ in range(8):
+        simulation.step()
+    cached = {output.request_id: output.cached_tokens for output in simulation.outputs}
+    assert cached == {0: 0, 4: 0} | dict.fromkeys((1, 2, 3), 700 if own else 699)
+
+
+def test_those_that_wait_for_a_prefix_go_on_when_its_reader_leaves():
+    simulation = Simulation(64)
+    for number in range(3):
+        simulation.scheduler.add(Request(number, [9] * 700, 5))
+    simulation.step()
+    simulation.scheduler.cancel(0)
+    simulation.drain()
+    assert [output.request_id for output in simulation.outputs if output.finish] == [1, 2]
+
+
+@pytest.mark.parametrize("caches", CACHES[1:])
+def test_a_chat_is_reused_when_one_entry_fits_and_its_answers_are_edited(caches):
+    simulation = Simulation(64, caches, prompt_cache__limit=5 * MIB)
+    for turn, length in enumerate((600, 620)):
+        simulation.scheduler.add(Request(turn, [99] * length + [98], 5, boundaries=(length,)))
+        simulation.drain()
+    assert simulation.outputs[-1].cached_tokens == 600
