@@ -133,6 +133,7 @@ class Message(_Object):
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
 
     def for_template(self) -> dict[str, Any]:
         if self.content is None and self.role != "assistant":
@@ -142,6 +143,8 @@ class Message(_Object):
         text = (
             parts if isinstance(parts, str) else "".join(p.text or p.refusal or "" for p in parts)
         )
+        if reasoning := self.reasoning_content or self.reasoning:  # templates read either name
+            message |= {"reasoning_content": reasoning, "reasoning": reasoning}
         for call in message.get("tool_calls", ()):
             call["function"]["arguments"] = _as_object(call["function"]["arguments"])
         return message | {"role": self.role.replace("developer", "system"), "content": text}

@@ -64,6 +64,14 @@ def test_tool_calls(codec):
     assert read(codec, call, codec.encode_chat(HELLO, None, {}, 999)) == (call, "", [], "stop")
 
 
+def test_a_stop_string_ends_only_content_unless_it_is_a_marker(codec):
+    text = "<think>a\nb</think>\n\nYes\nNo"
+    assert read(codec, text, stop=["\n"]) == ("Yes", "a\nb", [], "stop")
+    assert read(codec, text, stop=["</think>"]) == ("", "a\nb", [], "stop")
+    call = '<tool_call>{"name": "f", "arguments": {"x": "ab"}}</tool_call>'
+    assert read(codec, f"a{call}", stop=["ab"]) == ("a", "", [("f", {"x": "ab"})], "tool_calls")
+
+
 def test_a_tokens_bytes_may_be_part_of_a_character(codec):
     assert b"".join(map(codec.token_bytes, codec.tokenizer.encode(" é🙂"))) == " é🙂".encode()
 

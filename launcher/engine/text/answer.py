@@ -93,14 +93,14 @@ class Answer:
             finish = "stop"
         text = "" if hidden or finish == "stop" else self._detokenizer.add(token)
         text += self._detokenizer.add(None) if finish else ""
-        text, stopped = self._stops.scan(text, self._stop, last=bool(finish))
-        self.finish = "stop" if stopped else finish
+        self.finish = finish
         delta = self._sort(text)
         if self.calls and (self.finish == "stop" or self.calls == self._max_calls):
             self.finish = "tool_calls"
         return delta
 
     def _sort(self, text: str) -> Delta:
+        """Stop strings end the content; reasoning and a call's arguments may hold them."""
         delta = Delta()
         while self.calls != self._max_calls:
             moves = self._moves.get(self._section, {})
@@ -108,7 +108,9 @@ class Answer:
             if self._after_marker and self._section != TOOL:
                 part = part.lstrip("\n")
                 self._after_marker = not part
+            stopped = None
             if self._section == CONTENT:
+                part, stopped = self._stops.scan(part, self._stop, bool(marker or self.finish))
                 delta.content += part
             elif self._section == REASONING:
                 delta.reasoning += part
@@ -116,6 +118,9 @@ class Answer:
                 self._call += part
                 if marker or self.finish:
                     self._end_call(delta, marker or "")
+            if stopped or marker in self._stop:
+                self.finish = "stop"
+                break
             if marker is None:
                 break
             self._section, self._after_marker, text = moves[marker], True, ""
