@@ -53,8 +53,9 @@ class Generator:
         share the engine's batches.
         """
         codec, engine = self._codec, self._engine
-        if max_tokens is not None and max_tokens < 1:
-            raise LaunchError(f"max_tokens is {max_tokens}. Use 1 or more.")
+        _check_range("max_tokens", max_tokens, 1, 2**40)
+        _check_range("temperature", temperature, 0, 2)
+        _check_range("top_p", top_p, 0, 1)
         if isinstance(prompt, str) and not codec.tokenizer.has_chat_template:
             encoded = codec.encode_text(prompt, self._context)
         else:
@@ -90,3 +91,8 @@ class Generator:
             self._unread.get(output.request_id, []).append(output)
         if not outputs and not self._engine.busy:
             time.sleep(POLL_SECONDS)
+
+
+def _check_range(name: str, value: float | None, least: int, most: int) -> None:
+    if value is not None and not least <= value <= most:
+        raise LaunchError(f"{name} is {value}. Use a number from {least} to {most:,}.")

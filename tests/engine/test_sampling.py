@@ -1,11 +1,13 @@
+import math
 from collections import Counter
 
 import mlx.core as mx
 import pytest
 
+from launcher import Generator, LaunchError
 from launcher.engine.request import Request, Sampling
 from launcher.engine.sampling import Sampler, sample
-from tests.support.plans import engine_for, run, tokens_of
+from tests.support.plans import engine_for, plan_for, run, tokens_of
 
 SHARES = [0.1, 0.5, 0.25, 0.15]
 
@@ -69,3 +71,10 @@ def test_staggered_requests_with_different_options_each_equal_their_solo_answer(
     engine.overlap = overlap
     assert [tokens_of(outputs) for outputs in run(engine, requests, every=2).values()] == alone
     assert len({tuple(tokens[:8]) for tokens in alone}) >= 5
+
+
+@pytest.mark.parametrize("option", [{"max_tokens": 0}, {"temperature": math.nan}, {"top_p": -3}])
+def test_the_python_api_refuses_options_out_of_range(tiny, option):
+    generator = Generator(plan_for(tiny(), {"memory.budget_gib": 8}))
+    with pytest.raises(LaunchError, match=f"{next(iter(option))} is"):
+        next(generator.stream("hi", **option))
