@@ -82,6 +82,8 @@ def export(plan: Plan, target: str) -> str:
                 "set; it is never printed" if declaration.option.secret else declaration.show(value)
             )
             command.notes.append(f"{key} ({shown})")
+    if "model.dtype" not in command.said and plan.merged.set_by_user("model.dtype"):
+        command.notes.append(f"model.dtype ({plan.settings.model.dtype})")
     comments = [f"{target} cannot enforce:", *(f"- {note}" for note in command.notes)]
     assignments = [
         f"{name}={shlex.quote(str(value))}"
@@ -126,6 +128,8 @@ def _vllm(plan: Plan, model: str) -> _Command:
         lambda n: max(n, plan.settings.batch.parallel),
     )
     command.flag("kv.max_context", "--max-model-len")
+    if plan.merged.set_by_user("model.dtype"):
+        command.flag("model.dtype", "--dtype")
     command.flag("kv.budget", "--kv-cache-memory-bytes")
     command.when_off("prompt_cache.enabled", "--no-enable-prefix-caching")
     command.flag("model.trust_remote_code", "--trust-remote-code")
@@ -170,6 +174,8 @@ def _mlx_lm(plan: Plan, model: str) -> _Command:
     command.flag("batch.max_prefill", "--prompt-concurrency")
     command.flag("batch.prefill_step", "--prefill-step-size")
     command.flag("kv.bits", "--kv-bits")
+    if plan.settings.batch.parallel > 1 and (plan.settings.kv.bits or plan.settings.model.draft):
+        command.notes.append("batch.parallel: with --kv-bits or --draft-model it does not batch")
     command.when_off("prompt_cache.enabled", "--prompt-cache-size 0")
     command.flag("prompt_cache.limit", "--prompt-cache-bytes")
     command.flag("model.draft", "--draft-model")

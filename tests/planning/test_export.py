@@ -55,6 +55,13 @@ def test_env_makes_the_same_plan_again_and_text_stays_text(tiny, tmp_path):
     assert again.model.shortfall is None
 
 
+def test_what_a_target_loses_is_listed():
+    plan = plan_for(None, {"model.dtype": "float16", "kv.bits": 8})
+    assert "--dtype float16" in export(plan, "vllm")
+    assert "# - model.dtype (float16)" in export(plan, "mlx-lm")
+    assert "it does not batch" in export(plan, "mlx-lm")
+
+
 def test_no_target_prints_the_key():
     plan = plan_for(None, {"server.api_key": "hunter2"})
     for target in ("env", "vllm", "vllm-mlx", "mlxcel", "mlx-lm"):
