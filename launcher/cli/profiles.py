@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from launcher.cli.options import PlanCommand, gather_planner, json_option
+from launcher.cli.options import PlanCommand, gather_planner, json_option, simulate_option
 
 
 @click.group(
@@ -47,16 +47,17 @@ def show(name: str) -> None:
 
 @profiles.command(cls=PlanCommand)
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-def save(file: Path) -> None:
+@simulate_option
+def save(file: Path, simulate: bool) -> None:
     """Write what the config files, the variables and these flags set, as a profile."""
     from launcher.hardware.detect import declare
     from launcher.settings.profiles import Header
     from launcher.settings.saving import save_profile, user_overrides
 
-    planner = gather_planner()
-    merged = dataclasses.replace(planner, sizer=None).plan(size_default_model=False).merged
-    # Settings that are prepared for another kind of machine keep that machine's [hardware].
-    foreign = planner.profile.hardware.family not in (None, planner.hardware.family)
+    planner = dataclasses.replace(gather_planner(), sizer=None)
+    # Settings that are prepared for another machine keep that machine's [hardware].
+    foreign = simulate or planner.profile.hardware.family not in (None, planner.hardware.family)
+    merged = (planner.simulated() if foreign else planner).plan(size_default_model=False).merged
     header = Header() if foreign else Header(hardware=declare(planner.hardware))
     save_profile(file, planner.profile, header, user_overrides(merged))
     click.echo(f"Wrote {file}. Use it with --profile.", err=True)

@@ -10,7 +10,7 @@ import tomli_w
 
 from launcher import atomic
 from launcher.errors import Problem, SettingsError
-from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS
 from launcher.settings.merge import Merged
 from launcher.settings.profiles import Header, Profile
 from launcher.settings.sizes import GIB, MIB
@@ -21,7 +21,7 @@ def user_overrides(merged: Merged) -> dict[str, Any]:
     chosen = {}
     for key, history in merged.history.items():
         origin = next((each for each in history if each.layer != "derived"), history[0])
-        replaced = history[0].value is None and origin.value is not None
+        replaced = key in BUDGET_KEYS and history[0].value is None
         if origin.layer in ("config", "env", "cli") and not replaced:
             chosen[key] = origin.value
     return {key: value for key, value in chosen.items() if not DECLARATIONS[key].option.secret}

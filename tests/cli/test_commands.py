@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -170,3 +171,13 @@ def test_saving_loses_no_file_and_keeps_another_machines_hardware(tmp_path):
     launch("profiles", "save", path, "--profile", "strix-halo-64g", "--parallel", 2)
     assert (tmp_path / "mine.toml.bak").read_text() == "# written by hand"
     assert launch("check", path).stdout == "1 ok, 0 failed\n"
+
+
+@pytest.mark.parametrize("machine", [("--profile", "m-series-512g"), ()])
+def test_saving_keeps_settings_that_have_no_effect_here(tmp_path, machine):
+    budget = 400 if machine else 0.5
+    flags = ("--gpu-memory-utilization-gb", budget, "--wired-limit", "100M", "--no-paged-attention")
+    launch("profiles", "save", tmp_path / "p.toml", *machine, *flags)
+    saved = tomllib.loads((tmp_path / "p.toml").read_text())
+    assert saved["memory"] == {"budget_gib": budget, "wired_limit": "100MiB"}
+    assert saved["fast"] == {"paged_attention": False}
