@@ -77,10 +77,11 @@ def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem
             NO_FIT,
         )
     elif not fit.holds(context, concurrency):
+        capped = not fit.within_kv_budget(context, concurrency)
+        limit = plan.merged.name("kv.budget") if capped else f"the budget of {plan.budget}"
         message = (
-            f"{concurrency} requests of {context:,} tokens do not fit in the budget of "
-            f"{plan.budget}. For so many, the longest context is "
-            f"{fit.longest_context(concurrency):,}."
+            f"{concurrency} requests of {context:,} tokens do not fit in {limit}. For so many, "
+            f"the longest context is {fit.longest_context(concurrency):,}."
         )
         yield Problem("", "requires.concurrency", message), NO_FIT
     if concurrency > plan.settings.batch.parallel:

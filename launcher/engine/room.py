@@ -19,6 +19,7 @@ class Room:
     draft: Costs | None
     min_chunk: int
     budget: Budget
+    kv_budget_bytes: int | None = None
 
     @classmethod
     def of(cls, fit: Fit, budget: Budget, costs: Costs, extra_bytes: int = 0) -> "Room":
@@ -27,7 +28,7 @@ class Room:
         context = longest(
             fit.context_limit, lambda length: costs.request_bytes(length, fit.min_chunk) <= size
         )
-        return cls(size, context, costs, fit.draft, fit.min_chunk, budget)
+        return cls(size, context, costs, fit.draft, fit.min_chunk, budget, fit.settings.kv.budget)
 
     def check_holds(self, context: int) -> None:
         if self.context < context:
@@ -44,12 +45,18 @@ class Room:
         if total <= self.context:
             return None
         needed = self.costs.request_bytes(total, self.min_chunk)
+        cache = self.costs.shape.cache_bytes(total, self.min_chunk)
+        cause = (
+            f"Its cache would take {format_size(cache)}; kv.budget (--kv-cache-budget) allows "
+            f"{format_size(self.kv_budget_bytes)}"
+            if self.kv_budget_bytes and cache > self.kv_budget_bytes
+            else f"It would take {format_size(needed)}; requests have {format_size(self.bytes)} "
+            f"of the budget of {self.budget}"
+        )
         message = (
             f"This server's maximum context length is {self.context} tokens (kv.max_context), but "
             f"the request needs {total}: {prompt_tokens} in the prompt and {max_tokens or 1} for "
-            f"the answer. It would take {format_size(needed)}; requests have "
-            f"{format_size(self.bytes)} of the budget of {self.budget}. "
-            "Shorten the prompt, or lower max_tokens."
+            f"the answer. {cause}. Shorten the prompt, or lower max_tokens."
         )
         return Failure("context_length_exceeded", message)
 

@@ -160,7 +160,8 @@ def for_budget(merged: Merged, fit: Fit) -> Merged:
             step = largest_chunk(step, fit.min_chunk, leaves_half)
             merged = merged.derive("batch.prefill_step", step, "lowered to suit the budget")
         by_model = max_context == fit.shape.context_limit
-        reason = "the model's limit" if by_model else "the longest that the budget allows"
+        limit = "the budget" if fit.within_kv_budget(max_context + 1) else "kv.budget"
+        reason = "the model's limit" if by_model else f"the longest that {limit} allows"
         merged = merged.derive("kv.max_context", max_context, reason)
     if merged["server.max_body"].value is None:
         reason = DECLARATIONS["server.max_body"].option.unset

@@ -137,6 +137,13 @@ def test_an_oversized_request_is_refused_before_prefill_and_nothing_latches(tiny
     assert engine.stats().reserved_bytes == 0
 
 
+def test_a_kv_budget_is_named_where_it_is_the_limit(tiny):
+    plan = plan_for(tiny(**WIDE), {"kv.budget": "8MiB"})
+    assert plan.merged["kv.max_context"].where == "the longest that kv.budget allows"
+    (output,) = run(start(plan)[0], [Request(0, [1] * 500, 100)])[0]
+    assert "12.0 MiB; kv.budget (--kv-cache-budget) allows 8.0 MiB" in output.failure.message
+
+
 def test_no_option_passes_the_prompt_cache_cap(tiny):
     engine = engine_for(tiny(**WIDE), {"prompt_cache.limit": "6MiB"})
     for options in (Sampling(), Sampling(temperature=1, seed=3), Sampling(logprobs=2)):
