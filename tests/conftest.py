@@ -28,6 +28,7 @@ def isolated(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, against other tests
         patch.setenv("COLUMNS", "120")
         yield
 

@@ -167,7 +167,7 @@ def test_the_clear_cadence(tiny, monkeypatch, interval, clears):
     ("wired", "expected"), [(0, set()), ("2GiB", {2 * GIB}), (None, {4 * GIB})]
 )
 def test_limits_reach_mlx_and_the_log(tiny, monkeypatch, caplog, wired, expected):
-    overrides = {"memory.budget_gib": 4, "allocator.cache_limit": "64MiB"}
+    overrides = {"memory.budget_gib": 4, "allocator.cache_limit": "64MiB", "batch.prefill_step": 16}
     overrides |= {} if wired is None else {"memory.wired_limit": wired}
     plan = plan_for(tiny(), overrides, profile="m-series-16g", hardware=None)
     asked = set()

@@ -84,6 +84,8 @@ def test_queues_leaving_clients_and_stalled_readers(model):
                 assert next(lines) == ": keep-alive"
                 refused = server.post(**SHORT)
                 assert (refused.status_code, refused.headers["Retry-After"]) == (429, "5")
+        eventually(lambda: server.log.count(" 499 ") == 5)
+        eventually(lambda: server.metric("running_requests") == 0)
 
         with open_request(server, {**LONG, "stream": True, "logprobs": 20}):
             eventually(lambda: server.metric("running_requests") == 1)
