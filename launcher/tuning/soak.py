@@ -59,8 +59,8 @@ def pressure_steps(low: int, high: int) -> list[int]:
 
 
 def step_seconds(total: float, spent: float, index: int) -> float:
-    """A step waits for its last requests. Later steps make up for that, by at most half."""
-    return max((total - spent) / (STEPS - index), total / STEPS / 2)
+    """A step waits for its last requests. The next one makes up for that, by at most half."""
+    return max(total * (index + 1) / STEPS - spent, total / STEPS / 2)
 
 
 def soak(

@@ -186,9 +186,9 @@ def test_soak_with_pressure(tiny):
     assert {request["outcome"] for request in details["requests"]} == {"ok", "cancelled"}
 
 
-def test_later_steps_of_a_soak_make_up_for_an_overrun():
+def test_the_next_step_of_a_soak_makes_up_for_an_overrun():
     assert step_seconds(70, spent=0, index=0) == 10
-    assert step_seconds(70, spent=16, index=1) == 9
+    assert step_seconds(70, spent=13, index=1) == 7
     assert step_seconds(70, spent=200, index=3) == 5
 
 
