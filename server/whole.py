@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any
+from typing import IO
+
+from server.formats import Json
 
 _PIECE = 16 * 1024
 _TEXTS = ("text", "content", "reasoning", "reasoning_content")
-
-Json = dict[str, Any]
 
 
 class Whole(ExitStack):
@@ -41,6 +41,8 @@ class Whole(ExitStack):
             elif name == "tool_calls":
                 calls = [{k: v for k, v in call.items() if k != "index"} for call in value]
                 target[name] = target.get(name, []) + calls
+        if chunk["finish_reason"] and "tool_calls" in target and not target["content"].strip():
+            target["content"] = None
         for name, entries in (chunk["logprobs"] or {}).items():
             lists = choice["logprobs"] = choice["logprobs"] or {}
             if name not in lists:
@@ -52,9 +54,6 @@ class Whole(ExitStack):
     def pieces(self, frame: Json) -> Iterator[str]:
         """The body, with the choices put into `frame`."""
         choices = [self._choices[index] for index in sorted(self._choices)]
-        for message in (choice["message"] for choice in choices if "message" in choice):
-            if "tool_calls" in message and not (message["content"] or "").strip():
-                message["content"] = None
         for part in re.split(f'"({self._marker}[0-9]+)"', json.dumps(frame | {"choices": choices})):
             if spool := self._spools.get(part):
                 spool.seek(0)
