@@ -11,6 +11,7 @@ import sys
 
 import mlx.core as mx
 
+from launcher.engine.limits import settle
 from launcher.engine.startup import return_freed_memory
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
@@ -38,12 +39,13 @@ def main() -> None:
         resting = False
         if blocks and (len(blocks) > target or spare < 0):
             blocks.pop()
+            settle()
         elif len(blocks) < target and spare >= 2 * BLOCK_BYTES:
             blocks.append(noise + len(blocks))
             mx.eval(blocks[-1])
         else:
             resting = True
-            mx.synchronize()
+            settle()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from launcher.engine.guard import POLL_SECONDS, Guard, Verdict
+from launcher.engine.limits import settle
 from launcher.engine.request import Output, Request
 from launcher.engine.runner import Pending, Runner
 from launcher.engine.scheduler import Scheduler
@@ -75,8 +76,7 @@ class Engine:
         self._verdict = self._read_machine()
         wanted = self.scheduler.committed_bytes if self._pending else self.scheduler.room.bytes
         if self._verdict.ceiling_bytes < wanted:
-            # CUDA charges us for freed buffers until the next synchronization.
-            allocator.settle()
+            settle()
             self._verdict = self._read_machine()
         if self._verdict.emergency:
             self.scheduler.drop_prompt_cache()

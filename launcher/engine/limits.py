@@ -1,5 +1,6 @@
 """The one place that sets MLX's limits and clears its buffer cache."""
 
+import ctypes
 import logging
 import os
 from collections import Counter
@@ -10,6 +11,17 @@ from launcher.planning.plan import Plan
 from launcher.settings.sizes import format_size
 
 log = logging.getLogger("launcher")
+
+
+def settle() -> None:
+    """Wait for the device, so that what MLX has freed is no longer charged to this process.
+
+    On CUDA, MLX frees on a stream that it never waits for, and the driver's pool keeps that memory
+    until the whole context is synchronized.
+    """
+    mx.synchronize()
+    if mx.cuda.is_available() and mx.default_device() == mx.gpu:
+        ctypes.CDLL("libcuda.so.1").cuCtxSynchronize()
 
 
 class Allocator:
@@ -61,10 +73,6 @@ class Allocator:
     def clear(self, cause: str) -> None:
         mx.clear_cache()
         self.clears[cause] += 1
-
-    @staticmethod
-    def settle() -> None:
-        mx.synchronize()
 
     @staticmethod
     def counters() -> tuple[int, int, int]:

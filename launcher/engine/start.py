@@ -11,7 +11,7 @@ from launcher.engine import caches
 from launcher.engine.cuda.blocks import is_fused
 from launcher.engine.engine import Engine
 from launcher.engine.guard import Guard
-from launcher.engine.limits import Allocator
+from launcher.engine.limits import Allocator, settle
 from launcher.engine.loading import load_network
 from launcher.engine.probe import measure_costs
 from launcher.engine.room import Room
@@ -63,7 +63,7 @@ def _start(
         gc.collect()
         mx.synchronize()
         mx.clear_cache()
-        mx.synchronize()  # CUDA returns freed memory to the driver only now
+        settle()
         trim_heap()
         weights = allocator.weights_bytes = mx.get_active_memory()
         measured[ledger.WEIGHTS] = weights - (fit.draft.shape.weights_bytes if fit.draft else 0)
