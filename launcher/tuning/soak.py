@@ -71,7 +71,7 @@ def soak(
     progress: Progress,
 ) -> Result:
     result, steps, began = Result("soak", plan), [], time.monotonic()
-    requests = result.details.setdefault("requests", [])
+    requests, starved = result.details.setdefault("requests", []), 0
     with own_server(plan) as target, _ballast(plan, pressure is not None) as squeeze:
         assert target.monitor
         ready = time.monotonic()
@@ -86,6 +86,7 @@ def soak(
                 break
             elapsed = time.perf_counter() - started
             steps.append(step := _step(plan, target, taken, samples))
+            starved += count_starved(plan, step, samples)
             peak = step.peak_footprint_bytes
             worst = Reading(peak, step.min_available_bytes, step.peak_rss_bytes)
             result.runs.append(
@@ -98,16 +99,27 @@ def soak(
             progress(f"Step {index + 1}/{STEPS}: {step.outcomes}, peak {format_size(peak)}")
         restarts = _metrics(target.client).get("launch_engine_restarts_total", 0)
         result.memory = target.monitor.series(target.label, began)
-    result.details |= {"steps": list(map(asdict, steps)), "faults": faults(steps, restarts)}
+    found = faults(steps, restarts, starved)
+    result.details |= {"steps": list(map(asdict, steps)), "faults": found}
     return result
 
 
-def faults(steps: Sequence[Step], restarts: int = 0) -> list[str]:
+def count_starved(plan: Plan, step: Step, samples: Sequence[Sample]) -> int:
+    """Requests refused for want of memory, although the machine had the whole budget to give."""
+    offered = (step.min_available_bytes or 0) - plan.settings.memory.host_reserve
+    if offered + step.peak_footprint_bytes < plan.budget.bytes or offered < MIN_FLOOR_BYTES:
+        return 0
+    return sum("memory_pressure" in each.detail for each in samples if each.outcome == "refused")
+
+
+def faults(steps: Sequence[Step], restarts: int = 0, starved: int = 0) -> list[str]:
     found = []
     if over := max((step.overshoot_bytes for step in steps), default=0):
         found.append(f"The footprint passed the budget by {format_size(over)}.")
     if lost := sum(step.outcomes.get("lost", 0) for step in steps):
         found.append(f"{lost} requests were lost.")
+    if starved:
+        found.append(f"{starved} requests were refused memory that the machine had.")
     if restarts:
         found.append(f"The engine was restarted {restarts} times.")
     rises = [b.resting_bytes - a.resting_bytes for a, b in pairwise(steps)][-4:]

@@ -11,9 +11,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from launcher.settings.sizes import MIB
+from launcher.settings.sizes import GIB, MIB
 from launcher.tuning.results import Round, Sample
-from launcher.tuning.soak import Step, faults, step_seconds
+from launcher.tuning.soak import Step, count_starved, faults, step_seconds
 from launcher.tuning.trials import TrialFailed, Trials
 from launcher.tuning.workloads import Workload
 from tests.support.commands import LAUNCH, environment, launch, serving
@@ -190,6 +190,15 @@ def test_the_next_step_of_a_soak_makes_up_for_an_overrun():
     assert step_seconds(70, spent=0, index=0) == 10
     assert step_seconds(70, spent=13, index=1) == 7
     assert step_seconds(70, spent=200, index=3) == 5
+
+
+@pytest.mark.parametrize(("available", "starved"), [(12 * GIB, 1), (2 * GIB, 0), (None, 0)])
+def test_a_refusal_fails_a_soak_only_if_the_machine_had_the_memory(available, starved):
+    plan = plan_for(overrides={"memory.budget_gib": 4})
+    step = Step(0, available, 0, 0, 2 * GIB, 0, 0, 0, 0, 0, 0, {})
+    samples = [Sample(0, outcome="refused", detail=code) for code in ("memory_pressure", "429")]
+    assert count_starved(plan, step, samples) == starved
+    assert len(faults([step], starved=starved)) == starved
 
 
 def test_what_fails_a_soak():
