@@ -2,8 +2,8 @@
 
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from launcher.errors import DoesNotFit
 from launcher.planning.plan import Plan
@@ -44,19 +44,46 @@ class Bench:
             interleave and available > 3 * plan.fit.weights_bytes + 2 * plan.fit.overhead_bytes
         )
         self.result.details["interleaved"] = together
-        for group in [starts] if together else [[start] for start in starts]:
-            with ExitStack() as stack:
-                self._progress("Starting")
-                self.run([stack.enter_context(start(plan)) for start in group])
+        with self._keeping_rounds():
+            for group in [starts] if together else [[start] for start in starts]:
+                with ExitStack() as stack:
+                    self._progress("Starting")
+                    self._measure([stack.enter_context(start(plan)) for start in group])
 
     def run(self, targets: Sequence[Target]) -> None:
+        with self._keeping_rounds():
+            self._measure(targets)
+
+    @contextmanager
+    def _keeping_rounds(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.result.runs = [run for run in self.result.runs if run.rounds]
+            if not self.result.runs:
+                raise
+            self._progress("Interrupted; showing the rounds that were finished")
+
+    def _measure(self, targets: Sequence[Target]) -> None:
+        try:
+            self._greet(targets)
+            self._alternate(targets)
+        finally:
+            for target in targets:
+                if target.monitor:
+                    self.result.memory += target.monitor.series(target.label, self._began)
+
+    def _greet(self, targets: Sequence[Target]) -> None:
         for target in targets:
+            self._progress(f"{target.label}, first request")
             began = time.perf_counter()
             target.client.body(Ask(1, 1), "")  # makes the calibrating request
             self.result.details.setdefault("servers", {})[target.label] = {
                 "start_seconds": target.start_seconds,
                 "first_request_seconds": time.perf_counter() - began,
             }
+
+    def _alternate(self, targets: Sequence[Target]) -> None:
         for number, workload in enumerate(self._workloads):
             runs = [Run(target.label, workload) for target in targets]
             self.result.runs += runs
@@ -72,10 +99,6 @@ class Bench:
                         f"{target.label}, {workload.name}, {workload.clients} clients, {stage}: "
                         f"{measured.tokens_per_second:.1f} tok/s"
                     )
-        for target in targets:
-            self.result.memory += (
-                target.monitor.series(target.label, self._began) if target.monitor else []
-            )
 
     def _shortage(self, measured: Round) -> str:
         """The stock server's buffer cache can fill the pool, and then ours gives way."""

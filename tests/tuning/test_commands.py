@@ -128,6 +128,22 @@ def test_ctrl_c_keeps_the_best_so_far_in_a_profile_that_passes_check(tiny, tmp_p
     assert any("was tuned on the model" in warning for warning in document["warnings"])
 
 
+def test_ctrl_c_keeps_the_finished_rounds_of_a_bench(tiny, tmp_path):
+    path = tmp_path / "bench.json"
+    command = [*LAUNCH, "bench", "--model", tiny(), "--repeats", "9999", "--output", path, *SMALL]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment()
+    ) as process:
+        next(line for line in process.stderr if "2/9999" in line)
+        process.send_signal(signal.SIGINT)
+        table, messages = process.communicate()
+    assert "Interrupted" in messages
+    assert "uniform x1" in table
+    (run,) = json.loads(path.read_text())["runs"]
+    assert len(run["rounds"]) >= 2
+    assert run["summary"]["failures"] == 0
+
+
 def test_a_sweep_loads_the_model_once(tiny):
     done = launch(
         "tune",
