@@ -27,7 +27,8 @@ class Guard:
         """`mlx_bytes` is active plus cached, which is all that the engine can give back."""
         reading, budget = self._read(), self._plan.budget
         footprint = reading.footprint_bytes or mlx_bytes + self._estimate_bytes
-        overhead = max(footprint - mlx_bytes, 0)
+        slack = self._plan.hardware.backend.slack_bytes if reading.footprint_bytes else 0
+        overhead = max(footprint - mlx_bytes, 0) + slack
         ceiling = budget.bytes - overhead - weights_bytes
         if reading.available_bytes is not None:
             spare = reading.available_bytes - self._plan.settings.memory.host_reserve

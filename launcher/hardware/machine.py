@@ -1,11 +1,11 @@
 """The facts about a machine that planning needs."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from launcher.settings.sizes import GIB, MIB
+from launcher.settings.sizes import GIB, KIB, MIB
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,9 @@ class Backend:
     overhead_bytes: int  # the runtime's own memory on the device, as first estimated
     cache_cap_bytes: int  # the buffer cache gains nothing from more than this
     fused_head_sizes: tuple[int, ...] = ()  # other sizes build the whole score matrix in prefill
-    graph_bytes: int = 0  # for each cached CUDA graph
+    slack_bytes: int = 0  # what the driver's pool may add to MLX's buffers between two readings
+    graph_ops: int = 0  # the operations in a CUDA graph, unless mlx.max_ops_per_buffer is set
+    graph_op_bytes: int = 0  # for each operation of each cached graph
     compiles_kernels: bool = False  # on first use, so shapes are warmed up before serving
     needs_float32_experts: bool = False
     mallocs_buffers: bool = False
@@ -31,15 +33,18 @@ ROCM = Backend("rocm", _GPU_MODEL, GIB, 2 * GIB)
 CUDA = Backend(
     "cuda",
     _GPU_MODEL,
-    overhead_bytes=GIB,
+    overhead_bytes=GIB + 256 * MIB,
     cache_cap_bytes=4 * GIB,
     fused_head_sizes=tuple(range(8, 129, 8)),
-    graph_bytes=128 * 1024,
+    slack_bytes=256 * MIB,
+    graph_ops=100,
+    graph_op_bytes=40 * KIB,
     compiles_kernels=True,
     environment={
         "MLX_ENABLE_CACHE_THRASHING_CHECK": ("0", "a full graph cache should evict, not abort")
     },
 )
+GB10 = replace(CUDA, graph_ops=20, graph_op_bytes=52 * KIB)  # the host's copy counts too
 CPU = Backend(
     "cpu",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -49,7 +54,7 @@ CPU = Backend(
     mallocs_buffers=True,
     environment={"MLX_DISABLE_COMPILE": ("1", "mx.compile would run a C++ compiler in the budget")},
 )
-BACKENDS = {"m-series": METAL, "gb10": CUDA, "cuda": CUDA, "strix-halo": ROCM, "cpu": CPU}
+BACKENDS = {"m-series": METAL, "gb10": GB10, "cuda": CUDA, "strix-halo": ROCM, "cpu": CPU}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from launcher.errors import Problem, SettingsError
 from launcher.hardware.machine import Hardware
 from launcher.planning.budget import Budget
-from launcher.planning.fit import Fit, default_max_body, largest_chunk
+from launcher.planning.fit import Fit, default_max_body, graph_cache_bytes, largest_chunk
 from launcher.planning.shape import ModelShape
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.merge import Merged
@@ -21,6 +21,8 @@ VOCABULARY_PADDING = 1024  # sizes of one tokenizer's models differ by less than
 
 # Each elastic cache: its largest share of the budget, and of what one request leaves spare.
 _CACHE_SHARES = {"allocator.cache_limit": (20, 8), "prompt_cache.limit": (5, 2)}
+_GRAPH_SHARE = 8  # the graph cache may take this part of the budget
+_GRAPH_SETTINGS = ("cuda.graph_cache_size", "mlx.max_mb_per_buffer")  # only graphs read these
 _FAST_PATH_NEEDS = (
     ("fast.fused_projections", "fast.linear_kernels"),
     ("fast.fused_blocks", "fast.fused_projections"),
@@ -49,6 +51,10 @@ def for_machine(merged: Merged, hardware: Hardware, budget: Budget) -> tuple[Mer
             pool = format_size(hardware.pool_bytes)
             message = f"{format_size(wired)} is more than the working set. Use {pool} or less."
             raise refuse(merged, "memory.wired_limit", message)
+    graphs = graph_cache_bytes(merged.settings, backend)
+    if graphs > budget.bytes // _GRAPH_SHARE and not merged.set_by_user("cuda.graphs"):
+        reason = f"their cache, {format_size(graphs)}, is over 1/{_GRAPH_SHARE} of the budget"
+        merged = merged.derive("cuda.graphs", False, reason)
     for key in () if hardware.runs_kernels else ("fast.linear_kernels", "fast.paged_attention"):
         merged = merged.derive(key, False, "needs compute capability 8.0")
     if merged["fast.openblas"].value and not (hardware.openblas or hardware.simulated):
@@ -68,6 +74,11 @@ def doubtful_values(merged: Merged) -> list[str]:
         if declaration.expects.metavar == "SIZE"
         and merged.set_by_user(key)
         and 0 < merged[key].value < KIB
+    ]
+    warnings += [
+        f"{merged.name(key)} has no effect while cuda.graphs is off. Add --cuda-graphs."
+        for key in _GRAPH_SETTINGS
+        if merged["cuda.graphs"].value is False and merged[key].value != DECLARATIONS[key].default
     ]
     if merged.settings.server.is_unguarded:
         warnings.append(f"{merged.name('server.host')} {UNGUARDED}")

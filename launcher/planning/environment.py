@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.hardware.machine import Backend
 from launcher.settings.declarations import DECLARATIONS
-from launcher.settings.layers import Origin
+from launcher.settings.layers import Origin, as_mlx_reads
 from launcher.settings.merge import Merged
 
 _NUMERIC = re.compile(
@@ -29,7 +29,7 @@ def mlx_environment(
         if declaration.option.mlx_variable and origin.value is not None:
             where = key if origin.layer == "default" else origin.where
             variables[declaration.option.mlx_variable] = Origin(
-                str(origin.value), origin.layer, where
+                str(int(origin.value)), origin.layer, where
             )
     return dict(sorted(variables.items()))
 
@@ -39,8 +39,7 @@ def misread_variables(environ: Mapping[str, str]) -> list[str]:
     warnings = []
     for name, value in sorted(environ.items()):
         if value and _NUMERIC.fullmatch(name) and not re.fullmatch(r"\s*\d+\s*", value):
-            digits = re.match(r"\s*[+-]?\d+", value)
-            read = int(digits[0]) if digits else 0
+            read = as_mlx_reads(value)
             warnings.append(f"MLX reads {name}={value} as {read}. Write a whole number; 1 is on.")
         elif name == "MLX_DISABLE_COMPILE" and value.lower() in ("0", "false", "no", "off"):
             warnings.append(f"{name}={value} turns compiling off, as any value does. Unset it.")

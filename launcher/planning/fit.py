@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from launcher.hardware.machine import Hardware
+from launcher.hardware.machine import Backend, Hardware
 from launcher.planning.costs import MIN_CHUNK, Costs, estimate_costs
 from launcher.planning.shape import PAGE_TOKENS, ModelShape
 from launcher.settings.schema import Settings
@@ -20,6 +20,16 @@ BODY_COPIES = 4  # a body is held as bytes, as parsed text, as a rendered prompt
 
 def default_max_body(context: int) -> int:
     return max(4 * MIB, 64 * context)
+
+
+def graph_ops(settings: Settings, backend: Backend) -> int:
+    return settings.mlx.max_ops_per_buffer or backend.graph_ops
+
+
+def graph_cache_bytes(settings: Settings, backend: Backend) -> int:
+    """All of it is charged: varied traffic keeps adding graphs, and they stay until it is full."""
+    graphs = (settings.cuda.graph_cache_size or 0) if settings.cuda.graphs else 0
+    return graphs * graph_ops(settings, backend) * backend.graph_op_bytes
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,7 @@ class Fit:
 
     @property
     def graph_bytes(self) -> int:
-        return self.hardware.backend.graph_bytes * (self.settings.cuda.graph_cache_size or 0)
+        return graph_cache_bytes(self.settings, self.hardware.backend)
 
     @property
     def weights_bytes(self) -> int:

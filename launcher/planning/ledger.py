@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from launcher.planning.fit import Fit, largest_chunk, longest
+from launcher.planning.fit import Fit, graph_ops, largest_chunk, longest
 from launcher.planning.shape import CacheGroup, CacheKind
 from launcher.settings.sizes import format_size
 
@@ -67,8 +67,10 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     if fit.intake_bytes(served):
         basis = "request bodies, and the tokenizer's work on one prompt"
         lines.append(Line("request intake", fit.intake_bytes(served), basis))
-    if fit.graph_bytes:
-        basis = f"estimate for {settings.cuda.graph_cache_size} cached graphs"
+    if settings.cuda.graphs is not None:
+        ops = graph_ops(settings, fit.hardware.backend)
+        cached = f"{settings.cuda.graph_cache_size} cached graphs of {ops} operations"
+        basis = f"estimate for {cached}" if settings.cuda.graphs else "cuda.graphs is off"
         lines.append(Line("CUDA graphs", fit.graph_bytes, basis))
     lines.append(Line(WEIGHTS, shape.weights_bytes, shape.weights_basis))
     for kind, name in _CACHE_LINES.items():

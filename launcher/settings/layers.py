@@ -1,6 +1,7 @@
 """Turning raw keys and values from a file, the environment or the flags into checked layers."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,12 +71,20 @@ def parse_layer(
 
 def environment_layers(environ: Mapping[str, str]) -> list[Layer]:
     """MLX's own variables, then ours. An empty variable is an unset one."""
-    theirs = {key: each.option.mlx_variable for key, each in DECLARATIONS.items()}
-    ours = {key: each.variable for key, each in DECLARATIONS.items()}
-    return [
-        parse_layer("env", ((key, environ[v], v) for key, v in names.items() if environ.get(v)))
-        for names in (theirs, ours)
-    ]
+    theirs, ours = [], []
+    for key, each in DECLARATIONS.items():
+        if text := environ.get(name := each.option.mlx_variable):
+            is_switch = isinstance(each.default, bool)
+            theirs.append((key, bool(as_mlx_reads(text)) if is_switch else text, name))
+        if text := environ.get(each.variable):
+            ours.append((key, text, each.variable))
+    return [parse_layer("env", theirs), parse_layer("env", ours)]
+
+
+def as_mlx_reads(text: str) -> int:
+    """MLX reads its variables with `atoi`, so `true` is 0."""
+    digits = re.match(r"\s*[+-]?\d+", text)
+    return int(digits[0]) if digits else 0
 
 
 def flag_layer(overrides: Mapping[str, object]) -> Layer:

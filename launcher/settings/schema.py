@@ -89,8 +89,12 @@ class Mlx(Section):
 
 
 class Cuda(Section):
+    graphs: Annotated[kinds.Switch | None, Option(
+        "--cuda-graphs/--no-cuda-graphs", "Submit work as CUDA graphs, whose cache takes memory.",
+        mlx_variable="MLX_USE_CUDA_GRAPHS", backends=_CUDA, per_machine=True,
+    )] = True
     graph_cache_size: Annotated[kinds.Count | None, Option(
-        "--cuda-graph-cache-size", "CUDA graphs that MLX keeps.",
+        "--cuda-graph-cache-size", "CUDA graphs that MLX keeps, while they are on.",
         mlx_variable="MLX_CUDA_GRAPH_CACHE_SIZE", backends=_CUDA, per_machine=True,
     )] = 2000
     attention_cache_size: Annotated[kinds.Count | None, Option(

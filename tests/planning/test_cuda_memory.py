@@ -1,0 +1,73 @@
+"""What the CUDA driver holds beside MLX's buffers: cached graphs, and the slack of its pool."""
+
+import pytest
+
+from launcher.engine.guard import Guard
+from launcher.hardware.gauge import Reading
+from launcher.settings.sizes import GIB, KIB, MIB
+from tests.support.plans import plan_for
+
+
+def graph_line(plan):
+    return next(line for line in plan.model.ledger if line.name == "CUDA graphs")
+
+
+@pytest.mark.parametrize(
+    ("profile", "flags", "size"),
+    [
+        ("cuda", {"cuda.graphs": False}, 0),
+        ("cuda", {"cuda.graphs": True}, 2000 * 100 * 40 * KIB),
+        ("cuda", {"cuda.graphs": True, "mlx.max_ops_per_buffer": 25}, 2000 * 25 * 40 * KIB),
+        ("gb10-122g", {}, 2000 * 20 * 52 * KIB),
+        ("gb10-122g", {"cuda.graph_cache_size": 100}, 100 * 20 * 52 * KIB),
+    ],
+)
+def test_the_ledger_charges_a_full_graph_cache(tiny, profile, flags, size):
+    plan = plan_for(tiny(), flags, profile=profile, hardware=None)
+    without = plan_for(tiny(), flags | {"cuda.graphs": False}, profile=profile, hardware=None)
+    assert graph_line(plan).bytes == size
+    assert without.fit.room_bytes(256) - plan.fit.room_bytes(256) == size
+    assert plan.engine_environ["MLX_USE_CUDA_GRAPHS"] == ("1" if size else "0")
+
+
+@pytest.mark.parametrize(
+    ("flags", "on", "layer"),
+    [
+        ({"memory.budget_gib": 16}, True, "default"),
+        ({"memory.budget_gib": 15}, False, "derived"),
+        ({"memory.budget_gib": 15, "cuda.graph_cache_size": 400}, True, "default"),
+        ({"memory.budget_gib": 15, "cuda.graphs": True}, True, "cli"),
+    ],
+)
+def test_graphs_give_way_to_a_small_budget_unless_asked_for(flags, on, layer):
+    origin = plan_for(overrides=flags, profile="gb10-122g", hardware=None).merged["cuda.graphs"]
+    assert (origin.value, origin.layer) == (on, layer)
+
+
+@pytest.mark.parametrize(("text", "on"), [("1", True), ("2", True), ("0", False), ("true", False)])
+def test_the_graph_variable_means_what_it_means_to_mlx(text, on):
+    plan = plan_for(profile="gb10-122g", hardware=None, environ={"MLX_USE_CUDA_GRAPHS": text})
+    assert (plan.settings.cuda.graphs, plan.merged["cuda.graphs"].layer) == (on, "env")
+    assert plan.engine_environ["MLX_USE_CUDA_GRAPHS"] == str(int(on))
+
+
+@pytest.mark.parametrize("key", ["cuda.graph_cache_size", "mlx.max_mb_per_buffer"])
+def test_a_setting_that_needs_graphs_is_pointed_out(key):
+    (warning,) = plan_for(overrides={key: 50}, profile="cuda", hardware=None).warnings
+    assert "has no effect while cuda.graphs is off. Add --cuda-graphs." in warning
+    flags = {key: 50, "cuda.graphs": True}
+    assert not plan_for(overrides=flags, profile="cuda", hardware=None).warnings
+
+
+def test_the_plans_own_variables_draw_no_warning():
+    exported = plan_for(profile="cuda", hardware=None).engine_environ
+    assert not plan_for(profile="cuda", hardware=None, environ=exported).warnings
+
+
+def test_the_ceiling_leaves_room_for_the_pools_slack(tiny):
+    plan = plan_for(tiny(), {"memory.budget_gib": 12}, profile="cuda", hardware=None)
+    verdict = Guard(plan, lambda: Reading(11 * GIB, 10 * GIB)).check(9 * GIB, 4 * GIB)
+    assert verdict.ceiling_bytes == (12 - 2 - 4) * GIB - 256 * MIB
+
+    unmeasured = Guard(plan, lambda: Reading(None, None)).check(9 * GIB, plan.fit.weights_bytes)
+    assert unmeasured.ceiling_bytes >= plan.fit.room_bytes(plan.fit.context_limit)
