@@ -31,6 +31,7 @@ def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
         "allocator.clear_interval": [0, 256],
         "prompt_cache.enabled": [True, False],
         "batch.mixed_prefill_step": steps,
+        "cuda.graphs": [False, True],
         "mlx.max_ops_per_buffer": [None, 25, 400],
         "mlx.max_mb_per_buffer": [None, 100, 2000],
     }
@@ -63,13 +64,15 @@ def plan_with(planner: Planner, values: Mapping[str, Any], where: str) -> Plan:
 
 
 def vetted(planner: Planner, values: Values, workload: Workload) -> Plan | str:
-    """The plan with these values, or why the ledger rules it out."""
+    """The plan with these values, or why it is not worth a trial."""
     try:
         plan = plan_with(planner, values, "launch tune")
     except SettingsError as error:
         return str(error)
     if (plan.model and plan.model.shortfall) or not plan.fit.holds(workload.context):
         return "the ledger rules it out"
+    if plan.settings.cuda.graphs is False and values.get("mlx.max_mb_per_buffer"):
+        return "it has no effect without CUDA graphs"
     return plan
 
 

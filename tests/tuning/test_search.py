@@ -85,3 +85,13 @@ def test_it_survives_a_crash_and_never_runs_what_the_ledger_rules_out(search):
         "the ledger rules it out",
     }
     assert all(plan.model.shortfall is None for plan in trials.plans)
+
+
+def test_cuda_graphs_are_searched_and_their_limit_only_while_they_are_on(tiny):
+    flags = flag_layer({"model.name": str(tiny())})
+    planner = Planner(MACHINE, load_profile("cuda"), (flags,), {}, size_here).simulated()
+    assert axes(planner.plan(), WORKLOAD)["cuda.graphs"] == [False, True]
+    limit = {"mlx.max_mb_per_buffer": 100}
+    assert vetted(planner, limit, WORKLOAD) == "it has no effect without CUDA graphs"
+    with_graphs = vetted(planner, limit | {"cuda.graphs": True}, WORKLOAD)
+    assert load_key(with_graphs) != load_key(vetted(planner, {}, WORKLOAD))
