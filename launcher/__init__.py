@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from launcher.errors import DoesNotFit, LaunchError, SettingsError
 
 if TYPE_CHECKING:
-    from launcher.engine.generator import Generator
+    from launcher.generator import Generator
     from launcher.planner import make_plan
     from launcher.planning.document import explain
     from launcher.planning.plan import Plan
@@ -29,7 +29,7 @@ __all__ = [
 
 # Imported on first use, so that a child process pays only for what it needs.
 _HOMES = {
-    "Generator": "launcher.engine.generator",
+    "Generator": "launcher.generator",
     "Plan": "launcher.planning.plan",
     "explain": "launcher.planning.document",
     "make_plan": "launcher.planner",

@@ -1,7 +1,7 @@
 import os
 import sys
 
-from launcher.children import INSTALL_ROOT
+from launcher.installation import INSTALL_ROOT
 
 if __name__ == "__main__":
     # `python -m` puts the working directory first, where the user's own server.py would hide ours.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from launcher.engine.inquiries import device_facts, model_sizer
+from launcher.engine.children.queries import device_facts, model_sizer
 from launcher.hardware.detect import detect, own_profile, simulate, this_host
 from launcher.hardware.machine import Hardware
 from launcher.planning.plan import Plan, Sizer, build_plan

@@ -4,7 +4,7 @@ import logging
 import pickle
 import sys
 
-from launcher.children import end_with_stdin
+from launcher.engine.children.spawn import end_with_stdin
 from launcher.errors import LaunchError
 from server.run import serve
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from launcher.engine.request import Failure
+from launcher.engine.protocol.request import Failure
 from server.encoding import json_response
 
 RETRY_SECONDS = 5

@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from typing import Any
 
-from launcher.engine.request import Token
-from launcher.engine.text.codec import Codec
+from launcher.engine.protocol.request import Token
+from launcher.text.codec import Codec
 from server.generation import Generation, Step
 
 Json = dict[str, Any]

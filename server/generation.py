@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from launcher.engine.request import Failure, Output, Request, Token
-from launcher.engine.text.answer import Answer, Delta
-from launcher.engine.text.codec import Codec
+from launcher.engine.protocol.request import Failure, Output, Request, Token
+from launcher.text.answer import Answer, Delta
+from launcher.text.codec import Codec
 from server.errors import ApiError
 from server.intake import Job
 from server.metrics import Metrics

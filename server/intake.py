@@ -8,10 +8,10 @@ from typing import IO, Any
 
 from starlette.requests import Request
 
-from launcher.engine.request import Sampling
-from launcher.engine.room import Room
-from launcher.engine.startup import trim_heap
-from launcher.engine.text.codec import BadPrompt, Codec, Prompt, PromptTooLong
+from launcher.engine.execution.process_setup import trim_heap
+from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.request import Sampling
+from launcher.text.codec import BadPrompt, Codec, Prompt, PromptTooLong
 from server import schemas
 from server.errors import ApiError, invalid, unsupported
 from server.schemas import Body, ChatBody, CompletionBody
@@ -132,7 +132,8 @@ class Intake:
         if isinstance(body, ChatBody):
             logprobs = (body.top_logprobs or 0) if body.logprobs else None
         options = body.model_dump(include=_SAMPLING_FIELDS)
-        return self._codec.sampling(**options, logit_bias=bias, logprobs=logprobs)
+        defaults = self._codec.sampling_defaults
+        return Sampling.over(defaults, **options, logit_bias=bias, logprobs=logprobs)
 
 
 def _refuse_wide_json(data: bytes, context: int) -> None:

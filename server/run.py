@@ -16,13 +16,13 @@ from typing import TypeVar
 
 import uvicorn
 
-from launcher.children import shun_pytorch
-from launcher.engine.checkpoint import fetch_models
-from launcher.engine.startup import trim_heap
-from launcher.engine.text.codec import Codec
+from launcher.checkpoint import fetch_models
+from launcher.engine.children.spawn import shun_pytorch
+from launcher.engine.execution.process_setup import trim_heap
 from launcher.errors import LaunchError, Problem, SettingsError
 from launcher.planning.plan import Plan
 from launcher.settings.schema import UNGUARDED
+from launcher.text.codec import Codec
 from server.app import create_app
 from server.service import Service
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from starlette.requests import Request
 
-from launcher.engine.text.codec import Codec
 from launcher.planning.document import explain, with_readings
 from launcher.planning.plan import Plan
+from launcher.text.codec import Codec
 from server.errors import ApiError, invalid
 from server.formats import Format
 from server.generation import Generation

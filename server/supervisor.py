@@ -14,10 +14,10 @@ from typing import Any
 
 import psutil
 
-from launcher import children
-from launcher.engine.messages import LENGTH, Cancel, Start, Update, frame
-from launcher.engine.request import Failure, Output, Request
-from launcher.engine.stats import Readback, Stats
+from launcher.engine.children import spawn
+from launcher.engine.protocol.messages import LENGTH, Cancel, Start, Update, frame
+from launcher.engine.protocol.request import Failure, Output, Request
+from launcher.engine.protocol.stats import Readback, Stats
 from launcher.errors import LaunchError
 from launcher.planning.plan import Plan
 
@@ -87,7 +87,7 @@ class Supervisor:
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
-                children.command("launcher.engine.worker", str(theirs.fileno())),
+                spawn.command("launcher.engine.children.worker", str(theirs.fileno())),
                 env=self._plan.engine_environ,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

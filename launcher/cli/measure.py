@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from launcher.cli import kinds
+from launcher.cli import param_types
 from launcher.cli.options import PlanCommand, gather_planner, json_option, path_option
 from launcher.errors import LaunchError
 from launcher.tuning.workloads import WORKLOADS, Workload
@@ -50,14 +50,19 @@ _result_file = path_option("--output", help="Write the result as JSON.")
 @click.option(
     "--workload",
     "named",
-    type=kinds.workload,
+    type=param_types.workload,
     multiple=True,
     default=["uniform"],
     metavar="NAME[:N,N]",
     help=f"{', '.join(WORKLOADS)}; with its own client counts after a colon. May be repeated.",
 )
 @click.option(
-    "--clients", "--concurrency", type=kinds.counts, default="1,4", metavar="N,N", show_default=True
+    "--clients",
+    "--concurrency",
+    type=param_types.counts,
+    default="1,4",
+    metavar="N,N",
+    show_default=True,
 )
 @_lengths
 @click.option("--url", help="Measure the OpenAI-compatible server here, and start none.")
@@ -113,24 +118,24 @@ def bench(
 @click.option(
     "--clients",
     "--concurrency",
-    type=click.IntRange(1, kinds.MAX_CLIENTS),
+    type=click.IntRange(1, param_types.MAX_CLIENTS),
     default=8,
     show_default=True,
 )
 @_lengths
 @click.option(
     "--first-token-limit",
-    type=kinds.duration,
+    type=param_types.duration,
     metavar="SECONDS",
     help="Seek the most throughput with a first-token p95 under this.",
 )
 @click.option(
-    "--time-limit", type=kinds.duration, default="300", metavar="SECONDS", show_default=True
+    "--time-limit", type=param_types.duration, default="300", metavar="SECONDS", show_default=True
 )
 @click.option(
     "--sweep",
     "sweeps",
-    type=kinds.sweep,
+    type=param_types.sweep,
     multiple=True,
     metavar="KEY=A,B,C",
     help="Compare these values, in place of a search. Several give every combination.",
@@ -178,13 +183,18 @@ def tune(
 
 
 @click.command(cls=PlanCommand, epilog="Example: launch soak --duration 30m --pressure 4GiB..20GiB")
-@click.option("--duration", type=kinds.duration, default="5m", metavar="TIME", show_default=True)
 @click.option(
-    "--pressure", type=kinds.size_range, metavar="A..B", help="Memory that a helper takes in steps."
+    "--duration", type=param_types.duration, default="5m", metavar="TIME", show_default=True
+)
+@click.option(
+    "--pressure",
+    type=param_types.size_range,
+    metavar="A..B",
+    help="Memory that a helper takes in steps.",
 )
 @click.option(
     "--clients",
-    type=click.IntRange(1, kinds.MAX_CLIENTS),
+    type=click.IntRange(1, param_types.MAX_CLIENTS),
     help="Default: half more than --parallel.",
 )
 @_number("--prompt-tokens", None, "The longest prompt. Default: four prefill steps.")

@@ -26,9 +26,9 @@ def generate(
     prompt: str, max_tokens: int | None, temperature: float | None, seed: int | None
 ) -> None:
     """Answer one prompt in the terminal, on the same engine. A PROMPT of - reads stdin."""
-    from launcher.children import shun_pytorch
     from launcher.cli.render import announce
-    from launcher.engine.generator import Generator
+    from launcher.engine.children.spawn import shun_pytorch
+    from launcher.generator import Generator
 
     data = sys.stdin.buffer.read() if prompt == "-" else os.fsencode(prompt)
     text = data.decode("utf-8-sig", errors="replace")

@@ -10,9 +10,9 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from launcher.errors import Problem, SettingsError
-from launcher.settings.kinds import Expects
 from launcher.settings.schema import Option, Settings
 from launcher.settings.sizes import format_size
+from launcher.settings.value_types import Expects
 
 BUDGET_KEYS = ("memory.utilization", "memory.budget_gib")
 MASK = "********"

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from launcher.children import INSTALL_ROOT
 from launcher.errors import Problem, SettingsError, did_you_mean
-from launcher.settings import kinds
+from launcher.installation import INSTALL_ROOT
+from launcher.settings import value_types
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.documents import read_document
 from launcher.settings.layers import Layer, parse_layer
@@ -37,11 +37,11 @@ class DeclaredHardware(_Table):
     """The machine that a profile is for. A child's keys replace its parent's."""
 
     family: Literal["m-series", "gb10", "strix-halo", "cuda", "cpu"] | None = None
-    name: kinds.Text | None = None
-    memory: Annotated[kinds.Size, Field(ge=MIB)] | None = Field(
+    name: value_types.Text | None = None
+    memory: Annotated[value_types.Size, Field(ge=MIB)] | None = Field(
         default=None, description="Device memory."
     )
-    pool: Annotated[kinds.Size, Field(ge=MIB)] | None = Field(
+    pool: Annotated[value_types.Size, Field(ge=MIB)] | None = Field(
         default=None, description="What the GPU may use, if that is less than all of `memory`."
     )
 
@@ -49,8 +49,10 @@ class DeclaredHardware(_Table):
 class Requirements(_Table):
     """What `launch check` demands of the profile's model."""
 
-    context: kinds.Count | None = Field(default=None, description="Tokens in each request.")
-    concurrency: kinds.Count | None = Field(default=None, description="Such requests at once.")
+    context: value_types.Count | None = Field(default=None, description="Tokens in each request.")
+    concurrency: value_types.Count | None = Field(
+        default=None, description="Such requests at once."
+    )
 
 
 class Header(_Table):
@@ -58,7 +60,7 @@ class Header(_Table):
 
     format: Literal[1] = 1
     description: str = ""
-    extends: kinds.Text | None = Field(
+    extends: value_types.Text | None = Field(
         default=None, description="A shipped profile's name, or a path."
     )
     basis: Literal["measured", "reported", "chosen"] = "chosen"

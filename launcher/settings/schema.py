@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from launcher.settings import kinds
+from launcher.settings import value_types
 
 
 @dataclass(frozen=True)
@@ -47,182 +47,182 @@ _GPUS = ("metal", "cuda", "rocm")
 
 # fmt: off
 class Memory(Section):
-    utilization: Annotated[kinds.Fraction | None, Option(
+    utilization: Annotated[value_types.Fraction | None, Option(
         "--gpu-memory-utilization", "The budget, as a fraction of the pool.",
     )] = 0.90
-    budget_gib: Annotated[kinds.Gibibytes | None, Option(
+    budget_gib: Annotated[value_types.Gibibytes | None, Option(
         "--gpu-memory-utilization-gb", "The budget in GiB, in place of a fraction.",
     )] = None
-    host_reserve: Annotated[kinds.Size, Option(
+    host_reserve: Annotated[value_types.Size, Option(
         "--host-reserve", "Memory of the pool that stays available to everything else.",
         per_machine=True,
     )] = 2**30
-    wired_limit: Annotated[kinds.Size | None, Option(
+    wired_limit: Annotated[value_types.Size | None, Option(
         "--wired-limit", "Memory that macOS may not page out; 0 wires nothing.",
         unset="the budget", backends=("metal",), per_machine=True,
     )] = None
-    max_wait: Annotated[kinds.Seconds, Option(
+    max_wait: Annotated[value_types.Seconds, Option(
         "--max-memory-wait", "How long a request waits for memory that other programs took.",
     )] = 30.0
 
 
 class Allocator(Section):
-    cache_limit: Annotated[kinds.Size | None, Option(
+    cache_limit: Annotated[value_types.Size | None, Option(
         "--cache-limit", "Freed buffers that MLX may keep for reuse; 0 keeps none.",
         unset="a share of the budget", per_machine=True,
     )] = None
-    clear_interval: Annotated[kinds.CountOrZero, Option(
+    clear_interval: Annotated[value_types.CountOrZero, Option(
         "--cache-clear-interval", "Steps between clears of the buffer cache; 0 is never.",
         per_machine=True,
     )] = 0
 
 
 class Mlx(Section):
-    max_ops_per_buffer: Annotated[kinds.Count | None, Option(
+    max_ops_per_buffer: Annotated[value_types.Count | None, Option(
         "--max-ops-per-buffer", "Operations that MLX submits to the GPU at once.",
         unset="MLX's own", mlx_variable="MLX_MAX_OPS_PER_BUFFER", backends=_GPUS, per_machine=True,
     )] = None
-    max_mb_per_buffer: Annotated[kinds.Count | None, Option(
+    max_mb_per_buffer: Annotated[value_types.Count | None, Option(
         "--max-mb-per-buffer", "Array elements (in units of 2^20) that MLX submits at once.",
         unset="MLX's own", mlx_variable="MLX_MAX_MB_PER_BUFFER", backends=_GPUS, per_machine=True,
     )] = None
 
 
 class Cuda(Section):
-    graphs: Annotated[kinds.Switch | None, Option(
+    graphs: Annotated[value_types.Switch | None, Option(
         "--cuda-graphs/--no-cuda-graphs", "Submit work as CUDA graphs, whose cache takes memory.",
         mlx_variable="MLX_USE_CUDA_GRAPHS", backends=_CUDA, per_machine=True,
     )] = True
-    graph_cache_size: Annotated[kinds.Count | None, Option(
+    graph_cache_size: Annotated[value_types.Count | None, Option(
         "--cuda-graph-cache-size", "CUDA graphs that MLX keeps, while they are on.",
         mlx_variable="MLX_CUDA_GRAPH_CACHE_SIZE", backends=_CUDA, per_machine=True,
     )] = 2000
-    attention_cache_size: Annotated[kinds.Count | None, Option(
+    attention_cache_size: Annotated[value_types.Count | None, Option(
         "--cuda-attention-cache-size", "cuDNN attention plans that MLX keeps.",
         mlx_variable="MLX_CUDA_SDPA_CACHE_SIZE", backends=_CUDA, per_machine=True,
     )] = 2000
 
 
 class Batch(Section):
-    enabled: Annotated[kinds.Switch, Option(
+    enabled: Annotated[value_types.Switch, Option(
         "--batch/--no-batch", "Run requests together; off means one at a time.",
     )] = True
-    parallel: Annotated[kinds.Count, Option(
+    parallel: Annotated[value_types.Count, Option(
         "--parallel --max-batch-size", "Requests that run at once.",
     )] = 4
-    max_prefill: Annotated[kinds.Count, Option(
+    max_prefill: Annotated[value_types.Count, Option(
         "--max-batch-prefill", "Prompts that are read in one step.",
     )] = 4
-    prefill_step: Annotated[kinds.Count, Option(
+    prefill_step: Annotated[value_types.Count, Option(
         "--prefill-step-size", "Prompt tokens that are read in one step.", per_machine=True,
     )] = 2048
-    mixed_prefill_step: Annotated[kinds.Count, Option(
+    mixed_prefill_step: Annotated[value_types.Count, Option(
         "--mixed-prefill-step-size",
         "Prompt tokens in one step while other requests decode. It bounds their token gap.",
         per_machine=True,
     )] = 512
-    max_queue: Annotated[kinds.CountOrZero, Option(
+    max_queue: Annotated[value_types.CountOrZero, Option(
         "--max-queue", "Requests that may wait; one more gets 429.",
     )] = 256
 
 
 class Kv(Section):
-    max_context: Annotated[kinds.Window | None, Option(
+    max_context: Annotated[value_types.Window | None, Option(
         "--max-context", "The most tokens in a prompt and its answer together.",
         unset="the longest that fits",
     )] = None
-    budget: Annotated[kinds.Size | None, Option(
+    budget: Annotated[value_types.Size | None, Option(
         "--kv-cache-budget", "A cap on the caches of all running requests, inside the budget.",
     )] = None
-    max_size: Annotated[kinds.Window | None, Option(
+    max_size: Annotated[value_types.Window | None, Option(
         "--max-kv-size", "Tokens that full attention remembers: the first 4 and the latest.",
     )] = None
-    bits: Annotated[kinds.Bits | None, Option(
+    bits: Annotated[value_types.Bits | None, Option(
         "--kv-bits", "Quantize the KV cache of the layers that support it.",
     )] = None
 
 
 class PromptCache(Section):
-    enabled: Annotated[kinds.Switch, Option(
+    enabled: Annotated[value_types.Switch, Option(
         "--prompt-cache/--no-prompt-cache", "Reuse the work of prompts that begin alike.",
     )] = True
-    limit: Annotated[kinds.Size | None, Option(
+    limit: Annotated[value_types.Size | None, Option(
         "--prompt-cache-bytes", "The most that the prompt cache holds.",
         unset="a share of the budget", per_machine=True,
     )] = None
 
 
 class Model(Section):
-    name: Annotated[kinds.Text | None, Option(
+    name: Annotated[value_types.Text | None, Option(
         "--model", "A Hugging Face id or a folder.",
         unset="a small chat model", is_path=True,
     )] = None
-    draft: Annotated[kinds.Text | None, Option(
+    draft: Annotated[value_types.Text | None, Option(
         "--draft-model", "A small model that speculates while a request runs alone.", is_path=True,
     )] = None
-    draft_tokens: Annotated[kinds.Count, Option(
+    draft_tokens: Annotated[value_types.Count, Option(
         "--num-draft-tokens", "Tokens that the draft model proposes in one step.",
     )] = 3
-    dtype: Annotated[kinds.DType, Option(
+    dtype: Annotated[value_types.DType, Option(
         "--dtype", "The type of the weights that are not quantized.",
     )] = "auto"
-    trust_remote_code: Annotated[kinds.Switch, Option(
+    trust_remote_code: Annotated[value_types.Switch, Option(
         "--trust-remote-code/--no-trust-remote-code", "Run Python code that comes with the model.",
     )] = False
 
 
 class Fast(Section):
-    overlap: Annotated[kinds.Switch | None, Option(
+    overlap: Annotated[value_types.Switch | None, Option(
         "--overlap/--no-overlap", "Submit the next step while the GPU runs this one.",
         backends=_GPUS, per_machine=True,
     )] = True
-    linear_kernels: Annotated[kinds.Switch | None, Option(
+    linear_kernels: Annotated[value_types.Switch | None, Option(
         "--linear-kernels/--no-linear-kernels", "Read a layer's weights once for all rows.",
         backends=_CUDA, per_machine=True,
     )] = True
-    fused_projections: Annotated[kinds.Switch | None, Option(
+    fused_projections: Annotated[value_types.Switch | None, Option(
         "--fused-projections/--no-fused-projections", "One launch for layers that share an input.",
         backends=_CUDA, per_machine=True,
     )] = True
-    paged_attention: Annotated[kinds.Switch | None, Option(
+    paged_attention: Annotated[value_types.Switch | None, Option(
         "--paged-attention/--no-paged-attention", "One attention launch for rows of any length.",
         backends=_CUDA, per_machine=True,
     )] = True
-    fused_blocks: Annotated[kinds.Switch | None, Option(
+    fused_blocks: Annotated[value_types.Switch | None, Option(
         "--fused-blocks/--no-fused-blocks", "Fold a plain block's sums into its products.",
         backends=_CUDA, per_machine=True,
     )] = True
-    compiled_decode: Annotated[kinds.Switch | None, Option(
+    compiled_decode: Annotated[value_types.Switch | None, Option(
         "--compiled-decode/--no-compiled-decode", "Replay a traced step in place of its Python.",
         backends=_CUDA, per_machine=True,
     )] = True
-    openblas: Annotated[kinds.Switch | None, Option(
+    openblas: Annotated[value_types.Switch | None, Option(
         "--openblas/--no-openblas", "Multiply float32 matrices with the system's OpenBLAS.",
         backends=("cpu",), per_machine=True,
     )] = True
 
 
 class Server(Section):
-    host: Annotated[kinds.Text, Option("--host", "The address to listen on.")] = "127.0.0.1"
-    port: Annotated[kinds.Port, Option("--port", "The port; 0 takes a free one.")] = 8080
-    api_key: Annotated[kinds.Text | None, Option(
+    host: Annotated[value_types.Text, Option("--host", "The address to listen on.")] = "127.0.0.1"
+    port: Annotated[value_types.Port, Option("--port", "The port; 0 takes a free one.")] = 8080
+    api_key: Annotated[value_types.Text | None, Option(
         "--api-key", "Require this bearer token on every route but /health.", secret=True,
     )] = None
-    allow_unauthenticated: Annotated[kinds.Switch, Option(
+    allow_unauthenticated: Annotated[value_types.Switch, Option(
         "--allow-unauthenticated/--no-allow-unauthenticated",
         "Permit an address beyond loopback with no API key.",
     )] = False
-    cors_origins: Annotated[kinds.Texts, Option(
+    cors_origins: Annotated[value_types.Texts, Option(
         "--cors-origins", "Web origins whose pages may call the server.",
     )] = ()
-    max_body: Annotated[kinds.Size | None, Option(
+    max_body: Annotated[value_types.Size | None, Option(
         "--max-body-size", "The largest request body; a larger one gets 413.",
         unset="64 bytes a token of context, at least 4 MiB",
     )] = None
-    stall_timeout: Annotated[kinds.Seconds, Option(
+    stall_timeout: Annotated[value_types.Seconds, Option(
         "--stall-timeout", "How long the engine may be silent and idle before it is restarted.",
     )] = 15.0
-    drain_timeout: Annotated[kinds.Seconds, Option(
+    drain_timeout: Annotated[value_types.Seconds, Option(
         "--drain-timeout", "How long accepted requests may run on after SIGTERM.",
     )] = 60.0
 

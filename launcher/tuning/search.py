@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from launcher.planning.plan import Plan
 from launcher.tuning.candidates import Values, describe, effective
 from launcher.tuning.results import Round, Run
-from launcher.tuning.trials import TrialFailed
+from launcher.tuning.trial_runner import TrialFailed
 from launcher.tuning.workloads import Workload
 
 MIN_GAIN = 0.02

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from tempfile import TemporaryFile
 from typing import IO
 
-from launcher import children
-from launcher.engine.checkpoint import fetch_models
+from launcher.checkpoint import fetch_models
+from launcher.engine.children import spawn
 from launcher.errors import LaunchError
 from launcher.planning.plan import Plan
 from launcher.tuning.client import Client
@@ -37,7 +37,7 @@ def own_server(plan: Plan) -> Iterator[Target]:
         merged = merged.derive(key, value, "a private server for measuring")
     client = Client(f"http://127.0.0.1:{port}", plan.settings.server.api_key)
     order = pickle.dumps(replace(plan, merged=merged))
-    with _running(OURS, children.command("server.child"), order, plan, client) as target:
+    with _running(OURS, spawn.command("server.child"), order, plan, client) as target:
         yield target
 
 
@@ -46,7 +46,7 @@ def stock_server(plan: Plan) -> Iterator[Target]:
     """With its own defaults, and none of our variables."""
     port, folder = _free_port(), fetch_models(plan.settings)[0]
     arguments = ("--model", str(folder), "--host", "127.0.0.1", "--port", str(port))
-    command = children.command("launcher.engine.stock_server", *arguments)
+    command = spawn.command("launcher.engine.children.stock_server", *arguments)
     client = Client(f"http://127.0.0.1:{port}", model="default_model")
     with _running(STOCK, command, b"", plan, client) as target:
         yield target

@@ -13,7 +13,7 @@ from tempfile import TemporaryFile
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from launcher import children
+from launcher.engine.children import spawn
 from launcher.errors import LaunchError
 from launcher.hardware.gauge import Reading
 from launcher.planning.plan import Plan
@@ -197,7 +197,7 @@ def _ballast(plan: Plan, wanted: bool) -> Iterator[Callable[[int], None]]:
         yield lambda _: None
         return
     floor = max(plan.settings.memory.host_reserve // 2, MIN_FLOOR_BYTES)
-    command = children.command("launcher.engine.ballast")
+    command = spawn.command("launcher.engine.children.memory_hog")
     with TemporaryFile() as log, child_process(command, plan.engine_environ, log) as (_, stdin):
 
         def tell(line: object) -> None:

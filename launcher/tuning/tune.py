@@ -18,7 +18,7 @@ from launcher.tuning.bench import Progress, check_context
 from launcher.tuning.candidates import axes, describe, first_guess, plan_with, vetted
 from launcher.tuning.results import Result, Run, command_line, versions
 from launcher.tuning.search import Objective, Search, is_met
-from launcher.tuning.trials import TrialFailed, Trials, load_key
+from launcher.tuning.trial_runner import TrialFailed, Trials, load_key
 from launcher.tuning.workloads import Workload
 
 _SEARCHED = ("batch.", "allocator.", "prompt_cache.", "mlx.", "cuda.graphs")

@@ -8,13 +8,13 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models.switch_layers import SwitchGLU
 
-from launcher.engine.anatomy import examine
-from launcher.engine.cuda import paged
-from launcher.engine.cuda.blocks import is_fused
-from launcher.engine.cuda.install import fast_network
-from launcher.engine.cuda.kernel import Kernel
-from launcher.engine.cuda.linear import speed_up_linears
-from launcher.engine.views import Layout
+from launcher.engine.backends.cuda import paged
+from launcher.engine.backends.cuda.blocks import is_fused
+from launcher.engine.backends.cuda.install import fast_network
+from launcher.engine.backends.cuda.kernel import Kernel
+from launcher.engine.backends.cuda.linear import speed_up_linears
+from launcher.engine.model.layers import examine
+from launcher.engine.model.views import Layout
 from launcher.settings.schema import Fast
 from tests.support import cuda_emulator
 from tests.support.models import BASE, FAMILIES, build_model

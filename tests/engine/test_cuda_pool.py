@@ -5,7 +5,7 @@ import os
 import mlx.core as mx
 import pytest
 
-from launcher.engine.limits import settle
+from launcher.engine.execution.allocator import settle
 from launcher.hardware.nvidia import charged_bytes
 from launcher.settings.sizes import MIB
 

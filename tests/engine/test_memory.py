@@ -8,8 +8,8 @@ from itertools import count
 import mlx.core as mx
 import pytest
 
-from launcher.engine import caches
-from launcher.engine.request import Request, Sampling
+from launcher.engine.model import caches
+from launcher.engine.protocol.request import Request, Sampling
 from launcher.errors import DoesNotFit
 from launcher.hardware.gauge import Reading
 from launcher.settings.sizes import GIB, MIB

@@ -9,9 +9,9 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import QuantizedKVCache
 from mlx_lm.utils import load_model
 
-from launcher.engine.prefixes import MIN_WAIT_TOKENS
-from launcher.engine.request import Request, Sampling
-from launcher.engine.views import Layout, RowsView
+from launcher.engine.model.views import Layout, RowsView
+from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.scheduling.prefixes import MIN_WAIT_TOKENS
 from tests.support.models import FAMILIES
 from tests.support.plans import engine_for, plan_for, run, tokens_of
 

@@ -5,8 +5,8 @@ import mlx.core as mx
 import pytest
 
 from launcher import Generator, LaunchError
-from launcher.engine.request import Request, Sampling
-from launcher.engine.sampling import Sampler, sample
+from launcher.engine.execution.sampling import Sampler, sample
+from launcher.engine.protocol.request import Request, Sampling
 from tests.support.plans import engine_for, plan_for, run, tokens_of
 
 SHARES = [0.1, 0.5, 0.25, 0.15]

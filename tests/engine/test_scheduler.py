@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.engine.request import Request, Token
-from launcher.engine.room import Room
-from launcher.engine.scheduler import Scheduler
+from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.request import Request, Token
+from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.planning.costs import Costs
 from launcher.planning.fit import longest
 from launcher.planning.shape import CacheGroup, ModelShape

@@ -5,8 +5,8 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
+from launcher.engine.model.weights import parameter_bytes
 from launcher.engine.sizing.measure import size_model
-from launcher.engine.weights import parameter_bytes
 from launcher.errors import LaunchError
 from tests.support.commands import ROOT
 from tests.support.models import FAMILIES, write_config, write_model

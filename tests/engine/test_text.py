@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.engine.text.answer import Answer
-from launcher.engine.text.codec import BadPrompt, Codec, PromptTooLong
+from launcher.engine.protocol.request import Sampling
+from launcher.text.answer import Answer
+from launcher.text.codec import BadPrompt, Codec, PromptTooLong
 from tests.support.models import END
 from tests.support.plans import plan_for
 
@@ -99,7 +100,7 @@ def test_sampling_defaults_come_from_the_model(tiny, tmp_path, codec):
     generation = {"do_sample": True, "temperature": 0.6, "top_k": 20, "eos_token_id": [3, 4]}
     (folder / "generation_config.json").write_text(json.dumps(generation))
     own = Codec(folder, plan_for(tiny()).fit.shape, False)
-    sampling = own.sampling(temperature=None, top_k=-1, top_p=0.5)
+    sampling = Sampling.over(own.sampling_defaults, temperature=None, top_k=-1, top_p=0.5)
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.6, 0, 0.5)
     assert own.stop_tokens == {3, 4, END}
-    assert codec.sampling().temperature == 0
+    assert Sampling.over(codec.sampling_defaults).temperature == 0

@@ -2,8 +2,8 @@
 
 import pytest
 
-from launcher.engine.request import Request
-from launcher.engine.warmup import warm_up
+from launcher.engine.execution.warmup import warm_up
+from launcher.engine.protocol.request import Request
 from tests.support.plans import engine_for, run, tokens_of
 
 

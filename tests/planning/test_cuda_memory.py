@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.engine.guard import Guard
+from launcher.engine.scheduling.guard import Guard
 from launcher.hardware.gauge import Reading
 from launcher.settings.sizes import GIB, KIB, MIB
 from tests.support.plans import plan_for

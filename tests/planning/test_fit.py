@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.engine.guard import Guard
+from launcher.engine.scheduling.guard import Guard
 from launcher.errors import DoesNotFit, SettingsError
 from launcher.hardware.gauge import Reading
 from launcher.planning.document import explain

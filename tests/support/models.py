@@ -119,7 +119,7 @@ def build_model(config, dtype="float32", bits=None, seed=0):
     import mlx.core as mx
     from mlx_lm.utils import _get_classes, quantize_model
 
-    from launcher.engine.weights import cast
+    from launcher.engine.model.weights import cast
 
     mx.random.seed(seed)
     model_class, arguments = _get_classes(config)

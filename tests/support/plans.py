@@ -37,8 +37,8 @@ def plan_for(model=None, overrides=None, *, profile="cpu", hardware=MACHINE, env
 
 
 def start(plan, read=lambda: Reading(None, None)):
-    from launcher.engine.start import start_engine
-    from launcher.engine.startup import prepare_process
+    from launcher.engine.execution.process_setup import prepare_process
+    from launcher.engine.execution.startup import start_engine
 
     prepare_process(plan)
     gc.unfreeze()  # earlier engines of this process must not count as weights

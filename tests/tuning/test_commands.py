@@ -14,7 +14,7 @@ import pytest
 from launcher.settings.sizes import GIB, MIB
 from launcher.tuning.results import Round, Sample
 from launcher.tuning.soak import Step, count_starved, faults, step_seconds
-from launcher.tuning.trials import TrialFailed, Trials
+from launcher.tuning.trial_runner import TrialFailed, Trials
 from launcher.tuning.workloads import Workload
 from tests.support.commands import LAUNCH, environment, launch, serving
 from tests.support.plans import plan_for
@@ -176,7 +176,7 @@ def test_a_crashed_trial_is_replaced(tiny):
         (child,) = [
             each
             for each in psutil.Process().children()
-            if "launcher.tuning.trial" in each.cmdline()
+            if "launcher.tuning.trial_child" in each.cmdline()
         ]
         child.kill()
         with pytest.raises(TrialFailed):

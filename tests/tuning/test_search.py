@@ -10,7 +10,7 @@ from launcher.settings.profiles import load_profile
 from launcher.tuning.candidates import axes, first_guess, vetted
 from launcher.tuning.results import Round
 from launcher.tuning.search import Objective, Search
-from launcher.tuning.trials import TrialFailed, load_key
+from launcher.tuning.trial_runner import TrialFailed, load_key
 from launcher.tuning.workloads import Workload
 from tests.support.plans import MACHINE, size_here
 

@@ -15,13 +15,14 @@ from mlx_lm.models import cache as stock
 from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import _decode_tagged_floats
 
-from launcher.engine import caches, checkpoint
-from launcher.engine.anatomy import Anatomy, examine
-from launcher.engine.cuda.blocks import looks_plain
-from launcher.engine.hooks import intercepted, leaf_modules
+from launcher import checkpoint
+from launcher.engine.backends.cuda.blocks import looks_plain
+from launcher.engine.model import caches
+from launcher.engine.model.hooks import intercepted, leaf_modules
+from launcher.engine.model.layers import Anatomy, examine
+from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
 from launcher.engine.sizing import skeleton, unloaded
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_shape
-from launcher.engine.weights import cast, dtype_of, parameter_bytes
 from launcher.errors import LaunchError
 from launcher.planning.shape import PAGE_TOKENS, CacheGroup, ModelShape
 

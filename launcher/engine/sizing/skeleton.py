@@ -12,9 +12,9 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
-from launcher.engine.checkpoint import Headers
+from launcher.checkpoint import Headers
+from launcher.engine.model.weights import cast
 from launcher.engine.sizing.config import lookup
-from launcher.engine.weights import cast
 
 # As mx.load reads them. It keeps 8-bit floats as bytes, for `sanitize` to expand.
 _DTYPES = {

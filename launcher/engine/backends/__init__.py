@@ -1,0 +1,1 @@
+"""The implementations of `Backend`: stock MLX operations, and our CUDA kernels."""

@@ -1,0 +1,34 @@
+"""Finding the linear layers that share an input, such as q, k and v, and launching them as one."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import make_prompt_cache
+
+from launcher.engine.backends.cuda.linear import LINEARS, Siblings, attach
+from launcher.engine.backends.cuda.products import Matrix
+from launcher.engine.model.hooks import intercepted
+
+
+def fuse_projections(model: nn.Module) -> None:
+    """The weights stay where they are: the kernel takes each matrix by itself."""
+    calls: list[tuple[nn.Module, mx.array]] = []
+
+    def record(call: Callable[..., Any], layer: nn.Module, x: mx.array) -> Any:
+        calls.append((layer, x))
+        return call(layer, x)
+
+    with intercepted([m for m in model.modules() if isinstance(m, LINEARS)], record):
+        model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(model))
+    groups: dict[object, dict[int, tuple[nn.Module, Matrix]]] = defaultdict(dict)
+    for layer, x in calls:
+        if getattr(layer, "_siblings", None) and (matrix := Matrix.of(layer)):
+            groups[id(x), matrix.format][id(layer)] = layer, matrix
+    for group in groups.values():
+        layers = [layer for layer, _ in group.values()]
+        siblings = Siblings(layers, [matrix for _, matrix in group.values()])
+        for layer in layers:
+            attach(layer, "_siblings", siblings)

@@ -1,0 +1,52 @@
+"""A child that takes and returns memory of the pool, as another program would.
+
+It reads a pickled Hardware and a floor, then one target in bytes on each line. It gives memory back
+at once whenever less than the floor is available.
+"""
+
+import os
+import pickle
+import select
+import sys
+
+import mlx.core as mx
+
+from launcher.engine.execution.allocator import settle
+from launcher.engine.execution.process_setup import return_freed_memory
+from launcher.hardware.detect import this_host
+from launcher.hardware.gauge import make_gauge
+from launcher.settings.sizes import MIB
+
+BLOCK_BYTES = 32 * MIB
+
+
+def main() -> None:
+    stdin = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)
+    hardware, floor_bytes = pickle.loads(bytes.fromhex(stdin.readline().decode()))
+    gauge = make_gauge(hardware, this_host({}))
+    return_freed_memory()
+    mx.set_cache_limit(0)
+    # Zeros would be compressed, or never mapped.
+    noise = mx.random.uniform(shape=(BLOCK_BYTES // 4,))
+    blocks: list[mx.array] = []
+    target, resting = 0, True
+    while True:
+        if select.select([stdin], [], [], 0.05 if resting else 0)[0]:
+            if not (line := stdin.readline()):
+                return
+            target = int(line) // BLOCK_BYTES
+        spare = (gauge([]).available_bytes or 0) - floor_bytes
+        resting = False
+        if blocks and (len(blocks) > target or spare < 0):
+            blocks.pop()
+            settle()
+        elif len(blocks) < target and spare >= 2 * BLOCK_BYTES:
+            blocks.append(noise + len(blocks))
+            mx.eval(blocks[-1])
+        else:
+            resting = True
+            settle()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Start-up, the step loop, sampling, speculation and MLX's limits."""

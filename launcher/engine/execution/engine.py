@@ -1,0 +1,108 @@
+"""The engine: schedule, run, record."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from launcher.engine.execution.allocator import settle
+from launcher.engine.execution.executor import Pending, Runner
+from launcher.engine.protocol.request import Output, Request
+from launcher.engine.protocol.stats import Stats
+from launcher.engine.scheduling.guard import POLL_SECONDS, Guard, Verdict
+from launcher.engine.scheduling.scheduler import Scheduler
+
+log = logging.getLogger("launcher")
+
+
+@dataclass
+class Engine:
+    scheduler: Scheduler
+    runner: Runner
+    guard: Guard
+    overlap: bool
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        self.on_start: Callable[[list[int]], None] = lambda request_ids: None
+        self._pending: Pending | None = None
+        self._watch()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a step now would do work. Held requests need only a step now and then."""
+        scheduler = self.scheduler
+        startable = any(each.held_since is None for each in scheduler.waiting)
+        return bool(self._pending or scheduler.running or startable)
+
+    def add(self, request: Request) -> None:
+        self.scheduler.add(request)
+
+    def cancel(self, request_id: int) -> None:
+        self.scheduler.cancel(request_id)
+
+    def step(self) -> list[Output]:
+        if self.clock() >= self._next_watch:
+            self._watch()
+        try:
+            outputs = self._step()
+        except Exception as error:  # MLX raises ValueError, RuntimeError and IndexError alike
+            log.exception("A step failed")
+            self._pending, outputs = None, []
+            self.runner.reset()
+            self.scheduler.recover(f"The model failed on this request: {error}")
+        return outputs + self.scheduler.take_failures()
+
+    def _step(self) -> list[Output]:
+        """Decisions are made only while nothing is in flight."""
+        previous, self._pending = self._pending, None
+        if self.scheduler.advance():
+            self._pending = self.runner.advance()
+            self.runner.allocator.count_step()
+        elif previous is None:
+            batch = self.scheduler.schedule(self.clock())
+            if batch.open:
+                self.on_start([each.request.id for each in self.scheduler.running])
+            self._pending = self.runner.run(batch)
+            if batch.prefill or batch.decode:
+                self.runner.allocator.count_step()
+        if previous is None and not (self.overlap and self.scheduler.steady):
+            previous, self._pending = self._pending, None
+        return self.scheduler.record(previous()) if previous else []
+
+    def _watch(self) -> None:
+        allocator = self.runner.allocator
+        self._verdict = self._read_machine()
+        wanted = self.scheduler.committed_bytes if self._pending else self.scheduler.room.bytes
+        if self._verdict.ceiling_bytes < wanted:
+            settle()
+            self._verdict = self._read_machine()
+        if self._verdict.emergency:
+            self.scheduler.drop_prompt_cache()
+            allocator.clear("emergency")
+        self.scheduler.set_ceiling(self._verdict.ceiling_bytes)
+        self._next_watch = self.clock() + POLL_SECONDS
+
+    def _read_machine(self) -> Verdict:
+        allocator = self.runner.allocator
+        active, cached, _ = allocator.counters()
+        return self.guard.check(active + cached, allocator.weights_bytes)
+
+    def stats(self) -> Stats:
+        scheduler, allocator = self.scheduler, self.runner.allocator
+        counts = Counter(scheduler.counts)
+        if speculator := self.runner.speculator:
+            counts.update(draft_tokens=speculator.proposed, accepted_tokens=speculator.accepted)
+        return Stats(
+            *allocator.counters(),
+            footprint_bytes=self._verdict.footprint_bytes,
+            reserved_bytes=scheduler.reserved_bytes,
+            prompt_cache_bytes=scheduler.prompt_cache.bytes,
+            running=sum(not each.ended for each in scheduler.running),
+            waiting=len(scheduler.waiting),
+            held=frozenset(e.request.id for e in scheduler.waiting if e.held_since is not None),
+            accepting=scheduler.accepting,
+            counts=counts,
+            clears=Counter(allocator.clears),
+        )

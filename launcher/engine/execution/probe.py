@@ -1,0 +1,86 @@
+"""Measuring activations on small shapes, through as few layers as show every kind."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from launcher.engine.model.runner import Network
+from launcher.planning.costs import Costs
+from launcher.planning.shape import whole_pages
+
+_SIZES = (4, 16, 64, 256, 1024)
+_SECONDS = 1.0  # no larger size is tried after one that took this long
+_CLEAR_SCORES = 256  # on a shorter chunk the score matrix is lost among the rest
+
+
+class _DeepEnough(Exception):
+    pass
+
+
+def measure_costs(network: Network, estimate: Costs, room_bytes: int, step: int) -> Costs | None:
+    """What was measured, or None if there is no room to measure anything."""
+    samples: list[tuple[int, int]] = []
+    for tokens in _SIZES:
+        known = estimate.at_least(_line_through(estimate, samples)) if samples else estimate
+        if samples and (tokens > step or 2 * known.request_bytes(2 * tokens, tokens) > room_bytes):
+            break
+        if known.request_bytes(tokens, tokens) > room_bytes:
+            return None
+        started = time.monotonic()
+        samples.append((tokens, _transient_bytes(network, [tokens])))
+        if len(samples) > 1 and time.monotonic() - started > _SECONDS:
+            break
+    measured = _line_through(estimate, samples)
+    tokens, first = samples[-1]
+    if tokens >= _CLEAR_SCORES and estimate.score_bytes:
+        # A GPU frees buffers a little late, and this difference is multiplied by the context.
+        second = min(_transient_bytes(network, [tokens, tokens]) for _ in range(2))
+        per_score = (second - first - tokens * estimate.context_bytes) // tokens**2
+        measured = replace(measured, score_bytes=max(per_score, 0))
+    return measured
+
+
+def _line_through(estimate: Costs, samples: list[tuple[int, int]]) -> Costs:
+    rest = replace(estimate, fixed_bytes=0, token_bytes=0, context_bytes=0)
+    points = [(n, max(size - rest.prefill_bytes([(n, n)]), 0)) for n, size in samples]
+    (few, small), (many, large) = points[max(len(points) - 2, 0)], points[-1]
+    slope = max((large - small) // (many - few), 0) if many > few else 0
+    return replace(estimate, token_bytes=slope, fixed_bytes=max(s - slope * n for n, s in points))
+
+
+def _transient_bytes(network: Network, chunks: list[int]) -> int:
+    """The peak above what stays, in the last chunk."""
+    state, depth, after_layer = network.new_state(), _depth(network), network.after_layer
+    network.reserve(state, whole_pages(sum(chunks)))
+    limit = mx.set_memory_limit(1)  # as when memory is tight: MLX does not run ahead
+    try:
+        for tokens in chunks:
+            layers = count(1)
+
+            def stop_when_deep(layers: "count[int]" = layers) -> None:
+                if next(layers) > depth:
+                    raise _DeepEnough
+
+            network.after_layer, length = stop_when_deep, state.length
+            mx.synchronize()
+            mx.reset_peak_memory()
+            with suppress(_DeepEnough):
+                network.prefill([(state, [index % 64 for index in range(tokens)])])
+            mx.synchronize()
+            state.length = length + tokens
+        return int(max(mx.get_peak_memory() - mx.get_active_memory(), 0))
+    finally:
+        network.after_layer = after_layer
+        mx.set_memory_limit(limit)
+
+
+def _depth(network: Network) -> int:
+    kinds = [
+        tuple((name, array.shape) for name, array in tree_flatten(layer.parameters()))
+        for layer in network.model.layers
+    ]
+    return max(map(kinds.index, kinds)) + 2

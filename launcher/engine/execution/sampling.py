@@ -1,0 +1,137 @@
+"""Choosing tokens for a batch whose rows each have their own options.
+
+Options enter as arrays, not as constants, so no value makes MLX compile a new kernel. A row's
+random number depends only on its seed and its position, so a seeded answer is the same in any
+batch, after a pause and under speculation.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+import mlx.core as mx
+
+from launcher.engine.protocol.request import Sampling, Token
+
+MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows
+
+
+class Sampler:
+    """One row's options, and the counts that its penalties need."""
+
+    def __init__(
+        self, options: Sampling, tokens: Sequence[int], prompt_length: int, vocab: int
+    ) -> None:
+        self.options = options
+        self.bias = self.prompt = self.answer = None
+        if options.logit_bias:
+            values = mx.array(list(options.logit_bias.values()), mx.float32)
+            self.bias = _scatter(list(options.logit_bias), values, vocab)
+        if options.uses_history:
+            self.prompt = _scatter(tokens[:prompt_length], 1, vocab)
+            self.answer = _scatter(tokens[prompt_length:], 1, vocab)
+
+    def adjust(self, logits: mx.array) -> mx.array:
+        options = self.options
+        if self.bias is not None:
+            logits = logits + self.bias
+        if self.answer is not None:
+            penalty = options.repetition_penalty
+            repeated = mx.where(logits < 0, logits * penalty, logits / penalty)
+            logits = mx.where(self.prompt + self.answer > 0, repeated, logits)
+            logits = logits - options.frequency_penalty * self.answer
+            logits = logits - options.presence_penalty * (self.answer > 0)
+        return logits
+
+    def observe(self, token: mx.array) -> list[mx.array]:
+        if self.answer is None:
+            return []
+        self.answer = self.answer.at[token].add(1)
+        return [self.answer]
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """Tokens that the device may still be working on."""
+
+    tokens: mx.array  # feeds the next step
+    readable: mx.array  # a copy for the host: on CUDA, reading an array moves its buffer
+    reports: dict[int, tuple[mx.array, ...]]
+    counts: list[mx.array]
+
+    @property
+    def arrays(self) -> list[object]:
+        return [self.tokens, self.readable, self.reports, self.counts]
+
+    def read(self) -> list[Token]:
+        tokens = [Token(token) for token in self.readable.tolist()]
+        for row, (own, ids, values) in self.reports.items():
+            ranked = sorted(zip(ids.tolist(), values.tolist(), strict=True), key=lambda p: -p[1])
+            tokens[row] = Token(tokens[row].id, own.item(), tuple(ranked))
+        return tokens
+
+
+def sample(logits: mx.array, samplers: Sequence[Sampler], positions: Sequence[int]) -> Sampled:
+    options = [sampler.options for sampler in samplers]
+    if any(each.logit_bias or each.uses_history for each in options):
+        rows = logits.astype(mx.float32)
+        logits = mx.stack([sampler.adjust(rows[row]) for row, sampler in enumerate(samplers)])
+    drawn = [row for row, each in enumerate(options) if each.temperature >= MIN_TEMPERATURE]
+    if len(drawn) == len(options):
+        tokens = _draw(logits, options, positions)
+    else:
+        tokens = mx.argmax(logits, axis=-1)
+        if drawn:
+            index = mx.array(drawn, mx.uint32)
+            chosen = [options[row] for row in drawn], [positions[row] for row in drawn]
+            tokens[index] = _draw(logits[index], *chosen)
+    reports = {
+        row: _report(logits[row], tokens[row], each.logprobs)
+        for row, each in enumerate(options)
+        if each.logprobs is not None
+    }
+    counting = [
+        (row, sampler) for row, sampler in enumerate(samplers) if sampler.answer is not None
+    ]
+    counts = [array for row, sampler in counting for array in sampler.observe(tokens[row])]
+    return Sampled(tokens, tokens.astype(mx.int32), reports, counts)
+
+
+def _draw(logits: mx.array, options: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
+    vocab = logits.shape[-1]
+    columns = [
+        (
+            o.temperature,
+            min(o.top_k or vocab, vocab),
+            o.top_p,
+            o.min_p,
+            Random(f"{o.seed}:{at}").random(),
+        )
+        for o, at in zip(options, positions, strict=True)
+    ]
+    temperature, top_k, top_p, min_p, uniform = mx.split(mx.array(columns, mx.float32), 5, axis=1)
+    weights = mx.softmax(logits.astype(mx.float32) / temperature, axis=-1)
+    floor = min_p * weights.max(axis=-1, keepdims=True)
+    if any(each.top_k or each.top_p < 1 for each in options):
+        ranked = -mx.sort(-weights, axis=-1)
+        mass = mx.cumsum(ranked, axis=-1)
+        last = top_k.astype(mx.int32) - 1
+        nucleus = (mass < top_p * mx.take_along_axis(mass, last, axis=-1)).sum(-1, keepdims=True)
+        last = mx.where(top_p < 1, mx.minimum(last, nucleus), last)
+        floor = mx.maximum(floor, mx.take_along_axis(ranked, last, axis=-1))
+    kept = (weights >= floor) & (weights > 0)
+    mass = mx.cumsum(weights * kept, axis=-1) * kept
+    return mx.argmax(kept & (mass >= uniform * mass.max(axis=-1, keepdims=True)), axis=-1)
+
+
+def _report(logits: mx.array, token: mx.array, alternatives: int) -> tuple[mx.array, ...]:
+    logits = logits.astype(mx.float32)
+    logprobs = logits - mx.logsumexp(logits)
+    count = min(alternatives, len(logits))
+    best = mx.argpartition(-logprobs, count - 1)[:count] if count else mx.zeros(0, mx.uint32)
+    return logprobs[token], mx.contiguous(best), logprobs[best]
+
+
+def _scatter(tokens: Sequence[int], values: mx.array | int, vocab: int) -> mx.array:
+    zeros = mx.zeros(vocab)
+    return zeros.at[mx.array(list(tokens), mx.uint32)].add(values) if len(tokens) else zeros

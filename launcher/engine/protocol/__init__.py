@@ -1,0 +1,1 @@
+"""The plain data that passes between the server, the scheduler and the device."""

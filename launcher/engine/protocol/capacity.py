@@ -1,0 +1,71 @@
+"""The memory that is left for requests, and the words for a request that it cannot hold."""
+
+from dataclasses import dataclass
+
+from launcher.engine.protocol.request import Failure
+from launcher.errors import DoesNotFit
+from launcher.planning.budget import Budget
+from launcher.planning.costs import Costs
+from launcher.planning.fit import Fit, longest
+from launcher.settings.schema import Settings
+from launcher.settings.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Room:
+    bytes: int  # the budget, less the weights and the runtime
+    context: int  # the longest request that is served
+    costs: Costs
+    draft: Costs | None
+    min_chunk: int
+    budget: Budget
+    kv_budget_bytes: int | None = None
+
+    @classmethod
+    def of(cls, fit: Fit, budget: Budget, costs: Costs, extra_bytes: int = 0) -> "Room":
+        """`costs` and `extra_bytes` carry what was measured above the plan's estimates."""
+        size = fit.room_bytes(fit.context_limit) - extra_bytes
+        context = longest(
+            fit.context_limit, lambda length: costs.request_bytes(length, fit.min_chunk) <= size
+        )
+        return cls(size, context, costs, fit.draft, fit.min_chunk, budget, fit.settings.kv.budget)
+
+    def check_holds(self, context: int) -> None:
+        if self.context < context:
+            needed = self.costs.request_bytes(context, self.min_chunk)
+            raise DoesNotFit(
+                f"As measured at start-up, {format_size(max(self.bytes, 0))} is left for "
+                f"requests in the budget of {self.budget}, and one needs {format_size(needed)}. "
+                f"Raise the budget by {format_size(needed - self.bytes)} or more."
+            )
+
+    def refusal(self, prompt_tokens: int, max_tokens: int | None) -> Failure | None:
+        """Only a request that could never fit is refused."""
+        total = prompt_tokens + (max_tokens or 1)
+        if total <= self.context:
+            return None
+        needed = self.costs.request_bytes(total, self.min_chunk)
+        cache = self.costs.shape.cache_bytes(total, self.min_chunk)
+        cause = (
+            f"Its cache would take {format_size(cache)}; kv.budget (--kv-cache-budget) allows "
+            f"{format_size(self.kv_budget_bytes)}"
+            if self.kv_budget_bytes and cache > self.kv_budget_bytes
+            else f"It would take {format_size(needed)}; requests have {format_size(self.bytes)} "
+            f"of the budget of {self.budget}"
+        )
+        message = (
+            f"This server's maximum context length is {self.context} tokens (kv.max_context), but "
+            f"the request needs {total}: {prompt_tokens} in the prompt and {max_tokens or 1} for "
+            f"the answer. {cause}. Shorten the prompt, or lower max_tokens."
+        )
+        return Failure("context_length_exceeded", message)
+
+    def held_too_long(self, needed_bytes: int, free_bytes: int, settings: Settings) -> Failure:
+        memory = settings.memory
+        message = (
+            f"The request waited {memory.max_wait:g} s (memory.max_wait) for memory that is in use "
+            f"outside the engine. It needs {format_size(needed_bytes)}, and "
+            f"{format_size(max(free_bytes, 0))} is free beside memory.host_reserve "
+            f"({format_size(memory.host_reserve)}), within the budget of {self.budget}. Try again."
+        )
+        return Failure("memory_pressure", message)

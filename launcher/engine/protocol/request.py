@@ -1,0 +1,76 @@
+"""What goes into the engine and what comes out: plain data that crosses processes."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Finish = Literal["stop", "length"]
+FailureCode = Literal["context_length_exceeded", "memory_pressure", "engine_error"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    logprobs: int | None = None  # how many alternatives to report beside each token
+
+    @classmethod
+    def over(cls, defaults: Mapping[str, Any], **options: Any) -> "Sampling":
+        """A model's defaults, under every option that is not None."""
+        given = {key: value for key, value in options.items() if value is not None}
+        merged = {"seed": secrets.randbits(63), **defaults, **given}
+        merged["top_k"] = max(merged.get("top_k", 0), 0)
+        return cls(**merged)
+
+    @property
+    def uses_history(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def is_plain_greedy(self) -> bool:
+        extras = self.uses_history or self.logit_bias or self.logprobs is not None
+        return self.temperature == 0 and not extras
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: Sequence[int]
+    max_tokens: int | None = None  # None: until the context is full
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+    boundaries: tuple[int, ...] = ()  # where messages end: the places for prompt-cache snapshots
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Failure:
+    code: FailureCode
+    message: str
+
+
+class Output(NamedTuple):
+    """One token of an answer, or the failure that ends it."""
+
+    request_id: int
+    token: Token | None = None
+    finish: Finish | None = None
+    failure: Failure | None = None
+    cached_tokens: int = 0
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.finish or self.failure)

@@ -1,0 +1,100 @@
+"""The engine in the caller's own process, with text going in and out."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from launcher.checkpoint import fetch_models
+from launcher.engine.execution.process_setup import prepare_process
+from launcher.engine.protocol.request import Output, Request, Sampling
+from launcher.engine.scheduling.guard import POLL_SECONDS
+from launcher.errors import DoesNotFit, LaunchError
+from launcher.hardware.detect import this_host
+from launcher.hardware.gauge import make_gauge
+from launcher.planning.plan import Plan
+from launcher.text.answer import Answer
+from launcher.text.codec import Codec
+
+
+class Generator:
+    """Applies a plan, loads its model and answers prompts. Make it before importing MLX.
+
+    The whole process counts against the budget.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        plan.check_runs()
+        prepare_process(plan)
+        from launcher.engine.execution.startup import start_engine
+
+        folders = fetch_models(plan.settings)
+        self._codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
+        gauge = make_gauge(plan.hardware, this_host({}))
+        self._engine, readback = start_engine(plan, folders, lambda: gauge([os.getpid()]))
+        self._context = readback.room.context
+        self._serial = count()
+        self._unread: dict[int, list[Output]] = {}
+
+    def stream(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Iterator[str]:
+        """Yield the answer to a user's message, or to a list of messages, without its reasoning.
+
+        A model with no chat template continues the text instead. Streams that are read in turn
+        share the engine's batches.
+        """
+        codec, engine = self._codec, self._engine
+        _check_range("max_tokens", max_tokens, 1, 2**40)
+        _check_range("temperature", temperature, 0, 2)
+        _check_range("top_p", top_p, 0, 1)
+        if isinstance(prompt, str) and not codec.tokenizer.has_chat_template:
+            encoded = codec.encode_text(prompt, self._context)
+        else:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            encoded = codec.encode_chat([dict(m) for m in messages], None, {}, self._context)
+        sampling = Sampling.over(
+            codec.sampling_defaults, temperature=temperature, top_p=top_p, seed=seed
+        )
+        answer = Answer(codec, encoded, [stop] if isinstance(stop, str) else stop)
+        number = next(self._serial)
+        unread = self._unread[number] = []
+        engine.add(
+            Request(
+                number, encoded.tokens, max_tokens, sampling, codec.stop_tokens, encoded.boundaries
+            )
+        )
+        try:
+            while not answer.finish:
+                while not unread:
+                    self._step()
+                output = unread.pop(0)
+                if failure := output.failure:
+                    kind = LaunchError if failure.code == "engine_error" else DoesNotFit
+                    raise kind(failure.message)
+                assert output.token
+                if text := answer.feed(output.token.id, output.finish).content:
+                    yield text
+        finally:
+            engine.cancel(number)
+            del self._unread[number]
+
+    def _step(self) -> None:
+        outputs = self._engine.step()
+        for output in outputs:
+            self._unread.get(output.request_id, []).append(output)
+        if not outputs and not self._engine.busy:
+            time.sleep(POLL_SECONDS)
+
+
+def _check_range(name: str, value: float | None, least: int, most: int) -> None:
+    if value is not None and not least <= value <= most:
+        raise LaunchError(f"{name} is {value}. Use a number from {least} to {most:,}.")

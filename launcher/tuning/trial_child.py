@@ -1,0 +1,81 @@
+"""A child that holds a loaded engine, and runs one workload under each plan that it is sent."""
+
+import os
+import sys
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from random import Random
+from typing import TYPE_CHECKING
+
+from launcher.engine.children.spawn import end_with_stdin, shun_pytorch
+from launcher.engine.execution.process_setup import prepare_process
+from launcher.engine.protocol.request import Request
+from launcher.hardware.detect import this_host
+from launcher.hardware.gauge import make_gauge
+from launcher.planning.plan import Plan
+from launcher.tuning.results import Sample
+from launcher.tuning.workloads import Ask
+
+if TYPE_CHECKING:
+    from launcher.engine.execution.engine import Engine
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    folders: list[Path]
+    asks: list[Ask]
+    give_up_seconds: float
+
+
+def main(connection: Connection) -> None:
+    end_with_stdin()
+    trial: Trial = connection.recv()
+    prepare_process(trial.plan)
+    shun_pytorch()
+    from launcher.engine.execution.startup import restart_engine, start_engine
+
+    gauge, pids = make_gauge(trial.plan.hardware, this_host({})), [os.getpid()]
+    engine, _ = start_engine(trial.plan, trial.folders, lambda: gauge(pids))
+    while True:
+        # The warm-up also fills the prompt cache, as earlier requests to a server would have.
+        _run(engine, [Ask(a.shared_tokens + 8, 4, a.shared_tokens) for a in trial.asks[:2]], trial)
+        connection.send(None)
+        connection.send(_run(engine, trial.asks, trial))
+        trial = connection.recv()
+        engine, _ = restart_engine(engine, trial.plan, lambda: gauge(pids))
+
+
+def _run(engine: "Engine", asks: list[Ask], trial: Trial) -> tuple[list[Sample], float]:
+    vocabulary = range(trial.plan.fit.shape.vocab_size)
+    prompts = [
+        Random(0).choices(vocabulary, k=ask.shared_tokens)
+        + Random().choices(vocabulary, k=ask.prompt_tokens - ask.shared_tokens)
+        for ask in asks
+    ]
+    began = time.perf_counter()
+    samples = [Sample(began, outcome="cancelled") for _ in asks]
+    for number, (ask, prompt) in enumerate(zip(asks, prompts, strict=True)):
+        engine.add(Request(number, prompt, ask.max_tokens, boundaries=(ask.shared_tokens,)))
+    while any(each.outcome == "cancelled" for each in samples):
+        if time.perf_counter() - began > trial.give_up_seconds:
+            break
+        for output in engine.step():
+            sample = samples[output.request_id]
+            if output.token:
+                sample.arrivals.append(time.perf_counter())
+                sample.tokens += 1
+            if output.is_last:
+                sample.outcome = "lost" if output.failure else "ok"
+    seconds = time.perf_counter() - began
+    for number in range(len(asks)):
+        engine.cancel(number)
+    while engine.busy:
+        engine.step()
+    return samples, seconds
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])))
