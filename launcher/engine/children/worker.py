@@ -73,7 +73,7 @@ def _serve(engine: "Engine", inbox: "SimpleQueue[Any]", send: Callable[[object],
             beat = time.monotonic()
             send(Update())
 
-    engine.runner.network.after_layer = heartbeat
+    engine.on_progress(heartbeat)
     engine.on_start = lambda request_ids: send(Update(started=request_ids))
     while True:
         changed = _take(engine, inbox)

@@ -36,6 +36,10 @@ class Engine:
         startable = any(each.held_since is None for each in scheduler.waiting)
         return bool(self._pending or scheduler.running or startable)
 
+    def on_progress(self, notify: Callable[[], None]) -> None:
+        """Call `notify` now and then within a long step."""
+        self.runner.network.after_layer = notify
+
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
 

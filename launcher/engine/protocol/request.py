@@ -48,6 +48,7 @@ class Request:
     sampling: Sampling = Sampling()
     stop_tokens: frozenset[int] = frozenset()
     boundaries: tuple[int, ...] = ()  # where messages end: the places for prompt-cache snapshots
+    group: int | None = None  # the choices of one HTTP request share it, and take turns as one
 
 
 class Token(NamedTuple):
