@@ -16,6 +16,8 @@ from launcher.hardware.gauge import make_gauge
 from launcher.planning.plan import Plan
 from launcher.text.answer import Answer
 from launcher.text.codec import Codec
+from launcher.text.conversation import Conversation, Message
+from launcher.text.events import gather
 
 
 class Generator:
@@ -60,7 +62,7 @@ class Generator:
             encoded = codec.encode_text(prompt, self._context)
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            encoded = codec.encode_chat([dict(m) for m in messages], None, {}, self._context)
+            encoded = codec.encode_chat(Conversation(list(map(_message, messages))), self._context)
         sampling = Sampling.over(
             codec.sampling_defaults, temperature=temperature, top_p=top_p, seed=seed
         )
@@ -81,7 +83,7 @@ class Generator:
                     kind = LaunchError if failure.code == "engine_error" else DoesNotFit
                     raise kind(failure.message)
                 assert output.token
-                if text := answer.feed(output.token.id, output.finish).content:
+                if text := gather(answer.feed(output.token.id, output.finish)).content:
                     yield text
         finally:
             engine.cancel(number)
@@ -93,6 +95,10 @@ class Generator:
             self._unread.get(output.request_id, []).append(output)
         if not outputs and not self._engine.busy:
             time.sleep(POLL_SECONDS)
+
+
+def _message(given: Mapping[str, Any]) -> Message:
+    return Message(given["role"], given.get("content") or "")
 
 
 def _check_range(name: str, value: float | None, least: int, most: int) -> None:

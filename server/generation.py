@@ -7,8 +7,10 @@ from itertools import count
 from typing import Any
 
 from launcher.engine.protocol.request import Failure, Output, Request, Token
-from launcher.text.answer import Answer, Delta
+from launcher.text.answer import Answer
 from launcher.text.codec import Codec
+from launcher.text.conversation import Message
+from launcher.text.events import gather
 from server.errors import ApiError
 from server.intake import Job
 from server.metrics import Metrics
@@ -25,7 +27,7 @@ class Step:
 
     index: int
     token: Token
-    delta: Delta
+    delta: Message
     finish: str | None
 
 
@@ -33,7 +35,7 @@ class Generation:
     def __init__(self, job: Job, codec: Codec, supervisor: Supervisor, metrics: Metrics) -> None:
         self.job, self._supervisor, self._metrics = job, supervisor, metrics
         self.prompts = [prompt for prompt in job.prompts for _ in range(job.n)]
-        self.answers = [Answer(codec, prompt, job.stop, job.max_calls) for prompt in self.prompts]
+        self.answers = [Answer(codec, prompt, job.stop) for prompt in self.prompts]
         self.first_token_seconds: float | None = None
         self._index = {next(_serial): index for index in range(len(self.answers))}
         self._cached = [0] * len(self.answers)
@@ -94,7 +96,7 @@ class Generation:
                 raise ApiError.of(output.failure)
             assert output.token
             self._cached[index] = output.cached_tokens
-            delta = answer.feed(output.token.id, output.finish)
+            delta = gather(answer.feed(output.token.id, output.finish))
             steps.append(Step(index, output.token, delta, answer.finish))
             if answer.finish:
                 self._supervisor.cancel(output.request_id)

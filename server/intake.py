@@ -13,7 +13,7 @@ from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.request import Sampling
 from launcher.text.codec import BadPrompt, Codec, Prompt, PromptTooLong
 from server import schemas
-from server.errors import ApiError, invalid, unsupported
+from server.errors import ApiError, invalid
 from server.schemas import Body, ChatBody, CompletionBody
 
 SMALL_BODY_BYTES = 64 * 1024
@@ -37,7 +37,6 @@ class Job:
     stream: bool
     include_usage: bool
     echo: bool
-    max_calls: int | None
 
 
 class Intake:
@@ -97,20 +96,12 @@ class Intake:
             stream=body.stream,
             include_usage=body.stream_options.include_usage,
             echo=isinstance(body, CompletionBody) and body.echo,
-            max_calls=1 if isinstance(body, ChatBody) and not body.parallel_tool_calls else None,
         )
 
     def _prompts(self, body: Any, context: int) -> list[Prompt]:
         codec = self._codec
         if isinstance(body, ChatBody):
-            tools = [tool.model_dump() for tool in body.tools if body.tool_choice != "none"]
-            if tools and not codec.tokenizer.has_tool_calling:
-                raise unsupported("tools with this model: mlx-lm has no parser for it", "tools")
-            effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-            messages = [message.for_template() for message in body.messages]
-            if not any(message["content"] or message.get("tool_calls") for message in messages):
-                raise BadPrompt("Every message is empty. Send some text.")
-            return [codec.encode_chat(messages, tools, effort | body.chat_template_kwargs, context)]
+            return [codec.encode_chat(body.translate(), context)]
         single = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
         given = [body.prompt] if single else body.prompt
         if len(given) * body.n > schemas.MAX_CHOICES:

@@ -1,10 +1,12 @@
 """Request bodies. Null means unset, and a field that we do not know is ignored."""
 
+import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from launcher.text import conversation
 from server.errors import invalid, unsupported
 
 MAX_CHOICES = 128
@@ -135,24 +137,32 @@ class Message(_Object):
     reasoning_content: str | None = None
     reasoning: str | None = None
 
-    def for_template(self) -> dict[str, Any]:
-        if self.content is None and self.role != "assistant":
+    def translate(self) -> conversation.Message:
+        if self.content is None and self.role not in ("assistant", "tool"):
             raise invalid(f"A {self.role} message needs `content`.", "messages")
-        message = self.model_dump(exclude_none=True)
         parts = self.content or ""
         text = (
             parts if isinstance(parts, str) else "".join(p.text or p.refusal or "" for p in parts)
         )
-        if reasoning := self.reasoning_content or self.reasoning:  # templates read either name
-            message |= {"reasoning_content": reasoning, "reasoning": reasoning}
-        for call in message.get("tool_calls", ()):
-            call["function"]["arguments"] = _as_object(call["function"]["arguments"])
-        return message | {"role": self.role.replace("developer", "system"), "content": text}
+        calls = [
+            conversation.Call(call.id, call.function.name, _as_text(call.function.arguments))
+            for call in self.tool_calls or ()
+        ]
+        return conversation.Message(
+            "system" if self.role == "developer" else self.role,
+            text,
+            self.reasoning_content or self.reasoning or "",
+            calls,
+            self.tool_call_id or "",
+            self.name or "",
+        )
 
 
 class Function(_Object):
-    model_config = ConfigDict(extra="allow")
     name: Annotated[str, Field(min_length=1)]
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class Tool(_Object):
@@ -176,6 +186,16 @@ class ChatBody(Body):
             raise invalid("top_logprobs needs `logprobs: true`.", "top_logprobs")
         return self
 
+    def translate(self) -> conversation.Conversation:
+        return conversation.Conversation(
+            [message.translate() for message in self.messages],
+            [conversation.Tool(**dict(tool.function)) for tool in self.tools],
+            self.tool_choice,
+            self.parallel_tool_calls,
+            effort=self.reasoning_effort,
+            variables=self.chat_template_kwargs,
+        )
+
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
@@ -193,9 +213,5 @@ def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
         raise invalid(f"The body is not valid JSON in UTF-8: {error}.") from None
 
 
-def _as_object(arguments: str | dict[str, Any]) -> Any:
-    """Templates expect a call's arguments as an object, and clients send them as text."""
-    try:
-        return from_json(arguments or "{}") if isinstance(arguments, str) else arguments
-    except ValueError:
-        return arguments
+def _as_text(arguments: str | dict[str, Any]) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)

@@ -3,26 +3,22 @@
 import json
 import secrets
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
 
 from launcher.text.codec import Codec, Prompt
+from launcher.text.conversation import Call
+from launcher.text.events import (
+    Arguments,
+    CallBegun,
+    CallEnded,
+    End,
+    Event,
+    Finish,
+    Reasoning,
+    Text,
+)
 from launcher.text.markup import CONTENT, REASONING, TOOL
 
 _MAX_HELD_TOKENS = 16  # bytes that are still no character by then never will be
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str
-
-
-@dataclass
-class Delta:
-    content: str = ""
-    reasoning: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
 
 
 class Detokenizer:
@@ -70,12 +66,12 @@ class Scanner:
 
 
 class Answer:
-    def __init__(
-        self, codec: Codec, prompt: Prompt, stop: Sequence[str] = (), max_calls: int | None = None
-    ) -> None:
-        self.finish: str | None = None
+    def __init__(self, codec: Codec, prompt: Prompt, stop: Sequence[str] = ()) -> None:
+        self.finish: Finish | None = None
+        self.reasoning_tokens = 0
+        self._stopped: str | None = None
         self.tokens = self.calls = 0
-        self._codec, self._tools, self._max_calls = codec, prompt.tools, max_calls
+        self._codec, self._tools, self._max_calls = codec, prompt.tools, prompt.max_calls
         self._stop = [text for text in stop if text]
         is_chat = prompt.section is not None
         self._moves = codec.markup.transitions(bool(prompt.tools)) if is_chat else {CONTENT: {}}
@@ -85,23 +81,24 @@ class Answer:
         self._call = ""
         self._after_marker = False
 
-    def feed(self, token: int, finish: str | None) -> Delta:
+    def feed(self, token: int, finish: Finish | None) -> list[Event]:
         """`finish` is the engine's reason, if this is its last token."""
         self.tokens += 1
+        self.reasoning_tokens += self._section == REASONING
         hidden = None if self._section == TOOL else self._codec.markup.hidden.get(token)
         if hidden in self._stop:
-            finish = "stop"
+            finish, self._stopped = "stop", hidden
         text = "" if hidden or finish == "stop" else self._detokenizer.add(token)
         text += self._detokenizer.add(None) if finish else ""
         self.finish = finish
-        delta = self._sort(text)
+        events = self._sort(text)
         if self.calls and (self.finish == "stop" or self.calls == self._max_calls):
             self.finish = "tool_calls"
-        return delta
+        return events + ([End(self.finish, self._stopped)] if self.finish else [])
 
-    def _sort(self, text: str) -> Delta:
+    def _sort(self, text: str) -> list[Event]:
         """Stop strings end the content; reasoning and a call's arguments may hold them."""
-        delta = Delta()
+        events: list[Event] = []
         while self.calls != self._max_calls:
             moves = self._moves.get(self._section, {})
             part, marker = self._sections.scan(text, moves, last=bool(self.finish))
@@ -111,22 +108,22 @@ class Answer:
             stopped = None
             if self._section == CONTENT:
                 part, stopped = self._stops.scan(part, self._stop, bool(marker or self.finish))
-                delta.content += part
+                events += [Text(part)] if part else []
             elif self._section == REASONING:
-                delta.reasoning += part
+                events += [Reasoning(part)] if part else []
             elif self._section == TOOL:
                 self._call += part
                 if marker or self.finish:
-                    self._end_call(delta, marker or "")
+                    self._end_call(events, marker or "")
             if stopped or marker in self._stop:
-                self.finish = "stop"
+                self.finish, self._stopped = "stop", stopped or marker
                 break
             if marker is None:
                 break
             self._section, self._after_marker, text = moves[marker], True, ""
-        return delta
+        return events
 
-    def _end_call(self, delta: Delta, closing: str) -> None:
+    def _end_call(self, events: list[Event], closing: str) -> None:
         tokenizer, text, self._call = self._codec.tokenizer, self._call, ""
         try:
             parsed = tokenizer.tool_parser(text, self._tools)
@@ -134,15 +131,15 @@ class Answer:
                 _tool_call(each) for each in (parsed if isinstance(parsed, list) else [parsed])
             ]
         except Exception:  # each parser fails in its own way; the client then sees what was written
-            delta.content += f"{tokenizer.tool_call_start}{text}{closing}"
+            events.append(Text(f"{tokenizer.tool_call_start}{text}{closing}"))
         else:
-            delta.calls += calls[: self._max_calls]
-            self.calls += len(calls[: self._max_calls])
+            for call in calls[: self._max_calls]:
+                begun = CallBegun(self.calls, call.id, call.name)
+                events += [begun, Arguments(call.arguments), CallEnded()]
+                self.calls += 1
 
 
-def _tool_call(parsed: dict[str, object]) -> ToolCall:
+def _tool_call(parsed: dict[str, object]) -> Call:
     arguments = parsed.get("arguments", {})
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return ToolCall(
-        str(parsed.get("id") or f"call_{secrets.token_hex(12)}"), str(parsed["name"]), text
-    )
+    return Call(str(parsed.get("id") or f"call_{secrets.token_hex(12)}"), str(parsed["name"]), text)

@@ -1,6 +1,7 @@
 """One model's way from messages to tokens, and its defaults for sampling."""
 
 import inspect
+import json
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 from launcher.checkpoint import read_json
 from launcher.errors import LaunchError
 from launcher.planning.shape import ModelShape
+from launcher.text.conversation import Conversation, Message, Tool
 from launcher.text.markup import Markup
 from launcher.text.tokenizer import load_tokenizer
 from launcher.text.tokens import common_prefix
@@ -20,11 +22,15 @@ _SEAM_TOKENS = 4  # cutting a text in two adds at most about this many tokens
 _USUAL_CHARACTERS_PER_TOKEN = 8
 _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
-Message = dict[str, Any]
-
 
 class BadPrompt(LaunchError):
+    """`field` is the part of the conversation that is at fault."""
+
     exit_status = 2
+
+    def __init__(self, message: str, field: str = "messages") -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class PromptTooLong(BadPrompt):
@@ -39,6 +45,7 @@ class Prompt:
     boundaries: tuple[int, ...] = ()
     section: str | None = None  # of a chat: the part of the answer that the model starts in
     tools: list[dict[str, Any]] | None = None
+    max_calls: int | None = None
 
 
 class Codec:
@@ -66,13 +73,19 @@ class Codec:
     def encode_text(self, text: str, limit: int) -> Prompt:
         return Prompt(self.checked(self._encode(text, limit, special=True) if text else []))
 
-    def encode_chat(
-        self,
-        messages: list[Message],
-        tools: list[dict[str, Any]] | None,
-        variables: dict[str, Any],
-        limit: int,
-    ) -> Prompt:
+    def encode_chat(self, chat: Conversation, limit: int) -> Prompt:
+        if chat.output_schema is not None or chat.tool_choice not in ("auto", "none"):
+            raise BadPrompt("This model cannot be held to a schema or a forced tool.")
+        if chat.continue_last:
+            raise BadPrompt("This model cannot continue a message.")
+        if not any(message.content or message.calls for message in chat.messages):
+            raise BadPrompt("Every message is empty. Send some text.")
+        messages = list(map(_message, chat.messages))
+        tools = [_tool(tool) for tool in chat.tools if chat.tool_choice != "none"]
+        if tools and not self.tokenizer.has_tool_calling:
+            raise BadPrompt("mlx-lm has no parser for this model's tools.", "tools")
+        switches = {"reasoning_effort": chat.effort, "enable_thinking": chat.thinking}
+        variables = {k: v for k, v in switches.items() if v is not None} | dict(chat.variables)
         text = self._render(messages, tools, variables, prompt=True)
         tokens = self.checked(self._encode(text, limit, special=False))
         boundaries = set()
@@ -88,7 +101,8 @@ class Codec:
                 except BadPrompt:
                     continue
                 boundaries.add(min(common_prefix(array("i", part), tokens), len(tokens) - 1))
-        return Prompt(tokens, tuple(sorted(boundaries)), self.markup.first_section(text), tools)
+        section, max_calls = self.markup.first_section(text), None if chat.parallel_calls else 1
+        return Prompt(tokens, tuple(sorted(boundaries)), section, tools, max_calls)
 
     def checked(self, tokens: Sequence[int]) -> "array[int]":
         """MLX does not check an index, so a token outside the vocabulary must never reach it."""
@@ -118,7 +132,7 @@ class Codec:
         return bytes(map(table.get, piece)) if set(piece) <= table.keys() else text.encode()
 
     def _render(
-        self, messages: list[Message], tools: Any, variables: dict[str, Any], prompt: bool
+        self, messages: list[dict[str, Any]], tools: Any, variables: dict[str, Any], prompt: bool
     ) -> str:
         if not self.tokenizer.has_chat_template:
             raise BadPrompt("This model has no chat template. Use /v1/completions.")
@@ -151,3 +165,35 @@ class Codec:
             if len(text) > _USUAL_CHARACTERS_PER_TOKEN * limit:
                 return tokens  # mostly padding, and too large to take whole
         return list(self.tokenizer.encode(text, add_special_tokens=special))
+
+
+def _message(message: Message) -> dict[str, Any]:
+    calls = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": _as_object(call.arguments)},
+        }
+        for call in message.calls
+    ]
+    optional = {
+        "reasoning": message.reasoning,
+        "reasoning_content": message.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": message.call_id,
+        "name": message.name,
+    }
+    given = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.content, **given}
+
+
+def _as_object(arguments: str) -> Any:
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}

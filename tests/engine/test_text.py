@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 from launcher.engine.protocol.request import Sampling
 from launcher.text.answer import Answer
 from launcher.text.codec import BadPrompt, Codec, PromptTooLong
+from launcher.text.conversation import Conversation, Message, Tool
+from launcher.text.events import gather
 from tests.support.models import END
 from tests.support.plans import plan_for
 
-TOOLS = [{"type": "function", "function": {"name": "f"}}]
-HELLO = [{"role": "user", "content": "hi"}]
+TOOLS = [Tool("f")]
+HELLO = [Message("user", "hi")]
 
 
 @pytest.fixture(scope="module")
@@ -22,11 +24,11 @@ def codec(tiny):
 
 
 def read(codec, text, prompt=None, **options):
-    answer = Answer(codec, prompt or codec.encode_chat(HELLO, TOOLS, {}, 999), **options)
+    answer = Answer(codec, prompt or codec.encode_chat(Conversation(HELLO, TOOLS), 999), **options)
     deltas = []
     for token in [*codec.tokenizer.encode(text), END]:
         if not answer.finish:
-            deltas.append(answer.feed(token, "stop" if token == END else None))
+            deltas.append(gather(answer.feed(token, "stop" if token == END else None)))
     calls = [(call.name, json.loads(call.arguments)) for delta in deltas for call in delta.calls]
     return (
         "".join(d.content for d in deltas),
@@ -47,7 +49,7 @@ def test_characters_and_stop_strings_that_span_tokens_come_out_whole(codec, text
 
 def test_reasoning_is_kept_apart(codec):
     assert read(codec, "<think>\nhm</think>\n\nYes <b>") == ("Yes <b>", "hm", [], "stop")
-    opened = codec.encode_chat(HELLO, None, {"lead": "<think>\n"}, 999)
+    opened = codec.encode_chat(Conversation(HELLO, variables={"lead": "<think>\n"}), 999)
     assert read(codec, "hm</think>Yes", opened) == ("Yes", "hm", [], "stop")
 
 
@@ -59,10 +61,11 @@ def test_tool_calls(codec):
         [("f", {"x": "é"})] * 2,
         "tool_calls",
     )
-    assert read(codec, call * 2, max_calls=1) == ("", "", [("f", {"x": "é"})], "tool_calls")
+    single = codec.encode_chat(Conversation(HELLO, TOOLS, parallel_calls=False), 999)
+    assert read(codec, call * 2, single) == ("", "", [("f", {"x": "é"})], "tool_calls")
     broken = "<tool_call>{oops</tool_call>"
     assert read(codec, broken) == (broken, "", [], "stop")
-    assert read(codec, call, codec.encode_chat(HELLO, None, {}, 999)) == (call, "", [], "stop")
+    assert read(codec, call, codec.encode_chat(Conversation(HELLO), 999)) == (call, "", [], "stop")
 
 
 def test_a_stop_string_ends_only_content_unless_it_is_a_marker(codec):
@@ -78,7 +81,7 @@ def test_a_tokens_bytes_may_be_part_of_a_character(codec):
 
 
 def test_snapshots_fall_after_the_system_prompt_and_before_the_answer(codec):
-    prompt = codec.encode_chat([{"role": "system", "content": "Be brief."}, *HELLO], None, {}, 999)
+    prompt = codec.encode_chat(Conversation([Message("system", "Be brief."), *HELLO]), 999)
     system, chat = (codec.decode(prompt.tokens[:at]) for at in prompt.boundaries)
     assert system == "<|turn|>system\nBe brief.<|end|><|turn|>user\n"
     assert chat == f"{system}hi<|end|>"
@@ -92,7 +95,7 @@ def test_a_huge_prompt_is_refused_after_its_first_pieces(codec):
 @pytest.mark.parametrize("name", ["chat_template", "tokenize", "messages", "max_length"])
 def test_a_client_cannot_replace_the_template(codec, name):
     with pytest.raises(BadPrompt, match="may not set"):
-        codec.encode_chat(HELLO, None, {name: "x"}, 999)
+        codec.encode_chat(Conversation(HELLO, variables={name: "x"}), 999)
 
 
 def test_sampling_defaults_come_from_the_model(tiny, tmp_path, codec):
