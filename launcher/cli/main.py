@@ -7,7 +7,7 @@ import sys
 import click
 
 from launcher import __version__
-from launcher.cli import check, doctor, explain, export, measure, profiles, serve
+from launcher.cli import bench, check, doctor, explain, export, profiles, serve, soak, tune
 from launcher.cli.options import PlanCommand
 from launcher.errors import LaunchError
 
@@ -46,9 +46,9 @@ for _command in (
     explain.explain,
     profiles.profiles,
     check.check,
-    measure.bench,
-    measure.tune,
-    measure.soak,
+    bench.bench,
+    tune.tune,
+    soak.soak,
     export.export,
     doctor.doctor,
 ):

@@ -1,0 +1,81 @@
+"""The options and the output that `bench`, `tune` and `soak` share."""
+
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from launcher.cli.options import json_option, path_option
+
+if TYPE_CHECKING:
+    from launcher.tuning.results import Result
+
+_COUNT = click.IntRange(1, 10**7)
+
+
+def _combined(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def apply(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def count_option(flags: str, default: int | None, text: str) -> Callable[[Any], Any]:
+    return click.option(
+        *flags.split(), type=_COUNT, default=default, metavar="N", help=text, show_default=True
+    )
+
+
+length_options = _combined(
+    count_option("--prompt-tokens", 256, "Tokens in an ordinary prompt."),
+    count_option("--max-tokens", 128, "Tokens in an answer."),
+    count_option("--long-tokens", None, "The longest prompt, or the shared prefix."),
+    count_option("--repeats", 3, "Measured rounds."),
+)
+output_options = _combined(path_option("--report", help="Write a page with charts."), json_option)
+result_option = path_option("--output", help="Write the result as JSON.")
+
+
+def progress(message: str) -> None:
+    click.echo(message, err=True)
+
+
+def check_outputs(*paths: Path | None) -> None:
+    """Before measuring, so that no result is lost. The last path is the report's."""
+    if paths[-1] and not importlib.util.find_spec("matplotlib"):
+        raise click.UsageError("--report needs matplotlib: pip install matplotlib.")
+    for path in filter(None, paths):
+        folder = next(each for each in path.expanduser().resolve().parents if each.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise click.UsageError(f"Cannot write {path}. Choose a folder that you can write to.")
+
+
+def deliver(result: "Result", output: Path | None, report: Path | None, as_json: bool) -> None:
+    from launcher import atomic
+    from launcher.cli.render import print_table
+    from launcher.settings.sizes import format_size
+    from launcher.tuning.results import versions
+    from launcher.tuning.tables import table
+
+    if as_json:
+        json.dump(result.document(), sys.stdout, indent=1)
+    else:
+        if plan := result.plan:
+            budget = format_size(plan.budget.bytes)
+            print(f"{plan.fit.shape.name} on {plan.hardware.name}, budget {budget}")
+            print(", ".join(f"{name} {version}" for name, version in versions().items()))
+        headers, rows = table(result)
+        print_table(headers, rows, right=range(result.kind != "soak", len(headers)))
+    if output:
+        result.write(output)
+    if report:
+        from launcher.tuning.report import render
+
+        atomic.write_text(report, render(result))

@@ -1,0 +1,62 @@
+"""`launch soak`."""
+
+from pathlib import Path
+
+import click
+
+from launcher.cli import param_types
+from launcher.cli.measuring import (
+    check_outputs,
+    count_option,
+    deliver,
+    output_options,
+    progress,
+    result_option,
+)
+from launcher.cli.options import PlanCommand, gather_planner
+from launcher.errors import LaunchError
+from launcher.tuning.workloads import Workload
+
+
+@click.command(cls=PlanCommand, epilog="Example: launch soak --duration 30m --pressure 4GiB..20GiB")
+@click.option(
+    "--duration", type=param_types.duration, default="5m", metavar="TIME", show_default=True
+)
+@click.option(
+    "--pressure",
+    type=param_types.size_range,
+    metavar="A..B",
+    help="Memory that a helper takes in steps.",
+)
+@click.option(
+    "--clients",
+    type=click.IntRange(1, param_types.MAX_CLIENTS),
+    help="Default: half more than --parallel.",
+)
+@count_option("--prompt-tokens", None, "The longest prompt. Default: four prefill steps.")
+@count_option("--max-tokens", 256, "The longest answer.")
+@result_option
+@output_options
+def soak(
+    duration: float,
+    pressure: tuple[int, int] | None,
+    clients: int | None,
+    prompt_tokens: int | None,
+    max_tokens: int,
+    output: Path | None,
+    report: Path | None,
+    as_json: bool,
+) -> None:
+    """Run varied traffic for a long time. An overshoot, a lost request or growth fails it."""
+    from launcher.cli.render import announce
+    from launcher.tuning.soak import soak as endure
+
+    check_outputs(output, report)
+    plan = announce(gather_planner())
+    batch = plan.settings.batch
+    clients = clients or batch.parallel * 3 // 2 + 1
+    shape = Workload("soak", clients, prompt_tokens or 4 * batch.prefill_step, max_tokens)
+    result = endure(plan, shape, duration, pressure, progress)
+    deliver(result, output, report, as_json)
+    if result.details["faults"]:
+        raise LaunchError(" ".join(result.details["faults"]))
