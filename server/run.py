@@ -17,7 +17,7 @@ from typing import TypeVar
 import uvicorn
 
 from launcher.checkpoint import fetch_models
-from launcher.engine.children.spawn import shun_pytorch
+from launcher.engine.children.parent import shun_pytorch
 from launcher.engine.execution.process_setup import trim_heap
 from launcher.errors import LaunchError, Problem, SettingsError
 from launcher.planning.plan import Plan

@@ -3,8 +3,6 @@
 import asyncio
 import logging
 import pickle
-import socket
-import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from launcher.engine.children import spawn
-from launcher.engine.protocol.messages import LENGTH, Cancel, Start, Update, frame
+from launcher.engine.children.child import LENGTH, Child, frame
+from launcher.engine.protocol.messages import Cancel, Start, Submit, Update
 from launcher.engine.protocol.request import Failure, Output, Request
 from launcher.engine.protocol.stats import Readback, Stats
 from launcher.errors import LaunchError
@@ -53,7 +51,7 @@ class Supervisor:
 
     def submit(self, ticket: Ticket) -> None:
         self.tickets[ticket.request.id] = ticket
-        self._send(ticket.request)
+        self._send(Submit([ticket.request]))
 
     def cancel(self, request_id: int) -> None:
         if self.tickets.pop(request_id, None):
@@ -84,16 +82,10 @@ class Supervisor:
             self.restarts += 1
 
     async def _run_engine(self, folders: list[Path]) -> LaunchError:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                spawn.command("launcher.engine.children.worker", str(theirs.fileno())),
-                env=self._plan.engine_environ,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+        child = Child("launcher.engine.children.worker", self._plan.engine_environ, quiet=False)
+        process = child.process
         self.pid, self._heard = process.pid, time.monotonic()
-        reader, writer = await asyncio.open_connection(sock=ours)
+        reader, writer = await asyncio.open_connection(sock=child.socket.dup())
         writer.write(frame(Start(self._plan, folders)))
         tasks = [
             asyncio.create_task(c) for c in (self._listen(reader, writer), self._watch(process.pid))
@@ -104,11 +96,9 @@ class Supervisor:
             self._writer = self.pid = None
             for task in tasks:
                 task.cancel()
-            process.kill()
             writer.close()
-            status = await asyncio.to_thread(process.wait)
-        cause = f"signal {-status}" if status < 0 else f"status {status}"
-        return done.pop().result() or LaunchError(f"The engine process ended with {cause}.")
+            await asyncio.to_thread(child.close)
+        return done.pop().result() or LaunchError(f"The engine process ended with {child.ending}.")
 
     async def _listen(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -126,7 +116,7 @@ class Supervisor:
                     continue
                 self.readback, self._writer = message, writer
                 for ticket in self.tickets.values():
-                    self._send(ticket.request)
+                    self._send(Submit([ticket.request]))
                 self.on_ready()
         return None
 

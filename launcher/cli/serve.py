@@ -27,7 +27,7 @@ def generate(
 ) -> None:
     """Answer one prompt in the terminal, on the same engine. A PROMPT of - reads stdin."""
     from launcher.cli.render import announce
-    from launcher.engine.children.spawn import shun_pytorch
+    from launcher.engine.children.parent import shun_pytorch
     from launcher.generator import Generator
 
     data = sys.stdin.buffer.read() if prompt == "-" else os.fsencode(prompt)

@@ -233,7 +233,11 @@ class Server(Section):
 
 
 class Settings(BaseSettings):
-    """The merged values. It reads no source by itself: `layers` does, to keep each origin."""
+    """The merged values. pydantic-settings' own sources are off, and `layers` reads instead.
+
+    Those sources are merged before anything is checked. That loses the values that were overridden,
+    a fault in one of them, and the file or variable that a value came from.
+    """
 
     model_config = SettingsConfigDict(frozen=True, extra="forbid", defer_build=True)
 

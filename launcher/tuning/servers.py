@@ -1,17 +1,13 @@
 """Starting a server to measure, on loopback, and ending it."""
 
-import pickle
 import socket
-import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from tempfile import TemporaryFile
-from typing import IO
 
 from launcher.checkpoint import fetch_models
-from launcher.engine.children import spawn
+from launcher.engine.children.child import Child
 from launcher.errors import LaunchError
 from launcher.planning.plan import Plan
 from launcher.tuning.client import Client
@@ -36,8 +32,7 @@ def own_server(plan: Plan) -> Iterator[Target]:
     for key, value in (("server.host", "127.0.0.1"), ("server.port", port)):
         merged = merged.derive(key, value, "a private server for measuring")
     client = Client(f"http://127.0.0.1:{port}", plan.settings.server.api_key)
-    order = pickle.dumps(replace(plan, merged=merged))
-    with _running(OURS, spawn.command("server.child"), order, plan, client) as target:
+    with _running(OURS, "server.child", replace(plan, merged=merged), plan, client) as target:
         yield target
 
 
@@ -46,58 +41,29 @@ def stock_server(plan: Plan) -> Iterator[Target]:
     """With its own defaults, and none of our variables."""
     port, folder = _free_port(), fetch_models(plan.settings)[0]
     arguments = ("--model", str(folder), "--host", "127.0.0.1", "--port", str(port))
-    command = spawn.command("launcher.engine.children.stock_server", *arguments)
     client = Client(f"http://127.0.0.1:{port}", model="default_model")
-    with _running(STOCK, command, b"", plan, client) as target:
+    with _running(
+        STOCK, "launcher.engine.children.stock_server", arguments, plan, client
+    ) as target:
         yield target
 
 
 @contextmanager
-def child_process(
-    command: list[str], environ: Mapping[str, str], log: IO[bytes], share: Sequence[int] = ()
-) -> Iterator[tuple["subprocess.Popen[bytes]", IO[bytes]]]:
-    """A child that ends when its stdin closes. Ctrl-C does not reach it."""
-    process = subprocess.Popen(
-        command,
-        env=environ,
-        stdin=subprocess.PIPE,
-        stdout=log,
-        stderr=log,
-        pass_fds=share,
-        process_group=0,
-    )
-    assert process.stdin
-    try:
-        yield process, process.stdin
-    finally:
-        process.kill()
-        with suppress(BrokenPipeError):
-            process.stdin.close()
-        process.wait()
-
-
-def last_words(log: IO[bytes]) -> str:
-    log.seek(0)
-    lines = log.read().decode(errors="replace").strip().splitlines()
-    return lines[-1] if lines else "it said nothing"
-
-
-@contextmanager
 def _running(
-    label: str, command: list[str], order: bytes, plan: Plan, client: Client
+    label: str, module: str, order: object, plan: Plan, client: Client
 ) -> Iterator[Target]:
     began = time.monotonic()
     with (
-        TemporaryFile() as log,
-        child_process(command, plan.inherited, log) as (process, stdin),
-        Monitor(plan.hardware, process.pid) as monitor,
+        Child(module, plan.inherited) as child,
+        Monitor(plan.hardware, child.process.pid) as monitor,
     ):
-        stdin.write(order)
-        stdin.flush()
-        while client.get("/health")[0] != 200:
-            if process.poll() is not None:
-                raise LaunchError(f"The {label} server did not start: {last_words(log)}")
-            time.sleep(0.1)
+        try:
+            child.send(order)
+            while client.get("/health")[0] != 200:
+                child.check()
+                time.sleep(0.1)
+        except LaunchError as error:
+            raise LaunchError(f"The {label} server did not start: {error}") from None
         yield Target(label, client, monitor, time.monotonic() - began)
 
 

@@ -1,6 +1,5 @@
 """`launch soak`: varied traffic for a long time, while another process takes and returns memory."""
 
-import pickle
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,11 +8,10 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from random import Random
-from tempfile import TemporaryFile
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from launcher.engine.children import spawn
+from launcher.engine.children.child import Child, ChildEnded
 from launcher.errors import LaunchError
 from launcher.hardware.gauge import Reading
 from launcher.planning.plan import Plan
@@ -21,7 +19,7 @@ from launcher.settings.sizes import MIB, format_size
 from launcher.tuning.bench import Progress
 from launcher.tuning.client import Client
 from launcher.tuning.results import Result, Round, Run, Sample
-from launcher.tuning.servers import Target, child_process, last_words, own_server
+from launcher.tuning.servers import Target, own_server
 from launcher.tuning.workloads import Ask, Workload
 
 STEPS = 7
@@ -72,7 +70,7 @@ def soak(
 ) -> Result:
     result, steps, began = Result("soak", plan), [], time.monotonic()
     requests, starved = result.details.setdefault("requests", []), 0
-    with own_server(plan) as target, _ballast(plan, pressure is not None) as squeeze:
+    with own_server(plan) as target, _memory_hog(plan, pressure is not None) as squeeze:
         assert target.monitor
         ready = time.monotonic()
         for index, taken in enumerate(pressure_steps(*pressure) if pressure else [0] * STEPS):
@@ -191,21 +189,19 @@ def _metrics(client: Client) -> dict[str, int]:
 
 
 @contextmanager
-def _ballast(plan: Plan, wanted: bool) -> Iterator[Callable[[int], None]]:
+def _memory_hog(plan: Plan, wanted: bool) -> Iterator[Callable[[int], None]]:
     """The floor lies below the host reserve, so that the engine has to act."""
     if not wanted:
         yield lambda _: None
         return
     floor = max(plan.settings.memory.host_reserve // 2, MIN_FLOOR_BYTES)
-    command = spawn.command("launcher.engine.children.memory_hog")
-    with TemporaryFile() as log, child_process(command, plan.engine_environ, log) as (_, stdin):
+    with Child("launcher.engine.children.memory_hog", plan.engine_environ) as child:
 
-        def tell(line: object) -> None:
+        def tell(message: object) -> None:
             try:
-                stdin.write(f"{line}\n".encode())
-                stdin.flush()
-            except BrokenPipeError:
-                raise LaunchError(f"The pressure helper ended: {last_words(log)}") from None
+                child.send(message)
+            except ChildEnded as error:
+                raise LaunchError(f"The pressure helper ended: {error}") from None
 
-        tell(pickle.dumps((plan.hardware, floor)).hex())
+        tell((plan.hardware, floor))
         yield tell

@@ -1,15 +1,13 @@
 """A child that holds a loaded engine, and runs one workload under each plan that it is sent."""
 
 import os
-import sys
 import time
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING
 
-from launcher.engine.children.spawn import end_with_stdin, shun_pytorch
+from launcher.engine.children.parent import Parent
 from launcher.engine.execution.process_setup import prepare_process
 from launcher.engine.protocol.request import Request
 from launcher.hardware.detect import this_host
@@ -30,11 +28,9 @@ class Trial:
     give_up_seconds: float
 
 
-def main(connection: Connection) -> None:
-    end_with_stdin()
-    trial: Trial = connection.recv()
+def main(parent: Parent) -> None:
+    trial: Trial = parent.receive()
     prepare_process(trial.plan)
-    shun_pytorch()
     from launcher.engine.execution.startup import restart_engine, start_engine
 
     gauge, pids = make_gauge(trial.plan.hardware, this_host({})), [os.getpid()]
@@ -42,9 +38,9 @@ def main(connection: Connection) -> None:
     while True:
         # The warm-up also fills the prompt cache, as earlier requests to a server would have.
         _run(engine, [Ask(a.shared_tokens + 8, 4, a.shared_tokens) for a in trial.asks[:2]], trial)
-        connection.send(None)
-        connection.send(_run(engine, trial.asks, trial))
-        trial = connection.recv()
+        parent.send(None)
+        parent.send(_run(engine, trial.asks, trial))
+        trial = parent.receive()
         engine, _ = restart_engine(engine, trial.plan, lambda: gauge(pids))
 
 
@@ -75,7 +71,3 @@ def _run(engine: "Engine", asks: list[Ask], trial: Trial) -> tuple[list[Sample],
     while engine.busy:
         engine.step()
     return samples, seconds
-
-
-if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])))

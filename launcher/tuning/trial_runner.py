@@ -2,17 +2,14 @@
 
 import time
 from contextlib import ExitStack
-from multiprocessing import Pipe
-from tempfile import TemporaryFile
 from typing import Any
 
 from launcher.checkpoint import fetch_models
-from launcher.engine.children import spawn
+from launcher.engine.children.child import Child
 from launcher.errors import LaunchError
 from launcher.planning.plan import Plan
 from launcher.tuning.monitor import Monitor
 from launcher.tuning.results import Round
-from launcher.tuning.servers import child_process, last_words
 from launcher.tuning.trial_child import Trial
 from launcher.tuning.workloads import Workload
 
@@ -52,14 +49,14 @@ class Trials:
             if load_key(plan) != self._loaded:
                 self._start(plan)
             trial = Trial(plan, self._folders, self.workload.asks(), give_up_seconds)
-            self._connection.send(trial)
+            self._child.send(trial)
             self._receive(deadline)
             self._monitor.take()
             hung = time.monotonic() + 2 * give_up_seconds + _GRACE_SECONDS
             samples, seconds = self._receive(min(deadline, hung))
-        except (EOFError, OSError) as error:
+        except (LaunchError, TimeoutError) as error:
             hangs = isinstance(error, TimeoutError)
-            cause = "it hung" if hangs else last_words(self._log)
+            cause = "it hung" if hangs else error
             self.close()
             if hangs and time.monotonic() >= deadline:
                 raise
@@ -69,18 +66,9 @@ class Trials:
     def _start(self, plan: Plan) -> None:
         self.close()
         enter = self._stack.enter_context
-        self._log = enter(TemporaryFile())  # noqa: SIM115
-        ours, theirs = Pipe()
-        with theirs:
-            command = spawn.command("launcher.tuning.trial_child", str(theirs.fileno()))
-            process, _ = enter(
-                child_process(command, plan.engine_environ, self._log, [theirs.fileno()])
-            )
-        self._connection = enter(ours)
-        self._monitor = enter(Monitor(plan.hardware, process.pid))
+        self._child = enter(Child("launcher.tuning.trial_child", plan.engine_environ))
+        self._monitor = enter(Monitor(plan.hardware, self._child.process.pid))
         self._loaded, self.loads = load_key(plan), self.loads + 1
 
     def _receive(self, deadline: float) -> Any:
-        if not self._connection.poll(min(max(deadline - time.monotonic(), 0), 1e6)):
-            raise TimeoutError
-        return self._connection.recv()
+        return self._child.receive(min(max(deadline - time.monotonic(), 1e-3), 1e6))

@@ -1,8 +1,10 @@
-"""A child that prints what MLX says about its default device."""
-
-import json
+"""A child that reports what MLX says about its default device."""
 
 import mlx.core as mx
 
-if __name__ == "__main__":
-    print(json.dumps(mx.device_info()))
+from launcher.engine.children.parent import Parent
+
+
+def main(parent: Parent) -> None:
+    parent.receive()
+    parent.send(dict(mx.device_info()))

@@ -1,16 +1,12 @@
 """A child that takes and returns memory of the pool, as another program would.
 
-It reads a pickled Hardware and a floor, then one target in bytes on each line. It gives memory back
-at once whenever less than the floor is available.
+It is sent the Hardware and a floor, then targets in bytes. It gives memory back at once whenever
+less than the floor is available.
 """
-
-import os
-import pickle
-import select
-import sys
 
 import mlx.core as mx
 
+from launcher.engine.children.parent import Parent
 from launcher.engine.execution.allocator import settle
 from launcher.engine.execution.process_setup import return_freed_memory
 from launcher.hardware.detect import this_host
@@ -20,9 +16,8 @@ from launcher.settings.sizes import MIB
 BLOCK_BYTES = 32 * MIB
 
 
-def main() -> None:
-    stdin = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)
-    hardware, floor_bytes = pickle.loads(bytes.fromhex(stdin.readline().decode()))
+def main(parent: Parent) -> None:
+    hardware, floor_bytes = parent.receive()
     gauge = make_gauge(hardware, this_host({}))
     return_freed_memory()
     mx.set_cache_limit(0)
@@ -31,10 +26,8 @@ def main() -> None:
     blocks: list[mx.array] = []
     target, resting = 0, True
     while True:
-        if select.select([stdin], [], [], 0.05 if resting else 0)[0]:
-            if not (line := stdin.readline()):
-                return
-            target = int(line) // BLOCK_BYTES
+        if (wanted := parent.receive(0.05 if resting else 0)) is not None:
+            target = wanted // BLOCK_BYTES
         spare = (gauge([]).available_bytes or 0) - floor_bytes
         resting = False
         if blocks and (len(blocks) > target or spare < 0):
@@ -46,7 +39,3 @@ def main() -> None:
         else:
             resting = True
             settle()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,10 +1,12 @@
-"""A child that runs `mlx_lm.server` unchanged, for as long as its parent lives."""
+"""A child that runs `mlx_lm.server` unchanged, with the arguments that it is sent."""
 
-from launcher.engine.children.spawn import end_with_stdin, shun_pytorch
+import sys
 
-if __name__ == "__main__":
-    end_with_stdin()
-    shun_pytorch()
-    from mlx_lm.server import main
+from mlx_lm import server
 
-    main()
+from launcher.engine.children.parent import Parent
+
+
+def main(parent: Parent) -> None:
+    sys.argv[1:] = parent.receive()
+    server.main()

@@ -1,17 +1,13 @@
-"""What the server and the engine process say to each other, as length-prefixed pickles."""
+"""What the server and the engine process say to each other."""
 
-import pickle
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.engine.protocol.request import Output
+from launcher.engine.protocol.request import Output, Request
 from launcher.engine.protocol.stats import Stats
 from launcher.planning.plan import Plan
-
-LENGTH = struct.Struct("!Q")
 
 
 @dataclass(frozen=True)
@@ -20,6 +16,13 @@ class Start:
 
     plan: Plan
     folders: list[Path]
+
+
+@dataclass(frozen=True)
+class Submit:
+    """Requests that travel together go on sharing their prompts and biases when they arrive."""
+
+    requests: Sequence[Request]
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,3 @@ class Update(NamedTuple):
     outputs: Sequence[Output] = ()
     started: Sequence[int] = ()  # requests that would be lost with this process
     stats: Stats | None = None
-
-
-def frame(message: object) -> bytes:
-    data = pickle.dumps(message)
-    return LENGTH.pack(len(data)) + data

@@ -1,0 +1,71 @@
+"""The child's side of `child.py`: how it starts, and its line to the parent."""
+
+import ctypes
+import importlib
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from launcher.engine.children.child import frame, read_message
+from launcher.errors import LaunchError
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Parent:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._inbox: SimpleQueue[Any] = SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        try:
+            self._socket.sendall(frame(message))
+        except OSError:
+            os._exit(0)
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """The next message, or None if none comes in time."""
+        try:
+            return self._inbox.get(timeout=timeout)
+        except Empty:
+            return None
+
+    def _listen(self) -> None:
+        try:
+            with self._socket.makefile("rb") as stream:
+                while True:
+                    self._inbox.put(read_message(stream))
+        except (EOFError, OSError):
+            os._exit(0)
+        except Exception:
+            logging.exception("A message from the parent could not be read")
+            os._exit(1)
+
+
+def shun_pytorch() -> None:
+    """transformers imports PyTorch wherever it is installed: seconds, and hundreds of MiB."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+
+
+def run(module: str, descriptor: int) -> None:
+    # The parent decides when to stop: a signal to the whole group must still let a server drain.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    # Native code that holds the GIL would keep us from seeing the socket close.
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    shun_pytorch()
+    main = importlib.import_module(module).main
+    parent = Parent(descriptor)
+    try:
+        main(parent)
+    except LaunchError as error:
+        parent.send(error)
+        sys.exit(error.exit_status)
