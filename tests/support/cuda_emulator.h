@@ -28,6 +28,8 @@ static void wait_at(Barrier& barrier, int size) {
   if (++barrier.waiting == size) barrier.waiting = 0, barrier.round++;
   while (barrier.round == round) swapcontext(&fibers[threadIdx.x], &scheduler);
 }
+static bool waited[1024];
+static void wait_for_inputs() { waited[threadIdx.x] = true; }
 static void __syncthreads() { wait_at(block_barrier, blockDim.x); }
 template <typename T> static const T* exchange(T value) {
   static T slots[2][1024];
@@ -78,7 +80,8 @@ template <bool BF16> void mma(float* c, pair a0, pair a1, pair a2, pair a3, pair
     }
 }
 
-static void run_grid(const int* size, std::function<void()> body) {
+// False if a thread did not call wait_for_inputs.
+static bool run_grid(const int* size, std::function<void()> body) {
   constexpr int STACK = 1 << 15;
   gridDim = {size[0], size[1], size[2]}, blockDim = {size[3], 1, 1}, kernel_body = body;
   std::vector<char> stacks(size_t(STACK) * blockDim.x);
@@ -87,11 +90,13 @@ static void run_grid(const int* size, std::function<void()> body) {
     for (int i = 0; i < blockDim.x; i++) {
       getcontext(&fibers[i]);
       fibers[i].uc_stack.ss_sp = &stacks[size_t(i) * STACK], fibers[i].uc_stack.ss_size = STACK;
-      fibers[i].uc_link = &scheduler, finished[i] = false;
+      fibers[i].uc_link = &scheduler, finished[i] = waited[i] = false;
       makecontext(&fibers[i], [] { kernel_body(), finished[threadIdx.x] = true; }, 0);
     }
     while (std::count(finished, finished + blockDim.x, false))
       for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
         if (!finished[threadIdx.x]) swapcontext(&scheduler, &fibers[threadIdx.x]);
+    if (std::count(waited, waited + blockDim.x, false)) return false;
   }
+  return true;
 }

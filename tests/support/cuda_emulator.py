@@ -14,14 +14,15 @@ MARGIN = 4096  # elements after each output, which must stay untouched
 
 
 @cache
-def _compile(header, definition, arrays, scalars):
+def _compile(headers, definition, arrays, scalars):
     arguments = [f"arrays[{i}]" for i in range(arrays)] + [f"scalars[{i}]" for i in range(scalars)]
+    includes = "".join(f'#include "{path}"\n' for path in headers)
     source = f"""
         #include "{Path(__file__).with_suffix(".h")}"
-        #include "{header}"
+        {includes}
         void {definition}
-        extern "C" void launch(const int* size, void** arrays, const int* scalars) {{
-            run_grid(size, [&] {{ entry({", ".join(arguments)}); }});
+        extern "C" int launch(const int* size, void** arrays, const int* scalars) {{
+            return run_grid(size, [&] {{ entry({", ".join(arguments)}); }});
         }}"""
     with TemporaryDirectory() as folder:
         command = ["g++", "-O1", "-w", "-fno-strict-aliasing", "-shared", "-fPIC", "-xc++", "-"]
@@ -33,6 +34,15 @@ def _address(array):
     return np.frombuffer(memoryview(array).cast("B"), np.uint8).ctypes.data
 
 
+def run(kernel, addresses, scalars, blocks):
+    waited = _compile(kernel.headers, kernel.definition, len(addresses), len(scalars))(
+        (ctypes.c_int * 4)(*blocks, kernel.threads),
+        (ctypes.c_void_p * len(addresses))(*addresses),
+        (ctypes.c_int * len(scalars))(*scalars),
+    )
+    assert waited, "a thread of an early kernel did not wait for its inputs"
+
+
 def launch(kernel, inputs, shapes, dtypes, scalars, blocks):
     # Outputs start as NaN, so that an element that nobody writes is noticed.
     sizes = [math.prod(shape) for shape in shapes]
@@ -42,11 +52,7 @@ def launch(kernel, inputs, shapes, dtypes, scalars, blocks):
     ]
     arrays = [mx.contiguous(array) for array in inputs] + outputs
     mx.eval(arrays)
-    _compile(kernel.header, kernel.definition, len(arrays), len(scalars))(
-        (ctypes.c_int * 4)(*blocks, kernel.threads),
-        (ctypes.c_void_p * len(arrays))(*map(_address, arrays)),
-        (ctypes.c_int * len(scalars))(*scalars),
-    )
+    run(kernel, [_address(array) for array in arrays], scalars, blocks)
     for output, size in zip(outputs, sizes, strict=True):
         margin = output[size:]
         assert (mx.isnan(margin) | (margin == 0)).all(), "a kernel wrote past its output"

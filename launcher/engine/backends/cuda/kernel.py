@@ -7,8 +7,10 @@ headers. These need no header, so they go straight to the NVRTC that MLX has loa
 import ctypes
 import hashlib
 import os
-from collections.abc import Sequence
-from functools import cached_property
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
@@ -18,16 +20,35 @@ from launcher import atomic
 
 Dimensions = tuple[int, int, int]
 
+_FOLDER = Path(__file__).parent
+_COMPILERS = 8
+_WRITING = threading.Lock()
+
 
 class Kernel:
-    """`body` sees each of `arrays` (inputs, then outputs) as a `void*`, and `scalars` as ints."""
+    """`body` sees each of `arrays` (inputs, then outputs) as a `void*`, and `scalars` as ints.
+
+    `headers` names .cuh files of this folder, with spaces between. In a replayed step an `early`
+    kernel starts while the one before it still runs. Each of its threads must then call
+    `wait_for_inputs()` before it reads anything but weights, writes to global memory, or returns.
+    """
 
     def __init__(
-        self, header: str, arrays: Sequence[str], scalars: Sequence[str], threads: int, body: str
+        self,
+        headers: str,
+        arrays: Sequence[str],
+        scalars: Sequence[str],
+        threads: int,
+        body: str,
+        shared_bytes: int = 0,
+        early: bool = False,
     ) -> None:
-        self.header, self.threads = Path(__file__).with_name(f"{header}.cuh"), threads
+        self.headers = tuple(_FOLDER / f"{name}.cuh" for name in headers.split())
+        self.threads, self.shared_bytes = threads, shared_bytes
         parameters = [f"void* {name}" for name in arrays] + [f"int {name}" for name in scalars]
-        self.definition = f"entry({', '.join(parameters)}) {{ {body} }}"
+        wait = "" if early else "wait_for_inputs();"
+        self.definition = f"entry({', '.join(parameters)}) {{ {wait} {body} }}"
+        self._compiled: tuple[str, bytes] | None = None
 
     def __call__(
         self,
@@ -37,7 +58,7 @@ class Kernel:
         scalars: Sequence[int],
         blocks: Dimensions,
     ) -> list[mx.array]:
-        name, binary = self._compiled
+        name, binary = self.compiled()
         outputs: list[mx.array] = mx.fast.precompiled_cuda_kernel(
             name=name,
             compiled_source=binary,
@@ -47,30 +68,58 @@ class Kernel:
             scalars=scalars,
             grid=(blocks[0] * self.threads, blocks[1], blocks[2]),
             threadgroup=(self.threads, 1, 1),
+            shared_memory=self.shared_bytes,
             ensure_row_contiguous=True,
         )
         return outputs
 
-    @cached_property
-    def _compiled(self) -> tuple[str, bytes]:
-        headers = self.header.with_name("primitives.cuh").read_text() + self.header.read_text()
-        architecture = mx.device_info(mx.gpu)["architecture"]
-        identity = f"{mx.__version__} {architecture} {headers} {self.threads} {self.definition}"
-        name = f"{self.header.stem}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-        folder = os.environ.get("MLX_PTX_CACHE_DIR")
-        path = Path(folder, "launcher", f"{name}.cubin") if folder else None
-        if path and path.exists():
-            return name, path.read_bytes()
-        entry = f'extern "C" __global__ void __launch_bounds__({self.threads}) {self.definition}'
-        binary = compile_cubin(f"#define entry {name}\n{headers}{entry}", architecture)
-        if path:
+    def source(self) -> str:
+        headers = "".join(path.read_text() for path in (_FOLDER / "primitives.cuh", *self.headers))
+        bounds = f"__launch_bounds__({self.threads})"
+        return f'{headers}extern "C" __global__ void {bounds} {self.definition}'
+
+    def compiled(self) -> tuple[str, bytes]:
+        """The entry point's name, and the cubin."""
+        if self._compiled is None:
+            self._compiled = _load_or_compile(self.headers[-1].stem, self.source())
+        return self._compiled
+
+
+def compile_all(kernels: Iterable[Kernel]) -> None:
+    """Side by side: NVRTC runs without the interpreter's lock."""
+    _architecture()
+    with ThreadPoolExecutor(min(_COMPILERS, os.cpu_count() or 1)) as pool:
+        list(pool.map(Kernel.compiled, set(kernels)))
+
+
+def _load_or_compile(label: str, source: str) -> tuple[str, bytes]:
+    identity = f"{mx.__version__} {_architecture()} {source}"
+    name = f"{label}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    folder = os.environ.get("MLX_PTX_CACHE_DIR")
+    path = Path(folder, "launcher", f"{name}.cubin") if folder else None
+    if path and path.exists():
+        return name, path.read_bytes()
+    binary = compile_cubin(f"#define entry {name}\n{source}", _architecture())
+    if path:
+        with _WRITING:  # two kernels may have the same source
             atomic.write_bytes(path, binary)
-        return name, binary
+    return name, binary
+
+
+@cache
+def _architecture() -> str:
+    return str(mx.device_info(mx.gpu)["architecture"])
+
+
+@cache
+def loaded_library(name: str) -> ctypes.CDLL:
+    """The copy of a shared library that MLX uses."""
+    paths = (region.path for region in psutil.Process().memory_maps())
+    return ctypes.CDLL(next(path for path in paths if Path(path).name.startswith(name)))
 
 
 def compile_cubin(source: str, architecture: str) -> bytes:
-    paths = (region.path for region in psutil.Process().memory_maps())
-    nvrtc = ctypes.CDLL(next(path for path in paths if "libnvrtc.so" in path))
+    nvrtc = loaded_library("libnvrtc.so")
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     options = (

@@ -3,6 +3,15 @@
 typedef unsigned int pair;
 typedef unsigned short half_bits;
 
+// In a replayed step: wait until the kernel before has ended, then let the next one start early.
+// In a plain launch it does nothing.
+__device__ __forceinline__ void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // c += a * b over a warp: a is 16x16, b is 16x8. With g = lane / 4 and t = lane % 4, a lane holds
 // a0, a2 of row g and a1, a3 of row g + 8; b0, b1 of column g; c of rows g, g + 8 at 2t, 2t + 1.
 template <bool BF16>
