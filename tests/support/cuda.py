@@ -6,7 +6,6 @@ import sys
 import mlx.core as mx
 import pytest
 
-from launcher.engine.backends.cuda.kernel import Kernel
 from tests.support import cuda_emulator
 
 
@@ -20,7 +19,7 @@ def device(monkeypatch):
         return
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("needs a CUDA GPU, or Linux with g++ for the emulator")
-    monkeypatch.setattr(Kernel, "__call__", cuda_emulator.launch)
+    cuda_emulator.install(monkeypatch.setattr)
     yield
 
 

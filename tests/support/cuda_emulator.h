@@ -17,6 +17,9 @@ typedef unsigned short half_bits;
 struct uint4 { unsigned x, y, z, w; };
 static struct { int x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
 
+static float rsqrtf(float x) { return 1 / sqrtf(x); }
+static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
 struct Barrier { int waiting = 0, round = 0; };
 static Barrier block_barrier, warp_barriers[32];
 static ucontext_t scheduler, fibers[1024];

@@ -1,33 +1,54 @@
-"""`Kernel.__call__` for a machine with no GPU: the same source, compiled by g++."""
+"""Kernels and graphs for a machine with no GPU: the same source, compiled by g++."""
 
 import ctypes
 import math
+import shutil
 import subprocess
 from functools import cache
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import mlx.core as mx
 import numpy as np
 
+from launcher.engine.backends.cuda.kernel import Kernel
+from launcher.engine.backends.cuda.replay import driver
+
 MARGIN = 4096  # elements after each output, which must stay untouched
+_COMPILER = ["g++", "-O1", "-w", "-fno-strict-aliasing", "-fPIC"]
+_serial = count()
+
+
+def install(patch):
+    patch(Kernel, "__call__", launch)
+    patch(driver, "Graph", Graph)
+    patch(driver, "upload", upload)
+
+
+@cache
+def _workshop():
+    """A folder with the emulator's header, precompiled: it is most of each kernel's source."""
+    folder = TemporaryDirectory()
+    header = shutil.copy(Path(__file__).with_suffix(".h"), folder.name)
+    subprocess.run([*_COMPILER, "-xc++-header", header], check=True)
+    return folder, header
 
 
 @cache
 def _compile(headers, definition, arrays, scalars):
+    folder, emulator = _workshop()
     arguments = [f"arrays[{i}]" for i in range(arrays)] + [f"scalars[{i}]" for i in range(scalars)]
-    includes = "".join(f'#include "{path}"\n' for path in headers)
-    source = f"""
-        #include "{Path(__file__).with_suffix(".h")}"
-        {includes}
+    includes = "".join(f'#include "{path}"\n' for path in (emulator, *headers))
+    source = f"""{includes}
         void {definition}
         extern "C" int launch(const int* size, void** arrays, const int* scalars) {{
             return run_grid(size, [&] {{ entry({", ".join(arguments)}); }});
         }}"""
-    with TemporaryDirectory() as folder:
-        command = ["g++", "-O1", "-w", "-fno-strict-aliasing", "-shared", "-fPIC", "-xc++", "-"]
-        subprocess.run([*command, "-o", f"{folder}/kernel.so"], input=source, text=True, check=True)
-        return ctypes.CDLL(f"{folder}/kernel.so").launch
+    library = f"{folder.name}/{next(_serial)}.so"
+    command = [*_COMPILER, "-shared", "-xc++", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    return ctypes.CDLL(library).launch
 
 
 def _address(array):
@@ -50,10 +71,23 @@ def launch(kernel, inputs, shapes, dtypes, scalars, blocks):
         mx.full(size + MARGIN, float("nan") if mx.issubdtype(dtype, mx.floating) else 0, dtype)
         for size, dtype in zip(sizes, dtypes, strict=True)
     ]
-    arrays = [mx.contiguous(array) for array in inputs] + outputs
+    arrays = [a if memoryview(a).c_contiguous else mx.contiguous(a) for a in inputs] + outputs
     mx.eval(arrays)
     run(kernel, [_address(array) for array in arrays], scalars, blocks)
     for output, size in zip(outputs, sizes, strict=True):
         margin = output[size:]
         assert (mx.isnan(margin) | (margin == 0)).all(), "a kernel wrote past its output"
     return [out[:n].reshape(shape) for out, n, shape in zip(outputs, sizes, shapes, strict=True)]
+
+
+class Graph:
+    def __init__(self, nodes):
+        self.nodes = nodes
+
+    def launch(self):
+        for node in self.nodes:
+            run(*node)
+
+
+def upload(table, address):
+    ctypes.memmove(address, table.tobytes(), table.nbytes)

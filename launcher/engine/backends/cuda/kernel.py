@@ -87,19 +87,19 @@ class Kernel:
 
 def compile_all(kernels: Iterable[Kernel]) -> None:
     """Side by side: NVRTC runs without the interpreter's lock."""
-    _architecture()
+    architecture()
     with ThreadPoolExecutor(min(_COMPILERS, os.cpu_count() or 1)) as pool:
         list(pool.map(Kernel.compiled, set(kernels)))
 
 
 def _load_or_compile(label: str, source: str) -> tuple[str, bytes]:
-    identity = f"{mx.__version__} {_architecture()} {source}"
+    identity = f"{mx.__version__} {architecture()} {source}"
     name = f"{label}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     folder = os.environ.get("MLX_PTX_CACHE_DIR")
     path = Path(folder, "launcher", f"{name}.cubin") if folder else None
     if path and path.exists():
         return name, path.read_bytes()
-    binary = compile_cubin(f"#define entry {name}\n{source}", _architecture())
+    binary = compile_cubin(f"#define entry {name}\n{source}", architecture())
     if path:
         with _WRITING:  # two kernels may have the same source
             atomic.write_bytes(path, binary)
@@ -107,7 +107,7 @@ def _load_or_compile(label: str, source: str) -> tuple[str, bytes]:
 
 
 @cache
-def _architecture() -> str:
+def architecture() -> str:
     return str(mx.device_info(mx.gpu)["architecture"])
 
 

@@ -1,0 +1,9 @@
+"""Running a whole decode step as one CUDA graph.
+
+`tracing` turns a step into MLX's primitives, `lowering` turns those into launches, and a
+`recording` gives them memory and hands them to the `driver`. `step` does so once for each shape.
+"""
+
+from launcher.engine.backends.cuda.replay.step import Replay, Step, padded_rows
+
+__all__ = ["Replay", "Step", "padded_rows"]

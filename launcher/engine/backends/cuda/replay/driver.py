@@ -1,0 +1,141 @@
+"""CUDA graphs, through the driver's C interface, launched on the stream that MLX computes on."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from launcher.engine.backends.cuda.kernel import (
+    Dimensions,
+    Kernel,
+    architecture,
+    compile_all,
+    loaded_library,
+)
+from launcher.engine.backends.cuda.replay.tracing import Unsupported
+
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: from_port, to_port, type
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+class Node(NamedTuple):
+    kernel: Kernel
+    addresses: Sequence[int]
+    scalars: Sequence[int]
+    blocks: Dimensions
+
+
+class _NodeParameters(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v2."""
+
+    _fields_ = (
+        ("function", c_void_p),
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("arguments", c_void_p),
+        ("unused", c_void_p * 3),
+    )
+
+
+class _Device(ctypes.Structure):
+    _fields_ = (("type", ctypes.c_int), ("index", ctypes.c_int))
+
+
+class _Stream(ctypes.Structure):
+    _fields_ = (("index", ctypes.c_int), ("device", _Device))
+
+
+class Graph:
+    """Kernels in a chain. From compute capability 9.0 each starts while the one before it runs,
+    and holds itself back with `wait_for_inputs`."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        compile_all(node.kernel for node in nodes)
+        stream, graph, self._handle = _stream(), c_void_p(), c_void_p()
+        _call("cuGraphCreate", byref(graph), 0)
+        try:
+            added = [_add(graph, node) for node in nodes]
+            if count := len(added[1:]):
+                ends = [(c_void_p * count)(*part) for part in (added[:-1], added[1:])]
+                overlaps = int(architecture().removeprefix("sm_")) >= 90
+                edges = _PROGRAMMATIC_EDGE * count if overlaps else None
+                _call("cuGraphAddDependencies_v2", graph, *ends, edges, c_size_t(count))
+            _call("cuGraphInstantiateWithFlags", byref(self._handle), graph, c_uint64(0))
+        finally:
+            _call("cuGraphDestroy", graph)
+        weakref.finalize(self, _driver().cuGraphExecDestroy, self._handle).atexit = False
+        _call("cuGraphUpload", self._handle, stream)
+
+    def launch(self) -> None:
+        _call("cuGraphLaunch", self._handle, _stream())
+
+
+def upload(table: np.ndarray, address: int) -> None:
+    """In the stream's order. The driver has taken its copy of the bytes when this returns."""
+    data = table.tobytes()
+    _call("cuMemcpyHtoDAsync_v2", c_uint64(address), data, c_size_t(len(data)), _stream())
+
+
+def _add(graph: c_void_p, node: Node) -> c_void_p:
+    # Every argument gets 8 bytes, and an int is read from the low four.
+    values = np.array([*node.addresses, *node.scalars], np.int64)
+    arguments = values.ctypes.data + 8 * np.arange(len(values))
+    kernel, handle = node.kernel, c_void_p()
+    sizes = tuple(node.blocks), (kernel.threads, 1, 1), kernel.shared_bytes
+    parameters = _NodeParameters(_function(kernel), *sizes, arguments.ctypes.data)
+    _call("cuGraphAddKernelNode_v2", byref(handle), graph, None, c_size_t(0), byref(parameters))
+    return handle
+
+
+@cache
+def _function(kernel: Kernel) -> c_void_p:
+    (name, binary), module, function = kernel.compiled(), c_void_p(), c_void_p()
+    _call("cuModuleLoadData", byref(module), binary)
+    _call("cuModuleGetFunction", byref(function), module, name.encode())
+    if kernel.shared_bytes:
+        _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes)
+    return function
+
+
+def _stream() -> c_void_p:
+    """MLX gives its stream only to C++ extensions, as `get_command_encoder(stream).stream()`. In
+    mlx/backend/cuda/device.h an encoder begins with its device, and then has its stream."""
+    default_stream, encoder_of, device_of = _mlx_functions()
+    device, stream = encoder_of(default_stream(_Device(type=1, index=0))).contents
+    if device != device_of(0):
+        raise Unsupported("this version of MLX keeps its stream elsewhere")
+    return c_void_p(stream)
+
+
+@cache
+def _mlx_functions() -> tuple["ctypes._NamedFuncPointer", ...]:
+    mlx = loaded_library("libmlx.so")
+    try:
+        default_stream = mlx["_ZN3mlx4core14default_streamENS0_6DeviceE"]
+        encoder_of = mlx["_ZN3mlx4core2cu19get_command_encoderENS0_6StreamE"]
+        device_of = mlx["_ZN3mlx4core2cu6deviceEi"]
+    except AttributeError as error:
+        raise Unsupported("this version of MLX does not export its stream") from error
+    default_stream.restype, device_of.restype = _Stream, c_void_p
+    encoder_of.restype = ctypes.POINTER(c_void_p * 2)
+    return default_stream, encoder_of, device_of
+
+
+def _driver() -> ctypes.CDLL:
+    return loaded_library("libcuda.so")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, byref(text))
+        raise DriverError(f"{name} failed: {(text.value or b'unknown error').decode()}")

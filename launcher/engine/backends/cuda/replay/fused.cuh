@@ -1,0 +1,78 @@
+// What generated kernels are made of. A block of THREADS threads holds a row of W values, each
+// thread in SLOTS(W) registers. Slots past the row's end repeat its last element, so they are safe
+// to load, and INSIDE keeps them out of sums and stores.
+#define SLOTS(W) ((W + THREADS - 1) / THREADS)
+#define EACH(W) _Pragma("unroll") for (int e = 0; e < SLOTS(W); e++)
+#define INSIDE(W) (W % THREADS == 0 || threadIdx.x + e * THREADS < W)
+#define LANE(W) unsigned(INSIDE(W) ? threadIdx.x + e * THREADS : W - 1)
+#define FUNCTION __device__ __forceinline__
+
+template <bool BF16> FUNCTION float rounded(float x) { return to_float<BF16>(to_pair<BF16>(x, 0)); }
+
+// As in MLX, a NaN wins, and a remainder has the sign of the divisor.
+template <typename T> FUNCTION T larger(T a, T b) { return a > b || a != a ? a : b; }
+template <typename T> FUNCTION T smaller(T a, T b) { return a < b || a != a ? a : b; }
+template <typename T> FUNCTION T truncated(T a, T b) { return b ? a % b : 0; }
+FUNCTION float truncated(float a, float b) { return fmodf(a, b); }
+template <typename T> FUNCTION T modulo(T a, T b) {
+  const T rest = truncated(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+template <typename T> FUNCTION T floor_divide(T a, T b) { return b ? (a - modulo(a, b)) / b : 0; }
+FUNCTION float floor_divide(float a, float b) { return floorf(a / b); }
+FUNCTION float power(float x, float n) { return n == 2 ? x * x : n == 3 ? x * x * x : powf(x, n); }
+template <typename T> FUNCTION T power(T x, T n) {
+  T result = n >= 0;
+  for (; n > 0; n /= 2, x *= x) result *= n % 2 ? x : 1;
+  return result;
+}
+FUNCTION float log_add_exp(float a, float b) {
+  return larger(a, b) + (a == b ? 0.69314718f : log1pf(expf(-fabsf(a - b))));
+}
+FUNCTION float rotate(float own, float other, float angle) {
+  float sine, cosine;
+  sincosf(angle, &sine, &cosine);
+  return own * cosine + other * sine;
+}
+
+// An index from an array may count from the end. One out of range must not fault the device.
+FUNCTION unsigned position(long long index, long long size) {
+  return smaller(larger(index < 0 ? index + size : index, 0ll), size - 1);
+}
+
+template <int BITS> FUNCTION unsigned bit_field(unsigned low, unsigned high, unsigned element) {
+  return ((unsigned long long)high << 32 | low) >> element * BITS % 32 & (1 << BITS) - 1;
+}
+// These become float16 when their bits are moved into place, but for the exponent's bias.
+FUNCTION float from_e2m1(unsigned x) { return to_float<false>((x & 8) << 12 | (x & 7) << 9) * 16384; }
+FUNCTION float from_e4m3(unsigned x) { return to_float<false>((x & 128) << 8 | (x & 127) << 7) * 256; }
+FUNCTION float from_e8m0(unsigned x) { return __uint_as_float(x ? x << 23 : 1 << 22); }
+
+template <int THREADS, typename Join>
+FUNCTION float across_block(float value, float neutral, float* warps, Join join) {
+  for (int mask = 16; mask; mask /= 2) value = join(value, __shfl_xor_sync(~0u, value, mask));
+  if (THREADS == 32) return value;
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = threadIdx.x % 32 < THREADS / 32 ? warps[threadIdx.x % 32] : neutral;
+  for (int mask = 16; mask; mask /= 2) value = join(value, __shfl_xor_sync(~0u, value, mask));
+  return value;
+}
+
+// Ranks must be a permutation whatever the keys, so a NaN counts as infinity.
+template <typename T> FUNCTION T orderable(T key) { return key; }
+FUNCTION float orderable(float key) { return key == key ? key : __uint_as_float(0x7f800000u); }
+template <int W, typename T> FUNCTION unsigned rank(const T* keys, unsigned at) {
+  const T own = keys[at];
+  unsigned before = 0;
+#pragma unroll 16
+  for (unsigned i = 0; i < W; i++) before += (keys[i] < own) | (keys[i] == own & i < at);
+  return before;
+}
+
+// Both addresses are multiples of 16.
+FUNCTION void copy_bytes(void* to, const void* from, unsigned count) {
+  const unsigned at = blockIdx.x * blockDim.x + threadIdx.x;
+  if (at < count / 16) ((uint4*)to)[at] = ((const uint4*)from)[at];
+  if (at < count % 16) ((char*)to)[count - 1 - at] = ((const char*)from)[count - 1 - at];
+}

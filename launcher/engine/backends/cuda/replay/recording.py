@@ -1,0 +1,49 @@
+"""A lowered step with its memory and its graph, ready to launch."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import mlx.core as mx
+import numpy as np
+
+from launcher.engine.backends.cuda.replay import driver, memory
+from launcher.engine.backends.cuda.replay.loop import Place
+from launcher.engine.backends.cuda.replay.lowering import Program
+
+Argument: TypeAlias = mx.array | np.ndarray
+
+
+class Recording:
+    def __init__(self, program: Program, arena: memory.Pinned | None) -> None:
+        """It shares `arena` if that is large enough. All steps run on one stream, in turn."""
+        offsets, size = memory.lay_out(program)
+        if arena is None or arena.array.nbytes < size:
+            (arena,) = memory.pin([mx.zeros(size // 4, mx.uint32)])
+        places = [program.output, *(p for launch in program.launches for p in launch.places)]
+        constants = {buffer: buffer.constant for buffer, _ in places if buffer not in offsets}
+        self.arena, self._constants = arena, memory.pin(list(constants.values()))
+        starts = {buffer: arena.address + offset for buffer, offset in offsets.items()}
+        starts.update(zip(constants, (each.address for each in self._constants), strict=True))
+
+        def addresses(places: Sequence[Place]) -> list[int]:
+            return [starts[buffer] + offset for buffer, offset in places]
+
+        nodes = [
+            driver.Node(each.kernel, addresses(each.places), each.scalars, each.blocks)
+            for each in program.launches
+        ]
+        self._graph = driver.Graph(nodes)
+        *self._inputs, self._output = addresses([*program.inputs, program.output])
+        self._result = program.result
+
+    def __call__(self, *arguments: Argument) -> mx.array:
+        given = list(zip(arguments, self._inputs, strict=True))
+        # Once this returns, all the work that MLX was asked for is in the stream, before ours.
+        mx.async_eval([memory.write(a, at) for a, at in given if isinstance(a, mx.array)])
+        for table, address in given:
+            if isinstance(table, np.ndarray):
+                driver.upload(table, address)
+        self._graph.launch()
+        result = memory.read(self._output, self._result, self.arena.array)
+        mx.async_eval(result)  # before another step can use the arena
+        return result

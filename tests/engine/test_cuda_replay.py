@@ -1,0 +1,268 @@
+"""Replayed steps against MLX's own operations: on the GPU if there is one, else in an emulator."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mlx_lm.models.activations import swiglu
+
+from launcher.engine.backends.cuda.kernel import Kernel
+from launcher.engine.backends.cuda.replay import Replay, padded_rows
+from launcher.engine.backends.cuda.replay.indices import Code, Index
+from launcher.engine.backends.cuda.replay.lowering import lower
+from launcher.engine.backends.cuda.replay.memory import lay_out, pin
+from launcher.engine.backends.cuda.replay.tracing import trace
+from tests.support.cuda import device, error  # noqa: F401
+
+COPY = Kernel(
+    "replay/fused", ["x", "out"], ["count"], 256, "copy_bytes(out, x, count);"
+)  # stands for a matrix product, around which nothing can be fused
+
+
+def opaque(x):
+    return COPY([x], [x.shape], [x.dtype], [x.nbytes], (x.nbytes // 4096 + 1, 1, 1))[0]
+
+
+def normal(*shape, dtype=mx.float32, seed=0):
+    array = mx.random.normal(shape, key=mx.random.key(seed)).astype(dtype)
+    mx.eval(array)
+    return array
+
+
+def assert_replays(function, *arrays, tolerance=1e-5):
+    """`function` gives a list, and each of its arrays is compared by itself."""
+    replay = Replay(
+        lambda *a: mx.concatenate([y.flatten().astype(mx.float32) for y in function(*a)])
+    )
+    actual = replay(*arrays)
+    assert not replay.refusals
+    expected = function(*arrays)
+    parts = mx.split(actual, np.cumsum([y.size for y in expected])[:-1].tolist())
+    errors = [error(part, y.flatten()) for part, y in zip(parts, expected, strict=True)]
+    assert [n for n, each in enumerate(errors) if not each <= tolerance] == [], errors
+
+
+def rope(x, offset, dims, traditional=False, freqs=None):
+    base = 1e4 if freqs is None else None
+    options = {"traditional": traditional, "base": base, "scale": 0.5, "freqs": freqs}
+    return mx.fast.rope(x, dims, offset=offset, **options)
+
+
+def test_arithmetic():
+    def function(x, y):
+        unary = (mx.exp, mx.expm1, mx.sin, mx.cos, mx.tanh, mx.erf, mx.floor, mx.ceil, mx.round)
+        unary += (mx.abs, mx.sign, mx.negative, mx.square, mx.sigmoid, nn.gelu_approx, nn.softplus)
+        positive = (mx.sqrt, mx.rsqrt, mx.log, mx.log2, mx.log10, mx.log1p, lambda a: a**y)
+        binary = (mx.subtract, mx.divide, mx.maximum, mx.minimum, mx.remainder, mx.floor_divide)
+        binary += (mx.less, mx.less_equal, mx.greater, mx.greater_equal, mx.not_equal)
+        return [
+            *(f(x) for f in unary),
+            *(f(mx.abs(x)) for f in positive),
+            *(f(x, y) for f in binary),
+            mx.where(mx.logical_or(x > 1, mx.logical_and(x < 0, mx.logical_not(y > 0))), x, y),
+            x + mx.arange(0.5, 4, 0.5),
+        ]
+
+    assert_replays(function, 2 * normal(3, 7), normal(7, seed=1))
+
+
+def test_integers():
+    def function(n, wide):
+        bits = n.astype(mx.uint32) & 255
+        return [
+            *(n // 3, n % 3, n % -3, n**2, n == 4, (n * 9).astype(mx.int8), n.sum(), n.min()),
+            *(bits >> 2, bits << 3, bits | 9, bits ^ 5, (n > 0).any(), mx.arange(9, -3, -2) * n),
+            *(wide >> 33, (wide[1::2] - 2**40).astype(mx.int32), opaque(n).view(mx.int16)),
+        ]
+
+    assert_replays(
+        function, mx.array([-7, -1, 0, 4, 9, 100]), 2**40 + mx.arange(6).astype(mx.int64)
+    )
+
+
+def test_views_joins_and_gathers():
+    def function(x, chosen):
+        updated = x * 1
+        updated[1:, :, 2:5] = x[:2, :, :3]
+        picks = chosen.reshape(3, 1, 1) % 6
+        return [
+            x.transpose(2, 0, 1).reshape(4, -1)[1::2, 3:],
+            mx.broadcast_to(x[:, None, 1], (3, 5, 6)),
+            *mx.split(x, [1, 4], axis=-1),
+            opaque(x[1, 1:]),  # not aligned
+            opaque(mx.contiguous(x[2])),
+            mx.concatenate([x[:, :1], -x, x[:, 2:]], axis=1),
+            updated,
+            x.at[..., :4].multiply(1.5),
+            x[chosen],
+            x[chosen, chosen],
+            mx.take(x, chosen, axis=2),
+            mx.take_along_axis(x, picks, axis=2),
+            mx.put_along_axis(x, picks, mx.array(9.0), axis=2),
+        ]
+
+    assert_replays(function, normal(3, 4, 6), mx.array([2, -1, 0]))
+
+
+@pytest.mark.parametrize("width", [5, 70, 600])  # a thread, part of a block, more than a block
+def test_reductions(width):
+    weight, matrix, bias = normal(width, seed=1), normal(4, width, seed=2), normal(4, seed=3)
+
+    def function(x):
+        return [
+            *(x.sum(-1), x.max((0, 2)), x.min(1), x.mean(), (1 + x / 99).prod(-1)),
+            *(mx.softmax(x, -1), mx.argsort(mx.round(x), -1), mx.sort(mx.topk(x, 3))),
+            *(mx.fast.rms_norm(x, w, 1e-3) for w in (weight, None)),
+            mx.fast.layer_norm(x, weight, weight, 1e-3),
+            *(x @ matrix.T, mx.addmm(bias, x, matrix.T, 2.0, 0.5), x @ x.swapaxes(1, 2)),
+        ]
+
+    assert_replays(function, normal(2, 3, width), tolerance=2e-3)  # cuBLAS may use tf32
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(mx.float32, 1e-4), (mx.bfloat16, 0.01)])
+def test_rotary_embeddings(dtype, tolerance):
+    periods = mx.array([1.0, 3.0, 40.0, float("inf")])
+
+    def function(x, offsets):
+        return [
+            *(rope(x, offsets, dims, order) for dims in (8, 12) for order in (False, True)),
+            rope(x, offsets, 8, freqs=periods),
+            rope(x, 7, 12),
+        ]
+
+    x = normal(2, 3, 2, 12, dtype=dtype)
+    assert_replays(function, x, mx.array([3, 500]), tolerance=tolerance)
+
+
+def test_quantized_embeddings():
+    formats = [(32, bits, "affine") for bits in (2, 3, 4, 5, 6, 8)]
+    formats += [(32, 4, "mxfp4"), (32, 8, "mxfp8"), (16, 4, "nvfp4")]
+    with mx.stream(mx.cpu):
+        tables = [nn.QuantizedEmbedding(9, 64, *each) for each in formats]
+        mx.eval(tables)
+    assert_replays(lambda tokens: [table(tokens) for table in tables], mx.array([[8], [0], [3]]))
+
+
+def block(x, positions, weight):
+    """A pre-norm block with normed heads and routed experts."""
+    rows = len(x)
+    projected = opaque(mx.fast.rms_norm(x, weight, 1e-5))
+    q, k = (part.reshape(rows, 1, -1, 32).swapaxes(1, 2) for part in mx.split(projected, 2, -1))
+    q, k = (rope(mx.fast.rms_norm(part, weight[:32], 1e-5), positions, 32) for part in (q, k))
+    both = COPY([mx.depends(q, k)], [q.shape], [q.dtype], [q.nbytes], (1, 1, 1))[0]
+    x = x + mx.tile(both.reshape(rows, 1, -1), 2)
+    normed = opaque(mx.fast.rms_norm(x, weight, 1e-5))
+    gates = mx.softmax(normed, -1, precise=True)
+    chosen = opaque(mx.sort(mx.argpartition(gates, -4, -1)[..., -4:]))
+    scores = mx.take_along_axis(gates, chosen, -1)
+    experts = opaque(swiglu(normed[:, :, None], chosen[..., None] / 128).astype(x.dtype))
+    return x + (experts * (scores / scores.sum(-1, keepdims=True))[..., None]).sum(-2)
+
+
+def stack(layers):
+    weight = 1 + normal(128, seed=1) / 9
+    mx.eval(weight)
+
+    def step(x, positions):
+        for _ in range(layers):
+            x = block(x, positions, weight)
+        return x[:, 0]
+
+    return step
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_stack_of_blocks_with_new_arguments_at_each_step(fuse):
+    step = stack(2)
+    replay = Replay(step, fuse)
+    given = [(normal(3, 1, 128, seed=n), np.array([n, 9, 70 * n], np.int32)) for n in range(3)]
+    results = [replay(*arguments) for arguments in given]  # none is read before the last is sent
+    assert not replay.refusals
+    for result, (x, positions) in zip(results, given, strict=True):
+        assert error(result, step(x, mx.array(positions))) < 1e-4
+
+
+@pytest.mark.parametrize("rows", [1, 6])
+def test_what_lies_between_two_kernels_is_one_launch_and_memory_does_not_grow_with_depth(rows):
+    arguments = [mx.zeros((rows, 1, 128)), mx.zeros(rows, mx.int32)]
+    shallow, deep = (lower(trace(stack(layers), arguments), fuse=True) for layers in (3, 9))
+    assert [launch.kernel is COPY for launch in deep.launches] == [False, True] * 5 * 9 + [False]
+    assert {each.kernel for each in deep.launches} == {each.kernel for each in shallow.launches}
+    assert lay_out(deep)[1] <= 1.2 * lay_out(shallow)[1]
+    assert len(lower(trace(stack(3), arguments), fuse=False).launches) > 1.5 * len(shallow.launches)
+
+
+def test_a_long_chain_is_cut():
+    def function(x):
+        for _ in range(600):
+            x = x + 1
+        return [x]
+
+    assert_replays(function, normal(4))
+
+
+def test_state_is_written_in_place_and_a_step_feeds_the_next():
+    body = "*(int*)out = **(int**)table += *(int*)x;"
+    add = Kernel("replay/fused", ["x", "table", "out"], [], 1, body)
+    (state,) = pin([mx.zeros(64, mx.int32)])
+    replay = Replay(lambda x, table: add([x, table], [(1,)], [mx.int32], [], (1, 1, 1))[0])
+    table, results = np.array([state.address]), [mx.array([0])]
+    assert replay.prepare(results[0], table)
+    for _ in range(6):
+        results.append(replay(results[-1] + 1, table))
+    assert [each.item() for each in results] == [0, 1, 3, 7, 15, 31, 63]
+
+
+def test_weights_that_are_not_contiguous():
+    weights = [normal(4, 6).T, normal(8)[::2], normal(3, 4)[1]]
+    mx.eval(weights)
+    assert_replays(lambda x: [x * weight for weight in weights], normal(4))
+
+
+def test_a_step_that_cannot_be_lowered_still_runs_and_says_why_once(capsys):
+    replay = Replay(lambda x: mx.cumsum(x))
+    assert replay(np.array([1, 2, 3], np.int32)).tolist() == [1, 3, 6]
+    assert not replay.prepare(mx.array([1, 2]))
+    assert capsys.readouterr().err == (
+        "Warning: a decode step runs slower, not as one CUDA graph, because it uses MLX's Scan.\n"
+    )
+
+
+@pytest.mark.parametrize("later", [1.0, 2.0, float("nan")])
+def test_a_graph_that_differs_from_the_plain_step_is_turned_off(later, capsys):
+    factors, x = [1.0], normal(2, 8)
+    replay = Replay(lambda x: x * factors[-1])
+    assert replay.prepare(x)
+    factors.append(later)
+    replay.check([x], [x])
+    assert ("differ from the plain step's" in capsys.readouterr().err) == (later != 1)
+    assert replay.prepare(x) == (later == 1)
+    assert mx.array_equal(replay(x), x * later, equal_nan=True)
+
+
+def test_rows_are_padded_to_few_sizes():
+    assert sorted({padded_rows(n) for n in range(1, 33)}) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
+    assert all(n <= padded_rows(n) < 1.5 * n for n in range(1, 300))
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.data())
+def test_indices_divide_as_integers_do(data):
+    small = st.integers(1, 24)
+    index, values = Index(data.draw(small) - 1), {}
+    number = index.offset
+    for name in "abc":
+        size, factor = data.draw(small), data.draw(small)
+        values[name] = data.draw(st.integers(0, size - 1))
+        index, number = (
+            index + Index.below(size, Code(name)) * factor,
+            number + values[name] * factor,
+        )
+    for _ in range(2):
+        divisor, part = data.draw(small), data.draw(st.integers(0, 1))
+        index, number = divmod(index, divisor)[part], divmod(number, divisor)[part]
+        assert eval(index.code.text.replace("u", "").replace("/", "//"), values) == number
+        assert number <= index.most
