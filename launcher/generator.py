@@ -1,5 +1,6 @@
 """The engine in the caller's own process, with text going in and out."""
 
+import json
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,8 +17,9 @@ from launcher.hardware.gauge import make_gauge
 from launcher.planning.plan import Plan
 from launcher.text.answer import Answer
 from launcher.text.codec import Codec
-from launcher.text.conversation import Conversation, Message
+from launcher.text.conversation import Call, Conversation, Message
 from launcher.text.events import gather
+from launcher.text.prompt import BadPrompt
 
 
 class Generator:
@@ -98,7 +100,24 @@ class Generator:
 
 
 def _message(given: Mapping[str, Any]) -> Message:
-    return Message(given["role"], given.get("content") or "")
+    """Takes a message in the form of OpenAI's chat completions."""
+
+    def call(call_id: str, name: str, arguments: object = "{}") -> Call:
+        return Call(call_id, name, arguments if type(arguments) is str else json.dumps(arguments))
+
+    try:
+        role, content = given["role"], given.get("content") or ""
+        return Message(
+            "system" if role == "developer" else role,
+            content if isinstance(content, str) else "".join(part["text"] for part in content),
+            given.get("reasoning_content") or given.get("reasoning") or "",
+            [call(c.get("id", ""), **c["function"]) for c in given.get("tool_calls") or ()],
+            given.get("tool_call_id") or "",
+            given.get("name") or "",
+        )
+    except (KeyError, TypeError, AttributeError):
+        example = '{"role": "user", "content": "Hello"}'
+        raise BadPrompt(f"{str(given)[:80]} is no text message. One is {example}.") from None
 
 
 def _check_range(name: str, value: float | None, least: int, most: int) -> None:

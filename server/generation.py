@@ -10,7 +10,7 @@ from launcher.engine.protocol.request import Failure, Output, Request, Token
 from launcher.text.answer import Answer
 from launcher.text.codec import Codec
 from launcher.text.conversation import Message
-from launcher.text.events import gather
+from launcher.text.events import Arguments, CallBegun, Event, gather
 from server.errors import ApiError
 from server.intake import Job
 from server.metrics import Metrics
@@ -42,6 +42,7 @@ class Generation:
         self._began = time.monotonic()
         self._last_token: dict[int, float] = {}
         self._unread: list[Output] = []
+        self._held: dict[int, list[Event]] = {}  # until a call is whole
         self._arrived = asyncio.Event()
 
     @property
@@ -96,7 +97,10 @@ class Generation:
                 raise ApiError.of(output.failure)
             assert output.token
             self._cached[index] = output.cached_tokens
-            delta = gather(answer.feed(output.token.id, output.finish))
+            events = self._held.pop(index, []) + answer.feed(output.token.id, output.finish)
+            if events and isinstance(events[-1], CallBegun | Arguments):
+                self._held[index], events = events, []
+            delta = gather(events)
             steps.append(Step(index, output.token, delta, answer.finish))
             if answer.finish:
                 self._supervisor.cancel(output.request_id)

@@ -11,7 +11,8 @@ from starlette.requests import Request
 from launcher.engine.execution.process_setup import trim_heap
 from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.request import Sampling
-from launcher.text.codec import BadPrompt, Codec, Prompt, PromptTooLong
+from launcher.text.codec import Codec
+from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
 from server import schemas
 from server.errors import ApiError, invalid
 from server.schemas import Body, ChatBody, CompletionBody

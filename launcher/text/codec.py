@@ -1,51 +1,27 @@
 """One model's way from messages to tokens, and its defaults for sampling."""
 
-import inspect
-import json
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
 
 from launcher.checkpoint import read_json
-from launcher.errors import LaunchError
 from launcher.planning.shape import ModelShape
-from launcher.text.conversation import Conversation, Message, Tool
-from launcher.text.markup import Markup
+from launcher.text.boundaries import find_boundaries
+from launcher.text.chat import Chat
+from launcher.text.conversation import Conversation
+from launcher.text.markup import find_markup
+from launcher.text.probing import find_dialect
+from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
+from launcher.text.template import Template
 from launcher.text.tokenizer import load_tokenizer
-from launcher.text.tokens import common_prefix
+from launcher.text.vocabulary import Vocabulary, spell_vocabulary
 
 _PIECE_CHARACTERS = 8192
+_COUNTED_CHARACTERS = 8 * _PIECE_CHARACTERS
 _SEAM_TOKENS = 4  # cutting a text in two adds at most about this many tokens
 _USUAL_CHARACTERS_PER_TOKEN = 8
 _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-
-
-class BadPrompt(LaunchError):
-    """`field` is the part of the conversation that is at fault."""
-
-    exit_status = 2
-
-    def __init__(self, message: str, field: str = "messages") -> None:
-        super().__init__(message)
-        self.field = field
-
-
-class PromptTooLong(BadPrompt):
-    def __init__(self, tokens: int, limit: int) -> None:
-        super().__init__(f"The prompt has about {tokens} tokens, and the context holds {limit}.")
-        self.tokens = tokens
-
-
-@dataclass(frozen=True)
-class Prompt:
-    tokens: "array[int]"
-    boundaries: tuple[int, ...] = ()
-    section: str | None = None  # of a chat: the part of the answer that the model starts in
-    tools: list[dict[str, Any]] | None = None
-    max_calls: int | None = None
 
 
 class Codec:
@@ -56,8 +32,19 @@ class Codec:
         eos = read_json(folder / "config.json").get("eos_token_id") if eos is None else eos
         eos = [eos] if isinstance(eos, int) else eos or []
         self.tokenizer = load_tokenizer(folder, eos, shape.tokenizer_defaults, trust_remote_code)
-        self.markup = Markup(self.tokenizer)
-        self.stop_tokens = frozenset(self.tokenizer.eos_token_ids)
+        self.markup = find_markup(self.tokenizer)
+        self._template = Template(self.tokenizer, self.markup)
+        self.dialect = find_dialect(self._template, self.tokenizer)
+        self._markers = "\n".join([*self.markup.markers, *self.dialect.tool_format.markers])
+        added = self.tokenizer.added_tokens_decoder
+        endings = self.dialect.tool_format.stop_markers
+        own_stops = (token for token, text in added.items() if str(text) in endings)
+        self.stop_tokens = frozenset([*self.tokenizer.eos_token_ids, *own_stops])
+        self.hidden_tokens = {
+            token: str(text)
+            for token, text in added.items()
+            if text.special and str(text) not in self._markers
+        }
         self.vocab_size = shape.vocab_size
         self.token_bytes = lru_cache(4096)(self._token_bytes)
         self._needs_boundaries = not shape.rewinds
@@ -70,39 +57,40 @@ class Codec:
         elif generation.get("do_sample") is False:
             self.sampling_defaults["temperature"] = 0.0
 
-    def encode_text(self, text: str, limit: int) -> Prompt:
-        return Prompt(self.checked(self._encode(text, limit, special=True) if text else []))
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        hidden, stops = self.hidden_tokens, self.stop_tokens
+        return spell_vocabulary(self.tokenizer, self.vocab_size, hidden, stops)
 
-    def encode_chat(self, chat: Conversation, limit: int) -> Prompt:
-        if chat.output_schema is not None or chat.tool_choice not in ("auto", "none"):
-            raise BadPrompt("This model cannot be held to a schema or a forced tool.")
-        if chat.continue_last:
-            raise BadPrompt("This model cannot continue a message.")
-        if not any(message.content or message.calls for message in chat.messages):
-            raise BadPrompt("Every message is empty. Send some text.")
-        messages = list(map(_message, chat.messages))
-        tools = [_tool(tool) for tool in chat.tools if chat.tool_choice != "none"]
-        if tools and not self.tokenizer.has_tool_calling:
-            raise BadPrompt("mlx-lm has no parser for this model's tools.", "tools")
-        switches = {"reasoning_effort": chat.effort, "enable_thinking": chat.thinking}
-        variables = {k: v for k, v in switches.items() if v is not None} | dict(chat.variables)
-        text = self._render(messages, tools, variables, prompt=True)
-        tokens = self.checked(self._encode(text, limit, special=False))
-        boundaries = set()
-        if self._needs_boundaries:
-            # What the next turn will share, and what other chats with this system prompt will.
-            other = [{"role": "user", "content": ""}]
-            system = [[messages[0], *other]] if messages[0]["role"] == "system" else []
-            for variant in (messages, *system):
-                try:
-                    part = self._encode(
-                        self._render(variant, tools, variables, False), limit, False
-                    )
-                except BadPrompt:
-                    continue
-                boundaries.add(min(common_prefix(array("i", part), tokens), len(tokens) - 1))
-        section, max_calls = self.markup.first_section(text), None if chat.parallel_calls else 1
-        return Prompt(tokens, tuple(sorted(boundaries)), section, tools, max_calls)
+    def encode_text(self, text: str, limit: int) -> Prompt:
+        tokens = self._encode(text, limit, special=True) if text else []
+        bos = self.tokenizer.bos_token_id
+        if tokens[:2] == [bos, bos] and self.tokenizer.encode("")[:1] == [bos]:
+            del tokens[0]  # the text has its own
+        return Prompt(self.checked(tokens))
+
+    def encode_chat(self, conversation: Conversation, limit: int) -> Prompt:
+        chat = self._chat(conversation)
+        tokens = self.checked(self._encode(chat.text, limit, special=False))
+        if len(tokens) > limit:
+            raise PromptTooLong(len(tokens), limit)
+        sequels = chat.sequels() if self._needs_boundaries else ()
+        boundaries = find_boundaries(
+            chat.text, tokens, sequels, lambda text: self._encode(text, 2 * limit, special=False)
+        )
+        return Prompt(tokens, boundaries, chat.expected, chat.grammar)
+
+    def count_chat(self, conversation: Conversation) -> int:
+        """Of any length. A long chat is counted in pieces, which may add a token at each cut."""
+        text = self._chat(conversation).text
+        starts = range(0, len(text), _COUNTED_CHARACTERS)
+        pieces = (text[start : start + _COUNTED_CHARACTERS] for start in starts)
+        return sum(len(self.tokenizer.encode(piece, add_special_tokens=False)) for piece in pieces)
+
+    def holds_marker(self, text: str) -> bool:
+        """Whether a text has a special token in it, or is one of the model's tags."""
+        is_tag = text[:1] + text[-1:] in ("<>", "[]") and text in self._markers
+        return is_tag or any(special in text for special in self.hidden_tokens.values())
 
     def checked(self, tokens: Sequence[int]) -> "array[int]":
         """MLX does not check an index, so a token outside the vocabulary must never reach it."""
@@ -131,27 +119,10 @@ class Codec:
         table = _byte_decoder()
         return bytes(map(table.get, piece)) if set(piece) <= table.keys() else text.encode()
 
-    def _render(
-        self, messages: list[dict[str, Any]], tools: Any, variables: dict[str, Any], prompt: bool
-    ) -> str:
+    def _chat(self, conversation: Conversation) -> Chat:
         if not self.tokenizer.has_chat_template:
             raise BadPrompt("This model has no chat template. Use /v1/completions.")
-        own = inspect.signature(self.tokenizer._tokenizer.apply_chat_template).parameters
-        if taken := variables.keys() & {*own, "messages"} - {
-            "thinking",
-            "enable_thinking",
-            "documents",
-        }:
-            raise BadPrompt(f"chat_template_kwargs may not set {min(taken)}. Leave it out.")
-        options = {**variables, **({"tools": tools} if tools else {})}
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=prompt, **options
-                )
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BadPrompt(f"The model's chat template rejects these messages: {error}") from None
+        return Chat(conversation, self._template, self.dialect, self.markup)
 
     def _encode(self, text: str, limit: int, special: bool) -> list[int]:
         """The tokenizer takes hundreds of bytes for each token, so count in pieces first."""
@@ -165,35 +136,3 @@ class Codec:
             if len(text) > _USUAL_CHARACTERS_PER_TOKEN * limit:
                 return tokens  # mostly padding, and too large to take whole
         return list(self.tokenizer.encode(text, add_special_tokens=special))
-
-
-def _message(message: Message) -> dict[str, Any]:
-    calls = [
-        {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": _as_object(call.arguments)},
-        }
-        for call in message.calls
-    ]
-    optional = {
-        "reasoning": message.reasoning,
-        "reasoning_content": message.reasoning,
-        "tool_calls": calls,
-        "tool_call_id": message.call_id,
-        "name": message.name,
-    }
-    given = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
-
-
-def _as_object(arguments: str) -> Any:
-    try:
-        return json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
-        return arguments
-
-
-def _tool(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}

@@ -1,46 +1,63 @@
-"""The markers with which a model sets reasoning and tool calls apart from its answer."""
+"""The markers with which a model sets its reasoning apart from its answer."""
 
+from dataclasses import dataclass
 from typing import Any
 
-CONTENT, REASONING, TOOL = "normal", "reasoning", "tool"
+from launcher.text.prompt import Section
 
-Transitions = dict[str, dict[str, str]]  # section -> marker -> next section
-
-# OpenAI's harmony format, for which mlx-lm has no description.
-_HARMONY: Transitions = {
-    "header": {"analysis<|message|>": REASONING, "<|message|>": CONTENT},
-    REASONING: {"<|end|>": "header"},
-    CONTENT: {"<|end|>": "header"},
-}
+HEADER_END = "<|message|>"
 
 
+@dataclass(frozen=True)
 class Markup:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        added = tokenizer.added_tokens_decoder
-        self._own = {s: dict(moves) for s, moves in tokenizer.response_transitions.items()}
-        self._first = tokenizer.response_initial_state or CONTENT
-        if not self._own and {"<|channel|>", "<|message|>"} <= set(map(str, added.values())):
-            self._own, self._first = _HARMONY, "header"
-        markers = "".join(m for moves in self.transitions(tools=True).values() for m in moves)
-        special = {token: str(text) for token, text in added.items() if text.special}
-        self.hidden = {token: text for token, text in special.items() if text not in markers}
+    think_open: str = ""
+    think_close: str = ""
+    text_open: str = ""
+    ignored: tuple[str, ...] = ()  # markers within the text that say nothing
+    # Where a turn is several messages: each begins with a header and ends with `think_close`.
+    next_header: str = ""
+    reasoning_header: str = ""
+    efforts: tuple[str, ...] = ()  # those that the model knows, if its template takes any word
 
-    def first_section(self, prompt: str) -> str:
-        opening = self.tokenizer.think_start
-        return REASONING if opening and prompt.rstrip().endswith(opening) else self._first
+    @property
+    def markers(self) -> tuple[str, ...]:
+        own = (self.think_open, self.think_close, self.text_open, self.next_header, *self.ignored)
+        return tuple(filter(None, own))
 
-    def transitions(self, tools: bool) -> Transitions:
-        tokenizer = self.tokenizer
-        table: Transitions = {CONTENT: dict.fromkeys(tokenizer.structural_markers, CONTENT)}
-        table |= {REASONING: {}, TOOL: {}}
-        if tokenizer.has_thinking:
-            table[CONTENT][tokenizer.think_start] = REASONING
-            table[REASONING][tokenizer.think_end] = CONTENT
-        if tools and tokenizer.has_tool_calling:
-            table[CONTENT][tokenizer.tool_call_start] = TOOL
-            if tokenizer.tool_call_end:
-                table[TOOL][tokenizer.tool_call_end] = CONTENT
-        return table | {
-            section: table.get(section, {}) | moves for section, moves in self._own.items()
-        }
+    def first_section(self, prompt: str) -> Section:
+        if self.think_open and prompt.rstrip().endswith(self.think_open):
+            return "reasoning"
+        return "start"
+
+
+_HARMONY = Markup(
+    "<|channel|>analysis<|message|>",
+    "<|end|>",
+    "<|channel|>final<|message|>",
+    next_header="<|start|>assistant",
+    reasoning_header="<|channel|>analysis",
+    efforts=("low", "medium", "high"),
+)
+_ADDRESSED = Markup(
+    " to=self<|message|>",
+    "<|eom|>",
+    " to=user<|message|>",
+    ignored=("<|eot|>",),
+    next_header="<|start|>assistant",
+    reasoning_header="to=self",
+)
+
+
+def find_markup(tokenizer: Any) -> Markup:
+    added = set(map(str, tokenizer.added_tokens_decoder.values()))
+    template = str(tokenizer.chat_template)
+    if tokenizer.response_initial_state == "header" or "to=self<|message|>" in template:
+        return _ADDRESSED
+    if {"<|channel|>", HEADER_END} <= added:
+        return _HARMONY
+    if "[THINK]" in added:
+        return Markup("[THINK]", "[/THINK]")
+    if tokenizer.has_thinking:
+        ignored = tuple(tokenizer.structural_markers)
+        return Markup(tokenizer.think_start, tokenizer.think_end, "".join(ignored[:1]), ignored)
+    return Markup("<think>", "</think>") if "<think>" in template else Markup()

@@ -9,7 +9,6 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from launcher.tuning.client import Client
 from launcher.tuning.workloads import Ask
-from server.schemas import Message
 from tests.support.commands import ROOT, eventually, launch, serving
 from tests.support.models import END, write_parrot
 
@@ -97,12 +96,6 @@ def test_ignore_eos(server, ignore_eos, tokens, reason):
         tokens,
         reason,
     )
-
-
-@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
-def test_earlier_reasoning_reaches_the_template_under_both_names(name):
-    message = Message.model_validate({"role": "assistant", name: "Hmm."}).for_template()
-    assert message["reasoning"] == message["reasoning_content"] == "Hmm."
 
 
 def test_reasoning_tool_calls_and_results(tmp_path):

@@ -100,8 +100,8 @@ TEMPLATE = (
     "{% if tools %}[tools]{{ tools | tojson }}\n{% endif %}"
     "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}"
     "{% for tool_call in message.tool_calls or [] %}"
-    "<tool_call>{% set tool_call = tool_call.function %}{{ tool_call.name }}"
-    "{{ tool_call.arguments | tojson }}</tool_call>{% endfor %}<|end|>{% endfor %}"
+    '<tool_call>{"name": "{{ tool_call.function.name }}", "arguments": '
+    "{{ tool_call.function.arguments | tojson }}}</tool_call>{% endfor %}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{{ lead or '' }}{% endif %}"
 )
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.engine.protocol.request import Sampling
-from launcher.text.answer import Answer
-from launcher.text.codec import BadPrompt, Codec, PromptTooLong
+from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message, Tool
-from launcher.text.events import gather
+from launcher.text.prompt import BadPrompt, PromptTooLong
+from tests.support import chat
 from tests.support.models import END
 from tests.support.plans import plan_for
 
@@ -24,18 +24,8 @@ def codec(tiny):
 
 
 def read(codec, text, prompt=None, **options):
-    answer = Answer(codec, prompt or codec.encode_chat(Conversation(HELLO, TOOLS), 999), **options)
-    deltas = []
-    for token in [*codec.tokenizer.encode(text), END]:
-        if not answer.finish:
-            deltas.append(gather(answer.feed(token, "stop" if token == END else None)))
-    calls = [(call.name, json.loads(call.arguments)) for delta in deltas for call in delta.calls]
-    return (
-        "".join(d.content for d in deltas),
-        "".join(d.reasoning for d in deltas),
-        calls,
-        answer.finish,
-    )
+    prompt = prompt or codec.encode_chat(Conversation(HELLO, TOOLS), 999)
+    return chat.read(codec, prompt, text, **options)
 
 
 @given(
@@ -53,21 +43,6 @@ def test_reasoning_is_kept_apart(codec):
     assert read(codec, "hm</think>Yes", opened) == ("Yes", "hm", [], "stop")
 
 
-def test_tool_calls(codec):
-    call = '<tool_call>{"name": "f", "arguments": {"x": "é"}}</tool_call>'
-    assert read(codec, f"On it.{call}\n{call}") == (
-        "On it.",
-        "",
-        [("f", {"x": "é"})] * 2,
-        "tool_calls",
-    )
-    single = codec.encode_chat(Conversation(HELLO, TOOLS, parallel_calls=False), 999)
-    assert read(codec, call * 2, single) == ("", "", [("f", {"x": "é"})], "tool_calls")
-    broken = "<tool_call>{oops</tool_call>"
-    assert read(codec, broken) == (broken, "", [], "stop")
-    assert read(codec, call, codec.encode_chat(Conversation(HELLO), 999)) == (call, "", [], "stop")
-
-
 def test_a_stop_string_ends_only_content_unless_it_is_a_marker(codec):
     text = "<think>a\nb</think>\n\nYes\nNo"
     assert read(codec, text, stop=["\n"]) == ("Yes", "a\nb", [], "stop")
@@ -76,15 +51,32 @@ def test_a_stop_string_ends_only_content_unless_it_is_a_marker(codec):
     assert read(codec, f"a{call}", stop=["ab"]) == ("a", "", [("f", {"x": "ab"})], "tool_calls")
 
 
+def test_a_stop_string_may_begin_with_a_special_token(codec):
+    for prompt in (None, codec.encode_text("x", 99)):
+        text = "a<|turn|>usb<|turn|>user c"
+        assert read(codec, text, prompt, stop=["<|turn|>user"]) == ("ausb", "", [], "stop")
+
+
+def test_a_quoted_marker_stays_text(codec):
+    text = "Write `<think>`, then `</think>`."
+    assert read(codec, text) == (text, "", [], "stop")
+    assert read(codec, f"<think>hm</think>{text}") == (text, "hm", [], "stop")
+
+
+def test_a_text_that_begins_with_bos_gets_no_second(tmp_path):
+    codec = chat.make_codec(tmp_path, "", adds_bos=True)
+    for text in ("hi", "<s>hi"):
+        assert codec.decode(codec.encode_text(text, 99).tokens) == "<s>hi"
+
+
+def test_a_chat_of_any_length_is_counted(codec):
+    for text in ("hi", "word " * 30_000):
+        conversation = Conversation([Message("user", text)])
+        assert codec.count_chat(conversation) == len(codec.encode_chat(conversation, 10**6).tokens)
+
+
 def test_a_tokens_bytes_may_be_part_of_a_character(codec):
     assert b"".join(map(codec.token_bytes, codec.tokenizer.encode(" é🙂"))) == " é🙂".encode()
-
-
-def test_snapshots_fall_after_the_system_prompt_and_before_the_answer(codec):
-    prompt = codec.encode_chat(Conversation([Message("system", "Be brief."), *HELLO]), 999)
-    system, chat = (codec.decode(prompt.tokens[:at]) for at in prompt.boundaries)
-    assert system == "<|turn|>system\nBe brief.<|end|><|turn|>user\n"
-    assert chat == f"{system}hi<|end|>"
 
 
 def test_a_huge_prompt_is_refused_after_its_first_pieces(codec):

@@ -1,0 +1,101 @@
+"""Learning a template's dialect by rendering small chats and reading what comes out."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from itertools import product
+from typing import Any
+
+import regex
+
+from launcher.text.conversation import Call, Message, Tool
+from launcher.text.events import gather
+from launcher.text.history import Dialect, entry
+from launcher.text.reader import Malformed, Reader
+from launcher.text.template import Template
+from launcher.text.tools.borrowed import Borrowed
+from launcher.text.tools.calls import Calls
+from launcher.text.tools.format import ToolFormat
+from launcher.text.tools.generic import GENERIC, write_call
+from launcher.text.tools.registry import FORMATS
+from launcher.text.tools.signatures import signature
+
+_ARGUMENTS = {"argument_name": "argument value"}
+_PARAMETERS = {"argument_name": {"type": "string", "description": "Any text"}}
+_TOOL = Tool("tool_name", "<described>", {"type": "object", "properties": _PARAMETERS})
+_CALL = Call("a1b2c3d4e", _TOOL.name, json.dumps(_ARGUMENTS))
+_SYSTEM, _USER = Message("system", "<instructed>"), Message("user", "<asked>")
+_ANSWER, _AGAIN = Message("assistant", "<answered>"), Message("user", "<asked again>")
+
+GENERIC_EXAMPLE = write_call(_TOOL.name, _ARGUMENTS)
+
+
+def find_dialect(template: Template, tokenizer: Any) -> Dialect:
+    @cache
+    def render(dialect: Dialect, *messages: Message) -> str:
+        tools = [] if dialect.tool_format is GENERIC else [_TOOL]
+        return template.attempt([entry(message, dialect) for message in messages], tools)
+
+    def shows(dialect: Dialect, *messages: Message) -> bool:
+        """Whether every message reaches the prompt, in its place."""
+        texts = (regex.escape(message.content) for message in messages)
+        return bool(regex.search("(?s)" + ".*".join(texts), render(dialect, *messages)))
+
+    plain = Dialect(example=GENERIC_EXAMPLE)
+    plain = replace(
+        plain,
+        system=shows(plain, _SYSTEM, _USER),
+        late_system=shows(plain, _USER, _ANSWER, _SYSTEM, _AGAIN),
+        any_order=shows(plain, _ANSWER, _USER, _AGAIN),
+    )
+    borrowed = [Borrowed(tokenizer)] if tokenizer.has_tool_calling else []
+    for tool_format, as_text, null in product([*FORMATS, *borrowed], (False, True), (False, True)):
+        native = replace(
+            plain, tool_format=tool_format, arguments_as_text=as_text, null_content=null
+        )
+        call, result = _exchange(tool_format, 0)
+        written = render(native, _USER, call, result).partition(_USER.content)[2]
+        written, found, _ = written.partition(result.content)
+        if not found or not (example := _read_back(tool_format, written)):
+            continue
+        other, other_result = _exchange(tool_format, 1)
+        both = replace(call, calls=(*call.calls, *other.calls))
+        parallel = render(native, _USER, both, result, other_result)
+        spoken = replace(call, content="<announced>", reasoning="<reasoned>")
+        with_text = render(native, _USER, spoken, result, _ANSWER, _AGAIN)
+        declared = _TOOL.description in render(native, *[_SYSTEM] * plain.system, _USER)
+        return replace(
+            native,
+            example=example,
+            declares_tools=declared,
+            tools_need_system=declared and _TOOL.description not in render(native, _USER),
+            text_with_calls=spoken.content in with_text and "argument value" in with_text,
+            parallel_calls=parallel.count("argument value") == 2,
+            user_after_result=shows(native, _USER, call, result, _AGAIN),
+        )
+    return plain
+
+
+def _exchange(tool_format: ToolFormat, number: int) -> tuple[Message, Message]:
+    call = replace(_CALL, id=tool_format.history_id(replace(_CALL, id=f"call{number:05}"), number))
+    result = Message("tool", f"<returned {number}>", call_id=call.id, name=call.name)
+    return Message("assistant", calls=(call,)), result
+
+
+def _read_back(tool_format: ToolFormat, text: str) -> str | None:
+    """The text of the sample call, if this format reads it exactly."""
+    if not (opening := regex.search(tool_format.opening, text)):
+        return None
+    if not all(marker in text for marker in tool_format.telltales):
+        return None
+    if isinstance(tool_format, Borrowed):  # mlx-lm has matched it to the template already
+        ending = text.find(tool_format.call_close, opening.end()) + len(tool_format.call_close)
+        return text[opening.start() : ending] if "argument value" in text else None
+    reader, calls = Reader(), Calls({_TOOL.name: signature(_TOOL.parameters)}, None, [])
+    reader.text, reader.at = text, opening.end()
+    reader.end(cut_off=False)
+    with suppress(Malformed):  # some templates forget to close the section
+        next(tool_format.read(reader, calls), None)
+    read = [(call.name, call.arguments) for call in gather(calls.events).calls]
+    return text[opening.start() : reader.at] if read == [(_CALL.name, _CALL.arguments)] else None

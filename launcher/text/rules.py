@@ -1,0 +1,73 @@
+"""Writing a grammar in llguidance's Lark, and checking that it compiles within our limits.
+
+Grammars speak of text alone. The engine's vocabulary spells the model's markers out, so a marker
+is matched in the same way whether it is one token or several.
+"""
+
+import json
+
+import regex
+from llguidance import LLMatcher, LLParserLimits
+
+from launcher.text.conversation import Schema
+from launcher.text.prompt import BadPrompt
+from launcher.text.reader import escape
+
+MAX_GRAMMAR_BYTES = 256 * 1024
+LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+ANY_TEXT = "(?s:.*)"
+
+# White space is bounded, or a model could write it for ever.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
+
+
+class Rules:
+    """Each method returns an expression for use in other rules."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._bytes = 0
+
+    def name(self) -> str:
+        return f"r{len(self._lines)}"
+
+    def add(self, body: str, suffix: str = "") -> str:
+        name = self.name()
+        self._lines.append(f"{name}{suffix}: {body}")
+        self._bytes += len(body)
+        if self._bytes > MAX_GRAMMAR_BYTES:
+            raise BadPrompt(f"its grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes")
+        return name
+
+    def first_match(self, pattern: str) -> str:
+        return self.add(f"/{pattern}/", "[lazy]")
+
+    def json(self, schema: Schema, strict: bool, indented: bool = False) -> str:
+        """Unless `strict`, a keyword that cannot be enforced is passed over."""
+        options = {**(_INDENTED if indented else _ONE_LINE), "lenient": not strict}
+        return self.add(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+
+    def grammar(self, start: str) -> str:
+        """Raises BadPrompt with llguidance's reason, as a clause."""
+        # Forcing would pick the tokens for fixed text, which the model does better.
+        text = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
+        failed, messages = LLMatcher.validate_grammar_with_warnings(text, limits=LIMITS)
+        if failed:
+            reason = regex.split(r"\n\s*\d+ \|", messages[0])[0]  # the rest quotes the grammar
+            reason = regex.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", reason)
+            raise BadPrompt(" ".join(reason.split())[:300].rstrip("."))
+        return text
+
+
+def markup(text: str) -> str:
+    """An expression for a format's own text. Its line breaks vary among a family's models."""
+    return f"/{pattern(text)}/" if text else ""
+
+
+def pattern(text: str) -> str:
+    return r"\n?".join(map(escape, text.split("\n")))
+
+
+def exactly(text: str) -> str:
+    return f"/{escape(text)}/" if text else ""

@@ -1,0 +1,53 @@
+"""DeepSeek's formats. V3 and R1 fence the JSON, V3.1 does not, and later models use DSML tags.
+
+<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{"a": 1}<｜tool▁call▁end｜>...
+
+<｜DSML｜function_calls>
+<｜DSML｜invoke name="f">
+<｜DSML｜parameter name="a" string="false">1</｜DSML｜parameter>
+</｜DSML｜invoke>
+</｜DSML｜function_calls>
+"""
+
+from launcher.text.conversation import Tool
+from launcher.text.reader import SPACE, Parse, Reader, loose
+from launcher.text.rules import Rules, exactly
+from launcher.text.tools.calls import Calls
+from launcher.text.tools.format import NAME, ToolFormat, json_arguments_rule, read_json_arguments
+from launcher.text.tools.tagged import TaggedFormat
+
+
+class DeepSeek(ToolFormat):
+    section_open, section_close = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+    call_open, call_close = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
+    name_close = "<｜tool▁sep｜>"
+    inner_markers = (name_close,)
+
+    def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
+        head = yield from reader.expect(SPACE + NAME + SPACE + loose(self.name_close))
+        calls.begin(head[1])
+        yield from read_json_arguments(reader, calls)
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        return f"{exactly(tool.name + self.name_close)} {json_arguments_rule(rules, tool)}"
+
+
+class FencedDeepSeek(DeepSeek):
+    call_open, call_close = (
+        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+        "\n```<｜tool▁call▁end｜>",
+    )
+    name_close = "\n```json\n"
+
+
+class Dsml(TaggedFormat):
+    """Versions differ in the section's name, and in a space before each tag's."""
+
+    name_close = '">'
+    key_close, string_key_close = '" string="false">', '" string="true">'
+
+    def __init__(self, section: str, space: str = "") -> None:
+        tag = f"｜DSML｜{space}"
+        self.section_open, self.section_close = f"<{tag}{section}>\n", f"\n</{tag}{section}>"
+        self.call_open, self.call_close = f'<{tag}invoke name="', f"</{tag}invoke>"
+        self.key_open, self.value_close = f'<{tag}parameter name="', f"</{tag}parameter>"

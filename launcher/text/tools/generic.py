@@ -1,0 +1,18 @@
+"""The format for a model that has none. We describe it in the prompt, and a grammar holds it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from launcher.text.tools.hermes import Hermes
+
+GENERIC = Hermes()
+
+
+def write_call(name: str, arguments: Mapping[str, Any]) -> str:
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{call}\n</tool_call>"
+
+
+def write_result(content: str) -> str:
+    return f"<tool_response>\n{content}\n</tool_response>"

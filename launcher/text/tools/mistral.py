@@ -1,0 +1,46 @@
+"""Mistral's formats: a JSON list in older models, and markers in newer ones.
+
+[TOOL_CALLS][{"name": "f", "arguments": {"a": 1}, "id": "a1b2c3d4e"}]
+[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": 1}
+"""
+
+from hashlib import sha256
+
+import regex
+
+from launcher.text.conversation import Call, Tool
+from launcher.text.reader import SPACE, Parse, Reader, escape
+from launcher.text.rules import Rules
+from launcher.text.tools.calls import Calls
+from launcher.text.tools.envelope import EnvelopeFormat
+from launcher.text.tools.format import NAME, ToolFormat, json_arguments_rule, read_json_arguments
+
+_ID = "[a-zA-Z0-9]{9}"  # the templates refuse any other
+
+
+class Mistral(ToolFormat):
+    call_open = "[TOOL_CALLS]"
+    separator = ""
+    inner_markers = ("[CALL_ID]", "[ARGS]")
+
+    def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
+        own_id = rf"(?:\[CALL_ID\](?:({_ID})|[\w-]{{0,64}}))?"
+        head = yield from reader.expect(rf"{SPACE}{NAME}{SPACE}{own_id}\[ARGS\]")
+        calls.begin(head[1], head[2] or "")
+        yield from read_json_arguments(reader, calls)
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        head = rf"/{escape(tool.name)}(?:\[CALL_ID\]{_ID})?\[ARGS\]/"
+        return f"{head} {json_arguments_rule(rules, tool)}"
+
+    def history_id(self, call: Call, number: int) -> str:
+        own = regex.fullmatch(f"(?:call_[0-9a-f]{{24}}_)?({_ID})", call.id)
+        return own[1] if own else sha256(ascii(call.id or number).encode()).hexdigest()[:9]
+
+
+class MistralList(EnvelopeFormat):
+    section_open, section_close = "[TOOL_CALLS]\n[", "]"
+    call_open = "{"
+    separator = ", "
+    other_keys_rule = f'/, "id": "{_ID}"/?'
+    history_id = Mistral.history_id

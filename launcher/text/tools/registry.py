@@ -1,0 +1,32 @@
+"""The native formats. A model has the first one that reads back a call from its own template."""
+
+from launcher.text.tools.deepseek import DeepSeek, Dsml, FencedDeepSeek
+from launcher.text.tools.format import ToolFormat
+from launcher.text.tools.gemma import Gemma
+from launcher.text.tools.glm import Glm
+from launcher.text.tools.harmony import Harmony
+from launcher.text.tools.hermes import Hermes
+from launcher.text.tools.kimi import Kimi
+from launcher.text.tools.llama import Llama
+from launcher.text.tools.minimax import MiniMax
+from launcher.text.tools.mistral import Mistral, MistralList
+from launcher.text.tools.qwen_xml import QwenXml
+
+FORMATS: tuple[ToolFormat, ...] = (
+    Hermes(),
+    QwenXml(),
+    Glm(),
+    MiniMax(),
+    Harmony(),
+    DeepSeek(),
+    FencedDeepSeek(),
+    Dsml("function_calls"),
+    Dsml("tool_calls"),
+    Dsml("calls", space=" "),
+    Kimi(),
+    Mistral(),
+    MistralList(),
+    Gemma("<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"),
+    Gemma("<start_function_call>", "<end_function_call>", "<escape>", "<start_function_response>"),
+    Llama(),
+)
