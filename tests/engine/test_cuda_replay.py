@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mlx_lm.models.activations import swiglu
 
 from launcher.engine.backends.cuda.kernel import Kernel
-from launcher.engine.backends.cuda.replay import Replay, padded_rows
+from launcher.engine.backends.cuda.replay import Replay, elementwise, layers, lowering, padded_rows
 from launcher.engine.backends.cuda.replay.indices import Code, Index
 from launcher.engine.backends.cuda.replay.lowering import lower
 from launcher.engine.backends.cuda.replay.memory import lay_out, pin
@@ -162,12 +162,12 @@ def block(x, positions, weight):
     return x + (experts * (scores / scores.sum(-1, keepdims=True))[..., None]).sum(-2)
 
 
-def stack(layers):
+def stack(depth):
     weight = 1 + normal(128, seed=1) / 9
     mx.eval(weight)
 
     def step(x, positions):
-        for _ in range(layers):
+        for _ in range(depth):
             x = block(x, positions, weight)
         return x[:, 0]
 
@@ -188,7 +188,7 @@ def test_a_stack_of_blocks_with_new_arguments_at_each_step(fuse):
 @pytest.mark.parametrize("rows", [1, 6])
 def test_what_lies_between_two_kernels_is_one_launch_and_memory_does_not_grow_with_depth(rows):
     arguments = [mx.zeros((rows, 1, 128)), mx.zeros(rows, mx.int32)]
-    shallow, deep = (lower(trace(stack(layers), arguments), fuse=True) for layers in (3, 9))
+    shallow, deep = (lower(trace(stack(depth), arguments), fuse=True) for depth in (3, 9))
     assert [launch.kernel is COPY for launch in deep.launches] == [False, True] * 5 * 9 + [False]
     assert {each.kernel for each in deep.launches} == {each.kernel for each in shallow.launches}
     assert lay_out(deep)[1] <= 1.2 * lay_out(shallow)[1]
@@ -201,7 +201,7 @@ def test_a_long_chain_is_cut():
             x = x + 1
         return [x]
 
-    assert_replays(function, normal(4))
+    assert_replays(function, normal(5)[1:])
 
 
 def test_state_is_written_in_place_and_a_step_feeds_the_next():
@@ -241,6 +241,38 @@ def test_a_graph_that_differs_from_the_plain_step_is_turned_off(later, capsys):
     assert ("differ from the plain step's" in capsys.readouterr().err) == (later != 1)
     assert replay.prepare(x) == (later == 1)
     assert mx.array_equal(replay(x), x * later, equal_nan=True)
+
+
+def check_stack():
+    replay, arguments = Replay(stack(2)), [normal(4, 1, 128), np.array([0, 5, 60, 700], np.int32)]
+    replay.check(arguments, arguments)
+    return replay.refusals
+
+
+def test_the_check_finds_a_wrong_rule(monkeypatch):
+    assert check_stack() == []
+    with monkeypatch.context() as patch:
+        patch.setitem(elementwise._FORMS, "Sigmoid", "1 / (1 + expf({}))")
+        assert "differ" in check_stack()[0]
+
+    def other_base(operation, *inputs):
+        arguments = (*operation.arguments[:2], 5e5, operation.arguments[3])
+        return layers.RULES["RoPE"](operation._replace(arguments=arguments), *inputs)
+
+    monkeypatch.setitem(lowering._RULES, "RoPE", other_base)
+    assert "differ" in check_stack()[0]
+
+
+def test_the_check_passes_a_step_that_magnifies_rounding():
+    def step(x):
+        for _ in range(40):
+            x = opaque(mx.sin(9 * mx.fast.rms_norm(x, None, 1e-5)))
+        return x
+
+    replay, x = Replay(step), normal(4, 100)
+    assert error(replay(x), step(x)) > 0.5
+    replay.check([x], [x])
+    assert not replay.refusals
 
 
 def test_rows_are_padded_to_few_sizes():

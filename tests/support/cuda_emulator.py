@@ -24,6 +24,7 @@ def install(patch):
     patch(Kernel, "__call__", launch)
     patch(driver, "Graph", Graph)
     patch(driver, "upload", upload)
+    patch(mx, "argpartition", lambda a, kth, axis=-1: mx.argsort(a, axis))  # as MLX does on CUDA
 
 
 @cache

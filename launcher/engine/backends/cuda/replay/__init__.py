@@ -4,6 +4,7 @@
 `recording` gives them memory and hands them to the `driver`. `step` does so once for each shape.
 """
 
-from launcher.engine.backends.cuda.replay.step import Replay, Step, padded_rows
+from launcher.engine.backends.cuda.replay.step import Replay, padded_rows
+from launcher.engine.backends.cuda.replay.tracing import Step
 
 __all__ = ["Replay", "Step", "padded_rows"]

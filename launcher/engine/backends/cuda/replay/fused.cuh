@@ -70,9 +70,12 @@ template <int W, typename T> FUNCTION unsigned rank(const T* keys, unsigned at) 
   return before;
 }
 
-// Both addresses are multiples of 16.
+// Each thread copies 16 bytes. A slice of an array may begin anywhere.
 FUNCTION void copy_bytes(void* to, const void* from, unsigned count) {
   const unsigned at = blockIdx.x * blockDim.x + threadIdx.x;
-  if (at < count / 16) ((uint4*)to)[at] = ((const uint4*)from)[at];
-  if (at < count % 16) ((char*)to)[count - 1 - at] = ((const char*)from)[count - 1 - at];
+  if (at < count / 16 && ((unsigned long long)to | (unsigned long long)from) % 16 == 0) {
+    ((uint4*)to)[at] = ((const uint4*)from)[at];
+  } else {
+    for (unsigned i = at * 16; i < smaller(at * 16 + 16, count); i++) ((char*)to)[i] = ((const char*)from)[i];
+  }
 }

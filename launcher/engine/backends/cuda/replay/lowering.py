@@ -29,6 +29,7 @@ class Launch(NamedTuple):
     places: Sequence[Place]
     scalars: Sequence[int]
     blocks: Dimensions
+    call: int | None = None  # which of the step's calls of a kernel it is; None if generated
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,9 @@ def lower(trace: Trace, fuse: bool) -> Program:
     schedule, depths = _Schedule(), dict[Value, int]()
     for operation, inputs, outputs in steps:
         if operation.name == "Kernel":
-            kernel, scalars, blocks = operation.arguments
+            kernel, scalars, blocks, call = operation.arguments
             places = schedule.store([*inputs, *outputs])
-            schedule.launches.append(Launch(kernel, places, scalars, blocks))
+            schedule.launches.append(Launch(kernel, places, scalars, blocks, call))
             continue
         depth = max((depths.get(value, 0) for value in inputs if not value.stored), default=0)
         for value in (value for value in outputs if value not in inputs):
@@ -111,6 +112,7 @@ class _Schedule:
         kept = dict(zip(roots, zip(loops, results, strict=True), strict=True))
         inside = {key[0] for loop in loops for key in loop.known if isinstance(key[0], Value)}
 
+        @cache
         def is_wanted(value: Value) -> bool:
             later = (
                 r is None or r not in inside or (r not in kept and is_wanted(r))

@@ -37,16 +37,16 @@ class Pinned(NamedTuple):
     address: int
 
 
-def lay_out(program: Program) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset in the arena, and the arena's size. A buffer's room is used again once
-    the last launch that takes it has ended."""
+def lay_out(program: Program, keep_all: bool = False) -> tuple[dict[Buffer, int], int]:
+    """Each buffer's offset in the arena, and the arena's size. Unless all are kept, a buffer's room
+    is used again once the last launch that takes it has ended."""
     uses = [program.inputs, *(launch.places for launch in program.launches), [program.output]]
     last = {place.buffer: time for time, places in enumerate(uses) for place in places}
     offsets: dict[Buffer, int] = {}
     live: list[tuple[int, int, int]] = []  # start, end and last use
     size = _ALIGNMENT
     for time, places in enumerate(uses):
-        live = [span for span in live if span[2] >= time]
+        live = [(0, size, time)] if keep_all else [span for span in live if span[2] >= time]
         for buffer, _ in places:
             if buffer.constant is None and buffer not in offsets:
                 start, length = 0, -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT

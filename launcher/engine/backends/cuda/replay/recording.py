@@ -1,6 +1,7 @@
 """A lowered step with its memory and its graph, ready to launch."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import TypeAlias
 
 import mlx.core as mx
@@ -9,16 +10,19 @@ import numpy as np
 from launcher.engine.backends.cuda.replay import driver, memory
 from launcher.engine.backends.cuda.replay.loop import Place
 from launcher.engine.backends.cuda.replay.lowering import Program
+from launcher.engine.backends.cuda.replay.tracing import Shape
 
 Argument: TypeAlias = mx.array | np.ndarray
 
 
 class Recording:
-    def __init__(self, program: Program, arena: memory.Pinned | None) -> None:
+    def __init__(
+        self, program: Program, arena: memory.Pinned | None, keep_all: bool = False
+    ) -> None:
         """It shares `arena` if that is large enough. All steps run on one stream, in turn."""
-        offsets, size = memory.lay_out(program)
+        offsets, size = memory.lay_out(program, keep_all)
         if arena is None or arena.array.nbytes < size:
-            (arena,) = memory.pin([mx.zeros(size // 4, mx.uint32)])
+            (arena,) = memory.pin([mx.zeros(size, mx.uint8)])
         places = [program.output, *(p for launch in program.launches for p in launch.places)]
         constants = {buffer: buffer.constant for buffer, _ in places if buffer not in offsets}
         self.arena, self._constants = arena, memory.pin(list(constants.values()))
@@ -34,7 +38,7 @@ class Recording:
         ]
         self._graph = driver.Graph(nodes)
         *self._inputs, self._output = addresses([*program.inputs, program.output])
-        self._result = program.result
+        self._result, self._offsets = program.result, offsets if keep_all else {}
 
     def __call__(self, *arguments: Argument) -> mx.array:
         given = list(zip(arguments, self._inputs, strict=True))
@@ -47,3 +51,10 @@ class Recording:
         result = memory.read(self._output, self._result, self.arena.array)
         mx.async_eval(result)  # before another step can use the arena
         return result
+
+    def peek(self, place: Place, shape: Shape, dtype: mx.Dtype) -> mx.array | None:
+        """With `keep_all`, what the last call left at a place. None if that is a constant's."""
+        if place.buffer not in self._offsets:
+            return None
+        start = self._offsets[place.buffer] + place.offset
+        return self.arena.array[start : start + prod(shape) * dtype.size].view(dtype).reshape(shape)

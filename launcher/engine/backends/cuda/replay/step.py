@@ -1,22 +1,19 @@
 """A step that is traced once for each shape of its arguments, and replayed from then on."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import mlx.core as mx
-import numpy as np
 
+from launcher.engine.backends.cuda.replay.comparison import compare
 from launcher.engine.backends.cuda.replay.driver import DriverError
 from launcher.engine.backends.cuda.replay.lowering import lower
 from launcher.engine.backends.cuda.replay.memory import Pinned
 from launcher.engine.backends.cuda.replay.recording import Argument, Recording
-from launcher.engine.backends.cuda.replay.tracing import Unsupported, trace
-
-Step = Callable[..., mx.array]
+from launcher.engine.backends.cuda.replay.tracing import Step, Unsupported, trace
 
 _MAX_GRAPHS = 64
-# Of a row's logits, in norm. Rounding alone gives a few hundredths, and a wrong step about 1.
-_TOLERANCE = 0.15
+_TOLERANCE = 0.05  # in norm; rounding to bfloat16 gives about a hundredth
 
 
 def padded_rows(rows: int) -> int:
@@ -50,21 +47,18 @@ class Replay:
         the arena while they fit in it, so the largest should come first."""
         return self._recording(arguments) is not None
 
-    def check(self, plain: list[Argument], replayed: list[Argument]) -> None:
-        """Stop replaying unless the graph gives what `step` gives. The two lists describe equal
-        rows, each with state of its own."""
-        expected = self._step(*map(_as_array, plain)).astype(mx.float32)
-        mx.eval(expected)
-        if recording := self._recording(tuple(replayed)):
-            difference = recording(*replayed).astype(mx.float32) - expected
-            errors = mx.linalg.norm(difference, axis=-1) / mx.linalg.norm(expected, axis=-1)
-            # A tie between two experts may go either way, so half of the rows may differ.
-            error = float(np.sort(np.array(errors).ravel())[(errors.size - 1) // 2])
+    def check(self, arguments: Sequence[Argument], twin: Sequence[Argument]) -> None:
+        """Stop replaying unless the graph computes what `step` does. Each of the two lists is run
+        once. They describe equal rows, best four, and each list has state of its own."""
+        if recording := self._recording(twin):
+            arrays = [_as_array(each) for each in arguments]
+            program = lower(trace(self._step, arrays), self._fuse)
+            error = compare(self._step, program, arrays, recording(*twin))
             if not error <= _TOLERANCE:
                 self._trusted, self._recordings, self._arena = False, {}, None
-                self._refuse(f"its logits differ from the plain step's by {error:.0%}")
+                self._refuse(f"its values differ from the plain step's by {error:.0%}")
 
-    def _recording(self, arguments: tuple[Argument, ...]) -> Recording | None:
+    def _recording(self, arguments: Sequence[Argument]) -> Recording | None:
         key = tuple((each.shape, str(each.dtype).rpartition(".")[2]) for each in arguments)
         if self._trusted and key not in self._recordings:
             try:

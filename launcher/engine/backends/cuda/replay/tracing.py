@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ import mlx.core as mx
 from launcher.engine.backends.cuda.kernel import Dimensions, Kernel
 
 Shape = tuple[int, ...]
+Step = Callable[..., mx.array]
 
 
 class Unsupported(Exception):
@@ -48,7 +50,7 @@ class Trace:
     operations: list[Operation] = field(default_factory=list)
 
 
-def trace(step: Callable[..., mx.array], arrays: Sequence[mx.array]) -> Trace:
+def trace(step: Step, arrays: Sequence[mx.array]) -> Trace:
     result, stand_ins = Trace(), _StandIns()
 
     def collect(entry: dict[str, Any]) -> None:
@@ -69,6 +71,16 @@ def trace(step: Callable[..., mx.array], arrays: Sequence[mx.array]) -> Trace:
     return result
 
 
+@contextmanager
+def replaced(owner: object, name: str, stand_in: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
 class _StandIns:
     """Calls that MLX cannot export, or exports differently on each device.
 
@@ -78,6 +90,7 @@ class _StandIns:
 
     def __init__(self) -> None:
         self._calls: list[tuple[str, Sequence[Any]]] = []
+        self._launches = count()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -90,8 +103,7 @@ class _StandIns:
                 (mx.fast, "rope", self._rope),
                 (mx.fast, "layer_norm", partial(mx.fast.layer_norm, stream=mx.cpu)),  # in parts
             ):
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, stand_in)
+                undo.enter_context(replaced(owner, name, stand_in))
             yield
 
     def restore(self, operation: Operation) -> list[Operation]:
@@ -124,7 +136,8 @@ class _StandIns:
         scalars: Sequence[int],
         blocks: Dimensions,
     ) -> list[mx.array]:
-        return self._mark("Kernel", (kernel, tuple(scalars), blocks), inputs, shapes, dtypes)
+        arguments = kernel, tuple(scalars), blocks, next(self._launches)
+        return self._mark("Kernel", arguments, inputs, shapes, dtypes)
 
     def _rms_norm(self, x: mx.array, weight: mx.array | None, eps: float, **_: Any) -> mx.array:
         dtype = x.dtype if weight is None else mx.result_type(x, weight)

@@ -1,0 +1,59 @@
+"""How far a replayed step is from the plain one.
+
+Their logits cannot tell: over many layers of experts, one different rounding can grow until nothing
+is alike. So they are compared at the inputs of each of our kernels, and the plain step goes on from
+the outputs that the kernel had in the graph.
+"""
+
+from collections.abc import Sequence
+from itertools import count
+from math import inf
+
+import mlx.core as mx
+
+from launcher.engine.backends.cuda.kernel import Kernel
+from launcher.engine.backends.cuda.replay.lowering import Program
+from launcher.engine.backends.cuda.replay.recording import Recording
+from launcher.engine.backends.cuda.replay.tracing import Shape, Step, replaced
+
+
+def compare(step: Step, program: Program, arrays: Sequence[mx.array], twin: mx.array) -> float:
+    """The largest relative error. `twin` is what the graph in use gave for equal arguments."""
+    recording = Recording(program, None, keep_all=True)
+    result = recording(*arrays)
+    launches = {launch.call: launch for launch in program.launches}
+    errors, calls = [_error(twin, result)], count()
+
+    def from_graph(
+        kernel: Kernel,
+        inputs: Sequence[mx.array],
+        shapes: Sequence[Shape],
+        dtypes: Sequence[mx.Dtype],
+        *_: object,
+        **__: object,
+    ) -> list[mx.array]:
+        kinds = [(each.shape, each.dtype) for each in inputs] + [*zip(shapes, dtypes, strict=True)]
+        launch = launches.get(next(calls))
+        if launch is None or launch.kernel.definition != kernel.definition:
+            errors.append(mx.array(inf if launch else 0.0))  # with none, its outputs are not used
+            return [mx.zeros(*kind) for kind in kinds[len(inputs) :]]
+        held = [recording.peek(p, *kind) for p, kind in zip(launch.places, kinds, strict=True)]
+        errors.extend(_error(a, b) for a, b in zip(held, inputs, strict=False) if a is not None)
+        return held[len(inputs) :]
+
+    with replaced(Kernel, "__call__", from_graph):
+        errors.append(_error(result, step(*arrays)))
+    return float(mx.stack(errors).max().item())
+
+
+def _error(actual: mx.array, expected: mx.array) -> mx.array:
+    """In norm, of the median row, since a tie between two experts may go either way."""
+    if not expected.size:
+        return mx.array(0.0)
+    rows = expected.shape[0] if expected.ndim else 1
+    actual, expected = (each.astype(mx.float32).reshape(rows, -1) for each in (actual, expected))
+    # A kernel may leave part of an output unwritten. Both then hold the same bits, of any kind.
+    same = actual.view(mx.uint32) == expected.view(mx.uint32)
+    distances = mx.linalg.norm(mx.where(same, 0, actual - expected), axis=-1)
+    errors = mx.where(distances == 0, 0, distances / mx.linalg.norm(expected, axis=-1))
+    return mx.sort(mx.where(mx.isnan(errors), inf, errors))[(rows - 1) // 2]
