@@ -1,7 +1,7 @@
 """The memory that requests take. Planning, the probe and admission all use these formulas."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from launcher.hardware.machine import Backend
@@ -12,6 +12,8 @@ from launcher.settings.sizes import KIB, MIB
 MIN_CHUNK = 16  # a prefill chunk shrinks no further than this
 
 _LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
+TOKEN_ID_BYTES = 4
+CHAT_SHARE = 0.9  # of the context, up to which a chat keeps its state between turns
 _ROW_BYTES = 64 * KIB  # the small arrays around a row, each rounded up by the allocator
 _GREEDY_LOGIT_COPIES, _SAMPLED_LOGIT_COPIES = 2, 14
 
@@ -23,6 +25,7 @@ class Costs:
     token_bytes: int  # for each token in a step
     score_bytes: int  # for each query and key, where attention builds its score matrix
     context_bytes: int  # for each token that a row already holds
+    row_context_bytes: int = 0  # the same in a decode step, where every row pays it
 
     @cached_property
     def _state_bytes(self) -> int:
@@ -30,7 +33,7 @@ class Costs:
 
     def at_least(self, other: "Costs") -> "Costs":
         terms = ("fixed_bytes", "token_bytes", "score_bytes", "context_bytes")
-        return Costs(self.shape, *(max(getattr(self, t), getattr(other, t)) for t in terms))
+        return replace(self, **{t: max(getattr(self, t), getattr(other, t)) for t in terms})
 
     def prefill_bytes(self, chunks: Iterable[tuple[int, int]]) -> int:
         """Working memory of one step over `(new tokens, context)` chunks."""
@@ -57,21 +60,26 @@ class Costs:
         caches = requests * self.shape.cache_bytes(context, chunk)
         return caches + self.working_bytes(context, chunk, requests)
 
+    def chat_bytes(self, context: int, chunk: int) -> int:
+        """All that one request needs, or a chat that nearly fills the context and its snapshot."""
+        chat = self.request_bytes(int(CHAT_SHARE * context), chunk) + self.shape.snapshot_bytes
+        return max(self.request_bytes(context, chunk), chat)
+
     def _decoding_row_bytes(self, context: int, greedy: bool) -> int:
-        """Old and new recurrent state overlap in a step, as do two layers' sliding windows."""
+        """Old and new state overlap in a step, unless it is paged."""
         logits = (
             4 * self.shape.vocab_size * (_GREEDY_LOGIT_COPIES if greedy else _SAMPLED_LOGIT_COPIES)
         )
-        windows = [g.layer_bytes * min(context, g.window) for g in self.shape.caches if g.window]
+        windows = [g.layer_bytes * min(context, g.window) for g in self.shape.caches if g.opaque]
         copies = 2 * self._state_bytes + _LAYERS_IN_FLIGHT * max(windows, default=0)
         copies += self.shape.slack_bytes
-        return self.token_bytes + context * self.score_bytes + copies + logits + _ROW_BYTES
+        history = context * max(self.score_bytes, self.row_context_bytes)
+        return self.token_bytes + history + copies + logits + _ROW_BYTES
 
 
 def estimate_costs(shape: ModelShape, backend: Backend, fast: Fast) -> Costs:
     kv = [group for group in shape.caches if group.is_kv]
-    paged = bool(fast.paged_attention and shape.pageable)
-    unpaged = [group for group in kv if not (paged and group.kind == "full")]
+    portable = [group for group in kv if not (fast.paged_attention and group.has_kernel)]
     fused = (
         shape.direct_attention
         and shape.head_size in backend.fused_head_sizes
@@ -79,15 +87,18 @@ def estimate_costs(shape: ModelShape, backend: Backend, fast: Fast) -> Costs:
         and not any(group.bits for group in kv)
     )
     # Unfused: raw, masked and normalised scores; MLA adds its positional scores and their mask.
-    score_arrays = 0 if fused else 3 if shape.direct_attention else 5
+    scores = (3 if shape.direct_attention else 5) * shape.heads * shape.item_bytes
     mask_bytes = 4
     state = max((group.layer_bytes for group in shape.caches if not group.is_kv), default=0)
     expanded = shape.dense_layer_bytes if fast.linear_kernels else 0
-    layer_copy = max((group.layer_bytes for group in unpaged), default=0)
+    layer_copy = max((group.layer_bytes for group in portable), default=0)
+    # Over pages that lie apart, attention is never fused, and a latent layer is given a copy.
+    apart = scores if shape.direct_attention else scores + _LAYERS_IN_FLIGHT * layer_copy
     return Costs(
         shape,
         fixed_bytes=4 * MIB + shape.slack_bytes + _LAYERS_IN_FLIGHT * (expanded + 4 * state),
         token_bytes=(_LAYERS_IN_FLIGHT + 1) * shape.token_bytes,
-        score_bytes=score_arrays * shape.heads * shape.item_bytes + mask_bytes if unpaged else 0,
+        score_bytes=(0 if fused else scores) + mask_bytes if portable else 0,
         context_bytes=_LAYERS_IN_FLIGHT * (layer_copy + shape.context_bytes),
+        row_context_bytes=TOKEN_ID_BYTES + (apart if portable else 0),
     )

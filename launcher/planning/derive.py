@@ -19,8 +19,8 @@ ROUGH = "Its figures are a rough estimate, and it cannot be served."
 FLOAT32_CONTEXT = 2048  # float32 is chosen only if it leaves room for a request this long
 VOCABULARY_PADDING = 1024  # sizes of one tokenizer's models differ by less than this
 
-# Each elastic cache: its largest share of the budget, and of what one request leaves spare.
-_CACHE_SHARES = {"allocator.cache_limit": (20, 8), "prompt_cache.limit": (5, 2)}
+_CACHE_LIMITS = ("allocator.cache_limit", "prompt_cache.limit")
+_BUFFERS_OF_BUDGET, _BUFFERS_OF_SPARE = 20, 8  # the buffer cache takes at most these parts
 _GRAPH_SHARE = 8  # the graph cache may take this part of the budget
 _GRAPH_SETTINGS = ("cuda.graph_cache_size", "mlx.max_mb_per_buffer")  # only graphs read these
 _FAST_PATH_NEEDS = (
@@ -127,15 +127,15 @@ def for_model(
     if settings.kv.max_size and not any(g.window == settings.kv.max_size for g in shape.caches):
         warnings.append(f"{merged.name('kv.max_size')} has no effect on this model's layers.")
         merged = merged.derive("kv.max_size", None, "no layer supports it")
-    if settings.fast.paged_attention and not shape.pageable:
+    if settings.fast.paged_attention and not any(group.has_kernel for group in shape.caches):
         reason = "needs plain full attention over an unquantized 16-bit cache"
         merged = merged.derive("fast.paged_attention", False, reason)
     if settings.fast.linear_kernels and shape.item_bytes != 2:
         merged = merged.derive("fast.linear_kernels", False, "needs a 16-bit model")
     if settings.fast.fused_blocks and not shape.plain_blocks:
         merged = merged.derive("fast.fused_blocks", False, "needs plain pre-norm blocks")
-    if settings.fast.compiled_decode and not shape.rewinds:
-        merged = merged.derive("fast.compiled_decode", False, "needs full attention in every layer")
+    if settings.fast.compiled_decode and not all(group.has_kernel for group in shape.caches):
+        merged = merged.derive("fast.compiled_decode", False, "needs a kernel for every layer")
     if draft:
         _check_draft(merged, shape, draft)
     return merged, warnings
@@ -160,6 +160,8 @@ def for_batching(merged: Merged) -> Merged:
 def for_budget(merged: Merged, fit: Fit) -> Merged:
     """Shrink what the user left open until it suits the room beside the weights."""
     max_context = fit.longest_context()
+    if not merged.set_by_user("kv.max_context"):
+        max_context = fit.longest_chat(fit.costs, fit.room_bytes(max_context), max_context)
     step = merged["batch.prefill_step"].value
     if max_context >= (fit.settings.kv.max_context or fit.short_context):
         room = fit.room_bytes(max_context) - held_caches_bytes(merged)
@@ -177,30 +179,34 @@ def for_budget(merged: Merged, fit: Fit) -> Merged:
     if merged["server.max_body"].value is None:
         reason = DECLARATIONS["server.max_body"].option.unset
         merged = merged.derive("server.max_body", default_max_body(max_context), reason)
-    spare = fit.room_bytes(max_context) - fit.costs.request_bytes(min(step, max_context), step)
-    return for_caches(merged, fit.hardware, fit.budget_bytes, spare - held_caches_bytes(merged))
+    room = fit.room_bytes(max_context)
+    spare = room - fit.costs.request_bytes(min(step, max_context), step) - held_caches_bytes(merged)
+    return for_caches(merged, fit.hardware, fit.budget_bytes, room, spare)
 
 
-def for_caches(merged: Merged, hardware: Hardware, budget_bytes: int, spare_bytes: int) -> Merged:
-    caps = {"allocator.cache_limit": hardware.backend.cache_cap_bytes}
-    for key, (of_budget, of_spare) in _CACHE_SHARES.items():
+def for_caches(
+    merged: Merged, hardware: Hardware, budget_bytes: int, room_bytes: int, spare_bytes: int
+) -> Merged:
+    """`room_bytes` is what an idle engine has, and `spare_bytes` what one request leaves."""
+    buffers = {
+        f"1/{_BUFFERS_OF_BUDGET} of the budget": budget_bytes // _BUFFERS_OF_BUDGET,
+        f"1/{_BUFFERS_OF_SPARE} of what the model leaves": spare_bytes // _BUFFERS_OF_SPARE,
+        f"the most that helps on {hardware.backend.name}": hardware.backend.cache_cap_bytes,
+    }
+    prompts = {"all that requests leave idle": room_bytes}
+    for key, limits in zip(_CACHE_LIMITS, (buffers, prompts), strict=True):
         if merged.set_by_user(key):
             continue
-        limits = {
-            f"1/{of_budget} of the budget": budget_bytes // of_budget,
-            f"1/{of_spare} of what the model leaves": max(spare_bytes, 0) // of_spare,
-            f"the most that helps on {hardware.backend.name}": caps.get(key, budget_bytes),
-        }
         if merged[key].value is not None:
             limits = {"": merged[key].value, **limits}
         reason = min(limits, key=limits.__getitem__)
-        merged = merged.derive(key, limits[reason], reason)
+        merged = merged.derive(key, max(limits[reason], 0), reason)
     return merged
 
 
 def held_caches(merged: Merged) -> dict[str, int]:
     """The cache limits that the user set. They are never lowered, so they must fit."""
-    return {key: merged[key].value for key in _CACHE_SHARES if merged.set_by_user(key)}
+    return {key: merged[key].value for key in _CACHE_LIMITS if merged.set_by_user(key)}
 
 
 def held_caches_bytes(merged: Merged) -> int:
@@ -211,9 +217,9 @@ def _check_draft(merged: Merged, shape: ModelShape, draft: ModelShape) -> None:
     if draft.rough:
         raise refuse(merged, "model.draft", draft.rough)
     for each in (shape, draft):
-        if not each.rewinds and not each.rough:
+        if each.has_slots and not each.rough:
             message = (
-                f"speculation takes back rejected tokens, which the sliding or recurrent cache of "
+                f"speculation takes back rejected tokens, which the recurrent state or cache of "
                 f"{each.name} cannot do. Leave the draft model out."
             )
             raise refuse(merged, "model.draft", message)

@@ -101,6 +101,8 @@ def _environment(plan: Plan) -> str:
     }
     for key, declaration in DECLARATIONS.items():
         value = plan.merged[key].value
+        if key == "prompt_cache.limit" and plan.merged[key].layer == "derived":
+            continue  # given as a setting, that much would have to fit beside a request
         if value not in (None, ()) and not declaration.option.secret:
             text = ",".join(value) if isinstance(value, tuple) else str(value)
             variables[declaration.variable] = text.lower() if isinstance(value, bool) else text
@@ -136,6 +138,14 @@ def _vllm(plan: Plan, model: str) -> _Command:
     return command
 
 
+def _prompt_cache_bytes(plan: Plan) -> int:
+    """Another engine's cache does not give way to requests, so it gets a share of the room."""
+    limit = plan.settings.prompt_cache.limit or 0
+    if plan.merged.set_by_user("prompt_cache.limit"):
+        return limit
+    return min(plan.budget.bytes // 5, limit // 2)
+
+
 def _vllm_mlx(plan: Plan, model: str) -> _Command:
     command = _Command(plan, [f"vllm-mlx serve {model}", "--continuous-batching"])
     command.budget("its fraction of the working set is MLX's soft limit", plan.hardware.pool_bytes)
@@ -147,7 +157,11 @@ def _vllm_mlx(plan: Plan, model: str) -> _Command:
     command.flag("kv.max_size", "--max-kv-size")
     command.when_off("prompt_cache.enabled", "--disable-prefix-cache")
     if plan.settings.prompt_cache.enabled:
-        command.flag("prompt_cache.limit", "--cache-memory-mb", lambda size: max(size // MIB, 1))
+        command.flag(
+            "prompt_cache.limit",
+            "--cache-memory-mb",
+            lambda _: max(_prompt_cache_bytes(plan) // MIB, 1),
+        )
     command.flag("model.trust_remote_code", "--trust-remote-code")
     return command
 
@@ -177,7 +191,7 @@ def _mlx_lm(plan: Plan, model: str) -> _Command:
     if plan.settings.batch.parallel > 1 and (plan.settings.kv.bits or plan.settings.model.draft):
         command.notes.append("batch.parallel: with --kv-bits or --draft-model it does not batch")
     command.when_off("prompt_cache.enabled", "--prompt-cache-size 0")
-    command.flag("prompt_cache.limit", "--prompt-cache-bytes")
+    command.flag("prompt_cache.limit", "--prompt-cache-bytes", lambda _: _prompt_cache_bytes(plan))
     command.flag("model.draft", "--draft-model")
     if plan.settings.model.draft:
         command.flag("model.draft_tokens", "--num-draft-tokens")

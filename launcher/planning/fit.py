@@ -118,6 +118,13 @@ class Fit:
     def longest_context(self, requests: int = 1) -> int:
         return longest(self.context_limit, lambda context: self.holds(context, requests))
 
+    def longest_chat(self, costs: Costs, room_bytes: int, most: int) -> int:
+        """`most`, or less where a long chat could not keep its snapshot beside it."""
+        if not self.settings.prompt_cache.enabled:
+            return most
+        length = longest(most, lambda n: costs.chat_bytes(n, self.min_chunk) <= room_bytes)
+        return length if length >= self.short_context else most
+
 
 def longest(limit: int, fits: Callable[[int], bool]) -> int:
     """The largest length up to `limit` that fits, or 0."""

@@ -24,12 +24,11 @@ class Line:
     uncharged_bytes: int = 0  # the size of a part that our engine does not load
 
 
-def default_context(fit: Fit, media_bytes: int) -> int:
-    """The longest request that leaves the caches whole."""
+def default_context(fit: Fit, held_bytes: int) -> int:
+    """The longest request that leaves the buffer cache and `held_bytes` whole."""
     settings = fit.settings
     most = fit.longest_context()
-    caches = (settings.allocator.cache_limit or 0) + (settings.prompt_cache.limit or 0)
-    room = fit.room_bytes(most) - caches - media_bytes
+    room = fit.room_bytes(most) - (settings.allocator.cache_limit or 0) - held_bytes
 
     def fits(context: int) -> bool:
         draft = fit.draft.shape.cache_bytes(context, 1) if fit.draft else 0
@@ -82,8 +81,8 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     lines.append(Line(ACTIVATIONS, fit.costs.working_bytes(context, chunk), basis))
 
     elastic = [
-        ("buffer cache", settings.allocator.cache_limit or 0, "allocator.cache_limit"),
         ("prompt cache", settings.prompt_cache.limit or 0, "prompt_cache.limit"),
+        ("buffer cache", settings.allocator.cache_limit or 0, "allocator.cache_limit"),
     ]
     if fit.draft:
         draft = fit.draft.shape

@@ -99,7 +99,7 @@ def build_plan(
         notes += of_model
         model = _draw_ledger(merged, fit, budget, context, media_tokens)
     else:
-        merged = derive.for_caches(merged, hardware, budget.bytes, budget.bytes)
+        merged = derive.for_caches(merged, hardware, budget.bytes, budget.bytes, budget.bytes)
     environment = mlx_environment(merged, hardware.backend, environ, cache_folder)
     return Plan(hardware, profile, merged, budget, environment, model, tuple(notes), dict(environ))
 
@@ -140,5 +140,6 @@ def _draw_ledger(
     media_bytes = sum(line.bytes for line in media_lines(fit, media_tokens))
     required = max(context or 0, promised or 0) or fit.short_context
     shortfall = find_shortfall(fit, merged, budget, required, media_bytes)
-    context = context or promised or (required if shortfall else default_context(fit, media_bytes))
+    held = media_bytes + derive.held_caches(merged).get("prompt_cache.limit", 0)
+    context = context or promised or (required if shortfall else default_context(fit, held))
     return ModelPlan(fit, context, make_ledger(fit, context, media_tokens), shortfall)

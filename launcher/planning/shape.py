@@ -1,16 +1,51 @@
 """What sizing learns about a model without loading it."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-PAGE_TOKENS = 256  # every KV cache grows in steps of this many tokens
+PAGE_TOKENS = 256  # KV is allocated, shared and freed in pages of this many tokens
+_KEPT_SLICE_BYTES = 16384  # MLX does not copy a slice out of a buffer that is only this much larger
 
 CacheKind = Literal["full", "sliding", "recurrent", "conv"]
 
 
+def count_pages(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 def whole_pages(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS
+    return count_pages(tokens) * PAGE_TOKENS
+
+
+class Pool(NamedTuple):
+    """The layers whose state is allocated together, in blocks.
+
+    A block is a page of KV, or a slot: one sequence's state that cannot be divided by token.
+    """
+
+    paged: bool = True
+    window: int = 0  # the tokens that a layer attends to; 0 is all
+    keep: int = 0  # of those, the ones at the start of the sequence
+
+    def first_visible(self, position: int) -> int:
+        """Where the window of the token at `position` begins."""
+        return max(position - (self.window - self.keep) + 1, 0) if self.window else 0
+
+    def passed_pages(self, position: int) -> range:
+        """The pages that no token from `position` on attends to."""
+        return range(count_pages(self.keep), self.first_visible(position) // PAGE_TOKENS)
+
+    def most_pages(self, tokens: int, chunk: int) -> int:
+        """What a sequence holds at its peak, while `tokens` arrive in chunks."""
+        if not self.window:
+            return count_pages(tokens)
+        straddled = count_pages(self.window - self.keep + chunk - 1) + 1
+        return min(count_pages(tokens), count_pages(self.keep) + straddled)
+
+
+FULL, SLOTS = Pool(), Pool(paged=False)
 
 
 @dataclass(frozen=True)
@@ -21,18 +56,27 @@ class CacheGroup:
     layers: int
     layer_bytes: int  # for each token of KV; for each sequence of recurrent or conv state
     window: int = 0
+    keep: int = 0
     bits: int | None = None
+    opaque: bool = False  # KV that stays in mlx-lm's own cache object, and so lives in a slot
+    has_kernel: bool = False  # the CUDA backend would take these layers
 
     @property
     def is_kv(self) -> bool:
         return self.kind in ("full", "sliding")
+
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool(True, self.window, self.keep) if self.is_kv and not self.opaque else SLOTS
 
     def bytes(self, tokens: int, chunk: int) -> int:
         """One sequence's state, at its peak while `tokens` arrive in chunks."""
         if not self.is_kv:
             return self.layers * self.layer_bytes
         held = whole_pages(tokens)
-        if self.kind == "sliding":
+        if self.pool.paged:
+            held = self.pool.most_pages(tokens, chunk) * PAGE_TOKENS
+        elif self.window:
             held = min(held, self.window + (chunk - 1 if tokens > self.window else 0))
         return self.layers * self.layer_bytes * held
 
@@ -66,7 +110,6 @@ class ModelShape:
     float_experts: bool = False
     batches: bool = True
     direct_attention: bool = True  # keys and values go straight from the cache to attention
-    pageable: bool = False
     plain_blocks: bool = False  # pre-norm attention and an MLP, in a model that packs its rows
     unloaded: tuple[Part, ...] = ()
     tokenizer_file_bytes: int | None = None  # known once the model is on disk
@@ -83,10 +126,31 @@ class ModelShape:
         return self.batches and all(group.kind == "full" for group in self.caches)
 
     @cached_property
+    def page_bytes(self) -> dict[Pool, int]:
+        sizes: Counter[Pool] = Counter()
+        for group in self.caches:
+            if group.pool.paged:
+                sizes[group.pool] += group.layers * group.layer_bytes * PAGE_TOKENS
+        return dict(sizes)
+
+    @cached_property
+    def has_slots(self) -> bool:
+        return not self.batches or any(group.pool == SLOTS for group in self.caches)
+
+    @cached_property
     def slack_bytes(self) -> int:
-        """Only a model that cannot batch grows its own caches, up to a page past `cache_bytes`."""
-        token_bytes = sum(g.layers * g.layer_bytes for g in self.caches if g.is_kv)
-        return 0 if self.batches else token_bytes * PAGE_TOKENS
+        """What a slot may take past its size: mlx-lm's own KV caches grow a page ahead."""
+        ahead = sum(g.layers * g.layer_bytes for g in self.caches if g.opaque) * PAGE_TOKENS
+        return ahead + _KEPT_SLICE_BYTES * sum(g.layers for g in self.caches if not g.is_kv)
+
+    def slot_bytes(self, tokens: int, chunk: int) -> int:
+        return sum(group.bytes(tokens, chunk) for group in self.caches if group.pool == SLOTS)
 
     def cache_bytes(self, tokens: int, chunk: int) -> int:
         return sum(group.bytes(tokens, chunk) for group in self.caches)
+
+    @cached_property
+    def snapshot_bytes(self) -> int:
+        """What it takes to remember the end of a prompt while a short answer is written."""
+        windows = sum(2 * size for pool, size in self.page_bytes.items() if pool.window)
+        return windows + self.slot_bytes(0, 0) + self.slack_bytes if self.batches else 0

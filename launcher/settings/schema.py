@@ -148,7 +148,7 @@ class PromptCache(Section):
     )] = True
     limit: Annotated[value_types.Size | None, Option(
         "--prompt-cache-bytes", "The most that the prompt cache holds.",
-        unset="a share of the budget", per_machine=True,
+        unset="all that requests leave idle", per_machine=True,
     )] = None
 
 

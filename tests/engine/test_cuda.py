@@ -3,23 +3,30 @@
 import mlx.core as mx
 import pytest
 
+from launcher.engine.backends.choice import backends_for
 from launcher.engine.backends.cuda import paged
 from launcher.engine.backends.cuda.blocks import is_fused
-from launcher.engine.backends.cuda.install import fast_network
-from launcher.engine.model.layers import examine
-from launcher.engine.model.views import Layout
+from launcher.engine.model.examine import examine
+from launcher.engine.model.layers import Heads, Layer
+from launcher.engine.model.layout import Layout
+from launcher.engine.model.runner import ModelRunner
+from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.step import BlockChanges, Copy, Work
+from launcher.planning.shape import FULL
 from launcher.settings.schema import Fast
 from tests.support.cuda import device, error  # noqa: F401
 from tests.support.models import BASE, FAMILIES, build_model
+from tests.support.plans import plan_for, run, start, tokens_of, with_kernels
 
 
 @pytest.mark.parametrize(("group", "size", "dtype"), [(3, 64, mx.bfloat16), (1, 128, mx.float16)])
 def test_attention_over_rows_of_unequal_length(group, size, dtype):
     mx.random.seed(0)
-    store, heads = paged.PagedKV(2, 2, size, dtype), 2
-    pages, history = [[], [], []], [[], [], []]
+    heads = 2
+    store = paged.PagedStore([Layer("attention", FULL, *[Heads(heads, size, dtype)] * 2)] * 2)
+    pages, history = [(0, 1), (2, 3), (4, 5)], [[], [], []]
     for own in pages:
-        store.reserve(own, 512)
+        store.hold(own)
     for counts in ([254, 1, 37], [1, 1, 1], [5, 33, 1], [1, 1, 1]):
         pasts = [sum(k.shape[2] for k, _ in row) for row in history]
         layout = Layout(pasts, counts, packed=True)
@@ -27,8 +34,8 @@ def test_attention_over_rows_of_unequal_length(group, size, dtype):
             mx.random.normal((sum(counts), n, 1, size)).astype(dtype)
             for n in (heads * group, heads, heads)
         )
-        _, view = store.views(layout, pages)
-        actual = layout.split(view.attend(q, k, v, 0.2, q.shape))
+        view = store.show(layout, store.locate(layout, pages))[1].cache
+        actual = layout.split(view.update_and_fetch(k, v)[0].attend(q, 0.2, None, None))
         for row, (query, *new) in enumerate(zip(*map(layout.split, (q, k, v)), strict=True)):
             history[row].append(new)
             held = [mx.concatenate(part, axis=2) for part in zip(*history[row], strict=True)]
@@ -37,11 +44,14 @@ def test_attention_over_rows_of_unequal_length(group, size, dtype):
             assert error(actual[row], expected) < 0.01
 
 
-def networks(family, bits, fast, **changes):
+def runners(family, bits, fast, **changes):
     config = {**BASE, **FAMILIES[family], "head_dim": 64, "vocab_size": 64, **changes}
     model, plain = (build_model(config, "bfloat16", bits)[0] for _ in range(2))
-    anatomy = examine(model, None, None)
-    return fast_network(model, anatomy, fast), plain
+    return ModelRunner(model, examine(model, None, None), backends_for(fast)), plain
+
+
+def is_paged(runner):
+    return any(isinstance(store, paged.PagedStore) for store in runner.stores)
 
 
 @pytest.mark.parametrize(
@@ -59,17 +69,18 @@ def networks(family, bits, fast, **changes):
 )
 def test_logits_of_whole_models(family, bits, fast, blocks):
     changes = {"num_experts_per_tok": 4} if family == "moe" else {}  # no routing to flip
-    network, plain = networks(family, bits, fast, **changes)
-    assert all(is_fused(layer) == blocks for layer in network.model.layers)
-    assert (network.paged is not None) == fast.paged_attention
+    runner, plain = runners(family, bits, fast, **changes)
+    assert all(is_fused(layer) == blocks for layer in runner.model.layers)
+    assert is_paged(runner) == fast.paged_attention
     prompts = [[(7 * n + row) % 64 for n in range(length)] for row, length in enumerate((30, 4))]
-    states = [network.new_state() for _ in prompts]
-    for state in states:
-        network.reserve(state, 256)
-    network.prefill([(state, tokens[:-1]) for state, tokens in zip(states, prompts, strict=True)])
-    states.append(network.fork(states[0], 29, 256))
+    pools = {layer.pool for layer in runner.structure.layers}
+    tables = [{pool: (10 * row + n,) for n, pool in enumerate(pools)} for row in range(3)]
+    runner.apply(BlockChanges(grown=tables))
+    runner.forward([Work(p[:-1], 0, table) for p, table in zip(prompts, tables, strict=False)])
+    runner.apply(BlockChanges(copies=[Copy(p, *tables[0][p], *tables[2][p]) for p in pools]))
     prompts.append([*prompts[0][:-1], 5])
-    logits, _ = network.decode(states, mx.array([tokens[-1] for tokens in prompts]))
+    rows = zip(prompts, tables, strict=True)
+    logits, _ = runner.forward([Work(p[-1:], len(p) - 1, table, True) for p, table in rows])
     mx.eval(logits)
     mx.disable_compile()
     with mx.stream(mx.cpu):
@@ -88,6 +99,28 @@ def test_a_block_that_only_looks_plain_is_left_alone():
         **dict.fromkeys(("logits_scaling", "attention_multiplier", "embedding_multiplier"), 1.0),
         **dict.fromkeys(("attention_bias", "mlp_bias"), False),
     }
-    network, _ = networks("dense", 4, Fast(), **granite)
-    assert network.paged
-    assert not any(is_fused(layer) for layer in network.model.layers)
+    runner, _ = runners("dense", 4, Fast(), **granite)
+    assert is_paged(runner)
+    assert not any(is_fused(layer) for layer in runner.model.layers)
+
+
+@pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
+def test_the_engine_shares_copies_and_frees_pages(tiny, family):
+    """Biases fix the tokens, so that rounding shows only in their log-probabilities."""
+    model, system = tiny(family, dtype="bfloat16", head_dim=64), [n % 199 for n in range(270)]
+    options = Sampling(logit_bias={9: 8}, logprobs=0)
+    shapes = [([*system, 1, 2], 6), ([*system, 3], 3), ([4, 5, 6], 5)]
+    requests = [Request(n, tokens, count, options) for n, (tokens, count) in enumerate(shapes)]
+    plan = plan_for(model, {"model.dtype": "bfloat16", "batch.prefill_step": 256})
+    expected = run(start(plan)[0], requests)
+    engine, _ = start(with_kernels(plan))
+    assert is_paged(engine.executor.runner)
+    outputs = run(engine, requests)
+    assert outputs[1][0].cached_tokens == 270
+    for own, plain in zip(outputs.values(), expected.values(), strict=True):
+        assert tokens_of(own) == tokens_of(plain)
+        logprobs = [pytest.approx(output.token.logprob, abs=0.02) for output in plain]
+        assert [output.token.logprob for output in own] == logprobs
+    engine.scheduler.drop_prompt_cache()
+    engine.step()
+    assert mx.get_active_memory() - engine.executor.allocator.weights_bytes < 100_000

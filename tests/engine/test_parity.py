@@ -6,10 +6,8 @@ from functools import cache
 import mlx.core as mx
 import pytest
 from mlx_lm.generate import generate_step
-from mlx_lm.models.cache import QuantizedKVCache
 from mlx_lm.utils import load_model
 
-from launcher.engine.model.views import Layout, RowsView
 from launcher.engine.protocol.request import Request, Sampling
 from launcher.engine.scheduling.prefixes import MIN_WAIT_TOKENS
 from tests.support.models import FAMILIES
@@ -81,6 +79,19 @@ def test_simultaneous_requests_share_a_prefix(tiny, family):
         assert_same(tiny(family), request, outputs[request.id])
 
 
+@pytest.mark.parametrize("family", ["dense", "sliding", "sinks", "mla", "sparse-mla", "hybrid"])
+def test_rows_that_share_whole_pages_give_their_own_answers(tiny, family):
+    """The rows branch at two depths, cross a page while they run, and leave one after another."""
+    engine, system = engine_for(tiny(family), {"batch.prefill_step": 128}), prompt(300)
+    deeper = system + prompt(215)
+    shapes = [(deeper + prompt(3), 4), (deeper + prompt(20), 16), (system + prompt(205), 12)]
+    requests = [ask(n, tokens, count) for n, (tokens, count) in enumerate(shapes)]
+    outputs = run(engine, requests)
+    assert [outputs[n][0].cached_tokens for n in range(3)] == [0, 515, 300]
+    for request in requests:
+        assert_same(tiny(family), request, outputs[request.id])
+
+
 def test_a_running_request_lends_its_prefix(tiny):
     engine = engine_for(tiny())
     requests = [ask(0, prompt(80), 30), ask(1, prompt(80)[:50] + prompt(5), 5)]
@@ -91,10 +102,11 @@ def test_a_running_request_lends_its_prefix(tiny):
 
 
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
-def test_a_paused_request_is_recomputed_to_the_same_answer(tiny, family):
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_paused_request_goes_on_to_the_same_answer(tiny, family, cached):
     shape = plan_for(tiny(family)).fit.shape
     cap = shape.cache_bytes(512, 16) + shape.cache_bytes(256, 16)
-    engine = engine_for(tiny(family), {"kv.budget": cap})
+    engine = engine_for(tiny(family), {"kv.budget": cap, "prompt_cache.enabled": cached})
     requests = [ask(n, prompt(120, n), 150) for n in range(2)]
     outputs = run(engine, requests)
     assert engine.stats().counts["pauses"] >= 1
@@ -103,12 +115,14 @@ def test_a_paused_request_is_recomputed_to_the_same_answer(tiny, family):
 
 
 @pytest.mark.parametrize("draft_seed", [0, 1])
-def test_speculation_gives_the_same_answer_and_yields_to_batching(tiny, draft_seed):
-    engine = engine_for(tiny(), {**SMALL_STEPS, "model.draft": str(tiny(seed=draft_seed))})
+@pytest.mark.parametrize("family", ["dense", "sliding"])
+def test_speculation_gives_the_same_answer_and_yields_to_batching(tiny, family, draft_seed):
+    draft = tiny(family, seed=draft_seed)
+    engine = engine_for(tiny(family), {**SMALL_STEPS, "model.draft": str(draft)})
     requests = [ask(0, prompt(230), 90), ask(1, prompt(5), 6)]
     outputs = run(engine, requests, every=25)
     for request in requests:
-        assert_same(tiny(), request, outputs[request.id])
+        assert_same(tiny(family), request, outputs[request.id])
     counts = engine.stats().counts
     assert counts["draft_tokens"] > 20
     assert (counts["accepted_tokens"] == counts["draft_tokens"]) == (draft_seed == 0)
@@ -129,9 +143,11 @@ def test_speculation_starts_as_soon_as_a_request_is_alone(tiny, queued):
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 def test_kv_options_keep_batching_and_do_not_depend_on_chunks(tiny, family, option):
     requests = [ask(n, prompt(length), 10) for n, length in enumerate((90, 7, 40))]
-    alone = run(engine_for(tiny(family), {**option, "batch.parallel": 1}), requests)
+    requests += [ask(3 + n, prompt(600) + prompt(9, n), 4) for n in range(2)]
+    singly = {"batch.parallel": 1, "prompt_cache.enabled": False}
+    alone = run(engine_for(tiny(family), option | singly), requests)
     engine = engine_for(tiny(family), {**option, **SMALL_STEPS})
-    assert engine.scheduler.settings.batch.parallel == 8
+    assert engine.scheduler.limits.batch.parallel == 8
     together = run(engine, requests)
     for number in alone:
         assert tokens_of(together[number]) == tokens_of(alone[number])
@@ -143,12 +159,3 @@ def test_a_model_that_cannot_batch_runs_one_at_a_time(tiny):
     plan = plan_for(tiny("chunked"), {"batch.parallel": 8})
     assert plan.settings.batch.parallel == 1
     assert "cannot batch" in plan.merged["batch.parallel"].where
-
-
-def test_quantized_attention_leaves_the_models_queries_alone():
-    queries, view = (
-        mx.ones((1, 2, 1, 32)),
-        RowsView(Layout([0], [1], False), [QuantizedKVCache(32)]),
-    )
-    view.update_and_fetch(queries, queries)[0].attend(queries, 0.5, None, None)
-    assert queries.min().item() == 1

@@ -1,142 +1,67 @@
-"""The scheduler by simulation: a stand-in follows its batches, and counts bytes on its own."""
+"""Memory and turns, by simulation."""
 
-from dataclasses import dataclass, replace
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.engine.protocol.capacity import Room
-from launcher.engine.protocol.request import Request, Token
-from launcher.engine.scheduling.scheduler import Scheduler
-from launcher.planning.costs import Costs
-from launcher.planning.fit import longest
-from launcher.planning.shape import CacheGroup, ModelShape
-from launcher.settings.sizes import KIB, MIB
-from tests.support.plans import plan_for
+from launcher.engine.protocol.request import Request
+from launcher.settings.sizes import MIB
+from tests.support.plans import chunks_of, rows_of
+from tests.support.simulation import CACHES, Simulation
 
-FULL = CacheGroup("full", 4, KIB)  # 1 MiB a page
-CACHES = [
-    (FULL,),
-    (FULL, CacheGroup("sliding", 4, KIB, window=100)),
-    (FULL, CacheGroup("recurrent", 2, 99 * KIB)),
-]
-
-
-@dataclass
-class State:
-    tokens: list
-    capacity: int
-    chunk: int = 1
-
-
-class Simulation:
-    def __init__(self, room_mib, caches=(FULL,), **overrides):
-        self.shape = ModelShape("synthetic", "", "float32", 0, "", caches, 2000, 100, 1, 1, 0)
-        self.costs = Costs(
-            self.shape, fixed_bytes=0, token_bytes=4 * KIB, score_bytes=4, context_bytes=0
-        )
-        defaults = {
-            "allocator.cache_limit": MIB,
-            "prompt_cache.limit": 4 * MIB,
-            "batch.prefill_step": 256,
-        }
-        plan = plan_for(
-            None, defaults | {key.replace("__", "."): v for key, v in overrides.items()}
-        )
-        self.limit = size = int(room_mib * MIB)
-        context = longest(2000, lambda length: self.costs.request_bytes(length, 16) <= size)
-        self.scheduler = Scheduler(
-            plan.settings, Room(size, context, self.costs, None, 16, plan.budget)
-        )
-        self.states, self.rows, self.outputs, self.now = {}, [], [], 0
-
-    def step(self):
-        self.now += 1
-        scheduler = self.scheduler
-        if not scheduler.advance():
-            self.batch = batch = scheduler.schedule(self.now)
-            self.follow(batch)
-        for row in self.rows:
-            state = self.states[row.key]
-            state.tokens.append(row.tokens[-1])
-            state.capacity, state.chunk = row.capacity, 1
-            assert state.tokens == list(row.tokens), "a state holds another sequence's tokens"
-            assert len(state.tokens) <= state.capacity
-        tokens = {row.key: [Token(sum(row.tokens) % 50)] for row in self.rows}
-        self.outputs += scheduler.record(tokens) + scheduler.take_failures()
-
-    def follow(self, batch):
-        for key in batch.drop:
-            del self.states[key]
-        for each in batch.open:
-            self.open(each)
-        for chunk in batch.prefill:
-            self.states[chunk.key].tokens += chunk.tokens
-            self.states[chunk.key].chunk = len(chunk.tokens)
-        for each in batch.snapshots:
-            self.open(each)
-        self.rows = batch.decode
-        held = sum(self.shape.cache_bytes(s.capacity, s.chunk) for s in self.states.values())
-        reads = [(len(chunk.tokens), len(self.states[chunk.key].tokens)) for chunk in batch.prefill]
-        total = held + self.costs.prefill_bytes(reads) + batch.buffer_bytes
-        assert total <= self.scheduler.room.bytes
-        assert total <= self.limit or len(self.scheduler.running) == 1 or not total
-        assert self.scheduler.prompt_cache.bytes <= self.scheduler.prompt_cache.limit_bytes
-        assert len(self.scheduler.running) <= self.scheduler.settings.batch.parallel
-        assert len(batch.prefill) <= self.scheduler.settings.batch.max_prefill
-
-    def open(self, order):
-        source = self.states[order.source] if order.source is not None else State([], 0)
-        assert self.shape.rewinds or len(source.tokens) == order.length
-        self.states[order.key] = State(source.tokens[: order.length], order.capacity, source.chunk)
-
-    def press(self, limit):
-        self.limit = limit
-        self.scheduler.set_ceiling(limit)
-
-    def drain(self):
-        for _ in range(30_000):
-            self.step()
-            if not self.scheduler.running and not self.scheduler.waiting:
-                return
-        raise AssertionError("a request starves")
-
-
+TOPICS, GROUPS = st.integers(0, 2), st.sampled_from([None, 0, 0, 1])
 EVENTS = st.one_of(
     st.tuples(
-        st.just("add"), st.integers(0, 2), st.integers(1, 900), st.sampled_from([1, 9, 300, None])
+        st.just("add"), TOPICS, st.integers(1, 1200), st.sampled_from([1, 9, 300, None]), GROUPS
     ),
-    st.tuples(st.just("add"), st.integers(0, 2), st.integers(100, 260), st.just(200)),
+    st.tuples(st.just("add"), TOPICS, st.integers(100, 520), st.just(200), GROUPS),
+    st.tuples(st.just("reply"), st.integers(0, 12), st.integers(1, 300)),
     st.tuples(st.just("cancel"), st.integers(0, 20)),
     st.tuples(st.just("press"), st.floats(-0.2, 1.2)),
     st.tuples(st.just("run"), st.integers(1, 150)),
 )
 
 
-@settings(max_examples=100)
+@settings(max_examples=150)
 @given(
-    st.floats(3, 12),
-    st.sampled_from(CACHES),
+    st.floats(4, 14),
+    st.sampled_from(list(CACHES)),
     st.integers(1, 6),
+    st.sampled_from([None, 0, 3 * MIB]),
     st.lists(EVENTS, min_size=6, max_size=25),
 )
 def test_reservations_never_pass_the_budget_and_every_request_ends(
-    room_mib, caches, parallel, events
+    room_mib, family, parallel, cache, events
 ):
-    simulation = Simulation(room_mib, caches, batch__parallel=parallel, memory__max_wait=100)
-    scheduler, asked, cancelled = simulation.scheduler, set(), set()
+    limit = {} if cache is None else {"prompt_cache__limit": cache}
+    simulation = Simulation(
+        room_mib, family, batch__parallel=parallel, memory__max_wait=100, **limit
+    )
+    scheduler, asked, cancelled = simulation.scheduler, {}, set()
     for number, (kind, *values) in enumerate(events):
         if kind == "add":
-            topic, length, max_tokens = values
+            topic, length, max_tokens, group = values
             prompt = [topic] * (length // 2) + [number] * (length - length // 2)
-            scheduler.add(Request(number, prompt, max_tokens, boundaries=(length // 2,)))
-            asked.add(number)
+            max_tokens = max_tokens or (None if scheduler.room.context < 2000 else 400)
+            asked[number] = Request(
+                number, prompt, max_tokens, boundaries=(length // 2,), group=group
+            )
+        elif kind == "reply" and asked:  # the latest chat goes on, with its answer cut short
+            before, (cut, added) = asked[max(asked)], values
+            answer = [
+                o.token.id for o in simulation.outputs if o.request_id == before.id and o.token
+            ]
+            prompt = [*before.prompt, *answer[: len(answer) - cut], *[number] * added]
+            asked[number] = Request(number, prompt, 20, boundaries=(len(prompt) - 1,))
         elif kind == "cancel" and values[0] in asked:
             scheduler.cancel(values[0])
             cancelled.add(values[0])
         elif kind == "press":
             simulation.press(int(values[0] * scheduler.room.bytes))
+        if number in asked:
+            scheduler.add(asked[number])
         for _ in range(values[0] if kind == "run" else 1):
             simulation.step()
     simulation.press(scheduler.room.bytes)
@@ -144,117 +69,108 @@ def test_reservations_never_pass_the_budget_and_every_request_ends(
 
     ended = [output.request_id for output in simulation.outputs if output.is_last]
     assert len(ended) == len(set(ended))
-    assert set(ended) | cancelled == asked
+    assert set(ended) | cancelled == asked.keys()
     assert scheduler.reserved_bytes == 0
-    assert simulation.states.keys() == scheduler.prompt_cache.entries.keys()
+    assert simulation.blocks.keys() == simulation.cached_blocks()
     pressed = any(event[0] == "press" for event in events)
     for output in simulation.outputs:
         if output.failure:
-            _, _, length, max_tokens = events[output.request_id]
-            too_long = length + (max_tokens or 1) > scheduler.room.context
+            request = asked[output.request_id]
+            too_long = bool(scheduler.room.refusal(len(request.prompt), request.max_tokens))
             assert too_long == (output.failure.code == "context_length_exceeded")
             assert too_long or pressed
 
 
 def test_what_gives_way_first():
-    simulation = Simulation(8)
-    scheduler = simulation.scheduler
-    scheduler.add(Request(0, [1] * 50, 2))
-    simulation.drain()
+    def state_beside(length):
+        simulation = Simulation(12.5)
+        for number in range(6):
+            simulation.add(Request(number, [number] * 50, 2))
+            simulation.drain()
+        simulation.add(Request(6, [6] * length, 9), Request(7, [7] * 200, 9))
+        step, entries = simulation.step(), simulation.scheduler.prompt_cache.entries
+        buffers = step.buffer_bytes == MIB
+        return len(entries), buffers, sum(chunks_of(step)), len(simulation.roster.waiting)
 
-    def state_after(*requests):
-        for request in requests:
-            scheduler.add(request)
-        simulation.step()
-        batch = simulation.batch
-        chunk = sum(len(each.tokens) for each in batch.prefill)
-        return (
-            batch.buffer_bytes == MIB,
-            scheduler.prompt_cache.bytes > 0,
-            chunk,
-            len(scheduler.waiting),
-        )
-
-    assert state_after(Request(1, [2] * 1000, 9)) == (True, True, 256, 0)
-    assert state_after(Request(2, [3] * 200, 9)) == (False, True, 256, 0)
-    assert state_after(Request(3, [4] * 200, 9)) == (False, False, 256, 0)
-    assert state_after(Request(4, [5] * 200, 9)) == (False, False, 128, 0)
-    scheduler.settings = scheduler.settings.model_copy(
-        update={"batch": scheduler.settings.batch.model_copy(update={"parallel": 9})}
-    )
-    assert state_after(Request(5, [6] * 200, 9))[3] == 1
-    assert not scheduler.counts["pauses"]
+    assert state_beside(700) == (6, True, 256, 0)
+    assert state_beside(1200) == (4, True, 256, 0)
+    assert state_beside(1500) == (4, False, 256, 0)
+    assert state_beside(2500) == (0, False, 256, 0)
+    assert state_beside(2800) == (0, False, 64, 0)
+    assert state_beside(3000)[3] == 1
 
 
 def test_a_request_without_max_tokens_does_not_block_others():
     simulation = Simulation(6)
-    for number in range(4):
-        simulation.scheduler.add(Request(number, [number] * 10))
-    simulation.step()
-    assert len(simulation.rows) == 4
+    simulation.add(*(Request(number, [number] * 10) for number in range(4)))
+    assert len(rows_of(simulation.step())) == 4
 
 
 def test_a_long_prompt_is_read_in_small_chunks_while_others_decode():
     simulation = Simulation(64, batch__mixed_prefill_step=32)
-    simulation.scheduler.add(Request(0, [1] * 5, 500))
+    simulation.add(Request(0, [1] * 5, 500))
     simulation.step()
-    simulation.scheduler.add(Request(1, [2] * 1000, 5))
+    simulation.add(Request(1, [2] * 1000, 5))
     for _ in range(20):
-        simulation.step()
-        assert [len(chunk.tokens) for chunk in simulation.batch.prefill] == [32]
-        assert len(simulation.rows) == 1
+        step = simulation.step()
+        assert (chunks_of(step), len(rows_of(step))) == ([32], 1)
 
 
 def test_work_stops_within_one_chunk_of_a_cancel():
     simulation = Simulation(64)
-    simulation.scheduler.add(Request(0, [1] * 1500, 5))
+    simulation.add(Request(0, [1] * 1500, 5))
     simulation.step()
     simulation.scheduler.cancel(0)
-    simulation.step()
-    assert (simulation.batch.prefill, simulation.scheduler.reserved_bytes) == ([], 0)
+    assert (simulation.step().work, simulation.scheduler.reserved_bytes) == ([], 0)
 
 
-def test_no_prompt_cache_keeps_and_reuses_nothing():
-    simulation = Simulation(64, prompt_cache__enabled=False)
-    request = Request(0, [1] * 100, 50)
-    for number in range(3):
-        simulation.scheduler.add(replace(request, id=number))
+def test_long_prompts_finish_in_order_of_arrival():
+    simulation = Simulation(512)
+    simulation.add(*(Request(number, [number] * 8000, 2) for number in range(8)))
+    for number in range(8):
+        while number not in simulation.first_tokens():
+            simulation.step()
+        assert simulation.read <= (number + 1) * 8000 + 256
+
+
+def test_short_prompts_pass_a_long_one_without_starving_it():
+    simulation = Simulation(512, batch__mixed_prefill_step=256)
+    simulation.add(Request(0, [0] * 8000, 2))
+    for number in range(1, 8000 // 128 + 2):
+        simulation.add(Request(number, [number] * 100, 1))
         simulation.step()
+        assert number in simulation.first_tokens()
+    assert 0 in simulation.first_tokens()
+
+
+@pytest.mark.parametrize("room_mib", [64, 6])  # rows are short, or memory is
+def test_a_newcomer_gets_a_row_at_once_beside_a_request_with_many_choices(room_mib):
+    simulation = Simulation(room_mib)
+    simulation.add(*(Request(number, [1] * 20, 200, group=0) for number in range(128)))
+    for _ in range(5):
+        simulation.step()
+    simulation.add(Request(999, [2] * 10, 10))
+    simulation.step()
+    assert 999 in simulation.first_tokens()
+    assert simulation.roster.counts["pauses"] == 1
+
+
+def test_with_one_row_a_newcomer_gets_the_next_turn_and_the_others_still_get_theirs():
+    simulation = Simulation(64, batch__parallel=1)
+    simulation.add(*(Request(number, [1] * 20, 5, group=0) for number in range(3)))
+    for number in (10, 11, 12):
+        simulation.step()
+        simulation.add(Request(number, [number] * 10, 2))
+    while len(simulation.first_tokens()) < 2:
+        simulation.step()
+    simulation.add(Request(13, [13] * 10, 2))
     simulation.drain()
-    assert not simulation.states
-    assert {output.cached_tokens for output in simulation.outputs} == {0}
+    assert simulation.first_tokens() == [0, 10, 11, 12, 1, 13, 2]
 
 
-@pytest.mark.parametrize("caches", CACHES)
-@pytest.mark.parametrize("own", [0, 30])
-def test_simultaneous_requests_read_their_shared_prefix_once(caches, own):
-    simulation = Simulation(64, caches, prompt_cache__limit=16 * MIB)
-    scheduler = simulation.scheduler
-    for number in range(4):
-        scheduler.add(Request(number, [9] * 700 + [number] * own, 50))
-    scheduler.add(Request(4, [8] * 20, 50))
-    simulation.step()
-    assert [output.request_id for output in simulation.outputs] == [4]
-    for _ in range(8):
-        simulation.step()
-    cached = {output.request_id: output.cached_tokens for output in simulation.outputs}
-    assert cached == {0: 0, 4: 0} | dict.fromkeys((1, 2, 3), 700 if own else 699)
-
-
-def test_those_that_wait_for_a_prefix_go_on_when_its_reader_leaves():
+def test_two_requests_with_many_choices_share_the_rows():
     simulation = Simulation(64)
-    for number in range(3):
-        simulation.scheduler.add(Request(number, [9] * 700, 5))
-    simulation.step()
-    simulation.scheduler.cancel(0)
-    simulation.drain()
-    assert [output.request_id for output in simulation.outputs if output.finish] == [1, 2]
-
-
-@pytest.mark.parametrize("caches", CACHES[1:])
-def test_a_chat_is_reused_when_one_entry_fits_and_its_answers_are_edited(caches):
-    simulation = Simulation(64, caches, prompt_cache__limit=5 * MIB)
-    for turn, length in enumerate((600, 620)):
-        simulation.scheduler.add(Request(turn, [99] * length + [98], 5, boundaries=(length,)))
-        simulation.drain()
-    assert simulation.outputs[-1].cached_tokens == 600
+    simulation.add(*(Request(n, [n // 50] * 20, 30, group=n // 50) for n in range(100)))
+    for _ in range(100):
+        simulation.step()
+    assert Counter(each.group for each in simulation.roster.running) == {0: 4, 1: 4}

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -19,6 +20,11 @@ def size(folder, dtype=None):
     return size_model(str(folder), [dtype], None, None, False)[0]
 
 
+def stock_bytes(shape, tokens, chunk):
+    """In mlx-lm's own cache objects. Our pages round a window up."""
+    return sum(replace(group, opaque=True).bytes(tokens, chunk) for group in shape.caches)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_lazy_sizes_equal_evaluated_ones(tiny, family):
     shape, (model, _) = size(tiny(family)), load_model(tiny(family))
@@ -29,7 +35,7 @@ def test_lazy_sizes_equal_evaluated_ones(tiny, family):
     cache = make_prompt_cache(model)
     for _ in range(2):
         mx.eval(model(mx.zeros((1, 256), mx.int32), cache=cache))
-    assert shape.cache_bytes(512, 256) == sum(each.nbytes for each in cache)
+    assert stock_bytes(shape, 512, 256) == sum(each.nbytes for each in cache)
 
 
 def test_quantized_weights_from_headers_and_from_the_configuration(tmp_path):
@@ -87,4 +93,4 @@ def test_public_configurations(name):
     if not shape.rough:
         assert shape.weights_bytes == pytest.approx(expected["weights_bytes"], rel=0.01)
         for tokens, held in expected["cache_bytes"].items():
-            assert 0.99 <= shape.cache_bytes(int(tokens), 2048) / held <= 1.05
+            assert 0.99 <= stock_bytes(shape, int(tokens), 2048) / held <= 1.05

@@ -4,23 +4,17 @@ import pytest
 
 from launcher.engine.execution.warmup import warm_up
 from launcher.engine.protocol.request import Request
-from tests.support.plans import engine_for, run, tokens_of
+from tests.support.plans import engine_for, rows_of, run, tokens_of, watch
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_the_warm_up_meets_every_batch_size_and_leaves_nothing_behind(tiny, monkeypatch, overlap):
+def test_the_warm_up_meets_every_batch_size_and_leaves_nothing_behind(tiny, overlap):
     engine, request = engine_for(tiny(), {"batch.parallel": 5}), Request(0, [1, 2, 3], 6)
     engine.overlap = overlap
     expected = tokens_of(run(engine, [request])[0])
-    decode, sizes = engine.runner.network.decode, set()
-
-    def noting(states, tokens):
-        sizes.add(len(states))
-        return decode(states, tokens)
-
-    monkeypatch.setattr(engine.runner.network, "decode", noting)
+    steps = watch(engine)
     warm_up(engine)
     stats = engine.stats()
-    assert sizes == {1, 2, 3, 4, 5}
+    assert {len(rows_of(step)) for step in steps} - {0} == {1, 2, 3, 4, 5}
     assert not (engine.busy or stats.reserved_bytes or stats.prompt_cache_bytes or stats.counts)
     assert tokens_of(run(engine, [request])[0]) == expected

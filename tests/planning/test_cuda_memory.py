@@ -66,8 +66,8 @@ def test_the_plans_own_variables_draw_no_warning():
 
 def test_the_ceiling_leaves_room_for_the_pools_slack(tiny):
     plan = plan_for(tiny(), {"memory.budget_gib": 12}, profile="cuda", hardware=None)
-    verdict = Guard(plan, lambda: Reading(11 * GIB, 10 * GIB)).check(9 * GIB, 4 * GIB)
+    verdict = Guard.of(plan, lambda: Reading(11 * GIB, 10 * GIB)).check(9 * GIB, 4 * GIB)
     assert verdict.ceiling_bytes == (12 - 2 - 4) * GIB - 256 * MIB
 
-    unmeasured = Guard(plan, lambda: Reading(None, None)).check(9 * GIB, plan.fit.weights_bytes)
+    unmeasured = Guard.of(plan, lambda: Reading(None, None)).check(9 * GIB, plan.fit.weights_bytes)
     assert unmeasured.ceiling_bytes >= plan.fit.room_bytes(plan.fit.context_limit)

@@ -59,10 +59,11 @@ def test_a_209_gib_model_on_a_256_gb_mac(tmp_path):
     assert 207 * GIB < weights < 210 * GIB
     assert plan.model.shortfall is None
     assert plan.settings.batch.prefill_step < 2048
-    assert plan.settings.prompt_cache.limit + plan.settings.allocator.cache_limit < 2 * GIB
+    assert plan.settings.prompt_cache.limit == plan.fit.room_bytes(plan.fit.context_limit)
+    assert sum(line.bytes for line in plan.model.ledger) <= plan.budget.bytes
 
     full = plan.budget.bytes - plan.fit.overhead_bytes  # scripted: the whole budget is in use
-    verdict = Guard(plan, lambda: Reading(plan.budget.bytes, 30 * GIB)).check(full, weights)
+    verdict = Guard.of(plan, lambda: Reading(plan.budget.bytes, 30 * GIB)).check(full, weights)
     assert not verdict.emergency
     assert verdict.ceiling_bytes >= plan.fit.room_bytes(plan.fit.context_limit)
 
@@ -107,7 +108,7 @@ def test_weights_at_nine_tenths_and_a_prompt_cache_at_two(medium):
     budget = {"memory.budget_gib": on_mac(medium).fit.weights_bytes / 0.9 / GIB}
     shrunk = on_mac(medium, budget)
     assert shrunk.model.shortfall is None
-    assert shrunk.settings.prompt_cache.limit < shrunk.budget.bytes / 20
+    assert shrunk.settings.prompt_cache.limit < shrunk.budget.bytes / 10
     assert on_mac(medium, budget | {"prompt_cache.limit": shrunk.budget.bytes // 5}).model.shortfall
 
 
@@ -127,7 +128,7 @@ def test_kv_options_are_accounted_for(medium):
 
     assert cache({}) == GIB
     assert cache({"kv.bits": 8}) == GIB * 17 // 32
-    assert cache({"kv.max_size": 1024}) == GIB * (1024 + 2047) // 8192
+    assert cache({"kv.max_size": 1024}) == GIB * (256 + 3072 + 256) // 8192  # in whole pages
     assert on_mac(medium, {"kv.budget": "1GiB"}).settings.kv.max_context == 8192
 
 

@@ -1,6 +1,6 @@
 """Plans and engines made in the test's own process."""
 
-import gc
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from launcher.hardware.machine import Hardware
 from launcher.planner import Planner
 from launcher.settings.layers import environment_layers, flag_layer
 from launcher.settings.profiles import load_profile
+from launcher.settings.schema import Fast
 from launcher.settings.sizes import GIB
 
 MACHINE = Hardware("cpu", "Synthetic CPU", 16 * GIB, 16 * GIB, "RAM", True, 16 * GIB)
@@ -36,12 +37,19 @@ def plan_for(model=None, overrides=None, *, profile="cpu", hardware=MACHINE, env
     return (planner if hardware else planner.simulated()).plan(size_default_model=False, **asked)
 
 
+def with_kernels(plan, **changes):
+    """A CPU's plan with CUDA's fast paths on, for the emulator or the test's own GPU."""
+    merged = plan.merged
+    for name, value in Fast(openblas=False, **changes):
+        merged = merged.derive(f"fast.{name}", value, "a test")
+    return replace(plan, merged=merged)
+
+
 def start(plan, read=lambda: Reading(None, None)):
     from launcher.engine.execution.process_setup import prepare_process
     from launcher.engine.execution.startup import start_engine
 
     prepare_process(plan)
-    gc.unfreeze()  # earlier engines of this process must not count as weights
     names = filter(None, (plan.settings.model.name, plan.settings.model.draft))
     return start_engine(plan, [Path(name) for name in names], read)
 
@@ -66,3 +74,18 @@ def run(engine, requests, every=0):
 
 def tokens_of(outputs):
     return [output.token.id for output in outputs]
+
+
+def watch(engine):
+    """A list that gains every step that the engine runs."""
+    steps, execute = [], engine.executor.run
+    engine.executor.run = lambda step: (steps.append(step), execute(step))[1]
+    return steps
+
+
+def rows_of(step):
+    return [work for work in step.work if work.choice]
+
+
+def chunks_of(step):
+    return [len(work.tokens) for work in step.work if not work.choice]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from launcher.engine.execution.allocator import settle
-from launcher.engine.execution.executor import Pending, Runner
+from launcher.engine.execution.executor import Executor, Pending
 from launcher.engine.protocol.request import Output, Request
 from launcher.engine.protocol.stats import Stats
 from launcher.engine.scheduling.guard import POLL_SECONDS, Guard, Verdict
@@ -19,7 +19,7 @@ log = logging.getLogger("launcher")
 @dataclass
 class Engine:
     scheduler: Scheduler
-    runner: Runner
+    executor: Executor
     guard: Guard
     overlap: bool
     clock: Callable[[], float] = time.monotonic
@@ -32,13 +32,13 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether a step now would do work. Held requests need only a step now and then."""
-        scheduler = self.scheduler
-        startable = any(each.held_since is None for each in scheduler.waiting)
-        return bool(self._pending or scheduler.running or startable)
+        roster = self.scheduler.roster
+        startable = any(each.held_since is None for each in roster.waiting)
+        return bool(self._pending or roster.running or startable)
 
     def on_progress(self, notify: Callable[[], None]) -> None:
         """Call `notify` now and then within a long step."""
-        self.runner.network.after_layer = notify
+        self.executor.runner.pacer.after_layer = notify
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
@@ -54,29 +54,26 @@ class Engine:
         except Exception as error:  # MLX raises ValueError, RuntimeError and IndexError alike
             log.exception("A step failed")
             self._pending, outputs = None, []
-            self.runner.reset()
+            self.executor.reset()
             self.scheduler.recover(f"The model failed on this request: {error}")
         return outputs + self.scheduler.take_failures()
 
     def _step(self) -> list[Output]:
         """Decisions are made only while nothing is in flight."""
         previous, self._pending = self._pending, None
-        if self.scheduler.advance():
-            self._pending = self.runner.advance()
-            self.runner.allocator.count_step()
-        elif previous is None:
-            batch = self.scheduler.schedule(self.clock())
-            if batch.open:
-                self.on_start([each.request.id for each in self.scheduler.running])
-            self._pending = self.runner.run(batch)
-            if batch.prefill or batch.decode:
-                self.runner.allocator.count_step()
+        step = self.scheduler.advance()
+        if step is None and previous is None:
+            step = self.scheduler.schedule(self.clock())
+            if self.scheduler.started:
+                self.on_start(self.scheduler.started)
+        if step is not None:
+            self._pending = self.executor.run(step)
         if previous is None and not (self.overlap and self.scheduler.steady):
             previous, self._pending = self._pending, None
         return self.scheduler.record(previous()) if previous else []
 
     def _watch(self) -> None:
-        allocator = self.runner.allocator
+        allocator = self.executor.allocator
         self._verdict = self._read_machine()
         wanted = self.scheduler.committed_bytes if self._pending else self.scheduler.room.bytes
         if self._verdict.ceiling_bytes < wanted:
@@ -89,23 +86,24 @@ class Engine:
         self._next_watch = self.clock() + POLL_SECONDS
 
     def _read_machine(self) -> Verdict:
-        allocator = self.runner.allocator
+        allocator = self.executor.allocator
         active, cached, _ = allocator.counters()
         return self.guard.check(active + cached, allocator.weights_bytes)
 
     def stats(self) -> Stats:
-        scheduler, allocator = self.scheduler, self.runner.allocator
-        counts = Counter(scheduler.counts)
-        if speculator := self.runner.speculator:
+        scheduler, allocator = self.scheduler, self.executor.allocator
+        roster = scheduler.roster
+        counts = Counter(roster.counts)
+        if speculator := self.executor.speculator:
             counts.update(draft_tokens=speculator.proposed, accepted_tokens=speculator.accepted)
         return Stats(
             *allocator.counters(),
             footprint_bytes=self._verdict.footprint_bytes,
             reserved_bytes=scheduler.reserved_bytes,
             prompt_cache_bytes=scheduler.prompt_cache.bytes,
-            running=sum(not each.ended for each in scheduler.running),
-            waiting=len(scheduler.waiting),
-            held=frozenset(e.request.id for e in scheduler.waiting if e.held_since is not None),
+            running=sum(not each.ended for each in roster.running),
+            waiting=len(roster.waiting),
+            held=frozenset(e.request.id for e in roster.waiting if e.held_since is not None),
             accepting=scheduler.accepting,
             counts=counts,
             clears=Counter(allocator.clears),

@@ -1,87 +1,105 @@
-"""Carrying out the scheduler's batches on the device."""
+"""Carrying out the scheduler's steps on the device: change blocks, run the model, sample."""
 
 from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 
 from launcher.engine.execution.allocator import Allocator
 from launcher.engine.execution.sampling import Sampled, Sampler, sample
 from launcher.engine.execution.speculation import Speculator
-from launcher.engine.model.caches import State
-from launcher.engine.model.runner import Network
-from launcher.engine.protocol.request import Token
-from launcher.engine.protocol.step import Batch, Open
+from launcher.engine.model.runner import ModelRunner
+from launcher.engine.protocol.request import Failure
+from launcher.engine.protocol.step import Choice, Results, Step, Work
 
-Pending = Callable[[], dict[int, list[Token]]]  # waits for a step, and gives each row's tokens
+Pending = Callable[[], Results]  # waits for a step
+
+_NOT_NUMBERS = Failure(
+    "engine_error",
+    "The model's output is NaN or infinite. Its weights may be damaged: fetch or convert it "
+    "again. If it overflows in float16, use --dtype bfloat16.",
+)
 
 
-class Runner:
+class Executor:
     def __init__(
-        self, network: Network, speculator: Speculator | None, allocator: Allocator, vocab: int
+        self, runner: ModelRunner, speculator: Speculator | None, allocator: Allocator, vocab: int
     ) -> None:
-        self.network, self.speculator, self.allocator = network, speculator, allocator
+        self.runner, self.speculator, self.allocator = runner, speculator, allocator
         self._vocab = vocab
-        self._states: dict[int, State] = {}
-        self._samplers: dict[int, Sampler] = {}  # of the rows in the last decode step, in order
+        self._samplers: dict[int, Sampler] = {}  # of the choices in the last step
         self._last: Sampled | None = None
 
-    def run(self, batch: Batch) -> Pending | None:
-        keys = [row.key for row in batch.decode]
-        if keys != list(self._samplers):
-            self.network.dissolve()
-        if self.speculator:
-            self.speculator.keep_only(None if batch.draft_tokens is None else keys[0])
-        for key in batch.drop:
-            self._states.pop(key, None)
-        self._samplers = {
-            row.key: self._samplers.get(row.key)
-            or Sampler(row.sampling, row.tokens, row.prompt_length, self._vocab)
-            for row in batch.decode
-        }
-        self.allocator.allow(batch.buffer_bytes, batch.active_bytes)
-        for each in batch.open:
-            self._open(each)
-        self.network.prefill([(self._states[each.key], each.tokens) for each in batch.prefill])
-        for each in batch.snapshots:
-            self._open(each)
-        for row in batch.decode:
-            self.network.reserve(self._states[row.key], row.capacity)
-        if self.speculator and batch.draft_tokens is not None:
-            state, sampler = self._states[keys[0]], self._samplers[keys[0]]
-            tokens = self.speculator.step(batch.decode[0], state, sampler, batch.draft_tokens)
-            return lambda: {keys[0]: tokens}
-        fed = [row.tokens[-1] for row in batch.decode]
-        return self._decode(mx.array(fed, mx.uint32)) if fed else None
-
-    def advance(self) -> Pending:
-        """Decode the same rows again, without waiting for the tokens that this feeds them."""
-        assert self._last is not None
-        return self._decode(self._last.tokens)
+    def run(self, step: Step) -> Pending | None:
+        if not step.continues:
+            self._prepare(step)
+        work, fed = self._feed(step)
+        logits, unsettled = self.runner.forward(work, fed)
+        if work:
+            self.allocator.count_step()
+        if logits is None:
+            return None
+        if logits.shape[-1] > self._vocab:
+            logits = logits[:, : self._vocab]
+        rows = [(each.choice.key, each) for each in work if each.choice]
+        samplers = [self._samplers[key] for key, each in rows for _ in range(each.length)]
+        positions = [each.position + 1 + n for _, each in rows for n in range(each.length)]
+        self._last = sampled = sample(logits, samplers, positions)
+        del logits
+        # On CUDA, reading an array moves its buffer, so the host gets a copy.
+        checked = fed.astype(mx.int32) if fed is not None and len(fed) > len(rows) else None
+        mx.async_eval(sampled.arrays, unsettled, checked)
+        return partial(self._collect, rows, sampled, checked)
 
     def reset(self) -> None:
         mx.synchronize()
-        self.network.abandon()
+        self.runner.reset()
         if self.speculator:
-            self.speculator.keep_only(None)
-        self._states, self._samplers, self._last = {}, {}, None
+            self.speculator.follow(None)
+        self._samplers, self._last = {}, None
 
-    def _open(self, order: Open) -> None:
-        if order.source is None:
-            state = self.network.new_state()
-            self.network.reserve(state, order.capacity)
-        else:
-            state = self.network.fork(self._states[order.source], order.length, order.capacity)
-        self._states[order.key] = state
+    def _prepare(self, step: Step) -> None:
+        if self.speculator:
+            guessing = (each.choice.key for each in step.work if each.choice and each.guesses)
+            self.speculator.follow(next(guessing, None))
+        choices = [each.choice for each in step.work if each.choice]
+        self._samplers = {c.key: self._samplers.get(c.key) or self._sampler(c) for c in choices}
+        self.allocator.allow(step.buffer_bytes, step.active_bytes)
+        self.runner.apply(step.blocks)
 
-    def _decode(self, fed: mx.array) -> Pending:
-        keys = list(self._samplers)
-        states = [self._states[key] for key in keys]
-        logits, held = self.network.decode(states, fed)
-        if logits.shape[-1] > self._vocab:
-            logits = logits[:, : self._vocab]
-        self._last = sampled = sample(
-            logits, list(self._samplers.values()), [s.length for s in states]
-        )
-        del logits
-        mx.async_eval(sampled.arrays, held)
-        return lambda: {key: [token] for key, token in zip(keys, sampled.read(), strict=True)}
+    def _sampler(self, choice: Choice) -> Sampler:
+        request = choice.request
+        return Sampler(request.sampling, choice.tokens, len(request.prompt), self._vocab)
+
+    def _feed(self, step: Step) -> tuple[list[Work], mx.array | None]:
+        """The work, and its rows' tokens where the device has them before the host does."""
+        if step.continues and self._last:
+            return step.work, self._last.tokens
+        if not (self.speculator and any(each.guesses for each in step.work)):
+            return step.work, None
+        work, fed = [], []
+        for each in step.work:
+            if each.choice:
+                guesses = self.speculator.guess(each.choice, each.guesses) if each.guesses else []
+                each = each._replace(guesses=len(guesses))
+                fed += [mx.array(list(each.tokens), mx.uint32), *guesses]
+            work.append(each)
+        return work, mx.concatenate(fed)
+
+    def _collect(
+        self, rows: list[tuple[int, Work]], sampled: Sampled, checked: mx.array | None
+    ) -> Results:
+        tokens, results, start = sampled.read(), Results(), 0
+        fed = checked.tolist() if checked is not None else []
+        for key, each in rows:
+            stop = start + each.length
+            own = [token for token in tokens[start:stop] if token]
+            if len(own) < each.length:
+                results[key] = _NOT_NUMBERS
+            elif each.guesses and self.speculator:
+                agreed = self.speculator.count_agreed(fed[start + 1 : stop], [t.id for t in own])
+                results[key] = own[: agreed + 1]
+            else:
+                results[key] = own
+            start = stop
+        return results

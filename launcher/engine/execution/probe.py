@@ -6,11 +6,12 @@ from dataclasses import replace
 from itertools import count
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
-from launcher.engine.model.runner import Network
+from launcher.engine.execution.solo import Solo
+from launcher.engine.model.examine import signature
+from launcher.engine.model.runner import ModelRunner
 from launcher.planning.costs import Costs
-from launcher.planning.shape import whole_pages
+from launcher.planning.shape import ModelShape
 
 _SIZES = (4, 16, 64, 256, 1024)
 _SECONDS = 1.0  # no larger size is tried after one that took this long
@@ -21,7 +22,7 @@ class _DeepEnough(Exception):
     pass
 
 
-def measure_costs(network: Network, estimate: Costs, room_bytes: int, step: int) -> Costs | None:
+def measure_costs(runner: ModelRunner, estimate: Costs, room_bytes: int, step: int) -> Costs | None:
     """What was measured, or None if there is no room to measure anything."""
     samples: list[tuple[int, int]] = []
     for tokens in _SIZES:
@@ -31,14 +32,14 @@ def measure_costs(network: Network, estimate: Costs, room_bytes: int, step: int)
         if known.request_bytes(tokens, tokens) > room_bytes:
             return None
         started = time.monotonic()
-        samples.append((tokens, _transient_bytes(network, [tokens])))
+        samples.append((tokens, _transient_bytes(runner, estimate.shape, [tokens])))
         if len(samples) > 1 and time.monotonic() - started > _SECONDS:
             break
     measured = _line_through(estimate, samples)
     tokens, first = samples[-1]
     if tokens >= _CLEAR_SCORES and estimate.score_bytes:
         # A GPU frees buffers a little late, and this difference is multiplied by the context.
-        second = min(_transient_bytes(network, [tokens, tokens]) for _ in range(2))
+        second = min(_transient_bytes(runner, estimate.shape, [tokens, tokens]) for _ in range(2))
         per_score = (second - first - tokens * estimate.context_bytes) // tokens**2
         measured = replace(measured, score_bytes=max(per_score, 0))
     return measured
@@ -52,10 +53,11 @@ def _line_through(estimate: Costs, samples: list[tuple[int, int]]) -> Costs:
     return replace(estimate, token_bytes=slope, fixed_bytes=max(s - slope * n for n, s in points))
 
 
-def _transient_bytes(network: Network, chunks: list[int]) -> int:
+def _transient_bytes(runner: ModelRunner, shape: ModelShape, chunks: list[int]) -> int:
     """The peak above what stays, in the last chunk."""
-    state, depth, after_layer = network.new_state(), _depth(network), network.after_layer
-    network.reserve(state, whole_pages(sum(chunks)))
+    kinds = list(map(signature, runner.model.layers))
+    depth, after_layer = max(map(kinds.index, kinds)) + 2, runner.pacer.after_layer
+    sequence = Solo(runner, shape)
     limit = mx.set_memory_limit(1)  # as when memory is tight: MLX does not run ahead
     try:
         for tokens in chunks:
@@ -65,22 +67,15 @@ def _transient_bytes(network: Network, chunks: list[int]) -> int:
                 if next(layers) > depth:
                     raise _DeepEnough
 
-            network.after_layer, length = stop_when_deep, state.length
+            runner.pacer.after_layer = stop_when_deep
+            sequence.reserve(tokens, sum(chunks))
             mx.synchronize()
             mx.reset_peak_memory()
             with suppress(_DeepEnough):
-                network.prefill([(state, [index % 64 for index in range(tokens)])])
+                sequence.read([index % 64 for index in range(tokens)])
             mx.synchronize()
-            state.length = length + tokens
         return int(max(mx.get_peak_memory() - mx.get_active_memory(), 0))
     finally:
-        network.after_layer = after_layer
+        runner.pacer.after_layer = after_layer
+        runner.reset()
         mx.set_memory_limit(limit)
-
-
-def _depth(network: Network) -> int:
-    kinds = [
-        tuple((name, array.shape) for name, array in tree_flatten(layer.parameters()))
-        for layer in network.model.layers
-    ]
-    return max(map(kinds.index, kinds)) + 2

@@ -14,6 +14,7 @@ import mlx.core as mx
 from launcher.engine.protocol.request import Sampling, Token
 
 MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows
+_NO_TOKEN = 2**32 - 1
 
 
 class Sampler:
@@ -63,11 +64,13 @@ class Sampled:
     def arrays(self) -> list[object]:
         return [self.tokens, self.readable, self.reports, self.counts]
 
-    def read(self) -> list[Token]:
-        tokens = [Token(token) for token in self.readable.tolist()]
-        for row, (own, ids, values) in self.reports.items():
-            ranked = sorted(zip(ids.tolist(), values.tolist(), strict=True), key=lambda p: -p[1])
-            tokens[row] = Token(tokens[row].id, own.item(), tuple(ranked))
+    def read(self) -> list[Token | None]:
+        """None stands for a row whose logits were not numbers."""
+        ids = self.readable.tolist()
+        tokens = [None if token == _NO_TOKEN else Token(token) for token in ids]
+        for row, (own, best, values) in self.reports.items():
+            ranked = sorted(zip(best.tolist(), values.tolist(), strict=True), key=lambda p: -p[1])
+            tokens[row] = tokens[row] and Token(ids[row], own.item(), tuple(ranked))
         return tokens
 
 
@@ -94,7 +97,9 @@ def sample(logits: mx.array, samplers: Sequence[Sampler], positions: Sequence[in
         (row, sampler) for row, sampler in enumerate(samplers) if sampler.answer is not None
     ]
     counts = [array for row, sampler in counting for array in sampler.observe(tokens[row])]
-    return Sampled(tokens, tokens.astype(mx.int32), reports, counts)
+    # A NaN is passed on by the maximum. Biases and masks leave at least one logit finite.
+    readable = mx.where(mx.isfinite(logits.max(axis=-1)), tokens, _NO_TOKEN)
+    return Sampled(tokens, readable, reports, counts)
 
 
 def _draw(logits: mx.array, options: Sequence[Sampling], positions: Sequence[int]) -> mx.array:

@@ -30,18 +30,18 @@ def warm_up(engine: Engine) -> None:
             bar.update()
     engine.scheduler.drop_prompt_cache()
     engine.step()
-    engine.scheduler.counts.clear()
+    engine.scheduler.roster.counts.clear()
 
 
 def _drain(engine: Engine) -> None:
-    while engine.scheduler.running or engine.scheduler.waiting:
+    while engine.scheduler.roster.running or engine.scheduler.roster.waiting:
         for output in engine.step():
             if output.failure:
                 raise LaunchError(f"The warm-up failed. {output.failure.message}")
 
 
 def _rounds(engine: Engine) -> Iterator[list[tuple[int, int, Sampling]]]:
-    batch = engine.scheduler.settings.batch
+    batch = engine.scheduler.limits.batch
     length = 2
     while length < batch.prefill_step:
         yield [(length + 1, 2, Sampling())]

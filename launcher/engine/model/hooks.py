@@ -1,27 +1,41 @@
-"""Stepping in around the calls of single modules, without touching their classes."""
+"""The one way to step into mlx-lm's code: around one module's method, or a function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import partial
+from types import ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-Around = Callable[..., Any]  # (the original function, the module, *args, **kwargs)
+Around = Callable[..., Any]  # (the original function, *its arguments); a method's begin with self
+
+# Weak, since a class holds its `around`, and that may hold weights.
+_subclasses: "WeakValueDictionary[tuple[type, Around, str], type]" = WeakValueDictionary()
 
 
-def intercept(module: nn.Module, around: Around, method: str = "__call__") -> None:
-    base: Any = type(module)
-    object.__setattr__(module, "__class__", _subclass(base, around, method))
+def intercept(
+    target: nn.Module | ModuleType, around: Around, name: str = "__call__"
+) -> Callable[[], None]:
+    """Other instances of a module's class stay as they are. Returns the way back."""
+    if isinstance(target, ModuleType):
+        original = getattr(target, name)
+        setattr(target, name, partial(around, original))
+        return partial(setattr, target, name, original)
+    base = type(target)
+    object.__setattr__(target, "__class__", _subclass(base, around, name))
+    return partial(object.__setattr__, target, "__class__", base)
 
 
 @contextmanager
-def intercepted(modules: list[nn.Module], around: Around) -> Iterator[None]:
+def intercepted(
+    targets: Iterable[nn.Module | ModuleType], around: Around, name: str = "__call__"
+) -> Iterator[None]:
     with ExitStack() as undo:
-        for module in {id(module): module for module in modules}.values():
-            undo.callback(object.__setattr__, module, "__class__", type(module))
-            intercept(module, around)
+        for target in {id(target): target for target in targets}.values():
+            undo.callback(intercept(target, around, name))
         yield
 
 
@@ -33,11 +47,14 @@ def child_modules(module: nn.Module) -> list[nn.Module]:
     return [child for _, child in tree_flatten(module.children(), is_leaf=nn.Module.is_module)]
 
 
-@cache
 def _subclass(base: type, around: Around, method: str) -> type:
     original = getattr(base, method)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return around(original, self, *args, **kwargs)
 
-    return type(base.__name__, (base,), {method: call, "__module__": base.__module__})
+    members = {method: call, "__module__": base.__module__}
+    key = base, around, method
+    return _subclasses.get(key) or _subclasses.setdefault(
+        key, type(base.__name__, (base,), members)
+    )

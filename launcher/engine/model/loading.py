@@ -5,56 +5,52 @@ from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
-from launcher.engine.backends.cuda.install import fast_network
-from launcher.engine.model.layers import examine
-from launcher.engine.model.runner import Network
 from launcher.engine.model.weights import cast, dtype_of
 from launcher.engine.scheduling.guard import POLL_SECONDS
 from launcher.errors import DoesNotFit, LaunchError
 from launcher.hardware.gauge import Reading
 from launcher.planning.shape import ModelShape
 from launcher.progress import progress
-from launcher.settings.schema import Settings
+from launcher.settings.schema import Memory, Settings
 from launcher.settings.sizes import MIB, format_size
 
 _CHECK_EVERY_BYTES = 64 * MIB
 
 
-def load_network(
-    folder: Path, shape: ModelShape, settings: Settings, read: Callable[[], Reading], draft: bool
-) -> Network:
+def load_weights(
+    folder: Path, shape: ModelShape, settings: Settings, read: Callable[[], Reading]
+) -> nn.Module:
     try:
         model, _ = load_model(folder, lazy=True, trust_remote_code=settings.model.trust_remote_code)
         if dtype_of(model) != shape.dtype:
             cast(model, shape.dtype)
-        _read_weights([array for _, array in tree_flatten(model.parameters())], settings, read)
+        arrays = [array for _, array in tree_flatten(model.parameters())]
+        _read_weights(arrays, settings.memory, read)
     except (OSError, ValueError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise LaunchError(f"Cannot load {shape.name}: {cause} Fetch the model again.") from None
-    kv = settings.kv
-    anatomy = examine(model, None, None) if draft else examine(model, kv.bits, kv.max_size)
-    return fast_network(model, anatomy, settings.fast)
+    return model
 
 
-def _read_weights(arrays: list[mx.array], settings: Settings, read: Callable[[], Reading]) -> None:
+def _read_weights(arrays: list[mx.array], memory: Memory, read: Callable[[], Reading]) -> None:
     unchecked = _CHECK_EVERY_BYTES
     total = sum(array.nbytes for array in arrays)
     with progress("Loading", total, unit="B", unit_scale=True, unit_divisor=1024) as bar:
         for array in arrays:
             unchecked += array.nbytes
             if unchecked >= _CHECK_EVERY_BYTES:
-                _wait_for_memory(array.nbytes, settings, read)
+                _wait_for_memory(array.nbytes, memory, read)
                 unchecked = 0
             mx.eval(array)
             mx.clear_cache()  # what a conversion leaves behind is of no use later
             bar.update(array.nbytes)
 
 
-def _wait_for_memory(size_bytes: int, settings: Settings, read: Callable[[], Reading]) -> None:
-    memory = settings.memory
+def _wait_for_memory(size_bytes: int, memory: Memory, read: Callable[[], Reading]) -> None:
     deadline = time.monotonic() + memory.max_wait
     while (available := read().available_bytes) is not None:
         if available - size_bytes >= memory.host_reserve:

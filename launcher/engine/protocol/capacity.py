@@ -6,8 +6,9 @@ from launcher.engine.protocol.request import Failure
 from launcher.errors import DoesNotFit
 from launcher.planning.budget import Budget
 from launcher.planning.costs import Costs
-from launcher.planning.fit import Fit, longest
-from launcher.settings.schema import Settings
+from launcher.planning.fit import longest
+from launcher.planning.plan import Plan
+from launcher.settings.schema import Memory
 from launcher.settings.sizes import format_size
 
 
@@ -22,12 +23,15 @@ class Room:
     kv_budget_bytes: int | None = None
 
     @classmethod
-    def of(cls, fit: Fit, budget: Budget, costs: Costs, extra_bytes: int = 0) -> "Room":
+    def of(cls, plan: Plan, costs: Costs, extra_bytes: int = 0) -> "Room":
         """`costs` and `extra_bytes` carry what was measured above the plan's estimates."""
+        fit, budget = plan.fit, plan.budget
         size = fit.room_bytes(fit.context_limit) - extra_bytes
         context = longest(
             fit.context_limit, lambda length: costs.request_bytes(length, fit.min_chunk) <= size
         )
+        if not plan.merged.set_by_user("kv.max_context"):
+            context = fit.longest_chat(costs, size, context)
         return cls(size, context, costs, fit.draft, fit.min_chunk, budget, fit.settings.kv.budget)
 
     def check_holds(self, context: int) -> None:
@@ -60,8 +64,7 @@ class Room:
         )
         return Failure("context_length_exceeded", message)
 
-    def held_too_long(self, needed_bytes: int, free_bytes: int, settings: Settings) -> Failure:
-        memory = settings.memory
+    def held_too_long(self, needed_bytes: int, free_bytes: int, memory: Memory) -> Failure:
         message = (
             f"The request waited {memory.max_wait:g} s (memory.max_wait) for memory that is in use "
             f"outside the engine. It needs {format_size(needed_bytes)}, and "

@@ -1,47 +1,62 @@
-"""What the scheduler asks of the runner in one step. A state is named by an integer key."""
+"""What the scheduler asks of the device in one step. Blocks of state are named by numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from launcher.engine.protocol.request import Sampling
+from launcher.engine.protocol.request import Failure, Request, Token
+from launcher.planning.shape import Pool
+
+GONE = -1  # in place of a page that has left its window
+
+# A sequence's blocks in each pool: its pages in the order of their tokens, or its one slot.
+BlockTable = Mapping[Pool, tuple[int, ...]]
 
 
-@dataclass(frozen=True)
-class Open:
-    """Make a state with room for `capacity` tokens: empty, or the first `length` of `source`."""
+class Copy(NamedTuple):
+    pool: Pool
+    source: int
+    target: int
+
+
+class BlockChanges(NamedTuple):
+    """Carried out in the order of the fields."""
+
+    freed: Sequence[int] = ()
+    grown: Sequence[BlockTable] = ()  # these name blocks that do not exist yet
+    copies: Sequence[Copy] = ()
+
+
+class Choice(NamedTuple):
+    """An answer in the making: what sampling must know of it."""
 
     key: int
-    capacity: int
-    source: int | None = None
-    length: int = 0
+    request: Request
+    tokens: Sequence[int]  # the prompt, then the answer so far
 
 
-@dataclass(frozen=True)
-class Chunk:
-    key: int
+class Work(NamedTuple):
+    """Tokens for one sequence: a chunk of its prompt, its last token, or a draft to check."""
+
     tokens: Sequence[int]
+    position: int  # whatever the blocks hold from here on is overwritten
+    table: BlockTable
+    wants_logits: bool = False  # after each of its tokens
+    choice: Choice | None = None  # whose next tokens are sampled from them
+    guesses: int = 0  # how many tokens the draft model adds to `tokens`
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.guesses
 
 
-@dataclass(frozen=True)
-class Row:
-    """A sequence that feeds its last token, and samples the next."""
-
-    key: int
-    capacity: int
-    tokens: Sequence[int]
-    prompt_length: int
-    sampling: Sampling
+Results = dict[int, list[Token] | Failure]  # of a step, by the key of each choice
 
 
 @dataclass
-class Batch:
-    """Its parts are carried out in the order of the fields."""
-
-    drop: list[int] = field(default_factory=list)
-    buffer_bytes: int = 0  # what MLX's buffer cache may hold during this step
+class Step:
+    work: list[Work] = field(default_factory=list)
+    continues: bool = False  # each row of the step before is fed the token that it sampled there
+    blocks: BlockChanges = field(default_factory=BlockChanges)
+    buffer_bytes: int = 0  # what MLX's buffer cache may hold from this step on
     active_bytes: int = 0  # above this, MLX must wait for queued work before it allocates more
-    open: list[Open] = field(default_factory=list)
-    prefill: list[Chunk] = field(default_factory=list)
-    snapshots: list[Open] = field(default_factory=list)
-    decode: list[Row] = field(default_factory=list)
-    draft_tokens: int | None = None  # None: no speculation, and the draft's cache is freed

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from launcher.hardware.gauge import Reading
+from launcher.planning.budget import Budget
 from launcher.planning.plan import Plan
 
 POLL_SECONDS = 0.25
@@ -18,21 +19,29 @@ class Verdict:
     emergency: bool
 
 
+@dataclass(frozen=True)
 class Guard:
-    def __init__(self, plan: Plan, read: Callable[[], Reading]) -> None:
-        self._plan, self._read = plan, read
-        self._estimate_bytes = plan.fit.overhead_bytes
+    read: Callable[[], Reading]
+    budget: Budget
+    host_reserve_bytes: int
+    estimated_overhead_bytes: int
+    slack_bytes: int
+
+    @classmethod
+    def of(cls, plan: Plan, read: Callable[[], Reading]) -> "Guard":
+        reserve, slack = plan.settings.memory.host_reserve, plan.hardware.backend.slack_bytes
+        return cls(read, plan.budget, reserve, plan.fit.overhead_bytes, slack)
 
     def check(self, mlx_bytes: int, weights_bytes: int) -> Verdict:
         """`mlx_bytes` is active plus cached, which is all that the engine can give back."""
-        reading, budget = self._read(), self._plan.budget
-        footprint = reading.footprint_bytes or mlx_bytes + self._estimate_bytes
-        slack = self._plan.hardware.backend.slack_bytes if reading.footprint_bytes else 0
+        reading = self.read()
+        footprint = reading.footprint_bytes or mlx_bytes + self.estimated_overhead_bytes
+        slack = self.slack_bytes if reading.footprint_bytes else 0
         overhead = max(footprint - mlx_bytes, 0) + slack
-        ceiling = budget.bytes - overhead - weights_bytes
+        ceiling = self.budget.bytes - overhead - weights_bytes
         if reading.available_bytes is not None:
-            spare = reading.available_bytes - self._plan.settings.memory.host_reserve
+            spare = reading.available_bytes - self.host_reserve_bytes
             ceiling = min(ceiling, mlx_bytes - weights_bytes + spare)
-        emergency = footprint > budget.emergency_bytes
+        emergency = footprint > self.budget.emergency_bytes
         measured = overhead if reading.footprint_bytes else None
         return Verdict(footprint, measured, reading.available_bytes, ceiling, emergency)

@@ -2,12 +2,22 @@
 
 from bisect import insort
 
-from launcher.engine.scheduling.prompt_cache import Match
+from launcher.engine.scheduling.blocks import prefix_of
+from launcher.engine.scheduling.prompt_cache import Entry, Match
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.text.tokens import common_prefix
 
 MIN_SNAPSHOT_GAP = 16  # a snapshot this close to the one before saves too little
 MIN_WAIT_TOKENS = 64  # a shorter prefix is read again, not waited for
+
+
+def entry_of(each: Sequence, is_snapshot: bool = False) -> Entry:
+    """The state as it stands, which holds no reference yet."""
+    request, table = each.request, prefix_of(each.table, each.computed)
+    assert table is not None
+    start = max(request.boundaries, default=len(request.prompt) - MIN_SNAPSHOT_GAP)
+    turn_start = start if each.computed >= start > 0 else None
+    return Entry(each.tokens[: each.computed], table, turn_start, is_snapshot)
 
 
 def snapshot_places(each: Sequence, match: Match) -> list[int]:
@@ -20,15 +30,17 @@ def snapshot_places(each: Sequence, match: Match) -> list[int]:
 
 
 def follow(each: Sequence, match: Match, running: list[Sequence], rewinds: bool) -> bool:
-    """Whether to wait for a prefix that an older request is about to read, and will then lend."""
+    """Whether to wait for a prefix that a running request is about to read, and will then lend."""
+    least = 1 if each.has_followed else MIN_WAIT_TOKENS
     for leader in running:
-        if leader.arrival > each.arrival or not leader.unread:
+        if not leader.unread:
             continue
         readable = min(len(leader.tokens), len(each.tokens)) - 1
         shared = min(common_prefix(leader.tokens, each.tokens), readable)
-        if shared > leader.computed and shared >= match.length + MIN_WAIT_TOKENS:
+        if shared > leader.computed and shared >= match.length + least:
             planned = any(0 <= shared - at < MIN_SNAPSHOT_GAP for at in leader.snapshot_at)
             if not rewinds and not planned:
                 insort(leader.snapshot_at, shared)
+            each.has_followed = True
             return True
     return False

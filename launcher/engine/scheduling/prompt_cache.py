@@ -1,84 +1,136 @@
-"""The index of the prompt cache. The runner holds the states; this decides which to keep."""
+"""The prompt cache: which earlier states to keep. An entry shares its blocks with everyone else."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from launcher.engine.protocol.step import BlockTable
+from launcher.engine.scheduling.blocks import BlockManager, blocks_of, prefix_of
+from launcher.planning.costs import TOKEN_ID_BYTES
+from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, count_pages
 from launcher.text.tokens import common_prefix
 
 MAX_ENTRIES = 256  # keeps a look-up short
+RECENT_ENTRIES = 4  # these outlast MLX's cached buffers; older ones give way to them
+_TRIM_SHARE = 8  # a store may copy what is left of an entry, so it is cut by this part at least
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
-    key: int
     tokens: "array[int]"
-    bytes: int
+    table: BlockTable
+    turn_start: int | None = None  # a request that shares this much is the same chat's next turn
+    is_snapshot: bool = False  # taken within a prompt, where many requests may go on
+
+    def prefix(self, length: int) -> BlockTable | None:
+        """A slot is good only for all of its tokens, and a window only while its pages last."""
+        if SLOTS in self.table and length != len(self.tokens):
+            return None
+        return prefix_of(self.table, length)
 
 
 @dataclass(frozen=True)
 class Match:
+    table: BlockTable
+    length: int = 0  # the tokens that `table` supplies
     source: Entry | None = None
-    length: int = 0  # the tokens that `source` can supply
     shared: int = 0  # the longest prefix in common with anything, usable or not
 
 
 class PromptCache:
-    def __init__(self, limit_bytes: int, rewinds: bool) -> None:
+    def __init__(self, blocks: BlockManager, limit_bytes: int, slack_bytes: int) -> None:
         self.limit_bytes = limit_bytes
-        self.rewinds = rewinds  # otherwise a state is good only for all of its tokens
-        self.entries: dict[int, Entry] = {}  # least recently used first
-        self.bytes = 0
+        self.entries: dict[Entry, None] = {}  # the first is the next to go
+        self._blocks, self._slack_bytes = blocks, slack_bytes
+        self._tokens = 0
 
-    def match(self, tokens: "array[int]", running: Iterable[Entry] = ()) -> Match:
+    @property
+    def bytes(self) -> int:
+        """What it takes beside the running sequences."""
+        own = TOKEN_ID_BYTES * self._tokens + self._slack_bytes * len(self.entries)
+        return self._blocks.cached_bytes + own
+
+    @property
+    def longest(self) -> int:
+        return max((len(entry.tokens) for entry in self.entries), default=0)
+
+    def match(self, tokens: "array[int]", running: Iterable[Entry]) -> Match:
         """The longest reusable prefix. One token is always left to feed."""
-        best, shared = Match(), 0
-        for entry in [*self.entries.values(), *running] if self.limit_bytes else ():
+        best, shared = Match(self._blocks.empty), 0
+        for entry in [*self.entries, *running] if self.limit_bytes else ():
             length = min(common_prefix(entry.tokens, tokens), len(tokens) - 1)
             shared = max(shared, length)
-            if length > best.length and (self.rewinds or length == len(entry.tokens)):
-                best = Match(entry, length)
-        return Match(best.source, best.length, shared)
+            if length > best.length and (table := entry.prefix(length)) is not None:
+                best = Match(table, length, entry)
+        return Match(best.table, best.length, best.source, shared)
 
-    def touch(self, key: int) -> None:
-        if key in self.entries:
-            self.entries[key] = self.entries.pop(key)
+    def use(self, match: Match) -> None:
+        """A sequence that goes on from the end of an answer takes its state over."""
+        if (entry := match.source) and entry in self.entries:
+            if match.length == len(entry.tokens) and not entry.is_snapshot:
+                self._remove(entry)
+            else:
+                self._touch(entry)
 
-    def wants(self, entry: Entry) -> bool:
-        fits = entry.tokens and entry.bytes <= self.limit_bytes
-        return bool(fits) and not any(self._covers(old, entry) for old in self.entries.values())
+    def give_up(self, blocks: Collection[int]) -> None:
+        for entry in list(self.entries):
+            if any(block in blocks for block in blocks_of(entry.table)):
+                self._remove(entry)
 
-    def add(self, entry: Entry) -> None:
-        self.entries[entry.key] = entry
-        self.bytes += entry.bytes
+    def keep(self, entry: Entry) -> None:
+        if not entry.tokens or self._blocks.bytes_of(blocks_of(entry.table)) > self.limit_bytes:
+            return
+        common = {old: common_prefix(old.tokens, entry.tokens) for old in self.entries}
+        if better := next((old for old, n in common.items() if _covers(old, entry, n)), None):
+            self._touch(better)
+            return
+        self._add(entry)
+        for old, length in common.items():
+            if _covers(entry, old, length):
+                self._remove(old)
+            elif _is_earlier_turn(old, entry, length):
+                self.entries = {old: None} | self.entries
+            elif length == len(old.tokens):
+                self._touch(old)  # it outlasts an answer, which the next turn may edit
+        while len(self.entries) > MAX_ENTRIES:
+            self._remove(next(iter(self.entries)))
 
-    def keep(self, entry: Entry) -> list[int]:
-        """Take over a finished sequence's state. Returns the keys of the states to drop."""
-        if not self.wants(entry):
-            return [entry.key]
-        dropped = [
-            self._remove(old) for old in list(self.entries.values()) if self._covers(entry, old)
-        ]
-        snapshot = None if self.rewinds else self.match(entry.tokens).source
-        self.add(entry)
-        if snapshot:  # it outlasts this entry, which is useless if the next turn edits the answer
-            self.touch(snapshot.key)
-        return dropped + self.evict(self.limit_bytes)
+    def evict(self, down_to_bytes: int, spared: int = 0) -> None:
+        """Cut the oldest entries short or drop them, except for the last `spared`."""
+        while self.bytes > down_to_bytes and len(self.entries) > spared:
+            entry = next(iter(self.entries))
+            pages = count_pages(len(entry.tokens))
+            length = (pages - max(pages // _TRIM_SHARE, 1)) * PAGE_TOKENS
+            if length and entry.table.keys() == {FULL} and (table := entry.prefix(length)):
+                self._add(shorter := Entry(entry.tokens[:length], table))
+                self.entries = {shorter: None} | self.entries
+            self._remove(entry)
 
-    def evict(self, down_to_bytes: int, pinned: Iterable[int] = ()) -> list[int]:
-        dropped = []
-        for entry in list(self.entries.values()):
-            if self.bytes <= down_to_bytes and len(self.entries) < MAX_ENTRIES:
-                break
-            if entry.key not in pinned:
-                dropped.append(self._remove(entry))
-        return dropped
+    def clear(self) -> None:
+        for entry in list(self.entries):
+            self._remove(entry)
 
-    def _covers(self, longer: Entry, shorter: Entry) -> bool:
-        if not self.rewinds:
-            return longer.tokens == shorter.tokens
-        return common_prefix(longer.tokens, shorter.tokens) == len(shorter.tokens)
+    def _add(self, entry: Entry) -> None:
+        self.entries[entry] = None
+        self._tokens += len(entry.tokens)
+        self._blocks.retain(blocks_of(entry.table), cached=True)
 
-    def _remove(self, entry: Entry) -> int:
-        self.bytes -= self.entries.pop(entry.key).bytes
-        return entry.key
+    def _remove(self, entry: Entry) -> None:
+        del self.entries[entry]
+        self._tokens -= len(entry.tokens)
+        self._blocks.release(blocks_of(entry.table), cached=True)
+
+    def _touch(self, entry: Entry) -> None:
+        self.entries[entry] = self.entries.pop(entry)
+
+
+def _covers(longer: Entry, shorter: Entry, common: int) -> bool:
+    """Whether `longer` supplies all that `shorter` does, and stays as long."""
+    whole = common == len(shorter.tokens) and longer.prefix(common) is not None
+    return whole and (longer.is_snapshot or not shorter.is_snapshot)
+
+
+def _is_earlier_turn(old: Entry, new: Entry, common: int) -> bool:
+    if old.turn_start is None or new.turn_start is None:
+        return False
+    return old.turn_start <= common and old.turn_start < new.turn_start

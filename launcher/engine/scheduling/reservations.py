@@ -1,10 +1,11 @@
-"""The bytes that a set of running sequences needs for one step."""
+"""The bytes that the running sequences need for one step, and the limit on them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from launcher.engine.protocol.capacity import Room
+from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.sequence import Sequence
-from launcher.planning.costs import Costs
 
 Chunks = Mapping[Sequence, int]  # the tokens that each sequence reads in this step
 
@@ -19,34 +20,44 @@ class Need:
         return self.cache_bytes + self.working_bytes
 
 
-@dataclass(frozen=True)
 class Reservations:
-    costs: Costs
-    min_chunk: int
-
-    def cache_bytes(self, sequence: Sequence, chunk: int = 0) -> int:
-        """Until its step has run, a sliding cache is as large as its last chunk left it."""
-        least = self.min_chunk if sequence.unread else 1
-        planned = self.costs.shape.cache_bytes(sequence.capacity, max(chunk, least))
-        return max(sequence.held_bytes, planned)
+    def __init__(self, room: Room, blocks: BlockManager) -> None:
+        self.limit_bytes = room.bytes  # less while other programs press
+        self._room, self._blocks = room, blocks
 
     def need(self, running: list[Sequence], chunks: Chunks | None = None) -> Need:
         """With no `chunks`, the least with which every one of them can go on to its next page."""
-        chunks = chunks or {}
-        caches = sum(self.cache_bytes(each, chunks.get(each, 0)) for each in running)
-        rows = [(each.capacity, each.request.sampling.is_plain_greedy) for each in running]
-        decode = self.costs.decode_bytes(rows)
-        reads = [(count, each.computed + count) for each, count in chunks.items()]
+        chunks, blocks = chunks or {}, self._blocks
+        missing = sum(
+            blocks.missing_bytes(each.table, each.capacity, self.chunk(each, chunks))
+            for each in running
+        )
+        return Need(blocks.running_bytes + missing, self._working_bytes(running, chunks))
+
+    def alone_bytes(self, each: Sequence) -> int:
+        """What it needs if nothing else runs and nothing is reused."""
+        cache = self._room.costs.shape.cache_bytes(each.capacity, self.chunk(each, {}))
+        return cache + self._working_bytes([each], {})
+
+    def fits(
+        self, running: list[Sequence], chunks: Chunks | None = None, more_cache_bytes: int = 0
+    ) -> bool:
+        need, cap = self.need(running, chunks), self._room.kv_budget_bytes
+        within_cap = cap is None or need.cache_bytes + more_cache_bytes <= cap
+        return within_cap and need.bytes + more_cache_bytes <= self.limit_bytes
+
+    def chunk(self, each: Sequence, chunks: Chunks) -> int:
+        """The tokens by which its windows may advance at once."""
+        return max(chunks.get(each, 0), self._room.min_chunk if each.unread else 1)
+
+    def _working_bytes(self, running: list[Sequence], chunks: Chunks) -> int:
+        costs = self._room.costs
+        rows = [
+            (min(e.capacity, e.max_length), e.request.sampling.is_plain_greedy) for e in running
+        ]
+        working = costs.decode_bytes(rows)
         if longest := max((len(each.tokens) for each in running if each.unread), default=0):
-            least = self.costs.prefill_bytes([(min(self.min_chunk, longest), longest)])
-            return Need(caches, max(decode, least, self.costs.prefill_bytes(reads)))
-        return Need(caches, decode)
-
-
-def share_tokens(readers: list[Sequence], tokens: int) -> dict[Sequence, int]:
-    """Split a step's tokens evenly; what a short prompt leaves goes to the longer ones."""
-    chunks = {}
-    for index, reader in enumerate(sorted(readers, key=lambda each: each.next_chunk)):
-        chunks[reader] = min(reader.next_chunk, tokens // (len(readers) - index))
-        tokens -= chunks[reader]
-    return {reader: count for reader, count in chunks.items() if count}
+            least = costs.prefill_bytes([(min(self._room.min_chunk, longest), longest)])
+            reads = costs.prefill_bytes((n, each.computed + n) for each, n in chunks.items())
+            return max(working, least, reads)
+        return working

@@ -1,33 +1,51 @@
 """A request as the scheduler tracks it."""
 
 from array import array
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from launcher.engine.protocol.request import Request
+from launcher.engine.protocol.step import BlockTable
 
 
 @dataclass(eq=False)
 class Sequence:
     request: Request
     arrival: int
-    tokens: "array[int]"  # the prompt, then the answer so far
+    turn: int  # its place in the queue
+    tokens: "array[int]"  # the prompt, then the answer so far; the request's own until it starts
     max_length: int
-    key: int = -1  # of its state in the runner, while it runs
-    computed: int = 0  # tokens that its state holds
+    table: BlockTable
+    key: int = -1  # a new number each time that it starts
+    computed: int = 0  # tokens that its blocks hold
     capacity: int = 0  # tokens that its reservation covers
-    held_bytes: int = 0  # its reservation
     cached_tokens: int = 0
     snapshot_at: list[int] = field(default_factory=list)
+    has_followed: bool = False  # it began to wait for a prefix, so it waits for all of it
     ended: bool = False
-    suspect: bool = False  # it was in a step that failed, so it runs alone from now on
+    failed_steps: int = 0
+    alone_until: int = 0  # after a failed step, it has steps to itself until it is this long
     held_since: float | None = None  # since when other programs have kept it from starting
 
     @property
+    def group(self) -> Hashable:
+        request = self.request
+        return ("alone", request.id) if request.group is None else request.group
+
+    @property
+    def suspect(self) -> bool:
+        return len(self.tokens) < self.alone_until
+
+    @property
     def unread(self) -> int:
-        """Tokens left to prefill. The last one is always fed by a decode step."""
+        """Tokens left to prefill. The last one is always fed with the decoding rows."""
         return max(len(self.tokens) - 1 - self.computed, 0)
 
     @property
     def next_chunk(self) -> int:
         """The most that one chunk may read: it stops where a snapshot is due."""
         return self.snapshot_at[0] - self.computed if self.snapshot_at else self.unread
+
+    @property
+    def snapshot_due(self) -> bool:
+        return self.snapshot_at[:1] == [self.computed]

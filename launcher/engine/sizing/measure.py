@@ -16,15 +16,19 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import _decode_tagged_floats
 
 from launcher import checkpoint
+from launcher.engine.backends.cuda.backend import CudaBackend
 from launcher.engine.backends.cuda.blocks import looks_plain
 from launcher.engine.model import caches
+from launcher.engine.model.backend import Declined
+from launcher.engine.model.examine import examine
 from launcher.engine.model.hooks import intercepted, leaf_modules
-from launcher.engine.model.layers import Anatomy, examine
+from launcher.engine.model.layers import Layer, Structure
 from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
 from launcher.engine.sizing import skeleton, unloaded
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_shape
 from launcher.errors import LaunchError
-from launcher.planning.shape import PAGE_TOKENS, CacheGroup, ModelShape
+from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind, ModelShape
+from launcher.settings.schema import Fast
 
 
 def size_model(
@@ -78,10 +82,10 @@ def _size(
         model = skeleton.from_config(config)
     if dtype:
         cast(model, dtype)
-    anatomy = examine(model, kv_bits, max_kv_size)
-    state = caches.State(Anatomy().make_caches(model))
+    structure = examine(model, kv_bits, max_kv_size)
+    state = stock.make_prompt_cache(model)
     (first, logits), (second, _) = (_widest_layer(model, state) for _ in range(2))
-    keys = [c.keys for c in state.leaves if getattr(c, "keys", None) is not None]
+    keys = [c.keys for c in caches.flatten(state) if getattr(c, "keys", None) is not None]
     leaves, tokenizer = leaf_modules(model), folder / "tokenizer.json"
     shape = ModelShape(
         name=name,
@@ -89,7 +93,7 @@ def _size(
         dtype=dtype_of(model),
         weights_bytes=parameter_bytes(model),
         weights_basis="checkpoint headers" if headers else "mlx-lm's classes, from config.json",
-        caches=tuple(_cache_groups(model, anatomy)),
+        caches=tuple(_cache_groups(model, structure)),
         context_limit=context_limit(config),
         vocab_size=min(logits.shape[-1], lookup(config, "vocab_size") or sys.maxsize),
         heads=attention_heads(config),
@@ -99,10 +103,11 @@ def _size(
         dense_layer_bytes=max(map(_dense_bytes, model.layers)),
         quantized=any("scales" in leaf for leaf in leaves),
         float_experts=any(isinstance(leaf, SwitchLinear) for leaf in leaves),
-        batches=anatomy.batches,
-        direct_attention=anatomy.direct,
-        pageable=anatomy.page_shape is not None,
-        plain_blocks=anatomy.packs and any(map(looks_plain, model.layers)),
+        batches=structure.batches,
+        direct_attention=all(
+            layer.kind in ("attention", "recurrent") for layer in structure.layers
+        ),
+        plain_blocks=structure.packs and any(map(looks_plain, model.layers)),
         tokenizer_file_bytes=tokenizer.stat().st_size if tokenizer.exists() else None,
         tokenizer_defaults=getattr(
             sys.modules.get(type(model).__module__), "TOKENIZER_DEFAULTS", {}
@@ -121,7 +126,7 @@ def _size(
     return replace(shape, load_bytes=load_bytes, unloaded=unloaded.from_tensors(stored, config))
 
 
-def _widest_layer(model: nn.Module, state: caches.State) -> tuple[int, mx.array]:
+def _widest_layer(model: nn.Module, state: list[Any]) -> tuple[int, mx.array]:
     """Feed two tokens. Returns the most bytes that one layer's parts put out, and the logits."""
     totals = [0]
 
@@ -136,7 +141,7 @@ def _widest_layer(model: nn.Module, state: caches.State) -> tuple[int, mx.array]
 
     parts = [leaf for layer in model.layers for leaf in leaf_modules(layer) if callable(leaf)]
     with intercepted(list(model.layers), begin), intercepted(parts, count):
-        logits = model(mx.zeros((1, 2), mx.int32), cache=state.caches)
+        logits = model(mx.zeros((1, 2), mx.int32), cache=state)
     return max(totals), logits
 
 
@@ -145,42 +150,50 @@ def _dense_bytes(layer: nn.Module) -> int:
     return sum(2 * leaf.weight.size * 32 // leaf.bits for leaf in matrices)
 
 
-def _cache_groups(model: nn.Module, anatomy: Anatomy) -> Iterator[CacheGroup]:
-    state = caches.State(anatomy.make_caches(model))
-    plain = caches.State(Anatomy().make_caches(model))
-    model(mx.zeros((1, 2), mx.int32), cache=plain.caches)
-    layers: Counter[tuple[Any, ...]] = Counter()
-    for cache, filled in zip(state.leaves, plain.leaves, strict=True):
-        if caches.is_recurrent(cache):
-            for index, array in enumerate(filled.cache):
-                if array is not None:
-                    is_conv = array.ndim == 3 and (index == 0 or array.shape[1] <= 8)
-                    layers["conv" if is_conv else "recurrent", array.nbytes] += 1
-        elif getattr(filled, "keys", None) is not None:
-            layers[_kv_layer(cache, filled)] += 1
-    if any(not hasattr(c, "keys") and not caches.is_recurrent(c) for c in state.leaves):
-        yield from _own_cache_groups(model)
-    for (kind, *details), count in layers.items():
-        yield CacheGroup(kind, count, *details)
+def _cache_groups(model: nn.Module, structure: Structure) -> Iterator[CacheGroup]:
+    filled = stock.make_prompt_cache(model)
+    model(mx.zeros((1, 2), mx.int32), cache=filled)
+    pairs = zip(structure.layers, caches.flatten(filled), strict=True)
+    layers = Counter(group for layer, cache in pairs for group in _groups_of(layer, cache))
+    if any(map(_is_foreign, caches.flatten(filled))):
+        yield from _foreign_groups(model)
+    for group, count in layers.items():
+        yield replace(group, layers=count)
 
 
-def _kv_layer(cache: Any, filled: Any) -> tuple[Any, ...]:
-    """Let the real class store one token, and see what that takes."""
-    cache.update_and_fetch(filled.keys[..., :1, :], filled.values[..., :1, :])
-    token_bytes = sum(array.nbytes // array.shape[-2] for array in caches.arrays_of(cache))
-    if isinstance(cache, stock.ChunkedKVCache):  # it is cut back only before each pass
-        return "sliding", token_bytes, cache.chunk_size + 1
-    if isinstance(cache, stock.RotatingKVCache):
-        return "sliding", token_bytes, cache.max_size
-    return "full", token_bytes, 0, getattr(cache, "bits", None)
+def _groups_of(layer: Layer, filled: Any) -> Iterator[CacheGroup]:
+    """`filled` is the layer's own cache, after two tokens."""
+    has_kernel = not isinstance(CudaBackend(Fast()).store_for(layer), Declined)
+    if layer.pool.paged:
+        _, window, keep = layer.pool
+        bits = layer.quantization.bits if layer.quantization else None
+        kind: CacheKind = "sliding" if window else "full"
+        yield CacheGroup(kind, 1, layer.token_bytes, window, keep, bits, has_kernel=has_kernel)
+    elif type(filled) is stock.ArraysCache:
+        for index, array in enumerate(filled.cache):
+            if array is not None:
+                is_conv = array.ndim == 3 and (index == 0 or array.shape[1] <= 8)
+                kind = "conv" if is_conv else "recurrent"
+                yield CacheGroup(kind, 1, array.nbytes, has_kernel=has_kernel)
+    elif getattr(filled, "keys", None) is not None:
+        token_bytes = sum(array.nbytes // array.shape[-2] for array in caches.arrays_of(filled))
+        window = getattr(filled, "max_size", 0)
+        if isinstance(filled, stock.ChunkedKVCache):  # it is cut back only before each pass
+            window = filled.chunk_size + 1
+        yield CacheGroup("sliding" if window else "full", 1, token_bytes, window, opaque=True)
 
 
-def _own_cache_groups(model: nn.Module) -> Iterator[CacheGroup]:
+def _is_foreign(cache: Any) -> bool:
+    return not hasattr(cache, "keys") and type(cache) is not stock.ArraysCache
+
+
+def _foreign_groups(model: nn.Module) -> Iterator[CacheGroup]:
     """A cache class of the model's own is measured from outside, as a line through two points."""
-    state, sizes = caches.State(stock.make_prompt_cache(model)), []
-    own = [c for c in state.leaves if not hasattr(c, "keys") and not caches.is_recurrent(c)]
+    state, sizes = stock.make_prompt_cache(model), []
+    own = list(filter(_is_foreign, caches.flatten(state)))
     for _ in range(2):
-        model(mx.zeros((1, PAGE_TOKENS), mx.int32), cache=state.caches)
+        model(mx.zeros((1, PAGE_TOKENS), mx.int32), cache=state)
         sizes.append(sum(cache.nbytes for cache in own))
-    yield CacheGroup("full", len(own), -(-(sizes[1] - sizes[0]) // (PAGE_TOKENS * len(own))))
+    token_bytes = -(-(sizes[1] - sizes[0]) // (PAGE_TOKENS * len(own)))
+    yield CacheGroup("full", len(own), token_bytes, opaque=True)
     yield CacheGroup("recurrent", len(own), max(2 * sizes[0] - sizes[1], 0) // len(own))

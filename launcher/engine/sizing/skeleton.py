@@ -1,11 +1,11 @@
 """Building a model whose weights are lazy arrays: they have shapes, and take no memory."""
 
 import json
+from contextlib import AbstractContextManager
 from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,6 +13,7 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 
 from launcher.checkpoint import Headers
+from launcher.engine.model.hooks import intercepted
 from launcher.engine.model.weights import cast
 from launcher.engine.sizing.config import lookup
 
@@ -40,13 +41,13 @@ def from_headers(folder: Path, config: dict[str, Any], headers: Headers, trust: 
             (stand_in / path.name).symlink_to(path.resolve())
         (stand_in / "config.json").write_text(json.dumps(config))
         (stand_in / "model.safetensors").touch()
-        with patch.object(mx, "load", lambda _: lazy_tensors(headers)), patch.object(mx, "eval"):
+        with intercepted([mx], lambda *_: lazy_tensors(headers), "load"), _never_evaluating():
             return utils.load_model(stand_in, lazy=True, trust_remote_code=trust)[0]
 
 
 def from_config(config: dict[str, Any]) -> nn.Module:
     model_class, arguments = utils._get_classes(config)
-    with patch.object(mx, "eval"):
+    with _never_evaluating():
         model = model_class(arguments.from_dict(config))
     model.eval()
     dtype = lookup(config, "dtype", "torch_dtype")
@@ -65,6 +66,10 @@ def duplicate_head_bytes(model: nn.Module, config: dict[str, Any]) -> int:
     if not any(hasattr(holder, "tie_word_embeddings") for holder in holders):
         return 0
     return sum(array.nbytes for _, array in tree_flatten(holders[0].lm_head.parameters()))
+
+
+def _never_evaluating() -> AbstractContextManager[None]:
+    return intercepted([mx], lambda *_: None, "eval")
 
 
 def _quantize(model: nn.Module, config: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from launcher.engine.backends.cuda.linear import LINEARS, attach
 from launcher.engine.backends.cuda.paged import PagedView
 from launcher.engine.backends.cuda.products import MAX_ROWS, Ending, Matrix, Product
 from launcher.engine.model.hooks import intercept
-from launcher.engine.model.views import Fetched
+from launcher.engine.model.views import Causal, Fetched
 
 _BLOCK = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj", "rope"}
@@ -33,7 +33,7 @@ class _Fused:
 
 def fuse_blocks(model: nn.Module, head_size: int) -> None:
     for layer in model.layers:
-        if looks_plain(layer) and _is_plain_block(layer, head_size):
+        if looks_plain(layer) and not is_fused(layer) and _is_plain_block(layer, head_size):
             attention = layer.self_attn
             qkv = _product([attention.q_proj, attention.k_proj, attention.v_proj], "plain")
             if qkv and (out := _product([attention.o_proj], "residual")):
@@ -53,7 +53,11 @@ def is_fused(layer: nn.Module) -> bool:
 def _block(
     call: Callable[..., mx.array], layer: Any, x: mx.array, *args: Any, **kwargs: Any
 ) -> Any:
-    given = [value for value in (*args, *kwargs.values()) if value is not None]
+    given = [
+        value
+        for value in (*args, *kwargs.values())
+        if value is not None and not isinstance(value, Causal)
+    ]
     view, fused, rows = given[0] if len(given) == 1 else None, layer._fused, len(x)
     if not isinstance(view, PagedView) or not view.layout.packed or rows > MAX_ROWS:
         return call(layer, x, *args, **kwargs)
@@ -61,7 +65,7 @@ def _block(
     shapes = [(rows, width // size, 1, size) for width in fused.qkv.widths]
     q, k, v = fused.qkv(layer.input_layernorm(x), shapes)
     q, k = _rotate(attention, q, k, view.offset)
-    mixed = view.attend(q, k, v, attention.scale, (rows, 1, fused.qkv.widths[0]))
+    mixed = view.launch(q, k, v, attention.scale, (rows, 1, fused.qkv.widths[0]))
     (x,) = fused.out(mixed, [x.shape], x)
     normed = layer.post_attention_layernorm(x)
     if fused.gated is None:

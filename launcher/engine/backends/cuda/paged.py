@@ -4,7 +4,7 @@ The kernels reach pages by address and write them in place. So a page is never r
 which would move it, and it is freed only while no step is in flight.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,9 +13,13 @@ import mlx.core as mx
 import numpy as np
 
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
-from launcher.engine.model.views import Fetched, Layout
+from launcher.engine.model.backend import Blocks, Declined, Shown
+from launcher.engine.model.layers import Layer
+from launcher.engine.model.layout import Layout
+from launcher.engine.model.views import AttentionView, Causal, KeysAndValues
 from launcher.planning.shape import PAGE_TOKENS
 
+_HEAD_SIZES = (64, 96, 128, 256)
 _DECODE_WARPS, _PREFILL_WARPS = 8, 4
 _QUERIES_PER_WARP = 16
 _TABLE_ENTRIES = 512
@@ -27,39 +31,57 @@ class Page:
     address: int
 
 
-class PagedKV:
-    def __init__(self, layers: int, heads: int, head_size: int, dtype: mx.Dtype) -> None:
-        self._shape, self._dtype = (layers, heads, 2 * PAGE_TOKENS * head_size), dtype
+def decline(layer: Layer) -> Declined | None:
+    if layer.kind != "attention" or layer.pool.window or layer.mask_window or layer.has_sinks:
+        return Declined("it is not plain full attention")
+    if layer.quantization or layer.keys.dtype.size != 2:
+        return Declined("its cache is not in 16 bits")
+    if layer.keys != layer.values or layer.keys.size not in _HEAD_SIZES:
+        return Declined(f"its heads are not of one size among {_HEAD_SIZES}")
+    return None
 
-    def reserve(self, pages: list[Page], capacity: int) -> None:
-        missing = capacity // PAGE_TOKENS - len(pages)
-        pages += _locate([mx.zeros(self._shape, self._dtype) for _ in range(missing)])
 
-    def fork(self, pages: list[Page], length: int) -> list[Page]:
-        """Full pages never change again, so they are shared. A partial one is copied."""
-        full, rest = divmod(length, PAGE_TOKENS)
-        return pages[:full] + _locate([pages[full].array * 1] if rest else [])
+class PagedStore:
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        heads, size, self._dtype = layers[0].keys
+        self._shape = len(layers), heads, 2 * PAGE_TOKENS * size
+        self._pages: dict[int, Page] = {}
 
-    def views(self, layout: Layout, pages: list[list[Page]]) -> Iterator["PagedView"]:
-        table = self.table(layout, pages)
-        return (PagedView(layout, table, layer) for layer in range(self._shape[0]))
+    def hold(self, blocks: Blocks) -> None:
+        new = [block for block in blocks if block not in self._pages]
+        pages = _locate([mx.zeros(self._shape, self._dtype) for _ in new])
+        self._pages.update(zip(new, pages, strict=True))
 
-    @staticmethod
-    def table(layout: Layout, pages: list[list[Page]]) -> mx.array:
+    def free(self, blocks: Collection[int]) -> None:
+        for block in blocks:
+            self._pages.pop(block, None)
+
+    def save(self, block: int) -> Iterator[mx.array]:
+        yield self._pages[block].array * 1
+
+    def restore(self, block: int, saved: Iterable[mx.array]) -> None:
+        del self._pages[block]
+        (self._pages[block],) = _locate(list(saved))
+
+    def locate(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
         """As attention.cuh describes it. It has few sizes, so that a traced step stays valid."""
         rows: list[int] = []
         addresses: list[int] = []
-        first = 0
-        for past, count, own in zip(layout.pasts, layout.counts, pages, strict=True):
+        for first, past, count, own in zip(
+            layout.starts, layout.pasts, layout.counts, blocks, strict=False
+        ):
             if past + count > len(own) * PAGE_TOKENS:
                 raise IndexError("a row would write past its pages")
-            rows += (first, count, past, 4 * len(pages) + len(addresses))
-            addresses += [page.address for page in own]
-            first += count
+            rows += (first, count, past, 4 * len(blocks) + len(addresses))
+            addresses += [self._pages[block].address for block in own]
         used = len(rows) + len(addresses)
         table = np.zeros(max(_TABLE_ENTRIES, 1 << used.bit_length()), np.int64)
         table[:used] = rows + addresses
-        return mx.array(table)
+        return table
+
+    def show(self, layout: Layout, located: Any) -> list[Shown]:
+        table = located if isinstance(located, mx.array) else mx.array(located)
+        return [Shown(PagedView(layout, table, layer)) for layer in range(self._shape[0])]
 
 
 def positions(table: mx.array, rows: int) -> mx.array:
@@ -68,30 +90,29 @@ def positions(table: mx.array, rows: int) -> mx.array:
 
 
 @dataclass(eq=False)
-class PagedView:
-    """One layer's pages, in the place of its cache."""
-
+class PagedView(AttentionView):
     layout: Layout
     table: mx.array
     layer: int
 
-    @property
-    def offset(self) -> int | mx.array:
-        return self.layout.offset
-
-    def make_mask(self, *_: Any, **__: Any) -> None:
-        """The kernel is causal by itself."""
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Fetched, Fetched]:
-        def attend(queries: mx.array, scale: float, *_: Any) -> mx.array:
-            if self.layout.packed:
-                return self.attend(queries, keys, values, scale, queries.shape)
-            q, k, v = (array.swapaxes(0, 2) for array in (queries, keys, values))
-            return self.attend(q, k, v, scale, q.shape).swapaxes(0, 2)
-
-        return Fetched(attend), Fetched(attend)
+    def write(self, keys: mx.array, values: mx.array) -> KeysAndValues:
+        """They are stored by the launch that attends."""
+        return keys, values
 
     def attend(
+        self,
+        written: KeysAndValues,
+        q: mx.array,
+        scale: float,
+        mask: Causal | None,
+        sinks: mx.array | None,
+    ) -> mx.array:
+        if self.layout.packed:
+            return self.launch(q, *written, scale, q.shape)
+        q, k, v = (array.swapaxes(0, 2) for array in (q, *written))
+        return self.launch(q, k, v, scale, q.shape).swapaxes(0, 2)
+
+    def launch(
         self, q: mx.array, k: mx.array, v: mx.array, scale: float, shape: tuple[int, ...]
     ) -> mx.array:
         """Store the keys and values, and attend. Each is `[tokens, heads, 1, size]`."""

@@ -1,0 +1,12 @@
+"""The backends that a plan turns on, in the order in which they are asked."""
+
+from launcher.engine.backends.cuda.backend import CudaBackend
+from launcher.engine.backends.portable.backend import PortableBackend
+from launcher.engine.model.backend import Backend
+from launcher.settings.schema import Fast
+
+
+def backends_for(fast: Fast) -> list[Backend]:
+    if fast.linear_kernels or fast.paged_attention:
+        return [CudaBackend(fast), PortableBackend()]
+    return [PortableBackend()]

@@ -1,0 +1,26 @@
+"""The settings as a started engine has them: each from the object that uses it, not the plan."""
+
+from launcher.engine.backends.cuda.blocks import is_fused
+from launcher.engine.backends.cuda.paged import PagedStore
+from launcher.engine.execution.engine import Engine
+from launcher.engine.model.weights import dtype_of
+from launcher.settings.schema import Fast
+
+
+def read_settings(engine: Engine, fast: Fast) -> dict[str, object]:
+    runner, scheduler = engine.executor.runner, engine.scheduler
+    layers = runner.structure.layers
+    values: dict[str, object] = {
+        **engine.executor.allocator.applied,
+        **{f"batch.{name}": value for name, value in scheduler.limits.batch},
+        "prompt_cache.limit": scheduler.prompt_cache.limit_bytes,
+        "kv.bits": next((x.quantization.bits for x in layers if x.quantization), None),
+        "kv.max_size": next((x.pool.window for x in layers if x.pool.keep), None),
+        "kv.max_context": scheduler.room.context,
+        "model.dtype": dtype_of(runner.model),
+    }
+    if fast.paged_attention is not None:
+        values["fast.paged_attention"] = any(isinstance(s, PagedStore) for s in runner.stores)
+        values["fast.compiled_decode"] = runner.replay is not None
+        values["fast.fused_blocks"] = any(map(is_fused, runner.model.layers))
+    return values

@@ -1,0 +1,69 @@
+"""What the model runner asks of a backend, and of the stores that a backend makes."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from launcher.engine.model.layers import Layer, Structure
+from launcher.engine.model.layout import Layout
+
+Blocks = Sequence[int]  # one sequence's, in the store's pool
+
+
+class Shown(NamedTuple):
+    """One layer's state during one pass."""
+
+    cache: Any  # what the model is given
+    # State that the layer's output may not depend on. Left lazy, it would pile up as a graph.
+    unsettled: Callable[[], list[mx.array]] = list
+
+
+class StateStore(Protocol):
+    """The tensors behind the scheduler's blocks, for layers that are alike.
+
+    A store knows no sequence and no length. Sequences share a prefix by naming the same blocks, a
+    snapshot is a block saved and restored to another, and pages roll back when a pass names an
+    earlier position. A block takes the bytes that `ModelShape` says.
+    """
+
+    def hold(self, blocks: Blocks) -> None:
+        """Make those of a sequence's blocks that do not exist yet."""
+
+    def free(self, blocks: Collection[int]) -> None:
+        """Blocks of other stores are passed over."""
+
+    def save(self, block: int) -> Iterator[Any]:
+        """Its contents, a piece at a time."""
+
+    def restore(self, block: int, saved: Iterable[Any]) -> None: ...
+
+    def locate(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
+        """The host's work for a pass: where each sequence reads and writes."""
+
+    def show(self, layout: Layout, located: Any) -> list[Shown]: ...
+
+
+StoreType = Callable[[Sequence[Layer]], StateStore]
+Forward = Callable[[mx.array, Layout, Sequence[Any]], mx.array]  # from each store's `located`
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+class Backend(Protocol):
+    @property
+    def prefers_packed(self) -> bool:
+        """Even for one sequence."""
+
+    def prepare(self, model: nn.Module, structure: Structure) -> None:
+        """Put its own products in place of the model's."""
+
+    def store_for(self, layer: Layer) -> StoreType | Declined: ...
+
+    def replay(self, forward: Forward, stores: Sequence[StateStore]) -> Forward | Declined:
+        """A faster equal of `forward`, for passes in which every sequence takes one token."""

@@ -1,0 +1,170 @@
+"""Finding out how a model uses its caches, by running it lazily. Nothing is computed."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.models import cache as stock
+
+from launcher.engine.model import caches, views
+from launcher.engine.model.hooks import child_modules, intercept, intercepted
+from launcher.engine.model.layers import Heads, Layer, Quantization, Structure
+from launcher.engine.model.layout import Layout
+from launcher.planning.shape import FULL, Pool
+
+SINK_TOKENS = 4  # attention collapses when the first tokens leave its window
+
+_PAST = 2
+_PROMPT = Layout([_PAST], [3], packed=False)
+_DECODE = Layout([_PAST] * 2, [1, 1], packed=True)
+_PROMPTS = Layout([_PAST] * 3, [3, 1, 2], packed=True)
+
+
+def examine(model: nn.Module, kv_bits: int | None, max_kv_size: int | None) -> Structure:
+    """Classify each cache, and hook the model up for the way in which it batches."""
+    views.route_attention(model)
+    blanks = stock.make_prompt_cache(model)
+    trial = _Trial(model, blanks)
+    if not (all(layer.kind != "opaque" for layer in trial.layers) and trial.settle_kinds()):
+        layers = [Layer("opaque", blank=blank) for blank in caches.flatten(blanks)]
+        return Structure(blanks, layers, batches=False, packs=False)
+    packs = trial.passes(_PROMPTS)
+    layers = [_with_kv_options(layer, kv_bits, max_kv_size) for layer in trial.layers]
+    return Structure(blanks, layers, batches=True, packs=packs)
+
+
+def signature(block: nn.Module) -> tuple[Any, ...]:
+    """Equal for blocks of the same make."""
+    return tuple((name, array.shape) for name, array in tree_flatten(block.parameters()))
+
+
+class _Trial:
+    def __init__(self, model: nn.Module, blanks: list[Any]) -> None:
+        self._model, self._blanks = model, blanks
+        self._filled = list(caches.flatten(copy.deepcopy(blanks)))
+        self._given: dict[int, list[int]] = {}  # the caches that each of the model's blocks takes
+        self._block: nn.Module | None = None  # the one that is running
+        self._hooked: set[int] = set()
+        with intercepted(model.layers, self._note_caches):
+            shown = caches.rebuild(blanks, iter(self._filled))
+            model(mx.zeros((1, _PAST), mx.int32), cache=shown)
+        self.layers = list(map(_describe, caches.flatten(blanks), self._filled))
+        self._hook({i for i, layer in enumerate(self.layers) if layer.kind == "recurrent"})
+
+    def settle_kinds(self) -> bool:
+        """Where attention fails on a view, call that kind of block latent, and try again."""
+        while not (self.passes(_DECODE) and self.passes(_PROMPT)):
+            failed = signature(self._block) if self._block is not None else None
+            alike = [b for b in self._model.layers if failed in (None, signature(b))]
+            given = {index for block in alike for index in self._given.get(id(block), ())}
+            direct = {i for i, layer in enumerate(self.layers) if layer.kind == "attention"}
+            if not (latent := given & direct or direct):
+                return False
+            for index in latent:
+                self.layers[index] = replace(self.layers[index], kind="latent")
+            self._hook(latent)
+        return True
+
+    def passes(self, layout: Layout) -> bool:
+        tokens = layout.shaped(mx.zeros(sum(layout.counts), mx.int32))
+        shown = (self._view(index, layout) for index in range(len(self.layers)))
+        self._block = None
+        try:
+            with intercepted(self._model.layers, self._note_block):
+                logits = self._model(tokens, cache=caches.rebuild(self._blanks, shown))
+        except Exception:  # whatever the model's own code raises at a stand-in
+            return False
+        return bool(logits.shape[:2] == tokens.shape)
+
+    def _view(self, index: int, layout: Layout) -> Any:
+        layer = self.layers[index]
+        if layer.kind == "attention":
+            return _TrialView(layout, self.layers, index)
+        if layer.kind == "latent":
+            append = partial(_after_zeros, _PAST - layer.pool.first_visible(_PAST))
+            rows = [views.LatentCache(layer.pool, past, append) for past in layout.pasts]
+            return views.SequenceViews(layout, rows)
+        states = [copy.deepcopy(self._filled[index]) for _ in layout.counts]
+        if layout.packed and not layout.decodes:
+            return views.SequenceViews(layout, states)
+        return caches.stack(states)
+
+    def _hook(self, indices: set[int]) -> None:
+        for block in self._model.layers:
+            if id(block) not in self._hooked and indices & {*self._given.get(id(block), ())}:
+                self._hooked.add(id(block))
+                for child in filter(callable, child_modules(block)):
+                    intercept(child, views.per_sequence)
+
+    def _note_caches(self, call: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+        given = {id(each) for each in caches.flatten([*args, *kwargs.values()])}
+        indices = [index for index, cache in enumerate(self._filled) if id(cache) in given]
+        self._given.setdefault(id(block), []).extend(indices)
+        return call(block, *args, **kwargs)
+
+    def _note_block(self, call: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+        self._block = block
+        output = call(block, *args, **kwargs)
+        self._block = None
+        return output
+
+
+class _TrialView(views.AttentionView):
+    """Refuses what a store could not do, and notes what it must do."""
+
+    def __init__(self, layout: Layout, layers: list[Layer], index: int) -> None:
+        self.layout, self._layers, self._index = layout, layers, index
+
+    def write(self, keys: mx.array, values: mx.array) -> Any:
+        return values
+
+    def attend(
+        self, written: Any, q: mx.array, scale: float, mask: Any, sinks: mx.array | None
+    ) -> mx.array:
+        if not isinstance(mask, views.Causal) and not (mask is None and self.layout.decodes):
+            raise TypeError("the model did not take its mask from a cache")
+        layer = self._layers[self._index]
+        window = mask.window if mask and mask.window != layer.pool.window else None
+        self._layers[self._index] = replace(
+            layer,
+            has_sinks=layer.has_sinks or sinks is not None,
+            mask_window=layer.mask_window or window,
+        )
+        return mx.zeros((*q.shape[:-1], written.shape[-1]), q.dtype)
+
+
+def _after_zeros(past: int, keys: mx.array, values: mx.array) -> views.KeysAndValues:
+    widths = [(0, 0), (0, 0), (past, 0), (0, 0)]
+    return mx.pad(keys, widths), mx.pad(values, widths)
+
+
+def _describe(blank: Any, filled: Any) -> Layer:
+    if type(blank) is stock.ArraysCache:
+        return Layer("recurrent", blank=blank)
+    slides = type(blank) is stock.RotatingKVCache and not blank.keep
+    if not slides and type(blank) is not stock.KVCache:
+        return Layer("opaque")
+    pool = Pool(window=blank.max_size) if slides else FULL
+    if filled.keys is None:  # the model never writes to it
+        return Layer("attention", pool)
+    if filled.offset != _PAST:  # it does not hold one entry for each token
+        return Layer("opaque")
+    keys, values = (Heads(a.shape[1], a.shape[3], a.dtype) for a in (filled.keys, filled.values))
+    return Layer("attention", pool, keys, values)
+
+
+def _with_kv_options(layer: Layer, bits: int | None, max_size: int | None) -> Layer:
+    """They apply to plain full attention."""
+    if layer.kind != "attention" or layer.pool != FULL or not layer.keys.number:
+        return layer
+    if max_size and not layer.mask_window:
+        return replace(layer, pool=Pool(window=max_size, keep=SINK_TOKENS))
+    groups = [n for n in (64, 32) if layer.keys.size % n == layer.values.size % n == 0]
+    if bits and groups and not layer.has_sinks:
+        return replace(layer, quantization=Quantization(groups[0], bits))
+    return layer

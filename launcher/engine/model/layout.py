@@ -1,0 +1,53 @@
+"""Which tokens of a forward pass belong to which sequence.
+
+In a packed pass the model sees each token as a row of its own, `[tokens, 1, width]`, with a
+position for each. So its matrix products run once over all tokens, with no padding.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import mlx.core as mx
+
+
+@dataclass(frozen=True)
+class Layout:
+    pasts: Sequence[int]
+    counts: Sequence[int]
+    packed: bool  # otherwise one sequence, as `[1, tokens]`
+    positions: mx.array | None = None  # in place of `pasts`, while a step is traced
+
+    @cached_property
+    def decodes(self) -> bool:
+        return max(self.counts) == 1
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Each sequence's first token in the pass, and then the number of tokens."""
+        return [0, *accumulate(self.counts)]
+
+    @cached_property
+    def offset(self) -> int | mx.array:
+        if self.positions is not None:
+            return self.positions
+        if not self.packed:
+            return self.pasts[0]
+        spans = zip(self.pasts, self.counts, strict=True)
+        return mx.array([p for past, count in spans for p in range(past, past + count)])
+
+    def shaped(self, tokens: mx.array) -> mx.array:
+        return tokens[:, None] if self.packed else tokens[None]
+
+    def split(self, heads: mx.array) -> list[mx.array]:
+        """`[tokens, heads, 1, size]` into a `[1, heads, count, size]` for each sequence."""
+        if not self.packed:
+            return [heads]
+        parts = mx.split(heads, self.starts[1:-1])
+        return [part if len(part) == 1 else part.swapaxes(0, 2) for part in parts]
+
+    def join(self, parts: list[mx.array]) -> mx.array:
+        if not self.packed:
+            return parts[0]
+        return mx.concatenate([p if p.shape[2] == 1 else p.swapaxes(0, 2) for p in parts])

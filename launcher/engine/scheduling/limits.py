@@ -1,0 +1,24 @@
+"""The settings that scheduling obeys."""
+
+from dataclasses import dataclass
+
+from launcher.settings.schema import Batch, Memory, Settings
+
+
+@dataclass(frozen=True)
+class Limits:
+    batch: Batch
+    memory: Memory
+    prompt_cache_bytes: int
+    buffer_bytes: int
+    draft_tokens: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Limits":
+        return cls(
+            settings.batch,
+            settings.memory,
+            settings.prompt_cache.limit or 0,
+            settings.allocator.cache_limit or 0,
+            settings.model.draft_tokens,
+        )

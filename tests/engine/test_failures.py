@@ -1,0 +1,58 @@
+"""A request that fails in the model fails alone, and the engine is as before."""
+
+import mlx.core as mx
+import pytest
+
+from launcher.engine.protocol.request import Request, Sampling
+from tests.support.models import write_model
+from tests.support.plans import engine_for, rows_of, run, tokens_of, watch
+
+REQUESTS = [Request(n, [n + 1] * 40, 30) for n in range(3)]
+
+
+def failing(engine, when):
+    forward = engine.executor.runner.forward
+
+    def poisoned(work, fed):
+        if when(work):
+            raise ValueError("poison")
+        return forward(work, fed)
+
+    engine.executor.runner.forward = poisoned
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_an_error_fails_its_own_request_and_the_others_batch_again(tiny, family):
+    engine = engine_for(tiny(family))
+    expected = run(engine, REQUESTS)
+    failing(engine, lambda work: any(list(each.tokens[:9]) == [255] * 9 for each in work))
+    steps = watch(engine)
+    outputs = run(engine, [*REQUESTS, Request(7, [255] * 20, 5)], every=2)
+    assert [output.failure.code for output in outputs.pop(7)] == ["engine_error"]
+    assert list(map(tokens_of, outputs.values())) == list(map(tokens_of, expected.values()))
+    assert len(rows_of(steps[20])) == 3
+
+
+def test_requests_that_fail_only_together_all_finish(tiny):
+    engine = engine_for(tiny())
+    expected = run(engine, REQUESTS)
+    failing(engine, lambda work: len(work) > 2)
+    outputs = run(engine, REQUESTS)
+    assert list(map(tokens_of, outputs.values())) == list(map(tokens_of, expected.values()))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("options", [Sampling(), Sampling(temperature=1, top_p=0.9, logprobs=2)])
+def test_weights_that_give_nan_fail_the_requests_that_meet_them(tmp_path, overlap, options):
+    path = str(write_model(tmp_path) / "model.safetensors")
+    weights = mx.load(path)
+    weights["model.embed_tokens.weight"][255] = float("nan")
+    mx.eval(weights)
+    mx.save_safetensors(path, weights)
+    engine = engine_for(tmp_path)
+    engine.overlap = overlap
+    outputs = run(engine, [Request(0, [1, 255, 2], 5, options), Request(1, [1, 2], 1, options)])
+    (failed,), (served,) = outputs.values()
+    assert failed.failure.code == "engine_error" and "NaN" in failed.failure.message
+    assert served.finish == "length"
+    assert engine.stats().reserved_bytes == 0

@@ -1,0 +1,120 @@
+"""The scheduler without a device: a stand-in follows its steps, and counts bytes on its own."""
+
+from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.request import Token
+from launcher.engine.scheduling.blocks import blocks_of
+from launcher.engine.scheduling.limits import Limits
+from launcher.engine.scheduling.scheduler import Scheduler
+from launcher.planning.costs import Costs
+from launcher.planning.fit import longest
+from launcher.planning.shape import PAGE_TOKENS, CacheGroup, ModelShape
+from launcher.settings.sizes import KIB, MIB
+from tests.support.plans import plan_for
+
+FULL = CacheGroup("full", 4, KIB)  # 1 MiB a page
+CACHES = {
+    "dense": (FULL,),
+    "sliding": (FULL, CacheGroup("sliding", 4, KIB, window=100)),
+    "bounded": (CacheGroup("sliding", 4, KIB, window=300, keep=4),),
+    "hybrid": (FULL, CacheGroup("recurrent", 2, 99 * KIB)),
+}
+
+
+class Simulation:
+    """A block holds, for each of its positions, a digest of all tokens up to there."""
+
+    def __init__(self, room_mib, family="dense", **overrides):
+        self.shape = ModelShape(
+            "synthetic", "", "float32", 0, "", CACHES[family], 9000, 99, 1, 1, 0
+        )
+        self.costs = Costs(
+            self.shape, fixed_bytes=0, token_bytes=4 * KIB, score_bytes=4, context_bytes=0
+        )
+        defaults = {"allocator.cache_limit": MIB, "batch.prefill_step": 256}
+        plan = plan_for(None, defaults | {k.replace("__", "."): v for k, v in overrides.items()})
+        self.limit = size = int(room_mib * MIB)
+        context = longest(9000, lambda length: self.costs.chat_bytes(length, 16) <= size)
+        room = Room(size, context, self.costs, None, 16, plan.budget)
+        self.scheduler = Scheduler(Limits.of(plan.settings), room)
+        self.roster = self.scheduler.roster
+        self.blocks, self.sizes, self.outputs, self.now, self.read = {}, {}, [], 0, 0
+
+    def add(self, *requests):
+        for request in requests:
+            self.scheduler.add(request)
+
+    def step(self):
+        self.now += 1
+        scheduler = self.scheduler
+        self.last = step = scheduler.advance() or scheduler.schedule(self.now)
+        if not step.continues:
+            self._change(step.blocks)
+            self._check(step)
+        results = {}
+        for work in step.work:
+            self._feed(work)
+            if work.choice:
+                results[work.choice.key] = [Token(sum(work.choice.tokens[-9:]) % 50)]
+        self.outputs += scheduler.record(results) + scheduler.take_failures()
+        return step
+
+    def press(self, limit):
+        self.limit = limit
+        self.scheduler.set_ceiling(limit)
+
+    def drain(self):
+        for _ in range(30_000):
+            self.step()
+            if not self.roster.running and not self.roster.waiting:
+                return
+        raise AssertionError("a request starves")
+
+    def first_tokens(self):
+        """Request ids, in the order in which they got one."""
+        return list(dict.fromkeys(output.request_id for output in self.outputs))
+
+    def cached_blocks(self):
+        entries = self.scheduler.prompt_cache.entries
+        return {block for entry in entries for block in blocks_of(entry.table)}
+
+    def _change(self, changes):
+        for block in changes.freed:
+            self.blocks.pop(block, None)
+        for table in changes.grown:
+            for pool, own in table.items():
+                for block in blocks_of({pool: own}):
+                    self.blocks.setdefault(block, {})
+                    self.sizes[block] = self.shape.page_bytes.get(pool, self.shape.slot_bytes(0, 0))
+        for _, source, target in changes.copies:
+            self.blocks[target] = dict(self.blocks[source])
+
+    def _check(self, step):
+        scheduler = self.scheduler
+        reads = [(w.length, w.position + w.length) for w in step.work if not w.choice]
+        held = sum(self.sizes[block] for block in self.blocks)
+        total = held + self.costs.prefill_bytes(reads) + step.buffer_bytes
+        assert held == scheduler.blocks.running_bytes + scheduler.blocks.cached_bytes
+        assert total <= scheduler.room.bytes
+        assert total <= self.limit or len(self.roster.running) == 1 or not total
+        assert scheduler.prompt_cache.bytes <= scheduler.prompt_cache.limit_bytes
+        assert len(self.roster.running) <= scheduler.limits.batch.parallel
+        assert len(reads) <= scheduler.limits.batch.max_prefill
+
+    def _feed(self, work):
+        (each,) = [each for each in self.roster.running if each.table is work.table]
+        start, end = work.position, work.position + work.length
+        assert list(work.tokens) == list(each.tokens[start:end])
+        self.read += 0 if work.choice else work.length
+        digests = each.__dict__.setdefault("digests", [0])
+        for token in each.tokens[len(digests) - 1 : end]:
+            digests.append(hash((digests[-1], token)))
+        for pool, own in work.table.items():
+            if not pool.paged:
+                assert self.blocks[own[0]].get("state", 0) == digests[start], "another's state"
+                self.blocks[own[0]]["state"] = digests[end]
+                continue
+            for at in range(start, end):
+                self.blocks[own[at // PAGE_TOKENS]][at] = digests[at + 1]
+            first = pool.first_visible(start)
+            for at in {*range(first, start, 64), max(start - 1, 0), *range(min(pool.keep, start))}:
+                assert self.blocks[own[at // PAGE_TOKENS]][at] == digests[at + 1], "another's KV"
