@@ -15,7 +15,7 @@ _LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the nex
 TOKEN_ID_BYTES = 4
 CHAT_SHARE = 0.9  # of the context, up to which a chat keeps its state between turns
 _ROW_BYTES = 64 * KIB  # the small arrays around a row, each rounded up by the allocator
-_GREEDY_LOGIT_COPIES, _SAMPLED_LOGIT_COPIES = 2, 14
+_GREEDY_LOGIT_COPIES, _SAMPLED_LOGIT_COPIES, _SCORED_LOGIT_COPIES = 2, 14, 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,10 @@ class Costs:
         """
         longest = max((context for context, _ in rows), default=0)
         return longest * self.context_bytes + sum(self._decoding_row_bytes(*row) for row in rows)
+
+    def scoring_bytes(self, tokens: int) -> int:
+        """Working memory for the log-probabilities of a chunk, once its layers have run."""
+        return tokens * (self.token_bytes + 4 * self.shape.vocab_size * _SCORED_LOGIT_COPIES)
 
     def working_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
         prefill = self.prefill_bytes([(min(chunk, context), context)])

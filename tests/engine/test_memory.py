@@ -49,8 +49,14 @@ def scripted(plan, reading):
 def test_reservations_cover_what_is_allocated_and_all_of_it_is_freed(tiny, family):
     overrides = {"batch.prefill_step": 64, "allocator.cache_limit": 0, "prompt_cache.limit": "1MiB"}
     engine = engine_for(tiny(family), overrides)
-    weights, options = engine.executor.allocator.weights_bytes, Sampling(temperature=1, top_p=0.9)
-    for request in [*requests(3, 150, 120), Request(9, [7] * 20, 30, options)]:
+    weights, options = (
+        engine.executor.allocator.weights_bytes,
+        Sampling(temperature=1, top_p=0.9, logprobs=3),
+    )
+    for request in [
+        *requests(3, 150, 120),
+        Request(9, [7] * 90, 30, options, prompt_logprobs=True),
+    ]:
         engine.add(request)
     gc.disable()  # a state that waits for the collector is over the budget until then
     try:

@@ -92,6 +92,31 @@ def test_rows_that_share_whole_pages_give_their_own_answers(tiny, family):
         assert_same(tiny(family), request, outputs[request.id])
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
+def test_the_log_probabilities_of_a_prompt_come_whole_also_when_it_is_cached_or_paused(
+    tiny, family, overlap
+):
+    engine, tokens = engine_for(tiny(family), SMALL_STEPS), prompt(150)
+    engine.overlap = overlap
+    run(engine, [ask(0, tokens, 2)])
+    request = Request(1, tokens, 4, Sampling(logprobs=2), prompt_logprobs=True)
+    engine.add(request)
+    outputs = engine.step() + engine.step()
+    engine.scheduler.roster.pause(engine.scheduler.roster.running[0])
+    engine.scheduler.drop_prompt_cache()
+    while engine.busy:
+        outputs += engine.step()
+    logits = load_model(tiny(family))[0](mx.array([tokens]))[0, :-1]
+    expected = (logits - mx.logsumexp(logits, axis=-1, keepdims=True)).tolist()
+    scored = [token for output in outputs for token in output.prompt_tokens]
+    assert [token.id for token in scored] == list(tokens[1:])
+    for token, row in zip(scored, expected, strict=True):
+        assert token.logprob == pytest.approx(row[token.id], abs=2e-4)
+        assert [p for _, p in token.alternatives] == pytest.approx(sorted(row)[:-3:-1], abs=2e-4)
+    assert_same(tiny(family), request, [output for output in outputs if output.token])
+
+
 def test_a_running_request_lends_its_prefix(tiny):
     engine = engine_for(tiny())
     requests = [ask(0, prompt(80), 30), ask(1, prompt(80)[:50] + prompt(5), 5)]

@@ -2,6 +2,7 @@
 
 from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.request import Token
+from launcher.engine.protocol.step import Results
 from launcher.engine.scheduling.blocks import blocks_of
 from launcher.engine.scheduling.limits import Limits
 from launcher.engine.scheduling.scheduler import Scheduler
@@ -50,11 +51,11 @@ class Simulation:
         if not step.continues:
             self._change(step.blocks)
             self._check(step)
-        results = {}
+        results = Results()
         for work in step.work:
             self._feed(work)
             if work.choice:
-                results[work.choice.key] = [Token(sum(work.choice.tokens[-9:]) % 50)]
+                results.sampled[work.choice.key] = [Token(sum(work.choice.tokens[-9:]) % 50)]
         self.outputs += scheduler.record(results) + scheduler.take_failures()
         return step
 

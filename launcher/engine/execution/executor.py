@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from launcher.engine.execution.allocator import Allocator
 from launcher.engine.execution.sampling import Sampled, Sampler, sample
+from launcher.engine.execution.scoring import score
 from launcher.engine.execution.speculation import Speculator
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.request import Failure
@@ -33,12 +34,17 @@ class Executor:
     def run(self, step: Step) -> Pending | None:
         if not step.continues:
             self._prepare(step)
-        work, fed = self._feed(step)
+        results = Results()
+        for each in step.work:
+            if choice := each.scored:
+                tokens = score(self.runner, each, choice, self._vocab)
+                results.scored[choice.key] = tokens or _NOT_NUMBERS
+        work, fed = self._feed([each for each in step.work if not each.scored], step.continues)
         logits, unsettled = self.runner.forward(work, fed)
-        if work:
+        if step.work:
             self.allocator.count_step()
         if logits is None:
-            return None
+            return (lambda: results) if results.scored else None
         if logits.shape[-1] > self._vocab:
             logits = logits[:, : self._vocab]
         rows = [(each.choice.key, each) for each in work if each.choice]
@@ -49,7 +55,7 @@ class Executor:
         # On CUDA, reading an array moves its buffer, so the host gets a copy.
         checked = fed.astype(mx.int32) if fed is not None and len(fed) > len(rows) else None
         mx.async_eval(sampled.arrays, unsettled, checked)
-        return partial(self._collect, rows, sampled, checked)
+        return partial(self._collect, results, rows, sampled, checked)
 
     def reset(self) -> None:
         mx.synchronize()
@@ -71,14 +77,14 @@ class Executor:
         request = choice.request
         return Sampler(request.sampling, choice.tokens, len(request.prompt), self._vocab)
 
-    def _feed(self, step: Step) -> tuple[list[Work], mx.array | None]:
+    def _feed(self, given: list[Work], continues: bool) -> tuple[list[Work], mx.array | None]:
         """The work, and its rows' tokens where the device has them before the host does."""
-        if step.continues and self._last:
-            return step.work, self._last.tokens
-        if not (self.speculator and any(each.guesses for each in step.work)):
-            return step.work, None
+        if continues and self._last:
+            return given, self._last.tokens
+        if not (self.speculator and any(each.guesses for each in given)):
+            return given, None
         work, fed = [], []
-        for each in step.work:
+        for each in given:
             if each.choice:
                 guesses = self.speculator.guess(each.choice, each.guesses) if each.guesses else []
                 each = each._replace(guesses=len(guesses))
@@ -87,19 +93,23 @@ class Executor:
         return work, mx.concatenate(fed)
 
     def _collect(
-        self, rows: list[tuple[int, Work]], sampled: Sampled, checked: mx.array | None
+        self,
+        results: Results,
+        rows: list[tuple[int, Work]],
+        sampled: Sampled,
+        checked: mx.array | None,
     ) -> Results:
-        tokens, results, start = sampled.read(), Results(), 0
+        tokens, start = sampled.read(), 0
         fed = checked.tolist() if checked is not None else []
         for key, each in rows:
             stop = start + each.length
             own = [token for token in tokens[start:stop] if token]
             if len(own) < each.length:
-                results[key] = _NOT_NUMBERS
+                results.sampled[key] = _NOT_NUMBERS
             elif each.guesses and self.speculator:
                 agreed = self.speculator.count_agreed(fed[start + 1 : stop], [t.id for t in own])
-                results[key] = own[: agreed + 1]
+                results.sampled[key] = own[: agreed + 1]
             else:
-                results[key] = own
+                results.sampled[key] = own
             start = stop
         return results

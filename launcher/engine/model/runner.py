@@ -92,7 +92,7 @@ class ModelRunner:
                 tokens = _tokens_of(group)
             else:
                 tokens = fed if count == len(fed) else fed[done : done + count]
-            rows, state = self._pass(group, tokens, paced=False)
+            rows, state = self._pass(group, tokens, any(len(each.tokens) > 1 for each in group))
             logits.append(rows)
             unsettled += state
             done += count

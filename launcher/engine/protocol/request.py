@@ -49,6 +49,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     boundaries: tuple[int, ...] = ()  # where messages end: the places for prompt-cache snapshots
     group: int | None = None  # the choices of one HTTP request share it, and take turns as one
+    prompt_logprobs: bool = False  # with as many alternatives as `sampling.logprobs`
 
 
 class Token(NamedTuple):
@@ -64,13 +65,14 @@ class Failure:
 
 
 class Output(NamedTuple):
-    """One token of an answer, or the failure that ends it."""
+    """One token of an answer, the failure that ends it, or log-probabilities of the prompt."""
 
     request_id: int
     token: Token | None = None
     finish: Finish | None = None
     failure: Failure | None = None
     cached_tokens: int = 0
+    prompt_tokens: Sequence[Token] = ()  # the next of them, from the second on, before the answer
 
     @property
     def is_last(self) -> bool:

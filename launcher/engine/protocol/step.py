@@ -44,13 +44,19 @@ class Work(NamedTuple):
     wants_logits: bool = False  # after each of its tokens
     choice: Choice | None = None  # whose next tokens are sampled from them
     guesses: int = 0  # how many tokens the draft model adds to `tokens`
+    scored: Choice | None = None  # whose prompt's log-probabilities are read from the logits
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.guesses
 
 
-Results = dict[int, list[Token] | Failure]  # of a step, by the key of each choice
+@dataclass
+class Results:
+    """Of one step, by the key of each choice."""
+
+    sampled: dict[int, list[Token] | Failure] = field(default_factory=dict)
+    scored: dict[int, list[Token] | Failure] = field(default_factory=dict)
 
 
 @dataclass

@@ -36,7 +36,8 @@ class Admission:
                 continue
             if len(roster.running) >= places and not self._take_row(each, earlier):
                 break
-            if cache.limit_bytes and follow(each, self._match(each), roster.running, rewinds):
+            may_wait = cache.limit_bytes and not each.scores
+            if may_wait and follow(each, self._match(each), roster.running, rewinds):
                 places -= 1  # it keeps its place, and later requests may take the others
                 continue
             while not self._start(each):
@@ -62,7 +63,8 @@ class Admission:
         return yielder is not None
 
     def _match(self, each: Sequence) -> Match:
-        return self.prompt_cache.match(each.tokens, map(entry_of, self.roster.running))
+        reusable = each.tokens[: each.scored + 1] if each.scores else each.tokens
+        return self.prompt_cache.match(reusable, map(entry_of, self.roster.running))
 
     def _start(self, each: Sequence) -> bool:
         match = self._match(each)

@@ -59,5 +59,8 @@ class Reservations:
         if longest := max((len(each.tokens) for each in running if each.unread), default=0):
             least = costs.prefill_bytes([(min(self._room.min_chunk, longest), longest)])
             reads = costs.prefill_bytes((n, each.computed + n) for each, n in chunks.items())
-            return max(working, least, reads)
+            scoring = costs.scoring_bytes(
+                max((n for e, n in chunks.items() if e.scores), default=0)
+            )
+            return max(working, least, reads, scoring)
         return working

@@ -8,8 +8,8 @@ from array import array
 from dataclasses import replace
 
 from launcher.engine.protocol.capacity import Room
-from launcher.engine.protocol.request import Failure, Finish, Output, Request, Token
-from launcher.engine.protocol.step import Choice, Results, Step, Work
+from launcher.engine.protocol.request import Failure, Output, Request
+from launcher.engine.protocol.step import Results, Step, Work
 from launcher.engine.scheduling.admission import Admission
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
 from launcher.engine.scheduling.chunks import share_tokens
@@ -114,22 +114,16 @@ class Scheduler:
 
     def record(self, results: Results) -> list[Output]:
         """Take each row's new tokens: one, or several after a speculative step."""
-        outputs = []
-        for each in self.roster.running:
-            tokens = () if each.ended else results.get(each.key, ())
-            if isinstance(tokens, Failure):
-                self.roster.fail(each, tokens)
+        outputs: list[Output] = []
+        for each in [each for each in self.roster.running if not each.ended]:
+            scored, sampled = results.scored.get(each.key, []), results.sampled.get(each.key, [])
+            if isinstance(scored, list) and isinstance(sampled, list):
+                outputs += each.take(scored, sampled)
+            else:
+                self.roster.fail(each, next(r for r in (scored, sampled) if isinstance(r, Failure)))
                 self.drop_prompt_cache()  # its snapshots hold the same bad state
                 each.ended, each.computed = True, 0
-                continue
-            for index, token in enumerate(tokens):
-                each.tokens.append(token.id)
-                each.computed += bool(index)
-                finish = _finish(each, token)
-                outputs.append(Output(each.request.id, token, finish, None, each.cached_tokens))
-                if finish:
-                    each.ended, self.steady = True, False
-                    break
+            self.steady &= not each.ended
         return outputs
 
     def recover(self, message: str) -> None:
@@ -184,7 +178,9 @@ class Scheduler:
             return self._reservations.fits(self.roster.running, chunks)
 
         step = batch.mixed_prefill_step if len(readers) < len(active) else batch.prefill_step
-        step = largest_chunk(step, self.room.min_chunk, fits)
+        step = largest_chunk(
+            step, 1 if any(e.scores for e in readers) else self.room.min_chunk, fits
+        )
         return share_tokens(readers, step, batch.max_prefill if fits(step) else 1)
 
     def _plan_draft(self) -> tuple[int, int]:
@@ -228,18 +224,16 @@ class Scheduler:
             each.table = self.blocks.extend(each.table, end, each.capacity, chunk)
             self._stepping.append(each)
             if count:
-                work.append(Work(each.tokens[start : each.computed], start, each.table))
+                chunk_work = Work(each.tokens[start : each.computed], start, each.table)
+                work.append(
+                    chunk_work._replace(wants_logits=True, scored=each.choice)
+                    if each.scores
+                    else chunk_work
+                )
             if decodes:
                 work.append(self._decode(each, guesses))
         return work
 
     def _decode(self, each: Sequence, guesses: int = 0) -> Work:
         each.computed += 1
-        choice = Choice(each.key, each.request, each.tokens)
-        return Work(each.tokens[-1:], each.computed - 1, each.table, True, choice, guesses)
-
-
-def _finish(each: Sequence, token: Token) -> Finish | None:
-    if token.id in each.request.stop_tokens:
-        return "stop"
-    return "length" if len(each.tokens) >= each.max_length else None
+        return Work(each.tokens[-1:], each.computed - 1, each.table, True, each.choice, guesses)

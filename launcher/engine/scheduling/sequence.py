@@ -4,8 +4,8 @@ from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from launcher.engine.protocol.request import Request
-from launcher.engine.protocol.step import BlockTable
+from launcher.engine.protocol.request import Finish, Output, Request, Token
+from launcher.engine.protocol.step import BlockTable, Choice
 
 
 @dataclass(eq=False)
@@ -20,6 +20,7 @@ class Sequence:
     computed: int = 0  # tokens that its blocks hold
     capacity: int = 0  # tokens that its reservation covers
     cached_tokens: int = 0
+    scored: int = 0  # prompt tokens whose log-probabilities were given out
     snapshot_at: list[int] = field(default_factory=list)
     has_followed: bool = False  # it began to wait for a prefix, so it waits for all of it
     ended: bool = False
@@ -28,9 +29,18 @@ class Sequence:
     held_since: float | None = None  # since when other programs have kept it from starting
 
     @property
+    def choice(self) -> Choice:
+        return Choice(self.key, self.request, self.tokens)
+
+    @property
     def group(self) -> Hashable:
         request = self.request
         return ("alone", request.id) if request.group is None else request.group
+
+    @property
+    def scores(self) -> bool:
+        """Whether log-probabilities of its prompt are still due. The cache holds none."""
+        return self.request.prompt_logprobs and self.scored < len(self.request.prompt) - 1
 
     @property
     def suspect(self) -> bool:
@@ -49,3 +59,25 @@ class Sequence:
     @property
     def snapshot_due(self) -> bool:
         return self.snapshot_at[:1] == [self.computed]
+
+    def take(self, scored: list[Token], sampled: list[Token]) -> list[Output]:
+        """Take a step's results: a chunk's log-probabilities, and one new token or several."""
+        outputs, request = [], self.request
+        if scored:  # after a pause, a chunk may cover tokens again
+            end = min(self.computed, len(request.prompt) - 1)
+            if new := scored[max(len(scored) - (end - self.scored), 0) :]:
+                outputs.append(Output(request.id, prompt_tokens=new))
+                self.scored = end
+        for index, token in enumerate(sampled):
+            self.tokens.append(token.id)
+            self.computed += bool(index)
+            finish: Finish | None = None
+            if token.id in request.stop_tokens:
+                finish = "stop"
+            elif len(self.tokens) >= self.max_length:
+                finish = "length"
+            outputs.append(Output(request.id, token, finish, None, self.cached_tokens))
+            if finish:
+                self.ended = True
+                break
+        return outputs
