@@ -25,9 +25,9 @@ _GRAPH_SHARE = 8  # the graph cache may take this part of the budget
 _GRAPH_SETTINGS = ("cuda.graph_cache_size", "mlx.max_mb_per_buffer")  # only graphs read these
 _FAST_PATH_NEEDS = (
     ("fast.fused_projections", "fast.linear_kernels"),
-    ("fast.fused_blocks", "fast.fused_projections"),
-    ("fast.fused_blocks", "fast.paged_attention"),
     ("fast.compiled_decode", "fast.paged_attention"),
+    ("fast.fused_blocks", "fast.compiled_decode"),
+    ("fast.fused_blocks", "fast.linear_kernels"),
 )
 
 
@@ -132,8 +132,6 @@ def for_model(
         merged = merged.derive("fast.paged_attention", False, reason)
     if settings.fast.linear_kernels and shape.item_bytes != 2:
         merged = merged.derive("fast.linear_kernels", False, "needs a 16-bit model")
-    if settings.fast.fused_blocks and not shape.plain_blocks:
-        merged = merged.derive("fast.fused_blocks", False, "needs plain pre-norm blocks")
     if settings.fast.compiled_decode and not all(group.has_kernel for group in shape.caches):
         merged = merged.derive("fast.compiled_decode", False, "needs a kernel for every layer")
     if draft:

@@ -110,7 +110,6 @@ class ModelShape:
     float_experts: bool = False
     batches: bool = True
     direct_attention: bool = True  # keys and values go straight from the cache to attention
-    plain_blocks: bool = False  # pre-norm attention and an MLP, in a model that packs its rows
     unloaded: tuple[Part, ...] = ()
     tokenizer_file_bytes: int | None = None  # known once the model is on disk
     tokenizer_defaults: dict[str, Any] = field(default_factory=dict)

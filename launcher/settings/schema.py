@@ -189,11 +189,11 @@ class Fast(Section):
         backends=_CUDA, per_machine=True,
     )] = True
     fused_blocks: Annotated[value_types.Switch | None, Option(
-        "--fused-blocks/--no-fused-blocks", "Fold a plain block's sums into its products.",
+        "--fused-blocks/--no-fused-blocks", "Fuse the small operations of a replayed step.",
         backends=_CUDA, per_machine=True,
     )] = True
     compiled_decode: Annotated[value_types.Switch | None, Option(
-        "--compiled-decode/--no-compiled-decode", "Replay a traced step in place of its Python.",
+        "--compiled-decode/--no-compiled-decode", "Replay a decode step as one CUDA graph.",
         backends=_CUDA, per_machine=True,
     )] = True
     openblas: Annotated[value_types.Switch | None, Option(

@@ -5,7 +5,6 @@ import pytest
 
 from launcher.engine.backends.choice import backends_for
 from launcher.engine.backends.cuda import paged
-from launcher.engine.backends.cuda.blocks import is_fused
 from launcher.engine.model.examine import examine
 from launcher.engine.model.layers import Heads, Layer
 from launcher.engine.model.layout import Layout
@@ -55,22 +54,21 @@ def is_paged(runner):
 
 
 @pytest.mark.parametrize(
-    ("family", "bits", "fast", "blocks"),
+    ("family", "bits", "fast"),
     [
-        ("dense", 4, Fast(), True),
-        ("dense", 4, Fast(compiled_decode=False), True),
-        ("dense", 4, Fast(fused_blocks=False), False),
-        ("dense", 4, Fast(fused_blocks=False, fused_projections=False), False),
-        ("dense", 4, Fast(paged_attention=False), False),
-        ("moe", 4, Fast(), True),
-        ("sliding", 4, Fast(), False),
-        ("hybrid", 4, Fast(), False),
+        ("dense", 4, Fast()),
+        ("dense", 4, Fast(compiled_decode=False)),
+        ("dense", 4, Fast(fused_blocks=False)),
+        ("dense", 4, Fast(fused_blocks=False, fused_projections=False)),
+        ("dense", 4, Fast(paged_attention=False)),
+        ("moe", 4, Fast()),
+        ("sliding", 4, Fast()),
+        ("hybrid", 4, Fast()),
     ],
 )
-def test_logits_of_whole_models(family, bits, fast, blocks):
+def test_logits_of_whole_models(family, bits, fast):
     changes = {"num_experts_per_tok": 4} if family == "moe" else {}  # no routing to flip
     runner, plain = runners(family, bits, fast, **changes)
-    assert all(is_fused(layer) == blocks for layer in runner.model.layers)
     assert is_paged(runner) == fast.paged_attention
     prompts = [[(7 * n + row) % 64 for n in range(length)] for row, length in enumerate((30, 4))]
     pools = {layer.pool for layer in runner.structure.layers}
@@ -89,19 +87,6 @@ def test_logits_of_whole_models(family, bits, fast, blocks):
         exact = mx.stack([plain(mx.array([tokens]))[0, -1] for tokens in prompts])
         # As close to float32 as the plain path in bfloat16 is, within a factor.
         assert error(logits, exact) < min(1.5 * error(narrow, exact), 0.06)
-
-
-def test_a_block_that_only_looks_plain_is_left_alone():
-    granite = {
-        "model_type": "granite",
-        "hidden_size": 256,
-        "residual_multiplier": 0.5,
-        **dict.fromkeys(("logits_scaling", "attention_multiplier", "embedding_multiplier"), 1.0),
-        **dict.fromkeys(("attention_bias", "mlp_bias"), False),
-    }
-    runner, _ = runners("dense", 4, Fast(), **granite)
-    assert is_paged(runner)
-    assert not any(is_fused(layer) for layer in runner.model.layers)
 
 
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])

@@ -4,12 +4,12 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from mlx_lm.models.activations import swiglu
 
 from launcher.engine.backends.cuda.kernel import Kernel
-from launcher.engine.backends.cuda.replay import Replay, elementwise, layers, lowering, padded_rows
+from launcher.engine.backends.cuda.replay import Replay, elementwise, layers, lowering
 from launcher.engine.backends.cuda.replay.indices import Code, Index
 from launcher.engine.backends.cuda.replay.lowering import lower
 from launcher.engine.backends.cuda.replay.memory import lay_out, pin
@@ -222,30 +222,30 @@ def test_weights_that_are_not_contiguous():
     assert_replays(lambda x: [x * weight for weight in weights], normal(4))
 
 
-def test_a_step_that_cannot_be_lowered_still_runs_and_says_why_once(capsys):
+def test_a_step_that_cannot_be_lowered_still_runs_and_says_why_once(caplog):
     replay = Replay(lambda x: mx.cumsum(x))
     assert replay(np.array([1, 2, 3], np.int32)).tolist() == [1, 3, 6]
     assert not replay.prepare(mx.array([1, 2]))
-    assert capsys.readouterr().err == (
-        "Warning: a decode step runs slower, not as one CUDA graph, because it uses MLX's Scan.\n"
-    )
+    assert caplog.messages == [
+        "A decode step runs slower, not as one CUDA graph, because it uses MLX's Scan."
+    ]
 
 
 @pytest.mark.parametrize("later", [1.0, 2.0, float("nan")])
-def test_a_graph_that_differs_from_the_plain_step_is_turned_off(later, capsys):
+def test_a_graph_that_differs_from_the_plain_step_is_turned_off(later, caplog):
     factors, x = [1.0], normal(2, 8)
     replay = Replay(lambda x: x * factors[-1])
     assert replay.prepare(x)
     factors.append(later)
-    replay.check([x], [x])
-    assert ("differ from the plain step's" in capsys.readouterr().err) == (later != 1)
+    replay.check(lambda: [x])
+    assert ("differ from the plain step's" in caplog.text) == (later != 1)
     assert replay.prepare(x) == (later == 1)
     assert mx.array_equal(replay(x), x * later, equal_nan=True)
 
 
 def check_stack():
     replay, arguments = Replay(stack(2)), [normal(4, 1, 128), np.array([0, 5, 60, 700], np.int32)]
-    replay.check(arguments, arguments)
+    replay.check(lambda: arguments)
     return replay.refusals
 
 
@@ -271,16 +271,10 @@ def test_the_check_passes_a_step_that_magnifies_rounding():
 
     replay, x = Replay(step), normal(4, 100)
     assert error(replay(x), step(x)) > 0.5
-    replay.check([x], [x])
+    replay.check(lambda: [x])
     assert not replay.refusals
 
 
-def test_rows_are_padded_to_few_sizes():
-    assert sorted({padded_rows(n) for n in range(1, 33)}) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
-    assert all(n <= padded_rows(n) < 1.5 * n for n in range(1, 300))
-
-
-@settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.data())
 def test_indices_divide_as_integers_do(data):
     small = st.integers(1, 24)

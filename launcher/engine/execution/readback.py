@@ -1,6 +1,5 @@
 """The settings as a started engine has them: each from the object that uses it, not the plan."""
 
-from launcher.engine.backends.cuda.blocks import is_fused
 from launcher.engine.backends.cuda.paged import PagedStore
 from launcher.engine.execution.engine import Engine
 from launcher.engine.model.weights import dtype_of
@@ -22,5 +21,5 @@ def read_settings(engine: Engine, fast: Fast) -> dict[str, object]:
     if fast.paged_attention is not None:
         values["fast.paged_attention"] = any(isinstance(s, PagedStore) for s in runner.stores)
         values["fast.compiled_decode"] = runner.replay is not None
-        values["fast.fused_blocks"] = any(map(is_fused, runner.model.layers))
+        values["fast.fused_blocks"] = runner.replay is not None and runner.replay.fuses
     return values

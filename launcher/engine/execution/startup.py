@@ -15,6 +15,7 @@ from launcher.engine.execution.executor import Executor
 from launcher.engine.execution.probe import measure_costs
 from launcher.engine.execution.process_setup import trim_heap
 from launcher.engine.execution.readback import read_settings
+from launcher.engine.execution.rehearsal import rehearse
 from launcher.engine.execution.speculation import Speculator
 from launcher.engine.execution.warmup import warm_up
 from launcher.engine.model.examine import examine
@@ -74,6 +75,15 @@ def _make_executor(
     return Executor(runner, speculator, allocator, fit.shape.vocab_size)
 
 
+def _rehearse(plan: Plan, executor: Executor, room: Room) -> None:
+    speculator, settings = executor.speculator, plan.settings
+    executor.allocator.allow(0, room.bytes)
+    checked = 1 + settings.model.draft_tokens if speculator else 1
+    rehearse(executor.runner, room.costs, room.bytes, settings.batch.parallel, checked)
+    if speculator and room.draft:
+        rehearse(speculator.runner, room.draft, room.bytes, 1, 2)  # its last guess, and our token
+
+
 def _start(
     plan: Plan, executor: Executor, read: Callable[[], Reading], known: Costs | None = None
 ) -> tuple[Engine, Readback]:
@@ -114,8 +124,10 @@ def _start(
             context = plan.model.context if plan.model else fit.short_context
             measured[ledger.ACTIVATIONS] = probed.working_bytes(context, step)
             costs = costs.at_least(probed)
-        if plan.hardware.backend.compiles_kernels:
-            warm_up(build(measure_room(costs)))
+    if executor.runner.replay:
+        _rehearse(plan, executor, measure_room(costs))
+    if not known and plan.hardware.backend.compiles_kernels:
+        warm_up(build(measure_room(costs)))
     engine = build(room := measure_room(costs))
     if room.context < fit.context_limit:
         log.warning("As measured at start-up, the longest context is %d tokens.", room.context)

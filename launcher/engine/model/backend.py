@@ -41,13 +41,40 @@ class StateStore(Protocol):
     def restore(self, block: int, saved: Iterable[Any]) -> None: ...
 
     def locate(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
-        """The host's work for a pass: where each sequence reads and writes."""
+        """The host's work for a pass: where each sequence reads and writes.
+
+        A replayed pass may end in padding: sequences with no tokens and no blocks.
+        """
 
     def show(self, layout: Layout, located: Any) -> list[Shown]: ...
 
 
 StoreType = Callable[[Sequence[Layer]], StateStore]
 Forward = Callable[[mx.array, Layout, Sequence[Any]], mx.array]  # from each store's `located`
+
+
+class Pass(NamedTuple):
+    tokens: mx.array
+    layout: Layout
+    located: Sequence[Any]
+
+
+class Replayer(Protocol):
+    """A faster equal of `Forward`, for short passes of a few shapes."""
+
+    @property
+    def fuses(self) -> bool: ...
+
+    def rows_for(self, counts: Sequence[int]) -> int | None:
+        """How many sequences a pass must be padded to, or None if it is not replayed."""
+
+    def __call__(self, given: Pass) -> mx.array: ...
+
+    def prepare(self, given: Pass) -> None:
+        """Get ready for passes of this shape. The largest comes first."""
+
+    def check(self, fresh: Callable[[], Pass], rows: int) -> None:
+        """Compare with `Forward`. Each call of `fresh` gives the same decode step on new state."""
 
 
 @dataclass(frozen=True)
@@ -65,5 +92,4 @@ class Backend(Protocol):
 
     def store_for(self, layer: Layer) -> StoreType | Declined: ...
 
-    def replay(self, forward: Forward, stores: Sequence[StateStore]) -> Forward | Declined:
-        """A faster equal of `forward`, for passes in which every sequence takes one token."""
+    def replay(self, forward: Forward, stores: Sequence[StateStore]) -> Replayer | Declined: ...

@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from launcher.engine.model import caches
-from launcher.engine.model.backend import Backend, Declined, Shown, StateStore, StoreType
+from launcher.engine.model.backend import Backend, Declined, Pass, Shown, StateStore, StoreType
 from launcher.engine.model.hooks import intercept
 from launcher.engine.model.layers import Layer, Structure
 from launcher.engine.model.layout import Layout
@@ -98,6 +98,16 @@ class ModelRunner:
             done += count
         return Computed(mx.concatenate(logits) if logits else None, unsettled)
 
+    def locate(self, work: Sequence[Work], rows: int) -> tuple[Layout, list[Any]]:
+        """Where a pass reads and writes, if it is padded to so many sequences."""
+        work = [*work, *[Work((), 0, dict.fromkeys(self._pools, ()))] * (rows - len(work))]
+        packed = rows > 1 or (self.structure.packs and self.backends[0].prefers_packed)
+        layout = Layout([each.position for each in work], [each.length for each in work], packed)
+        return layout, [
+            store.locate(layout, [each.table[pool] for each in work])
+            for pool, store in zip(self._pools, self.stores, strict=True)
+        ]
+
     def _passes(self, work: list[Work]) -> Iterator[list[Work]]:
         if not self.structure.packs and any(each.length > 1 for each in work):
             yield from ([each] for each in work)
@@ -107,17 +117,12 @@ class ModelRunner:
     def _pass(
         self, work: list[Work], tokens: mx.array, paced: bool
     ) -> tuple[mx.array, list[mx.array]]:
-        packed = len(work) > 1 or (self.structure.packs and self.backends[0].prefers_packed)
-        layout = Layout([each.position for each in work], [each.length for each in work], packed)
-        located = [
-            store.locate(layout, [each.table[pool] for each in work])
-            for pool, store in zip(self._pools, self.stores, strict=True)
-        ]
-        pacer = self.pacer
+        replay, pacer = None if paced else self.replay, self.pacer
+        rows = replay.rows_for([each.length for each in work]) if replay else None
+        given = Pass(tokens, *self.locate(work, rows or len(work)))
         pacer.in_flight = [] if paced else None
         try:
-            run = self.replay if self.replay and layout.decodes and not paced else self._run
-            logits = run(tokens, layout, located)
+            logits = replay(given) if replay and rows else self._run(*given)
             unsettled = [array for each in pacer.shown.values() for array in each.unsettled()]
             if paced:
                 mx.eval(pacer.in_flight, unsettled)

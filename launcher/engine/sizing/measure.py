@@ -17,7 +17,6 @@ from mlx_lm.utils import _decode_tagged_floats
 
 from launcher import checkpoint
 from launcher.engine.backends.cuda.backend import CudaBackend
-from launcher.engine.backends.cuda.blocks import looks_plain
 from launcher.engine.model import caches
 from launcher.engine.model.backend import Declined
 from launcher.engine.model.examine import examine
@@ -107,7 +106,6 @@ def _size(
         direct_attention=all(
             layer.kind in ("attention", "recurrent") for layer in structure.layers
         ),
-        plain_blocks=structure.packs and any(map(looks_plain, model.layers)),
         tokenizer_file_bytes=tokenizer.stat().st_size if tokenizer.exists() else None,
         tokenizer_defaults=getattr(
             sys.modules.get(type(model).__module__), "TOKENIZER_DEFAULTS", {}

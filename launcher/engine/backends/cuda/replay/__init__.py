@@ -4,7 +4,7 @@
 `recording` gives them memory and hands them to the `driver`. `step` does so once for each shape.
 """
 
-from launcher.engine.backends.cuda.replay.step import Replay, padded_rows
-from launcher.engine.backends.cuda.replay.tracing import Step
+from launcher.engine.backends.cuda.replay.recording import Argument
+from launcher.engine.backends.cuda.replay.step import Replay
 
-__all__ = ["Replay", "Step", "padded_rows"]
+__all__ = ["Argument", "Replay"]

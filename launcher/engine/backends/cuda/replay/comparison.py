@@ -13,16 +13,16 @@ import mlx.core as mx
 
 from launcher.engine.backends.cuda.kernel import Kernel
 from launcher.engine.backends.cuda.replay.lowering import Program
-from launcher.engine.backends.cuda.replay.recording import Recording
+from launcher.engine.backends.cuda.replay.recording import Argument, Recording, as_array
 from launcher.engine.backends.cuda.replay.tracing import Shape, Step, replaced
 
 
-def compare(step: Step, program: Program, arrays: Sequence[mx.array], twin: mx.array) -> float:
-    """The largest relative error. `twin` is what the graph in use gave for equal arguments."""
+def compare(step: Step, program: Program, arguments: Sequence[Argument]) -> tuple[mx.array, float]:
+    """The program's result, and its largest relative error. Our kernels run only once."""
     recording = Recording(program, None, keep_all=True)
-    result = recording(*arrays)
+    result = recording(*arguments)
     launches = {launch.call: launch for launch in program.launches}
-    errors, calls = [_error(twin, result)], count()
+    errors, calls = list[mx.array](), count()
 
     def from_graph(
         kernel: Kernel,
@@ -38,15 +38,17 @@ def compare(step: Step, program: Program, arrays: Sequence[mx.array], twin: mx.a
             errors.append(mx.array(inf if launch else 0.0))  # with none, its outputs are not used
             return [mx.zeros(*kind) for kind in kinds[len(inputs) :]]
         held = [recording.peek(p, *kind) for p, kind in zip(launch.places, kinds, strict=True)]
-        errors.extend(_error(a, b) for a, b in zip(held, inputs, strict=False) if a is not None)
+        errors.extend(
+            relative_error(a, b) for a, b in zip(held, inputs, strict=False) if a is not None
+        )
         return held[len(inputs) :]
 
     with replaced(Kernel, "__call__", from_graph):
-        errors.append(_error(result, step(*arrays)))
-    return float(mx.stack(errors).max().item())
+        errors.append(relative_error(result, step(*map(as_array, arguments))))
+    return result, float(mx.stack(errors).max().item())
 
 
-def _error(actual: mx.array, expected: mx.array) -> mx.array:
+def relative_error(actual: mx.array, expected: mx.array) -> mx.array:
     """In norm, of the median row, since a tie between two experts may go either way."""
     if not expected.size:
         return mx.array(0.0)

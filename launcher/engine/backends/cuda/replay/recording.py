@@ -15,6 +15,10 @@ from launcher.engine.backends.cuda.replay.tracing import Shape
 Argument: TypeAlias = mx.array | np.ndarray
 
 
+def as_array(argument: Argument) -> mx.array:
+    return argument if isinstance(argument, mx.array) else mx.array(argument)
+
+
 class Recording:
     def __init__(
         self, program: Program, arena: memory.Pinned | None, keep_all: bool = False

@@ -1,0 +1,66 @@
+"""The runner's short passes as CUDA graphs.
+
+With all state behind addresses, a pass is a function of its tokens, positions and tables alone.
+"""
+
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from launcher.engine.backends.cuda.products import MAX_ROWS
+from launcher.engine.backends.cuda.replay import Argument, Replay
+from launcher.engine.model.backend import Forward, Pass
+from launcher.engine.model.layout import Layout
+
+
+def padded_rows(rows: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, 32 and so on, so that few graphs are needed."""
+    unit = 1 << max((rows - 1).bit_length() - 2, 0)
+    return -(-rows // unit) * unit
+
+
+class GraphReplayer:
+    def __init__(self, forward: Forward, fuse: bool) -> None:
+        def step(
+            tokens: mx.array, positions: mx.array, *tables: mx.array, counts: Sequence[int]
+        ) -> mx.array:
+            return forward(tokens, Layout([], counts, True, positions), tables)
+
+        self._replay, self._fuse = Replay(step, fuse), fuse
+        self._prepared: set[tuple[int, ...]] = set()
+
+    @property
+    def fuses(self) -> bool:
+        return self._fuse and self._replay.has_graphs
+
+    def rows_for(self, counts: Sequence[int]) -> int | None:
+        if max(counts) > 1:
+            return len(counts) if tuple(counts) in self._prepared else None
+        rows = padded_rows(len(counts))
+        return rows if rows <= MAX_ROWS else None  # the host does not bound a larger step
+
+    def __call__(self, given: Pass) -> mx.array:
+        logits = self._replay(*_arguments(given), counts=_counts(given))
+        return logits if len(logits) == len(given.tokens) else logits[: len(given.tokens)]
+
+    def prepare(self, given: Pass) -> None:
+        if self._replay.prepare(*_arguments(given), counts=_counts(given)):
+            self._prepared.add(_counts(given))
+
+    def check(self, fresh: Callable[[], Pass], rows: int) -> None:
+        self._replay.check(lambda: _arguments(fresh()), counts=(1,) * rows)
+
+
+def _counts(given: Pass) -> tuple[int, ...]:
+    """As the model sees them: a row of padding has a token too."""
+    return tuple(count or 1 for count in given.layout.counts)
+
+
+def _arguments(given: Pass) -> list[Argument]:
+    tokens, layout, tables = given
+    spans = zip(layout.pasts, _counts(given), strict=True)
+    positions = np.array([past + n for past, count in spans for n in range(count)], np.int32)
+    if missing := len(positions) - len(tokens):
+        tokens = mx.pad(tokens, (0, missing))
+    return [tokens.astype(mx.uint32), positions, *tables]

@@ -1,0 +1,63 @@
+"""An engine whose decode steps and draft checks are graphs, against one on MLX's own operations."""
+
+import pytest
+
+from launcher.engine.backends.cuda.replay import driver, elementwise
+from launcher.engine.backends.cuda.replayer import padded_rows
+from launcher.engine.protocol.request import Request, Sampling
+from tests.support.cuda import device  # noqa: F401
+from tests.support.plans import plan_for, run, start, tokens_of, with_kernels
+
+OPTIONS = Sampling(logit_bias={9: 8}, logprobs=0)  # so that rounding cannot change a token
+
+
+@pytest.fixture
+def model(tiny):
+    return tiny("dense", dtype="bfloat16", head_dim=64, num_hidden_layers=1)
+
+
+def started(model, overrides, **fast):
+    plan = plan_for(model, {"model.dtype": "bfloat16", "batch.prefill_step": 16, **overrides})
+    return start(with_kernels(plan, **fast))
+
+
+def launches_while_answering(engine, model, requests, monkeypatch):
+    """The graph of each launch. No graph may be built."""
+    expected = run(start(plan_for(model, {"model.dtype": "bfloat16"}))[0], requests)
+    launched, launch = [], driver.Graph.launch
+    monkeypatch.setattr(driver.Graph, "launch", lambda g: (launched.append(g), launch(g)))
+    monkeypatch.setattr(driver.Graph, "__init__", lambda *_: pytest.fail("a graph was built late"))
+    for own, plain in zip(run(engine, requests).values(), expected.values(), strict=True):
+        assert tokens_of(own) == tokens_of(plain)
+        logprobs = [pytest.approx(output.token.logprob, abs=0.02) for output in plain]
+        assert [output.token.logprob for output in own] == logprobs
+    return launched
+
+
+def test_every_batch_size_is_ready_at_the_start(model, monkeypatch):
+    engine, readback = started(model, {"batch.parallel": 5})
+    assert readback.settings["fast.fused_blocks"]
+    requests = [Request(n, [n + 1] * (2 + n % 2), 3 + n, OPTIONS) for n in range(5)]
+    assert len(set(launches_while_answering(engine, model, requests, monkeypatch))) == 5
+
+
+def test_a_draft_and_its_check_are_replayed(model, monkeypatch):
+    overrides = {"batch.parallel": 1, "model.draft": str(model), "model.draft_tokens": 2}
+    engine, _ = started(model, overrides)
+    monkeypatch.setattr(engine.executor.runner, "_run", lambda *_: pytest.fail("not replayed"))
+    requests = [Request(0, [1], 7, OPTIONS)]
+    assert len(set(launches_while_answering(engine, model, requests, monkeypatch))) >= 3
+
+
+def test_a_wrong_graph_is_found_at_the_start_and_never_answers(model, monkeypatch, caplog):
+    monkeypatch.setitem(elementwise._FORMS, "Add", "{} - {}")
+    engine, readback = started(model, {"batch.parallel": 1})
+    assert "differ from the plain step's" in caplog.text
+    assert not readback.settings["fast.fused_blocks"]
+    requests = [Request(0, [1, 2, 3], 3, OPTIONS)]
+    assert not launches_while_answering(engine, model, requests, monkeypatch)
+
+
+def test_rows_are_padded_to_few_sizes():
+    assert sorted({padded_rows(n) for n in range(1, 33)}) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
+    assert all(n <= padded_rows(n) < 1.5 * n for n in range(1, 300))
