@@ -1,5 +1,10 @@
 """The routes."""
 
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -7,38 +12,82 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
-from server.encoding import json_response
-from server.errors import RETRY_SECONDS, ApiError
-from server.middleware import CLIENT_LEFT, Record, RequireKey
-from server.schemas import ChatBody, CompletionBody
+from launcher.planning.document import with_readings
+from launcher.settings.schema import Server
+from server.api.encoding import json_response
+from server.api.errors import RETRY_SECONDS, ApiError
+from server.api.routes import GENERATING, QUERYING
+from server.api.tokenizer import describe_tokenizer
+from server.middleware import Record, RequireKey, SendErrors
+from server.reply import Reply
 from server.service import Service
 
 
-def create_app(service: Service) -> Starlette:
-    async def chat(request: Request) -> Response:
-        return await service.complete(request, ChatBody)
+@dataclass
+class _Endpoint:
+    """It sends its own reply, so that a request stays charged until its last byte has gone."""
 
-    async def completions(request: Request) -> Response:
-        return await service.complete(request, CompletionBody)
+    handle: Callable[[Request, Reply], Awaitable[None]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.handle(Request(scope, receive), Reply(scope, receive, send))
+
+
+def create_app(service: Service, settings: Server, plan_document: dict[str, Any]) -> Starlette:
+    handlers = {path: partial(service.generate, kind) for path, kind in GENERATING.items()}
+    handlers |= {path: partial(service.query, kind) for path, kind in QUERYING.items()}
+    routes = [Route(path, _Endpoint(each), methods=["POST"]) for path, each in handlers.items()]
+    routes += _reports(service, plan_document)
+    middleware = [Middleware(Record, service.metrics)]
+    if settings.cors_origins:
+        everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
+        middleware.append(Middleware(CORSMiddleware, settings.cors_origins, **everything))  # type: ignore[arg-type]
+    middleware.append(Middleware(SendErrors))
+    if settings.api_key:
+        middleware.append(Middleware(RequireKey, settings.api_key))
+
+    async def on_wrong_route(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        hint = _right_route(request.scope["path"], routes)
+        raise ApiError(error.status_code, "no_such_route", f"{error.detail}. {hint}")
+
+    return Starlette(
+        routes=routes, middleware=middleware, exception_handlers={HTTPException: on_wrong_route}
+    )
+
+
+def _reports(service: Service, plan_document: dict[str, Any]) -> list[Route]:
+    created = int(time.time())
 
     def card() -> dict[str, Any]:
         readback = service.supervisor.readback
-        return service.model | ({"max_model_len": readback.room.context} if readback else {})
+        context = readback.room.context if readback else plan_document["model"]["max_context"]
+        owner = {"object": "model", "created": created, "owned_by": "mlx-launcher"}
+        return {"id": service.model, **owner, "max_model_len": context, "context_length": context}
 
     async def models(_: Request) -> Response:
         return json_response({"object": "list", "data": [card()]})
 
     async def model(request: Request) -> Response:
-        if request.path_params["name"] != service.model["id"]:
-            raise ApiError(404, "model_not_found", f"This server has only {service.model['id']}.")
+        if request.path_params["name"] != service.model:
+            raise ApiError(404, "model_not_found", f"This server has only {service.model}.")
         return json_response(card())
 
+    async def tokenizer_info(_: Request) -> Response:
+        service.check_available()
+        return json_response(describe_tokenizer(service.codec))
+
     async def plan(_: Request) -> Response:
-        return json_response(service.document())
+        if not (read := service.supervisor.readback):
+            return json_response(plan_document)
+        return json_response(
+            with_readings(plan_document, read.settings, read.environment, read.measured)
+        )
 
     async def health(_: Request) -> Response:
         response = json_response({"status": service.state})
@@ -49,32 +98,24 @@ def create_app(service: Service) -> Starlette:
     async def metrics(_: Request) -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    routes = [
-        Route("/v1/chat/completions", chat, methods=["POST"]),
-        Route("/v1/completions", completions, methods=["POST"]),
+    return [
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
+        Route("/tokenizer_info", tokenizer_info),
         Route("/v1/plan", plan),
         Route("/health", health),
         Route("/metrics", metrics),
     ]
-    settings = service.plan.settings.server
-    middleware = [Middleware(Record, service.metrics)]
-    if settings.cors_origins:
-        everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
-        middleware.append(Middleware(CORSMiddleware, settings.cors_origins, **everything))  # type: ignore[arg-type]
-    if settings.api_key:
-        middleware.append(Middleware(RequireKey, settings.api_key))
-    handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect), _on_error)
-    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
-async def _on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(
-            error.status_code, "no_such_route", f"{error.detail}. The API is under /v1."
-        )
-    if not isinstance(error, ApiError):
-        return Response(status_code=CLIENT_LEFT)
-    request.scope["error"] = error
-    return error.response()
+def _right_route(path: str, routes: list[Route]) -> str:
+    """Most wrong paths come of a base URL with one /v1 too many or too few."""
+    known = {
+        route.path: f"{'POST' if 'POST' in (route.methods or ()) else 'GET'} {route.path}"
+        for route in routes
+        if not route.param_convertors
+    }
+    endings = [each for each in known if path.endswith(each.removeprefix("/v1"))]
+    if near := endings or get_close_matches(path[:80], known, n=1, cutoff=0.8):
+        return f"Did you mean {known[max(near, key=len)]}?"
+    return f"The routes are {', '.join(known.values())}."

@@ -2,121 +2,133 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, replace
+from collections import deque
+from dataclasses import replace
 from itertools import count
-from typing import Any
 
-from launcher.engine.protocol.request import Failure, Output, Request, Token
+from launcher.engine.protocol.request import Failure, Output, Request
 from launcher.text.answer import Answer
 from launcher.text.codec import Codec
-from launcher.text.conversation import Message
-from launcher.text.events import Arguments, CallBegun, Event, gather
-from server.errors import ApiError
-from server.intake import Job
+from server.allowance import Charge
+from server.api.errors import ApiError
+from server.api.writer import Step, Usage
+from server.job import Job
 from server.metrics import Metrics
-from server.supervisor import Supervisor, Ticket
+from server.supervisor import Supervisor
 
 MAX_BACKLOG = 16_384  # tokens and alternatives that wait for a reader that has stopped
+_ENTRY_BYTES = 256  # of each of those
+_STEPS_BEHIND = 16  # a reader that keeps up is never further behind the engine
+_STEPS_AT_ONCE = 64
 
 _serial = count()
 
 
-@dataclass(frozen=True)
-class Step:
-    """What one token added to one choice."""
-
-    index: int
-    token: Token
-    delta: Message
-    finish: str | None
-
-
 class Generation:
-    def __init__(self, job: Job, codec: Codec, supervisor: Supervisor, metrics: Metrics) -> None:
-        self.job, self._supervisor, self._metrics = job, supervisor, metrics
-        self.prompts = [prompt for prompt in job.prompts for _ in range(job.n)]
-        self.answers = [Answer(codec, prompt, job.stop) for prompt in self.prompts]
+    def __init__(
+        self, job: Job, codec: Codec, supervisor: Supervisor, metrics: Metrics, charge: Charge
+    ) -> None:
         self.first_token_seconds: float | None = None
-        self._index = {next(_serial): index for index in range(len(self.answers))}
-        self._cached = [0] * len(self.answers)
+        self._job, self._codec, self._charge = job, codec, charge
+        self._supervisor, self._metrics = supervisor, metrics
+        self._unfinished = {next(_serial): index for index in range(job.choices)}
+        self._answers: dict[int, Answer] = {}  # of the choices that have begun and not ended
+        self._cached = [0] * job.choices
+        self._tokens = self._reasoning_tokens = 0
         self._began = time.monotonic()
         self._last_token: dict[int, float] = {}
-        self._unread: list[Output] = []
-        self._held: dict[int, list[Event]] = {}  # until a call is whole
+        self._unread: deque[Output] = deque()
+        self._backlog = 0
         self._arrived = asyncio.Event()
 
     @property
     def done(self) -> bool:
-        return all(answer.finish for answer in self.answers)
+        return not self._unfinished
 
     @property
     def held(self) -> bool:
-        return not self._supervisor.stats.held.isdisjoint(self._index)
+        return not self._supervisor.stats.held.isdisjoint(self._unfinished)
 
     @property
-    def usage(self) -> dict[str, Any]:
-        prompt = sum(len(prompt.tokens) for prompt in self.job.prompts)
-        completion = sum(answer.tokens for answer in self.answers)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached[:: self.job.n])},
-        }
+    def usage(self) -> Usage:
+        prompt = sum(len(prompt.tokens) for prompt in self._job.prompts)
+        cached = sum(self._cached[:: self._job.n])
+        return Usage(prompt, cached, self._tokens, self._reasoning_tokens)
 
     def start(self) -> None:
-        job = self.job
-        for number, index in self._index.items():
-            prompt = self.prompts[index]
-            sampling = replace(job.sampling, seed=job.sampling.seed + (index << 64))
-            request = Request(
-                number, prompt.tokens, job.max_tokens, sampling, job.stop_tokens, prompt.boundaries
+        job, group = self._job, min(self._unfinished)
+        context = self._supervisor.room.context
+
+        def request(number: int, index: int) -> Request:
+            prompt = job.prompts[index // job.n]
+            fits = job.max_tokens and len(prompt.tokens) + job.max_tokens < context
+            return Request(
+                number,
+                prompt.tokens,
+                job.max_tokens if fits else None,
+                replace(job.sampling, seed=job.sampling.seed + (index << 64)),
+                job.stop_tokens,
+                prompt.boundaries,
+                group=group,
             )
-            self._supervisor.submit(Ticket(request, self._deliver))
+
+        self._supervisor.submit(
+            [request(*each) for each in self._unfinished.items()], self._deliver
+        )
 
     def cancel(self) -> None:
-        for number in self._index:
+        for number in self._unfinished:
             self._supervisor.cancel(number)
 
     async def steps(self, timeout: float | None = None) -> list[Step]:
-        """All that has come since the last call; empty if nothing comes in time."""
-        try:
-            async with asyncio.timeout(timeout):
-                await self._arrived.wait()
-        except TimeoutError:
-            return []
-        self._arrived.clear()
-        outputs, self._unread = self._unread, []
-        steps = []
-        for output in outputs:
-            index = self._index[output.request_id]
-            answer = self.answers[index]
-            if answer.finish:
-                continue
-            if output.failure:
-                raise ApiError.of(output.failure)
-            assert output.token
-            self._cached[index] = output.cached_tokens
-            events = self._held.pop(index, []) + answer.feed(output.token.id, output.finish)
-            if events and isinstance(events[-1], CallBegun | Arguments):
-                self._held[index], events = events, []
-            delta = gather(events)
-            steps.append(Step(index, output.token, delta, answer.finish))
-            if answer.finish:
-                self._supervisor.cancel(output.request_id)
-        return steps
+        """What has come since the last call; empty if nothing comes in time."""
+        if not self._unread:
+            self._arrived.clear()
+            try:
+                async with asyncio.timeout(timeout):
+                    await self._arrived.wait()
+            except TimeoutError:
+                return []
+        outputs = [self._unread.popleft() for _ in range(min(len(self._unread), _STEPS_AT_ONCE))]
+        self._count_backlog(-sum(map(_entries, outputs)))
+        return [self._read(each) for each in outputs if each.request_id in self._unfinished]
+
+    def _read(self, output: Output) -> Step:
+        if output.failure:
+            raise ApiError.of(output.failure)
+        assert output.token
+        job, number = self._job, output.request_id
+        index = self._unfinished[number]
+        prompt = job.prompts[index // job.n]
+        if first := number not in self._answers:
+            self._answers[number] = Answer(self._codec, prompt, job.stop)
+        answer = self._answers[number]
+        events = answer.feed(output.token.id, output.finish)
+        self._cached[index] = output.cached_tokens
+        self._tokens += 1
+        if answer.finish:
+            self._reasoning_tokens += answer.reasoning_tokens
+            del self._unfinished[number], self._answers[number]
+            self._supervisor.cancel(number)
+        return Step(index, prompt.tokens, first, output.token, events, answer.finish)
 
     def _deliver(self, output: Output) -> None:
         if output.token:
             self._observe(output.request_id)
-        if len(self._unread) * (1 + (self.job.sampling.logprobs or 0)) > MAX_BACKLOG:
+        behind = len(self._unread) > _STEPS_BEHIND * len(self._unfinished)
+        if behind and (self._backlog > MAX_BACKLOG or self._charge.allowance.overdrawn):
             self.cancel()
-            failure = Failure(
-                "engine_error", "The client stopped reading, so the answer was ended."
-            )
-            output, self._unread = Output(output.request_id, failure=failure), []
+            self._unread.clear()
+            self._count_backlog(-self._backlog)
+            message = "The client stopped reading, so the answer was ended."
+            output = Output(min(self._unfinished), failure=Failure("engine_error", message))
         self._unread.append(output)
+        self._count_backlog(_entries(output))
         self._arrived.set()
+
+    def _count_backlog(self, entries: int) -> None:
+        self._backlog += entries
+        self._charge.add(entries * _ENTRY_BYTES)
 
     def _observe(self, number: int) -> None:
         now = time.monotonic()
@@ -126,3 +138,7 @@ class Generation:
             self.first_token_seconds = self.first_token_seconds or now - self._began
             self._metrics.first_token.observe(now - self._began)
         self._last_token[number] = now
+
+
+def _entries(output: Output) -> int:
+    return 1 + len(output.token.alternatives if output.token else ())

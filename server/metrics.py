@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from server.allowance import Allowance
 from server.supervisor import Supervisor
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300)
@@ -19,7 +20,8 @@ _COUNTS = {
 
 
 class Metrics(Collector):
-    def __init__(self, budget_bytes: int, supervisor: Supervisor) -> None:
+    def __init__(self, budget_bytes: int, supervisor: Supervisor, allowance: Allowance) -> None:
+        self._allowance = allowance
         self._budget_bytes, self._supervisor = budget_bytes, supervisor
         self.registry = registry = CollectorRegistry()
         registry.register(self)
@@ -56,6 +58,7 @@ class Metrics(Collector):
             ("mlx_peak_bytes", "The peak of the buffers in use.", stats.peak_bytes),
             ("reserved_bytes", "Reservations of the running requests.", stats.reserved_bytes),
             ("prompt_cache_bytes", "What the prompt cache holds.", stats.prompt_cache_bytes),
+            ("queue_bytes", "What requests hold outside the caches.", self._allowance.used_bytes),
             ("running_requests", "Requests in the batch.", stats.running),
             ("waiting_requests", "Requests in the queue.", waiting),
         ):

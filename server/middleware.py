@@ -1,4 +1,4 @@
-"""What every request passes through: the key check, and one log line that holds no prompt."""
+"""What every request passes through: a log line with no prompt, errors as JSON, the key check."""
 
 import hashlib
 import hmac
@@ -7,9 +7,12 @@ import time
 from dataclasses import dataclass
 from urllib.parse import quote
 
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from server.errors import ApiError
+from server.api.encoding import json_response
+from server.api.errors import ApiError
+from server.api.routes import error_body
 from server.metrics import Metrics
 
 CLIENT_LEFT = 499
@@ -22,14 +25,42 @@ class RequireKey:
         self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        given = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
+        if scope["path"] != "/health" and not any(map(self._matches, given)):
+            message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
+            raise ApiError(401, "invalid_api_key", message)
+        await self._app(scope, receive, send)
+
+    def _matches(self, key: bytes) -> bool:
         # Digests are of one length, so the comparison does not even leak the key's.
-        matches = hmac.compare_digest(hashlib.sha256(token.strip()).digest(), self._digest)
-        if scope["path"] == "/health" or (matches and scheme.lower() == b"bearer"):
-            return await self._app(scope, receive, send)
-        message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
-        error = scope["error"] = ApiError(401, "invalid_api_key", message)
-        await error.response()(scope, receive, send)
+        return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
+
+
+@dataclass
+class SendErrors:
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        begun = False
+
+        async def note_start(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        try:
+            return await self.app(scope, receive, note_start)
+        except ClientDisconnect:
+            return
+        except Exception as cause:
+            # Without its traceback, so that the request's memory is free while this is sent.
+            error = scope["error"] = ApiError.wrap(cause).with_traceback(None)
+        if not begun:
+            response = json_response(error_body(error, scope["path"]), error.status)
+            response.headers.update(error.headers)
+            await response(scope, receive, send)
 
 
 @dataclass
@@ -54,17 +85,14 @@ class Record:
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         details, error = "", scope.get("error")
-        if generation := scope.get("generation"):
+        if generation := scope.pop("generation", None):
             status = status if generation.done or error else CLIENT_LEFT
             usage = generation.usage
-            details = (
-                f" prompt={usage['prompt_tokens']} completion={usage['completion_tokens']}"
-                f" cached={usage['prompt_tokens_details']['cached_tokens']}"
-            )
+            details = f" prompt={usage.prompt} completion={usage.answer} cached={usage.cached}"
             if generation.first_token_seconds:
                 details += f" first_token={generation.first_token_seconds:.3f}s"
-                self.metrics.prompt_tokens.inc(usage["prompt_tokens"])
-                self.metrics.completion_tokens.inc(usage["completion_tokens"])
+                self.metrics.prompt_tokens.inc(usage.prompt)
+                self.metrics.completion_tokens.inc(usage.answer)
         if error:
             details += f" error={error.code}"
             self.metrics.refusals.labels(error.code).inc()

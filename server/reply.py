@@ -1,17 +1,19 @@
 """Sending an answer, streamed or whole, for as long as its client is there."""
 
 import asyncio
+import time
+from collections.abc import Coroutine, Iterable
+from typing import Any
 
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from server.encoding import event
-from server.errors import ApiError
-from server.formats import Format
-from server.generation import Generation, Step
-from server.whole import Whole
+from server.allowance import PIECE_BYTES
+from server.api.encoding import pieces
+from server.api.errors import ApiError
+from server.api.writer import Writer
+from server.generation import Generation
 
-KEEP_ALIVE_SECONDS = 3.0
+KEEP_ALIVE_SECONDS = 2.0
 _HEADERS_AFTER_SECONDS = 0.5  # until then, a failure can still be an HTTP status
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -20,73 +22,88 @@ _STREAM_HEADERS = [
 ]
 
 
-class Reply(Response):
-    def __init__(self, generation: Generation, form: Format) -> None:
-        super().__init__()
-        self._generation, self._format = generation, form
+class Reply:
+    """It writes a piece at a time, so a slow reader never has much buffered for it."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def client_leaves() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._unsent = bytearray()
+        self._written = time.monotonic()
 
-        generation = self._generation
-        scope["generation"] = generation
+    async def json(self, body: object) -> None:
+        length = b"%d" % sum(map(len, pieces(body)))
+        await self._start([(b"content-type", b"application/json"), (b"content-length", length)])
+        await self._write(pieces(body))
+        await self._flush(more=False)
+
+    async def answer(self, generation: Generation, writer: Writer, stream: bool) -> None:
+        self._scope["generation"] = generation
         generation.start()
-        answering = asyncio.create_task(self._answer(scope, receive, send))
-        leaving = asyncio.create_task(client_leaves())
         try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
+            await self._while_connected(
+                (self._stream if stream else self._whole)(generation, writer)
+            )
         finally:
             generation.cancel()
-            answering.cancel()
+
+    async def _while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+        async def client_leaves() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+
+        working, leaving = asyncio.create_task(work), asyncio.create_task(client_leaves())
+        try:
+            await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                working.result()
+        finally:
+            working.cancel()
             leaving.cancel()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = self._generation
-        try:
-            if generation.job.stream:
-                steps = await generation.steps(_HEADERS_AFTER_SECONDS)
-                while not steps and generation.held:
-                    steps = await generation.steps(_HEADERS_AFTER_SECONDS)
-                await self._stream(steps, scope, send)
-            else:
-                await self._gather(send)
-        except ApiError as error:
-            scope["error"] = error
-            await error.response()(scope, receive, send)
+    async def _whole(self, generation: Generation, writer: Writer) -> None:
+        while not generation.done:
+            for step in await generation.steps():
+                writer.keep(step)
+        await self.json(writer.whole(generation.usage))
 
-    async def _gather(self, send: Send) -> None:
-        with Whole() as whole:
-            while not self._generation.done:
-                for step in await self._generation.steps():
-                    whole.add(self._format.choice(step))
-            frame = self._format.closing()
-            length = b"%d" % sum(map(len, whole.pieces(frame)))
-            headers = [(b"content-type", b"application/json"), (b"content-length", length)]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            for piece in whole.pieces(frame):
-                await _write(send, piece)
-            await _write(send, "", more=False)
-
-    async def _stream(self, steps: list[Step], scope: Scope, send: Send) -> None:
-        generation = self._generation
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def _stream(self, generation: Generation, writer: Writer) -> None:
+        steps = await generation.steps(_HEADERS_AFTER_SECONDS)
+        while not steps and generation.held:
+            steps = await generation.steps(_HEADERS_AFTER_SECONDS)
+        await self._start(_STREAM_HEADERS)
         try:
+            await self._write(writer.begin(generation.usage))
             while True:
-                text = "".join(map(event, filter(None, map(self._format.chunk, steps))))
+                for step in steps:
+                    await self._write(writer.stream(step))
                 if generation.done:
                     break
-                await _write(send, text if steps else ": keep-alive\n\n")
-                steps = await generation.steps(KEEP_ALIVE_SECONDS)
-            text += event(self._format.closing()) if generation.job.include_usage else ""
-        except ApiError as error:
+                if not self._unsent and not (steps and self._quiet_seconds < KEEP_ALIVE_SECONDS):
+                    await self._write(writer.keep_alive())
+                await self._flush()
+                steps = await generation.steps(KEEP_ALIVE_SECONDS - self._quiet_seconds)
+            await self._write(writer.end(generation.usage))
+        except Exception as cause:
             generation.cancel()
-            scope["error"], text = error, event(error.body)
-        await _write(send, text + "data: [DONE]\n\n", more=False)
+            error = self._scope["error"] = ApiError.wrap(cause)
+            await self._write(writer.fail(error))
+        await self._flush(more=False)
 
+    @property
+    def _quiet_seconds(self) -> float:
+        return time.monotonic() - self._written
 
-async def _write(send: Send, text: str, more: bool = True) -> None:
-    await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _write(self, data: Iterable[bytes]) -> None:
+        for piece in data:
+            self._unsent += piece
+            if len(self._unsent) >= PIECE_BYTES:
+                await self._flush()
+
+    async def _flush(self, more: bool = True) -> None:
+        if self._unsent or not more:
+            body, self._unsent = bytes(self._unsent), bytearray()
+            await self._send({"type": "http.response.body", "body": body, "more_body": more})
+            self._written = time.monotonic()

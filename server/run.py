@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,12 +19,15 @@ import uvicorn
 
 from launcher.checkpoint import fetch_models
 from launcher.engine.children.parent import shun_pytorch
-from launcher.engine.execution.process_setup import trim_heap
+from launcher.engine.execution.process_setup import return_freed_memory, trim_heap
+from launcher.engine.protocol.messages import Start
 from launcher.errors import LaunchError, Problem, SettingsError
+from launcher.planning.document import explain
 from launcher.planning.plan import Plan
 from launcher.settings.schema import UNGUARDED
 from launcher.text.codec import Codec
 from server.app import create_app
+from server.connections import Connection
 from server.service import Service
 
 BACKLOG = 4096
@@ -40,24 +44,25 @@ class _Server(uvicorn.Server):
 
 def serve(plan: Plan) -> None:
     plan.check_runs()
+    return_freed_memory()
     with _bind(plan) as listener:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):  # macOS starts with 256, and each client takes one
             resource.setrlimit(
                 resource.RLIMIT_NOFILE, (min(most, 10240) if most > 0 else 10240, most)
             )
-        asyncio.run(_run(Service(plan), listener))
+        asyncio.run(_run(plan, listener))
 
 
-async def _run(service: Service, listener: socket.socket) -> None:
+async def _run(plan: Plan, listener: socket.socket) -> None:
+    service, settings = Service(plan), plan.settings.server
     config = uvicorn.Config(
-        create_app(service),
+        create_app(service, settings, explain(plan)),
         log_config=None,
         log_level="error",
         access_log=False,
         lifespan="off",
         ws="none",
-        backlog=BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=2,
     )
@@ -66,39 +71,44 @@ async def _run(service: Service, listener: socket.socket) -> None:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     service.supervisor.on_ready = lambda: log.info("Ready at %s/v1", url)
     _on_signals(service, stop)
-    listening = asyncio.create_task(server.serve([listener]))
-    engine = asyncio.create_task(_run_engine(service))
-    draining = asyncio.create_task(_drain(service, server, stop))
+    connect = partial(
+        Connection, service.gate, config=config, server_state=server.server_state, app_state={}
+    )
+    # uvicorn gets no socket: it keeps the Date header current, and closes connections at the end.
+    housekeeping = asyncio.create_task(server.serve([]))
+    tasks = [
+        asyncio.create_task(service.gate.admit(listener, connect)),
+        asyncio.create_task(_run_engine(plan, service)),
+        asyncio.create_task(_drain(server, stop, settings.drain_timeout)),
+    ]
     try:
-        done, _ = await asyncio.wait([listening, engine, draining], return_when="FIRST_COMPLETED")
+        done, _ = await asyncio.wait([housekeeping, *tasks], return_when="FIRST_COMPLETED")
         done.pop().result()
     finally:
         service.draining = True
         service.supervisor.fail("The server is stopping.")
-        engine.cancel()
-        draining.cancel()
+        for task in tasks:
+            task.cancel()
         server.should_exit = True
-        await asyncio.gather(listening, engine, draining, return_exceptions=True)
+        await asyncio.gather(housekeeping, *tasks, return_exceptions=True)
 
 
-async def _run_engine(service: Service) -> None:
-    plan = service.plan
-
+async def _run_engine(plan: Plan, service: Service) -> None:
     def prepare() -> list[Path]:
         folders = fetch_models(plan.settings)
         shun_pytorch()
-        service.use(Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code))
+        service.codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
         trim_heap()
         return folders
 
     # The tokenizer comes first: reading it takes memory for a moment that the weights need later.
-    await service.supervisor.run(await _in_background(prepare))
+    await service.supervisor.run(Start(plan, await _in_background(prepare)))
 
 
-async def _drain(service: Service, server: uvicorn.Server, stop: asyncio.Event) -> None:
+async def _drain(server: uvicorn.Server, stop: asyncio.Event, seconds: float) -> None:
     await stop.wait()
     with suppress(TimeoutError):
-        async with asyncio.timeout(service.plan.settings.server.drain_timeout):
+        async with asyncio.timeout(seconds):
             while server.server_state.tasks:
                 await asyncio.sleep(0.05)
 

@@ -1,40 +1,52 @@
-"""The state behind the routes: the plan, the tokenizer and the engine's supervisor."""
+"""What stands behind the routes: it takes a request in, charges it and has it answered."""
 
-import time
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 from starlette.requests import Request
 
-from launcher.planning.document import explain, with_readings
 from launcher.planning.plan import Plan
+from launcher.settings.sizes import format_size
 from launcher.text.codec import Codec
-from server.errors import ApiError, invalid
-from server.formats import Format
+from server.allowance import Allowance, Charge
+from server.api.bodies import Limits, parse
+from server.api.encoding import Raw
+from server.api.errors import ApiError, invalid
+from server.api.options import GenerationBody
+from server.api.tokenizer import QueryBody
+from server.api.writer import Setting
+from server.connections import CONNECTION_BYTES, MAX_CONNECTIONS, Gate
 from server.generation import Generation
 from server.intake import Intake
+from server.job import Job
 from server.metrics import Metrics
 from server.reply import Reply
-from server.schemas import Body
 from server.supervisor import Supervisor
+
+_MIN_CONNECTIONS = 8
+
+T = TypeVar("T")
 
 
 class Service:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.supervisor = Supervisor(plan)
-        self.metrics = Metrics(plan.budget.bytes, self.supervisor)
-        self.draining = False
-        self.model = {
-            "id": plan.fit.shape.name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "mlx-launcher",
-        }
-        self._document = explain(plan)
-        self._capacity = plan.settings.batch.parallel + plan.settings.batch.max_queue
+    """Half of server.queue_memory is for connections, and half for what their requests hold."""
 
-    def use(self, codec: Codec) -> None:
-        self._codec, self._intake = codec, Intake(codec, self.plan.settings.server.max_body or 0)
+    codec: Codec  # set before the engine starts
+
+    def __init__(self, plan: Plan) -> None:
+        server, batch = plan.settings.server, plan.settings.batch
+        half = (server.queue_memory or 0) // 2
+        self.model = plan.fit.shape.name
+        self.draining = False
+        self.gate = Gate(min(max(half // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS))
+        self._allowance = Allowance(half)
+        self.supervisor = Supervisor(server.stall_timeout)
+        self.metrics = Metrics(plan.budget.bytes, self.supervisor, self._allowance)
+        self._max_body_bytes = server.max_body or 0
+        self._intake = Intake(self._max_body_bytes, server.upload_timeout)
+        self._max_choices = batch.parallel + batch.max_queue
+        self._admitted = 0
 
     @property
     def state(self) -> str:
@@ -46,26 +58,80 @@ class Service:
             return "restarting" if supervisor.readback else "loading"
         return "ok" if supervisor.stats.accepting else "short of memory"
 
-    def document(self) -> dict[str, Any]:
-        if not (readback := self.supervisor.readback):
-            return self._document
-        return with_readings(
-            self._document, readback.settings, readback.environment, readback.measured
-        )
-
-    async def complete(self, request: Request, kind: type[Body]) -> Reply:
-        readback = self.supervisor.readback
-        if readback is None or self.draining:
+    def check_available(self) -> None:
+        if self.supervisor.readback is None or self.draining:
             raise ApiError(503, "unavailable", f"The server is {self.state}. Try again.")
-        self._check_queue(1)
-        job = await self._intake.read(request, kind, readback.room)
-        self._check_queue(len(job.prompts) * job.n)
-        generation = Generation(job, self._codec, self.supervisor, self.metrics)
-        return Reply(generation, Format(generation, self._codec, self.plan.fit.shape.name))
+
+    async def generate(self, kind: type[GenerationBody], request: Request, reply: Reply) -> None:
+        def prepare(data: bytes) -> tuple[Job, int]:
+            job = Job.of(parse(kind, data, self._limits), self.codec, self.supervisor.room)
+            return job, job.bytes
+
+        with self._charge() as charge:
+            job, size = await self._take_in(request, charge, prepare, queued=True)
+            self._check_queue(job.choices)
+            with self._admit(charge, size):
+                generation = Generation(job, self.codec, self.supervisor, self.metrics, charge)
+                writer = job.writer(Setting(self.model, self.codec, charge, job.stream))
+                await reply.answer(generation, writer, job.stream)
+
+    async def query(self, kind: type[QueryBody], request: Request, reply: Reply) -> None:
+        """Answer what needs only the tokenizer."""
+
+        def prepare(data: bytes) -> Raw:
+            body = parse(kind, data, self._limits)
+            return Raw.of(body.answer(self.codec, self.supervisor.room.context))
+
+        with self._charge() as charge:
+            answer = await self._take_in(request, charge, prepare, queued=False)
+            with self._admit(charge, len(answer.data)):
+                await reply.json(answer)
+
+    @property
+    def _limits(self) -> Limits:
+        return Limits(self.supervisor.room.context, self._max_body_bytes)
+
+    @contextmanager
+    def _charge(self) -> Iterator[Charge]:
+        charge = Charge(self._allowance)
+        try:
+            yield charge
+        finally:
+            charge.close_spools()
+            if charge.bytes:
+                self.supervisor.when_caught_up(charge.release)
+
+    async def _take_in(
+        self, request: Request, charge: Charge, prepare: Callable[[bytes], T], queued: bool
+    ) -> T:
+        self.check_available()
+        body = await self._intake.receive(request, charge)
+        if queued:
+            self._check_queue(1)
+        return await self._intake.digest(body, prepare)
 
     def _check_queue(self, choices: int) -> None:
-        limit = f"batch.parallel + batch.max_queue = {self._capacity}"
-        if choices > self._capacity:
+        limit = f"batch.parallel + batch.max_queue = {self._max_choices}"
+        if choices > self._max_choices:
             raise invalid(f"{choices} choices are more than {limit}. Ask for fewer.", "n")
-        if len(self.supervisor.tickets) + choices > self._capacity:
+        if len(self.supervisor.tickets) + choices > self._max_choices:
             raise ApiError(429, "queue_full", f"The queue is full ({limit}). Try again.")
+
+    @contextmanager
+    def _admit(self, charge: Charge, size: int) -> Iterator[None]:
+        """Some connections always stay free of waiting requests, for /health and for refusals."""
+        most = self._allowance.admissible_bytes
+        if size > most:
+            message = (
+                f"The request would hold {format_size(size)} while it waits, and one may hold "
+                f"{format_size(most)}. Send fewer prompts or choices, or raise server.queue_memory."
+            )
+            raise ApiError(413, "body_too_large", message)
+        if self._admitted >= self.gate.limit * 7 // 8 or not charge.add_within(size, most):
+            message = "The queue's memory is full (server.queue_memory). Try again."
+            raise ApiError(429, "queue_full", message)
+        self._admitted += 1
+        try:
+            yield
+        finally:
+            self._admitted -= 1

@@ -53,11 +53,15 @@ class PlanCommand(click.Command):
                 formatter.write_dl(records)
 
 
-def gather_planner(*, simulate: bool = False, profile: str | None = None) -> "Planner":
+def gather_planner(
+    *, simulate: bool = False, profile: str | None = None, model: str | None = None
+) -> "Planner":
     from launcher.planner import Planner
 
     given = dict(click.get_current_context().meta.get(__name__, {}))
     named, config, no_config = (given.pop(key, None) for key in ("profile", "config", "no_config"))
+    if model is not None and given.setdefault("model.name", model) != model:
+        raise click.UsageError("Name the model once: as an argument, or with --model.")
     return Planner.gather(
         given,
         profile=profile or named,

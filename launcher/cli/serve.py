@@ -8,13 +8,14 @@ import click
 from launcher.cli.options import PlanCommand, gather_planner
 
 
-@click.command(cls=PlanCommand, epilog="Example: launch serve --port 9000 --parallel 8")
-def serve() -> None:
-    """Print a short plan, then serve it over OpenAI's API."""
+@click.command(cls=PlanCommand, epilog="Example: launch serve ./my-model --port 9000")
+@click.argument("model", required=False)
+def serve(model: str | None) -> None:
+    """Print a short plan, then serve it over HTTP. MODEL is the same as --model."""
     from launcher.cli.render import announce
     from server.run import serve as run
 
-    run(announce(gather_planner()))
+    run(announce(gather_planner(model=model)))
 
 
 @click.command(cls=PlanCommand, epilog="Example: launch generate 'Name three rivers.'")

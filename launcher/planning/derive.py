@@ -174,9 +174,12 @@ def for_budget(merged: Merged, fit: Fit) -> Merged:
         limit = "the budget" if fit.within_kv_budget(max_context + 1) else "kv.budget"
         reason = "the model's limit" if by_model else f"the longest that {limit} allows"
         merged = merged.derive("kv.max_context", max_context, reason)
-    if merged["server.max_body"].value is None:
-        reason = DECLARATIONS["server.max_body"].option.unset
-        merged = merged.derive("server.max_body", default_max_body(max_context), reason)
+    for key, size in (
+        ("server.max_body", default_max_body(max_context)),
+        ("server.queue_memory", fit.queue_memory(max_context)),
+    ):
+        if merged[key].value is None:
+            merged = merged.derive(key, size, DECLARATIONS[key].option.unset)
     room = fit.room_bytes(max_context)
     spare = room - fit.costs.request_bytes(min(step, max_context), step) - held_caches_bytes(merged)
     return for_caches(merged, fit.hardware, fit.budget_bytes, room, spare)

@@ -8,7 +8,7 @@ from launcher.hardware.machine import Backend, Hardware
 from launcher.planning.costs import MIN_CHUNK, Costs, estimate_costs
 from launcher.planning.shape import PAGE_TOKENS, ModelShape
 from launcher.settings.schema import Settings
-from launcher.settings.sizes import MIB
+from launcher.settings.sizes import KIB, MIB
 
 # Our two Python processes, measured on x86-64 Linux with tokenizers of 49,000 to 152,000 entries.
 PROCESS_BYTES = 200 * MIB
@@ -16,6 +16,8 @@ VOCABULARY_ENTRY_BYTES = 700
 TOKENIZER_FILE_FACTOR = 18  # a loaded tokenizer against its file; the lower estimate counts
 TOKENIZER_BYTES_PER_TOKEN = 400  # one prompt is tokenized at a time
 BODY_COPIES = 4  # a body is held as bytes, as parsed text, as a rendered prompt and as its UTF-8
+QUEUE_BYTES_PER_TOKEN = 32  # so that a prompt of the whole context can always wait
+QUEUE_BYTES_PER_ROW = 160 * KIB  # so that there are connections enough to fill a batch
 
 
 def default_max_body(context: int) -> int:
@@ -97,10 +99,21 @@ class Fit:
         body = self.settings.server.max_body or default_max_body(context)
         return BODY_COPIES * body + TOKENIZER_BYTES_PER_TOKEN * context
 
+    def queue_memory(self, context: int) -> int:
+        """Host memory for connections, and for what their requests hold in both processes."""
+        if (given := self.settings.server.queue_memory) is not None:
+            return given
+        share = min(max(self.budget_bytes // 64, 8 * MIB), 256 * MIB)
+        rows = self.settings.batch.parallel * QUEUE_BYTES_PER_ROW
+        return max(share, rows) + QUEUE_BYTES_PER_TOKEN * context
+
+    def queue_bytes(self, context: int) -> int:
+        return self.queue_memory(context) if self.hardware.shared else 0
+
     def room_bytes(self, context: int) -> int:
         """What is left for requests and caches, in a server that takes this context."""
         fixed = self.overhead_bytes + self.graph_bytes + self.weights_bytes
-        return self.budget_bytes - fixed - self.intake_bytes(context)
+        return self.budget_bytes - fixed - self.intake_bytes(context) - self.queue_bytes(context)
 
     def spare_bytes(self, context: int, chunk: int | None = None, requests: int = 1) -> int:
         """What is left beside `requests` of this length; negative when they do not fit."""

@@ -66,6 +66,9 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     if fit.intake_bytes(served):
         basis = "request bodies, and the tokenizer's work on one prompt"
         lines.append(Line("request intake", fit.intake_bytes(served), basis))
+    if fit.queue_bytes(served):
+        basis = "connections and waiting requests (server.queue_memory)"
+        lines.append(Line("request queue", fit.queue_bytes(served), basis))
     if settings.cuda.graphs is not None:
         ops = graph_ops(settings, fit.hardware.backend)
         cached = f"{settings.cuda.graph_cache_size} cached graphs of {ops} operations"

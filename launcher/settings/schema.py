@@ -206,7 +206,7 @@ class Server(Section):
     host: Annotated[value_types.Text, Option("--host", "The address to listen on.")] = "127.0.0.1"
     port: Annotated[value_types.Port, Option("--port", "The port; 0 takes a free one.")] = 8080
     api_key: Annotated[value_types.Text | None, Option(
-        "--api-key", "Require this bearer token on every route but /health.", secret=True,
+        "--api-key", "Require this key on every route but /health.", secret=True,
     )] = None
     allow_unauthenticated: Annotated[value_types.Switch, Option(
         "--allow-unauthenticated/--no-allow-unauthenticated",
@@ -219,6 +219,14 @@ class Server(Section):
         "--max-body-size", "The largest request body; a larger one gets 413.",
         unset="64 bytes a token of context, at least 4 MiB",
     )] = None
+    queue_memory: Annotated[value_types.Size | None, Option(
+        "--queue-memory",
+        "What connections and waiting requests may hold; beyond it they wait or get 429.",
+        unset="1/64 of the budget, from 8 to 256 MiB, and 32 bytes a token of context",
+    )] = None
+    upload_timeout: Annotated[value_types.Seconds, Option(
+        "--upload-timeout", "How long a body may take to arrive; a slower one gets 408.",
+    )] = 120.0
     stall_timeout: Annotated[value_types.Seconds, Option(
         "--stall-timeout", "How long the engine may be silent and idle before it is restarted.",
     )] = 15.0

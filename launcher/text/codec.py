@@ -63,7 +63,7 @@ class Codec:
         return spell_vocabulary(self.tokenizer, self.vocab_size, hidden, stops)
 
     def encode_text(self, text: str, limit: int) -> Prompt:
-        tokens = self._encode(text, limit, special=True) if text else []
+        tokens = self.encode(text, limit, special=True) if text else []
         bos = self.tokenizer.bos_token_id
         if tokens[:2] == [bos, bos] and self.tokenizer.encode("")[:1] == [bos]:
             del tokens[0]  # the text has its own
@@ -71,12 +71,12 @@ class Codec:
 
     def encode_chat(self, conversation: Conversation, limit: int) -> Prompt:
         chat = self._chat(conversation)
-        tokens = self.checked(self._encode(chat.text, limit, special=False))
+        tokens = self.checked(self.encode(chat.text, limit, special=False))
         if len(tokens) > limit:
             raise PromptTooLong(len(tokens), limit)
         sequels = chat.sequels() if self._needs_boundaries else ()
         boundaries = find_boundaries(
-            chat.text, tokens, sequels, lambda text: self._encode(text, 2 * limit, special=False)
+            chat.text, tokens, sequels, lambda text: self.encode(text, 2 * limit, special=False)
         )
         return Prompt(tokens, boundaries, chat.expected, chat.grammar)
 
@@ -124,7 +124,7 @@ class Codec:
             raise BadPrompt("This model has no chat template. Use /v1/completions.")
         return Chat(conversation, self._template, self.dialect, self.markup)
 
-    def _encode(self, text: str, limit: int, special: bool) -> list[int]:
+    def encode(self, text: str, limit: int, special: bool) -> list[int]:
         """The tokenizer takes hundreds of bytes for each token, so count in pieces first."""
         if len(text) > _PIECE_CHARACTERS and len(text.encode()) > limit:
             tokens: list[int] = []

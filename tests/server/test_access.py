@@ -1,5 +1,6 @@
 import socket
 
+from server.api.routes import GENERATING, QUERYING
 from tests.support.commands import launch, serving
 
 
@@ -11,6 +12,9 @@ def test_the_key_guards_everything_but_health(tiny):
                 assert server.get(path, headers={"Authorization": header}).status_code == 401
         plan = server.get("/v1/plan", headers={"Authorization": "Bearer hunter2"})
         assert plan.status_code == 200
+        for path in (*GENERATING, *QUERYING):
+            for key, status in (("hunter", 401), ("hunter2", 400)):
+                assert server.http.post(path, headers={"x-api-key": key}).status_code == status
         assert "hunter" not in plan.text + server.log
 
         def allowed(origin):
@@ -34,6 +38,11 @@ def test_beyond_loopback_needs_a_key_or_a_flag(tiny):
     done = launch("--model", tiny(), "--host", "0.0.0.0")
     assert done.returncode == 2
     assert "--allow-unauthenticated" in done.stderr
+
+
+def test_the_model_is_named_once(tiny):
+    done = launch("serve", tiny(), "--model", "other")
+    assert (done.returncode, "Name the model once" in done.stderr) == (2, True)
 
 
 def test_a_busy_port(tiny):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from server.schemas import ChatBody, CompletionBody
+from server.api.routes import GENERATING, QUERYING
 
 HELLO = [{"role": "user", "content": "Hello"}]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
@@ -38,7 +38,13 @@ def assert_refused(response, status, cause):
         (b'{"prompt": "a", "logit_bias": {"320": 1}}', "outside the vocabulary"),
         (b'{"prompt": "a", "max_tokens": 0}', "max_tokens"),
         (b'{"prompt": "a", "max_tokens": true}', "max_tokens"),
-        (b'{"prompt": "a", "max_tokens": 4096}', "needs 4097"),
+        (b'{"prompt": "a", "adapters": "./tuned"}', "does not support `adapters`"),
+        (b'{"prompt": "a", "min_tokens": 5}', "does not support `min_tokens`"),
+        (b'{"prompt": "a", "stop_token_ids": [320]}', "outside the vocabulary"),
+        pytest.param(b'{"prompt": [%s]}' % (b"1, " * 99 + b"1 1"), "not valid JSON", id="ids"),
+        pytest.param(b'{"prompt": [%s]}' % (b"1, " * 99 + b"-1"), "outside the", id="negative"),
+        pytest.param(b'{"prompt": [%s]}' % (b"1, " * 4095 + b"1"), "needs 4097", id="full"),
+        pytest.param(b'{"prompt": "%s' % (rb"\"" * 10**6), "not valid JSON", id="open"),
         pytest.param(
             b'{"prompt": "' + b"a" * 3_000_000 + b'"}', "context_length_exceeded", id="long"
         ),
@@ -55,8 +61,9 @@ def test_a_malformed_completion(server, data, cause):
         ({"messages": [{"role": "user"}]}, "content"),
         ({"messages": [{"role": "king", "content": "a"}]}, "messages.0.role"),
         ({"messages": IMAGE}, "images"),
-        ({"messages": HELLO, "response_format": {"type": "json_schema"}}, "schemas"),
-        ({"messages": HELLO, "tool_choice": "required"}, "forced tool"),
+        ({"messages": HELLO, "response_format": {"type": "json_schema"}}, "needs a `schema`"),
+        ({"messages": HELLO, "tool_choice": "required"}, "tool"),
+        ({"messages": HELLO, "add_generation_prompt": False}, "continue_final_message"),
         ({"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}}, "may not set"),
     ],
 )
@@ -75,6 +82,21 @@ def test_large_bodies_and_wrong_routes(server):
     assert "\nforged" not in server.log
 
 
+@pytest.mark.parametrize(
+    ("path", "hint"),
+    [
+        ("/chat/completions", "Did you mean POST /v1/chat/completions?"),
+        ("/v1/v1/messages", "Did you mean POST /v1/messages?"),
+        ("/v1/chat/completion", "Did you mean POST /v1/chat/completions?"),
+        ("/v1/tokenize", "Did you mean POST /tokenize?"),
+        ("/v1/embeddings", "The routes are POST /v1/chat/completions, "),
+    ],
+)
+def test_a_wrong_path_is_told_the_right_one(server, path, hint):
+    response = server.post(path)
+    assert (response.status_code, hint in response.json()["error"]["message"]) == (404, True)
+
+
 SCALARS = st.one_of(
     st.none(),
     st.booleans(),
@@ -83,7 +105,19 @@ SCALARS = st.one_of(
     st.floats(),
     st.floats(0, 1),
     st.text(st.characters(), max_size=5),
-    st.sampled_from(["user", "assistant", "tool", "text", "function", "7"]),
+    st.sampled_from(
+        [
+            "user",
+            "assistant",
+            "tool",
+            "text",
+            "function",
+            "7",
+            "tool_use",
+            "tool_result",
+            "reasoning",
+        ]
+    ),
 )
 KEYS = st.sampled_from(
     ["role", "content", "type", "text", "function", "name", "tool_calls", "7", "lead"]
@@ -93,22 +127,17 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
     max_leaves=6,
 )
-FIELDS = st.sampled_from(
-    sorted(
-        {*ChatBody.model_fields, *CompletionBody.model_fields}
-        - {"max_tokens", "max_completion_tokens"}
-    )
-)
+ROUTES = GENERATING | QUERYING
+LENGTHS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
+VALID = {"prompt": "a", "messages": HELLO, "input": "a", "tokens": [1], "max_tokens": 2}
 
 
-@settings(max_examples=300)
-@given(
-    st.sampled_from(["completions", "chat/completions"]),
-    st.dictionaries(FIELDS, SCALARS | VALUES, max_size=2),
-)
-def test_no_body_gets_a_5xx_or_hangs(server, route, fields):
-    body = {"prompt": "a", "messages": HELLO, "max_tokens": 2, **fields}
-    response = server.http.post(f"/v1/{route}", content=json.dumps(body), timeout=30)
+@settings(max_examples=400)
+@given(st.sampled_from(sorted(ROUTES)), st.data())
+def test_no_body_gets_a_5xx_or_hangs(server, route, data):
+    names = st.sampled_from(sorted(ROUTES[route].model_fields.keys() - LENGTHS))
+    body = VALID | data.draw(st.dictionaries(names, SCALARS | VALUES, max_size=2))
+    response = server.http.post(route, content=json.dumps(body), timeout=30)
     assert response.status_code in (200, 400)
-    assert ('{"error"' in response.text) == (response.status_code == 400)
+    assert ('"error": {' in response.text) == (response.status_code == 400)
     assert server.metric("engine_restarts_total") == 0

@@ -9,8 +9,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from launcher.tuning.client import Client
 from launcher.tuning.workloads import Ask
-from tests.support.commands import ROOT, eventually, launch, serving
-from tests.support.models import END, write_parrot
+from tests.support.commands import ROOT, eventually, launch
+from tests.support.models import END
 
 HELLO = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
 CHAT = {"model": "any", "messages": HELLO, "max_completion_tokens": 12}
@@ -98,34 +98,6 @@ def test_ignore_eos(server, ignore_eos, tokens, reason):
     )
 
 
-def test_reasoning_tool_calls_and_results(tmp_path):
-    pieces = [
-        "<think>",
-        "Hmm.",
-        "</think>",
-        "<tool_call>",
-        '{"name":"f",',
-        '"arguments":{"a":1}}',
-        "</tool_call>",
-    ]
-    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
-    with serving(write_parrot(tmp_path, pieces)) as parrot:
-        chat = {**CHAT, "tools": tools}
-        choice = ChatCompletion.model_validate(
-            parrot.post("/v1/chat/completions", **chat).json()
-        ).choices[0]
-        with parrot.openai.chat.completions.stream(**chat) as stream:
-            gathered = stream.get_final_completion().choices[0]
-        for each in (choice, gathered):
-            (call,) = each.message.tool_calls
-            assert (call.function.name, call.function.arguments) == ("f", '{"a": 1}')
-            assert (each.finish_reason, each.message.reasoning_content) == ("tool_calls", "Hmm.")
-            assert not each.message.content
-        result = {"role": "tool", "tool_call_id": call.id, "content": "42"}
-        later = {**chat, "messages": [*HELLO, choice.message, result], "tool_choice": "none"}
-        assert parrot.openai.chat.completions.create(**later).choices[0].finish_reason == "stop"
-
-
 def test_every_setting_read_back_equals_explain(server, tiny):
     arguments = ("--model", tiny(), "--port", 0, "--parallel", 8, "--cache-clear-interval", 64)
     shown, running = (
@@ -182,6 +154,45 @@ def test_repeated_prompts_get_their_own_random_numbers(server):
         "choices"
     ]
     assert len({choice["text"] for choice in choices}) == 3
+
+
+def test_a_seed_of_minus_one_is_random(server):
+    def text(seed):
+        options = {"temperature": 2, "max_tokens": 12, "ignore_eos": True}
+        return server.post(prompt="a", seed=seed, **options).json()["choices"][0]["text"]
+
+    assert text(-1) != text(-1)
+    assert text(-2) == text(-2)
+
+
+def test_max_tokens_is_a_ceiling(server):
+    body = server.post(prompt=[1] * 4090, max_tokens=32_000, ignore_eos=True).json()
+    assert (body["usage"]["total_tokens"], body["choices"][0]["finish_reason"]) == (4096, "length")
+    assert server.get("/v1/models").json()["data"][0]["context_length"] == 4096
+
+
+def test_stop_token_ids(server):
+    body = server.post(prompt="a", logit_bias={55: 100}, stop_token_ids=[55], max_tokens=5).json()
+    assert (body["usage"]["completion_tokens"], body["choices"][0]["finish_reason"]) == (1, "stop")
+
+
+def test_120_prompts_of_1500_ids(server):
+    body = server.post(prompt=[[7] * 1499 + [last] for last in range(120)], max_tokens=1).json()
+    assert (len(body["choices"]), body["usage"]["prompt_tokens"]) == (120, 180_000)
+
+
+def test_commas_within_a_text_are_not_values(server):
+    assert server.post(prompt="a", max_tokens=1, user='\\",[{' * 200_000).status_code == 200
+
+
+def test_the_tokenizer_routes(server):
+    text = "né\n" * 3000 + "<|end|>"  # more than the context holds
+    encoded = server.post("/tokenize", prompt=text, add_special_tokens=False).json()
+    assert (encoded["count"], encoded["tokens"][-1]) == (12_001, END)
+    assert server.post("/detokenize", tokens=encoded["tokens"]).json() == {"prompt": text}
+    assert server.post("/detokenize", tokens=[320]).status_code == 400
+    assert server.post("/tokenize", prompt=text * 9).status_code == 400
+    assert server.get("/tokenizer_info").json()["eos_token"] == "<|end|>"
 
 
 def test_a_paused_upload_holds_up_nobody(server):

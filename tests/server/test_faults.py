@@ -1,11 +1,21 @@
+import asyncio
+import re
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
+import anthropic
 import httpx
+import openai
 import psutil
 import pytest
 
+from server.allowance import Allowance
+from server.metrics import Metrics
+from server.middleware import Record, SendErrors
+from server.supervisor import Supervisor
 from tests.support.commands import eventually, serving
 
 LONG = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
@@ -55,6 +65,44 @@ def test_a_dead_or_stalled_engine_fails_the_running_and_serves_the_queued(model)
             assert server.metric("engine_restarts_total") == restarts
 
 
+def test_a_suspended_server_keeps_its_engine(model):
+    with serving(model, "--stall-timeout", 1) as server:
+        engine = server.engine
+        server.process.send_signal(signal.SIGSTOP)
+        engine.suspend()
+        time.sleep(2.5)
+        server.process.send_signal(signal.SIGCONT)
+        assert server.get("/health").status_code == 200  # it wakes first, and has heard nothing
+        engine.resume()
+        assert server.post(**SHORT).status_code == 200
+        assert (server.engine, server.metric("engine_restarts_total")) == (engine, 0)
+
+
+def test_a_lost_temporary_folder_gives_a_json_error(model, tmp_path):
+    (folder := tmp_path / "spool").mkdir()
+    with serving(model, "--queue-memory", "2M", env={"TMPDIR": str(folder)}) as server:
+        large = {**SHORT, "padding": "x" * 2**20}
+        assert server.post(**large).status_code == 200
+        folder.rmdir()
+        refused = server.post(**large)
+        assert (refused.status_code, "TMPDIR" in refused.json()["error"]["message"]) == (500, True)
+        eventually(lambda: re.search(r" 500 \S+ error=storage_error", server.log))
+        assert server.post(**SHORT).status_code == 200
+
+
+def test_a_fault_of_our_own_is_a_json_error_and_is_logged_as_one(caplog):
+    async def broken(scope, receive, send):
+        raise KeyError("a secret")
+
+    app = Record(SendErrors(broken), Metrics(0, Supervisor(1), Allowance(0)))
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://server")
+    with caplog.at_level("INFO", "launcher"):
+        response = asyncio.run(client.post("/v1/responses"))
+    assert (response.status_code, response.json()["error"]["code"]) == (500, "internal_error")
+    assert "secret" not in response.text
+    assert re.search(r"KeyError.* 500 \S+ error=internal_error", caplog.text, re.DOTALL)
+
+
 def test_repeated_failure_exits_non_zero(model):
     with serving(model) as server:
 
@@ -91,6 +139,37 @@ def test_queues_leaving_clients_and_stalled_readers(model):
             eventually(lambda: server.metric("running_requests") == 1)
             assert server.post(**SHORT).status_code == 200
         assert server.metric("inter_token_seconds_count") < 25_000
+
+
+def test_a_stream_whose_tokens_show_nothing_is_not_silent(model):
+    hidden = {"logit_bias": {256: 100}, "max_tokens": 30_000, "stream": True}
+    chat = {"messages": [{"role": "user", "content": "a"}], "input": "a", **hidden}
+    with serving(model) as server:
+        for path, sign, nth in (
+            ("/v1/chat/completions", ": keep-alive", 1),
+            ("/v1/messages", "event: ping", 1),
+            ("/v1/responses", "event: response.in_progress", 2),
+        ):
+            with server.http.stream("POST", path, json=chat) as response:
+                signs = (line for line in response.iter_lines() if line == sign)
+                assert len(list(islice(signs, nth))) == nth
+            eventually(lambda: server.metric("running_requests") == 0)
+        eventually(lambda: server.log.count(" 499 ") == 3)
+
+
+def test_a_failure_within_a_stream_reaches_each_client(model):
+    with serving(model) as server:
+        long = {"model": "any", "stream": True, "extra_body": {"ignore_eos": True}}
+        hello = [{"role": "user", "content": "a"}]
+        chat = server.openai.chat.completions.create(messages=hello, **long)
+        response = server.openai.responses.create(input=hello, **long)
+        message = server.anthropic.messages.create(messages=hello, max_tokens=30_000, **long)
+        eventually(lambda: server.metric("running_requests") == 3)
+        server.engine.kill()
+        for stream, error in ((chat, openai.APIError), (message, anthropic.APIError)):
+            with pytest.raises(error, match="ended with signal 9"):
+                list(stream)
+        assert "ended with signal 9" in list(response)[-1].response.error.message
 
 
 def test_sigterm_drains(model):

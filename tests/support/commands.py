@@ -61,6 +61,12 @@ class Server:
         )
 
     @property
+    def anthropic(self):
+        import anthropic  # it is slow to import, and few tests need it
+
+        return anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0, timeout=120)
+
+    @property
     def engine(self):
         (child,) = psutil.Process(self.process.pid).children()
         return child
@@ -82,10 +88,10 @@ class Server:
 
 
 @contextmanager
-def serving(model, *arguments, cwd=None, on_start=lambda process: None):
+def serving(model, *arguments, cwd=None, env=None, on_start=lambda process: None):
     with NamedTemporaryFile() as log:
-        command = [*LAUNCH, "--model", str(model), "--port", "0", *map(str, arguments)]
-        process = subprocess.Popen(command, stderr=log, env=environment(), cwd=cwd)
+        command = [*LAUNCH, "serve", str(model), "--port", "0", *map(str, arguments)]
+        process = subprocess.Popen(command, stderr=log, env=environment(env), cwd=cwd)
         server = Server(process, Path(log.name))
         try:
             on_start(process)

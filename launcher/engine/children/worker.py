@@ -41,21 +41,21 @@ def _serve(engine: "Engine", parent: Parent) -> None:
     engine.on_progress(heartbeat)
     engine.on_start = lambda request_ids: parent.send(Update(started=request_ids))
     while True:
-        changed = _take(engine, parent)
+        taken = _take(engine, parent)
         outputs = engine.step()
-        changed |= not engine.busy or any(output.is_last for output in outputs)
+        changed = taken or not engine.busy or any(output.is_last for output in outputs)
         if changed or time.monotonic() - reported > POLL_SECONDS:
             reported = time.monotonic()
-            parent.send(Update(outputs, stats=engine.stats()))
+            parent.send(Update(outputs, stats=engine.stats(), taken=taken))
         elif outputs:
             parent.send(Update(outputs))
 
 
-def _take(engine: "Engine", parent: Parent) -> bool:
-    """Hand over every message that has come. An idle engine waits a little for one."""
-    taken = False
+def _take(engine: "Engine", parent: Parent) -> int:
+    """Hand over the messages that have come, and count them. An idle engine waits a little."""
+    taken = 0
     while message := parent.receive(0 if engine.busy or taken else POLL_SECONDS):
-        taken = True
+        taken += 1
         if isinstance(message, Cancel):
             engine.cancel(message.request_id)
         else:

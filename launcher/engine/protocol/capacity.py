@@ -58,9 +58,11 @@ class Room:
             f"of the budget of {self.budget}"
         )
         message = (
-            f"This server's maximum context length is {self.context} tokens (kv.max_context), but "
-            f"the request needs {total}: {prompt_tokens} in the prompt and {max_tokens or 1} for "
-            f"the answer. {cause}. Shorten the prompt, or lower max_tokens."
+            # Clients compact their history when they find the words of either opening.
+            f"prompt is too long: {total} tokens > {self.context} maximum. This server's maximum "
+            f"context length is {self.context} tokens (kv.max_context), but the request needs "
+            f"{total}: {prompt_tokens} in the prompt and {max_tokens or 1} for the answer. "
+            f"{cause}. Shorten the prompt{', or lower max_tokens' if max_tokens else ''}."
         )
         return Failure("context_length_exceeded", message)
 

@@ -36,3 +36,4 @@ class Update(NamedTuple):
     outputs: Sequence[Output] = ()
     started: Sequence[int] = ()  # requests that would be lost with this process
     stats: Stats | None = None
+    taken: int = 0  # how many messages the engine has acted on since its last update

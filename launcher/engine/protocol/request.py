@@ -1,12 +1,39 @@
 """What goes into the engine and what comes out: plain data that crosses processes."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Finish = Literal["stop", "length"]
 FailureCode = Literal["context_length_exceeded", "memory_pressure", "engine_error"]
+
+
+@dataclass(frozen=True, eq=False)
+class Biases(Mapping[int, float]):
+    """Logit biases in an eighth of a dict's memory."""
+
+    tokens: "array[int]"  # in rising order
+    amounts: "array[float]"
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float]) -> "Biases":
+        tokens = sorted(biases)
+        return cls(array("i", tokens), array("f", [biases[token] for token in tokens]))
+
+    def __getitem__(self, token: int) -> float:
+        at = bisect_left(self.tokens, token)
+        if at == len(self.tokens) or self.tokens[at] != token:
+            raise KeyError(token)
+        return self.amounts[at]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.tokens)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
-"""Errors in OpenAI's shape."""
+"""What a client is told when its request fails. `body` is OpenAI's shape for it."""
 
+import logging
 from typing import Any
 
-from starlette.responses import Response
-
 from launcher.engine.protocol.request import Failure
-from server.encoding import json_response
 
 RETRY_SECONDS = 5
 
 _FAILURE_STATUS = {"context_length_exceeded": 400, "memory_pressure": 503, "engine_error": 500}
+
+log = logging.getLogger("launcher")
 
 
 class ApiError(Exception):
@@ -21,6 +21,15 @@ class ApiError(Exception):
     def of(cls, failure: Failure) -> "ApiError":
         return cls(_FAILURE_STATUS[failure.code], failure.code, failure.message)
 
+    @classmethod
+    def wrap(cls, error: Exception) -> "ApiError":
+        """Anything but an ApiError is a fault of ours, and is logged in full."""
+        if isinstance(error, ApiError):
+            return error
+        log.error("A request failed in the server", exc_info=error)
+        message = f"The server failed on this request ({type(error).__name__}). See its log."
+        return cls(500, "internal_error", message)
+
     @property
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -29,13 +38,11 @@ class ApiError(Exception):
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self) -> Response:
-        response = json_response(self.body, self.status)
+    @property
+    def headers(self) -> dict[str, str]:
         if self.status in (429, 503):
-            response.headers["Retry-After"] = str(RETRY_SECONDS)
-        if self.status == 401:
-            response.headers["WWW-Authenticate"] = "Bearer"
-        return response
+            return {"Retry-After": str(RETRY_SECONDS)}
+        return {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
 
 
 def invalid(message: str, param: str | None = None) -> ApiError:

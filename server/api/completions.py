@@ -1,0 +1,112 @@
+"""OpenAI's text completions: POST /v1/completions."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from launcher.text.codec import Codec
+from launcher.text.events import Text
+from launcher.text.prompt import BadPrompt, Prompt
+from server.api.bodies import Many, PackedIds, Refusals, TokenIds, unpack
+from server.api.choices import ChoicesBody, ChoicesWriter, finite
+from server.api.encoding import GrowingList, GrowingText, Json
+from server.api.errors import unsupported
+from server.api.options import MAX_CHOICES, Alternatives
+from server.api.writer import Setting, Step, Writer
+
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+
+class CompletionBody(ChoicesBody):
+    refused: ClassVar[Refusals] = ChoicesBody.refused | {
+        "suffix": ("suffix", [""]),
+        "best_of": ("best_of", [1]),
+        "response_format": ("response_format outside a chat", [{"type": "text"}]),
+        "add_special_tokens": ("`add_special_tokens` (send token ids)", [True]),
+    }
+    holds_ids = True
+
+    prompt: str | TokenIds | Many[str] | Many[TokenIds]
+    logprobs: Alternatives | None = None
+    echo: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.echo and self.logprobs is not None:
+            raise unsupported("logprobs of the prompt (echo with logprobs)", "echo")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    def param(self, field: str) -> str:
+        return "prompt"
+
+    def prompts(self, codec: Codec, context: int) -> list[Prompt]:
+        given: Any = self.prompt
+        if isinstance(given, str | PackedIds) or not given or isinstance(given[0], int):
+            given = [given]
+        if len(given) * self.n > MAX_CHOICES:
+            raise BadPrompt(f"Prompts times n may be at most {MAX_CHOICES}.")
+        return [
+            codec.encode_text(each, context)
+            if isinstance(each, str)
+            else Prompt(codec.checked(unpack(each, context)))
+            for each in given
+        ]
+
+    def writer(self) -> Callable[[Setting], Writer]:
+        return partial(
+            CompletionWriter,
+            include_usage=self.stream_options.include_usage,
+            logprobs=self.logprobs is not None,
+            echo=self.echo,
+        )
+
+
+class CompletionWriter(ChoicesWriter):
+    prefix = "cmpl-"
+    objects = ("text_completion", "text_completion")
+
+    def __init__(self, setting: Setting, include_usage: bool, logprobs: bool, echo: bool) -> None:
+        super().__init__(setting, include_usage, logprobs)
+        self._echo = echo
+        self._characters: Counter[int] = Counter()
+        self._kept: dict[int, Json] = {}
+
+    def chunk(self, step: Step) -> Json | None:
+        text, token = self._text(step), step.token
+        if not self._logprobs:
+            return {"text": text, "logprobs": None} if text or step.first or step.finish else None
+        alternatives = {self._label(number): finite(p) for number, p in token.alternatives}
+        offset = self._characters[step.choice]
+        row = (self._label(token.id), finite(token.logprob), alternatives, offset)
+        self._characters[step.choice] += len(text)
+        return {"text": text, "logprobs": {k: [v] for k, v in zip(_COLUMNS, row, strict=True)}}
+
+    def keep(self, step: Step) -> None:
+        if step.first:
+            columns = {name: GrowingList(self._charge) for name in _COLUMNS if self._logprobs}
+            text = GrowingText(self._charge)
+            self._kept[step.choice] = {
+                "index": step.choice,
+                "text": text,
+                "logprobs": columns or None,
+            }
+        choice = self._kept[step.choice]
+        choice["finish_reason"] = step.finish
+        if chunk := self.chunk(step):
+            choice["text"].add(chunk["text"])
+            for name, (value,) in (chunk["logprobs"] or {}).items():
+                choice["logprobs"][name].add(value)
+
+    def choices(self) -> list[Json]:
+        return [self._kept[index] for index in sorted(self._kept)]
+
+    def _text(self, step: Step) -> str:
+        echo = self._codec.decode(step.prompt) if step.first and self._echo else ""
+        return echo + "".join(event.text for event in step.events if isinstance(event, Text))

@@ -1,0 +1,48 @@
+"""The tokenizer's routes, in the shape that vLLM gave them and lm-eval expects."""
+
+from abc import abstractmethod
+
+from launcher.text.codec import Codec
+from launcher.text.prompt import BadPrompt
+from server.api.bodies import Object, TokenIds, unpack
+from server.api.encoding import Json
+from server.api.errors import invalid
+
+_LEAST_LIMIT = 16_384  # clients tokenize a text that is over the context, in order to cut it
+
+
+class QueryBody(Object):
+    """A body that the tokenizer answers alone."""
+
+    @abstractmethod
+    def answer(self, codec: Codec, context: int) -> Json: ...
+
+
+class TokenizeBody(QueryBody):
+    prompt: str
+    add_special_tokens: bool = True
+
+    def answer(self, codec: Codec, context: int) -> Json:
+        try:
+            tokens = codec.encode(self.prompt, max(context, _LEAST_LIMIT), self.add_special_tokens)
+        except BadPrompt as error:
+            raise invalid(f"{error} Send it in pieces.", "prompt") from None
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": context}
+
+
+class DetokenizeBody(QueryBody):
+    holds_ids = True
+
+    tokens: TokenIds
+
+    def answer(self, codec: Codec, context: int) -> Json:
+        try:
+            tokens = unpack(self.tokens, max(context, _LEAST_LIMIT))
+            return {"prompt": codec.decode(codec.checked(tokens)) if tokens else ""}
+        except BadPrompt as error:
+            raise invalid(str(error), "tokens") from None
+
+
+def describe_tokenizer(codec: Codec) -> Json:
+    names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
+    return {name: getattr(codec.tokenizer, name) for name in names}

@@ -1,0 +1,64 @@
+"""What each protocol implements to write an answer, and what it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from launcher.engine.protocol.request import Token
+from launcher.text.codec import Codec
+from launcher.text.events import Event, Finish
+from server.allowance import Charge
+from server.api.encoding import Json
+from server.api.errors import ApiError
+
+
+class Step(NamedTuple):
+    """What one token added to one choice."""
+
+    choice: int
+    prompt: Sequence[int]
+    first: bool
+    token: Token
+    events: list[Event]
+    finish: Finish | None
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int  # of the prompt's tokens
+    answer: int
+    reasoning: int  # of the answer's tokens
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: str
+    codec: Codec
+    charge: Charge
+    stream: bool
+
+
+class Writer(ABC):
+    """A whole answer is `keep` for each step and then `whole`. The other methods make a stream."""
+
+    @abstractmethod
+    def keep(self, step: Step) -> None: ...
+
+    @abstractmethod
+    def whole(self, usage: Usage) -> Json: ...
+
+    def begin(self, usage: Usage) -> Iterable[bytes]:
+        return ()
+
+    @abstractmethod
+    def stream(self, step: Step) -> Iterable[bytes]: ...
+
+    def keep_alive(self) -> Iterable[bytes]:
+        return (b": keep-alive\n\n",)
+
+    @abstractmethod
+    def end(self, usage: Usage) -> Iterable[bytes]: ...
+
+    @abstractmethod
+    def fail(self, error: ApiError) -> Iterable[bytes]: ...

@@ -1,0 +1,150 @@
+"""A bounded number of connections, each in bounded memory.
+
+uvicorn accepts everyone, buffers 320 KiB of each body and reads headers of any length. Here clients
+beyond the bound wait in the kernel's backlog, and nothing is read before it can be passed on.
+"""
+
+import asyncio
+import json
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from launcher.settings.sizes import KIB
+from server.allowance import PIECE_BYTES
+from server.api.errors import ApiError
+
+CONNECTION_BYTES = 64 * KIB  # its objects and tasks, its headers, and one read or write
+MAX_CONNECTIONS = 2048
+MAX_HEADER_BYTES, MAX_HEADERS = 16 * KIB, 100
+IDLE_SECONDS = 5  # a client that was silent this long gives its place to one that waits
+
+_BUFFER = memoryview(bytearray(PIECE_BYTES))  # one loop reads for all, and parses at once
+
+
+class Gate:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._open: set[Connection] = set()
+        self._left = asyncio.Event()
+
+    @property
+    def crowded(self) -> bool:
+        return len(self._open) > self.limit * 7 // 8
+
+    async def admit(self, listener: socket.socket, connect: Callable[[], "Connection"]) -> None:
+        """Accepts clients until it is cancelled."""
+        loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        while True:
+            try:
+                client, _ = await loop.sock_accept(listener)
+            except OSError:  # out of descriptors, or the client has gone
+                await asyncio.sleep(0.05)
+                continue
+            await self._make_room()
+            with suppress(OSError):
+                await loop.connect_accepted_socket(connect, client)
+
+    def enter(self, connection: "Connection") -> None:
+        self._open.add(connection)
+
+    def leave(self, connection: "Connection") -> None:
+        self._open.discard(connection)
+        self._left.set()
+
+    async def _make_room(self) -> None:
+        while len(self._open) >= self.limit:
+            idlest = max(self._open, key=Connection.idle_seconds)
+            if idlest.idle_seconds() > IDLE_SECONDS:
+                idlest.transport.abort()
+            self._left.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._left.wait(), 0.25)
+
+
+class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
+    def __init__(self, gate: Gate, **options: Any) -> None:
+        super().__init__(**options)
+        self._gate, self._heard = gate, time.monotonic()
+        self._header_bytes = 0
+        self._pipelined = False
+
+    def idle_seconds(self) -> float:
+        """How long we have waited for the client; 0 while it waits for us."""
+        return 0 if self._answering else time.monotonic() - self._heard
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(PIECE_BYTES)
+        self._gate.enter(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._gate.leave(self)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._heard = time.monotonic()
+        if self._pipelined:
+            return
+        self._header_bytes += nbytes
+        self.data_received(bytes(_BUFFER[:nbytes]))
+        if self._header_bytes > MAX_HEADER_BYTES:
+            self._refuse_headers()
+
+    def on_message_begin(self) -> None:
+        """A request that comes before the last was answered is dropped, as RFC 9112 allows."""
+        if self._answering:
+            self._pipelined, self.cycle.keep_alive = True, False
+        super().on_message_begin()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) < MAX_HEADERS:
+            super().on_header(name, value)
+        elif not self._pipelined:
+            self._refuse_headers()
+
+    def on_headers_complete(self) -> None:
+        if not self._pipelined and not self.transport.is_closing():
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        if self._reading:
+            super().on_body(body)
+            self.flow.pause_reading()  # until the application asks for more
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        if self._reading:
+            super().on_message_complete()
+            if self._gate.crowded and not self.cycle.response_started:
+                self.cycle.keep_alive = False
+
+    def on_response_complete(self) -> None:
+        self._heard = time.monotonic()
+        super().on_response_complete()
+
+    @property
+    def _reading(self) -> bool:
+        return bool(self.cycle and self.cycle.more_body and not self.cycle.response_complete)
+
+    @property
+    def _answering(self) -> bool:
+        return bool(self.cycle and not self.cycle.more_body and not self.cycle.response_complete)
+
+    def _refuse_headers(self) -> None:
+        if self.transport.is_closing():
+            return
+        message = f"Send at most {MAX_HEADERS} headers, of {MAX_HEADER_BYTES} bytes together."
+        body = json.dumps(ApiError(431, "headers_too_large", message).body).encode()
+        head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
+        self.transport.write(STATUS_LINE[431] + head % len(body) + body)
+        self.transport.close()

@@ -1,0 +1,61 @@
+"""From a body to a job: what is kept of a request while it waits and runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.request import Sampling
+from launcher.settings.sizes import KIB
+from launcher.text.codec import Codec
+from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
+from server.allowance import size_of
+from server.api.errors import ApiError, invalid
+from server.api.options import GenerationBody
+from server.api.writer import Setting, Writer
+
+_COPIES = 3  # ours, the one on its way to the engine, and the engine's
+_CHOICE_BYTES = 6 * KIB  # its objects in both processes, and the start of its answer
+
+
+@dataclass(frozen=True)
+class Job:
+    prompts: list[Prompt]
+    n: int
+    sampling: Sampling
+    max_tokens: int | None
+    stop: list[str]
+    stop_tokens: frozenset[int]
+    stream: bool
+    writer: Callable[[Setting], Writer]
+
+    @classmethod
+    def of(cls, body: GenerationBody, codec: Codec, room: Room) -> "Job":
+        try:
+            prompts = body.prompts(codec, room.context)
+            longest = max(len(prompt.tokens) for prompt in prompts)
+        except PromptTooLong as error:
+            longest = max(error.tokens, room.context)
+        except BadPrompt as error:
+            raise invalid(str(error), body.param(error.field)) from None
+        if refusal := room.refusal(longest, None):
+            raise ApiError.of(refusal)
+        return cls(
+            prompts,
+            body.n,
+            body.sampling(codec),
+            body.answer_limit,
+            [body.stop] if isinstance(body.stop, str) else body.stop,
+            body.stop_tokens(codec),
+            body.stream,
+            body.writer(),
+        )
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+    @property
+    def bytes(self) -> int:
+        """All that it holds in both processes before its answers grow."""
+        sent = size_of([self.prompts, self.sampling, self.stop_tokens])
+        return _COPIES * sent + size_of([self.stop, self.writer]) + self.choices * _CHOICE_BYTES
