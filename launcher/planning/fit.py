@@ -99,16 +99,18 @@ class Fit:
         body = self.settings.server.max_body or default_max_body(context)
         return BODY_COPIES * body + TOKENIZER_BYTES_PER_TOKEN * context
 
-    def queue_memory(self, context: int) -> int:
-        """Host memory for connections, and for what their requests hold in both processes."""
-        if (given := self.settings.server.queue_memory) is not None:
-            return given
-        share = min(max(self.budget_bytes // 64, 8 * MIB), 256 * MIB)
+    def default_queue_memory(self, context: int) -> int:
+        left = self.budget_bytes - self.overhead_bytes - self.weights_bytes
+        share = min(max(left // 32, 8 * MIB), 256 * MIB)
         rows = self.settings.batch.parallel * QUEUE_BYTES_PER_ROW
         return max(share, rows) + QUEUE_BYTES_PER_TOKEN * context
 
     def queue_bytes(self, context: int) -> int:
-        return self.queue_memory(context) if self.hardware.shared else 0
+        """Host memory for connections, and for what their requests hold in both processes."""
+        if not self.hardware.shared:
+            return 0
+        given = self.settings.server.queue_memory
+        return self.default_queue_memory(context) if given is None else given
 
     def room_bytes(self, context: int) -> int:
         """What is left for requests and caches, in a server that takes this context."""

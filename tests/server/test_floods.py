@@ -86,7 +86,6 @@ def test_a_flood_stays_within_its_ledger_lines_and_the_server_recovers(small, na
         before = monitor.read().footprint_bytes
         statuses = asyncio.run(flood(small.http.base_url.port, *FLOODS[name]))
         peak = monitor.take().footprint_bytes
-    print(name, statuses, before >> 20, peak >> 20)
     assert peak <= 0.3 * GIB
     assert peak - before <= ledger["request queue"] + ledger["request intake"]
     refusals = {"ids": {413}, "emoji": {400}, "objects": {400}}
