@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
-from launcher.engine.protocol.request import Failure, Output, Request
+from launcher.engine.protocol.request import Failure, Finish, Output, Request, Token
 from launcher.text.answer import Answer
 from launcher.text.codec import Codec
 from server.allowance import Charge
@@ -33,6 +34,7 @@ class Generation:
         self._supervisor, self._metrics = supervisor, metrics
         self._unfinished = {next(_serial): index for index in range(job.choices)}
         self._answers: dict[int, Answer] = {}  # of the choices that have begun and not ended
+        self._echoed: dict[int, int] = {}  # how many tokens of each choice's prompt
         self._cached = [0] * job.choices
         self._tokens = self._reasoning_tokens = 0
         self._began = time.monotonic()
@@ -61,15 +63,16 @@ class Generation:
 
         def request(number: int, index: int) -> Request:
             prompt = job.prompts[index // job.n]
-            fits = job.max_tokens and len(prompt.tokens) + job.max_tokens < context
+            wanted = context if job.max_tokens is None else max(job.max_tokens, 1)
             return Request(
                 number,
                 prompt.tokens,
-                job.max_tokens if fits else None,
+                wanted if len(prompt.tokens) + wanted < context else None,
                 replace(job.sampling, seed=job.sampling.seed + (index << 64)),
                 job.stop_tokens,
                 prompt.boundaries,
                 group=group,
+                prompt_logprobs=job.scores_prompt,
             )
 
         self._supervisor.submit(
@@ -91,31 +94,53 @@ class Generation:
                 return []
         outputs = [self._unread.popleft() for _ in range(min(len(self._unread), _STEPS_AT_ONCE))]
         self._count_backlog(-sum(map(_entries, outputs)))
-        return [self._read(each) for each in outputs if each.request_id in self._unfinished]
+        return [step for output in outputs for step in self._read(output)]
 
-    def _read(self, output: Output) -> Step:
+    def _read(self, output: Output) -> Iterator[Step]:
+        number = output.request_id
+        if number not in self._unfinished:
+            return
         if output.failure:
             raise ApiError.of(output.failure)
-        assert output.token
-        job, number = self._job, output.request_id
+        if self._job.scores_prompt:
+            yield from self._echo(number, output.prompt_tokens)
+        if output.token and number in self._unfinished:
+            self._cached[self._unfinished[number]] = output.cached_tokens
+            yield self._feed(number, output.token, output.finish)
+
+    def _echo(self, number: int, scored: Sequence[Token]) -> Iterator[Step]:
+        """Nothing predicts a prompt's first token, so the engine sends it no score."""
         index = self._unfinished[number]
-        prompt = job.prompts[index // job.n]
-        if first := number not in self._answers:
-            self._answers[number] = Answer(self._codec, prompt, job.stop)
+        prompt = self._job.prompts[index // self._job.n].tokens
+        for token in scored if number in self._echoed else [Token(prompt[0]), *scored]:
+            count = self._echoed[number] = self._echoed.get(number, 0) + 1
+            if ends := self._job.max_tokens == 0 and count == len(prompt):
+                self._finish(number)
+            yield Step(index, prompt, count == 1, token, [], "length" if ends else None, True)
+
+    def _feed(self, number: int, token: Token, finish: Finish | None) -> Step:
+        index = self._unfinished[number]
+        prompt = self._job.prompts[index // self._job.n]
+        first = number not in self._answers and number not in self._echoed
+        if number not in self._answers:
+            self._answers[number] = Answer(self._codec, prompt, self._job.stop)
         answer = self._answers[number]
-        events = answer.feed(output.token.id, output.finish)
-        self._cached[index] = output.cached_tokens
+        events = answer.feed(token.id, finish)
         self._tokens += 1
         if answer.finish:
-            self._reasoning_tokens += answer.reasoning_tokens
-            del self._unfinished[number], self._answers[number]
-            self._supervisor.cancel(number)
-        return Step(index, prompt.tokens, first, output.token, events, answer.finish)
+            self._reasoning_tokens += self._answers.pop(number).reasoning_tokens
+            self._finish(number)
+        return Step(index, prompt.tokens, first, token, events, answer.finish)
+
+    def _finish(self, number: int) -> None:
+        del self._unfinished[number]
+        self._supervisor.cancel(number)
 
     def _deliver(self, output: Output) -> None:
         if output.token:
             self._observe(output.request_id)
-        behind = len(self._unread) > _STEPS_BEHIND * len(self._unfinished)
+        lag = 2 if output.prompt_tokens else _STEPS_BEHIND
+        behind = len(self._unread) > lag * len(self._unfinished)
         if behind and (self._backlog > MAX_BACKLOG or self._charge.allowance.overdrawn):
             self.cancel()
             self._unread.clear()
@@ -141,4 +166,5 @@ class Generation:
 
 
 def _entries(output: Output) -> int:
-    return 1 + len(output.token.alternatives if output.token else ())
+    tokens = [output.token] if output.token else output.prompt_tokens
+    return sum(1 + len(token.alternatives) for token in tokens)

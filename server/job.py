@@ -25,6 +25,7 @@ class Job:
     max_tokens: int | None
     stop: list[str]
     stop_tokens: frozenset[int]
+    scores_prompt: bool
     stream: bool
     writer: Callable[[Setting], Writer]
 
@@ -46,6 +47,7 @@ class Job:
             body.answer_limit,
             [body.stop] if isinstance(body.stop, str) else body.stop,
             body.stop_tokens(codec),
+            body.scores_prompt,
             body.stream,
             body.writer(),
         )

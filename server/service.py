@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
+from launcher.planning.fit import QUEUE_BYTES_PER_TOKEN
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import format_size
 from launcher.text.codec import Codec
@@ -40,7 +41,7 @@ class Service:
         self.model = plan.fit.shape.name
         self.draining = False
         self.gate = Gate(min(max(half // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS))
-        self._allowance = Allowance(half)
+        self._allowance = Allowance(half + QUEUE_BYTES_PER_TOKEN * plan.fit.context_limit)
         self.supervisor = Supervisor(server.stall_timeout)
         self.metrics = Metrics(plan.budget.bytes, self.supervisor, self._allowance)
         self._max_body_bytes = server.max_body or 0

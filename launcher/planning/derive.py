@@ -176,7 +176,7 @@ def for_budget(merged: Merged, fit: Fit) -> Merged:
         merged = merged.derive("kv.max_context", max_context, reason)
     for key, size in (
         ("server.max_body", default_max_body(max_context)),
-        ("server.queue_memory", fit.default_queue_memory(max_context)),
+        ("server.queue_memory", fit.default_queue_memory),
     ):
         if merged[key].value is None:
             merged = merged.derive(key, size, DECLARATIONS[key].option.unset)

@@ -16,7 +16,7 @@ VOCABULARY_ENTRY_BYTES = 700
 TOKENIZER_FILE_FACTOR = 18  # a loaded tokenizer against its file; the lower estimate counts
 TOKENIZER_BYTES_PER_TOKEN = 400  # one prompt is tokenized at a time
 BODY_COPIES = 4  # a body is held as bytes, as parsed text, as a rendered prompt and as its UTF-8
-QUEUE_BYTES_PER_TOKEN = 32  # so that a prompt of the whole context can always wait
+QUEUE_BYTES_PER_TOKEN = 16  # beside server.queue_memory, so that the longest prompt can wait
 QUEUE_BYTES_PER_ROW = 160 * KIB  # so that there are connections enough to fill a batch
 
 
@@ -99,18 +99,19 @@ class Fit:
         body = self.settings.server.max_body or default_max_body(context)
         return BODY_COPIES * body + TOKENIZER_BYTES_PER_TOKEN * context
 
-    def default_queue_memory(self, context: int) -> int:
+    @property
+    def default_queue_memory(self) -> int:
         left = self.budget_bytes - self.overhead_bytes - self.weights_bytes
-        share = min(max(left // 32, 8 * MIB), 256 * MIB)
         rows = self.settings.batch.parallel * QUEUE_BYTES_PER_ROW
-        return max(share, rows) + QUEUE_BYTES_PER_TOKEN * context
+        return max(min(left // 32, 256 * MIB), 8 * MIB, rows)
 
     def queue_bytes(self, context: int) -> int:
         """Host memory for connections, and for what their requests hold in both processes."""
         if not self.hardware.shared:
             return 0
         given = self.settings.server.queue_memory
-        return self.default_queue_memory(context) if given is None else given
+        size = self.default_queue_memory if given is None else given
+        return size + QUEUE_BYTES_PER_TOKEN * context
 
     def room_bytes(self, context: int) -> int:
         """What is left for requests and caches, in a server that takes this context."""

@@ -40,9 +40,7 @@ def find_shortfall(
         changes = also
     else:
         cause = _arithmetic(fit, budget, missing, held, media_bytes)
-        changes = _larger_budgets(
-            fit, _with_its_queue(fit, merged, budget.bytes + missing, context)
-        )
+        changes = _larger_budgets(fit, _with_its_queue(fit, merged, budget.bytes + missing))
         if held and (left := spare(context, held=0)) >= 0:
             each = left // len(held_caches(merged)) // MIB
             changes.append(
@@ -94,15 +92,13 @@ def _arithmetic(fit: Fit, budget: Budget, missing: int, held: int, media_bytes: 
     )
 
 
-def _with_its_queue(fit: Fit, merged: Merged, needed_bytes: int, context: int) -> int:
+def _with_its_queue(fit: Fit, merged: Merged, needed_bytes: int) -> int:
     """A larger budget gets a larger request queue, and must hold that too."""
     if merged.set_by_user("server.queue_memory") or not fit.hardware.shared:
         return needed_bytes
-    total, others = needed_bytes, needed_bytes - fit.queue_bytes(context)
-    while (
-        queue := replace(fit, budget_bytes=total).default_queue_memory(context)
-    ) > total - others:
-        total = others + queue
+    total, others = needed_bytes, needed_bytes - fit.default_queue_memory
+    while (wanted := others + replace(fit, budget_bytes=total).default_queue_memory) > total:
+        total = wanted
     return total
 
 

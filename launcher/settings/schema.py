@@ -222,7 +222,7 @@ class Server(Section):
     queue_memory: Annotated[value_types.Size | None, Option(
         "--queue-memory",
         "What connections and waiting requests may hold; beyond it they wait or get 429.",
-        unset="1/32 of what the model leaves (8 to 256 MiB), and 32 bytes a token of context",
+        unset="1/32 of what the model leaves, from 8 to 256 MiB",
     )] = None
     upload_timeout: Annotated[value_types.Seconds, Option(
         "--upload-timeout", "How long a body may take to arrive; a slower one gets 408.",

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from launcher.text.codec import Codec
 from launcher.text.events import Text
@@ -13,7 +13,7 @@ from launcher.text.prompt import BadPrompt, Prompt
 from server.api.bodies import Many, PackedIds, Refusals, TokenIds, unpack
 from server.api.choices import ChoicesBody, ChoicesWriter, finite
 from server.api.encoding import GrowingList, GrowingText, Json
-from server.api.errors import unsupported
+from server.api.errors import invalid
 from server.api.options import MAX_CHOICES, Alternatives
 from server.api.writer import Setting, Step, Writer
 
@@ -30,18 +30,23 @@ class CompletionBody(ChoicesBody):
     holds_ids = True
 
     prompt: str | TokenIds | Many[str] | Many[TokenIds]
+    max_tokens: Annotated[int, Field(ge=0, le=2**40)] | None = None
     logprobs: Alternatives | None = None
     echo: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.echo and self.logprobs is not None:
-            raise unsupported("logprobs of the prompt (echo with logprobs)", "echo")
+        if self.max_tokens == 0 and not self.scores_prompt:
+            raise invalid("max_tokens may be 0 only with `echo` and `logprobs`.", "max_tokens")
         return self
 
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
 
     def param(self, field: str) -> str:
         return "prompt"
@@ -76,16 +81,18 @@ class CompletionWriter(ChoicesWriter):
         super().__init__(setting, include_usage, logprobs)
         self._echo = echo
         self._characters: Counter[int] = Counter()
+        self._echoed_characters: Counter[int] = Counter()
         self._kept: dict[int, Json] = {}
 
     def chunk(self, step: Step) -> Json | None:
         text, token = self._text(step), step.token
         if not self._logprobs:
             return {"text": text, "logprobs": None} if text or step.first or step.finish else None
-        alternatives = {self._label(number): finite(p) for number, p in token.alternatives}
-        offset = self._characters[step.choice]
-        row = (self._label(token.id), finite(token.logprob), alternatives, offset)
-        self._characters[step.choice] += len(text)
+        best: Json = {}
+        for number, logprob in token.alternatives:  # of two with one label, the likelier keeps it
+            best.setdefault(self._label(number), finite(logprob))
+        scores = (None, None) if step.echoed and step.first else (finite(token.logprob), best)
+        row = (self._label(token.id), *scores, self._offset(step, text))
         return {"text": text, "logprobs": {k: [v] for k, v in zip(_COLUMNS, row, strict=True)}}
 
     def keep(self, step: Step) -> None:
@@ -106,6 +113,15 @@ class CompletionWriter(ChoicesWriter):
 
     def choices(self) -> list[Json]:
         return [self._kept[index] for index in sorted(self._kept)]
+
+    def _offset(self, step: Step, text: str) -> int:
+        """The echo's text comes whole with the first step, so its tokens are counted apart."""
+        offset = (self._echoed_characters if step.echoed else self._characters)[step.choice]
+        self._characters[step.choice] += len(text)
+        if step.echoed:
+            starts = (byte & 0xC0 != 0x80 for byte in self._codec.token_bytes(step.token.id))
+            self._echoed_characters[step.choice] += sum(starts)
+        return offset
 
     def _text(self, step: Step) -> str:
         echo = self._codec.decode(step.prompt) if step.first and self._echo else ""

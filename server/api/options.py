@@ -97,6 +97,10 @@ class GenerationBody(Object):
         """How many to report beside each token; None reports no log-probabilities."""
         return None
 
+    @property
+    def scores_prompt(self) -> bool:
+        return False
+
     def param(self, field: str) -> str:
         return self.params.get(field, field)
 

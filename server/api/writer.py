@@ -22,6 +22,7 @@ class Step(NamedTuple):
     token: Token
     events: list[Event]
     finish: Finish | None
+    echoed: bool = False  # the token is the prompt's, and comes for its log-probability
 
 
 class Usage(NamedTuple):

@@ -156,6 +156,29 @@ def test_repeated_prompts_get_their_own_random_numbers(server):
     assert len({choice["text"] for choice in choices}) == 3
 
 
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_with_logprobs_scores_the_prompt(server, tiny, max_tokens):
+    import mlx.core as mx
+    from mlx_lm.utils import load_model
+
+    text = "né " * 700  # more than one chunk
+    tokens = server.post("/tokenize", prompt=text).json()["tokens"]
+    logits = load_model(tiny())[0](mx.array([tokens]))[0, :-1]
+    scores = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+    options = {"echo": True, "logprobs": 1, "max_tokens": max_tokens, "ignore_eos": True}
+    body = server.post(prompt=[tokens, tokens[:1]], **options).json()
+    long, short = (choice["logprobs"] for choice in body["choices"])
+    assert [len(each["tokens"]) for each in (long, short)] == [2800 + max_tokens, 1 + max_tokens]
+    assert (long["token_logprobs"][0], long["top_logprobs"][0]) == (None, None)
+    own = scores[mx.arange(2799), mx.array(tokens[1:])].tolist()
+    assert long["token_logprobs"][1:2800] == pytest.approx(own, abs=1e-3)
+    best = [max(each.values()) for each in long["top_logprobs"][1:2800]]
+    assert best == pytest.approx(scores.max(axis=-1).tolist(), abs=1e-3)
+    assert long["text_offset"][2799:] == [2099, 2100][: 1 + max_tokens]
+    assert body["choices"][0]["text"].startswith(text)
+    assert body["usage"]["completion_tokens"] == 2 * max_tokens
+
+
 def test_a_seed_of_minus_one_is_random(server):
     def text(seed):
         options = {"temperature": 2, "max_tokens": 12, "ignore_eos": True}
