@@ -12,12 +12,13 @@ def export(target: str, simulate: bool) -> None:
     """Print the plan as another engine's command. Comments list what it cannot enforce."""
     from launcher.cli.render import print_warnings
     from launcher.planning.export import export as translate
+    from launcher.planning.export import export_warnings
 
     planner = gather_planner(simulate=simulate)
     # vLLM and mlxcel bring their own GPU support, so they get a GPU that our MLX cannot use.
     if planner.hardware.idle_gpu and target in ("vllm", "mlxcel"):
         planner = planner.on(planner.hardware.idle_gpu)
     plan = planner.plan(size_default_model=False)
-    print_warnings(plan.warnings)
+    print_warnings([*plan.warnings, *export_warnings(plan, target)])
     click.echo(translate(plan, target))
     plan.check_fits()

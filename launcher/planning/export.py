@@ -16,6 +16,7 @@ _TRACKED = (
     "batch.",
     "kv.",
     "prompt_cache.",
+    "model.adapter",
     "model.draft",
     "model.trust",
     "server.api_key",
@@ -92,6 +93,17 @@ def export(plan: Plan, target: str) -> str:
     ]
     lines = [f"# {' '.join(comment.split())}" for comment in comments]
     return "\n".join([*lines, " \\\n  ".join([*assignments, *command.words])])
+
+
+def export_warnings(plan: Plan, target: str) -> list[str]:
+    name = str(plan.settings.model.name)
+    mlx_only = plan.fit.shape.mlx_only if plan.model else name.startswith("mlx-community/")
+    if target != "vllm" or not mlx_only:
+        return []
+    return [
+        f"{name} is in MLX's own format, which vLLM cannot read. Give --model the original "
+        "release, or one quantized for vLLM (AWQ, GPTQ or FP8)."
+    ]
 
 
 def _environment(plan: Plan) -> str:
@@ -192,6 +204,7 @@ def _mlx_lm(plan: Plan, model: str) -> _Command:
         command.notes.append("batch.parallel: with --kv-bits or --draft-model it does not batch")
     command.when_off("prompt_cache.enabled", "--prompt-cache-size 0")
     command.flag("prompt_cache.limit", "--prompt-cache-bytes", lambda _: _prompt_cache_bytes(plan))
+    command.flag("model.adapter", "--adapter-path")
     command.flag("model.draft", "--draft-model")
     if plan.settings.model.draft:
         command.flag("model.draft_tokens", "--num-draft-tokens")

@@ -74,7 +74,10 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
         cached = f"{settings.cuda.graph_cache_size} cached graphs of {ops} operations"
         basis = f"estimate for {cached}" if settings.cuda.graphs else "cuda.graphs is off"
         lines.append(Line("CUDA graphs", fit.graph_bytes, basis))
-    lines.append(Line(WEIGHTS, shape.weights_bytes, shape.weights_basis))
+    lines.append(Line(WEIGHTS, shape.weights_bytes - shape.adapter_bytes, shape.weights_basis))
+    if shape.adapter:
+        basis = "its low-rank matrices" if shape.adapter_bytes else "it replaces weights"
+        lines.append(Line("adapter", shape.adapter_bytes, basis))
     for kind, name in _CACHE_LINES.items():
         if groups := [group for group in shape.caches if group.kind == kind]:
             source = "rough formula" if shape.rough else "mlx-lm's cache classes"

@@ -117,7 +117,8 @@ def _fit_model(
         try:
             return sizer(merged[key].value, dtypes, settings) if merged[key].value else []
         except SettingsError as error:
-            raise derive.refuse(merged, key, str(error)) from None
+            (problem,) = error.problems
+            raise derive.refuse(merged, problem.key or key, problem.message) from None
 
     shapes, drafts = size("model.name"), size("model.draft")
 

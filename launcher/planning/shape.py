@@ -106,6 +106,9 @@ class ModelShape:
     context_bytes: int = 0  # and for each earlier token, where a layer expands its cache (MLA)
     dense_layer_bytes: int = 0  # one layer's quantized matrices, expanded; experts left out
     load_bytes: int = 0  # scratch space while a tensor is converted
+    adapter: str | None = None  # its folder
+    adapter_bytes: int = 0  # its part of `weights_bytes`
+    mlx_only: bool = False  # quantized or laid out as only MLX reads it
     quantized: bool = False
     float_experts: bool = False
     batches: bool = True

@@ -157,6 +157,9 @@ class Model(Section):
         "--model", "A Hugging Face id or a folder.",
         unset="a small chat model", is_path=True,
     )] = None
+    adapter: Annotated[value_types.Text | None, Option(
+        "--adapter-path", "The folder of an adapter that mlx_lm.lora trained.", is_path=True,
+    )] = None
     draft: Annotated[value_types.Text | None, Option(
         "--draft-model", "A small model that speculates while a request runs alone.", is_path=True,
     )] = None

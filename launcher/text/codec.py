@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from launcher.checkpoint import read_json
+from launcher.checkpoint.files import end_tokens, optional_json
 from launcher.planning.shape import ModelShape
 from launcher.text.boundaries import find_boundaries
 from launcher.text.chat import Chat
@@ -26,11 +26,7 @@ _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 class Codec:
     def __init__(self, folder: Path, shape: ModelShape, trust_remote_code: bool) -> None:
-        path = folder / "generation_config.json"
-        generation = read_json(path) if path.exists() else {}
-        eos = generation.get("eos_token_id")
-        eos = read_json(folder / "config.json").get("eos_token_id") if eos is None else eos
-        eos = [eos] if isinstance(eos, int) else eos or []
+        generation, eos = optional_json(folder / "generation_config.json"), end_tokens(folder)
         self.tokenizer = load_tokenizer(folder, eos, shape.tokenizer_defaults, trust_remote_code)
         self.markup = find_markup(self.tokenizer)
         self._template = Template(self.tokenizer, self.markup)

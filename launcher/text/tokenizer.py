@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from launcher.checkpoint.files import processor_template
 from launcher.errors import LaunchError
 
 
@@ -14,7 +15,9 @@ def load_tokenizer(folder: Path, eos: list[int], defaults: dict[str, Any], trust
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one prompt at a time needs no pool
     _defer_package("mlx_lm")
     load = importlib.import_module("mlx_lm.tokenizer_utils").load
-    options = {"trust_remote_code": trust, "model_max_length": sys.maxsize}
+    options: dict[str, Any] = {"trust_remote_code": trust, "model_max_length": sys.maxsize}
+    if template := processor_template(folder):
+        options["chat_template"] = template
     try:
         return load(folder, options, eos_token_ids=eos or None, defaults=defaults)
     except Exception as error:  # transformers and tokenizers raise all kinds, plain Exception too

@@ -40,7 +40,9 @@ def own_server(plan: Plan) -> Iterator[Target]:
 def stock_server(plan: Plan) -> Iterator[Target]:
     """With its own defaults, and none of our variables."""
     port, folder = _free_port(), fetch_models(plan.settings)[0]
-    arguments = ("--model", str(folder), "--host", "127.0.0.1", "--port", str(port))
+    arguments = ["--model", str(folder), "--host", "127.0.0.1", "--port", str(port)]
+    if adapter := plan.settings.model.adapter:
+        arguments += ["--adapter-path", adapter]
     client = Client(f"http://127.0.0.1:{port}", model="default_model")
     with _running(
         STOCK, "launcher.engine.children.stock_server", arguments, plan, client

@@ -7,7 +7,7 @@ import httpx
 
 from launcher.hardware.detect import detect, own_profile
 from launcher.planner import Planner
-from launcher.planning.export import export
+from launcher.planning.export import export, export_warnings
 from launcher.settings.sizes import GIB
 from launcher.tuning.servers import _free_port
 from tests.support import machines
@@ -60,6 +60,14 @@ def test_what_a_target_loses_is_listed():
     assert "--dtype float16" in export(plan, "vllm")
     assert "# - model.dtype (float16)" in export(plan, "mlx-lm")
     assert "it does not batch" in export(plan, "mlx-lm")
+
+
+def test_vllm_is_not_handed_mlxs_format_in_silence(tiny):
+    unsized = plan_for(profile="gb10", hardware=None)
+    for plan in (plan_for(tiny(bits=4)), plan_for(tiny("moe")), unsized):
+        assert "which vLLM cannot read" in export_warnings(plan, "vllm")[0]
+        assert not export_warnings(plan, "mlx-lm")
+    assert not export_warnings(plan_for(tiny()), "vllm")
 
 
 def test_no_target_prints_the_key():

@@ -16,15 +16,17 @@ MACHINE = Hardware("cpu", "Synthetic CPU", 16 * GIB, 16 * GIB, "RAM", True, 16 *
 
 
 def size_here(name, dtypes, settings):
-    kv = (settings.kv.bits, settings.kv.max_size) if name == settings.model.name else (None, None)
-    return _size(name, tuple(dtypes), *kv)
+    if name != settings.model.name:
+        return _size(name, tuple(dtypes), None, None, None)
+    kv = settings.kv
+    return _size(name, tuple(dtypes), kv.bits, kv.max_size, settings.model.adapter)
 
 
 @cache
-def _size(name, dtypes, kv_bits, max_kv_size):
+def _size(name, dtypes, kv_bits, max_kv_size, adapter):
     from launcher.engine.sizing.measure import size_model
 
-    return size_model(name, list(dtypes), kv_bits, max_kv_size, False)
+    return size_model(name, list(dtypes), kv_bits, max_kv_size, False, adapter)
 
 
 def plan_for(model=None, overrides=None, *, profile="cpu", hardware=MACHINE, environ=None, **asked):

@@ -23,7 +23,7 @@ def model_sizer(environ: Mapping[str, str]) -> Sizer:
     def shapes(**question: object) -> list[ModelShape]:
         try:
             return list(ask("launcher.engine.children.sizer", question, _without_mlx(environ)))
-        except ChildEnded:
+        except (ChildEnded, SettingsError):
             raise
         except LaunchError as error:
             raise SettingsError(Problem("", "", str(error))) from None
@@ -36,6 +36,7 @@ def model_sizer(environ: Mapping[str, str]) -> Sizer:
             kv_bits=None if is_draft else settings.kv.bits,
             max_kv_size=None if is_draft else settings.kv.max_size,
             trust_remote_code=settings.model.trust_remote_code,
+            adapter=None if is_draft else settings.model.adapter,
         )
 
     return size

@@ -100,7 +100,8 @@ def _start(
         settle()
         trim_heap()
         weights = allocator.weights_bytes = mx.get_active_memory()
-        measured[ledger.WEIGHTS] = weights - (fit.draft.shape.weights_bytes if fit.draft else 0)
+        others = fit.shape.adapter_bytes + (fit.draft.shape.weights_bytes if fit.draft else 0)
+        measured[ledger.WEIGHTS] = weights - others
         extra = weights - fit.weights_bytes
         if overhead := guard.check(weights, weights).overhead_bytes:
             measured[ledger.OVERHEAD] = overhead

@@ -1,14 +1,19 @@
 """Reading weights one tensor at a time, while the host keeps its reserve."""
 
+import glob
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
+from launcher.checkpoint.files import WEIGHTS, weight_files
+from launcher.engine.model.adapter import adapt
+from launcher.engine.model.hooks import intercepted
 from launcher.engine.model.weights import cast, dtype_of
 from launcher.engine.scheduling.guard import POLL_SECONDS
 from launcher.errors import DoesNotFit, LaunchError
@@ -21,11 +26,24 @@ from launcher.settings.sizes import MIB, format_size
 _CHECK_EVERY_BYTES = 64 * MIB
 
 
+def lazy_model(folder: Path, files: Iterable[Path], trust_remote_code: bool) -> nn.Module:
+    """mlx-lm's loader, on these files. Left alone, it takes the folder's name as a pattern."""
+
+    def find(search: Callable[..., list[str]], pattern: str, **options: Any) -> list[str]:
+        is_ours = pattern == str(folder / WEIGHTS)
+        return list(map(str, files)) if is_ours else search(pattern, **options)
+
+    with intercepted([glob], find, "glob"):
+        return load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
+
+
 def load_weights(
     folder: Path, shape: ModelShape, settings: Settings, read: Callable[[], Reading]
 ) -> nn.Module:
     try:
-        model, _ = load_model(folder, lazy=True, trust_remote_code=settings.model.trust_remote_code)
+        model = lazy_model(folder, weight_files(folder), settings.model.trust_remote_code)
+        if shape.adapter:
+            adapt(model, Path(shape.adapter))
         if dtype_of(model) != shape.dtype:
             cast(model, shape.dtype)
         arrays = [array for _, array in tree_flatten(model.parameters())]

@@ -7,12 +7,17 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
 
+def is_adapter(path: str) -> bool:
+    """An adapter's own parameters keep the type that they were trained in."""
+    return path.endswith((".lora_a", ".lora_b", ".lora_gain"))
+
+
 def cast(model: nn.Module, dtype: str) -> None:
     """Cast lazily, leaving alone what the model's class wants to keep in float32."""
     may_cast = getattr(model, "cast_predicate", None) or (lambda _: True)
 
     def convert(path: str, array: mx.array) -> mx.array:
-        floating = mx.issubdtype(array.dtype, mx.floating)
+        floating = mx.issubdtype(array.dtype, mx.floating) and not is_adapter(path)
         return array.astype(getattr(mx, dtype)) if floating and may_cast(path) else array
 
     model.update(tree_map_with_path(convert, model.parameters()))
@@ -21,8 +26,8 @@ def cast(model: nn.Module, dtype: str) -> None:
 def dtype_of(model: nn.Module) -> str:
     """The floating type that most parameters have."""
     sizes: Counter[str] = Counter()
-    for _, array in tree_flatten(model.parameters()):
-        if mx.issubdtype(array.dtype, mx.floating):
+    for path, array in tree_flatten(model.parameters()):
+        if mx.issubdtype(array.dtype, mx.floating) and not is_adapter(path):
             sizes[str(array.dtype).rpartition(".")[2]] += array.size
     return sizes.most_common(1)[0][0]
 

@@ -18,6 +18,7 @@ from mlx_lm.utils import _decode_tagged_floats
 from launcher import checkpoint
 from launcher.engine.backends.cuda.backend import CudaBackend
 from launcher.engine.model import caches
+from launcher.engine.model.adapter import adapt, adapter_bytes, scratch_bytes
 from launcher.engine.model.backend import Declined
 from launcher.engine.model.examine import examine
 from launcher.engine.model.hooks import intercepted, leaf_modules
@@ -36,22 +37,28 @@ def size_model(
     kv_bits: int | None,
     max_kv_size: int | None,
     trust_remote_code: bool,
+    adapter: str | None = None,
 ) -> list[ModelShape]:
-    folder, headers = checkpoint.describe(name)
-    config = _decode_tagged_floats(checkpoint.read_json(folder / "config.json"))
+    found = checkpoint.describe(name)
+    config = _decode_tagged_floats(checkpoint.read_json(found.folder / "config.json"))
     if config.get("model_file") and not trust_remote_code:
         raise LaunchError(f"{name} brings its own code. If you trust it, add --trust-remote-code.")
     if config.get("model_file"):
-        folder = checkpoint.fetch_code(name)
+        found = replace(found, folder=checkpoint.fetch_code(name))
 
     def size(dtype: str | None) -> ModelShape:
         try:
-            return _size(
-                name, folder, config, headers, dtype, kv_bits, max_kv_size, trust_remote_code
-            )
+            model = _build(found, config, trust_remote_code, adapter, dtype)
+            shape = _size(name, model, found, config, kv_bits, max_kv_size)
+            return replace(shape, adapter=adapter)
+        except LaunchError:
+            raise
         except Exception as error:  # whatever mlx-lm's class raises at this configuration
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200].rstrip(".")
             reason = f"mlx-lm cannot load {name} ({cause})."
+        if found.missing:
+            more = f" and {len(found.missing) - 1} more" if found.missing[1:] else ""
+            raise LaunchError(f"{name} lacks {found.missing[0]}{more}. Fetch the model again.")
         with suppress(TypeError, ValueError, AttributeError):
             shape = rough_shape(name, config, dtype or "bfloat16", reason)
             if shape.weights_bytes:
@@ -65,22 +72,33 @@ def size_model(
     return [first, *(first if fixed or d == first.dtype else size(d) for d in dtypes[1:])]
 
 
-def _size(
-    name: str,
-    folder: Path,
+def _build(
+    found: checkpoint.Checkpoint,
     config: dict[str, Any],
-    headers: checkpoint.Headers | None,
-    dtype: str | None,
-    kv_bits: int | None,
-    max_kv_size: int | None,
     trust: bool,
-) -> ModelShape:
-    if headers:
-        model = skeleton.from_headers(folder, config, headers, trust)
+    adapter: str | None,
+    dtype: str | None,
+) -> nn.Module:
+    if found.headers:
+        model = skeleton.from_headers(found.folder, found.headers, trust)
     else:
         model = skeleton.from_config(config)
+    if adapter:
+        adapt(model, Path(adapter))
     if dtype:
         cast(model, dtype)
+    return model
+
+
+def _size(
+    name: str,
+    model: nn.Module,
+    found: checkpoint.Checkpoint,
+    config: dict[str, Any],
+    kv_bits: int | None,
+    max_kv_size: int | None,
+) -> ModelShape:
+    folder, headers = found.folder, found.headers
     structure = examine(model, kv_bits, max_kv_size)
     state = stock.make_prompt_cache(model)
     (first, logits), (second, _) = (_widest_layer(model, state) for _ in range(2))
@@ -101,6 +119,8 @@ def _size(
         context_bytes=max(second - first, 0) // 2,
         dense_layer_bytes=max(map(_dense_bytes, model.layers)),
         quantized=any("scales" in leaf for leaf in leaves),
+        adapter_bytes=adapter_bytes(model),
+        mlx_only="quantization" in config or any(".switch_mlp." in key for key in headers),
         float_experts=any(isinstance(leaf, SwitchLinear) for leaf in leaves),
         batches=structure.batches,
         direct_attention=all(
@@ -120,7 +140,7 @@ def _size(
     stored = {key: array.nbytes for key, array in skeleton.lazy_tensors(headers).items()}
     sizes = set(stored.values())
     converted = [a.nbytes for _, a in tree_flatten(model.parameters()) if a.nbytes not in sizes]
-    load_bytes = max(converted, default=0)
+    load_bytes = max([*converted, scratch_bytes(model)])
     return replace(shape, load_bytes=load_bytes, unloaded=unloaded.from_tensors(stored, config))
 
 

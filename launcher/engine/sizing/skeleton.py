@@ -1,10 +1,8 @@
 """Building a model whose weights are lazy arrays: they have shapes, and take no memory."""
 
-import json
 from contextlib import AbstractContextManager
 from fnmatch import fnmatch
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import mlx.core as mx
@@ -14,6 +12,7 @@ from mlx_lm import utils
 
 from launcher.checkpoint import Headers
 from launcher.engine.model.hooks import intercepted
+from launcher.engine.model.loading import lazy_model
 from launcher.engine.model.weights import cast
 from launcher.engine.sizing.config import lookup
 
@@ -33,16 +32,10 @@ def lazy_tensors(headers: Headers) -> dict[str, mx.array]:
     }
 
 
-def from_headers(folder: Path, config: dict[str, Any], headers: Headers, trust: bool) -> nn.Module:
+def from_headers(folder: Path, headers: Headers, trust: bool) -> nn.Module:
     """Run mlx-lm's own loader, with its `sanitize` and its quantization, on lazy tensors."""
-    with TemporaryDirectory() as name:
-        stand_in = Path(name)
-        for path in [*folder.glob("*.py"), *folder.glob("hf_quant_config.json")]:
-            (stand_in / path.name).symlink_to(path.resolve())
-        (stand_in / "config.json").write_text(json.dumps(config))
-        (stand_in / "model.safetensors").touch()
-        with intercepted([mx], lambda *_: lazy_tensors(headers), "load"), _never_evaluating():
-            return utils.load_model(stand_in, lazy=True, trust_remote_code=trust)[0]
+    with intercepted([mx], lambda *_: lazy_tensors(headers), "load"), _never_evaluating():
+        return lazy_model(folder, [folder / "model.safetensors"], trust)
 
 
 def from_config(config: dict[str, Any]) -> nn.Module:

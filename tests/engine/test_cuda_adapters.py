@@ -1,0 +1,17 @@
+import pytest
+
+from tests.engine.test_adapters import assert_answers_as_mlx_lm, write_adapter
+from tests.support.cuda import device  # noqa: F401
+from tests.support.plans import plan_for, with_kernels
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("dense", "lora"), ("dense", "dora"), ("moe", "lora")]
+)
+def test_an_adapter_under_the_cuda_kernels(tiny, tmp_path, family, kind):
+    base = tiny(family, dtype="bfloat16", bits=4, hidden_size=128, head_dim=64)
+    write_adapter(tmp_path, base, kind)
+    plan = with_kernels(plan_for(base, {"model.adapter": str(tmp_path)}))
+    *_, readback = assert_answers_as_mlx_lm(plan, base, tmp_path, 0.1)
+    assert readback.settings["model.dtype"] == "bfloat16"
+    assert readback.settings["fast.paged_attention"]
