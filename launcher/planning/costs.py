@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from launcher.hardware.machine import Backend
 from launcher.planning.shape import ModelShape
@@ -14,6 +13,7 @@ MIN_CHUNK = 16  # a prefill chunk shrinks no further than this
 _LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
 TOKEN_ID_BYTES = 4
 CHAT_SHARE = 0.9  # of the context, up to which a chat keeps its state between turns
+_SPLIT_BYTES = 40 * MIB  # the partial sums of attention kernels that split their keys
 _ROW_BYTES = 64 * KIB  # the small arrays around a row, each rounded up by the allocator
 _GREEDY_LOGIT_COPIES, _SAMPLED_LOGIT_COPIES, _SCORED_LOGIT_COPIES = 2, 14, 8
 
@@ -26,10 +26,7 @@ class Costs:
     score_bytes: int  # for each query and key, where attention builds its score matrix
     context_bytes: int  # for each token that a row already holds
     row_context_bytes: int = 0  # the same in a decode step, where every row pays it
-
-    @cached_property
-    def _state_bytes(self) -> int:
-        return sum(group.bytes(0, 0) for group in self.shape.caches if not group.is_kv)
+    row_state_bytes: int = 0  # copies of a decoding row's recurrent state
 
     def at_least(self, other: "Costs") -> "Costs":
         terms = ("fixed_bytes", "token_bytes", "score_bytes", "context_bytes")
@@ -70,12 +67,11 @@ class Costs:
         return max(self.request_bytes(context, chunk), chat)
 
     def _decoding_row_bytes(self, context: int, greedy: bool) -> int:
-        """Old and new state overlap in a step, unless it is paged."""
         logits = (
             4 * self.shape.vocab_size * (_GREEDY_LOGIT_COPIES if greedy else _SAMPLED_LOGIT_COPIES)
         )
         windows = [g.layer_bytes * min(context, g.window) for g in self.shape.caches if g.opaque]
-        copies = 2 * self._state_bytes + _LAYERS_IN_FLIGHT * max(windows, default=0)
+        copies = self.row_state_bytes + _LAYERS_IN_FLIGHT * max(windows, default=0)
         copies += self.shape.slack_bytes
         history = context * max(self.score_bytes, self.row_context_bytes)
         return self.token_bytes + history + copies + logits + _ROW_BYTES
@@ -83,7 +79,8 @@ class Costs:
 
 def estimate_costs(shape: ModelShape, backend: Backend, fast: Fast) -> Costs:
     kv = [group for group in shape.caches if group.is_kv]
-    portable = [group for group in kv if not (fast.paged_attention and group.has_kernel)]
+    copied = [g for g in shape.caches if not (fast.paged_attention and g.has_kernel)]
+    portable, states = [g for g in copied if g.is_kv], [g for g in copied if not g.is_kv]
     fused = (
         shape.direct_attention
         and shape.head_size in backend.fused_head_sizes
@@ -93,16 +90,21 @@ def estimate_costs(shape: ModelShape, backend: Backend, fast: Fast) -> Costs:
     # Unfused: raw, masked and normalised scores; MLA adds its positional scores and their mask.
     scores = (3 if shape.direct_attention else 5) * shape.heads * shape.item_bytes
     mask_bytes = 4
-    state = max((group.layer_bytes for group in shape.caches if not group.is_kv), default=0)
+    state = max((group.layer_bytes for group in states), default=0)
     expanded = shape.dense_layer_bytes if fast.linear_kernels else 0
     layer_copy = max((group.layer_bytes for group in portable), default=0)
     # Over pages that lie apart, attention is never fused, and a latent layer is given a copy.
     apart = scores if shape.direct_attention else scores + _LAYERS_IN_FLIGHT * layer_copy
+    splits = _SPLIT_BYTES if len(portable) < len(kv) else 0
     return Costs(
         shape,
-        fixed_bytes=4 * MIB + shape.slack_bytes + _LAYERS_IN_FLIGHT * (expanded + 4 * state),
+        fixed_bytes=4 * MIB
+        + splits
+        + shape.slack_bytes
+        + _LAYERS_IN_FLIGHT * (expanded + 4 * state),
         token_bytes=(_LAYERS_IN_FLIGHT + 1) * shape.token_bytes,
         score_bytes=(0 if fused else scores) + mask_bytes if portable else 0,
         context_bytes=_LAYERS_IN_FLIGHT * (layer_copy + shape.context_bytes),
         row_context_bytes=TOKEN_ID_BYTES + (apart if portable else 0),
+        row_state_bytes=2 * sum(group.bytes(0, 0) for group in states),  # the old and the new
     )

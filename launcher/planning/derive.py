@@ -128,7 +128,7 @@ def for_model(
         warnings.append(f"{merged.name('kv.max_size')} has no effect on this model's layers.")
         merged = merged.derive("kv.max_size", None, "no layer supports it")
     if settings.fast.paged_attention and not any(group.has_kernel for group in shape.caches):
-        reason = "needs plain full attention over an unquantized 16-bit cache"
+        reason = "needs a 16-bit model with plain attention or recurrent layers"
         merged = merged.derive("fast.paged_attention", False, reason)
     if settings.fast.linear_kernels and shape.item_bytes != 2:
         merged = merged.derive("fast.linear_kernels", False, "needs a 16-bit model")

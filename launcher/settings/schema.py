@@ -188,7 +188,7 @@ class Fast(Section):
         backends=_CUDA, per_machine=True,
     )] = True
     paged_attention: Annotated[value_types.Switch | None, Option(
-        "--paged-attention/--no-paged-attention", "One attention launch for rows of any length.",
+        "--paged-attention/--no-paged-attention", "Kernels that update KV and state in place.",
         backends=_CUDA, per_machine=True,
     )] = True
     fused_blocks: Annotated[value_types.Switch | None, Option(

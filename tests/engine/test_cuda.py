@@ -4,43 +4,15 @@ import mlx.core as mx
 import pytest
 
 from launcher.engine.backends.choice import backends_for
-from launcher.engine.backends.cuda import paged
+from launcher.engine.backends.cuda import addressed
 from launcher.engine.model.examine import examine
-from launcher.engine.model.layers import Heads, Layer
-from launcher.engine.model.layout import Layout
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.request import Request, Sampling
 from launcher.engine.protocol.step import BlockChanges, Copy, Work
-from launcher.planning.shape import FULL
 from launcher.settings.schema import Fast
 from tests.support.cuda import device, error  # noqa: F401
 from tests.support.models import BASE, FAMILIES, build_model
 from tests.support.plans import plan_for, run, start, tokens_of, with_kernels
-
-
-@pytest.mark.parametrize(("group", "size", "dtype"), [(3, 64, mx.bfloat16), (1, 128, mx.float16)])
-def test_attention_over_rows_of_unequal_length(group, size, dtype):
-    mx.random.seed(0)
-    heads = 2
-    store = paged.PagedStore([Layer("attention", FULL, *[Heads(heads, size, dtype)] * 2)] * 2)
-    pages, history = [(0, 1), (2, 3), (4, 5)], [[], [], []]
-    for own in pages:
-        store.hold(own)
-    for counts in ([254, 1, 37], [1, 1, 1], [5, 33, 1], [1, 1, 1]):
-        pasts = [sum(k.shape[2] for k, _ in row) for row in history]
-        layout = Layout(pasts, counts, packed=True)
-        q, k, v = (
-            mx.random.normal((sum(counts), n, 1, size)).astype(dtype)
-            for n in (heads * group, heads, heads)
-        )
-        view = store.show(layout, store.locate(layout, pages))[1].cache
-        actual = layout.split(view.update_and_fetch(k, v)[0].attend(q, 0.2, None, None))
-        for row, (query, *new) in enumerate(zip(*map(layout.split, (q, k, v)), strict=True)):
-            history[row].append(new)
-            held = [mx.concatenate(part, axis=2) for part in zip(*history[row], strict=True)]
-            wide = [array.astype(mx.float32) for array in (query, *held)]
-            expected = mx.fast.scaled_dot_product_attention(*wide, scale=0.2, mask="causal")
-            assert error(actual[row], expected) < 0.01
 
 
 def runners(family, bits, fast, **changes):
@@ -50,7 +22,7 @@ def runners(family, bits, fast, **changes):
 
 
 def is_paged(runner):
-    return any(isinstance(store, paged.PagedStore) for store in runner.stores)
+    return all(isinstance(store, addressed.AddressedStore) for store in runner.stores)
 
 
 @pytest.mark.parametrize(
@@ -64,13 +36,15 @@ def is_paged(runner):
         ("moe", 4, Fast()),
         ("sliding", 4, Fast()),
         ("hybrid", 4, Fast()),
+        ("sinks", 4, Fast()),
+        ("mamba2", 4, Fast()),
     ],
 )
-def test_logits_of_whole_models(family, bits, fast):
-    changes = {"num_experts_per_tok": 4} if family == "moe" else {}  # no routing to flip
+def test_logits_of_whole_models(family, bits, fast, capsys):
+    changes = {"num_experts_per_tok": 4} if family in ("moe", "sinks") else {}  # no routing to flip
     runner, plain = runners(family, bits, fast, **changes)
     assert is_paged(runner) == fast.paged_attention
-    prompts = [[(7 * n + row) % 64 for n in range(length)] for row, length in enumerate((30, 4))]
+    prompts = [[(7 * n + row) % 64 for n in range(length)] for row, length in enumerate((40, 2))]
     pools = {layer.pool for layer in runner.structure.layers}
     tables = [{pool: (10 * row + n,) for n, pool in enumerate(pools)} for row in range(3)]
     runner.apply(BlockChanges(grown=tables))
@@ -80,6 +54,7 @@ def test_logits_of_whole_models(family, bits, fast):
     rows = zip(prompts, tables, strict=True)
     logits, _ = runner.forward([Work(p[-1:], len(p) - 1, table, True) for p, table in rows])
     mx.eval(logits)
+    assert "Warning" not in capsys.readouterr().err  # of a step that could not be replayed
     mx.disable_compile()
     with mx.stream(mx.cpu):
         narrow = mx.stack([plain(mx.array([tokens]))[0, -1] for tokens in prompts])
@@ -109,3 +84,8 @@ def test_the_engine_shares_copies_and_frees_pages(tiny, family):
     engine.scheduler.drop_prompt_cache()
     engine.step()
     assert mx.get_active_memory() - engine.executor.allocator.weights_bytes < 100_000
+
+
+def test_a_layer_without_a_kernel_leaves_the_others_theirs():
+    runner, _ = runners("hybrid", 4, Fast(), linear_key_head_dim=24)
+    assert [type(store).__name__ for store in runner.stores] == ["SlotStore", "PagedStore"]

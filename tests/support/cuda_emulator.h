@@ -46,6 +46,8 @@ static float __shfl_xor_sync(unsigned, float value, int mask) {
   const float* lanes = exchange(value);
   return lanes[threadIdx.x % 32 ^ mask];
 }
+static void atomicAnd(unsigned* address, unsigned bits) { *address &= bits; }
+static void atomicOr(unsigned* address, unsigned bits) { *address |= bits; }
 template <typename T> static T __ldg(const T* address) { return *address; }
 static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
   const uint64_t both = uint64_t(b) << 32 | a;
@@ -103,3 +105,4 @@ static bool run_grid(const int* size, std::function<void()> body) {
   }
   return true;
 }
+#define alignas(bytes)  // MLX aligns CPU arrays to 8 only

@@ -78,6 +78,18 @@ FAMILIES = {
         "use_conv_bias": True,
         "time_step_rank": 8,
     },
+    "mamba2": {
+        "model_type": "mamba2",
+        "num_heads": 4,
+        "state_size": 32,
+        "conv_kernel": 4,
+        "n_groups": 2,
+        "use_bias": False,
+        "use_conv_bias": True,
+        "layer_norm_epsilon": 1e-5,
+        "time_step_limit": [0.001, 100.0],
+        "time_step_rank": 8,
+    },
     "chunked": {
         "model_type": "llama4",
         "text_config": {

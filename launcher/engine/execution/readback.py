@@ -1,6 +1,6 @@
 """The settings as a started engine has them: each from the object that uses it, not the plan."""
 
-from launcher.engine.backends.cuda.paged import PagedStore
+from launcher.engine.backends.cuda.addressed import AddressedStore
 from launcher.engine.execution.engine import Engine
 from launcher.engine.model.weights import dtype_of
 from launcher.settings.schema import Fast
@@ -19,7 +19,7 @@ def read_settings(engine: Engine, fast: Fast) -> dict[str, object]:
         "model.dtype": dtype_of(runner.model),
     }
     if fast.paged_attention is not None:
-        values["fast.paged_attention"] = any(isinstance(s, PagedStore) for s in runner.stores)
+        values["fast.paged_attention"] = any(isinstance(s, AddressedStore) for s in runner.stores)
         values["fast.compiled_decode"] = runner.replay is not None
         values["fast.fused_blocks"] = runner.replay is not None and runner.replay.fuses
     return values

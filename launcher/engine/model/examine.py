@@ -1,7 +1,7 @@
 """Finding out how a model uses its caches, by running it lazily. Nothing is computed."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,8 +13,10 @@ from mlx_lm.models import cache as stock
 
 from launcher.engine.model import caches, views
 from launcher.engine.model.hooks import child_modules, intercept, intercepted
-from launcher.engine.model.layers import Heads, Layer, Quantization, Structure
+from launcher.engine.model.layers import Heads, Layer, Quantization, Recurrence, Structure
 from launcher.engine.model.layout import Layout
+from launcher.engine.model.recurrence import route_recurrence
+from launcher.engine.model.trial_views import TrialAttentionView, TrialRecurrentView, after_zeros
 from launcher.planning.shape import FULL, Pool
 
 SINK_TOKENS = 4  # attention collapses when the first tokens leave its window
@@ -34,6 +36,8 @@ def examine(model: nn.Module, kv_bits: int | None, max_kv_size: int | None) -> S
         layers = [Layer("opaque", blank=blank) for blank in caches.flatten(blanks)]
         return Structure(blanks, layers, batches=False, packs=False)
     packs = trial.passes(_PROMPTS)
+    if packs:
+        trial.settle_recurrences()
     layers = [_with_kv_options(layer, kv_bits, max_kv_size) for layer in trial.layers]
     return Structure(blanks, layers, batches=True, packs=packs)
 
@@ -70,9 +74,26 @@ class _Trial:
             self._hook(latent)
         return True
 
-    def passes(self, layout: Layout) -> bool:
+    def settle_recurrences(self) -> None:
+        """Keep the guess for each kind of recurrent layer that does all its mixing in a view."""
+        guesses = {
+            index: guess
+            for index, layer in enumerate(self.layers)
+            if layer.kind == "recurrent" and (guess := _guess_recurrence(self._filled[index]))
+        }
+        for block in self._blocks_of(set(guesses)):
+            for child in child_modules(block):
+                if any(isinstance(module, nn.Conv1d) for module in child.modules()):
+                    route_recurrence(child)
+        for guess in set(guesses.values()):
+            own = {i: TrialRecurrentView(_PROMPTS, guess) for i in guesses if guesses[i] == guess}
+            if self.passes(_PROMPTS, own) and all(view.complete for view in own.values()):
+                for index in own:
+                    self.layers[index] = replace(self.layers[index], recurrence=guess)
+
+    def passes(self, layout: Layout, own: Mapping[int, Any] | None = None) -> bool:
         tokens = layout.shaped(mx.zeros(sum(layout.counts), mx.int32))
-        shown = (self._view(index, layout) for index in range(len(self.layers)))
+        shown = ((own or {}).get(i) or self._view(i, layout) for i in range(len(self.layers)))
         self._block = None
         try:
             with intercepted(self._model.layers, self._note_block):
@@ -84,9 +105,9 @@ class _Trial:
     def _view(self, index: int, layout: Layout) -> Any:
         layer = self.layers[index]
         if layer.kind == "attention":
-            return _TrialView(layout, self.layers, index)
+            return TrialAttentionView(layout, self.layers, index)
         if layer.kind == "latent":
-            append = partial(_after_zeros, _PAST - layer.pool.first_visible(_PAST))
+            append = partial(after_zeros, _PAST - layer.pool.first_visible(_PAST))
             rows = [views.LatentCache(layer.pool, past, append) for past in layout.pasts]
             return views.SequenceViews(layout, rows)
         states = [copy.deepcopy(self._filled[index]) for _ in layout.counts]
@@ -95,11 +116,14 @@ class _Trial:
         return caches.stack(states)
 
     def _hook(self, indices: set[int]) -> None:
-        for block in self._model.layers:
-            if id(block) not in self._hooked and indices & {*self._given.get(id(block), ())}:
+        for block in self._blocks_of(indices):
+            if id(block) not in self._hooked:
                 self._hooked.add(id(block))
                 for child in filter(callable, child_modules(block)):
                     intercept(child, views.per_sequence)
+
+    def _blocks_of(self, indices: set[int]) -> list[nn.Module]:
+        return [b for b in self._model.layers if indices & {*self._given.get(id(b), ())}]
 
     def _note_caches(self, call: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
         given = {id(each) for each in caches.flatten([*args, *kwargs.values()])}
@@ -112,35 +136,6 @@ class _Trial:
         output = call(block, *args, **kwargs)
         self._block = None
         return output
-
-
-class _TrialView(views.AttentionView):
-    """Refuses what a store could not do, and notes what it must do."""
-
-    def __init__(self, layout: Layout, layers: list[Layer], index: int) -> None:
-        self.layout, self._layers, self._index = layout, layers, index
-
-    def write(self, keys: mx.array, values: mx.array) -> Any:
-        return values
-
-    def attend(
-        self, written: Any, q: mx.array, scale: float, mask: Any, sinks: mx.array | None
-    ) -> mx.array:
-        if not isinstance(mask, views.Causal) and not (mask is None and self.layout.decodes):
-            raise TypeError("the model did not take its mask from a cache")
-        layer = self._layers[self._index]
-        window = mask.window if mask and mask.window != layer.pool.window else None
-        self._layers[self._index] = replace(
-            layer,
-            has_sinks=layer.has_sinks or sinks is not None,
-            mask_window=layer.mask_window or window,
-        )
-        return mx.zeros((*q.shape[:-1], written.shape[-1]), q.dtype)
-
-
-def _after_zeros(past: int, keys: mx.array, values: mx.array) -> views.KeysAndValues:
-    widths = [(0, 0), (0, 0), (past, 0), (0, 0)]
-    return mx.pad(keys, widths), mx.pad(values, widths)
 
 
 def _describe(blank: Any, filled: Any) -> Layer:
@@ -156,6 +151,19 @@ def _describe(blank: Any, filled: Any) -> Layer:
         return Layer("opaque")
     keys, values = (Heads(a.shape[1], a.shape[3], a.dtype) for a in (filled.keys, filled.values))
     return Layer("attention", pool, keys, values)
+
+
+def _guess_recurrence(filled: Any) -> Recurrence | None:
+    history, *rest = filled.cache
+    if history is None or history.ndim != 3:
+        return None
+    convolution = Recurrence(history.shape[1] + 1, history.shape[2], history.dtype)
+    match rest:
+        case []:
+            return convolution
+        case [mx.array(ndim=4, dtype=mx.float32, shape=shape)]:
+            return convolution._replace(matrices=shape[1:])
+    return None
 
 
 def _with_kv_options(layer: Layer, bits: int | None, max_size: int | None) -> Layer:

@@ -1,5 +1,6 @@
 """What a model's layers keep between passes: all that a backend needs to choose a store."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -28,6 +29,23 @@ class Quantization(NamedTuple):
     bits: int
 
 
+class Recurrence(NamedTuple):
+    """A convolution of each channel over time, then perhaps a float32 matrix for each head."""
+
+    taps: int
+    channels: int
+    dtype: mx.Dtype
+    matrices: tuple[int, int, int] = 0, 0, 0  # their number, rows and columns
+
+    @property
+    def matrix_bytes(self) -> int:
+        return 4 * math.prod(self.matrices)
+
+    @property
+    def bytes(self) -> int:
+        return self.matrix_bytes + (self.taps - 1) * self.channels * self.dtype.size
+
+
 @dataclass(frozen=True)
 class Layer:
     """One of the model's caches. Equal layers share a store."""
@@ -39,6 +57,7 @@ class Layer:
     quantization: Quantization | None = None
     has_sinks: bool = False
     mask_window: int | None = None  # where the model asks for another window than its cache's
+    recurrence: Recurrence | None = None  # where a recurrent layer also works on a `RecurrentView`
     blank: Any = field(default=None, compare=False)  # the cache as the model makes it
 
     @property

@@ -1,129 +1,150 @@
-// Causal attention over paged KV, for rows of any length and with no padding.
+// Causal attention over pages, for rows of any length and with no padding.
 //
-// A page holds 256 tokens of every layer, as [layer][head][8 tiles][keys, values]. A tile's 32 keys
-// and values are stored in the order in which the lanes of a warp feed them to `mma`, so each load
-// is 512 contiguous bytes. `table` has four numbers for each row: its first token in this pass, its
-// count, the tokens before them, and where in `table` the addresses of its pages begin.
-template <int HEADS, int D>
-__device__ __forceinline__ half_bits* kv_tile(const long long* pages, int layer, int head, int tile) {
-  return (half_bits*)pages[tile / 8] + ((long long)(layer * HEADS + head) * 8 + tile % 8) * (64 * D);
+// A query is a token and one of the GROUP heads that share a KV head, so they share its read. A warp
+// takes 16 x STACK queries, and every `splits`-th tile of their keys. With one split it writes the
+// result. With more it writes its sums, peak and mass, and `merge` folds them in a fixed order.
+constexpr float LOG2_E = 1.44269504f;
+
+struct Reach {
+  int latest, keep;  // a query sees so many tokens up to itself, and so many at the start
+};
+
+template <bool BF16>
+__device__ __forceinline__ float sink_mass(const void* sinks, int head, float peak) {
+  return sinks ? exp2f(to_float<BF16>(((const half_bits*)sinks)[head]) * LOG2_E - peak) : 0;
 }
 
-template <int HEADS, int D>
-__device__ __forceinline__ void append(
-    const void* keys, const void* values, const long long* table, int layer, int index) {
-  const long long* row = table + 4 * blockIdx.z;
-  if (index >= row[1]) return;
-  const int position = row[2] + index, slot = position % 32;
-  half_bits* tile = kv_tile<HEADS, D>(table + row[3], layer, blockIdx.y, position / 32);
-  for (int d = threadIdx.x; d < D; d += blockDim.x) {
-    const long long from = ((row[0] + index) * HEADS + blockIdx.y) * D + d;
-    const int key_lane = (slot / 8 * 2 + slot % 2) * 4 + d % 32 / 8;
-    tile[((slot % 8 / 2 * (D / 32) + d / 32) * 32 + key_lane) * 8 + d % 8] = ((const half_bits*)keys)[from];
-    tile[32 * D + (d * 4 + slot / 8) * 8 + slot % 8] = ((const half_bits*)values)[from];
-  }
-}
-
-// A warp takes 16 queries: pairs of a token and one of the GROUP heads that share a KV head.
-// When decoding there are few queries, so the warps share them and SPLIT the keys.
-template <bool BF16, int HEADS, int GROUP, int D, int WARPS, bool SPLIT>
+// Heads too wide for a warp's registers are cut into PARTS of their values.
+template <typename KV, int GROUP, int STACK, int PARTS>
 __device__ __forceinline__ void attend(
-    const void* queries, void* out, const long long* table, int layer, float scale) {
-  const long long* row = table + 4 * blockIdx.z;
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  const int count = row[1] * GROUP, past = row[2], block = gridDim.x - 1 - blockIdx.x;
-  const int first = (SPLIT ? block : block * WARPS + warp) * 16;
-  if (first >= count) return;
-  long long at[2];
-  int last[2];
-  uint4 q[2][D / 32];
+    const void* queries, const void* sinks, void* out, float* stats, const Row* rows, int layer,
+    int splits, int stacks, Reach reach, float scale) {
+  constexpr bool BF16 = KV::BF16, HOLD = KV::DK <= 256;
+  constexpr int DK = KV::DK, DV = KV::DV / PARTS, HALVES = 2 * STACK;
+  const Row row = rows[blockIdx.z];
+  const int unit = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const int head = blockIdx.y / PARTS, part = blockIdx.y % PARTS, split = unit / stacks;
+  const int count = at_least(row.count, 1) * GROUP, past = row.past, first = (stacks - 1 - unit % stacks) * 16 * STACK;
+  if (first >= count || split >= splits) return;
+  int at[HALVES], last[HALVES];  // a lane's queries: each one's index in the pass, and its position
+  uint4 held[HALVES][HOLD ? DK / 32 : 1];
 #pragma unroll
-  for (int h = 0; h < 2; h++) {
+  for (int h = 0; h < HALVES; h++) {
     const int query = min(first + h * 8 + g, count - 1);
-    at[h] = (((row[0] + query / GROUP) * HEADS + blockIdx.y) * GROUP + query % GROUP) * D;
+    at[h] = ((row.first + query / GROUP) * KV::HEADS + head) * GROUP + query % GROUP;
     last[h] = past + query / GROUP;
 #pragma unroll
-    for (int p = 0; p < D / 32; p++) q[h][p] = ((const uint4*)queries)[at[h] / 8 + p * 4 + t];
+    for (int p = 0; p < HOLD * DK / 32; p++) held[h][p] = ((const uint4*)queries)[at[h] * (DK / 8ll) + p * 4 + t];
   }
-  float sums[D / 8][4] = {}, peak[2] = {-1e30f, -1e30f}, mass[2] = {0, 0};
-  const int tiles = (past + min(first + 15, count - 1) / GROUP) / 32 + 1;
-  for (int n = SPLIT ? warp : 0; n < tiles; n += SPLIT ? WARPS : 1) {
-    const uint4* tile = (const uint4*)kv_tile<HEADS, D>(table + row[3], layer, blockIdx.y, n) + lane;
-    float s[4][4] = {};
+  float sums[STACK][DV / 8][4] = {}, peak[HALVES], mass[HALVES] = {};
 #pragma unroll
-    for (int i = 0; i < D / 8; i++) {
-      const int j = i % 4, p = i / 4;
-      const uint4 k = tile[(j * (D / 32) + p) * 32];
-      mma<BF16>(s[j], q[0][p].x, q[1][p].x, q[0][p].y, q[1][p].y, k.x, k.y);
-      mma<BF16>(s[j], q[0][p].z, q[1][p].z, q[0][p].w, q[1][p].w, k.z, k.w);
-    }
-    pair weights[2][4];
-    float shrink[2];
+  for (int h = 0; h < HALVES; h++) peak[h] = -1e30f;
+  const int earliest = past + first / GROUP, latest = past + min(first + 16 * STACK - 1, count - 1) / GROUP;
+  const int window = at_least(earliest - reach.latest + 1, 0) / 32, begin = window - (reach.keep && window);
+  const int end = row.count ? latest / 32 + 1 : 0;
+  for (int step = begin + split; step < end; step += splits) {
+    const int n = step < window ? 0 : step;
+    const char* tile = KV::tile(row, layer, head, n);
+    float s[STACK][4][4] = {};
 #pragma unroll
-    for (int h = 0; h < 2; h++) {
-      float score[8], top = peak[h];
+    for (int p = 0; p < DK / 32; p++) {
+      uint4 q[HALVES];
 #pragma unroll
-      for (int i = 0; i < 8; i++) {
-        const bool seen = n * 32 + t * 8 + i <= last[h];
-        score[i] = seen ? s[i / 2][h * 2 + i % 2] * (scale * 1.44269504f) : -2e30f;
-        top = fmaxf(top, score[i]);
+      for (int h = 0; h < HALVES; h++)
+        q[h] = HOLD ? held[h][HOLD * p] : ((const uint4*)queries)[at[h] * (DK / 8ll) + p * 4 + t];
+#pragma unroll
+      for (int j = 0; j < 4; j++) {
+        const uint4 k = KV::keys(tile, p, j, lane);
+#pragma unroll
+        for (int m = 0; m < STACK; m++) {
+          mma<BF16>(s[m][j], q[2 * m].x, q[2 * m + 1].x, q[2 * m].y, q[2 * m + 1].y, k.x, k.y);
+          mma<BF16>(s[m][j], q[2 * m].z, q[2 * m + 1].z, q[2 * m].w, q[2 * m + 1].w, k.z, k.w);
+        }
       }
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+    }
+    if (n * 32 + 31 > earliest || n * 32 <= latest - reach.latest) {
+#pragma unroll
+      for (int i = 0; i < HALVES * 8; i++) {
+        const int h = i / 8, key = n * 32 + t * 8 + i % 8;
+        if (key > last[h] || (key <= last[h] - reach.latest && key >= reach.keep))
+          s[h / 2][i % 8 / 2][h % 2 * 2 + i % 2] = -3e38f;
+      }
+    }
+    pair weights[HALVES][4];
+    float shrink[HALVES];
+#pragma unroll
+    for (int h = 0; h < HALVES; h++) {
+      float top = -3e38f;
+#pragma unroll
+      for (int i = 0; i < 8; i++) top = fmaxf(top, s[h / 2][i / 2][h % 2 * 2 + i % 2]);
+      top = fmaxf(lanes_max<4>(top) * (scale * LOG2_E), peak[h]);
       shrink[h] = exp2f(peak[h] - top);
       peak[h] = top;
       mass[h] *= shrink[h];
 #pragma unroll
       for (int j = 0; j < 4; j++) {
-        const float a = exp2f(score[2 * j] - top), b = exp2f(score[2 * j + 1] - top);
+        const float* two = s[h / 2][j] + h % 2 * 2;
+        const float a = exp2f(two[0] * (scale * LOG2_E) - top), b = exp2f(two[1] * (scale * LOG2_E) - top);
         mass[h] += a + b;
         weights[h][j] = to_pair<BF16>(a, b);
       }
     }
 #pragma unroll
-    for (int i = 0; i < D / 8; i++) {
-      const uint4 v = tile[(D / 8 + i) * 32];
+    for (int i = 0; i < DV / 8; i++) {
+      const uint4 v = KV::values(tile, part * DV / 8, i, lane);
 #pragma unroll
-      for (int e = 0; e < 4; e++) sums[i][e] *= shrink[e / 2];
-      mma<BF16>(sums[i], weights[0][0], weights[1][0], weights[0][1], weights[1][1], v.x, v.y);
-      mma<BF16>(sums[i], weights[0][2], weights[1][2], weights[0][3], weights[1][3], v.z, v.w);
-    }
-  }
-  if (SPLIT) {  // Fold the warps into the first, in a fixed order so that the result repeats.
-    __shared__ float passed[D / 2 + 4][32];
-    for (int w = min(tiles, WARPS) - 1; w > 0; w--) {
-      if (warp == w) {
+      for (int m = 0; m < STACK; m++) {
+        const pair *upper = weights[2 * m], *lower = weights[2 * m + 1];
 #pragma unroll
-        for (int i = 0; i < D / 2; i++) passed[i][lane] = sums[i / 4][i % 4];
-#pragma unroll
-        for (int h = 0; h < 2; h++) passed[D / 2 + h][lane] = peak[h], passed[D / 2 + 2 + h][lane] = mass[h];
-      }
-      __syncthreads();
-      if (warp == w - 1) {
-#pragma unroll
-        for (int h = 0; h < 2; h++) {
-          const float top = fmaxf(peak[h], passed[D / 2 + h][lane]);
-          const float own = exp2f(peak[h] - top), other = exp2f(passed[D / 2 + h][lane] - top);
-          peak[h] = top;
-          mass[h] = mass[h] * own + passed[D / 2 + 2 + h][lane] * other;
-#pragma unroll
-          for (int i = 0; i < D / 4; i++) {
-            float& sum = sums[i / 2][h * 2 + i % 2];
-            sum = sum * own + passed[i / 2 * 4 + h * 2 + i % 2][lane] * other;
-          }
-        }
+        for (int e = 0; e < 4; e++) sums[m][i][e] *= shrink[2 * m + e / 2];
+        mma<BF16>(sums[m][i], upper[0], lower[0], upper[1], lower[1], v.x, v.y);
+        mma<BF16>(sums[m][i], upper[2], lower[2], upper[3], lower[3], v.z, v.w);
       }
     }
-    if (warp) return;
   }
+  const bool idle = begin + split >= end;
 #pragma unroll
-  for (int h = 0; h < 2; h++) {
-    mass[h] += __shfl_xor_sync(~0u, mass[h], 1);
-    mass[h] += __shfl_xor_sync(~0u, mass[h], 2);
-    const float share = 1 / mass[h];
+  for (int h = 0; h < HALVES; h++) {
+    const float total = lanes_sum<4>(mass[h]);
+    if (first + h * 8 + g >= count) continue;
+    const long long result = (long long)at[h] * splits + split, start = result * KV::DV + part * DV + 2 * t;
+    if (splits > 1 && t == 0 && part == 0) stats[2 * result] = peak[h], stats[2 * result + 1] = idle ? -1 : total;
+    if (idle) continue;
+    const float share = 1 / (total + sink_mass<BF16>(sinks, at[h] % (KV::HEADS * GROUP), peak[h]));
 #pragma unroll
-    for (int i = 0; i < D / 8; i++)
-      if (first + h * 8 + g < count)
-        ((pair*)out)[at[h] / 2 + i * 4 + t] = to_pair<BF16>(sums[i][h * 2] * share, sums[i][h * 2 + 1] * share);
+    for (int i = 0; i < DV / 8; i++) {
+      const float* two = sums[h / 2][i] + h % 2 * 2;
+      if (splits == 1) ((pair*)out)[start / 2 + i * 4] = to_pair<BF16>(two[0] * share, two[1] * share);
+      else ((Two*)out)[start / 2 + i * 4] = {two[0], two[1]};
+    }
   }
+}
+
+// A block folds one query's splits. Those that had no tile come last, with a mass of -1.
+template <bool BF16, int HEADS, int DV, int THREADS>
+__device__ __forceinline__ void merge(const Floats* sums, const float* stats, const void* sinks, void* out, int splits) {
+  constexpr int WIDTH = DV / 4, TEAMS = THREADS / WIDTH;
+  const int column = threadIdx.x % WIDTH, team = threadIdx.x / WIDTH;
+  stats += 2ll * blockIdx.x * splits, sums += (long long)blockIdx.x * splits * WIDTH;
+  float peak = -1e30f, mass = 0, used = 0;
+  for (int i = threadIdx.x % 32; i < splits; i += 32) peak = fmaxf(peak, stats[2 * i]), used += !(stats[2 * i + 1] < 0);
+  peak = lanes_max<32>(peak), used = lanes_sum<32>(used);
+  for (int i = threadIdx.x % 32; i < used; i += 32) mass += stats[2 * i + 1] * exp2f(stats[2 * i] - peak);
+  const float share = 1 / (lanes_sum<32>(mass) + sink_mass<BF16>(sinks, blockIdx.x % HEADS, peak));
+  __shared__ Floats folded[THREADS];
+  Floats own = {};
+#pragma unroll 4
+  for (int i = team; i < (team < TEAMS ? (int)used : 0); i += TEAMS) {
+    const Floats four = sums[i * WIDTH + column];
+    const float weight = exp2f(stats[2 * i] - peak) * share;
+#pragma unroll
+    for (int e = 0; e < 4; e++) own.at[e] += weight * four.at[e];
+  }
+  folded[threadIdx.x] = own;
+  __syncthreads();
+  if (team) return;
+#pragma unroll
+  for (int i = 4; i < 4 * TEAMS; i++) own.at[i % 4] += folded[i / 4 * WIDTH + column].at[i % 4];
+  pair* result = (pair*)out + ((long long)blockIdx.x * WIDTH + column) * 2;
+  result[0] = to_pair<BF16>(own.at[0], own.at[1]), result[1] = to_pair<BF16>(own.at[2], own.at[3]);
 }

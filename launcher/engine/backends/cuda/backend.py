@@ -5,13 +5,20 @@ from dataclasses import dataclass
 
 import mlx.nn as nn
 
-from launcher.engine.backends.cuda import paged
+from launcher.engine.backends.cuda.addressed import AddressedStore
 from launcher.engine.backends.cuda.fusion import fuse_projections
 from launcher.engine.backends.cuda.linear import speed_up_linears
+from launcher.engine.backends.cuda.paged import PagedStore
+from launcher.engine.backends.cuda.recurrent import RecurrentStore
 from launcher.engine.backends.cuda.replayer import GraphReplayer
 from launcher.engine.model.backend import Declined, Forward, Replayer, StateStore, StoreType
-from launcher.engine.model.layers import Layer, Structure
+from launcher.engine.model.layers import Layer, LayerKind, Structure
 from launcher.settings.schema import Fast
+
+_STORES: dict[LayerKind, type[AddressedStore]] = {
+    "attention": PagedStore,
+    "recurrent": RecurrentStore,
+}
 
 
 @dataclass(frozen=True)
@@ -31,11 +38,13 @@ class CudaBackend:
     def store_for(self, layer: Layer) -> StoreType | Declined:
         if not self.fast.paged_attention:
             return Declined("fast.paged_attention is off")
-        return paged.decline(layer) or paged.PagedStore
+        if not (store := _STORES.get(layer.kind)):
+            return Declined(f"there is no kernel for {layer.kind} layers")
+        return store.decline(layer) or store
 
     def replay(self, forward: Forward, stores: Sequence[StateStore]) -> Replayer | Declined:
         if not self.fast.compiled_decode:
             return Declined("fast.compiled_decode is off")
-        if not all(isinstance(store, paged.PagedStore) for store in stores):
+        if not all(isinstance(store, AddressedStore) for store in stores):
             return Declined("a layer has no kernel")
         return GraphReplayer(forward, bool(self.fast.fused_blocks))

@@ -1,160 +1,137 @@
-"""Full attention over pages of KV: one launch for all rows, whatever their lengths.
+"""Attention over pages of KV, for all rows at once and whatever their lengths."""
 
-The kernels reach pages by address and write them in place. So a page is never read by the host,
-which would move it, and it is freed only while no step is in flight.
-"""
-
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
+from launcher.engine.backends.cuda.addressed import AddressedStore
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
-from launcher.engine.model.backend import Blocks, Declined, Shown
+from launcher.engine.model.backend import Blocks, Declined
 from launcher.engine.model.layers import Layer
 from launcher.engine.model.layout import Layout
-from launcher.engine.model.views import AttentionView, Causal, KeysAndValues
+from launcher.engine.model.views import AttentionView, Causal
 from launcher.planning.shape import PAGE_TOKENS
 
-_HEAD_SIZES = (64, 96, 128, 256)
-_DECODE_WARPS, _PREFILL_WARPS = 8, 4
-_QUERIES_PER_WARP = 16
-_TABLE_ENTRIES = 512
+_HEAD_SIZES = (32, 64, 96, 128, 160, 192, 224, 256, 512)
+_WIDEST_PART = 256  # of a value, that a warp's registers hold
+_WARPS, _MERGE_THREADS = 4, 256
+_BUSY_WARPS = 1056  # keys are split until about this many work, which saturates memory
+_LEAST_DECODE_SPLITS, _MOST_SPLITS = 8, 256  # the least keeps one long row from holding up a batch
+_EVERYTHING = 2**30
 
 
-@dataclass(frozen=True, eq=False)
-class Page:
-    array: mx.array
-    address: int
+class PagedStore(AddressedStore):
+    @property
+    def layer_bytes(self) -> int:
+        return self.layer.token_bytes * PAGE_TOKENS
 
-
-def decline(layer: Layer) -> Declined | None:
-    if layer.kind != "attention" or layer.pool.window or layer.mask_window or layer.has_sinks:
-        return Declined("it is not plain full attention")
-    if layer.quantization or layer.keys.dtype.size != 2:
-        return Declined("its cache is not in 16 bits")
-    if layer.keys != layer.values or layer.keys.size not in _HEAD_SIZES:
-        return Declined(f"its heads are not of one size among {_HEAD_SIZES}")
-    return None
-
-
-class PagedStore:
-    def __init__(self, layers: Sequence[Layer]) -> None:
-        heads, size, self._dtype = layers[0].keys
-        self._shape = len(layers), heads, 2 * PAGE_TOKENS * size
-        self._pages: dict[int, Page] = {}
-
-    def hold(self, blocks: Blocks) -> None:
-        new = [block for block in blocks if block not in self._pages]
-        pages = _locate([mx.zeros(self._shape, self._dtype) for _ in new])
-        self._pages.update(zip(new, pages, strict=True))
-
-    def free(self, blocks: Collection[int]) -> None:
-        for block in blocks:
-            self._pages.pop(block, None)
-
-    def save(self, block: int) -> Iterator[mx.array]:
-        yield self._pages[block].array * 1
-
-    def restore(self, block: int, saved: Iterable[mx.array]) -> None:
-        del self._pages[block]
-        (self._pages[block],) = _locate(list(saved))
+    @staticmethod
+    def decline(layer: Layer) -> Declined | None:
+        keys, values, quantization = layer.keys, layer.values, layer.quantization
+        if keys.dtype != values.dtype or keys.dtype.size != 2:
+            return Declined("its keys and values are not of one 16-bit type")
+        if keys.number != values.number or not {keys.size, values.size} <= {*_HEAD_SIZES}:
+            return Declined(f"its heads are not of a size among {_HEAD_SIZES}")
+        if quantization and any(each.size * quantization.bits % 128 for each in (keys, values)):
+            return Declined("a quantized head is no whole number of 16 bytes")
+        return None
 
     def locate(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
-        """As attention.cuh describes it. It has few sizes, so that a traced step stays valid."""
-        rows: list[int] = []
-        addresses: list[int] = []
-        for first, past, count, own in zip(
-            layout.starts, layout.pasts, layout.counts, blocks, strict=False
-        ):
+        for past, count, own in zip(layout.pasts, layout.counts, blocks, strict=True):
             if past + count > len(own) * PAGE_TOKENS:
                 raise IndexError("a row would write past its pages")
-            rows += (first, count, past, 4 * len(blocks) + len(addresses))
-            addresses += [self._pages[block].address for block in own]
-        used = len(rows) + len(addresses)
-        table = np.zeros(max(_TABLE_ENTRIES, 1 << used.bit_length()), np.int64)
-        table[:used] = rows + addresses
-        return table
+        return super().locate(layout, blocks)
 
-    def show(self, layout: Layout, located: Any) -> list[Shown]:
-        table = located if isinstance(located, mx.array) else mx.array(located)
-        return [Shown(PagedView(layout, table, layer)) for layer in range(self._shape[0])]
-
-
-def positions(table: mx.array, rows: int) -> mx.array:
-    """Where each row of a decode step stands."""
-    return table[2 : 4 * rows : 4].astype(mx.int32)
+    def view(self, layout: Layout, table: mx.array, index: int) -> "PagedView":
+        return PagedView(layout, table, self.layer, index)
 
 
 @dataclass(eq=False)
 class PagedView(AttentionView):
     layout: Layout
     table: mx.array
-    layer: int
+    layer: Layer
+    index: int
 
-    def write(self, keys: mx.array, values: mx.array) -> KeysAndValues:
-        """They are stored by the launch that attends."""
-        return keys, values
+    def write(self, keys: mx.array, values: mx.array) -> mx.array:
+        """The result is only there to make attention wait for the stores."""
+        counts, dtype = self.layout.counts, self.layer.keys.dtype
+        inputs = [*(self._by_token(array).astype(dtype) for array in (keys, values)), self.table]
+        blocks = max(counts), self.layer.keys.number, len(counts)
+        return _append_kernel(self.layer)(inputs, [(4,)], [mx.int32], [self.index], blocks)[0]
 
     def attend(
         self,
-        written: KeysAndValues,
+        written: mx.array,
         q: mx.array,
         scale: float,
         mask: Causal | None,
         sinks: mx.array | None,
     ) -> mx.array:
-        if self.layout.packed:
-            return self.launch(q, *written, scale, q.shape)
-        q, k, v = (array.swapaxes(0, 2) for array in (q, *written))
-        return self.launch(q, k, v, scale, q.shape).swapaxes(0, 2)
+        layer, counts, dtype = self.layer, self.layout.counts, self.layer.keys.dtype
+        queries = self._by_token(q).astype(dtype)
+        tokens, heads = queries.shape[:2]
+        group, size = heads // layer.keys.number, layer.values.size
+        narrow = layer.keys.size + size <= _WIDEST_PART
+        stack = 2 if narrow and max(counts) * group > 64 else 1
+        stacks = [-(-count * group // (16 * stack)) for count in counts]
+        across = layer.keys.number * _parts(layer)
+        least = _LEAST_DECODE_SPLITS if max(stacks) == 1 or self.layout.decodes else 1
+        splits = min(max(_BUSY_WARPS // (sum(stacks) * across), least), _MOST_SPLITS)
+        pool, window = layer.pool, mask.window if mask else None
+        latest = min(window or _EVERYTHING, pool.window - pool.keep or _EVERYTHING)
 
-    def launch(
-        self, q: mx.array, k: mx.array, v: mx.array, scale: float, shape: tuple[int, ...]
-    ) -> mx.array:
-        """Store the keys and values, and attend. Each is `[tokens, heads, 1, size]`."""
-        _, heads, _, size = k.shape
-        group, rows, longest = q.shape[1] // heads, len(self.layout.counts), max(self.layout.counts)
-        layer, decode = [self.layer], longest == 1
-        inputs = [q, k, v, self.table]
-        if not decode:  # The output is only there to make attention wait for the stores.
-            append = _append_kernel(heads, size)
-            inputs[1:3] = append(inputs[1:], [(4,)], [mx.int32], layer, (longest, heads, rows))
-        blocks = -(-longest * group // (_QUERIES_PER_WARP * (1 if decode else _PREFILL_WARPS)))
-        attend = _attend_kernel(q.dtype, heads, group, size, scale, decode)
-        return attend(inputs, [shape], [q.dtype], layer, (blocks, heads, rows))[0]
-
-
-_ADDRESS = Kernel("attention", ["page", "out"], [], 1, "*(void**)out = page;")
-
-
-def _locate(arrays: list[mx.array]) -> list[Page]:
-    if not arrays:
-        return []
-    found = [_ADDRESS([array], [(1,)], [mx.int64], [], (1, 1, 1))[0] for array in arrays]
-    mx.eval(found)
-    return [Page(array, address.item()) for array, address in zip(arrays, found, strict=True)]
-
-
-@cache
-def _append_kernel(heads: int, size: int) -> Kernel:
-    body = f"append<{heads}, {size}>(k, v, (long long*)table, layer, blockIdx.x);"
-    return Kernel("attention", ["k", "v", "table", "stored"], ["layer"], size, body)
-
-
-@cache
-def _attend_kernel(
-    dtype: mx.Dtype, heads: int, group: int, size: int, scale: float, decode: bool
-) -> Kernel:
-    warps, where = _DECODE_WARPS if decode else _PREFILL_WARPS, "(long long*)table, layer"
-    form = f"{is_bf16(dtype)}, {heads}, {group}, {size}, {warps}, {int(decode)}"
-    body, given = f"attend<{form}>(q, out, {where}, {float(scale)!r}f);", ["stored"]
-    if decode:
-        body, given = (
-            f"append<{heads}, {size}>(k, v, {where}, 0); __syncthreads(); {body}",
-            ["k", "v"],
+        given = [] if sinks is None else [sinks.astype(dtype)]
+        shape = tokens, heads, 1, size
+        out, stats = _attend_kernel(layer, group, stack, scale, bool(given))(
+            [queries, written, self.table, *given],
+            [shape, (1,)] if splits == 1 else [(*shape, splits), (tokens, heads, splits, 2)],
+            [dtype if splits == 1 else mx.float32, mx.float32],
+            [self.index, splits, max(stacks), latest],
+            (-(-max(stacks) * splits // _WARPS), across, len(counts)),
         )
-    return Kernel("attention", ["q", *given, "table", "out"], ["layer"], 32 * warps, body)
+        if splits > 1:
+            merge = _merge_kernel(dtype, heads, size, bool(given))
+            (out,) = merge([out, stats, *given], [shape], [dtype], [splits], (tokens * heads, 1, 1))
+        return self._by_token(out).astype(q.dtype)
+
+    def _by_token(self, heads: mx.array) -> mx.array:
+        """Between the layout's form and `[tokens, heads, 1, size]`."""
+        return heads if self.layout.packed else heads.swapaxes(0, 2)
+
+
+def _parts(layer: Layer) -> int:
+    return -(-layer.values.size // _WIDEST_PART)
+
+
+def _pages(layer: Layer) -> str:
+    (heads, key_size, dtype), (group, bits) = layer.keys, layer.quantization or (32, 16)
+    return f"Pages<{is_bf16(dtype)}, {heads}, {key_size}, {layer.values.size}, {bits}, {group}>"
+
+
+@cache
+def _append_kernel(layer: Layer) -> Kernel:
+    body = f"{_pages(layer)}::append(k, v, (Row*)table, layer);"
+    threads = max(layer.keys.size, layer.values.size)
+    return Kernel("rows pages", ["k", "v", "table", "stored"], ["layer"], threads, body)
+
+
+@cache
+def _attend_kernel(layer: Layer, group: int, stack: int, scale: float, sinks: bool) -> Kernel:
+    body = f"""attend<{_pages(layer)}, {group}, {stack}, {_parts(layer)}>(
+        q, {"sinks" if sinks else "nullptr"}, out, (float*)stats, (Row*)table, layer, splits,
+        stacks, {{latest, {layer.pool.keep}}}, {float(scale)!r}f);"""
+    arrays = ["q", "stored", "table", *["sinks"] * sinks, "out", "stats"]
+    scalars = ["layer", "splits", "stacks", "latest"]
+    return Kernel("rows pages attention", arrays, scalars, 32 * _WARPS, body)
+
+
+@cache
+def _merge_kernel(dtype: mx.Dtype, heads: int, size: int, sinks: bool) -> Kernel:
+    body = f"""merge<{is_bf16(dtype)}, {heads}, {size}, {_MERGE_THREADS}>(
+        (Floats*)sums, (float*)stats, {"sinks" if sinks else "nullptr"}, out, splits);"""
+    arrays = ["sums", "stats", *["sinks"] * sinks, "out"]
+    return Kernel("rows attention", arrays, ["splits"], _MERGE_THREADS, body)

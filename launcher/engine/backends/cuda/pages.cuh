@@ -1,0 +1,109 @@
+// How a page holds 256 tokens of every layer: [layer][head][8 tiles].
+//
+// A tile has 32 keys, then their values, as the fragments that a warp feeds to `mma`: 8 numbers for
+// each lane. Fragments are interleaved so that every load of a warp is 512 contiguous bytes. With
+// BITS under 16, each GROUP numbers of a token share a scale and a bias, which end the tile.
+template <bool BF16_, int HEADS_, int DK_, int DV_, int BITS, int GROUP>
+struct Pages {
+  static constexpr bool BF16 = BF16_;
+  static constexpr int HEADS = HEADS_, DK = DK_, DV = DV_;
+  static constexpr int VALUES = 4 * DK * BITS, KEY_SCALES = VALUES + 4 * DV * BITS;
+  static constexpr int VALUE_SCALES = KEY_SCALES + (BITS < 16) * DK / GROUP * 128;
+  static constexpr int TILE = VALUE_SCALES + (BITS < 16) * DV / GROUP * 128;
+
+  static __device__ __forceinline__ char* tile(const Row& row, int layer, int head, int n) {
+    return row.blocks[n / 8] + ((long long)(layer * HEADS + head) * 8 + n % 8) * TILE;
+  }
+
+  // Lane 4g + t gets dimensions 32p + 8t and on, of key 8(g / 2) + 2j + g % 2.
+  static __device__ __forceinline__ uint4 keys(const char* tile, int p, int j, int lane) {
+    const uint4 codes = fragment(tile, p * 4 + j, lane);
+    if (BITS == 16) return codes;
+    const uint4 four = ((const uint4*)(tile + KEY_SCALES))[p * 32 / GROUP * 8 + lane / 4];
+    const pair both = word(four, j), scale = __byte_perm(both, 0, 0x1010), bias = __byte_perm(both, 0, 0x3232);
+    return scaled(codes, {scale, scale, scale, scale}, {bias, bias, bias, bias});
+  }
+
+  // Lane 4g + t gets dimension 8i + g, of values 8t and on. `from` is the first of the i in use.
+  static __device__ __forceinline__ uint4 values(const char* tile, int from, int i, int lane) {
+    const uint4 codes = fragment(tile + VALUES + from * 32 * BITS, i, lane);
+    if (BITS == 16) return codes;
+    const uint4* scales = (const uint4*)(tile + VALUE_SCALES) + (from * 8 / GROUP + i * 8 / GROUP) * 8 + lane % 4;
+    return scaled(codes, scales[0], scales[4]);
+  }
+
+  // A block stores one token of one head, and a thread one dimension.
+  static __device__ __forceinline__ void append(const void* k, const void* v, const Row* rows, int layer) {
+    const Row row = rows[blockIdx.z];
+    if (blockIdx.x >= row.count) return;
+    const int position = row.past + blockIdx.x, slot = position % 32, d = threadIdx.x;
+    const long long token = (row.first + blockIdx.x) * HEADS + blockIdx.y;
+    char* to = tile(row, layer, blockIdx.y, position / 32);
+    pair both;
+    if (d < DK) {
+      const int g = slot / 8 * 2 + slot % 2, j = slot % 8 / 2;
+      put(to, d / 32 * 4 + j, g * 4 + d % 32 / 8, d % 8, encode((const half_bits*)k + token * DK, d, both));
+      if (BITS < 16 && d % GROUP == 0) ((pair*)(to + KEY_SCALES))[d / GROUP * 32 + g * 4 + j] = both;
+    }
+    if (d < DV) {
+      put(to + VALUES, d / 8, d % 8 * 4 + slot / 8, slot % 8, encode((const half_bits*)v + token * DV, d, both));
+      half_bits* scales = (half_bits*)(to + VALUE_SCALES) + d / GROUP * 64 + slot;
+      if (BITS < 16 && d % GROUP == 0) scales[0] = both, scales[32] = both >> 16;
+    }
+  }
+
+ private:
+  static constexpr int PER_LOAD = 16 / BITS;
+
+  static __device__ __forceinline__ pair word(uint4 words, int i) {
+    return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+  }
+
+  // As four pairs of floats. Under 8 bits, even numbers fill a fragment's low half and odd its high.
+  static __device__ __forceinline__ uint4 fragment(const char* base, int index, int lane) {
+    const uint4 raw = ((const uint4*)base)[index / PER_LOAD * 32 + lane];
+    if (BITS == 16) return raw;
+    const int bit = index % PER_LOAD * 8 * BITS;
+    pair out[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      if (BITS == 8) {  // A byte in the mantissa of 2^23, which is then subtracted.
+        const pair bytes = word(raw, bit / 32 + i / 2);
+        out[i] = to_pair<BF16>(__uint_as_float(__byte_perm(bytes, 0x4b000000, 0x7650 + i % 2 * 2)) - 8388608.f,
+                               __uint_as_float(__byte_perm(bytes, 0x4b000000, 0x7651 + i % 2 * 2)) - 8388608.f);
+      } else {
+        pair codes = word(raw, bit / 32);
+        if (BITS == 2) codes = __byte_perm(codes, 0, bit % 32 ? 0x4342 : 0x4140);
+        const pair base = BF16 ? 0x43004300 : 0x64006400, one = BF16 ? 0x3f803f80 : 0x3c003c00;
+        out[i] = fma_pair<BF16>((codes >> BITS * i & ((1 << BITS) - 1) * 0x10001u) | base, one, base | 0x80008000);
+      }
+    }
+    return {out[0], out[1], out[2], out[3]};
+  }
+
+  static __device__ __forceinline__ uint4 scaled(uint4 codes, uint4 scale, uint4 bias) {
+    return {fma_pair<BF16>(codes.x, scale.x, bias.x), fma_pair<BF16>(codes.y, scale.y, bias.y),
+            fma_pair<BF16>(codes.z, scale.z, bias.z), fma_pair<BF16>(codes.w, scale.w, bias.w)};
+  }
+
+  // The code of one number, and in `both` the scale and the bias of its group.
+  static __device__ __forceinline__ unsigned encode(const half_bits* numbers, int d, pair& both) {
+    if (BITS == 16) return numbers[d];
+    const float own = to_float<BF16>(numbers[d]), other = to_float<BF16>(numbers[d ^ (GROUP - 32)]);
+    const float most = lanes_max<32>(fmaxf(own, other)), least = -lanes_max<32>(-fminf(own, other));
+    const float top = (1 << BITS % 16) - 1;
+    both = to_pair<BF16>(fmaxf((most - least) / top, 1e-7f), least);
+    return fminf(rintf((own - least) / to_float<BF16>(both)), top);
+  }
+
+  static __device__ __forceinline__ void put(char* base, int index, int lane, int element, unsigned code) {
+    char* at = base + (index / PER_LOAD * 32 + lane) * 16;
+    if (BITS == 16) ((half_bits*)at)[element] = code;
+    if (BITS == 8) at[index % 2 * 8 + element] = code;
+    if (BITS < 8) {  // Other blocks write the same word.
+      const int bit = (index % PER_LOAD * 8 + element % 2 * 4 + element / 2) * BITS;
+      atomicAnd((unsigned*)at + bit / 32, ~(((1u << BITS) - 1) << bit % 32));
+      atomicOr((unsigned*)at + bit / 32, code << bit % 32);
+    }
+  }
+};

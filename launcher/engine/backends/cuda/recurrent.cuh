@@ -1,0 +1,97 @@
+// Recurrent layers, on state that stays in each sequence's slot at `offset`.
+
+// A causal convolution of each channel with its TAPS weights. A thread takes two channels of SPAN
+// tokens. Only the first span meets the slot, which holds the last TAPS - 1 inputs.
+template <bool BF16, int CHANNELS, int TAPS, int SPAN>
+__device__ __forceinline__ void convolve(
+    const pair* x, const half_bits* weight, const pair* bias, pair* out, const Row* rows, long long offset) {
+  constexpr int PAIRS = CHANNELS / 2;
+  const Row row = rows[blockIdx.z];
+  const int column = blockIdx.x * blockDim.x + threadIdx.x, begin = blockIdx.y * SPAN, count = row.count;
+  if (column < PAIRS && count == 0) out[row.first * PAIRS + column] = 0;
+  if (column >= PAIRS || begin >= count) return;
+  x += row.first * PAIRS + column, out += row.first * PAIRS + column;
+  pair* history = (pair*)(row.blocks[0] + offset) + column + (TAPS - 1) * PAIRS;
+  auto input = [&](long long token) { return token < 0 ? history[token * PAIRS] : x[token * PAIRS]; };
+  float taps[2 * TAPS];
+  pair window[TAPS];
+#pragma unroll
+  for (int i = 0; i < 2 * TAPS; i++) taps[i] = to_float<BF16>(weight[column * 2 * TAPS + i]);
+#pragma unroll
+  for (int i = 1; i < TAPS; i++) window[i] = input(begin + i - TAPS);
+  const pair biases = bias ? bias[column] : 0;
+  if (begin == 0) {
+    pair kept[TAPS];
+#pragma unroll
+    for (int i = 1; i < TAPS; i++) kept[i] = input(count + i - TAPS);
+#pragma unroll
+    for (int i = 1; i < TAPS; i++) history[(i - TAPS) * PAIRS] = kept[i];
+  }
+#pragma unroll 4
+  for (long long token = begin; token < min(begin + SPAN, count); token++) {
+    float low = to_float<BF16>(biases), high = to_float<BF16>(biases >> 16);
+#pragma unroll
+    for (int i = 0; i < TAPS; i++) {
+      window[i] = i + 1 < TAPS ? window[(i + 1) % TAPS] : x[token * PAIRS];
+      low += taps[i] * to_float<BF16>(window[i]), high += taps[TAPS + i] * to_float<BF16>(window[i] >> 16);
+    }
+    out[token * PAIRS] = to_pair<BF16>(low, high);
+  }
+}
+
+// For each head and token:  S = decay S;  S += gain (v - DELTA S k) k';  y = S q.
+// With DELTA this is the gated delta rule, and without it Mamba-2. Eight lanes keep one row of S in
+// registers for all of a sequence's tokens, and load the inputs of AHEAD tokens at a time.
+template <bool BF16, bool DELTA, int KEY_HEADS, int HEADS, int DK, int DV, int AHEAD>
+__device__ __forceinline__ void scan(
+    const void* q, const void* k, const half_bits* v, const float* decay, const float* gain, half_bits* out,
+    const Row* rows, long long offset) {
+  constexpr int PIECES = DK / 32;
+  struct alignas(8) Four {
+    pair low, high;
+    __device__ __forceinline__ float at(int e) const { return to_float<BF16>((e < 2 ? low : high) >> e % 2 * 16); }
+  };
+  const Row row = rows[blockIdx.z];
+  const int index = (blockIdx.x * blockDim.x + threadIdx.x) / 8, lane = threadIdx.x % 8, head = index / DV;
+  if (index < HEADS * DV && row.count == 0) out[row.first * HEADS * DV + index] = 0;
+  if (index >= HEADS * DV || row.count == 0) return;
+  Floats* slot = (Floats*)(row.blocks[0] + offset) + index * (DK / 4) + lane;
+  Floats state[PIECES];
+#pragma unroll
+  for (int p = 0; p < PIECES; p++) state[p] = slot[p * 8];
+  for (int done = 0; done < row.count; done += AHEAD) {
+    Four queries[AHEAD][PIECES], keys[AHEAD][PIECES];
+    float values[AHEAD], decays[AHEAD], gains[AHEAD];
+#pragma unroll
+    for (int a = 0; a < AHEAD; a++) {
+      const long long token = row.first + min(done + a, (int)row.count - 1);
+      const long long start = (token * KEY_HEADS + head / (HEADS / KEY_HEADS)) * (DK / 4) + lane;
+#pragma unroll
+      for (int p = 0; p < PIECES; p++)
+        queries[a][p] = ((const Four*)q)[start + p * 8], keys[a][p] = ((const Four*)k)[start + p * 8];
+      values[a] = to_float<BF16>(v[token * HEADS * DV + index]);
+      decays[a] = decay[token * HEADS + head], gains[a] = gain[token * HEADS + head];
+    }
+#pragma unroll
+    for (int a = 0; a < AHEAD; a++) {
+      if (done + a >= row.count) break;
+      float known[4] = {}, y[4] = {}, change = values[a];
+      if (DELTA) {
+#pragma unroll
+        for (int i = 0; i < 4 * PIECES; i++) known[i % 4] += state[i / 4].at[i % 4] * keys[a][i / 4].at(i % 4);
+        change -= decays[a] * lanes_sum<8>(known[0] + known[1] + (known[2] + known[3]));
+      }
+      change *= gains[a];
+#pragma unroll
+      for (int i = 0; i < 4 * PIECES; i++) {
+        float& own = state[i / 4].at[i % 4];
+        own = own * decays[a] + change * keys[a][i / 4].at(i % 4);
+        y[i % 4] += own * queries[a][i / 4].at(i % 4);
+      }
+      const float total = lanes_sum<8>(y[0] + y[1] + (y[2] + y[3]));
+      if (lane == 0) out[(row.first + done + a) * HEADS * DV + index] = to_pair<BF16>(total, 0);
+    }
+  }
+#pragma unroll
+  for (int p = 0; p < PIECES; p++) slot[p * 8] = state[p];
+}

@@ -1,0 +1,84 @@
+"""The attention kernels against attention in float32."""
+
+import mlx.core as mx
+import pytest
+
+from launcher.engine.backends.cuda import paged
+from launcher.engine.model.layers import Heads, Layer, Quantization
+from launcher.engine.model.layout import Layout
+from launcher.engine.protocol.step import GONE
+from launcher.planning.shape import FULL, Pool
+from tests.support.cuda import device, error  # noqa: F401
+
+HEADS = 2
+CASES = {
+    "plain": {"group": 3, "size": 64},
+    "float16": {"size": 128, "dtype": mx.float16},
+    "many heads on one": {"group": 20, "size": 32, "first": 70},
+    "window and sinks": {"group": 2, "size": 64, "pool": Pool(window=24), "sinks": True},
+    "bounded": {"size": 32, "pool": Pool(window=40, keep=4)},
+    "narrower values": {"size": 96, "value_size": 32, "first": 70},
+    "wide": {"size": 512, "first": 40},
+    "8 bits": {"size": 128, "quantization": Quantization(64, 8), "first": 70, "limit": 0.02},
+    "4 bits": {"size": 96, "quantization": Quantization(32, 4), "first": 70, "limit": 0.03},
+    "2 bits": {"size": 64, "quantization": Quantization(64, 2), "first": 70, "limit": 0.03},
+}
+
+
+def rounded(array, quantization):
+    """To the nearest of evenly spaced values from each group's least to its greatest."""
+    groups = array.astype(mx.float32).reshape(-1, quantization.group_size)
+    least, top = groups.min(-1, keepdims=True), 2**quantization.bits - 1
+    scale = ((groups.max(-1, keepdims=True) - least) / top).astype(array.dtype)
+    codes = mx.minimum(mx.round((groups - least) / scale), top)
+    return (codes * scale + least).reshape(array.shape)
+
+
+def reference(q, k, v, layer, sinks):
+    if layer.quantization:
+        k, v = rounded(k, layer.quantization), rounded(v, layer.quantization)
+    _, window, keep = layer.pool
+    query, key = mx.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None], mx.arange(k.shape[2])
+    mask = (key <= query) & ((key < keep) | (key > query - (window - keep or 10**6)))
+    with mx.stream(mx.cpu):
+        wide = [array.astype(mx.float32) for array in (q, k, v)]
+        sinks = None if sinks is None else sinks.astype(mx.float32)
+        return mx.fast.scaled_dot_product_attention(*wide, scale=0.1, mask=mask, sinks=sinks)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
+    mx.random.seed(0)
+    get = CASES[case].get
+    dtype, group, size = get("dtype", mx.bfloat16), get("group", 1), get("size")
+    keys, values = Heads(HEADS, size, dtype), Heads(HEADS, get("value_size", size), dtype)
+    layer = Layer("attention", get("pool", FULL), keys, values, get("quantization"))
+    sinks = mx.random.normal((HEADS * group,)).astype(dtype) if get("sinks") else None
+    store, pages, history = paged.PagedStore([layer] * 2), [(0, 1), (2,), (3,)], [[], [], []]
+    for own in pages:
+        store.hold(own)
+    passes = [([get("first", 254), 1, 37], 1), ([1, 1, 1], 1), ([5, 33, 1], 30), ([1, 1, 1], 1)]
+    for counts, busy_warps in passes:
+        monkeypatch.setattr(paged, "_BUSY_WARPS", busy_warps)
+        layout = Layout([sum(k.shape[2] for k, _ in row) for row in history], counts, packed=True)
+        q, k, v = (
+            mx.random.normal((sum(counts), n, 1, width)).astype(dtype)
+            for n, width in ((HEADS * group, size), keys[:2], values[:2])
+        )
+        view = store.show(layout, store.locate(layout, pages))[1].cache
+        actual = layout.split(view.update_and_fetch(k, v)[0].attend(q, 0.1, None, sinks))
+        for row, (query, *new) in enumerate(zip(*map(layout.split, (q, k, v)), strict=True)):
+            history[row].append(new)
+            held = [mx.concatenate(part, axis=2) for part in zip(*history[row], strict=True)]
+            assert error(actual[row], reference(query, *held, layer, sinks)) < get("limit", 0.01)
+
+
+def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
+    heads = Heads(1, 32, mx.bfloat16)
+    store = paged.PagedStore([Layer("attention", Pool(window=1), heads, heads)])
+    store.hold((GONE, 7))
+    table = store.locate(Layout([300, 0], [1, 0], packed=True), [(GONE, 7), ()])
+    view = store.show(Layout([], [1, 1], packed=True), table)[0].cache
+    x = mx.random.normal((2, 1, 1, 32)).astype(mx.bfloat16)
+    out = view.update_and_fetch(x, x)[0].attend(x, 1.0, None, None)
+    assert mx.array_equal(out[0], x[0]) and not out[1].any()
