@@ -195,6 +195,17 @@ def test_what_lies_between_two_kernels_is_one_launch_and_memory_does_not_grow_wi
     assert len(lower(trace(stack(3), arguments), fuse=False).launches) > 1.5 * len(shallow.launches)
 
 
+def test_a_launch_also_computes_what_the_next_kernels_can_already_have():
+    def step(x):
+        first = opaque(x + 1)
+        second = opaque(mx.depends(x * 2, first))
+        return opaque(first - second)
+
+    launches = lower(trace(step, [normal(8)]), fuse=True).launches
+    assert [launch.kernel is COPY for launch in launches] == [False, True, True, False, True]
+    assert_replays(lambda x: [step(x)], normal(8))
+
+
 def test_a_long_chain_is_cut():
     def function(x):
         for _ in range(600):

@@ -7,6 +7,7 @@ kernel where it can, which also keeps those of its values that a later one needs
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from launcher.engine.backends.cuda.replay.values import NeedsBuffer, Operand, Va
 
 _RULES = {**elementwise.RULES, **movement.RULES, **reductions.RULES, **layers.RULES}
 _MAX_DEPTH = 48  # of operations fused in a chain
+_AHEAD = 3  # kernels whose inputs may be computed early
 _MAX_THREADS, _PLAIN_WIDTH = 512, 256
 _ALIGNMENT = 16  # our kernels load this many bytes at once
 
@@ -42,16 +44,21 @@ class Program:
 
 def lower(trace: Trace, fuse: bool) -> Program:
     """Without `fuse`, every operation that computes is a launch of its own."""
-    values = {tensor.name: _in_arena(tensor) for tensor in trace.inputs}
+    values = {tensor.name: _given(tensor) for tensor in trace.inputs}
+    given = list(map(_allot, values.values()))
     values |= {name: _constant(array) for name, array in trace.constants.items()}
     steps = [(op, *_apply(op, values)) for op in trace.operations]
     output = values[trace.outputs[0].name]
     output.readers.append(None)
     schedule, depths = _Schedule(), dict[Value, int]()
+    needs = [inputs for operation, inputs, _ in steps if operation.name == "Kernel"]
     for operation, inputs, outputs in steps:
         if operation.name == "Kernel":
             kernel, scalars, blocks, call = operation.arguments
-            places = schedule.store([*inputs, *outputs])
+            needs = needs[1:]
+            if not all(map(_is_aligned, inputs)):  # that launch may save the next kernels theirs
+                schedule.store([*inputs, *filter(_is_ready, chain(*needs[:_AHEAD]))])
+            places = [*schedule.store(inputs), *map(_allot, outputs)]
             schedule.launches.append(Launch(kernel, places, scalars, blocks, call))
             continue
         depth = max((depths.get(value, 0) for value in inputs if not value.stored), default=0)
@@ -59,14 +66,14 @@ def lower(trace: Trace, fuse: bool) -> Program:
             depths[value] = depth + (not value.is_view)
             if not value.is_view and (not fuse or depth >= _MAX_DEPTH):
                 schedule.store([value])
-    *given, place = schedule.store([*(values[t.name] for t in trace.inputs), output])
+    (place,) = schedule.store([output])
     return Program(given, schedule.launches, place, trace.outputs[0])
 
 
 def _apply(operation: Operation, values: dict[str, Value]) -> tuple[list[Value], list[Value]]:
     inputs = [Operand(values[name], shape) for name, shape, _ in operation.inputs]
     if operation.name == "Kernel":
-        outputs = [_in_arena(tensor) for tensor in operation.outputs]
+        outputs = [_given(tensor) for tensor in operation.outputs]
         for each in inputs:
             each.value.readers.append(None)
     elif rule := _RULES.get(operation.name):
@@ -80,9 +87,13 @@ def _apply(operation: Operation, values: dict[str, Value]) -> tuple[list[Value],
     return [each.value for each in inputs], outputs
 
 
-def _in_arena(tensor: Tensor) -> Value:
-    size = prod(tensor.shape)
-    return Value(size, tensor.dtype, stored=Place(Buffer(size * tensor.dtype.size)))
+def _given(tensor: Tensor) -> Value:
+    return Value(prod(tensor.shape), tensor.dtype)
+
+
+def _allot(value: Value) -> Place:
+    value.stored = Place(Buffer(value.size * value.dtype.size))
+    return value.stored
 
 
 def _constant(array: mx.array) -> Value:
@@ -129,8 +140,7 @@ class _Schedule:
                 if covered and code.phase and is_wanted(value):
                     kept[value] = loop, code
         for value, (loop, code) in kept.items():
-            value.stored = Place(Buffer(value.size * value.dtype.size))
-            loop.store(value.stored, value.dtype, value.size, code)
+            loop.store(_allot(value), value.dtype, value.size, code)
         threads = min(_MAX_THREADS, -(-max(loop.widest for loop in loops) // 32) * 32)
         kernel = _kernel(tuple(loop.source() for loop in loops), len(pointers), threads)
         rows = [loop.rows for loop in loops]
@@ -141,18 +151,28 @@ def _is_aligned(value: Value) -> bool:
     return (place := value.place) is not None and place.offset % _ALIGNMENT == 0
 
 
+def _is_ready(value: Value) -> bool:
+    """Whether every kernel that it depends on has been launched."""
+    return all(each.place or each.compute for each in _ancestors(value))
+
+
+def _ancestors(root: Value) -> list[Value]:
+    """A value and those that it is computed from, the nearest first, as far as stored ones."""
+    found, seen = [root], {root}
+    for value in found:
+        if not value.place:
+            found += dict.fromkeys(each for each in value.inputs if each not in seen)
+            seen.update(value.inputs)
+    return found
+
+
 def _rows(root: Value) -> int:
     """Those of the nearest reduction, so that it can be fused. Without one, any that divide."""
     if not root.size:
         raise Unsupported("it computes an empty array")
-    queue, seen = [root], {root}
-    for value in queue:
-        if value.place:
-            continue
-        if value.rows and root.size % value.rows == 0 and root.size <= value.rows * MAX_LANES:
-            return value.rows
-        queue += [each for each in value.inputs if each not in seen]
-        seen.update(value.inputs)
+    for rows in (value.rows for value in _ancestors(root) if value.rows and not value.place):
+        if root.size % rows == 0 and root.size <= rows * MAX_LANES:
+            return rows
     return root.size // next(n for n in range(_PLAIN_WIDTH, 0, -1) if root.size % n == 0)
 
 
