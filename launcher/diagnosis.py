@@ -10,8 +10,8 @@ import psutil
 from launcher.errors import SettingsError
 from launcher.hardware import amd
 from launcher.hardware.detect import own_profile
-from launcher.hardware.linux import host_memory
 from launcher.hardware.machine import Hardware, Host
+from launcher.hardware.memory import host_memory
 from launcher.planning.derive import OPENBLAS_FIX
 from launcher.planning.environment import misread_variables
 from launcher.settings.layers import environment_layers, unknown_variables
@@ -56,6 +56,7 @@ def diagnose(
         topics["Apple GPU"] = iter([_ROSETTA])
     if gpu.family == "m-series":
         topics["wired limit"] = _wired_limit(host, gpu)
+        topics["memory pressure"] = _pressure(gpu)
     if gpu.family == "strix-halo":
         topics["GTT"] = _gtt(host, gpu, [] if gpu is hardware else list(gpu.warnings))
     for topic, messages in topics.items():
@@ -75,8 +76,9 @@ def large_processes(host: Host, hardware: Hardware) -> dict[str, int]:
     names = {}
     for process in psutil.process_iter(["name", "memory_info"]):
         names[process.pid] = process.info["name"]
-        if gpu.shared and process.info["memory_info"]:
-            held[process.pid] = process.info["memory_info"].rss
+        if gpu.shared:
+            rss = getattr(process.info["memory_info"], "rss", 0)
+            held[process.pid] = host.footprint(process.pid) or rss
     query = ("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
     for line in host.run("nvidia-smi", *query).splitlines():
         pid, _, mib = line.partition(", ")
@@ -97,6 +99,14 @@ def _cgroup(host: Host, gpu: Hardware) -> Iterator[str]:
         yield (
             f"A cgroup limits memory to {format_size(limit)} of {format_size(memory.total_bytes)}."
             f"{unseen} To use more, raise docker's --memory or systemd's MemoryMax."
+        )
+
+
+def _pressure(gpu: Hardware) -> Iterator[str]:
+    if gpu.pressure:
+        yield (
+            f"macOS reports the level '{gpu.pressure}', so only "
+            f"{format_size(gpu.available_bytes or 0)} counts as available. Close other programs."
         )
 
 

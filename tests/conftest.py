@@ -1,5 +1,8 @@
 import os
+import runpy
+import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +17,25 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-mac", action="store_true", help="take this machine for a 7 GiB Mac")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "linux: needs Linux, where the footprint on CPU is the RSS")
+    if config.getoption("--as-mac"):
+        script = Path(__file__).parent / "support/as_mac/sitecustomize.py"
+        paths = filter(None, [str(script.parent), os.getenv("PYTHONPATH")])
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+        runpy.run_path(str(script))
+
+
+def pytest_runtest_setup(item):
+    on_linux = sys.platform == "linux" and not item.config.getoption("--as-mac")
+    if item.get_closest_marker("linux") and not on_linux:
+        pytest.skip("needs Linux")
 
 
 @pytest.fixture(scope="session", autouse=True)

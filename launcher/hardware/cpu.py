@@ -2,8 +2,8 @@
 
 import ctypes.util
 
-from launcher.hardware.linux import host_memory
 from launcher.hardware.machine import Hardware, Host
+from launcher.hardware.memory import host_memory
 
 
 def probe(host: Host) -> Hardware:
@@ -16,5 +16,7 @@ def probe(host: Host) -> Hardware:
         pool_basis="the cgroup limit" if memory.cgroup_limit_bytes else "RAM",
         shared=True,
         available_bytes=memory.available_bytes,
+        compressible_bytes=memory.compressible_bytes,
+        pressure=memory.pressure,
         openblas=ctypes.util.find_library("openblas"),
     )

@@ -1,13 +1,14 @@
 """Choosing the probe that recognises this machine, and the profile that fits it."""
 
 import subprocess
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import Problem, SettingsError
-from launcher.hardware import amd, apple, cpu, nvidia
+from launcher.hardware import amd, apple, cpu, macos, nvidia
 from launcher.hardware.machine import Hardware, Host
 from launcher.settings.profiles import DeclaredHardware, Profile, shipped_profiles
 from launcher.settings.sizes import format_size
@@ -25,7 +26,8 @@ _IDLE_GPU_FIX = {
 
 
 def this_host(device: Mapping[str, Any]) -> Host:
-    return Host(Path("/"), device, _output)
+    system = (macos.sysctl, macos.phys_footprint) if sys.platform == "darwin" else ()
+    return Host(Path("/"), device, _output, *system)
 
 
 def detect(host: Host) -> Hardware:

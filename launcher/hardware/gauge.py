@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from launcher.hardware import amd, apple, nvidia
-from launcher.hardware.linux import host_memory
+from launcher.hardware import amd, nvidia
 from launcher.hardware.machine import Hardware, Host
+from launcher.hardware.memory import host_memory
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Reading:
     available_bytes: int | None
     rss_bytes: int = 0
     device_bytes: int | None = None  # the GPU memory that is charged to us
+    compressible_bytes: int = 0  # of what is available; see HostMemory
 
 
 Gauge = Callable[[Collection[int]], Reading]
@@ -40,9 +41,12 @@ def process_tree(pid: int) -> list[int]:
 
 def make_gauge(hardware: Hardware, host: Host) -> Gauge:
     def on_host(footprint: Callable[[Collection[int]], int]) -> Gauge:
-        return lambda pids: Reading(
-            footprint(pids), host_memory(host).available_bytes, rss_bytes(pids)
-        )
+        def read(pids: Collection[int]) -> Reading:
+            memory, rss = host_memory(host), rss_bytes(pids)
+            available, compressible = memory.available_bytes, memory.compressible_bytes
+            return Reading(footprint(pids), available, rss, compressible_bytes=compressible)
+
+        return read
 
     def with_gpu(
         charged: Callable[[Collection[int]], int | None], available: Callable[[], int | None]
@@ -59,7 +63,7 @@ def make_gauge(hardware: Hardware, host: Host) -> Gauge:
 
     return {
         "cpu": on_host(rss_bytes),
-        "m-series": on_host(lambda pids: sum(map(apple.phys_footprint, pids))),
+        "m-series": on_host(lambda pids: sum(map(host.footprint, pids))),
         "gb10": with_gpu(cuda, lambda: host_memory(host).available_bytes),
         "cuda": with_gpu(cuda, lambda: nvidia.free_bytes(hardware.device_id)),
         "strix-halo": with_gpu(

@@ -1,33 +1,16 @@
-"""Host memory, under cgroup v1 and v2 limits."""
+"""Host memory on Linux, under cgroup v1 and v2 limits."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-import psutil
-
-from launcher.hardware.machine import Host
+from launcher.hardware.machine import Host, HostMemory
 
 _V1 = ("sys/fs/cgroup/memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
 _V2 = ("sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current", "")
 
 
-@dataclass(frozen=True)
-class HostMemory:
-    total_bytes: int
-    available_bytes: int  # includes the page cache, which the kernel gives up on demand
-    cgroup_limit_bytes: int | None = None
-
-    @property
-    def usable_bytes(self) -> int:
-        return self.cgroup_limit_bytes or self.total_bytes
-
-
 def host_memory(host: Host) -> HostMemory:
     meminfo = numbers(host.read("proc/meminfo"))
-    if not meminfo:
-        memory = psutil.virtual_memory()
-        return HostMemory(memory.total, memory.available)
     total, available = meminfo["MemTotal"] * 1024, meminfo["MemAvailable"] * 1024
     limits = _cgroup_limits(host, total)
     available = min([available, *(max(limit - used, 0) for limit, used in limits)])

@@ -28,7 +28,7 @@ class Backend:
 
 _GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
 
-METAL = Backend("metal", _GPU_MODEL, 256 * MIB, 4 * GIB, fused_head_sizes=(64, 80, 128))
+METAL = Backend("metal", _GPU_MODEL, 256 * MIB, 4 * GIB, fused_head_sizes=(64, 72, 80, 96, 128))
 ROCM = Backend("rocm", _GPU_MODEL, GIB, 2 * GIB)
 CUDA = Backend(
     "cuda",
@@ -66,6 +66,8 @@ class Hardware:
     pool_basis: str
     shared: bool  # the pool is host memory too, so our processes count against it
     available_bytes: int | None = None  # at the time of the probe
+    compressible_bytes: int = 0  # this and the next as in HostMemory
+    pressure: str | None = None
     installed_bytes: int | None = None  # picks the profile, where it is not `device_bytes`
     total_bytes: int | None = None  # the driver's total, where it is more than the pool can hold
     device_id: str = ""  # how the driver names the GPU
@@ -82,12 +84,27 @@ class Hardware:
 
 
 @dataclass(frozen=True)
+class HostMemory:
+    total_bytes: int
+    available_bytes: int  # includes the page cache, which the kernel gives up on demand
+    cgroup_limit_bytes: int | None = None
+    compressible_bytes: int = 0  # the part of what is available that programs are using
+    pressure: str | None = None  # the level that macOS reports, unless it is normal
+
+    @property
+    def usable_bytes(self) -> int:
+        return self.cgroup_limit_bytes or self.total_bytes
+
+
+@dataclass(frozen=True)
 class Host:
     """Everything that a probe may look at. Tests pass in another machine's."""
 
     root: Path
     device: Mapping[str, Any]  # `mx.device_info()`, or {"error": why MLX did not start}
     run: Callable[..., str]  # a command's output; empty if it failed
+    sysctl: Callable[[str], int] = lambda name: 0  # this and the next are 0 but on macOS
+    footprint: Callable[[int], int] = lambda pid: 0
 
     def read(self, path: str | Path) -> str:
         try:

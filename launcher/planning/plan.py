@@ -12,7 +12,7 @@ from launcher.planning.environment import misread_variables, mlx_environment
 from launcher.planning.fit import Fit
 from launcher.planning.ledger import Line, default_context, make_ledger, media_lines
 from launcher.planning.shape import ModelShape
-from launcher.planning.shortfall import find_shortfall, find_shortfall_now
+from launcher.planning.shortfall import crowding_warnings, find_shortfall, find_shortfall_now
 from launcher.settings.layers import Origin, unknown_variables
 from launcher.settings.merge import Merged
 from launcher.settings.schema import Settings
@@ -96,7 +96,7 @@ def build_plan(
     model = None
     if sizer:
         merged, fit, of_model = _fit_model(merged, hardware, budget, sizer)
-        notes += of_model
+        notes += of_model + crowding_warnings(fit)
         model = _draw_ledger(merged, fit, budget, context, media_tokens)
     else:
         merged = derive.for_caches(merged, hardware, budget.bytes, budget.bytes, budget.bytes)

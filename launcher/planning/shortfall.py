@@ -69,12 +69,26 @@ def find_shortfall_now(fit: Fit) -> str | None:
     missing = -replace(fit, budget_bytes=available - reserve).spare_bytes(fit.short_context)
     if missing <= 0:
         return None
+    pressure = fit.hardware.pressure
+    when = f"while memory pressure is at '{pressure}'" if pressure else "right now"
     return (
-        f"{fit.shape.name} does not fit right now: it needs "
+        f"{fit.shape.name} does not fit {when}: it needs "
         f"{format_size(available - reserve + missing)}, but {format_size(available)} is available "
         f"and memory.host_reserve keeps {format_size(reserve)} of that. Close other programs "
         "(`launch doctor` lists the large ones), or lower --host-reserve."
     )
+
+
+def crowding_warnings(fit: Fit) -> list[str]:
+    """On macOS a count of bytes only warns, since the kernel makes room by compressing."""
+    hardware, needed = fit.hardware, fit.weights_bytes + fit.overhead_bytes
+    unused = (hardware.available_bytes or 0) - hardware.compressible_bytes
+    if not hardware.compressible_bytes or needed <= unused:
+        return []
+    return [
+        f"{fit.shape.name} needs {format_size(needed)} and {format_size(unused)} is unused, so "
+        "macOS will compress or swap other programs. Close some if the machine gets slow."
+    ]
 
 
 def _arithmetic(fit: Fit, budget: Budget, missing: int, held: int, media_bytes: int) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import resource
-import sys
 from collections import Counter
 
 import pytest
@@ -13,7 +12,7 @@ from launcher.tuning.monitor import Monitor
 from tests.support.commands import eventually, serving
 from tests.support.plans import MACHINE
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the footprint is RSS only on CPU")
+pytestmark = pytest.mark.linux
 
 VOCABULARY = 4200
 FIELDS = {f"p{n}": {"type": "string", "enum": ["a", "b"], "x": {"y": []}} for n in range(12)}

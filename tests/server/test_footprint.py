@@ -1,6 +1,5 @@
 """The budget, measured from outside the processes."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -11,7 +10,7 @@ from launcher.tuning.monitor import Monitor
 from tests.support.commands import serving
 from tests.support.plans import MACHINE
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the footprint is RSS only on CPU")
+pytestmark = pytest.mark.linux
 
 WIDE = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
 CHANGES = {

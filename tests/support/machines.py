@@ -1,5 +1,7 @@
 """Other machines, as files and device facts. Each says whether it was reported or is synthetic."""
 
+from dataclasses import replace
+
 from launcher.hardware.machine import Host
 from launcher.settings.sizes import GIB, MIB
 
@@ -19,11 +21,28 @@ def host(root, files=None, device=None, commands=None, total_kib=32 * 2**20, ava
     return Host(root, device or {"device_name": "CPU", "architecture": "x86_64"}, run)
 
 
-def mac(root, name, memory_gib, working_set, **more):
-    """The working sets that tests pass in are reported ones."""
+def mac_device(name, memory_gib, working_set):
     device = {"device_name": name, "architecture": "applegpu_g16s", "memory_size": memory_gib * GIB}
-    device["max_recommended_working_set_size"] = working_set
-    return host(root, device=device, total_kib=memory_gib * 2**20, **more)
+    return device | {"max_recommended_working_set_size": working_set}
+
+
+def mac_sysctls(memory_gib, level=1, free=0.02, files=0.35, anonymous=0.44, purgeable=0.02):
+    """Synthetic: a Mac that has been up for days, in shares of its memory. The rest is wired."""
+    shares = {"free": free, "purgeable": purgeable}
+    shares |= {"pageable_external": files, "pageable_internal": anonymous}
+    pages = memory_gib * GIB // 16384
+    return {
+        "hw.memsize": memory_gib * GIB,
+        "vm.pagesize": 16384,
+        "kern.memorystatus_vm_pressure_level": level,
+        **{f"vm.page_{name}_count": round(share * pages) for name, share in shares.items()},
+    }
+
+
+def mac(root, name, memory_gib, working_set, sysctls=None, **more):
+    """The working sets that tests pass in are reported ones."""
+    machine = host(root, device=mac_device(name, memory_gib, working_set), **more)
+    return replace(machine, sysctl=(sysctls or mac_sysctls(memory_gib)).__getitem__)
 
 
 def cuda_device(name, total_bytes, free_bytes, major=9):

@@ -28,7 +28,8 @@ def main(parent: Parent) -> None:
     while True:
         if (wanted := parent.receive(0.05 if resting else 0)) is not None:
             target = wanted // BLOCK_BYTES
-        spare = (gauge([]).available_bytes or 0) - floor_bytes
+        reading = gauge([])
+        spare = (reading.available_bytes or 0) - reading.compressible_bytes - floor_bytes
         resting = False
         if blocks and (len(blocks) > target or spare < 0):
             blocks.pop()

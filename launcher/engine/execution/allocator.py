@@ -71,6 +71,7 @@ class Allocator:
             self.clear("interval")
 
     def clear(self, cause: str) -> None:
+        mx.synchronize()  # Metal's command buffers do not keep the buffers that they use alive
         mx.clear_cache()
         self.clears[cause] += 1
 

@@ -64,6 +64,7 @@ def _read_weights(arrays: list[mx.array], memory: Memory, read: Callable[[], Rea
                 _wait_for_memory(array.nbytes, memory, read)
                 unchecked = 0
             mx.eval(array)
+            mx.synchronize()
             mx.clear_cache()  # what a conversion leaves behind is of no use later
             bar.update(array.nbytes)
 

@@ -7,6 +7,7 @@ headers. These need no header, so they go straight to the NVRTC that MLX has loa
 import ctypes
 import hashlib
 import os
+import sys
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -114,6 +115,8 @@ def architecture() -> str:
 @cache
 def loaded_library(name: str) -> ctypes.CDLL:
     """The copy of a shared library that MLX uses."""
+    if sys.platform != "linux":
+        raise OSError("MLX has CUDA only on Linux")
     paths = (region.path for region in psutil.Process().memory_maps())
     return ctypes.CDLL(next(path for path in paths if Path(path).name.startswith(name)))
 
