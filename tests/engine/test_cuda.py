@@ -40,7 +40,7 @@ def is_paged(runner):
         ("mamba2", 4, Fast()),
     ],
 )
-def test_logits_of_whole_models(family, bits, fast, capsys):
+def test_logits_of_whole_models(family, bits, fast, caplog):
     changes = {"num_experts_per_tok": 4} if family in ("moe", "sinks") else {}  # no routing to flip
     runner, plain = runners(family, bits, fast, **changes)
     assert is_paged(runner) == fast.paged_attention
@@ -54,7 +54,7 @@ def test_logits_of_whole_models(family, bits, fast, capsys):
     rows = zip(prompts, tables, strict=True)
     logits, _ = runner.forward([Work(p[-1:], len(p) - 1, table, True) for p, table in rows])
     mx.eval(logits)
-    assert "Warning" not in capsys.readouterr().err  # of a step that could not be replayed
+    assert not caplog.messages  # such as that a step could not be replayed
     mx.disable_compile()
     with mx.stream(mx.cpu):
         narrow = mx.stack([plain(mx.array([tokens]))[0, -1] for tokens in prompts])

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mlx_lm.models.activations import swiglu
+from mlx_lm.models.glm4_moe import group_expert_select
 
 from launcher.engine.backends.cuda.kernel import Kernel
 from launcher.engine.backends.cuda.replay import Replay, elementwise, layers, lowering
@@ -144,6 +145,25 @@ def test_quantized_embeddings():
         tables = [nn.QuantizedEmbedding(9, 64, *each) for each in formats]
         mx.eval(tables)
     assert_replays(lambda tokens: [table(tokens) for table in tables], mx.array([[8], [0], [3]]))
+
+
+@pytest.mark.parametrize(("bits", "mode"), [(6, "affine"), (4, "mxfp4")])
+def test_a_quantized_router_that_chooses_among_groups(bits, mode):
+    bias = normal(40, seed=1) / 9
+    with mx.stream(mx.cpu):
+        router = nn.QuantizedLinear(64, 40, False, 32, bits, mode)
+        mx.eval(router, bias)
+
+    def weights(gates):
+        chosen, scores = group_expert_select(gates, bias, 3, 5, 2, 2.5, True)
+        return mx.put_along_axis(mx.zeros_like(gates), chosen, scores, -1)
+
+    replay, x = Replay(lambda x: weights(router(x))), normal(3, 1, 64)
+    actual = replay(x)
+    assert not replay.refusals
+    with mx.stream(mx.cpu):  # on CUDA, MLX's own product would compile for a minute
+        gates = router(x)
+    assert error(actual, weights(gates)) < 1e-4
 
 
 def block(x, positions, weight):

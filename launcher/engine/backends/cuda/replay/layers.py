@@ -1,4 +1,4 @@
-"""RMS norms, rotary embeddings and quantized embeddings, rounded as MLX's CUDA kernels round."""
+"""RMS norms, rotary embeddings and quantized weights, rounded as MLX's CUDA kernels round."""
 
 from math import log2, prod
 
@@ -6,11 +6,13 @@ import mlx.core as mx
 
 from launcher.engine.backends.cuda.replay.indices import Code, Index
 from launcher.engine.backends.cuda.replay.loop import Loop, literal
-from launcher.engine.backends.cuda.replay.reductions import SUM, folded
-from launcher.engine.backends.cuda.replay.tracing import Operation
+from launcher.engine.backends.cuda.replay.movement import strided
+from launcher.engine.backends.cuda.replay.reductions import SUM, folded, matmul
+from launcher.engine.backends.cuda.replay.tracing import Operation, Unsupported
 from launcher.engine.backends.cuda.replay.values import Operand, Rule, Value, computed
 
 # From an element's bits, its group's scale and, if there is one, its group's bias.
+# They are in the order of MLX's QuantizationMode.
 _EXPANSIONS = {
     "affine": "{} * {} + {}",
     "mxfp4": "from_e2m1({}) * from_e8m0({})",
@@ -89,4 +91,22 @@ def _dequantize(operation: Operation, packed: Operand, *groups: Operand) -> Valu
     return computed(operation, (packed, *groups), compute)
 
 
-RULES: dict[str, Rule] = {"RMSNorm": _rms_norm, "RoPE": _rope, "Dequantize": _dequantize}
+def _quantized_matmul(operation: Operation, x: Operand, packed: Operand, *groups: Operand) -> Value:
+    """For a small layer that our kernels decline, such as a router in float32."""
+    _, bits, mode, transposed = operation.arguments
+    if not transposed or len(packed.shape) != 2:
+        raise Unsupported("it multiplies by quantized weights that are not a linear layer's")
+    inputs, outputs = x.shape[-1], operation.shape[-1]
+    expanding = operation.giving((outputs, inputs), list(_EXPANSIONS)[mode], bits)
+    matrix = strided(_dequantize(expanding, packed, *groups), (inputs, outputs), (1, inputs))
+    rows = x.value.size // inputs
+    operands = Operand(x.value, (rows, inputs)), Operand(matrix, (inputs, outputs))
+    return matmul(operation.giving((rows, outputs)), *operands)
+
+
+RULES: dict[str, Rule] = {
+    "RMSNorm": _rms_norm,
+    "RoPE": _rope,
+    "Dequantize": _dequantize,
+    "QuantizedMatmul": _quantized_matmul,
+}

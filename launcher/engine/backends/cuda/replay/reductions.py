@@ -112,7 +112,7 @@ def _sort(operation: Operation, x: Operand) -> Value:
     return gather_axis(operation, x, Operand(_argsort(operation, x), x.shape))
 
 
-def _matmul(operation: Operation, a: Operand, b: Operand, added: Operand | None = None) -> Value:
+def matmul(operation: Operation, a: Operand, b: Operand, added: Operand | None = None) -> Value:
     if b.value.size > _MAX_MATRIX:
         raise Unsupported(f"none of our kernels takes its matrix of shape {b.shape}")
     *batch, inner, columns = b.shape
@@ -140,5 +140,5 @@ RULES: dict[str, Rule] = {
     "Softmax": _softmax,
     **dict.fromkeys(("ArgSort", "ArgPartition"), _argsort),
     **dict.fromkeys(("Sort", "Partition"), _sort),
-    **dict.fromkeys(("Matmul", "AddMM"), _matmul),
+    **dict.fromkeys(("Matmul", "AddMM"), matmul),
 }

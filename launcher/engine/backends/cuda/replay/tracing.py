@@ -41,6 +41,10 @@ class Operation(NamedTuple):
     def dtype(self) -> mx.Dtype:
         return self.outputs[0].dtype
 
+    def giving(self, shape: Shape, *arguments: Any) -> "Operation":
+        """For a rule that is built from others."""
+        return Operation(self.name, arguments, (), [Tensor("", shape, self.dtype)])
+
 
 @dataclass
 class Trace:
