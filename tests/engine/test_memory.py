@@ -173,15 +173,6 @@ def test_no_option_passes_the_prompt_cache_cap(tiny):
     assert list(engine.scheduler.prompt_cache.entries) == kept
 
 
-@pytest.mark.parametrize(("interval", "clears"), [(0, 0), (8, 5)])
-def test_the_clear_cadence(tiny, monkeypatch, interval, clears):
-    engine = engine_for(tiny(), {"allocator.clear_interval": interval})
-    calls = []
-    monkeypatch.setattr(mx, "clear_cache", lambda: calls.append(1))
-    run(engine, requests(1, answer=40))
-    assert len(calls) == clears
-
-
 @pytest.mark.parametrize(
     ("wired", "expected"), [(0, set()), ("2GiB", {2 * GIB}), (None, {4 * GIB})]
 )

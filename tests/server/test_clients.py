@@ -98,7 +98,7 @@ def test_ignore_eos(server, ignore_eos, tokens, reason):
     )
 
 
-def test_every_setting_read_back_equals_explain(server, tiny):
+def test_the_running_plan_is_the_one_that_explain_showed(server, tiny):
     arguments = ("--model", tiny(), "--port", 0, "--parallel", 8, "--cache-clear-interval", 64)
     shown, running = (
         json.loads(launch("explain", "--json", *arguments).stdout),

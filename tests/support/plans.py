@@ -17,16 +17,23 @@ MACHINE = Hardware("cpu", "Synthetic CPU", 16 * GIB, 16 * GIB, "RAM", True, 16 *
 
 def size_here(name, dtypes, settings):
     if name != settings.model.name:
-        return _size(name, tuple(dtypes), None, None, None)
+        return _size(name, tuple(dtypes), None, None, False, None)
     kv = settings.kv
-    return _size(name, tuple(dtypes), kv.bits, kv.max_size, settings.model.adapter)
+    return _size(
+        name,
+        tuple(dtypes),
+        kv.bits,
+        kv.max_size,
+        settings.model.trust_remote_code,
+        settings.model.adapter,
+    )
 
 
 @cache
-def _size(name, dtypes, kv_bits, max_kv_size, adapter):
+def _size(name, dtypes, kv_bits, max_kv_size, trust, adapter):
     from launcher.engine.sizing.measure import size_model
 
-    return size_model(name, list(dtypes), kv_bits, max_kv_size, False, adapter)
+    return size_model(name, list(dtypes), kv_bits, max_kv_size, trust, adapter)
 
 
 def plan_for(model=None, overrides=None, *, profile="cpu", hardware=MACHINE, environ=None, **asked):

@@ -1,0 +1,286 @@
+"""Each setting is observed by what a running engine does, never by reading the plan back."""
+
+import json
+import pickle
+import subprocess
+import sys
+from collections import Counter
+from ctypes.util import find_library
+from dataclasses import replace
+from itertools import count
+
+import mlx.core as mx
+import pytest
+
+from launcher.engine.protocol.request import Request, Sampling
+from launcher.errors import LaunchError
+from launcher.hardware.gauge import Reading
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.schema import Fast
+from launcher.settings.sizes import GIB, MIB
+from tests.support import cuda_emulator
+from tests.support.commands import environment
+from tests.support.models import write_model
+from tests.support.plans import (
+    MACHINE,
+    chunks_of,
+    plan_for,
+    rows_of,
+    run,
+    start,
+    watch,
+    with_kernels,
+)
+
+WIDE = {"num_hidden_layers": 4, "num_key_value_heads": 4, "head_dim": 128}  # 4 MiB a page
+SMALL_STEPS = {"batch.prefill_step": 63}  # the probe at start-up is then quick
+ON_A_MAC = {"profile": "m-series-16g", "hardware": None}
+
+
+def asks(number, length=40, answer=6):
+    return [Request(n, [n + 1] * length, answer, Sampling(logprobs=0)) for n in range(number)]
+
+
+def engine_with(model, setting, **machine):
+    return start(plan_for(model, SMALL_STEPS | setting, **machine))[0]
+
+
+def steps_of(model, setting, requests, every=0):
+    engine = engine_with(model, setting)
+    steps = watch(engine)
+    run(engine, requests, every)
+    return steps
+
+
+def most_rows(tiny, setting):
+    return max(len(rows_of(step)) for step in steps_of(tiny(**WIDE), setting, asks(6, 5)))
+
+
+def most_prompts(tiny, setting):
+    return max(len(chunks_of(step)) for step in steps_of(tiny(), setting, asks(6, 5)))
+
+
+def largest_chunk(tiny, setting):
+    return max(sum(chunks_of(step)) for step in steps_of(tiny(), setting, asks(1, 200)))
+
+
+def largest_chunk_beside_a_row(tiny, setting):
+    steps = steps_of(tiny(), setting, [*asks(1, 2, 30), Request(9, [9] * 200, 1)], every=2)
+    return max(sum(chunks_of(step)) for step in steps)
+
+
+def serves_2000_tokens(tiny, setting):
+    engine = engine_with(tiny(**WIDE), setting)
+    engine.add(Request(0, [1] * 5, 1995))
+    return not engine.step()[0].failure
+
+
+def under_pressure(tiny, setting):
+    """What becomes of a request while 2 GiB is available, and after how many seconds."""
+    available = [12 * GIB]
+    engine, _ = start(plan_for(tiny(), setting), lambda: Reading(None, available[0]))
+    engine.clock, available[0] = (clock := count(10**9)).__next__, 2 * GIB
+    engine.add(Request(0, [1], 1))
+    while not (outputs := engine.step()):
+        pass
+    return "served" if outputs[0].token else (next(clock) - 10**9) // 100 * 100
+
+
+def wired_bytes(tiny, setting):
+    asked = [0]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mx, "set_wired_limit", asked.append)  # only Metal has it
+        engine_with(tiny(), setting, **ON_A_MAC)
+    return asked[-1]
+
+
+def keeps_buffers(tiny, setting):
+    run(engine_with(tiny(), setting), asks(1))
+    return mx.get_cache_memory() > 0
+
+
+def cache_clears(tiny, setting):
+    engine, calls = engine_with(tiny(), setting), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mx, "clear_cache", lambda: calls.append(1))
+        run(engine, asks(1, answer=40))
+    return len(calls)
+
+
+def mib_held_after(requests):
+    def observe(tiny, setting):
+        engine = engine_with(tiny(**WIDE), setting)
+        run(engine, requests)
+        return round((mx.get_active_memory() - engine.executor.allocator.weights_bytes) / MIB, 1)
+
+    return observe
+
+
+def remembers_the_middle(tiny, setting):
+    engine = engine_with(tiny(), {"prompt_cache.enabled": False, **setting})
+    prompts = [[1] * 10 + [middle] * 10 + [2] * 80 for middle in (3, 4)]
+    outputs = run(engine, [Request(n, p, 1, Sampling(logprobs=0)) for n, p in enumerate(prompts)])
+    return outputs[0][0].token.logprob != pytest.approx(outputs[1][0].token.logprob, abs=1e-6)
+
+
+def most_tokens_at_once(tiny, setting):
+    engine = engine_with(tiny(), {"model.draft": str(tiny()), **setting})
+    engine.add(*asks(1, answer=30))
+    return max(len(engine.step()) for _ in range(4))
+
+
+def weight_kib(tiny, setting):
+    engine = engine_with(tiny(), setting)
+    return sum(a.nbytes for a in engine.executor.runner.model.lm_head.values()) // 1024
+
+
+def runs_ahead(tiny, setting):
+    engine = engine_with(tiny(), setting, **ON_A_MAC)
+    steps = watch(engine)
+    engine.add(*asks(1))
+    while not engine.step():
+        pass
+    return len(steps) > 1
+
+
+EFFECTS = {
+    "memory.utilization": (serves_2000_tokens, {0.017: False, 0.5: True}),
+    "memory.budget_gib": (serves_2000_tokens, {0.27: False, 1: True}),
+    "memory.host_reserve": (under_pressure, {"1GiB": "served", "3GiB": 0}),
+    "memory.max_wait": (
+        lambda tiny, setting: under_pressure(tiny, {"memory.host_reserve": "3GiB", **setting}),
+        {10: 0, 210: 200},
+    ),
+    "memory.wired_limit": (wired_bytes, {0: 0, "2GiB": 2 * GIB}),
+    "allocator.cache_limit": (keeps_buffers, {0: False, "64MiB": True}),
+    "allocator.clear_interval": (cache_clears, {0: 0, 8: 5}),
+    "batch.enabled": (most_rows, {False: 1, True: 6}),
+    "batch.parallel": (most_rows, {2: 2, 5: 5}),
+    "batch.max_prefill": (most_prompts, {1: 1, 3: 3}),
+    "batch.prefill_step": (largest_chunk, {32: 32, 150: 150}),
+    "batch.mixed_prefill_step": (largest_chunk_beside_a_row, {16: 16, 48: 48}),
+    "kv.max_context": (serves_2000_tokens, {1999: False, 2000: True}),
+    "kv.budget": (most_rows, {"9MiB": 2, "17MiB": 4}),
+    "kv.max_size": (remembers_the_middle, {32: False, 200: True}),
+    "kv.bits": (mib_held_after(asks(1)), {8: 1.1, 4: 0.6, "none": 4}),
+    "prompt_cache.enabled": (mib_held_after(asks(3)), {False: 0, True: 12}),
+    "prompt_cache.limit": (mib_held_after(asks(3)), {"5MiB": 4, "9MiB": 8}),
+    "model.draft_tokens": (most_tokens_at_once, {1: 2, 5: 6}),
+    "model.dtype": (weight_kib, {"float16": 40, "float32": 80}),
+    "fast.overlap": (runs_ahead, {False: False, True: True}),
+}
+
+
+@pytest.mark.parametrize("key", EFFECTS)
+def test_the_effect_of(tiny, key):
+    observe, expected = EFFECTS[key]
+    assert {value: observe(tiny, {key: value}) for value in expected} == expected
+
+
+def test_a_draft_model_gives_several_tokens_at_once(tiny):
+    assert [most_tokens_at_once(tiny, each) for each in ({"model.draft": "none"}, {})] == [1, 4]
+
+
+def test_the_model_is_the_one_named(tiny):
+    first, second = (run(engine_with(tiny(seed=n), {}), asks(1))[0] for n in (0, 1))
+    assert first != second
+
+
+def test_a_models_own_code_runs_only_when_trusted(tmp_path):
+    config = json.loads((write_model(tmp_path) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_file": "own.py"}))
+    (tmp_path / "own.py").write_text(
+        f"from mlx_lm.models.llama import *\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n"
+    )
+    with pytest.raises(LaunchError, match="--trust-remote-code"):
+        engine_with(tmp_path, {})
+    assert not (tmp_path / "ran").exists()
+    plan = plan_for(tmp_path, {"model.trust_remote_code": True})
+    (tmp_path / "ran").unlink()
+    start(plan)
+    assert (tmp_path / "ran").exists()
+
+
+VARIABLES = {
+    "mlx.max_ops_per_buffer": (7, "MLX_MAX_OPS_PER_BUFFER=7"),
+    "mlx.max_mb_per_buffer": (9, "MLX_MAX_MB_PER_BUFFER=9"),
+    "cuda.graphs": (True, "MLX_USE_CUDA_GRAPHS=1"),
+    "cuda.graph_cache_size": (11, "MLX_CUDA_GRAPH_CACHE_SIZE=11"),
+    "cuda.attention_cache_size": (13, "MLX_CUDA_SDPA_CACHE_SIZE=13"),
+}
+
+
+def in_a_new_process(plan, script):
+    """What `script` prints once the process is prepared for the plan, as the engine's is."""
+    prepare = (
+        "import pickle, sys; from launcher.engine.execution.process_setup import prepare_process;"
+        "prepare_process(pickle.load(sys.stdin.buffer));"
+    )
+    command = [sys.executable, "-c", prepare + script]
+    return subprocess.check_output(command, input=pickle.dumps(plan), env=environment()).decode()
+
+
+def test_what_only_a_gpu_shows_reaches_the_variables_that_mlx_reads(tiny, tmp_path):
+    settings = {key: value for key, (value, _) in VARIABLES.items()}
+    environ = {"MLX_PTX_CACHE_DIR": str(tmp_path)}
+    plan = plan_for(tiny(), settings, profile="cuda", hardware=None, environ=environ)
+    seen = in_a_new_process(plan, "import os; os.system('env')").splitlines()
+    assert {line for _, line in VARIABLES.values()} <= set(seen)
+
+
+@pytest.mark.skipif(not find_library("openblas"), reason="needs OpenBLAS")
+@pytest.mark.parametrize("on", [False, True])
+def test_openblas_is_what_mlx_finds(tiny, on):
+    plan = plan_for(
+        tiny(), {"fast.openblas": on}, hardware=replace(MACHINE, openblas=find_library("openblas"))
+    )
+    script = "import ctypes; print(hasattr(ctypes.CDLL(None), 'openblas_get_config'))"
+    assert in_a_new_process(plan, script).strip() == str(on)
+
+
+def launches_in_a_step(tiny, **changes):
+    """By each kernel's last header, and `graph` for those of a replayed step."""
+    model, launches = tiny(dtype="bfloat16", bits=4, num_hidden_layers=1), Counter()
+    engine, _ = start(with_kernels(plan_for(model, {"batch.parallel": 1, "batch.prefill_step": 4}), **changes))
+    engine.overlap = False
+    engine.add(*asks(1, 2))
+    engine.step()
+    run_kernel, run_graph = cuda_emulator.run, cuda_emulator.Graph.launch
+
+    def noting(kernel, *arguments):
+        launches[kernel.headers[-1].stem] += 1
+        run_kernel(kernel, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda_emulator, "run", noting)
+        patch.setattr(
+            cuda_emulator.Graph,
+            "launch",
+            lambda graph: (launches.update(["graph"]), run_graph(graph)),
+        )
+        engine.step()
+    return launches
+
+
+@pytest.mark.skipif(sys.platform != "linux" or mx.cuda.is_available(), reason="needs the emulator")
+def test_each_fast_path_changes_what_is_launched(tiny, monkeypatch):
+    cuda_emulator.install(monkeypatch.setattr)
+    usual = launches_in_a_step(tiny)
+    assert usual["graph"] == 1 and usual["attention"] and usual["linear"]
+    assert not launches_in_a_step(tiny, compiled_decode=False)["graph"]
+    assert launches_in_a_step(tiny, fused_blocks=False).total() > usual.total()
+    assert launches_in_a_step(tiny, fused_projections=False)["linear"] > usual["linear"]
+    assert not launches_in_a_step(tiny, paged_attention=False)["attention"]
+    plain = {"fused_projections": False, "compiled_decode": False}
+    assert not launches_in_a_step(tiny, linear_kernels=False, **plain)["linear"]
+
+
+def test_no_setting_goes_unobserved():
+    """Those of the listener are observed over HTTP, in tests/server/test_settings.py."""
+    kernels = {f"fast.{name}" for name in Fast.model_fields}
+    by_name = {"model.name", "model.draft", "model.trust_remote_code"}
+    by_name |= {"model.adapter", "batch.max_queue"}  # in test_adapters.py and test_faults.py
+    observed = {*EFFECTS, *VARIABLES, *kernels, *by_name}
+    assert [
+        key for key in DECLARATIONS if key not in observed and not key.startswith("server.")
+    ] == []
