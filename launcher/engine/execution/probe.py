@@ -13,8 +13,9 @@ from launcher.engine.model.runner import ModelRunner
 from launcher.planning.costs import Costs
 from launcher.planning.shape import ModelShape
 
-_SIZES = (4, 16, 64, 256, 1024)
-_SECONDS = 1.0  # no larger size is tried after one that took this long
+# Products change their method above 128 tokens, and the line must not be drawn across that step.
+_SIZES = (4, 16, 64, 160, 256, 512, 1024)
+_MARGIN = 1.25
 _CLEAR_SCORES = 256  # on a shorter chunk the score matrix is lost among the rest
 
 
@@ -22,22 +23,34 @@ class _DeepEnough(Exception):
     pass
 
 
-def measure_costs(runner: ModelRunner, estimate: Costs, room_bytes: int, step: int) -> Costs | None:
-    """What was measured, or None if there is no room to measure anything."""
+def measure_costs(
+    runner: ModelRunner, estimate: Costs, room_bytes: int, step: int, slow_seconds: float
+) -> Costs | None:
+    """What was measured, or None if there is no room to measure anything.
+
+    No larger size is tried after one that took `slow_seconds`.
+    """
     samples: list[tuple[int, int]] = []
+
+    def is_safe(tokens: int, context: int) -> bool:
+        """Apart from the scores, activations grow no faster than the tokens."""
+        scaled = tokens * samples[-1][1] / samples[-1][0] if samples else 0
+        scores = tokens * context * estimate.score_bytes
+        bound = estimate.shape.cache_bytes(context, tokens) + _MARGIN * (scaled + scores)
+        return max(bound, estimate.request_bytes(context, tokens)) <= room_bytes
+
     for tokens in _SIZES:
-        known = estimate.at_least(_line_through(estimate, samples)) if samples else estimate
-        if samples and (tokens > step or 2 * known.request_bytes(2 * tokens, tokens) > room_bytes):
+        if (samples and tokens > step) or not is_safe(tokens, tokens):
             break
-        if known.request_bytes(tokens, tokens) > room_bytes:
-            return None
         started = time.monotonic()
         samples.append((tokens, _transient_bytes(runner, estimate.shape, [tokens])))
-        if len(samples) > 1 and time.monotonic() - started > _SECONDS:
+        if len(samples) > 1 and time.monotonic() - started > slow_seconds:
             break
+    if not samples:
+        return None
     measured = _line_through(estimate, samples)
     tokens, first = samples[-1]
-    if tokens >= _CLEAR_SCORES and estimate.score_bytes:
+    if tokens >= _CLEAR_SCORES and estimate.score_bytes and is_safe(tokens, 2 * tokens):
         # A GPU frees buffers a little late, and this difference is multiplied by the context.
         second = min(_transient_bytes(runner, estimate.shape, [tokens, tokens]) for _ in range(2))
         per_score = (second - first - tokens * estimate.context_bytes) // tokens**2

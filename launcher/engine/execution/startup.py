@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +35,7 @@ from launcher.planning.shape import ModelShape
 from launcher.settings.sizes import MIB
 
 _DRIFT_BYTES = 16 * MIB  # the runtime's own memory grows a little once requests arrive
+_SLOW_PROBE_SECONDS = 0.5
 _ROUNDING_BYTES = MIB  # pages and small tables; the fixed part of the activations covers them
 
 log = logging.getLogger("launcher")
@@ -121,7 +123,9 @@ def _start(
     if not known:
         room_bytes = measure_room(costs).bytes
         allocator.allow(0, room_bytes)
-        if probed := measure_costs(executor.runner, costs, room_bytes, step):
+        # A first pass that compiles its kernels is slow, and says nothing of the next.
+        slow = math.inf if plan.hardware.backend.compiles_kernels else _SLOW_PROBE_SECONDS
+        if probed := measure_costs(executor.runner, costs, room_bytes, step, slow):
             context = plan.model.context if plan.model else fit.short_context
             measured[ledger.ACTIVATIONS] = probed.working_bytes(context, step)
             costs = costs.at_least(probed)
