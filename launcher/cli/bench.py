@@ -16,6 +16,8 @@ from launcher.cli.measuring import (
 from launcher.cli.options import PlanCommand, gather_planner
 from launcher.tuning.workloads import WORKLOADS, Workload
 
+_SCHEMES = ("http://", "https://")
+
 
 @click.command(cls=PlanCommand, epilog="Example: launch bench --against mlx-lm --workload mixed:8")
 @click.option(
@@ -37,7 +39,12 @@ from launcher.tuning.workloads import WORKLOADS, Workload
 )
 @length_options
 @click.option("--url", help="Measure the OpenAI-compatible server here, and start none.")
-@click.option("--against", type=click.Choice(["mlx-lm"]), help="Also run mlx_lm.server.")
+@click.option(
+    "--against",
+    multiple=True,
+    metavar="mlx-lm|URL",
+    help="Also run mlx_lm.server, or measure the OpenAI-style server at a URL. May be repeated.",
+)
 @click.option(
     "--interleave/--no-interleave",
     default=True,
@@ -50,7 +57,7 @@ def bench(
     clients: list[int],
     repeats: int,
     url: str | None,
-    against: str | None,
+    against: tuple[str, ...],
     interleave: bool,
     output: Path | None,
     report: Path | None,
@@ -63,10 +70,12 @@ def bench(
     from launcher.tuning.bench import Bench
     from launcher.tuning.client import Client
     from launcher.tuning.results import Result
-    from launcher.tuning.servers import Target
+    from launcher.tuning.servers import STOCK, Target
 
-    if url and (against or not url.startswith(("http://", "https://"))):
+    if url and (against or not url.startswith(_SCHEMES)):
         raise click.UsageError("--url takes an http:// or https:// address, and no --against.")
+    if unknown := [each for each in against if each != STOCK and not each.startswith(_SCHEMES)]:
+        raise click.UsageError(f"--against takes {STOCK} or an http:// address, not {unknown[0]}.")
     check_outputs(output, report)
     planner = gather_planner()
     workloads = [Workload(name, n, **lengths) for name, own in named for n in own or clients]
@@ -77,5 +86,7 @@ def bench(
         Bench(result, workloads, repeats, progress).run([Target(url, client)])
     else:
         result = Result("bench", plan := announce(planner))
-        Bench(result, workloads, repeats, progress).run_plan(plan, against is not None, interleave)
+        Bench(result, workloads, repeats, progress).run_plan(
+            plan, list(dict.fromkeys(against)), interleave
+        )
     deliver(result, output, report, as_json)

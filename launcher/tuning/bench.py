@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from launcher.errors import DoesNotFit
 from launcher.planning.plan import Plan
+from launcher.tuning.client import Client
 from launcher.tuning.results import Result, Round, Run
-from launcher.tuning.servers import STOCK, Target, own_server, stock_server
+from launcher.tuning.servers import OURS, STOCK, Target, own_server, stock_server
 from launcher.tuning.workloads import Ask, Workload
 
 Progress = Callable[[str], None]
@@ -34,10 +35,13 @@ class Bench:
         self._seed = secrets.token_hex(4)  # a server that keeps running must not know the prompts
         self._began = time.monotonic()
 
-    def run_plan(self, plan: Plan, against_stock: bool, interleave: bool) -> None:
+    def run_plan(self, plan: Plan, rivals: Sequence[str], interleave: bool) -> None:
+        """A rival is the stock server's name, or the URL of a server that is running."""
         check_context(plan, self._workloads)
         starts: list[Callable[[Plan], AbstractContextManager[Target]]] = [own_server]
-        starts += [stock_server] if against_stock else []
+        starts += [stock_server] if STOCK in rivals else []
+        running = [Target(url, Client(url)) for url in rivals if url != STOCK]
+        self._greet(running)  # before minutes go into starting ours
         # Rounds alternate between the servers, unless two copies of the model would be too much.
         available = (plan.hardware.available_bytes or 0) - plan.settings.memory.host_reserve
         together = (
@@ -48,10 +52,13 @@ class Bench:
             for group in [starts] if together else [[start] for start in starts]:
                 with ExitStack() as stack:
                     self._progress("Starting")
-                    self._measure([stack.enter_context(start(plan)) for start in group])
+                    started = [stack.enter_context(start(plan)) for start in group]
+                    self._greet(started)
+                    self._measure([*started, *(running if own_server in group else ())])
 
     def run(self, targets: Sequence[Target]) -> None:
         with self._keeping_rounds():
+            self._greet(targets)
             self._measure(targets)
 
     @contextmanager
@@ -66,7 +73,6 @@ class Bench:
 
     def _measure(self, targets: Sequence[Target]) -> None:
         try:
-            self._greet(targets)
             self._alternate(targets)
         finally:
             for target in targets:
@@ -116,9 +122,9 @@ class Bench:
         return Round.of(samples, seconds, target.monitor.take() if target.monitor else None)
 
 
-def ratio_to_stock(run: Run, runs: Sequence[Run]) -> float | None:
-    for other in runs:
-        if other.label == STOCK != run.label and other.workload == run.workload:
-            ours, theirs = (each.summary["tokens_per_second"] for each in (run, other))
-            return ours / theirs if ours and theirs else None
-    return None
+def ratios_to_rivals(run: Run, runs: Sequence[Run]) -> list[float]:
+    """For one of our runs, its speed over that of each other server on the same workload."""
+    ours = run.summary["tokens_per_second"] if run.label == OURS else None
+    rivals = [other for other in runs if other.label != OURS and other.workload == run.workload]
+    speeds = (other.summary["tokens_per_second"] for other in rivals)
+    return [ours / theirs for theirs in speeds if ours and theirs]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from launcher.settings.sizes import format_size
-from launcher.tuning.bench import ratio_to_stock
+from launcher.tuning.bench import ratios_to_rivals
 from launcher.tuning.results import Result, Run
 
 Table = tuple[list[str], list[list[str]]]
@@ -32,13 +32,13 @@ def _run_row(run: Run, result: Result) -> dict[str, str]:
     def spread(pair: list[float]) -> str:
         return f"{pair[0]:,.1f}-{pair[1]:,.1f}"
 
-    ratio = ratio_to_stock(run, result.runs)
+    ratios = ratios_to_rivals(run, result.runs)
     return {
         "Server" if is_bench else "Settings": run.label,
         "Workload": f"{run.workload.name} x{run.workload.clients}" if is_bench else "",
         "tok/s": cell("{:,.1f}".format, "tokens_per_second"),
         "Range": cell(spread, "tokens_per_second_range") if len(run.rounds) > 1 else "",
-        "Ratio": f"{ratio:.2f}x" if ratio else "",
+        "Ratio": " / ".join(f"{ratio:.2f}x" for ratio in ratios),
         "Each": cell("{:,.1f}".format, "request_tokens_per_second"),
         "First p50/p95 ms": cell(
             milliseconds, "first_token_p50_seconds", "first_token_p95_seconds"

@@ -241,7 +241,9 @@ def test_openblas_is_what_mlx_finds(tiny, on):
 def launches_in_a_step(tiny, **changes):
     """By each kernel's last header, and `graph` for those of a replayed step."""
     model, launches = tiny(dtype="bfloat16", bits=4, num_hidden_layers=1), Counter()
-    engine, _ = start(with_kernels(plan_for(model, {"batch.parallel": 1, "batch.prefill_step": 4}), **changes))
+    engine, _ = start(
+        with_kernels(plan_for(model, {"batch.parallel": 1, "batch.prefill_step": 4}), **changes)
+    )
     engine.overlap = False
     engine.add(*asks(1, 2))
     engine.step()

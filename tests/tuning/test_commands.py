@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import signal
 import subprocess
 import tomllib
@@ -94,6 +95,10 @@ def test_bench_drives_any_server(tiny):
             *SMALL,
         )
         assert server.log.count("prompt=332 completion=6 cached=30") >= 2
+        ours = ("--model", tiny(), "--clients", 1, "--repeats", 1, *SMALL)
+        rows = launch("bench", *ours, "--against", server.url).stdout.splitlines()[-2:]
+    assert re.match(r"launch .* \d+\.\d\dx ", rows[0]) and rows[1].startswith(server.url)
+    assert "--against takes" in launch("bench", "--against", "vllm").stderr
     assert json.loads(done.stdout)["runs"][0]["summary"]["tokens"] == 12
     assert "lists no model" in launch("bench", "--url", server.url).stderr
 
