@@ -86,7 +86,9 @@ def _reports(service: Service, plan_document: dict[str, Any]) -> list[Route]:
         if not (read := service.supervisor.readback):
             return json_response(plan_document)
         return json_response(
-            with_readings(plan_document, read.settings, read.environment, read.measured)
+            with_readings(
+                plan_document, read.settings, read.environment, read.measured, read.warnings
+            )
         )
 
     async def health(_: Request) -> Response:

@@ -1,6 +1,6 @@
 """The Plan as JSON: what `launch explain --json` prints and `GET /v1/plan` returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -43,6 +43,7 @@ def with_readings(
     settings: Mapping[str, object],
     environment: Mapping[str, str],
     measured: Mapping[str, int],
+    warnings: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The same document with the values that a running engine reports."""
 
@@ -56,6 +57,7 @@ def with_readings(
             line | {"measured_bytes": measured[line["name"]]} if line["name"] in measured else line
             for line in document["ledger"]
         ],
+        "warnings": [*document["warnings"], *warnings],
     }
 
 

@@ -1,7 +1,7 @@
 """The Plan: everything that will run, decided once and then frozen."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from launcher.errors import DoesNotFit, LaunchError, SettingsError
@@ -54,6 +54,13 @@ class Plan:
     def engine_environ(self) -> dict[str, str]:
         inherited = {k: v for k, v in self.inherited.items() if not k.startswith("MLX_")}
         return inherited | {name: origin.value for name, origin in self.environment.items()}
+
+    def without(self, key: str, reason: str) -> "Plan":
+        """With a fast path off, and those that need it. The plain paths cost other memory."""
+        merged, fit = derive.for_batching(self.merged.derive(key, False, reason)), self.fit
+        draft = fit.draft.shape if fit.draft else None
+        fit = Fit.of(fit.budget_bytes, fit.hardware, merged.settings, fit.shape, draft)
+        return replace(self, merged=merged, model=self.model and replace(self.model, fit=fit))
 
     def check_fits(self) -> None:
         if self.model and self.model.shortfall:

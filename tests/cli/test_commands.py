@@ -173,7 +173,7 @@ def test_saving_loses_no_file_and_keeps_another_machines_hardware(tmp_path):
     assert launch("check", path).stdout == "1 ok, 0 failed\n"
 
 
-@pytest.mark.parametrize("machine", [("--profile", "m-series-512g"), ()])
+@pytest.mark.parametrize("machine", [("--profile", "m-series-512g", "--simulate"), ()])
 def test_saving_keeps_settings_that_have_no_effect_here(tmp_path, machine):
     budget = 400 if machine else 0.5
     flags = ("--gpu-memory-utilization-gb", budget, "--wired-limit", "100M", "--no-paged-attention")

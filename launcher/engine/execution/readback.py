@@ -19,6 +19,8 @@ def read_settings(engine: Engine, fast: Fast) -> dict[str, object]:
         "model.dtype": dtype_of(runner.model),
     }
     if fast.paged_attention is not None:
+        values["fast.linear_kernels"] = fast.linear_kernels
+        values["fast.fused_projections"] = fast.fused_projections
         values["fast.paged_attention"] = any(isinstance(s, AddressedStore) for s in runner.stores)
         values["fast.compiled_decode"] = runner.replay is not None
         values["fast.fused_blocks"] = runner.replay is not None and runner.replay.fuses

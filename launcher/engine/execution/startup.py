@@ -5,12 +5,14 @@ import logging
 import math
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
 
-from launcher.engine.backends.choice import backends_for
 from launcher.engine.execution.allocator import Allocator, settle
+from launcher.engine.execution.comparison import compared_runner
+from launcher.engine.execution.comparison.tally import FastPathFailed
 from launcher.engine.execution.engine import Engine
 from launcher.engine.execution.executor import Executor
 from launcher.engine.execution.probe import measure_costs
@@ -31,12 +33,12 @@ from launcher.hardware.gauge import Reading
 from launcher.planning import ledger
 from launcher.planning.costs import Costs
 from launcher.planning.plan import Plan
-from launcher.planning.shape import ModelShape
 from launcher.settings.sizes import MIB
 
 _DRIFT_BYTES = 16 * MIB  # the runtime's own memory grows a little once requests arrive
 _SLOW_PROBE_SECONDS = 0.5
 _ROUNDING_BYTES = MIB  # pages and small tables; the fixed part of the activations covers them
+_TURNED_OFF = "{key} is turned off: at start-up, {cause}. Please report this."
 
 log = logging.getLogger("launcher")
 
@@ -45,15 +47,20 @@ def start_engine(
     plan: Plan, folders: list[Path], read: Callable[[], Reading]
 ) -> tuple[Engine, Readback]:
     """`folders` hold the model and, if there is one, the draft. `read` measures the machine."""
-    fit, settings, allocator = plan.fit, plan.settings, Allocator(plan)
-
-    def load(folder: Path, shape: ModelShape, bits: int | None, size: int | None) -> ModelRunner:
-        model = load_weights(folder, shape, settings, read)
-        return ModelRunner(model, examine(model, bits, size), backends_for(settings.fast))
-
-    runner = load(folders[0], fit.shape, settings.kv.bits, settings.kv.max_size)
-    draft = load(folders[1], fit.draft.shape, None, None) if fit.draft else None
-    return _start(plan, _make_executor(plan, runner, draft, allocator), read)
+    allocator, warnings = Allocator(plan), list[str]()
+    while True:
+        try:
+            runners = _load(plan, folders, read)
+            break
+        except FastPathFailed as failure:
+            warnings.append(_TURNED_OFF.format(key=failure.key, cause=failure.cause))
+            plan = plan.without(failure.key, "it failed the comparison at start-up")
+        log.warning("%s", warnings[-1])
+        gc.collect()  # backends change a model for good, so it is dropped and read again
+        allocator.clear("memory")
+    draft = runners[1] if plan.fit.draft else None
+    engine, readback = _start(plan, _make_executor(plan, runners[0], draft, allocator), read)
+    return engine, replace(readback, warnings=(*warnings, *readback.warnings))
 
 
 def restart_engine(
@@ -65,6 +72,18 @@ def restart_engine(
     draft = old.speculator.runner if old.speculator else None
     executor = _make_executor(plan, old.runner, draft, Allocator(plan))
     return _start(plan, executor, read, engine.scheduler.room.costs)
+
+
+def _load(plan: Plan, folders: list[Path], read: Callable[[], Reading]) -> list[ModelRunner]:
+    fit, settings, runners = plan.fit, plan.settings, []
+    room_bytes = fit.room_bytes(fit.context_limit)
+    for folder, costs in zip(folders, filter(None, (fit.costs, fit.draft)), strict=True):
+        model = load_weights(folder, costs.shape, settings, read)
+        kv = (settings.kv.bits, settings.kv.max_size) if costs is fit.costs else (None, None)
+        runners.append(
+            compared_runner(model, examine(model, *kv), settings.fast, costs, room_bytes)
+        )
+    return runners
 
 
 def _make_executor(
@@ -140,6 +159,6 @@ def _start(
     mx.reset_peak_memory()
     gc.freeze()  # a full collection over the loaded libraries would stall every row
     weakref.finalize(engine, gc.unfreeze)  # or the weights could never be collected
-    return engine, Readback(
-        room, read_settings(engine, settings.fast), allocator.environment, measured
-    )
+    values, replay = read_settings(engine, settings.fast), executor.runner.replay
+    warnings = tuple(replay.warnings if replay else ())
+    return engine, Readback(room, values, allocator.environment, measured, warnings)

@@ -65,6 +65,10 @@ class Replayer(Protocol):
     @property
     def fuses(self) -> bool: ...
 
+    @property
+    def warnings(self) -> Sequence[str]:
+        """Why some passes run in a slower way."""
+
     def rows_for(self, counts: Sequence[int]) -> int | None:
         """How many sequences a pass must be padded to, or None if it is not replayed."""
 

@@ -39,6 +39,17 @@ def intercepted(
         yield
 
 
+@contextmanager
+def reclassed(module: nn.Module, kind: type) -> Iterator[None]:
+    """With a class that it had earlier, a module is free of what has intercepted it since."""
+    own = type(module)
+    object.__setattr__(module, "__class__", kind)
+    try:
+        yield
+    finally:
+        object.__setattr__(module, "__class__", own)
+
+
 def leaf_modules(module: nn.Module) -> list[nn.Module]:
     return [leaf for _, leaf in tree_flatten(module.leaf_modules(), is_leaf=nn.Module.is_module)]
 

@@ -30,3 +30,4 @@ class Readback:
     settings: dict[str, object]
     environment: dict[str, str]
     measured: dict[str, int]  # by the name of a ledger line
+    warnings: tuple[str, ...] = ()  # of fast paths that were turned off

@@ -10,6 +10,7 @@ import numpy as np
 
 from launcher.engine.backends.cuda.products import MAX_ROWS
 from launcher.engine.backends.cuda.replay import Argument, Replay
+from launcher.engine.backends.cuda.replay.step import SLOWER
 from launcher.engine.model.backend import Forward, Pass
 from launcher.engine.model.layout import Layout
 
@@ -33,6 +34,10 @@ class GraphReplayer:
     @property
     def fuses(self) -> bool:
         return self._fuse and self._replay.has_graphs
+
+    @property
+    def warnings(self) -> list[str]:
+        return [SLOWER % reason for reason in self._replay.refusals]
 
     def rows_for(self, counts: Sequence[int]) -> int | None:
         if max(counts) > 1:

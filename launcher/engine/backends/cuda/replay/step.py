@@ -13,6 +13,8 @@ from launcher.engine.backends.cuda.replay.memory import Pinned
 from launcher.engine.backends.cuda.replay.recording import Argument, Recording, as_array
 from launcher.engine.backends.cuda.replay.tracing import Step, Unsupported, trace
 
+SLOWER = "A decode step runs slower, not as one CUDA graph, because %s."
+
 _MAX_GRAPHS = 64
 _TOLERANCE = 0.05  # in norm; rounding to bfloat16 gives about a hundredth
 
@@ -86,4 +88,4 @@ class Replay:
     def _refuse(self, reason: str) -> None:
         if reason not in self.refusals:
             self.refusals.append(reason)
-            log.warning("A decode step runs slower, not as one CUDA graph, because %s.", reason)
+            log.warning(SLOWER, reason)

@@ -1,0 +1,57 @@
+"""The quick comparison of fast paths with plain arithmetic, at every start.
+
+Logits cannot tell, since over many layers of experts one different rounding grows until nothing is
+alike. So the model runs a few tokens, and one layer of each kind is compared on its own inputs.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from launcher.engine.backends.choice import backends_for
+from launcher.engine.execution.comparison import products, stores
+from launcher.engine.execution.comparison.tally import Tally, blaming
+from launcher.engine.model.layers import Structure
+from launcher.engine.model.runner import ModelRunner
+from launcher.engine.protocol.step import Work
+from launcher.engine.scheduling.blocks import BlockManager
+from launcher.planning.costs import Costs
+from launcher.settings.schema import Fast
+
+_PROMPTS = (11, 5)  # together the smallest chunk, for which every plan has room
+_DECODED_ROWS = 12  # enough to outvote ties between experts
+
+
+def compared_runner(
+    model: nn.Module, structure: Structure, fast: Fast, costs: Costs, room_bytes: int
+) -> ModelRunner:
+    """Raises FastPathFailed, and the model is then of no more use."""
+    if not (fast.linear_kernels or fast.paged_attention):
+        return ModelRunner(model, structure, backends_for(fast))
+    stock = {id(module): type(module) for module in model.modules()}
+    with blaming(products.ALL) if fast.linear_kernels else nullcontext():
+        runner = ModelRunner(model, structure, backends_for(fast))
+    together = structure.batches and costs.request_bytes(32, 16, len(_PROMPTS)) <= room_bytes
+    prompts, tally = _PROMPTS if together else (sum(_PROMPTS),), Tally()
+    replay, runner.replay = runner.replay, None  # it has a comparison of its own
+    stores.compare(runner.stores, tally)
+    for work in _passes(runner, costs, prompts):
+        with products.compare(model, stock if fast.linear_kernels else {}, tally, work):
+            mx.eval(runner.forward(work))
+    mx.synchronize()
+    tally.check()
+    runner.replay = replay
+    runner.reset()
+    return runner
+
+
+def _passes(runner: ModelRunner, costs: Costs, prompts: Sequence[int]) -> Iterator[list[Work]]:
+    blocks, steps = BlockManager(costs.shape), _DECODED_ROWS // len(prompts)
+    tables = [blocks.extend(blocks.empty, n + steps, n + steps, n + steps) for n in prompts]
+    runner.apply(blocks.take_changes())
+    rows = list(zip(prompts, tables, strict=True))
+    yield [Work(range(length, 2 * length), 0, table) for length, table in rows]
+    for step in range(steps):
+        yield [Work([2 * n + step], n + step, table, wants_logits=True) for n, table in rows]

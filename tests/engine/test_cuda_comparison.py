@@ -1,0 +1,97 @@
+"""The comparison at every start, with faults put into the fast paths."""
+
+import mlx.core as mx
+import pytest
+
+from launcher.engine.backends.cuda import paged, products, recurrent
+from launcher.engine.execution import startup
+from launcher.engine.execution.comparison import tally
+from launcher.engine.protocol.request import Request, Sampling
+from launcher.planning.document import explain, with_readings
+from tests.support.cuda import device  # noqa: F401
+from tests.support.plans import plan_for, run, start, with_kernels
+
+LINEAR, PAGED = "fast.linear_kernels", "fast.paged_attention"
+
+
+def plans(tiny, family, overrides=None):
+    model = tiny(family, dtype="bfloat16", bits=4, hidden_size=128, head_dim=64, vocab_size=64)
+    plain = plan_for(model, overrides)
+    return plain, with_kernels(plain, compiled_decode=False)
+
+
+def logprobs(engine):
+    request = Request(0, range(1, 9), 3, Sampling(logit_bias={9: 8}, logprobs=0))
+    return [output.token.logprob for output in run(engine, [request])[0]]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("moe", {"kv.bits": 2}),
+        ("sinks", {}),
+        ("sliding", {"kv.max_size": 16}),
+        ("hybrid", {}),
+        ("mamba2", {}),
+        ("mla", {}),
+    ],
+)
+def test_sound_kernels_pass_by_a_wide_margin(tiny, monkeypatch, family, overrides):
+    monkeypatch.setattr(tally, "TOLERANCE", tally.TOLERANCE / 3)
+    _, readback = start(plans(tiny, family, overrides)[1])
+    assert readback.warnings == ()
+    assert readback.settings[LINEAR]
+
+
+def reversed_rows(call):
+    return lambda *args: call(*args)[::-1]
+
+
+def not_a_number(call):
+    return lambda *args: call(*args) * float("nan")
+
+
+def shifted_outputs(call):
+    return lambda *args: [mx.roll(output, 1, axis=-1) for output in call(*args)]
+
+
+def no_compiler(_):
+    def call(*_):
+        raise RuntimeError("A kernel did not compile")
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "name", "fault", "key", "cause"),
+    [
+        ("dense", products.Product, "__call__", shifted_outputs, LINEAR, "_proj differs"),
+        ("dense", products.Product, "__call__", no_compiler, LINEAR, "did not compile"),
+        ("dense", paged.PagedView, "attend", reversed_rows, PAGED, "attention differs"),
+        ("hybrid", recurrent._SlotsView, "scan", reversed_rows, PAGED, "scan differs"),
+        ("hybrid", recurrent._SlotsView, "convolve", reversed_rows, PAGED, "convolution differs"),
+    ],
+)
+def test_only_the_faulty_path_is_turned_off_and_the_answer_is_right(
+    tiny, monkeypatch, caplog, family, owner, name, fault, key, cause
+):
+    plain, fast = plans(tiny, family)
+    expected = logprobs(start(plain)[0])
+    monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
+    engine, read = start(fast)
+    shown = with_readings(explain(fast), read.settings, {}, {}, read.warnings)
+    assert [each for each in (LINEAR, PAGED) if not shown["settings"][each]["value"]] == [key]
+    assert shown["warnings"][-1].startswith(f"{key} is turned off")
+    assert cause in shown["warnings"][-1] and cause in caplog.text
+    assert logprobs(engine) == pytest.approx(expected, abs=0.05)
+
+
+def test_a_model_is_dropped_before_it_is_read_again(tiny, monkeypatch):
+    plan, held, load = plans(tiny, "dense")[1], [], startup.load_weights
+    monkeypatch.setattr(paged.PagedView, "attend", not_a_number(paged.PagedView.attend))
+    monkeypatch.setattr(
+        startup, "load_weights", lambda *args: (held.append(mx.get_active_memory()), load(*args))[1]
+    )
+    engine, _ = start(plan)
+    assert held[1] - held[0] < plan.fit.weights_bytes / 2
+    assert engine.scheduler.room.costs.score_bytes  # the plain path's, which the plan had not
