@@ -77,6 +77,8 @@ def tune(
         for key in start.merged.history
         if key.startswith(_RECORDED)
     }
+    if best.plan.merged["prompt_cache.limit"].layer == "derived":
+        del values["prompt_cache.limit"]  # as a setting, it would have to fit beside a request
     unset = {key: None for key, value in best.values.items() if value is None}
     save_profile(
         output, planner.profile, header, user_overrides(start.merged) | unset | _known(values)
