@@ -73,6 +73,7 @@ class Generation:
                 prompt.boundaries,
                 group=group,
                 prompt_logprobs=job.scores_prompt,
+                grammar=prompt.grammar,
             )
 
         self._supervisor.submit(

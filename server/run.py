@@ -12,7 +12,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 import uvicorn
@@ -94,15 +93,16 @@ async def _run(plan: Plan, listener: socket.socket) -> None:
 
 
 async def _run_engine(plan: Plan, service: Service) -> None:
-    def prepare() -> list[Path]:
+    def prepare() -> Start:
         folders = fetch_models(plan.settings)
         shun_pytorch()
         service.codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
+        start = Start(plan, folders, service.codec.vocabulary)
         trim_heap()
-        return folders
+        return start
 
     # The tokenizer comes first: reading it takes memory for a moment that the weights need later.
-    await service.supervisor.run(Start(plan, await _in_background(prepare)))
+    await service.supervisor.run(await _in_background(prepare))
 
 
 async def _drain(server: uvicorn.Server, stop: asyncio.Event, seconds: float) -> None:

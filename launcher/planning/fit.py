@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from launcher.hardware.machine import Backend, Hardware
 from launcher.planning.costs import MIN_CHUNK, Costs, estimate_costs
+from launcher.planning.grammars import tables_bytes
 from launcher.planning.shape import PAGE_TOKENS, ModelShape
 from launcher.settings.schema import Settings
 from launcher.settings.sizes import KIB, MIB
@@ -75,6 +76,11 @@ class Fit:
         return graph_cache_bytes(self.settings, self.hardware.backend)
 
     @property
+    def grammar_bytes(self) -> int:
+        """Host memory for llguidance's tables. Admission counts each grammar."""
+        return tables_bytes(self.shape.vocab_size) if self.hardware.shared else 0
+
+    @property
     def weights_bytes(self) -> int:
         return self.shape.weights_bytes + (self.draft.shape.weights_bytes if self.draft else 0)
 
@@ -115,7 +121,7 @@ class Fit:
 
     def room_bytes(self, context: int) -> int:
         """What is left for requests and caches, in a server that takes this context."""
-        fixed = self.overhead_bytes + self.graph_bytes + self.weights_bytes
+        fixed = self.overhead_bytes + self.graph_bytes + self.grammar_bytes + self.weights_bytes
         return self.budget_bytes - fixed - self.intake_bytes(context) - self.queue_bytes(context)
 
     def spare_bytes(self, context: int, chunk: int | None = None, requests: int = 1) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from launcher.planning.fit import Fit, graph_ops, largest_chunk, longest
+from launcher.planning.grammars import matcher_bytes
 from launcher.planning.shape import CacheGroup, CacheKind
 from launcher.settings.sizes import format_size
 
@@ -69,6 +70,9 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     if fit.queue_bytes(served):
         basis = "connections and waiting requests (server.queue_memory)"
         lines.append(Line("request queue", fit.queue_bytes(served), basis))
+    if fit.grammar_bytes:
+        basis = f"for llguidance; each grammar in use adds over {format_size(matcher_bytes(0, 0))}"
+        lines.append(Line("grammar tables", fit.grammar_bytes, basis))
     if settings.cuda.graphs is not None:
         ops = graph_ops(settings, fit.hardware.backend)
         cached = f"{settings.cuda.graph_cache_size} cached graphs of {ops} operations"

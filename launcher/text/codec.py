@@ -74,7 +74,10 @@ class Codec:
         boundaries = find_boundaries(
             chat.text, tokens, sequels, lambda text: self.encode(text, 2 * limit, special=False)
         )
-        return Prompt(tokens, boundaries, chat.expected, chat.grammar)
+        if (grammar := chat.grammar) and not self.vocabulary.stops:
+            message = "A grammar needs a token that ends the answer, and this model names none."
+            raise BadPrompt(f"{message} Set eos_token_id in its generation_config.json.")
+        return Prompt(tokens, boundaries, chat.expected, grammar)
 
     def count_chat(self, conversation: Conversation) -> int:
         """Of any length. A long chat is counted in pieces, which may add a token at each cut."""

@@ -6,12 +6,14 @@ from launcher.text.rules import LIMITS
 from launcher.text.vocabulary import Vocabulary
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that matches no text
+# Tokens that fit these are allowed in bulk inside a string. The default four take twice the memory.
+_SLICES = [r'[^"\\\x00-\x1F\x7F]{1,30}']
 
 
 class Tables:
     def __init__(self, vocabulary: Vocabulary) -> None:
         source = TokenizerWrapper(_Spelling(vocabulary))
-        self._tokenizer = LLTokenizer(source, eos_token=list(vocabulary.stops))
+        self._tokenizer = LLTokenizer(source, eos_token=list(vocabulary.stops), slices=_SLICES)
 
     def matcher(self, grammar: str) -> LLMatcher:
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)

@@ -9,12 +9,12 @@ import json
 import regex
 from llguidance import LLMatcher, LLParserLimits
 
+from launcher.planning.grammars import MAX_GRAMMAR_BYTES, MAX_LEXER_STATES
 from launcher.text.conversation import Schema
 from launcher.text.prompt import BadPrompt
 from launcher.text.reader import escape
 
-MAX_GRAMMAR_BYTES = 256 * 1024
-LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+LIMITS = LLParserLimits(max_lexer_states=MAX_LEXER_STATES, verbose_errors=False)
 ANY_TEXT = "(?s:.*)"
 
 # White space is bounded, or a model could write it for ever.
@@ -56,6 +56,9 @@ class Rules:
         if failed:
             reason = regex.split(r"\n\s*\d+ \|", messages[0])[0]  # the rest quotes the grammar
             reason = regex.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", reason)
+            reason = regex.sub(
+                r"\. Enable 'coerce_one_of'.*", " where their choices may overlap", reason
+            )
             raise BadPrompt(" ".join(reason.split())[:300].rstrip("."))
         return text
 

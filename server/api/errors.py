@@ -7,7 +7,12 @@ from launcher.engine.protocol.request import Failure
 
 RETRY_SECONDS = 5
 
-_FAILURE_STATUS = {"context_length_exceeded": 400, "memory_pressure": 503, "engine_error": 500}
+_FAILURE_STATUS = {
+    "context_length_exceeded": 400,
+    "schema_too_complex": 400,
+    "memory_pressure": 503,
+    "engine_error": 500,
+}
 
 log = logging.getLogger("launcher")
 

@@ -25,6 +25,7 @@ def main(parent: Parent) -> None:
 
     gauge, pids = make_gauge(order.plan.hardware, this_host({})), (os.getppid(), os.getpid())
     engine, readback = start_engine(order.plan, order.folders, lambda: gauge(pids))
+    engine.use_vocabulary(order.vocabulary)
     parent.send(readback)
     _serve(engine, parent)
 

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from launcher.engine.execution.allocator import settle
+from launcher.engine.execution.constraints import Grammars
 from launcher.engine.execution.executor import Executor, Pending
 from launcher.engine.protocol.request import Output, Request
 from launcher.engine.protocol.stats import Stats
 from launcher.engine.scheduling.guard import POLL_SECONDS, Guard, Verdict
 from launcher.engine.scheduling.scheduler import Scheduler
+from launcher.text.vocabulary import Vocabulary
 
 log = logging.getLogger("launcher")
 
@@ -39,6 +41,10 @@ class Engine:
     def on_progress(self, notify: Callable[[], None]) -> None:
         """Call `notify` now and then within a long step."""
         self.executor.runner.pacer.after_layer = notify
+
+    def use_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """A request with a grammar needs it."""
+        self.executor.grammars = Grammars(vocabulary)
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)

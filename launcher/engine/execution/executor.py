@@ -6,6 +6,7 @@ from functools import partial
 import mlx.core as mx
 
 from launcher.engine.execution.allocator import Allocator
+from launcher.engine.execution.constraints import Grammars, Mask, mask_logits
 from launcher.engine.execution.sampling import Sampled, Sampler, sample
 from launcher.engine.execution.scoring import score
 from launcher.engine.execution.speculation import Speculator
@@ -27,6 +28,7 @@ class Executor:
         self, runner: ModelRunner, speculator: Speculator | None, allocator: Allocator, vocab: int
     ) -> None:
         self.runner, self.speculator, self.allocator = runner, speculator, allocator
+        self.grammars: Grammars | None = None
         self._vocab = vocab
         self._samplers: dict[int, Sampler] = {}  # of the choices in the last step
         self._last: Sampled | None = None
@@ -50,10 +52,16 @@ class Executor:
         rows = [(each.choice.key, each) for each in work if each.choice]
         samplers = [self._samplers[key] for key, each in rows for _ in range(each.length)]
         positions = [each.position + 1 + n for _, each in rows for n in range(each.length)]
-        self._last = sampled = sample(logits, samplers, positions)
-        del logits
         # On CUDA, reading an array moves its buffer, so the host gets a copy.
         checked = fed.astype(mx.int32) if fed is not None and len(fed) > len(rows) else None
+        if held := {key: c for key, _ in rows if (c := self._samplers[key].constraint)}:
+            mx.async_eval(checked)
+            mx.async_eval(logits, unsettled)  # the masks are made while this runs
+            earlier = self._last.readable if step.continues and self._last else checked
+            logits = mask_logits(logits, self._masks(rows, earlier))
+            results.sampled |= {key: each.failure for key, each in held.items() if each.failure}
+        self._last = sampled = sample(logits, samplers, positions)
+        del logits
         mx.async_eval(sampled.arrays, unsettled, checked)
         return partial(self._collect, results, rows, sampled, checked)
 
@@ -75,7 +83,24 @@ class Executor:
 
     def _sampler(self, choice: Choice) -> Sampler:
         request = choice.request
-        return Sampler(request.sampling, choice.tokens, len(request.prompt), self._vocab)
+        start, constraint = len(request.prompt), None
+        if request.grammar:
+            assert self.grammars, "The engine was given no vocabulary"
+            constraint = self.grammars.constraint(request.grammar, start)
+        return Sampler(request.sampling, choice.tokens, start, self._vocab, constraint)
+
+    def _masks(self, rows: list[tuple[int, Work]], on_device: mx.array | None) -> list[Mask | None]:
+        """One for each row of logits. It waits for fed tokens that only the device has."""
+        fed = [] if on_device is None else on_device.tolist()
+        masks: list[Mask | None] = []
+        for key, each in rows:
+            constraint = self._samplers[key].constraint
+            own = fed[len(masks) : len(masks) + each.length] or each.tokens
+            if constraint and each.choice and own[0] < self._vocab:  # or it has failed already
+                masks += constraint.masks(each.choice.tokens, each.position, own)
+            else:
+                masks += [None] * each.length
+        return masks
 
     def _feed(self, given: list[Work], continues: bool) -> tuple[list[Work], mx.array | None]:
         """The work, and its rows' tokens where the device has them before the host does."""
@@ -104,8 +129,8 @@ class Executor:
         for key, each in rows:
             stop = start + each.length
             own = [token for token in tokens[start:stop] if token]
-            if len(own) < each.length:
-                results.sampled[key] = _NOT_NUMBERS
+            if len(own) < each.length or key in results.sampled:
+                results.sampled.setdefault(key, _NOT_NUMBERS)  # unless its grammar has failed
             elif each.guesses and self.speculator:
                 agreed = self.speculator.count_agreed(fed[start + 1 : stop], [t.id for t in own])
                 results.sampled[key] = own[: agreed + 1]

@@ -11,6 +11,7 @@ from random import Random
 
 import mlx.core as mx
 
+from launcher.engine.execution.constraints import Constraint
 from launcher.engine.protocol.request import Sampling, Token
 
 MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows
@@ -18,12 +19,17 @@ _NO_TOKEN = 2**32 - 1
 
 
 class Sampler:
-    """One row's options, and the counts that its penalties need."""
+    """One row's options, the counts that its penalties need, and its place in a grammar."""
 
     def __init__(
-        self, options: Sampling, tokens: Sequence[int], prompt_length: int, vocab: int
+        self,
+        options: Sampling,
+        tokens: Sequence[int],
+        prompt_length: int,
+        vocab: int,
+        constraint: Constraint | None = None,
     ) -> None:
-        self.options = options
+        self.options, self.constraint = options, constraint
         self.bias = self.prompt = self.answer = None
         if options.logit_bias:
             values = mx.array(list(options.logit_bias.values()), mx.float32)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from launcher.engine.protocol.request import Failure
+from launcher.engine.protocol.request import Failure, Request
 from launcher.errors import DoesNotFit
 from launcher.planning.budget import Budget
 from launcher.planning.costs import Costs
 from launcher.planning.fit import longest
+from launcher.planning.grammars import matcher_bytes
 from launcher.planning.plan import Plan
+from launcher.planning.shape import whole_pages
 from launcher.settings.schema import Memory
 from launcher.settings.sizes import format_size
 
@@ -21,6 +23,7 @@ class Room:
     min_chunk: int
     budget: Budget
     kv_budget_bytes: int | None = None
+    shares_host_memory: bool = True
 
     @classmethod
     def of(cls, plan: Plan, costs: Costs, extra_bytes: int = 0) -> "Room":
@@ -32,7 +35,8 @@ class Room:
         )
         if not plan.merged.set_by_user("kv.max_context"):
             context = fit.longest_chat(costs, size, context)
-        return cls(size, context, costs, fit.draft, fit.min_chunk, budget, fit.settings.kv.budget)
+        cap, shared = fit.settings.kv.budget, fit.hardware.shared
+        return cls(size, context, costs, fit.draft, fit.min_chunk, budget, cap, shared)
 
     def check_holds(self, context: int) -> None:
         if self.context < context:
@@ -63,6 +67,31 @@ class Room:
             f"context length is {self.context} tokens (kv.max_context), but the request needs "
             f"{total}: {prompt_tokens} in the prompt and {max_tokens or 1} for the answer. "
             f"{cause}. Shorten the prompt{', or lower max_tokens' if max_tokens else ''}."
+        )
+        return Failure("context_length_exceeded", message)
+
+    def grammar_bytes(self, request: Request, length: int) -> int:
+        if not (request.grammar and self.shares_host_memory):
+            return 0
+        return matcher_bytes(len(request.grammar), max(length - len(request.prompt), 0))
+
+    def context_for(self, request: Request) -> int:
+        """Where the budget limits the context, a grammar takes a little of it."""
+
+        def fits(length: int) -> bool:
+            grammar = self.grammar_bytes(request, whole_pages(length))
+            return self.costs.request_bytes(length, self.min_chunk) + grammar <= self.bytes
+
+        return longest(self.context, fits) if request.grammar else self.context
+
+    def grammar_refusal(self, request: Request) -> Failure | None:
+        if (context := self.context_for(request)) > len(request.prompt):
+            return None
+        message = (
+            f"prompt is too long: {len(request.prompt) + 1} tokens > {context} maximum. That is "
+            f"the maximum context length beside this request's grammar, which takes "
+            f"{format_size(self.grammar_bytes(request, 0))} of the budget of {self.budget}. "
+            "Shorten the prompt or the schemas."
         )
         return Failure("context_length_exceeded", message)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from launcher.engine.protocol.request import Output, Request
 from launcher.engine.protocol.stats import Stats
 from launcher.planning.plan import Plan
+from launcher.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Start:
 
     plan: Plan
     folders: list[Path]
+    vocabulary: Vocabulary
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Finish = Literal["stop", "length"]
-FailureCode = Literal["context_length_exceeded", "memory_pressure", "engine_error"]
+FailureCode = Literal[
+    "context_length_exceeded", "memory_pressure", "engine_error", "schema_too_complex"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +79,7 @@ class Request:
     boundaries: tuple[int, ...] = ()  # where messages end: the places for prompt-cache snapshots
     group: int | None = None  # the choices of one HTTP request share it, and take turns as one
     prompt_logprobs: bool = False  # with as many alternatives as `sampling.logprobs`
+    grammar: str | None = None  # in llguidance's Lark; the answer is held to it
 
 
 class Token(NamedTuple):

@@ -52,8 +52,10 @@ class Reservations:
 
     def _working_bytes(self, running: list[Sequence], chunks: Chunks) -> int:
         costs = self._room.costs
+        held = [each for each in running if each.request.grammar]  # all logits are then masked
         rows = [
-            (min(e.capacity, e.max_length), e.request.sampling.is_plain_greedy) for e in running
+            (min(e.capacity, e.max_length), e.request.sampling.is_plain_greedy and not held)
+            for e in running
         ]
         working = costs.decode_bytes(rows)
         if longest := max((len(each.tokens) for each in running if each.unread), default=0):
@@ -62,5 +64,5 @@ class Reservations:
             scoring = costs.scoring_bytes(
                 max((n for e, n in chunks.items() if e.scores), default=0)
             )
-            return max(working, least, reads, scoring)
-        return working
+            working = max(working, least, reads, scoring)
+        return working + sum(self._room.grammar_bytes(e.request, e.capacity) for e in held)

@@ -47,10 +47,11 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         prompt, arrival = request.prompt, next(self.roster.serial)
-        if refusal := self.room.refusal(len(prompt), request.max_tokens):
+        refusal = self.room.refusal(len(prompt), request.max_tokens)
+        if refusal := refusal or self.room.grammar_refusal(request):
             self.roster.failures.append(Output(request.id, failure=refusal))
             return
-        context = self.room.context
+        context = self.room.context_for(request)
         length = min(len(prompt) + (request.max_tokens or context), context)
         tokens = prompt if isinstance(prompt, array) else array("i", prompt)
         self.roster.waiting.append(
@@ -120,8 +121,10 @@ class Scheduler:
             if isinstance(scored, list) and isinstance(sampled, list):
                 outputs += each.take(scored, sampled)
             else:
-                self.roster.fail(each, next(r for r in (scored, sampled) if isinstance(r, Failure)))
-                self.drop_prompt_cache()  # its snapshots hold the same bad state
+                failure = next(r for r in (scored, sampled) if isinstance(r, Failure))
+                self.roster.fail(each, failure)
+                if failure.code == "engine_error":
+                    self.drop_prompt_cache()  # its snapshots hold the same bad state
                 each.ended, each.computed = True, 0
             self.steady &= not each.ended
         return outputs

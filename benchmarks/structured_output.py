@@ -1,0 +1,104 @@
+"""Measures structured output on a running server. It needs the `test` extra.
+
+python benchmarks/structured_output.py validity URL FOLDER   # FOLDER holds JSON Schemas
+python benchmarks/structured_output.py speed URL
+"""
+
+import json
+import random
+import statistics
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import click
+import jsonschema
+import openai
+
+_ENDLESS = {
+    "type": "array",
+    "minItems": 1000,
+    "items": {
+        "type": "object",
+        "properties": {"city": {"type": "string", "maxLength": 30}, "people": {"type": "integer"}},
+        "required": ["city", "people"],
+        "additionalProperties": False,
+    },
+}
+
+
+def _ask(url: str, schema: Any, **options: Any) -> Any:
+    if schema is not None:
+        named = {"name": "answer", "schema": schema, "strict": True}
+        options["response_format"] = {"type": "json_schema", "json_schema": named}
+    client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+    messages: Any = [{"role": "user", "content": "Write a short example in JSON."}]
+    return client.chat.completions.create(model="", messages=messages, **options)
+
+
+@click.group()
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.argument("url")
+@click.argument("folder", type=click.Path(exists=True, path_type=Path))
+@click.option("--sample", default=200)
+@click.option("--max-tokens", default=300)
+def validity(url: str, folder: Path, sample: int, max_tokens: int) -> None:
+    """Count what becomes of a seeded sample of schemas."""
+
+    def outcome(path: Path) -> str:
+        text = path.read_text()
+        try:
+            reply = _ask(url, json.loads(text), max_tokens=max_tokens, temperature=0.7, seed=0)
+        except openai.BadRequestError as error:
+            return "failed while answering" if error.code == "schema_too_complex" else "refused"
+        if reply.choices[0].finish_reason != "stop":
+            return "cut off"
+        try:  # in decimals, since a float is seldom an exact multiple
+            value = json.loads(reply.choices[0].message.content, parse_float=Decimal)
+            schema = json.loads(text, parse_float=Decimal)
+            jsonschema.validators.validator_for(schema)(schema).validate(value)
+        except (ValueError, jsonschema.ValidationError) as error:
+            click.echo(f"{path}: {str(error).splitlines()[0]}", err=True)
+            return "invalid"
+        return "valid"
+
+    paths = random.Random(0).sample(sorted(folder.rglob("*.json")), sample)
+    with ThreadPoolExecutor(8) as pool:
+        click.echo(json.dumps(Counter(pool.map(outcome, paths))))
+
+
+@main.command()
+@click.argument("url")
+@click.option("--rows", default=8, help="Half of them are free in both batches.")
+@click.option("--max-tokens", default=64)
+@click.option("--rounds", default=7)
+def speed(url: str, rows: int, max_tokens: int, rounds: int) -> None:
+    """Compare free rows beside held ones with the same rows beside free ones."""
+
+    def seconds(schema: Any) -> float:
+        began = time.perf_counter()
+        _ask(url, schema, max_tokens=max_tokens, temperature=0, extra_body={"ignore_eos": True})
+        return time.perf_counter() - began
+
+    def free_rate(beside: Any) -> float:
+        with ThreadPoolExecutor(rows) as pool:
+            times = list(pool.map(seconds, [None, beside] * (rows // 2)))
+        return max_tokens / statistics.mean(times[::2])
+
+    free_rate(_ENDLESS)  # builds the tables
+    pairs = [(free_rate(None), free_rate(_ENDLESS)) for _ in range(rounds)]
+    kept = sorted(mixed / free for free, mixed in pairs)
+    click.echo(f"A free row beside free rows: {statistics.median(p[0] for p in pairs):.1f} tok/s")
+    click.echo(f"Beside held rows: {statistics.median(kept):.2f} of that")
+    click.echo(f"Rounds: {kept[0]:.2f} to {kept[-1]:.2f}")
+
+
+if __name__ == "__main__":
+    main()
