@@ -20,6 +20,7 @@ from launcher.settings.sizes import GIB, MIB, format_size
 LARGE_SHARE = 0.10  # of the pool, held by one other process
 RISKY_WIRED_SHARE = 0.92  # of memory; Apple's own default never passes 0.91
 SMALL_GTT_SHARE = 0.70  # of RAM; the kernel's default is one half
+PERSONAL_TOPICS = ("other processes", "variables")  # their messages name what the user runs
 
 _ROSETTA = "MLX does not use it. Install an arm64 Python, not one under Rosetta, and reinstall."
 

@@ -7,12 +7,18 @@ from dataclasses import asdict
 
 import click
 
+from launcher.cli.measuring import progress
 from launcher.cli.options import json_option
 
 
 @click.command()
+@click.option(
+    "--verify",
+    is_flag=True,
+    help="Also test the engine and the budget on tiny random models, for a bug report.",
+)
 @json_option
-def doctor(as_json: bool) -> None:
+def doctor(verify: bool, as_json: bool) -> None:
     """Find what is wrong with this machine, and print each fix. It changes nothing."""
     from launcher.cli.render import console
     from launcher.diagnosis import diagnose, large_processes
@@ -22,6 +28,11 @@ def doctor(as_json: bool) -> None:
     host = this_host(device_facts(os.environ))
     hardware = detect(host)
     checks = diagnose(host, hardware, os.environ, large_processes(host, hardware))
+    if verify:
+        from launcher import verification
+
+        checks += [] if hardware.mlx_problem else verification.verify(os.environ, progress)
+        checks = verification.report(checks)
     if as_json:
         click.echo(json.dumps({"schema": 1, "checks": list(map(asdict, checks))}, indent=2))
     else:

@@ -1,0 +1,19 @@
+"""A child that starts the engine of a plan, and reports its errors and its warnings."""
+
+import os
+
+from launcher.checkpoint import fetch_models
+from launcher.engine.children.parent import Parent
+from launcher.engine.execution.process_setup import prepare_process
+from launcher.hardware.detect import this_host
+from launcher.hardware.gauge import make_gauge
+
+
+def main(parent: Parent) -> None:
+    prepare_process(plan := parent.receive())
+    from launcher.engine.execution.startup import start_engine
+    from launcher.engine.verification.parity import measure_parity
+
+    gauge, folders = make_gauge(plan.hardware, this_host({})), fetch_models(plan.settings)
+    engine, readback = start_engine(plan, folders, lambda: gauge([os.getpid()]))
+    parent.send((measure_parity(engine, folders[0]), readback.warnings))

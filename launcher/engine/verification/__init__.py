@@ -1,0 +1,1 @@
+"""The parts of `launch doctor --verify` that need MLX."""

@@ -1,0 +1,122 @@
+"""Tiny models with real architectures and random weights, one for each kind of layer."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import tokenizers
+from mlx.utils import tree_flatten
+from mlx_lm.utils import _get_classes
+
+from launcher.engine.model.weights import cast
+
+VOCABULARY = 256  # a token for each byte, and none that ends an answer
+
+_GROUP_SIZE, _BITS = 64, 4
+_SHARED = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "max_position_embeddings": 1024,
+    "tie_word_embeddings": False,
+}
+KINDS: dict[str, dict[str, Any]] = {
+    "full attention": {"model_type": "llama"},
+    "experts": {
+        "model_type": "qwen3_moe",
+        "num_experts": 8,
+        "num_experts_per_tok": 4,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "moe_intermediate_size": 128,
+        "norm_topk_prob": True,
+    },
+    "windows and sinks": {
+        "model_type": "gpt_oss",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 4,
+        "sliding_window": 48,
+    },
+    "latent attention": {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 64,
+        "q_lora_rank": 64,
+        "qk_rope_head_dim": 32,
+        "qk_nope_head_dim": 64,
+        "v_head_dim": 64,
+    },
+    "gated delta": {
+        "model_type": "qwen3_5",
+        "full_attention_interval": 2,
+        "linear_num_value_heads": 4,
+        "linear_num_key_heads": 2,
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
+        "linear_conv_kernel_dim": 4,
+    },
+    "Mamba-2": {
+        "model_type": "mamba2",
+        "num_heads": 4,
+        "state_size": 32,
+        "conv_kernel": 4,
+        "n_groups": 2,
+        "use_bias": False,
+        "use_conv_bias": True,
+        "layer_norm_epsilon": 1e-5,
+        "time_step_limit": [0.001, 100.0],
+        "time_step_rank": 8,
+    },
+}
+# Its KV is large beside its weights, so that a few requests can want more than a budget holds.
+_SERVED = {
+    "model_type": "llama",
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+
+
+def write_models(root: Path, dtype: str) -> tuple[dict[str, Path], Path]:
+    """Each kind in 4 bits, and one to serve. That is not quantized, since on CUDA the stock server
+    would compile for minutes."""
+    kinds = {
+        kind: _write(root / config["model_type"], config, dtype, quantized=True)
+        for kind, config in KINDS.items()
+    }
+    return kinds, _write(root / "served", _SERVED, dtype, quantized=False)
+
+
+def _write(folder: Path, changes: dict[str, Any], dtype: str, quantized: bool) -> Path:
+    config = _SHARED | changes
+    model_class, arguments = _get_classes(config)
+    mx.random.seed(0)
+    model = model_class(arguments.from_dict(dict(config)))
+    cast(model, dtype)
+    if quantized:
+        nn.quantize(model, _GROUP_SIZE, _BITS)
+        config["quantization"] = {"group_size": _GROUP_SIZE, "bits": _BITS}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
+    _write_tokenizer(folder)
+    return folder
+
+
+def _write_tokenizer(folder: Path) -> None:
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pieces = {piece: token for token, piece in enumerate(alphabet)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')

@@ -1,0 +1,58 @@
+import getpass
+import json
+from pathlib import Path
+
+import pytest
+
+from launcher.diagnosis import Check
+from launcher.engine.backends.portable.slots import SlotStore
+from launcher.engine.model.layout import Layout
+from launcher.engine.verification.models import KINDS, write_models
+from launcher.engine.verification.parity import measure_parity
+from launcher.verification import TOLERANCES, report
+from tests.support.commands import launch
+from tests.support.plans import engine_for
+
+
+def test_the_whole_report():
+    done = launch("doctor", "--verify", "--json", env={"LAUNCH_MODEL__NAME": "nobody/nothing"})
+    checks = json.loads(done.stdout)["checks"]
+    passed = [check["topic"] for check in checks if check["status"] == "ok"]
+    assert passed[-len(KINDS) - 3 :] == [*KINDS, "speed", "speed", "budget"], done.stdout
+    assert done.returncode == 0
+
+
+def forget_restores(monkeypatch):
+    monkeypatch.setattr(SlotStore, "restore", lambda self, block, saved: self.hold([block]))
+
+
+def share_positions(monkeypatch):
+    offset = Layout.offset.func
+    monkeypatch.setattr(Layout, "offset", property(lambda self: offset(self) * (not self.packed)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault", "failing"),
+    [
+        ("gated delta", forget_restores, "reused against cold"),
+        ("full attention", share_positions, "batched against solo"),
+    ],
+)
+def test_a_fault_shows_even_at_a_gpus_tolerance(tmp_path, monkeypatch, kind, fault, failing):
+    folder = write_models(tmp_path, "float32")[0][kind]
+    engine = engine_for(folder, {"batch.prefill_step": 64})
+    fault(monkeypatch)
+    assert measure_parity(engine, folder)[failing] > TOLERANCES["bfloat16"]
+
+
+def test_the_report_names_no_user_path_or_program(monkeypatch):
+    monkeypatch.setattr(getpass, "getuser", lambda: "ada")
+    monkeypatch.setattr(Path, "home", lambda: Path("/Users/Ada L"))
+    checks = [
+        Check("experts", "error", "Cannot load /Users/Ada L/x/y.py: ada lacks ~/z (9 tok/s, 1/8)"),
+        Check("other processes", "warning", "diary (pid 7) holds 9.00 GiB"),
+    ]
+    assert [check.message for check in report(checks)[1:]] == [
+        "Cannot load PATH: USER lacks PATH (9 tok/s, 1/8)",
+        "`launch doctor` has the details.",
+    ]
