@@ -35,6 +35,7 @@ def share_positions(monkeypatch):
     ("kind", "fault", "failing"),
     [
         ("gated delta", forget_restores, "reused against cold"),
+        ("Mamba-2", forget_restores, "reused against cold"),
         ("full attention", share_positions, "batched against solo"),
     ],
 )

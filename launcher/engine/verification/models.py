@@ -101,6 +101,9 @@ def _write(folder: Path, changes: dict[str, Any], dtype: str, quantized: bool) -
     model_class, arguments = _get_classes(config)
     mx.random.seed(0)
     model = model_class(arguments.from_dict(dict(config)))
+    for module in model.modules():
+        if "A_log" in module:  # as initialized, a state forgets too soon for a fault in it to show
+            module.A_log = mx.full(module.A_log.shape, -5.0)
     cast(model, dtype)
     if quantized:
         nn.quantize(model, _GROUP_SIZE, _BITS)
