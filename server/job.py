@@ -11,7 +11,7 @@ from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
 from server.allowance import size_of
 from server.api.errors import ApiError, invalid
 from server.api.options import GenerationBody
-from server.api.writer import Setting, Writer
+from server.api.writer import Writer, WriterContext
 
 _COPIES = 3  # ours, the one on its way to the engine, and the engine's
 _CHOICE_BYTES = 6 * KIB  # its objects in both processes, and the start of its answer
@@ -27,7 +27,7 @@ class Job:
     stop_tokens: frozenset[int]
     scores_prompt: bool
     stream: bool
-    writer: Callable[[Setting], Writer]
+    writer: Callable[[WriterContext], Writer]
 
     @classmethod
     def of(cls, body: GenerationBody, codec: Codec, room: Room) -> "Job":

@@ -16,7 +16,7 @@ from server.api.encoding import Raw
 from server.api.errors import ApiError, invalid
 from server.api.options import GenerationBody
 from server.api.tokenizer import QueryBody
-from server.api.writer import Setting
+from server.api.writer import WriterContext
 from server.connections import CONNECTION_BYTES, MAX_CONNECTIONS, Gate
 from server.generation import Generation
 from server.intake import Intake
@@ -73,7 +73,7 @@ class Service:
             self._check_queue(job.choices)
             with self._admit(charge, size):
                 generation = Generation(job, self.codec, self.supervisor, self.metrics, charge)
-                writer = job.writer(Setting(self.model, self.codec, charge, job.stream))
+                writer = job.writer(WriterContext(self.model, self.codec, charge, job.stream))
                 await reply.answer(generation, writer, job.stream)
 
     async def query(self, kind: type[QueryBody], request: Request, reply: Reply) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from launcher.text.events import Arguments, CallBegun, CallEnded, End, Event, Reasoning, Text
 from server.api.encoding import GrowingList, Json, event
-from server.api.writer import Setting, Step, Writer
+from server.api.writer import Step, Writer, WriterContext
 
 Kind = Literal["text", "reasoning", "call"]
 
@@ -16,9 +16,9 @@ _MAX_BLANKS = 64
 class BlockWriter(Writer):
     """A subclass yields each block's events, which a whole answer passes over."""
 
-    def __init__(self, setting: Setting) -> None:
-        self._setting = setting
-        self._blocks = GrowingList(setting.charge)  # those that are closed
+    def __init__(self, context: WriterContext) -> None:
+        self._context = context
+        self._blocks = GrowingList(context.charge)  # those that are closed
         self._index = -1
         self._end = End("stop")
         self._open: Kind | None = None

@@ -17,7 +17,7 @@ from server.api.encoding import GrowingList, GrowingText, Json
 from server.api.errors import invalid
 from server.api.options import Alternatives, ConversationBody
 from server.api.parts import Effort, Format, Function, Part, Thinking, text_of
-from server.api.writer import Setting, Step, Writer
+from server.api.writer import Step, Writer, WriterContext
 
 
 class FunctionCall(Object):
@@ -129,7 +129,7 @@ class ChatBody(ChoicesBody, ConversationBody):
             self.chat_template_kwargs,
         )
 
-    def writer(self) -> Callable[[Setting], Writer]:
+    def writer(self) -> Callable[[WriterContext], Writer]:
         include_usage = self.stream_options.include_usage
         return partial(ChatWriter, include_usage=include_usage, logprobs=self.logprobs)
 
@@ -138,8 +138,8 @@ class ChatWriter(ChoicesWriter):
     prefix = "chatcmpl-"
     objects = ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, setting: Setting, include_usage: bool, logprobs: bool) -> None:
-        super().__init__(setting, include_usage, logprobs)
+    def __init__(self, context: WriterContext, include_usage: bool, logprobs: bool) -> None:
+        super().__init__(context, include_usage, logprobs)
         self._open_call: dict[int, int] = {}
         self._kept: dict[int, _Choice] = {}
 

@@ -12,7 +12,7 @@ from server.api.bodies import Object
 from server.api.encoding import Json, event
 from server.api.errors import ApiError
 from server.api.options import MAX_CHOICES, GenerationBody, Length
-from server.api.writer import Setting, Step, Usage, Writer
+from server.api.writer import Step, Usage, Writer, WriterContext
 
 _DONE = b"data: [DONE]\n\n"
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -36,14 +36,14 @@ class ChoicesWriter(Writer):
     prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # of a whole answer, and of a chunk
 
-    def __init__(self, setting: Setting, include_usage: bool, logprobs: bool) -> None:
-        self._codec, self._charge = setting.codec, setting.charge
+    def __init__(self, context: WriterContext, include_usage: bool, logprobs: bool) -> None:
+        self._codec, self._charge = context.codec, context.charge
         self._include_usage, self._logprobs = include_usage, logprobs
         self._head = {
             "id": self.prefix + secrets.token_hex(12),
-            "object": self.objects[setting.stream],
+            "object": self.objects[context.stream],
             "created": int(time.time()),
-            "model": setting.model,
+            "model": context.model,
         }
 
     @abstractmethod

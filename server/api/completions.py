@@ -15,7 +15,7 @@ from server.api.choices import ChoicesBody, ChoicesWriter, finite
 from server.api.encoding import GrowingList, GrowingText, Json
 from server.api.errors import invalid
 from server.api.options import MAX_CHOICES, Alternatives
-from server.api.writer import Setting, Step, Writer
+from server.api.writer import Step, Writer, WriterContext
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -64,7 +64,7 @@ class CompletionBody(ChoicesBody):
             for each in given
         ]
 
-    def writer(self) -> Callable[[Setting], Writer]:
+    def writer(self) -> Callable[[WriterContext], Writer]:
         return partial(
             CompletionWriter,
             include_usage=self.stream_options.include_usage,
@@ -77,8 +77,10 @@ class CompletionWriter(ChoicesWriter):
     prefix = "cmpl-"
     objects = ("text_completion", "text_completion")
 
-    def __init__(self, setting: Setting, include_usage: bool, logprobs: bool, echo: bool) -> None:
-        super().__init__(setting, include_usage, logprobs)
+    def __init__(
+        self, context: WriterContext, include_usage: bool, logprobs: bool, echo: bool
+    ) -> None:
+        super().__init__(context, include_usage, logprobs)
         self._echo = echo
         self._characters: Counter[int] = Counter()
         self._echoed_characters: Counter[int] = Counter()

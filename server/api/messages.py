@@ -19,9 +19,10 @@ from server.api.errors import ApiError, invalid
 from server.api.options import ConversationBody
 from server.api.parts import Format, Part, Thinking, text_of
 from server.api.tokenizer import QueryBody
-from server.api.writer import Setting, Usage, Writer
+from server.api.writer import Usage, Writer, WriterContext
 
 _BETWEEN = "\n\n"
+_SIGNATURE = "unsigned"  # nothing checks it, but clients drop reasoning that has none
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -139,7 +140,7 @@ class MessagesBody(ConversationBody):
             self.chat_template_kwargs,
         )
 
-    def writer(self) -> Callable[[Setting], Writer]:
+    def writer(self) -> Callable[[WriterContext], Writer]:
         return MessagesWriter
 
 
@@ -152,32 +153,35 @@ class CountBody(MessagesBody, QueryBody):
 
 
 class MessagesWriter(BlockWriter):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    def __init__(self, context: WriterContext) -> None:
+        super().__init__(context)
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
-            "model": setting.model,
+            "model": context.model,
         }
 
     def open(self, kind: Kind, call: CallBegun | None) -> Iterator[Json]:
         self._call = call
-        self._text = (GrowingJson if call else GrowingText)(self._setting.charge)
+        self._text = (GrowingJson if call else GrowingText)(self._context.charge)
         block = self._block(kind, {} if call else "")
         yield {"type": "content_block_start", "index": self._index, "content_block": block}
 
     def extend(self, kind: Kind, text: str) -> Iterator[Json]:
-        if not self._setting.stream:
+        if not self._context.stream:
             self._text.add(text)
         name, key = _DELTAS[kind]
         delta = {"type": name, key: text}
         yield {"type": "content_block_delta", "index": self._index, "delta": delta}
 
     def close(self, kind: Kind, complete: bool) -> Iterator[Json]:
-        if not self._setting.stream and (complete or kind != "call"):
+        if not self._context.stream and (complete or kind != "call"):
             self._blocks.add(self._block(kind, self._text if self._text.size else {}))
         self._text.close()
+        if kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield {"type": "content_block_delta", "index": self._index, "delta": delta}
         yield {"type": "content_block_stop", "index": self._index}
 
     def whole(self, usage: Usage) -> Json:
@@ -202,8 +206,7 @@ class MessagesWriter(BlockWriter):
         if call := self._call:
             return {"type": "tool_use", "id": call.id, "name": call.name, "input": value}
         if kind == "reasoning":
-            # Nothing checks the signature, but clients drop a block that has none.
-            return {"type": "thinking", "thinking": value, "signature": self._head["id"]}
+            return {"type": "thinking", "thinking": value, "signature": _SIGNATURE if value else ""}
         return {"type": "text", "text": value}
 
     def _stop(self) -> Json:

@@ -12,7 +12,7 @@ from launcher.text.conversation import Conversation
 from launcher.text.prompt import BadPrompt, Prompt
 from server.api.bodies import Many, Object, Refusals
 from server.api.errors import invalid
-from server.api.writer import Setting, Writer
+from server.api.writer import Writer, WriterContext
 
 MAX_CHOICES = 128
 
@@ -85,7 +85,7 @@ class GenerationBody(Object):
     def prompts(self, codec: Codec, context: int) -> list[Prompt]: ...
 
     @abstractmethod
-    def writer(self) -> Callable[[Setting], Writer]:
+    def writer(self) -> Callable[[WriterContext], Writer]:
         """A class or a partial, with plain data only: it outlives the body, and is charged."""
 
     @property

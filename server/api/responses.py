@@ -17,7 +17,7 @@ from server.api.encoding import GrowingText, Json, Raw
 from server.api.errors import ApiError, invalid, unsupported
 from server.api.options import ConversationBody, Length
 from server.api.parts import Effort, Format, Part, text_of
-from server.api.writer import Setting, Usage, Writer
+from server.api.writer import Usage, Writer, WriterContext
 
 _BETWEEN = "\n\n"
 _NOT_STORED = "(it stores nothing, so send the whole history in `input`, with `store: false`)"
@@ -141,7 +141,7 @@ class ResponseBody(ConversationBody):
             variables=self.chat_template_kwargs,
         )
 
-    def writer(self) -> Callable[[Setting], Writer]:
+    def writer(self) -> Callable[[WriterContext], Writer]:
         choice = self.tool_choice
         echo = self.model_dump(include={*_ECHOED, "parallel_tool_calls"}) | {
             "tools": [tool.model_dump(exclude_unset=True) for tool in self.tools],
@@ -160,21 +160,21 @@ class ResponseBody(ConversationBody):
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, setting: Setting, echo: Json, namespaces: Namespaces) -> None:
-        super().__init__(setting)
+    def __init__(self, context: WriterContext, echo: Json, namespaces: Namespaces) -> None:
+        super().__init__(context)
         self._namespaces, self._numbers = namespaces, count()
         self._head = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": setting.model,
+            "model": context.model,
             "store": False,
             **echo,
             **{"output": [], "error": None, "incomplete_details": None, "usage": None},
         }
 
     def open(self, kind: Kind, call: CallBegun | None) -> Iterator[Json]:
-        self._text = GrowingText(self._setting.charge)
+        self._text = GrowingText(self._context.charge)
         self._item: Json = {"id": f"{_ID_PREFIXES[kind]}_{secrets.token_hex(12)}"}
         if call:
             space, name = self._namespaces.get(call.name, ("", call.name))
@@ -204,7 +204,7 @@ class ResponseWriter(BlockWriter):
                 done = {"arguments": self._text, "name": item["name"]}
                 yield self._part_event(kind, f"{_EVENTS[kind]}.done", **done)
         yield self._item_event("done", item)
-        if complete or kind != "call" or self._setting.stream:
+        if complete or kind != "call" or self._context.stream:
             self._blocks.add(item)
         self._text.close()
 

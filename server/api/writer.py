@@ -33,7 +33,7 @@ class Usage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setting:
+class WriterContext:
     model: str
     codec: Codec
     charge: Charge

@@ -114,7 +114,7 @@ def test_a_messages_round_trip(parrot):
     prompt_tokens = client.count_tokens(**MESSAGE).input_tokens
     for message in (whole, streamed):
         thought, text, call = message.content
-        assert (thought.thinking, text.text) == ("Hmm.", "Wait.")
+        assert (thought.thinking, thought.signature, text.text) == ("Hmm.", "unsigned", "Wait.")
         assert (call.name, call.input, message.stop_reason) == ("n__f", ARGUMENTS, "tool_use")
         assert message.usage.input_tokens + message.usage.cache_read_input_tokens == prompt_tokens
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "42"}
@@ -128,8 +128,9 @@ def test_the_events_of_a_message(parrot):
     sent = events(parrot.post("/v1/messages", **body), RawMessageStreamEvent)
     block = ["content_block_start", "content_block_delta", "content_block_stop"]
     ending = ["message_delta", "message_stop"]
-    assert [each.type for each in sent] == ["message_start", *block, *block, *ending]
-    assert (sent[5].index, sent[5].delta.text) == (1, "Wa")
+    names = [name for name, _ in groupby(each.type for each in sent)]
+    assert names == ["message_start", *block, *block, *ending]
+    assert (sent[-4].index, sent[-4].delta.text) == (1, "Wa")
     assert (sent[-2].delta.stop_reason, sent[-2].delta.stop_sequence) == ("stop_sequence", "it.")
 
 

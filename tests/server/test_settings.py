@@ -2,38 +2,41 @@
 
 import json
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
-from tests.support.commands import eventually, serving
+from tests.support.commands import eventually, launch, serving
 
 SHORT = {"prompt": "a", "max_tokens": 1}
+HOST = "127.0.0.2" if sys.platform == "linux" else "127.0.0.1"  # macOS has one loopback address
 HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
 
 
 @pytest.fixture(scope="module")
 def strict(tiny):
     """The key, the origins and the stall timeout are observed in test_access and test_faults."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     limits = ("--max-body-size", 100_000, "--upload-timeout", 1, "--queue-memory", "1M")
-    with serving(tiny(), "--host", "localhost", "--port", port, *limits) as server:
-        assert server.url == f"http://127.0.0.1:{port}"
+    with serving(tiny(), "--host", HOST, "--port", port, *limits) as server:
+        assert server.url == f"http://{HOST}:{port}"
         yield server
 
 
 def connect(server):
-    return socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=60)
+    return socket.create_connection(
+        (server.http.base_url.host, server.http.base_url.port), timeout=60
+    )
 
 
-def test_host_and_allow_unauthenticated(tiny):
-    with serving(tiny(), "--host", "0.0.0.0", "--allow-unauthenticated") as server:
-        assert server.url.startswith("http://0.0.0.0:")
-        with connect(server) as connection:
-            connection.sendall(HEALTH.replace(b"/health", b"/v1/models"))
-            assert connection.recv(12) == b"HTTP/1.1 200"
+def test_allow_unauthenticated(tiny):
+    host = ("--host", "127.1")  # the guard does not know this spelling, and it stays on loopback
+    assert launch("--model", tiny(), *host).returncode == 2
+    with serving(tiny(), *host, "--allow-unauthenticated") as server:
+        assert server.get("/v1/models").status_code == 200
 
 
 @pytest.mark.parametrize(("size", "status"), [(100_000, 200), (100_001, 413)])
