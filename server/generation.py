@@ -84,15 +84,13 @@ class Generation:
         for number in self._unfinished:
             self._supervisor.cancel(number)
 
-    async def steps(self, timeout: float | None = None) -> list[Step]:
+    async def steps(self, timeout: float = 60) -> list[Step]:
         """What has come since the last call; empty if nothing comes in time."""
         if not self._unread:
             self._arrived.clear()
-            try:
-                async with asyncio.timeout(timeout):
-                    await self._arrived.wait()
-            except TimeoutError:
-                return []
+            timer = asyncio.get_running_loop().call_later(timeout, self._arrived.set)
+            await self._arrived.wait()
+            timer.cancel()
         outputs = [self._unread.popleft() for _ in range(min(len(self._unread), _STEPS_AT_ONCE))]
         self._count_backlog(-sum(map(_entries, outputs)))
         return [step for output in outputs for step in self._read(output)]
