@@ -1,5 +1,8 @@
 """Replayed steps against MLX's own operations: on the GPU if there is one, else in an emulator."""
 
+import shutil
+import subprocess
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -213,6 +216,17 @@ def test_what_lies_between_two_kernels_is_one_launch_and_memory_does_not_grow_wi
     assert {each.kernel for each in deep.launches} == {each.kernel for each in shallow.launches}
     assert lay_out(deep)[1] <= 1.2 * lay_out(shallow)[1]
     assert len(lower(trace(stack(3), arguments), fuse=False).launches) > 1.5 * len(shallow.launches)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs CUDA's compiler")
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_121"])
+def test_generated_kernels_compile_for_other_gpus(architecture, tmp_path):
+    arguments = [mx.zeros((2, 1, 128), mx.bfloat16), mx.zeros(2, mx.int32)]
+    kernels = list({each.kernel for each in lower(trace(stack(1), arguments), True).launches})
+    headers = kernels[0].source().partition('extern "C"')[0]
+    entries = [k.source().removeprefix(headers).replace("entry", f"k{id(k)}") for k in kernels]
+    (tmp_path / "all.cu").write_text(headers + "\n".join(entries))
+    subprocess.run(["nvcc", "-cubin", f"-arch={architecture}", "all.cu"], cwd=tmp_path, check=True)
 
 
 def test_a_launch_also_computes_what_the_next_kernels_can_already_have():
