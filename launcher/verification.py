@@ -73,7 +73,8 @@ def verify(environ: Mapping[str, str], progress: Progress) -> list[Check]:
 def report(checks: Sequence[Check]) -> list[Check]:
     """Fit to publish: with the versions, and with no user's name, path, program or variable."""
     software = ", ".join(f"{name} {version}" for name, version in versions().items())
-    return [Check("versions", "ok", f"{software}, {platform.platform()}"), *map(_scrubbed, checks)]
+    first = Check("versions", "ok", f"{software}, {platform.platform()}")
+    return [first, *dict.fromkeys(map(_scrubbed, checks))]
 
 
 def _scrubbed(check: Check) -> Check:
