@@ -6,14 +6,16 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <deque>
 #include <functional>
 #include <vector>
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static
-using std::min;
+using std::max, std::min;
 typedef unsigned int pair;
 typedef unsigned short half_bits;
+struct uint2 { unsigned x, y; };
 struct uint4 { unsigned x, y, z, w; };
 static struct { int x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
 
@@ -55,6 +57,43 @@ static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
   for (int i = 0; i < 4; i++) result |= (both >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
   return result;
 }
+static unsigned permute(unsigned low, unsigned high, unsigned selector) {
+  unsigned result = __byte_perm(low, high, selector);
+  for (int i = 0; i < 4; i++)
+    if (selector >> 4 * i & 8) result = result & ~(255u << 8 * i) | (result >> 8 * i >> 7 & 1) * 255 << 8 * i;
+  return result;
+}
+static unsigned mask_into(unsigned value, unsigned mask, unsigned rest) { return value & mask | rest; }
+static unsigned __funnelshift_r(unsigned low, unsigned high, int by) { return (uint64_t(high) << 32 | low) >> by; }
+static float __fdividef(float a, float b) { return a / b; }
+static int atomicAdd(int* address, int value) { return (*address += value) - value; }
+static unsigned __reduce_max_sync(unsigned, unsigned value) {
+  const unsigned* lanes = exchange(value);
+  return *std::max_element(lanes, lanes + 32);
+}
+static unsigned kept(unsigned value) { return value; }
+
+typedef unsigned Shared;
+alignas(16) static char dynamic_shared[99 * 1024];  // the most that a GB10 gives a block
+static char* shared_memory() { return dynamic_shared; }
+static Shared shared_address() { return 0; }
+
+// A copy spoils its target at once and lands as late as it may, so that a missing wait shows.
+struct Copy { int group, bytes; char *to, data[16]; };
+static std::deque<Copy> copies[1024];
+static int groups[1024];
+template <int BYTES> void begin_copy(Shared to, const void* from, int size) {
+  if (to % BYTES || uintptr_t(from) % min(BYTES, 8)) abort();  // MLX aligns CPU arrays to 8
+  Copy copy = {groups[threadIdx.x], BYTES, dynamic_shared + to};
+  memcpy(copy.data, from, size), memset(copy.to, 255, BYTES);
+  copies[threadIdx.x].push_back(copy);
+}
+static void end_group() { groups[threadIdx.x]++; }
+template <int UNFINISHED> void wait_for_groups() {
+  for (auto& own = copies[threadIdx.x]; own.size() && own[0].group < groups[threadIdx.x] - UNFINISHED; own.pop_front())
+    memcpy(own[0].to, own[0].data, own[0].bytes);
+}
+
 template <bool BF16> float to_float(half_bits bits) {
   const unsigned wide = unsigned(bits) << 16;
   float value;

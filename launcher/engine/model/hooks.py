@@ -29,6 +29,11 @@ def intercept(
     return partial(object.__setattr__, target, "__class__", base)
 
 
+def attach(module: nn.Module, name: str, value: object) -> None:
+    """Keep a value on the module, without making it one of its parameters or children."""
+    object.__setattr__(module, name, value)
+
+
 @contextmanager
 def intercepted(
     targets: Iterable[nn.Module | ModuleType], around: Around, name: str = "__call__"

@@ -8,9 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
-from launcher.engine.backends.cuda.linear import LINEARS, Siblings, attach
-from launcher.engine.backends.cuda.products import Matrix
-from launcher.engine.model.hooks import intercepted
+from launcher.engine.backends.cuda.linear import LINEARS, Siblings, matrix_of
+from launcher.engine.model.hooks import attach, intercepted
 
 
 def fuse_projections(model: nn.Module) -> None:
@@ -23,12 +22,11 @@ def fuse_projections(model: nn.Module) -> None:
 
     with intercepted([m for m in model.modules() if isinstance(m, LINEARS)], record):
         model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(model))
-    groups: dict[object, dict[int, tuple[nn.Module, Matrix]]] = defaultdict(dict)
+    groups: dict[object, dict[int, nn.Module]] = defaultdict(dict)
     for layer, x in calls:
-        if getattr(layer, "_siblings", None) and (matrix := Matrix.of(layer)):
-            groups[id(x), matrix.format][id(layer)] = layer, matrix
+        if matrix := matrix_of(layer):
+            groups[id(x), matrix.format][id(layer)] = layer
     for group in groups.values():
-        layers = [layer for layer, _ in group.values()]
-        siblings = Siblings(layers, [matrix for _, matrix in group.values()])
-        for layer in layers:
+        siblings = Siblings(list(group.values()))
+        for layer in group.values():
             attach(layer, "_siblings", siblings)

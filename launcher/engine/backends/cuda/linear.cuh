@@ -1,88 +1,171 @@
-// x * W^T for a few rows of x, reading W once. A block takes TILES x 16 outputs for COLS x 8 rows,
-// and its warps split the inputs. A dot product may run in any order, so each lane takes the 32
-// inputs that it can load widest, and nothing passes through shared memory on the way in.
-struct Tile {
-  const void *weight, *scales, *zeros;
-  int first, outputs;
+// x * W^T on the tensor cores, with the weights expanded in registers.
+//
+// W is the left side of `mma`, so eight rows of x already fill the right side. A dot product may
+// run in any order, so at each step a lane takes one run of neighbouring weights from each of its
+// rows of W, and x is read to match.
+struct Matrix {
+  const char *codes, *scales, *zeros;
+  const half_bits* bias;
+  const float* peak;  // nvfp4's second scale: each expert's largest weight
+  unsigned outputs;
 };
 
-template <bool BF16, int BITS>
-__device__ __forceinline__ void expand(const uint4* raw, int piece, pair scale, pair zero, pair* out) {
-  const pair* words = (const pair*)raw + piece * (BITS / 4);
+// A block's share of the work: `rows` rows, of which the ith goes from source(i) of x to target(i).
+template <typename Source, typename Target>
+struct Share {
+  unsigned expert, first_output;
+  int rows;
+  Source source;
+  Target target;
+};
+
+__device__ __forceinline__ float swish(float x, float steepness) { return __fdividef(x, 1 + expf(-steepness * x)); }
+
+template <typename P>
+using Sums = float[P::TILES][P::COLUMNS][4];
+
+// One step of a warp, over the first COLUMNS columns.
+template <typename P, int COLUMNS>
+__device__ __forceinline__ void multiply(Sums<P>& sums, const typename P::Run* runs, const Inputs<P>& inputs, const char* buffer) {
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
-    if (BITS == 16) {
-      out[i] = words[i];
-    } else if (BITS == 8) {
-      pair two = words[i / 2] >> (i % 2 * 16);
-      out[i] = fma_pair<BF16>(to_pair<BF16>(two & 255, two >> 8 & 255), scale, zero);
-    } else {  // Nibbles i and i + 4, put into the mantissa of a constant that is then subtracted.
-      pair base = BF16 ? 0x43004300 : 0x64006400, one = BF16 ? 0x3f803f80 : 0x3c003c00;
-      pair code = fma_pair<BF16>((words[0] >> 4 * i & 0x000f000f) | base, one, base | 0x80008000);
-      out[i] = fma_pair<BF16>(code, scale, zero);
+  for (int p = 0; p < P::Run::LENGTH / 8; p++) {
+    pair a[P::TILES][2][4];
+#pragma unroll
+    for (int i = 0; i < P::TILES * 8; i++) a[i / 8][i / 4 % 2][i % 4] = runs[i / 4].expand(4 * p + i % 4);
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) {
+      const uint4 b = inputs.piece(buffer, c, p);
+#pragma unroll
+      for (int r = 0; r < P::TILES; r++) {
+        mma<P::Run::BF16>(sums[r][c], a[r][0][0], a[r][1][0], a[r][0][1], a[r][1][1], b.x, b.y);
+        mma<P::Run::BF16>(sums[r][c], a[r][0][2], a[r][1][2], a[r][0][3], a[r][1][3], b.z, b.w);
+      }
     }
   }
 }
 
-// Calls store(row, output within a tile, the sum for each tile).
-template <bool BF16, int BITS, int GROUP, int K, int TILES, int COLS, int WARPS, typename Store>
-__device__ __forceinline__ void product(const void* x, int rows, const Tile* tiles, Store store) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  constexpr int STRIDE = BITS == 16 ? 32 : 8, UNROLL = BITS * TILES > 8 || COLS > 1 ? 2 : 4;
-  float sums[TILES][COLS][4] = {};
-#pragma unroll UNROLL
-  for (int pass = 0; pass < (K + WARPS * 128 - 1) / (WARPS * 128); pass++) {
-    const int start = (pass * WARPS + warp) * 128 + t * (BITS == 16 ? 8 : 32);
-    uint4 raw[TILES][2][BITS / 4];
-    pair scale[TILES][2], zero[TILES][2];
+// The sums pass through shared memory, to add up those of the warps along and to write whole lines.
+template <typename P, typename Gate, typename Share>
+__device__ __forceinline__ void store(const Sums<P>& sums, const Matrix* matrices, Gate gate, const Share& share, void* out) {
+  constexpr int JOINED = P::JOINED, OUTPUTS = P::OUTPUTS;
+  auto results = (float(*)[P::ROWS][P::WEIGHT_ROWS + 4])shared_memory();
+  static_assert(P::ALONG * sizeof(*results) <= P::SHARED_BYTES, "the sums must fit");
 #pragma unroll
-    for (int i = 0; i < TILES * 2; i++) {
-      const Tile& tile = tiles[i / 2];
-      const long long row = min(tile.first + i % 2 * 8 + g, tile.outputs - 1) * (long long)K;
-#pragma unroll
-      for (int j = 0; j < BITS / 4; j++) {
-        const int k = start + j * (BITS == 8 ? 16 : 32);
-        raw[i / 2][i % 2][j] = __ldg((const uint4*)tile.weight + (row + (k < K ? k : 0)) / (128 / BITS));
-      }
-      if (BITS < 16) {
-        const long long group = (row + (start < K ? start : 0)) / GROUP;
-        scale[i / 2][i % 2] = __ldg((const half_bits*)tile.scales + group) * 0x10001u;
-        zero[i / 2][i % 2] = __ldg((const half_bits*)tile.zeros + group) * 0x10001u;
-      }
-    }
-#pragma unroll
-    for (int piece = 0; piece < 4; piece++) {
-      const int k = start + piece * STRIDE;
-      pair a[TILES][2][4];
-#pragma unroll
-      for (int i = 0; i < TILES * 2; i++)
-        expand<BF16, BITS>(raw[i / 2][i % 2], piece, scale[i / 2][i % 2], zero[i / 2][i % 2], a[i / 2][i % 2]);
-#pragma unroll
-      for (int c = 0; c < COLS; c++) {
-        uint4 b = {0, 0, 0, 0};
-        if (c * 8 + g < rows && k < K) b = __ldg((const uint4*)x + ((c * 8 + g) * K + k) / 8);
-        if (BITS == 4)
-          b = {__byte_perm(b.x, b.z, 0x5410), __byte_perm(b.x, b.z, 0x7632),
-               __byte_perm(b.y, b.w, 0x5410), __byte_perm(b.y, b.w, 0x7632)};
-#pragma unroll
-        for (int r = 0; r < TILES; r++) {
-          mma<BF16>(sums[r][c], a[r][0][0], a[r][1][0], a[r][0][1], a[r][1][1], b.x, b.y);
-          mma<BF16>(sums[r][c], a[r][0][2], a[r][1][2], a[r][0][3], a[r][1][3], b.z, b.w);
-        }
-      }
-    }
+  for (int i = 0; i < P::TILES * P::COLUMNS * 4; i++) {
+    const int r = i / 4 / P::COLUMNS, c = i / 4 % P::COLUMNS, e = i % 4;
+    results[P::run() / 4][c * 8 + threadIdx.x % 4 * 2 + e % 2][P::weight_row() + P::half_offset(2 * r + e / 2)] = sums[r][c][e];
   }
-  __shared__ float partial[WARPS][TILES][COLS * 128];
+  const unsigned column = threadIdx.x % OUTPUTS, output = share.first_output + column, outputs = matrices[0].outputs;
+  const unsigned split = P::SPLITS > 1 ? blockIdx.z : 0;
+  float bias[JOINED] = {}, factor[JOINED];
 #pragma unroll
-  for (int i = 0; i < TILES * COLS * 4; i++) {
-    const int r = i / (COLS * 4), c = i / 4 % COLS, e = i % 4;
-    partial[warp][r][(c * 8 + 2 * t + e % 2) * 16 + e / 2 * 8 + g] = sums[r][c][e];
+  for (int m = 0; m < JOINED; m++) {
+    factor[m] = matrices[m].peak ? matrices[m].peak[share.expert] / (448 * 6) : 1;
+    if (matrices[m].bias && !split && output < outputs)
+      bias[m] = to_float<P::Run::BF16>(matrices[m].bias[share.expert * outputs + output]);
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < min(rows, COLS * 8) * 16; i += WARPS * 32) {
-    float totals[TILES] = {};
+  if (output >= outputs) return;
+#pragma unroll 4
+  for (int i = 0; i < P::ROWS; i += P::THREADS / OUTPUTS) {
+    const int row = i + threadIdx.x / OUTPUTS;
+    if (row >= share.rows) break;
+    float totals[JOINED] = {};
 #pragma unroll
-    for (int j = 0; j < TILES * WARPS; j++) totals[j / WARPS] += partial[j % WARPS][j / WARPS][i];
-    store(i / 16, i % 16, totals);
+    for (int m = 0; m < JOINED; m++) {
+#pragma unroll
+      for (int w = 0; w < P::ALONG; w++) totals[m] += results[w][row][m * OUTPUTS + column];
+      totals[m] = totals[m] * factor[m] + bias[m];
+    }
+    const float value = gate(totals[0], totals[JOINED - 1]);
+    const size_t at = size_t(share.target(row) * P::SPLITS + split) * outputs + output;
+    if (P::SPLITS > 1) ((float*)out)[at] = value;
+    else ((half_bits*)out)[at] = to_pair<P::Run::BF16>(value, 0);
   }
+}
+
+template <typename P, typename Gate, typename Share>
+__device__ __forceinline__ void product(const void* x, const Matrix* matrices, Gate gate, const Share& share, void* out) {
+  using Run = typename P::Run;
+  using Codes = Slices<P, Run::BITS, 8, 1>;
+  using Scales = Slices<P, Run::SCALE_BYTES, Run::GROUP, P::PERIOD>;
+  constexpr int CODES = Inputs<P>::BYTES, SCALES = CODES + Codes::BYTES, ZEROS = SCALES + Scales::BYTES;
+  static_assert(SCALES + Run::GROUP_ARRAYS * Scales::BYTES <= P::SHARED_BYTES, "the stages must fit");
+  constexpr int AHEAD = P::STAGES - 1 < P::TURNS ? P::STAGES - 1 : P::TURNS;
+
+  const Matrix &first = matrices[0], &second = matrices[P::JOINED - 1];
+  const unsigned first_row = share.expert * first.outputs + share.first_output;
+  const int rows = P::RAGGED ? min(first.outputs - share.first_output, unsigned(P::OUTPUTS)) : P::OUTPUTS;
+  const Codes codes(first.codes, second.codes, first_row, rows);
+  const Scales scales(first.scales, second.scales, first_row, rows), zeros(first.zeros, second.zeros, first_row, rows);
+  const Shared ring = kept(shared_address());
+  auto begin_weights = [&](unsigned turn) {
+    codes.begin(ring + CODES, turn);
+    if (Run::GROUP_ARRAYS > 0) scales.begin(ring + SCALES, turn);
+    if (Run::GROUP_ARRAYS > 1) zeros.begin(ring + ZEROS, turn);
+  };
+#pragma unroll
+  for (int turn = 0; turn < AHEAD; turn++) begin_weights(turn);
+  wait_for_inputs();
+  const Inputs<P> inputs(x, share.rows, share.source);
+#pragma unroll
+  for (int turn = 0; turn < AHEAD; turn++) inputs.begin(ring, turn), end_group();
+
+  // A warp past the end of the outputs, or of the inputs, only helps to copy.
+  const int own_inputs = P::INPUTS - P::first_turn() * P::TURN - P::run() / 4 * (P::TURN / P::ALONG);
+  const int useful = P::RAGGED && P::weight_row() / 8 * 8 >= rows ? 0 : P::OVERHANGS ? cover(own_inputs, P::TURN) : P::TURNS;
+  const char* memory = shared_memory();
+  Sums<P> sums = {};
+#pragma unroll 1
+  for (unsigned turn = 0; turn < P::TURNS; turn++) {
+    wait_for_groups<AHEAD - 1>();
+    __syncthreads();
+    Run runs[2 * P::TILES];
+#pragma unroll
+    for (int h = 0; h < 2 * P::TILES; h++)
+      runs[h].load(codes.find(memory + CODES, turn, h), scales.find(memory + SCALES, turn, h), scales.find(memory + ZEROS, turn, h));
+    if (turn + AHEAD < P::TURNS) begin_weights(turn + AHEAD), inputs.begin(ring, turn + AHEAD);
+    end_group();
+    if (int(turn) >= useful) continue;
+    const char* buffer = memory + turn % P::STAGES * Inputs<P>::BUFFER;
+    if (P::COLUMNS > 2 && share.rows <= P::ROWS / 2) multiply<P, P::COLUMNS / 2>(sums, runs, inputs, buffer);
+    else multiply<P, P::COLUMNS>(sums, runs, inputs, buffer);
+  }
+  __syncthreads();
+  store<P>(sums, matrices, gate, share, out);
+}
+
+// Each matrix has an output of its own, unless two are joined by a gate. Neighbouring blocks take
+// the same weights for other rows, so that those come from the cache.
+template <typename P, typename Gate, int COUNT>
+__device__ __forceinline__ void dense_product(const void* x, int rows, const Matrix (&matrices)[COUNT], Gate gate, void* const* outs) {
+  Matrix own[] = {matrices[0], matrices[COUNT - 1]};
+  void* out = outs[0];
+  unsigned first_block = 0, start = 0;
+#pragma unroll
+  for (int i = 1; i < COUNT / P::JOINED; i++) {
+    start += cover(matrices[i - 1].outputs, P::OUTPUTS);
+    // Field by field, since choosing among whole structs would put them in local memory.
+    auto take = [&](auto& field, auto value) { field = blockIdx.y >= start ? value : field; };
+    take(own->codes, matrices[i].codes), take(own->scales, matrices[i].scales), take(own->zeros, matrices[i].zeros);
+    take(own->bias, matrices[i].bias), take(own->outputs, matrices[i].outputs);
+    take(out, outs[i]), take(first_block, start);
+  }
+  const unsigned first_output = (blockIdx.y - first_block) * P::OUTPUTS;
+  const int top = blockIdx.x * P::ROWS;
+  auto row = [=](unsigned i) { return top + i; };
+  const Share<decltype(row), decltype(row)> share = {0, first_output, min(rows - top, +P::ROWS), row, row};
+  product<P>(x, own, gate, share, out);
+}
+
+// `batches` is what `group_by_expert` wrote. Each FAN choices in a row are of one row of x.
+template <typename P, unsigned FAN, typename Gate>
+__device__ __forceinline__ void expert_product(const void* x, const unsigned* batches, const Matrix* matrices, Gate gate, void* out) {
+  wait_for_inputs();
+  const unsigned* batch = batches + blockIdx.y * (2 + P::ROWS);
+  auto choice = [=](unsigned i) { return batch[2 + i]; };
+  auto token = [=](unsigned i) { return batch[2 + i] / FAN; };
+  const unsigned first_output = blockIdx.x * P::OUTPUTS;
+  const Share<decltype(token), decltype(choice)> share = {batch[0], first_output, int(batch[1]), token, choice};
+  if (share.rows) product<P>(x, matrices, gate, share, out);
 }

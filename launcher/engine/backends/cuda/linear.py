@@ -1,4 +1,4 @@
-"""Linear layers that read their weights once for all rows.
+"""Putting a model's matrix products on our kernels, which read the weights once for all rows.
 
 Stock MLX reads quantized weights once for each row of a `[rows, 1, width]` batch, and takes a
 minute to compile each tile size of its larger product. These layers use neither.
@@ -9,78 +9,139 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.switch_layers import QuantizedSwitchLinear
+from mlx_lm.models.mla import QuantizedMultiLinear
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
 
-from launcher.engine.backends.cuda.products import MAX_ROWS, Matrix, Product
-from launcher.engine.model.hooks import intercept
+from launcher.engine.backends.cuda.experts import GatedExperts, group_layer, group_mlp
+from launcher.engine.backends.cuda.formats import Matrix
+from launcher.engine.backends.cuda.gates import PARTS, gate_of
+from launcher.engine.backends.cuda.mixture import fuse_routing
+from launcher.engine.backends.cuda.products import Product
+from launcher.engine.model.hooks import attach, intercept
+from launcher.engine.model.weights import dtype_of
+from launcher.settings.sizes import MIB
+
+# With more rows, cuBLAS is faster, even though a quantized matrix must first be expanded for it.
+MAX_ROWS, MAX_QUANTIZED_ROWS = 128, 384
+_MAX_EXPANDED_BYTES = 512 * MIB  # a larger matrix, such as a vocabulary's, is never expanded
 
 LINEARS = (nn.Linear, nn.QuantizedLinear)
 _EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
+_SWITCHES = (SwitchLinear, QuantizedSwitchLinear)
 
 
 class Siblings:
     """Layers that are given the same input. The first one called computes all their outputs."""
 
-    def __init__(self, layers: list[nn.Module], matrices: list[Matrix]) -> None:
-        self.product = Product(matrices)
+    def __init__(self, layers: list[nn.Module]) -> None:
+        self.product = Product([layer._matrix for layer in layers])
         self._ids = [id(layer) for layer in layers]
         self._input: mx.array | None = None
         self._outputs: dict[int, mx.array] = {}
 
     def output(self, layer: nn.Module, x: mx.array) -> mx.array:
         if x is not self._input or id(layer) not in self._outputs:
-            shapes = [(*x.shape[:-1], width) for width in self.product.widths]
-            self._outputs = dict(zip(self._ids, self.product(x, shapes), strict=True))
+            self._outputs = dict(zip(self._ids, self.product(x), strict=True))
         output = self._outputs.pop(id(layer))
         self._input = x if self._outputs else None
         return output
 
 
-def speed_up_linears(model: nn.Module) -> None:
-    for layer in model.modules():
-        kind = type(layer)
-        if kind is QuantizedSwitchLinear and (matrix := Matrix.of(layer)):
-            attach(layer, "_product", Product([matrix], experts=True))
-            intercept(layer, _experts)
-        elif kind in LINEARS + _EMBEDDINGS:
-            matrix = Matrix.of(layer)
-            attach(layer, "_siblings", matrix and Siblings([layer], [matrix]))
-            intercept(layer, _linear, "__call__" if kind in LINEARS else "as_linear")
+def speed_up_linears(model: nn.Module, dtype: mx.Dtype | None = None) -> None:
+    """`dtype` is that of the activations: by default, what most of the parameters have."""
+    modules, dtype = model.modules(), dtype or getattr(mx, dtype_of(model))
+    for module in modules:
+        _speed_up_layer(module, dtype)
+    for module in modules:
+        _fuse_gate(module)
+    for module in modules:
+        fuse_routing(module)
 
 
-def attach(layer: nn.Module, name: str, value: object) -> None:
-    object.__setattr__(layer, name, value)
+def matrix_of(layer: nn.Module | None) -> Matrix | None:
+    """The weights of a layer that runs on our kernels."""
+    return getattr(layer, "_matrix", None)
+
+
+def _speed_up_layer(layer: nn.Module, dtype: mx.Dtype) -> None:
+    kind = type(layer)
+    if kind is QuantizedMultiLinear:
+        intercept(layer, _per_head)
+    if kind not in LINEARS + _EMBEDDINGS + _SWITCHES:
+        return
+    attach(layer, "_matrix", matrix := Matrix.of(layer, dtype))
+    if kind not in _SWITCHES:
+        attach(layer, "_siblings", matrix and Siblings([layer]))
+        intercept(layer, _linear, "__call__" if kind in LINEARS else "as_linear")
+    elif matrix:
+        group_layer(layer, Product([matrix]))
+    elif kind is QuantizedSwitchLinear:
+        intercept(layer, _expanded_experts)
+
+
+def _fuse_gate(mlp: nn.Module) -> None:
+    gate, up, down = (matrix_of(mlp.get(name)) for name in PARTS)
+    if not (gate and up and down and gate.joins(up) and gate.outputs == up.outputs):
+        return
+    if not (activation := gate_of(mlp, gate.inputs, gate.outputs)):
+        return
+    inner = Product([gate, up], activation)
+    if type(mlp) is SwitchGLU:
+        group_mlp(mlp, GatedExperts(inner, Product([down])))
+    elif isinstance(mlp.down_proj, LINEARS):
+        attach(mlp, "_inner", inner)
+        intercept(mlp, _gated)
+
+
+def _suits(product: Product, x: mx.array) -> bool:
+    if not product.takes(x):
+        return False
+    if product.format.mode == "plain":
+        return bool(x.size <= MAX_ROWS * x.shape[-1])
+    too_large = 2 * product.inputs * max(product.widths) > _MAX_EXPANDED_BYTES
+    return bool(too_large or x.size <= MAX_QUANTIZED_ROWS * x.shape[-1])
+
+
+def _gated(call: Callable[..., mx.array], mlp: Any, x: mx.array, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or not _suits(mlp._inner, x):
+        return call(mlp, x, *args, **kwargs)
+    return mlp.down_proj(*mlp._inner(x))
 
 
 def _linear(call: Callable[..., mx.array], layer: Any, x: mx.array) -> mx.array:
     siblings: Siblings | None = layer._siblings
-    rows = x.size // x.shape[-1]
-    if siblings and 0 < rows <= MAX_ROWS and x.dtype == siblings.product.format.dtype:
+    if siblings and _suits(siblings.product, x):
         return siblings.output(layer, x)
     if "scales" not in layer:
         return call(layer, x)
-    if rows <= MAX_ROWS or isinstance(layer, _EMBEDDINGS):
-        return call(layer, x.reshape(rows, -1)).reshape(*x.shape[:-1], -1)
-    # The dependency keeps MLX from expanding a matrix before its input is ready.
-    packed = mx.depends(layer["weight"], x)
-    scales, biases = layer["scales"], layer.get("biases")
-    weight = mx.dequantize(
-        packed, scales, biases, layer.group_size, layer.bits, layer.mode, dtype=x.dtype
-    )
+    weight = _expanded(layer, x)
     return mx.addmm(layer["bias"], x, weight.T) if "bias" in layer else x @ weight.T
 
 
-def _experts(
-    call: Callable[..., mx.array],
+def _per_head(_: Callable[..., mx.array], layer: Any, x: mx.array, transpose: bool = True) -> Any:
+    """Latent attention's small matrices, which are read in both directions."""
+    weight = _expanded(layer, x)
+    return x @ (weight.swapaxes(-1, -2) if transpose else weight)
+
+
+def _expanded_experts(
+    _: Callable[..., mx.array],
     layer: Any,
     x: mx.array,
     indices: mx.array,
     sorted_indices: bool = False,
 ) -> mx.array:
-    """Each row of `x` goes to one expert, or to all of those on the last axis of `indices`."""
-    product: Product = layer._product
-    rows = x.shape[:-2]
-    aligned = rows in (indices.shape, (*indices.shape[:-1], 1)) and x.shape[-2] == 1
-    if not aligned or x.dtype != product.format.dtype:
-        return call(layer, x, indices, sorted_indices)
-    return product(x, [(*indices.shape, 1, product.widths[0])], indices)[0]
+    weight = _expanded(layer, x)
+    if "global_scale" in layer:
+        weight *= (layer.global_scale[:, None, None] / (448 * 6)).astype(x.dtype)
+    y = mx.gather_mm(x, weight.swapaxes(-1, -2), rhs_indices=indices, sorted_indices=sorted_indices)
+    return y + layer.bias[indices][..., None, :] if "bias" in layer else y
+
+
+def _expanded(layer: Any, x: mx.array) -> mx.array:
+    # The dependency keeps MLX from expanding a matrix before its input is ready.
+    packed = mx.depends(layer["weight"], x)
+    scales, biases = layer["scales"], layer.get("biases")
+    return mx.dequantize(
+        packed, scales, biases, layer.group_size, layer.bits, layer.mode, dtype=x.dtype
+    )

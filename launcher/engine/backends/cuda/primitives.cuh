@@ -46,3 +46,43 @@ __device__ __forceinline__ float to_float(half_bits bits) {
   asm("cvt.f32.f16 %0,%1;" : "=f"(value) : "h"(bits));
   return value;
 }
+
+// Each digit of `selector` picks one of the eight bytes. With 8 added, it picks that byte's sign.
+__device__ __forceinline__ unsigned permute(unsigned low, unsigned high, unsigned selector) {
+  unsigned d;
+  asm("prmt.b32 %0,%1,%2,%3;" : "=r"(d) : "r"(low), "r"(high), "r"(selector));
+  return d;
+}
+
+// (value & mask) | rest. With two constants, the compiler would make two instructions of it.
+__device__ __forceinline__ unsigned mask_into(unsigned value, unsigned mask, unsigned rest) {
+  unsigned d;
+  asm("lop3.b32 %0,%1,%2,%3,0xea;" : "=r"(d) : "r"(value), "r"(mask), "r"(rest));
+  return d;
+}
+
+// A launch's dynamic shared memory: to read and write, and as the address that copies take.
+typedef unsigned Shared;
+extern __shared__ uint4 dynamic_shared[];
+__device__ __forceinline__ char* shared_memory() { return (char*)dynamic_shared; }
+__device__ __forceinline__ Shared shared_address() { return __cvta_generic_to_shared(dynamic_shared); }
+
+// Begins to fill BYTES (4, 8 or 16) of shared memory: `size` from global memory, the rest with zeros.
+template <int BYTES>
+__device__ __forceinline__ void begin_copy(Shared to, const void* from, int size) {
+#define COPY(CACHE) asm volatile("cp.async." CACHE ".shared.global [%0],[%1],%2,%3;" \
+    ::"r"(to), "l"(from), "n"(BYTES), "r"(size) : "memory")
+  if constexpr (BYTES == 16) COPY("cg"); else COPY("ca");
+}
+
+// A thread's copies form groups, and it can wait until only its last few groups are unfinished.
+__device__ __forceinline__ void end_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int UNFINISHED>
+__device__ __forceinline__ void wait_for_groups() { asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory"); }
+
+// The same value, which the compiler must now keep in a register and not work out again in a loop.
+__device__ __forceinline__ unsigned kept(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}

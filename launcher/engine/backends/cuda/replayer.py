@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.backends.cuda.products import MAX_ROWS
+from launcher.engine.backends.cuda.linear import MAX_ROWS
 from launcher.engine.backends.cuda.replay import Argument, Replay
 from launcher.engine.backends.cuda.replay.step import SLOWER
 from launcher.engine.model.backend import Forward, Pass

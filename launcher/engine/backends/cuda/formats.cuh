@@ -1,0 +1,91 @@
+// How each format's weights become 16-bit floats, in registers. A format is a struct that holds one
+// lane's run of LENGTH neighbouring weights, of BITS each. Each GROUP of weights also has SCALE_BYTES
+// in each of GROUP_ARRAYS arrays. `load` reads the run, and `expand(i)` gives weights 2i and 2i + 1.
+template <bool IS_BF16, int BITS_, int GROUP_, int SCALE_BYTES_, int GROUP_ARRAYS_>
+struct Packed {
+  static constexpr bool BF16 = IS_BF16;
+  static constexpr int BITS = BITS_, GROUP = GROUP_, SCALE_BYTES = SCALE_BYTES_, GROUP_ARRAYS = GROUP_ARRAYS_;
+  static constexpr int LENGTH = BITS < 8 ? 32 : 128 / BITS, WORDS = LENGTH * BITS / 32;
+  alignas(16) unsigned words[WORDS];
+
+  __device__ __forceinline__ void read(const char* codes) {
+#pragma unroll
+    for (int i = 0; i < WORDS; i++) {
+      if (WORDS == 4 && i == 0) *(uint4*)words = *(const uint4*)codes;
+      else if (WORDS % 4 == 2 && i % 2 == 0) ((uint2*)words)[i / 2] = ((const uint2*)codes)[i / 2];
+      else if (WORDS % 2) words[i] = ((const unsigned*)codes)[i];
+    }
+  }
+};
+
+template <bool BF16>
+__device__ __forceinline__ pair times(pair a, pair b) { return fma_pair<BF16>(a, b, 0x80008000); }
+
+template <bool BF16>
+struct Plain : Packed<BF16, 16, 32, 1, 0> {
+  __device__ __forceinline__ void load(const char* codes, const char*, const char*) { this->read(codes); }
+  __device__ __forceinline__ pair expand(int i) const { return this->words[i]; }
+};
+
+// code * scale + zero, with codes packed from the lowest bit up and across the ends of words.
+template <bool BF16, int BITS, int GROUP>
+struct Affine : Packed<BF16, BITS, GROUP, 2, 2> {
+  pair scale, zero;
+
+  __device__ __forceinline__ void load(const char* codes, const char* scales, const char* zeros) {
+    this->read(codes);
+    scale = *(const half_bits*)scales * 0x10001u, zero = *(const half_bits*)zeros * 0x10001u;
+  }
+
+  // The word with the code at `bit`, moved so that the code begins a byte. Many codes share one.
+  __device__ __forceinline__ unsigned aligned(int bit) const {
+    const unsigned* word = this->words + bit / 32;
+    return bit % 32 + BITS > 32 ? __funnelshift_r(word[0], word[1], bit % 8) : word[0] >> bit % 8;
+  }
+
+  // A code is put into the mantissa of a constant, which is then subtracted.
+  __device__ __forceinline__ pair expand(int i) const {
+    constexpr pair BASE = BF16 ? 0x43004300 : 0x64006400, ONE = BF16 ? 0x3f803f80 : 0x3c003c00;
+    const int first = 2 * i * BITS, second = first + BITS;
+    const unsigned two = permute(aligned(first), aligned(second), first / 8 % 4 | (4 + second / 8 % 4) << 8);
+    pair code;
+    if (BF16 && BITS == 8) {  // Its mantissa has seven bits, so the eighth is added by itself.
+      const pair top = fma_pair<BF16>(mask_into(two, 0x00800080, BASE), ONE, 0xc380c380);
+      code = fma_pair<BF16>(mask_into(two, 0x007f007f, BASE), ONE, top);
+    } else {
+      code = fma_pair<BF16>(mask_into(two, ((1 << BITS) - 1) * 0x10001, BASE), ONE, BASE | 0x80008000);
+    }
+    return fma_pair<BF16>(code, scale, zero);
+  }
+};
+
+// Two small floats, each at the top of a byte. Their bits are moved to where a 16-bit float has
+// them, and a product then corrects the exponent's bias, for subnormals too.
+template <bool BF16, int EXPONENT, int MANTISSA>
+__device__ __forceinline__ pair widen(unsigned low, int low_byte, unsigned high, int high_byte) {
+  constexpr int WIDE = BF16 ? 7 : 10, BIAS = BF16 ? 127 : 15;
+  constexpr pair MASK = (0x8000 | ((1 << (EXPONENT + MANTISSA)) - 1) << (WIDE - MANTISSA)) * 0x10001u;
+  constexpr pair CORRECTION = ((2 * BIAS + 1 - (1 << (EXPONENT - 1))) << WIDE) * 0x10001u;
+  const unsigned two = permute(low, high, 0xc480 + low_byte * 0x11 + high_byte * 0x1100);
+  return times<BF16>(two << (WIDE + EXPONENT - 7) & MASK, CORRECTION);
+}
+
+// E2M1 or E4M3 codes. 32 of them share a power of two (mxfp4, mxfp8), or 16 an E4M3 scale (nvfp4).
+template <bool BF16, int BITS, int GROUP>
+struct SmallFloat : Packed<BF16, BITS, GROUP, 1, 1> {
+  unsigned scales;
+
+  __device__ __forceinline__ void load(const char* codes, const char* from, const char*) {
+    this->read(codes);
+    scales = GROUP == 16 ? *(const unsigned short*)from : *(const unsigned char*)from;
+  }
+
+  __device__ __forceinline__ pair expand(int i) const {
+    const unsigned word = this->words[i * BITS / 16];
+    const pair code = BITS == 4 ? widen<BF16, 2, 1>(word << 4, i % 4, word, i % 4)
+                                : widen<BF16, 4, 3>(word, i % 2 * 2, word, i % 2 * 2 + 1);
+    if (GROUP == 16) return times<BF16>(code, widen<BF16, 4, 3>(scales, i / 8, scales, i / 8));
+    const float power = __uint_as_float(scales << 23);
+    return times<BF16>(code, to_pair<BF16>(power, power));
+  }
+};

@@ -1,0 +1,64 @@
+// Choosing each token's experts, and grouping the choices by expert.
+
+// A warp for each token. The scores are a softmax over the CHOSEN largest logits if `renormalized`,
+// else over all. Of equal logits the later expert wins, as with a stable sort.
+template <bool BF16, int EXPERTS, int CHOSEN>
+__device__ __forceinline__ void choose_experts(
+    const half_bits* logits, int tokens, bool renormalized, unsigned* choices, half_bits* scores) {
+  constexpr int EACH = (EXPERTS + 31) / 32;
+  const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
+  for (int token = blockIdx.x * warps + threadIdx.x / 32; token < tokens; token += gridDim.x * warps) {
+    // A key is the logit's bits, made to sort as an integer, above the expert's number. 0 is none.
+    auto logit_of = [](unsigned key) { return to_float<BF16>(key >> 16 ^ (key >> 31 ? 0x8000 : 0xffff)); };
+    unsigned keys[EACH] = {}, best = 0, own = 0;
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+      const int expert = i * 32 + lane;
+      if (expert >= EXPERTS) break;
+      const unsigned bits = logits[token * EXPERTS + expert];
+      keys[i] = (bits ^ (bits >> 15 ? 0xffff : 0x8000)) << 16 | (expert + 1);
+    }
+    for (int place = 0; place < CHOSEN; place++) {
+      unsigned top = 0;
+#pragma unroll
+      for (int i = 0; i < EACH; i++) top = max(top, keys[i]);
+      top = __reduce_max_sync(~0u, top);
+#pragma unroll
+      for (int i = 0; i < EACH; i++) keys[i] = keys[i] == top ? 0 : keys[i];
+      best = max(best, top), own = place == lane ? top : own;
+    }
+    auto weight_of = [&](unsigned key) { return key ? expf(logit_of(key) - logit_of(best)) : 0.f; };
+    float total = weight_of(own);
+#pragma unroll
+    for (int i = 0; i < EACH; i++) total += renormalized ? 0 : weight_of(keys[i]);
+#pragma unroll
+    for (int mask = 16; mask; mask /= 2) total += __shfl_xor_sync(~0u, total, mask);
+    if (lane < CHOSEN) {
+      choices[token * CHOSEN + lane] = (own & 0xffff) - 1;
+      scores[token * CHOSEN + lane] = to_pair<BF16>(weight_of(own) / total, 0);
+    }
+  }
+}
+
+// One block sorts the choices into `capacity` batches of up to `rows`. A batch is its expert, its
+// count and its choices' numbers. Their order varies from run to run, and no result depends on it.
+template <int EXPERTS>
+__device__ __forceinline__ void group_by_expert(const unsigned* choices, int count, int rows, int capacity, int* batches) {
+  __shared__ int counts[EXPERTS], first_batches[EXPERTS], used;
+  auto expert_of = [&](int choice) { return min(choices[choice], EXPERTS - 1u); };
+  for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) counts[e] = used = 0;
+  __syncthreads();
+  for (int i = threadIdx.x; i < count; i += blockDim.x) atomicAdd(&counts[expert_of(i)], 1);
+  __syncthreads();
+  for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) {
+    if (!counts[e]) continue;
+    int* batch = batches + (first_batches[e] = atomicAdd(&used, (counts[e] + rows - 1) / rows)) * (2 + rows);
+    for (int left = counts[e]; left > 0; left -= rows, batch += 2 + rows) batch[0] = e, batch[1] = min(left, rows);
+  }
+  __syncthreads();
+  for (int i = used + threadIdx.x; i < capacity; i += blockDim.x) batches[i * (2 + rows) + 1] = 0;
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    const int expert = expert_of(i), place = atomicAdd(&counts[expert], -1) - 1;
+    batches[(first_batches[expert] + place / rows) * (2 + rows) + 2 + place % rows] = i;
+  }
+}

@@ -1,0 +1,85 @@
+"""How a product is divided among blocks and warps. staging.cuh explains a tiling's numbers.
+
+They were chosen by timing on an H100. Each is one more kernel to compile for each shape of layer,
+and all fit the 99 KiB of shared memory that a GB10 gives a block.
+"""
+
+from typing import NamedTuple
+
+from launcher.engine.backends.cuda.formats import Format
+
+_SCALE_SLICE_BYTES = 16
+_BLOCKS = 264  # two for each processor of a large card
+_MAX_SPLITS, _FEWEST_TURNS = 8, 4
+_NARROW_WEIGHT_ROWS = 1024
+
+
+class Tiling(NamedTuple):
+    tiles: int
+    columns: int
+    across: int
+    along: int
+    stages: int
+
+    @property
+    def struct(self) -> str:
+        return f"Tiling<{', '.join(map(str, self))}>"
+
+    @property
+    def rows(self) -> int:
+        return 8 * self.columns
+
+    @property
+    def weight_rows(self) -> int:
+        return 16 * self.tiles * self.across
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.across * self.along
+
+    def period(self, form: Format) -> int:
+        inputs = _SCALE_SLICE_BYTES // form.scale_bytes * form.group_size
+        return max(inputs // (self.along * form.step), 1)
+
+    def shared_bytes(self, form: Format) -> int:
+        """Room for the stages, and later for the sums. The kernel asserts that both fit."""
+        turn, period = self.along * form.step, self.period(form)
+        stage = 2 * self.rows * turn + self.weight_rows * (turn * form.bits // 8 + 16)
+        scale_slice = period * turn // form.group_size * form.scale_bytes
+        scales = self.weight_rows * (scale_slice + (4 if scale_slice < 32 else 16))
+        scale_buffers = form.group_arrays * (1 - (1 - self.stages) // period)
+        sums = 4 * self.along * self.rows * (self.weight_rows + 4)
+        return max(self.stages * stage + scale_buffers * scales, sums)
+
+
+_FEW_ROWS = Tiling(1, 1, 1, 4, 3)
+_FEW_OUTPUTS = Tiling(1, 1, 1, 8, 3)  # there are few blocks, so each has more warps
+_MANY_ROWS = Tiling(2, 4, 2, 2, 2)
+_LONG_EXPERTS = Tiling(2, 1, 1, 4, 2)
+_SHORT_EXPERTS = Tiling(2, 1, 2, 2, 2)
+_BUSY_EXPERTS = Tiling(2, 8, 4, 1, 2)
+
+
+def for_dense(rows: int, weight_rows: int, steps: int, may_split: bool) -> tuple[Tiling, int]:
+    """The tiling, and the number of parts into which the inputs are split among blocks."""
+    narrow = weight_rows <= _NARROW_WEIGHT_ROWS and rows <= _MANY_ROWS.rows
+    if rows <= _FEW_ROWS.rows or narrow:
+        few_blocks = weight_rows <= _BLOCKS * _FEW_OUTPUTS.weight_rows
+        return _FEW_OUTPUTS if few_blocks and steps >= 2 * _FEW_OUTPUTS.along else _FEW_ROWS, 1
+    if rows > _MANY_ROWS.rows or not may_split:
+        return _MANY_ROWS, 1
+    wanted = -(-_BLOCKS * _MANY_ROWS.weight_rows // weight_rows)
+    possible = steps // (_MANY_ROWS.along * _FEWEST_TURNS)
+    return _MANY_ROWS, 1 << max(min(wanted, possible, _MAX_SPLITS), 1).bit_length() - 1
+
+
+def batch_rows(choices: int, experts: int) -> int:
+    """The rows in a batch of one expert: enough that a typical expert needs only one."""
+    if 2 * choices <= _LONG_EXPERTS.rows * experts:
+        return _LONG_EXPERTS.rows
+    return _MANY_ROWS.rows if choices <= _MANY_ROWS.rows * experts else _BUSY_EXPERTS.rows
+
+
+def for_experts(rows: int, steps: int) -> Tiling:
+    few = _LONG_EXPERTS if steps >= 2 * _LONG_EXPERTS.along else _SHORT_EXPERTS
+    return next(tiles for tiles in (few, _MANY_ROWS, _BUSY_EXPERTS) if tiles.rows == rows)

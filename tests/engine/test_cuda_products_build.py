@@ -1,0 +1,76 @@
+"""Every matrix product builds for the GB10, with all its variables in registers."""
+
+import shutil
+import subprocess
+from itertools import cycle
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from mlx_lm.models.switch_layers import SwitchLinear
+
+from launcher.engine.backends.cuda.formats import Matrix
+from launcher.engine.backends.cuda.gates import GATES
+from launcher.engine.backends.cuda.kernel import Kernel
+from launcher.engine.backends.cuda.products import Product
+from launcher.engine.backends.cuda.routing import route
+from tests.support.products import FORMATS, prepare
+
+GB10_SHARED_BYTES = 99 * 1024
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Launches are noted, and nothing runs."""
+    noted = {}
+
+    def note(kernel, inputs, shapes, dtypes, *_):
+        noted[kernel] = None
+        return list(map(mx.zeros, shapes, dtypes))
+
+    monkeypatch.setattr(Kernel, "__call__", note)
+    return noted
+
+
+def matrix(form, outputs, inputs, experts=None):
+    layer = SwitchLinear(inputs, outputs, experts) if experts else nn.Linear(inputs, outputs)
+    return Matrix.of(prepare(layer, form), mx.bfloat16)
+
+
+def use_every_tiling(form):
+    def zeros(*shape):
+        return mx.zeros(shape, mx.bfloat16)
+
+    for rows, outputs in ((1, 64), (1, 8192), (32, 4096)):
+        Product([matrix(form, outputs, 4096)])(zeros(rows, 4096))
+    for tokens, inputs in ((1, 2944), (1, 384), (2048, 2944)):
+        batches, _ = route(zeros(tokens, 32), 4, True)
+        experts = matrix(form, 2880, inputs, 32)
+        Product([experts, experts], GATES["clamped_swiglu"]).by_expert(
+            zeros(tokens, inputs), batches
+        )
+
+
+@pytest.mark.parametrize("form", [*FORMATS, ("affine", 6, 32)], ids=str)
+def test_every_tiling_fits_in_shared_memory(form, kernels):
+    use_every_tiling(form)
+    assert len(kernels) == 8  # six tilings, routing and grouping
+    assert max(kernel.shared_bytes for kernel in kernels) <= GB10_SHARED_BYTES
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_every_tiling_format_and_gate_builds(kernels, tmp_path):
+    x = mx.zeros((1, 256), mx.bfloat16)
+    use_every_tiling(("affine", 4, 64))
+    for form, gate in zip(FORMATS, cycle([None, *GATES.values()])):
+        Product([matrix(form, 64, 256)] * (2 if gate else 3), gate)(x)
+    # As one file, since the compiler takes longer to start than a kernel takes to build.
+    headers = list(dict.fromkeys(path for kernel in kernels for path in kernel.headers))
+    lines = [f'#include "{path}"' for path in (headers[0].with_stem("primitives"), *headers)]
+    for number, kernel in enumerate(kernels):
+        entry = kernel.definition.replace("entry", f"entry{number}", 1)
+        lines.append(f"__global__ void __launch_bounds__({kernel.threads}) {entry}")
+    (tmp_path / "all.cu").write_text("\n".join(lines))
+    command = ["nvcc", "-cubin", "-arch=sm_121", "-Xptxas=-warn-lmem-usage,-Werror", "all.cu"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
