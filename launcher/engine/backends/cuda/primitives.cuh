@@ -70,7 +70,7 @@ __device__ __forceinline__ Shared shared_address() { return __cvta_generic_to_sh
 // Begins to fill BYTES (4, 8 or 16) of shared memory: `size` from global memory, the rest with zeros.
 template <int BYTES>
 __device__ __forceinline__ void begin_copy(Shared to, const void* from, int size) {
-#define COPY(CACHE) asm volatile("cp.async." CACHE ".shared.global [%0],[%1],%2,%3;" \
+#define COPY(CACHE) asm volatile("cp.async." CACHE ".shared.global.L2::128B [%0],[%1],%2,%3;" \
     ::"r"(to), "l"(from), "n"(BYTES), "r"(size) : "memory")
   if constexpr (BYTES == 16) COPY("cg"); else COPY("ca");
 }

@@ -96,13 +96,7 @@ def _generate(
         body += "dense_product<P>(x, rows, matrices, gate, outs);"
     arrays = [*given, *arrays, *results]
     return Kernel(
-        "formats staging linear",
-        arrays,
-        scalars,
-        tiles.threads,
-        body,
-        shared_bytes,
-        early=True
+        "formats staging linear", arrays, scalars, tiles.threads, body, shared_bytes, early=True
     )
 
 

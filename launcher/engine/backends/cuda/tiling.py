@@ -9,8 +9,8 @@ from typing import NamedTuple
 from launcher.engine.backends.cuda.formats import Format
 
 _SCALE_SLICE_BYTES = 16
-_BLOCKS = 264  # two for each processor of a large card
-_MAX_SPLITS, _FEWEST_TURNS = 8, 4
+_PROCESSORS = 132  # of a large card; more blocks cost a smaller one little
+_SPLITS, _FEWEST_TURNS = (1, 2, 4, 8), 2
 _NARROW_WEIGHT_ROWS = 1024
 
 
@@ -64,13 +64,13 @@ def for_dense(rows: int, weight_rows: int, steps: int, may_split: bool) -> tuple
     """The tiling, and the number of parts into which the inputs are split among blocks."""
     narrow = weight_rows <= _NARROW_WEIGHT_ROWS and rows <= _MANY_ROWS.rows
     if rows <= _FEW_ROWS.rows or narrow:
-        few_blocks = weight_rows <= _BLOCKS * _FEW_OUTPUTS.weight_rows
+        few_blocks = weight_rows <= 2 * _PROCESSORS * _FEW_OUTPUTS.weight_rows
         return _FEW_OUTPUTS if few_blocks and steps >= 2 * _FEW_OUTPUTS.along else _FEW_ROWS, 1
     if rows > _MANY_ROWS.rows or not may_split:
         return _MANY_ROWS, 1
-    wanted = -(-_BLOCKS * _MANY_ROWS.weight_rows // weight_rows)
+    wanted = 3 * _PROCESSORS * _MANY_ROWS.weight_rows // weight_rows
     possible = steps // (_MANY_ROWS.along * _FEWEST_TURNS)
-    return _MANY_ROWS, 1 << max(min(wanted, possible, _MAX_SPLITS), 1).bit_length() - 1
+    return _MANY_ROWS, max(n for n in _SPLITS if n == 1 or n <= min(wanted, possible))
 
 
 def batch_rows(choices: int, experts: int) -> int:
