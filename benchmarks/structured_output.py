@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import httpx
 import jsonschema
 import openai
 
@@ -49,13 +50,20 @@ def main() -> None:
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
 @click.option("--sample", default=200)
 @click.option("--max-tokens", default=300)
-def validity(url: str, folder: Path, sample: int, max_tokens: int) -> None:
+@click.option("--favour", default=0.0, help="A bias for closing marks, so that random weights end.")
+def validity(url: str, folder: Path, sample: int, max_tokens: int, favour: float) -> None:
     """Count what becomes of a seeded sample of schemas."""
+    bias = {}
+    for mark in '"]},':
+        body = {"prompt": mark, "add_special_tokens": False}
+        (token,) = httpx.post(url.removesuffix("/v1") + "/tokenize", json=body).json()["tokens"]
+        bias[token] = favour
+    options = {"max_tokens": max_tokens, "temperature": 0.7, "logit_bias": bias}
 
     def outcome(path: Path) -> str:
         text = path.read_text()
         try:
-            reply = _ask(url, json.loads(text), max_tokens=max_tokens, temperature=0.7, seed=0)
+            reply = _ask(url, json.loads(text), seed=paths.index(path), **options)
         except openai.BadRequestError as error:
             return "failed while answering" if error.code == "schema_too_complex" else "refused"
         if reply.choices[0].finish_reason != "stop":

@@ -61,6 +61,7 @@ def _grammar(
         named = isinstance(choice, NamedTool)
         tools = [tool for tool in tools if not named or NamedTool(tool.name) == choice]
         calls = tool_format.rule(rules, tools, several=chat.parallel_calls and not named)
+        calls += f" {_GAP}"  # or a line break would commit the model to another call
         if is_free:
             before = SPACE if tool_format.place == "start" else ANY_TEXT
             opening = rules.first_match(before + tool_format.opening)

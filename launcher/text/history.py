@@ -26,7 +26,6 @@ class Dialect:
     declares_tools: bool = False
     tools_need_system: bool = False
     arguments_as_text: bool = False
-    null_content: bool = False  # beside calls
     text_with_calls: bool = True
     parallel_calls: bool = True
     user_after_result: bool = True
@@ -72,8 +71,8 @@ def entry(message: Message, dialect: Dialect) -> Entry:
         "tool_call_id": message.call_id,
         "name": message.name,
     }
-    content = None if calls and dialect.null_content and not message.content else message.content
-    return {"role": message.role, "content": content} | {k: v for k, v in optional.items() if v}
+    given = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.content, **given}
 
 
 def _merged(messages: Sequence[Message], role: str, into: str = "") -> list[Message]:

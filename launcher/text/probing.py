@@ -50,10 +50,8 @@ def find_dialect(template: Template, tokenizer: Any) -> Dialect:
         any_order=shows(plain, _ANSWER, _USER, _AGAIN),
     )
     borrowed = [Borrowed(tokenizer)] if tokenizer.has_tool_calling else []
-    for tool_format, as_text, null in product([*FORMATS, *borrowed], (False, True), (False, True)):
-        native = replace(
-            plain, tool_format=tool_format, arguments_as_text=as_text, null_content=null
-        )
+    for tool_format, as_text in product([*FORMATS, *borrowed], (False, True)):
+        native = replace(plain, tool_format=tool_format, arguments_as_text=as_text)
         call, result = _exchange(tool_format, 0)
         written = render(native, _USER, call, result).partition(_USER.content)[2]
         written, found, _ = written.partition(result.content)
@@ -64,9 +62,11 @@ def find_dialect(template: Template, tokenizer: Any) -> Dialect:
         parallel = render(native, _USER, both, result, other_result)
         spoken = replace(call, content="<announced>", reasoning="<reasoned>")
         with_text = render(native, _USER, spoken, result, _ANSWER, _AGAIN)
+        instructed = render(native, _SYSTEM, _USER, _ANSWER, _SYSTEM, _AGAIN)  # may repeat tools
         declared = _TOOL.description in render(native, *[_SYSTEM] * plain.system, _USER)
         return replace(
             native,
+            late_system=plain.late_system and instructed.count(_TOOL.description) < 2,
             example=example,
             declares_tools=declared,
             tools_need_system=declared and _TOOL.description not in render(native, _USER),

@@ -103,7 +103,8 @@ def test_a_grammar_allows_calls_as_the_template_writes_them(family, name):
         assert not allows(codec, prompt, written("get", {"path": "x"}))
         assert not allows(codec, prompt, written("other", {}))
         assert allows(codec, prompt, written("g", {})) == (prompt is not named)
-        if FAMILIES[name].several:
+        assert allows(codec, prompt, written("get", good) + "\n")
+        if FAMILIES[name].several and name != "generic":
             assert allows(codec, prompt, written("get", good, good)) == (prompt is not named)
     assert allows(codec, ask(codec, tools=TOOLS), "No tool is needed.")
     assert not allows(codec, named, "No tool is needed.")

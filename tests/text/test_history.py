@@ -2,10 +2,13 @@ from dataclasses import replace
 
 import pytest
 
+from launcher.engine.protocol.request import Request
+from launcher.text.codec import Codec
 from launcher.text.conversation import Call, Conversation, Message, NamedTool, Tool
 from launcher.text.prompt import BadPrompt
 from launcher.text.tokens import common_prefix
 from tests.support.chat import FAMILIES, make_codec, read
+from tests.support.plans import engine_for, plan_for, run
 
 TOOLS = [Tool("f", "Finds it.")]
 HELLO = Message("user", "hi")
@@ -156,3 +159,18 @@ def test_later_prompts_find_a_boundary_where_they_part(tmp_path):
     shared = [min(common_prefix(now.tokens, each.tokens), len(now.tokens) - 1) for each in later]
     assert now.boundaries == tuple(shared)
     assert prompt(task).boundaries == tuple(shared[:2])
+
+
+def test_an_agents_next_turn_reuses_a_hybrid_models_state(tiny):
+    folder = tiny("hybrid")
+    codec, engine = Codec(folder, plan_for(folder).fit.shape, False), engine_for(folder)
+    messages, shared = [Message("system", "Be brief."), HELLO], 0
+    for turn in range(3):
+        prompt = codec.encode_chat(
+            Conversation(messages, TOOLS, variables={"lead": "<think>"}), 999
+        )
+        request = Request(turn, prompt.tokens, 4, boundaries=prompt.boundaries)
+        assert run(engine, [request])[turn][0].cached_tokens == shared
+        shared = len(prompt.tokens) - 1  # the history will not have the reasoning's marker
+        call = Call(str(turn), "f", "{}")
+        messages += [Message("assistant", calls=[call]), Message("tool", "ok", call_id=call.id)]

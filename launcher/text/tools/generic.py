@@ -6,7 +6,12 @@ from typing import Any
 
 from launcher.text.tools.hermes import Hermes
 
-GENERIC = Hermes()
+
+class Generic(Hermes):
+    parallel = False  # a model that never learnt to end a turn of calls would repeat one for ever
+
+
+GENERIC = Generic()
 
 
 def write_call(name: str, arguments: Mapping[str, Any]) -> str:
