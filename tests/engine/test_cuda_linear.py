@@ -10,6 +10,7 @@ from launcher.engine.backends.cuda import linear, tiling
 from launcher.engine.backends.cuda.formats import Matrix
 from launcher.engine.backends.cuda.linear import MAX_QUANTIZED_ROWS, speed_up_linears
 from launcher.engine.backends.cuda.products import Product
+from launcher.engine.backends.cuda.replay import Replay
 from tests.support.cuda import device, error  # noqa: F401
 from tests.support.products import FORMATS, exact, launches, prepare  # noqa: F401
 
@@ -67,6 +68,18 @@ def test_matrices_that_share_an_input(rows, split, monkeypatch):
     outputs = Product([Matrix.of(layer, mx.bfloat16) for layer in layers])(x)
     for layer, output in zip(layers, outputs, strict=True):
         assert error(output, exact(layer)(x)) < TOLERANCE
+
+
+def test_partial_sums_are_added_in_a_replayed_step(monkeypatch):
+    monkeypatch.setattr(tiling, "_NARROW_WEIGHT_ROWS", 0)
+    assert tiling.for_dense(12, 64, 8, True)[1] > 1
+    layer = prepare(nn.Linear(1024, 64), ("affine", 4, 64))
+    plain, x = exact(layer), rows_of(12, 1024)
+    mx.eval(layer.parameters(), x)
+    speed_up_linears(layer)
+    replay = Replay(lambda given: layer(2 * given))
+    assert error(replay(x), plain(2 * x)) < TOLERANCE
+    assert replay.has_graphs
 
 
 def test_a_tied_head_is_not_expanded_for_many_rows(monkeypatch, launches):  # noqa: F811
