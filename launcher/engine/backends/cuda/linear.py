@@ -21,7 +21,7 @@ from launcher.engine.model.hooks import attach, intercept
 from launcher.engine.model.weights import dtype_of
 from launcher.settings.sizes import MIB
 
-# With more rows, cuBLAS is faster, even though a quantized matrix must first be expanded for it.
+# More rows go to cuBLAS. A quantized matrix must first be expanded, which takes more rows to repay.
 MAX_ROWS, MAX_QUANTIZED_ROWS = 128, 384
 _MAX_EXPANDED_BYTES = 512 * MIB  # a larger matrix, such as a vocabulary's, is never expanded
 
