@@ -17,6 +17,7 @@ from launcher.planning.shape import PAGE_TOKENS
 
 _HEAD_SIZES = (32, 64, 96, 128, 160, 192, 224, 256, 512)
 _WIDEST_PART = 256  # of a value, that a warp's registers hold
+_STACK_NUMBERS = 256  # of a key and a value together, up to which a warp holds 32 queries
 _WARPS, _MERGE_THREADS = 4, 256
 _BUSY_WARPS = 1056  # keys are split until about this many work, which saturates memory
 _LEAST_DECODE_SPLITS, _MOST_SPLITS = 8, 256  # the least keeps one long row from holding up a batch
@@ -75,7 +76,7 @@ class PagedView(AttentionView):
         queries = self._by_token(q).astype(dtype)
         tokens, heads = queries.shape[:2]
         group, size = heads // layer.keys.number, layer.values.size
-        narrow = layer.keys.size + size <= _WIDEST_PART
+        narrow = layer.keys.size + size <= _STACK_NUMBERS
         stack = 2 if narrow and max(counts) * group > 64 else 1
         stacks = [-(-count * group // (16 * stack)) for count in counts]
         across = layer.keys.number * _parts(layer)
