@@ -13,9 +13,9 @@ _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 
 _COUNTS = {
     "prompt_cache_hits": "Requests that reused a prefix.",
     "reused_tokens": "Prompt tokens that came from the prompt cache.",
-    "pauses": "Requests that were paused for memory, to be recomputed.",
-    "draft_tokens": "Tokens that the draft model proposed.",
-    "accepted_tokens": "Draft tokens that the model agreed with.",
+    "pauses": "Requests that were paused, for memory or to give up a row.",
+    "draft_tokens": "Tokens that were guessed, by the draft model or by lookup.",
+    "accepted_tokens": "Guesses that the model agreed with.",
 }
 
 

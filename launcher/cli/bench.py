@@ -8,12 +8,13 @@ from launcher.cli import param_types
 from launcher.cli.measuring import (
     check_outputs,
     deliver,
+    gather_for_timing,
     length_options,
     output_options,
     progress,
     result_option,
 )
-from launcher.cli.options import PlanCommand, gather_planner
+from launcher.cli.options import PlanCommand
 from launcher.tuning.workloads import WORKLOADS, Workload
 
 _SCHEMES = ("http://", "https://")
@@ -77,7 +78,7 @@ def bench(
     if unknown := [each for each in against if each != STOCK and not each.startswith(_SCHEMES)]:
         raise click.UsageError(f"--against takes {STOCK} or an http:// address, not {unknown[0]}.")
     check_outputs(output, report)
-    planner = gather_planner()
+    planner = gather_for_timing()
     workloads = [Workload(name, n, **lengths) for name, own in named for n in own or clients]
     if url:
         given = merge(planner.layers).settings

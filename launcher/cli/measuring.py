@@ -5,14 +5,17 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from launcher.cli.options import json_option, path_option
+from launcher.cli.options import gather_planner, json_option, path_option
+from launcher.settings.layers import Origin
 
 if TYPE_CHECKING:
+    from launcher.planner import Planner
     from launcher.tuning.results import Result
 
 _COUNT = click.IntRange(1, 10**7)
@@ -25,6 +28,15 @@ def _combined(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return command
 
     return apply
+
+
+def gather_for_timing() -> "Planner":
+    """Answers to made-up prompts run in circles, so lookup would flatter every figure."""
+    planner, key = gather_planner(), "model.lookup_tokens"
+    if replace(planner, sizer=None).plan().merged.set_by_user(key):
+        return planner
+    reason = "answers to made-up prompts repeat themselves"
+    return planner.with_layer({key: Origin(0, "derived", reason, shipped=True)})
 
 
 def count_option(flags: str, default: int | None, text: str) -> Callable[[Any], Any]:

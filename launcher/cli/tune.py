@@ -8,11 +8,12 @@ from launcher.cli import param_types
 from launcher.cli.measuring import (
     check_outputs,
     deliver,
+    gather_for_timing,
     length_options,
     output_options,
     progress,
 )
-from launcher.cli.options import PlanCommand, gather_planner, path_option
+from launcher.cli.options import PlanCommand, path_option
 from launcher.tuning.workloads import WORKLOADS, Workload
 
 
@@ -69,7 +70,7 @@ def tune(
     if bool(output) == bool(sweeps):
         raise click.UsageError("Give either --output FILE, to search, or --sweep, to compare.")
     check_outputs(output, results, report)
-    planner, workload = gather_planner(), Workload(name, clients, **lengths)
+    planner, workload = gather_for_timing(), Workload(name, clients, **lengths)
     announce(planner)
     if not output:
         result = tuning.sweep(planner, workload, dict(sweeps), repeats, progress)

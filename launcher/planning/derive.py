@@ -6,7 +6,7 @@ from launcher.errors import Problem, SettingsError
 from launcher.hardware.machine import Hardware
 from launcher.planning.budget import Budget
 from launcher.planning.fit import Fit, default_max_body, graph_cache_bytes, largest_chunk
-from launcher.planning.shape import ModelShape
+from launcher.planning.shape import MAX_GUESSES, ModelShape
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.merge import Merged
 from launcher.settings.schema import UNGUARDED
@@ -113,6 +113,7 @@ def for_model(
     elif not shape.batches:
         reason = f"{shape.model_type} keeps a cache that cannot batch"
         merged = merged.derive("batch.parallel", 1, reason)
+        merged = merged.derive("model.lookup_tokens", 0, reason)
         warnings.append(f"{reason}, so requests run one at a time.")
     if (settings.kv.max_context or 0) > shape.context_limit:
         message = (
@@ -134,6 +135,8 @@ def for_model(
         merged = merged.derive("fast.linear_kernels", False, "needs a 16-bit model")
     if settings.fast.compiled_decode and not all(group.has_kernel for group in shape.caches):
         merged = merged.derive("fast.compiled_decode", False, "needs a kernel for every layer")
+    for key in ("model.draft_tokens", "model.lookup_tokens"):
+        merged = merged.derive(key, min(merged[key].value, MAX_GUESSES), "the most in one step")
     if draft:
         _check_draft(merged, shape, draft)
     return merged, warnings
@@ -218,9 +221,9 @@ def _check_draft(merged: Merged, shape: ModelShape, draft: ModelShape) -> None:
     if draft.rough:
         raise refuse(merged, "model.draft", draft.rough)
     for each in (shape, draft):
-        if each.has_slots and not each.rough:
+        if not each.batches and not each.rough:
             message = (
-                f"speculation takes back rejected tokens, which the recurrent state or cache of "
+                f"speculation takes back rejected tokens, which the cache of "
                 f"{each.name} cannot do. Leave the draft model out."
             )
             raise refuse(merged, "model.draft", message)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 PAGE_TOKENS = 256  # KV is allocated, shared and freed in pages of this many tokens
+MAX_GUESSES = 15  # that speculation has checked for one sequence in one step
 _KEPT_SLICE_BYTES = 16384  # MLX does not copy a slice out of a buffer that is only this much larger
 
 CacheKind = Literal["full", "sliding", "recurrent", "conv"]

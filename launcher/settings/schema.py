@@ -161,11 +161,15 @@ class Model(Section):
         "--adapter-path", "The folder of an adapter that mlx_lm.lora trained.", is_path=True,
     )] = None
     draft: Annotated[value_types.Text | None, Option(
-        "--draft-model", "A small model that speculates while a request runs alone.", is_path=True,
+        "--draft-model", "A small model that guesses tokens for the model to check.", is_path=True,
     )] = None
     draft_tokens: Annotated[value_types.Count, Option(
         "--num-draft-tokens", "Tokens that the draft model proposes in one step.",
     )] = 3
+    lookup_tokens: Annotated[value_types.CountOrZero, Option(
+        "--lookup-tokens",
+        "Tokens guessed from an earlier passage that the answer is repeating; 0 is off.",
+    )] = 7
     dtype: Annotated[value_types.DType, Option(
         "--dtype", "The type of the weights that are not quantized.",
     )] = "auto"

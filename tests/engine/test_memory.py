@@ -232,18 +232,20 @@ def test_an_engine_that_is_dropped_frees_its_weights(tiny, family):
 
 def test_a_restart_gives_the_draft_the_new_chunk(tiny):
     def steps_before_guessing(engine):
+        engine.clock = lambda: 0.0
         engine.add(Request(0, [1] * 200, 40))
         steps = next(n for n in count() if len(engine.step()) > 1)
         engine.cancel(0)
         return steps
 
     def plan(chunk):
-        return plan_for(tiny(), {"model.draft": str(tiny()), "batch.mixed_prefill_step": chunk})
+        draft = {"model.draft": str(tiny()), "model.lookup_tokens": 0}
+        return plan_for(tiny(), draft | {"batch.mixed_prefill_step": chunk})
 
     engine, _ = start(plan(128))
-    assert steps_before_guessing(engine) == 2
+    assert steps_before_guessing(engine) == 5
     engine, _ = restart_engine(engine, plan(32), lambda: Reading(None, None))
-    assert steps_before_guessing(engine) == 7
+    assert steps_before_guessing(engine) == 10
 
 
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])

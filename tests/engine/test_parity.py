@@ -1,6 +1,7 @@
 """The same answer as mlx-lm's own generation: equal tokens and log-probabilities in float32."""
 
 import random
+from dataclasses import replace
 from functools import cache
 
 import mlx.core as mx
@@ -11,7 +12,7 @@ from mlx_lm.utils import load_model
 from launcher.engine.protocol.request import Request, Sampling
 from launcher.engine.scheduling.prefixes import MIN_WAIT_TOKENS
 from tests.support.models import FAMILIES
-from tests.support.plans import engine_for, plan_for, run, tokens_of
+from tests.support.plans import engine_for, plan_for, rows_of, run, tokens_of, watch
 
 SMALL_STEPS = {"batch.prefill_step": 32, "batch.mixed_prefill_step": 16}
 
@@ -140,28 +141,37 @@ def test_a_paused_request_goes_on_to_the_same_answer(tiny, family, cached):
 
 
 @pytest.mark.parametrize("draft_seed", [0, 1])
-@pytest.mark.parametrize("family", ["dense", "sliding"])
-def test_speculation_gives_the_same_answer_and_yields_to_batching(tiny, family, draft_seed):
+@pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
+def test_a_draft_gives_the_same_answers_alone_and_in_a_batch(tiny, family, draft_seed):
     draft = tiny(family, seed=draft_seed)
     engine = engine_for(tiny(family), {**SMALL_STEPS, "model.draft": str(draft)})
-    requests = [ask(0, prompt(230), 90), ask(1, prompt(5), 6)]
-    outputs = run(engine, requests, every=25)
+    requests, steps = [ask(0, prompt(230), 70), ask(1, prompt(5), 20)], watch(engine)
+    outputs = run(engine, requests, every=18)
     for request in requests:
         assert_same(tiny(family), request, outputs[request.id])
     counts = engine.stats().counts
-    assert counts["draft_tokens"] > 20
     assert (counts["accepted_tokens"] == counts["draft_tokens"]) == (draft_seed == 0)
+    assert {sum(bool(row.guesses) for row in rows_of(step)) for step in steps} == {0, 1, 2}
 
 
-@pytest.mark.parametrize("queued", [False, True])
-def test_speculation_starts_as_soon_as_a_request_is_alone(tiny, queued):
-    engine = engine_for(tiny(), {"model.draft": str(tiny()), "batch.parallel": 1})
-    engine.add(ask(0, prompt(20), 30))
-    if queued:
-        engine.add(ask(1, prompt(5), 6))
-    assert [len(engine.step()) for _ in range(3)] == ([1, 1, 1] if queued else [1, 4, 4])
-    engine.cancel(1)
-    assert len(engine.step()) == 4
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("family", ["dense", "sliding", "mla", "hybrid"])
+def test_lookup_gives_the_same_answers_where_it_is_right_and_where_it_is_wrong(
+    tiny, family, overlap
+):
+    """Biases leave a few tokens to choose from, so that any three of them soon come again."""
+    options = Sampling(1.0, logit_bias={5: 12, 6: 10, 7: 9}, seed=3, logprobs=0)
+    requests = [Request(n, prompt(225 + n), 60, replace(options, seed=n)) for n in range(2)]
+    expected = run(engine_for(tiny(family)), requests)
+    engine = engine_for(tiny(family), {"model.lookup_tokens": 7})
+    engine.overlap = overlap
+    for own, plain in zip(run(engine, requests).values(), expected.values(), strict=True):
+        assert tokens_of(own) == tokens_of(plain)
+        assert own[-1].token.logprob == pytest.approx(plain[-1].token.logprob, abs=2e-4)
+    counts = engine.stats().counts
+    assert counts["draft_tokens"] > counts["accepted_tokens"] > 10
+    follow_up = ask(2, (*requests[1].prompt, *tokens_of(expected[1]), 9), 3)
+    assert_same(tiny(family), follow_up, run(engine, [follow_up])[2])
 
 
 @pytest.mark.parametrize("option", [{"kv.bits": 8}, {"kv.max_size": 32}])

@@ -30,12 +30,14 @@ EVENTS = st.one_of(
     st.sampled_from(list(CACHES)),
     st.integers(1, 6),
     st.sampled_from([None, 0, 3 * MIB]),
+    st.sampled_from([0, 7]),
     st.lists(EVENTS, min_size=6, max_size=25),
 )
 def test_reservations_never_pass_the_budget_and_every_request_ends(
-    room_mib, family, parallel, cache, events
+    room_mib, family, parallel, cache, lookup, events
 ):
     limit = {} if cache is None else {"prompt_cache__limit": cache}
+    limit["model__lookup_tokens"] = lookup
     simulation = Simulation(
         room_mib, family, batch__parallel=parallel, memory__max_wait=100, **limit
     )

@@ -33,7 +33,7 @@ from tests.support.plans import (
 )
 
 WIDE = {"num_hidden_layers": 4, "num_key_value_heads": 4, "head_dim": 128}  # 4 MiB a page
-SMALL_STEPS = {"batch.prefill_step": 63}  # the probe at start-up is then quick
+PLAIN = {"batch.prefill_step": 63, "model.lookup_tokens": 0}  # and quick to start
 ON_A_MAC = {"profile": "m-series-16g", "hardware": None}
 
 
@@ -42,7 +42,9 @@ def asks(number, length=40, answer=6):
 
 
 def engine_with(model, setting, **machine):
-    return start(plan_for(model, SMALL_STEPS | setting, **machine))[0]
+    engine, _ = start(plan_for(model, PLAIN | setting, **machine))
+    engine.clock = lambda: 0.0  # so that speculation never loses
+    return engine
 
 
 def steps_of(model, setting, requests, every=0):
@@ -126,7 +128,13 @@ def remembers_the_middle(tiny, setting):
 def most_tokens_at_once(tiny, setting):
     engine = engine_with(tiny(), {"model.draft": str(tiny()), **setting})
     engine.add(*asks(1, answer=30))
-    return max(len(engine.step()) for _ in range(4))
+    return max(len(engine.step()) for _ in range(7))
+
+
+def most_tokens_of_a_repeat(tiny, setting):
+    engine = engine_with(tiny(), setting)
+    engine.add(Request(0, [5] * 9 + [6] + [5] * 30, 60, Sampling(logit_bias={5: 100})))
+    return max(len(engine.step()) for _ in range(7))
 
 
 def weight_kib(tiny, setting):
@@ -166,6 +174,7 @@ EFFECTS = {
     "prompt_cache.enabled": (mib_held_after(asks(3)), {False: 0, True: 12}),
     "prompt_cache.limit": (mib_held_after(asks(3)), {"5MiB": 4, "9MiB": 8}),
     "model.draft_tokens": (most_tokens_at_once, {1: 2, 5: 6}),
+    "model.lookup_tokens": (most_tokens_of_a_repeat, {0: 1, 3: 4, 7: 8}),
     "model.dtype": (weight_kib, {"float16": 40, "float32": 80}),
     "fast.overlap": (runs_ahead, {False: False, True: True}),
 }

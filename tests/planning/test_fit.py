@@ -158,7 +158,7 @@ def test_a_draft_needs_caches_that_rewind_and_the_same_tokenizer(tiny, medium):
     names = [line.name for line in on_mac(tiny(), {"model.draft": str(tiny())}).model.ledger]
     assert {"draft model", "draft cache"} <= set(names)
     with pytest.raises(SettingsError, match="takes back rejected tokens"):
-        on_mac(tiny("hybrid"), {"model.draft": str(tiny())})
+        on_mac(tiny("chunked"), {"model.draft": str(tiny())})
     with pytest.raises(SettingsError, match="same tokenizer"):
         on_mac(medium, {"model.draft": str(tiny(vocab_size=2000))})
 

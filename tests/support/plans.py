@@ -64,7 +64,13 @@ def start(plan, read=lambda: Reading(None, None)):
 
 
 def engine_for(model, overrides=None):
-    return start(plan_for(model, overrides))[0]
+    """Tiny models repeat themselves, so lookup is off unless it is asked for.
+
+    By its clock every step takes no time, so speculation never turns itself off.
+    """
+    engine, _ = start(plan_for(model, {"model.lookup_tokens": 0, **(overrides or {})}))
+    engine.clock = lambda: 0.0
+    return engine
 
 
 def run(engine, requests, every=0):

@@ -32,6 +32,7 @@ class Simulation:
             self.shape, fixed_bytes=0, token_bytes=4 * KIB, score_bytes=4, context_bytes=0
         )
         defaults = {"allocator.cache_limit": MIB, "batch.prefill_step": 256}
+        defaults["model.lookup_tokens"] = 0
         plan = plan_for(None, defaults | {k.replace("__", "."): v for k, v in overrides.items()})
         self.limit = size = int(room_mib * MIB)
         context = longest(9000, lambda length: self.costs.chat_bytes(length, 16) <= size)
@@ -51,12 +52,12 @@ class Simulation:
         if not step.continues:
             self._change(step.blocks)
             self._check(step)
-        results = Results()
+        results = Results(work=step.work)
         for work in step.work:
             self._feed(work)
             if work.choice:
-                results.sampled[work.choice.key] = [Token(sum(work.choice.tokens[-9:]) % 50)]
-        self.outputs += scheduler.record(results) + scheduler.take_failures()
+                results.sampled[work.choice.key] = _answer(work)
+        self.outputs += scheduler.record(results, self.now + 1) + scheduler.take_failures()
         return step
 
     def press(self, limit):
@@ -87,7 +88,7 @@ class Simulation:
                     self.blocks.setdefault(block, {})
                     self.sizes[block] = self.shape.page_bytes.get(pool, self.shape.slot_bytes(0, 0))
         for _, source, target in changes.copies:
-            self.blocks[target] = dict(self.blocks[source])
+            self.blocks[target], self.sizes[target] = dict(self.blocks[source]), self.sizes[source]
 
     def _check(self, step):
         scheduler = self.scheduler
@@ -104,10 +105,11 @@ class Simulation:
     def _feed(self, work):
         (each,) = [each for each in self.roster.running if each.table is work.table]
         start, end = work.position, work.position + work.length
-        assert list(work.tokens) == list(each.tokens[start:end])
+        assert list(work.tokens) == list(each.tokens[start : end - work.guesses])
         self.read += 0 if work.choice else work.length
         digests = each.__dict__.setdefault("digests", [0])
-        for token in each.tokens[len(digests) - 1 : end]:
+        del digests[start + 1 :]
+        for token in [*each.tokens[len(digests) - 1 : end - work.guesses], *work.looked_up]:
             digests.append(hash((digests[-1], token)))
         for pool, own in work.table.items():
             if not pool.paged:
@@ -119,3 +121,12 @@ class Simulation:
             first = pool.first_visible(start)
             for at in {*range(first, start, 64), max(start - 1, 0), *range(min(pool.keep, start))}:
                 assert self.blocks[own[at // PAGE_TOKENS]][at] == digests[at + 1], "another's KV"
+
+
+def _answer(work):
+    """It counts from 0 to 6 again and again, and slips at every 23rd token."""
+    own = []
+    for position, guess in enumerate([*work.looked_up, None], work.position + 1):
+        own.append(Token(position % 7 if position % 23 else 50))
+        if own[-1].id != guess:
+            return own

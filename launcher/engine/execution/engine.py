@@ -76,7 +76,7 @@ class Engine:
             self._pending = self.executor.run(step)
         if previous is None and not (self.overlap and self.scheduler.steady):
             previous, self._pending = self._pending, None
-        return self.scheduler.record(previous()) if previous else []
+        return self.scheduler.record(previous(), self.clock()) if previous else []
 
     def _watch(self) -> None:
         allocator = self.executor.allocator
@@ -99,9 +99,6 @@ class Engine:
     def stats(self) -> Stats:
         scheduler, allocator = self.scheduler, self.executor.allocator
         roster = scheduler.roster
-        counts = Counter(roster.counts)
-        if speculator := self.executor.speculator:
-            counts.update(draft_tokens=speculator.proposed, accepted_tokens=speculator.accepted)
         return Stats(
             *allocator.counters(),
             footprint_bytes=self._verdict.footprint_bytes,
@@ -111,6 +108,6 @@ class Engine:
             waiting=len(roster.waiting),
             held=frozenset(e.request.id for e in roster.waiting if e.held_since is not None),
             accepting=scheduler.accepting,
-            counts=counts,
+            counts=roster.counts + self.executor.counts,
             clears=Counter(allocator.clears),
         )

@@ -1,7 +1,9 @@
 """Carrying out the scheduler's steps on the device: change blocks, run the model, sample."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 
 import mlx.core as mx
 
@@ -29,6 +31,7 @@ class Executor:
     ) -> None:
         self.runner, self.speculator, self.allocator = runner, speculator, allocator
         self.grammars: Grammars | None = None
+        self.counts: Counter[str] = Counter()
         self._vocab = vocab
         self._samplers: dict[int, Sampler] = {}  # of the choices in the last step
         self._last: Sampled | None = None
@@ -42,6 +45,8 @@ class Executor:
                 tokens = score(self.runner, each, choice, self._vocab)
                 results.scored[choice.key] = tokens or _NOT_NUMBERS
         work, fed = self._feed([each for each in step.work if not each.scored], step.continues)
+        results.work = [*work, *(each for each in step.work if each.scored)]
+        results.draft_read = sum(w.guesses for w in work) < sum(w.guesses for w in step.work)
         logits, unsettled = self.runner.forward(work, fed)
         if step.work:
             self.allocator.count_step()
@@ -69,13 +74,12 @@ class Executor:
         mx.synchronize()
         self.runner.reset()
         if self.speculator:
-            self.speculator.follow(None)
+            self.speculator.reset()
         self._samplers, self._last = {}, None
 
     def _prepare(self, step: Step) -> None:
         if self.speculator:
-            guessing = (each.choice.key for each in step.work if each.choice and each.guesses)
-            self.speculator.follow(next(guessing, None))
+            self.speculator.keep_only(step.drafted)
         choices = [each.choice for each in step.work if each.choice]
         self._samplers = {c.key: self._samplers.get(c.key) or self._sampler(c) for c in choices}
         self.allocator.allow(step.buffer_bytes, step.active_bytes)
@@ -106,14 +110,17 @@ class Executor:
         """The work, and its rows' tokens where the device has them before the host does."""
         if continues and self._last:
             return given, self._last.tokens
-        if not (self.speculator and any(each.guesses for each in given)):
+        if not any(each.guesses for each in given):
             return given, None
+        wanted = [(w.choice, w.guesses) for w in given if w.choice and w.guesses > len(w.looked_up)]
+        drafts = self.speculator.guess(wanted) if self.speculator and wanted else {}
         work, fed = [], []
         for each in given:
-            if each.choice:
-                guesses = self.speculator.guess(each.choice, each.guesses) if each.guesses else []
-                each = each._replace(guesses=len(guesses))
-                fed += [mx.array(list(each.tokens), mx.uint32), *guesses]
+            fed.append(mx.array([*each.tokens, *each.looked_up], mx.uint32))
+            if each.choice and each.choice.key in drafts:
+                fed.append(drafts[each.choice.key])
+            else:
+                each = each._replace(guesses=len(each.looked_up))
             work.append(each)
         return work, mx.concatenate(fed)
 
@@ -131,10 +138,11 @@ class Executor:
             own = [token for token in tokens[start:stop] if token]
             if len(own) < each.length or key in results.sampled:
                 results.sampled.setdefault(key, _NOT_NUMBERS)  # unless its grammar has failed
-            elif each.guesses and self.speculator:
-                agreed = self.speculator.count_agreed(fed[start + 1 : stop], [t.id for t in own])
+            else:  # every token is the model's own choice; a guess only decides how many come
+                pairs = zip(fed[start + 1 : stop], own, strict=False)
+                agreed = len(list(takewhile(lambda pair: pair[0] == pair[1].id, pairs)))
                 results.sampled[key] = own[: agreed + 1]
-            else:
-                results.sampled[key] = own
+                if each.guesses:
+                    self.counts.update(draft_tokens=each.guesses, accepted_tokens=agreed)
             start = stop
         return results

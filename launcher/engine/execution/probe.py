@@ -7,9 +7,10 @@ from itertools import count
 
 import mlx.core as mx
 
-from launcher.engine.execution.solo import Solo
 from launcher.engine.model.examine import signature
 from launcher.engine.model.runner import ModelRunner
+from launcher.engine.protocol.step import Work
+from launcher.engine.scheduling.blocks import BlockManager
 from launcher.planning.costs import Costs
 from launcher.planning.shape import ModelShape
 
@@ -70,7 +71,8 @@ def _transient_bytes(runner: ModelRunner, shape: ModelShape, chunks: list[int]) 
     """The peak above what stays, in the last chunk."""
     kinds = list(map(signature, runner.model.layers))
     depth, after_layer = max(map(kinds.index, kinds)) + 2, runner.pacer.after_layer
-    sequence = Solo(runner, shape)
+    blocks, position = BlockManager(shape), 0
+    table = blocks.empty
     limit = mx.set_memory_limit(1)  # as when memory is tight: MLX does not run ahead
     try:
         for tokens in chunks:
@@ -81,12 +83,15 @@ def _transient_bytes(runner: ModelRunner, shape: ModelShape, chunks: list[int]) 
                     raise _DeepEnough
 
             runner.pacer.after_layer = stop_when_deep
-            sequence.reserve(tokens, sum(chunks))
+            table = blocks.slide(table, position)
+            table = blocks.extend(table, position + tokens, sum(chunks), tokens)
+            runner.apply(blocks.take_changes())
             mx.synchronize()
             mx.reset_peak_memory()
             with suppress(_DeepEnough):
-                sequence.read([index % 64 for index in range(tokens)])
+                runner.forward([Work([index % 64 for index in range(tokens)], position, table)])
             mx.synchronize()
+            position += tokens
         return int(max(mx.get_peak_memory() - mx.get_active_memory(), 0))
     finally:
         runner.pacer.after_layer = after_layer

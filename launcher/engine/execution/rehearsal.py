@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from launcher.engine.model.backend import Pass
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.protocol.step import Work
+from launcher.engine.protocol.step import MAX_CHECKED_TOKENS, Work
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.planning.costs import Costs
 
@@ -36,7 +36,10 @@ def rehearse(runner: ModelRunner, costs: Costs, room_bytes: int, parallel: int, 
         tokens = mx.array([token for each in work for token in each.tokens], mx.uint32)
         return Pass(tokens, *runner.locate(work, rows))
 
-    sizes = {rows for n in range(parallel) if (rows := replay.rows_for([1] * (n + 1)))}
+    # Without slots, a pass over several sequences' guesses is replayed with a row for each token.
+    apart = chunk > 1 and parallel > 1 and not costs.shape.has_slots
+    most = max(parallel, min(parallel * chunk, MAX_CHECKED_TOKENS) * apart)
+    sizes = {rows for n in range(most) if (rows := replay.rows_for([1] * (n + 1)))}
     shapes = [(rows, 1) for rows in sizes]
     shapes += [(1, tokens) for tokens in range(2, chunk + 1) if runner.structure.packs]
     (longest,) = start([0], chunk)

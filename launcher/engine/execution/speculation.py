@@ -1,48 +1,94 @@
 """Letting a draft model guess tokens, which the model then checks in one pass."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import accumulate
+
 import mlx.core as mx
 
-from launcher.engine.execution.solo import Solo
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.protocol.step import Choice
-from launcher.planning.shape import ModelShape
+from launcher.engine.protocol.step import BlockTable, Choice, Work
+from launcher.engine.scheduling.blocks import BlockManager, blocks_of
+from launcher.planning.shape import SLOTS, ModelShape
+
+
+@dataclass
+class _Drafted:
+    table: BlockTable
+    length: int = 0  # the tokens that its blocks hold, without any guess
 
 
 class Speculator:
     def __init__(self, runner: ModelRunner, shape: ModelShape, vocab: int, chunk: int) -> None:
         self.runner, self._shape, self._vocab, self._chunk = runner, shape, vocab, chunk
-        self.proposed = self.accepted = 0
-        self._key: int | None = None  # of the one choice that speculates
-        self._sequence = Solo(runner, shape)
+        self.reset()
 
-    def follow(self, key: int | None) -> None:
-        if key != self._key:
-            self.runner.reset()
-            self._key, self._sequence = key, Solo(self.runner, self._shape)
+    def reset(self) -> None:
+        self.runner.reset()
+        self._blocks = BlockManager(self._shape)
+        self._rows: dict[int, _Drafted] = {}
+        self._spoilt: list[int] = []  # copies of slots that have seen guesses
 
-    def guess(self, choice: Choice, count: int) -> list[mx.array]:
-        """Lazy tokens; none while the draft is still catching up."""
-        sequence, last = self._sequence, self._shape.vocab_size - 1
-        sequence.length = min(sequence.length, len(choice.tokens) - 1)  # less the wrong guesses
+    def keep_only(self, keys: Collection[int]) -> None:
+        self._blocks.unpin()
+        self._blocks.release(self._spoilt)
+        self._spoilt = []
+        for key in self._rows.keys() - keys:
+            self._blocks.release(blocks_of(self._rows.pop(key).table))
+        self._apply()
+
+    def guess(self, wanted: list[tuple[Choice, int]]) -> dict[int, mx.array]:
+        """Lazy tokens by key. One that is far behind reads a chunk, and no one gets any."""
+        count = max(number for _, number in wanted)
+        rows = [self._rows.setdefault(c.key, _Drafted(self._blocks.empty)) for c, _ in wanted]
+        choices = [choice for choice, _ in wanted]
+        for row, choice in zip(rows, choices, strict=True):
+            if (behind := len(choice.tokens) - row.length) > count + 2:
+                self.runner.forward([self._read(row, choice, min(behind - 1, self._chunk), 0)])
+                return {}
+        first = [
+            self._read(row, choice, len(choice.tokens) - row.length, count)
+            for row, choice in zip(rows, choices, strict=True)
+        ]
+        fed = mx.array([token for work in first for token in work.tokens], mx.uint32)
+        lasts = [end - 1 for end in accumulate(len(work.tokens) for work in first)]
+        columns = [self._best([(w.position, w.length, w.table) for w in first], fed, lasts)]
+        tables = self._for_guesses([row.table for row in rows], columns[0])
+        for step in range(count - 1):
+            places = [(r.length + step, 1, table) for r, table in zip(rows, tables, strict=True)]
+            columns.append(self._best(places, columns[-1], None))
+        guesses = mx.stack(columns, axis=1)
+        return {choice.key: guesses[row, :number] for row, (choice, number) in enumerate(wanted)}
+
+    def _read(self, row: _Drafted, choice: Choice, count: int, ahead: int) -> Work:
+        """Work for its next tokens, with blocks for `ahead` guesses after them."""
+        start, row.length = row.length, row.length + count
+        table, end = self._blocks.slide(row.table, start), row.length + max(ahead - 1, 0)
+        row.table = self._blocks.extend(table, end, max(end, len(choice.tokens)), end - start)
+        self._apply()
         # Vocabularies are padded to different sizes, and MLX does not check an index.
-        unread = [min(token, last) for token in choice.tokens[sequence.length :]]
-        sequence.reserve(min(len(unread), self._chunk + 1) + count, len(choice.tokens))
-        if len(unread) > 2:  # by one chunk a step, so that the answer never stalls
-            chunk = unread[:-1][: self._chunk]
-            sequence.read(chunk)
-            if len(unread := unread[len(chunk) :]) > 1:
-                return []
-        guesses, fed = [], mx.array(unread, mx.uint32)
-        for _ in range(count):
-            fed = mx.argmax(sequence.logits_after(fed)[-1:, : self._vocab], axis=-1)
-            mx.async_eval(fed)
-            guesses.append(fed)
-        return guesses
+        last = self._shape.vocab_size - 1
+        return Work([min(t, last) for t in choice.tokens[start : row.length]], start, row.table)
 
-    def count_agreed(self, guesses: list[int], own: list[int]) -> int:
-        """Every token is the model's own choice; a guess only decides how many come at once."""
-        pairs = enumerate(zip(guesses, own, strict=False))
-        agreed = next((index for index, (guess, token) in pairs if guess != token), len(guesses))
-        self.proposed += len(guesses)
-        self.accepted += agreed
-        return agreed
+    def _best(
+        self, places: list[tuple[int, int, BlockTable]], fed: mx.array, lasts: list[int] | None
+    ) -> mx.array:
+        work = [Work((), position, table, True, guesses=count) for position, count, table in places]
+        logits, unsettled = self.runner.forward(work, fed)
+        assert logits is not None
+        best = mx.argmax(logits[:, : self._vocab], axis=-1)
+        best = best if lasts is None else best[mx.array(lasts)]
+        mx.async_eval(best, unsettled)
+        return best
+
+    def _for_guesses(self, tables: list[BlockTable], written: mx.array) -> list[BlockTable]:
+        if not self._shape.has_slots:
+            return tables
+        mx.eval(written)
+        copies = [self._blocks.copy_slot(table) for table in tables]
+        self._spoilt += [slot for table in copies for slot in table[SLOTS]]
+        self._apply()
+        return copies
+
+    def _apply(self) -> None:
+        self.runner.apply(self._blocks.take_changes())

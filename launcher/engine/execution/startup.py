@@ -99,10 +99,11 @@ def _make_executor(
 def _rehearse(plan: Plan, executor: Executor, room: Room) -> None:
     speculator, settings = executor.speculator, plan.settings
     executor.allocator.allow(0, room.bytes)
-    checked = 1 + settings.model.draft_tokens if speculator else 1
-    rehearse(executor.runner, room.costs, room.bytes, settings.batch.parallel, checked)
+    drafted = settings.model.draft_tokens if speculator else 0
+    guesses = max(drafted, settings.model.lookup_tokens)
+    rehearse(executor.runner, room.costs, room.bytes, settings.batch.parallel, 1 + guesses)
     if speculator and room.draft:
-        rehearse(speculator.runner, room.draft, room.bytes, 1, 2)  # its last guess, and our token
+        rehearse(speculator.runner, room.draft, room.bytes, settings.batch.parallel, 2 + drafted)
 
 
 def _start(

@@ -31,6 +31,7 @@ def warm_up(engine: Engine) -> None:
     engine.scheduler.drop_prompt_cache()
     engine.step()
     engine.scheduler.roster.counts.clear()
+    engine.executor.counts.clear()
 
 
 def _drain(engine: Engine) -> None:

@@ -13,7 +13,8 @@ from launcher.engine.model.backend import Backend, Declined, Pass, Shown, StateS
 from launcher.engine.model.hooks import intercept
 from launcher.engine.model.layers import Layer, Structure
 from launcher.engine.model.layout import Layout
-from launcher.engine.protocol.step import BlockChanges, Work
+from launcher.engine.protocol.step import MAX_CHECKED_TOKENS, BlockChanges, Work
+from launcher.planning.shape import SLOTS
 
 
 class Computed(NamedTuple):
@@ -117,18 +118,33 @@ class ModelRunner:
     def _pass(
         self, work: list[Work], tokens: mx.array, paced: bool
     ) -> tuple[mx.array, list[mx.array]]:
-        replay, pacer = None if paced else self.replay, self.pacer
-        rows = replay.rows_for([each.length for each in work]) if replay else None
-        given = Pass(tokens, *self.locate(work, rows or len(work)))
+        work, rows = self._for_replay(work, paced)
+        given, pacer = Pass(tokens, *self.locate(work, rows or len(work))), self.pacer
         pacer.in_flight = [] if paced else None
         try:
-            logits = replay(given) if replay and rows else self._run(*given)
+            if self.replay and rows:
+                logits = self.replay(given)
+                pacer.in_flight = [logits]
+            else:
+                logits = self._run(*given)
             unsettled = [array for each in pacer.shown.values() for array in each.unsettled()]
             if paced:
                 mx.eval(pacer.in_flight, unsettled)
             return logits, unsettled
         finally:
             pacer.in_flight, pacer.shown = None, {}
+
+    def _for_replay(self, work: list[Work], paced: bool) -> tuple[list[Work], int | None]:
+        """The work in a shape that is replayed, and its rows with padding; or no rows."""
+        if not self.replay:
+            return work, None
+        counts = [each.length for each in work]
+        rows = self.replay.rows_for(counts)
+        if rows or paced or SLOTS in self._pools or sum(counts) > MAX_CHECKED_TOKENS:
+            return work, rows
+        # All keys are stored before any is read, so each token can be a row of its own.
+        apart = [Work((0,), w.position + n, w.table) for w in work for n in range(w.length)]
+        return apart, self.replay.rows_for([1] * len(apart))
 
     def _run(self, tokens: mx.array, layout: Layout, located: Sequence[Any]) -> mx.array:
         shown: dict[int, Shown] = {}

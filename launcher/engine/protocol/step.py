@@ -8,6 +8,7 @@ from launcher.engine.protocol.request import Failure, Request, Token
 from launcher.planning.shape import Pool
 
 GONE = -1  # in place of a page that has left its window
+MAX_CHECKED_TOKENS = 32  # in a step with guesses; more would cost much more than a plain step
 
 # A sequence's blocks in each pool: its pages in the order of their tokens, or its one slot.
 BlockTable = Mapping[Pool, tuple[int, ...]]
@@ -43,7 +44,8 @@ class Work(NamedTuple):
     table: BlockTable
     wants_logits: bool = False  # after each of its tokens
     choice: Choice | None = None  # whose next tokens are sampled from them
-    guesses: int = 0  # how many tokens the draft model adds to `tokens`
+    guesses: int = 0  # how many tokens are added to `tokens`, to be checked
+    looked_up: Sequence[int] = ()  # those guesses, unless the draft model makes them
     scored: Choice | None = None  # whose prompt's log-probabilities are read from the logits
 
     @property
@@ -57,6 +59,8 @@ class Results:
 
     sampled: dict[int, list[Token] | Failure] = field(default_factory=dict)
     scored: dict[int, list[Token] | Failure] = field(default_factory=dict)
+    work: Sequence[Work] = ()  # as it ran, with the guesses that were really made
+    draft_read: bool = False  # the draft model read a chunk, and guessed nothing
 
 
 @dataclass
@@ -64,5 +68,6 @@ class Step:
     work: list[Work] = field(default_factory=list)
     continues: bool = False  # each row of the step before is fed the token that it sampled there
     blocks: BlockChanges = field(default_factory=BlockChanges)
+    drafted: Sequence[int] = ()  # the choices whose state the draft model keeps
     buffer_bytes: int = 0  # what MLX's buffer cache may hold from this step on
     active_bytes: int = 0  # above this, MLX must wait for queued work before it allocates more

@@ -1,6 +1,6 @@
 """Counting blocks of state. A block is charged once, however many tables name it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 
@@ -110,7 +110,7 @@ class BlockManager:
                 slid[pool] = _without(pages, passed)
         return slid
 
-    def copy_last(self, table: BlockTable, pools: Iterable[Pool]) -> BlockTable:
+    def copy_last(self, table: BlockTable, pools: Collection[Pool]) -> BlockTable:
         """Replace the last block in each of these pools by a copy, which is free to change."""
         own = dict(table)
         for pool in pools:
@@ -119,9 +119,15 @@ class BlockManager:
             own[pool] = (*rest, target)
             self._copies.append(Copy(pool, source, target))
             self._pinned.append(source)
-        if own != table:
+        if any(pool.paged for pool in pools):
             self._grown.append(own)
         return own
+
+    def copy_slot(self, table: BlockTable) -> BlockTable:
+        """The table with a copy of its slot, if it has one. The caller keeps the original too."""
+        slots = table.get(SLOTS, ())
+        self.retain(slots)
+        return self.copy_last(table, [SLOTS] * len(slots))
 
     def unpin(self) -> None:
         self.release(self._pinned)

@@ -12,6 +12,7 @@ class Limits:
     prompt_cache_bytes: int
     buffer_bytes: int
     draft_tokens: int
+    lookup_tokens: int
 
     @classmethod
     def of(cls, settings: Settings) -> "Limits":
@@ -21,4 +22,5 @@ class Limits:
             settings.prompt_cache.limit or 0,
             settings.allocator.cache_limit or 0,
             settings.model.draft_tokens,
+            settings.model.lookup_tokens,
         )

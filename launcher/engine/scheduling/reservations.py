@@ -7,7 +7,7 @@ from launcher.engine.protocol.capacity import Room
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.sequence import Sequence
 
-Chunks = Mapping[Sequence, int]  # the tokens that each sequence reads in this step
+Chunks = Mapping[Sequence, int]  # the tokens that a sequence reads, or has checked, in this step
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,11 @@ class Reservations:
         within_cap = cap is None or need.cache_bytes + more_cache_bytes <= cap
         return within_cap and need.bytes + more_cache_bytes <= self.limit_bytes
 
+    def has_room(self, running: list[Sequence], chunks: Chunks, more_bytes: int) -> bool:
+        """Also for `more_bytes` that are not the sequences' caches."""
+        more_fits = self.need(running, chunks).bytes + more_bytes <= self.limit_bytes
+        return more_fits and self.fits(running, chunks)
+
     def chunk(self, each: Sequence, chunks: Chunks) -> int:
         """The tokens by which its windows may advance at once."""
         return max(chunks.get(each, 0), self._room.min_chunk if each.unread else 1)
@@ -56,6 +61,7 @@ class Reservations:
         rows = [
             (min(e.capacity, e.max_length), e.request.sampling.is_plain_greedy and not held)
             for e in running
+            for _ in range(1 if e.unread else chunks.get(e, 1))
         ]
         working = costs.decode_bytes(rows)
         if longest := max((len(each.tokens) for each in running if each.unread), default=0):

@@ -11,8 +11,9 @@ from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.request import Failure, Output, Request
 from launcher.engine.protocol.step import Results, Step, Work
 from launcher.engine.scheduling.admission import Admission
-from launcher.engine.scheduling.blocks import BlockManager, blocks_of
+from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.chunks import share_tokens
+from launcher.engine.scheduling.guessing import NO_GUESS, Guess, Guesser, GuessPlan
 from launcher.engine.scheduling.limits import Limits
 from launcher.engine.scheduling.prefixes import entry_of
 from launcher.engine.scheduling.prompt_cache import RECENT_ENTRIES, PromptCache
@@ -38,6 +39,8 @@ class Scheduler:
         self._admission = Admission(
             limits, room, self.roster, self.blocks, self.prompt_cache, self._reservations
         )
+        self._guesser = Guesser(limits, room.draft, self.blocks, self._reservations)
+        self._since = 0.0  # when the step whose results come next began
         self._stepping: list[Sequence] = []  # those that have work in the last step
 
     @property
@@ -88,8 +91,9 @@ class Scheduler:
         return Step([self._decode(each) for each in rows], continues=True)
 
     def schedule(self, now: float) -> Step:
-        roster = self.roster
+        roster, self._since = self.roster, now
         self.blocks.unpin()
+        self._guesser.take_back()
         for each in [each for each in roster.running if each.ended]:
             roster.retire(each)
         self._grow()
@@ -101,19 +105,20 @@ class Scheduler:
         # After a failed step its requests run singly for a while, to find the one at fault.
         active = [each for each in roster.running if each.suspect][:1] or roster.running
         chunks = self._cut_chunks(active)
-        guesses, draft_bytes = self._plan_draft()
-        need = self._reservations.need(roster.running, chunks)
-        step = self._share_memory(replace(need, cache_bytes=need.cache_bytes + draft_bytes))
-        step.work = self._assign(active, chunks, guesses)
+        plan = self._guesser.plan(roster.running, chunks, may_guess=active is roster.running)
+        need = self._reservations.need(roster.running, chunks or plan.fed)
+        step = self._share_memory(replace(need, cache_bytes=need.cache_bytes + plan.more_bytes))
+        step.work = self._assign(active, chunks, plan)
+        step.drafted = [each.key for each in plan.drafted]
         step.blocks = self.blocks.take_changes()
 
         decoding = sum(work.choice is not None for work in step.work)
-        # Once a prompt is read, it may speculate, or lend its prefix to those that wait for it.
-        changes = guesses or (chunks and (self.room.draft or roster.waiting))
+        # Once a prompt is read, it may lend its prefix to those that wait for it.
+        changes = plan.guesses or (chunks and roster.waiting)
         self.steady = 0 < decoding == len(roster.running) and not changes
         return step
 
-    def record(self, results: Results) -> list[Output]:
+    def record(self, results: Results, now: float) -> list[Output]:
         """Take each row's new tokens: one, or several after a speculative step."""
         outputs: list[Output] = []
         for each in [each for each in self.roster.running if not each.ended]:
@@ -127,12 +132,16 @@ class Scheduler:
                     self.drop_prompt_cache()  # its snapshots hold the same bad state
                 each.ended, each.computed = True, 0
             self.steady &= not each.ended
+        self._guesser.note(results, now - self._since)
+        self._since = now
+        self.steady = self.steady and not self._guesser.would_guess(self.roster.running)
         return outputs
 
     def recover(self, message: str) -> None:
         """A step failed, and all state is lost. A request that was alone in it is at fault."""
         roster = self.roster
         suspects = [each for each in self._stepping or roster.running if not each.ended]
+        self._guesser.take_back()
         for each in list(roster.running):
             each.computed = 0
             (roster.retire if each.ended else roster.requeue)(each)
@@ -150,10 +159,9 @@ class Scheduler:
     def _grow(self) -> None:
         """Reserve the next page where it is due, and pause the youngest until all of it fits."""
         running, grew = self.roster.running, False
-        lookahead = 1 + (self.limits.draft_tokens if self.room.draft else 0)
         for each in running:
             each.table = self.blocks.slide(each.table, each.computed)
-            wanted = whole_pages(min(each.computed + lookahead, each.max_length))
+            wanted = whole_pages(each.computed + 1)
             grew |= wanted > each.capacity
             each.capacity = max(wanted, each.capacity)
         # The last one keeps what it holds, so that pressure from outside costs no work.
@@ -166,10 +174,9 @@ class Scheduler:
         entry = entry_of(each, is_snapshot=True)
         slots = entry.table.get(SLOTS, ())
         if self._reservations.fits(self.roster.running, None, self.blocks.bytes_of(slots)):
-            self.blocks.retain(blocks_of(entry.table))
-            table = self.blocks.copy_last(entry.table, [SLOTS] * len(slots))
+            table = self.blocks.copy_slot(entry.table)
             self.prompt_cache.keep(replace(entry, table=table))
-            self.blocks.release(blocks_of(table))
+            self.blocks.release(table.get(SLOTS, ()))
 
     def _cut_chunks(self, active: list[Sequence]) -> Chunks:
         batch, readers = self.limits.batch, [each for each in active if each.unread]
@@ -186,21 +193,6 @@ class Scheduler:
         )
         return share_tokens(readers, step, batch.max_prefill if fits(step) else 1)
 
-    def _plan_draft(self) -> tuple[int, int]:
-        """The tokens to guess and the memory for that, while one request decodes alone."""
-        running, draft = self.roster.running, self.room.draft
-        if not draft or len(running) != 1 or self.roster.waiting:
-            return 0, 0
-        (each,) = running
-        if each.unread or each.request.sampling.uses_history:
-            return 0, 0
-        tokens = min(self.limits.draft_tokens, each.max_length - len(each.tokens) - 1)
-        needed = draft.request_bytes(each.capacity, self.limits.batch.mixed_prefill_step + tokens)
-        needed += self.room.costs.decode_bytes([(each.capacity, False)] * tokens)
-        checking = self._reservations.need(running, {each: tokens + 1}).bytes
-        needed += checking - self._reservations.need(running).bytes
-        return (tokens, needed) if checking + needed <= self._reservations.limit_bytes else (0, 0)
-
     def _share_memory(self, need: Need) -> Step:
         """Divide what the requests leave between the prompt cache and MLX's buffer cache."""
         cache, limit = self.prompt_cache, self._reservations.limit_bytes
@@ -214,16 +206,17 @@ class Scheduler:
         self.committed_bytes = need.bytes + cache.bytes + buffers
         return Step(buffer_bytes=buffers, active_bytes=max(limit - buffers - working, 0))
 
-    def _assign(self, active: list[Sequence], chunks: Chunks, guesses: int) -> list[Work]:
+    def _assign(self, active: list[Sequence], chunks: Chunks, plan: GuessPlan) -> list[Work]:
         work, self._stepping = [], []
         for each in active:
             start, count = each.computed, chunks.get(each, 0)
             if each.unread and not count:
                 continue
-            chunk = self._reservations.chunk(each, chunks)
+            guess = plan.guesses.get(each, NO_GUESS)
+            chunk = self._reservations.chunk(each, {each: count or 1 + guess.length})
             each.computed += count
             decodes = not each.unread and not each.snapshot_due
-            end = each.computed + decodes + guesses
+            end = each.computed + decodes + guess.length
             each.table = self.blocks.extend(each.table, end, each.capacity, chunk)
             self._stepping.append(each)
             if count:
@@ -234,9 +227,9 @@ class Scheduler:
                     else chunk_work
                 )
             if decodes:
-                work.append(self._decode(each, guesses))
+                work.append(self._decode(each, guess))
         return work
 
-    def _decode(self, each: Sequence, guesses: int = 0) -> Work:
+    def _decode(self, each: Sequence, guess: Guess = NO_GUESS) -> Work:
         each.computed += 1
-        return Work(each.tokens[-1:], each.computed - 1, each.table, True, each.choice, guesses)
+        return Work(each.tokens[-1:], each.computed - 1, each.table, True, each.choice, *guess)

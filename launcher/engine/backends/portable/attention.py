@@ -11,7 +11,7 @@ from launcher.planning.shape import Pool
 
 Piece = Sequence[mx.array]  # a layer's parts, for consecutive tokens
 
-_FEW_QUERIES = 8  # for more, joining the pieces costs less than the scores that fusing saves
+_FEW_QUERIES = 16  # for more, joining the pieces costs less than the scores that fusing saves
 
 
 def attend(

@@ -1,0 +1,135 @@
+"""Speculation: which rows have guesses checked in a step, and taking back the wrong ones.
+
+Pages take a guess back by being overwritten. A slot cannot, so it is copied first. After a wrong
+guess the sequence returns to the copy, and reads the accepted tokens again.
+"""
+
+from collections.abc import Sequence as Tokens
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from launcher.engine.protocol.step import MAX_CHECKED_TOKENS, Results
+from launcher.engine.scheduling.blocks import BlockManager
+from launcher.engine.scheduling.limits import Limits
+from launcher.engine.scheduling.lookup import look_up
+from launcher.engine.scheduling.payoff import Payoff
+from launcher.engine.scheduling.reservations import Chunks, Reservations
+from launcher.engine.scheduling.sequence import Sequence
+from launcher.planning.costs import Costs
+from launcher.planning.shape import SLOTS
+
+
+class Guess(NamedTuple):
+    length: int = 0
+    looked_up: Tokens[int] = ()  # empty if the draft model is to guess
+
+
+NO_GUESS = Guess()
+
+
+@dataclass
+class GuessPlan:
+    guesses: dict[Sequence, Guess] = field(default_factory=dict)
+    drafted: list[Sequence] = field(default_factory=list)  # whose state the draft model keeps
+    more_bytes: int = 0  # for the draft model, and for copies of slots
+
+    @property
+    def fed(self) -> Chunks:
+        return {each: 1 + guess.length for each, guess in self.guesses.items()}
+
+
+@dataclass
+class _Backup:
+    slot: tuple[int, ...]
+    start: int  # the tokens that it holds
+    end: int = 0  # those that the sequence's own slot holds after the step
+
+
+class Guesser:
+    def __init__(
+        self, limits: Limits, draft: Costs | None, blocks: BlockManager, reservations: Reservations
+    ) -> None:
+        self._limits, self._draft = limits, draft
+        self._blocks, self._reservations = blocks, reservations
+        self._payoff = Payoff()
+        self._rows: list[int] = []
+        self._backups: dict[Sequence, _Backup] = {}
+        self._drafting = False  # the draft model has room
+        self._speculating = False  # the step in flight has guesses, or makes up for wrong ones
+
+    def would_guess(self, running: list[Sequence]) -> bool:
+        return bool(self._guesses(running))
+
+    def plan(self, running: list[Sequence], chunks: Chunks, may_guess: bool) -> GuessPlan:
+        if (rows := [each.key for each in running]) != self._rows:
+            self._rows = rows
+            self._payoff.rows_changed()
+        plan = GuessPlan()
+        if self._draft and 2 * len(running) <= MAX_CHECKED_TOKENS:
+            plan.drafted = [each for each in running if _may_speculate(each)]
+            plan.more_bytes = self._draft_bytes(self._draft, plan.drafted)
+            if not self._reservations.has_room(running, chunks, plan.more_bytes):
+                plan = GuessPlan()
+        self._drafting = bool(plan.drafted)
+        guesses = self._guesses(running) if may_guess and not chunks else {}
+        if guesses:
+            slots = [slot for each in guesses for slot in each.table.get(SLOTS, ())]
+            larger = GuessPlan(guesses, plan.drafted, plan.more_bytes)
+            more = plan.more_bytes + self._blocks.bytes_of(slots)
+            if self._reservations.has_room(running, larger.fed, more):
+                plan, self._speculating = larger, True
+        for each in plan.guesses:
+            if SLOTS in each.table:
+                slot = self._blocks.copy_slot(each.table)[SLOTS]
+                self._backups[each] = _Backup(slot, each.computed)
+        return plan
+
+    def note(self, results: Results, seconds: float) -> None:
+        rows = {work.choice.key: work for work in results.work if work.choice}
+        for each, backup in self._backups.items():
+            backup.end = backup.start + rows[each.key].length
+        if self._speculating and rows and not results.draft_read:
+            tokens = sum(len(own) for own in results.sampled.values() if isinstance(own, list))
+            self._payoff.note_speculative(seconds, tokens / len(rows))
+        elif not self._speculating and len(rows) == len(results.work):
+            self._payoff.note_plain(seconds)
+        self._speculating = False
+
+    def take_back(self) -> None:
+        for each, backup in self._backups.items():
+            unused = backup.slot
+            if each.computed < backup.end:
+                unused, each.table = each.table[SLOTS], {**each.table, SLOTS: backup.slot}
+                each.computed, self._speculating = min(each.computed, backup.start), not each.ended
+            self._blocks.release(unused)
+        self._backups = {}
+
+    def _guesses(self, running: list[Sequence]) -> dict[Sequence, Guess]:
+        limits, guesses = self._limits, {}
+        if not running or not self._payoff.allows:
+            return {}
+        share = MAX_CHECKED_TOKENS // len(running) - 1
+        for each in filter(_may_speculate, running):
+            most = min(share, min(each.capacity, each.max_length - 1) - len(each.tokens))
+            wanted = min(most, limits.lookup_tokens)
+            if wanted > 0 and (found := look_up(each.tokens, wanted)):
+                guesses[each] = Guess(len(found), found)
+            elif self._drafting and most > 0:
+                guesses[each] = Guess(min(most, limits.draft_tokens))
+        return guesses
+
+    def _draft_bytes(self, draft: Costs, rows: list[Sequence]) -> int:
+        """Its first pass takes a few tokens of each row, and it guesses on a copy of each slot."""
+        few, chunk = self._limits.draft_tokens + 2, self._limits.batch.mixed_prefill_step
+        caches = sum(
+            draft.shape.cache_bytes(each.capacity, chunk + few) + draft.shape.slot_bytes(0, 0)
+            for each in rows
+        )
+        longest = max((each.capacity for each in rows), default=0)
+        guessing = draft.decode_bytes([(each.capacity, True) for each in rows] * few)
+        return caches + max(guessing, draft.prefill_bytes([(chunk, longest)]))
+
+
+def _may_speculate(each: Sequence) -> bool:
+    """Penalties count each token as it is sampled, right or wrong."""
+    return not each.request.sampling.uses_history
