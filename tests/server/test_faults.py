@@ -23,7 +23,8 @@ SHORT = {"prompt": "b", "max_tokens": 3, "ignore_eos": True}
 
 
 @pytest.fixture
-def model(tiny):
+def model(tiny, monkeypatch):
+    monkeypatch.setenv("LAUNCH_MODEL__LOOKUP_TOKENS", "0")  # or a long answer would soon be over
     return tiny(max_position_embeddings=32768)
 
 
