@@ -14,8 +14,8 @@ from launcher.engine.scheduling.blocks import BlockManager
 from launcher.planning.costs import Costs
 from launcher.planning.shape import ModelShape
 
-# Products change their method above 128 tokens, and the line must not be drawn across that step.
-_SIZES = (4, 16, 64, 160, 256, 512, 1024)
+# CUDA expands weights above 384 tokens, and the line must not be drawn across that step.
+_SIZES = (4, 16, 64, 256, 400, 512, 1024)
 _MARGIN = 1.25
 _CLEAR_SCORES = 256  # on a shorter chunk the score matrix is lost among the rest
 
