@@ -14,4 +14,6 @@ def test_an_adapter_under_the_cuda_kernels(tiny, tmp_path, family, kind):
     plan = with_kernels(plan_for(base, {"model.adapter": str(tmp_path)}))
     *_, readback = assert_answers_as_mlx_lm(plan, base, tmp_path, 0.1)
     assert readback.settings["model.dtype"] == "bfloat16"
+    assert readback.settings["fast.linear_kernels"]
+    assert readback.settings["fast.fused_blocks"] == (family != "moe")  # replayed as one graph
     assert readback.settings["fast.paged_attention"]
