@@ -1,14 +1,16 @@
 """The attention kernels against attention in float32."""
 
+import shutil
+
 import mlx.core as mx
 import pytest
 
-from launcher.engine.backends.cuda import paged
-from launcher.engine.model.layers import Heads, Layer, Quantization
+from launcher.engine.backends.cuda import paged, recurrent
+from launcher.engine.model.layers import Heads, Layer, Quantization, Recurrence
 from launcher.engine.model.layout import Layout
 from launcher.engine.protocol.step import GONE
 from launcher.planning.shape import FULL, Pool
-from tests.support.cuda import device, error  # noqa: F401
+from tests.support.cuda import build, device, error  # noqa: F401
 
 HEADS = 2
 CASES = {
@@ -82,3 +84,18 @@ def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
     x = mx.random.normal((2, 1, 1, 32)).astype(mx.bfloat16)
     out = view.update_and_fetch(x, x)[0].attend(x, 1.0, None, None)
     assert mx.array_equal(out[0], x[0]) and not out[1].any()
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_121"])
+def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
+    heads, state = Heads(2, 128, mx.bfloat16), Recurrence(4, 256, mx.bfloat16, (2, 128, 128))
+    kernels = [
+        paged._merge_kernel(mx.bfloat16, 8, 128, True),
+        recurrent._convolve_kernel(state, True),
+    ]
+    kernels.append(recurrent._scan_kernel(state, True, 1, False))
+    for quantization in (None, Quantization(64, 8), Quantization(64, 4)):
+        layer = Layer("attention", FULL, heads, heads, quantization)
+        kernels += [paged._append_kernel(layer), paged._attend_kernel(layer, 4, 1, 0.1, True)]
+    build(kernels, tmp_path, f"-arch={architecture}")

@@ -1,7 +1,6 @@
 """Every matrix product builds for the GB10, with all its variables in registers."""
 
 import shutil
-import subprocess
 from itertools import cycle
 
 import mlx.core as mx
@@ -14,6 +13,7 @@ from launcher.engine.backends.cuda.gates import GATES
 from launcher.engine.backends.cuda.kernel import Kernel
 from launcher.engine.backends.cuda.products import Product
 from launcher.engine.backends.cuda.routing import route
+from tests.support.cuda import build
 from tests.support.products import FORMATS, prepare
 
 GB10_SHARED_BYTES = 99 * 1024
@@ -64,13 +64,4 @@ def test_every_tiling_format_and_gate_builds(kernels, tmp_path):
     use_every_tiling(("affine", 4, 64))
     for form, gate in zip(FORMATS, cycle([None, *GATES.values()])):
         Product([matrix(form, 64, 256)] * (2 if gate else 3), gate)(x)
-    # As one file, since the compiler takes longer to start than a kernel takes to build.
-    headers = list(dict.fromkeys(path for kernel in kernels for path in kernel.headers))
-    lines = [f'#include "{path}"' for path in (headers[0].with_stem("primitives"), *headers)]
-    for number, kernel in enumerate(kernels):
-        entry = kernel.definition.replace("entry", f"entry{number}", 1)
-        lines.append(f"__global__ void __launch_bounds__({kernel.threads}) {entry}")
-    (tmp_path / "all.cu").write_text("\n".join(lines))
-    command = ["nvcc", "-cubin", "-arch=sm_121", "-Xptxas=-warn-lmem-usage,-Werror", "all.cu"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    build(kernels, tmp_path, "-arch=sm_121", "-Xptxas=-warn-lmem-usage,-Werror")

@@ -1,6 +1,7 @@
 """What the tests of CUDA kernels share. Importing `device` into a test file applies it there."""
 
 import shutil
+import subprocess
 import sys
 
 import mlx.core as mx
@@ -26,3 +27,16 @@ def device(monkeypatch):
 def error(actual, expected):
     actual, expected = actual.astype(mx.float32), expected.astype(mx.float32)
     return (mx.linalg.norm(actual - expected) / mx.linalg.norm(expected)).item()
+
+
+def build(kernels, folder, *options):
+    """As one file, since the compiler takes longer to start than a kernel takes to build."""
+    headers = list(dict.fromkeys(path for kernel in kernels for path in kernel.headers))
+    lines = [f'#include "{path}"' for path in (headers[0].with_stem("primitives"), *headers)]
+    for number, kernel in enumerate(kernels):
+        entry = kernel.definition.replace("entry", f"entry{number}", 1)
+        lines.append(f"__global__ void __launch_bounds__({kernel.threads}) {entry}")
+    (folder / "all.cu").write_text("\n".join(lines))
+    command = ["nvcc", "-cubin", *options, "all.cu"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
