@@ -65,11 +65,20 @@ class Planner:
             self, hardware=hardware, profile=own_profile(hardware) if picked else self.profile
         )
 
+    def quantized(self, bits: int | None) -> "Planner":
+        """For looking only: no such weights exist yet."""
+        return replace(self, sizer=model_sizer(self.environ, bits)) if self.sizer and bits else self
+
     def with_layer(self, layer: Layer) -> "Planner":
         return replace(self, layers=(*self.layers, layer))
 
     def plan(
-        self, *, size_default_model: bool = True, context: int | None = None, media_tokens: int = 0
+        self,
+        *,
+        size_default_model: bool = True,
+        context: int | None = None,
+        media_tokens: int = 0,
+        advice: bool = True,
     ) -> Plan:
         hardware, profile = self.hardware, self.profile
         shipped = [each for each in profile.chain if each.shipped]
@@ -98,6 +107,7 @@ class Planner:
             sizer=self.sizer if sized else None,
             context=context,
             media_tokens=media_tokens,
+            advice=advice,
             warnings=warnings,
         )
 

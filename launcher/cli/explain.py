@@ -4,13 +4,23 @@ import json
 
 import click
 
-from launcher.cli.options import PlanCommand, gather_planner, json_option, simulate_option
+from launcher.cli.options import (
+    WEIGHT_BITS,
+    PlanCommand,
+    gather_planner,
+    json_option,
+    simulate_option,
+)
 from launcher.errors import LaunchError
 
 
 @click.command(cls=PlanCommand, epilog="Example: launch explain --model ./my-model --context 32768")
 @json_option
 @simulate_option
+@click.option(
+    "--all", "everything", is_flag=True, help="List every setting, not only those chosen."
+)
+@click.option("--bits", type=WEIGHT_BITS, help="Size the model as if mlx-lm had quantized it.")
 @click.option(
     "--context", type=click.IntRange(1), metavar="N", help="Size one request of N tokens."
 )
@@ -21,19 +31,29 @@ from launcher.errors import LaunchError
     metavar="N",
     help="Also charge the encoders and N image or audio tokens, as another engine would.",
 )
-def explain(as_json: bool, simulate: bool, context: int | None, media_tokens: int) -> None:
+def explain(
+    as_json: bool,
+    simulate: bool,
+    everything: bool,
+    bits: str | None,
+    context: int | None,
+    media_tokens: int,
+) -> None:
     """Print the plan, with every value's source. No weights are loaded."""
     from launcher.planning.document import explain as describe
 
-    plan = gather_planner(simulate=simulate).plan(
-        size_default_model=bool(context or media_tokens), context=context, media_tokens=media_tokens
+    planner = gather_planner(simulate=simulate).quantized(int(bits) if bits else None)
+    plan = planner.plan(
+        size_default_model=bool(context or media_tokens or bits),
+        context=context,
+        media_tokens=media_tokens,
     )
     if as_json:
         click.echo(json.dumps(describe(plan), indent=2))
     else:
         from launcher.cli.render import print_plan
 
-        print_plan(describe(plan))
+        print_plan(describe(plan), everything)
     if plan.hardware.mlx_problem and plan.merged.set_by_user("model.name"):
         raise LaunchError(plan.hardware.mlx_problem)
     plan.check_fits()

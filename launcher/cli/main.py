@@ -7,7 +7,7 @@ import sys
 import click
 
 from launcher import __version__
-from launcher.cli import bench, check, doctor, explain, export, profiles, serve, soak, tune
+from launcher.cli import bench, check, doctor, explain, export, fit, profiles, serve, soak, tune
 from launcher.cli.options import PlanCommand
 from launcher.errors import LaunchError
 
@@ -15,6 +15,7 @@ _EXAMPLES = """\b
 Examples:
   launch --model mlx-community/Qwen3-8B-4bit --gpu-memory-utilization-gb 12
   launch explain --profile m-series-64g --simulate --model ./my-model
+  launch fit Qwen/Qwen3-30B-A3B --bits 4,8
   launch bench --against mlx-lm
 
 Each setting is also a key in a profile or launch.toml, and a variable: --parallel is
@@ -44,6 +45,7 @@ for _command in (
     serve.serve,
     serve.generate,
     explain.explain,
+    fit.fit,
     profiles.profiles,
     check.check,
     bench.bench,

@@ -13,6 +13,8 @@ from launcher.settings.profiles import SHIPPED_FOLDER
 if TYPE_CHECKING:
     from launcher.planner import Planner
 
+WEIGHT_BITS = click.Choice(["2", "3", "4", "5", "6", "8"])  # those of MLX's affine format
+
 _SOURCES = "Sources"
 _TITLES = {"kv": "KV cache", "mlx": "MLX", "cuda": "CUDA", "fast": "Fast paths"}
 
@@ -35,9 +37,12 @@ class PlanOption(click.Option):
 class PlanCommand(click.Command):
     """A command that takes every setting."""
 
+    left_out: tuple[str, ...] = ()  # the keys that it takes in a way of its own
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.params += [*_source_options(), *map(_setting_option, DECLARATIONS.values())]
+        options = [*_source_options(), *map(_setting_option, DECLARATIONS.values())]
+        self.params += [option for option in options if option.key not in self.left_out]
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
         if isinstance(self, click.Group):
@@ -51,6 +56,10 @@ class PlanCommand(click.Command):
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records)
+
+
+def given_value(key: str) -> Any:
+    return click.get_current_context().meta.get(__name__, {}).get(key)
 
 
 def gather_planner(
@@ -82,15 +91,21 @@ simulate_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def _source_options() -> list[click.Option]:
-    def names(_: click.Context, __: click.Parameter, start: str) -> list[str]:
-        return sorted(p.stem for p in SHIPPED_FOLDER.glob("*.toml") if p.stem.startswith(start))
+def profile_names(_: click.Context, __: click.Parameter, start: str) -> list[str]:
+    return sorted(p.stem for p in SHIPPED_FOLDER.glob("*.toml") if p.stem.startswith(start))
 
+
+def _source_options() -> list[PlanOption]:
     profile = "A shipped profile, or a file. Without it, the machine picks one."
     config = "A file of settings, in place of ./launch.toml."
     return [
         PlanOption(
-            ["--profile"], "profile", _SOURCES, metavar="NAME", help=profile, shell_complete=names
+            ["--profile"],
+            "profile",
+            _SOURCES,
+            metavar="NAME",
+            help=profile,
+            shell_complete=profile_names,
         ),
         PlanOption(
             ["--config"], "config", _SOURCES, type=click.Path(), metavar="FILE", help=config
@@ -101,7 +116,7 @@ def _source_options() -> list[click.Option]:
     ]
 
 
-def _setting_option(declaration: Declaration) -> click.Option:
+def _setting_option(declaration: Declaration) -> PlanOption:
     section, option = declaration.key.partition(".")[0], declaration.option
     title = _TITLES.get(section, section.replace("_", " ").capitalize())
     default = f" Default: {declaration.default_text}." if declaration.default_text else ""

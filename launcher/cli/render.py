@@ -56,56 +56,78 @@ def announce(planner: Planner) -> Plan:
     plan.check_runs()
     shape, settings = plan.fit.shape, plan.settings
     console(stderr=True).print(
-        f"{shape.name}: {format_size(shape.weights_bytes)} of weights, {shape.dtype}\n"
+        f"{shape.name}: {format_size(shape.weights_bytes)} of weights, "
+        f"{shape.quantization or shape.dtype}\n"
         f"{plan.hardware.name} ({plan.hardware.backend.name}), profile {plan.profile}\n"
         f"Budget {format_size(plan.budget.bytes)} = {plan.budget.arithmetic}; "
         f"{settings.batch.parallel} at once, context {settings.kv.max_context:,}. "
-        "`launch explain` shows the rest.",
+        "`launch explain --all` shows the rest.",
         soft_wrap=True,
     )
     return plan
 
 
-def print_plan(document: dict[str, Any]) -> None:
-    print_table(["", ""], _summary(document))
-    if document["ledger"]:
+def print_plan(document: dict[str, Any], everything: bool) -> None:
+    if document["model"]:
+        console().print(_verdict(document), soft_wrap=True)
         print()
         _print_ledger(document)
-    print()
-    settings = [
-        (key, _value(key, row["value"]), _source(key, row))
-        for key, row in document["settings"].items()
-    ]
-    print_table(["Setting", "Value", "Source"], settings)
-    if variables := [
-        (k, row["value"], _source(k, row)) for k, row in document["environment"].items()
-    ]:
         print()
-        print_table(["MLX variable", "Value", "Source"], variables)
+    print_table(["", ""], _summary(document))
+    hidden = 0
+    for title, table in (("Setting", "settings"), ("MLX variable", "environment")):
+        rows = [
+            (key, _value(key, row["value"]), _source(key, row))
+            for key, row in document[table].items()
+            if everything or _was_chosen(row)
+        ]
+        hidden += len(document[table]) - len(rows)
+        if rows:
+            print()
+            print_table([title, "Value", "Source"], rows)
+    if hidden:
+        console().print(
+            f"\n--all adds the {hidden} values that are defaults or derived.", style="dim"
+        )
     for warning in document["warnings"]:
         console().print(Text("\nWarning: ", "yellow") + Text(warning), soft_wrap=True)
 
 
+def _was_chosen(row: dict[str, Any]) -> bool:
+    """By the user or by a profile, even if planning then replaced the value."""
+    origins = (row, *row.get("overrides", ()))
+    return any(each["layer"] not in ("default", "derived") for each in origins)
+
+
+def _verdict(document: dict[str, Any]) -> Text:
+    model = document["model"]
+    name = Text(f"{model['name']} ({model['quantization'] or model['dtype']}) ", "bold")
+    if model["rough"]:
+        return name + Text("cannot be served", "red") + ": mlx-lm cannot load it. Sizes are rough."
+    if not model["fits"]:
+        most = model["max_context"]
+        shorter = f" The longest that fits is {most:,}." if 0 < most < model["context"] else ""
+        request = f" with one request of {model['context']:,} tokens."
+        return name + Text("does not fit", "red") + request + shorter
+    parallel = document["settings"]["batch.parallel"]["value"]
+    each = model["max_context_parallel"]
+    together = f", {each:,} each for {parallel}" if each else f", and no room for {parallel}"
+    contexts = f": {model['max_context']:,} tokens" + f" alone{together} at once" * (parallel > 1)
+    return name + Text("fits", "green") + f"{contexts}."
+
+
 def _summary(document: dict[str, Any]) -> list[tuple[str, str]]:
-    hardware, budget, model = document["hardware"], document["budget"], document["model"]
+    hardware, budget = document["hardware"], document["budget"]
     backend = hardware["backend"] + (", simulated" if hardware["simulated"] else "")
     available, device = hardware["available_bytes"], hardware["device_bytes"]
     now = "" if available is None else f"; {format_size(available)} available now"
     threshold = f"{budget['emergency_bytes'] / device:.0%} of {format_size(device)}"
-    rows = [
+    return [
         ("Hardware", f"{hardware['name']} ({backend}), profile {document['profile']}"),
         ("Pool", f"{format_size(hardware['pool_bytes'])}: {hardware['pool_basis']}{now}"),
         ("Budget", f"{format_size(budget['bytes'])} = {budget['arithmetic']}"),
         ("Emergency", f"{format_size(budget['emergency_bytes'])} = {threshold}"),
     ]
-    if model:
-        verdict = ("fits" if model["fits"] else "does not fit") + ", roughly" * model["rough"]
-        parallel = document["settings"]["batch.parallel"]["value"]
-        each = model["max_context_parallel"]
-        together = f"{each:,} each for {parallel}" if each else f"and no room for {parallel}"
-        rows.append(("Model", f"{model['name']} ({model['dtype']}): {verdict}"))
-        rows.append(("Context", f"{model['max_context']:,} tokens alone, {together} at once"))
-    return rows
 
 
 def _print_ledger(document: dict[str, Any]) -> None:

@@ -87,6 +87,7 @@ def _model(model: ModelPlan) -> dict[str, Any]:
         "name": shape.name,
         "type": shape.model_type,
         "dtype": shape.dtype,
+        "quantization": shape.quantization,
         "weights_bytes": shape.weights_bytes,
         "context": model.context,
         "cache_bytes": shape.cache_bytes(model.context, batch.prefill_step),

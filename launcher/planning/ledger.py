@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from launcher.planning.fit import Fit, graph_ops, largest_chunk, longest
 from launcher.planning.grammars import matcher_bytes
-from launcher.planning.shape import CacheGroup, CacheKind
+from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind
 from launcher.settings.sizes import format_size
 
 OVERHEAD, WEIGHTS, ACTIVATIONS = "runtime overhead", "weights", "prefill activations"
@@ -109,4 +109,6 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
 def _describe(group: CacheGroup) -> str:
     text = f"{group.layers} layers x {group.layer_bytes:,} B" + (" a token" if group.is_kv else "")
     window = f", window {group.window:,}" if group.window else ""
+    if group.window and group.pool.paged:
+        window += f", held in pages of {PAGE_TOKENS}"
     return text + window + (f", {group.bits}-bit" if group.bits else "")

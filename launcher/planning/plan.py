@@ -2,18 +2,25 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from launcher.errors import DoesNotFit, LaunchError, SettingsError
 from launcher.hardware.machine import Hardware
 from launcher.planning import derive
+from launcher.planning.advice import CONTEXT, Change, advise
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.environment import misread_variables, mlx_environment
 from launcher.planning.fit import Fit
 from launcher.planning.ledger import Line, default_context, make_ledger, media_lines
 from launcher.planning.shape import ModelShape
-from launcher.planning.shortfall import crowding_warnings, find_shortfall, find_shortfall_now
-from launcher.settings.layers import Origin, unknown_variables
+from launcher.planning.shortfall import (
+    crowding_warnings,
+    find_excess,
+    find_shortfall,
+    find_shortfall_now,
+)
+from launcher.settings.layers import Origin, flag_layer, unknown_variables
 from launcher.settings.merge import Merged
 from launcher.settings.schema import Settings
 
@@ -91,12 +98,12 @@ def build_plan(
     sizer: Sizer | None,
     context: int | None = None,
     media_tokens: int = 0,
+    advice: bool = True,
     warnings: Sequence[str] = (),
 ) -> Plan:
-    merged, budget, of_budget = make_budget(merged, hardware)
-    merged, of_machine = derive.for_machine(merged, hardware, budget)
-    merged = derive.for_batching(merged)
-    notes = [*hardware.warnings, *warnings, *of_budget, *of_machine]
+    given = merged
+    merged, budget, of_machine = _fit_machine(merged, hardware)
+    notes = [*hardware.warnings, *warnings, *of_machine]
     notes += (
         derive.doubtful_values(merged) + unknown_variables(environ) + misread_variables(environ)
     )
@@ -105,10 +112,25 @@ def build_plan(
         merged, fit, of_model = _fit_model(merged, hardware, budget, sizer)
         notes += of_model + crowding_warnings(fit)
         model = _draw_ledger(merged, fit, budget, context, media_tokens)
+        required = _required_context(merged, fit, context)
+        if (
+            advice
+            and model.shortfall
+            and not (fit.shape.rough or find_excess(fit, merged, required))
+        ):
+            fits = partial(_fits_after, given, hardware, sizer, context, media_tokens)
+            ways = advise(fit, merged, context, required, fits)
+            model = replace(model, shortfall=f"{model.shortfall}\n{ways}")
     else:
         merged = derive.for_caches(merged, hardware, budget.bytes, budget.bytes, budget.bytes)
     environment = mlx_environment(merged, hardware.backend, environ, cache_folder)
     return Plan(hardware, profile, merged, budget, environment, model, tuple(notes), dict(environ))
+
+
+def _fit_machine(merged: Merged, hardware: Hardware) -> tuple[Merged, Budget, list[str]]:
+    merged, budget, of_budget = make_budget(merged, hardware)
+    merged, of_machine = derive.for_machine(merged, hardware, budget)
+    return derive.for_batching(merged), budget, of_budget + of_machine
 
 
 def _fit_model(
@@ -141,13 +163,48 @@ def _fit_model(
     return merged, fit_of(shape), warnings
 
 
+def _required_context(merged: Merged, fit: Fit, context: int | None) -> int:
+    promised = fit.context_limit if merged.set_by_user("kv.max_context") else 0
+    return max(context or 0, promised) or fit.short_context
+
+
+def _shortfall(
+    merged: Merged, fit: Fit, budget: Budget, context: int | None, media_tokens: int
+) -> str | None:
+    required, media = _required_context(merged, fit, context), _media_bytes(fit, media_tokens)
+    return find_excess(fit, merged, required) or find_shortfall(
+        fit, merged, budget, required, media
+    )
+
+
+def _fits_after(
+    given: Merged,
+    hardware: Hardware,
+    sizer: Sizer,
+    context: int | None,
+    media_tokens: int,
+    change: Change,
+) -> bool:
+    """A change moves derived settings too, so the plan is made again from the user's layers."""
+    flags = flag_layer({key: value for key, value in change.items() if key != CONTEXT})
+    try:
+        merged, budget, _ = _fit_machine(given.under(flags), hardware)
+        merged, fit, _ = _fit_model(merged, hardware, budget, sizer)
+    except SettingsError:
+        return False
+    return not _shortfall(merged, fit, budget, change.get(CONTEXT, context), media_tokens)
+
+
+def _media_bytes(fit: Fit, media_tokens: int) -> int:
+    return sum(line.bytes for line in media_lines(fit, media_tokens))
+
+
 def _draw_ledger(
     merged: Merged, fit: Fit, budget: Budget, context: int | None, media_tokens: int
 ) -> ModelPlan:
-    promised = fit.context_limit if merged.set_by_user("kv.max_context") else None
-    media_bytes = sum(line.bytes for line in media_lines(fit, media_tokens))
-    required = max(context or 0, promised or 0) or fit.short_context
-    shortfall = find_shortfall(fit, merged, budget, required, media_bytes)
-    held = media_bytes + derive.held_caches(merged).get("prompt_cache.limit", 0)
-    context = context or promised or (required if shortfall else default_context(fit, held))
+    shortfall = _shortfall(merged, fit, budget, context, media_tokens)
+    if not context and (shortfall or merged.set_by_user("kv.max_context")):
+        context = _required_context(merged, fit, None)
+    held = _media_bytes(fit, media_tokens) + derive.held_caches(merged).get("prompt_cache.limit", 0)
+    context = context or default_context(fit, held)
     return ModelPlan(fit, context, make_ledger(fit, context, media_tokens), shortfall)

@@ -111,6 +111,7 @@ class ModelShape:
     adapter_bytes: int = 0  # its part of `weights_bytes`
     mlx_only: bool = False  # quantized or laid out as only MLX reads it
     quantized: bool = False
+    quantization: str | None = None  # the format of most quantized weights, such as "4-bit"
     float_experts: bool = False
     batches: bool = True
     direct_attention: bool = True  # keys and values go straight from the cache to attention

@@ -114,7 +114,7 @@ def _nearest_key(key: str) -> str:
     for known, declaration in DECLARATIONS.items():
         if known.endswith(f".{name}") or f"--{name.replace('_', '-')}" in declaration.flags:
             return f" Did you mean {known}?"
-    return did_you_mean(key, DECLARATIONS) or " `launch explain` lists them all."
+    return did_you_mean(key, DECLARATIONS) or " `launch explain --all` lists them all."
 
 
 def _anchor(name: str, folder: Path | None) -> str:

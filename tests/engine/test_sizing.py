@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 import pytest
+from mlx_lm import convert
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
@@ -44,6 +45,19 @@ def test_quantized_weights_from_headers_and_from_the_configuration(tmp_path):
     assert size(folder).weights_bytes == loaded
     (folder / "model.safetensors").unlink()
     assert size(folder).weights_bytes == pytest.approx(loaded, rel=0.01)
+
+
+@pytest.mark.parametrize(("family", "bits"), [("dense", 3), ("moe", 4), ("hybrid", 8), ("mla", 6)])
+def test_bits_size_a_model_as_mlx_lm_converts_it(tmp_path, family, bits):
+    source = write_model(tmp_path / "source", family, torch_dtype="bfloat16")
+    convert(str(source), str(tmp_path / "real"), quantize=True, q_bits=bits)
+    convert(str(source), str(tmp_path / "other"), quantize=True, q_bits=2)
+    real = parameter_bytes(load_model(tmp_path / "real")[0])
+    write_config(tmp_path / "bare", family, torch_dtype="bfloat16")
+    for name in ("source", "bare", "other"):
+        (shape,) = size_model(str(tmp_path / name), [None], None, None, False, bits=bits)
+        assert shape.weights_bytes == pytest.approx(real, rel=0.01), name
+        assert (shape.quantization, shape.dtype) == (f"{bits}-bit", "bfloat16")
 
 
 def test_tensors_that_sanitize_drops_are_shown_but_not_loaded(tmp_path):

@@ -46,6 +46,7 @@ def on_mac(model, overrides=None, size=64, **asked):
 
 def suggestions(plan):
     keys = {declaration.flag: key for key, declaration in DECLARATIONS.items()}
+    keys["--context"] = "context"
     lines = re.findall(r"^  (--.*)$", plan.model.shortfall, re.M)
     return [
         {keys[flag]: value for flag, value in re.findall(r"(--\S+) (\S+)", line)} for line in lines
@@ -102,6 +103,33 @@ def test_one_sum_is_within_the_budget_or_every_suggestion_fits(medium, gib, extr
     for change in suggestions(plan):
         budget = {} if "memory.utilization" in change else {"memory.budget_gib": gib}
         assert on_mac(medium, budget | extra | change).model.shortfall is None, change
+
+
+def test_advice_combines_changes_where_none_is_enough(medium):
+    weights = on_mac(medium).fit.weights_bytes
+    pool = weights + 2.5 * GIB  # 32,768 tokens take 4 GiB of KV, or 1.1 GiB in 4 bits
+    machine = replace(MACHINE, device_bytes=int(pool), pool_bytes=int(pool), available_bytes=None)
+
+    def plan(change):
+        budget = {} if "memory.utilization" in change else {"memory.budget_gib": weights / GIB + 1}
+        context = int(change.pop("context", 32768))
+        return plan_for(medium, budget | change, hardware=machine, context=context)
+
+    combined, shorter = suggestions(plan({}))
+    assert (combined.keys(), combined["kv.bits"]) == ({"kv.bits", "memory.utilization"}, "4")
+    assert plan(
+        combined | {"memory.utilization": float(combined["memory.utilization"]) - 0.01}
+    ).model.shortfall
+    assert plan({"context": int(shorter["context"]) + 1}).model.shortfall
+    assert plan(combined).model.shortfall is plan(shorter).model.shortfall is None
+
+
+def test_advice_lowers_several_of_the_users_limits_at_once(medium):
+    fixed = {"prompt_cache.limit": "8G", "model.draft": str(medium)}
+    (change,) = suggestions(on_mac(medium, fixed, 24))
+    assert change == {"prompt_cache.limit": "0", "model.draft": "none"}
+    assert on_mac(medium, fixed | change, 24).model.shortfall is None
+    assert "The pool is too small" in on_mac(medium, {}, 16).model.shortfall
 
 
 def test_weights_at_nine_tenths_and_a_prompt_cache_at_two(medium):

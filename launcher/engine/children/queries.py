@@ -18,7 +18,9 @@ def device_facts(environ: Mapping[str, str]) -> dict[str, Any]:
         return {"error": str(error)}
 
 
-def model_sizer(environ: Mapping[str, str]) -> Sizer:
+def model_sizer(environ: Mapping[str, str], bits: int | None = None) -> Sizer:
+    """With `bits`, the model is sized as if it were quantized. A draft model stays as it is."""
+
     @cache
     def shapes(**question: object) -> list[ModelShape]:
         try:
@@ -37,6 +39,7 @@ def model_sizer(environ: Mapping[str, str]) -> Sizer:
             max_kv_size=None if is_draft else settings.kv.max_size,
             trust_remote_code=settings.model.trust_remote_code,
             adapter=None if is_draft else settings.model.adapter,
+            bits=None if is_draft else bits,
         )
 
     return size

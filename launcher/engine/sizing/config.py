@@ -31,7 +31,9 @@ def attention_heads(config: dict[str, Any]) -> int:
     return int(max(heads) if isinstance(heads, list) else heads)
 
 
-def rough_shape(name: str, config: dict[str, Any], dtype: str, reason: str) -> ModelShape:
+def rough_shape(
+    name: str, config: dict[str, Any], dtype: str, reason: str, bits: int | None
+) -> ModelShape:
     """The textbook transformer's arithmetic, for a model that mlx-lm cannot build."""
 
     def number(*names: str) -> int:
@@ -47,7 +49,7 @@ def rough_shape(name: str, config: dict[str, Any], dtype: str, reason: str) -> M
     embeddings = vocab * width * (1 if lookup(config, "tie_word_embeddings") else 2)
     parameters = embeddings + layers * width * (2 * heads * head_size + 2 * kv_width + 3 * mlp)
     item_bytes = 4 if dtype == "float32" else 2
-    bits = (config.get("quantization") or {}).get("bits")
+    bits = bits or (config.get("quantization") or {}).get("bits")
     return ModelShape(
         name=name,
         model_type=str(config.get("model_type")),
@@ -60,5 +62,6 @@ def rough_shape(name: str, config: dict[str, Any], dtype: str, reason: str) -> M
         heads=heads,
         head_size=head_size,
         token_bytes=16 * width * item_bytes,
+        quantization=f"{bits}-bit" if bits else None,
         rough=reason,
     )

@@ -24,7 +24,7 @@ from launcher.engine.model.examine import examine
 from launcher.engine.model.hooks import intercepted, leaf_modules
 from launcher.engine.model.layers import Layer, Structure
 from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
-from launcher.engine.sizing import skeleton, unloaded
+from launcher.engine.sizing import quantization, skeleton, unloaded
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_shape
 from launcher.errors import LaunchError
 from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind, ModelShape
@@ -38,7 +38,9 @@ def size_model(
     max_kv_size: int | None,
     trust_remote_code: bool,
     adapter: str | None = None,
+    bits: int | None = None,
 ) -> list[ModelShape]:
+    """With `bits`, the shapes are those of the model after `mlx_lm.convert`."""
     found = checkpoint.describe(name)
     config = _decode_tagged_floats(checkpoint.read_json(found.folder / "config.json"))
     if config.get("model_file") and not trust_remote_code:
@@ -48,8 +50,11 @@ def size_model(
 
     def size(dtype: str | None) -> ModelShape:
         try:
-            model = _build(found, config, trust_remote_code, adapter, dtype)
+            model = _build(found, config, trust_remote_code, adapter, dtype, bits)
             shape = _size(name, model, found, config, kv_bits, max_kv_size)
+            if bits:
+                basis = f"{shape.weights_basis}, as if quantized to {bits} bits"
+                shape = replace(shape, weights_basis=basis, load_bytes=scratch_bytes(model))
             return replace(shape, adapter=adapter)
         except LaunchError:
             raise
@@ -60,7 +65,7 @@ def size_model(
             more = f" and {len(found.missing) - 1} more" if found.missing[1:] else ""
             raise LaunchError(f"{name} lacks {found.missing[0]}{more}. Fetch the model again.")
         with suppress(TypeError, ValueError, AttributeError):
-            shape = rough_shape(name, config, dtype or "bfloat16", reason)
+            shape = rough_shape(name, config, dtype or "bfloat16", reason, bits)
             if shape.weights_bytes:
                 layer_bytes = shape.weights_bytes // max(shape.caches[0].layers, 1)
                 return replace(shape, unloaded=unloaded.from_config(config, layer_bytes))
@@ -78,11 +83,14 @@ def _build(
     trust: bool,
     adapter: str | None,
     dtype: str | None,
+    bits: int | None,
 ) -> nn.Module:
     if found.headers:
         model = skeleton.from_headers(found.folder, found.headers, trust)
     else:
         model = skeleton.from_config(config)
+    if bits:
+        quantization.convert(model, config, bits)
     if adapter:
         adapt(model, Path(adapter))
     if dtype:
@@ -119,6 +127,7 @@ def _size(
         context_bytes=max(second - first, 0) // 2,
         dense_layer_bytes=max(map(_dense_bytes, model.layers)),
         quantized=any("scales" in leaf for leaf in leaves),
+        quantization=quantization.format_of(model),
         adapter_bytes=adapter_bytes(model),
         mlx_only="quantization" in config or any(".switch_mlp." in key for key in headers),
         float_experts=any(isinstance(leaf, SwitchLinear) for leaf in leaves),

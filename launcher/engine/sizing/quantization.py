@@ -1,0 +1,35 @@
+"""Naming how a model is quantized, and quantizing a lazy one as `mlx_lm.convert` would."""
+
+import io
+from collections import Counter
+from contextlib import redirect_stdout
+from typing import Any
+
+import mlx.nn as nn
+from mlx_lm.utils import dequantize_model, quantize_model
+
+from launcher.engine.model.hooks import leaf_modules
+from launcher.engine.model.weights import cast
+
+
+def convert(model: nn.Module, config: dict[str, Any], bits: int) -> None:
+    """Integer weights count as the original's. Formats such as MXFP4 stay, as in mlx-lm."""
+    if {leaf.mode for leaf in _quantized_leaves(model)} == {"affine"}:
+        dequantize_model(model)
+    dtype = config.get("torch_dtype") or (config.get("text_config") or {}).get("dtype")
+    if dtype in ("float16", "bfloat16", "float32"):
+        cast(model, dtype)
+    with redirect_stdout(io.StringIO()):
+        quantize_model(model, {}, None, bits)
+
+
+def format_of(model: nn.Module) -> str | None:
+    """What most quantized weights are stored in, such as "4-bit" or "mxfp4"."""
+    sizes: Counter[str] = Counter()
+    for leaf in _quantized_leaves(model):
+        sizes[f"{leaf.bits}-bit" if leaf.mode == "affine" else leaf.mode] += leaf.weight.nbytes
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _quantized_leaves(model: nn.Module) -> list[nn.Module]:
+    return [leaf for leaf in leaf_modules(model) if "scales" in leaf and hasattr(leaf, "mode")]
