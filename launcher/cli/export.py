@@ -6,7 +6,9 @@ from launcher.cli.options import PlanCommand, gather_planner, simulate_option
 
 
 @click.command(cls=PlanCommand, epilog="Example: launch export vllm --profile gb10-122g --simulate")
-@click.argument("target", type=click.Choice(["env", "vllm", "vllm-mlx", "mlxcel", "mlx-lm"]))
+@click.argument(
+    "target", type=click.Choice(["env", "vllm", "vllm-mlx", "mlxcel", "mlx-lm", "llama.cpp"])
+)
 @simulate_option
 def export(target: str, simulate: bool) -> None:
     """Print the plan as another engine's command. Comments list what it cannot enforce."""
@@ -15,8 +17,8 @@ def export(target: str, simulate: bool) -> None:
     from launcher.planning.export import export_warnings
 
     planner = gather_planner(simulate=simulate)
-    # vLLM and mlxcel bring their own GPU support, so they get a GPU that our MLX cannot use.
-    if planner.hardware.idle_gpu and target in ("vllm", "mlxcel"):
+    # These bring their own GPU support, so they get a GPU that our MLX cannot use.
+    if planner.hardware.idle_gpu and target in ("vllm", "mlxcel", "llama.cpp"):
         planner = planner.on(planner.hardware.idle_gpu)
     plan = planner.plan(size_default_model=False)
     print_warnings([*plan.warnings, *export_warnings(plan, target)])

@@ -74,7 +74,7 @@ def export(plan: Plan, target: str) -> str:
     command = _TARGETS[target](plan, shlex.quote(str(plan.settings.model.name)))
     command.flag("server.host", "--host")
     command.flag("server.port", "--port")
-    if target != "vllm":
+    if target not in ("vllm", "llama.cpp"):
         command.variables |= {name: origin.value for name, origin in plan.environment.items()}
     for key, declaration in DECLARATIONS.items():
         value = plan.merged[key].value
@@ -97,6 +97,8 @@ def export(plan: Plan, target: str) -> str:
 
 def export_warnings(plan: Plan, target: str) -> list[str]:
     name = str(plan.settings.model.name)
+    if target == "llama.cpp":
+        return [f"llama.cpp reads only GGUF files. Set the variable GGUF to one of {name}."]
     mlx_only = plan.fit.shape.mlx_only if plan.model else name.startswith("mlx-community/")
     if target != "vllm" or not mlx_only:
         return []
@@ -212,4 +214,33 @@ def _mlx_lm(plan: Plan, model: str) -> _Command:
     return command
 
 
-_TARGETS = {"vllm": _vllm, "vllm-mlx": _vllm_mlx, "mlxcel": _mlxcel, "mlx-lm": _mlx_lm}
+def _llama_cpp(plan: Plan, model: str) -> _Command:
+    """Its slots share one KV cache of the whole context, all allocated at start-up."""
+    command = _Command(plan, ['llama-server --model "${GGUF:?set it to a GGUF file}"'])
+    settings, margin = plan.settings, plan.hardware.pool_bytes - plan.budget.bytes
+    sized = "; the context suits the model as sized here, not the GGUF file" if plan.model else ""
+    command.budget(f"--fit-target is a margin of free device memory, kept only at start-up{sized}")
+    command.words += [f"--fit-target {margin // MIB}", "--kv-unified"]
+    command.flag("batch.parallel", "--parallel")
+    for flag in ("--batch-size", "--ubatch-size"):
+        command.flag("batch.prefill_step", flag, lambda n: max(n, settings.batch.parallel))
+    command.flag("kv.max_context", "--ctx-size")
+    if settings.kv.bits in (4, 8):
+        for flag in ("--cache-type-k", "--cache-type-v"):
+            command.flag("kv.bits", flag, lambda bits: f"q{bits}_0")
+    command.when_off("prompt_cache.enabled", "--no-cache-prompt")
+    cache = _prompt_cache_bytes(plan)
+    if plan.model and not plan.merged.set_by_user("prompt_cache.limit"):
+        spare = plan.fit.spare_bytes(plan.fit.context_limit, settings.batch.prefill_step)
+        cache = min(cache, max(spare, 0))
+    command.flag("prompt_cache.limit", "--cache-ram", lambda _: cache // MIB)
+    return command
+
+
+_TARGETS = {
+    "vllm": _vllm,
+    "vllm-mlx": _vllm_mlx,
+    "mlxcel": _mlxcel,
+    "mlx-lm": _mlx_lm,
+    "llama.cpp": _llama_cpp,
+}

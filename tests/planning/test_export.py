@@ -1,9 +1,12 @@
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import httpx
+import pytest
 
 from launcher.hardware.detect import detect, own_profile
 from launcher.planner import Planner
@@ -72,8 +75,34 @@ def test_vllm_is_not_handed_mlxs_format_in_silence(tiny):
 
 def test_no_target_prints_the_key():
     plan = plan_for(None, {"server.api_key": "hunter2"})
-    for target in ("env", "vllm", "vllm-mlx", "mlxcel", "mlx-lm"):
+    for target in ("env", "vllm", "vllm-mlx", "mlxcel", "mlx-lm", "llama.cpp"):
         assert "hunter2" not in export(plan, target)
+
+
+def test_llama_cpp_gets_a_prompt_cache_only_from_what_its_context_leaves(tiny):
+    def exported(overrides):
+        plan = plan_for(tiny(max_position_embeddings=2**22), {"memory.budget_gib": 2, **overrides})
+        return " ".join(words(export(plan, "llama.cpp")))
+
+    short = exported({"kv.max_context": 1000, "kv.bits": 8})
+    assert "--fit-target 14336 " in short
+    assert "--ctx-size 1000 --cache-type-k q8_0 --cache-type-v q8_0 --cache-ram 409 " in short
+    assert "--cache-ram 0 " in exported({})
+    assert "# - kv.bits (2)" in export(plan_for(None, {"kv.bits": 2}), "llama.cpp")
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not installed")
+@pytest.mark.parametrize(
+    "overrides", [{"kv.bits": 8}, {"kv.bits": 4, "prompt_cache.enabled": False}]
+)
+def test_llama_server_takes_the_command(tiny, overrides):
+    """It checks each flag and value in order, and --help ends it before a model is loaded."""
+    text = export(plan_for(tiny(), overrides), "llama.cpp")
+    done = subprocess.run(
+        ["sh", "-c", f"GGUF=model.gguf\n{text} --help"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert {w for w in words(text) if w[:2] == "--"} <= set(re.findall(r"--[\w-]+", done.stdout))
 
 
 def test_the_mlx_lm_command_runs(tiny):
