@@ -73,6 +73,7 @@ def deliver(result: "Result", output: Path | None, report: Path | None, as_json:
     from launcher import atomic
     from launcher.cli.render import print_table
     from launcher.settings.sizes import format_size
+    from launcher.tuning.captions import legend
     from launcher.tuning.results import versions
     from launcher.tuning.tables import table
 
@@ -85,6 +86,9 @@ def deliver(result: "Result", output: Path | None, report: Path | None, as_json:
             print(", ".join(f"{name} {version}" for name, version in versions().items()))
         headers, rows = table(result)
         print_table(headers, rows, right=range(result.kind != "soak", len(headers)))
+        sys.stdout.flush()
+        if meanings := legend(result, headers):
+            progress("\n" + "\n".join(f"{name:<17} {text}" for name, text in meanings))
     if output:
         result.write(output)
     if report:

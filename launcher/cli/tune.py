@@ -65,6 +65,7 @@ def tune(
     """Find this machine's best values, and write them as a profile."""
     from launcher.cli.render import announce
     from launcher.tuning import tune as tuning
+    from launcher.tuning.captions import verdict
     from launcher.tuning.search import Objective
 
     if bool(output) == bool(sweeps):
@@ -79,11 +80,6 @@ def tune(
         planner, workload, Objective(first_token_limit), time_limit, output, progress
     )
     deliver(result, results, report, as_json)
-    details = result.details
-    if details["best"] == result.runs[0].label:
-        progress("The starting values are best: no change gained more than the noise.")
-    else:
-        progress(f"Best: {details['best']} ({'' if details['confirmed'] else 'not '}confirmed).")
-    if not details["within_limit"]:
-        progress("It does not always meet the objective: see its failures and first-token times.")
+    for sentence in verdict(result):
+        progress(sentence)
     progress(f"Wrote {output}. Use it with --profile.")

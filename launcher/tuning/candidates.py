@@ -60,7 +60,7 @@ def first_guess(plan: Plan, workload: Workload) -> Values:
 
 def plan_with(planner: Planner, values: Mapping[str, Any], where: str) -> Plan:
     entries = [(key, "auto" if value is None else value, where) for key, value in values.items()]
-    return planner.with_layer(parse_layer("cli", entries)).plan()
+    return planner.with_layer(parse_layer("cli", entries)).plan(advice=False)
 
 
 def vetted(planner: Planner, values: Values, workload: Workload) -> Plan | str:

@@ -4,12 +4,14 @@ import io
 from collections import defaultdict
 from collections.abc import Iterator
 from html import escape
+from itertools import cycle
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from launcher.settings.sizes import GIB, format_size
+from launcher.tuning.captions import best_run, legend, verdict
 from launcher.tuning.results import Result, Run
 from launcher.tuning.tables import table
 
@@ -24,6 +26,10 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size
 th, td { border-bottom: 1px solid #d8dde6; padding: .3rem .7rem; text-align: right }
 td { white-space: nowrap }
 :is(th, td):first-child { text-align: left; white-space: normal }
+.verdict { font-size: 1.15rem; border-left: 4px solid #2ca02c; padding-left: .8rem }
+.best { font-weight: 600; background: #eef7ee }
+dl { display: grid; grid-template-columns: auto 1fr; gap: 0 1rem; font-size: 14px; color: #555e6e }
+dd { margin: 0 }
 .fault { color: #b3261e; font-weight: 600 }
 """
 _PLOT_STYLE: Any = {
@@ -35,6 +41,8 @@ _PLOT_STYLE: Any = {
     "grid.alpha": 0.3,
     "legend.fontsize": "small",
 }
+_LABEL_STYLE = {"fontsize": "small", "ha": "center", "va": "center"}
+_LABEL_OFFSETS = ((9, 7), (-9, 7), (9, -8), (-9, -8))
 
 
 def render(result: Result) -> str:
@@ -49,10 +57,20 @@ def render(result: Result) -> str:
     with matplotlib.rc_context(_PLOT_STYLE):
         charts = "".join(map(_svg, _figures(result)))
 
-    def line(tag: str, cells: list[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+    def line(tag: str, cells: list[str], best: bool = False) -> str:
+        inner = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells)
+        return f'<tr class="best">{inner}</tr>' if best else f"<tr>{inner}</tr>"
 
-    lines = line("th", headers) + "".join(line("td", row) for row in rows)
+    winner = best_run(result)
+    marks = [run is winner for run in result.runs] if winner else [False] * len(rows)
+    if result.kind == "tune":
+        rows = [[f"{number}. {row[0]}", *row[1:]] for number, row in enumerate(rows, 1)]
+    lines = line("th", headers)
+    lines += "".join(line("td", row, best) for row, best in zip(rows, marks, strict=True))
+    outcome = f'<p class="verdict">{escape(" ".join(verdict(result)))}</p>' if winner else ""
+    meanings = "".join(
+        f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in legend(result, headers)
+    )
     faults = "".join(
         f'<p class="fault">{escape(text)}</p>' for text in result.details.get("faults", ())
     )
@@ -60,9 +78,10 @@ def render(result: Result) -> str:
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>launch {result.kind}</title><style>{_STYLE}</style>
 <h1>launch {result.kind}</h1>
-<p>{escape(" · ".join(facts))}<br><code>{escape(document["command"])}</code></p>{faults}
+<p>{escape(" · ".join(facts))}<br><code>{escape(document["command"])}</code></p>{outcome}{faults}
 <div class="charts">{charts}</div>
 <div class="scroll"><table>{lines}</table></div>
+<dl>{meanings}</dl>
 </html>
 """
 
@@ -71,11 +90,7 @@ def _figures(result: Result) -> Iterator[Figure]:
     series: dict[str, list[Run]] = defaultdict(list)
     for run in result.runs:
         if run.summary["first_token_p95_seconds"] is not None:
-            name = f"{run.label}, {run.workload.name}" if result.kind == "bench" else None
-            best = run.label == result.details.get("best")
-            series[
-                name or ("best" if best else "steps" if result.kind == "soak" else "trials")
-            ].append(run)
+            series[_series_name(run, result)].append(run)
 
     def column(runs: list[Run], name: str) -> list[float]:
         return [run.summary[name] for run in runs]
@@ -89,7 +104,8 @@ def _figures(result: Result) -> Iterator[Figure]:
                 "o",
                 label=name,
             )
-        yield _finish(figure, axes)
+        _label_points(axes, result)
+        yield _finish(figure, axes, zoom=result.kind == "tune")
     if result.kind == "bench" and series:
         figure, axes = _chart("Scaling with clients", "clients", "tokens/s")
         for name, runs in series.items():
@@ -115,13 +131,37 @@ def _figures(result: Result) -> Iterator[Figure]:
         yield _finish(figure, axes)
 
 
+def _series_name(run: Run, result: Result) -> str:
+    if result.kind != "tune":
+        return f"{run.label}, {run.workload.name}" if result.kind == "bench" else "steps"
+    if run is best_run(result):
+        return "best"
+    searched = "best" in result.details
+    return "starting values" if searched and run is result.runs[0] else "trials, by their rows"
+
+
+def _label_points(axes: Any, result: Result) -> None:
+    """A label goes on another side than its neighbour's, since trials often differ little."""
+    points = sorted(
+        (run.summary["tokens_per_second"], first, number, run.workload.clients)
+        for number, run in enumerate(result.runs, 1)
+        if (first := run.summary["first_token_p95_seconds"]) is not None
+    )
+    for (rate, first, number, clients), offset in zip(points, cycle(_LABEL_OFFSETS), strict=False):
+        text = f"x{clients}" if result.kind == "bench" else str(number)
+        axes.annotate(text, (first, rate), offset, textcoords="offset points", **_LABEL_STYLE)
+
+
 def _chart(title: str, x: str, y: str) -> tuple[Figure, Any]:
     figure = Figure(figsize=(5, 3.6), layout="constrained")
     return figure, figure.add_subplot(title=title, xlabel=x, ylabel=y)
 
 
-def _finish(figure: Figure, axes: Any) -> Figure:
-    axes.set(xlim=(0, axes.dataLim.x1 * 1.05), ylim=(0, axes.dataLim.y1 * 1.1))
+def _finish(figure: Figure, axes: Any, zoom: bool = False) -> Figure:
+    if zoom:
+        axes.margins(0.12)
+    else:
+        axes.set(xlim=(0, axes.dataLim.x1 * 1.1), ylim=(0, axes.dataLim.y1 * 1.1))
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure
 
