@@ -18,6 +18,7 @@ import click
 import httpx
 import jsonschema
 import openai
+import psutil
 
 _ENDLESS = {
     "type": "array",
@@ -87,13 +88,20 @@ def validity(url: str, folder: Path, sample: int, max_tokens: int, favour: float
 @click.option("--rows", default=8, help="Half of them are free in both batches.")
 @click.option("--max-tokens", default=64)
 @click.option("--rounds", default=7)
-def speed(url: str, rows: int, max_tokens: int, rounds: int) -> None:
+@click.option("--pid", type=int, help="Count this server's CPU time, for a CPU that is shared.")
+def speed(url: str, rows: int, max_tokens: int, rounds: int, pid: int | None) -> None:
     """Compare free rows beside held ones with the same rows beside free ones."""
 
+    def clock() -> float:
+        if pid is None:
+            return time.perf_counter()
+        server = psutil.Process(pid)
+        return sum(sum(each.cpu_times()[:2]) for each in [server, *server.children()])
+
     def seconds(schema: Any) -> float:
-        began = time.perf_counter()
+        began = clock()
         _ask(url, schema, max_tokens=max_tokens, temperature=0, extra_body={"ignore_eos": True})
-        return time.perf_counter() - began
+        return clock() - began
 
     def free_rate(beside: Any) -> float:
         with ThreadPoolExecutor(rows) as pool:

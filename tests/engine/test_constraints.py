@@ -132,3 +132,13 @@ def test_a_grammar_shortens_only_its_own_request_where_memory_is_short(tiny):
     long = ask(tiny(), 1, text="x" * 300)
     assert "beside this request's grammar" in run(engine, [long])[1][0].failure.message
     assert run(engine, [replace(long, grammar=None, max_tokens=1)])[1][0].finish
+
+
+def test_guesses_from_the_answer_so_far_give_the_same_answers_in_a_batch(tiny):
+    repeating = {"type": "array", "items": {"enum": ["abcdefg", 1]}, "minItems": 20, "maxItems": 20}
+    requests = [ask(tiny(), number, repeating) for number in range(2)]
+    requests.append(replace(ask(tiny(), 2, None, temperature=0.0), max_tokens=60))
+    plain, guessing = holding(tiny()), holding(tiny(), {"model.lookup_tokens": 7})
+    expected, outputs = run(plain, requests), run(guessing, requests)
+    assert all(tokens_of(outputs[n]) == tokens_of(expected[n]) for n in expected)
+    assert guessing.stats().counts["accepted_tokens"]
