@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -19,6 +19,7 @@ from launcher.engine.protocol.messages import Cancel, Start, Submit, Update
 from launcher.engine.protocol.request import Failure, Output, Request
 from launcher.engine.protocol.stats import Readback, Stats
 from launcher.errors import LaunchError
+from launcher.planning.ledger import OVERHEAD
 
 BACK_OFF_SECONDS = (0.5, 1, 2, 4)  # one more failure in a row ends the server
 HEALTHY_SECONDS = 60  # an engine that lasted this long starts the count anew
@@ -86,6 +87,7 @@ class Supervisor:
             self.fail(f"{error} Send the request again.", only_started=True)
             if self.readback is None:
                 raise error
+            start = replace(start, overhead_bytes=self.readback.measured.get(OVERHEAD))
             failures = failures if time.monotonic() - began < HEALTHY_SECONDS else 0
             if failures == len(BACK_OFF_SECONDS):
                 raise LaunchError(f"{error} That is {failures + 1} failures in a row; giving up.")

@@ -4,6 +4,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import islice
 
 import anthropic
@@ -47,6 +48,14 @@ def open_request(server, body):
     return connection
 
 
+def begin_upload(server, size):
+    """A request whose last byte never comes."""
+    connection = socket.create_connection((server.http.base_url.host, server.http.base_url.port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {size + 1}\r\n\r\n"
+    connection.sendall(head.encode() + b" " * size)
+    return connection
+
+
 def test_a_dead_or_stalled_engine_fails_the_running_and_serves_the_queued(model):
     with (
         serving(model, "--parallel", 1, "--stall-timeout", 2) as server,
@@ -64,6 +73,24 @@ def test_a_dead_or_stalled_engine_fails_the_running_and_serves_the_queued(model)
             assert queued.result().json()["usage"]["completion_tokens"] == 3
             assert server.get("/health").status_code == 200
             assert server.metric("engine_restarts_total") == restarts
+
+
+@pytest.mark.linux
+def test_a_restart_beside_a_full_queue_keeps_the_context(tiny):
+    def context():
+        return server.get("/v1/models").json()["data"][0]["max_model_len"]
+
+    model = tiny(max_position_embeddings=2**20)
+    limits = ("--gpu-memory-utilization-gb", 0.7, "--queue-memory", "400M")
+    with serving(model, *limits) as server, ExitStack() as uploads:
+        before = context()
+        for _ in range(25):
+            uploads.enter_context(begin_upload(server, 3_500_000))
+        eventually(lambda: server.metric("queue_bytes") > 25 * 3_500_000)
+        server.engine.kill()
+        eventually(lambda: server.log.count("Ready at") == 2 or server.process.poll())
+        assert server.process.poll() is None, server.log
+        assert context() > 0.95 * before  # activations are measured anew
 
 
 def test_a_suspended_server_keeps_its_engine(model):

@@ -24,7 +24,9 @@ def main(parent: Parent) -> None:
     from launcher.engine.execution.startup import start_engine
 
     gauge, pids = make_gauge(order.plan.hardware, this_host({})), (os.getppid(), os.getpid())
-    engine, readback = start_engine(order.plan, order.folders, lambda: gauge(pids))
+    engine, readback = start_engine(
+        order.plan, order.folders, lambda: gauge(pids), order.overhead_bytes
+    )
     engine.use_vocabulary(order.vocabulary)
     parent.send(readback)
     _serve(engine, parent)

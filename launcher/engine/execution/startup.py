@@ -44,9 +44,12 @@ log = logging.getLogger("launcher")
 
 
 def start_engine(
-    plan: Plan, folders: list[Path], read: Callable[[], Reading]
+    plan: Plan, folders: list[Path], read: Callable[[], Reading], overhead_bytes: int | None = None
 ) -> tuple[Engine, Readback]:
-    """`folders` hold the model and, if there is one, the draft. `read` measures the machine."""
+    """`folders` hold the model and, if there is one, the draft. `read` measures the machine.
+
+    `overhead_bytes` stands in for its measurement, which would now include waiting requests.
+    """
     allocator, warnings = Allocator(plan), list[str]()
     while True:
         try:
@@ -59,7 +62,8 @@ def start_engine(
         gc.collect()  # backends change a model for good, so it is dropped and read again
         allocator.clear("memory")
     draft = runners[1] if plan.fit.draft else None
-    engine, readback = _start(plan, _make_executor(plan, runners[0], draft, allocator), read)
+    executor = _make_executor(plan, runners[0], draft, allocator)
+    engine, readback = _start(plan, executor, read, overhead_bytes=overhead_bytes)
     return engine, replace(readback, warnings=(*warnings, *readback.warnings))
 
 
@@ -107,7 +111,11 @@ def _rehearse(plan: Plan, executor: Executor, room: Room) -> None:
 
 
 def _start(
-    plan: Plan, executor: Executor, read: Callable[[], Reading], known: Costs | None = None
+    plan: Plan,
+    executor: Executor,
+    read: Callable[[], Reading],
+    known: Costs | None = None,
+    overhead_bytes: int | None = None,
 ) -> tuple[Engine, Readback]:
     fit, settings, allocator = plan.fit, plan.settings, executor.allocator
     guard, step = Guard.of(plan, read), settings.batch.prefill_step
@@ -125,7 +133,7 @@ def _start(
         others = fit.shape.adapter_bytes + (fit.draft.shape.weights_bytes if fit.draft else 0)
         measured[ledger.WEIGHTS] = weights - others
         extra = weights - fit.weights_bytes
-        if overhead := guard.check(weights, weights).overhead_bytes:
+        if overhead := overhead_bytes or guard.check(weights, weights).overhead_bytes:
             measured[ledger.OVERHEAD] = overhead
             extra += overhead + _DRIFT_BYTES - fit.overhead_bytes
         extra = extra if extra > _ROUNDING_BYTES else 0

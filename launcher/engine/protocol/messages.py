@@ -18,6 +18,7 @@ class Start:
     plan: Plan
     folders: list[Path]
     vocabulary: Vocabulary
+    overhead_bytes: int | None = None  # as an earlier engine measured it, before any request
 
 
 @dataclass(frozen=True)
