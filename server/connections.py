@@ -57,6 +57,10 @@ class Gate:
         self._open.discard(connection)
         self._left.set()
 
+    def drop_all(self) -> None:
+        for connection in list(self._open):
+            connection.transport.abort()
+
     async def _make_room(self) -> None:
         while len(self._open) >= self.limit:
             idlest = max(self._open, key=Connection.idle_seconds)

@@ -31,6 +31,7 @@ from server.service import Service
 
 BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none is reset
+_LAST_WRITE_SECONDS = 2  # for the errors that end unfinished requests
 
 T = TypeVar("T")
 log = logging.getLogger("launcher")
@@ -63,7 +64,7 @@ async def _run(plan: Plan, listener: socket.socket) -> None:
         lifespan="off",
         ws="none",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=2,
+        timeout_graceful_shutdown=_LAST_WRITE_SECONDS + 2,
     )
     server, stop = _Server(config), asyncio.Event()
     host, port = listener.getsockname()[:2]
@@ -89,6 +90,7 @@ async def _run(plan: Plan, listener: socket.socket) -> None:
         for task in tasks:
             task.cancel()
         server.should_exit = True
+        asyncio.get_running_loop().call_later(_LAST_WRITE_SECONDS, service.gate.drop_all)
         await asyncio.gather(housekeeping, *tasks, return_exceptions=True)
 
 

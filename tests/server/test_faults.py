@@ -213,6 +213,14 @@ def test_sigterm_drains(model):
         assert has_ended(engine)
 
 
+def test_an_upload_that_outlasts_the_drain_is_dropped_quietly(model):
+    with serving(model, "--drain-timeout", 0.1) as server, begin_upload(server, 2000):
+        eventually(lambda: server.metric("queue_bytes"))
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        assert " 499 " in server.log
+
+
 @pytest.mark.parametrize("second", [signal.SIGINT, signal.SIGKILL])
 def test_a_second_signal_stops_at_once_and_no_child_lives_on(model, second):
     with serving(model) as server, open_request(server, LONG):
