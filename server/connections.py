@@ -27,8 +27,8 @@ _BUFFER = memoryview(bytearray(PIECE_BYTES))  # one loop reads for all, and pars
 
 
 class Gate:
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, unread_seconds: float) -> None:
+        self.limit, self.unread_seconds = limit, unread_seconds
         self._open: set[Connection] = set()
         self._left = asyncio.Event()
 
@@ -77,6 +77,7 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
         self._gate, self._heard = gate, time.monotonic()
         self._header_bytes = 0
         self._pipelined = False
+        self._unread: asyncio.TimerHandle | None = None
 
     def idle_seconds(self) -> float:
         """How long we have waited for the client; 0 while it waits for us."""
@@ -89,7 +90,17 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._stop_waiting()
         self._gate.leave(self)
+
+    def pause_writing(self) -> None:
+        """Or a client that never reads would keep its place and its charge for ever."""
+        super().pause_writing()
+        self._unread = self.loop.call_later(self._gate.unread_seconds, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_waiting()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _BUFFER
@@ -143,6 +154,10 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
     @property
     def _answering(self) -> bool:
         return bool(self.cycle and not self.cycle.more_body and not self.cycle.response_complete)
+
+    def _stop_waiting(self) -> None:
+        if self._unread:
+            self._unread.cancel()
 
     def _refuse_headers(self) -> None:
         if self.transport.is_closing():

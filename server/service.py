@@ -40,7 +40,8 @@ class Service:
         half = (server.queue_memory or 0) // 2
         self.model = plan.fit.shape.name
         self.draining = False
-        self.gate = Gate(min(max(half // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS))
+        connections = min(max(half // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS)
+        self.gate = Gate(connections, server.upload_timeout)
         self._allowance = Allowance(half + QUEUE_BYTES_PER_TOKEN * plan.fit.context_limit)
         self.supervisor = Supervisor(server.stall_timeout)
         self.metrics = Metrics(plan.budget.bytes, self.supervisor, self._allowance)

@@ -232,7 +232,8 @@ class Server(Section):
         unset="1/32 of what the model leaves, from 8 to 256 MiB",
     )] = None
     upload_timeout: Annotated[value_types.Seconds, Option(
-        "--upload-timeout", "How long a body may take to arrive; a slower one gets 408.",
+        "--upload-timeout",
+        "How long a body may take to arrive (then 408), or an answer may lie unread.",
     )] = 120.0
     stall_timeout: Annotated[value_types.Seconds, Option(
         "--stall-timeout", "How long the engine may be silent and idle before it is restarted.",

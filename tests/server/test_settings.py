@@ -52,6 +52,16 @@ def test_upload_timeout(strict):
     eventually(lambda: "error=timeout" in strict.log)
 
 
+def test_a_client_that_never_reads_loses_its_place(strict):
+    body = {"prompt": "a", "n": 8, "max_tokens": 4000, "logprobs": 20, "ignore_eos": True}
+    data = json.dumps(body | {"stream": True}).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(data)
+    with connect(strict) as connection:
+        connection.sendall(head + data)
+        eventually(lambda: strict.metric("queue_bytes"))
+        eventually(lambda: strict.metric("queue_bytes") == 0)
+
+
 def test_queue_memory_bounds_a_request(strict):
     refused = strict.post(**SHORT, n=128)
     assert (refused.status_code, "server.queue_memory" in refused.text) == (413, True)
