@@ -96,9 +96,9 @@ class ChatBody(ChoicesBody, ConversationBody):
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
     reasoning_effort: str | None = None
-    reasoning: Effort | None = None
+    reasoning: Effort | bool | None = None
     enable_thinking: bool | None = None
-    thinking: Thinking | None = None
+    thinking: Thinking | bool | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
@@ -116,15 +116,17 @@ class ChatBody(ChoicesBody, ConversationBody):
         return (self.top_logprobs or 0) if self.logprobs else None
 
     def conversation(self) -> conversation.Conversation:
-        choice = self.tool_choice
+        choice, thinking, reasoning = self.tool_choice, self.thinking, self.reasoning
+        thinking = thinking.enabled if isinstance(thinking, Thinking) else thinking
+        switches = (thinking, self.enable_thinking, reasoning)
         return conversation.Conversation(
             [message.translate() for message in self.messages],
             [tool.function.translate() for tool in self.tools],
             choice if isinstance(choice, str) else conversation.NamedTool(choice.function.name),
             self.parallel_tool_calls,
             self.response_format.translate() if self.response_format else None,
-            self.thinking.enabled if self.thinking else self.enable_thinking,
-            self.reasoning.effort if self.reasoning else self.reasoning_effort,
+            next((each for each in switches if isinstance(each, bool)), None),
+            (isinstance(reasoning, Effort) and reasoning.effort) or self.reasoning_effort,
             self.continue_final_message,
             self.chat_template_kwargs,
         )

@@ -2,16 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from launcher.engine.protocol.request import Biases, Sampling
 from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation
 from launcher.text.prompt import BadPrompt, Prompt
 from server.api.bodies import Many, Object, Refusals
-from server.api.errors import invalid
+from server.api.errors import invalid, unsupported
 from server.api.writer import Writer, WriterContext
 
 MAX_CHOICES = 128
@@ -22,28 +22,25 @@ _Stop = Annotated[str, Field(max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _RANDOM_SEED = -1
+_NO_PENALTY = {"presence": 0, "frequency": 0, "repetition": 1}
 _SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p"} | {
-    f"{kind}_penalty" for kind in ("presence", "frequency", "repetition")
+    f"{kind}_penalty" for kind in _NO_PENALTY
 }
 # Other servers' own fields, each with the values that ask for nothing.
 _FOREIGN: dict[str, list[object]] = {
-    "adapters": [],
+    "adapters": [""],
     "lora": [[]],
     "xtc_probability": [0],
     "typical_p": [1],
     "mirostat": [0],
     "dry_multiplier": [0],
-    "repetition_context_size": [],
-    "presence_context_size": [],
-    "frequency_context_size": [],
     "min_tokens": [0],
     "use_beam_search": [False],
     "bad_words": [[]],
-    "allowed_token_ids": [],
+    "allowed_token_ids": [[]],
     "truncate_prompt_tokens": [],
     "include_stop_str_in_output": [False],
-    "chat_template": [],
-    "role_mapping": [],
+    "chat_template": [""],
     "prompt_logprobs": [],
 }
 _GRAMMARS = (
@@ -80,6 +77,16 @@ class GenerationBody(Object):
     n: Annotated[int, Field(ge=1, le=1)] = 1
     stream: bool = False
     ignore_eos: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_penalty_windows(cls, data: Any) -> Any:
+        """mlx-lm's clients send these always, and without its penalty one changes nothing."""
+        for kind, off in _NO_PENALTY.items() if isinstance(data, dict) else ():
+            window = f"{kind}_context_size"
+            if data.get(window) is not None and data.get(f"{kind}_penalty") not in (None, off):
+                raise unsupported(f"`{window}`", window)
+        return data
 
     @abstractmethod
     def prompts(self, codec: Codec, context: int) -> list[Prompt]: ...

@@ -109,6 +109,9 @@ BEGUN = [*HELLO, {"role": "assistant", "content": "Well"}]
     ("kind", "body", "field", "value"),
     [
         (ChatBody, {"enable_thinking": False}, "thinking", False),
+        (ChatBody, {"thinking": False}, "thinking", False),
+        (ChatBody, {"reasoning": True}, "thinking", True),
+        (ChatBody, {"reasoning": {"exclude": False}, "reasoning_effort": "low"}, "effort", "low"),
         (ChatBody, {"thinking": {"type": "disabled"}}, "thinking", False),
         (ChatBody, {"reasoning": {"effort": "none"}}, "effort", "none"),
         (ChatBody, {"response_format": {"type": "json_object"}}, "output_schema", ANY_OBJECT),
@@ -126,6 +129,18 @@ def test_a_switch(kind, body, field, value):
     assert getattr(translate(kind, **body), field) == value
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"repetition_context_size": 20, "repetition_penalty": 1.0, "presence_penalty": 0.5},
+        {"role_mapping": {"user": "USER: "}},  # mlx-lm reads it only for a model with no template
+        {"adapters": "", "chat_template": "", "allowed_token_ids": []},
+    ],
+)
+def test_a_foreign_field_that_changes_nothing_is_served(body):
+    assert translate(ChatBody, **body) == translate(ChatBody)
+
+
 def turn(*blocks):
     return [{"role": "user", "content": list(blocks)}]
 
@@ -138,6 +153,7 @@ def turn(*blocks):
         (ResponseBody, {"input": [{"type": "computer_call"}]}, "computer_call"),
         (ResponseBody, {"input": turn({"type": "input_image"})}, "images"),
         (ResponseBody, {"n": 2}, "n: "),
+        (ChatBody, {"presence_context_size": 20, "presence_penalty": 1}, "presence_context_size"),
         (MessagesBody, {"messages": turn({"type": "image"})}, "images"),
         (
             MessagesBody,
