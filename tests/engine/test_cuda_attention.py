@@ -97,5 +97,8 @@ def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
     kernels.append(recurrent._scan_kernel(state, True, 1, False))
     for quantization in (None, Quantization(64, 8), Quantization(64, 4)):
         layer = Layer("attention", FULL, heads, heads, quantization)
-        kernels += [paged._append_kernel(layer), paged._attend_kernel(layer, 4, 1, 0.1, True)]
+        kernels += [
+            paged._append_kernel(layer),
+            *(paged._attend_kernel(layer, 4, paged._tiling(layer, n), 0.1, True) for n in (4, 999)),
+        ]
     build(kernels, tmp_path, f"-arch={architecture}")

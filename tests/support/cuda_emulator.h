@@ -19,6 +19,7 @@ struct uint2 { unsigned x, y; };
 struct uint4 { unsigned x, y, z, w; };
 static struct { int x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
 
+static float quick_exp2(float x) { return exp2f(x); }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 

@@ -18,6 +18,7 @@ from launcher.engine.model.layout import Layout
 from launcher.engine.protocol.step import GONE
 
 _DIRECTORIES = 4  # passes of one step may be in flight together
+_DIRECTORY_ENTRIES = 8192
 
 _ADDRESS = Kernel("rows", ["array", "out"], [], 1, "*(void**)out = array;")
 
@@ -80,7 +81,9 @@ class AddressedStore(ABC):
         directory = self._directories.pop(rows, None)
         if directory is None:
             addresses = [0 if b == GONE else self._blocks[b].address for own in rows for b in own]
-            (directory,) = _place([mx.array(addresses, mx.int64)])
+            # MLX keeps small arrays, and those that the host makes, where kernels read them slowly.
+            padding = -len(addresses) % _DIRECTORY_ENTRIES or _DIRECTORY_ENTRIES
+            (directory,) = _place([mx.pad(mx.array(addresses, mx.int64), (0, padding))])
         self._directories[rows] = directory
         if len(self._directories) > _DIRECTORIES:
             del self._directories[next(iter(self._directories))]

@@ -14,18 +14,65 @@ __device__ __forceinline__ float sink_mass(const void* sinks, int head, float pe
   return sinks ? exp2f(to_float<BF16>(((const half_bits*)sinks)[head]) * LOG2_E - peak) : 0;
 }
 
-// Heads too wide for a warp's registers are cut into PARTS of their values.
-template <typename KV, int GROUP, int STACK, int PARTS>
+// The tiles that one or more warps go through. With STAGES, a block's warps share them: it copies
+// each to shared memory ahead of its use. Without, a warp reads its own from where they are.
+template <typename KV, int STAGES, int THREADS>
+struct Tiles {
+  const Row& row;
+  int layer, head, window, step, end, stride;  // the step before `window` stands for the first tile
+  int stage = 0;
+
+  __device__ __forceinline__ int number(int at) const { return at < window ? 0 : at; }
+
+  __device__ __forceinline__ void start() {
+#pragma unroll
+    for (int ahead = 0; ahead < STAGES - 1; ahead++) fetch(ahead);
+  }
+
+  __device__ __forceinline__ const char* current() {
+    if constexpr (STAGES == 0) {
+      return KV::tile(row, layer, head, number(step));
+    } else {
+      wait_for_groups<STAGES - 2>();
+      __syncthreads();
+      fetch(STAGES - 1);
+      return shared_memory() + stage * KV::TILE;
+    }
+  }
+
+  __device__ __forceinline__ void advance() { step += stride, stage = stage + 1 < STAGES ? stage + 1 : 0; }
+
+  __device__ __forceinline__ void fetch(int ahead) {
+    if (step + ahead * stride < end) {
+      const char* from = KV::tile(row, layer, head, number(step + ahead * stride)) + threadIdx.x * 16;
+      const Shared to = shared_address() + (stage + ahead) % at_least(STAGES, 1) * KV::TILE + threadIdx.x * 16;
+#pragma unroll
+      for (int at = 0; at < KV::TILE; at += THREADS * 16)
+        if (at + THREADS * 16 <= KV::TILE || at + threadIdx.x * 16 < KV::TILE) begin_copy<16>(to + at, from + at, 16);
+    }
+    end_group();
+  }
+};
+
+// Heads too wide for a warp's registers are cut into PARTS of their values. `teams` counts the
+// warps, or with STAGES the blocks, that the longest row's queries take.
+template <typename KV, int GROUP, int STACK, int PARTS, int WARPS, int STAGES>
 __device__ __forceinline__ void attend(
     const void* queries, const void* sinks, void* out, float* stats, const Row* rows, int layer,
-    int splits, int stacks, Reach reach, float scale) {
+    int splits, int teams, Reach reach, float scale) {
   constexpr bool BF16 = KV::BF16, HOLD = KV::DK <= 256;
-  constexpr int DK = KV::DK, DV = KV::DV / PARTS, HALVES = 2 * STACK;
+  constexpr int DK = KV::DK, DV = KV::DV / PARTS, HALVES = 2 * STACK, TEAM = STAGES ? WARPS : 1;
   const Row row = rows[blockIdx.z];
-  const int unit = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  const int head = blockIdx.y / PARTS, part = blockIdx.y % PARTS, split = unit / stacks;
-  const int count = at_least(row.count, 1) * GROUP, past = row.past, first = (stacks - 1 - unit % stacks) * 16 * STACK;
-  if (first >= count || split >= splits) return;
+  const int warp = blockIdx.x * WARPS + threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const int head = blockIdx.y / PARTS, part = blockIdx.y % PARTS, split = warp / TEAM / teams;
+  const int count = at_least(row.count, 1) * GROUP, past = row.past;
+  const int team_first = (teams - 1 - warp / TEAM % teams) * TEAM * 16 * STACK, first = team_first + warp % TEAM * 16 * STACK;
+  if (team_first >= count || split >= splits) return;
+  const int window = at_least(past + team_first / GROUP - reach.latest + 1, 0) / 32;
+  const int end = row.count ? (past + min(team_first + TEAM * 16 * STACK - 1, count - 1) / GROUP) / 32 + 1 : 0;
+  Tiles<KV, STAGES, 32 * WARPS> tiles = {row, layer, head, window, window - (reach.keep && window) + split, end, splits};
+  const bool idle = tiles.step >= end;
+  tiles.start();
   int at[HALVES], last[HALVES];  // a lane's queries: each one's index in the pass, and its position
   uint4 held[HALVES][HOLD ? DK / 32 : 1];
 #pragma unroll
@@ -40,11 +87,10 @@ __device__ __forceinline__ void attend(
 #pragma unroll
   for (int h = 0; h < HALVES; h++) peak[h] = -1e30f;
   const int earliest = past + first / GROUP, latest = past + min(first + 16 * STACK - 1, count - 1) / GROUP;
-  const int window = at_least(earliest - reach.latest + 1, 0) / 32, begin = window - (reach.keep && window);
-  const int end = row.count ? latest / 32 + 1 : 0;
-  for (int step = begin + split; step < end; step += splits) {
-    const int n = step < window ? 0 : step;
-    const char* tile = KV::tile(row, layer, head, n);
+  for (; tiles.step < end; tiles.advance()) {
+    const char* tile = tiles.current();
+    const int n = tiles.number(tiles.step);
+    if (first >= count || n * 32 > latest) continue;
     float s[STACK][4][4] = {};
 #pragma unroll
     for (int p = 0; p < DK / 32; p++) {
@@ -72,22 +118,28 @@ __device__ __forceinline__ void attend(
     }
     pair weights[HALVES][4];
     float shrink[HALVES];
+    bool rose = false;
 #pragma unroll
     for (int h = 0; h < HALVES; h++) {
       float top = -3e38f;
 #pragma unroll
       for (int i = 0; i < 8; i++) top = fmaxf(top, s[h / 2][i / 2][h % 2 * 2 + i % 2]);
       top = fmaxf(lanes_max<4>(top) * (scale * LOG2_E), peak[h]);
-      shrink[h] = exp2f(peak[h] - top);
+      shrink[h] = quick_exp2(peak[h] - top);
+      rose |= top > peak[h];
       peak[h] = top;
       mass[h] *= shrink[h];
 #pragma unroll
       for (int j = 0; j < 4; j++) {
         const float* two = s[h / 2][j] + h % 2 * 2;
-        const float a = exp2f(two[0] * (scale * LOG2_E) - top), b = exp2f(two[1] * (scale * LOG2_E) - top);
+        const float a = quick_exp2(two[0] * (scale * LOG2_E) - top), b = quick_exp2(two[1] * (scale * LOG2_E) - top);
         mass[h] += a + b;
         weights[h][j] = to_pair<BF16>(a, b);
       }
+    }
+    if (STAGES == 0 || __reduce_max_sync(~0u, (unsigned)rose)) {  // far into a row, a peak seldom rises
+#pragma unroll
+      for (int i = 0; i < STACK * DV / 2; i++) sums[i / (DV / 2)][i / 4 % (DV / 8)][i % 4] *= shrink[i / (DV / 2) * 2 + i % 4 / 2];
     }
 #pragma unroll
     for (int i = 0; i < DV / 8; i++) {
@@ -95,14 +147,11 @@ __device__ __forceinline__ void attend(
 #pragma unroll
       for (int m = 0; m < STACK; m++) {
         const pair *upper = weights[2 * m], *lower = weights[2 * m + 1];
-#pragma unroll
-        for (int e = 0; e < 4; e++) sums[m][i][e] *= shrink[2 * m + e / 2];
         mma<BF16>(sums[m][i], upper[0], lower[0], upper[1], lower[1], v.x, v.y);
         mma<BF16>(sums[m][i], upper[2], lower[2], upper[3], lower[3], v.z, v.w);
       }
     }
   }
-  const bool idle = begin + split >= end;
 #pragma unroll
   for (int h = 0; h < HALVES; h++) {
     const float total = lanes_sum<4>(mass[h]);

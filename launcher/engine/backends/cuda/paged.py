@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -17,11 +17,27 @@ from launcher.planning.shape import PAGE_TOKENS
 
 _HEAD_SIZES = (32, 64, 96, 128, 160, 192, 224, 256, 512)
 _WIDEST_PART = 256  # of a value, that a warp's registers hold
-_STACK_NUMBERS = 256  # of a key and a value together, up to which a warp holds 32 queries
-_WARPS, _MERGE_THREADS = 4, 256
+_MERGE_THREADS = 256
+_SHARED_BYTES = 99 * 1024  # the most that a GB10 gives a block
 _BUSY_WARPS = 1056  # keys are split until about this many work, which saturates memory
 _LEAST_DECODE_SPLITS, _MOST_SPLITS = 8, 256  # the least keeps one long row from holding up a batch
 _EVERYTHING = 2**30
+
+
+class _Tiling(NamedTuple):
+    """As `attend` in attention.cuh takes them."""
+
+    stack: int = 1
+    warps: int = 4
+    stages: int = 0
+
+    @property
+    def team(self) -> int:
+        return self.warps if self.stages else 1
+
+    @property
+    def queries(self) -> int:
+        return 16 * self.stack * self.team
 
 
 class PagedStore(AddressedStore):
@@ -76,23 +92,23 @@ class PagedView(AttentionView):
         queries = self._by_token(q).astype(dtype)
         tokens, heads = queries.shape[:2]
         group, size = heads // layer.keys.number, layer.values.size
-        narrow = layer.keys.size + size <= _STACK_NUMBERS
-        stack = 2 if narrow and max(counts) * group > 64 else 1
-        stacks = [-(-count * group // (16 * stack)) for count in counts]
+        tiling = _tiling(layer, max(counts) * group)
+        teams = [-(-count * group // tiling.queries) for count in counts]
         across = layer.keys.number * _parts(layer)
-        least = _LEAST_DECODE_SPLITS if max(stacks) == 1 or self.layout.decodes else 1
-        splits = min(max(_BUSY_WARPS // (sum(stacks) * across), least), _MOST_SPLITS)
+        least = _LEAST_DECODE_SPLITS if max(counts) * group <= 16 or self.layout.decodes else 1
+        busy = _BUSY_WARPS // (sum(teams) * tiling.team * across)
+        splits = min(max(busy, least), _MOST_SPLITS)
         pool, window = layer.pool, mask.window if mask else None
         latest = min(window or _EVERYTHING, pool.window - pool.keep or _EVERYTHING)
 
         given = [] if sinks is None else [sinks.astype(dtype)]
         shape = tokens, heads, 1, size
-        out, stats = _attend_kernel(layer, group, stack, scale, bool(given))(
+        out, stats = _attend_kernel(layer, group, tiling, scale, bool(given))(
             [queries, written, self.table, *given],
             [shape, (1,)] if splits == 1 else [(*shape, splits), (tokens, heads, splits, 2)],
             [dtype if splits == 1 else mx.float32, mx.float32],
-            [self.index, splits, max(stacks), latest],
-            (-(-max(stacks) * splits // _WARPS), across, len(counts)),
+            [self.index, splits, max(teams), latest],
+            (-(-max(teams) * tiling.team * splits // tiling.warps), across, len(counts)),
         )
         if splits > 1:
             merge = _merge_kernel(dtype, heads, size, bool(given))
@@ -102,6 +118,17 @@ class PagedView(AttentionView):
     def _by_token(self, heads: mx.array) -> mx.array:
         """Between the layout's form and `[tokens, heads, 1, size]`."""
         return heads if self.layout.packed else heads.swapaxes(0, 2)
+
+
+def _tiling(layer: Layer, queries: int) -> _Tiling:
+    stages = min(_SHARED_BYTES // _tile_bytes(layer), 3)
+    if queries <= 32 or stages < 2:
+        return _Tiling()
+    return _Tiling(2 if layer.keys.size + layer.values.size <= 256 else 1, 4, stages)
+
+
+def _tile_bytes(layer: Layer) -> int:
+    return 32 * layer.token_bytes // layer.keys.number
 
 
 def _parts(layer: Layer) -> int:
@@ -121,13 +148,16 @@ def _append_kernel(layer: Layer) -> Kernel:
 
 
 @cache
-def _attend_kernel(layer: Layer, group: int, stack: int, scale: float, sinks: bool) -> Kernel:
-    body = f"""attend<{_pages(layer)}, {group}, {stack}, {_parts(layer)}>(
+def _attend_kernel(layer: Layer, group: int, tiling: _Tiling, scale: float, sinks: bool) -> Kernel:
+    stack, warps, stages = tiling
+    body = f"""attend<{_pages(layer)}, {group}, {stack}, {_parts(layer)}, {warps}, {stages}>(
         q, {"sinks" if sinks else "nullptr"}, out, (float*)stats, (Row*)table, layer, splits,
-        stacks, {{latest, {layer.pool.keep}}}, {float(scale)!r}f);"""
+        teams, {{latest, {layer.pool.keep}}}, {float(scale)!r}f);"""
     arrays = ["q", "stored", "table", *["sinks"] * sinks, "out", "stats"]
-    scalars = ["layer", "splits", "stacks", "latest"]
-    return Kernel("rows pages attention", arrays, scalars, 32 * _WARPS, body)
+    scalars = ["layer", "splits", "teams", "latest"]
+    return Kernel(
+        "rows pages attention", arrays, scalars, 32 * warps, body, stages * _tile_bytes(layer)
+    )
 
 
 @cache

@@ -86,3 +86,8 @@ __device__ __forceinline__ unsigned kept(unsigned value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+
+__device__ __forceinline__ float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0,%0;" : "+f"(x));
+  return x;
+}
