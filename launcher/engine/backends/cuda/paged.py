@@ -124,7 +124,7 @@ def _tiling(layer: Layer, queries: int) -> _Tiling:
     stages = min(_SHARED_BYTES // _tile_bytes(layer), 3)
     if queries <= 32 or stages < 2:
         return _Tiling()
-    return _Tiling(2 if layer.keys.size + layer.values.size <= 256 else 1, 4, stages)
+    return _Tiling(2 if layer.keys.size + layer.values.size <= 128 else 1, 4, stages)
 
 
 def _tile_bytes(layer: Layer) -> int:
