@@ -85,8 +85,10 @@ def parse(kind: type[AnyObject], data: bytes, limits: Limits) -> AnyObject:
 def _refuse_wide_text(data: bytes, limits: Limits) -> None:
     """Python gives each character of a text the size of its widest."""
     most = max(limits.body_bytes, default_max_body(limits.context))
+    escapes = data.count(rb"\u") - data.count(rb"\\u")
+    characters = len(data) - 5 * escapes
     for width, pattern in ((4, _FOUR_BYTE_CHARACTER), (2, _TWO_BYTE_CHARACTER)):
-        if width * len(data) > most and pattern.search(data):
+        if width * characters > most and pattern.search(data):
             raise _too_much(f"{len(data)} bytes of wide characters", limits.context)
 
 

@@ -141,6 +141,17 @@ def test_a_foreign_field_that_changes_nothing_is_served(body):
     assert translate(ChatBody, **body) == translate(ChatBody)
 
 
+def test_an_escaped_character_counts_as_one():
+    def parsed(text):
+        body = json.dumps({"messages": [{"role": "user", "content": text + "😀"}]}).encode()
+        return parse(ChatBody, body, Limits(65_536, 2**22)).messages[0].content[:-1]
+
+    fitting = "слово " * 50_000  # a token a word, and 1.5 MB as JSON
+    assert parsed(fitting) == fitting
+    with pytest.raises(ApiError, match="wide characters"):
+        parsed("\\u0441" * 200_000)  # text about escapes
+
+
 def turn(*blocks):
     return [{"role": "user", "content": list(blocks)}]
 
