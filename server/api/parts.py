@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, field_validator
 
 from launcher.text.conversation import ANY_OBJECT, Schema, Tool
 from server.api.bodies import Object
@@ -34,6 +34,12 @@ class Function(Object):
     description: str = ""
     parameters: dict[str, Any] | None = None
     strict: bool = False
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _empty_list_is_none(cls, value: object) -> object:
+        """Lua and PHP write an empty object as []."""
+        return None if value == [] else value
 
     def translate(self) -> Tool:
         return Tool(self.name, self.description, self.parameters, self.strict)

@@ -141,6 +141,11 @@ def test_a_foreign_field_that_changes_nothing_is_served(body):
     assert translate(ChatBody, **body) == translate(ChatBody)
 
 
+def test_an_empty_list_is_no_parameters():
+    tool = {"type": "function", "function": {"name": "f", "parameters": []}}
+    assert translate(ChatBody, tools=[tool]).tools == [Tool("f", "", None)]
+
+
 def test_an_escaped_character_counts_as_one():
     def parsed(text):
         body = json.dumps({"messages": [{"role": "user", "content": text + "😀"}]}).encode()
