@@ -274,3 +274,12 @@ def test_shared_pages_are_held_once(tiny, family):
     held = mx.get_active_memory() - engine.executor.allocator.weights_bytes
     assert held <= engine.stats().reserved_bytes + engine.stats().prompt_cache_bytes
     assert held < (4 + 16 + 2) * 4 * MIB * (1 if family == "dense" else 0.9)
+
+
+@pytest.mark.parametrize("late_bytes", [0, 64 * GIB])
+def test_a_prompts_next_layer_waits_while_buffers_are_freed_late(tiny, monkeypatch, late_bytes):
+    engine, waits, active = engine_for(tiny()), [], mx.get_active_memory
+    monkeypatch.setattr(mx, "get_active_memory", lambda: active() + late_bytes)
+    monkeypatch.setattr(mx, "synchronize", lambda: waits.append(1))
+    run(engine, requests(1))
+    assert len(waits) == (2 if late_bytes else 0)

@@ -83,6 +83,11 @@ class Executor:
         choices = [each.choice for each in step.work if each.choice]
         self._samplers = {c.key: self._samplers.get(c.key) or self._sampler(c) for c in choices}
         self.allocator.allow(step.buffer_bytes, step.active_bytes)
+        # Activations are reserved for two layers, so one may be held when the next starts.
+        most = self.allocator.weights_bytes + step.active_bytes + step.working_bytes // 2
+        self.runner.pacer.most_bytes = most
+        if self.speculator:
+            self.speculator.runner.pacer.most_bytes = most
         self.runner.apply(step.blocks)
 
     def _sampler(self, choice: Choice) -> Sampler:

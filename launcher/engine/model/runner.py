@@ -1,5 +1,6 @@
 """Forward passes over many sequences, with each layer on the first backend that takes it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ class _Pacer:
     """Keeps at most two layers of a long pass in flight, which bounds activations at any depth."""
 
     after_layer: Callable[[], None] = lambda: None
+    most_bytes: float = math.inf  # of MLX's buffers, with which the next layer may start
     shown: dict[int, Shown] = field(default_factory=dict)  # by the id of each cache
     in_flight: list[mx.array] | None = None  # None unless a pass goes layer by layer
 
@@ -39,6 +41,8 @@ class _Pacer:
             mx.async_eval(arrays)
             mx.eval(self.in_flight)
             self.in_flight = arrays
+            if mx.get_active_memory() > self.most_bytes:
+                mx.synchronize()  # a GPU's finished buffers are freed by a thread that may lag
             self.after_layer()
         return output
 

@@ -71,3 +71,4 @@ class Step:
     drafted: Sequence[int] = ()  # the choices whose state the draft model keeps
     buffer_bytes: int = 0  # what MLX's buffer cache may hold from this step on
     active_bytes: int = 0  # above this, MLX must wait for queued work before it allocates more
+    working_bytes: int = 0  # reserved above that, for activations

@@ -204,7 +204,8 @@ class Scheduler:
         buffers = min(self.limits.buffer_bytes, max(left - cache.bytes, 0))
         self.reserved_bytes = need.bytes
         self.committed_bytes = need.bytes + cache.bytes + buffers
-        return Step(buffer_bytes=buffers, active_bytes=max(limit - buffers - working, 0))
+        active = max(limit - buffers - working, 0)
+        return Step(buffer_bytes=buffers, active_bytes=active, working_bytes=working)
 
     def _assign(self, active: list[Sequence], chunks: Chunks, plan: GuessPlan) -> list[Work]:
         work, self._stepping = [], []
