@@ -1,5 +1,6 @@
 import os
 import runpy
+import signal
 import sys
 from functools import cache
 from pathlib import Path
@@ -45,6 +46,8 @@ def isolated(tmp_path_factory):
 
     mx.set_default_device(mx.cpu)
     mx.disable_compile()
+    # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("LAUNCH_", "MLX_"))]:
             patch.delenv(name)
