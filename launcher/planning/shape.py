@@ -30,6 +30,10 @@ class Pool(NamedTuple):
     window: int = 0  # the tokens that a layer attends to; 0 is all
     keep: int = 0  # of those, the ones at the start of the sequence
 
+    def latest(self, most: int) -> int:
+        """How many tokens up to itself a token attends to, if no more than `most`."""
+        return min(self.window - self.keep or most, most)
+
     def first_visible(self, position: int) -> int:
         """Where the window of the token at `position` begins."""
         return max(position - (self.window - self.keep) + 1, 0) if self.window else 0

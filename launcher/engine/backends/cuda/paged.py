@@ -98,8 +98,7 @@ class PagedView(AttentionView):
         least = _LEAST_DECODE_SPLITS if max(counts) * group <= 16 or self.layout.decodes else 1
         busy = _BUSY_WARPS // (sum(teams) * tiling.team * across)
         splits = min(max(busy, least), _MOST_SPLITS)
-        pool, window = layer.pool, mask.window if mask else None
-        latest = min(window or _EVERYTHING, pool.window - pool.keep or _EVERYTHING)
+        latest = layer.pool.latest((mask.window if mask else None) or _EVERYTHING)
 
         given = [] if sinks is None else [sinks.astype(dtype)]
         shape = tokens, heads, 1, size

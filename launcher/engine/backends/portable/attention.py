@@ -47,7 +47,7 @@ def visible_ranges(pool: Pool, past: int, count: int) -> list[range]:
 def make_mask(pool: Pool, past: int, count: int, window: int | None) -> Any:
     """Over `visible_ranges`. The model may ask for a narrower `window` than the pool's."""
     ranges, end = visible_ranges(pool, past, count), past + count
-    latest = min(window or end, pool.window - pool.keep or end)
+    latest = pool.latest(min(window or end, end))
     if end - latest <= max(ranges[-1].start, pool.keep):
         return "causal" if count > 1 else None
     query = mx.arange(past, end)[:, None]
