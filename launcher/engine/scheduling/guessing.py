@@ -5,7 +5,7 @@ guess the sequence returns to the copy, and reads the accepted tokens again.
 """
 
 from collections.abc import Sequence as Tokens
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from launcher.engine.protocol.step import MAX_CHECKED_TOKENS, Results
@@ -31,7 +31,7 @@ NO_GUESS = Guess()
 class GuessPlan:
     guesses: dict[Sequence, Guess] = field(default_factory=dict)
     drafted: list[Sequence] = field(default_factory=list)  # whose state the draft model keeps
-    more_bytes: int = 0  # for the draft model, and for copies of slots
+    draft_bytes: int = 0  # for that state, and for the draft model's passes
 
     @property
     def fed(self) -> Chunks:
@@ -67,15 +67,15 @@ class Guesser:
         plan = GuessPlan()
         if self._draft and 2 * len(running) <= MAX_CHECKED_TOKENS:
             plan.drafted = [each for each in running if _may_speculate(each)]
-            plan.more_bytes = self._draft_bytes(self._draft, plan.drafted)
-            if not self._reservations.has_room(running, chunks, plan.more_bytes):
+            plan.draft_bytes = self._draft_bytes(self._draft, plan.drafted)
+            if not self._reservations.has_room(running, chunks, plan.draft_bytes):
                 plan = GuessPlan()
         self._drafting = bool(plan.drafted)
         guesses = self._guesses(running) if may_guess and not chunks else {}
         if guesses:
             slots = [slot for each in guesses for slot in each.table.get(SLOTS, ())]
-            larger = GuessPlan(guesses, plan.drafted, plan.more_bytes)
-            more = plan.more_bytes + self._blocks.bytes_of(slots)
+            larger = replace(plan, guesses=guesses)
+            more = plan.draft_bytes + self._blocks.bytes_of(slots)
             if self._reservations.has_room(running, larger.fed, more):
                 plan, self._speculating = larger, True
         for each in plan.guesses:

@@ -107,7 +107,7 @@ class Scheduler:
         chunks = self._cut_chunks(active)
         plan = self._guesser.plan(roster.running, chunks, may_guess=active is roster.running)
         need = self._reservations.need(roster.running, chunks or plan.fed)
-        step = self._share_memory(replace(need, cache_bytes=need.cache_bytes + plan.more_bytes))
+        step = self._share_memory(replace(need, cache_bytes=need.cache_bytes + plan.draft_bytes))
         step.work = self._assign(active, chunks, plan)
         step.drafted = [each.key for each in plan.drafted]
         step.blocks = self.blocks.take_changes()
