@@ -24,6 +24,7 @@ from server.api.errors import RETRY_SECONDS, ApiError
 from server.api.routes import GENERATING, QUERYING
 from server.api.tokenizer import describe_tokenizer
 from server.middleware import Record, RequireKey, SendErrors
+from server.model import Model
 from server.reply import Reply
 from server.service import Service
 
@@ -64,26 +65,24 @@ def create_app(service: Service, settings: Server, plan_document: dict[str, Any]
 def _reports(service: Service, plan_document: dict[str, Any]) -> list[Route]:
     created = int(time.time())
 
-    def card() -> dict[str, Any]:
-        readback = service.supervisor.readback
-        context = readback.room.context if readback else plan_document["model"]["max_context"]
+    def card(model: Model) -> dict[str, Any]:
+        context = model.room.context
         owner = {"object": "model", "created": created, "owned_by": "mlx-launcher"}
-        return {"id": service.model, **owner, "max_model_len": context, "context_length": context}
+        return {"id": model.name, **owner, "max_model_len": context, "context_length": context}
 
     async def models(_: Request) -> Response:
-        return json_response({"object": "list", "data": [card()]})
+        return json_response({"object": "list", "data": list(map(card, service.models))})
 
     async def model(request: Request) -> Response:
-        if request.path_params["name"] != service.model:
-            raise ApiError(404, "model_not_found", f"This server has only {service.model}.")
-        return json_response(card())
+        return json_response(card(service.models.find(request.path_params["name"])))
 
-    async def tokenizer_info(_: Request) -> Response:
+    async def tokenizer_info(request: Request) -> Response:
         service.check_available()
-        return json_response(describe_tokenizer(service.codec))
+        chosen = service.models.pick(request.query_params.get("model", ""))
+        return json_response(describe_tokenizer(chosen.codec))
 
     async def plan(_: Request) -> Response:
-        if not (read := service.supervisor.readback):
+        if not (read := service.models.default.supervisor.readback):
             return json_response(plan_document)
         return json_response(
             with_readings(

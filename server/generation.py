@@ -9,13 +9,12 @@ from itertools import count
 
 from launcher.engine.protocol.request import Failure, Finish, Output, Request, Token
 from launcher.text.answer import Answer
-from launcher.text.codec import Codec
 from server.allowance import Charge
 from server.api.errors import ApiError
 from server.api.writer import Step, Usage
 from server.job import Job
 from server.metrics import Metrics
-from server.supervisor import Supervisor
+from server.model import Model
 
 MAX_BACKLOG = 16_384  # tokens and alternatives that wait for a reader that has stopped
 _ENTRY_BYTES = 256  # of each of those
@@ -26,12 +25,10 @@ _serial = count()
 
 
 class Generation:
-    def __init__(
-        self, job: Job, codec: Codec, supervisor: Supervisor, metrics: Metrics, charge: Charge
-    ) -> None:
+    def __init__(self, job: Job, model: Model, metrics: Metrics, charge: Charge) -> None:
         self.first_token_seconds: float | None = None
-        self._job, self._codec, self._charge = job, codec, charge
-        self._supervisor, self._metrics = supervisor, metrics
+        self._job, self._codec, self._charge = job, model.codec, charge
+        self._supervisor, self._metrics = model.supervisor, metrics
         self._unfinished = {next(_serial): index for index in range(job.choices)}
         self._answers: dict[int, Answer] = {}  # of the choices that have begun and not ended
         self._echoed: dict[int, int] = {}  # how many tokens of each choice's prompt
@@ -59,15 +56,13 @@ class Generation:
 
     def start(self) -> None:
         job, group = self._job, min(self._unfinished)
-        context = self._supervisor.room.context
 
         def request(number: int, index: int) -> Request:
             prompt = job.prompts[index // job.n]
-            wanted = context if job.max_tokens is None else max(job.max_tokens, 1)
             return Request(
                 number,
                 prompt.tokens,
-                wanted if len(prompt.tokens) + wanted < context else None,
+                None if job.max_tokens is None else max(job.max_tokens, 1),
                 replace(job.sampling, seed=job.sampling.seed + (index << 64)),
                 job.stop_tokens,
                 prompt.boundaries,

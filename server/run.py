@@ -7,24 +7,16 @@ import os
 import resource
 import signal
 import socket
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import TypeVar
 
 import uvicorn
 
-from launcher.checkpoint import fetch_models
-from launcher.engine.children.parent import shun_pytorch
-from launcher.engine.execution.process_setup import return_freed_memory, trim_heap
-from launcher.engine.protocol.messages import Start
+from launcher.engine.execution.process_setup import return_freed_memory
 from launcher.errors import LaunchError, Problem, SettingsError
 from launcher.planning.document import explain
 from launcher.planning.plan import Plan
 from launcher.settings.schema import UNGUARDED
-from launcher.text.codec import Codec
 from server.app import create_app
 from server.connections import Connection
 from server.service import Service
@@ -33,7 +25,6 @@ BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none is reset
 _LAST_WRITE_SECONDS = 2  # for the errors that end unfinished requests
 
-T = TypeVar("T")
 log = logging.getLogger("launcher")
 
 
@@ -69,7 +60,6 @@ async def _run(plan: Plan, listener: socket.socket) -> None:
     server, stop = _Server(config), asyncio.Event()
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    service.supervisor.on_ready = lambda: log.info("Ready at %s/v1", url)
     _on_signals(service, stop)
     connect = partial(
         Connection, service.gate, config=config, server_state=server.server_state, app_state={}
@@ -78,7 +68,7 @@ async def _run(plan: Plan, listener: socket.socket) -> None:
     housekeeping = asyncio.create_task(server.serve([]))
     tasks = [
         asyncio.create_task(service.gate.admit(listener, connect)),
-        asyncio.create_task(_run_engine(plan, service)),
+        asyncio.create_task(service.models.run(lambda: log.info("Ready at %s/v1", url))),
         asyncio.create_task(_drain(server, stop, settings.drain_timeout)),
     ]
     try:
@@ -86,25 +76,13 @@ async def _run(plan: Plan, listener: socket.socket) -> None:
         done.pop().result()
     finally:
         service.draining = True
-        service.supervisor.fail("The server is stopping.")
+        for model in service.models:
+            model.supervisor.fail("The server is stopping.")
         for task in tasks:
             task.cancel()
         server.should_exit = True
         asyncio.get_running_loop().call_later(_LAST_WRITE_SECONDS, service.gate.drop_all)
         await asyncio.gather(housekeeping, *tasks, return_exceptions=True)
-
-
-async def _run_engine(plan: Plan, service: Service) -> None:
-    def prepare() -> Start:
-        folders = fetch_models(plan.settings)
-        shun_pytorch()
-        service.codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
-        start = Start(plan, folders, service.codec.vocabulary)
-        trim_heap()
-        return start
-
-    # The tokenizer comes first: reading it takes memory for a moment that the weights need later.
-    await service.supervisor.run(await _in_background(prepare))
 
 
 async def _drain(server: uvicorn.Server, stop: asyncio.Event, seconds: float) -> None:
@@ -125,21 +103,6 @@ def _on_signals(service: Service, stop: asyncio.Event) -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, handle, number)
-
-
-def _in_background(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """Unlike `asyncio.to_thread`, this lets the process exit in the middle of a download."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(result)
 
 
 def _bind(plan: Plan) -> socket.socket:

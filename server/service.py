@@ -9,7 +9,6 @@ from starlette.requests import Request
 from launcher.planning.fit import QUEUE_BYTES_PER_TOKEN
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import format_size
-from launcher.text.codec import Codec
 from server.allowance import Allowance, Charge
 from server.api.bodies import Limits, parse
 from server.api.encoding import Raw
@@ -22,8 +21,9 @@ from server.generation import Generation
 from server.intake import Intake
 from server.job import Job
 from server.metrics import Metrics
+from server.model import Model
+from server.models import Models
 from server.reply import Reply
-from server.supervisor import Supervisor
 
 _MIN_CONNECTIONS = 8
 
@@ -33,48 +33,42 @@ T = TypeVar("T")
 class Service:
     """Half of server.queue_memory is for connections, and half for what their requests hold."""
 
-    codec: Codec  # set before the engine starts
-
     def __init__(self, plan: Plan) -> None:
-        server, batch = plan.settings.server, plan.settings.batch
+        server = plan.settings.server
         half = (server.queue_memory or 0) // 2
-        self.model = plan.fit.shape.name
+        self.models = Models(plan)
         self.draining = False
         connections = min(max(half // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS)
         self.gate = Gate(connections, server.upload_timeout)
-        self._allowance = Allowance(half + QUEUE_BYTES_PER_TOKEN * plan.fit.context_limit)
-        self.supervisor = Supervisor(server.stall_timeout)
-        self.metrics = Metrics(plan.budget.bytes, self.supervisor, self._allowance)
+        context = max(model.plan.fit.context_limit for model in self.models)
+        self._allowance = Allowance(half + QUEUE_BYTES_PER_TOKEN * context)
+        self.metrics = Metrics(plan.budget.bytes, self.models.default.supervisor, self._allowance)
         self._max_body_bytes = server.max_body or 0
         self._intake = Intake(self._max_body_bytes, server.upload_timeout)
-        self._max_choices = batch.parallel + batch.max_queue
         self._admitted = 0
 
     @property
     def state(self) -> str:
         """It is "ok" only when a request would be served."""
-        supervisor = self.supervisor
-        if self.draining:
-            return "draining"
-        if not supervisor.ready:
-            return "restarting" if supervisor.readback else "loading"
-        return "ok" if supervisor.stats.accepting else "short of memory"
+        return "draining" if self.draining else self.models.state
 
     def check_available(self) -> None:
-        if self.supervisor.readback is None or self.draining:
+        if not self.models.started or self.draining:
             raise ApiError(503, "unavailable", f"The server is {self.state}. Try again.")
 
     async def generate(self, kind: type[GenerationBody], request: Request, reply: Reply) -> None:
-        def prepare(data: bytes) -> tuple[Job, int]:
-            job = Job.of(parse(kind, data, self._limits), self.codec, self.supervisor.room)
-            return job, job.bytes
+        def prepare(data: bytes) -> tuple[Model, Job, int]:
+            body = parse(kind, data, self._limits)
+            model = self._route(request, body.model)
+            job = Job.of(body, model.codec, model.room)
+            return model, job, job.bytes
 
-        with self._charge() as charge:
-            job, size = await self._take_in(request, charge, prepare, queued=True)
-            self._check_queue(job.choices)
+        with self._charge(request) as charge:
+            model, job, size = await self._take_in(request, charge, prepare, queued=True)
+            _check_queue(model, job.choices)
             with self._admit(charge, size):
-                generation = Generation(job, self.codec, self.supervisor, self.metrics, charge)
-                writer = job.writer(WriterContext(self.model, self.codec, charge, job.stream))
+                generation = Generation(job, model, self.metrics, charge)
+                writer = job.writer(WriterContext(model.name, model.codec, charge, job.stream))
                 await reply.answer(generation, writer, job.stream)
 
     async def query(self, kind: type[QueryBody], request: Request, reply: Reply) -> None:
@@ -82,42 +76,42 @@ class Service:
 
         def prepare(data: bytes) -> Raw:
             body = parse(kind, data, self._limits)
-            return Raw.of(body.answer(self.codec, self.supervisor.room.context))
+            model = self._route(request, body.model)
+            return Raw.of(body.answer(model.codec, model.room.context))
 
-        with self._charge() as charge:
+        with self._charge(request) as charge:
             answer = await self._take_in(request, charge, prepare, queued=False)
             with self._admit(charge, len(answer.data)):
                 await reply.json(answer)
 
     @property
     def _limits(self) -> Limits:
-        return Limits(self.supervisor.room.context, self._max_body_bytes)
+        """A body names its model, so it is parsed within the longest context of any."""
+        return Limits(max(model.room.context for model in self.models), self._max_body_bytes)
+
+    def _route(self, request: Request, name: str) -> Model:
+        model = request.scope["model"] = self.models.pick(name)
+        return model
 
     @contextmanager
-    def _charge(self) -> Iterator[Charge]:
+    def _charge(self, request: Request) -> Iterator[Charge]:
         charge = Charge(self._allowance)
         try:
             yield charge
         finally:
             charge.close_spools()
             if charge.bytes:
-                self.supervisor.when_caught_up(charge.release)
+                model = request.scope.get("model", self.models.default)
+                model.supervisor.when_caught_up(charge.release)
 
     async def _take_in(
         self, request: Request, charge: Charge, prepare: Callable[[bytes], T], queued: bool
     ) -> T:
         self.check_available()
         body = await self._intake.receive(request, charge)
-        if queued:
-            self._check_queue(1)
+        if queued:  # so that no body is parsed while every queue is full
+            _check_queue(max(self.models, key=lambda model: model.free_places), 1)
         return await self._intake.digest(body, prepare)
-
-    def _check_queue(self, choices: int) -> None:
-        limit = f"batch.parallel + batch.max_queue = {self._max_choices}"
-        if choices > self._max_choices:
-            raise invalid(f"{choices} choices are more than {limit}. Ask for fewer.", "n")
-        if len(self.supervisor.tickets) + choices > self._max_choices:
-            raise ApiError(429, "queue_full", f"The queue is full ({limit}). Try again.")
 
     @contextmanager
     def _admit(self, charge: Charge, size: int) -> Iterator[None]:
@@ -137,3 +131,11 @@ class Service:
             yield
         finally:
             self._admitted -= 1
+
+
+def _check_queue(model: Model, choices: int) -> None:
+    limit = f"batch.parallel + batch.max_queue = {model.places}"
+    if choices > model.places:
+        raise invalid(f"{choices} choices are more than {limit}. Ask for fewer.", "n")
+    if choices > model.free_places:
+        raise ApiError(429, "queue_full", f"The queue is full ({limit}). Try again.")

@@ -5,7 +5,7 @@ import logging
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -14,8 +14,7 @@ from typing import Any
 import psutil
 
 from launcher.engine.children.child import LENGTH, Child, frame
-from launcher.engine.protocol.capacity import Room
-from launcher.engine.protocol.messages import Cancel, Start, Submit, Update
+from launcher.engine.protocol.messages import Cancel, Start, Stop, Submit, Update
 from launcher.engine.protocol.request import Failure, Output, Request
 from launcher.engine.protocol.stats import Readback, Stats
 from launcher.errors import LaunchError
@@ -32,6 +31,7 @@ log = logging.getLogger("launcher")
 class Ticket:
     request: Request
     deliver: Callable[[Output], None]
+    admitted: bool = False  # False while it waits for its model's turn
     started: bool = False
 
 
@@ -42,9 +42,13 @@ class Supervisor:
         self.stats = Stats()
         self.restarts = 0
         self.pid: int | None = None
+        self.open = True  # whether new requests go to the engine
         self.on_ready: Callable[[], None] = lambda: None
+        self.on_change: Callable[[], None] = lambda: None  # a request has come or gone
         self._stall_seconds = stall_seconds
         self._writer: asyncio.StreamWriter | None = None  # while the engine is ready
+        self._loaded = False  # whether the latest engine became ready
+        self._earlier = Stats()  # the counts of the engines that have ended
         self._heard = False  # since the watch last looked
         self._sent = self._taken = 0  # messages to the engine, and those that it has acted on
         self._catching_up: deque[tuple[int, Callable[[], None]]] = deque()
@@ -53,14 +57,16 @@ class Supervisor:
     def ready(self) -> bool:
         return self._writer is not None
 
-    @property
-    def room(self) -> Room:
-        assert self.readback
-        return self.readback.room
-
     def submit(self, requests: Sequence[Request], deliver: Callable[[Output], None]) -> None:
-        self.tickets |= {request.id: Ticket(request, deliver) for request in requests}
-        self._send(Submit(requests))
+        tickets = {request.id: Ticket(request, deliver) for request in requests}
+        self.tickets |= tickets
+        if self.open:
+            self._admit(tickets.values())
+        self.on_change()
+
+    def reopen(self) -> None:
+        self.open = True
+        self._admit(ticket for ticket in self.tickets.values() if not ticket.admitted)
 
     def when_caught_up(self, notify: Callable[[], None]) -> None:
         """Within a long step, the engine still holds what was sent to it and cancelled since."""
@@ -68,8 +74,10 @@ class Supervisor:
         self._catch_up(self._taken)
 
     def cancel(self, request_id: int) -> None:
-        if self.tickets.pop(request_id, None):
-            self._send(Cancel(request_id))
+        if ticket := self.tickets.pop(request_id, None):
+            if ticket.admitted:
+                self._send(Cancel(request_id))
+            self.on_change()
 
     def fail(self, message: str, *, only_started: bool = False) -> None:
         for number, ticket in list(self.tickets.items()):
@@ -78,14 +86,16 @@ class Supervisor:
                 ticket.deliver(Output(number, failure=Failure("engine_error", message)))
 
     async def run(self, start: Start) -> None:
-        """Runs until it is cancelled, or raises LaunchError when the engine cannot be kept up."""
+        """Runs until it is cancelled, which stops the engine gracefully and waits for its end.
+
+        Raises LaunchError when the engine cannot be started, or cannot be kept up.
+        """
         failures = 0
         while True:
             began = time.monotonic()
             error = await self._run_engine(start)
-            self.stats = Stats(counts=self.stats.counts, clears=self.stats.clears)
             self.fail(f"{error} Send the request again.", only_started=True)
-            if self.readback is None:
+            if not (self.readback and (self._loaded or failures)):
                 raise error
             start = replace(start, overhead_bytes=self.readback.measured.get(OVERHEAD))
             failures = failures if time.monotonic() - began < HEALTHY_SECONDS else 0
@@ -97,23 +107,31 @@ class Supervisor:
             self.restarts += 1
 
     async def _run_engine(self, start: Start) -> LaunchError:
-        child = Child("launcher.engine.children.worker", start.plan.engine_environ, quiet=False)
-        process = child.process
-        self.pid = process.pid
-        reader, writer = await asyncio.open_connection(sock=child.socket.dup())
-        writer.write(frame(start))
-        tasks = [
-            asyncio.create_task(c) for c in (self._listen(reader, writer), self._watch(process.pid))
-        ]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            self._writer = self.pid = None
-            for task in tasks:
-                task.cancel()
-            writer.close()
-            await asyncio.to_thread(child.close)
-            self._catch_up(self._sent)
+        environ, self._loaded = start.plan.engine_environ, False
+        with Child("launcher.engine.children.worker", environ, quiet=False) as child:
+            self.pid = child.process.pid
+            reader, writer = await asyncio.open_connection(sock=child.socket.dup())
+            writer.write(frame(start))
+            work = (self._listen(reader, writer), self._watch(child.process.pid))
+            tasks = [asyncio.create_task(each) for each in work]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            except asyncio.CancelledError:
+                if self.ready:
+                    self._writer = None
+                    writer.write(frame(Stop()))
+                    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                raise
+            finally:
+                self._writer = self.pid = None
+                self.stats = self._earlier = Stats(
+                    counts=self.stats.counts, clears=self.stats.clears
+                )
+                self._catch_up(self._sent)
+                for task in tasks:
+                    task.cancel()
+                writer.close()
+                await asyncio.to_thread(child.close)
         return done.pop().result() or LaunchError(f"The engine process ended with {child.ending}.")
 
     async def _listen(
@@ -124,16 +142,16 @@ class Supervisor:
                 (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
                 message = pickle.loads(await reader.readexactly(size))
                 self._heard = True
+                if isinstance(message, Stop):
+                    break
                 if isinstance(message, LaunchError):
                     return message
                 if isinstance(message, Update):
                     self._apply(message)
                     await asyncio.sleep(0)  # readers get a turn, even if updates have piled up
                     continue
-                self.readback, self._writer = message, writer
-                queued = (ticket.request for ticket in self.tickets.values())
-                for _, requests in groupby(queued, lambda request: request.group):
-                    self._send(Submit(list(requests)))
+                self.readback, self._writer, self._loaded = message, writer, True
+                self._admit(ticket for ticket in self.tickets.values() if ticket.admitted)
                 self.on_ready()
         return None
 
@@ -152,13 +170,15 @@ class Supervisor:
                 total = sum(process.cpu_times()[:2])
                 idle, used = (0, total) if total - used > 0.02 else (idle + look, used)
                 # Loading sends nothing, and may wait for a slow disk or for memory.
-                stalled = min(silent, idle) > (timeout if self.ready else patience)
-                if stalled or (self.ready and silent > patience):
+                stalled = min(silent, idle) > (timeout if self._loaded else patience)
+                if stalled or (self._loaded and silent > patience):
                     return LaunchError(f"The engine stalled for {silent:.0f} s.")
         return None
 
     def _apply(self, update: Update) -> None:
-        self.stats = update.stats or self.stats
+        if stats := update.stats:
+            counts, clears = self._earlier.counts, self._earlier.clears
+            self.stats = replace(stats, counts=counts + stats.counts, clears=clears + stats.clears)
         self._catch_up(self._taken + update.taken)
         for number in update.started:
             if number in self.tickets:
@@ -167,7 +187,18 @@ class Supervisor:
             if ticket := self.tickets.get(output.request_id):
                 if output.is_last:
                     del self.tickets[output.request_id]
+                    self.on_change()
                 ticket.deliver(output)
+
+    def _admit(self, tickets: Iterable[Ticket]) -> None:
+        for _, group in groupby(tickets, lambda ticket: ticket.request.group):
+            requests = []
+            for ticket in group:
+                ticket.admitted = True
+                requests.append(ticket.request)
+            if self.ready and self.readback:
+                context = self.readback.room.context
+                self._send(Submit([_within(context, each) for each in requests]))
 
     def _catch_up(self, taken: int) -> None:
         self._taken = taken
@@ -178,3 +209,9 @@ class Supervisor:
         if self._writer and not self._writer.is_closing():
             self._writer.write(frame(message))
             self._sent += 1
+
+
+def _within(context: int, request: Request) -> Request:
+    """A client's max_tokens is a ceiling, and the context is known only once an engine is up."""
+    fits = len(request.prompt) + (request.max_tokens or 0) < context
+    return request if fits else replace(request, max_tokens=None)

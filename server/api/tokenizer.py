@@ -14,6 +14,8 @@ _LEAST_LIMIT = 16_384  # clients tokenize a text that is over the context, in or
 class QueryBody(Object):
     """A body that the tokenizer answers alone."""
 
+    model: str = ""
+
     @abstractmethod
     def answer(self, codec: Codec, context: int) -> Json: ...
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from launcher.engine.children.parent import Parent
 from launcher.engine.execution.process_setup import prepare_process
-from launcher.engine.protocol.messages import Cancel, Start, Update
+from launcher.engine.protocol.messages import Cancel, Start, Stop, Update
 from launcher.engine.scheduling.guard import POLL_SECONDS
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
@@ -30,6 +30,7 @@ def main(parent: Parent) -> None:
     engine.use_vocabulary(order.vocabulary)
     parent.send(readback)
     _serve(engine, parent)
+    parent.send(Stop())
 
 
 def _serve(engine: "Engine", parent: Parent) -> None:
@@ -43,8 +44,7 @@ def _serve(engine: "Engine", parent: Parent) -> None:
 
     engine.on_progress(heartbeat)
     engine.on_start = lambda request_ids: parent.send(Update(started=request_ids))
-    while True:
-        taken = _take(engine, parent)
+    while (taken := _take(engine, parent)) is not None:
         outputs = engine.step()
         changed = taken or not engine.busy or any(output.is_last for output in outputs)
         if changed or time.monotonic() - reported > POLL_SECONDS:
@@ -54,10 +54,15 @@ def _serve(engine: "Engine", parent: Parent) -> None:
             parent.send(Update(outputs))
 
 
-def _take(engine: "Engine", parent: Parent) -> int:
-    """Hand over the messages that have come, and count them. An idle engine waits a little."""
+def _take(engine: "Engine", parent: Parent) -> int | None:
+    """Hand over the messages that have come, and count them; None is the order to stop.
+
+    An idle engine waits a little.
+    """
     taken = 0
     while message := parent.receive(0 if engine.busy or taken else POLL_SECONDS):
+        if isinstance(message, Stop):
+            return None
         taken += 1
         if isinstance(message, Cancel):
             engine.cancel(message.request_id)

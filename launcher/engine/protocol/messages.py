@@ -33,6 +33,11 @@ class Cancel:
     request_id: int
 
 
+@dataclass(frozen=True)
+class Stop:
+    """The last message. The engine answers with one when it has nothing left to save."""
+
+
 class Update(NamedTuple):
     """An empty one shows that the engine is alive."""
 

@@ -1,0 +1,81 @@
+"""One model behind the server: its plan, its tokenizer and its engine's supervisor."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from launcher.checkpoint import fetch_models
+from launcher.engine.children.parent import shun_pytorch
+from launcher.engine.execution.process_setup import trim_heap
+from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.messages import Start
+from launcher.planning.plan import Plan
+from launcher.text.codec import Codec
+from server.supervisor import Supervisor
+
+T = TypeVar("T")
+
+
+class Model:
+    codec: Codec  # set by `prepare`
+
+    def __init__(self, name: str, plan: Plan) -> None:
+        self.name, self.plan = name, plan
+        self.supervisor = Supervisor(plan.settings.server.stall_timeout)
+        self._planned = Room.of(plan, plan.fit.costs)
+
+    @property
+    def room(self) -> Room:
+        """As its latest engine measured it, or as planned until one has."""
+        readback = self.supervisor.readback
+        return readback.room if readback else self._planned
+
+    @property
+    def places(self) -> int:
+        """How many choices may run and wait."""
+        batch = self.plan.settings.batch
+        return batch.parallel + batch.max_queue
+
+    @property
+    def free_places(self) -> int:
+        return self.places - len(self.supervisor.tickets)
+
+    @property
+    def state(self) -> str:
+        supervisor = self.supervisor
+        if not supervisor.ready:
+            return "restarting" if supervisor.readback else "loading"
+        return "ok" if supervisor.stats.accepting else "short of memory"
+
+    async def prepare(self) -> Start:
+        """Fetch its files and read its tokenizer.
+
+        That comes before any engine, since it takes memory for a moment that weights need later.
+        """
+        return await _in_background(self._prepare)
+
+    def _prepare(self) -> Start:
+        plan = self.plan
+        folders = fetch_models(plan.settings)
+        shun_pytorch()
+        self.codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
+        start = Start(plan, folders, self.codec.vocabulary)
+        trim_heap()
+        return start
+
+
+def _in_background(work: Callable[[], T]) -> "asyncio.Future[T]":
+    """Unlike `asyncio.to_thread`, this lets the process exit in the middle of a download."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(result)
