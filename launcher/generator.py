@@ -90,6 +90,8 @@ class Generator:
         finally:
             engine.cancel(number)
             del self._unread[number]
+            if not self._unread:
+                engine.flush()
 
     def _step(self) -> None:
         outputs = self._engine.step()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from launcher.hardware.machine import Backend, Hardware
 from launcher.planning.costs import MIN_CHUNK, Costs, estimate_costs
+from launcher.planning.disk_cache import transfer_bytes
 from launcher.planning.grammars import tables_bytes
 from launcher.planning.shape import PAGE_TOKENS, ModelShape
 from launcher.settings.schema import Settings
@@ -81,6 +82,10 @@ class Fit:
         return tables_bytes(self.shape.vocab_size) if self.hardware.shared else 0
 
     @property
+    def transfer_bytes(self) -> int:
+        return transfer_bytes(self.shape) if self.settings.prompt_cache.disk else 0
+
+    @property
     def weights_bytes(self) -> int:
         return self.shape.weights_bytes + (self.draft.shape.weights_bytes if self.draft else 0)
 
@@ -122,6 +127,7 @@ class Fit:
     def room_bytes(self, context: int) -> int:
         """What is left for requests and caches, in a server that takes this context."""
         fixed = self.overhead_bytes + self.graph_bytes + self.grammar_bytes + self.weights_bytes
+        fixed += self.transfer_bytes
         return self.budget_bytes - fixed - self.intake_bytes(context) - self.queue_bytes(context)
 
     def spare_bytes(self, context: int, chunk: int | None = None, requests: int = 1) -> int:

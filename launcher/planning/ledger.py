@@ -73,6 +73,9 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     if fit.grammar_bytes:
         basis = f"for llguidance; each grammar in use adds over {format_size(matcher_bytes(0, 0))}"
         lines.append(Line("grammar tables", fit.grammar_bytes, basis))
+    if fit.transfer_bytes:
+        basis = "blocks on their way to and from the disk (prompt_cache.disk)"
+        lines.append(Line("disk transfers", fit.transfer_bytes, basis))
     if settings.cuda.graphs is not None:
         ops = graph_ops(settings, fit.hardware.backend)
         cached = f"{settings.cuda.graph_cache_size} cached graphs of {ops} operations"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.errors import DoesNotFit, LaunchError, SettingsError
 from launcher.hardware.machine import Hardware
-from launcher.planning import derive
+from launcher.planning import derive, disk_cache
 from launcher.planning.advice import CONTEXT, Change, advise
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.environment import misread_variables, mlx_environment
@@ -101,7 +101,7 @@ def build_plan(
     advice: bool = True,
     warnings: Sequence[str] = (),
 ) -> Plan:
-    given = merged
+    given = merged = disk_cache.with_folder(merged, cache_folder)
     merged, budget, of_machine = _fit_machine(merged, hardware)
     notes = [*hardware.warnings, *warnings, *of_machine]
     notes += (
@@ -159,8 +159,9 @@ def _fit_model(
 
     merged, shape = derive.choose_dtype(merged, fit_of, shapes)
     merged, warnings = derive.for_model(merged, shape, draft_of(shape))
+    merged, of_disk = disk_cache.for_model(merged, shape)
     merged = derive.for_batching(derive.for_budget(merged, fit_of(shape)))
-    return merged, fit_of(shape), warnings
+    return merged, fit_of(shape), warnings + of_disk
 
 
 def _required_context(merged: Merged, fit: Fit, context: int | None) -> int:

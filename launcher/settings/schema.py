@@ -150,6 +150,14 @@ class PromptCache(Section):
         "--prompt-cache-bytes", "The most that the prompt cache holds.",
         unset="all that requests leave idle", per_machine=True,
     )] = None
+    disk: Annotated[value_types.Size, Option(
+        "--prompt-cache-disk",
+        "The most that the prompt cache keeps on disk, users' text included; 0 writes nothing.",
+    )] = 0
+    dir: Annotated[value_types.Folder | None, Option(
+        "--prompt-cache-dir", "Where the prompt cache keeps its files.",
+        unset="in the user's cache folder", is_path=True,
+    )] = None
 
 
 class Model(Section):

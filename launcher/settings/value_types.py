@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from launcher.settings.sizes import parse_size
 
@@ -46,6 +46,10 @@ def _words(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _path(name: str) -> str:
+    return name if name.startswith(("/", ".", "~")) else f"./{name}"  # so that it is no hub id
+
+
 def whole(least: int, most: int = 2**31 - 1) -> Any:
     return Field(ge=least, le=most)
 
@@ -84,6 +88,9 @@ Text = Annotated[
     str,
     Field(pattern=r"^[^\x00-\x1f]+$", coerce_numbers_to_str=True),
     Expects("TEXT", "one line of text"),
+]
+Folder = Annotated[
+    str, Field(pattern=r"^[^\x00-\x1f]+$"), AfterValidator(_path), Expects("DIR", "a folder's path")
 ]
 Texts = Annotated[
     tuple[str, ...], BeforeValidator(_words), Expects("A,B", "a list, or words with commas between")

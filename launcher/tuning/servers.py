@@ -29,7 +29,11 @@ def own_server(plan: Plan) -> Iterator[Target]:
     plan.check_runs()
     fetch_models(plan.settings)
     port, merged = _free_port(), plan.merged
-    for key, value in (("server.host", "127.0.0.1"), ("server.port", port)):
+    for key, value in (
+        ("server.host", "127.0.0.1"),
+        ("server.port", port),
+        ("prompt_cache.disk", 0),
+    ):
         merged = merged.derive(key, value, "a private server for measuring")
     client = Client(f"http://127.0.0.1:{port}", plan.settings.server.api_key)
     with _running(OURS, "server.child", replace(plan, merged=merged), plan, client) as target:

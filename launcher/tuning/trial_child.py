@@ -34,7 +34,7 @@ def main(parent: Parent) -> None:
     from launcher.engine.execution.startup import restart_engine, start_engine
 
     gauge, pids = make_gauge(trial.plan.hardware, this_host({})), [os.getpid()]
-    engine, _ = start_engine(trial.plan, trial.folders, lambda: gauge(pids))
+    engine, _ = start_engine(trial.plan, trial.folders, lambda: gauge(pids), use_disk=False)
     while True:
         # The warm-up also fills the prompt cache, as earlier requests to a server would have.
         _run(engine, [Ask(a.shared_tokens + 8, 4, a.shared_tokens) for a in trial.asks[:2]], trial)

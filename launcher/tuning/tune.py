@@ -21,7 +21,8 @@ from launcher.tuning.search import Objective, Search, is_met
 from launcher.tuning.trial_runner import TrialFailed, Trials, load_key
 from launcher.tuning.workloads import Workload
 
-_SEARCHED = ("batch.", "allocator.", "prompt_cache.", "mlx.", "cuda.graphs")
+_PROMPT_CACHE = ("prompt_cache.enabled", "prompt_cache.limit")
+_SEARCHED = ("batch.", "allocator.", *_PROMPT_CACHE, "mlx.", "cuda.graphs")
 _RECORDED = (*_SEARCHED, "model.name", *BUDGET_KEYS)
 _FIGURES = ("tokens_per_second", "first_token_p95_seconds", "peak_footprint_bytes")
 

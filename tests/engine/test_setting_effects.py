@@ -291,6 +291,7 @@ def test_no_setting_goes_unobserved():
     kernels = {f"fast.{name}" for name in Fast.model_fields}
     by_name = {"model.name", "model.draft", "model.trust_remote_code"}
     by_name |= {"model.adapter", "batch.max_queue"}  # in test_adapters.py and test_faults.py
+    by_name |= {"prompt_cache.disk", "prompt_cache.dir"}  # in test_disk_cache.py
     observed = {*EFFECTS, *VARIABLES, *kernels, *by_name}
     assert [
         key for key in DECLARATIONS if key not in observed and not key.startswith("server.")

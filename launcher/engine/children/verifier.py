@@ -15,5 +15,5 @@ def main(parent: Parent) -> None:
     from launcher.engine.verification.parity import measure_parity
 
     gauge, folders = make_gauge(plan.hardware, this_host({})), fetch_models(plan.settings)
-    engine, readback = start_engine(plan, folders, lambda: gauge([os.getpid()]))
+    engine, readback = start_engine(plan, folders, lambda: gauge([os.getpid()]), use_disk=False)
     parent.send((measure_parity(engine, folders[0]), readback.warnings))

@@ -52,6 +52,7 @@ def _serve(engine: "Engine", parent: Parent) -> None:
             parent.send(Update(outputs, stats=engine.stats(), taken=taken))
         elif outputs:
             parent.send(Update(outputs))
+    engine.flush(heartbeat)
 
 
 def _take(engine: "Engine", parent: Parent) -> int | None:

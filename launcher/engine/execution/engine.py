@@ -15,6 +15,8 @@ from launcher.engine.scheduling.guard import POLL_SECONDS, Guard, Verdict
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.text.vocabulary import Vocabulary
 
+FLUSH_SECONDS = 30
+
 log = logging.getLogger("launcher")
 
 
@@ -36,7 +38,9 @@ class Engine:
         """Whether a step now would do work. Held requests need only a step now and then."""
         roster = self.scheduler.roster
         startable = any(each.held_since is None for each in roster.waiting)
-        return bool(self._pending or roster.running or startable)
+        return bool(
+            self._pending or roster.running or startable or self.scheduler.disk.holds_blocks
+        )
 
     def on_progress(self, notify: Callable[[], None]) -> None:
         """Call `notify` now and then within a long step."""
@@ -64,12 +68,25 @@ class Engine:
             self.scheduler.recover(f"The model failed on this request: {error}")
         return outputs + self.scheduler.take_failures()
 
+    def flush(self, after_step: Callable[[], None] = lambda: None) -> None:
+        """Finish writing the prompt cache to disk. No request may be left."""
+        disk, deadline = self.scheduler.disk, self.clock() + FLUSH_SECONDS
+        disk.offer_dropped()
+        while disk.storage and self.busy and self.clock() < deadline:
+            self.step()
+            after_step()
+
     def _step(self) -> list[Output]:
         """Decisions are made only while nothing is in flight."""
         previous, self._pending = self._pending, None
+        disk = self.scheduler.disk
+        self.scheduler.steady &= not disk.due
         step = self.scheduler.advance()
         if step is None and previous is None:
+            disk.exchange()
             step = self.scheduler.schedule(self.clock())
+            if not step.work:
+                disk.wait()
             if self.scheduler.started:
                 self.on_start(self.scheduler.started)
         if step is not None:

@@ -15,6 +15,7 @@ from launcher.engine.execution.comparison import compared_runner
 from launcher.engine.execution.comparison.tally import FastPathFailed
 from launcher.engine.execution.engine import Engine
 from launcher.engine.execution.executor import Executor
+from launcher.engine.execution.persistence import Persistence
 from launcher.engine.execution.probe import measure_costs
 from launcher.engine.execution.process_setup import trim_heap
 from launcher.engine.execution.readback import read_settings
@@ -44,13 +45,22 @@ log = logging.getLogger("launcher")
 
 
 def start_engine(
-    plan: Plan, folders: list[Path], read: Callable[[], Reading], overhead_bytes: int | None = None
+    plan: Plan,
+    folders: list[Path],
+    read: Callable[[], Reading],
+    overhead_bytes: int | None = None,
+    *,
+    use_disk: bool = True,
 ) -> tuple[Engine, Readback]:
     """`folders` hold the model and, if there is one, the draft. `read` measures the machine.
 
     `overhead_bytes` stands in for its measurement, which would now include waiting requests.
+    Made-up prompts do not `use_disk`, where they would push out a user's.
     """
     allocator, warnings = Allocator(plan), list[str]()
+    persistence = (
+        Persistence(plan, folders[0]) if use_disk and plan.settings.prompt_cache.disk else None
+    )
     while True:
         try:
             runners = _load(plan, folders, read)
@@ -64,6 +74,8 @@ def start_engine(
     draft = runners[1] if plan.fit.draft else None
     executor = _make_executor(plan, runners[0], draft, allocator)
     engine, readback = _start(plan, executor, read, overhead_bytes=overhead_bytes)
+    if persistence:
+        engine.scheduler.disk.attach(persistence.storage(plan, runners[0]))
     return engine, replace(readback, warnings=(*warnings, *readback.warnings))
 
 

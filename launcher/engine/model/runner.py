@@ -15,7 +15,7 @@ from launcher.engine.model.hooks import intercept
 from launcher.engine.model.layers import Layer, Structure
 from launcher.engine.model.layout import Layout
 from launcher.engine.protocol.step import MAX_CHECKED_TOKENS, BlockChanges, Work
-from launcher.planning.shape import SLOTS
+from launcher.planning.shape import SLOTS, Pool
 
 
 class Computed(NamedTuple):
@@ -74,6 +74,9 @@ class ModelRunner:
             make([layers[index] for index in indices])
             for make, indices in zip(self._makers, self._indices, strict=True)
         ]
+
+    def stores_of(self, pool: Pool) -> list[StateStore]:
+        return [store for own, store in zip(self._pools, self.stores, strict=True) if own == pool]
 
     def apply(self, changes: BlockChanges) -> None:
         freed = set(changes.freed)

@@ -4,7 +4,9 @@ from array import array
 from dataclasses import dataclass, replace
 
 from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.step import BlockTable
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of, written_next
+from launcher.engine.scheduling.disk.cache import DiskCache
 from launcher.engine.scheduling.limits import Limits
 from launcher.engine.scheduling.prefixes import entry_of, follow, snapshot_places
 from launcher.engine.scheduling.prompt_cache import Match, PromptCache
@@ -24,6 +26,7 @@ class Admission:
     blocks: BlockManager
     prompt_cache: PromptCache
     reservations: Reservations
+    disk: DiskCache
 
     def admit(self, now: float) -> list[Sequence]:
         """Start requests in turn. One that does not fit keeps the later ones waiting too."""
@@ -40,10 +43,13 @@ class Admission:
             if may_wait and follow(each, self._match(each), roster.running, rewinds):
                 places -= 1  # it keeps its place, and later requests may take the others
                 continue
-            while not self._start(each):
-                if not self._take_row(each, earlier):
+            while not (restoring := self._restores(each)) and not self._start(each):
+                if self.disk.writes.make_way(now) or not self._take_row(each, earlier):
                     return started
-            started.append(each)
+            if restoring:
+                places -= 1
+            else:
+                started.append(each)
         return started
 
     def _is_held(self, each: Sequence, now: float) -> bool:
@@ -64,19 +70,29 @@ class Admission:
 
     def _match(self, each: Sequence) -> Match:
         reusable = each.tokens[: each.scored + 1] if each.scores else each.tokens
-        return self.prompt_cache.match(reusable, map(entry_of, self.roster.running))
+        others = [*map(entry_of, self.roster.running), *self.disk.writes.entries]
+        return self.prompt_cache.match(reusable, others)
+
+    def _restores(self, each: Sequence) -> bool:
+        def fits(shared: BlockTable) -> bool:
+            self.blocks.retain(blocks_of(shared))
+            fit = self.reservations.fits([*self.roster.running, replace(each, table=shared)])
+            self.blocks.release(blocks_of(shared))
+            return fit
+
+        return bool(self.disk.storage) and self.disk.restores(each, self._match(each), fits)
 
     def _start(self, each: Sequence) -> bool:
         match = self._match(each)
         if not self._claim(each, match):
             match = replace(match, table=self.blocks.empty, length=0, source=None)
-            if self.roster.running or not self._claim(each, match):
+            if self.roster.running or self.disk.holds_blocks or not self._claim(each, match):
                 return False
         if each.key < 0:
             each.tokens, each.cached_tokens = array("i", each.tokens), match.length
             self.roster.counts["prompt_cache_hits"] += bool(match.length)
             self.roster.counts["reused_tokens"] += match.length
-        each.key, each.snapshot_at = next(self.roster.serial), []
+        each.key, each.snapshot_at, each.restores = next(self.roster.serial), [], 0
         if self.prompt_cache.limit_bytes and not self.room.costs.shape.rewinds:
             each.snapshot_at = snapshot_places(each, match)
         self.roster.start(each)

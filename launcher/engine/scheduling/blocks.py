@@ -100,6 +100,20 @@ class BlockManager:
             self._grown = [*(other for other in self._grown if other is not table), grown]
         return grown
 
+    def make_prefix(self, shared: BlockTable, length: int) -> BlockTable:
+        """All that a sequence needs to go on from `length`: these first pages, and new blocks."""
+        self.retain(blocks_of(shared))
+        table = dict(shared)
+        for pool, own in shared.items():
+            if pool.paged:
+                size, passed = self._shape.page_bytes[pool], pool.passed_pages(length)
+                new = range(len(own), count_pages(length))
+                table[pool] += tuple(GONE if page in passed else self._new(size) for page in new)
+            else:
+                table[pool] = (self._new(self._shape.slot_bytes(length, 1)),)
+        self._grown.append(table)
+        return table
+
     def slide(self, table: BlockTable, position: int) -> BlockTable:
         """Release the pages that have left their window."""
         slid = dict(table)

@@ -1,7 +1,7 @@
 """The prompt cache: which earlier states to keep. An entry shares its blocks with everyone else."""
 
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from launcher.engine.protocol.step import BlockTable
@@ -41,6 +41,7 @@ class PromptCache:
     def __init__(self, blocks: BlockManager, limit_bytes: int, slack_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.entries: dict[Entry, None] = {}  # the first is the next to go
+        self.on_keep: Callable[[Entry], None] = lambda entry: None  # even if it is not kept here
         self._blocks, self._slack_bytes = blocks, slack_bytes
         self._tokens = 0
 
@@ -78,13 +79,14 @@ class PromptCache:
                 self._remove(entry)
 
     def keep(self, entry: Entry) -> None:
+        self.on_keep(entry)
         if not entry.tokens or self._blocks.bytes_of(blocks_of(entry.table)) > self.limit_bytes:
             return
         common = {old: common_prefix(old.tokens, entry.tokens) for old in self.entries}
         if better := next((old for old, n in common.items() if _covers(old, entry, n)), None):
             self._touch(better)
             return
-        self._add(entry)
+        self.adopt(entry)
         for old, length in common.items():
             if _covers(entry, old, length):
                 self._remove(old)
@@ -102,7 +104,7 @@ class PromptCache:
             pages = count_pages(len(entry.tokens))
             length = (pages - max(pages // _TRIM_SHARE, 1)) * PAGE_TOKENS
             if length and entry.table.keys() == {FULL} and (table := entry.prefix(length)):
-                self._add(shorter := Entry(entry.tokens[:length], table))
+                self.adopt(shorter := Entry(entry.tokens[:length], table))
                 self.entries = {shorter: None} | self.entries
             self._remove(entry)
 
@@ -110,7 +112,8 @@ class PromptCache:
         for entry in list(self.entries):
             self._remove(entry)
 
-    def _add(self, entry: Entry) -> None:
+    def adopt(self, entry: Entry) -> None:
+        """Take it whatever the limit is, which holds again after the next `evict`."""
         self.entries[entry] = None
         self._tokens += len(entry.tokens)
         self._blocks.retain(blocks_of(entry.table), cached=True)

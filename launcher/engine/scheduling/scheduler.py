@@ -13,6 +13,7 @@ from launcher.engine.protocol.step import Results, Step, Work
 from launcher.engine.scheduling.admission import Admission
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.chunks import share_tokens
+from launcher.engine.scheduling.disk.cache import DiskCache
 from launcher.engine.scheduling.guessing import NO_GUESS, Guess, Guesser, GuessPlan
 from launcher.engine.scheduling.limits import Limits
 from launcher.engine.scheduling.prefixes import entry_of
@@ -31,13 +32,14 @@ class Scheduler:
         self.blocks = BlockManager(shape)
         self.prompt_cache = PromptCache(self.blocks, limits.prompt_cache_bytes, shape.slack_bytes)
         self.roster = Roster(self.blocks, self.prompt_cache)
+        self.disk = DiskCache(self.blocks, self.prompt_cache, self.roster.counts)
         self.started: list[int] = []  # the requests that the last `schedule` started
         self.reserved_bytes = 0
         self.committed_bytes = 0  # reservations, and all that the caches may hold beside them
         self.steady = False  # the last step's rows may go on as they are
         self._reservations = Reservations(room, self.blocks)
         self._admission = Admission(
-            limits, room, self.roster, self.blocks, self.prompt_cache, self._reservations
+            limits, room, self.roster, self.blocks, self.prompt_cache, self._reservations, self.disk
         )
         self._guesser = Guesser(limits, room.draft, self.blocks, self._reservations)
         self._since = 0.0  # when the step whose results come next began
@@ -78,6 +80,7 @@ class Scheduler:
 
     def drop_prompt_cache(self) -> None:
         self.prompt_cache.clear()
+        self.disk.clear()
         self.steady = False
 
     def advance(self) -> Step | None:
@@ -130,6 +133,7 @@ class Scheduler:
                 self.roster.fail(each, failure)
                 if failure.code == "engine_error":
                     self.drop_prompt_cache()  # its snapshots hold the same bad state
+                    self.disk.forget(each)
                 each.ended, each.computed = True, 0
             self.steady &= not each.ended
         self._guesser.note(results, now - self._since)
@@ -165,15 +169,22 @@ class Scheduler:
             grew |= wanted > each.capacity
             each.capacity = max(wanted, each.capacity)
         # The last one keeps what it holds, so that pressure from outside costs no work.
-        while len(running) > (not grew) and not self._reservations.fits(running):
+        while not self._make_room() and len(running) > (not grew):
             self.roster.pause(running[-1])
+
+    def _make_room(self, more_bytes: int = 0) -> bool:
+        """Whether the running requests fit, once blocks on their way to the disk are let go."""
+        while not self._reservations.fits(self.roster.running, None, more_bytes):
+            if not self.disk.give_way():
+                return False
+        return True
 
     def _snapshot(self, each: Sequence) -> None:
         """Pages are only referred to. A slot must be copied, since the sequence goes on in it."""
         del each.snapshot_at[0]
         entry = entry_of(each, is_snapshot=True)
         slots = entry.table.get(SLOTS, ())
-        if self._reservations.fits(self.roster.running, None, self.blocks.bytes_of(slots)):
+        if self._make_room(self.blocks.bytes_of(slots)):
             table = self.blocks.copy_slot(entry.table)
             self.prompt_cache.keep(replace(entry, table=table))
             self.blocks.release(table.get(SLOTS, ()))

@@ -23,6 +23,7 @@ class Sequence:
     scored: int = 0  # prompt tokens whose log-probabilities were given out
     snapshot_at: list[int] = field(default_factory=list)
     has_followed: bool = False  # it began to wait for a prefix, so it waits for all of it
+    restores: int = 0  # begun for it from the disk, since it last ran
     ended: bool = False
     failed_steps: int = 0
     alone_until: int = 0  # after a failed step, it has steps to itself until it is this long

@@ -1,0 +1,1 @@
+"""The prompt cache's second tier: blocks in files, written behind and read back on demand."""

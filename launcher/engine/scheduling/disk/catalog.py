@@ -1,0 +1,180 @@
+"""Naming each block's file for the tokens that made it, so that the folder needs no index.
+
+A subfolder is named by a hash of the model's identity and of all tokens before a page. It holds
+the ways in which that page went on. So histories share the files of the pages that they share.
+"""
+
+import hashlib
+import logging
+from array import array
+from bisect import bisect
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import IO, NamedTuple, TypeVar
+
+import numpy as np
+
+from launcher.engine.scheduling.disk import block_file
+from launcher.engine.scheduling.disk.block_file import Saved
+from launcher.engine.scheduling.disk.folder import Folder
+from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, Pool
+from launcher.text.tokens import common_prefix
+
+_MARK_TOKENS = 8
+_NEAREST = 3  # files on each side of a page's own name are opened, to see where they part from it
+
+T = TypeVar("T")
+log = logging.getLogger("launcher")
+
+
+@dataclass(frozen=True)
+class Page:
+    """Up to a page of tokens, after all those that `parent` stands for."""
+
+    parent: str
+    tokens: "array[int]"
+
+    @cached_property
+    def digest(self) -> str:
+        return _hash(self.parent.encode() + self.tokens.tobytes())
+
+    @cached_property
+    def stem(self) -> str:
+        """It starts with running sums, so that pages which begin alike have names that do."""
+        marks = np.cumsum(self.tokens, dtype=np.uint8)[_MARK_TOKENS - 1 :: _MARK_TOKENS]
+        return f"{self.parent}/{marks.tobytes().hex()}-{self.digest}-{len(self.tokens)}"
+
+
+class Place(NamedTuple):
+    """One block of a prefix."""
+
+    pool: Pool
+    number: int  # of its page; a slot has that of the last
+    page: Page
+
+    @property
+    def name(self) -> str:
+        return self.page.stem + _suffix(self.pool)
+
+    @property
+    def position(self) -> int:
+        """In its pool's part of a block table."""
+        return self.number if self.pool.paged else 0
+
+
+class Found(NamedTuple):
+    length: int
+    places: list[Place]
+
+
+class Catalog:
+    def __init__(self, folder: Folder, identity: str, pools: Collection[Pool]) -> None:
+        self.folder, self._pools = folder, list(pools)
+        self._root = _hash(f"{block_file.VERSION} {identity}".encode())
+
+    def places(self, tokens: "array[int]") -> list[Place]:
+        """The blocks that a sequence needs to go on from these tokens, first page first."""
+        return self._places(self._pages(tokens), len(tokens))
+
+    def find(self, tokens: "array[int]", least: int) -> Found | None:
+        """The longest prefix, of `least` tokens or more, for which every file is there."""
+        pages, has = self._pages(tokens), self.folder.has
+        if FULL in self._pools:
+            whole = takewhile(lambda page: has(page.stem + _suffix(FULL)), pages)
+            pages = pages[: len(list(whole)) + 1]
+        for number in reversed(range((least - 1) // PAGE_TOKENS, len(pages))):
+            for shared, ending in sorted(self._endings(pages[number]), key=lambda pair: -pair[0]):
+                if (length := number * PAGE_TOKENS + shared) >= least:
+                    places = self._places([*pages[:number], ending], length)
+                    if all(has(place.name) for place in reversed(places)):
+                        return Found(length, places)
+        return None
+
+    def read(self, place: Place, most_bytes: int) -> Saved | None:
+        return self._open(place.name, lambda f: block_file.read_block(f, place.name, most_bytes))
+
+    def write(self, place: Place, saved: Saved, spared: Collection[str]) -> int:
+        """Returns the bytes written, which are none if the limit leaves no room."""
+        parts = block_file.encode(place.name, place.page.tokens, saved)
+        if not self.folder.write(place.name, parts, spared):
+            return 0
+        if self._pools == [FULL]:  # such a page serves for all that it begins with
+            earlier = self._beginnings(place.page, self.folder.names_in(place.page.parent))
+            self.folder.remove(p.stem + _suffix(FULL) for p in earlier if p != place.page)
+        return sum(map(len, parts))
+
+    def forget(self, tokens: "array[int]") -> None:
+        """Remove all that a prompt of these tokens could be given."""
+        for page in self._pages(tokens):
+            endings = [ending for _, ending in self._endings(page)]
+            self.folder.remove(e.stem + _suffix(pool) for e in endings for pool in self._pools)
+
+    def _pages(self, tokens: "array[int]") -> list[Page]:
+        pages, parent = [], self._root
+        for start in range(0, len(tokens), PAGE_TOKENS):
+            pages.append(Page(parent, tokens[start : start + PAGE_TOKENS]))
+            parent = pages[-1].digest
+        return pages
+
+    def _places(self, pages: Sequence[Page], length: int) -> list[Place]:
+        last = len(pages) - 1
+        unneeded = {p: p.passed_pages(length) if p.paged else range(last) for p in self._pools}
+        return [
+            Place(pool, number, page)
+            for number, page in enumerate(pages)
+            for pool in self._pools
+            if number not in unneeded[pool]
+        ]
+
+    def _endings(self, page: Page) -> Iterator[tuple[int, Page]]:
+        """Stored pages that can stand for the start of this one, with the tokens that they give."""
+        names = self.folder.names_in(page.parent)
+        names = sorted(name for name in names if name.endswith(_suffix(self._pools[0])))
+        yield from ((len(each.tokens), each) for each in self._beginnings(page, names))
+        if SLOTS in self._pools:  # a slot is good only for all of its tokens
+            return
+        at = bisect(names, page.stem)
+        for name in names[max(at - _NEAREST, 0) : at + _NEAREST]:
+            stored = self._open(name, partial(_read_page, name))
+            if stored and (shared := common_prefix(stored.tokens, page.tokens)):
+                yield shared, stored
+
+    def _open(self, name: str, read: Callable[[IO[bytes]], T]) -> T | None:
+        """A file that cannot be read is removed, so that it is written again."""
+        try:
+            with open(self.folder.root / name, "rb") as file:
+                return read(file)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            log.warning("A file of the prompt cache is dropped: %s.", error)
+            self.folder.remove([name])
+            return None
+
+    @staticmethod
+    def _beginnings(page: Page, names: Sequence[str]) -> list[Page]:
+        """Among the names, the pages with which this one begins."""
+        stems = {name.rpartition(".")[0] for name in names}
+        counts = {stem.rpartition("-")[2] for stem in stems}
+        lengths = [n for n in range(1, len(page.tokens) + 1) if str(n) in counts]
+        starts = (Page(page.parent, page.tokens[:length]) for length in lengths)
+        return [start for start in starts if start.stem in stems]
+
+
+def _read_page(name: str, file: IO[bytes]) -> Page:
+    page = Page(name.partition("/")[0], block_file.read_tokens(file))
+    if page.stem != name.rpartition(".")[0]:
+        raise block_file.Damaged("its tokens are not those of its name")
+    return page
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()
+
+
+def _suffix(pool: Pool) -> str:
+    if not pool.paged:
+        return ".slot"
+    return f".window{pool.window}+{pool.keep}" if pool.window else ".page"

@@ -1,0 +1,125 @@
+"""Writing entries behind the requests that made them, a block in each step.
+
+An entry holds its blocks as a running sequence does until it is written. So the queue takes no
+memory of its own, eviction never waits for a disk, and no one changes a block before it is saved.
+"""
+
+import logging
+import time
+from collections import Counter, deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet
+
+from launcher.engine.scheduling.blocks import BlockManager, blocks_of
+from launcher.engine.scheduling.disk.block_file import Saved
+from launcher.engine.scheduling.disk.catalog import Catalog, Place
+from launcher.engine.scheduling.disk.folder import charge
+from launcher.engine.scheduling.disk.storage import MIN_TOKENS, Storage
+from launcher.engine.scheduling.prompt_cache import MAX_ENTRIES, Entry
+from launcher.planning.shape import FULL
+
+PATIENCE_SECONDS = 10  # for so long an entry may keep a request from starting
+_PAGE_AGE_NS = 1000  # each page counts as older than the one before, so an entry goes from its end
+
+log = logging.getLogger("launcher")
+
+
+@dataclass(eq=False)
+class _Job:
+    entry: Entry
+    times_ns: dict[str, int] = field(default_factory=dict)  # of all its files, once it has begun
+    missing: deque[Place] = field(default_factory=deque)
+    in_the_way_since: float | None = None
+
+
+class Writes:
+    def __init__(self, blocks: BlockManager, counts: Counter[str]) -> None:
+        self.thread = ThreadPoolExecutor(1, "prompt-cache-write")
+        self.in_flight: dict[Future[Any], int] = {}  # and the bytes that each holds
+        self.dropped: WeakSet[Entry] = WeakSet()
+        self._jobs: deque[_Job] = deque()
+        self._begun: _Job | None = None  # whose files are in flight
+        self._blocks, self._counts = blocks, counts
+        self._last_error: int | None = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [job.entry for job in self._jobs]
+
+    def offer(self, entry: Entry) -> None:
+        if len(entry.tokens) >= MIN_TOKENS:
+            self.dropped.discard(entry)
+            self._blocks.retain(blocks_of(entry.table))
+            self._jobs.append(_Job(entry))
+            if len(self._jobs) > MAX_ENTRIES:
+                self.drop_oldest()
+
+    def drop_oldest(self) -> bool:
+        if not self._jobs:
+            return False
+        self.dropped.add(self._jobs[0].entry)
+        self._counts["disk_dropped_entries"] += 1
+        self._release_oldest()
+        return True
+
+    def make_way(self, now: float) -> bool:
+        """A request is short of memory. Returns whether it may get some that was held here."""
+        held = bool(self._jobs)
+        for job in self._jobs:
+            job.in_the_way_since = now if job.in_the_way_since is None else job.in_the_way_since
+        while self._jobs and now - (self._jobs[0].in_the_way_since or 0) > PATIENCE_SECONDS:
+            self.drop_oldest()
+        return held
+
+    def collect(self) -> None:
+        for future in [future for future in self.in_flight if future.done()]:
+            is_block, written = self.in_flight.pop(future), 0
+            try:
+                written = future.result() or 0
+            except OSError as error:
+                self._counts["disk_errors"] += 1
+                if error.errno != self._last_error:
+                    log.warning("The prompt cache cannot write to its folder: %s.", error.strerror)
+                self._last_error = error.errno
+            self._counts["disk_written_bytes"] += written
+            if is_block and not written and self._begun:
+                self._begun.missing.clear()
+
+    def advance(self, storage: Storage) -> None:
+        """Start as many writes as make up the largest block."""
+        while self._jobs:
+            job = self._jobs[0]
+            if job is not self._begun and not self.in_flight:
+                self._begin(job, storage)
+            while job.missing:
+                place = job.missing[0]
+                size = storage.block_bytes[place.pool]
+                if sum(self.in_flight.values()) + size > storage.largest_bytes:
+                    return
+                job.missing.popleft()
+                saved = storage.device.save(place.pool, job.entry.table[place.pool][place.position])
+                future = self.thread.submit(_write, storage.catalog, place, saved, job.times_ns)
+                self.in_flight[future] = size
+            if self.in_flight:  # until its files can be found, it is found here
+                return
+            self._release_oldest()
+
+    def _begin(self, job: _Job, storage: Storage) -> None:
+        self._begun, folder, now = job, storage.catalog.folder, time.time_ns()
+        places = storage.catalog.places(job.entry.tokens)
+        size = sum(charge(storage.block_bytes[place.pool]) for place in places)
+        if size <= folder.limit_bytes or storage.block_bytes.keys() == {FULL}:  # or its start does
+            job.times_ns = {place.name: now - _PAGE_AGE_NS * place.number for place in places}
+            job.missing = deque(place for place in places if not folder.has(place.name))
+            self.in_flight[self.thread.submit(folder.touch, job.times_ns)] = 0
+
+    def _release_oldest(self) -> None:
+        self._blocks.release(blocks_of(self._jobs.popleft().entry.table))
+
+
+def _write(catalog: Catalog, place: Place, saved: Saved, times_ns: dict[str, int]) -> int:
+    written = catalog.write(place, saved, spared=times_ns)
+    catalog.folder.touch({place.name: times_ns[place.name]})
+    return written

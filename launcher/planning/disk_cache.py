@@ -1,0 +1,43 @@
+"""The prompt cache on disk in a plan: where it can work, and the memory that it takes."""
+
+from pathlib import Path
+
+from launcher.planning.shape import SLOTS, ModelShape, Pool
+from launcher.settings.merge import Merged
+from launcher.settings.sizes import MIB, format_size
+
+BLOCKS_IN_FLIGHT = 2  # with the threads that read and write
+_BLOCKS_IN_HAND = 2  # one that the device gives or takes: as arrays, and as one run of bytes
+_THREADS_BYTES = 4 * MIB
+_DISK, _DIR = "prompt_cache.disk", "prompt_cache.dir"
+
+
+def block_bytes(shape: ModelShape) -> dict[Pool, int]:
+    return shape.page_bytes | ({SLOTS: shape.slot_bytes(0, 0)} if shape.has_slots else {})
+
+
+def transfer_bytes(shape: ModelShape) -> int:
+    largest = max(block_bytes(shape).values(), default=0)
+    return (BLOCKS_IN_FLIGHT + _BLOCKS_IN_HAND) * largest + _THREADS_BYTES
+
+
+def for_model(merged: Merged, shape: ModelShape) -> tuple[Merged, list[str]]:
+    settings, least = merged.settings.prompt_cache, sum(block_bytes(shape).values())
+    if not settings.disk:
+        unused = f"{merged.name(_DIR)} has no effect without --prompt-cache-disk."
+        return merged, [unused] if settings.dir and not merged.set_by_user(_DISK) else []
+    if not settings.enabled or (merged.set_by_user("prompt_cache.limit") and not settings.limit):
+        reason = "the prompt cache is off"
+    elif not shape.batches:
+        reason = f"{shape.model_type} keeps a cache that is not held in blocks"
+    elif settings.disk <= least:
+        reason = f"the shortest entry takes over {format_size(least)}"
+    else:
+        return merged, []
+    return merged.derive(_DISK, 0, reason), [f"{merged.name(_DISK)} has no effect: {reason}."]
+
+
+def with_folder(merged: Merged, cache_folder: Path) -> Merged:
+    if merged[_DISK].value and not merged[_DIR].value:
+        return merged.derive(_DIR, str(cache_folder), "the user's cache folder")
+    return merged
