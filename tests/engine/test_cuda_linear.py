@@ -7,6 +7,7 @@ from mlx_lm.models.activations import swiglu, swiglu_oai
 from mlx_lm.models.mla import MultiLinear
 
 from launcher.engine.backends.cuda import linear, tiling
+from launcher.engine.backends.cuda.expansion import expand
 from launcher.engine.backends.cuda.formats import Matrix
 from launcher.engine.backends.cuda.linear import MAX_QUANTIZED_ROWS, speed_up_linears
 from launcher.engine.backends.cuda.products import Product
@@ -29,9 +30,11 @@ def test_each_format_expands_to_its_exact_weights(form):
         layer = nn.Linear(128, 16, bias=False)
         layer.weight *= 10 ** mx.repeat(mx.random.uniform(-1, 1, (16, 8)), 16, axis=-1)
         layer = prepare(layer, form, dtype)
-        (actual,) = Product([Matrix.of(layer, dtype)])(mx.eye(128).astype(dtype))
+        matrix, identity = Matrix.of(layer, dtype), mx.eye(128).astype(dtype)
+        (actual,) = Product([matrix])(identity)
         expected = exact(layer).weight.T
         assert (abs(actual - expected) <= abs(expected) * mx.finfo(dtype).eps + 1e-7).all()
+        assert not form or mx.array_equal(expand(matrix, identity).T, actual)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,7 @@ def test_linear_layers(form, inputs, outputs, launches):  # noqa: F811
     for rows in (1, 8, 9, 35, 50, MAX_QUANTIZED_ROWS + 1):
         x = rows_of(rows, inputs)
         assert error(layer(x), plain(x)) < TOLERANCE
-    assert len(launches) == 5
+    assert len(launches) == (6 if form else 5)  # for the most rows, only an expansion
     with pytest.raises(ValueError, match="was given"):
         layer(rows_of(2, 2 * inputs))
 

@@ -56,9 +56,14 @@ class Format:
         return _MODES[self.mode].group_arrays
 
     @property
+    def run(self) -> int:
+        """The weights that a lane reads at once."""
+        return _RUN if self.bits < 8 else 128 // self.bits
+
+    @property
     def step(self) -> int:
         """The inputs that a warp takes at once."""
-        return 4 * (_RUN if self.bits < 8 else 128 // self.bits)
+        return 4 * self.run
 
 
 @dataclass(frozen=True)

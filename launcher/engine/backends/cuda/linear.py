@@ -12,6 +12,7 @@ import mlx.nn as nn
 from mlx_lm.models.mla import QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
 
+from launcher.engine.backends.cuda.expansion import expand
 from launcher.engine.backends.cuda.experts import GatedExperts, group_layer, group_mlp
 from launcher.engine.backends.cuda.formats import Matrix
 from launcher.engine.backends.cuda.gates import PARTS, gate_of
@@ -114,7 +115,8 @@ def _linear(call: Callable[..., mx.array], layer: Any, x: mx.array) -> mx.array:
         return siblings.output(layer, x)
     if "scales" not in layer:
         return call(layer, x)
-    weight = _expanded(layer, x)
+    own = siblings and siblings.product.takes(x)
+    weight = expand(layer._matrix, x) if own else _expanded(layer, x)
     return mx.addmm(layer["bias"], x, weight.T) if "bias" in layer else x @ weight.T
 
 

@@ -1,0 +1,21 @@
+// A quantized matrix as 16-bit floats. A thread expands one run, and the block writes whole lines.
+template <typename Run, int THREADS>
+__device__ __forceinline__ void expand(const char* codes, const char* scales, const char* zeros, uint4* out, int runs) {
+  constexpr int PIECES = Run::LENGTH / 8;
+  __shared__ uint4 staged[THREADS][PIECES + 1];
+  const size_t first = size_t(blockIdx.x) * THREADS, own = first + threadIdx.x;
+  if (own < runs) {
+    const size_t group = own * Run::LENGTH / Run::GROUP * Run::SCALE_BYTES;
+    Run run;
+    run.load(codes + own * Run::WORDS * 4, scales + group, zeros + group);
+#pragma unroll
+    for (int p = 0; p < PIECES; p++)
+      staged[threadIdx.x][p] = {run.expand(4 * p), run.expand(4 * p + 1), run.expand(4 * p + 2), run.expand(4 * p + 3)};
+  }
+  __syncthreads();
+#pragma unroll
+  for (int p = 0; p < PIECES; p++) {
+    const int piece = p * THREADS + threadIdx.x;
+    if (first + piece / PIECES < runs) out[first * PIECES + piece] = staged[piece / PIECES][piece % PIECES];
+  }
+}
