@@ -36,6 +36,9 @@ static void wait_at(Barrier& barrier, int size) {
 }
 static bool waited[1024];
 static void wait_for_inputs() { waited[threadIdx.x] = true; }
+static void prefetch(const void* from, unsigned bytes) {
+  if (uintptr_t(from) % 8 || bytes % 16) abort();  // MLX aligns CPU arrays to 8
+}
 static void __syncthreads() { wait_at(block_barrier, blockDim.x); }
 template <typename T> static const T* exchange(T value) {
   static T slots[2][1024];

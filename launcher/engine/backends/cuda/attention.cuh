@@ -67,11 +67,13 @@ __device__ __forceinline__ void attend(
   const int head = blockIdx.y / PARTS, part = blockIdx.y % PARTS, split = warp / TEAM / teams;
   const int count = at_least(row.count, 1) * GROUP, past = row.past;
   const int team_first = (teams - 1 - warp / TEAM % teams) * TEAM * 16 * STACK, first = team_first + warp % TEAM * 16 * STACK;
-  if (team_first >= count || split >= splits) return;
   const int window = at_least(past + team_first / GROUP - reach.latest + 1, 0) / 32;
   const int end = row.count ? (past + min(team_first + TEAM * 16 * STACK - 1, count - 1) / GROUP) / 32 + 1 : 0;
   Tiles<KV, STAGES, 32 * WARPS> tiles = {row, layer, head, window, window - (reach.keep && window) + split, end, splits};
-  const bool idle = tiles.step >= end;
+  const bool idle = tiles.step >= end, spare = team_first >= count || split >= splits;
+  if (!STAGES && !idle && !spare && !lane) prefetch(KV::tile(row, layer, head, tiles.number(tiles.step)), KV::TILE);
+  wait_for_inputs();
+  if (spare) return;
   tiles.start();
   int at[HALVES], last[HALVES];  // a lane's queries: each one's index in the pass, and its position
   uint4 held[HALVES][HOLD ? DK / 32 : 1];

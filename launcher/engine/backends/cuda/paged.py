@@ -143,7 +143,7 @@ def _pages(layer: Layer) -> str:
 def _append_kernel(layer: Layer) -> Kernel:
     body = f"{_pages(layer)}::append(k, v, (Row*)table, layer);"
     threads = max(layer.keys.size, layer.values.size)
-    return Kernel("rows pages", ["k", "v", "table", "stored"], ["layer"], threads, body)
+    return Kernel("rows pages", ["k", "v", "table", "stored"], ["layer"], threads, body, early=True)
 
 
 @cache
@@ -154,9 +154,8 @@ def _attend_kernel(layer: Layer, group: int, tiling: _Tiling, scale: float, sink
         teams, {{latest, {layer.pool.keep}}}, {float(scale)!r}f);"""
     arrays = ["q", "stored", "table", *["sinks"] * sinks, "out", "stats"]
     scalars = ["layer", "splits", "teams", "latest"]
-    return Kernel(
-        "rows pages attention", arrays, scalars, 32 * warps, body, stages * _tile_bytes(layer)
-    )
+    shared = stages * _tile_bytes(layer)
+    return Kernel("rows pages attention", arrays, scalars, 32 * warps, body, shared, early=True)
 
 
 @cache

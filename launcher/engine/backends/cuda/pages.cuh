@@ -35,10 +35,11 @@ struct Pages {
   // A block stores one token of one head, and a thread one dimension.
   static __device__ __forceinline__ void append(const void* k, const void* v, const Row* rows, int layer) {
     const Row row = rows[blockIdx.z];
-    if (blockIdx.x >= row.count) return;
     const int position = row.past + blockIdx.x, slot = position % 32, d = threadIdx.x;
     const long long token = (row.first + blockIdx.x) * HEADS + blockIdx.y;
-    char* to = tile(row, layer, blockIdx.y, position / 32);
+    char* to = blockIdx.x < row.count ? tile(row, layer, blockIdx.y, position / 32) : nullptr;
+    wait_for_inputs();
+    if (!to) return;
     pair both;
     if (d < DK) {
       const int g = slot / 8 * 2 + slot % 2, j = slot % 8 / 2;

@@ -12,6 +12,13 @@ __device__ __forceinline__ void wait_for_inputs() {
 #endif
 }
 
+// Asks for whole 16-byte units to be brought into the L2 cache. It is only a hint.
+__device__ __forceinline__ void prefetch(const void* from, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0],%1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
+}
+
 // c += a * b over a warp: a is 16x16, b is 16x8. With g = lane / 4 and t = lane % 4, a lane holds
 // a0, a2 of row g and a1, a3 of row g + 8; b0, b1 of column g; c of rows g, g + 8 at 2t, 2t + 1.
 template <bool BF16>
