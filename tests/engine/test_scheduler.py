@@ -31,16 +31,19 @@ EVENTS = st.one_of(
     st.integers(1, 6),
     st.sampled_from([None, 0, 3 * MIB]),
     st.sampled_from([0, 7]),
+    st.sampled_from([None, 1, 4]),
     st.lists(EVENTS, min_size=6, max_size=25),
 )
 def test_reservations_never_pass_the_budget_and_every_request_ends(
-    room_mib, family, parallel, cache, lookup, events
+    tmp_path_factory, room_mib, family, parallel, cache, lookup, disk_steps, events
 ):
     limit = {} if cache is None else {"prompt_cache__limit": cache}
     limit["model__lookup_tokens"] = lookup
     simulation = Simulation(
         room_mib, family, batch__parallel=parallel, memory__max_wait=100, **limit
     )
+    if disk_steps:
+        simulation.use_disk(tmp_path_factory.mktemp("disk"), steps_for_a_file=disk_steps)
     scheduler, asked, cancelled = simulation.scheduler, {}, set()
     for number, (kind, *values) in enumerate(events):
         if kind == "add":

@@ -1,12 +1,21 @@
 """The scheduler without a device: a stand-in follows its steps, and counts bytes on its own."""
 
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
+
 from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.request import Token
 from launcher.engine.protocol.step import Results
 from launcher.engine.scheduling.blocks import blocks_of
+from launcher.engine.scheduling.disk.block_file import Saved
+from launcher.engine.scheduling.disk.catalog import Catalog
+from launcher.engine.scheduling.disk.folder import Folder
+from launcher.engine.scheduling.disk.storage import Storage
 from launcher.engine.scheduling.limits import Limits
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.planning.costs import Costs
+from launcher.planning.disk_cache import block_bytes
 from launcher.planning.fit import longest
 from launcher.planning.shape import PAGE_TOKENS, CacheGroup, ModelShape
 from launcher.settings.sizes import KIB, MIB
@@ -19,6 +28,26 @@ CACHES = {
     "bounded": (CacheGroup("sliding", 4, KIB, window=300, keep=4),),
     "hybrid": (FULL, CacheGroup("recurrent", 2, 99 * KIB)),
 }
+
+
+class _Threads:
+    """In place of the disk's threads: one task is done every so many steps."""
+
+    def __init__(self, steps):
+        self.steps, self._waited, self._tasks = steps, 0, deque()
+
+    def submit(self, task, *arguments):
+        self._tasks.append((future := Future(), partial(task, *arguments)))
+        return future
+
+    def run(self):
+        self._waited += 1
+        if self._tasks and self._waited >= self.steps:
+            (future, task), self._waited = self._tasks.popleft(), 0
+            try:
+                future.set_result(task())
+            except OSError as error:
+                future.set_exception(error)
 
 
 class Simulation:
@@ -40,6 +69,21 @@ class Simulation:
         self.scheduler = Scheduler(Limits.of(plan.settings), room)
         self.roster = self.scheduler.roster
         self.blocks, self.sizes, self.outputs, self.now, self.read = {}, {}, [], 0, 0
+        self.threads = _Threads(1)
+
+    def use_disk(self, folder, limit_mib=200, steps_for_a_file=1):
+        disk, self.threads = self.scheduler.disk, _Threads(steps_for_a_file)
+        disk.writes.thread = disk.readers = self.threads
+        sizes = block_bytes(self.shape)
+        disk.attach(Storage(Catalog(Folder(folder, int(limit_mib * MIB)), "", sizes), self, sizes))
+        return self
+
+    def save(self, pool, block):
+        return Saved(list(self.blocks[block].items()), b"")
+
+    def restore(self, pool, block, saved):
+        assert not self.blocks[block]
+        self.blocks[block] = dict(saved.layout)
 
     def add(self, *requests):
         for request in requests:
@@ -48,7 +92,12 @@ class Simulation:
     def step(self):
         self.now += 1
         scheduler = self.scheduler
-        self.last = step = scheduler.advance() or scheduler.schedule(self.now)
+        self.threads.run()
+        scheduler.steady &= not scheduler.disk.due
+        if not (step := scheduler.advance()):
+            scheduler.disk.exchange()
+            step = scheduler.schedule(self.now)
+        self.last = step
         if not step.continues:
             self._change(step.blocks)
             self._check(step)
@@ -67,7 +116,7 @@ class Simulation:
     def drain(self):
         for _ in range(30_000):
             self.step()
-            if not self.roster.running and not self.roster.waiting:
+            if not (self.roster.running or self.roster.waiting or self.scheduler.disk.holds_blocks):
                 return
         raise AssertionError("a request starves")
 

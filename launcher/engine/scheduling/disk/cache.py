@@ -27,7 +27,7 @@ class DiskCache:
         self.writes = Writes(blocks, counts)
         self._blocks, self._prompt_cache, self._counts = blocks, prompt_cache, counts
         self._restore: Restore | None = None  # one at a time
-        self._readers = ThreadPoolExecutor(BLOCKS_IN_FLIGHT, "prompt-cache-read")
+        self.readers = ThreadPoolExecutor(BLOCKS_IN_FLIGHT, "prompt-cache-read")
 
     def attach(self, storage: Storage) -> None:
         self.storage, self._prompt_cache.on_keep = storage, self.writes.offer
@@ -51,7 +51,7 @@ class DiskCache:
         if restore := self._restore:
             restore.collect()
             writing = sum(self.writes.in_flight.values())
-            restore.advance(self._readers, BLOCKS_IN_FLIGHT * storage.largest_bytes - writing)
+            restore.advance(self.readers, BLOCKS_IN_FLIGHT * storage.largest_bytes - writing)
             if restore.done:
                 self._finish(restore)
         else:

@@ -1,0 +1,110 @@
+"""How the disk shares steps and memory with requests, by simulation."""
+
+import errno
+import math
+
+import pytest
+
+from launcher.engine.protocol.request import Request
+from launcher.engine.scheduling.disk.folder import Folder
+from launcher.engine.scheduling.disk.writes import PATIENCE_SECONDS
+from tests.support.plans import rows_of
+from tests.support.simulation import CACHES, Simulation
+
+
+def answer(simulation, prompt, tokens=5):
+    """Returns the tokens that it did not have to read."""
+    simulation.add(Request(simulation.now, prompt, tokens))
+    simulation.drain()
+    return simulation.outputs[-1].cached_tokens
+
+
+@pytest.mark.parametrize("family", CACHES)
+def test_chats_that_each_fill_the_memory_take_turns_without_reading_again(tmp_path, family):
+    simulation = Simulation(12, family).use_disk(tmp_path)
+    length = min(int(simulation.scheduler.room.context * 0.8), 2000)
+    for turn in range(3):
+        before = simulation.read
+        for chat in range(3):
+            simulation.add(Request(3 * turn + chat, [chat] * (length + 30 * turn), 5))
+        simulation.drain()
+        assert simulation.read - before <= 3 * (30 if turn else length)
+
+
+@pytest.mark.parametrize("family", CACHES)
+def test_a_row_decodes_in_every_step_beside_a_slow_disk(tmp_path, family):
+    answer(Simulation(64, family).use_disk(tmp_path), [1] * 3000)
+    simulation = Simulation(64, family).use_disk(tmp_path, steps_for_a_file=5)
+    simulation.add(Request(0, [5], 400), Request(1, [1] * 3000, 2), Request(2, [2] * 900, 2))
+    for _ in range(400):
+        assert 0 in [work.choice.request.id for work in rows_of(simulation.step())]
+    assert simulation.first_tokens() == [0, 2, 1]
+    assert simulation.read == 899
+    assert not simulation.scheduler.disk.holds_blocks
+
+
+def test_a_burst_restores_its_prefix_once(tmp_path):
+    answer(Simulation(64).use_disk(tmp_path), [1] * 2000)
+    simulation = Simulation(64).use_disk(tmp_path)
+    simulation.add(*(Request(n, [1] * 2000 + [n + 2] * 9, 50) for n in range(4)))
+    simulation.drain()
+    assert {output.cached_tokens for output in simulation.outputs} == {2000}
+    assert simulation.roster.counts["disk_restores"] == 1
+
+
+def test_among_many_chats_with_one_system_prompt_each_finds_its_own(tmp_path):
+    prompts = [[1] * 300 + [2 + chat] * 20 + list(range(130)) for chat in range(40)]
+    first = Simulation(64).use_disk(tmp_path)
+    for prompt in prompts:
+        answer(first, prompt)
+    for prompt in prompts[::7]:
+        assert answer(Simulation(64).use_disk(tmp_path), [*prompt[:-3], 0, 0]) == 447
+
+
+def test_a_disk_that_hangs_delays_a_request_only_so_long(tmp_path):
+    simulation = Simulation(12).use_disk(tmp_path, steps_for_a_file=math.inf)
+    simulation.add(Request(0, [1] * 2000, 1))
+    while not simulation.outputs:
+        simulation.step()
+    simulation.add(Request(1, [2] * 2000, 1))
+    waited = next(steps for steps in range(99) if simulation.step().work)
+    assert waited == PATIENCE_SECONDS + 2
+
+
+def test_a_running_row_never_waits_for_the_disk(tmp_path):
+    simulation = Simulation(12).use_disk(tmp_path, steps_for_a_file=math.inf)
+    simulation.add(Request(0, [1], 1500), Request(1, [2] * 1900, 1))
+    assert all(rows_of(simulation.step()) for _ in range(1500))
+    assert simulation.roster.counts["disk_dropped_entries"] == 1
+
+
+def test_an_entry_that_was_dropped_from_the_queue_is_written_at_the_end(tmp_path):
+    simulation = Simulation(64).use_disk(tmp_path)
+    disk = simulation.scheduler.disk
+    simulation.add(Request(0, [1] * 900, 1))
+    while not disk.give_way():
+        simulation.step()
+    disk.offer_dropped()
+    simulation.drain()
+    assert answer(Simulation(64).use_disk(tmp_path), [1] * 900) == 899
+
+
+def test_a_full_disk_is_a_miss_and_one_warning(tmp_path, monkeypatch, caplog):
+    def write(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    simulation = Simulation(64, prompt_cache__limit=2048).use_disk(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "write", write)
+        assert [answer(simulation, [1] * 900) for _ in range(3)] == [0, 0, 0]
+    assert caplog.text.count("No space left") == 1
+    assert [answer(simulation, [1] * 900) for _ in range(2)] == [0, 899]
+
+
+def test_the_oldest_entry_leaves_a_full_folder_from_its_end(tmp_path):
+    def reused(token):
+        return answer(Simulation(64).use_disk(tmp_path, limit_mib=0.2), [token] * 1020, 1)
+
+    assert [reused(token) for token in (1, 2, 3, 1, 4, 5)] == [0, 0, 0, 1019, 0, 0]
+    assert reused(1) == 1019
+    assert reused(2) in (0, 256, 512, 768)
