@@ -12,6 +12,7 @@ from launcher.engine.execution.executor import Executor, Pending
 from launcher.engine.protocol.request import Output, Request
 from launcher.engine.protocol.stats import Stats
 from launcher.engine.scheduling.guard import POLL_SECONDS, Guard, Verdict
+from launcher.engine.scheduling.progress import progress_of, state_bytes
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.text.vocabulary import Vocabulary
 
@@ -127,4 +128,7 @@ class Engine:
             accepting=scheduler.accepting,
             counts=roster.counts + self.executor.counts,
             clears=Counter(allocator.clears),
+            progress=progress_of(roster, self.clock()),
+            state_bytes=state_bytes(roster.running, scheduler.room.costs.shape),
+            transfer_bytes=scheduler.disk.transfer_bytes,
         )

@@ -2,8 +2,22 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from launcher.engine.protocol.capacity import Room
+from launcher.planning.shape import CacheKind
+
+# What keeps a request from starting, as the engine sees it.
+Wait = Literal["row", "memory", "other_programs", "prefix", "disk"]
+
+
+class Progress(NamedTuple):
+    state: str  # waiting, reading, answering or paused
+    waits_for: Wait | None = None
+    cached_tokens: int = 0
+    read_tokens: int = 0  # of its prompt, with the cached ones
+    answer_tokens: int = 0
+    tokens_per_second: float | None = None  # since it began to read, or to answer
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,9 @@ class Stats:
     accepting: bool = True  # False while other programs leave no room for the smallest request
     counts: Counter[str] = field(default_factory=Counter)
     clears: Counter[str] = field(default_factory=Counter)
+    progress: dict[int, Progress] = field(default_factory=dict)  # by request
+    state_bytes: Counter[CacheKind] = field(default_factory=Counter)  # of the running requests
+    transfer_bytes: int = 0  # on their way to or from the disk
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, replace
 
 from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.stats import Wait
 from launcher.engine.protocol.step import BlockTable
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of, written_next
 from launcher.engine.scheduling.disk.cache import DiskCache
@@ -30,27 +31,38 @@ class Admission:
 
     def admit(self, now: float) -> list[Sequence]:
         """Start requests in turn. One that does not fit keeps the later ones waiting too."""
-        roster, cache, rewinds = self.roster, self.prompt_cache, self.room.costs.shape.rewinds
+        roster = self.roster
         places, earlier = self.limits.batch.parallel, set(roster.running)
         started: list[Sequence] = []
         for each in roster.in_turn():
             each.capacity = whole_pages(min(len(each.tokens) + ANSWER_HEADROOM, each.max_length))
             if self._is_held(each, now):
-                continue
-            if len(roster.running) >= places and not self._take_row(each, earlier):
+                each.waits_for = "other_programs"
+            elif len(roster.running) >= places and not self._take_row(each, earlier):
+                each.waits_for = "row"
                 break
-            may_wait = cache.limit_bytes and not each.scores
-            if may_wait and follow(each, self._match(each), roster.running, rewinds):
+            elif waits_for := self._begin(each, earlier, now):
+                each.waits_for = waits_for
+                if waits_for == "memory":
+                    break
                 places -= 1  # it keeps its place, and later requests may take the others
-                continue
-            while not (restoring := self._restores(each)) and not self._start(each):
-                if self.disk.writes.make_way(now) or not self._take_row(each, earlier):
-                    return started
-            if restoring:
-                places -= 1
             else:
+                each.waits_for, each.answers, each.pace_from = None, False, (now, each.computed)
                 started.append(each)
         return started
+
+    def _begin(self, each: Sequence, earlier: set[Sequence], now: float) -> Wait | None:
+        """Start it, or say what it waits for."""
+        rewinds = self.room.costs.shape.rewinds
+        may_wait = self.prompt_cache.limit_bytes and not each.scores
+        if may_wait and follow(each, self._match(each), self.roster.running, rewinds):
+            return "prefix"
+        while not self._restores(each):
+            if self._start(each):
+                return None
+            if self.disk.writes.make_way(now) or not self._take_row(each, earlier):
+                return "memory"
+        return "disk"
 
     def _is_held(self, each: Sequence, now: float) -> bool:
         """Whether it would not fit even alone, because memory is in use outside the engine."""

@@ -127,7 +127,7 @@ class Scheduler:
         for each in [each for each in self.roster.running if not each.ended]:
             scored, sampled = results.scored.get(each.key, []), results.sampled.get(each.key, [])
             if isinstance(scored, list) and isinstance(sampled, list):
-                outputs += each.take(scored, sampled)
+                outputs += each.take(scored, sampled, now)
             else:
                 failure = next(r for r in (scored, sampled) if isinstance(r, Failure))
                 self.roster.fail(each, failure)

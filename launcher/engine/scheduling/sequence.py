@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from launcher.engine.protocol.request import Finish, Output, Request, Token
+from launcher.engine.protocol.stats import Wait
 from launcher.engine.protocol.step import BlockTable, Choice
 
 
@@ -28,6 +29,9 @@ class Sequence:
     failed_steps: int = 0
     alone_until: int = 0  # after a failed step, it has steps to itself until it is this long
     held_since: float | None = None  # since when other programs have kept it from starting
+    waits_for: Wait | None = None  # as admission last found
+    pace_from: tuple[float, int] = 0, 0  # time and length when reading or answering began
+    answers: bool = False  # it has been given a token since it started
 
     @property
     def choice(self) -> Choice:
@@ -61,7 +65,7 @@ class Sequence:
     def snapshot_due(self) -> bool:
         return self.snapshot_at[:1] == [self.computed]
 
-    def take(self, scored: list[Token], sampled: list[Token]) -> list[Output]:
+    def take(self, scored: list[Token], sampled: list[Token], now: float) -> list[Output]:
         """Take a step's results: a chunk's log-probabilities, and one new token or several."""
         outputs, request = [], self.request
         if scored:  # after a pause, a chunk may cover tokens again
@@ -81,4 +85,6 @@ class Sequence:
             if finish:
                 self.ended = True
                 break
+        if sampled and not self.answers:
+            self.answers, self.pace_from = True, (now, len(self.tokens))
         return outputs

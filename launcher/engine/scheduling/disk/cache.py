@@ -38,6 +38,10 @@ class DiskCache:
         return bool(self._restore or self.writes.entries)
 
     @property
+    def transfer_bytes(self) -> int:
+        return self.writes.bytes_in_flight + (self._restore.bytes_in_flight if self._restore else 0)
+
+    @property
     def due(self) -> bool:
         """Whether `exchange` has work, and is not only waiting for the disk."""
         futures = self._futures()
@@ -50,8 +54,8 @@ class DiskCache:
         self.writes.collect()
         if restore := self._restore:
             restore.collect()
-            writing = sum(self.writes.in_flight.values())
-            restore.advance(self.readers, BLOCKS_IN_FLIGHT * storage.largest_bytes - writing)
+            most_bytes = BLOCKS_IN_FLIGHT * storage.largest_bytes - self.writes.bytes_in_flight
+            restore.advance(self.readers, most_bytes)
             if restore.done:
                 self._finish(restore)
         else:

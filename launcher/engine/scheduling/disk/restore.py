@@ -23,6 +23,10 @@ class Restore:
     def done(self) -> bool:
         return not self._unread and not self.in_flight
 
+    @property
+    def bytes_in_flight(self) -> int:
+        return sum(self._storage.block_bytes[place.pool] for place in self.in_flight.values())
+
     def collect(self) -> None:
         """After a failure the rest is still read, which removes every damaged file at once."""
         for future in [future for future in self.in_flight if future.done()]:
@@ -35,7 +39,7 @@ class Restore:
     def advance(self, threads: Executor, most_bytes: int) -> None:
         sizes = self._storage.block_bytes
         while self._unread:
-            if sum(sizes[p.pool] for p in [*self.in_flight.values(), self._unread[0]]) > most_bytes:
+            if self.bytes_in_flight + sizes[self._unread[0].pool] > most_bytes:
                 return
             place = self._unread.popleft()
             self.in_flight[threads.submit(self._read, place)] = place

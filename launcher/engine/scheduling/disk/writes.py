@@ -48,6 +48,10 @@ class Writes:
     def entries(self) -> list[Entry]:
         return [job.entry for job in self._jobs]
 
+    @property
+    def bytes_in_flight(self) -> int:
+        return sum(self.in_flight.values())
+
     def offer(self, entry: Entry) -> None:
         if len(entry.tokens) >= MIN_TOKENS:
             self.dropped.discard(entry)
@@ -96,7 +100,7 @@ class Writes:
             while job.missing:
                 place = job.missing[0]
                 size = storage.block_bytes[place.pool]
-                if sum(self.in_flight.values()) + size > storage.largest_bytes:
+                if self.bytes_in_flight + size > storage.largest_bytes:
                     return
                 job.missing.popleft()
                 saved = storage.device.save(place.pool, job.entry.table[place.pool][place.position])

@@ -1,0 +1,47 @@
+"""How far each request has come, and what the running ones hold."""
+
+from collections import Counter
+from itertools import chain
+
+from launcher.engine.protocol.stats import Progress
+from launcher.engine.protocol.step import GONE
+from launcher.engine.scheduling.roster import Roster
+from launcher.engine.scheduling.sequence import Sequence
+from launcher.planning.shape import PAGE_TOKENS, CacheKind, ModelShape
+
+
+def progress_of(roster: Roster, now: float) -> dict[int, Progress]:
+    """By request. One that only stands in the queue is left out, since there may be very many."""
+    known = [each for each in roster.waiting if each.waits_for or each.key >= 0]
+    waiting = {each.request.id: _progress(each) for each in known}
+    return waiting | {each.request.id: _running(each, now) for each in roster.running}
+
+
+def state_bytes(running: list[Sequence], shape: ModelShape) -> Counter[CacheKind]:
+    pages = {
+        pool: len({*chain.from_iterable(each.table[pool] for each in running)} - {GONE})
+        for pool in shape.page_bytes
+    }
+    held: Counter[CacheKind] = Counter({group.kind: 0 for group in shape.caches})
+    for group in shape.caches:
+        if group.pool.paged:
+            held[group.kind] += pages[group.pool] * PAGE_TOKENS * group.layers * group.layer_bytes
+        else:
+            held[group.kind] += sum(group.bytes(each.capacity, 1) for each in running)
+    return held
+
+
+def _progress(each: Sequence) -> Progress:
+    answered = len(each.tokens) - len(each.request.prompt)
+    state = "paused" if each.key >= 0 else "waiting"
+    return Progress(state, each.waits_for, each.cached_tokens, answer_tokens=answered)
+
+
+def _running(each: Sequence, now: float) -> Progress:
+    since, start = each.pace_from
+    done = len(each.tokens) if each.answers else each.computed
+    return _progress(each)._replace(
+        state="answering" if each.answers else "reading",
+        read_tokens=min(done, len(each.request.prompt)),
+        tokens_per_second=(done - start) / (now - since) if now > since and done > start else None,
+    )

@@ -1,0 +1,56 @@
+"""What the engine reports of each request, by simulation. A step takes one second."""
+
+from launcher.engine.protocol.request import Request
+from launcher.engine.protocol.stats import Progress
+from launcher.engine.scheduling.progress import progress_of, state_bytes
+from launcher.settings.sizes import KIB, MIB
+from tests.support.simulation import Simulation
+
+
+def after(simulation, steps, *requests):
+    simulation.add(*requests)
+    for _ in range(steps):
+        simulation.step()
+    return progress_of(simulation.roster, simulation.now + 1)
+
+
+def reasons(progress):
+    return {number: each.waits_for for number, each in progress.items() if each.waits_for}
+
+
+def test_a_request_reads_and_then_answers():
+    simulation = Simulation(64)
+    assert after(simulation, 2, Request(0, [1] * 1000, 50)) == {
+        0: Progress("reading", None, 0, 512, 0, 256)
+    }
+    assert after(simulation, 12) == {0: Progress("answering", None, 0, 1000, 11, 1)}
+    later = after(simulation, 1, Request(1, [1] * 900 + [2] * 900, 5))[1]
+    assert later == Progress("reading", None, 900, 1028, 0, 128)
+
+
+def test_each_reason_for_waiting(tmp_path):
+    long = [Request(number, [number] * 1500, 300) for number in range(3)]
+    assert reasons(after(Simulation(64, batch__parallel=1), 1, *long)) == {1: "row"}
+    assert reasons(after(Simulation(10), 1, *long)) == {1: "memory"}
+    assert reasons(after(Simulation(64), 1, long[0], Request(1, [0] * 900))) == {1: "prefix"}
+    pressed = Simulation(64)
+    pressed.press(MIB)
+    assert reasons(after(pressed, 1, long[0])) == {0: "other_programs"}
+    written = Simulation(64).use_disk(tmp_path)
+    written.add(long[0])
+    written.drain()
+    assert reasons(after(Simulation(64).use_disk(tmp_path), 1, long[0])) == {0: "disk"}
+
+
+def test_a_paused_request_keeps_its_answer_so_far():
+    simulation = Simulation(5)
+    progress = after(simulation, 600, Request(0, [1], 900), Request(1, [2], 900))
+    assert progress[0].state == "answering"
+    assert progress[1] == Progress("paused", "memory", answer_tokens=512)
+
+
+def test_shared_pages_count_once():
+    simulation = Simulation(64, "hybrid")
+    after(simulation, 9, *(Request(n, [9] * 600 + [n], 50) for n in range(3)))
+    held = state_bytes(simulation.roster.running, simulation.shape)
+    assert held == {"full": (2 + 3) * MIB, "recurrent": 3 * 2 * 99 * KIB}
