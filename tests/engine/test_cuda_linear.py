@@ -73,6 +73,13 @@ def test_matrices_that_share_an_input(rows, split, monkeypatch):
         assert error(output, exact(layer)(x)) < TOLERANCE
 
 
+def test_a_matrix_with_many_outputs(monkeypatch):
+    monkeypatch.setattr(tiling, "_WIDE_WEIGHT_ROWS", 64)
+    layer, x = prepare(nn.Linear(2048, 72), ("affine", 4, 64)), rows_of(3, 2048)
+    (output,) = Product([Matrix.of(layer, mx.bfloat16)])(x)
+    assert error(output, exact(layer)(x)) < TOLERANCE
+
+
 def test_partial_sums_are_added_in_a_replayed_step(monkeypatch):
     monkeypatch.setattr(tiling, "_NARROW_WEIGHT_ROWS", 0)
     assert tiling.for_dense(12, 64, 8, True)[1] > 1

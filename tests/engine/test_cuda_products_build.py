@@ -42,7 +42,7 @@ def use_every_tiling(form):
     def zeros(*shape):
         return mx.zeros(shape, mx.bfloat16)
 
-    for rows, outputs in ((1, 64), (1, 8192), (32, 4096)):
+    for rows, outputs in ((1, 64), (1, 8192), (1, 16384), (32, 4096), (64, 4096)):
         Product([matrix(form, outputs, 4096)])(zeros(rows, 4096))
     for tokens, inputs in ((1, 2944), (1, 384), (2048, 2944)):
         batches, _ = route(zeros(tokens, 32), 4, True)
@@ -55,7 +55,7 @@ def use_every_tiling(form):
 @pytest.mark.parametrize("form", [*FORMATS, ("affine", 6, 32)], ids=str)
 def test_every_tiling_fits_in_shared_memory(form, kernels):
     use_every_tiling(form)
-    assert len(kernels) == 8  # six tilings, routing and grouping
+    assert len(kernels) == 10  # eight tilings, routing and grouping
     assert max(kernel.shared_bytes for kernel in kernels) <= GB10_SHARED_BYTES
 
 

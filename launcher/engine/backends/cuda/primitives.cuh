@@ -70,7 +70,7 @@ __device__ __forceinline__ unsigned mask_into(unsigned value, unsigned mask, uns
 
 // A launch's dynamic shared memory: to read and write, and as the address that copies take.
 typedef unsigned Shared;
-extern __shared__ uint4 dynamic_shared[];
+extern __shared__ __align__(128) uint4 dynamic_shared[];
 __device__ __forceinline__ char* shared_memory() { return (char*)dynamic_shared; }
 __device__ __forceinline__ Shared shared_address() { return __cvta_generic_to_shared(dynamic_shared); }
 

@@ -49,7 +49,9 @@ struct Slices {
   static constexpr int ROW = P::INPUTS / PER * SIZE, SLICE = PERIOD * P::TURN / PER * SIZE;
   static constexpr bool SKEWED = ROW % 4, WHOLE = !P::OVERHANGS && ROW % SLICE == 0;
   static constexpr int UNIT = ROW % 16 == 0 ? 16 : ROW % 8 == 0 ? 8 : 4, UNITS = SLICE / UNIT + SKEWED;
-  static constexpr int PITCH = SLICE < 32 ? UNITS * UNIT : cover(UNITS * UNIT, 16) * 16 | 16;
+  // Rows that are read together lie in different banks: padded, or with the halves of lines swapped.
+  static constexpr bool SWIZZLED = P::Run::LENGTH / PER * SIZE == 16 && SLICE % 128 == 0;
+  static constexpr int PITCH = SLICE < 32 || SWIZZLED ? UNITS * UNIT : cover(UNITS * UNIT, 16) * 16 | 16;
   static constexpr int BUFFERS = 1 + cover(P::STAGES - 1, PERIOD), BUFFER = P::WEIGHT_ROWS * PITCH;
   static constexpr int BYTES = BUFFERS * BUFFER;
   static constexpr int LANES = UNITS % 16 == 0 ? 16 : UNITS > 4 ? 8 : UNITS > 2 ? 4 : UNITS;
@@ -64,10 +66,12 @@ struct Slices {
     const unsigned matrix = threadIdx.x / LANES % P::JOINED, row = threadIdx.x / LANES / P::JOINED;
     const int lane = threadIdx.x % LANES * UNIT, start = P::first_turn() / PERIOD * SLICE + lane - (first_row + row) * ROW % 4;
     from = (matrix ? second : first) + size_t(first_row + row) * ROW + start;
-    to = kept((matrix * P::OUTPUTS + row) * PITCH + lane);
-    own = kept(P::weight_row() * PITCH + (first_row + P::weight_row()) * ROW % 4 + P::run() * P::Run::LENGTH / PER * SIZE);
+    to = kept((matrix * P::OUTPUTS + row) * PITCH + lane ^ swizzle(row));
+    own = kept(P::weight_row() * PITCH + (first_row + P::weight_row()) * ROW % 4 + P::run() * P::Run::LENGTH / PER * SIZE ^ swizzle(P::weight_row()));
     rows_left = kept(rows - row), bytes_left = ROW - start;
   }
+
+  static __device__ constexpr unsigned swizzle(unsigned row) { return SWIZZLED ? row / 4 % 2 * 64 : 0; }
 
   __device__ __forceinline__ void begin(Shared buffers, unsigned turn) const {
     if (turn % PERIOD) return;
@@ -79,7 +83,7 @@ struct Slices {
 #pragma unroll
       for (int row = 0; row < P::OUTPUTS; row += STRIDE)
         if (((!P::RAGGED && STRIDE <= P::OUTPUTS) || row < rows_left) && (u + LANES <= UNITS || u + threadIdx.x % LANES < UNITS))
-          begin_copy<UNIT>(buffer + to + (row * PITCH + u * UNIT), from + start + (row * ROW + u * UNIT), size);
+          begin_copy<UNIT>(buffer + (to ^ swizzle(row)) + (row * PITCH + u * UNIT), from + start + (row * ROW + u * UNIT), size);
     }
   }
 

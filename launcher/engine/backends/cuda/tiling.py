@@ -1,17 +1,16 @@
 """How a product is divided among blocks and warps. staging.cuh explains a tiling's numbers.
 
-They were chosen by timing on an H100. Each is one more kernel to compile for each shape of layer,
-and all fit the 99 KiB of shared memory that a GB10 gives a block.
+They were chosen by timing on an H100 and an H200. Each is one more kernel to compile for each shape
+of layer, and all fit the 99 KiB of shared memory that a GB10 gives a block.
 """
 
 from typing import NamedTuple
 
 from launcher.engine.backends.cuda.formats import Format
 
-_SCALE_SLICE_BYTES = 16
 _PROCESSORS = 132  # of a large card; more blocks cost a smaller one little
 _SPLITS, _FEWEST_TURNS = (1, 2, 4, 8), 2
-_NARROW_WEIGHT_ROWS = 1024
+_NARROW_WEIGHT_ROWS, _WIDE_WEIGHT_ROWS = 1024, 16384
 
 
 class Tiling(NamedTuple):
@@ -38,13 +37,16 @@ class Tiling(NamedTuple):
         return 32 * self.across * self.along
 
     def period(self, form: Format) -> int:
-        inputs = _SCALE_SLICE_BYTES // form.scale_bytes * form.group_size
+        slice_bytes = 32 if self.columns == 1 else 16  # of a row's scales
+        inputs = slice_bytes // form.scale_bytes * form.group_size
         return max(inputs // (self.along * form.step), 1)
 
     def shared_bytes(self, form: Format) -> int:
         """Room for the stages, and later for the sums. The kernel asserts that both fit."""
         turn, period = self.along * form.step, self.period(form)
-        stage = 2 * self.rows * turn + self.weight_rows * (turn * form.bits // 8 + 16)
+        codes = turn * form.bits // 8
+        padding = 16 if codes % 128 or form.run * form.bits != 128 else 0
+        stage = 2 * self.rows * turn + self.weight_rows * (codes + padding)
         scale_slice = period * turn // form.group_size * form.scale_bytes
         scales = self.weight_rows * (scale_slice + (4 if scale_slice < 32 else 16))
         scale_buffers = form.group_arrays * (1 - (1 - self.stages) // period)
@@ -54,7 +56,9 @@ class Tiling(NamedTuple):
 
 _FEW_ROWS = Tiling(1, 1, 1, 4, 3)
 _FEW_OUTPUTS = Tiling(1, 1, 1, 8, 3)  # there are few blocks, so each has more warps
+_MANY_OUTPUTS = Tiling(2, 1, 1, 4, 2)
 _MANY_ROWS = Tiling(2, 4, 2, 2, 2)
+_SPLIT_ROWS = _MANY_ROWS._replace(stages=3)
 _LONG_EXPERTS = Tiling(2, 1, 1, 4, 2)
 _SHORT_EXPERTS = Tiling(2, 1, 2, 2, 2)
 _BUSY_EXPERTS = Tiling(2, 8, 4, 1, 2)
@@ -63,6 +67,8 @@ _BUSY_EXPERTS = Tiling(2, 8, 4, 1, 2)
 def for_dense(rows: int, weight_rows: int, steps: int, may_split: bool) -> tuple[Tiling, int]:
     """The tiling, and the number of parts into which the inputs are split among blocks."""
     narrow = weight_rows <= _NARROW_WEIGHT_ROWS and rows <= _MANY_ROWS.rows
+    if rows <= _MANY_OUTPUTS.rows and weight_rows >= _WIDE_WEIGHT_ROWS:
+        return _MANY_OUTPUTS, 1
     if rows <= _FEW_ROWS.rows or narrow:
         few_blocks = weight_rows <= 2 * _PROCESSORS * _FEW_OUTPUTS.weight_rows
         return _FEW_OUTPUTS if few_blocks and steps >= 2 * _FEW_OUTPUTS.along else _FEW_ROWS, 1
@@ -70,7 +76,8 @@ def for_dense(rows: int, weight_rows: int, steps: int, may_split: bool) -> tuple
         return _MANY_ROWS, 1
     wanted = 3 * _PROCESSORS * _MANY_ROWS.weight_rows // weight_rows
     possible = steps // (_MANY_ROWS.along * _FEWEST_TURNS)
-    return _MANY_ROWS, max(n for n in _SPLITS if n == 1 or n <= min(wanted, possible))
+    splits = max(n for n in _SPLITS if n == 1 or n <= min(wanted, possible))
+    return _SPLIT_ROWS if splits > 1 else _MANY_ROWS, splits
 
 
 def batch_rows(choices: int, experts: int) -> int:
