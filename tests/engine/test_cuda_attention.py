@@ -75,6 +75,19 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
             assert error(actual[row], reference(query, *held, layer, sinks)) < get("limit", 0.01)
 
 
+def test_a_long_row_is_merged_from_many_splits():
+    heads, length = Heads(1, 32, mx.bfloat16), 32 * (paged._FEW_SPLITS + 5)
+    layer, pages = Layer("attention", FULL, heads, heads), [range(length // 256 + 1)]
+    store = paged.PagedStore([layer])
+    store.hold(pages[0])
+    q, k, v = (mx.random.normal((1, 1, n, 32)).astype(mx.bfloat16) for n in (1, length, length))
+    layout = Layout([0], [length], packed=False)
+    written = store.show(layout, store.locate(layout, pages))[0].cache.write(k, v)
+    layout = Layout([length - 1], [1], packed=False)
+    view = store.show(layout, store.locate(layout, pages))[0].cache
+    assert error(view.attend(written, q, 0.1, None, None), reference(q, k, v, layer, None)) < 0.01
+
+
 def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
     heads = Heads(1, 32, mx.bfloat16)
     store = paged.PagedStore([Layer("attention", Pool(window=1), heads, heads)])
@@ -91,7 +104,7 @@ def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
 def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
     heads, state = Heads(2, 128, mx.bfloat16), Recurrence(4, 256, mx.bfloat16, (2, 128, 128))
     kernels = [
-        paged._merge_kernel(mx.bfloat16, 8, 128, True),
+        paged._merge_kernel(mx.bfloat16, 8, 128, True, True),
         recurrent._convolve_kernel(state, True),
     ]
     kernels.append(recurrent._scan_kernel(state, True, 1, False))

@@ -171,25 +171,34 @@ __device__ __forceinline__ void attend(
   }
 }
 
-// A block folds one query's splits. Those that had no tile come last, with a mass of -1.
-template <bool BF16, int HEADS, int DV, int THREADS>
-__device__ __forceinline__ void merge(const Floats* sums, const float* stats, const void* sinks, void* out, int splits) {
-  constexpr int WIDTH = DV / 4, TEAMS = THREADS / WIDTH;
+// A block folds one query's splits, of which there are at most MOST. Those that had no tile come
+// last, with a mass of -1.
+template <bool BF16, int HEADS, int DV, int THREADS, int MOST>
+__device__ __forceinline__ void merge(const Floats* sums, const Two* stats, const void* sinks, void* out, int splits) {
+  constexpr int WIDTH = DV / 4, TEAMS = THREADS / WIDTH, EACH = MOST / 32;
   const int column = threadIdx.x % WIDTH, team = threadIdx.x / WIDTH;
-  stats += 2ll * blockIdx.x * splits, sums += (long long)blockIdx.x * splits * WIDTH;
+  stats += (long long)blockIdx.x * splits, sums += (long long)blockIdx.x * splits * WIDTH;
+  Two seen[EACH];
+#pragma unroll
+  for (int i = 0; i < EACH; i++) seen[i] = i * 32 + threadIdx.x % 32 < splits ? stats[i * 32 + threadIdx.x % 32] : Two{-1e30f, -1};
   float peak = -1e30f, mass = 0, used = 0;
-  for (int i = threadIdx.x % 32; i < splits; i += 32) peak = fmaxf(peak, stats[2 * i]), used += !(stats[2 * i + 1] < 0);
+#pragma unroll
+  for (int i = 0; i < EACH; i++) peak = fmaxf(peak, seen[i].first), used += !(seen[i].second < 0);
   peak = lanes_max<32>(peak), used = lanes_sum<32>(used);
-  for (int i = threadIdx.x % 32; i < used; i += 32) mass += stats[2 * i + 1] * exp2f(stats[2 * i] - peak);
+#pragma unroll
+  for (int i = 0; i < EACH; i++) mass += seen[i].second < 0 ? 0 : seen[i].second * exp2f(seen[i].first - peak);
   const float share = 1 / (lanes_sum<32>(mass) + sink_mass<BF16>(sinks, blockIdx.x % HEADS, peak));
   __shared__ Floats folded[THREADS];
   Floats own = {};
-#pragma unroll 4
-  for (int i = team; i < (team < TEAMS ? (int)used : 0); i += TEAMS) {
-    const Floats four = sums[i * WIDTH + column];
-    const float weight = exp2f(stats[2 * i] - peak) * share;
+  for (int first = team; first < (team < TEAMS ? (int)used : 0); first += 4 * TEAMS) {
 #pragma unroll
-    for (int e = 0; e < 4; e++) own.at[e] += weight * four.at[e];
+    for (int n = 0; n < 4; n++) {  // with no branch, so that the loads overlap
+      const int i = first + n * TEAMS, split = min(i, (int)used - 1);
+      const Floats four = sums[split * WIDTH + column];
+      const float weight = exp2f(stats[split].first - peak) * share * (i == split);
+#pragma unroll
+      for (int e = 0; e < 4; e++) own.at[e] += weight * four.at[e];
+    }
   }
   folded[threadIdx.x] = own;
   __syncthreads();

@@ -17,7 +17,7 @@ from launcher.planning.shape import PAGE_TOKENS
 
 _HEAD_SIZES = (32, 64, 96, 128, 160, 192, 224, 256, 512)
 _WIDEST_PART = 256  # of a value, that a warp's registers hold
-_MERGE_THREADS = 256
+_FEW_SPLITS = 64  # more are merged by a larger block
 _SHARED_BYTES = 99 * 1024  # the most that a GB10 gives a block
 _BUSY_WARPS = 1056  # keys are split until about this many work, which saturates memory
 _LEAST_DECODE_SPLITS, _MOST_SPLITS = 8, 256  # the least keeps one long row from holding up a batch
@@ -110,7 +110,7 @@ class PagedView(AttentionView):
             (-(-max(teams) * tiling.team * splits // tiling.warps), across, len(counts)),
         )
         if splits > 1:
-            merge = _merge_kernel(dtype, heads, size, bool(given))
+            merge = _merge_kernel(dtype, heads, size, bool(given), splits > _FEW_SPLITS)
             (out,) = merge([out, stats, *given], [shape], [dtype], [splits], (tokens * heads, 1, 1))
         return self._by_token(out).astype(q.dtype)
 
@@ -159,8 +159,9 @@ def _attend_kernel(layer: Layer, group: int, tiling: _Tiling, scale: float, sink
 
 
 @cache
-def _merge_kernel(dtype: mx.Dtype, heads: int, size: int, sinks: bool) -> Kernel:
-    body = f"""merge<{is_bf16(dtype)}, {heads}, {size}, {_MERGE_THREADS}>(
-        (Floats*)sums, (float*)stats, {"sinks" if sinks else "nullptr"}, out, splits);"""
+def _merge_kernel(dtype: mx.Dtype, heads: int, size: int, sinks: bool, many: bool) -> Kernel:
+    threads, most = (1024, _MOST_SPLITS) if many else (256, _FEW_SPLITS)
+    body = f"""merge<{is_bf16(dtype)}, {heads}, {size}, {threads}, {most}>(
+        (Floats*)sums, (Two*)stats, {"sinks" if sinks else "nullptr"}, out, splits);"""
     arrays = ["sums", "stats", *["sinks"] * sinks, "out"]
-    return Kernel("rows attention", arrays, ["splits"], _MERGE_THREADS, body)
+    return Kernel("rows attention", arrays, ["splits"], threads, body)
