@@ -9,11 +9,12 @@ from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
 from launcher.hardware.detect import simulate
 from launcher.planner import SIZING_SKIPPED, Planner
 from launcher.planning.derive import ROUGH
-from launcher.planning.plan import Plan, Sizer
+from launcher.planning.plan import Lineup, Plan, Sizer
 from launcher.settings.profiles import Profile, load_profile
 from launcher.settings.sizes import format_size
+from launcher.settings.table_keys import is_table_key
 
-WARNING, INVALID, NO_FIT = 0, SettingsError.exit_status, DoesNotFit.exit_status
+NOTE, WARNING, INVALID, NO_FIT = None, 0, SettingsError.exit_status, DoesNotFit.exit_status
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,11 @@ class Finding:
     file: str  # where the fault is, which may be a parent
     key: str
     message: str
-    status: int
+    status: int | None  # None where it only informs
 
     @property
     def severity(self) -> str:
-        return "error" if self.status else "warning"
+        return "error" if self.status else "notice" if self.status is None else "warning"
 
 
 def check_profiles(names: Sequence[str], environ: Mapping[str, str], strict: bool) -> list[Finding]:
@@ -38,10 +39,14 @@ def check_profiles(names: Sequence[str], environ: Mapping[str, str], strict: boo
 
     findings = []
     for name in dict.fromkeys(names):
-        found: list[tuple[Problem, int]] = []
+        found: list[tuple[Problem, int | None]] = []
         try:
             profile = load_profile(name, name)
-            has_model = any("model.name" in each.layer for each in profile.chain)
+            has_model = any(
+                key == "model.name" or is_table_key(key)
+                for each in profile.chain
+                for key in each.layer
+            )
             wants_model = has_model or bool(profile.requires.model_dump(exclude_none=True))
             planner = Planner(simulate(profile), profile, (), {}, sizer() if wants_model else None)
             plan = planner.plan(size_default_model=wants_model, context=profile.requires.context)
@@ -56,7 +61,7 @@ def check_profiles(names: Sequence[str], environ: Mapping[str, str], strict: boo
     return findings
 
 
-def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem, int]]:
+def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem, int | None]]:
     """`unsized` is the status of a model that could not be sized exactly."""
     for warning in plan.warnings:
         inexact = warning.endswith((SIZING_SKIPPED, ROUGH))
@@ -69,7 +74,11 @@ def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem
         return
     fit, requires = plan.fit, profile.requires
     context, concurrency = requires.context or fit.short_context, requires.concurrency or 1
-    if plan.model.shortfall:
+    if plan.lineup:
+        yield from ((Problem("", "models", each), NOTE) for each in _groups(plan.lineup))
+    if plan.lineup and plan.lineup.shortfall:
+        yield Problem("", "models", plan.lineup.shortfall), NO_FIT
+    elif plan.model.shortfall:
         yield (
             Problem(
                 "", "requires.context" if requires.context else "model.name", plan.model.shortfall
@@ -77,8 +86,9 @@ def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem
             NO_FIT,
         )
     elif not fit.holds(context, concurrency):
+        default = plan.lineup.default.plan if plan.lineup else plan
         capped = not fit.within_kv_budget(context, concurrency)
-        limit = plan.merged.name("kv.budget") if capped else f"the budget of {plan.budget}"
+        limit = plan.merged.name("kv.budget") if capped else f"the budget of {default.budget}"
         message = (
             f"{concurrency} requests of {context:,} tokens do not fit in {limit}. For so many, "
             f"the longest context is {fit.longest_context(concurrency):,}."
@@ -87,6 +97,13 @@ def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem
     if concurrency > plan.settings.batch.parallel:
         message = _exceeds(concurrency, plan.merged.name("batch.parallel"))
         yield Problem("", "requires.concurrency", message), INVALID
+
+
+def _groups(lineup: Lineup) -> Iterator[str]:
+    contexts = {each.name: each.plan.fit.longest_context() for each in lineup.members}
+    for group in lineup.together:
+        names = ", ".join(f"{name} with {contexts[name]:,} tokens" for name in group)
+        yield f"{'These fit together' if group[1:] else 'This fits alone'}: {names}."
 
 
 def _exceeds(value: object, limit: str) -> str:

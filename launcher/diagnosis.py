@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,8 @@ from launcher.hardware import amd
 from launcher.hardware.detect import own_profile
 from launcher.hardware.machine import Hardware, Host
 from launcher.hardware.memory import host_memory
+from launcher.neighbours import find_neighbours, overcommitment
+from launcher.planner import Planner
 from launcher.planning.derive import OPENBLAS_FIX
 from launcher.planning.environment import misread_variables
 from launcher.settings.layers import environment_layers, unknown_variables
@@ -69,6 +72,17 @@ def diagnose(
         checks = [check for check in checks if (check.topic, check.status) != ("variables", "ok")]
         checks += [Check("variables", "error", str(problem)) for problem in error.problems]
     return checks
+
+
+def other_launches(hardware: Hardware, environ: Mapping[str, str]) -> Check:
+    """Whether a `launch` that was started from here would fit beside those that run."""
+    neighbours, budget_bytes = find_neighbours(hardware, environ), 0
+    if neighbours:
+        with suppress(SettingsError):
+            planner = replace(Planner.gather(environ=environ, hardware=hardware), sizer=None)
+            budget_bytes = planner.plan().budget.bytes
+    warnings = overcommitment(neighbours, budget_bytes, hardware.pool_bytes)
+    return Check("other launches", *(("warning", warnings[0]) if warnings else ("ok", "fine")))
 
 
 def large_processes(host: Host, hardware: Hardware) -> dict[str, int]:

@@ -11,7 +11,7 @@ from launcher.checkpoint import fetch_models
 from launcher.engine.execution.process_setup import prepare_process
 from launcher.engine.protocol.request import Output, Request, Sampling
 from launcher.engine.scheduling.guard import POLL_SECONDS
-from launcher.errors import DoesNotFit, LaunchError
+from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
 from launcher.planning.plan import Plan
@@ -29,6 +29,10 @@ class Generator:
     """
 
     def __init__(self, plan: Plan) -> None:
+        if plan.lineup:
+            names = ", ".join(member.name for member in plan.lineup.members)
+            message = f"a Generator runs one model. Give make_plan `only`, with one of {names}."
+            raise SettingsError(Problem("", "models", message))
         plan.check_runs()
         prepare_process(plan)
         from launcher.engine.execution.startup import start_engine

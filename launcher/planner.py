@@ -3,18 +3,23 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
 from launcher.engine.children.queries import device_facts, model_sizer
+from launcher.errors import Problem, SettingsError
 from launcher.hardware.detect import detect, own_profile, simulate, this_host
 from launcher.hardware.machine import Hardware
+from launcher.neighbours import Neighbour, find_neighbours, overcommitment
+from launcher.planning.lineup import build_lineup
 from launcher.planning.plan import Plan, Sizer, build_plan
 from launcher.settings.config import config_layers
 from launcher.settings.layers import PROFILE_VARIABLE, Layer, environment_layers, flag_layer
 from launcher.settings.merge import merge
 from launcher.settings.profiles import Profile, load_profile, profile_layers
+from launcher.settings.tables import Table, find_tables
 
 SIZING_SKIPPED = "Model sizing was skipped, because MLX has no working backend."
 
@@ -28,6 +33,8 @@ class Planner:
     layers: tuple[Layer, ...]  # the config files, the environment and the flags
     environ: Mapping[str, str] = field(repr=False)
     sizer: Sizer | None  # None when MLX cannot run here
+    only: str | None = None  # the one of the [models] to plan for, alone
+    neighbours: tuple[Neighbour, ...] = ()
 
     @classmethod
     def gather(
@@ -39,6 +46,8 @@ class Planner:
         discover_config: bool = True,
         simulated: bool = False,
         environ: Mapping[str, str] | None = None,
+        only: str | None = None,
+        hardware: Hardware | None = None,
     ) -> "Planner":
         environ = dict(os.environ if environ is None else environ)
         layers = (
@@ -50,20 +59,21 @@ class Planner:
         chosen = (
             load_profile(str(name), "--profile" if profile else PROFILE_VARIABLE) if name else None
         )
-        hardware = detect(this_host(device_facts(environ)))
+        hardware = hardware or detect(this_host(device_facts(environ)))
         sizer = None if hardware.mlx_problem else model_sizer(environ)
-        planner = cls(hardware, chosen or own_profile(hardware), layers, environ, sizer)
+        chosen, neighbours = chosen or own_profile(hardware), find_neighbours(hardware, environ)
+        planner = cls(hardware, chosen, layers, environ, sizer, only, tuple(neighbours))
         return planner.simulated() if simulated else planner
 
     def simulated(self) -> "Planner":
-        return replace(self, hardware=simulate(self.profile))
+        return replace(self, hardware=simulate(self.profile), neighbours=())
 
     def on(self, hardware: Hardware) -> "Planner":
         """The same layers on another device of this machine, which picks its own profile."""
         picked = self.profile is own_profile(self.hardware)
-        return replace(
-            self, hardware=hardware, profile=own_profile(hardware) if picked else self.profile
-        )
+        profile = own_profile(hardware) if picked else self.profile
+        neighbours = tuple(find_neighbours(hardware, self.environ))
+        return replace(self, hardware=hardware, profile=profile, neighbours=neighbours)
 
     def quantized(self, bits: int | None) -> "Planner":
         """For looking only: no such weights exist yet."""
@@ -71,6 +81,16 @@ class Planner:
 
     def with_layer(self, layer: Layer) -> "Planner":
         return replace(self, layers=(*self.layers, layer))
+
+    def tables(self) -> list[Table]:
+        """The [models] in force, or just the one that was chosen."""
+        tables = find_tables([*self._profile_layers()[0], *self.layers])
+        chosen = [table for table in tables if self.only in (None, table.name)]
+        if self.only is not None and not chosen:
+            names = ", ".join(table.name for table in tables)
+            fix = f"Use one of {names}." if names else "There are none here: use --model."
+            raise SettingsError(Problem("--only", "", f"{self.only!r} is not in [models]. {fix}"))
+        return chosen
 
     def plan(
         self,
@@ -81,16 +101,13 @@ class Planner:
         advice: bool = True,
     ) -> Plan:
         hardware, profile = self.hardware, self.profile
-        shipped = [each for each in profile.chain if each.shipped]
-        own = shipped[-1] if hardware.simulated and shipped else own_profile(hardware)
-        if own.hardware.family != hardware.family:
-            own = own_profile(hardware)
-        below, foreign = profile_layers(profile, own)
-        merged = merge([*below, *self.layers])
+        (below, own), tables = self._profile_layers(), self.tables()
+        first = next((table for table in tables if table.default or self.only), None)
+        merged = first.merged if first else merge([*below, *self.layers])
         sized = size_default_model or merged["model.name"].value is not None
         warnings = _evidence_warnings(profile, hardware, merged["model.name"].value)
-        if foreign:
-            meant = shipped[-1] if shipped else profile
+        if own:
+            meant = next((each for each in reversed(profile.chain) if each.shipped), profile)
             warnings.append(
                 f"The profile {meant.name} is for {meant.hardware.name or meant.hardware.family}, "
                 f"and this is not one: it is {hardware.name} ({hardware.backend.name}). The "
@@ -98,18 +115,31 @@ class Planner:
             )
         if sized and not self.sizer:
             warnings.append(SIZING_SKIPPED)
-        return build_plan(
+        build = partial(
+            build_plan,
             hardware,
             profile.name,
-            merged,
             environ=self.environ,
             cache_folder=user_cache_path("mlx-launcher"),
             sizer=self.sizer if sized else None,
-            context=context,
-            media_tokens=media_tokens,
-            advice=advice,
             warnings=warnings,
         )
+        if tables and self.sizer and not self.only:
+            plan = build_lineup(tables, partial(build, advice=False), context, media_tokens, advice)
+        else:
+            plan = build(merged, context=context, media_tokens=media_tokens, advice=advice)
+        crowding = overcommitment(self.neighbours, plan.budget.bytes, hardware.pool_bytes)
+        return replace(plan, warnings=(*plan.warnings, *crowding))
+
+    def _profile_layers(self) -> tuple[list[Layer], Profile | None]:
+        """And this machine's own profile, if the chosen one is for another kind."""
+        hardware = self.hardware
+        shipped = [each for each in self.profile.chain if each.shipped]
+        own = shipped[-1] if hardware.simulated and shipped else own_profile(hardware)
+        if own.hardware.family != hardware.family:
+            own = own_profile(hardware)
+        layers, foreign = profile_layers(self.profile, own)
+        return layers, own if foreign else None
 
 
 def make_plan(
@@ -121,9 +151,11 @@ def make_plan(
     simulate: bool = False,
     context: int | None = None,
     environ: Mapping[str, str] | None = None,
+    only: str | None = None,
 ) -> Plan:
     """Make the plan that `launch` would run. `overrides` maps dotted keys to values, as flags do.
 
+    `only` names one of the [models], to plan for it alone.
     Raises SettingsError. A plan that does not fit is still returned: see `Plan.check_fits`.
     """
     planner = Planner.gather(
@@ -133,6 +165,7 @@ def make_plan(
         discover_config=discover_config,
         simulated=simulate,
         environ=environ,
+        only=only,
     )
     return planner.plan(context=context)
 

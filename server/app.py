@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from launcher.planning.document import with_readings
+from launcher.planning.document import with_measurements, with_readings
 from launcher.settings.schema import Server
 from server.api.encoding import json_response
 from server.api.errors import RETRY_SECONDS, ApiError
@@ -25,6 +25,7 @@ from server.api.routes import GENERATING, QUERYING
 from server.api.tokenizer import describe_tokenizer
 from server.middleware import Record, RequireKey, SendErrors
 from server.model import Model
+from server.models import Models
 from server.reply import Reply
 from server.service import Service
 
@@ -68,7 +69,8 @@ def _reports(service: Service, plan_document: dict[str, Any]) -> list[Route]:
     def card(model: Model) -> dict[str, Any]:
         context = model.room.context
         owner = {"object": "model", "created": created, "owned_by": "mlx-launcher"}
-        return {"id": model.name, **owner, "max_model_len": context, "context_length": context}
+        lengths = {"max_model_len": context, "context_length": context}
+        return {"id": model.name, **owner, **lengths, "state": model.state}
 
     async def models(_: Request) -> Response:
         return json_response({"object": "list", "data": list(map(card, service.models))})
@@ -82,13 +84,7 @@ def _reports(service: Service, plan_document: dict[str, Any]) -> list[Route]:
         return json_response(describe_tokenizer(chosen.codec))
 
     async def plan(_: Request) -> Response:
-        if not (read := service.models.default.supervisor.readback):
-            return json_response(plan_document)
-        return json_response(
-            with_readings(
-                plan_document, read.settings, read.environment, read.measured, read.warnings
-            )
-        )
+        return json_response(_as_running(plan_document, service.models))
 
     async def health(_: Request) -> Response:
         response = json_response({"status": service.state})
@@ -107,6 +103,21 @@ def _reports(service: Service, plan_document: dict[str, Any]) -> list[Route]:
         Route("/health", health),
         Route("/metrics", metrics),
     ]
+
+
+def _as_running(document: dict[str, Any], models: Models) -> dict[str, Any]:
+    def read_back(part: dict[str, Any], model: Model) -> dict[str, Any]:
+        if not (read := model.supervisor.readback):
+            return part
+        return with_readings(part, read.settings, read.environment, read.measured, read.warnings)
+
+    document = read_back(document, models.default)
+    if not (sharing := document["sharing"]):
+        return document
+    return document | {
+        "models": {each.name: read_back(document["models"][each.name], each) for each in models},
+        "sharing": sharing | {"ledger": with_measurements(sharing["ledger"], models.measured)},
+    }
 
 
 def _right_route(path: str, routes: list[Route]) -> str:

@@ -28,7 +28,9 @@ class Generation:
     def __init__(self, job: Job, model: Model, metrics: Metrics, charge: Charge) -> None:
         self.first_token_seconds: float | None = None
         self._job, self._codec, self._charge = job, model.codec, charge
-        self._supervisor, self._metrics = model.supervisor, metrics
+        self._supervisor = model.supervisor
+        self._first_token = metrics.of(model, metrics.first_token)
+        self._inter_token = metrics.of(model, metrics.inter_token)
         self._unfinished = {next(_serial): index for index in range(job.choices)}
         self._answers: dict[int, Answer] = {}  # of the choices that have begun and not ended
         self._echoed: dict[int, int] = {}  # how many tokens of each choice's prompt
@@ -152,10 +154,10 @@ class Generation:
     def _observe(self, number: int) -> None:
         now = time.monotonic()
         if number in self._last_token:
-            self._metrics.inter_token.observe(now - self._last_token[number])
+            self._inter_token.observe(now - self._last_token[number])
         else:
             self.first_token_seconds = self.first_token_seconds or now - self._began
-            self._metrics.first_token.observe(now - self._began)
+            self._first_token.observe(now - self._began)
         self._last_token[number] = now
 
 

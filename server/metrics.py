@@ -1,15 +1,30 @@
-"""Prometheus metrics. No label takes its value from a request."""
+"""Prometheus metrics. No label takes its value from a request.
 
-from collections.abc import Iterator
+With [models], what belongs to one model has the label `model`. A single model's series have none.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from launcher.planning.plan import Plan
 from server.allowance import Allowance
-from server.supervisor import Supervisor
+from server.model import Model
+from server.models import Models
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300)
+_GAUGES = {  # with their fields in Stats
+    "mlx_active_bytes": ("MLX buffers in use.", "active_bytes"),
+    "mlx_cached_bytes": ("Freed buffers that MLX keeps.", "cached_bytes"),
+    "mlx_peak_bytes": ("The peak of the buffers in use.", "peak_bytes"),
+    "reserved_bytes": ("Reservations of the running requests.", "reserved_bytes"),
+    "prompt_cache_bytes": ("What the prompt cache holds.", "prompt_cache_bytes"),
+    "running_requests": ("Requests in the batch.", "running"),
+}
 _COUNTS = {
     "prompt_cache_hits": "Requests that reused a prefix.",
     "reused_tokens": "Prompt tokens that came from the prompt cache.",
@@ -18,19 +33,23 @@ _COUNTS = {
     "accepted_tokens": "Guesses that the model agreed with.",
 }
 
+Series = TypeVar("Series", Counter, Histogram)
+
 
 class Metrics(Collector):
-    def __init__(self, budget_bytes: int, supervisor: Supervisor, allowance: Allowance) -> None:
-        self._allowance = allowance
-        self._budget_bytes, self._supervisor = budget_bytes, supervisor
+    def __init__(self, plan: Plan, models: Models, allowance: Allowance) -> None:
+        self._budget_bytes, self._models, self._allowance = plan.budget.bytes, models, allowance
+        self._labels = ["model"] if plan.lineup else []
         self.registry = registry = CollectorRegistry()
         registry.register(self)
 
         def histogram(name: str, text: str) -> Histogram:
-            return Histogram(name, text, namespace="launch", buckets=_SECONDS, registry=registry)
+            return Histogram(
+                name, text, self._labels, "launch", buckets=_SECONDS, registry=registry
+            )
 
         def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(name, text, labels, namespace="launch", registry=registry)
+            return Counter(name, text, [*self._labels, *labels], "launch", registry=registry)
 
         self.first_token = histogram(
             "time_to_first_token_seconds", "From intake to the first token."
@@ -42,33 +61,74 @@ class Metrics(Collector):
             "requests", "Requests by status; 499 is a client that left.", "status"
         )
         self.refusals = counter("refusals", "Requests that got an error, by its code.", "code")
+        for model in models:  # a series that first appears above zero loses that much of its rate
+            for latencies in (self.first_token, self.inter_token):
+                self.of(model, latencies)
+            for tokens in (self.prompt_tokens, self.completion_tokens):
+                self.of(model, tokens)
+
+    def of(self, model: Model | None, metric: Series, *labels: str) -> Series:
+        values = [*self._values(model), *labels]
+        return metric.labels(*values) if values else metric
 
     def collect(self) -> Iterator[Metric]:
-        supervisor, stats = self._supervisor, self._supervisor.stats
-        waiting = stats.waiting if supervisor.ready else len(supervisor.tickets)
         for name, text, value in (
             ("budget_bytes", "The budget.", self._budget_bytes),
-            (
-                "footprint_bytes",
-                "All that our processes take from the pool.",
-                stats.footprint_bytes,
-            ),
-            ("mlx_active_bytes", "MLX buffers in use.", stats.active_bytes),
-            ("mlx_cached_bytes", "Freed buffers that MLX keeps.", stats.cached_bytes),
-            ("mlx_peak_bytes", "The peak of the buffers in use.", stats.peak_bytes),
-            ("reserved_bytes", "Reservations of the running requests.", stats.reserved_bytes),
-            ("prompt_cache_bytes", "What the prompt cache holds.", stats.prompt_cache_bytes),
+            ("footprint_bytes", "All that our processes take from the pool.", self._footprint()),
             ("queue_bytes", "What requests hold outside the caches.", self._allowance.used_bytes),
-            ("running_requests", "Requests in the batch.", stats.running),
-            ("waiting_requests", "Requests in the queue.", waiting),
         ):
             yield GaugeMetricFamily(f"launch_{name}", text, value)
+        gauge = partial(self._family, GaugeMetricFamily)
+        counter = partial(self._family, CounterMetricFamily)
+        for name, (text, field) in _GAUGES.items():
+            yield gauge(name, text, partial(_stat, field))
+        yield gauge("waiting_requests", "Requests in the queue.", lambda m: m.supervisor.waiting)
         for name, text in _COUNTS.items():
-            yield CounterMetricFamily(f"launch_{name}", text, stats.counts[name])
-        yield CounterMetricFamily("launch_engine_restarts", "Engine restarts.", supervisor.restarts)
+            yield counter(name, text, partial(_count, name))
+        yield counter("engine_restarts", "Engine restarts.", lambda m: m.supervisor.restarts)
         clears = CounterMetricFamily(
-            "launch_cache_clears", "Buffer cache clears.", labels=["cause"]
+            "launch_cache_clears", "Buffer cache clears.", labels=[*self._labels, "cause"]
         )
-        for cause in ("interval", "memory", "emergency"):
-            clears.add_metric([cause], stats.clears[cause])
+        for model in self._models:
+            for cause in ("interval", "memory", "emergency"):
+                clears.add_metric(
+                    [*self._values(model), cause], model.supervisor.stats.clears[cause]
+                )
         yield clears
+        gauge, counter = partial(gauge, named=True), partial(counter, named=True)
+        yield gauge("model_loaded", "1 while its engine is ready.", lambda m: m.supervisor.ready)
+        yield gauge("model_share_bytes", "Its part of the budget.", lambda m: m.plan.budget.bytes)
+        yield gauge(
+            "model_footprint_bytes", "What it uses of that.", partial(_stat, "footprint_bytes")
+        )
+        yield counter("model_loads", "Engines that became ready.", lambda m: m.supervisor.loads)
+        yield counter("model_failures", "Times that it could not be kept up.", lambda m: m.failures)
+
+    def _family(
+        self,
+        kind: type[GaugeMetricFamily] | type[CounterMetricFamily],
+        name: str,
+        text: str,
+        read: Callable[[Model], float],
+        named: bool = False,
+    ) -> Metric:
+        family = kind(f"launch_{name}", text, labels=["model"] if named else self._labels)
+        for model in self._models:
+            family.add_metric([model.name] if named else self._values(model), read(model))
+        return family
+
+    def _values(self, model: Model | None) -> list[str]:
+        return [model.name if model else "" for _ in self._labels]
+
+    def _footprint(self) -> int:
+        """One engine counts the server in. Where the driver hides it, engines have an estimate."""
+        reported = sum(model.supervisor.stats.footprint_bytes for model in self._models)
+        return (self._models.read().footprint_bytes if self._labels else None) or reported
+
+
+def _stat(field: str, model: Model) -> int:
+    return int(getattr(model.supervisor.stats, field))
+
+
+def _count(name: str, model: Model) -> int:
+    return model.supervisor.stats.counts[name]

@@ -85,18 +85,21 @@ class Record:
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         details, error = "", scope.get("error")
+        metrics, model = self.metrics, scope.get("model")
         if generation := scope.pop("generation", None):
             status = status if generation.done or error else CLIENT_LEFT
             usage = generation.usage
             details = f" prompt={usage.prompt} completion={usage.answer} cached={usage.cached}"
             if generation.first_token_seconds:
                 details += f" first_token={generation.first_token_seconds:.3f}s"
-                self.metrics.prompt_tokens.inc(usage.prompt)
-                self.metrics.completion_tokens.inc(usage.answer)
+                metrics.of(model, metrics.prompt_tokens).inc(usage.prompt)
+                metrics.of(model, metrics.completion_tokens).inc(usage.answer)
         if error:
             details += f" error={error.code}"
-            self.metrics.refusals.labels(error.code).inc()
-        self.metrics.requests.labels(str(status)).inc()
+            metrics.of(model, metrics.refusals, error.code).inc()
+        if model and not model.plan.fit.with_server:
+            details += f" model={model.name}"
+        metrics.of(model, metrics.requests, str(status)).inc()
         log.info(
             "%s %s %d %.3fs%s", scope["method"], quote(scope["path"][:80]), status, seconds, details
         )

@@ -23,7 +23,9 @@ class Model:
 
     def __init__(self, name: str, plan: Plan) -> None:
         self.name, self.plan = name, plan
-        self.supervisor = Supervisor(plan.settings.server.stall_timeout)
+        self.failures = 0
+        label = "" if plan.fit.with_server else f"{name}: "
+        self.supervisor = Supervisor(plan.settings.server.stall_timeout, label)
         self._planned = Room.of(plan, plan.fit.costs)
 
     @property
@@ -48,6 +50,9 @@ class Model:
         if not supervisor.ready:
             return "restarting" if supervisor.readback else "loading"
         return "ok" if supervisor.stats.accepting else "short of memory"
+
+    def check_serves(self) -> None:
+        """Raise if a request should not wait for it. A single model always may be waited for."""
 
     async def prepare(self) -> Start:
         """Fetch its files and read its tokenizer.

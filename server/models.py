@@ -1,21 +1,59 @@
 """The models of a server, and the choice among them."""
 
-from collections.abc import Callable, Iterator
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 
+from launcher.hardware.detect import this_host
+from launcher.hardware.gauge import Reading, make_gauge
 from launcher.planning.plan import Plan
 from server.api.errors import ApiError
 from server.model import Model
 
 
-class Models:
-    """A single model, which answers to any name and stays loaded."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.default = Model(plan.fit.shape.name, plan)
-        self.named = {self.default.name: self.default}
+class Models(ABC):
+    def __init__(self, plan: Plan, default: Model, models: Iterable[Model]) -> None:
+        self.default = default
+        self.measured: dict[str, int] = {}  # of the server's own ledger, by the name of a line
+        self._named = {model.name: model for model in models}
+        self._gauge = make_gauge(plan.hardware, this_host({}))
 
     def __iter__(self) -> Iterator[Model]:
-        return iter(self.named.values())
+        return iter(self._named.values())
+
+    def find(self, name: str) -> Model:
+        if name not in self._named:
+            message = f"There is no such model. This server has only {', '.join(self._named)}."
+            raise ApiError(404, "model_not_found", message, "model")
+        return self._named[name]
+
+    def read(self) -> Reading:
+        """This process and its engines, as they are now."""
+        return self._gauge([os.getpid(), *filter(None, (m.supervisor.pid for m in self))])
+
+    @property
+    @abstractmethod
+    def started(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def state(self) -> str: ...
+
+    @abstractmethod
+    def pick(self, name: str) -> Model:
+        """The model that answers a request which names this one, or none."""
+
+    @abstractmethod
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        """Runs until it is cancelled, or raises LaunchError when nothing can be served."""
+
+
+class OneModel(Models):
+    """It answers to any name, and stays loaded."""
+
+    def __init__(self, plan: Plan) -> None:
+        model = Model(plan.fit.shape.name, plan)
+        super().__init__(plan, model, [model])
 
     @property
     def started(self) -> bool:
@@ -25,17 +63,9 @@ class Models:
     def state(self) -> str:
         return self.default.state
 
-    def find(self, name: str) -> Model:
-        if name not in self.named:
-            message = f"This server has only {', '.join(self.named)}."
-            raise ApiError(404, "model_not_found", message, "model")
-        return self.named[name]
-
     def pick(self, name: str) -> Model:
-        """The model that answers a request which names this one."""
         return self.default
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        """Runs until it is cancelled, or raises LaunchError when nothing can be served."""
         self.default.supervisor.on_ready = on_ready
         await self.default.supervisor.run(await self.default.prepare())

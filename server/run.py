@@ -14,6 +14,7 @@ import uvicorn
 
 from launcher.engine.execution.process_setup import return_freed_memory
 from launcher.errors import LaunchError, Problem, SettingsError
+from launcher.neighbours import hold_budget
 from launcher.planning.document import explain
 from launcher.planning.plan import Plan
 from launcher.settings.schema import UNGUARDED
@@ -36,7 +37,7 @@ class _Server(uvicorn.Server):
 def serve(plan: Plan) -> None:
     plan.check_runs()
     return_freed_memory()
-    with _bind(plan) as listener:
+    with _bind(plan) as listener, hold_budget(plan, listener.getsockname()[1]):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):  # macOS starts with 256, and each client takes one
             resource.setrlimit(

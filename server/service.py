@@ -22,8 +22,9 @@ from server.intake import Intake
 from server.job import Job
 from server.metrics import Metrics
 from server.model import Model
-from server.models import Models
+from server.models import OneModel
 from server.reply import Reply
+from server.swapper import Swapper
 
 _MIN_CONNECTIONS = 8
 
@@ -36,13 +37,13 @@ class Service:
     def __init__(self, plan: Plan) -> None:
         server = plan.settings.server
         half = (server.queue_memory or 0) // 2
-        self.models = Models(plan)
+        self.models = Swapper(plan, plan.lineup) if plan.lineup else OneModel(plan)
         self.draining = False
         connections = min(max(half // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS)
         self.gate = Gate(connections, server.upload_timeout)
         context = max(model.plan.fit.context_limit for model in self.models)
         self._allowance = Allowance(half + QUEUE_BYTES_PER_TOKEN * context)
-        self.metrics = Metrics(plan.budget.bytes, self.models.default.supervisor, self._allowance)
+        self.metrics = Metrics(plan, self.models, self._allowance)
         self._max_body_bytes = server.max_body or 0
         self._intake = Intake(self._max_body_bytes, server.upload_timeout)
         self._admitted = 0
@@ -65,6 +66,7 @@ class Service:
 
         with self._charge(request) as charge:
             model, job, size = await self._take_in(request, charge, prepare, queued=True)
+            model.check_serves()
             _check_queue(model, job.choices)
             with self._admit(charge, size):
                 generation = Generation(job, model, self.metrics, charge)

@@ -15,7 +15,7 @@ import psutil
 
 from launcher.engine.children.child import LENGTH, Child, frame
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Submit, Update
-from launcher.engine.protocol.request import Failure, Output, Request
+from launcher.engine.protocol.request import Failure, FailureCode, Output, Request
 from launcher.engine.protocol.stats import Readback, Stats
 from launcher.errors import LaunchError
 from launcher.planning.ledger import OVERHEAD
@@ -36,11 +36,12 @@ class Ticket:
 
 
 class Supervisor:
-    def __init__(self, stall_seconds: float) -> None:
+    def __init__(self, stall_seconds: float, label: str = "") -> None:
+        self._label = label  # begins its lines in the log
         self.tickets: dict[int, Ticket] = {}
         self.readback: Readback | None = None  # of the latest engine that became ready
         self.stats = Stats()
-        self.restarts = 0
+        self.restarts = self.loads = 0
         self.pid: int | None = None
         self.open = True  # whether new requests go to the engine
         self.on_ready: Callable[[], None] = lambda: None
@@ -56,6 +57,12 @@ class Supervisor:
     @property
     def ready(self) -> bool:
         return self._writer is not None
+
+    @property
+    def waiting(self) -> int:
+        """The requests in the engine's queue, and those that it has not been sent."""
+        unsent = sum(not (self.ready and ticket.admitted) for ticket in self.tickets.values())
+        return self.stats.waiting + unsent
 
     def submit(self, requests: Sequence[Request], deliver: Callable[[Output], None]) -> None:
         tickets = {request.id: Ticket(request, deliver) for request in requests}
@@ -79,11 +86,13 @@ class Supervisor:
                 self._send(Cancel(request_id))
             self.on_change()
 
-    def fail(self, message: str, *, only_started: bool = False) -> None:
+    def fail(
+        self, message: str, code: FailureCode = "engine_error", *, only_started: bool = False
+    ) -> None:
         for number, ticket in list(self.tickets.items()):
             if number in self.tickets and (ticket.started or not only_started):
                 self.cancel(number)
-                ticket.deliver(Output(number, failure=Failure("engine_error", message)))
+                ticket.deliver(Output(number, failure=Failure(code, message)))
 
     async def run(self, start: Start) -> None:
         """Runs until it is cancelled, which stops the engine gracefully and waits for its end.
@@ -101,7 +110,7 @@ class Supervisor:
             failures = failures if time.monotonic() - began < HEALTHY_SECONDS else 0
             if failures == len(BACK_OFF_SECONDS):
                 raise LaunchError(f"{error} That is {failures + 1} failures in a row; giving up.")
-            log.error("%s Restarting in %g s.", error, BACK_OFF_SECONDS[failures])
+            log.error("%s%s Restarting in %g s.", self._label, error, BACK_OFF_SECONDS[failures])
             await asyncio.sleep(BACK_OFF_SECONDS[failures])
             failures += 1
             self.restarts += 1
@@ -151,6 +160,7 @@ class Supervisor:
                     await asyncio.sleep(0)  # readers get a turn, even if updates have piled up
                     continue
                 self.readback, self._writer, self._loaded = message, writer, True
+                self.loads += 1
                 self._admit(ticket for ticket in self.tickets.values() if ticket.admitted)
                 self.on_ready()
         return None

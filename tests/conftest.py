@@ -52,6 +52,7 @@ def isolated(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("LAUNCH_", "MLX_"))]:
             patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, against other tests
         patch.setenv("COLUMNS", "120")

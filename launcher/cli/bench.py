@@ -83,7 +83,7 @@ def bench(
     if url:
         given = merge(planner.layers).settings
         result = Result("bench", None, secret=given.server.api_key)
-        client = Client(url, given.server.api_key, given.model.name)
+        client = Client(url, given.server.api_key, planner.only or given.model.name)
         Bench(result, workloads, repeats, progress).run([Target(url, client)])
     else:
         result = Result("bench", plan := announce(planner))

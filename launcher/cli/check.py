@@ -22,8 +22,11 @@ def check(files: tuple[str, ...], strict: bool, form: str, as_json: bool) -> Non
     findings = check_profiles(files, os.environ, strict)
     status = min((each.status for each in findings if each.status), default=0)
     if as_json or form == "json":
-        problems = [asdict(each) | {"severity": each.severity} for each in findings]
-        click.echo(json.dumps({"schema": 1, "ok": not status, "problems": problems}, indent=2))
+        lists: dict[str, list[object]] = {"problems": [], "notices": []}
+        for each in findings:
+            kind = "notices" if each.status is None else "problems"
+            lists[kind].append(asdict(each) | {"severity": each.severity})
+        click.echo(json.dumps({"schema": 1, "ok": not status, **lists}, indent=2))
         sys.exit(status)
     for each in findings:
         if form == "github":

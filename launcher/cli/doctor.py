@@ -21,13 +21,14 @@ from launcher.cli.options import json_option
 def doctor(verify: bool, as_json: bool) -> None:
     """Find what is wrong with this machine, and print each fix. It changes nothing."""
     from launcher.cli.render import console
-    from launcher.diagnosis import diagnose, large_processes
+    from launcher.diagnosis import diagnose, large_processes, other_launches
     from launcher.engine.children.queries import device_facts
     from launcher.hardware.detect import detect, this_host
 
     host = this_host(device_facts(os.environ))
     hardware = detect(host)
     checks = diagnose(host, hardware, os.environ, large_processes(host, hardware))
+    checks.append(other_launches(hardware, os.environ))
     if verify:
         from launcher import verification
 

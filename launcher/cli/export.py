@@ -2,7 +2,7 @@
 
 import click
 
-from launcher.cli.options import PlanCommand, gather_planner, simulate_option
+from launcher.cli.options import PlanCommand, gather_planner, one_model, simulate_option
 
 
 @click.command(cls=PlanCommand, epilog="Example: launch export vllm --profile gb10-122g --simulate")
@@ -16,7 +16,7 @@ def export(target: str, simulate: bool) -> None:
     from launcher.planning.export import export as translate
     from launcher.planning.export import export_warnings
 
-    planner = gather_planner(simulate=simulate)
+    planner = one_model(gather_planner(simulate=simulate))
     # These bring their own GPU support, so they get a GPU that our MLX cannot use.
     if planner.hardware.idle_gpu and target in ("vllm", "mlxcel", "llama.cpp"):
         planner = planner.on(planner.hardware.idle_gpu)

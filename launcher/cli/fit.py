@@ -21,7 +21,7 @@ _LINE_WIDTH = 100
 class _FitCommand(PlanCommand):
     """It takes its models as arguments, and any number of profiles."""
 
-    left_out = ("profile", "model.name")
+    left_out = ("profile", "only", "model.name")
 
 
 def _parse_bits(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from launcher.cli.options import gather_planner, json_option, path_option
+from launcher.cli.options import gather_planner, json_option, one_model, path_option
 from launcher.settings.layers import Origin
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def _combined(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def gather_for_timing() -> "Planner":
     """Answers to made-up prompts run in circles, so lookup would flatter every figure."""
-    planner, key = gather_planner(), "model.lookup_tokens"
+    planner, key = one_model(gather_planner()), "model.lookup_tokens"
     if replace(planner, sizer=None).plan().merged.set_by_user(key):
         return planner
     reason = "answers to made-up prompts repeat themselves"

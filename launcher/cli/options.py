@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +70,7 @@ def gather_planner(
 
     given = dict(click.get_current_context().meta.get(__name__, {}))
     named, config, no_config = (given.pop(key, None) for key in ("profile", "config", "no_config"))
+    only = given.pop("only", None)
     if model is not None and given.setdefault("model.name", model) != model:
         raise click.UsageError("Name the model once: as an argument, or with --model.")
     return Planner.gather(
@@ -77,7 +79,18 @@ def gather_planner(
         config=config,
         discover_config=not no_config,
         simulated=simulate,
+        only=only,
     )
+
+
+def one_model(planner: "Planner") -> "Planner":
+    """For a command that works on one model: of several, it takes the default and says so."""
+    tables = planner.tables()
+    if planner.only or not tables:
+        return planner
+    name = next(table.name for table in tables if table.default)
+    click.echo(f"Using only {name}, the default of [models]. --only NAME picks another.", err=True)
+    return replace(planner, only=name)
 
 
 def path_option(*flags: str, help: str, required: bool = False) -> Callable[[Any], Any]:
@@ -98,6 +111,7 @@ def profile_names(_: click.Context, __: click.Parameter, start: str) -> list[str
 def _source_options() -> list[PlanOption]:
     profile = "A shipped profile, or a file. Without it, the machine picks one."
     config = "A file of settings, in place of ./launch.toml."
+    only = "Take one of the [models] alone, with its own settings and the whole budget."
     return [
         PlanOption(
             ["--profile"],
@@ -113,6 +127,7 @@ def _source_options() -> list[PlanOption]:
         PlanOption(
             ["--no-config"], "no_config", _SOURCES, is_flag=True, help="Look for no config file."
         ),
+        PlanOption(["--only"], "only", _SOURCES, metavar="NAME", help=only),
     ]
 
 

@@ -52,14 +52,14 @@ def save(file: Path, simulate: bool) -> None:
     """Write what the config files, the variables and these flags set, as a profile."""
     from launcher.hardware.detect import declare
     from launcher.settings.profiles import Header
-    from launcher.settings.saving import save_profile, user_overrides
+    from launcher.settings.saving import layer_values, save_profile
 
     planner = dataclasses.replace(gather_planner(), sizer=None)
     # Settings that are prepared for another machine keep that machine's [hardware].
     foreign = simulate or planner.profile.hardware.family not in (None, planner.hardware.family)
-    merged = (planner.simulated() if foreign else planner).plan(size_default_model=False).merged
+    (planner.simulated() if foreign else planner).plan(size_default_model=False)  # it must be valid
     header = Header() if foreign else Header(hardware=declare(planner.hardware))
-    save_profile(file, planner.profile, header, user_overrides(merged))
+    save_profile(file, planner.profile, header, layer_values(planner.layers))
     click.echo(f"Wrote {file}. Use it with --profile.", err=True)
 
 

@@ -16,6 +16,7 @@ from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.sizes import format_size
 
 _BAR_CELLS = 64
+_TABLES = {"settings": "Setting", "environment": "MLX variable"}
 # Each line has a letter as well as a colour, so that the bar reads without colour too.
 _COLOURS = ("blue", "cyan", "green", "yellow", "magenta", "red")
 
@@ -54,43 +55,104 @@ def announce(planner: Planner) -> Plan:
     plan = planner.plan()
     print_warnings(plan.warnings)
     plan.check_runs()
-    shape, settings = plan.fit.shape, plan.settings
-    console(stderr=True).print(
-        f"{shape.name}: {format_size(shape.weights_bytes)} of weights, "
-        f"{shape.quantization or shape.dtype}\n"
-        f"{plan.hardware.name} ({plan.hardware.backend.name}), profile {plan.profile}\n"
-        f"Budget {format_size(plan.budget.bytes)} = {plan.budget.arithmetic}; "
-        f"{settings.batch.parallel} at once, context {settings.kv.max_context:,}. "
-        "`launch explain --all` shows the rest.",
-        soft_wrap=True,
-    )
+    machine = f"{plan.hardware.name} ({plan.hardware.backend.name}), profile {plan.profile}"
+    budget = f"Budget {format_size(plan.budget.bytes)} = {plan.budget.arithmetic}"
+    if lineup := plan.lineup:
+        lines = [f"{m.name}: {_weights(m.plan)}; {_limits(m.plan)}" for m in lineup.members]
+        ending = f"loaded at once: {_groups(lineup.together)}"
+    else:
+        lines, ending = [f"{plan.fit.shape.name}: {_weights(plan)}"], _limits(plan)
+    lines += [machine, f"{budget}; {ending}. `launch explain --all` shows the rest."]
+    console(stderr=True).print("\n".join(lines), soft_wrap=True)
     return plan
 
 
+def _weights(plan: Plan) -> str:
+    shape = plan.fit.shape
+    return f"{format_size(shape.weights_bytes)} of weights, {shape.quantization or shape.dtype}"
+
+
+def _limits(plan: Plan) -> str:
+    return f"{plan.settings.batch.parallel} at once, context {plan.settings.kv.max_context:,}"
+
+
+def _groups(together: Iterable[Sequence[str]]) -> str:
+    return ", or ".join(" + ".join(group) for group in together) or "none"
+
+
 def print_plan(document: dict[str, Any], everything: bool) -> None:
-    if document["model"]:
-        console().print(_verdict(document), soft_wrap=True)
-        print()
-        _print_ledger(document)
-        print()
-    print_table(["", ""], _summary(document))
-    hidden = 0
-    for title, table in (("Setting", "settings"), ("MLX variable", "environment")):
-        rows = [
-            (key, _value(key, row["value"]), _source(key, row))
-            for key, row in document[table].items()
-            if everything or _was_chosen(row)
-        ]
-        hidden += len(document[table]) - len(rows)
-        if rows:
+    models, shared = document["models"], {}
+    if models:
+        _print_sharing(document)
+        shared = {table: _alike(table, models.values()) for table in _TABLES}
+    elif document["model"]:
+        _print_model(document | document["model"], document["budget"]["bytes"])
+    for name, model in models.items():
+        _print_model(model, model["share_bytes"], f"{name}: ")
+        own = {t: {k: row for k, row in model[t].items() if k not in shared[t]} for t in _TABLES}
+        if _print_settings(own, everything, before=False):
             print()
-            print_table([title, "Value", "Source"], rows)
-    if hidden:
+    print_table(["", ""], _summary(document))
+    shown = _print_settings(shared or document, everything)
+    if hidden := sum(len((shared or document)[table]) for table in _TABLES) - shown:
         console().print(
             f"\n--all adds the {hidden} values that are defaults or derived.", style="dim"
         )
     for warning in document["warnings"]:
         console().print(Text("\nWarning: ", "yellow") + Text(warning), soft_wrap=True)
+
+
+def _print_model(model: dict[str, Any], budget: int, label: str = "") -> None:
+    console().print(Text(label, "bold") + _verdict(model), soft_wrap=True)
+    print()
+    _print_ledger(model["ledger"], budget, f"One request of {model['context']:,} tokens")
+    print()
+
+
+def _print_sharing(document: dict[str, Any]) -> None:
+    sharing, models = document["sharing"], document["models"]
+    verdict = Text("fit", "green") if sharing["fits"] else Text("do not fit", "red")
+    groups = f". Loaded at once: {_groups(sharing['together'])}."
+    console().print(Text("The models ", "bold") + verdict + groups, soft_wrap=True)
+    print()
+
+    def row(name: str, model: dict[str, Any]) -> tuple[str, ...]:
+        beside = {other for group in sharing["together"] if name in group for other in group}
+        timeout = model["idle_timeout"]
+        idle = f"until needed, or idle for {timeout:g} s" if timeout else "until its room is needed"
+        return (
+            name + " (default)" * model["default"],
+            format_size(model["share_bytes"]),
+            f"{model['max_context']:,}" if model["fits"] else "-",
+            "pinned" if model["pinned"] else idle,
+            ", ".join(other for other in models if other in beside and other != name) or "none",
+        )
+
+    rows = [row(*each) for each in models.items()]
+    rows += [(line["name"], format_size(line["bytes"]), "", "", "") for line in sharing["ledger"]]
+    print_table(["Model", "Share", "Context", "Stays", "Fits with"], rows, right=[1, 2])
+    print()
+
+
+def _alike(table: str, models: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    first, *others = (model[table] for model in models)
+    return {key: row for key, row in first.items() if all(o.get(key) == row for o in others)}
+
+
+def _print_settings(tables: dict[str, Any], everything: bool, before: bool = True) -> int:
+    """It returns how many it printed. A blank line goes `before` them."""
+    shown = 0
+    for table, title in _TABLES.items():
+        rows = [
+            (key, _value(key, row["value"]), _source(key, row))
+            for key, row in tables[table].items()
+            if everything or _was_chosen(row)
+        ]
+        if rows:
+            print(end="\n" * bool(before or shown))
+            print_table([title, "Value", "Source"], rows)
+        shown += len(rows)
+    return shown
 
 
 def _was_chosen(row: dict[str, Any]) -> bool:
@@ -99,8 +161,7 @@ def _was_chosen(row: dict[str, Any]) -> bool:
     return any(each["layer"] not in ("default", "derived") for each in origins)
 
 
-def _verdict(document: dict[str, Any]) -> Text:
-    model = document["model"]
+def _verdict(model: dict[str, Any]) -> Text:
     name = Text(f"{model['name']} ({model['quantization'] or model['dtype']}) ", "bold")
     if model["rough"]:
         return name + Text("cannot be served", "red") + ": mlx-lm cannot load it. Sizes are rough."
@@ -109,7 +170,7 @@ def _verdict(document: dict[str, Any]) -> Text:
         shorter = f" The longest that fits is {most:,}." if 0 < most < model["context"] else ""
         request = f" with one request of {model['context']:,} tokens."
         return name + Text("does not fit", "red") + request + shorter
-    parallel = document["settings"]["batch.parallel"]["value"]
+    parallel = model["settings"]["batch.parallel"]["value"]
     each = model["max_context_parallel"]
     together = f", {each:,} each for {parallel}" if each else f", and no room for {parallel}"
     contexts = f": {model['max_context']:,} tokens" + f" alone{together} at once" * (parallel > 1)
@@ -130,8 +191,7 @@ def _summary(document: dict[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def _print_ledger(document: dict[str, Any]) -> None:
-    ledger, budget = document["ledger"], document["budget"]["bytes"]
+def _print_ledger(ledger: list[dict[str, Any]], budget: int, title: str) -> None:
     total = sum(line["bytes"] for line in ledger)
     ends = [
         round(end * _BAR_CELLS / max(total, budget))
@@ -150,7 +210,6 @@ def _print_ledger(document: dict[str, Any]) -> None:
     console().print(
         bar + Text("." * (_BAR_CELLS + 1 - len(bar)) + f"] {total / max(budget, 1):.0%}")
     )
-    title = f"One request of {document['model']['context']:,} tokens"
     left = (
         "",
         "free" if total <= budget else "over the budget",

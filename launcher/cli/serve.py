@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from launcher.cli.options import PlanCommand, gather_planner
+from launcher.cli.options import PlanCommand, gather_planner, one_model
 
 
 @click.command(cls=PlanCommand, epilog="Example: launch serve ./my-model --port 9000")
@@ -30,13 +30,17 @@ def generate(
     from launcher.cli.render import announce
     from launcher.engine.children.parent import shun_pytorch
     from launcher.generator import Generator
+    from launcher.neighbours import hold_budget
 
     data = sys.stdin.buffer.read() if prompt == "-" else os.fsencode(prompt)
     text = data.decode("utf-8-sig", errors="replace")
     if not text:
         raise click.UsageError("The prompt is empty.")
     shun_pytorch()
-    generator = Generator(announce(gather_planner()))
-    for piece in generator.stream(text, max_tokens=max_tokens, temperature=temperature, seed=seed):
-        click.echo(piece, nl=False)
+    with hold_budget(plan := announce(one_model(gather_planner()))):
+        answer = Generator(plan).stream(
+            text, max_tokens=max_tokens, temperature=temperature, seed=seed
+        )
+        for piece in answer:
+            click.echo(piece, nl=False)
     click.echo()

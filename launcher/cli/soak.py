@@ -13,7 +13,7 @@ from launcher.cli.measuring import (
     progress,
     result_option,
 )
-from launcher.cli.options import PlanCommand, gather_planner
+from launcher.cli.options import PlanCommand, gather_planner, one_model
 from launcher.errors import LaunchError
 from launcher.tuning.workloads import Workload
 
@@ -52,7 +52,7 @@ def soak(
     from launcher.tuning.soak import soak as endure
 
     check_outputs(output, report)
-    plan = announce(gather_planner())
+    plan = announce(one_model(gather_planner()))
     batch = plan.settings.batch
     clients = clients or batch.parallel * 3 // 2 + 1
     shape = Workload("soak", clients, prompt_tokens or 4 * batch.prefill_step, max_tokens)

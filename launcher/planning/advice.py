@@ -25,7 +25,7 @@ def advise(fit: Fit, merged: Merged, asked_context: int | None, context: int, fi
     if base and fits(base):
         changes = [base]
     else:
-        changes = [*_larger_budgets(fit, base, fits), *_smaller_settings(fit, merged, base, fits)]
+        changes = [*larger_budgets(fit, base, fits), *_smaller_settings(fit, merged, base, fits)]
     changes += _fewer_kv_bits(fit, context, base, fits)
     if not changes and (least := _all_released(fit, merged)):
         changes = _with_enough_budget(fit, base | least, fits)
@@ -33,10 +33,10 @@ def advise(fit: Fit, merged: Merged, asked_context: int | None, context: int, fi
     changes += _shorter_context(merged, asked_context, context, fits)
     if not changes:
         return "The pool is too small. Use a smaller model, or one with fewer bits."
-    return "\n  ".join(["Any one of these would fit:", *map(_as_flags, changes)])
+    return "\n  ".join(["Any one of these would fit:", *map(as_flags, changes)])
 
 
-def _larger_budgets(fit: Fit, base: Change, fits: Fits) -> Iterator[Change]:
+def larger_budgets(fit: Fit, base: Change, fits: Fits) -> Iterator[Change]:
     pool = fit.hardware.pool_bytes
     for key, unit in (("memory.utilization", pool), ("memory.budget_gib", GIB)):
         hundredths = range(fit.budget_bytes * 100 // unit + 1, pool * 100 // unit + 1)
@@ -48,7 +48,7 @@ def _larger_budgets(fit: Fit, base: Change, fits: Fits) -> Iterator[Change]:
 
 
 def _with_enough_budget(fit: Fit, change: Change, fits: Fits) -> list[Change]:
-    enough = change if fits(change) else next(_larger_budgets(fit, change, fits), None)
+    enough = change if fits(change) else next(larger_budgets(fit, change, fits), None)
     return [enough] if enough else []
 
 
@@ -120,7 +120,7 @@ def _mib(size: int) -> str:
     return f"{math.ceil(size / MIB)}MiB"
 
 
-def _as_flags(change: Change) -> str:
+def as_flags(change: Change) -> str:
     return " ".join(
         f"{key if key == CONTEXT else DECLARATIONS[key].flag} {value}"
         for key, value in change.items()

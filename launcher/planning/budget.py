@@ -22,6 +22,12 @@ class Budget:
     def __str__(self) -> str:
         return f"{format_size(self.bytes)} ({self.bytes:,} bytes), from {self.source}"
 
+    def share(self, size: int) -> "Budget":
+        """The part that one of several engines gets."""
+        part = f"this model's share of {format_size(self.bytes)}"
+        emergency = self.emergency_bytes * size // max(self.bytes, 1)
+        return Budget(size, emergency, part, f"{part}, which is from {self.source}")
+
 
 def make_budget(merged: Merged, hardware: Hardware) -> tuple[Merged, Budget, list[str]]:
     pool = hardware.pool_bytes

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from launcher.planning.plan import ModelPlan, Plan
+from launcher.planning.plan import Lineup, Member, ModelPlan, Plan
 from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS, MASK
 from launcher.settings.layers import Origin
 from launcher.settings.merge import Merged
@@ -14,7 +14,7 @@ SCHEMA = 1
 
 def explain(plan: Plan) -> dict[str, Any]:
     """Describe a plan in plain data. Sizes are integer bytes, and secrets are masked."""
-    hardware, budget = plan.hardware, plan.budget
+    hardware, budget, lineup = plan.hardware, plan.budget, plan.lineup
     return {
         "schema": SCHEMA,
         "profile": plan.profile,
@@ -30,10 +30,10 @@ def explain(plan: Plan) -> dict[str, Any]:
             "available_bytes": hardware.available_bytes,
         },
         "budget": asdict(budget),
-        "settings": {key: _setting(plan.merged, key) for key in DECLARATIONS},
-        "environment": {name: _origin(origin) for name, origin in plan.environment.items()},
-        "ledger": [asdict(line) for line in plan.model.ledger] if plan.model else [],
+        **_engine(plan),
         "model": _model(plan.model) if plan.model else None,
+        "models": {each.name: _member(each) for each in lineup.members} if lineup else {},
+        "sharing": _sharing(lineup) if lineup else None,
         "warnings": list(plan.warnings),
     }
 
@@ -45,7 +45,7 @@ def with_readings(
     measured: Mapping[str, int],
     warnings: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The same document with the values that a running engine reports."""
+    """The same document, or entry of its `models`, with what a running engine reports."""
 
     def read_back(table: dict[str, Any], values: Mapping[str, object]) -> dict[str, Any]:
         return {k: row | {"value": values.get(k, row["value"])} for k, row in table.items()}
@@ -53,11 +53,48 @@ def with_readings(
     return document | {
         "settings": read_back(document["settings"], settings),
         "environment": read_back(document["environment"], environment),
-        "ledger": [
-            line | {"measured_bytes": measured[line["name"]]} if line["name"] in measured else line
-            for line in document["ledger"]
-        ],
+        "ledger": with_measurements(document["ledger"], measured),
         "warnings": [*document["warnings"], *warnings],
+    }
+
+
+def with_measurements(
+    ledger: list[dict[str, Any]], measured: Mapping[str, int]
+) -> list[dict[str, Any]]:
+    return [
+        line | {"measured_bytes": measured[line["name"]]} if line["name"] in measured else line
+        for line in ledger
+    ]
+
+
+def _engine(plan: Plan) -> dict[str, Any]:
+    return {
+        "settings": {key: _setting(plan.merged, key) for key in DECLARATIONS},
+        "environment": {name: _origin(origin) for name, origin in plan.environment.items()},
+        "ledger": [asdict(line) for line in plan.model.ledger] if plan.model else [],
+    }
+
+
+def _member(member: Member) -> dict[str, Any]:
+    assert member.plan.model
+    return {
+        **_model(member.plan.model),
+        "default": member.default,
+        "pinned": member.pinned,
+        "idle_timeout": member.idle_timeout,
+        "share_bytes": member.plan.budget.bytes,
+        **_engine(member.plan),
+        "warnings": list(member.plan.warnings),
+    }
+
+
+def _sharing(lineup: Lineup) -> dict[str, Any]:
+    return {
+        "ledger": [asdict(line) for line in lineup.ledger],
+        "room_bytes": lineup.room_bytes,
+        "together": list(map(list, lineup.together)),
+        "fits": lineup.shortfall is None,
+        "shortfall": lineup.shortfall,
     }
 
 

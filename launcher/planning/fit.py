@@ -13,7 +13,7 @@ from launcher.settings.schema import Settings
 from launcher.settings.sizes import KIB, MIB
 
 # Our two Python processes, measured on x86-64 Linux with tokenizers of 49,000 to 152,000 entries.
-PROCESS_BYTES = 200 * MIB
+LISTENER_BYTES = ENGINE_PROCESS_BYTES = 100 * MIB
 VOCABULARY_ENTRY_BYTES = 700
 TOKENIZER_FILE_FACTOR = 18  # a loaded tokenizer against its file; the lower estimate counts
 TOKENIZER_BYTES_PER_TOKEN = 400  # one prompt is tokenized at a time
@@ -24,6 +24,10 @@ QUEUE_BYTES_PER_ROW = 160 * KIB  # so that there are connections enough to fill 
 
 def default_max_body(context: int) -> int:
     return max(4 * MIB, 64 * context)
+
+
+def default_queue_memory(left_bytes: int, rows: int) -> int:
+    return max(min(left_bytes // 32, 256 * MIB), 8 * MIB, rows * QUEUE_BYTES_PER_ROW)
 
 
 def graph_ops(settings: Settings, backend: Backend) -> int:
@@ -45,6 +49,7 @@ class Fit:
     settings: Settings
     costs: Costs
     draft: Costs | None
+    with_server: bool = True  # False where the budget is the engine's alone
 
     @classmethod
     def of(
@@ -54,22 +59,29 @@ class Fit:
         settings: Settings,
         shape: ModelShape,
         draft: ModelShape | None,
+        with_server: bool = True,
     ) -> "Fit":
         def costs(each: ModelShape) -> Costs:
             return estimate_costs(each, hardware.backend, settings.fast)
 
-        return cls(budget_bytes, hardware, settings, costs(shape), costs(draft) if draft else None)
+        of_draft = costs(draft) if draft else None
+        return cls(budget_bytes, hardware, settings, costs(shape), of_draft, with_server)
 
     @property
     def shape(self) -> ModelShape:
         return self.costs.shape
 
     @property
-    def overhead_bytes(self) -> int:
+    def tokenizer_bytes(self) -> int:
         tokenizer = VOCABULARY_ENTRY_BYTES * self.shape.vocab_size
         if file_bytes := self.shape.tokenizer_file_bytes:
             tokenizer = min(tokenizer, TOKENIZER_FILE_FACTOR * file_bytes)
-        processes = PROCESS_BYTES + tokenizer
+        return tokenizer
+
+    @property
+    def overhead_bytes(self) -> int:
+        listener = LISTENER_BYTES + self.tokenizer_bytes if self.with_server else 0
+        processes = ENGINE_PROCESS_BYTES + listener
         return self.hardware.backend.overhead_bytes + (processes if self.hardware.shared else 0)
 
     @property
@@ -105,7 +117,7 @@ class Fit:
 
     def intake_bytes(self, context: int) -> int:
         """Host memory for reading and tokenizing requests."""
-        if not self.hardware.shared:
+        if not (self.hardware.shared and self.with_server):
             return 0
         body = self.settings.server.max_body or default_max_body(context)
         return BODY_COPIES * body + TOKENIZER_BYTES_PER_TOKEN * context
@@ -113,12 +125,11 @@ class Fit:
     @property
     def default_queue_memory(self) -> int:
         left = self.budget_bytes - self.overhead_bytes - self.weights_bytes
-        rows = self.settings.batch.parallel * QUEUE_BYTES_PER_ROW
-        return max(min(left // 32, 256 * MIB), 8 * MIB, rows)
+        return default_queue_memory(left, self.settings.batch.parallel)
 
     def queue_bytes(self, context: int) -> int:
         """Host memory for connections, and for what their requests hold in both processes."""
-        if not self.hardware.shared:
+        if not (self.hardware.shared and self.with_server):
             return 0
         given = self.settings.server.queue_memory
         size = self.default_queue_memory if given is None else given

@@ -8,6 +8,7 @@ from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind
 from launcher.settings.sizes import format_size
 
 OVERHEAD, WEIGHTS, ACTIVATIONS = "runtime overhead", "weights", "prefill activations"
+LISTENER = "server process"
 
 _CACHE_LINES: dict[CacheKind, str] = {
     "full": "full KV",
@@ -53,6 +54,17 @@ def media_lines(fit: Fit, media_tokens: int) -> list[Line]:
     return lines
 
 
+def request_lines(fit: Fit, context: int) -> list[Line]:
+    """What requests hold outside the engine."""
+    intake = "request bodies, and the tokenizer's work on one prompt"
+    queue = "connections and waiting requests (server.queue_memory)"
+    lines = (
+        Line("request intake", fit.intake_bytes(context), intake),
+        Line("request queue", fit.queue_bytes(context), queue),
+    )
+    return [line for line in lines if line.bytes]
+
+
 def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     shape, settings = fit.shape, fit.settings
     media = media_lines(fit, media_tokens)
@@ -64,12 +76,7 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
 
     chunk = largest_chunk(settings.batch.prefill_step, fit.min_chunk, fits)
     lines = [Line(OVERHEAD, fit.overhead_bytes, "estimate; measured at start-up")]
-    if fit.intake_bytes(served):
-        basis = "request bodies, and the tokenizer's work on one prompt"
-        lines.append(Line("request intake", fit.intake_bytes(served), basis))
-    if fit.queue_bytes(served):
-        basis = "connections and waiting requests (server.queue_memory)"
-        lines.append(Line("request queue", fit.queue_bytes(served), basis))
+    lines += request_lines(fit, served)
     if fit.grammar_bytes:
         basis = f"for llguidance; each grammar in use adds over {format_size(matcher_bytes(0, 0))}"
         lines.append(Line("grammar tables", fit.grammar_bytes, basis))

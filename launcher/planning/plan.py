@@ -37,6 +37,30 @@ class ModelPlan:
 
 
 @dataclass(frozen=True)
+class Member:
+    """One of several models."""
+
+    name: str  # what clients send
+    default: bool
+    pinned: bool
+    idle_timeout: float | None
+    plan: "Plan"  # its engine's, whose budget is its share
+
+
+@dataclass(frozen=True)
+class Lineup:
+    members: tuple[Member, ...]
+    ledger: tuple[Line, ...]  # what the server takes for itself
+    room_bytes: int  # the rest of the budget, which bounds the shares of the loaded models
+    together: tuple[tuple[str, ...], ...]  # the largest sets that can be loaded at once
+    shortfall: str | None
+
+    @property
+    def default(self) -> Member:
+        return next(member for member in self.members if member.default)
+
+
+@dataclass(frozen=True)
 class Plan:
     hardware: Hardware
     profile: str
@@ -46,6 +70,7 @@ class Plan:
     model: ModelPlan | None  # None until a model is sized
     warnings: tuple[str, ...]
     inherited: Mapping[str, str] = field(repr=False)  # the environment when the plan was made
+    lineup: Lineup | None = None  # with [models]; the fields above then describe the default one
 
     @property
     def settings(self) -> Settings:
@@ -66,26 +91,34 @@ class Plan:
         """With a fast path off, and those that need it. The plain paths cost other memory."""
         merged, fit = derive.for_batching(self.merged.derive(key, False, reason)), self.fit
         draft = fit.draft.shape if fit.draft else None
-        fit = Fit.of(fit.budget_bytes, fit.hardware, merged.settings, fit.shape, draft)
+        fit = Fit.of(
+            fit.budget_bytes, fit.hardware, merged.settings, fit.shape, draft, fit.with_server
+        )
         return replace(self, merged=merged, model=self.model and replace(self.model, fit=fit))
 
     def check_fits(self) -> None:
-        if self.model and self.model.shortfall:
-            raise DoesNotFit(self.model.shortfall)
+        if (whole := self.lineup or self.model) and whole.shortfall:
+            raise DoesNotFit(whole.shortfall)
 
     def check_runs(self) -> None:
         """Raise unless this plan can start on this machine at this moment."""
+        members = self.lineup.members if self.lineup else ()
+        for plan in [member.plan for member in members] or [self]:
+            plan._check_servable()
+        self.check_fits()
+        for plan in [member.plan for member in members if member.pinned] if members else [self]:
+            if shortfall := find_shortfall_now(plan.fit):
+                raise DoesNotFit(shortfall)
+
+    def _check_servable(self) -> None:
         shape = self.fit.shape
         if self.hardware.simulated:
             raise LaunchError("A simulated plan cannot run. Make it without `simulate`.")
         if shape.rough:
             raise LaunchError(f"{shape.rough} Choose another model, or a newer mlx-lm.")
-        self.check_fits()
         needs_float32 = shape.float_experts and self.hardware.backend.needs_float32_experts
         if needs_float32 and shape.dtype != "float32":
             raise LaunchError("Unquantized experts run only in float32 here. Use --dtype float32.")
-        if shortfall := find_shortfall_now(self.fit):
-            raise DoesNotFit(shortfall)
 
 
 def build_plan(
@@ -100,16 +133,22 @@ def build_plan(
     media_tokens: int = 0,
     advice: bool = True,
     warnings: Sequence[str] = (),
+    share: int | None = None,
 ) -> Plan:
+    """With `share`, it is the plan of one engine among several, which gets so much."""
     given = merged = disk_cache.with_folder(merged, cache_folder)
     merged, budget, of_machine = _fit_machine(merged, hardware)
+    if share is not None:
+        budget = budget.share(share)
+        if merged["memory.wired_limit"].value and not merged.set_by_user("memory.wired_limit"):
+            merged = merged.derive("memory.wired_limit", share, "the model's share")
     notes = [*hardware.warnings, *warnings, *of_machine]
     notes += (
         derive.doubtful_values(merged) + unknown_variables(environ) + misread_variables(environ)
     )
     model = None
     if sizer:
-        merged, fit, of_model = _fit_model(merged, hardware, budget, sizer)
+        merged, fit, of_model = _fit_model(merged, hardware, budget, sizer, share is None)
         notes += of_model + crowding_warnings(fit)
         model = _draw_ledger(merged, fit, budget, context, media_tokens)
         required = _required_context(merged, fit, context)
@@ -134,7 +173,7 @@ def _fit_machine(merged: Merged, hardware: Hardware) -> tuple[Merged, Budget, li
 
 
 def _fit_model(
-    merged: Merged, hardware: Hardware, budget: Budget, sizer: Sizer
+    merged: Merged, hardware: Hardware, budget: Budget, sizer: Sizer, with_server: bool = True
 ) -> tuple[Merged, Fit, list[str]]:
     settings = merged.settings
     dtypes: list[str | None] = [settings.model.dtype]
@@ -155,7 +194,7 @@ def _fit_model(
         return drafts[shapes.index(shape)] if drafts else None
 
     def fit_of(shape: ModelShape) -> Fit:
-        return Fit.of(budget.bytes, hardware, merged.settings, shape, draft_of(shape))
+        return Fit.of(budget.bytes, hardware, merged.settings, shape, draft_of(shape), with_server)
 
     merged, shape = derive.choose_dtype(merged, fit_of, shapes)
     merged, warnings = derive.for_model(merged, shape, draft_of(shape))

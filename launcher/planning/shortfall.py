@@ -18,18 +18,22 @@ def find_excess(fit: Fit, merged: Merged, context: int) -> str | None:
     return None
 
 
-def find_shortfall(
-    fit: Fit, merged: Merged, budget: Budget, context: int, media_bytes: int
-) -> str | None:
-    """None if one request of `context` tokens fits, beside all that the user fixed."""
-    held = held_caches_bytes(merged)
+def missing_bytes(fit: Fit, merged: Merged, context: int) -> int:
+    """What the budget lacks for one request of `context` tokens; negative if it has more."""
     own_step = merged.set_by_user("batch.prefill_step")
     step = fit.settings.batch.prefill_step if own_step else fit.min_chunk
     # The caches give way to a long request, but must be able to fill beside a short one.
     short = min(max(step, fit.short_context), fit.context_limit)
-    missing = media_bytes - min(fit.spare_bytes(context), fit.spare_bytes(short, step) - held)
+    return -min(fit.spare_bytes(context), fit.spare_bytes(short, step) - held_caches_bytes(merged))
+
+
+def find_shortfall(
+    fit: Fit, merged: Merged, budget: Budget, context: int, media_bytes: int
+) -> str | None:
+    """None if one request of `context` tokens fits, beside all that the user fixed."""
+    missing = media_bytes + missing_bytes(fit, merged, context)
     if missing > 0:
-        cause = _arithmetic(fit, budget, missing, held, media_bytes)
+        cause = _arithmetic(fit, budget, missing, held_caches_bytes(merged), media_bytes)
     elif not fit.within_kv_budget(context):
         cache = fit.shape.cache_bytes(context, fit.min_chunk)
         cause = f"its cache takes {format_size(cache)}, more than {merged.name('kv.budget')}."

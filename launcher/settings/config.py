@@ -9,6 +9,7 @@ from launcher.errors import Problem, SettingsError
 from launcher.settings.documents import read_document
 from launcher.settings.layers import Layer, parse_layer
 from launcher.settings.schema import is_loopback
+from launcher.settings.table_keys import split_key
 
 LOCAL_CONFIG = "launch.toml"
 
@@ -37,7 +38,7 @@ def _restrict(layer: Layer) -> Layer:
             "Name the file with --config, or use the flag.",
         )
         for key, origin in layer.items()
-        if (key in doors and origin.value)
+        if ((split_key(key)[1] or key) in doors and origin.value)
         or (key == "server.host" and not is_loopback(origin.value))
     ]
     if problems:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import Problem, SettingsError
+from launcher.settings.table_keys import MODELS, table_key
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_DEPTH = 8
@@ -47,8 +48,10 @@ def _flatten(table: dict[str, Any], path: tuple[str, ...]) -> Iterator[tuple[str
     if len(path) > MAX_DEPTH:
         raise RecursionError
     for name, value in table.items():
-        here = (*path, name.strip().lower().replace("-", "_"))
-        if isinstance(value, dict):
+        # A model's name is what clients send, so it keeps its spelling.
+        is_model = path == (MODELS,)
+        here = (table_key(name),) if is_model else (*path, name.strip().lower().replace("-", "_"))
+        if isinstance(value, dict) and (value or not is_model):
             yield from _flatten(value, here)
         else:
             yield ".".join(here), value

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from launcher.errors import Problem, SettingsError, did_you_mean
 from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS
+from launcher.settings.table_keys import is_table_key, table_declaration
 
 LayerName = Literal["default", "profile", "config", "env", "cli", "derived"]
 PROFILE_VARIABLE = "LAUNCH_PROFILE"
@@ -45,17 +46,21 @@ def parse_layer(
     layer: Layer = {}
     problems: list[Problem] = []
     for key, raw, where in entries:
-        if key not in DECLARATIONS:
+        if key not in DECLARATIONS and not is_table_key(key):
             problems.append(Problem(where, key, f"unknown setting.{_nearest_key(key)}"))
             continue
         try:
-            value = DECLARATIONS[key].parse(raw, where)
+            declaration = DECLARATIONS.get(key) or table_declaration(key, where)
+            value = declaration.parse(raw, where)
         except SettingsError as error:
             problems += error.problems
             continue
-        if value and DECLARATIONS[key].option.is_path:
+        if value and declaration.option.is_path:
             value = _anchor(value, folder)
-        layer[key] = Origin(value, name, where, shipped)
+        layer[declaration.key] = Origin(value, name, where, shipped)
+    if "model.name" in layer and any(map(is_table_key, layer)):
+        message = "it conflicts with [models]: the two are mutually exclusive. Keep one of them."
+        problems.append(Problem(layer["model.name"].where, "model.name", message))
     if all(key in layer for key in BUDGET_KEYS):
         fraction, gib = (layer[key] for key in BUDGET_KEYS)
         where = " and ".join(dict.fromkeys((fraction.where, gib.where)))

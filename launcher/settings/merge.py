@@ -8,6 +8,7 @@ from typing import Any
 from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS
 from launcher.settings.layers import Layer, Origin, default_layer
 from launcher.settings.schema import Settings
+from launcher.settings.table_keys import is_table_key
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,10 @@ class Merged:
 
 
 def merge(layers: Iterable[Layer]) -> Merged:
-    """Merge layers, lowest first, over the defaults."""
+    """Merge layers, lowest first, over the defaults. `tables.py` reads their [models]."""
     merged = Merged({key: (origin,) for key, origin in default_layer().items()})
     for layer in layers:
-        merged = merged.under(layer)
+        merged = merged.under({k: origin for k, origin in layer.items() if not is_table_key(k)})
     return merged
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from launcher import atomic
 from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS, Declaration
 from launcher.settings.profiles import Header
+from launcher.settings.table_keys import MODELS, NAME_PATTERN, TABLE_KEYS
+from launcher.settings.tables import MAX_MODELS
 
 TABLE_MARK = "<!-- The rest is written by: python -m launcher.settings.reference docs -->"
 
@@ -22,6 +24,7 @@ def json_schema() -> dict[str, Any]:
     schema["properties"]["memory"]["not"] = {
         "required": [key.partition(".")[2] for key in BUDGET_KEYS]
     }
+    schema["properties"][MODELS] = _models_property()
     about = {"title": "mlx-launcher profile", "description": "A profile or a config file."}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, **about}
 
@@ -53,6 +56,26 @@ def generated_files(docs: Path) -> dict[Path, str]:
     return {
         page: f"{prose}{TABLE_MARK}\n{settings_tables()}",
         docs / "profile.schema.json": json.dumps(json_schema(), indent=2) + "\n",
+    }
+
+
+def _models_property() -> dict[str, Any]:
+    """A table's settings refer to those at the top."""
+    closed = {"type": "object", "additionalProperties": False}
+    keys: dict[str, Any] = {}
+    for key, declaration in TABLE_KEYS.items():
+        section, _, name = key.rpartition(".")
+        own = (
+            keys.setdefault(section, closed | {"properties": {}})["properties"] if section else keys
+        )
+        shared = {"$ref": f"#/properties/{section}/properties/{name}"}
+        own[name] = own[name.replace("_", "-")] = shared if section else _property(declaration)
+    return {
+        "description": "Several models, by the names that clients send. It excludes model.name.",
+        "type": "object",
+        "maxProperties": MAX_MODELS,
+        "propertyNames": {"pattern": f"^{NAME_PATTERN}$"},
+        "additionalProperties": closed | {"properties": keys},
     }
 
 

@@ -81,9 +81,8 @@ def tune(
     if best.plan.merged["prompt_cache.limit"].layer == "derived":
         del values["prompt_cache.limit"]  # as a setting, it would have to fit beside a request
     unset = {key: None for key, value in best.values.items() if value is None}
-    save_profile(
-        output, planner.profile, header, user_overrides(start.merged) | unset | _known(values)
-    )
+    given = user_overrides(start.merged, *(table.own for table in planner.tables()))
+    save_profile(output, planner.profile, header, given | unset | _known(values))
     return Result("tune", best.plan, search.runs, trials.memory, details)
 
 

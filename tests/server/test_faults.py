@@ -13,11 +13,10 @@ import openai
 import psutil
 import pytest
 
-from server.allowance import Allowance
-from server.metrics import Metrics
 from server.middleware import Record, SendErrors
-from server.supervisor import Supervisor
+from server.service import Service
 from tests.support.commands import eventually, serving
+from tests.support.plans import plan_for
 
 LONG = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
 SHORT = {"prompt": "b", "max_tokens": 3, "ignore_eos": True}
@@ -118,11 +117,11 @@ def test_a_lost_temporary_folder_gives_a_json_error(model, tmp_path):
         assert server.post(**SHORT).status_code == 200
 
 
-def test_a_fault_of_our_own_is_a_json_error_and_is_logged_as_one(caplog):
+def test_a_fault_of_our_own_is_a_json_error_and_is_logged_as_one(tiny, caplog):
     async def broken(scope, receive, send):
         raise KeyError("a secret")
 
-    app = Record(SendErrors(broken), Metrics(0, Supervisor(1), Allowance(0)))
+    app = Record(SendErrors(broken), Service(plan_for(tiny())).metrics)
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://server")
     with caplog.at_level("INFO", "launcher"):
         response = asyncio.run(client.post("/v1/responses"))

@@ -3,6 +3,8 @@
 import logging
 import os
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from launcher.engine.children.parent import Parent
@@ -10,7 +12,7 @@ from launcher.engine.execution.process_setup import prepare_process
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Update
 from launcher.engine.scheduling.guard import POLL_SECONDS
 from launcher.hardware.detect import this_host
-from launcher.hardware.gauge import make_gauge
+from launcher.hardware.gauge import Reading, make_gauge
 
 if TYPE_CHECKING:
     from launcher.engine.execution.engine import Engine
@@ -23,14 +25,23 @@ def main(parent: Parent) -> None:
     prepare_process(order.plan)
     from launcher.engine.execution.startup import start_engine
 
-    gauge, pids = make_gauge(order.plan.hardware, this_host({})), (os.getppid(), os.getpid())
-    engine, readback = start_engine(
-        order.plan, order.folders, lambda: gauge(pids), order.overhead_bytes
-    )
+    engine, readback = start_engine(order.plan, order.folders, _reader(order), order.overhead_bytes)
     engine.use_vocabulary(order.vocabulary)
     parent.send(readback)
     _serve(engine, parent)
     parent.send(Stop())
+
+
+def _reader(order: Start) -> Callable[[], Reading]:
+    """It reads what counts against this engine's budget, or its share of one."""
+    gauge = make_gauge(order.plan.hardware, this_host({}))
+    pids = [os.getpid(), os.getppid()] if order.plan.fit.with_server else [os.getpid()]
+
+    def read() -> Reading:
+        own = (reading := gauge(pids)).footprint_bytes
+        return replace(reading, footprint_bytes=own and own + order.server_excess_bytes)
+
+    return read
 
 
 def _serve(engine: "Engine", parent: Parent) -> None:

@@ -19,6 +19,7 @@ class Start:
     folders: list[Path]
     vocabulary: Vocabulary
     overhead_bytes: int | None = None  # as an earlier engine measured it, before any request
+    server_excess_bytes: int = 0  # what a server of several models takes above its estimate
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,88 @@
+"""The budgets that this user's other `launch` processes hold on this machine.
+
+Each keeps a locked file, so a claim ends with its process, however that ends.
+"""
+
+import fcntl
+import json
+import os
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from platformdirs import user_state_path
+
+from launcher.hardware.machine import Hardware
+from launcher.planning.plan import Plan
+from launcher.settings.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    pid: int
+    port: int | None
+    pool: str
+    budget_bytes: int
+
+    def __str__(self) -> str:
+        port = f", port {self.port}" if self.port else ""
+        return f"{format_size(self.budget_bytes)} (pid {self.pid}{port})"
+
+
+@contextmanager
+def hold_budget(plan: Plan, port: int | None = None) -> Iterator[None]:
+    """It only informs others, so a folder that cannot be written stops nothing."""
+    claim = Neighbour(os.getpid(), port, _pool(plan.hardware), plan.budget.bytes)
+    with ExitStack() as stack:
+        with suppress(OSError):
+            (folder := _folder(plan.inherited)).mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(NamedTemporaryFile("w", dir=folder, suffix=".json"))
+            fcntl.flock(file, fcntl.LOCK_EX)
+            json.dump(asdict(claim), file)
+            file.flush()
+        yield
+
+
+def find_neighbours(hardware: Hardware, environ: Mapping[str, str]) -> list[Neighbour]:
+    """Those on the same pool. The files of processes that were killed are removed."""
+    found = []
+    for path in _folder(environ).glob("*.json"):
+        with suppress(OSError, ValueError, TypeError), path.open() as file:
+            claim = Neighbour(**json.load(file))  # it is written only once it is locked
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                found.append(claim)
+            else:
+                path.unlink()
+    others = [each for each in found if each.pool == _pool(hardware) and each.pid != os.getpid()]
+    return sorted(others, key=lambda each: each.pid)
+
+
+def overcommitment(
+    neighbours: Sequence[Neighbour], budget_bytes: int, pool_bytes: int
+) -> list[str]:
+    """A warning, if their budgets and this one add up to more than the pool."""
+    held = sum(each.budget_bytes for each in neighbours)
+    if not neighbours or held + budget_bytes <= pool_bytes:
+        return []
+    total = format_size(held + budget_bytes)
+    return [
+        f"Another launch holds a budget of {', and one of '.join(map(str, neighbours))}. With the "
+        f"{format_size(budget_bytes)} of these settings that is {total}, more than "
+        f" the pool of {format_size(pool_bytes)}. Lower a budget, or serve the models from one "
+        "launch with [models]."
+    ]
+
+
+def _pool(hardware: Hardware) -> str:
+    return "host" if hardware.shared else hardware.device_id
+
+
+def _folder(environ: Mapping[str, str]) -> Path:
+    home = environ.get("XDG_STATE_HOME")
+    state = Path(home, "mlx-launcher") if home else user_state_path("mlx-launcher")
+    return state / "running" / socket.gethostname()  # machines may share a home folder

@@ -1,0 +1,221 @@
+"""The plan for several models: the server's own memory, and a share of the rest for each engine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from launcher.errors import SettingsError
+from launcher.planning import shares
+from launcher.planning.advice import Change, as_flags, larger_budgets
+from launcher.planning.budget import Budget, make_budget
+from launcher.planning.fit import LISTENER_BYTES, default_max_body, default_queue_memory, longest
+from launcher.planning.ledger import LISTENER, Line, request_lines
+from launcher.planning.plan import Lineup, Member, Plan
+from launcher.planning.shares import Group, Shares
+from launcher.planning.shortfall import missing_bytes
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.layers import flag_layer
+from launcher.settings.merge import Merged
+from launcher.settings.sizes import format_size
+from launcher.settings.table_keys import table_key
+from launcher.settings.tables import Table
+
+USEFUL_CONTEXT = 8192  # models take turns rather than stay loaded together with less than this
+
+Build = Callable[..., Plan]  # `build_plan`, with all but the settings and the share given
+
+
+@dataclass(frozen=True)
+class _Needs:
+    """What one model's engine takes, from its plan for a share of nothing."""
+
+    table: Table
+    bare: Plan
+
+    @cached_property
+    def longest_context(self) -> int:
+        fit = self.bare.fit
+        return longest(fit.context_limit, fit.within_kv_budget)
+
+    @property
+    def promised(self) -> int | None:
+        return self.table.merged.settings.kv.max_context
+
+    @property
+    def useful_context(self) -> int:
+        return self.promised or min(USEFUL_CONTEXT, self.longest_context)
+
+    @property
+    def least_bytes(self) -> int:
+        fit = self.bare.fit
+        return missing_bytes(fit, self.bare.merged, self.promised or fit.short_context)
+
+    def bytes(self, context: int) -> int:
+        fit, context = self.bare.fit, min(context, self.longest_context)
+        needed = max(missing_bytes(fit, self.bare.merged, context), self.least_bytes)
+        if self.promised or not fit.settings.prompt_cache.enabled:
+            return needed
+        return max(needed, fit.costs.chat_bytes(context, fit.min_chunk) - fit.room_bytes(context))
+
+
+class _Division:
+    def __init__(self, tables: Sequence[Table], build: Build) -> None:
+        self.needs = {}
+        for table in tables:
+            with _blaming(table):
+                self.needs[table.name] = _Needs(table, build(table.merged, share=0))
+        self.any = self.needs[tables[0].name]
+        self.budget: Budget = make_budget(tables[0].merged, self.any.bare.hardware)[1]
+        self.pinned = [table.name for table in tables if table.pinned]
+        self.required = shares.required_groups(list(self.needs), self.pinned)
+        self.least = {name: each.least_bytes for name, each in self.needs.items()}
+        self.least_context = max(each.useful_context for each in self.needs.values())
+        self.room = self.room_bytes(self.least_context)
+
+    def with_server(self, merged: Merged, context: int) -> Merged:
+        """The server's settings that are left open follow from all the models."""
+        left = min(shares.spare_bytes(self.least, g, self.budget.bytes) for g in self.required)
+        rows = sum(each.bare.settings.batch.parallel for each in self.needs.values())
+        for key, size in (
+            ("server.max_body", default_max_body(context)),
+            ("server.queue_memory", default_queue_memory(left, rows)),
+        ):
+            if merged[key].value is None:
+                merged = merged.derive(key, size, DECLARATIONS[key].option.unset)
+        return merged
+
+    def ledger(self, context: int) -> tuple[Line, ...]:
+        """Of a server that takes requests of this length. A discrete GPU is charged none of it."""
+        if not self.any.bare.hardware.shared:
+            return ()
+        settings = self.with_server(self.any.table.merged, context).settings
+        fit = replace(self.any.bare.fit, settings=settings, with_server=True)
+        tokenizers = sum(each.bare.fit.tokenizer_bytes for each in self.needs.values())
+        basis = "estimate, with every model's tokenizer; measured at start-up"
+        return (Line(LISTENER, LISTENER_BYTES + tokenizers, basis), *request_lines(fit, context))
+
+    def room_bytes(self, context: int) -> int:
+        return self.budget.bytes - sum(line.bytes for line in self.ledger(context))
+
+    def overfull(self, groups: Sequence[Group]) -> list[Group]:
+        return [group for group in groups if shares.spare_bytes(self.least, group, self.room) < 0]
+
+    def divide(self) -> tuple[Shares, list[Group], int]:
+        """The shares, the sets that fit together, and the longest context of any model."""
+        useful = {name: each.bytes(each.useful_context) for name, each in self.needs.items()}
+        floors = shares.grow(self.least, self.required, self.room, useful)
+        groups = shares.fitting_groups(floors, self.pinned, self.room)
+
+        def for_context(context: int) -> dict[str, int]:
+            caps = {name: each.bytes(context) for name, each in self.needs.items()}
+            return shares.grow(floors, groups, self.room_bytes(context), caps)
+
+        def is_served(context: int) -> bool:
+            """A longer context takes more of the server, which leaves less for the models."""
+            room, sizes = self.room_bytes(context), for_context(context)
+            return all(shares.spare_bytes(sizes, group, room) >= 0 for group in groups) and any(
+                context <= each.longest_context and each.bytes(context) <= sizes[name]
+                for name, each in self.needs.items()
+            )
+
+        most = max(each.longest_context for each in self.needs.values())
+        context = max(longest(most, is_served), self.least_context)
+        return shares.grow(for_context(context), groups, self.room_bytes(context)), groups, context
+
+
+def build_lineup(
+    tables: Sequence[Table], build: Build, context: int | None, media_tokens: int, advice: bool
+) -> Plan:
+    """The default model's plan, which has the others in its `lineup`.
+
+    `context` and `media_tokens` are questions about the default model, and change no share.
+    """
+    division = _Division(tables, build)
+    sizes, groups, most = division.divide()
+    overfull = division.overfull(division.required)
+    sizes = {**sizes, **{name: division.least[name] for group in overfull for name in group}}
+    to_blame = set(sizes) - set(
+        () if division.overfull([tuple(division.pinned)]) else division.pinned
+    )
+    members = []
+    for table in tables:
+        merged = division.with_server(table.merged, most)
+        asked = {"context": context, "media_tokens": media_tokens} if table.default else {}
+        plan = build(merged, share=sizes[table.name], **asked)
+        if plan.fit.longest_context() > most < plan.fit.context_limit:
+            merged = merged.derive("kv.max_context", most, "the longest that the budget allows")
+            plan = build(merged, share=sizes[table.name], **asked)
+        crowded = [group for group in overfull if table.name in group]
+        if plan.model and crowded and table.name in to_blame:
+            shortfall = _arithmetic(division, crowded[0])
+            plan = replace(plan, model=replace(plan.model, shortfall=shortfall))
+        members.append(Member(table.name, table.default, table.pinned, table.idle_timeout, plan))
+    faults = dict.fromkeys(m.plan.model.shortfall for m in members if m.plan.model)
+    ways = [_advise(division, tables, build)] if overfull and advice else []
+    lineup = Lineup(
+        tuple(members),
+        division.ledger(most),
+        division.room_bytes(most),
+        tuple(groups),
+        "\n".join(filter(None, [*faults, *ways])) or None,
+    )
+    default = lineup.default.plan
+    return replace(default, budget=division.budget, warnings=_warnings(members), lineup=lineup)
+
+
+@contextmanager
+def _blaming(table: Table) -> Iterator[None]:
+    """Cite a setting by the key that it has in the file."""
+    try:
+        yield
+    except SettingsError as error:
+        keys = {key: table_key(table.name, key) for key in table.own}
+        keys["model.name"] = table_key(table.name, "name")
+        problems = (replace(each, key=keys.get(each.key, each.key)) for each in error.problems)
+        raise SettingsError(*problems) from None
+
+
+def _warnings(members: Sequence[Member]) -> tuple[str, ...]:
+    common = [w for w in members[0].plan.warnings if all(w in m.plan.warnings for m in members)]
+    own = [f"{m.name}: {w}" for m in members for w in m.plan.warnings if w not in common]
+    return (*common, *own)
+
+
+def _arithmetic(division: _Division, group: Group) -> str:
+    budget = division.budget
+    terms = {name: division.least[name] for name in group}
+    terms["the server"] = budget.bytes - division.room
+    names = [f"{name} (pinned)" if name in division.pinned else name for name in group]
+    subject = (
+        f"{' and '.join(names)} do not fit together" if group[1:] else f"{names[0]} does not fit"
+    )
+    parts = " + ".join(f"{format_size(size)} for {name}" for name, size in terms.items() if size)
+    total = sum(terms.values())
+    return (
+        f"{subject}: {parts} = {format_size(total)}, which is "
+        f"{format_size(total - budget.bytes)} more than the budget of {budget}."
+    )
+
+
+def _advise(division: _Division, tables: Sequence[Table], build: Build) -> str:
+    def fits(changed: Sequence[Table]) -> bool:
+        other = _Division(changed, build)
+        return not other.overfull(other.required)
+
+    def fits_after(change: Change) -> bool:
+        return fits([replace(t, merged=t.merged.under(flag_layer(change))) for t in tables])
+
+    whole = replace(division.any.bare.fit, budget_bytes=division.budget.bytes)
+    ways = list(map(as_flags, larger_budgets(whole, {}, fits_after)))
+    for table in tables:
+        open_ended = replace(table, merged=table.merged.derive("kv.max_context", None, "advice"))
+        for change, changed in (
+            ("pinned = false", replace(table, pinned=False)),
+            ('kv.max_context = "auto"', open_ended),
+        ):
+            if fits([changed if each is table else each for each in tables]):
+                ways.append(f"{change} in [{table_key(table.name)}]")
+    if not ways:
+        return "The pool is too small. Pin fewer models, or use smaller ones."
+    return "\n  ".join(["Any one of these would fit:", *ways])

@@ -1,0 +1,144 @@
+"""Plans for several models."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher import DoesNotFit, Generator, SettingsError, explain
+from launcher.planning import shares
+from launcher.planning.lineup import USEFUL_CONTEXT
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.sizes import GIB
+from tests.support.models import write_config
+from tests.support.plans import plan_for
+
+WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "head_dim": 128, "num_key_value_heads": 4}
+
+
+@pytest.fixture(scope="module")
+def lineup(tmp_path_factory):
+    """A large model has 2.4 GiB of weights, and a small one 0.4."""
+    root, folders = tmp_path_factory.mktemp("lineup"), {}
+    for name, family, layers in (
+        ("large", "dense", 24),
+        ("other", "sliding", 24),
+        ("small", "hybrid", 4),
+    ):
+        sizes = WIDE | {"num_hidden_layers": layers, "max_position_embeddings": 2**17}
+        write_config(root / name, family, torch_dtype="bfloat16", **sizes)
+        folders[f"models.{name}.name"] = str(root / name)
+
+    def plan(gib, more=None, profile="m-series-128g", **asked):
+        flags = folders | {"memory.budget_gib": gib} | (more or {})
+        return plan_for(None, flags, profile=profile, hardware=None, **asked)
+
+    return plan
+
+
+def contexts(plan):
+    return {each.name: each.plan.settings.kv.max_context for each in plan.lineup.members}
+
+
+def test_the_budget_decides_which_models_fit_together(lineup):
+    assert lineup(16).lineup.together == (("large", "other", "small"),)
+    assert lineup(6).lineup.together == (("large", "small"), ("other", "small"))
+    assert lineup(4).lineup.together == (("other", "small"), ("large",))
+
+
+@settings(max_examples=20)
+@given(
+    st.integers(35, 230),
+    st.sampled_from(["m-series-128g", "gb10-122g", "strix-halo-128g", "cuda", "cpu"]),
+    st.booleans(),
+)
+def test_every_set_stays_inside_the_budget_with_a_useful_context(lineup, tenths, profile, pinned):
+    gib = min(tenths / 10, 7) if profile == "cpu" else tenths / 10
+    plan = lineup(gib, {"models.small.pinned": pinned}, profile, advice=False)
+    document = json.loads(json.dumps(explain(plan)))
+    sharing, models = document["sharing"], document["models"]
+    server = sum(line["bytes"] for line in sharing["ledger"])
+    assert (server > 0, server + sharing["room_bytes"]) == (profile != "cuda", plan.budget.bytes)
+    for group in sharing["together"]:
+        assert sum(models[name]["share_bytes"] for name in group) <= sharing["room_bytes"]
+        assert "small" in group or not pinned
+    if sharing["fits"]:
+        assert set().union(*sharing["together"]) == set(models)
+        for model in models.values():
+            assert sum(line["bytes"] for line in model["ledger"]) <= model["share_bytes"]
+        for group in sharing["together"]:
+            if group[1:] and not pinned and profile != "cpu":  # a CPU may spend it on float32
+                assert min(contexts(plan)[name] for name in group) >= USEFUL_CONTEXT
+        if server:
+            intake = sharing["ledger"][1]["bytes"] - 4 * plan.settings.server.max_body
+            assert intake >= 400 * max(contexts(plan).values())
+
+
+def test_a_promised_context_makes_models_take_turns(lineup):
+    assert len(lineup(10).lineup.together) == 1
+    plan = lineup(10, {"models.large.kv.max_context": 100_000})
+    assert (contexts(plan)["large"], len(plan.lineup.together) > 1) == (100_000, True)
+    plan.check_fits()
+
+
+def test_each_model_has_its_own_settings_and_the_document_describes_the_default(lineup):
+    plan = lineup(16, {"models.small.default": True, "models.small.kv.bits": 8})
+    document = explain(plan)
+    bits = {name: each["settings"]["kv.bits"]["value"] for name, each in document["models"].items()}
+    assert bits == {"large": None, "other": None, "small": 8}
+    assert document["model"].items() <= document["models"]["small"].items()
+    assert document["budget"]["bytes"] == 16 * GIB
+    for each in plan.lineup.members:
+        assert each.plan.settings.memory.wired_limit == each.plan.budget.bytes < 16 * GIB
+
+
+def test_a_question_about_the_context_changes_no_share(lineup):
+    plain, asked = lineup(6), lineup(6, context=100_000)
+    assert contexts(plain) == contexts(asked)
+    with pytest.raises(DoesNotFit, match=r"100,000 tokens.*this model's share"):
+        asked.check_fits()
+
+
+def test_pinned_models_must_fit_beside_each_other_one_and_the_advice_works(lineup):
+    pinned = {"models.large.pinned": True}
+    plan = lineup(5, pinned)
+    fits = {name: each["fits"] for name, each in explain(plan)["models"].items()}
+    assert fits == {"large": True, "other": False, "small": True}
+    with pytest.raises(
+        DoesNotFit, match=r"large \(pinned\) and other do not fit together"
+    ) as raised:
+        plan.check_fits()
+    assert "pinned = false in [models.large]" in str(raised.value)
+    flag = DECLARATIONS["memory.budget_gib"].flag
+    enough = float(re.search(rf"{flag} (\S+)", str(raised.value))[1])
+    lineup(enough, pinned).check_fits()
+    assert lineup(enough - 0.01, pinned).lineup.shortfall
+
+
+@pytest.mark.parametrize("names", [["large"], ["large", "other", "small"]])
+def test_pinned_models_that_are_too_large_alone(lineup, names):
+    with pytest.raises(DoesNotFit, match=r"large \(pinned\)"):
+        lineup(2, {f"models.{name}.pinned": True for name in names}).check_fits()
+
+
+def test_a_fault_is_cited_by_its_key_in_the_table(lineup):
+    with pytest.raises(SettingsError, match=r"models\.small\.kv\.max_context: 999999 is more"):
+        lineup(16, {"models.small.kv.max_context": 999_999})
+
+
+def test_a_generator_does_not_ignore_the_other_models(lineup):
+    with pytest.raises(SettingsError, match="`only`, with one of large, other, small"):
+        Generator(lineup(16))
+
+
+@given(st.lists(st.integers(1, 100), min_size=1, max_size=6), st.integers(100, 400))
+def test_growing_keeps_every_set_and_leaves_nothing_that_a_model_could_take(sizes, room):
+    floors = {str(number): size for number, size in enumerate(sizes)}
+    groups = shares.fitting_groups(floors, (), room)
+    grown = shares.grow(floors, groups, room)
+    assert shares.fitting_groups(grown, (), room) == groups
+    for name, floor in floors.items():
+        assert grown[name] >= floor
+        assert min(shares.spare_bytes(grown, g, room) for g in groups if name in g) < len(sizes)

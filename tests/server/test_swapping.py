@@ -1,0 +1,179 @@
+"""The policy for several models, in simulated time."""
+
+from dataclasses import dataclass, field
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from server.swapping import LINGER_SECONDS, TURN_LOADS, Seat, decide
+
+TICK, LOAD, STOP = 0.25, 2.0, 0.5
+
+
+@dataclass(eq=False)
+class Request:
+    model: str
+    arrival: float
+    seconds: float = 0.5
+    think: float | None = None  # its client sends another so long after the answer
+    began: float | None = None
+
+
+@dataclass
+class World:
+    """Engines that take LOAD to start and STOP to end, and answer all their requests at once."""
+
+    seats: list[Seat]
+    room: int
+    requests: list[Request]
+    now: float = 0
+    answered: list[Request] = field(default_factory=list)
+    events: list[tuple[str, str]] = field(default_factory=list)
+    engines: dict[str, float] = field(default_factory=dict)  # when each one's start or end is due
+
+    def run(self, seconds):
+        for _ in range(int(seconds / TICK)):
+            for seat in self.seats:
+                self._serve(seat)
+            for seat in decide(self.seats, self.room, self.now):
+                if seat.state in ("loading", "stopping"):
+                    assert not (seat.pinned and seat.state == "stopping")
+                    assert not any(r.began is not None for r in self._arrived(seat))
+                    self.events.append((seat.state, seat.name))
+                    self.engines[seat.name] = self.now + (LOAD if seat.state == "loading" else STOP)
+            assert sum(s.share_bytes for s in self.seats if s.name in self.engines) <= self.room
+            self.now += TICK
+        return self
+
+    def named(self, state):
+        return [name for each, name in self.events if each == state]
+
+    @property
+    def longest_wait(self):
+        began = [
+            (r, self.now if r.began is None else r.began) for r in self.answered + self.requests
+        ]
+        return max(at - request.arrival for request, at in began)
+
+    def _arrived(self, seat):
+        return [r for r in self.requests if r.model == seat.name and r.arrival <= self.now]
+
+    def _serve(self, seat):
+        if seat.state == "loading" and self.now >= self.engines[seat.name]:
+            seat.note_ready(self.now)
+        if seat.state == "stopping" and self.now >= self.engines[seat.name]:
+            del self.engines[seat.name]
+            seat.note_ended()
+        for request in self._arrived(seat):
+            if request.began is None and seat.state == "open":
+                request.began = self.now
+            elif request.began is not None and self.now >= request.began + request.seconds:
+                self.requests.remove(request)
+                self.answered.append(request)
+                if (think := request.think) is not None:
+                    self.requests.append(
+                        Request(seat.name, self.now + think, request.seconds, think)
+                    )
+        admitted = sum(request.began is not None for request in self._arrived(seat))
+        seat.note_requests(admitted, len(self._arrived(seat)) - admitted, self.now)
+
+
+def seats(**shares):
+    return [Seat(name, share) for name, share in shares.items()]
+
+
+def in_turn(*names):
+    return [Request(name, 10 * number) for number, name in enumerate(names)]
+
+
+def test_models_that_fit_together_stay_and_serve_at_once():
+    world = World(seats(a=5, b=5), 10, [Request(name, 0, think=0) for name in "ab"]).run(60)
+    assert (world.named("loading"), world.named("stopping")) == (["a", "b"], [])
+    assert world.longest_wait == LOAD
+
+
+def test_the_idle_one_that_was_used_longest_ago_leaves():
+    world = World(seats(a=5, b=5, c=5), 10, in_turn("a", "b", "a", "c", "b")).run(60)
+    assert (world.named("loading"), world.named("stopping")) == ([*"abcb"], [*"ba"])
+
+
+def test_a_small_model_stays_where_its_leaving_would_not_help():
+    world = World(seats(small=2, a=8, b=8), 10, in_turn("small", "a", "b")).run(40)
+    assert world.named("stopping") == ["a"]
+
+
+def test_an_idle_model_leaves_before_a_busy_one_that_came_earlier():
+    requests = [Request("a", 0, seconds=100), Request("b", 10), Request("c", 20)]
+    assert World(seats(a=5, b=5, c=5), 10, requests).run(40).named("stopping") == ["b"]
+
+
+def test_a_model_that_falls_idle_leaves_in_place_of_one_with_a_long_answer():
+    requests = [Request("a", 0, 100), Request("b", 5, 20), Request("c", 15), Request("a", 16)]
+    world = World(seats(a=5, b=5, c=5), 10, requests).run(40)
+    assert (world.named("stopping"), len(world.answered)) == (["b"], 3)
+
+
+def test_two_busy_models_take_turns_of_many_requests():
+    clients = [Request(name, 0, think=LINGER_SECONDS / 2) for name in "ab"]
+    world = World(seats(a=6, b=6), 10, clients).run(300)
+    served = [sum(request.model == name for request in world.answered) for name in "ab"]
+    assert min(served) > 0.9 * max(served)
+    assert len(world.answered) >= 5 * len(world.named("loading"))
+    assert world.longest_wait <= (2 + TURN_LOADS) * LOAD + 2 * STOP + 1.5
+
+
+def test_an_idle_model_gives_up_the_rest_of_its_turn():
+    world = World(seats(a=6, b=6), 10, [Request("a", 0), Request("b", 0)]).run(20)
+    assert world.longest_wait == LOAD + 0.5 + LINGER_SECONDS + STOP + LOAD
+
+
+def test_a_small_model_loads_while_a_large_one_waits_for_room():
+    requests = [Request("a", 0, seconds=100), Request("b", 10), Request("small", 20)]
+    world = World(seats(a=8, b=8, small=2), 10, requests).run(40)
+    assert [request.model for request in world.answered] == ["small"]
+
+
+def test_a_closed_model_opens_again_when_its_rival_loses_its_client():
+    rival = Request("b", 10)
+    world = World(seats(a=6, b=6), 10, [Request("a", 0, 100), rival, Request("a", 11)]).run(20)
+    assert not world.answered
+    world.requests.remove(rival)
+    assert (len(world.run(2).answered), world.events) == (1, [("loading", "a")])
+
+
+def test_the_idle_timeout_counts_from_the_last_answer():
+    world = World([Seat("a", 1, idle_timeout=10)], 10, [Request("a", 0, seconds=30)])
+    assert world.run(LOAD + 39).named("stopping") == []
+    assert world.run(2).named("stopping") == ["a"]
+
+
+def test_a_model_that_failed_rests_for_longer_each_time_and_pushes_no_other_out():
+    broken, sound = Seat("broken", 6), Seat("sound", 6, state="open", turn_ends=0)
+    broken.note_failure(0)
+    broken.note_failure(5)
+    broken.note_requests(0, 1, 6)
+    assert decide([broken, sound], 10, 14.9) == []
+    assert (decide([broken, sound], 10, 15), sound.state) == ([sound], "stopping")
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_under_any_load_the_room_holds_and_nobody_starves(data):
+    shares = data.draw(st.lists(st.integers(1, 10), min_size=2, max_size=5))
+    pinned = data.draw(st.integers(1, 5))
+    models = [Seat("pinned", pinned, pinned=True)] + [
+        Seat(str(number), share, idle_timeout=data.draw(st.sampled_from([None, 0.25, 3])))
+        for number, share in enumerate(shares)
+    ]
+    client = st.builds(
+        Request,
+        st.sampled_from([seat.name for seat in models]),
+        st.integers(0, 20),
+        st.sampled_from([0.25, 1, 3]),
+        st.sampled_from([None, 0, 0.25, 1, 5]),
+    )
+    world = World(models, 10 + pinned, data.draw(st.lists(client, min_size=4, max_size=12))).run(
+        150
+    )
+    assert world.named("loading").count("pinned") == 1
+    assert world.longest_wait <= len(shares) * ((1 + TURN_LOADS) * LOAD + 3 + STOP + 3 * TICK)
