@@ -1,5 +1,6 @@
 """An engine whose decode steps and draft checks are graphs, against one on MLX's own operations."""
 
+import numpy as np
 import pytest
 
 from launcher.engine.backends.cuda.replay import driver, elementwise
@@ -56,6 +57,13 @@ def test_a_wrong_graph_is_found_at_the_start_and_never_answers(model, monkeypatc
     assert not readback.settings["fast.fused_blocks"]
     requests = [Request(0, [1, 2, 3], 3, OPTIONS)]
     assert not launches_while_answering(engine, model, requests, monkeypatch)
+
+
+def test_the_hosts_values_reach_the_device_between_steps(model):
+    replay = started(model, {"batch.parallel": 1})[0].executor.runner.replay
+    given = [np.arange(n, dtype=kind) for n, kind in ((5, "f4"), (99, "u2"), (10**6, "u4"))]
+    for values, uploaded in zip(given, list(map(replay.upload, given)), strict=True):
+        assert np.array_equal(uploaded, values)
 
 
 def test_rows_are_padded_to_few_sizes():

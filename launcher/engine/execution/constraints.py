@@ -5,7 +5,9 @@ from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
+from llguidance import LLMatcher
 
+from launcher.engine.model.backend import Upload
 from launcher.engine.protocol.request import Failure
 from launcher.text.matcher import Tables
 from launcher.text.vocabulary import Vocabulary
@@ -31,8 +33,13 @@ class Constraint:
     """One answer's place in its grammar. A new one catches up, so a pause needs nothing saved."""
 
     def __init__(self, tables: Tables, grammar: str, start: int, stops: Sequence[int]) -> None:
-        self._matcher, self._stops = tables.matcher(grammar), stops
+        self._tables, self._grammar, self._stops = tables, grammar, stops
         self._length = start  # of the sequence that it has read
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """Made for the first mask, while the device runs the step."""
+        return self._tables.matcher(self._grammar)
 
     @property
     def failure(self) -> Failure | None:
@@ -61,12 +68,13 @@ class Constraint:
         return masks + masks[-1:] * (len(fed) - len(masks))
 
 
-def mask_logits(logits: mx.array, masks: Sequence[Mask | None]) -> mx.array:
+def mask_logits(logits: mx.array, masks: Sequence[Mask | None], upload: Upload) -> mx.array:
     """Only operations that every backend has precompiled. A row with no mask is left as it is."""
     rows, vocab = logits.shape
-    packed = np.full((rows, -(-vocab // 8), 1), 255, np.uint8)
+    packed = np.full((rows, -(-vocab // 16), 1), 0xFFFF, np.uint16)
     for row, mask in enumerate(masks):
         if mask is not None:
-            packed[row, :, 0] = np.frombuffer(mask, np.uint8, packed.shape[1])
-    bits = mx.array(packed) & mx.array([1 << bit for bit in range(8)], mx.uint8)
+            packed[row, :, 0] = np.frombuffer(mask, np.uint16, packed.shape[1])
+    # CUDA keeps an array of 8 bytes or fewer on the host, so 8 bits would be read slowly.
+    bits = upload(packed) & mx.left_shift(1, mx.arange(16, dtype=mx.uint16))
     return mx.where(bits.reshape(rows, -1)[:, :vocab], logits, -mx.inf)

@@ -59,13 +59,14 @@ class Executor:
         positions = [each.position + 1 + n for _, each in rows for n in range(each.length)]
         # On CUDA, reading an array moves its buffer, so the host gets a copy.
         checked = fed.astype(mx.int32) if fed is not None and len(fed) > len(rows) else None
+        upload = self.runner.replay.upload if self.runner.replay else mx.array
         if held := {key: c for key, _ in rows if (c := self._samplers[key].constraint)}:
             mx.async_eval(checked)
             mx.async_eval(logits, unsettled)  # the masks are made while this runs
             earlier = self._last.readable if step.continues and self._last else checked
-            logits = mask_logits(logits, self._masks(rows, earlier))
+            logits = mask_logits(logits, self._masks(rows, earlier), upload)
             results.sampled |= {key: each.failure for key, each in held.items() if each.failure}
-        self._last = sampled = sample(logits, samplers, positions)
+        self._last = sampled = sample(logits, samplers, positions, upload)
         del logits
         mx.async_eval(sampled.arrays, unsettled, checked)
         return partial(self._collect, results, rows, sampled, checked)

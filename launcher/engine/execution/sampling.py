@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from random import Random
 
 import mlx.core as mx
+import numpy as np
 
 from launcher.engine.execution.constraints import Constraint
+from launcher.engine.model.backend import Upload
 from launcher.engine.protocol.request import Sampling, Token
 
 MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows
@@ -80,20 +82,25 @@ class Sampled:
         return tokens
 
 
-def sample(logits: mx.array, samplers: Sequence[Sampler], positions: Sequence[int]) -> Sampled:
+def sample(
+    logits: mx.array,
+    samplers: Sequence[Sampler],
+    positions: Sequence[int],
+    upload: Upload = mx.array,
+) -> Sampled:
     options = [sampler.options for sampler in samplers]
     if any(each.logit_bias or each.uses_history for each in options):
         rows = logits.astype(mx.float32)
         logits = mx.stack([sampler.adjust(rows[row]) for row, sampler in enumerate(samplers)])
     drawn = [row for row, each in enumerate(options) if each.temperature >= MIN_TEMPERATURE]
     if len(drawn) == len(options):
-        tokens = _draw(logits, options, positions)
+        tokens = _draw(logits, options, positions, upload)
     else:
         tokens = mx.argmax(logits, axis=-1)
         if drawn:
-            index = mx.array(drawn, mx.uint32)
+            index = upload(np.array(drawn, np.uint32))
             chosen = [options[row] for row in drawn], [positions[row] for row in drawn]
-            tokens[index] = _draw(logits[index], *chosen)
+            tokens[index] = _draw(logits[index], *chosen, upload)
     reports = {
         row: _report(logits[row], tokens[row], each.logprobs)
         for row, each in enumerate(options)
@@ -104,11 +111,13 @@ def sample(logits: mx.array, samplers: Sequence[Sampler], positions: Sequence[in
     ]
     counts = [array for row, sampler in counting for array in sampler.observe(tokens[row])]
     # A NaN is passed on by the maximum. Biases and masks leave at least one logit finite.
-    readable = mx.where(mx.isfinite(logits.max(axis=-1)), tokens, _NO_TOKEN)
+    readable = mx.where(abs(logits.max(axis=-1)) < mx.inf, tokens, _NO_TOKEN)
     return Sampled(tokens, readable, reports, counts)
 
 
-def _draw(logits: mx.array, options: Sequence[Sampling], positions: Sequence[int]) -> mx.array:
+def _draw(
+    logits: mx.array, options: Sequence[Sampling], positions: Sequence[int], upload: Upload
+) -> mx.array:
     vocab = logits.shape[-1]
     columns = [
         (
@@ -120,7 +129,8 @@ def _draw(logits: mx.array, options: Sequence[Sampling], positions: Sequence[int
         )
         for o, at in zip(options, positions, strict=True)
     ]
-    temperature, top_k, top_p, min_p, uniform = mx.split(mx.array(columns, mx.float32), 5, axis=1)
+    table = upload(np.array(columns, np.float32))
+    temperature, top_k, top_p, min_p, uniform = mx.split(table, 5, axis=1)
     weights = mx.softmax(logits.astype(mx.float32) / temperature, axis=-1)
     floor = min_p * weights.max(axis=-1, keepdims=True)
     if any(each.top_k or each.top_p < 1 for each in options):

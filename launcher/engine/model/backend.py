@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from launcher.engine.model.layers import Layer, Structure
 from launcher.engine.model.layout import Layout
@@ -49,6 +50,7 @@ class StateStore(Protocol):
     def show(self, layout: Layout, located: Any) -> list[Shown]: ...
 
 
+Upload = Callable[[np.ndarray], mx.array]
 StoreType = Callable[[Sequence[Layer]], StateStore]
 Forward = Callable[[mx.array, Layout, Sequence[Any]], mx.array]  # from each store's `located`
 
@@ -73,6 +75,9 @@ class Replayer(Protocol):
         """How many sequences a pass must be padded to, or None if it is not replayed."""
 
     def __call__(self, given: Pass) -> mx.array: ...
+
+    def upload(self, values: np.ndarray) -> mx.array:
+        """Like `mx.array`, for values that the device reads once, in this step."""
 
     def prepare(self, given: Pass) -> None:
         """Get ready for passes of this shape. The largest comes first."""

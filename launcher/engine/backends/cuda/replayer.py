@@ -49,6 +49,9 @@ class GraphReplayer:
         logits = self._replay(*_arguments(given), counts=_counts(given))
         return logits if len(logits) == len(given.tokens) else logits[: len(given.tokens)]
 
+    def upload(self, values: np.ndarray) -> mx.array:
+        return self._replay.upload(values)
+
     def prepare(self, given: Pass) -> None:
         if self._replay.prepare(*_arguments(given), counts=_counts(given)):
             self._prepared.add(_counts(given))

@@ -19,6 +19,7 @@ from launcher.engine.backends.cuda.kernel import (
 from launcher.engine.backends.cuda.replay.tracing import Unsupported
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_ASYNCHRONOUS_BYTES = 64 * 1024  # a larger copy from pageable memory may wait for the stream
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: from_port, to_port, type
 
 
@@ -81,8 +82,10 @@ class Graph:
 
 def upload(table: np.ndarray, address: int) -> None:
     """In the stream's order. The driver has taken its copy of the bytes when this returns."""
-    data = table.tobytes()
-    _call("cuMemcpyHtoDAsync_v2", c_uint64(address), data, c_size_t(len(data)), _stream())
+    data, stream = table.tobytes(), _stream()
+    for at in range(0, len(data), _ASYNCHRONOUS_BYTES):
+        piece = data[at : at + _ASYNCHRONOUS_BYTES]
+        _call("cuMemcpyHtoDAsync_v2", c_uint64(address + at), piece, c_size_t(len(piece)), stream)
 
 
 def _add(graph: c_void_p, node: Node) -> c_void_p:

@@ -5,8 +5,10 @@ from math import prod
 from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from launcher.engine.backends.cuda.kernel import Kernel
+from launcher.engine.backends.cuda.replay import driver
 from launcher.engine.backends.cuda.replay.loop import Buffer
 from launcher.engine.backends.cuda.replay.lowering import Program
 from launcher.engine.backends.cuda.replay.tracing import Shape, Tensor, Unsupported
@@ -82,6 +84,15 @@ def write(array: mx.array, address: int) -> mx.array:
 def read(address: int, tensor: Tensor, arena: mx.array) -> mx.array:
     _, shape, dtype = tensor
     return _copy(_READ, arena, shape, dtype, address, prod(shape) * dtype.size)
+
+
+def upload(values: np.ndarray, arena: Pinned) -> mx.array:
+    """The host's values in device memory, by way of an arena that no step is using."""
+    driver.upload(values, arena.address)
+    dtype = getattr(mx, values.dtype.name)
+    result = _copy(_READ, arena.array, values.shape, dtype, arena.address, values.nbytes)
+    mx.async_eval(result)
+    return result
 
 
 def _locate(arrays: list[mx.array]) -> list[int]:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import mlx.core as mx
+import numpy as np
 
 from launcher.engine.backends.cuda.replay.comparison import compare, relative_error
 from launcher.engine.backends.cuda.replay.driver import DriverError
 from launcher.engine.backends.cuda.replay.lowering import Program, lower
-from launcher.engine.backends.cuda.replay.memory import Pinned
+from launcher.engine.backends.cuda.replay.memory import Pinned, upload
 from launcher.engine.backends.cuda.replay.recording import Argument, Recording, as_array
 from launcher.engine.backends.cuda.replay.tracing import Step, Unsupported, trace
 
@@ -45,6 +46,12 @@ class Replay:
         if recording := self._recording(arguments, fixed):
             return recording(*arguments)
         return self._compiled(*map(as_array, arguments), **fixed)
+
+    def upload(self, values: np.ndarray) -> mx.array:
+        """Like `mx.array`, but in device memory where the arena has room to pass them on."""
+        if self._arena and values.nbytes <= self._arena.array.nbytes:
+            return upload(values, self._arena)
+        return mx.array(values)
 
     def prepare(self, *arguments: Argument, **fixed: Hashable) -> bool:
         """Build the graph for these shapes, run nothing, and say whether there is one. Graphs share
