@@ -37,6 +37,7 @@ def is_paged(runner):
         ("sliding", 4, Fast()),
         ("hybrid", 4, Fast()),
         ("sinks", 4, Fast()),
+        ("capped", 4, Fast()),
         ("mamba2", 4, Fast()),
     ],
 )

@@ -29,6 +29,7 @@ def logprobs(engine):
     ("family", "overrides"),
     [
         ("moe", {"kv.bits": 2}),
+        ("capped", {}),
         ("sinks", {}),
         ("sliding", {"kv.max_size": 16}),
         ("hybrid", {}),

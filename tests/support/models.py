@@ -47,6 +47,7 @@ FAMILIES = {
         "sliding_window_pattern": 2,
         "query_pre_attn_scalar": 32,
     },
+    "capped": {"model_type": "gemma2", "query_pre_attn_scalar": 4, "attn_logit_softcapping": 0.5},
     "sinks": {
         "model_type": "gpt_oss",
         "num_local_experts": 4,

@@ -16,6 +16,7 @@ from launcher.engine.model.hooks import child_modules, intercept, intercepted
 from launcher.engine.model.layers import Heads, Layer, Quantization, Recurrence, Structure
 from launcher.engine.model.layout import Layout
 from launcher.engine.model.recurrence import route_recurrence
+from launcher.engine.model.soft_caps import route_capped_attention
 from launcher.engine.model.trial_views import TrialAttentionView, TrialRecurrentView, after_zeros
 from launcher.planning.shape import FULL, Pool
 
@@ -38,6 +39,7 @@ def examine(model: nn.Module, kv_bits: int | None, max_kv_size: int | None) -> S
     packs = trial.passes(_PROMPTS)
     if packs:
         trial.settle_recurrences()
+    trial.note_soft_caps()
     layers = [_with_kv_options(layer, kv_bits, max_kv_size) for layer in trial.layers]
     return Structure(blanks, layers, batches=True, packs=packs)
 
@@ -90,6 +92,12 @@ class _Trial:
             if self.passes(_PROMPTS, own) and all(view.complete for view in own.values()):
                 for index in own:
                     self.layers[index] = replace(self.layers[index], recurrence=guess)
+
+    def note_soft_caps(self) -> None:
+        for block in self._model.layers:
+            if cap := route_capped_attention(block):
+                for index in self._given[id(block)]:
+                    self.layers[index] = replace(self.layers[index], soft_cap=cap)
 
     def passes(self, layout: Layout, own: Mapping[int, Any] | None = None) -> bool:
         tokens = layout.shaped(mx.zeros(sum(layout.counts), mx.int32))

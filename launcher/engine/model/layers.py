@@ -55,6 +55,7 @@ class Layer:
     keys: Heads = field(default=Heads(0, 0, mx.float32))
     values: Heads = field(default=Heads(0, 0, mx.float32))
     quantization: Quantization | None = None
+    soft_cap: float | None = None  # on the scores of a latent layer that also works on a view
     has_sinks: bool = False
     mask_window: int | None = None  # where the model asks for another window than its cache's
     recurrence: Recurrence | None = None  # where a recurrent layer also works on a `RecurrentView`

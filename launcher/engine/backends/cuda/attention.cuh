@@ -55,11 +55,11 @@ struct Tiles {
 };
 
 // Heads too wide for a warp's registers are cut into PARTS of their values. `teams` counts the
-// warps, or with STAGES the blocks, that the longest row's queries take.
+// warps, or with STAGES the blocks, that the longest row's queries take. A `cap` of 0 is none.
 template <typename KV, int GROUP, int STACK, int PARTS, int WARPS, int STAGES>
 __device__ __forceinline__ void attend(
     const void* queries, const void* sinks, void* out, float* stats, const Row* rows, int layer,
-    int splits, int teams, Reach reach, float scale) {
+    int splits, int teams, Reach reach, float scale, float cap) {
   constexpr bool BF16 = KV::BF16, HOLD = KV::DK <= 256;
   constexpr int DK = KV::DK, DV = KV::DV / PARTS, HALVES = 2 * STACK, TEAM = STAGES ? WARPS : 1;
   const Row row = rows[blockIdx.z];
@@ -108,6 +108,13 @@ __device__ __forceinline__ void attend(
           mma<BF16>(s[m][j], q[2 * m].x, q[2 * m + 1].x, q[2 * m].y, q[2 * m + 1].y, k.x, k.y);
           mma<BF16>(s[m][j], q[2 * m].z, q[2 * m + 1].z, q[2 * m].w, q[2 * m + 1].w, k.z, k.w);
         }
+      }
+    }
+    if (cap) {
+#pragma unroll
+      for (int i = 0; i < STACK * 16; i++) {
+        float& score = s[i / 16][i / 4 % 4][i % 4];
+        score = cap / scale * tanhf(score * (scale / cap));
       }
     }
     if (n * 32 + 31 > earliest || n * 32 <= latest - reach.latest) {

@@ -38,7 +38,7 @@ class CudaBackend:
     def store_for(self, layer: Layer) -> StoreType | Declined:
         if not self.fast.paged_attention:
             return Declined("fast.paged_attention is off")
-        if not (store := _STORES.get(layer.kind)):
+        if not (store := _STORES.get("attention" if layer.soft_cap else layer.kind)):
             return Declined(f"there is no kernel for {layer.kind} layers")
         return store.decline(layer) or store
 

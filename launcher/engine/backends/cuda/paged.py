@@ -151,7 +151,7 @@ def _attend_kernel(layer: Layer, group: int, tiling: _Tiling, scale: float, sink
     stack, warps, stages = tiling
     body = f"""attend<{_pages(layer)}, {group}, {stack}, {_parts(layer)}, {warps}, {stages}>(
         q, {"sinks" if sinks else "nullptr"}, out, (float*)stats, (Row*)table, layer, splits,
-        teams, {{latest, {layer.pool.keep}}}, {float(scale)!r}f);"""
+        teams, {{latest, {layer.pool.keep}}}, {float(scale)!r}f, {layer.soft_cap or 0.0!r}f);"""
     arrays = ["q", "stored", "table", *["sinks"] * sinks, "out", "stats"]
     scalars = ["layer", "splits", "teams", "latest"]
     shared = stages * _tile_bytes(layer)

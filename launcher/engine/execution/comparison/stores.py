@@ -55,7 +55,7 @@ class _Witness:
         rows = self._rows(q.swapaxes(1, 2), output.swapaxes(1, 2))
         for row, (queries, actual) in enumerate(rows):
             keys, values = (_as_stored(x, self._layer) for x in self._recall(row, "keys", "values"))
-            expected = _attention(scale * queries, keys, values, latest, pool.keep, sinks)
+            expected = _attention(scale * queries, keys, values, latest, self._layer, sinks)
             self._tally.add(subject, actual, expected)
         return output
 
@@ -111,12 +111,13 @@ def _as_stored(heads: Floats, layer: Layer) -> Floats:
 
 
 def _attention(
-    q: Floats, k: Floats, v: Floats, latest: float, keep: int, sinks: Floats | None
+    q: Floats, k: Floats, v: Floats, latest: float, layer: Layer, sinks: Floats | None
 ) -> Floats:
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     key, query = np.arange(len(k)), np.arange(len(k) - len(q), len(k))[:, None, None]
-    visible = (key <= query) & ((key < keep) | (key > query - latest))
-    scores = np.where(visible, np.einsum("qhd,khd->qhk", q, k), -np.inf)
+    visible = (key <= query) & ((key < layer.pool.keep) | (key > query - latest))
+    scores, cap = np.einsum("qhd,khd->qhk", q, k), layer.soft_cap
+    scores = np.where(visible, cap * np.tanh(scores / cap) if cap else scores, -np.inf)
     total = np.logaddexp(np.logaddexp.reduce(scores, axis=-1), -np.inf if sinks is None else sinks)
     return np.einsum("qhk,khd->qhd", np.exp(scores - total[..., None]), v)
 

@@ -1,0 +1,34 @@
+"""Attention that caps its scores with a tanh, which mlx-lm writes out in place of one call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.gemma2 import Attention as CappedAttention
+
+from launcher.engine.model.hooks import child_modules, intercept
+from launcher.engine.model.views import AttentionView
+
+
+def route_capped_attention(block: nn.Module) -> float | None:
+    """The block's cap, if it has such attention. That then works on an `AttentionView` too."""
+    for module in child_modules(block):
+        if isinstance(module, CappedAttention):
+            intercept(module, _attend)
+            return float(module.attn_logit_softcapping)
+    return None
+
+
+def _attend(
+    call: Callable[..., mx.array], module: Any, x: mx.array, mask: Any = None, cache: Any = None
+) -> mx.array:
+    if not isinstance(cache, AttentionView):
+        return call(module, x, mask, cache)
+    q, k, v = (
+        project(x).reshape(*x.shape[:2], -1, module.head_dim).swapaxes(1, 2)
+        for project in (module.q_proj, module.k_proj, module.v_proj)
+    )
+    q, k = (module.rope(each, offset=cache.offset) for each in (q, k))
+    output = cache.attend(cache.write(k, v), q, module.scale, mask, None)
+    return module.o_proj(output.swapaxes(1, 2).flatten(2))
