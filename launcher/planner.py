@@ -88,7 +88,7 @@ class Planner:
         chosen = [table for table in tables if self.only in (None, table.name)]
         if self.only is not None and not chosen:
             names = ", ".join(table.name for table in tables)
-            fix = f"Use one of {names}." if names else "There are none here: use --model."
+            fix = f"Use one of {names}." if names else "None are in force, so leave it out."
             raise SettingsError(Problem("--only", "", f"{self.only!r} is not in [models]. {fix}"))
         return chosen
 

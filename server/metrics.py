@@ -121,9 +121,10 @@ class Metrics(Collector):
         return [model.name if model else "" for _ in self._labels]
 
     def _footprint(self) -> int:
-        """One engine counts the server in. Where the driver hides it, engines have an estimate."""
-        reported = sum(model.supervisor.stats.footprint_bytes for model in self._models)
-        return (self._models.read().footprint_bytes if self._labels else None) or reported
+        """A single engine counts the server in. Where the driver hides them, engines estimate."""
+        measured = self._models.read().footprint_bytes if self._labels else None
+        engines = sum(model.supervisor.stats.footprint_bytes for model in self._models)
+        return measured or engines + sum(self._models.measured.values())
 
 
 def _stat(field: str, model: Model) -> int:

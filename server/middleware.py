@@ -97,7 +97,7 @@ class Record:
         if error:
             details += f" error={error.code}"
             metrics.of(model, metrics.refusals, error.code).inc()
-        if model and not model.plan.fit.with_server:
+        if model and model.among_others:
             details += f" model={model.name}"
         metrics.of(model, metrics.requests, str(status)).inc()
         log.info(

@@ -20,11 +20,12 @@ T = TypeVar("T")
 
 class Model:
     codec: Codec  # set by `prepare`
+    among_others = False  # the log then gives its name
 
     def __init__(self, name: str, plan: Plan) -> None:
         self.name, self.plan = name, plan
         self.failures = 0
-        label = "" if plan.fit.with_server else f"{name}: "
+        label = f"{name}: " if self.among_others else ""
         self.supervisor = Supervisor(plan.settings.server.stall_timeout, label)
         self._planned = Room.of(plan, plan.fit.costs)
 

@@ -24,6 +24,8 @@ log = logging.getLogger("launcher")
 
 
 class SwappedModel(Model):
+    among_others = True
+
     def __init__(self, seat: Seat, plan: Plan) -> None:
         super().__init__(seat.name, plan)
         self.seat = seat

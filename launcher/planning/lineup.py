@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from launcher.errors import SettingsError
 from launcher.planning import shares
@@ -65,8 +65,8 @@ class _Division:
         for table in tables:
             with _blaming(table):
                 self.needs[table.name] = _Needs(table, build(table.merged, share=0))
-        self.any = self.needs[tables[0].name]
-        self.budget: Budget = make_budget(tables[0].merged, self.any.bare.hardware)[1]
+        self.first = self.needs[tables[0].name]
+        self.budget: Budget = make_budget(tables[0].merged, self.first.bare.hardware)[1]
         self.pinned = [table.name for table in tables if table.pinned]
         self.required = shares.required_groups(list(self.needs), self.pinned)
         self.least = {name: each.least_bytes for name, each in self.needs.items()}
@@ -87,10 +87,10 @@ class _Division:
 
     def ledger(self, context: int) -> tuple[Line, ...]:
         """Of a server that takes requests of this length. A discrete GPU is charged none of it."""
-        if not self.any.bare.hardware.shared:
+        if not self.first.bare.hardware.shared:
             return ()
-        settings = self.with_server(self.any.table.merged, context).settings
-        fit = replace(self.any.bare.fit, settings=settings, with_server=True)
+        settings = self.with_server(self.first.table.merged, context).settings
+        fit = replace(self.first.bare.fit, settings=settings, with_server=True)
         tokenizers = sum(each.bare.fit.tokenizer_bytes for each in self.needs.values())
         basis = "estimate, with every model's tokenizer; measured at start-up"
         return (Line(LISTENER, LISTENER_BYTES + tokenizers, basis), *request_lines(fit, context))
@@ -109,7 +109,10 @@ class _Division:
 
         def for_context(context: int) -> dict[str, int]:
             caps = {name: each.bytes(context) for name, each in self.needs.items()}
-            return shares.grow(floors, groups, self.room_bytes(context), caps)
+            room = self.room_bytes(context)
+            return shares.grow(
+                shares.grow(self.least, self.required, room, useful), groups, room, caps
+            )
 
         def is_served(context: int) -> bool:
             """A longer context takes more of the server, which leaves less for the models."""
@@ -120,7 +123,8 @@ class _Division:
             )
 
         most = max(each.longest_context for each in self.needs.values())
-        context = max(longest(most, is_served), self.least_context)
+        least = self.least_context
+        context = least + longest(most - least, lambda more: is_served(least + more))
         return shares.grow(for_context(context), groups, self.room_bytes(context)), groups, context
 
 
@@ -134,21 +138,15 @@ def build_lineup(
     division = _Division(tables, build)
     sizes, groups, most = division.divide()
     overfull = division.overfull(division.required)
-    sizes = {**sizes, **{name: division.least[name] for group in overfull for name in group}}
-    to_blame = set(sizes) - set(
-        () if division.overfull([tuple(division.pinned)]) else division.pinned
-    )
     members = []
     for table in tables:
-        merged = division.with_server(table.merged, most)
+        is_crowded = any(table.name in group for group in overfull)
+        share = (division.least if is_crowded else sizes)[table.name]
         asked = {"context": context, "media_tokens": media_tokens} if table.default else {}
-        plan = build(merged, share=sizes[table.name], **asked)
-        if plan.fit.longest_context() > most < plan.fit.context_limit:
-            merged = merged.derive("kv.max_context", most, "the longest that the budget allows")
-            plan = build(merged, share=sizes[table.name], **asked)
-        crowded = [group for group in overfull if table.name in group]
-        if plan.model and crowded and table.name in to_blame:
-            shortfall = _arithmetic(division, crowded[0])
+        plan = _within(
+            most, division.with_server(table.merged, most), partial(build, share=share, **asked)
+        )
+        if plan.model and (shortfall := _shortfall(division, table)):
             plan = replace(plan, model=replace(plan.model, shortfall=shortfall))
         members.append(Member(table.name, table.default, table.pinned, table.idle_timeout, plan))
     faults = dict.fromkeys(m.plan.model.shortfall for m in members if m.plan.model)
@@ -162,6 +160,14 @@ def build_lineup(
     )
     default = lineup.default.plan
     return replace(default, budget=division.budget, warnings=_warnings(members), lineup=lineup)
+
+
+def _within(context: int, merged: Merged, build: Callable[[Merged], Plan]) -> Plan:
+    """No model may take a longer request than the server has memory to read."""
+    plan = build(merged)
+    if plan.fit.longest_context() <= context:
+        return plan
+    return build(merged.derive("kv.max_context", context, "the longest that the budget allows"))
 
 
 @contextmanager
@@ -182,8 +188,12 @@ def _warnings(members: Sequence[Member]) -> tuple[str, ...]:
     return (*common, *own)
 
 
-def _arithmetic(division: _Division, group: Group) -> str:
+def _shortfall(division: _Division, table: Table) -> str | None:
+    """The pinned models must fit by themselves, and any other beside them."""
     budget = division.budget
+    group = tuple(name for name in division.needs if name in (*division.pinned, table.name))
+    if not division.overfull([group]):
+        return None
     terms = {name: division.least[name] for name in group}
     terms["the server"] = budget.bytes - division.room
     names = [f"{name} (pinned)" if name in division.pinned else name for name in group]
@@ -206,7 +216,7 @@ def _advise(division: _Division, tables: Sequence[Table], build: Build) -> str:
     def fits_after(change: Change) -> bool:
         return fits([replace(t, merged=t.merged.under(flag_layer(change))) for t in tables])
 
-    whole = replace(division.any.bare.fit, budget_bytes=division.budget.bytes)
+    whole = replace(division.first.bare.fit, budget_bytes=division.budget.bytes)
     ways = list(map(as_flags, larger_budgets(whole, {}, fits_after)))
     for table in tables:
         open_ended = replace(table, merged=table.merged.derive("kv.max_context", None, "advice"))

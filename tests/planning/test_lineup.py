@@ -76,6 +76,11 @@ def test_every_set_stays_inside_the_budget_with_a_useful_context(lineup, tenths,
             assert intake >= 400 * max(contexts(plan).values())
 
 
+def test_a_model_that_barely_fits_does_not_shorten_the_others(lineup):
+    tight = contexts(lineup(4, {"models.small.pinned": True}))
+    assert tight["large"] < USEFUL_CONTEXT < tight["other"]
+
+
 def test_a_promised_context_makes_models_take_turns(lineup):
     assert len(lineup(10).lineup.together) == 1
     plan = lineup(10, {"models.large.kv.max_context": 100_000})

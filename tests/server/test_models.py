@@ -120,10 +120,11 @@ def test_they_serve_at_once_and_a_crash_fails_only_its_own_requests(both):
     assert series(both, "engine_restarts_total") == {"dense": 1, "hybrid": 0}
 
 
-def test_a_model_that_cannot_load_fails_alone_and_an_idle_one_leaves(tiny, tmp_path):
+def test_a_model_that_cannot_load_fails_alone_and_an_idle_one_leaves_with_its_cache(tiny, tmp_path):
     mute, cut = (shutil.copytree(tiny(), tmp_path / name) for name in ("mute", "cut"))
     (mute / "tokenizer.json").write_text("{")
     sound = {"name": tiny(), "idle_timeout": 0.5}
+    sound |= {"prompt_cache.disk": "64MiB", "prompt_cache.dir": tmp_path / "cache"}
     config = write_config(tmp_path, sound=sound, mute={"name": mute}, cut={"name": cut})
     with serving(config) as server:
         (cut / "model.safetensors").write_bytes(b"")
@@ -134,16 +135,20 @@ def test_a_model_that_cannot_load_fails_alone_and_an_idle_one_leaves(tiny, tmp_p
         assert states(server) == {"sound": "unloaded", "mute": "failed", "cut": "failed"}
         assert server.get("/health").status_code == 200
 
-        answer = server.post(**SHORT).json()["choices"]
+        long = SHORT | {"prompt": list(range(250)) * 3}
+        answer = server.post(**long).json()["choices"]
         eventually(lambda: states(server)["sound"] == "unloaded")
         assert not engines(server)
 
         shutil.copy(tiny() / "model.safetensors", cut)
         eventually(lambda: server.post(model="cut", **SHORT).is_success)
-        assert server.post(model="cut", **SHORT).json()["choices"] == answer
-        (engine,) = engines(server)
+        again = server.post(**long).json()
+        assert again["choices"] == answer
+        assert again["usage"]["prompt_tokens_details"]["cached_tokens"] >= 512
+        assert series(server, "model_loads_total") == {"sound": 2, "mute": 0, "cut": 1}
+        running = engines(server)
         server.process.terminate()
-        assert (server.process.wait(30), engine.is_running()) == (0, False)
+        assert (server.process.wait(30), any(each.is_running() for each in running)) == (0, False)
 
 
 @pytest.mark.linux
