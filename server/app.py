@@ -17,8 +17,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from launcher.planning.document import with_measurements, with_readings
-from launcher.settings.schema import Server
+from launcher.planning.document import explain, with_measurements, with_readings
+from launcher.planning.plan import Plan
 from server.api.encoding import json_response
 from server.api.errors import RETRY_SECONDS, ApiError
 from server.api.routes import GENERATING, QUERYING
@@ -28,6 +28,7 @@ from server.model import Model
 from server.models import Models
 from server.reply import Reply
 from server.service import Service
+from server.status import describe
 
 
 @dataclass
@@ -40,11 +41,12 @@ class _Endpoint:
         await self.handle(Request(scope, receive), Reply(scope, receive, send))
 
 
-def create_app(service: Service, settings: Server, plan_document: dict[str, Any]) -> Starlette:
+def create_app(service: Service, plan: Plan) -> Starlette:
+    settings = plan.settings.server
     handlers = {path: partial(service.generate, kind) for path, kind in GENERATING.items()}
     handlers |= {path: partial(service.query, kind) for path, kind in QUERYING.items()}
     routes = [Route(path, _Endpoint(each), methods=["POST"]) for path, each in handlers.items()]
-    routes += _reports(service, plan_document)
+    routes += _reports(service, plan)
     middleware = [Middleware(Record, service.metrics)]
     if settings.cors_origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
@@ -63,8 +65,8 @@ def create_app(service: Service, settings: Server, plan_document: dict[str, Any]
     )
 
 
-def _reports(service: Service, plan_document: dict[str, Any]) -> list[Route]:
-    created = int(time.time())
+def _reports(service: Service, plan: Plan) -> list[Route]:
+    created, plan_document = int(time.time()), explain(plan)
 
     def card(model: Model) -> dict[str, Any]:
         context = model.room.context
@@ -83,8 +85,11 @@ def _reports(service: Service, plan_document: dict[str, Any]) -> list[Route]:
         chosen = service.models.pick(request.query_params.get("model", ""))
         return json_response(describe_tokenizer(chosen.codec))
 
-    async def plan(_: Request) -> Response:
+    async def running_plan(_: Request) -> Response:
         return json_response(_as_running(plan_document, service.models))
+
+    async def status(_: Request) -> Response:
+        return json_response(describe(service, plan))
 
     async def health(_: Request) -> Response:
         response = json_response({"status": service.state})
@@ -99,7 +104,8 @@ def _reports(service: Service, plan_document: dict[str, Any]) -> list[Route]:
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/tokenizer_info", tokenizer_info),
-        Route("/v1/plan", plan),
+        Route("/v1/plan", running_plan),
+        Route("/v1/status", status),
         Route("/health", health),
         Route("/metrics", metrics),
     ]

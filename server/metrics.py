@@ -31,6 +31,10 @@ _COUNTS = {
     "pauses": "Requests that were paused, for memory or to give up a row.",
     "draft_tokens": "Tokens that were guessed, by the draft model or by lookup.",
     "accepted_tokens": "Guesses that the model agreed with.",
+    "disk_restores": "Prefixes that came back from the disk.",
+    "disk_written_bytes": "What the prompt cache has written to disk.",
+    "disk_dropped_entries": "Entries whose writing was given up, for their memory.",
+    "disk_errors": "Writes and restores that failed.",
 }
 
 Series = TypeVar("Series", Counter, Histogram)
@@ -74,7 +78,11 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         for name, text, value in (
             ("budget_bytes", "The budget.", self._budget_bytes),
-            ("footprint_bytes", "All that our processes take from the pool.", self._footprint()),
+            (
+                "footprint_bytes",
+                "All that our processes take from the pool.",
+                self._models.footprint_bytes,
+            ),
             ("queue_bytes", "What requests hold outside the caches.", self._allowance.used_bytes),
         ):
             yield GaugeMetricFamily(f"launch_{name}", text, value)
@@ -119,12 +127,6 @@ class Metrics(Collector):
 
     def _values(self, model: Model | None) -> list[str]:
         return [model.name if model else "" for _ in self._labels]
-
-    def _footprint(self) -> int:
-        """A single engine counts the server in. Where the driver hides them, engines estimate."""
-        measured = self._models.read().footprint_bytes if self._labels else None
-        engines = sum(model.supervisor.stats.footprint_bytes for model in self._models)
-        return measured or engines + sum(self._models.measured.values())
 
 
 def _stat(field: str, model: Model) -> int:

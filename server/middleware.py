@@ -69,7 +69,7 @@ class Record:
     metrics: Metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in ("/health", "/metrics"):
+        if scope["path"] in ("/health", "/metrics", "/v1/status"):
             return await self.app(scope, receive, send)
         status, began = CLIENT_LEFT, time.monotonic()
 

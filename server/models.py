@@ -32,6 +32,14 @@ class Models(ABC):
         return self._gauge([os.getpid(), *filter(None, (m.supervisor.pid for m in self))])
 
     @property
+    def footprint_bytes(self) -> int:
+        """A single engine counts the server in. Where the driver hides them, engines estimate."""
+        engines = sum(model.supervisor.stats.footprint_bytes for model in self)
+        if engines and self.default.plan.fit.with_server:
+            return engines
+        return self.read().footprint_bytes or engines + sum(self.measured.values())
+
+    @property
     @abstractmethod
     def started(self) -> bool: ...
 

@@ -15,7 +15,6 @@ import uvicorn
 from launcher.engine.execution.process_setup import return_freed_memory
 from launcher.errors import LaunchError, Problem, SettingsError
 from launcher.neighbours import hold_budget
-from launcher.planning.document import explain
 from launcher.planning.plan import Plan
 from launcher.settings.schema import UNGUARDED
 from server.app import create_app
@@ -49,7 +48,7 @@ def serve(plan: Plan) -> None:
 async def _run(plan: Plan, listener: socket.socket) -> None:
     service, settings = Service(plan), plan.settings.server
     config = uvicorn.Config(
-        create_app(service, settings, explain(plan)),
+        create_app(service, plan),
         log_config=None,
         log_level="error",
         access_log=False,

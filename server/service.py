@@ -53,6 +53,10 @@ class Service:
         """It is "ok" only when a request would be served."""
         return "draining" if self.draining else self.models.state
 
+    @property
+    def queue_bytes(self) -> int:
+        return self._allowance.used_bytes
+
     def check_available(self) -> None:
         if not self.models.started or self.draining:
             raise ApiError(503, "unavailable", f"The server is {self.state}. Try again.")

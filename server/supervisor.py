@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -33,6 +33,7 @@ class Ticket:
     deliver: Callable[[Output], None]
     admitted: bool = False  # False while it waits for its model's turn
     started: bool = False
+    arrived: float = field(default_factory=time.monotonic)
 
 
 class Supervisor:

@@ -7,7 +7,19 @@ import sys
 import click
 
 from launcher import __version__
-from launcher.cli import bench, check, doctor, explain, export, fit, profiles, serve, soak, tune
+from launcher.cli import (
+    bench,
+    check,
+    doctor,
+    explain,
+    export,
+    fit,
+    profiles,
+    serve,
+    soak,
+    status,
+    tune,
+)
 from launcher.cli.options import PlanCommand
 from launcher.errors import LaunchError
 
@@ -44,6 +56,7 @@ def launch(context: click.Context) -> None:
 for _command in (
     serve.serve,
     serve.generate,
+    status.status,
     explain.explain,
     fit.fit,
     profiles.profiles,

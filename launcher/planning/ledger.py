@@ -8,9 +8,11 @@ from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind
 from launcher.settings.sizes import format_size
 
 OVERHEAD, WEIGHTS, ACTIVATIONS = "runtime overhead", "weights", "prefill activations"
-LISTENER = "server process"
+LISTENER, QUEUE, TRANSFERS = "server process", "request queue", "disk transfers"
+ADAPTER, DRAFT = "adapter", "draft model"
+PROMPT_CACHE, BUFFER_CACHE = "prompt cache", "buffer cache"
 
-_CACHE_LINES: dict[CacheKind, str] = {
+CACHE_LINES: dict[CacheKind, str] = {
     "full": "full KV",
     "sliding": "sliding KV",
     "recurrent": "recurrent state",
@@ -60,7 +62,7 @@ def request_lines(fit: Fit, context: int) -> list[Line]:
     queue = "connections and waiting requests (server.queue_memory)"
     lines = (
         Line("request intake", fit.intake_bytes(context), intake),
-        Line("request queue", fit.queue_bytes(context), queue),
+        Line(QUEUE, fit.queue_bytes(context), queue),
     )
     return [line for line in lines if line.bytes]
 
@@ -82,7 +84,7 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
         lines.append(Line("grammar tables", fit.grammar_bytes, basis))
     if fit.transfer_bytes:
         basis = "blocks on their way to and from the disk (prompt_cache.disk)"
-        lines.append(Line("disk transfers", fit.transfer_bytes, basis))
+        lines.append(Line(TRANSFERS, fit.transfer_bytes, basis))
     if settings.cuda.graphs is not None:
         ops = graph_ops(settings, fit.hardware.backend)
         cached = f"{settings.cuda.graph_cache_size} cached graphs of {ops} operations"
@@ -91,8 +93,8 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     lines.append(Line(WEIGHTS, shape.weights_bytes - shape.adapter_bytes, shape.weights_basis))
     if shape.adapter:
         basis = "its low-rank matrices" if shape.adapter_bytes else "it replaces weights"
-        lines.append(Line("adapter", shape.adapter_bytes, basis))
-    for kind, name in _CACHE_LINES.items():
+        lines.append(Line(ADAPTER, shape.adapter_bytes, basis))
+    for kind, name in CACHE_LINES.items():
         if groups := [group for group in shape.caches if group.kind == kind]:
             source = "rough formula" if shape.rough else "mlx-lm's cache classes"
             basis = f"{source}: {' + '.join(map(_describe, groups))}"
@@ -101,12 +103,12 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     lines.append(Line(ACTIVATIONS, fit.costs.working_bytes(context, chunk), basis))
 
     elastic = [
-        ("prompt cache", settings.prompt_cache.limit or 0, "prompt_cache.limit"),
-        ("buffer cache", settings.allocator.cache_limit or 0, "allocator.cache_limit"),
+        (PROMPT_CACHE, settings.prompt_cache.limit or 0, "prompt_cache.limit"),
+        (BUFFER_CACHE, settings.allocator.cache_limit or 0, "allocator.cache_limit"),
     ]
     if fit.draft:
         draft = fit.draft.shape
-        lines.append(Line("draft model", draft.weights_bytes, draft.weights_basis))
+        lines.append(Line(DRAFT, draft.weights_bytes, draft.weights_basis))
         elastic.append(("draft cache", draft.cache_bytes(context, chunk), "one sequence"))
     left = max(room - fit.costs.request_bytes(context, chunk), 0)
     for name, limit, source in reversed(elastic):

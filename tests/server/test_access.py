@@ -7,7 +7,7 @@ from tests.support.commands import launch, serving
 def test_the_key_guards_everything_but_health(tiny):
     with serving(tiny(), "--api-key", "hunter2", "--cors-origins", "http://app.test") as server:
         assert server.get("/health").status_code == 200
-        for path in ("/v1/models", "/v1/plan", "/metrics", "/nowhere"):
+        for path in ("/v1/models", "/v1/plan", "/v1/status", "/metrics", "/nowhere"):
             for header in (b"", b"Bearer hunter", b"Basic hunter2", b"Bearer \xff"):
                 assert server.get(path, headers={"Authorization": header}).status_code == 401
         plan = server.get("/v1/plan", headers={"Authorization": "Bearer hunter2"})
@@ -15,6 +15,9 @@ def test_the_key_guards_everything_but_health(tiny):
         for path in (*GENERATING, *QUERYING):
             for key, status in (("hunter", 401), ("hunter2", 400)):
                 assert server.http.post(path, headers={"x-api-key": key}).status_code == status
+        port = ("--port", server.url.rpartition(":")[2])
+        assert "needs its API key" in launch("status", *port).stderr
+        assert launch("status", *port, env={"LAUNCH_SERVER__API_KEY": "hunter2"}).returncode == 0
         assert "hunter" not in plan.text + server.log
 
         def allowed(origin):
