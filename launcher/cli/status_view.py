@@ -34,7 +34,8 @@ def print_status(document: dict[str, Any]) -> None:
 def _heading(name: str, part: dict[str, Any]) -> Text:
     state = Text(part["state"], "green" if part["state"] == "ok" else "yellow")
     used, budget = format_size(part["footprint_bytes"]), format_size(part["budget_bytes"])
-    return Text.assemble((name, "bold"), ": ", state, f", {used} of {budget}")
+    memory = f"{used} of {budget}" if part["footprint_bytes"] else f"may take {budget}"
+    return Text.assemble((name, "bold"), ": ", state, f", {memory}")
 
 
 def _print_ledger(lines: list[dict[str, Any]]) -> None:

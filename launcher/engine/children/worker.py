@@ -64,6 +64,7 @@ def _serve(engine: "Engine", parent: Parent) -> None:
         elif outputs:
             parent.send(Update(outputs))
     engine.flush(heartbeat)
+    parent.send(Update(stats=engine.stats()))  # its counters outlive it
 
 
 def _take(engine: "Engine", parent: Parent) -> int | None:

@@ -1,4 +1,4 @@
-"""Writing entries behind the requests that made them, a block in each step.
+"""Writing entries behind the requests that made them, a little in each step.
 
 An entry holds its blocks as a running sequence does until it is written. So the queue takes no
 memory of its own, eviction never waits for a disk, and no one changes a block before it is saved.
