@@ -63,6 +63,7 @@ def _in_use(model: Model, lines: Iterable[ledger.Line]) -> dict[str, int]:
         ledger.ACTIVATIONS: max(stats.reserved_bytes - sum(state.values()), 0),
         ledger.TRANSFERS: stats.transfer_bytes,
         ledger.PROMPT_CACHE: stats.prompt_cache_bytes,
+        ledger.PADDING: stats.padding_bytes,
         ledger.BUFFER_CACHE: stats.cached_bytes,
     }
 

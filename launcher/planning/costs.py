@@ -1,10 +1,11 @@
 """The memory that requests take. Planning, the probe and admission all use these formulas."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from launcher.hardware.machine import Backend
-from launcher.planning.shape import ModelShape
+from launcher.planning.padding import PaddedPool
+from launcher.planning.shape import PAGE_TOKENS, SLOTS, CacheGroup, ModelShape, Pool
 from launcher.settings.schema import Fast
 from launcher.settings.sizes import KIB, MIB
 
@@ -27,6 +28,7 @@ class Costs:
     context_bytes: int  # for each token that a row already holds
     row_context_bytes: int = 0  # the same in a decode step, where every row pays it
     row_state_bytes: int = 0  # copies of a decoding row's recurrent state
+    padded: Mapping[Pool, PaddedPool] = field(default_factory=dict)  # of portable stores
 
     def at_least(self, other: "Costs") -> "Costs":
         terms = ("fixed_bytes", "token_bytes", "score_bytes", "context_bytes")
@@ -107,4 +109,17 @@ def estimate_costs(shape: ModelShape, backend: Backend, fast: Fast) -> Costs:
         context_bytes=_LAYERS_IN_FLIGHT * (layer_copy + shape.context_bytes),
         row_context_bytes=TOKEN_ID_BYTES + (apart if portable else 0),
         row_state_bytes=2 * sum(group.bytes(0, 0) for group in states),  # the old and the new
+        padded=_padded_pools(portable, states, apart) if shape.batches else {},
     )
+
+
+def _padded_pools(
+    groups: list[CacheGroup], states: list[CacheGroup], work_bytes: int
+) -> dict[Pool, PaddedPool]:
+    state_bytes = sum(group.bytes(0, 0) for group in states)
+    pools = {SLOTS: PaddedPool(3 * state_bytes)} if states else {}  # as a row's, with its copies
+    for pool in dict.fromkeys(group.pool for group in groups if group.pool.paged):
+        own = [group for group in groups if group.pool == pool]
+        token_bytes = work_bytes + sum(group.layers * group.layer_bytes for group in own)
+        pools[pool] = PaddedPool(PAGE_TOKENS * token_bytes, min(group.layers for group in own))
+    return pools

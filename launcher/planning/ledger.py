@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from launcher.planning.fit import Fit, graph_ops, largest_chunk, longest
 from launcher.planning.grammars import matcher_bytes
+from launcher.planning.padding import PADDING_SHARE
 from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind
 from launcher.settings.sizes import format_size
 
 OVERHEAD, WEIGHTS, ACTIVATIONS = "runtime overhead", "weights", "prefill activations"
 LISTENER, QUEUE, TRANSFERS = "server process", "request queue", "disk transfers"
 ADAPTER, DRAFT = "adapter", "draft model"
-PROMPT_CACHE, BUFFER_CACHE = "prompt cache", "buffer cache"
+PROMPT_CACHE, BUFFER_CACHE, PADDING = "prompt cache", "buffer cache", "batch padding"
 
 CACHE_LINES: dict[CacheKind, str] = {
     "full": "full KV",
@@ -106,6 +107,8 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
         (PROMPT_CACHE, settings.prompt_cache.limit or 0, "prompt_cache.limit"),
         (BUFFER_CACHE, settings.allocator.cache_limit or 0, "allocator.cache_limit"),
     ]
+    if padding := _padding_bytes(fit, context, chunk):
+        elastic.insert(1, (PADDING, padding, f"{PADDING_SHARE:.0%} of the KV, and a page a row"))
     if fit.draft:
         draft = fit.draft.shape
         lines.append(Line(DRAFT, draft.weights_bytes, draft.weights_basis))
@@ -116,6 +119,11 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
         lines.append(Line(name, min(limit, left), basis))
         left -= lines[-1].bytes
     return (*lines, *media)
+
+
+def _padding_bytes(fit: Fit, context: int, chunk: int) -> int:
+    pools = fit.costs.padded.items()
+    return sum(x.block_bytes * x.wanted(pool.most_pages(context, chunk), 1) for pool, x in pools)
 
 
 def _describe(group: CacheGroup) -> str:

@@ -67,12 +67,13 @@ def test_reservations_cover_what_is_allocated_and_all_of_it_is_freed(tiny, famil
             mx.synchronize()
             after = engine.stats()
             promised = max(
-                each.reserved_bytes + each.prompt_cache_bytes for each in (before, after)
+                each.reserved_bytes + each.prompt_cache_bytes + each.padding_bytes
+                for each in (before, after)
             )
             assert after.peak_bytes - weights <= promised
         engine.scheduler.drop_prompt_cache()
         engine.step()
-        assert engine.stats().reserved_bytes == 0
+        assert engine.stats().reserved_bytes == engine.stats().padding_bytes == 0
         assert mx.get_active_memory() - weights < 20_000
     finally:
         gc.enable()
@@ -272,8 +273,9 @@ def test_shared_pages_are_held_once(tiny, family):
     while engine.stats().running < 16 or not engine.step():
         engine.step()
     held = mx.get_active_memory() - engine.executor.allocator.weights_bytes
-    assert held <= engine.stats().reserved_bytes + engine.stats().prompt_cache_bytes
-    assert held < (4 + 16 + 2) * 4 * MIB * (1 if family == "dense" else 0.9)
+    stats = engine.stats()
+    assert held <= stats.reserved_bytes + stats.prompt_cache_bytes + stats.padding_bytes
+    assert held < 1.3 * (4 + 16 + 2) * 4 * MIB * (0.9 if family == "hybrid" else 1)
 
 
 @pytest.mark.parametrize("late_bytes", [0, 64 * GIB])

@@ -131,4 +131,5 @@ class Engine:
             progress=progress_of(roster, self.clock()),
             state_bytes=state_bytes(roster.running, scheduler.room.costs.shape),
             transfer_bytes=scheduler.disk.transfer_bytes,
+            padding_bytes=scheduler.padding.bytes,
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -48,6 +48,17 @@ class StateStore(Protocol):
         """
 
     def show(self, layout: Layout, located: Any) -> list[Shown]: ...
+
+
+@runtime_checkable
+class PaddedStore(Protocol):
+    """A store that keeps sequences in the lanes of shared arrays, with some space empty."""
+
+    def arrange(self, grown: Sequence[Blocks], spare: int) -> None:
+        """Hold these sequences' blocks, and from now on no more than `spare` blocks beside them."""
+
+    def lane_of(self, blocks: Blocks) -> tuple[int, ...]:
+        """A decode step takes the fewest operations with its rows in this order."""
 
 
 Upload = Callable[[np.ndarray], mx.array]

@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models import cache as stock
+from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 
 from launcher.engine.model import caches, views
 from launcher.engine.model.hooks import child_modules, intercept, intercepted
@@ -17,7 +18,13 @@ from launcher.engine.model.layers import Heads, Layer, Quantization, Recurrence,
 from launcher.engine.model.layout import Layout
 from launcher.engine.model.recurrence import route_recurrence
 from launcher.engine.model.soft_caps import route_capped_attention
-from launcher.engine.model.trial_views import TrialAttentionView, TrialRecurrentView, after_zeros
+from launcher.engine.model.trial_views import (
+    TrialAttentionView,
+    TrialRecurrentView,
+    after_zeros,
+    latent_batch,
+    one_batch,
+)
 from launcher.planning.shape import FULL, Pool
 
 SINK_TOKENS = 4  # attention collapses when the first tokens leave its window
@@ -25,6 +32,7 @@ SINK_TOKENS = 4  # attention collapses when the first tokens leave its window
 _PAST = 2
 _PROMPT = Layout([_PAST], [3], packed=False)
 _DECODE = Layout([_PAST] * 2, [1, 1], packed=True)
+_BATCH = Layout([_PAST] * 7, [1] * 7, packed=True)  # no model has seven heads to be mistaken for it
 _PROMPTS = Layout([_PAST] * 3, [3, 1, 2], packed=True)
 
 
@@ -36,6 +44,7 @@ def examine(model: nn.Module, kv_bits: int | None, max_kv_size: int | None) -> S
     if not (all(layer.kind != "opaque" for layer in trial.layers) and trial.settle_kinds()):
         layers = [Layer("opaque", blank=blank) for blank in caches.flatten(blanks)]
         return Structure(blanks, layers, batches=False, packs=False)
+    trial.settle_batches()
     packs = trial.passes(_PROMPTS)
     if packs:
         trial.settle_recurrences()
@@ -75,6 +84,21 @@ class _Trial:
                 self.layers[index] = replace(self.layers[index], kind="latent")
             self._hook(latent)
         return True
+
+    def settle_batches(self) -> None:
+        """Of latent layers only MLA is tried: other code may take a key's index for its place."""
+        latent = {i for i, x in enumerate(self.layers) if x.kind == "latent" and x.pool == FULL}
+        per_head = MultiLinear, QuantizedMultiLinear
+        blocks = self._blocks_of(latent)
+        mla = blocks and all(any(isinstance(m, per_head) for m in b.modules()) for b in blocks)
+        recurrent = [i for i, layer in enumerate(self.layers) if layer.kind == "recurrent"]
+        for own in (
+            {index: latent_batch(_BATCH) for index in latent if mla},
+            {index: self._view(index, _BATCH) for index in recurrent},
+        ):
+            if own and self.passes(_BATCH, {i: one_batch(_BATCH, own[i]) for i in own}):
+                for index in own:
+                    self.layers[index] = replace(self.layers[index], takes_batches=True)
 
     def settle_recurrences(self) -> None:
         """Keep the guess for each kind of recurrent layer that does all its mixing in a view."""

@@ -58,6 +58,7 @@ class Layer:
     soft_cap: float | None = None  # on the scores of a latent layer that also works on a view
     has_sinks: bool = False
     mask_window: int | None = None  # where the model asks for another window than its cache's
+    takes_batches: bool = False  # its modules can be run on some of a decode step's rows
     recurrence: Recurrence | None = None  # where a recurrent layer also works on a `RecurrentView`
     blank: Any = field(default=None, compare=False)  # the cache as the model makes it
 

@@ -10,10 +10,19 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from launcher.engine.model import caches
-from launcher.engine.model.backend import Backend, Declined, Pass, Shown, StateStore, StoreType
+from launcher.engine.model.backend import (
+    Backend,
+    Declined,
+    PaddedStore,
+    Pass,
+    Shown,
+    StateStore,
+    StoreType,
+)
 from launcher.engine.model.hooks import intercept
 from launcher.engine.model.layers import Layer, Structure
 from launcher.engine.model.layout import Layout
+from launcher.engine.model.selection import Partition, Selection
 from launcher.engine.protocol.step import MAX_CHECKED_TOKENS, BlockChanges, Work
 from launcher.planning.shape import SLOTS, Pool
 
@@ -74,6 +83,9 @@ class ModelRunner:
             make([layers[index] for index in indices])
             for make, indices in zip(self._makers, self._indices, strict=True)
         ]
+        pairs = zip(self._pools, self.stores, strict=True)
+        padded = [(pool, store) for pool, store in pairs if isinstance(store, PaddedStore)]
+        self._padded = min(padded, key=lambda pair: not pair[0].paged, default=None)
 
     def stores_of(self, pool: Pool) -> list[StateStore]:
         return [store for own, store in zip(self._pools, self.stores, strict=True) if own == pool]
@@ -83,8 +95,12 @@ class ModelRunner:
         for store in self.stores if freed else ():
             store.free(freed)
         for pool, store in zip(self._pools, self.stores, strict=True):
-            for table in changes.grown:
-                store.hold(table[pool])
+            grown = [table[pool] for table in changes.grown]
+            if isinstance(store, PaddedStore):
+                store.arrange(grown, changes.padding.get(pool, 0))
+            else:
+                for blocks in grown:
+                    store.hold(blocks)
             for copy in changes.copies:
                 if copy.pool == pool:
                     store.restore(copy.target, store.save(copy.source))
@@ -100,7 +116,10 @@ class ModelRunner:
                 tokens = _tokens_of(group)
             else:
                 tokens = fed if count == len(fed) else fed[done : done + count]
+            if order := self._in_lanes(group):
+                group, tokens = [group[row] for row in order.wanted], order.take(tokens)
             rows, state = self._pass(group, tokens, any(len(each.tokens) > 1 for each in group))
+            rows = Partition([order]).join([rows]) if order else rows
             logits.append(rows)
             unsettled += state
             done += count
@@ -121,6 +140,14 @@ class ModelRunner:
             yield from ([each] for each in work)
         elif work:
             yield work
+
+    def _in_lanes(self, work: list[Work]) -> Selection | None:
+        """The order in which a store has the rows of a decode step. Pages come before slots."""
+        if not self._padded or len(work) == 1 or any(each.length > 1 for each in work):
+            return None
+        pool, store = self._padded
+        lanes = [store.lane_of(each.table[pool]) for each in work]
+        return Selection(sorted(range(len(work)), key=lanes.__getitem__), len(work))
 
     def _pass(
         self, work: list[Work], tokens: mx.array, paced: bool

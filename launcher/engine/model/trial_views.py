@@ -1,6 +1,7 @@
 """Views for a lazy trial. They refuse what a store could not do, and note what it must do."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ from launcher.engine.model import views
 from launcher.engine.model.layers import Layer, Recurrence
 from launcher.engine.model.layout import Layout
 from launcher.engine.model.recurrence import RecurrentView, Scan
+from launcher.engine.model.selection import Partition, Selection
 
 
 class TrialAttentionView(views.AttentionView):
@@ -37,6 +39,19 @@ class TrialAttentionView(views.AttentionView):
 def after_zeros(past: int, keys: mx.array, values: mx.array) -> views.KeysAndValues:
     widths = [(0, 0), (0, 0), (past, 0), (0, 0)]
     return mx.pad(keys, widths), mx.pad(values, widths)
+
+
+def latent_batch(layout: Layout) -> views.LatentBatch:
+    rows, past = len(layout.pasts), layout.pasts[0]
+    mask = mx.ones((rows, 1, 1, past + 1), mx.bool_)
+    return views.LatentBatch(mx.array(layout.pasts), mask, partial(after_zeros, past))
+
+
+def one_batch(layout: Layout, cache: Any) -> views.SequenceViews:
+    """A layer's state for a decode step, with no cache for any single row."""
+    rows = len(layout.pasts)
+    partition = Partition([Selection(range(rows), rows)])
+    return views.SequenceViews(layout, [cache], views.Batched(partition, [cache]))
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -16,6 +16,7 @@ from mlx_lm.models import cache as stock
 from launcher.engine.model.caches import flatten
 from launcher.engine.model.hooks import intercept
 from launcher.engine.model.layout import Layout
+from launcher.engine.model.selection import Partition, Selection
 from launcher.planning.shape import Pool
 
 _ATTENTION = "scaled_dot_product_attention"
@@ -66,12 +67,21 @@ class AttentionView(_View, ABC):
     ) -> mx.array: ...
 
 
+class Batched(NamedTuple):
+    """The rows of a decode step in batches, with a cache for each."""
+
+    partition: Partition
+    caches: list[Any]
+    key: object = None  # equal where the batches and their masks are
+
+
 @dataclass(eq=False)
 class SequenceViews(_View):
-    """For a layer that works on its state itself, and so runs once for each sequence."""
+    """For a layer that works on its state itself, and so runs once for each sequence or batch."""
 
     layout: Layout
     caches: list[Any]
+    batched: Batched | None = None
 
     def make_mask(self, *args: Any, **kwargs: Any) -> Any:
         recurrent = isinstance(self.caches[0], stock.ArraysCache)
@@ -106,6 +116,25 @@ class LatentCache:
         return stock.create_attention_mask(count, self._seen, causal.wants_array, window)
 
 
+@dataclass(eq=False)
+class LatentBatch:
+    """The same for rows that decode. Their keys are in no order, and the mask says which count."""
+
+    offset: mx.array
+    visible: mx.array | None
+    append: Callable[[mx.array, mx.array], KeysAndValues]
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> KeysAndValues:
+        self.offset = self.offset + 1
+        self.keys, self.values = self.append(keys, values)
+        return self.keys, self.values
+
+    def mask(self, count: int, causal: Causal) -> Any:
+        if causal.window:
+            raise TypeError("a batch's mask has no window")
+        return self.visible
+
+
 def route_attention(model: nn.Module) -> None:
     """Let the model's attention calls reach a view. Ordinary arrays take the stock path."""
     for name in {type(module).__module__ for module in model.modules()}:
@@ -135,10 +164,18 @@ def per_sequence(call: Callable[..., Any], module: nn.Module, *args: Any, **kwar
     The rest of its layer, where most weights are, still runs as one batch.
     """
     given = flatten([*args, *kwargs.values()])
-    view = next((each for each in given if isinstance(each, SequenceViews)), None)
-    if view is None:
+    views = [each for each in given if isinstance(each, SequenceViews)]
+    if not views:
         return call(module, *args, **kwargs)
-    layout = view.layout
+    view, layout = views[0], views[0].layout
+    if partition := _common_partition(views):
+
+        def run_batch(index: int, rows: Selection) -> Any:
+            pick = partial(_pick_batch, view=view, index=index, rows=rows)
+            return call(module, *map(pick, args), **{k: pick(v) for k, v in kwargs.items()})
+
+        outputs = [run_batch(*each) for each in enumerate(partition.selections)]
+        return tree_map(lambda *p: None if p[0] is None else partition.join(p), *outputs)
 
     def run(row: int) -> Any:
         keywords = {name: _pick(value, view, row) for name, value in kwargs.items()}
@@ -151,6 +188,27 @@ def per_sequence(call: Callable[..., Any], module: nn.Module, *args: Any, **kwar
         return mx.concatenate([p if n == 1 else _turned(p, (1, n)) for p, n in spans])
 
     return tree_map(join, *map(run, range(len(view.caches)))) if layout.packed else run(0)
+
+
+def _common_partition(views: list[SequenceViews]) -> Partition | None:
+    """A module with several caches has one mask for them, so they must be arranged alike."""
+    first, *rest = (view.batched for view in views)
+    if first and all(each and each.key == first.key for each in rest):
+        return first.partition
+    return None
+
+
+def _pick_batch(value: Any, view: SequenceViews, index: int, rows: Selection) -> Any:
+    if isinstance(value, SequenceViews) and value.batched:
+        return value.batched.caches[index]
+    if isinstance(value, Causal) and view.batched:
+        return view.batched.caches[index].mask(1, value)
+    if isinstance(value, stock.CacheList):
+        return stock.CacheList(*(_pick_batch(cache, view, index, rows) for cache in value.caches))
+    if isinstance(value, AttentionView | stock.ArraysCache):
+        raise TypeError("one module holds state for the whole batch, and for a part of it")
+    by_row = isinstance(value, mx.array) and value.shape[:1] == (rows.total,)
+    return rows.take(value) if by_row else value
 
 
 def _pick(value: Any, view: SequenceViews, row: int) -> Any:

@@ -37,6 +37,7 @@ class Stats:
     progress: dict[int, Progress] = field(default_factory=dict)  # by request
     state_bytes: Counter[CacheKind] = field(default_factory=Counter)  # of the running requests
     transfer_bytes: int = 0  # on their way to or from the disk
+    padding_bytes: int = 0  # that the stores are allowed
 
 
 @dataclass(frozen=True)

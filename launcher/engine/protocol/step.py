@@ -21,11 +21,12 @@ class Copy(NamedTuple):
 
 
 class BlockChanges(NamedTuple):
-    """Carried out in the order of the fields."""
+    """Blocks are freed, then made, then copied."""
 
     freed: Sequence[int] = ()
     grown: Sequence[BlockTable] = ()  # these name blocks that do not exist yet
     copies: Sequence[Copy] = ()
+    padding: Mapping[Pool, int] = {}  # the empty blocks that a store may keep from now on
 
 
 class Choice(NamedTuple):

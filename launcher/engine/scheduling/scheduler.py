@@ -1,7 +1,7 @@
 """Deciding what runs in each step, so that reservations never pass the budget.
 
-When memory is short it gives up, in this order: old prompt-cache entries, cached buffers, recent
-entries, the size of the prefill chunk, new admissions, and last the youngest running request.
+When memory is short it gives up, in this order: old prompt-cache entries, padding, cached buffers,
+recent entries, the size of the prefill chunk, new admissions, and last the youngest request.
 """
 
 from array import array
@@ -16,6 +16,7 @@ from launcher.engine.scheduling.chunks import share_tokens
 from launcher.engine.scheduling.disk.cache import DiskCache
 from launcher.engine.scheduling.guessing import NO_GUESS, Guess, Guesser, GuessPlan
 from launcher.engine.scheduling.limits import Limits
+from launcher.engine.scheduling.padding import Padding
 from launcher.engine.scheduling.prefixes import entry_of
 from launcher.engine.scheduling.prompt_cache import RECENT_ENTRIES, PromptCache
 from launcher.engine.scheduling.reservations import Chunks, Need, Reservations
@@ -33,6 +34,7 @@ class Scheduler:
         self.prompt_cache = PromptCache(self.blocks, limits.prompt_cache_bytes, shape.slack_bytes)
         self.roster = Roster(self.blocks, self.prompt_cache)
         self.disk = DiskCache(self.blocks, self.prompt_cache, self.roster.counts)
+        self.padding = Padding(room.costs)
         self.started: list[int] = []  # the requests that the last `schedule` started
         self.reserved_bytes = 0
         self.committed_bytes = 0  # reservations, and all that the caches may hold beside them
@@ -113,7 +115,7 @@ class Scheduler:
         step = self._share_memory(replace(need, cache_bytes=need.cache_bytes + plan.draft_bytes))
         step.work = self._assign(active, chunks, plan)
         step.drafted = [each.key for each in plan.drafted]
-        step.blocks = self.blocks.take_changes()
+        step.blocks = self.blocks.take_changes()._replace(padding=self.padding.blocks)
 
         decoding = sum(work.choice is not None for work in step.work)
         # Once a prompt is read, it may lend its prefix to those that wait for it.
@@ -205,16 +207,22 @@ class Scheduler:
         return share_tokens(readers, step, batch.max_prefill if fits(step) else 1)
 
     def _share_memory(self, need: Need) -> Step:
-        """Divide what the requests leave between the prompt cache and MLX's buffer cache."""
+        """Divide what the requests leave between the prompt cache, MLX's buffers and padding."""
         cache, limit = self.prompt_cache, self._reservations.limit_bytes
         # Cutting an entry short may copy one layer of it.
         working = max(need.working_bytes, cache.longest * self.room.costs.context_bytes)
         left = limit - need.cache_bytes - working
-        cache.evict(left - self.limits.buffer_bytes, spared=RECENT_ENTRIES)
+        padding, running = self.padding, self.roster.running
+        before_old = self.limits.buffer_bytes + padding.wanted_bytes(running)
+        cache.evict(left - before_old, spared=RECENT_ENTRIES)
         cache.evict(min(left, cache.limit_bytes))
         buffers = min(self.limits.buffer_bytes, max(left - cache.bytes, 0))
+        unused_kv = (self.room.kv_budget_bytes or limit) - need.cache_bytes
+        padding.allow(
+            running, self.blocks.cached_bytes, min(left - cache.bytes - buffers, unused_kv)
+        )
         self.reserved_bytes = need.bytes
-        self.committed_bytes = need.bytes + cache.bytes + buffers
+        self.committed_bytes = need.bytes + cache.bytes + buffers + padding.bytes
         active = max(limit - buffers - working, 0)
         return Step(buffer_bytes=buffers, active_bytes=active, working_bytes=working)
 

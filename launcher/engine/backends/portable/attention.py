@@ -1,4 +1,4 @@
-"""One sequence's attention, over keys and values that may lie in several pieces."""
+"""Attention over keys and values that may lie in several pieces."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -9,9 +9,9 @@ import mlx.core as mx
 from launcher.engine.model.layers import Quantization
 from launcher.planning.shape import Pool
 
-Piece = Sequence[mx.array]  # a layer's parts, for consecutive tokens
+Piece = Sequence[mx.array]  # a layer's parts for some tokens: of each row, or one that all share
 
-_FEW_QUERIES = 16  # for more, joining the pieces costs less than the scores that fusing saves
+FEW_QUERIES = 16  # for more, joining the pieces costs less than the scores that fusing saves
 
 
 def attend(
@@ -22,7 +22,7 @@ def attend(
     sinks: mx.array | None,
     quantization: Quantization | None,
 ) -> mx.array:
-    if quantization or (len(pieces) > 1 and queries.shape[2] <= _FEW_QUERIES):
+    if quantization or (len(pieces) > 1 and queries.shape[2] <= FEW_QUERIES):
         return _attend_in_place(queries, pieces, scale, mask, sinks, quantization)
     keys, values = join(pieces)
     return mx.fast.scaled_dot_product_attention(
@@ -36,9 +36,9 @@ def join(pieces: Sequence[Piece]) -> Piece:
     return [mx.concatenate(parts, axis=2) for parts in zip(*pieces, strict=True)]
 
 
-def visible_ranges(pool: Pool, past: int, count: int) -> list[range]:
+def visible_ranges(pool: Pool, past: int, count: int, window: int | None = None) -> list[range]:
     """The positions that any of `count` new tokens attends to."""
-    first = pool.first_visible(past)
+    first = past + 1 - pool.latest(min(window or past + 1, past + 1))
     if first <= pool.keep:
         return [range(past + count)]
     return [each for each in (range(pool.keep), range(first, past + count)) if each]
@@ -66,27 +66,32 @@ def _attend_in_place(
     """Unfused, so that a prefix which many sequences share is never copied."""
 
     def multiply(x: mx.array, parts: Piece, transpose: bool) -> mx.array:
+        if len(parts[0]) < len(x):  # it is read once for all rows
+            stacked = x.swapaxes(0, 1).reshape(1, kv_heads, -1, x.shape[-1])
+            y = multiply(stacked, parts, transpose)
+            return y.reshape(kv_heads, rows, -1, y.shape[-1]).swapaxes(0, 1)
         if quantization:
             return mx.quantized_matmul(x, *parts, transpose, *quantization)
         return x @ (parts[0].swapaxes(2, 3) if transpose else parts[0])
 
-    _, heads, count, size = queries.shape
+    rows, heads, count, size = queries.shape
     kv_heads, half = pieces[0][0].shape[1], len(pieces[0]) // 2
-    grouped = (queries * scale).reshape(1, kv_heads, -1, size)
+    grouped = (queries * scale).reshape(rows, kv_heads, -1, size)
     scores = mx.concatenate([multiply(grouped, piece[:half], True) for piece in pieces], axis=-1)
     keys = scores.shape[-1]
-    scores = scores.reshape(1, heads, count, keys)
+    scores = scores.reshape(rows, heads, count, keys)
     if isinstance(mask, str):
         mask = mx.arange(keys - count, keys)[:, None] >= mx.arange(keys)
     if mask is not None:
         scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
     if sinks is not None:
-        column = mx.broadcast_to(sinks.astype(scores.dtype)[:, None, None], (1, heads, count, 1))
+        column = mx.broadcast_to(sinks.astype(scores.dtype)[:, None, None], (rows, heads, count, 1))
         scores = mx.concatenate([scores, column], axis=-1)
-    weights = mx.softmax(scores, axis=-1, precise=True).reshape(1, kv_heads, -1, scores.shape[-1])
+    weights = mx.softmax(scores, axis=-1, precise=True)
+    weights = weights.reshape(rows, kv_heads, -1, scores.shape[-1])
     bounds = [0, *accumulate(piece[0].shape[2] for piece in pieces)]
     first, *rest = (
         multiply(weights[..., start:stop], piece[half:], False)
         for piece, start, stop in zip(pieces, bounds, bounds[1:], strict=False)
     )
-    return sum(rest, first).reshape(1, heads, count, -1)
+    return sum(rest, first).reshape(rows, heads, count, -1)

@@ -1,0 +1,184 @@
+"""What batching on stock operations may cost, in calls, copies and memory."""
+
+from collections import Counter
+
+import mlx.core as mx
+import pytest
+
+from launcher.engine.backends.portable import slots
+from launcher.engine.backends.portable.slabs import Slabs
+from launcher.engine.protocol.request import Request, Sampling
+from tests.engine.test_parity import ask, assert_same, prompt
+from tests.support.graphs import next_step
+from tests.support.plans import engine_for, plan_for, run, tokens_of
+
+KINDS = {
+    "full": ("dense", {}),
+    "windows": ("sinks", {}),
+    "limited": ("dense", {"kv.max_size": 32}),
+    "latent": ("mla", {}),
+    "sparse": ("sparse-mla", {}),
+    "quantized": ("dense", {"kv.bits": 8}),
+    "recurrent": ("hybrid", {}),
+}
+WIDE = {"num_key_value_heads": 4, "head_dim": 128}
+DEEP = {**WIDE, "num_hidden_layers": 8}
+LAYER_PAGE_BYTES = 2**20
+
+
+def decoding(engine, lengths, steps=1, first=0, start=()):
+    """Add a row of each length, and step until all of them have decoded."""
+    for number, length in enumerate(lengths, first):
+        engine.add(Request(number, (*start, number, *prompt(length - 1, number)), 400))
+    roster = engine.scheduler.roster
+    while roster.waiting or any(len(e.tokens) == len(e.request.prompt) for e in roster.running):
+        engine.step()
+    for _ in range(steps):
+        engine.step()
+    return engine
+
+
+def mixing_calls(engine):
+    """Every attention has one softmax, and every recurrent layer one convolution."""
+    counts = next_step(engine)
+    return counts["Softmax"] + counts["ScaledDotProductAttention"] + counts["Convolution"]
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """The tokens that moves have written, in all layers together."""
+    counts, advance, write = Counter(), Slabs._advance, Slabs.write
+
+    def counted(self, layer, span, parts):
+        counts["tokens"] += span.stop - span.start
+        write(self, layer, span, parts)
+
+    def moving(self, layers):
+        with monkeypatch.context() as patch:
+            patch.setattr(Slabs, "write", counted)
+            advance(self, layers)
+
+    monkeypatch.setattr(Slabs, "_advance", moving)
+    return counts
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_eight_like_rows_take_the_calls_of_one(tiny, kind):
+    family, options = KINDS[kind]
+    engine = engine_for(tiny(family), options)
+    one = mixing_calls(decoding(engine, [40]))
+    for number in range(1, 8):  # each comes while the others run
+        decoding(engine, [40 + number], first=number)
+    assert 0 < one == mixing_calls(decoding(engine, [], steps=20))
+    for number in range(8):
+        engine.cancel(number)
+    assert mixing_calls(decoding(engine, range(30, 38), first=8)) == one
+
+
+@pytest.mark.parametrize("kind", ["full", "windows", "latent", "quantized"])
+def test_like_rows_stay_in_one_call_while_they_gain_pages(tiny, kind):
+    family, options = KINDS[kind]
+    engine = engine_for(tiny(family), options)
+    one = mixing_calls(decoding(engine, [9], first=20))
+    engine.cancel(20)
+    decoding(engine, range(120, 128), steps=120)
+    assert {mixing_calls(engine) for _ in range(24)} == {one}
+    assert min(each.computed for each in engine.scheduler.roster.running) > 256
+
+
+def test_rows_on_one_system_prompt_take_one_call_and_do_not_copy_it(tiny):
+    engine = decoding(engine_for(tiny(**WIDE)), range(5, 13), steps=20, start=prompt(770))
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    assert mixing_calls(engine) == 2
+    assert mx.get_peak_memory() - before < LAYER_PAGE_BYTES  # the prompt has three
+
+
+@pytest.mark.parametrize("kind", ["full", "latent", "quantized", "recurrent"])
+def test_a_long_row_beside_short_ones_takes_little_more_than_their_sum(tiny, kind):
+    family, options = KINDS[kind]
+    engine = engine_for(tiny(family), options)
+    decoding(decoding(engine, [2048]), [16] * 7, steps=20, first=1)
+    mx.synchronize()
+    held = mx.get_active_memory() - engine.executor.allocator.weights_bytes
+    shape = engine.scheduler.room.costs.shape
+    assert 1 <= held / (shape.cache_bytes(2070, 1) + 7 * shape.cache_bytes(38, 1)) <= 1.3
+
+
+@pytest.mark.parametrize("padding", [True, False])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_no_step_copies_more_than_an_eighth_of_a_growing_row(tiny, copied, rows, padding):
+    engine = engine_for(tiny(**DEEP))
+    if not padding:  # as when requests take all memory
+        engine.scheduler.padding.allow = lambda *_: None
+    decoding(engine, [120] * rows, steps=90)
+    most = 0
+    for _ in range(80):
+        copied.clear()
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        engine.step()
+        most = max(most, copied["tokens"])
+        # What MLX copies unasked shows here: at most a new page, and a layer at its new size.
+        assert mx.get_peak_memory() - before < (8 + 2.5) * rows * LAYER_PAGE_BYTES
+    assert 0 < most <= rows * 512  # one layer of the eight
+    assert next_step(engine)["Matmul"] == (4 + 2 * (1 if padding else rows)) * 8 + 1  # in one piece
+
+
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("kind", ["full", "windows", "latent", "quantized"])
+def test_a_row_that_leaves_or_joins_does_not_copy_the_others(tiny, copied, kind, cached):
+    family, options = KINDS[kind]
+    engine = engine_for(tiny(family), options | {"prompt_cache.enabled": cached})
+    calls = mixing_calls(decoding(engine, range(20, 28)))
+    engine.cancel(3)
+    assert mixing_calls(decoding(engine, [], steps=10)) == calls
+    assert mixing_calls(decoding(engine, [30], steps=10, first=8)) == calls
+    assert copied["tokens"] <= cached * 2 * 2 * 256  # the two rows' own page, in both layers
+
+
+def test_a_row_that_leaves_or_joins_does_not_copy_the_others_recurrent_state(tiny, monkeypatch):
+    engine, moved = decoding(engine_for(tiny("hybrid")), range(20, 28)), []
+    copy_out = slots._copy_out
+    monkeypatch.setattr(slots, "_stacked", None)
+    monkeypatch.setattr(slots, "_copy_out", lambda s, own: (moved.extend(own), copy_out(s, own)))
+    engine.cancel(3)
+    decoding(decoding(engine, [], steps=3), [30], steps=3, first=8)
+    assert moved == [3] and engine.stats().running == 8
+
+
+@pytest.mark.parametrize("family", ["dense", "sinks", "mla", "sparse-mla", "hybrid", "mamba"])
+def test_answers_survive_gaps_and_moves(tiny, family):
+    shapes = [(225, 45), (40, 6), (230, 40), (50, 12), (235, 40), (60, 30), (20, 9), (45, 20)]
+    requests = [ask(n, prompt(length, 7), count) for n, (length, count) in enumerate(shapes)]
+    outputs = run(engine_for(tiny(family), {"batch.parallel": 5}), requests)
+    for request in requests:
+        assert_same(tiny(family), request, outputs[request.id])
+
+
+def test_a_row_does_not_inherit_what_is_not_a_number(tiny):
+    engine = decoding(engine_for(tiny(), {"prompt_cache.enabled": False}), [60] * 3)
+    for layer in engine.executor.runner.stores[0].slabs.arrays:
+        for part in (part for parts in layer.values() for part in parts):
+            part[1] = mx.nan
+    assert [output.request_id for output in engine.step() if output.failure] == [1]
+    engine.add(request := Request(7, prompt(9), 5, Sampling(logprobs=0)))
+    outputs = [output for _ in range(5) for output in engine.step() if output.request_id == 7]
+    assert_same(tiny(), request, outputs)
+
+
+def test_padding_has_a_ledger_line_and_gives_way_to_requests(tiny):
+    model = tiny(**DEEP)
+    line = next(line for line in plan_for(model).model.ledger if line.name == "batch padding")
+    assert line.bytes > 0.3 * 16 * 8 * LAYER_PAGE_BYTES
+    requests = [Request(n, prompt(20, n), 4) for n in range(4)]
+    tight = engine_for(model, {"kv.budget": 4 * 8 * LAYER_PAGE_BYTES})
+    for request in requests:
+        tight.add(request)
+    first = tight.step()
+    assert (len(first), tight.stats().padding_bytes) == (4, 0)
+    held = mx.get_active_memory() - tight.executor.allocator.weights_bytes
+    assert held // LAYER_PAGE_BYTES == 4 * 8
+    assert tokens_of(first) == [
+        tokens_of(own)[0] for own in run(engine_for(model), requests).values()
+    ]
