@@ -24,7 +24,6 @@ _BUFFERS_OF_BUDGET, _BUFFERS_OF_SPARE = 20, 8  # the buffer cache takes at most 
 _GRAPH_SHARE = 8  # the graph cache may take this part of the budget
 _GRAPH_SETTINGS = ("cuda.graph_cache_size", "mlx.max_mb_per_buffer")  # only graphs read these
 _FAST_PATH_NEEDS = (
-    ("fast.fused_projections", "fast.linear_kernels"),
     ("fast.compiled_decode", "fast.paged_attention"),
     ("fast.fused_blocks", "fast.compiled_decode"),
     ("fast.fused_blocks", "fast.linear_kernels"),

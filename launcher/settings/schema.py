@@ -197,7 +197,7 @@ class Fast(Section):
     )] = True
     fused_projections: Annotated[value_types.Switch | None, Option(
         "--fused-projections/--no-fused-projections", "One launch for layers that share an input.",
-        backends=_CUDA, per_machine=True,
+        per_machine=True,
     )] = True
     paged_attention: Annotated[value_types.Switch | None, Option(
         "--paged-attention/--no-paged-attention", "Kernels that update KV and state in place.",

@@ -1,13 +1,19 @@
 """The backend that takes every layer."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import mlx.core as mx
 import mlx.nn as nn
 
+from launcher.engine.backends.portable.compiling import compile_feed_forwards
 from launcher.engine.backends.portable.pages import PageStore
+from launcher.engine.backends.portable.products import flatten_inputs, fuse_projections
 from launcher.engine.backends.portable.slots import SlotStore
 from launcher.engine.model.backend import Declined, Forward, StateStore, StoreType
 from launcher.engine.model.layers import Layer, LayerKind, Structure
+from launcher.settings.schema import Fast
 
 _STORES: dict[LayerKind, StoreType] = {
     "attention": PageStore,
@@ -17,11 +23,23 @@ _STORES: dict[LayerKind, StoreType] = {
 }
 
 
+@dataclass(frozen=True)
 class PortableBackend:
+    fast: Fast
+    scratch_bytes: float = math.inf  # that `prepare` may take for a moment
+
     prefers_packed = False
 
     def prepare(self, model: nn.Module, structure: Structure) -> None:
-        """The model's own products are the stock ones."""
+        if self.fast.linear_kernels:  # another backend has taken the products
+            return
+        on_cuda = mx.cuda.is_available() and mx.default_device() == mx.gpu
+        if self.fast.fused_projections:
+            fuse_projections(model, self.scratch_bytes, flatten=on_cuda)
+        if on_cuda:
+            flatten_inputs(model)
+        if not self.fast.compiled_decode:  # that traces the whole step
+            compile_feed_forwards(model)
 
     def store_for(self, layer: Layer) -> StoreType:
         return _STORES[layer.kind]

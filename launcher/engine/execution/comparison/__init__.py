@@ -29,10 +29,10 @@ def compared_runner(
 ) -> ModelRunner:
     """Raises FastPathFailed, and the model is then of no more use."""
     if not (fast.linear_kernels or fast.paged_attention):
-        return ModelRunner(model, structure, backends_for(fast))
+        return ModelRunner(model, structure, backends_for(fast, room_bytes))
     stock = {id(module): type(module) for module in model.modules()}
     with blaming(products.ALL) if fast.linear_kernels else nullcontext():
-        runner = ModelRunner(model, structure, backends_for(fast))
+        runner = ModelRunner(model, structure, backends_for(fast, room_bytes))
     together = structure.batches and costs.request_bytes(32, 16, len(_PROMPTS)) <= room_bytes
     prompts, tally = _PROMPTS if together else (sum(_PROMPTS),), Tally()
     replay, runner.replay = runner.replay, None  # it has a comparison of its own

@@ -1,0 +1,104 @@
+"""A decode step against mlx-lm's own, operation by operation, and what makes it shorter."""
+
+import gc
+import shutil
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+
+from launcher.engine.backends.portable.products import flatten_inputs, fuse_projections
+from launcher.engine.model import caches
+from launcher.engine.model.examine import examine
+from launcher.engine.model.weights import parameter_bytes
+from tests.engine.test_parity import ask, assert_same, prompt
+from tests.engine.test_portable_batching import decoding
+from tests.support.graphs import next_step, operations
+from tests.support.plans import engine_for, run
+
+VIEWS = ("Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose")
+
+
+def stock_step(folder, lengths):
+    """With the caches that mlx-lm's server would use. They have room for the token already."""
+    model = load_model(folder)[0]
+    rows = [make_prompt_cache(model) for _ in lengths]
+    for row, length in zip(rows, lengths, strict=True):
+        model(mx.array([prompt(length)]), cache=row)
+    cache = [type(own[0]).merge(own) for own in zip(*rows, strict=True)] if rows[1:] else rows[0]
+    tokens = mx.array([1] * len(lengths))
+    mx.eval(model(tokens[:, None], cache=cache), [caches.arrays_of(each) for each in cache])
+    return operations(
+        [model(tokens[:, None], cache=cache)[:, -1, :]], *map(caches.arrays_of, cache)
+    )
+
+
+def launches(counts):
+    return sum(number for name, number in counts.items() if name not in VIEWS)
+
+
+@pytest.fixture
+def compiling():
+    """As on a GPU. On CPU it takes a C++ compiler."""
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    yield mx.enable_compile
+    mx.disable_compile()
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.parametrize("family", ["dense", "moe", "hybrid"])
+def test_a_decode_step_has_fewer_operations_than_mlx_lms(tiny, family, bits):
+    folder = tiny(family, bits=bits, num_hidden_layers=4)
+    engine = engine_for(folder, {"prompt_cache.enabled": False})
+    for rows in (1, 4, 8):
+        lengths = range(10, 10 + rows)
+        ours, stock = next_step(decoding(engine, lengths)), stock_step(folder, lengths)
+        assert ours.total() < stock.total()
+        assert launches(ours) <= launches(stock) - 2 * 4  # two or more in each layer
+        for number in range(rows):
+            engine.cancel(number)
+
+
+def test_compiled_experts_give_the_same_answers_in_fewer_operations(tiny, compiling):
+    """The plan for a CPU turns compiling off, so it is turned on once the engine has started."""
+    engine, requests = engine_for(tiny("moe")), [ask(n, prompt(9 + n), 4) for n in range(3)]
+    compiling()
+    outputs = run(engine, requests)
+    for request in requests:
+        assert_same(tiny("moe"), request, outputs[request.id])
+    ours, stock = next_step(decoding(engine, [5, 6])), stock_step(tiny("moe"), [5, 6])
+    assert ours["Divide"] == 0 < stock["Divide"]
+    weights, own = mx.get_active_memory(), parameter_bytes(engine.executor.runner.model)
+    del engine
+    gc.collect()
+    assert mx.get_active_memory() <= weights - own
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("family", ["biased", "sinks", "hybrid"])
+def test_fused_projections_keep_the_logits_and_one_copy_of_the_weights(tiny, family, flatten):
+    model, tokens = load_model(tiny(family, bits=4))[0], mx.array([[3], [4], [5]])
+    mx.eval(expected := model(tokens))
+    examine(model, None, None)
+    gc.collect()
+    mx.reset_peak_memory()
+    before, products = mx.get_active_memory(), operations([model(tokens)])["QuantizedMatmul"]
+    fuse_projections(model, 1, flatten)
+    assert operations([model(tokens)])["QuantizedMatmul"] == products  # there was no room
+    fuse_projections(model, 2**20, flatten)
+    assert mx.get_peak_memory() - before < parameter_bytes(model) / 3
+    if flatten:
+        flatten_inputs(model)
+    assert operations([model(tokens)])["QuantizedMatmul"] <= products - 4
+    assert mx.get_active_memory() <= before + 1000
+    assert mx.allclose(model(tokens), expected, atol=1e-5)
+
+
+def test_fused_projections_can_be_turned_off(tiny):
+    fused, plain = (
+        next_step(decoding(engine_for(tiny(), {"fast.fused_projections": on}), [5]))["Matmul"]
+        for on in (True, False)
+    )
+    assert plain - fused == 2 * 3
