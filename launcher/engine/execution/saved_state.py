@@ -9,13 +9,8 @@ import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.scheduling.disk.block_file import Saved
+from launcher.engine.scheduling.disk.block_file import SPARE_BYTES, Saved
 from launcher.planning.shape import Pool
-from launcher.settings.sizes import KIB
-
-# On CUDA a buffer that the host has touched stays where kernels read it slowly, and MLX reuses it
-# for any array up to 32 KiB smaller. With this much more, it never becomes a block.
-_SPARE_BYTES = 64 * KIB
 
 
 @dataclass(frozen=True)
@@ -26,14 +21,12 @@ class SavedState:
         arrays: list[mx.array] = []
         layout = [_pack(list(store.save(block)), arrays) for store in self.runner.stores_of(pool)]
         runs = [array.reshape(-1).view(mx.uint8) for array in arrays]
-        staged = mx.concatenate([*runs, mx.zeros(_SPARE_BYTES, mx.uint8)])
+        staged = mx.concatenate([*runs, mx.zeros(SPARE_BYTES, mx.uint8)])
         mx.eval(staged)
-        del arrays, runs
-        return Saved(layout, bytes(memoryview(staged)[:-_SPARE_BYTES]))
+        return Saved(layout, memoryview(staged)[:-SPARE_BYTES])
 
     def restore(self, pool: Pool, block: int, saved: Saved) -> None:
-        staged = mx.zeros(len(saved.data) + _SPARE_BYTES, mx.uint8)
-        np.asarray(staged)[:-_SPARE_BYTES] = np.frombuffer(saved.data, np.uint8)
+        staged = mx.array(np.frombuffer(saved.data, np.uint8))
         arrays: list[mx.array] = []
         pieces = _unpack(saved.layout, staged, arrays)
         mx.eval(arrays)

@@ -7,15 +7,24 @@ import json
 import struct
 import zlib
 from array import array
-from typing import IO, Any, NamedTuple
+from io import BufferedReader
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from launcher.planning.costs import TOKEN_ID_BYTES
 from launcher.planning.shape import PAGE_TOKENS
+from launcher.settings.sizes import KIB
 
 VERSION = 1  # raise it when this format, the names, or what a store saves changes
 
+# On CUDA a buffer that the host has touched stays where kernels read it slowly, and MLX reuses it
+# for any array up to 32 KiB smaller. With this much more than a block, it never becomes one.
+SPARE_BYTES = 64 * KIB
+
 _MAGIC = b"LAUNCHKV"
 _HEADER = struct.Struct("<8sIIII")  # magic, version, bytes of tokens, bytes of layout, CRC-32
-_TOKEN_BYTES = 4
+_MOST_LAYOUT_BYTES = 512 * KIB
 
 
 class Damaged(ValueError):
@@ -26,7 +35,7 @@ class Saved(NamedTuple):
     """A block's contents on the host."""
 
     layout: Any  # as JSON: the arrays in `data`, and how they nest
-    data: bytes | memoryview
+    data: bytes | memoryview  # once read, it goes on with SPARE_BYTES
 
 
 def encode(name: str, tokens: "array[int]", saved: Saved) -> list[bytes | memoryview]:
@@ -35,24 +44,25 @@ def encode(name: str, tokens: "array[int]", saved: Saved) -> list[bytes | memory
     return [_HEADER.pack(_MAGIC, VERSION, len(own), len(layout), checksum), own, layout, saved.data]
 
 
-def read_tokens(file: IO[bytes]) -> "array[int]":
+def read_tokens(file: BufferedReader) -> "array[int]":
     """Unchecked, since the checksum needs the whole file."""
     return array("i", file.read(_read_header(file)[0]))
 
 
-def read_block(file: IO[bytes], name: str, most_bytes: int) -> Saved:
+def read_block(file: BufferedReader, name: str, block_bytes: int) -> Saved:
     token_bytes, layout_bytes, checksum = _read_header(file)
-    rest = memoryview(file.read(most_bytes))
-    end = token_bytes + layout_bytes
-    if _checksum(name, rest[:token_bytes], rest[token_bytes:end], rest[end:]) != checksum:
+    tokens, layout = file.read(token_bytes), file.read(min(layout_bytes, _MOST_LAYOUT_BYTES))
+    data = np.zeros(block_bytes + SPARE_BYTES, np.uint8).data
+    size = file.readinto(data)
+    if _checksum(name, tokens, layout, data[:size]) != checksum:
         raise Damaged("its checksum is wrong")
-    return Saved(json.loads(bytes(rest[token_bytes:end])), rest[end:])
+    return Saved(json.loads(layout), data)
 
 
-def _read_header(file: IO[bytes]) -> tuple[int, int, int]:
+def _read_header(file: BufferedReader) -> tuple[int, int, int]:
     header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
     magic, version, token_bytes, layout_bytes, checksum = _HEADER.unpack(header)
-    if (magic, version) != (_MAGIC, VERSION) or token_bytes > PAGE_TOKENS * _TOKEN_BYTES:
+    if (magic, version) != (_MAGIC, VERSION) or token_bytes > PAGE_TOKENS * TOKEN_ID_BYTES:
         raise Damaged(f"it is no block of version {VERSION}")
     return token_bytes, layout_bytes, checksum
 

@@ -11,8 +11,9 @@ from bisect import bisect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from io import BufferedReader
 from itertools import takewhile
-from typing import IO, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -92,8 +93,8 @@ class Catalog:
                         return Found(length, places)
         return None
 
-    def read(self, place: Place, most_bytes: int) -> Saved | None:
-        return self._open(place.name, lambda f: block_file.read_block(f, place.name, most_bytes))
+    def read(self, place: Place, block_bytes: int) -> Saved | None:
+        return self._open(place.name, lambda f: block_file.read_block(f, place.name, block_bytes))
 
     def write(self, place: Place, saved: Saved, spared: Collection[str]) -> int:
         """Returns the bytes written, which are none if the limit leaves no room."""
@@ -141,7 +142,7 @@ class Catalog:
             if stored and (shared := common_prefix(stored.tokens, page.tokens)):
                 yield shared, stored
 
-    def _open(self, name: str, read: Callable[[IO[bytes]], T]) -> T | None:
+    def _open(self, name: str, read: Callable[[BufferedReader], T]) -> T | None:
         """A file that cannot be read is removed, so that it is written again."""
         try:
             with open(self.folder.root / name, "rb") as file:
@@ -163,7 +164,7 @@ class Catalog:
         return [start for start in starts if start.stem in stems]
 
 
-def _read_page(name: str, file: IO[bytes]) -> Page:
+def _read_page(name: str, file: BufferedReader) -> Page:
     page = Page(name.partition("/")[0], block_file.read_tokens(file))
     if page.stem != name.rpartition(".")[0]:
         raise block_file.Damaged("its tokens are not those of its name")

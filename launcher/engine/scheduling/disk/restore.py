@@ -8,9 +8,6 @@ from launcher.engine.scheduling.disk.block_file import Saved
 from launcher.engine.scheduling.disk.catalog import Place
 from launcher.engine.scheduling.disk.storage import Storage
 from launcher.engine.scheduling.prompt_cache import Entry
-from launcher.settings.sizes import MIB
-
-_HEADER_BYTES = MIB  # far more than any file holds beside its block
 
 
 class Restore:
@@ -48,4 +45,4 @@ class Restore:
         catalog = self._storage.catalog
         if place.pool.window or not place.pool.paged:  # pages are touched with the next entry
             catalog.folder.touch({place.name: time.time_ns()})
-        return catalog.read(place, self._storage.block_bytes[place.pool] + _HEADER_BYTES)
+        return catalog.read(place, self._storage.block_bytes[place.pool])
