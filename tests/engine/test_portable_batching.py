@@ -1,6 +1,7 @@
 """What batching on stock operations may cost, in calls, copies and memory."""
 
 from collections import Counter
+from random import Random
 
 import mlx.core as mx
 import pytest
@@ -182,3 +183,26 @@ def test_padding_has_a_ledger_line_and_gives_way_to_requests(tiny):
     assert tokens_of(first) == [
         tokens_of(own)[0] for own in run(engine_for(model), requests).values()
     ]
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_padding_keeps_within_a_ceiling_that_rises_and_falls(tiny, family):
+    engine = engine_for(tiny(family, **WIDE, num_hidden_layers=4), {"allocator.cache_limit": 0})
+    random, weights = Random(1), engine.executor.allocator.weights_bytes
+    page_bytes, allowed = engine.scheduler.room.costs.shape.cache_bytes(256, 1), set()
+    for step in range(90):
+        before = engine.stats()
+        if step % 15 == 0:
+            engine.scheduler.set_ceiling((30, 8, 14)[step // 15 % 3] * page_bytes + 2**23)
+        if before.running + before.waiting < 7 and random.random() < 0.4:
+            length, answer = random.choice([5, 20, 120]), random.choice([5, 30, 150])
+            engine.add(Request(step, prompt(length, step), answer))
+        mx.reset_peak_memory()
+        assert not any(output.failure for output in engine.step())
+        after = engine.stats()
+        promised = (
+            s.reserved_bytes + s.prompt_cache_bytes + s.padding_bytes for s in (before, after)
+        )
+        assert after.peak_bytes - weights <= max(*promised, 20_000)
+        allowed.add(after.padding_bytes // page_bytes)
+    assert min(allowed) == 0 and max(allowed) > 5

@@ -50,7 +50,8 @@ class Slabs:
 
     def write(self, layer: int, span: Span, parts: Iterable[mx.array]) -> None:
         for held, new in zip(self.arrays[layer][span.slab], parts, strict=True):
-            held[_index(span)] = new
+            # For a whole array MLX keeps the value itself, and a slice would keep its source alive.
+            held[_index(span)] = mx.contiguous(new) if new.shape == held.shape else new
 
     def allow(self, spare_pages: int) -> None:
         """Padding beyond the allowance goes at once, first where no row decodes."""
