@@ -11,6 +11,7 @@ from launcher.engine.protocol.request import Request
 from launcher.errors import DoesNotFit
 from launcher.hardware.detect import detect
 from launcher.hardware.gauge import make_gauge
+from launcher.planning.padding import PADDING_SHARE
 from launcher.settings.profiles import shipped_profiles
 from launcher.settings.sizes import GIB
 from tests.support import machines
@@ -93,9 +94,26 @@ def test_doctor_counts_gpu_memory_and_names_the_pressure(tmp_path):
     assert "the level 'warning'" in found
 
 
-def test_no_mac_takes_fewer_rows_than_the_stock_server():
-    names = [name for name in shipped_profiles() if name.startswith("m-series")]
-    assert {plan_for(profile=name, hardware=None).settings.batch.parallel for name in names} == {32}
+@pytest.fixture(scope="module")
+def eight_billion(tmp_path_factory):
+    """Llama-3.1-8B's shape, in 4 bits."""
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    shape |= {"vocab_size": 128256, "quantization": {"bits": 4, "group_size": 64}}
+    write_config(folder := tmp_path_factory.mktemp("model"), **shape)
+    return folder
+
+
+def rows_in_the_budget(plan):
+    """Requests of 4,096 tokens, with their padding."""
+    fit = plan.fit
+    return int(fit.room_bytes(4096) / ((1 + PADDING_SHARE) * fit.shape.cache_bytes(4096, 1)))
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_profiles() if "m-series" in name])
+def test_a_mac_takes_the_rows_that_its_budget_holds(eight_billion, name):
+    plan = plan_for(eight_billion, profile=name, hardware=None)
+    assert plan.settings.batch.parallel == min(max(rows_in_the_budget(plan) // 16 * 16, 32), 64)
 
 
 @pytest.mark.parametrize(("size", "fused"), [(72, True), (96, True), (112, False), (256, False)])
