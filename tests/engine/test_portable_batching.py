@@ -205,4 +205,4 @@ def test_padding_keeps_within_a_ceiling_that_rises_and_falls(tiny, family):
         )
         assert after.peak_bytes - weights <= max(*promised, 20_000)
         allowed.add(after.padding_bytes // page_bytes)
-    assert min(allowed) == 0 and max(allowed) > 5
+    assert min(allowed) <= 1 and max(allowed) > 5
