@@ -9,8 +9,9 @@ import pytest
 from launcher.engine.backends.portable import slots
 from launcher.engine.backends.portable.slabs import Slabs
 from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.step import Work
 from tests.engine.test_parity import ask, assert_same, prompt
-from tests.support.graphs import next_step
+from tests.support.graphs import next_step, operations
 from tests.support.plans import engine_for, plan_for, run, tokens_of
 
 KINDS = {
@@ -85,6 +86,14 @@ def test_like_rows_stay_in_one_call_while_they_gain_pages(tiny, kind):
     decoding(engine, range(120, 128), steps=120)
     assert {mixing_calls(engine) for _ in range(24)} == {one}
     assert min(each.computed for each in engine.scheduler.roster.running) > 256
+
+
+def test_rows_stay_in_one_call_beside_one_whose_guesses_are_checked(tiny):
+    engine = decoding(engine_for(tiny()), range(20, 28))
+    rows = engine.scheduler.roster.running
+    work = [Work([5], e.computed, e.table, True, guesses=2 * (e is rows[3])) for e in rows]
+    fed = mx.array([5] * 10)
+    assert operations([engine.executor.runner.forward(work, fed).logits])["Softmax"] == 2 * 2
 
 
 def test_rows_on_one_system_prompt_take_one_call_and_do_not_copy_it(tiny):

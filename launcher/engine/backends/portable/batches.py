@@ -1,7 +1,7 @@
 """The rows of a decode step, in batches that each take one call of attention."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import mlx.core as mx
@@ -17,6 +17,7 @@ class Writes:
 
     slab: Slab
     spans: list[Span]
+    _indices: dict[int, tuple[mx.array, ...]] = field(default_factory=dict)
 
     def apply(self, held: Sequence[mx.array], parts: Sequence[mx.array]) -> None:
         for array, new in zip(held, parts, strict=True):
@@ -28,10 +29,6 @@ class Writes:
         if self.spans != [Span(slab, lane + n, start, stop) for n in range(len(self.spans))]:
             return None
         return slice(lane, lane + len(self.spans)), slice(None), slice(start, stop)
-
-    @cached_property
-    def _indices(self) -> dict[int, tuple[mx.array, ...]]:
-        return {}
 
     def _scattered(self, heads: int) -> tuple[mx.array, ...]:
         """At full size, so that no layer has to broadcast them."""
@@ -48,6 +45,7 @@ class Batch:
     def __init__(self, prefix: Sequence[Span], own: dict[int, list[Span]], total: int) -> None:
         self.prefix, self.slab = prefix, next(iter(own.values()))[0].slab
         rows = {spans[0].lane: row for row, spans in own.items()}
+        self.writes = Writes(self.slab, [_last_token(own[rows[lane]]) for lane in sorted(rows)])
         self._spans = [span for spans in own.values() for span in spans]
         self._lanes = range(min(rows), max(rows) + 1)
         self._tokens = range(min(s.start for s in self._spans), max(s.stop for s in self._spans))
@@ -77,13 +75,17 @@ class Batch:
         return mx.array(seen[:, None, None])
 
 
-def batches_of(reads: Sequence[list[Span]]) -> list[Batch]:
-    """`reads` has what each row attends to. Its last span is its new token's."""
+def _last_token(spans: list[Span]) -> Span:
+    return spans[-1]._replace(start=spans[-1].stop - 1)
+
+
+def batches_of(reads: Mapping[int, list[Span]], total: int) -> list[Batch]:
+    """`reads` has what some of `total` rows attend to. A row's last span is its new token's."""
     groups: dict[tuple[tuple[Span, ...], Slab, int], dict[int, list[Span]]] = {}
     tenants: dict[tuple[Slab, int], int] = {}
-    for row, spans in enumerate(reads):
+    for row, spans in reads.items():
         home = spans[-1][:2]
         tenants[home] = turn = tenants.get(home, -1) + 1  # two windows may end in one lane
         prefix = tuple(span for span in spans if span[:2] != home)
         groups.setdefault((prefix, home[0], turn), {})[row] = [s for s in spans if s[:2] == home]
-    return [Batch(prefix, own, len(reads)) for (prefix, _, _), own in groups.items()]
+    return [Batch(prefix, own, total) for (prefix, _, _), own in groups.items()]

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from launcher.engine.backends.portable.arrangement import Span
 from launcher.engine.backends.portable.attention import join
-from launcher.engine.backends.portable.batches import Batch, Writes
+from launcher.engine.backends.portable.batches import Batch
 from launcher.engine.backends.portable.page_views import Located, write_row
 from launcher.engine.backends.portable.slabs import Slabs
 from launcher.engine.model.backend import Shown
@@ -75,8 +75,7 @@ class _LatentLayer:
         held, rows = self.slabs.arrays[self.index][batch.slab], batch.rows
 
         def append(keys: mx.array, values: mx.array) -> KeysAndValues:
-            writes = Writes(batch.slab, [self.located.writes[row][0] for row in rows.wanted])
-            writes.apply(held, [rows.without_gaps(keys), rows.without_gaps(values)])
+            batch.writes.apply(held, [rows.without_gaps(keys), rows.without_gaps(values)])
             keys, values = batch.read(held)
             return keys, values
 

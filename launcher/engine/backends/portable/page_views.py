@@ -1,8 +1,8 @@
-"""Attention over slabs: a decode step batch by batch, and any other pass row by row."""
+"""Attention over slabs: rows with one new token in batches, and longer ones each by itself."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
@@ -27,7 +27,7 @@ class Located:
     tables: Sequence[Blocks]
     arrangement: Arrangement
     _batches: dict[int | None, tuple[list[Batch], Partition]] = field(default_factory=dict)
-    _masks: dict[int | None, list[Any]] = field(default_factory=dict)
+    _masks: dict[tuple[int, int | None], Any] = field(default_factory=dict)
 
     @cached_property
     def writes(self) -> list[list[Span]]:
@@ -38,26 +38,41 @@ class Located:
         return self._reads(None)
 
     @cached_property
+    def longer(self) -> dict[int, Selection]:
+        """The rows that have several tokens, and where those are in the pass."""
+        starts = self.layout.starts if self.layout.packed else [0, 1]
+        rows = [row for row, count in enumerate(self.layout.counts) if count > 1]
+        return {row: Selection(range(*starts[row : row + 2]), starts[-1]) for row in rows}
+
+    @cached_property
     def writes_by_slab(self) -> list[tuple[Selection, Writes]]:
+        """Of the other rows."""
         slabs: dict[Slab, dict[int, Span]] = {}
-        for row, (span,) in enumerate(self.writes):
-            slabs.setdefault(span.slab, {})[row] = span
+        for token, (span,) in self._by_token(self.writes).items():
+            slabs.setdefault(span.slab, {})[token] = span
         return [
-            (Selection(list(rows), len(self.tables)), Writes(slab, list(rows.values())))
-            for slab, rows in slabs.items()
+            (Selection(list(own), self.layout.starts[-1]), Writes(slab, list(own.values())))
+            for slab, own in slabs.items()
         ]
 
     def batches(self, window: int | None) -> tuple[list[Batch], Partition]:
+        """The partition has the longer rows after them."""
         if window not in self._batches:
-            batches = batches_of(self._reads(window))
-            self._batches[window] = batches, Partition([batch.rows for batch in batches])
+            reads = self._by_token(self._reads(window) if window else self.reads)
+            batches = batches_of(reads, self.layout.starts[-1])
+            partition = Partition([*(batch.rows for batch in batches), *self.longer.values()])
+            self._batches[window] = batches, partition
         return self._batches[window]
 
-    def masks(self, window: int | None) -> list[Any]:
-        if window not in self._masks:
-            pool = self.layer.pool
-            self._masks[window] = [attention.make_mask(pool, *r[1:], window) for r in self._rows()]
-        return self._masks[window]
+    def mask(self, row: int, window: int | None) -> Any:
+        if (row, window) not in self._masks:
+            past, count = self.layout.pasts[row], self.layout.counts[row]
+            self._masks[row, window] = attention.make_mask(self.layer.pool, past, count, window)
+        return self._masks[row, window]
+
+    def _by_token(self, spans: list[list[Span]]) -> dict[int, list[Span]]:
+        starts = self.layout.starts
+        return {starts[row]: own for row, own in enumerate(spans) if row not in self.longer}
 
     def _rows(self) -> Iterator[tuple[Blocks, int, int]]:
         return zip(self.tables, self.layout.pasts, self.layout.counts, strict=True)
@@ -70,56 +85,45 @@ class Located:
         ]
 
 
-class _PagesView(AttentionView):
+class PagesView(AttentionView):
     def __init__(self, slabs: Slabs, index: int, located: Located) -> None:
         self.layout, self._slabs, self._index, self._located = located.layout, slabs, index, located
         self._quantization = located.layer.quantization
 
-    def _parts(self, keys: mx.array, values: mx.array) -> list[mx.array]:
-        if not self._quantization:
-            return [keys, values]
-        return [part for x in (keys, values) for part in mx.quantize(x, *self._quantization)]
+    def write(self, keys: mx.array, values: mx.array) -> None:
+        """Every row writes before any reads, or MLX could not update a shared slab in place."""
+        parts, located = [keys, values], self._located
+        if self._quantization:
+            parts = [part for x in parts for part in mx.quantize(x, *self._quantization)]
+        for rows, writes in located.writes_by_slab:
+            writes.apply(self._slabs.arrays[self._index][writes.slab], list(map(rows.take, parts)))
+        for row, tokens in located.longer.items():
+            own = [self._turned(tokens.take(part)) for part in parts]
+            write_row(self._slabs, self._index, located.writes[row], own)
+
+    def attend(
+        self, written: None, q: mx.array, scale: float, mask: Causal | None, sinks: mx.array | None
+    ) -> mx.array:
+        located, window, outputs = self._located, mask.window if mask else None, []
+        attend = partial(
+            attention.attend, scale=scale, sinks=sinks, quantization=self._quantization
+        )
+        batches, partition = located.batches(window)
+        for batch in batches:
+            lanes = batch.read(self._slabs.arrays[self._index][batch.slab])
+            pieces = [*self._read(batch.prefix), lanes]
+            outputs.append(attend(batch.rows.take(q), pieces, mask=batch.mask))
+        for row, tokens in located.longer.items():
+            queries, pieces = self._turned(tokens.take(q)), self._read(located.reads[row])
+            outputs.append(self._turned(attend(queries, pieces, mask=located.mask(row, window))))
+        return partition.join(outputs)
+
+    def _turned(self, heads: mx.array) -> mx.array:
+        """Between the layout's form of one sequence and `[1, heads, tokens, size]`."""
+        return heads.swapaxes(0, 2) if self.layout.packed else heads
 
     def _read(self, spans: Sequence[Span]) -> list[list[mx.array]]:
         return [self._slabs.read(self._index, span) for span in spans]
-
-
-class DecodeView(_PagesView):
-    def write(self, keys: mx.array, values: mx.array) -> None:
-        parts, held = self._parts(keys, values), self._slabs.arrays[self._index]
-        for rows, writes in self._located.writes_by_slab:
-            writes.apply(held[writes.slab], list(map(rows.take, parts)))
-
-    def attend(
-        self, written: None, q: mx.array, scale: float, mask: Causal | None, sinks: mx.array | None
-    ) -> mx.array:
-        batches, partition = self._located.batches(mask.window if mask else None)
-        held, outputs = self._slabs.arrays[self._index], []
-        for batch in batches:
-            pieces = [*self._read(batch.prefix), batch.read(held[batch.slab])]
-            options = scale, batch.mask, sinks, self._quantization
-            outputs.append(attention.attend(batch.rows.take(q), pieces, *options))
-        return partition.join(outputs)
-
-
-class PromptView(_PagesView):
-    def write(self, keys: mx.array, values: mx.array) -> None:
-        """Every row writes before any reads, or MLX could not update a shared slab in place."""
-        parts = map(self.layout.split, self._parts(keys, values))
-        for spans, *own in zip(self._located.writes, *parts, strict=True):
-            write_row(self._slabs, self._index, spans, own)
-
-    def attend(
-        self, written: None, q: mx.array, scale: float, mask: Causal | None, sinks: mx.array | None
-    ) -> mx.array:
-        masks = self._located.masks(mask.window if mask else None)
-        rows = zip(self.layout.split(q), self._located.reads, masks, strict=True)
-        return self.layout.join(
-            [
-                attention.attend(queries, self._read(spans), scale, own, sinks, self._quantization)
-                for queries, spans, own in rows
-            ]
-        )
 
 
 def write_row(slabs: Slabs, layer: int, spans: Sequence[Span], parts: Sequence[mx.array]) -> None:

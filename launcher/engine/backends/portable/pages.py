@@ -7,7 +7,7 @@ import mlx.core as mx
 from launcher.engine.backends.portable.arrangement import Span
 from launcher.engine.backends.portable.attention import FEW_QUERIES
 from launcher.engine.backends.portable.latent import show_latent
-from launcher.engine.backends.portable.page_views import DecodeView, Located, PromptView
+from launcher.engine.backends.portable.page_views import Located, PagesView
 from launcher.engine.backends.portable.regrouping import Row
 from launcher.engine.backends.portable.slabs import Slabs
 from launcher.engine.model.backend import Blocks, Shown
@@ -58,8 +58,7 @@ class PageStore:
     def show(self, layout: Layout, located: list[Located]) -> list[Shown]:
         if self._layer.kind == "latent":
             return [show_latent(self.slabs, index, at) for index, at in enumerate(located)]
-        view = DecodeView if layout.decodes else PromptView
-        return [Shown(view(self.slabs, index, at)) for index, at in enumerate(located)]
+        return [Shown(PagesView(self.slabs, index, at)) for index, at in enumerate(located)]
 
     def _span(self, block: int, layer: int) -> Span:
         arrangement = next(s.arrangement for s in self.slabs.stages if layer in s.layers)

@@ -14,6 +14,7 @@ from launcher.engine.backends.portable.arrangement import Arrangement, Slab, Spa
 from launcher.engine.backends.portable.placing import Placer
 from launcher.engine.backends.portable.regrouping import Move, Regrouper, Row
 from launcher.engine.model.layers import Layer
+from launcher.engine.protocol.step import GONE
 from launcher.planning.shape import PAGE_TOKENS
 
 _MOVE_STEPS = 8
@@ -70,7 +71,7 @@ class Slabs:
             self._advance(len(self.arrays))
 
     def hold(self, tables: Sequence[Sequence[int]]) -> None:
-        if all(page in self._now.places or page < 0 for table in tables for page in table):
+        if all(page in self._now.places or page == GONE for table in tables for page in table):
             return
         spare = self._spare_pages - (self._move.scratch_pages if self._move else 0)
         epoch, self._rows = next(self._epochs), None
@@ -136,8 +137,8 @@ class Slabs:
             for part in held.get(slab, ()):
                 part[lane : lane + 1] = 0
         for slab in {slab for slab, _ in lanes} - held.keys():
-            lanes_, tokens = slab.lanes, slab.pages * PAGE_TOKENS
-            held[slab] = [mx.zeros((lanes_, n, tokens, s), t) for n, s, t in self._layer.parts]
+            tokens = slab.pages * PAGE_TOKENS
+            held[slab] = [mx.zeros((slab.lanes, n, tokens, s), t) for n, s, t in self._layer.parts]
 
     def _drop_unused(self, layer: int, arrangement: Arrangement) -> None:
         for slab in self.arrays[layer].keys() - arrangement.slabs.keys():
