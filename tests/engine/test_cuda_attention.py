@@ -27,6 +27,11 @@ CASES = {
 }
 
 
+def by_sequence(layout, heads):
+    """A `[1, heads, count, size]` for each."""
+    return [part.swapaxes(0, 2) for part in mx.split(heads, layout.starts[1:-1])]
+
+
 def rounded(array, quantization):
     """To the nearest of evenly spaced values from each group's least to its greatest."""
     groups = array.astype(mx.float32).reshape(-1, quantization.group_size)
@@ -68,8 +73,9 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
             for n, width in ((HEADS * group, size), keys[:2], values[:2])
         )
         view = store.show(layout, store.locate(layout, pages))[1].cache
-        actual = layout.split(view.update_and_fetch(k, v)[0].attend(q, 0.1, None, sinks))
-        for row, (query, *new) in enumerate(zip(*map(layout.split, (q, k, v)), strict=True)):
+        actual = by_sequence(layout, view.update_and_fetch(k, v)[0].attend(q, 0.1, None, sinks))
+        given = zip(*(by_sequence(layout, x) for x in (q, k, v)), strict=True)
+        for row, (query, *new) in enumerate(given):
             history[row].append(new)
             held = [mx.concatenate(part, axis=2) for part in zip(*history[row], strict=True)]
             assert error(actual[row], reference(query, *held, layer, sinks)) < get("limit", 0.01)

@@ -39,15 +39,3 @@ class Layout:
 
     def shaped(self, tokens: mx.array) -> mx.array:
         return tokens[:, None] if self.packed else tokens[None]
-
-    def split(self, heads: mx.array) -> list[mx.array]:
-        """`[tokens, heads, 1, size]` into a `[1, heads, count, size]` for each sequence."""
-        if not self.packed:
-            return [heads]
-        parts = mx.split(heads, self.starts[1:-1])
-        return [part if len(part) == 1 else part.swapaxes(0, 2) for part in parts]
-
-    def join(self, parts: list[mx.array]) -> mx.array:
-        if not self.packed:
-            return parts[0]
-        return mx.concatenate([p if p.shape[2] == 1 else p.swapaxes(0, 2) for p in parts])

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
 from launcher.engine.model.hooks import intercepted
+
+Product = TypeVar("Product", bound=Callable[..., Sequence[mx.array]])
 
 
 class Call(NamedTuple):
@@ -41,17 +43,17 @@ def find_siblings(
     return [list(group.values()) for group in groups.values()]
 
 
-class Siblings:
+class Siblings(Generic[Product]):
     """The first one that is called computes all their outputs."""
 
-    def __init__(self, layers: list[nn.Module], product: Callable[..., Sequence[mx.array]]) -> None:
-        self._ids, self._product = [id(layer) for layer in layers], product
+    def __init__(self, layers: list[nn.Module], product: Product) -> None:
+        self._ids, self.product = [id(layer) for layer in layers], product
         self._inputs: tuple[mx.array, ...] = ()
         self._outputs: dict[int, mx.array] = {}
 
     def output(self, layer: nn.Module, *inputs: mx.array, **options: Any) -> mx.array:
         if [*map(id, inputs)] != [*map(id, self._inputs)] or id(layer) not in self._outputs:
-            self._outputs = dict(zip(self._ids, self._product(*inputs, **options), strict=True))
+            self._outputs = dict(zip(self._ids, self.product(*inputs, **options), strict=True))
         output = self._outputs.pop(id(layer))
         self._inputs = inputs if self._outputs else ()
         return output

@@ -1,32 +1,22 @@
-"""Finding the linear layers that share an input, such as q, k and v, and launching them as one."""
+"""Launching the linear layers that share an input, such as q, k and v, as one."""
 
-from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
-
-import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import make_prompt_cache
 
-from launcher.engine.backends.cuda.linear import LINEARS, Siblings, matrix_of
-from launcher.engine.model.hooks import attach, intercepted
+from launcher.engine.backends.cuda.formats import Format
+from launcher.engine.backends.cuda.linear import LINEARS, matrix_of
+from launcher.engine.backends.cuda.products import Product
+from launcher.engine.model.hooks import attach
+from launcher.engine.model.siblings import Siblings, find_siblings
 
 
 def fuse_projections(model: nn.Module) -> None:
     """The weights stay where they are: the kernel takes each matrix by itself."""
-    calls: list[tuple[nn.Module, mx.array]] = []
-
-    def record(call: Callable[..., Any], layer: nn.Module, x: mx.array) -> Any:
-        calls.append((layer, x))
-        return call(layer, x)
-
-    with intercepted([m for m in model.modules() if isinstance(m, LINEARS)], record):
-        model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(model))
-    groups: dict[object, dict[int, nn.Module]] = defaultdict(dict)
-    for layer, x in calls:
-        if matrix := matrix_of(layer):
-            groups[id(x), matrix.format][id(layer)] = layer
-    for group in groups.values():
-        siblings = Siblings(list(group.values()))
-        for layer in group.values():
+    for group in find_siblings(model, _format_of):
+        siblings = Siblings(group, Product([layer._matrix for layer in group]))
+        for layer in group:
             attach(layer, "_siblings", siblings)
+
+
+def _format_of(layer: nn.Module) -> Format | None:
+    matrix = matrix_of(layer) if isinstance(layer, LINEARS) else None
+    return matrix.format if matrix else None

@@ -19,6 +19,7 @@ from launcher.engine.backends.cuda.gates import PARTS, gate_of
 from launcher.engine.backends.cuda.mixture import fuse_routing
 from launcher.engine.backends.cuda.products import Product
 from launcher.engine.model.hooks import attach, intercept
+from launcher.engine.model.siblings import Siblings
 from launcher.engine.model.weights import dtype_of
 from launcher.settings.sizes import MIB
 
@@ -29,23 +30,6 @@ _MAX_EXPANDED_BYTES = 512 * MIB  # a larger matrix, such as a vocabulary's, is n
 LINEARS = (nn.Linear, nn.QuantizedLinear)
 _EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
 _SWITCHES = (SwitchLinear, QuantizedSwitchLinear)
-
-
-class Siblings:
-    """Layers that are given the same input. The first one called computes all their outputs."""
-
-    def __init__(self, layers: list[nn.Module]) -> None:
-        self.product = Product([layer._matrix for layer in layers])
-        self._ids = [id(layer) for layer in layers]
-        self._input: mx.array | None = None
-        self._outputs: dict[int, mx.array] = {}
-
-    def output(self, layer: nn.Module, x: mx.array) -> mx.array:
-        if x is not self._input or id(layer) not in self._outputs:
-            self._outputs = dict(zip(self._ids, self.product(x), strict=True))
-        output = self._outputs.pop(id(layer))
-        self._input = x if self._outputs else None
-        return output
 
 
 def speed_up_linears(model: nn.Module, dtype: mx.Dtype | None = None) -> None:
@@ -72,7 +56,7 @@ def _speed_up_layer(layer: nn.Module, dtype: mx.Dtype) -> None:
         return
     attach(layer, "_matrix", matrix := Matrix.of(layer, dtype))
     if kind not in _SWITCHES:
-        attach(layer, "_siblings", matrix and Siblings([layer]))
+        attach(layer, "_siblings", matrix and Siblings([layer], Product([matrix])))
         intercept(layer, _linear, "__call__" if kind in LINEARS else "as_linear")
     elif matrix:
         group_layer(layer, Product([matrix]))
@@ -110,7 +94,7 @@ def _gated(call: Callable[..., mx.array], mlp: Any, x: mx.array, *args: Any, **k
 
 
 def _linear(call: Callable[..., mx.array], layer: Any, x: mx.array) -> mx.array:
-    siblings: Siblings | None = layer._siblings
+    siblings: Siblings[Product] | None = layer._siblings
     if siblings and _suits(siblings.product, x):
         return siblings.output(layer, x)
     if "scales" not in layer:

@@ -113,11 +113,11 @@ class Slabs:
         now, to = self._now, self._move.to
         copies = _differences(now, to)
         kept = {place[:2] for page, place in to.places.items() if place == now.places[page]}
-        taken = _lanes_of(to) - kept
+        taken, written = _lanes_of(to) - kept, {target.slab for _, target in copies}
         for layer in range(self._moved, min(self._moved + layers, len(self.arrays))):
             pieces = [self.read(layer, source) for source, _ in copies]
             for n, (source, _) in enumerate(copies):
-                if source.slab in to.slabs:  # it is written in place only if no slice of it lives
+                if source.slab in written:  # it is written in place only if no slice of it lives
                     pieces[n] = list(map(mx.contiguous, pieces[n]))
             mx.eval(pieces)
             self._open(layer, taken)
