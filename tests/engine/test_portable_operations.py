@@ -8,6 +8,7 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
+from launcher.engine.backends.portable import products
 from launcher.engine.backends.portable.products import flatten_inputs, fuse_projections
 from launcher.engine.model import caches
 from launcher.engine.model.examine import examine
@@ -15,7 +16,7 @@ from launcher.engine.model.weights import parameter_bytes
 from tests.engine.test_parity import ask, assert_same, prompt
 from tests.engine.test_portable_batching import decoding
 from tests.support.graphs import next_step, operations
-from tests.support.plans import engine_for, run
+from tests.support.plans import engine_for, plan_for, run, start
 
 VIEWS = ("Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose")
 
@@ -84,14 +85,14 @@ def test_fused_projections_keep_the_logits_and_one_copy_of_the_weights(tiny, fam
     examine(model, None, None)
     gc.collect()
     mx.reset_peak_memory()
-    before, products = mx.get_active_memory(), operations([model(tokens)])["QuantizedMatmul"]
+    before, separate = mx.get_active_memory(), operations([model(tokens)])["QuantizedMatmul"]
     fuse_projections(model, 1, flatten)
-    assert operations([model(tokens)])["QuantizedMatmul"] == products  # there was no room
+    assert operations([model(tokens)])["QuantizedMatmul"] == separate  # there was no room
     fuse_projections(model, 2**20, flatten)
     assert mx.get_peak_memory() - before < parameter_bytes(model) / 3
     if flatten:
         flatten_inputs(model)
-    assert operations([model(tokens)])["QuantizedMatmul"] <= products - 4
+    assert operations([model(tokens)])["QuantizedMatmul"] <= separate - 4
     assert mx.get_active_memory() <= before + 1000
     assert mx.allclose(model(tokens), expected, atol=1e-5)
 
@@ -102,3 +103,14 @@ def test_fused_projections_can_be_turned_off(tiny):
         for on in (True, False)
     )
     assert plain - fused == 2 * 3
+
+
+@pytest.mark.parametrize(("family", "bits"), [("moe", None), ("sinks", 4), ("biased", 6)])
+def test_a_joined_product_that_is_wrong_at_start_up_is_turned_off(tiny, monkeypatch, family, bits):
+    plan, sound = plan_for(tiny(family, bits=bits)), products._with_siblings
+    assert start(plan)[1].warnings == ()
+    monkeypatch.setattr(products, "_with_siblings", lambda *a, **options: -sound(*a, **options))
+    engine, readback = start(plan)
+    assert readback.warnings[0].startswith("fast.fused_projections is turned off")
+    assert readback.settings["fast.fused_projections"] is False
+    assert_same(tiny(family, bits=bits), request := ask(0, prompt(9), 3), run(engine, [request])[0])

@@ -17,10 +17,10 @@ def read_settings(engine: Engine, fast: Fast) -> dict[str, object]:
         "kv.max_size": next((x.pool.window for x in layers if x.pool.keep), None),
         "kv.max_context": scheduler.room.context,
         "model.dtype": dtype_of(runner.model),
+        "fast.fused_projections": fast.fused_projections,
     }
     if fast.paged_attention is not None:
         values["fast.linear_kernels"] = fast.linear_kernels
-        values["fast.fused_projections"] = fast.fused_projections
         values["fast.paged_attention"] = any(isinstance(s, AddressedStore) for s in runner.stores)
         values["fast.compiled_decode"] = runner.replay is not None
         values["fast.fused_blocks"] = runner.replay is not None and runner.replay.fuses

@@ -32,7 +32,9 @@ def compile_feed_forwards(model: nn.Module) -> None:
             intercept(module, _few_rows)
 
 
-def _few_rows(call: Callable[..., Any], module: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _few_rows(
+    call: Callable[..., Any], module: nn.Module, x: Any, *args: Any, **kwargs: Any
+) -> Any:
     if not (args or kwargs) and x.ndim == 3 and x.shape[0] <= _MOST_ROWS and x.shape[1] == 1:
         return module._compiled(x)
     return call(module, x, *args, **kwargs)

@@ -32,6 +32,10 @@ def fuse_projections(model: nn.Module, scratch_bytes: float, flatten: bool) -> N
             _fuse(group, flatten)
 
 
+def is_joined(layer: nn.Module) -> bool:
+    return "_joined" in vars(layer)
+
+
 def flatten_inputs(model: nn.Module) -> None:
     """On CUDA, MLX reads a quantized matrix again for each entry of its input's leading axes."""
     for module in model.modules():
@@ -73,9 +77,9 @@ def _fuse(layers: list[nn.Module], flatten: bool) -> None:
         flatten_inputs(fused)
     siblings = Siblings(layers, lambda *a, **options: mx.split(fused(*a, **options), bounds, -1))
     for layer in layers:
-        attach(layer, "_siblings", siblings)
+        attach(layer, "_joined", siblings)
         intercept(layer, _with_siblings)
 
 
 def _with_siblings(_: Any, layer: nn.Module, *inputs: mx.array, **options: Any) -> mx.array:
-    return layer._siblings.output(layer, *inputs, **options)
+    return layer._joined.output(layer, *inputs, **options)

@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from launcher.engine.backends.choice import backends_for
-from launcher.engine.execution.comparison import products, stores
+from launcher.engine.execution.comparison import joined, products, stores
 from launcher.engine.execution.comparison.tally import Tally, blaming
 from launcher.engine.model.layers import Structure
 from launcher.engine.model.runner import ModelRunner
@@ -28,13 +28,15 @@ def compared_runner(
     model: nn.Module, structure: Structure, fast: Fast, costs: Costs, room_bytes: int
 ) -> ModelRunner:
     """Raises FastPathFailed, and the model is then of no more use."""
-    if not (fast.linear_kernels or fast.paged_attention):
-        return ModelRunner(model, structure, backends_for(fast, room_bytes))
     stock = {id(module): type(module) for module in model.modules()}
     with blaming(products.ALL) if fast.linear_kernels else nullcontext():
         runner = ModelRunner(model, structure, backends_for(fast, room_bytes))
+    joined.compare(model, getattr(mx, costs.shape.dtype), tally := Tally())
+    tally.check()
+    if not (fast.linear_kernels or fast.paged_attention):
+        return runner
     together = structure.batches and costs.request_bytes(32, 16, len(_PROMPTS)) <= room_bytes
-    prompts, tally = _PROMPTS if together else (sum(_PROMPTS),), Tally()
+    prompts = _PROMPTS if together else (sum(_PROMPTS),)
     replay, runner.replay = runner.replay, None  # it has a comparison of its own
     stores.compare(runner.stores, tally)
     for work in _passes(runner, costs, prompts):

@@ -80,7 +80,7 @@ def _plain(module: nn.Module, stock: Classes) -> Iterator[None]:
 def _dense(_: Callable[..., Any], layer: nn.Module, x: mx.array) -> mx.array:
     step = max(_SLICE_NUMBERS // x.shape[-1], 1)
     starts = range(0, len(layer.weight), step)
-    return mx.concatenate([_product(layer, x, slice(n, n + step)) for n in starts], axis=-1)
+    return mx.concatenate([plain_product(layer, x, slice(n, n + step)) for n in starts], axis=-1)
 
 
 def _by_expert(
@@ -88,12 +88,12 @@ def _by_expert(
 ) -> mx.array:
     y = mx.zeros((), x.dtype)
     for expert in {int(index) for index in to_host(indices).ravel()}:
-        y = mx.where((indices == expert)[..., None, None], _product(layer, x, expert), y)
+        y = mx.where((indices == expert)[..., None, None], plain_product(layer, x, expert), y)
         mx.eval(y)
     return y
 
 
-def _product(layer: nn.Module, x: mx.array, part: int | slice) -> mx.array:
+def plain_product(layer: nn.Module, x: mx.array, part: Any) -> mx.array:
     weight, scales, biases, bias = (
         None if layer.get(name) is None else layer[name][part]
         for name in ("weight", "scales", "biases", "bias")
