@@ -8,8 +8,9 @@ from launcher.engine.children.queries import device_facts, model_sizer
 from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
 from launcher.hardware.detect import simulate
 from launcher.planner import SIZING_SKIPPED, Planner
+from launcher.planning.cluster import longest_together
 from launcher.planning.derive import ROUGH
-from launcher.planning.plan import Lineup, Plan, Sizer
+from launcher.planning.plan import Cluster, Lineup, Plan, Sizer
 from launcher.settings.profiles import Profile, load_profile
 from launcher.settings.sizes import format_size
 from launcher.settings.table_keys import is_table_key
@@ -76,6 +77,9 @@ def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem
     context, concurrency = requires.context or fit.short_context, requires.concurrency or 1
     if plan.lineup:
         yield from ((Problem("", "models", each), NOTE) for each in _groups(plan.lineup))
+    if plan.cluster:
+        yield from ((Problem("", "cluster.nodes", each), NOTE) for each in _nodes(plan.cluster))
+    fits = [node.plan.fit for node in plan.cluster.nodes] if plan.cluster else []
     if plan.lineup and plan.lineup.shortfall:
         yield Problem("", "models", plan.lineup.shortfall), NO_FIT
     elif plan.model.shortfall:
@@ -85,6 +89,12 @@ def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem
             ),
             NO_FIT,
         )
+    elif fits and (most := longest_together(fits, concurrency)) < context:
+        message = (
+            f"{concurrency} requests of {context:,} tokens do not fit on the nodes. For so many, "
+            f"the longest context is {most:,}."
+        )
+        yield Problem("", "requires.concurrency", message), NO_FIT
     elif not fit.holds(context, concurrency):
         default = plan.lineup.default.plan if plan.lineup else plan
         capped = not fit.within_kv_budget(context, concurrency)
@@ -104,6 +114,17 @@ def _groups(lineup: Lineup) -> Iterator[str]:
     for group in lineup.together:
         names = ", ".join(f"{name} with {contexts[name]:,} tokens" for name in group)
         yield f"{'These fit together' if group[1:] else 'This fits alone'}: {names}."
+
+
+def _nodes(cluster: Cluster) -> Iterator[str]:
+    for node in cluster.nodes:
+        plan, ledger = node.plan, node.plan.model.ledger if node.plan.model else ()
+        lines = ", ".join(f"{line.name} {format_size(line.bytes)}" for line in ledger if line.bytes)
+        limits = f" It limits the context to {cluster.max_context:,} tokens."
+        yield (
+            f"{plan.settings.cluster.name(node.rank).capitalize()} has {node.part} in "
+            f"{format_size(plan.budget.bytes)}: {lines}.{limits * (node.rank == cluster.limiting)}"
+        )
 
 
 def _exceeds(value: object, limit: str) -> str:

@@ -17,6 +17,10 @@ class DoesNotFit(LaunchError):
     exit_status = 3
 
 
+class RankLost(LaunchError):
+    """Another rank of a cluster has gone. This one waits for it to come back."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """One fault in a file, a variable or a flag."""

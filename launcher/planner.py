@@ -13,11 +13,14 @@ from launcher.errors import Problem, SettingsError
 from launcher.hardware.detect import detect, own_profile, simulate, this_host
 from launcher.hardware.machine import Hardware
 from launcher.neighbours import Neighbour, find_neighbours, overcommitment
+from launcher.planning import cluster_rules
+from launcher.planning.cluster import Seat, plan_cluster
 from launcher.planning.lineup import build_lineup
 from launcher.planning.plan import Plan, Sizer, build_plan
 from launcher.settings.config import config_layers
 from launcher.settings.layers import PROFILE_VARIABLE, Layer, environment_layers, flag_layer
-from launcher.settings.merge import merge
+from launcher.settings.merge import Merged, merge
+from launcher.settings.node_layers import declared_profile, node_layers, node_profile
 from launcher.settings.profiles import Profile, load_profile, profile_layers
 from launcher.settings.tables import Table, find_tables
 
@@ -92,6 +95,14 @@ class Planner:
             raise SettingsError(Problem("--only", "", f"{self.only!r} is not in [models]. {fix}"))
         return chosen
 
+    def check_no_cluster(self) -> None:
+        if (nodes := self._seat(False).merged["cluster.nodes"]).value:
+            message = (
+                "this command works on one machine. Serve the cluster with --rank on each node, "
+                "and measure it with `launch bench --url`."
+            )
+            raise SettingsError(Problem(nodes.where, "cluster.nodes", message))
+
     def plan(
         self,
         *,
@@ -100,6 +111,41 @@ class Planner:
         media_tokens: int = 0,
         advice: bool = True,
     ) -> Plan:
+        seat, tables = self._seat(size_default_model), self.tables()
+        merged, build = seat.merged, seat.build
+        if merged["cluster.nodes"].value:
+            plan = self._plan_cluster(merged, size_default_model, context)
+        elif tables and self.sizer and not self.only:
+            plan = build_lineup(tables, partial(build, advice=False), context, media_tokens, advice)
+        else:
+            plan = build(merged, context=context, media_tokens=media_tokens, advice=advice)
+        neighbours = () if plan.hardware.simulated else self.neighbours
+        crowding = overcommitment(neighbours, plan.budget.bytes, self.hardware.pool_bytes)
+        return replace(plan, warnings=(*plan.warnings, *crowding))
+
+    def _plan_cluster(self, merged: Merged, size_default_model: bool, context: int | None) -> Plan:
+        """Only a machine that says which rank it is takes the place of what is declared."""
+        nodes, rank = merged["cluster.nodes"], merged["cluster.rank"].value
+        if self.tables():
+            message = "a cluster serves one model. Use model.name in place of [models]."
+            raise SettingsError(Problem(nodes.where, "cluster.nodes", message))
+        cluster_rules.check_rank(merged)
+
+        def seat(number: int, own: bool) -> Seat:
+            declared = declared_profile(self.profile, nodes, number)
+            is_here = own and rank is not None and not self.hardware.simulated
+            node = replace(
+                self,
+                hardware=self.hardware if is_here else simulate(declared),
+                profile=node_profile(self.profile, declared),
+                layers=node_layers(self.layers, nodes, number, own),
+            )
+            return replace(node._seat(size_default_model), profile=declared.name)
+
+        seats = [seat(number, False) for number in range(len(nodes.value))]
+        return plan_cluster(seats, seat(rank or 0, True), context)
+
+    def _seat(self, size_default_model: bool) -> Seat:
         hardware, profile = self.hardware, self.profile
         (below, own), tables = self._profile_layers(), self.tables()
         first = next((table for table in tables if table.default or self.only), None)
@@ -115,21 +161,19 @@ class Planner:
             )
         if sized and not self.sizer:
             warnings.append(SIZING_SKIPPED)
+        if not merged["cluster.nodes"].value:
+            warnings += cluster_rules.check_alone(merged)
+        sizer = self.sizer if sized else None
         build = partial(
             build_plan,
             hardware,
             profile.name,
             environ=self.environ,
             cache_folder=user_cache_path("mlx-launcher"),
-            sizer=self.sizer if sized else None,
+            sizer=sizer,
             warnings=warnings,
         )
-        if tables and self.sizer and not self.only:
-            plan = build_lineup(tables, partial(build, advice=False), context, media_tokens, advice)
-        else:
-            plan = build(merged, context=context, media_tokens=media_tokens, advice=advice)
-        crowding = overcommitment(self.neighbours, plan.budget.bytes, hardware.pool_bytes)
-        return replace(plan, warnings=(*plan.warnings, *crowding))
+        return Seat(profile.name, hardware, merged, sizer, build)
 
     def _profile_layers(self) -> tuple[list[Layer], Profile | None]:
         """And this machine's own profile, if the chosen one is for another kind."""

@@ -92,7 +92,8 @@ def _reports(service: Service, plan: Plan) -> list[Route]:
         return json_response(describe(service, plan))
 
     async def health(_: Request) -> Response:
-        response = json_response({"status": service.state})
+        absent = service.models.default.supervisor.absent
+        response = json_response({"status": service.state} | ({"detail": absent} if absent else {}))
         if service.state != "ok":
             response.status_code, response.headers["Retry-After"] = 503, str(RETRY_SECONDS)
         return response

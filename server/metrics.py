@@ -35,6 +35,9 @@ _COUNTS = {
     "disk_written_bytes": "What the prompt cache has written to disk.",
     "disk_dropped_entries": "Entries whose writing was given up, for their memory.",
     "disk_errors": "Writes and restores that failed.",
+    "link_transfers": "In a cluster, the tensors that rank 0 received or summed with the others.",
+    "link_bytes": "The size of those tensors.",
+    "order_bytes": "What rank 0 sent to the other ranks to describe their steps.",
 }
 
 Series = TypeVar("Series", Counter, Histogram)

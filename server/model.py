@@ -48,6 +48,8 @@ class Model:
     @property
     def state(self) -> str:
         supervisor = self.supervisor
+        if supervisor.absent:
+            return "waiting for a rank"
         if not supervisor.ready:
             return "restarting" if supervisor.readback else "loading"
         return "ok" if supervisor.stats.accepting else "short of memory"
@@ -64,7 +66,7 @@ class Model:
 
     def _prepare(self) -> Start:
         plan = self.plan
-        folders = fetch_models(plan.settings)
+        folders = fetch_models(plan.settings, plan.fit.shape.files)
         shun_pytorch()
         self.codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
         start = Start(plan, folders, self.codec.vocabulary)

@@ -58,6 +58,8 @@ class Service:
         return self._allowance.used_bytes
 
     def check_available(self) -> None:
+        if absent := self.models.default.supervisor.absent:
+            raise ApiError(503, "unavailable", f"{absent} Try again.")
         if not self.models.started or self.draining:
             raise ApiError(503, "unavailable", f"The server is {self.state}. Try again.")
 

@@ -14,10 +14,10 @@ from typing import Any
 import psutil
 
 from launcher.engine.children.child import LENGTH, Child, frame
-from launcher.engine.protocol.messages import Cancel, Start, Stop, Submit, Update
+from launcher.engine.protocol.messages import Cancel, Start, Stop, Submit, Update, Waiting
 from launcher.engine.protocol.request import Failure, FailureCode, Output, Request
 from launcher.engine.protocol.stats import Readback, Stats
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, RankLost
 from launcher.planning.ledger import OVERHEAD
 
 BACK_OFF_SECONDS = (0.5, 1, 2, 4)  # one more failure in a row ends the server
@@ -45,6 +45,7 @@ class Supervisor:
         self.restarts = self.loads = 0
         self.pid: int | None = None
         self.open = True  # whether new requests go to the engine
+        self.absent = ""  # in a cluster, which rank it lacks and why
         self.on_ready: Callable[[], None] = lambda: None
         self.on_change: Callable[[], None] = lambda: None  # a request has come or gone
         self._stall_seconds = stall_seconds
@@ -104,10 +105,16 @@ class Supervisor:
         while True:
             began = time.monotonic()
             error = await self._run_engine(start)
+            if self.readback:
+                start = replace(start, overhead_bytes=self.readback.measured.get(OVERHEAD))
+            if isinstance(error, RankLost):  # no fault of this machine's, so it never gives up
+                self._wait_for_ranks(str(error))
+                await asyncio.sleep(BACK_OFF_SECONDS[0])
+                self.restarts += 1
+                continue
             self.fail(f"{error} Send the request again.", only_started=True)
             if not (self.readback and (self._loaded or failures)):
                 raise error
-            start = replace(start, overhead_bytes=self.readback.measured.get(OVERHEAD))
             failures = failures if time.monotonic() - began < HEALTHY_SECONDS else 0
             if failures == len(BACK_OFF_SECONDS):
                 raise LaunchError(f"{error} That is {failures + 1} failures in a row; giving up.")
@@ -127,7 +134,7 @@ class Supervisor:
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             except asyncio.CancelledError:
-                if self.ready:
+                if self.ready and not start.plan.settings.cluster.rank:
                     self._writer = None
                     writer.write(frame(Stop()))
                     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -142,7 +149,8 @@ class Supervisor:
                     task.cancel()
                 writer.close()
                 await asyncio.to_thread(child.close)
-        return done.pop().result() or LaunchError(f"The engine process ended with {child.ending}.")
+        kind, when = (RankLost, f"{self.absent} ") if self.absent else (LaunchError, "")
+        return done.pop().result() or kind(f"{when}The engine process ended with {child.ending}.")
 
     async def _listen(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -156,6 +164,9 @@ class Supervisor:
                     break
                 if isinstance(message, LaunchError):
                     return message
+                if isinstance(message, Waiting):
+                    self._wait_for_ranks(message.reason)
+                    continue
                 if isinstance(message, Update):
                     self._apply(message)
                     await asyncio.sleep(0)  # readers get a turn, even if updates have piled up
@@ -185,6 +196,13 @@ class Supervisor:
                 if stalled or (self._loaded and silent > patience):
                     return LaunchError(f"The engine stalled for {silent:.0f} s.")
         return None
+
+    def _wait_for_ranks(self, reason: str) -> None:
+        """No request waits for them, since that may take any time."""
+        if reason and reason != self.absent:
+            log.warning("%s", reason)
+            self.fail(f"{reason} Send the request again.", "unavailable")
+        self.absent = reason
 
     def _apply(self, update: Update) -> None:
         if stats := update.stats:

@@ -1,11 +1,13 @@
 """Reading a model's folder."""
 
 import json
+import os
 import re
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from launcher.errors import LaunchError
 
@@ -15,6 +17,7 @@ WEIGHTS = "model*.safetensors"  # what mlx-lm loads, whatever the index says
 INDEX = "model.safetensors.index.json"
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_SAMPLE_BYTES = 256
 _SHARD = re.compile(r"(model\D*)(\d+)(-of-(\d{1,6})\.safetensors)")
 _ADAPTER_TENSOR = re.compile(r"\.lora_[ab](\.|$)", re.I)
 
@@ -34,26 +37,26 @@ def optional_json(path: Path) -> dict[str, Any]:
 
 
 def read_headers(path: Path) -> Headers:
-    try:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            tensors = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
-        tensors.pop("__metadata__", None)
-        end = max((each["data_offsets"][1] for each in tensors.values()), default=0)
-        if path.stat().st_size < 8 + length + end:
-            raise LaunchError(f"{path} is cut short. Fetch it again.")
+    with _opened(path) as (_, _, tensors):
         return {key: (each["dtype"], each["shape"]) for key, each in tensors.items()}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):
-        raise LaunchError(f"{path} is not a safetensors file. Fetch it again.") from None
 
 
-def weight_files(folder: Path) -> dict[Path, Headers]:
-    files = {path: read_headers(path) for path in sorted(folder.glob(WEIGHTS))}
-    return {path: headers for path, headers in files.items() if not _is_adapter(headers)}
+def weight_files(folder: Path) -> dict[str, Headers]:
+    return without_adapters({p.name: read_headers(p) for p in sorted(folder.glob(WEIGHTS))})
 
 
-def join_headers(files: Iterable[Headers]) -> Headers:
-    return {key: each for file in files if not _is_adapter(file) for key, each in file.items()}
+def without_adapters(files: Mapping[str, Headers]) -> dict[str, Headers]:
+    return {name: headers for name, headers in files.items() if not _is_adapter(headers)}
+
+
+def sample_tensors(path: Path) -> Iterator[bytes]:
+    """Each tensor's name, type and shape, and a few bytes from its middle."""
+    with _opened(path) as (file, start, tensors):
+        for key, each in sorted(tensors.items()):
+            begin, end = each["data_offsets"]
+            size = min(end - begin, _SAMPLE_BYTES)
+            middle = os.pread(file.fileno(), size, start + (begin + end - size) // 2)
+            yield f"{key} {each['dtype']} {each['shape']}".encode() + middle
 
 
 def missing_shards(present: Iterable[str], index: Mapping[str, Any]) -> list[str]:
@@ -88,6 +91,22 @@ def processor_template(folder: Path) -> str | None:
     if template and optional_json(folder / "tokenizer_config.json").get("chat_template"):
         return None
     return template
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[BinaryIO, int, dict[str, Any]]]:
+    """A safetensors file, where its data begins, and its header."""
+    try:
+        with path.open("rb") as file:
+            (length,) = struct.unpack("<Q", file.read(8))
+            tensors = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
+            tensors.pop("__metadata__", None)
+            end = max((each["data_offsets"][1] for each in tensors.values()), default=0)
+            if path.stat().st_size < 8 + length + end:
+                raise LaunchError(f"{path} is cut short. Fetch it again.")
+            yield file, 8 + length, tensors
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):
+        raise LaunchError(f"{path} is not a safetensors file. Fetch it again.") from None
 
 
 def _is_adapter(headers: Headers) -> bool:

@@ -1,12 +1,19 @@
 """Finding a model's files: in a folder, in the hub's cache, or on the hub."""
 
-from collections.abc import Iterator, Sequence
+import glob
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
+from launcher import atomic
 from launcher.checkpoint import files
 from launcher.checkpoint.files import INDEX, WEIGHTS, Headers
 from launcher.errors import LaunchError
@@ -23,8 +30,12 @@ _GGUF = (
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path  # it has config.json
-    headers: Headers  # empty if there are no weights
+    shards: Mapping[str, Headers]  # by the name of each file of weights, here or on the hub
     missing: Sequence[str] = ()  # shards; a model may load without them
+
+    @cached_property
+    def headers(self) -> Headers:
+        return {key: each for shard in self.shards.values() for key, each in shard.items()}
 
 
 def describe(name: str) -> Checkpoint:
@@ -34,6 +45,8 @@ def describe(name: str) -> Checkpoint:
     cached = _cached(name)
     if cached and _is_whole(cached):
         return _describe_folder(cached)
+    if (part := _cached(name, ["config.json"])) and _noted_headers(part).exists():
+        return Checkpoint(part, all_shards(part))
     try:
         return _describe_repository(name)
     except LaunchError:
@@ -42,9 +55,16 @@ def describe(name: str) -> Checkpoint:
         raise
 
 
-def fetch_models(settings: Settings) -> list[Path]:
-    """The folders of the model and, if there is one, of the draft model."""
-    return [fetch(name) for name in (settings.model.name, settings.model.draft) if name]
+def fetch_models(settings: Settings, shards: Collection[str] = ()) -> list[Path]:
+    """The folders of the model and, if this machine runs one, of the draft model.
+
+    With `shards`, the model's other files of weights are not downloaded.
+    """
+    name, draft = str(settings.model.name), None if settings.cluster.rank else settings.model.draft
+    return [
+        _fetch_shards(name, shards) if shards else fetch(name),
+        *([fetch(draft)] if draft else []),
+    ]
 
 
 def fetch(name: str) -> Path:
@@ -53,6 +73,43 @@ def fetch(name: str) -> Path:
     if not any(folder.glob(WEIGHTS)):
         raise LaunchError(f"{name} has no {WEIGHTS} files, so it can be explained but not run.")
     return folder
+
+
+def _fetch_shards(name: str, wanted: Collection[str]) -> Path:
+    """The model's folder with these files of weights, and perhaps no others.
+
+    The headers of the rest are noted, so that the model can be built again without the hub.
+    """
+    found = describe(name)
+    if Path(name).is_absolute():
+        return found.folder
+    patterns = [*_SMALL_FILES, *map(glob.escape, wanted)]
+    is_here = _has_tokenizer(found.folder) and set(wanted) <= set(_names(found.folder))
+    if not (is_here and _cached(name, patterns)):
+        from huggingface_hub import snapshot_download
+
+        with _hub_errors(name):
+            snapshot_download(name, revision=found.folder.name, allow_patterns=patterns)
+    atomic.write_text(_noted_headers(found.folder), json.dumps(found.shards))
+    return found.folder
+
+
+def all_shards(folder: Path) -> dict[str, Headers]:
+    """The headers of a model's files of weights, also of those that were left on the hub."""
+    return files.optional_json(_noted_headers(folder)) | files.weight_files(folder)
+
+
+def fingerprint(name: str, folder: Path) -> str:
+    """Equal on machines that have the same model or adapter, even if each has only a part."""
+    if not Path(name).is_absolute():
+        return f"revision {folder.name[:12]}"
+    digest = hashlib.sha256()
+    for config in sorted(folder / each for each in (*_CONFIGS, "adapter_config.json")):
+        digest.update(json.dumps(files.optional_json(config), sort_keys=True).encode())
+    for path in sorted([*folder.glob(WEIGHTS), *folder.glob("adapters.safetensors")]):
+        for sample in files.sample_tensors(path):
+            digest.update(sample)
+    return f"checksum {digest.hexdigest()[:12]}"
 
 
 def fetch_code(name: str) -> Path:
@@ -83,12 +140,11 @@ def _checked(name: str) -> Path:
     raise LaunchError(f"{name} is not a folder with a config.json. Name the model's folder.")
 
 
-def _cached(name: str) -> Path | None:
+def _cached(name: str, patterns: Sequence[str] = (*_SMALL_FILES, WEIGHTS)) -> Path | None:
     from huggingface_hub import snapshot_download
 
     try:
-        patterns = [*_SMALL_FILES, WEIGHTS]
-        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+        folder = Path(snapshot_download(name, allow_patterns=[*patterns], local_files_only=True))
     except (OSError, ValueError):
         return None
     _refuse_gguf(name, _names(folder))
@@ -97,13 +153,20 @@ def _cached(name: str) -> Path | None:
 
 def _is_whole(folder: Path) -> bool:
     """Explaining a model leaves a snapshot with config.json alone, and a download can break off."""
-    has_tokenizer = (folder / "tokenizer_config.json").exists()
-    return has_tokenizer and any(folder.glob(WEIGHTS)) and not _missing(folder)
+    return _has_tokenizer(folder) and any(folder.glob(WEIGHTS)) and not _missing(folder)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer_config.json").exists()
+
+
+def _noted_headers(snapshot: Path) -> Path:
+    """A snapshot's folder is named for its commit, whose files never change."""
+    return user_cache_path("mlx-launcher") / "headers" / f"{snapshot.name}.json"
 
 
 def _describe_folder(folder: Path) -> Checkpoint:
-    headers = files.join_headers(files.weight_files(folder).values())
-    return Checkpoint(folder, headers, _missing(folder))
+    return Checkpoint(folder, files.weight_files(folder), _missing(folder))
 
 
 def _describe_repository(name: str) -> Checkpoint:
@@ -121,8 +184,8 @@ def _describe_repository(name: str) -> Checkpoint:
     with _hub_errors(name), ThreadPoolExecutor(8) as pool:
         configs = [hub.hf_hub_download(name, file) for file in _CONFIGS if file in names]
         shards = [file for file in names if "/" not in file and fnmatch(file, WEIGHTS)]
-        joined = files.join_headers(pool.map(headers, shards))
-    return Checkpoint(Path(configs[0]).parent, joined, files.missing_shards(shards, {}))
+        found = files.without_adapters(dict(zip(shards, pool.map(headers, shards), strict=True)))
+    return Checkpoint(Path(configs[0]).parent, found, files.missing_shards(shards, {}))
 
 
 def _missing(folder: Path) -> list[str]:

@@ -85,6 +85,7 @@ def gather_planner(
 
 def one_model(planner: "Planner") -> "Planner":
     """For a command that works on one model: of several, it takes the default and says so."""
+    planner.check_no_cluster()
     tables = planner.tables()
     if planner.only or not tables:
         return planner

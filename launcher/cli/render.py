@@ -62,6 +62,9 @@ def announce(planner: Planner) -> Plan:
         ending = f"loaded at once: {_groups(lineup.together)}"
     else:
         lines, ending = [f"{plan.fit.shape.name}: {_weights(plan)}"], _limits(plan)
+    if cluster := plan.cluster:
+        rank = plan.settings.cluster.rank or 0
+        lines[0] += f", on rank {rank} of {len(cluster.nodes)}: {cluster.nodes[rank].part}"
     lines += [machine, f"{budget}; {ending}. `launch explain --all` shows the rest."]
     console(stderr=True).print("\n".join(lines), soft_wrap=True)
     return plan
@@ -85,6 +88,8 @@ def print_plan(document: dict[str, Any], everything: bool) -> None:
     if models:
         _print_sharing(document)
         shared = {table: _alike(table, models.values()) for table in _TABLES}
+    elif document["nodes"]:
+        _print_cluster(document)
     elif document["model"]:
         _print_model(document | document["model"], document["budget"]["bytes"])
     for name, model in models.items():
@@ -92,8 +97,9 @@ def print_plan(document: dict[str, Any], everything: bool) -> None:
         own = {t: {k: row for k, row in model[t].items() if k not in shared[t]} for t in _TABLES}
         if _print_settings(own, everything, before=False):
             print()
-    print_table(["", ""], _summary(document))
-    shown = _print_settings(shared or document, everything)
+    if not document["nodes"]:
+        print_table(["", ""], _summary(document))
+    shown = _print_settings(shared or document, everything, before=not document["nodes"])
     if hidden := sum(len((shared or document)[table]) for table in _TABLES) - shown:
         console().print(
             f"\n--all adds the {hidden} values that are defaults or derived.", style="dim"
@@ -107,6 +113,34 @@ def _print_model(model: dict[str, Any], budget: int, label: str = "") -> None:
     print()
     _print_ledger(model["ledger"], budget, f"One request of {model['context']:,} tokens")
     print()
+
+
+def _print_cluster(document: dict[str, Any]) -> None:
+    nodes = document["nodes"]
+    if document["model"]:
+        limiting = (f" Rank {n['rank']} limits the context." for n in nodes if n["limits_context"])
+        console().print(_verdict(document | document["model"]) + "".join(limiting), soft_wrap=True)
+        print()
+
+    def row(node: dict[str, Any]) -> tuple[str, ...]:
+        hardware, model, layers = node["hardware"], node["model"], node["layers"]
+        return (
+            str(node["rank"]),
+            node["address"],
+            f"{hardware['name']} ({node['profile']}{', simulated' * hardware['simulated']})",
+            format_size(node["budget"]["bytes"]),
+            f"{layers[0]}-{layers[-1]}" if layers else f"1/{len(nodes)} of each" * bool(model),
+            format_size(model["weights_bytes"]) if model else "",
+        )
+
+    print_table(
+        ["Rank", "Address", "Hardware", "Budget", "Layers", "Weights"], map(row, nodes), [3, 5]
+    )
+    print()
+    for node in filter(lambda node: node["model"], nodes):
+        title = f"Rank {node['rank']}, one request of {node['model']['context']:,} tokens"
+        _print_ledger(node["ledger"], node["budget"]["bytes"], title)
+        print()
 
 
 def _print_sharing(document: dict[str, Any]) -> None:

@@ -13,9 +13,13 @@ from launcher.cli.options import PlanCommand, gather_planner, one_model
 def serve(model: str | None) -> None:
     """Print a short plan, then serve it over HTTP. MODEL is the same as --model."""
     from launcher.cli.render import announce
-    from server.run import serve as run
 
-    run(announce(gather_planner(model=model)))
+    plan = announce(gather_planner(model=model))
+    if plan.settings.cluster.rank:
+        from server.follower import follow as run
+    else:
+        from server.run import serve as run
+    run(plan)
 
 
 @click.command(cls=PlanCommand, epilog="Example: launch generate 'Name three rivers.'")

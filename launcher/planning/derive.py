@@ -134,6 +134,8 @@ def for_model(
         merged = merged.derive("fast.linear_kernels", False, "needs a 16-bit model")
     if settings.fast.compiled_decode and not all(group.has_kernel for group in shape.caches):
         merged = merged.derive("fast.compiled_decode", False, "needs a kernel for every layer")
+    if settings.fast.compiled_decode and settings.cluster.nodes and not shape.segments:
+        merged = merged.derive("fast.compiled_decode", False, "a graph cannot wait for other ranks")
     for key in ("model.draft_tokens", "model.lookup_tokens"):
         merged = merged.derive(key, min(merged[key].value, MAX_GUESSES), "the most in one step")
     if draft:

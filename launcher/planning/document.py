@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from launcher.planning.plan import Lineup, Member, ModelPlan, Plan
+from launcher.hardware.machine import Hardware
+from launcher.planning.plan import Cluster, Lineup, Member, ModelPlan, Node, Plan
 from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS, MASK
 from launcher.settings.layers import Origin
 from launcher.settings.merge import Merged
@@ -14,26 +15,17 @@ SCHEMA = 1
 
 def explain(plan: Plan) -> dict[str, Any]:
     """Describe a plan in plain data. Sizes are integer bytes, and secrets are masked."""
-    hardware, budget, lineup = plan.hardware, plan.budget, plan.lineup
+    budget, lineup, cluster = plan.budget, plan.lineup, plan.cluster
     return {
         "schema": SCHEMA,
         "profile": plan.profile,
-        "hardware": {
-            "backend": hardware.backend.name,
-            "family": hardware.family,
-            "name": hardware.name,
-            "simulated": hardware.simulated,
-            "shared": hardware.shared,
-            "device_bytes": hardware.device_bytes,
-            "pool_bytes": hardware.pool_bytes,
-            "pool_basis": hardware.pool_basis,
-            "available_bytes": hardware.available_bytes,
-        },
+        "hardware": _hardware(plan.hardware),
         "budget": asdict(budget),
         **_engine(plan),
-        "model": _model(plan.model) if plan.model else None,
+        "model": _model(plan.model) | _whole(plan) if plan.model else None,
         "models": {each.name: _member(each) for each in lineup.members} if lineup else {},
         "sharing": _sharing(lineup) if lineup else None,
+        "nodes": [_node(each, cluster) for each in cluster.nodes] if cluster else [],
         "warnings": list(plan.warnings),
     }
 
@@ -65,6 +57,48 @@ def with_measurements(
         line | {"measured_bytes": measured[line["name"]]} if line["name"] in measured else line
         for line in ledger
     ]
+
+
+def _hardware(hardware: Hardware) -> dict[str, Any]:
+    return {
+        "backend": hardware.backend.name,
+        "family": hardware.family,
+        "name": hardware.name,
+        "simulated": hardware.simulated,
+        "shared": hardware.shared,
+        "device_bytes": hardware.device_bytes,
+        "pool_bytes": hardware.pool_bytes,
+        "pool_basis": hardware.pool_basis,
+        "available_bytes": hardware.available_bytes,
+    }
+
+
+def _whole(plan: Plan) -> dict[str, Any]:
+    """What is true of a cluster's model, where the plan's own figures are one node's."""
+    if not (plan.model and (cluster := plan.cluster) and (shape := cluster.shape)):
+        return {}
+    return {
+        "weights_bytes": shape.weights_bytes,
+        "cache_bytes": shape.cache_bytes(plan.model.context, plan.settings.batch.prefill_step),
+        "max_context": cluster.max_context,
+        "max_context_parallel": cluster.max_context_parallel,
+    }
+
+
+def _node(node: Node, cluster: Cluster) -> dict[str, Any]:
+    plan, shape = node.plan, node.plan.model.fit.shape if node.plan.model else None
+    return {
+        "rank": node.rank,
+        "address": plan.settings.cluster.nodes[node.rank]["address"],
+        "profile": node.profile,
+        "hardware": _hardware(plan.hardware),
+        "budget": asdict(plan.budget),
+        "layers": list(shape.layers) if shape and shape.segments else None,
+        "files": sorted(shape.files) if shape and shape.segments else None,
+        "limits_context": node.rank == cluster.limiting,
+        "model": _model(plan.model) if plan.model else None,
+        **_engine(plan),
+    }
 
 
 def _engine(plan: Plan) -> dict[str, Any]:

@@ -8,12 +8,14 @@ from launcher.hardware.machine import Backend, Hardware
 from launcher.planning.costs import MIN_CHUNK, Costs, estimate_costs
 from launcher.planning.disk_cache import transfer_bytes
 from launcher.planning.grammars import tables_bytes
+from launcher.planning.links import link_bytes
 from launcher.planning.shape import PAGE_TOKENS, ModelShape
 from launcher.settings.schema import Settings
 from launcher.settings.sizes import KIB, MIB
 
 # Our two Python processes, measured on x86-64 Linux with tokenizers of 49,000 to 152,000 entries.
 LISTENER_BYTES = ENGINE_PROCESS_BYTES = 100 * MIB
+FOLLOWER_BYTES = 48 * MIB  # in place of the listener, on a cluster's ranks above 0
 VOCABULARY_ENTRY_BYTES = 700
 TOKENIZER_FILE_FACTOR = 18  # a loaded tokenizer against its file; the lower estimate counts
 TOKENIZER_BYTES_PER_TOKEN = 400  # one prompt is tokenized at a time
@@ -65,6 +67,7 @@ class Fit:
             return estimate_costs(each, hardware.backend, settings.fast)
 
         of_draft = costs(draft) if draft else None
+        with_server = with_server and not settings.cluster.rank
         return cls(budget_bytes, hardware, settings, costs(shape), of_draft, with_server)
 
     @property
@@ -81,7 +84,9 @@ class Fit:
     @property
     def overhead_bytes(self) -> int:
         listener = LISTENER_BYTES + self.tokenizer_bytes if self.with_server else 0
-        processes = ENGINE_PROCESS_BYTES + listener
+        processes = ENGINE_PROCESS_BYTES + (
+            FOLLOWER_BYTES if self.settings.cluster.rank else listener
+        )
         return self.hardware.backend.overhead_bytes + (processes if self.hardware.shared else 0)
 
     @property
@@ -91,11 +96,16 @@ class Fit:
     @property
     def grammar_bytes(self) -> int:
         """Host memory for llguidance's tables. Admission counts each grammar."""
-        return tables_bytes(self.shape.vocab_size) if self.hardware.shared else 0
+        samples_here = self.hardware.shared and not self.settings.cluster.rank
+        return tables_bytes(self.shape.vocab_size) if samples_here else 0
 
     @property
     def transfer_bytes(self) -> int:
         return transfer_bytes(self.shape) if self.settings.prompt_cache.disk else 0
+
+    @property
+    def link_bytes(self) -> int:
+        return link_bytes(self.settings.cluster, self.hardware)
 
     @property
     def weights_bytes(self) -> int:
@@ -138,7 +148,7 @@ class Fit:
     def room_bytes(self, context: int) -> int:
         """What is left for requests and caches, in a server that takes this context."""
         fixed = self.overhead_bytes + self.graph_bytes + self.grammar_bytes + self.weights_bytes
-        fixed += self.transfer_bytes
+        fixed += self.transfer_bytes + self.link_bytes
         return self.budget_bytes - fixed - self.intake_bytes(context) - self.queue_bytes(context)
 
     def spare_bytes(self, context: int, chunk: int | None = None, requests: int = 1) -> int:

@@ -86,6 +86,9 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     if fit.transfer_bytes:
         basis = "blocks on their way to and from the disk (prompt_cache.disk)"
         lines.append(Line(TRANSFERS, fit.transfer_bytes, basis))
+    if fit.link_bytes:
+        basis = f"MLX's buffers for the {settings.cluster.transport} (cluster.transport)"
+        lines.append(Line("cluster links", fit.link_bytes, basis))
     if settings.cuda.graphs is not None:
         ops = graph_ops(settings, fit.hardware.backend)
         cached = f"{settings.cuda.graph_cache_size} cached graphs of {ops} operations"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.errors import DoesNotFit, LaunchError, SettingsError
 from launcher.hardware.machine import Hardware
-from launcher.planning import derive, disk_cache
+from launcher.planning import cluster_rules, derive, disk_cache
 from launcher.planning.advice import CONTEXT, Change, advise
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.environment import misread_variables, mlx_environment
@@ -26,6 +26,7 @@ from launcher.settings.schema import Settings
 
 # Given a model's name and dtypes (None is the checkpoint's own), the shape in each of them.
 Sizer = Callable[[str, Sequence[str | None], Settings], list[ModelShape]]
+Sized = tuple[list[ModelShape], list[ModelShape]]  # the model's shapes, and the draft model's
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,30 @@ class Lineup:
 
 
 @dataclass(frozen=True)
+class Node:
+    rank: int
+    profile: str  # the one that declares its hardware
+    plan: "Plan"  # for its part of the model
+
+    @property
+    def part(self) -> str:
+        shape, count = self.plan.fit.shape, len(self.plan.settings.cluster.nodes)
+        if not shape.segments:
+            return f"1/{count} of each layer"
+        return f"layers {shape.layers[0]}-{shape.layers[-1]}"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: tuple[Node, ...]
+    terms: Mapping[str, str]  # what every rank must have planned alike
+    shape: ModelShape | None = None  # of the whole model
+    limiting: int | None = None  # the rank that limits the context, if one does
+    max_context: int = 0
+    max_context_parallel: int = 0
+
+
+@dataclass(frozen=True)
 class Plan:
     hardware: Hardware
     profile: str
@@ -71,6 +96,7 @@ class Plan:
     warnings: tuple[str, ...]
     inherited: Mapping[str, str] = field(repr=False)  # the environment when the plan was made
     lineup: Lineup | None = None  # with [models]; the fields above then describe the default one
+    cluster: Cluster | None = None  # with cluster.nodes; the fields above then describe this rank
 
     @property
     def settings(self) -> Settings:
@@ -102,6 +128,8 @@ class Plan:
 
     def check_runs(self) -> None:
         """Raise unless this plan can start on this machine at this moment."""
+        if self.cluster:
+            cluster_rules.check_start(self.merged)
         members = self.lineup.members if self.lineup else ()
         for plan in [member.plan for member in members] or [self]:
             plan._check_servable()
@@ -134,10 +162,14 @@ def build_plan(
     advice: bool = True,
     warnings: Sequence[str] = (),
     share: int | None = None,
+    sized: Sized | None = None,
 ) -> Plan:
-    """With `share`, it is the plan of one engine among several, which gets so much."""
+    """With `share`, it is the plan of one engine among several, which gets so much.
+
+    With `sized`, it is the plan of one node, for that part of the model.
+    """
     given = merged = disk_cache.with_folder(merged, cache_folder)
-    merged, budget, of_machine = _fit_machine(merged, hardware)
+    merged, budget, of_machine = fit_machine(merged, hardware)
     if share is not None:
         budget = budget.share(share)
         if merged["memory.wired_limit"].value and not merged.set_by_user("memory.wired_limit"):
@@ -148,7 +180,8 @@ def build_plan(
     )
     model = None
     if sizer:
-        merged, fit, of_model = _fit_model(merged, hardware, budget, sizer, share is None)
+        sized = sized or size_models(merged, hardware, sizer)
+        merged, fit, of_model = _fit_model(merged, hardware, budget, sized, share is None)
         notes += of_model + crowding_warnings(fit)
         model = _draw_ledger(merged, fit, budget, context, media_tokens)
         required = _required_context(merged, fit, context)
@@ -166,15 +199,13 @@ def build_plan(
     return Plan(hardware, profile, merged, budget, environment, model, tuple(notes), dict(environ))
 
 
-def _fit_machine(merged: Merged, hardware: Hardware) -> tuple[Merged, Budget, list[str]]:
+def fit_machine(merged: Merged, hardware: Hardware) -> tuple[Merged, Budget, list[str]]:
     merged, budget, of_budget = make_budget(merged, hardware)
     merged, of_machine = derive.for_machine(merged, hardware, budget)
     return derive.for_batching(merged), budget, of_budget + of_machine
 
 
-def _fit_model(
-    merged: Merged, hardware: Hardware, budget: Budget, sizer: Sizer, with_server: bool = True
-) -> tuple[Merged, Fit, list[str]]:
+def size_models(merged: Merged, hardware: Hardware, sizer: Sizer) -> Sized:
     settings = merged.settings
     dtypes: list[str | None] = [settings.model.dtype]
     if settings.model.dtype == "auto":
@@ -188,7 +219,13 @@ def _fit_model(
             (problem,) = error.problems
             raise derive.refuse(merged, problem.key or key, problem.message) from None
 
-    shapes, drafts = size("model.name"), size("model.draft")
+    return size("model.name"), size("model.draft")
+
+
+def _fit_model(
+    merged: Merged, hardware: Hardware, budget: Budget, sized: Sized, with_server: bool = True
+) -> tuple[Merged, Fit, list[str]]:
+    shapes, drafts = sized
 
     def draft_of(shape: ModelShape) -> ModelShape | None:
         return drafts[shapes.index(shape)] if drafts else None
@@ -228,8 +265,8 @@ def _fits_after(
     """A change moves derived settings too, so the plan is made again from the user's layers."""
     flags = flag_layer({key: value for key, value in change.items() if key != CONTEXT})
     try:
-        merged, budget, _ = _fit_machine(given.under(flags), hardware)
-        merged, fit, _ = _fit_model(merged, hardware, budget, sizer)
+        merged, budget, _ = fit_machine(given.under(flags), hardware)
+        merged, fit, _ = _fit_model(merged, hardware, budget, size_models(merged, hardware, sizer))
     except SettingsError:
         return False
     return not _shortfall(merged, fit, budget, change.get(CONTEXT, context), media_tokens)

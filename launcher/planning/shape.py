@@ -1,7 +1,8 @@
 """What sizing learns about a model without loading it."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -86,6 +87,25 @@ class CacheGroup:
         return self.layers * self.layer_bytes * held
 
 
+def join_groups(groups: Iterable[CacheGroup]) -> tuple[CacheGroup, ...]:
+    layers: Counter[CacheGroup] = Counter()
+    for group in groups:
+        layers[replace(group, layers=0)] += group.layers
+    return tuple(replace(group, layers=count) for group, count in layers.items())
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Layers that a pipeline keeps on one node. The first has the embedding, the last the head."""
+
+    layers: range
+    weights_bytes: int  # of its layers
+    adapter_bytes: int  # their part of that
+    borrowed_bytes: Mapping[str, int]  # of each other weight that it uses; a tied one is in two
+    caches: tuple[CacheGroup, ...]
+    files: frozenset[str]  # those of the checkpoint that it reads
+
+
 @dataclass(frozen=True)
 class Part:
     """Weights in a checkpoint that our engine does not load."""
@@ -123,10 +143,34 @@ class ModelShape:
     tokenizer_file_bytes: int | None = None  # known once the model is on disk
     tokenizer_defaults: dict[str, Any] = field(default_factory=dict)
     rough: str | None = None  # why mlx-lm cannot build it; the figures are then a guess
+    segments: tuple[Segment, ...] = ()  # if it was sized for a pipeline; of a node's part, its own
+    shard: "ModelShape | None" = None  # one rank's part, if it was sized for a tensor split
 
     @property
     def item_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
+
+    @property
+    def layers(self) -> range:
+        """Of a node's part of a pipeline, as are `files`."""
+        return range(self.segments[0].layers.start, self.segments[-1].layers.stop)
+
+    @property
+    def files(self) -> frozenset[str]:
+        return frozenset().union(*(segment.files for segment in self.segments))
+
+    def part(self, segments: Sequence[Segment]) -> "ModelShape":
+        """A node's part of a pipeline. Without the head it makes no logits."""
+        borrowed = {path: size for each in segments for path, size in each.borrowed_bytes.items()}
+        return replace(
+            self,
+            weights_bytes=sum(each.weights_bytes for each in segments) + sum(borrowed.values()),
+            adapter_bytes=sum(each.adapter_bytes for each in segments),
+            caches=join_groups(group for each in segments for group in each.caches),
+            vocab_size=self.vocab_size if segments[-1] is self.segments[-1] else 0,
+            unloaded=(),
+            segments=tuple(segments),
+        )
 
     @property
     def rewinds(self) -> bool:

@@ -75,7 +75,7 @@ def crowding_warnings(fit: Fit) -> list[str]:
 def _arithmetic(fit: Fit, budget: Budget, missing: int, held: int, media_bytes: int) -> str:
     terms = {
         "weights": fit.weights_bytes,
-        "overhead": fit.overhead_bytes + fit.graph_bytes,
+        "overhead": fit.overhead_bytes + fit.graph_bytes + fit.link_bytes,
         "cache limits that you set": held,
         "media": media_bytes,
     }

@@ -29,7 +29,12 @@ def _read(path: Path) -> Layer:
 
 def _restrict(layer: Layer) -> Layer:
     """A file that nobody named may have come with a download, so it opens no door."""
-    doors = ("model.trust_remote_code", "server.allow_unauthenticated", "server.cors_origins")
+    doors = (
+        "model.trust_remote_code",
+        "server.allow_unauthenticated",
+        "server.cors_origins",
+        "cluster.nodes",
+    )
     problems = [
         Problem(
             origin.where,

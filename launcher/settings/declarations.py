@@ -56,7 +56,7 @@ class Declaration:
         if self.expects.metavar == "SIZE":
             return format_size(value)
         if isinstance(value, tuple | list):
-            return ",".join(value)
+            return ",".join(each if isinstance(each, str) else each["address"] for each in value)
         return f"{value:g}" if isinstance(value, float) else str(value)
 
     @cached_property

@@ -107,9 +107,11 @@ def shipped_profiles() -> dict[str, Profile]:
     return {path.stem: _load(path, ()) for path in sorted(SHIPPED_FOLDER.glob("*.toml"))}
 
 
-def load_profile(name: str, where: str = "--profile") -> Profile:
+def load_profile(
+    name: str, where: str = "--profile", folder: Path = Path(), key: str = ""
+) -> Profile:
     """Load a shipped profile by name, or any profile by path."""
-    return _load(_locate(name, Path(), where, ""), ())
+    return _load(_locate(name, folder, where, key), ())
 
 
 def profile_layers(chosen: Profile, own: Profile) -> tuple[list[Layer], bool]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from launcher.settings import value_types
+from launcher.settings.node_list import Nodes
 
 
 @dataclass(frozen=True)
@@ -253,6 +254,36 @@ class Server(Section):
     @property
     def is_unguarded(self) -> bool:
         return not (is_loopback(self.host) or self.api_key or self.allow_unauthenticated)
+
+
+class Cluster(Section):
+    nodes: Annotated[Nodes, Option(
+        "--nodes", "The machines that share the model, each a [[cluster.nodes]]. Rank 0 is first.",
+    )] = ()
+    rank: Annotated[value_types.CountOrZero | None, Option(
+        "--rank", "Which of the nodes this machine is. Rank 0 serves.",
+    )] = None
+    key: Annotated[value_types.Text | None, Option(
+        "--cluster-key", "The secret that the nodes know each other by.", secret=True,
+    )] = None
+    split: Annotated[value_types.Split, Option(
+        "--split", "pipeline gives each node some layers, and tensor a slice of every layer.",
+    )] = "pipeline"
+    transport: Annotated[value_types.Transport, Option(
+        "--transport", "MLX's backend for tensors: ring, or nccl or jaccl, which were never run.",
+    )] = "ring"
+    batches: Annotated[value_types.Count | None, Option(
+        "--batches-in-flight", "Batches that are in a pipeline at once.", unset="one for each node",
+    )] = None
+    link_port: Annotated[value_types.Port, Option(
+        "--link-port", "Rank 0's second port, for tensors; 0 takes a free one.",
+    )] = 0
+    timeout: Annotated[value_types.Seconds, Option(
+        "--cluster-timeout", "How long a rank may be silent before it counts as lost.",
+    )] = 15.0
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} ({self.nodes[rank]['address']})"
 # fmt: on
 
 
@@ -275,6 +306,7 @@ class Settings(BaseSettings):
     model: Model
     fast: Fast
     server: Server
+    cluster: Cluster
 
     @classmethod
     def settings_customise_sources(

@@ -95,6 +95,12 @@ Folder = Annotated[
 Texts = Annotated[
     tuple[str, ...], BeforeValidator(_words), Expects("A,B", "a list, or words with commas between")
 ]
+Split = Annotated[
+    Literal["pipeline", "tensor"], BeforeValidator(_word), Expects("SPLIT", "pipeline or tensor")
+]
+Transport = Annotated[
+    Literal["ring", "nccl", "jaccl"], BeforeValidator(_word), Expects("NAME", "ring, nccl or jaccl")
+]
 DType = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
     BeforeValidator(_word),

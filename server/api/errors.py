@@ -11,6 +11,7 @@ _FAILURE_STATUS = {
     "context_length_exceeded": 400,
     "schema_too_complex": 400,
     "memory_pressure": 503,
+    "unavailable": 503,
     "engine_error": 500,
 }
 

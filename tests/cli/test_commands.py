@@ -155,7 +155,7 @@ def test_habits():
 def test_the_example_profiles(no_backend):
     """Their models are on the hub, so only the settings are checked here."""
     done = launch("check", *EXAMPLES.rglob("*.toml"), env=no_backend)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "4 ok, 0 failed")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "6 ok, 0 failed")
 
 
 def test_the_example_units_and_workflow_use_real_commands():

@@ -287,12 +287,14 @@ def test_each_fast_path_changes_what_is_launched(tiny, monkeypatch):
 
 
 def test_no_setting_goes_unobserved():
-    """Those of the listener are observed over HTTP, in tests/server/test_settings.py."""
+    """The listener's are in tests/server/test_settings.py, and a cluster's in tests/cluster."""
     kernels = {f"fast.{name}" for name in Fast.model_fields}
     by_name = {"model.name", "model.draft", "model.trust_remote_code"}
     by_name |= {"model.adapter", "batch.max_queue"}  # in test_adapters.py and test_faults.py
     by_name |= {"prompt_cache.disk", "prompt_cache.dir"}  # in test_disk_cache.py
     observed = {*EFFECTS, *VARIABLES, *kernels, *by_name}
     assert [
-        key for key in DECLARATIONS if key not in observed and not key.startswith("server.")
+        key
+        for key in DECLARATIONS
+        if key not in observed and not key.startswith(("server.", "cluster."))
     ] == []

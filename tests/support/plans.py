@@ -26,14 +26,16 @@ def size_here(name, dtypes, settings):
         kv.max_size,
         settings.model.trust_remote_code,
         settings.model.adapter,
+        settings.cluster.split if settings.cluster.nodes else None,
+        len(settings.cluster.nodes),
     )
 
 
 @cache
-def _size(name, dtypes, kv_bits, max_kv_size, trust, adapter):
+def _size(name, dtypes, kv_bits, max_kv_size, trust, adapter, split=None, ranks=0):
     from launcher.engine.sizing.measure import size_model
 
-    return size_model(name, list(dtypes), kv_bits, max_kv_size, trust, adapter)
+    return size_model(name, list(dtypes), kv_bits, max_kv_size, trust, adapter, None, split, ranks)
 
 
 def plan_for(model=None, overrides=None, *, profile="cpu", hardware=MACHINE, environ=None, **asked):

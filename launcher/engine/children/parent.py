@@ -21,11 +21,13 @@ class Parent:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._inbox: SimpleQueue[Any] = SimpleQueue()
+        self._sending = threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, message: object) -> None:
         try:
-            self._socket.sendall(frame(message))
+            with self._sending:
+                self._socket.sendall(frame(message))
         except OSError:
             os._exit(0)
 

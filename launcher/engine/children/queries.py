@@ -40,6 +40,8 @@ def model_sizer(environ: Mapping[str, str], bits: int | None = None) -> Sizer:
             trust_remote_code=settings.model.trust_remote_code,
             adapter=None if is_draft else settings.model.adapter,
             bits=None if is_draft else bits,
+            split=settings.cluster.split if settings.cluster.nodes and not is_draft else None,
+            ranks=len(settings.cluster.nodes),
         )
 
     return size

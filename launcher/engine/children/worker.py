@@ -4,12 +4,14 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from launcher.engine.children.parent import Parent
 from launcher.engine.execution.process_setup import prepare_process
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Update
+from launcher.engine.protocol.stats import Readback
 from launcher.engine.scheduling.guard import POLL_SECONDS
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import Reading, make_gauge
@@ -23,19 +25,31 @@ def main(parent: Parent) -> None:
     logging.getLogger("launcher").setLevel(logging.INFO)
     order: Start = parent.receive()
     prepare_process(order.plan)
+    with _running(order, parent) as (engine, readback):
+        assert order.vocabulary
+        engine.use_vocabulary(order.vocabulary)
+        parent.send(readback)
+        _serve(engine, parent)
+    parent.send(Stop())
+
+
+def _running(order: Start, parent: Parent) -> AbstractContextManager[tuple["Engine", Readback]]:
+    if order.plan.cluster:
+        from launcher.engine.cluster.rank import Rank
+
+        return Rank(order, _reader(order), parent.send).running()
     from launcher.engine.execution.startup import start_engine
 
-    engine, readback = start_engine(order.plan, order.folders, _reader(order), order.overhead_bytes)
-    engine.use_vocabulary(order.vocabulary)
-    parent.send(readback)
-    _serve(engine, parent)
-    parent.send(Stop())
+    return nullcontext(
+        start_engine(order.plan, order.folders, _reader(order), order.overhead_bytes)
+    )
 
 
 def _reader(order: Start) -> Callable[[], Reading]:
     """It reads what counts against this engine's budget, or its share of one."""
     gauge = make_gauge(order.plan.hardware, this_host({}))
-    pids = [os.getpid(), os.getppid()] if order.plan.fit.with_server else [os.getpid()]
+    with_parent = order.plan.fit.with_server or order.plan.cluster
+    pids = [os.getpid(), os.getppid()] if with_parent else [os.getpid()]
 
     def read() -> Reading:
         own = (reading := gauge(pids)).footprint_bytes

@@ -7,6 +7,7 @@ from collections import Counter
 
 import mlx.core as mx
 
+from launcher.engine.scheduling.guard import Guard, Verdict
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import format_size
 
@@ -74,6 +75,10 @@ class Allocator:
         mx.synchronize()  # Metal's command buffers do not keep the buffers that they use alive
         mx.clear_cache()
         self.clears[cause] += 1
+
+    def judge(self, guard: Guard) -> Verdict:
+        active, cached, _ = self.counters()
+        return guard.check(active + cached, self.weights_bytes)
 
     @staticmethod
     def counters() -> tuple[int, int, int]:

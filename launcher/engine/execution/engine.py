@@ -11,6 +11,7 @@ from launcher.engine.execution.constraints import Grammars
 from launcher.engine.execution.executor import Executor, Pending
 from launcher.engine.protocol.request import Output, Request
 from launcher.engine.protocol.stats import Stats
+from launcher.engine.protocol.step import Step
 from launcher.engine.scheduling.guard import POLL_SECONDS, Guard, Verdict
 from launcher.engine.scheduling.progress import progress_of, state_bytes
 from launcher.engine.scheduling.scheduler import Scheduler
@@ -58,8 +59,7 @@ class Engine:
         self.scheduler.cancel(request_id)
 
     def step(self) -> list[Output]:
-        if self.clock() >= self._next_watch:
-            self._watch()
+        self._watch_when_due()
         try:
             outputs = self._step()
         except Exception as error:  # MLX raises ValueError, RuntimeError and IndexError alike
@@ -85,16 +85,24 @@ class Engine:
         step = self.scheduler.advance()
         if step is None and previous is None:
             disk.exchange()
-            step = self.scheduler.schedule(self.clock())
+            step = self._schedule()
             if not step.work:
                 disk.wait()
-            if self.scheduler.started:
-                self.on_start(self.scheduler.started)
         if step is not None:
             self._pending = self.executor.run(step)
         if previous is None and not (self.overlap and self.scheduler.steady):
             previous, self._pending = self._pending, None
         return self.scheduler.record(previous(), self.clock()) if previous else []
+
+    def _schedule(self) -> Step:
+        step = self.scheduler.schedule(self.clock())
+        if self.scheduler.started:
+            self.on_start(self.scheduler.started)
+        return step
+
+    def _watch_when_due(self) -> None:
+        if self.clock() >= self._next_watch:
+            self._watch()
 
     def _watch(self) -> None:
         allocator = self.executor.allocator
@@ -110,9 +118,7 @@ class Engine:
         self._next_watch = self.clock() + POLL_SECONDS
 
     def _read_machine(self) -> Verdict:
-        allocator = self.executor.allocator
-        active, cached, _ = allocator.counters()
-        return self.guard.check(active + cached, allocator.weights_bytes)
+        return self.executor.allocator.judge(self.guard)
 
     def stats(self) -> Stats:
         scheduler, allocator = self.scheduler, self.executor.allocator

@@ -10,7 +10,7 @@ import mlx.core as mx
 from launcher.engine.execution.allocator import Allocator
 from launcher.engine.execution.constraints import Grammars, Mask, mask_logits
 from launcher.engine.execution.sampling import Sampled, Sampler, sample
-from launcher.engine.execution.scoring import score
+from launcher.engine.execution.scoring import WholePass, score
 from launcher.engine.execution.speculation import Speculator
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.request import Failure
@@ -30,6 +30,7 @@ class Executor:
         self, runner: ModelRunner, speculator: Speculator | None, allocator: Allocator, vocab: int
     ) -> None:
         self.runner, self.speculator, self.allocator = runner, speculator, allocator
+        self.across_ranks: WholePass | None = None  # in a cluster, in place of the runner's pass
         self.grammars: Grammars | None = None
         self.counts: Counter[str] = Counter()
         self._vocab = vocab
@@ -38,17 +39,21 @@ class Executor:
 
     def run(self, step: Step) -> Pending | None:
         if not step.continues:
-            self._prepare(step)
-        results = Results()
-        for each in step.work:
+            self.prepare(step)
+        return self.execute(step.work, step.continues)
+
+    def execute(self, given: list[Work], continues: bool = False) -> Pending | None:
+        """Run work of the step that was prepared last."""
+        results, forward = Results(), self.across_ranks or self.runner.forward
+        for each in given:
             if choice := each.scored:
-                tokens = score(self.runner, each, choice, self._vocab)
+                tokens = score(forward, each, choice, self._vocab)
                 results.scored[choice.key] = tokens or _NOT_NUMBERS
-        work, fed = self._feed([each for each in step.work if not each.scored], step.continues)
-        results.work = [*work, *(each for each in step.work if each.scored)]
-        results.draft_read = sum(w.guesses for w in work) < sum(w.guesses for w in step.work)
-        logits, unsettled = self.runner.forward(work, fed)
-        if step.work:
+        work, fed = self._feed([each for each in given if not each.scored], continues)
+        results.work = [*work, *(each for each in given if each.scored)]
+        results.draft_read = sum(w.guesses for w in work) < sum(w.guesses for w in given)
+        logits, unsettled = forward(work, fed)
+        if given:
             self.allocator.count_step()
         if logits is None:
             return (lambda: results) if results.scored else None
@@ -63,7 +68,7 @@ class Executor:
         if held := {key: c for key, _ in rows if (c := self._samplers[key].constraint)}:
             mx.async_eval(checked)
             mx.async_eval(logits, unsettled)  # the masks are made while this runs
-            earlier = self._last.readable if step.continues and self._last else checked
+            earlier = self._last.readable if continues and self._last else checked
             logits = mask_logits(logits, self._masks(rows, earlier), upload)
             results.sampled |= {key: each.failure for key, each in held.items() if each.failure}
         self._last = sampled = sample(logits, samplers, positions, upload)
@@ -78,7 +83,7 @@ class Executor:
             self.speculator.reset()
         self._samplers, self._last = {}, None
 
-    def _prepare(self, step: Step) -> None:
+    def prepare(self, step: Step) -> None:
         if self.speculator:
             self.speculator.keep_only(step.drafted)
         choices = [each.choice for each in step.work if each.choice]

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from launcher.engine.model.backend import Pass
 from launcher.engine.model.runner import ModelRunner
+from launcher.engine.model.stage import inputs_for
 from launcher.engine.protocol.step import MAX_CHECKED_TOKENS, Work
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.planning.costs import Costs
@@ -34,7 +35,7 @@ def rehearse(runner: ModelRunner, costs: Costs, room_bytes: int, parallel: int, 
 
     def described(work: list[Work], rows: int) -> Pass:
         tokens = mx.array([token for each in work for token in each.tokens], mx.uint32)
-        return Pass(tokens, *runner.locate(work, rows))
+        return Pass(inputs_for(runner.model, tokens), *runner.locate(work, rows))
 
     # Without slots, a pass over several sequences' guesses is replayed with a row for each token.
     apart = chunk > 1 and parallel > 1 and not costs.shape.has_slots

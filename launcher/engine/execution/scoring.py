@@ -1,18 +1,21 @@
 """The log-probabilities of a prompt's own tokens."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from launcher.engine.model.runner import ModelRunner
+from launcher.engine.model.runner import Computed
 from launcher.engine.protocol.request import Token
 from launcher.engine.protocol.step import Choice, Work
 
+WholePass = Callable[[Sequence[Work], mx.array | None], Computed]  # as `ModelRunner.forward`
 
-def score(runner: ModelRunner, work: Work, choice: Choice, vocab: int) -> list[Token] | None:
+
+def score(forward: WholePass, work: Work, choice: Choice, vocab: int) -> list[Token] | None:
     """Read a chunk, and rate the token after each of its own. None if they are not numbers."""
     targets = list(choice.tokens[work.position + 1 : work.position + work.length + 1])
-    logits, unsettled = runner.forward([work])
+    logits, unsettled = forward([work], None)
     assert logits is not None
     logits = logits[:, :vocab].astype(mx.float32)
     logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)

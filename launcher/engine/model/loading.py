@@ -1,8 +1,10 @@
 """Reading weights one tensor at a time, while the host keeps its reserve."""
 
+import copy
 import glob
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,15 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
 from launcher.checkpoint.files import WEIGHTS, weight_files
+from launcher.checkpoint.locate import all_shards
 from launcher.engine.model.adapter import adapt
+from launcher.engine.model.examine import examine
 from launcher.engine.model.hooks import intercepted
+from launcher.engine.model.layers import Structure
+from launcher.engine.model.lineage import sources
+from launcher.engine.model.shards import shard
+from launcher.engine.model.stage import cut
+from launcher.engine.model.stand_ins import lazy_tensors, never_evaluating
 from launcher.engine.model.weights import cast, dtype_of
 from launcher.engine.scheduling.guard import POLL_SECONDS
 from launcher.errors import DoesNotFit, LaunchError
@@ -26,12 +35,12 @@ from launcher.settings.sizes import MIB, format_size
 _CHECK_EVERY_BYTES = 64 * MIB
 
 
-def lazy_model(folder: Path, files: Iterable[Path], trust_remote_code: bool) -> nn.Module:
+def lazy_model(folder: Path, files: Iterable[str], trust_remote_code: bool) -> nn.Module:
     """mlx-lm's loader, on these files. Left alone, it takes the folder's name as a pattern."""
 
     def find(search: Callable[..., list[str]], pattern: str, **options: Any) -> list[str]:
         is_ours = pattern == str(folder / WEIGHTS)
-        return list(map(str, files)) if is_ours else search(pattern, **options)
+        return [str(folder / name) for name in files] if is_ours else search(pattern, **options)
 
     with intercepted([glob], find, "glob"):
         return load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
@@ -40,22 +49,63 @@ def lazy_model(folder: Path, files: Iterable[Path], trust_remote_code: bool) -> 
 def load_weights(
     folder: Path, shape: ModelShape, settings: Settings, read: Callable[[], Reading]
 ) -> nn.Module:
-    try:
+    with _load_errors(shape):
         model = lazy_model(folder, weight_files(folder), settings.model.trust_remote_code)
-        if shape.adapter:
-            adapt(model, Path(shape.adapter))
-        if dtype_of(model) != shape.dtype:
-            cast(model, shape.dtype)
-        arrays = [array for _, array in tree_flatten(model.parameters())]
-        _read_weights(arrays, settings.memory, read)
-    except (OSError, ValueError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise LaunchError(f"Cannot load {shape.name}: {cause} Fetch the model again.") from None
+        _finish(model, shape)
+        _read_weights(model, settings.memory, read)
     return model
 
 
-def _read_weights(arrays: list[mx.array], memory: Memory, read: Callable[[], Reading]) -> None:
-    unchecked = _CHECK_EVERY_BYTES
+def load_part(
+    folder: Path, shape: ModelShape, settings: Settings, read: Callable[[], Reading]
+) -> tuple[nn.Module, Structure]:
+    """This node's part of a split model. `shape` is the part's."""
+    shards, cluster, unread = all_shards(folder), settings.cluster, dict[str, mx.array]()
+    own = shape.files if shape.segments else shards.keys()
+
+    def load(call: Callable[[str], dict[str, mx.array]], path: str) -> dict[str, mx.array]:
+        if Path(path).name in own:
+            return call(path)
+        unread.update(tensors := lazy_tensors(shards[Path(path).name]))
+        return {key: copy.copy(array) for key, array in tensors.items()}
+
+    with _load_errors(shape):
+        with intercepted([mx], load, "load"), never_evaluating():
+            model = lazy_model(folder, shards, settings.model.trust_remote_code)
+        _finish(model, shape)
+        if not shape.segments:
+            shard(model, cluster.rank or 0, len(cluster.nodes))
+        structure = examine(model, settings.kv.bits, settings.kv.max_size)
+        if shape.segments:
+            model, structure = cut(model, structure, shape.layers)
+        if absent := sources([_weights_of(model)], unread)[0]:
+            raise ValueError(f"{min(absent)} has moved to another file since the plan was made.")
+        _read_weights(model, settings.memory, read)
+    return model, structure
+
+
+@contextmanager
+def _load_errors(shape: ModelShape) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise LaunchError(f"Cannot load {shape.name}: {cause} Fetch the model again.") from None
+
+
+def _finish(model: nn.Module, shape: ModelShape) -> None:
+    if shape.adapter:
+        adapt(model, Path(shape.adapter))
+    if dtype_of(model) != shape.dtype:
+        cast(model, shape.dtype)
+
+
+def _weights_of(model: nn.Module) -> list[mx.array]:
+    return [array for _, array in tree_flatten(model.parameters())]
+
+
+def _read_weights(model: nn.Module, memory: Memory, read: Callable[[], Reading]) -> None:
+    arrays, unchecked = _weights_of(model), _CHECK_EVERY_BYTES
     total = sum(array.nbytes for array in arrays)
     with progress("Loading", total, unit="B", unit_scale=True, unit_divisor=1024) as bar:
         for array in arrays:

@@ -106,11 +106,14 @@ class ModelRunner:
                     store.restore(copy.target, store.save(copy.source))
 
     def forward(self, work: Sequence[Work], fed: mx.array | None = None) -> Computed:
-        """`fed` holds the tokens of the work that wants logits, if they are still on the device."""
-        for group in self._passes([each for each in work if not each.wants_logits]):
+        """`fed` holds the tokens of the work that wants logits, if they are still on the device.
+
+        If no work wants logits, it is for all of it. A stage takes its hidden states in this way.
+        """
+        rows, logits, unsettled, done = [each for each in work if each.wants_logits], [], [], 0
+        for group in self._passes([each for each in work if rows and not each.wants_logits]):
             self._pass(group, _tokens_of(group), paced=True)
-        logits, unsettled, done = [], [], 0
-        for group in self._passes([each for each in work if each.wants_logits]):
+        for group in self._passes(rows or list(work)):
             count = sum(each.length for each in group)
             if fed is None:
                 tokens = _tokens_of(group)
@@ -118,9 +121,10 @@ class ModelRunner:
                 tokens = fed if count == len(fed) else fed[done : done + count]
             if order := self._in_lanes(group):
                 group, tokens = [group[row] for row in order.wanted], order.take(tokens)
-            rows, state = self._pass(group, tokens, any(len(each.tokens) > 1 for each in group))
-            rows = Partition([order]).join([rows]) if order else rows
-            logits.append(rows)
+            paced = not rows or any(len(each.tokens) > 1 for each in group)
+            output, state = self._pass(group, tokens, paced)
+            if rows:
+                logits.append(Partition([order]).join([output]) if order else output)
             unsettled += state
             done += count
         return Computed(mx.concatenate(logits) if logits else None, unsettled)

@@ -17,7 +17,7 @@ class Start:
 
     plan: Plan
     folders: list[Path]
-    vocabulary: Vocabulary
+    vocabulary: Vocabulary | None  # a rank above 0 samples nothing
     overhead_bytes: int | None = None  # as an earlier engine measured it, before any request
     server_excess_bytes: int = 0  # what a server of several models takes above its estimate
 
@@ -37,6 +37,13 @@ class Cancel:
 @dataclass(frozen=True)
 class Stop:
     """The last message. The engine answers with one when it has nothing left to save."""
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """What keeps a cluster from starting. It is empty once every rank is there."""
+
+    reason: str
 
 
 class Update(NamedTuple):

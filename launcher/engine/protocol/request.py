@@ -9,7 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 Finish = Literal["stop", "length"]
 FailureCode = Literal[
-    "context_length_exceeded", "memory_pressure", "engine_error", "schema_too_complex"
+    "context_length_exceeded",
+    "memory_pressure",
+    "engine_error",
+    "schema_too_complex",
+    "unavailable",
 ]
 
 

@@ -5,6 +5,7 @@ recent entries, the size of the prefill chunk, new admissions, and last the youn
 """
 
 from array import array
+from collections.abc import Collection
 from dataclasses import replace
 
 from launcher.engine.protocol.capacity import Room
@@ -85,9 +86,9 @@ class Scheduler:
         self.disk.clear()
         self.steady = False
 
-    def advance(self) -> Step | None:
-        """Let the same rows decode once more, if that needs no decision."""
-        rows = self._stepping
+    def advance(self, keys: Collection[int] = ()) -> Step | None:
+        """Let the same rows, or those with these keys, decode again if that needs no decision."""
+        rows = [each for each in self._stepping if each.key in keys] if keys else self._stepping
         if not self.steady or any(
             each.computed % PAGE_TOKENS == 0 or each.computed >= each.max_length - 1
             for each in rows
@@ -123,7 +124,7 @@ class Scheduler:
         self.steady = 0 < decoding == len(roster.running) and not changes
         return step
 
-    def record(self, results: Results, now: float) -> list[Output]:
+    def record(self, results: Results, now: float, began: float | None = None) -> list[Output]:
         """Take each row's new tokens: one, or several after a speculative step."""
         outputs: list[Output] = []
         for each in [each for each in self.roster.running if not each.ended]:
@@ -138,7 +139,7 @@ class Scheduler:
                     self.disk.forget(each)
                 each.ended, each.computed = True, 0
             self.steady &= not each.ended
-        self._guesser.note(results, now - self._since)
+        self._guesser.note(results, now - (began or self._since))
         self._since = now
         self.steady = self.steady and not self._guesser.would_guess(self.roster.running)
         return outputs

@@ -1,10 +1,11 @@
 """Reading a ModelShape off a lazy model."""
 
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,18 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import _decode_tagged_floats
 
 from launcher import checkpoint
-from launcher.engine.backends.cuda.backend import CudaBackend
 from launcher.engine.model import caches
 from launcher.engine.model.adapter import adapt, adapter_bytes, scratch_bytes
-from launcher.engine.model.backend import Declined
 from launcher.engine.model.examine import examine
 from launcher.engine.model.hooks import intercepted, leaf_modules
-from launcher.engine.model.layers import Layer, Structure
+from launcher.engine.model.layers import Structure
+from launcher.engine.model.stand_ins import lazy_tensors
 from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
-from launcher.engine.sizing import quantization, skeleton, unloaded
+from launcher.engine.sizing import quantization, skeleton, splits, unloaded
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_shape
+from launcher.engine.sizing.state import groups_by_cache
 from launcher.errors import LaunchError
-from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind, ModelShape
-from launcher.settings.schema import Fast
+from launcher.planning.shape import CacheGroup, ModelShape, join_groups
 
 
 def size_model(
@@ -39,8 +39,13 @@ def size_model(
     trust_remote_code: bool,
     adapter: str | None = None,
     bits: int | None = None,
+    split: str | None = None,
+    ranks: int = 1,
 ) -> list[ModelShape]:
-    """With `bits`, the shapes are those of the model after `mlx_lm.convert`."""
+    """With `bits`, the shapes are those of the model after `mlx_lm.convert`.
+
+    With a `split`, they also tell how it divides among so many ranks.
+    """
     found = checkpoint.describe(name)
     config = _decode_tagged_floats(checkpoint.read_json(found.folder / "config.json"))
     if config.get("model_file") and not trust_remote_code:
@@ -48,14 +53,28 @@ def size_model(
     if config.get("model_file"):
         found = replace(found, folder=checkpoint.fetch_code(name))
 
+    tensors = lazy_tensors(found.headers)
+    build = partial(_build, found.folder, tensors, config, trust_remote_code, adapter, bits)
+
+    def measure(model: nn.Module) -> tuple[ModelShape, list[list[CacheGroup]]]:
+        structure = examine(model, kv_bits, max_kv_size)
+        groups = groups_by_cache(model, structure)
+        shape = _size(name, model, structure, join_groups(chain(*groups)), found, config)
+        return replace(shape, adapter=adapter), groups
+
     def size(dtype: str | None) -> ModelShape:
         try:
-            model = _build(found, config, trust_remote_code, adapter, dtype, bits)
-            shape = _size(name, model, found, config, kv_bits, max_kv_size)
+            model = build(dtype)
+            shape, groups = measure(model)
             if bits:
                 basis = f"{shape.weights_basis}, as if quantized to {bits} bits"
                 shape = replace(shape, weights_basis=basis, load_bytes=scratch_bytes(model))
-            return replace(shape, adapter=adapter)
+            if split == "pipeline":
+                return replace(shape, segments=splits.segments(model, groups, found, tensors))
+            if split == "tensor":
+                own = splits.one_shard(build(dtype), config, ranks, lambda part: measure(part)[0])
+                return replace(shape, shard=own)
+            return shape
         except LaunchError:
             raise
         except Exception as error:  # whatever mlx-lm's class raises at this configuration
@@ -78,17 +97,17 @@ def size_model(
 
 
 def _build(
-    found: checkpoint.Checkpoint,
+    folder: Path,
+    tensors: dict[str, mx.array],
     config: dict[str, Any],
     trust: bool,
     adapter: str | None,
-    dtype: str | None,
     bits: int | None,
+    dtype: str | None,
 ) -> nn.Module:
-    if found.headers:
-        model = skeleton.from_headers(found.folder, found.headers, trust)
-    else:
-        model = skeleton.from_config(config)
+    model = (
+        skeleton.from_tensors(folder, tensors, trust) if tensors else skeleton.from_config(config)
+    )
     if bits:
         quantization.convert(model, config, bits)
     if adapter:
@@ -101,13 +120,12 @@ def _build(
 def _size(
     name: str,
     model: nn.Module,
+    structure: Structure,
+    groups: tuple[CacheGroup, ...],
     found: checkpoint.Checkpoint,
     config: dict[str, Any],
-    kv_bits: int | None,
-    max_kv_size: int | None,
 ) -> ModelShape:
     folder, headers = found.folder, found.headers
-    structure = examine(model, kv_bits, max_kv_size)
     state = stock.make_prompt_cache(model)
     (first, logits), (second, _) = (_widest_layer(model, state) for _ in range(2))
     keys = [c.keys for c in caches.flatten(state) if getattr(c, "keys", None) is not None]
@@ -118,7 +136,7 @@ def _size(
         dtype=dtype_of(model),
         weights_bytes=parameter_bytes(model),
         weights_basis="checkpoint headers" if headers else "mlx-lm's classes, from config.json",
-        caches=tuple(_cache_groups(model, structure)),
+        caches=groups,
         context_limit=context_limit(config),
         vocab_size=min(logits.shape[-1], lookup(config, "vocab_size") or sys.maxsize),
         heads=attention_heads(config),
@@ -146,7 +164,7 @@ def _size(
             weights_bytes=shape.weights_bytes - skeleton.duplicate_head_bytes(model, config),
             unloaded=unloaded.from_config(config, parameter_bytes(model.layers[-1])),
         )
-    stored = {key: array.nbytes for key, array in skeleton.lazy_tensors(headers).items()}
+    stored = {key: array.nbytes for key, array in lazy_tensors(headers).items()}
     sizes = set(stored.values())
     converted = [a.nbytes for _, a in tree_flatten(model.parameters()) if a.nbytes not in sizes]
     load_bytes = max([*converted, scratch_bytes(model)])
@@ -175,52 +193,3 @@ def _widest_layer(model: nn.Module, state: list[Any]) -> tuple[int, mx.array]:
 def _dense_bytes(layer: nn.Module) -> int:
     matrices = [leaf for leaf in leaf_modules(layer) if isinstance(leaf, nn.QuantizedLinear)]
     return sum(2 * leaf.weight.size * 32 // leaf.bits for leaf in matrices)
-
-
-def _cache_groups(model: nn.Module, structure: Structure) -> Iterator[CacheGroup]:
-    filled = stock.make_prompt_cache(model)
-    model(mx.zeros((1, 2), mx.int32), cache=filled)
-    pairs = zip(structure.layers, caches.flatten(filled), strict=True)
-    layers = Counter(group for layer, cache in pairs for group in _groups_of(layer, cache))
-    if any(map(_is_foreign, caches.flatten(filled))):
-        yield from _foreign_groups(model)
-    for group, count in layers.items():
-        yield replace(group, layers=count)
-
-
-def _groups_of(layer: Layer, filled: Any) -> Iterator[CacheGroup]:
-    """`filled` is the layer's own cache, after two tokens."""
-    has_kernel = not isinstance(CudaBackend(Fast()).store_for(layer), Declined)
-    if layer.pool.paged:
-        _, window, keep = layer.pool
-        bits = layer.quantization.bits if layer.quantization else None
-        kind: CacheKind = "sliding" if window else "full"
-        yield CacheGroup(kind, 1, layer.token_bytes, window, keep, bits, has_kernel=has_kernel)
-    elif type(filled) is stock.ArraysCache:
-        for index, array in enumerate(filled.cache):
-            if array is not None:
-                is_conv = array.ndim == 3 and (index == 0 or array.shape[1] <= 8)
-                kind = "conv" if is_conv else "recurrent"
-                yield CacheGroup(kind, 1, array.nbytes, has_kernel=has_kernel)
-    elif getattr(filled, "keys", None) is not None:
-        token_bytes = sum(array.nbytes // array.shape[-2] for array in caches.arrays_of(filled))
-        window = getattr(filled, "max_size", 0)
-        if isinstance(filled, stock.ChunkedKVCache):  # it is cut back only before each pass
-            window = filled.chunk_size + 1
-        yield CacheGroup("sliding" if window else "full", 1, token_bytes, window, opaque=True)
-
-
-def _is_foreign(cache: Any) -> bool:
-    return not hasattr(cache, "keys") and type(cache) is not stock.ArraysCache
-
-
-def _foreign_groups(model: nn.Module) -> Iterator[CacheGroup]:
-    """A cache class of the model's own is measured from outside, as a line through two points."""
-    state, sizes = stock.make_prompt_cache(model), []
-    own = list(filter(_is_foreign, caches.flatten(state)))
-    for _ in range(2):
-        model(mx.zeros((1, PAGE_TOKENS), mx.int32), cache=state)
-        sizes.append(sum(cache.nbytes for cache in own))
-    token_bytes = -(-(sizes[1] - sizes[0]) // (PAGE_TOKENS * len(own)))
-    yield CacheGroup("full", len(own), token_bytes, opaque=True)
-    yield CacheGroup("recurrent", len(own), max(2 * sizes[0] - sizes[1], 0) // len(own))

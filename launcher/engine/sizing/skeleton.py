@@ -1,6 +1,6 @@
 """Building a model whose weights are lazy arrays: they have shapes, and take no memory."""
 
-from contextlib import AbstractContextManager
+import copy
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -10,37 +10,25 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
-from launcher.checkpoint import Headers
 from launcher.engine.model.hooks import intercepted
 from launcher.engine.model.loading import lazy_model
+from launcher.engine.model.stand_ins import never_evaluating
 from launcher.engine.model.weights import cast
 from launcher.engine.sizing.config import lookup
 
-# As mx.load reads them. It keeps 8-bit floats as bytes, for `sanitize` to expand.
-_DTYPES = {
-    **{"F64": mx.float64, "F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16},
-    **{f"I{bits}": getattr(mx, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(mx, f"uint{bits}") for bits in (8, 16, 32, 64)},
-    "BOOL": mx.bool_,
-}
 _MXFP4 = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
 
 
-def lazy_tensors(headers: Headers) -> dict[str, mx.array]:
-    return {
-        k: mx.zeros(shape, _DTYPES.get(dtype, mx.uint8)) for k, (dtype, shape) in headers.items()
-    }
-
-
-def from_headers(folder: Path, headers: Headers, trust: bool) -> nn.Module:
+def from_tensors(folder: Path, tensors: dict[str, mx.array], trust: bool) -> nn.Module:
     """Run mlx-lm's own loader, with its `sanitize` and its quantization, on lazy tensors."""
-    with intercepted([mx], lambda *_: lazy_tensors(headers), "load"), _never_evaluating():
-        return lazy_model(folder, [folder / "model.safetensors"], trust)
+    copies = {key: copy.copy(array) for key, array in tensors.items()}  # `+=` works in place
+    with intercepted([mx], lambda *_: copies, "load"), never_evaluating():
+        return lazy_model(folder, ["model.safetensors"], trust)
 
 
 def from_config(config: dict[str, Any]) -> nn.Module:
     model_class, arguments = utils._get_classes(config)
-    with _never_evaluating():
+    with never_evaluating():
         model = model_class(arguments.from_dict(config))
     model.eval()
     dtype = lookup(config, "dtype", "torch_dtype")
@@ -59,10 +47,6 @@ def duplicate_head_bytes(model: nn.Module, config: dict[str, Any]) -> int:
     if not any(hasattr(holder, "tie_word_embeddings") for holder in holders):
         return 0
     return sum(array.nbytes for _, array in tree_flatten(holders[0].lm_head.parameters()))
-
-
-def _never_evaluating() -> AbstractContextManager[None]:
-    return intercepted([mx], lambda *_: None, "eval")
 
 
 def _quantize(model: nn.Module, config: dict[str, Any]) -> None:

@@ -70,5 +70,6 @@ def _arguments(given: Pass) -> list[Argument]:
     spans = zip(layout.pasts, _counts(given), strict=True)
     positions = np.array([past + n for past, count in spans for n in range(count)], np.int32)
     if missing := len(positions) - len(tokens):
-        tokens = mx.pad(tokens, (0, missing))
-    return [tokens.astype(mx.uint32), positions, *tables]
+        tokens = mx.pad(tokens, [(0, missing), (0, 0)][: tokens.ndim])
+    # A stage of a pipeline takes a row of hidden state in place of each token.
+    return [tokens if tokens.ndim > 1 else tokens.astype(mx.uint32), positions, *tables]

@@ -13,6 +13,7 @@ from launcher.engine.backends.portable.products import flatten_inputs, fuse_proj
 from launcher.engine.backends.portable.slots import SlotStore
 from launcher.engine.model.backend import Declined, Forward, StateStore, StoreType
 from launcher.engine.model.layers import Layer, LayerKind, Structure
+from launcher.engine.model.shards import is_shard
 from launcher.settings.schema import Fast
 
 _STORES: dict[LayerKind, StoreType] = {
@@ -38,7 +39,8 @@ class PortableBackend:
             fuse_projections(model, self.scratch_bytes, flatten=on_cuda)
         if on_cuda:
             flatten_inputs(model)
-        if not self.fast.compiled_decode:  # that traces the whole step
+        # A replay traces the whole step, and a shard cannot be traced until it is linked.
+        if not (self.fast.compiled_decode or is_shard(model)):
             compile_feed_forwards(model)
 
     def store_for(self, layer: Layer) -> StoreType:

@@ -1,0 +1,64 @@
+"""A rank above 0. It decides nothing: it carries out orders, and watches its own machine."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import NoReturn
+
+import mlx.core as mx
+
+from launcher.engine.cluster import wire
+from launcher.engine.cluster.channel import Channel
+from launcher.engine.cluster.parts import Part
+from launcher.engine.execution.allocator import settle
+from launcher.engine.execution.calibration import Calibration
+from launcher.engine.protocol.capacity import Room
+from launcher.engine.scheduling.guard import POLL_SECONDS
+
+
+@dataclass
+class Follower:
+    channel: Channel
+    part: Part
+    calibration: Calibration
+    warnings: tuple[str, ...]
+    on_measured: Callable[[Room], None]
+    on_alive: Callable[[], None]
+
+    def follow(self) -> NoReturn:
+        executor, room, watched = self.calibration.executor, None, 0.0
+        buffer_bytes = self.calibration.plan.settings.allocator.cache_limit or 0
+        executor.runner.pacer.after_layer = self.on_alive
+        while True:
+            match order := self.channel.receive(POLL_SECONDS):
+                case wire.Run():
+                    self.part.run(list(order.work()), mx.array(order.tokens, mx.uint32))
+                    executor.allocator.count_step()
+                case wire.Prepare():
+                    executor.prepare(order.step(buffer_bytes))
+                case wire.Measure():
+                    room = self._measure()
+            if room and time.monotonic() - watched >= POLL_SECONDS:
+                watched = time.monotonic()
+                self._watch(room)
+            self.on_alive()
+
+    def _measure(self) -> Room:
+        self.calibration.executor.reset()
+        room = self.calibration.room()
+        gc.freeze()
+        numbers = [each.name for each in fields(room.costs) if each.type is int]
+        costs = {name: getattr(room.costs, name) for name in numbers}
+        self.channel.send(wire.Measured(room.bytes, costs, self.warnings, self.part.stores))
+        self.on_measured(room)
+        return room
+
+    def _watch(self, room: Room) -> None:
+        allocator, guard = self.calibration.executor.allocator, self.calibration.guard
+        if (verdict := allocator.judge(guard)).ceiling_bytes < room.bytes:
+            settle()
+            verdict = allocator.judge(guard)
+        if verdict.emergency:
+            allocator.clear("emergency")
+        self.channel.send(wire.Ceiling(verdict.ceiling_bytes, verdict.emergency))

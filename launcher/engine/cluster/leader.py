@@ -1,0 +1,96 @@
+"""Rank 0's engine. It keeps several batches in flight, so that all stages work at once.
+
+Every rank carries out the same orders in the same sequence, and rank 0 is the last to do so. So a
+new step may be scheduled while prompt chunks are under way, since they give no results. Rows that
+decode are parted into batches, and each goes round again as soon as it has its tokens.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from launcher.engine.cluster.peers import Peers
+from launcher.engine.execution.engine import Engine
+from launcher.engine.protocol.request import Output
+from launcher.engine.protocol.step import Step, Work
+from launcher.engine.scheduling.guard import Verdict
+
+
+class _Batch(NamedTuple):
+    work: list[Work]
+    began: float
+    step: Step | None = None  # what must be prepared before it runs
+
+
+@dataclass
+class Leader(Engine):
+    peers: Peers = field(kw_only=True)
+    batches: int = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        self._flight: deque[_Batch] = deque()
+        super().__post_init__()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._flight) or super().busy
+
+    def _step(self) -> list[Output]:
+        if self._may_schedule:
+            step = self._schedule()
+            self._launch(step)
+            while self._flight and not step.work:
+                self._land(self._flight.popleft())
+            if self._may_schedule:
+                return []
+        return self._land(self._flight.popleft())
+
+    @property
+    def _may_schedule(self) -> bool:
+        awaited = any(each.wants_logits for batch in self._flight for each in batch.work)
+        return not awaited and len(self._flight) < self.batches
+
+    def _launch(self, step: Step) -> None:
+        # A draft's tokens are not known until it runs here, and a scored chunk is a pass apart.
+        early = step.work and not any(each.guesses or each.scored for each in step.work)
+        first, *others = self._divide(step.work) if early else [step.work]
+        self.peers.prepare(step)
+        for work in (first, *others) if early else ():
+            self.peers.announce(work)
+        now = self.clock()
+        self._flight += [_Batch(first, now, step), *(_Batch(work, now) for work in others)]
+
+    def _divide(self, work: list[Work]) -> list[list[Work]]:
+        """Chunks go last, where nothing waits for them, unless a row goes on from one."""
+        chunks, rows = [w for w in work if not w.choice], [w for w in work if w.choice]
+        count = self.batches if self.scheduler.steady else 1
+        parted = [rows[len(rows) * n // count : len(rows) * (n + 1) // count] for n in range(count)]
+        needed = any(row.table is chunk.table for row in rows for chunk in chunks)
+        return list(filter(None, [chunks, *parted] if needed else [*parted, chunks]))
+
+    def _land(self, batch: _Batch) -> list[Output]:
+        scheduler = self.scheduler
+        if batch.step:
+            self.executor.prepare(batch.step)
+        if not (pending := self.executor.execute(batch.work)):
+            return []
+        outputs = scheduler.record(pending(), now := self.clock(), batch.began)
+        if step := scheduler.advance({each.choice.key for each in batch.work if each.choice}):
+            self.peers.announce(step.work)
+            self._flight.append(_Batch(step.work, now))
+        else:
+            scheduler.steady = False  # the other batches come in too, for a new decision
+        return outputs
+
+    def step(self) -> list[Output]:
+        """A failure is not survived, since the links may be in the middle of a transfer."""
+        self._watch_when_due()
+        return self._step() + self.scheduler.take_failures()
+
+    def _read_machine(self) -> Verdict:
+        own, others = super()._read_machine(), self.peers.ceilings()
+        return replace(
+            own,
+            ceiling_bytes=min([own.ceiling_bytes, *(each.ceiling_bytes for each in others)]),
+            emergency=own.emergency or any(each.emergency for each in others),
+        )

@@ -1,0 +1,48 @@
+"""Opening MLX's group, which carries the tensors. MLX reads its whereabouts from variables."""
+
+import json
+import os
+import signal
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import mlx.core as mx
+
+from launcher.errors import LaunchError
+from launcher.settings.node_list import host_and_port
+from launcher.settings.schema import Cluster
+
+_OPEN_SECONDS = 25  # MLX's last attempt to connect comes after 15
+
+
+def open_group(cluster: Cluster, port: int) -> Any:
+    """MLX waits for the others without end and holds the GIL, so an alarm ends this process."""
+    with TemporaryDirectory() as folder:
+        os.environ.update(link_variables(cluster, port, Path(folder, "nodes.json")))
+        signal.alarm(_OPEN_SECONDS)
+        try:
+            return mx.distributed.init(strict=True, backend=cluster.transport)
+        except (RuntimeError, ValueError) as error:
+            raise LaunchError(
+                f"MLX cannot open its {cluster.transport} links ({str(error).strip()}). Check "
+                "cluster.transport, and that a firewall lets cluster.link_port and each "
+                "node's own port through."
+            ) from None
+        finally:
+            signal.alarm(0)
+
+
+def link_variables(cluster: Cluster, port: int, file: Path) -> dict[str, str]:
+    """Rank 0 listens on `port`. In a ring, every other rank listens at its own address."""
+    first, *others = (node["address"] for node in cluster.nodes)
+    host, variables = host_and_port(first)[0], {"MLX_RANK": str(cluster.rank)}
+    if cluster.transport == "nccl":
+        size = str(len(cluster.nodes))
+        return variables | {"MLX_WORLD_SIZE": size, "NCCL_HOST_IP": host, "NCCL_PORT": str(port)}
+    if cluster.transport == "jaccl":
+        devices = [[name or None for name in node["devices"]] for node in cluster.nodes]
+        file.write_text(json.dumps(devices))
+        return variables | {"MLX_JACCL_COORDINATOR": f"{host}:{port}", "MLX_IBV_DEVICES": str(file)}
+    file.write_text(json.dumps([[f"{host}:{port}"], *([address] for address in others)]))
+    return variables | {"MLX_HOSTFILE": str(file)}

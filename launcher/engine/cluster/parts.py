@@ -1,0 +1,102 @@
+"""One rank's part of a pass, with the tensors that cross the links.
+
+The host waits for every transfer. The ring moves an array on a CPU stream, and a GPU that was left
+to wait for that would spin in a kernel.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from launcher.engine.model.runner import Computed, ModelRunner
+from launcher.engine.model.stack import Hidden
+from launcher.engine.protocol.step import Work
+from launcher.errors import LaunchError
+
+
+@dataclass(frozen=True)
+class Part(ABC):
+    runner: ModelRunner
+    group: Any
+    counts: Counter[str]
+
+    @property
+    def stores(self) -> list[str]:
+        return [type(store).__name__ for store in self.runner.stores]
+
+    @staticmethod
+    def alone(compiles: bool) -> AbstractContextManager[None]:
+        """Around the loading and the trials, which each rank does by itself."""
+        return nullcontext()
+
+    def link(self) -> None:  # noqa: B027
+        """The trials are over."""
+
+    def check_suits(self, stores: list[str], rank: str) -> None:  # noqa: B027
+        """Raise unless it can work with a rank that has such stores."""
+
+    @abstractmethod
+    def run(self, work: Sequence[Work], tokens: mx.array) -> Computed:
+        """All of the work wants logits, or none of it does. `tokens` are all of its tokens."""
+
+
+class PipelinePart(Part):
+    """Hidden states go from each rank to the one below it."""
+
+    def run(self, work: Sequence[Work], tokens: mx.array) -> Computed:
+        rank, takes = self.group.rank(), self.runner.model.takes
+        inputs = self._receive(len(tokens), takes, work[0].wants_logits) if takes else tokens
+        if not rank:
+            return self.runner.forward(work, inputs)
+        hidden, unsettled = self.runner.forward(
+            [w._replace(wants_logits=True) for w in work], inputs
+        )
+        mx.eval(hidden, unsettled)
+        mx.eval(mx.distributed.send(hidden, rank - 1, group=self.group))
+        return Computed(None, [])
+
+    def _receive(self, count: int, takes: Hidden, decodes: bool) -> mx.array:
+        shape, sender = (count, math.prod(takes.shape) * takes.dtype.size), self.group.rank() + 1
+        mx.eval(data := mx.distributed.recv(shape, mx.uint8, sender, group=self.group))
+        self.counts.update(link_transfers=1, link_bytes=data.nbytes)
+        if decodes and self.runner.replay:  # or its pages would fault on the device
+            data = self.runner.replay.upload(np.asarray(data))
+        return data.view(takes.dtype)
+
+
+class TensorPart(Part):
+    """Every rank evaluates the same graph, so that their sums meet in the same order."""
+
+    @staticmethod
+    @contextmanager
+    def alone(compiles: bool) -> Iterator[None]:
+        """A function that was compiled now would go on leaving the other ranks out of its sums."""
+        mx.disable_compile()
+        yield
+        if compiles:
+            mx.enable_compile()
+
+    def link(self) -> None:
+        ranks = self.runner.model.ranks
+        ranks.group, ranks.counts = self.group, self.counts
+
+    def check_suits(self, stores: list[str], rank: str) -> None:
+        if stores != self.stores:
+            raise LaunchError(
+                f"A tensor split needs the same attention kernels everywhere, and {rank} has "
+                "others than rank 0. Start every node with --no-paged-attention."
+            )
+
+    def run(self, work: Sequence[Work], tokens: mx.array) -> Computed:
+        mx.eval(computed := self.runner.forward(work, tokens))
+        return computed
+
+
+PARTS: dict[str, type[Part]] = {"pipeline": PipelinePart, "tensor": TensorPart}

@@ -1,0 +1,81 @@
+"""The other ranks, as rank 0 sees them: it sends them its steps, and hears what they can hold."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from launcher.engine.cluster import wire
+from launcher.engine.cluster.channel import Channel
+from launcher.engine.cluster.parts import Part
+from launcher.engine.model.runner import Computed
+from launcher.engine.protocol.step import Step, Work
+from launcher.engine.scheduling.guard import POLL_SECONDS
+
+
+@dataclass
+class Peers:
+    channels: Sequence[Channel]  # of rank 1 and up
+    part: Part  # rank 0's own
+    on_wait: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.scales: Sequence[float] = ()  # what one byte of each counts for
+        self._ceilings: dict[int, wire.Ceiling] = {}
+        self._announced = 0  # passes that they have been sent, and that have not run here
+
+    def measure(self) -> list[wire.Measured]:
+        """They drop all state for it. It waits for those that are still loading."""
+        for channel in self.channels:
+            channel.send(wire.Measure())
+        self._ceilings, answers = {}, []
+        for channel in self.channels:
+            while not isinstance(answer := channel.receive(POLL_SECONDS), wire.Measured):
+                self.on_wait()
+            answers.append(answer)
+        return answers
+
+    def ceilings(self) -> list[wire.Ceiling]:
+        """The latest of each, in the scheduler's bytes."""
+        for index, (channel, scale) in enumerate(zip(self.channels, self.scales, strict=True)):
+            while isinstance(told := channel.receive(0), wire.Ceiling):
+                self._ceilings[index] = wire.Ceiling(
+                    int(told.ceiling_bytes * scale), told.emergency
+                )
+        return list(self._ceilings.values())
+
+    def prepare(self, step: Step) -> None:
+        for channel, scale in zip(self.channels, self.scales, strict=True):
+            self._send(channel, wire.Prepare.of(step, scale))
+
+    def announce(self, work: Sequence[Work]) -> None:
+        """Let them start on work that `forward` will be given later, as it is and in this order."""
+        self._order(work, _tokens_of(work))
+        self._announced += 1
+
+    def forward(self, work: Sequence[Work], fed: mx.array | None = None) -> Computed:
+        """As `ModelRunner.forward`, through the whole model."""
+        if chunks := [each for each in work if not each.wants_logits]:
+            self._run(chunks, _tokens_of(chunks))
+        if rows := [each for each in work if each.wants_logits]:
+            return self._run(rows, _tokens_of(rows) if fed is None else fed.tolist())
+        return Computed(None, [])
+
+    def _run(self, work: Sequence[Work], tokens: list[int]) -> Computed:
+        if self._announced:
+            self._announced -= 1
+        else:
+            self._order(work, tokens)
+        return self.part.run(work, mx.array(tokens, mx.uint32))
+
+    def _order(self, work: Sequence[Work], tokens: list[int]) -> None:
+        order = wire.Run.of(work, tokens)
+        for channel in reversed(self.channels):  # a pipeline begins at the last rank
+            self._send(channel, order)
+
+    def _send(self, channel: Channel, message: wire.Message) -> None:
+        self.part.counts.update(order_bytes=channel.send(message))
+
+
+def _tokens_of(work: Sequence[Work]) -> list[int]:
+    return [token for each in work for token in each.tokens]

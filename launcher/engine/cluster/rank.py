@@ -1,0 +1,137 @@
+"""The life of one rank's engine process: meet, link, load, and then lead or follow.
+
+MLX cannot open its links twice, and waits without end for a rank that has gone. So the process ends
+whenever any rank is lost, and the one that its parent starts next meets the others again.
+"""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import NoReturn
+
+from launcher.engine.cluster import wire
+from launcher.engine.cluster.channel import Channel
+from launcher.engine.cluster.follower import Follower
+from launcher.engine.cluster.leader import Leader
+from launcher.engine.cluster.link import open_group
+from launcher.engine.cluster.meeting import Meeting
+from launcher.engine.cluster.parts import PARTS, Part
+from launcher.engine.cluster.peers import Peers
+from launcher.engine.cluster.ring_buffers import returning_buffers
+from launcher.engine.cluster.rooms import SharedRoom
+from launcher.engine.cluster.terms import terms_of
+from launcher.engine.execution.calibration import Calibration
+from launcher.engine.execution.engine import Engine
+from launcher.engine.execution.startup import finish_engine, load_executor
+from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.messages import Start, Update, Waiting
+from launcher.engine.protocol.stats import Readback
+from launcher.engine.scheduling.guard import POLL_SECONDS
+from launcher.engine.scheduling.limits import Limits
+from launcher.engine.scheduling.scheduler import Scheduler
+from launcher.errors import LaunchError, RankLost
+from launcher.hardware.gauge import Reading
+from launcher.planning.links import returns_buffers
+
+_BLAME_SECONDS = 1  # a broken link fails every rank, and the watch must first name the one at fault
+_LINKING = (
+    "Opening MLX's links. A firewall must let cluster.link_port and each node's port through."
+)
+
+log = logging.getLogger("launcher")
+
+
+class Rank:
+    def __init__(self, order: Start, read: Callable[[], Reading], tell: Callable[[object], None]):
+        """`tell` sends a message to the parent, from any thread."""
+        self._order, self._read, self._tell = order, read, tell
+        self._channels: list[Channel] = []
+        self._ending, self._told = threading.Lock(), 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[tuple[Engine, Readback]]:
+        """Only rank 0 has an engine. On the others this never comes as far as its body."""
+        try:
+            yield self._start()
+        except Exception as error:
+            if not self._channels:
+                raise
+            time.sleep(_BLAME_SECONDS)
+            self._ending.acquire()  # that the others now leave is no news
+            for channel in self._channels:
+                channel.send(wire.Failed(str(error) or type(error).__name__))
+            if isinstance(error, LaunchError):
+                raise
+            log.exception("A step failed")
+            raise LaunchError(f"The model failed: {error}") from None
+
+    def _start(self) -> tuple[Engine, Readback]:
+        plan, folders = self._order.plan, self._order.folders
+        cluster, terms = plan.settings.cluster, terms_of(plan, folders[0])
+        self._channels, port = Meeting(cluster, terms, self._wait, self._lose).hold()
+        self._wait(_LINKING)
+        with returning_buffers() if returns_buffers(cluster, plan.hardware) else nullcontext():
+            group = open_group(cluster, port)
+        self._wait("")
+        kind = PARTS[cluster.split]
+        with kind.alone(compiles="MLX_DISABLE_COMPILE" not in plan.environment):
+            plan, executor, warnings = load_executor(plan, folders, self._read)
+            calibration = Calibration(plan, executor, self._read, None, self._order.overhead_bytes)
+        part = kind(executor.runner, group, executor.counts)
+        part.link()
+        if cluster.rank:
+            self._follow(part, calibration, warnings)
+        return self._lead(part, calibration, warnings)
+
+    def _follow(self, part: Part, calibration: Calibration, warnings: tuple[str, ...]) -> NoReturn:
+        def ready(room: Room) -> None:
+            self._tell(Readback(room, {}, {}, calibration.measured))
+
+        warnings += tuple(part.runner.replay.warnings if part.runner.replay else ())
+        Follower(self._channels[0], part, calibration, warnings, ready, self._alive).follow()
+
+    def _lead(
+        self, part: Part, calibration: Calibration, warnings: tuple[str, ...]
+    ) -> tuple[Engine, Readback]:
+        plan, executor = calibration.plan, calibration.executor
+        peers, others = Peers(self._channels, part, self._alive), list[wire.Measured]()
+        executor.across_ranks, limits = peers.forward, Limits.of(plan.settings)
+
+        def build(own: Room) -> Engine:
+            others[:] = peers.measure()
+            for rank, each in enumerate(others, 1):
+                part.check_suits(each.stores, plan.settings.cluster.name(rank))
+            room = SharedRoom.across(plan, own, others)
+            room.check_holds(plan.fit.short_context)
+            peers.scales, cached = room.costs.scales[1:], limits.prompt_cache_bytes
+            if plan.merged.set_by_user("prompt_cache.limit"):
+                cached = room.costs.count_cap(cached)
+            scheduler = Scheduler(replace(limits, prompt_cache_bytes=cached), room)
+            batches = plan.settings.cluster.batches or 1
+            return Leader(
+                scheduler, executor, calibration.guard, False, peers=peers, batches=batches
+            )
+
+        assert plan.cluster
+        compiles = any(node.plan.hardware.backend.compiles_kernels for node in plan.cluster.nodes)
+        engine, readback = finish_engine(calibration, build, compiles, warnings)
+        theirs = [f"Rank {n}: {w}" for n, each in enumerate(others, 1) for w in each.warnings]
+        values = readback.settings | {"prompt_cache.limit": limits.prompt_cache_bytes}
+        return engine, replace(readback, settings=values, warnings=(*readback.warnings, *theirs))
+
+    def _wait(self, reason: str) -> None:
+        self._tell(Waiting(reason))
+
+    def _alive(self) -> None:
+        if time.monotonic() - self._told > POLL_SECONDS:
+            self._told = time.monotonic()
+            self._tell(Update())
+
+    def _lose(self, message: str) -> NoReturn:
+        with self._ending:
+            self._tell(RankLost(message))
+            os._exit(1)

@@ -1,0 +1,50 @@
+"""The one room that a cluster's scheduler admits against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from launcher.engine.cluster import wire
+from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.request import Failure
+from launcher.planning.fit import longest
+from launcher.planning.plan import Plan
+from launcher.planning.tightest import TightestCosts
+from launcher.settings.schema import Memory
+
+
+@dataclass(frozen=True)
+class SharedRoom(Room):
+    """Its bytes are counted as `TightestCosts` does, so messages give one node's real ones."""
+
+    costs: TightestCosts
+    nodes: Sequence[Room] = field(kw_only=True)
+
+    @classmethod
+    def across(cls, plan: Plan, own: Room, others: Sequence[wire.Measured]) -> "SharedRoom":
+        assert plan.cluster
+        rooms = [own]
+        for node, told in zip(plan.cluster.nodes[1:], others, strict=True):
+            costs = replace(node.plan.fit.costs, **told.costs)  # type: ignore[arg-type]
+            rooms.append(replace(own, bytes=told.room_bytes, costs=costs, budget=node.plan.budget))
+        together = TightestCosts.of([r.costs for r in rooms], [r.bytes for r in rooms])
+        cap = own.kv_budget_bytes and together.count_cap(own.kv_budget_bytes)
+        shared = Room.of(plan, together, plan.fit.room_bytes(plan.fit.context_limit) - own.bytes)
+        context = longest(
+            shared.context, lambda n: not cap or together.shape.cache_bytes(n, own.min_chunk) <= cap
+        )
+        return cls(**vars(replace(shared, context=context, kv_budget_bytes=cap)), nodes=rooms)
+
+    def refusal(self, prompt_tokens: int, max_tokens: int | None) -> Failure | None:
+        tightest = self._tightest(prompt_tokens + (max_tokens or 1))
+        return replace(tightest, context=self.context).refusal(prompt_tokens, max_tokens)
+
+    def held_too_long(self, needed_bytes: int, free_bytes: int, memory: Memory) -> Failure:
+        message = (
+            f"The request waited {memory.max_wait:g} s (memory.max_wait) for memory that is in use "
+            "outside the engine, on one of the cluster's nodes. Each keeps its "
+            "memory.host_reserve. Try again."
+        )
+        return Failure("memory_pressure", message)
+
+    def _tightest(self, context: int) -> Room:
+        return max(self.nodes, key=lambda r: r.costs.request_bytes(context, r.min_chunk) / r.bytes)

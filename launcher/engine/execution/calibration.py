@@ -1,0 +1,85 @@
+"""What a loaded model really takes: the room that it leaves, and its activations."""
+
+import gc
+import math
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from launcher.engine.execution.allocator import settle
+from launcher.engine.execution.executor import Executor
+from launcher.engine.execution.probe import measure_costs
+from launcher.engine.execution.process_setup import trim_heap
+from launcher.engine.execution.rehearsal import rehearse
+from launcher.engine.protocol.capacity import Room
+from launcher.engine.scheduling.guard import Guard
+from launcher.hardware.gauge import Reading
+from launcher.planning import ledger
+from launcher.planning.costs import Costs
+from launcher.planning.plan import Plan
+from launcher.settings.sizes import MIB
+
+_DRIFT_BYTES = 16 * MIB  # the runtime's own memory grows a little once requests arrive
+_SLOW_PROBE_SECONDS = 0.5
+_ROUNDING_BYTES = MIB  # pages and small tables; the fixed part of the activations covers them
+
+
+class Calibration:
+    def __init__(
+        self,
+        plan: Plan,
+        executor: Executor,
+        read: Callable[[], Reading],
+        known: Costs | None = None,
+        overhead_bytes: int | None = None,
+    ) -> None:
+        """Probes the activations unless they are `known`, and prepares the replayed passes."""
+        self.plan, self.executor, self.guard = plan, executor, Guard.of(plan, read)
+        self.measured: dict[str, int] = {}  # by the name of a ledger line
+        self._costs, self._overhead_bytes = known or plan.fit.costs, overhead_bytes
+        if not known:
+            self._probe()
+        if executor.runner.replay:
+            self._rehearse(self.room())
+
+    def room(self) -> Room:
+        """The plan's room, less whatever the runtime and the weights take above their estimates."""
+        fit = self.plan.fit
+        gc.unfreeze()
+        gc.collect()
+        mx.synchronize()
+        mx.clear_cache()
+        settle()
+        trim_heap()
+        weights = self.executor.allocator.weights_bytes = mx.get_active_memory()
+        others = fit.shape.adapter_bytes + (fit.draft.shape.weights_bytes if fit.draft else 0)
+        self.measured[ledger.WEIGHTS] = weights - others
+        extra = weights - fit.weights_bytes
+        if (overhead := self.guard.check(weights, weights).overhead_bytes) is not None:
+            overhead = self._overhead_bytes or overhead - fit.link_bytes
+            self.measured[ledger.OVERHEAD] = overhead
+            extra += overhead + _DRIFT_BYTES - fit.overhead_bytes
+        room = Room.of(self.plan, self._costs, extra if extra > _ROUNDING_BYTES else 0)
+        room.check_holds(fit.short_context)
+        return room
+
+    def _probe(self) -> None:
+        plan, room_bytes = self.plan, self.room().bytes
+        step = plan.settings.batch.prefill_step
+        self.executor.allocator.allow(0, room_bytes)
+        # A first pass that compiles its kernels is slow, and says nothing of the next.
+        slow = math.inf if plan.hardware.backend.compiles_kernels else _SLOW_PROBE_SECONDS
+        if probed := measure_costs(self.executor.runner, self._costs, room_bytes, step, slow):
+            context = plan.model.context if plan.model else plan.fit.short_context
+            self.measured[ledger.ACTIVATIONS] = probed.working_bytes(context, step)
+            self._costs = self._costs.at_least(probed)
+
+    def _rehearse(self, room: Room) -> None:
+        executor, settings = self.executor, self.plan.settings
+        parallel, speculator = settings.batch.parallel, executor.speculator
+        executor.allocator.allow(0, room.bytes)
+        drafted = settings.model.draft_tokens if settings.model.draft else 0
+        guesses = max(drafted, settings.model.lookup_tokens)
+        rehearse(executor.runner, room.costs, room.bytes, parallel, 1 + guesses)
+        if speculator and room.draft:
+            rehearse(speculator.runner, room.draft, room.bytes, parallel, 2 + drafted)

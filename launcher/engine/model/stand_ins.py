@@ -1,0 +1,27 @@
+"""Lazy arrays in place of a checkpoint's tensors: they have shapes, and take no memory."""
+
+from contextlib import AbstractContextManager
+
+import mlx.core as mx
+
+from launcher.checkpoint import Headers
+from launcher.engine.model.hooks import intercepted
+
+# As mx.load reads them. It keeps 8-bit floats as bytes, for `sanitize` to expand.
+_DTYPES = {
+    **{"F64": mx.float64, "F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16},
+    **{f"I{bits}": getattr(mx, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(mx, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BOOL": mx.bool_,
+}
+
+
+def lazy_tensors(headers: Headers) -> dict[str, mx.array]:
+    return {
+        k: mx.zeros(shape, _DTYPES.get(dtype, mx.uint8)) for k, (dtype, shape) in headers.items()
+    }
+
+
+def never_evaluating() -> AbstractContextManager[None]:
+    """Some models evaluate their weights while they are built."""
+    return intercepted([mx], lambda *_: None, "eval")

@@ -1,0 +1,69 @@
+"""The sizes of what a model's layers keep between passes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import cache as stock
+
+from launcher.engine.backends.cuda.backend import CudaBackend
+from launcher.engine.model import caches
+from launcher.engine.model.backend import Declined
+from launcher.engine.model.layers import Layer, Structure
+from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind
+from launcher.settings.schema import Fast
+
+
+def groups_by_cache(model: nn.Module, structure: Structure) -> list[list[CacheGroup]]:
+    """For each of the model's caches, its parts as groups of one layer."""
+    state = stock.make_prompt_cache(model)
+    model(mx.zeros((1, 2), mx.int32), cache=state)
+    filled = list(caches.flatten(state))
+    foreign = _foreign_groups(model) if any(map(_is_foreign, filled)) else {}
+    return [
+        [*foreign.get(index, ()), *_groups_of(layer, cache)]
+        for index, (layer, cache) in enumerate(zip(structure.layers, filled, strict=True))
+    ]
+
+
+def _groups_of(layer: Layer, filled: Any) -> Iterator[CacheGroup]:
+    """`filled` is the layer's own cache, after two tokens."""
+    has_kernel = not isinstance(CudaBackend(Fast()).store_for(layer), Declined)
+    if layer.pool.paged:
+        _, window, keep = layer.pool
+        bits = layer.quantization.bits if layer.quantization else None
+        kind: CacheKind = "sliding" if window else "full"
+        yield CacheGroup(kind, 1, layer.token_bytes, window, keep, bits, has_kernel=has_kernel)
+    elif type(filled) is stock.ArraysCache:
+        for index, array in enumerate(filled.cache):
+            if array is not None:
+                is_conv = array.ndim == 3 and (index == 0 or array.shape[1] <= 8)
+                kind = "conv" if is_conv else "recurrent"
+                yield CacheGroup(kind, 1, array.nbytes, has_kernel=has_kernel)
+    elif getattr(filled, "keys", None) is not None:
+        token_bytes = sum(array.nbytes // array.shape[-2] for array in caches.arrays_of(filled))
+        window = getattr(filled, "max_size", 0)
+        if isinstance(filled, stock.ChunkedKVCache):  # it is cut back only before each pass
+            window = filled.chunk_size + 1
+        yield CacheGroup("sliding" if window else "full", 1, token_bytes, window, opaque=True)
+
+
+def _is_foreign(cache: Any) -> bool:
+    return not hasattr(cache, "keys") and type(cache) is not stock.ArraysCache
+
+
+def _foreign_groups(model: nn.Module) -> dict[int, list[CacheGroup]]:
+    """A cache class of the model's own is measured from outside, as a line through two points."""
+    state, sizes = stock.make_prompt_cache(model), []
+    own = {n: cache for n, cache in enumerate(caches.flatten(state)) if _is_foreign(cache)}
+    for _ in range(2):
+        model(mx.zeros((1, PAGE_TOKENS), mx.int32), cache=state)
+        sizes.append([cache.nbytes for cache in own.values()])
+    return {
+        index: [
+            CacheGroup("full", 1, -(-(second - first) // PAGE_TOKENS), opaque=True),
+            CacheGroup("recurrent", 1, max(2 * first - second, 0)),
+        ]
+        for index, first, second in zip(own, *sizes, strict=True)
+    }

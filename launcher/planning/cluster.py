@@ -1,0 +1,186 @@
+"""The plan of a cluster: a Plan for each node's part of the model, and what they have in common.
+
+The layers are shared out by what the profile declares, never by what a machine finds. So every
+machine, and a laptop too, comes to the same split.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from launcher.hardware.machine import Hardware
+from launcher.planning import cluster_rules, derive
+from launcher.planning.cuts import share_layers
+from launcher.planning.fit import Fit, longest
+from launcher.planning.plan import Cluster, Node, Plan, Sized, Sizer, fit_machine, size_models
+from launcher.planning.shape import ModelShape
+from launcher.planning.tightest import TightestCosts
+from launcher.settings.merge import Merged
+from launcher.settings.node_layers import is_shared
+
+_BATCH = ("batch.parallel", "batch.max_prefill", "batch.prefill_step", "batch.mixed_prefill_step")
+_PATHS = ("model.name", "model.adapter", "model.draft", "prompt_cache.dir", "cluster.nodes")
+_MORE_ROOM = "Raise its budget_gib in cluster.nodes, add a node, or use a model with fewer bits."
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A machine and its settings, before any model."""
+
+    profile: str
+    hardware: Hardware
+    merged: Merged
+    sizer: Sizer | None
+    build: Callable[..., Plan]  # `build_plan`, on this machine
+
+    def deriving(self, key: str, value: object, reason: str) -> "Seat":
+        return replace(self, merged=self.merged.derive(key, value, reason))
+
+
+def plan_cluster(declared: Sequence[Seat], own: Seat, context: int | None) -> Plan:
+    """The plan of the `own` node, which may differ from what is declared of it."""
+    rank, first = own.merged["cluster.rank"].value or 0, declared[0]
+    hardware = [seat.hardware for seat in declared]
+    warnings = cluster_rules.check(own.merged, hardware)
+    batches = cluster_rules.batches_in_flight(own.merged, hardware)
+    seats = [seat.deriving("cluster.batches", *batches) for seat in declared]
+    seats[rank] = own.deriving("cluster.batches", *batches)
+    terms = {key: str(first.merged[key].value) for key in first.merged.history if _is_term(key)}
+    terms["cluster.nodes"] = ", ".join(
+        each["address"] for each in own.merged["cluster.nodes"].value
+    )
+    if not own.sizer:
+        plans = [seat.build(seat.merged) for seat in seats]
+        return _assemble(seats, plans, rank, Cluster((), terms), warnings)
+
+    whole, parts = _divide(declared, own.sizer)
+    reason = "the same on every node"
+    seats = [seat.deriving("model.dtype", whole.dtype, reason) for seat in seats]
+    apart = _build(seats, parts, None)
+    limiting = min(range(len(apart)), key=lambda n: _longest_served([apart[n].fit]))
+    most = _longest_served([plan.fit for plan in apart])
+    for key in _BATCH:
+        least = min(plan.merged[key].value for plan in apart)
+        seats = [seat.deriving(key, least, "the least of any node") for seat in seats]
+    if most >= apart[0].fit.short_context and not own.merged.set_by_user("kv.max_context"):
+        reason = "the model's limit" if most == whole.context_limit else f"rank {limiting}'s room"
+        seats = [seat.deriving("kv.max_context", most, reason) for seat in seats]
+    plans = _build(seats, parts, context)
+    terms |= {"model.dtype": whole.dtype, "the split": _split([p.fit.shape for p in plans])}
+    limit = own.merged["kv.max_context"].value or whole.context_limit
+    cluster = Cluster((), terms, whole, limiting if most < limit else None)
+    return _assemble(seats, plans, rank, cluster, warnings, context)
+
+
+def longest_together(fits: Sequence[Fit], requests: int = 1) -> int:
+    """The longest context that the cluster's one scheduler can admit so many requests of."""
+
+    def holds(context: int) -> bool:
+        rooms = [fit.room_bytes(context) for fit in fits]
+        costs = TightestCosts.of([fit.costs for fit in fits], rooms)
+        together = costs.request_bytes(context, fits[0].min_chunk, requests) <= rooms[0]
+        return together and all(fit.holds(context, requests) for fit in fits)
+
+    return longest(min(fit.context_limit for fit in fits), holds)
+
+
+def _longest_served(fits: Sequence[Fit]) -> int:
+    most = longest_together(fits)
+    rooms = [fit.room_bytes(most) for fit in fits]
+    return fits[0].longest_chat(TightestCosts.of([f.costs for f in fits], rooms), rooms[0], most)
+
+
+def _is_term(key: str) -> bool:
+    return is_shared(key) and key not in _PATHS
+
+
+def _divide(seats: Sequence[Seat], sizer: Sizer) -> tuple[ModelShape, list[Sized]]:
+    """The whole model and each node's part. It is widened only if every node would widen it."""
+    first = seats[0]
+    shapes, drafts = size_models(
+        fit_machine(first.merged, first.hardware)[0], first.hardware, sizer
+    )
+    cluster_rules.check_model(first.merged, shapes[0])
+
+    def parts(chosen: int, offered: slice) -> list[Sized]:
+        if shapes[0].shard:
+            own = [[shape.shard for shape in shapes[offered] if shape.shard]] * len(seats)
+        else:
+            draft = drafts[chosen] if drafts else None
+            cuts = share_layers([_whole_on(s, shapes[chosen], draft) for s in seats])
+            own = [[shape.part(shape.segments[cut]) for shape in shapes[offered]] for cut in cuts]
+        return [(each, [] if rank else drafts[offered]) for rank, each in enumerate(own)]
+
+    if shapes[0].dtype != shapes[-1].dtype:
+        plans = _build(seats, parts(-1, slice(None)), None)
+        if all(plan.fit.shape.dtype == shapes[-1].dtype for plan in plans):
+            return shapes[-1], parts(-1, slice(-1, None))
+    return shapes[0], parts(0, slice(1))
+
+
+def _whole_on(seat: Seat, shape: ModelShape, draft: ModelShape | None) -> Fit:
+    """The tokenizer's size is left out, since only a machine that has the files knows it."""
+    merged, budget, _ = fit_machine(seat.merged, seat.hardware)
+    settings = derive.for_batching(derive.for_model(merged, shape, draft)[0]).settings
+    shape, draft = (
+        replace(shape, tokenizer_file_bytes=None),
+        None if settings.cluster.rank else draft,
+    )
+    return Fit.of(budget.bytes, seat.hardware, settings, shape, draft)
+
+
+def _build(seats: Sequence[Seat], parts: Sequence[Sized], context: int | None) -> list[Plan]:
+    return [
+        seat.build(seat.merged, sized=part, context=context, advice=False)
+        for seat, part in zip(seats, parts, strict=True)
+    ]
+
+
+def _split(parts: Sequence[ModelShape]) -> str:
+    return " + ".join(str(len(each.layers)) for each in parts if each.segments) or "even"
+
+
+def _assemble(
+    seats: Sequence[Seat],
+    plans: list[Plan],
+    rank: int,
+    cluster: Cluster,
+    warnings: list[str],
+    context: int | None = None,
+) -> Plan:
+    own = plans[rank]
+    nodes = tuple(Node(n, seats[n].profile, plan) for n, plan in enumerate(plans))
+    cluster = replace(cluster, nodes=nodes)
+    if own.model:
+        fits = [plan.fit for plan in plans]
+        cluster = replace(
+            cluster,
+            max_context=longest_together(fits),
+            max_context_parallel=longest_together(fits, own.settings.batch.parallel),
+        )
+        own = replace(own, model=replace(own.model, shortfall=_shortfall(cluster, context)))
+    warnings += (
+        f"Rank {node.rank}: {warning}"
+        for node in nodes
+        for warning in node.plan.warnings
+        if warning not in own.warnings
+    )
+    return replace(own, cluster=cluster, warnings=(*own.warnings, *warnings))
+
+
+def _shortfall(cluster: Cluster, context: int | None) -> str | None:
+    first = cluster.nodes[0].plan
+    name = first.settings.cluster.name
+    faults = [
+        f"On {name(node.rank)}, its part of {model.shortfall}"
+        for node in cluster.nodes
+        if (model := node.plan.model) and model.shortfall
+    ]
+    promised = first.fit.context_limit if first.merged.set_by_user("kv.max_context") else 0
+    required = max(context or 0, promised) or first.fit.short_context
+    if not faults and cluster.max_context < required:
+        faults = [
+            f"{first.fit.shape.name} does not fit with one request of {required:,} tokens: the "
+            f"nodes hold {cluster.max_context:,} together, and the tightest is "
+            f"{name(cluster.limiting or 0)}."
+        ]
+    return "\n".join([*faults, _MORE_ROOM]) if faults else None

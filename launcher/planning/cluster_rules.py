@@ -1,0 +1,104 @@
+"""What a cluster's settings must be, and what follows from them."""
+
+from collections.abc import Sequence
+
+from launcher.hardware.machine import Hardware
+from launcher.planning.derive import refuse
+from launcher.planning.shape import ModelShape
+from launcher.settings.merge import Merged
+from launcher.settings.node_list import host_and_port
+from launcher.settings.schema import is_loopback
+
+_BACKENDS = {"nccl": "cuda", "jaccl": "metal"}
+_OF_CLUSTER = ("split", "transport", "batches", "link_port", "timeout")
+
+
+def check_alone(merged: Merged) -> list[str]:
+    """Warnings, for a plan without nodes."""
+    if merged.set_by_user("cluster.rank"):
+        message = "there is no cluster here. Name the profile that has the [[cluster.nodes]]."
+        raise refuse(merged, "cluster.rank", message)
+    keys = filter(merged.set_by_user, (f"cluster.{name}" for name in _OF_CLUSTER))
+    return [f"{merged.name(key)} has no effect without cluster.nodes." for key in keys]
+
+
+def check_rank(merged: Merged) -> None:
+    rank, count = merged["cluster.rank"].value or 0, len(merged["cluster.nodes"].value)
+    if rank >= count:
+        message = f"there is no rank {rank} among {count} nodes. Use 0 to {count - 1}."
+        raise refuse(merged, "cluster.rank", message)
+
+
+def check(merged: Merged, hardware: Sequence[Hardware]) -> list[str]:
+    """Refuses what cannot work, and returns warnings."""
+    cluster, backends = merged.settings.cluster, {each.backend.name for each in hardware}
+    if merged["prompt_cache.disk"].value:
+        message = "a cluster keeps its prompt cache in memory only. Set this to 0."
+        raise refuse(merged, "prompt_cache.disk", message)
+    if len({is_loopback(host) for host in _hosts(merged)}) > 1:
+        message = "other machines cannot reach a loopback address. Give every node its real one."
+        raise refuse(merged, "cluster.nodes", message)
+    if cluster.split == "tensor" and len(backends) > 1:
+        message = f"the nodes run on {' and '.join(sorted(backends))}, not on one. Use pipeline."
+        raise refuse(merged, "cluster.split", message)
+    if cluster.split == "tensor" and (cluster.batches or 1) > 1:
+        message = "in a tensor split every node works on the same batch. Leave this out."
+        raise refuse(merged, "cluster.batches", message)
+    if not (needed := _BACKENDS.get(cluster.transport)):
+        return []
+    if backends != {needed}:
+        message = f"{cluster.transport} needs the {needed} backend on every node. Use ring."
+        raise refuse(merged, "cluster.transport", message)
+    if cluster.transport == "nccl" and cluster.split == "pipeline":
+        message = "MLX cannot send to one rank over NCCL. Use ring, or cluster.split = tensor."
+        raise refuse(merged, "cluster.transport", message)
+    for rank, node in enumerate(cluster.nodes if cluster.transport == "jaccl" else ()):
+        if len(node.get("devices", ())) != len(cluster.nodes):
+            message = (
+                f"jaccl needs `devices` for rank {rank}: its RDMA device to each rank, and "
+                '"" to itself, such as ["", "rdma_en2"].'
+            )
+            raise refuse(merged, "cluster.nodes", message)
+    return [f"{merged.name('cluster.transport')} has never been run by this project; ring has."]
+
+
+def check_model(merged: Merged, shape: ModelShape) -> None:
+    count = len(merged["cluster.nodes"].value)
+    if shape.rough:
+        raise refuse(merged, "model.name", f"{shape.rough} So it cannot be split.")
+    if not shape.shard and len(shape.segments) < count:
+        most = len(shape.segments)
+        layers, fix = len(shape.layers), f"Use {most} nodes." if most > 1 else "Use one machine."
+        cause = "" if most == layers else ", which share more than their hidden state"
+        message = f"the model cannot be cut into {count}: it has {layers} layers{cause}. {fix}"
+        raise refuse(merged, "cluster.nodes", message)
+
+
+def check_start(merged: Merged) -> None:
+    """What only a rank that starts must have."""
+    cluster = merged.settings.cluster
+    if cluster.rank is None:
+        message = "say which of them this machine is: add --rank N, where rank 0 serves."
+        raise refuse(merged, "cluster.nodes", message)
+    if not cluster.key and not all(map(is_loopback, _hosts(merged))):
+        message = (
+            "nodes beyond loopback need a shared secret. Set LAUNCH_CLUSTER__KEY to the same "
+            "value on each, such as the output of `openssl rand -hex 32`."
+        )
+        raise refuse(merged, "cluster.nodes", message)
+
+
+def batches_in_flight(merged: Merged, hardware: Sequence[Hardware]) -> tuple[int, str]:
+    cluster, hosts = merged.settings.cluster, _hosts(merged)
+    if cluster.batches:
+        return cluster.batches, ""
+    if cluster.split == "tensor":
+        return 1, "every node works on the same batch"
+    one_machine = len(set(hosts)) == 1 or all(map(is_loopback, hosts))
+    if one_machine and all(each.backend.name != "cpu" for each in hardware):
+        return 1, "the nodes share one GPU"
+    return len(hosts), "one for each node"
+
+
+def _hosts(merged: Merged) -> list[str]:
+    return [host_and_port(node["address"])[0] for node in merged["cluster.nodes"].value]

@@ -1,0 +1,34 @@
+"""`launch` on a rank above 0. It serves nothing, and keeps the rank's engine running."""
+
+import asyncio
+import logging
+import signal
+from contextlib import suppress
+
+from launcher.checkpoint import fetch_models
+from launcher.engine.execution.process_setup import trim_heap
+from launcher.engine.protocol.messages import Start
+from launcher.neighbours import hold_budget
+from launcher.planning.plan import Plan
+from server.supervisor import Supervisor
+
+log = logging.getLogger("launcher")
+
+
+def follow(plan: Plan) -> None:
+    """Until a signal ends it."""
+    plan.check_runs()
+    with hold_budget(plan), suppress(asyncio.CancelledError):
+        start = Start(plan, fetch_models(plan.settings, plan.fit.shape.files), None)
+        trim_heap()
+        asyncio.run(_supervise(start))
+
+
+async def _supervise(start: Start) -> None:
+    settings = start.plan.settings
+    supervisor = Supervisor(settings.server.stall_timeout)
+    supervisor.on_ready = lambda: log.info("Rank %d is ready.", settings.cluster.rank)
+    task = asyncio.create_task(supervisor.run(start))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    await task

@@ -1,0 +1,86 @@
+"""Each node fetches only the files that hold its own weights. A folder stands in for the hub."""
+
+import shutil
+from fnmatch import fnmatch
+from types import SimpleNamespace
+
+import huggingface_hub
+import mlx.core as mx
+import pytest
+
+from launcher.checkpoint import describe, fetch_models
+from launcher.checkpoint.files import WEIGHTS, read_headers
+from launcher.engine.model.loading import load_part
+from launcher.hardware.gauge import Reading
+from tests.support.cluster import write_cluster
+from tests.support.plans import plan_for
+
+COMMIT = "b" * 40
+SHARDS = [f"model-0000{number}-of-00004.safetensors" for number in (1, 2, 3, 4)]
+
+
+@pytest.fixture
+def published(tiny, tmp_path):
+    """A layer in each file, with each expert's tensors apart, which mlx-lm stacks as it loads."""
+    folder = shutil.copytree(tiny("moe", num_hidden_layers=4), tmp_path / "published")
+    shards = [{} for _ in SHARDS]
+    for key, array in mx.load(str(folder / "model.safetensors")).items():
+        own = shards[int(key.split(".")[2]) if "layers" in key else 0 if "embed" in key else -1]
+        apart = {key.replace("switch_mlp", f"experts.{n}"): a for n, a in enumerate(array[:4])}
+        own |= apart if "switch_mlp" in key else {key: array}
+    for name, tensors in zip(SHARDS, shards, strict=True):
+        mx.save_safetensors(str(folder / name), tensors)
+    (folder / "model.safetensors").unlink()
+    return folder
+
+
+@pytest.fixture
+def hub(published, tmp_path, monkeypatch):
+    root = tmp_path / "hub" / "models--tests--split"
+    (snapshot := root / "snapshots" / COMMIT).mkdir(parents=True)
+    (root / "refs").mkdir()
+    (root / "refs" / "main").write_text(COMMIT)
+    from_cache, names = huggingface_hub.snapshot_download, [p.name for p in published.iterdir()]
+
+    def download(name, allow_patterns, revision=None, local_files_only=False):
+        for file in () if local_files_only else names:
+            if any(fnmatch(file, pattern) for pattern in allow_patterns):
+                shutil.copy(published / file, snapshot)
+        return from_cache(name, allow_patterns=allow_patterns, local_files_only=True)
+
+    def metadata(_, file):
+        headers = read_headers(published / file).items()
+        return SimpleNamespace(
+            tensors={k: SimpleNamespace(dtype=d, shape=s) for k, (d, s) in headers}
+        )
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(root.parent))
+    for name, stand_in in {
+        "snapshot_download": download,
+        "list_repo_files": lambda _: names,
+        "hf_hub_download": lambda _, file: shutil.copy(published / file, snapshot),
+        "parse_safetensors_file_metadata": metadata,
+    }.items():
+        monkeypatch.setattr(huggingface_hub, name, stand_in)
+    return snapshot
+
+
+@pytest.mark.parametrize(("rank", "own"), [(0, SHARDS[2:]), (1, SHARDS[:2])])
+def test_a_node_downloads_its_own_files_and_starts_again_without_the_hub(
+    hub, published, tmp_path, rank, own
+):
+    profile = write_cluster(tmp_path, "tests/split", (1, 1))
+    plan = plan_for(None, {"cluster.rank": rank}, profile=profile)
+    assert not any(hub.glob(WEIGHTS))
+    assert fetch_models(plan.settings, plan.fit.shape.files) == [hub]
+    assert sorted(path.name for path in hub.glob(WEIGHTS)) == own
+
+    whole = describe(str(published)).shards
+    expected = mx.load(str(published / own[0]))[f"model.layers.{2 - 2 * rank}.mlp.gate.weight"]
+    mx.eval(expected)
+    shutil.rmtree(published)
+    assert describe("tests/split").shards.keys() == whole.keys()
+    assert fetch_models(plan.settings, plan.fit.shape.files) == [hub]
+    stage, _ = load_part(hub, plan.fit.shape, plan.settings, lambda: Reading(None, None))
+    assert mx.array_equal(stage.layers[0].mlp.gate.weight, expected)

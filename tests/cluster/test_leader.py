@@ -1,0 +1,76 @@
+"""Rank 0's engine on a whole model, with a note of what the other ranks would be doing."""
+
+from collections import deque
+
+import pytest
+
+from launcher.engine.cluster import wire
+from launcher.engine.cluster.leader import Leader
+from launcher.engine.scheduling.scheduler import Scheduler
+from launcher.settings.sizes import GIB
+from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt
+from tests.support.plans import engine_for, run
+
+
+class Others:
+    def __init__(self, runner):
+        self.runner, self.ahead, self.told = runner, deque(), []
+        self.passes = []  # whether each one decodes, and how many were then in flight
+
+    def ceilings(self):
+        return self.told
+
+    def prepare(self, step):
+        pass
+
+    def announce(self, work):
+        self.ahead.append(work)
+
+    def forward(self, work, fed):
+        if work:
+            self.passes.append((work[0].wants_logits, len(self.ahead)))
+            assert self.ahead.popleft() == work
+        return self.runner.forward(work, fed)
+
+
+def leader(model, batches, **settings):
+    plain = engine_for(model, SMALL_STEPS | settings)
+    executor, others = plain.executor, Others(plain.executor.runner)
+    executor.across_ranks = others.forward
+    scheduler = Scheduler(plain.scheduler.limits, plain.scheduler.room)
+    return Leader(scheduler, executor, plain.guard, False, peers=others, batches=batches), others
+
+
+@pytest.mark.parametrize("batches", [1, 2, 3])
+@pytest.mark.parametrize("family", ["sliding", "hybrid"])
+def test_so_many_batches_are_in_flight_and_the_answers_stay_the_same(tiny, family, batches):
+    engine, others = leader(tiny(family), batches)
+    run(engine, [ask(0, prompt(300), 1)])
+    assert [count for decodes, count in others.passes if not decodes].count(batches) >= 6
+
+    others.passes.clear()
+    run(engine, [ask(n, prompt(2, n), 20) for n in range(6)])
+    assert [count for decodes, count in others.passes if decodes].count(batches) >= 18 * batches
+
+    shapes = [(70, 14), (1, 30), (250, 12), (2, 9), (41, 6)]  # one of them crosses a page's end
+    requests = [ask(n, prompt(length), count) for n, (length, count) in enumerate(shapes)]
+    outputs = run(engine, requests, every=3)
+    for request in requests:
+        assert_same(tiny(family), request, outputs[request.id])
+    assert not others.ahead
+
+
+def test_another_nodes_pressure_holds_requests_and_its_emergency_empties_the_cache(tiny):
+    engine, others = leader(tiny(), 2)
+    engine.clock = iter(range(10**12, 10**13)).__next__  # every step reads the machines
+    run(engine, [ask(0, prompt(40), 2)])
+    assert engine.stats().prompt_cache_bytes
+    others.told = [wire.Ceiling(GIB, emergency=True)]
+    engine.step()
+    assert not engine.stats().prompt_cache_bytes
+
+    others.told = [wire.Ceiling(0, emergency=False)]
+    engine.add(ask(1, prompt(40), 2))
+    assert engine.step() == [] and engine.stats().held == {1} and not engine.stats().accepting
+    others.told = [wire.Ceiling(GIB, emergency=False)]
+    assert [output.request_id for _ in range(5) for output in engine.step()] == [1, 1]

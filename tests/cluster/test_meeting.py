@@ -1,0 +1,143 @@
+"""The rendezvous, with each rank in a thread."""
+
+import shutil
+import socket
+import threading
+import time
+from concurrent.futures import Future
+from queue import SimpleQueue
+
+import mlx.core as mx
+import pytest
+
+from launcher.checkpoint.locate import fingerprint
+from launcher.engine.cluster import wire
+from launcher.engine.cluster.channel import Channel
+from launcher.engine.cluster.meeting import Meeting
+from launcher.errors import LaunchError, SettingsError
+from launcher.settings.node_list import host_and_port
+from launcher.settings.schema import Cluster
+from tests.support.cluster import free_addresses
+from tests.support.commands import eventually
+
+TERMS = {"mlx": "0.32.5", "weights": "checksum 1"}
+
+
+class Rank:
+    def __init__(self, addresses, rank, key="secret", terms=TERMS, **settings):
+        self.waits_for, self.lost, self.met, self.stopped = "", SimpleQueue(), Future(), False
+        cluster = Cluster(nodes=addresses, rank=rank, key=key, **settings)
+        meeting = Meeting(cluster, terms, self._wait, self.lost.put)
+        threading.Thread(target=self._hold, args=[meeting], daemon=True).start()
+
+    def _wait(self, reason):
+        self.waits_for = reason
+        if self.stopped:
+            raise LaunchError("the test is over")
+
+    def _hold(self, meeting):
+        try:
+            self.met.set_result(meeting.hold())
+        except LaunchError as error:
+            self.met.set_exception(error)
+
+
+@pytest.fixture
+def rank():
+    """rank(number) starts one of two, or of `among`."""
+    addresses, started = free_addresses(3), []
+
+    def start(number, among=2, **options):
+        started.append(Rank(addresses[:among], number, **options))
+        return started[-1]
+
+    start.addresses = addresses
+    yield start
+    for each in started:
+        each.stopped = True
+
+
+def test_ranks_meet_in_any_order_and_the_missing_one_is_named(rank):
+    port = host_and_port(*free_addresses(1))[1]
+    last, first = rank(2, 3), rank(0, 3, link_port=port)
+    eventually(lambda: first.waits_for == f"Waiting for rank 1 ({rank.addresses[1]}).")
+    assert not last.met.done()
+    met = [each.met.result(30) for each in (first, rank(1, 3), last)]
+    assert [(len(channels), told) for channels, told in met] == [(2, port), (1, port), (1, port)]
+    met[0][0][1].send(wire.Measure())
+    assert met[2][0][0].receive(30) == wire.Measure()
+
+
+@pytest.mark.parametrize(
+    ("changes", "at_the_caller", "at_rank_0"),
+    [
+        ({"key": "guess"}, "Set the same LAUNCH_CLUSTER__KEY", "called with another key"),
+        ({"key": None}, "Set the same LAUNCH_CLUSTER__KEY", "called with another key"),
+        (
+            {"terms": TERMS | {"mlx": "0.32.0"}},
+            r"rank 0 \(.*\) differs: mlx is 0.32.5 there and 0.32.0 on rank 1",
+            "differs: mlx is 0.32.0 there and 0.32.5 on rank 0",
+        ),
+    ],
+)
+def test_a_rank_that_differs_is_named_and_rank_0_waits_on(rank, changes, at_the_caller, at_rank_0):
+    first = rank(0)
+    with pytest.raises(SettingsError, match=at_the_caller):
+        rank(1, **changes).met.result(30)
+    eventually(lambda: at_rank_0 in first.waits_for)
+    assert rank(1).met.result(30) and first.met.result(30)
+
+
+def test_a_stranger_learns_nothing_and_stops_nobody(rank):
+    first, address = rank(0), host_and_port(rank.addresses[0])
+    eventually(lambda: first.waits_for)
+    silent = socket.create_connection(address)
+    for data in (b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\x06Beat {", b"\0\0\0\x04\x80\x04N."):
+        with socket.create_connection(address) as connection:
+            channel = Channel(connection)
+            channel.expect(wire.Challenge)
+            connection.sendall(data)
+            with pytest.raises(ConnectionError):
+                channel.expect(wire.Answer)
+    assert rank(1).met.result(30) and first.met.result(30)
+    silent.close()
+
+
+def test_a_rank_tells_nothing_to_a_host_without_the_key(rank):
+    with socket.create_server(host_and_port(rank.addresses[0])) as listener:
+        caller = rank(1)
+        channel = Channel(listener.accept()[0])
+        channel.send(wire.Challenge("0" * 64))
+        channel.send(wire.Answer(channel.expect(wire.Claim).proof))  # its own proof, given back
+        with pytest.raises(SettingsError, match="has another"):
+            caller.met.result(30)
+        with pytest.raises(ConnectionError):
+            channel.expect(wire.Terms)
+
+
+def test_a_port_that_is_taken(rank):
+    with (
+        socket.create_server(host_and_port(rank.addresses[1])),
+        pytest.raises(LaunchError, match=r"Rank 1 cannot listen on 127.*already in use"),
+    ):
+        rank(1).met.result(30)
+
+
+def test_beats_keep_an_idle_rank_and_silence_loses_it(rank):
+    first, second = rank(0, timeout=1), rank(1, timeout=1)
+    (channel,), _ = second.met.result(30)
+    time.sleep(1.5)
+    assert first.lost.empty()
+    channel.send = lambda message: 0
+    assert first.lost.get(timeout=30) == (
+        f"Rank 1 ({rank.addresses[1]}) has been silent for 1 s (cluster.timeout)."
+    )
+
+
+def test_a_copy_of_a_model_is_the_same_and_one_changed_tensor_is_not(tiny, tmp_path):
+    copy = shutil.copytree(tiny(), tmp_path / "copy")
+    assert fingerprint(str(copy), copy) == (original := fingerprint(str(tiny()), tiny()))
+    weights = mx.load(str(tiny() / "model.safetensors"))
+    weights["model.layers.1.mlp.up_proj.weight"] *= 1.01
+    mx.save_safetensors(str(copy / "model.safetensors"), weights)
+    assert fingerprint(str(copy), copy) != original

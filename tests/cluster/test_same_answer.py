@@ -1,0 +1,121 @@
+"""Ranks in processes of their own, over MLX's ring, against mlx-lm on one machine."""
+
+import shutil
+import sys
+from dataclasses import replace
+from functools import partial
+
+import mlx.core as mx
+import pytest
+from mlx_lm.utils import load_model
+
+from launcher.engine.protocol.request import Request, Sampling
+from launcher.text.codec import Codec
+from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt
+from tests.support.cluster import engines, write_cluster
+from tests.support.plans import engine_for, run, tokens_of, with_kernels
+
+KINDS = ["dense", "sliding", "moe", "hybrid"]
+SHAPES = [(70, 14), (1, 20), (23, 4), (250, 12), (2, 9), (41, 6)]
+REQUESTS = [ask(n, prompt(length), count) for n, (length, count) in enumerate(SHAPES)]
+# Three ranks can share these heads and widths.
+THIRDS = {
+    "hidden_size": 96,
+    "intermediate_size": 96,
+    "moe_intermediate_size": 96,
+    "vocab_size": 321,
+    **{"num_attention_heads": 6, "num_key_value_heads": 3},
+    **{"linear_num_key_heads": 3, "linear_num_value_heads": 3},
+}
+
+
+def assert_answers_and_reuses(lead, model):
+    outputs = lead.run([*REQUESTS, ask(9, prompt(30, 1), 2000)], cancelled=[9])
+    for request in REQUESTS:
+        assert_same(model, request, outputs[request.id])
+    turn = ask(10, (*REQUESTS[0].prompt, *tokens_of(outputs[0]), *prompt(9)), 5)
+    assert_same(model, turn, answer := lead.run([turn])[10])
+    assert answer[0].cached_tokens >= 70
+    assert lead.stats.running == 0
+
+
+@pytest.mark.parametrize("budgets", [(1, 2), (2, 1, 3)], ids=["two", "three"])
+@pytest.mark.parametrize("family", KINDS)
+def test_a_pipeline_with_uneven_shares(tiny, tmp_path, family, budgets):
+    model = tiny(family, num_hidden_layers=6)
+    with engines(write_cluster(tmp_path, model, budgets), SMALL_STEPS) as lead:
+        assert_answers_and_reuses(lead, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("dense", 3), ("sinks", 2), ("moe", 2), ("hybrid", 3), ("mla", 2)]
+)
+def test_a_tensor_split(tiny, tmp_path, family, ranks):
+    model = tiny(family, **THIRDS) if ranks == 3 else tiny(family)
+    profile = write_cluster(tmp_path, model, [1] * ranks, cluster={"split": "tensor"})
+    with engines(profile, SMALL_STEPS) as lead:
+        assert_answers_and_reuses(lead, model)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="mx.compile needs a compiler on CPU")
+def test_a_sum_inside_a_compiled_function_reaches_the_other_rank(tiny, tmp_path):
+    shape = {"num_local_experts": 2, "num_experts_per_tok": 2, "shared_intermediate_size": 0}
+    model = tiny(model_type="minimax", num_hidden_layers=1, rotary_dim=32, **shape)
+    profile = write_cluster(tmp_path, model, (1, 1), cluster={"split": "tensor", "timeout": 600})
+    with engines(profile, SMALL_STEPS, lambda plan: replace(plan, environment={})) as lead:
+        request = ask(0, prompt(5), 3)  # its chunk has the shape of one of the trials
+        assert_same(model, request, lead.run([request])[0])
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_sampling_grammars_scoring_and_a_draft_model(tiny, tmp_path, family):
+    model, draft = tiny(family, num_hidden_layers=6), tiny(seed=1)
+    drawn = Sampling(temperature=0.8, top_p=0.9, seed=7, logprobs=1)
+    requests = [
+        Request(0, prompt(40), 24, drawn),
+        Request(1, prompt(5), 12, replace(drawn, presence_penalty=1.0, logit_bias={9: 3.0})),
+        Request(2, prompt(7), 8, grammar="start: /[a-c]{20}/"),
+        Request(3, prompt(50), 2, Sampling(logprobs=0), prompt_logprobs=True),
+    ]
+    alone = engine_for(model, SMALL_STEPS)
+    alone.use_vocabulary(Codec(model, alone.scheduler.room.costs.shape, False).vocabulary)
+    expected = run(alone, requests)
+    with engines(
+        write_cluster(tmp_path, model, (1, 1)), SMALL_STEPS | {"model.draft": str(draft)}
+    ) as lead:
+        outputs = lead.run(requests)
+        assert lead.stats.counts["draft_tokens"]
+    for request in requests:
+        ours, theirs = (
+            [token for o in each[request.id] for token in (*o.prompt_tokens, o.token) if token]
+            for each in (outputs, expected)
+        )
+        assert [token.id for token in ours] == [token.id for token in theirs]
+        logprobs = [[token.logprob or 0 for token in each] for each in (ours, theirs)]
+        assert logprobs[0] == pytest.approx(logprobs[1], abs=2e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs the emulator")
+@pytest.mark.parametrize(("family", "split"), [("hybrid", "pipeline"), ("moe", "tensor")])
+def test_the_cuda_fast_paths(tiny, tmp_path, family, split):
+    """Each token must be nearly the best one, since 16 bits round differently on every path."""
+    wide = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts_per_tok": 4}
+    model = tiny(family, dtype="bfloat16", bits=4, **wide)
+    profile = write_cluster(tmp_path, model, (1, 1), cluster={"split": split})
+    settings = {"batch.parallel": 2, "batch.prefill_step": 16, "model.lookup_tokens": 0}
+    settings |= {"cluster.batches": 1, "cluster.timeout": 600}
+    replays = split == "pipeline"
+    kernels = partial(with_kernels, compiled_decode=replays, fused_blocks=replays)
+    requests = [ask(n, prompt(length), 4) for n, length in enumerate((20, 3))]
+    with engines(profile, settings, kernels, "tests.support.emulated_worker") as lead:
+        assert lead.readback.warnings == ()
+        fast = lead.readback.settings
+        assert fast["fast.paged_attention"] and fast["fast.compiled_decode"] == replays
+        outputs = lead.run(requests)
+    plain = load_model(model)[0]
+    for request in requests:
+        answer = tokens_of(outputs[request.id])
+        logits = plain(mx.array([[*request.prompt, *answer[:-1]]]))[0, -4:].astype(mx.float32)
+        logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+        expected = logprobs[mx.arange(4), mx.array(answer)].tolist()
+        assert [o.token.logprob for o in outputs[request.id]] == pytest.approx(expected, abs=0.06)

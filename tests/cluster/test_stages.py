@@ -1,0 +1,78 @@
+"""Cutting a model, with all stages in one process."""
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+
+from launcher.engine.backends.choice import backends_for
+from launcher.engine.model.loading import load_part
+from launcher.engine.model.runner import ModelRunner
+from launcher.engine.model.stack import find_sections
+from launcher.engine.protocol.step import Work
+from launcher.engine.scheduling.blocks import BlockManager
+from launcher.hardware.gauge import Reading
+from tests.engine.test_parity import prompt
+from tests.support.cluster import write_cluster
+from tests.support.models import BASE, FAMILIES, build_model
+from tests.support.plans import plan_for
+
+GEMMA_4 = {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 6,
+    "layer_types": ("sliding_attention", "full_attention") * 3,
+    "sliding_window": 24,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+}
+CASES = {family: (family, {"num_hidden_layers": 4}) for family in FAMILIES} | {
+    "tied": ("dense", {"num_hidden_layers": 4, "tie_word_embeddings": True}),
+    "quantized": ("moe", {"num_hidden_layers": 4, "bits": 4}),
+    "shared keys": ("dense", {**GEMMA_4, "num_kv_shared_layers": 2}),
+}
+
+
+def stages(plan, folder):
+    """In the order in which tokens pass through them."""
+    for node in reversed(plan.cluster.nodes):
+        shape, settings = node.plan.fit.shape, node.plan.settings
+        model, structure = load_part(folder, shape, settings, lambda: Reading(None, None))
+        assert sum(a.nbytes for _, a in tree_flatten(model.parameters())) == shape.weights_bytes
+        yield ModelRunner(model, structure, backends_for(settings.fast))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_stage_for_each_layer_gives_the_whole_models_logits(tiny, tmp_path, case):
+    family, changes = CASES[case]
+    folder, tokens = tiny(family, **changes), prompt(40)
+    plan = plan_for(
+        profile=write_cluster(tmp_path, folder, [1] * (3 if case == "shared keys" else 4))
+    )
+    runners, blocks = list(stages(plan, folder)), BlockManager(plan.cluster.shape)
+    table, logits = blocks.extend(blocks.empty, 40, 40, 40), []
+    changes = blocks.take_changes()
+    for runner in runners:
+        runner.apply(changes)
+    for start, stop in ((0, 30), (30, 39), (39, 40)):
+        passed = mx.array(tokens[start:stop], mx.uint32)
+        for runner in runners:
+            passed, _ = runner.forward([Work(tokens[start:stop], start, table, True)], passed)
+        logits.append(passed)
+    whole = load_model(folder)[0]
+    expected = whole(mx.array([tokens]), cache=make_prompt_cache(whole))[0]
+    assert mx.allclose(mx.concatenate(logits), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "starts"),
+    [
+        ({}, [0, 1, 2, 3, 4, 5]),
+        ({"num_kv_shared_layers": 2}, [0, 1, 2]),  # the last two read the keys of layers 2 and 3
+        ({"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320}, [0]),
+    ],
+)
+def test_layers_that_share_more_than_the_hidden_state_stay_together(changes, starts):
+    model, _ = build_model(BASE | GEMMA_4 | changes)
+    assert [section.layers.start for section in find_sections(model)] == starts

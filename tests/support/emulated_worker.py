@@ -1,0 +1,9 @@
+"""An engine process whose CUDA kernels run in the emulator."""
+
+from launcher.engine.children import worker
+from tests.support import cuda_emulator
+
+
+def main(parent):
+    cuda_emulator.install(setattr)
+    worker.main(parent)
