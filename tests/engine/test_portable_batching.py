@@ -88,6 +88,12 @@ def test_like_rows_stay_in_one_call_while_they_gain_pages(tiny, kind):
     assert min(each.computed for each in engine.scheduler.roster.running) > 256
 
 
+def test_rows_that_start_together_need_no_move_though_they_are_read_in_turn(tiny, copied):
+    engine = engine_for(tiny(), {"batch.max_prefill": 2})
+    assert mixing_calls(decoding(engine, range(30, 38))) == 2
+    assert not copied
+
+
 def test_rows_stay_in_one_call_beside_one_whose_guesses_are_checked(tiny):
     engine = decoding(engine_for(tiny()), range(20, 28))
     rows = engine.scheduler.roster.running

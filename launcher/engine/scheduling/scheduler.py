@@ -24,7 +24,7 @@ from launcher.engine.scheduling.reservations import Chunks, Need, Reservations
 from launcher.engine.scheduling.roster import Roster
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.planning.fit import largest_chunk
-from launcher.planning.shape import PAGE_TOKENS, SLOTS, whole_pages
+from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, whole_pages
 
 
 class Scheduler:
@@ -232,6 +232,8 @@ class Scheduler:
         for each in active:
             start, count = each.computed, chunks.get(each, 0)
             if each.unread and not count:
+                if self.padding.blocks.get(FULL):  # those that start together then share a slab
+                    each.table = self.blocks.extend(each.table, start, each.capacity, 1)
                 continue
             guess = plan.guesses.get(each, NO_GUESS)
             chunk = self._reservations.chunk(each, {each: count or 1 + guess.length})

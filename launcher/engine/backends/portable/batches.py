@@ -31,11 +31,11 @@ class Writes:
         return slice(lane, lane + len(self.spans)), slice(None), slice(start, stop)
 
     def _scattered(self, heads: int) -> tuple[mx.array, ...]:
-        """At full size, so that no layer has to broadcast them."""
+        """At full size, so that no layer has to broadcast them, and in one upload."""
         if heads not in self._indices:
             lanes, tokens = np.array([(s.lane, s.start) for s in self.spans]).T[..., None, None]
             axes = np.broadcast_arrays(lanes, np.arange(heads)[:, None], tokens)
-            self._indices[heads] = tuple(mx.array(axis.astype(np.uint32)) for axis in axes)
+            self._indices[heads] = tuple(mx.split(mx.array(np.concatenate(axes), mx.uint32), 3))
         return self._indices[heads]
 
 
