@@ -1,7 +1,7 @@
 """Deciding which pages to move, so that rows of like length take one call of attention.
 
-A move is made once the steps that it would have sped up have lost about as much as it costs. So a
-row that is about to leave is not moved, and no order of arrivals makes moves take over.
+A move is made once the steps that it would have sped up have lost about as much as it costs. So no
+order of arrivals makes moves take over.
 """
 
 from collections import Counter
@@ -61,8 +61,7 @@ class Regrouper:
             later = [page for page in pages if self._lanes([page]) != self._lanes(pages[:1])]
             groups += [[Run(pages, len(pages))], [Run(later, len(later))]]
         gains = [(self._loss(group), group) for group in groups]
-        gains.sort(key=lambda pair: -pair[0] / sum(run.length for run in pair[1]))
-        gains.sort(key=lambda pair: len(pair[1]) == 1)
+        gains.sort(key=lambda g: (len(g[1]) == 1, -g[0] / sum(run.length for run in g[1])))
         moves = (
             self._afford(option, group, gain)
             for gain, group in gains

@@ -38,7 +38,7 @@ class Slabs:
         self._moved = 0  # layers
         self._rows: Sequence[Row] | None = None  # for which the next is the best move
         self._planned: Move | None = None
-        self._lost = 0.0  # for want of a move
+        self._lost = 0.0  # for want of a move, since the last
         self._in_use: set[Slab] = set()
 
     @property
@@ -97,7 +97,7 @@ class Slabs:
             if rows != self._rows:
                 options = self._layer.pool, self._spare_pages, next(self._epochs)
                 self._rows, self._planned = rows, Regrouper(self._now, rows, *options).best_move()
-            self._lost = self._lost + self._planned.gain if self._planned else 0
+            self._lost += self._planned.gain if self._planned else 0
             if self._planned and self._lost >= self._planned.copied_pages:
                 self._move, self._lost = self._planned, 0
         if self._move:

@@ -90,14 +90,15 @@ class SlotStore:
 
     def _seat(self, slots: list[int]) -> None:
         """Leave these slots in the stack, and no others, since a step writes to every lane."""
-        gaps = len(self._lanes) - len(slots)
-        if not (self._takes_gaps and 0 <= gaps <= min(len(slots) // 2, self._spare)):
+        gaps, new = len(self._lanes) - len(slots), [s for s in slots if s not in self._lanes]
+        few = len(slots) // 2
+        if not (self._takes_gaps and len(new) <= few and 0 <= gaps <= min(few, self._spare)):
             self._withdraw(self._slots)
             self._lanes, self._stack = [*slots], list(map(_stacked, self._by_layer(slots)))
             return
         self._unstack({*self._lanes} - {*slots}, whole=False)
         self._lanes = [slot if slot in slots else None for slot in self._lanes]
-        for slot in [slot for slot in slots if slot not in self._lanes]:
+        for slot in new:
             self._lanes[lane := self._lanes.index(None)] = slot
             for stacked, cache in zip(self._stack, self._slots[slot], strict=True):
                 _copy_in(stacked, lane, cache)
