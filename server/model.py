@@ -25,8 +25,7 @@ class Model:
     def __init__(self, name: str, plan: Plan) -> None:
         self.name, self.plan = name, plan
         self.failures = 0
-        label = f"{name}: " if self.among_others else ""
-        self.supervisor = Supervisor(plan.settings.server.stall_timeout, label)
+        self.supervisor = Supervisor(plan.settings.server.stall_timeout)
         self._planned = Room.of(plan, plan.fit.costs)
 
     @property
@@ -69,7 +68,8 @@ class Model:
         folders = fetch_models(plan.settings, plan.fit.shape.files)
         shun_pytorch()
         self.codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
-        start = Start(plan, folders, self.codec.vocabulary)
+        label = f"{self.name}: " if self.among_others else ""
+        start = Start(plan, folders, self.codec.vocabulary, label=label)
         trim_heap()
         return start
 

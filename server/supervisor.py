@@ -37,8 +37,7 @@ class Ticket:
 
 
 class Supervisor:
-    def __init__(self, stall_seconds: float, label: str = "") -> None:
-        self._label = label  # begins its lines in the log
+    def __init__(self, stall_seconds: float) -> None:
         self.tickets: dict[int, Ticket] = {}
         self.readback: Readback | None = None  # of the latest engine that became ready
         self.stats = Stats()
@@ -118,7 +117,7 @@ class Supervisor:
             failures = failures if time.monotonic() - began < HEALTHY_SECONDS else 0
             if failures == len(BACK_OFF_SECONDS):
                 raise LaunchError(f"{error} That is {failures + 1} failures in a row; giving up.")
-            log.error("%s%s Restarting in %g s.", self._label, error, BACK_OFF_SECONDS[failures])
+            log.error("%s%s Restarting in %g s.", start.label, error, BACK_OFF_SECONDS[failures])
             await asyncio.sleep(BACK_OFF_SECONDS[failures])
             failures += 1
             self.restarts += 1

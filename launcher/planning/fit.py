@@ -16,6 +16,7 @@ from launcher.settings.sizes import KIB, MIB
 # Our two Python processes, measured on x86-64 Linux with tokenizers of 49,000 to 152,000 entries.
 LISTENER_BYTES = ENGINE_PROCESS_BYTES = 100 * MIB
 FOLLOWER_BYTES = 48 * MIB  # in place of the listener, on a cluster's ranks above 0
+SHARE_MARGIN_BYTES = 16 * MIB  # a share may be cut to fit, and start-up measures a little more
 VOCABULARY_ENTRY_BYTES = 700
 TOKENIZER_FILE_FACTOR = 18  # a loaded tokenizer against its file; the lower estimate counts
 TOKENIZER_BYTES_PER_TOKEN = 400  # one prompt is tokenized at a time
@@ -83,9 +84,9 @@ class Fit:
 
     @property
     def overhead_bytes(self) -> int:
-        listener = LISTENER_BYTES + self.tokenizer_bytes if self.with_server else 0
+        beside = LISTENER_BYTES + self.tokenizer_bytes if self.with_server else SHARE_MARGIN_BYTES
         processes = ENGINE_PROCESS_BYTES + (
-            FOLLOWER_BYTES if self.settings.cluster.rank else listener
+            FOLLOWER_BYTES if self.settings.cluster.rank else beside
         )
         return self.hardware.backend.overhead_bytes + (processes if self.hardware.shared else 0)
 

@@ -45,7 +45,7 @@ def contexts(plan):
 def test_the_budget_decides_which_models_fit_together(lineup):
     assert lineup(16).lineup.together == (("large", "other", "small"),)
     assert lineup(6).lineup.together == (("large", "small"), ("other", "small"))
-    assert lineup(4).lineup.together == (("other", "small"), ("large",))
+    assert lineup(3.6).lineup.together == (("large",), ("other",), ("small",))
 
 
 @settings(max_examples=20)
@@ -77,8 +77,9 @@ def test_every_set_stays_inside_the_budget_with_a_useful_context(lineup, tenths,
 
 
 def test_a_model_that_barely_fits_does_not_shorten_the_others(lineup):
-    tight = contexts(lineup(4, {"models.small.pinned": True}))
-    assert tight["large"] < USEFUL_CONTEXT < tight["other"]
+    small = explain(lineup(16))["models"]["small"]["name"]
+    tight = contexts(lineup(4, {"models.small.pinned": True, "models.other.name": small}))
+    assert tight["large"] < USEFUL_CONTEXT < tight["other"] / 4
 
 
 def test_a_promised_context_makes_models_take_turns(lineup):

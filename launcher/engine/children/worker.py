@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 
 def main(parent: Parent) -> None:
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("launcher").setLevel(logging.INFO)
     order: Start = parent.receive()
+    logging.basicConfig(format=f"{order.label}%(message)s")
+    logging.getLogger("launcher").setLevel(logging.INFO)
     prepare_process(order.plan)
     with _running(order, parent) as (engine, readback):
         assert order.vocabulary

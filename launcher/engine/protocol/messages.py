@@ -20,6 +20,7 @@ class Start:
     vocabulary: Vocabulary | None  # a rank above 0 samples nothing
     overhead_bytes: int | None = None  # as an earlier engine measured it, before any request
     server_excess_bytes: int = 0  # what a server of several models takes above its estimate
+    label: str = ""  # begins each line of the log
 
 
 @dataclass(frozen=True)
