@@ -24,6 +24,7 @@ def install(patch):
     patch(Kernel, "__call__", launch)
     patch(driver, "Graph", Graph)
     patch(driver, "upload", upload)
+    patch(driver, "download", download)
     patch(mx, "argpartition", lambda a, kth, axis=-1: mx.argsort(a, axis))  # as MLX does on CUDA
 
 
@@ -88,6 +89,11 @@ class Graph:
     def launch(self):
         for node in self.nodes:
             run(*node)
+
+
+def download(address, nbytes):
+    mx.synchronize()
+    return np.frombuffer(ctypes.string_at(address, nbytes), np.uint8)
 
 
 def upload(table, address):

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import NoReturn
 
-import mlx.core as mx
-
 from launcher.engine.cluster import wire
 from launcher.engine.cluster.channel import Channel
 from launcher.engine.cluster.parts import Part
@@ -33,7 +31,7 @@ class Follower:
         while True:
             match order := self.channel.receive(POLL_SECONDS):
                 case wire.Run():
-                    self.part.run(list(order.work()), mx.array(order.tokens, mx.uint32))
+                    self.part.run(list(order.work()), order.tokens)
                     executor.allocator.count_step()
                 case wire.Prepare():
                     executor.prepare(order.step(buffer_bytes))

@@ -13,19 +13,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
+from launcher.engine.cluster.staging import Staging
 from launcher.engine.model.runner import Computed, ModelRunner
 from launcher.engine.model.stack import Hidden
 from launcher.engine.protocol.step import Work
 from launcher.errors import LaunchError
 
 
-@dataclass(frozen=True)
+@dataclass
 class Part(ABC):
     runner: ModelRunner
     group: Any
     counts: Counter[str]
+
+    def __post_init__(self) -> None:
+        self._staging = Staging(self.runner.replay)
 
     @property
     def stores(self) -> list[str]:
@@ -43,32 +46,30 @@ class Part(ABC):
         """Raise unless it can work with a rank that has such stores."""
 
     @abstractmethod
-    def run(self, work: Sequence[Work], tokens: mx.array) -> Computed:
+    def run(self, work: Sequence[Work], tokens: list[int]) -> Computed:
         """All of the work wants logits, or none of it does. `tokens` are all of its tokens."""
 
 
 class PipelinePart(Part):
     """Hidden states go from each rank to the one below it."""
 
-    def run(self, work: Sequence[Work], tokens: mx.array) -> Computed:
-        rank, takes = self.group.rank(), self.runner.model.takes
-        inputs = self._receive(len(tokens), takes, work[0].wants_logits) if takes else tokens
+    def run(self, work: Sequence[Work], tokens: list[int]) -> Computed:
+        rank, takes, staging = self.group.rank(), self.runner.model.takes, self._staging
+        inputs = self._receive(len(tokens), takes) if takes else staging.tokens(tokens)
         if not rank:
             return self.runner.forward(work, inputs)
-        hidden, unsettled = self.runner.forward(
-            [w._replace(wants_logits=True) for w in work], inputs
-        )
-        mx.eval(hidden, unsettled)
-        mx.eval(mx.distributed.send(hidden, rank - 1, group=self.group))
+        every_row = [each._replace(wants_logits=True) for each in work]
+        hidden, unsettled = self.runner.forward(every_row, inputs)
+        assert hidden is not None
+        mx.eval(mx.distributed.send(staging.to_host(hidden), rank - 1, group=self.group))
+        mx.eval(unsettled)
         return Computed(None, [])
 
-    def _receive(self, count: int, takes: Hidden, decodes: bool) -> mx.array:
-        shape, sender = (count, math.prod(takes.shape) * takes.dtype.size), self.group.rank() + 1
-        mx.eval(data := mx.distributed.recv(shape, mx.uint8, sender, group=self.group))
-        self.counts.update(link_transfers=1, link_bytes=data.nbytes)
-        if decodes and self.runner.replay:  # or its pages would fault on the device
-            data = self.runner.replay.upload(np.asarray(data))
-        return data.view(takes.dtype)
+    def _receive(self, count: int, takes: Hidden) -> mx.array:
+        size, sender = count * math.prod(takes.shape) * takes.dtype.size, self.group.rank() + 1
+        mx.eval(data := mx.distributed.recv((size,), mx.uint8, sender, group=self.group))
+        self.counts.update(link_transfers=1, link_bytes=size)
+        return self._staging.to_device(data).view(takes.dtype).reshape(count, -1)
 
 
 class TensorPart(Part):
@@ -94,8 +95,8 @@ class TensorPart(Part):
                 "others than rank 0. Start every node with --no-paged-attention."
             )
 
-    def run(self, work: Sequence[Work], tokens: mx.array) -> Computed:
-        mx.eval(computed := self.runner.forward(work, tokens))
+    def run(self, work: Sequence[Work], tokens: list[int]) -> Computed:
+        mx.eval(computed := self.runner.forward(work, self._staging.tokens(tokens)))
         return computed
 
 

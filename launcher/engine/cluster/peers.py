@@ -66,7 +66,7 @@ class Peers:
             self._announced -= 1
         else:
             self._order(work, tokens)
-        return self.part.run(work, mx.array(tokens, mx.uint32))
+        return self.part.run(work, tokens)
 
     def _order(self, work: Sequence[Work], tokens: list[int]) -> None:
         order = wire.Run.of(work, tokens)

@@ -90,6 +90,9 @@ class Replayer(Protocol):
     def upload(self, values: np.ndarray) -> mx.array:
         """Like `mx.array`, for values that the device reads once, in this step."""
 
+    def download(self, array: mx.array) -> np.ndarray:
+        """Its bytes, once they are computed. Unlike reading it, this leaves its buffer in place."""
+
     def prepare(self, given: Pass) -> None:
         """Get ready for passes of this shape. The largest comes first."""
 

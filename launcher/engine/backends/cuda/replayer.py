@@ -52,6 +52,9 @@ class GraphReplayer:
     def upload(self, values: np.ndarray) -> mx.array:
         return self._replay.upload(values)
 
+    def download(self, array: mx.array) -> np.ndarray:
+        return self._replay.download(array)
+
     def prepare(self, given: Pass) -> None:
         if self._replay.prepare(*_arguments(given), counts=_counts(given)):
             self._prepared.add(_counts(given))

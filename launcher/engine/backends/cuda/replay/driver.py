@@ -88,6 +88,15 @@ def upload(table: np.ndarray, address: int) -> None:
         _call("cuMemcpyHtoDAsync_v2", c_uint64(address + at), piece, c_size_t(len(piece)), stream)
 
 
+def download(address: int, nbytes: int) -> np.ndarray:
+    """In the stream's order, and it waits."""
+    data, stream = np.empty(nbytes, np.uint8), _stream()
+    target = c_void_p(data.ctypes.data)
+    _call("cuMemcpyDtoHAsync_v2", target, c_uint64(address), c_size_t(nbytes), stream)
+    _call("cuStreamSynchronize", stream)
+    return data
+
+
 def _add(graph: c_void_p, node: Node) -> c_void_p:
     # Every argument gets 8 bytes, and an int is read from the low four.
     values = np.array([*node.addresses, *node.scalars], np.int64)

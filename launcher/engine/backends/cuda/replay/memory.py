@@ -95,6 +95,12 @@ def upload(values: np.ndarray, arena: Pinned) -> mx.array:
     return result
 
 
+def download(array: mx.array, arena: Pinned) -> np.ndarray:
+    """Its bytes, by the same way. Its buffer stays on the device."""
+    mx.async_eval(write(array, arena.address))
+    return driver.download(arena.address, array.nbytes)
+
+
 def _locate(arrays: list[mx.array]) -> list[int]:
     count, shape = len(arrays), (_LOCATED_AT_ONCE,)
     padded = arrays + [mx.array(0)] * (-count % _LOCATED_AT_ONCE)

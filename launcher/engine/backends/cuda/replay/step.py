@@ -10,7 +10,7 @@ import numpy as np
 from launcher.engine.backends.cuda.replay.comparison import compare, relative_error
 from launcher.engine.backends.cuda.replay.driver import DriverError
 from launcher.engine.backends.cuda.replay.lowering import Program, lower
-from launcher.engine.backends.cuda.replay.memory import Pinned, upload
+from launcher.engine.backends.cuda.replay.memory import Pinned, download, upload
 from launcher.engine.backends.cuda.replay.recording import Argument, Recording, as_array
 from launcher.engine.backends.cuda.replay.tracing import Step, Unsupported, trace
 
@@ -52,6 +52,11 @@ class Replay:
         if self._arena and values.nbytes <= self._arena.array.nbytes:
             return upload(values, self._arena)
         return mx.array(values)
+
+    def download(self, array: mx.array) -> np.ndarray:
+        if self._arena and array.nbytes <= self._arena.array.nbytes:
+            return download(array, self._arena)
+        return np.array(array.view(mx.uint8)).ravel()
 
     def prepare(self, *arguments: Argument, **fixed: Hashable) -> bool:
         """Build the graph for these shapes, run nothing, and say whether there is one. Graphs share
