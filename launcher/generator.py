@@ -33,6 +33,8 @@ class Generator:
             names = ", ".join(member.name for member in plan.lineup.members)
             message = f"a Generator runs one model. Give make_plan `only`, with one of {names}."
             raise SettingsError(Problem("", "models", message))
+        if plan.cluster:
+            raise LaunchError("A cluster runs only as a server. Give each node its --rank.")
         plan.check_runs()
         prepare_process(plan)
         from launcher.engine.execution.startup import start_engine

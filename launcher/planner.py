@@ -99,7 +99,7 @@ class Planner:
         if (nodes := self._seat(False).merged["cluster.nodes"]).value:
             message = (
                 "this command works on one machine. Serve the cluster with --rank on each node, "
-                "and measure it with `launch bench --url`."
+                "and measure it with `launch bench --url`, which needs no profile."
             )
             raise SettingsError(Problem(nodes.where, "cluster.nodes", message))
 
@@ -113,6 +113,8 @@ class Planner:
     ) -> Plan:
         seat, tables = self._seat(size_default_model), self.tables()
         merged, build = seat.merged, seat.build
+        if merged["cluster.nodes"].value and media_tokens:
+            raise SettingsError(Problem("--media-tokens", "", "it plans for one machine only."))
         if merged["cluster.nodes"].value:
             plan = self._plan_cluster(merged, size_default_model, context)
         elif tables and self.sizer and not self.only:

@@ -48,7 +48,9 @@ def _on(planner: Planner, profile: Profile) -> Planner:
 
 def _machine(planner: Planner) -> dict[str, Any]:
     try:
-        budget_bytes = replace(planner, sizer=None).plan().budget.bytes
+        plan = replace(planner, sizer=None).plan()
+        plans = [node.plan for node in plan.cluster.nodes] if plan.cluster else [plan]
+        budget_bytes = sum(each.budget.bytes for each in plans)
     except SettingsError:  # its cells say why
         budget_bytes = None
     return {
@@ -73,7 +75,7 @@ def _model(planner: Planner, profiles: Sequence[Profile]) -> dict[str, Any]:
             errors.append(error)
             cells.append(cell | {"problem": f"{profile.name}: {error}"})
             continue
-        shapes.append(shape := plan.fit.shape)
+        shapes.append(shape := (plan.cluster and plan.cluster.shape) or plan.fit.shape)
         if shape.rough:
             cell["problem"] = f"Cannot be served: {shape.rough}"
         elif plan.model and not plan.model.shortfall:

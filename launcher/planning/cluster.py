@@ -121,11 +121,10 @@ def _whole_on(seat: Seat, shape: ModelShape, draft: ModelShape | None) -> Fit:
     """The tokenizer's size is left out, since only a machine that has the files knows it."""
     merged, budget, _ = fit_machine(seat.merged, seat.hardware)
     settings = derive.for_batching(derive.for_model(merged, shape, draft)[0]).settings
-    shape, draft = (
-        replace(shape, tokenizer_file_bytes=None),
-        None if settings.cluster.rank else draft,
+    shape = replace(shape, tokenizer_file_bytes=None)
+    return Fit.of(
+        budget.bytes, seat.hardware, settings, shape, None if settings.cluster.rank else draft
     )
-    return Fit.of(budget.bytes, seat.hardware, settings, shape, draft)
 
 
 def _build(seats: Sequence[Seat], parts: Sequence[Sized], context: int | None) -> list[Plan]:

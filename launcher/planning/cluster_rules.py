@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from launcher.hardware.machine import Hardware
 from launcher.planning.derive import refuse
 from launcher.planning.shape import ModelShape
+from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.merge import Merged
 from launcher.settings.node_list import host_and_port
 from launcher.settings.schema import is_loopback
 
 _BACKENDS = {"nccl": "cuda", "jaccl": "metal"}
-_OF_CLUSTER = ("split", "transport", "batches", "link_port", "timeout")
+_OF_CLUSTER = [
+    f"cluster.{key}" for key in ("split", "transport", "batches", "link_port", "timeout")
+]
 
 
 def check_alone(merged: Merged) -> list[str]:
@@ -18,7 +21,7 @@ def check_alone(merged: Merged) -> list[str]:
     if merged.set_by_user("cluster.rank"):
         message = "there is no cluster here. Name the profile that has the [[cluster.nodes]]."
         raise refuse(merged, "cluster.rank", message)
-    keys = filter(merged.set_by_user, (f"cluster.{name}" for name in _OF_CLUSTER))
+    keys = [key for key in _OF_CLUSTER if merged[key].value != DECLARATIONS[key].default]
     return [f"{merged.name(key)} has no effect without cluster.nodes." for key in keys]
 
 

@@ -136,6 +136,8 @@ def for_model(
         merged = merged.derive("fast.compiled_decode", False, "needs a kernel for every layer")
     if settings.fast.compiled_decode and settings.cluster.nodes and not shape.segments:
         merged = merged.derive("fast.compiled_decode", False, "a graph cannot wait for other ranks")
+    if settings.fast.overlap and settings.cluster.nodes:
+        merged = merged.derive("fast.overlap", False, "cluster.batches takes its place")
     for key in ("model.draft_tokens", "model.lookup_tokens"):
         merged = merged.derive(key, min(merged[key].value, MAX_GUESSES), "the most in one step")
     if draft:

@@ -6,6 +6,7 @@ import pytest
 
 from launcher.engine.cluster import wire
 from launcher.engine.cluster.leader import Leader
+from launcher.engine.execution.warmup import warm_up
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.settings.sizes import GIB
 from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt
@@ -58,6 +59,12 @@ def test_so_many_batches_are_in_flight_and_the_answers_stay_the_same(tiny, famil
     for request in requests:
         assert_same(tiny(family), request, outputs[request.id])
     assert not others.ahead
+
+
+def test_a_warm_up_leaves_nothing_in_flight(tiny):
+    engine, others = leader(tiny(), 3)
+    warm_up(engine)
+    assert len(others.passes) > 50 and not others.ahead and not engine.busy
 
 
 def test_another_nodes_pressure_holds_requests_and_its_emergency_empties_the_cache(tiny):

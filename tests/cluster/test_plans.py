@@ -210,7 +210,7 @@ def test_what_the_scheduler_counts_covers_every_node(
         assert together.count_cap(cap) < together.shape.cache_bytes(context, 64)
 
 
-def test_explain_and_check_show_every_node(large, tmp_path):
+def test_explain_check_and_fit_take_the_whole_cluster(large, tmp_path):
     profile = write_cluster(
         tmp_path, large, MACS, "m-series", requires={"concurrency": 4, "context": 8192}
     )
@@ -220,6 +220,8 @@ def test_explain_and_check_show_every_node(large, tmp_path):
     checked = launch("check", profile)
     assert checked.returncode == 3 and "4 requests of 8,192 tokens do not fit" in checked.stdout
     assert checked.stdout.count("has layers") == 2 and "It limits the context" in checked.stdout
+    (model,) = json.loads(launch("fit", large, "--profile", profile, "--json").stdout)["models"]
+    assert model["machines"][0]["fits"] and round(model["weights_bytes"] / 1e9) == 75
     assert "works on one machine" in launch("generate", "a", "--profile", profile).stderr
 
 

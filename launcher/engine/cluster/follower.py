@@ -21,7 +21,7 @@ class Follower:
     part: Part
     calibration: Calibration
     warnings: tuple[str, ...]
-    on_measured: Callable[[Room], None]
+    on_ready: Callable[[Room], None]
     on_alive: Callable[[], None]
 
     def follow(self) -> NoReturn:
@@ -36,7 +36,9 @@ class Follower:
                 case wire.Prepare():
                     executor.prepare(order.step(buffer_bytes))
                 case wire.Measure():
-                    room = self._measure()
+                    is_first, room = not room, self._measure()
+                    if is_first:
+                        self.on_ready(room)
             if room and time.monotonic() - watched >= POLL_SECONDS:
                 watched = time.monotonic()
                 self._watch(room)
@@ -49,7 +51,6 @@ class Follower:
         numbers = [each.name for each in fields(room.costs) if each.type is int]
         costs = {name: getattr(room.costs, name) for name in numbers}
         self.channel.send(wire.Measured(room.bytes, costs, self.warnings, self.part.stores))
-        self.on_measured(room)
         return room
 
     def _watch(self, room: Room) -> None:

@@ -55,13 +55,11 @@ class Meeting:
                 names = (self.cluster.name(rank) + faults.get(rank, "") for rank in missing)
                 self.on_wait(f"Waiting for {' and for '.join(names)}.")
                 with suppress(OSError):
-                    connection = listener.accept()[0]
+                    channel = Channel(listener.accept()[0])
                     if places.acquire(blocking=False):
-                        threading.Thread(
-                            target=admit, args=[Channel(connection)], daemon=True
-                        ).start()
+                        threading.Thread(target=admit, args=[channel], daemon=True).start()
                     else:
-                        connection.close()
+                        channel.socket.close()
         with self._bind(self.cluster.link_port) as probe:
             port = probe.getsockname()[1]
         for channel in joined.values():

@@ -38,9 +38,7 @@ from launcher.hardware.gauge import Reading
 from launcher.planning.links import returns_buffers
 
 _BLAME_SECONDS = 1  # a broken link fails every rank, and the watch must first name the one at fault
-_LINKING = (
-    "Opening MLX's links. A firewall must let cluster.link_port and each node's port through."
-)
+_LINKING = "Opening MLX's links, on cluster.link_port and each node's own port."
 
 log = logging.getLogger("launcher")
 
@@ -89,7 +87,7 @@ class Rank:
 
     def _follow(self, part: Part, calibration: Calibration, warnings: tuple[str, ...]) -> NoReturn:
         def ready(room: Room) -> None:
-            self._tell(Readback(room, {}, {}, calibration.measured))
+            self._tell(Readback(room, {}, {}, {}))
 
         warnings += tuple(part.runner.replay.warnings if part.runner.replay else ())
         Follower(self._channels[0], part, calibration, warnings, ready, self._alive).follow()

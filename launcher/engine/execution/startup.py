@@ -25,7 +25,6 @@ from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.stats import Readback
 from launcher.engine.scheduling.limits import Limits
 from launcher.engine.scheduling.scheduler import Scheduler
-from launcher.errors import LaunchError
 from launcher.hardware.gauge import Reading
 from launcher.planning.plan import Plan
 
@@ -47,8 +46,6 @@ def start_engine(
     `overhead_bytes` stands in for its measurement, which would now include waiting requests.
     Made-up prompts do not `use_disk`, where they would push out a user's.
     """
-    if plan.cluster:
-        raise LaunchError("A cluster runs only as a server. Start `launch --rank N` on each node.")
     persistence = (
         Persistence(plan, folders[0]) if use_disk and plan.settings.prompt_cache.disk else None
     )

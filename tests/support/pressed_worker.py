@@ -1,0 +1,19 @@
+"""An engine process that warms up as on a GPU, and reads what is available from a rank's file."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.engine.children import worker
+from launcher.hardware import machine
+from launcher.hardware.gauge import Reading
+
+
+def _reader(order):
+    file = Path(order.plan.profile).with_name(f"available-{order.plan.settings.cluster.rank}")
+    return lambda: Reading(None, int(file.read_text() or 0) if file.exists() else None)
+
+
+def main(parent):
+    machine.BACKENDS["cpu"] = replace(machine.CPU, compiles_kernels=True)
+    worker._reader = _reader
+    worker.main(parent)
