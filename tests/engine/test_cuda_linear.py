@@ -92,6 +92,15 @@ def test_partial_sums_are_added_in_a_replayed_step(monkeypatch):
     assert replay.has_graphs
 
 
+@pytest.mark.parametrize("form", [None, ("affine", 3, 32), ("mxfp8", 8, 32)], ids=str)
+def test_an_embedding_gives_its_rows(form, launches):  # noqa: F811
+    layer = prepare(nn.Embedding(50, 96), form)
+    expected = exact(layer)(mx.array([[7, 0], [49, 49]]))
+    speed_up_linears(layer, mx.bfloat16)
+    assert error(layer(mx.array([[7, 0], [49, 2**31 - 1]])), expected) < TOLERANCE
+    assert len(launches) == 1
+
+
 def test_a_tied_head_is_not_expanded_for_many_rows(monkeypatch, launches):  # noqa: F811
     monkeypatch.setattr(linear, "_MAX_EXPANDED_BYTES", 4096)
     head = prepare(nn.Embedding(50, 64), ("mxfp4", 4, 32))

@@ -8,7 +8,7 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from launcher.engine.backends.cuda.expansion import expand
+from launcher.engine.backends.cuda.expansion import expand, look_up
 from launcher.engine.backends.cuda.formats import Matrix
 from launcher.engine.backends.cuda.gates import GATES
 from launcher.engine.backends.cuda.kernel import Kernel
@@ -65,6 +65,6 @@ def test_every_tiling_format_and_gate_builds(kernels, tmp_path):
     use_every_tiling(("affine", 4, 64))
     for form, gate in zip(FORMATS, cycle([None, *GATES.values()])):
         Product([matrix(form, 64, 256)] * (2 if gate else 3), gate)(x)
-        if form:
-            expand(matrix(form, 64, 256), x)
+        expand(matrix(form, 64, 256), x)
+        look_up(matrix(form, 64, 256), mx.array([1]))
     build(kernels, tmp_path, "-arch=sm_121", "-Xptxas=-warn-lmem-usage,-Werror")

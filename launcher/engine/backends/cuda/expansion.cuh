@@ -1,11 +1,13 @@
-// A quantized matrix as 16-bit floats. A thread expands one run, and the block writes whole lines.
-template <typename Run, int THREADS>
-__device__ __forceinline__ void expand(const char* codes, const char* scales, const char* zeros, uint4* out, int runs) {
+// A matrix as 16-bit floats. A thread expands one run, and the block writes whole lines. The ith
+// run of the result is the matrix's run source(i).
+template <typename Run, int THREADS, typename Source>
+__device__ __forceinline__ void expand(
+    const char* codes, const char* scales, const char* zeros, uint4* out, int runs, Source source) {
   constexpr int PIECES = Run::LENGTH / 8;
   __shared__ uint4 staged[THREADS][PIECES + 1];
-  const size_t first = size_t(blockIdx.x) * THREADS, own = first + threadIdx.x;
-  if (own < runs) {
-    const size_t group = own * Run::LENGTH / Run::GROUP * Run::SCALE_BYTES;
+  const size_t first = size_t(blockIdx.x) * THREADS;
+  if (first + threadIdx.x < runs) {
+    const size_t own = source(unsigned(first + threadIdx.x)), group = own * Run::LENGTH / Run::GROUP * Run::SCALE_BYTES;
     Run run;
     run.load(codes + own * Run::WORDS * 4, scales + group, zeros + group);
 #pragma unroll

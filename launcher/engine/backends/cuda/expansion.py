@@ -1,4 +1,4 @@
-"""Expanding a quantized matrix for cuBLAS, which is faster than our products on many rows."""
+"""Expanding weights to 16-bit floats: a whole matrix for cuBLAS, or an embedding's rows."""
 
 from functools import cache
 
@@ -12,11 +12,22 @@ _THREADS = 256
 
 def expand(matrix: Matrix, after: mx.array) -> mx.array:
     """Not before `after` is ready, or MLX would hold many expanded matrices at once."""
-    form, arrays = matrix.format, matrix.arrays
-    runs = matrix.outputs * matrix.inputs // form.run
-    return _kernel(form)(
-        [after, arrays["weight"], arrays["scales"], arrays.get("biases", arrays["scales"])],
-        [(matrix.outputs, matrix.inputs)],
+    return _launch(matrix, after, matrix.outputs, "i")
+
+
+def look_up(matrix: Matrix, rows: mx.array) -> mx.array:
+    """MLX's own gathers take seconds each to compile. A row past the end gives the last one."""
+    width, last = matrix.inputs // matrix.format.run, matrix.outputs - 1
+    source = f"size_t(min(((unsigned*)given)[i / {width}], {last}u)) * {width} + i % {width}"
+    return _launch(matrix, rows.astype(mx.uint32), rows.size, source).reshape(*rows.shape, -1)
+
+
+def _launch(matrix: Matrix, given: mx.array, rows: int, source: str) -> mx.array:
+    form, runs = matrix.format, rows * matrix.inputs // matrix.format.run
+    codes = matrix.arrays["weight"]  # it also stands in for the arrays that a format lacks
+    return _kernel(form, source)(
+        [given, codes, *(matrix.arrays.get(name, codes) for name in ("scales", "biases"))],
+        [(rows, matrix.inputs)],
         [form.dtype],
         [runs],
         (-(-runs // _THREADS), 1, 1),
@@ -24,8 +35,8 @@ def expand(matrix: Matrix, after: mx.array) -> mx.array:
 
 
 @cache
-def _kernel(form: Format) -> Kernel:
-    body = f"""expand<{form.struct}, {_THREADS}>(
-        (char*)codes, (char*)scales, (char*)zeros, (uint4*)out, runs);"""
-    arrays = ["after", "codes", "scales", "zeros", "out"]
+def _kernel(form: Format, source: str) -> Kernel:
+    body = f"""expand<{form.struct}, {_THREADS}>((char*)codes, (char*)scales, (char*)zeros,
+        (uint4*)out, runs, [=](unsigned i) {{ return {source}; }});"""
+    arrays = ["given", "codes", "scales", "zeros", "out"]
     return Kernel("formats expansion", arrays, ["runs"], _THREADS, body)

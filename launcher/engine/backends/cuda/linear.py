@@ -12,7 +12,7 @@ import mlx.nn as nn
 from mlx_lm.models.mla import QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
 
-from launcher.engine.backends.cuda.expansion import expand
+from launcher.engine.backends.cuda.expansion import expand, look_up
 from launcher.engine.backends.cuda.experts import GatedExperts, group_layer, group_mlp
 from launcher.engine.backends.cuda.formats import Matrix
 from launcher.engine.backends.cuda.gates import PARTS, gate_of
@@ -55,6 +55,8 @@ def _speed_up_layer(layer: nn.Module, dtype: mx.Dtype) -> None:
     if kind not in LINEARS + _EMBEDDINGS + _SWITCHES:
         return
     attach(layer, "_matrix", matrix := Matrix.of(layer, dtype))
+    if kind in _EMBEDDINGS and matrix:
+        intercept(layer, _embedding)
     if kind not in _SWITCHES:
         attach(layer, "_siblings", matrix and Siblings([layer], Product([matrix])))
         intercept(layer, _linear, "__call__" if kind in LINEARS else "as_linear")
@@ -102,6 +104,10 @@ def _linear(call: Callable[..., mx.array], layer: Any, x: mx.array) -> mx.array:
     own = siblings and siblings.product.takes(x)
     weight = expand(layer._matrix, x) if own else _expanded(layer, x)
     return mx.addmm(layer["bias"], x, weight.T) if "bias" in layer else x @ weight.T
+
+
+def _embedding(call: Callable[..., mx.array], layer: Any, tokens: mx.array) -> mx.array:
+    return look_up(layer._matrix, tokens) if tokens.size else call(layer, tokens)
 
 
 def _per_head(_: Callable[..., mx.array], layer: Any, x: mx.array, transpose: bool = True) -> Any:
