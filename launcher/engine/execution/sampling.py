@@ -13,6 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from launcher.engine.execution.constraints import Constraint
+from launcher.engine.execution.picking import pick, pick_in_rows
 from launcher.engine.model.backend import Upload
 from launcher.engine.protocol.request import Sampling, Token
 
@@ -34,11 +35,10 @@ class Sampler:
         self.options, self.constraint = options, constraint
         self.bias = self.prompt = self.answer = None
         if options.logit_bias:
-            values = mx.array(list(options.logit_bias.values()), mx.float32)
-            self.bias = _scatter(list(options.logit_bias), values, vocab)
+            self.bias = _tally(list(options.logit_bias), vocab, list(options.logit_bias.values()))
         if options.uses_history:
-            self.prompt = _scatter(tokens[:prompt_length], 1, vocab)
-            self.answer = _scatter(tokens[prompt_length:], 1, vocab)
+            self.prompt = _tally(tokens[:prompt_length], vocab)
+            self.answer = _tally(tokens[prompt_length:], vocab)
 
     def adjust(self, logits: mx.array) -> mx.array:
         options = self.options
@@ -55,7 +55,7 @@ class Sampler:
     def observe(self, token: mx.array) -> list[mx.array]:
         if self.answer is None:
             return []
-        self.answer = self.answer.at[token].add(1)
+        self.answer = self.answer + (mx.arange(len(self.answer), dtype=token.dtype) == token)
         return [self.answer]
 
 
@@ -98,9 +98,11 @@ def sample(
     else:
         tokens = mx.argmax(logits, axis=-1)
         if drawn:
-            index = upload(np.array(drawn, np.uint32))
+            order = np.arange(len(options), dtype=np.uint32)
+            order[drawn] = len(options) + np.arange(len(drawn))
             chosen = [options[row] for row in drawn], [positions[row] for row in drawn]
-            tokens[index] = _draw(logits[index], *chosen, upload)
+            own = _draw(pick(logits, upload(np.array(drawn, np.uint32))), *chosen, upload)
+            tokens = pick(mx.concatenate([tokens, own]), upload(order)).astype(mx.uint32)
     reports = {
         row: _report(logits[row], tokens[row], each.logprobs)
         for row, each in enumerate(options)
@@ -137,9 +139,9 @@ def _draw(
         ranked = -mx.sort(-weights, axis=-1)
         mass = mx.cumsum(ranked, axis=-1)
         last = top_k.astype(mx.int32) - 1
-        nucleus = (mass < top_p * mx.take_along_axis(mass, last, axis=-1)).sum(-1, keepdims=True)
+        nucleus = (mass < top_p * pick_in_rows(mass, last)).sum(-1, keepdims=True)
         last = mx.where(top_p < 1, mx.minimum(last, nucleus), last)
-        floor = mx.maximum(floor, mx.take_along_axis(ranked, last, axis=-1))
+        floor = mx.maximum(floor, pick_in_rows(ranked, last))
     kept = (weights >= floor) & (weights > 0)
     mass = mx.cumsum(weights * kept, axis=-1) * kept
     return mx.argmax(kept & (mass >= uniform * mass.max(axis=-1, keepdims=True)), axis=-1)
@@ -150,9 +152,9 @@ def _report(logits: mx.array, token: mx.array, alternatives: int) -> tuple[mx.ar
     logprobs = logits - mx.logsumexp(logits)
     count = min(alternatives, len(logits))
     best = mx.argpartition(-logprobs, count - 1)[:count] if count else mx.zeros(0, mx.uint32)
-    return logprobs[token], mx.contiguous(best), logprobs[best]
+    return pick(logprobs, token), mx.contiguous(best), pick(logprobs, best)
 
 
-def _scatter(tokens: Sequence[int], values: mx.array | int, vocab: int) -> mx.array:
-    zeros = mx.zeros(vocab)
-    return zeros.at[mx.array(list(tokens), mx.uint32)].add(values) if len(tokens) else zeros
+def _tally(tokens: Sequence[int], vocab: int, weights: Sequence[float] | None = None) -> mx.array:
+    totals = np.bincount(np.array(tokens, np.int64), weights, vocab)
+    return mx.array(totals[:vocab].astype(np.float32))

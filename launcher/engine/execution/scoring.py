@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
+from launcher.engine.execution.picking import pick_in_rows
 from launcher.engine.model.runner import Computed
 from launcher.engine.protocol.request import Token
 from launcher.engine.protocol.step import Choice, Work
@@ -23,7 +24,7 @@ def score(forward: WholePass, work: Work, choice: Choice, vocab: int) -> list[To
     if count := min(choice.request.sampling.logprobs or 0, vocab):
         best = mx.argpartition(-logprobs, count - 1, axis=-1)[:, :count]
         columns = mx.concatenate([columns, best], axis=-1)
-    values = mx.take_along_axis(logprobs, columns, axis=-1)
+    values = pick_in_rows(logprobs, columns)
     del logits, logprobs
     mx.eval(columns, values, unsettled)
     tokens = [

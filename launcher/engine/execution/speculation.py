@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import mlx.core as mx
 
+from launcher.engine.execution.picking import pick
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.step import BlockTable, Choice, Work
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
@@ -77,7 +78,7 @@ class Speculator:
         logits, unsettled = self.runner.forward(work, fed)
         assert logits is not None
         best = mx.argmax(logits[:, : self._vocab], axis=-1)
-        best = best if lasts is None else best[mx.array(lasts)]
+        best = best if lasts is None else pick(best, mx.array(lasts)).astype(mx.uint32)
         mx.async_eval(best, unsettled)
         return best
 
