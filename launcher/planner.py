@@ -15,6 +15,7 @@ from launcher.hardware.machine import Hardware
 from launcher.neighbours import Neighbour, find_neighbours, overcommitment
 from launcher.planning import cluster_rules
 from launcher.planning.cluster import Seat, plan_cluster
+from launcher.planning.left_out import build_lineup_of_sound
 from launcher.planning.lineup import build_lineup
 from launcher.planning.plan import Plan, Sizer, build_plan
 from launcher.settings.config import config_layers
@@ -110,6 +111,7 @@ class Planner:
         context: int | None = None,
         media_tokens: int = 0,
         advice: bool = True,
+        leave_out_broken: bool = False,
     ) -> Plan:
         seat, tables = self._seat(size_default_model), self.tables()
         merged, build = seat.merged, seat.build
@@ -118,7 +120,11 @@ class Planner:
         if merged["cluster.nodes"].value:
             plan = self._plan_cluster(merged, size_default_model, context)
         elif tables and self.sizer and not self.only:
-            plan = build_lineup(tables, partial(build, advice=False), context, media_tokens, advice)
+            build = partial(build, advice=False)
+            if leave_out_broken:
+                plan = build_lineup_of_sound(tables, build)
+            else:
+                plan = build_lineup(tables, build, context, media_tokens, advice)
         else:
             plan = build(merged, context=context, media_tokens=media_tokens, advice=advice)
         neighbours = () if plan.hardware.simulated else self.neighbours

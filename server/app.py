@@ -69,7 +69,7 @@ def _reports(service: Service, plan: Plan) -> list[Route]:
     created, plan_document = int(time.time()), explain(plan)
 
     def card(model: Model) -> dict[str, Any]:
-        context = model.room.context
+        context = model.context
         owner = {"object": "model", "created": created, "owned_by": "mlx-launcher"}
         lengths = {"max_model_len": context, "context_length": context}
         return {"id": model.name, **owner, **lengths, "state": model.state}
@@ -121,8 +121,9 @@ def _as_running(document: dict[str, Any], models: Models) -> dict[str, Any]:
     document = read_back(document, models.default)
     if not (sharing := document["sharing"]):
         return document
+    parts = document["models"].items()
     return document | {
-        "models": {each.name: read_back(document["models"][each.name], each) for each in models},
+        "models": {name: read_back(part, models.find(name)) for name, part in parts},
         "sharing": sharing | {"ledger": with_measurements(sharing["ledger"], models.measured)},
     }
 

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cached_property
 from typing import TypeVar
 
 from launcher.checkpoint import fetch_models
@@ -25,14 +26,23 @@ class Model:
     def __init__(self, name: str, plan: Plan) -> None:
         self.name, self.plan = name, plan
         self.failures = 0
+        self.failure: str | None = None  # the latest, until it next loads
         self.supervisor = Supervisor(plan.settings.server.stall_timeout)
-        self._planned = Room.of(plan, plan.fit.costs)
 
     @property
     def room(self) -> Room:
         """As its latest engine measured it, or as planned until one has."""
         readback = self.supervisor.readback
         return readback.room if readback else self._planned
+
+    @property
+    def context(self) -> int:
+        """It is 0 for a model that was left out of the plan."""
+        return self.room.context if self.plan.model else 0
+
+    @cached_property
+    def _planned(self) -> Room:
+        return Room.of(self.plan, self.plan.fit.costs)
 
     @property
     def places(self) -> int:

@@ -16,6 +16,7 @@ class Models(ABC):
         self.default = default
         self.measured: dict[str, int] = {}  # of the server's own ledger, by the name of a line
         self._named = {model.name: model for model in models}
+        self._engine_counts_server = plan.fit.with_server
         self._gauge = make_gauge(plan.hardware, this_host({}))
 
     def __iter__(self) -> Iterator[Model]:
@@ -35,7 +36,7 @@ class Models(ABC):
     def footprint_bytes(self) -> int:
         """A single engine counts the server in. Where the driver hides them, engines estimate."""
         engines = sum(model.supervisor.stats.footprint_bytes for model in self)
-        if engines and self.default.plan.fit.with_server:
+        if engines and self._engine_counts_server:
             return engines
         return self.read().footprint_bytes or engines + sum(self.measured.values())
 

@@ -41,7 +41,7 @@ class Service:
         self.draining = False
         connections = min(max(half // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS)
         self.gate = Gate(connections, server.upload_timeout)
-        context = max(model.plan.fit.context_limit for model in self.models)
+        context = max(m.plan.fit.context_limit for m in self.models if m.plan.model)
         self._allowance = Allowance(half + QUEUE_BYTES_PER_TOKEN * context)
         self.metrics = Metrics(plan, self.models, self._allowance)
         self._max_body_bytes = server.max_body or 0
@@ -85,7 +85,7 @@ class Service:
         def prepare(data: bytes) -> Raw:
             body = parse(kind, data, self._limits)
             model = self._route(request, body.model)
-            return Raw.of(body.answer(model.codec, model.room.context))
+            return Raw.of(body.answer(model.codec, model.context))
 
         with self._charge(request) as charge:
             answer = await self._take_in(request, charge, prepare, queued=False)
@@ -95,7 +95,7 @@ class Service:
     @property
     def _limits(self) -> Limits:
         """A body names its model, so it is parsed within the longest context of any."""
-        return Limits(max(model.room.context for model in self.models), self._max_body_bytes)
+        return Limits(max(model.context for model in self.models), self._max_body_bytes)
 
     def _route(self, request: Request, name: str) -> Model:
         model = request.scope["model"] = self.models.pick(name)

@@ -33,9 +33,10 @@ def _model(model: Model, shared: Mapping[str, int]) -> dict[str, Any]:
     return {
         "name": model.name,
         "state": model.state,
+        "failure": model.failure,
         "budget_bytes": model.plan.budget.bytes,
         "footprint_bytes": supervisor.stats.footprint_bytes,
-        "context": model.room.context,
+        "context": model.context,
         "ledger": _lines(lines, {**shared, **_in_use(model, lines)}),
         "requests": list(_requests(model)),
     }

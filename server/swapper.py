@@ -11,7 +11,7 @@ from functools import partial
 from launcher.engine.protocol.messages import Start
 from launcher.errors import DoesNotFit, LaunchError
 from launcher.planning.ledger import LISTENER
-from launcher.planning.plan import Lineup, Plan
+from launcher.planning.plan import Lineup, Member, Plan
 from launcher.settings.sizes import format_size
 from server.api.errors import ApiError
 from server.model import Model
@@ -26,12 +26,12 @@ log = logging.getLogger("launcher")
 class SwappedModel(Model):
     among_others = True
 
-    def __init__(self, seat: Seat, plan: Plan) -> None:
-        super().__init__(seat.name, plan)
-        self.seat = seat
+    def __init__(self, member: Member) -> None:
+        super().__init__(member.name, member.plan)
+        self.seat = Seat(member.name, member.plan.budget.bytes, member.pinned, member.idle_timeout)
+        self._fault = member.fault
         self.start: Start | None = None  # None if its files or its tokenizer could not be read
         self.engine: asyncio.Task[None] | None = None
-        self.failure: str | None = None  # until it next loads
         self.supervisor.open = False
 
     @property
@@ -49,6 +49,11 @@ class SwappedModel(Model):
         if self.is_resting:
             raise ApiError(503, "unavailable", self.failure or "")
 
+    async def prepare(self) -> Start:
+        if self._fault:
+            raise LaunchError(self._fault)
+        return await super().prepare()
+
     def fail(self, error: LaunchError) -> None:
         self.failure = f"The model {self.name} failed: {error}"
         self.failures += 1
@@ -60,13 +65,10 @@ class SwappedModel(Model):
 
 class Swapper(Models):
     def __init__(self, plan: Plan, lineup: Lineup) -> None:
-        self._models = {
-            each.name: SwappedModel(
-                Seat(each.name, each.plan.budget.bytes, each.pinned, each.idle_timeout), each.plan
-            )
-            for each in lineup.members
-        }
-        super().__init__(plan, self._models[lineup.default.name], self._models.values())
+        members = (*lineup.members, *lineup.left_out)
+        self._models = {each.name: SwappedModel(each) for each in members}
+        default = next(each.name for each in members if each.default)
+        super().__init__(plan, self._models[default], self._models.values())
         self._lineup, self._started, self._changed = lineup, False, asyncio.Event()
         for model in self._models.values():
             model.supervisor.on_change = self._changed.set

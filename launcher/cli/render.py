@@ -52,7 +52,7 @@ def announce(planner: Planner) -> Plan:
     """Make the plan that is about to run, and say what it is on stderr."""
     if planner.hardware.mlx_problem:
         raise LaunchError(planner.hardware.mlx_problem)
-    plan = planner.plan()
+    plan = planner.plan(leave_out_broken=True)
     print_warnings(plan.warnings)
     plan.check_runs()
     machine = f"{plan.hardware.name} ({plan.hardware.backend.name}), profile {plan.profile}"

@@ -25,6 +25,8 @@ def print_status(document: dict[str, Any]) -> None:
     for model in document["models"]:
         print()
         console().print(_heading(model["name"], model) + f"; context {model['context']:,}")
+        if model["failure"]:
+            console().print(f"  {model['failure']}", soft_wrap=True)
         if model["footprint_bytes"]:
             _print_ledger(model["ledger"])
         _print_requests(model["requests"])

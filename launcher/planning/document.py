@@ -127,6 +127,7 @@ def _sharing(lineup: Lineup) -> dict[str, Any]:
         "ledger": [asdict(line) for line in lineup.ledger],
         "room_bytes": lineup.room_bytes,
         "together": list(map(list, lineup.together)),
+        "left_out": {each.name: each.fault for each in lineup.left_out},
         "fits": lineup.shortfall is None,
         "shortfall": lineup.shortfall,
     }

@@ -1,7 +1,6 @@
 """The plan for several models: the server's own memory, and a share of the rest for each engine."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -63,8 +62,10 @@ class _Division:
     def __init__(self, tables: Sequence[Table], build: Build) -> None:
         self.needs = {}
         for table in tables:
-            with _blaming(table):
+            try:
                 self.needs[table.name] = _Needs(table, build(table.merged, share=0))
+            except SettingsError as error:
+                raise blaming(table, error) from None
         self.first = self.needs[tables[0].name]
         self.budget: Budget = make_budget(tables[0].merged, self.first.bare.hardware)[1]
         self.pinned = [table.name for table in tables if table.pinned]
@@ -148,7 +149,7 @@ def build_lineup(
         )
         if plan.model and (shortfall := _shortfall(division, table)):
             plan = replace(plan, model=replace(plan.model, shortfall=shortfall))
-        members.append(Member(table.name, table.default, table.pinned, table.idle_timeout, plan))
+        members.append(member_of(table, plan))
     faults = dict.fromkeys(m.plan.model.shortfall for m in members if m.plan.model)
     ways = [_advise(division, tables, build)] if overfull and advice else []
     lineup = Lineup(
@@ -170,16 +171,15 @@ def _within(context: int, merged: Merged, build: Callable[[Merged], Plan]) -> Pl
     return build(merged.derive("kv.max_context", context, "the longest that the budget allows"))
 
 
-@contextmanager
-def _blaming(table: Table) -> Iterator[None]:
+def member_of(table: Table, plan: Plan) -> Member:
+    return Member(table.name, table.default, table.pinned, table.idle_timeout, plan)
+
+
+def blaming(table: Table, error: SettingsError) -> SettingsError:
     """Cite a setting by the key that it has in the file."""
-    try:
-        yield
-    except SettingsError as error:
-        keys = {key: table_key(table.name, key) for key in table.own}
-        keys["model.name"] = table_key(table.name, "name")
-        problems = (replace(each, key=keys.get(each.key, each.key)) for each in error.problems)
-        raise SettingsError(*problems) from None
+    keys = {key: table_key(table.name, key) for key in table.own}
+    keys["model.name"] = table_key(table.name, "name")
+    return SettingsError(*(replace(p, key=keys.get(p.key, p.key)) for p in error.problems))
 
 
 def _warnings(members: Sequence[Member]) -> tuple[str, ...]:

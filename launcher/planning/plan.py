@@ -46,6 +46,7 @@ class Member:
     pinned: bool
     idle_timeout: float | None
     plan: "Plan"  # its engine's, whose budget is its share
+    fault: str | None = None  # why it is left out; its plan then has no model
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,12 @@ class Lineup:
     room_bytes: int  # the rest of the budget, which bounds the shares of the loaded models
     together: tuple[tuple[str, ...], ...]  # the largest sets that can be loaded at once
     shortfall: str | None
+    left_out: tuple[Member, ...] = ()  # a server starts without them, and fails their requests
 
     @property
     def default(self) -> Member:
-        return next(member for member in self.members if member.default)
+        """The one that the plan describes, which is the first if the default is left out."""
+        return next((member for member in self.members if member.default), self.members[0])
 
 
 @dataclass(frozen=True)
@@ -132,13 +135,13 @@ class Plan:
             cluster_rules.check_start(self.merged)
         members = self.lineup.members if self.lineup else ()
         for plan in [member.plan for member in members] or [self]:
-            plan._check_servable()
+            plan.check_servable()
         self.check_fits()
         for plan in [member.plan for member in members if member.pinned] if members else [self]:
             if shortfall := find_shortfall_now(plan.fit):
                 raise DoesNotFit(shortfall)
 
-    def _check_servable(self) -> None:
+    def check_servable(self) -> None:
         shape = self.fit.shape
         if self.hardware.simulated:
             raise LaunchError("A simulated plan cannot run. Make it without `simulate`.")

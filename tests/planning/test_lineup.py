@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher import DoesNotFit, Generator, SettingsError, explain
+from launcher.errors import LaunchError
 from launcher.planning import shares
 from launcher.planning.lineup import USEFUL_CONTEXT
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.sizes import GIB
 from tests.support.models import write_config
-from tests.support.plans import plan_for
+from tests.support.plans import MACHINE, plan_for
 
 WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "head_dim": 128, "num_key_value_heads": 4}
 
@@ -31,9 +32,9 @@ def lineup(tmp_path_factory):
         write_config(root / name, family, torch_dtype="bfloat16", **sizes)
         folders[f"models.{name}.name"] = str(root / name)
 
-    def plan(gib, more=None, profile="m-series-128g", **asked):
+    def plan(gib, more=None, profile="m-series-128g", hardware=None, **asked):
         flags = folders | {"memory.budget_gib": gib} | (more or {})
-        return plan_for(None, flags, profile=profile, hardware=None, **asked)
+        return plan_for(None, flags, profile=profile, hardware=hardware, **asked)
 
     return plan
 
@@ -132,6 +133,24 @@ def test_pinned_models_that_are_too_large_alone(lineup, names):
 def test_a_fault_is_cited_by_its_key_in_the_table(lineup):
     with pytest.raises(SettingsError, match=r"models\.small\.kv\.max_context: 999999 is more"):
         lineup(16, {"models.small.kv.max_context": 999_999})
+
+
+@pytest.mark.parametrize("key", ["name", "model.draft", "model.adapter"])
+def test_only_a_server_leaves_out_a_model_whose_files_are_gone(lineup, tmp_path, key):
+    gone = {f"models.other.{key}": str(tmp_path / "gone")}
+    with pytest.raises(LaunchError, match="/gone"):
+        lineup(6, gone)
+    kept = lineup(6, gone, hardware=MACHINE, profile="cpu", leave_out_broken=True).lineup
+    assert [each.name for each in kept.members] == ["large", "small"]
+    assert [(each.name, "gone" in each.fault) for each in kept.left_out] == [("other", True)]
+
+
+def test_a_server_does_not_start_with_a_wrong_setting_or_with_no_model(lineup, tmp_path):
+    gone = {f"models.{name}.name": str(tmp_path) for name in ("large", "other", "small")}
+    long = {"models.large.kv.max_context": 999_999}
+    for wrong, cause in ((gone, "is not a folder"), (long, r"models\.large\.kv\.max_context")):
+        with pytest.raises(LaunchError, match=cause):
+            lineup(6, wrong, hardware=MACHINE, profile="cpu", leave_out_broken=True)
 
 
 def test_a_generator_does_not_ignore_the_other_models(lineup):

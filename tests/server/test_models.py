@@ -11,7 +11,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.commands import ROOT, environment, eventually, serving
+from tests.support.commands import ROOT, environment, eventually, launch, serving
 
 SHORT = {"prompt": "b", "max_tokens": 3, "ignore_eos": True}
 LONG = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
@@ -150,6 +150,25 @@ def test_a_model_that_cannot_load_fails_alone_and_an_idle_one_leaves_with_its_ca
         running = engines(server)
         server.process.terminate()
         assert (server.process.wait(30), any(each.is_running() for each in running)) == (0, False)
+
+
+def test_a_model_whose_files_are_gone_or_unknown_does_not_stop_the_others(tiny, tmp_path):
+    strange = shutil.copytree(tiny(), tmp_path / "strange")
+    config = json.loads((strange / "config.json").read_text())
+    (strange / "config.json").write_text(json.dumps(config | {"model_type": "unheard_of"}))
+    gone = {"name": tmp_path / "unmounted", "pinned": True}
+    config = write_config(tmp_path, gone=gone, sound={"name": tiny()}, strange={"name": strange})
+    with serving(config) as server:
+        assert server.post(model="sound", **SHORT).status_code == 200
+        for name, cause in (("", "unmounted"), ("gone", "unmounted"), ("strange", "unheard_of")):
+            answer = server.post(model=name, **SHORT)
+            assert (answer.status_code, cause in answer.text) == (503, True)
+        assert states(server) == {"sound": "ok", "gone": "failed", "strange": "failed"}
+        assert series(server, "model_failures_total") == {"sound": 0, "gone": 1, "strange": 1}
+        assert [*server.get("/v1/plan").json()["sharing"]["left_out"]] == ["gone", "strange"]
+        assert [m["context"] for m in server.get("/v1/status").json()["models"]] == [4096, 0, 0]
+        status = launch("status", "--port", server.http.base_url.port).stdout
+        assert "The model gone failed" in server.log and "The model gone failed" in status
 
 
 @pytest.mark.linux
