@@ -31,6 +31,7 @@ class Seat:
     waiting_since: float | None = None
     last_used: float = 0
     load_began: float = 0
+    load_seconds: float = math.inf  # of its latest load
     turn_ends: float = math.inf
     retry_at: float = -math.inf
     retry_seconds: float = FIRST_RETRY_SECONDS
@@ -45,8 +46,10 @@ class Seat:
             self.waiting_since = now
 
     def note_ready(self, now: float) -> None:
+        """The quicker of two loads sets the turn, or one slow load would be waited for thrice."""
         self.state, self.last_used, self.retry_seconds = "open", now, FIRST_RETRY_SECONDS
-        self.turn_ends = now + max(TURN_LOADS * (now - self.load_began), LEAST_TURN_SECONDS)
+        before, self.load_seconds = self.load_seconds, now - self.load_began
+        self.turn_ends = now + max(TURN_LOADS * min(before, self.load_seconds), LEAST_TURN_SECONDS)
 
     def note_ended(self) -> None:
         self.state, self.turn_ends = "unloaded", math.inf

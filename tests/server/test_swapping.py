@@ -122,6 +122,14 @@ def test_two_busy_models_take_turns_of_many_requests():
     assert world.longest_wait <= (2 + TURN_LOADS) * LOAD + 2 * STOP + 1.5
 
 
+def test_one_slow_load_does_not_lengthen_a_turn_but_slow_loads_do():
+    seat, turns = Seat("a", 1), []
+    for seconds in (4, 30, 4, 30, 30):
+        seat.note_ready(seconds)
+        turns.append((seat.turn_ends - seconds) / TURN_LOADS)
+    assert turns == [4, 4, 4, 4, 30]
+
+
 def test_an_idle_model_gives_up_the_rest_of_its_turn():
     world = World(seats(a=6, b=6), 10, [Request("a", 0), Request("b", 0)]).run(20)
     assert world.longest_wait == LOAD + 0.5 + LINGER_SECONDS + STOP + LOAD
