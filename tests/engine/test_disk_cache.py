@@ -168,6 +168,13 @@ def test_an_entry_is_tied_to_the_weights_and_the_settings(tmp_path):
     assert [cached(), cached()] == [0, 99]
 
 
+def test_models_are_told_apart_where_all_files_have_the_same_times(tiny, tmp_path, monkeypatch):
+    """As in a squashfs image that holds two fine-tunes of one model."""
+    monkeypatch.setattr(Persistence, "_stamps", lambda _: [])
+    engines = (engine_for(tiny(seed=seed), on_disk(tmp_path)) for seed in (0, 1, 0))
+    assert [ask(engine, PROMPT[:100])[0].cached_tokens for engine in engines] == [0, 0, 99]
+
+
 def test_an_entry_is_tied_to_the_adapter(tiny, tmp_path):
     adapter = tmp_path / "adapter"
     adapter.mkdir()

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import launcher
+from launcher.checkpoint.locate import fingerprint
 from launcher.engine.execution.saved_state import SavedState
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.scheduling.disk.catalog import Catalog
@@ -36,6 +37,7 @@ class Persistence:
         parts = {
             "code": [launcher.__version__, version("mlx"), version("mlx-lm")],
             "files": [self._before, self._stamps()],
+            "contents": [fingerprint(str(folder), folder) for folder in self._sources],
             "dtype": plan.fit.shape.dtype,
             "backend": [plan.hardware.backend.name, plan.settings.fast.linear_kernels],
             "layers": [repr(replace(layer, blank=None)) for layer in runner.structure.layers],
@@ -44,7 +46,7 @@ class Persistence:
         return json.dumps(parts)
 
     def _stamps(self) -> list[tuple[int | str, ...]]:
-        """No program can set a file's time of change, so its contents need not be read."""
+        """No program can set a file's time of change, though an image may give all the same one."""
         return [
             (number, path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             for number, folder in enumerate(self._sources)
