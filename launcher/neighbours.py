@@ -73,7 +73,7 @@ def overcommitment(
     return [
         f"Another launch holds a budget of {', and one of '.join(map(str, neighbours))}. With the "
         f"{format_size(budget_bytes)} of these settings that is {total}, more than "
-        f" the pool of {format_size(pool_bytes)}. Lower a budget, or serve the models from one "
+        f"the pool of {format_size(pool_bytes)}. Lower a budget, or serve the models from one "
         "launch with [models]."
     ]
 

@@ -71,7 +71,8 @@ def test_another_launch_is_noticed_while_it_lives(tiny, tmp_path):
 
     with serving(tiny(), "--gpu-memory-utilization", 0.6, env=env) as first:
         notice = f"(pid {first.process.pid}, port {first.http.base_url.port})"
-        assert notice in warnings("--gpu-memory-utilization", 0.41)
+        crowded = warnings("--gpu-memory-utilization", 0.41)
+        assert notice in crowded and ", more than the pool of " in crowded
         assert notice not in warnings("--gpu-memory-utilization", 0.4) + warnings("--simulate")
         assert notice in launch("doctor", env=env).stdout
         with serving(tiny(), env=env) as second:
