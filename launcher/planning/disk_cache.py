@@ -1,5 +1,7 @@
 """The prompt cache on disk in a plan: where it can work, and the memory that it takes."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.planning.shape import SLOTS, ModelShape, Pool
@@ -35,6 +37,21 @@ def for_model(merged: Merged, shape: ModelShape) -> tuple[Merged, list[str]]:
     else:
         return merged, []
     return merged.derive(_DISK, 0, reason), [f"{merged.name(_DISK)} has no effect: {reason}."]
+
+
+def unequal_limits(models: Mapping[str, Merged]) -> list[str]:
+    """A warning for each folder that several models would keep to different limits."""
+    folders: dict[str, dict[str, int]] = defaultdict(dict)
+    for name, merged in models.items():
+        if limit := merged[_DISK].value:
+            folders[merged[_DIR].value][name] = limit
+    return [
+        f"{' and '.join(limits)} keep their prompt caches in {folder}, so the least of their "
+        f"limits, {format_size(min(limits.values()))}, removes the others' entries too. Give them "
+        f"one {_DISK}, or each a {_DIR}."
+        for folder, limits in folders.items()
+        if len(set(limits.values())) > 1
+    ]
 
 
 def with_folder(merged: Merged, cache_folder: Path) -> Merged:

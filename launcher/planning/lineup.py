@@ -8,6 +8,7 @@ from launcher.errors import SettingsError
 from launcher.planning import shares
 from launcher.planning.advice import Change, as_flags, larger_budgets
 from launcher.planning.budget import Budget, make_budget
+from launcher.planning.disk_cache import unequal_limits
 from launcher.planning.fit import LISTENER_BYTES, default_max_body, default_queue_memory, longest
 from launcher.planning.ledger import LISTENER, Line, request_lines
 from launcher.planning.plan import Lineup, Member, Plan
@@ -185,7 +186,7 @@ def blaming(table: Table, error: SettingsError) -> SettingsError:
 def _warnings(members: Sequence[Member]) -> tuple[str, ...]:
     common = [w for w in members[0].plan.warnings if all(w in m.plan.warnings for m in members)]
     own = [f"{m.name}: {w}" for m in members for w in m.plan.warnings if w not in common]
-    return (*common, *own)
+    return (*common, *own, *unequal_limits({m.name: m.plan.merged for m in members}))
 
 
 def _shortfall(division: _Division, table: Table) -> str | None:

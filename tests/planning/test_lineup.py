@@ -153,6 +153,18 @@ def test_a_server_does_not_start_with_a_wrong_setting_or_with_no_model(lineup, t
             lineup(6, wrong, hardware=MACHINE, profile="cpu", leave_out_broken=True)
 
 
+def test_unequal_limits_on_one_folder_are_pointed_out(lineup, tmp_path):
+    def warnings(more):
+        return [each for each in lineup(16, more).warnings if "prompt caches" in each]
+
+    sizes = {"large": "50GiB", "small": "1GiB"}
+    limits = {f"models.{name}.prompt_cache.disk": size for name, size in sizes.items()}
+    (warning,) = warnings(limits)
+    assert warning.startswith("large and small ") and "1.00 GiB" in warning
+    assert not warnings(limits | {"models.small.prompt_cache.dir": str(tmp_path)})
+    assert not warnings({"prompt_cache.disk": "1GiB"})
+
+
 def test_a_generator_does_not_ignore_the_other_models(lineup):
     with pytest.raises(SettingsError, match="`only`, with one of large, other, small"):
         Generator(lineup(16))
