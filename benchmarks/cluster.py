@@ -9,6 +9,7 @@ off. The figures for other links are estimates: this run's time, plus their assu
 import argparse
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -140,6 +141,7 @@ def main() -> None:
     parser.add_argument("--start-seconds", type=float, default=240)
     options, flags = parser.parse_known_args()
     sys.stdout.reconfigure(line_buffering=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers end too
     began = time.monotonic()
     with TemporaryDirectory() as folder, Servers(Path(folder)) as servers:
         clients = start_ours(servers, options, flags)
