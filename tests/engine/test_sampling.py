@@ -5,6 +5,7 @@ import mlx.core as mx
 import pytest
 
 from launcher import Generator, LaunchError
+from launcher.engine.backends.cuda.replay.tracing import trace
 from launcher.engine.execution.sampling import Sampler, sample
 from launcher.engine.protocol.request import Request, Sampling
 from tests.support.plans import engine_for, plan_for, run, tokens_of
@@ -78,3 +79,19 @@ def test_the_python_api_refuses_options_out_of_range(tiny, option):
     generator = Generator(plan_for(tiny(), {"memory.budget_gib": 8}))
     with pytest.raises(LaunchError, match=f"{next(iter(option))} is"):
         next(generator.stream("hi", **option))
+
+
+@pytest.mark.parametrize("penalty", [0.0, 0.5])
+def test_only_one_kind_of_gather_has_to_be_compiled(penalty):
+    options = [Sampling(logprobs=2, presence_penalty=penalty), Sampling(temperature=1.0, top_p=0.5)]
+
+    def step(logits):
+        sampled = sample(logits, [Sampler(each, [1, 2], 1, 8) for each in options], [2, 2])
+        return [sampled.readable, *sampled.reports[0], *sampled.counts]
+
+    kinds = {
+        (each.name, each.inputs[0].dtype, each.inputs[1].dtype)
+        for each in trace(step, [mx.zeros((2, 8), mx.bfloat16)]).operations
+        if each.name.startswith(("Gather", "Scatter"))
+    }
+    assert kinds == {("Gather", mx.float32, mx.uint32)}

@@ -1,6 +1,7 @@
 """Picking numbers out of arrays with one kind of gather.
 
 On CUDA, each pair of a value's and an index's type takes seconds to compile at a first start.
+Indexing by one integer is a gather too, so take a slice there.
 """
 
 import mlx.core as mx

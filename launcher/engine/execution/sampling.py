@@ -52,11 +52,10 @@ class Sampler:
             logits = logits - options.presence_penalty * (self.answer > 0)
         return logits
 
-    def observe(self, token: mx.array) -> list[mx.array]:
-        if self.answer is None:
-            return []
+    def observe(self, token: mx.array) -> mx.array:
+        assert self.answer is not None
         self.answer = self.answer + (mx.arange(len(self.answer), dtype=token.dtype) == token)
-        return [self.answer]
+        return self.answer
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ def sample(
     options = [sampler.options for sampler in samplers]
     if any(each.logit_bias or each.uses_history for each in options):
         rows = logits.astype(mx.float32)
-        logits = mx.stack([sampler.adjust(rows[row]) for row, sampler in enumerate(samplers)])
+        logits = mx.stack([sampler.adjust(rows[row, :]) for row, sampler in enumerate(samplers)])
     drawn = [row for row, each in enumerate(options) if each.temperature >= MIN_TEMPERATURE]
     if len(drawn) == len(options):
         tokens = _draw(logits, options, positions, upload)
@@ -104,14 +103,15 @@ def sample(
             own = _draw(pick(logits, upload(np.array(drawn, np.uint32))), *chosen, upload)
             tokens = pick(mx.concatenate([tokens, own]), upload(order)).astype(mx.uint32)
     reports = {
-        row: _report(logits[row], tokens[row], each.logprobs)
+        row: _report(logits[row, :], tokens[row : row + 1], each.logprobs)
         for row, each in enumerate(options)
         if each.logprobs is not None
     }
-    counting = [
-        (row, sampler) for row, sampler in enumerate(samplers) if sampler.answer is not None
+    counts = [
+        sampler.observe(tokens[row : row + 1])
+        for row, sampler in enumerate(samplers)
+        if sampler.answer is not None
     ]
-    counts = [array for row, sampler in counting for array in sampler.observe(tokens[row])]
     # A NaN is passed on by the maximum. Biases and masks leave at least one logit finite.
     readable = mx.where(abs(logits.max(axis=-1)) < mx.inf, tokens, _NO_TOKEN)
     return Sampled(tokens, readable, reports, counts)
