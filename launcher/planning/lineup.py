@@ -6,16 +6,15 @@ from functools import cached_property, partial
 
 from launcher.errors import SettingsError
 from launcher.planning import shares
-from launcher.planning.advice import Change, as_flags, larger_budgets
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.disk_cache import unequal_limits
 from launcher.planning.fit import LISTENER_BYTES, default_max_body, default_queue_memory, longest
 from launcher.planning.ledger import LISTENER, Line, request_lines
+from launcher.planning.lineup_advice import advise
 from launcher.planning.plan import Lineup, Member, Plan
 from launcher.planning.shares import Group, Shares
 from launcher.planning.shortfall import missing_bytes
 from launcher.settings.declarations import DECLARATIONS
-from launcher.settings.layers import flag_layer
 from launcher.settings.merge import Merged
 from launcher.settings.sizes import format_size
 from launcher.settings.table_keys import table_key
@@ -211,22 +210,11 @@ def _shortfall(division: _Division, table: Table) -> str | None:
 
 def _advise(division: _Division, tables: Sequence[Table], build: Build) -> str:
     def fits(changed: Sequence[Table]) -> bool:
-        other = _Division(changed, build)
+        try:
+            other = _Division(changed, build)
+        except SettingsError:
+            return False
         return not other.overfull(other.required)
 
-    def fits_after(change: Change) -> bool:
-        return fits([replace(t, merged=t.merged.under(flag_layer(change))) for t in tables])
-
     whole = replace(division.first.bare.fit, budget_bytes=division.budget.bytes)
-    ways = list(map(as_flags, larger_budgets(whole, {}, fits_after)))
-    for table in tables:
-        open_ended = replace(table, merged=table.merged.derive("kv.max_context", None, "advice"))
-        for change, changed in (
-            ("pinned = false", replace(table, pinned=False)),
-            ('kv.max_context = "auto"', open_ended),
-        ):
-            if fits([changed if each is table else each for each in tables]):
-                ways.append(f"{change} in [{table_key(table.name)}]")
-    if not ways:
-        return "The pool is too small. Pin fewer models, or use smaller ones."
-    return "\n  ".join(["Any one of these would fit:", *ways])
+    return advise(tables, whole, fits)

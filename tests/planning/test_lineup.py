@@ -33,7 +33,7 @@ def lineup(tmp_path_factory):
         folders[f"models.{name}.name"] = str(root / name)
 
     def plan(gib, more=None, profile="m-series-128g", hardware=None, **asked):
-        flags = folders | {"memory.budget_gib": gib} | (more or {})
+        flags = folders | ({"memory.budget_gib": gib} if gib else {}) | (more or {})
         return plan_for(None, flags, profile=profile, hardware=hardware, **asked)
 
     return plan
@@ -122,6 +122,28 @@ def test_pinned_models_must_fit_beside_each_other_one_and_the_advice_works(lineu
     enough = float(re.search(rf"{flag} (\S+)", str(raised.value))[1])
     lineup(enough, pinned).check_fits()
     assert lineup(enough - 0.01, pinned).lineup.shortfall
+
+
+@pytest.mark.parametrize(
+    ("fixed", "expected"),
+    [
+        ({"prompt_cache.limit": "900GiB"}, "--prompt-cache-bytes auto"),
+        ({"models.small.prompt_cache.limit": "900GiB"}, '"auto" in [models.small]'),
+        ({"allocator.cache_limit": "900GiB"}, "auto"),
+        ({"kv.max_context": 100_000}, "--kv-bits 4"),
+        ({"prompt_cache.limit": "900GiB", "kv.max_context": 100_000}, "auto --max-context auto"),
+    ],
+)
+def test_what_was_fixed_too_large_is_advised_on_and_all_advice_fits(lineup, fixed, expected):
+    ways = lineup(5.5, fixed).lineup.shortfall.partition("would fit:\n")[2]
+    assert expected in ways
+    keys = {each.flag: key for key, each in DECLARATIONS.items()}
+    for way in ways.splitlines():
+        if edit := re.fullmatch(r' *(\S+) = "(.*)" in \[(.*)]', way):
+            change = {f"{edit[3]}.{edit[1]}": edit[2]}
+        else:
+            change = {keys[flag]: value for flag, value in re.findall(r"(--\S+) (\S+)", way)}
+        lineup(None if "memory.utilization" in change else 5.5, fixed | change).check_fits()
 
 
 @pytest.mark.parametrize("names", [["large"], ["large", "other", "small"]])
