@@ -107,7 +107,8 @@ def rate(servers: Servers, client: Client, asks: list[Ask], seed: str) -> float:
 
 def counters(client: Client) -> list[float]:
     families = {f.name: f for f in text_string_to_metric_families(client.get("/metrics")[1])}
-    names = ("link_transfers", "link_bytes", "order_bytes", "completion_tokens")
+    names = ("link_transfers", "link_bytes", "order_bytes", "link_wait_microseconds")
+    names += ("completion_tokens",)
     return [families[f"launch_{name}"].samples[0].value for name in names]
 
 
@@ -115,7 +116,7 @@ def report_traffic(servers: Servers, client: Client, tokens: int, split: str) ->
     """Of one row that decodes. Between two ranks a sum is one round trip, and so is a pass."""
     before = counters(client)
     step = 1 / rate(servers, client, [Ask(1, tokens)], "traffic")
-    transfers, tensors, orders, made = (
+    transfers, tensors, orders, waited, made = (
         b - a for a, b in zip(before, counters(client), strict=True)
     )
     trips = transfers / made + (split == "tensor") / 2
@@ -123,6 +124,8 @@ def report_traffic(servers: Servers, client: Client, tokens: int, split: str) ->
         f"for each token: {tensors / made:,.0f} bytes of tensors, {orders / made:,.0f} of orders, "
         f"{trips:.1f} round trips; {1000 * step:.2f} ms on loopback"
     )
+    if waited:
+        print(f"  of that, rank 0 waits {waited / made / 1000:.2f} ms for rank 1's pass and tensor")
     for name, (bandwidth, round_trip) in LINKS.items():
         more = trips * round_trip + (tensors + orders) / made / bandwidth
         print(f"  estimate for {name}: {1000 * more:.2f} ms more, {1 / (step + more):.1f} tok/s")

@@ -37,6 +37,7 @@ _COUNTS = {
     "disk_errors": "Writes and restores that failed.",
     "link_transfers": "In a cluster, the tensors that rank 0 received or summed with the others.",
     "link_bytes": "The size of those tensors.",
+    "link_wait_microseconds": "In a pipeline, how long rank 0 waited for those tensors.",
     "order_bytes": "What rank 0 sent to the other ranks to describe their steps.",
 }
 

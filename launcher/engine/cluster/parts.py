@@ -5,6 +5,7 @@ to wait for that would spin in a kernel.
 """
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -67,8 +68,10 @@ class PipelinePart(Part):
 
     def _receive(self, count: int, takes: Hidden) -> mx.array:
         size, sender = count * math.prod(takes.shape) * takes.dtype.size, self.group.rank() + 1
+        began = time.perf_counter_ns()
         mx.eval(data := mx.distributed.recv((size,), mx.uint8, sender, group=self.group))
-        self.counts.update(link_transfers=1, link_bytes=size)
+        waited = (time.perf_counter_ns() - began) // 1000
+        self.counts.update(link_transfers=1, link_bytes=size, link_wait_microseconds=waited)
         return self._staging.to_device(data).view(takes.dtype).reshape(count, -1)
 
 
