@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -27,17 +26,12 @@ from launcher.hardware.detect import declare
 from launcher.planner import Planner
 from launcher.settings.sizes import GIB
 from launcher.tuning.client import Client
+from launcher.tuning.servers import free_ports
 from launcher.tuning.workloads import Ask
 
 ONE, TWO, STOCK = "one rank", "two ranks", "mlx-lm on two ranks"
 # Assumed for one TCP stream: bytes a second, and the seconds of a round trip.
 LINKS = {"10 GbE": (1.1e9, 200e-6), "Thunderbolt": (2e9, 300e-6), "200 GbE": (5e9, 60e-6)}
-
-
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
 
 
 class Servers(ExitStack):

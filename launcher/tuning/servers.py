@@ -3,7 +3,7 @@
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from launcher.checkpoint import fetch_models
@@ -28,7 +28,7 @@ class Target:
 def own_server(plan: Plan) -> Iterator[Target]:
     plan.check_runs()
     fetch_models(plan.settings)
-    port, merged = _free_port(), plan.merged
+    port, merged = free_ports(1)[0], plan.merged
     for key, value in (
         ("server.host", "127.0.0.1"),
         ("server.port", port),
@@ -43,7 +43,7 @@ def own_server(plan: Plan) -> Iterator[Target]:
 @contextmanager
 def stock_server(plan: Plan) -> Iterator[Target]:
     """With its own defaults, and none of our variables."""
-    port, folder = _free_port(), fetch_models(plan.settings)[0]
+    port, folder = free_ports(1)[0], fetch_models(plan.settings)[0]
     arguments = ["--model", str(folder), "--host", "127.0.0.1", "--port", str(port)]
     if adapter := plan.settings.model.adapter:
         arguments += ["--adapter-path", adapter]
@@ -73,6 +73,7 @@ def _running(
         yield Target(label, client, monitor, time.monotonic() - began)
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]

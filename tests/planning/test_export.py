@@ -12,7 +12,7 @@ from launcher.hardware.detect import detect, own_profile
 from launcher.planner import Planner
 from launcher.planning.export import export, export_warnings
 from launcher.settings.sizes import GIB
-from launcher.tuning.servers import _free_port
+from launcher.tuning.servers import free_ports
 from tests.support import machines
 from tests.support.commands import environment, eventually
 from tests.support.plans import plan_for
@@ -106,7 +106,7 @@ def test_llama_server_takes_the_command(tiny, overrides):
 
 
 def test_the_mlx_lm_command_runs(tiny):
-    port = _free_port()
+    (port,) = free_ports(1)
     text = export(plan_for(tiny(), {"server.port": port, "prompt_cache.enabled": False}), "mlx-lm")
     path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
     process = subprocess.Popen(
