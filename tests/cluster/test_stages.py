@@ -27,7 +27,8 @@ GEMMA_4 = {
     "hidden_size_per_layer_input": 0,
     "num_kv_shared_layers": 0,
 }
-CASES = {family: (family, {"num_hidden_layers": 4}) for family in FAMILIES} | {
+UNCUT = {"n-gram"}  # its embedding has state that belongs to no layer
+CASES = {each: (each, {"num_hidden_layers": 4}) for each in FAMILIES if each not in UNCUT} | {
     "tied": ("dense", {"num_hidden_layers": 4, "tie_word_embeddings": True}),
     "quantized": ("moe", {"num_hidden_layers": 4, "bits": 4}),
     "shared keys": ("dense", {**GEMMA_4, "num_kv_shared_layers": 2}),

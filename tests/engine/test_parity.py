@@ -190,6 +190,20 @@ def test_kv_options_keep_batching_and_do_not_depend_on_chunks(tiny, family, opti
     assert logprobs != pytest.approx(reference(tiny(family), prompt(90), 10)[1], abs=1e-6)
 
 
+@pytest.mark.parametrize(("neighbours", "batches"), [(3, True), (4, True), (30, False)])
+def test_state_that_grows_over_the_first_tokens_fails_no_step(tiny, neighbours, batches):
+    folder = tiny("n-gram", emb_neighbor_num=neighbours)
+    engine = engine_for(folder, {"prompt_cache.enabled": False})
+    engine.scheduler.recover = pytest.fail
+    requests = [ask(n, prompt(length, n), 6) for n, length in enumerate((9, 1, 2, 3, 1, 4))]
+    steps = watch(engine)
+    for every in (0, 1):
+        outputs = run(engine, requests, every)
+        for request in requests:
+            assert_same(folder, request, outputs[request.id])
+    assert max(len(rows_of(step)) for step in steps) == (6 if batches else 1)
+
+
 def test_a_model_that_cannot_batch_runs_one_at_a_time(tiny):
     plan = plan_for(tiny("chunked"), {"batch.parallel": 8})
     assert plan.settings.batch.parallel == 1

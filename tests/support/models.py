@@ -91,6 +91,20 @@ FAMILIES = {
         "time_step_limit": [0.001, 100.0],
         "time_step_rank": 8,
     },
+    "n-gram": {
+        "model_type": "longcat_flash_ngram",
+        **_LATENT,
+        "num_layers": 2,
+        "ffn_hidden_size": 64,
+        "expert_ffn_hidden_size": 32,
+        "moe_topk": 2,
+        "zero_expert_num": 1,
+        "routed_scaling_factor": 1.0,
+        "mla_scale_q_lora": True,
+        "mla_scale_kv_lora": True,
+        "ngram_vocab_size_ratio": 2,
+        "emb_split_num": 1,
+    },
     "chunked": {
         "model_type": "llama4",
         "text_config": {

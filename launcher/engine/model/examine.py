@@ -13,6 +13,7 @@ from mlx_lm.models import cache as stock
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 
 from launcher.engine.model import caches, views
+from launcher.engine.model.histories import fix_state_sizes
 from launcher.engine.model.hooks import child_modules, intercept, intercepted
 from launcher.engine.model.layers import Heads, Layer, Quantization, Recurrence, Structure
 from launcher.engine.model.layout import Layout
@@ -40,8 +41,9 @@ def examine(model: nn.Module, kv_bits: int | None, max_kv_size: int | None) -> S
     """Classify each cache, and hook the model up for the way in which it batches."""
     views.route_attention(model)
     blanks = stock.make_prompt_cache(model)
-    trial = _Trial(model, blanks)
-    if not (all(layer.kind != "opaque" for layer in trial.layers) and trial.settle_kinds()):
+    stacks, trial = fix_state_sizes(model, blanks), _Trial(model, blanks)
+    known = stacks and all(layer.kind != "opaque" for layer in trial.layers)
+    if not (known and trial.settle_kinds()):
         layers = [Layer("opaque", blank=blank) for blank in caches.flatten(blanks)]
         return Structure(blanks, layers, batches=False, packs=False)
     trial.settle_batches()

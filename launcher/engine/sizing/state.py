@@ -1,5 +1,6 @@
 """The sizes of what a model's layers keep between passes."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from launcher.settings.schema import Fast
 
 def groups_by_cache(model: nn.Module, structure: Structure) -> list[list[CacheGroup]]:
     """For each of the model's caches, its parts as groups of one layer."""
-    state = stock.make_prompt_cache(model)
+    state = copy.deepcopy(structure.caches)
     model(mx.zeros((1, 2), mx.int32), cache=state)
     filled = list(caches.flatten(state))
     foreign = _foreign_groups(model) if any(map(_is_foreign, filled)) else {}
