@@ -102,6 +102,10 @@ def test_metrics_and_the_plan_tell_the_models_apart(both):
         0 < engines_bytes < series(both, "footprint_bytes")[""] < series(both, "budget_bytes")[""]
     )
     assert "hybrid: MLX limits" in both.log
+    loading = {
+        line.partition("Loading:")[0] for line in both.log.splitlines() if "Loading:" in line
+    }
+    assert loading == {"dense: ", "hybrid: "}
     plan = both.get("/v1/plan").json()
     for part in (plan["sharing"], *plan["models"].values()):
         assert part["ledger"][0]["measured_bytes"] > 0

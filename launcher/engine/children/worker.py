@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from launcher import progress
 from launcher.engine.children.parent import Parent
 from launcher.engine.execution.process_setup import prepare_process
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Update
@@ -24,6 +25,7 @@ def main(parent: Parent) -> None:
     order: Start = parent.receive()
     logging.basicConfig(format=f"{order.label}%(message)s")
     logging.getLogger("launcher").setLevel(logging.INFO)
+    progress.prefix.set(order.label)
     prepare_process(order.plan)
     with _running(order, parent) as (engine, readback):
         assert order.vocabulary
