@@ -78,6 +78,8 @@ def _model(planner: Planner, profiles: Sequence[Profile]) -> dict[str, Any]:
         shapes.append(shape := (plan.cluster and plan.cluster.shape) or plan.fit.shape)
         if shape.rough:
             cell["problem"] = f"Cannot be served: {shape.rough}"
+        elif plan.model and plan.model.problem:
+            cell["problem"] = f"{profile.name}: {plan.model.problem}"
         elif plan.model and not plan.model.shortfall:
             cell |= {"fits": True, "max_context": plan.fit.longest_context()}
         cells.append(cell)

@@ -199,6 +199,8 @@ def _verdict(model: dict[str, Any]) -> Text:
     name = Text(f"{model['name']} ({model['quantization'] or model['dtype']}) ", "bold")
     if model["rough"]:
         return name + Text("cannot be served", "red") + ": mlx-lm cannot load it. Sizes are rough."
+    if model["problem"]:
+        return name + Text("cannot be served", "red") + f". {model['problem']}"
     if not model["fits"]:
         most = model["max_context"]
         shorter = f" The longest that fits is {most:,}." if 0 < most < model["context"] else ""

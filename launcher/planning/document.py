@@ -169,4 +169,6 @@ def _model(model: ModelPlan) -> dict[str, Any]:
         "rough": shape.rough is not None,
         "fits": model.shortfall is None,
         "shortfall": model.shortfall,
+        "servable": model.problem is None,
+        "problem": model.problem,
     }

@@ -36,6 +36,17 @@ class ModelPlan:
     ledger: tuple[Line, ...]
     shortfall: str | None
 
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot be served, even if it fits."""
+        shape = self.fit.shape
+        if shape.rough:
+            return f"{shape.rough} Choose another model, or a newer mlx-lm."
+        needs_float32 = shape.float_experts and self.fit.hardware.backend.needs_float32_experts
+        if needs_float32 and shape.dtype != "float32":
+            return "Unquantized experts run only in float32 here. Use --dtype float32."
+        return None
+
 
 @dataclass(frozen=True)
 class Member:
@@ -142,14 +153,10 @@ class Plan:
                 raise DoesNotFit(shortfall)
 
     def check_servable(self) -> None:
-        shape = self.fit.shape
         if self.hardware.simulated:
             raise LaunchError("A simulated plan cannot run. Make it without `simulate`.")
-        if shape.rough:
-            raise LaunchError(f"{shape.rough} Choose another model, or a newer mlx-lm.")
-        needs_float32 = shape.float_experts and self.hardware.backend.needs_float32_experts
-        if needs_float32 and shape.dtype != "float32":
-            raise LaunchError("Unquantized experts run only in float32 here. Use --dtype float32.")
+        if self.model and self.model.problem:
+            raise LaunchError(self.model.problem)
 
 
 def build_plan(
@@ -187,6 +194,7 @@ def build_plan(
         merged, fit, of_model = _fit_model(merged, hardware, budget, sized, share is None)
         notes += of_model + crowding_warnings(fit)
         model = _draw_ledger(merged, fit, budget, context, media_tokens)
+        notes += [model.problem] if model.problem and not fit.shape.rough else []
         required = _required_context(merged, fit, context)
         if (
             advice

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from launcher.cli.render import print_plan
+from launcher.errors import LaunchError
 from launcher.planning.document import explain
 from launcher.settings.declarations import DECLARATIONS
 from tests.support.commands import launch
@@ -39,6 +40,31 @@ def test_a_model_that_cannot_be_served_is_not_said_to_fit(tmp_path, capsys):
     done = launch("fit", tmp_path, "--profile", "gb10", "--json")
     (model,) = json.loads(done.stdout)["models"]
     assert (done.returncode, model["servable"], model["machines"][0]["fits"]) == (0, False, False)
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype", "cause"),
+    [
+        ({}, "float32", None),
+        ({}, "bfloat16", "only in float32"),
+        ({"model_type": "unheard_of"}, "auto", "mlx-lm cannot load"),
+    ],
+)
+def test_servable_says_whether_a_model_that_fits_would_start(
+    tmp_path, capsys, config, dtype, cause
+):
+    write_config(tmp_path, "moe", **config)
+    plan = plan_for(tmp_path, {"model.dtype": dtype})
+    model = explain(plan)["model"]
+    assert (model["fits"], model["servable"]) == (True, not cause)
+    assert ("cannot be served" in printed(capsys, plan)) == bool(cause)
+    if cause:
+        assert cause in model["problem"] and cause in plan.warnings[-1]
+        with pytest.raises(LaunchError, match=cause):
+            plan.check_runs()
+        done = launch("fit", tmp_path, "--dtype", dtype, "--profile", "cpu", "--json")
+        (cell,) = json.loads(done.stdout)["models"][0]["machines"]
+        assert not cell["fits"] and cause in cell["problem"]
 
 
 def test_a_cell_of_fit_is_what_explain_says(tmp_path):
