@@ -162,14 +162,14 @@ class PromptCache(Section):
 
 
 class Model(Section):
-    name: Annotated[value_types.Text | None, Option(
+    name: Annotated[value_types.ModelName | None, Option(
         "--model", "A Hugging Face id or a folder.",
         unset="a small chat model", is_path=True,
     )] = None
-    adapter: Annotated[value_types.Text | None, Option(
+    adapter: Annotated[value_types.Folder | None, Option(
         "--adapter-path", "The folder of an adapter that mlx_lm.lora trained.", is_path=True,
     )] = None
-    draft: Annotated[value_types.Text | None, Option(
+    draft: Annotated[value_types.ModelName | None, Option(
         "--draft-model", "A small model that guesses tokens for the model to check.", is_path=True,
     )] = None
     draft_tokens: Annotated[value_types.Count, Option(
@@ -219,7 +219,7 @@ class Fast(Section):
 
 
 class Server(Section):
-    host: Annotated[value_types.Text, Option("--host", "The address to listen on.")] = "127.0.0.1"
+    host: Annotated[value_types.Host, Option("--host", "The address to listen on.")] = "127.0.0.1"
     port: Annotated[value_types.Port, Option("--port", "The port; 0 takes a free one.")] = 8080
     api_key: Annotated[value_types.Text | None, Option(
         "--api-key", "Require this key on every route but /health.", secret=True,

@@ -46,6 +46,12 @@ def _words(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _quoted(value: Any) -> Any:
+    if isinstance(value, int | float):
+        raise ValueError("it is not text in quotes")
+    return value
+
+
 def _path(name: str) -> str:
     return name if name.startswith(("/", ".", "~")) else f"./{name}"  # so that it is no hub id
 
@@ -89,9 +95,10 @@ Text = Annotated[
     Field(pattern=r"^[^\x00-\x1f]+$", coerce_numbers_to_str=True),
     Expects("TEXT", "one line of text"),
 ]
-Folder = Annotated[
-    str, Field(pattern=r"^[^\x00-\x1f]+$"), AfterValidator(_path), Expects("DIR", "a folder's path")
-]
+_Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$"), BeforeValidator(_quoted)]
+ModelName = Annotated[_Name, Expects("TEXT", "a Hugging Face id or a folder's path")]
+Host = Annotated[_Name, Expects("TEXT", "an address or a host name, such as 127.0.0.1")]
+Folder = Annotated[_Name, AfterValidator(_path), Expects("DIR", "a folder's path")]
 Texts = Annotated[
     tuple[str, ...], BeforeValidator(_words), Expects("A,B", "a list, or words with commas between")
 ]

@@ -76,6 +76,7 @@ def test_the_first_is_the_default(layer):
         ('memory.host_reserve = "1G"', "belongs to the machine"),
         ("server.port = 1", r"Move it out of \[models.a\]"),
         ("kv.bits = 3", "models.a.kv.bits: 3 is not valid"),
+        ("[models.b]\nname = 3", "models.b.name: 3 is not valid: it is not text in quotes"),
         ("idle_timeout = 0", "seconds above 0"),
         ("pinned = true\nidle_timeout = 5", "never unloaded"),
         ("pined = true", r"Did you mean pinned\?"),

@@ -65,6 +65,19 @@ def test_an_error_names_the_source_the_key_the_value_and_the_fix(tmp_path, key, 
         assert all(part in str(raised.value) for part in (key, repr(value), cause))
 
 
+@pytest.mark.parametrize(
+    "key", ["model.name", "model.draft", "model.adapter", "prompt_cache.dir", "server.host"]
+)
+def test_a_number_is_no_name(tmp_path, key):
+    path = tmp_path / "mine.toml"
+    for value in ("0", "3.10", "true"):
+        path.write_text(f"{key} = {value}")
+        with pytest.raises(SettingsError, match=f"{key}: .* it is not text in quotes"):
+            config_layers(path, False, {})
+    path.write_text(f'{key} = "3.10"')
+    assert config_layers(path, False, {})[0][key].value.endswith("3.10")
+
+
 def test_the_two_budgets_conflict_within_one_source(tmp_path):
     both = {"memory.utilization": "0.5", "memory.budget_gib": "4"}
     for load in in_each_source(tmp_path, both).values():
