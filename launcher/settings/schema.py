@@ -112,7 +112,8 @@ class Batch(Section):
         "--parallel --max-batch-size", "Requests that run at once.",
     )] = 4
     max_prefill: Annotated[value_types.Count, Option(
-        "--max-batch-prefill", "Prompts that are read in one step.",
+        "--max-batch-prefill",
+        "Prompts that are read in one step. With 1, a short one waits behind a long one.",
     )] = 4
     prefill_step: Annotated[value_types.Count, Option(
         "--prefill-step-size", "Prompt tokens that are read in one step.", per_machine=True,

@@ -16,6 +16,9 @@ from launcher.tuning.workloads import Workload
 
 Values = dict[str, Any]
 
+# With one, a short prompt waits until a long one is read, which a workload may never show.
+_LEAST_PROMPTS = 2
+
 
 def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
     """The likeliest gains first, and reloads of the model last. None lets planning choose."""
@@ -25,7 +28,7 @@ def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
     steps = [step for step in (4096, 2048, 1024, 512, 256, 128) if step < max(2 * tokens, 129)]
     table: dict[str, list[Any]] = {
         "batch.parallel": rows,
-        "batch.max_prefill": rows,
+        "batch.max_prefill": sorted({max(each, _LEAST_PROMPTS) for each in rows}, reverse=True),
         "batch.prefill_step": steps,
         "allocator.cache_limit": [None, plan.budget.bytes // 8 // MIB * MIB, 0],
         "allocator.clear_interval": [0, 256],
@@ -48,9 +51,7 @@ def first_guess(plan: Plan, workload: Workload) -> Values:
     shipped = merge(each.layer for each in own_profile(plan.hardware).chain)
     searched = axes(plan, workload)
     values = {key: shipped[key].value for key in searched if not key.startswith("mlx.")}
-    values |= dict.fromkeys(
-        searched.keys() & {"batch.parallel", "batch.max_prefill"}, workload.clients
-    )
+    values |= {k: searched[k][0] for k in ("batch.parallel", "batch.max_prefill") if k in searched}
     chosen = {
         key: next((o.value for o in plan.merged.history[key] if o.layer != "derived"), None)
         for key in values

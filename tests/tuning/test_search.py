@@ -6,13 +6,13 @@ import pytest
 
 from launcher.planner import Planner
 from launcher.settings.layers import flag_layer
-from launcher.settings.profiles import load_profile
+from launcher.settings.profiles import load_profile, shipped_profiles
 from launcher.tuning.candidates import axes, first_guess, vetted
 from launcher.tuning.results import Round
 from launcher.tuning.search import Objective, Search
 from launcher.tuning.trial_runner import TrialFailed, load_key
 from launcher.tuning.workloads import Workload
-from tests.support.plans import MACHINE, size_here
+from tests.support.plans import MACHINE, plan_for, size_here
 
 WORKLOAD = Workload("uniform", 16)
 
@@ -95,3 +95,15 @@ def test_cuda_graphs_are_searched_and_their_limit_only_while_they_are_on(tiny):
     assert vetted(planner, limit, WORKLOAD) == "it has no effect without CUDA graphs"
     with_graphs = vetted(planner, limit | {"cuda.graphs": True}, WORKLOAD)
     assert load_key(with_graphs) != load_key(vetted(planner, {}, WORKLOAD))
+
+
+@pytest.mark.parametrize("clients", [1, 3, 16])
+def test_no_candidate_makes_short_prompts_wait_behind_a_long_one(tiny, clients):
+    plan, workload = plan_for(tiny(), {"batch.parallel": 8}), Workload("uniform", clients)
+    assert min(axes(plan, workload)["batch.max_prefill"]) == 2
+    assert first_guess(plan, workload)["batch.max_prefill"] == max(clients, 2)
+
+
+def test_no_shipped_profile_does_either():
+    for name in shipped_profiles():
+        assert plan_for(profile=name, hardware=None).settings.batch.max_prefill > 1
