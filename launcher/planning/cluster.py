@@ -13,6 +13,7 @@ from launcher.planning.cuts import share_layers
 from launcher.planning.fit import Fit, longest
 from launcher.planning.plan import Cluster, Node, Plan, Sized, Sizer, fit_machine, size_models
 from launcher.planning.shape import ModelShape
+from launcher.planning.shortfall import find_excess
 from launcher.planning.tightest import TightestCosts
 from launcher.settings.merge import Merged
 from launcher.settings.node_layers import is_shared
@@ -20,6 +21,7 @@ from launcher.settings.node_layers import is_shared
 _BATCH = ("batch.parallel", "batch.max_prefill", "batch.prefill_step", "batch.mixed_prefill_step")
 _PATHS = ("model.name", "model.adapter", "model.draft", "prompt_cache.dir", "cluster.nodes")
 _MORE_ROOM = "Raise its budget_gib in cluster.nodes, add a node, or use a model with fewer bits."
+_MORE_KV = "Raise kv.budget, or leave it out."
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,11 @@ def plan_cluster(declared: Sequence[Seat], own: Seat, context: int | None) -> Pl
     """The plan of the `own` node, which may differ from what is declared of it."""
     rank, first = own.merged["cluster.rank"].value or 0, declared[0]
     hardware = [seat.hardware for seat in declared]
+    shared = [key for key in first.merged.history if is_shared(key) and key not in _BATCH]
+    cluster_rules.check_alike([seat.merged for seat in declared], shared)
     warnings = cluster_rules.check(own.merged, hardware)
+    if not rank:
+        cluster_rules.check_ports(own.merged)
     batches = cluster_rules.batches_in_flight(own.merged, hardware)
     seats = [seat.deriving("cluster.batches", *batches) for seat in declared]
     seats[rank] = own.deriving("cluster.batches", *batches)
@@ -182,4 +188,7 @@ def _shortfall(cluster: Cluster, context: int | None) -> str | None:
             f"nodes hold {cluster.max_context:,} together, and the tightest is "
             f"{name(cluster.limiting or 0)}."
         ]
-    return "\n".join([*faults, _MORE_ROOM]) if faults else None
+    capped = not all(node.plan.fit.within_kv_budget(required) for node in cluster.nodes)
+    if faults and (excess := find_excess(first.fit, first.merged, required)):
+        return excess
+    return "\n".join([*faults, _MORE_KV if capped else _MORE_ROOM]) if faults else None

@@ -1,13 +1,15 @@
 """What a cluster's settings must be, and what follows from them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import combinations
 
+from launcher.errors import Problem, SettingsError
 from launcher.hardware.machine import Hardware
 from launcher.planning.derive import refuse
 from launcher.planning.shape import ModelShape
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.merge import Merged
-from launcher.settings.node_list import host_and_port
+from launcher.settings.node_list import MAX_NODES, host_and_port
 from launcher.settings.schema import is_loopback
 
 _BACKENDS = {"nccl": "cuda", "jaccl": "metal"}
@@ -32,6 +34,36 @@ def check_rank(merged: Merged) -> None:
         raise refuse(merged, "cluster.rank", message)
 
 
+def check_alike(nodes: Sequence[Merged], keys: Iterable[str]) -> None:
+    """Only a node's own profile can make it differ here."""
+    for key in keys:
+        for rank, other in enumerate(nodes):
+            if other[key].value != nodes[0][key].value:
+                message = (
+                    f"all nodes share this, but rank 0 has {nodes[0].name(key)} and rank {rank} "
+                    f"has {other.name(key)}. Set it in the cluster's profile, and in no node's."
+                )
+                raise SettingsError(Problem("", key, message))
+
+
+def check_ports(first: Merged) -> None:
+    """`first` is rank 0's. It has closed its own address by the time that its link opens."""
+    cluster, server = first.settings.cluster, first.settings.server
+    listeners = [
+        (*host_and_port(node["address"].replace("localhost:", "127.0.0.1:")), cluster.name(rank))
+        for rank, node in enumerate(cluster.nodes)
+    ]
+    host, port, _ = listeners[0]
+    if cluster.link_port not in (0, port):
+        listeners.append((host, cluster.link_port, first.name("cluster.link_port")))
+    if server.host.lower().replace("localhost", "127.0.0.1") in (host, "0.0.0.0"):
+        listeners.append((host, server.port, f"HTTP, with {first.name('server.port')},"))
+    for one, other in combinations(listeners, 2):
+        if one[:2] == other[:2]:
+            message = f"{other[2]} needs the port of {one[2]}. Give one of them another."
+            raise refuse(first, "cluster.nodes", message)
+
+
 def check(merged: Merged, hardware: Sequence[Hardware]) -> list[str]:
     """Refuses what cannot work, and returns warnings."""
     cluster, backends = merged.settings.cluster, {each.backend.name for each in hardware}
@@ -46,6 +78,9 @@ def check(merged: Merged, hardware: Sequence[Hardware]) -> list[str]:
         raise refuse(merged, "cluster.split", message)
     if cluster.split == "tensor" and (cluster.batches or 1) > 1:
         message = "in a tensor split every node works on the same batch. Leave this out."
+        raise refuse(merged, "cluster.batches", message)
+    if (cluster.batches or 1) > MAX_NODES:
+        message = f"more than one for each node gains little. Use {MAX_NODES} or fewer."
         raise refuse(merged, "cluster.batches", message)
     if not (needed := _BACKENDS.get(cluster.transport)):
         return []

@@ -1,6 +1,7 @@
 """The value of `cluster.nodes`: a table for each machine, in the order of their ranks."""
 
 import re
+from ipaddress import IPv4Address
 from typing import Annotated, Any, Required
 
 from pydantic import AfterValidator, ConfigDict, ValidationError, WrapValidator, with_config
@@ -23,6 +24,8 @@ def _address(text: str) -> str:
     found = re.fullmatch(rf"((?:{label}\.)*{label}):([0-9]{{1,5}})", text.strip().lower())
     if not found or found[1] == "0.0.0.0" or not 0 < int(found[2]) < 65536:
         raise ValueError("it is not an IPv4 address or a host name with a port")
+    if re.fullmatch(r"[0-9.]+", found[1]):
+        IPv4Address(found[1])  # the system would take 10.1 for 10.0.0.1, and 010 for 8
     return f"{found[1]}:{int(found[2])}"
 
 

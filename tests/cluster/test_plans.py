@@ -34,6 +34,7 @@ QWEN_235B = {
 MACS = [{"profile": "m-series-64g"}, {"profile": "m-series-48g"}]
 GB10S = [{"profile": "gb10-122g"}] * 2
 REMOTE = [{"address": f"192.0.2.{n}:7100"} for n in (1, 2)]  # only ever planned
+AT_7100 = {"address": "127.0.0.1:7100"}
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +95,26 @@ def test_a_node_has_its_own_profile_above_the_clusters(tiny, tmp_path):
     assert [plan.hardware.backend.name for plan in plans] == ["cuda", "metal"]
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("line", ["kv.bits = 8", 'model.name = "a/b"', 'cluster.split = "tensor"'])
+def test_a_node_may_not_have_its_own_value_of_a_shared_setting(tiny, tmp_path, rank, line):
+    (tmp_path / "desk.toml").write_text(f'extends = "cpu"\nbatch.parallel = 2\n{line}')
+    nodes = [{"profile": "desk.toml"} if each == rank else 1 for each in range(2)]
+    with pytest.raises(SettingsError, match=rf"^{line.split()[0]}: .*rank {rank} has \S+ = .*desk"):
+        plan_for(profile=write_cluster(tmp_path, tiny(), nodes))
+
+
+@pytest.mark.parametrize(
+    ("flags", "context", "advice"),
+    [({"kv.budget": "10KiB"}, None, "Raise kv.budget, or leave it out."), ({}, 9999, "Use fewer.")],
+)
+def test_a_larger_budget_is_not_advised_where_it_would_not_help(
+    tiny, tmp_path, flags, context, advice
+):
+    plan = plan_for(None, flags, profile=write_cluster(tmp_path, tiny(), (1, 1)), context=context)
+    assert plan.model.shortfall.endswith(advice)
+
+
 def test_the_node_that_is_too_small_is_named(large, tmp_path):
     nodes = [{"budget_gib": 80}, {"budget_gib": 1}]
     with pytest.raises(DoesNotFit, match=r"^On rank 1 \(127.*more than the budget of 1.00 GiB"):
@@ -127,6 +148,14 @@ def test_ranks_on_one_gpu_take_turns(tiny, tmp_path, nodes, batches):
         ([1, {"address": "::1:7100"}], {}, "address of rank 1: it is not an IPv4"),
         ([1, {"address": "127.0.0.1"}], {}, "address of rank 1"),
         ([{"address": "127.0.0.1:7100"}] * 2, {}, "two nodes have the same address"),
+        ([1, {"address": "127.1:7100"}], {}, "address of rank 1: Expected 4 octets"),
+        ([1, {"address": "127.0.0.256:7100"}], {}, "address of rank 1: Octet 256"),
+        ([AT_7100, {"address": "localhost:7100"}], {}, r"rank 1 \(loc.* the port of rank 0"),
+        ([AT_7100, 1], {"server.port": 7100}, "server.port = 7100 .* the port of rank 0"),
+        ([1, AT_7100], {"cluster.link_port": 7100}, "link_port = 7100 .* the port of rank 1"),
+        (REMOTE, {"server.host": "0.0.0.0", "server.port": 7100}, "the port of rank 0"),
+        ([1, 1], {"cluster.link_port": 9, "server.port": 9}, "the port of cluster.link_port"),
+        ([1, 1], {"cluster.batches": 33}, "Use 32 or fewer"),
         ([1, {"budget": 4}], {}, "budget of rank 1: unknown key. Did you mean budget_gib"),
         ([1, -1], {}, "budget_gib of rank 1"),
         ([1, 17], {}, "rank 1 in .*17 GiB is more than the pool"),
