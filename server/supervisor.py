@@ -17,7 +17,7 @@ from launcher.engine.children.child import LENGTH, Child, frame
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Submit, Update, Waiting
 from launcher.engine.protocol.request import Failure, FailureCode, Output, Request
 from launcher.engine.protocol.stats import Readback, Stats
-from launcher.errors import LaunchError, RankLost
+from launcher.errors import LaunchError, RankLost, SettingsError
 from launcher.planning.ledger import OVERHEAD
 
 BACK_OFF_SECONDS = (0.5, 1, 2, 4)  # one more failure in a row ends the server
@@ -100,10 +100,11 @@ class Supervisor:
 
         Raises LaunchError when the engine cannot be started, or cannot be kept up.
         """
-        failures = 0
+        failures, has_served = 0, False
         while True:
             began = time.monotonic()
             error = await self._run_engine(start)
+            has_served |= self._loaded
             if self.readback:
                 start = replace(start, overhead_bytes=self.readback.measured.get(OVERHEAD))
             if isinstance(error, RankLost):  # no fault of this machine's, so it never gives up
@@ -112,7 +113,7 @@ class Supervisor:
                 self.restarts += 1
                 continue
             self.fail(f"{error} Send the request again.", only_started=True)
-            if not (self.readback and (self._loaded or failures)):
+            if not has_served or isinstance(error, SettingsError):
                 raise error
             failures = failures if time.monotonic() - began < HEALTHY_SECONDS else 0
             if failures == len(BACK_OFF_SECONDS):

@@ -1,0 +1,34 @@
+"""When a rank starts its engine again, and when it gives up."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from launcher.errors import LaunchError, Problem, RankLost, SettingsError
+from server import supervisor
+
+LOST, DIED = RankLost("Rank 1 has ended."), LaunchError("It died.")
+DIFFERS = SettingsError(Problem("", "cluster", "rank 0 differs."))
+
+
+@pytest.mark.parametrize(
+    "engines",  # whether each became ready, and how it ended; only the last ends the rank
+    [
+        [(False, LOST), (False, DIED)],
+        [(True, LOST), (False, DIED), *[(False, LOST)] * 9, (False, DIFFERS)],
+        [(True, DIED), (False, DIFFERS)],
+    ],
+)
+def test_a_rank_that_has_served_outlives_a_failed_load_but_not_a_difference(engines, monkeypatch):
+    monkeypatch.setattr(supervisor, "BACK_OFF_SECONDS", (0, 0))
+    left = list(engines)
+
+    class Scripted(supervisor.Supervisor):
+        async def _run_engine(self, start):
+            self._loaded, error = left.pop(0)
+            return error
+
+    with pytest.raises(LaunchError) as ending:
+        asyncio.run(Scripted(15).run(SimpleNamespace(label="")))
+    assert ending.value is engines[-1][1] and not left
