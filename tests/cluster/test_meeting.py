@@ -1,5 +1,6 @@
 """The rendezvous, with each rank in a thread."""
 
+import json
 import shutil
 import socket
 import threading
@@ -13,6 +14,7 @@ import pytest
 from launcher.checkpoint.locate import fingerprint
 from launcher.engine.cluster import wire
 from launcher.engine.cluster.channel import Channel
+from launcher.engine.cluster.link import link_variables
 from launcher.engine.cluster.meeting import Meeting
 from launcher.errors import LaunchError, SettingsError
 from launcher.settings.node_list import host_and_port
@@ -121,6 +123,18 @@ def test_a_port_that_is_taken(rank):
         pytest.raises(LaunchError, match=r"Rank 1 cannot listen on 127.*already in use"),
     ):
         rank(1).met.result(30)
+
+
+def test_mlx_is_given_ipv4_addresses_for_names(tmp_path):
+    cluster = Cluster(nodes=["localhost:7100", "localhost:7102"], rank=1)
+    link_variables(cluster, 7101, file := tmp_path / "nodes")
+    assert json.loads(file.read_text()) == [["127.0.0.1:7101"], ["127.0.0.1:7102"]]
+
+
+def test_a_machine_that_takes_its_own_name_for_loopback_says_so(monkeypatch):
+    monkeypatch.setattr(socket, "gethostbyname", lambda name: "127.0.1.1")  # as Debian does
+    with pytest.raises(LaunchError, match=r"rank 0 \(left:7100\) is 127.0.1.1, which the other"):
+        Rank(["left:7100", "right:7100"], 0).met.result(5)
 
 
 def test_beats_keep_an_idle_rank_and_silence_loses_it(rank):

@@ -9,8 +9,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from launcher.engine.cluster.addresses import resolve
 from launcher.errors import LaunchError
-from launcher.settings.node_list import host_and_port
 from launcher.settings.schema import Cluster
 
 _OPEN_SECONDS = 25  # MLX's last attempt to connect comes after 15
@@ -35,8 +35,7 @@ def open_group(cluster: Cluster, port: int) -> Any:
 
 def link_variables(cluster: Cluster, port: int, file: Path) -> dict[str, str]:
     """Rank 0 listens on `port`. In a ring, every other rank listens at its own address."""
-    first, *others = (node["address"] for node in cluster.nodes)
-    host, variables = host_and_port(first)[0], {"MLX_RANK": str(cluster.rank)}
+    host, variables = resolve(cluster, 0)[0], {"MLX_RANK": str(cluster.rank)}
     if cluster.transport == "nccl":
         size = str(len(cluster.nodes))
         return variables | {"MLX_WORLD_SIZE": size, "NCCL_HOST_IP": host, "NCCL_PORT": str(port)}
@@ -44,5 +43,6 @@ def link_variables(cluster: Cluster, port: int, file: Path) -> dict[str, str]:
         devices = [[name or None for name in node["devices"]] for node in cluster.nodes]
         file.write_text(json.dumps(devices))
         return variables | {"MLX_JACCL_COORDINATOR": f"{host}:{port}", "MLX_IBV_DEVICES": str(file)}
-    file.write_text(json.dumps([[f"{host}:{port}"], *([address] for address in others)]))
+    others = (resolve(cluster, rank) for rank in range(1, len(cluster.nodes)))
+    file.write_text(json.dumps([["{}:{}".format(*each)] for each in ((host, port), *others)]))
     return variables | {"MLX_HOSTFILE": str(file)}

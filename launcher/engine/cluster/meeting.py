@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from launcher.engine.cluster import wire
+from launcher.engine.cluster.addresses import resolve
 from launcher.engine.cluster.channel import Channel
 from launcher.engine.cluster.terms import differences
 from launcher.errors import LaunchError, Problem, SettingsError
@@ -127,7 +128,7 @@ class Meeting:
 
     def _bind(self, other_port: int | None = None) -> socket.socket:
         rank = self.cluster.rank or 0
-        host, port = host_and_port(self.cluster.nodes[rank]["address"])
+        host, port = resolve(self.cluster, rank)
         port = port if other_port is None else other_port
         try:
             return socket.create_server((host, port))

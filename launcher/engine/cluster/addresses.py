@@ -1,0 +1,21 @@
+"""Where the nodes are, as this machine finds them."""
+
+import socket
+
+from launcher.errors import LaunchError
+from launcher.settings.node_list import host_and_port
+from launcher.settings.schema import Cluster, is_loopback
+
+
+def resolve(cluster: Cluster, rank: int) -> tuple[str, int]:
+    """To IPv4. Given a name, MLX would take its first address, which is often an IPv6 one."""
+    hosts, ports = zip(*(host_and_port(node["address"]) for node in cluster.nodes), strict=True)
+    fix = "Give its IPv4 address in cluster.nodes."
+    try:
+        address = socket.gethostbyname(hosts[rank])
+    except OSError:
+        raise LaunchError(f"This machine cannot find {cluster.name(rank)}. {fix}") from None
+    if is_loopback(address) and not is_loopback(hosts[rank]) and len(set(hosts)) > 1:
+        cause = f"{cluster.name(rank)} is {address}, which the other nodes cannot reach"
+        raise LaunchError(f"On this machine, {cause}. {fix}")
+    return address, ports[rank]
