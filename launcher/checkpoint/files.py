@@ -1,6 +1,7 @@
 """Reading a model's folder."""
 
 import json
+import logging
 import os
 import re
 import struct
@@ -21,6 +22,8 @@ _SAMPLE_BYTES = 256
 _SHARD = re.compile(r"(model\D*)(\d+)(-of-(\d{1,6})\.safetensors)")
 _ADAPTER_TENSOR = re.compile(r"\.lora_[ab](\.|$)", re.I)
 
+log = logging.getLogger("launcher")
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
@@ -34,6 +37,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def dispensable_json(path: Path) -> dict[str, Any]:
+    """A file without which mlx-lm loads the model, also when it is damaged."""
+    try:
+        return optional_json(path)
+    except LaunchError as error:
+        log.warning("Warning: %s Until then it is ignored.", error)
+        return {}
 
 
 def read_headers(path: Path) -> Headers:
@@ -74,10 +86,10 @@ def missing_shards(present: Iterable[str], index: Mapping[str, Any]) -> list[str
     return sorted(wanted - present)
 
 
-def end_tokens(folder: Path) -> list[int]:
+def end_tokens(folder: Path, generation: Mapping[str, Any]) -> list[int]:
     """Every id that some file gives as the end of a turn, alone or in a list."""
     config = read_json(folder / "config.json")
-    sections = (optional_json(folder / "generation_config.json"), config, config.get("text_config"))
+    sections = (generation, config, config.get("text_config"))
     stated = [each.get("eos_token_id") for each in sections if isinstance(each, dict)]
     tokens = [token for each in stated for token in (each if isinstance(each, list) else [each])]
     return sorted({token for token in tokens if isinstance(token, int) and token >= 0})
@@ -87,7 +99,7 @@ def processor_template(folder: Path) -> str | None:
     """The template that models with a vision encoder keep where only their processor looks."""
     if (folder / "chat_template.jinja").exists():
         return None
-    template = optional_json(folder / "chat_template.json").get("chat_template")
+    template = dispensable_json(folder / "chat_template.json").get("chat_template")
     if template and optional_json(folder / "tokenizer_config.json").get("chat_template"):
         return None
     return template

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from launcher.checkpoint.files import end_tokens, optional_json
+from launcher.checkpoint.files import dispensable_json, end_tokens
 from launcher.planning.shape import ModelShape
 from launcher.text.boundaries import find_boundaries
 from launcher.text.chat import Chat
@@ -13,6 +13,7 @@ from launcher.text.conversation import Conversation
 from launcher.text.markup import find_markup
 from launcher.text.probing import find_dialect
 from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
+from launcher.text.sampling_defaults import sampling_defaults
 from launcher.text.template import Template
 from launcher.text.tokenizer import load_tokenizer
 from launcher.text.vocabulary import Vocabulary, spell_vocabulary
@@ -21,12 +22,12 @@ _PIECE_CHARACTERS = 8192
 _COUNTED_CHARACTERS = 8 * _PIECE_CHARACTERS
 _SEAM_TOKENS = 4  # cutting a text in two adds at most about this many tokens
 _USUAL_CHARACTERS_PER_TOKEN = 8
-_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Codec:
     def __init__(self, folder: Path, shape: ModelShape, trust_remote_code: bool) -> None:
-        generation, eos = optional_json(folder / "generation_config.json"), end_tokens(folder)
+        generation = dispensable_json(folder / "generation_config.json")
+        eos = end_tokens(folder, generation)
         self.tokenizer = load_tokenizer(folder, eos, shape.tokenizer_defaults, trust_remote_code)
         self.markup = find_markup(self.tokenizer)
         self._template = Template(self.tokenizer, self.markup)
@@ -44,14 +45,7 @@ class Codec:
         self.vocab_size = shape.vocab_size
         self.token_bytes = lru_cache(4096)(self._token_bytes)
         self._needs_boundaries = not shape.rewinds
-        self.sampling_defaults = {
-            key: generation[key] for key in _DEFAULTS if generation.get(key) is not None
-        }
-        # As in transformers, a model that does not ask for sampling is greedy.
-        if generation.get("do_sample"):
-            self.sampling_defaults.setdefault("temperature", 1.0)
-        elif generation.get("do_sample") is False:
-            self.sampling_defaults["temperature"] = 0.0
+        self.sampling_defaults = sampling_defaults(generation)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

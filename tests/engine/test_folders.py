@@ -132,6 +132,14 @@ def test_a_template_in_the_processors_file_serves_when_there_is_no_other(tiny, f
     assert tokens(folder) == tokens(tiny())
 
 
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.json"])
+def test_a_damaged_file_that_mlx_lm_does_without(tiny, folder, caplog, name):
+    (folder / "chat_template.jinja").unlink()
+    (folder / name).write_text('{"temperature": 0.7,}')
+    assert Codec(folder, plan_for(tiny()).fit.shape, False).stop_tokens == {END}
+    assert name in caplog.text and "ignored" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("config", "generation"),
     [

@@ -11,6 +11,7 @@ from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message, Tool
 from launcher.text.prompt import BadPrompt, PromptTooLong
 from tests.support import chat
+from launcher.text.sampling_defaults import sampling_defaults
 from tests.support.models import END
 from tests.support.plans import plan_for
 
@@ -99,3 +100,12 @@ def test_sampling_defaults_come_from_the_model(tiny, tmp_path, codec):
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.6, 0, 0.5)
     assert own.stop_tokens == {3, 4, END}
     assert Sampling.over(codec.sampling_defaults).temperature == 0
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("temperature", "0.7"), ("repetition_penalty", 0), ("top_p", 95), ("min_p", [0.1])],
+)
+def test_a_default_that_would_fail_every_request_is_left_out(caplog, key, value):
+    assert sampling_defaults({key: value, "top_k": 20.0}) == {"top_k": 20}
+    assert f"{key} = {value!r} in generation_config.json is ignored" in caplog.text
