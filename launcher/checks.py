@@ -63,9 +63,11 @@ def check_profiles(names: Sequence[str], environ: Mapping[str, str], strict: boo
 
 
 def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem, int | None]]:
-    """`unsized` is the status of a model that could not be sized exactly."""
+    """`unsized` is the status of a model that could not be sized exactly, or would not start."""
+    plans = [each.plan for each in plan.lineup.members] if plan.lineup else [plan]
+    problems = [each.model.problem for each in plans if each.model and each.model.problem]
     for warning in plan.warnings:
-        inexact = warning.endswith((SIZING_SKIPPED, ROUGH))
+        inexact = warning.endswith((SIZING_SKIPPED, ROUGH, *problems))
         yield Problem("", "model.name" if inexact else "", warning), unsized if inexact else WARNING
     if plan.model is None:
         for key in ("allocator.cache_limit", "prompt_cache.limit", "kv.budget"):

@@ -39,12 +39,13 @@ class ModelPlan:
     @property
     def problem(self) -> str | None:
         """Why it cannot be served, even if it fits."""
-        shape = self.fit.shape
-        if shape.rough:
-            return f"{shape.rough} Choose another model, or a newer mlx-lm."
-        needs_float32 = shape.float_experts and self.fit.hardware.backend.needs_float32_experts
-        if needs_float32 and shape.dtype != "float32":
-            return "Unquantized experts run only in float32 here. Use --dtype float32."
+        fit = self.fit
+        if fit.shape.rough:
+            return f"{fit.shape.rough} Choose another model, or a newer mlx-lm."
+        for shape in (costs.shape for costs in (fit.costs, fit.draft) if costs):
+            if _needs_float32(shape, fit.hardware) and shape.dtype != "float32":
+                whose = "Unquantized" if shape is fit.shape else "The draft model's unquantized"
+                return f"{whose} experts run only in float32 here. Use --dtype float32."
         return None
 
 
@@ -239,7 +240,9 @@ def _fit_model(
     shapes, drafts = sized
 
     def draft_of(shape: ModelShape) -> ModelShape | None:
-        return drafts[shapes.index(shape)] if drafts else None
+        if not drafts:
+            return None
+        return drafts[-1 if _needs_float32(drafts[0], hardware) else shapes.index(shape)]
 
     def fit_of(shape: ModelShape) -> Fit:
         return Fit.of(budget.bytes, hardware, merged.settings, shape, draft_of(shape), with_server)
@@ -249,6 +252,10 @@ def _fit_model(
     merged, of_disk = disk_cache.for_model(merged, shape)
     merged = derive.for_batching(derive.for_budget(merged, fit_of(shape)))
     return merged, fit_of(shape), warnings + of_disk
+
+
+def _needs_float32(shape: ModelShape, hardware: Hardware) -> bool:
+    return shape.float_experts and hardware.backend.needs_float32_experts
 
 
 def _required_context(merged: Merged, fit: Fit, context: int | None) -> int:

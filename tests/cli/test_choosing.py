@@ -4,11 +4,12 @@ import json
 
 import pytest
 
+from launcher.checks import check_profiles
 from launcher.cli.render import print_plan
 from launcher.errors import LaunchError
 from launcher.planning.document import explain
 from launcher.settings.declarations import DECLARATIONS
-from tests.support.commands import launch
+from tests.support.commands import environment, launch
 from tests.support.models import write_config
 from tests.support.plans import plan_for
 
@@ -65,6 +66,18 @@ def test_servable_says_whether_a_model_that_fits_would_start(
         done = launch("fit", tmp_path, "--dtype", dtype, "--profile", "cpu", "--json")
         (cell,) = json.loads(done.stdout)["models"][0]["machines"]
         assert not cell["fits"] and cause in cell["problem"]
+
+
+def test_a_strict_check_fails_a_model_that_would_not_start(tmp_path):
+    write_config(tmp_path, "moe")
+    for table, dtype in (("model", "dtype"), ("models.one", "model.dtype")):
+        (path := tmp_path / "mine.toml").write_text(
+            f'extends = "cpu"\n[{table}]\nname = "./"\n{dtype} = "bfloat16"'
+        )
+        (finding,) = [
+            each for each in check_profiles([str(path)], environment(), True) if each.status
+        ]
+        assert "only in float32" in finding.message
 
 
 def test_a_cell_of_fit_is_what_explain_says(tmp_path):

@@ -204,6 +204,15 @@ def test_state_that_grows_over_the_first_tokens_fails_no_step(tiny, neighbours, 
     assert max(len(rows_of(step)) for step in steps) == (6 if batches else 1)
 
 
+def test_a_drafts_experts_are_widened_where_only_float32_runs(tiny):
+    draft = {"model.draft": str(tiny("moe", dtype="bfloat16"))}
+    engine, request = engine_for(tiny(), draft), ask(0, prompt(9), 8)
+    assert_same(tiny(), request, run(engine, [request])[0])
+    assert engine.stats().counts["draft_tokens"]
+    narrow = plan_for(tiny(), draft | {"model.dtype": "bfloat16"})
+    assert "draft model's unquantized experts" in narrow.model.problem
+
+
 def test_a_model_that_cannot_batch_runs_one_at_a_time(tiny):
     plan = plan_for(tiny("chunked"), {"batch.parallel": 8})
     assert plan.settings.batch.parallel == 1

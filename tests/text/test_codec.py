@@ -10,8 +10,8 @@ from launcher.engine.protocol.request import Sampling
 from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message, Tool
 from launcher.text.prompt import BadPrompt, PromptTooLong
-from tests.support import chat
 from launcher.text.sampling_defaults import sampling_defaults
+from tests.support import chat
 from tests.support.models import END
 from tests.support.plans import plan_for
 
