@@ -1,11 +1,12 @@
 """Reading a model's folder."""
 
+import fnmatch
 import json
 import logging
 import os
 import re
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +21,10 @@ INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SAMPLE_BYTES = 256
 _SHARD = re.compile(r"(model\D*)(\d+)(-of-(\d{1,6})\.safetensors)")
+_OTHER_WEIGHTS = re.compile(
+    r"(pytorch_model|consolidated|weights|tf_model|flax_model|model)[^/]*"
+    r"\.(bin|pt|pth|npz|h5|msgpack|onnx|safetensors)"
+)
 _ADAPTER_TENSOR = re.compile(r"\.lora_[ab](\.|$)", re.I)
 
 log = logging.getLogger("launcher")
@@ -86,6 +91,13 @@ def missing_shards(present: Iterable[str], index: Mapping[str, Any]) -> list[str
     return sorted(wanted - present)
 
 
+def unreadable_weights(names: Collection[str]) -> str | None:
+    """A file of weights that mlx-lm does not open, if there is none that it does."""
+    if fnmatch.filter(names, WEIGHTS):
+        return None
+    return min(filter(_OTHER_WEIGHTS.fullmatch, names), default=None)
+
+
 def end_tokens(folder: Path, generation: Mapping[str, Any]) -> list[int]:
     """Every id that some file gives as the end of a turn, alone or in a list."""
     config = read_json(folder / "config.json")
@@ -118,7 +130,8 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, int, dict[str, Any]]]:
                 raise LaunchError(f"{path} is cut short. Fetch it again.")
             yield file, 8 + length, tensors
     except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):
-        raise LaunchError(f"{path} is not a safetensors file. Fetch it again.") from None
+        fix = "Fetch it again; in a git clone, run `git lfs pull`."
+        raise LaunchError(f"{path} is not a safetensors file. {fix}") from None
 
 
 def _is_adapter(headers: Headers) -> bool:

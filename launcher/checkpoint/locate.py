@@ -32,6 +32,7 @@ class Checkpoint:
     folder: Path  # it has config.json
     shards: Mapping[str, Headers]  # by the name of each file of weights, here or on the hub
     missing: Sequence[str] = ()  # shards; a model may load without them
+    unreadable: str | None = None  # a file of its weights, if they are all in another format
 
     @cached_property
     def headers(self) -> Headers:
@@ -71,7 +72,9 @@ def fetch(name: str) -> Path:
     """The model's folder, downloaded with a progress bar if it is not here yet."""
     folder = _folder_with(name, [*_SMALL_FILES, WEIGHTS])
     if not any(folder.glob(WEIGHTS)):
-        raise LaunchError(f"{name} has no {WEIGHTS} files, so it can be explained but not run.")
+        raise LaunchError(
+            f"{name} has no {WEIGHTS} files, so it can be explained but not run. Fetch its weights."
+        )
     return folder
 
 
@@ -166,7 +169,8 @@ def _noted_headers(snapshot: Path) -> Path:
 
 
 def _describe_folder(folder: Path) -> Checkpoint:
-    return Checkpoint(folder, files.weight_files(folder), _missing(folder))
+    unreadable = files.unreadable_weights(_names(folder))
+    return Checkpoint(folder, files.weight_files(folder), _missing(folder), unreadable)
 
 
 def _describe_repository(name: str) -> Checkpoint:
@@ -185,7 +189,8 @@ def _describe_repository(name: str) -> Checkpoint:
         configs = [hub.hf_hub_download(name, file) for file in _CONFIGS if file in names]
         shards = [file for file in names if "/" not in file and fnmatch(file, WEIGHTS)]
         found = files.without_adapters(dict(zip(shards, pool.map(headers, shards), strict=True)))
-    return Checkpoint(Path(configs[0]).parent, found, files.missing_shards(shards, {}))
+    missing, unreadable = files.missing_shards(shards, {}), files.unreadable_weights(names)
+    return Checkpoint(Path(configs[0]).parent, found, missing, unreadable)
 
 
 def _missing(folder: Path) -> list[str]:

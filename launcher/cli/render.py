@@ -53,7 +53,8 @@ def announce(planner: Planner) -> Plan:
     if planner.hardware.mlx_problem:
         raise LaunchError(planner.hardware.mlx_problem)
     plan = planner.plan(leave_out_broken=True)
-    print_warnings(plan.warnings)
+    problem = plan.model and plan.model.problem  # it is about to be the error
+    print_warnings([each for each in plan.warnings if each != problem])
     plan.check_runs()
     machine = f"{plan.hardware.name} ({plan.hardware.backend.name}), profile {plan.profile}"
     budget = f"Budget {format_size(plan.budget.bytes)} = {plan.budget.arithmetic}"

@@ -43,6 +43,12 @@ class ModelPlan:
         if fit.shape.rough:
             return f"{fit.shape.rough} Choose another model, or a newer mlx-lm."
         for shape in (costs.shape for costs in (fit.costs, fit.draft) if costs):
+            if shape.unreadable:
+                return (
+                    f"{shape.name} keeps its weights in {shape.unreadable}, and mlx-lm reads only "
+                    "model*.safetensors. Name a release that has those; mlx-community on the hub "
+                    "has most."
+                )
             if _needs_float32(shape, fit.hardware) and shape.dtype != "float32":
                 whose = "Unquantized" if shape is fit.shape else "The draft model's unquantized"
                 return f"{whose} experts run only in float32 here. Use --dtype float32."

@@ -134,6 +134,7 @@ class ModelShape:
     adapter: str | None = None  # its folder
     adapter_bytes: int = 0  # its part of `weights_bytes`
     mlx_only: bool = False  # quantized or laid out as only MLX reads it
+    unreadable: str | None = None  # a file of its weights, if mlx-lm reads none of them
     quantized: bool = False
     quantization: str | None = None  # the format of most quantized weights, such as "4-bit"
     float_experts: bool = False

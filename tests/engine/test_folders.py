@@ -100,6 +100,8 @@ def test_a_repository_is_described_by_the_files_that_it_has(folder, cache_as, mo
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file: folder / file)
     monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", metadata)
     assert describe("tests/remote") == describe(str(folder))
+    names[:] = ["config.json", "pytorch_model.bin", "onnx/model.onnx"]
+    assert describe("tests/remote").unreadable == "pytorch_model.bin"
     names[:] = ["README.md", "model-Q4_K_M.gguf"]
     with pytest.raises(LaunchError, match=r"tests/remote is in the GGUF format.*mlx-community"):
         describe("tests/remote")
@@ -178,6 +180,14 @@ def test_a_shard_that_is_cut_short_is_named(folder):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(LaunchError, match=f"{path.name} is cut short"):
         plan_for(folder)
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "weights.00.safetensors"])
+def test_weights_that_mlx_lm_does_not_read_are_named_in_the_plan(tiny, folder, name):
+    (folder / "model.safetensors").rename(folder / name)
+    for plan in (plan_for(folder), plan_for(tiny(), {"model.draft": str(folder)})):
+        with pytest.raises(LaunchError, match=f"{folder} keeps its weights in {name}"):
+            plan.check_runs()
 
 
 def test_gguf_is_named_as_a_file_a_folder_or_a_cached_repository(tmp_path, cache_as):

@@ -148,6 +148,7 @@ def _size(
         quantization=quantization.format_of(model),
         adapter_bytes=adapter_bytes(model),
         mlx_only="quantization" in config or any(".switch_mlp." in key for key in headers),
+        unreadable=found.unreadable,
         float_experts=any(isinstance(leaf, SwitchLinear) for leaf in leaves),
         batches=structure.batches,
         direct_attention=all(
