@@ -105,6 +105,7 @@ class Supervisor:
             began = time.monotonic()
             error = await self._run_engine(start)
             has_served |= self._loaded
+            failures = failures if time.monotonic() - began < HEALTHY_SECONDS else 0
             if self.readback:
                 start = replace(start, overhead_bytes=self.readback.measured.get(OVERHEAD))
             if isinstance(error, RankLost):  # no fault of this machine's, so it never gives up
@@ -115,7 +116,6 @@ class Supervisor:
             self.fail(f"{error} Send the request again.", only_started=True)
             if not has_served or isinstance(error, SettingsError):
                 raise error
-            failures = failures if time.monotonic() - began < HEALTHY_SECONDS else 0
             if failures == len(BACK_OFF_SECONDS):
                 raise LaunchError(f"{error} That is {failures + 1} failures in a row; giving up.")
             log.error("%s%s Restarting in %g s.", start.label, error, BACK_OFF_SECONDS[failures])

@@ -32,3 +32,19 @@ def test_a_rank_that_has_served_outlives_a_failed_load_but_not_a_difference(engi
     with pytest.raises(LaunchError) as ending:
         asyncio.run(Scripted(15).run(SimpleNamespace(label="")))
     assert ending.value is engines[-1][1] and not left
+
+
+def test_a_healthy_run_resets_the_count_though_a_lost_rank_ends_it(monkeypatch):
+    clock = SimpleNamespace(seconds=0)
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    monkeypatch.setattr(supervisor, "BACK_OFF_SECONDS", (0, 0))
+    left = [LOST, DIED] * 4 + [DIFFERS]
+
+    class Scripted(supervisor.Supervisor):
+        async def _run_engine(self, start):
+            self._loaded = left[0] is LOST
+            clock.seconds += supervisor.HEALTHY_SECONDS * self._loaded
+            return left.pop(0)
+
+    with pytest.raises(SettingsError):
+        asyncio.run(Scripted(15).run(SimpleNamespace(label="")))
