@@ -6,7 +6,8 @@ import time
 
 import psutil
 
-from tests.support.cluster import clustered, write_cluster
+from launcher.engine.protocol.request import Request
+from tests.support.cluster import clustered, engines, write_cluster
 from tests.support.commands import eventually
 
 LONG = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
@@ -76,3 +77,10 @@ def test_ranks_that_differ_are_named_and_the_others_outlive_rank_0(tiny, tmp_pat
         cluster.start(0)
         cluster.wait_until_ready()
         assert answer(cluster) == expected
+
+
+def test_a_rank_whose_parent_has_stopped_reading_hangs_nobody(tiny, tmp_path):
+    profile = write_cluster(tmp_path, tiny(), (1, 1))
+    no_guesses = {"model.lookup_tokens": 0}
+    with engines(profile, no_guesses, child="tests.support.talkative_worker") as lead:
+        assert len(lead.run([Request(0, (1, 2), 600)])[0]) == 600

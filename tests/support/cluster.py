@@ -3,7 +3,6 @@
 import re
 import socket
 import subprocess
-import threading
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,15 +54,7 @@ def engines(profile, overrides=None, change=lambda plan: plan, child=WORKER):
             words = None if rank else Codec(folders[0], plan.fit.shape, False).vocabulary
             children.append(stack.enter_context(Child(child, environment(plan.engine_environ))))
             children[-1].send(Start(plan, folders, words))
-            for each in children[1:][-1:]:  # or its line to us would fill up
-                threading.Thread(target=_discard, args=[each], daemon=True).start()
         yield Lead(children[0])
-
-
-def _discard(child):
-    with suppress(OSError, ValueError):
-        while child.socket.recv(2**16):
-            pass
 
 
 class Lead:

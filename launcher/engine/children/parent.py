@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import logging
 import os
+import select
 import signal
 import socket
 import sys
@@ -30,6 +31,11 @@ class Parent:
                 self._socket.sendall(frame(message))
         except OSError:
             os._exit(0)
+
+    def offer(self, message: object) -> None:
+        """Send something small, unless the parent has stopped reading."""
+        if select.select([], [self._socket], [], 0)[1]:
+            self.send(message)
 
     def receive(self, timeout: float | None = None) -> Any:
         """The next message, or None if none comes in time."""

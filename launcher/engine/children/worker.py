@@ -39,7 +39,7 @@ def _running(order: Start, parent: Parent) -> AbstractContextManager[tuple["Engi
     if order.plan.cluster:
         from launcher.engine.cluster.rank import Rank
 
-        return Rank(order, _reader(order), parent.send).running()
+        return Rank(order, _reader(order), parent.send, parent.offer).running()
     from launcher.engine.execution.startup import start_engine
 
     return nullcontext(

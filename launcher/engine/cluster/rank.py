@@ -44,9 +44,19 @@ log = logging.getLogger("launcher")
 
 
 class Rank:
-    def __init__(self, order: Start, read: Callable[[], Reading], tell: Callable[[object], None]):
-        """`tell` sends a message to the parent, from any thread."""
-        self._order, self._read, self._tell = order, read, tell
+    def __init__(
+        self,
+        order: Start,
+        read: Callable[[], Reading],
+        tell: Callable[[object], None],
+        offer: Callable[[object], None],
+    ) -> None:
+        """`tell` sends a message to the parent, from any thread. `offer` never waits for it.
+
+        A rank that waited for a stopped parent would hang the others, who still hear its beats.
+        """
+        self._order, self._read, self._tell, self._offer = order, read, tell, offer
+        self._reason = ""
         self._channels: list[Channel] = []
         self._ending, self._told = threading.Lock(), 0.0
 
@@ -122,12 +132,14 @@ class Rank:
         return engine, replace(readback, settings=values, warnings=(*readback.warnings, *theirs))
 
     def _wait(self, reason: str) -> None:
-        self._tell(Waiting(reason))
+        send = self._offer if reason == self._reason else self._tell
+        self._reason = reason
+        send(Waiting(reason))
 
     def _alive(self) -> None:
         if time.monotonic() - self._told > POLL_SECONDS:
             self._told = time.monotonic()
-            self._tell(Update())
+            self._offer(Update())
 
     def _lose(self, message: str) -> NoReturn:
         with self._ending:
