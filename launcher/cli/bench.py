@@ -1,6 +1,7 @@
 """`launch bench`."""
 
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import click
 
@@ -17,7 +18,13 @@ from launcher.cli.measuring import (
 from launcher.cli.options import PlanCommand
 from launcher.tuning.workloads import WORKLOADS, Workload
 
-_SCHEMES = ("http://", "https://")
+
+def _is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 @click.command(cls=PlanCommand, epilog="Example: launch bench --against mlx-lm --workload mixed:8")
@@ -73,9 +80,9 @@ def bench(
     from launcher.tuning.results import Result
     from launcher.tuning.servers import STOCK, Target
 
-    if url and (against or not url.startswith(_SCHEMES)):
+    if url and (against or not _is_url(url)):
         raise click.UsageError("--url takes an http:// or https:// address, and no --against.")
-    if unknown := [each for each in against if each != STOCK and not each.startswith(_SCHEMES)]:
+    if unknown := [each for each in against if each != STOCK and not _is_url(each)]:
         raise click.UsageError(f"--against takes {STOCK} or an http:// address, not {unknown[0]}.")
     check_outputs(output, report)
     planner = gather_for_timing()

@@ -41,6 +41,8 @@ class Bench:
         starts: list[Callable[[Plan], AbstractContextManager[Target]]] = [own_server]
         starts += [stock_server] if STOCK in rivals else []
         running = [Target(url, Client(url)) for url in rivals if url != STOCK]
+        for target in running:
+            target.client.choose_model(plan.fit.shape.name)
         self._greet(running)  # before minutes go into starting ours
         # Rounds alternate between the servers, unless two copies of the model would be too much.
         available = (plan.hardware.available_bytes or 0) - plan.settings.memory.host_reserve
@@ -81,10 +83,11 @@ class Bench:
 
     def _greet(self, targets: Sequence[Target]) -> None:
         for target in targets:
-            self._progress(f"{target.label}, first request")
+            self._progress(f"{target.label}, first request, to {target.client.model}")
             began = time.perf_counter()
             target.client.body(Ask(1, 1), "")  # makes the calibrating request
             self.result.details.setdefault("servers", {})[target.label] = {
+                "model": target.client.model,
                 "start_seconds": target.start_seconds,
                 "first_request_seconds": time.perf_counter() - began,
             }

@@ -5,9 +5,10 @@ import socket
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from pathlib import Path
 from random import Random
 from typing import Any
 from urllib.parse import urlsplit
@@ -30,7 +31,7 @@ class Client:
         self._root = self._parts.path.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._model = model
+        self._model = self._parts.fragment or model
 
     def get(self, path: str) -> tuple[int, str]:
         """Status 0 means that nothing answered."""
@@ -44,16 +45,21 @@ class Client:
 
     @cached_property
     def model(self) -> str:
+        return self._model or self._listed()[0]
+
+    def choose_model(self, name: str) -> None:
+        """Some servers list every model on their disk, and load whichever one is asked for."""
         if self._model:
-            return self._model
-        status, text = self.get("/v1/models")
-        try:
-            return str(json.loads(text)["data"][0]["id"])
-        except (ValueError, LookupError, TypeError):
-            cause = f"status {status}" if status else text
+            return
+        listed = self._listed()
+        alike = [each for each in listed if Path(each).name.lower() == Path(name).name.lower()]
+        choices = [name] if name in listed else alike or listed
+        if len(choices) > 1:
             raise LaunchError(
-                f"{self.url} lists no model ({cause}). Check --url and --api-key."
-            ) from None
+                f"{self.url} lists several models: {', '.join(choices)}. Name the one to compare "
+                f"with, as in --against '{self.url}#{choices[0]}'."
+            )
+        self._model = choices[0]
 
     @cached_property
     def characters_per_token(self) -> float:
@@ -107,6 +113,15 @@ class Client:
             sample.outcome, sample.detail = "lost", f"{type(error).__name__}: {error}"
         sample.tokens = sample.tokens or len(sample.arrivals)
         return sample
+
+    def _listed(self) -> list[str]:
+        status, text = self.get("/v1/models")
+        with suppress(ValueError, LookupError, TypeError):
+            if names := [str(each["id"]) for each in json.loads(text)["data"]]:
+                return names
+        cause = f"status {status}" if status else text
+        fix = "Name it as URL#MODEL." if status == 200 else "Check the address and any API key."
+        raise LaunchError(f"{self.url} lists no model ({cause}). {fix}")
 
     def _body(self, prompt: str, max_tokens: int) -> dict[str, Any]:
         fixed = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}

@@ -8,12 +8,16 @@ import subprocess
 import tomllib
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
+from launcher.errors import LaunchError
 from launcher.settings.sizes import GIB, MIB
-from launcher.tuning.results import Round, Sample
+from launcher.tuning.bench import Bench
+from launcher.tuning.client import Client
+from launcher.tuning.results import Result, Round, Sample
 from launcher.tuning.soak import Step, count_starved, faults, step_seconds
 from launcher.tuning.trial_runner import TrialFailed, Trials
 from launcher.tuning.workloads import Workload
@@ -101,6 +105,38 @@ def test_bench_drives_any_server(tiny):
     assert "--against takes" in launch("bench", "--against", "vllm").stderr
     assert json.loads(done.stdout)["runs"][0]["summary"]["tokens"] == 12
     assert "lists no model" in launch("bench", "--url", server.url).stderr
+
+
+@pytest.mark.parametrize(
+    ("fragment", "listed", "measured"),
+    [
+        ("", ["ours.gguf"], "ours.gguf"),
+        ("", ["team/other", "fork/Ours", "team/ours"], "team/ours"),
+        ("", ["team/other", "/models/Ours"], "/models/Ours"),
+        ("#ours:8b", ["other:8b", "ours:8b"], "ours:8b"),
+        ("", ["other:8b", "ours:8b"], None),
+    ],
+)
+def test_a_rival_is_measured_on_our_model(tiny, monkeypatch, fragment, listed, measured):
+    listing = json.dumps({"data": [{"id": name} for name in listed]})
+    monkeypatch.setattr(Client, "get", lambda self, path: (200, listing))
+    monkeypatch.setattr(Client, "complete", lambda self, body: Sample(0, outcome="ok"))
+    monkeypatch.setattr("launcher.tuning.bench.own_server", Mock(side_effect=StopIteration))
+    plan, url = plan_for(tiny()), f"http://127.0.0.1:1{fragment}"
+    monkeypatch.setitem(vars(plan.fit.shape), "name", "team/ours")
+    bench = Bench(Result("bench", plan), [], 1, lambda _: None)
+    with pytest.raises(StopIteration if measured else LaunchError) as raised:
+        bench.run_plan(plan, [url], True)
+    if measured:
+        assert bench.result.details["servers"][url]["model"] == measured
+    else:
+        assert f"--against '{url}#other:8b'" in str(raised.value)
+
+
+@pytest.mark.parametrize("flag", ["--url", "--against"])
+def test_a_malformed_address_is_a_usage_error(flag):
+    done = launch("bench", flag, "http://[::1")
+    assert done.returncode == 2 and f"{flag} takes" in done.stderr
 
 
 def test_ctrl_c_keeps_the_best_so_far_in_a_profile_that_passes_check(tiny, tmp_path):
