@@ -30,6 +30,7 @@ TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # of logits, relative; a fault 
 _KIND_SECONDS = 600
 _KIND_BYTES = 3 * GIB  # what one engine may take while it compiles
 _COMMON = {"kv.max_context": 512, "batch.prefill_step": 64}
+_TIMED = {"model.lookup_tokens": 0}  # a random model repeats itself, which would flatter us
 _ROWS, _ROOM_BYTES = 32, 128 * MIB  # for the server whose budget is watched
 _WORKLOADS = [Workload("uniform", clients, 32, 32) for clients in (1, 8)]
 
@@ -46,7 +47,7 @@ def verify(environ: Mapping[str, str], progress: Progress) -> list[Check]:
         planner_of = {
             name: _with(planner, {"model.name": str(each)}) for name, each in kinds.items()
         }
-        serving = _with(planner, {"model.name": str(served), "batch.parallel": _ROWS})
+        serving = _with(planner, {"model.name": str(served), "batch.parallel": _ROWS, **_TIMED})
         plan = serving.plan()
 
         def start(server: Callable[[Plan], AbstractContextManager[Target]]) -> Target:

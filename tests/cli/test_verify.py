@@ -4,13 +4,15 @@ from pathlib import Path
 
 import pytest
 
+from launcher import verification
 from launcher.diagnosis import Check
 from launcher.engine.backends.portable.slots import SlotStore
 from launcher.engine.model.layout import Layout
 from launcher.engine.verification.models import KINDS, write_models
 from launcher.engine.verification.parity import measure_parity
+from launcher.errors import LaunchError
 from launcher.verification import TOLERANCES, report
-from tests.support.commands import launch
+from tests.support.commands import environment, launch
 from tests.support.plans import engine_for
 
 
@@ -20,6 +22,16 @@ def test_the_whole_report():
     passed = [check["topic"] for check in checks if check["status"] == "ok"]
     assert passed[-len(KINDS) - 3 :] == [*KINDS, "speed", "speed", "budget"], done.stdout
     assert done.returncode == 0
+
+
+def test_the_servers_are_timed_without_lookup(monkeypatch):
+    def refuse(plan):
+        raise LaunchError(f"lookup {plan.settings.model.lookup_tokens}")
+
+    monkeypatch.setattr(verification, "_compare", lambda *_: iter(()))
+    for name in ("own_server", "stock_server"):
+        monkeypatch.setattr(verification, name, refuse)
+    assert verification.verify(environment(), print)[0] == Check("speed", "error", "lookup 0")
 
 
 def forget_restores(monkeypatch):
