@@ -21,6 +21,7 @@ _TRACKED = (
     "model.trust",
     "server.api_key",
 )
+_TRACKED_IF_SET = ("model.dtype", "model.lookup_tokens")
 
 
 @dataclass
@@ -83,8 +84,9 @@ def export(plan: Plan, target: str) -> str:
                 "set; it is never printed" if declaration.option.secret else declaration.show(value)
             )
             command.notes.append(f"{key} ({shown})")
-    if "model.dtype" not in command.said and plan.merged.set_by_user("model.dtype"):
-        command.notes.append(f"model.dtype ({plan.settings.model.dtype})")
+    for key in _TRACKED_IF_SET:
+        if key not in command.said and plan.merged.set_by_user(key) and plan.merged[key].value:
+            command.notes.append(f"{key} ({plan.merged[key].value})")
     comments = [f"{target} cannot enforce:", *(f"- {note}" for note in command.notes)]
     assignments = [
         f"{name}={shlex.quote(str(value))}"

@@ -73,6 +73,11 @@ def test_vllm_is_not_handed_mlxs_format_in_silence(tiny):
     assert not export_warnings(plan_for(tiny()), "vllm")
 
 
+def test_lookup_is_missed_only_if_it_was_asked_for():
+    assert "lookup_tokens (4)" in export(plan_for(None, {"model.lookup_tokens": 4}), "mlx-lm")
+    assert "lookup" not in export(plan_for(), "mlx-lm")
+
+
 def test_no_target_prints_the_key():
     plan = plan_for(None, {"server.api_key": "hunter2"})
     for target in ("env", "vllm", "vllm-mlx", "mlxcel", "mlx-lm", "llama.cpp"):
