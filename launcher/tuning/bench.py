@@ -103,6 +103,8 @@ class Bench:
                     )
                     run.rounds += [measured] if repeat else []
                     run.note = run.note or self._shortage(measured)
+                    if repeat:
+                        run.note = run.note or _ended_early(measured, workload)
                     stage = f"{repeat}/{self._repeats}" if repeat else "warm-up"
                     self._progress(
                         f"{target.label}, {workload.name}, {workload.clients} clients, {stage}: "
@@ -123,6 +125,13 @@ class Bench:
             target.monitor.take()
         samples, seconds = target.client.burst(asks, f"{self._seed} {seed}")
         return Round.of(samples, seconds, target.monitor.take() if target.monitor else None)
+
+
+def _ended_early(measured: Round, workload: Workload) -> str:
+    """A server that does not know `ignore_eos` has fewer tokens to set against its prefill."""
+    wanted = workload.clients * workload.max_tokens
+    short = measured.tokens < wanted and not measured.failures
+    return f"answers ended early: {measured.tokens} of {wanted} tokens" if short else ""
 
 
 def ratios_to_rivals(run: Run, runs: Sequence[Run]) -> list[float]:

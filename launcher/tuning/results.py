@@ -18,10 +18,12 @@ from launcher import __version__, atomic
 from launcher.hardware.gauge import Reading
 from launcher.planning.document import explain
 from launcher.planning.plan import Plan
-from launcher.settings.declarations import MASK
+from launcher.settings.declarations import DECLARATIONS, MASK
 from launcher.tuning.workloads import Workload
 
 SCHEMA = 1
+
+_SECRET_FLAGS = {each.flag for each in DECLARATIONS.values() if each.option.secret}
 
 
 @dataclass
@@ -135,9 +137,10 @@ class Result:
 def command_line(secret: str | None) -> str:
     words, hide = [], False
     for word in sys.argv[1:]:
-        masked = f"--api-key={MASK}" if word.startswith("--api-key=") else word
+        flag, equals, _ = word.partition("=")
+        masked = f"{flag}={MASK}" if equals and flag in _SECRET_FLAGS else word
         words.append(MASK if hide or word == secret else masked)
-        hide = word == "--api-key"
+        hide = word in _SECRET_FLAGS
     return shlex.join(["launch", *words])
 
 

@@ -47,6 +47,8 @@ def stock_server(plan: Plan) -> Iterator[Target]:
     arguments = ["--model", str(folder), "--host", "127.0.0.1", "--port", str(port)]
     if adapter := plan.settings.model.adapter:
         arguments += ["--adapter-path", adapter]
+    if plan.settings.model.trust_remote_code:
+        arguments.append("--trust-remote-code")
     client = Client(f"http://127.0.0.1:{port}", model="default_model")
     with _running(
         STOCK, "launcher.engine.children.stock_server", arguments, plan, client

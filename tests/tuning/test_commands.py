@@ -14,14 +14,16 @@ import psutil
 import pytest
 
 from launcher.errors import LaunchError
+from launcher.settings.declarations import MASK
 from launcher.settings.sizes import GIB, MIB
 from launcher.tuning.bench import Bench
 from launcher.tuning.client import Client
-from launcher.tuning.results import Result, Round, Sample
+from launcher.tuning.results import Result, Round, Sample, command_line
 from launcher.tuning.soak import Step, count_starved, faults, step_seconds
 from launcher.tuning.trial_runner import TrialFailed, Trials
 from launcher.tuning.workloads import Workload
 from tests.support.commands import LAUNCH, environment, launch, serving
+from tests.support.models import write_parrot
 from tests.support.plans import plan_for
 
 SMALL = ("--prompt-tokens", "40", "--max-tokens", "6")
@@ -81,6 +83,22 @@ def test_bench_against_the_stock_server(tiny, tmp_path):
     assert page.count("<svg") == 3
     assert "<script>" not in page
     assert "hunter2" not in text + page
+
+
+def test_the_stock_server_runs_a_models_code_and_its_short_answers_are_noted(tmp_path):
+    write_parrot(tmp_path, ["word"])
+    (tmp_path / "own.py").write_text("from mlx_lm.models.llama import Model, ModelArgs")
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config | {"model_file": "own.py", "eos_token_id": 0}))
+    flags = ("--against", "mlx-lm", "--trust-remote-code", "--clients", 1, "--repeats", 1)
+    done = launch("bench", "--model", tmp_path, *flags, *SMALL, "--json")
+    notes = [run["note"] for run in json.loads(done.stdout)["runs"]]
+    assert notes == ["", "answers ended early: 1 of 6 tokens"]
+
+
+def test_a_result_records_no_secret_flag(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["launch", "bench", "--cluster-key", "a", "--cluster-key=b"])
+    assert command_line(None) == f"launch bench --cluster-key '{MASK}' '--cluster-key={MASK}'"
 
 
 def test_bench_drives_any_server(tiny):
