@@ -50,10 +50,7 @@ def plan_cluster(declared: Sequence[Seat], own: Seat, context: int | None) -> Pl
     batches = cluster_rules.batches_in_flight(own.merged, hardware)
     seats = [seat.deriving("cluster.batches", *batches) for seat in declared]
     seats[rank] = own.deriving("cluster.batches", *batches)
-    terms = {key: str(first.merged[key].value) for key in first.merged.history if _is_term(key)}
-    terms["cluster.nodes"] = ", ".join(
-        each["address"] for each in own.merged["cluster.nodes"].value
-    )
+    terms = _terms(first.merged)
     if not own.sizer:
         plans = [seat.build(seat.merged) for seat in seats]
         return _assemble(seats, plans, rank, Cluster((), terms), warnings)
@@ -95,8 +92,15 @@ def _longest_served(fits: Sequence[Fit]) -> int:
     return fits[0].longest_chat(TightestCosts.of([f.costs for f in fits], rooms), rooms[0], most)
 
 
-def _is_term(key: str) -> bool:
-    return is_shared(key) and key not in _PATHS
+def _terms(merged: Merged) -> dict[str, str]:
+    """The shared settings, without paths, which are each machine's own."""
+    keys = [key for key in merged.history if is_shared(key) and key not in _PATHS]
+    terms, nodes = {key: str(merged[key].value) for key in keys}, merged["cluster.nodes"].value
+    terms["model.draft"] = "given" if merged["model.draft"].value else "None"
+    terms["cluster.nodes"] = ", ".join(node["address"] for node in nodes)
+    for rank, node in enumerate(nodes):
+        terms[f"budget_gib of rank {rank}"] = str(node.get("budget_gib"))
+    return terms
 
 
 def _divide(seats: Sequence[Seat], sizer: Sizer) -> tuple[ModelShape, list[Sized]]:

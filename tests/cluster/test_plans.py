@@ -8,6 +8,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from launcher.engine.cluster.link import link_variables
+from launcher.engine.cluster.terms import differences
 from launcher.errors import DoesNotFit, SettingsError
 from launcher.planning.cluster import longest_together
 from launcher.planning.costs import estimate_costs
@@ -84,6 +85,16 @@ def test_every_rank_comes_to_the_same_split_whatever_its_own_flags(tiny, tmp_pat
     assert layers(plans[0]) == [range(4, 6), range(3, 4), range(3)]
     assert [plan.budget.bytes for plan in plans] == [2 * GIB, 8 * GIB, 3 * GIB]
     assert [plan.hardware.simulated for plan in plans] == [True, False, False]
+
+
+def test_a_draft_model_or_a_budget_that_one_rank_lacks_is_named(tiny, tmp_path):
+    profile = write_cluster(tmp_path, tiny(), (1, 2))
+    ours = plan_for(None, {"model.draft": str(tiny(seed=1))}, profile=profile).cluster.terms
+    profile.write_text(profile.read_text().replace("budget_gib = 2", "budget_gib = 3"))
+    assert differences(plan_for(profile=profile).cluster.terms, ours, 1) == (
+        "model.draft is None there and given on rank 1; "
+        "budget_gib of rank 1 is 3.0 there and 2.0 on rank 1"
+    )
 
 
 def test_a_node_has_its_own_profile_above_the_clusters(tiny, tmp_path):
