@@ -230,14 +230,16 @@ def size_models(merged: Merged, hardware: Hardware, sizer: Sizer) -> Sized:
         may_widen = settings.fast.openblas or hardware.backend.needs_float32_experts
         dtypes = [None, "float32"] if may_widen else [None]
 
-    def size(key: str) -> list[ModelShape]:
+    def size(key: str, settings: Settings) -> list[ModelShape]:
         try:
             return sizer(merged[key].value, dtypes, settings) if merged[key].value else []
         except SettingsError as error:
             (problem,) = error.problems
             raise derive.refuse(merged, problem.key or key, problem.message) from None
 
-    return size("model.name"), size("model.draft")
+    # A sizer knows the draft by its not being `model.name`, and one folder may be both.
+    unnamed = merged.derive("model.name", None, "sizing the draft").settings
+    return size("model.name", settings), size("model.draft", unnamed)
 
 
 def _fit_model(

@@ -213,6 +213,13 @@ def test_a_drafts_experts_are_widened_where_only_float32_runs(tiny):
     assert "draft model's unquantized experts" in narrow.model.problem
 
 
+def test_a_model_that_is_its_own_draft_keeps_its_kv_settings_to_itself(tiny):
+    engine = engine_for(tiny(), {"model.draft": str(tiny()), "kv.max_size": 64})
+    request = ask(0, prompt(9), 8)
+    assert_same(tiny(), request, run(engine, [request])[0])
+    assert engine.stats().counts["draft_tokens"]
+
+
 def test_a_model_that_cannot_batch_runs_one_at_a_time(tiny):
     plan = plan_for(tiny("chunked"), {"batch.parallel": 8})
     assert plan.settings.batch.parallel == 1
