@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import logging
 import os
-import select
+import selectors
 import signal
 import socket
 import sys
@@ -34,8 +34,10 @@ class Parent:
 
     def offer(self, message: object) -> None:
         """Send something small, unless the parent has stopped reading."""
-        if select.select([], [self._socket], [], 0)[1]:
-            self.send(message)
+        with selectors.DefaultSelector() as selector:  # select() takes no descriptor above 1023
+            selector.register(self._socket, selectors.EVENT_WRITE)
+            if selector.select(0):
+                self.send(message)
 
     def receive(self, timeout: float | None = None) -> Any:
         """The next message, or None if none comes in time."""
