@@ -20,7 +20,8 @@ CASES = {
     "window and sinks": {"group": 2, "size": 64, "pool": Pool(window=24), "sinks": True},
     "bounded": {"size": 32, "pool": Pool(window=40, keep=4)},
     "narrower values": {"size": 96, "value_size": 32, "first": 70},
-    "wide": {"size": 512, "first": 40},
+    "wide": {"group": 2, "size": 512, "first": 40},
+    "wide in 4 bits": {"size": 512, "quantization": Quantization(64, 4), "first": 9, "limit": 0.03},
     "8 bits": {"size": 128, "quantization": Quantization(64, 8), "first": 70, "limit": 0.02},
     "4 bits": {"size": 96, "quantization": Quantization(32, 4), "first": 70, "limit": 0.03},
     "2 bits": {"size": 64, "quantization": Quantization(64, 2), "first": 70, "limit": 0.03},
@@ -120,4 +121,6 @@ def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
             paged._append_kernel(layer),
             *(paged._attend_kernel(layer, 4, paged._tiling(layer, n), 0.1, True) for n in (4, 999)),
         ]
+    wide = Layer("attention", FULL, *[Heads(2, 512, mx.bfloat16)] * 2)
+    kernels.append(paged._attend_kernel(wide, 8, paged._tiling(wide, 999), 1.0, False))
     build(kernels, tmp_path, f"-arch={architecture}")

@@ -15,7 +15,8 @@ __device__ __forceinline__ float sink_mass(const void* sinks, int head, float pe
 }
 
 // The tiles that one or more warps go through. With STAGES, a block's warps share them: it copies
-// each to shared memory ahead of its use. Without, a warp reads its own from where they are.
+// each to shared memory ahead of its use. One stage is filled by halves: its values while its keys
+// are used, and the next keys while its values are. Without STAGES, a warp reads tiles where they are.
 template <typename KV, int STAGES, int THREADS>
 struct Tiles {
   const Row& row;
@@ -25,6 +26,7 @@ struct Tiles {
   __device__ __forceinline__ int number(int at) const { return at < window ? 0 : at; }
 
   __device__ __forceinline__ void start() {
+    if constexpr (STAGES == 1) fetch<true, false>(0);
 #pragma unroll
     for (int ahead = 0; ahead < STAGES - 1; ahead++) fetch(ahead);
   }
@@ -33,38 +35,71 @@ struct Tiles {
     if constexpr (STAGES == 0) {
       return KV::tile(row, layer, head, number(step));
     } else {
-      wait_for_groups<STAGES - 2>();
+      wait_for_groups<(STAGES > 2 ? STAGES - 2 : 0)>();
       __syncthreads();
-      fetch(STAGES - 1);
+      fetch<(STAGES > 1)>(STAGES - 1);
       return shared_memory() + stage * KV::TILE;
     }
   }
 
+  __device__ __forceinline__ void turn_to_values() {
+    wait_for_groups<0>();
+    __syncthreads();
+    fetch<true, false>(1);
+  }
+
   __device__ __forceinline__ void advance() { step += stride, stage = stage + 1 < STAGES ? stage + 1 : 0; }
 
+  template <bool KEYS = true, bool VALUES = true>
   __device__ __forceinline__ void fetch(int ahead) {
     if (step + ahead * stride < end) {
       const char* from = KV::tile(row, layer, head, number(step + ahead * stride)) + threadIdx.x * 16;
       const Shared to = shared_address() + (stage + ahead) % at_least(STAGES, 1) * KV::TILE + threadIdx.x * 16;
-#pragma unroll
-      for (int at = 0; at < KV::TILE; at += THREADS * 16)
-        if (at + THREADS * 16 <= KV::TILE || at + threadIdx.x * 16 < KV::TILE) begin_copy<16>(to + at, from + at, 16);
+      if (KEYS && VALUES) copy<0, KV::TILE>(to, from);
+      else if (KEYS) copy<0, KV::VALUES>(to, from), copy<KV::KEY_SCALES, KV::VALUE_SCALES>(to, from);
+      else copy<KV::VALUES, KV::KEY_SCALES>(to, from), copy<KV::VALUE_SCALES, KV::TILE>(to, from);
     }
     end_group();
   }
+
+  template <int START, int STOP>
+  static __device__ __forceinline__ void copy(Shared to, const char* from) {
+#pragma unroll
+    for (int at = START; at < STOP; at += THREADS * 16)
+      if (at + THREADS * 16 <= STOP || at + threadIdx.x * 16 < STOP) begin_copy<16>(to + at, from + at, 16);
+  }
 };
 
-// Heads too wide for a warp's registers are cut into PARTS of their values. `teams` counts the
-// warps, or with STAGES the blocks, that the longest row's queries take. A `cap` of 0 is none.
+// Two neighbouring warps have each multiplied half of the keys' dimensions. Both get the sum.
+template <typename Tiles>
+__device__ __forceinline__ void add_halves(float (&scores)[4][4], Floats* scratch, Tiles& tiles) {
+  Floats* own = scratch + threadIdx.x / 32 * 128 + threadIdx.x % 32;
+  const Floats* other = scratch + (threadIdx.x / 32 ^ 1) * 128 + threadIdx.x % 32;
+#pragma unroll
+  for (int j = 0; j < 4; j++) own[j * 32] = {scores[j][0], scores[j][1], scores[j][2], scores[j][3]};
+  tiles.turn_to_values();
+#pragma unroll
+  for (int j = 0; j < 4; j++) {
+    const Floats four = other[j * 32];
+#pragma unroll
+    for (int e = 0; e < 4; e++) scores[j][e] += four.at[e];
+  }
+}
+
+// Heads too wide for a warp's registers are cut into PARTS of their values. With one stage, the
+// two parts are MATES in a block, and share out the keys too. `teams` counts the warps, or with
+// STAGES the blocks, that the longest row's queries take. A `cap` of 0 is none.
 template <typename KV, int GROUP, int STACK, int PARTS, int WARPS, int STAGES>
 __device__ __forceinline__ void attend(
     const void* queries, const void* sinks, void* out, float* stats, const Row* rows, int layer,
     int splits, int teams, Reach reach, float scale, float cap) {
-  constexpr bool BF16 = KV::BF16, HOLD = KV::DK <= 256;
-  constexpr int DK = KV::DK, DV = KV::DV / PARTS, HALVES = 2 * STACK, TEAM = STAGES ? WARPS : 1;
+  constexpr int MATES = STAGES == 1 ? 2 : 1, TEAM = STAGES ? WARPS / MATES : 1;
+  constexpr int DK = KV::DK / MATES, DV = KV::DV / PARTS, HALVES = 2 * STACK;
+  constexpr bool BF16 = KV::BF16, HOLD = DK <= 256;
   const Row row = rows[blockIdx.z];
-  const int warp = blockIdx.x * WARPS + threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  const int head = blockIdx.y / PARTS, part = blockIdx.y % PARTS, split = warp / TEAM / teams;
+  const int warp = (blockIdx.x * WARPS + threadIdx.x / 32) / MATES, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const int mate = threadIdx.x / 32 % MATES, across = blockIdx.y * MATES + mate;
+  const int head = across / PARTS, part = across % PARTS, split = warp / TEAM / teams;
   const int count = at_least(row.count, 1) * GROUP, past = row.past;
   const int team_first = (teams - 1 - warp / TEAM % teams) * TEAM * 16 * STACK, first = team_first + warp % TEAM * 16 * STACK;
   const int window = at_least(past + team_first / GROUP - reach.latest + 1, 0) / 32;
@@ -83,7 +118,7 @@ __device__ __forceinline__ void attend(
     at[h] = ((row.first + query / GROUP) * KV::HEADS + head) * GROUP + query % GROUP;
     last[h] = past + query / GROUP;
 #pragma unroll
-    for (int p = 0; p < HOLD * DK / 32; p++) held[h][p] = ((const uint4*)queries)[at[h] * (DK / 8ll) + p * 4 + t];
+    for (int p = 0; p < HOLD * DK / 32; p++) held[h][p] = ((const uint4*)queries)[at[h] * (KV::DK / 8ll) + mate * DK / 8 + p * 4 + t];
   }
   float sums[STACK][DV / 8][4] = {}, peak[HALVES], mass[HALVES] = {};
 #pragma unroll
@@ -92,7 +127,7 @@ __device__ __forceinline__ void attend(
   for (; tiles.step < end; tiles.advance()) {
     const char* tile = tiles.current();
     const int n = tiles.number(tiles.step);
-    if (first >= count || n * 32 > latest) continue;
+    if (MATES == 1 && (first >= count || n * 32 > latest)) continue;
     float s[STACK][4][4] = {};
 #pragma unroll
     for (int p = 0; p < DK / 32; p++) {
@@ -102,7 +137,7 @@ __device__ __forceinline__ void attend(
         q[h] = HOLD ? held[h][HOLD * p] : ((const uint4*)queries)[at[h] * (DK / 8ll) + p * 4 + t];
 #pragma unroll
       for (int j = 0; j < 4; j++) {
-        const uint4 k = KV::keys(tile, p, j, lane);
+        const uint4 k = KV::keys(tile, mate * DK / 32, p, j, lane);
 #pragma unroll
         for (int m = 0; m < STACK; m++) {
           mma<BF16>(s[m][j], q[2 * m].x, q[2 * m + 1].x, q[2 * m].y, q[2 * m + 1].y, k.x, k.y);
@@ -110,6 +145,7 @@ __device__ __forceinline__ void attend(
         }
       }
     }
+    if constexpr (MATES > 1) add_halves(s[0], (Floats*)(shared_memory() + KV::TILE), tiles);
     if (cap) {
 #pragma unroll
       for (int i = 0; i < STACK * 16; i++) {

@@ -19,6 +19,7 @@ _HEAD_SIZES = (32, 64, 96, 128, 160, 192, 224, 256, 512)
 _WIDEST_PART = 256  # of a value, that a warp's registers hold
 _FEW_SPLITS = 64  # more are merged by a larger block
 _SHARED_BYTES = 99 * 1024  # the most that a GB10 gives a block
+_SCORE_BYTES = 16 * 32 * 4  # of a warp's queries and a tile's keys
 _BUSY_WARPS = 1056  # keys are split until about this many work, which saturates memory
 _LEAST_DECODE_SPLITS, _MOST_SPLITS = 8, 256  # the least keeps one long row from holding up a batch
 _EVERYTHING = 2**30
@@ -32,12 +33,16 @@ class _Tiling(NamedTuple):
     stages: int = 0
 
     @property
+    def mates(self) -> int:
+        return 2 if self.stages == 1 else 1
+
+    @property
     def team(self) -> int:
         return self.warps if self.stages else 1
 
     @property
     def queries(self) -> int:
-        return 16 * self.stack * self.team
+        return 16 * self.stack * self.team // self.mates
 
 
 class PagedStore(AddressedStore):
@@ -94,7 +99,7 @@ class PagedView(AttentionView):
         group, size = heads // layer.keys.number, layer.values.size
         tiling = _tiling(layer, max(counts) * group)
         teams = [-(-count * group // tiling.queries) for count in counts]
-        across = layer.keys.number * _parts(layer)
+        across = layer.keys.number * _parts(layer) // tiling.mates
         least = _LEAST_DECODE_SPLITS if max(counts) * group <= 16 or self.layout.decodes else 1
         busy = _BUSY_WARPS // (sum(teams) * tiling.team * across)
         splits = min(max(busy, least), _MOST_SPLITS)
@@ -121,6 +126,8 @@ class PagedView(AttentionView):
 
 def _tiling(layer: Layer, queries: int) -> _Tiling:
     stages = min(_SHARED_BYTES // _tile_bytes(layer), 3)
+    if queries > 32 and min(layer.keys.size, layer.values.size) > _WIDEST_PART:
+        return _Tiling(1, 8, 1)
     if queries <= 32 or stages < 2:
         return _Tiling()
     return _Tiling(2 if layer.keys.size + layer.values.size <= 128 else 1, 4, stages)
@@ -154,7 +161,7 @@ def _attend_kernel(layer: Layer, group: int, tiling: _Tiling, scale: float, sink
         teams, {{latest, {layer.pool.keep}}}, {float(scale)!r}f, {layer.soft_cap or 0.0!r}f);"""
     arrays = ["q", "stored", "table", *["sinks"] * sinks, "out", "stats"]
     scalars = ["layer", "splits", "teams", "latest"]
-    shared = stages * _tile_bytes(layer)
+    shared = stages * _tile_bytes(layer) + (tiling.mates > 1) * warps * _SCORE_BYTES
     return Kernel("rows pages attention", arrays, scalars, 32 * warps, body, shared, early=True)
 
 

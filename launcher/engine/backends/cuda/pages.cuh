@@ -15,11 +15,11 @@ struct Pages {
     return row.blocks[n / 8] + ((long long)(layer * HEADS + head) * 8 + n % 8) * TILE;
   }
 
-  // Lane 4g + t gets dimensions 32p + 8t and on, of key 8(g / 2) + 2j + g % 2.
-  static __device__ __forceinline__ uint4 keys(const char* tile, int p, int j, int lane) {
-    const uint4 codes = fragment(tile, p * 4 + j, lane);
+  // Lane 4g + t gets dimensions 32p + 8t and on, of key 8(g / 2) + 2j + g % 2. `from` is the first of the p in use.
+  static __device__ __forceinline__ uint4 keys(const char* tile, int from, int p, int j, int lane) {
+    const uint4 codes = fragment(tile + from * 128 * BITS, p * 4 + j, lane);
     if (BITS == 16) return codes;
-    const uint4 four = ((const uint4*)(tile + KEY_SCALES))[p * 32 / GROUP * 8 + lane / 4];
+    const uint4 four = ((const uint4*)(tile + KEY_SCALES))[(from * 32 / GROUP + p * 32 / GROUP) * 8 + lane / 4];
     const pair both = word(four, j), scale = __byte_perm(both, 0, 0x1010), bias = __byte_perm(both, 0, 0x3232);
     return scaled(codes, {scale, scale, scale, scale}, {bias, bias, bias, bias});
   }
