@@ -88,8 +88,8 @@ def _transient_bytes(runner: ModelRunner, shape: ModelShape, chunks: list[int]) 
             runner.apply(blocks.take_changes())
             mx.synchronize()
             mx.reset_peak_memory()
-            with suppress(_DeepEnough):
-                runner.forward([Work([index % 64 for index in range(tokens)], position, table)])
+            with suppress(_DeepEnough):  # logits are asked for so that every layer runs, and left
+                runner.forward([Work([n % 64 for n in range(tokens)], position, table, True)])
             mx.synchronize()
             position += tokens
         return int(max(mx.get_peak_memory() - mx.get_active_memory(), 0))

@@ -20,6 +20,8 @@ class Shown(NamedTuple):
     cache: Any  # what the model is given
     # State that the layer's output may not depend on. Left lazy, it would pile up as a graph.
     unsettled: Callable[[], list[mx.array]] = list
+    # All that the layer has written, where that can be had without its output.
+    written: Callable[[], list[mx.array]] | None = None
 
 
 class StateStore(Protocol):

@@ -40,20 +40,30 @@ class _Pacer:
     most_bytes: float = math.inf  # of MLX's buffers, with which the next layer may start
     shown: dict[int, Shown] = field(default_factory=dict)  # by the id of each cache
     in_flight: list[mx.array] | None = None  # None unless a pass goes layer by layer
+    state_only: bool = False  # the pass gives no output
+    reached: set[int] = field(default_factory=set)  # the caches that layers have been given
 
     def around_layer(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = call(*args, **kwargs)
         if self.in_flight is not None:
-            arrays = [value for _, value in tree_flatten([output]) if isinstance(value, mx.array)]
-            for given in caches.flatten([*args, *kwargs.values()]):
-                arrays += self.shown[id(given)].unsettled() if id(given) in self.shown else []
-            mx.async_eval(arrays)
+            given = {id(each) for each in caches.flatten([*args, *kwargs.values()])}
+            mx.async_eval(arrays := self._needed(output, given & self.shown.keys()))
             mx.eval(self.in_flight)
             self.in_flight = arrays
             if mx.get_active_memory() > self.most_bytes:
                 mx.synchronize()  # a GPU's finished buffers are freed by a thread that may lag
             self.after_layer()
         return output
+
+    def _needed(self, output: Any, given: set[int]) -> list[mx.array]:
+        """A prompt's chunk needs nothing that comes after its last write."""
+        shown = [self.shown[key] for key in given]
+        writers = [each.written for each in shown if each.written]
+        self.reached |= given
+        if self.state_only and self.reached == self.shown.keys() and len(writers) == len(shown):
+            return [array for written in writers for array in written()]
+        arrays = [value for _, value in tree_flatten([output]) if isinstance(value, mx.array)]
+        return arrays + [array for each in shown for array in each.unsettled()]
 
 
 class ModelRunner:
@@ -158,7 +168,7 @@ class ModelRunner:
     ) -> tuple[mx.array, list[mx.array]]:
         work, rows = self._for_replay(work, paced)
         given, pacer = Pass(tokens, *self.locate(work, rows or len(work))), self.pacer
-        pacer.in_flight = [] if paced else None
+        pacer.in_flight, pacer.state_only = [] if paced else None, not work[0].wants_logits
         try:
             if self.replay and rows:
                 logits = self.replay(given)
@@ -170,7 +180,7 @@ class ModelRunner:
                 mx.eval(pacer.in_flight, unsettled)
             return logits, unsettled
         finally:
-            pacer.in_flight, pacer.shown = None, {}
+            pacer.in_flight, pacer.shown, pacer.reached = None, {}, set()
 
     def _for_replay(self, work: list[Work], paced: bool) -> tuple[list[Work], int | None]:
         """The work in a shape that is replayed, and its rows with padding; or no rows."""
@@ -181,7 +191,7 @@ class ModelRunner:
         if rows or paced or SLOTS in self._pools or sum(counts) > MAX_CHECKED_TOKENS:
             return work, rows
         # All keys are stored before any is read, so each token can be a row of its own.
-        apart = [Work((0,), w.position + n, w.table) for w in work for n in range(w.length)]
+        apart = [Work((0,), w.position + n, w.table, True) for w in work for n in range(w.length)]
         return apart, self.replay.rows_for([1] * len(apart))
 
     def _run(self, tokens: mx.array, layout: Layout, located: Sequence[Any]) -> mx.array:

@@ -45,8 +45,7 @@ class AddressedStore(ABC):
         """Of one block."""
 
     @abstractmethod
-    def view(self, layout: Layout, table: mx.array, index: int) -> Any:
-        """What the model is given for one layer."""
+    def show_layer(self, layout: Layout, table: mx.array, index: int) -> Shown: ...
 
     def hold(self, blocks: Blocks) -> None:
         new = [block for block in blocks if block != GONE and block not in self._blocks]
@@ -75,7 +74,7 @@ class AddressedStore(ABC):
 
     def show(self, layout: Layout, located: Any) -> list[Shown]:
         table = located if isinstance(located, mx.array) else mx.array(located)
-        return [Shown(self.view(layout, table, index)) for index in range(self._layers)]
+        return [self.show_layer(layout, table, index) for index in range(self._layers)]
 
     def _directory(self, rows: tuple[Blocks, ...]) -> _Placed:
         directory = self._directories.pop(rows, None)

@@ -1,7 +1,7 @@
 """Attention over pages of KV, for all rows at once and whatever their lengths."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from launcher.engine.backends.cuda.addressed import AddressedStore
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
-from launcher.engine.model.backend import Blocks, Declined
+from launcher.engine.model.backend import Blocks, Declined, Shown
 from launcher.engine.model.layers import Layer
 from launcher.engine.model.layout import Layout
 from launcher.engine.model.views import AttentionView, Causal
@@ -67,8 +67,9 @@ class PagedStore(AddressedStore):
                 raise IndexError("a row would write past its pages")
         return super().locate(layout, blocks)
 
-    def view(self, layout: Layout, table: mx.array, index: int) -> "PagedView":
-        return PagedView(layout, table, self.layer, index)
+    def show_layer(self, layout: Layout, table: mx.array, index: int) -> Shown:
+        view = PagedView(layout, table, self.layer, index)
+        return Shown(view, written=view.writes.copy)
 
 
 @dataclass(eq=False)
@@ -77,13 +78,15 @@ class PagedView(AttentionView):
     table: mx.array
     layer: Layer
     index: int
+    writes: list[mx.array] = field(default_factory=list)
 
     def write(self, keys: mx.array, values: mx.array) -> mx.array:
         """The result is only there to make attention wait for the stores."""
         counts, dtype = self.layout.counts, self.layer.keys.dtype
         inputs = [*(self._by_token(array).astype(dtype) for array in (keys, values)), self.table]
         blocks = max(counts), self.layer.keys.number, len(counts)
-        return _append_kernel(self.layer)(inputs, [(4,)], [mx.int32], [self.index], blocks)[0]
+        self.writes += _append_kernel(self.layer)(inputs, [(4,)], [mx.int32], [self.index], blocks)
+        return self.writes[-1]
 
     def attend(
         self,

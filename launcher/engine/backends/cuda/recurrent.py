@@ -8,7 +8,7 @@ import mlx.nn as nn
 
 from launcher.engine.backends.cuda.addressed import AddressedStore
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
-from launcher.engine.model.backend import Declined
+from launcher.engine.model.backend import Declined, Shown
 from launcher.engine.model.layers import Layer, Recurrence
 from launcher.engine.model.layout import Layout
 from launcher.engine.model.recurrence import RecurrentView, Scan
@@ -41,8 +41,8 @@ class RecurrentStore(AddressedStore):
             return Declined("its state's rows are not of 32 to 256 numbers")
         return None
 
-    def view(self, layout: Layout, table: mx.array, index: int) -> "_SlotsView":
-        return _SlotsView(layout, self.recurrence, table, index)
+    def show_layer(self, layout: Layout, table: mx.array, index: int) -> Shown:
+        return Shown(_SlotsView(layout, self.recurrence, table, index))
 
 
 @dataclass(eq=False)

@@ -101,6 +101,10 @@ class PagesView(AttentionView):
             own = [self._turned(tokens.take(part)) for part in parts]
             write_row(self._slabs, self._index, located.writes[row], own)
 
+    def written(self) -> list[mx.array]:
+        slabs = {span.slab for spans in self._located.writes for span in spans}
+        return [part for slab in slabs for part in self._slabs.arrays[self._index][slab]]
+
     def attend(
         self, written: None, q: mx.array, scale: float, mask: Causal | None, sinks: mx.array | None
     ) -> mx.array:

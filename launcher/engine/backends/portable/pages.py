@@ -58,7 +58,8 @@ class PageStore:
     def show(self, layout: Layout, located: list[Located]) -> list[Shown]:
         if self._layer.kind == "latent":
             return [show_latent(self.slabs, index, at) for index, at in enumerate(located)]
-        return [Shown(PagesView(self.slabs, index, at)) for index, at in enumerate(located)]
+        views = [PagesView(self.slabs, index, at) for index, at in enumerate(located)]
+        return [Shown(view, written=view.written) for view in views]
 
     def _span(self, block: int, layer: int) -> Span:
         arrangement = next(s.arrangement for s in self.slabs.stages if layer in s.layers)
