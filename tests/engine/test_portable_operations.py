@@ -4,7 +4,9 @@ import gc
 import shutil
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
@@ -95,6 +97,31 @@ def test_fused_projections_keep_the_logits_and_one_copy_of_the_weights(tiny, fam
     assert operations([model(tokens)])["QuantizedMatmul"] <= separate - 4
     assert mx.get_active_memory() <= before + 1000
     assert mx.allclose(model(tokens), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "given"), [(1, 1), (2, 2), (3, 8), (7, 8), (9, 9)])
+def test_a_few_rows_are_padded_for_a_wide_matrix(monkeypatch, rows, given):
+    layer, x = nn.QuantizedLinear(64, 16384), mx.random.normal((rows, 1, 64))
+    expected, multiply, seen = layer(x), mx.quantized_matmul, []
+    flatten_inputs(layer)
+    monkeypatch.setattr(
+        mx, "quantized_matmul", lambda x, *a, **k: seen.append(x.shape[-2]) or multiply(x, *a, **k)
+    )
+    assert mx.allclose(layer(x), expected, atol=1e-5) and seen == [given]
+
+
+def test_a_chunk_of_a_prompt_ends_at_the_last_layers_keys(tiny, monkeypatch):
+    engine = engine_for(tiny("dense", num_hidden_layers=2), {"batch.prefill_step": 16})
+    evaluate, products_run = mx.async_eval, []
+
+    def counting(*trees):
+        products_run.append(operations(a for _, a in tree_flatten(trees))["Matmul"])
+        evaluate(*trees)
+
+    monkeypatch.setattr(mx, "async_eval", counting)
+    engine.add(ask(0, prompt(40), 1))
+    engine.step()
+    assert products_run == [6, 1]  # attention has two of the six
 
 
 def test_fused_projections_can_be_turned_off(tiny):

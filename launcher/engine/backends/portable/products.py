@@ -18,6 +18,8 @@ from launcher.engine.model.weights import parameter_bytes
 _OUTPUT_AXIS = {nn.Linear: 0, nn.QuantizedLinear: 0, SwitchLinear: 1, QuantizedSwitchLinear: 1}
 _ARRAYS = ("weight", "scales", "biases", "bias")
 _ALIGNED = 8  # Metal's fast kernel for one row needs a multiple of so many outputs
+_SHARING_ROWS = 8  # on CUDA, fewer rows than this each read the matrix for themselves
+_WIDE = 40_000  # outputs of all rows, above which that is slower than padding to so many rows
 
 
 def fuse_projections(model: nn.Module, scratch_bytes: float, flatten: bool) -> None:
@@ -46,7 +48,11 @@ def flatten_inputs(model: nn.Module) -> None:
 
 
 def _as_matrix(call: Callable[..., mx.array], layer: nn.Module, x: mx.array) -> mx.array:
-    if x.ndim < 3 or x.size == x.shape[-2] * x.shape[-1]:
+    rows = x.size // x.shape[-1]
+    if 1 < rows < _SHARING_ROWS and layer.bits in (4, 8) and rows * len(layer.weight) > _WIDE:
+        padded = mx.pad(x.reshape(rows, -1), [(0, _SHARING_ROWS - rows), (0, 0)])
+        return call(layer, padded)[:rows].reshape(*x.shape[:-1], -1)
+    if x.ndim < 3 or rows == x.shape[-2]:
         return call(layer, x)
     return call(layer, x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
