@@ -1,16 +1,18 @@
 """Rank 0's engine on a whole model, with a note of what the other ranks would be doing."""
 
 from collections import deque
+from dataclasses import replace
 
 import pytest
 
 from launcher.engine.cluster import wire
 from launcher.engine.cluster.leader import Leader
+from launcher.engine.execution.sampling import Sampled
 from launcher.engine.execution.warmup import warm_up
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.settings.sizes import GIB
 from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt
-from tests.support.plans import engine_for, run
+from tests.support.plans import engine_for, run, tokens_of
 
 
 class Others:
@@ -25,6 +27,10 @@ class Others:
         pass
 
     def announce(self, work):
+        self.ahead.append([(each.position, each.table) for each in work])
+
+    def feed(self, work):
+        assert self.ahead.pop() == [(each.position, each.table) for each in work]
         self.ahead.append(work)
 
     def forward(self, work, fed):
@@ -59,6 +65,28 @@ def test_so_many_batches_are_in_flight_and_the_answers_stay_the_same(tiny, famil
     for request in requests:
         assert_same(tiny(family), request, outputs[request.id])
     assert not others.ahead
+
+
+def test_the_next_round_is_announced_before_its_tokens_are_read(tiny, monkeypatch):
+    (engine, others), read, announced = leader(tiny(), 1), Sampled.read, []
+    monkeypatch.setattr(Sampled, "read", lambda *a: announced.append(len(others.ahead)) or read(*a))
+    run(engine, [ask(0, prompt(5), 4)])
+    assert announced == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_a_row_that_stops_in_an_announced_round_leaves_the_right_state(tiny, batches):
+    model, (engine, others) = tiny("hybrid"), leader(tiny("hybrid"), batches)
+    first, beside = ask(0, prompt(30), 12), ask(1, prompt(9, 1), 12)
+    answer = tokens_of(run(engine_for(model, {}), [first])[0])
+    stop = next(token for token in answer[3:] if token not in answer[:3])
+    outputs = run(engine, [replace(first, stop_tokens=frozenset([stop])), beside])
+    said = answer[: answer.index(stop) + 1]
+    assert tokens_of(outputs[0]) == said
+    assert_same(model, beside, outputs[1])
+    turn = ask(2, (*first.prompt, *said, *prompt(7)), 5)
+    assert_same(model, turn, again := run(engine, [turn])[2])
+    assert again[0].cached_tokens >= 30 and not others.ahead
 
 
 def test_a_warm_up_leaves_nothing_in_flight(tiny):

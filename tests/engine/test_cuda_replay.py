@@ -255,7 +255,7 @@ def test_state_is_written_in_place_and_a_step_feeds_the_next():
     (state,) = pin([mx.zeros(64, mx.int32)])
     replay = Replay(lambda x, table: add([x, table], [(1,)], [mx.int32], [], (1, 1, 1))[0])
     table, results = np.array([state.address]), [mx.array([0])]
-    assert replay.prepare(results[0], table)
+    assert replay.recording(results[0], table)
     for _ in range(6):
         results.append(replay(results[-1] + 1, table))
     assert [each.item() for each in results] == [0, 1, 3, 7, 15, 31, 63]
@@ -270,7 +270,7 @@ def test_weights_that_are_not_contiguous():
 def test_a_step_that_cannot_be_lowered_still_runs_and_says_why_once(caplog):
     replay = Replay(lambda x: mx.cumsum(x))
     assert replay(np.array([1, 2, 3], np.int32)).tolist() == [1, 3, 6]
-    assert not replay.prepare(mx.array([1, 2]))
+    assert not replay.recording(mx.array([1, 2]))
     assert caplog.messages == [
         "A decode step runs slower, not as one CUDA graph, because it uses MLX's Scan."
     ]
@@ -280,11 +280,11 @@ def test_a_step_that_cannot_be_lowered_still_runs_and_says_why_once(caplog):
 def test_a_graph_that_differs_from_the_plain_step_is_turned_off(later, caplog):
     factors, x = [1.0], normal(2, 8)
     replay = Replay(lambda x: x * factors[-1])
-    assert replay.prepare(x)
+    assert replay.recording(x)
     factors.append(later)
     replay.check(lambda: [x])
     assert ("differ from the plain step's" in caplog.text) == (later != 1)
-    assert replay.prepare(x) == (later == 1)
+    assert bool(replay.recording(x)) == (later == 1)
     assert mx.array_equal(replay(x), x * later, equal_nan=True)
 
 

@@ -1,11 +1,13 @@
 """An engine whose decode steps and draft checks are graphs, against one on MLX's own operations."""
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 from launcher.engine.backends.cuda.replay import driver, elementwise
 from launcher.engine.backends.cuda.replayer import padded_rows
 from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.step import Work
 from tests.support.cuda import device  # noqa: F401
 from tests.support.plans import plan_for, run, start, tokens_of, with_kernels
 
@@ -40,6 +42,17 @@ def test_every_batch_size_is_ready_at_the_start(model, monkeypatch):
     assert readback.settings["fast.fused_blocks"]
     requests = [Request(n, [n + 1] * (2 + n % 2), 3 + n, OPTIONS) for n in range(5)]
     assert len(set(launches_while_answering(engine, model, requests, monkeypatch))) == 5
+
+
+def test_a_pass_that_is_set_up_ahead_of_its_tokens_gives_the_same_logits(model):
+    engine, _ = started(model, {"batch.parallel": 6})
+    runner, blocks = engine.executor.runner, engine.scheduler.blocks
+    tokens = np.arange(3, 8, dtype=np.uint32)  # five rows, in a graph for six
+    work = [Work([int(t)], 0, blocks.extend(blocks.empty, 1, 1, 1), True) for t in tokens]
+    runner.apply(blocks.take_changes())
+    early = runner.ahead(work, mx.zeros(5, mx.uint32))(tokens)
+    assert mx.array_equal(early, runner.forward(work).logits)
+    assert not mx.array_equal(early[0], early[1])
 
 
 def test_a_draft_and_its_check_are_replayed(model, monkeypatch):

@@ -31,7 +31,7 @@ class Follower:
         while True:
             match order := self.channel.receive(POLL_SECONDS):
                 case wire.Run():
-                    self.part.run(list(order.work()), order.tokens)
+                    self.part.run(order.work(), self._tokens)
                     executor.allocator.count_step()
                 case wire.Prepare():
                     executor.prepare(order.step(buffer_bytes))
@@ -43,6 +43,11 @@ class Follower:
                 watched = time.monotonic()
                 self._watch(room)
             self.on_alive()
+
+    def _tokens(self) -> list[int]:
+        while not isinstance(order := self.channel.receive(POLL_SECONDS), wire.Feed):
+            self.on_alive()
+        return order.tokens
 
     def _measure(self) -> Room:
         self.calibration.executor.reset()

@@ -2,7 +2,8 @@
 
 Every rank carries out the same orders in the same sequence, and rank 0 is the last to do so. So a
 new step may be scheduled while prompt chunks are under way, since they give no results. Rows that
-decode are parted into batches, and each goes round again as soon as it has its tokens.
+decode are parted into batches, and each goes round again as soon as it has its tokens. The
+other ranks hear of that round while the tokens are still being sampled.
 """
 
 from collections import deque
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from launcher.engine.cluster.peers import Peers
 from launcher.engine.execution.engine import Engine
 from launcher.engine.protocol.request import Output
-from launcher.engine.protocol.step import Step, Work
+from launcher.engine.protocol.step import Results, Step, Work
 from launcher.engine.scheduling.guard import Verdict
 
 
@@ -57,6 +58,7 @@ class Leader(Engine):
         self.peers.prepare(step)
         for work in (first, *others) if early else ():
             self.peers.announce(work)
+            self.peers.feed(work)
         now = self.clock()
         self._flight += [_Batch(first, now, step), *(_Batch(work, now) for work in others)]
 
@@ -74,13 +76,15 @@ class Leader(Engine):
             self.executor.prepare(batch.step)
         if not (pending := self.executor.execute(batch.work)):
             return []
-        outputs = scheduler.record(pending(), now := self.clock(), batch.began)
         if step := scheduler.advance({each.choice.key for each in batch.work if each.choice}):
             self.peers.announce(step.work)
-            self._flight.append(_Batch(step.work, now))
+        results, now = pending(), self.clock()
+        if step:
+            self.peers.feed(work := [_going_on(each, results) for each in step.work])
+            self._flight.append(_Batch(work, now))
         else:
             scheduler.steady = False  # the other batches come in too, for a new decision
-        return outputs
+        return scheduler.record(results, now, batch.began)
 
     def step(self) -> list[Output]:
         """A failure is not survived, since the links may be in the middle of a transfer."""
@@ -94,3 +98,9 @@ class Leader(Engine):
             ceiling_bytes=min([own.ceiling_bytes, *(each.ceiling_bytes for each in others)]),
             emergency=own.emergency or any(each.emergency for each in others),
         )
+
+
+def _going_on(row: Work, results: Results) -> Work:
+    """With the token that it has just sampled. A row that has ended takes one idle step."""
+    sampled = results.sampled[row.choice.key] if row.choice else None
+    return row._replace(tokens=[sampled[-1].id]) if isinstance(sampled, list) else row

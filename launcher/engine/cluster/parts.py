@@ -8,18 +8,20 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from launcher.engine.cluster.staging import Staging
 from launcher.engine.model.runner import Computed, ModelRunner
-from launcher.engine.model.stack import Hidden
 from launcher.engine.protocol.step import Work
 from launcher.errors import LaunchError
+
+Tokens = Callable[[], list[int]]  # waits for all of a pass's
 
 
 @dataclass
@@ -47,32 +49,48 @@ class Part(ABC):
         """Raise unless it can work with a rank that has such stores."""
 
     @abstractmethod
-    def run(self, work: Sequence[Work], tokens: list[int]) -> Computed:
-        """All of the work wants logits, or none of it does. `tokens` are all of its tokens."""
+    def run(self, work: Sequence[Work], tokens: Tokens) -> Computed:
+        """All of the work wants logits, or none of it does."""
 
 
 class PipelinePart(Part):
     """Hidden states go from each rank to the one below it."""
 
-    def run(self, work: Sequence[Work], tokens: list[int]) -> Computed:
-        rank, takes, staging = self.group.rank(), self.runner.model.takes, self._staging
-        inputs = self._receive(len(tokens), takes) if takes else staging.tokens(tokens)
-        if not rank:
-            return self.runner.forward(work, inputs)
-        every_row = [each._replace(wants_logits=True) for each in work]
-        hidden, unsettled = self.runner.forward(every_row, inputs)
+    def run(self, work: Sequence[Work], tokens: Tokens) -> Computed:
+        if not (rank := self.group.rank()):
+            return self._forward(work, tokens)
+        hidden, unsettled = self._forward([w._replace(wants_logits=True) for w in work], tokens)
         assert hidden is not None
-        mx.eval(mx.distributed.send(staging.to_host(hidden), rank - 1, group=self.group))
+        self._send(self._staging.to_host(hidden), rank - 1)
         mx.eval(unsettled)
         return Computed(None, [])
 
-    def _receive(self, count: int, takes: Hidden) -> mx.array:
-        size, sender = count * math.prod(takes.shape) * takes.dtype.size, self.group.rank() + 1
+    def _send(self, data: mx.array, rank: int) -> None:
+        mx.eval(mx.distributed.send(data, rank, group=self.group))
+
+    def _forward(self, work: Sequence[Work], tokens: Tokens) -> Computed:
+        runner, count = self.runner, sum(each.length for each in work)
+        if not (takes := runner.model.takes):
+            if start := runner.ahead(work, mx.zeros(count, mx.uint32)):
+                return Computed(start(np.array(tokens(), np.uint32)), [])
+            return runner.forward(work, self._staging.tokens(tokens()))
+        like = mx.zeros((count, math.prod(takes.shape)), takes.dtype)
+        start = runner.ahead(work, like) if work[0].wants_logits else None
+        data = self._receive(like.nbytes)
+        if start:
+            return Computed(start(np.asarray(data)), [])
+        return runner.forward(
+            work, self._staging.to_device(data).view(like.dtype).reshape(count, -1)
+        )
+
+    def _receive(self, size: int) -> mx.array:
         began = time.perf_counter_ns()
-        mx.eval(data := mx.distributed.recv((size,), mx.uint8, sender, group=self.group))
+        data = mx.distributed.recv((size,), mx.uint8, self.group.rank() + 1, group=self.group)
+        mx.async_eval(data)
+        mx.synchronize(mx.cpu)
         waited = (time.perf_counter_ns() - began) // 1000
         self.counts.update(link_transfers=1, link_bytes=size, link_wait_microseconds=waited)
-        return self._staging.to_device(data).view(takes.dtype).reshape(count, -1)
+        return data
 
 
 class TensorPart(Part):
@@ -98,8 +116,8 @@ class TensorPart(Part):
                 "others than rank 0. Start every node with --no-paged-attention."
             )
 
-    def run(self, work: Sequence[Work], tokens: list[int]) -> Computed:
-        mx.eval(computed := self.runner.forward(work, self._staging.tokens(tokens)))
+    def run(self, work: Sequence[Work], tokens: Tokens) -> Computed:
+        mx.eval(computed := self.runner.forward(work, self._staging.tokens(tokens())))
         return computed
 
 

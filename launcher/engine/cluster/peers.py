@@ -49,9 +49,13 @@ class Peers:
             self._send(channel, wire.Prepare.of(step, scale))
 
     def announce(self, work: Sequence[Work]) -> None:
-        """Let them start on work that `forward` will be given later, as it is and in this order."""
-        self._order(work, _tokens_of(work))
+        """Of work that `forward` will be given later, in this order. `feed` must come next."""
+        self._order(wire.Run.of(work))
         self._announced += 1
+
+    def feed(self, work: Sequence[Work]) -> None:
+        """Let them start on the work that was announced last, now that it has its tokens."""
+        self._order(wire.Feed(_tokens_of(work)))
 
     def forward(self, work: Sequence[Work], fed: mx.array | None = None) -> Computed:
         """As `ModelRunner.forward`, through the whole model."""
@@ -65,11 +69,11 @@ class Peers:
         if self._announced:
             self._announced -= 1
         else:
-            self._order(work, tokens)
-        return self.part.run(work, tokens)
+            self._order(wire.Run.of(work))
+            self._order(wire.Feed(tokens))
+        return self.part.run(work, lambda: tokens)
 
-    def _order(self, work: Sequence[Work], tokens: list[int]) -> None:
-        order = wire.Run.of(work, tokens)
+    def _order(self, order: wire.Message) -> None:
         for channel in reversed(self.channels):  # a pipeline begins at the last rank
             self._send(channel, order)
 

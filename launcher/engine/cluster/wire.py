@@ -1,9 +1,8 @@
 """What ranks say to each other, beside the tensors. It is JSON, checked against these types."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from typing import Annotated, Any, NamedTuple, get_args
 
 from pydantic import Field, TypeAdapter
@@ -118,28 +117,35 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """One pass. Nothing of a request but its tokens leaves rank 0."""
+    """One pass. Its `Feed` is the next order, so a rank can get ready while tokens are sampled."""
 
     rows: list[Row]
-    tokens: list[int]
     wants_logits: bool
 
     @classmethod
-    def of(cls, work: Sequence[Work], tokens: list[int]) -> "Run":
+    def of(cls, work: Sequence[Work]) -> "Run":
         rows = [Row(len(w.tokens), w.guesses, w.position, _table(w.table)) for w in work]
-        return cls(rows, tokens, work[0].wants_logits)
+        return cls(rows, work[0].wants_logits)
 
-    def work(self) -> Iterator[Work]:
-        tokens = iter(self.tokens)
-        for known, guesses, position, table in self.rows:
-            own = list(islice(tokens, known + guesses))[:known]
-            yield Work(own, position, dict(table), self.wants_logits, guesses=guesses)
+    def work(self) -> list[Work]:
+        """With zeros in place of its tokens."""
+        return [
+            Work([0] * known, position, dict(table), self.wants_logits, guesses=guesses)
+            for known, guesses, position, table in self.rows
+        ]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A pass's tokens. Nothing else of a request leaves rank 0."""
+
+    tokens: list[int]
 
 
 Message = (
     (Challenge | Claim | Answer | Terms | Open)
     | (Beat | Failed | Ceiling)
-    | (Measure | Measured | Prepare | Run)
+    | (Measure | Measured | Prepare | Run | Feed)
 )
 _KINDS = {kind.__name__.encode(): kind for kind in get_args(Message)}
 

@@ -142,7 +142,9 @@ class Executor:
         sampled: Sampled,
         checked: mx.array | None,
     ) -> Results:
-        tokens, start = sampled.read(), 0
+        # A download is quicker, but would wait for a step that overlaps. A cluster has none.
+        replay = self.runner.replay if self.across_ranks else None
+        tokens, start = sampled.read(replay.download if replay else None), 0
         fed = checked.tolist() if checked is not None else []
         for key, each in rows:
             stop = start + each.length

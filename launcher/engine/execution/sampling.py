@@ -14,7 +14,7 @@ import numpy as np
 
 from launcher.engine.execution.constraints import Constraint
 from launcher.engine.execution.picking import pick, pick_in_rows
-from launcher.engine.model.backend import Upload
+from launcher.engine.model.backend import Download, Upload
 from launcher.engine.protocol.request import Sampling, Token
 
 MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows
@@ -71,9 +71,9 @@ class Sampled:
     def arrays(self) -> list[object]:
         return [self.tokens, self.readable, self.reports, self.counts]
 
-    def read(self) -> list[Token | None]:
+    def read(self, download: Download | None = None) -> list[Token | None]:
         """None stands for a row whose logits were not numbers."""
-        ids = self.readable.tolist()
+        ids = (download(self.readable).view(np.uint32) if download else self.readable).tolist()
         tokens = [None if token == _NO_TOKEN else Token(token) for token in ids]
         for row, (own, best, values) in self.reports.items():
             ranked = sorted(zip(best.tolist(), values.tolist(), strict=True), key=lambda p: -p[1])

@@ -64,6 +64,8 @@ class PaddedStore(Protocol):
 
 
 Upload = Callable[[np.ndarray], mx.array]
+Download = Callable[[mx.array], np.ndarray]
+Start = Callable[[np.ndarray], mx.array]  # runs a pass on the bytes of its input
 StoreType = Callable[[Sequence[Layer]], StateStore]
 Forward = Callable[[mx.array, Layout, Sequence[Any]], mx.array]  # from each store's `located`
 
@@ -88,6 +90,9 @@ class Replayer(Protocol):
         """How many sequences a pass must be padded to, or None if it is not replayed."""
 
     def __call__(self, given: Pass) -> mx.array: ...
+
+    def ahead(self, given: Pass) -> Start | None:
+        """Do the host's work for a pass now. Of its tokens only the shape and type count."""
 
     def upload(self, values: np.ndarray) -> mx.array:
         """Like `mx.array`, for values that the device reads once, in this step."""

@@ -16,6 +16,7 @@ from launcher.engine.model.backend import (
     PaddedStore,
     Pass,
     Shown,
+    Start,
     StateStore,
     StoreType,
 )
@@ -138,6 +139,12 @@ class ModelRunner:
             unsettled += state
             done += count
         return Computed(mx.concatenate(logits) if logits else None, unsettled)
+
+    def ahead(self, work: Sequence[Work], like: mx.array) -> Start | None:
+        """For a replayed pass whose `fed`, of this shape and type, has yet to reach the host."""
+        if not self.replay or not (rows := self.replay.rows_for([each.length for each in work])):
+            return None
+        return self.replay.ahead(Pass(like, *self.locate(work, rows)))
 
     def locate(self, work: Sequence[Work], rows: int) -> tuple[Layout, list[Any]]:
         """Where a pass reads and writes, if it is padded to so many sequences."""

@@ -11,7 +11,7 @@ import numpy as np
 from launcher.engine.backends.cuda.linear import MAX_ROWS
 from launcher.engine.backends.cuda.replay import Argument, Replay
 from launcher.engine.backends.cuda.replay.step import SLOWER
-from launcher.engine.model.backend import Forward, Pass
+from launcher.engine.model.backend import Forward, Pass, Start
 from launcher.engine.model.layout import Layout
 
 
@@ -46,8 +46,19 @@ class GraphReplayer:
         return rows if rows <= MAX_ROWS else None  # the host does not bound a larger step
 
     def __call__(self, given: Pass) -> mx.array:
-        logits = self._replay(*_arguments(given), counts=_counts(given))
-        return logits if len(logits) == len(given.tokens) else logits[: len(given.tokens)]
+        return _unpadded(self._replay(*_arguments(given), counts=_counts(given)), given)
+
+    def ahead(self, given: Pass) -> Start | None:
+        like, *tables = _arguments(given)
+        if not (recording := self._replay.recording(like, *tables, counts=_counts(given))):
+            return None
+        padded = np.zeros(like.nbytes, np.uint8)
+
+        def start(fed: np.ndarray) -> mx.array:
+            padded[: fed.nbytes] = fed.view(np.uint8)
+            return _unpadded(recording(padded, *tables), given)
+
+        return start
 
     def upload(self, values: np.ndarray) -> mx.array:
         return self._replay.upload(values)
@@ -56,11 +67,15 @@ class GraphReplayer:
         return self._replay.download(array)
 
     def prepare(self, given: Pass) -> None:
-        if self._replay.prepare(*_arguments(given), counts=_counts(given)):
+        if self._replay.recording(*_arguments(given), counts=_counts(given)):
             self._prepared.add(_counts(given))
 
     def check(self, fresh: Callable[[], Pass], rows: int) -> None:
         self._replay.check(lambda: _arguments(fresh()), counts=(1,) * rows)
+
+
+def _unpadded(output: mx.array, given: Pass) -> mx.array:
+    return output if len(output) == len(given.tokens) else output[: len(given.tokens)]
 
 
 def _counts(given: Pass) -> tuple[int, ...]:

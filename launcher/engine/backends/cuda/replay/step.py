@@ -43,7 +43,7 @@ class Replay:
         return any(self._recordings.values())
 
     def __call__(self, *arguments: Argument, **fixed: Hashable) -> mx.array:
-        if recording := self._recording(arguments, fixed):
+        if recording := self.recording(*arguments, **fixed):
             return recording(*arguments)
         return self._compiled(*map(as_array, arguments), **fixed)
 
@@ -58,16 +58,11 @@ class Replay:
             return download(array, self._arena)
         return np.array(array.view(mx.uint8)).ravel()
 
-    def prepare(self, *arguments: Argument, **fixed: Hashable) -> bool:
-        """Build the graph for these shapes, run nothing, and say whether there is one. Graphs share
-        the arena while they fit in it, so the largest should come first."""
-        return self._recording(arguments, fixed) is not None
-
     def check(self, fresh: Callable[[], Sequence[Argument]], **fixed: Hashable) -> None:
         """Stop replaying unless a graph computes what `step` does. Each call of `fresh` gives
         arguments for the same rows, best four, on state that no step has changed."""
         arguments = fresh()
-        if not (recording := self._recording(arguments, fixed)):
+        if not (recording := self.recording(*arguments, **fixed)):
             return
         program = self._lower(arguments, fixed)
         result, error = compare(partial(self._step, **fixed), program, arguments)
@@ -77,9 +72,9 @@ class Replay:
             self._trusted, self._recordings, self._arena = False, {}, None
             self._refuse(f"its values differ from the plain step's by {error:.0%}")
 
-    def _recording(
-        self, arguments: Sequence[Argument], fixed: dict[str, Hashable]
-    ) -> Recording | None:
+    def recording(self, *arguments: Argument, **fixed: Hashable) -> Recording | None:
+        """The graph for these shapes, built if it is new. Graphs share the arena while they fit in
+        it, so the largest should come first."""
         kinds = [(each.shape, str(each.dtype).rpartition(".")[2]) for each in arguments]
         key = (*kinds, *fixed.items())
         if self._trusted and key not in self._recordings:
