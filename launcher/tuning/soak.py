@@ -26,6 +26,10 @@ STEPS = 7
 MIN_FLOOR_BYTES = 512 * MIB
 GROWTH_BYTES = 32 * MIB  # a smaller rise over the last steps is the allocator settling
 
+_GRAPHS_FILLING = (
+    "MLX's cache of CUDA graphs may still be filling: soak for longer, or lower "
+    "--cuda-graph-cache-size."
+)
 _OPTIONS: tuple[dict[str, float], ...] = (
     {},
     {"temperature": 0.8, "top_p": 0.9},
@@ -97,7 +101,7 @@ def soak(
             progress(f"Step {index + 1}/{STEPS}: {step.outcomes}, peak {format_size(peak)}")
         restarts = _metrics(target.client).get("launch_engine_restarts_total", 0)
         result.memory = target.monitor.series(target.label, began)
-    found = faults(steps, restarts, starved)
+    found = faults(steps, restarts, starved, graphs=bool(plan.settings.cuda.graphs))
     result.details |= {"steps": list(map(asdict, steps)), "faults": found}
     return result
 
@@ -110,7 +114,9 @@ def count_starved(plan: Plan, step: Step, samples: Sequence[Sample]) -> int:
     return sum("memory_pressure" in each.detail for each in samples if each.outcome == "refused")
 
 
-def faults(steps: Sequence[Step], restarts: int = 0, starved: int = 0) -> list[str]:
+def faults(
+    steps: Sequence[Step], restarts: int = 0, starved: int = 0, graphs: bool = False
+) -> list[str]:
     found = []
     if over := max((step.overshoot_bytes for step in steps), default=0):
         found.append(f"The footprint passed the budget by {format_size(over)}.")
@@ -122,9 +128,8 @@ def faults(steps: Sequence[Step], restarts: int = 0, starved: int = 0) -> list[s
         found.append(f"The engine was restarted {restarts} times.")
     rises = [b.resting_bytes - a.resting_bytes for a, b in pairwise(steps)][-4:]
     if len(rises) == 4 and min(rises) > GROWTH_BYTES // 16 and sum(rises) > GROWTH_BYTES:
-        found.append(
-            f"Memory keeps growing: by {format_size(sum(rises))} over the last four steps."
-        )
+        growth = f"Memory keeps growing: by {format_size(sum(rises))} over the last four steps."
+        found.append(f"{growth} {_GRAPHS_FILLING}" if graphs else growth)
     return found
 
 

@@ -284,5 +284,8 @@ def test_what_fails_a_soak():
 
     assert faults(resting(100, 160, 161, 150, 170, 171)) == []
     assert "keeps growing" in faults(resting(100, 110, 120, 130, 140))[0]
+    for graphs in (False, True):
+        (fault,) = faults(resting(100, 110, 120, 130, 140), graphs=graphs)
+        assert ("--cuda-graph-cache-size" in fault) == graphs
     assert "passed the budget" in faults([replace(calm, overshoot_bytes=1)])[0]
     assert "2 requests were lost" in faults([replace(calm, outcomes={"lost": 2})])[0]
