@@ -113,7 +113,9 @@ def unknown_variables(environ: Mapping[str, str]) -> list[str]:
 
 
 def _nearest_key(key: str) -> str:
-    name = key.rpartition(".")[2]
+    table, _, name = key.rpartition(".")
+    if table == "cluster.nodes":
+        return " Begin each node with [[cluster.nodes]], in double brackets."
     if any(known.startswith(f"{key}.") for known in DECLARATIONS):
         return f" It is a table: write [{key}], with its keys below."
     for known, declaration in DECLARATIONS.items():

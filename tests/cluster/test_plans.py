@@ -197,6 +197,12 @@ def test_other_refusals(tiny, tmp_path):
         plan_for(tiny(), {"cluster.rank": 1})
 
 
+def test_a_node_in_single_brackets_gets_the_fix(tiny, tmp_path):
+    (profile := tmp_path / "pair.toml").write_text('[cluster.nodes]\naddress = "127.0.0.1:7100"\n')
+    with pytest.raises(SettingsError, match=r"\[\[cluster.nodes]], in double brackets"):
+        plan_for(tiny(), profile=str(profile))
+
+
 def test_a_start_needs_a_rank_and_beyond_loopback_a_key(tiny, tmp_path):
     profile = write_cluster(tmp_path, tiny(), REMOTE)
     with pytest.raises(SettingsError, match="add --rank N"):
