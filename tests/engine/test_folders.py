@@ -190,6 +190,13 @@ def test_weights_that_mlx_lm_does_not_read_are_named_in_the_plan(tiny, folder, n
             plan.check_runs()
 
 
+@pytest.mark.parametrize("family", ["dense", "moe", "sliding"])
+def test_a_folder_without_a_tokenizer_is_refused(tiny, tmp_path, family):
+    shutil.copy(tiny(family) / "config.json", tmp_path)
+    with pytest.raises(LaunchError, match=r"has no tokenizer\.json"):
+        Codec(tmp_path, plan_for(tiny(family)).fit.shape, False)
+
+
 def test_gguf_is_named_as_a_file_a_folder_or_a_cached_repository(tmp_path, cache_as):
     (folder := tmp_path / "quantized").mkdir()
     (folder / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
