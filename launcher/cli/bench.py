@@ -73,7 +73,7 @@ def bench(
     **lengths: int,
 ) -> None:
     """Measure throughput, latency and memory over HTTP."""
-    from launcher.cli.render import announce
+    from launcher.cli.render import announce, print_warnings
     from launcher.settings.merge import merge
     from launcher.tuning.bench import Bench
     from launcher.tuning.client import Client
@@ -88,7 +88,13 @@ def bench(
     planner = gather_for_timing()
     workloads = [Workload(name, n, **lengths) for name, own in named for n in own or clients]
     if url:
-        given = merge(planner.layers).settings
+        merged = merge(planner.layers)
+        given = merged.settings
+        print_warnings(
+            f"{origin.where} has no effect with --url. Set it where that server starts."
+            for key, (origin, *_) in merged.history.items()
+            if origin.layer == "cli" and key not in ("model.name", "server.api_key")
+        )
         result = Result("bench", None, secret=given.server.api_key)
         client = Client(url, given.server.api_key, planner.only or given.model.name)
         Bench(result, workloads, repeats, progress).run([Target(url, client)])

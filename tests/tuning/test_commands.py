@@ -122,7 +122,9 @@ def test_bench_drives_any_server(tiny):
     assert re.match(r"launch .* \d+\.\d\dx ", rows[0]) and rows[1].startswith(server.url)
     assert "--against takes" in launch("bench", "--against", "vllm").stderr
     assert json.loads(done.stdout)["runs"][0]["summary"]["tokens"] == 12
-    assert "lists no model" in launch("bench", "--url", server.url).stderr
+    assert "no effect" not in done.stderr
+    gone = launch("bench", "--url", server.url, "--kv-bits", 8).stderr
+    assert "lists no model" in gone and "--kv-bits has no effect with --url" in gone
 
 
 @pytest.mark.parametrize(
