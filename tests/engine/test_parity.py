@@ -7,6 +7,7 @@ from functools import cache
 import mlx.core as mx
 import pytest
 from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import RotatingKVCache
 from mlx_lm.utils import load_model
 
 from launcher.engine.protocol.request import Request, Sampling
@@ -188,6 +189,18 @@ def test_kv_options_keep_batching_and_do_not_depend_on_chunks(tiny, family, opti
         assert tokens_of(together[number]) == tokens_of(alone[number])
     logprobs = [output.token.logprob for output in alone[0]]
     assert logprobs != pytest.approx(reference(tiny(family), prompt(90), 10)[1], abs=1e-6)
+
+
+def test_a_bounded_cache_remembers_what_mlx_lms_does_token_by_token(tiny):
+    """In a larger chunk, mlx-lm's mask hides the first tokens that its cache keeps."""
+    request, model = ask(0, prompt(90), 10), load_model(tiny())[0]
+    caches = [RotatingKVCache(32, keep=4) for _ in model.layers]
+    steps = generate_step(
+        mx.array(request.prompt), model, max_tokens=10, prompt_cache=caches, prefill_step_size=1
+    )
+    expected = [logprobs[token].item() for token, logprobs in steps]
+    outputs = run(engine_for(tiny(), {"kv.max_size": 32}), [request])[0]
+    assert [output.token.logprob for output in outputs] == pytest.approx(expected, abs=2e-4)
 
 
 @pytest.mark.parametrize(("neighbours", "batches"), [(3, True), (4, True), (30, False)])
