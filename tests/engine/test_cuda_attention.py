@@ -1,6 +1,7 @@
 """The attention kernels against attention in float32."""
 
 import shutil
+from itertools import product
 
 import mlx.core as mx
 import pytest
@@ -25,6 +26,13 @@ CASES = {
     "8 bits": {"size": 128, "quantization": Quantization(64, 8), "first": 70, "limit": 0.02},
     "4 bits": {"size": 96, "quantization": Quantization(32, 4), "first": 70, "limit": 0.03},
     "2 bits": {"size": 64, "quantization": Quantization(64, 2), "first": 70, "limit": 0.03},
+    "4 bits in float16": {
+        "group": 3,
+        "size": 64,
+        "dtype": mx.float16,
+        "quantization": Quantization(64, 4),
+        "first": 120,
+    },
 }
 
 
@@ -104,6 +112,15 @@ def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
     x = mx.random.normal((2, 1, 1, 32)).astype(mx.bfloat16)
     out = view.update_and_fetch(x, x)[0].attend(x, 1.0, None, None)
     assert mx.array_equal(out[0], x[0]) and not out[1].any()
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4, 2])
+def test_every_kernel_fits_the_shared_memory_of_a_gb10(bits):
+    for sizes in product(paged._HEAD_SIZES, repeat=2):
+        keys, values = (Heads(HEADS, size, mx.bfloat16) for size in sizes)
+        layer = Layer("attention", FULL, keys, values, bits and Quantization(32, bits))
+        kernel = paged._attend_kernel(layer, 4, paged._tiling(layer, 999), 0.1, False)
+        assert kernel.shared_bytes <= 99 * 1024, sizes
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -17,8 +17,10 @@ __device__ __forceinline__ float sink_mass(const void* sinks, int head, float pe
 // The tiles that one or more warps go through. With STAGES, a block's warps share them: it copies
 // each to shared memory ahead of its use. One stage is filled by halves: its values while its keys
 // are used, and the next keys while its values are. Without STAGES, a warp reads tiles where they are.
+// With several, the block expands a quantized tile once, behind the stages, for all its warps to read.
 template <typename KV, int STAGES, int THREADS>
 struct Tiles {
+  using Read = typename KV::template Form<(STAGES > 1)>;
   const Row& row;
   int layer, head, window, step, end, stride;  // the step before `window` stands for the first tile
   int stage = 0;
@@ -38,7 +40,15 @@ struct Tiles {
       wait_for_groups<(STAGES > 2 ? STAGES - 2 : 0)>();
       __syncthreads();
       fetch<(STAGES > 1)>(STAGES - 1);
-      return shared_memory() + stage * KV::TILE;
+      const char* tile = shared_memory() + stage * KV::TILE;
+      if constexpr (Read::TILE == KV::TILE) {
+        return tile;
+      } else {
+        char* expanded = shared_memory() + STAGES * KV::TILE;
+        KV::template expand<THREADS / 32>(tile, expanded);
+        __syncthreads();
+        return expanded;
+      }
     }
   }
 
@@ -105,6 +115,7 @@ __device__ __forceinline__ void attend(
   const int window = at_least(past + team_first / GROUP - reach.latest + 1, 0) / 32;
   const int end = row.count ? (past + min(team_first + TEAM * 16 * STACK - 1, count - 1) / GROUP) / 32 + 1 : 0;
   Tiles<KV, STAGES, 32 * WARPS> tiles = {row, layer, head, window, window - (reach.keep && window) + split, end, splits};
+  using Read = typename decltype(tiles)::Read;
   const bool idle = tiles.step >= end, spare = team_first >= count || split >= splits;
   if (!STAGES && !idle && !spare && !lane) prefetch(KV::tile(row, layer, head, tiles.number(tiles.step)), KV::TILE);
   wait_for_inputs();
@@ -137,7 +148,7 @@ __device__ __forceinline__ void attend(
         q[h] = HOLD ? held[h][HOLD * p] : ((const uint4*)queries)[at[h] * (DK / 8ll) + p * 4 + t];
 #pragma unroll
       for (int j = 0; j < 4; j++) {
-        const uint4 k = KV::keys(tile, mate * DK / 32, p, j, lane);
+        const uint4 k = Read::keys(tile, mate * DK / 32, p, j, lane);
 #pragma unroll
         for (int m = 0; m < STACK; m++) {
           mma<BF16>(s[m][j], q[2 * m].x, q[2 * m + 1].x, q[2 * m].y, q[2 * m + 1].y, k.x, k.y);
@@ -188,7 +199,7 @@ __device__ __forceinline__ void attend(
     }
 #pragma unroll
     for (int i = 0; i < DV / 8; i++) {
-      const uint4 v = KV::values(tile, part * DV / 8, i, lane);
+      const uint4 v = Read::values(tile, part * DV / 8, i, lane);
 #pragma unroll
       for (int m = 0; m < STACK; m++) {
         const pair *upper = weights[2 * m], *lower = weights[2 * m + 1];

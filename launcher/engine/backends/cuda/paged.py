@@ -1,7 +1,7 @@
 """Attention over pages of KV, for all rows at once and whatever their lengths."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -128,7 +128,8 @@ class PagedView(AttentionView):
 
 
 def _tiling(layer: Layer, queries: int) -> _Tiling:
-    stages = min(_SHARED_BYTES // _tile_bytes(layer), 3)
+    most = 2 if layer.quantization else 3  # expanding a tile gives the next one time to arrive
+    stages = min((_SHARED_BYTES - _expanded_bytes(layer)) // _tile_bytes(layer), most)
     if queries > 32 and min(layer.keys.size, layer.values.size) > _WIDEST_PART:
         return _Tiling(1, 8, 1)
     if queries <= 32 or stages < 2:
@@ -138,6 +139,10 @@ def _tiling(layer: Layer, queries: int) -> _Tiling:
 
 def _tile_bytes(layer: Layer) -> int:
     return 32 * layer.token_bytes // layer.keys.number
+
+
+def _expanded_bytes(layer: Layer) -> int:
+    return _tile_bytes(replace(layer, quantization=None)) if layer.quantization else 0
 
 
 def _parts(layer: Layer) -> int:
@@ -164,7 +169,8 @@ def _attend_kernel(layer: Layer, group: int, tiling: _Tiling, scale: float, sink
         teams, {{latest, {layer.pool.keep}}}, {float(scale)!r}f, {layer.soft_cap or 0.0!r}f);"""
     arrays = ["q", "stored", "table", *["sinks"] * sinks, "out", "stats"]
     scalars = ["layer", "splits", "teams", "latest"]
-    shared = stages * _tile_bytes(layer) + (tiling.mates > 1) * warps * _SCORE_BYTES
+    scratch = warps * _SCORE_BYTES if tiling.mates > 1 else _expanded_bytes(layer)
+    shared = stages * _tile_bytes(layer) + scratch if stages else 0
     return Kernel("rows pages attention", arrays, scalars, 32 * warps, body, shared, early=True)
 
 

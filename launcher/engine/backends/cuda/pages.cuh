@@ -11,6 +11,9 @@ struct Pages {
   static constexpr int VALUE_SCALES = KEY_SCALES + (BITS < 16) * DK / GROUP * 128;
   static constexpr int TILE = VALUE_SCALES + (BITS < 16) * DV / GROUP * 128;
 
+  template <bool EXPANDED>
+  using Form = Pages<BF16, HEADS, DK, DV, EXPANDED ? 16 : BITS, GROUP>;
+
   static __device__ __forceinline__ char* tile(const Row& row, int layer, int head, int n) {
     return row.blocks[n / 8] + ((long long)(layer * HEADS + head) * 8 + n % 8) * TILE;
   }
@@ -30,6 +33,15 @@ struct Pages {
     if (BITS == 16) return codes;
     const uint4* scales = (const uint4*)(tile + VALUE_SCALES) + (from * 8 / GROUP + i * 8 / GROUP) * 8 + lane % 4;
     return scaled(codes, scales[0], scales[4]);
+  }
+
+  // A block's warps share out the fragments, and write them as a tile of 16 bits.
+  template <int WARPS>
+  static __device__ __forceinline__ void expand(const char* tile, char* to) {
+    static_assert(DK / 8 % WARPS == 0 && DV / 8 % WARPS == 0, "each warp takes as many");
+    const int lane = threadIdx.x % 32;
+    expand_part<DK / 8 / WARPS, WARPS>(to, [=](int i) { return keys(tile, 0, i / 4, i % 4, lane); });
+    expand_part<DV / 8 / WARPS, WARPS>(to + Form<true>::VALUES, [=](int i) { return values(tile, 0, i, lane); });
   }
 
   // A block stores one token of one head, and a thread one dimension.
@@ -56,6 +68,21 @@ struct Pages {
  private:
   static constexpr int PER_LOAD = 16 / BITS;
 
+  // Each warp has its own code, so that every shift is a constant. It reads all before it writes:
+  // after a write, the compiler would load the codes and the scales again.
+  template <int EACH, int WARPS, typename Fragment>
+  static __device__ __forceinline__ void expand_part(char* to, Fragment fragment_at) {
+    uint4 own[EACH];
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) {
+      if (warp != threadIdx.x / 32) continue;
+#pragma unroll
+      for (int i = 0; i < EACH; i++) own[i] = fragment_at(warp * EACH + i);
+#pragma unroll
+      for (int i = 0; i < EACH; i++) ((uint4*)to)[(warp * EACH + i) * 32 + threadIdx.x % 32] = own[i];
+    }
+  }
+
   static __device__ __forceinline__ pair word(uint4 words, int i) {
     return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
   }
@@ -76,7 +103,7 @@ struct Pages {
         pair codes = word(raw, bit / 32);
         if (BITS == 2) codes = __byte_perm(codes, 0, bit % 32 ? 0x4342 : 0x4140);
         const pair base = BF16 ? 0x43004300 : 0x64006400, one = BF16 ? 0x3f803f80 : 0x3c003c00;
-        out[i] = fma_pair<BF16>((codes >> BITS * i & ((1 << BITS) - 1) * 0x10001u) | base, one, base | 0x80008000);
+        out[i] = fma_pair<BF16>(mask_into(codes >> BITS * i, ((1 << BITS) - 1) * 0x10001u, base), one, base | 0x80008000);
       }
     }
     return {out[0], out[1], out[2], out[3]};
