@@ -38,13 +38,13 @@ CUDA = Backend(
     fused_head_sizes=tuple(range(8, 129, 8)),
     slack_bytes=256 * MIB,
     graph_ops=100,
-    graph_op_bytes=40 * KIB,
+    graph_op_bytes=48 * KIB,
     compiles_kernels=True,
     environment={
         "MLX_ENABLE_CACHE_THRASHING_CHECK": ("0", "a full graph cache should evict, not abort")
     },
 )
-GB10 = replace(CUDA, graph_ops=20, graph_op_bytes=52 * KIB)  # the host's copy counts too
+GB10 = replace(CUDA, graph_ops=20, graph_op_bytes=60 * KIB)  # the host's copy counts too
 CPU = Backend(
     "cpu",
     "HuggingFaceTB/SmolLM2-135M-Instruct",

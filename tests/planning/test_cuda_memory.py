@@ -16,10 +16,10 @@ def graph_line(plan):
     ("profile", "flags", "size"),
     [
         ("cuda", {"cuda.graphs": False}, 0),
-        ("cuda", {"cuda.graphs": True}, 2000 * 100 * 40 * KIB),
-        ("cuda", {"cuda.graphs": True, "mlx.max_ops_per_buffer": 25}, 2000 * 25 * 40 * KIB),
-        ("gb10-122g", {}, 2000 * 20 * 52 * KIB),
-        ("gb10-122g", {"cuda.graph_cache_size": 100}, 100 * 20 * 52 * KIB),
+        ("cuda", {"cuda.graphs": True}, 2000 * 100 * 48 * KIB),
+        ("cuda", {"cuda.graphs": True, "mlx.max_ops_per_buffer": 25}, 2000 * 25 * 48 * KIB),
+        ("gb10-122g", {}, 2000 * 20 * 60 * KIB),
+        ("gb10-122g", {"cuda.graph_cache_size": 100}, 100 * 20 * 60 * KIB),
     ],
 )
 def test_the_ledger_charges_a_full_graph_cache(tiny, profile, flags, size):
@@ -33,10 +33,10 @@ def test_the_ledger_charges_a_full_graph_cache(tiny, profile, flags, size):
 @pytest.mark.parametrize(
     ("flags", "on", "layer"),
     [
-        ({"memory.budget_gib": 16}, True, "default"),
-        ({"memory.budget_gib": 15}, False, "derived"),
-        ({"memory.budget_gib": 15, "cuda.graph_cache_size": 400}, True, "default"),
-        ({"memory.budget_gib": 15, "cuda.graphs": True}, True, "cli"),
+        ({"memory.budget_gib": 19}, True, "default"),
+        ({"memory.budget_gib": 18}, False, "derived"),
+        ({"memory.budget_gib": 18, "cuda.graph_cache_size": 400}, True, "default"),
+        ({"memory.budget_gib": 18, "cuda.graphs": True}, True, "cli"),
     ],
 )
 def test_graphs_give_way_to_a_small_budget_unless_asked_for(flags, on, layer):
