@@ -17,7 +17,7 @@ __device__ __forceinline__ float sink_mass(const void* sinks, int head, float pe
 // The tiles that one or more warps go through. With STAGES, a block's warps share them: it copies
 // each to shared memory ahead of its use. One stage is filled by halves: its values while its keys
 // are used, and the next keys while its values are. Without STAGES, a warp reads tiles where they are.
-// With several, the block expands a quantized tile once, behind the stages, for all its warps to read.
+// With two stages or more, the block expands a quantized tile once, behind them, for all its warps.
 template <typename KV, int STAGES, int THREADS>
 struct Tiles {
   using Read = typename KV::template Form<(STAGES > 1)>;

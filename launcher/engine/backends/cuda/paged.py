@@ -128,7 +128,7 @@ class PagedView(AttentionView):
 
 
 def _tiling(layer: Layer, queries: int) -> _Tiling:
-    most = 2 if layer.quantization else 3  # expanding a tile gives the next one time to arrive
+    most = 2 if layer.quantization else 3  # a third stage of quantized tiles gains nothing
     stages = min((_SHARED_BYTES - _expanded_bytes(layer)) // _tile_bytes(layer), most)
     if queries > 32 and min(layer.keys.size, layer.values.size) > _WIDEST_PART:
         return _Tiling(1, 8, 1)
