@@ -29,6 +29,7 @@ _COUNTS = {
     "prompt_cache_hits": "Requests that reused a prefix.",
     "reused_tokens": "Prompt tokens that came from the prompt cache.",
     "pauses": "Requests that were paused, for memory or to give up a row.",
+    "failed_steps": "Steps in which the model raised. Their requests then ran one at a time.",
     "draft_tokens": "Tokens that were guessed, by the draft model or by lookup.",
     "accepted_tokens": "Guesses that the model agreed with.",
     "disk_restores": "Prefixes that came back from the disk.",

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from launcher.engine.scheduling.scheduler import Scheduler
 from tests.support.models import write_model
 
 settings.register_profile(
@@ -57,6 +58,25 @@ def isolated(tmp_path_factory):
         patch.setenv("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, against other tests
         patch.setenv("COLUMNS", "120")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def real_recover():
+    """A failed step fails the test, or recovery would hide it behind a right answer."""
+
+    def forbidden(scheduler, message):
+        pytest.fail(f"A step failed, and the test does not ask for `recovery`. {message}")
+
+    recover = Scheduler.recover
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Scheduler, "recover", forbidden)
+        yield recover
+
+
+@pytest.fixture
+def recovery(real_recover, monkeypatch):
+    """Lets the engine recover from a failed step, as it does in a server."""
+    monkeypatch.setattr(Scheduler, "recover", real_recover)
 
 
 @pytest.fixture(scope="session")

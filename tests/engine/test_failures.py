@@ -22,7 +22,7 @@ def failing(engine, when):
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
-def test_an_error_fails_its_own_request_and_the_others_batch_again(tiny, family):
+def test_an_error_fails_its_own_request_and_the_others_batch_again(tiny, family, recovery):
     engine = engine_for(tiny(family))
     expected = run(engine, REQUESTS)
     failing(engine, lambda work: any(list(each.tokens[:9]) == [255] * 9 for each in work))
@@ -33,12 +33,31 @@ def test_an_error_fails_its_own_request_and_the_others_batch_again(tiny, family)
     assert len(rows_of(steps[20])) == 3
 
 
-def test_requests_that_fail_only_together_all_finish(tiny):
+def test_requests_that_fail_only_together_all_finish_and_are_counted(tiny, recovery):
     engine = engine_for(tiny())
     expected = run(engine, REQUESTS)
     failing(engine, lambda work: len(work) > 2)
     outputs = run(engine, REQUESTS)
     assert list(map(tokens_of, outputs.values())) == list(map(tokens_of, expected.values()))
+    assert engine.stats().counts["failed_steps"] >= 1
+
+
+def test_a_recovered_step_fails_a_test_that_did_not_ask_for_it(tiny):
+    engine = engine_for(tiny())
+    failing(engine, lambda work: len(work) > 2)
+    with pytest.raises(pytest.fail.Exception, match="poison"):
+        run(engine, REQUESTS)
+
+
+@pytest.mark.parametrize("method", ["schedule", "record"])
+def test_a_fault_in_the_scheduler_is_not_recovered_from(tiny, recovery, method):
+    def broken(*arguments):
+        raise KeyError("a lost block")
+
+    engine = engine_for(tiny())
+    setattr(engine.scheduler, method, broken)
+    with pytest.raises(KeyError, match="a lost block"):
+        run(engine, REQUESTS)
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -207,7 +207,6 @@ def test_a_bounded_cache_remembers_what_mlx_lms_does_token_by_token(tiny):
 def test_state_that_grows_over_the_first_tokens_fails_no_step(tiny, neighbours, batches):
     folder = tiny("n-gram", emb_neighbor_num=neighbours)
     engine = engine_for(folder, {"prompt_cache.enabled": False})
-    engine.scheduler.recover = pytest.fail
     requests = [ask(n, prompt(length, n), 6) for n, length in enumerate((9, 1, 2, 3, 1, 4))]
     steps = watch(engine)
     for every in (0, 1):

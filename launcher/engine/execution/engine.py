@@ -3,7 +3,8 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from launcher.engine.execution.allocator import settle
@@ -20,6 +21,18 @@ from launcher.text.vocabulary import Vocabulary
 FLUSH_SECONDS = 30
 
 log = logging.getLogger("launcher")
+
+
+class _ModelFailure(Exception):
+    """Work on the device raised, and the scheduler's own state is intact."""
+
+
+@contextmanager
+def _on_device() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # MLX raises ValueError, RuntimeError and IndexError alike
+        raise _ModelFailure(error) from error
 
 
 @dataclass
@@ -59,11 +72,17 @@ class Engine:
         self.scheduler.cancel(request_id)
 
     def step(self) -> list[Output]:
+        """Run one step, and recover if the model fails in it.
+
+        A fault in the scheduler is raised instead, so that the process restarts: its counts of
+        blocks can no longer be trusted.
+        """
         self._watch_when_due()
         try:
             outputs = self._step()
-        except Exception as error:  # MLX raises ValueError, RuntimeError and IndexError alike
+        except _ModelFailure as error:
             log.exception("A step failed")
+            self.executor.counts["failed_steps"] += 1
             self._pending, outputs = None, []
             self.executor.reset()
             self.scheduler.recover(f"The model failed on this request: {error}")
@@ -84,15 +103,21 @@ class Engine:
         self.scheduler.steady &= not disk.due
         step = self.scheduler.advance()
         if step is None and previous is None:
-            disk.exchange()
+            with _on_device():
+                disk.exchange()
             step = self._schedule()
             if not step.work:
                 disk.wait()
         if step is not None:
-            self._pending = self.executor.run(step)
+            with _on_device():
+                self._pending = self.executor.run(step)
         if previous is None and not (self.overlap and self.scheduler.steady):
             previous, self._pending = self._pending, None
-        return self.scheduler.record(previous(), self.clock()) if previous else []
+        if previous is None:
+            return []
+        with _on_device():
+            results = previous()
+        return self.scheduler.record(results, self.clock())
 
     def _schedule(self) -> Step:
         step = self.scheduler.schedule(self.clock())
