@@ -232,6 +232,9 @@ class Server(Section):
     cors_origins: Annotated[value_types.Texts, Option(
         "--cors-origins", "Web origins whose pages may call the server.",
     )] = ()
+    allowed_hosts: Annotated[value_types.Texts, Option(
+        "--allowed-hosts", "Names that the Host header may have, beyond loopback's.",
+    )] = ()
     max_body: Annotated[value_types.Size | None, Option(
         "--max-body-size", "The largest request body; a larger one gets 413.",
         unset="64 bytes a token of context, at least 4 MiB",

@@ -84,6 +84,7 @@ class Request:
     group: int | None = None  # the choices of one HTTP request share it, and take turns as one
     prompt_logprobs: bool = False  # with as many alternatives as `sampling.logprobs`
     grammar: str | None = None  # in llguidance's Lark; the answer is held to it
+    cache_salt: str = ""  # requests with different salts share no cached prefix
 
 
 class Token(NamedTuple):
