@@ -71,6 +71,7 @@ class Generation:
                 group=group,
                 prompt_logprobs=job.scores_prompt,
                 grammar=prompt.grammar,
+                cache_salt=job.cache_salt,
             )
 
         self._supervisor.submit(

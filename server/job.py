@@ -28,6 +28,7 @@ class Job:
     scores_prompt: bool
     stream: bool
     writer: Callable[[WriterContext], Writer]
+    cache_salt: str
 
     @classmethod
     def of(cls, body: GenerationBody, codec: Codec, room: Room) -> "Job":
@@ -50,6 +51,7 @@ class Job:
             body.scores_prompt,
             body.stream,
             body.writer(),
+            body.cache_salt,
         )
 
     @property
@@ -59,5 +61,5 @@ class Job:
     @property
     def bytes(self) -> int:
         """All that it holds in both processes before its answers grow."""
-        sent = size_of([self.prompts, self.sampling, self.stop_tokens])
+        sent = size_of([self.prompts, self.sampling, self.stop_tokens, self.cache_salt])
         return _COPIES * sent + size_of([self.stop, self.writer]) + self.choices * _CHOICE_BYTES

@@ -22,6 +22,7 @@ _Stop = Annotated[str, Field(max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _RANDOM_SEED = -1
+_MAX_SALT_CHARACTERS = 256
 _NO_PENALTY = {"presence": 0, "frequency": 0, "repetition": 1}
 _SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p"} | {
     f"{kind}_penalty" for kind in _NO_PENALTY
@@ -77,6 +78,7 @@ class GenerationBody(Object):
     n: Annotated[int, Field(ge=1, le=1)] = 1
     stream: bool = False
     ignore_eos: bool = False
+    cache_salt: Annotated[str, Field(max_length=_MAX_SALT_CHARACTERS)] = ""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,0 +1,28 @@
+from unittest.mock import Mock
+
+import pytest
+
+from server.api.errors import ApiError
+from server.api.routes import GENERATING
+from server.generation import Generation
+from tests.support.bodies import make_job, parse_body
+from tests.support.chat import FAMILIES, make_codec
+
+
+@pytest.fixture(scope="module")
+def codec(tmp_path_factory):
+    return make_codec(tmp_path_factory.mktemp("codec"), FAMILIES["hermes"].template)
+
+
+@pytest.mark.parametrize("route", GENERATING)
+def test_the_salt_reaches_the_engine(codec, route):
+    model = Mock(codec=codec)
+    Generation(make_job(codec, route, cache_salt="team-a"), model, Mock(), Mock()).start()
+    (request,) = model.supervisor.submit.call_args.args[0]
+    assert request.cache_salt == "team-a"
+
+
+@pytest.mark.parametrize("route", GENERATING)
+def test_a_long_salt_is_refused(route):
+    with pytest.raises(ApiError, match=r"cache_salt: .* at most 256"):
+        parse_body(route, cache_salt="s" * 257)
