@@ -25,6 +25,7 @@ class Message:
     calls: Sequence[Call] = ()
     call_id: str = ""  # of a tool's result: the call that it answers
     name: str = ""
+    reminder: bool = False  # of a user's message: it accompanies tool results, and begins no turn
 
 
 @dataclass(frozen=True)
