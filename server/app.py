@@ -26,6 +26,7 @@ from server.api.tokenizer import describe_tokenizer
 from server.middleware import Record, RequireKey, SendErrors
 from server.model import Model
 from server.models import Models
+from server.origins import CheckHostAndOrigin, origin_regex
 from server.reply import Reply
 from server.service import Service
 from server.status import describe
@@ -47,10 +48,16 @@ def create_app(service: Service, plan: Plan) -> Starlette:
     handlers |= {path: partial(service.query, kind) for path, kind in QUERYING.items()}
     routes = [Route(path, _Endpoint(each), methods=["POST"]) for path, each in handlers.items()]
     routes += _reports(service, plan)
-    middleware = [Middleware(Record, service.metrics)]
+    middleware = [Middleware(Record, service.metrics), Middleware(CheckHostAndOrigin, settings)]
     if settings.cors_origins:
-        everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
-        middleware.append(Middleware(CORSMiddleware, settings.cors_origins, **everything))  # type: ignore[arg-type]
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_origin_regex=origin_regex(settings),
+            allow_methods=["*"],
+            allow_headers=["*"],
+        )
+        middleware.append(cors)
     middleware.append(Middleware(SendErrors))
     if settings.api_key:
         middleware.append(Middleware(RequireKey, settings.api_key))

@@ -20,6 +20,14 @@ CLIENT_LEFT = 499
 log = logging.getLogger("launcher")
 
 
+async def send_error(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+    """Send the error in its route's protocol, and note it for the request's log line."""
+    scope["error"] = error
+    response = json_response(error_body(error, scope["path"]), error.status)
+    response.headers.update(error.headers)
+    await response(scope, receive, send)
+
+
 class RequireKey:
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
@@ -58,9 +66,7 @@ class SendErrors:
             # Without its traceback, so that the request's memory is free while this is sent.
             error = scope["error"] = ApiError.wrap(cause).with_traceback(None)
         if not begun:
-            response = json_response(error_body(error, scope["path"]), error.status)
-            response.headers.update(error.headers)
-            await response(scope, receive, send)
+            await send_error(error, scope, receive, send)
 
 
 @dataclass

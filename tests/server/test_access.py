@@ -53,3 +53,12 @@ def test_a_busy_port(tiny):
         done = launch("--model", tiny(), "--port", taken.getsockname()[1])
     assert done.returncode == 1
     assert done.stderr.endswith("the port is already in use. Choose another with --port.\n")
+
+
+def test_curl_is_served_and_the_same_request_from_a_web_page_is_not(server):
+    def post(**headers):
+        body = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}'
+        headers["Content-Type"] = "application/x-www-form-urlencoded"  # what `curl -d` sends
+        return server.http.post("/v1/chat/completions", content=body, headers=headers).status_code
+
+    assert [post(), post(Origin="https://evil.test"), post(Host="evil.test")] == [200, 403, 403]

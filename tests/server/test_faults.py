@@ -42,7 +42,7 @@ def open_request(server, body):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.connect((request.url.host, request.url.port))
     length = len(request.content)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
     connection.sendall(head.encode() + request.content)
     return connection
 
@@ -50,7 +50,7 @@ def open_request(server, body):
 def begin_upload(server, size):
     """A request whose last byte never comes."""
     connection = socket.create_connection((server.http.base_url.host, server.http.base_url.port))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {size + 1}\r\n\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size + 1}\r\n\r\n"
     connection.sendall(head.encode() + b" " * size)
     return connection
 

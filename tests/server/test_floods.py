@@ -59,7 +59,7 @@ def small(tiny):
 async def flood(port, clients, route, body):
     """Everyone sends at once, and those who got a place in the queue leave when the rest know."""
     data = json.dumps({**body, "max_tokens": 2000, "ignore_eos": True, "stream": True}).encode()
-    head = b"POST /v1/%s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+    head = b"POST /v1/%s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
     request, waiting = head % (route.encode(), len(data)) + data, []
 
     async def send():

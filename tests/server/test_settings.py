@@ -12,7 +12,7 @@ from tests.support.commands import eventually, launch, serving
 
 SHORT = {"prompt": "a", "max_tokens": 1}
 HOST = "127.0.0.2" if sys.platform == "linux" else "127.0.0.1"  # macOS has one loopback address
-HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
+HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 @pytest.fixture(scope="module")
