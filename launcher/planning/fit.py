@@ -33,6 +33,10 @@ def default_queue_memory(left_bytes: int, rows: int) -> int:
     return max(min(left_bytes // 32, 256 * MIB), 8 * MIB, rows * QUEUE_BYTES_PER_ROW)
 
 
+def default_grammar_memory(left_bytes: int) -> int:
+    return max(min(left_bytes // 16, 128 * MIB), 16 * MIB)
+
+
 def graph_ops(settings: Settings, backend: Backend) -> int:
     return settings.mlx.max_ops_per_buffer or backend.graph_ops
 
@@ -137,6 +141,10 @@ class Fit:
     def default_queue_memory(self) -> int:
         left = self.budget_bytes - self.overhead_bytes - self.weights_bytes
         return default_queue_memory(left, self.settings.batch.parallel)
+
+    @property
+    def default_grammar_memory(self) -> int:
+        return default_grammar_memory(self.budget_bytes - self.overhead_bytes - self.weights_bytes)
 
     def queue_bytes(self, context: int) -> int:
         """Host memory for connections, and for what their requests hold in both processes."""
