@@ -19,6 +19,7 @@ class Reading:
     rss_bytes: int = 0
     device_bytes: int | None = None  # the GPU memory that is charged to us
     compressible_bytes: int = 0  # of what is available; see HostMemory
+    pressure: str | None = None  # as in HostMemory
 
 
 Gauge = Callable[[Collection[int]], Reading]
@@ -43,8 +44,13 @@ def make_gauge(hardware: Hardware, host: Host) -> Gauge:
     def on_host(footprint: Callable[[Collection[int]], int]) -> Gauge:
         def read(pids: Collection[int]) -> Reading:
             memory, rss = host_memory(host), rss_bytes(pids)
-            available, compressible = memory.available_bytes, memory.compressible_bytes
-            return Reading(footprint(pids), available, rss, compressible_bytes=compressible)
+            return Reading(
+                footprint(pids),
+                memory.available_bytes,
+                rss,
+                compressible_bytes=memory.compressible_bytes,
+                pressure=memory.pressure,
+            )
 
         return read
 

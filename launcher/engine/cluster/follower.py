@@ -65,4 +65,6 @@ class Follower:
             verdict = allocator.judge(guard)
         if verdict.emergency:
             allocator.clear("emergency")
-        self.channel.send(wire.Ceiling(verdict.ceiling_bytes, verdict.emergency))
+        self.channel.send(
+            wire.Ceiling(verdict.ceiling_bytes, verdict.emergency, verdict.solo_ceiling_bytes)
+        )

@@ -97,6 +97,9 @@ class Leader(Engine):
             own,
             ceiling_bytes=min([own.ceiling_bytes, *(each.ceiling_bytes for each in others)]),
             emergency=own.emergency or any(each.emergency for each in others),
+            solo_ceiling_bytes=min(
+                [own.solo_ceiling_bytes, *(rank.solo_ceiling_bytes for rank in others)]
+            ),
         )
 
 

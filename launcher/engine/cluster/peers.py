@@ -40,7 +40,9 @@ class Peers:
         for index, (channel, scale) in enumerate(zip(self.channels, self.scales, strict=True)):
             while isinstance(told := channel.receive(0), wire.Ceiling):
                 self._ceilings[index] = wire.Ceiling(
-                    int(told.ceiling_bytes * scale), told.emergency
+                    int(told.ceiling_bytes * scale),
+                    told.emergency,
+                    int(told.solo_ceiling_bytes * scale),
                 )
         return list(self._ceilings.values())
 

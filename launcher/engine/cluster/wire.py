@@ -74,6 +74,7 @@ class Ceiling:
 
     ceiling_bytes: int
     emergency: bool
+    solo_ceiling_bytes: int = 0  # to a request that runs alone, where that is more
 
 
 @dataclass(frozen=True)

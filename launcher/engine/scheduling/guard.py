@@ -17,6 +17,7 @@ class Verdict:
     available_bytes: int | None
     ceiling_bytes: int  # what requests and caches may hold now
     emergency: bool
+    solo_ceiling_bytes: int  # what a request may hold if it runs alone; at least `ceiling_bytes`
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,16 @@ class Guard:
         footprint = reading.footprint_bytes or mlx_bytes + self.estimated_overhead_bytes
         slack = self.slack_bytes if reading.footprint_bytes else 0
         overhead = max(footprint - mlx_bytes, 0) + slack
-        ceiling = self.budget.bytes - overhead - weights_bytes
+        within_budget = self.budget.bytes - overhead - weights_bytes
+        ceiling = within_budget
         if reading.available_bytes is not None:
             spare = reading.available_bytes - self.host_reserve_bytes
             ceiling = min(ceiling, mlx_bytes - weights_bytes + spare)
+        # Our own wired weights can keep macOS at "warning", so waiting for it to pass may never
+        # end. The kernel still makes room at that level, by compressing other programs.
+        solo_ceiling = within_budget if reading.pressure == "warning" else ceiling
         emergency = footprint > self.budget.emergency_bytes
         measured = overhead if reading.footprint_bytes else None
-        return Verdict(footprint, measured, reading.available_bytes, ceiling, emergency)
+        return Verdict(
+            footprint, measured, reading.available_bytes, ceiling, emergency, solo_ceiling
+        )
