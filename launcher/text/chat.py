@@ -30,6 +30,7 @@ class Chat:
             )
         self._template, self._dialect, self._markup = template, dialect, markup
         self._variables = template.variables(chat)
+        self._tools = [tool for tool in chat.tools if not tool.deferred]
         self.text, self._section = self._continued() if chat.continue_last else self._begun()
 
     @property
@@ -60,7 +61,7 @@ class Chat:
         They are another chat with these instructions and tools, the user's next turn, and the turn
         after a call. Templates drop earlier reasoning, so even those may differ early.
         """
-        messages, tools = list(self._chat.messages), self._chat.tools
+        messages, tools = list(self._chat.messages), self._tools
         system = messages[: count_instructions(messages)]
         sequels = [[*system, Message("user", _CUT)]] if system or tools else []
         sequels.append([*messages, Message("assistant", _CUT), Message("user", _CUT)])
@@ -94,7 +95,7 @@ class Chat:
         return whole.rpartition(_CUT)[0], "text"
 
     def _render(self, messages: Sequence[Message], prompt: bool = True) -> str:
-        dialect, tools = self._dialect, self._chat.tools
+        dialect, tools = self._dialect, self._tools
         if tools and dialect.declares_tools:
             shown = fit([Message("system")] * dialect.tools_need_system + [*messages], dialect)
             with suppress(BadPrompt):  # some templates walk a schema, and fail on its keywords
@@ -105,7 +106,7 @@ class Chat:
         return self._template.render(fit(messages, dialect), (), self._variables, prompt)
 
     def _description(self) -> Message:
-        tools = (declaration(tool)["function"] for tool in self._chat.tools)
+        tools = (declaration(tool)["function"] for tool in self._tools)
         listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         return Message(
             "system",

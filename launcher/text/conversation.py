@@ -34,6 +34,7 @@ class Tool:
     description: str = ""
     parameters: Schema | None = None
     strict: bool = False  # its arguments must fit `parameters`
+    deferred: bool = False  # the history shows its definition, so the list of tools does not
 
 
 @dataclass(frozen=True)

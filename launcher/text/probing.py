@@ -93,7 +93,8 @@ def _read_back(tool_format: ToolFormat, text: str) -> str | None:
         ending = text.find(tool_format.call_close, opening.end()) + len(tool_format.call_close)
         return text[opening.start() : ending] if "argument value" in text else None
     reader, calls = Reader(), Calls({_TOOL.name: signature(_TOOL.parameters)}, None, [])
-    reader.text, reader.at = text, opening.end()
+    reader.add(text)
+    reader.at = opening.end()
     reader.end(cut_off=False)
     with suppress(Malformed):  # some templates forget to close the section
         next(tool_format.read(reader, calls), None)
