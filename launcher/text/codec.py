@@ -115,6 +115,11 @@ class Codec:
     def _chat(self, conversation: Conversation) -> Chat:
         if not self.tokenizer.has_chat_template:
             raise BadPrompt("This model has no chat template. Use /v1/completions.")
+        if self._template.is_empty:
+            raise BadPrompt(
+                "This model's chat template is empty. Restore chat_template.jinja, or "
+                "chat_template in tokenizer_config.json, from the model's release."
+            )
         return Chat(conversation, self._template, self.dialect, self.markup)
 
     def encode(self, text: str, limit: int, special: bool) -> list[int]:

@@ -1,6 +1,7 @@
 """A model's chat template as a function, with its switches for thinking."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -46,6 +47,14 @@ class Template:
         except BadPrompt:
             return ""
 
+    @cached_property
+    def is_empty(self) -> bool:
+        """Tell whether the template writes nothing, as one of only white space or comments."""
+        try:
+            return not self.render(_HELLO).strip()
+        except BadPrompt:
+            return self._tokenizer.chat_template == ""
+
     def variables(self, chat: Conversation) -> dict[str, Any]:
         """The client's own, over those that say whether and how hard to think."""
         if taken := chat.variables.keys() & self._reserved:
@@ -54,10 +63,12 @@ class Template:
         thinking, switches = thinks(chat), dict[str, Any]()
         if thinking is not None:
             switches = dict.fromkeys(self._switches, thinking)
+            if self._has_thinking_mode:
+                switches["thinking_mode"] = "enabled" if thinking else "disabled"
         effort = "none" if thinking is False else chat.effort
-        if thinking and not effort and self._efforts.get("none") == self.attempt(_HELLO):
+        if thinking and not effort and self._efforts.get("none") == self._thinking_prompt():
             effort = "high"  # the effort is this template's only switch, and is off by default
-        if effort and (known := self._nearest(effort)):
+        if effort and (known := self._round_down(effort)):
             switches["reasoning_effort"] = known
         return switches | dict(chat.variables)
 
@@ -67,18 +78,52 @@ class Template:
         return ["enable_thinking", *(["thinking"] if on and off and on != off else [])]
 
     @cached_property
+    def _has_thinking_mode(self) -> bool:
+        """Tell whether the switch is MiniMax M3's. DeepSeek's of that name takes other values."""
+        on, off = (self.attempt(_HELLO, thinking_mode=mode) for mode in ("enabled", "disabled"))
+        return bool(on and off) and on != off
+
+    def _thinking_prompt(self, **variables: Any) -> str:
+        """Render a greeting with thinking on, since some templates read the effort only then."""
+        return self.attempt(_HELLO, (), **dict.fromkeys(self._switches, True), **variables)
+
+    @cached_property
     def _efforts(self) -> dict[str, str]:
         efforts = self._markup.efforts or _EFFORTS
-        prompts = {effort: self.attempt(_HELLO, reasoning_effort=effort) for effort in efforts}
+        prompts = {effort: self._thinking_prompt(reasoning_effort=effort) for effort in efforts}
         return {effort: prompt for effort, prompt in prompts.items() if prompt}
 
-    def _nearest(self, effort: str) -> str | None:
-        """Clients know other levels than models do, and some templates raise on those."""
+    @cached_property
+    def _levels(self) -> list[str]:
+        """List the efforts that the template has, from the lowest.
+
+        Some templates raise on any other. Some silently take their default, which may be the
+        highest, so an effort does not count if its prompt is that of another level.
+        """
+        prompts = self._efforts
+        default = self._thinking_prompt(reasoning_effort="unknown")
+        if len(set(prompts.values())) == 1:
+            return list(prompts)
+        levels = []
+        for effort, prompt in prompts.items():
+            alike = [other for other in prompts if prompts[other] == prompt]
+            named = [other for other in alike if re.search(rf"(?i)\b{other}\b", prompt)]
+            if not named and prompt == default and "medium" in alike:
+                named = ["medium"]
+            if effort in (named or alike):
+                levels.append(effort)
+        return levels
+
+    def _round_down(self, effort: str) -> str | None:
+        """Return the template's highest effort that is not above this one, or else its lowest.
+
+        Only a request for `none` gets `none`, which turns thinking off.
+        """
         if effort not in _EFFORTS:
             return effort
-        known = [each for each in self._efforts if each != "none" or effort == "none"]
-        wanted = _EFFORTS.index(effort)
-        return min(known, key=lambda each: abs(_EFFORTS.index(each) - wanted - 0.1), default=None)
+        levels = [level for level in self._levels if level != "none" or effort == "none"]
+        lower = [level for level in levels if _EFFORTS.index(level) <= _EFFORTS.index(effort)]
+        return lower[-1] if lower else next(iter(levels), None)
 
 
 def thinks(chat: Conversation) -> bool | None:
