@@ -1,5 +1,6 @@
 """`launch bench`."""
 
+import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -80,6 +81,11 @@ def bench(
     from launcher.tuning.results import Result
     from launcher.tuning.servers import STOCK, Target
 
+    if any(re.match(r"([^/]*//)?[^/#]*@|[^#]*\?", address) for address in (url or "", *against)):
+        raise click.UsageError(
+            "A URL's password or query is never sent, and would be saved with the result. "
+            "Leave it out. For --url, give the key as LAUNCH_SERVER__API_KEY."
+        )
     if url and (against or not _is_url(url)):
         raise click.UsageError("--url takes an http:// or https:// address, and no --against.")
     if unknown := [each for each in against if each != STOCK and not _is_url(each)]:

@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from launcher.cli.options import gather_planner, json_option, one_model, path_option
+from launcher.cli.options import (
+    check_not_config,
+    gather_planner,
+    json_option,
+    one_model,
+    path_option,
+    real_path,
+)
 from launcher.settings.layers import Origin
 
 if TYPE_CHECKING:
@@ -63,8 +70,17 @@ def check_outputs(*paths: Path | None) -> None:
     """Before measuring, so that no result is lost. The last path is the report's."""
     if paths[-1] and not importlib.util.find_spec("matplotlib"):
         raise click.UsageError("--report needs matplotlib: pip install matplotlib.")
-    for path in filter(None, paths):
-        folder = next(each for each in path.expanduser().resolve().parents if each.exists())
+    outputs = list(filter(None, paths))
+    if len(set(map(real_path, outputs))) < len(outputs):
+        raise click.UsageError("Two outputs name the same file. Give each its own.")
+    for path in outputs:
+        check_not_config(path)
+        if os.path.exists(path.expanduser()):
+            if not os.access(path.expanduser(), os.W_OK):
+                raise click.UsageError(f"Cannot write {path}: it is read-only. Choose another.")
+            if not path.expanduser().is_file():
+                continue  # /dev/stdout or a pipe is written in place
+        folder = next(parent for parent in real_path(path).parents if parent.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise click.UsageError(f"Cannot write {path}. Choose a folder that you can write to.")
 

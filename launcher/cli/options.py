@@ -1,5 +1,6 @@
 """The options that come from the settings' declarations, and help that groups them."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from launcher.settings.config import is_config_path
 from launcher.settings.declarations import DECLARATIONS, Declaration
 from launcher.settings.profiles import SHIPPED_FOLDER
 
@@ -18,6 +20,20 @@ WEIGHT_BITS = click.Choice(["2", "3", "4", "5", "6", "8"])  # those of MLX's aff
 
 _SOURCES = "Sources"
 _TITLES = {"kv": "KV cache", "mlx": "MLX", "cuda": "CUDA", "fast": "Fast paths"}
+_LISTS = ("server.cors_origins", "server.allowed_hosts")  # repeating the flag adds to them
+_SEVERAL_MODELS = "To serve several, give each a table under [models] in a config file."
+# For other flags the last value wins, as usual. Here that would drop something that was asked for.
+_GIVEN_ONCE = {
+    "model.name": _SEVERAL_MODELS,
+    "model.adapter": _SEVERAL_MODELS,
+    "model.draft": "A model has one draft model.",
+    "profile": "To combine two, let one name the other in `extends`.",
+    "config": "To combine two, name one with --profile.",
+    "only": "Leave it out to take all of [models].",
+    "server.api_key": "A server has one key.",
+    "cluster.key": "A cluster has one key.",
+    "cluster.nodes": "List all nodes in one, with commas between.",
+}
 
 
 class PlanOption(click.Option):
@@ -25,14 +41,24 @@ class PlanOption(click.Option):
 
     def __init__(self, flags: list[str], key: str, group: str, **attributes: Any) -> None:
         name = key.replace(".", "__")
+        attributes["multiple"] = key in (*_LISTS, *_GIVEN_ONCE)
         super().__init__(
             [*flags, name], default=None, expose_value=False, callback=self._collect, **attributes
         )
         self.key, self.group = key, group
 
-    def _collect(self, context: click.Context, _: click.Parameter, value: object) -> None:
-        if context.get_parameter_source(self.name or "") is click.core.ParameterSource.COMMANDLINE:
-            context.meta.setdefault(__name__, {})[self.key] = value
+    def _collect(self, context: click.Context, _: click.Parameter, value: Any) -> None:
+        source = context.get_parameter_source(self.name or "")
+        if source is not click.core.ParameterSource.COMMANDLINE:
+            return
+        collected = context.meta.setdefault(__name__, {})
+        if not self.multiple:
+            collected[self.key] = value
+            return
+        values = [collected[self.key], *value] if self.key in collected else value
+        if self.key in _GIVEN_ONCE and len(set(values)) > 1 and not context.resilient_parsing:
+            raise click.UsageError(f"{self.opts[0]} is given twice. {_GIVEN_ONCE[self.key]}")
+        collected[self.key] = ",".join(values) if self.key in _LISTS else values[0]
 
 
 class PlanCommand(click.Command):
@@ -72,7 +98,9 @@ def gather_planner(
     named, config, no_config = (given.pop(key, None) for key in ("profile", "config", "no_config"))
     only = given.pop("only", None)
     if model is not None and given.setdefault("model.name", model) != model:
-        raise click.UsageError("Name the model once: as an argument, or with --model.")
+        raise click.UsageError(
+            f"Name the model once: as an argument, or with --model. {_SEVERAL_MODELS}"
+        )
     return Planner.gather(
         given,
         profile=profile or named,
@@ -92,6 +120,20 @@ def one_model(planner: "Planner") -> "Planner":
     name = next(table.name for table in tables if table.default)
     click.echo(f"Using only {name}, the default of [models]. --only NAME picks another.", err=True)
     return replace(planner, only=name)
+
+
+def check_not_config(output: Path) -> None:
+    """Refuse to write a result or a profile where a config file is expected."""
+    named = given_value("config")
+    is_named = named and real_path(Path(named)) == real_path(output)
+    if is_named or is_config_path(output, os.environ):
+        raise click.UsageError(
+            f"{output} is read as a config file, and this is not one. Choose another name."
+        )
+
+
+def real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path.expanduser()))  # Path.resolve raises on a loop of links
 
 
 def path_option(*flags: str, help: str, required: bool = False) -> Callable[[Any], Any]:

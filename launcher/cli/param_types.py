@@ -55,6 +55,7 @@ def sweep(text: Any) -> tuple[str, list[str]]:
         if word in (key, key.partition(".")[2], each.flag[2:].replace("-", "_"))
     ]
     key = keys[0] if len(keys) == 1 else word
-    if key.startswith(("server.", "model.name", "model.draft")) and key != "model.draft_tokens":
+    fixed = ("server.", "cluster.key", "model.name", "model.draft")
+    if key.startswith(fixed) and key != "model.draft_tokens":
         raise click.BadParameter(f"{key} cannot be swept. Sweep a setting of the engine.")
     return key, values.split(",")

@@ -6,7 +6,13 @@ from pathlib import Path
 
 import click
 
-from launcher.cli.options import PlanCommand, gather_planner, json_option, simulate_option
+from launcher.cli.options import (
+    PlanCommand,
+    check_not_config,
+    gather_planner,
+    json_option,
+    simulate_option,
+)
 
 
 @click.group(
@@ -38,11 +44,11 @@ def profiles(context: click.Context, as_json: bool) -> None:
 @profiles.command()
 @click.argument("name")
 def show(name: str) -> None:
-    """Print a profile with its reasons, after the profiles that it extends."""
+    """Print a profile with its reasons, after the profiles that it extends. Keys are masked."""
     from launcher.settings.profiles import load_profile
 
     for profile in load_profile(name, "").chain:
-        click.echo(f"# {profile.name}\n{profile.path.read_text('utf-8-sig').rstrip()}\n")
+        click.echo(f"# {profile.name}\n{profile.masked_text().rstrip()}\n")
 
 
 @profiles.command(cls=PlanCommand)
@@ -54,6 +60,7 @@ def save(file: Path, simulate: bool) -> None:
     from launcher.settings.profiles import Header
     from launcher.settings.saving import layer_values, save_profile
 
+    check_not_config(file)
     planner = dataclasses.replace(gather_planner(), sizer=None)
     # Settings that are prepared for another machine keep that machine's [hardware].
     foreign = simulate or planner.profile.hardware.family not in (None, planner.hardware.family)

@@ -37,7 +37,15 @@ def generate(
     from launcher.neighbours import hold_budget
 
     data = sys.stdin.buffer.read() if prompt == "-" else os.fsencode(prompt)
-    text = data.decode("utf-8-sig", errors="replace")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        source = "The prompt on stdin" if prompt == "-" else "The prompt"
+        offset = error.start + len(data) - len(error.object)  # the codec does not count a BOM
+        raise click.UsageError(
+            f"{source} is not UTF-8 text: byte {offset + 1} is 0x{data[offset]:02x}. "
+            "Convert it first, for example with iconv."
+        ) from None
     if not text:
         raise click.UsageError("The prompt is empty.")
     shun_pytorch()

@@ -183,6 +183,7 @@ def for_budget(merged: Merged, fit: Fit) -> Merged:
     for key, size in (
         ("server.max_body", default_max_body(max_context)),
         ("server.queue_memory", fit.default_queue_memory),
+        ("server.grammar_memory", fit.default_grammar_memory),
     ):
         if merged[key].value is None:
             merged = merged.derive(key, size, DECLARATIONS[key].option.unset)

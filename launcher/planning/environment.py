@@ -7,6 +7,7 @@ from pathlib import Path
 from launcher.hardware.machine import Backend
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.layers import Origin, as_mlx_reads
+from launcher.settings.masking import is_secret_name
 from launcher.settings.merge import Merged
 
 _NUMERIC = re.compile(
@@ -22,7 +23,8 @@ def mlx_environment(
         wanted["MLX_PTX_CACHE_DIR"] = str(cache_folder / "kernels"), "kept across restarts"
     variables = {name: Origin(value, "default", why) for name, (value, why) in wanted.items()}
     for name, value in environ.items():
-        if name.startswith("MLX_") and value:
+        # MLX reads no secret, and these variables are shown, exported and saved with results.
+        if name.startswith("MLX_") and value and not is_secret_name(name):
             variables[name] = Origin(value, "env", name)
     for key, declaration in DECLARATIONS.items():
         origin = merged[key]

@@ -10,12 +10,12 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from launcher.errors import Problem, SettingsError
+from launcher.settings.masking import MASK, mask_value
 from launcher.settings.schema import Option, Settings
 from launcher.settings.sizes import format_size
 from launcher.settings.value_types import Expects
 
 BUDGET_KEYS = ("memory.utilization", "memory.budget_gib")
-MASK = "********"
 
 _brief = Repr()
 _brief.maxstring = 80
@@ -51,6 +51,8 @@ class Declaration:
     def show(self, value: Any) -> str:
         if value is None or value in ((), []):
             return "unset"
+        if self.option.secret:
+            return MASK
         if isinstance(value, bool):
             return "on" if value else "off"
         if self.expects.metavar == "SIZE":
@@ -71,7 +73,7 @@ class Declaration:
         except ValidationError as error:
             first = error.errors()[0]
             cause = f": {first['ctx']['error']}" if first["type"] == "value_error" else ""
-            shown = MASK if self.option.secret else _brief.repr(raw)
+            shown = "the value" if self.option.secret else _brief.repr(mask_value(raw))
             message = f"{shown} is not valid{cause}. Use {self.expects.fix}."
             raise SettingsError(Problem(where, self.key, message)) from None
 

@@ -66,10 +66,10 @@ def _syntax_hint(text: str, error: str) -> str:
     if pasted := re.search("[\u00a0\u2018\u2019\u201c\u201d]", line[0]):
         name = unicodedata.name(pasted[0]).lower()
         return f" The line has a {name}. Retype it with plain spaces and straight quotes."
+    if not re.fullmatch(r"[\w.-]{1,40}", key):
+        return ""  # what stands before the `=` may be part of a secret
     if re.match(r"\d+,\d", value):
-        return f" {key} = {value[:20]} has a decimal comma. Write a point."
+        return f" The value of `{key}` has a decimal comma. Write a point."
     if value and value[0] not in "\"'[{":
-        return (
-            f' In `{key[:40]}`, put text and sizes in quotes: "4GiB". Switches are true or false.'
-        )
+        return f' In `{key}`, put text and sizes in quotes: "4GiB". Switches are true or false.'
     return ""

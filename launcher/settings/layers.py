@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from launcher.errors import Problem, SettingsError, did_you_mean
 from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS
+from launcher.settings.near_misses import near_misses
 from launcher.settings.table_keys import is_table_key, table_declaration
 
 LayerName = Literal["default", "profile", "config", "env", "cli", "derived"]
@@ -23,6 +24,7 @@ class Origin:
     layer: LayerName
     where: str
     shipped: bool = False  # ours, not the user's, so planning may lower it
+    untrusted: bool = False  # from a ./launch.toml that nobody named
 
 
 Layer = dict[str, Origin]
@@ -75,13 +77,19 @@ def parse_layer(
 
 
 def environment_layers(environ: Mapping[str, str]) -> list[Layer]:
-    """MLX's own variables, then ours. An empty variable is an unset one."""
+    """Read MLX's own variables, then ours.
+
+    An empty variable is an unset one, except for a key: `KEY=$TYPO` must not mean "no key".
+    """
+    if problems := list(near_misses(environ)):
+        raise SettingsError(*problems)
     theirs, ours = [], []
     for key, each in DECLARATIONS.items():
         if text := environ.get(name := each.option.mlx_variable):
             is_switch = isinstance(each.default, bool)
             theirs.append((key, bool(as_mlx_reads(text)) if is_switch else text, name))
-        if text := environ.get(each.variable):
+        text = environ.get(each.variable)
+        if text or (text is not None and each.option.secret):
             ours.append((key, text, each.variable))
     return [parse_layer("env", theirs), parse_layer("env", ours)]
 
@@ -105,15 +113,18 @@ def flag_layer(overrides: Mapping[str, object]) -> Layer:
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
     """A warning for each `LAUNCH_*` variable that nothing reads."""
     known = [PROFILE_VARIABLE, *(declaration.variable for declaration in DECLARATIONS.values())]
+    refused = [problem.where for problem in near_misses(environ)]
     return [
         f"{name} is not a setting, and is ignored.{did_you_mean(name, known)}"
         for name in sorted(environ)
-        if name.startswith("LAUNCH_") and name not in known
+        if name.startswith("LAUNCH_") and name not in (*known, *refused)
     ]
 
 
 def _nearest_key(key: str) -> str:
     table, _, name = key.rpartition(".")
+    if key == "extends":
+        return " Only a profile has it: name the file with --profile."
     if table == "cluster.nodes":
         return " Begin each node with [[cluster.nodes]], in double brackets."
     if any(known.startswith(f"{key}.") for known in DECLARATIONS):

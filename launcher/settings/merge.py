@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS
+from launcher.settings.discovery import check_untrusted
 from launcher.settings.layers import Layer, Origin, default_layer
 from launcher.settings.schema import Settings
 from launcher.settings.table_keys import is_table_key
@@ -59,9 +60,11 @@ class Merged:
 
 def merge(layers: Iterable[Layer]) -> Merged:
     """Merge layers, lowest first, over the defaults. `tables.py` reads their [models]."""
+    layers = list(layers)
     merged = Merged({key: (origin,) for key, origin in default_layer().items()})
     for layer in layers:
         merged = merged.under({k: origin for k, origin in layer.items() if not is_table_key(k)})
+    check_untrusted(layers, merged.history)
     return merged
 
 

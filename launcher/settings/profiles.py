@@ -11,9 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from launcher.errors import Problem, SettingsError, did_you_mean
 from launcher.installation import INSTALL_ROOT
 from launcher.settings import value_types
-from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.declarations import DECLARATIONS, SECRETS
 from launcher.settings.documents import read_document
 from launcher.settings.layers import Layer, parse_layer
+from launcher.settings.masking import is_secret_name, mask_text, mask_value
 from launcher.settings.sizes import MIB
 
 SHIPPED_FOLDER = INSTALL_ROOT / "profiles"
@@ -89,6 +90,11 @@ class Profile:
         """Parents first."""
         return [*(self.parent.chain if self.parent else []), self]
 
+    def masked_text(self) -> str:
+        """Return the file's text, with its comments and without its secrets."""
+        secrets = [self.layer[secret.key].value for secret in SECRETS if secret.key in self.layer]
+        return mask_text(self.path.read_text("utf-8-sig"), secrets)
+
     @property
     def hardware(self) -> DeclaredHardware:
         own = self.header.hardware.model_dump(exclude_none=True)
@@ -160,6 +166,7 @@ def _load(path: Path, children: tuple[Path, ...]) -> Profile:
     heading = {k: v for k, v in document.items() if k.partition(".")[0] in Header.model_fields}
     entries = [(key, raw, where) for key, raw in document.items() if key not in heading]
     header, problems = _parse_header(heading, where)
+    problems += _settings_in_evidence(heading, where)
     layer, parent = {}, None
     try:
         layer = parse_layer("profile", entries, folder=path.parent, shipped=_is_shipped(path))
@@ -175,6 +182,17 @@ def _load(path: Path, children: tuple[Path, ...]) -> Profile:
     if problems:
         raise SettingsError(*problems)
     return Profile(path, header, layer, parent)
+
+
+def _settings_in_evidence(heading: dict[str, Any], where: str) -> list[Problem]:
+    """Find settings that were appended to a tuned profile, whose last table takes any key."""
+    message = "a setting has no effect in [evidence]. Move it to its own table."
+    return [
+        Problem(where, key, message)
+        for key in heading
+        if key.startswith("evidence.")
+        and (key.removeprefix("evidence.") in DECLARATIONS or is_secret_name(key))
+    ]
 
 
 def _with_header_hint(problem: Problem) -> Problem:
@@ -201,7 +219,7 @@ def _parse_header(heading: dict[str, Any], where: str) -> tuple[Header, list[Pro
         for fault in error.errors():
             key = ".".join(map(str, fault["loc"][:2]))
             fix = _HEADER_FIXES.get(key, f"{fault['msg']}.")
-            message = f"{str(fault['input'])[:80]!r} is not valid. {fix}"
+            message = f"{str(mask_value(fault['input']))[:80]!r} is not valid. {fix}"
             if fault["type"] == "extra_forbidden":
                 known = [*DeclaredHardware.model_fields, *Requirements.model_fields]
                 message = f"unknown key.{did_you_mean(str(fault['loc'][-1]), known)}"

@@ -4,7 +4,7 @@ import ipaddress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from launcher.settings import value_types
@@ -222,18 +222,20 @@ class Fast(Section):
 class Server(Section):
     host: Annotated[value_types.Host, Option("--host", "The address to listen on.")] = "127.0.0.1"
     port: Annotated[value_types.Port, Option("--port", "The port; 0 takes a free one.")] = 8080
-    api_key: Annotated[value_types.Text | None, Option(
+    api_key: Annotated[value_types.Secret | None, Option(
         "--api-key", "Require this key on every route but /health.", secret=True,
-    )] = None
+    )] = Field(default=None, repr=False)
     allow_unauthenticated: Annotated[value_types.Switch, Option(
         "--allow-unauthenticated/--no-allow-unauthenticated",
         "Permit an address beyond loopback with no API key.",
     )] = False
     cors_origins: Annotated[value_types.Texts, Option(
-        "--cors-origins", "Web origins whose pages may call the server.",
+        "--cors-origins",
+        "Origins of web pages and apps that may call the server; others get 403. * is a wildcard.",
     )] = ()
     allowed_hosts: Annotated[value_types.Texts, Option(
-        "--allowed-hosts", "Names that the Host header may have, beyond loopback's.",
+        "--allowed-hosts",
+        "Names that the Host header may have, beyond localhost and IP addresses. * is a wildcard.",
     )] = ()
     max_body: Annotated[value_types.Size | None, Option(
         "--max-body-size", "The largest request body; a larger one gets 413.",
@@ -243,6 +245,11 @@ class Server(Section):
         "--queue-memory",
         "What connections and waiting requests may hold; beyond it they wait or get 429.",
         unset="1/32 of what the model leaves, from 8 to 256 MiB",
+    )] = None
+    grammar_memory: Annotated[value_types.Size | None, Option(
+        "--grammar-memory",
+        "What compiling one request's schemas may take; beyond it they get 400.",
+        unset="1/16 of what the model leaves, from 16 to 128 MiB",
     )] = None
     upload_timeout: Annotated[value_types.Seconds, Option(
         "--upload-timeout",
@@ -267,9 +274,9 @@ class Cluster(Section):
     rank: Annotated[value_types.CountOrZero | None, Option(
         "--rank", "Which of the nodes this machine is. Rank 0 serves.",
     )] = None
-    key: Annotated[value_types.Text | None, Option(
+    key: Annotated[value_types.Secret | None, Option(
         "--cluster-key", "The secret that the nodes know each other by.", secret=True,
-    )] = None
+    )] = Field(default=None, repr=False)
     split: Annotated[value_types.Split, Option(
         "--split", "pipeline gives each node some layers, and tensor a slice of every layer.",
     )] = "pipeline"

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
+from launcher.settings.masking import MASK
 from launcher.settings.sizes import parse_size
 
 
@@ -56,6 +57,14 @@ def _path(name: str) -> str:
     return name if name.startswith(("/", ".", "~")) else f"./{name}"  # so that it is no hub id
 
 
+def _secret(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("it is empty")
+    if value == MASK:
+        raise ValueError("it is the mask that is printed in place of a key")
+    return value
+
+
 def whole(least: int, most: int = 2**31 - 1) -> Any:
     return Field(ge=least, le=most)
 
@@ -94,6 +103,12 @@ Text = Annotated[
     str,
     Field(pattern=r"^[^\x00-\x1f]+$", coerce_numbers_to_str=True),
     Expects("TEXT", "one line of text"),
+]
+Secret = Annotated[
+    str,
+    Field(pattern=r"^[^\x00-\x1f]+$", coerce_numbers_to_str=True),
+    BeforeValidator(_secret),
+    Expects("TEXT", "one line of text, or remove the setting to have no key"),
 ]
 _Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$"), BeforeValidator(_quoted)]
 ModelName = Annotated[_Name, Expects("TEXT", "a Hugging Face id or a folder's path")]

@@ -1,0 +1,75 @@
+"""What a config file may not do when it was found, and not named with --config.
+
+./launch.toml may have come with a cloned folder, so it must not expose the server, replace a key,
+choose where prompts are written, or choose code to run.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from launcher.errors import Problem, SettingsError
+from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.layers import Layer, Origin
+from launcher.settings.schema import is_loopback
+from launcher.settings.table_keys import is_table_key, split_key
+
+_NEVER_TURNED_ON = (
+    "model.trust_remote_code",
+    "server.allow_unauthenticated",
+    "server.cors_origins",
+    "server.allowed_hosts",
+    "cluster.nodes",
+)
+_NEVER_FROM_WORKING_FOLDER = ("prompt_cache.dir", "cluster.key")
+
+
+def check_discovered(layer: Layer) -> None:
+    """Refuse the values that a discovered file may not have, whatever the other layers say."""
+    problems = []
+    for key, origin in layer.items():
+        setting = split_key(key)[1] or key
+        if (
+            (setting in _NEVER_TURNED_ON and origin.value)
+            or (setting in _NEVER_FROM_WORKING_FOLDER and origin.untrusted)
+            or (setting == "server.host" and not is_loopback(origin.value))
+        ):
+            secret = DECLARATIONS[setting].option.secret
+            problems.append(
+                _problem(origin, key, "set this" if secret else f"set this to {origin.value!r}")
+            )
+    if problems:
+        raise SettingsError(*problems)
+
+
+def check_untrusted(layers: Sequence[Layer], history: Mapping[str, Sequence[Origin]]) -> None:
+    """Refuse the values of ./launch.toml that are unsafe beside those of the other layers."""
+    api_key, *overridden = history["server.api_key"]
+    if api_key.untrusted:
+        for other in overridden:
+            if other.value not in (None, api_key.value):
+                action = f"replace the key from {other.where}"
+                raise SettingsError(_problem(api_key, "server.api_key", action))
+        if not is_loopback(history["server.host"][0].value):
+            action = "choose the key of a server that other machines can reach"
+            raise SettingsError(_problem(api_key, "server.api_key", action))
+
+    trust = history["model.trust_remote_code"][0]
+    # The flag vouches for the file's models only where it cannot have been meant for others.
+    if not trust.value or (trust.layer == "cli" and not any(map(_names_trusted_model, layers))):
+        return
+    for key in ("model.name", "model.draft"):
+        model = history[key][0]
+        if model.untrusted and model.value:
+            action = f"choose a model while {trust.where} lets models run their own code"
+            raise SettingsError(_problem(model, key, action))
+
+
+def _names_trusted_model(layer: Layer) -> bool:
+    return any(
+        (key == "model.name" or is_table_key(key)) and not origin.untrusted
+        for key, origin in layer.items()
+    )
+
+
+def _problem(origin: Origin, key: str, action: str) -> Problem:
+    fix = "If you trust the file, name it with --config. Otherwise remove that line."
+    return Problem(origin.where, key, f"a discovered file may not {action}. {fix}")
