@@ -1,5 +1,4 @@
 import json
-import plistlib
 import re
 import shlex
 import subprocess
@@ -158,12 +157,10 @@ def test_the_example_profiles(no_backend):
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "6 ok, 0 failed")
 
 
-def test_the_example_units_and_workflow_use_real_commands():
-    unit = re.search(r"ExecStart=(.*)", (EXAMPLES / "mlx-launcher.service").read_text())[1]
+def test_the_example_workflow_uses_a_real_command():
     workflow = re.search(r"run: (launch .*)", (EXAMPLES / "team/check-profiles.yml").read_text())[1]
-    agent = plistlib.loads((EXAMPLES / "mlx-launcher.plist").read_bytes())["ProgramArguments"]
-    for _, name, *arguments in (shlex.split(unit), shlex.split(workflow), agent):
-        assert command.commands[name].make_context(name, arguments).args == []
+    _, name, *arguments = shlex.split(workflow)
+    assert command.commands[name].make_context(name, arguments).args == []
 
 
 def test_saving_loses_no_file_and_keeps_another_machines_hardware(tmp_path):

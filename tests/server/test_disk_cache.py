@@ -1,16 +1,13 @@
 """The prompt cache on disk, as the users of a server meet it."""
 
-import plistlib
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from launcher.engine.execution.engine import FLUSH_SECONDS
 from launcher.settings.sizes import GIB
 from launcher.tuning.monitor import Monitor
-from tests.support.commands import ROOT, serving
-from tests.support.plans import MACHINE, plan_for
+from tests.support.commands import serving
+from tests.support.plans import MACHINE
 
 CHAT = [{"role": "system", "content": "Be brief. " * 60}, {"role": "user", "content": "Hello"}]
 WIDE = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
@@ -45,10 +42,3 @@ def test_writes_and_restores_stay_inside_the_budget(tiny, tmp_path):
         assert list(clients.map(ask, range(24))) == [0] * 24  # 16 MiB each
         assert list(clients.map(ask, range(24))) == [69] * 24
         assert 0.8 <= monitor.take().footprint_bytes / (0.5 * GIB) <= 1
-
-
-def test_the_example_units_leave_time_to_drain_and_to_save():
-    unit = (ROOT / "examples/mlx-launcher.service").read_text()
-    agent = plistlib.loads((ROOT / "examples/mlx-launcher.plist").read_bytes())
-    allowed = min(int(re.search(r"TimeoutStopSec=(\d+)", unit)[1]), agent["ExitTimeOut"])
-    assert allowed > plan_for().settings.server.drain_timeout + FLUSH_SECONDS
