@@ -2,6 +2,8 @@
 
 import socket
 
+import psutil
+
 from launcher.errors import LaunchError
 from launcher.settings.node_list import host_and_port
 from launcher.settings.schema import Cluster, is_loopback
@@ -19,3 +21,12 @@ def resolve(cluster: Cluster, rank: int) -> tuple[str, int]:
         cause = f"{cluster.name(rank)} is {address}, which the other nodes cannot reach"
         raise LaunchError(f"On this machine, {cause}. {fix}")
     return address, ports[rank]
+
+
+def interface_of(address: str) -> str | None:
+    """Return the name of this machine's network interface that has the IPv4 `address`."""
+    wanted = "127.0.0.1" if is_loopback(address) else address
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == wanted for entry in entries):
+            return name
+    return None

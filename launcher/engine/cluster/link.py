@@ -9,18 +9,28 @@ from typing import Any
 
 import mlx.core as mx
 
-from launcher.engine.cluster.addresses import resolve
+from launcher.engine.cluster.addresses import interface_of, resolve
 from launcher.errors import LaunchError
 from launcher.settings.schema import Cluster
 
-_OPEN_SECONDS = 25  # MLX's last attempt to connect comes after 15
+# The ring's last attempt to connect comes after 15 s. NCCL also starts CUDA and probes each route.
+_OPEN_SECONDS = {"ring": 25, "jaccl": 25, "nccl": 120}
+
+
+def opening_notice(cluster: Cluster) -> str:
+    """Describe the wait in `open_group`. The parent quotes this if the alarm ends the process."""
+    return (
+        f"Opening MLX's {cluster.transport} links, with a time-out of "
+        f"{_OPEN_SECONDS[cluster.transport]} s. A firewall must let cluster.link_port and each "
+        "node's own port through."
+    )
 
 
 def open_group(cluster: Cluster, port: int) -> Any:
     """MLX waits for the others without end and holds the GIL, so an alarm ends this process."""
     with TemporaryDirectory() as folder:
         os.environ.update(link_variables(cluster, port, Path(folder, "nodes.json")))
-        signal.alarm(_OPEN_SECONDS)
+        signal.alarm(_OPEN_SECONDS[cluster.transport])
         try:
             return mx.distributed.init(strict=True, backend=cluster.transport)
         except (RuntimeError, ValueError) as error:
@@ -38,6 +48,10 @@ def link_variables(cluster: Cluster, port: int, file: Path) -> dict[str, str]:
     host, variables = resolve(cluster, 0)[0], {"MLX_RANK": str(cluster.rank)}
     if cluster.transport == "nccl":
         size = str(len(cluster.nodes))
+        # NCCL would otherwise choose an interface itself, which may be on a public network.
+        interface = interface_of(resolve(cluster, cluster.rank or 0)[0])
+        if interface and not os.environ.get("NCCL_SOCKET_IFNAME"):
+            variables["NCCL_SOCKET_IFNAME"] = f"={interface}"  # without "=", it is a prefix
         return variables | {"MLX_WORLD_SIZE": size, "NCCL_HOST_IP": host, "NCCL_PORT": str(port)}
     if cluster.transport == "jaccl":
         devices = [[name or None for name in node["devices"]] for node in cluster.nodes]

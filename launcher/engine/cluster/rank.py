@@ -17,7 +17,7 @@ from launcher.engine.cluster import wire
 from launcher.engine.cluster.channel import Channel
 from launcher.engine.cluster.follower import Follower
 from launcher.engine.cluster.leader import Leader
-from launcher.engine.cluster.link import open_group
+from launcher.engine.cluster.link import open_group, opening_notice
 from launcher.engine.cluster.meeting import Meeting
 from launcher.engine.cluster.parts import PARTS, Part
 from launcher.engine.cluster.peers import Peers
@@ -38,7 +38,6 @@ from launcher.hardware.gauge import Reading
 from launcher.planning.links import returns_buffers
 
 _BLAME_SECONDS = 1  # a broken link fails every rank, and the watch must first name the one at fault
-_LINKING = "Opening MLX's links, on cluster.link_port and each node's own port."
 
 log = logging.getLogger("launcher")
 
@@ -81,7 +80,7 @@ class Rank:
         plan, folders = self._order.plan, self._order.folders
         cluster, terms = plan.settings.cluster, terms_of(plan, folders[0])
         self._channels, port = Meeting(cluster, terms, self._wait, self._lose).hold()
-        self._wait(_LINKING)
+        self._wait(opening_notice(cluster))
         with returning_buffers() if returns_buffers(cluster, plan.hardware) else nullcontext():
             group = open_group(cluster, port)
         self._wait("")
