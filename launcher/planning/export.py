@@ -5,8 +5,10 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from launcher.errors import Problem, SettingsError
 from launcher.planning.plan import Plan
 from launcher.settings.declarations import DECLARATIONS
+from launcher.settings.schema import is_loopback
 from launcher.settings.sizes import MIB, format_size
 
 # What matters to memory or batching. A target that has no word for one of these says so.
@@ -19,9 +21,12 @@ _TRACKED = (
     "model.adapter",
     "model.draft",
     "model.trust",
-    "server.api_key",
 )
 _TRACKED_IF_SET = ("model.dtype", "model.lookup_tokens")
+_KEY_VARIABLE = DECLARATIONS["server.api_key"].variable
+_NO_KEY_SUPPORT = (
+    "it has no API key, so it listens only on loopback, where any local user can call it"
+)
 
 
 @dataclass
@@ -30,6 +35,7 @@ class _Command:
     words: list[str]
     variables: dict[str, object] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    takes_key: bool = False
     said: set[str] = field(default_factory=lambda: {"batch.enabled", "model.draft_tokens"})
 
     def flag(self, key: str, flag: str, convert: Callable[[int], object] = str) -> None:
@@ -45,6 +51,23 @@ class _Command:
         self.said.add(key)
         if (value := self.plan.merged[key].value) is not None:
             self.variables[name] = value
+
+    def key_variable(self, name: str) -> None:
+        """Pass the API key by reference. If no variable holds it, the shell runs nothing."""
+        self.takes_key = True
+        if self.plan.settings.server.api_key:
+            reference = f"${{{_KEY_VARIABLE}:-${{{name}:?set it to the API key}}}}"
+            self.words.insert(0, f'{name}="{reference}"')
+
+    def llama_key_variable(self) -> None:
+        """Pass the API key to a server that reads it as a row of CSV, each field being a key."""
+        origin = self.plan.merged["server.api_key"]
+        if origin.value and ("," in origin.value or origin.value.startswith('"')):
+            message = (
+                "this engine reads a comma or an opening quote as a list of keys. Use another key."
+            )
+            raise SettingsError(Problem(origin.where, "server.api_key", message))
+        self.key_variable("LLAMA_API_KEY")
 
     def cache_limit(self, name: str) -> None:
         if self.plan.settings.allocator.cache_limit:
@@ -73,26 +96,24 @@ def export(plan: Plan, target: str) -> str:
     if target == "env":
         return _environment(plan)
     command = _TARGETS[target](plan, shlex.quote(str(plan.settings.model.name)))
-    command.flag("server.host", "--host")
+    server = plan.settings.server
+    host = server.host
+    if server.api_key and not command.takes_key:
+        host = host if is_loopback(host) else "127.0.0.1"
+        command.notes.append(f"server.api_key: {_NO_KEY_SUPPORT}")
+    command.words.append(f"--host {shlex.quote(host)}")
     command.flag("server.port", "--port")
     if target not in ("vllm", "llama.cpp"):
-        command.variables |= {name: origin.value for name, origin in plan.environment.items()}
+        command.variables |= _mlx_variables(plan)
     for key, declaration in DECLARATIONS.items():
         value = plan.merged[key].value
         if key.startswith(_TRACKED) and key not in command.said and value not in (None, False):
-            shown = (
-                "set; it is never printed" if declaration.option.secret else declaration.show(value)
-            )
-            command.notes.append(f"{key} ({shown})")
+            command.notes.append(f"{key} ({declaration.show(value)})")
     for key in _TRACKED_IF_SET:
         if key not in command.said and plan.merged.set_by_user(key) and plan.merged[key].value:
             command.notes.append(f"{key} ({plan.merged[key].value})")
     comments = [f"{target} cannot enforce:", *(f"- {note}" for note in command.notes)]
-    assignments = [
-        f"{name}={shlex.quote(str(value))}"
-        for name, value in command.variables.items()
-        if name.isidentifier()
-    ]
+    assignments = [f"{name}={shlex.quote(str(value))}" for name, value in command.variables.items()]
     lines = [f"# {' '.join(comment.split())}" for comment in comments]
     return "\n".join([*lines, " \\\n  ".join([*assignments, *command.words])])
 
@@ -101,6 +122,8 @@ def export_warnings(plan: Plan, target: str) -> list[str]:
     name = str(plan.settings.model.name)
     if target == "llama.cpp":
         return [f"llama.cpp reads only GGUF files. Set the variable GGUF to one of {name}."]
+    if target == "mlx-lm" and plan.settings.server.api_key:
+        return [f"mlx-lm cannot enforce server.api_key: {_NO_KEY_SUPPORT}."]
     mlx_only = plan.fit.shape.mlx_only if plan.model else name.startswith("mlx-community/")
     if target != "vllm" or not mlx_only:
         return []
@@ -110,11 +133,18 @@ def export_warnings(plan: Plan, target: str) -> list[str]:
     ]
 
 
+def _mlx_variables(plan: Plan) -> dict[str, str]:
+    """Return MLX's variables, less the kernels' folder, which suits only our MLX and this GPU."""
+    return {
+        name: origin.value
+        for name, origin in plan.environment.items()
+        if name.isidentifier() and name != "MLX_PTX_CACHE_DIR"
+    }
+
+
 def _environment(plan: Plan) -> str:
     """Our own variables: with them alone, `launch` makes this plan again on this machine."""
-    variables = {
-        name: origin.value for name, origin in plan.environment.items() if name.isidentifier()
-    }
+    variables = _mlx_variables(plan)
     for key, declaration in DECLARATIONS.items():
         value = plan.merged[key].value
         if key == "prompt_cache.limit" and plan.merged[key].layer == "derived":
@@ -122,8 +152,13 @@ def _environment(plan: Plan) -> str:
         if value not in (None, ()) and not declaration.option.secret:
             text = ",".join(value) if isinstance(value, tuple) else str(value)
             variables[declaration.variable] = text.lower() if isinstance(value, bool) else text
+    if plan.settings.server.api_key:
+        # Without the key, which is left out, these variables must not start an open server.
+        variables[DECLARATIONS["server.allow_unauthenticated"].variable] = "false"
     lines = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
-    secret = ["# The API key is left out."] if plan.settings.server.api_key else []
+    secret = (
+        [f"# The API key is left out. Set {_KEY_VARIABLE}."] if plan.settings.server.api_key else []
+    )
     return "\n".join(
         [*secret, "# Programs other than launch read only the MLX_ variables.", *lines]
     )
@@ -140,11 +175,17 @@ def _vllm(plan: Plan, model: str) -> _Command:
             "it sizes its KV cache to this share of total memory, once at start-up", total
         )
     command.flag("batch.parallel", "--max-num-seqs")
-    command.flag(
-        "batch.prefill_step",
-        "--max-num-batched-tokens",
-        lambda n: max(n, plan.settings.batch.parallel),
-    )
+    # vLLM's own default suits the model. With a small value, one that takes images does not start.
+    if plan.merged.set_by_user("batch.prefill_step"):
+        command.flag(
+            "batch.prefill_step",
+            "--max-num-batched-tokens",
+            lambda n: max(n, plan.settings.batch.parallel),
+        )
+    command.said.add("batch.prefill_step")
+    command.key_variable("VLLM_API_KEY")
+    if plan.settings.server.api_key:
+        command.notes.append("server.api_key on routes such as /invocations: it guards /v1")
     command.flag("kv.max_context", "--max-model-len")
     if plan.merged.set_by_user("model.dtype"):
         command.flag("model.dtype", "--dtype")
@@ -165,6 +206,10 @@ def _prompt_cache_bytes(plan: Plan) -> int:
 def _vllm_mlx(plan: Plan, model: str) -> _Command:
     command = _Command(plan, [f"vllm-mlx serve {model}", "--continuous-batching"])
     command.budget("its fraction of the working set is MLX's soft limit", plan.hardware.pool_bytes)
+    command.takes_key = True
+    if plan.settings.server.api_key:
+        command.words.append(f'--api-key "${{{_KEY_VARIABLE}:?set it to the API key}}"')
+        command.notes.append("the API key's secrecy: it takes only a flag, which `ps` shows")
     command.cache_limit("MLX_BUFFER_CACHE_LIMIT")
     command.flag("batch.parallel", "--max-num-seqs")
     command.flag("batch.parallel", "--completion-batch-size")
@@ -187,6 +232,7 @@ def _mlxcel(plan: Plan, model: str) -> _Command:
         plan, [f"mlxcel-server --model {model}"], {"MLXCEL_MEMORY_LIMIT": plan.budget.bytes}
     )
     command.budget("MLXCEL_MEMORY_LIMIT is a soft limit")
+    command.llama_key_variable()
     command.variable("memory.wired_limit", "MLXCEL_WIRED_LIMIT")
     command.cache_limit("MLXCEL_CACHE_LIMIT")
     command.variable("allocator.clear_interval", "MLXCEL_CACHE_CLEAR_INTERVAL")
@@ -204,8 +250,15 @@ def _mlx_lm(plan: Plan, model: str) -> _Command:
     command.flag("batch.max_prefill", "--prompt-concurrency")
     command.flag("batch.prefill_step", "--prefill-step-size")
     command.flag("kv.bits", "--kv-bits")
-    if plan.settings.batch.parallel > 1 and (plan.settings.kv.bits or plan.settings.model.draft):
+    unbatched = plan.settings.kv.bits or plan.settings.model.draft
+    if plan.settings.batch.parallel > 1 and unbatched:
         command.notes.append("batch.parallel: with --kv-bits or --draft-model it does not batch")
+    if plan.settings.prompt_cache.enabled and unbatched:
+        command.notes.append(
+            "prompt_cache.limit: with --kv-bits or --draft-model it ignores --prompt-cache-bytes"
+        )
+    elif plan.settings.prompt_cache.enabled and plan.model and not plan.fit.shape.batches:
+        command.notes.append("prompt_cache.limit: for this model it ignores --prompt-cache-bytes")
     command.when_off("prompt_cache.enabled", "--prompt-cache-size 0")
     command.flag("prompt_cache.limit", "--prompt-cache-bytes", lambda _: _prompt_cache_bytes(plan))
     command.flag("model.adapter", "--adapter-path")
@@ -223,6 +276,7 @@ def _llama_cpp(plan: Plan, model: str) -> _Command:
     sized = "; the context suits the model as sized here, not the GGUF file" if plan.model else ""
     command.budget(f"--fit-target is a margin of free device memory, kept only at start-up{sized}")
     command.words += [f"--fit-target {margin // MIB}", "--kv-unified"]
+    command.llama_key_variable()
     command.flag("batch.parallel", "--parallel")
     for flag in ("--batch-size", "--ubatch-size"):
         command.flag("batch.prefill_step", flag, lambda n: max(n, settings.batch.parallel))
