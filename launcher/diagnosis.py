@@ -107,7 +107,8 @@ def _cgroup(host: Host, gpu: Hardware) -> Iterator[str]:
     memory = host_memory(host)
     if limit := memory.cgroup_limit_bytes:
         unseen = (
-            " GPU memory is not charged to it, so it protects nothing."
+            " GPU memory is not charged to it, so it protects nothing: only the budget "
+            "(--gpu-memory-utilization-gb) limits what the GPU takes."
             if gpu.family in ("gb10", "strix-halo")
             else ""
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from launcher.errors import Problem, SettingsError
 from launcher.hardware.machine import Hardware
 from launcher.planning.budget import Budget
-from launcher.planning.fit import Fit, default_max_body, graph_cache_bytes, largest_chunk
+from launcher.planning.fit import Fit, default_max_body, largest_chunk
 from launcher.planning.shape import MAX_GUESSES, ModelShape
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.merge import Merged
@@ -21,7 +21,6 @@ VOCABULARY_PADDING = 1024  # sizes of one tokenizer's models differ by less than
 
 _CACHE_LIMITS = ("allocator.cache_limit", "prompt_cache.limit")
 _BUFFERS_OF_BUDGET, _BUFFERS_OF_SPARE = 20, 8  # the buffer cache takes at most these parts
-_GRAPH_SHARE = 8  # the graph cache may take this part of the budget
 _GRAPH_SETTINGS = ("cuda.graph_cache_size", "mlx.max_mb_per_buffer")  # only graphs read these
 _FAST_PATH_NEEDS = (
     ("fast.compiled_decode", "fast.paged_attention"),
@@ -50,10 +49,6 @@ def for_machine(merged: Merged, hardware: Hardware, budget: Budget) -> tuple[Mer
             pool = format_size(hardware.pool_bytes)
             message = f"{format_size(wired)} is more than the working set. Use {pool} or less."
             raise refuse(merged, "memory.wired_limit", message)
-    graphs = graph_cache_bytes(merged.settings, backend)
-    if graphs > budget.bytes // _GRAPH_SHARE and not merged.set_by_user("cuda.graphs"):
-        reason = f"their cache, {format_size(graphs)}, is over 1/{_GRAPH_SHARE} of the budget"
-        merged = merged.derive("cuda.graphs", False, reason)
     for key in () if hardware.runs_kernels else ("fast.linear_kernels", "fast.paged_attention"):
         merged = merged.derive(key, False, "needs compute capability 8.0")
     if merged["fast.openblas"].value and not (hardware.openblas or hardware.simulated):

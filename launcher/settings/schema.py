@@ -91,9 +91,11 @@ class Mlx(Section):
 
 class Cuda(Section):
     graphs: Annotated[value_types.Switch | None, Option(
-        "--cuda-graphs/--no-cuda-graphs", "Submit work as CUDA graphs, whose cache takes memory.",
+        "--cuda-graphs/--no-cuda-graphs",
+        "Let MLX submit work as CUDA graphs. Their cache takes gigabytes, and on GB10 they are "
+        "reported to give wrong results.",
         mlx_variable="MLX_USE_CUDA_GRAPHS", backends=_CUDA, per_machine=True,
-    )] = True
+    )] = False
     graph_cache_size: Annotated[value_types.Count | None, Option(
         "--cuda-graph-cache-size", "CUDA graphs that MLX keeps, while they are on.",
         mlx_variable="MLX_CUDA_GRAPH_CACHE_SIZE", backends=_CUDA, per_machine=True,

@@ -38,6 +38,8 @@ def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
         "mlx.max_ops_per_buffer": [None, 25, 400],
         "mlx.max_mb_per_buffer": [None, 100, 2000],
     }
+    if plan.hardware.family == "gb10":
+        del table["cuda.graphs"]  # they are reported to give wrong results there
     fixed, backend = user_overrides(plan.merged), plan.hardware.backend.name
     return {
         key: values

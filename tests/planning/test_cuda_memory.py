@@ -5,6 +5,8 @@ import pytest
 from launcher.engine.scheduling.guard import Guard
 from launcher.hardware.gauge import Reading
 from launcher.settings.sizes import GIB, KIB, MIB
+from launcher.tuning.candidates import axes
+from launcher.tuning.workloads import Workload
 from tests.support.plans import plan_for
 
 
@@ -18,8 +20,9 @@ def graph_line(plan):
         ("cuda", {"cuda.graphs": False}, 0),
         ("cuda", {"cuda.graphs": True}, 2000 * 100 * 48 * KIB),
         ("cuda", {"cuda.graphs": True, "mlx.max_ops_per_buffer": 25}, 2000 * 25 * 48 * KIB),
-        ("gb10-122g", {}, 2000 * 20 * 60 * KIB),
-        ("gb10-122g", {"cuda.graph_cache_size": 100}, 100 * 20 * 60 * KIB),
+        ("gb10-122g", {}, 0),
+        ("gb10-122g", {"cuda.graphs": True}, 2000 * 20 * 60 * KIB),
+        ("gb10-122g", {"cuda.graphs": True, "cuda.graph_cache_size": 100}, 100 * 20 * 60 * KIB),
     ],
 )
 def test_the_ledger_charges_a_full_graph_cache(tiny, profile, flags, size):
@@ -30,18 +33,17 @@ def test_the_ledger_charges_a_full_graph_cache(tiny, profile, flags, size):
     assert plan.engine_environ["MLX_USE_CUDA_GRAPHS"] == ("1" if size else "0")
 
 
-@pytest.mark.parametrize(
-    ("flags", "on", "layer"),
-    [
-        ({"memory.budget_gib": 19}, True, "default"),
-        ({"memory.budget_gib": 18}, False, "derived"),
-        ({"memory.budget_gib": 18, "cuda.graph_cache_size": 400}, True, "default"),
-        ({"memory.budget_gib": 18, "cuda.graphs": True}, True, "cli"),
-    ],
-)
-def test_graphs_give_way_to_a_small_budget_unless_asked_for(flags, on, layer):
-    origin = plan_for(overrides=flags, profile="gb10-122g", hardware=None).merged["cuda.graphs"]
-    assert (origin.value, origin.layer) == (on, layer)
+@pytest.mark.parametrize("profile", ["cuda", "gb10", "gb10-122g"])
+def test_graphs_are_off_unless_asked_for(profile):
+    assert plan_for(profile=profile, hardware=None).engine_environ["MLX_USE_CUDA_GRAPHS"] == "0"
+    asked = {"cuda.graphs": True, "memory.budget_gib": 8}
+    environ = plan_for(overrides=asked, profile=profile, hardware=None).engine_environ
+    assert (environ["MLX_USE_CUDA_GRAPHS"], environ["MLX_CUDA_GRAPH_CACHE_SIZE"]) == ("1", "2000")
+
+
+def test_tuning_does_not_turn_graphs_on_for_a_gb10():
+    workload = Workload("uniform", 2, 32, 8)
+    assert "cuda.graphs" not in axes(plan_for(profile="gb10", hardware=None), workload)
 
 
 @pytest.mark.parametrize(("text", "on"), [("1", True), ("2", True), ("0", False), ("true", False)])
