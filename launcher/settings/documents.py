@@ -61,6 +61,10 @@ def _syntax_hint(text: str, error: str) -> str:
     number = re.search(r"at line (\d+)", error)
     line = text.rstrip().split("\n")[int(number[1]) - 1 if number else -1 :][:1] or [""]
     key, _, value = (part.strip() for part in line[0].partition("="))
+    if re.search(r"\r(?!\n)", text):
+        return " A line ends in a bare carriage return. Save the file with LF or CRLF line ends."
+    if line[0].startswith("```"):
+        return " Remove the ``` lines of the Markdown that it was copied from."
     if "overwrite" in error or "twice" in error:
         return " Keep one of the two."
     if pasted := re.search("[\u00a0\u2018\u2019\u201c\u201d]", line[0]):

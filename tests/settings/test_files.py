@@ -49,6 +49,8 @@ def test_a_file_as_people_save_it(tmp_path, monkeypatch, text):
         (b'[hardware]\nmemroy = "8G"', "Did you mean memory?"),
         ('extends =\u00a0"cpu"'.encode(), "no-break space"),
         ("extends = \u201ccpu\u201d".encode(), "straight quotes"),
+        (CLEAN.replace("\n", "\r").encode(), "LF or CRLF"),
+        (f"```toml\n{CLEAN}```\n".encode(), "Markdown"),
         (b"format = 2", "reads format 1"),
         (b"hardware.memory = 80", "with a unit"),
         (b"batch = 3", "write [batch]"),
