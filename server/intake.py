@@ -1,4 +1,4 @@
-"""Reading a body, and working on it off the event loop. Only one is parsed at a time."""
+"""Reading a body, and working on it off the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from launcher.engine.execution.process_setup import trim_heap
+from launcher.planning.fit import small_body_bytes
 from launcher.settings.sizes import KIB
 from server.allowance import Charge, Spool
 from server.api.errors import ApiError
@@ -17,11 +18,21 @@ _TRIM_AFTER_BYTES = 32 * KIB
 T = TypeVar("T")
 
 
+class _Lane:
+    """A thread that works on one body at a time."""
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1, "tokenizer")
+        self.turn = asyncio.Lock()
+
+
 class Intake:
+    """Small bodies have a lane of their own, since a large one can take seconds to tokenize."""
+
     def __init__(self, max_body_bytes: int, upload_seconds: float) -> None:
         self._max_body_bytes, self._upload_seconds = max_body_bytes, upload_seconds
-        self._thread = ThreadPoolExecutor(1, "tokenizer")
-        self._turn = asyncio.Lock()
+        self._small_lane = _Lane()
+        self._large_lane = _Lane()
 
     async def receive(self, request: Request, charge: Charge) -> Spool:
         body = Spool(charge)
@@ -38,14 +49,16 @@ class Intake:
 
     async def digest(self, body: Spool, work: Callable[[bytes], T]) -> T:
         """The next body waits until this one's result is back, where its caller can charge it."""
+        is_small = body.size <= small_body_bytes(self._max_body_bytes)
+        lane = self._small_lane if is_small else self._large_lane
         try:
-            async with self._turn:
+            async with lane.turn:
                 loop = asyncio.get_running_loop()
-                result = await loop.run_in_executor(self._thread, _attempt, work, body)
+                result = await loop.run_in_executor(lane.thread, _attempt, work, body)
         finally:
             body.close()
             if body.size > _TRIM_AFTER_BYTES:
-                self._thread.submit(trim_heap)
+                lane.thread.submit(trim_heap)
         if isinstance(result, ApiError):
             raise result
         return result

@@ -30,6 +30,7 @@ _COUNTS = {
     "reused_tokens": "Prompt tokens that came from the prompt cache.",
     "pauses": "Requests that were paused, for memory or to give up a row.",
     "failed_steps": "Steps in which the model raised. Their requests then ran one at a time.",
+    "late_masks": "Times that a step went on without a grammar's mask, which was too slow.",
     "draft_tokens": "Tokens that were guessed, by the draft model or by lookup.",
     "accepted_tokens": "Guesses that the model agreed with.",
     "disk_restores": "Prefixes that came back from the disk.",
@@ -46,7 +47,10 @@ Series = TypeVar("Series", Counter, Histogram)
 
 
 class Metrics(Collector):
-    def __init__(self, plan: Plan, models: Models, allowance: Allowance) -> None:
+    def __init__(
+        self, plan: Plan, models: Models, allowance: Allowance, read_footprint: Callable[[], int]
+    ) -> None:
+        self._read_footprint = read_footprint
         self._budget_bytes, self._models, self._allowance = plan.budget.bytes, models, allowance
         self._labels = ["model"] if plan.lineup else []
         self.registry = registry = CollectorRegistry()
@@ -86,7 +90,7 @@ class Metrics(Collector):
             (
                 "footprint_bytes",
                 "All that our processes take from the pool.",
-                self._models.footprint_bytes,
+                self._read_footprint(),
             ),
             ("queue_bytes", "What requests hold outside the caches.", self._allowance.used_bytes),
         ):

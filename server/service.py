@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -9,6 +10,7 @@ from starlette.requests import Request
 from launcher.planning.fit import QUEUE_BYTES_PER_TOKEN
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import format_size
+from launcher.text.prompt import BadPrompt
 from server.allowance import Allowance, Charge
 from server.api.bodies import Limits, parse
 from server.api.encoding import Raw
@@ -18,11 +20,13 @@ from server.api.tokenizer import QueryBody
 from server.api.writer import WriterContext
 from server.connections import CONNECTION_BYTES, MAX_CONNECTIONS, Gate
 from server.generation import Generation
+from server.grammar_checker import GrammarChecker
 from server.intake import Intake
 from server.job import Job
 from server.metrics import Metrics
 from server.model import Model
 from server.models import OneModel
+from server.queue_shares import QueueShares
 from server.reply import Reply
 from server.swapper import Swapper
 
@@ -39,14 +43,19 @@ class Service:
         half = (server.queue_memory or 0) // 2
         self.models = Swapper(plan, plan.lineup) if plan.lineup else OneModel(plan)
         self.draining = False
+        self._shares_host_memory = plan.hardware.shared
         connections = min(max(half // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS)
         self.gate = Gate(connections, server.upload_timeout)
         context = max(m.plan.fit.context_limit for m in self.models if m.plan.model)
         self._allowance = Allowance(half + QUEUE_BYTES_PER_TOKEN * context)
-        self.metrics = Metrics(plan, self.models, self._allowance)
+        self.grammar_checker = GrammarChecker(server.grammar_memory or 0)
+        self.metrics = Metrics(plan, self.models, self._allowance, lambda: self.footprint_bytes)
         self._max_body_bytes = server.max_body or 0
         self._intake = Intake(self._max_body_bytes, server.upload_timeout)
-        self._admitted = 0
+        # Some connections always stay free of waiting requests, for /health and for refusals.
+        names = [model.name for model in self.models]
+        self._connection_shares = QueueShares(connections * 7 // 8, names)
+        self._memory_shares = QueueShares(self._allowance.admissible_bytes, names)
 
     @property
     def state(self) -> str:
@@ -57,6 +66,11 @@ class Service:
     def queue_bytes(self) -> int:
         return self._allowance.used_bytes
 
+    @property
+    def footprint_bytes(self) -> int:
+        checker_bytes = self.grammar_checker.resident_bytes if self._shares_host_memory else 0
+        return self.models.footprint_bytes + checker_bytes
+
     def check_available(self) -> None:
         if absent := self.models.default.supervisor.absent:
             raise ApiError(503, "unavailable", f"{absent} Try again.")
@@ -64,17 +78,24 @@ class Service:
             raise ApiError(503, "unavailable", f"The server is {self.state}. Try again.")
 
     async def generate(self, kind: type[GenerationBody], request: Request, reply: Reply) -> None:
-        def prepare(data: bytes) -> tuple[Model, Job, int]:
+        def prepare(data: bytes) -> tuple[Model, Job, int, dict[str, str]]:
             body = parse(kind, data, self._limits)
             model = self._route(request, body.model)
             job = Job.of(body, model.codec, model.room)
-            return model, job, job.bytes
+            params = {field: body.param(field) for field in ("tools", "output_schema")}
+            return model, job, job.bytes, params
 
         with self._charge(request) as charge:
-            model, job, size = await self._take_in(request, charge, prepare, queued=True)
+            model, job, size, params = await self._take_in(request, charge, prepare, queued=True)
             model.check_serves()
             _check_queue(model, job.choices)
-            with self._admit(charge, size):
+            with self._admit(model, charge, size):
+                try:
+                    job = await self._with_grammars(job, request)
+                except BadPrompt as error:
+                    raise invalid(str(error), params[error.field]) from None
+                model.check_serves()  # again, since the check of a grammar may have taken seconds
+                _check_queue(model, job.choices)
                 generation = Generation(job, model, self.metrics, charge)
                 writer = job.writer(WriterContext(model.name, model.codec, charge, job.stream))
                 await reply.answer(generation, writer, job.stream)
@@ -89,8 +110,18 @@ class Service:
 
         with self._charge(request) as charge:
             answer = await self._take_in(request, charge, prepare, queued=False)
-            with self._admit(charge, len(answer.data)):
+            with self._admit(request.scope["model"], charge, len(answer.data)):
                 await reply.json(answer)
+
+    async def _with_grammars(self, job: Job, request: Request) -> Job:
+        """Return the job with a checked grammar in place of each prompt's description of one."""
+        prompts = []
+        for prompt in job.prompts:
+            if spec := prompt.grammar_spec:
+                grammar = await self.grammar_checker.build(spec, request.is_disconnected)
+                prompt = replace(prompt, grammar_spec=None, grammar=grammar)
+            prompts.append(prompt)
+        return replace(job, prompts=prompts)
 
     @property
     def _limits(self) -> Limits:
@@ -122,8 +153,8 @@ class Service:
         return await self._intake.digest(body, prepare)
 
     @contextmanager
-    def _admit(self, charge: Charge, size: int) -> Iterator[None]:
-        """Some connections always stay free of waiting requests, for /health and for refusals."""
+    def _admit(self, model: Model, charge: Charge, size: int) -> Iterator[None]:
+        """Give a request one of its model's connections and `size` of its memory, or refuse it."""
         most = self._allowance.admissible_bytes
         if size > most:
             message = (
@@ -131,14 +162,20 @@ class Service:
                 f"{format_size(most)}. Send fewer prompts or choices, or raise server.queue_memory."
             )
             raise ApiError(413, "body_too_large", message)
-        if self._admitted >= self.gate.limit * 7 // 8 or not charge.add_within(size, most):
+        if not self._connection_shares.has_room(model.name, 1):
+            message = (
+                "Too many requests are waiting for this model. Try again. A larger "
+                "server.queue_memory allows more connections."
+            )
+            raise ApiError(429, "queue_full", message)
+        if not (self._memory_shares.has_room(model.name, size) and charge.add_within(size, most)):
             message = "The queue's memory is full (server.queue_memory). Try again."
             raise ApiError(429, "queue_full", message)
-        self._admitted += 1
-        try:
+        with (
+            self._connection_shares.hold(model.name, 1),
+            self._memory_shares.hold(model.name, size),
+        ):
             yield
-        finally:
-            self._admitted -= 1
 
 
 def _check_queue(model: Model, choices: int) -> None:

@@ -16,13 +16,17 @@ SCHEMA = 1
 
 def describe(service: Service, plan: Plan) -> dict[str, Any]:
     """With several models, `ledger` has the server's own lines. One model's ledger has them all."""
-    models, shared = service.models, {ledger.QUEUE: service.queue_bytes}
+    models = service.models
+    shared = {
+        ledger.QUEUE: service.queue_bytes,
+        ledger.GRAMMAR_CHECKER: service.grammar_checker.resident_bytes,
+    }
     own = plan.lineup.ledger if plan.lineup else ()
     return {
         "schema": SCHEMA,
         "state": service.state,
         "budget_bytes": plan.budget.bytes,
-        "footprint_bytes": models.footprint_bytes,
+        "footprint_bytes": service.footprint_bytes,
         "ledger": _lines(own, models.measured | shared),
         "models": [_model(model, shared) for model in models],
     }

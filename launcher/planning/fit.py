@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from launcher.hardware.machine import Backend, Hardware
 from launcher.planning.costs import MIN_CHUNK, Costs, estimate_costs
 from launcher.planning.disk_cache import transfer_bytes
-from launcher.planning.grammars import tables_bytes
+from launcher.planning.grammars import CHECKER_PROCESS_BYTES, tables_bytes
 from launcher.planning.links import link_bytes
 from launcher.planning.shape import PAGE_TOKENS, ModelShape
 from launcher.settings.schema import Settings
@@ -27,6 +27,11 @@ QUEUE_BYTES_PER_ROW = 160 * KIB  # so that there are connections enough to fill 
 
 def default_max_body(context: int) -> int:
     return max(4 * MIB, 64 * context)
+
+
+def small_body_bytes(max_body: int) -> int:
+    """Return the size up to which a body is parsed beside a larger one, and not after it."""
+    return max_body // 16
 
 
 def default_queue_memory(left_bytes: int, rows: int) -> int:
@@ -131,11 +136,13 @@ class Fit:
         return min(PAGE_TOKENS, self.context_limit)
 
     def intake_bytes(self, context: int) -> int:
-        """Host memory for reading and tokenizing requests."""
+        """Host memory for parsing and tokenizing one large body and one small one."""
         if not (self.hardware.shared and self.with_server):
             return 0
         body = self.settings.server.max_body or default_max_body(context)
-        return BODY_COPIES * body + TOKENIZER_BYTES_PER_TOKEN * context
+        small_body = small_body_bytes(body)
+        tokens = context + min(context, small_body)
+        return BODY_COPIES * (body + small_body) + TOKENIZER_BYTES_PER_TOKEN * tokens
 
     @property
     def default_queue_memory(self) -> int:
@@ -145,6 +152,14 @@ class Fit:
     @property
     def default_grammar_memory(self) -> int:
         return default_grammar_memory(self.budget_bytes - self.overhead_bytes - self.weights_bytes)
+
+    @property
+    def grammar_checker_bytes(self) -> int:
+        """Host memory for the process that compiles each grammar before an engine does."""
+        if not (self.hardware.shared and self.with_server):
+            return 0
+        limit = self.settings.server.grammar_memory
+        return CHECKER_PROCESS_BYTES + (self.default_grammar_memory if limit is None else limit)
 
     def queue_bytes(self, context: int) -> int:
         """Host memory for connections, and for what their requests hold in both processes."""
@@ -157,7 +172,7 @@ class Fit:
     def room_bytes(self, context: int) -> int:
         """What is left for requests and caches, in a server that takes this context."""
         fixed = self.overhead_bytes + self.graph_bytes + self.grammar_bytes + self.weights_bytes
-        fixed += self.transfer_bytes + self.link_bytes
+        fixed += self.transfer_bytes + self.link_bytes + self.grammar_checker_bytes
         return self.budget_bytes - fixed - self.intake_bytes(context) - self.queue_bytes(context)
 
     def spare_bytes(self, context: int, chunk: int | None = None, requests: int = 1) -> int:

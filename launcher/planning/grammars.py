@@ -3,22 +3,36 @@
 The sizes were measured on x86-64 Linux, with vocabularies of 49,000 and 250,000 tokens.
 """
 
-from launcher.settings.sizes import KIB
+from dataclasses import dataclass
+
+from launcher.settings.sizes import KIB, MIB
 
 MAX_GRAMMAR_BYTES = 256 * KIB
 MAX_LEXER_STATES = 32_768  # they are made as the answer goes, and kept
+MAX_COMPILE_SECONDS = 5  # of CPU time, for one grammar
+CHECKER_PROCESS_BYTES = 28 * MIB  # Python and llguidance, before any grammar is compiled
 
 _TABLE_BYTES_PER_TOKEN = 360  # at the peak, while they are built
 _LEXER_STATE_BYTES = 512
-_COMPILED_BYTES_PER_BYTE = 72
 _PARSER_BYTES_PER_TOKEN = 448
+_PARSER_BYTES_PER_BRANCH = 32  # for each token: the parser keeps every branch that was open
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A grammar in llguidance's Lark, with the sizes that its limits and memory follow from."""
+
+    text: str
+    num_branches: int = 0  # at most this many properties or alternatives are open at once
+    compiled_bytes: int = 0  # what compiling it took, as the grammar checker measured
 
 
 def tables_bytes(vocab_size: int) -> int:
     return _TABLE_BYTES_PER_TOKEN * vocab_size
 
 
-def matcher_bytes(grammar_bytes: int, answer_tokens: int) -> int:
-    compiled = _COMPILED_BYTES_PER_BYTE * grammar_bytes
-    lexer = _LEXER_STATE_BYTES * MAX_LEXER_STATES
-    return compiled + lexer + _PARSER_BYTES_PER_TOKEN * answer_tokens
+def matcher_bytes(grammar: Grammar, answer_tokens: int) -> int:
+    """Return what to reserve for holding one answer of this length to the grammar."""
+    lexer_bytes = _LEXER_STATE_BYTES * MAX_LEXER_STATES
+    token_bytes = _PARSER_BYTES_PER_TOKEN + _PARSER_BYTES_PER_BRANCH * grammar.num_branches
+    return grammar.compiled_bytes + lexer_bytes + token_bytes * answer_tokens

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from launcher.planning.fit import Fit, graph_ops, largest_chunk, longest
-from launcher.planning.grammars import matcher_bytes
+from launcher.planning.grammars import Grammar, matcher_bytes
 from launcher.planning.padding import PADDING_SHARE
 from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind
 from launcher.settings.sizes import format_size
 
 OVERHEAD, WEIGHTS, ACTIVATIONS = "runtime overhead", "weights", "prefill activations"
 LISTENER, QUEUE, TRANSFERS = "server process", "request queue", "disk transfers"
+GRAMMAR_CHECKER = "grammar checker"
 ADAPTER, DRAFT = "adapter", "draft model"
 PROMPT_CACHE, BUFFER_CACHE, PADDING = "prompt cache", "buffer cache", "batch padding"
 
@@ -59,11 +60,13 @@ def media_lines(fit: Fit, media_tokens: int) -> list[Line]:
 
 def request_lines(fit: Fit, context: int) -> list[Line]:
     """What requests hold outside the engine."""
-    intake = "request bodies, and the tokenizer's work on one prompt"
+    intake = "request bodies, and the tokenizer's work on two prompts"
     queue = "connections and waiting requests (server.queue_memory)"
+    checker = "a process that tries each request's schemas (server.grammar_memory)"
     lines = (
         Line("request intake", fit.intake_bytes(context), intake),
         Line(QUEUE, fit.queue_bytes(context), queue),
+        Line(GRAMMAR_CHECKER, fit.grammar_checker_bytes, checker),
     )
     return [line for line in lines if line.bytes]
 
@@ -81,7 +84,8 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     lines = [Line(OVERHEAD, fit.overhead_bytes, "estimate; measured at start-up")]
     lines += request_lines(fit, served)
     if fit.grammar_bytes:
-        basis = f"for llguidance; each grammar in use adds over {format_size(matcher_bytes(0, 0))}"
+        least = format_size(matcher_bytes(Grammar(""), 0))
+        basis = f"for llguidance; each grammar in use adds over {least}"
         lines.append(Line("grammar tables", fit.grammar_bytes, basis))
     if fit.transfer_bytes:
         basis = "blocks on their way to and from the disk (prompt_cache.disk)"

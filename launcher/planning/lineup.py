@@ -8,7 +8,13 @@ from launcher.errors import SettingsError
 from launcher.planning import shares
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.disk_cache import unequal_limits
-from launcher.planning.fit import LISTENER_BYTES, default_max_body, default_queue_memory, longest
+from launcher.planning.fit import (
+    LISTENER_BYTES,
+    default_grammar_memory,
+    default_max_body,
+    default_queue_memory,
+    longest,
+)
 from launcher.planning.ledger import LISTENER, Line, request_lines
 from launcher.planning.lineup_advice import advise
 from launcher.planning.plan import Lineup, Member, Plan
@@ -81,6 +87,7 @@ class _Division:
         for key, size in (
             ("server.max_body", default_max_body(context)),
             ("server.queue_memory", default_queue_memory(left, rows)),
+            ("server.grammar_memory", default_grammar_memory(left)),
         ):
             if merged[key].value is None:
                 merged = merged.derive(key, size, DECLARATIONS[key].option.unset)

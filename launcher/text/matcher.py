@@ -1,10 +1,23 @@
 """llguidance's tables for one vocabulary, from which a matcher is made for each grammar."""
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+import re
+from array import array
+from random import Random
 
-from launcher.text.rules import LIMITS
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from launcher.planning.grammars import MAX_LEXER_STATES, Grammar
+from launcher.settings.sizes import MIB
 from launcher.text.vocabulary import Vocabulary
 
+# llguidance recurses. A grammar that the checker's stack held cannot overflow the engine's.
+CHECKER_STACK_BYTES = 8 * MIB
+ENGINE_STACK_BYTES = 64 * MIB
+# One token for each byte, and a stop token. It tries a grammar for any model.
+BYTE_VOCABULARY = Vocabulary(bytes(range(256)), array("H", [1] * 256 + [0]), (256,))
+
+_TRIAL_BYTES = 64  # of a random answer: enough to pass a call's name and reach its arguments
+_OVER_LIMIT = re.compile("too many|too complex|max is", re.IGNORECASE)
 _SPECIAL = b"\xff"  # llguidance's mark for a token that matches no text
 # Tokens that fit these are allowed in bulk inside a string. The default four take twice the memory.
 _SLICES = [r'[^"\\\x00-\x1F\x7F]{1,30}']
@@ -15,8 +28,47 @@ class Tables:
         source = TokenizerWrapper(_Spelling(vocabulary))
         self._tokenizer = LLTokenizer(source, eos_token=list(vocabulary.stops), slices=_SLICES)
 
-    def matcher(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+    def matcher(self, grammar: Grammar) -> LLMatcher:
+        """Compile a grammar. Only the checker may do so before the grammar has passed it."""
+        return LLMatcher(self._tokenizer, grammar.text, log_level=0, limits=_limits(grammar))
+
+
+def find_fault(matcher: LLMatcher) -> str:
+    """Return why a new matcher cannot hold an answer, as a clause, or "" if it can.
+
+    It also tries the start of a random answer, since the parser's limits apply only to masks.
+    """
+    if matcher.is_error():
+        return describe_error(matcher)
+    random = Random(0)
+    for _ in range(_TRIAL_BYTES):
+        allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()[:256]) if bias]
+        if not allowed:
+            break
+        matcher.consume_token(random.choice(allowed))
+    return describe_error(matcher) if _OVER_LIMIT.search(matcher.get_error()) else ""
+
+
+def describe_error(matcher: LLMatcher) -> str:
+    """Return llguidance's error as a short clause, without its quotation of the grammar."""
+    reason = re.split(r"\n\s*(?:\d+ \||<)", matcher.get_error())[0]
+    reason = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", reason)
+    reason = re.sub(r"\. Enable 'coerce_one_of'.*", " where their choices may overlap", reason)
+    return " ".join(reason.split())[:300].rstrip(".")
+
+
+def _limits(grammar: Grammar) -> LLParserLimits:
+    """Return llguidance's defaults, raised for a grammar with hundreds of optional properties."""
+    defaults = LLParserLimits()
+    branches = grammar.num_branches
+    return LLParserLimits(
+        max_items_in_row=defaults.max_items_in_row + 6 * branches,
+        step_max_items=defaults.step_max_items + 1000 * branches,
+        step_lexer_fuel=defaults.step_lexer_fuel + 1000 * branches,
+        initial_lexer_fuel=defaults.initial_lexer_fuel + 1000 * branches,
+        max_lexer_states=MAX_LEXER_STATES,
+        verbose_errors=False,
+    )
 
 
 class _Spelling:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from launcher.errors import LaunchError
+from launcher.planning.grammars import Grammar
 
 if TYPE_CHECKING:
+    from launcher.text.grammar import GrammarSpec
     from launcher.text.tools.format import ToolFormat
 
 Section = Literal["start", "reasoning", "text"]  # at the start, either of the others may follow
@@ -45,4 +47,9 @@ class Prompt:
     tokens: "array[int]"
     boundaries: tuple[int, ...] = ()  # where later prompts are likely to part from this one
     expected: Expected | None = None  # None: the answer is plain text
-    grammar: str | None = None  # in llguidance's Lark
+    grammar_spec: "GrammarSpec | None" = None  # what the answer is to be held to
+    grammar: Grammar | None = None  # takes the place of `grammar_spec` once it has been checked
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.grammar_spec or self.grammar)

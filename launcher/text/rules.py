@@ -1,4 +1,4 @@
-"""Writing a grammar in llguidance's Lark, and checking that it compiles within our limits.
+"""Writing a grammar in llguidance's Lark.
 
 Grammars speak of text alone. The engine's vocabulary spells the model's markers out, so a marker
 is matched in the same way whether it is one token or several.
@@ -6,15 +6,11 @@ is matched in the same way whether it is one token or several.
 
 import json
 
-import regex
-from llguidance import LLMatcher, LLParserLimits
-
-from launcher.planning.grammars import MAX_GRAMMAR_BYTES, MAX_LEXER_STATES
+from launcher.planning.grammars import MAX_GRAMMAR_BYTES, Grammar
 from launcher.text.conversation import Schema
 from launcher.text.prompt import BadPrompt
 from launcher.text.reader import escape
 
-LIMITS = LLParserLimits(max_lexer_states=MAX_LEXER_STATES, verbose_errors=False)
 ANY_TEXT = "(?s:.*)"
 
 # White space is bounded, or a model could write it for ever.
@@ -28,6 +24,7 @@ class Rules:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._bytes = 0
+        self._num_branches = 0
 
     def name(self) -> str:
         return f"r{len(self._lines)}"
@@ -36,6 +33,7 @@ class Rules:
         name = self.name()
         self._lines.append(f"{name}{suffix}: {body}")
         self._bytes += len(body)
+        self._num_branches = max(self._num_branches, body.count(" | "))
         if self._bytes > MAX_GRAMMAR_BYTES:
             raise BadPrompt(f"its grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes")
         return name
@@ -46,21 +44,28 @@ class Rules:
     def json(self, schema: Schema, strict: bool, indented: bool = False) -> str:
         """Unless `strict`, a keyword that cannot be enforced is passed over."""
         options = {**(_INDENTED if indented else _ONE_LINE), "lenient": not strict}
+        self._num_branches = max(self._num_branches, _count_branches(schema))
         return self.add(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
-    def grammar(self, start: str) -> str:
-        """Raises BadPrompt with llguidance's reason, as a clause."""
+    def grammar(self, start: str) -> Grammar:
         # Forcing would pick the tokens for fixed text, which the model does better.
         text = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
-        failed, messages = LLMatcher.validate_grammar_with_warnings(text, limits=LIMITS)
-        if failed:
-            reason = regex.split(r"\n\s*\d+ \|", messages[0])[0]  # the rest quotes the grammar
-            reason = regex.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", reason)
-            reason = regex.sub(
-                r"\. Enable 'coerce_one_of'.*", " where their choices may overlap", reason
-            )
-            raise BadPrompt(" ".join(reason.split())[:300].rstrip("."))
-        return text
+        return Grammar(text, self._num_branches)
+
+
+def _count_branches(schema: Schema) -> int:
+    """Count a schema's properties and alternatives at every depth, since `allOf` may join them."""
+    count = 0
+    pending: list[object] = [schema]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict):
+            branches = (node.get(keyword) for keyword in ("properties", "anyOf", "oneOf"))
+            count += sum(len(branch) for branch in branches if isinstance(branch, dict | list))
+            pending += node.values()
+        elif isinstance(node, list):
+            pending += node
+    return count
 
 
 def markup(text: str) -> str:

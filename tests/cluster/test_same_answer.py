@@ -10,6 +10,7 @@ import pytest
 from mlx_lm.utils import load_model
 
 from launcher.engine.protocol.request import Request, Sampling
+from launcher.planning.grammars import Grammar
 from launcher.text.codec import Codec
 from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt
 from tests.support.cluster import engines, write_cluster
@@ -74,7 +75,7 @@ def test_sampling_grammars_scoring_and_a_draft_model(tiny, tmp_path, family):
     requests = [
         Request(0, prompt(40), 24, drawn),
         Request(1, prompt(5), 12, replace(drawn, presence_penalty=1.0, logit_bias={9: 3.0})),
-        Request(2, prompt(7), 8, grammar="start: /[a-c]{20}/"),
+        Request(2, prompt(7), 8, grammar=Grammar("start: /[a-c]{20}/")),
         Request(3, prompt(50), 2, Sampling(logprobs=0), prompt_logprobs=True),
     ]
     alone = engine_for(model, SMALL_STEPS)

@@ -5,10 +5,12 @@ from functools import cache
 import jsonschema
 import pytest
 
+from launcher.engine.execution import constraints
 from launcher.engine.protocol.request import Request, Sampling
-from launcher.planning.grammars import matcher_bytes
+from launcher.planning.grammars import Grammar, matcher_bytes
 from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message
+from tests.support.grammars import grammar_of
 from tests.support.plans import engine_for, plan_for, run, tokens_of
 
 SCHEMA = {
@@ -20,6 +22,12 @@ SCHEMA = {
     "required": ["name", "sizes"],
     "additionalProperties": False,
 }
+
+
+@pytest.fixture(autouse=True)
+def no_late_masks(monkeypatch):
+    """A busy machine must not turn these sequences into slow ones."""
+    monkeypatch.setattr(constraints, "MASK_WAIT_SECONDS", 60)
 
 
 @cache
@@ -38,7 +46,9 @@ def ask(folder, number, schema=SCHEMA, text="hi", **sampling):
     chat = Conversation([Message("user", text)], output_schema=schema, thinking=False)
     prompt = codec.encode_chat(chat, 4096)
     sampling = Sampling(**{"temperature": 1.0, "seed": number, **sampling})
-    return Request(number, prompt.tokens, 400, sampling, codec.stop_tokens, grammar=prompt.grammar)
+    return Request(
+        number, prompt.tokens, 400, sampling, codec.stop_tokens, grammar=grammar_of(prompt)
+    )
 
 
 def assert_valid(folder, outputs):
@@ -67,7 +77,9 @@ def test_the_next_step_is_submitted_before_a_held_rows_token_is_recorded(tiny):
     engine = holding(tiny())
     engine.overlap = True
     engine.add(ask(tiny(), 0))
-    recorded = sum(len(engine.step()) for _ in range(10))
+    recorded = 0
+    while recorded < 9:
+        recorded += len(engine.step())
     (row,) = engine.scheduler.roster.running
     assert row.computed == len(row.request.prompt) + recorded
 
@@ -79,8 +91,8 @@ def test_a_paused_answer_goes_on_in_its_grammar(tiny):
     engine.add(request)
     outputs = []
     while engine.busy:
-        outputs += engine.step()
-        if len(outputs) % 7 == 0 and not outputs[-1].finish and engine.scheduler.roster.running:
+        outputs += (new := engine.step())
+        if new and len(outputs) % 7 == 0 and not outputs[-1].finish:
             engine.scheduler.roster.pause(engine.scheduler.roster.running[0])
             engine.scheduler.steady = False
     assert engine.stats().counts["pauses"] > 3
@@ -104,7 +116,7 @@ def test_a_grammar_that_outgrows_its_limits_fails_alone(tiny):
     engine = holding(tiny())
     crowded = "start: " + " | ".join(f'"a" r{n}' for n in range(3000))
     crowded += "".join(f'\nr{n}: "b" r{n} | "c{n}"' for n in range(3000))
-    outputs = run(engine, [replace(ask(tiny(), 0), grammar=crowded), ask(tiny(), 1)])
+    outputs = run(engine, [replace(ask(tiny(), 0), grammar=Grammar(crowded)), ask(tiny(), 1)])
     assert outputs[0][-1].failure.code == "schema_too_complex"
     assert_valid(tiny(), outputs[1])
 
@@ -112,7 +124,7 @@ def test_a_grammar_that_outgrows_its_limits_fails_alone(tiny):
 def test_admission_counts_each_grammar(tiny):
     engine = holding(tiny())
     engine.clock = lambda: 0.0  # so that it keeps this ceiling
-    engine.scheduler.set_ceiling(matcher_bytes(0, 0) * 7 // 2)
+    engine.scheduler.set_ceiling(matcher_bytes(Grammar(""), 0) * 7 // 2)
     for schema, most in ((None, 6), (SCHEMA, 3)):
         for number in range(6):
             engine.add(replace(ask(tiny(), number, schema), max_tokens=4))

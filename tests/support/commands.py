@@ -68,7 +68,8 @@ class Server:
 
     @property
     def engine(self):
-        (child,) = psutil.Process(self.process.pid).children()
+        children = psutil.Process(self.process.pid).children()
+        (child,) = [c for c in children if not any("grammar_checker" in a for a in c.cmdline())]
         return child
 
     def get(self, path, **options):

@@ -10,6 +10,7 @@ from launcher.text.conversation import ANY_OBJECT, Call, Conversation, Message, 
 from launcher.text.matcher import Tables
 from launcher.text.prompt import BadPrompt
 from tests.support.chat import FAMILIES, encode, last_answer, read
+from tests.support.grammars import grammar_of
 
 HELLO = Message("user", "hi")
 PLAIN = {
@@ -45,14 +46,14 @@ def ask(codec, **options):
 
 
 def allows(codec, prompt, text):
-    matcher = tables(codec).matcher(prompt.grammar)
+    matcher = tables(codec).matcher(grammar_of(prompt))
     assert not matcher.get_error()
     return matcher.consume_tokens(encode(codec, text)) and matcher.is_accepting()
 
 
 def wander(codec, prompt, seed):
     """An answer of random allowed tokens. Where text is free, it soon writes what may end it."""
-    random, matcher, tokens = Random(seed), tables(codec).matcher(prompt.grammar), []
+    random, matcher, tokens = Random(seed), tables(codec).matcher(grammar_of(prompt)), []
     own = codec.dialect.tool_format
     endings = ['"', '<|"|>', "<escape>", codec.markup.think_close]
     endings += [f"{getattr(own, 'value_close', '')}\n<"]
@@ -138,9 +139,9 @@ def test_reasoning_is_free_until_it_ends(family):
 
 
 def test_only_the_generic_format_is_always_held(family):
-    assert ask(family("hermes"), tools=[Tool("f")]).grammar is None
-    assert ask(family("generic"), tools=[Tool("f")]).grammar
-    assert ask(family("generic")).grammar is None
+    assert ask(family("hermes"), tools=[Tool("f")]).grammar_spec is None
+    assert ask(family("generic"), tools=[Tool("f")]).grammar_spec
+    assert ask(family("generic")).grammar_spec is None
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_unless_it_is_optional(famil
     }
     for field, chat in chats.items():
         with pytest.raises(BadPrompt, match=cause) as refusal:
-            codec.encode_chat(chat, 10**7)
+            grammar_of(codec.encode_chat(chat, 10**7))
         assert refusal.value.field == field
     loose = Conversation([HELLO], [Tool("f", "", parameters)], "required")
-    assert codec.encode_chat(loose, 10**7).grammar
+    assert grammar_of(codec.encode_chat(loose, 10**7))

@@ -6,6 +6,7 @@ socket closes.
 """
 
 import pickle
+import signal
 import socket
 import struct
 import subprocess
@@ -42,6 +43,13 @@ def read_message(stream: IO[bytes]) -> Any:
     return pickle.loads(stream.read(*LENGTH.unpack(header)))
 
 
+def _without_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    """Leave out our own variables, which may hold keys. A child is sent its settings."""
+    return {
+        name: value for name, value in environ.items() if not name.upper().startswith("LAUNCH_")
+    }
+
+
 class Child:
     def __init__(self, module: str, environ: Mapping[str, str], *, quiet: bool = True) -> None:
         """A quiet child is kept from the terminal: from its output, and from its Ctrl-C."""
@@ -51,7 +59,7 @@ class Child:
             boot = [sys.executable, "-P", "-c", _BOOT, str(INSTALL_ROOT)]
             self.process = subprocess.Popen(
                 [*boot, module, str(theirs.fileno())],
-                env=environ,
+                env=_without_settings(environ),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE if quiet else None,
                 stderr=subprocess.STDOUT if quiet else None,
@@ -101,6 +109,8 @@ class Child:
     @property
     def ending(self) -> str:
         status = self.process.wait()
+        if status == -signal.SIGALRM:
+            return "a time-out"
         return f"signal {-status}" if status < 0 else f"status {status}"
 
     def _ended(self) -> ChildEnded:

@@ -1,71 +1,47 @@
 """Holding answers to their grammars: which tokens a row may take next, as a mask on its logits."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from concurrent.futures import wait
 
 import mlx.core as mx
 import numpy as np
-from llguidance import LLMatcher
 
 from launcher.engine.model.backend import Upload
 from launcher.engine.protocol.request import Failure
-from launcher.text.matcher import Tables
-from launcher.text.vocabulary import Vocabulary
+from launcher.engine.protocol.step import MASK_LATE, Mask, Work
 
-Mask = bytes  # a bit for each token, the lowest first
-
-
-class Grammars:
-    """The tables take up to a second and tens of megabytes, so they wait for the first grammar."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-
-    def constraint(self, grammar: str, prompt_length: int) -> "Constraint":
-        return Constraint(self._tables, grammar, prompt_length, self._vocabulary.stops)
-
-    @cached_property
-    def _tables(self) -> Tables:
-        return Tables(self._vocabulary)
+MASK_WAIT_SECONDS = 0.04  # the longest that a step's other sequences wait for its masks
 
 
-class Constraint:
-    """One answer's place in its grammar. A new one catches up, so a pause needs nothing saved."""
+def gather_masks(
+    rows: Sequence[tuple[int, Work]], fed: Sequence[int], vocab_size: int
+) -> tuple[list[Mask | None], dict[int, Failure]]:
+    """Return a mask for each row of logits, and by key the sequences that got none, with why.
 
-    def __init__(self, tables: Tables, grammar: str, start: int, stops: Sequence[int]) -> None:
-        self._tables, self._grammar, self._stops = tables, grammar, stops
-        self._length = start  # of the sequence that it has read
+    `fed` has the step's input tokens if only the device had them, and is otherwise empty.
+    """
+    pending = {}
+    num_masks = 0
+    for key, work in rows:
+        tokens = fed[num_masks : num_masks + work.length] or work.tokens
+        choice = work.choice
+        if choice and choice.matcher and tokens[0] < vocab_size:  # or it has failed already
+            future = choice.matcher.request_masks(choice.tokens, work.position, tokens)
+            pending[key] = (choice.matcher, future, num_masks)
+        num_masks += work.length
+    wait([future for _, future, _ in pending.values()], MASK_WAIT_SECONDS)
 
-    @cached_property
-    def _matcher(self) -> LLMatcher:
-        """Made for the first mask, while the device runs the step."""
-        return self._tables.matcher(self._grammar)
-
-    @property
-    def failure(self) -> Failure | None:
-        """A matcher that failed allows only a stop, which must not pass for a finished answer."""
-        if not self._matcher.is_error():
-            return None
-        cause = self._matcher.get_error().partition("\n")[0][:200]
-        message = f"The answer could not be held to its schema ({cause}). Simplify the schema."
-        return Failure("schema_too_complex", message)
-
-    def masks(self, earlier: Sequence[int], position: int, fed: Sequence[int]) -> list[Mask]:
-        """A mask for the token after each of `fed`: the one at `position`, then any guesses.
-
-        The masks after a guess that the grammar forbids are never used, since it cannot be chosen.
-        """
-        matcher, guesses = self._matcher, fed[1:]
-        unread = [*earlier[self._length : position], fed[0]] if self._length <= position else []
-        matcher.consume_tokens([token for token in unread if token not in self._stops])
-        self._length += len(unread)
-        masks = [matcher.compute_bitmask()]
-        for guess in guesses:
-            if guess in self._stops or not matcher.try_consume_tokens([guess]):
-                break
-            masks.append(matcher.compute_bitmask())
-        matcher.rollback(len(masks) - 1)
-        return masks + masks[-1:] * (len(fed) - len(masks))
+    masks: list[Mask | None] = [None] * num_masks
+    failures = {}
+    for key, (matcher, future, start) in pending.items():
+        result = future.result() if future.done() else MASK_LATE
+        if result is MASK_LATE:
+            matcher.mark_late()
+        if isinstance(result, Failure):
+            failures[key] = result
+        else:
+            masks[start : start + len(result)] = result
+    return masks, failures
 
 
 def mask_logits(logits: mx.array, masks: Sequence[Mask | None], upload: Upload) -> mx.array:

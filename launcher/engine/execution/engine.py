@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from launcher.engine.execution.allocator import settle
-from launcher.engine.execution.constraints import Grammars
 from launcher.engine.execution.executor import Executor, Pending
 from launcher.engine.protocol.request import Output, Request
 from launcher.engine.protocol.stats import Stats
@@ -62,8 +61,8 @@ class Engine:
         self.executor.runner.pacer.after_layer = notify
 
     def use_vocabulary(self, vocabulary: Vocabulary) -> None:
-        """A request with a grammar needs it."""
-        self.executor.grammars = Grammars(vocabulary)
+        """Prepare for requests with a grammar."""
+        self.scheduler.grammars.build_tables(vocabulary)
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
@@ -123,6 +122,8 @@ class Engine:
         step = self.scheduler.schedule(self.clock())
         if self.scheduler.started:
             self.on_start(self.scheduler.started)
+        if not step.work:
+            self.scheduler.wait_for_masks()
         return step
 
     def _watch_when_due(self) -> None:
@@ -139,7 +140,7 @@ class Engine:
         if self._verdict.emergency:
             self.scheduler.drop_prompt_cache()
             allocator.clear("emergency")
-        self.scheduler.set_ceiling(self._verdict.ceiling_bytes)
+        self.scheduler.set_ceiling(self._verdict.ceiling_bytes, self._verdict.solo_ceiling_bytes)
         self._next_watch = self.clock() + POLL_SECONDS
 
     def _read_machine(self) -> Verdict:

@@ -8,7 +8,7 @@ from itertools import takewhile
 import mlx.core as mx
 
 from launcher.engine.execution.allocator import Allocator
-from launcher.engine.execution.constraints import Grammars, Mask, mask_logits
+from launcher.engine.execution.constraints import gather_masks, mask_logits
 from launcher.engine.execution.sampling import Sampled, Sampler, sample
 from launcher.engine.execution.scoring import WholePass, score
 from launcher.engine.execution.speculation import Speculator
@@ -31,7 +31,6 @@ class Executor:
     ) -> None:
         self.runner, self.speculator, self.allocator = runner, speculator, allocator
         self.across_ranks: WholePass | None = None  # in a cluster, in place of the runner's pass
-        self.grammars: Grammars | None = None
         self.counts: Counter[str] = Counter()
         self._vocab = vocab
         self._samplers: dict[int, Sampler] = {}  # of the choices in the last step
@@ -65,12 +64,14 @@ class Executor:
         # On CUDA, reading an array moves its buffer, so the host gets a copy.
         checked = fed.astype(mx.int32) if fed is not None and len(fed) > len(rows) else None
         upload = self.runner.replay.upload if self.runner.replay else mx.array
-        if held := {key: c for key, _ in rows if (c := self._samplers[key].constraint)}:
+        if any(each.choice and each.choice.matcher for _, each in rows):
             mx.async_eval(checked)
             mx.async_eval(logits, unsettled)  # the masks are made while this runs
             earlier = self._last.readable if continues and self._last else checked
-            logits = mask_logits(logits, self._masks(rows, earlier), upload)
-            results.sampled |= {key: each.failure for key, each in held.items() if each.failure}
+            fed_tokens = [] if earlier is None else earlier.tolist()
+            masks, failures = gather_masks(rows, fed_tokens, self._vocab)
+            logits = mask_logits(logits, masks, upload)
+            results.sampled |= failures
         self._last = sampled = sample(logits, samplers, positions, upload)
         del logits
         mx.async_eval(sampled.arrays, unsettled, checked)
@@ -98,24 +99,7 @@ class Executor:
 
     def _sampler(self, choice: Choice) -> Sampler:
         request = choice.request
-        start, constraint = len(request.prompt), None
-        if request.grammar:
-            assert self.grammars, "The engine was given no vocabulary"
-            constraint = self.grammars.constraint(request.grammar, start)
-        return Sampler(request.sampling, choice.tokens, start, self._vocab, constraint)
-
-    def _masks(self, rows: list[tuple[int, Work]], on_device: mx.array | None) -> list[Mask | None]:
-        """One for each row of logits. It waits for fed tokens that only the device has."""
-        fed = [] if on_device is None else on_device.tolist()
-        masks: list[Mask | None] = []
-        for key, each in rows:
-            constraint = self._samplers[key].constraint
-            own = fed[len(masks) : len(masks) + each.length] or each.tokens
-            if constraint and each.choice and own[0] < self._vocab:  # or it has failed already
-                masks += constraint.masks(each.choice.tokens, each.position, own)
-            else:
-                masks += [None] * each.length
-        return masks
+        return Sampler(request.sampling, choice.tokens, len(request.prompt), self._vocab)
 
     def _feed(self, given: list[Work], continues: bool) -> tuple[list[Work], mx.array | None]:
         """The work, and its rows' tokens where the device has them before the host does."""

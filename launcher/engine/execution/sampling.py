@@ -12,7 +12,6 @@ from random import Random
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.execution.constraints import Constraint
 from launcher.engine.execution.picking import pick, pick_in_rows
 from launcher.engine.model.backend import Download, Upload
 from launcher.engine.protocol.request import Sampling, Token
@@ -22,17 +21,12 @@ _NO_TOKEN = 2**32 - 1
 
 
 class Sampler:
-    """One row's options, the counts that its penalties need, and its place in a grammar."""
+    """One row's options, and the counts that its penalties need."""
 
     def __init__(
-        self,
-        options: Sampling,
-        tokens: Sequence[int],
-        prompt_length: int,
-        vocab: int,
-        constraint: Constraint | None = None,
+        self, options: Sampling, tokens: Sequence[int], prompt_length: int, vocab: int
     ) -> None:
-        self.options, self.constraint = options, constraint
+        self.options = options
         self.bias = self.prompt = self.answer = None
         if options.logit_bias:
             self.bias = _tally(list(options.logit_bias), vocab, list(options.logit_bias.values()))

@@ -73,7 +73,7 @@ class Room:
     def grammar_bytes(self, request: Request, length: int) -> int:
         if not (request.grammar and self.shares_host_memory):
             return 0
-        return matcher_bytes(len(request.grammar), max(length - len(request.prompt), 0))
+        return matcher_bytes(request.grammar, max(length - len(request.prompt), 0))
 
     def context_for(self, request: Request) -> int:
         """Where the budget limits the context, a grammar takes a little of it."""

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from launcher.planning.grammars import Grammar
+
 Finish = Literal["stop", "length"]
 FailureCode = Literal[
     "context_length_exceeded",
@@ -83,7 +85,7 @@ class Request:
     boundaries: tuple[int, ...] = ()  # where messages end: the places for prompt-cache snapshots
     group: int | None = None  # the choices of one HTTP request share it, and take turns as one
     prompt_logprobs: bool = False  # with as many alternatives as `sampling.logprobs`
-    grammar: str | None = None  # in llguidance's Lark; the answer is held to it
+    grammar: Grammar | None = None  # the answer is held to it; it has passed the checker
     cache_salt: str = ""  # requests with different salts share no cached prefix
 
 

@@ -1,8 +1,9 @@
 """What the scheduler asks of the device in one step. Blocks of state are named by numbers."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from launcher.engine.protocol.request import Failure, Request, Token
 from launcher.planning.shape import Pool
@@ -29,12 +30,31 @@ class BlockChanges(NamedTuple):
     padding: Mapping[Pool, int] = {}  # the empty blocks that a store may keep from now on
 
 
+Mask = bytes  # a bit for each token of the vocabulary, the lowest first
+
+# In place of a sequence's tokens when its mask was not ready in time. It samples again later.
+MASK_LATE = Failure("unavailable", "The grammar's mask was late.")
+
+
+class MaskSource(Protocol):
+    """A sequence's place in its grammar."""
+
+    def request_masks(
+        self, earlier: Sequence[int], position: int, fed: Sequence[int]
+    ) -> Future[list[Mask] | Failure]:
+        """Start on a mask for the token after each of `fed`, which begins at `position`."""
+
+    def mark_late(self) -> None:
+        """Note that the step went on without those masks."""
+
+
 class Choice(NamedTuple):
     """An answer in the making: what sampling must know of it."""
 
     key: int
     request: Request
     tokens: Sequence[int]  # the prompt, then the answer so far
+    matcher: MaskSource | None = None
 
 
 class Work(NamedTuple):

@@ -131,5 +131,8 @@ class Guesser:
 
 
 def _may_speculate(each: Sequence) -> bool:
-    """Penalties count each token as it is sampled, right or wrong."""
-    return not each.request.sampling.uses_history
+    """Penalties count each token as it is sampled, right or wrong.
+
+    A mask that is made before its step cannot cover draft tokens.
+    """
+    return not (each.request.sampling.uses_history or each.awaits_mask or each.has_slow_masks)

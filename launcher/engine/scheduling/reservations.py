@@ -23,6 +23,8 @@ class Need:
 class Reservations:
     def __init__(self, room: Room, blocks: BlockManager) -> None:
         self.limit_bytes = room.bytes  # less while other programs press
+        self.closing_grammar_bytes = 0  # of matchers that still work for a sequence that stopped
+        self.shared_limit_bytes = room.bytes  # for several requests, or one beside the caches
         self._room, self._blocks = room, blocks
 
     def need(self, running: list[Sequence], chunks: Chunks | None = None) -> Need:
@@ -32,7 +34,8 @@ class Reservations:
             blocks.missing_bytes(each.table, each.capacity, self.chunk(each, chunks))
             for each in running
         )
-        return Need(blocks.running_bytes + missing, self._working_bytes(running, chunks))
+        working_bytes = self._working_bytes(running, chunks) + self.closing_grammar_bytes
+        return Need(blocks.running_bytes + missing, working_bytes)
 
     def alone_bytes(self, each: Sequence) -> int:
         """What it needs if nothing else runs and nothing is reused."""
@@ -44,11 +47,12 @@ class Reservations:
     ) -> bool:
         need, cap = self.need(running, chunks), self._room.kv_budget_bytes
         within_cap = cap is None or need.cache_bytes + more_cache_bytes <= cap
-        return within_cap and need.bytes + more_cache_bytes <= self.limit_bytes
+        limit = self.shared_limit_bytes if len(running) > 1 else self.limit_bytes
+        return within_cap and need.bytes + more_cache_bytes <= limit
 
     def has_room(self, running: list[Sequence], chunks: Chunks, more_bytes: int) -> bool:
         """Also for `more_bytes` that are not the sequences' caches."""
-        more_fits = self.need(running, chunks).bytes + more_bytes <= self.limit_bytes
+        more_fits = self.need(running, chunks).bytes + more_bytes <= self.shared_limit_bytes
         return more_fits and self.fits(running, chunks)
 
     def chunk(self, each: Sequence, chunks: Chunks) -> int:

@@ -77,3 +77,6 @@ class Roster:
         self._prompt_cache.keep(entry_of(each))
         self._blocks.release(blocks_of(each.table))
         each.table, each.computed = self._blocks.empty, 0
+        if each.matcher:
+            each.matcher.close()
+            each.matcher = None

@@ -10,13 +10,14 @@ from dataclasses import replace
 
 from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.request import Failure, Output, Request
-from launcher.engine.protocol.step import Results, Step, Work
+from launcher.engine.protocol.step import MASK_LATE, Results, Step, Work
 from launcher.engine.scheduling.admission import Admission
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.chunks import share_tokens
 from launcher.engine.scheduling.disk.cache import DiskCache
 from launcher.engine.scheduling.guessing import NO_GUESS, Guess, Guesser, GuessPlan
 from launcher.engine.scheduling.limits import Limits
+from launcher.engine.scheduling.matchers import GrammarBackend, wait_for_any
 from launcher.engine.scheduling.padding import Padding
 from launcher.engine.scheduling.prefixes import entry_of
 from launcher.engine.scheduling.prompt_cache import RECENT_ENTRIES, PromptCache
@@ -36,6 +37,7 @@ class Scheduler:
         self.roster = Roster(self.blocks, self.prompt_cache)
         self.disk = DiskCache(self.blocks, self.prompt_cache, self.roster.counts)
         self.padding = Padding(room.costs)
+        self.grammars = GrammarBackend()
         self.started: list[int] = []  # the requests that the last `schedule` started
         self.reserved_bytes = 0
         self.committed_bytes = 0  # reservations, and all that the caches may hold beside them
@@ -74,9 +76,14 @@ class Scheduler:
             each.ended |= each.request.id == request_id
         self.steady = False
 
-    def set_ceiling(self, ceiling_bytes: int) -> None:
-        """What the machine can give to requests and caches right now."""
-        limit = self._reservations.limit_bytes = min(self.room.bytes, ceiling_bytes)
+    def set_ceiling(self, ceiling_bytes: int, solo_ceiling_bytes: int = 0) -> None:
+        """Set what the machine can give to requests and caches right now.
+
+        A request that runs alone may take `solo_ceiling_bytes`, if that is more.
+        """
+        limit = min(self.room.bytes, ceiling_bytes)
+        self._reservations.shared_limit_bytes = limit
+        self._reservations.limit_bytes = max(limit, min(self.room.bytes, solo_ceiling_bytes))
         may_admit = self.roster.waiting and len(self.roster.running) < self.limits.batch.parallel
         if may_admit or limit < self.committed_bytes:
             self.steady = False
@@ -102,16 +109,22 @@ class Scheduler:
         self._guesser.take_back()
         for each in [each for each in roster.running if each.ended]:
             roster.retire(each)
+        self._rewind_late()
+        closing_bytes = self.grammars.collect_closed()
+        if self.room.shares_host_memory:
+            self._reservations.closing_grammar_bytes = closing_bytes
         self._grow()
         for each in roster.running:
             if each.snapshot_due:
                 self._snapshot(each)
         self.started = [each.request.id for each in self._admission.admit(now)]
+        self._poll_matchers()
 
+        runnable = [seq for seq in roster.running if seq.unread or not seq.awaits_mask]
         # After a failed step its requests run singly for a while, to find the one at fault.
-        active = [each for each in roster.running if each.suspect][:1] or roster.running
+        active = [seq for seq in runnable if seq.suspect][:1] or runnable
         chunks = self._cut_chunks(active)
-        plan = self._guesser.plan(roster.running, chunks, may_guess=active is roster.running)
+        plan = self._guesser.plan(roster.running, chunks, may_guess=active is runnable)
         need = self._reservations.need(roster.running, chunks or plan.fed)
         step = self._share_memory(replace(need, cache_bytes=need.cache_bytes + plan.draft_bytes))
         step.work = self._assign(active, chunks, plan)
@@ -121,6 +134,7 @@ class Scheduler:
         decoding = sum(work.choice is not None for work in step.work)
         # Once a prompt is read, it may lend its prefix to those that wait for it.
         changes = plan.guesses or (chunks and roster.waiting)
+        changes = changes or any(seq.has_slow_masks for seq in roster.running)
         self.steady = 0 < decoding == len(roster.running) and not changes
         return step
 
@@ -129,6 +143,8 @@ class Scheduler:
         outputs: list[Output] = []
         for each in [each for each in self.roster.running if not each.ended]:
             scored, sampled = results.scored.get(each.key, []), results.sampled.get(each.key, [])
+            if sampled is MASK_LATE:
+                sampled = []
             if isinstance(scored, list) and isinstance(sampled, list):
                 outputs += each.take(scored, sampled, now)
             else:
@@ -138,7 +154,7 @@ class Scheduler:
                     self.drop_prompt_cache()  # its snapshots hold the same bad state
                     self.disk.forget(each)
                 each.ended, each.computed = True, 0
-            self.steady &= not each.ended
+            self.steady &= not (each.ended or each.has_slow_masks)
         self._guesser.note(results, now - (began or self._since))
         self._since = now
         self.steady = self.steady and not self._guesser.would_guess(self.roster.running)
@@ -162,6 +178,37 @@ class Scheduler:
     def take_failures(self) -> list[Output]:
         failures, self.roster.failures = self.roster.failures, []
         return failures
+
+    def wait_for_masks(self) -> None:
+        """Wait briefly for a mask that a sequence lacks, when nothing else can run."""
+        wait_for_any(seq.matcher for seq in self.roster.running if seq.matcher and seq.awaits_mask)
+
+    def _rewind_late(self) -> None:
+        """Put each sequence whose mask was late back before its last token, to feed that again.
+
+        Recurrent state cannot go back, so such a sequence resumes from the prompt cache.
+        """
+        for seq in list(self.roster.running):
+            if not (seq.matcher and seq.matcher.take_late()):
+                continue
+            self.roster.counts["late_masks"] += 1
+            seq.had_late_mask = True
+            last_position = len(seq.tokens) - 1
+            if SLOTS in seq.table and seq.computed > last_position:
+                seq.computed = 0
+                self.roster.requeue(seq)
+            else:
+                seq.computed = min(seq.computed, last_position)
+
+    def _poll_matchers(self) -> None:
+        """Start the matchers of new sequences, and see which sequences have their next mask."""
+        for seq in self.roster.running:
+            request = seq.request
+            if request.grammar and not seq.matcher:
+                prompt_length = len(request.prompt)
+                seq.matcher = self.grammars.open(request.grammar, prompt_length, seq.had_late_mask)
+            if seq.matcher:
+                seq.matcher.poll(seq.tokens)
 
     def _grow(self) -> None:
         """Reserve the next page where it is due, and pause the youngest until all of it fits."""
@@ -209,7 +256,9 @@ class Scheduler:
 
     def _share_memory(self, need: Need) -> Step:
         """Divide what the requests leave between the prompt cache, MLX's buffers and padding."""
-        cache, limit = self.prompt_cache, self._reservations.limit_bytes
+        cache = self.prompt_cache
+        reservations = self._reservations
+        limit = max(reservations.shared_limit_bytes, min(need.bytes, reservations.limit_bytes))
         # Cutting an entry short may copy one layer of it.
         working = max(need.working_bytes, cache.longest * self.room.costs.context_bytes)
         left = limit - need.cache_bytes - working
@@ -238,7 +287,7 @@ class Scheduler:
             guess = plan.guesses.get(each, NO_GUESS)
             chunk = self._reservations.chunk(each, {each: count or 1 + guess.length})
             each.computed += count
-            decodes = not each.unread and not each.snapshot_due
+            decodes = not (each.unread or each.snapshot_due or each.awaits_mask)
             end = each.computed + decodes + guess.length
             each.table = self.blocks.extend(each.table, end, each.capacity, chunk)
             self._stepping.append(each)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from launcher.engine.protocol.request import Finish, Output, Request, Token
 from launcher.engine.protocol.stats import Wait
 from launcher.engine.protocol.step import BlockTable, Choice
+from launcher.engine.scheduling.matchers import GrammarMatcher
 
 
 @dataclass(eq=False)
@@ -32,10 +33,21 @@ class Sequence:
     waits_for: Wait | None = None  # as admission last found
     pace_from: tuple[float, int] = 0, 0  # time and length when reading or answering began
     answers: bool = False  # it has been given a token since it started
+    matcher: GrammarMatcher | None = None  # while it runs, if its request has a grammar
+    had_late_mask: bool = False  # its matchers are then slow from their start
 
     @property
     def choice(self) -> Choice:
-        return Choice(self.key, self.request, self.tokens)
+        return Choice(self.key, self.request, self.tokens, self.matcher)
+
+    @property
+    def awaits_mask(self) -> bool:
+        """Whether it must not decode in this step, because its grammar is still at work."""
+        return self.matcher is not None and not self.matcher.is_ready
+
+    @property
+    def has_slow_masks(self) -> bool:
+        return self.matcher is not None and (self.matcher.is_slow or self.matcher.is_costly)
 
     @property
     def group(self) -> Hashable:

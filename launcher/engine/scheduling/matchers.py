@@ -1,0 +1,201 @@
+"""Compiling grammars and computing their token masks on threads, away from the step loop.
+
+A mask is usually computed while the model runs the same step. If a sequence's masks hold the steps
+up, it becomes *slow*: it is then scheduled only when its next mask is already there.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from llguidance import LLMatcher
+
+from launcher.engine.protocol.request import Failure
+from launcher.engine.protocol.step import MASK_LATE, Mask
+from launcher.planning.grammars import Grammar, matcher_bytes
+from launcher.text.matcher import ENGINE_STACK_BYTES, Tables, describe_error
+from launcher.text.vocabulary import Vocabulary
+
+Masks = list[Mask] | Failure
+
+_COSTLY_MASK_SECONDS = 0.005  # of CPU time
+_MAX_COSTLY_MASKS = 8  # this many more costly masks than cheap ones make a sequence slow
+_SLOW_NICENESS = 10
+_IDLE_SECONDS = 0.02
+
+
+class GrammarBackend:
+    """Opens the matchers of one model. Sequences with the same grammar share its compilation."""
+
+    def __init__(self) -> None:
+        self._tables: Tables | None = None
+        self._stops: Sequence[int] = ()
+        self._compiled: WeakValueDictionary[Grammar, _CompiledGrammar] = WeakValueDictionary()
+        self._matchers: list[GrammarMatcher] = []
+
+    def build_tables(self, vocabulary: Vocabulary) -> None:
+        """Build llguidance's tables. That holds the GIL for up to a second, so do it at start."""
+        threading.stack_size(ENGINE_STACK_BYTES)
+        self._stops = vocabulary.stops
+        if vocabulary.stops:  # without one, a request with a grammar is refused
+            self._tables = Tables(vocabulary)
+
+    def open(self, grammar: Grammar, prompt_length: int, is_slow: bool) -> "GrammarMatcher":
+        assert self._tables, "The engine was given no vocabulary"
+        compiled = self._compiled.setdefault(grammar, _CompiledGrammar(self._tables, grammar))
+        matcher = GrammarMatcher(compiled, prompt_length, self._stops)
+        matcher.is_slow = is_slow
+        self._matchers.append(matcher)
+        return matcher
+
+    def collect_closed(self) -> int:
+        """Drop the closed matchers, and return the memory of those that are still at work.
+
+        A call into llguidance cannot be interrupted.
+        """
+        self._matchers = [
+            matcher for matcher in self._matchers if matcher.is_busy or not matcher.is_closed
+        ]
+        closed = (matcher for matcher in self._matchers if matcher.is_closed)
+        return sum(matcher_bytes(matcher.grammar, 0) for matcher in closed)
+
+
+class _CompiledGrammar:
+    def __init__(self, tables: Tables, grammar: Grammar) -> None:
+        self.grammar = grammar
+        self._tables = tables
+        self._lock = threading.Lock()
+        self._initial: LLMatcher | None = None
+
+    def new_matcher(self) -> LLMatcher:
+        with self._lock:
+            if self._initial is None:
+                self._initial = self._tables.matcher(self.grammar)
+            return self._initial.deep_copy()
+
+
+class GrammarMatcher:
+    """One sequence's place in its grammar, with a thread of its own.
+
+    A new one catches up from the tokens, so a preempted sequence needs nothing saved.
+    """
+
+    def __init__(self, compiled: _CompiledGrammar, prompt_length: int, stops: Sequence[int]):
+        self.grammar = compiled.grammar
+        self.is_ready = False  # as of the last `poll`: the sequence may decode
+        self.is_slow = False
+        self.is_closed = False
+        self._compiled = compiled
+        self._stops = stops
+        self._thread = ThreadPoolExecutor(1, "grammar")
+        self._is_late = False
+        self.masks: Future[Masks] | None = None  # the latest that were started
+        self._masks_after: tuple[int, list[int]] | None = None  # their position and fed tokens
+        self._num_submitted = prompt_length  # of the sequence's tokens, given to the thread
+        # Only the thread changes these.
+        self._thread_id = 0
+        self._matcher: LLMatcher | None = None
+        self._costly_masks = 0
+        self._last_ended = time.monotonic()
+
+    @property
+    def is_busy(self) -> bool:
+        return self.masks is not None and not self.masks.done()
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether its recent masks, though in time, have set the pace of the steps."""
+        return self._costly_masks >= _MAX_COSTLY_MASKS
+
+    def poll(self, tokens: Sequence[int]) -> None:
+        """Update `is_ready`. The first mask, and a slow sequence's next, are started here."""
+        self.is_slow |= self.is_costly
+        if self.is_slow or not self.is_ready:
+            self.is_ready = self._start(tokens, len(tokens) - 1, tokens[-1:]).done()
+
+    def request_masks(
+        self, earlier: Sequence[int], position: int, fed: Sequence[int]
+    ) -> Future[Masks]:
+        if self._is_late:  # an overlapping step, which was fed a token that had no mask
+            late: Future[Masks] = Future()
+            late.set_result(MASK_LATE)
+            return late
+        return self._start(earlier, position, fed)
+
+    def mark_late(self) -> None:
+        self._is_late = True
+        self.is_slow = True
+        self._lower_priority()
+
+    def take_late(self) -> bool:
+        """Return whether a step went without this sequence's mask since the last call."""
+        was_late = self._is_late
+        self._is_late = False
+        return was_late
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _lower_priority(self) -> None:
+        """Leave the cores to the model. Only Linux gives each thread a priority."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._thread_id, _SLOW_NICENESS)
+
+    def _start(self, earlier: Sequence[int], position: int, fed: Sequence[int]) -> Future[Masks]:
+        """Start on the masks after `fed`, unless that is under way or done."""
+        if self.masks is None or self._masks_after != (position, list(fed)):
+            is_new = position >= self._num_submitted
+            unseen = [*earlier[self._num_submitted : position], fed[0]] if is_new else []
+            self._num_submitted += len(unseen)
+            self.masks = self._thread.submit(self._compute_masks, unseen, fed[1:])
+            self._masks_after = (position, list(fed))
+        return self.masks
+
+    def _compute_masks(self, unseen: Sequence[int], draft: Sequence[int]) -> Masks:
+        """Consume `unseen`, and return the next mask and one after each draft token.
+
+        The masks after a draft token that the grammar forbids are never used.
+        """
+        if self._matcher is None:
+            self._thread_id = threading.get_native_id()
+            self._matcher = self._compiled.new_matcher()
+        if self.is_slow:
+            self._lower_priority()
+        matcher = self._matcher
+        began = time.thread_time()
+        for token in unseen:  # one at a time, since each call holds the GIL
+            if token not in self._stops and not self.is_closed:
+                matcher.consume_token(token)
+        masks = [matcher.compute_bitmask()]
+        for token in draft:
+            if token in self._stops or not matcher.try_consume_tokens([token]):
+                break
+            masks.append(matcher.compute_bitmask())
+        matcher.rollback(len(masks) - 1)
+        self._note_cost(time.thread_time() - began)
+        if matcher.is_error():  # it then allows only a stop, which must not pass for an answer
+            cause = describe_error(matcher)
+            message = f"The answer could not be held to its schema ({cause}). Simplify the schema."
+            return Failure("schema_too_complex", message)
+        return masks + masks[-1:] * (1 + len(draft) - len(masks))
+
+    def _note_cost(self, cpu_seconds: float) -> None:
+        """Count a mask as costly if it took over half of its step. Less hides behind the model."""
+        now = time.monotonic()
+        step_seconds = now - self._last_ended
+        self._last_ended = now
+        is_costly = cpu_seconds > max(_COSTLY_MASK_SECONDS, step_seconds / 2)
+        self._costly_masks = max(self._costly_masks + (1 if is_costly else -1), 0)
+
+
+def wait_for_any(matchers: Iterable[GrammarMatcher]) -> None:
+    """Wait a moment for the first of these matchers to finish its mask."""
+    futures = [matcher.masks for matcher in matchers if matcher.masks]
+    wait(futures, _IDLE_SECONDS, FIRST_COMPLETED)

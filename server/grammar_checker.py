@@ -1,0 +1,110 @@
+"""Turning requests' schemas into grammars that are safe to give to an engine.
+
+llguidance compiles each one first in a child process, under limits on its stack, memory and time.
+"""
+
+import asyncio
+import os
+import selectors
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from starlette.requests import ClientDisconnect
+
+from launcher.engine.children.child import Child, ChildEnded
+from launcher.hardware.gauge import rss_bytes
+from launcher.planning.grammars import MAX_COMPILE_SECONDS, Grammar
+from launcher.settings.sizes import MIB, format_size
+from launcher.text.grammar import GrammarSpec, build_grammar
+from launcher.text.prompt import BadPrompt
+
+_POLL_SECONDS = 0.005
+_MAX_WAIT_SECONDS = 12 * MAX_COMPILE_SECONDS  # by the clock, for a child that gets no CPU
+_MAX_KEPT_BYTES = 4 * MIB  # a child that grew more is replaced, so that the next size is true
+_OVER_TIME = f"compiling it takes more than {MAX_COMPILE_SECONDS} s"
+
+
+class GrammarChecker:
+    """Checks one request's grammar at a time. Its child starts with the first grammar."""
+
+    def __init__(self, memory_limit: int) -> None:
+        self._memory_limit = memory_limit
+        self._thread = ThreadPoolExecutor(1, "grammar-checker")
+        self._turn = asyncio.Lock()
+        self._child: Child | None = None
+        self._idle_bytes = 0  # the child's resident memory before its first grammar
+
+    @property
+    def resident_bytes(self) -> int:
+        child = self._child
+        return rss_bytes([child.process.pid]) if child else 0
+
+    async def build(self, spec: GrammarSpec, client_left: Callable[[], Awaitable[bool]]) -> Grammar:
+        """Return the checked grammar, or raise BadPrompt."""
+        async with self._turn:
+            if await client_left():
+                raise ClientDisconnect
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._thread, build_grammar, spec, self.check)
+
+    def check(self, grammar: Grammar) -> Grammar:
+        """Return the grammar with the memory that compiling it takes, or raise BadPrompt."""
+        child = self._running_child()
+        peak_bytes = None
+        try:
+            child.send(grammar)
+            polled_bytes = self._watch(child)
+            fault, resident_bytes = child.receive()
+            peak_bytes = max(polled_bytes, resident_bytes - self._idle_bytes)
+        except ChildEnded:
+            fault = self._explain_end(child.process.returncode)
+        finally:
+            if peak_bytes is None or peak_bytes > _MAX_KEPT_BYTES:
+                self._end_child()
+        if fault:
+            raise BadPrompt(fault)
+        return replace(grammar, compiled_bytes=peak_bytes or 0)
+
+    def _running_child(self) -> Child:
+        if self._child and self._child.process.poll() is not None:
+            self._end_child()
+        if not self._child:
+            child = Child("launcher.engine.children.grammar_checker", os.environ)
+            child.send(self._memory_limit)
+            _, self._idle_bytes = child.receive()
+            self._child = child
+        return self._child
+
+    def _end_child(self) -> None:
+        if child := self._child:
+            self._child = None
+            child.close()
+
+    def _watch(self, child: Child) -> int:
+        """Wait until the child answers or ends, and return the most that it was seen to grow."""
+        peak_bytes = 0
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
+        with selectors.DefaultSelector() as selector:
+            selector.register(child.socket, selectors.EVENT_READ)
+            while not selector.select(_POLL_SECONDS):
+                peak_bytes = max(peak_bytes, self.resident_bytes - self._idle_bytes)
+                if peak_bytes > self._memory_limit:
+                    raise BadPrompt(self._over_memory)
+                if time.monotonic() > deadline:
+                    raise BadPrompt(_OVER_TIME)
+        return peak_bytes
+
+    def _explain_end(self, status: int) -> str:
+        if status == -signal.SIGXCPU:
+            return _OVER_TIME
+        if status in (-signal.SIGSEGV, -signal.SIGBUS):
+            return "it is nested too deeply, counting its chains of $ref"
+        return self._over_memory  # Rust aborts when an allocation fails, and Python exits
+
+    @property
+    def _over_memory(self) -> str:
+        limit = format_size(self._memory_limit)
+        return f"compiling it takes more than {limit} of memory (server.grammar_memory)"

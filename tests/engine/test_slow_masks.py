@@ -1,0 +1,139 @@
+"""A grammar that is slow to compile or to mask costs only its own request time."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+
+from launcher.engine.execution import constraints
+from launcher.engine.scheduling import matchers
+from launcher.engine.scheduling.matchers import GrammarMatcher
+from launcher.planning.grammars import Grammar, matcher_bytes
+from launcher.text.matcher import Tables
+from tests.engine.test_constraints import ask, holding
+from tests.support.plans import run, tokens_of
+
+REPEATING = {"type": "array", "items": {"enum": ["abcdefg", 1]}, "minItems": 8, "maxItems": 8}
+
+
+def free_request(folder, number):
+    return replace(ask(folder, number, None), max_tokens=60, stop_tokens=frozenset())
+
+
+@pytest.fixture
+def block_mask(monkeypatch):
+    """block_mask(n) makes the nth mask wait until the event that it returns is set."""
+    release = threading.Event()
+    compute_masks = GrammarMatcher._compute_masks
+
+    def install(number):
+        calls = []
+
+        def blocking(matcher, *arguments):
+            calls.append(matcher)
+            if len(calls) == number:
+                release.wait(60)
+            return compute_masks(matcher, *arguments)
+
+        monkeypatch.setattr(GrammarMatcher, "_compute_masks", blocking)
+        return release
+
+    yield install
+    release.set()
+
+
+@pytest.mark.parametrize("family", ["dense", "sliding", "moe", "hybrid"])
+@pytest.mark.parametrize("mode", ["plain", "overlap", "lookup", "draft"])
+def test_others_finish_while_a_mask_is_stuck_and_every_answer_is_the_same(
+    tiny, block_mask, family, mode
+):
+    folder = tiny(family)
+    settings = {"lookup": {"model.lookup_tokens": 7}, "draft": {"model.draft": str(folder)}}
+    engine = holding(folder, settings.get(mode))
+    engine.overlap = mode != "plain"
+    requests = [ask(folder, 0, REPEATING), free_request(folder, 1)]
+    expected = run(engine, requests)
+    late_before = engine.stats().counts["late_masks"]
+
+    release = block_mask(5)
+    outputs = {0: [], 1: []}
+
+    def step_until_finished(number):
+        while not (outputs[number] and outputs[number][-1].is_last):
+            for output in engine.step():
+                outputs[output.request_id].append(output)
+
+    engine.add(requests[0])
+    while engine.stats().counts["late_masks"] == late_before:
+        outputs[0] += engine.step()
+    engine.add(requests[1])
+    if family == "hybrid":  # it resumes with a new matcher, so only its old one is stuck
+        release.set()
+    step_until_finished(1)
+    assert family == "hybrid" or not outputs[0][-1].is_last
+    release.set()
+    step_until_finished(0)
+    assert tokens_of(outputs[0]) == tokens_of(expected[0])
+    assert tokens_of(outputs[1]) == tokens_of(expected[1])
+    assert engine.stats().counts["late_masks"] == late_before + 1
+
+
+def test_choices_share_one_compilation_which_no_step_waits_for(tiny, monkeypatch):
+    engine = holding(tiny())
+    requests = [ask(tiny(), 0), ask(tiny(), 1)]
+    release = threading.Event()
+    compiled = []
+    compile_grammar = Tables.matcher
+
+    def blocking(tables, grammar):
+        compiled.append(grammar)
+        release.wait(60)
+        return compile_grammar(tables, grammar)
+
+    monkeypatch.setattr(Tables, "matcher", blocking)
+    for request in [*requests, free_request(tiny(), 2)]:
+        engine.add(request)
+    outputs = []
+    while not any(output.is_last for output in outputs):
+        outputs += engine.step()
+    assert {output.request_id for output in outputs} == {2}
+    release.set()
+    while engine.busy:
+        outputs += engine.step()
+    assert [output.finish for output in outputs if output.is_last] == ["length", "stop", "stop"]
+    assert len(compiled) == 1
+
+
+def test_masks_that_set_the_pace_move_out_of_the_step(tiny, monkeypatch):
+    engine = holding(tiny())
+    request = ask(tiny(), 0, REPEATING)
+    expected = run(engine, [request])[0]
+    note_cost = GrammarMatcher._note_cost
+    monkeypatch.setattr(GrammarMatcher, "_note_cost", lambda matcher, _: note_cost(matcher, 60.0))
+    monkeypatch.setattr(constraints, "MASK_WAIT_SECONDS", 60)
+    engine.add(request)
+    outputs = []
+    while len(outputs) <= matchers._MAX_COSTLY_MASKS + 1:
+        outputs += engine.step()
+    (seq,) = engine.scheduler.roster.running
+    assert seq.matcher.is_slow
+    while engine.busy:
+        outputs += engine.step()
+    assert tokens_of(outputs) == tokens_of(expected)
+
+
+def test_a_cancelled_grammar_stays_charged_until_its_work_ends(tiny, block_mask):
+    engine = holding(tiny())
+    release = block_mask(1)
+    engine.add(ask(tiny(), 0))
+    for _ in range(3):
+        engine.step()
+    (seq,) = engine.scheduler.roster.running
+    masks = seq.matcher.masks
+    engine.cancel(0)
+    engine.step()
+    assert engine.stats().reserved_bytes >= matcher_bytes(Grammar(""), 0)
+    release.set()
+    masks.result(60)
+    engine.step()
+    assert engine.stats().reserved_bytes == 0

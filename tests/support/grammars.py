@@ -1,0 +1,23 @@
+"""Grammars checked in the test's own process, for schemas that cannot harm it."""
+
+from functools import cache
+
+from launcher.text.grammar import build_grammar
+from launcher.text.matcher import BYTE_VOCABULARY, Tables, find_fault
+from launcher.text.prompt import BadPrompt
+
+
+@cache
+def _tables():
+    return Tables(BYTE_VOCABULARY)
+
+
+def _check(grammar):
+    if fault := find_fault(_tables().matcher(grammar)):
+        raise BadPrompt(fault)
+    return grammar
+
+
+def grammar_of(prompt):
+    """The Grammar that a server would give the engine for this prompt, or None."""
+    return prompt.grammar_spec and build_grammar(prompt.grammar_spec, _check)
