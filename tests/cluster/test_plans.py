@@ -214,7 +214,8 @@ def test_a_start_needs_a_rank_and_beyond_loopback_a_key(tiny, tmp_path):
     assert "sesame" not in json.dumps([explain(plan), plan.cluster.terms])
 
 
-def test_the_variables_of_the_transports_that_cannot_run_here(tiny, tmp_path):
+def test_the_variables_of_the_transports_that_cannot_run_here(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.net_if_addrs", dict)  # this machine may have such an address
     devices = [["", "rdma_en2"], ["rdma_en3", ""]]
     nodes = [a | b | {"devices": c} for a, b, c in zip(MACS, REMOTE, devices, strict=True)]
     profile = write_cluster(tmp_path, tiny(), nodes, cluster={"transport": "jaccl", "rank": 1})
