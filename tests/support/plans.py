@@ -31,8 +31,15 @@ def size_here(name, dtypes, settings):
     )
 
 
-@cache
 def _size(name, dtypes, kv_bits, max_kv_size, trust, adapter, split=None, ranks=0):
+    """Size a model once for each state of its files."""
+    paths = [path for folder in (name, adapter) if folder for path in Path(folder).glob("*")]
+    times = frozenset((path, path.stat().st_mtime_ns) for path in paths if path.exists())
+    return _size_once(times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks)
+
+
+@cache
+def _size_once(_times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks):
     from launcher.engine.sizing.measure import size_model
 
     return size_model(name, list(dtypes), kv_bits, max_kv_size, trust, adapter, None, split, ranks)
