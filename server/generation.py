@@ -9,6 +9,7 @@ from itertools import count
 
 from launcher.engine.protocol.request import Failure, Finish, Output, Request, Token
 from launcher.text.answer import Answer
+from launcher.text.events import End, Reasoning
 from server.allowance import Charge
 from server.api.errors import ApiError
 from server.api.writer import Step, Usage
@@ -119,15 +120,21 @@ class Generation:
         index = self._unfinished[number]
         prompt = self._job.prompts[index // self._job.n]
         first = number not in self._answers and number not in self._echoed
+        if self._job.max_tokens == 0:  # the request only fills the prompt cache
+            self._finish(number)
+            return Step(index, prompt.tokens, first, token, [End("length")], "length")
         if number not in self._answers:
             self._answers[number] = Answer(self._codec, prompt, self._job.stop)
         answer = self._answers[number]
         events = answer.feed(token.id, finish)
+        if not self._job.include_reasoning:
+            events = [event for event in events if not isinstance(event, Reasoning)]
         self._tokens += 1
         if answer.finish:
             self._reasoning_tokens += self._answers.pop(number).reasoning_tokens
             self._finish(number)
-        return Step(index, prompt.tokens, first, token, events, answer.finish)
+        full = answer.finish == "length" and answer.tokens != self._job.max_tokens
+        return Step(index, prompt.tokens, first, token, events, answer.finish, context_full=full)
 
     def _finish(self, number: int) -> None:
         del self._unfinished[number]

@@ -29,6 +29,7 @@ class Job:
     stream: bool
     writer: Callable[[WriterContext], Writer]
     cache_salt: str
+    include_reasoning: bool
 
     @classmethod
     def of(cls, body: GenerationBody, codec: Codec, room: Room) -> "Job":
@@ -52,6 +53,7 @@ class Job:
             body.stream,
             body.writer(),
             body.cache_salt,
+            body.include_reasoning,
         )
 
     @property

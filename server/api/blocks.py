@@ -21,6 +21,7 @@ class BlockWriter(Writer):
         self._blocks = GrowingList(context.charge)  # those that are closed
         self._index = -1
         self._end = End("stop")
+        self._context_full = False
         self._open: Kind | None = None
         self._blanks = ""  # those around calls are layout, and make no block
         self._called = False
@@ -35,11 +36,13 @@ class BlockWriter(Writer):
     def close(self, kind: Kind, complete: bool) -> Iterator[Json]: ...
 
     def keep(self, step: Step) -> None:
+        self._context_full = step.context_full
         for each in step.events:
             for _ in self._read(each):
                 pass
 
     def stream(self, step: Step) -> Iterator[bytes]:
+        self._context_full = step.context_full
         for each in step.events:
             yield from self.events(self._read(each))
 

@@ -10,10 +10,11 @@ from pydantic_core import from_json
 from launcher.planning.fit import default_max_body
 from launcher.text.prompt import PromptTooLong
 from server.api.errors import ApiError, invalid, unsupported
+from server.api.faults import explain
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
-# By a field's name: what it asks for, and the values that ask for nothing.
+# By a field's name: what it asks for, and the values that ask for nothing (or tests of one).
 Refusals = dict[str, tuple[str, list[Any]]]
 
 # An open string runs to the end, or each of its escaped quotes would start a new search.
@@ -33,7 +34,7 @@ class Object(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
 
     refused: ClassVar[Refusals] = {}  # fields that would change the answer, and that we lack
-    holds_ids: ClassVar[bool] = False
+    ids_field: ClassVar[str] = ""  # the field that may hold long lists of token ids
 
     @model_validator(mode="before")
     @classmethod
@@ -41,9 +42,19 @@ class Object(BaseModel):
         if not isinstance(data, dict):
             return data
         for name, (what, harmless) in cls.refused.items():
-            if data.get(name) not in (None, *harmless):
+            if data.get(name) is not None and not _is_among(data[name], harmless):
                 raise unsupported(what, name)
         return {key: value for key, value in data.items() if value is not None}
+
+
+class OpenObject(Object):
+    """An object that keeps the fields that it does not declare."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the fields that the client sent, without copying their values."""
+        return {name: value for name, value in self if name in self.model_fields_set}
 
 
 class PackedIds(Object):
@@ -69,17 +80,24 @@ def unpack(ids: TokenIds, limit: int) -> Sequence[int]:
 
 def parse(kind: type[AnyObject], data: bytes, limits: Limits) -> AnyObject:
     _refuse_wide_text(data, limits)
-    data = _bounded(data, limits.context, kind.holds_ids)
+    data = _bounded(data, limits.context, kind.ids_field)
     try:
-        return kind.model_validate(from_json(data, allow_inf_nan=False, cache_strings="keys"))
-    except ValidationError as error:
-        faults = error.errors(include_input=False, include_url=False)
-        fault = max(faults, key=lambda each: len(each["loc"]))  # the union branch that got furthest
-        path = [str(part)[:40] for part in fault["loc"] if re.fullmatch("[a-z0-9_]+", str(part))]
-        where = ".".join(part for part in path if part not in ("str", "int")) or "The body"
-        raise invalid(f"{where}: {fault['msg']}.", path[0] if path else None) from None
+        value = from_json(data, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise invalid(f"The body is not valid JSON in UTF-8: {error}.") from None
+    return validate(kind, value)
+
+
+def validate(kind: type[AnyObject], value: object, where: tuple[str | int, ...] = ()) -> AnyObject:
+    """Check a value against its model. `where` is its path in the body, for the error."""
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        raise explain(error, where) from None
+
+
+def _is_among(value: object, harmless: list[Any]) -> bool:
+    return any(rule(value) if callable(rule) else value == rule for rule in harmless)
 
 
 def _refuse_wide_text(data: bytes, limits: Limits) -> None:
@@ -92,25 +110,36 @@ def _refuse_wide_text(data: bytes, limits: Limits) -> None:
             raise _too_much(f"{len(data)} bytes of wide characters", limits.context)
 
 
-def _bounded(data: bytes, context: int, pack: bool) -> bytes:
-    """A few megabytes of `[[],[],...]` would take a hundred as objects, so count values first."""
-    packed, marks, objects, at, copied = bytearray(), 0, 0, 0, 0
+def _bounded(data: bytes, context: int, ids_field: str) -> bytes:
+    """Count the values, and pack the lists of token ids under the body's key `ids_field`.
+
+    A few megabytes of `[[],[],...]` would take a hundred as objects.
+    """
+    ids_key = f'"{ids_field}"'.encode()
+    packed = bytearray()
+    marks = objects = depth = counted = copied = 0
+    in_ids_field = False
 
     def count(end: int) -> None:
         nonlocal marks, objects
-        marks += 1 + data.count(b",", at, end) + data.count(b"[", at, end)
-        objects += data.count(b"{", at, end)
+        marks += 1 + data.count(b",", counted, end) + data.count(b"[", counted, end)
+        objects += data.count(b"{", counted, end)
         if marks > 6 * context + 75_000 or objects > context // 2 + 5_000:
             raise _too_much("so many commas and brackets", context)
 
     for match in _STRING_OR_IDS.finditer(data):
         start, end = match.span()
-        is_ids = data[start] == ord("[")
-        count(end if is_ids and not pack else start)
-        if is_ids and pack:
+        is_list = data[start] == ord("[")
+        count(end if is_list and not in_ids_field else start)
+        if is_list and in_ids_field:
             packed += data[copied:start] + b'{"packed_ids":"%s"}' % match[0].translate(_SPACES)
             copied = end
-        at = end
+        if ids_field:
+            depth += sum(data.count(bracket, counted, start) for bracket in b"[{")
+            depth -= sum(data.count(bracket, counted, start) for bracket in b"]}")
+            if not is_list:
+                in_ids_field = depth == 1 and data.startswith(ids_key, start)
+        counted = end
     count(len(data))
     return bytes(packed + data[copied:]) if packed else data
 

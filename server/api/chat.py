@@ -1,69 +1,26 @@
 """OpenAI's chat completions: POST /v1/chat/completions."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from launcher.engine.protocol.request import Token
 from launcher.text import conversation
-from launcher.text.events import Arguments, CallBegun, CallEnded, Reasoning, Text
+from launcher.text.events import Arguments, CallBegun, CallEnded, Event, Finish, Reasoning, Text
 from server.allowance import Charge
 from server.api.bodies import Many, Object, Refusals
+from server.api.chat_history import Message, Tool, ToolChoice
 from server.api.choices import ChoicesBody, ChoicesWriter, finite
+from server.api.custom_tools import RawInput
 from server.api.encoding import GrowingList, GrowingText, Json
 from server.api.errors import invalid
 from server.api.options import Alternatives, ConversationBody
-from server.api.parts import Effort, Format, Function, Part, Thinking, text_of
+from server.api.parts import Effort, Format, Thinking, with_verbosity
+from server.api.toolset import Toolset
+from server.api.transcript import Transcript
 from server.api.writer import Step, Writer, WriterContext
-
-
-class FunctionCall(Object):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class ToolCall(Object):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-    def translate(self) -> conversation.Call:
-        given = self.function.arguments
-        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-        return conversation.Call(self.id, self.function.name, text)
-
-
-class Message(Object):
-    refused: ClassVar[Refusals] = {"function_call": ("the legacy `function_call`", [])}
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[Part] | None = None
-    name: str = ""
-    tool_calls: Many[ToolCall] | None = None
-    tool_call_id: str = ""
-    reasoning_content: str = ""
-    reasoning: str = ""
-    refusal: str = ""
-
-    def translate(self) -> conversation.Message:
-        if self.content is None and self.role not in ("assistant", "tool"):
-            raise invalid(f"A {self.role} message needs `content`.", "messages")
-        return conversation.Message(
-            "system" if self.role == "developer" else self.role,
-            text_of(self.content or self.refusal, "messages"),
-            self.reasoning_content or self.reasoning,
-            tuple(call.translate() for call in self.tool_calls or ()),
-            self.tool_call_id,
-            self.name,
-        )
-
-
-class Tool(Object):
-    type: Literal["function"]
-    function: Function
 
 
 class ResponseFormat(Object):
@@ -82,19 +39,18 @@ class ChatBody(ChoicesBody, ConversationBody):
         "modalities": ("modalities other than text", [["text"]]),
         "audio": ("audio", []),
         "web_search_options": ("web search", []),
-        "best_of": ("best_of", [1]),
-        "echo": ("echo in a chat", [False]),
-        "documents": ("`documents` (use chat_template_kwargs)", [[]]),
+        "moderation": ("moderation", []),
     }
     params: ClassVar[dict[str, str]] = {"output_schema": "response_format"}
 
     messages: Annotated[Many[Message], Field(min_length=1)]
     tools: Many[Tool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
+    verbosity: str | None = None
     reasoning_effort: str | None = None
     reasoning: Effort | bool | None = None
     enable_thinking: bool | None = None
@@ -116,13 +72,23 @@ class ChatBody(ChoicesBody, ConversationBody):
         return (self.top_logprobs or 0) if self.logprobs else None
 
     def conversation(self) -> conversation.Conversation:
-        choice, thinking, reasoning = self.tool_choice, self.thinking, self.reasoning
-        thinking = thinking.enabled if isinstance(thinking, Thinking) else thinking
+        transcript = Transcript("messages")
+        for message in self.messages:
+            message.add_to(transcript)
+        toolset = Toolset()
+        for tool in self.tools:
+            toolset.offer(tool.translate())
+        if isinstance(self.tool_choice, ToolChoice):
+            choice, allowed = self.tool_choice.translate()
+        else:
+            choice, allowed = self.tool_choice, None
+        reasoning = self.reasoning
+        thinking = self.thinking.enabled if isinstance(self.thinking, Thinking) else self.thinking
         switches = (thinking, self.enable_thinking, reasoning)
         return conversation.Conversation(
-            [message.translate() for message in self.messages],
-            [tool.function.translate() for tool in self.tools],
-            choice if isinstance(choice, str) else conversation.NamedTool(choice.function.name),
+            with_verbosity(transcript.finish(self.continue_final_message), self.verbosity),
+            toolset.tools(choice, allowed),
+            choice,
             self.parallel_tool_calls,
             self.response_format.translate() if self.response_format else None,
             next((each for each in switches if isinstance(each, bool)), None),
@@ -132,32 +98,52 @@ class ChatBody(ChoicesBody, ConversationBody):
         )
 
     def writer(self) -> Callable[[WriterContext], Writer]:
-        include_usage = self.stream_options.include_usage
-        return partial(ChatWriter, include_usage=include_usage, logprobs=self.logprobs)
+        return partial(
+            ChatWriter,
+            include_usage=self.stream_options.include_usage,
+            logprobs=self.logprobs,
+            custom_tools=frozenset(
+                tool.translate().name for tool in self.tools if tool.type == "custom"
+            ),
+        )
 
 
 class ChatWriter(ChoicesWriter):
     prefix = "chatcmpl-"
     objects = ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, context: WriterContext, include_usage: bool, logprobs: bool) -> None:
+    def __init__(
+        self,
+        context: WriterContext,
+        include_usage: bool,
+        logprobs: bool,
+        custom_tools: frozenset[str],
+    ) -> None:
         super().__init__(context, include_usage, logprobs)
+        self._custom_tools = custom_tools
+        self._custom_calls: dict[int, _CustomCall] = {}  # the one that is open, by choice
+        self._ended_calls: list[_CustomCall] = []
         self._open_call: dict[int, int] = {}
         self._kept: dict[int, _Choice] = {}
+
+    def stream(self, step: Step) -> Iterator[bytes]:
+        yield from super().stream(step)
+        self._free_ended_calls()
 
     def chunk(self, step: Step) -> Json | None:
         delta: Json = {"role": "assistant", "content": ""} if step.first else {}
         calls: dict[int, Json] = {}
-        for event in step.events:
+        for event in self._with_whole_custom_calls(step):
             match event:
+                case _CustomCall():
+                    calls[self._next_call(step.choice)] = event.as_json()
                 case Text(text):
                     delta["content"] = delta.get("content", "") + text
                 case Reasoning(text):
                     text = delta.get("reasoning", "") + text
                     delta["reasoning_content"] = delta["reasoning"] = text
                 case CallBegun():
-                    index = self._open_call[step.choice] = self._open_call.get(step.choice, -1) + 1
-                    calls[index] = _call(event, "")
+                    calls[self._next_call(step.choice)] = _call(event, "")
                 case Arguments(text):
                     more = {"function": {"arguments": ""}}
                     call = calls.setdefault(self._open_call[step.choice], more)
@@ -171,12 +157,37 @@ class ChatWriter(ChoicesWriter):
     def keep(self, step: Step) -> None:
         if step.first:
             self._kept[step.choice] = _Choice(self._charge)
-        self._kept[step.choice].add(step)
+        self._kept[step.choice].add(self._with_whole_custom_calls(step), step.finish)
+        self._free_ended_calls()
         if self._logprobs:
             self._kept[step.choice].logprobs.add(self._logprob(step.token))
 
     def choices(self) -> list[Json]:
         return [{"index": index, **self._kept[index].whole()} for index in sorted(self._kept)]
+
+    def _next_call(self, choice: int) -> int:
+        self._open_call[choice] = self._open_call.get(choice, -1) + 1
+        return self._open_call[choice]
+
+    def _with_whole_custom_calls(self, step: Step) -> Iterator["Event | _CustomCall"]:
+        """Hold a custom call back until it is complete: a client could run half of a raw text."""
+        for event in step.events:
+            call = self._custom_calls.get(step.choice)
+            if isinstance(event, CallBegun) and event.name in self._custom_tools:
+                self._custom_calls[step.choice] = _CustomCall(event, self._charge)
+            elif call and isinstance(event, Arguments):
+                call.text.add(call.raw_input.add(event.text))
+            elif call and isinstance(event, CallEnded):
+                call.text.add(call.raw_input.finish(event.complete))
+                self._ended_calls.append(self._custom_calls.pop(step.choice))
+                if event.complete:
+                    yield call
+            else:
+                yield event
+
+    def _free_ended_calls(self) -> None:
+        while self._ended_calls:
+            self._ended_calls.pop().text.close()
 
     def _logprob(self, token: Token) -> Json:
         def entry(number: int, logprob: float | None) -> Json:
@@ -187,6 +198,17 @@ class ChatWriter(ChoicesWriter):
         return entry(token.id, token.logprob) | {"top_logprobs": alternatives}
 
 
+class _CustomCall:
+    def __init__(self, begun: CallBegun, charge: Charge) -> None:
+        self.raw_input = RawInput(charge)
+        self.text = GrowingText(charge)
+        self._begun = begun
+
+    def as_json(self) -> Json:
+        custom = {"name": self._begun.name, "input": self.text}
+        return {"id": self._begun.id, "type": "custom", "custom": custom}
+
+
 class _Choice:
     """One choice of an answer that is not streamed."""
 
@@ -195,10 +217,12 @@ class _Choice:
         self._content, self._reasoning = GrowingText(charge), GrowingText(charge)
         self._charge, self._blank = charge, True
 
-    def add(self, step: Step) -> None:
-        self._finish = step.finish
-        for event in step.events:
+    def add(self, events: Iterable[Event | _CustomCall], finish: Finish | None) -> None:
+        self._finish = finish
+        for event in events:
             match event:
+                case _CustomCall():
+                    self._calls.add(event.as_json())
                 case Text(text):
                     self._content.add(text)
                     self._blank &= not text.strip()

@@ -11,7 +11,7 @@ from pydantic import Field
 from server.api.bodies import Object
 from server.api.encoding import Json, event
 from server.api.errors import ApiError
-from server.api.options import MAX_CHOICES, GenerationBody, Length
+from server.api.options import MAX_CHOICES, GenerationBody
 from server.api.writer import Step, Usage, Writer, WriterContext
 
 _DONE = b"data: [DONE]\n\n"
@@ -23,13 +23,8 @@ class StreamOptions(Object):
 
 
 class ChoicesBody(GenerationBody):
-    max_completion_tokens: Length | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-
-    @property
-    def answer_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
 
 
 class ChoicesWriter(Writer):

@@ -26,8 +26,10 @@ class CompletionBody(ChoicesBody):
         "best_of": ("best_of", [1]),
         "response_format": ("response_format outside a chat", [{"type": "text"}]),
         "add_special_tokens": ("`add_special_tokens` (send token ids)", [True]),
+        "top_logprobs": ("`top_logprobs` here (give their number as `logprobs`)", [0]),
+        "tools": ("tools outside a chat", [[]]),
     }
-    holds_ids = True
+    ids_field = "prompt"
 
     prompt: str | TokenIds | Many[str] | Many[TokenIds]
     max_tokens: Annotated[int, Field(ge=0, le=2**40)] | None = None

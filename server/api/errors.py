@@ -14,6 +14,7 @@ _FAILURE_STATUS = {
     "unavailable": 503,
     "engine_error": 500,
 }
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 log = logging.getLogger("launcher")
 
@@ -39,7 +40,7 @@ class ApiError(Exception):
     @property
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
+        kind = _ERROR_TYPES.get(self.status, kind)
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }

@@ -1,10 +1,8 @@
 """Anthropic's messages: POST /v1/messages and /v1/messages/count_tokens."""
 
-import json
 import secrets
 from collections.abc import Callable, Iterator
-from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -14,14 +12,17 @@ from launcher.text.events import CallBegun
 from launcher.text.prompt import BadPrompt
 from server.api.blocks import BlockWriter, Kind
 from server.api.bodies import Many, Object, Refusals
+from server.api.content import Part
 from server.api.encoding import GrowingJson, GrowingText, Json
 from server.api.errors import ApiError, invalid
-from server.api.options import ConversationBody
-from server.api.parts import Format, Part, Thinking, text_of
+from server.api.message_history import History, Message, Tool
+from server.api.options import ConversationBody, chat_fields
+from server.api.parts import Format, Thinking
 from server.api.tokenizer import QueryBody
+from server.api.toolset import only_hosted
+from server.api.transcript import turn_starts, without_old_reasoning
 from server.api.writer import Usage, Writer, WriterContext
 
-_BETWEEN = "\n\n"
 _SIGNATURE = "unsigned"  # nothing checks it, but clients drop reasoning that has none
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -31,65 +32,13 @@ _DELTAS = {
 }
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
     503: "overloaded_error",
 }
-
-
-class Block(Part):
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = Field(default_factory=dict)
-    tool_use_id: str = ""
-    content: str | Many[Part] = ""
-    is_error: bool = False
-
-    def call(self) -> conversation.Call:
-        return conversation.Call(self.id, self.name, json.dumps(self.input, ensure_ascii=False))
-
-    def result(self) -> conversation.Message:
-        text = "Error: " * self.is_error + text_of(self.content, "messages", _BETWEEN)
-        return conversation.Message("tool", text, call_id=self.tool_use_id)
-
-
-class Message(Object):
-    role: Literal["user", "assistant", "system"]
-    content: str | Many[Block]
-
-    def translate(self) -> Iterator[conversation.Message]:
-        if isinstance(self.content, str):
-            yield conversation.Message(self.role, self.content)
-        elif self.role == "assistant":
-            apart = ("thinking", "redacted_thinking", "tool_use")
-            yield conversation.Message(
-                "assistant",
-                text_of([each for each in self.content if each.type not in apart], "messages"),
-                "".join(each.thinking for each in self.content),
-                tuple(each.call() for each in self.content if each.type == "tool_use"),
-            )
-        else:
-            for results, run in groupby(self.content, lambda each: each.type == "tool_result"):
-                if results:
-                    yield from map(Block.result, run)
-                else:
-                    yield conversation.Message(self.role, text_of(list(run), "messages", _BETWEEN))
-
-
-class Tool(Object):
-    type: str = "custom"  # any other is a tool that only Anthropic's models know
-    name: str = ""
-    description: str = ""
-    input_schema: dict[str, Any] | None = None
-    strict: bool = False
-
-    def translate(self) -> conversation.Tool:
-        if not self.name:
-            raise invalid("A tool needs a `name`.", "tools")
-        return conversation.Tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class ToolChoice(Object):
@@ -104,39 +53,85 @@ class ToolChoice(Object):
 
 
 class OutputConfig(Object):
+    refused: ClassVar[Refusals] = {"task_budget": ("`output_config.task_budget`", [])}
+
     effort: str | None = None
     format: Format | None = None
 
 
+class Keep(Object):
+    type: str = "thinking_turns"
+    value: Annotated[int, Field(ge=0)] = 1
+
+
+class ContextEdit(Object):
+    type: str
+    keep: Literal["all"] | Keep = Field(default_factory=Keep)
+
+    def apply(self, messages: list[conversation.Message]) -> list[conversation.Message]:
+        if not self.type.startswith("clear_thinking"):
+            # Claude Code looks for these words.
+            message = f"mlx-launcher does not support the `{self.type[:40]}` context management"
+            message += " strategy. Leave it out."
+            raise ApiError(400, "unsupported", message, "context_management")
+        if self.keep == "all" or self.keep.type == "all":
+            return messages
+        starts = turn_starts(messages)
+        newest_turn = messages[starts[-1] if starts else 0 :]
+        is_unanswered = all(message.role != "assistant" for message in newest_turn)
+        return without_old_reasoning(messages, self.keep.value + is_unanswered)
+
+
+class ContextManagement(Object):
+    edits: Many[ContextEdit] = Field(default_factory=list, max_length=16)
+
+
 class MessagesBody(ConversationBody):
-    refused: ClassVar[Refusals] = ConversationBody.refused | {
-        "mcp_servers": ("MCP servers on its side", [[]]),
+    refused: ClassVar[Refusals] = {
+        **ConversationBody.refused,
+        **chat_fields(
+            enable_thinking="thinking",
+            reasoning_effort="output_config.effort",
+            response_format="output_config.format",
+        ),
+        "compaction": ("compaction on its side", []),
         "container": ("containers", []),
+        "mcp_servers": ("MCP servers on its side", [[]]),
+        "resumption": ("resumption", [{"type": "enabled"}, {"type": "disabled"}]),
+        "thread": ("threads (it stores nothing, so send the whole history)", []),
     }
     params: ClassVar[dict[str, str]] = {"output_schema": "output_config"}
 
     messages: Annotated[Many[Message], Field(min_length=1)]
+    max_tokens: Annotated[int, Field(ge=0, le=2**40)] | None = None  # 0 only fills the cache
     system: str | Many[Part] = ""
     tools: Many[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: Format | None = None  # the earlier name of output_config.format
+    context_management: ContextManagement = Field(default_factory=ContextManagement)
 
     def conversation(self) -> conversation.Conversation:
-        system = text_of(self.system, "system", _BETWEEN)
-        messages = [conversation.Message("system", system)] if system else []
-        messages += [each for message in self.messages for each in message.translate()]
+        history = History(self.system, self.messages, self.tools)
+        continue_last = self.messages[-1].role == "assistant" and history.transcript.ends_with_text
+        messages = history.transcript.finish(continue_last)
+        for edit in self.context_management.edits:
+            messages = edit.apply(messages)
+        for tool in self.tools:
+            if tool.type != "custom" and tool.name and tool.name == self.tool_choice.name:
+                raise only_hosted(tool.type, "tool_choice")
+        choice = self.tool_choice.translate()
         form = self.output_config.format or self.output_format
         return conversation.Conversation(
             messages,
-            [tool.translate() for tool in self.tools if tool.type == "custom"],
-            self.tool_choice.translate(),
+            history.toolset.tools(choice),
+            choice,
             not self.tool_choice.disable_parallel_tool_use,
             form.translate("output_config.format") if form else None,
             self.thinking.enabled if self.thinking else None,
-            self.output_config.effort,
-            self.messages[-1].role == "assistant" and not messages[-1].calls,
+            history.effort or self.output_config.effort,
+            continue_last,
             self.chat_template_kwargs,
         )
 
@@ -212,6 +207,8 @@ class MessagesWriter(BlockWriter):
     def _stop(self) -> Json:
         matched = self._end.stop if self._end.reason == "stop" else None
         reason = "stop_sequence" if matched else _STOP_REASONS[self._end.reason]
+        if self._context_full:
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": matched}
 
 

@@ -4,14 +4,15 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from launcher.engine.protocol.request import Biases, Sampling
 from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation
 from launcher.text.prompt import BadPrompt, Prompt
 from server.api.bodies import Many, Object, Refusals
-from server.api.errors import invalid, unsupported
+from server.api.errors import invalid
+from server.api.foreign import FOREIGN_FIELDS, refuse_penalty_windows, with_our_names
 from server.api.writer import Writer, WriterContext
 
 MAX_CHOICES = 128
@@ -22,54 +23,32 @@ _Stop = Annotated[str, Field(max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _RANDOM_SEED = -1
+_MAX_BIASES = 4096
 _MAX_SALT_CHARACTERS = 256
-_NO_PENALTY = {"presence": 0, "frequency": 0, "repetition": 1}
-_SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p"} | {
-    f"{kind}_penalty" for kind in _NO_PENALTY
+_SAMPLING_FIELDS = {
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 }
-# Other servers' own fields, each with the values that ask for nothing.
-_FOREIGN: dict[str, list[object]] = {
-    "adapters": [""],
-    "lora": [[]],
-    "xtc_probability": [0],
-    "typical_p": [1],
-    "mirostat": [0],
-    "dry_multiplier": [0],
-    "min_tokens": [0],
-    "use_beam_search": [False],
-    "bad_words": [[]],
-    "allowed_token_ids": [[]],
-    "truncate_prompt_tokens": [],
-    "include_stop_str_in_output": [False],
-    "chat_template": [""],
-    "prompt_logprobs": [],
-}
-_GRAMMARS = (
-    "guided_json guided_regex guided_choice guided_grammar grammar json_schema structured_outputs"
-)
 
 
 class GenerationBody(Object):
-    refused: ClassVar[Refusals] = {
-        **{name: (f"`{name}`", harmless) for name, harmless in _FOREIGN.items()},
-        **{name: (f"`{name}` (use response_format)", [""]) for name in _GRAMMARS.split()},
-    }
+    refused: ClassVar[Refusals] = FOREIGN_FIELDS
     params: ClassVar[dict[str, str]] = {}  # its own names for the parts of a Conversation
 
     model: str = ""
     max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
+    max_output_tokens: Length | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: _Share | None = None
     top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
     min_p: _Share | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
-        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field(default_factory=dict, max_length=4096)
+    ] = Field(default_factory=dict)
     stop: _Stop | Annotated[list[_Stop], Field(max_length=32)] = Field(
         default_factory=list, validation_alias=AliasChoices("stop", "stop_sequences")
     )
@@ -78,17 +57,24 @@ class GenerationBody(Object):
     n: Annotated[int, Field(ge=1, le=1)] = 1
     stream: bool = False
     ignore_eos: bool = False
+    include_reasoning: bool = True
     cache_salt: Annotated[str, Field(max_length=_MAX_SALT_CHARACTERS)] = ""
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_penalty_windows(cls, data: Any) -> Any:
-        """mlx-lm's clients send these always, and without its penalty one changes nothing."""
-        for kind, off in _NO_PENALTY.items() if isinstance(data, dict) else ():
-            window = f"{kind}_context_size"
-            if data.get(window) is not None and data.get(f"{kind}_penalty") not in (None, off):
-                raise unsupported(f"`{window}`", window)
+    def _read_foreign_fields(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            data = with_our_names(data)
+            refuse_penalty_windows(data)
         return data
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, biases: object) -> object:
+        """Count first: pydantic would report a fault for every entry before it counted them."""
+        if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
+            raise invalid(f"logit_bias may have at most {_MAX_BIASES} entries.", "logit_bias")
+        return biases
 
     @abstractmethod
     def prompts(self, codec: Codec, context: int) -> list[Prompt]: ...
@@ -99,7 +85,7 @@ class GenerationBody(Object):
 
     @property
     def answer_limit(self) -> int | None:
-        return self.max_tokens
+        return self.max_completion_tokens or self.max_output_tokens or self.max_tokens
 
     @property
     def alternatives(self) -> int | None:
@@ -129,7 +115,31 @@ class GenerationBody(Object):
         return frozenset(self.stop_token_ids).union(() if self.ignore_eos else codec.stop_tokens)
 
 
+def chat_fields(**advice: str) -> Refusals:
+    """Refuse the fields of chat completions in another protocol, which has its own for them."""
+    harmless: dict[str, list[Any]] = {
+        "add_generation_prompt": [True],
+        "continue_final_message": [False],
+        "enable_thinking": [],
+        "logprobs": [False],
+        "reasoning_effort": [],
+        "response_format": [{"type": "text"}],
+        "top_logprobs": [0],
+    }
+    return {
+        name: (f"`{name}` here (use {advice.get(name, '/v1/chat/completions')})", values)
+        for name, values in harmless.items()
+    }
+
+
 class ConversationBody(GenerationBody):
+    refused: ClassVar[Refusals] = GenerationBody.refused | {
+        "add_special_tokens": ("`add_special_tokens` in a chat", [False]),
+        "best_of": ("best_of", [1]),
+        "documents": ("`documents` (use chat_template_kwargs)", [[]]),
+        "echo": ("echo in a chat", [False]),
+    }
+
     chat_template_kwargs: dict[str, object] = Field(default_factory=dict)
 
     @abstractmethod

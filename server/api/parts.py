@@ -1,32 +1,15 @@
 """Parts of a body that have one shape in several protocols."""
 
+from itertools import takewhile
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import Field, field_validator
 
-from launcher.text.conversation import ANY_OBJECT, Schema, Tool
+from launcher.text.conversation import ANY_OBJECT, Message, Schema, Tool
 from server.api.bodies import Object
-from server.api.errors import invalid, unsupported
+from server.api.errors import invalid
 
-_TEXT_TYPES = {"text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"}
-
-
-class Part(Object):
-    type: str
-    text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
-
-    def checked_text(self, param: str) -> str:
-        if self.type not in _TEXT_TYPES:
-            raise unsupported(f"images, audio or files (a part of type {self.type[:40]!r})", param)
-        if self.text is None:
-            raise invalid("A text part needs `text`.", param)
-        return self.text
-
-
-def text_of(content: str | list[Part], param: str, between: str = "") -> str:
-    if isinstance(content, str):
-        return content
-    return between.join(part.checked_text(param) for part in content)
+_VERBOSITY = {"low": "Keep your answers concise.", "high": "Give thorough, detailed answers."}
 
 
 class Function(Object):
@@ -65,3 +48,11 @@ class Thinking(Object):
     @property
     def enabled(self) -> bool:
         return self.type != "disabled"
+
+
+def with_verbosity(messages: list[Message], verbosity: str | None) -> list[Message]:
+    """Add OpenAI's `verbosity` to the opening instructions: no open template has such a switch."""
+    if verbosity not in _VERBOSITY:
+        return messages
+    opening = len(list(takewhile(lambda message: message.role == "system", messages)))
+    return [*messages[:opening], Message("system", _VERBOSITY[verbosity]), *messages[opening:]]

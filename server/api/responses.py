@@ -3,166 +3,174 @@
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
-from launcher.text import conversation
+from launcher.text.codec import Codec
+from launcher.text.conversation import Conversation, NamedTool, ToolChoice
 from launcher.text.events import CallBegun
+from launcher.text.prompt import Prompt
 from server.api.blocks import BlockWriter, Kind
 from server.api.bodies import Many, Object, Refusals
-from server.api.encoding import GrowingText, Json, Raw
-from server.api.errors import ApiError, invalid, unsupported
-from server.api.options import ConversationBody, Length
-from server.api.parts import Effort, Format, Part, text_of
+from server.api.custom_tools import RawInput
+from server.api.encoding import GrowingJson, GrowingText, Json, Raw
+from server.api.errors import ApiError
+from server.api.options import ConversationBody, chat_fields
+from server.api.parts import Effort, with_verbosity
+from server.api.response_history import (
+    NOT_STORED,
+    Callee,
+    History,
+    Item,
+    TextOptions,
+    Tool,
+    ToolReference,
+)
+from server.api.toolset import only_hosted
+from server.api.transcript import without_old_reasoning
+from server.api.truncation import encode_truncated
 from server.api.writer import Usage, Writer, WriterContext
 
-_BETWEEN = "\n\n"
-_NOT_STORED = "(it stores nothing, so send the whole history in `input`, with `store: false`)"
-_ECHOED = {"instructions", "max_output_tokens", "metadata", "temperature", "top_p"}
-_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
-_EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
-
-Namespaces = dict[str, tuple[str, str]]  # by the name that the model sees: namespace, own name
-
-
-class Item(Object):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | Many[Part] = ""
-    summary: Many[Part] | None = None
-    call_id: str = ""
-    name: str = ""
-    namespace: str = ""
-    arguments: str = "{}"
-    output: str | Many[Part] = ""
-
-    def translate(self) -> conversation.Message:
-        match self.type:
-            case "message" if self.role:
-                text = text_of(self.content, "input", "" if self.role == "assistant" else _BETWEEN)
-                return conversation.Message(
-                    "system" if self.role == "developer" else self.role, text
-                )
-            case "message":
-                raise invalid("A message in `input` needs a `role`.", "input")
-            case "reasoning":
-                text = text_of(self.content or self.summary or "", "input", _BETWEEN)
-                return conversation.Message("assistant", reasoning=text)
-            case "function_call":
-                name = _qualified(self.namespace, self.name)
-                call = conversation.Call(self.call_id, name, self.arguments)
-                return conversation.Message("assistant", calls=(call,))
-            case "function_call_output":
-                text = text_of(self.output, "input", _BETWEEN)
-                return conversation.Message("tool", text, call_id=self.call_id)
-            case "item_reference":
-                raise unsupported(f"references to earlier items {_NOT_STORED}", "input")
-        raise unsupported(f"input items of type {self.type[:40]!r}", "input")
+_ECHOED = {
+    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls"),
+    *("temperature", "top_p", "truncation"),
+}
+# By the kind of a block or the type of a tool: the prefix of its item's id, and of its events.
+_ID_PREFIXES = {
+    "text": "msg",
+    "reasoning": "rs",
+    "function": "fc",
+    "custom": "ctc",
+    "tool_search": "tsc",
+}
+_EVENTS = {
+    "text": "output_text",
+    "reasoning": "reasoning_text",
+    "function": "function_call_arguments",
+    "custom": "custom_tool_call_input",
+}
 
 
-class Tool(Object):
-    model_config = ConfigDict(extra="allow")
+class ChosenTools(ToolReference):
+    """One tool that must be called, or with the type `allowed_tools`, several that may be."""
 
-    type: str
-    name: str = ""
-    description: str = ""
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-    tools: Many["Tool"] | None = None
-
-    def functions(self, namespace: str = "") -> Iterator[tuple[str, "Tool"]]:
-        """Hosted tools, such as web search, are left out: the model never hears of them."""
-        if self.type == "custom":
-            raise unsupported("tools of type 'custom' (use a function)", "tools")
-        if self.type == "function" and not self.name:
-            raise invalid("A function tool needs `name` beside `type`.", "tools")
-        if self.type == "function":
-            yield namespace, self
-        for tool in self.tools or ():
-            yield from tool.functions(self.name)
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[ToolReference] = Field(default_factory=list)
 
 
-class NamedChoice(Object):
-    type: Literal["function"]
-    name: str
-    namespace: str = ""
+class ReasoningOptions(Effort):
+    refused: ClassVar[Refusals] = {"mode": ("`reasoning.mode`", ["standard"])}
+
+    context: str = "auto"
 
 
-class TextOptions(Object):
-    format: Format | None = None
+class CacheOptions(Object):
+    prewarm: bool = False  # the request only fills the prompt cache
+
+
+def _lacks_logprobs(include: object) -> bool:
+    return not isinstance(include, list) or "message.output_text.logprobs" not in include
 
 
 class ResponseBody(ConversationBody):
-    refused: ClassVar[Refusals] = ConversationBody.refused | {
-        "previous_response_id": (f"previous_response_id {_NOT_STORED}", [""]),
-        "conversation": (f"stored conversations {_NOT_STORED}", []),
-        "prompt": (f"stored prompts {_NOT_STORED}", []),
+    refused: ClassVar[Refusals] = {
+        **ConversationBody.refused,
+        **chat_fields(
+            enable_thinking="reasoning.effort",
+            reasoning_effort="reasoning.effort",
+            response_format="text.format",
+        ),
+        "previous_response_id": (f"previous_response_id {NOT_STORED}", [""]),
+        "conversation": (f"stored conversations {NOT_STORED}", []),
+        "prompt": (f"stored prompts {NOT_STORED}", []),
         "background": ("responses in the background", [False]),
-        "top_logprobs": ("log-probabilities here (use /v1/chat/completions)", [0]),
-        "response_format": ("response_format here (use text.format)", []),
+        "context_management": ("compaction on its side (`context_management`)", [[]]),
+        "include": ("log-probabilities here (use /v1/chat/completions)", [_lacks_logprobs]),
+        "moderation": ("moderation", []),
     }
     params: ClassVar[dict[str, str]] = {"messages": "input", "output_schema": "text.format"}
 
     input: str | Annotated[Many[Item], Field(min_length=1)]
     instructions: str | None = None
-    max_output_tokens: Length | None = None
     tools: Many[Tool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ChosenTools = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=TextOptions)
-    reasoning: Effort = Field(default_factory=Effort)
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    prompt_cache_options: CacheOptions = Field(default_factory=CacheOptions)
     metadata: dict[str, Any] | None = None
 
     @property
     def answer_limit(self) -> int | None:
-        return self.max_output_tokens or self.max_tokens
+        return 0 if self.prompt_cache_options.prewarm else super().answer_limit
 
-    def conversation(self) -> conversation.Conversation:
-        items = (
-            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        )
-        system = [conversation.Message("system", self.instructions)] if self.instructions else []
-        choice = self.tool_choice
-        return conversation.Conversation(
-            system + [item.translate() for item in items],
-            [
-                conversation.Tool(_qualified(space, f.name), f.description, f.parameters, f.strict)
-                for space, f in self._functions()
-            ],
-            choice
-            if isinstance(choice, str)
-            else conversation.NamedTool(_qualified(choice.namespace, choice.name)),
+    def prompts(self, codec: Codec, context: int) -> list[Prompt]:
+        if self.truncation == "auto":
+            return [encode_truncated(self.conversation(), codec, context, self.answer_limit)]
+        return super().prompts(codec, context)
+
+    def conversation(self) -> Conversation:
+        history = self._history
+        messages = with_verbosity(history.transcript.finish(), self.text.verbosity)
+        if self.reasoning.context == "current_turn":
+            messages = without_old_reasoning(messages, kept_turns=1)
+        choice, allowed = self._choice()
+        form = history.format or self.text.format
+        return Conversation(
+            messages,
+            history.toolset.tools(choice, allowed),
+            choice,
             self.parallel_tool_calls,
-            self.text.format.translate("text.format") if self.text.format else None,
-            effort=self.reasoning.effort,
+            form.translate("text.format") if form else None,
+            effort=history.effort or self.reasoning.effort,
             variables=self.chat_template_kwargs,
         )
 
     def writer(self) -> Callable[[WriterContext], Writer]:
         choice = self.tool_choice
-        echo = self.model_dump(include={*_ECHOED, "parallel_tool_calls"}) | {
-            "tools": [tool.model_dump(exclude_unset=True) for tool in self.tools],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else choice.model_dump(exclude_unset=True),
-        }
+        echo = {name: getattr(self, name) for name in sorted(_ECHOED)}
+        echo["tools"] = [tool.model_dump(exclude_unset=True) for tool in self.tools]
+        echo["tool_choice"] = (
+            choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True)
+        )
+        callees = self._history.callees.items()
         return partial(
             ResponseWriter,
             echo={key: Raw.of(value) for key, value in echo.items()},
-            namespaces={_qualified(s, f.name): (s, f.name) for s, f in self._functions() if s},
+            callees={name: callee for name, callee in callees if callee != _plain(name)},
         )
 
-    def _functions(self) -> list[tuple[str, Tool]]:
-        return [each for tool in self.tools for each in tool.functions()]
+    @cached_property
+    def _history(self) -> History:
+        if isinstance(self.input, str):
+            items = [Item(role="user", content=self.input)]
+        else:
+            items = self.input
+        return History(self.instructions or "", items, self.tools)
+
+    def _choice(self) -> tuple[ToolChoice, set[str] | None]:
+        """Return the choice, and the names that `allowed_tools` limits it to."""
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return choice, None
+        references = choice.tools if choice.type == "allowed_tools" else [choice]
+        names = {name for reference in references for name in self._history.names_of(reference)}
+        if references and not names:
+            raise only_hosted(references[0].type, "tool_choice")
+        if choice.type == "allowed_tools":
+            return choice.mode, names
+        return NamedTool(choice.shown_name), None
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, context: WriterContext, echo: Json, namespaces: Namespaces) -> None:
+    def __init__(self, context: WriterContext, echo: Json, callees: dict[str, Callee]) -> None:
         super().__init__(context)
-        self._namespaces, self._numbers = namespaces, count()
+        self._callees = callees
+        self._numbers = count()
         self._head = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
@@ -174,12 +182,14 @@ class ResponseWriter(BlockWriter):
         }
 
     def open(self, kind: Kind, call: CallBegun | None) -> Iterator[Json]:
-        self._text = GrowingText(self._context.charge)
-        self._item: Json = {"id": f"{_ID_PREFIXES[kind]}_{secrets.token_hex(12)}"}
-        if call:
-            space, name = self._namespaces.get(call.name, ("", call.name))
-            self._item |= {"type": "function_call", "call_id": call.id, "name": name}
-            self._item |= {"arguments": ""} | ({"namespace": space} if space else {})
+        callee = call and self._callees.get(call.name, _plain(call.name))
+        self._type = callee.type if callee else kind
+        charge = self._context.charge
+        self._text = GrowingJson(charge) if self._type == "tool_search" else GrowingText(charge)
+        self._raw_input = RawInput(charge) if self._type == "custom" else None
+        self._item: Json = {"id": f"{_ID_PREFIXES[self._type]}_{secrets.token_hex(12)}"}
+        if call and callee:
+            self._item |= _empty_call(callee) | {"call_id": call.id}
         elif kind == "text":
             self._item |= {"type": "message", "role": "assistant", "content": []}
         else:
@@ -189,8 +199,7 @@ class ResponseWriter(BlockWriter):
             yield self._part_event(kind, "content_part.added", part=_part(kind, ""))
 
     def extend(self, kind: Kind, text: str) -> Iterator[Json]:
-        self._text.add(text)
-        yield self._part_event(kind, f"{_EVENTS[kind]}.delta", delta=text)
+        return self._delta(kind, self._raw_input.add(text) if self._raw_input else text)
 
     def close(self, kind: Kind, complete: bool) -> Iterator[Json]:
         item = self._item | {"status": "completed" if complete else "incomplete"}
@@ -198,15 +207,27 @@ class ResponseWriter(BlockWriter):
             item["content"] = [_part(kind, self._text)]
             yield self._part_event(kind, f"{_EVENTS[kind]}.done", text=self._text)
             yield self._part_event(kind, "content_part.done", part=item["content"][0])
-        else:
+        elif self._raw_input:
+            yield from self._delta(kind, self._raw_input.finish(complete))
+            if complete:  # half of a raw text looks whole, and a client would run it
+                item["input"] = self._text
+                yield self._part_event(kind, f"{_EVENTS['custom']}.done", input=self._text)
+        elif self._type == "function":
             item["arguments"] = self._text
             if complete:
                 done = {"arguments": self._text, "name": item["name"]}
-                yield self._part_event(kind, f"{_EVENTS[kind]}.done", **done)
+                yield self._part_event(kind, f"{_EVENTS['function']}.done", **done)
+        elif complete and self._text.size:
+            item["arguments"] = self._text
         yield self._item_event("done", item)
         if complete or kind != "call" or self._context.stream:
             self._blocks.add(item)
         self._text.close()
+
+    def _delta(self, kind: Kind, text: str) -> Iterator[Json]:
+        self._text.add(text)
+        if text and self._type in _EVENTS:
+            yield self._part_event(kind, f"{_EVENTS[self._type]}.delta", delta=text)
 
     def whole(self, usage: Usage) -> Json:
         ending: Json = {"status": "completed"}
@@ -249,8 +270,17 @@ class ResponseWriter(BlockWriter):
         return {"type": f"response.{name}", **place, **fields}
 
 
-def _qualified(namespace: str, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
+def _plain(name: str) -> Callee:
+    return Callee("function", "", name)
+
+
+def _empty_call(callee: Callee) -> Json:
+    if callee.type == "tool_search":
+        return {"type": "tool_search_call", "execution": "client", "arguments": {}}
+    names = {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
+    if callee.type == "custom":
+        return {"type": "custom_tool_call", **names, "input": ""}
+    return {"type": "function_call", **names, "arguments": ""}
 
 
 def _part(kind: Kind, text: object) -> Json:

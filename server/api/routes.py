@@ -3,7 +3,8 @@
 from server.api import chat, completions, messages, responses, tokenizer
 from server.api.encoding import Json
 from server.api.errors import ApiError
-from server.api.options import GenerationBody
+from server.api.media import MAX_MEDIA_BYTES
+from server.api.options import ConversationBody, GenerationBody
 
 GENERATING: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": chat.ChatBody,
@@ -20,3 +21,9 @@ QUERYING: dict[str, type[tokenizer.QueryBody]] = {
 
 def error_body(error: ApiError, path: str) -> Json:
     return messages.error_body(error) if "/messages" in path else error.body
+
+
+def media_bytes(path: str) -> int:
+    """Return how much media a body may carry beyond server.max_body. Only a history holds any."""
+    kind = GENERATING.get(path) or QUERYING.get(path)
+    return MAX_MEDIA_BYTES if kind and issubclass(kind, ConversationBody) else 0

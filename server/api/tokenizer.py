@@ -1,10 +1,11 @@
 """The tokenizer's routes, in the shape that vLLM gave them and lm-eval expects."""
 
 from abc import abstractmethod
+from typing import ClassVar
 
 from launcher.text.codec import Codec
 from launcher.text.prompt import BadPrompt
-from server.api.bodies import Object, TokenIds, unpack
+from server.api.bodies import Object, Refusals, TokenIds, unpack
 from server.api.encoding import Json
 from server.api.errors import invalid
 
@@ -21,6 +22,11 @@ class QueryBody(Object):
 
 
 class TokenizeBody(QueryBody):
+    refused: ClassVar[Refusals] = {
+        "messages": ("`messages` here (use /v1/messages/count_tokens)", []),
+        "return_token_strs": ("`return_token_strs`", [False]),
+    }
+
     prompt: str
     add_special_tokens: bool = True
 
@@ -33,7 +39,8 @@ class TokenizeBody(QueryBody):
 
 
 class DetokenizeBody(QueryBody):
-    holds_ids = True
+    refused: ClassVar[Refusals] = {"skip_special_tokens": ("`skip_special_tokens`", [False])}
+    ids_field = "tokens"
 
     tokens: TokenIds
 

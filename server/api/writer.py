@@ -23,6 +23,7 @@ class Step(NamedTuple):
     events: list[Event]
     finish: Finish | None
     echoed: bool = False  # the token is the prompt's, and comes for its log-probability
+    context_full: bool = False  # the context ended the answer, before its max_tokens
 
 
 class Usage(NamedTuple):

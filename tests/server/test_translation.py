@@ -24,9 +24,9 @@ def translate(kind, **body):
     return parse(kind, json.dumps(body).encode(), Limits(4096, 2**22)).conversation()
 
 
-def whole(*answer):
+def whole(*answer, reminder=False):
     history = [Message("system", "Be brief."), Message("user", "Hi"), *answer]
-    history += [Message("tool", "42", call_id="c1"), Message("user", "Go on.")]
+    history += [Message("tool", "42", call_id="c1"), Message("user", "Go on.", reminder=reminder)]
     tools = [Tool("f", "Does f.", SCHEMA, strict=True)]
     return Conversation(history, tools, NamedTool("f"), False, SCHEMA, effort="low")
 
@@ -99,7 +99,7 @@ def test_messages():
         tools=[FUNCTION | {"input_schema": SCHEMA}, {"type": "web_search_20250305", "name": "web"}],
         tool_choice={"type": "tool", "name": "f", "disable_parallel_tool_use": True},
         output_config={"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}},
-    ) == whole(Message("assistant", "Wait.", "Hmm.", (CALL,)))
+    ) == whole(Message("assistant", "Wait.", "Hmm.", (CALL,)), reminder=True)
 
 
 BEGUN = [*HELLO, {"role": "assistant", "content": "Well"}]
@@ -166,16 +166,10 @@ def turn(*blocks):
     [
         (ResponseBody, {"previous_response_id": "resp_1"}, "stores nothing"),
         (ResponseBody, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores nothing"),
-        (ResponseBody, {"input": [{"type": "computer_call"}]}, "computer_call"),
         (ResponseBody, {"input": turn({"type": "input_image"})}, "images"),
         (ResponseBody, {"n": 2}, "n: "),
         (ChatBody, {"presence_context_size": 20, "presence_penalty": 1}, "presence_context_size"),
         (MessagesBody, {"messages": turn({"type": "image"})}, "images"),
-        (
-            MessagesBody,
-            {"messages": turn({"type": "tool_result", "content": [{"type": "image"}]})},
-            "images",
-        ),
     ],
 )
 def test_nothing_is_dropped_silently(kind, body, cause):

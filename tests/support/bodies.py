@@ -1,11 +1,19 @@
 """Taking a request's body through the server's own code, with no server process or engine."""
 
+import asyncio
 import json
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+from launcher.engine.protocol.request import Failure, Output, Token
+from server.allowance import Allowance, Charge
 from server.api.bodies import Limits, parse
 from server.api.routes import GENERATING, QUERYING
+from server.api.writer import WriterContext
+from server.generation import Generation
 from server.job import Job
+from server.reply import Reply
+from tests.support.chat import encode
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = GENERATING
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -24,6 +32,39 @@ def parse_body(route, **fields):
     return parse((GENERATING | QUERYING)[route], data, LIMITS)
 
 
+def _refusal(prompt_tokens, max_tokens):
+    if prompt_tokens >= LIMITS.context:
+        return Failure("context_length_exceeded", "prompt is too long")
+    return None
+
+
+ROOM = SimpleNamespace(context=LIMITS.context, refusal=_refusal)
+
+
 def make_job(codec, route, **fields):
-    room = SimpleNamespace(context=LIMITS.context, refusal=lambda *lengths: None)
-    return Job.of(parse_body(route, **fields), codec, room)
+    return Job.of(parse_body(route, **fields), codec, ROOM)
+
+
+def answer(codec, route, text, **fields):
+    """Return the response's body, where the engine writes `text` as far as its limits allow."""
+    tokens = [*encode(codec, text), codec.tokenizer.eos_token_id]
+    sent = []
+
+    def submit(requests, deliver):
+        (request,) = requests
+        limit = min(request.max_tokens or LIMITS.context, LIMITS.context - len(request.prompt))
+        for count, token in enumerate(tokens[:limit], 1):
+            finish = "stop" if count == len(tokens) else "length" if count == limit else None
+            deliver(Output(request.id, Token(token), finish))
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+
+    job = make_job(codec, route, **fields)
+    model = Mock(codec=codec)
+    model.supervisor.submit = submit
+    charge = Charge(Allowance(2**24))
+    generation = Generation(job, model, Mock(), charge)
+    writer = job.writer(WriterContext("model", codec, charge, job.stream))
+    asyncio.run(Reply({}, asyncio.Event().wait, send).answer(generation, writer, job.stream))
+    return b"".join(sent).decode()
