@@ -20,7 +20,7 @@ class Answer:
         self.tokens = self.reasoning_tokens = 0
         expected = prompt.expected
         self._hidden = codec.hidden_tokens
-        self._turn = expected and Turn(codec.markup, expected, held=bool(prompt.grammar))
+        self._turn = expected and Turn(codec.markup, expected, held=prompt.has_grammar)
         carries_on = not expected or expected.continued
         self._detokenizer = Detokenizer(codec.decode, prompt.tokens[-4:] if carries_on else [])
         anywhere = {text for text in stop if text and (not expected or codec.holds_marker(text))}

@@ -17,6 +17,7 @@ class Markup:
     # Where a turn is several messages: each begins with a header and ends with `think_close`.
     next_header: str = ""
     reasoning_header: str = ""
+    header_ends: tuple[str, ...] = (HEADER_END,)
     efforts: tuple[str, ...] = ()  # those that the model knows, if its template takes any word
 
     @property
@@ -46,6 +47,14 @@ _ADDRESSED = Markup(
     next_header="<|start|>assistant",
     reasoning_header="to=self",
 )
+_INKLING = Markup(
+    "<|content_thinking|>",
+    "<|end_message|>",
+    "<|content_text|>",
+    next_header="<|message_model|>",
+    reasoning_header="<|content_thinking|>",
+    header_ends=("<|content_thinking|>", "<|content_text|>"),
+)
 
 
 def find_markup(tokenizer: Any) -> Markup:
@@ -55,6 +64,10 @@ def find_markup(tokenizer: Any) -> Markup:
         return _ADDRESSED
     if {"<|channel|>", HEADER_END} <= added:
         return _HARMONY
+    if {_INKLING.think_open, _INKLING.next_header} <= added:
+        return _INKLING
+    if "<mm:think>" in template:  # MiniMax M3, whose vocabulary may also hold <think>
+        return Markup("<mm:think>", "</mm:think>")
     if "[THINK]" in added:
         return Markup("[THINK]", "[/THINK]")
     if tokenizer.has_thinking:

@@ -2,51 +2,121 @@
 
 Parsers are generators, which yield when they need more text than has come. So they read like
 parsers of a whole string, and where the tokens happen to fall cannot change what they find.
+
+They run on the server's event loop, so their work must be linear in the length of the answer.
 """
 
 from collections.abc import Callable, Generator
 from functools import cache
-from typing import TypeVar
+from io import StringIO
+from typing import Any, TypeVar
 
 import regex
 
 T = TypeVar("T")
 Parse = Generator[None, None, T]
 Sink = Callable[[str], object]
-Match = regex.Match[str]
 
 END = "\ud800"  # follows the text if the model ended it; no decoded text holds a lone surrogate
 SPACE = r"[ \t\r\n]*"
+NEVER = "\ud801"  # a pattern that no text matches
 
-_compiled = cache(regex.compile)
+_SHORT_MATCH_CHARACTERS = 1024  # a partial match up to this long is tried again for every token
+_MAX_REREADS = 3
+_FREE_REREAD_CHARACTERS = 16_384
+
+_ESCAPES = {ord(character): "\\" + character for character in "\\.+*?()|[]{}^$/"}
+_ESCAPES |= {code: rf"\x{code:02x}" for code in range(0x20)}
 
 
 class Malformed(Exception):
     """The text is not what the parser took it for."""
 
 
+class Match:
+    """A regex match whose positions count from the start of the whole text."""
+
+    __slots__ = ("_match", "_offset")
+
+    def __init__(self, match: regex.Match[str], offset: int) -> None:
+        self._match = match
+        self._offset = offset
+
+    def __getitem__(self, group: int | str) -> Any:
+        return self._match[group]
+
+    def start(self, group: int | str = 0) -> int:
+        return self._offset + self._match.start(group)
+
+    def end(self, group: int | str = 0) -> int:
+        return self._offset + self._match.end(group)
+
+
 class Reader:
-    """A pattern must end in a definite character, since a match is taken as soon as it exists."""
+    """Matches patterns at the cursor `at`, which a parser may also move back.
+
+    A pattern must end in a definite character, since a match is taken as soon as it exists.
+    Compiled patterns are kept for ever, so none may hold a client's or a model's text.
+    """
 
     def __init__(self) -> None:
-        self.text, self.at = "", 0
-        self.ended = self.cut_off = False
+        self.length = 0
+        self.ended = False
+        self.cut_off = False
+        # What a parser has learnt about a position by looking ahead, so that it looks only once.
+        self.is_quoted_at: dict[int, bool] = {}
+        self._text = StringIO(newline="")
+        self._window = ""  # a copy of the text from `_window_start` on, for the patterns
+        self._window_start = 0
+        self._at = 0
+        self._furthest = 0
+        self._reread_characters = 0
+
+    @property
+    def at(self) -> int:
+        return self._at
+
+    @at.setter
+    def at(self, position: int) -> None:
+        self._reread_characters += max(self._at - position, 0)
+        self._furthest = max(self._furthest, position)
+        self._at = position
+
+    @property
+    def may_retry(self) -> bool:
+        """Return False in text that failed parses have already read too often.
+
+        A model that repeats the start of a call would otherwise have each one read to the end.
+        """
+        allowance = _MAX_REREADS * self._furthest + _FREE_REREAD_CHARACTERS
+        return self._at >= self._furthest or self._reread_characters <= allowance
 
     def add(self, text: str) -> None:
-        self.text += text
+        self._text.seek(self.length)
+        self.length += self._text.write(text)
 
     def end(self, cut_off: bool) -> None:
-        self.ended, self.cut_off = True, cut_off
-        self.text += "" if cut_off else END
+        self.add("" if cut_off else END)
+        self.ended = True
+        self.cut_off = cut_off
+
+    def between(self, start: int, stop: int) -> str:
+        self._text.seek(start)
+        return self._text.read(stop - start)
 
     def peek(self, pattern: str) -> Parse[Match | None]:
+        """Match at the cursor, and leave it where it is."""
         while True:
-            found = _compiled(pattern).match(self.text, self.at, partial=not self.ended)
-            if not (found and found.partial):
-                return found
-            yield
+            position = self._fill_window()
+            found = _compiled(pattern).match(self._window, position, partial=not self.ended)
+            if not found:
+                return None
+            if not found.partial:
+                return Match(found, self._window_start)
+            yield from self._wait()
 
     def accept(self, pattern: str) -> Parse[Match | None]:
+        """Match at the cursor, and move it past the match."""
         if found := (yield from self.peek(pattern)):
             self.at = found.end()
         return found
@@ -59,28 +129,53 @@ class Reader:
     def until(self, pattern: str, sink: Sink = len) -> Parse[Match | None]:
         """Pass on the text before the next match as it comes. None if the text ends first."""
         while True:
-            found = _compiled(pattern).search(self.text, self.at, partial=not self.ended)
-            stop = found.start() if found else len(self.text) - self.text.endswith(END)
-            if stop > self.at:
-                passed, self.at = self.text[self.at : stop], stop
-                sink(passed)
+            position = self._fill_window()
+            window = self._window
+            found = _compiled(pattern).search(window, position, partial=not self.ended)
+            stop = found.start() if found else len(window) - window.endswith(END)
+            if stop > position:
+                self.at = self._window_start + stop
+                sink(window[position:stop])
             if found and not found.partial:
-                self.at = found.end()
-                return found
+                self.at = self._window_start + found.end()
+                return Match(found, self._window_start)
             if self.ended:
                 return None
-            yield
+            yield from self._wait()
 
     def through(self, pattern: str, sink: Sink = len) -> Parse[Match]:
         if found := (yield from self.until(pattern, sink)):
             return found
         raise Malformed
 
+    def _fill_window(self) -> int:
+        """Make the window hold all text from the cursor on, and return the cursor's index in it."""
+        if self._at < self._window_start or self._window_start + len(self._window) < self.length:
+            self._window = self.between(self._at, self.length)
+            self._window_start = self._at
+        return self._at - self._window_start
+
+    def _wait(self) -> Parse[None]:
+        """Wait for more text.
+
+        A partial match is scanned again from its start, so a long one, such as endless white
+        space, waits until it has grown by an eighth.
+        """
+        pending = self.length - self._at
+        wanted = self.length + (pending // 8 if pending > _SHORT_MATCH_CHARACTERS else 1)
+        while self.length < wanted and not self.ended:
+            yield
+
+
+@cache
+def _compiled(pattern: str) -> regex.Pattern[str]:
+    """Compile a pattern with possessive white space, which cannot backtrack quadratically."""
+    return regex.compile(pattern.replace(SPACE, SPACE + "+"))
+
 
 def escape(text: str) -> str:
     """A pattern for exactly this text, which llguidance reads as Python does."""
-    marked = regex.sub(r"[\\.+*?()|\[\]{}^$/]", r"\\\g<0>", text)
-    return regex.sub(r"[\x00-\x1f]", lambda found: rf"\x{ord(found[0]):02x}", marked)
+    return text.translate(_ESCAPES)
 
 
 def loose(text: str) -> str:

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from launcher.text.conversation import Call, Conversation, Message, Tool
 from launcher.text.events import Arguments, CallBegun, CallEnded, gather
-from launcher.text.tools.signatures import type_of
+from launcher.text.tools.schema_types import type_of
 from launcher.text.turn import Turn
 from tests.support.chat import FAMILIES, feed, last_answer, make_codec, read
+from tests.support.grammars import grammar_of
 
 HELLO = Message("user", "hi")
 TAGGED = ["qwen-xml", "glm", "minimax", "dsml"]
@@ -227,12 +228,11 @@ def test_mistrals_markers_and_its_own_id_come_back_in_the_history(family):
 def test_another_format_goes_through_mlx_lms_parser_unless_it_must_be_held(tmp_path):
     template = (
         "{{ tools | tojson if tools }}{% for m in messages %}{{ m.content }}"
-        "{% for c in m.tool_calls %}<|tool_call_start|>[{{ c.function.name }}("
-        "{% for k, v in c.function.arguments.items() %}{{ k }}={{ v | tojson }}{% endfor %}"
-        ")]<|tool_call_end|>{% endfor %}{% endfor %}"
+        "{% for c in m.tool_calls %}<longcat_tool_call>{{ c.function | tojson }}"
+        "</longcat_tool_call>{% endfor %}{% endfor %}"
     )
-    codec = make_codec(tmp_path, template, "<|tool_call_start|> <|tool_call_end|>")
-    text = '<|tool_call_start|>[f(a="b"), f()]<|tool_call_end|>'
-    assert read(codec, ask(codec), text)[2] == [("f", {"a": "b"}), ("f", {})]
+    codec = make_codec(tmp_path, template, "<longcat_tool_call> </longcat_tool_call>")
+    text = '<longcat_tool_call>{"name": "f", "arguments": {"a": "b"}}</longcat_tool_call>'
+    assert read(codec, ask(codec), text * 2)[2] == [("f", {"a": "b"})] * 2
     forced = ask(codec, tool_choice="required")
-    assert "<tool_call>" in codec.decode(forced.tokens) and "<tool_call>" in forced.grammar
+    assert "<tool_call>" in codec.decode(forced.tokens) and "<tool_call>" in grammar_of(forced).text

@@ -1,5 +1,6 @@
 """Any other format that mlx-lm has a parser for. Its calls come whole, and it has no grammar."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ class Borrowed(ToolFormat):
         try:
             parsed = self._parse("".join(pieces), _as_tools(calls.tools))
             parsed = parsed if isinstance(parsed, list) else [parsed]
-            *others, last = [(str(call["name"]), call.get("arguments", {})) for call in parsed]
+            *others, last = [(str(call["name"]), _as_text(call)) for call in parsed]
         except Exception:  # each parser fails in its own way
             raise Malformed from None
         for name, arguments in [*others, last][: calls.room]:
@@ -36,9 +37,14 @@ class Borrowed(ToolFormat):
         raise TypeError("Calls that need a grammar are written in the generic format.")
 
 
+def _as_text(call: Mapping[str, Any]) -> str:
+    arguments = call.get("arguments", {})
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
 def _as_tools(tools: Mapping[str, Signature]) -> list[dict[str, Any]]:
     def parameters(signature: Signature) -> dict[str, Any]:
-        kinds = {key: types - {"null"} for key, types in signature.items()}
+        kinds = {key: signature.member(key).types - {"null"} for key in signature.keys}
         return {"properties": {k: {"type": min(t)} for k, t in kinds.items() if len(t) == 1}}
 
     return [

@@ -9,8 +9,10 @@
 </｜DSML｜function_calls>
 """
 
+from collections.abc import Sequence
+
 from launcher.text.conversation import Tool
-from launcher.text.reader import SPACE, Parse, Reader, loose
+from launcher.text.reader import SPACE, Malformed, Parse, Reader, loose
 from launcher.text.rules import Rules, exactly
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.format import NAME, ToolFormat, json_arguments_rule, read_json_arguments
@@ -22,9 +24,16 @@ class DeepSeek(ToolFormat):
     call_open, call_close = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
     name_close = "<｜tool▁sep｜>"
     inner_markers = (name_close,)
+    bare_open = call_open
+
+    @property
+    def slips(self) -> Sequence[ToolFormat]:
+        return (FencedDeepSeek(),)
 
     def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
         head = yield from reader.expect(SPACE + NAME + SPACE + loose(self.name_close))
+        if not (yield from reader.peek(SPACE + r"\{")):
+            raise Malformed  # in V3's format, this name is the word "function"
         calls.begin(head[1])
         yield from read_json_arguments(reader, calls)
 
@@ -38,6 +47,11 @@ class FencedDeepSeek(DeepSeek):
         "\n```<｜tool▁call▁end｜>",
     )
     name_close = "\n```json\n"
+    bare_open = call_open
+
+    @property
+    def slips(self) -> Sequence[ToolFormat]:
+        return ()
 
 
 class Dsml(TaggedFormat):
@@ -45,9 +59,14 @@ class Dsml(TaggedFormat):
 
     name_close = '">'
     key_close, string_key_close = '" string="false">', '" string="true">'
+    untyped_key_close = '">'
 
     def __init__(self, section: str, space: str = "") -> None:
         tag = f"｜DSML｜{space}"
         self.section_open, self.section_close = f"<{tag}{section}>\n", f"\n</{tag}{section}>"
         self.call_open, self.call_close = f'<{tag}invoke name="', f"</{tag}invoke>"
         self.key_open, self.value_close = f'<{tag}parameter name="', f"</{tag}parameter>"
+        self.bare_open = self.call_open
+        self.telltales = (self.section_open.strip(),)
+        self.section_open_pattern = f"<{tag}[a-z_]{{0,12}}calls>"
+        self.section_close_pattern = f"</{tag}[a-z_]{{0,12}}calls>"

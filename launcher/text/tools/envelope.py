@@ -9,7 +9,8 @@ from launcher.text.tools.calls import Calls
 from launcher.text.tools.format import ToolFormat, json_arguments_rule, read_json_arguments
 from launcher.text.tools.values import Values, quoted
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
+_NAME_KEYS = ("name", "function")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
 
 
 class EnvelopeFormat(ToolFormat):
@@ -17,35 +18,55 @@ class EnvelopeFormat(ToolFormat):
 
     arguments_key = "arguments"
     other_keys_rule = ""
+    unmarked = False  # no marker precedes a call, so an object may be an answer in JSON
 
     def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
-        fields: dict[str, str] = {}
+        # Qwen2.5's template shows its sample call in double braces, and models copy that.
+        if self.call_close:
+            yield from reader.accept(r"\{")
+        name = None
+        arguments = None
         streamed = False
         while key := (yield from reader.accept(rf"""{SPACE},?{SPACE}["'](\w+)["']{SPACE}:""")):
             is_arguments = key[1] in _ARGUMENT_KEYS and not streamed
-            if is_arguments and "name" in fields and (yield from reader.peek(SPACE + r"\{")):
-                calls.begin(_name(fields))
+            if is_arguments and name is not None and (yield from reader.peek(SPACE + r"\{")):
+                calls.begin(name)
                 yield from read_json_arguments(reader, calls)
                 streamed = True
-            else:
-                pieces: list[str] = []
-                yield from Values(reader, pieces.append).value()
-                fields["arguments" if is_arguments else key[1]] = "".join(pieces)
+                continue
+            if self.unmarked and key[1] == "description":
+                raise Malformed  # the model is showing a tool's declaration
+            pieces: list[str] = []
+            yield from Values(reader, pieces.append).value()
+            value = "".join(pieces)
+            if is_arguments:
+                arguments = json.loads(value) if value.startswith('"') else value
+            elif key[1] in _NAME_KEYS and name is None and value.startswith('"'):
+                name = calls.resolve(json.loads(value))
         closed = yield from reader.accept(SPACE + r"\}")
         if not closed and not (streamed and self.call_close):  # a common slip, and a harmless one
             raise Malformed
+        if self.call_close:
+            yield from reader.accept(SPACE + r"\}")  # so is one brace too many
         if not streamed:
-            if "arguments" not in fields and self.place == "start":
-                raise Malformed  # with no marker before it, this is an answer in JSON
-            calls.begin(_name(fields))
-            calls.write_whole(fields.get("arguments", {}))
+            if name is None or (arguments is None and self.unmarked):
+                raise Malformed
+            calls.begin(name)
+            calls.write_whole(arguments or "{}")
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         head = f'"name": {quoted(tool.name)}, "{self.arguments_key}": '
         return f'{exactly(head)} {json_arguments_rule(rules, tool)} {self.other_keys_rule} "}}"'
 
 
-def _name(fields: dict[str, str]) -> str:
-    if not fields.get("name", "").startswith('"'):
-        raise Malformed
-    return str(json.loads(fields["name"]))
+class UnmarkedJson(EnvelopeFormat):
+    """A slip: the object of a call within the text, with no marker around it."""
+
+    call_open = "{"
+    unmarked = True
+
+    def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
+        # Other JSON must not be held back while it is read.
+        if not (yield from reader.peek(rf"""{SPACE}["'](?:name|type|function)["']""")):
+            raise Malformed
+        yield from super().read_call(reader, calls)

@@ -5,16 +5,17 @@ which the parsers also read.
 """
 
 import json
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import regex
 
-from launcher.text.conversation import Tool
+from launcher.text.conversation import Schema, Tool
 from launcher.text.reader import escape
 from launcher.text.rules import ANY_TEXT, Rules
 from launcher.text.tools.format import NO_PARAMETERS, NOTES, lists_its_keys
-from launcher.text.tools.signatures import resolve, types_of
+from launcher.text.tools.schema_types import SchemaTypes, resolve
 
 _MAX_FIELDS = 64  # the bits of a rule's parameter
 _PLAIN_KEY = r"[\w.$@-]{1,256}"
@@ -32,20 +33,15 @@ class Field:
 def list_fields(rules: Rules, tool: Tool) -> list[Field] | None:
     """None if the schema needs JSON."""
     schema = tool.parameters or NO_PARAMETERS
-    if not lists_its_keys(schema) or len(schema["properties"]) > _MAX_FIELDS:
+    if not has_plain_keys(schema) or not has_plain_references(schema):
         return None
-    if regex.search(_OTHER_REFERENCE, json.dumps(schema)):
-        return None
-    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    schema_types = SchemaTypes(schema)
     fields = []
     for key, own in schema["properties"].items():
-        if not regex.fullmatch(_PLAIN_KEY, key) or not isinstance(own, dict):
-            return None
-        types, text, value = types_of(own, schema), None, None
+        types, text, value = schema_types.of(own), None, None
         if "string" not in types:
-            needed = definitions if '"$ref"' in json.dumps(own) else {}
-            value = rules.json({**own, **needed}, tool.strict)
-        elif types <= {"string", "null"} and (text := _strings(own, schema, tool.strict)):
+            value = json_rule(rules, own, tool)
+        elif types <= {"string", "null"} and (text := string_pattern(own, schema, tool.strict)):
             value = '"null"' if "null" in types and "nullable" not in own else None
         else:
             return None
@@ -53,34 +49,59 @@ def list_fields(rules: Rules, tool: Tool) -> list[Field] | None:
     return fields
 
 
-def in_any_order(rules: Rules, fields: list[Field], written: list[str], separator: str = "") -> str:
-    """Each field at most once, and every required one."""
+def has_plain_keys(schema: Schema) -> bool:
+    """Return whether an object's properties can be written one by one, with unquoted keys."""
+    if not lists_its_keys(schema) or len(schema["properties"]) > _MAX_FIELDS:
+        return False
+    return all(
+        regex.fullmatch(_PLAIN_KEY, key) and isinstance(value_schema, dict)
+        for key, value_schema in schema["properties"].items()
+    )
+
+
+def has_plain_references(schema: Schema) -> bool:
+    """Return whether all references are to definitions, which `json_rule` can take along."""
+    return not regex.search(_OTHER_REFERENCE, json.dumps(schema))
+
+
+def json_rule(rules: Rules, schema: Schema, tool: Tool) -> str:
+    """Return the rule for JSON that fits one part of a tool's schema."""
+    root = tool.parameters or NO_PARAMETERS
+    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    needed = definitions if '"$ref"' in json.dumps(schema) else {}
+    return rules.json({**schema, **needed}, tool.strict)
+
+
+def in_any_order(
+    rules: Rules, written: Mapping[str, str], required_keys: Collection[str], separator: str = ""
+) -> str:
+    """Return a rule that has each key's rule in `written` at most once, and every required one."""
     name = rules.name()
-    required = [f"bit_set({bit})" for bit, field in enumerate(fields) if field.required]
+    required = [f"bit_set({bit})" for bit, key in enumerate(written) if key in required_keys]
     done = "true"
     for condition in required:
         done = condition if done == "true" else f"and({done}, {condition})"
     choices = [f'"" %if {done}' if required else '""']
-    for bit, rule in enumerate(written):
+    for bit, rule in enumerate(written.values()):
         step = f"{rule} {name}::set_bit({bit})"
         if separator:
             choices.append(f"{step} %if is_zeros(_)")
             choices.append(f"{separator} {step} %if and(bit_clear({bit}), not(is_zeros(_)))")
         else:
             choices.append(f"{step} %if bit_clear({bit})")
-    return rules.add("\n  | ".join(choices), "::_ ") + "::0x0" if fields else ""
+    return rules.add("\n  | ".join(choices), "::_ ") + "::0x0" if written else ""
 
 
-def _strings(schema: Any, root: Any, strict: bool, depth: int = 0) -> str | None:
+def string_pattern(schema: Any, root: Any, strict: bool, depth: int = 0) -> str | None:
     """A pattern for the strings that a schema allows, if it takes any string or lists them."""
     if not isinstance(schema, dict) or depth > 2:
         return None
     keywords = schema.keys() - NOTES - {"type"}
     if keywords == {"$ref"}:
-        return _strings(resolve(schema["$ref"], root), root, strict, depth + 1)
+        return string_pattern(resolve(schema["$ref"], root), root, strict, depth + 1)
     if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
         choices = [choice for choice in schema["anyOf"] if choice != {"type": "null"}]
-        return _strings(choices[0], root, strict, depth + 1) if len(choices) == 1 else None
+        return string_pattern(choices[0], root, strict, depth + 1) if len(choices) == 1 else None
     if keywords in ({"enum"}, {"const"}):
         values = schema.get("enum", [schema.get("const")])
         texts = [each for each in values if isinstance(each, str)] if type(values) is list else []

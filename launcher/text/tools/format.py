@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Literal
 
 from launcher.text.conversation import ANY_OBJECT, Call, Schema, Tool
-from launcher.text.reader import END, SPACE, Parse, Reader, loose
+from launcher.text.reader import END, SPACE, Parse, Reader, escape, loose
 from launcher.text.rules import Rules, markup
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.values import Values
 
 NAME = r"([^\s<>\[\]{}\"`]{1,256})"
+BARE_NAME = r"([^\s<>\[\]{}()\"`,]{1,256})"  # one that a parenthesis may follow
 NOTES = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
 
@@ -26,6 +27,10 @@ class ToolFormat(ABC):
     telltales: tuple[str, ...] = ()  # what a call must show, where `opening` says too little
     place: Literal["text", "start", "header"] = "text"  # where in a turn a call may begin
     parallel = True
+    section_per_call = False  # each call has a section of its own
+    bare_open = ""  # begins a call whose `section_open` the model has left out
+    # Patterns for the section's markers, where models also misspell them.
+    section_open_pattern = section_close_pattern = ""
 
     @abstractmethod
     def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
@@ -40,6 +45,11 @@ class ToolFormat(ABC):
         return call.id or f"call_{number}"
 
     @property
+    def slips(self) -> Sequence["ToolFormat"]:
+        """List the other formats in which this family's models sometimes write a call."""
+        return ()
+
+    @property
     def markers(self) -> tuple[str, ...]:
         pairs = (self.section_open, self.section_close, self.call_open, self.call_close)
         return (*pairs, *self.inner_markers)
@@ -47,7 +57,15 @@ class ToolFormat(ABC):
     @property
     def opening(self) -> str:
         """The pattern that makes text a candidate for calls."""
+        if self.bare_open:
+            section_open = self.section_open_pattern or loose(self.section_open)
+            return f"(?:{section_open}{SPACE})?{escape(self.bare_open)}"
         return loose(f"{self.section_open}\n{self.call_open}")
+
+    @property
+    def section_closing(self) -> str:
+        """The pattern for the marker that ends a run of calls."""
+        return self.section_close_pattern or loose(self.section_close)
 
     @property
     def opening_rule(self) -> str:
@@ -57,25 +75,37 @@ class ToolFormat(ABC):
     def closing_rule(self) -> str:
         return markup(self.call_close)
 
-    def read(self, reader: Reader, calls: Calls) -> Parse[None]:
-        """Read from after `opening` through the last call of the run."""
+    def read(self, reader: Reader, calls: Calls) -> Parse[bool]:
+        """Read from after `opening` through the run's last call. Return whether it was closed."""
         while True:
             yield from self.read_call(reader, calls)
             yield from self._close(reader, self.call_close)
             calls.end()
             calls.resume_at = reader.at
-            following = f"{SPACE}[,;]?{SPACE}{loose(self.call_open)}"
-            if calls.is_full or not (yield from reader.accept(following)):
-                break
-        if not calls.is_full:
-            yield from self._close(reader, self.section_close)
+            if calls.is_full:
+                return False
+            if not (yield from self.read_separator(reader)):
+                return (yield from self._close_section(reader))
+
+    def read_separator(self, reader: Reader) -> Parse[bool]:
+        """Read up to the next call of the same run. Return False if none follows."""
+        return bool((yield from reader.accept(f"{SPACE}[,;]?{SPACE}{loose(self.call_open)}")))
 
     def rule(self, rules: Rules, tools: Sequence[Tool], several: bool) -> str:
         """The grammar of what `read` reads."""
         choices = " | ".join(self.call_rule(rules, tool) for tool in tools)
-        call = rules.add(f"({choices}) {self.closing_rule}")
-        more = f"({markup(self.separator + self.call_open)} {call})*"
-        return f"{call} {more if several and self.parallel else ''} {markup(self.section_close)}"
+        section_open = self.section_open if self.section_per_call else ""
+        section_close = markup(self.section_close)
+        closing = f"{self.closing_rule} {section_close if self.section_per_call else ''}"
+        call = rules.add(f"({choices}) {closing}")
+        more = f"({markup(self.separator + section_open + self.call_open)} {call})*"
+        run = f"{call} {more}" if several and self.parallel else call
+        return run if self.section_per_call else f"{run} {section_close}"
+
+    def _close_section(self, reader: Reader) -> Parse[bool]:
+        if not self.section_close:
+            return False
+        return bool((yield from reader.accept(SPACE + self.section_closing)))
 
     def _close(self, reader: Reader, marker: str) -> Parse[None]:
         """A model that ends its turn may leave the last markers out."""

@@ -3,6 +3,8 @@
 <|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}<|call|>
 """
 
+from collections.abc import Sequence
+
 from launcher.text.conversation import Tool
 from launcher.text.reader import Parse, Reader, escape
 from launcher.text.rules import Rules
@@ -12,13 +14,11 @@ from launcher.text.tools.format import NAME, ToolFormat, json_arguments_rule, re
 _HEADER_REST = r"(?:<\|channel\|>commentary)?(?:(?: | ?<\|constrain\|>)json)?<\|message\|>"
 
 
-class Harmony(ToolFormat):
-    call_open = "<|channel|>commentary to=functions."
-    opening = r" to=functions\."
-    inner_markers = ("<|constrain|>",)
-    stop_markers = ("<|call|>",)
+class BareRecipient(ToolFormat):
+    """A slip: the header names the tool without `functions.`."""
+
+    call_open = opening = " to="
     place = "header"
-    parallel = False
 
     def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
         header = yield from reader.expect(NAME + r"(?:[ <].{0,80}?)??<\|message\|>")
@@ -27,3 +27,15 @@ class Harmony(ToolFormat):
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         return f"/{escape(tool.name)}{_HEADER_REST}/ {json_arguments_rule(rules, tool)}"
+
+
+class Harmony(BareRecipient):
+    call_open = "<|channel|>commentary to=functions."
+    opening = r" to=functions\."
+    inner_markers = ("<|constrain|>",)
+    stop_markers = ("<|call|>",)
+    parallel = False
+
+    @property
+    def slips(self) -> Sequence[ToolFormat]:
+        return (BareRecipient(),)

@@ -5,8 +5,22 @@
 </tool_call>
 """
 
-from launcher.text.tools.envelope import EnvelopeFormat
+from collections.abc import Sequence
+
+from launcher.text.tools.envelope import EnvelopeFormat, UnmarkedJson
+from launcher.text.tools.format import ToolFormat
+
+
+class ToolsTag(EnvelopeFormat):
+    """A slip of Qwen2.5-Coder, which takes the tag from the prompt's list of tools."""
+
+    call_open, call_close = "<tools>\n{", "\n</tools>"
+    unmarked = True
 
 
 class Hermes(EnvelopeFormat):
     call_open, call_close = "<tool_call>\n{", "\n</tool_call>"
+
+    @property
+    def slips(self) -> Sequence[ToolFormat]:
+        return (ToolsTag(), UnmarkedJson())

@@ -3,6 +3,8 @@
 <|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"a": 1}...
 """
 
+import regex
+
 from launcher.text.conversation import Call, Tool
 from launcher.text.reader import SPACE, Parse, Reader, escape
 from launcher.text.rules import Rules
@@ -15,12 +17,15 @@ _ARGUMENTS = "<|tool_call_argument_begin|>"
 class Kimi(ToolFormat):
     section_open, section_close = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
     call_open, call_close = "<|tool_call_begin|>", "<|tool_call_end|>"
+    bare_open = call_open
+    section_open_pattern = r"<\|tool_calls?_section_begin\|>"
+    section_close_pattern = r"<\|tool_calls?_section_end\|>"
     separator = ""
     inner_markers = (_ARGUMENTS,)
 
     def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
-        head = rf"{SPACE}(?:functions\.)?{NAME}:[0-9]+{SPACE}{escape(_ARGUMENTS)}"
-        calls.begin((yield from reader.expect(head))[1])
+        head = yield from reader.expect(f"{SPACE}{NAME}{SPACE}{escape(_ARGUMENTS)}")
+        calls.begin(_tool_name(head[1], calls))
         yield from read_json_arguments(reader, calls)
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
@@ -29,3 +34,11 @@ class Kimi(ToolFormat):
 
     def history_id(self, call: Call, number: int) -> str:
         return f"functions.{call.name}:{number}"
+
+
+def _tool_name(call_id: str, calls: Calls) -> str:
+    """Return the tool that an id names. Models also write `functions_f_0`, or leave parts out."""
+    if found := regex.fullmatch(r"(?:functions\.)?(.+):[0-9]+", call_id):
+        return found[1]
+    name = regex.sub(r"^functions[._]", "", call_id)
+    return calls.names.resolve(name) or regex.sub(r"_[0-9]+$", "", name)

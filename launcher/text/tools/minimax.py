@@ -13,5 +13,7 @@ from launcher.text.tools.tagged import TaggedFormat
 class MiniMax(TaggedFormat):
     section_open, section_close = "<minimax:tool_call>\n", "\n</minimax:tool_call>"
     call_open, call_close = '<invoke name="', "</invoke>"
+    bare_open = call_open
+    telltales = ("<minimax:tool_call>",)
     name_close = '">'
     key_open, key_close, value_close = '<parameter name="', '">', "</parameter>"

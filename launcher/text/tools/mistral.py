@@ -4,6 +4,7 @@
 [TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": 1}
 """
 
+from collections.abc import Sequence
 from hashlib import sha256
 
 import regex
@@ -23,9 +24,15 @@ class Mistral(ToolFormat):
     separator = ""
     inner_markers = ("[CALL_ID]", "[ARGS]")
 
+    @property
+    def slips(self) -> Sequence[ToolFormat]:
+        return (MistralList(),)
+
     def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
         own_id = rf"(?:\[CALL_ID\](?:({_ID})|[\w-]{{0,64}}))?"
-        head = yield from reader.expect(rf"{SPACE}{NAME}{SPACE}{own_id}\[ARGS\]")
+        head = yield from reader.expect(rf"{SPACE}{NAME}{SPACE}{own_id}(?:\[ARGS\]|(?P<brace>\{{))")
+        if head["brace"]:  # the model has left [ARGS] out
+            reader.at = head.start("brace")
         calls.begin(head[1], head[2] or "")
         yield from read_json_arguments(reader, calls)
 
@@ -44,3 +51,7 @@ class MistralList(EnvelopeFormat):
     separator = ", "
     other_keys_rule = f'/, "id": "{_ID}"/?'
     history_id = Mistral.history_id
+
+    @property
+    def slips(self) -> Sequence[ToolFormat]:
+        return (Mistral(),)

@@ -9,11 +9,25 @@
 </tool_call>
 """
 
+from collections.abc import Sequence
+
+from launcher.text.tools.format import ToolFormat
+from launcher.text.tools.hermes import Hermes
 from launcher.text.tools.tagged import TaggedFormat
 
 
 class QwenXml(TaggedFormat):
-    call_open, call_close = "<tool_call>\n<function=", "</function>\n</tool_call>"
+    section_open, section_close = "<tool_call>\n", "\n</tool_call>"
+    call_open, call_close = "<function=", "</function>"
+    section_per_call = True
+    bare_open = call_open
+    telltales = ("<tool_call>",)
     name_close = ">"
     key_open, key_close, value_close = "<parameter=", ">", "</parameter>"
     padding = "\n"
+    misspelt_value_close = r"</parameter(?:/|[0-9]{1,2})?>?"
+    drops_value_close = True
+
+    @property
+    def slips(self) -> Sequence[ToolFormat]:
+        return (Hermes(),)

@@ -1,100 +1,116 @@
-"""The JSON types that a tool's schema allows for each argument.
+"""The JSON types that a tool's schema allows for each argument, and for the values inside one.
 
 Formats that write `7` for both the number and the string need them to read a call.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import islice
 from typing import Any
-from urllib.parse import unquote
 
 from launcher.text.conversation import Schema, Tool
+from launcher.text.tools.schema_types import ANY_TYPE, SchemaTypes, Types
 
-Types = frozenset[str]
-Signature = Mapping[str, Types]
+# One part of a schema: its "types", and the indexes of the nodes for its "properties",
+# "additionalProperties", "items" and "parts", where it has any.
+Node = dict[str, Any]
 
-ANY_TYPE: Types = frozenset({"string", "number", "boolean", "null", "array", "object"})
-OTHER_KEYS = ""  # a signature's entry for the arguments that it does not name
+_MAX_PARTS = 1024  # that are searched for one property
 
-_NAMES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
-_MAX_VISITS = 64  # references may loop, or fan out
+
+class Signature:
+    """The types of one value, which fits any of the nodes at `indexes`. With none, it is free."""
+
+    def __init__(self, nodes: Sequence[Node], indexes: Iterable[int]) -> None:
+        self._nodes = nodes
+        self._indexes = list(dict.fromkeys(indexes))
+
+    @cached_property
+    def types(self) -> Types:
+        names = (name for index in self._indexes for name in self._nodes[index]["types"].split())
+        return frozenset(names) or ANY_TYPE
+
+    @property
+    def keys(self) -> list[str]:
+        return list(
+            dict.fromkeys(key for node in self._parts for key in node.get("properties", ()))
+        )
+
+    def declares(self, key: str) -> bool:
+        return any(key in node.get("properties", ()) for node in self._parts)
+
+    def member(self, key: str) -> "Signature":
+        """Return the signature of an object's value for `key`."""
+        named = [
+            node["properties"][key] for node in self._parts if key in node.get("properties", ())
+        ]
+        return Signature(self._nodes, named) if named else self._inner("additionalProperties")
+
+    @cached_property
+    def item(self) -> "Signature":
+        return self._inner("items")
+
+    def _inner(self, keyword: str) -> "Signature":
+        return Signature(self._nodes, [node[keyword] for node in self._parts if keyword in node])
+
+    @cached_property
+    def _parts(self) -> list[Node]:
+        """List its nodes, and those that they are combined from."""
+        indexes = self._indexes[:_MAX_PARTS]
+        seen = set(indexes)
+        for index in indexes:
+            for part in islice(self._nodes[index].get("parts", ()), _MAX_PARTS - len(indexes)):
+                if part not in seen:
+                    seen.add(part)
+                    indexes.append(part)
+        return [self._nodes[index] for index in indexes]
+
+
+ANY_VALUE = Signature([], [])
 
 
 def signature(parameters: Schema | None) -> Signature:
-    found: dict[str, Types] = {}
-    for part in _parts(parameters, parameters):
-        named = part.get("properties")
-        named = dict(named) if isinstance(named, dict) else {}
-        if isinstance(others := part.get("additionalProperties"), dict):
-            named[OTHER_KEYS] = others
-        for key, schema in named.items():
-            found[key] = found.get(key, frozenset()) | types_of(schema, parameters)
-    return found
+    return Signature(_to_nodes(parameters), [0])
 
 
 def pack_signatures(tools: Sequence[Tool]) -> str:
     """As text, since a request keeps them while it waits."""
-    packed = {
-        tool.name: {key: " ".join(sorted(t)) for key, t in signature(tool.parameters).items()}
-        for tool in tools
-    }
+    packed = {tool.name: _to_nodes(tool.parameters) for tool in tools}
     return json.dumps(packed, separators=(",", ":"))
 
 
 def unpack_signatures(packed: str) -> dict[str, Signature]:
-    tools = json.loads(packed).items()
-    return {name: {key: _shared(types) for key, types in own.items()} for name, own in tools}
+    return {name: Signature(nodes, [0]) for name, nodes in json.loads(packed).items()}
 
 
-def types_of(schema: Any, root: Any) -> Types:
-    return _types(schema, root, iter(range(_MAX_VISITS)))
+def _to_nodes(root: Schema | None) -> list[Node]:
+    """Flatten a schema to a graph of its types, root first. Leaves of equal types share a node."""
+    schema_types = SchemaTypes(root)
+    nodes: list[Node] = []
+    indexes: dict[int | Types, int] = {}
+    unlinked: list[tuple[Schema, Node]] = []
 
+    def index_of(schema: Any) -> int:
+        types = schema_types.of(schema)
+        is_scalar = types.isdisjoint(("object", "array")) and schema is not root
+        is_leaf = is_scalar or not isinstance(schema, dict)
+        key = types if is_leaf else id(schema)
+        if key not in indexes:
+            indexes[key] = len(nodes)
+            nodes.append({"types": " ".join(sorted(types))})
+            if not is_leaf:
+                unlinked.append((schema, nodes[-1]))
+        return indexes[key]
 
-def type_of(value: object) -> str:
-    return _NAMES.get(type(value), "number")
-
-
-def resolve(reference: Any, root: Any) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    for step in unquote(reference).split("/")[1:]:
-        steps = {str(at): item for at, item in enumerate(root)} if isinstance(root, list) else root
-        key = step.replace("~1", "/").replace("~0", "~")
-        root = steps.get(key) if isinstance(steps, dict) else None
-    return root
-
-
-def _types(schema: Any, root: Any, visits: Iterator[int]) -> Types:
-    if not isinstance(schema, dict) or next(visits, None) is None:
-        return ANY_TYPE
-    types = ANY_TYPE
-    if declared := schema.get("type"):
-        names = map(str, declared if isinstance(declared, list) else [declared])
-        types &= {"number" if name == "integer" else name for name in names}
-    if values := [schema["const"]] if "const" in schema else _listed(schema, "enum"):
-        types &= set(map(type_of, values))
-    if choices := _listed(schema, "anyOf") + _listed(schema, "oneOf"):
-        types &= {name for choice in choices for name in _types(choice, root, visits)}
-    for part in [*_listed(schema, "allOf"), resolve(schema.get("$ref"), root)]:
-        types &= _types(part, root, visits)
-    return (types or ANY_TYPE) | ({"null"} if schema.get("nullable") is True else set())
-
-
-def _parts(schema: Any, root: Any) -> list[Schema]:
-    """The schema, and those that it is combined from."""
-    parts: list[Schema] = [schema] if isinstance(schema, dict) else []
-    for part in parts:
-        inner = [each for key in ("allOf", "anyOf", "oneOf") for each in _listed(part, key)]
-        inner.append(resolve(part.get("$ref"), root))
-        parts += [each for each in inner if isinstance(each, dict)][: _MAX_VISITS - len(parts)]
-    return parts
-
-
-def _listed(schema: Schema, key: str) -> list[Any]:
-    return value if isinstance(value := schema.get(key), list) else []
-
-
-@cache
-def _shared(names: str) -> Types:
-    return frozenset(names.split())
+    index_of(root)
+    while unlinked:
+        schema, node = unlinked.pop()
+        if isinstance(properties := schema.get("properties"), dict):
+            node["properties"] = {key: index_of(value) for key, value in properties.items()}
+        for keyword in ("additionalProperties", "items"):
+            if isinstance(schema.get(keyword), dict):
+                node[keyword] = index_of(schema[keyword])
+        if parts := schema_types.parts(schema):
+            node["parts"] = list(dict.fromkeys(map(index_of, parts)))
+    return nodes

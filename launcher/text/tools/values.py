@@ -6,13 +6,15 @@ JSON, and a number keeps its digits.
 
 import json
 
-from launcher.text.reader import SPACE, Malformed, Parse, Reader, Sink, escape
+from launcher.text.reader import END, SPACE, Malformed, Parse, Reader, Sink, escape
 
 MAX_DEPTH = 100
 WORDS = {"true": "true", "false": "false", "null": "null"}
 WORDS |= {"True": "true", "False": "false", "None": "null"}
 SCALAR = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|" + "|".join(WORDS)
 
+_BARE_KEY = r"([^:{}]{1,256}):"
+_BARE_TEXT = r"""([^\s,{}\[\]<>"'][^\n,{}\[\]<>]{0,255})(?:[\]}]|, ?[\w-]{1,64}:)"""
 _ESCAPE = r"""(["\\/bfnrt]|u[0-9a-fA-F]{4})|x([0-9a-f]{2})|U(00(?:0[0-9a-f]|10)[0-9a-f]{4})|'"""
 
 
@@ -24,27 +26,52 @@ def within_string(write: Sink) -> Sink:
     return lambda text: write(quoted(text)[1:-1])
 
 
+def to_json(text: str) -> str:
+    """Return the one value that `text` holds as JSON, or raise Malformed."""
+    reader = Reader()
+    reader.add(text.encode(errors="backslashreplace").decode())
+    reader.end(cut_off=False)
+    pieces: list[str] = []
+    next(Values(reader, pieces.append).value(), None)
+    next(reader.expect(SPACE + END), None)
+    return "".join(pieces)
+
+
 class Values:
     """`quote` is a format's own mark around a string without escapes. Its keys are then bare."""
 
     def __init__(self, reader: Reader, write: Sink, quote: str = "") -> None:
         self._reader, self._write, self._quote = reader, write, escape(quote)
         self._quotes = "|".join(filter(None, ["\"|'", self._quote]))
+        self._after_quote = r"[,:\]}]"  # what must follow the mark that ends a string
 
     def value(self, depth: int = 0) -> Parse[None]:
-        found = yield from self._reader.accept(rf"{SPACE}([\[{{]|{self._quotes})")
+        found = yield from self._reader.accept(rf"{SPACE}([\[({{]|{self._quotes})")
         if depth > MAX_DEPTH:
             raise Malformed
         if not found:
-            scalar = yield from self._reader.expect(rf"{SPACE}({SCALAR})[^\w.+-]")
-            self._reader.at = scalar.end(1)
-            self._write(WORDS.get(scalar[1], scalar[1]))
-        elif found[1] in "[{":
-            self._write(found[1])
-            yield from (self.members(depth) if found[1] == "{" else self._items(depth))
-            self._write("}" if found[1] == "{" else "]")
+            yield from self._scalar()
+        elif found[1] == "{":
+            self._write("{")
+            yield from self.members(depth)
+            self._write("}")
+        elif found[1] in "[(":
+            self._write("[")
+            yield from self._items(depth, r"\]" if found[1] == "[" else r"\)")
+            self._write("]")
         else:
             yield from self._string(found[1])
+
+    def keywords(self) -> Parse[None]:
+        """Read `key=value` pairs from after a parenthesis through the closing one."""
+        self._after_quote = r"[,:\]})]"
+        separator = ""
+        while not (yield from self._reader.accept(SPACE + r"\)")):
+            key = yield from self._reader.expect(rf"{SPACE}([^\s=:,()'\"]{{1,256}}){SPACE}[=:]")
+            self._write(f"{separator}{quoted(key[1])}: ")
+            yield from self.value(1)
+            yield from self._comma(r"\)")
+            separator = ", "
 
     def members(self, depth: int = 0) -> Parse[None]:
         """Reads from after an object's first brace through its last, and writes neither."""
@@ -57,13 +84,24 @@ class Values:
             yield from self._comma(r"\}")
             separator = ", "
 
-    def _items(self, depth: int) -> Parse[None]:
+    def _items(self, depth: int, closing: str) -> Parse[None]:
         separator = ""
-        while not (yield from self._reader.accept(SPACE + r"\]")):
+        while not (yield from self._reader.accept(SPACE + closing)):
             self._write(separator)
             yield from self.value(depth + 1)
-            yield from self._comma(r"\]")
+            yield from self._comma(closing)
             separator = ", "
+
+    def _scalar(self) -> Parse[None]:
+        """Read a number or a word. Gemma sometimes leaves its quote marks off a short string."""
+        reader = self._reader
+        if found := (yield from reader.peek(rf"{SPACE}({SCALAR}){SPACE}[,\])}}<{END}]")):
+            self._write(WORDS.get(found[1], found[1]))
+        elif self._quote and (found := (yield from reader.peek(SPACE + _BARE_TEXT))):
+            self._write(quoted(found[1].rstrip()))
+        else:
+            raise Malformed
+        reader.at = found.end(1)
 
     def _comma(self, closing: str) -> Parse[None]:
         if not (yield from self._reader.peek(SPACE + closing)):
@@ -74,7 +112,7 @@ class Values:
             yield from self._string(found[1])
             yield from self._reader.expect(SPACE + ":")
         elif self._quote:
-            self._write(quoted((yield from self._reader.expect(SPACE + "([^:{}]{1,256}):"))[1]))
+            self._write(quoted((yield from self._reader.expect(SPACE + _BARE_KEY))[1]))
         else:
             raise Malformed
 
@@ -82,16 +120,22 @@ class Values:
         reader, text = self._reader, within_string(self._write)
         self._write('"')
         if len(quote) > 1:
-            found = yield from reader.through(rf"({self._quote}){SPACE}[,:\]}}]", text)
+            found = yield from reader.through(rf"({self._quote}){SPACE}{self._after_quote}", text)
             reader.at = found.end(1)
         else:
-            while (yield from reader.through(rf"[\\{quote}]", text))[0] != quote:
-                escaped = yield from reader.accept(_ESCAPE)
-                if not escaped:
-                    text("\\")
-                elif escaped[1]:
-                    self._write("\\" + escaped[1])
-                else:
-                    code = escaped[2] or escaped[3]
-                    self._write(json.dumps(chr(int(code, 16)) if code else "'")[1:-1])
+            if (yield from reader.accept(quote * 2)):
+                quote *= 3
+            while (yield from reader.through(rf"\\|{quote}", text))[0] != quote:
+                yield from self._escape()
         self._write('"')
+
+    def _escape(self) -> Parse[None]:
+        """Read what follows a backslash. One that escapes nothing stands for itself."""
+        escaped = yield from self._reader.accept(_ESCAPE)
+        if not escaped:
+            self._write("\\\\")
+        elif escaped[1]:
+            self._write("\\" + escaped[1])
+        else:
+            code = escaped[2] or escaped[3]
+            self._write(json.dumps(chr(int(code, 16)) if code else "'")[1:-1])

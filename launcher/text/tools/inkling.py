@@ -1,0 +1,26 @@
+"""Inkling's format: a message of its own for each call, whose header also names the tool.
+
+<|message_model|>f<|content_invoke_tool_json|>{"name":"f","args":{"a":1}}<|end_message|>
+"""
+
+from launcher.text.conversation import Tool
+from launcher.text.reader import escape
+from launcher.text.rules import Rules, exactly
+from launcher.text.tools.envelope import EnvelopeFormat
+from launcher.text.tools.format import json_arguments_rule
+from launcher.text.tools.values import quoted
+
+
+class Inkling(EnvelopeFormat):
+    call_open, call_close = "<|content_invoke_tool_json|>{", "<|end_message|>"
+    stop_markers = ("<|content_model_end_sampling|>",)
+    place = "header"
+    parallel = False
+
+    @property
+    def opening_rule(self) -> str:
+        return rf"/[a-zA-Z0-9_.:-]{{0,128}}{escape(self.call_open)}/"
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        head = f'"name":{quoted(tool.name)},"args":'
+        return f'{exactly(head)} {json_arguments_rule(rules, tool)} "}}"'
