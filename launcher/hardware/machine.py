@@ -71,6 +71,7 @@ class Hardware:
     installed_bytes: int | None = None  # picks the profile, where it is not `device_bytes`
     total_bytes: int | None = None  # the driver's total, where it is more than the pool can hold
     device_id: str = ""  # how the driver names the GPU
+    architecture: str = ""  # what CUDA kernels are compiled for, such as sm_121
     simulated: bool = False
     runs_kernels: bool = True  # our CUDA kernels need the tensor cores of Ampere or later
     openblas: str | None = None  # the library's name, if the system has it

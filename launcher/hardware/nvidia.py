@@ -19,7 +19,11 @@ def probe(host: Host) -> Hardware | None:
         return None
     memory = (device["total_memory"], device["free_memory"])
     hardware = _hardware(host, device["device_name"], *memory, device.get("uuid", ""))
-    return replace(hardware, runs_kernels=device["compute_capability_major"] >= 8)
+    return replace(
+        hardware,
+        architecture=device["architecture"],
+        runs_kernels=device["compute_capability_major"] >= 8,
+    )
 
 
 def probe_driver(host: Host) -> Hardware | None:

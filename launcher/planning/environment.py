@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from importlib import metadata
 from pathlib import Path
 
-from launcher.hardware.machine import Backend
+from launcher.hardware.machine import Hardware
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.layers import Origin, as_mlx_reads
 from launcher.settings.masking import is_secret_name
@@ -16,11 +17,13 @@ _NUMERIC = re.compile(
 
 
 def mlx_environment(
-    merged: Merged, backend: Backend, environ: Mapping[str, str], cache_folder: Path
+    merged: Merged, hardware: Hardware, environ: Mapping[str, str], cache_folder: Path
 ) -> dict[str, Origin]:
-    wanted = dict(backend.environment)
-    if backend.compiles_kernels:
-        wanted["MLX_PTX_CACHE_DIR"] = str(cache_folder / "kernels"), "kept across restarts"
+    wanted = dict(hardware.backend.environment)
+    if hardware.backend.compiles_kernels and not environ.get("MLX_PTX_CACHE_DIR"):
+        # MLX finds a compiled module by its name alone, whatever it was compiled by or for.
+        target = f"mlx-{metadata.version('mlx')}-{hardware.architecture or hardware.family}"
+        wanted["MLX_PTX_CACHE_DIR"] = str(cache_folder / "kernels" / target), "kept across restarts"
     variables = {name: Origin(value, "default", why) for name, (value, why) in wanted.items()}
     for name, value in environ.items():
         # MLX reads no secret, and these variables are shown, exported and saved with results.

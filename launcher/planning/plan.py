@@ -213,7 +213,7 @@ def build_plan(
             model = replace(model, shortfall=f"{model.shortfall}\n{ways}")
     else:
         merged = derive.for_caches(merged, hardware, budget.bytes, budget.bytes, budget.bytes)
-    environment = mlx_environment(merged, hardware.backend, environ, cache_folder)
+    environment = mlx_environment(merged, hardware, environ, cache_folder)
     return Plan(hardware, profile, merged, budget, environment, model, tuple(notes), dict(environ))
 
 
