@@ -1,10 +1,11 @@
 """llguidance's tables for one vocabulary, from which a matcher is made for each grammar."""
 
+import os
 import re
 from array import array
 from random import Random
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from launcher.planning.grammars import MAX_LEXER_STATES, Grammar
 from launcher.settings.sizes import MIB
@@ -18,6 +19,7 @@ BYTE_VOCABULARY = Vocabulary(bytes(range(256)), array("H", [1] * 256 + [0]), (25
 
 _TRIAL_BYTES = 64  # of a random answer: enough to pass a call's name and reach its arguments
 _OVER_LIMIT = re.compile("too many|too complex|max is", re.IGNORECASE)
+_MAX_TOKEN_BYTES = 1000  # llguidance panics over a longer token, so no grammar allows one
 _SPECIAL = b"\xff"  # llguidance's mark for a token that matches no text
 # Tokens that fit these are allowed in bulk inside a string. The default four take twice the memory.
 _SLICES = [r'[^"\\\x00-\x1F\x7F]{1,30}']
@@ -31,6 +33,22 @@ class Tables:
     def matcher(self, grammar: Grammar) -> LLMatcher:
         """Compile a grammar. Only the checker may do so before the grammar has passed it."""
         return LLMatcher(self._tokenizer, grammar.text, log_level=0, limits=_limits(grammar))
+
+
+class BackgroundConsumer:
+    """Advances a matcher without holding the GIL, which `LLMatcher.consume_token` keeps.
+
+    llguidance lets it go only for a batch of two or more, so a failed matcher fills the batch.
+    """
+
+    def __init__(self, tables: Tables) -> None:
+        os.environ["RUST_MIN_STACK"] = str(ENGINE_STACK_BYTES)  # for the executor's thread
+        self._executor = LLExecutor(1)
+        self._filler = tables.matcher(Grammar("start: missing_rule"))
+
+    def consume_token(self, matcher: LLMatcher, token: int) -> None:
+        batch = [(matcher, token), (self._filler, token)]
+        self._executor.consume_token_par(batch)  # type: ignore[attr-defined]
 
 
 def find_fault(matcher: LLMatcher) -> str:
@@ -80,7 +98,9 @@ class _Spelling:
         spelled = vocabulary.tokens()
         self.eos_token_id = vocabulary.stops[0]
         self.tokens = [
-            data if data and data[:1] != _SPECIAL else _SPECIAL + b"<[%d]>" % token
+            data
+            if 0 < len(data) <= _MAX_TOKEN_BYTES and data[:1] != _SPECIAL
+            else _SPECIAL + b"<[%d]>" % token
             for token, data in enumerate(spelled)
         ]
         self._single = {data[0]: token for token, data in enumerate(spelled) if len(data) == 1}

@@ -1,6 +1,8 @@
 """A grammar that is slow to compile or to mask costs only its own request time."""
 
 import threading
+import time
+from array import array
 from dataclasses import replace
 
 import pytest
@@ -9,7 +11,9 @@ from launcher.engine.execution import constraints
 from launcher.engine.scheduling import matchers
 from launcher.engine.scheduling.matchers import GrammarMatcher
 from launcher.planning.grammars import Grammar, matcher_bytes
-from launcher.text.matcher import Tables
+from launcher.text.matcher import BYTE_VOCABULARY, BackgroundConsumer, Tables
+from launcher.text.rules import Rules
+from launcher.text.vocabulary import Vocabulary
 from tests.engine.test_constraints import ask, holding
 from tests.support.plans import run, tokens_of
 
@@ -137,3 +141,22 @@ def test_a_cancelled_grammar_stays_charged_until_its_work_ends(tiny, block_mask)
     masks.result(60)
     engine.step()
     assert engine.stats().reserved_bytes == 0
+
+
+def test_a_costly_token_is_consumed_off_the_thread_that_has_the_gil():
+    properties = {f"p{n}": {"type": "null"} for n in range(1500)}
+    rules = Rules()
+    tables = Tables(BYTE_VOCABULARY)
+    matcher = tables.matcher(rules.grammar(rules.json({"properties": properties}, strict=True)))
+    consumer = BackgroundConsumer(tables)
+    began = time.thread_time()
+    consumer.consume_token(matcher.deep_copy(), ord("{"))
+    in_background = time.thread_time() - began
+    began = time.thread_time()
+    matcher.consume_token(ord("{"))
+    assert in_background < (time.thread_time() - began) / 2
+
+
+def test_a_token_too_long_for_llguidance_is_never_allowed():
+    vocabulary = Vocabulary(b"a" * 1501, array("H", [1, 1500, 0]), (2,))
+    assert Tables(vocabulary).matcher(Grammar("start: /a+/")).compute_bitmask()[0] == 0b001

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import cached_property
 from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher
@@ -18,7 +19,7 @@ from llguidance import LLMatcher
 from launcher.engine.protocol.request import Failure
 from launcher.engine.protocol.step import MASK_LATE, Mask
 from launcher.planning.grammars import Grammar, matcher_bytes
-from launcher.text.matcher import ENGINE_STACK_BYTES, Tables, describe_error
+from launcher.text.matcher import ENGINE_STACK_BYTES, BackgroundConsumer, Tables, describe_error
 from launcher.text.vocabulary import Vocabulary
 
 Masks = list[Mask] | Failure
@@ -68,14 +69,14 @@ class GrammarBackend:
 class _CompiledGrammar:
     def __init__(self, tables: Tables, grammar: Grammar) -> None:
         self.grammar = grammar
-        self._tables = tables
+        self.tables = tables
         self._lock = threading.Lock()
         self._initial: LLMatcher | None = None
 
     def new_matcher(self) -> LLMatcher:
         with self._lock:
             if self._initial is None:
-                self._initial = self._tables.matcher(self.grammar)
+                self._initial = self.tables.matcher(self.grammar)
             return self._initial.deep_copy()
 
 
@@ -100,6 +101,8 @@ class GrammarMatcher:
         # Only the thread changes these.
         self._thread_id = 0
         self._matcher: LLMatcher | None = None
+        self._next_token_is_cheap = False
+        self._cpu_seconds = 0.0  # of the masks for the latest step
         self._costly_masks = 0
         self._last_ended = time.monotonic()
 
@@ -169,22 +172,43 @@ class GrammarMatcher:
         if self.is_slow:
             self._lower_priority()
         matcher = self._matcher
-        began = time.thread_time()
-        for token in unseen:  # one at a time, since each call holds the GIL
+        for token in unseen:
             if token not in self._stops and not self.is_closed:
-                matcher.consume_token(token)
-        masks = [matcher.compute_bitmask()]
+                self._consume(matcher, token)
+        self._cpu_seconds = 0.0
+        masks = [self._compute_mask(matcher)]
         for token in draft:
-            if token in self._stops or not matcher.try_consume_tokens([token]):
+            if token in self._stops or not masks[-1][token // 8] >> token % 8 & 1:
                 break
-            masks.append(matcher.compute_bitmask())
+            self._consume(matcher, token)
+            masks.append(self._compute_mask(matcher))
         matcher.rollback(len(masks) - 1)
-        self._note_cost(time.thread_time() - began)
+        self._note_cost(self._cpu_seconds)
         if matcher.is_error():  # it then allows only a stop, which must not pass for an answer
             cause = describe_error(matcher)
             message = f"The answer could not be held to its schema ({cause}). Simplify the schema."
             return Failure("schema_too_complex", message)
         return masks + masks[-1:] * (1 + len(draft) - len(masks))
+
+    def _compute_mask(self, matcher: LLMatcher) -> Mask:
+        began = time.thread_time()
+        mask = matcher.compute_bitmask()
+        seconds = time.thread_time() - began
+        self._cpu_seconds += seconds
+        self._next_token_is_cheap = seconds < _COSTLY_MASK_SECONDS
+        return mask
+
+    def _consume(self, matcher: LLMatcher, token: int) -> None:
+        """Advance by one token. That costs no more than the mask before it, if there was one."""
+        if self._next_token_is_cheap:
+            matcher.consume_token(token)
+        else:
+            self._consumer.consume_token(matcher, token)
+        self._next_token_is_cheap = False
+
+    @cached_property
+    def _consumer(self) -> BackgroundConsumer:
+        return BackgroundConsumer(self._compiled.tables)
 
     def _note_cost(self, cpu_seconds: float) -> None:
         """Count a mask as costly if it took over half of its step. Less hides behind the model."""
