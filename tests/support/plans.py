@@ -34,7 +34,7 @@ def size_here(name, dtypes, settings):
 def _size(name, dtypes, kv_bits, max_kv_size, trust, adapter, split=None, ranks=0):
     """Size a model once for each state of its files."""
     paths = [path for folder in (name, adapter) if folder for path in Path(folder).glob("*")]
-    times = frozenset((path, path.stat().st_mtime_ns) for path in paths if path.exists())
+    times = frozenset((path, path.stat().st_ctime_ns) for path in paths if path.exists())
     return _size_once(times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks)
 
 
