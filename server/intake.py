@@ -12,6 +12,8 @@ from launcher.planning.fit import small_body_bytes
 from launcher.settings.sizes import KIB
 from server.allowance import Charge, Spool
 from server.api.errors import ApiError
+from server.api.media import without_media
+from server.api.routes import media_bytes
 
 _TRIM_AFTER_BYTES = 32 * KIB
 
@@ -36,10 +38,11 @@ class Intake:
 
     async def receive(self, request: Request, charge: Charge) -> Spool:
         body = Spool(charge)
-        self._check_size(int(request.headers.get("content-length", 0)))
+        declared_bytes = int(request.headers.get("content-length", 0))
+        self._check_size(declared_bytes - media_bytes(request.scope["path"]))
         try:
             async with asyncio.timeout(self._upload_seconds):
-                async for chunk in request.stream():
+                async for chunk in without_media(request.stream()):
                     self._check_size(body.size + len(chunk))
                     body.write(chunk)
         except TimeoutError:
