@@ -33,8 +33,8 @@ def is_config_path(path: Path, environ: Mapping[str, str]) -> bool:
     path = path.expanduser()
     if path.name.lower() == LOCAL_CONFIG:  # a Mac's file system ignores case
         return True
-    configs = (_user_config(environ), LOCAL_CONFIG)
-    return os.path.realpath(path) in map(os.path.realpath, configs)
+    configs = (_user_config(environ), Path(LOCAL_CONFIG))
+    return os.path.realpath(path) in [os.path.realpath(config) for config in configs]
 
 
 def _user_config(environ: Mapping[str, str]) -> Path:
