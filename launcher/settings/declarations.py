@@ -96,4 +96,3 @@ def _declarations() -> Iterator[Declaration]:
 
 DECLARATIONS = {declaration.key: declaration for declaration in _declarations()}
 SECRETS = [declaration for declaration in DECLARATIONS.values() if declaration.option.secret]
-SECRET_VARIABLES = {declaration.variable for declaration in SECRETS}
