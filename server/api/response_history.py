@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -44,7 +44,7 @@ class ToolReference(OpenObject):
 
 class Tool(OpenObject):
     type: str
-    name: str = ""
+    name: Annotated[str, Field(max_length=256)] = ""  # a namespace's is repeated for each tool
     description: str = ""
     parameters: dict[str, Any] | None = None
     strict: bool = False
@@ -127,6 +127,7 @@ class History:
         self.transcript = Transcript("input")
         self.toolset = Toolset()
         self.callees: dict[str, Callee] = {}  # by the name that the model sees
+        self._namespaces: dict[str, list[str]] = {}  # the same names, by their namespace
         self.effort: str | None = None  # these two are the latest that the history set
         self.format: Format | None = None
         self._has_begun = False  # there has been something other than instructions
@@ -140,9 +141,8 @@ class History:
 
     def names_of(self, reference: ToolReference) -> list[str]:
         """Return the names, as the model sees them, of a tool or of a namespace's tools."""
-        if reference.type == "namespace":
-            callees = self.callees.items()
-            return [name for name, callee in callees if callee.namespace == reference.name]
+        if reference.type == "namespace" and not reference.namespace:
+            return self._namespaces.get(reference.name, [])
         is_named = reference.type in ("function", "custom")
         return [reference.shown_name] if is_named or reference.shown_name in self.callees else []
 
@@ -234,10 +234,11 @@ class History:
         self.effort = update.reasoning.effort or self.effort
         self.format = update.text.format or self.format
         changes = update.tools
-        removed = [name for reference in changes.remove for name in self.names_of(reference)]
+        lines: list[str] = []
         if changes.replace is not None:
-            removed = self.toolset.names
-        lines = [self.toolset.remove(name) for name in removed]
+            lines += map(self.toolset.remove, self.toolset.names)
+        for reference in changes.remove:
+            lines += map(self.toolset.remove, self.names_of(reference))
         for entry in [*(changes.replace or ()), *changes.add]:
             if entry.definition:
                 lines += map(self.toolset.define, self._translate([entry.definition]))
@@ -258,6 +259,7 @@ class History:
             callee = tool.callee(namespace)
             shown_name = _qualified(namespace, callee.name)
             self.callees[shown_name] = callee
+            self._namespaces.setdefault(namespace, []).append(shown_name)
             translated.append(tool.translate(shown_name))
         return translated
 

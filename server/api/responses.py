@@ -158,7 +158,8 @@ class ResponseBody(ConversationBody):
         if isinstance(choice, str):
             return choice, None
         references = choice.tools if choice.type == "allowed_tools" else [choice]
-        names = {name for reference in references for name in self._history.names_of(reference)}
+        distinct = {(ref.type, ref.name, ref.namespace): ref for ref in references}
+        names = {name for ref in distinct.values() for name in self._history.names_of(ref)}
         if references and not names:
             raise only_hosted(references[0].type, "tool_choice")
         if choice.type == "allowed_tools":

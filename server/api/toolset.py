@@ -7,6 +7,8 @@ from dataclasses import replace
 from launcher.text.conversation import NamedTool, Tool, ToolChoice
 from server.api.errors import ApiError, invalid
 
+_MAX_CHANGES = 10_000  # one item can change every tool, so their number alone is no bound
+
 
 class Toolset:
     """A tool that the history loads is shown where it was loaded, so the prompt's start stays."""
@@ -15,6 +17,8 @@ class Toolset:
         self._callable: dict[str, Tool] = {}
         self._unloaded: dict[str, Tool] = {}
         self._hosted: list[str] = []
+        self._shown: set[str] = set()  # the tools whose definition the history has shown
+        self._changes = 0
 
     def offer(self, tool: Tool, defer_loading: bool = False) -> None:
         (self._unloaded if defer_loading else self._callable)[tool.name] = tool
@@ -25,10 +29,13 @@ class Toolset:
 
     def load(self, name: str) -> str:
         """Make a tool callable, and return the text that tells the model of it."""
+        self._count_change()
         tool = self._unloaded.pop(name, None)
-        if not tool:
+        if tool:
+            self._callable.setdefault(name, replace(tool, deferred=True))
+        if not tool or name in self._shown:
             return f"The tool {name} is {'' if name in self._callable else 'no longer '}available."
-        self._callable.setdefault(name, replace(tool, deferred=True))
+        self._shown.add(name)
         fields = {"name": name, "description": tool.description, "parameters": tool.parameters}
         return f"The tool {name} is available: {json.dumps(fields, ensure_ascii=False)}"
 
@@ -36,10 +43,12 @@ class Toolset:
         """Load a tool whose definition is in the history."""
         if tool.name in self._callable:
             self._callable[tool.name] = replace(tool, deferred=self._callable[tool.name].deferred)
+        self._shown.discard(tool.name)
         self.offer(tool, defer_loading=True)
         return self.load(tool.name)
 
     def remove(self, name: str) -> str:
+        self._count_change()
         if tool := self._callable.pop(name, None):
             self._unloaded[name] = tool
         return f"The tool {name} is no longer available."
@@ -64,6 +73,12 @@ class Toolset:
         if all(tool.deferred for tool in tools):  # a template explains calls only beside a tool
             return [replace(tool, deferred=False) for tool in tools]
         return tools
+
+    def _count_change(self) -> None:
+        self._changes += 1
+        if self._changes > _MAX_CHANGES:
+            message = f"The history adds or removes a tool over {_MAX_CHANGES} times. Send less."
+            raise invalid(message, "tools")
 
 
 def only_hosted(kind: str, param: str) -> ApiError:

@@ -77,9 +77,11 @@ class Transcript:
     def finish(self, continue_last: bool = False) -> list[Message]:
         """Return the messages. With `continue_last`, the last one is no answer yet."""
         if self._attachment and self._answers_since_attachment <= continue_last:
+            what = "PDF" if self._attachment == "document" else self._attachment[:40]
             message = (
-                "This model reads only text, and the newest message holds images, audio or files "
-                f"(a part of type {self._attachment[:40]!r}). Leave it out."
+                # On the first four words, Claude Code takes the attachment out of its history.
+                f"Could not process {what}: the newest message holds images, audio or files, and "
+                "this model can read only text. Leave them out."
             )
             raise ApiError(400, "unsupported", message, self._param)
         return self._messages

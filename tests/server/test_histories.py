@@ -206,3 +206,9 @@ def test_a_system_message_is_cleared_by_the_users_next_turn_but_not_inside_a_loo
     loop = [*HELLO, notice, *exchange(MESSAGES)]
     assert Message("system", "Hurry.") in translate(MESSAGES, *loop).messages
     assert Message("system", "Hurry.") not in translate(MESSAGES, *loop, ANSWER, *HELLO).messages
+
+
+@pytest.mark.parametrize(("kind", "words"), [("image", "image"), ("document", "PDF")])
+def test_a_refusal_has_the_words_on_which_claude_code_takes_an_attachment_back(kind, words):
+    with pytest.raises(ApiError, match=f"^Could not process {words}"):
+        translate(MESSAGES, user(IMAGES[MESSAGES] | {"type": kind}))

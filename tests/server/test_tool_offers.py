@@ -208,3 +208,18 @@ def test_a_history_changes_the_tools_and_the_effort():
         conversation = body.conversation()
         tools = [(tool.name, tool.deferred) for tool in conversation.tools]
         assert (tools, conversation.effort) == ([("f", False), ("h", True)], "low")
+
+
+def test_a_small_body_cannot_repeat_its_tools_without_bound():
+    def toggled(tools, times):
+        namespace = {"type": "namespace", "name": "n"}
+        changes = {"remove": [namespace], "add": [{"reference": namespace}]}
+        updates = [{"type": "configuration_update", "tools": changes}] * times
+        body = parse_body(RESPONSES, tools=[namespace | {"tools": tools}], input=[*HELLO, *updates])
+        return "".join(message.content for message in body.conversation().messages)
+
+    assert toggled([function("f") | {"description": "Gets it."}], 50).count("Gets it.") == 1
+    with pytest.raises(ApiError, match="over 10000 times"):
+        toggled([function(f"f{n}") for n in range(100)], 100)
+    with pytest.raises(ApiError, match=r"tools\.0\.name: .* at most 256"):
+        parse_body(RESPONSES, tools=[{"type": "namespace", "name": "n" * 257}])
