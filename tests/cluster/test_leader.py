@@ -86,7 +86,7 @@ def test_a_row_that_stops_in_an_announced_round_leaves_the_right_state(tiny, bat
     assert_same(model, beside, outputs[1])
     turn = ask(2, (*first.prompt, *said, *prompt(7)), 5)
     assert_same(model, turn, again := run(engine, [turn])[2])
-    assert again[0].cached_tokens >= 30 and not others.ahead
+    assert again[0].cached_tokens == 32 and not others.ahead
 
 
 def test_a_warm_up_leaves_nothing_in_flight(tiny):

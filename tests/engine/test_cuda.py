@@ -77,7 +77,7 @@ def test_the_engine_shares_copies_and_frees_pages(tiny, family):
     engine, _ = start(with_kernels(plan))
     assert is_paged(engine.executor.runner)
     outputs = run(engine, requests)
-    assert outputs[1][0].cached_tokens == 270
+    assert outputs[1][0].cached_tokens == 256
     for own, plain in zip(outputs.values(), expected.values(), strict=True):
         assert tokens_of(own) == tokens_of(plain)
         logprobs = [pytest.approx(output.token.logprob, abs=0.02) for output in plain]

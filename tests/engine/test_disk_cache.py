@@ -43,15 +43,15 @@ def blocks_in(folder):
 @pytest.mark.parametrize(
     ("family", "more", "reused"),
     [
-        ("dense", {}, 650),
-        ("dense", {"kv__bits": 4}, 650),
-        ("dense", {"kv__max_size": 64}, 650),
-        ("moe", {}, 650),
-        ("mla", {}, 650),
-        ("sliding", {}, 650),
-        ("hybrid", {}, 600),
-        ("hybrid", {"kv__bits": 8}, 600),
-        ("mamba2", {}, 600),
+        ("dense", {}, 640),
+        ("dense", {"kv__bits": 4}, 640),
+        ("dense", {"kv__max_size": 64}, 640),
+        ("moe", {}, 640),
+        ("mla", {}, 640),
+        ("sliding", {}, 640),
+        ("hybrid", {}, 592),
+        ("hybrid", {"kv__bits": 8}, 592),
+        ("mamba2", {}, 592),
     ],
 )
 def test_after_a_restart_a_prompt_hits_to_where_it_differs(tiny, tmp_path, family, more, reused):
@@ -59,7 +59,7 @@ def test_after_a_restart_a_prompt_hits_to_where_it_differs(tiny, tmp_path, famil
     first = ask(engine_for(model, settings), PROMPT, boundaries=(600,))
     edited = PROMPT[:650] + [70] * 200
     next_turn = PROMPT + tokens_of(first) + [71] * 100
-    for prompt, cached in ((edited, reused), (next_turn, 705)):
+    for prompt, cached in ((edited, reused), (next_turn, 704)):
         outputs = ask(engine_for(model, settings), prompt)
         assert outputs[0].cached_tokens == cached
         cold = engine_for(model, settings | {"prompt_cache.disk": 0})
@@ -74,7 +74,7 @@ def test_the_cuda_stores_come_back_bit_for_bit(tiny, tmp_path):
     ask(engine, PROMPT[:280], 1)
     from_memory = ask(engine, PROMPT[:280], 3)
     from_disk = ask(start(plan)[0], PROMPT[:280], 3)
-    assert from_disk[0].cached_tokens == from_memory[0].cached_tokens == 279
+    assert from_disk[0].cached_tokens == from_memory[0].cached_tokens == 272
     assert_same(from_disk, from_memory, 0)
 
 
@@ -85,7 +85,7 @@ def test_entries_that_memory_cannot_keep_come_from_the_disk(tiny, tmp_path, fami
     cold = [ask(engine, prompt) for prompt in prompts]
     requests = [Request(n, prompts[n % 3], 6, Sampling(logprobs=0)) for n in range(6)]
     for number, outputs in run(engine, requests).items():
-        assert outputs[0].cached_tokens == 599
+        assert outputs[0].cached_tokens == 592
         assert_same(outputs, cold[number % 3])
     assert mx.get_active_memory() - engine.executor.allocator.weights_bytes < MIB / 16
 
@@ -137,10 +137,10 @@ def test_damaged_files_are_a_miss_and_are_written_again(tiny, tmp_path, family, 
     for path in blocks_in(tmp_path)[::-1]:
         damage(path)
     outputs = ask(engine, PROMPT)
-    assert outputs[0].cached_tokens < 699
+    assert outputs[0].cached_tokens < 688
     assert_same(outputs, cold)
     outputs = ask(engine, PROMPT)
-    assert outputs[0].cached_tokens == 699
+    assert outputs[0].cached_tokens == 688
     assert_same(outputs, cold)
 
 
@@ -158,21 +158,21 @@ def test_an_entry_is_tied_to_the_weights_and_the_settings(tmp_path):
     def cached(**more):
         return ask(engine_for(model, on_disk(folder, **more)), PROMPT[:100])[0].cached_tokens
 
-    assert [cached(), cached(batch__parallel=1)] == [0, 99]
+    assert [cached(), cached(batch__parallel=1)] == [0, 96]
     assert cached(kv__bits=8) == cached(kv__max_size=64) == cached(model__dtype="float16") == 0
     weights = model / "model.safetensors"
     before = weights.stat()
     weights.write_bytes((write_model(tmp_path / "other", seed=1) / weights.name).read_bytes())
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert weights.stat().st_size == before.st_size
-    assert [cached(), cached()] == [0, 99]
+    assert [cached(), cached()] == [0, 96]
 
 
 def test_models_are_told_apart_where_all_files_have_the_same_times(tiny, tmp_path, monkeypatch):
     """As in a squashfs image that holds two fine-tunes of one model."""
     monkeypatch.setattr(Persistence, "_stamps", lambda _: [])
     engines = (engine_for(tiny(seed=seed), on_disk(tmp_path)) for seed in (0, 1, 0))
-    assert [ask(engine, PROMPT[:100])[0].cached_tokens for engine in engines] == [0, 0, 99]
+    assert [ask(engine, PROMPT[:100])[0].cached_tokens for engine in engines] == [0, 0, 96]
 
 
 def test_an_entry_is_tied_to_the_adapter(tiny, tmp_path):
@@ -189,7 +189,7 @@ def test_an_entry_is_tied_to_the_adapter(tiny, tmp_path):
         return ask(engine, PROMPT[:100])[0].cached_tokens
 
     ask(engine_for(tiny(), on_disk(tmp_path)), PROMPT[:100])
-    assert [cached(2.0), cached(None), cached(3.0)] == [0, 99, 0]
+    assert [cached(2.0), cached(None), cached(3.0)] == [0, 96, 0]
 
 
 def test_the_state_of_a_request_that_gave_nan_is_not_kept(tiny, tmp_path):
@@ -217,5 +217,5 @@ def test_files_of_format_1_are_still_read(tiny, tmp_path, monkeypatch):
     model = tiny("hybrid", **small, linear_num_key_heads=1)
     shutil.copytree(FORMAT_1, tmp_path / "cache")
     outputs = ask(engine_for(model, on_disk(tmp_path / "cache")), PROMPT[:280])
-    assert outputs[0].cached_tokens == 279
+    assert outputs[0].cached_tokens == 272
     assert_same(outputs, ask(engine_for(model), PROMPT[:280]))

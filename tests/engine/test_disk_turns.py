@@ -28,7 +28,7 @@ def test_chats_that_each_fill_the_memory_take_turns_without_reading_again(tmp_pa
         for chat in range(3):
             simulation.add(Request(3 * turn + chat, [chat] * (length + 30 * turn), 5))
         simulation.drain()
-        assert simulation.read - before <= 3 * (30 if turn else length)
+        assert simulation.read - before <= 3 * (30 + 15 if turn else length)
 
 
 @pytest.mark.parametrize("family", CACHES)
@@ -39,7 +39,7 @@ def test_a_row_decodes_in_every_step_beside_a_slow_disk(tmp_path, family):
     for _ in range(400):
         assert 0 in [work.choice.request.id for work in rows_of(simulation.step())]
     assert simulation.first_tokens() == [0, 2, 1]
-    assert simulation.read == 899
+    assert simulation.read < 899 + 16
     assert not simulation.scheduler.disk.holds_blocks
 
 
@@ -58,7 +58,7 @@ def test_among_many_chats_with_one_system_prompt_each_finds_its_own(tmp_path):
     for prompt in prompts:
         answer(first, prompt)
     for prompt in prompts[::7]:
-        assert answer(Simulation(64).use_disk(tmp_path), [*prompt[:-3], 0, 0]) == 447
+        assert answer(Simulation(64).use_disk(tmp_path), [*prompt[:-3], 0, 0]) == 432
 
 
 def test_a_disk_that_hangs_delays_a_request_only_so_long(tmp_path):
@@ -86,7 +86,7 @@ def test_an_entry_that_was_dropped_from_the_queue_is_written_at_the_end(tmp_path
         simulation.step()
     disk.offer_dropped()
     simulation.drain()
-    assert answer(Simulation(64).use_disk(tmp_path), [1] * 900) == 899
+    assert answer(Simulation(64).use_disk(tmp_path), [1] * 900) == 896
 
 
 def test_a_full_disk_is_a_miss_and_one_warning(tmp_path, monkeypatch, caplog):
@@ -98,13 +98,13 @@ def test_a_full_disk_is_a_miss_and_one_warning(tmp_path, monkeypatch, caplog):
         patch.setattr(Folder, "write", write)
         assert [answer(simulation, [1] * 900) for _ in range(3)] == [0, 0, 0]
     assert caplog.text.count("No space left") == 1
-    assert [answer(simulation, [1] * 900) for _ in range(2)] == [0, 899]
+    assert [answer(simulation, [1] * 900) for _ in range(2)] == [0, 896]
 
 
 def test_the_oldest_entry_leaves_a_full_folder_from_its_end(tmp_path):
     def reused(token):
         return answer(Simulation(64).use_disk(tmp_path, limit_mib=0.2), [token] * 1020, 1)
 
-    assert [reused(token) for token in (1, 2, 3, 1, 4, 5)] == [0, 0, 0, 1019, 0, 0]
-    assert reused(1) == 1019
+    assert [reused(token) for token in (1, 2, 3, 1, 4, 5)] == [0, 0, 0, 1008, 0, 0]
+    assert reused(1) == 1008
     assert reused(2) in (0, 256, 512, 768)

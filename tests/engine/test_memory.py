@@ -260,7 +260,7 @@ def test_a_chat_grows_to_nine_tenths_of_a_context_that_the_budget_limits(tiny, f
         history += [turn] * 95
         request = Request(turn, [*history, 250, 251], 3, boundaries=(len(history),))
         outputs = run(engine, [request])[turn]
-        assert len(request.prompt) - outputs[0].cached_tokens <= 102
+        assert len(request.prompt) - outputs[0].cached_tokens <= 102 + 15
         history += [250, 251, *tokens_of(outputs)] if turn % 2 else [252] * 5
     assert mx.get_peak_memory() - weights <= readback.room.bytes
 

@@ -68,7 +68,7 @@ def test_the_prompt_cache_reuses_and_never_changes_an_answer(tiny, family):
     for tokens, least in follow_ups.values():
         request = ask(1, tokens, 6)
         outputs = run(engine, [request])[1]
-        assert least <= outputs[0].cached_tokens < len(tokens)
+        assert least // 16 * 16 <= outputs[0].cached_tokens < len(tokens)
         assert_same(tiny(family), request, outputs)
 
 
@@ -89,7 +89,7 @@ def test_rows_that_share_whole_pages_give_their_own_answers(tiny, family):
     shapes = [(deeper + prompt(3), 4), (deeper + prompt(20), 16), (system + prompt(205), 12)]
     requests = [ask(n, tokens, count) for n, (tokens, count) in enumerate(shapes)]
     outputs = run(engine, requests)
-    assert [outputs[n][0].cached_tokens for n in range(3)] == [0, 515, 300]
+    assert [outputs[n][0].cached_tokens for n in range(3)] == [0, 512, 288]
     for request in requests:
         assert_same(tiny(family), request, outputs[request.id])
 
@@ -123,7 +123,7 @@ def test_a_running_request_lends_its_prefix(tiny):
     engine = engine_for(tiny())
     requests = [ask(0, prompt(80), 30), ask(1, prompt(80)[:50] + prompt(5), 5)]
     outputs = run(engine, requests, every=4)
-    assert outputs[1][0].cached_tokens == 50
+    assert outputs[1][0].cached_tokens == 48
     for request in requests:
         assert_same(tiny(), request, outputs[request.id])
 

@@ -25,7 +25,7 @@ def test_a_request_reads_and_then_answers():
     }
     assert after(simulation, 12) == {0: Progress("answering", None, 0, 1000, 11, 1)}
     later = after(simulation, 1, Request(1, [1] * 900 + [2] * 900, 5))[1]
-    assert later == Progress("reading", None, 900, 1028, 0, 128)
+    assert later == Progress("reading", None, 896, 1024, 0, 128)
 
 
 def test_each_reason_for_waiting(tmp_path):

@@ -56,7 +56,7 @@ def test_sixteen_requests_run_together_if_one_prefix_and_their_tails_fit(family)
     simulation = Simulation(room_mib, family, batch__parallel=16)
     simulation.add(*(Request(n, [99] * 3900 + [n] * 30, 30) for n in range(16)))
     assert max(len(rows_of(simulation.step())) for _ in range(40)) == 16
-    assert simulation.read < 3900 + 16 * 30
+    assert simulation.read < 3888 + 16 * 42
 
 
 def test_no_prompt_cache_keeps_and_reuses_nothing():
@@ -80,7 +80,7 @@ def test_simultaneous_requests_read_their_shared_prefix_once(family, own):
         simulation.step()
     assert simulation.first_tokens()[0] == 4
     cached = {output.request_id: output.cached_tokens for output in simulation.outputs}
-    assert cached == {0: 0, 4: 0} | dict.fromkeys((1, 2, 3), 700 if own else 699)
+    assert cached == {0: 0, 4: 0} | dict.fromkeys((1, 2, 3), 688)
 
 
 def test_those_that_wait_for_a_prefix_go_on_when_its_reader_leaves():
@@ -98,4 +98,4 @@ def test_a_chat_is_reused_when_one_entry_fits_and_its_answers_are_edited(family,
     for turn, length in enumerate((600, 620)):
         simulation.add(Request(turn, [99] * length + [98], 5, boundaries=(length,)))
         simulation.drain()
-    assert simulation.outputs[-1].cached_tokens == 600
+    assert simulation.outputs[-1].cached_tokens == 592

@@ -46,7 +46,8 @@ def test_streamed_and_whole_chats_agree_and_match_the_clients_types(server):
         24,
         24,
     )
-    assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
+    reusable = whole.usage.prompt_tokens - 1
+    assert last.usage.prompt_tokens_details.cached_tokens == reusable // 16 * 16
     assert whole.choices[0].message.content != whole.choices[1].message.content
     for choice in whole.choices:
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]

@@ -63,7 +63,7 @@ def test_a_chat_round_trip(parrot):
         assert choice.finish_reason == "tool_calls"
     result = {"role": "tool", "tool_call_id": call.id, "content": "42"}
     later = client.create(**CHAT | {"messages": [*HELLO, whole.choices[0].message, result]})
-    assert later.usage.prompt_tokens_details.cached_tokens >= whole.usage.prompt_tokens
+    assert later.usage.prompt_tokens_details.cached_tokens >= whole.usage.prompt_tokens // 16 * 16
 
 
 def test_a_responses_round_trip(parrot):
@@ -80,7 +80,7 @@ def test_a_responses_round_trip(parrot):
         assert response.usage.output_tokens_details.reasoning_tokens > 0
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "42"}
     later = client.create(**RESPONSE | {"input": [*HELLO, *whole.output, result]})
-    assert later.usage.input_tokens_details.cached_tokens >= whole.usage.input_tokens
+    assert later.usage.input_tokens_details.cached_tokens >= whole.usage.input_tokens // 16 * 16
 
 
 def test_the_events_of_a_response(parrot):
@@ -120,7 +120,7 @@ def test_a_messages_round_trip(parrot):
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "42"}
     turns = [{"role": "assistant", "content": whole.content}, {"role": "user", "content": [result]}]
     later = client.create(**MESSAGE | {"messages": [*HELLO, *turns]}, max_tokens=99)
-    assert later.usage.cache_read_input_tokens >= prompt_tokens
+    assert later.usage.cache_read_input_tokens >= prompt_tokens // 16 * 16
 
 
 def test_the_events_of_a_message(parrot):

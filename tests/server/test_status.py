@@ -108,5 +108,5 @@ def test_a_request_that_waits_for_a_swap_is_shown_and_its_prompt_outlives_the_ne
         shown = launch("status", "--port", port_of(server)).stdout
         assert "b: unloaded" in shown and "its model's turn" in shown and "server process" in shown
         first.close()
-        assert second.result().json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 299
+        assert second.result().json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 288
         assert [each["state"] for each in models_of(server).values()] == ["unloaded", "ok"]

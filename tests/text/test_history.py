@@ -170,7 +170,7 @@ def test_an_agents_next_turn_reuses_a_hybrid_models_state(tiny):
             Conversation(messages, TOOLS, variables={"lead": "<think>"}), 999
         )
         request = Request(turn, prompt.tokens, 4, boundaries=prompt.boundaries)
-        assert run(engine, [request])[turn][0].cached_tokens == shared
+        assert run(engine, [request])[turn][0].cached_tokens == shared // 16 * 16
         shared = len(prompt.tokens) - 1  # the history will not have the reasoning's marker
         call = Call(str(turn), "f", "{}")
         messages += [Message("assistant", calls=[call]), Message("tool", "ok", call_id=call.id)]

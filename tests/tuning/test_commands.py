@@ -116,7 +116,7 @@ def test_bench_drives_any_server(tiny):
             "--json",
             *SMALL,
         )
-        assert server.log.count("prompt=332 completion=6 cached=30") >= 2
+        assert server.log.count("prompt=332 completion=6 cached=288") >= 2
         ours = ("--model", tiny(), "--clients", 1, "--repeats", 1, *SMALL)
         rows = launch("bench", *ours, "--against", server.url).stdout.splitlines()[-2:]
     assert re.match(r"launch .* \d+\.\d\dx ", rows[0]) and rows[1].startswith(server.url)

@@ -10,7 +10,7 @@ from launcher.engine.scheduling.blocks import BlockManager, blocks_of, written_n
 from launcher.engine.scheduling.disk.cache import DiskCache
 from launcher.engine.scheduling.limits import Limits
 from launcher.engine.scheduling.prefixes import entry_of, follow, snapshot_places
-from launcher.engine.scheduling.prompt_cache import Match, PromptCache
+from launcher.engine.scheduling.prompt_cache import Match, PromptCache, round_down_to_step
 from launcher.engine.scheduling.reservations import Reservations
 from launcher.engine.scheduling.roster import Roster
 from launcher.engine.scheduling.sequence import Sequence
@@ -83,7 +83,7 @@ class Admission:
     def _match(self, each: Sequence) -> Match:
         reusable = each.tokens[: each.scored + 1] if each.scores else each.tokens
         others = [*map(entry_of, self.roster.running), *self.disk.writes.entries]
-        return self.prompt_cache.match(reusable, others)
+        return self.prompt_cache.match(reusable, each.request.cache_salt, others)
 
     def _restores(self, each: Sequence) -> bool:
         def fits(shared: BlockTable) -> bool:
@@ -101,9 +101,10 @@ class Admission:
             if self.roster.running or self.disk.holds_blocks or not self._claim(each, match):
                 return False
         if each.key < 0:
-            each.tokens, each.cached_tokens = array("i", each.tokens), match.length
-            self.roster.counts["prompt_cache_hits"] += bool(match.length)
-            self.roster.counts["reused_tokens"] += match.length
+            each.tokens = array("i", each.tokens)
+            each.cached_tokens = round_down_to_step(match.length)
+            self.roster.counts["prompt_cache_hits"] += bool(each.cached_tokens)
+            self.roster.counts["reused_tokens"] += each.cached_tokens
         each.key, each.snapshot_at, each.restores = next(self.roster.serial), [], 0
         if self.prompt_cache.limit_bytes and not self.room.costs.shape.rewinds:
             each.snapshot_at = snapshot_places(each, match)

@@ -2,8 +2,9 @@
 
 from bisect import insort
 
+from launcher.engine.protocol.request import Request
 from launcher.engine.scheduling.blocks import prefix_of
-from launcher.engine.scheduling.prompt_cache import Entry, Match
+from launcher.engine.scheduling.prompt_cache import Entry, Match, reusable_length
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.text.tokens import common_prefix
 
@@ -17,7 +18,8 @@ def entry_of(each: Sequence, is_snapshot: bool = False) -> Entry:
     assert table is not None
     start = max(request.boundaries, default=len(request.prompt) - MIN_SNAPSHOT_GAP)
     turn_start = start if each.computed >= start > 0 else None
-    return Entry(each.tokens[: each.computed], table, turn_start, is_snapshot)
+    tokens = each.tokens[: each.computed]
+    return Entry(tokens, table, turn_start, is_snapshot, request.cache_salt, _cut_points(request))
 
 
 def snapshot_places(each: Sequence, match: Match) -> list[int]:
@@ -33,10 +35,11 @@ def follow(each: Sequence, match: Match, running: list[Sequence], rewinds: bool)
     """Whether to wait for a prefix that a running request is about to read, and will then lend."""
     least = 1 if each.has_followed else MIN_WAIT_TOKENS
     for leader in running:
-        if not leader.unread:
+        if not leader.unread or leader.request.cache_salt != each.request.cache_salt:
             continue
         readable = min(len(leader.tokens), len(each.tokens)) - 1
-        shared = min(common_prefix(leader.tokens, each.tokens), readable)
+        common = min(common_prefix(leader.tokens, each.tokens), readable)
+        shared = reusable_length(common, _cut_points(leader.request))
         if shared > leader.computed and shared >= match.length + least:
             planned = any(0 <= shared - at < MIN_SNAPSHOT_GAP for at in leader.snapshot_at)
             if not rewinds and not planned:
@@ -44,3 +47,8 @@ def follow(each: Sequence, match: Match, running: list[Sequence], rewinds: bool)
             each.has_followed = True
             return True
     return False
+
+
+def _cut_points(request: Request) -> tuple[int, ...]:
+    """Return the lengths that a chat's later turns, or the same prompt again, will share."""
+    return (*request.boundaries, len(request.prompt) - 1)

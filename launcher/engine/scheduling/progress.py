@@ -5,6 +5,7 @@ from itertools import chain
 
 from launcher.engine.protocol.stats import Progress
 from launcher.engine.protocol.step import GONE
+from launcher.engine.scheduling.prompt_cache import round_down_to_step
 from launcher.engine.scheduling.roster import Roster
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.planning.shape import PAGE_TOKENS, CacheKind, ModelShape
@@ -40,8 +41,10 @@ def _progress(each: Sequence) -> Progress:
 def _running(each: Sequence, now: float) -> Progress:
     since, start = each.pace_from
     done = len(each.tokens) if each.answers else each.computed
+    # Prefill starts where the cached prefix ends, so it is reported in the same steps.
+    read_tokens = len(each.request.prompt) if each.answers else round_down_to_step(each.computed)
     return _progress(each)._replace(
         state="answering" if each.answers else "reading",
-        read_tokens=min(done, len(each.request.prompt)),
+        read_tokens=min(read_tokens, len(each.request.prompt)),
         tokens_per_second=(done - start) / (now - since) if now > since and done > start else None,
     )

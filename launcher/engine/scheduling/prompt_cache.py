@@ -13,6 +13,21 @@ from launcher.text.tokens import common_prefix
 MAX_ENTRIES = 256  # keeps a look-up short
 RECENT_ENTRIES = 4  # these outlast MLX's cached buffers; older ones give way to them
 _TRIM_SHARE = 8  # a store may copy what is left of an entry, so it is cut by this part at least
+REUSE_STEP_TOKENS = 16
+
+
+def round_down_to_step(num_tokens: int) -> int:
+    return num_tokens - num_tokens % REUSE_STEP_TOKENS
+
+
+def reusable_length(num_shared_tokens: int, cut_points: Iterable[int]) -> int:
+    """Cut a shared prefix back to a whole step, or to one of its owner's `cut_points`.
+
+    If reuse went token by token, its timing, counts and memory would each confirm a guess at the
+    next token of another client's prompt. The guesser has no say in where the cut points lie.
+    """
+    reached = [point for point in cut_points if point <= num_shared_tokens]
+    return max([round_down_to_step(num_shared_tokens), *reached])
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +36,8 @@ class Entry:
     table: BlockTable
     turn_start: int | None = None  # a request that shares this much is the same chat's next turn
     is_snapshot: bool = False  # taken within a prompt, where many requests may go on
+    cache_salt: str = ""  # only requests with the same salt may use it
+    cut_points: tuple[int, ...] = ()  # where later prompts are expected to part from it
 
     def prefix(self, length: int) -> BlockTable | None:
         """A slot is good only for all of its tokens, and a window only while its pages last."""
@@ -55,11 +72,14 @@ class PromptCache:
     def longest(self) -> int:
         return max((len(entry.tokens) for entry in self.entries), default=0)
 
-    def match(self, tokens: "array[int]", running: Iterable[Entry]) -> Match:
+    def match(self, tokens: "array[int]", cache_salt: str, running: Iterable[Entry]) -> Match:
         """The longest reusable prefix. One token is always left to feed."""
         best, shared = Match(self._blocks.empty), 0
         for entry in [*self.entries, *running] if self.limit_bytes else ():
-            length = min(common_prefix(entry.tokens, tokens), len(tokens) - 1)
+            if entry.cache_salt != cache_salt:
+                continue
+            common = min(common_prefix(entry.tokens, tokens), len(tokens) - 1)
+            length = reusable_length(common, [*entry.cut_points, len(entry.tokens)])
             shared = max(shared, length)
             if length > best.length and (table := entry.prefix(length)) is not None:
                 best = Match(table, length, entry)
@@ -82,10 +102,13 @@ class PromptCache:
         self.on_keep(entry)
         if not entry.tokens or self._blocks.bytes_of(blocks_of(entry.table)) > self.limit_bytes:
             return
-        common = {old: common_prefix(old.tokens, entry.tokens) for old in self.entries}
-        if better := next((old for old, n in common.items() if _covers(old, entry, n)), None):
-            self._touch(better)
-            return
+        same_salt = [old for old in self.entries if old.cache_salt == entry.cache_salt]
+        common = {old: common_prefix(old.tokens, entry.tokens) for old in same_salt}
+        # A mere prefix of an older entry is kept too, or the cache's size would confirm a guess.
+        for old, length in common.items():
+            if length == len(old.tokens) and _covers(old, entry, length):
+                self._touch(old)
+                return
         self.adopt(entry)
         for old, length in common.items():
             if _covers(entry, old, length):
@@ -104,7 +127,8 @@ class PromptCache:
             pages = count_pages(len(entry.tokens))
             length = (pages - max(pages // _TRIM_SHARE, 1)) * PAGE_TOKENS
             if length and entry.table.keys() == {FULL} and (table := entry.prefix(length)):
-                self.adopt(shorter := Entry(entry.tokens[:length], table))
+                shorter = Entry(entry.tokens[:length], table, cache_salt=entry.cache_salt)
+                self.adopt(shorter)
                 self.entries = {shorter: None} | self.entries
             self._remove(entry)
 

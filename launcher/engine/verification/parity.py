@@ -15,6 +15,7 @@ from launcher.engine.model.loading import lazy_model
 from launcher.engine.model.weights import cast
 from launcher.engine.protocol.request import Output, Request, Sampling
 from launcher.engine.scheduling.guard import POLL_SECONDS
+from launcher.engine.scheduling.prompt_cache import round_down_to_step
 from launcher.engine.verification.models import VOCABULARY
 from launcher.errors import LaunchError
 
@@ -38,7 +39,7 @@ def measure_parity(engine: Engine, folder: Path) -> dict[str, float]:
     batched = list(map(_logits, cold(*prompts)))
     cold([*prompts[0][:_SHARED_TOKENS], *prompts[2]])
     (reused,) = _answer(engine, prompts[:1])
-    if reused[0].cached_tokens < _SHARED_TOKENS:
+    if reused[0].cached_tokens < round_down_to_step(_SHARED_TOKENS):
         raise LaunchError(f"{reused[0].cached_tokens} of {_SHARED_TOKENS} tokens were reused.")
     return {
         "against mlx-lm": _error(solo, _stock_logits(folder, prompts)),

@@ -71,14 +71,16 @@ class DiskCache:
 
         `fits` says whether the sequence could start, given these pages that are in memory.
         """
-        storage, least = self.storage, match.length + MIN_TOKENS
+        storage = self.storage
+        cache_salt = each.request.cache_salt
+        least = match.length + MIN_TOKENS
         if not storage or each.scores or least >= len(each.tokens):
             return False
         if self._restore and each.restores:
             return True
         if each.restores == _MAX_RESTORES:
             return False
-        found = storage.catalog.find(each.tokens[:-1], least)
+        found = storage.catalog.find(each.tokens[:-1], cache_salt, least)
         if not found or self._restore:
             return bool(found)
         known = match.length // PAGE_TOKENS
@@ -86,7 +88,8 @@ class DiskCache:
         if not fits(shared):
             return False
         table = self._blocks.make_prefix(shared, found.length)
-        entry = Entry(each.tokens[: found.length], table, is_snapshot=table.keys() != {FULL})
+        is_snapshot = table.keys() != {FULL}
+        entry = Entry(each.tokens[: found.length], table, None, is_snapshot, cache_salt)
         places = [place for place in found.places if place.pool != FULL or place.number >= known]
         self._restore = Restore(entry, places, storage)
         each.restores += 1
@@ -106,7 +109,7 @@ class DiskCache:
 
     def forget(self, each: Sequence) -> None:
         if self.storage:
-            self.writes.thread.submit(self.storage.catalog.forget, each.tokens)
+            self.writes.thread.submit(self.storage.catalog.forget, each.tokens, each.request.cache_salt)
 
     def offer_dropped(self) -> None:
         for entry in self._prompt_cache.entries:

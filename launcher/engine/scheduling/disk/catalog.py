@@ -1,10 +1,12 @@
 """Naming each block's file for the tokens that made it, so that the folder needs no index.
 
-A subfolder is named by a hash of the model's identity and of all tokens before a page. It holds
-the ways in which that page went on. So histories share the files of the pages that they share.
+A subfolder is named by a hash of the model's identity, the request's cache salt and all tokens
+before a page. It holds the ways in which that page went on. So histories share the files of the
+pages that they share.
 """
 
 import hashlib
+import json
 import logging
 from array import array
 from bisect import bisect
@@ -20,6 +22,7 @@ import numpy as np
 from launcher.engine.scheduling.disk import block_file
 from launcher.engine.scheduling.disk.block_file import Saved
 from launcher.engine.scheduling.disk.folder import Folder
+from launcher.engine.scheduling.prompt_cache import reusable_length
 from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, Pool
 from launcher.text.tokens import common_prefix
 
@@ -75,19 +78,20 @@ class Catalog:
         self.folder, self._pools = folder, list(pools)
         self._root = _hash(f"{block_file.VERSION} {identity}".encode())
 
-    def places(self, tokens: "array[int]") -> list[Place]:
+    def places(self, tokens: "array[int]", cache_salt: str) -> list[Place]:
         """The blocks that a sequence needs to go on from these tokens, first page first."""
-        return self._places(self._pages(tokens), len(tokens))
+        return self._places(self._pages(tokens, cache_salt), len(tokens))
 
-    def find(self, tokens: "array[int]", least: int) -> Found | None:
+    def find(self, tokens: "array[int]", cache_salt: str, least: int) -> Found | None:
         """The longest prefix, of `least` tokens or more, for which every file is there."""
-        pages, has = self._pages(tokens), self.folder.has
+        pages, has = self._pages(tokens, cache_salt), self.folder.has
         if FULL in self._pools:
             whole = takewhile(lambda page: has(page.stem + _suffix(FULL)), pages)
             pages = pages[: len(list(whole)) + 1]
         for number in reversed(range((least - 1) // PAGE_TOKENS, len(pages))):
             for shared, ending in sorted(self._endings(pages[number]), key=lambda pair: -pair[0]):
-                if (length := number * PAGE_TOKENS + shared) >= least:
+                length = number * PAGE_TOKENS + reusable_length(shared, [len(ending.tokens)])
+                if length >= least and length > number * PAGE_TOKENS:
                     places = self._places([*pages[:number], ending], length)
                     if all(has(place.name) for place in reversed(places)):
                         return Found(length, places)
@@ -106,14 +110,17 @@ class Catalog:
             self.folder.remove(p.stem + _suffix(FULL) for p in earlier if p != place.page)
         return sum(map(len, parts))
 
-    def forget(self, tokens: "array[int]") -> None:
+    def forget(self, tokens: "array[int]", cache_salt: str) -> None:
         """Remove all that a prompt of these tokens could be given."""
-        for page in self._pages(tokens):
+        for page in self._pages(tokens, cache_salt):
             endings = [ending for _, ending in self._endings(page)]
             self.folder.remove(e.stem + _suffix(pool) for e in endings for pool in self._pools)
 
-    def _pages(self, tokens: "array[int]") -> list[Page]:
-        pages, parent = [], self._root
+    def _pages(self, tokens: "array[int]", cache_salt: str) -> list[Page]:
+        pages = []
+        parent = self._root
+        if cache_salt:
+            parent = _hash(json.dumps([parent, cache_salt]).encode(), purpose=b"cache_salt")
         for start in range(0, len(tokens), PAGE_TOKENS):
             pages.append(Page(parent, tokens[start : start + PAGE_TOKENS]))
             parent = pages[-1].digest
@@ -171,8 +178,9 @@ def _read_page(name: str, file: BufferedReader) -> Page:
     return page
 
 
-def _hash(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=16).hexdigest()
+def _hash(data: bytes, purpose: bytes = b"") -> str:
+    """Hash `data`. Hashes for different purposes never collide, so no salt can pose as tokens."""
+    return hashlib.blake2b(data, digest_size=16, person=purpose).hexdigest()
 
 
 def _suffix(pool: Pool) -> str:

@@ -112,7 +112,7 @@ class Writes:
 
     def _begin(self, job: _Job, storage: Storage) -> None:
         self._begun, folder, now = job, storage.catalog.folder, time.time_ns()
-        places = storage.catalog.places(job.entry.tokens)
+        places = storage.catalog.places(job.entry.tokens, job.entry.cache_salt)
         size = sum(charge(storage.block_bytes[place.pool]) for place in places)
         if size <= folder.limit_bytes or storage.block_bytes.keys() == {FULL}:  # or its start does
             job.times_ns = {place.name: now - _PAGE_AGE_NS * place.number for place in places}
