@@ -10,7 +10,6 @@ from contextlib import suppress
 import pytest
 
 from launcher.engine.scheduling.disk.folder import Folder, charge
-from launcher.errors import LaunchError
 from launcher.planning.disk_cache import transfer_bytes
 from launcher.settings.sizes import KIB, MIB
 from tests.support.commands import environment
@@ -92,15 +91,6 @@ def test_files_are_private_and_the_folder_may_be_deleted(tmp_path):
         os.umask(before)
     paths = [folder.root, *folder.root.rglob("*")]
     assert [stat.S_IMODE(path.stat().st_mode) & 0o077 for path in paths] == [0] * 4
-
-
-def test_a_folder_that_cannot_be_used_is_an_error(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    with pytest.raises(LaunchError, match=r"Not a directory\. Choose another folder"):
-        Folder(tmp_path / "file", MIB)
-    monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
-    with pytest.raises(LaunchError, match="belongs to another user"):
-        Folder(tmp_path, MIB)
 
 
 def test_transfers_have_a_ledger_line_and_come_out_of_the_room(tiny):

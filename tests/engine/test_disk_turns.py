@@ -103,7 +103,7 @@ def test_a_full_disk_is_a_miss_and_one_warning(tmp_path, monkeypatch, caplog):
 
 def test_the_oldest_entry_leaves_a_full_folder_from_its_end(tmp_path):
     def reused(token):
-        return answer(Simulation(64).use_disk(tmp_path, limit_mib=0.2), [token] * 1020, 1)
+        return answer(Simulation(64).use_disk(tmp_path, limit_mib=0.33), [token] * 1020, 1)
 
     assert [reused(token) for token in (1, 2, 3, 1, 4, 5)] == [0, 0, 0, 1008, 0, 0]
     assert reused(1) == 1008

@@ -31,7 +31,7 @@ class DiskCache:
 
     def attach(self, storage: Storage) -> None:
         self.storage, self._prompt_cache.on_keep = storage, self.writes.offer
-        self.writes.thread.submit(storage.catalog.folder.recount)
+        self.writes.recount(storage.catalog.folder)
 
     @property
     def holds_blocks(self) -> bool:
@@ -51,7 +51,7 @@ class DiskCache:
         """Move a few blocks between the device and the threads. A restore comes before writes."""
         if not (storage := self.storage):
             return
-        self.writes.collect()
+        self.writes.collect(storage)
         if restore := self._restore:
             restore.collect()
             most_bytes = BLOCKS_IN_FLIGHT * storage.largest_bytes - self.writes.bytes_in_flight

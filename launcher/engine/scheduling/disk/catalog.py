@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from io import BufferedReader
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -22,11 +22,13 @@ import numpy as np
 from launcher.engine.scheduling.disk import block_file
 from launcher.engine.scheduling.disk.block_file import Saved
 from launcher.engine.scheduling.disk.folder import Folder
+from launcher.engine.scheduling.disk.hints import add_hint, hinted_pages
 from launcher.engine.scheduling.prompt_cache import reusable_length
 from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, Pool
 from launcher.text.tokens import common_prefix
 
 _MARK_TOKENS = 8
+MAX_LISTED_FILES = 512  # a subfolder with more is searched by name, which takes a constant time
 _NEAREST = 3  # files on each side of a page's own name are opened, to see where they part from it
 
 T = TypeVar("T")
@@ -84,6 +86,8 @@ class Catalog:
 
     def find(self, tokens: "array[int]", cache_salt: str, least: int) -> Found | None:
         """The longest prefix, of `least` tokens or more, for which every file is there."""
+        if not self.folder.is_ours():
+            return None
         pages, has = self._pages(tokens, cache_salt), self.folder.has
         if FULL in self._pools:
             whole = takewhile(lambda page: has(page.stem + _suffix(FULL)), pages)
@@ -106,8 +110,10 @@ class Catalog:
         if not self.folder.write(place.name, parts, spared):
             return 0
         if self._pools == [FULL]:  # such a page serves for all that it begins with
-            earlier = self._beginnings(place.page, self.folder.names_in(place.page.parent))
+            earlier = self._beginnings(place.page, self._listing(place.page.parent))
             self.folder.remove(p.stem + _suffix(FULL) for p in earlier if p != place.page)
+        if SLOTS not in self._pools and place.pool == self._pools[0]:
+            add_hint(self.folder, place.page.parent, place.page.tokens, place.name, spared)
         return sum(map(len, parts))
 
     def forget(self, tokens: "array[int]", cache_salt: str) -> None:
@@ -138,16 +144,26 @@ class Catalog:
 
     def _endings(self, page: Page) -> Iterator[tuple[int, Page]]:
         """Stored pages that can stand for the start of this one, with the tokens that they give."""
-        names = self.folder.names_in(page.parent)
-        names = sorted(name for name in names if name.endswith(_suffix(self._pools[0])))
+        names = self._listing(page.parent)
         yield from ((len(each.tokens), each) for each in self._beginnings(page, names))
         if SLOTS in self._pools:  # a slot is good only for all of its tokens
             return
-        at = bisect(names, page.stem)
-        for name in names[max(at - _NEAREST, 0) : at + _NEAREST]:
+        if names is None:
+            similar = hinted_pages(self.folder, page.parent, page.tokens)
+        else:
+            at = bisect(names, page.stem)
+            similar = names[max(at - _NEAREST, 0) : at + _NEAREST]
+        for name in similar:
             stored = self._open(name, partial(_read_page, name))
             if stored and (shared := common_prefix(stored.tokens, page.tokens)):
                 yield shared, stored
+
+    def _listing(self, subfolder: str) -> list[str] | None:
+        """Return the sorted names of the first pool's files, or None if there are too many."""
+        names = list(islice(self.folder.names_in(subfolder), MAX_LISTED_FILES + 1))
+        if len(names) > MAX_LISTED_FILES:
+            return None
+        return sorted(name for name in names if name.endswith(_suffix(self._pools[0])))
 
     def _open(self, name: str, read: Callable[[BufferedReader], T]) -> T | None:
         """A file that cannot be read is removed, so that it is written again."""
@@ -161,9 +177,12 @@ class Catalog:
             self.folder.remove([name])
             return None
 
-    @staticmethod
-    def _beginnings(page: Page, names: Sequence[str]) -> list[Page]:
-        """Among the names, the pages with which this one begins."""
+    def _beginnings(self, page: Page, names: Sequence[str] | None) -> list[Page]:
+        """Return the stored pages with which this one begins. Without `names`, try each length."""
+        if names is None:
+            suffix = _suffix(self._pools[0])
+            prefixes = (Page(page.parent, page.tokens[: n + 1]) for n in range(len(page.tokens)))
+            return [prefix for prefix in prefixes if self.folder.has(prefix.stem + suffix)]
         stems = {name.rpartition(".")[0] for name in names}
         counts = {stem.rpartition("-")[2] for stem in stems}
         lengths = [n for n in range(1, len(page.tokens) + 1) if str(n) in counts]

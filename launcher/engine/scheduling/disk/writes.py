@@ -5,6 +5,7 @@ memory of its own, eviction never waits for a disk, and no one changes a block b
 """
 
 import logging
+import math
 import time
 from collections import Counter, deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,12 +16,13 @@ from weakref import WeakSet
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
 from launcher.engine.scheduling.disk.block_file import Saved
 from launcher.engine.scheduling.disk.catalog import Catalog, Place
-from launcher.engine.scheduling.disk.folder import charge
+from launcher.engine.scheduling.disk.folder import Folder, charge
 from launcher.engine.scheduling.disk.storage import MIN_TOKENS, Storage
 from launcher.engine.scheduling.prompt_cache import MAX_ENTRIES, Entry
 from launcher.planning.shape import FULL
 
 PATIENCE_SECONDS = 10  # for so long an entry may keep a request from starting
+_WARN_AGAIN_SECONDS = 600
 _PAGE_AGE_NS = 1000  # each page counts as older than the one before, so an entry goes from its end
 
 log = logging.getLogger("launcher")
@@ -42,7 +44,7 @@ class Writes:
         self._jobs: deque[_Job] = deque()
         self._begun: _Job | None = None  # whose files are in flight
         self._blocks, self._counts = blocks, counts
-        self._last_error: int | None = None
+        self._warned_at: dict[int | None, float] = {}  # by errno
 
     @property
     def entries(self) -> list[Entry]:
@@ -51,6 +53,10 @@ class Writes:
     @property
     def bytes_in_flight(self) -> int:
         return sum(self.in_flight.values())
+
+    def recount(self, folder: Folder) -> None:
+        """Bring the folder within its limit. This also finds out whether it can be written."""
+        self.in_flight[self.thread.submit(folder.recount)] = 0
 
     def offer(self, entry: Entry) -> None:
         if len(entry.tokens) >= MIN_TOKENS:
@@ -77,16 +83,14 @@ class Writes:
             self.drop_oldest()
         return held
 
-    def collect(self) -> None:
+    def collect(self, storage: Storage) -> None:
         for future in [future for future in self.in_flight if future.done()]:
             is_block, written = self.in_flight.pop(future), 0
             try:
                 written = future.result() or 0
             except OSError as error:
                 self._counts["disk_errors"] += 1
-                if error.errno != self._last_error:
-                    log.warning("The prompt cache cannot write to its folder: %s.", error.strerror)
-                self._last_error = error.errno
+                self._warn(error, storage.catalog.folder)
             self._counts["disk_written_bytes"] += written
             if is_block and not written and self._begun:
                 self._begun.missing.clear()
@@ -118,6 +122,17 @@ class Writes:
             job.times_ns = {place.name: now - _PAGE_AGE_NS * place.number for place in places}
             job.missing = deque(place for place in places if not folder.has(place.name))
             self.in_flight[self.thread.submit(folder.touch, job.times_ns)] = 0
+
+    def _warn(self, error: OSError, folder: Folder) -> None:
+        now = time.monotonic()
+        if now - self._warned_at.get(error.errno, -math.inf) > _WARN_AGAIN_SECONDS:
+            self._warned_at[error.errno] = now
+            log.warning(
+                "The prompt cache cannot write to %s: %s. Nothing is saved to disk until it can. "
+                "Fix the cause, or choose another folder with --prompt-cache-dir.",
+                folder.root,
+                error.strerror,
+            )
 
     def _release_oldest(self) -> None:
         self._blocks.release(blocks_of(self._jobs.popleft().entry.table))
