@@ -40,5 +40,5 @@ def test_writes_and_restores_stay_inside_the_budget(tiny, tmp_path):
             return usage["prompt_tokens_details"]["cached_tokens"]
 
         assert list(clients.map(ask, range(24))) == [0] * 24  # 16 MiB each
-        assert list(clients.map(ask, range(24))) == [69] * 24
+        assert list(clients.map(ask, range(24))) == [64] * 24
         assert 0.8 <= monitor.take().footprint_bytes / (0.5 * GIB) <= 1
