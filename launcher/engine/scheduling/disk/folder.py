@@ -183,7 +183,7 @@ class Folder:
 
 
 def _find_cutoff(times_ns: "array[int]", sizes: "array[int]", excess_bytes: int) -> tuple[int, int]:
-    """Return the time of the newest file that must go, and the bytes to remove of that very time."""
+    """Return the time of the newest file that must go, and the bytes to remove at that time."""
     file_times = np.asarray(times_ns)
     file_sizes = np.asarray(sizes)
     oldest_first = np.argsort(file_times)
