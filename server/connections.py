@@ -2,6 +2,7 @@
 
 uvicorn accepts everyone, buffers 320 KiB of each body and reads headers of any length. Here clients
 beyond the bound wait in the kernel's backlog, and nothing is read before it can be passed on.
+Headers have a deadline, and idle or slow clients give their places to those that wait.
 """
 
 import asyncio
@@ -21,7 +22,11 @@ from server.api.errors import ApiError
 CONNECTION_BYTES = 64 * KIB  # its objects and tasks, its headers, and one read or write
 MAX_CONNECTIONS = 2048
 MAX_HEADER_BYTES, MAX_HEADERS = 16 * KIB, 100
+HEADER_SECONDS = 10  # for a request's headers, and for a new connection's first byte
 IDLE_SECONDS = 5  # a client that was silent this long gives its place to one that waits
+MIN_IDLE_SECONDS = 0.5  # the same, once many have had to give way
+MIN_BODY_BYTES_PER_SECOND = 4 * KIB  # a slower upload counts as silent for the time that it loses
+_PATIENCE_DECAY = 0.9  # for each client that has to give way
 
 _BUFFER = memoryview(bytearray(PIECE_BYTES))  # one loop reads for all, and parses at once
 
@@ -31,6 +36,7 @@ class Gate:
         self.limit, self.unread_seconds = limit, unread_seconds
         self._open: set[Connection] = set()
         self._left = asyncio.Event()
+        self._patience_seconds: float = IDLE_SECONDS
 
     @property
     def crowded(self) -> bool:
@@ -62,10 +68,19 @@ class Gate:
             connection.transport.abort()
 
     async def _make_room(self) -> None:
+        """Wait for a free place, and drop the idlest client if it has been idle for too long.
+
+        The patience shrinks while the crowd lasts. Otherwise a backlog of slow clients would hold
+        up everyone behind it for IDLE_SECONDS with each `limit` of them.
+        """
+        if not self.crowded:
+            self._patience_seconds = IDLE_SECONDS
         while len(self._open) >= self.limit:
             idlest = max(self._open, key=Connection.idle_seconds)
-            if idlest.idle_seconds() > IDLE_SECONDS:
+            if idlest.idle_seconds() > self._patience_seconds:
                 idlest.transport.abort()
+                shorter = self._patience_seconds * _PATIENCE_DECAY
+                self._patience_seconds = max(shorter, MIN_IDLE_SECONDS)
             self._left.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._left.wait(), 0.25)
@@ -78,24 +93,34 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
         self._header_bytes = 0
         self._pipelined = False
         self._unread: asyncio.TimerHandle | None = None
+        self._deadline: asyncio.TimerHandle | None = None  # while no request is being served
 
     def idle_seconds(self) -> float:
-        """How long we have waited for the client; 0 while it waits for us."""
-        return 0 if self._answering else time.monotonic() - self._heard
+        """Return how long we have waited for the client, or 0 while it waits for us.
+
+        Only a body's bytes count as activity, so trickling anything else keeps no place. An unread
+        generation keeps its place until `unread_seconds`: those never take all of the places.
+        """
+        if self._answering and (not self.flow.write_paused or "generation" in self.cycle.scope):
+            return 0
+        return time.monotonic() - self._heard
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(PIECE_BYTES)
         self._gate.enter(self)
+        self._set_deadline(HEADER_SECONDS, transport.abort)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._stop_waiting()
+        self._clear_deadline()
         self._gate.leave(self)
 
     def pause_writing(self) -> None:
         """Or a client that never reads would keep its place and its charge for ever."""
         super().pause_writing()
+        self._heard = time.monotonic()
         self._unread = self.loop.call_later(self._gate.unread_seconds, self.transport.abort)
 
     def resume_writing(self) -> None:
@@ -106,7 +131,6 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
         return _BUFFER
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._heard = time.monotonic()
         if self._pipelined:
             return
         self._header_bytes += nbytes
@@ -118,6 +142,9 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
         """A request that comes before the last was answered is dropped, as RFC 9112 allows."""
         if self._answering:
             self._pipelined, self.cycle.keep_alive = True, False
+        else:
+            self._heard = time.monotonic()
+            self._set_deadline(HEADER_SECONDS, self._refuse_slow_headers)
         super().on_message_begin()
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -128,11 +155,14 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
 
     def on_headers_complete(self) -> None:
         if not self._pipelined and not self.transport.is_closing():
+            self._clear_deadline()
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
         if self._reading:
+            earned_seconds = len(body) / MIN_BODY_BYTES_PER_SECOND
+            self._heard = min(self._heard + earned_seconds, time.monotonic())
             super().on_body(body)
             self.flow.pause_reading()  # until the application asks for more
 
@@ -142,9 +172,13 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
             super().on_message_complete()
             if self._gate.crowded and not self.cycle.response_started:
                 self.cycle.keep_alive = False
+        elif self._gate.crowded and not self._answering:  # it was refused before its body came
+            self.transport.close()
 
     def on_response_complete(self) -> None:
         self._heard = time.monotonic()
+        # Any byte cancels uvicorn's own timer, even a blank line or the rest of a refused body.
+        self._set_deadline(self.timeout_keep_alive, self.transport.abort)
         super().on_response_complete()
 
     @property
@@ -159,11 +193,26 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
         if self._unread:
             self._unread.cancel()
 
+    def _set_deadline(self, seconds: float, on_expiry: Callable[[], None]) -> None:
+        self._clear_deadline()
+        self._deadline = self.loop.call_later(seconds, on_expiry)
+
+    def _clear_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+
+    def _refuse_slow_headers(self) -> None:
+        message = f"The request's headers took over {HEADER_SECONDS:g} s. Send it again."
+        self._refuse(ApiError(408, "timeout", message))
+
     def _refuse_headers(self) -> None:
+        message = f"Send at most {MAX_HEADERS} headers, of {MAX_HEADER_BYTES} bytes together."
+        self._refuse(ApiError(431, "headers_too_large", message))
+
+    def _refuse(self, error: ApiError) -> None:
         if self.transport.is_closing():
             return
-        message = f"Send at most {MAX_HEADERS} headers, of {MAX_HEADER_BYTES} bytes together."
-        body = json.dumps(ApiError(431, "headers_too_large", message).body).encode()
+        body = json.dumps(error.body).encode()
         head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
-        self.transport.write(STATUS_LINE[431] + head % len(body) + body)
+        self.transport.write(STATUS_LINE[error.status] + head % len(body) + body)
         self.transport.close()

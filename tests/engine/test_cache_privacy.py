@@ -26,7 +26,9 @@ def observe(simulation, prompt, cache_salt=""):
         "cached_tokens": simulation.outputs[-1].cached_tokens,
         "prefilled_tokens": simulation.read - read_before,  # which the response time shows
         "progress": progress._replace(tokens_per_second=None),
-        "counts": [counts[name] for name in ("prompt_cache_hits", "reused_tokens", "disk_restores")],
+        "counts": [
+            counts[name] for name in ("prompt_cache_hits", "reused_tokens", "disk_restores")
+        ],
         "cache_bytes": simulation.scheduler.prompt_cache.bytes,
     }
 

@@ -109,7 +109,9 @@ class DiskCache:
 
     def forget(self, each: Sequence) -> None:
         if self.storage:
-            self.writes.thread.submit(self.storage.catalog.forget, each.tokens, each.request.cache_salt)
+            self.writes.thread.submit(
+                self.storage.catalog.forget, each.tokens, each.request.cache_salt
+            )
 
     def offer_dropped(self) -> None:
         for entry in self._prompt_cache.entries:
