@@ -17,6 +17,10 @@ class DoesNotFit(LaunchError):
     exit_status = 3
 
 
+class FolderChanged(LaunchError):
+    """A model's files are not those that the plan was made from, so trying again cannot help."""
+
+
 class RankLost(LaunchError):
     """Another rank of a cluster has gone. This one waits for it to come back."""
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 from launcher.checkpoint import fetch_models
 from launcher.engine.children.parent import shun_pytorch
 from launcher.engine.execution.process_setup import trim_heap
+from launcher.engine.model.unchanged import reading_unchanged
 from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.messages import Start
 from launcher.planning.plan import Plan
@@ -77,7 +78,8 @@ class Model:
         plan = self.plan
         folders = fetch_models(plan.settings, plan.fit.shape.files)
         shun_pytorch()
-        self.codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
+        with reading_unchanged(folders[0], plan.fit.shape):
+            self.codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
         label = f"{self.name}: " if self.among_others else ""
         start = Start(plan, folders, self.codec.vocabulary, label=label)
         trim_heap()

@@ -1,6 +1,7 @@
 """A model's files: where they are, and what they say. No weight is read here."""
 
-from launcher.checkpoint.files import Headers, read_json
+from launcher.checkpoint.files import Headers
 from launcher.checkpoint.locate import Checkpoint, describe, fetch_code, fetch_models
+from launcher.checkpoint.text_files import read_json
 
 __all__ = ["Checkpoint", "Headers", "describe", "fetch_code", "fetch_models", "read_json"]

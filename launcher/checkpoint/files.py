@@ -6,17 +6,50 @@ import logging
 import os
 import re
 import struct
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from pydantic import TypeAdapter, ValidationError
+
+from launcher.checkpoint.text_files import cannot_read, optional_json, read_json
 from launcher.errors import LaunchError
 
 Headers = dict[str, tuple[str, list[int]]]  # each tensor's safetensors dtype and shape
 
-WEIGHTS = "model*.safetensors"  # what mlx-lm loads, whatever the index says
+WEIGHTS = "model*.safetensors"  # the names that mlx-lm loads
 INDEX = "model.safetensors.index.json"
+CONFIGS = ("config.json", "hf_quant_config.json")
+GENERATION_CONFIG = "generation_config.json"
+VOCABULARIES = ("tokenizer.json", "tekken.json", "*.model", "*.tiktoken", "*vocab*")
+TOKENIZER_TEXTS = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "*.tiktoken",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+# All that can change a model's answers. Notes, logs and training checkpoints are not among them.
+MODEL_FILES = (
+    WEIGHTS,
+    INDEX,
+    *CONFIGS,
+    GENERATION_CONFIG,
+    *VOCABULARIES,
+    *TOKENIZER_TEXTS,
+    "chat_template.json",
+    "*.py",
+)
+ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SAMPLE_BYTES = 256
@@ -25,27 +58,16 @@ _OTHER_WEIGHTS = re.compile(
     r"(pytorch_model|consolidated|weights|tf_model|flax_model|model)[^/]*"
     r"\.(bin|pt|pth|npz|h5|msgpack|onnx|safetensors)"
 )
+_BYTE_TOKENIZERS = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
+_TEXT_SECTIONS = ("text_config", "llm_config")
+_TOKEN_IDS: TypeAdapter[Any] = TypeAdapter(int | list[int | None] | None)
 _ADAPTER_TENSOR = re.compile(r"\.lora_[ab](\.|$)", re.I)
 
 log = logging.getLogger("launcher")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise LaunchError(f"Cannot read {path}: {error}. Fetch the model again.") from None
-    if not isinstance(document, dict):
-        raise LaunchError(f"{path} holds no JSON object. Fetch the model again.")
-    return document
-
-
-def optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
-
-
 def dispensable_json(path: Path) -> dict[str, Any]:
-    """A file without which mlx-lm loads the model, also when it is damaged."""
+    """Read a file that the model can do without. A damaged one is ignored, with a warning."""
     try:
         return optional_json(path)
     except LaunchError as error:
@@ -58,12 +80,81 @@ def read_headers(path: Path) -> Headers:
         return {key: (each["dtype"], each["shape"]) for key, each in tensors.items()}
 
 
+def read_weight_map(path: Path) -> dict[str, str]:
+    """Return the file that an index names for each tensor. A damaged index counts as none."""
+    try:
+        weight_map = optional_json(path).get("weight_map")
+    except LaunchError:  # mlx-lm never opens it
+        return {}
+    if not isinstance(weight_map, dict):
+        return {}
+    return {key: str(name) for key, name in weight_map.items()}
+
+
 def weight_files(folder: Path) -> dict[str, Headers]:
-    return without_adapters({p.name: read_headers(p) for p in sorted(folder.glob(WEIGHTS))})
+    """Return the tensors to load from each file in the folder."""
+    names = [path.name for path in folder.glob(WEIGHTS)]
+    weight_map = read_weight_map(folder / INDEX)
+    return choose_weights(str(folder), names, weight_map, lambda name: read_headers(folder / name))
 
 
-def without_adapters(files: Mapping[str, Headers]) -> dict[str, Headers]:
-    return {name: headers for name, headers in files.items() if not _is_adapter(headers)}
+def choose_weights(
+    model: str,
+    names: Collection[str],
+    weight_map: Mapping[str, str],
+    headers_of: Callable[[str], Headers],
+) -> dict[str, Headers]:
+    """Choose the tensors to load from each of these files, so that no tensor comes from two.
+
+    The files that the index lists are the weights. An index that lists none of them is stale, as
+    in many converted models, and then all of them are.
+    """
+    indexed = set(weight_map.values()).intersection(names)
+    shards = {name: headers_of(name) for name in sorted(indexed or names)}
+    if indexed:
+        shards |= _additions(shards, sorted(set(names) - indexed), headers_of)
+    shards = {name: headers for name, headers in shards.items() if not _is_adapter(headers)}
+    return _without_duplicates(model, shards, weight_map)
+
+
+def _additions(
+    indexed: Mapping[str, Headers], unlisted: Iterable[str], headers_of: Callable[[str], Headers]
+) -> dict[str, Headers]:
+    """Return the files that the index leaves out, if they only add tensors to it.
+
+    If one repeats an indexed tensor or is damaged, they are taken for leftovers, all of them: an
+    older set's other shards may hold the same weights under other names.
+    """
+    try:
+        additions = {name: headers_of(name) for name in unlisted}
+    except LaunchError:
+        return {}
+    keys = {key for headers in indexed.values() for key in headers}
+    return additions if all(map(keys.isdisjoint, additions.values())) else {}
+
+
+def _without_duplicates(
+    model: str, shards: Mapping[str, Headers], weight_map: Mapping[str, str]
+) -> dict[str, Headers]:
+    """Keep a tensor that is in several files only where the index has it, or refuse the model."""
+    holders: dict[str, list[str]] = defaultdict(list)
+    for name, headers in shards.items():
+        for key in headers:
+            holders[key].append(name)
+    for key, names in holders.items():
+        if len(names) > 1 and weight_map.get(key) not in names:
+            raise LaunchError(
+                f"{model} has the tensor {key} in both {names[0]} and {names[1]}, and no index "
+                "says which to use. Move the file that does not belong out of the folder."
+            )
+    return {
+        name: {
+            key: header
+            for key, header in headers.items()
+            if len(holders[key]) == 1 or weight_map[key] == name
+        }
+        for name, headers in shards.items()
+    }
 
 
 def sample_tensors(path: Path) -> Iterator[bytes]:
@@ -76,14 +167,16 @@ def sample_tensors(path: Path) -> Iterator[bytes]:
             yield f"{key} {each['dtype']} {each['shape']}".encode() + middle
 
 
-def missing_shards(present: Iterable[str], index: Mapping[str, Any]) -> list[str]:
+def missing_shards(present: Iterable[str], weight_map: Mapping[str, str]) -> list[str]:
     """The files that the shards' own numbers, or the index, call for and that are not there.
 
     A converted model often keeps its source's index, so one that names no file here is ignored.
     """
     present = set(present)
-    listed = {str(name) for name in dict(index.get("weight_map") or {}).values()}
-    wanted = listed if listed & present else set()
+    listed = set(weight_map.values())
+    if listed & present:  # an unlisted series is a leftover, so its gaps do not count
+        return sorted(listed - present)
+    wanted: set[str] = set()
     series = {(m[1], len(m[2]), m[3], int(m[4])) for m in map(_SHARD.fullmatch, present) if m}
     for stem, digits, ending, total in series:
         numbered = [f"{stem}{number:0{digits}}{ending}" for number in range(total + 1)]
@@ -98,23 +191,50 @@ def unreadable_weights(names: Collection[str]) -> str | None:
     return min(filter(_OTHER_WEIGHTS.fullmatch, names), default=None)
 
 
+def has_vocabulary(names: Collection[str]) -> bool:
+    return any(fnmatch.filter(names, pattern) for pattern in VOCABULARIES)
+
+
+def lacks_tokenizer(folder: Path) -> bool:
+    """Tell whether there is no vocabulary, and no tokenizer that works without such a file."""
+    if has_vocabulary([path.name for path in folder.iterdir() if path.is_file()]):
+        return False
+    config = optional_json(folder / "tokenizer_config.json")
+    return not config.get("auto_map") and config.get("tokenizer_class") not in _BYTE_TOKENIZERS
+
+
 def end_tokens(folder: Path, generation: Mapping[str, Any]) -> list[int]:
-    """Every id that some file gives as the end of a turn, alone or in a list."""
-    config = read_json(folder / "config.json")
-    sections = (generation, config, config.get("text_config"))
-    stated = [each.get("eos_token_id") for each in sections if isinstance(each, dict)]
-    tokens = [token for each in stated for token in (each if isinstance(each, list) else [each])]
-    return sorted({token for token in tokens if isinstance(token, int) and token >= 0})
+    """Return every id that some file gives as the end of a turn, alone or in a list."""
+    config = with_numeric_token_ids(read_json(folder / "config.json"), folder / "config.json")
+    ending = {"eos_token_id": generation.get("eos_token_id")}
+    sections = (
+        with_numeric_token_ids(ending, folder / GENERATION_CONFIG),
+        config,
+        *(config.get(name) for name in _TEXT_SECTIONS),
+    )
+    stated = [section.get("eos_token_id") for section in sections if isinstance(section, dict)]
+    tokens = [token for ids in stated for token in (ids if isinstance(ids, list) else [ids])]
+    return sorted({token for token in tokens if token is not None and token >= 0})
 
 
-def processor_template(folder: Path) -> str | None:
-    """The template that models with a vision encoder keep where only their processor looks."""
-    if (folder / "chat_template.jinja").exists():
-        return None
-    template = dispensable_json(folder / "chat_template.json").get("chat_template")
-    if template and optional_json(folder / "tokenizer_config.json").get("chat_template"):
-        return None
-    return template
+def with_numeric_token_ids(config: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Return a copy of a config in which ids written as "100" or 100.0 are integers.
+
+    An id that is no number is an error, since an answer would run on past its end.
+    """
+    result = dict(config)
+    for key, value in config.items():
+        if key in _TEXT_SECTIONS and isinstance(value, dict):
+            result[key] = with_numeric_token_ids(value, path)
+        elif key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            try:
+                result[key] = None if isinstance(value, bool) else _TOKEN_IDS.validate_python(value)
+            except ValidationError:
+                raise LaunchError(
+                    f"{key} in {path} is {json.dumps(value)[:80]}. Use a token's number, or a "
+                    "list of them."
+                ) from None
+    return result
 
 
 @contextmanager
@@ -129,7 +249,9 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, int, dict[str, Any]]]:
             if path.stat().st_size < 8 + length + end:
                 raise LaunchError(f"{path} is cut short. Fetch it again.")
             yield file, 8 + length, tensors
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):
+    except OSError as error:
+        raise cannot_read(path, error) from None
+    except (ValueError, LookupError, TypeError, AttributeError, struct.error):
         fix = "Fetch it again; in a git clone, run `git lfs pull`."
         raise LaunchError(f"{path} is not a safetensors file. {fix}") from None
 

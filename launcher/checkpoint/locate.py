@@ -3,10 +3,9 @@
 import glob
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +14,25 @@ from platformdirs import user_cache_path
 
 from launcher import atomic
 from launcher.checkpoint import files
-from launcher.checkpoint.files import INDEX, WEIGHTS, Headers
+from launcher.checkpoint.files import CONFIGS, INDEX, MODEL_FILES, WEIGHTS, Headers
+from launcher.checkpoint.hub_errors import HubUnreachable, hub_errors
+from launcher.checkpoint.stamps import stamp_files
+from launcher.checkpoint.text_files import optional_json
 from launcher.errors import LaunchError
 from launcher.settings.schema import Settings
 
-_SMALL_FILES = ["*.json", "*.py", "*.model", "*.tiktoken", "*.txt", "*.jsonl", "*.jinja"]
-_CONFIGS = ("config.json", "hf_quant_config.json")
+# What mlx-lm downloads beside the weights. A snapshot that has these counts as complete.
+_REQUIRED_FILES = [
+    "*.json",
+    "*.py",
+    "tokenizer.model",
+    "tiktoken.model",
+    "*.tiktoken",
+    "*.txt",
+    "*.jsonl",
+    "*.jinja",
+]
+_SMALL_FILES = [*_REQUIRED_FILES, "*.model"]  # SentencePiece's file has other names too
 _GGUF = (
     "is in the GGUF format, which mlx-lm does not read. Name the model's MLX or safetensors "
     "release; mlx-community on the hub has most."
@@ -33,6 +45,8 @@ class Checkpoint:
     shards: Mapping[str, Headers]  # by the name of each file of weights, here or on the hub
     missing: Sequence[str] = ()  # shards; a model may load without them
     unreadable: str | None = None  # a file of its weights, if they are all in another format
+    lacks_tokenizer: bool = False  # though it has weights
+    stamps: Mapping[str, str] = field(default_factory=dict, compare=False)  # of the files here
 
     @cached_property
     def headers(self) -> Headers:
@@ -47,7 +61,8 @@ def describe(name: str) -> Checkpoint:
     if cached and _is_whole(cached):
         return _describe_folder(cached)
     if (part := _cached(name, ["config.json"])) and _noted_headers(part).exists():
-        return Checkpoint(part, all_shards(part))
+        stamps = stamp_files(part, MODEL_FILES)
+        return Checkpoint(part, all_shards(part), stamps=stamps)
     try:
         return _describe_repository(name)
     except LaunchError:
@@ -86,12 +101,13 @@ def _fetch_shards(name: str, wanted: Collection[str]) -> Path:
     found = describe(name)
     if Path(name).is_absolute():
         return found.folder
-    patterns = [*_SMALL_FILES, *map(glob.escape, wanted)]
+    shards = list(map(glob.escape, wanted))
     is_here = _has_tokenizer(found.folder) and set(wanted) <= set(_names(found.folder))
-    if not (is_here and _cached(name, patterns)):
+    if not (is_here and _cached(name, [*_REQUIRED_FILES, *shards])):
         from huggingface_hub import snapshot_download
 
-        with _hub_errors(name):
+        patterns = [*_SMALL_FILES, *shards]
+        with hub_errors(name):
             snapshot_download(name, revision=found.folder.name, allow_patterns=patterns)
     atomic.write_text(_noted_headers(found.folder), json.dumps(found.shards))
     return found.folder
@@ -99,7 +115,11 @@ def _fetch_shards(name: str, wanted: Collection[str]) -> Path:
 
 def all_shards(folder: Path) -> dict[str, Headers]:
     """The headers of a model's files of weights, also of those that were left on the hub."""
-    return files.optional_json(_noted_headers(folder)) | files.weight_files(folder)
+    noted = optional_json(_noted_headers(folder))
+    if not noted:
+        return files.weight_files(folder)
+    weight_map = files.read_weight_map(folder / INDEX)
+    return files.choose_weights(str(folder), noted, weight_map, noted.__getitem__)
 
 
 def fingerprint(name: str, folder: Path) -> str:
@@ -107,9 +127,10 @@ def fingerprint(name: str, folder: Path) -> str:
     if not Path(name).is_absolute():
         return f"revision {folder.name[:12]}"
     digest = hashlib.sha256()
-    for config in sorted(folder / each for each in (*_CONFIGS, "adapter_config.json")):
-        digest.update(json.dumps(files.optional_json(config), sort_keys=True).encode())
-    for path in sorted([*folder.glob(WEIGHTS), *folder.glob("adapters.safetensors")]):
+    for config in sorted(folder / each for each in (*CONFIGS, "adapter_config.json")):
+        digest.update(json.dumps(optional_json(config), sort_keys=True).encode())
+    shards = [folder / shard for shard in files.weight_files(folder)]
+    for path in sorted([*shards, *folder.glob("adapters.safetensors")]):
         for sample in files.sample_tensors(path):
             digest.update(sample)
     return f"checksum {digest.hexdigest()[:12]}"
@@ -127,8 +148,13 @@ def _folder_with(name: str, patterns: list[str]) -> Path:
         return cached
     from huggingface_hub import snapshot_download
 
-    with _hub_errors(name):
-        return Path(snapshot_download(name, allow_patterns=patterns))
+    try:
+        with hub_errors(name):
+            return Path(snapshot_download(name, allow_patterns=patterns))
+    except HubUnreachable:
+        if cached and any(cached.glob(WEIGHTS)):  # it may load without the files that it lacks
+            return cached
+        raise
 
 
 def _checked(name: str) -> Path:
@@ -143,7 +169,7 @@ def _checked(name: str) -> Path:
     raise LaunchError(f"{name} is not a folder with a config.json. Name the model's folder.")
 
 
-def _cached(name: str, patterns: Sequence[str] = (*_SMALL_FILES, WEIGHTS)) -> Path | None:
+def _cached(name: str, patterns: Sequence[str] = (*_REQUIRED_FILES, WEIGHTS)) -> Path | None:
     from huggingface_hub import snapshot_download
 
     try:
@@ -160,7 +186,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer_config.json").exists()
+    return (folder / "tokenizer_config.json").exists() and not files.lacks_tokenizer(folder)
 
 
 def _noted_headers(snapshot: Path) -> Path:
@@ -169,35 +195,50 @@ def _noted_headers(snapshot: Path) -> Path:
 
 
 def _describe_folder(folder: Path) -> Checkpoint:
-    unreadable = files.unreadable_weights(_names(folder))
-    return Checkpoint(folder, files.weight_files(folder), _missing(folder), unreadable)
+    stamps = stamp_files(folder, MODEL_FILES)  # first, so that a change from here on is noticed
+    shards = files.weight_files(folder)
+    return Checkpoint(
+        folder,
+        shards,
+        missing=_missing(folder),
+        unreadable=files.unreadable_weights(_names(folder)),
+        lacks_tokenizer=bool(shards) and files.lacks_tokenizer(folder),
+        stamps=stamps,
+    )
 
 
 def _describe_repository(name: str) -> Checkpoint:
     import huggingface_hub as hub
 
-    def headers(file: str) -> Headers:
+    def read_headers(file: str) -> Headers:
         tensors = hub.parse_safetensors_file_metadata(name, file).tensors
         return {key: (each.dtype, each.shape) for key, each in tensors.items()}
 
-    with _hub_errors(name):
+    with hub_errors(name):
         names = hub.list_repo_files(name)
     _refuse_gguf(name, names)
     if "config.json" not in names:
         raise LaunchError(f"{name} has no config.json, so it is no model for mlx-lm. Name another.")
-    with _hub_errors(name), ThreadPoolExecutor(8) as pool:
-        configs = [hub.hf_hub_download(name, file) for file in _CONFIGS if file in names]
-        shards = [file for file in names if "/" not in file and fnmatch(file, WEIGHTS)]
-        found = files.without_adapters(dict(zip(shards, pool.map(headers, shards), strict=True)))
-    missing, unreadable = files.missing_shards(shards, {}), files.unreadable_weights(names)
-    return Checkpoint(Path(configs[0]).parent, found, missing, unreadable)
+    candidates = [file for file in names if "/" not in file and fnmatch(file, WEIGHTS)]
+    with hub_errors(name), ThreadPoolExecutor(8) as pool:
+        paths = [hub.hf_hub_download(name, file) for file in (*CONFIGS, INDEX) if file in names]
+        headers = dict(zip(candidates, pool.map(read_headers, candidates), strict=True))
+    folder = Path(paths[0]).parent
+    weight_map = files.read_weight_map(folder / INDEX)
+    shards = files.choose_weights(name, candidates, weight_map, headers.__getitem__)
+    has_tokenizer = files.has_vocabulary(names) or "tokenizer_config.json" in names
+    return Checkpoint(
+        folder,
+        shards,
+        missing=files.missing_shards(candidates, weight_map),
+        unreadable=files.unreadable_weights(names),
+        lacks_tokenizer=bool(shards) and not has_tokenizer,
+        stamps=stamp_files(folder, MODEL_FILES),
+    )
 
 
 def _missing(folder: Path) -> list[str]:
-    try:
-        return files.missing_shards(_names(folder), files.optional_json(folder / INDEX))
-    except (LaunchError, TypeError, ValueError):  # mlx-lm never opens the index
-        return files.missing_shards(_names(folder), {})
+    return files.missing_shards(_names(folder), files.read_weight_map(folder / INDEX))
 
 
 def _names(folder: Path) -> list[str]:
@@ -208,16 +249,3 @@ def _refuse_gguf(name: str, names: Sequence[str]) -> None:
     suffixes = {Path(each).suffix.lower() for each in names}
     if ".gguf" in suffixes and ".safetensors" not in suffixes:
         raise LaunchError(f"{name} {_GGUF}")
-
-
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub client raises its own errors, its transport's and OSError
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"status {status}" if status else type(error).__name__
-        raise LaunchError(
-            f"{name} is not a folder here, and the hub did not give it ({cause}). Check the name "
-            "and the network; a gated model needs `hf auth login`."
-        ) from None

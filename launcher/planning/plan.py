@@ -42,6 +42,11 @@ class ModelPlan:
         fit = self.fit
         if fit.shape.rough:
             return f"{fit.shape.rough} Choose another model, or a newer mlx-lm."
+        if fit.shape.lacks_tokenizer and not fit.settings.cluster.rank:
+            return (
+                f"{fit.shape.name} has no tokenizer.json. Copy the tokenizer's files from the "
+                "model's release."
+            )
         for shape in (costs.shape for costs in (fit.costs, fit.draft) if costs):
             if shape.unreadable:
                 return (

@@ -135,6 +135,11 @@ class ModelShape:
     adapter_bytes: int = 0  # its part of `weights_bytes`
     mlx_only: bool = False  # quantized or laid out as only MLX reads it
     unreadable: str | None = None  # a file of its weights, if mlx-lm reads none of them
+    lacks_tokenizer: bool = False
+    revision: str | None = None  # the commit, of a model from the hub
+    # The state of each file when the model was sized. Only those same files may be loaded.
+    file_stamps: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    adapter_stamps: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     quantized: bool = False
     quantization: str | None = None  # the format of most quantized weights, such as "4-bit"
     float_experts: bool = False

@@ -11,7 +11,7 @@ _RANGES = {
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),
 }
-_IGNORED = "Warning: %s = %r in generation_config.json is ignored. Use a number from %s to %s."
+_IGNORED = "Warning: %s = %r in generation_config.json is ignored. Use %s."
 
 log = logging.getLogger("launcher")
 
@@ -24,10 +24,13 @@ def sampling_defaults(generation: Mapping[str, Any]) -> dict[str, float]:
         if isinstance(value, int | float) and least <= value <= most:
             defaults[key] = int(value) if key == "top_k" else value
         elif value is not None:
-            log.warning(_IGNORED, key, value, least, most)
+            log.warning(_IGNORED, key, value, f"a number from {least} to {most}")
     # As in transformers, a model that does not ask for sampling is greedy.
-    if generation.get("do_sample"):
+    do_sample = generation.get("do_sample")
+    if do_sample not in (True, False, None):
+        log.warning(_IGNORED, "do_sample", do_sample, "true or false, without quotes")
+    elif do_sample:
         defaults.setdefault("temperature", 1.0)
-    elif generation.get("do_sample") is False:
+    elif do_sample is not None:
         defaults["temperature"] = 0.0
     return defaults

@@ -20,7 +20,9 @@ from launcher.engine.execution.speculation import Speculator
 from launcher.engine.execution.warmup import warm_up
 from launcher.engine.model.examine import examine
 from launcher.engine.model.loading import load_part, load_weights
+from launcher.engine.model.page_cache import competes_with_gpu
 from launcher.engine.model.runner import ModelRunner
+from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.stats import Readback
 from launcher.engine.scheduling.limits import Limits
@@ -114,11 +116,14 @@ def finish_engine(
 def _load(plan: Plan, folders: list[Path], read: Callable[[], Reading]) -> list[ModelRunner]:
     fit, settings, runners = plan.fit, plan.settings, []
     room_bytes = fit.room_bytes(fit.context_limit)
+    drop_page_cache = competes_with_gpu(plan.hardware)
+    if fit.draft:  # now, and not after the model's weights have been read
+        check_unchanged(folders[1], fit.draft.shape)
     for folder, costs in zip(folders, filter(None, (fit.costs, fit.draft)), strict=True):
         if plan.cluster and costs is fit.costs:
-            model, structure = load_part(folder, costs.shape, settings, read)
+            model, structure = load_part(folder, costs.shape, settings, read, drop_page_cache)
         else:
-            model = load_weights(folder, costs.shape, settings, read)
+            model = load_weights(folder, costs.shape, settings, read, drop_page_cache)
             kv = (settings.kv.bits, settings.kv.max_size) if costs is fit.costs else (None, None)
             structure = examine(model, *kv)
         runners.append(compared_runner(model, structure, settings.fast, costs, room_bytes))

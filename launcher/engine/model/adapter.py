@@ -10,6 +10,7 @@ from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.utils import load_adapters
 
 from launcher.checkpoint.files import read_headers
+from launcher.checkpoint.text_files import plain_utf8_folder, read_json
 from launcher.engine.model.weights import is_adapter
 from launcher.errors import LaunchError, Problem, SettingsError
 
@@ -47,7 +48,9 @@ def adapt(model: nn.Module, folder: Path) -> None:
             raise _refusal(f"{folder} has no {name}. Name the folder that mlx_lm.lora wrote.")
     try:
         read_headers(folder / _TENSORS)
-        load_adapters(model, str(folder))
+        read_json(folder / _CONFIG)
+        with plain_utf8_folder(folder, [_CONFIG]) as source:
+            load_adapters(model, str(source))
     except LaunchError as error:
         raise _refusal(str(error)) from None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

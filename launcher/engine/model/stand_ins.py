@@ -1,6 +1,7 @@
 """Lazy arrays in place of a checkpoint's tensors: they have shapes, and take no memory."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 
 import mlx.core as mx
 
@@ -17,9 +18,21 @@ _DTYPES = {
 
 
 def lazy_tensors(headers: Headers) -> dict[str, mx.array]:
+    """Return ones of each tensor's shape. Unlike zeros, they pass for scales and for signs."""
     return {
-        k: mx.zeros(shape, _DTYPES.get(dtype, mx.uint8)) for k, (dtype, shape) in headers.items()
+        k: mx.ones(shape, _DTYPES.get(dtype, mx.uint8)) for k, (dtype, shape) in headers.items()
     }
+
+
+def lazy_shard(path: Path, headers: Headers) -> dict[str, mx.array]:
+    """Return a file's own tensors, unread, or stand-ins if the file is not here.
+
+    A family's `sanitize` may check the values of a few tensors, and then only those are read.
+    """
+    with suppress(RuntimeError, ValueError, KeyError):
+        tensors = mx.load(str(path))
+        return {key: tensors[key] for key in headers}
+    return lazy_tensors(headers)
 
 
 def never_evaluating() -> AbstractContextManager[None]:

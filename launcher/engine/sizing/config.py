@@ -5,6 +5,19 @@ from typing import Any
 from launcher.planning.shape import CacheGroup, ModelShape
 
 UNSTATED_CONTEXT = 131072  # for a model that states no limit, as recurrent ones do
+_CONTEXT_KEYS = (  # in order of precedence
+    "max_position_embeddings",
+    "n_positions",  # GPT-2, GPTBigCode, Phixtral
+    "max_seq_len",  # DBRX, MPT
+    "seq_length",  # ChatGLM, Qwen
+    "max_sequence_length",  # OLMo
+    "max_context_length",  # OpenELM
+    "max_seq_length",
+    "context_length",  # RWKV
+    "n_ctx",
+    "seq_len",
+    "model_max_length",  # Kimi Linear, Baichuan
+)
 
 
 def lookup(config: dict[str, Any], *names: str) -> Any:
@@ -15,10 +28,7 @@ def lookup(config: dict[str, Any], *names: str) -> Any:
 
 
 def context_limit(config: dict[str, Any]) -> int:
-    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-    limit = int(
-        lookup(config, *names, "max_sequence_length", "model_max_length") or UNSTATED_CONTEXT
-    )
+    limit = int(lookup(config, *_CONTEXT_KEYS) or UNSTATED_CONTEXT)
     rope = lookup(config, "rope_scaling", "rope_parameters") or {}
     if rope.get("rope_type", rope.get("type")) == "yarn":
         stretched = rope.get("factor", 1) * rope.get("original_max_position_embeddings", limit)

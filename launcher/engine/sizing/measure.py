@@ -17,12 +17,14 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import _decode_tagged_floats
 
 from launcher import checkpoint
+from launcher.checkpoint.files import ADAPTER_FILES
+from launcher.checkpoint.stamps import stamp_files
 from launcher.engine.model import caches
 from launcher.engine.model.adapter import adapt, adapter_bytes, scratch_bytes
 from launcher.engine.model.examine import examine
 from launcher.engine.model.hooks import intercepted, leaf_modules
 from launcher.engine.model.layers import Structure
-from launcher.engine.model.stand_ins import lazy_tensors
+from launcher.engine.model.stand_ins import lazy_shard, lazy_tensors
 from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
 from launcher.engine.sizing import quantization, skeleton, splits, unloaded
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_shape
@@ -53,14 +55,19 @@ def size_model(
     if config.get("model_file"):
         found = replace(found, folder=checkpoint.fetch_code(name))
 
-    tensors = lazy_tensors(found.headers)
+    adapter_stamps = stamp_files(Path(adapter), ADAPTER_FILES) if adapter else {}
+    tensors = {
+        key: array
+        for shard, headers in found.shards.items()
+        for key, array in lazy_shard(found.folder / shard, headers).items()
+    }
     build = partial(_build, found.folder, tensors, config, trust_remote_code, adapter, bits)
 
     def measure(model: nn.Module) -> tuple[ModelShape, list[list[CacheGroup]]]:
         structure = examine(model, kv_bits, max_kv_size)
         groups = groups_by_cache(model, structure)
         shape = _size(name, model, structure, join_groups(chain(*groups)), found, config)
-        return replace(shape, adapter=adapter), groups
+        return replace(shape, adapter=adapter, adapter_stamps=adapter_stamps), groups
 
     def size(dtype: str | None) -> ModelShape:
         try:
@@ -149,6 +156,9 @@ def _size(
         adapter_bytes=adapter_bytes(model),
         mlx_only="quantization" in config or any(".switch_mlp." in key for key in headers),
         unreadable=found.unreadable,
+        lacks_tokenizer=found.lacks_tokenizer,
+        revision=None if Path(name).is_absolute() else folder.name,
+        file_stamps=found.stamps,
         float_experts=any(isinstance(leaf, SwitchLinear) for leaf in leaves),
         batches=structure.batches,
         direct_attention=all(

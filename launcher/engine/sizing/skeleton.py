@@ -10,8 +10,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
-from launcher.engine.model.hooks import intercepted
-from launcher.engine.model.loading import lazy_model
+from launcher.engine.model.loading import model_from_tensors
 from launcher.engine.model.stand_ins import never_evaluating
 from launcher.engine.model.weights import cast
 from launcher.engine.sizing.config import lookup
@@ -22,8 +21,8 @@ _MXFP4 = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
 def from_tensors(folder: Path, tensors: dict[str, mx.array], trust: bool) -> nn.Module:
     """Run mlx-lm's own loader, with its `sanitize` and its quantization, on lazy tensors."""
     copies = {key: copy.copy(array) for key, array in tensors.items()}  # `+=` works in place
-    with intercepted([mx], lambda *_: copies, "load"), never_evaluating():
-        return lazy_model(folder, ["model.safetensors"], trust)
+    with never_evaluating():
+        return model_from_tensors(folder, copies, trust)
 
 
 def from_config(config: dict[str, Any]) -> nn.Module:
