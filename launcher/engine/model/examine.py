@@ -13,6 +13,7 @@ from mlx_lm.models import cache as stock
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 
 from launcher.engine.model import caches, views
+from launcher.engine.model.block_sparse import fix_block_sparse_attention
 from launcher.engine.model.histories import fix_state_sizes
 from launcher.engine.model.hooks import child_modules, intercept, intercepted
 from launcher.engine.model.layers import Heads, Layer, Quantization, Recurrence, Structure
@@ -40,6 +41,7 @@ _PROMPTS = Layout([_PAST] * 3, [3, 1, 2], packed=True)
 def examine(model: nn.Module, kv_bits: int | None, max_kv_size: int | None) -> Structure:
     """Classify each cache, and hook the model up for the way in which it batches."""
     views.route_attention(model)
+    fix_block_sparse_attention(model)
     blanks = stock.make_prompt_cache(model)
     stacks, trial = fix_state_sizes(model, blanks), _Trial(model, blanks)
     known = stacks and all(layer.kind != "opaque" for layer in trial.layers)
@@ -51,7 +53,9 @@ def examine(model: nn.Module, kv_bits: int | None, max_kv_size: int | None) -> S
     if packs:
         trial.settle_recurrences()
     trial.note_soft_caps()
-    layers = [_with_kv_options(layer, kv_bits, max_kv_size) for layer in trial.layers]
+    layers = [
+        _with_kv_options(_with_whole_window(layer), kv_bits, max_kv_size) for layer in trial.layers
+    ]
     return Structure(blanks, layers, batches=True, packs=packs)
 
 
@@ -198,6 +202,16 @@ def _guess_recurrence(filled: Any) -> Recurrence | None:
         case [mx.array(ndim=4, dtype=mx.float32, shape=shape)]:
             return convolution._replace(matrices=shape[1:])
     return None
+
+
+def _with_whole_window(layer: Layer) -> Layer:
+    """Keep as many tokens as the model's mask asks for, where its own cache is too short.
+
+    plamo3's cache is one token short, so in mlx-lm its answer depends on the prefill chunk size.
+    """
+    if layer.mask_window and 0 < layer.pool.window < layer.mask_window:
+        return replace(layer, pool=Pool(window=layer.mask_window), mask_window=None)
+    return layer
 
 
 def _with_kv_options(layer: Layer, bits: int | None, max_size: int | None) -> Layer:
