@@ -6,6 +6,8 @@ import logging
 import os
 import re
 import struct
+import sys
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -157,14 +159,19 @@ def _without_duplicates(
     }
 
 
-def sample_tensors(path: Path) -> Iterator[bytes]:
-    """Each tensor's name, type and shape, and a few bytes from its middle."""
+def sample_tensors(path: Path, max_samples: int = sys.maxsize) -> Iterator[bytes]:
+    """Yield each tensor's name, type and shape, and a few bytes from its middle.
+
+    In a file of more than `max_samples` tensors, only so many are read from: those whose names hash
+    lowest, since a fixed stride could miss one projection in every layer.
+    """
     with _opened(path) as (file, start, tensors):
-        for key, each in sorted(tensors.items()):
-            begin, end = each["data_offsets"]
-            size = min(end - begin, _SAMPLE_BYTES)
+        sampled = set(sorted(tensors, key=lambda key: zlib.crc32(key.encode()))[:max_samples])
+        for key, header in sorted(tensors.items()):
+            begin, end = header["data_offsets"]
+            size = min(end - begin, _SAMPLE_BYTES) if key in sampled else 0
             middle = os.pread(file.fileno(), size, start + (begin + end - size) // 2)
-            yield f"{key} {each['dtype']} {each['shape']}".encode() + middle
+            yield f"{key} {header['dtype']} {header['shape']}".encode() + middle
 
 
 def missing_shards(present: Iterable[str], weight_map: Mapping[str, str]) -> list[str]:

@@ -77,6 +77,15 @@ def test_a_changed_model_is_refused(tiny, folder, no_weight_is_read, change):
         start(plan)
 
 
+def test_a_change_to_one_small_tensor_is_noticed(tiny, folder):
+    plan = plan_for(folder)
+    weights = mx.load(str(tiny() / "model.safetensors"))
+    weights["model.norm.weight"] *= 2
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
+    with pytest.raises(FolderChanged):
+        check_unchanged(folder, plan.fit.shape)
+
+
 def test_a_changed_draft_is_refused_before_the_model_is_read(tiny, folder, no_weight_is_read):
     plan = plan_for(tiny(), {"model.draft": str(folder)})
     replace_folder(folder, tiny(seed=1))
@@ -123,10 +132,11 @@ def test_a_change_while_the_weights_are_read_is_refused(tiny, folder, cut_short)
         loading.load_weights(folder, plan.fit.shape, plan.settings, overwrite)
 
 
-def test_notes_permissions_and_a_file_saved_again_are_no_change(folder):
+def test_notes_permissions_and_a_restored_file_are_no_change(tiny, folder):
     plan = plan_for(folder)
     (folder / "README.md").write_text("Notes")
     (folder / "results.json").write_text("{}")
+    shutil.copy(tiny() / "model.safetensors", folder)
     (folder / "model.safetensors").chmod(0o400)
     (folder / "config.json").write_text((folder / "config.json").read_text())
     check_unchanged(folder, plan.fit.shape)

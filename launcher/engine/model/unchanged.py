@@ -1,11 +1,12 @@
 """Refuse a model whose files are no longer those that its plan was made from."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.checkpoint.files import ADAPTER_FILES, MODEL_FILES
 from launcher.checkpoint.stamps import stamp_files
+from launcher.checkpoint.text_files import matching_files
 from launcher.errors import FolderChanged
 from launcher.planning.shape import ModelShape
 
@@ -33,14 +34,33 @@ def check_unchanged(folder: Path, shape: ModelShape) -> None:
 
 @contextmanager
 def reading_unchanged(folder: Path, shape: ModelShape) -> Iterator[None]:
-    """Check the files before and after they are read. A change explains any error in between."""
+    """Check the files before they are read, and that none is written meanwhile.
+
+    Such a write could mix two models' weights, and it explains any error in between.
+    """
+    adapter = [Path(shape.adapter)] if shape.adapter else []
+    times = {path: _write_times(path) for path in (folder, *adapter)}
+
+    def check_unwritten() -> None:
+        for path, before in times.items():
+            _compare(path, before, _write_times(path))
+
     check_unchanged(folder, shape)
     try:
         yield
     except Exception:
-        check_unchanged(folder, shape)
+        check_unwritten()
         raise
-    check_unchanged(folder, shape)
+    check_unwritten()
+
+
+def _write_times(folder: Path) -> dict[str, str]:
+    times = {}
+    for path in matching_files(folder, (*MODEL_FILES, *ADAPTER_FILES)):
+        with suppress(FileNotFoundError):
+            status = path.stat()
+            times[path.name] = f"{status.st_size} {status.st_mtime_ns}"
+    return times
 
 
 def _compare(folder: Path, planned: Mapping[str, str], current: Mapping[str, str]) -> None:
