@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 
+from launcher.errors import LaunchError
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import Reading, make_gauge
 from launcher.planning.plan import Plan
@@ -76,5 +77,10 @@ class OneModel(Models):
         return self.default
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        self.default.supervisor.on_ready = on_ready
-        await self.default.supervisor.run(await self.default.prepare())
+        supervisor = self.default.supervisor
+        supervisor.on_ready = on_ready
+        try:
+            await supervisor.run(await self.default.prepare())
+        except LaunchError as error:
+            supervisor.fail(f"The server is stopping: {error}")
+            raise

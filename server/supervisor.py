@@ -27,6 +27,10 @@ BUSY_STALL_FACTOR = 40  # a silent engine that still uses the CPU gets this many
 log = logging.getLogger("launcher")
 
 
+class EngineDied(LaunchError):
+    """The engine ended or stalled without giving a reason, so another try may well succeed."""
+
+
 @dataclass
 class Ticket:
     request: Request
@@ -98,14 +102,16 @@ class Supervisor:
     async def run(self, start: Start) -> None:
         """Runs until it is cancelled, which stops the engine gracefully and waits for its end.
 
-        Raises LaunchError when the engine cannot be started, or cannot be kept up.
+        Raises LaunchError when the engine cannot be started, or cannot be kept up. The first load
+        gets one more try if the engine died in it, and none if the engine refused to load.
         """
         failures, has_served = 0, False
         while True:
             began = time.monotonic()
             error = await self._run_engine(start)
             has_served |= self._loaded
-            failures = failures if time.monotonic() - began < HEALTHY_SECONDS else 0
+            if self._loaded and time.monotonic() - began >= HEALTHY_SECONDS:
+                failures = 0
             if self.readback:
                 start = replace(start, overhead_bytes=self.readback.measured.get(OVERHEAD))
             if isinstance(error, RankLost):  # no fault of this machine's, so it never gives up
@@ -114,7 +120,8 @@ class Supervisor:
                 self.restarts += 1
                 continue
             self.fail(f"{error} Send the request again.", only_started=True)
-            if not has_served or isinstance(error, SettingsError):
+            is_first_death = isinstance(error, EngineDied) and not failures
+            if isinstance(error, SettingsError) or not (has_served or is_first_death):
                 raise error
             if failures == len(BACK_OFF_SECONDS):
                 raise LaunchError(f"{error} That is {failures + 1} failures in a row; giving up.")
@@ -149,7 +156,7 @@ class Supervisor:
                     task.cancel()
                 writer.close()
                 await asyncio.to_thread(child.close)
-        kind, when = (RankLost, f"{self.absent} ") if self.absent else (LaunchError, "")
+        kind, when = (RankLost, f"{self.absent} ") if self.absent else (EngineDied, "")
         return done.pop().result() or kind(f"{when}The engine process ended with {child.ending}.")
 
     async def _listen(
@@ -194,7 +201,7 @@ class Supervisor:
                 # Loading sends nothing, and may wait for a slow disk or for memory.
                 stalled = min(silent, idle) > (timeout if self._loaded else patience)
                 if stalled or (self._loaded and silent > patience):
-                    return LaunchError(f"The engine stalled for {silent:.0f} s.")
+                    return EngineDied(f"The engine stalled for {silent:.0f} s.")
         return None
 
     def _wait_for_ranks(self, reason: str) -> None:
