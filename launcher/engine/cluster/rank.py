@@ -27,6 +27,7 @@ from launcher.engine.cluster.terms import terms_of
 from launcher.engine.execution.calibration import Calibration
 from launcher.engine.execution.engine import Engine
 from launcher.engine.execution.startup import finish_engine, load_executor
+from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.messages import Start, Update, Waiting
 from launcher.engine.protocol.stats import Readback
@@ -78,6 +79,7 @@ class Rank:
 
     def _start(self) -> tuple[Engine, Readback]:
         plan, folders = self._order.plan, self._order.folders
+        check_unchanged(folders[0], plan.fit.shape)  # or the others would find our terms differ
         cluster, terms = plan.settings.cluster, terms_of(plan, folders[0])
         self._channels, port = Meeting(cluster, terms, self._wait, self._lose).hold()
         self._wait(opening_notice(cluster))

@@ -1,0 +1,23 @@
+import shutil
+
+import pytest
+
+from launcher.engine.cluster import rank
+from launcher.engine.protocol.messages import Start
+from launcher.errors import FolderChanged
+from tests.support.plans import plan_for
+
+
+def test_a_rank_whose_folder_changed_says_so_before_it_meets_the_others(
+    tiny, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    plan = plan_for(folder)
+    shutil.copy(tiny(hidden_size=128) / "config.json", folder)
+    monkeypatch.setattr(rank, "terms_of", lambda *_: pytest.fail("It went on to the meeting."))
+    order = Start(plan, [folder], None)
+    with (
+        pytest.raises(FolderChanged, match=r"config\.json"),
+        rank.Rank(order, None, print, print).running(),
+    ):
+        pass
