@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -26,8 +26,11 @@ from server.api.writer import Step, Writer, WriterContext
 class ResponseFormat(Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Format | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp takes it
 
     def translate(self) -> conversation.Schema | None:
+        if self.schema_ and self.type != "text" and not self.json_schema:
+            return self.schema_
         inner = self.json_schema.schema_ if self.json_schema else None
         return Format(type=self.type, schema=inner).translate("response_format")
 

@@ -1,13 +1,13 @@
 """The history and the tools of OpenAI's chat completions, translated."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 from pydantic_core import PydanticCustomError
 
 from launcher.text import conversation
-from server.api.bodies import Many, Object
+from server.api.bodies import Many, Object, Refusals
 from server.api.content import Part, left_out, text_of
 from server.api.custom_tools import InputFormat, custom_call, custom_tool
 from server.api.errors import invalid
@@ -57,6 +57,8 @@ class ToolCall(Tagged):
 
 
 class Message(Object):
+    refused: ClassVar[Refusals] = {"tools": ("`tools` in a message (use the body's)", [[]])}
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Many[Part] | None = None
     name: str = ""

@@ -99,6 +99,7 @@ def test_another_name_for_a_field_is_honoured(codec, route):
     ("route", "body", "cause"),
     [
         (CHAT, {"repeat_last_n": 64, "repeat_penalty": 1.1}, "repeat_last_n"),
+        (CHAT, {"messages": [HELLO[0] | {"tools": [{}]}]}, "`tools` in a message"),
         (CHAT, {"add_special_tokens": True}, "add_special_tokens"),
         (MESSAGES, {"response_format": {"type": "json_object"}}, "output_config.format"),
         (MESSAGES, {"thread": {"type": "continue"}}, "stores nothing"),
@@ -111,6 +112,12 @@ def test_another_name_for_a_field_is_honoured(codec, route):
 def test_a_field_that_we_lack_is_refused(codec, route, body, cause):
     with pytest.raises(ApiError, match=cause):
         make_job(codec, route, **body)
+
+
+def test_a_schema_beside_the_formats_type_is_honoured():
+    schema = {"type": "array"}
+    body = parse_body(CHAT, response_format={"type": "json_object", "schema": schema})
+    assert body.conversation().output_schema == schema
 
 
 def test_old_reasoning_is_dropped_on_request():
