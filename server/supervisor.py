@@ -17,7 +17,7 @@ from launcher.engine.children.child import LENGTH, Child, frame
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Submit, Update, Waiting
 from launcher.engine.protocol.request import Failure, FailureCode, Output, Request
 from launcher.engine.protocol.stats import Readback, Stats
-from launcher.errors import LaunchError, RankLost, SettingsError
+from launcher.errors import FolderChanged, LaunchError, RankLost, SettingsError
 from launcher.planning.ledger import OVERHEAD
 
 BACK_OFF_SECONDS = (0.5, 1, 2, 4)  # one more failure in a row ends the server
@@ -121,7 +121,9 @@ class Supervisor:
                 continue
             self.fail(f"{error} Send the request again.", only_started=True)
             is_first_death = isinstance(error, EngineDied) and not failures
-            if isinstance(error, SettingsError) or not (has_served or is_first_death):
+            if isinstance(error, SettingsError | FolderChanged) or not (
+                has_served or is_first_death
+            ):
                 raise error
             if failures == len(BACK_OFF_SECONDS):
                 raise LaunchError(f"{error} That is {failures + 1} failures in a row; giving up.")

@@ -1,13 +1,14 @@
 """Which failures of a load get another try."""
 
 import asyncio
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from launcher.errors import DoesNotFit, LaunchError
+from launcher.errors import DoesNotFit, FolderChanged, LaunchError
 from server import supervisor
 from server.supervisor import EngineDied
 from tests.support.commands import eventually, serving
@@ -24,6 +25,7 @@ REFUSED = LaunchError("Cannot read the weights.")
         [(False, REFUSED)],
         [(False, DoesNotFit("Other programs hold the memory."))],
         [(True, DIED), (False, DIED), (False, DIED)],
+        [(True, DIED), (False, FolderChanged("The folder has changed."))],
     ],
 )
 def test_tries_are_counted_however_long_each_load_takes(engines, monkeypatch):
@@ -53,3 +55,14 @@ def test_requests_outlive_an_engine_that_dies_during_their_models_load(tiny, tmp
         assert [request.result().status_code for request in waiting] == [200, 200]
         assert server.log.index("signal 9. Restarting") < server.log.index("Loaded b")
         assert server.metric("model_failures_total") == 0
+
+
+def test_a_changed_folder_ends_a_restart_and_the_waiting_client_is_told(tiny, tmp_path):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    with serving(model) as server:
+        shutil.copy(tiny(hidden_size=128) / "model.safetensors", model)
+        server.engine.kill()
+        eventually(lambda: "Restarting" in server.log)
+        response = server.post(prompt="a", max_tokens=1)
+        assert (response.status_code, "has changed" in response.text) == (500, True)
+        assert (server.process.wait(30), server.log.count("Restarting")) == (1, 1)
