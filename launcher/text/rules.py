@@ -5,6 +5,7 @@ is matched in the same way whether it is one token or several.
 """
 
 import json
+from typing import Any
 
 from launcher.planning.grammars import MAX_GRAMMAR_BYTES, Grammar
 from launcher.text.conversation import Schema
@@ -16,6 +17,14 @@ ANY_TEXT = "(?s:.*)"
 # White space is bounded, or a model could write it for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
+
+# JSON Schema defines these. Any other `format`, such as pydantic's "path", is only a note.
+_STANDARD_FORMATS = {
+    *("date-time", "date", "time", "duration", "email", "idn-email", "hostname", "idn-hostname"),
+    *("ipv4", "ipv6", "uri", "uri-reference", "iri", "iri-reference", "uri-template", "uuid"),
+    *("json-pointer", "relative-json-pointer", "regex"),
+}
+_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 
 
 class Rules:
@@ -45,12 +54,37 @@ class Rules:
         """Unless `strict`, a keyword that cannot be enforced is passed over."""
         options = {**(_INDENTED if indented else _ONE_LINE), "lenient": not strict}
         self._num_branches = max(self._num_branches, _count_branches(schema))
-        return self.add(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+        enforced = {**_without_idle_keywords(schema), "x-guidance": options}
+        return self.add(f"%json {json.dumps(enforced)}")
 
     def grammar(self, start: str) -> Grammar:
         # Forcing would pick the tokens for fixed text, which the model does better.
         text = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
         return Grammar(text, self._num_branches)
+
+
+def _without_idle_keywords(node: Any) -> Any:
+    """Return a copy of a schema without keywords that limit nothing, which llguidance refuses."""
+    if isinstance(node, list):
+        return [_without_idle_keywords(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    schema = {}
+    for keyword, value in node.items():
+        if keyword in ("const", "enum"):
+            schema[keyword] = value
+        elif keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+            schema[keyword] = {name: _without_idle_keywords(item) for name, item in value.items()}
+        elif not _is_idle(keyword, value):
+            schema[keyword] = _without_idle_keywords(value)
+    return schema
+
+
+def _is_idle(keyword: str, value: object) -> bool:
+    if keyword == "format":
+        return isinstance(value, str) and value not in _STANDARD_FORMATS
+    # zod writes the first of these for every record.
+    return (keyword, value) in (("propertyNames", {"type": "string"}), ("uniqueItems", False))
 
 
 def _count_branches(schema: Schema) -> int:

@@ -1,0 +1,27 @@
+"""Keywords that limit nothing do not get a schema refused."""
+
+import json
+
+from tests.text.test_grammars import allows, ask
+
+
+def test_they_are_passed_over_and_their_namesakes_are_kept(family):
+    codec = family("hermes")
+    properties = {
+        "enum": {"type": "string", "format": "path"},
+        "format": {"const": {"format": "mine"}},
+        "record": {"propertyNames": {"type": "string"}, "additionalProperties": {"const": 1}},
+        "list": {"type": "array", "uniqueItems": False},
+        "day": {"type": "string", "format": "date"},
+    }
+    prompt = ask(codec, output_schema={"properties": properties}, thinking=False)
+    answer = {
+        "enum": "a b",
+        "format": {"format": "mine"},
+        "record": {"a": 1},
+        "list": [1, 1],
+        "day": "2026-01-31",
+    }
+    assert allows(codec, prompt, json.dumps(answer))
+    for wrong in ({"format": {}}, {"record": {"a": 2}}, {"day": "soon"}):
+        assert not allows(codec, prompt, json.dumps(answer | wrong))
