@@ -2,11 +2,13 @@
 
 python benchmarks/structured_output.py validity URL FOLDER   # FOLDER holds JSON Schemas
 python benchmarks/structured_output.py speed URL
+python benchmarks/structured_output.py stalls URL
 """
 
 import json
 import random
 import statistics
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -108,12 +110,76 @@ def speed(url: str, rows: int, max_tokens: int, rounds: int, pid: int | None) ->
             times = list(pool.map(seconds, [None, beside] * (rows // 2)))
         return max_tokens / statistics.mean(times[::2])
 
-    free_rate(_ENDLESS)  # builds the tables
+    free_rate(_ENDLESS)  # warms the server up
     pairs = [(free_rate(None), free_rate(_ENDLESS)) for _ in range(rounds)]
     kept = sorted(mixed / free for free, mixed in pairs)
     click.echo(f"A free row beside free rows: {statistics.median(p[0] for p in pairs):.1f} tok/s")
     click.echo(f"Beside held rows: {statistics.median(kept):.2f} of that")
     click.echo(f"Rounds: {kept[0]:.2f} to {kept[-1]:.2f}")
+
+
+def _costly_schemas() -> dict[str, Any]:
+    def optional(count: int) -> Any:
+        return {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(count)}}
+
+    def alternatives(name: str) -> Any:
+        return {"anyOf": [{"properties": {f"{name}{n}": {"type": "null"}}} for n in range(10)]}
+
+    links = {f"d{n}": {"properties": {"n": {"$ref": f"#/$defs/d{n + 1}"}}} for n in range(1000)}
+    words = {"properties": {"word": {"enum": [f"word{n}" for n in range(2000)]}}}
+    return {
+        "no schema": None,
+        "an ordinary schema": _ENDLESS,
+        "510 optional properties": optional(510),
+        "5,000 optional properties": optional(5000),
+        "a chain of 1,000 $refs": {"$defs": links | {"d1000": {}}, "$ref": "#/$defs/d0"},
+        "1,000 combinations of 2,000 words": {"allOf": [words, *map(alternatives, "abc")]},
+    }
+
+
+@main.command()
+@click.argument("url")
+@click.option("--choices", default=2, help="How many answers each schema's request asks for.")
+def stalls(url: str, choices: int) -> None:
+    """Show the gaps in a free stream while requests with costly schemas come and go."""
+    gaps: list[float] = []
+    finished = threading.Event()
+
+    def read_free_streams() -> None:
+        body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        body |= {"temperature": 1, "logprobs": 0}  # so that every token is an event
+        while not finished.is_set():
+            with httpx.stream("POST", f"{url}/completions", json=body, timeout=60) as response:
+                previous = None
+                for _ in (line for line in response.iter_lines() if line.startswith("data")):
+                    now = time.perf_counter()
+                    gaps.extend([now - previous] if previous else [])
+                    previous = now
+                    if finished.is_set():
+                        break
+
+    with ThreadPoolExecutor(1) as pool:
+        reader = pool.submit(read_free_streams)
+        try:
+            _ask(url, None, max_tokens=40, n=choices)  # warms the server and the client up
+            for name, schema in _costly_schemas().items():
+                gaps.clear()
+                began = time.perf_counter()
+                try:
+                    _ask(url, schema, max_tokens=40, n=choices, seed=0, temperature=1)
+                    status = 200
+                except openai.BadRequestError:
+                    status = 400
+                seconds = time.perf_counter() - began
+                time.sleep(0.5)
+                usual, longest = 1000 * statistics.median(gaps), 1000 * max(gaps)
+                click.echo(
+                    f"{name}: {status} in {seconds:.1f} s; "
+                    f"usual gap {usual:.0f} ms, longest {longest:.0f} ms"
+                )
+        finally:
+            finished.set()
+        reader.result()
 
 
 if __name__ == "__main__":
