@@ -48,7 +48,7 @@ class BackgroundConsumer:
 
     def consume_token(self, matcher: LLMatcher, token: int) -> None:
         batch = [(matcher, token), (self._filler, token)]
-        self._executor.consume_token_par(batch)  # type: ignore[attr-defined]
+        self._executor.consume_token_par(batch)
 
 
 def find_fault(matcher: LLMatcher) -> str:

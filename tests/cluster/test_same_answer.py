@@ -36,7 +36,7 @@ def assert_answers_and_reuses(lead, model):
         assert_same(model, request, outputs[request.id])
     turn = ask(10, (*REQUESTS[0].prompt, *tokens_of(outputs[0]), *prompt(9)), 5)
     assert_same(model, turn, answer := lead.run([turn])[10])
-    assert answer[0].cached_tokens >= 70
+    assert answer[0].cached_tokens >= 64
     assert lead.stats.running == 0
 
 

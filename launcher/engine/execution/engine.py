@@ -94,6 +94,8 @@ class Engine:
         while disk.storage and self.busy and self.clock() < deadline:
             self.step()
             after_step()
+        if disk.holds_blocks:
+            log.warning("Gave up writing the prompt cache to disk after %d s.", FLUSH_SECONDS)
 
     def _step(self) -> list[Output]:
         """Decisions are made only while nothing is in flight."""

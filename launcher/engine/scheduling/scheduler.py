@@ -134,8 +134,8 @@ class Scheduler:
         decoding = sum(work.choice is not None for work in step.work)
         # Once a prompt is read, it may lend its prefix to those that wait for it.
         changes = plan.guesses or (chunks and roster.waiting)
-        changes = changes or any(seq.has_slow_masks for seq in roster.running)
-        self.steady = 0 < decoding == len(roster.running) and not changes
+        slow_masks = any(seq.has_slow_masks for seq in roster.running)
+        self.steady = 0 < decoding == len(roster.running) and not (changes or slow_masks)
         return step
 
     def record(self, results: Results, now: float, began: float | None = None) -> list[Output]:
