@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from launcher.text.conversation import Call, Conversation, Message, NamedTool
-from launcher.text.grammar import answer_grammar, holds_calls
-from launcher.text.history import Dialect, count_instructions, fit
+from launcher.text.conversation import Call, Conversation, Message, NamedTool, Tool
+from launcher.text.grammar import GrammarSpec, answer_grammar, holds_calls
+from launcher.text.history import Dialect, count_instructions, fit, is_reminder
 from launcher.text.markup import Markup
-from launcher.text.probing import GENERIC_EXAMPLE
+from launcher.text.probing import GENERIC_EXAMPLE, with_loop_rules
 from launcher.text.prompt import BadPrompt, Expected, Section
+from launcher.text.quoting import Quoter
+from launcher.text.schemas import show_whole_schema
 from launcher.text.template import Template, declaration, thinks
 from launcher.text.tools.borrowed import Borrowed
 from launcher.text.tools.generic import GENERIC
@@ -20,17 +22,36 @@ _CUT = "\ue000cut\ue000"  # marks the end of a message that is to be continued
 
 
 class Chat:
-    """One conversation, checked and fitted to one template."""
+    """One conversation, checked and fitted to one template.
 
-    def __init__(self, chat: Conversation, template: Template, dialect: Dialect, markup: Markup):
+    `text` and the sequels have a quote mark in each control token that is to stay text.
+    """
+
+    def __init__(
+        self,
+        chat: Conversation,
+        template: Template,
+        dialect: Dialect,
+        markup: Markup,
+        quoter: Quoter,
+    ) -> None:
         self._chat = chat = _checked(chat)
         if chat.tools and isinstance(dialect.tool_format, Borrowed) and holds_calls(chat):
-            dialect = replace(
-                dialect, tool_format=GENERIC, example=GENERIC_EXAMPLE, declares_tools=False
-            )
+            dialect = dialect.as_generic(GENERIC_EXAMPLE)
+        options = {name: value for name, value in chat.variables.items() if isinstance(value, bool)}
+        has_calls = any(message.calls for message in chat.messages)
+        if options and has_calls and dialect.tool_format is not GENERIC:
+            dialect = with_loop_rules(template, dialect, options)
         self._template, self._dialect, self._markup = template, dialect, markup
         self._variables = template.variables(chat)
-        self._tools = [tool for tool in chat.tools if not tool.deferred]
+        if "documents" in self._variables:
+            self._variables["documents"] = quoter.data(self._variables["documents"])
+        self._messages = [quoter.message(message) for message in chat.messages]
+        self._tools = [quoter.tool(tool) for tool in chat.tools if not tool.deferred]
+        self._declared_tools = [
+            show_whole_schema(tool, self._declaration)
+            for tool in (self._tools if dialect.declares_tools else ())
+        ]
         self.text, self._section = self._continued() if chat.continue_last else self._begun()
 
     @property
@@ -46,7 +67,7 @@ class Chat:
         )
 
     @property
-    def grammar(self) -> str | None:
+    def grammar_spec(self) -> GrammarSpec | None:
         chat, markup = self._chat, self._markup
         tool_format = self._dialect.tool_format if chat.tools else None
         if not (holds_calls(chat) or chat.output_schema is not None or tool_format is GENERIC):
@@ -56,18 +77,25 @@ class Chat:
         return answer_grammar(chat, markup, tool_format, "text" if direct else self._section)
 
     def sequels(self) -> Iterator[str]:
-        """Prompts that are likely to come later, the most distant first.
+        """Yield prompts that are likely to come later.
 
         They are another chat with these instructions and tools, the user's next turn, and the turn
-        after a call. Templates drop earlier reasoning, so even those may differ early.
+        after a call. Templates drop earlier reasoning, so even those may differ early. After a
+        tool's result, an agent may also add a reminder, or take back those that it has added.
         """
-        messages, tools = list(self._chat.messages), self._tools
+        messages = self._messages
+        tools = self._tools
         system = messages[: count_instructions(messages)]
         sequels = [[*system, Message("user", _CUT)]] if system or tools else []
         sequels.append([*messages, Message("assistant", _CUT), Message("user", _CUT)])
         if tools:
             call = Message("assistant", calls=[Call("", tools[0].name, "{}")])
-            sequels.append([*messages, call, Message("tool", _CUT)])
+            next_step = [call, Message("tool", _CUT)]
+            sequels.append([*messages, *next_step])
+            if without_reminders := _before_last_reminders(messages):
+                sequels.append([*without_reminders, *next_step])
+            elif messages[-1].role == "tool" and self._dialect.reminders_join_results:
+                sequels.append([*messages, Message("system", _CUT)])
         for sequel in sequels:
             try:
                 yield self._render(sequel)
@@ -75,14 +103,14 @@ class Chat:
                 continue
 
     def _begun(self) -> tuple[str, Section]:
-        text = self._render(self._chat.messages)
+        text = self._render(self._messages)
         section = self._markup.first_section(text)
         if section == "reasoning" and thinks(self._chat) is False:  # the template has no switch
             return text + self._markup.think_close, "start"
         return text, section
 
     def _continued(self) -> tuple[str, Section]:
-        *earlier, last = self._chat.messages
+        *earlier, last = self._messages
         opening, closing = self._markup.think_open, self._markup.think_close
         if opening and last.content.lstrip().startswith(opening) and closing not in last.content:
             text = self._render(earlier)
@@ -99,11 +127,16 @@ class Chat:
         if tools and dialect.declares_tools:
             shown = fit([Message("system")] * dialect.tools_need_system + [*messages], dialect)
             with suppress(BadPrompt):  # some templates walk a schema, and fail on its keywords
-                return self._template.render(shown, tools, self._variables, prompt)
+                return self._template.render(shown, self._declared_tools, self._variables, prompt)
         if tools:
             at = count_instructions(messages)
             messages = [*messages[:at], self._description(), *messages[at:]]
         return self._template.render(fit(messages, dialect), (), self._variables, prompt)
+
+    def _declaration(self, tool: Tool) -> str:
+        """Render the smallest chat that has this tool. Return nothing if the template refuses."""
+        messages = [Message("system")] * self._dialect.tools_need_system + [Message("user", "Hi")]
+        return self._template.attempt(fit(messages, self._dialect), [tool])
 
     def _description(self) -> Message:
         tools = (declaration(tool)["function"] for tool in self._tools)
@@ -114,6 +147,17 @@ class Chat:
             f"To call one, write exactly this, with its name and arguments, and wait for the "
             f"result:\n\n{self._dialect.example}\n\nIf you need no tool, answer as usual.",
         )
+
+
+def _before_last_reminders(messages: Sequence[Message]) -> Sequence[Message]:
+    """Return the messages up to the last tool result if reminders follow it, and else none."""
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        if message.role == "tool":
+            return messages[: index + 1] if index + 1 < len(messages) else ()
+        if message.role == "assistant" or not is_reminder(message):
+            break
+    return ()
 
 
 def _checked(chat: Conversation) -> Conversation:

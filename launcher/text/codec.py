@@ -10,18 +10,17 @@ from launcher.planning.shape import ModelShape
 from launcher.text.boundaries import find_boundaries
 from launcher.text.chat import Chat
 from launcher.text.conversation import Conversation
+from launcher.text.encoder import Encoder
 from launcher.text.markup import find_markup
 from launcher.text.probing import find_dialect
 from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
+from launcher.text.quoting import Quoter, find_control_tokens, quote_pattern
 from launcher.text.sampling_defaults import sampling_defaults
 from launcher.text.template import Template
 from launcher.text.tokenizer import load_tokenizer
 from launcher.text.vocabulary import Vocabulary, spell_vocabulary
 
-_PIECE_CHARACTERS = 8192
-_COUNTED_CHARACTERS = 8 * _PIECE_CHARACTERS
-_SEAM_TOKENS = 4  # cutting a text in two adds at most about this many tokens
-_USUAL_CHARACTERS_PER_TOKEN = 8
+_MAX_COUNTED_QUOTES = 2**18  # their marks take memory, and a count has no context to bound them
 
 
 class Codec:
@@ -33,6 +32,9 @@ class Codec:
         self._template = Template(self.tokenizer, self.markup)
         self.dialect = find_dialect(self._template, self.tokenizer)
         self._markers = "\n".join([*self.markup.markers, *self.dialect.tool_format.markers])
+        control_tokens = find_control_tokens(self.tokenizer, self._markers)
+        self._quote_pattern = quote_pattern(control_tokens.values())
+        self._encoder = Encoder(self.tokenizer, control_tokens)
         added = self.tokenizer.added_tokens_decoder
         endings = self.dialect.tool_format.stop_markers
         own_stops = (token for token, text in added.items() if str(text) in endings)
@@ -60,7 +62,7 @@ class Codec:
         return Prompt(self.checked(tokens))
 
     def encode_chat(self, conversation: Conversation, limit: int) -> Prompt:
-        chat = self._chat(conversation)
+        chat = self._chat(conversation, limit)
         tokens = self.checked(self.encode(chat.text, limit, special=False))
         if len(tokens) > limit:
             raise PromptTooLong(len(tokens), limit)
@@ -68,17 +70,14 @@ class Codec:
         boundaries = find_boundaries(
             chat.text, tokens, sequels, lambda text: self.encode(text, 2 * limit, special=False)
         )
-        if (grammar := chat.grammar) and not self.vocabulary.stops:
+        if (grammar_spec := chat.grammar_spec) and not self.vocabulary.stops:
             message = "A grammar needs a token that ends the answer, and this model names none."
             raise BadPrompt(f"{message} Set eos_token_id in its generation_config.json.")
-        return Prompt(tokens, boundaries, chat.expected, grammar)
+        return Prompt(tokens, boundaries, chat.expected, grammar_spec)
 
     def count_chat(self, conversation: Conversation) -> int:
-        """Of any length. A long chat is counted in pieces, which may add a token at each cut."""
-        text = self._chat(conversation).text
-        starts = range(0, len(text), _COUNTED_CHARACTERS)
-        pieces = (text[start : start + _COUNTED_CHARACTERS] for start in starts)
-        return sum(len(self.tokenizer.encode(piece, add_special_tokens=False)) for piece in pieces)
+        """Count the tokens of a chat, which may be longer than the context."""
+        return self._encoder.count(self._chat(conversation, _MAX_COUNTED_QUOTES).text)
 
     def holds_marker(self, text: str) -> bool:
         """Whether a text has a special token in it, or is one of the model's tags."""
@@ -112,7 +111,7 @@ class Codec:
         table = _byte_decoder()
         return bytes(map(table.get, piece)) if set(piece) <= table.keys() else text.encode()
 
-    def _chat(self, conversation: Conversation) -> Chat:
+    def _chat(self, conversation: Conversation, limit: int) -> Chat:
         if not self.tokenizer.has_chat_template:
             raise BadPrompt("This model has no chat template. Use /v1/completions.")
         if self._template.is_empty:
@@ -120,17 +119,9 @@ class Codec:
                 "This model's chat template is empty. Restore chat_template.jinja, or "
                 "chat_template in tokenizer_config.json, from the model's release."
             )
-        return Chat(conversation, self._template, self.dialect, self.markup)
+        quoter = Quoter(self._quote_pattern, limit)
+        return Chat(conversation, self._template, self.dialect, self.markup, quoter)
 
     def encode(self, text: str, limit: int, special: bool) -> list[int]:
-        """The tokenizer takes hundreds of bytes for each token, so count in pieces first."""
-        if len(text) > _PIECE_CHARACTERS and len(text.encode()) > limit:
-            tokens: list[int] = []
-            for pieces, start in enumerate(range(0, len(text), _PIECE_CHARACTERS), 1):
-                piece = text[start : start + _PIECE_CHARACTERS]
-                tokens += self.tokenizer.encode(piece, add_special_tokens=special and not start)
-                if len(tokens) - _SEAM_TOKENS * pieces > limit:
-                    raise PromptTooLong(len(tokens) * len(text) // (start + len(piece)), limit)
-            if len(text) > _USUAL_CHARACTERS_PER_TOKEN * limit:
-                return tokens  # mostly padding, and too large to take whole
-        return list(self.tokenizer.encode(text, add_special_tokens=special))
+        """Return the tokens of a raw text, or refuse one that is far over `limit`."""
+        return self._encoder.encode(text, limit, special)

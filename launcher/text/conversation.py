@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pydantic_core import from_json
+
 Role = Literal["system", "user", "assistant", "tool"]
 Schema = Mapping[str, Any]
 
@@ -60,3 +62,12 @@ class Conversation:
     effort: str | None = None  # of reasoning; "none" turns thinking off
     continue_last: bool = False  # the answer carries on from the last message, the assistant's
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+
+
+def parse_arguments(arguments: str) -> dict[str, Any]:
+    """Return a call's arguments as the object that templates expect, even if it was cut off."""
+    try:
+        value = from_json(arguments or "{}", allow_inf_nan=False, cache_strings=False)
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {"invalid_json": arguments}

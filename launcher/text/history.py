@@ -3,12 +3,9 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
-from typing import Any
+from itertools import count, takewhile
 
-from pydantic_core import from_json
-
-from launcher.text.conversation import Call, Message
+from launcher.text.conversation import Call, Message, parse_arguments
 from launcher.text.template import Entry
 from launcher.text.tools.format import ToolFormat
 from launcher.text.tools.generic import GENERIC, write_call, write_result
@@ -29,6 +26,25 @@ class Dialect:
     text_with_calls: bool = True
     parallel_calls: bool = True
     user_after_result: bool = True
+    # In a tool loop: whether these may follow a result and leave the earlier prompt as it is.
+    user_in_loop: bool = True
+    system_in_loop: bool = False
+    answer_in_loop: bool = True
+
+    def as_generic(self, example: str) -> "Dialect":
+        """Return this dialect with calls and results as text, where a result is a user's turn."""
+        return replace(
+            self,
+            tool_format=GENERIC,
+            example=example,
+            declares_tools=False,
+            user_in_loop=True,
+            system_in_loop=False,
+        )
+
+    @property
+    def reminders_join_results(self) -> bool:
+        return not (self.user_in_loop or self.system_in_loop)
 
 
 def fit(messages: Sequence[Message], dialect: Dialect) -> list[Entry]:
@@ -38,7 +54,8 @@ def fit(messages: Sequence[Message], dialect: Dialect) -> list[Entry]:
     rest = list(_with_results(_merged(messages[leading:], "assistant"), dialect))
     for at, message in enumerate(rest):
         before_user = at + 1 < len(rest) and rest[at + 1].role == "user"
-        if message.role == "system" and not (dialect.late_system and before_user):
+        stays_system = message.reminder or (dialect.late_system and before_user)
+        if message.role == "system" and not stays_system:
             rest[at] = Message("user", message.content)
     if leading and not dialect.system:
         rest = _merged([Message("user", system), *rest], "user")
@@ -47,7 +64,8 @@ def fit(messages: Sequence[Message], dialect: Dialect) -> list[Entry]:
     if not dialect.user_after_result:
         rest = _merged(rest, "user", into="tool")
     if not rest or rest[0].role != "user":
-        needs_user = not dialect.any_order or all(message.role != "user" for message in rest)
+        has_user = any(message.role == "user" and not message.reminder for message in rest)
+        needs_user = not (dialect.any_order and has_user)
         rest = [Message("user")] * needs_user + rest
     first = [Message("system", system)] if leading and dialect.system else []
     return [entry(message, dialect) for message in first + rest]
@@ -60,7 +78,7 @@ def count_instructions(messages: Sequence[Message]) -> int:
 
 def entry(message: Message, dialect: Dialect) -> Entry:
     def function(call: Call) -> Entry:
-        arguments = _as_object(call.arguments)
+        arguments = parse_arguments(call.arguments)
         text = json.dumps(arguments, ensure_ascii=False)
         return {"name": call.name, "arguments": text if dialect.arguments_as_text else arguments}
 
@@ -102,10 +120,50 @@ def _with_results(messages: list[Message], dialect: Dialect) -> Iterator[Message
         turn = messages[start:stop]
         if turn[0].calls:
             results, others = _paired(turn[0].calls, turn[1:])
+            reminders = list(takewhile(is_reminder, others))
+            inside, after = _place_reminders(reminders, dialect)
+            if inside:
+                last = max(results, default=0)
+                result = results.get(last, Message("tool"))
+                results[last] = replace(result, content=_joined(result.content, *inside))
             yield from _exchange(turn[0], results, dialect, numbers)
-            turn = others
+            yield from after
+            turn = others[len(reminders) :]
         for message in turn:  # a result that is left has lost its call
             yield _as_text([message]) if message.role == "tool" else message
+
+
+def is_reminder(message: Message) -> bool:
+    """Tell whether a message after a call is the agent's addition, and not the user's next turn.
+
+    Claude Code's reminders are known by their tag too, since proxies send them as the user's.
+    """
+    if message.role != "user" or message.reminder:
+        return True
+    text = message.content.strip()
+    return text.startswith("<system-reminder>") and text.endswith("</system-reminder>")
+
+
+def _place_reminders(
+    reminders: Sequence[Message], dialect: Dialect
+) -> tuple[list[str], list[Message]]:
+    """Return the texts to add to the last tool result, and the messages to put after it.
+
+    Many templates drop the loop's reasoning at a user's message, so there a reminder is none.
+    """
+    inside: list[str] = []
+    after: list[Message] = []
+    for message in reminders:
+        if message.role == "system" and dialect.system_in_loop:
+            after.append(replace(message, reminder=True))
+        elif dialect.user_in_loop:
+            text = write_result(message.content) if message.role == "tool" else message.content
+            after.append(Message("user", text, reminder=True))
+        elif after and message.role != "tool":
+            after[-1] = replace(after[-1], content=_joined(after[-1].content, message.content))
+        else:
+            inside.append(message.content)
+    return inside, after
 
 
 def _paired(
@@ -128,14 +186,17 @@ def _exchange(
     message: Message, results: dict[int, Message], dialect: Dialect, numbers: Iterator[int]
 ) -> Iterator[Message]:
     if dialect.tool_format is GENERIC:
-        written = [write_call(call.name, _as_object(call.arguments)) for call in message.calls]
+        written = [write_call(call.name, parse_arguments(call.arguments)) for call in message.calls]
         content = "\n".join(filter(None, [message.content, *written]))
         yield replace(message, content=content, calls=())
         yield from [_as_text(list(results.values()))] if results else []
         return
     calls = [replace(c, id=dialect.tool_format.history_id(c, next(numbers))) for c in message.calls]
     if message.content and not dialect.text_with_calls:
-        yield Message("assistant", message.content)
+        if dialect.answer_in_loop:
+            yield Message("assistant", message.content)
+        else:
+            message = replace(message, reasoning=_joined(message.reasoning, message.content))
         message = replace(message, content="")
     size = len(calls) if dialect.parallel_calls else 1
     for first in range(0, len(calls), size):
@@ -148,15 +209,6 @@ def _exchange(
 
 def _as_text(results: list[Message]) -> Message:
     return Message("user", "\n".join(write_result(result.content) for result in results))
-
-
-def _as_object(arguments: str) -> dict[str, Any]:
-    """Templates expect an object, and a history may hold a call that was cut off."""
-    try:
-        value = from_json(arguments or "{}", allow_inf_nan=False, cache_strings=False)
-    except ValueError:
-        value = None
-    return value if isinstance(value, dict) else {"invalid_json": arguments}
 
 
 def _joined(*texts: str) -> str:

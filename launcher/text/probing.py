@@ -1,6 +1,7 @@
 """Learning a template's dialect by rendering small chats and reading what comes out."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -12,6 +13,7 @@ import regex
 from launcher.text.conversation import Call, Message, Tool
 from launcher.text.events import gather
 from launcher.text.history import Dialect, entry
+from launcher.text.prompt import BadPrompt
 from launcher.text.reader import Malformed, Reader
 from launcher.text.template import Template
 from launcher.text.tools.borrowed import Borrowed
@@ -64,7 +66,7 @@ def find_dialect(template: Template, tokenizer: Any) -> Dialect:
         with_text = render(native, _USER, spoken, result, _ANSWER, _AGAIN)
         instructed = render(native, _SYSTEM, _USER, _ANSWER, _SYSTEM, _AGAIN)  # may repeat tools
         declared = _TOOL.description in render(native, *[_SYSTEM] * plain.system, _USER)
-        return replace(
+        native = replace(
             native,
             late_system=plain.late_system and instructed.count(_TOOL.description) < 2,
             example=example,
@@ -74,7 +76,51 @@ def find_dialect(template: Template, tokenizer: Any) -> Dialect:
             parallel_calls=parallel.count("argument value") == 2,
             user_after_result=shows(native, _USER, call, result, _AGAIN),
         )
+        return with_loop_rules(template, native, {})
     return plain
+
+
+def with_loop_rules(template: Template, dialect: Dialect, options: Mapping[str, bool]) -> Dialect:
+    """Find the messages that may stand in a tool loop without changing the prompt before them.
+
+    `options` are a client's variables for the template, such as `preserve_thinking`.
+    """
+    call, result = _exchange(dialect.tool_format, 0)
+    call = replace(call, reasoning="<reasoned>")
+    loop = [*[_SYSTEM] * dialect.system, _USER, call, result]
+    next_step = _exchange(dialect.tool_format, 1)
+
+    def render(messages: list[Message], thinking: bool = True) -> str:
+        entries = [entry(message, dialect) for message in messages]
+        with suppress(BadPrompt):
+            return template.render(entries, [_TOOL], {**options, **template.switches(thinking)})
+        return ""
+
+    def extends(earlier: list[Message], *added: Message) -> bool:
+        """Tell whether the prompt stays the same up to the end of the last earlier text."""
+        for thinking in (True, False):
+            before, found, _ = render(earlier, thinking).partition(earlier[-1].content)
+            if not found or not render([*earlier, *added], thinking).startswith(before + found):
+                return False
+        return True
+
+    def fits(message: Message) -> bool:
+        if not extends(loop, message):
+            return False
+        # Some templates rewrite the last step at each new one, whatever stands between them.
+        return extends([*loop, message], *next_step) or not extends(loop, *next_step)
+
+    def ending(message: Message) -> str:
+        return render([*loop, message]).partition(message.content)[2]
+
+    instruction = Message("system", _AGAIN.content)
+    asks_for_answer = ending(instruction) == ending(_AGAIN)
+    return replace(
+        dialect,
+        user_in_loop=fits(_AGAIN),
+        system_in_loop=dialect.late_system and fits(instruction) and asks_for_answer,
+        answer_in_loop=extends(loop, _ANSWER, *next_step) or call.reasoning not in render(loop),
+    )
 
 
 def _exchange(tool_format: ToolFormat, number: int) -> tuple[Message, Message]:

@@ -9,6 +9,7 @@ from typing import Any
 from launcher.text.conversation import Conversation, Tool
 from launcher.text.markup import Markup
 from launcher.text.prompt import BadPrompt
+from launcher.text.quoting import QUOTE_MARK
 from launcher.text.tools.format import NO_PARAMETERS
 
 Entry = dict[str, Any]  # a message as templates take it
@@ -22,6 +23,10 @@ class Template:
         self._tokenizer, self._markup = tokenizer, markup
         own = inspect.signature(tokenizer._tokenizer.apply_chat_template).parameters
         self._reserved = {*own, "messages"} - {"thinking", "enable_thinking", "documents"}
+        # Some vision models' templates show a message's text only if it is in a list of parts.
+        self._needs_parts = False
+        if "Hello" not in self.attempt(_HELLO):
+            self._needs_parts = "Hello" in self.attempt(list(map(_with_parts, _HELLO)))
 
     def render(
         self,
@@ -31,6 +36,8 @@ class Template:
         prompt: bool = True,
     ) -> str:
         options = {**variables, **({"tools": list(map(declaration, tools))} if tools else {})}
+        if self._needs_parts:
+            messages = list(map(_with_parts, messages))
         try:
             return str(
                 self._tokenizer.apply_chat_template(
@@ -38,7 +45,8 @@ class Template:
                 )
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise BadPrompt(f"The model's chat template rejects these messages: {error}") from None
+            cause = str(error).replace(QUOTE_MARK, "")
+            raise BadPrompt(f"The model's chat template rejects these messages: {cause}") from None
 
     def attempt(self, messages: list[Entry], tools: Sequence[Tool] = (), **variables: Any) -> str:
         """The prompt, or nothing if the template refuses."""
@@ -60,17 +68,21 @@ class Template:
         if taken := chat.variables.keys() & self._reserved:
             message = f"chat_template_kwargs may not set {min(taken)}. Leave it out."
             raise BadPrompt(message, "variables")
-        thinking, switches = thinks(chat), dict[str, Any]()
-        if thinking is not None:
-            switches = dict.fromkeys(self._switches, thinking)
-            if self._has_thinking_mode:
-                switches["thinking_mode"] = "enabled" if thinking else "disabled"
+        thinking = thinks(chat)
+        switches = {} if thinking is None else self.switches(thinking)
         effort = "none" if thinking is False else chat.effort
         if thinking and not effort and self._efforts.get("none") == self._thinking_prompt():
             effort = "high"  # the effort is this template's only switch, and is off by default
         if effort and (known := self._round_down(effort)):
             switches["reasoning_effort"] = known
         return switches | dict(chat.variables)
+
+    def switches(self, thinking: bool) -> dict[str, Any]:
+        """Return the variables that turn thinking on or off."""
+        switches: dict[str, Any] = dict.fromkeys(self._switches, thinking)
+        if self._has_thinking_mode:
+            switches["thinking_mode"] = "enabled" if thinking else "disabled"
+        return switches
 
     @cached_property
     def _switches(self) -> list[str]:
@@ -85,7 +97,7 @@ class Template:
 
     def _thinking_prompt(self, **variables: Any) -> str:
         """Render a greeting with thinking on, since some templates read the effort only then."""
-        return self.attempt(_HELLO, (), **dict.fromkeys(self._switches, True), **variables)
+        return self.attempt(_HELLO, (), **self.switches(True), **variables)
 
     @cached_property
     def _efforts(self) -> dict[str, str]:
@@ -124,6 +136,10 @@ class Template:
         levels = [level for level in self._levels if level != "none" or effort == "none"]
         lower = [level for level in levels if _EFFORTS.index(level) <= _EFFORTS.index(effort)]
         return lower[-1] if lower else next(iter(levels), None)
+
+
+def _with_parts(message: Entry) -> Entry:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 def thinks(chat: Conversation) -> bool | None:

@@ -59,6 +59,12 @@ def test_thinking_mode_is_set_where_it_is_the_switch(tmp_path):
         assert prompt_text(codec, thinking=thinking).endswith(mode)
 
 
+def test_a_template_that_reads_only_parts_gets_the_text(tmp_path):
+    parts = "{% for part in m.content %}{{ part.text }}{% endfor %}"
+    codec = make_codec(tmp_path, TURNS.replace("{{ m.content }}", parts))
+    assert prompt_text(codec) == "<|turn|>hi<|end|>"
+
+
 @pytest.mark.parametrize("template", ["", " \n\n", "{# to do #}\n"])
 def test_an_empty_template_is_named_as_the_cause(tmp_path, template):
     codec = make_codec(tmp_path, template)

@@ -1,0 +1,157 @@
+"""Text to token ids, in bounded memory, with quoted control tokens spelled as plain text."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, models, normalizers
+
+from launcher.text.prompt import BadPrompt, PromptTooLong
+from launcher.text.quoting import QUOTE_MARK
+from launcher.text.windows import WINDOW_CHARACTERS, Piece, Token, WindowedText
+
+_SEAM_TOKENS = 16  # cutting a text blindly adds at most about this many tokens
+_USUAL_CHARACTERS_PER_TOKEN = 8
+_ALWAYS_WHOLE_CHARACTERS = 8 * WINDOW_CHARACTERS
+
+
+class Encoder:
+    """It changes nothing after it is made, so several threads may use it at once."""
+
+    def __init__(self, tokenizer: Any, control_tokens: Mapping[int, str]) -> None:
+        self._tokenizer = tokenizer
+        self._control_tokens = control_tokens
+        # transformers resets the backend's options on first use, which two threads must not do.
+        self._line_break = self._encode_plain("\n")
+        self._unquoting = _unquoting_tokenizer(tokenizer, control_tokens)
+
+    def encode(self, text: str, limit: int, special: bool) -> list[int]:
+        """Return the tokenizer's tokens, or refuse a long text as soon as it passes `limit`.
+
+        The tokenizer takes hundreds of bytes for each token, so a long text is counted first.
+        """
+        if len(text) <= WINDOW_CHARACTERS or (len(text) <= limit and len(text.encode()) <= limit):
+            return self._encode_whole(text, special)
+        token_ids: list[int] = []
+        blind_cuts = 0
+        for piece in self._pieces(text):
+            token_ids += piece.token_ids
+            blind_cuts += not piece.exact
+            if len(token_ids) - _SEAM_TOKENS * blind_cuts > limit:
+                raise PromptTooLong(len(token_ids) * len(text) // piece.end, limit)
+        most_characters = max(_USUAL_CHARACTERS_PER_TOKEN * limit, _ALWAYS_WHOLE_CHARACTERS)
+        if len(text) <= most_characters:
+            return self._encode_whole(text, special)
+        if blind_cuts:
+            raise BadPrompt(
+                f"The prompt is too long: it has {len(text)} characters, and this model's "
+                f"tokenizer can take {most_characters} at once. Remove its padding."
+            )
+        return self._with_special_tokens(token_ids) if special else token_ids
+
+    def count(self, text: str) -> int:
+        """Count the tokens of a text of any length. A blind cut may add a few."""
+        num_tokens = 0
+        is_exact = True
+        for piece in self._pieces(text):
+            num_tokens += len(piece.token_ids)
+            is_exact &= piece.exact
+        if not is_exact and len(text) <= _ALWAYS_WHOLE_CHARACTERS:
+            return len(self._encode_whole(text, special=False))
+        return num_tokens
+
+    def _pieces(self, text: str) -> Iterator[Piece]:
+        if self._unquoting:
+            is_bpe = isinstance(self._unquoting.model, models.BPE)
+            yield from WindowedText(text, self._tokenize, is_bpe).pieces()
+            return
+        for start in range(0, len(text), WINDOW_CHARACTERS):
+            end = min(start + WINDOW_CHARACTERS, len(text))
+            yield Piece(self._encode_whole(text[start:end], False), end, exact=end == len(text))
+
+    def _encode_whole(self, text: str, special: bool) -> list[int]:
+        if QUOTE_MARK not in text:
+            return list(self._tokenizer.encode(text, add_special_tokens=special))
+        if self._unquoting:
+            token_ids = [token.id for token in self._iterate_tokens(text)]
+        else:
+            token_ids = self._encode_between_marks(text)
+        return self._with_special_tokens(token_ids) if special else token_ids
+
+    def _tokenize(self, text: str) -> list[Token]:
+        return list(self._iterate_tokens(text))
+
+    def _iterate_tokens(self, text: str) -> Iterator[Token]:
+        tokenizer = self._unquoting
+        assert tokenizer
+        (encoding,) = tokenizer.encode_batch([text])  # unlike `encode`, it releases the GIL
+        for index, token_id in enumerate(encoding.ids):
+            start, end = encoding.token_to_chars(index)
+            word = encoding.token_to_word(index)
+            control = self._control_tokens.get(token_id)
+            if control and control[0] + QUOTE_MARK + control[1:] in text[start:end]:
+                # The vocabulary has the token too, and has made it from its characters.
+                for character in control:
+                    for token in tokenizer.model.tokenize(character):
+                        yield Token(token.id, start, end, word)
+            else:
+                yield Token(token_id, start, end, word)
+
+    def _encode_between_marks(self, text: str) -> list[int]:
+        """Encode the stretches between quote marks apart, so that none holds a whole quote.
+
+        A line break before each takes the space that SentencePiece puts at the start of a text.
+        """
+        first, *stretches = text.split(QUOTE_MARK)
+        token_ids = self._encode_plain(first)
+        num_lead_tokens = len(self._line_break)
+        for stretch in stretches:
+            led = self._encode_plain("\n" + stretch)
+            is_apart = led[:num_lead_tokens] == self._line_break
+            token_ids += led[num_lead_tokens:] if is_apart else self._encode_plain(stretch)
+        return token_ids
+
+    def _with_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """Add what the tokenizer puts around any text, such as BOS."""
+        sample = self._encode_plain("a")
+        framed = list(self._tokenizer.encode("a", add_special_tokens=True))
+        start = framed.index(sample[0])
+        return framed[:start] + token_ids + framed[start + len(sample) :]
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+
+def _unquoting_tokenizer(tokenizer: Any, control_tokens: Mapping[int, str]) -> Tokenizer | None:
+    """Build a tokenizer that looks for control tokens first, and then deletes the quote marks.
+
+    It shares the model's vocabulary, and has no post-processor, which would trim the offsets.
+    Return None for a tokenizer that is written in Python, or that this one would not equal.
+    """
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if not isinstance(backend, Tokenizer):
+        return None
+    unquoting = Tokenizer(backend.model)
+    steps = [normalizers.Replace(QUOTE_MARK, "")]
+    if backend.normalizer is not None:
+        steps.append(backend.normalizer)
+    unquoting.normalizer = normalizers.Sequence(steps)
+    if backend.pre_tokenizer is not None:
+        unquoting.pre_tokenizer = backend.pre_tokenizer
+    added_tokens = sorted(backend.get_added_tokens_decoder().items())
+    unquoting.add_tokens(
+        [
+            AddedToken(
+                token.content,
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized and token_id not in control_tokens,
+            )
+            for token_id, token in added_tokens
+        ]
+    )
+    samples = [f"a{space}{token}{space}b" for _, token in added_tokens for space in ("", " ")]
+    for text in ("A b\n", *samples):
+        if unquoting.encode(text).ids != tokenizer.encode(text, add_special_tokens=False):
+            return None
+    return unquoting
