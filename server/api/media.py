@@ -35,8 +35,16 @@ _BINARY_FILE = re.compile(rb"iVBORw0KGgo|\\?/9j\\?/|R0lGOD|UklGR|JVBERi")  # PNG
 
 _STRING_TEXT = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _BRACKET_OR_QUOTE = re.compile(rb'[\[\]{}"]')
-_UP_TO_BRACKET = re.compile(rb'(?:[^\[\]{}"]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
 _ANY_MARK = re.compile(rb'[\[\]{}":,]')
+
+
+def _whole_values(depth: int) -> bytes:
+    """Return a pattern for a run of JSON whose brackets all close, and nest at most this deep."""
+    nested = rb"|[\[{]%s[\]}]" % _whole_values(depth - 1) if depth else b""
+    return rb'(?:[^\[\]{}"]++|"%s"%s)*+' % (_STRING_TEXT.pattern, nested)
+
+
+_WHOLE_VALUES = re.compile(_whole_values(8), re.DOTALL)  # passes over a schema in one step
 
 
 async def without_media(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -111,7 +119,7 @@ class MediaFilter:
 
     def _scan_structure(self, data: bytes, start: int, kept: bytearray) -> int:
         in_object = self._containers and self._containers[-1].is_object and not self._foreign_depth
-        skipped = _UP_TO_BRACKET.match(data, start) if self._foreign_depth else None
+        skipped = _WHOLE_VALUES.match(data, start) if self._foreign_depth else None
         pattern = _ANY_MARK if in_object else _BRACKET_OR_QUOTE
         mark = pattern.search(data, skipped.end() if skipped else start)
         if not mark or self.marks > _MAX_MARKS:
