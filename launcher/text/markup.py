@@ -66,8 +66,9 @@ def find_markup(tokenizer: Any) -> Markup:
         return _HARMONY
     if {_INKLING.think_open, _INKLING.next_header} <= added:
         return _INKLING
-    if "<mm:think>" in template:  # MiniMax M3, whose vocabulary may also hold <think>
-        return Markup("<mm:think>", "</mm:think>")
+    for tag in ("mm:think", "seed:think"):  # MiniMax M3 and Seed-OSS, which mlx-lm does not know
+        if f"<{tag}>" in template:
+            return Markup(f"<{tag}>", f"</{tag}>")
     if "[THINK]" in added:
         return Markup("[THINK]", "[/THINK]")
     if tokenizer.has_thinking:

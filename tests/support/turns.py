@@ -11,7 +11,6 @@ from launcher.text.tools.signatures import pack_signatures
 from launcher.text.turn import Turn
 
 THINK = Markup("<think>", "</think>")
-M3 = "]<]minimax[>["
 
 
 def find_format(class_name, marker=""):
@@ -25,9 +24,11 @@ def find_format(class_name, marker=""):
 TOOL_FORMATS = {
     "hermes": find_format("Hermes"),
     "qwen-xml": find_format("QwenXml"),
+    "seed": find_format("SeedXml"),
     "glm": find_format("Glm"),
     "minimax": find_format("MiniMax"),
     "minimax-m3": find_format("MiniMaxM3"),
+    "muse": find_format("Muse"),
     "harmony": find_format("Harmony"),
     "deepseek": find_format("DeepSeek"),
     "deepseek-fenced": find_format("FencedDeepSeek"),

@@ -3,6 +3,7 @@ from functools import cache
 import pytest
 
 from tests.support.chat import FAMILIES, make_codec
+from tests.support.newer_families import NEWER_FAMILIES
 
 
 @pytest.fixture(scope="session")
@@ -11,7 +12,7 @@ def family(tmp_path_factory):
 
     @cache
     def codec(name):
-        own = FAMILIES[name]
+        own = (FAMILIES | NEWER_FAMILIES)[name]
         return make_codec(tmp_path_factory.mktemp(name), own.template, own.tokens)
 
     return codec

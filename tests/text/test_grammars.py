@@ -11,6 +11,7 @@ from launcher.text.matcher import Tables
 from launcher.text.prompt import BadPrompt
 from tests.support.chat import FAMILIES, encode, last_answer, read
 from tests.support.grammars import grammar_of
+from tests.support.newer_families import M3
 
 HELLO = Message("user", "hi")
 PLAIN = {
@@ -56,7 +57,7 @@ def wander(codec, prompt, seed):
     random, matcher, tokens = Random(seed), tables(codec).matcher(grammar_of(prompt)), []
     own = codec.dialect.tool_format
     endings = ['"', '<|"|>', "<escape>", codec.markup.think_close]
-    endings += [f"{getattr(own, 'value_close', '')}\n<"]
+    endings += [f"{getattr(own, 'value_close', '')}\n<", "'", M3]
     while len(tokens) < 3000:
         allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
         assert not matcher.get_error()
@@ -149,7 +150,7 @@ def test_only_the_generic_format_is_always_held(family):
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"not": {"type": "null"}, "x-guidance": {"lenient": True}}, '"not"'),
-        ({"type": "string", "format": "colour"}, "colour"),
+        ({"type": "string", "format": "json-pointer"}, "json-pointer"),
         ({"type": "string", "pattern": "(?=a)"}, "look-around"),
         ({"$ref": "other.json"}, "other.json"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from random import Random
 
 import pytest
@@ -12,7 +13,8 @@ from launcher.text.detokenizer import Detokenizer
 from launcher.text.stops import StopScanner
 from launcher.text.tools import schema_types
 from launcher.text.tools.signatures import pack_signatures, unpack_signatures
-from tests.support.turns import M3, TOOL_FORMATS, new_turn, read_in_any_split, read_pieces
+from tests.support.newer_families import M3
+from tests.support.turns import TOOL_FORMATS, new_turn, read_in_any_split, read_pieces
 
 PROPERTIES = {"a": {"type": "string"}, "b": {"type": ["array", "object"]}, "c": {}}
 TOOLS = [Tool("f", "", {"properties": PROPERTIES})]
@@ -48,6 +50,10 @@ CALLS = {
     "inkling": f"f<|content_invoke_tool_json|>{_ENVELOPE}<|end_message|>",
     "llama": _ENVELOPE,
 }
+CALLS["muse"] = re.sub(
+    "(</?)(?:minimax:)?", r"\1atem:", CALLS["minimax"].replace("tool_call", "function_calls")
+)
+CALLS["seed"] = CALLS["qwen-xml"].replace("tool_call", "seed:tool_call")
 NOISE = [*"\n\n \t\"'\\{}[](),:=<>`7-.é🙂\x00", "```", "~~~", "<think>", "</think>", "null", "\\u"]
 NOISE += ["\\ud800", "1e999", '"""', "<|end|>", "<|message|>", "<|content_text|>", " to=", "call:"]
 every_family = pytest.mark.parametrize("family", TOOL_FORMATS)

@@ -4,7 +4,8 @@ import pytest
 
 from launcher.text.conversation import Tool
 from launcher.text.tools.names import ToolNames
-from tests.support.turns import M3, read_in_any_split
+from tests.support.newer_families import M3
+from tests.support.turns import read_in_any_split
 
 PROPERTIES = {"path": {"type": "string"}, "depth": {"type": "integer"}}
 TOOLS = [Tool("list_files", "", {"properties": PROPERTIES}), Tool("save-note")]

@@ -11,6 +11,7 @@ from typing import Any
 
 import regex
 
+from launcher.planning.grammars import MAX_GRAMMAR_BYTES
 from launcher.text.conversation import Schema, Tool
 from launcher.text.reader import escape
 from launcher.text.rules import ANY_TEXT, Rules
@@ -60,16 +61,28 @@ def has_plain_keys(schema: Schema) -> bool:
 
 
 def has_plain_references(schema: Schema) -> bool:
-    """Return whether all references are to definitions, which `json_rule` can take along."""
-    return not regex.search(_OTHER_REFERENCE, json.dumps(schema))
+    """Return whether all references are to definitions, and those are small enough to copy.
+
+    `json_rule` gives every property that has a reference a copy of them.
+    """
+    if regex.search(_OTHER_REFERENCE, json.dumps(schema)):
+        return False
+    copies = sum(map(_has_reference, schema["properties"].values()))
+    return copies * len(json.dumps(_definitions(schema))) <= MAX_GRAMMAR_BYTES // 4
 
 
 def json_rule(rules: Rules, schema: Schema, tool: Tool) -> str:
     """Return the rule for JSON that fits one part of a tool's schema."""
-    root = tool.parameters or NO_PARAMETERS
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    needed = definitions if '"$ref"' in json.dumps(schema) else {}
-    return rules.json({**schema, **needed}, tool.strict)
+    definitions = _definitions(tool.parameters or NO_PARAMETERS) if _has_reference(schema) else {}
+    return rules.json({**schema, **definitions}, tool.strict)
+
+
+def _has_reference(schema: Schema) -> bool:
+    return '"$ref"' in json.dumps(schema)
+
+
+def _definitions(root: Schema) -> Schema:
+    return {key: root[key] for key in ("$defs", "definitions") if key in root}
 
 
 def in_any_order(

@@ -7,6 +7,7 @@
 The template leaves out a property that is null.
 """
 
+import json
 from functools import partial
 from typing import Any
 
@@ -42,8 +43,7 @@ _CLOSING_TAG = rf"(?P<close>{_PREFIX}</(?P<key>[^<>\n]{{1,256}})>)"
 _ITEM = "item"
 
 # Past these limits, a grammar has the model write a value as JSON inside its element.
-_MAX_RULE_DEPTH = 6
-_MAX_RULE_ELEMENTS = 512
+_MAX_RULE_DEPTH = 10
 _MAX_COUNTED_ITEMS = 64
 
 
@@ -66,7 +66,8 @@ class MiniMaxM3(ToolFormat):
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         head = exactly(tool.name + '">')
         schema = tool.parameters or NO_PARAMETERS
-        if has_plain_references(schema) and (members := _ElementRules(rules, tool).members(schema)):
+        is_plain = has_plain_keys(schema) and has_plain_references(schema)
+        if is_plain and (members := _ElementRules(rules, tool).members(schema)):
             return f"{head} {members}"
         return f"{head} {json_arguments_rule(rules, tool)} /{_PREFIX}/"
 
@@ -123,7 +124,8 @@ class _ElementRules:
         self._tool = tool
         self._root = tool.parameters or NO_PARAMETERS
         self._schema_types = SchemaTypes(self._root)
-        self._elements_left = _MAX_RULE_ELEMENTS
+        self._json_rules: dict[str, str] = {}
+        self._nested_rules: dict[tuple[int, int], str | None] = {}  # by schema id and depth
 
     def members(self, schema: Schema, depth: int = 0) -> str | None:
         """Return the rule for an object's elements, or None if they cannot express its schema."""
@@ -138,7 +140,6 @@ class _ElementRules:
         return f"/{_PREFIX}/ {in_any_order(self._rules, elements, schema.get('required', ()))}"
 
     def _element(self, key: str, schema: Any, depth: int) -> str | None:
-        self._elements_left -= 1
         content = self._content(schema, depth + 1)
         if content is None:
             return None
@@ -151,9 +152,10 @@ class _ElementRules:
             return None
         types = self._schema_types.of(schema)
         if "string" not in types:
-            as_json = f"{json_rule(self._rules, schema, self._tool)} /{_PREFIX}/"
-            nested = self._nested(schema, depth)
-            return f"{nested} | {as_json}" if nested else as_json
+            if nested := self._nested(schema, depth):
+                takes_null = "null" in types and "nullable" not in schema
+                return f"{nested} | /null{_PREFIX}/" if takes_null else nested
+            return f"{self._json(schema)} /{_PREFIX}/"
         text = string_pattern(schema, self._root, self._tool.strict)
         if not text or not types <= {"string", "null"}:
             return None
@@ -161,10 +163,24 @@ class _ElementRules:
             text = f"(?:{text}|null)"
         return self._rules.first_match(text + _PREFIX)
 
+    def _json(self, schema: Schema) -> str:
+        """Return the rule for a value as JSON. Values with equal schemas share one."""
+        constraints = {key: value for key, value in schema.items() if key not in NOTES}
+        key = json.dumps(constraints)
+        if key not in self._json_rules:
+            self._json_rules[key] = json_rule(self._rules, constraints, self._tool)
+        return self._json_rules[key]
+
     def _nested(self, schema: Any, depth: int) -> str | None:
         """Return the rule for an array or object as child elements, if they can express it."""
-        if not isinstance(schema, dict) or depth > _MAX_RULE_DEPTH or self._elements_left <= 0:
+        if not isinstance(schema, dict) or depth > _MAX_RULE_DEPTH:
             return None
+        key = (id(schema), depth)
+        if key not in self._nested_rules:
+            self._nested_rules[key] = self._write_nested(schema, depth)
+        return self._nested_rules[key]
+
+    def _write_nested(self, schema: Schema, depth: int) -> str | None:
         keywords = schema.keys() - NOTES
         if keywords == {"$ref"}:
             return self._nested(resolve(schema["$ref"], self._root), depth + 1)

@@ -31,3 +31,11 @@ class QwenXml(TaggedFormat):
     @property
     def slips(self) -> Sequence[ToolFormat]:
         return (Hermes(),)
+
+
+class SeedXml(QwenXml):
+    """Seed-OSS's variant, with a tag of its own and no line breaks around a value."""
+
+    section_open, section_close = "<seed:tool_call>\n", "\n</seed:tool_call>"
+    telltales = ("<seed:tool_call>",)
+    padding = ""

@@ -12,15 +12,18 @@ from launcher.text.tools.llama import Llama
 from launcher.text.tools.minimax import MiniMax
 from launcher.text.tools.minimax_m3 import MiniMaxM3
 from launcher.text.tools.mistral import Mistral, MistralList
+from launcher.text.tools.muse import Muse
 from launcher.text.tools.pythonic import Pythonic
-from launcher.text.tools.qwen_xml import QwenXml
+from launcher.text.tools.qwen_xml import QwenXml, SeedXml
 
 FORMATS: tuple[ToolFormat, ...] = (
     Hermes(),
     QwenXml(),
+    SeedXml(),
     Glm(),
     MiniMax(),
     MiniMaxM3(),
+    Muse(),
     Harmony(),
     DeepSeek(),
     FencedDeepSeek(),
