@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 
 from launcher.engine.children.child import Child, ChildEnded
 from launcher.hardware.gauge import rss_bytes
-from launcher.planning.grammars import MAX_COMPILE_SECONDS, Grammar
+from launcher.planning.grammars import MAX_COMPILE_SECONDS, Grammar, lexer_state_limit
 from launcher.settings.sizes import MIB, format_size
 from launcher.text.grammar import GrammarSpec, build_grammar
 from launcher.text.prompt import BadPrompt
@@ -52,6 +52,7 @@ class GrammarChecker:
 
     def check(self, grammar: Grammar) -> Grammar:
         """Return the grammar with the memory that compiling it takes, or raise BadPrompt."""
+        grammar = replace(grammar, max_lexer_states=lexer_state_limit(self._memory_limit))
         child = self._running_child()
         peak_bytes = None
         try:

@@ -25,6 +25,12 @@ class Grammar:
     text: str
     num_branches: int = 0  # at most this many properties or alternatives are open at once
     compiled_bytes: int = 0  # what compiling it took, as the grammar checker measured
+    max_lexer_states: int = MAX_LEXER_STATES
+
+
+def lexer_state_limit(grammar_memory: int) -> int:
+    """Return a lower limit for a budget that could not spare the full one for each answer."""
+    return min(grammar_memory // 4 // _LEXER_STATE_BYTES, MAX_LEXER_STATES)
 
 
 def tables_bytes(vocab_size: int) -> int:
@@ -33,6 +39,6 @@ def tables_bytes(vocab_size: int) -> int:
 
 def matcher_bytes(grammar: Grammar, answer_tokens: int) -> int:
     """Return what to reserve for holding one answer of this length to the grammar."""
-    lexer_bytes = _LEXER_STATE_BYTES * MAX_LEXER_STATES
+    lexer_bytes = _LEXER_STATE_BYTES * grammar.max_lexer_states
     token_bytes = _PARSER_BYTES_PER_TOKEN + _PARSER_BYTES_PER_BRANCH * grammar.num_branches
     return grammar.compiled_bytes + lexer_bytes + token_bytes * answer_tokens

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from launcher.planning.fit import Fit, graph_ops, largest_chunk, longest
-from launcher.planning.grammars import Grammar, matcher_bytes
 from launcher.planning.padding import PADDING_SHARE
 from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind
 from launcher.settings.sizes import format_size
@@ -84,8 +83,7 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     lines = [Line(OVERHEAD, fit.overhead_bytes, "estimate; measured at start-up")]
     lines += request_lines(fit, served)
     if fit.grammar_bytes:
-        least = format_size(matcher_bytes(Grammar(""), 0))
-        basis = f"for llguidance; each grammar in use adds over {least}"
+        basis = "for llguidance; each grammar in use is charged at admission"
         lines.append(Line("grammar tables", fit.grammar_bytes, basis))
     if fit.transfer_bytes:
         basis = "blocks on their way to and from the disk (prompt_cache.disk)"

@@ -7,7 +7,7 @@ from random import Random
 
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from launcher.planning.grammars import MAX_LEXER_STATES, Grammar
+from launcher.planning.grammars import Grammar
 from launcher.settings.sizes import MIB
 from launcher.text.vocabulary import Vocabulary
 
@@ -84,7 +84,7 @@ def _limits(grammar: Grammar) -> LLParserLimits:
         step_max_items=defaults.step_max_items + 1000 * branches,
         step_lexer_fuel=defaults.step_lexer_fuel + 1000 * branches,
         initial_lexer_fuel=defaults.initial_lexer_fuel + 1000 * branches,
-        max_lexer_states=MAX_LEXER_STATES,
+        max_lexer_states=grammar.max_lexer_states,
         verbose_errors=False,
     )
 

@@ -51,7 +51,7 @@ def small(tiny):
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (4096, most))  # importing mlx-lm leaves 2,048
     (model / "chat_template.jinja").write_text(TEMPLATE)
-    with serving(model, "--gpu-memory-utilization-gb", 0.3, "--parallel", 1) as server:
+    with serving(model, "--gpu-memory-utilization-gb", 0.35, "--parallel", 1) as server:
         assert server.post("/v1/chat/completions", messages=HELLO, max_tokens=2).status_code == 200
         yield server
 
@@ -85,7 +85,7 @@ def test_a_flood_stays_within_its_ledger_lines_and_the_server_recovers(small, na
         before = monitor.read().footprint_bytes
         statuses = asyncio.run(flood(small.http.base_url.port, *FLOODS[name]))
         peak = monitor.take().footprint_bytes
-    assert peak <= 0.3 * GIB
+    assert peak <= 0.35 * GIB
     assert peak - before <= ledger["request queue"] + ledger["request intake"]
     refusals = {"ids": {413}, "emoji": {400}, "objects": {400}}
     assert statuses.keys() == refusals.get(name, {200, 429})

@@ -5,14 +5,17 @@ import json
 import pytest
 
 from launcher.planning.grammars import CHECKER_PROCESS_BYTES, Grammar
-from launcher.settings.sizes import MIB
+from launcher.settings.sizes import GIB, MIB
 from launcher.text.conversation import Conversation, Message, Tool
 from launcher.text.grammar import answer_grammar, build_grammar
 from launcher.text.markup import Markup
 from launcher.text.prompt import BadPrompt
 from launcher.text.tools.hermes import Hermes
+from launcher.tuning.monitor import Monitor
 from server import grammar_checker
 from server.grammar_checker import GrammarChecker
+from tests.support.commands import serving
+from tests.support.plans import MACHINE
 
 HELLO = [{"role": "user", "content": "hi"}]
 SMALL = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
@@ -112,3 +115,14 @@ def test_the_server_outlives_a_schema_that_crashes_llguidance(server):
 def test_510_optional_properties_are_served(server):
     answer = ask(server, optional(510), max_tokens=20)
     assert answer.json()["choices"][0]["message"]["content"].lstrip().startswith("{")
+
+
+@pytest.mark.linux
+def test_a_small_budget_holds_against_a_runaway_schema_and_serves_an_ordinary_one(tiny):
+    with (
+        serving(tiny(), "--gpu-memory-utilization-gb", 0.3) as server,
+        Monitor(MACHINE, server.process.pid) as monitor,
+    ):
+        assert ask(server, multiplied()).status_code == 400
+        assert ask(server, SMALL, max_tokens=5).status_code == 200
+        assert monitor.take().footprint_bytes <= 0.3 * GIB
