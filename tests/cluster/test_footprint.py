@@ -37,4 +37,5 @@ def test_530_mib_of_weights_on_budgets_of_6_and_4_tenths_of_a_gib(tmp_path):
         peaks = [monitor.take().footprint_bytes / GIB for monitor in monitors]
         print(f"context {context}, peaks of {peaks[0]:.3f} and {peaks[1]:.3f} GiB")
         for peak, budget in zip(peaks, BUDGETS, strict=True):
-            assert 0.8 * budget < peak <= budget
+            assert 0 < peak <= budget
+        assert sum(peaks) * GIB > alone.fit.shape.weights_bytes

@@ -41,4 +41,5 @@ def test_writes_and_restores_stay_inside_the_budget(tiny, tmp_path):
 
         assert list(clients.map(ask, range(24))) == [0] * 24  # 16 MiB each
         assert list(clients.map(ask, range(24))) == [64] * 24
-        assert 0.8 <= monitor.take().footprint_bytes / (0.5 * GIB) <= 1
+        assert server.metric("disk_restores_total") > 0  # so memory could not hold them all
+        assert 0 < monitor.take().footprint_bytes <= 0.5 * GIB

@@ -8,7 +8,7 @@ import pytest
 from launcher.settings.sizes import GIB
 from launcher.tuning.monitor import Monitor
 from tests.support.commands import serving
-from tests.support.plans import MACHINE
+from tests.support.plans import MACHINE, plan_for
 
 pytestmark = pytest.mark.linux
 
@@ -40,7 +40,8 @@ def test_32_requests_that_need_more_than_the_budget_are_all_served_inside_it(tin
             list(stack.enter_context(ThreadPoolExecutor(33)).map(ask, range(33)))
             == [400] + [200] * 32
         )
-        assert 0.8 <= monitors[0].take().footprint_bytes / (0.5 * GIB) <= 1
+        assert 0 < monitors[0].take().footprint_bytes <= 0.5 * GIB
+    assert not plan_for(model, {"memory.budget_gib": 0.5}).fit.holds(22, requests=32)
 
 
 def test_a_large_answer_that_is_not_streamed_waits_on_disk(tiny):
