@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.server.test_grammar_checker import ask, optional
 from tests.support.commands import eventually, launch, serving
 
 SHORT = {"prompt": "a", "max_tokens": 1}
@@ -21,6 +22,7 @@ def strict(tiny):
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     limits = ("--max-body-size", 100_000, "--upload-timeout", 1, "--queue-memory", "1M")
+    limits += ("--grammar-memory", "4MiB")
     with serving(tiny(), "--host", HOST, "--port", port, *limits) as server:
         assert server.url == f"http://{HOST}:{port}"
         yield server
@@ -67,6 +69,12 @@ def test_queue_memory_bounds_a_request(strict):
     assert (refused.status_code, "server.queue_memory" in refused.text) == (413, True)
     assert strict.post(**SHORT, n=32).status_code == 200
     eventually(lambda: strict.metric("queue_bytes") == 0)
+
+
+def test_grammar_memory_bounds_a_schema(strict):
+    refused = ask(strict, optional(1000))
+    assert refused.status_code == 400
+    assert "4.0 MiB of memory (server.grammar_memory)" in refused.text
 
 
 def test_answers_that_wait_on_disk_equal_their_streams(strict):
