@@ -109,7 +109,8 @@ def _fetch_shards(name: str, wanted: Collection[str]) -> Path:
         patterns = [*_SMALL_FILES, *shards]
         with hub_errors(name):
             snapshot_download(name, revision=found.folder.name, allow_patterns=patterns)
-    atomic.write_text(_noted_headers(found.folder), json.dumps(found.shards))
+    if not (note := _noted_headers(found.folder)).exists():  # the cache may be read-only by now
+        atomic.write_text(note, json.dumps(found.shards))
     return found.folder
 
 

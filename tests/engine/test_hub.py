@@ -12,12 +12,14 @@ from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
-from launcher.checkpoint import describe
+from launcher import atomic
+from launcher.checkpoint import describe, fetch_models, locate
 from launcher.checkpoint.files import INDEX
 from launcher.checkpoint.locate import fetch
 from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.sizing.measure import size_model
 from launcher.errors import FolderChanged, LaunchError
+from tests.support.plans import plan_for
 
 httpx = getattr(_http, "httpx2", None) or _http.httpx  # whichever this release of the client uses
 NAME = "tests/model"
@@ -161,3 +163,11 @@ def test_a_cache_that_cannot_be_made_is_named(hub, tmp_path):
     (tmp_path / "hub").touch()
     with pytest.raises(LaunchError, match=r"Not a directory\. Make it writable"):
         fetch(NAME)
+
+
+def test_a_node_starts_again_without_writing_to_the_cache(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(locate, "user_cache_path", lambda _: tmp_path / "cache")
+    settings = plan_for(NAME).settings
+    folders = fetch_models(settings, ["model.safetensors"])
+    monkeypatch.setattr(atomic, "write_text", lambda *_: pytest.fail("The cache was written to."))
+    assert fetch_models(settings, ["model.safetensors"]) == folders
