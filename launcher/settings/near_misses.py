@@ -33,6 +33,8 @@ def near_misses(environ: Mapping[str, str]) -> Iterator[Problem]:
     """Yield a problem for each variable that misspells a safety setting's variable."""
     known = {declaration.variable for declaration in DECLARATIONS.values()}
     for name in sorted(environ.keys() - known):
+        if name.endswith("_SERVICE_HOST"):  # Kubernetes sets it for a Service of our name
+            continue
         prefix = _PREFIX.match(name)
         meant = _meant_setting(name[prefix.end() :]) if prefix else None
         if meant and meant.key in _SAFETY_KEYS and environ.get(meant.variable) != environ[name]:

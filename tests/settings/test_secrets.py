@@ -171,6 +171,11 @@ def test_other_unknown_variables_only_warn(name):
     assert len(unknown_variables({name: "1"})) == 1
 
 
+def test_the_variables_of_a_kubernetes_service_are_no_near_misses():
+    environ = {"LAUNCH_SERVICE_HOST": "10.0.0.1", "MLX_LAUNCHER_SERVICE_HOST": "10.0.0.2"}
+    assert plan_for(environ=environ).settings.server.host == "127.0.0.1"
+
+
 def test_a_near_miss_that_was_copied_to_the_right_name_passes():
     environ = {"LAUNCH_API_KEY": "hunter2", "LAUNCH_SERVER__API_KEY": "hunter2"}
     assert merge(environment_layers(environ)).settings.server.api_key == "hunter2"
