@@ -31,7 +31,8 @@ _PART_KEYS = {
 _URL_KEYS = {b"url", b"image_url", b"video_url", b"audio_url", b"file_data"}
 _BINARY_TYPES = {b"base64", b"image", b"audio", b"image_generation_call"}
 _BINARY_URL = re.compile(rb"data:(?!text)")
-_BINARY_FILE = re.compile(rb"iVBORw0KGgo|\\?/9j\\?/|R0lGOD|UklGR|JVBERi")  # PNG JPEG GIF RIFF PDF
+# How PNG, JPEG, GIF, RIFF and PDF begin in base64, and then nothing but base64.
+_BINARY_FILE = re.compile(rb"(iVBORw0KGgo|\\?/9j\\?/|R0lGOD|UklGR|JVBERi)[A-Za-z0-9+/=\\]*\Z")
 
 _STRING_TEXT = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _BRACKET_OR_QUOTE = re.compile(rb'[\[\]{}"]')

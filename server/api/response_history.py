@@ -19,6 +19,7 @@ from server.api.transcript import Transcript
 NOT_STORED = "(it stores nothing, so send the whole history in `input`, with `store: false`)"
 
 _WHERE = ("input",)
+_PART_TYPES = {"text", "image", "image_url", "refusal", "encrypted_content"}
 _TOOL_SEARCH = "tool_search"
 _HOSTED_ARGUMENTS = ("action", "queries", "code", "revised_prompt")
 _NOTICES = {"compaction", "current_time_reminder", "reasoning_deadline"}
@@ -165,8 +166,7 @@ class History:
                 name = _qualified(item.namespace, item.name)
                 self._add_call(custom_call(item.call_id, name, item.input))
             case "function_call_output" | "custom_tool_call_output":
-                parts = item.output if isinstance(item.output, list) else [item.output]
-                self._add_result(item.call_id, PARAGRAPH.join(map(describe, parts)))
+                self._add_result(item.call_id, _output_text(item.output))
             case "tool_search_output":
                 tools = self._translate(validate(ToolList, item.as_json(), _WHERE).tools)
                 text = "\n".join(map(self.toolset.define, tools))
@@ -266,3 +266,17 @@ class History:
 
 def _qualified(namespace: str, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
+
+
+def _output_text(output: object) -> str:
+    """Return a function's output as text. Data that is no list of parts is kept whole, as JSON."""
+    if isinstance(output, str):
+        return output
+    if isinstance(output, list) and all(_is_part(element) for element in output):
+        return PARAGRAPH.join(map(describe, output))
+    return json.dumps(output, ensure_ascii=False)
+
+
+def _is_part(element: object) -> bool:
+    kind = element.get("type") if isinstance(element, dict) else None
+    return isinstance(kind, str) and (kind.startswith(("input_", "output_")) or kind in _PART_TYPES)

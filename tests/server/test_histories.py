@@ -212,3 +212,13 @@ def test_a_system_message_is_cleared_by_the_users_next_turn_but_not_inside_a_loo
 def test_a_refusal_has_the_words_on_which_claude_code_takes_an_attachment_back(kind, words):
     with pytest.raises(ApiError, match=f"^Could not process {words}"):
         translate(MESSAGES, user(IMAGES[MESSAGES] | {"type": kind}))
+
+
+@pytest.mark.parametrize(
+    "output", [{"id": 42, "type": "invoice", "audio": "stereo"}, [{"type": "file", "path": "a.py"}]]
+)
+def test_a_functions_output_that_is_plain_data_is_kept_whole(output):
+    call = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "a", "output": output}
+    conversation = translate(RESPONSES, user(text(RESPONSES, "hi")), call, result)
+    assert json.loads(conversation.messages[-1].content) == output

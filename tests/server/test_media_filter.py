@@ -57,6 +57,7 @@ def test_payloads_are_dropped_wherever_the_chunks_end(largest, indent):
         {"messages": [{"content": [{"type": "tool_use", "input": history(PAYLOAD, URL)}]}]},
         {"messages": [{"content": [{"source": {"type": "text", "data": PAYLOAD}}]}]},
         {"messages": [{"content": [{"source": {"data": "ACGT" * 999, "type": "text"}}]}]},
+        {"messages": [{"content": [{"source": {"data": "JVBERi begins a PDF", "type": "text"}}]}]},
         {"input": [{"content": [{"file_data": f"data:text/plain;base64,{PAYLOAD}"}]}]},
         {
             "tools": [{"parameters": {"default": {"url": URL}}}],
