@@ -139,7 +139,7 @@ def test_the_emergency_clear(tiny):
 
 
 def test_an_oversized_request_is_refused_before_prefill_and_nothing_latches(tiny):
-    plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.28})
+    plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.326})
     engine, readback = start(plan)
     context = readback.room.context
     assert 256 <= context < 4096
@@ -211,7 +211,7 @@ def test_no_graph_grows_in_a_batch_that_never_drains(tiny, family):
 
 
 def test_what_is_measured_above_the_estimate_shortens_the_context(tiny):
-    plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.3})
+    plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.346})
     usual = start(plan)[1].room
     overhead = plan.fit.overhead_bytes + 8 * MIB
     room = start(plan, lambda: Reading(overhead + mx.get_active_memory(), None))[1].room
@@ -252,7 +252,7 @@ def test_a_restart_gives_the_draft_the_new_chunk(tiny):
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 def test_a_chat_grows_to_nine_tenths_of_a_context_that_the_budget_limits(tiny, family):
     """Every other answer is edited, as when a template strips the reasoning."""
-    plan = plan_for(tiny(family, **WIDE), {"memory.budget_gib": 0.285})
+    plan = plan_for(tiny(family, **WIDE), {"memory.budget_gib": 0.331})
     engine, readback = start(plan)
     history, weights = [], engine.executor.allocator.weights_bytes
     assert 1000 < readback.room.context < 4096

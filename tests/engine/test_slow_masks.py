@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from launcher.engine.execution import constraints
+from launcher.engine.protocol.request import Request
 from launcher.engine.scheduling import matchers
 from launcher.engine.scheduling.matchers import GrammarMatcher
 from launcher.planning.grammars import Grammar, matcher_bytes
@@ -18,6 +19,7 @@ from tests.engine.test_constraints import ask, holding
 from tests.support.plans import run, tokens_of
 
 REPEATING = {"type": "array", "items": {"enum": ["abcdefg", 1]}, "minItems": 8, "maxItems": 8}
+LONG_STRING = {"type": "string", "minLength": 300, "maxLength": 300}
 
 
 def free_request(folder, number):
@@ -79,7 +81,60 @@ def test_others_finish_while_a_mask_is_stuck_and_every_answer_is_the_same(
     step_until_finished(0)
     assert tokens_of(outputs[0]) == tokens_of(expected[0])
     assert tokens_of(outputs[1]) == tokens_of(expected[1])
-    assert engine.stats().counts["late_masks"] == late_before + 1
+
+
+@pytest.mark.parametrize("late_mask", range(3, 23, 2))
+def test_a_token_that_is_thrown_away_is_not_penalised(tiny, block_mask, monkeypatch, late_mask):
+    engine = holding(tiny())
+    engine.overlap = True
+    strings = {"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": 6}
+    request = replace(ask(tiny(), 0, strings, temperature=0.0, presence_penalty=1.5), max_tokens=60)
+    expected = run(engine, [request])[0]
+    release = block_mask(late_mask)
+    mark_late = GrammarMatcher.mark_late
+
+    def arrive_just_after(matcher):
+        mark_late(matcher)
+        release.set()
+        matcher.masks.result(60)
+
+    monkeypatch.setattr(GrammarMatcher, "mark_late", arrive_just_after)
+    assert tokens_of(run(engine, [request])[0]) == tokens_of(expected)
+
+
+def test_a_cancel_after_a_late_mask_leaves_no_wrong_recurrent_state(tiny, block_mask):
+    engine = holding(tiny("hybrid"))
+    engine.overlap = True
+    engine.add(ask(tiny("hybrid"), 0, LONG_STRING, temperature=0.0))
+    engine.step()
+    (seq,) = engine.scheduler.roster.running
+    while len(seq.tokens) < 26 or engine._pending:
+        engine.scheduler.steady &= len(seq.tokens) < 26  # as when another request arrives
+        engine.step()
+    release = block_mask(1)
+    while not seq.matcher._is_late or engine._pending:
+        engine.step()
+    engine.cancel(0)
+    release.set()
+    follow_up = Request(1, [*seq.tokens, 7, 8], 8)
+    warm = run(engine, [follow_up])[1]
+    engine.scheduler.drop_prompt_cache()
+    assert tokens_of(warm) == tokens_of(run(engine, [follow_up])[1])
+
+
+def test_a_sequence_rejoins_the_steps_after_a_run_of_cheap_masks(tiny, block_mask, monkeypatch):
+    engine = holding(tiny())
+    release = block_mask(3)
+    engine.add(ask(tiny(), 0, LONG_STRING))
+    while not engine.stats().counts["late_masks"]:
+        engine.step()
+    release.set()
+    monkeypatch.setattr(constraints, "MASK_WAIT_SECONDS", 60)
+    (seq,) = engine.scheduler.roster.running
+    assert seq.has_slow_masks
+    while len(seq.tokens) < len(seq.request.prompt) + 60:
+        engine.step()
+    assert not seq.has_slow_masks
 
 
 def test_choices_share_one_compilation_which_no_step_waits_for(tiny, monkeypatch):

@@ -34,6 +34,7 @@ class Executor:
         self.counts: Counter[str] = Counter()
         self._vocab = vocab
         self._samplers: dict[int, Sampler] = {}  # of the choices in the last step
+        self._unmasked: set[int] = set()  # their samplers counted a token that was thrown away
         self._last: Sampled | None = None
 
     def run(self, step: Step) -> Pending | None:
@@ -72,6 +73,7 @@ class Executor:
             masks, failures = gather_masks(rows, fed_tokens, self._vocab)
             logits = mask_logits(logits, masks, upload)
             results.sampled |= failures
+            self._unmasked |= failures.keys()
         self._last = sampled = sample(logits, samplers, positions, upload)
         del logits
         mx.async_eval(sampled.arrays, unsettled, checked)
@@ -87,6 +89,8 @@ class Executor:
     def prepare(self, step: Step) -> None:
         if self.speculator:
             self.speculator.keep_only(step.drafted)
+        while self._unmasked:
+            self._samplers.pop(self._unmasked.pop(), None)
         choices = [each.choice for each in step.work if each.choice]
         self._samplers = {c.key: self._samplers.get(c.key) or self._sampler(c) for c in choices}
         self.allocator.allow(step.buffer_bytes, step.active_bytes)

@@ -1,7 +1,8 @@
 """Compiling grammars and computing their token masks on threads, away from the step loop.
 
 A mask is usually computed while the model runs the same step. If a sequence's masks hold the steps
-up, it becomes *slow*: it is then scheduled only when its next mask is already there.
+up, it becomes *slow*: it is then scheduled only when its next mask is already there. A run
+of cheap masks undoes that, since a busy host can make one mask late.
 """
 
 import os
@@ -26,6 +27,8 @@ Masks = list[Mask] | Failure
 
 _COSTLY_MASK_SECONDS = 0.005  # of CPU time
 _MAX_COSTLY_MASKS = 8  # this many more costly masks than cheap ones make a sequence slow
+_CHEAP_MASKS_TO_RECOVER = 16  # in a row
+_MAX_TIMES_SLOW = 3  # after that it stays slow
 _SLOW_NICENESS = 10
 _IDLE_SECONDS = 0.02
 
@@ -46,11 +49,10 @@ class GrammarBackend:
         if vocabulary.stops:  # without one, a request with a grammar is refused
             self._tables = Tables(vocabulary)
 
-    def open(self, grammar: Grammar, prompt_length: int, is_slow: bool) -> "GrammarMatcher":
+    def open(self, grammar: Grammar, prompt_length: int, num_late_masks: int) -> "GrammarMatcher":
         assert self._tables, "The engine was given no vocabulary"
         compiled = self._compiled.setdefault(grammar, _CompiledGrammar(self._tables, grammar))
-        matcher = GrammarMatcher(compiled, prompt_length, self._stops)
-        matcher.is_slow = is_slow
+        matcher = GrammarMatcher(compiled, prompt_length, self._stops, num_late_masks)
         self._matchers.append(matcher)
         return matcher
 
@@ -86,10 +88,13 @@ class GrammarMatcher:
     A new one catches up from the tokens, so a preempted sequence needs nothing saved.
     """
 
-    def __init__(self, compiled: _CompiledGrammar, prompt_length: int, stops: Sequence[int]):
+    def __init__(
+        self, compiled: _CompiledGrammar, prompt_length: int, stops: Sequence[int], times_slow: int
+    ):
         self.grammar = compiled.grammar
         self.is_ready = False  # as of the last `poll`: the sequence may decode
-        self.is_slow = False
+        self.is_slow = times_slow > 0
+        self._times_slow = times_slow
         self.is_closed = False
         self._compiled = compiled
         self._stops = stops
@@ -104,6 +109,7 @@ class GrammarMatcher:
         self._next_token_is_cheap = False
         self._cpu_seconds = 0.0  # of the masks for the latest step
         self._costly_masks = 0
+        self._cheap_masks_in_a_row = 0
         self._last_ended = time.monotonic()
 
     @property
@@ -117,9 +123,13 @@ class GrammarMatcher:
 
     def poll(self, tokens: Sequence[int]) -> None:
         """Update `is_ready`. The first mask, and a slow sequence's next, are started here."""
-        self.is_slow |= self.is_costly
+        if self.is_costly and not self.is_slow:
+            self._become_slow()
         if self.is_slow or not self.is_ready:
             self.is_ready = self._start(tokens, len(tokens) - 1, tokens[-1:]).done()
+        has_recovered = self.is_ready and self._cheap_masks_in_a_row >= _CHEAP_MASKS_TO_RECOVER
+        if has_recovered and self._times_slow < _MAX_TIMES_SLOW:
+            self.is_slow = False
 
     def request_masks(
         self, earlier: Sequence[int], position: int, fed: Sequence[int]
@@ -132,8 +142,8 @@ class GrammarMatcher:
 
     def mark_late(self) -> None:
         self._is_late = True
-        self.is_slow = True
-        self._lower_priority()
+        if not self.is_slow:
+            self._become_slow()
 
     def take_late(self) -> bool:
         """Return whether a step went without this sequence's mask since the last call."""
@@ -144,6 +154,12 @@ class GrammarMatcher:
     def close(self) -> None:
         self.is_closed = True
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _become_slow(self) -> None:
+        self.is_slow = True
+        self._times_slow += 1
+        self._cheap_masks_in_a_row = 0
+        self._lower_priority()
 
     def _lower_priority(self) -> None:
         """Leave the cores to the model. Only Linux gives each thread a priority."""
@@ -217,6 +233,8 @@ class GrammarMatcher:
         self._last_ended = now
         is_costly = cpu_seconds > max(_COSTLY_MASK_SECONDS, step_seconds / 2)
         self._costly_masks = max(self._costly_masks + (1 if is_costly else -1), 0)
+        is_cheap = cpu_seconds < _COSTLY_MASK_SECONDS
+        self._cheap_masks_in_a_row = self._cheap_masks_in_a_row + 1 if is_cheap else 0
 
 
 def wait_for_any(matchers: Iterable[GrammarMatcher]) -> None:

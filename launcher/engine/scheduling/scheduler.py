@@ -107,9 +107,9 @@ class Scheduler:
         roster, self._since = self.roster, now
         self.blocks.unpin()
         self._guesser.take_back()
+        self._rewind_late()
         for each in [each for each in roster.running if each.ended]:
             roster.retire(each)
-        self._rewind_late()
         closing_bytes = self.grammars.collect_closed()
         if self.room.shares_host_memory:
             self._reservations.closing_grammar_bytes = closing_bytes
@@ -192,11 +192,12 @@ class Scheduler:
             if not (seq.matcher and seq.matcher.take_late()):
                 continue
             self.roster.counts["late_masks"] += 1
-            seq.had_late_mask = True
+            seq.num_late_masks += 1
             last_position = len(seq.tokens) - 1
             if SLOTS in seq.table and seq.computed > last_position:
                 seq.computed = 0
-                self.roster.requeue(seq)
+                if not seq.ended:
+                    self.roster.requeue(seq)
             else:
                 seq.computed = min(seq.computed, last_position)
 
@@ -206,7 +207,7 @@ class Scheduler:
             request = seq.request
             if request.grammar and not seq.matcher:
                 prompt_length = len(request.prompt)
-                seq.matcher = self.grammars.open(request.grammar, prompt_length, seq.had_late_mask)
+                seq.matcher = self.grammars.open(request.grammar, prompt_length, seq.num_late_masks)
             if seq.matcher:
                 seq.matcher.poll(seq.tokens)
 

@@ -34,7 +34,7 @@ class Sequence:
     pace_from: tuple[float, int] = 0, 0  # time and length when reading or answering began
     answers: bool = False  # it has been given a token since it started
     matcher: GrammarMatcher | None = None  # while it runs, if its request has a grammar
-    had_late_mask: bool = False  # its matchers are then slow from their start
+    num_late_masks: int = 0
 
     @property
     def choice(self) -> Choice:
