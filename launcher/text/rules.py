@@ -64,7 +64,7 @@ class Rules:
 
 
 def _without_idle_keywords(node: Any) -> Any:
-    """Return a copy of a schema without keywords that limit nothing, which llguidance refuses."""
+    """Return a copy of a schema without keywords that limit nothing. llguidance refuses some."""
     if isinstance(node, list):
         return [_without_idle_keywords(item) for item in node]
     if not isinstance(node, dict):
@@ -81,6 +81,8 @@ def _without_idle_keywords(node: Any) -> Any:
 
 
 def _is_idle(keyword: str, value: object) -> bool:
+    if keyword in ("description", "title", "$comment"):  # they would count towards the size limit
+        return isinstance(value, str)
     if keyword == "format":
         return isinstance(value, str) and value not in _STANDARD_FORMATS
     # zod writes the first of these for every record.

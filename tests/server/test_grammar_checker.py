@@ -1,8 +1,10 @@
 """A schema that crashes llguidance, or runs away in it, costs only its own request."""
 
+import asyncio
 import json
 
 import pytest
+from starlette.requests import ClientDisconnect
 
 from launcher.planning.grammars import CHECKER_PROCESS_BYTES, Grammar
 from launcher.settings.sizes import GIB, MIB
@@ -46,11 +48,14 @@ def checker():
     return GrammarChecker(32 * MIB)
 
 
-def build(checker, output_schema=None, tools=()):
+def spec_for(output_schema=None, tools=()):
     choice = "required" if tools else "none"
     chat = Conversation([Message("user", "hi")], tools, choice, output_schema=output_schema)
-    spec = answer_grammar(chat, Markup(), Hermes() if tools else None, "text")
-    return build_grammar(spec, checker.check)
+    return answer_grammar(chat, Markup(), Hermes() if tools else None, "text")
+
+
+def build(checker, output_schema=None, tools=()):
+    return build_grammar(spec_for(output_schema, tools), checker.check)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +84,7 @@ def test_the_memory_that_compiling_took_is_measured(checker):
 
 @pytest.mark.linux
 def test_the_idle_process_is_within_its_part_of_the_ledger(checker):
-    build(checker, SMALL)
+    build(checker, {"const": "idle"})
     assert 0 < checker.resident_bytes <= CHECKER_PROCESS_BYTES
 
 
@@ -95,6 +100,36 @@ def test_the_parsers_limits_are_met_before_the_answer_starts(checker):
     crowded += "".join(f'\nr{n}: "b" r{n} | "c{n}"' for n in range(3000))
     with pytest.raises(BadPrompt, match="max is 2000"):
         checker.check(Grammar(crowded))
+
+
+def test_a_grammar_is_compiled_once(checker, monkeypatch):
+    schema = {"const": "once"}
+    first = build(checker, schema)
+    monkeypatch.setattr(checker, "_compile", lambda *_: pytest.fail("It was compiled again."))
+    assert build(checker, schema) == first
+
+
+def test_a_request_with_many_checks_lets_others_pass_and_ends_when_its_client_leaves():
+    checker = GrammarChecker(32 * MIB)
+    tools = [Tool(f"f{n}", "", chained(1000 + n)) for n in range(40)]
+    has_left = False
+
+    async def client_left():
+        return has_left
+
+    async def scenario():
+        nonlocal has_left
+        costly = asyncio.create_task(checker.build(spec_for(tools=tools), client_left))
+        await asyncio.sleep(0)
+        await checker.build(spec_for(SMALL), client_left)
+        assert not costly.done()
+        has_left = True
+        with pytest.raises(ClientDisconnect):
+            await costly
+
+    asyncio.run(scenario())
+    checker._builders.shutdown()
+    assert len(checker._verdicts) < 10
 
 
 def ask(server, schema, **options):

@@ -25,3 +25,10 @@ def test_they_are_passed_over_and_their_namesakes_are_kept(family):
     assert allows(codec, prompt, json.dumps(answer))
     for wrong in ({"format": {}}, {"record": {"a": 2}}, {"day": "soon"}):
         assert not allows(codec, prompt, json.dumps(answer | wrong))
+
+
+def test_descriptions_do_not_count_towards_the_limit_on_size(family):
+    schema = {"properties": {"title": {"const": 1, "description": "long " * 60_000}}}
+    prompt = ask(family("hermes"), output_schema=schema, thinking=False)
+    assert allows(family("hermes"), prompt, '{"title": 1}')
+    assert not allows(family("hermes"), prompt, '{"title": 2}')
