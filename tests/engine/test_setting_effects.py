@@ -152,8 +152,8 @@ def runs_ahead(tiny, setting):
 
 
 EFFECTS = {
-    "memory.utilization": (serves_2000_tokens, {0.017: False, 0.5: True}),
-    "memory.budget_gib": (serves_2000_tokens, {0.27: False, 1: True}),
+    "memory.utilization": (serves_2000_tokens, {0.02: False, 0.5: True}),
+    "memory.budget_gib": (serves_2000_tokens, {0.316: False, 1: True}),
     "memory.host_reserve": (under_pressure, {"1GiB": "served", "3GiB": 0}),
     "memory.max_wait": (
         lambda tiny, setting: under_pressure(tiny, {"memory.host_reserve": "3GiB", **setting}),
