@@ -18,6 +18,7 @@ from tests.support.plans import plan_for, run, start, tokens_of, with_kernels
 def runners(family, bits, fast, **changes):
     config = {**BASE, **FAMILIES[family], "head_dim": 64, "vocab_size": 64, **changes}
     model, plain = (build_model(config, "bfloat16", bits)[0] for _ in range(2))
+    mx.eval(model.parameters())  # or a GPU's trace would include drawing the last layer's weights
     return ModelRunner(model, examine(model, None, None), backends_for(fast)), plain
 
 
