@@ -11,7 +11,7 @@ from launcher.engine.model.layers import Heads, Layer, Quantization, Recurrence
 from launcher.engine.model.layout import Layout
 from launcher.engine.protocol.step import GONE
 from launcher.planning.shape import FULL, Pool
-from tests.support.cuda import build, device, error  # noqa: F401
+from tests.support.cuda import build, device, error, use_device  # noqa: F401
 
 HEADS = 2
 CASES = {
@@ -74,8 +74,9 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
     for own in pages:
         store.hold(own)
     passes = [([get("first", 254), 1, 37], 1), ([1, 1, 1], 1), ([5, 33, 1], 30), ([1, 1, 1], 1)]
-    for counts, busy_warps in passes:
-        monkeypatch.setattr(paged, "_BUSY_WARPS", busy_warps)
+    monkeypatch.setattr(paged, "_BUSY_WARPS", 1)
+    for counts, multiprocessors in passes:
+        use_device(monkeypatch, multiprocessors)
         layout = Layout([sum(k.shape[2] for k, _ in row) for row in history], counts, packed=True)
         q, k, v = (
             mx.random.normal((sum(counts), n, 1, width)).astype(dtype)

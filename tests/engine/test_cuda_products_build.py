@@ -42,7 +42,7 @@ def use_every_tiling(form):
     def zeros(*shape):
         return mx.zeros(shape, mx.bfloat16)
 
-    for rows, outputs in ((1, 64), (1, 8192), (1, 16384), (32, 4096), (64, 4096)):
+    for rows, outputs in ((2, 64), (2, 8192), (2, 16384), (32, 4096), (64, 4096)):
         Product([matrix(form, outputs, 4096)])(zeros(rows, 4096))
     for tokens, inputs in ((1, 2944), (1, 384), (2048, 2944)):
         batches, _ = route(zeros(tokens, 32), 4, True)
@@ -63,6 +63,8 @@ def test_every_tiling_fits_in_shared_memory(form, kernels):
 def test_every_tiling_format_and_gate_builds(kernels, tmp_path):
     x = mx.zeros((1, 256), mx.bfloat16)
     use_every_tiling(("affine", 4, 64))
+    for inputs in (5120, 28672):  # one row, in blocks of few warps and of many
+        Product([matrix(("affine", 4, 64), 2048, inputs)])(mx.zeros((1, inputs), mx.bfloat16))
     for form, gate in zip(FORMATS, cycle([None, *GATES.values()])):
         Product([matrix(form, 64, 256)] * (2 if gate else 3), gate)(x)
         expand(matrix(form, 64, 256), x)

@@ -7,6 +7,7 @@ import sys
 import mlx.core as mx
 import pytest
 
+from launcher.engine.backends.cuda import device as cuda_device
 from tests.support import cuda_emulator
 
 
@@ -22,6 +23,12 @@ def device(monkeypatch):
         pytest.skip("needs a CUDA GPU, or Linux with g++ for the emulator")
     cuda_emulator.install(monkeypatch.setattr)
     yield
+
+
+def use_device(monkeypatch, multiprocessors, shared_kib=228):
+    """Choose tilings as for a GPU of this size."""
+    gpu = cuda_device.Device(multiprocessors, shared_kib * 1024)
+    monkeypatch.setattr(cuda_device, "current", lambda: gpu)
 
 
 def error(actual, expected):

@@ -22,6 +22,7 @@ static struct { int x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
 static float quick_exp2(float x) { return exp2f(x); }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 struct Barrier { int waiting = 0, round = 0; };
 static Barrier block_barrier, warp_barriers[32];
@@ -36,6 +37,7 @@ static void wait_at(Barrier& barrier, int size) {
 }
 static bool waited[1024];
 static void wait_for_inputs() { waited[threadIdx.x] = true; }
+static void start_next_kernel() {}
 static void prefetch(const void* from, unsigned bytes) {
   if (uintptr_t(from) % 8 || bytes % 16) abort();  // MLX aligns CPU arrays to 8
 }
@@ -48,6 +50,7 @@ template <typename T> static const T* exchange(T value) {
   wait_at(barrier, 32);
   return bank + threadIdx.x / 32 * 32;
 }
+static void __syncwarp() { wait_at(warp_barriers[threadIdx.x / 32], 32); }
 static float __shfl_xor_sync(unsigned, float value, int mask) {
   const float* lanes = exchange(value);
   return lanes[threadIdx.x % 32 ^ mask];
@@ -75,12 +78,25 @@ static unsigned __reduce_max_sync(unsigned, unsigned value) {
   const unsigned* lanes = exchange(value);
   return *std::max_element(lanes, lanes + 32);
 }
+template <bool HIGH> int dot_bytes(unsigned shorts, unsigned bytes, int total) {
+  return total + short(shorts) * int(bytes >> 16 * HIGH & 255) + short(shorts >> 16) * int(bytes >> 16 * HIGH + 8 & 255);
+}
 static unsigned kept(unsigned value) { return value; }
 
 typedef unsigned Shared;
 alignas(16) static char dynamic_shared[99 * 1024];  // the most that a GB10 gives a block
 static char* shared_memory() { return dynamic_shared; }
 static Shared shared_address() { return 0; }
+template <bool TRANSPOSED> uint4 load_matrices(Shared row) {
+  if (row % 16) abort();
+  const Shared* rows = exchange(row);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  auto element = [&](int m, int r, int c) -> unsigned {
+    return ((half_bits*)(dynamic_shared + rows[8 * m + (TRANSPOSED ? c : r)]))[TRANSPOSED ? r : c];
+  };
+  auto two = [&](int m) { return element(m, g, 2 * t) | element(m, g, 2 * t + 1) << 16; };
+  return {two(0), two(1), two(2), two(3)};
+}
 
 // A copy spoils its target at once and lands as late as it may, so that a missing wait shows.
 struct Copy { int group, bytes; char *to, data[16]; };

@@ -50,6 +50,7 @@ __device__ __forceinline__ void store(const Sums<P>& sums, const Matrix* matrice
   constexpr int JOINED = P::JOINED, OUTPUTS = P::OUTPUTS;
   auto results = (float(*)[P::ROWS][P::WEIGHT_ROWS + 4])shared_memory();
   static_assert(P::ALONG * sizeof(*results) <= P::SHARED_BYTES, "the sums must fit");
+  static_assert(P::THREADS >= OUTPUTS, "each output needs a thread");
 #pragma unroll
   for (int i = 0; i < P::TILES * P::COLUMNS * 4; i++) {
     const int r = i / 4 / P::COLUMNS, c = i / 4 % P::COLUMNS, e = i % 4;
@@ -135,23 +136,30 @@ __device__ __forceinline__ void product(const void* x, const Matrix* matrices, G
   store<P>(sums, matrices, gate, share, out);
 }
 
-// Each matrix has an output of its own, unless two are joined by a gate. Neighbouring blocks take
-// the same weights for other rows, so that those come from the cache.
+// Finds the matrix that a block takes and its result, and returns the block's first output. Each
+// matrix has a result of its own, unless two are joined by a gate. `own` and `out` start as the first's.
+template <int OUTPUTS, int JOINED, int COUNT>
+__device__ __forceinline__ unsigned choose_matrix(
+    const Matrix (&matrices)[COUNT], void* const* outs, unsigned block, Matrix& own, void*& out) {
+  unsigned first_block = 0, start = 0;
+#pragma unroll
+  for (int i = 1; i < COUNT / JOINED; i++) {
+    start += cover(matrices[i - 1].outputs, OUTPUTS);
+    // Field by field, since choosing among whole structs would put them in local memory.
+    auto take = [&](auto& field, auto value) { field = block >= start ? value : field; };
+    take(own.codes, matrices[i].codes), take(own.scales, matrices[i].scales), take(own.zeros, matrices[i].zeros);
+    take(own.bias, matrices[i].bias), take(own.outputs, matrices[i].outputs);
+    take(out, outs[i]), take(first_block, start);
+  }
+  return (block - first_block) * OUTPUTS;
+}
+
+// Neighbouring blocks take the same weights for other rows, so that those come from the cache.
 template <typename P, typename Gate, int COUNT>
 __device__ __forceinline__ void dense_product(const void* x, int rows, const Matrix (&matrices)[COUNT], Gate gate, void* const* outs) {
   Matrix own[] = {matrices[0], matrices[COUNT - 1]};
   void* out = outs[0];
-  unsigned first_block = 0, start = 0;
-#pragma unroll
-  for (int i = 1; i < COUNT / P::JOINED; i++) {
-    start += cover(matrices[i - 1].outputs, P::OUTPUTS);
-    // Field by field, since choosing among whole structs would put them in local memory.
-    auto take = [&](auto& field, auto value) { field = blockIdx.y >= start ? value : field; };
-    take(own->codes, matrices[i].codes), take(own->scales, matrices[i].scales), take(own->zeros, matrices[i].zeros);
-    take(own->bias, matrices[i].bias), take(own->outputs, matrices[i].outputs);
-    take(out, outs[i]), take(first_block, start);
-  }
-  const unsigned first_output = (blockIdx.y - first_block) * P::OUTPUTS;
+  const unsigned first_output = choose_matrix<P::OUTPUTS, P::JOINED>(matrices, outs, blockIdx.y, own[0], out);
   const int top = blockIdx.x * P::ROWS;
   auto row = [=](unsigned i) { return top + i; };
   const Share<decltype(row), decltype(row)> share = {0, first_output, min(rows - top, +P::ROWS), row, row};

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from launcher.engine.backends.cuda import device
 from launcher.engine.backends.cuda.addressed import AddressedStore
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
 from launcher.engine.model.backend import Blocks, Declined, Shown
@@ -20,7 +21,7 @@ _WIDEST_PART = 256  # of a value, that a warp's registers hold
 _FEW_SPLITS = 64  # more are merged by a larger block
 _SHARED_BYTES = 99 * 1024  # the most that a GB10 gives a block
 _SCORE_BYTES = 16 * 32 * 4  # of a warp's queries and a tile's keys
-_BUSY_WARPS = 1056  # keys are split until about this many work, which saturates memory
+_BUSY_WARPS = 8  # keys are split until each multiprocessor has so many, which saturates memory
 _LEAST_DECODE_SPLITS, _MOST_SPLITS = 8, 256  # the least keeps one long row from holding up a batch
 _EVERYTHING = 2**30
 
@@ -104,7 +105,8 @@ class PagedView(AttentionView):
         teams = [-(-count * group // tiling.queries) for count in counts]
         across = layer.keys.number * _parts(layer) // tiling.mates
         least = _LEAST_DECODE_SPLITS if max(counts) * group <= 16 or self.layout.decodes else 1
-        busy = _BUSY_WARPS // (sum(teams) * tiling.team * across)
+        warps = _BUSY_WARPS * device.current().multiprocessors
+        busy = warps // (sum(teams) * tiling.team * across)
         splits = min(max(busy, least), _MOST_SPLITS)
         latest = layer.pool.latest((mask.window if mask else None) or _EVERYTHING)
 

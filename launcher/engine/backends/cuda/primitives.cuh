@@ -12,6 +12,14 @@ __device__ __forceinline__ void wait_for_inputs() {
 #endif
 }
 
+// Lets the next kernel start even before this one has its inputs. A kernel that takes few threads
+// and little time calls it first, so that a product after a chain of them fetches weights meanwhile.
+__device__ __forceinline__ void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Asks for whole 16-byte units to be brought into the L2 cache. It is only a hint.
 __device__ __forceinline__ void prefetch(const void* from, unsigned bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -68,11 +76,30 @@ __device__ __forceinline__ unsigned mask_into(unsigned value, unsigned mask, uns
   return d;
 }
 
+// total + the dot product of two signed 16-bit numbers with the low or the HIGH two unsigned bytes.
+template <bool HIGH>
+__device__ __forceinline__ int dot_bytes(unsigned shorts, unsigned bytes, int total) {
+  if (HIGH) asm("dp2a.hi.s32.u32 %0,%1,%2,%0;" : "+r"(total) : "r"(shorts), "r"(bytes));
+  else asm("dp2a.lo.s32.u32 %0,%1,%2,%0;" : "+r"(total) : "r"(shorts), "r"(bytes));
+  return total;
+}
+
 // A launch's dynamic shared memory: to read and write, and as the address that copies take.
 typedef unsigned Shared;
 extern __shared__ __align__(128) uint4 dynamic_shared[];
 __device__ __forceinline__ char* shared_memory() { return (char*)dynamic_shared; }
 __device__ __forceinline__ Shared shared_address() { return __cvta_generic_to_shared(dynamic_shared); }
+
+// Loads four 8x8 matrices of 16-bit numbers over a warp. Lane 8m + r gives the address of row r of
+// matrix m. Lane 4g + t gets columns 2t and 2t + 1 of row g of each matrix, or of its transpose.
+template <bool TRANSPOSED>
+__device__ __forceinline__ uint4 load_matrices(Shared row) {
+  uint4 d;
+#define LOAD(FORM) asm volatile("ldmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 {%0,%1,%2,%3},[%4];" \
+    : "=r"(d.x), "=r"(d.y), "=r"(d.z), "=r"(d.w) : "r"(row) : "memory")
+  if (TRANSPOSED) LOAD(".trans"); else LOAD("");
+  return d;
+}
 
 // Begins to fill BYTES (4, 8 or 16) of shared memory: `size` from global memory, the rest with zeros.
 template <int BYTES>

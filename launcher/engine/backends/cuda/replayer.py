@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.backends.cuda.linear import MAX_ROWS
 from launcher.engine.backends.cuda.replay import Argument, Replay
 from launcher.engine.backends.cuda.replay.step import SLOWER
+from launcher.engine.backends.cuda.tiling import MAX_REPLAYED_TOKENS
 from launcher.engine.model.backend import Forward, Pass, Start
 from launcher.engine.model.layout import Layout
 
@@ -43,7 +43,7 @@ class GraphReplayer:
         if max(counts) > 1:
             return len(counts) if tuple(counts) in self._prepared else None
         rows = padded_rows(len(counts))
-        return rows if rows <= MAX_ROWS else None  # the host does not bound a larger step
+        return rows if rows <= MAX_REPLAYED_TOKENS else None
 
     def __call__(self, given: Pass) -> mx.array:
         return _unpadded(self._replay(*_arguments(given), counts=_counts(given)), given)

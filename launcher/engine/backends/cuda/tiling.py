@@ -1,14 +1,17 @@
 """How a product is divided among blocks and warps. staging.cuh explains a tiling's numbers.
 
 They were chosen by timing on an H100 and an H200. Each is one more kernel to compile for each shape
-of layer, and all fit the 99 KiB of shared memory that a GB10 gives a block.
+of layer, and all fit the 99 KiB of shared memory that a GB10 gives a block. How many blocks are
+wanted, and how many fit a multiprocessor, comes from the device.
 """
 
 from typing import NamedTuple
 
+from launcher.engine.backends.cuda import device
 from launcher.engine.backends.cuda.formats import Format
 
-_PROCESSORS = 132  # of a large card; more blocks cost a smaller one little
+MAX_REPLAYED_TOKENS = 128  # the host does not bound a larger step
+
 _SPLITS, _FEWEST_TURNS = (1, 2, 4, 8), 2
 _NARROW_WEIGHT_ROWS, _WIDE_WEIGHT_ROWS = 1024, 16384
 
@@ -70,14 +73,27 @@ def for_dense(rows: int, weight_rows: int, steps: int, may_split: bool) -> tuple
     if rows <= _MANY_OUTPUTS.rows and weight_rows >= _WIDE_WEIGHT_ROWS:
         return _MANY_OUTPUTS, 1
     if rows <= _FEW_ROWS.rows or narrow:
-        few_blocks = weight_rows <= 2 * _PROCESSORS * _FEW_OUTPUTS.weight_rows
+        few_blocks = weight_rows <= 2 * device.current().multiprocessors * _FEW_OUTPUTS.weight_rows
         return _FEW_OUTPUTS if few_blocks and steps >= 2 * _FEW_OUTPUTS.along else _FEW_ROWS, 1
     if rows > _MANY_ROWS.rows or not may_split:
         return _MANY_ROWS, 1
-    wanted = 3 * _PROCESSORS * _MANY_ROWS.weight_rows // weight_rows
+    wanted = 3 * device.current().multiprocessors * _MANY_ROWS.weight_rows // weight_rows
     possible = steps // (_MANY_ROWS.along * _FEWEST_TURNS)
     splits = max(n for n in _SPLITS if n == 1 or n <= min(wanted, possible))
     return _SPLIT_ROWS if splits > 1 else _MANY_ROWS, splits
+
+
+def fit_to_device(tiles: Tiling, form: Format) -> Tiling:
+    """Double a block's warps where a multiprocessor's shared memory holds only one block.
+
+    A product of many rows is bound by arithmetic, and four warps cannot hide its latencies. The
+    added warps take more outputs, and share the block's copy of the inputs.
+    """
+    gpu = device.current()
+    if tiles.columns == 1 or gpu.resident_blocks(tiles.shared_bytes(form)) > 1:
+        return tiles
+    wider = tiles._replace(across=2 * tiles.across, stages=2)
+    return wider if gpu.resident_blocks(wider.shared_bytes(form)) else tiles
 
 
 def batch_rows(choices: int, experts: int) -> int:
