@@ -14,7 +14,7 @@ from launcher.engine.backends.cuda.kernel import is_bf16
 from launcher.engine.backends.cuda.replay.indices import Code, Index, combine
 from launcher.engine.backends.cuda.replay.tracing import Unsupported
 
-MAX_LANES = 16384  # 32 registers for each value, in the largest block
+MAX_LANES = 16384  # 16 registers for each value, in the largest block
 _HALVES = (mx.bfloat16, mx.float16)
 _REGISTERS = {
     **dict.fromkeys((*_HALVES, mx.float32), "float"),

@@ -22,7 +22,7 @@ from launcher.engine.backends.cuda.replay.values import NeedsBuffer, Operand, Va
 _RULES = {**elementwise.RULES, **movement.RULES, **reductions.RULES, **layers.RULES}
 _MAX_DEPTH = 48  # of operations fused in a chain
 _AHEAD = 3  # kernels whose inputs may be computed early
-_MAX_THREADS, _PLAIN_WIDTH = 512, 256
+_MAX_THREADS, _PLAIN_WIDTH = 1024, 256
 _ALIGNMENT = 16  # our kernels load this many bytes at once
 
 
@@ -179,6 +179,8 @@ def _rows(root: Value) -> int:
 @cache
 def _kernel(loops: tuple[str, ...], pointers: int, threads: int) -> Kernel:
     body = f"constexpr int THREADS = {threads}; unsigned row = blockIdx.x;"
+    if threads <= _PLAIN_WIDTH:  # with a wide norm's kernel too, a step was slower
+        body += " start_next_kernel();"
     for n, source in enumerate(loops):
         body += f"\nif (row < rows{n}) {{\n{source}\nreturn;\n}}\nrow -= rows{n};"
     names = [f"p{n}" for n in range(pointers)], [f"rows{n}" for n in range(len(loops))]
