@@ -6,7 +6,7 @@ from itertools import product
 import mlx.core as mx
 import pytest
 
-from launcher.engine.backends.cuda import paged, recurrent
+from launcher.engine.backends.cuda import chunked_scan, head_norms, paged, recurrent
 from launcher.engine.model.layers import Heads, Layer, Quantization, Recurrence
 from launcher.engine.model.layout import Layout
 from launcher.engine.protocol.step import GONE
@@ -130,7 +130,10 @@ def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
     heads, state = Heads(2, 128, mx.bfloat16), Recurrence(4, 256, mx.bfloat16, (2, 128, 128))
     kernels = [
         paged._merge_kernel(mx.bfloat16, 8, 128, True, True),
-        recurrent._convolve_kernel(state, True),
+        recurrent._convolve_kernel(state, True, False),
+        chunked_scan._prepare_kernel(state, True, 1),
+        chunked_scan._scan_kernel(state, True, 1, 4),
+        head_norms._kernel(mx.bfloat16, 128, 1e-6, 1.0, True),
     ]
     kernels.append(recurrent._scan_kernel(state, True, 1, False))
     for quantization in (None, Quantization(64, 8), Quantization(64, 4)):

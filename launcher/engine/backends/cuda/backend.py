@@ -7,6 +7,7 @@ import mlx.nn as nn
 
 from launcher.engine.backends.cuda.addressed import AddressedStore
 from launcher.engine.backends.cuda.fusion import fuse_projections
+from launcher.engine.backends.cuda.head_norms import speed_up_head_norms
 from launcher.engine.backends.cuda.linear import speed_up_linears
 from launcher.engine.backends.cuda.paged import PagedStore
 from launcher.engine.backends.cuda.recurrent import RecurrentStore
@@ -34,6 +35,8 @@ class CudaBackend:
             speed_up_linears(model)
         if self.fast.fused_projections:
             fuse_projections(model)
+        if self.fast.paged_attention:
+            speed_up_head_norms(model)
 
     def store_for(self, layer: Layer) -> StoreType | Declined:
         if not self.fast.paged_attention:

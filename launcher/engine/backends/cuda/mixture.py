@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from launcher.engine.backends.cuda.experts import GatedExperts
-from launcher.engine.backends.cuda.routing import MAX_CHOSEN, route
+from launcher.engine.backends.cuda.routing import MAX_CHOSEN, route, weighted_sum
 from launcher.engine.backends.cuda.trial import Floats, agree, answering, noise, run_trial
 from launcher.engine.model.hooks import attach, intercept
 
@@ -48,7 +48,7 @@ def _mix(call: Callable[..., mx.array], block: Any, x: mx.array, *args: Any, **k
         return call(block, x, *args, **kwargs)
     logits = block[parts.router](x).astype(x.dtype)
     batches, scores = route(logits, mixture.chosen, mixture.renormalized)
-    mixed = (experts(x, batches) * scores[..., None]).sum(axis=-2)
+    mixed = weighted_sum(experts(x, batches), scores)
     if parts.shared is None:
         return mixed
     shared = block[parts.shared](x)

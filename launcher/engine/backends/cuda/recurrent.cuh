@@ -1,42 +1,56 @@
-// Recurrent layers, on state that stays in each sequence's slot at `offset`.
+// Recurrent layers, on state that stays in each sequence's slot at `offset`. No other launch of
+// a step writes a layer's state, so these kernels read it before they wait for their inputs.
 
 // A causal convolution of each channel with its TAPS weights. A thread takes two channels of SPAN
-// tokens. Only the first span meets the slot, which holds the last TAPS - 1 inputs.
-template <bool BF16, int CHANNELS, int TAPS, int SPAN>
+// tokens, and loads AHEAD at a time. Only the first span meets the slot, which holds the
+// last TAPS - 1 inputs.
+template <bool BF16, int CHANNELS, int TAPS, int SPAN, int AHEAD>
 __device__ __forceinline__ void convolve(
     const pair* x, const half_bits* weight, const pair* bias, pair* out, const Row* rows, long long offset) {
   constexpr int PAIRS = CHANNELS / 2;
+  start_next_kernel();
   const Row row = rows[blockIdx.z];
   const int column = blockIdx.x * blockDim.x + threadIdx.x, begin = blockIdx.y * SPAN, count = row.count;
-  if (column < PAIRS && count == 0) out[row.first * PAIRS + column] = 0;
-  if (column >= PAIRS || begin >= count) return;
+  if (column >= PAIRS || begin >= count) {
+    wait_for_inputs();
+    if (column < PAIRS && count == 0) out[row.first * PAIRS + column] = 0;
+    return;
+  }
   x += row.first * PAIRS + column, out += row.first * PAIRS + column;
   pair* history = (pair*)(row.blocks[0] + offset) + column + (TAPS - 1) * PAIRS;
-  auto input = [&](long long token) { return token < 0 ? history[token * PAIRS] : x[token * PAIRS]; };
   float taps[2 * TAPS];
   pair window[TAPS];
 #pragma unroll
   for (int i = 0; i < 2 * TAPS; i++) taps[i] = to_float<BF16>(weight[column * 2 * TAPS + i]);
 #pragma unroll
-  for (int i = 1; i < TAPS; i++) window[i] = input(begin + i - TAPS);
+  for (int i = 1; i < TAPS; i++) window[i] = begin ? 0 : history[(i - TAPS) * PAIRS];
   const pair biases = bias ? bias[column] : 0;
-  if (begin == 0) {
-    pair kept[TAPS];
+  wait_for_inputs();
+  if (begin) {
 #pragma unroll
-    for (int i = 1; i < TAPS; i++) kept[i] = input(count + i - TAPS);
-#pragma unroll
-    for (int i = 1; i < TAPS; i++) history[(i - TAPS) * PAIRS] = kept[i];
+    for (int i = 1; i < TAPS; i++) window[i] = x[(long long)(begin + i - TAPS) * PAIRS];
   }
-#pragma unroll 4
-  for (long long token = begin; token < min(begin + SPAN, count); token++) {
-    float low = to_float<BF16>(biases), high = to_float<BF16>(biases >> 16);
+  const int end = min(begin + SPAN, count);
+  for (int first = begin; first < end; first += AHEAD) {
+    pair inputs[AHEAD];
 #pragma unroll
-    for (int i = 0; i < TAPS; i++) {
-      window[i] = i + 1 < TAPS ? window[(i + 1) % TAPS] : x[token * PAIRS];
-      low += taps[i] * to_float<BF16>(window[i]), high += taps[TAPS + i] * to_float<BF16>(window[i] >> 16);
+    for (int a = 0; a < AHEAD; a++) inputs[a] = x[(long long)min(first + a, end - 1) * PAIRS];
+#pragma unroll
+    for (int a = 0; a < AHEAD; a++) {
+      if (first + a >= end) break;
+      float low = to_float<BF16>(biases), high = to_float<BF16>(biases >> 16);
+#pragma unroll
+      for (int i = 0; i < TAPS; i++) {
+        window[i] = i + 1 < TAPS ? window[(i + 1) % TAPS] : inputs[a];
+        low += taps[i] * to_float<BF16>(window[i]), high += taps[TAPS + i] * to_float<BF16>(window[i] >> 16);
+      }
+      out[(long long)(first + a) * PAIRS] = to_pair<BF16>(low, high);
     }
-    out[token * PAIRS] = to_pair<BF16>(low, high);
   }
+  if (begin) return;
+#pragma unroll
+  for (int i = 1; i < TAPS; i++)
+    history[(i - TAPS) * PAIRS] = count <= SPAN ? window[i] : x[(long long)(count + i - TAPS) * PAIRS];
 }
 
 // For each head and token:  S = decay S;  S += gain (v - DELTA S k) k';  y = S q.
@@ -51,14 +65,19 @@ __device__ __forceinline__ void scan(
     pair low, high;
     __device__ __forceinline__ float at(int e) const { return to_float<BF16>((e < 2 ? low : high) >> e % 2 * 16); }
   };
+  start_next_kernel();
   const Row row = rows[blockIdx.z];
   const int index = (blockIdx.x * blockDim.x + threadIdx.x) / 8, lane = threadIdx.x % 8, head = index / DV;
-  if (index < HEADS * DV && row.count == 0) out[row.first * HEADS * DV + index] = 0;
-  if (index >= HEADS * DV || row.count == 0) return;
+  if (index >= HEADS * DV || row.count == 0) {
+    wait_for_inputs();
+    if (index < HEADS * DV) out[row.first * HEADS * DV + index] = 0;
+    return;
+  }
   Floats* slot = (Floats*)(row.blocks[0] + offset) + index * (DK / 4) + lane;
   Floats state[PIECES];
 #pragma unroll
   for (int p = 0; p < PIECES; p++) state[p] = slot[p * 8];
+  wait_for_inputs();
   for (int done = 0; done < row.count; done += AHEAD) {
     Four queries[AHEAD][PIECES], keys[AHEAD][PIECES];
     float values[AHEAD], decays[AHEAD], gains[AHEAD];

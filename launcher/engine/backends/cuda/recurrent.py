@@ -6,6 +6,7 @@ from functools import cache
 import mlx.core as mx
 import mlx.nn as nn
 
+from launcher.engine.backends.cuda import chunked_scan
 from launcher.engine.backends.cuda.addressed import AddressedStore
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
 from launcher.engine.model.backend import Declined, Shown
@@ -15,6 +16,7 @@ from launcher.engine.model.recurrence import RecurrentView, Scan
 
 _THREADS = 128
 _SPAN = 32  # tokens that a thread of the convolution takes
+_AHEAD_TOKENS = 8  # that it loads at once
 _AHEAD_NUMBERS = 512  # of the keys, that the scan loads before it needs them
 
 
@@ -56,26 +58,28 @@ class _SlotsView(RecurrentView):
         counts, bias = self.layout.counts, [convolution.bias] if "bias" in convolution else []
         blocks = -(-x.shape[-1] // (2 * _THREADS)), -(-max(counts) // _SPAN), len(counts)
         inputs = [array.astype(x.dtype) for array in (x, convolution.weight, *bias)]
-        kernel = _convolve_kernel(self.recurrence, bool(bias))
+        kernel = _convolve_kernel(self.recurrence, bool(bias), self.layout.decodes)
         return kernel([*inputs, self.table], [x.shape], [x.dtype], [self.index], blocks)[0]
 
     def scan(self, scan: Scan) -> mx.array:
         (heads, rows, _), dtype = self.recurrence.matrices, self.recurrence.dtype
-        kernel = _scan_kernel(self.recurrence, scan.delta, scan.k.shape[-2], self.layout.decodes)
         inputs = [array.astype(dtype) for array in (scan.q, scan.k, scan.v)]
         inputs += [scan.decay.astype(mx.float32), scan.gain.astype(mx.float32), self.table]
+        if chunked_scan.suits(self.recurrence, self.layout):
+            return chunked_scan.scan(self.recurrence, self.layout, inputs, scan.delta, self.index)
+        kernel = _scan_kernel(self.recurrence, scan.delta, scan.k.shape[-2], self.layout.decodes)
         blocks = -(-heads * rows * 8 // _THREADS), 1, len(self.layout.counts)
         return kernel(inputs, [scan.v.shape], [dtype], [self.index], blocks)[0]
 
 
 @cache
-def _convolve_kernel(recurrence: Recurrence, bias: bool) -> Kernel:
+def _convolve_kernel(recurrence: Recurrence, bias: bool, decodes: bool) -> Kernel:
     form = f"{is_bf16(recurrence.dtype)}, {recurrence.channels}, {recurrence.taps}, {_SPAN}"
-    body = f"""convolve<{form}>(
+    body = f"""convolve<{form}, {1 if decodes else _AHEAD_TOKENS}>(
         (pair*)x, (half_bits*)weight, {"(pair*)bias" if bias else "nullptr"}, (pair*)out,
         (Row*)table, layer * {recurrence.bytes}ll + {recurrence.matrix_bytes});"""
     arrays = ["x", "weight", *["bias"] * bias, "table", "out"]
-    return Kernel("rows recurrent", arrays, ["layer"], _THREADS, body)
+    return Kernel("rows recurrent", arrays, ["layer"], _THREADS, body, early=True)
 
 
 @cache
@@ -87,4 +91,4 @@ def _scan_kernel(recurrence: Recurrence, delta: bool, key_heads: int, decodes: b
         q, k, (half_bits*)v, (float*)decay, (float*)gain, (half_bits*)out, (Row*)table,
         layer * {recurrence.bytes}ll);"""
     arrays = ["q", "k", "v", "decay", "gain", "table", "out"]
-    return Kernel("rows recurrent", arrays, ["layer"], _THREADS, body)
+    return Kernel("rows recurrent", arrays, ["layer"], _THREADS, body, early=True)

@@ -62,3 +62,21 @@ __device__ __forceinline__ void group_by_expert(const unsigned* choices, int cou
     batches[(first_batches[expert] + place / rows) * (2 + rows) + 2 + place % rows] = i;
   }
 }
+
+// Adds up each token's results, weighted by its scores. A thread takes eight outputs of one token.
+template <bool BF16, int CHOSEN, int WIDTH>
+__device__ __forceinline__ void weighted_sum(const uint4* results, const half_bits* scores, uint4* out, int tokens) {
+  constexpr int PIECES = WIDTH / 8;
+  const size_t index = size_t(blockIdx.x) * blockDim.x + threadIdx.x, token = index / PIECES;
+  if (token >= tokens) return;
+  float sums[8] = {};
+#pragma unroll
+  for (int choice = 0; choice < CHOSEN; choice++) {
+    const uint4 piece = results[(token * CHOSEN + choice) * PIECES + index % PIECES];
+    const pair pairs[] = {piece.x, piece.y, piece.z, piece.w};
+    const float score = to_float<BF16>(scores[token * CHOSEN + choice]);
+#pragma unroll
+    for (int i = 0; i < 8; i++) sums[i] += score * to_float<BF16>(pairs[i / 2] >> i % 2 * 16);
+  }
+  out[index] = {to_pair<BF16>(sums[0], sums[1]), to_pair<BF16>(sums[2], sums[3]), to_pair<BF16>(sums[4], sums[5]), to_pair<BF16>(sums[6], sums[7])};
+}

@@ -6,7 +6,7 @@ from functools import cache
 import mlx.core as mx
 
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
-from launcher.engine.backends.cuda.tiling import batch_rows
+from launcher.engine.backends.cuda.tiling import MAX_REPLAYED_TOKENS, batch_rows
 
 MAX_CHOSEN = 32  # a lane holds each of a token's choices
 _WARPS = 16
@@ -53,6 +53,21 @@ def route(logits: mx.array, chosen: int, renormalized: bool) -> tuple[Batches, m
     return Batches(choices, table) if blocks == 1 else group(choices, experts), scores
 
 
+def weighted_sum(results: mx.array, scores: mx.array) -> mx.array:
+    """Add up the results of each token's experts, weighted by their scores.
+
+    A prompt's take one pass over memory. Those of a few tokens are left to stock operations, which
+    a replayed step fuses with what follows.
+    """
+    *leading, chosen, width = results.shape
+    tokens = scores.size // chosen
+    if tokens <= MAX_REPLAYED_TOKENS or width % 8:
+        return (results * scores[..., None]).sum(axis=-2)
+    kernel = _sum_kernel(results.dtype, chosen, width)
+    blocks = -(-tokens * width // (8 * kernel.threads)), 1, 1
+    return kernel([results, scores], [(*leading, width)], [results.dtype], [tokens], blocks)[0]
+
+
 def _table_size(choices: int, experts: int) -> tuple[int, int]:
     """The rows of a batch, and the most batches that any routing can fill."""
     rows, begun = batch_rows(choices, experts), min(choices, experts)
@@ -77,3 +92,10 @@ def _route_kernel(dtype: mx.Dtype, experts: int, chosen: int) -> Kernel:
     arrays = ["logits", "choices", "scores", "table"]
     scalars = ["tokens", "renormalized", "rows", "capacity"]
     return Kernel("routing", arrays, scalars, 32 * _WARPS, body)
+
+
+@cache
+def _sum_kernel(dtype: mx.Dtype, chosen: int, width: int) -> Kernel:
+    body = f"""weighted_sum<{is_bf16(dtype)}, {chosen}, {width}>(
+        (uint4*)results, (half_bits*)scores, (uint4*)out, tokens);"""
+    return Kernel("routing", ["results", "scores", "out"], ["tokens"], 256, body)

@@ -1,0 +1,78 @@
+"""The norms over each head of a gated delta layer, for prompts.
+
+MLX gives each head a block of its own, which reaches a fifth of the memory's bandwidth, and then
+takes another pass for the scale or the gate. Here each norm is one pass.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.qwen3_next import Qwen3NextRMSNormGated
+
+from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
+from launcher.engine.backends.cuda.tiling import MAX_REPLAYED_TOKENS
+from launcher.engine.model.hooks import intercept, intercepted
+
+_HEAD_SIZES = (32, 64, 128, 256)
+_THREADS = 256
+
+
+def speed_up_head_norms(model: nn.Module) -> None:
+    """Take over the norms of q, k and the output in Qwen's gated delta layers."""
+    for module in model.modules():
+        norm = module.get("norm")
+        source = sys.modules.get(type(module).__module__)
+        if type(norm) is Qwen3NextRMSNormGated and hasattr(source, "normalize_qk"):
+            intercept(norm, _gated_norm)
+            intercept(module, _mixer)
+
+
+def _mixer(call: Callable[..., Any], mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with intercepted([sys.modules[type(mixer).__module__]], _normalize_qk, "normalize_qk"):
+        return call(mixer, *args, **kwargs)
+
+
+def _normalize_qk(
+    call: Callable[..., Any], q: mx.array, k: mx.array, *, inv_scale: float, eps: float
+) -> Any:
+    if not (_suits(q) and _suits(k)):
+        return call(q, k, inv_scale=inv_scale, eps=eps)
+    rms_eps = eps * inv_scale**2
+    return _normalize(q, rms_eps, inv_scale**2), _normalize(k, rms_eps, inv_scale)
+
+
+def _gated_norm(
+    call: Callable[..., mx.array], norm: Any, x: mx.array, gate: mx.array | None = None
+) -> mx.array:
+    if gate is None or not _suits(x) or gate.shape != x.shape:
+        return call(norm, x, gate)
+    if not x.dtype == gate.dtype == norm.weight.dtype:
+        return call(norm, x, gate)
+    return _normalize(x, norm.eps, 1.0, norm.weight, gate)
+
+
+def _suits(x: mx.array) -> bool:
+    """Leave a few tokens to stock operations, which a replayed step fuses with their neighbours."""
+    tokens = math.prod(x.shape[:-2])
+    return tokens > MAX_REPLAYED_TOKENS and x.dtype.size == 2 and x.shape[-1] in _HEAD_SIZES
+
+
+def _normalize(x: mx.array, eps: float, scale: float, *weight_and_gate: mx.array) -> mx.array:
+    width = x.shape[-1]
+    kernel = _kernel(x.dtype, width, eps, scale, bool(weight_and_gate))
+    blocks = math.ceil(x.size / (8 * _THREADS)), 1, 1
+    return kernel([x, *weight_and_gate], [x.shape], [x.dtype], [x.size // width], blocks)[0]
+
+
+@cache
+def _kernel(dtype: mx.Dtype, width: int, eps: float, scale: float, gated: bool) -> Kernel:
+    arrays = ["x", "weight", "gate", "out"] if gated else ["x", "out"]
+    weight_and_gate = "(uint4*)weight, (uint4*)gate" if gated else "nullptr, nullptr"
+    body = f"""normalize_heads<{is_bf16(dtype)}, {width}>(
+        (uint4*)x, {weight_and_gate}, (uint4*)out, heads, {float(eps)!r}f, {scale!r}f);"""
+    return Kernel("rows head_norms", arrays, ["heads"], _THREADS, body)

@@ -1,0 +1,26 @@
+"""The norms of a gated delta layer's heads in a prompt, against mlx-lm's own code in float32."""
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models import gated_delta, qwen3_5
+
+from launcher.engine.backends.cuda.head_norms import speed_up_head_norms
+from launcher.engine.backends.cuda.tiling import MAX_REPLAYED_TOKENS
+from tests.support.cuda import device, error  # noqa: F401
+from tests.support.models import BASE, FAMILIES, build_model
+from tests.support.products import exact, launches  # noqa: F401
+
+
+@pytest.mark.parametrize(("tokens", "kernels"), [(MAX_REPLAYED_TOKENS + 3, 3), (4, 0)])
+def test_a_long_pass_takes_one_launch_for_each_norm(tokens, kernels, launches):  # noqa: F811
+    config = {**BASE, **FAMILIES["hybrid"], "linear_key_head_dim": 128}
+    mixer = build_model(config, "bfloat16")[0].layers[0].linear_attn
+    mixer.norm.weight = mx.random.uniform(0.5, 2, mixer.norm.weight.shape).astype(mx.bfloat16)
+    mixer.norm.eps = 1e-4  # large enough to matter, so that the scale of q does too
+    x = mx.random.normal((1, tokens, BASE["hidden_size"])).astype(mx.bfloat16)
+    with mx.stream(mx.cpu):
+        mx.eval(expected := exact(mixer)(x.astype(mx.float32)))
+    speed_up_head_norms(mixer)
+    assert error(mixer(x), expected) < 0.015
+    assert len(launches) == kernels
+    assert qwen3_5.normalize_qk is gated_delta.normalize_qk  # other models keep the stock one
