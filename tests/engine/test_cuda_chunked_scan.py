@@ -12,17 +12,17 @@ from launcher.engine.model.recurrence import Scan
 from tests.support.cuda import device, error  # noqa: F401
 
 KEY_HEADS = 1
-HEADS = 2
+HEADS = 3
 TOLERANCE = 0.01  # for a lone token; over many, five roundings to bfloat16 give 0.004
 
 
 def random_scan(rng, tokens, recurrence, delta):
-    """Return keys that resemble one another, a head that remembers and a head that forgets."""
+    """Return keys that resemble one another, and heads that forget at different rates."""
     _, rows, columns = recurrence.matrices
     q, k = rng.normal(size=(2, tokens, 1, KEY_HEADS, columns)) + np.cos(np.arange(columns))
     k /= np.linalg.norm(k, axis=-1, keepdims=True)
     v = rng.normal(size=(tokens, 1, HEADS, rows))
-    decay = np.exp(-rng.uniform(size=(tokens, 1, HEADS)) * [0.01, 1])
+    decay = np.exp(-rng.uniform(size=(tokens, 1, HEADS)) * [0.01, 1, 0.15])
     decay[7::23, :, 1] = 0
     gain = rng.uniform(size=decay.shape)
     vectors = (mx.array(array).astype(mx.bfloat16) for array in (q, k, v))
