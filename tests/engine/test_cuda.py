@@ -7,12 +7,12 @@ from launcher.engine.backends.choice import backends_for
 from launcher.engine.backends.cuda import addressed
 from launcher.engine.model.examine import examine
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request
 from launcher.engine.protocol.step import BlockChanges, Copy, Work
 from launcher.settings.schema import Fast
-from tests.support.cuda import device, error  # noqa: F401
+from tests.support.cuda import assert_same_distributions, device, error, steered  # noqa: F401
 from tests.support.models import BASE, FAMILIES, build_model
-from tests.support.plans import plan_for, run, start, tokens_of, with_kernels
+from tests.support.plans import plan_for, run, start, with_kernels
 
 
 def runners(family, bits, fast, **changes):
@@ -70,7 +70,7 @@ def test_logits_of_whole_models(family, bits, fast, caplog):
 def test_the_engine_shares_copies_and_frees_pages(tiny, family):
     """Biases fix the tokens, so that rounding shows only in their log-probabilities."""
     model, system = tiny(family, dtype="bfloat16", head_dim=64), [n % 199 for n in range(270)]
-    options = Sampling(logit_bias={9: 8}, logprobs=0)
+    options = steered()
     shapes = [([*system, 1, 2], 6), ([*system, 3], 3), ([4, 5, 6], 5)]
     requests = [Request(n, tokens, count, options) for n, (tokens, count) in enumerate(shapes)]
     plan = plan_for(model, {"model.dtype": "bfloat16", "batch.prefill_step": 256})
@@ -80,9 +80,7 @@ def test_the_engine_shares_copies_and_frees_pages(tiny, family):
     outputs = run(engine, requests)
     assert outputs[1][0].cached_tokens == 256
     for own, plain in zip(outputs.values(), expected.values(), strict=True):
-        assert tokens_of(own) == tokens_of(plain)
-        logprobs = [pytest.approx(output.token.logprob, abs=0.02) for output in plain]
-        assert [output.token.logprob for output in own] == logprobs
+        assert_same_distributions(own, plain)
     engine.scheduler.drop_prompt_cache()
     engine.step()
     assert mx.get_active_memory() - engine.executor.allocator.weights_bytes < 100_000

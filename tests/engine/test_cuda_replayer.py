@@ -6,12 +6,12 @@ import pytest
 
 from launcher.engine.backends.cuda.replay import driver, elementwise
 from launcher.engine.backends.cuda.replayer import padded_rows
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request
 from launcher.engine.protocol.step import Work
-from tests.support.cuda import device  # noqa: F401
-from tests.support.plans import plan_for, run, start, tokens_of, with_kernels
+from tests.support.cuda import assert_same_distributions, device, steered  # noqa: F401
+from tests.support.plans import plan_for, run, start, with_kernels
 
-OPTIONS = Sampling(logit_bias={9: 8}, logprobs=0)  # so that rounding cannot change a token
+OPTIONS = steered()  # so that rounding cannot change a token
 
 
 @pytest.fixture
@@ -31,9 +31,7 @@ def launches_while_answering(engine, model, requests, monkeypatch):
     monkeypatch.setattr(driver.Graph, "launch", lambda g: (launched.append(g), launch(g)))
     monkeypatch.setattr(driver.Graph, "__init__", lambda *_: pytest.fail("a graph was built late"))
     for own, plain in zip(run(engine, requests).values(), expected.values(), strict=True):
-        assert tokens_of(own) == tokens_of(plain)
-        logprobs = [pytest.approx(output.token.logprob, abs=0.02) for output in plain]
-        assert [output.token.logprob for output in own] == logprobs
+        assert_same_distributions(own, plain)
     return launched
 
 

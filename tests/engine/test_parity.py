@@ -63,13 +63,17 @@ def test_the_prompt_cache_reuses_and_never_changes_an_answer(tiny, family):
         "the same prompt": (system + first, 87),
         "the next turn": (system + first + answer + prompt(9), 97),
         "another user": (system + prompt(11), 60),
-        "a prefix of a full window": (system[:40], 0),
     }
     for tokens, least in follow_ups.values():
         request = ask(1, tokens, 6)
         outputs = run(engine, [request])[1]
         assert least // 16 * 16 <= outputs[0].cached_tokens < len(tokens)
         assert_same(tiny(family), request, outputs)
+    # Pages can be cut back to a shorter prefix, and state in a slot cannot.
+    request = ask(2, system[:40], 6)
+    outputs = run(engine, [request])[2]
+    assert outputs[0].cached_tokens == (32 if family in ("dense", "sliding", "mla") else 0)
+    assert_same(tiny(family), request, outputs)
 
 
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])

@@ -8,6 +8,7 @@ from collections import Counter
 from ctypes.util import find_library
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -16,10 +17,10 @@ from launcher.engine.protocol.request import Request, Sampling
 from launcher.errors import LaunchError
 from launcher.hardware.gauge import Reading
 from launcher.settings.declarations import DECLARATIONS
-from launcher.settings.schema import Fast
 from launcher.settings.sizes import GIB, MIB
+from tests.engine.test_parity import assert_same
 from tests.support import cuda_emulator
-from tests.support.commands import environment
+from tests.support.commands import ROOT, environment
 from tests.support.models import write_model
 from tests.support.plans import (
     MACHINE,
@@ -191,8 +192,9 @@ def test_a_draft_model_gives_several_tokens_at_once(tiny):
 
 
 def test_the_model_is_the_one_named(tiny):
-    first, second = (run(engine_with(tiny(seed=n), {}), asks(1))[0] for n in (0, 1))
-    assert first != second
+    (request,) = asks(1)
+    for folder in (tiny(seed=0), tiny(seed=1)):
+        assert_same(folder, request, run(engine_with(folder, {}), [request])[0])
 
 
 def test_a_models_own_code_runs_only_when_trusted(tmp_path):
@@ -235,6 +237,17 @@ def test_what_only_a_gpu_shows_reaches_the_variables_that_mlx_reads(tiny, tmp_pa
     plan = plan_for(tiny(), settings, profile="cuda", hardware=None, environ=environ)
     seen = in_a_new_process(plan, "import os; os.system('env')").splitlines()
     assert {line for _, line in VARIABLES.values()} <= set(seen)
+
+
+@pytest.mark.parametrize("key", VARIABLES)
+def test_the_installed_mlx_knows_each_variable(key):
+    """MLX's header names those of every GPU. The others are only in a CUDA build's library."""
+    if key.startswith("cuda.") and not mx.cuda.is_available():
+        pytest.skip("needs a CUDA build of MLX")
+    package = Path(mx.__file__).parent
+    files = [package / "include/mlx/utils.h", *package.glob("lib/libmlx.*")]
+    name = VARIABLES[key][1].partition("=")[0].encode()
+    assert any(name in path.read_bytes() for path in files)
 
 
 @pytest.mark.skipif(not find_library("openblas"), reason="needs OpenBLAS")
@@ -286,15 +299,37 @@ def test_each_fast_path_changes_what_is_launched(tiny, monkeypatch):
     assert not launches_in_a_step(tiny, linear_kernels=False, **plain)["linear"]
 
 
+# The settings that neither EFFECTS nor VARIABLES covers, by the file whose tests observe them.
+OBSERVED_IN = {
+    "engine/test_setting_effects.py": [
+        *("model.name", "model.draft", "model.trust_remote_code", "fast.openblas"),
+        *("fast.linear_kernels", "fast.fused_projections", "fast.paged_attention"),
+        *("fast.fused_blocks", "fast.compiled_decode"),
+    ],
+    "engine/test_adapters.py": ["model.adapter"],
+    "server/test_disk_cache.py": ["prompt_cache.disk", "prompt_cache.dir"],
+    "server/test_faults.py": ["batch.max_queue", "server.stall_timeout"],
+    "server/test_access.py": ["server.api_key", "server.cors_origins", "server.host"],
+    "server/test_origins.py": ["server.allowed_hosts"],
+    "server/test_settings.py": [
+        *("server.allow_unauthenticated", "server.max_body", "server.queue_memory"),
+        *("server.upload_timeout", "server.drain_timeout", "server.grammar_memory"),
+    ],
+    "support/commands.py": ["server.port"],
+    "support/cluster.py": ["cluster.nodes", "cluster.rank"],
+    "cluster/test_same_answer.py": ["cluster.split"],
+    "cluster/test_leader.py": ["cluster.batches"],
+    "cluster/test_meeting.py": ["cluster.key", "cluster.link_port"],
+    "cluster/test_link.py": ["cluster.transport"],
+    "cluster/test_failures.py": ["cluster.timeout"],
+}
+
+
 def test_no_setting_goes_unobserved():
-    """The listener's are in tests/server/test_settings.py, and a cluster's in tests/cluster."""
-    kernels = {f"fast.{name}" for name in Fast.model_fields}
-    by_name = {"model.name", "model.draft", "model.trust_remote_code"}
-    by_name |= {"model.adapter", "batch.max_queue"}  # in test_adapters.py and test_faults.py
-    by_name |= {"prompt_cache.disk", "prompt_cache.dir"}  # in test_disk_cache.py
-    observed = {*EFFECTS, *VARIABLES, *kernels, *by_name}
-    assert [
-        key
-        for key in DECLARATIONS
-        if key not in observed and not key.startswith(("server.", "cluster."))
-    ] == []
+    listed = {key for keys in OBSERVED_IN.values() for key in keys}
+    assert DECLARATIONS.keys() - {*EFFECTS, *VARIABLES} == listed
+    for file, keys in OBSERVED_IN.items():
+        source = (ROOT / "tests" / file).read_text()
+        for key in keys:
+            spellings = [key.partition(".")[2], *DECLARATIONS[key].flags]
+            assert any(spelling in source for spelling in spellings), f"{file} never sets {key}"

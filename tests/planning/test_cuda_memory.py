@@ -14,23 +14,28 @@ def graph_line(plan):
     return next(line for line in plan.model.ledger if line.name == "CUDA graphs")
 
 
-@pytest.mark.parametrize(
-    ("profile", "flags", "size"),
-    [
-        ("cuda", {"cuda.graphs": False}, 0),
-        ("cuda", {"cuda.graphs": True}, 2000 * 100 * 48 * KIB),
-        ("cuda", {"cuda.graphs": True, "mlx.max_ops_per_buffer": 25}, 2000 * 25 * 48 * KIB),
-        ("gb10-122g", {}, 0),
-        ("gb10-122g", {"cuda.graphs": True}, 2000 * 20 * 60 * KIB),
-        ("gb10-122g", {"cuda.graphs": True, "cuda.graph_cache_size": 100}, 100 * 20 * 60 * KIB),
-    ],
-)
-def test_the_ledger_charges_a_full_graph_cache(tiny, profile, flags, size):
-    plan = plan_for(tiny(), flags, profile=profile, hardware=None)
-    without = plan_for(tiny(), flags | {"cuda.graphs": False}, profile=profile, hardware=None)
-    assert graph_line(plan).bytes == size
+@pytest.mark.parametrize("profile", ["cuda", "gb10-122g"])
+def test_the_ledger_charges_a_full_graph_cache(tiny, profile):
+    def plan_with(graphs, operations):
+        flags = {"cuda.graph_cache_size": graphs, "mlx.max_ops_per_buffer": operations}
+        return plan_for(tiny(), flags | {"cuda.graphs": True}, profile=profile, hardware=None)
+
+    plan = plan_with(100, 10)
+    size = graph_line(plan).bytes
+    assert size >= 100 * 10 * 33 * KIB  # the least that an operation was measured to take
+    assert graph_line(plan_with(300, 20)).bytes == 6 * size
+    without = plan_for(tiny(), profile=profile, hardware=None)
+    assert graph_line(without).bytes == 0
     assert without.fit.room_bytes(256) - plan.fit.room_bytes(256) == size
-    assert plan.engine_environ["MLX_USE_CUDA_GRAPHS"] == ("1" if size else "0")
+
+
+def test_a_gb10_is_also_charged_the_hosts_copy_of_each_graph(tiny):
+    flags = {"cuda.graphs": True, "mlx.max_ops_per_buffer": 10}
+    discrete, gb10 = (
+        graph_line(plan_for(tiny(), flags, profile=profile, hardware=None)).bytes
+        for profile in ("cuda", "gb10-122g")
+    )
+    assert gb10 > discrete
 
 
 @pytest.mark.parametrize("profile", ["cuda", "gb10", "gb10-122g"])

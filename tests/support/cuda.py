@@ -8,7 +8,9 @@ import mlx.core as mx
 import pytest
 
 from launcher.engine.backends.cuda import device as cuda_device
+from launcher.engine.protocol.request import Sampling
 from tests.support import cuda_emulator
+from tests.support.plans import tokens_of
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +36,24 @@ def use_device(monkeypatch, multiprocessors, shared_kib=228):
 def error(actual, expected):
     actual, expected = actual.astype(mx.float32), expected.astype(mx.float32)
     return (mx.linalg.norm(actual - expected) / mx.linalg.norm(expected)).item()
+
+
+def steered(vocab_size=320):
+    """Options whose bias fixes every token, and which report the whole distribution beside it."""
+    return Sampling(logit_bias={9: 8}, logprobs=vocab_size)
+
+
+def assert_same_distributions(outputs, expected):
+    """Compare the logits of all the other tokens, since the biased one's hardly moves."""
+
+    def centred_logits(output):
+        logprobs = [logprob for token, logprob in sorted(output.token.alternatives) if token != 9]
+        return mx.array(logprobs) - mx.array(logprobs).mean()
+
+    assert tokens_of(outputs) == tokens_of(expected)
+    for output, reference in zip(outputs, expected, strict=True):
+        distance = error(centred_logits(output), centred_logits(reference))
+        assert distance < 0.1, distance
 
 
 def build(kernels, folder, *options):
