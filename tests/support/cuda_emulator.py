@@ -1,23 +1,26 @@
 """Kernels and graphs for a machine with no GPU: the same source, compiled by g++."""
 
 import ctypes
+import hashlib
+import inspect
 import math
-import shutil
+import os
 import subprocess
+import threading
 from functools import cache
-from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import mlx.core as mx
 import numpy as np
 
+from launcher.atomic import write_text
 from launcher.engine.backends.cuda.kernel import Kernel
 from launcher.engine.backends.cuda.replay import driver
 
 MARGIN = 4096  # elements after each output, which must stay untouched
 _COMPILER = ["g++", "-O1", "-w", "-fno-strict-aliasing", "-fPIC"]
-_serial = count()
+_BUILDS = Path(__file__).parents[2] / ".pytest_cache" / "emulator"
+_KERNEL_HEADERS = sorted(Path(inspect.getfile(Kernel)).parent.rglob("*.cuh"))
 
 
 def install(patch):
@@ -28,18 +31,33 @@ def install(patch):
     patch(mx, "argpartition", lambda a, kth, axis=-1: mx.argsort(a, axis))  # as MLX does on CUDA
 
 
+def _build(source, suffix, options, headers):
+    """Compile `source` unless an earlier run has, and return the path of the result.
+
+    Builds are named for the hash of all that went into them, and every process shares them.
+    """
+    ingredients = [*_COMPILER, *options, source, *(Path(path).read_text() for path in headers)]
+    path = _BUILDS / (hashlib.sha256("\0".join(ingredients).encode()).hexdigest()[:32] + suffix)
+    if not path.exists():
+        _BUILDS.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+        source_path = path.with_suffix("")
+        write_text(source_path, source)
+        subprocess.run([*_COMPILER, *options, source_path, "-o", unfinished], check=True)
+        unfinished.replace(path)
+    return path
+
+
 @cache
-def _workshop():
-    """A folder with the emulator's header, precompiled: it is most of each kernel's source."""
-    folder = TemporaryDirectory()
-    header = shutil.copy(Path(__file__).with_suffix(".h"), folder.name)
-    subprocess.run([*_COMPILER, "-xc++-header", header], check=True)
-    return folder, header
+def _precompiled_header():
+    """The emulator's header is most of each kernel's source. g++ finds it by the name + ".gch"."""
+    source = Path(__file__).with_suffix(".h").read_text()
+    return _build(source, ".h.gch", ["-xc++-header"], []).with_suffix("")
 
 
 @cache
 def _compile(headers, definition, arrays, scalars):
-    folder, emulator = _workshop()
+    emulator = _precompiled_header()
     arguments = [f"arrays[{i}]" for i in range(arrays)] + [f"scalars[{i}]" for i in range(scalars)]
     includes = "".join(f'#include "{path}"\n' for path in (emulator, *headers))
     source = f"""{includes}
@@ -47,10 +65,7 @@ def _compile(headers, definition, arrays, scalars):
         extern "C" int launch(const int* size, void** arrays, const int* scalars) {{
             return run_grid(size, [&] {{ entry({", ".join(arguments)}); }});
         }}"""
-    library = f"{folder.name}/{next(_serial)}.so"
-    command = [*_COMPILER, "-shared", "-xc++", "-", "-o", library]
-    subprocess.run(command, input=source, text=True, check=True)
-    return ctypes.CDLL(library).launch
+    return ctypes.CDLL(_build(source, ".cpp.so", ["-shared", "-xc++"], _KERNEL_HEADERS)).launch
 
 
 def _address(array):
