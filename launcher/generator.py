@@ -43,7 +43,7 @@ class Generator:
         self._codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
         gauge = make_gauge(plan.hardware, this_host({}))
         self._engine, readback = start_engine(plan, folders, lambda: gauge([os.getpid()]))
-        self._context = readback.room.context
+        self._context = readback.capacity.max_model_len
         self._serial = count()
         self._unread: dict[int, list[Output]] = {}
 

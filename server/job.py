@@ -34,10 +34,10 @@ class Job:
     @classmethod
     def of(cls, body: GenerationBody, codec: Codec, room: Room) -> "Job":
         try:
-            prompts = body.prompts(codec, room.context)
+            prompts = body.prompts(codec, room.max_model_len)
             longest = max(len(prompt.tokens) for prompt in prompts)
         except PromptTooLong as error:
-            longest = max(error.tokens, room.context)
+            longest = max(error.tokens, room.max_model_len)
         except BadPrompt as error:
             raise invalid(str(error), body.param(error.field)) from None
         if refusal := room.refusal(longest, None):

@@ -34,12 +34,12 @@ class Model:
     def room(self) -> Room:
         """As its latest engine measured it, or as planned until one has."""
         readback = self.supervisor.readback
-        return readback.room if readback else self._planned
+        return readback.capacity if readback else self._planned
 
     @property
     def context(self) -> int:
         """It is 0 for a model that was left out of the plan."""
-        return self.room.context if self.plan.model else 0
+        return self.room.max_model_len if self.plan.model else 0
 
     @cached_property
     def _planned(self) -> Room:

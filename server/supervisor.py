@@ -235,7 +235,7 @@ class Supervisor:
                 ticket.admitted = True
                 requests.append(ticket.request)
             if self.ready and self.readback:
-                context = self.readback.room.context
+                context = self.readback.capacity.max_model_len
                 self._send(Submit([_within(context, each) for each in requests]))
 
     def _catch_up(self, taken: int) -> None:

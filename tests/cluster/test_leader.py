@@ -27,10 +27,10 @@ class Others:
         pass
 
     def announce(self, work):
-        self.ahead.append([(each.position, each.table) for each in work])
+        self.ahead.append([(each.position, each.block_table) for each in work])
 
     def feed(self, work):
-        assert self.ahead.pop() == [(each.position, each.table) for each in work]
+        assert self.ahead.pop() == [(each.position, each.block_table) for each in work]
         self.ahead.append(work)
 
     def forward(self, work, fed):
@@ -44,7 +44,7 @@ def leader(model, batches, **settings):
     plain = engine_for(model, SMALL_STEPS | settings)
     executor, others = plain.executor, Others(plain.executor.runner)
     executor.across_ranks = others.forward
-    scheduler = Scheduler(plain.scheduler.limits, plain.scheduler.room)
+    scheduler = Scheduler(plain.scheduler.config, plain.scheduler.capacity)
     return Leader(scheduler, executor, plain.guard, False, peers=others, batches=batches), others
 
 

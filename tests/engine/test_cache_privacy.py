@@ -112,7 +112,7 @@ def test_salts_separate_running_requests(family):
     simulation = Simulation(200, family)
     alice = Request(0, SECRET, 50, cache_salt="alice")
     simulation.add(alice, replace(alice, id=1), replace(alice, id=2, cache_salt="bob"))
-    assert simulation.step().work and simulation.scheduler.started == [0, 2]
+    assert simulation.step().scheduled_seqs and simulation.scheduler.started == [0, 2]
     while not simulation.outputs:
         simulation.step()
     simulation.add(replace(alice, id=3, cache_salt=""))

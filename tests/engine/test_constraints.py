@@ -80,8 +80,8 @@ def test_the_next_step_is_submitted_before_a_held_rows_token_is_recorded(tiny):
     recorded = 0
     while recorded < 9:
         recorded += len(engine.step())
-    (row,) = engine.scheduler.roster.running
-    assert row.computed == len(row.request.prompt) + recorded
+    (row,) = engine.scheduler.queue.running
+    assert row.num_computed_tokens == len(row.request.prompt) + recorded
 
 
 def test_a_paused_answer_goes_on_in_its_grammar(tiny):
@@ -93,8 +93,8 @@ def test_a_paused_answer_goes_on_in_its_grammar(tiny):
     while engine.busy:
         outputs += (new := engine.step())
         if new and len(outputs) % 7 == 0 and not outputs[-1].finish:
-            engine.scheduler.roster.pause(engine.scheduler.roster.running[0])
-            engine.scheduler.steady = False
+            engine.scheduler.queue.preempt(engine.scheduler.queue.running[0])
+            engine.scheduler.can_continue_decode = False
     assert engine.stats().counts["pauses"] > 3
     assert tokens_of(outputs) == tokens_of(expected)
 
@@ -131,15 +131,15 @@ def test_admission_counts_each_grammar(tiny):
         running, finished = [], 0
         while engine.busy:
             finished += sum(bool(output.finish) for output in engine.step())
-            running.append(len(engine.scheduler.roster.running))
+            running.append(len(engine.scheduler.queue.running))
         assert (max(running), finished) == (most, 6)
 
 
 def test_a_grammar_shortens_only_its_own_request_where_memory_is_short(tiny):
     engine, request = holding(tiny()), replace(ask(tiny(), 0), max_tokens=None)
-    room, endless = engine.scheduler.room, replace(request, stop_tokens=frozenset())
+    room, endless = engine.scheduler.capacity, replace(request, stop_tokens=frozenset())
     needed = room.costs.request_bytes(100, room.min_chunk) + room.grammar_bytes(request, 256)
-    engine.scheduler.room = replace(room, bytes=needed)
+    engine.scheduler.capacity = replace(room, bytes=needed)
     assert len(request.prompt) + len(run(engine, [endless])[0]) == 100
     long = ask(tiny(), 1, text="x" * 300)
     assert "beside this request's grammar" in run(engine, [long])[1][0].failure.message

@@ -95,4 +95,4 @@ def test_a_model_is_dropped_before_it_is_read_again(tiny, monkeypatch):
     )
     engine, _ = start(plan)
     assert held[1] - held[0] < plan.fit.weights_bytes / 2
-    assert engine.scheduler.room.costs.score_bytes  # the plain path's, which the plan had not
+    assert engine.scheduler.capacity.costs.score_bytes  # the plain path's, which the plan had not

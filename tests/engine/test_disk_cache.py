@@ -92,7 +92,7 @@ def test_entries_that_memory_cannot_keep_come_from_the_disk(tiny, tmp_path, fami
 
 def test_a_growing_history_is_written_once(tiny, tmp_path):
     engine, history = engine_for(tiny(), on_disk(tmp_path)), list(PROMPT)
-    page, counts = engine.scheduler.disk.storage.largest_bytes, engine.scheduler.roster.counts
+    page, counts = engine.scheduler.disk.storage.largest_bytes, engine.scheduler.queue.counts
     history += tokens_of(ask(engine, history))
     for turn in range(8):
         history += [70 + turn] * 100

@@ -22,7 +22,7 @@ def answer(simulation, prompt, tokens=5):
 @pytest.mark.parametrize("family", CACHES)
 def test_chats_that_each_fill_the_memory_take_turns_without_reading_again(tmp_path, family):
     simulation = Simulation(12, family).use_disk(tmp_path)
-    length = min(int(simulation.scheduler.room.context * 0.8), 2000)
+    length = min(int(simulation.scheduler.capacity.max_model_len * 0.8), 2000)
     for turn in range(3):
         before = simulation.read
         for chat in range(3):
@@ -37,7 +37,7 @@ def test_a_row_decodes_in_every_step_beside_a_slow_disk(tmp_path, family):
     simulation = Simulation(64, family).use_disk(tmp_path, steps_for_a_file=5)
     simulation.add(Request(0, [5], 400), Request(1, [1] * 3000, 2), Request(2, [2] * 900, 2))
     for _ in range(400):
-        assert 0 in [work.choice.request.id for work in rows_of(simulation.step())]
+        assert 0 in [work.sampling_state.request.id for work in rows_of(simulation.step())]
     assert simulation.first_tokens() == [0, 2, 1]
     assert simulation.read < 899 + 16
     assert not simulation.scheduler.disk.holds_blocks
@@ -67,7 +67,7 @@ def test_a_disk_that_hangs_delays_a_request_only_so_long(tmp_path):
     while not simulation.outputs:
         simulation.step()
     simulation.add(Request(1, [2] * 2000, 1))
-    waited = next(steps for steps in range(99) if simulation.step().work)
+    waited = next(steps for steps in range(99) if simulation.step().scheduled_seqs)
     assert waited == PATIENCE_SECONDS + 2
 
 

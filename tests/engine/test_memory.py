@@ -141,7 +141,7 @@ def test_the_emergency_clear(tiny):
 def test_an_oversized_request_is_refused_before_prefill_and_nothing_latches(tiny):
     plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.326})
     engine, readback = start(plan)
-    context = readback.room.context
+    context = readback.capacity.max_model_len
     assert 256 <= context < 4096
     outputs = run(engine, [Request(0, [1] * context, 1), Request(1, [1] * (context - 2), 2)])
     failure = outputs[0][0].failure
@@ -212,10 +212,13 @@ def test_no_graph_grows_in_a_batch_that_never_drains(tiny, family):
 
 def test_what_is_measured_above_the_estimate_shortens_the_context(tiny):
     plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.346})
-    usual = start(plan)[1].room
+    usual = start(plan)[1].capacity
     overhead = plan.fit.overhead_bytes + 8 * MIB
-    room = start(plan, lambda: Reading(overhead + mx.get_active_memory(), None))[1].room
-    assert room.bytes <= usual.bytes - 8 * MIB and room.context < usual.context
+    room = start(plan, lambda: Reading(overhead + mx.get_active_memory(), None))[1].capacity
+    assert (
+        room.available_bytes <= usual.available_bytes - 8 * MIB
+        and room.max_model_len < usual.max_model_len
+    )
     with pytest.raises(DoesNotFit, match="As measured at start-up"):
         start(plan, lambda: Reading(plan.budget.bytes, None))
 
@@ -255,14 +258,14 @@ def test_a_chat_grows_to_nine_tenths_of_a_context_that_the_budget_limits(tiny, f
     plan = plan_for(tiny(family, **WIDE), {"memory.budget_gib": 0.331})
     engine, readback = start(plan)
     history, weights = [], engine.executor.allocator.weights_bytes
-    assert 1000 < readback.room.context < 4096
-    for turn in range(int(0.9 * readback.room.context) // 100):
+    assert 1000 < readback.capacity.max_model_len < 4096
+    for turn in range(int(0.9 * readback.capacity.max_model_len) // 100):
         history += [turn] * 95
         request = Request(turn, [*history, 250, 251], 3, boundaries=(len(history),))
         outputs = run(engine, [request])[turn]
         assert len(request.prompt) - outputs[0].cached_tokens <= 102 + 15
         history += [250, 251, *tokens_of(outputs)] if turn % 2 else [252] * 5
-    assert mx.get_peak_memory() - weights <= readback.room.bytes
+    assert mx.get_peak_memory() - weights <= readback.capacity.available_bytes
 
 
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])

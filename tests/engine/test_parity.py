@@ -109,7 +109,7 @@ def test_the_log_probabilities_of_a_prompt_come_whole_also_when_it_is_cached_or_
     request = Request(1, tokens, 4, Sampling(logprobs=2), prompt_logprobs=True)
     engine.add(request)
     outputs = engine.step() + engine.step()
-    engine.scheduler.roster.pause(engine.scheduler.roster.running[0])
+    engine.scheduler.queue.preempt(engine.scheduler.queue.running[0])
     engine.scheduler.drop_prompt_cache()
     while engine.busy:
         outputs += engine.step()
@@ -156,7 +156,7 @@ def test_a_draft_gives_the_same_answers_alone_and_in_a_batch(tiny, family, draft
         assert_same(tiny(family), request, outputs[request.id])
     counts = engine.stats().counts
     assert (counts["accepted_tokens"] == counts["draft_tokens"]) == (draft_seed == 0)
-    assert {sum(bool(row.guesses) for row in rows_of(step)) for step in steps} == {0, 1, 2}
+    assert {sum(bool(row.num_draft_tokens) for row in rows_of(step)) for step in steps} == {0, 1, 2}
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -187,7 +187,7 @@ def test_kv_options_keep_batching_and_do_not_depend_on_chunks(tiny, family, opti
     singly = {"batch.parallel": 1, "prompt_cache.enabled": False}
     alone = run(engine_for(tiny(family), option | singly), requests)
     engine = engine_for(tiny(family), {**option, **SMALL_STEPS})
-    assert engine.scheduler.limits.batch.parallel == 8
+    assert engine.scheduler.config.batch.parallel == 8
     together = run(engine, requests)
     for number in alone:
         assert tokens_of(together[number]) == tokens_of(alone[number])

@@ -32,7 +32,7 @@ def decoding(engine, lengths, steps=1, first=0, start=()):
     """Add a row of each length, and step until all of them have decoded."""
     for number, length in enumerate(lengths, first):
         engine.add(Request(number, (*start, number, *prompt(length - 1, number)), 400))
-    roster = engine.scheduler.roster
+    roster = engine.scheduler.queue
     while roster.waiting or any(len(e.tokens) == len(e.request.prompt) for e in roster.running):
         engine.step()
     for _ in range(steps):
@@ -85,7 +85,7 @@ def test_like_rows_stay_in_one_call_while_they_gain_pages(tiny, kind):
     engine.cancel(20)
     decoding(engine, range(120, 128), steps=120)
     assert {mixing_calls(engine) for _ in range(24)} == {one}
-    assert min(each.computed for each in engine.scheduler.roster.running) > 256
+    assert min(each.num_computed_tokens for each in engine.scheduler.queue.running) > 256
 
 
 def test_rows_that_start_together_need_no_move_though_they_are_read_in_turn(tiny, copied):
@@ -96,8 +96,11 @@ def test_rows_that_start_together_need_no_move_though_they_are_read_in_turn(tiny
 
 def test_rows_stay_in_one_call_beside_one_whose_guesses_are_checked(tiny):
     engine = decoding(engine_for(tiny()), range(20, 28))
-    rows = engine.scheduler.roster.running
-    work = [Work([5], e.computed, e.table, True, guesses=2 * (e is rows[3])) for e in rows]
+    rows = engine.scheduler.queue.running
+    work = [
+        Work([5], e.num_computed_tokens, e.block_table, True, num_draft_tokens=2 * (e is rows[3]))
+        for e in rows
+    ]
     fed = mx.array([5] * 10)
     assert operations([engine.executor.runner.forward(work, fed).logits])["Softmax"] == 2 * 2
 
@@ -117,7 +120,7 @@ def test_a_long_row_beside_short_ones_takes_little_more_than_their_sum(tiny, kin
     decoding(decoding(engine, [2048]), [16] * 7, steps=20, first=1)
     mx.synchronize()
     held = mx.get_active_memory() - engine.executor.allocator.weights_bytes
-    shape = engine.scheduler.room.costs.shape
+    shape = engine.scheduler.capacity.costs.shape
     assert 1 <= held / (shape.cache_bytes(2070, 1) + 7 * shape.cache_bytes(38, 1)) <= 1.3
 
 
@@ -204,7 +207,7 @@ def test_padding_has_a_ledger_line_and_gives_way_to_requests(tiny):
 def test_padding_keeps_within_a_ceiling_that_rises_and_falls(tiny, family):
     engine = engine_for(tiny(family, **WIDE, num_hidden_layers=4), {"allocator.cache_limit": 0})
     random, weights = Random(1), engine.executor.allocator.weights_bytes
-    page_bytes, allowed = engine.scheduler.room.costs.shape.cache_bytes(256, 1), set()
+    page_bytes, allowed = engine.scheduler.capacity.costs.shape.cache_bytes(256, 1), set()
     for step in range(90):
         before = engine.stats()
         if step % 15 == 0:

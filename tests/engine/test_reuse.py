@@ -28,7 +28,7 @@ def chat_turn(simulation, history, edited):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_chat_reads_only_what_is_new_up_to_nine_tenths_of_the_context(family, room_mib, edited):
     simulation, history = Simulation(room_mib, family), []
-    while len(history) + 100 <= 0.9 * simulation.scheduler.room.context:
+    while len(history) + 100 <= 0.9 * simulation.scheduler.capacity.max_model_len:
         assert chat_turn(simulation, history, edited) <= 103
     assert len(history) > 700
 

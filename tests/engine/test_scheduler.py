@@ -49,7 +49,7 @@ def test_reservations_never_pass_the_budget_and_every_request_ends(
         if kind == "add":
             topic, length, max_tokens, group = values
             prompt = [topic] * (length // 2) + [number] * (length - length // 2)
-            max_tokens = max_tokens or (None if scheduler.room.context < 2000 else 400)
+            max_tokens = max_tokens or (None if scheduler.capacity.max_model_len < 2000 else 400)
             asked[number] = Request(
                 number, prompt, max_tokens, boundaries=(length // 2,), group=group
             )
@@ -64,12 +64,12 @@ def test_reservations_never_pass_the_budget_and_every_request_ends(
             scheduler.cancel(values[0])
             cancelled.add(values[0])
         elif kind == "press":
-            simulation.press(int(values[0] * scheduler.room.bytes))
+            simulation.press(int(values[0] * scheduler.capacity.available_bytes))
         if number in asked:
             scheduler.add(asked[number])
         for _ in range(values[0] if kind == "run" else 1):
             simulation.step()
-    simulation.press(scheduler.room.bytes)
+    simulation.press(scheduler.capacity.available_bytes)
     simulation.drain()
 
     ended = [output.request_id for output in simulation.outputs if output.is_last]
@@ -81,7 +81,7 @@ def test_reservations_never_pass_the_budget_and_every_request_ends(
     for output in simulation.outputs:
         if output.failure:
             request = asked[output.request_id]
-            too_long = bool(scheduler.room.refusal(len(request.prompt), request.max_tokens))
+            too_long = bool(scheduler.capacity.refusal(len(request.prompt), request.max_tokens))
             assert too_long == (output.failure.code == "context_length_exceeded")
             assert too_long or pressed
 
@@ -126,7 +126,7 @@ def test_work_stops_within_one_chunk_of_a_cancel():
     simulation.add(Request(0, [1] * 1500, 5))
     simulation.step()
     simulation.scheduler.cancel(0)
-    assert (simulation.step().work, simulation.scheduler.reserved_bytes) == ([], 0)
+    assert (simulation.step().scheduled_seqs, simulation.scheduler.reserved_bytes) == ([], 0)
 
 
 def test_long_prompts_finish_in_order_of_arrival():

@@ -107,9 +107,11 @@ def test_a_cancel_after_a_late_mask_leaves_no_wrong_recurrent_state(tiny, block_
     engine.overlap = True
     engine.add(ask(tiny("hybrid"), 0, LONG_STRING, temperature=0.0))
     engine.step()
-    (seq,) = engine.scheduler.roster.running
+    (seq,) = engine.scheduler.queue.running
     while len(seq.tokens) < 26 or engine._pending:
-        engine.scheduler.steady &= len(seq.tokens) < 26  # as when another request arrives
+        engine.scheduler.can_continue_decode &= (
+            len(seq.tokens) < 26
+        )  # as when another request arrives
         engine.step()
     release = block_mask(1)
     while not seq.matcher._is_late or engine._pending:
@@ -130,7 +132,7 @@ def test_a_sequence_rejoins_the_steps_after_a_run_of_cheap_masks(tiny, block_mas
         engine.step()
     release.set()
     monkeypatch.setattr(constraints, "MASK_WAIT_SECONDS", 60)
-    (seq,) = engine.scheduler.roster.running
+    (seq,) = engine.scheduler.queue.running
     assert seq.has_slow_masks
     while len(seq.tokens) < len(seq.request.prompt) + 60:
         engine.step()
@@ -174,7 +176,7 @@ def test_masks_that_set_the_pace_move_out_of_the_step(tiny, monkeypatch):
     outputs = []
     while len(outputs) <= matchers._MAX_COSTLY_MASKS + 1:
         outputs += engine.step()
-    (seq,) = engine.scheduler.roster.running
+    (seq,) = engine.scheduler.queue.running
     assert seq.matcher.is_slow
     while engine.busy:
         outputs += engine.step()
@@ -187,7 +189,7 @@ def test_a_cancelled_grammar_stays_charged_until_its_work_ends(tiny, block_mask)
     engine.add(ask(tiny(), 0))
     for _ in range(3):
         engine.step()
-    (seq,) = engine.scheduler.roster.running
+    (seq,) = engine.scheduler.queue.running
     masks = seq.matcher.masks
     engine.cancel(0)
     engine.step()

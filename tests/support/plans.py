@@ -108,8 +108,8 @@ def watch(engine):
 
 
 def rows_of(step):
-    return [work for work in step.work if work.choice]
+    return [work for work in step.scheduled_seqs if work.sampling_state]
 
 
 def chunks_of(step):
-    return [len(work.tokens) for work in step.work if not work.choice]
+    return [len(work.tokens) for work in step.scheduled_seqs if not work.sampling_state]

@@ -67,7 +67,7 @@ class Simulation:
         context = longest(9000, lambda length: self.costs.chat_bytes(length, 16) <= size)
         room = Room(size, context, self.costs, None, 16, plan.budget)
         self.scheduler = Scheduler(Limits.of(plan.settings), room)
-        self.roster = self.scheduler.roster
+        self.roster = self.scheduler.queue
         self.blocks, self.sizes, self.outputs, self.now, self.read = {}, {}, [], 0, 0
         self.threads = _Threads(1)
 
@@ -93,20 +93,22 @@ class Simulation:
         self.now += 1
         scheduler = self.scheduler
         self.threads.run()
-        scheduler.steady &= not scheduler.disk.due
-        if not (step := scheduler.advance()):
+        scheduler.can_continue_decode &= not scheduler.disk.due
+        if not (step := scheduler.schedule_next_decode()):
             scheduler.disk.exchange()
             step = scheduler.schedule(self.now)
         self.last = step
         if not step.continues:
             self._change(step.blocks)
             self._check(step)
-        results = Results(work=step.work)
-        for work in step.work:
+        results = Results(scheduled_seqs=step.scheduled_seqs)
+        for work in step.scheduled_seqs:
             self._feed(work)
-            if work.choice:
-                results.sampled[work.choice.key] = _answer(work)
-        self.outputs += scheduler.record(results, self.now + 1) + scheduler.take_failures()
+            if work.sampling_state:
+                results.sampled[work.sampling_state.key] = _answer(work)
+        self.outputs += (
+            scheduler.update_from_output(results, self.now + 1) + scheduler.take_failures()
+        )
         return step
 
     def press(self, limit):
@@ -126,7 +128,7 @@ class Simulation:
 
     def cached_blocks(self):
         entries = self.scheduler.prompt_cache.entries
-        return {block for entry in entries for block in blocks_of(entry.table)}
+        return {block for entry in entries for block in blocks_of(entry.block_table)}
 
     def _change(self, changes):
         for block in changes.freed:
@@ -141,26 +143,31 @@ class Simulation:
 
     def _check(self, step):
         scheduler = self.scheduler
-        reads = [(w.length, w.position + w.length) for w in step.work if not w.choice]
+        reads = [
+            (w.length, w.position + w.length) for w in step.scheduled_seqs if not w.sampling_state
+        ]
         held = sum(self.sizes[block] for block in self.blocks)
         total = held + self.costs.prefill_bytes(reads) + step.buffer_bytes
         assert held == scheduler.blocks.running_bytes + scheduler.blocks.cached_bytes
-        assert total <= scheduler.room.bytes
+        assert total <= scheduler.capacity.available_bytes
         assert total <= self.limit or len(self.roster.running) == 1 or not total
         assert scheduler.prompt_cache.bytes <= scheduler.prompt_cache.limit_bytes
-        assert len(self.roster.running) <= scheduler.limits.batch.parallel
-        assert len(reads) <= scheduler.limits.batch.max_prefill
+        assert len(self.roster.running) <= scheduler.config.batch.parallel
+        assert len(reads) <= scheduler.config.batch.max_prefill
 
     def _feed(self, work):
-        (each,) = [each for each in self.roster.running if each.table is work.table]
+        (each,) = [each for each in self.roster.running if each.block_table is work.block_table]
         start, end = work.position, work.position + work.length
-        assert list(work.tokens) == list(each.tokens[start : end - work.guesses])
-        self.read += 0 if work.choice else work.length
+        assert list(work.tokens) == list(each.tokens[start : end - work.num_draft_tokens])
+        self.read += 0 if work.sampling_state else work.length
         digests = each.__dict__.setdefault("digests", [0])
         del digests[start + 1 :]
-        for token in [*each.tokens[len(digests) - 1 : end - work.guesses], *work.looked_up]:
+        for token in [
+            *each.tokens[len(digests) - 1 : end - work.num_draft_tokens],
+            *work.draft_token_ids,
+        ]:
             digests.append(hash((digests[-1], token)))
-        for pool, own in work.table.items():
+        for pool, own in work.block_table.items():
             if not pool.paged:
                 assert self.blocks[own[0]].get("state", 0) == digests[start], "another's state"
                 self.blocks[own[0]]["state"] = digests[end]
@@ -175,7 +182,7 @@ class Simulation:
 def _answer(work):
     """It counts from 0 to 6 again and again, and slips at every 23rd token."""
     own = []
-    for position, guess in enumerate([*work.looked_up, None], work.position + 1):
+    for position, guess in enumerate([*work.draft_token_ids, None], work.position + 1):
         own.append(Token(position % 7 if position % 23 else 50))
         if own[-1].id != guess:
             return own

@@ -55,12 +55,14 @@ class Follower:
         gc.freeze()
         numbers = [each.name for each in fields(room.costs) if each.type is int]
         costs = {name: getattr(room.costs, name) for name in numbers}
-        self.channel.send(wire.Measured(room.bytes, costs, self.warnings, self.part.stores))
+        self.channel.send(
+            wire.Measured(room.available_bytes, costs, self.warnings, self.part.stores)
+        )
         return room
 
     def _watch(self, room: Room) -> None:
         allocator, guard = self.calibration.executor.allocator, self.calibration.guard
-        if (verdict := allocator.judge(guard)).ceiling_bytes < room.bytes:
+        if (verdict := allocator.judge(guard)).ceiling_bytes < room.available_bytes:
             settle()
             verdict = allocator.judge(guard)
         if verdict.emergency:

@@ -40,7 +40,7 @@ class Leader(Engine):
         if self._may_schedule:
             step = self._schedule()
             self._launch(step)
-            while self._flight and not step.work:
+            while self._flight and not step.scheduled_seqs:
                 self._land(self._flight.popleft())
             if self._may_schedule:
                 return []
@@ -53,8 +53,10 @@ class Leader(Engine):
 
     def _launch(self, step: Step) -> None:
         # A draft's tokens are not known until it runs here, and a scored chunk is a pass apart.
-        early = step.work and not any(each.guesses or each.scored for each in step.work)
-        first, *others = self._divide(step.work) if early else [step.work]
+        early = step.scheduled_seqs and not any(
+            each.num_draft_tokens or each.prompt_logprobs_for for each in step.scheduled_seqs
+        )
+        first, *others = self._divide(step.scheduled_seqs) if early else [step.scheduled_seqs]
         self.peers.prepare(step)
         for work in (first, *others) if early else ():
             self.peers.announce(work)
@@ -64,10 +66,13 @@ class Leader(Engine):
 
     def _divide(self, work: list[Work]) -> list[list[Work]]:
         """Chunks go last, where nothing waits for them, unless a row goes on from one."""
-        chunks, rows = [w for w in work if not w.choice], [w for w in work if w.choice]
-        count = self.batches if self.scheduler.steady else 1
+        chunks, rows = (
+            [w for w in work if not w.sampling_state],
+            [w for w in work if w.sampling_state],
+        )
+        count = self.batches if self.scheduler.can_continue_decode else 1
         parted = [rows[len(rows) * n // count : len(rows) * (n + 1) // count] for n in range(count)]
-        needed = any(row.table is chunk.table for row in rows for chunk in chunks)
+        needed = any(row.block_table is chunk.block_table for row in rows for chunk in chunks)
         return list(filter(None, [chunks, *parted] if needed else [*parted, chunks]))
 
     def _land(self, batch: _Batch) -> list[Output]:
@@ -76,15 +81,19 @@ class Leader(Engine):
             self.executor.prepare(batch.step)
         if not (pending := self.executor.execute(batch.work)):
             return []
-        if step := scheduler.advance({each.choice.key for each in batch.work if each.choice}):
-            self.peers.announce(step.work)
+        if step := scheduler.schedule_next_decode(
+            {each.sampling_state.key for each in batch.work if each.sampling_state}
+        ):
+            self.peers.announce(step.scheduled_seqs)
         results, now = pending(), self.clock()
         if step:
-            self.peers.feed(work := [_going_on(each, results) for each in step.work])
+            self.peers.feed(work := [_going_on(each, results) for each in step.scheduled_seqs])
             self._flight.append(_Batch(work, now))
         else:
-            scheduler.steady = False  # the other batches come in too, for a new decision
-        return scheduler.record(results, now, batch.began)
+            scheduler.can_continue_decode = (
+                False  # the other batches come in too, for a new decision
+            )
+        return scheduler.update_from_output(results, now, batch.began)
 
     def step(self) -> list[Output]:
         """A failure is not survived, since the links may be in the middle of a transfer."""
@@ -105,5 +114,5 @@ class Leader(Engine):
 
 def _going_on(row: Work, results: Results) -> Work:
     """With the token that it has just sampled. A row that has ended takes one idle step."""
-    sampled = results.sampled[row.choice.key] if row.choice else None
+    sampled = results.sampled[row.sampling_state.key] if row.sampling_state else None
     return row._replace(tokens=[sampled[-1].id]) if isinstance(sampled, list) else row

@@ -25,18 +25,25 @@ class SharedRoom(Room):
         rooms = [own]
         for node, told in zip(plan.cluster.nodes[1:], others, strict=True):
             costs = replace(node.plan.fit.costs, **told.costs)  # type: ignore[arg-type]
-            rooms.append(replace(own, bytes=told.room_bytes, costs=costs, budget=node.plan.budget))
-        together = TightestCosts.of([r.costs for r in rooms], [r.bytes for r in rooms])
+            rooms.append(
+                replace(own, available_bytes=told.room_bytes, costs=costs, budget=node.plan.budget)
+            )
+        together = TightestCosts.of([r.costs for r in rooms], [r.available_bytes for r in rooms])
         cap = own.kv_budget_bytes and together.count_cap(own.kv_budget_bytes)
-        shared = Room.of(plan, together, plan.fit.room_bytes(plan.fit.context_limit) - own.bytes)
-        context = longest(
-            shared.context, lambda n: not cap or together.shape.cache_bytes(n, own.min_chunk) <= cap
+        shared = Room.of(
+            plan, together, plan.fit.room_bytes(plan.fit.context_limit) - own.available_bytes
         )
-        return cls(**vars(replace(shared, context=context, kv_budget_bytes=cap)), nodes=rooms)
+        context = longest(
+            shared.max_model_len,
+            lambda n: not cap or together.shape.cache_bytes(n, own.min_chunk) <= cap,
+        )
+        return cls(**vars(replace(shared, max_model_len=context, kv_budget_bytes=cap)), nodes=rooms)
 
     def refusal(self, prompt_tokens: int, max_tokens: int | None) -> Failure | None:
         tightest = self._tightest(prompt_tokens + (max_tokens or 1))
-        return replace(tightest, context=self.context).refusal(prompt_tokens, max_tokens)
+        return replace(tightest, max_model_len=self.max_model_len).refusal(
+            prompt_tokens, max_tokens
+        )
 
     def held_too_long(self, needed_bytes: int, free_bytes: int, memory: Memory) -> Failure:
         message = (
@@ -47,4 +54,7 @@ class SharedRoom(Room):
         return Failure("memory_pressure", message)
 
     def _tightest(self, context: int) -> Room:
-        return max(self.nodes, key=lambda r: r.costs.request_bytes(context, r.min_chunk) / r.bytes)
+        return max(
+            self.nodes,
+            key=lambda r: r.costs.request_bytes(context, r.min_chunk) / r.available_bytes,
+        )

@@ -125,13 +125,15 @@ class Run:
 
     @classmethod
     def of(cls, work: Sequence[Work]) -> "Run":
-        rows = [Row(len(w.tokens), w.guesses, w.position, _table(w.table)) for w in work]
+        rows = [
+            Row(len(w.tokens), w.num_draft_tokens, w.position, _table(w.block_table)) for w in work
+        ]
         return cls(rows, work[0].wants_logits)
 
     def work(self) -> list[Work]:
         """With zeros in place of its tokens."""
         return [
-            Work([0] * known, position, dict(table), self.wants_logits, guesses=guesses)
+            Work([0] * known, position, dict(table), self.wants_logits, num_draft_tokens=guesses)
             for known, guesses, position, table in self.rows
         ]
 

@@ -64,7 +64,7 @@ class Calibration:
         return room
 
     def _probe(self) -> None:
-        plan, room_bytes = self.plan, self.room().bytes
+        plan, room_bytes = self.plan, self.room().available_bytes
         step = plan.settings.batch.prefill_step
         self.executor.allocator.allow(0, room_bytes)
         # A first pass that compiles its kernels is slow, and says nothing of the next.
@@ -77,9 +77,9 @@ class Calibration:
     def _rehearse(self, room: Room) -> None:
         executor, settings = self.executor, self.plan.settings
         parallel, speculator = settings.batch.parallel, executor.speculator
-        executor.allocator.allow(0, room.bytes)
+        executor.allocator.allow(0, room.available_bytes)
         drafted = settings.model.draft_tokens if settings.model.draft else 0
         guesses = max(drafted, settings.model.lookup_tokens)
-        rehearse(executor.runner, room.costs, room.bytes, parallel, 1 + guesses)
+        rehearse(executor.runner, room.costs, room.available_bytes, parallel, 1 + guesses)
         if speculator and room.draft:
-            rehearse(speculator.runner, room.draft, room.bytes, parallel, 2 + drafted)
+            rehearse(speculator.runner, room.draft, room.available_bytes, parallel, 2 + drafted)

@@ -24,7 +24,7 @@ def gather_masks(
     num_masks = 0
     for key, work in rows:
         tokens = fed[num_masks : num_masks + work.length] or work.tokens
-        choice = work.choice
+        choice = work.sampling_state
         if choice and choice.matcher and tokens[0] < vocab_size:  # or it has failed already
             future = choice.matcher.request_masks(choice.tokens, work.position, tokens)
             pending[key] = (choice.matcher, future, num_masks)

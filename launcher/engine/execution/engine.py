@@ -50,7 +50,7 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether a step now would do work. Held requests need only a step now and then."""
-        roster = self.scheduler.roster
+        roster = self.scheduler.queue
         startable = any(each.held_since is None for each in roster.waiting)
         return bool(
             self._pending or roster.running or startable or self.scheduler.disk.holds_blocks
@@ -101,30 +101,30 @@ class Engine:
         """Decisions are made only while nothing is in flight."""
         previous, self._pending = self._pending, None
         disk = self.scheduler.disk
-        self.scheduler.steady &= not disk.due
-        step = self.scheduler.advance()
+        self.scheduler.can_continue_decode &= not disk.due
+        step = self.scheduler.schedule_next_decode()
         if step is None and previous is None:
             with _on_device():
                 disk.exchange()
             step = self._schedule()
-            if not step.work:
+            if not step.scheduled_seqs:
                 disk.wait()
         if step is not None:
             with _on_device():
                 self._pending = self.executor.run(step)
-        if previous is None and not (self.overlap and self.scheduler.steady):
+        if previous is None and not (self.overlap and self.scheduler.can_continue_decode):
             previous, self._pending = self._pending, None
         if previous is None:
             return []
         with _on_device():
             results = previous()
-        return self.scheduler.record(results, self.clock())
+        return self.scheduler.update_from_output(results, self.clock())
 
     def _schedule(self) -> Step:
         step = self.scheduler.schedule(self.clock())
         if self.scheduler.started:
             self.on_start(self.scheduler.started)
-        if not step.work:
+        if not step.scheduled_seqs:
             self.scheduler.wait_for_masks()
         return step
 
@@ -135,7 +135,11 @@ class Engine:
     def _watch(self) -> None:
         allocator = self.executor.allocator
         self._verdict = self._read_machine()
-        wanted = self.scheduler.committed_bytes if self._pending else self.scheduler.room.bytes
+        wanted = (
+            self.scheduler.committed_bytes
+            if self._pending
+            else self.scheduler.capacity.available_bytes
+        )
         if self._verdict.ceiling_bytes < wanted:
             settle()
             self._verdict = self._read_machine()
@@ -150,20 +154,20 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler, allocator = self.scheduler, self.executor.allocator
-        roster = scheduler.roster
+        roster = scheduler.queue
         return Stats(
             *allocator.counters(),
             footprint_bytes=self._verdict.footprint_bytes,
             reserved_bytes=scheduler.reserved_bytes,
             prompt_cache_bytes=scheduler.prompt_cache.bytes,
-            running=sum(not each.ended for each in roster.running),
+            running=sum(not each.is_finished for each in roster.running),
             waiting=len(roster.waiting),
             held=frozenset(e.request.id for e in roster.waiting if e.held_since is not None),
             accepting=scheduler.accepting,
             counts=roster.counts + self.executor.counts,
             clears=Counter(allocator.clears),
             progress=progress_of(roster, self.clock()),
-            state_bytes=state_bytes(roster.running, scheduler.room.costs.shape),
+            state_bytes=state_bytes(roster.running, scheduler.capacity.costs.shape),
             transfer_bytes=scheduler.disk.transfer_bytes,
             padding_bytes=scheduler.padding.bytes,
         )

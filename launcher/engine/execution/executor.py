@@ -40,32 +40,34 @@ class Executor:
     def run(self, step: Step) -> Pending | None:
         if not step.continues:
             self.prepare(step)
-        return self.execute(step.work, step.continues)
+        return self.execute(step.scheduled_seqs, step.continues)
 
     def execute(self, given: list[Work], continues: bool = False) -> Pending | None:
         """Run work of the step that was prepared last."""
         results, forward = Results(), self.across_ranks or self.runner.forward
         for each in given:
-            if choice := each.scored:
+            if choice := each.prompt_logprobs_for:
                 tokens = score(forward, each, choice, self._vocab)
-                results.scored[choice.key] = tokens or _NOT_NUMBERS
-        work, fed = self._feed([each for each in given if not each.scored], continues)
-        results.work = [*work, *(each for each in given if each.scored)]
-        results.draft_read = sum(w.guesses for w in work) < sum(w.guesses for w in given)
+                results.prompt_logprobs[choice.key] = tokens or _NOT_NUMBERS
+        work, fed = self._feed([each for each in given if not each.prompt_logprobs_for], continues)
+        results.scheduled_seqs = [*work, *(each for each in given if each.prompt_logprobs_for)]
+        results.draft_prefilled = sum(w.num_draft_tokens for w in work) < sum(
+            w.num_draft_tokens for w in given
+        )
         logits, unsettled = forward(work, fed)
         if given:
             self.allocator.count_step()
         if logits is None:
-            return (lambda: results) if results.scored else None
+            return (lambda: results) if results.prompt_logprobs else None
         if logits.shape[-1] > self._vocab:
             logits = logits[:, : self._vocab]
-        rows = [(each.choice.key, each) for each in work if each.choice]
+        rows = [(each.sampling_state.key, each) for each in work if each.sampling_state]
         samplers = [self._samplers[key] for key, each in rows for _ in range(each.length)]
         positions = [each.position + 1 + n for _, each in rows for n in range(each.length)]
         # On CUDA, reading an array moves its buffer, so the host gets a copy.
         checked = fed.astype(mx.int32) if fed is not None and len(fed) > len(rows) else None
         upload = self.runner.replay.upload if self.runner.replay else mx.array
-        if any(each.choice and each.choice.matcher for _, each in rows):
+        if any(each.sampling_state and each.sampling_state.matcher for _, each in rows):
             mx.async_eval(checked)
             mx.async_eval(logits, unsettled)  # the masks are made while this runs
             earlier = self._last.readable if continues and self._last else checked
@@ -91,7 +93,7 @@ class Executor:
             self.speculator.keep_only(step.drafted)
         while self._unmasked:
             self._samplers.pop(self._unmasked.pop(), None)
-        choices = [each.choice for each in step.work if each.choice]
+        choices = [each.sampling_state for each in step.scheduled_seqs if each.sampling_state]
         self._samplers = {c.key: self._samplers.get(c.key) or self._sampler(c) for c in choices}
         self.allocator.allow(step.buffer_bytes, step.active_bytes)
         # Activations are reserved for two layers, so one may be held when the next starts.
@@ -109,17 +111,21 @@ class Executor:
         """The work, and its rows' tokens where the device has them before the host does."""
         if continues and self._last:
             return given, self._last.tokens
-        if not any(each.guesses for each in given):
+        if not any(each.num_draft_tokens for each in given):
             return given, None
-        wanted = [(w.choice, w.guesses) for w in given if w.choice and w.guesses > len(w.looked_up)]
+        wanted = [
+            (w.sampling_state, w.num_draft_tokens)
+            for w in given
+            if w.sampling_state and w.num_draft_tokens > len(w.draft_token_ids)
+        ]
         drafts = self.speculator.guess(wanted) if self.speculator and wanted else {}
         work, fed = [], []
         for each in given:
-            fed.append(mx.array([*each.tokens, *each.looked_up], mx.uint32))
-            if each.choice and each.choice.key in drafts:
-                fed.append(drafts[each.choice.key])
+            fed.append(mx.array([*each.tokens, *each.draft_token_ids], mx.uint32))
+            if each.sampling_state and each.sampling_state.key in drafts:
+                fed.append(drafts[each.sampling_state.key])
             else:
-                each = each._replace(guesses=len(each.looked_up))
+                each = each._replace(num_draft_tokens=len(each.draft_token_ids))
             work.append(each)
         return work, mx.concatenate(fed)
 
@@ -143,7 +149,7 @@ class Executor:
                 pairs = zip(fed[start + 1 : stop], own, strict=False)
                 agreed = len(list(takewhile(lambda pair: pair[0] == pair[1].id, pairs)))
                 results.sampled[key] = own[: agreed + 1]
-                if each.guesses:
-                    self.counts.update(draft_tokens=each.guesses, accepted_tokens=agreed)
+                if each.num_draft_tokens:
+                    self.counts.update(draft_tokens=each.num_draft_tokens, accepted_tokens=agreed)
             start = stop
         return results

@@ -83,7 +83,7 @@ def _transient_bytes(runner: ModelRunner, shape: ModelShape, chunks: list[int]) 
                     raise _DeepEnough
 
             runner.pacer.after_layer = stop_when_deep
-            table = blocks.slide(table, position)
+            table = blocks.remove_skipped_blocks(table, position)
             table = blocks.extend(table, position + tokens, sum(chunks), tokens)
             runner.apply(blocks.take_changes())
             mx.synchronize()

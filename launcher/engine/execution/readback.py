@@ -11,11 +11,11 @@ def read_settings(engine: Engine, fast: Fast) -> dict[str, object]:
     layers = runner.structure.layers
     values: dict[str, object] = {
         **engine.executor.allocator.applied,
-        **{f"batch.{name}": value for name, value in scheduler.limits.batch},
+        **{f"batch.{name}": value for name, value in scheduler.config.batch},
         "prompt_cache.limit": scheduler.prompt_cache.limit_bytes,
         "kv.bits": next((x.quantization.bits for x in layers if x.quantization), None),
         "kv.max_size": next((x.pool.window for x in layers if x.pool.keep), None),
-        "kv.max_context": scheduler.room.context,
+        "kv.max_context": scheduler.capacity.max_model_len,
         "model.dtype": dtype_of(runner.model),
         "fast.fused_projections": fast.fused_projections,
     }

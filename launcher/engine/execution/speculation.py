@@ -53,7 +53,7 @@ class Speculator:
         ]
         fed = mx.array([token for work in first for token in work.tokens], mx.uint32)
         lasts = [end - 1 for end in accumulate(len(work.tokens) for work in first)]
-        columns = [self._best([(w.position, w.length, w.table) for w in first], fed, lasts)]
+        columns = [self._best([(w.position, w.length, w.block_table) for w in first], fed, lasts)]
         tables = self._for_guesses([row.table for row in rows], columns[0])
         for step in range(count - 1):
             places = [(r.length + step, 1, table) for r, table in zip(rows, tables, strict=True)]
@@ -64,7 +64,10 @@ class Speculator:
     def _read(self, row: _Drafted, choice: Choice, count: int, ahead: int) -> Work:
         """Work for its next tokens, with blocks for `ahead` guesses after them."""
         start, row.length = row.length, row.length + count
-        table, end = self._blocks.slide(row.table, start), row.length + max(ahead - 1, 0)
+        table, end = (
+            self._blocks.remove_skipped_blocks(row.table, start),
+            row.length + max(ahead - 1, 0),
+        )
         row.table = self._blocks.extend(table, end, max(end, len(choice.tokens)), end - start)
         self._apply()
         # Vocabularies are padded to different sizes, and MLX does not check an index.
@@ -74,7 +77,10 @@ class Speculator:
     def _best(
         self, places: list[tuple[int, int, BlockTable]], fed: mx.array, lasts: list[int] | None
     ) -> mx.array:
-        work = [Work((), position, table, True, guesses=count) for position, count, table in places]
+        work = [
+            Work((), position, table, True, num_draft_tokens=count)
+            for position, count, table in places
+        ]
         logits, unsettled = self.runner.forward(work, fed)
         assert logits is not None
         best = mx.argmax(logits[:, : self._vocab], axis=-1)

@@ -67,7 +67,7 @@ def restart_engine(
     old.reset()
     draft = old.speculator.runner if old.speculator else None
     executor = _make_executor(plan, old.runner, draft, Allocator(plan))
-    return _start(Calibration(plan, executor, read, engine.scheduler.room.costs), False, ())
+    return _start(Calibration(plan, executor, read, engine.scheduler.capacity.costs), False, ())
 
 
 def load_executor(
@@ -102,8 +102,10 @@ def finish_engine(
     if warm:
         warm_up(build_anew())
     engine = build_anew()
-    if (room := engine.scheduler.room).context < plan.fit.context_limit:
-        log.warning("As measured at start-up, the longest context is %d tokens.", room.context)
+    if (room := engine.scheduler.capacity).max_model_len < plan.fit.context_limit:
+        log.warning(
+            "As measured at start-up, the longest context is %d tokens.", room.max_model_len
+        )
     allocator.clears.clear()
     mx.reset_peak_memory()
     gc.freeze()  # a full collection over the loaded libraries would stall every row

@@ -23,26 +23,26 @@ def warm_up(engine: Engine) -> None:
         for requests in rounds:
             for length, max_tokens, sampling in requests:
                 number = next(serial)
-                length = min(length, engine.scheduler.room.context - max_tokens)
+                length = min(length, engine.scheduler.capacity.max_model_len - max_tokens)
                 if prompt := [(number + index) % 64 for index in range(length)]:
                     engine.add(Request(-1 - number, prompt, max_tokens, sampling))
             _drain(engine)
             bar.update()
     engine.scheduler.drop_prompt_cache()
     engine.step()
-    engine.scheduler.roster.counts.clear()
+    engine.scheduler.queue.counts.clear()
     engine.executor.counts.clear()
 
 
 def _drain(engine: Engine) -> None:
-    while engine.scheduler.roster.running or engine.scheduler.roster.waiting:
+    while engine.scheduler.queue.running or engine.scheduler.queue.waiting:
         for output in engine.step():
             if output.failure:
                 raise LaunchError(f"The warm-up failed. {output.failure.message}")
 
 
 def _rounds(engine: Engine) -> Iterator[list[tuple[int, int, Sampling]]]:
-    batch = engine.scheduler.limits.batch
+    batch = engine.scheduler.config.batch
     length = 2
     while length < batch.prefill_step:
         yield [(length + 1, 2, Sampling())]

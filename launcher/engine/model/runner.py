@@ -152,7 +152,7 @@ class ModelRunner:
         packed = rows > 1 or (self.structure.packs and self.backends[0].prefers_packed)
         layout = Layout([each.position for each in work], [each.length for each in work], packed)
         return layout, [
-            store.locate(layout, [each.table[pool] for each in work])
+            store.locate(layout, [each.block_table[pool] for each in work])
             for pool, store in zip(self._pools, self.stores, strict=True)
         ]
 
@@ -167,7 +167,7 @@ class ModelRunner:
         if not self._padded or len(work) == 1 or any(each.length > 1 for each in work):
             return None
         pool, store = self._padded
-        lanes = [store.lane_of(each.table[pool]) for each in work]
+        lanes = [store.lane_of(each.block_table[pool]) for each in work]
         return Selection(sorted(range(len(work)), key=lanes.__getitem__), len(work))
 
     def _pass(
@@ -198,7 +198,9 @@ class ModelRunner:
         if rows or paced or SLOTS in self._pools or sum(counts) > MAX_CHECKED_TOKENS:
             return work, rows
         # All keys are stored before any is read, so each token can be a row of its own.
-        apart = [Work((0,), w.position + n, w.table, True) for w in work for n in range(w.length)]
+        apart = [
+            Work((0,), w.position + n, w.block_table, True) for w in work for n in range(w.length)
+        ]
         return apart, self.replay.rows_for([1] * len(apart))
 
     def _run(self, tokens: mx.array, layout: Layout, located: Sequence[Any]) -> mx.array:

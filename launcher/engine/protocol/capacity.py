@@ -16,8 +16,8 @@ from launcher.settings.sizes import format_size
 
 @dataclass(frozen=True)
 class Room:
-    bytes: int  # the budget, less the weights and the runtime
-    context: int  # the longest request that is served
+    available_bytes: int  # the budget, less the weights and the runtime
+    max_model_len: int  # the longest request that is served
     costs: Costs
     draft: Costs | None
     min_chunk: int
@@ -39,18 +39,18 @@ class Room:
         return cls(size, context, costs, fit.draft, fit.min_chunk, budget, cap, shared)
 
     def check_holds(self, context: int) -> None:
-        if self.context < context:
+        if self.max_model_len < context:
             needed = self.costs.request_bytes(context, self.min_chunk)
             raise DoesNotFit(
-                f"As measured at start-up, {format_size(max(self.bytes, 0))} is left for "
+                f"As measured at start-up, {format_size(max(self.available_bytes, 0))} is left for "
                 f"requests in the budget of {self.budget}, and one needs {format_size(needed)}. "
-                f"Raise the budget by {format_size(needed - self.bytes)} or more."
+                f"Raise the budget by {format_size(needed - self.available_bytes)} or more."
             )
 
     def refusal(self, prompt_tokens: int, max_tokens: int | None) -> Failure | None:
         """Only a request that could never fit is refused."""
         total = prompt_tokens + (max_tokens or 1)
-        if total <= self.context:
+        if total <= self.max_model_len:
             return None
         needed = self.costs.request_bytes(total, self.min_chunk)
         cache = self.costs.shape.cache_bytes(total, self.min_chunk)
@@ -58,13 +58,13 @@ class Room:
             f"Its cache would take {format_size(cache)}; kv.budget (--kv-cache-budget) allows "
             f"{format_size(self.kv_budget_bytes)}"
             if self.kv_budget_bytes and cache > self.kv_budget_bytes
-            else f"It would take {format_size(needed)}; requests have {format_size(self.bytes)} "
+            else f"It would take {format_size(needed)}; requests have {format_size(self.available_bytes)} "
             f"of the budget of {self.budget}"
         )
         message = (
             # Clients compact their history when they find the words of either opening.
-            f"prompt is too long: {total} tokens > {self.context} maximum. This server's maximum "
-            f"context length is {self.context} tokens (kv.max_context), but the request needs "
+            f"prompt is too long: {total} tokens > {self.max_model_len} maximum. This server's maximum "
+            f"context length is {self.max_model_len} tokens (kv.max_context), but the request needs "
             f"{total}: {prompt_tokens} in the prompt and {max_tokens or 1} for the answer. "
             f"{cause}. Shorten the prompt{', or lower max_tokens' if max_tokens else ''}."
         )
@@ -80,9 +80,11 @@ class Room:
 
         def fits(length: int) -> bool:
             grammar = self.grammar_bytes(request, whole_pages(length))
-            return self.costs.request_bytes(length, self.min_chunk) + grammar <= self.bytes
+            return (
+                self.costs.request_bytes(length, self.min_chunk) + grammar <= self.available_bytes
+            )
 
-        return longest(self.context, fits) if request.grammar else self.context
+        return longest(self.max_model_len, fits) if request.grammar else self.max_model_len
 
     def grammar_refusal(self, request: Request) -> Failure | None:
         if (context := self.context_for(request)) > len(request.prompt):

@@ -44,7 +44,7 @@ class Stats:
 class Readback:
     """What a started engine really runs with."""
 
-    room: Room
+    capacity: Room
     settings: dict[str, object]
     environment: dict[str, str]
     measured: dict[str, int]  # by the name of a ledger line

@@ -62,16 +62,18 @@ class Work(NamedTuple):
 
     tokens: Sequence[int]
     position: int  # whatever the blocks hold from here on is overwritten
-    table: BlockTable
+    block_table: BlockTable
     wants_logits: bool = False  # after each of its tokens
-    choice: Choice | None = None  # whose next tokens are sampled from them
-    guesses: int = 0  # how many tokens are added to `tokens`, to be checked
-    looked_up: Sequence[int] = ()  # those guesses, unless the draft model makes them
-    scored: Choice | None = None  # whose prompt's log-probabilities are read from the logits
+    sampling_state: Choice | None = None  # whose next tokens are sampled from them
+    num_draft_tokens: int = 0  # how many tokens are added to `tokens`, to be checked
+    draft_token_ids: Sequence[int] = ()  # those guesses, unless the draft model makes them
+    prompt_logprobs_for: Choice | None = (
+        None  # whose prompt's log-probabilities are read from the logits
+    )
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.guesses
+        return len(self.tokens) + self.num_draft_tokens
 
 
 @dataclass
@@ -79,14 +81,14 @@ class Results:
     """Of one step, by the key of each choice."""
 
     sampled: dict[int, list[Token] | Failure] = field(default_factory=dict)
-    scored: dict[int, list[Token] | Failure] = field(default_factory=dict)
-    work: Sequence[Work] = ()  # as it ran, with the guesses that were really made
-    draft_read: bool = False  # the draft model read a chunk, and guessed nothing
+    prompt_logprobs: dict[int, list[Token] | Failure] = field(default_factory=dict)
+    scheduled_seqs: Sequence[Work] = ()  # as it ran, with the guesses that were really made
+    draft_prefilled: bool = False  # the draft model read a chunk, and guessed nothing
 
 
 @dataclass
 class Step:
-    work: list[Work] = field(default_factory=list)
+    scheduled_seqs: list[Work] = field(default_factory=list)
     continues: bool = False  # each row of the step before is fed the token that it sampled there
     blocks: BlockChanges = field(default_factory=BlockChanges)
     drafted: Sequence[int] = ()  # the choices whose state the draft model keeps

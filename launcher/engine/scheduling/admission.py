@@ -21,21 +21,23 @@ ANSWER_HEADROOM = 128  # answer tokens reserved at admission; the rest is reserv
 
 @dataclass
 class Admission:
-    limits: Limits
-    room: Room
-    roster: Roster
+    config: Limits
+    capacity: Room
+    queue: Roster
     blocks: BlockManager
     prompt_cache: PromptCache
-    reservations: Reservations
+    accountant: Reservations
     disk: DiskCache
 
     def admit(self, now: float) -> list[Sequence]:
         """Start requests in turn. One that does not fit keeps the later ones waiting too."""
-        roster = self.roster
-        places, earlier = self.limits.batch.parallel, set(roster.running)
+        roster = self.queue
+        places, earlier = self.config.batch.parallel, set(roster.running)
         started: list[Sequence] = []
-        for each in roster.in_turn():
-            each.capacity = whole_pages(min(len(each.tokens) + ANSWER_HEADROOM, each.max_length))
+        for each in roster.in_fair_order():
+            each.num_reserved_tokens = whole_pages(
+                min(len(each.tokens) + ANSWER_HEADROOM, each.max_length)
+            )
             if self._is_held(each, now):
                 each.waits_for = "other_programs"
             elif len(roster.running) >= places and not self._take_row(each, earlier):
@@ -47,15 +49,19 @@ class Admission:
                     break
                 places -= 1  # it keeps its place, and later requests may take the others
             else:
-                each.waits_for, each.answers, each.pace_from = None, False, (now, each.computed)
+                each.waits_for, each.is_decoding, each.pace_from = (
+                    None,
+                    False,
+                    (now, each.num_computed_tokens),
+                )
                 started.append(each)
         return started
 
     def _begin(self, each: Sequence, earlier: set[Sequence], now: float) -> Wait | None:
         """Start it, or say what it waits for."""
-        rewinds = self.room.costs.shape.rewinds
-        may_wait = self.prompt_cache.limit_bytes and not each.scores
-        if may_wait and follow(each, self._match(each), self.roster.running, rewinds):
+        rewinds = self.capacity.costs.shape.rewinds
+        may_wait = self.prompt_cache.limit_bytes and not each.needs_prompt_logprobs
+        if may_wait and follow(each, self._match(each), self.queue.running, rewinds):
             return "prefix"
         while not self._restores(each):
             if self._start(each):
@@ -66,29 +72,33 @@ class Admission:
 
     def _is_held(self, each: Sequence, now: float) -> bool:
         """Whether it would not fit even alone, because memory is in use outside the engine."""
-        needed, limit = self.reservations.alone_bytes(each), self.reservations.limit_bytes
+        needed, limit = self.accountant.alone_bytes(each), self.accountant.limit_bytes
         if needed <= limit:
             each.held_since = None
             return False
         each.held_since = now if each.held_since is None else each.held_since
-        if now - each.held_since > self.limits.memory.max_wait:
-            self.roster.fail(each, self.room.held_too_long(needed, limit, self.limits.memory))
+        if now - each.held_since > self.config.memory.max_wait:
+            self.queue.fail(each, self.capacity.held_too_long(needed, limit, self.config.memory))
         return True
 
     def _take_row(self, newcomer: Sequence, among: set[Sequence]) -> bool:
-        if yielder := self.roster.yielder(newcomer, among):
-            self.roster.pause(yielder)
+        if yielder := self.queue.preemption_victim(newcomer, among):
+            self.queue.preempt(yielder)
         return yielder is not None
 
     def _match(self, each: Sequence) -> Match:
-        reusable = each.tokens[: each.scored + 1] if each.scores else each.tokens
-        others = [*map(entry_of, self.roster.running), *self.disk.writes.entries]
+        reusable = (
+            each.tokens[: each.num_prompt_logprobs + 1]
+            if each.needs_prompt_logprobs
+            else each.tokens
+        )
+        others = [*map(entry_of, self.queue.running), *self.disk.writes.entries]
         return self.prompt_cache.match(reusable, each.request.cache_salt, others)
 
     def _restores(self, each: Sequence) -> bool:
         def fits(shared: BlockTable) -> bool:
             self.blocks.retain(blocks_of(shared))
-            fit = self.reservations.fits([*self.roster.running, replace(each, table=shared)])
+            fit = self.accountant.fits([*self.queue.running, replace(each, block_table=shared)])
             self.blocks.release(blocks_of(shared))
             return fit
 
@@ -97,18 +107,18 @@ class Admission:
     def _start(self, each: Sequence) -> bool:
         match = self._match(each)
         if not self._claim(each, match):
-            match = replace(match, table=self.blocks.empty, length=0, source=None)
-            if self.roster.running or self.disk.holds_blocks or not self._claim(each, match):
+            match = replace(match, block_table=self.blocks.empty, length=0, source=None)
+            if self.queue.running or self.disk.holds_blocks or not self._claim(each, match):
                 return False
         if each.key < 0:
             each.tokens = array("i", each.tokens)
             each.cached_tokens = round_down_to_step(match.length)
-            self.roster.counts["prompt_cache_hits"] += bool(each.cached_tokens)
-            self.roster.counts["reused_tokens"] += each.cached_tokens
-        each.key, each.snapshot_at, each.restores = next(self.roster.serial), [], 0
-        if self.prompt_cache.limit_bytes and not self.room.costs.shape.rewinds:
+            self.queue.counts["prompt_cache_hits"] += bool(each.cached_tokens)
+            self.queue.counts["reused_tokens"] += each.cached_tokens
+        each.key, each.snapshot_at, each.restores = next(self.queue.serial), [], 0
+        if self.prompt_cache.limit_bytes and not self.capacity.costs.shape.rewinds:
             each.snapshot_at = snapshot_places(each, match)
-        self.roster.start(each)
+        self.queue.start(each)
         return True
 
     def _claim(self, each: Sequence, match: Match) -> bool:
@@ -117,22 +127,22 @@ class Admission:
         Such a block is copied if another sequence runs on it. One that is only cached is copied
         while there is room, and is otherwise taken from the cache.
         """
-        blocks, rows = self.blocks, [*self.roster.running, each]
-        blocks.retain(blocks_of(match.table))
-        each.table, each.computed = match.table, match.length
-        written = written_next(match.table, match.length)
+        blocks, rows = self.blocks, [*self.queue.running, each]
+        blocks.retain(blocks_of(match.block_table))
+        each.block_table, each.num_computed_tokens = match.block_table, match.length
+        written = written_next(match.block_table, match.length)
 
         def fits(copied: list[int]) -> bool:
-            return self.reservations.fits(rows, more_cache_bytes=blocks.bytes_of(copied))
+            return self.accountant.fits(rows, more_cache_bytes=blocks.bytes_of(copied))
 
         in_use = [block for block in written.values() if blocks.runners(block) > 1]
         if not fits(in_use):
-            blocks.release(blocks_of(match.table))
-            each.table, each.computed = blocks.empty, 0
+            blocks.release(blocks_of(match.block_table))
+            each.block_table, each.num_computed_tokens = blocks.empty, 0
             return False
         self.prompt_cache.use(match)
         if not fits([block for block in written.values() if blocks.is_shared(block)]):
-            self.prompt_cache.give_up({*written.values()} - {*in_use})
+            self.prompt_cache.evict_blocks({*written.values()} - {*in_use})
         shared = [pool for pool, block in written.items() if blocks.is_shared(block)]
-        each.table = blocks.copy_last(match.table, shared)
+        each.block_table = blocks.copy_on_write(match.block_table, shared)
         return True

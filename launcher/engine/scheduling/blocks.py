@@ -114,7 +114,7 @@ class BlockManager:
         self._grown.append(table)
         return table
 
-    def slide(self, table: BlockTable, position: int) -> BlockTable:
+    def remove_skipped_blocks(self, table: BlockTable, position: int) -> BlockTable:
         """Release the pages that have left their window."""
         slid = dict(table)
         for pool, pages in table.items():
@@ -124,7 +124,7 @@ class BlockManager:
                 slid[pool] = _without(pages, passed)
         return slid
 
-    def copy_last(self, table: BlockTable, pools: Collection[Pool]) -> BlockTable:
+    def copy_on_write(self, table: BlockTable, pools: Collection[Pool]) -> BlockTable:
         """Replace the last block in each of these pools by a copy, which is free to change."""
         own = dict(table)
         for pool in pools:
@@ -141,7 +141,7 @@ class BlockManager:
         """The table with a copy of its slot, if it has one. The caller keeps the original too."""
         slots = table.get(SLOTS, ())
         self.retain(slots)
-        return self.copy_last(table, [SLOTS] * len(slots))
+        return self.copy_on_write(table, [SLOTS] * len(slots))
 
     def unpin(self) -> None:
         self.release(self._pinned)

@@ -10,7 +10,10 @@ def share_tokens(readers: list[Sequence], tokens: int, places: int) -> Chunks:
     Short means at most half of what the oldest has left, so the oldest is never starved.
     """
     oldest, *others = readers
-    short = sorted((e for e in others if 2 * e.unread <= oldest.unread), key=lambda e: e.unread)
+    short = sorted(
+        (e for e in others if 2 * e.num_prefill_tokens_left <= oldest.num_prefill_tokens_left),
+        key=lambda e: e.num_prefill_tokens_left,
+    )
     chunks: dict[Sequence, int] = {}
 
     def give(queue: list[Sequence], share: int, most: int) -> int:

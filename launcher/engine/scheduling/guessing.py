@@ -20,8 +20,8 @@ from launcher.planning.shape import SLOTS
 
 
 class Guess(NamedTuple):
-    length: int = 0
-    looked_up: Tokens[int] = ()  # empty if the draft model is to guess
+    num_draft_tokens: int = 0
+    draft_token_ids: Tokens[int] = ()  # empty if the draft model is to guess
 
 
 NO_GUESS = Guess()
@@ -29,13 +29,13 @@ NO_GUESS = Guess()
 
 @dataclass
 class GuessPlan:
-    guesses: dict[Sequence, Guess] = field(default_factory=dict)
+    drafts: dict[Sequence, Guess] = field(default_factory=dict)
     drafted: list[Sequence] = field(default_factory=list)  # whose state the draft model keeps
     draft_bytes: int = 0  # for that state, and for the draft model's passes
 
     @property
-    def fed(self) -> Chunks:
-        return {each: 1 + guess.length for each, guess in self.guesses.items()}
+    def num_scheduled_tokens(self) -> Chunks:
+        return {each: 1 + guess.num_draft_tokens for each, guess in self.drafts.items()}
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Guesser:
         self._drafting = False  # the draft model has room
         self._speculating = False  # the step in flight has guesses, or makes up for wrong ones
 
-    def would_guess(self, running: list[Sequence]) -> bool:
+    def would_speculate(self, running: list[Sequence]) -> bool:
         return bool(self._guesses(running))
 
     def plan(self, running: list[Sequence], chunks: Chunks, may_guess: bool) -> GuessPlan:
@@ -73,34 +73,42 @@ class Guesser:
         self._drafting = bool(plan.drafted)
         guesses = self._guesses(running) if may_guess and not chunks else {}
         if guesses:
-            slots = [slot for each in guesses for slot in each.table.get(SLOTS, ())]
-            larger = replace(plan, guesses=guesses)
+            slots = [slot for each in guesses for slot in each.block_table.get(SLOTS, ())]
+            larger = replace(plan, drafts=guesses)
             more = plan.draft_bytes + self._blocks.bytes_of(slots)
-            if self._reservations.has_room(running, larger.fed, more):
+            if self._reservations.has_room(running, larger.num_scheduled_tokens, more):
                 plan, self._speculating = larger, True
-        for each in plan.guesses:
-            if SLOTS in each.table:
-                slot = self._blocks.copy_slot(each.table)[SLOTS]
-                self._backups[each] = _Backup(slot, each.computed)
+        for each in plan.drafts:
+            if SLOTS in each.block_table:
+                slot = self._blocks.copy_slot(each.block_table)[SLOTS]
+                self._backups[each] = _Backup(slot, each.num_computed_tokens)
         return plan
 
-    def note(self, results: Results, seconds: float) -> None:
-        rows = {work.choice.key: work for work in results.work if work.choice}
+    def update_from_output(self, results: Results, seconds: float) -> None:
+        rows = {
+            work.sampling_state.key: work for work in results.scheduled_seqs if work.sampling_state
+        }
         for each, backup in self._backups.items():
             backup.end = backup.start + rows[each.key].length
-        if self._speculating and rows and not results.draft_read:
+        if self._speculating and rows and not results.draft_prefilled:
             tokens = sum(len(own) for own in results.sampled.values() if isinstance(own, list))
             self._payoff.note_speculative(seconds, tokens / len(rows))
-        elif not self._speculating and len(rows) == len(results.work):
+        elif not self._speculating and len(rows) == len(results.scheduled_seqs):
             self._payoff.note_plain(seconds)
         self._speculating = False
 
-    def take_back(self) -> None:
+    def rollback(self) -> None:
         for each, backup in self._backups.items():
             unused = backup.slot
-            if each.computed < backup.end:
-                unused, each.table = each.table[SLOTS], {**each.table, SLOTS: backup.slot}
-                each.computed, self._speculating = min(each.computed, backup.start), not each.ended
+            if each.num_computed_tokens < backup.end:
+                unused, each.block_table = (
+                    each.block_table[SLOTS],
+                    {**each.block_table, SLOTS: backup.slot},
+                )
+                each.num_computed_tokens, self._speculating = (
+                    min(each.num_computed_tokens, backup.start),
+                    not each.is_finished,
+                )
             self._blocks.release(unused)
         self._backups = {}
 
@@ -110,7 +118,7 @@ class Guesser:
             return {}
         share = MAX_CHECKED_TOKENS // len(running) - 1
         for each in filter(_may_speculate, running):
-            most = min(share, min(each.capacity, each.max_length - 1) - len(each.tokens))
+            most = min(share, min(each.num_reserved_tokens, each.max_length - 1) - len(each.tokens))
             wanted = min(most, limits.lookup_tokens)
             if wanted > 0 and (found := look_up(each.tokens, wanted)):
                 guesses[each] = Guess(len(found), found)
@@ -122,11 +130,12 @@ class Guesser:
         """Its first pass takes a few tokens of each row, and it guesses on a copy of each slot."""
         few, chunk = self._limits.draft_tokens + 2, self._limits.batch.mixed_prefill_step
         caches = sum(
-            draft.shape.cache_bytes(each.capacity, chunk + few) + draft.shape.slot_bytes(0, 0)
+            draft.shape.cache_bytes(each.num_reserved_tokens, chunk + few)
+            + draft.shape.slot_bytes(0, 0)
             for each in rows
         )
-        longest = max((each.capacity for each in rows), default=0)
-        guessing = draft.decode_bytes([(each.capacity, True) for each in rows] * few)
+        longest = max((each.num_reserved_tokens for each in rows), default=0)
+        guessing = draft.decode_bytes([(each.num_reserved_tokens, True) for each in rows] * few)
         return caches + max(guessing, draft.prefill_bytes([(chunk, longest)]))
 
 

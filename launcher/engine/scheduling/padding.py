@@ -42,9 +42,12 @@ def _count(running: list[Sequence], pool: Pool) -> int:
     """Their blocks, with those that they are about to get."""
     if not pool.paged:
         return len(running)
-    held = {page for each in running for page in each.table[pool]} - {GONE}
+    held = {page for each in running for page in each.block_table[pool]} - {GONE}
     coming = (
-        min(count_pages(each.capacity) - len(each.table[pool]), pool.most_pages(each.capacity, 1))
+        min(
+            count_pages(each.num_reserved_tokens) - len(each.block_table[pool]),
+            pool.most_pages(each.num_reserved_tokens, 1),
+        )
         for each in running
     )
     return len(held) + sum(coming)

@@ -14,11 +14,11 @@ MIN_WAIT_TOKENS = 64  # a shorter prefix is read again, not waited for
 
 def entry_of(each: Sequence, is_snapshot: bool = False) -> Entry:
     """The state as it stands, which holds no reference yet."""
-    request, table = each.request, prefix_of(each.table, each.computed)
+    request, table = each.request, prefix_of(each.block_table, each.num_computed_tokens)
     assert table is not None
     start = max(request.boundaries, default=len(request.prompt) - MIN_SNAPSHOT_GAP)
-    turn_start = start if each.computed >= start > 0 else None
-    tokens = each.tokens[: each.computed]
+    turn_start = start if each.num_computed_tokens >= start > 0 else None
+    tokens = each.tokens[: each.num_computed_tokens]
     return Entry(tokens, table, turn_start, is_snapshot, request.cache_salt, _cut_points(request))
 
 
@@ -33,18 +33,21 @@ def snapshot_places(each: Sequence, match: Match) -> list[int]:
 
 def follow(each: Sequence, match: Match, running: list[Sequence], rewinds: bool) -> bool:
     """Whether to wait for a prefix that a running request is about to read, and will then lend."""
-    least = 1 if each.has_followed else MIN_WAIT_TOKENS
+    least = 1 if each.has_waited_for_prefix else MIN_WAIT_TOKENS
     for leader in running:
-        if not leader.unread or leader.request.cache_salt != each.request.cache_salt:
+        if (
+            not leader.num_prefill_tokens_left
+            or leader.request.cache_salt != each.request.cache_salt
+        ):
             continue
         readable = min(len(leader.tokens), len(each.tokens)) - 1
         common = min(common_prefix(leader.tokens, each.tokens), readable)
         shared = reusable_length(common, _cut_points(leader.request))
-        if shared > leader.computed and shared >= match.length + least:
+        if shared > leader.num_computed_tokens and shared >= match.length + least:
             planned = any(0 <= shared - at < MIN_SNAPSHOT_GAP for at in leader.snapshot_at)
             if not rewinds and not planned:
                 insort(leader.snapshot_at, shared)
-            each.has_followed = True
+            each.has_waited_for_prefix = True
             return True
     return False
 

@@ -20,7 +20,7 @@ def progress_of(roster: Roster, now: float) -> dict[int, Progress]:
 
 def state_bytes(running: list[Sequence], shape: ModelShape) -> Counter[CacheKind]:
     pages = {
-        pool: len({*chain.from_iterable(each.table[pool] for each in running)} - {GONE})
+        pool: len({*chain.from_iterable(each.block_table[pool] for each in running)} - {GONE})
         for pool in shape.page_bytes
     }
     held: Counter[CacheKind] = Counter({group.kind: 0 for group in shape.caches})
@@ -28,7 +28,7 @@ def state_bytes(running: list[Sequence], shape: ModelShape) -> Counter[CacheKind
         if group.pool.paged:
             held[group.kind] += pages[group.pool] * PAGE_TOKENS * group.layers * group.layer_bytes
         else:
-            held[group.kind] += sum(group.bytes(each.capacity, 1) for each in running)
+            held[group.kind] += sum(group.bytes(each.num_reserved_tokens, 1) for each in running)
     return held
 
 
@@ -40,11 +40,15 @@ def _progress(each: Sequence) -> Progress:
 
 def _running(each: Sequence, now: float) -> Progress:
     since, start = each.pace_from
-    done = len(each.tokens) if each.answers else each.computed
+    done = len(each.tokens) if each.is_decoding else each.num_computed_tokens
     # Prefill starts where the cached prefix ends, so it is reported in the same steps.
-    read_tokens = len(each.request.prompt) if each.answers else round_down_to_step(each.computed)
+    read_tokens = (
+        len(each.request.prompt)
+        if each.is_decoding
+        else round_down_to_step(each.num_computed_tokens)
+    )
     return _progress(each)._replace(
-        state="answering" if each.answers else "reading",
+        state="answering" if each.is_decoding else "reading",
         read_tokens=min(read_tokens, len(each.request.prompt)),
         tokens_per_second=(done - start) / (now - since) if now > since and done > start else None,
     )

@@ -33,7 +33,7 @@ def reusable_length(num_shared_tokens: int, cut_points: Iterable[int]) -> int:
 @dataclass(frozen=True, eq=False)
 class Entry:
     tokens: "array[int]"
-    table: BlockTable
+    block_table: BlockTable
     turn_start: int | None = None  # a request that shares this much is the same chat's next turn
     is_snapshot: bool = False  # taken within a prompt, where many requests may go on
     cache_salt: str = ""  # only requests with the same salt may use it
@@ -41,14 +41,14 @@ class Entry:
 
     def prefix(self, length: int) -> BlockTable | None:
         """A slot is good only for all of its tokens, and a window only while its pages last."""
-        if SLOTS in self.table and length != len(self.tokens):
+        if SLOTS in self.block_table and length != len(self.tokens):
             return None
-        return prefix_of(self.table, length)
+        return prefix_of(self.block_table, length)
 
 
 @dataclass(frozen=True)
 class Match:
-    table: BlockTable
+    block_table: BlockTable
     length: int = 0  # the tokens that `table` supplies
     source: Entry | None = None
     shared: int = 0  # the longest prefix in common with anything, usable or not
@@ -58,7 +58,7 @@ class PromptCache:
     def __init__(self, blocks: BlockManager, limit_bytes: int, slack_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.entries: dict[Entry, None] = {}  # the first is the next to go
-        self.on_keep: Callable[[Entry], None] = lambda entry: None  # even if it is not kept here
+        self.on_insert: Callable[[Entry], None] = lambda entry: None  # even if it is not kept here
         self._blocks, self._slack_bytes = blocks, slack_bytes
         self._tokens = 0
 
@@ -83,7 +83,7 @@ class PromptCache:
             shared = max(shared, length)
             if length > best.length and (table := entry.prefix(length)) is not None:
                 best = Match(table, length, entry)
-        return Match(best.table, best.length, best.source, shared)
+        return Match(best.block_table, best.length, best.source, shared)
 
     def use(self, match: Match) -> None:
         """A sequence that goes on from the end of an answer takes its state over."""
@@ -93,14 +93,17 @@ class PromptCache:
             else:
                 self._touch(entry)
 
-    def give_up(self, blocks: Collection[int]) -> None:
+    def evict_blocks(self, blocks: Collection[int]) -> None:
         for entry in list(self.entries):
-            if any(block in blocks for block in blocks_of(entry.table)):
+            if any(block in blocks for block in blocks_of(entry.block_table)):
                 self._remove(entry)
 
-    def keep(self, entry: Entry) -> None:
-        self.on_keep(entry)
-        if not entry.tokens or self._blocks.bytes_of(blocks_of(entry.table)) > self.limit_bytes:
+    def insert(self, entry: Entry) -> None:
+        self.on_insert(entry)
+        if (
+            not entry.tokens
+            or self._blocks.bytes_of(blocks_of(entry.block_table)) > self.limit_bytes
+        ):
             return
         same_salt = [old for old in self.entries if old.cache_salt == entry.cache_salt]
         common = {old: common_prefix(old.tokens, entry.tokens) for old in same_salt}
@@ -126,7 +129,7 @@ class PromptCache:
             entry = next(iter(self.entries))
             pages = count_pages(len(entry.tokens))
             length = (pages - max(pages // _TRIM_SHARE, 1)) * PAGE_TOKENS
-            if length and entry.table.keys() == {FULL} and (table := entry.prefix(length)):
+            if length and entry.block_table.keys() == {FULL} and (table := entry.prefix(length)):
                 shorter = Entry(entry.tokens[:length], table, cache_salt=entry.cache_salt)
                 self.adopt(shorter)
                 self.entries = {shorter: None} | self.entries
@@ -140,12 +143,12 @@ class PromptCache:
         """Take it whatever the limit is, which holds again after the next `evict`."""
         self.entries[entry] = None
         self._tokens += len(entry.tokens)
-        self._blocks.retain(blocks_of(entry.table), cached=True)
+        self._blocks.retain(blocks_of(entry.block_table), cached=True)
 
     def _remove(self, entry: Entry) -> None:
         del self.entries[entry]
         self._tokens -= len(entry.tokens)
-        self._blocks.release(blocks_of(entry.table), cached=True)
+        self._blocks.release(blocks_of(entry.block_table), cached=True)
 
     def _touch(self, entry: Entry) -> None:
         self.entries[entry] = self.entries.pop(entry)

@@ -22,16 +22,20 @@ class Need:
 
 class Reservations:
     def __init__(self, room: Room, blocks: BlockManager) -> None:
-        self.limit_bytes = room.bytes  # less while other programs press
+        self.limit_bytes = room.available_bytes  # less while other programs press
         self.closing_grammar_bytes = 0  # of matchers that still work for a sequence that stopped
-        self.shared_limit_bytes = room.bytes  # for several requests, or one beside the caches
+        self.shared_limit_bytes = (
+            room.available_bytes
+        )  # for several requests, or one beside the caches
         self._room, self._blocks = room, blocks
 
     def need(self, running: list[Sequence], chunks: Chunks | None = None) -> Need:
         """With no `chunks`, the least with which every one of them can go on to its next page."""
         chunks, blocks = chunks or {}, self._blocks
         missing = sum(
-            blocks.missing_bytes(each.table, each.capacity, self.chunk(each, chunks))
+            blocks.missing_bytes(
+                each.block_table, each.num_reserved_tokens, self.chunk(each, chunks)
+            )
             for each in running
         )
         working_bytes = self._working_bytes(running, chunks) + self.closing_grammar_bytes
@@ -39,7 +43,7 @@ class Reservations:
 
     def alone_bytes(self, each: Sequence) -> int:
         """What it needs if nothing else runs and nothing is reused."""
-        cache = self._room.costs.shape.cache_bytes(each.capacity, self.chunk(each, {}))
+        cache = self._room.costs.shape.cache_bytes(each.num_reserved_tokens, self.chunk(each, {}))
         return cache + self._working_bytes([each], {})
 
     def fits(
@@ -57,22 +61,31 @@ class Reservations:
 
     def chunk(self, each: Sequence, chunks: Chunks) -> int:
         """The tokens by which its windows may advance at once."""
-        return max(chunks.get(each, 0), self._room.min_chunk if each.unread else 1)
+        return max(chunks.get(each, 0), self._room.min_chunk if each.num_prefill_tokens_left else 1)
 
     def _working_bytes(self, running: list[Sequence], chunks: Chunks) -> int:
         costs = self._room.costs
         held = [each for each in running if each.request.grammar]  # all logits are then masked
         rows = [
-            (min(e.capacity, e.max_length), e.request.sampling.is_plain_greedy and not held)
+            (
+                min(e.num_reserved_tokens, e.max_length),
+                e.request.sampling.is_plain_greedy and not held,
+            )
             for e in running
-            for _ in range(1 if e.unread else chunks.get(e, 1))
+            for _ in range(1 if e.num_prefill_tokens_left else chunks.get(e, 1))
         ]
         working = costs.decode_bytes(rows)
-        if longest := max((len(each.tokens) for each in running if each.unread), default=0):
+        if longest := max(
+            (len(each.tokens) for each in running if each.num_prefill_tokens_left), default=0
+        ):
             least = costs.prefill_bytes([(min(self._room.min_chunk, longest), longest)])
-            reads = costs.prefill_bytes((n, each.computed + n) for each, n in chunks.items())
+            reads = costs.prefill_bytes(
+                (n, each.num_computed_tokens + n) for each, n in chunks.items()
+            )
             scoring = costs.scoring_bytes(
-                max((n for e, n in chunks.items() if e.scores), default=0)
+                max((n for e, n in chunks.items() if e.needs_prompt_logprobs), default=0)
             )
             working = max(working, least, reads, scoring)
-        return working + sum(self._room.grammar_bytes(e.request, e.capacity) for e in held)
+        return working + sum(
+            self._room.grammar_bytes(e.request, e.num_reserved_tokens) for e in held
+        )

@@ -25,7 +25,7 @@ class Roster:
         self.serial = count()
         self._blocks, self._prompt_cache = blocks, prompt_cache
 
-    def in_turn(self) -> Iterator[Sequence]:
+    def in_fair_order(self) -> Iterator[Sequence]:
         """The waiting, from the group with the fewest rows. Each that is given counts as a row."""
         rows = Counter(each.group for each in self.running)
         queue = [(rows[each.group], each.turn, each.arrival, each) for each in self.waiting]
@@ -38,7 +38,7 @@ class Roster:
                 rows[each.group] += 1
                 yield each
 
-    def yielder(self, newcomer: Sequence, among: Collection[Sequence]) -> Sequence | None:
+    def preemption_victim(self, newcomer: Sequence, among: Collection[Sequence]) -> Sequence | None:
         """The row that a group without any may take: the youngest of the group with the most."""
         rows = Counter(each.group for each in self.running)
         spare = [each for each in self.running if rows[each.group] > 1 and each in among]
@@ -50,7 +50,7 @@ class Roster:
         self.waiting.remove(each)
         insort(self.running, each, key=lambda other: other.arrival)
 
-    def retire(self, each: Sequence) -> None:
+    def finish(self, each: Sequence) -> None:
         """Its group has had a turn, so the rest of it goes to the back of the queue."""
         self._stop(each)
         turn, group = next(self.serial), each.group
@@ -58,7 +58,7 @@ class Roster:
             if other.group == group:
                 other.turn = turn
 
-    def pause(self, each: Sequence) -> None:
+    def preempt(self, each: Sequence) -> None:
         self.requeue(each)
         self.counts["pauses"] += 1
 
@@ -74,9 +74,9 @@ class Roster:
 
     def _stop(self, each: Sequence) -> None:
         self.running.remove(each)
-        self._prompt_cache.keep(entry_of(each))
-        self._blocks.release(blocks_of(each.table))
-        each.table, each.computed = self._blocks.empty, 0
+        self._prompt_cache.insert(entry_of(each))
+        self._blocks.release(blocks_of(each.block_table))
+        each.block_table, each.num_computed_tokens = self._blocks.empty, 0
         if each.matcher:
             each.matcher.close()
             each.matcher = None

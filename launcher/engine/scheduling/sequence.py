@@ -17,27 +17,27 @@ class Sequence:
     turn: int  # its place in the queue
     tokens: "array[int]"  # the prompt, then the answer so far; the request's own until it starts
     max_length: int
-    table: BlockTable
+    block_table: BlockTable
     key: int = -1  # a new number each time that it starts
-    computed: int = 0  # tokens that its blocks hold
-    capacity: int = 0  # tokens that its reservation covers
+    num_computed_tokens: int = 0  # tokens that its blocks hold
+    num_reserved_tokens: int = 0  # tokens that its reservation covers
     cached_tokens: int = 0
-    scored: int = 0  # prompt tokens whose log-probabilities were given out
+    num_prompt_logprobs: int = 0  # prompt tokens whose log-probabilities were given out
     snapshot_at: list[int] = field(default_factory=list)
-    has_followed: bool = False  # it began to wait for a prefix, so it waits for all of it
+    has_waited_for_prefix: bool = False  # it began to wait for a prefix, so it waits for all of it
     restores: int = 0  # begun for it from the disk, since it last ran
-    ended: bool = False
+    is_finished: bool = False
     failed_steps: int = 0
-    alone_until: int = 0  # after a failed step, it has steps to itself until it is this long
+    isolated_until: int = 0  # after a failed step, it has steps to itself until it is this long
     held_since: float | None = None  # since when other programs have kept it from starting
     waits_for: Wait | None = None  # as admission last found
     pace_from: tuple[float, int] = 0, 0  # time and length when reading or answering began
-    answers: bool = False  # it has been given a token since it started
+    is_decoding: bool = False  # it has been given a token since it started
     matcher: GrammarMatcher | None = None  # while it runs, if its request has a grammar
     num_late_masks: int = 0
 
     @property
-    def choice(self) -> Choice:
+    def sampling_state(self) -> Choice:
         return Choice(self.key, self.request, self.tokens, self.matcher)
 
     @property
@@ -55,39 +55,45 @@ class Sequence:
         return ("alone", request.id) if request.group is None else request.group
 
     @property
-    def scores(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         """Whether log-probabilities of its prompt are still due. The cache holds none."""
-        return self.request.prompt_logprobs and self.scored < len(self.request.prompt) - 1
+        return (
+            self.request.prompt_logprobs and self.num_prompt_logprobs < len(self.request.prompt) - 1
+        )
 
     @property
-    def suspect(self) -> bool:
-        return len(self.tokens) < self.alone_until
+    def is_isolated(self) -> bool:
+        return len(self.tokens) < self.isolated_until
 
     @property
-    def unread(self) -> int:
+    def num_prefill_tokens_left(self) -> int:
         """Tokens left to prefill. The last one is always fed with the decoding rows."""
-        return max(len(self.tokens) - 1 - self.computed, 0)
+        return max(len(self.tokens) - 1 - self.num_computed_tokens, 0)
 
     @property
     def next_chunk(self) -> int:
         """The most that one chunk may read: it stops where a snapshot is due."""
-        return self.snapshot_at[0] - self.computed if self.snapshot_at else self.unread
+        return (
+            self.snapshot_at[0] - self.num_computed_tokens
+            if self.snapshot_at
+            else self.num_prefill_tokens_left
+        )
 
     @property
     def snapshot_due(self) -> bool:
-        return self.snapshot_at[:1] == [self.computed]
+        return self.snapshot_at[:1] == [self.num_computed_tokens]
 
-    def take(self, scored: list[Token], sampled: list[Token], now: float) -> list[Output]:
+    def append_output(self, scored: list[Token], sampled: list[Token], now: float) -> list[Output]:
         """Take a step's results: a chunk's log-probabilities, and one new token or several."""
         outputs, request = [], self.request
         if scored:  # after a pause, a chunk may cover tokens again
-            end = min(self.computed, len(request.prompt) - 1)
-            if new := scored[max(len(scored) - (end - self.scored), 0) :]:
+            end = min(self.num_computed_tokens, len(request.prompt) - 1)
+            if new := scored[max(len(scored) - (end - self.num_prompt_logprobs), 0) :]:
                 outputs.append(Output(request.id, prompt_tokens=new))
-                self.scored = end
+                self.num_prompt_logprobs = end
         for index, token in enumerate(sampled):
             self.tokens.append(token.id)
-            self.computed += bool(index)
+            self.num_computed_tokens += bool(index)
             finish: Finish | None = None
             if token.id in request.stop_tokens:
                 finish = "stop"
@@ -95,8 +101,8 @@ class Sequence:
                 finish = "length"
             outputs.append(Output(request.id, token, finish, None, self.cached_tokens))
             if finish:
-                self.ended = True
+                self.is_finished = True
                 break
-        if sampled and not self.answers:
-            self.answers, self.pace_from = True, (now, len(self.tokens))
+        if sampled and not self.is_decoding:
+            self.is_decoding, self.pace_from = True, (now, len(self.tokens))
         return outputs

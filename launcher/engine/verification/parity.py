@@ -53,12 +53,12 @@ def _answer(engine: Engine, prompts: Sequence[Sequence[int]]) -> list[list[Outpu
     for number, prompt in enumerate(prompts):
         boundaries = (_SHARED_TOKENS,) if len(prompt) > _SHARED_TOKENS else ()
         engine.add(Request(number, prompt, _ANSWER_TOKENS, _SAMPLING, boundaries=boundaries))
-    while engine.busy or engine.scheduler.roster.waiting:
+    while engine.busy or engine.scheduler.queue.waiting:
         for output in engine.step():
             if output.failure:
                 raise LaunchError(output.failure.message)
             answers[output.request_id].append(output)
-        time.sleep(0 if engine.busy else POLL_SECONDS * bool(engine.scheduler.roster.waiting))
+        time.sleep(0 if engine.busy else POLL_SECONDS * bool(engine.scheduler.queue.waiting))
     return answers
 
 

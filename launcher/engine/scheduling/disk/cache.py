@@ -30,7 +30,7 @@ class DiskCache:
         self.readers = ThreadPoolExecutor(BLOCKS_IN_FLIGHT, "prompt-cache-read")
 
     def attach(self, storage: Storage) -> None:
-        self.storage, self._prompt_cache.on_keep = storage, self.writes.offer
+        self.storage, self._prompt_cache.on_insert = storage, self.writes.offer
         self.writes.recount(storage.catalog.folder)
 
     @property
@@ -74,7 +74,7 @@ class DiskCache:
         storage = self.storage
         cache_salt = each.request.cache_salt
         least = match.length + MIN_TOKENS
-        if not storage or each.scores or least >= len(each.tokens):
+        if not storage or each.needs_prompt_logprobs or least >= len(each.tokens):
             return False
         if self._restore and each.restores:
             return True
@@ -84,7 +84,7 @@ class DiskCache:
         if not found or self._restore:
             return bool(found)
         known = match.length // PAGE_TOKENS
-        shared = {p: own[:known] if p == FULL else () for p, own in match.table.items()}
+        shared = {p: own[:known] if p == FULL else () for p, own in match.block_table.items()}
         if not fits(shared):
             return False
         table = self._blocks.make_prefix(shared, found.length)
@@ -128,5 +128,5 @@ class DiskCache:
         self._end(restore)
 
     def _end(self, restore: Restore) -> None:
-        self._blocks.release(blocks_of(restore.entry.table))
+        self._blocks.release(blocks_of(restore.entry.block_table))
         self._restore = None

@@ -30,7 +30,7 @@ class Restore:
             place, saved = self.in_flight.pop(future), future.result()
             self.failed |= saved is None
             if saved and not self.failed:
-                block = self.entry.table[place.pool][place.position]
+                block = self.entry.block_table[place.pool][place.position]
                 self._storage.device.restore(place.pool, block, saved)
 
     def advance(self, threads: Executor, most_bytes: int) -> None:

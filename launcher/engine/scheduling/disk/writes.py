@@ -61,7 +61,7 @@ class Writes:
     def offer(self, entry: Entry) -> None:
         if len(entry.tokens) >= MIN_TOKENS:
             self.dropped.discard(entry)
-            self._blocks.retain(blocks_of(entry.table))
+            self._blocks.retain(blocks_of(entry.block_table))
             self._jobs.append(_Job(entry))
             if len(self._jobs) > MAX_ENTRIES:
                 self.drop_oldest()
@@ -107,7 +107,9 @@ class Writes:
                 if self.bytes_in_flight + size > storage.largest_bytes:
                     return
                 job.missing.popleft()
-                saved = storage.device.save(place.pool, job.entry.table[place.pool][place.position])
+                saved = storage.device.save(
+                    place.pool, job.entry.block_table[place.pool][place.position]
+                )
                 future = self.thread.submit(_write, storage.catalog, place, saved, job.times_ns)
                 self.in_flight[future] = size
             if self.in_flight:  # until its files can be found, it is found here
@@ -135,7 +137,7 @@ class Writes:
             )
 
     def _release_oldest(self) -> None:
-        self._blocks.release(blocks_of(self._jobs.popleft().entry.table))
+        self._blocks.release(blocks_of(self._jobs.popleft().entry.block_table))
 
 
 def _write(catalog: Catalog, place: Place, saved: Saved, times_ns: dict[str, int]) -> int:
