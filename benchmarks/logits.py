@@ -43,7 +43,11 @@ def ours(plan: Plan, folder: Path, rows: list[list[int]]) -> np.ndarray:
         mx.eval(computed := runner.forward(work))
         steps.append(np.array(computed.logits.astype(mx.float32)))
     stores = sorted({type(store).__name__ for store in runner.stores})
-    print(*stores, *warnings, *(runner.replay.warnings if runner.replay else ["no replay"]))
+    print(
+        *stores,
+        *warnings,
+        *(runner.graph_runner.warnings if runner.graph_runner else ["no replay"]),
+    )
     return np.stack(steps, axis=1)
 
 

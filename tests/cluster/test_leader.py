@@ -45,7 +45,9 @@ def leader(model, batches, **settings):
     executor, others = plain.executor, Others(plain.executor.runner)
     executor.across_ranks = others.forward
     scheduler = Scheduler(plain.scheduler.config, plain.scheduler.capacity)
-    return Leader(scheduler, executor, plain.guard, False, peers=others, batches=batches), others
+    return Leader(
+        scheduler, executor, plain.memory_monitor, False, peers=others, batches=batches
+    ), others
 
 
 @pytest.mark.parametrize("batches", [1, 2, 3])

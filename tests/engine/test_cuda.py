@@ -47,7 +47,7 @@ def test_logits_of_whole_models(family, bits, fast, caplog):
     runner, plain = runners(family, bits, fast, **changes)
     assert is_paged(runner) == fast.paged_attention
     prompts = [[(7 * n + row) % 64 for n in range(length)] for row, length in enumerate((40, 2))]
-    pools = {layer.pool for layer in runner.structure.layers}
+    pools = {layer.pool for layer in runner.cache_layout.layers}
     tables = [{pool: (10 * row + n,) for n, pool in enumerate(pools)} for row in range(3)]
     runner.apply(BlockChanges(grown=tables))
     runner.forward([Work(p[:-1], 0, table) for p, table in zip(prompts, tables, strict=False)])

@@ -38,7 +38,7 @@ CASES = {
 
 def by_sequence(layout, heads):
     """A `[1, heads, count, size]` for each."""
-    return [part.swapaxes(0, 2) for part in mx.split(heads, layout.starts[1:-1])]
+    return [part.swapaxes(0, 2) for part in mx.split(heads, layout.query_start_loc[1:-1])]
 
 
 def rounded(array, quantization):
@@ -72,7 +72,7 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
     sinks = mx.random.normal((HEADS * group,)).astype(dtype) if get("sinks") else None
     store, pages, history = paged.PagedStore([layer] * 2), [(0, 1), (2,), (3,)], [[], [], []]
     for own in pages:
-        store.hold(own)
+        store.allocate(own)
     passes = [([get("first", 254), 1, 37], 1), ([1, 1, 1], 1), ([5, 33, 1], 30), ([1, 1, 1], 1)]
     monkeypatch.setattr(paged, "_BUSY_WARPS", 1)
     for counts, multiprocessors in passes:
@@ -82,7 +82,7 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
             mx.random.normal((sum(counts), n, 1, width)).astype(dtype)
             for n, width in ((HEADS * group, size), keys[:2], values[:2])
         )
-        view = store.show(layout, store.locate(layout, pages))[1].cache
+        view = store.layer_caches(layout, store.build_metadata(layout, pages))[1].cache
         actual = by_sequence(layout, view.update_and_fetch(k, v)[0].attend(q, 0.1, None, sinks))
         given = zip(*(by_sequence(layout, x) for x in (q, k, v)), strict=True)
         for row, (query, *new) in enumerate(given):
@@ -95,21 +95,21 @@ def test_a_long_row_is_merged_from_many_splits():
     heads, length = Heads(1, 32, mx.bfloat16), 32 * (paged._FEW_SPLITS + 5)
     layer, pages = Layer("attention", FULL, heads, heads), [range(length // 256 + 1)]
     store = paged.PagedStore([layer])
-    store.hold(pages[0])
+    store.allocate(pages[0])
     q, k, v = (mx.random.normal((1, 1, n, 32)).astype(mx.bfloat16) for n in (1, length, length))
     layout = Layout([0], [length], packed=False)
-    written = store.show(layout, store.locate(layout, pages))[0].cache.write(k, v)
+    written = store.layer_caches(layout, store.build_metadata(layout, pages))[0].cache.write(k, v)
     layout = Layout([length - 1], [1], packed=False)
-    view = store.show(layout, store.locate(layout, pages))[0].cache
+    view = store.layer_caches(layout, store.build_metadata(layout, pages))[0].cache
     assert error(view.attend(written, q, 0.1, None, None), reference(q, k, v, layer, None)) < 0.01
 
 
 def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
     heads = Heads(1, 32, mx.bfloat16)
     store = paged.PagedStore([Layer("attention", Pool(window=1), heads, heads)])
-    store.hold((GONE, 7))
-    table = store.locate(Layout([300, 0], [1, 0], packed=True), [(GONE, 7), ()])
-    view = store.show(Layout([], [1, 1], packed=True), table)[0].cache
+    store.allocate((GONE, 7))
+    table = store.build_metadata(Layout([300, 0], [1, 0], packed=True), [(GONE, 7), ()])
+    view = store.layer_caches(Layout([], [1, 1], packed=True), table)[0].cache
     x = mx.random.normal((2, 1, 1, 32)).astype(mx.bfloat16)
     out = view.update_and_fetch(x, x)[0].attend(x, 1.0, None, None)
     assert mx.array_equal(out[0], x[0]) and not out[1].any()

@@ -46,15 +46,19 @@ def test_chunks_continue_each_sequence_and_leave_its_state(delta, rows, columns)
     store = RecurrentStore([Layer("recurrent", recurrence=recurrence)] * 2)
     slots = [(0,), (1,), (2,)]
     for slot in slots:
-        store.hold(slot)
+        store.allocate(slot)
     states = np.zeros((len(slots), *recurrence.matrices))
     rng = np.random.default_rng(0)
     for counts, is_chunked in (([1, 85, 17], True), ([9, 3, 16], True), ([1, 1, 1], False)):
         layout = Layout([0] * len(slots), counts, packed=True)
         assert chunked_scan.suits(recurrence, layout) == is_chunked
         scan = random_scan(rng, sum(counts), recurrence, delta)
-        outputs = store.show(layout, store.locate(layout, slots))[1].cache.scan(scan)
-        for state, start, stop in zip(states, layout.starts, layout.starts[1:], strict=False):
+        outputs = store.layer_caches(layout, store.build_metadata(layout, slots))[1].cache.scan(
+            scan
+        )
+        for state, start, stop in zip(
+            states, layout.query_start_loc, layout.query_start_loc[1:], strict=False
+        ):
             expected = reference_scan(state, scan, start, stop)
             for head in range(HEADS):
                 assert error(outputs[start:stop, 0, head], expected[:, head]) < TOLERANCE

@@ -25,14 +25,16 @@ def test_rows_of_unequal_length_keep_their_own_state(family):
     store = RecurrentStore([examine(model, None, None).layers[0]] * 2)
     slots, caches = [(0,), (1,), (2,)], [ArraysCache(2) for _ in range(3)]
     for slot in slots:
-        store.hold(slot)
+        store.allocate(slot)
     for counts in ([70, 1, 2], [1, 1, 1], [2, 33, 1], [1, 1, 1]):
         layout = Layout([0] * 3, counts, packed=True)
         x = mx.random.normal((sum(counts), 1, BASE["hidden_size"])).astype(mx.bfloat16)
-        view = store.show(layout, store.locate(layout, slots))[1].cache
+        view = store.layer_caches(layout, store.build_metadata(layout, slots))[1].cache
         actual = model.layers[0][name](x, None, view)
         mx.eval(actual)
-        for cache, start, stop in zip(caches, layout.starts, layout.starts[1:], strict=False):
+        for cache, start, stop in zip(
+            caches, layout.query_start_loc, layout.query_start_loc[1:], strict=False
+        ):
             with mx.stream(mx.cpu):
                 own = x[start:stop].swapaxes(0, 1).astype(mx.float32)
                 expected = plain.layers[0][name](own, None, cache)[0]

@@ -71,7 +71,7 @@ def test_a_wrong_graph_is_found_at_the_start_and_never_answers(model, monkeypatc
 
 
 def test_the_hosts_values_reach_the_device_between_steps(model):
-    replay = started(model, {"batch.parallel": 1})[0].executor.runner.replay
+    replay = started(model, {"batch.parallel": 1})[0].executor.runner.graph_runner
     given = [np.arange(n, dtype=kind) for n, kind in ((5, "f4"), (99, "u2"), (10**6, "u4"))]
     for values, uploaded in zip(given, list(map(replay.upload, given)), strict=True):
         assert np.array_equal(uploaded, values)

@@ -45,13 +45,13 @@ def test_pages_keep_their_contents_within_the_allowance(events, pool):
             spare = n
         live = {page for table in running + resting for page in table} - {GONE}
         store.free(held - live)
-        store.arrange(running, spare)
+        store.allocate_padded(running, spare)
         for page in live - held:
             store.restore(page, page_of(page))
         held = live
         for _ in range(1 + n // 3 if running and kind == "step" else 0):
             pasts = [len(table) * PAGE_TOKENS - 1 - n * 3 for table in running]
-            store.locate(Layout(pasts, [1] * len(running), True), running)
+            store.build_metadata(Layout(pasts, [1] * len(running), True), running)
         arrays = [a for layer in store.slabs.arrays for parts in layer.values() for a in parts]
         assert sum(array.nbytes for array in arrays) <= (len(held) + spare) * PAGE_BYTES
     for page in held:

@@ -27,7 +27,7 @@ class Follower:
     def follow(self) -> NoReturn:
         executor, room, watched = self.calibration.executor, None, 0.0
         buffer_bytes = self.calibration.plan.settings.allocator.cache_limit or 0
-        executor.runner.pacer.after_layer = self.on_alive
+        executor.runner.layerwise_eval.after_layer = self.on_alive
         while True:
             match order := self.channel.receive(POLL_SECONDS):
                 case wire.Run():
@@ -51,7 +51,7 @@ class Follower:
 
     def _measure(self) -> Room:
         self.calibration.executor.reset()
-        room = self.calibration.room()
+        room = self.calibration.determine_capacity()
         gc.freeze()
         numbers = [each.name for each in fields(room.costs) if each.type is int]
         costs = {name: getattr(room.costs, name) for name in numbers}
@@ -61,7 +61,7 @@ class Follower:
         return room
 
     def _watch(self, room: Room) -> None:
-        allocator, guard = self.calibration.executor.allocator, self.calibration.guard
+        allocator, guard = self.calibration.executor.allocator, self.calibration.memory_monitor
         if (verdict := allocator.judge(guard)).ceiling_bytes < room.available_bytes:
             settle()
             verdict = allocator.judge(guard)

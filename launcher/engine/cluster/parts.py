@@ -31,7 +31,7 @@ class Part(ABC):
     counts: Counter[str]
 
     def __post_init__(self) -> None:
-        self._staging = Staging(self.runner.replay)
+        self._staging = Staging(self.runner.graph_runner)
 
     @property
     def stores(self) -> list[str]:

@@ -100,7 +100,7 @@ class Rank:
         def ready(room: Room) -> None:
             self._tell(Readback(room, {}, {}, {}))
 
-        warnings += tuple(part.runner.replay.warnings if part.runner.replay else ())
+        warnings += tuple(part.runner.graph_runner.warnings if part.runner.graph_runner else ())
         Follower(self._channels[0], part, calibration, warnings, ready, self._alive).follow()
 
     def _lead(
@@ -122,7 +122,7 @@ class Rank:
             scheduler = Scheduler(replace(limits, prompt_cache_bytes=cached), room)
             batches = plan.settings.cluster.batches or 1
             return Leader(
-                scheduler, executor, calibration.guard, False, peers=peers, batches=batches
+                scheduler, executor, calibration.memory_monitor, False, peers=peers, batches=batches
             )
 
         assert plan.cluster

@@ -34,15 +34,15 @@ class Calibration:
         overhead_bytes: int | None = None,
     ) -> None:
         """Probes the activations unless they are `known`, and prepares the replayed passes."""
-        self.plan, self.executor, self.guard = plan, executor, Guard.of(plan, read)
+        self.plan, self.executor, self.memory_monitor = plan, executor, Guard.of(plan, read)
         self.measured: dict[str, int] = {}  # by the name of a ledger line
         self._costs, self._overhead_bytes = known or plan.fit.costs, overhead_bytes
         if not known:
             self._probe()
-        if executor.runner.replay:
-            self._rehearse(self.room())
+        if executor.runner.graph_runner:
+            self._rehearse(self.determine_capacity())
 
-    def room(self) -> Room:
+    def determine_capacity(self) -> Room:
         """The plan's room, less whatever the runtime and the weights take above their estimates."""
         fit = self.plan.fit
         gc.unfreeze()
@@ -55,7 +55,7 @@ class Calibration:
         others = fit.shape.adapter_bytes + (fit.draft.shape.weights_bytes if fit.draft else 0)
         self.measured[ledger.WEIGHTS] = weights - others
         extra = weights - fit.weights_bytes
-        if (overhead := self.guard.check(weights, weights).overhead_bytes) is not None:
+        if (overhead := self.memory_monitor.check(weights, weights).overhead_bytes) is not None:
             overhead = self._overhead_bytes or overhead - fit.link_bytes
             self.measured[ledger.OVERHEAD] = overhead
             extra += overhead + _DRIFT_BYTES - fit.overhead_bytes
@@ -64,7 +64,7 @@ class Calibration:
         return room
 
     def _probe(self) -> None:
-        plan, room_bytes = self.plan, self.room().available_bytes
+        plan, room_bytes = self.plan, self.determine_capacity().available_bytes
         step = plan.settings.batch.prefill_step
         self.executor.allocator.allow(0, room_bytes)
         # A first pass that compiles its kernels is slow, and says nothing of the next.
@@ -76,7 +76,7 @@ class Calibration:
 
     def _rehearse(self, room: Room) -> None:
         executor, settings = self.executor, self.plan.settings
-        parallel, speculator = settings.batch.parallel, executor.speculator
+        parallel, speculator = settings.batch.parallel, executor.draft_proposer
         executor.allocator.allow(0, room.available_bytes)
         drafted = settings.model.draft_tokens if settings.model.draft else 0
         guesses = max(drafted, settings.model.lookup_tokens)

@@ -38,7 +38,7 @@ def _on_device() -> Iterator[None]:
 class Engine:
     scheduler: Scheduler
     executor: Executor
-    guard: Guard
+    memory_monitor: Guard
     overlap: bool
     clock: Callable[[], float] = time.monotonic
 
@@ -58,7 +58,7 @@ class Engine:
 
     def on_progress(self, notify: Callable[[], None]) -> None:
         """Call `notify` now and then within a long step."""
-        self.executor.runner.pacer.after_layer = notify
+        self.executor.runner.layerwise_eval.after_layer = notify
 
     def use_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Prepare for requests with a grammar."""
@@ -150,7 +150,7 @@ class Engine:
         self._next_watch = self.clock() + POLL_SECONDS
 
     def _read_machine(self) -> Verdict:
-        return self.executor.allocator.judge(self.guard)
+        return self.executor.allocator.judge(self.memory_monitor)
 
     def stats(self) -> Stats:
         scheduler, allocator = self.scheduler, self.executor.allocator

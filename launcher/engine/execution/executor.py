@@ -29,7 +29,7 @@ class Executor:
     def __init__(
         self, runner: ModelRunner, speculator: Speculator | None, allocator: Allocator, vocab: int
     ) -> None:
-        self.runner, self.speculator, self.allocator = runner, speculator, allocator
+        self.runner, self.draft_proposer, self.allocator = runner, speculator, allocator
         self.across_ranks: WholePass | None = None  # in a cluster, in place of the runner's pass
         self.counts: Counter[str] = Counter()
         self._vocab = vocab
@@ -66,7 +66,7 @@ class Executor:
         positions = [each.position + 1 + n for _, each in rows for n in range(each.length)]
         # On CUDA, reading an array moves its buffer, so the host gets a copy.
         checked = fed.astype(mx.int32) if fed is not None and len(fed) > len(rows) else None
-        upload = self.runner.replay.upload if self.runner.replay else mx.array
+        upload = self.runner.graph_runner.upload if self.runner.graph_runner else mx.array
         if any(each.sampling_state and each.sampling_state.matcher for _, each in rows):
             mx.async_eval(checked)
             mx.async_eval(logits, unsettled)  # the masks are made while this runs
@@ -84,13 +84,13 @@ class Executor:
     def reset(self) -> None:
         mx.synchronize()
         self.runner.reset()
-        if self.speculator:
-            self.speculator.reset()
+        if self.draft_proposer:
+            self.draft_proposer.reset()
         self._samplers, self._last = {}, None
 
     def prepare(self, step: Step) -> None:
-        if self.speculator:
-            self.speculator.keep_only(step.drafted)
+        if self.draft_proposer:
+            self.draft_proposer.keep_only(step.drafted)
         while self._unmasked:
             self._samplers.pop(self._unmasked.pop(), None)
         choices = [each.sampling_state for each in step.scheduled_seqs if each.sampling_state]
@@ -98,9 +98,9 @@ class Executor:
         self.allocator.allow(step.buffer_bytes, step.active_bytes)
         # Activations are reserved for two layers, so one may be held when the next starts.
         most = self.allocator.weights_bytes + step.active_bytes + step.working_bytes // 2
-        self.runner.pacer.most_bytes = most
-        if self.speculator:
-            self.speculator.runner.pacer.most_bytes = most
+        self.runner.layerwise_eval.most_bytes = most
+        if self.draft_proposer:
+            self.draft_proposer.runner.layerwise_eval.most_bytes = most
         self.runner.apply(step.blocks)
 
     def _sampler(self, choice: Choice) -> Sampler:
@@ -118,7 +118,7 @@ class Executor:
             for w in given
             if w.sampling_state and w.num_draft_tokens > len(w.draft_token_ids)
         ]
-        drafts = self.speculator.guess(wanted) if self.speculator and wanted else {}
+        drafts = self.draft_proposer.propose(wanted) if self.draft_proposer and wanted else {}
         work, fed = [], []
         for each in given:
             fed.append(mx.array([*each.tokens, *each.draft_token_ids], mx.uint32))
@@ -137,7 +137,7 @@ class Executor:
         checked: mx.array | None,
     ) -> Results:
         # A download is quicker, but would wait for a step that overlaps. A cluster has none.
-        replay = self.runner.replay if self.across_ranks else None
+        replay = self.runner.graph_runner if self.across_ranks else None
         tokens, start = sampled.read(replay.download if replay else None), 0
         fed = checked.tolist() if checked is not None else []
         for key, each in rows:

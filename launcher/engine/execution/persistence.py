@@ -40,7 +40,7 @@ class Persistence:
             "contents": [fingerprint(str(folder), folder) for folder in self._sources],
             "dtype": plan.fit.shape.dtype,
             "backend": [plan.hardware.backend.name, plan.settings.fast.linear_kernels],
-            "layers": [repr(replace(layer, blank=None)) for layer in runner.structure.layers],
+            "layers": [repr(replace(layer, blank=None)) for layer in runner.cache_layout.layers],
             "stores": [type(store).__qualname__ for store in runner.stores],
         }
         return json.dumps(parts)

@@ -70,7 +70,7 @@ def _line_through(estimate: Costs, samples: list[tuple[int, int]]) -> Costs:
 def _transient_bytes(runner: ModelRunner, shape: ModelShape, chunks: list[int]) -> int:
     """The peak above what stays, in the last chunk."""
     kinds = list(map(signature, runner.model.layers))
-    depth, after_layer = max(map(kinds.index, kinds)) + 2, runner.pacer.after_layer
+    depth, after_layer = max(map(kinds.index, kinds)) + 2, runner.layerwise_eval.after_layer
     blocks, position = BlockManager(shape), 0
     table = blocks.empty
     limit = mx.set_memory_limit(1)  # as when memory is tight: MLX does not run ahead
@@ -82,7 +82,7 @@ def _transient_bytes(runner: ModelRunner, shape: ModelShape, chunks: list[int]) 
                 if next(layers) > depth:
                     raise _DeepEnough
 
-            runner.pacer.after_layer = stop_when_deep
+            runner.layerwise_eval.after_layer = stop_when_deep
             table = blocks.remove_skipped_blocks(table, position)
             table = blocks.extend(table, position + tokens, sum(chunks), tokens)
             runner.apply(blocks.take_changes())
@@ -94,6 +94,6 @@ def _transient_bytes(runner: ModelRunner, shape: ModelShape, chunks: list[int]) 
             position += tokens
         return int(max(mx.get_peak_memory() - mx.get_active_memory(), 0))
     finally:
-        runner.pacer.after_layer = after_layer
+        runner.layerwise_eval.after_layer = after_layer
         runner.reset()
         mx.set_memory_limit(limit)

@@ -8,7 +8,7 @@ from launcher.settings.schema import Fast
 
 def read_settings(engine: Engine, fast: Fast) -> dict[str, object]:
     runner, scheduler = engine.executor.runner, engine.scheduler
-    layers = runner.structure.layers
+    layers = runner.cache_layout.layers
     values: dict[str, object] = {
         **engine.executor.allocator.applied,
         **{f"batch.{name}": value for name, value in scheduler.config.batch},
@@ -22,6 +22,6 @@ def read_settings(engine: Engine, fast: Fast) -> dict[str, object]:
     if fast.paged_attention is not None:
         values["fast.linear_kernels"] = fast.linear_kernels
         values["fast.paged_attention"] = any(isinstance(s, AddressedStore) for s in runner.stores)
-        values["fast.compiled_decode"] = runner.replay is not None
-        values["fast.fused_blocks"] = runner.replay is not None and runner.replay.fuses
+        values["fast.compiled_decode"] = runner.graph_runner is not None
+        values["fast.fused_blocks"] = runner.graph_runner is not None and runner.graph_runner.fuses
     return values

@@ -17,7 +17,7 @@ _MAX_CHUNK = 16  # each length takes a graph
 
 def rehearse(runner: ModelRunner, costs: Costs, room_bytes: int, parallel: int, chunk: int) -> None:
     """For decoding up to `parallel` sequences, and one that takes up to `chunk` tokens at once."""
-    if not (replay := runner.replay):
+    if not (replay := runner.graph_runner):
         return
     chunk = min(chunk, _MAX_CHUNK)
 
@@ -35,14 +35,14 @@ def rehearse(runner: ModelRunner, costs: Costs, room_bytes: int, parallel: int, 
 
     def described(work: list[Work], rows: int) -> Pass:
         tokens = mx.array([token for each in work for token in each.tokens], mx.uint32)
-        return Pass(inputs_for(runner.model, tokens), *runner.locate(work, rows))
+        return Pass(inputs_for(runner.model, tokens), *runner.build_metadata(work, rows))
 
     # Without slots, a pass over several sequences' guesses is replayed with a row for each token.
     apart = chunk > 1 and parallel > 1 and not costs.shape.has_slots
     most = max(parallel, min(parallel * chunk, MAX_CHECKED_TOKENS) * apart)
     sizes = {rows for n in range(most) if (rows := replay.rows_for([1] * (n + 1)))}
     shapes = [(rows, 1) for rows in sizes]
-    shapes += [(1, tokens) for tokens in range(2, chunk + 1) if runner.structure.packs]
+    shapes += [(1, tokens) for tokens in range(2, chunk + 1) if runner.cache_layout.packs]
     (longest,) = start([0], chunk)
     for rows, tokens in sorted(shapes, key=lambda shape: -shape[0] * shape[1]):
         replay.prepare(described([longest._replace(tokens=range(tokens))], rows))

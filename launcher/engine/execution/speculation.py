@@ -38,7 +38,7 @@ class Speculator:
             self._blocks.release(blocks_of(self._rows.pop(key).table))
         self._apply()
 
-    def guess(self, wanted: list[tuple[Choice, int]]) -> dict[int, mx.array]:
+    def propose(self, wanted: list[tuple[Choice, int]]) -> dict[int, mx.array]:
         """Lazy tokens by key. One that is far behind reads a chunk, and no one gets any."""
         count = max(number for _, number in wanted)
         rows = [self._rows.setdefault(c.key, _Drafted(self._blocks.empty)) for c, _ in wanted]

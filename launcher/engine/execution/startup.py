@@ -65,7 +65,7 @@ def restart_engine(
     """An engine for a plan that differs only in batching and cache limits, on the same weights."""
     old = engine.executor
     old.reset()
-    draft = old.speculator.runner if old.speculator else None
+    draft = old.draft_proposer.runner if old.draft_proposer else None
     executor = _make_executor(plan, old.runner, draft, Allocator(plan))
     return _start(Calibration(plan, executor, read, engine.scheduler.capacity.costs), False, ())
 
@@ -93,11 +93,11 @@ def finish_engine(
     calibration: Calibration, build: Callable[[Room], Engine], warm: bool, warnings: Sequence[str]
 ) -> tuple[Engine, Readback]:
     plan, executor = calibration.plan, calibration.executor
-    allocator, replay = executor.allocator, executor.runner.replay
+    allocator, replay = executor.allocator, executor.runner.graph_runner
 
     def build_anew() -> Engine:
         executor.reset()  # a new scheduler numbers its blocks anew
-        return build(calibration.room())
+        return build(calibration.determine_capacity())
 
     if warm:
         warm_up(build_anew())
@@ -149,6 +149,6 @@ def _start(
 
     def build(room: Room) -> Engine:
         scheduler = Scheduler(Limits.of(settings), room)
-        return Engine(scheduler, executor, calibration.guard, bool(settings.fast.overlap))
+        return Engine(scheduler, executor, calibration.memory_monitor, bool(settings.fast.overlap))
 
     return finish_engine(calibration, build, warm, warnings)

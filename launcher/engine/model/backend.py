@@ -19,7 +19,7 @@ class Shown(NamedTuple):
 
     cache: Any  # what the model is given
     # State that the layer's output may not depend on. Left lazy, it would pile up as a graph.
-    unsettled: Callable[[], list[mx.array]] = list
+    pending_state: Callable[[], list[mx.array]] = list
     # All that the layer has written, where that can be had without its output.
     written: Callable[[], list[mx.array]] | None = None
 
@@ -32,7 +32,7 @@ class StateStore(Protocol):
     earlier position. A block takes the bytes that `ModelShape` says.
     """
 
-    def hold(self, blocks: Blocks) -> None:
+    def allocate(self, blocks: Blocks) -> None:
         """Make those of a sequence's blocks that do not exist yet."""
 
     def free(self, blocks: Collection[int]) -> None:
@@ -43,20 +43,20 @@ class StateStore(Protocol):
 
     def restore(self, block: int, saved: Iterable[Any]) -> None: ...
 
-    def locate(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
+    def build_metadata(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
         """The host's work for a pass: where each sequence reads and writes.
 
         A replayed pass may end in padding: sequences with no tokens and no blocks.
         """
 
-    def show(self, layout: Layout, located: Any) -> list[Shown]: ...
+    def layer_caches(self, layout: Layout, located: Any) -> list[Shown]: ...
 
 
 @runtime_checkable
 class PaddedStore(Protocol):
     """A store that keeps sequences in the lanes of shared arrays, with some space empty."""
 
-    def arrange(self, grown: Sequence[Blocks], spare: int) -> None:
+    def allocate_padded(self, grown: Sequence[Blocks], spare: int) -> None:
         """Hold these sequences' blocks, and from now on no more than `spare` blocks beside them."""
 
     def lane_of(self, blocks: Blocks) -> tuple[int, ...]:
@@ -73,7 +73,7 @@ Forward = Callable[[mx.array, Layout, Sequence[Any]], mx.array]  # from each sto
 class Pass(NamedTuple):
     tokens: mx.array
     layout: Layout
-    located: Sequence[Any]
+    metadata: Sequence[Any]
 
 
 class Replayer(Protocol):

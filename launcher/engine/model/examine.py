@@ -130,7 +130,7 @@ class _Trial:
                     self.layers[index] = replace(self.layers[index], soft_cap=cap)
 
     def passes(self, layout: Layout, own: Mapping[int, Any] | None = None) -> bool:
-        tokens = layout.shaped(mx.zeros(sum(layout.counts), mx.int32))
+        tokens = layout.shaped(mx.zeros(sum(layout.query_lens), mx.int32))
         shown = ((own or {}).get(i) or self._view(i, layout) for i in range(len(self.layers)))
         self._block = None
         try:
@@ -146,9 +146,9 @@ class _Trial:
             return TrialAttentionView(layout, self.layers, index)
         if layer.kind == "latent":
             append = partial(after_zeros, _PAST - layer.pool.first_visible(_PAST))
-            rows = [views.LatentCache(layer.pool, past, append) for past in layout.pasts]
+            rows = [views.LatentCache(layer.pool, past, append) for past in layout.context_lens]
             return views.SequenceViews(layout, rows)
-        states = [copy.deepcopy(self._filled[index]) for _ in layout.counts]
+        states = [copy.deepcopy(self._filled[index]) for _ in layout.query_lens]
         if layout.packed and not layout.decodes:
             return views.SequenceViews(layout, states)
         return caches.stack(states)

@@ -40,7 +40,7 @@ class RecurrentView(ABC):
     lengths = left_padding = None  # nothing is padded
 
     def __getitem__(self, index: int) -> mx.array | None:
-        shape = self.layout.starts[-1], 0, self.recurrence.channels
+        shape = self.layout.query_start_loc[-1], 0, self.recurrence.channels
         return None if index else mx.zeros(shape, self.recurrence.dtype)
 
     def __setitem__(self, index: int, state: Any) -> None:  # noqa: B027

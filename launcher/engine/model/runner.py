@@ -30,7 +30,7 @@ from launcher.planning.shape import SLOTS, Pool
 
 class Computed(NamedTuple):
     logits: mx.array | None  # lazy: a row for each token of the work that wants them
-    unsettled: list[mx.array]  # state to evaluate with them
+    pending_state: list[mx.array]  # state to evaluate with them
 
 
 @dataclass
@@ -64,17 +64,17 @@ class _Pacer:
         if self.state_only and self.reached == self.shown.keys() and len(writers) == len(shown):
             return [array for written in writers for array in written()]
         arrays = [value for _, value in tree_flatten([output]) if isinstance(value, mx.array)]
-        return arrays + [array for each in shown for array in each.unsettled()]
+        return arrays + [array for each in shown for array in each.pending_state()]
 
 
 class ModelRunner:
     def __init__(self, model: nn.Module, structure: Structure, backends: Sequence[Backend]) -> None:
-        self.model, self.structure, self.backends = model, structure, backends
-        self.pacer = _Pacer()
+        self.model, self.cache_layout, self.backends = model, structure, backends
+        self.layerwise_eval = _Pacer()
         for backend in backends:
             backend.prepare(model, structure)
         for block in model.layers:
-            intercept(block, self.pacer.around_layer)
+            intercept(block, self.layerwise_eval.around_layer)
         groups: dict[tuple[StoreType, Layer], list[int]] = {}
         for index, layer in enumerate(structure.layers):
             answers = (backend.store_for(layer) for backend in backends)
@@ -85,11 +85,11 @@ class ModelRunner:
         self._makers = [maker for maker, _ in groups]
         self.reset()
         replays = (backend.replay(self._run, self.stores) for backend in backends)
-        self.replay = next((each for each in replays if not isinstance(each, Declined)), None)
+        self.graph_runner = next((each for each in replays if not isinstance(each, Declined)), None)
 
     def reset(self) -> None:
         """Drop all state."""
-        layers = self.structure.layers
+        layers = self.cache_layout.layers
         self.stores: list[StateStore] = [
             make([layers[index] for index in indices])
             for make, indices in zip(self._makers, self._indices, strict=True)
@@ -108,10 +108,10 @@ class ModelRunner:
         for pool, store in zip(self._pools, self.stores, strict=True):
             grown = [table[pool] for table in changes.grown]
             if isinstance(store, PaddedStore):
-                store.arrange(grown, changes.padding.get(pool, 0))
+                store.allocate_padded(grown, changes.padding.get(pool, 0))
             else:
                 for blocks in grown:
-                    store.hold(blocks)
+                    store.allocate(blocks)
             for copy in changes.copies:
                 if copy.pool == pool:
                     store.restore(copy.target, store.save(copy.source))
@@ -142,22 +142,24 @@ class ModelRunner:
 
     def ahead(self, work: Sequence[Work], like: mx.array) -> Start | None:
         """For a replayed pass whose `fed`, of this shape and type, has yet to reach the host."""
-        if not self.replay or not (rows := self.replay.rows_for([each.length for each in work])):
+        if not self.graph_runner or not (
+            rows := self.graph_runner.rows_for([each.length for each in work])
+        ):
             return None
-        return self.replay.ahead(Pass(like, *self.locate(work, rows)))
+        return self.graph_runner.ahead(Pass(like, *self.build_metadata(work, rows)))
 
-    def locate(self, work: Sequence[Work], rows: int) -> tuple[Layout, list[Any]]:
+    def build_metadata(self, work: Sequence[Work], rows: int) -> tuple[Layout, list[Any]]:
         """Where a pass reads and writes, if it is padded to so many sequences."""
         work = [*work, *[Work((), 0, dict.fromkeys(self._pools, ()))] * (rows - len(work))]
-        packed = rows > 1 or (self.structure.packs and self.backends[0].prefers_packed)
+        packed = rows > 1 or (self.cache_layout.packs and self.backends[0].prefers_packed)
         layout = Layout([each.position for each in work], [each.length for each in work], packed)
         return layout, [
-            store.locate(layout, [each.block_table[pool] for each in work])
+            store.build_metadata(layout, [each.block_table[pool] for each in work])
             for pool, store in zip(self._pools, self.stores, strict=True)
         ]
 
     def _passes(self, work: list[Work]) -> Iterator[list[Work]]:
-        if not self.structure.packs and any(each.length > 1 for each in work):
+        if not self.cache_layout.packs and any(each.length > 1 for each in work):
             yield from ([each] for each in work)
         elif work:
             yield work
@@ -174,15 +176,18 @@ class ModelRunner:
         self, work: list[Work], tokens: mx.array, paced: bool
     ) -> tuple[mx.array, list[mx.array]]:
         work, rows = self._for_replay(work, paced)
-        given, pacer = Pass(tokens, *self.locate(work, rows or len(work))), self.pacer
+        given, pacer = (
+            Pass(tokens, *self.build_metadata(work, rows or len(work))),
+            self.layerwise_eval,
+        )
         pacer.in_flight, pacer.state_only = [] if paced else None, not work[0].wants_logits
         try:
-            if self.replay and rows:
-                logits = self.replay(given)
+            if self.graph_runner and rows:
+                logits = self.graph_runner(given)
                 pacer.in_flight = [logits]
             else:
                 logits = self._run(*given)
-            unsettled = [array for each in pacer.shown.values() for array in each.unsettled()]
+            unsettled = [array for each in pacer.shown.values() for array in each.pending_state()]
             if paced:
                 mx.eval(pacer.in_flight, unsettled)
             return logits, unsettled
@@ -191,24 +196,26 @@ class ModelRunner:
 
     def _for_replay(self, work: list[Work], paced: bool) -> tuple[list[Work], int | None]:
         """The work in a shape that is replayed, and its rows with padding; or no rows."""
-        if not self.replay:
+        if not self.graph_runner:
             return work, None
         counts = [each.length for each in work]
-        rows = self.replay.rows_for(counts)
+        rows = self.graph_runner.rows_for(counts)
         if rows or paced or SLOTS in self._pools or sum(counts) > MAX_CHECKED_TOKENS:
             return work, rows
         # All keys are stored before any is read, so each token can be a row of its own.
         apart = [
             Work((0,), w.position + n, w.block_table, True) for w in work for n in range(w.length)
         ]
-        return apart, self.replay.rows_for([1] * len(apart))
+        return apart, self.graph_runner.rows_for([1] * len(apart))
 
     def _run(self, tokens: mx.array, layout: Layout, located: Sequence[Any]) -> mx.array:
         shown: dict[int, Shown] = {}
         for store, indices, where in zip(self.stores, self._indices, located, strict=True):
-            shown.update(zip(indices, store.show(layout, where), strict=True))
-        self.pacer.shown = {id(each.cache): each for each in shown.values()}
-        given = caches.rebuild(self.structure.caches, (shown[i].cache for i in range(len(shown))))
+            shown.update(zip(indices, store.layer_caches(layout, where), strict=True))
+        self.layerwise_eval.shown = {id(each.cache): each for each in shown.values()}
+        given = caches.rebuild(
+            self.cache_layout.caches, (shown[i].cache for i in range(len(shown)))
+        )
         logits = self.model(layout.shaped(tokens), cache=given)
         return logits.reshape(-1, logits.shape[-1])
 

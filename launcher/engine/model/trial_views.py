@@ -42,14 +42,14 @@ def after_zeros(past: int, keys: mx.array, values: mx.array) -> views.KeysAndVal
 
 
 def latent_batch(layout: Layout) -> views.LatentBatch:
-    rows, past = len(layout.pasts), layout.pasts[0]
+    rows, past = len(layout.context_lens), layout.context_lens[0]
     mask = mx.ones((rows, 1, 1, past + 1), mx.bool_)
-    return views.LatentBatch(mx.array(layout.pasts), mask, partial(after_zeros, past))
+    return views.LatentBatch(mx.array(layout.context_lens), mask, partial(after_zeros, past))
 
 
 def one_batch(layout: Layout, cache: Any) -> views.SequenceViews:
     """A layer's state for a decode step, with no cache for any single row."""
-    rows = len(layout.pasts)
+    rows = len(layout.context_lens)
     partition = Partition([Selection(range(rows), rows)])
     return views.SequenceViews(layout, [cache], views.Batched(partition, [cache]))
 
@@ -74,13 +74,13 @@ class TrialRecurrentView(RecurrentView):
         )
         if form != ((channels, taps, 1), 1, 0, 1):
             raise TypeError("it is no plain convolution of each channel")
-        if (x.shape, x.dtype) != ((self.layout.starts[-1], 1, channels), dtype):
+        if (x.shape, x.dtype) != ((self.layout.query_start_loc[-1], 1, channels), dtype):
             raise TypeError("the layer did not take its history from the view")
         self.calls.append("convolve")
         return x
 
     def scan(self, scan: Scan) -> mx.array:
-        (heads, rows, columns), tokens = self.recurrence.matrices, self.layout.starts[-1]
+        (heads, rows, columns), tokens = self.recurrence.matrices, self.layout.query_start_loc[-1]
         key_heads = scan.k.shape[2]
         expected = [(key_heads, columns)] * 2 + [(heads, rows), (heads,), (heads,)]
         given = scan.q, scan.k, scan.v, scan.decay, scan.gain

@@ -184,7 +184,7 @@ def per_sequence(call: Callable[..., Any], module: nn.Module, *args: Any, **kwar
     def join(*parts: Any) -> Any:
         if all(part is None for part in parts):
             return None
-        spans = zip(parts, layout.counts, strict=True)
+        spans = zip(parts, layout.query_lens, strict=True)
         return mx.concatenate([p if n == 1 else _turned(p, (1, n)) for p, n in spans])
 
     return tree_map(join, *map(run, range(len(view.caches)))) if layout.packed else run(0)
@@ -212,7 +212,7 @@ def _pick_batch(value: Any, view: SequenceViews, index: int, rows: Selection) ->
 
 
 def _pick(value: Any, view: SequenceViews, row: int) -> Any:
-    layout, count = view.layout, view.layout.counts[row]
+    layout, count = view.layout, view.layout.query_lens[row]
     if isinstance(value, SequenceViews):
         return value.caches[row]
     if isinstance(value, Causal):
@@ -223,9 +223,9 @@ def _pick(value: Any, view: SequenceViews, row: int) -> Any:
         return value
     if isinstance(value, AttentionView | stock.ArraysCache):
         raise TypeError("one module holds state for the whole batch, and for one sequence")
-    if not isinstance(value, mx.array) or value.shape[:1] != (layout.starts[-1],):
+    if not isinstance(value, mx.array) or value.shape[:1] != (layout.query_start_loc[-1],):
         return value
-    start = layout.starts[row]
+    start = layout.query_start_loc[row]
     if count == 1 or value.ndim == 1:  # of a sequence's positions, the first is its offset
         return value[start : start + 1]
     return _turned(value[start : start + count], (count, 1))

@@ -45,9 +45,9 @@ class AddressedStore(ABC):
         """Of one block."""
 
     @abstractmethod
-    def show_layer(self, layout: Layout, table: mx.array, index: int) -> Shown: ...
+    def layer_cache(self, layout: Layout, table: mx.array, index: int) -> Shown: ...
 
-    def hold(self, blocks: Blocks) -> None:
+    def allocate(self, blocks: Blocks) -> None:
         new = [block for block in blocks if block != GONE and block not in self._blocks]
         placed = _place([mx.zeros(self._words, mx.uint32) for _ in new])
         self._blocks.update(zip(new, placed, strict=True))
@@ -64,17 +64,17 @@ class AddressedStore(ABC):
         self.free([block])
         (self._blocks[block],) = _place(list(saved))
 
-    def locate(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
+    def build_metadata(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
         """The Rows of rows.cuh. Their size depends on their number alone, as a replay needs."""
-        sizes, tokens = np.array([len(own) for own in blocks]), np.maximum(layout.counts, 1)
+        sizes, tokens = np.array([len(own) for own in blocks]), np.maximum(layout.query_lens, 1)
         lists = self._directory(tuple(blocks)).address + 8 * (sizes.cumsum() - sizes)
         return np.column_stack(
-            [tokens.cumsum() - tokens, layout.counts, layout.pasts, lists]
+            [tokens.cumsum() - tokens, layout.query_lens, layout.context_lens, lists]
         ).ravel()
 
-    def show(self, layout: Layout, located: Any) -> list[Shown]:
+    def layer_caches(self, layout: Layout, located: Any) -> list[Shown]:
         table = located if isinstance(located, mx.array) else mx.array(located)
-        return [self.show_layer(layout, table, index) for index in range(self._layers)]
+        return [self.layer_cache(layout, table, index) for index in range(self._layers)]
 
     def _directory(self, rows: tuple[Blocks, ...]) -> _Placed:
         directory = self._directories.pop(rows, None)

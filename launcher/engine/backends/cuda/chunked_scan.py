@@ -22,7 +22,7 @@ _HEADERS = "rows chunked_scan"
 def suits(recurrence: Recurrence, layout: Layout) -> bool:
     """Tell whether a pass should be scanned in chunks. The state could overflow float16."""
     _, rows, _ = recurrence.matrices
-    is_long = max(layout.counts) >= _MIN_TOKENS
+    is_long = max(layout.query_lens) >= _MIN_TOKENS
     return is_long and recurrence.dtype == mx.bfloat16 and rows % _WARP_ROWS == 0
 
 
@@ -36,14 +36,18 @@ def scan(
     q, k, v, decay, gain, table = inputs
     heads, rows, _ = recurrence.matrices
     key_heads = k.shape[-2]
-    sequences = len(layout.counts)
+    sequences = len(layout.query_lens)
     tokens = v.size // (heads * rows)
     (chunks,) = _prepare_kernel(recurrence, delta, key_heads)(
         [q, k, decay, gain, table],
         [(tokens // _CHUNK_TOKENS + sequences, heads, _CHUNK_BYTES)],
         [mx.uint8],
         [],
-        (math.ceil(max(layout.counts) / _CHUNK_TOKENS), math.ceil(heads / _MAX_WARPS), sequences),
+        (
+            math.ceil(max(layout.query_lens) / _CHUNK_TOKENS),
+            math.ceil(heads / _MAX_WARPS),
+            sequences,
+        ),
     )
     warps = math.gcd(rows // _WARP_ROWS, _MAX_WARPS)
     kernel = _scan_kernel(recurrence, delta, key_heads, warps)

@@ -62,13 +62,13 @@ class PagedStore(AddressedStore):
             return Declined("a quantized head is no whole number of 16 bytes")
         return None
 
-    def locate(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
-        for past, count, own in zip(layout.pasts, layout.counts, blocks, strict=True):
+    def build_metadata(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
+        for past, count, own in zip(layout.context_lens, layout.query_lens, blocks, strict=True):
             if past + count > len(own) * PAGE_TOKENS:
                 raise IndexError("a row would write past its pages")
-        return super().locate(layout, blocks)
+        return super().build_metadata(layout, blocks)
 
-    def show_layer(self, layout: Layout, table: mx.array, index: int) -> Shown:
+    def layer_cache(self, layout: Layout, table: mx.array, index: int) -> Shown:
         view = PagedView(layout, table, self.layer, index)
         return Shown(view, written=view.writes.copy)
 
@@ -83,7 +83,7 @@ class PagedView(AttentionView):
 
     def write(self, keys: mx.array, values: mx.array) -> mx.array:
         """The result is only there to make attention wait for the stores."""
-        counts, dtype = self.layout.counts, self.layer.keys.dtype
+        counts, dtype = self.layout.query_lens, self.layer.keys.dtype
         inputs = [*(self._by_token(array).astype(dtype) for array in (keys, values)), self.table]
         blocks = max(counts), self.layer.keys.number, len(counts)
         self.writes += _append_kernel(self.layer)(inputs, [(4,)], [mx.int32], [self.index], blocks)
@@ -97,7 +97,7 @@ class PagedView(AttentionView):
         mask: Causal | None,
         sinks: mx.array | None,
     ) -> mx.array:
-        layer, counts, dtype = self.layer, self.layout.counts, self.layer.keys.dtype
+        layer, counts, dtype = self.layer, self.layout.query_lens, self.layer.keys.dtype
         queries = self._by_token(q).astype(dtype)
         tokens, heads = queries.shape[:2]
         group, size = heads // layer.keys.number, layer.values.size

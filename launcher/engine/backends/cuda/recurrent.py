@@ -43,7 +43,7 @@ class RecurrentStore(AddressedStore):
             return Declined("its state's rows are not of 32 to 256 numbers")
         return None
 
-    def show_layer(self, layout: Layout, table: mx.array, index: int) -> Shown:
+    def layer_cache(self, layout: Layout, table: mx.array, index: int) -> Shown:
         return Shown(_SlotsView(layout, self.recurrence, table, index))
 
 
@@ -55,7 +55,7 @@ class _SlotsView(RecurrentView):
     index: int
 
     def convolve(self, convolution: nn.Module, x: mx.array) -> mx.array:
-        counts, bias = self.layout.counts, [convolution.bias] if "bias" in convolution else []
+        counts, bias = self.layout.query_lens, [convolution.bias] if "bias" in convolution else []
         blocks = -(-x.shape[-1] // (2 * _THREADS)), -(-max(counts) // _SPAN), len(counts)
         inputs = [array.astype(x.dtype) for array in (x, convolution.weight, *bias)]
         kernel = _convolve_kernel(self.recurrence, bool(bias), self.layout.decodes)
@@ -68,7 +68,7 @@ class _SlotsView(RecurrentView):
         if chunked_scan.suits(self.recurrence, self.layout):
             return chunked_scan.scan(self.recurrence, self.layout, inputs, scan.delta, self.index)
         kernel = _scan_kernel(self.recurrence, scan.delta, scan.k.shape[-2], self.layout.decodes)
-        blocks = -(-heads * rows * 8 // _THREADS), 1, len(self.layout.counts)
+        blocks = -(-heads * rows * 8 // _THREADS), 1, len(self.layout.query_lens)
         return kernel(inputs, [scan.v.shape], [dtype], [self.index], blocks)[0]
 
 

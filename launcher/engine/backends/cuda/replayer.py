@@ -80,12 +80,12 @@ def _unpadded(output: mx.array, given: Pass) -> mx.array:
 
 def _counts(given: Pass) -> tuple[int, ...]:
     """As the model sees them: a row of padding has a token too."""
-    return tuple(count or 1 for count in given.layout.counts)
+    return tuple(count or 1 for count in given.layout.query_lens)
 
 
 def _arguments(given: Pass) -> list[Argument]:
     tokens, layout, tables = given
-    spans = zip(layout.pasts, _counts(given), strict=True)
+    spans = zip(layout.context_lens, _counts(given), strict=True)
     positions = np.array([past + n for past, count in spans for n in range(count)], np.int32)
     if missing := len(positions) - len(tokens):
         tokens = mx.pad(tokens, [(0, missing), (0, 0)][: tokens.ndim])

@@ -25,7 +25,7 @@ def show_latent(slabs: Slabs, index: int, located: Located) -> Shown:
     own, layout = _LatentLayer(slabs, index, located), located.layout
     caches = [
         LatentCache(located.layer.pool, past, partial(own.append, row))
-        for row, past in enumerate(layout.pasts)
+        for row, past in enumerate(layout.context_lens)
     ]
     batches = layout.packed and layout.decodes and located.layer.takes_batches
     return Shown(

@@ -40,8 +40,8 @@ class Located:
     @cached_property
     def longer(self) -> dict[int, Selection]:
         """The rows that have several tokens, and where those are in the pass."""
-        starts = self.layout.starts if self.layout.packed else [0, 1]
-        rows = [row for row, count in enumerate(self.layout.counts) if count > 1]
+        starts = self.layout.query_start_loc if self.layout.packed else [0, 1]
+        rows = [row for row, count in enumerate(self.layout.query_lens) if count > 1]
         return {row: Selection(range(*starts[row : row + 2]), starts[-1]) for row in rows}
 
     @cached_property
@@ -51,7 +51,10 @@ class Located:
         for token, (span,) in self._by_token(self.writes).items():
             slabs.setdefault(span.slab, {})[token] = span
         return [
-            (Selection(list(own), self.layout.starts[-1]), Writes(slab, list(own.values())))
+            (
+                Selection(list(own), self.layout.query_start_loc[-1]),
+                Writes(slab, list(own.values())),
+            )
             for slab, own in slabs.items()
         ]
 
@@ -59,23 +62,23 @@ class Located:
         """The partition has the longer rows after them."""
         if window not in self._batches:
             reads = self._by_token(self._reads(window) if window else self.reads)
-            batches = batches_of(reads, self.layout.starts[-1])
+            batches = batches_of(reads, self.layout.query_start_loc[-1])
             partition = Partition([*(batch.rows for batch in batches), *self.longer.values()])
             self._batches[window] = batches, partition
         return self._batches[window]
 
     def mask(self, row: int, window: int | None) -> Any:
         if (row, window) not in self._masks:
-            past, count = self.layout.pasts[row], self.layout.counts[row]
+            past, count = self.layout.context_lens[row], self.layout.query_lens[row]
             self._masks[row, window] = attention.make_mask(self.layer.pool, past, count, window)
         return self._masks[row, window]
 
     def _by_token(self, spans: list[list[Span]]) -> dict[int, list[Span]]:
-        starts = self.layout.starts
+        starts = self.layout.query_start_loc
         return {starts[row]: own for row, own in enumerate(spans) if row not in self.longer}
 
     def _rows(self) -> Iterator[tuple[Blocks, int, int]]:
-        return zip(self.tables, self.layout.pasts, self.layout.counts, strict=True)
+        return zip(self.tables, self.layout.context_lens, self.layout.query_lens, strict=True)
 
     def _reads(self, window: int | None) -> list[list[Span]]:
         pool, spans = self.layer.pool, self.arrangement.spans

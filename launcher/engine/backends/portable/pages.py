@@ -20,16 +20,16 @@ class PageStore:
     def __init__(self, layers: Sequence[Layer]) -> None:
         self._layer, self.slabs = layers[0], Slabs(layers[0], len(layers))
 
-    def arrange(self, grown: Sequence[Blocks], spare: int) -> None:
+    def allocate_padded(self, grown: Sequence[Blocks], spare: int) -> None:
         self.slabs.allow(spare)
-        self.slabs.hold(grown)
+        self.slabs.allocate(grown)
 
     def lane_of(self, blocks: Blocks) -> tuple[int, ...]:
         slab, lane, _ = self.slabs.stages[0].arrangement.places[blocks[-1]]
         return *slab, lane
 
-    def hold(self, blocks: Blocks) -> None:
-        self.slabs.hold([blocks])
+    def allocate(self, blocks: Blocks) -> None:
+        self.slabs.allocate([blocks])
 
     def free(self, blocks: Collection[int]) -> None:
         self.slabs.free(blocks)
@@ -45,17 +45,17 @@ class PageStore:
             self.slabs.write(layer, span := self._span(block, layer), parts)
             mx.eval(self.slabs.arrays[layer][span.slab])
 
-    def locate(self, layout: Layout, blocks: Sequence[Blocks]) -> list[Located]:
+    def build_metadata(self, layout: Layout, blocks: Sequence[Blocks]) -> list[Located]:
         """For each layer."""
-        if max(layout.counts) <= FEW_QUERIES:
-            self.slabs.regroup(list(map(Row.at, blocks, layout.pasts)))
+        if max(layout.query_lens) <= FEW_QUERIES:
+            self.slabs.regroup(list(map(Row.at, blocks, layout.context_lens)))
         return [
             located
             for layers, arrangement in self.slabs.stages
             for located in [Located(self._layer, layout, blocks, arrangement)] * len(layers)
         ]
 
-    def show(self, layout: Layout, located: list[Located]) -> list[Shown]:
+    def layer_caches(self, layout: Layout, located: list[Located]) -> list[Shown]:
         if self._layer.kind == "latent":
             return [show_latent(self.slabs, index, at) for index, at in enumerate(located)]
         views = [PagesView(self.slabs, index, at) for index, at in enumerate(located)]

@@ -70,7 +70,7 @@ class Slabs:
             self._move = Move(to, 0, 0, 0)
             self._advance(len(self.arrays))
 
-    def hold(self, tables: Sequence[Sequence[int]]) -> None:
+    def allocate(self, tables: Sequence[Sequence[int]]) -> None:
         if all(page in self._now.places or page == GONE for table in tables for page in table):
             return
         spare = self._spare_pages - (self._move.scratch_pages if self._move else 0)

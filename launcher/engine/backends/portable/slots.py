@@ -33,17 +33,17 @@ class SlotStore:
         self._stack: list[Any] = []
         self._spare = 0
 
-    def arrange(self, grown: Sequence[Blocks], spare: int) -> None:
+    def allocate_padded(self, grown: Sequence[Blocks], spare: int) -> None:
         self._spare = spare
         if self._lanes.count(None) > spare:
             self._withdraw(self._slots)
         for blocks in grown:
-            self.hold(blocks)
+            self.allocate(blocks)
 
     def lane_of(self, blocks: Blocks) -> tuple[int, ...]:
         return (self._lanes.index(blocks[0]) if blocks[0] in self._lanes else len(self._lanes),)
 
-    def hold(self, blocks: Blocks) -> None:
+    def allocate(self, blocks: Blocks) -> None:
         for slot in blocks:
             if slot not in self._slots:
                 self._slots[slot] = copy.deepcopy(self._blanks)
@@ -63,7 +63,7 @@ class SlotStore:
         self._slots[block] = list(saved)
         self._vacate([block])
 
-    def locate(self, layout: Layout, blocks: Sequence[Blocks]) -> _Located:
+    def build_metadata(self, layout: Layout, blocks: Sequence[Blocks]) -> _Located:
         slots = [slot for (slot,) in blocks]
         if len(slots) == 1 or not layout.decodes:
             self._withdraw(slots)
@@ -76,7 +76,7 @@ class SlotStore:
         rows = [None if slot is None else slots.index(slot) for slot in self._lanes]
         return _Located(stack, Partition([Selection(rows, len(slots))]))
 
-    def show(self, layout: Layout, located: _Located) -> list[Shown]:
+    def layer_caches(self, layout: Layout, located: _Located) -> list[Shown]:
         def given(own: list[Any]) -> Any:
             if lanes := located.lanes:
                 return SequenceViews(layout, own, Batched(lanes, own, lanes))

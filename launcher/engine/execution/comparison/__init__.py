@@ -37,14 +37,14 @@ def compared_runner(
         return runner
     together = structure.batches and costs.request_bytes(32, 16, len(_PROMPTS)) <= room_bytes
     prompts = _PROMPTS if together else (sum(_PROMPTS),)
-    replay, runner.replay = runner.replay, None  # it has a comparison of its own
+    replay, runner.graph_runner = runner.graph_runner, None  # it has a comparison of its own
     stores.compare(runner.stores, tally)
     for work in _passes(runner, costs, prompts):
         with products.compare(model, stock if fast.linear_kernels else {}, tally, work):
             mx.eval(runner.forward(work))
     mx.synchronize()
     tally.check()
-    runner.replay = replay
+    runner.graph_runner = replay
     runner.reset()
     return runner
 

@@ -24,7 +24,7 @@ def compare(stores: Sequence[StateStore], tally: Tally) -> None:
     """For as long as the stores live. Each pass must name the same sequences, in order."""
     for store in stores:
         if isinstance(store, AddressedStore):
-            vars(store)["show"] = _Witness(store.layer, store.show, tally).show
+            vars(store)["show"] = _Witness(store.layer, store.layer_caches, tally).layer_caches
 
 
 class _Witness:
@@ -32,7 +32,7 @@ class _Witness:
         self._layer, self._show, self._tally = layer, show, tally
         self._history: dict[tuple[str, int], list[Floats]] = defaultdict(list)
 
-    def show(self, layout: Layout, located: Any) -> list[Shown]:
+    def layer_caches(self, layout: Layout, located: Any) -> list[Shown]:
         shown = self._show(layout, located)
         view, self._layout = shown[0].cache, layout
         for name in ("write", "attend") if self._layer.pool.paged else ("convolve", "scan"):
@@ -89,7 +89,9 @@ class _Witness:
     def _rows(self, *arrays: mx.array) -> Iterator[tuple[Floats, ...]]:
         """Each sequence's tokens, from arrays that begin as the layout's tokens do."""
         flat = [to_host(array).reshape(-1, *array.shape[2:]) for array in arrays]
-        return zip(*(np.split(each, self._layout.starts[1:-1]) for each in flat), strict=True)
+        return zip(
+            *(np.split(each, self._layout.query_start_loc[1:-1]) for each in flat), strict=True
+        )
 
     def _remember(self, **arrays: mx.array) -> None:
         for row, parts in enumerate(self._rows(*arrays.values())):
