@@ -68,8 +68,8 @@ def measure(model: str, tokens: int, folder: Path) -> None:
     from launcher.engine.execution.startup import start_engine
 
     engine, _ = start_engine(plan, fetch_models(plan.settings), lambda: Reading(None, None))
-    prompt = Random(0).choices(range(plan.fit.shape.vocab_size), k=tokens + 1)
-    print(f"{model} in {plan.fit.shape.dtype} on {plan.hardware.name}")
+    prompt = Random(0).choices(range(plan.fit.model_spec.vocab_size), k=tokens + 1)
+    print(f"{model} in {plan.fit.model_spec.dtype} on {plan.hardware.name}")
     for label in ("warm-up", "warm-up, restored"):
         ask(engine, prompt[:-100:-1], label)
         leave_memory(engine)

@@ -33,7 +33,7 @@ def ours(plan: Plan, folder: Path, rows: list[list[int]]) -> np.ndarray:
 
     gauge = make_gauge(plan.hardware, this_host({}))
     _, executor, warnings = load_executor(plan, [folder], lambda: gauge([os.getpid()]))
-    runner, blocks = executor.runner, BlockManager(plan.fit.shape)
+    runner, blocks = executor.runner, BlockManager(plan.fit.model_spec)
     tables = [blocks.extend(blocks.empty, len(row), len(row), len(row)) for row in rows]
     runner.apply(blocks.take_changes())
     given, steps = list(zip(rows, PROMPTS, tables, strict=True)), []
@@ -76,7 +76,7 @@ def main(model: str, budget_gib: str) -> None:
     os.environ["MLX_ENABLE_TF32"] = "0"
     overrides = {"model.name": model, "memory.budget_gib": float(budget_gib)}
     prepare_process(plan := make_plan(overrides, discover_config=False))
-    (folder,), vocab = fetch_models(plan.settings), range(plan.fit.shape.vocab_size)
+    (folder,), vocab = fetch_models(plan.settings), range(plan.fit.model_spec.vocab_size)
     rows = [Random(length).choices(vocab, k=length + STEPS) for length in PROMPTS]
     own, (narrow, exact) = ours(plan, folder, rows), stock(folder, rows)
     print("launch against mlx-lm:", distance(own, narrow))

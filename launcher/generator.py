@@ -40,7 +40,7 @@ class Generator:
         from launcher.engine.execution.startup import start_engine
 
         folders = fetch_models(plan.settings)
-        self._codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
+        self._codec = Codec(folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code)
         gauge = make_gauge(plan.hardware, this_host({}))
         self._engine, readback = start_engine(plan, folders, lambda: gauge([os.getpid()]))
         self._context = readback.capacity.max_model_len

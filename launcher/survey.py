@@ -75,9 +75,9 @@ def _model(planner: Planner, profiles: Sequence[Profile]) -> dict[str, Any]:
             errors.append(error)
             cells.append(cell | {"problem": f"{profile.name}: {error}"})
             continue
-        shapes.append(shape := (plan.cluster and plan.cluster.shape) or plan.fit.shape)
-        if shape.rough:
-            cell["problem"] = f"Cannot be served: {shape.rough}"
+        shapes.append(shape := (plan.cluster and plan.cluster.model_spec) or plan.fit.model_spec)
+        if shape.unsupported_reason:
+            cell["problem"] = f"Cannot be served: {shape.unsupported_reason}"
         elif plan.model and plan.model.problem:
             cell["problem"] = f"{profile.name}: {plan.model.problem}"
         elif plan.model and not plan.model.shortfall:
@@ -93,6 +93,6 @@ def _model(planner: Planner, profiles: Sequence[Profile]) -> dict[str, Any]:
         "quantization": shape.quantization,
         "weights_bytes": shape.weights_bytes,
         "context_limit": shape.context_limit,
-        "servable": not shape.rough,
+        "servable": not shape.unsupported_reason,
         "machines": cells,
     }

@@ -135,7 +135,7 @@ def _fill(planner: Planner, ample: Plan, running: Target) -> Iterator[Check]:
         samples, _ = target.client.burst(asks, "budget")
         peak = target.monitor.take().footprint_bytes if target.monitor else None
     served, budget = sum(each.outcome == "ok" for each in samples), plan.budget.bytes
-    wanted = format_size(_ROWS * fit.shape.cache_bytes(24, 16))
+    wanted = format_size(_ROWS * fit.model_spec.cache_bytes(24, 16))
     room = format_size(plan.fit.room_bytes(fit.context_limit))
     load = f"{served} of {_ROWS} requests served, which wanted {wanted} of KV in a room of {room}"
     held = served == _ROWS and (peak or 0) <= budget

@@ -90,7 +90,7 @@ def _reports(service: Service, plan: Plan) -> list[Route]:
     async def tokenizer_info(request: Request) -> Response:
         service.check_available()
         chosen = service.models.pick(request.query_params.get("model", ""))
-        return json_response(describe_tokenizer(chosen.codec))
+        return json_response(describe_tokenizer(chosen.processor))
 
     async def running_plan(_: Request) -> Response:
         return json_response(_as_running(plan_document, service.models))
@@ -99,7 +99,7 @@ def _reports(service: Service, plan: Plan) -> list[Route]:
         return json_response(describe(service, plan))
 
     async def health(_: Request) -> Response:
-        absent = service.models.default.supervisor.absent
+        absent = service.models.default.engine_client.absent
         response = json_response({"status": service.state} | ({"detail": absent} if absent else {}))
         if service.state != "ok":
             response.status_code, response.headers["Retry-After"] = 503, str(RETRY_SECONDS)
@@ -121,7 +121,7 @@ def _reports(service: Service, plan: Plan) -> list[Route]:
 
 def _as_running(document: dict[str, Any], models: Models) -> dict[str, Any]:
     def read_back(part: dict[str, Any], model: Model) -> dict[str, Any]:
-        if not (read := model.supervisor.readback):
+        if not (read := model.engine_client.engine_info):
             return part
         return with_readings(part, read.settings, read.environment, read.measured, read.warnings)
 

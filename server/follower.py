@@ -19,7 +19,7 @@ def follow(plan: Plan) -> None:
     """Until a signal ends it."""
     plan.check_runs()
     with hold_budget(plan), suppress(asyncio.CancelledError):
-        start = Start(plan, fetch_models(plan.settings, plan.fit.shape.files), None)
+        start = Start(plan, fetch_models(plan.settings, plan.fit.model_spec.files), None)
         trim_heap()
         asyncio.run(_supervise(start))
 

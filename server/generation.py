@@ -28,8 +28,8 @@ _serial = count()
 class Generation:
     def __init__(self, job: Job, model: Model, metrics: Metrics, charge: Charge) -> None:
         self.first_token_seconds: float | None = None
-        self._job, self._codec, self._charge = job, model.codec, charge
-        self._supervisor = model.supervisor
+        self._job, self._codec, self._charge = job, model.processor, charge
+        self._supervisor = model.engine_client
         self._first_token = metrics.of(model, metrics.first_token)
         self._inter_token = metrics.of(model, metrics.inter_token)
         self._unfinished = {next(_serial): index for index in range(job.choices)}

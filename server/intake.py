@@ -50,7 +50,7 @@ class Intake:
             raise ApiError(408, "timeout", message) from None
         return body
 
-    async def digest(self, body: Spool, work: Callable[[bytes], T]) -> T:
+    async def run(self, body: Spool, work: Callable[[bytes], T]) -> T:
         """The next body waits until this one's result is back, where its caller can charge it."""
         is_small = body.size <= small_body_bytes(self._max_body_bytes)
         lane = self._small_lane if is_small else self._large_lane

@@ -99,26 +99,26 @@ class Metrics(Collector):
         counter = partial(self._family, CounterMetricFamily)
         for name, (text, field) in _GAUGES.items():
             yield gauge(name, text, partial(_stat, field))
-        yield gauge("waiting_requests", "Requests in the queue.", lambda m: m.supervisor.waiting)
+        yield gauge("waiting_requests", "Requests in the queue.", lambda m: m.engine_client.waiting)
         for name, text in _COUNTS.items():
             yield counter(name, text, partial(_count, name))
-        yield counter("engine_restarts", "Engine restarts.", lambda m: m.supervisor.restarts)
+        yield counter("engine_restarts", "Engine restarts.", lambda m: m.engine_client.restarts)
         clears = CounterMetricFamily(
             "launch_cache_clears", "Buffer cache clears.", labels=[*self._labels, "cause"]
         )
         for model in self._models:
             for cause in ("interval", "memory", "emergency"):
                 clears.add_metric(
-                    [*self._values(model), cause], model.supervisor.stats.clears[cause]
+                    [*self._values(model), cause], model.engine_client.stats.clears[cause]
                 )
         yield clears
         gauge, counter = partial(gauge, named=True), partial(counter, named=True)
-        yield gauge("model_loaded", "1 while its engine is ready.", lambda m: m.supervisor.ready)
+        yield gauge("model_loaded", "1 while its engine is ready.", lambda m: m.engine_client.ready)
         yield gauge("model_share_bytes", "Its part of the budget.", lambda m: m.plan.budget.bytes)
         yield gauge(
             "model_footprint_bytes", "What it uses of that.", partial(_stat, "footprint_bytes")
         )
-        yield counter("model_loads", "Engines that became ready.", lambda m: m.supervisor.loads)
+        yield counter("model_loads", "Engines that became ready.", lambda m: m.engine_client.loads)
         yield counter("model_failures", "Times that it could not be kept up.", lambda m: m.failures)
 
     def _family(
@@ -139,8 +139,8 @@ class Metrics(Collector):
 
 
 def _stat(field: str, model: Model) -> int:
-    return int(getattr(model.supervisor.stats, field))
+    return int(getattr(model.engine_client.stats, field))
 
 
 def _count(name: str, model: Model) -> int:
-    return model.supervisor.stats.counts[name]
+    return model.engine_client.stats.counts[name]

@@ -21,25 +21,25 @@ T = TypeVar("T")
 
 
 class Model:
-    codec: Codec  # set by `prepare`
+    processor: Codec  # set by `prepare`
     among_others = False  # the log then gives its name
 
     def __init__(self, name: str, plan: Plan) -> None:
         self.name, self.plan = name, plan
         self.failures = 0
         self.failure: str | None = None  # the latest, until it next loads
-        self.supervisor = Supervisor(plan.settings.server.stall_timeout)
+        self.engine_client = Supervisor(plan.settings.server.stall_timeout)
 
     @property
-    def room(self) -> Room:
+    def capacity(self) -> Room:
         """As its latest engine measured it, or as planned until one has."""
-        readback = self.supervisor.readback
+        readback = self.engine_client.engine_info
         return readback.capacity if readback else self._planned
 
     @property
     def context(self) -> int:
         """It is 0 for a model that was left out of the plan."""
-        return self.room.max_model_len if self.plan.model else 0
+        return self.capacity.max_model_len if self.plan.model else 0
 
     @cached_property
     def _planned(self) -> Room:
@@ -53,15 +53,15 @@ class Model:
 
     @property
     def free_places(self) -> int:
-        return self.places - len(self.supervisor.tickets)
+        return self.places - len(self.engine_client.inflight)
 
     @property
     def state(self) -> str:
-        supervisor = self.supervisor
+        supervisor = self.engine_client
         if supervisor.absent:
             return "waiting for a rank"
         if not supervisor.ready:
-            return "restarting" if supervisor.readback else "loading"
+            return "restarting" if supervisor.engine_info else "loading"
         return "ok" if supervisor.stats.accepting else "short of memory"
 
     def check_serves(self) -> None:
@@ -76,12 +76,14 @@ class Model:
 
     def _prepare(self) -> Start:
         plan = self.plan
-        folders = fetch_models(plan.settings, plan.fit.shape.files)
+        folders = fetch_models(plan.settings, plan.fit.model_spec.files)
         shun_pytorch()
-        with reading_unchanged(folders[0], plan.fit.shape):
-            self.codec = Codec(folders[0], plan.fit.shape, plan.settings.model.trust_remote_code)
+        with reading_unchanged(folders[0], plan.fit.model_spec):
+            self.processor = Codec(
+                folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code
+            )
         label = f"{self.name}: " if self.among_others else ""
-        start = Start(plan, folders, self.codec.vocabulary, label=label)
+        start = Start(plan, folders, self.processor.vocabulary, label=label)
         trim_heap()
         return start
 

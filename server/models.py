@@ -31,12 +31,12 @@ class Models(ABC):
 
     def read(self) -> Reading:
         """This process and its engines, as they are now."""
-        return self._gauge([os.getpid(), *filter(None, (m.supervisor.pid for m in self))])
+        return self._gauge([os.getpid(), *filter(None, (m.engine_client.pid for m in self))])
 
     @property
     def footprint_bytes(self) -> int:
         """A single engine counts the server in. Where the driver hides them, engines estimate."""
-        engines = sum(model.supervisor.stats.footprint_bytes for model in self)
+        engines = sum(model.engine_client.stats.footprint_bytes for model in self)
         if engines and self._engine_counts_server:
             return engines
         return self.read().footprint_bytes or engines + sum(self.measured.values())
@@ -62,12 +62,12 @@ class OneModel(Models):
     """It answers to any name, and stays loaded."""
 
     def __init__(self, plan: Plan) -> None:
-        model = Model(plan.fit.shape.name, plan)
+        model = Model(plan.fit.model_spec.name, plan)
         super().__init__(plan, model, [model])
 
     @property
     def started(self) -> bool:
-        return self.default.supervisor.readback is not None
+        return self.default.engine_client.engine_info is not None
 
     @property
     def state(self) -> str:
@@ -77,7 +77,7 @@ class OneModel(Models):
         return self.default
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        supervisor = self.default.supervisor
+        supervisor = self.default.engine_client
         supervisor.on_ready = on_ready
         try:
             await supervisor.run(await self.default.prepare())

@@ -62,12 +62,16 @@ async def _run(plan: Plan, listener: socket.socket) -> None:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     _on_signals(service, stop)
     connect = partial(
-        Connection, service.gate, config=config, server_state=server.server_state, app_state={}
+        Connection,
+        service.connection_limiter,
+        config=config,
+        server_state=server.server_state,
+        app_state={},
     )
     # uvicorn gets no socket: it keeps the Date header current, and closes connections at the end.
     housekeeping = asyncio.create_task(server.serve([]))
     tasks = [
-        asyncio.create_task(service.gate.admit(listener, connect)),
+        asyncio.create_task(service.connection_limiter.admit(listener, connect)),
         asyncio.create_task(service.models.run(lambda: log.info("Ready at %s/v1", url))),
         asyncio.create_task(_drain(server, stop, settings.drain_timeout)),
     ]
@@ -77,11 +81,13 @@ async def _run(plan: Plan, listener: socket.socket) -> None:
     finally:
         service.draining = True
         for model in service.models:
-            model.supervisor.fail("The server is stopping.")
+            model.engine_client.fail("The server is stopping.")
         for task in tasks:
             task.cancel()
         server.should_exit = True
-        asyncio.get_running_loop().call_later(_LAST_WRITE_SECONDS, service.gate.drop_all)
+        asyncio.get_running_loop().call_later(
+            _LAST_WRITE_SECONDS, service.connection_limiter.drop_all
+        )
         await asyncio.gather(housekeeping, *tasks, return_exceptions=True)
 
 

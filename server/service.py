@@ -45,7 +45,7 @@ class Service:
         self.draining = False
         self._shares_host_memory = plan.hardware.shared
         connections = min(max(half // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS)
-        self.gate = Gate(connections, server.upload_timeout)
+        self.connection_limiter = Gate(connections, server.upload_timeout)
         context = max(m.plan.fit.context_limit for m in self.models if m.plan.model)
         self._allowance = Allowance(half + QUEUE_BYTES_PER_TOKEN * context)
         self.grammar_checker = GrammarChecker(server.grammar_memory or 0)
@@ -72,7 +72,7 @@ class Service:
         return self.models.footprint_bytes + checker_bytes
 
     def check_available(self) -> None:
-        if absent := self.models.default.supervisor.absent:
+        if absent := self.models.default.engine_client.absent:
             raise ApiError(503, "unavailable", f"{absent} Try again.")
         if not self.models.started or self.draining:
             raise ApiError(503, "unavailable", f"The server is {self.state}. Try again.")
@@ -81,7 +81,7 @@ class Service:
         def prepare(data: bytes) -> tuple[Model, Job, int, dict[str, str]]:
             body = parse(kind, data, self._limits)
             model = self._route(request, body.model)
-            job = Job.of(body, model.codec, model.room)
+            job = Job.of(body, model.processor, model.capacity)
             params = {field: body.param(field) for field in ("tools", "output_schema")}
             return model, job, job.bytes, params
 
@@ -97,7 +97,7 @@ class Service:
                 model.check_serves()  # again, since the check of a grammar may have taken seconds
                 _check_queue(model, job.choices)
                 generation = Generation(job, model, self.metrics, charge)
-                writer = job.writer(WriterContext(model.name, model.codec, charge, job.stream))
+                writer = job.writer(WriterContext(model.name, model.processor, charge, job.stream))
                 await reply.answer(generation, writer, job.stream)
 
     async def query(self, kind: type[QueryBody], request: Request, reply: Reply) -> None:
@@ -106,7 +106,7 @@ class Service:
         def prepare(data: bytes) -> Raw:
             body = parse(kind, data, self._limits)
             model = self._route(request, body.model)
-            return Raw.of(body.answer(model.codec, model.context))
+            return Raw.of(body.answer(model.processor, model.context))
 
         with self._charge(request) as charge:
             answer = await self._take_in(request, charge, prepare, queued=False)
@@ -141,7 +141,7 @@ class Service:
             charge.close_spools()
             if charge.bytes:
                 model = request.scope.get("model", self.models.default)
-                model.supervisor.when_caught_up(charge.release)
+                model.engine_client.when_caught_up(charge.release)
 
     async def _take_in(
         self, request: Request, charge: Charge, prepare: Callable[[bytes], T], queued: bool
@@ -150,7 +150,7 @@ class Service:
         body = await self._intake.receive(request, charge)
         if queued:  # so that no body is parsed while every queue is full
             _check_queue(max(self.models, key=lambda model: model.free_places), 1)
-        return await self._intake.digest(body, prepare)
+        return await self._intake.run(body, prepare)
 
     @contextmanager
     def _admit(self, model: Model, charge: Charge, size: int) -> Iterator[None]:

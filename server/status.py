@@ -33,7 +33,7 @@ def describe(service: Service, plan: Plan) -> dict[str, Any]:
 
 
 def _model(model: Model, shared: Mapping[str, int]) -> dict[str, Any]:
-    supervisor, lines = model.supervisor, model.plan.model.ledger if model.plan.model else ()
+    supervisor, lines = model.engine_client, model.plan.model.ledger if model.plan.model else ()
     return {
         "name": model.name,
         "state": model.state,
@@ -56,8 +56,8 @@ def _lines(lines: Iterable[ledger.Line], used: Mapping[str, int]) -> list[dict[s
 
 
 def _in_use(model: Model, lines: Iterable[ledger.Line]) -> dict[str, int]:
-    stats, readback = model.supervisor.stats, model.supervisor.readback
-    if not (model.supervisor.ready and readback):
+    stats, readback = model.engine_client.stats, model.engine_client.engine_info
+    if not (model.engine_client.ready and readback):
         return {}
     state = {ledger.CACHE_LINES[kind]: size for kind, size in stats.state_bytes.items()}
     return {
@@ -76,8 +76,8 @@ def _in_use(model: Model, lines: Iterable[ledger.Line]) -> dict[str, int]:
 def _requests(model: Model) -> Iterator[dict[str, Any]]:
     """Each choice of an HTTP request is one of them."""
     now, reason = time.monotonic(), _reason_of_the_queue(model)
-    for number, ticket in model.supervisor.tickets.items():
-        progress = _progress(ticket, model.supervisor.stats.progress.get(number))
+    for number, ticket in model.engine_client.inflight.items():
+        progress = _progress(ticket, model.engine_client.stats.progress.get(number))
         waits_for = None
         if progress.state in ("waiting", "paused"):
             waits_for = progress.waits_for or (reason if ticket.admitted else "model")
@@ -99,11 +99,11 @@ def _progress(ticket: Ticket, reported: Progress | None) -> Progress:
 
 def _reason_of_the_queue(model: Model) -> str:
     """Why a request waits of which the engine has said nothing."""
-    supervisor = model.supervisor
+    supervisor = model.engine_client
     if not supervisor.ready:
         return "model"
     reasons = {each.waits_for for each in supervisor.stats.progress.values()}
-    started = sum(ticket.started for ticket in supervisor.tickets.values())
+    started = sum(ticket.started for ticket in supervisor.inflight.values())
     if "memory" in reasons:
         return "memory"
     return "row" if "row" in reasons or started >= model.plan.settings.batch.parallel else "step"

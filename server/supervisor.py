@@ -42,8 +42,8 @@ class Ticket:
 
 class Supervisor:
     def __init__(self, stall_seconds: float) -> None:
-        self.tickets: dict[int, Ticket] = {}
-        self.readback: Readback | None = None  # of the latest engine that became ready
+        self.inflight: dict[int, Ticket] = {}
+        self.engine_info: Readback | None = None  # of the latest engine that became ready
         self.stats = Stats()
         self.restarts = self.loads = 0
         self.pid: int | None = None
@@ -66,19 +66,19 @@ class Supervisor:
     @property
     def waiting(self) -> int:
         """The requests in the engine's queue, and those that it has not been sent."""
-        unsent = sum(not (self.ready and ticket.admitted) for ticket in self.tickets.values())
+        unsent = sum(not (self.ready and ticket.admitted) for ticket in self.inflight.values())
         return self.stats.waiting + unsent
 
     def submit(self, requests: Sequence[Request], deliver: Callable[[Output], None]) -> None:
         tickets = {request.id: Ticket(request, deliver) for request in requests}
-        self.tickets |= tickets
+        self.inflight |= tickets
         if self.open:
             self._admit(tickets.values())
         self.on_change()
 
     def reopen(self) -> None:
         self.open = True
-        self._admit(ticket for ticket in self.tickets.values() if not ticket.admitted)
+        self._admit(ticket for ticket in self.inflight.values() if not ticket.admitted)
 
     def when_caught_up(self, notify: Callable[[], None]) -> None:
         """Within a long step, the engine still holds what was sent to it and cancelled since."""
@@ -86,7 +86,7 @@ class Supervisor:
         self._catch_up(self._taken)
 
     def cancel(self, request_id: int) -> None:
-        if ticket := self.tickets.pop(request_id, None):
+        if ticket := self.inflight.pop(request_id, None):
             if ticket.admitted:
                 self._send(Cancel(request_id))
             self.on_change()
@@ -94,8 +94,8 @@ class Supervisor:
     def fail(
         self, message: str, code: FailureCode = "engine_error", *, only_started: bool = False
     ) -> None:
-        for number, ticket in list(self.tickets.items()):
-            if number in self.tickets and (ticket.started or not only_started):
+        for number, ticket in list(self.inflight.items()):
+            if number in self.inflight and (ticket.started or not only_started):
                 self.cancel(number)
                 ticket.deliver(Output(number, failure=Failure(code, message)))
 
@@ -112,8 +112,8 @@ class Supervisor:
             has_served |= self._loaded
             if self._loaded and time.monotonic() - began >= HEALTHY_SECONDS:
                 failures = 0
-            if self.readback:
-                start = replace(start, overhead_bytes=self.readback.measured.get(OVERHEAD))
+            if self.engine_info:
+                start = replace(start, overhead_bytes=self.engine_info.measured.get(OVERHEAD))
             if isinstance(error, RankLost):  # no fault of this machine's, so it never gives up
                 self._wait_for_ranks(str(error))
                 await asyncio.sleep(BACK_OFF_SECONDS[0])
@@ -180,9 +180,9 @@ class Supervisor:
                     self._apply(message)
                     await asyncio.sleep(0)  # readers get a turn, even if updates have piled up
                     continue
-                self.readback, self._writer, self._loaded = message, writer, True
+                self.engine_info, self._writer, self._loaded = message, writer, True
                 self.loads += 1
-                self._admit(ticket for ticket in self.tickets.values() if ticket.admitted)
+                self._admit(ticket for ticket in self.inflight.values() if ticket.admitted)
                 self.on_ready()
         return None
 
@@ -219,12 +219,12 @@ class Supervisor:
             self.stats = replace(stats, counts=counts + stats.counts, clears=clears + stats.clears)
         self._catch_up(self._taken + update.taken)
         for number in update.started:
-            if number in self.tickets:
-                self.tickets[number].started = True
+            if number in self.inflight:
+                self.inflight[number].started = True
         for output in update.outputs:
-            if ticket := self.tickets.get(output.request_id):
+            if ticket := self.inflight.get(output.request_id):
                 if output.is_last:
-                    del self.tickets[output.request_id]
+                    del self.inflight[output.request_id]
                     self.on_change()
                 ticket.deliver(output)
 
@@ -234,8 +234,8 @@ class Supervisor:
             for ticket in group:
                 ticket.admitted = True
                 requests.append(ticket.request)
-            if self.ready and self.readback:
-                context = self.readback.capacity.max_model_len
+            if self.ready and self.engine_info:
+                context = self.engine_info.capacity.max_model_len
                 self._send(Submit([_within(context, each) for each in requests]))
 
     def _catch_up(self, taken: int) -> None:

@@ -32,7 +32,7 @@ class SwappedModel(Model):
         self._fault = member.fault
         self.start: Start | None = None  # None if its files or its tokenizer could not be read
         self.engine: asyncio.Task[None] | None = None
-        self.supervisor.open = False
+        self.engine_client.open = False
 
     @property
     def state(self) -> str:
@@ -60,7 +60,7 @@ class SwappedModel(Model):
         self.seat.note_failure(time.monotonic())
         log.error("%s", self.failure)
         crowded = isinstance(error, DoesNotFit)
-        self.supervisor.fail(self.failure, "memory_pressure" if crowded else "engine_error")
+        self.engine_client.fail(self.failure, "memory_pressure" if crowded else "engine_error")
 
 
 class Swapper(Models):
@@ -71,8 +71,8 @@ class Swapper(Models):
         super().__init__(plan, self._models[default], self._models.values())
         self._lineup, self._started, self._changed = lineup, False, asyncio.Event()
         for model in self._models.values():
-            model.supervisor.on_change = self._changed.set
-            model.supervisor.on_ready = partial(self._note_ready, model)
+            model.engine_client.on_change = self._changed.set
+            model.engine_client.on_ready = partial(self._note_ready, model)
 
     @property
     def started(self) -> bool:
@@ -139,14 +139,14 @@ class Swapper(Models):
         for model in models:
             if model.engine and model.engine.done():
                 self._reap(model, model.engine)
-            tickets = model.supervisor.tickets.values()
+            tickets = model.engine_client.inflight.values()
             admitted = sum(ticket.admitted for ticket in tickets)
             model.seat.note_requests(admitted, len(tickets) - admitted, now)
         for seat in decide([model.seat for model in models], self._lineup.room_bytes, now):
             self._follow(self._models[seat.name])
 
     def _follow(self, model: SwappedModel) -> None:
-        seat, supervisor = model.seat, model.supervisor
+        seat, supervisor = model.seat, model.engine_client
         supervisor.open = False
         if seat.state == "open":
             supervisor.reopen()
@@ -163,12 +163,12 @@ class Swapper(Models):
             model.seat.note_ready(now := time.monotonic())
             model.failure = None
             log.info("Loaded %s in %.1f s.", model.name, now - model.seat.load_began)
-            model.supervisor.reopen()
+            model.engine_client.reopen()
             self._changed.set()
 
     def _reap(self, model: SwappedModel, engine: "asyncio.Task[None]") -> None:
         """The engine's process has been waited for, so its memory is back."""
-        model.engine, model.supervisor.open = None, False
+        model.engine, model.engine_client.open = None, False
         model.seat.note_ended()
         if error := None if engine.cancelled() else engine.exception():
             model.fail(error if isinstance(error, LaunchError) else LaunchError(repr(error)))

@@ -98,7 +98,7 @@ def deliver(result: "Result", output: Path | None, report: Path | None, as_json:
     else:
         if plan := result.plan:
             budget = format_size(plan.budget.bytes)
-            print(f"{plan.fit.shape.name} on {plan.hardware.name}, budget {budget}")
+            print(f"{plan.fit.model_spec.name} on {plan.hardware.name}, budget {budget}")
             print(", ".join(f"{name} {version}" for name, version in versions().items()))
         headers, rows = table(result)
         print_table(headers, rows, right=range(result.kind != "soak", len(headers)))

@@ -62,7 +62,7 @@ def announce(planner: Planner) -> Plan:
         lines = [f"{m.name}: {_weights(m.plan)}; {_limits(m.plan)}" for m in lineup.members]
         ending = f"loaded at once: {_groups(lineup.together)}"
     else:
-        lines, ending = [f"{plan.fit.shape.name}: {_weights(plan)}"], _limits(plan)
+        lines, ending = [f"{plan.fit.model_spec.name}: {_weights(plan)}"], _limits(plan)
     if cluster := plan.cluster:
         rank = plan.settings.cluster.rank or 0
         lines[0] += f", on rank {rank} of {len(cluster.nodes)}: {cluster.nodes[rank].part}"
@@ -72,7 +72,7 @@ def announce(planner: Planner) -> Plan:
 
 
 def _weights(plan: Plan) -> str:
-    shape = plan.fit.shape
+    shape = plan.fit.model_spec
     return f"{format_size(shape.weights_bytes)} of weights, {shape.quantization or shape.dtype}"
 
 

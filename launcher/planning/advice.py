@@ -20,7 +20,7 @@ _LEAST_CONTEXT = 16
 
 def advise(fit: Fit, merged: Merged, asked_context: int | None, context: int, fits: Fits) -> str:
     """`context` is the length that must fit, and `fits` tells whether it does after a change."""
-    cache = fit.shape.cache_bytes(context, fit.min_chunk)
+    cache = fit.model_spec.cache_bytes(context, fit.min_chunk)
     base: Change = {} if fit.within_kv_budget(context) else {"kv.budget": _mib(cache)}
     if base and fits(base):
         changes = [base]
@@ -74,8 +74,8 @@ def _smaller_settings(fit: Fit, merged: Merged, base: Change, fits: Fits) -> Ite
 
 def _fewer_kv_bits(fit: Fit, context: int, base: Change, fits: Fits) -> list[Change]:
     """Each try sizes the model again, so it is left out where it cannot help."""
-    grows = any(group.kind == "full" and not group.opaque for group in fit.shape.caches)
-    loads = fit.shape.weights_bytes < fit.hardware.pool_bytes
+    grows = any(group.kind == "full" and not group.opaque for group in fit.model_spec.caches)
+    loads = fit.model_spec.weights_bytes < fit.hardware.pool_bytes
     if not (grows and loads and context > fit.short_context):
         return []
     changes: list[Change] = []

@@ -68,7 +68,7 @@ def plan_cluster(declared: Sequence[Seat], own: Seat, context: int | None) -> Pl
         reason = "the model's limit" if most == whole.context_limit else f"rank {limiting}'s room"
         seats = [seat.deriving("kv.max_context", most, reason) for seat in seats]
     plans = _build(seats, parts, context)
-    terms |= {"model.dtype": whole.dtype, "the split": _split([p.fit.shape for p in plans])}
+    terms |= {"model.dtype": whole.dtype, "the split": _split([p.fit.model_spec for p in plans])}
     limit = own.merged["kv.max_context"].value or whole.context_limit
     cluster = Cluster((), terms, whole, limiting if most < limit else None)
     return _assemble(seats, plans, rank, cluster, warnings, context)
@@ -122,7 +122,7 @@ def _divide(seats: Sequence[Seat], sizer: Sizer) -> tuple[ModelShape, list[Sized
 
     if shapes[0].dtype != shapes[-1].dtype:
         plans = _build(seats, parts(-1, slice(None)), None)
-        if all(plan.fit.shape.dtype == shapes[-1].dtype for plan in plans):
+        if all(plan.fit.model_spec.dtype == shapes[-1].dtype for plan in plans):
             return shapes[-1], parts(-1, slice(-1, None))
     return shapes[0], parts(0, slice(1))
 
@@ -188,7 +188,7 @@ def _shortfall(cluster: Cluster, context: int | None) -> str | None:
     required = max(context or 0, promised) or first.fit.short_context
     if not faults and cluster.max_context < required:
         faults = [
-            f"{first.fit.shape.name} does not fit with one request of {required:,} tokens: the "
+            f"{first.fit.model_spec.name} does not fit with one request of {required:,} tokens: the "
             f"nodes hold {cluster.max_context:,} together, and the tightest is "
             f"{name(cluster.limiting or 0)}."
         ]

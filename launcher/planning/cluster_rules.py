@@ -102,8 +102,8 @@ def check(merged: Merged, hardware: Sequence[Hardware]) -> list[str]:
 
 def check_model(merged: Merged, shape: ModelShape) -> None:
     count = len(merged["cluster.nodes"].value)
-    if shape.rough:
-        raise refuse(merged, "model.name", f"{shape.rough} So it cannot be split.")
+    if shape.unsupported_reason:
+        raise refuse(merged, "model.name", f"{shape.unsupported_reason} So it cannot be split.")
     if not shape.shard and len(shape.segments) < count:
         most = len(shape.segments)
         layers, fix = len(shape.layers), f"Use {most} nodes." if most > 1 else "Use one machine."

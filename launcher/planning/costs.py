@@ -21,7 +21,7 @@ _GREEDY_LOGIT_COPIES, _SAMPLED_LOGIT_COPIES, _SCORED_LOGIT_COPIES = 2, 14, 8
 
 @dataclass(frozen=True)
 class Costs:
-    shape: ModelShape
+    model_spec: ModelShape
     fixed_bytes: int  # of any prefill step
     token_bytes: int  # for each token in a step
     score_bytes: int  # for each query and key, where attention builds its score matrix
@@ -51,7 +51,7 @@ class Costs:
 
     def scoring_bytes(self, tokens: int) -> int:
         """Working memory for the log-probabilities of a chunk, once its layers have run."""
-        return tokens * (self.token_bytes + 4 * self.shape.vocab_size * _SCORED_LOGIT_COPIES)
+        return tokens * (self.token_bytes + 4 * self.model_spec.vocab_size * _SCORED_LOGIT_COPIES)
 
     def working_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
         prefill = self.prefill_bytes([(min(chunk, context), context)])
@@ -60,21 +60,25 @@ class Costs:
 
     def request_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
         """All that `requests` of this length need at once."""
-        caches = requests * self.shape.cache_bytes(context, chunk)
+        caches = requests * self.model_spec.cache_bytes(context, chunk)
         return caches + self.working_bytes(context, chunk, requests)
 
     def chat_bytes(self, context: int, chunk: int) -> int:
         """All that one request needs, or a chat that nearly fills the context and its snapshot."""
-        chat = self.request_bytes(int(CHAT_SHARE * context), chunk) + self.shape.snapshot_bytes
+        chat = self.request_bytes(int(CHAT_SHARE * context), chunk) + self.model_spec.snapshot_bytes
         return max(self.request_bytes(context, chunk), chat)
 
     def _decoding_row_bytes(self, context: int, greedy: bool) -> int:
         logits = (
-            4 * self.shape.vocab_size * (_GREEDY_LOGIT_COPIES if greedy else _SAMPLED_LOGIT_COPIES)
+            4
+            * self.model_spec.vocab_size
+            * (_GREEDY_LOGIT_COPIES if greedy else _SAMPLED_LOGIT_COPIES)
         )
-        windows = [g.layer_bytes * min(context, g.window) for g in self.shape.caches if g.opaque]
+        windows = [
+            g.layer_bytes * min(context, g.window) for g in self.model_spec.caches if g.opaque
+        ]
         copies = self.row_state_bytes + _LAYERS_IN_FLIGHT * max(windows, default=0)
-        copies += self.shape.slack_bytes
+        copies += self.model_spec.slack_bytes
         history = context * max(self.score_bytes, self.row_context_bytes)
         return self.token_bytes + history + copies + logits + _ROW_BYTES
 

@@ -18,13 +18,13 @@ def share_layers(fits: Sequence[Fit]) -> list[slice]:
 
     Tokens enter at the last rank and leave at rank 0, which holds the head and samples.
     """
-    whole = fits[0].shape
+    whole = fits[0].model_spec
     count, short = len(whole.segments), fits[0].short_context
 
     @cache
     def part(rank: int, start: int, stop: int) -> Fit:
         fit, shape = fits[rank], whole.part(whole.segments[start:stop])
-        draft = fit.draft.shape if fit.draft else None
+        draft = fit.draft.model_spec if fit.draft else None
         return Fit.of(fit.budget_bytes, fit.hardware, fit.settings, shape, draft)
 
     def shares(allows: Callable[[Fit], bool]) -> list[slice]:

@@ -102,8 +102,8 @@ def for_model(
     merged: Merged, shape: ModelShape, draft: ModelShape | None
 ) -> tuple[Merged, list[str]]:
     settings, warnings = merged.settings, []
-    if shape.rough:
-        warnings.append(f"{shape.rough} {ROUGH}")
+    if shape.unsupported_reason:
+        warnings.append(f"{shape.unsupported_reason} {ROUGH}")
     elif not shape.batches:
         reason = f"{shape.model_type} keeps a cache that cannot batch"
         merged = merged.derive("batch.parallel", 1, reason)
@@ -171,7 +171,7 @@ def for_budget(merged: Merged, fit: Fit) -> Merged:
 
             step = largest_chunk(step, fit.min_chunk, leaves_half)
             merged = merged.derive("batch.prefill_step", step, "lowered to suit the budget")
-        by_model = max_context == fit.shape.context_limit
+        by_model = max_context == fit.model_spec.context_limit
         limit = "the budget" if fit.within_kv_budget(max_context + 1) else "kv.budget"
         reason = "the model's limit" if by_model else f"the longest that {limit} allows"
         merged = merged.derive("kv.max_context", max_context, reason)
@@ -217,10 +217,10 @@ def held_caches_bytes(merged: Merged) -> int:
 
 
 def _check_draft(merged: Merged, shape: ModelShape, draft: ModelShape) -> None:
-    if draft.rough:
-        raise refuse(merged, "model.draft", draft.rough)
+    if draft.unsupported_reason:
+        raise refuse(merged, "model.draft", draft.unsupported_reason)
     for each in (shape, draft):
-        if not each.batches and not each.rough:
+        if not each.batches and not each.unsupported_reason:
             message = (
                 f"speculation takes back rejected tokens, which the cache of "
                 f"{each.name} cannot do. Leave the draft model out."

@@ -75,7 +75,7 @@ def _hardware(hardware: Hardware) -> dict[str, Any]:
 
 def _whole(plan: Plan) -> dict[str, Any]:
     """What is true of a cluster's model, where the plan's own figures are one node's."""
-    if not (plan.model and (cluster := plan.cluster) and (shape := cluster.shape)):
+    if not (plan.model and (cluster := plan.cluster) and (shape := cluster.model_spec)):
         return {}
     return {
         "weights_bytes": shape.weights_bytes,
@@ -86,7 +86,7 @@ def _whole(plan: Plan) -> dict[str, Any]:
 
 
 def _node(node: Node, cluster: Cluster) -> dict[str, Any]:
-    plan, shape = node.plan, node.plan.model.fit.shape if node.plan.model else None
+    plan, shape = node.plan, node.plan.model.fit.model_spec if node.plan.model else None
     return {
         "rank": node.rank,
         "address": plan.settings.cluster.nodes[node.rank]["address"],
@@ -154,7 +154,7 @@ def _setting(merged: Merged, key: str) -> dict[str, Any]:
 
 
 def _model(model: ModelPlan) -> dict[str, Any]:
-    fit, shape, batch = model.fit, model.fit.shape, model.fit.settings.batch
+    fit, shape, batch = model.fit, model.fit.model_spec, model.fit.settings.batch
     return {
         "name": shape.name,
         "type": shape.model_type,
@@ -166,7 +166,7 @@ def _model(model: ModelPlan) -> dict[str, Any]:
         "max_context": fit.longest_context(),
         "max_context_parallel": fit.longest_context(batch.parallel),
         "batches": shape.batches,
-        "rough": shape.rough is not None,
+        "rough": shape.unsupported_reason is not None,
         "fits": model.shortfall is None,
         "shortfall": model.shortfall,
         "servable": model.problem is None,

@@ -124,7 +124,7 @@ def export_warnings(plan: Plan, target: str) -> list[str]:
         return [f"llama.cpp reads only GGUF files. Set the variable GGUF to one of {name}."]
     if target == "mlx-lm" and plan.settings.server.api_key:
         return [f"mlx-lm cannot enforce server.api_key: {_NO_KEY_SUPPORT}."]
-    mlx_only = plan.fit.shape.mlx_only if plan.model else name.startswith("mlx-community/")
+    mlx_only = plan.fit.model_spec.mlx_only if plan.model else name.startswith("mlx-community/")
     if target != "vllm" or not mlx_only:
         return []
     return [
@@ -257,7 +257,7 @@ def _mlx_lm(plan: Plan, model: str) -> _Command:
         command.notes.append(
             "prompt_cache.limit: with --kv-bits or --draft-model it ignores --prompt-cache-bytes"
         )
-    elif plan.settings.prompt_cache.enabled and plan.model and not plan.fit.shape.batches:
+    elif plan.settings.prompt_cache.enabled and plan.model and not plan.fit.model_spec.batches:
         command.notes.append("prompt_cache.limit: for this model it ignores --prompt-cache-bytes")
     command.when_off("prompt_cache.enabled", "--prompt-cache-size 0")
     command.flag("prompt_cache.limit", "--prompt-cache-bytes", lambda _: _prompt_cache_bytes(plan))

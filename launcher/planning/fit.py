@@ -81,13 +81,13 @@ class Fit:
         return cls(budget_bytes, hardware, settings, costs(shape), of_draft, with_server)
 
     @property
-    def shape(self) -> ModelShape:
-        return self.costs.shape
+    def model_spec(self) -> ModelShape:
+        return self.costs.model_spec
 
     @property
     def tokenizer_bytes(self) -> int:
-        tokenizer = VOCABULARY_ENTRY_BYTES * self.shape.vocab_size
-        if file_bytes := self.shape.tokenizer_file_bytes:
+        tokenizer = VOCABULARY_ENTRY_BYTES * self.model_spec.vocab_size
+        if file_bytes := self.model_spec.tokenizer_file_bytes:
             tokenizer = min(tokenizer, TOKENIZER_FILE_FACTOR * file_bytes)
         return tokenizer
 
@@ -107,11 +107,11 @@ class Fit:
     def grammar_bytes(self) -> int:
         """Host memory for llguidance's tables. Admission counts each grammar."""
         samples_here = self.hardware.shared and not self.settings.cluster.rank
-        return tables_bytes(self.shape.vocab_size) if samples_here else 0
+        return tables_bytes(self.model_spec.vocab_size) if samples_here else 0
 
     @property
     def transfer_bytes(self) -> int:
-        return transfer_bytes(self.shape) if self.settings.prompt_cache.disk else 0
+        return transfer_bytes(self.model_spec) if self.settings.prompt_cache.disk else 0
 
     @property
     def link_bytes(self) -> int:
@@ -119,7 +119,9 @@ class Fit:
 
     @property
     def weights_bytes(self) -> int:
-        return self.shape.weights_bytes + (self.draft.shape.weights_bytes if self.draft else 0)
+        return self.model_spec.weights_bytes + (
+            self.draft.model_spec.weights_bytes if self.draft else 0
+        )
 
     @property
     def min_chunk(self) -> int:
@@ -128,7 +130,7 @@ class Fit:
 
     @property
     def context_limit(self) -> int:
-        return self.settings.kv.max_context or self.shape.context_limit
+        return self.settings.kv.max_context or self.model_spec.context_limit
 
     @property
     def short_context(self) -> int:
@@ -178,11 +180,11 @@ class Fit:
     def spare_bytes(self, context: int, chunk: int | None = None, requests: int = 1) -> int:
         """What is left beside `requests` of this length; negative when they do not fit."""
         needed = self.costs.request_bytes(context, chunk or self.min_chunk, requests)
-        return self.room_bytes(context) - max(needed, self.shape.load_bytes)
+        return self.room_bytes(context) - max(needed, self.model_spec.load_bytes)
 
     def within_kv_budget(self, context: int, requests: int = 1) -> bool:
         cap = self.settings.kv.budget
-        return cap is None or requests * self.shape.cache_bytes(context, self.min_chunk) <= cap
+        return cap is None or requests * self.model_spec.cache_bytes(context, self.min_chunk) <= cap
 
     def holds(self, context: int, requests: int = 1) -> bool:
         spare = self.spare_bytes(context, requests=requests)

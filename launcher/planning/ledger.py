@@ -36,7 +36,7 @@ def default_context(fit: Fit, held_bytes: int) -> int:
     room = fit.room_bytes(most) - (settings.allocator.cache_limit or 0) - held_bytes
 
     def fits(context: int) -> bool:
-        draft = fit.draft.shape.cache_bytes(context, 1) if fit.draft else 0
+        draft = fit.draft.model_spec.cache_bytes(context, 1) if fit.draft else 0
         return fit.costs.request_bytes(context, settings.batch.prefill_step) + draft <= room
 
     return longest(most, fits) or fit.short_context
@@ -48,10 +48,10 @@ def media_lines(fit: Fit, media_tokens: int) -> list[Line]:
         Line(part.name, part.bytes, part.basis)
         if media_tokens
         else Line(part.name, 0, f"{part.basis}; not loaded, so not charged", part.bytes)
-        for part in fit.shape.unloaded
+        for part in fit.model_spec.unloaded
     ]
     if media_tokens:
-        kv = sum(g.layers * g.layer_bytes for g in fit.shape.caches if g.kind == "full")
+        kv = sum(g.layers * g.layer_bytes for g in fit.model_spec.caches if g.kind == "full")
         basis = f"estimate: KV and encoder activations for {media_tokens:,} tokens"
         lines.append(Line("media tokens", media_tokens * (kv + fit.costs.token_bytes), basis))
     return lines
@@ -71,7 +71,7 @@ def request_lines(fit: Fit, context: int) -> list[Line]:
 
 
 def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
-    shape, settings = fit.shape, fit.settings
+    shape, settings = fit.model_spec, fit.settings
     media = media_lines(fit, media_tokens)
     served = max(context, fit.longest_context())
     room = fit.room_bytes(served) - sum(line.bytes for line in media)
@@ -102,7 +102,7 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
         lines.append(Line(ADAPTER, shape.adapter_bytes, basis))
     for kind, name in CACHE_LINES.items():
         if groups := [group for group in shape.caches if group.kind == kind]:
-            source = "rough formula" if shape.rough else "mlx-lm's cache classes"
+            source = "rough formula" if shape.unsupported_reason else "mlx-lm's cache classes"
             basis = f"{source}: {' + '.join(map(_describe, groups))}"
             lines.append(Line(name, sum(group.bytes(context, chunk) for group in groups), basis))
     basis = f"estimate for chunks of {min(chunk, context):,} tokens; measured at start-up"
@@ -115,7 +115,7 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     if padding := _padding_bytes(fit, context, chunk):
         elastic.insert(1, (PADDING, padding, f"{PADDING_SHARE:.0%} of the KV, and a page a row"))
     if fit.draft:
-        draft = fit.draft.shape
+        draft = fit.draft.model_spec
         lines.append(Line(DRAFT, draft.weights_bytes, draft.weights_basis))
         elastic.append(("draft cache", draft.cache_bytes(context, chunk), "one sequence"))
     left = max(room - fit.costs.request_bytes(context, chunk), 0)

@@ -40,14 +40,14 @@ class ModelPlan:
     def problem(self) -> str | None:
         """Why it cannot be served, even if it fits."""
         fit = self.fit
-        if fit.shape.rough:
-            return f"{fit.shape.rough} Choose another model, or a newer mlx-lm."
-        if fit.shape.lacks_tokenizer and not fit.settings.cluster.rank:
+        if fit.model_spec.unsupported_reason:
+            return f"{fit.model_spec.unsupported_reason} Choose another model, or a newer mlx-lm."
+        if fit.model_spec.lacks_tokenizer and not fit.settings.cluster.rank:
             return (
-                f"{fit.shape.name} has no tokenizer.json. Copy the tokenizer's files from the "
+                f"{fit.model_spec.name} has no tokenizer.json. Copy the tokenizer's files from the "
                 "model's release."
             )
-        for shape in (costs.shape for costs in (fit.costs, fit.draft) if costs):
+        for shape in (costs.model_spec for costs in (fit.costs, fit.draft) if costs):
             if shape.unreadable:
                 return (
                     f"{shape.name} keeps its weights in {shape.unreadable}, and mlx-lm reads only "
@@ -55,7 +55,9 @@ class ModelPlan:
                     "has most."
                 )
             if _needs_float32(shape, fit.hardware) and shape.dtype != "float32":
-                whose = "Unquantized" if shape is fit.shape else "The draft model's unquantized"
+                whose = (
+                    "Unquantized" if shape is fit.model_spec else "The draft model's unquantized"
+                )
                 return f"{whose} experts run only in float32 here. Use --dtype float32."
         return None
 
@@ -95,7 +97,7 @@ class Node:
 
     @property
     def part(self) -> str:
-        shape, count = self.plan.fit.shape, len(self.plan.settings.cluster.nodes)
+        shape, count = self.plan.fit.model_spec, len(self.plan.settings.cluster.nodes)
         if not shape.segments:
             return f"1/{count} of each layer"
         return f"layers {shape.layers[0]}-{shape.layers[-1]}"
@@ -105,7 +107,7 @@ class Node:
 class Cluster:
     nodes: tuple[Node, ...]
     terms: Mapping[str, str]  # what every rank must have planned alike
-    shape: ModelShape | None = None  # of the whole model
+    model_spec: ModelShape | None = None  # of the whole model
     limiting: int | None = None  # the rank that limits the context, if one does
     max_context: int = 0
     max_context_parallel: int = 0
@@ -142,9 +144,9 @@ class Plan:
     def without(self, key: str, reason: str) -> "Plan":
         """With a fast path off, and those that need it. The plain paths cost other memory."""
         merged, fit = derive.for_batching(self.merged.derive(key, False, reason)), self.fit
-        draft = fit.draft.shape if fit.draft else None
+        draft = fit.draft.model_spec if fit.draft else None
         fit = Fit.of(
-            fit.budget_bytes, fit.hardware, merged.settings, fit.shape, draft, fit.with_server
+            fit.budget_bytes, fit.hardware, merged.settings, fit.model_spec, draft, fit.with_server
         )
         return replace(self, merged=merged, model=self.model and replace(self.model, fit=fit))
 
@@ -206,12 +208,12 @@ def build_plan(
         merged, fit, of_model = _fit_model(merged, hardware, budget, sized, share is None)
         notes += of_model + crowding_warnings(fit)
         model = _draw_ledger(merged, fit, budget, context, media_tokens)
-        notes += [model.problem] if model.problem and not fit.shape.rough else []
+        notes += [model.problem] if model.problem and not fit.model_spec.unsupported_reason else []
         required = _required_context(merged, fit, context)
         if (
             advice
             and model.shortfall
-            and not (fit.shape.rough or find_excess(fit, merged, required))
+            and not (fit.model_spec.unsupported_reason or find_excess(fit, merged, required))
         ):
             fits = partial(_fits_after, given, hardware, sizer, context, media_tokens)
             ways = advise(fit, merged, context, required, fits)

@@ -148,7 +148,9 @@ class ModelShape:
     unloaded: tuple[Part, ...] = ()
     tokenizer_file_bytes: int | None = None  # known once the model is on disk
     tokenizer_defaults: dict[str, Any] = field(default_factory=dict)
-    rough: str | None = None  # why mlx-lm cannot build it; the figures are then a guess
+    unsupported_reason: str | None = (
+        None  # why mlx-lm cannot build it; the figures are then a guess
+    )
     segments: tuple[Segment, ...] = ()  # if it was sized for a pipeline; of a node's part, its own
     shard: "ModelShape | None" = None  # one rank's part, if it was sized for a tensor split
 
@@ -179,7 +181,7 @@ class ModelShape:
         )
 
     @property
-    def rewinds(self) -> bool:
+    def is_trimmable(self) -> bool:
         """Whether a cache can be cut back to any earlier token."""
         return self.batches and all(group.kind == "full" for group in self.caches)
 

@@ -11,8 +11,10 @@ from launcher.settings.sizes import format_size
 
 def find_excess(fit: Fit, merged: Merged, context: int) -> str | None:
     """None unless `context` is past a limit that no amount of memory would lift."""
-    if context > fit.shape.context_limit:
-        return f"{context} tokens is more than the model's {fit.shape.context_limit}. Use fewer."
+    if context > fit.model_spec.context_limit:
+        return (
+            f"{context} tokens is more than the model's {fit.model_spec.context_limit}. Use fewer."
+        )
     if merged.set_by_user("kv.max_context") and context > fit.context_limit:
         return f"{context} tokens is more than {merged.name('kv.max_context')}. Use fewer."
     return None
@@ -35,11 +37,11 @@ def find_shortfall(
     if missing > 0:
         cause = _arithmetic(fit, budget, missing, held_caches_bytes(merged), media_bytes)
     elif not fit.within_kv_budget(context):
-        cache = fit.shape.cache_bytes(context, fit.min_chunk)
+        cache = fit.model_spec.cache_bytes(context, fit.min_chunk)
         cause = f"its cache takes {format_size(cache)}, more than {merged.name('kv.budget')}."
     else:
         return None
-    return f"{fit.shape.name} does not fit with one request of {context:,} tokens: {cause}"
+    return f"{fit.model_spec.name} does not fit with one request of {context:,} tokens: {cause}"
 
 
 def find_shortfall_now(fit: Fit) -> str | None:
@@ -53,7 +55,7 @@ def find_shortfall_now(fit: Fit) -> str | None:
     pressure = fit.hardware.pressure
     when = f"while memory pressure is at '{pressure}'" if pressure else "right now"
     return (
-        f"{fit.shape.name} does not fit {when}: it needs "
+        f"{fit.model_spec.name} does not fit {when}: it needs "
         f"{format_size(available - reserve + missing)}, but {format_size(available)} is available "
         f"and memory.host_reserve keeps {format_size(reserve)} of that. Close other programs "
         "(`launch doctor` lists the large ones), or lower --host-reserve."
@@ -67,7 +69,7 @@ def crowding_warnings(fit: Fit) -> list[str]:
     if not hardware.compressible_bytes or needed <= unused:
         return []
     return [
-        f"{fit.shape.name} needs {format_size(needed)} and {format_size(unused)} is unused, so "
+        f"{fit.model_spec.name} needs {format_size(needed)} and {format_size(unused)} is unused, so "
         "macOS will compress or swap other programs. Close some if the machine gets slow."
     ]
 

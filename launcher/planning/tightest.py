@@ -25,14 +25,14 @@ class TightestCosts(Costs):
         nodes = tuple(zip(costs, scales, strict=True))
         layers: dict[CacheGroup, float] = defaultdict(float)
         for own, scale in nodes:
-            for group in own.shape.caches:
+            for group in own.model_spec.caches:
                 layers[_kind(group)] = max(layers[_kind(group)], group.layers * scale)
         groups = tuple(
             replace(g, layers=math.ceil(n), layer_bytes=math.ceil(n * g.layer_bytes / math.ceil(n)))
             for g, n in layers.items()
         )
         copied = _most(own.context_bytes * scale for own, scale in nodes)
-        shape = replace(costs[0].shape, caches=groups)
+        shape = replace(costs[0].model_spec, caches=groups)
         return cls(shape, 0, 0, 0, copied, padded=_padded(nodes), nodes=nodes)
 
     @property
@@ -42,9 +42,9 @@ class TightestCosts(Costs):
     def count_cap(self, size_bytes: int) -> int:
         """A cap on counted bytes of state that keeps each node's own within `size_bytes`."""
         most: dict[CacheGroup, int] = defaultdict(int)
-        for group in chain.from_iterable(own.shape.caches for own, _ in self.nodes):
+        for group in chain.from_iterable(own.model_spec.caches for own, _ in self.nodes):
             most[_kind(group)] = max(most[_kind(group)], group.layers * group.layer_bytes)
-        pairs = zip(self.shape.caches, most.values(), strict=True)
+        pairs = zip(self.model_spec.caches, most.values(), strict=True)
         caps = (size_bytes * g.layers * g.layer_bytes // real for g, real in pairs if real)
         return min(caps, default=size_bytes)
 

@@ -18,7 +18,7 @@ class Answer:
     def __init__(self, codec: Codec, prompt: Prompt, stop: Sequence[str] = ()) -> None:
         self.finish: Finish | None = None
         self.tokens = self.reasoning_tokens = 0
-        expected = prompt.expected
+        expected = prompt.parser_config
         self._hidden = codec.hidden_tokens
         self._turn = expected and Turn(codec.markup, expected, held=prompt.has_grammar)
         carries_on = not expected or expected.continued

@@ -55,7 +55,7 @@ class Chat:
         self.text, self._section = self._continued() if chat.continue_last else self._begun()
 
     @property
-    def expected(self) -> Expected:
+    def parser_config(self) -> Expected:
         chat = self._chat
         return Expected(
             self._section,
@@ -76,7 +76,7 @@ class Chat:
         direct = (closed or thinks(chat) is False) and not markup.next_header
         return answer_grammar(chat, markup, tool_format, "text" if direct else self._section)
 
-    def sequels(self) -> Iterator[str]:
+    def likely_continuations(self) -> Iterator[str]:
         """Yield prompts that are likely to come later.
 
         They are another chat with these instructions and tools, the user's next turn, and the turn

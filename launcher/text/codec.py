@@ -30,13 +30,13 @@ class Codec:
         self.tokenizer = load_tokenizer(folder, eos, shape.tokenizer_defaults, trust_remote_code)
         self.markup = find_markup(self.tokenizer)
         self._template = Template(self.tokenizer, self.markup)
-        self.dialect = find_dialect(self._template, self.tokenizer)
-        self._markers = "\n".join([*self.markup.markers, *self.dialect.tool_format.markers])
+        self.capabilities = find_dialect(self._template, self.tokenizer)
+        self._markers = "\n".join([*self.markup.markers, *self.capabilities.tool_format.markers])
         control_tokens = find_control_tokens(self.tokenizer, self._markers)
         self._quote_pattern = quote_pattern(control_tokens.values())
         self._encoder = Encoder(self.tokenizer, control_tokens)
         added = self.tokenizer.added_tokens_decoder
-        endings = self.dialect.tool_format.stop_markers
+        endings = self.capabilities.tool_format.stop_markers
         own_stops = (token for token, text in added.items() if str(text) in endings)
         self.stop_tokens = frozenset([*self.tokenizer.eos_token_ids, *own_stops])
         self.hidden_tokens = {
@@ -46,7 +46,7 @@ class Codec:
         }
         self.vocab_size = shape.vocab_size
         self.token_bytes = lru_cache(4096)(self._token_bytes)
-        self._needs_boundaries = not shape.rewinds
+        self._needs_boundaries = not shape.is_trimmable
         self.sampling_defaults = sampling_defaults(generation)
 
     @cached_property
@@ -66,14 +66,14 @@ class Codec:
         tokens = self.checked(self.encode(chat.text, limit, special=False))
         if len(tokens) > limit:
             raise PromptTooLong(len(tokens), limit)
-        sequels = chat.sequels() if self._needs_boundaries else ()
+        sequels = chat.likely_continuations() if self._needs_boundaries else ()
         boundaries = find_boundaries(
             chat.text, tokens, sequels, lambda text: self.encode(text, 2 * limit, special=False)
         )
         if (grammar_spec := chat.grammar_spec) and not self.vocabulary.stops:
             message = "A grammar needs a token that ends the answer, and this model names none."
             raise BadPrompt(f"{message} Set eos_token_id in its generation_config.json.")
-        return Prompt(tokens, boundaries, chat.expected, grammar_spec)
+        return Prompt(tokens, boundaries, chat.parser_config, grammar_spec)
 
     def count_chat(self, conversation: Conversation) -> int:
         """Count the tokens of a chat, which may be longer than the context."""
@@ -120,7 +120,7 @@ class Codec:
                 "chat_template in tokenizer_config.json, from the model's release."
             )
         quoter = Quoter(self._quote_pattern, limit)
-        return Chat(conversation, self._template, self.dialect, self.markup, quoter)
+        return Chat(conversation, self._template, self.capabilities, self.markup, quoter)
 
     def encode(self, text: str, limit: int, special: bool) -> list[int]:
         """Return the tokens of a raw text, or refuse one that is far over `limit`."""

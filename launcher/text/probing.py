@@ -133,7 +133,7 @@ def _read_back(tool_format: ToolFormat, text: str) -> str | None:
     """The text of the sample call, if this format reads it exactly."""
     if not (opening := regex.search(tool_format.opening, text)):
         return None
-    if not all(marker in text for marker in tool_format.telltales):
+    if not all(marker in text for marker in tool_format.required_markers):
         return None
     if isinstance(tool_format, Borrowed):  # mlx-lm has matched it to the template already
         ending = text.find(tool_format.call_close, opening.end()) + len(tool_format.call_close)

@@ -46,7 +46,7 @@ class Expected:
 class Prompt:
     tokens: "array[int]"
     boundaries: tuple[int, ...] = ()  # where later prompts are likely to part from this one
-    expected: Expected | None = None  # None: the answer is plain text
+    parser_config: Expected | None = None  # None: the answer is plain text
     grammar_spec: "GrammarSpec | None" = None  # what the answer is to be held to
     grammar: Grammar | None = None  # takes the place of `grammar_spec` once it has been checked
 

@@ -42,7 +42,7 @@ class Bench:
         starts += [stock_server] if STOCK in rivals else []
         running = [Target(url, Client(url)) for url in rivals if url != STOCK]
         for target in running:
-            target.client.choose_model(plan.fit.shape.name)
+            target.client.choose_model(plan.fit.model_spec.name)
         self._greet(running)  # before minutes go into starting ours
         # Rounds alternate between the servers, unless two copies of the model would be too much.
         available = (plan.hardware.available_bytes or 0) - plan.settings.memory.host_reserve

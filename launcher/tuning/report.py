@@ -50,7 +50,7 @@ def render(result: Result) -> str:
     facts = [document["created"], *(f"{k} {v}" for k, v in document["versions"].items())]
     if plan := result.plan:
         facts[:0] = [
-            plan.fit.shape.name,
+            plan.fit.model_spec.name,
             plan.hardware.name,
             f"budget {format_size(plan.budget.bytes)}",
         ]

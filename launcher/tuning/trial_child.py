@@ -45,7 +45,7 @@ def main(parent: Parent) -> None:
 
 
 def _run(engine: "Engine", asks: list[Ask], trial: Trial) -> tuple[list[Sample], float]:
-    vocabulary = range(trial.plan.fit.shape.vocab_size)
+    vocabulary = range(trial.plan.fit.model_spec.vocab_size)
     prompts = [
         Random(0).choices(vocabulary, k=ask.shared_tokens)
         + Random().choices(vocabulary, k=ask.prompt_tokens - ask.shared_tokens)

@@ -57,7 +57,7 @@ def tune(
     details = {"best": best.run.label, "confirmed": search.confirmed, "model_loads": trials.loads}
     details["within_limit"] = all(is_met(objective.score(each)) for each in best.run.rounds)
     evidence = {
-        "model": start.fit.shape.name,
+        "model": start.fit.model_spec.name,
         "hardware": start.hardware.name,
         "command": command_line(start.settings.server.api_key),
         "changed": best.run.label if best.values else "nothing: the starting values are best",

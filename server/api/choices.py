@@ -32,7 +32,7 @@ class ChoicesWriter(Writer):
     objects: ClassVar[tuple[str, str]]  # of a whole answer, and of a chunk
 
     def __init__(self, context: WriterContext, include_usage: bool, logprobs: bool) -> None:
-        self._codec, self._charge = context.codec, context.charge
+        self._codec, self._charge = context.processor, context.charge
         self._include_usage, self._logprobs = include_usage, logprobs
         self._head = {
             "id": self.prefix + secrets.token_hex(12),

@@ -36,7 +36,7 @@ class Usage(NamedTuple):
 @dataclass(frozen=True)
 class WriterContext:
     model: str
-    codec: Codec
+    processor: Codec
     charge: Charge
     stream: bool
 

@@ -73,7 +73,7 @@ def test_a_node_downloads_its_own_files_and_starts_again_without_the_hub(
     profile = write_cluster(tmp_path, "tests/split", (1, 1))
     plan = plan_for(None, {"cluster.rank": rank}, profile=profile)
     assert not any(hub.glob(WEIGHTS))
-    assert fetch_models(plan.settings, plan.fit.shape.files) == [hub]
+    assert fetch_models(plan.settings, plan.fit.model_spec.files) == [hub]
     assert sorted(path.name for path in hub.glob(WEIGHTS)) == own
 
     whole = describe(str(published)).shards
@@ -81,6 +81,6 @@ def test_a_node_downloads_its_own_files_and_starts_again_without_the_hub(
     mx.eval(expected)
     shutil.rmtree(published)
     assert describe("tests/split").shards.keys() == whole.keys()
-    assert fetch_models(plan.settings, plan.fit.shape.files) == [hub]
-    stage, _ = load_part(hub, plan.fit.shape, plan.settings, lambda: Reading(None, None))
+    assert fetch_models(plan.settings, plan.fit.model_spec.files) == [hub]
+    stage, _ = load_part(hub, plan.fit.model_spec, plan.settings, lambda: Reading(None, None))
     assert mx.array_equal(stage.layers[0].mlp.gate.weight, expected)

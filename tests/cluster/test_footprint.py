@@ -21,7 +21,7 @@ SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 4}
 def test_530_mib_of_weights_on_budgets_of_6_and_4_tenths_of_a_gib(tmp_path):
     model = write_model(tmp_path / "model", **SHAPE)
     alone = plan_for(model, {"memory.budget_gib": max(BUDGETS)})
-    assert round(alone.fit.shape.weights_bytes / MIB, -1) == 530 and alone.model.shortfall
+    assert round(alone.fit.model_spec.weights_bytes / MIB, -1) == 530 and alone.model.shortfall
     with clustered(write_cluster(tmp_path, model, BUDGETS)) as cluster, ExitStack() as stack:
         ranks = [cluster.start(rank) for rank in range(2)]
         monitors = [stack.enter_context(Monitor(MACHINE, each.process.pid)) for each in ranks]
@@ -38,4 +38,4 @@ def test_530_mib_of_weights_on_budgets_of_6_and_4_tenths_of_a_gib(tmp_path):
         print(f"context {context}, peaks of {peaks[0]:.3f} and {peaks[1]:.3f} GiB")
         for peak, budget in zip(peaks, BUDGETS, strict=True):
             assert 0 < peak <= budget
-        assert sum(peaks) * GIB > alone.fit.shape.weights_bytes
+        assert sum(peaks) * GIB > alone.fit.model_spec.weights_bytes

@@ -45,7 +45,7 @@ def large(tmp_path_factory):
 
 
 def layers(plan):
-    return [node.plan.fit.shape.layers for node in plan.cluster.nodes]
+    return [node.plan.fit.model_spec.layers for node in plan.cluster.nodes]
 
 
 def test_a_model_that_fits_on_neither_mac_is_shared_unevenly(large, tmp_path):
@@ -135,7 +135,7 @@ def test_the_node_that_is_too_small_is_named(large, tmp_path):
 def test_a_tensor_split_halves_the_layers_and_their_caches(large, tmp_path):
     cluster = {"split": "tensor", "transport": "nccl"}
     plan = plan_for(profile=write_cluster(tmp_path, large, GB10S, cluster=cluster))
-    whole, part = plan.cluster.shape, plan.fit.shape
+    whole, part = plan.cluster.model_spec, plan.fit.model_spec
     assert 0.5 < part.weights_bytes / whole.weights_bytes < 0.52
     assert 2 * part.cache_bytes(1024, 1) == whole.cache_bytes(1024, 1)
     assert plan.settings.fast.paged_attention and not plan.settings.fast.compiled_decode
@@ -246,15 +246,15 @@ def test_what_the_scheduler_counts_covers_every_node(
 ):
     model = tiny("hybrid", num_hidden_layers=6)
     plan = plan_for(profile=write_cluster(tmp_path_factory.getbasetemp(), model, (1, 1)))
-    whole, backend = plan.cluster.shape, plan.hardware.backend
+    whole, backend = plan.cluster.model_spec, plan.hardware.backend
     parts = whole.part(whole.segments[cut:]), whole.part(whole.segments[:cut])
     costs = [estimate_costs(part, backend, plan.settings.fast) for part in parts]
     together = TightestCosts.of(costs, rooms)
     counted = together.request_bytes(context, 64, requests) / rooms[0]
     for own, room in zip(costs, rooms, strict=True):
         assert own.request_bytes(context, 64, requests) / room <= counted * (1 + 1e-9)
-        cap = own.shape.cache_bytes(context, 64) - 1
-        assert together.count_cap(cap) < together.shape.cache_bytes(context, 64)
+        cap = own.model_spec.cache_bytes(context, 64) - 1
+        assert together.count_cap(cap) < together.model_spec.cache_bytes(context, 64)
 
 
 def test_explain_check_and_fit_take_the_whole_cluster(large, tmp_path):
@@ -280,7 +280,7 @@ def test_an_example_holds_a_model_that_no_node_would(tmp_path, example, shape, g
     profile = load_profile(str(ROOT / "examples" / f"{example}.toml"))
     plan = plan_for(tmp_path, profile=profile.path, context=profile.requires.context)
     plan.check_fits()
-    fits, whole = [node.plan.fit for node in plan.cluster.nodes], plan.cluster.shape
+    fits, whole = [node.plan.fit for node in plan.cluster.nodes], plan.cluster.model_spec
     assert longest_together(fits, profile.requires.concurrency or 1) >= profile.requires.context
     assert round(whole.weights_bytes / 1e9) == gigabytes
     assert all(fit.budget_bytes < whole.weights_bytes + fit.overhead_bytes for fit in fits)

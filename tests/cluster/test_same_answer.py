@@ -79,7 +79,7 @@ def test_sampling_grammars_scoring_and_a_draft_model(tiny, tmp_path, family):
         Request(3, prompt(50), 2, Sampling(logprobs=0), prompt_logprobs=True),
     ]
     alone = engine_for(model, SMALL_STEPS)
-    alone.use_vocabulary(Codec(model, alone.scheduler.capacity.costs.shape, False).vocabulary)
+    alone.use_vocabulary(Codec(model, alone.scheduler.capacity.costs.model_spec, False).vocabulary)
     expected = run(alone, requests)
     with engines(
         write_cluster(tmp_path, model, (1, 1)), SMALL_STEPS | {"model.draft": str(draft)}

@@ -38,7 +38,7 @@ CASES = {each: (each, {"num_hidden_layers": 4}) for each in FAMILIES if each not
 def stages(plan, folder):
     """In the order in which tokens pass through them."""
     for node in reversed(plan.cluster.nodes):
-        shape, settings = node.plan.fit.shape, node.plan.settings
+        shape, settings = node.plan.fit.model_spec, node.plan.settings
         model, structure = load_part(folder, shape, settings, lambda: Reading(None, None))
         assert sum(a.nbytes for _, a in tree_flatten(model.parameters())) == shape.weights_bytes
         yield ModelRunner(model, structure, backends_for(settings.fast))
@@ -51,7 +51,7 @@ def test_a_stage_for_each_layer_gives_the_whole_models_logits(tiny, tmp_path, ca
     plan = plan_for(
         profile=write_cluster(tmp_path, folder, [1] * (3 if case == "shared keys" else 4))
     )
-    runners, blocks = list(stages(plan, folder)), BlockManager(plan.cluster.shape)
+    runners, blocks = list(stages(plan, folder)), BlockManager(plan.cluster.model_spec)
     table, logits = blocks.extend(blocks.empty, 40, 40, 40), []
     changes = blocks.take_changes()
     for runner in runners:

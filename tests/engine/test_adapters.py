@@ -67,7 +67,7 @@ def test_an_adapter_answers_as_in_mlx_lm_and_has_a_ledger_line(tiny, tmp_path, f
     assert tokens == [token for token, _ in generate_step(mx.array(prompt(3)), model, max_tokens=4)]
     ledger = {line.name: line.bytes for line in plan.model.ledger}
     assert ledger["adapter"] == (0 if kind == "full" else size)
-    assert ledger["weights"] == plan_for(base).fit.shape.weights_bytes
+    assert ledger["weights"] == plan_for(base).fit.model_spec.weights_bytes
     assert f"--adapter-path {tmp_path}" in export(plan, "mlx-lm")
     assert "# - model.adapter" in export(plan, "vllm")
 

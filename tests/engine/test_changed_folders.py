@@ -83,7 +83,7 @@ def test_a_change_to_one_small_tensor_is_noticed(tiny, folder):
     weights["model.norm.weight"] *= 2
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
     with pytest.raises(FolderChanged):
-        check_unchanged(folder, plan.fit.shape)
+        check_unchanged(folder, plan.fit.model_spec)
 
 
 def test_a_changed_draft_is_refused_before_the_model_is_read(tiny, folder, no_weight_is_read):
@@ -97,7 +97,7 @@ def test_a_changed_adapter_is_refused(tiny, tmp_path, no_weight_is_read):
     adapter = write_adapter(tmp_path / "adapter", tiny())
     plan = plan_for(tiny(), {"model.adapter": str(adapter)})
     shutil.copy(adapter / "adapters.safetensors", adapter / "0000100_adapters.safetensors")
-    check_unchanged(tiny(), plan.fit.shape)
+    check_unchanged(tiny(), plan.fit.model_spec)
     write_adapter(adapter, tiny(), seed=1)
     with pytest.raises(FolderChanged, match=f"{adapter} has changed.*adapters.safetensors differs"):
         start(plan)
@@ -109,7 +109,7 @@ def test_a_node_of_a_cluster_refuses_it_too(tiny, folder, tmp_path, no_weight_is
     plan = plan_for(None, {"cluster.rank": 1, "cluster.split": split}, profile=profile)
     replace_folder(folder, tiny(seed=1))
     with pytest.raises(FolderChanged):
-        loading.load_part(folder, plan.fit.shape, plan.settings, lambda: Reading(None, None))
+        loading.load_part(folder, plan.fit.model_spec, plan.settings, lambda: Reading(None, None))
 
 
 def test_the_server_takes_no_tokenizer_from_a_changed_folder(folder):
@@ -129,7 +129,7 @@ def test_a_change_while_the_weights_are_read_is_refused(tiny, folder, cut_short)
 
     plan = plan_for(folder)
     with pytest.raises(FolderChanged):
-        loading.load_weights(folder, plan.fit.shape, plan.settings, overwrite)
+        loading.load_weights(folder, plan.fit.model_spec, plan.settings, overwrite)
 
 
 def test_notes_permissions_and_a_restored_file_are_no_change(tiny, folder):
@@ -139,7 +139,7 @@ def test_notes_permissions_and_a_restored_file_are_no_change(tiny, folder):
     shutil.copy(tiny() / "model.safetensors", folder)
     (folder / "model.safetensors").chmod(0o400)
     (folder / "config.json").write_text((folder / "config.json").read_text())
-    check_unchanged(folder, plan.fit.shape)
+    check_unchanged(folder, plan.fit.model_spec)
 
 
 def test_a_loaded_model_outlives_its_files_being_overwritten_in_place(tiny, folder):

@@ -32,7 +32,7 @@ def no_late_masks(monkeypatch):
 
 @cache
 def codec_for(folder):
-    return Codec(folder, plan_for(folder).fit.shape, False)
+    return Codec(folder, plan_for(folder).fit.model_spec, False)
 
 
 def holding(folder, overrides=None):

@@ -66,13 +66,13 @@ def edit(path, **changes):
 
 def assert_answers_as(name, plain):
     plan = plan_for(name)
-    assert plan.fit.shape.weights_bytes == plan_for(plain).fit.shape.weights_bytes
+    assert plan.fit.model_spec.weights_bytes == plan_for(plain).fit.model_spec.weights_bytes
     folders = fetch_models(plan.settings)
     prepare_process(plan)
     engine, _ = start_engine(plan, folders, lambda: Reading(None, None))
     outputs = run(engine, [Request(0, prompt(9), 6)])
     assert tokens_of(outputs[0]) == reference(plain, prompt(9), 6)[0]
-    return Codec(folders[0], plan.fit.shape, False)
+    return Codec(folders[0], plan.fit.model_spec, False)
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -124,8 +124,8 @@ def test_a_name_that_reads_as_a_pattern(tiny, folder, name):
 
 def test_a_template_in_the_processors_file_serves_when_there_is_no_other(tiny, folder):
     def tokens(each):
-        codec = Codec(each, plan_for(tiny()).fit.shape, False)
-        return codec.encode_chat(HELLO, 100).tokens, codec.dialect.tool_format
+        codec = Codec(each, plan_for(tiny()).fit.model_spec, False)
+        return codec.encode_chat(HELLO, 100).tokens, codec.capabilities.tool_format
 
     edit(folder / "chat_template.json", chat_template="another")
     assert tokens(folder) == tokens(tiny())
@@ -138,7 +138,7 @@ def test_a_template_in_the_processors_file_serves_when_there_is_no_other(tiny, f
 def test_a_damaged_file_that_mlx_lm_does_without(tiny, folder, caplog, name):
     (folder / "chat_template.jinja").unlink()
     (folder / name).write_text('{"temperature": 0.7,}')
-    assert Codec(folder, plan_for(tiny()).fit.shape, False).stop_tokens == {END}
+    assert Codec(folder, plan_for(tiny()).fit.model_spec, False).stop_tokens == {END}
     assert name in caplog.text and "ignored" in caplog.text
 
 
@@ -153,7 +153,7 @@ def test_a_damaged_file_that_mlx_lm_does_without(tiny, folder, caplog, name):
 def test_every_files_end_of_turn_ids_end_the_answer(tiny, folder, config, generation):
     edit(folder / "config.json", **config)
     edit(folder / "generation_config.json", eos_token_id=generation)
-    assert Codec(folder, plan_for(tiny()).fit.shape, False).stop_tokens == {300, 301, 302, END}
+    assert Codec(folder, plan_for(tiny()).fit.model_spec, False).stop_tokens == {300, 301, 302, END}
 
 
 @pytest.mark.parametrize("index", [None, STALE_INDEX, {"weight_map": 7}])
@@ -194,7 +194,7 @@ def test_weights_that_mlx_lm_does_not_read_are_named_in_the_plan(tiny, folder, n
 def test_a_folder_without_a_tokenizer_is_refused(tiny, tmp_path, family):
     shutil.copy(tiny(family) / "config.json", tmp_path)
     with pytest.raises(LaunchError, match=r"has no tokenizer\.json"):
-        Codec(tmp_path, plan_for(tiny(family)).fit.shape, False)
+        Codec(tmp_path, plan_for(tiny(family)).fit.model_spec, False)
 
 
 def test_gguf_is_named_as_a_file_a_folder_or_a_cached_repository(tmp_path, cache_as):

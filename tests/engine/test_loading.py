@@ -15,7 +15,7 @@ from tests.support.plans import MACHINE, plan_for
 def load(folder, reading=None, **overrides):
     plan = plan_for(folder, overrides)
     reading = reading or Reading(None, None)
-    return loading.load_weights(folder, plan.fit.shape, plan.settings, lambda: reading)
+    return loading.load_weights(folder, plan.fit.model_spec, plan.settings, lambda: reading)
 
 
 @pytest.mark.linux

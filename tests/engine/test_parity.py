@@ -135,7 +135,7 @@ def test_a_running_request_lends_its_prefix(tiny):
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_paused_request_goes_on_to_the_same_answer(tiny, family, cached):
-    shape = plan_for(tiny(family)).fit.shape
+    shape = plan_for(tiny(family)).fit.model_spec
     cap = shape.cache_bytes(512, 16) + shape.cache_bytes(256, 16)
     engine = engine_for(tiny(family), {"kv.budget": cap, "prompt_cache.enabled": cached})
     requests = [ask(n, prompt(120, n), 150) for n in range(2)]

@@ -120,7 +120,7 @@ def test_a_long_row_beside_short_ones_takes_little_more_than_their_sum(tiny, kin
     decoding(decoding(engine, [2048]), [16] * 7, steps=20, first=1)
     mx.synchronize()
     held = mx.get_active_memory() - engine.executor.allocator.weights_bytes
-    shape = engine.scheduler.capacity.costs.shape
+    shape = engine.scheduler.capacity.costs.model_spec
     assert 1 <= held / (shape.cache_bytes(2070, 1) + 7 * shape.cache_bytes(38, 1)) <= 1.3
 
 
@@ -207,7 +207,7 @@ def test_padding_has_a_ledger_line_and_gives_way_to_requests(tiny):
 def test_padding_keeps_within_a_ceiling_that_rises_and_falls(tiny, family):
     engine = engine_for(tiny(family, **WIDE, num_hidden_layers=4), {"allocator.cache_limit": 0})
     random, weights = Random(1), engine.executor.allocator.weights_bytes
-    page_bytes, allowed = engine.scheduler.capacity.costs.shape.cache_bytes(256, 1), set()
+    page_bytes, allowed = engine.scheduler.capacity.costs.model_spec.cache_bytes(256, 1), set()
     for step in range(90):
         before = engine.stats()
         if step % 15 == 0:

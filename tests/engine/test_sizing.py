@@ -81,7 +81,7 @@ def test_tensors_that_sanitize_drops_are_shown_but_not_loaded(tmp_path):
 def test_a_model_that_mlx_lm_cannot_build_gets_a_rough_estimate(tiny, tmp_path):
     write_config(tmp_path, model_type="unheard_of")
     shape = size(tmp_path, "float32")
-    assert "mlx-lm cannot load" in shape.rough
+    assert "mlx-lm cannot load" in shape.unsupported_reason
     assert shape.weights_bytes == pytest.approx(size(tiny()).weights_bytes, rel=0.01)
 
 
@@ -103,8 +103,8 @@ def test_a_bad_configuration(tmp_path, text, cause):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_public_configurations(name):
     shape, expected = size(PUBLIC / name, "bfloat16"), EXPECTED[name]
-    assert (shape.rough is None) == expected["loads_in_mlx_lm"]
-    if not shape.rough:
+    assert (shape.unsupported_reason is None) == expected["loads_in_mlx_lm"]
+    if not shape.unsupported_reason:
         assert shape.weights_bytes == pytest.approx(expected["weights_bytes"], rel=0.01)
         for tokens, held in expected["cache_bytes"].items():
             assert 0.99 <= stock_bytes(shape, int(tokens), 2048) / held <= 1.05

@@ -107,7 +107,7 @@ def eight_billion(tmp_path_factory):
 def rows_in_the_budget(plan):
     """Requests of 4,096 tokens, with their padding."""
     fit = plan.fit
-    return int(fit.room_bytes(4096) / ((1 + PADDING_SHARE) * fit.shape.cache_bytes(4096, 1)))
+    return int(fit.room_bytes(4096) / ((1 + PADDING_SHARE) * fit.model_spec.cache_bytes(4096, 1)))
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_profiles() if "m-series" in name])

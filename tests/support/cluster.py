@@ -50,8 +50,8 @@ def engines(profile, overrides=None, change=lambda plan: plan, child=WORKER):
             plan = change(
                 plan_for(None, {"cluster.rank": rank, **(overrides or {})}, profile=profile)
             )
-            folders = fetch_models(plan.settings, plan.fit.shape.files)
-            words = None if rank else Codec(folders[0], plan.fit.shape, False).vocabulary
+            folders = fetch_models(plan.settings, plan.fit.model_spec.files)
+            words = None if rank else Codec(folders[0], plan.fit.model_spec, False).vocabulary
             children.append(stack.enter_context(Child(child, environment(plan.engine_environ))))
             children[-1].send(Start(plan, folders, words))
         yield Lead(children[0])

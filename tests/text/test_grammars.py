@@ -55,7 +55,7 @@ def allows(codec, prompt, text):
 def wander(codec, prompt, seed):
     """An answer of random allowed tokens. Where text is free, it soon writes what may end it."""
     random, matcher, tokens = Random(seed), tables(codec).matcher(grammar_of(prompt)), []
-    own = codec.dialect.tool_format
+    own = codec.capabilities.tool_format
     endings = ['"', '<|"|>', "<escape>", codec.markup.think_close]
     endings += [f"{getattr(own, 'value_close', '')}\n<", "'", M3]
     while len(tokens) < 3000:

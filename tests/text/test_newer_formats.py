@@ -134,7 +134,7 @@ def test_inklings_messages(family):
 def test_a_strict_tool_is_held_when_its_opening_marker_is_left_out(family, name):
     codec = family(name)
     prompt = ask(codec, tools=TOOLS)
-    section_open = codec.dialect.tool_format.section_open
+    section_open = codec.capabilities.tool_format.section_open
     good = "I will.\n" + written(codec, EMPTY).removeprefix(section_open)
     bad = "I will.\n" + written(codec, {"path": ""}).removeprefix(section_open)
     assert allows(codec, prompt, good)

@@ -146,7 +146,7 @@ def test_a_grammar_and_the_signatures_have_the_schema_as_it_was_sent(family):
     schema = {"type": "object", "properties": {"<|end|>": {"const": "<think>"}}}
     conversation = Conversation([Message("user", "hi")], [Tool("f", "", schema)], "required")
     prompt = family("hermes").encode_chat(conversation, 999)
-    assert '"<|end|>"' in prompt.expected.tools
+    assert '"<|end|>"' in prompt.parser_config.tools
     assert json.dumps(schema) in str(prompt.grammar_spec)
 
 

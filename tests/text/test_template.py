@@ -82,4 +82,4 @@ def test_a_deferred_tool_can_be_called_and_leaves_the_prompt_unchanged(family, n
     loaded = [*tools, Tool("loaded_later", deferred=True)]
     after = family(name).encode_chat(Conversation(HELLO, loaded, "required"), 999)
     assert after.tokens == before.tokens
-    assert "loaded_later" in after.expected.tools
+    assert "loaded_later" in after.parser_config.tools

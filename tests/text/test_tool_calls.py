@@ -66,7 +66,7 @@ def test_a_call_that_the_template_writes_reads_back(
     by_token = read(codec, prompt, text)
     assert json.dumps(by_token) == json.dumps(("", "", expected, "tool_calls"))
 
-    turn, edges = Turn(codec.markup, prompt.expected, held=False), [0, *sorted(cuts), None]
+    turn, edges = Turn(codec.markup, prompt.parser_config, held=False), [0, *sorted(cuts), None]
     events = [event for a, b in pairwise(edges) for event in turn.read(text[a:b], None)]
     calls = gather(events + turn.read("", "stop")).calls
     assert [(call.name, json.loads(call.arguments)) for call in calls] == expected
@@ -98,7 +98,7 @@ def test_a_call_that_is_cut_off_is_no_call(family, name):
 @pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"harmony"}))
 def test_prose_about_a_call_is_text(family, name):
     codec = family(name)
-    own = codec.dialect.tool_format
+    own = codec.capabilities.tool_format
     call, opening = written(codec, {"a": 1}), own.section_open or own.call_open
     for text in (
         f"I would write {opening} and then a name.\n",
@@ -126,7 +126,7 @@ def test_text_around_calls(family, name):
 def test_an_argument_may_hold_whole_calls(family, name, before):
     codec = family(name)
     fixture = written(codec, {"a": "b", "c": "d"}, {"a": "e"})
-    ending = fixture[fixture.rindex("e" + codec.dialect.tool_format.padding + "</") :]
+    ending = fixture[fixture.rindex("e" + codec.capabilities.tool_format.padding + "</") :]
     for text in (fixture, ending, f"{fixture}\nmore"):
         arguments = {"code": before + text, "then": before}
         prompt = ask(codec, tool(code={"type": "string"}, then={"type": "string"}))

@@ -143,7 +143,7 @@ def test_a_rival_is_measured_on_our_model(tiny, monkeypatch, fragment, listed, m
     monkeypatch.setattr(Client, "complete", lambda self, body: Sample(0, outcome="ok"))
     monkeypatch.setattr("launcher.tuning.bench.own_server", Mock(side_effect=StopIteration))
     plan, url = plan_for(tiny()), f"http://127.0.0.1:1{fragment}"
-    monkeypatch.setitem(vars(plan.fit.shape), "name", "team/ours")
+    monkeypatch.setitem(vars(plan.fit.model_spec), "name", "team/ours")
     bench = Bench(Result("bench", plan), [], 1, lambda _: None)
     with pytest.raises(StopIteration if measured else LaunchError) as raised:
         bench.run_plan(plan, [url], True)

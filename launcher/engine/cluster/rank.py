@@ -79,7 +79,9 @@ class Rank:
 
     def _start(self) -> tuple[Engine, Readback]:
         plan, folders = self._order.plan, self._order.folders
-        check_unchanged(folders[0], plan.fit.shape)  # or the others would find our terms differ
+        check_unchanged(
+            folders[0], plan.fit.model_spec
+        )  # or the others would find our terms differ
         cluster, terms = plan.settings.cluster, terms_of(plan, folders[0])
         self._channels, port = Meeting(cluster, terms, self._wait, self._lose).hold()
         self._wait(opening_notice(cluster))

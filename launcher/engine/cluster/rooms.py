@@ -35,7 +35,7 @@ class SharedRoom(Room):
         )
         context = longest(
             shared.max_model_len,
-            lambda n: not cap or together.shape.cache_bytes(n, own.min_chunk) <= cap,
+            lambda n: not cap or together.model_spec.cache_bytes(n, own.min_chunk) <= cap,
         )
         return cls(**vars(replace(shared, max_model_len=context, kv_budget_bytes=cap)), nodes=rooms)
 

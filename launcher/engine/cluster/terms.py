@@ -14,7 +14,7 @@ _SHOWN = 4
 def terms_of(plan: Plan, folder: Path) -> dict[str, str]:
     """Models are compared by their contents, since each machine may keep them elsewhere."""
     assert plan.cluster
-    shape = plan.fit.shape
+    shape = plan.fit.model_spec
     return {
         "mlx-launcher": __version__,
         **{package: version(package) for package in ("mlx", "mlx-lm")},

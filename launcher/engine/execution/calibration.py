@@ -52,7 +52,9 @@ class Calibration:
         settle()
         trim_heap()
         weights = self.executor.allocator.weights_bytes = mx.get_active_memory()
-        others = fit.shape.adapter_bytes + (fit.draft.shape.weights_bytes if fit.draft else 0)
+        others = fit.model_spec.adapter_bytes + (
+            fit.draft.model_spec.weights_bytes if fit.draft else 0
+        )
         self.measured[ledger.WEIGHTS] = weights - others
         extra = weights - fit.weights_bytes
         if (overhead := self.memory_monitor.check(weights, weights).overhead_bytes) is not None:

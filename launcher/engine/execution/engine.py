@@ -167,7 +167,7 @@ class Engine:
             counts=roster.counts + self.executor.counts,
             clears=Counter(allocator.clears),
             progress=progress_of(roster, self.clock()),
-            state_bytes=state_bytes(roster.running, scheduler.capacity.costs.shape),
+            state_bytes=state_bytes(roster.running, scheduler.capacity.costs.model_spec),
             transfer_bytes=scheduler.disk.transfer_bytes,
             padding_bytes=scheduler.padding.bytes,
         )

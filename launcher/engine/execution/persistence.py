@@ -22,14 +22,14 @@ class Persistence:
     """Made before the weights are read, so that a file which changes meanwhile is noticed."""
 
     def __init__(self, plan: Plan, model_folder: Path) -> None:
-        settings, adapter = plan.settings.prompt_cache, plan.fit.shape.adapter
+        settings, adapter = plan.settings.prompt_cache, plan.fit.model_spec.adapter
         assert settings.dir
         self._folder = Folder(Path(settings.dir), settings.disk)
         self._sources = [model_folder, *([Path(adapter)] if adapter else [])]
         self._before = self._stamps()
 
     def storage(self, plan: Plan, runner: ModelRunner) -> Storage:
-        sizes = block_bytes(plan.fit.shape)
+        sizes = block_bytes(plan.fit.model_spec)
         catalog = Catalog(self._folder, self._identity(plan, runner), sizes)
         return Storage(catalog, SavedState(runner), sizes)
 
@@ -38,7 +38,7 @@ class Persistence:
             "code": [launcher.__version__, version("mlx"), version("mlx-lm")],
             "files": [self._before, self._stamps()],
             "contents": [fingerprint(str(folder), folder) for folder in self._sources],
-            "dtype": plan.fit.shape.dtype,
+            "dtype": plan.fit.model_spec.dtype,
             "backend": [plan.hardware.backend.name, plan.settings.fast.linear_kernels],
             "layers": [repr(replace(layer, blank=None)) for layer in runner.cache_layout.layers],
             "stores": [type(store).__qualname__ for store in runner.stores],

@@ -37,14 +37,14 @@ def measure_costs(
         """Apart from the scores, activations grow no faster than the tokens."""
         scaled = tokens * samples[-1][1] / samples[-1][0] if samples else 0
         scores = tokens * context * estimate.score_bytes
-        bound = estimate.shape.cache_bytes(context, tokens) + _MARGIN * (scaled + scores)
+        bound = estimate.model_spec.cache_bytes(context, tokens) + _MARGIN * (scaled + scores)
         return max(bound, estimate.request_bytes(context, tokens)) <= room_bytes
 
     for tokens in _SIZES:
         if (samples and tokens > step) or not is_safe(tokens, tokens):
             break
         started = time.monotonic()
-        samples.append((tokens, _transient_bytes(runner, estimate.shape, [tokens])))
+        samples.append((tokens, _transient_bytes(runner, estimate.model_spec, [tokens])))
         if len(samples) > 1 and time.monotonic() - started > slow_seconds:
             break
     if not samples:
@@ -53,7 +53,9 @@ def measure_costs(
     tokens, first = samples[-1]
     if tokens >= _CLEAR_SCORES and estimate.score_bytes and is_safe(tokens, 2 * tokens):
         # A GPU frees buffers a little late, and this difference is multiplied by the context.
-        second = min(_transient_bytes(runner, estimate.shape, [tokens, tokens]) for _ in range(2))
+        second = min(
+            _transient_bytes(runner, estimate.model_spec, [tokens, tokens]) for _ in range(2)
+        )
         per_score = (second - first - tokens * estimate.context_bytes) // tokens**2
         measured = replace(measured, score_bytes=max(per_score, 0))
     return measured

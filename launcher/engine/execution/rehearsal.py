@@ -25,7 +25,7 @@ def rehearse(runner: ModelRunner, costs: Costs, room_bytes: int, parallel: int, 
         """Work for so many tokens in each of some new sequences. All other state is dropped."""
         mx.synchronize()
         runner.reset()
-        blocks, ends = BlockManager(costs.shape), [length + tokens for length in lengths]
+        blocks, ends = BlockManager(costs.model_spec), [length + tokens for length in lengths]
         tables = [blocks.extend(blocks.empty, end, end, end) for end in ends]
         runner.apply(blocks.take_changes())
         sequences = list(zip(lengths, tables, strict=True))
@@ -38,7 +38,7 @@ def rehearse(runner: ModelRunner, costs: Costs, room_bytes: int, parallel: int, 
         return Pass(inputs_for(runner.model, tokens), *runner.build_metadata(work, rows))
 
     # Without slots, a pass over several sequences' guesses is replayed with a row for each token.
-    apart = chunk > 1 and parallel > 1 and not costs.shape.has_slots
+    apart = chunk > 1 and parallel > 1 and not costs.model_spec.has_slots
     most = max(parallel, min(parallel * chunk, MAX_CHECKED_TOKENS) * apart)
     sizes = {rows for n in range(most) if (rows := replay.rows_for([1] * (n + 1)))}
     shapes = [(rows, 1) for rows in sizes]

@@ -120,12 +120,12 @@ def _load(plan: Plan, folders: list[Path], read: Callable[[], Reading]) -> list[
     room_bytes = fit.room_bytes(fit.context_limit)
     drop_page_cache = competes_with_gpu(plan.hardware)
     if fit.draft:  # now, and not after the model's weights have been read
-        check_unchanged(folders[1], fit.draft.shape)
+        check_unchanged(folders[1], fit.draft.model_spec)
     for folder, costs in zip(folders, filter(None, (fit.costs, fit.draft)), strict=True):
         if plan.cluster and costs is fit.costs:
-            model, structure = load_part(folder, costs.shape, settings, read, drop_page_cache)
+            model, structure = load_part(folder, costs.model_spec, settings, read, drop_page_cache)
         else:
-            model = load_weights(folder, costs.shape, settings, read, drop_page_cache)
+            model = load_weights(folder, costs.model_spec, settings, read, drop_page_cache)
             kv = (settings.kv.bits, settings.kv.max_size) if costs is fit.costs else (None, None)
             structure = examine(model, *kv)
         runners.append(compared_runner(model, structure, settings.fast, costs, room_bytes))
@@ -138,8 +138,8 @@ def _make_executor(
     fit, speculator = plan.fit, None
     if draft and fit.draft:
         chunk = plan.settings.batch.mixed_prefill_step
-        speculator = Speculator(draft, fit.draft.shape, fit.shape.vocab_size, chunk)
-    return Executor(runner, speculator, allocator, fit.shape.vocab_size)
+        speculator = Speculator(draft, fit.draft.model_spec, fit.model_spec.vocab_size, chunk)
+    return Executor(runner, speculator, allocator, fit.model_spec.vocab_size)
 
 
 def _start(

@@ -53,7 +53,7 @@ class Room:
         if total <= self.max_model_len:
             return None
         needed = self.costs.request_bytes(total, self.min_chunk)
-        cache = self.costs.shape.cache_bytes(total, self.min_chunk)
+        cache = self.costs.model_spec.cache_bytes(total, self.min_chunk)
         cause = (
             f"Its cache would take {format_size(cache)}; kv.budget (--kv-cache-budget) allows "
             f"{format_size(self.kv_budget_bytes)}"

@@ -59,7 +59,7 @@ class Admission:
 
     def _begin(self, each: Sequence, earlier: set[Sequence], now: float) -> Wait | None:
         """Start it, or say what it waits for."""
-        rewinds = self.capacity.costs.shape.rewinds
+        rewinds = self.capacity.costs.model_spec.is_trimmable
         may_wait = self.prompt_cache.limit_bytes and not each.needs_prompt_logprobs
         if may_wait and follow(each, self._match(each), self.queue.running, rewinds):
             return "prefix"
@@ -116,7 +116,7 @@ class Admission:
             self.queue.counts["prompt_cache_hits"] += bool(each.cached_tokens)
             self.queue.counts["reused_tokens"] += each.cached_tokens
         each.key, each.snapshot_at, each.restores = next(self.queue.serial), [], 0
-        if self.prompt_cache.limit_bytes and not self.capacity.costs.shape.rewinds:
+        if self.prompt_cache.limit_bytes and not self.capacity.costs.model_spec.is_trimmable:
             each.snapshot_at = snapshot_places(each, match)
         self.queue.start(each)
         return True

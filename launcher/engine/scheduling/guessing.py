@@ -130,8 +130,8 @@ class Guesser:
         """Its first pass takes a few tokens of each row, and it guesses on a copy of each slot."""
         few, chunk = self._limits.draft_tokens + 2, self._limits.batch.mixed_prefill_step
         caches = sum(
-            draft.shape.cache_bytes(each.num_reserved_tokens, chunk + few)
-            + draft.shape.slot_bytes(0, 0)
+            draft.model_spec.cache_bytes(each.num_reserved_tokens, chunk + few)
+            + draft.model_spec.slot_bytes(0, 0)
             for each in rows
         )
         longest = max((each.num_reserved_tokens for each in rows), default=0)

@@ -14,7 +14,7 @@ class Padding:
         self.bytes = 0
         self.blocks: Mapping[Pool, int] = {}
         self._pools = costs.padded
-        self._page_bytes = sum(costs.shape.page_bytes.values())
+        self._page_bytes = sum(costs.model_spec.page_bytes.values())
         self._most: Counter[Pool] = Counter()  # blocks and padding, as last allowed
 
     def wanted_bytes(self, running: list[Sequence]) -> int:

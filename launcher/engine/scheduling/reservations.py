@@ -43,7 +43,9 @@ class Reservations:
 
     def alone_bytes(self, each: Sequence) -> int:
         """What it needs if nothing else runs and nothing is reused."""
-        cache = self._room.costs.shape.cache_bytes(each.num_reserved_tokens, self.chunk(each, {}))
+        cache = self._room.costs.model_spec.cache_bytes(
+            each.num_reserved_tokens, self.chunk(each, {})
+        )
         return cache + self._working_bytes([each], {})
 
     def fits(

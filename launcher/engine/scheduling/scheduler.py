@@ -31,7 +31,7 @@ from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, whole_pages
 class Scheduler:
     def __init__(self, limits: Limits, room: Room) -> None:
         self.config, self.capacity = limits, room
-        shape = room.costs.shape
+        shape = room.costs.model_spec
         self.blocks = BlockManager(shape)
         self.prompt_cache = PromptCache(self.blocks, limits.prompt_cache_bytes, shape.slack_bytes)
         self.queue = Roster(self.blocks, self.prompt_cache)

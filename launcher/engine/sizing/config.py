@@ -73,5 +73,5 @@ def rough_shape(
         head_size=head_size,
         token_bytes=16 * width * item_bytes,
         quantization=f"{bits}-bit" if bits else None,
-        rough=reason,
+        unsupported_reason=reason,
     )

@@ -99,7 +99,7 @@ def size_model(
 
     first = size(dtypes[0])
     # A quantized model is never widened unless the user asks for it.
-    fixed = first.rough or (first.quantized and not first.float_experts)
+    fixed = first.unsupported_reason or (first.quantized and not first.float_experts)
     return [first, *(first if fixed or d == first.dtype else size(d) for d in dtypes[1:])]
 
 

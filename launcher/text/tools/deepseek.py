@@ -67,6 +67,6 @@ class Dsml(TaggedFormat):
         self.call_open, self.call_close = f'<{tag}invoke name="', f"</{tag}invoke>"
         self.key_open, self.value_close = f'<{tag}parameter name="', f"</{tag}parameter>"
         self.bare_open = self.call_open
-        self.telltales = (self.section_open.strip(),)
+        self.required_markers = (self.section_open.strip(),)
         self.section_open_pattern = f"<{tag}[a-z_]{{0,12}}calls>"
         self.section_close_pattern = f"</{tag}[a-z_]{{0,12}}calls>"

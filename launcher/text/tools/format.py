@@ -24,7 +24,7 @@ class ToolFormat(ABC):
     separator = "\n"
     inner_markers: tuple[str, ...] = ()
     stop_markers: tuple[str, ...] = ()  # tokens that end a turn of calls
-    telltales: tuple[str, ...] = ()  # what a call must show, where `opening` says too little
+    required_markers: tuple[str, ...] = ()  # what a call must show, where `opening` says too little
     place: Literal["text", "start", "header"] = "text"  # where in a turn a call may begin
     parallel = True
     section_per_call = False  # each call has a section of its own

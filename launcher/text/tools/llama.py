@@ -31,7 +31,7 @@ class Llama(EnvelopeFormat):
     call_open = "{"
     arguments_key = "parameters"
     stop_markers = ("<|eom_id|>",)
-    telltales = ('\n{"name"', '"parameters"')
+    required_markers = ('\n{"name"', '"parameters"')
     place = "start"
     parallel = False
     unmarked = True

@@ -14,6 +14,6 @@ class MiniMax(TaggedFormat):
     section_open, section_close = "<minimax:tool_call>\n", "\n</minimax:tool_call>"
     call_open, call_close = '<invoke name="', "</invoke>"
     bare_open = call_open
-    telltales = ("<minimax:tool_call>",)
+    required_markers = ("<minimax:tool_call>",)
     name_close = '">'
     key_open, key_close, value_close = '<parameter name="', '">', "</parameter>"

@@ -21,7 +21,7 @@ class QwenXml(TaggedFormat):
     call_open, call_close = "<function=", "</function>"
     section_per_call = True
     bare_open = call_open
-    telltales = ("<tool_call>",)
+    required_markers = ("<tool_call>",)
     name_close = ">"
     key_open, key_close, value_close = "<parameter=", ">", "</parameter>"
     padding = "\n"
@@ -37,5 +37,5 @@ class SeedXml(QwenXml):
     """Seed-OSS's variant, with a tag of its own and no line breaks around a value."""
 
     section_open, section_close = "<seed:tool_call>\n", "\n</seed:tool_call>"
-    telltales = ("<seed:tool_call>",)
+    required_markers = ("<seed:tool_call>",)
     padding = ""

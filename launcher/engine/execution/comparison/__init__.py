@@ -31,7 +31,7 @@ def compared_runner(
     stock = {id(module): type(module) for module in model.modules()}
     with blaming(products.ALL) if fast.linear_kernels else nullcontext():
         runner = ModelRunner(model, structure, backends_for(fast, room_bytes))
-    joined.compare(model, getattr(mx, costs.shape.dtype), tally := Tally())
+    joined.compare(model, getattr(mx, costs.model_spec.dtype), tally := Tally())
     tally.check()
     if not (fast.linear_kernels or fast.paged_attention):
         return runner
@@ -50,7 +50,7 @@ def compared_runner(
 
 
 def _passes(runner: ModelRunner, costs: Costs, prompts: Sequence[int]) -> Iterator[list[Work]]:
-    blocks, steps = BlockManager(costs.shape), _DECODED_ROWS // len(prompts)
+    blocks, steps = BlockManager(costs.model_spec), _DECODED_ROWS // len(prompts)
     tables = [blocks.extend(blocks.empty, n + steps, n + steps, n + steps) for n in prompts]
     runner.apply(blocks.take_changes())
     rows = list(zip(prompts, tables, strict=True))
