@@ -10,7 +10,7 @@ from typing import Any
 from launcher.checkpoint import fetch_models
 from launcher.engine.execution.process_setup import prepare_process
 from launcher.engine.protocol.request import Output, Request, Sampling
-from launcher.engine.scheduling.guard import POLL_SECONDS
+from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge

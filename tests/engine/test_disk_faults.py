@@ -13,10 +13,10 @@ from random import Random
 import pytest
 
 from launcher.engine.protocol.request import Request
-from launcher.engine.scheduling.disk import catalog, folder
-from launcher.engine.scheduling.disk.block_file import Saved
-from launcher.engine.scheduling.disk.catalog import Catalog
-from launcher.engine.scheduling.disk.folder import Folder, charge
+from launcher.engine.scheduling.kv_offload import block_index, folder
+from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
+from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
+from launcher.engine.scheduling.kv_offload.folder import CacheFolder, charge
 from launcher.planning.shape import FULL
 from launcher.settings.sizes import KIB, MIB
 from launcher.text.tokens import common_prefix
@@ -111,7 +111,7 @@ def test_another_users_folder_is_neither_read_nor_written(tmp_path, monkeypatch,
 
 def test_a_held_lock_is_waited_for_only_once(tmp_path, monkeypatch):
     """So a shutdown's queue of writes takes one wait, however long it is."""
-    cache_folder = Folder(tmp_path, MIB)
+    cache_folder = CacheFolder(tmp_path, MIB)
     with locked_by_another_server(tmp_path):
         with pytest.raises(TimeoutError, match="another process holds its lock"):
             cache_folder.recount()
@@ -127,7 +127,7 @@ def crowd(subfolder, num_files):
 
 @pytest.mark.parametrize("family", CACHES)
 def test_a_request_lists_a_bounded_number_of_files_and_still_hits(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(catalog, "MAX_LISTED_FILES", 10)
+    monkeypatch.setattr(block_index, "MAX_LISTED_FILES", 10)
     prompt = list(range(150))
     cached_tokens(Simulation(64, family).use_disk(tmp_path), prompt)
     (subfolder,) = filter(os.path.isdir, tmp_path.glob("prompt-blocks/*"))
@@ -135,20 +135,20 @@ def test_a_request_lists_a_bounded_number_of_files_and_still_hits(tmp_path, monk
     simulation = Simulation(64, family).use_disk(tmp_path)
     simulation.step()  # the count at start-up reads all of the folder
     listed = []
-    names_in = Folder.names_in
+    names_in = CacheFolder.names_in
 
     def counting_names_in(self, name):
         for file_name in names_in(self, name):
             listed.append(file_name)
             yield file_name
 
-    monkeypatch.setattr(Folder, "names_in", counting_names_in)
+    monkeypatch.setattr(CacheFolder, "names_in", counting_names_in)
     assert cached_tokens(simulation, [*prompt[:149], 7, 7]) == 144
     assert 0 < len(listed) < 100
 
 
 def test_a_crowded_subfolder_gives_every_whole_step_that_is_stored(tmp_path, monkeypatch):
-    monkeypatch.setattr(catalog, "MAX_LISTED_FILES", 0)
+    monkeypatch.setattr(block_index, "MAX_LISTED_FILES", 0)
     random = Random(0)
     stored = [array("i", range(250))]
 
@@ -156,11 +156,11 @@ def test_a_crowded_subfolder_gives_every_whole_step_that_is_stored(tmp_path, mon
         start = random.choice(stored)[: random.randrange(250)]
         return start + array("i", random.choices(range(999), k=250 - len(start)))
 
-    files = Catalog(Folder(tmp_path, 100 * MIB), "", [FULL])
+    files = BlockIndex(CacheFolder(tmp_path, 100 * MIB), "", [FULL])
     stored += [branch() for _ in range(5)]
     stored += [branch() for _ in range(30)]
     for tokens in stored:
-        files.write(files.places(tokens, "")[0], Saved([], b""), ())
+        files.write(files.places(tokens, "")[0], SavedBlock([], b""), ())
     for prompt in (branch() for _ in range(40)):
         shared = max(common_prefix(prompt, tokens) for tokens in stored)
         found = files.find(prompt, "", 1)
@@ -168,18 +168,18 @@ def test_a_crowded_subfolder_gives_every_whole_step_that_is_stored(tmp_path, mon
 
 
 def test_hints_count_against_the_limit_and_damaged_ones_are_ignored(tmp_path, monkeypatch):
-    monkeypatch.setattr(catalog, "MAX_LISTED_FILES", 0)
+    monkeypatch.setattr(block_index, "MAX_LISTED_FILES", 0)
     prompt = list(range(150))
     for damage in (b"", b"\xff\0", b"../lock"):
         assert cached_tokens(Simulation(64).use_disk(tmp_path), [*prompt, len(damage)]) == 0
         for hint in tmp_path.glob("prompt-blocks/*.hint"):
             hint.write_bytes(damage)
-    Folder(tmp_path, 1).recount()
+    CacheFolder(tmp_path, 1).recount()
     assert os.listdir(tmp_path / "prompt-blocks") == ["lock"]
 
 
 def test_shrinking_holds_no_list_of_names(tmp_path):
-    cache_folder = Folder(tmp_path, 1000 * charge(0))
+    cache_folder = CacheFolder(tmp_path, 1000 * charge(0))
     subfolder = cache_folder.root / f"{0:032x}"
     subfolder.mkdir()
     crowd(subfolder, 2000)

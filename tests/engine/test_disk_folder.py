@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from launcher.engine.scheduling.disk.folder import Folder, charge
+from launcher.engine.scheduling.kv_offload.folder import CacheFolder, charge
 from launcher.planning.disk_cache import transfer_bytes
 from launcher.settings.sizes import KIB, MIB
 from tests.support.commands import environment
@@ -18,7 +18,7 @@ from tests.support.plans import plan_for
 WRITER = """
 import os, resource, signal, sys
 from pathlib import Path
-from launcher.engine.scheduling.disk.folder import Folder
+from launcher.engine.scheduling.kv_offload.folder import Folder
 folder = Folder(Path(sys.argv[1]), 2**20)
 def write():
     return folder.write(f"{os.urandom(16).hex()}/a.page", [bytes(50_000)], ())
@@ -39,7 +39,7 @@ def size_of(folder):
 
 
 def test_two_processes_keep_one_limit(tmp_path):
-    folder, sizes = Folder(tmp_path, MIB), []
+    folder, sizes = CacheFolder(tmp_path, MIB), []
     writers = [writer(tmp_path, "assert all(write() for _ in range(300))") for _ in range(2)]
     while any(each.poll() is None for each in writers):
         sizes.append(size_of(folder))
@@ -57,7 +57,7 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 write()"""
     assert writer(tmp_path, code).wait()
-    folder = Folder(tmp_path, MIB)
+    folder = CacheFolder(tmp_path, MIB)
     assert (folder.root / "scratch").exists() == (handler == "SIG_DFL")
     folder.recount()
     assert os.listdir(folder.root) == ["lock"]
@@ -66,25 +66,25 @@ write()"""
 
 def test_a_lower_limit_removes_the_oldest_of_our_files_and_no_others(tmp_path):
     (tmp_path / "notes.txt").write_bytes(bytes(MIB))
-    folder = Folder(tmp_path, MIB)
+    folder = CacheFolder(tmp_path, MIB)
     for number in range(5):
         folder.write(name(number), [bytes(KIB)], ())
     folder.touch({name(number): 10**18 - number for number in range(5)})
-    Folder(tmp_path, 2 * charge(KIB)).recount()
+    CacheFolder(tmp_path, 2 * charge(KIB)).recount()
     assert [number for number in range(5) if folder.has(name(number))] == [0, 1]
     assert len(os.listdir(folder.root)) == 3
     assert (tmp_path / "notes.txt").exists()
 
 
 def test_an_entry_does_not_push_out_its_own_files(tmp_path):
-    folder, own = Folder(tmp_path, 3 * charge(KIB)), [name(number) for number in range(5)]
+    folder, own = CacheFolder(tmp_path, 3 * charge(KIB)), [name(number) for number in range(5)]
     assert [folder.write(each, [bytes(KIB)], own) for each in own] == [True] * 3 + [False] * 2
 
 
 def test_files_are_private_and_the_folder_may_be_deleted(tmp_path):
     before = os.umask(0)
     try:
-        folder = Folder(tmp_path / "cache", MIB)
+        folder = CacheFolder(tmp_path / "cache", MIB)
         shutil.rmtree(tmp_path / "cache")
         assert folder.write(name(0), [b"x"], ())
     finally:

@@ -6,8 +6,8 @@ import math
 import pytest
 
 from launcher.engine.protocol.request import Request
-from launcher.engine.scheduling.disk.folder import Folder
-from launcher.engine.scheduling.disk.writes import PATIENCE_SECONDS
+from launcher.engine.scheduling.kv_offload.folder import CacheFolder
+from launcher.engine.scheduling.kv_offload.write_queue import PATIENCE_SECONDS
 from tests.support.plans import rows_of
 from tests.support.simulation import CACHES, Simulation
 
@@ -95,7 +95,7 @@ def test_a_full_disk_is_a_miss_and_one_warning(tmp_path, monkeypatch, caplog):
 
     simulation = Simulation(64, prompt_cache__limit=2048).use_disk(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(Folder, "write", write)
+        patch.setattr(CacheFolder, "write", write)
         assert [answer(simulation, [1] * 900) for _ in range(3)] == [0, 0, 0]
     assert caplog.text.count("No space left") == 1
     assert [answer(simulation, [1] * 900) for _ in range(2)] == [0, 896]

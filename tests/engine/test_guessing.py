@@ -4,8 +4,8 @@ from array import array
 
 import pytest
 
-from launcher.engine.scheduling.lookup import look_up
-from launcher.engine.scheduling.payoff import Payoff
+from launcher.engine.scheduling.ngram_proposer import propose_ngram
+from launcher.engine.scheduling.spec_decode import SpecThrottle
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ from launcher.engine.scheduling.payoff import Payoff
 )
 def test_what_is_looked_up(text, guess):
     tokens = array("i", map(ord, text))
-    assert "".join(map(chr, look_up(tokens, 7))) == guess
+    assert "".join(map(chr, propose_ngram(tokens, 7))) == guess
     tokens.append(0)  # no view of it is left behind
 
 
@@ -40,6 +40,6 @@ def seconds_for(tokens, payoff, gain):
 
 
 def test_speculation_that_loses_costs_a_hundredth_and_comes_back_when_it_wins():
-    payoff = Payoff()
+    payoff = SpecThrottle()
     assert seconds_for(5000, payoff, gain=1) < 5000 * 1.012
     assert seconds_for(5000, payoff, gain=6) < 5000 * 0.53

@@ -9,8 +9,8 @@ import pytest
 
 from launcher.engine.execution import constraints
 from launcher.engine.protocol.request import Request
-from launcher.engine.scheduling import matchers
-from launcher.engine.scheduling.matchers import GrammarMatcher
+from launcher.engine.scheduling import grammar_matchers
+from launcher.engine.scheduling.grammar_matchers import GrammarMatcher
 from launcher.planning.grammars import Grammar, matcher_bytes
 from launcher.text.matcher import BYTE_VOCABULARY, BackgroundConsumer, Tables
 from launcher.text.rules import Rules
@@ -174,7 +174,7 @@ def test_masks_that_set_the_pace_move_out_of_the_step(tiny, monkeypatch):
     monkeypatch.setattr(constraints, "MASK_WAIT_SECONDS", 60)
     engine.add(request)
     outputs = []
-    while len(outputs) <= matchers._MAX_COSTLY_MASKS + 1:
+    while len(outputs) <= grammar_matchers._MAX_COSTLY_MASKS + 1:
         outputs += engine.step()
     (seq,) = engine.scheduler.queue.running
     assert seq.matcher.is_slow

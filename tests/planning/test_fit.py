@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.engine.scheduling.guard import Guard
+from launcher.engine.scheduling.memory_monitor import MemoryMonitor
 from launcher.errors import DoesNotFit, SettingsError
 from launcher.hardware.gauge import Reading
 from launcher.planning.document import explain
@@ -64,7 +64,9 @@ def test_a_209_gib_model_on_a_256_gb_mac(tmp_path):
     assert sum(line.bytes for line in plan.model.ledger) <= plan.budget.bytes
 
     full = plan.budget.bytes - plan.fit.overhead_bytes  # scripted: the whole budget is in use
-    verdict = Guard.of(plan, lambda: Reading(plan.budget.bytes, 30 * GIB)).check(full, weights)
+    verdict = MemoryMonitor.of(plan, lambda: Reading(plan.budget.bytes, 30 * GIB)).check(
+        full, weights
+    )
     assert not verdict.emergency
     assert verdict.ceiling_bytes >= plan.fit.room_bytes(plan.fit.context_limit)
 

@@ -8,11 +8,11 @@ from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.request import Token
 from launcher.engine.protocol.step import Results
 from launcher.engine.scheduling.blocks import blocks_of
-from launcher.engine.scheduling.disk.block_file import Saved
-from launcher.engine.scheduling.disk.catalog import Catalog
-from launcher.engine.scheduling.disk.folder import Folder
-from launcher.engine.scheduling.disk.storage import Storage
-from launcher.engine.scheduling.limits import Limits
+from launcher.engine.scheduling.config import SchedulerConfig
+from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
+from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
+from launcher.engine.scheduling.kv_offload.folder import CacheFolder
+from launcher.engine.scheduling.kv_offload.storage import Storage
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.planning.costs import Costs
 from launcher.planning.disk_cache import block_bytes
@@ -66,7 +66,7 @@ class Simulation:
         self.limit = size = int(room_mib * MIB)
         context = longest(9000, lambda length: self.costs.chat_bytes(length, 16) <= size)
         room = Room(size, context, self.costs, None, 16, plan.budget)
-        self.scheduler = Scheduler(Limits.of(plan.settings), room)
+        self.scheduler = Scheduler(SchedulerConfig.of(plan.settings), room)
         self.roster = self.scheduler.queue
         self.blocks, self.sizes, self.outputs, self.now, self.read = {}, {}, [], 0, 0
         self.threads = _Threads(1)
@@ -75,11 +75,13 @@ class Simulation:
         disk, self.threads = self.scheduler.disk, _Threads(steps_for_a_file)
         disk.writes.thread = disk.readers = self.threads
         sizes = block_bytes(self.shape)
-        disk.attach(Storage(Catalog(Folder(folder, int(limit_mib * MIB)), "", sizes), self, sizes))
+        disk.attach(
+            Storage(BlockIndex(CacheFolder(folder, int(limit_mib * MIB)), "", sizes), self, sizes)
+        )
         return self
 
     def save(self, pool, block):
-        return Saved(list(self.blocks[block].items()), b"")
+        return SavedBlock(list(self.blocks[block].items()), b"")
 
     def restore(self, pool, block, saved):
         assert not self.blocks[block]

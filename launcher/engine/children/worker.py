@@ -13,7 +13,7 @@ from launcher.engine.children.parent import Parent
 from launcher.engine.execution.process_setup import prepare_process
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Update
 from launcher.engine.protocol.stats import Readback
-from launcher.engine.scheduling.guard import POLL_SECONDS
+from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import Reading, make_gauge
 

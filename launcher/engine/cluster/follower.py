@@ -12,7 +12,7 @@ from launcher.engine.cluster.parts import Part
 from launcher.engine.execution.allocator import settle
 from launcher.engine.execution.calibration import Calibration
 from launcher.engine.protocol.capacity import Room
-from launcher.engine.scheduling.guard import POLL_SECONDS
+from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 
 
 @dataclass

@@ -14,7 +14,7 @@ from launcher.engine.cluster.peers import Peers
 from launcher.engine.execution.engine import Engine
 from launcher.engine.protocol.request import Output
 from launcher.engine.protocol.step import Results, Step, Work
-from launcher.engine.scheduling.guard import Verdict
+from launcher.engine.scheduling.memory_monitor import MemoryStatus
 
 
 class _Batch(NamedTuple):
@@ -100,7 +100,7 @@ class Leader(Engine):
         self._watch_when_due()
         return self._step() + self.scheduler.take_failures()
 
-    def _read_machine(self) -> Verdict:
+    def _read_machine(self) -> MemoryStatus:
         own, others = super()._read_machine(), self.peers.ceilings()
         return replace(
             own,

@@ -10,7 +10,7 @@ from launcher.engine.cluster.channel import Channel
 from launcher.engine.cluster.parts import Part
 from launcher.engine.model.runner import Computed
 from launcher.engine.protocol.step import Step, Work
-from launcher.engine.scheduling.guard import POLL_SECONDS
+from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 
 
 @dataclass

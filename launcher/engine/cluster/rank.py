@@ -31,8 +31,8 @@ from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.messages import Start, Update, Waiting
 from launcher.engine.protocol.stats import Readback
-from launcher.engine.scheduling.guard import POLL_SECONDS
-from launcher.engine.scheduling.limits import Limits
+from launcher.engine.scheduling.config import SchedulerConfig
+from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.errors import LaunchError, RankLost
 from launcher.hardware.gauge import Reading
@@ -110,7 +110,7 @@ class Rank:
     ) -> tuple[Engine, Readback]:
         plan, executor = calibration.plan, calibration.executor
         peers, others = Peers(self._channels, part, self._alive), list[wire.Measured]()
-        executor.across_ranks, limits = peers.forward, Limits.of(plan.settings)
+        executor.across_ranks, limits = peers.forward, SchedulerConfig.of(plan.settings)
 
         def build(own: Room) -> Engine:
             others[:] = peers.measure()

@@ -7,7 +7,7 @@ from collections import Counter
 
 import mlx.core as mx
 
-from launcher.engine.scheduling.guard import Guard, Verdict
+from launcher.engine.scheduling.memory_monitor import MemoryMonitor, MemoryStatus
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import format_size
 
@@ -76,7 +76,7 @@ class Allocator:
         mx.clear_cache()
         self.clears[cause] += 1
 
-    def judge(self, guard: Guard) -> Verdict:
+    def judge(self, guard: MemoryMonitor) -> MemoryStatus:
         active, cached, _ = self.counters()
         return guard.check(active + cached, self.weights_bytes)
 

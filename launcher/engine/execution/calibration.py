@@ -12,7 +12,7 @@ from launcher.engine.execution.probe import measure_costs
 from launcher.engine.execution.process_setup import trim_heap
 from launcher.engine.execution.rehearsal import rehearse
 from launcher.engine.protocol.capacity import Room
-from launcher.engine.scheduling.guard import Guard
+from launcher.engine.scheduling.memory_monitor import MemoryMonitor
 from launcher.hardware.gauge import Reading
 from launcher.planning import ledger
 from launcher.planning.costs import Costs
@@ -34,7 +34,7 @@ class Calibration:
         overhead_bytes: int | None = None,
     ) -> None:
         """Probes the activations unless they are `known`, and prepares the replayed passes."""
-        self.plan, self.executor, self.memory_monitor = plan, executor, Guard.of(plan, read)
+        self.plan, self.executor, self.memory_monitor = plan, executor, MemoryMonitor.of(plan, read)
         self.measured: dict[str, int] = {}  # by the name of a ledger line
         self._costs, self._overhead_bytes = known or plan.fit.costs, overhead_bytes
         if not known:

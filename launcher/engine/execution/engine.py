@@ -12,7 +12,7 @@ from launcher.engine.execution.executor import Executor, Pending
 from launcher.engine.protocol.request import Output, Request
 from launcher.engine.protocol.stats import Stats
 from launcher.engine.protocol.step import Step
-from launcher.engine.scheduling.guard import POLL_SECONDS, Guard, Verdict
+from launcher.engine.scheduling.memory_monitor import POLL_SECONDS, MemoryMonitor, MemoryStatus
 from launcher.engine.scheduling.progress import progress_of, state_bytes
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.text.vocabulary import Vocabulary
@@ -38,7 +38,7 @@ def _on_device() -> Iterator[None]:
 class Engine:
     scheduler: Scheduler
     executor: Executor
-    memory_monitor: Guard
+    memory_monitor: MemoryMonitor
     overlap: bool
     clock: Callable[[], float] = time.monotonic
 
@@ -149,7 +149,7 @@ class Engine:
         self.scheduler.set_ceiling(self._verdict.ceiling_bytes, self._verdict.solo_ceiling_bytes)
         self._next_watch = self.clock() + POLL_SECONDS
 
-    def _read_machine(self) -> Verdict:
+    def _read_machine(self) -> MemoryStatus:
         return self.executor.allocator.judge(self.memory_monitor)
 
     def stats(self) -> Stats:

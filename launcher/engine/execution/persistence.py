@@ -9,9 +9,9 @@ import launcher
 from launcher.checkpoint.locate import fingerprint
 from launcher.engine.execution.saved_state import SavedState
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.scheduling.disk.catalog import Catalog
-from launcher.engine.scheduling.disk.folder import Folder
-from launcher.engine.scheduling.disk.storage import Storage
+from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
+from launcher.engine.scheduling.kv_offload.folder import CacheFolder
+from launcher.engine.scheduling.kv_offload.storage import Storage
 from launcher.planning.disk_cache import block_bytes
 from launcher.planning.plan import Plan
 
@@ -24,13 +24,13 @@ class Persistence:
     def __init__(self, plan: Plan, model_folder: Path) -> None:
         settings, adapter = plan.settings.prompt_cache, plan.fit.model_spec.adapter
         assert settings.dir
-        self._folder = Folder(Path(settings.dir), settings.disk)
+        self._folder = CacheFolder(Path(settings.dir), settings.disk)
         self._sources = [model_folder, *([Path(adapter)] if adapter else [])]
         self._before = self._stamps()
 
     def storage(self, plan: Plan, runner: ModelRunner) -> Storage:
         sizes = block_bytes(plan.fit.model_spec)
-        catalog = Catalog(self._folder, self._identity(plan, runner), sizes)
+        catalog = BlockIndex(self._folder, self._identity(plan, runner), sizes)
         return Storage(catalog, SavedState(runner), sizes)
 
     def _identity(self, plan: Plan, runner: ModelRunner) -> str:

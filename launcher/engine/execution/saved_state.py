@@ -9,7 +9,7 @@ import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.scheduling.disk.block_file import SPARE_BYTES, Saved
+from launcher.engine.scheduling.kv_offload.block_file import SPARE_BYTES, SavedBlock
 from launcher.planning.shape import Pool
 
 
@@ -17,15 +17,15 @@ from launcher.planning.shape import Pool
 class SavedState:
     runner: ModelRunner
 
-    def save(self, pool: Pool, block: int) -> Saved:
+    def save(self, pool: Pool, block: int) -> SavedBlock:
         arrays: list[mx.array] = []
         layout = [_pack(list(store.save(block)), arrays) for store in self.runner.stores_of(pool)]
         runs = [array.reshape(-1).view(mx.uint8) for array in arrays]
         staged = mx.concatenate([*runs, mx.zeros(SPARE_BYTES, mx.uint8)])
         mx.eval(staged)
-        return Saved(layout, memoryview(staged)[:-SPARE_BYTES])
+        return SavedBlock(layout, memoryview(staged)[:-SPARE_BYTES])
 
-    def restore(self, pool: Pool, block: int, saved: Saved) -> None:
+    def restore(self, pool: Pool, block: int, saved: SavedBlock) -> None:
         staged = mx.array(np.frombuffer(saved.data, np.uint8))
         arrays: list[mx.array] = []
         pieces = _unpack(saved.layout, staged, arrays)

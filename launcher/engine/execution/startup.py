@@ -25,7 +25,7 @@ from launcher.engine.model.runner import ModelRunner
 from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.stats import Readback
-from launcher.engine.scheduling.limits import Limits
+from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.hardware.gauge import Reading
 from launcher.planning.plan import Plan
@@ -148,7 +148,7 @@ def _start(
     settings, executor = calibration.plan.settings, calibration.executor
 
     def build(room: Room) -> Engine:
-        scheduler = Scheduler(Limits.of(settings), room)
+        scheduler = Scheduler(SchedulerConfig.of(settings), room)
         return Engine(scheduler, executor, calibration.memory_monitor, bool(settings.fast.overlap))
 
     return finish_engine(calibration, build, warm, warnings)

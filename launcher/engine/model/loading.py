@@ -29,7 +29,7 @@ from launcher.engine.model.stage import cut
 from launcher.engine.model.stand_ins import lazy_shard, never_evaluating
 from launcher.engine.model.unchanged import reading_unchanged
 from launcher.engine.model.weights import cast, dtype_of
-from launcher.engine.scheduling.guard import POLL_SECONDS
+from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.errors import DoesNotFit, LaunchError
 from launcher.hardware.gauge import Reading
 from launcher.planning.shape import ModelShape

@@ -7,12 +7,16 @@ from launcher.engine.protocol.capacity import Room
 from launcher.engine.protocol.stats import Wait
 from launcher.engine.protocol.step import BlockTable
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of, written_next
-from launcher.engine.scheduling.disk.cache import DiskCache
-from launcher.engine.scheduling.limits import Limits
-from launcher.engine.scheduling.prefixes import entry_of, follow, snapshot_places
-from launcher.engine.scheduling.prompt_cache import Match, PromptCache, round_down_to_step
-from launcher.engine.scheduling.reservations import Reservations
-from launcher.engine.scheduling.roster import Roster
+from launcher.engine.scheduling.config import SchedulerConfig
+from launcher.engine.scheduling.kv_offload.cache import DiskCache
+from launcher.engine.scheduling.memory_accountant import MemoryAccountant
+from launcher.engine.scheduling.prefixes import (
+    cache_entry_of,
+    snapshot_positions,
+    waits_for_shared_prefix,
+)
+from launcher.engine.scheduling.prompt_cache import PrefixMatch, PromptCache, round_down_to_step
+from launcher.engine.scheduling.request_queue import RequestQueue
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.planning.shape import whole_pages
 
@@ -21,12 +25,12 @@ ANSWER_HEADROOM = 128  # answer tokens reserved at admission; the rest is reserv
 
 @dataclass
 class Admission:
-    config: Limits
+    config: SchedulerConfig
     capacity: Room
-    queue: Roster
+    queue: RequestQueue
     blocks: BlockManager
     prompt_cache: PromptCache
-    accountant: Reservations
+    accountant: MemoryAccountant
     disk: DiskCache
 
     def admit(self, now: float) -> list[Sequence]:
@@ -61,7 +65,9 @@ class Admission:
         """Start it, or say what it waits for."""
         rewinds = self.capacity.costs.model_spec.is_trimmable
         may_wait = self.prompt_cache.limit_bytes and not each.needs_prompt_logprobs
-        if may_wait and follow(each, self._match(each), self.queue.running, rewinds):
+        if may_wait and waits_for_shared_prefix(
+            each, self._match(each), self.queue.running, rewinds
+        ):
             return "prefix"
         while not self._restores(each):
             if self._start(each):
@@ -86,13 +92,13 @@ class Admission:
             self.queue.preempt(yielder)
         return yielder is not None
 
-    def _match(self, each: Sequence) -> Match:
+    def _match(self, each: Sequence) -> PrefixMatch:
         reusable = (
             each.tokens[: each.num_prompt_logprobs + 1]
             if each.needs_prompt_logprobs
             else each.tokens
         )
-        others = [*map(entry_of, self.queue.running), *self.disk.writes.entries]
+        others = [*map(cache_entry_of, self.queue.running), *self.disk.writes.entries]
         return self.prompt_cache.match(reusable, each.request.cache_salt, others)
 
     def _restores(self, each: Sequence) -> bool:
@@ -117,11 +123,11 @@ class Admission:
             self.queue.counts["reused_tokens"] += each.cached_tokens
         each.key, each.snapshot_at, each.restores = next(self.queue.serial), [], 0
         if self.prompt_cache.limit_bytes and not self.capacity.costs.model_spec.is_trimmable:
-            each.snapshot_at = snapshot_places(each, match)
+            each.snapshot_at = snapshot_positions(each, match)
         self.queue.start(each)
         return True
 
-    def _claim(self, each: Sequence, match: Match) -> bool:
+    def _claim(self, each: Sequence, match: PrefixMatch) -> bool:
         """Give it the prefix's blocks if that fits, with its own of those that it will write.
 
         Such a block is copied if another sequence runs on it. One that is only cached is copied

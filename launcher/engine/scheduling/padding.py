@@ -9,7 +9,7 @@ from launcher.planning.costs import Costs
 from launcher.planning.shape import Pool, count_pages
 
 
-class Padding:
+class PaddingAllowance:
     def __init__(self, costs: Costs) -> None:
         self.bytes = 0
         self.blocks: Mapping[Pool, int] = {}

@@ -4,7 +4,7 @@ from bisect import insort
 
 from launcher.engine.protocol.request import Request
 from launcher.engine.scheduling.blocks import prefix_of
-from launcher.engine.scheduling.prompt_cache import Entry, Match, reusable_length
+from launcher.engine.scheduling.prompt_cache import CacheEntry, PrefixMatch, reusable_length
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.text.tokens import common_prefix
 
@@ -12,17 +12,19 @@ MIN_SNAPSHOT_GAP = 16  # a snapshot this close to the one before saves too littl
 MIN_WAIT_TOKENS = 64  # a shorter prefix is read again, not waited for
 
 
-def entry_of(each: Sequence, is_snapshot: bool = False) -> Entry:
+def cache_entry_of(each: Sequence, is_snapshot: bool = False) -> CacheEntry:
     """The state as it stands, which holds no reference yet."""
     request, table = each.request, prefix_of(each.block_table, each.num_computed_tokens)
     assert table is not None
     start = max(request.boundaries, default=len(request.prompt) - MIN_SNAPSHOT_GAP)
     turn_start = start if each.num_computed_tokens >= start > 0 else None
     tokens = each.tokens[: each.num_computed_tokens]
-    return Entry(tokens, table, turn_start, is_snapshot, request.cache_salt, _cut_points(request))
+    return CacheEntry(
+        tokens, table, turn_start, is_snapshot, request.cache_salt, _cut_points(request)
+    )
 
 
-def snapshot_places(each: Sequence, match: Match) -> list[int]:
+def snapshot_positions(each: Sequence, match: PrefixMatch) -> list[int]:
     """Where a state that cannot be cut back is worth keeping."""
     last = len(each.request.prompt) - 1
     places = {*(each.request.boundaries or [last])}
@@ -31,7 +33,9 @@ def snapshot_places(each: Sequence, match: Match) -> list[int]:
     return sorted(at for at in places if match.length < at <= last)
 
 
-def follow(each: Sequence, match: Match, running: list[Sequence], rewinds: bool) -> bool:
+def waits_for_shared_prefix(
+    each: Sequence, match: PrefixMatch, running: list[Sequence], rewinds: bool
+) -> bool:
     """Whether to wait for a prefix that a running request is about to read, and will then lend."""
     least = 1 if each.has_waited_for_prefix else MIN_WAIT_TOKENS
     for leader in running:

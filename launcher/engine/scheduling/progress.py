@@ -6,12 +6,12 @@ from itertools import chain
 from launcher.engine.protocol.stats import Progress
 from launcher.engine.protocol.step import GONE
 from launcher.engine.scheduling.prompt_cache import round_down_to_step
-from launcher.engine.scheduling.roster import Roster
+from launcher.engine.scheduling.request_queue import RequestQueue
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.planning.shape import PAGE_TOKENS, CacheKind, ModelShape
 
 
-def progress_of(roster: Roster, now: float) -> dict[int, Progress]:
+def progress_of(roster: RequestQueue, now: float) -> dict[int, Progress]:
     """By request. One that only stands in the queue is left out, since there may be very many."""
     known = [each for each in roster.waiting if each.waits_for or each.key >= 0]
     waiting = {each.request.id: _progress(each) for each in known}

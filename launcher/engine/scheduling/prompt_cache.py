@@ -31,7 +31,7 @@ def reusable_length(num_shared_tokens: int, cut_points: Iterable[int]) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class CacheEntry:
     tokens: "array[int]"
     block_table: BlockTable
     turn_start: int | None = None  # a request that shares this much is the same chat's next turn
@@ -47,18 +47,20 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Match:
+class PrefixMatch:
     block_table: BlockTable
     length: int = 0  # the tokens that `table` supplies
-    source: Entry | None = None
+    source: CacheEntry | None = None
     shared: int = 0  # the longest prefix in common with anything, usable or not
 
 
 class PromptCache:
     def __init__(self, blocks: BlockManager, limit_bytes: int, slack_bytes: int) -> None:
         self.limit_bytes = limit_bytes
-        self.entries: dict[Entry, None] = {}  # the first is the next to go
-        self.on_insert: Callable[[Entry], None] = lambda entry: None  # even if it is not kept here
+        self.entries: dict[CacheEntry, None] = {}  # the first is the next to go
+        self.on_insert: Callable[[CacheEntry], None] = lambda entry: (
+            None
+        )  # even if it is not kept here
         self._blocks, self._slack_bytes = blocks, slack_bytes
         self._tokens = 0
 
@@ -72,9 +74,11 @@ class PromptCache:
     def longest(self) -> int:
         return max((len(entry.tokens) for entry in self.entries), default=0)
 
-    def match(self, tokens: "array[int]", cache_salt: str, running: Iterable[Entry]) -> Match:
+    def match(
+        self, tokens: "array[int]", cache_salt: str, running: Iterable[CacheEntry]
+    ) -> PrefixMatch:
         """The longest reusable prefix. One token is always left to feed."""
-        best, shared = Match(self._blocks.empty), 0
+        best, shared = PrefixMatch(self._blocks.empty), 0
         for entry in [*self.entries, *running] if self.limit_bytes else ():
             if entry.cache_salt != cache_salt:
                 continue
@@ -82,10 +86,10 @@ class PromptCache:
             length = reusable_length(common, [*entry.cut_points, len(entry.tokens)])
             shared = max(shared, length)
             if length > best.length and (table := entry.prefix(length)) is not None:
-                best = Match(table, length, entry)
-        return Match(best.block_table, best.length, best.source, shared)
+                best = PrefixMatch(table, length, entry)
+        return PrefixMatch(best.block_table, best.length, best.source, shared)
 
-    def use(self, match: Match) -> None:
+    def use(self, match: PrefixMatch) -> None:
         """A sequence that goes on from the end of an answer takes its state over."""
         if (entry := match.source) and entry in self.entries:
             if match.length == len(entry.tokens) and not entry.is_snapshot:
@@ -98,7 +102,7 @@ class PromptCache:
             if any(block in blocks for block in blocks_of(entry.block_table)):
                 self._remove(entry)
 
-    def insert(self, entry: Entry) -> None:
+    def insert(self, entry: CacheEntry) -> None:
         self.on_insert(entry)
         if (
             not entry.tokens
@@ -130,7 +134,7 @@ class PromptCache:
             pages = count_pages(len(entry.tokens))
             length = (pages - max(pages // _TRIM_SHARE, 1)) * PAGE_TOKENS
             if length and entry.block_table.keys() == {FULL} and (table := entry.prefix(length)):
-                shorter = Entry(entry.tokens[:length], table, cache_salt=entry.cache_salt)
+                shorter = CacheEntry(entry.tokens[:length], table, cache_salt=entry.cache_salt)
                 self.adopt(shorter)
                 self.entries = {shorter: None} | self.entries
             self._remove(entry)
@@ -139,28 +143,28 @@ class PromptCache:
         for entry in list(self.entries):
             self._remove(entry)
 
-    def adopt(self, entry: Entry) -> None:
+    def adopt(self, entry: CacheEntry) -> None:
         """Take it whatever the limit is, which holds again after the next `evict`."""
         self.entries[entry] = None
         self._tokens += len(entry.tokens)
         self._blocks.retain(blocks_of(entry.block_table), cached=True)
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: CacheEntry) -> None:
         del self.entries[entry]
         self._tokens -= len(entry.tokens)
         self._blocks.release(blocks_of(entry.block_table), cached=True)
 
-    def _touch(self, entry: Entry) -> None:
+    def _touch(self, entry: CacheEntry) -> None:
         self.entries[entry] = self.entries.pop(entry)
 
 
-def _covers(longer: Entry, shorter: Entry, common: int) -> bool:
+def _covers(longer: CacheEntry, shorter: CacheEntry, common: int) -> bool:
     """Whether `longer` supplies all that `shorter` does, and stays as long."""
     whole = common == len(shorter.tokens) and longer.prefix(common) is not None
     return whole and (longer.is_snapshot or not shorter.is_snapshot)
 
 
-def _is_earlier_turn(old: Entry, new: Entry, common: int) -> bool:
+def _is_earlier_turn(old: CacheEntry, new: CacheEntry, common: int) -> bool:
     if old.turn_start is None or new.turn_start is None:
         return False
     return old.turn_start <= common and old.turn_start < new.turn_start

@@ -13,40 +13,40 @@ from launcher.engine.protocol.request import Failure, Output, Request
 from launcher.engine.protocol.step import MASK_LATE, Results, Step, Work
 from launcher.engine.scheduling.admission import Admission
 from launcher.engine.scheduling.blocks import BlockManager
-from launcher.engine.scheduling.chunks import share_tokens
-from launcher.engine.scheduling.disk.cache import DiskCache
-from launcher.engine.scheduling.guessing import NO_GUESS, Guess, Guesser, GuessPlan
-from launcher.engine.scheduling.limits import Limits
-from launcher.engine.scheduling.matchers import GrammarBackend, wait_for_any
-from launcher.engine.scheduling.padding import Padding
-from launcher.engine.scheduling.prefixes import entry_of
+from launcher.engine.scheduling.chunked_prefill import allocate_prefill_tokens
+from launcher.engine.scheduling.config import SchedulerConfig
+from launcher.engine.scheduling.grammar_matchers import GrammarBackend, wait_for_any
+from launcher.engine.scheduling.kv_offload.cache import DiskCache
+from launcher.engine.scheduling.memory_accountant import Chunks, MemoryAccountant, StepMemory
+from launcher.engine.scheduling.padding import PaddingAllowance
+from launcher.engine.scheduling.prefixes import cache_entry_of
 from launcher.engine.scheduling.prompt_cache import RECENT_ENTRIES, PromptCache
-from launcher.engine.scheduling.reservations import Chunks, Need, Reservations
-from launcher.engine.scheduling.roster import Roster
+from launcher.engine.scheduling.request_queue import RequestQueue
 from launcher.engine.scheduling.sequence import Sequence
+from launcher.engine.scheduling.spec_decode import NO_DRAFT, Draft, SpecPlan, SpecScheduler
 from launcher.planning.fit import largest_chunk
 from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, whole_pages
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, room: Room) -> None:
+    def __init__(self, limits: SchedulerConfig, room: Room) -> None:
         self.config, self.capacity = limits, room
         shape = room.costs.model_spec
         self.blocks = BlockManager(shape)
         self.prompt_cache = PromptCache(self.blocks, limits.prompt_cache_bytes, shape.slack_bytes)
-        self.queue = Roster(self.blocks, self.prompt_cache)
+        self.queue = RequestQueue(self.blocks, self.prompt_cache)
         self.disk = DiskCache(self.blocks, self.prompt_cache, self.queue.counts)
-        self.padding = Padding(room.costs)
+        self.padding = PaddingAllowance(room.costs)
         self.grammars = GrammarBackend()
         self.started: list[int] = []  # the requests that the last `schedule` started
         self.reserved_bytes = 0
         self.committed_bytes = 0  # reservations, and all that the caches may hold beside them
         self.can_continue_decode = False  # the last step's rows may go on as they are
-        self._reservations = Reservations(room, self.blocks)
+        self._reservations = MemoryAccountant(room, self.blocks)
         self._admission = Admission(
             limits, room, self.queue, self.blocks, self.prompt_cache, self._reservations, self.disk
         )
-        self._guesser = Guesser(limits, room.draft, self.blocks, self._reservations)
+        self._guesser = SpecScheduler(limits, room.draft, self.blocks, self._reservations)
         self._since = 0.0  # when the step whose results come next began
         self._stepping: list[Sequence] = []  # those that have work in the last step
 
@@ -249,7 +249,7 @@ class Scheduler:
     def _snapshot(self, each: Sequence) -> None:
         """Pages are only referred to. A slot must be copied, since the sequence goes on in it."""
         del each.snapshot_at[0]
-        entry = entry_of(each, is_snapshot=True)
+        entry = cache_entry_of(each, is_snapshot=True)
         slots = entry.block_table.get(SLOTS, ())
         if self._make_room(self.blocks.bytes_of(slots)):
             table = self.blocks.copy_slot(entry.block_table)
@@ -265,7 +265,7 @@ class Scheduler:
             return {}
 
         def fits(tokens: int) -> bool:
-            chunks = share_tokens(readers, tokens, batch.max_prefill)
+            chunks = allocate_prefill_tokens(readers, tokens, batch.max_prefill)
             return self._reservations.fits(self.queue.running, chunks)
 
         step = batch.mixed_prefill_step if len(readers) < len(active) else batch.prefill_step
@@ -274,9 +274,9 @@ class Scheduler:
             1 if any(e.needs_prompt_logprobs for e in readers) else self.capacity.min_chunk,
             fits,
         )
-        return share_tokens(readers, step, batch.max_prefill if fits(step) else 1)
+        return allocate_prefill_tokens(readers, step, batch.max_prefill if fits(step) else 1)
 
-    def _share_memory(self, need: Need) -> Step:
+    def _share_memory(self, need: StepMemory) -> Step:
         """Divide what the requests leave between the prompt cache, MLX's buffers and padding."""
         cache = self.prompt_cache
         reservations = self._reservations
@@ -298,7 +298,7 @@ class Scheduler:
         active = max(limit - buffers - working, 0)
         return Step(buffer_bytes=buffers, active_bytes=active, working_bytes=working)
 
-    def _assign(self, active: list[Sequence], chunks: Chunks, plan: GuessPlan) -> list[Work]:
+    def _assign(self, active: list[Sequence], chunks: Chunks, plan: SpecPlan) -> list[Work]:
         work, self._stepping = [], []
         for each in active:
             start, count = each.num_computed_tokens, chunks.get(each, 0)
@@ -308,7 +308,7 @@ class Scheduler:
                         each.block_table, start, each.num_reserved_tokens, 1
                     )
                 continue
-            guess = plan.drafts.get(each, NO_GUESS)
+            guess = plan.drafts.get(each, NO_DRAFT)
             chunk = self._reservations.chunk(each, {each: count or 1 + guess.num_draft_tokens})
             each.num_computed_tokens += count
             decodes = not (each.num_prefill_tokens_left or each.snapshot_due or each.awaits_mask)
@@ -330,7 +330,7 @@ class Scheduler:
                 work.append(self._decode(each, guess))
         return work
 
-    def _decode(self, each: Sequence, guess: Guess = NO_GUESS) -> Work:
+    def _decode(self, each: Sequence, guess: Draft = NO_DRAFT) -> Work:
         each.num_computed_tokens += 1
         return Work(
             each.tokens[-1:],

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from launcher.engine.protocol.request import Finish, Output, Request, Token
 from launcher.engine.protocol.stats import Wait
 from launcher.engine.protocol.step import BlockTable, Choice
-from launcher.engine.scheduling.matchers import GrammarMatcher
+from launcher.engine.scheduling.grammar_matchers import GrammarMatcher
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from launcher.engine.execution.engine import Engine
 from launcher.engine.model.loading import lazy_model
 from launcher.engine.model.weights import cast
 from launcher.engine.protocol.request import Output, Request, Sampling
-from launcher.engine.scheduling.guard import POLL_SECONDS
+from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.engine.scheduling.prompt_cache import round_down_to_step
 from launcher.engine.verification.models import VOCABULARY
 from launcher.errors import LaunchError

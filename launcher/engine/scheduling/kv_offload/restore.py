@@ -4,16 +4,16 @@ import time
 from collections import deque
 from concurrent.futures import Executor, Future
 
-from launcher.engine.scheduling.disk.block_file import Saved
-from launcher.engine.scheduling.disk.catalog import Place
-from launcher.engine.scheduling.disk.storage import Storage
-from launcher.engine.scheduling.prompt_cache import Entry
+from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
+from launcher.engine.scheduling.kv_offload.block_index import BlockKey
+from launcher.engine.scheduling.kv_offload.storage import Storage
+from launcher.engine.scheduling.prompt_cache import CacheEntry
 
 
 class Restore:
-    def __init__(self, entry: Entry, places: list[Place], storage: Storage) -> None:
+    def __init__(self, entry: CacheEntry, places: list[BlockKey], storage: Storage) -> None:
         self.entry, self.failed = entry, False
-        self.in_flight: dict[Future[Saved | None], Place] = {}
+        self.in_flight: dict[Future[SavedBlock | None], BlockKey] = {}
         self._unread, self._storage = deque(places), storage
 
     @property
@@ -41,7 +41,7 @@ class Restore:
             place = self._unread.popleft()
             self.in_flight[threads.submit(self._read, place)] = place
 
-    def _read(self, place: Place) -> Saved | None:
+    def _read(self, place: BlockKey) -> SavedBlock | None:
         catalog = self._storage.catalog
         if place.pool.window or not place.pool.paged:  # pages are touched with the next entry
             catalog.folder.touch({place.name: time.time_ns()})

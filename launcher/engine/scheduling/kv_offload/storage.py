@@ -4,25 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from launcher.engine.scheduling.disk.block_file import Saved
-from launcher.engine.scheduling.disk.catalog import Catalog
+from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
+from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
 from launcher.planning.shape import Pool
 
 MIN_TOKENS = 64  # fewer are read again, and neither written nor restored
 
 
-class Device(Protocol):
+class BlockSerializer(Protocol):
     """It is called only while no step is in flight."""
 
-    def save(self, pool: Pool, block: int) -> Saved: ...
+    def save(self, pool: Pool, block: int) -> SavedBlock: ...
 
-    def restore(self, pool: Pool, block: int, saved: Saved) -> None: ...
+    def restore(self, pool: Pool, block: int, saved: SavedBlock) -> None: ...
 
 
 @dataclass(frozen=True)
 class Storage:
-    catalog: Catalog
-    device: Device
+    catalog: BlockIndex
+    device: BlockSerializer
     block_bytes: Mapping[Pool, int]
 
     @property

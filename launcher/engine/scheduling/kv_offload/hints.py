@@ -10,14 +10,18 @@ import hashlib
 from array import array
 from collections.abc import Collection, Iterator
 
-from launcher.engine.scheduling.disk.folder import HINT_SUFFIX, Folder
+from launcher.engine.scheduling.kv_offload.folder import HINT_SUFFIX, CacheFolder
 from launcher.engine.scheduling.prompt_cache import REUSE_STEP_TOKENS
 
 _MAX_NAME_BYTES = 255
 
 
 def add_hint(
-    folder: Folder, subfolder: str, tokens: "array[int]", page_name: str, spared: Collection[str]
+    folder: CacheFolder,
+    subfolder: str,
+    tokens: "array[int]",
+    page_name: str,
+    spared: Collection[str],
 ) -> None:
     """Make the page file `page_name`, which holds `tokens`, known to `hinted_pages`."""
     for hint_name in _hint_names(subfolder, tokens):
@@ -27,7 +31,7 @@ def add_hint(
             return
 
 
-def hinted_pages(folder: Folder, subfolder: str, tokens: "array[int]") -> list[str]:
+def hinted_pages(folder: CacheFolder, subfolder: str, tokens: "array[int]") -> list[str]:
     """Return the names of stored pages that share one step or more with `tokens`."""
     names = (_read_hint(folder, subfolder, hint) for hint in _hint_names(subfolder, tokens))
     return [name for name in names if name]
@@ -39,7 +43,7 @@ def _hint_names(subfolder: str, tokens: "array[int]") -> Iterator[str]:
         yield hashlib.blake2b(prefix, digest_size=16).hexdigest() + HINT_SUFFIX
 
 
-def _read_hint(folder: Folder, subfolder: str, hint_name: str) -> str | None:
+def _read_hint(folder: CacheFolder, subfolder: str, hint_name: str) -> str | None:
     """Return the name of the hint's page, or None if either of them is missing or damaged."""
     try:
         with open(folder.root / hint_name, encoding="ascii") as file:

@@ -1,10 +1,10 @@
 """Sharing one step's prompt tokens."""
 
-from launcher.engine.scheduling.reservations import Chunks
+from launcher.engine.scheduling.memory_accountant import Chunks
 from launcher.engine.scheduling.sequence import Sequence
 
 
-def share_tokens(readers: list[Sequence], tokens: int, places: int) -> Chunks:
+def allocate_prefill_tokens(readers: list[Sequence], tokens: int, places: int) -> Chunks:
     """Prompts are finished in order of arrival, but short ones pass with up to half of the step.
 
     Short means at most half of what the oldest has left, so the oldest is never starved.

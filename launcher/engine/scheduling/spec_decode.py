@@ -4,32 +4,62 @@ Pages take a guess back by being overwritten. A slot cannot, so it is copied fir
 guess the sequence returns to the copy, and reads the accepted tokens again.
 """
 
+from collections import deque
 from collections.abc import Sequence as Tokens
 from dataclasses import dataclass, field, replace
+from statistics import median_low
 from typing import NamedTuple
 
 from launcher.engine.protocol.step import MAX_CHECKED_TOKENS, Results
 from launcher.engine.scheduling.blocks import BlockManager
-from launcher.engine.scheduling.limits import Limits
-from launcher.engine.scheduling.lookup import look_up
-from launcher.engine.scheduling.payoff import Payoff
-from launcher.engine.scheduling.reservations import Chunks, Reservations
+from launcher.engine.scheduling.config import SchedulerConfig
+from launcher.engine.scheduling.memory_accountant import Chunks, MemoryAccountant
+from launcher.engine.scheduling.ngram_proposer import propose_ngram
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.planning.costs import Costs
 from launcher.planning.shape import SLOTS
 
+# All in the time of one plain step.
+_FIRST_CREDIT, _MOST_CREDIT = 4.0, 16.0
+_ALLOWANCE = 0.01  # earned by each plain step: the most that is lost where guesses always fail
 
-class Guess(NamedTuple):
+
+class SpecThrottle:
+    def __init__(self) -> None:
+        self._credit = _FIRST_CREDIT
+        self._plain_seconds: deque[float] = deque(maxlen=5)
+
+    @property
+    def allows(self) -> bool:
+        return self._credit > 0 and len(self._plain_seconds) >= 2
+
+    def rows_changed(self) -> None:
+        self._plain_seconds.clear()
+
+    def note_plain(self, seconds: float) -> None:
+        self._plain_seconds.append(seconds)
+        self._earn(_ALLOWANCE)
+
+    def note_speculative(self, seconds: float, tokens_per_row: float) -> None:
+        if self._plain_seconds and (plain := median_low(self._plain_seconds)):
+            self._earn(tokens_per_row - seconds / plain)
+
+    def _earn(self, steps: float) -> None:
+        """A debt is bounded too, or one stall would end speculation for good."""
+        self._credit = min(max(self._credit + steps, -_FIRST_CREDIT), _MOST_CREDIT)
+
+
+class Draft(NamedTuple):
     num_draft_tokens: int = 0
     draft_token_ids: Tokens[int] = ()  # empty if the draft model is to guess
 
 
-NO_GUESS = Guess()
+NO_DRAFT = Draft()
 
 
 @dataclass
-class GuessPlan:
-    drafts: dict[Sequence, Guess] = field(default_factory=dict)
+class SpecPlan:
+    drafts: dict[Sequence, Draft] = field(default_factory=dict)
     drafted: list[Sequence] = field(default_factory=list)  # whose state the draft model keeps
     draft_bytes: int = 0  # for that state, and for the draft model's passes
 
@@ -45,13 +75,17 @@ class _Backup:
     end: int = 0  # those that the sequence's own slot holds after the step
 
 
-class Guesser:
+class SpecScheduler:
     def __init__(
-        self, limits: Limits, draft: Costs | None, blocks: BlockManager, reservations: Reservations
+        self,
+        limits: SchedulerConfig,
+        draft: Costs | None,
+        blocks: BlockManager,
+        reservations: MemoryAccountant,
     ) -> None:
         self._limits, self._draft = limits, draft
         self._blocks, self._reservations = blocks, reservations
-        self._payoff = Payoff()
+        self._payoff = SpecThrottle()
         self._rows: list[int] = []
         self._backups: dict[Sequence, _Backup] = {}
         self._drafting = False  # the draft model has room
@@ -60,16 +94,16 @@ class Guesser:
     def would_speculate(self, running: list[Sequence]) -> bool:
         return bool(self._guesses(running))
 
-    def plan(self, running: list[Sequence], chunks: Chunks, may_guess: bool) -> GuessPlan:
+    def plan(self, running: list[Sequence], chunks: Chunks, may_guess: bool) -> SpecPlan:
         if (rows := [each.key for each in running]) != self._rows:
             self._rows = rows
             self._payoff.rows_changed()
-        plan = GuessPlan()
+        plan = SpecPlan()
         if self._draft and 2 * len(running) <= MAX_CHECKED_TOKENS:
             plan.drafted = [each for each in running if _may_speculate(each)]
             plan.draft_bytes = self._draft_bytes(self._draft, plan.drafted)
             if not self._reservations.has_room(running, chunks, plan.draft_bytes):
-                plan = GuessPlan()
+                plan = SpecPlan()
         self._drafting = bool(plan.drafted)
         guesses = self._guesses(running) if may_guess and not chunks else {}
         if guesses:
@@ -112,7 +146,7 @@ class Guesser:
             self._blocks.release(unused)
         self._backups = {}
 
-    def _guesses(self, running: list[Sequence]) -> dict[Sequence, Guess]:
+    def _guesses(self, running: list[Sequence]) -> dict[Sequence, Draft]:
         limits, guesses = self._limits, {}
         if not running or not self._payoff.allows:
             return {}
@@ -120,10 +154,10 @@ class Guesser:
         for each in filter(_may_speculate, running):
             most = min(share, min(each.num_reserved_tokens, each.max_length - 1) - len(each.tokens))
             wanted = min(most, limits.lookup_tokens)
-            if wanted > 0 and (found := look_up(each.tokens, wanted)):
-                guesses[each] = Guess(len(found), found)
+            if wanted > 0 and (found := propose_ngram(each.tokens, wanted)):
+                guesses[each] = Draft(len(found), found)
             elif self._drafting and most > 0:
-                guesses[each] = Guess(min(most, limits.draft_tokens))
+                guesses[each] = Draft(min(most, limits.draft_tokens))
         return guesses
 
     def _draft_bytes(self, draft: Costs, rows: list[Sequence]) -> int:

@@ -11,7 +11,7 @@ POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Verdict:
+class MemoryStatus:
     footprint_bytes: int
     overhead_bytes: int | None  # what is not MLX's buffers; None where the driver does not say
     available_bytes: int | None
@@ -21,7 +21,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Guard:
+class MemoryMonitor:
     read: Callable[[], Reading]
     budget: Budget
     host_reserve_bytes: int
@@ -29,11 +29,11 @@ class Guard:
     slack_bytes: int
 
     @classmethod
-    def of(cls, plan: Plan, read: Callable[[], Reading]) -> "Guard":
+    def of(cls, plan: Plan, read: Callable[[], Reading]) -> "MemoryMonitor":
         reserve, slack = plan.settings.memory.host_reserve, plan.hardware.backend.slack_bytes
         return cls(read, plan.budget, reserve, plan.fit.overhead_bytes, slack)
 
-    def check(self, mlx_bytes: int, weights_bytes: int) -> Verdict:
+    def check(self, mlx_bytes: int, weights_bytes: int) -> MemoryStatus:
         """`mlx_bytes` is active plus cached, which is all that the engine can give back."""
         reading = self.read()
         footprint = reading.footprint_bytes or mlx_bytes + self.estimated_overhead_bytes
@@ -49,6 +49,6 @@ class Guard:
         solo_ceiling = within_budget if reading.pressure == "warning" else ceiling
         emergency = footprint > self.budget.emergency_bytes
         measured = overhead if reading.footprint_bytes else None
-        return Verdict(
+        return MemoryStatus(
             footprint, measured, reading.available_bytes, ceiling, emergency, solo_ceiling
         )

@@ -19,10 +19,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from launcher.engine.scheduling.disk import block_file
-from launcher.engine.scheduling.disk.block_file import Saved
-from launcher.engine.scheduling.disk.folder import Folder
-from launcher.engine.scheduling.disk.hints import add_hint, hinted_pages
+from launcher.engine.scheduling.kv_offload import block_file
+from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
+from launcher.engine.scheduling.kv_offload.folder import CacheFolder
+from launcher.engine.scheduling.kv_offload.hints import add_hint, hinted_pages
 from launcher.engine.scheduling.prompt_cache import reusable_length
 from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, Pool
 from launcher.text.tokens import common_prefix
@@ -36,7 +36,7 @@ log = logging.getLogger("launcher")
 
 
 @dataclass(frozen=True)
-class Page:
+class PageKey:
     """Up to a page of tokens, after all those that `parent` stands for."""
 
     parent: str
@@ -53,12 +53,12 @@ class Page:
         return f"{self.parent}/{marks.tobytes().hex()}-{self.digest}-{len(self.tokens)}"
 
 
-class Place(NamedTuple):
+class BlockKey(NamedTuple):
     """One block of a prefix."""
 
     pool: Pool
     number: int  # of its page; a slot has that of the last
-    page: Page
+    page: PageKey
 
     @property
     def name(self) -> str:
@@ -70,21 +70,21 @@ class Place(NamedTuple):
         return self.number if self.pool.paged else 0
 
 
-class Found(NamedTuple):
+class DiskMatch(NamedTuple):
     length: int
-    places: list[Place]
+    places: list[BlockKey]
 
 
-class Catalog:
-    def __init__(self, folder: Folder, identity: str, pools: Collection[Pool]) -> None:
+class BlockIndex:
+    def __init__(self, folder: CacheFolder, identity: str, pools: Collection[Pool]) -> None:
         self.folder, self._pools = folder, list(pools)
         self._root = _hash(f"{block_file.VERSION} {identity}".encode())
 
-    def places(self, tokens: "array[int]", cache_salt: str) -> list[Place]:
+    def places(self, tokens: "array[int]", cache_salt: str) -> list[BlockKey]:
         """The blocks that a sequence needs to go on from these tokens, first page first."""
         return self._places(self._pages(tokens, cache_salt), len(tokens))
 
-    def find(self, tokens: "array[int]", cache_salt: str, least: int) -> Found | None:
+    def find(self, tokens: "array[int]", cache_salt: str, least: int) -> DiskMatch | None:
         """The longest prefix, of `least` tokens or more, for which every file is there."""
         if not self.folder.is_ours():
             return None
@@ -98,13 +98,13 @@ class Catalog:
                 if length >= least and length > number * PAGE_TOKENS:
                     places = self._places([*pages[:number], ending], length)
                     if all(has(place.name) for place in reversed(places)):
-                        return Found(length, places)
+                        return DiskMatch(length, places)
         return None
 
-    def read(self, place: Place, block_bytes: int) -> Saved | None:
+    def read(self, place: BlockKey, block_bytes: int) -> SavedBlock | None:
         return self._open(place.name, lambda f: block_file.read_block(f, place.name, block_bytes))
 
-    def write(self, place: Place, saved: Saved, spared: Collection[str]) -> int:
+    def write(self, place: BlockKey, saved: SavedBlock, spared: Collection[str]) -> int:
         """Returns the bytes written, which are none if the limit leaves no room."""
         parts = block_file.encode(place.name, place.page.tokens, saved)
         if not self.folder.write(place.name, parts, spared):
@@ -122,27 +122,27 @@ class Catalog:
             endings = [ending for _, ending in self._endings(page)]
             self.folder.remove(e.stem + _suffix(pool) for e in endings for pool in self._pools)
 
-    def _pages(self, tokens: "array[int]", cache_salt: str) -> list[Page]:
+    def _pages(self, tokens: "array[int]", cache_salt: str) -> list[PageKey]:
         pages = []
         parent = self._root
         if cache_salt:
             parent = _hash(json.dumps([parent, cache_salt]).encode(), purpose=b"cache_salt")
         for start in range(0, len(tokens), PAGE_TOKENS):
-            pages.append(Page(parent, tokens[start : start + PAGE_TOKENS]))
+            pages.append(PageKey(parent, tokens[start : start + PAGE_TOKENS]))
             parent = pages[-1].digest
         return pages
 
-    def _places(self, pages: Sequence[Page], length: int) -> list[Place]:
+    def _places(self, pages: Sequence[PageKey], length: int) -> list[BlockKey]:
         last = len(pages) - 1
         unneeded = {p: p.passed_pages(length) if p.paged else range(last) for p in self._pools}
         return [
-            Place(pool, number, page)
+            BlockKey(pool, number, page)
             for number, page in enumerate(pages)
             for pool in self._pools
             if number not in unneeded[pool]
         ]
 
-    def _endings(self, page: Page) -> Iterator[tuple[int, Page]]:
+    def _endings(self, page: PageKey) -> Iterator[tuple[int, PageKey]]:
         """Stored pages that can stand for the start of this one, with the tokens that they give."""
         names = self._listing(page.parent)
         yield from ((len(each.tokens), each) for each in self._beginnings(page, names))
@@ -177,23 +177,23 @@ class Catalog:
             self.folder.remove([name])
             return None
 
-    def _beginnings(self, page: Page, names: Sequence[str] | None) -> list[Page]:
+    def _beginnings(self, page: PageKey, names: Sequence[str] | None) -> list[PageKey]:
         """Return the stored pages with which this one begins. Without `names`, try each length."""
         if names is None:
             suffix = _suffix(self._pools[0])
-            prefixes = (Page(page.parent, page.tokens[: n + 1]) for n in range(len(page.tokens)))
+            prefixes = (PageKey(page.parent, page.tokens[: n + 1]) for n in range(len(page.tokens)))
             return [prefix for prefix in prefixes if self.folder.has(prefix.stem + suffix)]
         stems = {name.rpartition(".")[0] for name in names}
         counts = {stem.rpartition("-")[2] for stem in stems}
         lengths = [n for n in range(1, len(page.tokens) + 1) if str(n) in counts]
-        starts = (Page(page.parent, page.tokens[:length]) for length in lengths)
+        starts = (PageKey(page.parent, page.tokens[:length]) for length in lengths)
         return [start for start in starts if start.stem in stems]
 
 
-def _read_page(name: str, file: BufferedReader) -> Page:
-    page = Page(name.partition("/")[0], block_file.read_tokens(file))
+def _read_page(name: str, file: BufferedReader) -> PageKey:
+    page = PageKey(name.partition("/")[0], block_file.read_tokens(file))
     if page.stem != name.rpartition(".")[0]:
-        raise block_file.Damaged("its tokens are not those of its name")
+        raise block_file.DamagedFile("its tokens are not those of its name")
     return page
 
 

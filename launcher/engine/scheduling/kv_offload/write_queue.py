@@ -14,11 +14,11 @@ from typing import Any
 from weakref import WeakSet
 
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
-from launcher.engine.scheduling.disk.block_file import Saved
-from launcher.engine.scheduling.disk.catalog import Catalog, Place
-from launcher.engine.scheduling.disk.folder import Folder, charge
-from launcher.engine.scheduling.disk.storage import MIN_TOKENS, Storage
-from launcher.engine.scheduling.prompt_cache import MAX_ENTRIES, Entry
+from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
+from launcher.engine.scheduling.kv_offload.block_index import BlockIndex, BlockKey
+from launcher.engine.scheduling.kv_offload.folder import CacheFolder, charge
+from launcher.engine.scheduling.kv_offload.storage import MIN_TOKENS, Storage
+from launcher.engine.scheduling.prompt_cache import MAX_ENTRIES, CacheEntry
 from launcher.planning.shape import FULL
 
 PATIENCE_SECONDS = 10  # for so long an entry may keep a request from starting
@@ -30,35 +30,35 @@ log = logging.getLogger("launcher")
 
 @dataclass(eq=False)
 class _Job:
-    entry: Entry
+    entry: CacheEntry
     times_ns: dict[str, int] = field(default_factory=dict)  # of all its files, once it has begun
-    missing: deque[Place] = field(default_factory=deque)
+    missing: deque[BlockKey] = field(default_factory=deque)
     in_the_way_since: float | None = None
 
 
-class Writes:
+class WriteQueue:
     def __init__(self, blocks: BlockManager, counts: Counter[str]) -> None:
         self.thread = ThreadPoolExecutor(1, "prompt-cache-write")
         self.in_flight: dict[Future[Any], int] = {}  # and the bytes that each holds
-        self.dropped: WeakSet[Entry] = WeakSet()
+        self.dropped: WeakSet[CacheEntry] = WeakSet()
         self._jobs: deque[_Job] = deque()
         self._begun: _Job | None = None  # whose files are in flight
         self._blocks, self._counts = blocks, counts
         self._warned_at: dict[int | None, float] = {}  # by errno
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CacheEntry]:
         return [job.entry for job in self._jobs]
 
     @property
     def bytes_in_flight(self) -> int:
         return sum(self.in_flight.values())
 
-    def recount(self, folder: Folder) -> None:
+    def recount(self, folder: CacheFolder) -> None:
         """Bring the folder within its limit. This also finds out whether it can be written."""
         self.in_flight[self.thread.submit(folder.recount)] = 0
 
-    def offer(self, entry: Entry) -> None:
+    def offer(self, entry: CacheEntry) -> None:
         if len(entry.tokens) >= MIN_TOKENS:
             self.dropped.discard(entry)
             self._blocks.retain(blocks_of(entry.block_table))
@@ -125,7 +125,7 @@ class Writes:
             job.missing = deque(place for place in places if not folder.has(place.name))
             self.in_flight[self.thread.submit(folder.touch, job.times_ns)] = 0
 
-    def _warn(self, error: OSError, folder: Folder) -> None:
+    def _warn(self, error: OSError, folder: CacheFolder) -> None:
         now = time.monotonic()
         if now - self._warned_at.get(error.errno, -math.inf) > _WARN_AGAIN_SECONDS:
             self._warned_at[error.errno] = now
@@ -140,7 +140,9 @@ class Writes:
         self._blocks.release(blocks_of(self._jobs.popleft().entry.block_table))
 
 
-def _write(catalog: Catalog, place: Place, saved: Saved, times_ns: dict[str, int]) -> int:
+def _write(
+    catalog: BlockIndex, place: BlockKey, saved: SavedBlock, times_ns: dict[str, int]
+) -> int:
     written = catalog.write(place, saved, spared=times_ns)
     catalog.folder.touch({place.name: times_ns[place.name]})
     return written

@@ -7,10 +7,10 @@ from typing import Any
 
 from launcher.engine.protocol.step import BlockTable
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
-from launcher.engine.scheduling.disk.restore import Restore
-from launcher.engine.scheduling.disk.storage import MIN_TOKENS, Storage
-from launcher.engine.scheduling.disk.writes import Writes
-from launcher.engine.scheduling.prompt_cache import Entry, Match, PromptCache
+from launcher.engine.scheduling.kv_offload.restore import Restore
+from launcher.engine.scheduling.kv_offload.storage import MIN_TOKENS, Storage
+from launcher.engine.scheduling.kv_offload.write_queue import WriteQueue
+from launcher.engine.scheduling.prompt_cache import CacheEntry, PrefixMatch, PromptCache
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.planning.disk_cache import BLOCKS_IN_FLIGHT
 from launcher.planning.shape import FULL, PAGE_TOKENS
@@ -24,7 +24,7 @@ class DiskCache:
         self, blocks: BlockManager, prompt_cache: PromptCache, counts: Counter[str]
     ) -> None:
         self.storage: Storage | None = None
-        self.writes = Writes(blocks, counts)
+        self.writes = WriteQueue(blocks, counts)
         self._blocks, self._prompt_cache, self._counts = blocks, prompt_cache, counts
         self._restore: Restore | None = None  # one at a time
         self.readers = ThreadPoolExecutor(BLOCKS_IN_FLIGHT, "prompt-cache-read")
@@ -66,7 +66,9 @@ class DiskCache:
         if futures := self._futures():
             wait(futures, _IDLE_SECONDS, FIRST_COMPLETED)
 
-    def restores(self, each: Sequence, match: Match, fits: Callable[[BlockTable], bool]) -> bool:
+    def restores(
+        self, each: Sequence, match: PrefixMatch, fits: Callable[[BlockTable], bool]
+    ) -> bool:
         """Whether to wait for a longer prefix than memory has. It arrives in the prompt cache.
 
         `fits` says whether the sequence could start, given these pages that are in memory.
@@ -89,7 +91,7 @@ class DiskCache:
             return False
         table = self._blocks.make_prefix(shared, found.length)
         is_snapshot = table.keys() != {FULL}
-        entry = Entry(each.tokens[: found.length], table, None, is_snapshot, cache_salt)
+        entry = CacheEntry(each.tokens[: found.length], table, None, is_snapshot, cache_salt)
         places = [place for place in found.places if place.pool != FULL or place.number >= known]
         self._restore = Restore(entry, places, storage)
         each.restores += 1

@@ -8,7 +8,7 @@ MIN_MATCH = 3  # a shorter repeat is mostly chance
 _MAX_MATCH = 24
 
 
-def look_up(tokens: "array[int]", most: int) -> "array[int]":
+def propose_ngram(tokens: "array[int]", most: int) -> "array[int]":
     """What followed the latest of the longest earlier matches of the tokens' end.
 
     The longer the match, the more is guessed: as many tokens as it has, up to `most`.

@@ -11,7 +11,7 @@ Chunks = Mapping[Sequence, int]  # the tokens that a sequence reads, or has chec
 
 
 @dataclass(frozen=True)
-class Need:
+class StepMemory:
     cache_bytes: int
     working_bytes: int
 
@@ -20,7 +20,7 @@ class Need:
         return self.cache_bytes + self.working_bytes
 
 
-class Reservations:
+class MemoryAccountant:
     def __init__(self, room: Room, blocks: BlockManager) -> None:
         self.limit_bytes = room.available_bytes  # less while other programs press
         self.closing_grammar_bytes = 0  # of matchers that still work for a sequence that stopped
@@ -29,7 +29,7 @@ class Reservations:
         )  # for several requests, or one beside the caches
         self._room, self._blocks = room, blocks
 
-    def need(self, running: list[Sequence], chunks: Chunks | None = None) -> Need:
+    def need(self, running: list[Sequence], chunks: Chunks | None = None) -> StepMemory:
         """With no `chunks`, the least with which every one of them can go on to its next page."""
         chunks, blocks = chunks or {}, self._blocks
         missing = sum(
@@ -39,7 +39,7 @@ class Reservations:
             for each in running
         )
         working_bytes = self._working_bytes(running, chunks) + self.closing_grammar_bytes
-        return Need(blocks.running_bytes + missing, working_bytes)
+        return StepMemory(blocks.running_bytes + missing, working_bytes)
 
     def alone_bytes(self, each: Sequence) -> int:
         """What it needs if nothing else runs and nothing is reused."""

@@ -11,12 +11,12 @@ from itertools import count
 
 from launcher.engine.protocol.request import Failure, Output
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
-from launcher.engine.scheduling.prefixes import entry_of
+from launcher.engine.scheduling.prefixes import cache_entry_of
 from launcher.engine.scheduling.prompt_cache import PromptCache
 from launcher.engine.scheduling.sequence import Sequence
 
 
-class Roster:
+class RequestQueue:
     def __init__(self, blocks: BlockManager, prompt_cache: PromptCache) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # in order of arrival
@@ -74,7 +74,7 @@ class Roster:
 
     def _stop(self, each: Sequence) -> None:
         self.running.remove(each)
-        self._prompt_cache.insert(entry_of(each))
+        self._prompt_cache.insert(cache_entry_of(each))
         self._blocks.release(blocks_of(each.block_table))
         each.block_table, each.num_computed_tokens = self._blocks.empty, 0
         if each.matcher:

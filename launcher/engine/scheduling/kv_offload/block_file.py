@@ -27,18 +27,18 @@ _HEADER = struct.Struct("<8sIIII")  # magic, version, bytes of tokens, bytes of 
 _MOST_LAYOUT_BYTES = 512 * KIB
 
 
-class Damaged(ValueError):
+class DamagedFile(ValueError):
     pass
 
 
-class Saved(NamedTuple):
+class SavedBlock(NamedTuple):
     """A block's contents on the host."""
 
     layout: Any  # as JSON: the arrays in `data`, and how they nest
     data: bytes | memoryview  # once read, it goes on with SPARE_BYTES
 
 
-def encode(name: str, tokens: "array[int]", saved: Saved) -> list[bytes | memoryview]:
+def encode(name: str, tokens: "array[int]", saved: SavedBlock) -> list[bytes | memoryview]:
     own, layout = tokens.tobytes(), json.dumps(saved.layout).encode()
     checksum = _checksum(name, own, layout, saved.data)
     return [_HEADER.pack(_MAGIC, VERSION, len(own), len(layout), checksum), own, layout, saved.data]
@@ -49,21 +49,21 @@ def read_tokens(file: BufferedReader) -> "array[int]":
     return array("i", file.read(_read_header(file)[0]))
 
 
-def read_block(file: BufferedReader, name: str, block_bytes: int) -> Saved:
+def read_block(file: BufferedReader, name: str, block_bytes: int) -> SavedBlock:
     token_bytes, layout_bytes, checksum = _read_header(file)
     tokens, layout = file.read(token_bytes), file.read(min(layout_bytes, _MOST_LAYOUT_BYTES))
     data = np.zeros(block_bytes + SPARE_BYTES, np.uint8).data
     size = file.readinto(data)
     if _checksum(name, tokens, layout, data[:size]) != checksum:
-        raise Damaged("its checksum is wrong")
-    return Saved(json.loads(layout), data)
+        raise DamagedFile("its checksum is wrong")
+    return SavedBlock(json.loads(layout), data)
 
 
 def _read_header(file: BufferedReader) -> tuple[int, int, int]:
     header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
     magic, version, token_bytes, layout_bytes, checksum = _HEADER.unpack(header)
     if (magic, version) != (_MAGIC, VERSION) or token_bytes > PAGE_TOKENS * TOKEN_ID_BYTES:
-        raise Damaged(f"it is no block of version {VERSION}")
+        raise DamagedFile(f"it is no block of version {VERSION}")
     return token_bytes, layout_bytes, checksum
 
 

@@ -6,7 +6,7 @@ from launcher.settings.schema import Batch, Memory, Settings
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     batch: Batch
     memory: Memory
     prompt_cache_bytes: int
@@ -15,7 +15,7 @@ class Limits:
     lookup_tokens: int
 
     @classmethod
-    def of(cls, settings: Settings) -> "Limits":
+    def of(cls, settings: Settings) -> "SchedulerConfig":
         return cls(
             settings.batch,
             settings.memory,

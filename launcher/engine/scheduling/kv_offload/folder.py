@@ -35,7 +35,7 @@ def charge(size_bytes: int) -> int:
     return (-(-size_bytes // _SECTOR_BYTES) + 1) * _SECTOR_BYTES
 
 
-class Folder:
+class CacheFolder:
     """A file's name is `subfolder/file`, and the oldest by its time of modification goes first."""
 
     def __init__(self, path: Path, limit_bytes: int) -> None:
