@@ -17,7 +17,7 @@ import numpy as np
 from launcher import make_plan
 from launcher.checkpoint.locate import fetch_models
 from launcher.engine.execution.process_setup import prepare_process
-from launcher.engine.protocol.step import Work
+from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
@@ -37,9 +37,9 @@ def ours(plan: Plan, folder: Path, rows: list[list[int]]) -> np.ndarray:
     tables = [blocks.extend(blocks.empty, len(row), len(row), len(row)) for row in rows]
     runner.apply(blocks.take_changes())
     given, steps = list(zip(rows, PROMPTS, tables, strict=True)), []
-    runner.forward([Work(row[:length], 0, table) for row, length, table in given])
+    runner.forward([ScheduledSeq(row[:length], 0, table) for row, length, table in given])
     for step in range(STEPS):
-        work = [Work([row[n + step]], n + step, table, True) for row, n, table in given]
+        work = [ScheduledSeq([row[n + step]], n + step, table, True) for row, n, table in given]
         mx.eval(computed := runner.forward(work))
         steps.append(np.array(computed.logits.astype(mx.float32)))
     stores = sorted({type(store).__name__ for store in runner.stores})

@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.checkpoint import fetch_models
 from launcher.engine.execution.process_setup import prepare_process
-from launcher.engine.protocol.request import Output, Request, Sampling
+from launcher.engine.protocol.request import EngineOutput, Request, SamplingParams
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
 from launcher.hardware.detect import this_host
@@ -45,7 +45,7 @@ class Generator:
         self._engine, readback = start_engine(plan, folders, lambda: gauge([os.getpid()]))
         self._context = readback.capacity.max_model_len
         self._serial = count()
-        self._unread: dict[int, list[Output]] = {}
+        self._unread: dict[int, list[EngineOutput]] = {}
 
     def stream(
         self,
@@ -71,7 +71,7 @@ class Generator:
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             encoded = codec.encode_chat(Conversation(list(map(_message, messages))), self._context)
-        sampling = Sampling.over(
+        sampling = SamplingParams.over(
             codec.sampling_defaults, temperature=temperature, top_p=top_p, seed=seed
         )
         answer = Answer(codec, encoded, [stop] if isinstance(stop, str) else stop)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
-from launcher.engine.protocol.request import Failure, Finish, Output, Request, Token
+from launcher.engine.protocol.request import EngineOutput, Failure, Finish, Request, Token
 from launcher.text.answer import Answer
 from launcher.text.events import End, Reasoning
 from server.allowance import Charge
@@ -39,7 +39,7 @@ class Generation:
         self._tokens = self._reasoning_tokens = 0
         self._began = time.monotonic()
         self._last_token: dict[int, float] = {}
-        self._unread: deque[Output] = deque()
+        self._unread: deque[EngineOutput] = deque()
         self._backlog = 0
         self._arrived = asyncio.Event()
 
@@ -94,7 +94,7 @@ class Generation:
         self._count_backlog(-sum(map(_entries, outputs)))
         return [step for output in outputs for step in self._read(output)]
 
-    def _read(self, output: Output) -> Iterator[Step]:
+    def _read(self, output: EngineOutput) -> Iterator[Step]:
         number = output.request_id
         if number not in self._unfinished:
             return
@@ -140,7 +140,7 @@ class Generation:
         del self._unfinished[number]
         self._supervisor.cancel(number)
 
-    def _deliver(self, output: Output) -> None:
+    def _deliver(self, output: EngineOutput) -> None:
         if output.token:
             self._observe(output.request_id)
         lag = 2 if output.prompt_tokens else _STEPS_BEHIND
@@ -150,7 +150,7 @@ class Generation:
             self._unread.clear()
             self._count_backlog(-self._backlog)
             message = "The client stopped reading, so the answer was ended."
-            output = Output(min(self._unfinished), failure=Failure("engine_error", message))
+            output = EngineOutput(min(self._unfinished), failure=Failure("engine_error", message))
         self._unread.append(output)
         self._count_backlog(_entries(output))
         self._arrived.set()
@@ -169,6 +169,6 @@ class Generation:
         self._last_token[number] = now
 
 
-def _entries(output: Output) -> int:
+def _entries(output: EngineOutput) -> int:
     tokens = [output.token] if output.token else output.prompt_tokens
     return sum(1 + len(token.alternatives) for token in tokens)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from launcher.engine.protocol.capacity import Room
-from launcher.engine.protocol.request import Sampling
+from launcher.engine.protocol.capacity import Capacity
+from launcher.engine.protocol.request import SamplingParams
 from launcher.settings.sizes import KIB
 from launcher.text.codec import Codec
 from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
@@ -21,7 +21,7 @@ _CHOICE_BYTES = 6 * KIB  # its objects in both processes, and the start of its a
 class Job:
     prompts: list[Prompt]
     n: int
-    sampling: Sampling
+    sampling: SamplingParams
     max_tokens: int | None
     stop: list[str]
     stop_tokens: frozenset[int]
@@ -32,7 +32,7 @@ class Job:
     include_reasoning: bool
 
     @classmethod
-    def of(cls, body: GenerationBody, codec: Codec, room: Room) -> "Job":
+    def of(cls, body: GenerationBody, codec: Codec, room: Capacity) -> "Job":
         try:
             prompts = body.prompts(codec, room.max_model_len)
             longest = max(len(prompt.tokens) for prompt in prompts)

@@ -11,7 +11,7 @@ from launcher.checkpoint import fetch_models
 from launcher.engine.children.parent import shun_pytorch
 from launcher.engine.execution.process_setup import trim_heap
 from launcher.engine.model.unchanged import reading_unchanged
-from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.messages import Start
 from launcher.planning.plan import Plan
 from launcher.text.codec import Codec
@@ -31,7 +31,7 @@ class Model:
         self.engine_client = Supervisor(plan.settings.server.stall_timeout)
 
     @property
-    def capacity(self) -> Room:
+    def capacity(self) -> Capacity:
         """As its latest engine measured it, or as planned until one has."""
         readback = self.engine_client.engine_info
         return readback.capacity if readback else self._planned
@@ -42,8 +42,8 @@ class Model:
         return self.capacity.max_model_len if self.plan.model else 0
 
     @cached_property
-    def _planned(self) -> Room:
-        return Room.of(self.plan, self.plan.fit.costs)
+    def _planned(self) -> Capacity:
+        return Capacity.of(self.plan, self.plan.fit.costs)
 
     @property
     def places(self) -> int:

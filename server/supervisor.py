@@ -15,8 +15,8 @@ import psutil
 
 from launcher.engine.children.child import LENGTH, Child, frame
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Submit, Update, Waiting
-from launcher.engine.protocol.request import Failure, FailureCode, Output, Request
-from launcher.engine.protocol.stats import Readback, Stats
+from launcher.engine.protocol.request import EngineOutput, Failure, FailureCode, Request
+from launcher.engine.protocol.stats import EngineInfo, EngineStats
 from launcher.errors import FolderChanged, LaunchError, RankLost, SettingsError
 from launcher.planning.ledger import OVERHEAD
 
@@ -34,7 +34,7 @@ class EngineDied(LaunchError):
 @dataclass
 class Ticket:
     request: Request
-    deliver: Callable[[Output], None]
+    deliver: Callable[[EngineOutput], None]
     admitted: bool = False  # False while it waits for its model's turn
     started: bool = False
     arrived: float = field(default_factory=time.monotonic)
@@ -43,8 +43,8 @@ class Ticket:
 class Supervisor:
     def __init__(self, stall_seconds: float) -> None:
         self.inflight: dict[int, Ticket] = {}
-        self.engine_info: Readback | None = None  # of the latest engine that became ready
-        self.stats = Stats()
+        self.engine_info: EngineInfo | None = None  # of the latest engine that became ready
+        self.stats = EngineStats()
         self.restarts = self.loads = 0
         self.pid: int | None = None
         self.open = True  # whether new requests go to the engine
@@ -54,7 +54,7 @@ class Supervisor:
         self._stall_seconds = stall_seconds
         self._writer: asyncio.StreamWriter | None = None  # while the engine is ready
         self._loaded = False  # whether the latest engine became ready
-        self._earlier = Stats()  # the counts of the engines that have ended
+        self._earlier = EngineStats()  # the counts of the engines that have ended
         self._heard = False  # since the watch last looked
         self._sent = self._taken = 0  # messages to the engine, and those that it has acted on
         self._catching_up: deque[tuple[int, Callable[[], None]]] = deque()
@@ -69,7 +69,7 @@ class Supervisor:
         unsent = sum(not (self.ready and ticket.admitted) for ticket in self.inflight.values())
         return self.stats.waiting + unsent
 
-    def submit(self, requests: Sequence[Request], deliver: Callable[[Output], None]) -> None:
+    def submit(self, requests: Sequence[Request], deliver: Callable[[EngineOutput], None]) -> None:
         tickets = {request.id: Ticket(request, deliver) for request in requests}
         self.inflight |= tickets
         if self.open:
@@ -97,7 +97,7 @@ class Supervisor:
         for number, ticket in list(self.inflight.items()):
             if number in self.inflight and (ticket.started or not only_started):
                 self.cancel(number)
-                ticket.deliver(Output(number, failure=Failure(code, message)))
+                ticket.deliver(EngineOutput(number, failure=Failure(code, message)))
 
     async def run(self, start: Start) -> None:
         """Runs until it is cancelled, which stops the engine gracefully and waits for its end.
@@ -150,7 +150,7 @@ class Supervisor:
                 raise
             finally:
                 self._writer = self.pid = None
-                self.stats = self._earlier = Stats(
+                self.stats = self._earlier = EngineStats(
                     counts=self.stats.counts, clears=self.stats.clears
                 )
                 self._catch_up(self._sent)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from launcher.engine.protocol.request import Biases, Sampling
+from launcher.engine.protocol.request import LogitBias, SamplingParams
 from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation
 from launcher.text.prompt import BadPrompt, Prompt
@@ -99,14 +99,14 @@ class GenerationBody(Object):
     def param(self, field: str) -> str:
         return self.params.get(field, field)
 
-    def sampling(self, codec: Codec) -> Sampling:
+    def sampling(self, codec: Codec) -> SamplingParams:
         bias = {int(token): value for token, value in self.logit_bias.items()}
         _check_tokens(codec, list(bias), "logit_bias")
-        return Sampling.over(
+        return SamplingParams.over(
             codec.sampling_defaults,
             **self.model_dump(include=_SAMPLING_FIELDS),
             seed=None if self.seed == _RANDOM_SEED else self.seed,
-            logit_bias=Biases.of(bias) if bias else None,
+            logit_bias=LogitBias.of(bias) if bias else None,
             logprobs=self.alternatives,
         )
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 import pytest
 from mlx_lm.utils import load_model
 
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.planning.grammars import Grammar
 from launcher.text.codec import Codec
 from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt
@@ -71,12 +71,12 @@ def test_a_sum_inside_a_compiled_function_reaches_the_other_rank(tiny, tmp_path)
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 def test_sampling_grammars_scoring_and_a_draft_model(tiny, tmp_path, family):
     model, draft = tiny(family, num_hidden_layers=6), tiny(seed=1)
-    drawn = Sampling(temperature=0.8, top_p=0.9, seed=7, logprobs=1)
+    drawn = SamplingParams(temperature=0.8, top_p=0.9, seed=7, logprobs=1)
     requests = [
         Request(0, prompt(40), 24, drawn),
         Request(1, prompt(5), 12, replace(drawn, presence_penalty=1.0, logit_bias={9: 3.0})),
         Request(2, prompt(7), 8, grammar=Grammar("start: /[a-c]{20}/")),
-        Request(3, prompt(50), 2, Sampling(logprobs=0), prompt_logprobs=True),
+        Request(3, prompt(50), 2, SamplingParams(logprobs=0), prompt_logprobs=True),
     ]
     alone = engine_for(model, SMALL_STEPS)
     alone.use_vocabulary(Codec(model, alone.scheduler.capacity.costs.model_spec, False).vocabulary)

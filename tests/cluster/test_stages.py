@@ -10,7 +10,7 @@ from launcher.engine.backends.choice import backends_for
 from launcher.engine.model.loading import load_part
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.model.stack import find_sections
-from launcher.engine.protocol.step import Work
+from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.hardware.gauge import Reading
 from tests.engine.test_parity import prompt
@@ -59,7 +59,9 @@ def test_a_stage_for_each_layer_gives_the_whole_models_logits(tiny, tmp_path, ca
     for start, stop in ((0, 30), (30, 39), (39, 40)):
         passed = mx.array(tokens[start:stop], mx.uint32)
         for runner in runners:
-            passed, _ = runner.forward([Work(tokens[start:stop], start, table, True)], passed)
+            passed, _ = runner.forward(
+                [ScheduledSeq(tokens[start:stop], start, table, True)], passed
+            )
         logits.append(passed)
     whole = load_model(folder)[0]
     expected = whole(mx.array([tokens]), cache=make_prompt_cache(whole))[0]

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from launcher.engine.execution import constraints
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.planning.grammars import Grammar, matcher_bytes
 from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message
@@ -45,7 +45,7 @@ def ask(folder, number, schema=SCHEMA, text="hi", **sampling):
     codec = codec_for(folder)
     chat = Conversation([Message("user", text)], output_schema=schema, thinking=False)
     prompt = codec.encode_chat(chat, 4096)
-    sampling = Sampling(**{"temperature": 1.0, "seed": number, **sampling})
+    sampling = SamplingParams(**{"temperature": 1.0, "seed": number, **sampling})
     return Request(
         number, prompt.tokens, 400, sampling, codec.stop_tokens, grammar=grammar_of(prompt)
     )

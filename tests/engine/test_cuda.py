@@ -8,7 +8,7 @@ from launcher.engine.backends.cuda import addressed
 from launcher.engine.model.examine import examine
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.request import Request
-from launcher.engine.protocol.step import BlockChanges, Copy, Work
+from launcher.engine.protocol.scheduler_output import BlockChanges, BlockCopy, ScheduledSeq
 from launcher.settings.schema import Fast
 from tests.support.cuda import assert_same_distributions, device, error, steered  # noqa: F401
 from tests.support.models import BASE, FAMILIES, build_model
@@ -50,11 +50,13 @@ def test_logits_of_whole_models(family, bits, fast, caplog):
     pools = {layer.pool for layer in runner.cache_layout.layers}
     tables = [{pool: (10 * row + n,) for n, pool in enumerate(pools)} for row in range(3)]
     runner.apply(BlockChanges(grown=tables))
-    runner.forward([Work(p[:-1], 0, table) for p, table in zip(prompts, tables, strict=False)])
-    runner.apply(BlockChanges(copies=[Copy(p, *tables[0][p], *tables[2][p]) for p in pools]))
+    runner.forward(
+        [ScheduledSeq(p[:-1], 0, table) for p, table in zip(prompts, tables, strict=False)]
+    )
+    runner.apply(BlockChanges(copies=[BlockCopy(p, *tables[0][p], *tables[2][p]) for p in pools]))
     prompts.append([*prompts[0][:-1], 5])
     rows = zip(prompts, tables, strict=True)
-    logits, _ = runner.forward([Work(p[-1:], len(p) - 1, table, True) for p, table in rows])
+    logits, _ = runner.forward([ScheduledSeq(p[-1:], len(p) - 1, table, True) for p, table in rows])
     mx.eval(logits)
     assert not caplog.messages  # such as that a step could not be replayed
     mx.disable_compile()

@@ -9,7 +9,7 @@ import pytest
 from launcher.engine.backends.cuda import chunked_scan, head_norms, paged, recurrent
 from launcher.engine.model.layers import Heads, Layer, Quantization, Recurrence
 from launcher.engine.model.layout import Layout
-from launcher.engine.protocol.step import GONE
+from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.planning.shape import FULL, Pool
 from tests.support.cuda import build, device, error, use_device  # noqa: F401
 
@@ -107,8 +107,8 @@ def test_a_long_row_is_merged_from_many_splits():
 def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
     heads = Heads(1, 32, mx.bfloat16)
     store = paged.PagedStore([Layer("attention", Pool(window=1), heads, heads)])
-    store.allocate((GONE, 7))
-    table = store.build_metadata(Layout([300, 0], [1, 0], packed=True), [(GONE, 7), ()])
+    store.allocate((NULL_BLOCK, 7))
+    table = store.build_metadata(Layout([300, 0], [1, 0], packed=True), [(NULL_BLOCK, 7), ()])
     view = store.layer_caches(Layout([], [1, 1], packed=True), table)[0].cache
     x = mx.random.normal((2, 1, 1, 32)).astype(mx.bfloat16)
     out = view.update_and_fetch(x, x)[0].attend(x, 1.0, None, None)

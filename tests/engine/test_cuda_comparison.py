@@ -6,7 +6,7 @@ import pytest
 from launcher.engine.backends.cuda import paged, products, recurrent
 from launcher.engine.execution import startup
 from launcher.engine.execution.comparison import tally
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.planning.document import explain, with_readings
 from tests.support.cuda import device  # noqa: F401
 from tests.support.plans import plan_for, run, start, with_kernels
@@ -21,7 +21,7 @@ def plans(tiny, family, overrides=None):
 
 
 def logprobs(engine):
-    request = Request(0, range(1, 9), 3, Sampling(logit_bias={9: 8}, logprobs=0))
+    request = Request(0, range(1, 9), 3, SamplingParams(logit_bias={9: 8}, logprobs=0))
     return [output.token.logprob for output in run(engine, [request])[0]]
 
 

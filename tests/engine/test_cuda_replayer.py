@@ -7,7 +7,7 @@ import pytest
 from launcher.engine.backends.cuda.replay import driver, elementwise
 from launcher.engine.backends.cuda.replayer import padded_rows
 from launcher.engine.protocol.request import Request
-from launcher.engine.protocol.step import Work
+from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from tests.support.cuda import assert_same_distributions, device, steered  # noqa: F401
 from tests.support.plans import plan_for, run, start, with_kernels
 
@@ -46,7 +46,7 @@ def test_a_pass_that_is_set_up_ahead_of_its_tokens_gives_the_same_logits(model):
     engine, _ = started(model, {"batch.parallel": 6})
     runner, blocks = engine.executor.runner, engine.scheduler.blocks
     tokens = np.arange(3, 8, dtype=np.uint32)  # five rows, in a graph for six
-    work = [Work([int(t)], 0, blocks.extend(blocks.empty, 1, 1, 1), True) for t in tokens]
+    work = [ScheduledSeq([int(t)], 0, blocks.extend(blocks.empty, 1, 1, 1), True) for t in tokens]
     runner.apply(blocks.take_changes())
     early = runner.ahead(work, mx.zeros(5, mx.uint32))(tokens)
     assert mx.array_equal(early, runner.forward(work).logits)

@@ -10,7 +10,7 @@ import mlx.core as mx
 import pytest
 
 from launcher.engine.execution.persistence import Persistence
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.settings.sizes import MIB
 from tests.support.cuda import device  # noqa: F401
 from tests.support.models import write_model
@@ -26,7 +26,7 @@ def on_disk(folder, **more):
 
 
 def ask(engine, prompt, tokens=6, boundaries=()):
-    request = Request(0, prompt, tokens, Sampling(logprobs=0), boundaries=boundaries)
+    request = Request(0, prompt, tokens, SamplingParams(logprobs=0), boundaries=boundaries)
     return run(engine, [request])[0]
 
 
@@ -83,7 +83,7 @@ def test_entries_that_memory_cannot_keep_come_from_the_disk(tiny, tmp_path, fami
     engine = engine_for(tiny(family), on_disk(tmp_path, prompt_cache__limit="2KiB"))
     prompts = [PROMPT[:300] + [70 + n] * 300 for n in range(3)]
     cold = [ask(engine, prompt) for prompt in prompts]
-    requests = [Request(n, prompts[n % 3], 6, Sampling(logprobs=0)) for n in range(6)]
+    requests = [Request(n, prompts[n % 3], 6, SamplingParams(logprobs=0)) for n in range(6)]
     for number, outputs in run(engine, requests).items():
         assert outputs[0].cached_tokens == 592
         assert_same(outputs, cold[number % 3])

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request, SamplingParams
 from tests.support.models import write_model
 from tests.support.plans import engine_for, rows_of, run, tokens_of, watch
 
@@ -61,7 +61,9 @@ def test_a_fault_in_the_scheduler_is_not_recovered_from(tiny, recovery, method):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("options", [Sampling(), Sampling(temperature=1, top_p=0.9, logprobs=2)])
+@pytest.mark.parametrize(
+    "options", [SamplingParams(), SamplingParams(temperature=1, top_p=0.9, logprobs=2)]
+)
 def test_weights_that_give_nan_fail_the_requests_that_meet_them(tmp_path, overlap, options):
     path = str(write_model(tmp_path) / "model.safetensors")
     weights = mx.load(path)

@@ -10,7 +10,7 @@ import pytest
 
 from launcher.engine.execution.startup import restart_engine
 from launcher.engine.model.weights import parameter_bytes
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.errors import DoesNotFit
 from launcher.hardware.gauge import Reading
 from launcher.settings.sizes import GIB, MIB
@@ -51,7 +51,7 @@ def test_reservations_cover_what_is_allocated_and_all_of_it_is_freed(tiny, famil
     engine = engine_for(tiny(family), overrides)
     weights, options = (
         engine.executor.allocator.weights_bytes,
-        Sampling(temperature=1, top_p=0.9, logprobs=3),
+        SamplingParams(temperature=1, top_p=0.9, logprobs=3),
     )
     for request in [
         *requests(3, 150, 120),
@@ -166,7 +166,11 @@ def test_a_kv_budget_is_named_where_it_is_the_limit(tiny):
 
 def test_no_option_passes_the_prompt_cache_cap(tiny):
     engine = engine_for(tiny(**WIDE), {"prompt_cache.limit": "6MiB"})
-    for options in (Sampling(), Sampling(temperature=1, seed=3), Sampling(logprobs=2)):
+    for options in (
+        SamplingParams(),
+        SamplingParams(temperature=1, seed=3),
+        SamplingParams(logprobs=2),
+    ):
         run(engine, requests(3, sampling=options))
         assert engine.stats().prompt_cache_bytes // MIB == 4
     kept = list(engine.scheduler.prompt_cache.entries)
@@ -195,7 +199,7 @@ def test_limits_reach_mlx_and_the_log(tiny, monkeypatch, caplog, wired, expected
 @pytest.mark.parametrize("family", ["hybrid", "mamba", "sparse-mla", "sliding"])
 def test_no_graph_grows_in_a_batch_that_never_drains(tiny, family):
     engine = engine_for(tiny(family))
-    engine.add(Request(0, [1] * 9, 400, Sampling(frequency_penalty=0.5)))
+    engine.add(Request(0, [1] * 9, 400, SamplingParams(frequency_penalty=0.5)))
 
     def pending_nodes():
         mx.export_to_dot(dot := io.StringIO(), arrays_in(engine.executor.runner.stores))

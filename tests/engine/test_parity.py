@@ -10,7 +10,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import RotatingKVCache
 from mlx_lm.utils import load_model
 
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.scheduling.prefixes import MIN_WAIT_TOKENS
 from tests.support.models import FAMILIES
 from tests.support.plans import engine_for, plan_for, rows_of, run, tokens_of, watch
@@ -30,7 +30,7 @@ def reference(folder, tokens, count):
 
 
 def ask(number, tokens, count, **options):
-    return Request(number, tokens, count, Sampling(logprobs=0), **options)
+    return Request(number, tokens, count, SamplingParams(logprobs=0), **options)
 
 
 def assert_same(folder, request, outputs):
@@ -106,7 +106,7 @@ def test_the_log_probabilities_of_a_prompt_come_whole_also_when_it_is_cached_or_
     engine, tokens = engine_for(tiny(family), SMALL_STEPS), prompt(150)
     engine.overlap = overlap
     run(engine, [ask(0, tokens, 2)])
-    request = Request(1, tokens, 4, Sampling(logprobs=2), prompt_logprobs=True)
+    request = Request(1, tokens, 4, SamplingParams(logprobs=2), prompt_logprobs=True)
     engine.add(request)
     outputs = engine.step() + engine.step()
     engine.scheduler.queue.preempt(engine.scheduler.queue.running[0])
@@ -165,7 +165,7 @@ def test_lookup_gives_the_same_answers_where_it_is_right_and_where_it_is_wrong(
     tiny, family, overlap
 ):
     """Biases leave a few tokens to choose from, so that any three of them soon come again."""
-    options = Sampling(1.0, logit_bias={5: 12, 6: 10, 7: 9}, seed=3, logprobs=0)
+    options = SamplingParams(1.0, logit_bias={5: 12, 6: 10, 7: 9}, seed=3, logprobs=0)
     requests = [Request(n, prompt(225 + n), 60, replace(options, seed=n)) for n in range(2)]
     expected = run(engine_for(tiny(family)), requests)
     engine = engine_for(tiny(family), {"model.lookup_tokens": 7})

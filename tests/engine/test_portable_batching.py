@@ -8,8 +8,8 @@ import pytest
 
 from launcher.engine.backends.portable import slots
 from launcher.engine.backends.portable.slabs import Slabs
-from launcher.engine.protocol.request import Request, Sampling
-from launcher.engine.protocol.step import Work
+from launcher.engine.protocol.request import Request, SamplingParams
+from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from tests.engine.test_parity import ask, assert_same, prompt
 from tests.support.graphs import next_step, operations
 from tests.support.plans import engine_for, plan_for, run, tokens_of
@@ -98,7 +98,9 @@ def test_rows_stay_in_one_call_beside_one_whose_guesses_are_checked(tiny):
     engine = decoding(engine_for(tiny()), range(20, 28))
     rows = engine.scheduler.queue.running
     work = [
-        Work([5], e.num_computed_tokens, e.block_table, True, num_draft_tokens=2 * (e is rows[3]))
+        ScheduledSeq(
+            [5], e.num_computed_tokens, e.block_table, True, num_draft_tokens=2 * (e is rows[3])
+        )
         for e in rows
     ]
     fed = mx.array([5] * 10)
@@ -181,7 +183,7 @@ def test_a_row_does_not_inherit_what_is_not_a_number(tiny):
         for part in (part for parts in layer.values() for part in parts):
             part[1] = mx.nan
     assert [output.request_id for output in engine.step() if output.failure] == [1]
-    engine.add(request := Request(7, prompt(9), 5, Sampling(logprobs=0)))
+    engine.add(request := Request(7, prompt(9), 5, SamplingParams(logprobs=0)))
     outputs = [output for _ in range(5) for output in engine.step() if output.request_id == 7]
     assert_same(tiny(), request, outputs)
 

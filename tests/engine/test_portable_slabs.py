@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from launcher.engine.backends.portable.pages import PageStore
 from launcher.engine.model.layers import Heads, Layer
 from launcher.engine.model.layout import Layout
-from launcher.engine.protocol.step import GONE
+from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.planning.shape import FULL, PAGE_TOKENS, Pool
 
 LAYERS, HEADS = 3, Heads(1, 32, mx.float32)
@@ -36,14 +36,14 @@ def test_pages_keep_their_contents_within_the_allowance(events, pool):
         elif kind == "grow":
             running[row] += (next(serial),)
         elif kind == "slide" and pool.window:
-            running[row] = (GONE,) * (len(running[row]) - 1) + running[row][-1:]
+            running[row] = (NULL_BLOCK,) * (len(running[row]) - 1) + running[row][-1:]
         elif kind == "rest":
             resting = [running.pop(row), *resting[:2]]
         elif kind == "leave":
             del running[row]
         elif kind == "allow":
             spare = n
-        live = {page for table in running + resting for page in table} - {GONE}
+        live = {page for table in running + resting for page in table} - {NULL_BLOCK}
         store.free(held - live)
         store.allocate_padded(running, spare)
         for page in live - held:

@@ -7,7 +7,7 @@ import pytest
 from launcher import Generator, LaunchError
 from launcher.engine.backends.cuda.replay.tracing import trace
 from launcher.engine.execution.sampling import Sampler, sample
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request, SamplingParams
 from tests.support.plans import engine_for, plan_for, run, tokens_of
 
 SHARES = [0.1, 0.5, 0.25, 0.15]
@@ -35,7 +35,7 @@ def draw(options, count=3000, history=(), prompt_length=0):
     ],
 )
 def test_the_distribution(options, weights):
-    counts = Counter(token.id for token in draw(Sampling(**{"temperature": 1, **options})))
+    counts = Counter(token.id for token in draw(SamplingParams(**{"temperature": 1, **options})))
     for token, weight in enumerate(weights):
         assert counts[token] / 3000 == pytest.approx(
             weight / sum(weights), abs=0.03 if weight else 0
@@ -44,7 +44,9 @@ def test_the_distribution(options, weights):
 
 def test_penalties_count_the_answer_and_repetition_the_prompt_too():
     def shifts(**options):
-        (token,) = draw(Sampling(logprobs=4, **options), 1, history=[0, 1, 1, 2], prompt_length=1)
+        (token,) = draw(
+            SamplingParams(logprobs=4, **options), 1, history=[0, 1, 1, 2], prompt_length=1
+        )
         logprobs = dict(token.alternatives)
         plain = mx.log(mx.array(SHARES)).tolist()
         return [logprobs[n] - logprobs[3] - plain[n] + plain[3] for n in range(3)]
@@ -59,12 +61,12 @@ def test_penalties_count_the_answer_and_repetition_the_prompt_too():
 @pytest.mark.parametrize("overlap", [False, True])
 def test_staggered_requests_with_different_options_each_equal_their_solo_answer(tiny, overlap):
     options = [
-        Sampling(),
-        Sampling(temperature=1, seed=1),
-        Sampling(logit_bias={40: 100}),
-        Sampling(temperature=0.7, top_p=0.5, seed=2, presence_penalty=1),
-        Sampling(frequency_penalty=2, logprobs=3),
-        Sampling(temperature=1, seed=3),
+        SamplingParams(),
+        SamplingParams(temperature=1, seed=1),
+        SamplingParams(logit_bias={40: 100}),
+        SamplingParams(temperature=0.7, top_p=0.5, seed=2, presence_penalty=1),
+        SamplingParams(frequency_penalty=2, logprobs=3),
+        SamplingParams(temperature=1, seed=3),
     ]
     requests = [Request(n, [5, 6, 7], 8 + 3 * n, each) for n, each in enumerate(options)]
     engine = engine_for(tiny())
@@ -83,7 +85,10 @@ def test_the_python_api_refuses_options_out_of_range(tiny, option):
 
 @pytest.mark.parametrize("penalty", [0.0, 0.5])
 def test_only_one_kind_of_gather_has_to_be_compiled(penalty):
-    options = [Sampling(logprobs=2, presence_penalty=penalty), Sampling(temperature=1.0, top_p=0.5)]
+    options = [
+        SamplingParams(logprobs=2, presence_penalty=penalty),
+        SamplingParams(temperature=1.0, top_p=0.5),
+    ]
 
     def step(logits):
         sampled = sample(logits, [Sampler(each, [1, 2], 1, 8) for each in options], [2, 2])

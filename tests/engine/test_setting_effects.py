@@ -13,7 +13,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.errors import LaunchError
 from launcher.hardware.gauge import Reading
 from launcher.settings.declarations import DECLARATIONS
@@ -39,7 +39,7 @@ ON_A_MAC = {"profile": "m-series-16g", "hardware": None}
 
 
 def asks(number, length=40, answer=6):
-    return [Request(n, [n + 1] * length, answer, Sampling(logprobs=0)) for n in range(number)]
+    return [Request(n, [n + 1] * length, answer, SamplingParams(logprobs=0)) for n in range(number)]
 
 
 def engine_with(model, setting, **machine):
@@ -122,7 +122,9 @@ def mib_held_after(requests):
 def remembers_the_middle(tiny, setting):
     engine = engine_with(tiny(), {"prompt_cache.enabled": False, **setting})
     prompts = [[1] * 10 + [middle] * 10 + [2] * 80 for middle in (3, 4)]
-    outputs = run(engine, [Request(n, p, 1, Sampling(logprobs=0)) for n, p in enumerate(prompts)])
+    outputs = run(
+        engine, [Request(n, p, 1, SamplingParams(logprobs=0)) for n, p in enumerate(prompts)]
+    )
     return outputs[0][0].token.logprob != pytest.approx(outputs[1][0].token.logprob, abs=1e-6)
 
 
@@ -134,7 +136,7 @@ def most_tokens_at_once(tiny, setting):
 
 def most_tokens_of_a_repeat(tiny, setting):
     engine = engine_with(tiny(), setting)
-    engine.add(Request(0, [5] * 9 + [6] + [5] * 30, 60, Sampling(logit_bias={5: 100})))
+    engine.add(Request(0, [5] * 9 + [6] + [5] * 30, 60, SamplingParams(logit_bias={5: 100})))
     return max(len(engine.step()) for _ in range(7))
 
 

@@ -5,7 +5,7 @@ import json
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-from launcher.engine.protocol.request import Failure, Output, Token
+from launcher.engine.protocol.request import EngineOutput, Failure, Token
 from server.allowance import Allowance, Charge
 from server.api.bodies import Limits, parse
 from server.api.routes import GENERATING, QUERYING
@@ -55,7 +55,7 @@ def answer(codec, route, text, **fields):
         limit = min(request.max_tokens or LIMITS.context, LIMITS.context - len(request.prompt))
         for count, token in enumerate(tokens[:limit], 1):
             finish = "stop" if count == len(tokens) else "length" if count == limit else None
-            deliver(Output(request.id, Token(token), finish))
+            deliver(EngineOutput(request.id, Token(token), finish))
 
     async def send(message):
         sent.append(message.get("body", b""))

@@ -14,7 +14,7 @@ import tomli_w
 from launcher.checkpoint import fetch_models
 from launcher.engine.children.child import Child
 from launcher.engine.protocol.messages import Cancel, Start, Submit
-from launcher.engine.protocol.stats import Readback
+from launcher.engine.protocol.stats import EngineInfo
 from launcher.text.codec import Codec
 from tests.support.commands import LAUNCH, Server, environment, eventually
 from tests.support.plans import plan_for
@@ -60,7 +60,7 @@ def engines(profile, overrides=None, change=lambda plan: plan, child=WORKER):
 class Lead:
     def __init__(self, child):
         self.child, self.stats = child, None
-        while not isinstance(message := child.receive(600), Readback):
+        while not isinstance(message := child.receive(600), EngineInfo):
             pass
         self.readback = message
 

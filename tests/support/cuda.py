@@ -8,7 +8,7 @@ import mlx.core as mx
 import pytest
 
 from launcher.engine.backends.cuda import device as cuda_device
-from launcher.engine.protocol.request import Sampling
+from launcher.engine.protocol.request import SamplingParams
 from tests.support import cuda_emulator
 from tests.support.plans import tokens_of
 
@@ -40,7 +40,7 @@ def error(actual, expected):
 
 def steered(vocab_size=320):
     """Options whose bias fixes every token, and which report the whole distribution beside it."""
-    return Sampling(logit_bias={9: 8}, logprobs=vocab_size)
+    return SamplingParams(logit_bias={9: 8}, logprobs=vocab_size)
 
 
 def assert_same_distributions(outputs, expected):

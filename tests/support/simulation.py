@@ -4,9 +4,9 @@ from collections import deque
 from concurrent.futures import Future
 from functools import partial
 
-from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.request import Token
-from launcher.engine.protocol.step import Results
+from launcher.engine.protocol.scheduler_output import ModelRunnerOutput
 from launcher.engine.scheduling.blocks import blocks_of
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
@@ -65,7 +65,7 @@ class Simulation:
         plan = plan_for(None, defaults | {k.replace("__", "."): v for k, v in overrides.items()})
         self.limit = size = int(room_mib * MIB)
         context = longest(9000, lambda length: self.costs.chat_bytes(length, 16) <= size)
-        room = Room(size, context, self.costs, None, 16, plan.budget)
+        room = Capacity(size, context, self.costs, None, 16, plan.budget)
         self.scheduler = Scheduler(SchedulerConfig.of(plan.settings), room)
         self.roster = self.scheduler.queue
         self.blocks, self.sizes, self.outputs, self.now, self.read = {}, {}, [], 0, 0
@@ -103,7 +103,7 @@ class Simulation:
         if not step.continues:
             self._change(step.blocks)
             self._check(step)
-        results = Results(scheduled_seqs=step.scheduled_seqs)
+        results = ModelRunnerOutput(scheduled_seqs=step.scheduled_seqs)
         for work in step.scheduled_seqs:
             self._feed(work)
             if work.sampling_state:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.engine.protocol.request import Sampling
+from launcher.engine.protocol.request import SamplingParams
 from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message, Tool
 from launcher.text.prompt import BadPrompt, PromptTooLong
@@ -96,10 +96,10 @@ def test_sampling_defaults_come_from_the_model(tiny, tmp_path, codec):
     generation = {"do_sample": True, "temperature": 0.6, "top_k": 20, "eos_token_id": [3, 4]}
     (folder / "generation_config.json").write_text(json.dumps(generation))
     own = Codec(folder, plan_for(tiny()).fit.model_spec, False)
-    sampling = Sampling.over(own.sampling_defaults, temperature=None, top_k=-1, top_p=0.5)
+    sampling = SamplingParams.over(own.sampling_defaults, temperature=None, top_k=-1, top_p=0.5)
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.6, 0, 0.5)
     assert own.stop_tokens == {3, 4, END}
-    assert Sampling.over(codec.sampling_defaults).temperature == 0
+    assert SamplingParams.over(codec.sampling_defaults).temperature == 0
 
 
 @pytest.mark.parametrize(

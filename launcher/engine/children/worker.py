@@ -12,7 +12,7 @@ from launcher import progress
 from launcher.engine.children.parent import Parent
 from launcher.engine.execution.process_setup import prepare_process
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Update
-from launcher.engine.protocol.stats import Readback
+from launcher.engine.protocol.stats import EngineInfo
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import Reading, make_gauge
@@ -35,7 +35,7 @@ def main(parent: Parent) -> None:
     parent.send(Stop())
 
 
-def _running(order: Start, parent: Parent) -> AbstractContextManager[tuple["Engine", Readback]]:
+def _running(order: Start, parent: Parent) -> AbstractContextManager[tuple["Engine", EngineInfo]]:
     if order.plan.cluster:
         from launcher.engine.cluster.rank import Rank
 

@@ -11,7 +11,7 @@ from launcher.engine.cluster.channel import Channel
 from launcher.engine.cluster.parts import Part
 from launcher.engine.execution.allocator import settle
 from launcher.engine.execution.calibration import Calibration
-from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 
 
@@ -21,7 +21,7 @@ class Follower:
     part: Part
     calibration: Calibration
     warnings: tuple[str, ...]
-    on_ready: Callable[[Room], None]
+    on_ready: Callable[[Capacity], None]
     on_alive: Callable[[], None]
 
     def follow(self) -> NoReturn:
@@ -49,7 +49,7 @@ class Follower:
             self.on_alive()
         return order.tokens
 
-    def _measure(self) -> Room:
+    def _measure(self) -> Capacity:
         self.calibration.executor.reset()
         room = self.calibration.determine_capacity()
         gc.freeze()
@@ -60,7 +60,7 @@ class Follower:
         )
         return room
 
-    def _watch(self, room: Room) -> None:
+    def _watch(self, room: Capacity) -> None:
         allocator, guard = self.calibration.executor.allocator, self.calibration.memory_monitor
         if (verdict := allocator.judge(guard)).ceiling_bytes < room.available_bytes:
             settle()

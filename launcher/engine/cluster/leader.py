@@ -12,15 +12,19 @@ from typing import NamedTuple
 
 from launcher.engine.cluster.peers import Peers
 from launcher.engine.execution.engine import Engine
-from launcher.engine.protocol.request import Output
-from launcher.engine.protocol.step import Results, Step, Work
+from launcher.engine.protocol.request import EngineOutput
+from launcher.engine.protocol.scheduler_output import (
+    ModelRunnerOutput,
+    ScheduledSeq,
+    SchedulerOutput,
+)
 from launcher.engine.scheduling.memory_monitor import MemoryStatus
 
 
 class _Batch(NamedTuple):
-    work: list[Work]
+    work: list[ScheduledSeq]
     began: float
-    step: Step | None = None  # what must be prepared before it runs
+    step: SchedulerOutput | None = None  # what must be prepared before it runs
 
 
 @dataclass
@@ -36,7 +40,7 @@ class Leader(Engine):
     def busy(self) -> bool:
         return bool(self._flight) or super().busy
 
-    def _step(self) -> list[Output]:
+    def _step(self) -> list[EngineOutput]:
         if self._may_schedule:
             step = self._schedule()
             self._launch(step)
@@ -51,7 +55,7 @@ class Leader(Engine):
         awaited = any(each.wants_logits for batch in self._flight for each in batch.work)
         return not awaited and len(self._flight) < self.batches
 
-    def _launch(self, step: Step) -> None:
+    def _launch(self, step: SchedulerOutput) -> None:
         # A draft's tokens are not known until it runs here, and a scored chunk is a pass apart.
         early = step.scheduled_seqs and not any(
             each.num_draft_tokens or each.prompt_logprobs_for for each in step.scheduled_seqs
@@ -64,7 +68,7 @@ class Leader(Engine):
         now = self.clock()
         self._flight += [_Batch(first, now, step), *(_Batch(work, now) for work in others)]
 
-    def _divide(self, work: list[Work]) -> list[list[Work]]:
+    def _divide(self, work: list[ScheduledSeq]) -> list[list[ScheduledSeq]]:
         """Chunks go last, where nothing waits for them, unless a row goes on from one."""
         chunks, rows = (
             [w for w in work if not w.sampling_state],
@@ -75,7 +79,7 @@ class Leader(Engine):
         needed = any(row.block_table is chunk.block_table for row in rows for chunk in chunks)
         return list(filter(None, [chunks, *parted] if needed else [*parted, chunks]))
 
-    def _land(self, batch: _Batch) -> list[Output]:
+    def _land(self, batch: _Batch) -> list[EngineOutput]:
         scheduler = self.scheduler
         if batch.step:
             self.executor.prepare(batch.step)
@@ -95,7 +99,7 @@ class Leader(Engine):
             )
         return scheduler.update_from_output(results, now, batch.began)
 
-    def step(self) -> list[Output]:
+    def step(self) -> list[EngineOutput]:
         """A failure is not survived, since the links may be in the middle of a transfer."""
         self._watch_when_due()
         return self._step() + self.scheduler.take_failures()
@@ -112,7 +116,7 @@ class Leader(Engine):
         )
 
 
-def _going_on(row: Work, results: Results) -> Work:
+def _going_on(row: ScheduledSeq, results: ModelRunnerOutput) -> ScheduledSeq:
     """With the token that it has just sampled. A row that has ended takes one idle step."""
     sampled = results.sampled[row.sampling_state.key] if row.sampling_state else None
     return row._replace(tokens=[sampled[-1].id]) if isinstance(sampled, list) else row

@@ -18,7 +18,7 @@ import numpy as np
 
 from launcher.engine.cluster.staging import Staging
 from launcher.engine.model.runner import Computed, ModelRunner
-from launcher.engine.protocol.step import Work
+from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.errors import LaunchError
 
 Tokens = Callable[[], list[int]]  # waits for all of a pass's
@@ -49,14 +49,14 @@ class Part(ABC):
         """Raise unless it can work with a rank that has such stores."""
 
     @abstractmethod
-    def run(self, work: Sequence[Work], tokens: Tokens) -> Computed:
+    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> Computed:
         """All of the work wants logits, or none of it does."""
 
 
 class PipelinePart(Part):
     """Hidden states go from each rank to the one below it."""
 
-    def run(self, work: Sequence[Work], tokens: Tokens) -> Computed:
+    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> Computed:
         if not (rank := self.group.rank()):
             return self._forward(work, tokens)
         hidden, unsettled = self._forward([w._replace(wants_logits=True) for w in work], tokens)
@@ -68,7 +68,7 @@ class PipelinePart(Part):
     def _send(self, data: mx.array, rank: int) -> None:
         mx.eval(mx.distributed.send(data, rank, group=self.group))
 
-    def _forward(self, work: Sequence[Work], tokens: Tokens) -> Computed:
+    def _forward(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> Computed:
         runner, count = self.runner, sum(each.length for each in work)
         if not (takes := runner.model.takes):
             if start := runner.ahead(work, mx.zeros(count, mx.uint32)):
@@ -116,7 +116,7 @@ class TensorPart(Part):
                 "others than rank 0. Start every node with --no-paged-attention."
             )
 
-    def run(self, work: Sequence[Work], tokens: Tokens) -> Computed:
+    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> Computed:
         mx.eval(computed := self.runner.forward(work, self._staging.tokens(tokens())))
         return computed
 

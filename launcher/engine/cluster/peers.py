@@ -9,7 +9,7 @@ from launcher.engine.cluster import wire
 from launcher.engine.cluster.channel import Channel
 from launcher.engine.cluster.parts import Part
 from launcher.engine.model.runner import Computed
-from launcher.engine.protocol.step import Step, Work
+from launcher.engine.protocol.scheduler_output import ScheduledSeq, SchedulerOutput
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 
 
@@ -46,20 +46,20 @@ class Peers:
                 )
         return list(self._ceilings.values())
 
-    def prepare(self, step: Step) -> None:
+    def prepare(self, step: SchedulerOutput) -> None:
         for channel, scale in zip(self.channels, self.scales, strict=True):
             self._send(channel, wire.Prepare.of(step, scale))
 
-    def announce(self, work: Sequence[Work]) -> None:
+    def announce(self, work: Sequence[ScheduledSeq]) -> None:
         """Of work that `forward` will be given later, in this order. `feed` must come next."""
         self._order(wire.Run.of(work))
         self._announced += 1
 
-    def feed(self, work: Sequence[Work]) -> None:
+    def feed(self, work: Sequence[ScheduledSeq]) -> None:
         """Let them start on the work that was announced last, now that it has its tokens."""
         self._order(wire.Feed(_tokens_of(work)))
 
-    def forward(self, work: Sequence[Work], fed: mx.array | None = None) -> Computed:
+    def forward(self, work: Sequence[ScheduledSeq], fed: mx.array | None = None) -> Computed:
         """As `ModelRunner.forward`, through the whole model."""
         if chunks := [each for each in work if not each.wants_logits]:
             self._run(chunks, _tokens_of(chunks))
@@ -67,7 +67,7 @@ class Peers:
             return self._run(rows, _tokens_of(rows) if fed is None else fed.tolist())
         return Computed(None, [])
 
-    def _run(self, work: Sequence[Work], tokens: list[int]) -> Computed:
+    def _run(self, work: Sequence[ScheduledSeq], tokens: list[int]) -> Computed:
         if self._announced:
             self._announced -= 1
         else:
@@ -83,5 +83,5 @@ class Peers:
         self.part.counts.update(order_bytes=channel.send(message))
 
 
-def _tokens_of(work: Sequence[Work]) -> list[int]:
+def _tokens_of(work: Sequence[ScheduledSeq]) -> list[int]:
     return [token for each in work for token in each.tokens]

@@ -28,9 +28,9 @@ from launcher.engine.execution.calibration import Calibration
 from launcher.engine.execution.engine import Engine
 from launcher.engine.execution.startup import finish_engine, load_executor
 from launcher.engine.model.unchanged import check_unchanged
-from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.messages import Start, Update, Waiting
-from launcher.engine.protocol.stats import Readback
+from launcher.engine.protocol.stats import EngineInfo
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.engine.scheduling.scheduler import Scheduler
@@ -61,7 +61,7 @@ class Rank:
         self._ending, self._told = threading.Lock(), 0.0
 
     @contextmanager
-    def running(self) -> Iterator[tuple[Engine, Readback]]:
+    def running(self) -> Iterator[tuple[Engine, EngineInfo]]:
         """Only rank 0 has an engine. On the others this never comes as far as its body."""
         try:
             yield self._start()
@@ -77,7 +77,7 @@ class Rank:
             log.exception("A step failed")
             raise LaunchError(f"The model failed: {error}") from None
 
-    def _start(self) -> tuple[Engine, Readback]:
+    def _start(self) -> tuple[Engine, EngineInfo]:
         plan, folders = self._order.plan, self._order.folders
         check_unchanged(
             folders[0], plan.fit.model_spec
@@ -99,20 +99,20 @@ class Rank:
         return self._lead(part, calibration, warnings)
 
     def _follow(self, part: Part, calibration: Calibration, warnings: tuple[str, ...]) -> NoReturn:
-        def ready(room: Room) -> None:
-            self._tell(Readback(room, {}, {}, {}))
+        def ready(room: Capacity) -> None:
+            self._tell(EngineInfo(room, {}, {}, {}))
 
         warnings += tuple(part.runner.graph_runner.warnings if part.runner.graph_runner else ())
         Follower(self._channels[0], part, calibration, warnings, ready, self._alive).follow()
 
     def _lead(
         self, part: Part, calibration: Calibration, warnings: tuple[str, ...]
-    ) -> tuple[Engine, Readback]:
+    ) -> tuple[Engine, EngineInfo]:
         plan, executor = calibration.plan, calibration.executor
         peers, others = Peers(self._channels, part, self._alive), list[wire.Measured]()
         executor.across_ranks, limits = peers.forward, SchedulerConfig.of(plan.settings)
 
-        def build(own: Room) -> Engine:
+        def build(own: Capacity) -> Engine:
             others[:] = peers.measure()
             for rank, each in enumerate(others, 1):
                 part.check_suits(each.stores, plan.settings.cluster.name(rank))

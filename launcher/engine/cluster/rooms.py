@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from launcher.engine.cluster import wire
-from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.request import Failure
 from launcher.planning.fit import longest
 from launcher.planning.plan import Plan
@@ -13,14 +13,14 @@ from launcher.settings.schema import Memory
 
 
 @dataclass(frozen=True)
-class SharedRoom(Room):
+class SharedRoom(Capacity):
     """Its bytes are counted as `TightestCosts` does, so messages give one node's real ones."""
 
     costs: TightestCosts
-    nodes: Sequence[Room] = field(kw_only=True)
+    nodes: Sequence[Capacity] = field(kw_only=True)
 
     @classmethod
-    def across(cls, plan: Plan, own: Room, others: Sequence[wire.Measured]) -> "SharedRoom":
+    def across(cls, plan: Plan, own: Capacity, others: Sequence[wire.Measured]) -> "SharedRoom":
         assert plan.cluster
         rooms = [own]
         for node, told in zip(plan.cluster.nodes[1:], others, strict=True):
@@ -30,7 +30,7 @@ class SharedRoom(Room):
             )
         together = TightestCosts.of([r.costs for r in rooms], [r.available_bytes for r in rooms])
         cap = own.kv_budget_bytes and together.count_cap(own.kv_budget_bytes)
-        shared = Room.of(
+        shared = Capacity.of(
             plan, together, plan.fit.room_bytes(plan.fit.context_limit) - own.available_bytes
         )
         context = longest(
@@ -53,7 +53,7 @@ class SharedRoom(Room):
         )
         return Failure("memory_pressure", message)
 
-    def _tightest(self, context: int) -> Room:
+    def _tightest(self, context: int) -> Capacity:
         return max(
             self.nodes,
             key=lambda r: r.costs.request_bytes(context, r.min_chunk) / r.available_bytes,

@@ -7,7 +7,13 @@ from typing import Annotated, Any, NamedTuple, get_args
 
 from pydantic import Field, TypeAdapter
 
-from launcher.engine.protocol.step import BlockChanges, BlockTable, Copy, Step, Work
+from launcher.engine.protocol.scheduler_output import (
+    BlockChanges,
+    BlockCopy,
+    BlockTable,
+    ScheduledSeq,
+    SchedulerOutput,
+)
 from launcher.planning.shape import Pool
 
 Hex = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -83,12 +89,12 @@ class Prepare:
 
     freed: list[int]
     grown: list[Table]
-    copies: list[Copy]
+    copies: list[BlockCopy]
     padding: list[tuple[Pool, int]]
     limits: tuple[int, int, int]
 
     @classmethod
-    def of(cls, step: Step, scale: float) -> "Prepare":
+    def of(cls, step: SchedulerOutput, scale: float) -> "Prepare":
         """For a node whose bytes the scheduler counts `scale` times."""
         blocks, counted = step.blocks, (step.buffer_bytes, step.active_bytes, step.working_bytes)
         buffers, active, working = (int(size / scale) for size in counted)
@@ -97,9 +103,9 @@ class Prepare:
             list(blocks.freed), grown, list(blocks.copies), padding, (buffers, active, working)
         )
 
-    def step(self, most_buffer_bytes: int) -> Step:
+    def step(self, most_buffer_bytes: int) -> SchedulerOutput:
         buffers, active, working = self.limits
-        return Step(
+        return SchedulerOutput(
             blocks=BlockChanges(
                 self.freed, list(map(dict, self.grown)), self.copies, dict(self.padding)
             ),
@@ -124,16 +130,18 @@ class Run:
     wants_logits: bool
 
     @classmethod
-    def of(cls, work: Sequence[Work]) -> "Run":
+    def of(cls, work: Sequence[ScheduledSeq]) -> "Run":
         rows = [
             Row(len(w.tokens), w.num_draft_tokens, w.position, _table(w.block_table)) for w in work
         ]
         return cls(rows, work[0].wants_logits)
 
-    def work(self) -> list[Work]:
+    def work(self) -> list[ScheduledSeq]:
         """With zeros in place of its tokens."""
         return [
-            Work([0] * known, position, dict(table), self.wants_logits, num_draft_tokens=guesses)
+            ScheduledSeq(
+                [0] * known, position, dict(table), self.wants_logits, num_draft_tokens=guesses
+            )
             for known, guesses, position, table in self.rows
         ]
 

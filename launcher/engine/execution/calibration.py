@@ -11,7 +11,7 @@ from launcher.engine.execution.executor import Executor
 from launcher.engine.execution.probe import measure_costs
 from launcher.engine.execution.process_setup import trim_heap
 from launcher.engine.execution.rehearsal import rehearse
-from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor
 from launcher.hardware.gauge import Reading
 from launcher.planning import ledger
@@ -42,7 +42,7 @@ class Calibration:
         if executor.runner.graph_runner:
             self._rehearse(self.determine_capacity())
 
-    def determine_capacity(self) -> Room:
+    def determine_capacity(self) -> Capacity:
         """The plan's room, less whatever the runtime and the weights take above their estimates."""
         fit = self.plan.fit
         gc.unfreeze()
@@ -61,7 +61,7 @@ class Calibration:
             overhead = self._overhead_bytes or overhead - fit.link_bytes
             self.measured[ledger.OVERHEAD] = overhead
             extra += overhead + _DRIFT_BYTES - fit.overhead_bytes
-        room = Room.of(self.plan, self._costs, extra if extra > _ROUNDING_BYTES else 0)
+        room = Capacity.of(self.plan, self._costs, extra if extra > _ROUNDING_BYTES else 0)
         room.check_holds(fit.short_context)
         return room
 
@@ -76,7 +76,7 @@ class Calibration:
             self.measured[ledger.ACTIVATIONS] = probed.working_bytes(context, step)
             self._costs = self._costs.at_least(probed)
 
-    def _rehearse(self, room: Room) -> None:
+    def _rehearse(self, room: Capacity) -> None:
         executor, settings = self.executor, self.plan.settings
         parallel, speculator = settings.batch.parallel, executor.draft_proposer
         executor.allocator.allow(0, room.available_bytes)

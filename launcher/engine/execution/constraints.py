@@ -8,13 +8,13 @@ import numpy as np
 
 from launcher.engine.model.backend import Upload
 from launcher.engine.protocol.request import Failure
-from launcher.engine.protocol.step import MASK_LATE, Mask, Work
+from launcher.engine.protocol.scheduler_output import MASK_LATE, Mask, ScheduledSeq
 
 MASK_WAIT_SECONDS = 0.04  # the longest that a step's other sequences wait for its masks
 
 
 def gather_masks(
-    rows: Sequence[tuple[int, Work]], fed: Sequence[int], vocab_size: int
+    rows: Sequence[tuple[int, ScheduledSeq]], fed: Sequence[int], vocab_size: int
 ) -> tuple[list[Mask | None], dict[int, Failure]]:
     """Return a mask for each row of logits, and by key the sequences that got none, with why.
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from launcher.engine.execution.allocator import settle
 from launcher.engine.execution.executor import Executor, Pending
-from launcher.engine.protocol.request import Output, Request
-from launcher.engine.protocol.stats import Stats
-from launcher.engine.protocol.step import Step
+from launcher.engine.protocol.request import EngineOutput, Request
+from launcher.engine.protocol.scheduler_output import SchedulerOutput
+from launcher.engine.protocol.stats import EngineStats
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS, MemoryMonitor, MemoryStatus
 from launcher.engine.scheduling.progress import progress_of, state_bytes
 from launcher.engine.scheduling.scheduler import Scheduler
@@ -70,7 +70,7 @@ class Engine:
     def cancel(self, request_id: int) -> None:
         self.scheduler.cancel(request_id)
 
-    def step(self) -> list[Output]:
+    def step(self) -> list[EngineOutput]:
         """Run one step, and recover if the model fails in it.
 
         A fault in the scheduler is raised instead, so that the process restarts: its counts of
@@ -97,7 +97,7 @@ class Engine:
         if disk.holds_blocks:
             log.warning("Gave up writing the prompt cache to disk after %d s.", FLUSH_SECONDS)
 
-    def _step(self) -> list[Output]:
+    def _step(self) -> list[EngineOutput]:
         """Decisions are made only while nothing is in flight."""
         previous, self._pending = self._pending, None
         disk = self.scheduler.disk
@@ -120,7 +120,7 @@ class Engine:
             results = previous()
         return self.scheduler.update_from_output(results, self.clock())
 
-    def _schedule(self) -> Step:
+    def _schedule(self) -> SchedulerOutput:
         step = self.scheduler.schedule(self.clock())
         if self.scheduler.started:
             self.on_start(self.scheduler.started)
@@ -152,10 +152,10 @@ class Engine:
     def _read_machine(self) -> MemoryStatus:
         return self.executor.allocator.judge(self.memory_monitor)
 
-    def stats(self) -> Stats:
+    def stats(self) -> EngineStats:
         scheduler, allocator = self.scheduler, self.executor.allocator
         roster = scheduler.queue
-        return Stats(
+        return EngineStats(
             *allocator.counters(),
             footprint_bytes=self._verdict.footprint_bytes,
             reserved_bytes=scheduler.reserved_bytes,

@@ -14,9 +14,14 @@ from launcher.engine.execution.scoring import WholePass, score
 from launcher.engine.execution.speculation import Speculator
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.request import Failure
-from launcher.engine.protocol.step import Choice, Results, Step, Work
+from launcher.engine.protocol.scheduler_output import (
+    ModelRunnerOutput,
+    SamplingState,
+    ScheduledSeq,
+    SchedulerOutput,
+)
 
-Pending = Callable[[], Results]  # waits for a step
+Pending = Callable[[], ModelRunnerOutput]  # waits for a step
 
 _NOT_NUMBERS = Failure(
     "engine_error",
@@ -37,14 +42,14 @@ class Executor:
         self._unmasked: set[int] = set()  # their samplers counted a token that was thrown away
         self._last: Sampled | None = None
 
-    def run(self, step: Step) -> Pending | None:
+    def run(self, step: SchedulerOutput) -> Pending | None:
         if not step.continues:
             self.prepare(step)
         return self.execute(step.scheduled_seqs, step.continues)
 
-    def execute(self, given: list[Work], continues: bool = False) -> Pending | None:
+    def execute(self, given: list[ScheduledSeq], continues: bool = False) -> Pending | None:
         """Run work of the step that was prepared last."""
-        results, forward = Results(), self.across_ranks or self.runner.forward
+        results, forward = ModelRunnerOutput(), self.across_ranks or self.runner.forward
         for each in given:
             if choice := each.prompt_logprobs_for:
                 tokens = score(forward, each, choice, self._vocab)
@@ -88,7 +93,7 @@ class Executor:
             self.draft_proposer.reset()
         self._samplers, self._last = {}, None
 
-    def prepare(self, step: Step) -> None:
+    def prepare(self, step: SchedulerOutput) -> None:
         if self.draft_proposer:
             self.draft_proposer.keep_only(step.drafted)
         while self._unmasked:
@@ -103,11 +108,13 @@ class Executor:
             self.draft_proposer.runner.layerwise_eval.most_bytes = most
         self.runner.apply(step.blocks)
 
-    def _sampler(self, choice: Choice) -> Sampler:
+    def _sampler(self, choice: SamplingState) -> Sampler:
         request = choice.request
         return Sampler(request.sampling, choice.tokens, len(request.prompt), self._vocab)
 
-    def _feed(self, given: list[Work], continues: bool) -> tuple[list[Work], mx.array | None]:
+    def _feed(
+        self, given: list[ScheduledSeq], continues: bool
+    ) -> tuple[list[ScheduledSeq], mx.array | None]:
         """The work, and its rows' tokens where the device has them before the host does."""
         if continues and self._last:
             return given, self._last.tokens
@@ -131,11 +138,11 @@ class Executor:
 
     def _collect(
         self,
-        results: Results,
-        rows: list[tuple[int, Work]],
+        results: ModelRunnerOutput,
+        rows: list[tuple[int, ScheduledSeq]],
         sampled: Sampled,
         checked: mx.array | None,
-    ) -> Results:
+    ) -> ModelRunnerOutput:
         # A download is quicker, but would wait for a step that overlaps. A cluster has none.
         replay = self.runner.graph_runner if self.across_ranks else None
         tokens, start = sampled.read(replay.download if replay else None), 0

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from launcher.engine.model.examine import signature
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.protocol.step import Work
+from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.planning.costs import Costs
 from launcher.planning.shape import ModelShape
@@ -91,7 +91,9 @@ def _transient_bytes(runner: ModelRunner, shape: ModelShape, chunks: list[int]) 
             mx.synchronize()
             mx.reset_peak_memory()
             with suppress(_DeepEnough):  # logits are asked for so that every layer runs, and left
-                runner.forward([Work([n % 64 for n in range(tokens)], position, table, True)])
+                runner.forward(
+                    [ScheduledSeq([n % 64 for n in range(tokens)], position, table, True)]
+                )
             mx.synchronize()
             position += tokens
         return int(max(mx.get_peak_memory() - mx.get_active_memory(), 0))

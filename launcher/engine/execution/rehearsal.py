@@ -7,7 +7,7 @@ import mlx.core as mx
 from launcher.engine.model.backend import Pass
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.model.stage import inputs_for
-from launcher.engine.protocol.step import MAX_CHECKED_TOKENS, Work
+from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.planning.costs import Costs
 
@@ -21,7 +21,7 @@ def rehearse(runner: ModelRunner, costs: Costs, room_bytes: int, parallel: int, 
         return
     chunk = min(chunk, _MAX_CHUNK)
 
-    def start(lengths: Sequence[int], tokens: int) -> list[Work]:
+    def start(lengths: Sequence[int], tokens: int) -> list[ScheduledSeq]:
         """Work for so many tokens in each of some new sequences. All other state is dropped."""
         mx.synchronize()
         runner.reset()
@@ -30,10 +30,13 @@ def rehearse(runner: ModelRunner, costs: Costs, room_bytes: int, parallel: int, 
         runner.apply(blocks.take_changes())
         sequences = list(zip(lengths, tables, strict=True))
         for length, table in sequences:
-            runner.forward([Work(range(length, 2 * length), 0, table)] if length else [])
-        return [Work(range(n, n + tokens), n, table, wants_logits=True) for n, table in sequences]
+            runner.forward([ScheduledSeq(range(length, 2 * length), 0, table)] if length else [])
+        return [
+            ScheduledSeq(range(n, n + tokens), n, table, wants_logits=True)
+            for n, table in sequences
+        ]
 
-    def described(work: list[Work], rows: int) -> Pass:
+    def described(work: list[ScheduledSeq], rows: int) -> Pass:
         tokens = mx.array([token for each in work for token in each.tokens], mx.uint32)
         return Pass(inputs_for(runner.model, tokens), *runner.build_metadata(work, rows))
 

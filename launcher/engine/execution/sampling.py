@@ -14,7 +14,7 @@ import numpy as np
 
 from launcher.engine.execution.picking import pick, pick_in_rows
 from launcher.engine.model.backend import Download, Upload
-from launcher.engine.protocol.request import Sampling, Token
+from launcher.engine.protocol.request import SamplingParams, Token
 
 MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows
 _NO_TOKEN = 2**32 - 1
@@ -24,7 +24,7 @@ class Sampler:
     """One row's options, and the counts that its penalties need."""
 
     def __init__(
-        self, options: Sampling, tokens: Sequence[int], prompt_length: int, vocab: int
+        self, options: SamplingParams, tokens: Sequence[int], prompt_length: int, vocab: int
     ) -> None:
         self.options = options
         self.bias = self.prompt = self.answer = None
@@ -112,7 +112,7 @@ def sample(
 
 
 def _draw(
-    logits: mx.array, options: Sequence[Sampling], positions: Sequence[int], upload: Upload
+    logits: mx.array, options: Sequence[SamplingParams], positions: Sequence[int], upload: Upload
 ) -> mx.array:
     vocab = logits.shape[-1]
     columns = [

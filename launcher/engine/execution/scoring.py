@@ -8,12 +8,16 @@ import mlx.core as mx
 from launcher.engine.execution.picking import pick_in_rows
 from launcher.engine.model.runner import Computed
 from launcher.engine.protocol.request import Token
-from launcher.engine.protocol.step import Choice, Work
+from launcher.engine.protocol.scheduler_output import SamplingState, ScheduledSeq
 
-WholePass = Callable[[Sequence[Work], mx.array | None], Computed]  # as `ModelRunner.forward`
+WholePass = Callable[
+    [Sequence[ScheduledSeq], mx.array | None], Computed
+]  # as `ModelRunner.forward`
 
 
-def score(forward: WholePass, work: Work, choice: Choice, vocab: int) -> list[Token] | None:
+def score(
+    forward: WholePass, work: ScheduledSeq, choice: SamplingState, vocab: int
+) -> list[Token] | None:
     """Read a chunk, and rate the token after each of its own. None if they are not numbers."""
     targets = list(choice.tokens[work.position + 1 : work.position + work.length + 1])
     logits, unsettled = forward([work], None)

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from launcher.engine.execution.picking import pick
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.protocol.step import BlockTable, Choice, Work
+from launcher.engine.protocol.scheduler_output import BlockTable, SamplingState, ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
 from launcher.planning.shape import SLOTS, ModelShape
 
@@ -38,7 +38,7 @@ class Speculator:
             self._blocks.release(blocks_of(self._rows.pop(key).table))
         self._apply()
 
-    def propose(self, wanted: list[tuple[Choice, int]]) -> dict[int, mx.array]:
+    def propose(self, wanted: list[tuple[SamplingState, int]]) -> dict[int, mx.array]:
         """Lazy tokens by key. One that is far behind reads a chunk, and no one gets any."""
         count = max(number for _, number in wanted)
         rows = [self._rows.setdefault(c.key, _Drafted(self._blocks.empty)) for c, _ in wanted]
@@ -61,7 +61,7 @@ class Speculator:
         guesses = mx.stack(columns, axis=1)
         return {choice.key: guesses[row, :number] for row, (choice, number) in enumerate(wanted)}
 
-    def _read(self, row: _Drafted, choice: Choice, count: int, ahead: int) -> Work:
+    def _read(self, row: _Drafted, choice: SamplingState, count: int, ahead: int) -> ScheduledSeq:
         """Work for its next tokens, with blocks for `ahead` guesses after them."""
         start, row.length = row.length, row.length + count
         table, end = (
@@ -72,13 +72,15 @@ class Speculator:
         self._apply()
         # Vocabularies are padded to different sizes, and MLX does not check an index.
         last = self._shape.vocab_size - 1
-        return Work([min(t, last) for t in choice.tokens[start : row.length]], start, row.table)
+        return ScheduledSeq(
+            [min(t, last) for t in choice.tokens[start : row.length]], start, row.table
+        )
 
     def _best(
         self, places: list[tuple[int, int, BlockTable]], fed: mx.array, lasts: list[int] | None
     ) -> mx.array:
         work = [
-            Work((), position, table, True, num_draft_tokens=count)
+            ScheduledSeq((), position, table, True, num_draft_tokens=count)
             for position, count, table in places
         ]
         logits, unsettled = self.runner.forward(work, fed)

@@ -23,8 +23,8 @@ from launcher.engine.model.loading import load_part, load_weights
 from launcher.engine.model.page_cache import competes_with_gpu
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.model.unchanged import check_unchanged
-from launcher.engine.protocol.capacity import Room
-from launcher.engine.protocol.stats import Readback
+from launcher.engine.protocol.capacity import Capacity
+from launcher.engine.protocol.stats import EngineInfo
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.hardware.gauge import Reading
@@ -42,7 +42,7 @@ def start_engine(
     overhead_bytes: int | None = None,
     *,
     use_disk: bool = True,
-) -> tuple[Engine, Readback]:
+) -> tuple[Engine, EngineInfo]:
     """`folders` hold the model and, if there is one, the draft. `read` measures the machine.
 
     `overhead_bytes` stands in for its measurement, which would now include waiting requests.
@@ -61,7 +61,7 @@ def start_engine(
 
 def restart_engine(
     engine: Engine, plan: Plan, read: Callable[[], Reading]
-) -> tuple[Engine, Readback]:
+) -> tuple[Engine, EngineInfo]:
     """An engine for a plan that differs only in batching and cache limits, on the same weights."""
     old = engine.executor
     old.reset()
@@ -90,8 +90,11 @@ def load_executor(
 
 
 def finish_engine(
-    calibration: Calibration, build: Callable[[Room], Engine], warm: bool, warnings: Sequence[str]
-) -> tuple[Engine, Readback]:
+    calibration: Calibration,
+    build: Callable[[Capacity], Engine],
+    warm: bool,
+    warnings: Sequence[str],
+) -> tuple[Engine, EngineInfo]:
     plan, executor = calibration.plan, calibration.executor
     allocator, replay = executor.allocator, executor.runner.graph_runner
 
@@ -112,7 +115,7 @@ def finish_engine(
     weakref.finalize(engine, gc.unfreeze)  # or the weights could never be collected
     values = read_settings(engine, plan.settings.fast)
     warnings = (*warnings, *(replay.warnings if replay else ()))
-    return engine, Readback(room, values, allocator.environment, calibration.measured, warnings)
+    return engine, EngineInfo(room, values, allocator.environment, calibration.measured, warnings)
 
 
 def _load(plan: Plan, folders: list[Path], read: Callable[[], Reading]) -> list[ModelRunner]:
@@ -144,10 +147,10 @@ def _make_executor(
 
 def _start(
     calibration: Calibration, warm: bool, warnings: Sequence[str]
-) -> tuple[Engine, Readback]:
+) -> tuple[Engine, EngineInfo]:
     settings, executor = calibration.plan.settings, calibration.executor
 
-    def build(room: Room) -> Engine:
+    def build(room: Capacity) -> Engine:
         scheduler = Scheduler(SchedulerConfig.of(settings), room)
         return Engine(scheduler, executor, calibration.memory_monitor, bool(settings.fast.overlap))
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from itertools import count
 
 from launcher.engine.execution.engine import Engine
-from launcher.engine.protocol.request import Request, Sampling
+from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.errors import LaunchError
 from launcher.progress import progress
 
 _SAMPLINGS = (
-    Sampling(temperature=1.0),
-    Sampling(temperature=0.7, top_p=0.9, top_k=20),
-    Sampling(presence_penalty=0.1, logit_bias={0: 0.1}, logprobs=2),
-    Sampling(),
+    SamplingParams(temperature=1.0),
+    SamplingParams(temperature=0.7, top_p=0.9, top_k=20),
+    SamplingParams(presence_penalty=0.1, logit_bias={0: 0.1}, logprobs=2),
+    SamplingParams(),
 )
 
 
@@ -41,17 +41,17 @@ def _drain(engine: Engine) -> None:
                 raise LaunchError(f"The warm-up failed. {output.failure.message}")
 
 
-def _rounds(engine: Engine) -> Iterator[list[tuple[int, int, Sampling]]]:
+def _rounds(engine: Engine) -> Iterator[list[tuple[int, int, SamplingParams]]]:
     batch = engine.scheduler.config.batch
     length = 2
     while length < batch.prefill_step:
-        yield [(length + 1, 2, Sampling())]
+        yield [(length + 1, 2, SamplingParams())]
         length += max(length // 2, 1)
-    yield [(batch.prefill_step + 1, 2, Sampling())]
+    yield [(batch.prefill_step + 1, 2, SamplingParams())]
     for sampling in _SAMPLINGS:
         yield [(8, 4, sampling)]
     # Rows that end one after another pass through every batch size.
     rows = range(min(batch.parallel, 64))
-    yield [(8, 12 + row, Sampling()) for row in rows]
+    yield [(8, 12 + row, SamplingParams()) for row in rows]
     yield [(8, 6 + row // 4, _SAMPLINGS[row % len(_SAMPLINGS)]) for row in rows]
     yield [(8, 6, _SAMPLINGS[1]) for _ in rows]

@@ -24,7 +24,7 @@ from launcher.engine.model.hooks import intercept
 from launcher.engine.model.layers import Layer, Structure
 from launcher.engine.model.layout import Layout
 from launcher.engine.model.selection import Partition, Selection
-from launcher.engine.protocol.step import MAX_CHECKED_TOKENS, BlockChanges, Work
+from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, BlockChanges, ScheduledSeq
 from launcher.planning.shape import SLOTS, Pool
 
 
@@ -116,7 +116,7 @@ class ModelRunner:
                 if copy.pool == pool:
                     store.restore(copy.target, store.save(copy.source))
 
-    def forward(self, work: Sequence[Work], fed: mx.array | None = None) -> Computed:
+    def forward(self, work: Sequence[ScheduledSeq], fed: mx.array | None = None) -> Computed:
         """`fed` holds the tokens of the work that wants logits, if they are still on the device.
 
         If no work wants logits, it is for all of it. A stage takes its hidden states in this way.
@@ -140,7 +140,7 @@ class ModelRunner:
             done += count
         return Computed(mx.concatenate(logits) if logits else None, unsettled)
 
-    def ahead(self, work: Sequence[Work], like: mx.array) -> Start | None:
+    def ahead(self, work: Sequence[ScheduledSeq], like: mx.array) -> Start | None:
         """For a replayed pass whose `fed`, of this shape and type, has yet to reach the host."""
         if not self.graph_runner or not (
             rows := self.graph_runner.rows_for([each.length for each in work])
@@ -148,9 +148,9 @@ class ModelRunner:
             return None
         return self.graph_runner.ahead(Pass(like, *self.build_metadata(work, rows)))
 
-    def build_metadata(self, work: Sequence[Work], rows: int) -> tuple[Layout, list[Any]]:
+    def build_metadata(self, work: Sequence[ScheduledSeq], rows: int) -> tuple[Layout, list[Any]]:
         """Where a pass reads and writes, if it is padded to so many sequences."""
-        work = [*work, *[Work((), 0, dict.fromkeys(self._pools, ()))] * (rows - len(work))]
+        work = [*work, *[ScheduledSeq((), 0, dict.fromkeys(self._pools, ()))] * (rows - len(work))]
         packed = rows > 1 or (self.cache_layout.packs and self.backends[0].prefers_packed)
         layout = Layout([each.position for each in work], [each.length for each in work], packed)
         return layout, [
@@ -158,13 +158,13 @@ class ModelRunner:
             for pool, store in zip(self._pools, self.stores, strict=True)
         ]
 
-    def _passes(self, work: list[Work]) -> Iterator[list[Work]]:
+    def _passes(self, work: list[ScheduledSeq]) -> Iterator[list[ScheduledSeq]]:
         if not self.cache_layout.packs and any(each.length > 1 for each in work):
             yield from ([each] for each in work)
         elif work:
             yield work
 
-    def _in_lanes(self, work: list[Work]) -> Selection | None:
+    def _in_lanes(self, work: list[ScheduledSeq]) -> Selection | None:
         """The order in which a store has the rows of a decode step. Pages come before slots."""
         if not self._padded or len(work) == 1 or any(each.length > 1 for each in work):
             return None
@@ -173,7 +173,7 @@ class ModelRunner:
         return Selection(sorted(range(len(work)), key=lanes.__getitem__), len(work))
 
     def _pass(
-        self, work: list[Work], tokens: mx.array, paced: bool
+        self, work: list[ScheduledSeq], tokens: mx.array, paced: bool
     ) -> tuple[mx.array, list[mx.array]]:
         work, rows = self._for_replay(work, paced)
         given, pacer = (
@@ -194,7 +194,9 @@ class ModelRunner:
         finally:
             pacer.in_flight, pacer.shown, pacer.reached = None, {}, set()
 
-    def _for_replay(self, work: list[Work], paced: bool) -> tuple[list[Work], int | None]:
+    def _for_replay(
+        self, work: list[ScheduledSeq], paced: bool
+    ) -> tuple[list[ScheduledSeq], int | None]:
         """The work in a shape that is replayed, and its rows with padding; or no rows."""
         if not self.graph_runner:
             return work, None
@@ -204,7 +206,9 @@ class ModelRunner:
             return work, rows
         # All keys are stored before any is read, so each token can be a row of its own.
         apart = [
-            Work((0,), w.position + n, w.block_table, True) for w in work for n in range(w.length)
+            ScheduledSeq((0,), w.position + n, w.block_table, True)
+            for w in work
+            for n in range(w.length)
         ]
         return apart, self.graph_runner.rows_for([1] * len(apart))
 
@@ -220,5 +224,5 @@ class ModelRunner:
         return logits.reshape(-1, logits.shape[-1])
 
 
-def _tokens_of(work: list[Work]) -> mx.array:
+def _tokens_of(work: list[ScheduledSeq]) -> mx.array:
     return mx.array([token for each in work for token in each.tokens], mx.uint32)

@@ -15,7 +15,7 @@ from launcher.settings.sizes import format_size
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     available_bytes: int  # the budget, less the weights and the runtime
     max_model_len: int  # the longest request that is served
     costs: Costs
@@ -26,7 +26,7 @@ class Room:
     shares_host_memory: bool = True
 
     @classmethod
-    def of(cls, plan: Plan, costs: Costs, extra_bytes: int = 0) -> "Room":
+    def of(cls, plan: Plan, costs: Costs, extra_bytes: int = 0) -> "Capacity":
         """`costs` and `extra_bytes` carry what was measured above the plan's estimates."""
         fit, budget = plan.fit, plan.budget
         size = fit.room_bytes(fit.context_limit) - extra_bytes

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.engine.protocol.request import Output, Request
-from launcher.engine.protocol.stats import Stats
+from launcher.engine.protocol.request import EngineOutput, Request
+from launcher.engine.protocol.stats import EngineStats
 from launcher.planning.plan import Plan
 from launcher.text.vocabulary import Vocabulary
 
@@ -50,7 +50,7 @@ class Waiting:
 class Update(NamedTuple):
     """An empty one shows that the engine is alive."""
 
-    outputs: Sequence[Output] = ()
+    outputs: Sequence[EngineOutput] = ()
     started: Sequence[int] = ()  # requests that would be lost with this process
-    stats: Stats | None = None
+    stats: EngineStats | None = None
     taken: int = 0  # how many messages the engine has acted on since its last update

@@ -20,14 +20,14 @@ FailureCode = Literal[
 
 
 @dataclass(frozen=True, eq=False)
-class Biases(Mapping[int, float]):
+class LogitBias(Mapping[int, float]):
     """Logit biases in an eighth of a dict's memory."""
 
     tokens: "array[int]"  # in rising order
     amounts: "array[float]"
 
     @classmethod
-    def of(cls, biases: Mapping[int, float]) -> "Biases":
+    def of(cls, biases: Mapping[int, float]) -> "LogitBias":
         tokens = sorted(biases)
         return cls(array("i", tokens), array("f", [biases[token] for token in tokens]))
 
@@ -45,7 +45,7 @@ class Biases(Mapping[int, float]):
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -58,7 +58,7 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report beside each token
 
     @classmethod
-    def over(cls, defaults: Mapping[str, Any], **options: Any) -> "Sampling":
+    def over(cls, defaults: Mapping[str, Any], **options: Any) -> "SamplingParams":
         """A model's defaults, under every option that is not None."""
         given = {key: value for key, value in options.items() if value is not None}
         merged = {"seed": secrets.randbits(63), **defaults, **given}
@@ -80,7 +80,7 @@ class Request:
     id: int
     prompt: Sequence[int]
     max_tokens: int | None = None  # None: until the context is full
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     stop_tokens: frozenset[int] = frozenset()
     boundaries: tuple[int, ...] = ()  # where messages end: the places for prompt-cache snapshots
     group: int | None = None  # the choices of one HTTP request share it, and take turns as one
@@ -101,7 +101,7 @@ class Failure:
     message: str
 
 
-class Output(NamedTuple):
+class EngineOutput(NamedTuple):
     """One token of an answer, the failure that ends it, or log-probabilities of the prompt."""
 
     request_id: int

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.capacity import Capacity
 from launcher.planning.shape import CacheKind
 
 # What keeps a request from starting, as the engine sees it.
@@ -21,7 +21,7 @@ class Progress(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stats:
+class EngineStats:
     active_bytes: int = 0
     cached_bytes: int = 0
     peak_bytes: int = 0
@@ -41,10 +41,10 @@ class Stats:
 
 
 @dataclass(frozen=True)
-class Readback:
+class EngineInfo:
     """What a started engine really runs with."""
 
-    capacity: Room
+    capacity: Capacity
     settings: dict[str, object]
     environment: dict[str, str]
     measured: dict[str, int]  # by the name of a ledger line

@@ -3,9 +3,9 @@
 from array import array
 from dataclasses import dataclass, replace
 
-from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.capacity import Capacity
+from launcher.engine.protocol.scheduler_output import BlockTable
 from launcher.engine.protocol.stats import Wait
-from launcher.engine.protocol.step import BlockTable
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of, written_next
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.kv_offload.cache import DiskCache
@@ -26,7 +26,7 @@ ANSWER_HEADROOM = 128  # answer tokens reserved at admission; the rest is reserv
 @dataclass
 class Admission:
     config: SchedulerConfig
-    capacity: Room
+    capacity: Capacity
     queue: RequestQueue
     blocks: BlockManager
     prompt_cache: PromptCache

@@ -4,7 +4,12 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 
-from launcher.engine.protocol.step import GONE, BlockChanges, BlockTable, Copy
+from launcher.engine.protocol.scheduler_output import (
+    NULL_BLOCK,
+    BlockChanges,
+    BlockCopy,
+    BlockTable,
+)
 from launcher.planning.shape import PAGE_TOKENS, SLOTS, ModelShape, Pool, count_pages
 
 
@@ -16,7 +21,7 @@ class _Block:
 
 
 def blocks_of(table: BlockTable) -> Iterator[int]:
-    return (block for block in chain.from_iterable(table.values()) if block != GONE)
+    return (block for block in chain.from_iterable(table.values()) if block != NULL_BLOCK)
 
 
 def prefix_of(table: BlockTable, length: int) -> BlockTable | None:
@@ -26,7 +31,7 @@ def prefix_of(table: BlockTable, length: int) -> BlockTable | None:
         if pool.paged:
             passed = pool.passed_pages(length)
             blocks = _without(blocks[: count_pages(length)], passed)
-            if blocks.count(GONE) > len(passed):
+            if blocks.count(NULL_BLOCK) > len(passed):
                 return None
         prefix[pool] = blocks
     return prefix
@@ -39,7 +44,11 @@ def written_next(table: BlockTable, length: int) -> dict[Pool, int]:
 
 
 def _without(pages: tuple[int, ...], passed: range) -> tuple[int, ...]:
-    return pages[: passed.start] + (GONE,) * len(passed) + pages[passed.stop :] if passed else pages
+    return (
+        pages[: passed.start] + (NULL_BLOCK,) * len(passed) + pages[passed.stop :]
+        if passed
+        else pages
+    )
 
 
 class BlockManager:
@@ -54,7 +63,7 @@ class BlockManager:
         self._serial = count()
         self._freed: list[int] = []
         self._grown: list[BlockTable] = []
-        self._copies: list[Copy] = []
+        self._copies: list[BlockCopy] = []
         self._pinned: list[int] = []  # sources of copies, kept until their step has run
 
     def bytes_of(self, blocks: Iterable[int]) -> int:
@@ -71,7 +80,7 @@ class BlockManager:
         missing = 0
         for pool, blocks in table.items():
             if pool.paged:
-                held = len(blocks) - (blocks.count(GONE) if pool.window else 0)
+                held = len(blocks) - (blocks.count(NULL_BLOCK) if pool.window else 0)
                 pages = pool.most_pages(capacity, chunk) - held
                 missing += max(pages, 0) * self._shape.page_bytes[pool]
             else:
@@ -108,7 +117,9 @@ class BlockManager:
             if pool.paged:
                 size, passed = self._shape.page_bytes[pool], pool.passed_pages(length)
                 new = range(len(own), count_pages(length))
-                table[pool] += tuple(GONE if page in passed else self._new(size) for page in new)
+                table[pool] += tuple(
+                    NULL_BLOCK if page in passed else self._new(size) for page in new
+                )
             else:
                 table[pool] = (self._new(self._shape.slot_bytes(length, 1)),)
         self._grown.append(table)
@@ -119,8 +130,10 @@ class BlockManager:
         slid = dict(table)
         for pool, pages in table.items():
             passed = pool.passed_pages(position)
-            if passed and pages[passed[-1]] != GONE:
-                self.release(page for page in pages[passed.start : passed.stop] if page != GONE)
+            if passed and pages[passed[-1]] != NULL_BLOCK:
+                self.release(
+                    page for page in pages[passed.start : passed.stop] if page != NULL_BLOCK
+                )
                 slid[pool] = _without(pages, passed)
         return slid
 
@@ -131,7 +144,7 @@ class BlockManager:
             *rest, source = table[pool]
             target = self._new(self._blocks[source].bytes)
             own[pool] = (*rest, target)
-            self._copies.append(Copy(pool, source, target))
+            self._copies.append(BlockCopy(pool, source, target))
             self._pinned.append(source)
         if any(pool.paged for pool in pools):
             self._grown.append(own)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from launcher.engine.protocol.capacity import Room
+from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.sequence import Sequence
 
@@ -21,7 +21,7 @@ class StepMemory:
 
 
 class MemoryAccountant:
-    def __init__(self, room: Room, blocks: BlockManager) -> None:
+    def __init__(self, room: Capacity, blocks: BlockManager) -> None:
         self.limit_bytes = room.available_bytes  # less while other programs press
         self.closing_grammar_bytes = 0  # of matchers that still work for a sequence that stopped
         self.shared_limit_bytes = (

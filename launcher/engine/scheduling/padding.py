@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from launcher.engine.protocol.step import GONE
+from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.planning.costs import Costs
 from launcher.planning.shape import Pool, count_pages
@@ -42,7 +42,7 @@ def _count(running: list[Sequence], pool: Pool) -> int:
     """Their blocks, with those that they are about to get."""
     if not pool.paged:
         return len(running)
-    held = {page for each in running for page in each.block_table[pool]} - {GONE}
+    held = {page for each in running for page in each.block_table[pool]} - {NULL_BLOCK}
     coming = (
         min(
             count_pages(each.num_reserved_tokens) - len(each.block_table[pool]),

@@ -3,8 +3,8 @@
 from collections import Counter
 from itertools import chain
 
+from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.engine.protocol.stats import Progress
-from launcher.engine.protocol.step import GONE
 from launcher.engine.scheduling.prompt_cache import round_down_to_step
 from launcher.engine.scheduling.request_queue import RequestQueue
 from launcher.engine.scheduling.sequence import Sequence
@@ -20,7 +20,7 @@ def progress_of(roster: RequestQueue, now: float) -> dict[int, Progress]:
 
 def state_bytes(running: list[Sequence], shape: ModelShape) -> Counter[CacheKind]:
     pages = {
-        pool: len({*chain.from_iterable(each.block_table[pool] for each in running)} - {GONE})
+        pool: len({*chain.from_iterable(each.block_table[pool] for each in running)} - {NULL_BLOCK})
         for pool in shape.page_bytes
     }
     held: Counter[CacheKind] = Counter({group.kind: 0 for group in shape.caches})

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from launcher.engine.protocol.step import BlockTable
+from launcher.engine.protocol.scheduler_output import BlockTable
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of, prefix_of
 from launcher.planning.costs import TOKEN_ID_BYTES
 from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, count_pages

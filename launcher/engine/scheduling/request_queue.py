@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from heapq import heapify, heappop, heappush
 from itertools import count
 
-from launcher.engine.protocol.request import Failure, Output
+from launcher.engine.protocol.request import EngineOutput, Failure
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
 from launcher.engine.scheduling.prefixes import cache_entry_of
 from launcher.engine.scheduling.prompt_cache import PromptCache
@@ -20,7 +20,7 @@ class RequestQueue:
     def __init__(self, blocks: BlockManager, prompt_cache: PromptCache) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # in order of arrival
-        self.failures: list[Output] = []
+        self.failures: list[EngineOutput] = []
         self.counts: Counter[str] = Counter()
         self.serial = count()
         self._blocks, self._prompt_cache = blocks, prompt_cache
@@ -70,7 +70,7 @@ class RequestQueue:
     def fail(self, each: Sequence, failure: Failure) -> None:
         if each in self.waiting:
             self.waiting.remove(each)
-        self.failures.append(Output(each.request.id, failure=failure))
+        self.failures.append(EngineOutput(each.request.id, failure=failure))
 
     def _stop(self, each: Sequence) -> None:
         self.running.remove(each)

@@ -8,9 +8,14 @@ from array import array
 from collections.abc import Collection
 from dataclasses import replace
 
-from launcher.engine.protocol.capacity import Room
-from launcher.engine.protocol.request import Failure, Output, Request
-from launcher.engine.protocol.step import MASK_LATE, Results, Step, Work
+from launcher.engine.protocol.capacity import Capacity
+from launcher.engine.protocol.request import EngineOutput, Failure, Request
+from launcher.engine.protocol.scheduler_output import (
+    MASK_LATE,
+    ModelRunnerOutput,
+    ScheduledSeq,
+    SchedulerOutput,
+)
 from launcher.engine.scheduling.admission import Admission
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.chunked_prefill import allocate_prefill_tokens
@@ -29,7 +34,7 @@ from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, whole_pages
 
 
 class Scheduler:
-    def __init__(self, limits: SchedulerConfig, room: Room) -> None:
+    def __init__(self, limits: SchedulerConfig, room: Capacity) -> None:
         self.config, self.capacity = limits, room
         shape = room.costs.model_spec
         self.blocks = BlockManager(shape)
@@ -59,7 +64,7 @@ class Scheduler:
         prompt, arrival = request.prompt, next(self.queue.serial)
         refusal = self.capacity.refusal(len(prompt), request.max_tokens)
         if refusal := refusal or self.capacity.grammar_refusal(request):
-            self.queue.failures.append(Output(request.id, failure=refusal))
+            self.queue.failures.append(EngineOutput(request.id, failure=refusal))
             return
         context = self.capacity.context_for(request)
         length = min(len(prompt) + (request.max_tokens or context), context)
@@ -95,7 +100,7 @@ class Scheduler:
         self.disk.clear()
         self.can_continue_decode = False
 
-    def schedule_next_decode(self, keys: Collection[int] = ()) -> Step | None:
+    def schedule_next_decode(self, keys: Collection[int] = ()) -> SchedulerOutput | None:
         """Let the same rows, or those with these keys, decode again if that needs no decision."""
         rows = [each for each in self._stepping if each.key in keys] if keys else self._stepping
         if not self.can_continue_decode or any(
@@ -104,9 +109,9 @@ class Scheduler:
             for each in rows
         ):
             return None
-        return Step([self._decode(each) for each in rows], continues=True)
+        return SchedulerOutput([self._decode(each) for each in rows], continues=True)
 
-    def schedule(self, now: float) -> Step:
+    def schedule(self, now: float) -> SchedulerOutput:
         roster, self._since = self.queue, now
         self.blocks.unpin()
         self._guesser.rollback()
@@ -146,10 +151,10 @@ class Scheduler:
         return step
 
     def update_from_output(
-        self, results: Results, now: float, began: float | None = None
-    ) -> list[Output]:
+        self, results: ModelRunnerOutput, now: float, began: float | None = None
+    ) -> list[EngineOutput]:
         """Take each row's new tokens: one, or several after a speculative step."""
-        outputs: list[Output] = []
+        outputs: list[EngineOutput] = []
         for each in [each for each in self.queue.running if not each.is_finished]:
             scored, sampled = (
                 results.prompt_logprobs.get(each.key, []),
@@ -189,7 +194,7 @@ class Scheduler:
         if len(suspects) == 1:
             roster.fail(suspects[0], Failure("engine_error", message))
 
-    def take_failures(self) -> list[Output]:
+    def take_failures(self) -> list[EngineOutput]:
         failures, self.queue.failures = self.queue.failures, []
         return failures
 
@@ -276,7 +281,7 @@ class Scheduler:
         )
         return allocate_prefill_tokens(readers, step, batch.max_prefill if fits(step) else 1)
 
-    def _share_memory(self, need: StepMemory) -> Step:
+    def _share_memory(self, need: StepMemory) -> SchedulerOutput:
         """Divide what the requests leave between the prompt cache, MLX's buffers and padding."""
         cache = self.prompt_cache
         reservations = self._reservations
@@ -296,9 +301,9 @@ class Scheduler:
         self.reserved_bytes = need.bytes
         self.committed_bytes = need.bytes + cache.bytes + buffers + padding.bytes
         active = max(limit - buffers - working, 0)
-        return Step(buffer_bytes=buffers, active_bytes=active, working_bytes=working)
+        return SchedulerOutput(buffer_bytes=buffers, active_bytes=active, working_bytes=working)
 
-    def _assign(self, active: list[Sequence], chunks: Chunks, plan: SpecPlan) -> list[Work]:
+    def _assign(self, active: list[Sequence], chunks: Chunks, plan: SpecPlan) -> list[ScheduledSeq]:
         work, self._stepping = [], []
         for each in active:
             start, count = each.num_computed_tokens, chunks.get(each, 0)
@@ -318,7 +323,7 @@ class Scheduler:
             )
             self._stepping.append(each)
             if count:
-                chunk_work = Work(
+                chunk_work = ScheduledSeq(
                     each.tokens[start : each.num_computed_tokens], start, each.block_table
                 )
                 work.append(
@@ -330,9 +335,9 @@ class Scheduler:
                 work.append(self._decode(each, guess))
         return work
 
-    def _decode(self, each: Sequence, guess: Draft = NO_DRAFT) -> Work:
+    def _decode(self, each: Sequence, guess: Draft = NO_DRAFT) -> ScheduledSeq:
         each.num_computed_tokens += 1
-        return Work(
+        return ScheduledSeq(
             each.tokens[-1:],
             each.num_computed_tokens - 1,
             each.block_table,

@@ -4,9 +4,9 @@ from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from launcher.engine.protocol.request import Finish, Output, Request, Token
+from launcher.engine.protocol.request import EngineOutput, Finish, Request, Token
+from launcher.engine.protocol.scheduler_output import BlockTable, SamplingState
 from launcher.engine.protocol.stats import Wait
-from launcher.engine.protocol.step import BlockTable, Choice
 from launcher.engine.scheduling.grammar_matchers import GrammarMatcher
 
 
@@ -37,8 +37,8 @@ class Sequence:
     num_late_masks: int = 0
 
     @property
-    def sampling_state(self) -> Choice:
-        return Choice(self.key, self.request, self.tokens, self.matcher)
+    def sampling_state(self) -> SamplingState:
+        return SamplingState(self.key, self.request, self.tokens, self.matcher)
 
     @property
     def awaits_mask(self) -> bool:
@@ -83,13 +83,15 @@ class Sequence:
     def snapshot_due(self) -> bool:
         return self.snapshot_at[:1] == [self.num_computed_tokens]
 
-    def append_output(self, scored: list[Token], sampled: list[Token], now: float) -> list[Output]:
+    def append_output(
+        self, scored: list[Token], sampled: list[Token], now: float
+    ) -> list[EngineOutput]:
         """Take a step's results: a chunk's log-probabilities, and one new token or several."""
         outputs, request = [], self.request
         if scored:  # after a pause, a chunk may cover tokens again
             end = min(self.num_computed_tokens, len(request.prompt) - 1)
             if new := scored[max(len(scored) - (end - self.num_prompt_logprobs), 0) :]:
-                outputs.append(Output(request.id, prompt_tokens=new))
+                outputs.append(EngineOutput(request.id, prompt_tokens=new))
                 self.num_prompt_logprobs = end
         for index, token in enumerate(sampled):
             self.tokens.append(token.id)
@@ -99,7 +101,7 @@ class Sequence:
                 finish = "stop"
             elif len(self.tokens) >= self.max_length:
                 finish = "length"
-            outputs.append(Output(request.id, token, finish, None, self.cached_tokens))
+            outputs.append(EngineOutput(request.id, token, finish, None, self.cached_tokens))
             if finish:
                 self.is_finished = True
                 break

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median_low
 from typing import NamedTuple
 
-from launcher.engine.protocol.step import MAX_CHECKED_TOKENS, Results
+from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, ModelRunnerOutput
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.memory_accountant import Chunks, MemoryAccountant
@@ -118,7 +118,7 @@ class SpecScheduler:
                 self._backups[each] = _Backup(slot, each.num_computed_tokens)
         return plan
 
-    def update_from_output(self, results: Results, seconds: float) -> None:
+    def update_from_output(self, results: ModelRunnerOutput, seconds: float) -> None:
         rows = {
             work.sampling_state.key: work for work in results.scheduled_seqs if work.sampling_state
         }

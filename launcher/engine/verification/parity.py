@@ -13,7 +13,7 @@ from launcher.engine.execution.comparison.tally import Floats
 from launcher.engine.execution.engine import Engine
 from launcher.engine.model.loading import lazy_model
 from launcher.engine.model.weights import cast
-from launcher.engine.protocol.request import Output, Request, Sampling
+from launcher.engine.protocol.request import EngineOutput, Request, SamplingParams
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.engine.scheduling.prompt_cache import round_down_to_step
 from launcher.engine.verification.models import VOCABULARY
@@ -24,14 +24,14 @@ _PROMPTS = (290, 250, 40, 2)
 _SHARED_TOKENS, _ANSWER_TOKENS = 270, 12
 # Every answer repeats one token, so that rounding cannot lead two runs apart.
 _FORCED = 0
-_SAMPLING = Sampling(logit_bias={_FORCED: 40}, logprobs=VOCABULARY)
+_SAMPLING = SamplingParams(logit_bias={_FORCED: 40}, logprobs=VOCABULARY)
 
 
 def measure_parity(engine: Engine, folder: Path) -> dict[str, float]:
     """Each comparison's relative error, of the worst request's median token."""
     prompts = [Random(length).choices(range(VOCABULARY), k=length) for length in _PROMPTS]
 
-    def cold(*given: Sequence[int]) -> list[list[Output]]:
+    def cold(*given: Sequence[int]) -> list[list[EngineOutput]]:
         engine.scheduler.drop_prompt_cache()
         return _answer(engine, given)
 
@@ -48,8 +48,8 @@ def measure_parity(engine: Engine, folder: Path) -> dict[str, float]:
     }
 
 
-def _answer(engine: Engine, prompts: Sequence[Sequence[int]]) -> list[list[Output]]:
-    answers: list[list[Output]] = [[] for _ in prompts]
+def _answer(engine: Engine, prompts: Sequence[Sequence[int]]) -> list[list[EngineOutput]]:
+    answers: list[list[EngineOutput]] = [[] for _ in prompts]
     for number, prompt in enumerate(prompts):
         boundaries = (_SHARED_TOKENS,) if len(prompt) > _SHARED_TOKENS else ()
         engine.add(Request(number, prompt, _ANSWER_TOKENS, _SAMPLING, boundaries=boundaries))
@@ -62,7 +62,7 @@ def _answer(engine: Engine, prompts: Sequence[Sequence[int]]) -> list[list[Outpu
     return answers
 
 
-def _logits(answer: list[Output]) -> Floats:
+def _logits(answer: list[EngineOutput]) -> Floats:
     tokens = [output.token for output in answer if output.token]
     return np.array([[logprob for _, logprob in sorted(each.alternatives)] for each in tokens])
 

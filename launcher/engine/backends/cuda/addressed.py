@@ -15,7 +15,7 @@ from launcher.engine.backends.cuda.kernel import Kernel
 from launcher.engine.model.backend import Blocks, Declined, Shown
 from launcher.engine.model.layers import Layer
 from launcher.engine.model.layout import Layout
-from launcher.engine.protocol.step import GONE
+from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 
 _DIRECTORIES = 4  # passes of one step may be in flight together
 _DIRECTORY_ENTRIES = 8192
@@ -48,7 +48,7 @@ class AddressedStore(ABC):
     def layer_cache(self, layout: Layout, table: mx.array, index: int) -> Shown: ...
 
     def allocate(self, blocks: Blocks) -> None:
-        new = [block for block in blocks if block != GONE and block not in self._blocks]
+        new = [block for block in blocks if block != NULL_BLOCK and block not in self._blocks]
         placed = _place([mx.zeros(self._words, mx.uint32) for _ in new])
         self._blocks.update(zip(new, placed, strict=True))
 
@@ -79,7 +79,9 @@ class AddressedStore(ABC):
     def _directory(self, rows: tuple[Blocks, ...]) -> _Placed:
         directory = self._directories.pop(rows, None)
         if directory is None:
-            addresses = [0 if b == GONE else self._blocks[b].address for own in rows for b in own]
+            addresses = [
+                0 if b == NULL_BLOCK else self._blocks[b].address for own in rows for b in own
+            ]
             # MLX keeps small arrays, and those that the host makes, where kernels read them slowly.
             padding = -len(addresses) % _DIRECTORY_ENTRIES or _DIRECTORY_ENTRIES
             (directory,) = _place([mx.pad(mx.array(addresses, mx.int64), (0, padding))])

@@ -12,7 +12,7 @@ from launcher.engine.backends.portable.arrangement import (
     by_length,
     shapes_for,
 )
-from launcher.engine.protocol.step import GONE
+from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Placer:
         places, fresh, outgrown = self.arrangement.places, list[Run](), list[Run]()
         for table in tables:
             seen = {page for run in fresh + outgrown for page in run.pages}
-            new = [p for p in table if p != GONE and p not in places and p not in seen]
+            new = [p for p in table if p != NULL_BLOCK and p not in places and p not in seen]
             last = next((places[page] for page in reversed(table) if page in places), None)
             if new and not (last and self._append(new, last)):
                 (outgrown if last else fresh).append(Run(new, len(new)))

@@ -17,7 +17,7 @@ from launcher.engine.backends.portable.arrangement import (
     by_length,
     shapes_for,
 )
-from launcher.engine.protocol.step import GONE
+from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.planning.padding import PADDING_SHARE
 from launcher.planning.shape import PAGE_TOKENS, Pool
 
@@ -51,7 +51,7 @@ class Regrouper:
     epoch: int
 
     def __post_init__(self) -> None:
-        self._users = Counter(page for row in self.rows for page in row.table if page != GONE)
+        self._users = Counter(page for row in self.rows for page in row.table if page != NULL_BLOCK)
 
     def best_move(self) -> Move | None:
         runs = [run for row in self.rows if (run := self._own_run(row)).pages]
@@ -75,7 +75,7 @@ class Regrouper:
         pages = [page for page in row.table if self._users[page] == 1]
         length = len(pages) + row.grows
         if self.pool.window:
-            length = min(length + (GONE in row.table), self.pool.most_pages(2**40, 1))
+            length = min(length + (NULL_BLOCK in row.table), self.pool.most_pages(2**40, 1))
         return Run(pages, max(length, len(pages)))
 
     def _lanes(self, pages: Sequence[int]) -> set[tuple[Slab, int]]:

@@ -14,7 +14,7 @@ from launcher.engine.backends.portable.arrangement import Arrangement, Slab, Spa
 from launcher.engine.backends.portable.placing import Placer
 from launcher.engine.backends.portable.regrouping import Move, Regrouper, Row
 from launcher.engine.model.layers import Layer
-from launcher.engine.protocol.step import GONE
+from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.planning.shape import PAGE_TOKENS
 
 _MOVE_STEPS = 8
@@ -71,7 +71,9 @@ class Slabs:
             self._advance(len(self.arrays))
 
     def allocate(self, tables: Sequence[Sequence[int]]) -> None:
-        if all(page in self._now.places or page == GONE for table in tables for page in table):
+        if all(
+            page in self._now.places or page == NULL_BLOCK for table in tables for page in table
+        ):
             return
         spare = self._spare_pages - (self._move.scratch_pages if self._move else 0)
         epoch, self._rows = next(self._epochs), None

@@ -15,7 +15,7 @@ from launcher.engine.execution.comparison import joined, products, stores
 from launcher.engine.execution.comparison.tally import Tally, blaming
 from launcher.engine.model.layers import Structure
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.protocol.step import Work
+from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.planning.costs import Costs
 from launcher.settings.schema import Fast
@@ -49,11 +49,15 @@ def compared_runner(
     return runner
 
 
-def _passes(runner: ModelRunner, costs: Costs, prompts: Sequence[int]) -> Iterator[list[Work]]:
+def _passes(
+    runner: ModelRunner, costs: Costs, prompts: Sequence[int]
+) -> Iterator[list[ScheduledSeq]]:
     blocks, steps = BlockManager(costs.model_spec), _DECODED_ROWS // len(prompts)
     tables = [blocks.extend(blocks.empty, n + steps, n + steps, n + steps) for n in prompts]
     runner.apply(blocks.take_changes())
     rows = list(zip(prompts, tables, strict=True))
-    yield [Work(range(length, 2 * length), 0, table) for length, table in rows]
+    yield [ScheduledSeq(range(length, 2 * length), 0, table) for length, table in rows]
     for step in range(steps):
-        yield [Work([2 * n + step], n + step, table, wants_logits=True) for n, table in rows]
+        yield [
+            ScheduledSeq([2 * n + step], n + step, table, wants_logits=True) for n, table in rows
+        ]

@@ -15,7 +15,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, Switch
 
 from launcher.engine.execution.comparison.tally import Subject, Tally, blaming, to_host
 from launcher.engine.model.hooks import intercepted, reclassed
-from launcher.engine.protocol.step import Work
+from launcher.engine.protocol.scheduler_output import ScheduledSeq
 
 Classes = Mapping[int, type]  # by a module's id, as they were before any backend saw the model
 
@@ -28,7 +28,9 @@ _MATRICES = (nn.Linear, nn.QuantizedLinear, *_EMBEDDINGS, *_SWITCHES)
 
 
 @contextmanager
-def compare(model: nn.Module, stock: Classes, tally: Tally, work: list[Work]) -> Iterator[None]:
+def compare(
+    model: nn.Module, stock: Classes, tally: Tally, work: list[ScheduledSeq]
+) -> Iterator[None]:
     """A prompt's pass leaves out the head, whose logits it has no room for."""
     decodes = work[0].wants_logits
     inner = {id(module) for block in model.layers for module in block.modules()}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from launcher.engine.protocol.step import BlockTable
+from launcher.engine.protocol.scheduler_output import BlockTable
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
 from launcher.engine.scheduling.kv_offload.restore import Restore
 from launcher.engine.scheduling.kv_offload.storage import MIN_TOKENS, Storage

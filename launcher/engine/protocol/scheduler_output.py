@@ -8,14 +8,14 @@ from typing import NamedTuple, Protocol
 from launcher.engine.protocol.request import Failure, Request, Token
 from launcher.planning.shape import Pool
 
-GONE = -1  # in place of a page that has left its window
+NULL_BLOCK = -1  # in place of a page that has left its window
 MAX_CHECKED_TOKENS = 32  # in a step with guesses; more would cost much more than a plain step
 
 # A sequence's blocks in each pool: its pages in the order of their tokens, or its one slot.
 BlockTable = Mapping[Pool, tuple[int, ...]]
 
 
-class Copy(NamedTuple):
+class BlockCopy(NamedTuple):
     pool: Pool
     source: int
     target: int
@@ -26,7 +26,7 @@ class BlockChanges(NamedTuple):
 
     freed: Sequence[int] = ()
     grown: Sequence[BlockTable] = ()  # these name blocks that do not exist yet
-    copies: Sequence[Copy] = ()
+    copies: Sequence[BlockCopy] = ()
     padding: Mapping[Pool, int] = {}  # the empty blocks that a store may keep from now on
 
 
@@ -48,7 +48,7 @@ class MaskSource(Protocol):
         """Note that the step went on without those masks."""
 
 
-class Choice(NamedTuple):
+class SamplingState(NamedTuple):
     """An answer in the making: what sampling must know of it."""
 
     key: int
@@ -57,17 +57,17 @@ class Choice(NamedTuple):
     matcher: MaskSource | None = None
 
 
-class Work(NamedTuple):
+class ScheduledSeq(NamedTuple):
     """Tokens for one sequence: a chunk of its prompt, its last token, or a draft to check."""
 
     tokens: Sequence[int]
     position: int  # whatever the blocks hold from here on is overwritten
     block_table: BlockTable
     wants_logits: bool = False  # after each of its tokens
-    sampling_state: Choice | None = None  # whose next tokens are sampled from them
+    sampling_state: SamplingState | None = None  # whose next tokens are sampled from them
     num_draft_tokens: int = 0  # how many tokens are added to `tokens`, to be checked
     draft_token_ids: Sequence[int] = ()  # those guesses, unless the draft model makes them
-    prompt_logprobs_for: Choice | None = (
+    prompt_logprobs_for: SamplingState | None = (
         None  # whose prompt's log-probabilities are read from the logits
     )
 
@@ -77,18 +77,18 @@ class Work(NamedTuple):
 
 
 @dataclass
-class Results:
+class ModelRunnerOutput:
     """Of one step, by the key of each choice."""
 
     sampled: dict[int, list[Token] | Failure] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Token] | Failure] = field(default_factory=dict)
-    scheduled_seqs: Sequence[Work] = ()  # as it ran, with the guesses that were really made
+    scheduled_seqs: Sequence[ScheduledSeq] = ()  # as it ran, with the guesses that were really made
     draft_prefilled: bool = False  # the draft model read a chunk, and guessed nothing
 
 
 @dataclass
-class Step:
-    scheduled_seqs: list[Work] = field(default_factory=list)
+class SchedulerOutput:
+    scheduled_seqs: list[ScheduledSeq] = field(default_factory=list)
     continues: bool = False  # each row of the step before is fed the token that it sampled there
     blocks: BlockChanges = field(default_factory=BlockChanges)
     drafted: Sequence[int] = ()  # the choices whose state the draft model keeps
