@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING
 
 from launcher import make_plan
 from launcher.checkpoint import fetch_models
-from launcher.engine.execution.process_setup import prepare_process
+from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.protocol.request import Request
 from launcher.hardware.gauge import Reading
 from launcher.settings.sizes import format_size
 
 if TYPE_CHECKING:
-    from launcher.engine.execution.engine import Engine
+    from launcher.engine.core.engine import Engine
 
 ANSWER_TOKENS = 24
 _serial = count()
@@ -65,7 +65,7 @@ def measure(model: str, tokens: int, folder: Path) -> None:
     plan = make_plan({"model.name": model, "model.lookup_tokens": 0, **settings})
     plan.check_runs()
     prepare_process(plan)
-    from launcher.engine.execution.startup import start_engine
+    from launcher.engine.core.startup import start_engine
 
     engine, _ = start_engine(plan, fetch_models(plan.settings), lambda: Reading(None, None))
     prompt = Random(0).choices(range(plan.fit.model_spec.vocab_size), k=tokens + 1)

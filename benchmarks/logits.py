@@ -16,7 +16,7 @@ import numpy as np
 
 from launcher import make_plan
 from launcher.checkpoint.locate import fetch_models
-from launcher.engine.execution.process_setup import prepare_process
+from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.hardware.detect import this_host
@@ -29,7 +29,7 @@ PROMPTS, STEPS = (1300, 250, 9), 16
 def ours(plan: Plan, folder: Path, rows: list[list[int]]) -> np.ndarray:
     import mlx.core as mx
 
-    from launcher.engine.execution.startup import load_executor
+    from launcher.engine.core.startup import load_executor
 
     gauge = make_gauge(plan.hardware, this_host({}))
     _, executor, warnings = load_executor(plan, [folder], lambda: gauge([os.getpid()]))

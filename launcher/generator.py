@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from launcher.checkpoint import fetch_models
-from launcher.engine.execution.process_setup import prepare_process
+from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.protocol.request import EngineOutput, Request, SamplingParams
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
@@ -37,7 +37,7 @@ class Generator:
             raise LaunchError("A cluster runs only as a server. Give each node its --rank.")
         plan.check_runs()
         prepare_process(plan)
-        from launcher.engine.execution.startup import start_engine
+        from launcher.engine.core.startup import start_engine
 
         folders = fetch_models(plan.settings)
         self._codec = Codec(folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code)

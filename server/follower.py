@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 
 from launcher.checkpoint import fetch_models
-from launcher.engine.execution.process_setup import trim_heap
+from launcher.engine.core.process_setup import trim_heap
 from launcher.engine.protocol.messages import Start
 from launcher.neighbours import hold_budget
 from launcher.planning.plan import Plan

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from launcher.checkpoint import fetch_models
 from launcher.engine.children.parent import shun_pytorch
-from launcher.engine.execution.process_setup import trim_heap
+from launcher.engine.core.process_setup import trim_heap
 from launcher.engine.model.unchanged import reading_unchanged
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.messages import Start

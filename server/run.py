@@ -12,7 +12,7 @@ from functools import partial
 
 import uvicorn
 
-from launcher.engine.execution.process_setup import return_freed_memory
+from launcher.engine.core.process_setup import return_freed_memory
 from launcher.errors import LaunchError, Problem, SettingsError
 from launcher.neighbours import hold_budget
 from launcher.planning.plan import Plan

@@ -8,7 +8,7 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from launcher.engine.children.parent import Parent
-from launcher.engine.execution.process_setup import prepare_process
+from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.protocol.request import Request
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
@@ -17,7 +17,7 @@ from launcher.tuning.results import Sample
 from launcher.tuning.workloads import Ask
 
 if TYPE_CHECKING:
-    from launcher.engine.execution.engine import Engine
+    from launcher.engine.core.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Trial:
 def main(parent: Parent) -> None:
     trial: Trial = parent.receive()
     prepare_process(trial.plan)
-    from launcher.engine.execution.startup import restart_engine, start_engine
+    from launcher.engine.core.startup import restart_engine, start_engine
 
     gauge, pids = make_gauge(trial.plan.hardware, this_host({})), [os.getpid()]
     engine, _ = start_engine(trial.plan, trial.folders, lambda: gauge(pids), use_disk=False)

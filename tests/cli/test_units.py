@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from launcher.cli.main import launch
-from launcher.engine.execution.engine import FLUSH_SECONDS
+from launcher.engine.core.engine import FLUSH_SECONDS
 from launcher.errors import DoesNotFit, SettingsError
 from launcher.settings.declarations import DECLARATIONS
 from tests.support.commands import ROOT, eventually

@@ -7,8 +7,8 @@ import pytest
 
 from launcher.engine.cluster import wire
 from launcher.engine.cluster.leader import Leader
-from launcher.engine.execution.sampling import Sampled
-from launcher.engine.execution.warmup import warm_up
+from launcher.engine.core.warmup import warm_up
+from launcher.engine.sample.sampler import SamplerOutput
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.settings.sizes import GIB
 from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt
@@ -70,8 +70,10 @@ def test_so_many_batches_are_in_flight_and_the_answers_stay_the_same(tiny, famil
 
 
 def test_the_next_round_is_announced_before_its_tokens_are_read(tiny, monkeypatch):
-    (engine, others), read, announced = leader(tiny(), 1), Sampled.read, []
-    monkeypatch.setattr(Sampled, "read", lambda *a: announced.append(len(others.ahead)) or read(*a))
+    (engine, others), read, announced = leader(tiny(), 1), SamplerOutput.read, []
+    monkeypatch.setattr(
+        SamplerOutput, "read", lambda *a: announced.append(len(others.ahead)) or read(*a)
+    )
     run(engine, [ask(0, prompt(5), 4)])
     assert announced == [1, 1, 1, 0]
 

@@ -5,8 +5,8 @@ from functools import cache
 import jsonschema
 import pytest
 
-from launcher.engine.execution import constraints
 from launcher.engine.protocol.request import Request, SamplingParams
+from launcher.engine.sample import structured_output
 from launcher.planning.grammars import Grammar, matcher_bytes
 from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message
@@ -27,7 +27,7 @@ SCHEMA = {
 @pytest.fixture(autouse=True)
 def no_late_masks(monkeypatch):
     """A busy machine must not turn these sequences into slow ones."""
-    monkeypatch.setattr(constraints, "MASK_WAIT_SECONDS", 60)
+    monkeypatch.setattr(structured_output, "MASK_WAIT_SECONDS", 60)
 
 
 @cache

@@ -4,8 +4,8 @@ import mlx.core as mx
 import pytest
 
 from launcher.engine.backends.cuda import paged, products, recurrent
-from launcher.engine.execution import startup
-from launcher.engine.execution.comparison import tally
+from launcher.engine.backends.kernel_check import error_report
+from launcher.engine.core import startup
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.planning.document import explain, with_readings
 from tests.support.cuda import device  # noqa: F401
@@ -38,7 +38,7 @@ def logprobs(engine):
     ],
 )
 def test_sound_kernels_pass_by_a_wide_margin(tiny, monkeypatch, family, overrides):
-    monkeypatch.setattr(tally, "TOLERANCE", tally.TOLERANCE / 3)
+    monkeypatch.setattr(error_report, "TOLERANCE", error_report.TOLERANCE / 3)
     _, readback = start(plans(tiny, family, overrides)[1])
     assert readback.warnings == ()
     assert readback.settings[LINEAR]

@@ -5,7 +5,7 @@ import os
 import mlx.core as mx
 import pytest
 
-from launcher.engine.execution.allocator import settle
+from launcher.engine.core.allocator import sync_device
 from launcher.hardware.nvidia import charged_bytes
 from launcher.settings.sizes import MIB
 
@@ -23,6 +23,6 @@ def test_freed_memory_goes_back_to_the_driver():
         if (held := charged()) is None:
             pytest.skip("the driver hides this process's memory")
         del blocks
-        settle()
+        sync_device()
         mx.set_cache_limit(limit)
     assert held - charged() >= 896 * MIB

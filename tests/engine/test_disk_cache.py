@@ -9,7 +9,7 @@ from random import Random
 import mlx.core as mx
 import pytest
 
-from launcher.engine.execution.persistence import Persistence
+from launcher.engine.core.kv_serializer import CacheIdentity
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.settings.sizes import MIB
 from tests.support.cuda import device  # noqa: F401
@@ -170,7 +170,7 @@ def test_an_entry_is_tied_to_the_weights_and_the_settings(tmp_path):
 
 def test_models_are_told_apart_where_all_files_have_the_same_times(tiny, tmp_path, monkeypatch):
     """As in a squashfs image that holds two fine-tunes of one model."""
-    monkeypatch.setattr(Persistence, "_stamps", lambda _: [])
+    monkeypatch.setattr(CacheIdentity, "_stamps", lambda _: [])
     engines = (engine_for(tiny(seed=seed), on_disk(tmp_path)) for seed in (0, 1, 0))
     assert [ask(engine, PROMPT[:100])[0].cached_tokens for engine in engines] == [0, 0, 96]
 
@@ -212,7 +212,7 @@ def test_nothing_is_written_unless_it_is_asked_for(tiny, tmp_path):
 
 def test_files_of_format_1_are_still_read(tiny, tmp_path, monkeypatch):
     """When this fails, raise block_file.VERSION, and keep files of the new format here."""
-    monkeypatch.setattr(Persistence, "_identity", lambda *_: "a test")
+    monkeypatch.setattr(CacheIdentity, "_identity", lambda *_: "a test")
     small = {"head_dim": 8, "num_key_value_heads": 1, "linear_num_value_heads": 1}
     model = tiny("hybrid", **small, linear_num_key_heads=1)
     shutil.copytree(FORMAT_1, tmp_path / "cache")

@@ -11,8 +11,8 @@ import pytest
 
 from launcher.checkpoint import describe, fetch_models
 from launcher.checkpoint.files import INDEX, missing_shards, read_headers
-from launcher.engine.execution.process_setup import prepare_process
-from launcher.engine.execution.startup import start_engine
+from launcher.engine.core.process_setup import prepare_process
+from launcher.engine.core.startup import start_engine
 from launcher.engine.protocol.request import Request
 from launcher.errors import LaunchError
 from launcher.hardware.gauge import Reading

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from launcher.engine.execution import startup
+from launcher.engine.core import startup
 from launcher.engine.model import loading
 from launcher.errors import DoesNotFit, LaunchError
 from launcher.hardware.gauge import Reading

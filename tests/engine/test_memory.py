@@ -8,7 +8,7 @@ from itertools import count
 import mlx.core as mx
 import pytest
 
-from launcher.engine.execution.startup import restart_engine
+from launcher.engine.core.startup import restart_engine
 from launcher.engine.model.weights import parameter_bytes
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.errors import DoesNotFit

@@ -6,8 +6,8 @@ import pytest
 
 from launcher import Generator, LaunchError
 from launcher.engine.backends.cuda.replay.tracing import trace
-from launcher.engine.execution.sampling import Sampler, sample
 from launcher.engine.protocol.request import Request, SamplingParams
+from launcher.engine.sample.sampler import Sampler, sample
 from tests.support.plans import engine_for, plan_for, run, tokens_of
 
 SHARES = [0.1, 0.5, 0.25, 0.15]

@@ -226,7 +226,7 @@ VARIABLES = {
 def in_a_new_process(plan, script):
     """What `script` prints once the process is prepared for the plan, as the engine's is."""
     prepare = (
-        "import pickle, sys; from launcher.engine.execution.process_setup import prepare_process;"
+        "import pickle, sys; from launcher.engine.core.process_setup import prepare_process;"
         "prepare_process(pickle.load(sys.stdin.buffer));"
     )
     command = [sys.executable, "-c", prepare + script]

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from launcher.engine.execution import constraints
 from launcher.engine.protocol.request import Request
+from launcher.engine.sample import structured_output
 from launcher.engine.scheduling import grammar_matchers
 from launcher.engine.scheduling.grammar_matchers import GrammarMatcher
 from launcher.planning.grammars import Grammar, matcher_bytes
@@ -131,7 +131,7 @@ def test_a_sequence_rejoins_the_steps_after_a_run_of_cheap_masks(tiny, block_mas
     while not engine.stats().counts["late_masks"]:
         engine.step()
     release.set()
-    monkeypatch.setattr(constraints, "MASK_WAIT_SECONDS", 60)
+    monkeypatch.setattr(structured_output, "MASK_WAIT_SECONDS", 60)
     (seq,) = engine.scheduler.queue.running
     assert seq.has_slow_masks
     while len(seq.tokens) < len(seq.request.prompt) + 60:
@@ -171,7 +171,7 @@ def test_masks_that_set_the_pace_move_out_of_the_step(tiny, monkeypatch):
     expected = run(engine, [request])[0]
     note_cost = GrammarMatcher._note_cost
     monkeypatch.setattr(GrammarMatcher, "_note_cost", lambda matcher, _: note_cost(matcher, 60.0))
-    monkeypatch.setattr(constraints, "MASK_WAIT_SECONDS", 60)
+    monkeypatch.setattr(structured_output, "MASK_WAIT_SECONDS", 60)
     engine.add(request)
     outputs = []
     while len(outputs) <= grammar_matchers._MAX_COSTLY_MASKS + 1:

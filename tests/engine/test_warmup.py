@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.engine.execution.warmup import warm_up
+from launcher.engine.core.warmup import warm_up
 from launcher.engine.protocol.request import Request
 from tests.support.plans import engine_for, rows_of, run, tokens_of, watch
 

@@ -64,8 +64,8 @@ def with_kernels(plan, **changes):
 
 
 def start(plan, read=lambda: Reading(None, None)):
-    from launcher.engine.execution.process_setup import prepare_process
-    from launcher.engine.execution.startup import start_engine
+    from launcher.engine.core.process_setup import prepare_process
+    from launcher.engine.core.startup import start_engine
 
     prepare_process(plan)
     names = filter(None, (plan.settings.model.name, plan.settings.model.draft))

@@ -7,8 +7,8 @@ less than the floor is available.
 import mlx.core as mx
 
 from launcher.engine.children.parent import Parent
-from launcher.engine.execution.allocator import settle
-from launcher.engine.execution.process_setup import return_freed_memory
+from launcher.engine.core.allocator import sync_device
+from launcher.engine.core.process_setup import return_freed_memory
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
 from launcher.settings.sizes import MIB
@@ -33,10 +33,10 @@ def main(parent: Parent) -> None:
         resting = False
         if blocks and (len(blocks) > target or spare < 0):
             blocks.pop()
-            settle()
+            sync_device()
         elif len(blocks) < target and spare >= 2 * BLOCK_BYTES:
             blocks.append(noise + len(blocks))
             mx.eval(blocks[-1])
         else:
             resting = True
-            settle()
+            sync_device()

@@ -4,14 +4,14 @@ import os
 
 from launcher.checkpoint import fetch_models
 from launcher.engine.children.parent import Parent
-from launcher.engine.execution.process_setup import prepare_process
+from launcher.engine.core.process_setup import prepare_process
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
 
 
 def main(parent: Parent) -> None:
     prepare_process(plan := parent.receive())
-    from launcher.engine.execution.startup import start_engine
+    from launcher.engine.core.startup import start_engine
     from launcher.engine.verification.parity import measure_parity
 
     gauge, folders = make_gauge(plan.hardware, this_host({})), fetch_models(plan.settings)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from launcher import progress
 from launcher.engine.children.parent import Parent
-from launcher.engine.execution.process_setup import prepare_process
+from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Update
 from launcher.engine.protocol.stats import EngineInfo
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
@@ -18,7 +18,7 @@ from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import Reading, make_gauge
 
 if TYPE_CHECKING:
-    from launcher.engine.execution.engine import Engine
+    from launcher.engine.core.engine import Engine
 
 
 def main(parent: Parent) -> None:
@@ -40,7 +40,7 @@ def _running(order: Start, parent: Parent) -> AbstractContextManager[tuple["Engi
         from launcher.engine.cluster.rank import Rank
 
         return Rank(order, _reader(order), parent.send, parent.offer).running()
-    from launcher.engine.execution.startup import start_engine
+    from launcher.engine.core.startup import start_engine
 
     return nullcontext(
         start_engine(order.plan, order.folders, _reader(order), order.overhead_bytes)

@@ -9,8 +9,8 @@ from typing import NoReturn
 from launcher.engine.cluster import wire
 from launcher.engine.cluster.channel import Channel
 from launcher.engine.cluster.parts import Part
-from launcher.engine.execution.allocator import settle
-from launcher.engine.execution.calibration import Calibration
+from launcher.engine.core.allocator import sync_device
+from launcher.engine.core.capacity_profiler import CapacityProfiler
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 
@@ -19,7 +19,7 @@ from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 class Follower:
     channel: Channel
     part: Part
-    calibration: Calibration
+    calibration: CapacityProfiler
     warnings: tuple[str, ...]
     on_ready: Callable[[Capacity], None]
     on_alive: Callable[[], None]
@@ -63,7 +63,7 @@ class Follower:
     def _watch(self, room: Capacity) -> None:
         allocator, guard = self.calibration.executor.allocator, self.calibration.memory_monitor
         if (verdict := allocator.judge(guard)).ceiling_bytes < room.available_bytes:
-            settle()
+            sync_device()
             verdict = allocator.judge(guard)
         if verdict.emergency:
             allocator.clear("emergency")

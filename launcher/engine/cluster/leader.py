@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from launcher.engine.cluster.peers import Peers
-from launcher.engine.execution.engine import Engine
+from launcher.engine.core.engine import Engine
 from launcher.engine.protocol.request import EngineOutput
 from launcher.engine.protocol.scheduler_output import (
     ModelRunnerOutput,

@@ -24,9 +24,9 @@ from launcher.engine.cluster.peers import Peers
 from launcher.engine.cluster.ring_buffers import returning_buffers
 from launcher.engine.cluster.rooms import SharedRoom
 from launcher.engine.cluster.terms import terms_of
-from launcher.engine.execution.calibration import Calibration
-from launcher.engine.execution.engine import Engine
-from launcher.engine.execution.startup import finish_engine, load_executor
+from launcher.engine.core.capacity_profiler import CapacityProfiler
+from launcher.engine.core.engine import Engine
+from launcher.engine.core.startup import finish_engine, load_executor
 from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.messages import Start, Update, Waiting
@@ -91,14 +91,18 @@ class Rank:
         kind = PARTS[cluster.split]
         with kind.alone(compiles="MLX_DISABLE_COMPILE" not in plan.environment):
             plan, executor, warnings = load_executor(plan, folders, self._read)
-            calibration = Calibration(plan, executor, self._read, None, self._order.overhead_bytes)
+            calibration = CapacityProfiler(
+                plan, executor, self._read, None, self._order.overhead_bytes
+            )
         part = kind(executor.runner, group, executor.counts)
         part.link()
         if cluster.rank:
             self._follow(part, calibration, warnings)
         return self._lead(part, calibration, warnings)
 
-    def _follow(self, part: Part, calibration: Calibration, warnings: tuple[str, ...]) -> NoReturn:
+    def _follow(
+        self, part: Part, calibration: CapacityProfiler, warnings: tuple[str, ...]
+    ) -> NoReturn:
         def ready(room: Capacity) -> None:
             self._tell(EngineInfo(room, {}, {}, {}))
 
@@ -106,7 +110,7 @@ class Rank:
         Follower(self._channels[0], part, calibration, warnings, ready, self._alive).follow()
 
     def _lead(
-        self, part: Part, calibration: Calibration, warnings: tuple[str, ...]
+        self, part: Part, calibration: CapacityProfiler, warnings: tuple[str, ...]
     ) -> tuple[Engine, EngineInfo]:
         plan, executor = calibration.plan, calibration.executor
         peers, others = Peers(self._channels, part, self._alive), list[wire.Measured]()

@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from launcher.checkpoint.files import weight_files
-from launcher.engine.execution.comparison.tally import Floats
-from launcher.engine.execution.engine import Engine
+from launcher.engine.backends.kernel_check.error_report import Floats
+from launcher.engine.core.engine import Engine
 from launcher.engine.model.loading import lazy_model
 from launcher.engine.model.weights import cast
 from launcher.engine.protocol.request import EngineOutput, Request, SamplingParams

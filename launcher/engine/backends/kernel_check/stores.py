@@ -10,7 +10,13 @@ import mlx.nn as nn
 import numpy as np
 
 from launcher.engine.backends.cuda.addressed import AddressedStore
-from launcher.engine.execution.comparison.tally import Floats, Subject, Tally, blaming, to_host
+from launcher.engine.backends.kernel_check.error_report import (
+    CheckedOp,
+    ErrorReport,
+    Floats,
+    attribute_failure,
+    to_host,
+)
 from launcher.engine.model.backend import Shown, StateStore
 from launcher.engine.model.layers import Layer
 from launcher.engine.model.layout import Layout
@@ -20,15 +26,17 @@ from launcher.engine.model.views import Causal
 _KEY = "fast.paged_attention"
 
 
-def compare(stores: Sequence[StateStore], tally: Tally) -> None:
+def compare(stores: Sequence[StateStore], tally: ErrorReport) -> None:
     """For as long as the stores live. Each pass must name the same sequences, in order."""
     for store in stores:
         if isinstance(store, AddressedStore):
-            vars(store)["show"] = _Witness(store.layer, store.layer_caches, tally).layer_caches
+            vars(store)["show"] = _ReferenceCheck(
+                store.layer, store.layer_caches, tally
+            ).layer_caches
 
 
-class _Witness:
-    def __init__(self, layer: Layer, show: Callable[..., list[Shown]], tally: Tally) -> None:
+class _ReferenceCheck:
+    def __init__(self, layer: Layer, show: Callable[..., list[Shown]], tally: ErrorReport) -> None:
         self._layer, self._show, self._tally = layer, show, tally
         self._history: dict[tuple[str, int], list[Floats]] = defaultdict(list)
 
@@ -41,13 +49,13 @@ class _Witness:
 
     def write(self, call: Any, keys: mx.array, values: mx.array) -> Any:
         self._remember(keys=keys.swapaxes(1, 2), values=values.swapaxes(1, 2))
-        with blaming(self._subject("attention")):
+        with attribute_failure(self._subject("attention")):
             return call(keys, values)
 
     def attend(
         self, call: Any, written: Any, q: mx.array, scale: float, mask: Causal | None, sinks: Any
     ) -> mx.array:
-        with blaming(subject := self._subject("attention")):
+        with attribute_failure(subject := self._subject("attention")):
             mx.eval(output := call(written, q, scale, mask, sinks))
         pool = self._layer.pool
         latest = min((mask and mask.window) or np.inf, pool.window - pool.keep or np.inf)
@@ -60,7 +68,7 @@ class _Witness:
         return output
 
     def convolve(self, call: Any, convolution: nn.Module, x: mx.array) -> mx.array:
-        with blaming(subject := self._subject("a recurrent layer's convolution")):
+        with attribute_failure(subject := self._subject("a recurrent layer's convolution")):
             mx.eval(output := call(convolution, x))
         self._remember(x=x)
         taps = to_host(convolution.weight)[..., 0].T
@@ -73,7 +81,7 @@ class _Witness:
         return output
 
     def scan(self, call: Any, scan: Scan) -> mx.array:
-        with blaming(subject := self._subject("a recurrent layer's scan")):
+        with attribute_failure(subject := self._subject("a recurrent layer's scan")):
             mx.eval(output := call(scan))
         terms = {name: getattr(scan, name) for name in ("q", "k", "v", "decay", "gain")}
         for row, (actual, *given) in enumerate(self._rows(output, *terms.values())):
@@ -83,8 +91,8 @@ class _Witness:
             self._tally.add(subject, actual, expected)
         return output
 
-    def _subject(self, name: str) -> Subject:
-        return Subject(_KEY, name, (self._layer, self._layout.decodes))
+    def _subject(self, name: str) -> CheckedOp:
+        return CheckedOp(_KEY, name, (self._layer, self._layout.decodes))
 
     def _rows(self, *arrays: mx.array) -> Iterator[tuple[Floats, ...]]:
         """Each sequence's tokens, from arrays that begin as the layout's tokens do."""

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from launcher.engine.execution.allocator import settle
-from launcher.engine.execution.executor import Executor
-from launcher.engine.execution.probe import measure_costs
-from launcher.engine.execution.process_setup import trim_heap
-from launcher.engine.execution.rehearsal import rehearse
+from launcher.engine.core.allocator import sync_device
+from launcher.engine.core.executor import Executor
+from launcher.engine.core.graph_capture import capture_graphs
+from launcher.engine.core.memory_profiler import profile_run
+from launcher.engine.core.process_setup import trim_heap
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor
 from launcher.hardware.gauge import Reading
@@ -24,7 +24,7 @@ _SLOW_PROBE_SECONDS = 0.5
 _ROUNDING_BYTES = MIB  # pages and small tables; the fixed part of the activations covers them
 
 
-class Calibration:
+class CapacityProfiler:
     def __init__(
         self,
         plan: Plan,
@@ -49,7 +49,7 @@ class Calibration:
         gc.collect()
         mx.synchronize()
         mx.clear_cache()
-        settle()
+        sync_device()
         trim_heap()
         weights = self.executor.allocator.weights_bytes = mx.get_active_memory()
         others = fit.model_spec.adapter_bytes + (
@@ -71,7 +71,7 @@ class Calibration:
         self.executor.allocator.allow(0, room_bytes)
         # A first pass that compiles its kernels is slow, and says nothing of the next.
         slow = math.inf if plan.hardware.backend.compiles_kernels else _SLOW_PROBE_SECONDS
-        if probed := measure_costs(self.executor.runner, self._costs, room_bytes, step, slow):
+        if probed := profile_run(self.executor.runner, self._costs, room_bytes, step, slow):
             context = plan.model.context if plan.model else plan.fit.short_context
             self.measured[ledger.ACTIVATIONS] = probed.working_bytes(context, step)
             self._costs = self._costs.at_least(probed)
@@ -82,6 +82,8 @@ class Calibration:
         executor.allocator.allow(0, room.available_bytes)
         drafted = settings.model.draft_tokens if settings.model.draft else 0
         guesses = max(drafted, settings.model.lookup_tokens)
-        rehearse(executor.runner, room.costs, room.available_bytes, parallel, 1 + guesses)
+        capture_graphs(executor.runner, room.costs, room.available_bytes, parallel, 1 + guesses)
         if speculator and room.draft:
-            rehearse(speculator.runner, room.draft, room.available_bytes, parallel, 2 + drafted)
+            capture_graphs(
+                speculator.runner, room.draft, room.available_bytes, parallel, 2 + drafted
+            )

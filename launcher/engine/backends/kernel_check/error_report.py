@@ -14,7 +14,7 @@ TOLERANCE = 0.1  # in norm; rounding to bfloat16 gives about a hundredth, and a 
 Floats = NDArray[np.floating[Any]]
 
 
-class Subject(NamedTuple):
+class CheckedOp(NamedTuple):
     key: str  # the setting that turns its fast path off
     name: str
     case: Hashable = None
@@ -26,11 +26,11 @@ class FastPathFailed(Exception):
         self.key, self.cause = key, cause
 
 
-class Tally:
+class ErrorReport:
     def __init__(self) -> None:
-        self._rows: dict[Subject, list[Floats]] = defaultdict(list)
+        self._rows: dict[CheckedOp, list[Floats]] = defaultdict(list)
 
-    def add(self, subject: Subject, actual: Floats, expected: Floats) -> None:
+    def add(self, subject: CheckedOp, actual: Floats, expected: Floats) -> None:
         """Where the plain result is not finite, the fast path is not to blame."""
         with np.errstate(all="ignore"):
             squares = [np.square(x).sum(-1).ravel() for x in (actual - expected, expected)]
@@ -44,7 +44,7 @@ class Tally:
 
 
 @contextmanager
-def blaming(subject: Subject) -> Iterator[None]:
+def attribute_failure(subject: CheckedOp) -> Iterator[None]:
     """Around a fast path's launch, which fails if its kernel does not compile or suit the GPU."""
     try:
         yield

@@ -7,11 +7,7 @@ from itertools import takewhile
 
 import mlx.core as mx
 
-from launcher.engine.execution.allocator import Allocator
-from launcher.engine.execution.constraints import gather_masks, mask_logits
-from launcher.engine.execution.sampling import Sampled, Sampler, sample
-from launcher.engine.execution.scoring import WholePass, score
-from launcher.engine.execution.speculation import Speculator
+from launcher.engine.core.allocator import Allocator
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.request import Failure
 from launcher.engine.protocol.scheduler_output import (
@@ -20,6 +16,10 @@ from launcher.engine.protocol.scheduler_output import (
     ScheduledSeq,
     SchedulerOutput,
 )
+from launcher.engine.sample.logprobs import WholePass, compute_prompt_logprobs
+from launcher.engine.sample.sampler import Sampler, SamplerOutput, sample
+from launcher.engine.sample.structured_output import gather_masks, mask_logits
+from launcher.engine.spec_decode.draft_proposer import DraftModelProposer
 
 Pending = Callable[[], ModelRunnerOutput]  # waits for a step
 
@@ -32,7 +32,11 @@ _NOT_NUMBERS = Failure(
 
 class Executor:
     def __init__(
-        self, runner: ModelRunner, speculator: Speculator | None, allocator: Allocator, vocab: int
+        self,
+        runner: ModelRunner,
+        speculator: DraftModelProposer | None,
+        allocator: Allocator,
+        vocab: int,
     ) -> None:
         self.runner, self.draft_proposer, self.allocator = runner, speculator, allocator
         self.across_ranks: WholePass | None = None  # in a cluster, in place of the runner's pass
@@ -40,7 +44,7 @@ class Executor:
         self._vocab = vocab
         self._samplers: dict[int, Sampler] = {}  # of the choices in the last step
         self._unmasked: set[int] = set()  # their samplers counted a token that was thrown away
-        self._last: Sampled | None = None
+        self._last: SamplerOutput | None = None
 
     def run(self, step: SchedulerOutput) -> Pending | None:
         if not step.continues:
@@ -52,7 +56,7 @@ class Executor:
         results, forward = ModelRunnerOutput(), self.across_ranks or self.runner.forward
         for each in given:
             if choice := each.prompt_logprobs_for:
-                tokens = score(forward, each, choice, self._vocab)
+                tokens = compute_prompt_logprobs(forward, each, choice, self._vocab)
                 results.prompt_logprobs[choice.key] = tokens or _NOT_NUMBERS
         work, fed = self._feed([each for each in given if not each.prompt_logprobs_for], continues)
         results.scheduled_seqs = [*work, *(each for each in given if each.prompt_logprobs_for)]
@@ -140,7 +144,7 @@ class Executor:
         self,
         results: ModelRunnerOutput,
         rows: list[tuple[int, ScheduledSeq]],
-        sampled: Sampled,
+        sampled: SamplerOutput,
         checked: mx.array | None,
     ) -> ModelRunnerOutput:
         # A download is quicker, but would wait for a step that overlaps. A cluster has none.

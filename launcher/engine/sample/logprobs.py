@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from launcher.engine.execution.picking import pick_in_rows
 from launcher.engine.model.runner import Computed
 from launcher.engine.protocol.request import Token
 from launcher.engine.protocol.scheduler_output import SamplingState, ScheduledSeq
+from launcher.engine.sample.sampler import take_along_rows
 
 WholePass = Callable[
     [Sequence[ScheduledSeq], mx.array | None], Computed
 ]  # as `ModelRunner.forward`
 
 
-def score(
+def compute_prompt_logprobs(
     forward: WholePass, work: ScheduledSeq, choice: SamplingState, vocab: int
 ) -> list[Token] | None:
     """Read a chunk, and rate the token after each of its own. None if they are not numbers."""
@@ -28,7 +28,7 @@ def score(
     if count := min(choice.request.sampling.logprobs or 0, vocab):
         best = mx.argpartition(-logprobs, count - 1, axis=-1)[:, :count]
         columns = mx.concatenate([columns, best], axis=-1)
-    values = pick_in_rows(logprobs, columns)
+    values = take_along_rows(logprobs, columns)
     del logits, logprobs
     mx.eval(columns, values, unsettled)
     tokens = [

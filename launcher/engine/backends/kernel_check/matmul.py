@@ -13,13 +13,18 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
 
-from launcher.engine.execution.comparison.tally import Subject, Tally, blaming, to_host
+from launcher.engine.backends.kernel_check.error_report import (
+    CheckedOp,
+    ErrorReport,
+    attribute_failure,
+    to_host,
+)
 from launcher.engine.model.hooks import intercepted, reclassed
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 
 Classes = Mapping[int, type]  # by a module's id, as they were before any backend saw the model
 
-ALL = Subject("fast.linear_kernels", "a matrix product")
+ALL = CheckedOp("fast.linear_kernels", "a matrix product")
 
 _SLICE_NUMBERS = 2**22  # of a matrix, that are dequantized at once
 _SWITCHES = (SwitchLinear, QuantizedSwitchLinear)
@@ -29,7 +34,7 @@ _MATRICES = (nn.Linear, nn.QuantizedLinear, *_EMBEDDINGS, *_SWITCHES)
 
 @contextmanager
 def compare(
-    model: nn.Module, stock: Classes, tally: Tally, work: list[ScheduledSeq]
+    model: nn.Module, stock: Classes, tally: ErrorReport, work: list[ScheduledSeq]
 ) -> Iterator[None]:
     """A prompt's pass leaves out the head, whose logits it has no room for."""
     decodes = work[0].wants_logits
@@ -42,8 +47,8 @@ def compare(
             made_of = tuple((k, a.shape, str(a.dtype)) for k, a in tree_flatten(module))
             kinds.setdefault((path.rpartition(".")[2], made_of), (path, module))
 
-    def witness(subject: Subject, call: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with blaming(subject):
+    def witness(subject: CheckedOp, call: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with attribute_failure(subject):
             mx.eval(output := call(module, *args, **kwargs))
         with _plain(module, stock):
             expected = getattr(module, _method(module))(*args, **kwargs)
@@ -54,7 +59,7 @@ def compare(
         for path, module in filter(lambda pair: _has_reference(pair[1]), kinds.values()):
             experts = any(isinstance(each, _SWITCHES) for each in module.modules())
             routes = experts and not isinstance(module, (SwitchGLU, *_SWITCHES))
-            around = partial(witness, Subject(ALL.key, path, decodes, routes))
+            around = partial(witness, CheckedOp(ALL.key, path, decodes, routes))
             hooks.enter_context(intercepted([module], around, _method(module)))
         yield
 
@@ -82,7 +87,7 @@ def _plain(module: nn.Module, stock: Classes) -> Iterator[None]:
 def _dense(_: Callable[..., Any], layer: nn.Module, x: mx.array) -> mx.array:
     step = max(_SLICE_NUMBERS // x.shape[-1], 1)
     starts = range(0, len(layer.weight), step)
-    return mx.concatenate([plain_product(layer, x, slice(n, n + step)) for n in starts], axis=-1)
+    return mx.concatenate([reference_matmul(layer, x, slice(n, n + step)) for n in starts], axis=-1)
 
 
 def _by_expert(
@@ -90,12 +95,12 @@ def _by_expert(
 ) -> mx.array:
     y = mx.zeros((), x.dtype)
     for expert in {int(index) for index in to_host(indices).ravel()}:
-        y = mx.where((indices == expert)[..., None, None], plain_product(layer, x, expert), y)
+        y = mx.where((indices == expert)[..., None, None], reference_matmul(layer, x, expert), y)
         mx.eval(y)
     return y
 
 
-def plain_product(layer: nn.Module, x: mx.array, part: Any) -> mx.array:
+def reference_matmul(layer: nn.Module, x: mx.array, part: Any) -> mx.array:
     weight, scales, biases, bias = (
         None if layer.get(name) is None else layer[name][part]
         for name in ("weight", "scales", "biases", "bias")

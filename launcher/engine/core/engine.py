@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from launcher.engine.execution.allocator import settle
-from launcher.engine.execution.executor import Executor, Pending
+from launcher.engine.core.allocator import sync_device
+from launcher.engine.core.executor import Executor, Pending
 from launcher.engine.protocol.request import EngineOutput, Request
 from launcher.engine.protocol.scheduler_output import SchedulerOutput
 from launcher.engine.protocol.stats import EngineStats
@@ -141,7 +141,7 @@ class Engine:
             else self.scheduler.capacity.available_bytes
         )
         if self._verdict.ceiling_bytes < wanted:
-            settle()
+            sync_device()
             self._verdict = self._read_machine()
         if self._verdict.emergency:
             self.scheduler.drop_prompt_cache()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import count
 
-from launcher.engine.execution.engine import Engine
+from launcher.engine.core.engine import Engine
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.errors import LaunchError
 from launcher.progress import progress

@@ -11,8 +11,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from launcher.engine.backends.choice import backends_for
-from launcher.engine.execution.comparison import joined, products, stores
-from launcher.engine.execution.comparison.tally import Tally, blaming
+from launcher.engine.backends.kernel_check import matmul, merged_linear, stores
+from launcher.engine.backends.kernel_check.error_report import ErrorReport, attribute_failure
 from launcher.engine.model.layers import Structure
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
@@ -24,14 +24,14 @@ _PROMPTS = (11, 5)  # together the smallest chunk, for which every plan has room
 _DECODED_ROWS = 12  # enough to outvote ties between experts
 
 
-def compared_runner(
+def make_checked_runner(
     model: nn.Module, structure: Structure, fast: Fast, costs: Costs, room_bytes: int
 ) -> ModelRunner:
     """Raises FastPathFailed, and the model is then of no more use."""
     stock = {id(module): type(module) for module in model.modules()}
-    with blaming(products.ALL) if fast.linear_kernels else nullcontext():
+    with attribute_failure(matmul.ALL) if fast.linear_kernels else nullcontext():
         runner = ModelRunner(model, structure, backends_for(fast, room_bytes))
-    joined.compare(model, getattr(mx, costs.model_spec.dtype), tally := Tally())
+    merged_linear.compare(model, getattr(mx, costs.model_spec.dtype), tally := ErrorReport())
     tally.check()
     if not (fast.linear_kernels or fast.paged_attention):
         return runner
@@ -40,7 +40,7 @@ def compared_runner(
     replay, runner.graph_runner = runner.graph_runner, None  # it has a comparison of its own
     stores.compare(runner.stores, tally)
     for work in _passes(runner, costs, prompts):
-        with products.compare(model, stock if fast.linear_kernels else {}, tally, work):
+        with matmul.compare(model, stock if fast.linear_kernels else {}, tally, work):
             mx.eval(runner.forward(work))
     mx.synchronize()
     tally.check()

@@ -1,7 +1,7 @@
 """The settings as a started engine has them: each from the object that uses it, not the plan."""
 
 from launcher.engine.backends.cuda.addressed import AddressedStore
-from launcher.engine.execution.engine import Engine
+from launcher.engine.core.engine import Engine
 from launcher.engine.model.weights import dtype_of
 from launcher.settings.schema import Fast
 

@@ -15,7 +15,9 @@ _PROMPTS = (3, 6, 9, 12)  # the lengths of the sequences that are compared
 _MAX_CHUNK = 16  # each length takes a graph
 
 
-def rehearse(runner: ModelRunner, costs: Costs, room_bytes: int, parallel: int, chunk: int) -> None:
+def capture_graphs(
+    runner: ModelRunner, costs: Costs, room_bytes: int, parallel: int, chunk: int
+) -> None:
     """For decoding up to `parallel` sequences, and one that takes up to `chunk` tokens at once."""
     if not (replay := runner.graph_runner):
         return

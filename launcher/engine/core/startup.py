@@ -8,16 +8,15 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from launcher.engine.execution.allocator import Allocator
-from launcher.engine.execution.calibration import Calibration
-from launcher.engine.execution.comparison import compared_runner
-from launcher.engine.execution.comparison.tally import FastPathFailed
-from launcher.engine.execution.engine import Engine
-from launcher.engine.execution.executor import Executor
-from launcher.engine.execution.persistence import Persistence
-from launcher.engine.execution.readback import read_settings
-from launcher.engine.execution.speculation import Speculator
-from launcher.engine.execution.warmup import warm_up
+from launcher.engine.backends.kernel_check import make_checked_runner
+from launcher.engine.backends.kernel_check.error_report import FastPathFailed
+from launcher.engine.core.allocator import Allocator
+from launcher.engine.core.applied_settings import read_settings
+from launcher.engine.core.capacity_profiler import CapacityProfiler
+from launcher.engine.core.engine import Engine
+from launcher.engine.core.executor import Executor
+from launcher.engine.core.kv_serializer import CacheIdentity
+from launcher.engine.core.warmup import warm_up
 from launcher.engine.model.examine import examine
 from launcher.engine.model.loading import load_part, load_weights
 from launcher.engine.model.page_cache import competes_with_gpu
@@ -27,6 +26,7 @@ from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.stats import EngineInfo
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.scheduler import Scheduler
+from launcher.engine.spec_decode.draft_proposer import DraftModelProposer
 from launcher.hardware.gauge import Reading
 from launcher.planning.plan import Plan
 
@@ -49,10 +49,10 @@ def start_engine(
     Made-up prompts do not `use_disk`, where they would push out a user's.
     """
     persistence = (
-        Persistence(plan, folders[0]) if use_disk and plan.settings.prompt_cache.disk else None
+        CacheIdentity(plan, folders[0]) if use_disk and plan.settings.prompt_cache.disk else None
     )
     plan, executor, warnings = load_executor(plan, folders, read)
-    calibration = Calibration(plan, executor, read, overhead_bytes=overhead_bytes)
+    calibration = CapacityProfiler(plan, executor, read, overhead_bytes=overhead_bytes)
     engine, readback = _start(calibration, plan.hardware.backend.compiles_kernels, warnings)
     if persistence:
         engine.scheduler.disk.attach(persistence.storage(plan, executor.runner))
@@ -67,7 +67,9 @@ def restart_engine(
     old.reset()
     draft = old.draft_proposer.runner if old.draft_proposer else None
     executor = _make_executor(plan, old.runner, draft, Allocator(plan))
-    return _start(Calibration(plan, executor, read, engine.scheduler.capacity.costs), False, ())
+    return _start(
+        CapacityProfiler(plan, executor, read, engine.scheduler.capacity.costs), False, ()
+    )
 
 
 def load_executor(
@@ -90,7 +92,7 @@ def load_executor(
 
 
 def finish_engine(
-    calibration: Calibration,
+    calibration: CapacityProfiler,
     build: Callable[[Capacity], Engine],
     warm: bool,
     warnings: Sequence[str],
@@ -131,7 +133,7 @@ def _load(plan: Plan, folders: list[Path], read: Callable[[], Reading]) -> list[
             model = load_weights(folder, costs.model_spec, settings, read, drop_page_cache)
             kv = (settings.kv.bits, settings.kv.max_size) if costs is fit.costs else (None, None)
             structure = examine(model, *kv)
-        runners.append(compared_runner(model, structure, settings.fast, costs, room_bytes))
+        runners.append(make_checked_runner(model, structure, settings.fast, costs, room_bytes))
     return runners
 
 
@@ -141,12 +143,14 @@ def _make_executor(
     fit, speculator = plan.fit, None
     if draft and fit.draft:
         chunk = plan.settings.batch.mixed_prefill_step
-        speculator = Speculator(draft, fit.draft.model_spec, fit.model_spec.vocab_size, chunk)
+        speculator = DraftModelProposer(
+            draft, fit.draft.model_spec, fit.model_spec.vocab_size, chunk
+        )
     return Executor(runner, speculator, allocator, fit.model_spec.vocab_size)
 
 
 def _start(
-    calibration: Calibration, warm: bool, warnings: Sequence[str]
+    calibration: CapacityProfiler, warm: bool, warnings: Sequence[str]
 ) -> tuple[Engine, EngineInfo]:
     settings, executor = calibration.plan.settings, calibration.executor
 

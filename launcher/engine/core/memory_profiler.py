@@ -24,7 +24,7 @@ class _DeepEnough(Exception):
     pass
 
 
-def measure_costs(
+def profile_run(
     runner: ModelRunner, estimate: Costs, room_bytes: int, step: int, slow_seconds: float
 ) -> Costs | None:
     """What was measured, or None if there is no room to measure anything.

@@ -12,9 +12,19 @@ from random import Random
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.execution.picking import pick, pick_in_rows
 from launcher.engine.model.backend import Download, Upload
 from launcher.engine.protocol.request import SamplingParams, Token
+
+
+def gather_rows(values: mx.array, rows: mx.array) -> mx.array:
+    """`values[rows]` in float32, which holds any token's id exactly."""
+    return values.astype(mx.float32)[rows.astype(mx.uint32)]
+
+
+def take_along_rows(values: mx.array, columns: mx.array) -> mx.array:
+    starts = mx.arange(0, values.size, values.shape[1], dtype=mx.uint32)
+    return gather_rows(values.flatten(), starts[:, None] + columns.astype(mx.uint32))
+
 
 MIN_TEMPERATURE = 1e-5  # below this, dividing by it overflows
 _NO_TOKEN = 2**32 - 1
@@ -53,7 +63,7 @@ class Sampler:
 
 
 @dataclass(frozen=True)
-class Sampled:
+class SamplerOutput:
     """Tokens that the device may still be working on."""
 
     tokens: mx.array  # feeds the next step
@@ -80,7 +90,7 @@ def sample(
     samplers: Sequence[Sampler],
     positions: Sequence[int],
     upload: Upload = mx.array,
-) -> Sampled:
+) -> SamplerOutput:
     options = [sampler.options for sampler in samplers]
     if any(each.logit_bias or each.uses_history for each in options):
         rows = logits.astype(mx.float32)
@@ -94,8 +104,8 @@ def sample(
             order = np.arange(len(options), dtype=np.uint32)
             order[drawn] = len(options) + np.arange(len(drawn))
             chosen = [options[row] for row in drawn], [positions[row] for row in drawn]
-            own = _draw(pick(logits, upload(np.array(drawn, np.uint32))), *chosen, upload)
-            tokens = pick(mx.concatenate([tokens, own]), upload(order)).astype(mx.uint32)
+            own = _draw(gather_rows(logits, upload(np.array(drawn, np.uint32))), *chosen, upload)
+            tokens = gather_rows(mx.concatenate([tokens, own]), upload(order)).astype(mx.uint32)
     reports = {
         row: _report(logits[row, :], tokens[row : row + 1], each.logprobs)
         for row, each in enumerate(options)
@@ -108,7 +118,7 @@ def sample(
     ]
     # A NaN is passed on by the maximum. Biases and masks leave at least one logit finite.
     readable = mx.where(abs(logits.max(axis=-1)) < mx.inf, tokens, _NO_TOKEN)
-    return Sampled(tokens, readable, reports, counts)
+    return SamplerOutput(tokens, readable, reports, counts)
 
 
 def _draw(
@@ -133,9 +143,9 @@ def _draw(
         ranked = -mx.sort(-weights, axis=-1)
         mass = mx.cumsum(ranked, axis=-1)
         last = top_k.astype(mx.int32) - 1
-        nucleus = (mass < top_p * pick_in_rows(mass, last)).sum(-1, keepdims=True)
+        nucleus = (mass < top_p * take_along_rows(mass, last)).sum(-1, keepdims=True)
         last = mx.where(top_p < 1, mx.minimum(last, nucleus), last)
-        floor = mx.maximum(floor, pick_in_rows(ranked, last))
+        floor = mx.maximum(floor, take_along_rows(ranked, last))
     kept = (weights >= floor) & (weights > 0)
     mass = mx.cumsum(weights * kept, axis=-1) * kept
     return mx.argmax(kept & (mass >= uniform * mass.max(axis=-1, keepdims=True)), axis=-1)
@@ -146,7 +156,7 @@ def _report(logits: mx.array, token: mx.array, alternatives: int) -> tuple[mx.ar
     logprobs = logits - mx.logsumexp(logits)
     count = min(alternatives, len(logits))
     best = mx.argpartition(-logprobs, count - 1)[:count] if count else mx.zeros(0, mx.uint32)
-    return pick(logprobs, token), mx.contiguous(best), pick(logprobs, best)
+    return gather_rows(logprobs, token), mx.contiguous(best), gather_rows(logprobs, best)
 
 
 def _tally(tokens: Sequence[int], vocab: int, weights: Sequence[float] | None = None) -> mx.array:

@@ -14,7 +14,7 @@ from launcher.settings.sizes import format_size
 log = logging.getLogger("launcher")
 
 
-def settle() -> None:
+def sync_device() -> None:
     """Wait for the device, so that what MLX has freed is no longer charged to this process.
 
     On CUDA, MLX frees on a stream that it never waits for, and the driver's pool keeps that memory

@@ -6,9 +6,9 @@ from itertools import accumulate
 
 import mlx.core as mx
 
-from launcher.engine.execution.picking import pick
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.scheduler_output import BlockTable, SamplingState, ScheduledSeq
+from launcher.engine.sample.sampler import gather_rows
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
 from launcher.planning.shape import SLOTS, ModelShape
 
@@ -19,7 +19,7 @@ class _Drafted:
     length: int = 0  # the tokens that its blocks hold, without any guess
 
 
-class Speculator:
+class DraftModelProposer:
     def __init__(self, runner: ModelRunner, shape: ModelShape, vocab: int, chunk: int) -> None:
         self.runner, self._shape, self._vocab, self._chunk = runner, shape, vocab, chunk
         self.reset()
@@ -86,7 +86,7 @@ class Speculator:
         logits, unsettled = self.runner.forward(work, fed)
         assert logits is not None
         best = mx.argmax(logits[:, : self._vocab], axis=-1)
-        best = best if lasts is None else pick(best, mx.array(lasts)).astype(mx.uint32)
+        best = best if lasts is None else gather_rows(best, mx.array(lasts)).astype(mx.uint32)
         mx.async_eval(best, unsettled)
         return best
 

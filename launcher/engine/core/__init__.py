@@ -1,0 +1,1 @@
+"""The step loop, the executor, and the start-up that measures and warms them."""

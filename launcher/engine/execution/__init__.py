@@ -1,1 +1,0 @@
-"""Start-up, the step loop, sampling, speculation and MLX's limits."""

@@ -1,0 +1,1 @@
+"""Choosing the next token: sampling, grammar masks and log-probabilities."""
