@@ -7,7 +7,7 @@ import pytest
 from launcher import verification
 from launcher.diagnosis import Check
 from launcher.engine.backends.portable.slots import SlotStore
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.verification.models import KINDS, write_models
 from launcher.engine.verification.parity import measure_parity
 from launcher.errors import LaunchError
@@ -39,8 +39,10 @@ def forget_restores(monkeypatch):
 
 
 def share_positions(monkeypatch):
-    offset = Layout.offset.func
-    monkeypatch.setattr(Layout, "offset", property(lambda self: offset(self) * (not self.packed)))
+    offset = ForwardBatch.offset.func
+    monkeypatch.setattr(
+        ForwardBatch, "offset", property(lambda self: offset(self) * (not self.packed))
+    )
 
 
 @pytest.mark.parametrize(

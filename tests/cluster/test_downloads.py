@@ -10,7 +10,7 @@ import pytest
 
 from launcher.checkpoint import describe, fetch_models
 from launcher.checkpoint.files import WEIGHTS, read_headers
-from launcher.engine.model.loading import load_part
+from launcher.engine.model.loader import load_part
 from launcher.hardware.gauge import Reading
 from tests.support.cluster import write_cluster
 from tests.support.plans import plan_for

@@ -7,9 +7,9 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from launcher.engine.backends.choice import backends_for
-from launcher.engine.model.loading import load_part
+from launcher.engine.model.loader import load_part
+from launcher.engine.model.parallel.layer_ranges import find_layer_ranges
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.model.stack import find_sections
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.hardware.gauge import Reading
@@ -78,4 +78,4 @@ def test_a_stage_for_each_layer_gives_the_whole_models_logits(tiny, tmp_path, ca
 )
 def test_layers_that_share_more_than_the_hidden_state_stay_together(changes, starts):
     model, _ = build_model(BASE | GEMMA_4 | changes)
-    assert [section.layers.start for section in find_sections(model)] == starts
+    assert [section.layers.start for section in find_layer_ranges(model)] == starts

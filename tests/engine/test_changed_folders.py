@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_model
 
-from launcher.engine.model import loading
+from launcher.engine.model import loader
 from launcher.engine.model.unchanged import check_unchanged
 from launcher.errors import FolderChanged
 from launcher.hardware.gauge import Reading
@@ -28,7 +28,7 @@ def folder(tiny, tmp_path):
 
 @pytest.fixture
 def no_weight_is_read(monkeypatch):
-    monkeypatch.setattr(loading, "_read_weights", lambda *_: pytest.fail("Weights were read."))
+    monkeypatch.setattr(loader, "_read_weights", lambda *_: pytest.fail("Weights were read."))
 
 
 def replace_folder(folder, source):
@@ -109,7 +109,7 @@ def test_a_node_of_a_cluster_refuses_it_too(tiny, folder, tmp_path, no_weight_is
     plan = plan_for(None, {"cluster.rank": 1, "cluster.split": split}, profile=profile)
     replace_folder(folder, tiny(seed=1))
     with pytest.raises(FolderChanged):
-        loading.load_part(folder, plan.fit.model_spec, plan.settings, lambda: Reading(None, None))
+        loader.load_part(folder, plan.fit.model_spec, plan.settings, lambda: Reading(None, None))
 
 
 def test_the_server_takes_no_tokenizer_from_a_changed_folder(folder):
@@ -129,7 +129,7 @@ def test_a_change_while_the_weights_are_read_is_refused(tiny, folder, cut_short)
 
     plan = plan_for(folder)
     with pytest.raises(FolderChanged):
-        loading.load_weights(folder, plan.fit.model_spec, plan.settings, overwrite)
+        loader.load_weights(folder, plan.fit.model_spec, plan.settings, overwrite)
 
 
 def test_notes_permissions_and_a_restored_file_are_no_change(tiny, folder):

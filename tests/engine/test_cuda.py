@@ -5,7 +5,7 @@ import pytest
 
 from launcher.engine.backends.choice import backends_for
 from launcher.engine.backends.cuda import addressed
-from launcher.engine.model.examine import examine
+from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.request import Request
 from launcher.engine.protocol.scheduler_output import BlockChanges, BlockCopy, ScheduledSeq
@@ -19,7 +19,7 @@ def runners(family, bits, fast, **changes):
     config = {**BASE, **FAMILIES[family], "head_dim": 64, "vocab_size": 64, **changes}
     model, plain = (build_model(config, "bfloat16", bits)[0] for _ in range(2))
     mx.eval(model.parameters())  # or a GPU's trace would include drawing the last layer's weights
-    return ModelRunner(model, examine(model, None, None), backends_for(fast)), plain
+    return ModelRunner(model, infer_cache_layout(model, None, None), backends_for(fast)), plain
 
 
 def is_paged(runner):

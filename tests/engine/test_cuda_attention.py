@@ -7,8 +7,8 @@ import mlx.core as mx
 import pytest
 
 from launcher.engine.backends.cuda import chunked_scan, head_norms, paged, recurrent
-from launcher.engine.model.layers import Heads, Layer, Quantization, Recurrence
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.cache_specs import Heads, LayerCacheSpec, Quantization, Recurrence
+from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.planning.shape import FULL, Pool
 from tests.support.cuda import build, device, error, use_device  # noqa: F401
@@ -68,7 +68,7 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
     get = CASES[case].get
     dtype, group, size = get("dtype", mx.bfloat16), get("group", 1), get("size")
     keys, values = Heads(HEADS, size, dtype), Heads(HEADS, get("value_size", size), dtype)
-    layer = Layer("attention", get("pool", FULL), keys, values, get("quantization"))
+    layer = LayerCacheSpec("attention", get("pool", FULL), keys, values, get("quantization"))
     sinks = mx.random.normal((HEADS * group,)).astype(dtype) if get("sinks") else None
     store, pages, history = paged.PagedStore([layer] * 2), [(0, 1), (2,), (3,)], [[], [], []]
     for own in pages:
@@ -77,7 +77,9 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
     monkeypatch.setattr(paged, "_BUSY_WARPS", 1)
     for counts, multiprocessors in passes:
         use_device(monkeypatch, multiprocessors)
-        layout = Layout([sum(k.shape[2] for k, _ in row) for row in history], counts, packed=True)
+        layout = ForwardBatch(
+            [sum(k.shape[2] for k, _ in row) for row in history], counts, packed=True
+        )
         q, k, v = (
             mx.random.normal((sum(counts), n, 1, width)).astype(dtype)
             for n, width in ((HEADS * group, size), keys[:2], values[:2])
@@ -93,23 +95,23 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
 
 def test_a_long_row_is_merged_from_many_splits():
     heads, length = Heads(1, 32, mx.bfloat16), 32 * (paged._FEW_SPLITS + 5)
-    layer, pages = Layer("attention", FULL, heads, heads), [range(length // 256 + 1)]
+    layer, pages = LayerCacheSpec("attention", FULL, heads, heads), [range(length // 256 + 1)]
     store = paged.PagedStore([layer])
     store.allocate(pages[0])
     q, k, v = (mx.random.normal((1, 1, n, 32)).astype(mx.bfloat16) for n in (1, length, length))
-    layout = Layout([0], [length], packed=False)
+    layout = ForwardBatch([0], [length], packed=False)
     written = store.layer_caches(layout, store.build_metadata(layout, pages))[0].cache.write(k, v)
-    layout = Layout([length - 1], [1], packed=False)
+    layout = ForwardBatch([length - 1], [1], packed=False)
     view = store.layer_caches(layout, store.build_metadata(layout, pages))[0].cache
     assert error(view.attend(written, q, 0.1, None, None), reference(q, k, v, layer, None)) < 0.01
 
 
 def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
     heads = Heads(1, 32, mx.bfloat16)
-    store = paged.PagedStore([Layer("attention", Pool(window=1), heads, heads)])
+    store = paged.PagedStore([LayerCacheSpec("attention", Pool(window=1), heads, heads)])
     store.allocate((NULL_BLOCK, 7))
-    table = store.build_metadata(Layout([300, 0], [1, 0], packed=True), [(NULL_BLOCK, 7), ()])
-    view = store.layer_caches(Layout([], [1, 1], packed=True), table)[0].cache
+    table = store.build_metadata(ForwardBatch([300, 0], [1, 0], packed=True), [(NULL_BLOCK, 7), ()])
+    view = store.layer_caches(ForwardBatch([], [1, 1], packed=True), table)[0].cache
     x = mx.random.normal((2, 1, 1, 32)).astype(mx.bfloat16)
     out = view.update_and_fetch(x, x)[0].attend(x, 1.0, None, None)
     assert mx.array_equal(out[0], x[0]) and not out[1].any()
@@ -119,7 +121,7 @@ def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
 def test_every_kernel_fits_the_shared_memory_of_a_gb10(bits):
     for sizes in product(paged._HEAD_SIZES, repeat=2):
         keys, values = (Heads(HEADS, size, mx.bfloat16) for size in sizes)
-        layer = Layer("attention", FULL, keys, values, bits and Quantization(32, bits))
+        layer = LayerCacheSpec("attention", FULL, keys, values, bits and Quantization(32, bits))
         kernel = paged._attend_kernel(layer, 4, paged._tiling(layer, 999), 0.1, False)
         assert kernel.shared_bytes <= 99 * 1024, sizes
 
@@ -137,11 +139,11 @@ def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
     ]
     kernels.append(recurrent._scan_kernel(state, True, 1, False))
     for quantization in (None, Quantization(64, 8), Quantization(64, 4)):
-        layer = Layer("attention", FULL, heads, heads, quantization)
+        layer = LayerCacheSpec("attention", FULL, heads, heads, quantization)
         kernels += [
             paged._append_kernel(layer),
             *(paged._attend_kernel(layer, 4, paged._tiling(layer, n), 0.1, True) for n in (4, 999)),
         ]
-    wide = Layer("attention", FULL, *[Heads(2, 512, mx.bfloat16)] * 2)
+    wide = LayerCacheSpec("attention", FULL, *[Heads(2, 512, mx.bfloat16)] * 2)
     kernels.append(paged._attend_kernel(wide, 8, paged._tiling(wide, 999), 1.0, False))
     build(kernels, tmp_path, f"-arch={architecture}")

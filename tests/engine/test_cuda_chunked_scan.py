@@ -6,9 +6,9 @@ import pytest
 
 from launcher.engine.backends.cuda import chunked_scan
 from launcher.engine.backends.cuda.recurrent import RecurrentStore
-from launcher.engine.model.layers import Layer, Recurrence
-from launcher.engine.model.layout import Layout
-from launcher.engine.model.recurrence import Scan
+from launcher.engine.model.cache_specs import LayerCacheSpec, Recurrence
+from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.patches.ssm import Scan
 from tests.support.cuda import device, error  # noqa: F401
 
 KEY_HEADS = 1
@@ -43,14 +43,14 @@ def reference_scan(state, scan, start, stop):
 @pytest.mark.parametrize(("delta", "rows", "columns"), [(True, 64, 128), (False, 48, 32)])
 def test_chunks_continue_each_sequence_and_leave_its_state(delta, rows, columns):
     recurrence = Recurrence(4, 8, mx.bfloat16, (HEADS, rows, columns))
-    store = RecurrentStore([Layer("recurrent", recurrence=recurrence)] * 2)
+    store = RecurrentStore([LayerCacheSpec("recurrent", recurrence=recurrence)] * 2)
     slots = [(0,), (1,), (2,)]
     for slot in slots:
         store.allocate(slot)
     states = np.zeros((len(slots), *recurrence.matrices))
     rng = np.random.default_rng(0)
     for counts, is_chunked in (([1, 85, 17], True), ([9, 3, 16], True), ([1, 1, 1], False)):
-        layout = Layout([0] * len(slots), counts, packed=True)
+        layout = ForwardBatch([0] * len(slots), counts, packed=True)
         assert chunked_scan.suits(recurrence, layout) == is_chunked
         scan = random_scan(rng, sum(counts), recurrence, delta)
         outputs = store.layer_caches(layout, store.build_metadata(layout, slots))[1].cache.scan(
@@ -67,4 +67,4 @@ def test_chunks_continue_each_sequence_and_leave_its_state(delta, rows, columns)
 @pytest.mark.parametrize(("dtype", "rows"), [(mx.float16, 64), (mx.bfloat16, 24)])
 def test_other_states_are_scanned_token_by_token(dtype, rows):
     recurrence = Recurrence(4, 8, dtype, (HEADS, rows, 64))
-    assert not chunked_scan.suits(recurrence, Layout([0], [4096], packed=True))
+    assert not chunked_scan.suits(recurrence, ForwardBatch([0], [4096], packed=True))

@@ -5,8 +5,8 @@ import pytest
 from mlx_lm.models.cache import ArraysCache
 
 from launcher.engine.backends.cuda.recurrent import RecurrentStore
-from launcher.engine.model.examine import examine
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from tests.support.cuda import device, error  # noqa: F401
 from tests.support.models import BASE, FAMILIES, build_model
 
@@ -22,12 +22,12 @@ def test_rows_of_unequal_length_keep_their_own_state(family):
     config = {**BASE, **FAMILIES[family], **changes}
     model, plain = (build_model(config, "bfloat16")[0] for _ in range(2))
     plain.set_dtype(mx.float32)
-    store = RecurrentStore([examine(model, None, None).layers[0]] * 2)
+    store = RecurrentStore([infer_cache_layout(model, None, None).layers[0]] * 2)
     slots, caches = [(0,), (1,), (2,)], [ArraysCache(2) for _ in range(3)]
     for slot in slots:
         store.allocate(slot)
     for counts in ([70, 1, 2], [1, 1, 1], [2, 33, 1], [1, 1, 1]):
-        layout = Layout([0] * 3, counts, packed=True)
+        layout = ForwardBatch([0] * 3, counts, packed=True)
         x = mx.random.normal((sum(counts), 1, BASE["hidden_size"])).astype(mx.bfloat16)
         view = store.layer_caches(layout, store.build_metadata(layout, slots))[1].cache
         actual = model.layers[0][name](x, None, view)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from launcher.engine.core import startup
-from launcher.engine.model import loading
+from launcher.engine.model import loader
 from launcher.errors import DoesNotFit, LaunchError
 from launcher.hardware.gauge import Reading
 from tests.support.plans import MACHINE, plan_for
@@ -15,7 +15,7 @@ from tests.support.plans import MACHINE, plan_for
 def load(folder, reading=None, **overrides):
     plan = plan_for(folder, overrides)
     reading = reading or Reading(None, None)
-    return loading.load_weights(folder, plan.fit.model_spec, plan.settings, lambda: reading)
+    return loader.load_weights(folder, plan.fit.model_spec, plan.settings, lambda: reading)
 
 
 @pytest.mark.linux
@@ -36,7 +36,7 @@ def test_pages_are_dropped_where_a_gpu_shares_the_pool(tiny, monkeypatch, family
         dropped.append(os.readlink(f"/proc/self/fd/{descriptor}"))
 
     monkeypatch.setattr(os, "posix_fadvise", advise)
-    monkeypatch.setattr(loading, "_DROP_PAGES_EVERY_BYTES", 100_000)
+    monkeypatch.setattr(loader, "_DROP_PAGES_EVERY_BYTES", 100_000)
     folders = [tiny(), tiny(seed=1)]
     plan = plan_for(folders[0], {"model.draft": str(folders[1])})
     plan = replace(plan, hardware=replace(MACHINE, family=family, shared=shared))
@@ -65,7 +65,7 @@ def test_a_failed_load_names_its_cause(tiny, monkeypatch, error, kind, words):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(loading, "_read_weights", fail)
+    monkeypatch.setattr(loader, "_read_weights", fail)
     with pytest.raises(LaunchError, match=words) as raised:
         load(tiny())
     assert raised.type is kind

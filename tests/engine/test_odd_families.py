@@ -8,7 +8,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 from launcher.checkpoint.files import read_headers
-from launcher.engine.model.stand_ins import lazy_tensors
+from launcher.engine.model.meta_tensors import lazy_tensors
 from launcher.engine.sizing import skeleton
 from tests.engine.test_folders import edit
 from tests.engine.test_parity import ask, assert_same, prompt

@@ -13,7 +13,7 @@ from mlx_lm.utils import load_model
 from launcher.engine.backends.portable import products
 from launcher.engine.backends.portable.products import flatten_inputs, fuse_projections
 from launcher.engine.model import caches
-from launcher.engine.model.examine import examine
+from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.weights import parameter_bytes
 from tests.engine.test_parity import ask, assert_same, prompt
 from tests.engine.test_portable_batching import decoding
@@ -84,7 +84,7 @@ def test_compiled_experts_give_the_same_answers_in_fewer_operations(tiny, compil
 def test_fused_projections_keep_the_logits_and_one_copy_of_the_weights(tiny, family, flatten):
     model, tokens = load_model(tiny(family, bits=4))[0], mx.array([[3], [4], [5]])
     mx.eval(expected := model(tokens))
-    examine(model, None, None)
+    infer_cache_layout(model, None, None)
     gc.collect()
     mx.reset_peak_memory()
     before, separate = mx.get_active_memory(), operations([model(tokens)])["QuantizedMatmul"]

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.engine.backends.portable.pages import PageStore
-from launcher.engine.model.layers import Heads, Layer
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.cache_specs import Heads, LayerCacheSpec
+from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.planning.shape import FULL, PAGE_TOKENS, Pool
 
@@ -25,7 +25,11 @@ def page_of(number):
 @settings(max_examples=40)
 @given(EVENTS, st.sampled_from([FULL, Pool(window=300)]))
 def test_pages_keep_their_contents_within_the_allowance(events, pool):
-    store, serial, spare = PageStore([Layer("attention", pool, HEADS, HEADS)] * LAYERS), count(), 12
+    store, serial, spare = (
+        PageStore([LayerCacheSpec("attention", pool, HEADS, HEADS)] * LAYERS),
+        count(),
+        12,
+    )
     running, resting, held = [], [], set()
     for kind, n in events:
         row = n % len(running) if running else None
@@ -51,7 +55,7 @@ def test_pages_keep_their_contents_within_the_allowance(events, pool):
         held = live
         for _ in range(1 + n // 3 if running and kind == "step" else 0):
             pasts = [len(table) * PAGE_TOKENS - 1 - n * 3 for table in running]
-            store.build_metadata(Layout(pasts, [1] * len(running), True), running)
+            store.build_metadata(ForwardBatch(pasts, [1] * len(running), True), running)
         arrays = [a for layer in store.slabs.arrays for parts in layer.values() for a in parts]
         assert sum(array.nbytes for array in arrays) <= (len(held) + spare) * PAGE_BYTES
     for page in held:

@@ -17,7 +17,7 @@ import mlx.core as mx
 import numpy as np
 
 from launcher.engine.cluster.staging import Staging
-from launcher.engine.model.runner import Computed, ModelRunner
+from launcher.engine.model.runner import ForwardOutput, ModelRunner
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.errors import LaunchError
 
@@ -49,36 +49,36 @@ class Part(ABC):
         """Raise unless it can work with a rank that has such stores."""
 
     @abstractmethod
-    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> Computed:
+    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> ForwardOutput:
         """All of the work wants logits, or none of it does."""
 
 
 class PipelinePart(Part):
     """Hidden states go from each rank to the one below it."""
 
-    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> Computed:
+    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> ForwardOutput:
         if not (rank := self.group.rank()):
             return self._forward(work, tokens)
         hidden, unsettled = self._forward([w._replace(wants_logits=True) for w in work], tokens)
         assert hidden is not None
         self._send(self._staging.to_host(hidden), rank - 1)
         mx.eval(unsettled)
-        return Computed(None, [])
+        return ForwardOutput(None, [])
 
     def _send(self, data: mx.array, rank: int) -> None:
         mx.eval(mx.distributed.send(data, rank, group=self.group))
 
-    def _forward(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> Computed:
+    def _forward(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> ForwardOutput:
         runner, count = self.runner, sum(each.length for each in work)
         if not (takes := runner.model.takes):
             if start := runner.ahead(work, mx.zeros(count, mx.uint32)):
-                return Computed(start(np.array(tokens(), np.uint32)), [])
+                return ForwardOutput(start(np.array(tokens(), np.uint32)), [])
             return runner.forward(work, self._staging.tokens(tokens()))
         like = mx.zeros((count, math.prod(takes.shape)), takes.dtype)
         start = runner.ahead(work, like) if work[0].wants_logits else None
         data = self._receive(like.nbytes)
         if start:
-            return Computed(start(np.asarray(data)), [])
+            return ForwardOutput(start(np.asarray(data)), [])
         return runner.forward(
             work, self._staging.to_device(data).view(like.dtype).reshape(count, -1)
         )
@@ -116,7 +116,7 @@ class TensorPart(Part):
                 "others than rank 0. Start every node with --no-paged-attention."
             )
 
-    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> Computed:
+    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> ForwardOutput:
         mx.eval(computed := self.runner.forward(work, self._staging.tokens(tokens())))
         return computed
 

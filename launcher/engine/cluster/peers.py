@@ -8,7 +8,7 @@ import mlx.core as mx
 from launcher.engine.cluster import wire
 from launcher.engine.cluster.channel import Channel
 from launcher.engine.cluster.parts import Part
-from launcher.engine.model.runner import Computed
+from launcher.engine.model.runner import ForwardOutput
 from launcher.engine.protocol.scheduler_output import ScheduledSeq, SchedulerOutput
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 
@@ -59,15 +59,15 @@ class Peers:
         """Let them start on the work that was announced last, now that it has its tokens."""
         self._order(wire.Feed(_tokens_of(work)))
 
-    def forward(self, work: Sequence[ScheduledSeq], fed: mx.array | None = None) -> Computed:
+    def forward(self, work: Sequence[ScheduledSeq], fed: mx.array | None = None) -> ForwardOutput:
         """As `ModelRunner.forward`, through the whole model."""
         if chunks := [each for each in work if not each.wants_logits]:
             self._run(chunks, _tokens_of(chunks))
         if rows := [each for each in work if each.wants_logits]:
             return self._run(rows, _tokens_of(rows) if fed is None else fed.tolist())
-        return Computed(None, [])
+        return ForwardOutput(None, [])
 
-    def _run(self, work: Sequence[ScheduledSeq], tokens: list[int]) -> Computed:
+    def _run(self, work: Sequence[ScheduledSeq], tokens: list[int]) -> ForwardOutput:
         if self._announced:
             self._announced -= 1
         else:

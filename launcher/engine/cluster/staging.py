@@ -8,7 +8,7 @@ replayer can copy to and from the device without that.
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.model.backend import Replayer
+from launcher.engine.model.backend import GraphRunner
 from launcher.settings.sizes import KIB
 
 _APART_BYTES = 32 * KIB  # MLX reuses a buffer only for a size that is nearer than this
@@ -16,7 +16,7 @@ _MOST_BYTES = 2048 * KIB  # a prompt's chunk is larger, and takes far longer tha
 
 
 class Staging:
-    def __init__(self, replay: Replayer | None) -> None:
+    def __init__(self, replay: GraphRunner | None) -> None:
         self._replay = replay
         self._outbox = mx.array(np.zeros(_MOST_BYTES if replay else 0, np.uint8))
 

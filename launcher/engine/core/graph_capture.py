@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from launcher.engine.model.backend import Pass
+from launcher.engine.model.backend import ForwardPass
+from launcher.engine.model.parallel.pipeline_parallel import inputs_for
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.model.stage import inputs_for
 from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.planning.costs import Costs
@@ -38,9 +38,9 @@ def capture_graphs(
             for n, table in sequences
         ]
 
-    def described(work: list[ScheduledSeq], rows: int) -> Pass:
+    def described(work: list[ScheduledSeq], rows: int) -> ForwardPass:
         tokens = mx.array([token for each in work for token in each.tokens], mx.uint32)
-        return Pass(inputs_for(runner.model, tokens), *runner.build_metadata(work, rows))
+        return ForwardPass(inputs_for(runner.model, tokens), *runner.build_metadata(work, rows))
 
     # Without slots, a pass over several sequences' guesses is replayed with a row for each token.
     apart = chunk > 1 and parallel > 1 and not costs.model_spec.has_slots

@@ -7,7 +7,7 @@ from itertools import count
 
 import mlx.core as mx
 
-from launcher.engine.model.examine import signature
+from launcher.engine.model.introspect.cache_layout import signature
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager

@@ -17,8 +17,8 @@ from launcher.engine.core.engine import Engine
 from launcher.engine.core.executor import Executor
 from launcher.engine.core.kv_serializer import CacheIdentity
 from launcher.engine.core.warmup import warm_up
-from launcher.engine.model.examine import examine
-from launcher.engine.model.loading import load_part, load_weights
+from launcher.engine.model.introspect.cache_layout import infer_cache_layout
+from launcher.engine.model.loader import load_part, load_weights
 from launcher.engine.model.page_cache import competes_with_gpu
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.model.unchanged import check_unchanged
@@ -132,7 +132,7 @@ def _load(plan: Plan, folders: list[Path], read: Callable[[], Reading]) -> list[
         else:
             model = load_weights(folder, costs.model_spec, settings, read, drop_page_cache)
             kv = (settings.kv.bits, settings.kv.max_size) if costs is fit.costs else (None, None)
-            structure = examine(model, *kv)
+            structure = infer_cache_layout(model, *kv)
         runners.append(make_checked_runner(model, structure, settings.fast, costs, room_bytes))
     return runners
 

@@ -8,13 +8,13 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from launcher.engine.model.layers import Layer, Structure
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
+from launcher.engine.model.forward_batch import ForwardBatch
 
 Blocks = Sequence[int]  # one sequence's, in the store's pool
 
 
-class Shown(NamedTuple):
+class LayerCache(NamedTuple):
     """One layer's state during one pass."""
 
     cache: Any  # what the model is given
@@ -24,7 +24,7 @@ class Shown(NamedTuple):
     written: Callable[[], list[mx.array]] | None = None
 
 
-class StateStore(Protocol):
+class KVCachePool(Protocol):
     """The tensors behind the scheduler's blocks, for layers that are alike.
 
     A store knows no sequence and no length. Sequences share a prefix by naming the same blocks, a
@@ -43,17 +43,17 @@ class StateStore(Protocol):
 
     def restore(self, block: int, saved: Iterable[Any]) -> None: ...
 
-    def build_metadata(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
+    def build_metadata(self, layout: ForwardBatch, blocks: Sequence[Blocks]) -> Any:
         """The host's work for a pass: where each sequence reads and writes.
 
         A replayed pass may end in padding: sequences with no tokens and no blocks.
         """
 
-    def layer_caches(self, layout: Layout, located: Any) -> list[Shown]: ...
+    def layer_caches(self, layout: ForwardBatch, located: Any) -> list[LayerCache]: ...
 
 
 @runtime_checkable
-class PaddedStore(Protocol):
+class PaddedKVCachePool(Protocol):
     """A store that keeps sequences in the lanes of shared arrays, with some space empty."""
 
     def allocate_padded(self, grown: Sequence[Blocks], spare: int) -> None:
@@ -66,17 +66,17 @@ class PaddedStore(Protocol):
 Upload = Callable[[np.ndarray], mx.array]
 Download = Callable[[mx.array], np.ndarray]
 Start = Callable[[np.ndarray], mx.array]  # runs a pass on the bytes of its input
-StoreType = Callable[[Sequence[Layer]], StateStore]
-Forward = Callable[[mx.array, Layout, Sequence[Any]], mx.array]  # from each store's `located`
+StoreType = Callable[[Sequence[LayerCacheSpec]], KVCachePool]
+Forward = Callable[[mx.array, ForwardBatch, Sequence[Any]], mx.array]  # from each store's `located`
 
 
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     tokens: mx.array
-    layout: Layout
+    layout: ForwardBatch
     metadata: Sequence[Any]
 
 
-class Replayer(Protocol):
+class GraphRunner(Protocol):
     """A faster equal of `Forward`, for short passes of a few shapes."""
 
     @property
@@ -89,9 +89,9 @@ class Replayer(Protocol):
     def rows_for(self, counts: Sequence[int]) -> int | None:
         """How many sequences a pass must be padded to, or None if it is not replayed."""
 
-    def __call__(self, given: Pass) -> mx.array: ...
+    def __call__(self, given: ForwardPass) -> mx.array: ...
 
-    def ahead(self, given: Pass) -> Start | None:
+    def ahead(self, given: ForwardPass) -> Start | None:
         """Do the host's work for a pass now. Of its tokens only the shape and type count."""
 
     def upload(self, values: np.ndarray) -> mx.array:
@@ -100,10 +100,10 @@ class Replayer(Protocol):
     def download(self, array: mx.array) -> np.ndarray:
         """Its bytes, once they are computed. Unlike reading it, this leaves its buffer in place."""
 
-    def prepare(self, given: Pass) -> None:
+    def prepare(self, given: ForwardPass) -> None:
         """Get ready for passes of this shape. The largest comes first."""
 
-    def check(self, fresh: Callable[[], Pass], rows: int) -> None:
+    def check(self, fresh: Callable[[], ForwardPass], rows: int) -> None:
         """Compare with `Forward`. Each call of `fresh` gives the same decode step on new state."""
 
 
@@ -117,9 +117,9 @@ class Backend(Protocol):
     def prefers_packed(self) -> bool:
         """Even for one sequence."""
 
-    def prepare(self, model: nn.Module, structure: Structure) -> None:
+    def prepare(self, model: nn.Module, structure: CacheLayout) -> None:
         """Put its own products in place of the model's."""
 
-    def store_for(self, layer: Layer) -> StoreType | Declined: ...
+    def store_for(self, layer: LayerCacheSpec) -> StoreType | Declined: ...
 
-    def replay(self, forward: Forward, stores: Sequence[StateStore]) -> Replayer | Declined: ...
+    def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> GraphRunner | Declined: ...

@@ -13,33 +13,33 @@ from launcher.engine.model import caches
 from launcher.engine.model.backend import (
     Backend,
     Declined,
-    PaddedStore,
-    Pass,
-    Shown,
+    ForwardPass,
+    KVCachePool,
+    LayerCache,
+    PaddedKVCachePool,
     Start,
-    StateStore,
     StoreType,
 )
-from launcher.engine.model.hooks import intercept
-from launcher.engine.model.layers import Layer, Structure
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
+from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.patching import patch
 from launcher.engine.model.selection import Partition, Selection
 from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, BlockChanges, ScheduledSeq
 from launcher.planning.shape import SLOTS, Pool
 
 
-class Computed(NamedTuple):
+class ForwardOutput(NamedTuple):
     logits: mx.array | None  # lazy: a row for each token of the work that wants them
     pending_state: list[mx.array]  # state to evaluate with them
 
 
 @dataclass
-class _Pacer:
+class _LayerwiseEval:
     """Keeps at most two layers of a long pass in flight, which bounds activations at any depth."""
 
     after_layer: Callable[[], None] = lambda: None
     most_bytes: float = math.inf  # of MLX's buffers, with which the next layer may start
-    shown: dict[int, Shown] = field(default_factory=dict)  # by the id of each cache
+    shown: dict[int, LayerCache] = field(default_factory=dict)  # by the id of each cache
     in_flight: list[mx.array] | None = None  # None unless a pass goes layer by layer
     state_only: bool = False  # the pass gives no output
     reached: set[int] = field(default_factory=set)  # the caches that layers have been given
@@ -68,14 +68,16 @@ class _Pacer:
 
 
 class ModelRunner:
-    def __init__(self, model: nn.Module, structure: Structure, backends: Sequence[Backend]) -> None:
+    def __init__(
+        self, model: nn.Module, structure: CacheLayout, backends: Sequence[Backend]
+    ) -> None:
         self.model, self.cache_layout, self.backends = model, structure, backends
-        self.layerwise_eval = _Pacer()
+        self.layerwise_eval = _LayerwiseEval()
         for backend in backends:
             backend.prepare(model, structure)
         for block in model.layers:
-            intercept(block, self.layerwise_eval.around_layer)
-        groups: dict[tuple[StoreType, Layer], list[int]] = {}
+            patch(block, self.layerwise_eval.around_layer)
+        groups: dict[tuple[StoreType, LayerCacheSpec], list[int]] = {}
         for index, layer in enumerate(structure.layers):
             answers = (backend.store_for(layer) for backend in backends)
             chosen = next(answer for answer in answers if not isinstance(answer, Declined))
@@ -90,15 +92,15 @@ class ModelRunner:
     def reset(self) -> None:
         """Drop all state."""
         layers = self.cache_layout.layers
-        self.stores: list[StateStore] = [
+        self.stores: list[KVCachePool] = [
             make([layers[index] for index in indices])
             for make, indices in zip(self._makers, self._indices, strict=True)
         ]
         pairs = zip(self._pools, self.stores, strict=True)
-        padded = [(pool, store) for pool, store in pairs if isinstance(store, PaddedStore)]
+        padded = [(pool, store) for pool, store in pairs if isinstance(store, PaddedKVCachePool)]
         self._padded = min(padded, key=lambda pair: not pair[0].paged, default=None)
 
-    def stores_of(self, pool: Pool) -> list[StateStore]:
+    def stores_of(self, pool: Pool) -> list[KVCachePool]:
         return [store for own, store in zip(self._pools, self.stores, strict=True) if own == pool]
 
     def apply(self, changes: BlockChanges) -> None:
@@ -107,7 +109,7 @@ class ModelRunner:
             store.free(freed)
         for pool, store in zip(self._pools, self.stores, strict=True):
             grown = [table[pool] for table in changes.grown]
-            if isinstance(store, PaddedStore):
+            if isinstance(store, PaddedKVCachePool):
                 store.allocate_padded(grown, changes.padding.get(pool, 0))
             else:
                 for blocks in grown:
@@ -116,7 +118,7 @@ class ModelRunner:
                 if copy.pool == pool:
                     store.restore(copy.target, store.save(copy.source))
 
-    def forward(self, work: Sequence[ScheduledSeq], fed: mx.array | None = None) -> Computed:
+    def forward(self, work: Sequence[ScheduledSeq], fed: mx.array | None = None) -> ForwardOutput:
         """`fed` holds the tokens of the work that wants logits, if they are still on the device.
 
         If no work wants logits, it is for all of it. A stage takes its hidden states in this way.
@@ -138,7 +140,7 @@ class ModelRunner:
                 logits.append(Partition([order]).join([output]) if order else output)
             unsettled += state
             done += count
-        return Computed(mx.concatenate(logits) if logits else None, unsettled)
+        return ForwardOutput(mx.concatenate(logits) if logits else None, unsettled)
 
     def ahead(self, work: Sequence[ScheduledSeq], like: mx.array) -> Start | None:
         """For a replayed pass whose `fed`, of this shape and type, has yet to reach the host."""
@@ -146,13 +148,17 @@ class ModelRunner:
             rows := self.graph_runner.rows_for([each.length for each in work])
         ):
             return None
-        return self.graph_runner.ahead(Pass(like, *self.build_metadata(work, rows)))
+        return self.graph_runner.ahead(ForwardPass(like, *self.build_metadata(work, rows)))
 
-    def build_metadata(self, work: Sequence[ScheduledSeq], rows: int) -> tuple[Layout, list[Any]]:
+    def build_metadata(
+        self, work: Sequence[ScheduledSeq], rows: int
+    ) -> tuple[ForwardBatch, list[Any]]:
         """Where a pass reads and writes, if it is padded to so many sequences."""
         work = [*work, *[ScheduledSeq((), 0, dict.fromkeys(self._pools, ()))] * (rows - len(work))]
         packed = rows > 1 or (self.cache_layout.packs and self.backends[0].prefers_packed)
-        layout = Layout([each.position for each in work], [each.length for each in work], packed)
+        layout = ForwardBatch(
+            [each.position for each in work], [each.length for each in work], packed
+        )
         return layout, [
             store.build_metadata(layout, [each.block_table[pool] for each in work])
             for pool, store in zip(self._pools, self.stores, strict=True)
@@ -177,7 +183,7 @@ class ModelRunner:
     ) -> tuple[mx.array, list[mx.array]]:
         work, rows = self._for_replay(work, paced)
         given, pacer = (
-            Pass(tokens, *self.build_metadata(work, rows or len(work))),
+            ForwardPass(tokens, *self.build_metadata(work, rows or len(work))),
             self.layerwise_eval,
         )
         pacer.in_flight, pacer.state_only = [] if paced else None, not work[0].wants_logits
@@ -212,8 +218,8 @@ class ModelRunner:
         ]
         return apart, self.graph_runner.rows_for([1] * len(apart))
 
-    def _run(self, tokens: mx.array, layout: Layout, located: Sequence[Any]) -> mx.array:
-        shown: dict[int, Shown] = {}
+    def _run(self, tokens: mx.array, layout: ForwardBatch, located: Sequence[Any]) -> mx.array:
+        shown: dict[int, LayerCache] = {}
         for store, indices, where in zip(self.stores, self._indices, located, strict=True):
             shown.update(zip(indices, store.layer_caches(layout, where), strict=True))
         self.layerwise_eval.shown = {id(each.cache): each for each in shown.values()}

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from launcher.engine.model.runner import Computed
+from launcher.engine.model.runner import ForwardOutput
 from launcher.engine.protocol.request import Token
 from launcher.engine.protocol.scheduler_output import SamplingState, ScheduledSeq
 from launcher.engine.sample.sampler import take_along_rows
 
 WholePass = Callable[
-    [Sequence[ScheduledSeq], mx.array | None], Computed
+    [Sequence[ScheduledSeq], mx.array | None], ForwardOutput
 ]  # as `ModelRunner.forward`
 
 

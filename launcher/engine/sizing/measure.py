@@ -20,11 +20,11 @@ from launcher import checkpoint
 from launcher.checkpoint.files import ADAPTER_FILES
 from launcher.checkpoint.stamps import stamp_files
 from launcher.engine.model import caches
-from launcher.engine.model.adapter import adapt, adapter_bytes, scratch_bytes
-from launcher.engine.model.examine import examine
-from launcher.engine.model.hooks import intercepted, leaf_modules
-from launcher.engine.model.layers import Structure
-from launcher.engine.model.stand_ins import lazy_shard, lazy_tensors
+from launcher.engine.model.cache_specs import CacheLayout
+from launcher.engine.model.introspect.cache_layout import infer_cache_layout
+from launcher.engine.model.lora import adapt, adapter_bytes, scratch_bytes
+from launcher.engine.model.meta_tensors import lazy_shard, lazy_tensors
+from launcher.engine.model.patching import leaf_modules, patched
 from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
 from launcher.engine.sizing import quantization, skeleton, splits, unloaded
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_shape
@@ -64,7 +64,7 @@ def size_model(
     build = partial(_build, found.folder, tensors, config, trust_remote_code, adapter, bits)
 
     def measure(model: nn.Module) -> tuple[ModelShape, list[list[CacheGroup]]]:
-        structure = examine(model, kv_bits, max_kv_size)
+        structure = infer_cache_layout(model, kv_bits, max_kv_size)
         groups = groups_by_cache(model, structure)
         shape = _size(name, model, structure, join_groups(chain(*groups)), found, config)
         return replace(shape, adapter=adapter, adapter_stamps=adapter_stamps), groups
@@ -127,7 +127,7 @@ def _build(
 def _size(
     name: str,
     model: nn.Module,
-    structure: Structure,
+    structure: CacheLayout,
     groups: tuple[CacheGroup, ...],
     found: checkpoint.Checkpoint,
     config: dict[str, Any],
@@ -196,7 +196,7 @@ def _widest_layer(model: nn.Module, state: list[Any]) -> tuple[int, mx.array]:
         return output
 
     parts = [leaf for layer in model.layers for leaf in leaf_modules(layer) if callable(leaf)]
-    with intercepted(list(model.layers), begin), intercepted(parts, count):
+    with patched(list(model.layers), begin), patched(parts, count):
         logits = model(mx.zeros((1, 2), mx.int32), cache=state)
     return max(totals), logits
 

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.nn as nn
 from mlx_lm.utils import dequantize_model, quantize_model
 
-from launcher.engine.model.hooks import leaf_modules
+from launcher.engine.model.patching import leaf_modules
 from launcher.engine.model.weights import cast
 
 

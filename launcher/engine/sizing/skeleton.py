@@ -10,8 +10,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
-from launcher.engine.model.loading import model_from_tensors
-from launcher.engine.model.stand_ins import never_evaluating
+from launcher.engine.model.loader import model_from_tensors
+from launcher.engine.model.meta_tensors import never_evaluating
 from launcher.engine.model.weights import cast
 from launcher.engine.sizing.config import lookup
 

@@ -9,10 +9,10 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from launcher.checkpoint import Checkpoint
-from launcher.engine.model.adapter import adapter_bytes
-from launcher.engine.model.lineage import sources
-from launcher.engine.model.shards import shard
-from launcher.engine.model.stack import find_sections
+from launcher.engine.model.lora import adapter_bytes
+from launcher.engine.model.parallel.graph_deps import find_inputs
+from launcher.engine.model.parallel.layer_ranges import find_layer_ranges
+from launcher.engine.model.parallel.tensor_parallel import shard
 from launcher.engine.model.weights import parameter_bytes
 from launcher.engine.sizing.config import attention_heads, lookup
 from launcher.errors import Problem, SettingsError
@@ -26,7 +26,7 @@ def segments(
     tensors: dict[str, mx.array],
 ) -> tuple[Segment, ...]:
     """`groups` are those of each cache, and `tensors` what the model was built from."""
-    sections = find_sections(model)
+    sections = find_layer_ranges(model)
     blocks = [[model.layers[number] for number in each.layers] for each in sections]
     weights = [
         [array for _, array in tree_flatten([each.borrowed, *(b.parameters() for b in own)])]
@@ -42,7 +42,7 @@ def segments(
             join_groups(group for index in each.caches for group in groups[index]),
             frozenset(file_of[key] for key in keys),
         )
-        for each, own, keys in zip(sections, blocks, sources(weights, tensors), strict=True)
+        for each, own, keys in zip(sections, blocks, find_inputs(weights, tensors), strict=True)
     )
 
 

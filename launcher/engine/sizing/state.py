@@ -11,12 +11,12 @@ from mlx_lm.models import cache as stock
 from launcher.engine.backends.cuda.backend import CudaBackend
 from launcher.engine.model import caches
 from launcher.engine.model.backend import Declined
-from launcher.engine.model.layers import Layer, Structure
+from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
 from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind
 from launcher.settings.schema import Fast
 
 
-def groups_by_cache(model: nn.Module, structure: Structure) -> list[list[CacheGroup]]:
+def groups_by_cache(model: nn.Module, structure: CacheLayout) -> list[list[CacheGroup]]:
     """For each of the model's caches, its parts as groups of one layer."""
     state = copy.deepcopy(structure.caches)
     model(mx.zeros((1, 2), mx.int32), cache=state)
@@ -28,7 +28,7 @@ def groups_by_cache(model: nn.Module, structure: Structure) -> list[list[CacheGr
     ]
 
 
-def _groups_of(layer: Layer, filled: Any) -> Iterator[CacheGroup]:
+def _groups_of(layer: LayerCacheSpec, filled: Any) -> Iterator[CacheGroup]:
     """`filled` is the layer's own cache, after two tokens."""
     has_kernel = not isinstance(CudaBackend(Fast()).store_for(layer), Declined)
     if layer.pool.paged:

@@ -11,7 +11,7 @@ import numpy as np
 from launcher.checkpoint.files import weight_files
 from launcher.engine.backends.kernel_check.error_report import Floats
 from launcher.engine.core.engine import Engine
-from launcher.engine.model.loading import lazy_model
+from launcher.engine.model.loader import lazy_model
 from launcher.engine.model.weights import cast
 from launcher.engine.protocol.request import EngineOutput, Request, SamplingParams
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS

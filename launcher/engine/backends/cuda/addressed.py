@@ -12,9 +12,9 @@ import mlx.core as mx
 import numpy as np
 
 from launcher.engine.backends.cuda.kernel import Kernel
-from launcher.engine.model.backend import Blocks, Declined, Shown
-from launcher.engine.model.layers import Layer
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.backend import Blocks, Declined, LayerCache
+from launcher.engine.model.cache_specs import LayerCacheSpec
+from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 
 _DIRECTORIES = 4  # passes of one step may be in flight together
@@ -29,7 +29,7 @@ class _Placed(NamedTuple):
 
 
 class AddressedStore(ABC):
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[LayerCacheSpec]) -> None:
         self.layer, self._layers = layers[0], len(layers)
         self._words = len(layers) * self.layer_bytes // 4
         self._blocks: dict[int, _Placed] = {}
@@ -37,7 +37,7 @@ class AddressedStore(ABC):
 
     @staticmethod
     @abstractmethod
-    def decline(layer: Layer) -> Declined | None: ...
+    def decline(layer: LayerCacheSpec) -> Declined | None: ...
 
     @property
     @abstractmethod
@@ -45,7 +45,7 @@ class AddressedStore(ABC):
         """Of one block."""
 
     @abstractmethod
-    def layer_cache(self, layout: Layout, table: mx.array, index: int) -> Shown: ...
+    def layer_cache(self, layout: ForwardBatch, table: mx.array, index: int) -> LayerCache: ...
 
     def allocate(self, blocks: Blocks) -> None:
         new = [block for block in blocks if block != NULL_BLOCK and block not in self._blocks]
@@ -64,7 +64,7 @@ class AddressedStore(ABC):
         self.free([block])
         (self._blocks[block],) = _place(list(saved))
 
-    def build_metadata(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
+    def build_metadata(self, layout: ForwardBatch, blocks: Sequence[Blocks]) -> Any:
         """The Rows of rows.cuh. Their size depends on their number alone, as a replay needs."""
         sizes, tokens = np.array([len(own) for own in blocks]), np.maximum(layout.query_lens, 1)
         lists = self._directory(tuple(blocks)).address + 8 * (sizes.cumsum() - sizes)
@@ -72,7 +72,7 @@ class AddressedStore(ABC):
             [tokens.cumsum() - tokens, layout.query_lens, layout.context_lens, lists]
         ).ravel()
 
-    def layer_caches(self, layout: Layout, located: Any) -> list[Shown]:
+    def layer_caches(self, layout: ForwardBatch, located: Any) -> list[LayerCache]:
         table = located if isinstance(located, mx.array) else mx.array(located)
         return [self.layer_cache(layout, table, index) for index in range(self._layers)]
 

@@ -12,8 +12,8 @@ from launcher.engine.backends.cuda.linear import speed_up_linears
 from launcher.engine.backends.cuda.paged import PagedStore
 from launcher.engine.backends.cuda.recurrent import RecurrentStore
 from launcher.engine.backends.cuda.replayer import GraphReplayer
-from launcher.engine.model.backend import Declined, Forward, Replayer, StateStore, StoreType
-from launcher.engine.model.layers import Layer, LayerKind, Structure
+from launcher.engine.model.backend import Declined, Forward, GraphRunner, KVCachePool, StoreType
+from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
 from launcher.settings.schema import Fast
 
 _STORES: dict[LayerKind, type[AddressedStore]] = {
@@ -30,7 +30,7 @@ class CudaBackend:
     def prefers_packed(self) -> bool:
         return bool(self.fast.paged_attention)
 
-    def prepare(self, model: nn.Module, structure: Structure) -> None:
+    def prepare(self, model: nn.Module, structure: CacheLayout) -> None:
         if self.fast.linear_kernels:
             speed_up_linears(model)
         if self.fast.fused_projections:
@@ -38,14 +38,14 @@ class CudaBackend:
         if self.fast.paged_attention:
             speed_up_head_norms(model)
 
-    def store_for(self, layer: Layer) -> StoreType | Declined:
+    def store_for(self, layer: LayerCacheSpec) -> StoreType | Declined:
         if not self.fast.paged_attention:
             return Declined("fast.paged_attention is off")
         if not (store := _STORES.get("attention" if layer.soft_cap else layer.kind)):
             return Declined(f"there is no kernel for {layer.kind} layers")
         return store.decline(layer) or store
 
-    def replay(self, forward: Forward, stores: Sequence[StateStore]) -> Replayer | Declined:
+    def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> GraphRunner | Declined:
         if not self.fast.compiled_decode:
             return Declined("fast.compiled_decode is off")
         if not all(isinstance(store, AddressedStore) for store in stores):

@@ -7,8 +7,8 @@ from functools import cache
 import mlx.core as mx
 
 from launcher.engine.backends.cuda.kernel import Kernel
-from launcher.engine.model.layers import Recurrence
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.cache_specs import Recurrence
+from launcher.engine.model.forward_batch import ForwardBatch
 
 _CHUNK_TOKENS = 16
 _CHUNK_BYTES = 1088  # of the kernel's `Chunk`
@@ -19,7 +19,7 @@ _STAGES = 4
 _HEADERS = "rows chunked_scan"
 
 
-def suits(recurrence: Recurrence, layout: Layout) -> bool:
+def suits(recurrence: Recurrence, layout: ForwardBatch) -> bool:
     """Tell whether a pass should be scanned in chunks. The state could overflow float16."""
     _, rows, _ = recurrence.matrices
     is_long = max(layout.query_lens) >= _MIN_TOKENS
@@ -27,7 +27,11 @@ def suits(recurrence: Recurrence, layout: Layout) -> bool:
 
 
 def scan(
-    recurrence: Recurrence, layout: Layout, inputs: Sequence[mx.array], delta: bool, layer: int
+    recurrence: Recurrence,
+    layout: ForwardBatch,
+    inputs: Sequence[mx.array],
+    delta: bool,
+    layer: int,
 ) -> mx.array:
     """Return each token's output, and update the state in its slot.
 

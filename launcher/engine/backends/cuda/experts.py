@@ -9,7 +9,7 @@ import mlx.nn as nn
 
 from launcher.engine.backends.cuda.products import Product
 from launcher.engine.backends.cuda.routing import Batches, group
-from launcher.engine.model.hooks import attach, intercept
+from launcher.engine.model.patching import patch, set_private_attr
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class GatedExperts:
 
 
 def group_layer(layer: nn.Module, product: Product) -> None:
-    attach(layer, "_product", product)
-    intercept(layer, _switch_linear)
+    set_private_attr(layer, "_product", product)
+    patch(layer, _switch_linear)
 
 
 def group_mlp(mlp: nn.Module, experts: GatedExperts) -> None:
-    attach(mlp, "_experts", experts)
-    intercept(mlp, _switch_glu)
+    set_private_attr(mlp, "_experts", experts)
+    patch(mlp, _switch_glu)
 
 
 def _switch_glu(call: Callable[..., mx.array], mlp: Any, x: mx.array, indices: mx.array) -> Any:

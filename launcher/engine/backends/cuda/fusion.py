@@ -5,16 +5,16 @@ import mlx.nn as nn
 from launcher.engine.backends.cuda.formats import Format
 from launcher.engine.backends.cuda.linear import LINEARS, matrix_of
 from launcher.engine.backends.cuda.products import Product
-from launcher.engine.model.hooks import attach
-from launcher.engine.model.siblings import Siblings, find_siblings
+from launcher.engine.model.merged_linear import MergedLinear, find_siblings
+from launcher.engine.model.patching import set_private_attr
 
 
 def fuse_projections(model: nn.Module) -> None:
     """The weights stay where they are: the kernel takes each matrix by itself."""
     for group in find_siblings(model, _format_of):
-        siblings = Siblings(group, Product([layer._matrix for layer in group]))
+        siblings = MergedLinear(group, Product([layer._matrix for layer in group]))
         for layer in group:
-            attach(layer, "_siblings", siblings)
+            set_private_attr(layer, "_siblings", siblings)
 
 
 def _format_of(layer: nn.Module) -> Format | None:

@@ -16,7 +16,7 @@ from mlx_lm.models.qwen3_next import Qwen3NextRMSNormGated
 
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
 from launcher.engine.backends.cuda.tiling import MAX_REPLAYED_TOKENS
-from launcher.engine.model.hooks import intercept, intercepted
+from launcher.engine.model.patching import patch, patched
 
 _HEAD_SIZES = (32, 64, 128, 256)
 _THREADS = 256
@@ -28,12 +28,12 @@ def speed_up_head_norms(model: nn.Module) -> None:
         norm = module.get("norm")
         source = sys.modules.get(type(module).__module__)
         if type(norm) is Qwen3NextRMSNormGated and hasattr(source, "normalize_qk"):
-            intercept(norm, _gated_norm)
-            intercept(module, _mixer)
+            patch(norm, _gated_norm)
+            patch(module, _mixer)
 
 
 def _mixer(call: Callable[..., Any], mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    with intercepted([sys.modules[type(mixer).__module__]], _normalize_qk, "normalize_qk"):
+    with patched([sys.modules[type(mixer).__module__]], _normalize_qk, "normalize_qk"):
         return call(mixer, *args, **kwargs)
 
 

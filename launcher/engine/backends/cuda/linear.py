@@ -18,8 +18,8 @@ from launcher.engine.backends.cuda.formats import Matrix
 from launcher.engine.backends.cuda.gates import PARTS, gate_of
 from launcher.engine.backends.cuda.mixture import fuse_routing
 from launcher.engine.backends.cuda.products import Product
-from launcher.engine.model.hooks import attach, intercept
-from launcher.engine.model.siblings import Siblings
+from launcher.engine.model.merged_linear import MergedLinear
+from launcher.engine.model.patching import patch, set_private_attr
 from launcher.engine.model.weights import dtype_of
 from launcher.settings.sizes import MIB
 
@@ -51,19 +51,19 @@ def matrix_of(layer: nn.Module | None) -> Matrix | None:
 def _speed_up_layer(layer: nn.Module, dtype: mx.Dtype) -> None:
     kind = type(layer)
     if kind is QuantizedMultiLinear:
-        intercept(layer, _per_head)
+        patch(layer, _per_head)
     if kind not in LINEARS + _EMBEDDINGS + _SWITCHES:
         return
-    attach(layer, "_matrix", matrix := Matrix.of(layer, dtype))
+    set_private_attr(layer, "_matrix", matrix := Matrix.of(layer, dtype))
     if kind in _EMBEDDINGS and matrix:
-        intercept(layer, _embedding)
+        patch(layer, _embedding)
     if kind not in _SWITCHES:
-        attach(layer, "_siblings", matrix and Siblings([layer], Product([matrix])))
-        intercept(layer, _linear, "__call__" if kind in LINEARS else "as_linear")
+        set_private_attr(layer, "_siblings", matrix and MergedLinear([layer], Product([matrix])))
+        patch(layer, _linear, "__call__" if kind in LINEARS else "as_linear")
     elif matrix:
         group_layer(layer, Product([matrix]))
     elif kind is QuantizedSwitchLinear:
-        intercept(layer, _expanded_experts)
+        patch(layer, _expanded_experts)
 
 
 def _fuse_gate(mlp: nn.Module) -> None:
@@ -76,8 +76,8 @@ def _fuse_gate(mlp: nn.Module) -> None:
     if type(mlp) is SwitchGLU:
         group_mlp(mlp, GatedExperts(inner, Product([down])))
     elif isinstance(mlp.down_proj, LINEARS):
-        attach(mlp, "_inner", inner)
-        intercept(mlp, _gated)
+        set_private_attr(mlp, "_inner", inner)
+        patch(mlp, _gated)
 
 
 def _suits(product: Product, x: mx.array) -> bool:
@@ -96,7 +96,7 @@ def _gated(call: Callable[..., mx.array], mlp: Any, x: mx.array, *args: Any, **k
 
 
 def _linear(call: Callable[..., mx.array], layer: Any, x: mx.array) -> mx.array:
-    siblings: Siblings[Product] | None = layer._siblings
+    siblings: MergedLinear[Product] | None = layer._siblings
     if siblings and _suits(siblings.product, x):
         return siblings.output(layer, x)
     if "scales" not in layer:

@@ -11,7 +11,7 @@ import numpy as np
 from launcher.engine.backends.cuda.experts import GatedExperts
 from launcher.engine.backends.cuda.routing import MAX_CHOSEN, route, weighted_sum
 from launcher.engine.backends.cuda.trial import Floats, agree, answering, noise, run_trial
-from launcher.engine.model.hooks import attach, intercept
+from launcher.engine.model.patching import patch, set_private_attr
 
 _TRIAL_TOKENS = 16
 
@@ -36,8 +36,8 @@ class _Mixture:
 def fuse_routing(block: nn.Module) -> None:
     """Does nothing to a module that computes anything else."""
     if (parts := _find_parts(block)) and (mixture := _recognize(block, parts)):
-        attach(block, "_mixture", mixture)
-        intercept(block, _mix)
+        set_private_attr(block, "_mixture", mixture)
+        patch(block, _mix)
 
 
 def _mix(call: Callable[..., mx.array], block: Any, x: mx.array, *args: Any, **kwargs: Any) -> Any:

@@ -10,10 +10,10 @@ import mlx.core as mx
 from launcher.engine.backends.cuda import device
 from launcher.engine.backends.cuda.addressed import AddressedStore
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
-from launcher.engine.model.backend import Blocks, Declined, Shown
-from launcher.engine.model.layers import Layer
-from launcher.engine.model.layout import Layout
-from launcher.engine.model.views import AttentionView, Causal
+from launcher.engine.model.backend import Blocks, Declined, LayerCache
+from launcher.engine.model.cache_adapters import AttentionView, CausalMaskSpec
+from launcher.engine.model.cache_specs import LayerCacheSpec
+from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.planning.shape import PAGE_TOKENS
 
 _HEAD_SIZES = (32, 64, 96, 128, 160, 192, 224, 256, 512)
@@ -52,7 +52,7 @@ class PagedStore(AddressedStore):
         return self.layer.token_bytes * PAGE_TOKENS
 
     @staticmethod
-    def decline(layer: Layer) -> Declined | None:
+    def decline(layer: LayerCacheSpec) -> Declined | None:
         keys, values, quantization = layer.keys, layer.values, layer.quantization
         if keys.dtype != values.dtype or keys.dtype.size != 2:
             return Declined("its keys and values are not of one 16-bit type")
@@ -62,22 +62,22 @@ class PagedStore(AddressedStore):
             return Declined("a quantized head is no whole number of 16 bytes")
         return None
 
-    def build_metadata(self, layout: Layout, blocks: Sequence[Blocks]) -> Any:
+    def build_metadata(self, layout: ForwardBatch, blocks: Sequence[Blocks]) -> Any:
         for past, count, own in zip(layout.context_lens, layout.query_lens, blocks, strict=True):
             if past + count > len(own) * PAGE_TOKENS:
                 raise IndexError("a row would write past its pages")
         return super().build_metadata(layout, blocks)
 
-    def layer_cache(self, layout: Layout, table: mx.array, index: int) -> Shown:
+    def layer_cache(self, layout: ForwardBatch, table: mx.array, index: int) -> LayerCache:
         view = PagedView(layout, table, self.layer, index)
-        return Shown(view, written=view.writes.copy)
+        return LayerCache(view, written=view.writes.copy)
 
 
 @dataclass(eq=False)
 class PagedView(AttentionView):
-    layout: Layout
+    layout: ForwardBatch
     table: mx.array
-    layer: Layer
+    layer: LayerCacheSpec
     index: int
     writes: list[mx.array] = field(default_factory=list)
 
@@ -94,7 +94,7 @@ class PagedView(AttentionView):
         written: mx.array,
         q: mx.array,
         scale: float,
-        mask: Causal | None,
+        mask: CausalMaskSpec | None,
         sinks: mx.array | None,
     ) -> mx.array:
         layer, counts, dtype = self.layer, self.layout.query_lens, self.layer.keys.dtype
@@ -129,7 +129,7 @@ class PagedView(AttentionView):
         return heads if self.layout.packed else heads.swapaxes(0, 2)
 
 
-def _tiling(layer: Layer, queries: int) -> _Tiling:
+def _tiling(layer: LayerCacheSpec, queries: int) -> _Tiling:
     most = 2 if layer.quantization else 3  # a third stage of quantized tiles gains nothing
     stages = min((_SHARED_BYTES - _expanded_bytes(layer)) // _tile_bytes(layer), most)
     if queries > 32 and min(layer.keys.size, layer.values.size) > _WIDEST_PART:
@@ -139,32 +139,34 @@ def _tiling(layer: Layer, queries: int) -> _Tiling:
     return _Tiling(2 if layer.keys.size + layer.values.size <= 128 else 1, 4, stages)
 
 
-def _tile_bytes(layer: Layer) -> int:
+def _tile_bytes(layer: LayerCacheSpec) -> int:
     return 32 * layer.token_bytes // layer.keys.number
 
 
-def _expanded_bytes(layer: Layer) -> int:
+def _expanded_bytes(layer: LayerCacheSpec) -> int:
     return _tile_bytes(replace(layer, quantization=None)) if layer.quantization else 0
 
 
-def _parts(layer: Layer) -> int:
+def _parts(layer: LayerCacheSpec) -> int:
     return -(-layer.values.size // _WIDEST_PART)
 
 
-def _pages(layer: Layer) -> str:
+def _pages(layer: LayerCacheSpec) -> str:
     (heads, key_size, dtype), (group, bits) = layer.keys, layer.quantization or (32, 16)
     return f"Pages<{is_bf16(dtype)}, {heads}, {key_size}, {layer.values.size}, {bits}, {group}>"
 
 
 @cache
-def _append_kernel(layer: Layer) -> Kernel:
+def _append_kernel(layer: LayerCacheSpec) -> Kernel:
     body = f"{_pages(layer)}::append(k, v, (Row*)table, layer);"
     threads = max(layer.keys.size, layer.values.size)
     return Kernel("rows pages", ["k", "v", "table", "stored"], ["layer"], threads, body, early=True)
 
 
 @cache
-def _attend_kernel(layer: Layer, group: int, tiling: _Tiling, scale: float, sinks: bool) -> Kernel:
+def _attend_kernel(
+    layer: LayerCacheSpec, group: int, tiling: _Tiling, scale: float, sinks: bool
+) -> Kernel:
     stack, warps, stages = tiling
     body = f"""attend<{_pages(layer)}, {group}, {stack}, {_parts(layer)}, {warps}, {stages}>(
         q, {"sinks" if sinks else "nullptr"}, out, (float*)stats, (Row*)table, layer, splits,

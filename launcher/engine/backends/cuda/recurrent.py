@@ -9,10 +9,10 @@ import mlx.nn as nn
 from launcher.engine.backends.cuda import chunked_scan
 from launcher.engine.backends.cuda.addressed import AddressedStore
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
-from launcher.engine.model.backend import Declined, Shown
-from launcher.engine.model.layers import Layer, Recurrence
-from launcher.engine.model.layout import Layout
-from launcher.engine.model.recurrence import RecurrentView, Scan
+from launcher.engine.model.backend import Declined, LayerCache
+from launcher.engine.model.cache_specs import LayerCacheSpec, Recurrence
+from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.patches.ssm import RecurrentView, Scan
 
 _THREADS = 128
 _SPAN = 32  # tokens that a thread of the convolution takes
@@ -33,7 +33,7 @@ class RecurrentStore(AddressedStore):
         return self.recurrence.bytes
 
     @staticmethod
-    def decline(layer: Layer) -> Declined | None:
+    def decline(layer: LayerCacheSpec) -> Declined | None:
         if not (recurrence := layer.recurrence):
             return Declined("it is not a convolution, alone or before gated delta or Mamba-2")
         if recurrence.dtype.size != 2 or recurrence.channels % 8 or recurrence.taps > _SPAN:
@@ -43,13 +43,13 @@ class RecurrentStore(AddressedStore):
             return Declined("its state's rows are not of 32 to 256 numbers")
         return None
 
-    def layer_cache(self, layout: Layout, table: mx.array, index: int) -> Shown:
-        return Shown(_SlotsView(layout, self.recurrence, table, index))
+    def layer_cache(self, layout: ForwardBatch, table: mx.array, index: int) -> LayerCache:
+        return LayerCache(_SlotsView(layout, self.recurrence, table, index))
 
 
 @dataclass(eq=False)
 class _SlotsView(RecurrentView):
-    layout: Layout
+    layout: ForwardBatch
     recurrence: Recurrence
     table: mx.array
     index: int

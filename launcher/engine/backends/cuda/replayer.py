@@ -11,8 +11,8 @@ import numpy as np
 from launcher.engine.backends.cuda.replay import Argument, Replay
 from launcher.engine.backends.cuda.replay.step import SLOWER
 from launcher.engine.backends.cuda.tiling import MAX_REPLAYED_TOKENS
-from launcher.engine.model.backend import Forward, Pass, Start
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.backend import Forward, ForwardPass, Start
+from launcher.engine.model.forward_batch import ForwardBatch
 
 
 def padded_rows(rows: int) -> int:
@@ -26,7 +26,7 @@ class GraphReplayer:
         def step(
             tokens: mx.array, positions: mx.array, *tables: mx.array, counts: Sequence[int]
         ) -> mx.array:
-            return forward(tokens, Layout([], counts, True, positions), tables)
+            return forward(tokens, ForwardBatch([], counts, True, positions), tables)
 
         self._replay, self._fuse = Replay(step, fuse), fuse
         self._prepared: set[tuple[int, ...]] = set()
@@ -45,10 +45,10 @@ class GraphReplayer:
         rows = padded_rows(len(counts))
         return rows if rows <= MAX_REPLAYED_TOKENS else None
 
-    def __call__(self, given: Pass) -> mx.array:
+    def __call__(self, given: ForwardPass) -> mx.array:
         return _unpadded(self._replay(*_arguments(given), counts=_counts(given)), given)
 
-    def ahead(self, given: Pass) -> Start | None:
+    def ahead(self, given: ForwardPass) -> Start | None:
         like, *tables = _arguments(given)
         if not (recording := self._replay.recording(like, *tables, counts=_counts(given))):
             return None
@@ -66,24 +66,24 @@ class GraphReplayer:
     def download(self, array: mx.array) -> np.ndarray:
         return self._replay.download(array)
 
-    def prepare(self, given: Pass) -> None:
+    def prepare(self, given: ForwardPass) -> None:
         if self._replay.recording(*_arguments(given), counts=_counts(given)):
             self._prepared.add(_counts(given))
 
-    def check(self, fresh: Callable[[], Pass], rows: int) -> None:
+    def check(self, fresh: Callable[[], ForwardPass], rows: int) -> None:
         self._replay.check(lambda: _arguments(fresh()), counts=(1,) * rows)
 
 
-def _unpadded(output: mx.array, given: Pass) -> mx.array:
+def _unpadded(output: mx.array, given: ForwardPass) -> mx.array:
     return output if len(output) == len(given.tokens) else output[: len(given.tokens)]
 
 
-def _counts(given: Pass) -> tuple[int, ...]:
+def _counts(given: ForwardPass) -> tuple[int, ...]:
     """As the model sees them: a row of padding has a token too."""
     return tuple(count or 1 for count in given.layout.query_lens)
 
 
-def _arguments(given: Pass) -> list[Argument]:
+def _arguments(given: ForwardPass) -> list[Argument]:
     tokens, layout, tables = given
     spans = zip(layout.context_lens, _counts(given), strict=True)
     positions = np.array([past + n for past, count in spans for n in range(count)], np.int32)

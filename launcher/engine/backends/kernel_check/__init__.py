@@ -13,7 +13,7 @@ import mlx.nn as nn
 from launcher.engine.backends.choice import backends_for
 from launcher.engine.backends.kernel_check import matmul, merged_linear, stores
 from launcher.engine.backends.kernel_check.error_report import ErrorReport, attribute_failure
-from launcher.engine.model.layers import Structure
+from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
@@ -25,7 +25,7 @@ _DECODED_ROWS = 12  # enough to outvote ties between experts
 
 
 def make_checked_runner(
-    model: nn.Module, structure: Structure, fast: Fast, costs: Costs, room_bytes: int
+    model: nn.Module, structure: CacheLayout, fast: Fast, costs: Costs, room_bytes: int
 ) -> ModelRunner:
     """Raises FastPathFailed, and the model is then of no more use."""
     stock = {id(module): type(module) for module in model.modules()}

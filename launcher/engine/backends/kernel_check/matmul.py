@@ -19,7 +19,7 @@ from launcher.engine.backends.kernel_check.error_report import (
     attribute_failure,
     to_host,
 )
-from launcher.engine.model.hooks import intercepted, reclassed
+from launcher.engine.model.patching import patched, reclassed
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 
 Classes = Mapping[int, type]  # by a module's id, as they were before any backend saw the model
@@ -60,7 +60,7 @@ def compare(
             experts = any(isinstance(each, _SWITCHES) for each in module.modules())
             routes = experts and not isinstance(module, (SwitchGLU, *_SWITCHES))
             around = partial(witness, CheckedOp(ALL.key, path, decodes, routes))
-            hooks.enter_context(intercepted([module], around, _method(module)))
+            hooks.enter_context(patched([module], around, _method(module)))
         yield
 
 
@@ -80,7 +80,7 @@ def _plain(module: nn.Module, stock: Classes) -> Iterator[None]:
             undo.enter_context(reclassed(each, stock.get(id(each), type(each))))
             if isinstance(each, _MATRICES):
                 product = _by_expert if isinstance(each, _SWITCHES) else _dense
-                undo.enter_context(intercepted([each], product, _method(each)))
+                undo.enter_context(patched([each], product, _method(each)))
         yield
 
 

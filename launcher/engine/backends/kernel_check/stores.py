@@ -17,16 +17,16 @@ from launcher.engine.backends.kernel_check.error_report import (
     attribute_failure,
     to_host,
 )
-from launcher.engine.model.backend import Shown, StateStore
-from launcher.engine.model.layers import Layer
-from launcher.engine.model.layout import Layout
-from launcher.engine.model.recurrence import Scan
-from launcher.engine.model.views import Causal
+from launcher.engine.model.backend import KVCachePool, LayerCache
+from launcher.engine.model.cache_adapters import CausalMaskSpec
+from launcher.engine.model.cache_specs import LayerCacheSpec
+from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.patches.ssm import Scan
 
 _KEY = "fast.paged_attention"
 
 
-def compare(stores: Sequence[StateStore], tally: ErrorReport) -> None:
+def compare(stores: Sequence[KVCachePool], tally: ErrorReport) -> None:
     """For as long as the stores live. Each pass must name the same sequences, in order."""
     for store in stores:
         if isinstance(store, AddressedStore):
@@ -36,11 +36,13 @@ def compare(stores: Sequence[StateStore], tally: ErrorReport) -> None:
 
 
 class _ReferenceCheck:
-    def __init__(self, layer: Layer, show: Callable[..., list[Shown]], tally: ErrorReport) -> None:
+    def __init__(
+        self, layer: LayerCacheSpec, show: Callable[..., list[LayerCache]], tally: ErrorReport
+    ) -> None:
         self._layer, self._show, self._tally = layer, show, tally
         self._history: dict[tuple[str, int], list[Floats]] = defaultdict(list)
 
-    def layer_caches(self, layout: Layout, located: Any) -> list[Shown]:
+    def layer_caches(self, layout: ForwardBatch, located: Any) -> list[LayerCache]:
         shown = self._show(layout, located)
         view, self._layout = shown[0].cache, layout
         for name in ("write", "attend") if self._layer.pool.paged else ("convolve", "scan"):
@@ -53,7 +55,13 @@ class _ReferenceCheck:
             return call(keys, values)
 
     def attend(
-        self, call: Any, written: Any, q: mx.array, scale: float, mask: Causal | None, sinks: Any
+        self,
+        call: Any,
+        written: Any,
+        q: mx.array,
+        scale: float,
+        mask: CausalMaskSpec | None,
+        sinks: Any,
     ) -> mx.array:
         with attribute_failure(subject := self._subject("attention")):
             mx.eval(output := call(written, q, scale, mask, sinks))
@@ -110,7 +118,7 @@ class _ReferenceCheck:
         return [np.concatenate(self._history[name, row]) for name in names]
 
 
-def _as_stored(heads: Floats, layer: Layer) -> Floats:
+def _as_stored(heads: Floats, layer: LayerCacheSpec) -> Floats:
     if not (quantization := layer.quantization):
         return heads
     groups = heads.reshape(-1, quantization.group_size)
@@ -121,7 +129,7 @@ def _as_stored(heads: Floats, layer: Layer) -> Floats:
 
 
 def _attention(
-    q: Floats, k: Floats, v: Floats, latest: float, layer: Layer, sinks: Floats | None
+    q: Floats, k: Floats, v: Floats, latest: float, layer: LayerCacheSpec, sinks: Floats | None
 ) -> Floats:
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     key, query = np.arange(len(k)), np.arange(len(k) - len(q), len(k))[:, None, None]

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from launcher.engine.model.layers import Quantization
+from launcher.engine.model.cache_specs import Quantization
 from launcher.planning.shape import Pool
 
 Piece = Sequence[mx.array]  # a layer's parts for some tokens: of each row, or one that all share

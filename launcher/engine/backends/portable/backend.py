@@ -11,9 +11,9 @@ from launcher.engine.backends.portable.compiling import compile_feed_forwards
 from launcher.engine.backends.portable.pages import PageStore
 from launcher.engine.backends.portable.products import flatten_inputs, fuse_projections
 from launcher.engine.backends.portable.slots import SlotStore
-from launcher.engine.model.backend import Declined, Forward, StateStore, StoreType
-from launcher.engine.model.layers import Layer, LayerKind, Structure
-from launcher.engine.model.shards import is_shard
+from launcher.engine.model.backend import Declined, Forward, KVCachePool, StoreType
+from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
+from launcher.engine.model.parallel.tensor_parallel import is_shard
 from launcher.settings.schema import Fast
 
 _STORES: dict[LayerKind, StoreType] = {
@@ -31,7 +31,7 @@ class PortableBackend:
 
     prefers_packed = False
 
-    def prepare(self, model: nn.Module, structure: Structure) -> None:
+    def prepare(self, model: nn.Module, structure: CacheLayout) -> None:
         if self.fast.linear_kernels:  # another backend has taken the products
             return
         on_cuda = mx.cuda.is_available() and mx.default_device() == mx.gpu
@@ -43,8 +43,8 @@ class PortableBackend:
         if not (self.fast.compiled_decode or is_shard(model)):
             compile_feed_forwards(model)
 
-    def store_for(self, layer: Layer) -> StoreType:
+    def store_for(self, layer: LayerCacheSpec) -> StoreType:
         return _STORES[layer.kind]
 
-    def replay(self, forward: Forward, stores: Sequence[StateStore]) -> Declined:
+    def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> Declined:
         return Declined("its operations depend on each row's length")

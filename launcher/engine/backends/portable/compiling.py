@@ -11,8 +11,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.model.hooks import attach, child_modules, intercept
-from launcher.engine.model.siblings import calls_to
+from launcher.engine.model.merged_linear import calls_to
+from launcher.engine.model.patching import child_modules, patch, set_private_attr
 
 _MOST_ROWS = 8  # each number of rows keeps a trace of each layer, and more hide the host's time
 
@@ -28,8 +28,8 @@ def compile_feed_forwards(model: nn.Module) -> None:
                 compiled(*args)
             except (ValueError, RuntimeError):  # it reads an array on the host
                 continue
-            attach(module, "_compiled", compiled)
-            intercept(module, _few_rows)
+            set_private_attr(module, "_compiled", compiled)
+            patch(module, _few_rows)
 
 
 def _few_rows(

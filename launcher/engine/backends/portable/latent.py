@@ -10,25 +10,25 @@ from launcher.engine.backends.portable.attention import join
 from launcher.engine.backends.portable.batches import Batch
 from launcher.engine.backends.portable.page_views import Located, write_row
 from launcher.engine.backends.portable.slabs import Slabs
-from launcher.engine.model.backend import Shown
-from launcher.engine.model.selection import Partition, Selection
-from launcher.engine.model.views import (
+from launcher.engine.model.backend import LayerCache
+from launcher.engine.model.cache_adapters import (
     Batched,
     KeysAndValues,
     LatentBatch,
     LatentCache,
     SequenceViews,
 )
+from launcher.engine.model.selection import Partition, Selection
 
 
-def show_latent(slabs: Slabs, index: int, located: Located) -> Shown:
+def show_latent(slabs: Slabs, index: int, located: Located) -> LayerCache:
     own, layout = _LatentLayer(slabs, index, located), located.layout
     caches = [
         LatentCache(located.layer.pool, past, partial(own.append, row))
         for row, past in enumerate(layout.context_lens)
     ]
     batches = layout.packed and layout.decodes and located.layer.takes_batches
-    return Shown(
+    return LayerCache(
         SequenceViews(layout, caches, own.batched(caches) if batches else None), own.settle
     )
 

@@ -12,18 +12,18 @@ from launcher.engine.backends.portable.arrangement import Arrangement, Slab, Spa
 from launcher.engine.backends.portable.batches import Batch, Writes, batches_of
 from launcher.engine.backends.portable.slabs import Slabs
 from launcher.engine.model.backend import Blocks
-from launcher.engine.model.layers import Layer
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.cache_adapters import AttentionView, CausalMaskSpec
+from launcher.engine.model.cache_specs import LayerCacheSpec
+from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.selection import Partition, Selection
-from launcher.engine.model.views import AttentionView, Causal
 
 
 @dataclass(eq=False)
 class Located:
     """Where a pass reads and writes, the same in every layer that has this arrangement."""
 
-    layer: Layer
-    layout: Layout
+    layer: LayerCacheSpec
+    layout: ForwardBatch
     tables: Sequence[Blocks]
     arrangement: Arrangement
     _batches: dict[int | None, tuple[list[Batch], Partition]] = field(default_factory=dict)
@@ -109,7 +109,12 @@ class PagesView(AttentionView):
         return [part for slab in slabs for part in self._slabs.arrays[self._index][slab]]
 
     def attend(
-        self, written: None, q: mx.array, scale: float, mask: Causal | None, sinks: mx.array | None
+        self,
+        written: None,
+        q: mx.array,
+        scale: float,
+        mask: CausalMaskSpec | None,
+        sinks: mx.array | None,
     ) -> mx.array:
         located, window, outputs = self._located, mask.window if mask else None, []
         attend = partial(

@@ -10,14 +10,14 @@ from launcher.engine.backends.portable.latent import show_latent
 from launcher.engine.backends.portable.page_views import Located, PagesView
 from launcher.engine.backends.portable.regrouping import Row
 from launcher.engine.backends.portable.slabs import Slabs
-from launcher.engine.model.backend import Blocks, Shown
-from launcher.engine.model.layers import Layer
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.backend import Blocks, LayerCache
+from launcher.engine.model.cache_specs import LayerCacheSpec
+from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.planning.shape import PAGE_TOKENS
 
 
 class PageStore:
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[LayerCacheSpec]) -> None:
         self._layer, self.slabs = layers[0], Slabs(layers[0], len(layers))
 
     def allocate_padded(self, grown: Sequence[Blocks], spare: int) -> None:
@@ -45,7 +45,7 @@ class PageStore:
             self.slabs.write(layer, span := self._span(block, layer), parts)
             mx.eval(self.slabs.arrays[layer][span.slab])
 
-    def build_metadata(self, layout: Layout, blocks: Sequence[Blocks]) -> list[Located]:
+    def build_metadata(self, layout: ForwardBatch, blocks: Sequence[Blocks]) -> list[Located]:
         """For each layer."""
         if max(layout.query_lens) <= FEW_QUERIES:
             self.slabs.regroup(list(map(Row.at, blocks, layout.context_lens)))
@@ -55,11 +55,11 @@ class PageStore:
             for located in [Located(self._layer, layout, blocks, arrangement)] * len(layers)
         ]
 
-    def layer_caches(self, layout: Layout, located: list[Located]) -> list[Shown]:
+    def layer_caches(self, layout: ForwardBatch, located: list[Located]) -> list[LayerCache]:
         if self._layer.kind == "latent":
             return [show_latent(self.slabs, index, at) for index, at in enumerate(located)]
         views = [PagesView(self.slabs, index, at) for index, at in enumerate(located)]
-        return [Shown(view, written=view.written) for view in views]
+        return [LayerCache(view, written=view.written) for view in views]
 
     def _span(self, block: int, layer: int) -> Span:
         arrangement = next(s.arrangement for s in self.slabs.stages if layer in s.layers)

@@ -11,8 +11,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from launcher.engine.model.hooks import attach, intercept
-from launcher.engine.model.siblings import Siblings, find_siblings
+from launcher.engine.model.merged_linear import MergedLinear, find_siblings
+from launcher.engine.model.patching import patch, set_private_attr
 from launcher.engine.model.weights import parameter_bytes
 
 _OUTPUT_AXIS = {nn.Linear: 0, nn.QuantizedLinear: 0, SwitchLinear: 1, QuantizedSwitchLinear: 1}
@@ -42,9 +42,9 @@ def flatten_inputs(model: nn.Module) -> None:
     """On CUDA, MLX reads a quantized matrix again for each entry of its input's leading axes."""
     for module in model.modules():
         if type(module) is nn.QuantizedLinear:
-            intercept(module, _as_matrix)
+            patch(module, _as_matrix)
         elif type(module) is nn.QuantizedEmbedding:
-            intercept(module, _as_matrix, "as_linear")
+            patch(module, _as_matrix, "as_linear")
 
 
 def _as_matrix(call: Callable[..., mx.array], layer: nn.Module, x: mx.array) -> mx.array:
@@ -81,10 +81,12 @@ def _fuse(layers: list[nn.Module], flatten: bool) -> None:
         mx.clear_cache()
     if flatten:
         flatten_inputs(fused)
-    siblings = Siblings(layers, lambda *a, **options: mx.split(fused(*a, **options), bounds, -1))
+    siblings = MergedLinear(
+        layers, lambda *a, **options: mx.split(fused(*a, **options), bounds, -1)
+    )
     for layer in layers:
-        attach(layer, "_joined", siblings)
-        intercept(layer, _with_siblings)
+        set_private_attr(layer, "_joined", siblings)
+        patch(layer, _with_siblings)
 
 
 def _with_siblings(_: Any, layer: nn.Module, *inputs: mx.array, **options: Any) -> mx.array:

@@ -13,7 +13,7 @@ import mlx.core as mx
 from launcher.engine.backends.portable.arrangement import Arrangement, Slab, Span
 from launcher.engine.backends.portable.placing import Placer
 from launcher.engine.backends.portable.regrouping import Move, Regrouper, Row
-from launcher.engine.model.layers import Layer
+from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.planning.shape import PAGE_TOKENS
 
@@ -30,7 +30,7 @@ class Stage(NamedTuple):
 
 
 class Slabs:
-    def __init__(self, layer: Layer, layers: int) -> None:
+    def __init__(self, layer: LayerCacheSpec, layers: int) -> None:
         self.arrays: list[dict[Slab, list[mx.array]]] = [{} for _ in range(layers)]
         self._layer, self._epochs, self._spare_pages = layer, count(), 0
         self._now = Arrangement(layers)

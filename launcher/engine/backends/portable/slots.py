@@ -13,11 +13,11 @@ import mlx.core as mx
 from mlx_lm.models import cache as stock
 
 from launcher.engine.model import caches
-from launcher.engine.model.backend import Blocks, Shown
-from launcher.engine.model.layers import Layer
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.backend import Blocks, LayerCache
+from launcher.engine.model.cache_adapters import Batched, SequenceViews
+from launcher.engine.model.cache_specs import LayerCacheSpec
+from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.selection import Partition, Selection
-from launcher.engine.model.views import Batched, SequenceViews
 
 
 class _Located(NamedTuple):
@@ -26,7 +26,7 @@ class _Located(NamedTuple):
 
 
 class SlotStore:
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[LayerCacheSpec]) -> None:
         self._blanks, self._takes_gaps = [layer.blank for layer in layers], layers[0].takes_batches
         self._slots: dict[int, list[Any]] = {}  # empty while a slot is in the stack
         self._lanes: list[int | None] = []
@@ -63,7 +63,7 @@ class SlotStore:
         self._slots[block] = list(saved)
         self._vacate([block])
 
-    def build_metadata(self, layout: Layout, blocks: Sequence[Blocks]) -> _Located:
+    def build_metadata(self, layout: ForwardBatch, blocks: Sequence[Blocks]) -> _Located:
         slots = [slot for (slot,) in blocks]
         if len(slots) == 1 or not layout.decodes:
             self._withdraw(slots)
@@ -76,14 +76,14 @@ class SlotStore:
         rows = [None if slot is None else slots.index(slot) for slot in self._lanes]
         return _Located(stack, Partition([Selection(rows, len(slots))]))
 
-    def layer_caches(self, layout: Layout, located: _Located) -> list[Shown]:
+    def layer_caches(self, layout: ForwardBatch, located: _Located) -> list[LayerCache]:
         def given(own: list[Any]) -> Any:
             if lanes := located.lanes:
                 return SequenceViews(layout, own, Batched(lanes, own, lanes))
             return SequenceViews(layout, own) if layout.packed and not layout.decodes else own[0]
 
         settle = caches.arrays_of if layout.decodes else _detach
-        return [Shown(given(own), partial(_all, settle, own)) for own in located.caches]
+        return [LayerCache(given(own), partial(_all, settle, own)) for own in located.caches]
 
     def _by_layer(self, slots: list[int]) -> list[list[Any]]:
         return [list(own) for own in zip(*(self._slots[slot] for slot in slots), strict=True)]

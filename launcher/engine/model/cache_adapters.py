@@ -14,8 +14,8 @@ from mlx_lm.models import base
 from mlx_lm.models import cache as stock
 
 from launcher.engine.model.caches import flatten
-from launcher.engine.model.hooks import intercept
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.patching import patch
 from launcher.engine.model.selection import Partition, Selection
 from launcher.planning.shape import Pool
 
@@ -25,7 +25,7 @@ KeysAndValues = tuple[mx.array, mx.array]
 
 
 @dataclass(frozen=True)
-class Causal:
+class CausalMaskSpec:
     """Stands in for a mask, which differs from sequence to sequence."""
 
     window: int | None
@@ -33,28 +33,28 @@ class Causal:
 
 
 @dataclass(frozen=True, eq=False)
-class Fetched:
+class KVHandle:
     """Stands in for keys and values. Any use but attention fails, so a trial finds out."""
 
-    attend: Callable[[mx.array, float, Causal | None, mx.array | None], mx.array]
+    attend: Callable[[mx.array, float, CausalMaskSpec | None, mx.array | None], mx.array]
 
 
 class _View:
-    layout: Layout
+    layout: ForwardBatch
 
     @property
     def offset(self) -> int | mx.array:
         return self.layout.offset
 
     def make_mask(self, _: int, return_array: bool = False, window_size: int | None = None) -> Any:
-        return Causal(window_size, return_array)
+        return CausalMaskSpec(window_size, return_array)
 
 
 class AttentionView(_View, ABC):
     """For a layer whose keys and values go straight to attention, which the store then does."""
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Fetched, Fetched]:
-        fetched = Fetched(partial(self.attend, self.write(keys, values)))
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[KVHandle, KVHandle]:
+        fetched = KVHandle(partial(self.attend, self.write(keys, values)))
         return fetched, fetched
 
     @abstractmethod
@@ -63,7 +63,12 @@ class AttentionView(_View, ABC):
 
     @abstractmethod
     def attend(
-        self, written: Any, q: mx.array, scale: float, mask: Causal | None, sinks: mx.array | None
+        self,
+        written: Any,
+        q: mx.array,
+        scale: float,
+        mask: CausalMaskSpec | None,
+        sinks: mx.array | None,
     ) -> mx.array: ...
 
 
@@ -79,7 +84,7 @@ class Batched(NamedTuple):
 class SequenceViews(_View):
     """For a layer that works on its state itself, and so runs once for each sequence or batch."""
 
-    layout: Layout
+    layout: ForwardBatch
     caches: list[Any]
     batched: Batched | None = None
 
@@ -109,7 +114,7 @@ class LatentCache:
     def keys_and_values(self) -> KeysAndValues:
         return self.keys, self.values
 
-    def mask(self, count: int, causal: Causal) -> Any:
+    def mask(self, count: int, causal: CausalMaskSpec) -> Any:
         window = causal.window or self._window or None
         if self._window and self._seen + count <= (window or 0):
             window = None
@@ -129,7 +134,7 @@ class LatentBatch:
         self.keys, self.values = self.append(keys, values)
         return self.keys, self.values
 
-    def mask(self, count: int, causal: Causal) -> Any:
+    def mask(self, count: int, causal: CausalMaskSpec) -> Any:
         if causal.window:
             raise TypeError("a batch's mask has no window")
         return self.visible
@@ -140,7 +145,7 @@ def route_attention(model: nn.Module) -> None:
     for name in {type(module).__module__ for module in model.modules()}:
         source = sys.modules.get(name)
         if source and getattr(source, _ATTENTION, None) is getattr(base, _ATTENTION):
-            intercept(source, _attention, _ATTENTION)
+            patch(source, _attention, _ATTENTION)
 
 
 def _attention(
@@ -153,7 +158,7 @@ def _attention(
     mask: Any,
     sinks: Any = None,
 ) -> mx.array:
-    if isinstance(keys, Fetched):
+    if isinstance(keys, KVHandle):
         return keys.attend(queries, scale, mask, sinks)
     return call(queries, keys, values, cache, scale, mask, sinks)
 
@@ -201,7 +206,7 @@ def _common_partition(views: list[SequenceViews]) -> Partition | None:
 def _pick_batch(value: Any, view: SequenceViews, index: int, rows: Selection) -> Any:
     if isinstance(value, SequenceViews) and value.batched:
         return value.batched.caches[index]
-    if isinstance(value, Causal) and view.batched:
+    if isinstance(value, CausalMaskSpec) and view.batched:
         return view.batched.caches[index].mask(1, value)
     if isinstance(value, stock.CacheList):
         return stock.CacheList(*(_pick_batch(cache, view, index, rows) for cache in value.caches))
@@ -215,7 +220,7 @@ def _pick(value: Any, view: SequenceViews, row: int) -> Any:
     layout, count = view.layout, view.layout.query_lens[row]
     if isinstance(value, SequenceViews):
         return value.caches[row]
-    if isinstance(value, Causal):
+    if isinstance(value, CausalMaskSpec):
         return view.caches[row].mask(count, value)
     if isinstance(value, stock.CacheList):
         return stock.CacheList(*(_pick(cache, view, row) for cache in value.caches))

@@ -17,9 +17,9 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import cache as stock
 
 from launcher.engine.model import caches
-from launcher.engine.model.hooks import attach, intercept, leaf_modules
-from launcher.engine.model.layers import Structure
-from launcher.engine.model.stack import Section, find_sections
+from launcher.engine.model.cache_specs import CacheLayout
+from launcher.engine.model.parallel.layer_ranges import LayerRange, find_layer_ranges
+from launcher.engine.model.patching import leaf_modules, patch, set_private_attr
 
 _PLAIN = (stock.KVCache, stock.RotatingKVCache)
 
@@ -28,13 +28,13 @@ class _Reached(Exception):
     """The next stage's input."""
 
 
-class Stage(nn.Module):
+class PipelineStage(nn.Module):
     """Takes tokens if it is the first, and gives logits if it is the last.
 
     Otherwise it takes and gives hidden states, as one row of numbers for each token.
     """
 
-    def __init__(self, model: nn.Module, sections: Sequence[Section], blanks: list[Any]) -> None:
+    def __init__(self, model: nn.Module, sections: Sequence[LayerRange], blanks: list[Any]) -> None:
         super().__init__()
         self.layers = [model.layers[n] for section in sections for n in section.layers]
         borrowed = {id(a): a for section in sections for a in section.borrowed.values()}
@@ -43,13 +43,15 @@ class Stage(nn.Module):
         ]
         held = {id(array) for _, array in tree_flatten(self.parameters())}
         self.loose = [array for key, array in borrowed.items() if key not in held]
-        attach(self, "takes", sections[0].takes)
-        attach(self, "cache_indices", [n for section in sections for n in section.caches])
-        attach(self, "_whole", model)
-        attach(self, "_blanks", blanks)
-        attach(self, "_stand_ins", _stand_ins(list(caches.flatten(blanks)), self.cache_indices))
+        set_private_attr(self, "takes", sections[0].takes)
+        set_private_attr(self, "cache_indices", [n for section in sections for n in section.caches])
+        set_private_attr(self, "_whole", model)
+        set_private_attr(self, "_blanks", blanks)
+        set_private_attr(
+            self, "_stand_ins", _stand_ins(list(caches.flatten(blanks)), self.cache_indices)
+        )
         if self.takes:
-            intercept(self.layers[0], _enter)
+            patch(self.layers[0], _enter)
 
     def make_cache(self) -> list[Any]:
         blanks = list(caches.flatten(self._blanks))
@@ -60,7 +62,7 @@ class Stage(nn.Module):
         shape, first = inputs.shape[:2], self.layers[0]
         if self.takes:
             hidden = inputs if inputs.ndim > 2 else inputs_for(self, inputs)
-            attach(first, "_arrived", hidden.reshape(*shape, *self.takes.shape))
+            set_private_attr(first, "_arrived", hidden.reshape(*shape, *self.takes.shape))
             inputs = mx.zeros(shape, mx.int32)
         leaves = (cache[own] if own is not None else blank for own, blank in self._stand_ins)
         try:
@@ -68,28 +70,32 @@ class Stage(nn.Module):
         except _Reached as reached:
             return reached.args[0].reshape(*shape, -1)
         finally:
-            attach(first, "_arrived", None)
+            set_private_attr(first, "_arrived", None)
 
 
-def cut(model: nn.Module, structure: Structure, layers: range) -> tuple[Stage, Structure]:
+def cut(
+    model: nn.Module, structure: CacheLayout, layers: range
+) -> tuple[PipelineStage, CacheLayout]:
     """`layers` begins and ends at a cut. The model is of no other use afterwards."""
-    sections, blocks = find_sections(model), model.layers
+    sections, blocks = find_layer_ranges(model), model.layers
     for section in sections:
         if section.layers.stop <= layers.start:
             for number, extra in zip(section.layers, section.extra_outputs, strict=True):
-                attach(blocks[number], "_extra_outputs", extra)
-                intercept(blocks[number], _pass_on)
+                set_private_attr(blocks[number], "_extra_outputs", extra)
+                patch(blocks[number], _pass_on)
         elif section.layers.start == layers.stop:
-            attach(blocks[layers.stop], "_takes", section.takes)
-            intercept(blocks[layers.stop], _leave)
-    stage = Stage(model, [each for each in sections if each.layers[0] in layers], structure.caches)
+            set_private_attr(blocks[layers.stop], "_takes", section.takes)
+            patch(blocks[layers.stop], _leave)
+    stage = PipelineStage(
+        model, [each for each in sections if each.layers[0] in layers], structure.caches
+    )
     own = [structure.layers[index] for index in stage.cache_indices]
     return stage, replace(structure, caches=stage.make_cache(), layers=own)
 
 
 def inputs_for(model: nn.Module, tokens: mx.array) -> mx.array:
     """What a model takes in a trial on these tokens. Hidden states differ as the tokens do."""
-    if not (isinstance(model, Stage) and model.takes):
+    if not (isinstance(model, PipelineStage) and model.takes):
         return tokens
     places = mx.arange(1, math.prod(model.takes.shape) + 1, dtype=mx.float32)
     return mx.sin((tokens[..., None] + 1) * places).astype(model.takes.dtype)

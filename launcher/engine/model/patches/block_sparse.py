@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import phi3small
 
-from launcher.engine.model.hooks import intercept
+from launcher.engine.model.patching import patch
 
 
 def fix_block_sparse_attention(model: nn.Module) -> None:
@@ -19,7 +19,7 @@ def fix_block_sparse_attention(model: nn.Module) -> None:
     if not isinstance(model, phi3small.Model):
         return
     for block in model.layers:
-        intercept(block.self_attn, _attend, "_block_sparse_attention")
+        patch(block.self_attn, _attend, "_block_sparse_attention")
     # mlx-lm blanks these logits by index, which would write outside a smaller vocabulary.
     unused_tokens = model._dummy_tokenizer_ids.tolist()
     in_vocabulary = [token for token in unused_tokens if token < model.args.vocab_size]

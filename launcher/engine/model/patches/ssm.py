@@ -15,10 +15,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import gated_delta, ssm
 
+from launcher.engine.model.cache_specs import Recurrence
 from launcher.engine.model.caches import flatten
-from launcher.engine.model.hooks import intercept
-from launcher.engine.model.layers import Recurrence
-from launcher.engine.model.layout import Layout
+from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.patching import patch
 
 _active: ContextVar["RecurrentView | None"] = ContextVar("view", default=None)
 
@@ -35,7 +35,7 @@ class Scan(NamedTuple):
 
 
 class RecurrentView(ABC):
-    layout: Layout
+    layout: ForwardBatch
     recurrence: Recurrence
     lengths = left_padding = None  # nothing is padded
 
@@ -59,10 +59,10 @@ class RecurrentView(ABC):
 
 def route_recurrence(mixer: nn.Module) -> None:
     """Without a view, everything takes the stock path."""
-    intercept(mixer, _with_view)
+    patch(mixer, _with_view)
     for module in mixer.modules():
         if isinstance(module, nn.Conv1d):
-            intercept(module, _convolve)
+            patch(module, _convolve)
     source = sys.modules.get(type(mixer).__module__)
     for home, name, around in (
         (gated_delta, "gated_delta_ops", _gated_delta),
@@ -70,7 +70,7 @@ def route_recurrence(mixer: nn.Module) -> None:
         (source, "ssm_update", _mamba2),
     ):
         if home and hasattr(home, name) and not isinstance(getattr(home, name), partial):
-            intercept(home, around, name)
+            patch(home, around, name)
 
 
 def _with_view(call: Callable[..., Any], mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:

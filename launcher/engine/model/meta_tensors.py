@@ -6,7 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from launcher.checkpoint import Headers
-from launcher.engine.model.hooks import intercepted
+from launcher.engine.model.patching import patched
 
 # As mx.load reads them. It keeps 8-bit floats as bytes, for `sanitize` to expand.
 _DTYPES = {
@@ -37,4 +37,4 @@ def lazy_shard(path: Path, headers: Headers) -> dict[str, mx.array]:
 
 def never_evaluating() -> AbstractContextManager[None]:
     """Some models evaluate their weights while they are built."""
-    return intercepted([mx], lambda *_: None, "eval")
+    return patched([mx], lambda *_: None, "eval")

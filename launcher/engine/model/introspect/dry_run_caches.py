@@ -7,15 +7,15 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.model import views
-from launcher.engine.model.layers import Layer, Recurrence
-from launcher.engine.model.layout import Layout
-from launcher.engine.model.recurrence import RecurrentView, Scan
+from launcher.engine.model import cache_adapters
+from launcher.engine.model.cache_specs import LayerCacheSpec, Recurrence
+from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.patches.ssm import RecurrentView, Scan
 from launcher.engine.model.selection import Partition, Selection
 
 
-class TrialAttentionView(views.AttentionView):
-    def __init__(self, layout: Layout, layers: list[Layer], index: int) -> None:
+class DryRunAttentionView(cache_adapters.AttentionView):
+    def __init__(self, layout: ForwardBatch, layers: list[LayerCacheSpec], index: int) -> None:
         self.layout, self._layers, self._index = layout, layers, index
 
     def write(self, keys: mx.array, values: mx.array) -> Any:
@@ -24,7 +24,9 @@ class TrialAttentionView(views.AttentionView):
     def attend(
         self, written: Any, q: mx.array, scale: float, mask: Any, sinks: mx.array | None
     ) -> mx.array:
-        if not isinstance(mask, views.Causal) and not (mask is None and self.layout.decodes):
+        if not isinstance(mask, cache_adapters.CausalMaskSpec) and not (
+            mask is None and self.layout.decodes
+        ):
             raise TypeError("the model did not take its mask from a cache")
         layer = self._layers[self._index]
         window = mask.window if mask and mask.window != layer.pool.window else None
@@ -36,27 +38,29 @@ class TrialAttentionView(views.AttentionView):
         return mx.zeros((*q.shape[:-1], written.shape[-1]), q.dtype)
 
 
-def after_zeros(past: int, keys: mx.array, values: mx.array) -> views.KeysAndValues:
+def after_zeros(past: int, keys: mx.array, values: mx.array) -> cache_adapters.KeysAndValues:
     widths = [(0, 0), (0, 0), (past, 0), (0, 0)]
     return mx.pad(keys, widths), mx.pad(values, widths)
 
 
-def latent_batch(layout: Layout) -> views.LatentBatch:
+def latent_batch(layout: ForwardBatch) -> cache_adapters.LatentBatch:
     rows, past = len(layout.context_lens), layout.context_lens[0]
     mask = mx.ones((rows, 1, 1, past + 1), mx.bool_)
-    return views.LatentBatch(mx.array(layout.context_lens), mask, partial(after_zeros, past))
+    return cache_adapters.LatentBatch(
+        mx.array(layout.context_lens), mask, partial(after_zeros, past)
+    )
 
 
-def one_batch(layout: Layout, cache: Any) -> views.SequenceViews:
+def one_batch(layout: ForwardBatch, cache: Any) -> cache_adapters.SequenceViews:
     """A layer's state for a decode step, with no cache for any single row."""
     rows = len(layout.context_lens)
     partition = Partition([Selection(range(rows), rows)])
-    return views.SequenceViews(layout, [cache], views.Batched(partition, [cache]))
+    return cache_adapters.SequenceViews(layout, [cache], cache_adapters.Batched(partition, [cache]))
 
 
 @dataclass(eq=False)
-class TrialRecurrentView(RecurrentView):
-    layout: Layout
+class DryRunRecurrentView(RecurrentView):
+    layout: ForwardBatch
     recurrence: Recurrence
     calls: list[str] = field(default_factory=list)
 

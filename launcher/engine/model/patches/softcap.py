@@ -7,15 +7,15 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.gemma2 import Attention as CappedAttention
 
-from launcher.engine.model.hooks import child_modules, intercept
-from launcher.engine.model.views import AttentionView
+from launcher.engine.model.cache_adapters import AttentionView
+from launcher.engine.model.patching import child_modules, patch
 
 
 def route_capped_attention(block: nn.Module) -> float | None:
     """The block's cap, if it has such attention. That then works on an `AttentionView` too."""
     for module in child_modules(block):
         if isinstance(module, CappedAttention):
-            intercept(module, _attend)
+            patch(module, _attend)
             return float(module.attn_logit_softcapping)
     return None
 

@@ -13,7 +13,9 @@ Key = TypeVar("Key", bound=Hashable)
 _INPUT, _OUTPUT = re.compile(r'"(\w+)" -> \d+'), re.compile(r'\d+ -> "(\w+)"')
 
 
-def sources(results: Iterable[Sequence[mx.array]], among: Mapping[Key, mx.array]) -> list[set[Key]]:
+def find_inputs(
+    results: Iterable[Sequence[mx.array]], among: Mapping[Key, mx.array]
+) -> list[set[Key]]:
     """For each list of results, the nearest of these arrays on every path that leads to it."""
     text = io.StringIO()
     mx.export_to_dot(text, starts=_after(among.values()), ends=_after(map(_after, results)))

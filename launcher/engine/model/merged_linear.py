@@ -8,26 +8,26 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
-from launcher.engine.model.hooks import intercepted
+from launcher.engine.model.patching import patched
 
 Product = TypeVar("Product", bound=Callable[..., Sequence[mx.array]])
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-def calls_to(model: nn.Module, modules: Iterable[nn.Module]) -> list[Call]:
+def calls_to(model: nn.Module, modules: Iterable[nn.Module]) -> list[ModuleCall]:
     """In a lazy pass over one token."""
     calls = []
 
     def record(call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        calls.append(Call(module, args, kwargs))
+        calls.append(ModuleCall(module, args, kwargs))
         return call(module, *args, **kwargs)
 
-    with intercepted(modules, record):
+    with patched(modules, record):
         model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(model))
     return calls
 
@@ -43,7 +43,7 @@ def find_siblings(
     return [list(group.values()) for group in groups.values()]
 
 
-class Siblings(Generic[Product]):
+class MergedLinear(Generic[Product]):
     """The first one that is called computes all their outputs."""
 
     def __init__(self, layers: list[nn.Module], product: Product) -> None:

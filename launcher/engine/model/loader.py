@@ -18,15 +18,15 @@ from mlx_lm.utils import load_model
 from launcher.checkpoint.files import CONFIGS, GENERATION_CONFIG, WEIGHTS, Headers, weight_files
 from launcher.checkpoint.locate import all_shards
 from launcher.checkpoint.text_files import check_text_files, optional_json, plain_utf8_folder
-from launcher.engine.model.adapter import adapt
-from launcher.engine.model.examine import examine
-from launcher.engine.model.hooks import intercepted
-from launcher.engine.model.layers import Structure
-from launcher.engine.model.lineage import sources
+from launcher.engine.model.cache_specs import CacheLayout
+from launcher.engine.model.introspect.cache_layout import infer_cache_layout
+from launcher.engine.model.lora import adapt
+from launcher.engine.model.meta_tensors import lazy_shard, never_evaluating
 from launcher.engine.model.page_cache import drop_pages
-from launcher.engine.model.shards import shard
-from launcher.engine.model.stage import cut
-from launcher.engine.model.stand_ins import lazy_shard, never_evaluating
+from launcher.engine.model.parallel.graph_deps import find_inputs
+from launcher.engine.model.parallel.pipeline_parallel import cut
+from launcher.engine.model.parallel.tensor_parallel import shard
+from launcher.engine.model.patching import patched
 from launcher.engine.model.unchanged import reading_unchanged
 from launcher.engine.model.weights import cast, dtype_of
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
@@ -75,8 +75,8 @@ def model_from_tensors(
     overrides = {} if _is_sound(folder / GENERATION_CONFIG) else {GENERATION_CONFIG: "{}"}
     with (
         plain_utf8_folder(folder, (*CONFIGS, GENERATION_CONFIG), overrides) as source,
-        intercepted([glob], find, "glob"),
-        intercepted([mx], load, "load"),
+        patched([glob], find, "glob"),
+        patched([mx], load, "load"),
     ):
         try:
             return load_model(source, lazy=True, trust_remote_code=trust_remote_code)[0]
@@ -110,7 +110,7 @@ def load_part(
     settings: Settings,
     read: Callable[[], Reading],
     drop_page_cache: bool = False,
-) -> tuple[nn.Module, Structure]:
+) -> tuple[nn.Module, CacheLayout]:
     """Load this node's part of a split model. `shape` is the part's."""
     cluster = settings.cluster
     with reading_unchanged(folder, shape), _load_errors(shape):
@@ -128,10 +128,10 @@ def load_part(
         _finish(model, shape)
         if not shape.segments:
             shard(model, cluster.rank or 0, len(cluster.nodes))
-        structure = examine(model, settings.kv.bits, settings.kv.max_size)
+        structure = infer_cache_layout(model, settings.kv.bits, settings.kv.max_size)
         if shape.segments:
             model, structure = cut(model, structure, shape.layers)
-        if absent := sources([_weights_of(model)], unread)[0]:
+        if absent := find_inputs([_weights_of(model)], unread)[0]:
             raise ValueError(f"{min(absent)} has moved to another file since the plan was made.")
         uncached = _weight_paths(folder, shape) if drop_page_cache else []
         _read_weights(model, settings.memory, read, uncached)

@@ -16,7 +16,7 @@ Around = Callable[..., Any]  # (the original function, *its arguments); a method
 _subclasses: "WeakValueDictionary[tuple[type, Around, str], type]" = WeakValueDictionary()
 
 
-def intercept(
+def patch(
     target: nn.Module | ModuleType, around: Around, name: str = "__call__"
 ) -> Callable[[], None]:
     """Other instances of a module's class stay as they are. Returns the way back."""
@@ -29,18 +29,18 @@ def intercept(
     return partial(object.__setattr__, target, "__class__", base)
 
 
-def attach(module: nn.Module, name: str, value: object) -> None:
+def set_private_attr(module: nn.Module, name: str, value: object) -> None:
     """Keep a value on the module, without making it one of its parameters or children."""
     object.__setattr__(module, name, value)
 
 
 @contextmanager
-def intercepted(
+def patched(
     targets: Iterable[nn.Module | ModuleType], around: Around, name: str = "__call__"
 ) -> Iterator[None]:
     with ExitStack() as undo:
         for target in {id(target): target for target in targets}.values():
-            undo.callback(intercept(target, around, name))
+            undo.callback(patch(target, around, name))
         yield
 
 

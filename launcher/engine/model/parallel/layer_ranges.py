@@ -16,8 +16,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from launcher.engine.model import caches
-from launcher.engine.model.hooks import intercepted
-from launcher.engine.model.lineage import sources
+from launcher.engine.model.parallel.graph_deps import find_inputs
+from launcher.engine.model.patching import patched
 
 _TOKENS = -1  # in place of a layer's number
 
@@ -30,7 +30,7 @@ class Hidden(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Section:
+class LayerRange:
     """Layers with no cut between them. The first has the embedding too, and the last the head."""
 
     layers: range
@@ -48,25 +48,25 @@ class _Call(NamedTuple):
     extra_outputs: int | None
 
 
-def find_sections(model: nn.Module) -> list[Section]:
+def find_layer_ranges(model: nn.Module) -> list[LayerRange]:
     tokens, blocks = mx.zeros((1, 2), mx.int32), list(model.layers)
     calls, logits, count = _run(model, tokens)
     parameters = dict(tree_flatten(model.parameters()))
     in_order = [id(call.block) for call in calls] == list(dict.fromkeys(map(id, blocks)))
     if not in_order or len({index for call in calls for index in call.caches}) < count:
-        return [Section(range(len(blocks)), tuple(range(count)), parameters)]
+        return [LayerRange(range(len(blocks)), tuple(range(count)), parameters)]
     inputs = {_TOKENS: tokens} | {n: call.stand_in for n, call in enumerate(calls)}
     results = [*([call.given] for call in calls), [logits]]
-    embedding, *used = sources(results, inputs | parameters)
+    embedding, *used = find_inputs(results, inputs | parameters)
     used[0] |= embedding
     joined = set(_joined(calls, used))
     cuts = [n for n, call in enumerate(calls) if n not in joined and _is_per_token(call, tokens)]
 
-    def section(start: int, stop: int) -> Section:
+    def section(start: int, stop: int) -> LayerRange:
         own = {id(array) for _, array in tree_flatten([b.parameters() for b in blocks[start:stop]])}
         paths = sorted(key for keys in used[start:stop] for key in keys if isinstance(key, str))
         first = calls[start].given
-        return Section(
+        return LayerRange(
             range(start, stop),
             tuple(sorted({index for call in calls[start:stop] for index in call.caches})),
             {path: parameters[path] for path in paths if id(parameters[path]) not in own},
@@ -94,7 +94,7 @@ def _run(model: nn.Module, tokens: mx.array) -> tuple[list[_Call], mx.array, int
         calls.append(_Call(block, given, stand_in, own, extra))
         return output
 
-    with intercepted(model.layers, note):
+    with patched(model.layers, note):
         return calls, model(copy.copy(tokens), cache=state), len(indices)
 
 

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 
 @dataclass(frozen=True)
-class Layout:
+class ForwardBatch:
     context_lens: Sequence[int]
     query_lens: Sequence[int]
     packed: bool  # otherwise one sequence, as `[1, tokens]`

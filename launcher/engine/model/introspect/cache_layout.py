@@ -12,42 +12,52 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import cache as stock
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 
-from launcher.engine.model import caches, views
-from launcher.engine.model.block_sparse import fix_block_sparse_attention
-from launcher.engine.model.histories import fix_state_sizes
-from launcher.engine.model.hooks import child_modules, intercept, intercepted
-from launcher.engine.model.layers import Heads, Layer, Quantization, Recurrence, Structure
-from launcher.engine.model.layout import Layout
-from launcher.engine.model.recurrence import route_recurrence
-from launcher.engine.model.soft_caps import route_capped_attention
-from launcher.engine.model.trial_views import (
-    TrialAttentionView,
-    TrialRecurrentView,
+from launcher.engine.model import cache_adapters, caches
+from launcher.engine.model.cache_specs import (
+    CacheLayout,
+    Heads,
+    LayerCacheSpec,
+    Quantization,
+    Recurrence,
+)
+from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.introspect.dry_run_caches import (
+    DryRunAttentionView,
+    DryRunRecurrentView,
     after_zeros,
     latent_batch,
     one_batch,
 )
+from launcher.engine.model.introspect.state_sizes import fix_state_sizes
+from launcher.engine.model.patches.block_sparse import fix_block_sparse_attention
+from launcher.engine.model.patches.softcap import route_capped_attention
+from launcher.engine.model.patches.ssm import route_recurrence
+from launcher.engine.model.patching import child_modules, patch, patched
 from launcher.planning.shape import FULL, Pool
 
 SINK_TOKENS = 4  # attention collapses when the first tokens leave its window
 
 _PAST = 2
-_PROMPT = Layout([_PAST], [3], packed=False)
-_DECODE = Layout([_PAST] * 2, [1, 1], packed=True)
-_BATCH = Layout([_PAST] * 7, [1] * 7, packed=True)  # no model has seven heads to be mistaken for it
-_PROMPTS = Layout([_PAST] * 3, [3, 1, 2], packed=True)
+_PROMPT = ForwardBatch([_PAST], [3], packed=False)
+_DECODE = ForwardBatch([_PAST] * 2, [1, 1], packed=True)
+_BATCH = ForwardBatch(
+    [_PAST] * 7, [1] * 7, packed=True
+)  # no model has seven heads to be mistaken for it
+_PROMPTS = ForwardBatch([_PAST] * 3, [3, 1, 2], packed=True)
 
 
-def examine(model: nn.Module, kv_bits: int | None, max_kv_size: int | None) -> Structure:
+def infer_cache_layout(
+    model: nn.Module, kv_bits: int | None, max_kv_size: int | None
+) -> CacheLayout:
     """Classify each cache, and hook the model up for the way in which it batches."""
-    views.route_attention(model)
+    cache_adapters.route_attention(model)
     fix_block_sparse_attention(model)
     blanks = stock.make_prompt_cache(model)
-    stacks, trial = fix_state_sizes(model, blanks), _Trial(model, blanks)
+    stacks, trial = fix_state_sizes(model, blanks), _DryRun(model, blanks)
     known = stacks and all(layer.kind != "opaque" for layer in trial.layers)
     if not (known and trial.settle_kinds()):
-        layers = [Layer("opaque", blank=blank) for blank in caches.flatten(blanks)]
-        return Structure(blanks, layers, batches=False, packs=False)
+        layers = [LayerCacheSpec("opaque", blank=blank) for blank in caches.flatten(blanks)]
+        return CacheLayout(blanks, layers, batches=False, packs=False)
     trial.settle_batches()
     packs = trial.passes(_PROMPTS)
     if packs:
@@ -56,7 +66,7 @@ def examine(model: nn.Module, kv_bits: int | None, max_kv_size: int | None) -> S
     layers = [
         _with_kv_options(_with_whole_window(layer), kv_bits, max_kv_size) for layer in trial.layers
     ]
-    return Structure(blanks, layers, batches=True, packs=packs)
+    return CacheLayout(blanks, layers, batches=True, packs=packs)
 
 
 def signature(block: nn.Module) -> tuple[Any, ...]:
@@ -64,14 +74,14 @@ def signature(block: nn.Module) -> tuple[Any, ...]:
     return tuple((name, array.shape) for name, array in tree_flatten(block.parameters()))
 
 
-class _Trial:
+class _DryRun:
     def __init__(self, model: nn.Module, blanks: list[Any]) -> None:
         self._model, self._blanks = model, blanks
         self._filled = list(caches.flatten(copy.deepcopy(blanks)))
         self._given: dict[int, list[int]] = {}  # the caches that each of the model's blocks takes
         self._block: nn.Module | None = None  # the one that is running
         self._hooked: set[int] = set()
-        with intercepted(model.layers, self._note_caches):
+        with patched(model.layers, self._note_caches):
             shown = caches.rebuild(blanks, iter(self._filled))
             model(mx.zeros((1, _PAST), mx.int32), cache=shown)
         self.layers = list(map(_describe, caches.flatten(blanks), self._filled))
@@ -118,7 +128,7 @@ class _Trial:
                 if any(isinstance(module, nn.Conv1d) for module in child.modules()):
                     route_recurrence(child)
         for guess in set(guesses.values()):
-            own = {i: TrialRecurrentView(_PROMPTS, guess) for i in guesses if guesses[i] == guess}
+            own = {i: DryRunRecurrentView(_PROMPTS, guess) for i in guesses if guesses[i] == guess}
             if self.passes(_PROMPTS, own) and all(view.complete for view in own.values()):
                 for index in own:
                     self.layers[index] = replace(self.layers[index], recurrence=guess)
@@ -129,28 +139,30 @@ class _Trial:
                 for index in self._given[id(block)]:
                     self.layers[index] = replace(self.layers[index], soft_cap=cap)
 
-    def passes(self, layout: Layout, own: Mapping[int, Any] | None = None) -> bool:
+    def passes(self, layout: ForwardBatch, own: Mapping[int, Any] | None = None) -> bool:
         tokens = layout.shaped(mx.zeros(sum(layout.query_lens), mx.int32))
         shown = ((own or {}).get(i) or self._view(i, layout) for i in range(len(self.layers)))
         self._block = None
         try:
-            with intercepted(self._model.layers, self._note_block):
+            with patched(self._model.layers, self._note_block):
                 logits = self._model(tokens, cache=caches.rebuild(self._blanks, shown))
         except Exception:  # whatever the model's own code raises at a stand-in
             return False
         return bool(logits.shape[:2] == tokens.shape)
 
-    def _view(self, index: int, layout: Layout) -> Any:
+    def _view(self, index: int, layout: ForwardBatch) -> Any:
         layer = self.layers[index]
         if layer.kind == "attention":
-            return TrialAttentionView(layout, self.layers, index)
+            return DryRunAttentionView(layout, self.layers, index)
         if layer.kind == "latent":
             append = partial(after_zeros, _PAST - layer.pool.first_visible(_PAST))
-            rows = [views.LatentCache(layer.pool, past, append) for past in layout.context_lens]
-            return views.SequenceViews(layout, rows)
+            rows = [
+                cache_adapters.LatentCache(layer.pool, past, append) for past in layout.context_lens
+            ]
+            return cache_adapters.SequenceViews(layout, rows)
         states = [copy.deepcopy(self._filled[index]) for _ in layout.query_lens]
         if layout.packed and not layout.decodes:
-            return views.SequenceViews(layout, states)
+            return cache_adapters.SequenceViews(layout, states)
         return caches.stack(states)
 
     def _hook(self, indices: set[int]) -> None:
@@ -158,7 +170,7 @@ class _Trial:
             if id(block) not in self._hooked:
                 self._hooked.add(id(block))
                 for child in filter(callable, child_modules(block)):
-                    intercept(child, views.per_sequence)
+                    patch(child, cache_adapters.per_sequence)
 
     def _blocks_of(self, indices: set[int]) -> list[nn.Module]:
         return [b for b in self._model.layers if indices & {*self._given.get(id(b), ())}]
@@ -176,19 +188,19 @@ class _Trial:
         return output
 
 
-def _describe(blank: Any, filled: Any) -> Layer:
+def _describe(blank: Any, filled: Any) -> LayerCacheSpec:
     if type(blank) is stock.ArraysCache:
-        return Layer("recurrent", blank=blank)
+        return LayerCacheSpec("recurrent", blank=blank)
     slides = type(blank) is stock.RotatingKVCache and not blank.keep
     if not slides and type(blank) is not stock.KVCache:
-        return Layer("opaque")
+        return LayerCacheSpec("opaque")
     pool = Pool(window=blank.max_size) if slides else FULL
     if filled.keys is None:  # the model never writes to it
-        return Layer("attention", pool)
+        return LayerCacheSpec("attention", pool)
     if filled.offset != _PAST:  # it does not hold one entry for each token
-        return Layer("opaque")
+        return LayerCacheSpec("opaque")
     keys, values = (Heads(a.shape[1], a.shape[3], a.dtype) for a in (filled.keys, filled.values))
-    return Layer("attention", pool, keys, values)
+    return LayerCacheSpec("attention", pool, keys, values)
 
 
 def _guess_recurrence(filled: Any) -> Recurrence | None:
@@ -204,7 +216,7 @@ def _guess_recurrence(filled: Any) -> Recurrence | None:
     return None
 
 
-def _with_whole_window(layer: Layer) -> Layer:
+def _with_whole_window(layer: LayerCacheSpec) -> LayerCacheSpec:
     """Keep as many tokens as the model's mask asks for, where its own cache is too short.
 
     plamo3's cache is one token short, so in mlx-lm its answer depends on the prefill chunk size.
@@ -214,7 +226,9 @@ def _with_whole_window(layer: Layer) -> Layer:
     return layer
 
 
-def _with_kv_options(layer: Layer, bits: int | None, max_size: int | None) -> Layer:
+def _with_kv_options(
+    layer: LayerCacheSpec, bits: int | None, max_size: int | None
+) -> LayerCacheSpec:
     """They apply to plain full attention."""
     if layer.kind != "attention" or layer.pool != FULL or not layer.keys.number:
         return layer

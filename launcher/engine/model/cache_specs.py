@@ -47,7 +47,7 @@ class Recurrence(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerCacheSpec:
     """One of the model's caches. Equal layers share a store."""
 
     kind: LayerKind
@@ -81,8 +81,8 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Structure:
+class CacheLayout:
     caches: list[Any]  # blank, and nested as the model takes them
-    layers: list[Layer]  # one for each of those
+    layers: list[LayerCacheSpec]  # one for each of those
     batches: bool  # several sequences can decode in one pass
     packs: bool  # and several can take many tokens in one

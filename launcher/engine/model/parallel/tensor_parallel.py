@@ -15,7 +15,7 @@ import mlx.nn as nn
 from mlx.nn.layers import distributed
 from mlx.utils import tree_unflatten
 
-from launcher.engine.model.hooks import attach, intercept
+from launcher.engine.model.patching import patch, set_private_attr
 
 _PLAIN = {
     distributed.AllToShardedLinear: nn.Linear,
@@ -57,11 +57,11 @@ class Summed(nn.Module):
 def shard(model: nn.Module, rank: int, count: int) -> None:
     """Lazy. Its linear layers become plain ones again, which a backend can take over."""
     _route_collectives()
-    attach(model, "ranks", ranks := Ranks(rank, count))
+    set_private_attr(model, "ranks", ranks := Ranks(rank, count))
     model.shard(ranks)
     summed = [(path, each) for path, each in model.named_modules() if isinstance(each, _SUMMED)]
     for module in model.modules():
-        attach(module, "__class__", _PLAIN.get(type(module), type(module)))
+        set_private_attr(module, "__class__", _PLAIN.get(type(module), type(module)))
     if summed:
         model.update_modules(tree_unflatten([(path, Summed(each, ranks)) for path, each in summed]))
     model.eval()
@@ -85,5 +85,5 @@ def _route_collectives() -> None:
         return around
 
     # As if every rank had the same. A backend's trial then sees that a block does more than mix.
-    intercept(mx.distributed, routed(lambda x, count: x * count), "all_sum")
-    intercept(mx.distributed, routed(lambda x, count: mx.concatenate([x] * count)), "all_gather")
+    patch(mx.distributed, routed(lambda x, count: x * count), "all_sum")
+    patch(mx.distributed, routed(lambda x, count: mx.concatenate([x] * count)), "all_gather")

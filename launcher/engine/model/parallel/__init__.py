@@ -1,0 +1,1 @@
+"""Splitting a model for pipeline and tensor parallelism."""

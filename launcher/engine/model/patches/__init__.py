@@ -1,0 +1,1 @@
+"""Changes to the layers of single mlx-lm families."""
