@@ -6,7 +6,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
-from launcher.engine.backends.choice import backends_for
+from launcher.engine.backends.registry import backends_for
 from launcher.engine.model.loader import load_part
 from launcher.engine.model.parallel.layer_ranges import find_layer_ranges
 from launcher.engine.model.runner import ModelRunner

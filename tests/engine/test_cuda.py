@@ -3,8 +3,8 @@
 import mlx.core as mx
 import pytest
 
-from launcher.engine.backends.choice import backends_for
-from launcher.engine.backends.cuda import addressed
+from launcher.engine.backends.cuda import block_pool
+from launcher.engine.backends.registry import backends_for
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.request import Request
@@ -23,7 +23,7 @@ def runners(family, bits, fast, **changes):
 
 
 def is_paged(runner):
-    return all(isinstance(store, addressed.AddressedStore) for store in runner.stores)
+    return all(isinstance(store, block_pool.BlockPool) for store in runner.stores)
 
 
 @pytest.mark.parametrize(

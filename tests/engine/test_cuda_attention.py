@@ -6,7 +6,7 @@ from itertools import product
 import mlx.core as mx
 import pytest
 
-from launcher.engine.backends.cuda import chunked_scan, head_norms, paged, recurrent
+from launcher.engine.backends.cuda import chunked_scan, head_norms, paged_attention, recurrent
 from launcher.engine.model.cache_specs import Heads, LayerCacheSpec, Quantization, Recurrence
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
@@ -70,11 +70,15 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
     keys, values = Heads(HEADS, size, dtype), Heads(HEADS, get("value_size", size), dtype)
     layer = LayerCacheSpec("attention", get("pool", FULL), keys, values, get("quantization"))
     sinks = mx.random.normal((HEADS * group,)).astype(dtype) if get("sinks") else None
-    store, pages, history = paged.PagedStore([layer] * 2), [(0, 1), (2,), (3,)], [[], [], []]
+    store, pages, history = (
+        paged_attention.PagedStore([layer] * 2),
+        [(0, 1), (2,), (3,)],
+        [[], [], []],
+    )
     for own in pages:
         store.allocate(own)
     passes = [([get("first", 254), 1, 37], 1), ([1, 1, 1], 1), ([5, 33, 1], 30), ([1, 1, 1], 1)]
-    monkeypatch.setattr(paged, "_BUSY_WARPS", 1)
+    monkeypatch.setattr(paged_attention, "_BUSY_WARPS", 1)
     for counts, multiprocessors in passes:
         use_device(monkeypatch, multiprocessors)
         layout = ForwardBatch(
@@ -94,9 +98,9 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
 
 
 def test_a_long_row_is_merged_from_many_splits():
-    heads, length = Heads(1, 32, mx.bfloat16), 32 * (paged._FEW_SPLITS + 5)
+    heads, length = Heads(1, 32, mx.bfloat16), 32 * (paged_attention._FEW_SPLITS + 5)
     layer, pages = LayerCacheSpec("attention", FULL, heads, heads), [range(length // 256 + 1)]
-    store = paged.PagedStore([layer])
+    store = paged_attention.PagedStore([layer])
     store.allocate(pages[0])
     q, k, v = (mx.random.normal((1, 1, n, 32)).astype(mx.bfloat16) for n in (1, length, length))
     layout = ForwardBatch([0], [length], packed=False)
@@ -108,7 +112,7 @@ def test_a_long_row_is_merged_from_many_splits():
 
 def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
     heads = Heads(1, 32, mx.bfloat16)
-    store = paged.PagedStore([LayerCacheSpec("attention", Pool(window=1), heads, heads)])
+    store = paged_attention.PagedStore([LayerCacheSpec("attention", Pool(window=1), heads, heads)])
     store.allocate((NULL_BLOCK, 7))
     table = store.build_metadata(ForwardBatch([300, 0], [1, 0], packed=True), [(NULL_BLOCK, 7), ()])
     view = store.layer_caches(ForwardBatch([], [1, 1], packed=True), table)[0].cache
@@ -119,10 +123,12 @@ def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
 
 @pytest.mark.parametrize("bits", [None, 8, 4, 2])
 def test_every_kernel_fits_the_shared_memory_of_a_gb10(bits):
-    for sizes in product(paged._HEAD_SIZES, repeat=2):
+    for sizes in product(paged_attention._HEAD_SIZES, repeat=2):
         keys, values = (Heads(HEADS, size, mx.bfloat16) for size in sizes)
         layer = LayerCacheSpec("attention", FULL, keys, values, bits and Quantization(32, bits))
-        kernel = paged._attend_kernel(layer, 4, paged._tiling(layer, 999), 0.1, False)
+        kernel = paged_attention._attend_kernel(
+            layer, 4, paged_attention._tiling(layer, 999), 0.1, False
+        )
         assert kernel.shared_bytes <= 99 * 1024, sizes
 
 
@@ -131,7 +137,7 @@ def test_every_kernel_fits_the_shared_memory_of_a_gb10(bits):
 def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
     heads, state = Heads(2, 128, mx.bfloat16), Recurrence(4, 256, mx.bfloat16, (2, 128, 128))
     kernels = [
-        paged._merge_kernel(mx.bfloat16, 8, 128, True, True),
+        paged_attention._merge_kernel(mx.bfloat16, 8, 128, True, True),
         recurrent._convolve_kernel(state, True, False),
         chunked_scan._prepare_kernel(state, True, 1),
         chunked_scan._scan_kernel(state, True, 1, 4),
@@ -141,9 +147,16 @@ def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
     for quantization in (None, Quantization(64, 8), Quantization(64, 4)):
         layer = LayerCacheSpec("attention", FULL, heads, heads, quantization)
         kernels += [
-            paged._append_kernel(layer),
-            *(paged._attend_kernel(layer, 4, paged._tiling(layer, n), 0.1, True) for n in (4, 999)),
+            paged_attention._append_kernel(layer),
+            *(
+                paged_attention._attend_kernel(
+                    layer, 4, paged_attention._tiling(layer, n), 0.1, True
+                )
+                for n in (4, 999)
+            ),
         ]
     wide = LayerCacheSpec("attention", FULL, *[Heads(2, 512, mx.bfloat16)] * 2)
-    kernels.append(paged._attend_kernel(wide, 8, paged._tiling(wide, 999), 1.0, False))
+    kernels.append(
+        paged_attention._attend_kernel(wide, 8, paged_attention._tiling(wide, 999), 1.0, False)
+    )
     build(kernels, tmp_path, f"-arch={architecture}")

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from launcher.engine.backends.cuda import paged, products, recurrent
+from launcher.engine.backends.cuda import matmul, paged_attention, recurrent
 from launcher.engine.backends.kernel_check import error_report
 from launcher.engine.core import startup
 from launcher.engine.protocol.request import Request, SamplingParams
@@ -66,9 +66,9 @@ def no_compiler(_):
 @pytest.mark.parametrize(
     ("family", "owner", "name", "fault", "key", "cause"),
     [
-        ("dense", products.Product, "__call__", shifted_outputs, LINEAR, "_proj differs"),
-        ("dense", products.Product, "__call__", no_compiler, LINEAR, "did not compile"),
-        ("dense", paged.PagedView, "attend", reversed_rows, PAGED, "attention differs"),
+        ("dense", matmul.Matmul, "__call__", shifted_outputs, LINEAR, "_proj differs"),
+        ("dense", matmul.Matmul, "__call__", no_compiler, LINEAR, "did not compile"),
+        ("dense", paged_attention.PagedView, "attend", reversed_rows, PAGED, "attention differs"),
         ("hybrid", recurrent._SlotsView, "scan", reversed_rows, PAGED, "scan differs"),
         ("hybrid", recurrent._SlotsView, "convolve", reversed_rows, PAGED, "convolution differs"),
     ],
@@ -89,7 +89,9 @@ def test_only_the_faulty_path_is_turned_off_and_the_answer_is_right(
 
 def test_a_model_is_dropped_before_it_is_read_again(tiny, monkeypatch):
     plan, held, load = plans(tiny, "dense")[1], [], startup.load_weights
-    monkeypatch.setattr(paged.PagedView, "attend", not_a_number(paged.PagedView.attend))
+    monkeypatch.setattr(
+        paged_attention.PagedView, "attend", not_a_number(paged_attention.PagedView.attend)
+    )
     monkeypatch.setattr(
         startup, "load_weights", lambda *args: (held.append(mx.get_active_memory()), load(*args))[1]
     )

@@ -10,7 +10,7 @@ from mlx_lm.models import gpt_oss, qwen3_moe, qwen3_next
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchLinear, SwitchMLP
 
 from launcher.engine.backends.cuda.linear import speed_up_linears
-from launcher.engine.backends.cuda.routing import group, route
+from launcher.engine.backends.cuda.moe_router import group, route
 from tests.support.cuda import device, error  # noqa: F401
 from tests.support.products import exact, launches, prepare  # noqa: F401
 

@@ -7,11 +7,11 @@ from mlx_lm.models.activations import swiglu, swiglu_oai
 from mlx_lm.models.mla import MultiLinear
 
 from launcher.engine.backends.cuda import linear, tiling
-from launcher.engine.backends.cuda.expansion import expand
+from launcher.engine.backends.cuda.dequantize import dequantize
 from launcher.engine.backends.cuda.formats import Matrix
+from launcher.engine.backends.cuda.graph import GraphCache
 from launcher.engine.backends.cuda.linear import MAX_QUANTIZED_ROWS, speed_up_linears
-from launcher.engine.backends.cuda.products import Product
-from launcher.engine.backends.cuda.replay import Replay
+from launcher.engine.backends.cuda.matmul import Matmul
 from tests.support.cuda import device, error  # noqa: F401
 from tests.support.products import FORMATS, exact, launches, prepare  # noqa: F401
 
@@ -31,10 +31,10 @@ def test_each_format_expands_to_its_exact_weights(form):
         layer.weight *= 10 ** mx.repeat(mx.random.uniform(-1, 1, (16, 8)), 16, axis=-1)
         layer = prepare(layer, form, dtype)
         matrix, identity = Matrix.of(layer, dtype), mx.eye(128).astype(dtype)
-        (actual,) = Product([matrix])(identity)
+        (actual,) = Matmul([matrix])(identity)
         expected = exact(layer).weight.T
         assert (abs(actual - expected) <= abs(expected) * mx.finfo(dtype).eps + 1e-7).all()
-        assert not form or mx.array_equal(expand(matrix, identity).T, actual)
+        assert not form or mx.array_equal(dequantize(matrix, identity).T, actual)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_matrices_that_share_an_input(rows, split, monkeypatch):
     layers = [nn.Linear(2240, outputs, bias=outputs == 24) for outputs in (80, 24, 16)]
     layers = [prepare(layer, ("affine", 4, 64)) for layer in layers]
     x = rows_of(rows, 2240)
-    outputs = Product([Matrix.of(layer, mx.bfloat16) for layer in layers])(x)
+    outputs = Matmul([Matrix.of(layer, mx.bfloat16) for layer in layers])(x)
     for layer, output in zip(layers, outputs, strict=True):
         assert error(output, exact(layer)(x)) < TOLERANCE
 
@@ -76,7 +76,7 @@ def test_matrices_that_share_an_input(rows, split, monkeypatch):
 def test_a_matrix_with_many_outputs(monkeypatch):
     monkeypatch.setattr(tiling, "_WIDE_WEIGHT_ROWS", 64)
     layer, x = prepare(nn.Linear(2048, 72), ("affine", 4, 64)), rows_of(3, 2048)
-    (output,) = Product([Matrix.of(layer, mx.bfloat16)])(x)
+    (output,) = Matmul([Matrix.of(layer, mx.bfloat16)])(x)
     assert error(output, exact(layer)(x)) < TOLERANCE
 
 
@@ -87,7 +87,7 @@ def test_partial_sums_are_added_in_a_replayed_step(monkeypatch):
     plain, x = exact(layer), rows_of(12, 1024)
     mx.eval(layer.parameters(), x)
     speed_up_linears(layer)
-    replay = Replay(lambda given: layer(2 * given))
+    replay = GraphCache(lambda given: layer(2 * given))
     assert error(replay(x), plain(2 * x)) < TOLERANCE
     assert replay.has_graphs
 

@@ -5,10 +5,10 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models.activations import swiglu
 
+from launcher.engine.backends.cuda.activations import GATES
 from launcher.engine.backends.cuda.formats import Format, Matrix
-from launcher.engine.backends.cuda.gates import GATES
+from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.matvec import matvec_tiling
-from launcher.engine.backends.cuda.products import Product
 from tests.support.cuda import device, error, use_device  # noqa: F401
 from tests.support.products import exact, launches, prepare  # noqa: F401
 
@@ -21,7 +21,7 @@ def multiply(launches, monkeypatch):  # noqa: F811
     use_device(monkeypatch, multiprocessors=1, shared_kib=100)
 
     def run(layers, x, gate=None):
-        outputs = Product([Matrix.of(layer, x.dtype) for layer in layers], gate)(x)
+        outputs = Matmul([Matrix.of(layer, x.dtype) for layer in layers], gate)(x)
         assert launches[-1].headers[-1].stem == "matvec"
         return outputs
 

@@ -8,12 +8,12 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from launcher.engine.backends.cuda.expansion import expand, look_up
+from launcher.engine.backends.cuda.activations import GATES
+from launcher.engine.backends.cuda.dequantize import dequantize, embedding_lookup
 from launcher.engine.backends.cuda.formats import Matrix
-from launcher.engine.backends.cuda.gates import GATES
 from launcher.engine.backends.cuda.kernel import Kernel
-from launcher.engine.backends.cuda.products import Product
-from launcher.engine.backends.cuda.routing import route
+from launcher.engine.backends.cuda.matmul import Matmul
+from launcher.engine.backends.cuda.moe_router import route
 from tests.support.cuda import build
 from tests.support.products import FORMATS, prepare
 
@@ -43,11 +43,11 @@ def use_every_tiling(form):
         return mx.zeros(shape, mx.bfloat16)
 
     for rows, outputs in ((2, 64), (2, 8192), (2, 16384), (32, 4096), (64, 4096)):
-        Product([matrix(form, outputs, 4096)])(zeros(rows, 4096))
+        Matmul([matrix(form, outputs, 4096)])(zeros(rows, 4096))
     for tokens, inputs in ((1, 2944), (1, 384), (2048, 2944)):
         batches, _ = route(zeros(tokens, 32), 4, True)
         experts = matrix(form, 2880, inputs, 32)
-        Product([experts, experts], GATES["clamped_swiglu"]).by_expert(
+        Matmul([experts, experts], GATES["clamped_swiglu"]).by_expert(
             zeros(tokens, inputs), batches
         )
 
@@ -64,9 +64,9 @@ def test_every_tiling_format_and_gate_builds(kernels, tmp_path):
     x = mx.zeros((1, 256), mx.bfloat16)
     use_every_tiling(("affine", 4, 64))
     for inputs in (5120, 28672):  # one row, in blocks of few warps and of many
-        Product([matrix(("affine", 4, 64), 2048, inputs)])(mx.zeros((1, inputs), mx.bfloat16))
+        Matmul([matrix(("affine", 4, 64), 2048, inputs)])(mx.zeros((1, inputs), mx.bfloat16))
     for form, gate in zip(FORMATS, cycle([None, *GATES.values()])):
-        Product([matrix(form, 64, 256)] * (2 if gate else 3), gate)(x)
-        expand(matrix(form, 64, 256), x)
-        look_up(matrix(form, 64, 256), mx.array([1]))
+        Matmul([matrix(form, 64, 256)] * (2 if gate else 3), gate)(x)
+        dequantize(matrix(form, 64, 256), x)
+        embedding_lookup(matrix(form, 64, 256), mx.array([1]))
     build(kernels, tmp_path, "-arch=sm_121", "-Xptxas=-warn-lmem-usage,-Werror")

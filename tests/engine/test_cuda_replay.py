@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from mlx_lm.models.activations import swiglu
 from mlx_lm.models.glm4_moe import group_expert_select
 
+from launcher.engine.backends.cuda.graph import GraphCache, elementwise, layers, lowering
+from launcher.engine.backends.cuda.graph.indices import Code, Index
+from launcher.engine.backends.cuda.graph.lowering import lower
+from launcher.engine.backends.cuda.graph.memory import lay_out, pin
+from launcher.engine.backends.cuda.graph.tracing import trace
 from launcher.engine.backends.cuda.kernel import Kernel
-from launcher.engine.backends.cuda.replay import Replay, elementwise, layers, lowering
-from launcher.engine.backends.cuda.replay.indices import Code, Index
-from launcher.engine.backends.cuda.replay.lowering import lower
-from launcher.engine.backends.cuda.replay.memory import lay_out, pin
-from launcher.engine.backends.cuda.replay.tracing import trace
 from tests.support.cuda import device, error  # noqa: F401
 
 COPY = Kernel(
@@ -37,7 +37,7 @@ def normal(*shape, dtype=mx.float32, seed=0):
 
 def assert_replays(function, *arrays, tolerance=1e-5):
     """`function` gives a list, and each of its arrays is compared by itself."""
-    replay = Replay(
+    replay = GraphCache(
         lambda *a: mx.concatenate([y.flatten().astype(mx.float32) for y in function(*a)])
     )
     actual = replay(*arrays)
@@ -161,7 +161,7 @@ def test_a_quantized_router_that_chooses_among_groups(bits, mode):
         chosen, scores = group_expert_select(gates, bias, 3, 5, 2, 2.5, True)
         return mx.put_along_axis(mx.zeros_like(gates), chosen, scores, -1)
 
-    replay, x = Replay(lambda x: weights(router(x))), normal(3, 1, 64)
+    replay, x = GraphCache(lambda x: weights(router(x))), normal(3, 1, 64)
     actual = replay(x)
     assert not replay.refusals
     with mx.stream(mx.cpu):  # on CUDA, MLX's own product would compile for a minute
@@ -200,7 +200,7 @@ def stack(depth):
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_stack_of_blocks_with_new_arguments_at_each_step(fuse):
     step = stack(2)
-    replay = Replay(step, fuse)
+    replay = GraphCache(step, fuse)
     given = [(normal(3, 1, 128, seed=n), np.array([n, 9, 70 * n], np.int32)) for n in range(3)]
     results = [replay(*arguments) for arguments in given]  # none is read before the last is sent
     assert not replay.refusals
@@ -253,7 +253,7 @@ def test_state_is_written_in_place_and_a_step_feeds_the_next():
     body = "*(int*)out = **(int**)table += *(int*)x;"
     add = Kernel("replay/fused", ["x", "table", "out"], [], 1, body)
     (state,) = pin([mx.zeros(64, mx.int32)])
-    replay = Replay(lambda x, table: add([x, table], [(1,)], [mx.int32], [], (1, 1, 1))[0])
+    replay = GraphCache(lambda x, table: add([x, table], [(1,)], [mx.int32], [], (1, 1, 1))[0])
     table, results = np.array([state.address]), [mx.array([0])]
     assert replay.recording(results[0], table)
     for _ in range(6):
@@ -268,7 +268,7 @@ def test_weights_that_are_not_contiguous():
 
 
 def test_a_step_that_cannot_be_lowered_still_runs_and_says_why_once(caplog):
-    replay = Replay(lambda x: mx.cumsum(x))
+    replay = GraphCache(lambda x: mx.cumsum(x))
     assert replay(np.array([1, 2, 3], np.int32)).tolist() == [1, 3, 6]
     assert not replay.recording(mx.array([1, 2]))
     assert caplog.messages == [
@@ -279,7 +279,7 @@ def test_a_step_that_cannot_be_lowered_still_runs_and_says_why_once(caplog):
 @pytest.mark.parametrize("later", [1.0, 2.0, float("nan")])
 def test_a_graph_that_differs_from_the_plain_step_is_turned_off(later, caplog):
     factors, x = [1.0], normal(2, 8)
-    replay = Replay(lambda x: x * factors[-1])
+    replay = GraphCache(lambda x: x * factors[-1])
     assert replay.recording(x)
     factors.append(later)
     replay.check(lambda: [x])
@@ -289,7 +289,10 @@ def test_a_graph_that_differs_from_the_plain_step_is_turned_off(later, caplog):
 
 
 def check_stack():
-    replay, arguments = Replay(stack(2)), [normal(4, 1, 128), np.array([0, 5, 60, 700], np.int32)]
+    replay, arguments = (
+        GraphCache(stack(2)),
+        [normal(4, 1, 128), np.array([0, 5, 60, 700], np.int32)],
+    )
     replay.check(lambda: arguments)
     return replay.refusals
 
@@ -314,7 +317,7 @@ def test_the_check_passes_a_step_that_magnifies_rounding():
             x = opaque(mx.sin(9 * mx.fast.rms_norm(x, None, 1e-5)))
         return x
 
-    replay, x = Replay(step), normal(4, 100)
+    replay, x = GraphCache(step), normal(4, 100)
     assert error(replay(x), step(x)) > 0.5
     replay.check(lambda: [x])
     assert not replay.refusals

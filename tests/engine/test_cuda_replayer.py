@@ -4,8 +4,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from launcher.engine.backends.cuda.replay import driver, elementwise
-from launcher.engine.backends.cuda.replayer import padded_rows
+from launcher.engine.backends.cuda.graph import driver, elementwise
+from launcher.engine.backends.cuda.graph_runner import padded_rows
 from launcher.engine.protocol.request import Request
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from tests.support.cuda import assert_same_distributions, device, steered  # noqa: F401

@@ -7,8 +7,8 @@ from mlx_lm.models.switch_layers import SwitchLinear
 
 from launcher.engine.backends.cuda import tiling
 from launcher.engine.backends.cuda.formats import Format, Matrix
-from launcher.engine.backends.cuda.products import Product
-from launcher.engine.backends.cuda.routing import group
+from launcher.engine.backends.cuda.matmul import Matmul
+from launcher.engine.backends.cuda.moe_router import group
 from tests.support.cuda import device, error, use_device  # noqa: F401
 from tests.support.products import FORMATS, exact, launches, prepare  # noqa: F401
 
@@ -37,7 +37,7 @@ def test_a_lone_block_of_a_dense_product_has_eight_warps(monkeypatch, launches):
     use_device(monkeypatch, **GB10)
     layer = prepare(nn.Linear(576, 136), FOUR_BITS)
     x = mx.random.normal((40, 576)).astype(mx.bfloat16)
-    (output,) = Product([Matrix.of(layer, mx.bfloat16)])(x)
+    (output,) = Matmul([Matrix.of(layer, mx.bfloat16)])(x)
     assert error(output, exact(layer)(x)) < 0.008
     assert launches[-1].threads == 256
 
@@ -47,7 +47,7 @@ def test_a_lone_block_of_busy_experts_has_eight_warps(monkeypatch, launches):  #
     layer = prepare(SwitchLinear(320, 264, 2, bias=False), FOUR_BITS)
     x = mx.random.normal((80, 1, 320)).astype(mx.bfloat16)
     choices = mx.random.randint(0, 2, (80, 1))
-    output = Product([Matrix.of(layer, mx.bfloat16)]).by_expert(x, group(choices, 2))
+    output = Matmul([Matrix.of(layer, mx.bfloat16)]).by_expert(x, group(choices, 2))
     expected = x.astype(mx.float32) @ exact(layer).weight[choices[:, 0]].swapaxes(1, 2)
     assert error(output, expected) < 0.008
     assert launches[-1].threads == 256

@@ -10,8 +10,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
-from launcher.engine.backends.portable import products
-from launcher.engine.backends.portable.products import flatten_inputs, fuse_projections
+from launcher.engine.backends.portable import matmul
+from launcher.engine.backends.portable.matmul import flatten_inputs, fuse_projections
 from launcher.engine.model import caches
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.weights import parameter_bytes
@@ -134,9 +134,9 @@ def test_fused_projections_can_be_turned_off(tiny):
 
 @pytest.mark.parametrize(("family", "bits"), [("moe", None), ("sinks", 4), ("biased", 6)])
 def test_a_joined_product_that_is_wrong_at_start_up_is_turned_off(tiny, monkeypatch, family, bits):
-    plan, sound = plan_for(tiny(family, bits=bits)), products._with_siblings
+    plan, sound = plan_for(tiny(family, bits=bits)), matmul._with_siblings
     assert start(plan)[1].warnings == ()
-    monkeypatch.setattr(products, "_with_siblings", lambda *a, **options: -sound(*a, **options))
+    monkeypatch.setattr(matmul, "_with_siblings", lambda *a, **options: -sound(*a, **options))
     engine, readback = start(plan)
     assert readback.warnings[0].startswith("fast.fused_projections is turned off")
     assert readback.settings["fast.fused_projections"] is False

@@ -5,7 +5,7 @@ import mlx.core as mx
 import pytest
 
 from launcher import Generator, LaunchError
-from launcher.engine.backends.cuda.replay.tracing import trace
+from launcher.engine.backends.cuda.graph.tracing import trace
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.sample.sampler import Sampler, sample
 from tests.support.plans import engine_for, plan_for, run, tokens_of

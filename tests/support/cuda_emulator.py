@@ -14,8 +14,8 @@ import mlx.core as mx
 import numpy as np
 
 from launcher.atomic import write_text
+from launcher.engine.backends.cuda.graph import driver
 from launcher.engine.backends.cuda.kernel import Kernel
-from launcher.engine.backends.cuda.replay import driver
 
 MARGIN = 4096  # elements after each output, which must stay untouched
 _COMPILER = ["g++", "-O1", "-w", "-fno-strict-aliasing", "-fPIC"]

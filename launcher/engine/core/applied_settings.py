@@ -1,6 +1,6 @@
 """The settings as a started engine has them: each from the object that uses it, not the plan."""
 
-from launcher.engine.backends.cuda.addressed import AddressedStore
+from launcher.engine.backends.cuda.block_pool import BlockPool
 from launcher.engine.core.engine import Engine
 from launcher.engine.model.weights import dtype_of
 from launcher.settings.schema import Fast
@@ -21,7 +21,7 @@ def read_settings(engine: Engine, fast: Fast) -> dict[str, object]:
     }
     if fast.paged_attention is not None:
         values["fast.linear_kernels"] = fast.linear_kernels
-        values["fast.paged_attention"] = any(isinstance(s, AddressedStore) for s in runner.stores)
+        values["fast.paged_attention"] = any(isinstance(s, BlockPool) for s in runner.stores)
         values["fast.compiled_decode"] = runner.graph_runner is not None
         values["fast.fused_blocks"] = runner.graph_runner is not None and runner.graph_runner.fuses
     return values

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import mlx.nn as nn
 
-from launcher.engine.backends.cuda.addressed import AddressedStore
+from launcher.engine.backends.cuda.block_pool import BlockPool
 from launcher.engine.backends.cuda.fusion import fuse_projections
+from launcher.engine.backends.cuda.graph_runner import CudaGraphRunner
 from launcher.engine.backends.cuda.head_norms import speed_up_head_norms
 from launcher.engine.backends.cuda.linear import speed_up_linears
-from launcher.engine.backends.cuda.paged import PagedStore
+from launcher.engine.backends.cuda.paged_attention import PagedStore
 from launcher.engine.backends.cuda.recurrent import RecurrentStore
-from launcher.engine.backends.cuda.replayer import GraphReplayer
 from launcher.engine.model.backend import Declined, Forward, GraphRunner, KVCachePool, StoreType
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
 from launcher.settings.schema import Fast
 
-_STORES: dict[LayerKind, type[AddressedStore]] = {
+_STORES: dict[LayerKind, type[BlockPool]] = {
     "attention": PagedStore,
     "recurrent": RecurrentStore,
 }
@@ -48,6 +48,6 @@ class CudaBackend:
     def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> GraphRunner | Declined:
         if not self.fast.compiled_decode:
             return Declined("fast.compiled_decode is off")
-        if not all(isinstance(store, AddressedStore) for store in stores):
+        if not all(isinstance(store, BlockPool) for store in stores):
             return Declined("a layer has no kernel")
-        return GraphReplayer(forward, bool(self.fast.fused_blocks))
+        return CudaGraphRunner(forward, bool(self.fast.fused_blocks))

@@ -4,7 +4,7 @@ import mlx.nn as nn
 
 from launcher.engine.backends.cuda.formats import Format
 from launcher.engine.backends.cuda.linear import LINEARS, matrix_of
-from launcher.engine.backends.cuda.products import Product
+from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.model.merged_linear import MergedLinear, find_siblings
 from launcher.engine.model.patching import set_private_attr
 
@@ -12,7 +12,7 @@ from launcher.engine.model.patching import set_private_attr
 def fuse_projections(model: nn.Module) -> None:
     """The weights stay where they are: the kernel takes each matrix by itself."""
     for group in find_siblings(model, _format_of):
-        siblings = MergedLinear(group, Product([layer._matrix for layer in group]))
+        siblings = MergedLinear(group, Matmul([layer._matrix for layer in group]))
         for layer in group:
             set_private_attr(layer, "_siblings", siblings)
 

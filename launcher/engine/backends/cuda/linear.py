@@ -12,12 +12,12 @@ import mlx.nn as nn
 from mlx_lm.models.mla import QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
 
-from launcher.engine.backends.cuda.expansion import expand, look_up
-from launcher.engine.backends.cuda.experts import GatedExperts, group_layer, group_mlp
+from launcher.engine.backends.cuda.activations import PARTS, gate_of
+from launcher.engine.backends.cuda.dequantize import dequantize, embedding_lookup
 from launcher.engine.backends.cuda.formats import Matrix
-from launcher.engine.backends.cuda.gates import PARTS, gate_of
-from launcher.engine.backends.cuda.mixture import fuse_routing
-from launcher.engine.backends.cuda.products import Product
+from launcher.engine.backends.cuda.fused_moe import GatedExperts, group_layer, group_mlp
+from launcher.engine.backends.cuda.matmul import Matmul
+from launcher.engine.backends.cuda.moe_block import fuse_routing
 from launcher.engine.model.merged_linear import MergedLinear
 from launcher.engine.model.patching import patch, set_private_attr
 from launcher.engine.model.weights import dtype_of
@@ -58,10 +58,10 @@ def _speed_up_layer(layer: nn.Module, dtype: mx.Dtype) -> None:
     if kind in _EMBEDDINGS and matrix:
         patch(layer, _embedding)
     if kind not in _SWITCHES:
-        set_private_attr(layer, "_siblings", matrix and MergedLinear([layer], Product([matrix])))
+        set_private_attr(layer, "_siblings", matrix and MergedLinear([layer], Matmul([matrix])))
         patch(layer, _linear, "__call__" if kind in LINEARS else "as_linear")
     elif matrix:
-        group_layer(layer, Product([matrix]))
+        group_layer(layer, Matmul([matrix]))
     elif kind is QuantizedSwitchLinear:
         patch(layer, _expanded_experts)
 
@@ -72,15 +72,15 @@ def _fuse_gate(mlp: nn.Module) -> None:
         return
     if not (activation := gate_of(mlp, gate.inputs, gate.outputs)):
         return
-    inner = Product([gate, up], activation)
+    inner = Matmul([gate, up], activation)
     if type(mlp) is SwitchGLU:
-        group_mlp(mlp, GatedExperts(inner, Product([down])))
+        group_mlp(mlp, GatedExperts(inner, Matmul([down])))
     elif isinstance(mlp.down_proj, LINEARS):
         set_private_attr(mlp, "_inner", inner)
         patch(mlp, _gated)
 
 
-def _suits(product: Product, x: mx.array) -> bool:
+def _suits(product: Matmul, x: mx.array) -> bool:
     if not product.takes(x):
         return False
     if product.format.mode == "plain":
@@ -96,18 +96,18 @@ def _gated(call: Callable[..., mx.array], mlp: Any, x: mx.array, *args: Any, **k
 
 
 def _linear(call: Callable[..., mx.array], layer: Any, x: mx.array) -> mx.array:
-    siblings: MergedLinear[Product] | None = layer._siblings
+    siblings: MergedLinear[Matmul] | None = layer._siblings
     if siblings and _suits(siblings.product, x):
         return siblings.output(layer, x)
     if "scales" not in layer:
         return call(layer, x)
     own = siblings and siblings.product.takes(x)
-    weight = expand(layer._matrix, x) if own else _expanded(layer, x)
+    weight = dequantize(layer._matrix, x) if own else _expanded(layer, x)
     return mx.addmm(layer["bias"], x, weight.T) if "bias" in layer else x @ weight.T
 
 
 def _embedding(call: Callable[..., mx.array], layer: Any, tokens: mx.array) -> mx.array:
-    return look_up(layer._matrix, tokens) if tokens.size else call(layer, tokens)
+    return embedding_lookup(layer._matrix, tokens) if tokens.size else call(layer, tokens)
 
 
 def _per_head(_: Callable[..., mx.array], layer: Any, x: mx.array, transpose: bool = True) -> Any:

@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from launcher.engine.backends.cuda import chunked_scan
-from launcher.engine.backends.cuda.addressed import AddressedStore
+from launcher.engine.backends.cuda.block_pool import BlockPool
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
 from launcher.engine.model.backend import Declined, LayerCache
 from launcher.engine.model.cache_specs import LayerCacheSpec, Recurrence
@@ -20,7 +20,7 @@ _AHEAD_TOKENS = 8  # that it loads at once
 _AHEAD_NUMBERS = 512  # of the keys, that the scan loads before it needs them
 
 
-class RecurrentStore(AddressedStore):
+class RecurrentStore(BlockPool):
     """A layer's part of a slot is its matrices, and then its convolution's history."""
 
     @property

@@ -10,9 +10,9 @@ from contextlib import nullcontext
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.backends.choice import backends_for
 from launcher.engine.backends.kernel_check import matmul, merged_linear, stores
 from launcher.engine.backends.kernel_check.error_report import ErrorReport, attribute_failure
+from launcher.engine.backends.registry import backends_for
 from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.scheduler_output import ScheduledSeq

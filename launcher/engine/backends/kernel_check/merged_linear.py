@@ -10,7 +10,7 @@ from launcher.engine.backends.kernel_check.error_report import (
     to_host,
 )
 from launcher.engine.backends.kernel_check.matmul import reference_matmul
-from launcher.engine.backends.portable.products import is_joined
+from launcher.engine.backends.portable.matmul import is_joined
 
 _KEY = "fast.fused_projections"
 _OUTPUTS = 64  # the last of a layer, where a fault in the joint would show

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from launcher.engine.backends.cuda.addressed import AddressedStore
+from launcher.engine.backends.cuda.block_pool import BlockPool
 from launcher.engine.backends.kernel_check.error_report import (
     CheckedOp,
     ErrorReport,
@@ -29,7 +29,7 @@ _KEY = "fast.paged_attention"
 def compare(stores: Sequence[KVCachePool], tally: ErrorReport) -> None:
     """For as long as the stores live. Each pass must name the same sequences, in order."""
     for store in stores:
-        if isinstance(store, AddressedStore):
+        if isinstance(store, BlockPool):
             vars(store)["show"] = _ReferenceCheck(
                 store.layer, store.layer_caches, tally
             ).layer_caches

@@ -8,8 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from launcher.engine.backends.portable.compiling import compile_feed_forwards
+from launcher.engine.backends.portable.matmul import flatten_inputs, fuse_projections
 from launcher.engine.backends.portable.pages import PageStore
-from launcher.engine.backends.portable.products import flatten_inputs, fuse_projections
 from launcher.engine.backends.portable.slots import SlotStore
 from launcher.engine.model.backend import Declined, Forward, KVCachePool, StoreType
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind

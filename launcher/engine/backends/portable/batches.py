@@ -7,12 +7,12 @@ from functools import cached_property
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.backends.portable.arrangement import Slab, Span
+from launcher.engine.backends.portable.slab_layout import Slab, Span
 from launcher.engine.model.selection import Selection
 
 
 @dataclass(eq=False)
-class Writes:
+class SlabWrites:
     """One token for each of some lanes of a slab."""
 
     slab: Slab
@@ -39,13 +39,13 @@ class Writes:
         return self._indices[heads]
 
 
-class Batch:
+class AttentionBatch:
     """Rows that read the same `prefix`, and then each its own lane of one slab."""
 
     def __init__(self, prefix: Sequence[Span], own: dict[int, list[Span]], total: int) -> None:
         self.prefix, self.slab = prefix, next(iter(own.values()))[0].slab
         rows = {spans[0].lane: row for row, spans in own.items()}
-        self.writes = Writes(self.slab, [_last_token(own[rows[lane]]) for lane in sorted(rows)])
+        self.writes = SlabWrites(self.slab, [_last_token(own[rows[lane]]) for lane in sorted(rows)])
         self._spans = [span for spans in own.values() for span in spans]
         self._lanes = range(min(rows), max(rows) + 1)
         self._tokens = range(min(s.start for s in self._spans), max(s.stop for s in self._spans))
@@ -79,7 +79,7 @@ def _last_token(spans: list[Span]) -> Span:
     return spans[-1]._replace(start=spans[-1].stop - 1)
 
 
-def batches_of(reads: Mapping[int, list[Span]], total: int) -> list[Batch]:
+def batches_of(reads: Mapping[int, list[Span]], total: int) -> list[AttentionBatch]:
     """`reads` has what some of `total` rows attend to. A row's last span is its new token's."""
     groups: dict[tuple[tuple[Span, ...], Slab, int], dict[int, list[Span]]] = {}
     tenants: dict[tuple[Slab, int], int] = {}
@@ -88,4 +88,4 @@ def batches_of(reads: Mapping[int, list[Span]], total: int) -> list[Batch]:
         tenants[home] = turn = tenants.get(home, -1) + 1  # two windows may end in one lane
         prefix = tuple(span for span in spans if span[:2] != home)
         groups.setdefault((prefix, home[0], turn), {})[row] = [s for s in spans if s[:2] == home]
-    return [Batch(prefix, own, total) for (prefix, _, _), own in groups.items()]
+    return [AttentionBatch(prefix, own, total) for (prefix, _, _), own in groups.items()]

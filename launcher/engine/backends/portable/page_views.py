@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 
 from launcher.engine.backends.portable import attention
-from launcher.engine.backends.portable.arrangement import Arrangement, Slab, Span
-from launcher.engine.backends.portable.batches import Batch, Writes, batches_of
+from launcher.engine.backends.portable.batches import AttentionBatch, SlabWrites, batches_of
+from launcher.engine.backends.portable.slab_layout import Slab, SlabLayout, Span
 from launcher.engine.backends.portable.slabs import Slabs
 from launcher.engine.model.backend import Blocks
 from launcher.engine.model.cache_adapters import AttentionView, CausalMaskSpec
@@ -19,14 +19,14 @@ from launcher.engine.model.selection import Partition, Selection
 
 
 @dataclass(eq=False)
-class Located:
+class AttentionMetadata:
     """Where a pass reads and writes, the same in every layer that has this arrangement."""
 
     layer: LayerCacheSpec
     layout: ForwardBatch
     tables: Sequence[Blocks]
-    arrangement: Arrangement
-    _batches: dict[int | None, tuple[list[Batch], Partition]] = field(default_factory=dict)
+    arrangement: SlabLayout
+    _batches: dict[int | None, tuple[list[AttentionBatch], Partition]] = field(default_factory=dict)
     _masks: dict[tuple[int, int | None], Any] = field(default_factory=dict)
 
     @cached_property
@@ -45,7 +45,7 @@ class Located:
         return {row: Selection(range(*starts[row : row + 2]), starts[-1]) for row in rows}
 
     @cached_property
-    def writes_by_slab(self) -> list[tuple[Selection, Writes]]:
+    def writes_by_slab(self) -> list[tuple[Selection, SlabWrites]]:
         """Of the other rows."""
         slabs: dict[Slab, dict[int, Span]] = {}
         for token, (span,) in self._by_token(self.writes).items():
@@ -53,12 +53,12 @@ class Located:
         return [
             (
                 Selection(list(own), self.layout.query_start_loc[-1]),
-                Writes(slab, list(own.values())),
+                SlabWrites(slab, list(own.values())),
             )
             for slab, own in slabs.items()
         ]
 
-    def batches(self, window: int | None) -> tuple[list[Batch], Partition]:
+    def batches(self, window: int | None) -> tuple[list[AttentionBatch], Partition]:
         """The partition has the longer rows after them."""
         if window not in self._batches:
             reads = self._by_token(self._reads(window) if window else self.reads)
@@ -89,7 +89,7 @@ class Located:
 
 
 class PagesView(AttentionView):
-    def __init__(self, slabs: Slabs, index: int, located: Located) -> None:
+    def __init__(self, slabs: Slabs, index: int, located: AttentionMetadata) -> None:
         self.layout, self._slabs, self._index, self._located = located.layout, slabs, index, located
         self._quantization = located.layer.quantization
 

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import mlx.core as mx
 
-from launcher.engine.backends.portable.arrangement import Span
 from launcher.engine.backends.portable.attention import FEW_QUERIES
-from launcher.engine.backends.portable.latent import show_latent
-from launcher.engine.backends.portable.page_views import Located, PagesView
-from launcher.engine.backends.portable.regrouping import Row
+from launcher.engine.backends.portable.mla import mla_layer_cache
+from launcher.engine.backends.portable.page_views import AttentionMetadata, PagesView
+from launcher.engine.backends.portable.slab_compaction import SeqPages
+from launcher.engine.backends.portable.slab_layout import Span
 from launcher.engine.backends.portable.slabs import Slabs
 from launcher.engine.model.backend import Blocks, LayerCache
 from launcher.engine.model.cache_specs import LayerCacheSpec
@@ -45,19 +45,24 @@ class PageStore:
             self.slabs.write(layer, span := self._span(block, layer), parts)
             mx.eval(self.slabs.arrays[layer][span.slab])
 
-    def build_metadata(self, layout: ForwardBatch, blocks: Sequence[Blocks]) -> list[Located]:
+    def build_metadata(
+        self, layout: ForwardBatch, blocks: Sequence[Blocks]
+    ) -> list[AttentionMetadata]:
         """For each layer."""
         if max(layout.query_lens) <= FEW_QUERIES:
-            self.slabs.regroup(list(map(Row.at, blocks, layout.context_lens)))
+            self.slabs.regroup(list(map(SeqPages.at, blocks, layout.context_lens)))
         return [
             located
             for layers, arrangement in self.slabs.stages
-            for located in [Located(self._layer, layout, blocks, arrangement)] * len(layers)
+            for located in [AttentionMetadata(self._layer, layout, blocks, arrangement)]
+            * len(layers)
         ]
 
-    def layer_caches(self, layout: ForwardBatch, located: list[Located]) -> list[LayerCache]:
+    def layer_caches(
+        self, layout: ForwardBatch, located: list[AttentionMetadata]
+    ) -> list[LayerCache]:
         if self._layer.kind == "latent":
-            return [show_latent(self.slabs, index, at) for index, at in enumerate(located)]
+            return [mla_layer_cache(self.slabs, index, at) for index, at in enumerate(located)]
         views = [PagesView(self.slabs, index, at) for index, at in enumerate(located)]
         return [LayerCache(view, written=view.written) for view in views]
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from launcher.engine.backends.portable.arrangement import Arrangement, Slab, Span
-from launcher.engine.backends.portable.placing import Placer
-from launcher.engine.backends.portable.regrouping import Move, Regrouper, Row
+from launcher.engine.backends.portable.slab_allocator import SlabAllocator
+from launcher.engine.backends.portable.slab_compaction import Move, SeqPages, SlabCompactor
+from launcher.engine.backends.portable.slab_layout import Slab, SlabLayout, Span
 from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.planning.shape import PAGE_TOKENS
@@ -22,29 +22,29 @@ _MOVE_STEPS = 8
 Lanes = set[tuple[Slab, int]]
 
 
-class Stage(NamedTuple):
+class LayerGroup(NamedTuple):
     """Layers that are arranged alike."""
 
     layers: range
-    arrangement: Arrangement
+    arrangement: SlabLayout
 
 
 class Slabs:
     def __init__(self, layer: LayerCacheSpec, layers: int) -> None:
         self.arrays: list[dict[Slab, list[mx.array]]] = [{} for _ in range(layers)]
         self._layer, self._epochs, self._spare_pages = layer, count(), 0
-        self._now = Arrangement(layers)
+        self._now = SlabLayout(layers)
         self._move: Move | None = None
         self._moved = 0  # layers
-        self._rows: Sequence[Row] | None = None  # for which the next is the best move
+        self._rows: Sequence[SeqPages] | None = None  # for which the next is the best move
         self._planned: Move | None = None
         self._lost = 0.0  # for want of a move, since the last
         self._in_use: set[Slab] = set()
 
     @property
-    def stages(self) -> list[Stage]:
-        rest = Stage(range(self._moved, len(self.arrays)), self._now)
-        return [Stage(range(self._moved), self._move.to), rest] if self._move else [rest]
+    def stages(self) -> list[LayerGroup]:
+        rest = LayerGroup(range(self._moved, len(self.arrays)), self._now)
+        return [LayerGroup(range(self._moved), self._move.to), rest] if self._move else [rest]
 
     def read(self, layer: int, span: Span) -> list[mx.array]:
         return [part[_index(span)] for part in self.arrays[layer][span.slab]]
@@ -80,7 +80,7 @@ class Slabs:
         for layers, arrangement in self.stages:
             before = _lanes_of(arrangement)
             wraps = bool(self._layer.pool.window)
-            Placer(arrangement, spare, epoch, self._in_use, wraps).place(tables)
+            SlabAllocator(arrangement, spare, epoch, self._in_use, wraps).place(tables)
             taken = _lanes_of(arrangement) - before
             for layer in layers:
                 self._open(layer, taken)
@@ -93,12 +93,15 @@ class Slabs:
             for layer in layers:
                 self._drop_unused(layer, arrangement)
 
-    def regroup(self, rows: Sequence[Row]) -> None:
+    def regroup(self, rows: Sequence[SeqPages]) -> None:
         """Called in each step, with the rows that decode."""
         if not self._move:
             if rows != self._rows:
                 options = self._layer.pool, self._spare_pages, next(self._epochs)
-                self._rows, self._planned = rows, Regrouper(self._now, rows, *options).best_move()
+                self._rows, self._planned = (
+                    rows,
+                    SlabCompactor(self._now, rows, *options).best_move(),
+                )
             self._lost += self._planned.gain if self._planned else 0
             if self._planned and self._lost >= self._planned.copied_pages:
                 self._move, self._lost = self._planned, 0
@@ -142,7 +145,7 @@ class Slabs:
             tokens = slab.pages * PAGE_TOKENS
             held[slab] = [mx.zeros((slab.lanes, n, tokens, s), t) for n, s, t in self._layer.parts]
 
-    def _drop_unused(self, layer: int, arrangement: Arrangement) -> None:
+    def _drop_unused(self, layer: int, arrangement: SlabLayout) -> None:
         for slab in self.arrays[layer].keys() - arrangement.slabs.keys():
             del self.arrays[layer][slab]
 
@@ -151,11 +154,11 @@ def _index(span: Span) -> tuple[slice, ...]:
     return slice(span.lane, span.lane + 1), slice(None), slice(span.start, span.stop)
 
 
-def _lanes_of(arrangement: Arrangement) -> Lanes:
+def _lanes_of(arrangement: SlabLayout) -> Lanes:
     return {(slab, lane) for slab, lanes in arrangement.slabs.items() for lane in lanes}
 
 
-def _differences(now: Arrangement, to: Arrangement) -> list[tuple[Span, Span]]:
+def _differences(now: SlabLayout, to: SlabLayout) -> list[tuple[Span, Span]]:
     """What must be copied, and where to."""
 
     def stretch(item: tuple[int, Any]) -> object:

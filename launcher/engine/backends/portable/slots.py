@@ -20,7 +20,7 @@ from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.selection import Partition, Selection
 
 
-class _Located(NamedTuple):
+class _SlotMetadata(NamedTuple):
     caches: list[list[Any]]  # each layer's: one for each sequence, or the stack
     lanes: Partition | None = None  # unless the stack has just the pass's rows, in its order
 
@@ -63,20 +63,20 @@ class SlotStore:
         self._slots[block] = list(saved)
         self._vacate([block])
 
-    def build_metadata(self, layout: ForwardBatch, blocks: Sequence[Blocks]) -> _Located:
+    def build_metadata(self, layout: ForwardBatch, blocks: Sequence[Blocks]) -> _SlotMetadata:
         slots = [slot for (slot,) in blocks]
         if len(slots) == 1 or not layout.decodes:
             self._withdraw(slots)
-            return _Located(self._by_layer(slots))
+            return _SlotMetadata(self._by_layer(slots))
         if slots != self._lanes:
             self._seat(slots)
         stack = [[stacked] for stacked in self._stack]
         if slots == self._lanes:
-            return _Located(stack)
+            return _SlotMetadata(stack)
         rows = [None if slot is None else slots.index(slot) for slot in self._lanes]
-        return _Located(stack, Partition([Selection(rows, len(slots))]))
+        return _SlotMetadata(stack, Partition([Selection(rows, len(slots))]))
 
-    def layer_caches(self, layout: ForwardBatch, located: _Located) -> list[LayerCache]:
+    def layer_caches(self, layout: ForwardBatch, located: _SlotMetadata) -> list[LayerCache]:
         def given(own: list[Any]) -> Any:
             if lanes := located.lanes:
                 return SequenceViews(layout, own, Batched(lanes, own, lanes))

@@ -2,10 +2,10 @@
 
 import mlx.core as mx
 
-from launcher.engine.backends.cuda.replay.indices import Code, Index
-from launcher.engine.backends.cuda.replay.loop import Loop, literal, register_type
-from launcher.engine.backends.cuda.replay.tracing import Operation
-from launcher.engine.backends.cuda.replay.values import Operand, Rule, Value, computed
+from launcher.engine.backends.cuda.graph.indices import Code, Index
+from launcher.engine.backends.cuda.graph.loop import Loop, literal, register_type
+from launcher.engine.backends.cuda.graph.tracing import Operation
+from launcher.engine.backends.cuda.graph.values import Operand, Rule, Value, computed
 
 _FUNCTIONS = ("Exp", "Expm1", "Log1p", "Sin", "Cos", "Tanh", "Erf", "Floor", "Ceil")
 _OPERATORS = {

@@ -4,7 +4,7 @@
 `recording` gives them memory and hands them to the `driver`. `step` does so once for each shape.
 """
 
-from launcher.engine.backends.cuda.replay.recording import Argument
-from launcher.engine.backends.cuda.replay.step import Replay
+from launcher.engine.backends.cuda.graph.captured_graph import Argument
+from launcher.engine.backends.cuda.graph.graph_cache import GraphCache
 
-__all__ = ["Argument", "Replay"]
+__all__ = ["Argument", "GraphCache"]

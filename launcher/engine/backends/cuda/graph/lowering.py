@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from launcher.engine.backends.cuda.graph import elementwise, layers, movement, reductions
+from launcher.engine.backends.cuda.graph.loop import MAX_LANES, Buffer, BufferOffset, Loop, literal
+from launcher.engine.backends.cuda.graph.tracing import Operation, Tensor, Trace, Unsupported
+from launcher.engine.backends.cuda.graph.values import NeedsBuffer, Operand, Value
 from launcher.engine.backends.cuda.kernel import Dimensions, Kernel
-from launcher.engine.backends.cuda.replay import elementwise, layers, movement, reductions
-from launcher.engine.backends.cuda.replay.loop import MAX_LANES, Buffer, Loop, Place, literal
-from launcher.engine.backends.cuda.replay.tracing import Operation, Tensor, Trace, Unsupported
-from launcher.engine.backends.cuda.replay.values import NeedsBuffer, Operand, Value
 
 _RULES = {**elementwise.RULES, **movement.RULES, **reductions.RULES, **layers.RULES}
 _MAX_DEPTH = 48  # of operations fused in a chain
@@ -28,7 +28,7 @@ _ALIGNMENT = 16  # our kernels load this many bytes at once
 
 class Launch(NamedTuple):
     kernel: Kernel
-    places: Sequence[Place]
+    places: Sequence[BufferOffset]
     scalars: Sequence[int]
     blocks: Dimensions
     call: int | None = None  # which of the step's calls of a kernel it is; None if generated
@@ -36,9 +36,9 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    inputs: list[Place]
+    inputs: list[BufferOffset]
     launches: list[Launch]
-    output: Place
+    output: BufferOffset
     result: Tensor  # the output's shape and type
 
 
@@ -91,14 +91,14 @@ def _given(tensor: Tensor) -> Value:
     return Value(prod(tensor.shape), tensor.dtype)
 
 
-def _allot(value: Value) -> Place:
-    value.stored = Place(Buffer(value.size * value.dtype.size))
+def _allot(value: Value) -> BufferOffset:
+    value.stored = BufferOffset(Buffer(value.size * value.dtype.size))
     return value.stored
 
 
 def _constant(array: mx.array) -> Value:
     if array.ndim:
-        return Value(array.size, array.dtype, stored=Place(Buffer(array.nbytes, array)))
+        return Value(array.size, array.dtype, stored=BufferOffset(Buffer(array.nbytes, array)))
     return Value(1, array.dtype, (), lambda *_: literal(array.item(), array.dtype), is_view=True)
 
 
@@ -106,7 +106,7 @@ class _Schedule:
     def __init__(self) -> None:
         self.launches: list[Launch] = []
 
-    def store(self, values: Sequence[Value]) -> list[Place]:
+    def store(self, values: Sequence[Value]) -> list[BufferOffset]:
         """Where these values are, after a launch that computes those that are nowhere yet."""
         while missing := [value for value in dict.fromkeys(values) if not _is_aligned(value)]:
             try:
@@ -117,7 +117,7 @@ class _Schedule:
 
     def _generate(self, roots: list[Value]) -> None:
         """Each root is a loop, with its own range of the launch's blocks."""
-        pointers: dict[Place, str] = {}
+        pointers: dict[BufferOffset, str] = {}
         loops = [Loop(_rows(root), pointers) for root in roots]
         results = [r.read(loop, loop.own(r.size)) for r, loop in zip(roots, loops, strict=True)]
         kept = dict(zip(roots, zip(loops, results, strict=True), strict=True))

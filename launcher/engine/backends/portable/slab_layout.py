@@ -27,7 +27,7 @@ class Slab(NamedTuple):
         return self.lanes * self.pages
 
 
-class Place(NamedTuple):
+class PageLocation(NamedTuple):
     slab: Slab
     lane: int
     number: int
@@ -42,7 +42,7 @@ class Span(NamedTuple):
     stop: int
 
 
-class Run(NamedTuple):
+class PageRun(NamedTuple):
     """Pages that belong in one lane."""
 
     pages: Sequence[int]
@@ -53,7 +53,7 @@ def are_alike(pages: int, lane_pages: int) -> bool:
     return 0 <= lane_pages - pages <= max(lane_pages // _UNLIKE, 1)
 
 
-def by_length(runs: Iterable[Run]) -> list[list[Run]]:
+def by_length(runs: Iterable[PageRun]) -> list[list[PageRun]]:
     """Groups of like length, each in the order given."""
     runs, tops = list(runs), dict[int, int]()
     top = 0
@@ -62,7 +62,7 @@ def by_length(runs: Iterable[Run]) -> list[list[Run]]:
     return [[r for r in runs if tops[r.length] == top] for top in dict.fromkeys(tops.values())]
 
 
-def shapes_for(runs: Sequence[Run]) -> list[tuple[int, int]]:
+def shapes_for(runs: Sequence[PageRun]) -> list[tuple[int, int]]:
     """The lanes and pages of a slab for them: first with room to join and to grow, last without."""
     lanes, pages = len(runs), max(run.length for run in runs)
     most, wider = (1 + PADDING_SHARE) * sum(r.length for r in runs), lanes + lanes // _MORE_LANES
@@ -70,17 +70,17 @@ def shapes_for(runs: Sequence[Run]) -> list[tuple[int, int]]:
     return list(dict.fromkeys([*((a, b) for a, b in roomy if a * b <= most), (lanes, pages)]))
 
 
-class Arrangement:
-    def __init__(self, layers: int, places: Mapping[int, Place] | None = None) -> None:
+class SlabLayout:
+    def __init__(self, layers: int, places: Mapping[int, PageLocation] | None = None) -> None:
         self._layers = layers
-        self.places: dict[int, Place] = {}
+        self.places: dict[int, PageLocation] = {}
         self.slabs: dict[Slab, dict[int, dict[int, int]]] = {}  # lanes in use, and their pages
-        self._stretches: dict[tuple[int, ...], list[tuple[range, Place]]] = {}
+        self._stretches: dict[tuple[int, ...], list[tuple[range, PageLocation]]] = {}
         for page, place in (places or {}).items():
             self.put(page, place)
 
-    def copy(self) -> "Arrangement":
-        return Arrangement(self._layers, self.places)
+    def copy(self) -> "SlabLayout":
+        return SlabLayout(self._layers, self.places)
 
     def padding(self, slab: Slab) -> int:
         return slab.size - sum(map(len, self.slabs[slab].values()))
@@ -101,13 +101,13 @@ class Arrangement:
     def lane(self, slab: Slab, lane: int) -> dict[int, int]:
         return self.slabs.get(slab, {}).get(lane, {})
 
-    def put(self, page: int, place: Place) -> None:
+    def put(self, page: int, place: PageLocation) -> None:
         self.places[page] = place
         self.slabs.setdefault(place.slab, {}).setdefault(place.lane, {})[place.number] = page
 
     def lay(self, pages: Sequence[int], slab: Slab, lane: int, first: int = 0) -> None:
         for number, page in enumerate(pages, first):
-            self.put(page, Place(slab, lane, number))
+            self.put(page, PageLocation(slab, lane, number))
 
     def remove(self, pages: Iterable[int]) -> None:
         self._stretches.clear()
@@ -143,7 +143,7 @@ class Arrangement:
             raise IndexError("a row would reach past its pages")
         return spans
 
-    def _stretches_of(self, table: Sequence[int]) -> Iterator[tuple[range, Place]]:
+    def _stretches_of(self, table: Sequence[int]) -> Iterator[tuple[range, PageLocation]]:
         def stretch(index: int) -> object:
             place = self.places.get(table[index])
             return place and (place.slab, place.lane, place.number - index)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from launcher.engine.backends.cuda.graph import driver
+from launcher.engine.backends.cuda.graph.loop import Buffer
+from launcher.engine.backends.cuda.graph.lowering import Program
+from launcher.engine.backends.cuda.graph.tracing import Shape, Tensor, Unsupported
 from launcher.engine.backends.cuda.kernel import Kernel
-from launcher.engine.backends.cuda.replay import driver
-from launcher.engine.backends.cuda.replay.loop import Buffer
-from launcher.engine.backends.cuda.replay.lowering import Program
-from launcher.engine.backends.cuda.replay.tracing import Shape, Tensor, Unsupported
 
 _ALIGNMENT = 256
 _MAX_COPIED_BYTES = 1 << 20

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from launcher.engine.backends.cuda.graph.indices import Code, Index, combine
+from launcher.engine.backends.cuda.graph.tracing import Unsupported
 from launcher.engine.backends.cuda.kernel import is_bf16
-from launcher.engine.backends.cuda.replay.indices import Code, Index, combine
-from launcher.engine.backends.cuda.replay.tracing import Unsupported
 
 MAX_LANES = 16384  # 16 registers for each value, in the largest block
 _HALVES = (mx.bfloat16, mx.float16)
@@ -32,7 +32,7 @@ class Buffer:
     constant: mx.array | None = None
 
 
-class Place(NamedTuple):
+class BufferOffset(NamedTuple):
     buffer: Buffer
     offset: int = 0  # in bytes
 
@@ -50,7 +50,7 @@ def literal(number: float, dtype: mx.Dtype = mx.float32) -> Code:
 
 
 class Loop:
-    def __init__(self, rows: int, pointers: dict[Place, str]) -> None:
+    def __init__(self, rows: int, pointers: dict[BufferOffset, str]) -> None:
         """The loops of one launch share its `pointers`, which become its parameters."""
         self.rows, self.row, self.widest = rows, Index.below(rows, Code("row")), 1
         self.known: dict[tuple[object, ...], Code] = {}
@@ -81,12 +81,12 @@ class Loop:
         """An index that the caller knows to be below `size`."""
         return Index.below(size, self.let(mx.uint32, template, *parts))
 
-    def load(self, place: Place, dtype: mx.Dtype, index: Index) -> Code:
+    def load(self, place: BufferOffset, dtype: mx.Dtype, index: Index) -> Code:
         pointer = Code(self._pointer(place, dtype), phase=int(place.buffer.constant is None))
         template = f"to_float<{is_bf16(dtype)}>({{}}[{{}}])" if dtype in _HALVES else "{}[{}]"
         return self._assign(register_type(dtype), combine(template, pointer, index.code))
 
-    def store(self, place: Place, dtype: mx.Dtype, size: int, value: Code) -> None:
+    def store(self, place: BufferOffset, dtype: mx.Dtype, size: int, value: Code) -> None:
         width, at = size // self.rows, self.own(size).code.text
         bits = f"to_pair<{is_bf16(dtype)}>({value.text}, 0)" if dtype in _HALVES else value.text
         self._stores.append(f"{self._inside(width)} {self._pointer(place, dtype)}[{at}] = {bits};")
@@ -129,6 +129,6 @@ class Loop:
         self.widest = max(self.widest, width)
         return f"EACH({width}) if (INSIDE({width}))"
 
-    def _pointer(self, place: Place, dtype: mx.Dtype) -> str:
+    def _pointer(self, place: BufferOffset, dtype: mx.Dtype) -> str:
         name = self._pointers.setdefault(place, f"p{len(self._pointers)}")
         return f"(({'half_bits' if dtype in _HALVES else register_type(dtype)}*){name})"

@@ -4,12 +4,12 @@ from math import log2, prod
 
 import mlx.core as mx
 
-from launcher.engine.backends.cuda.replay.indices import Code, Index
-from launcher.engine.backends.cuda.replay.loop import Loop, literal
-from launcher.engine.backends.cuda.replay.movement import strided
-from launcher.engine.backends.cuda.replay.reductions import SUM, folded, matmul
-from launcher.engine.backends.cuda.replay.tracing import Operation, Unsupported
-from launcher.engine.backends.cuda.replay.values import Operand, Rule, Value, computed
+from launcher.engine.backends.cuda.graph.indices import Code, Index
+from launcher.engine.backends.cuda.graph.loop import Loop, literal
+from launcher.engine.backends.cuda.graph.movement import strided
+from launcher.engine.backends.cuda.graph.reductions import SUM, folded, matmul
+from launcher.engine.backends.cuda.graph.tracing import Operation, Unsupported
+from launcher.engine.backends.cuda.graph.values import Operand, Rule, Value, computed
 
 # From an element's bits, its group's scale and, if there is one, its group's bias.
 # They are in the order of MLX's QuantizationMode.

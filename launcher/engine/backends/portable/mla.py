@@ -5,10 +5,10 @@ from functools import partial
 
 import mlx.core as mx
 
-from launcher.engine.backends.portable.arrangement import Span
 from launcher.engine.backends.portable.attention import join
-from launcher.engine.backends.portable.batches import Batch
-from launcher.engine.backends.portable.page_views import Located, write_row
+from launcher.engine.backends.portable.batches import AttentionBatch
+from launcher.engine.backends.portable.page_views import AttentionMetadata, write_row
+from launcher.engine.backends.portable.slab_layout import Span
 from launcher.engine.backends.portable.slabs import Slabs
 from launcher.engine.model.backend import LayerCache
 from launcher.engine.model.cache_adapters import (
@@ -21,7 +21,7 @@ from launcher.engine.model.cache_adapters import (
 from launcher.engine.model.selection import Partition, Selection
 
 
-def show_latent(slabs: Slabs, index: int, located: Located) -> LayerCache:
+def mla_layer_cache(slabs: Slabs, index: int, located: AttentionMetadata) -> LayerCache:
     own, layout = _LatentLayer(slabs, index, located), located.layout
     caches = [
         LatentCache(located.layer.pool, past, partial(own.append, row))
@@ -37,7 +37,7 @@ def show_latent(slabs: Slabs, index: int, located: Located) -> LayerCache:
 class _LatentLayer:
     slabs: Slabs
     index: int
-    located: Located
+    located: AttentionMetadata
     late: list[tuple[list[Span], list[mx.array]]] = field(default_factory=list)
 
     def batched(self, singles: list[LatentCache]) -> Batched:
@@ -71,7 +71,7 @@ class _LatentLayer:
         written = {span.slab for spans in self.located.writes for span in spans}
         return [part for slab in written for part in self.slabs.arrays[self.index][slab]]
 
-    def _batch(self, batch: Batch) -> LatentBatch:
+    def _batch(self, batch: AttentionBatch) -> LatentBatch:
         held, rows = self.slabs.arrays[self.index][batch.slab], batch.rows
 
         def append(keys: mx.array, values: mx.array) -> KeysAndValues:

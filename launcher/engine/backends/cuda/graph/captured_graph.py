@@ -7,10 +7,10 @@ from typing import TypeAlias
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.backends.cuda.replay import driver, memory
-from launcher.engine.backends.cuda.replay.loop import Place
-from launcher.engine.backends.cuda.replay.lowering import Program
-from launcher.engine.backends.cuda.replay.tracing import Shape
+from launcher.engine.backends.cuda.graph import driver, memory
+from launcher.engine.backends.cuda.graph.loop import BufferOffset
+from launcher.engine.backends.cuda.graph.lowering import Program
+from launcher.engine.backends.cuda.graph.tracing import Shape
 
 Argument: TypeAlias = mx.array | np.ndarray
 
@@ -19,7 +19,7 @@ def as_array(argument: Argument) -> mx.array:
     return argument if isinstance(argument, mx.array) else mx.array(argument)
 
 
-class Recording:
+class CapturedGraph:
     def __init__(
         self, program: Program, arena: memory.Pinned | None, keep_all: bool = False
     ) -> None:
@@ -33,11 +33,11 @@ class Recording:
         starts = {buffer: arena.address + offset for buffer, offset in offsets.items()}
         starts.update(zip(constants, (each.address for each in self._constants), strict=True))
 
-        def addresses(places: Sequence[Place]) -> list[int]:
+        def addresses(places: Sequence[BufferOffset]) -> list[int]:
             return [starts[buffer] + offset for buffer, offset in places]
 
         nodes = [
-            driver.Node(each.kernel, addresses(each.places), each.scalars, each.blocks)
+            driver.KernelNode(each.kernel, addresses(each.places), each.scalars, each.blocks)
             for each in program.launches
         ]
         self._graph = driver.Graph(nodes)
@@ -56,7 +56,7 @@ class Recording:
         mx.async_eval(result)  # before another step can use the arena
         return result
 
-    def peek(self, place: Place, shape: Shape, dtype: mx.Dtype) -> mx.array | None:
+    def peek(self, place: BufferOffset, shape: Shape, dtype: mx.Dtype) -> mx.array | None:
         """With `keep_all`, what the last call left at a place. None if that is a constant's."""
         if place.buffer not in self._offsets:
             return None

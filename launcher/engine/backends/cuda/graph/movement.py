@@ -6,10 +6,10 @@ from math import prod
 
 import mlx.core as mx
 
-from launcher.engine.backends.cuda.replay.indices import Code, Index, combine
-from launcher.engine.backends.cuda.replay.loop import Loop
-from launcher.engine.backends.cuda.replay.tracing import Operation, Shape, Unsupported
-from launcher.engine.backends.cuda.replay.values import (
+from launcher.engine.backends.cuda.graph.indices import Code, Index, combine
+from launcher.engine.backends.cuda.graph.loop import Loop
+from launcher.engine.backends.cuda.graph.tracing import Operation, Shape, Unsupported
+from launcher.engine.backends.cuda.graph.values import (
     NeedsBuffer,
     Operand,
     Rule,

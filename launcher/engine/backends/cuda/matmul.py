@@ -6,20 +6,20 @@ from functools import cache
 import mlx.core as mx
 
 from launcher.engine.backends.cuda import tiling
+from launcher.engine.backends.cuda.activations import GatedActivation
 from launcher.engine.backends.cuda.formats import FIELDS, Format, Matrix
-from launcher.engine.backends.cuda.gates import Gate
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
 from launcher.engine.backends.cuda.matvec import MatvecTiling, matvec_tiling
-from launcher.engine.backends.cuda.routing import Batches
+from launcher.engine.backends.cuda.moe_router import ExpertGroups
 from launcher.engine.backends.cuda.tiling import Tiling
 
 _Parts = tuple[tuple[int, tuple[str, ...]], ...]  # each matrix's outputs, and its arrays' names
 
 
-class Product:
+class Matmul:
     """One launch that multiplies an input by matrices that join. A gate makes one result of two."""
 
-    def __init__(self, matrices: Sequence[Matrix], gate: Gate | None = None) -> None:
+    def __init__(self, matrices: Sequence[Matrix], gate: GatedActivation | None = None) -> None:
         self.format, self.inputs, self._gate = matrices[0].format, matrices[0].inputs, gate
         self._parts = tuple((matrix.outputs, tuple(matrix.arrays)) for matrix in matrices)
         self._arrays = [array for matrix in matrices for array in matrix.arrays.values()]
@@ -45,7 +45,7 @@ class Product:
         )
         return [y.sum(-2).astype(dtype) for y in outputs] if splits > 1 else outputs
 
-    def by_expert(self, x: mx.array, batches: Batches) -> mx.array:
+    def by_expert(self, x: mx.array, batches: ExpertGroups) -> mx.array:
         """A result for each choice. `x` has a row for each, or one for each token's choices."""
         choices = batches.choices
         tiles = tiling.fit_to_device(tiling.for_experts(batches.rows, self._steps), self.format)
@@ -87,7 +87,7 @@ def _generate(
     form: Format,
     inputs: int,
     parts: _Parts,
-    gate: Gate | None,
+    gate: GatedActivation | None,
     tiles: Tiling,
     splits: int,
     fan: int | None,
@@ -114,7 +114,7 @@ def _generate(
 
 @cache
 def _generate_matvec(
-    form: Format, inputs: int, parts: _Parts, gate: Gate | None, tiles: MatvecTiling
+    form: Format, inputs: int, parts: _Parts, gate: GatedActivation | None, tiles: MatvecTiling
 ) -> Kernel:
     joined = 2 if gate else 1
     shared_bytes = tiles.shared_bytes(form, joined)
@@ -125,7 +125,7 @@ def _generate_matvec(
     return Kernel(headers, ["x", *arrays], [], 32 * tiles.warps, body, shared_bytes, early=True)
 
 
-def _declare_matrices(parts: _Parts, gate: Gate | None) -> tuple[list[str], str]:
+def _declare_matrices(parts: _Parts, gate: GatedActivation | None) -> tuple[list[str], str]:
     """Return the names of the weights and results, and source for `matrices`, `outs` and `gate`."""
     weights = [f"{name}{index}" for index, (_, names) in enumerate(parts) for name in names]
     results = [f"y{index}" for index in range(1 if gate else len(parts))]

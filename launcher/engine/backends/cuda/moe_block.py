@@ -8,9 +8,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from launcher.engine.backends.cuda.experts import GatedExperts
-from launcher.engine.backends.cuda.routing import MAX_CHOSEN, route, weighted_sum
-from launcher.engine.backends.cuda.trial import Floats, agree, answering, noise, run_trial
+from launcher.engine.backends.cuda.fused_moe import GatedExperts
+from launcher.engine.backends.cuda.moe_router import MAX_CHOSEN, route, weighted_sum
+from launcher.engine.backends.cuda.pattern_match import Floats, agree, answering, noise, run_trial
 from launcher.engine.model.patching import patch, set_private_attr
 
 _TRIAL_TOKENS = 16

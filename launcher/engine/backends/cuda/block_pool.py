@@ -28,7 +28,7 @@ class _Placed(NamedTuple):
     address: int
 
 
-class AddressedStore(ABC):
+class BlockPool(ABC):
     def __init__(self, layers: Sequence[LayerCacheSpec]) -> None:
         self.layer, self._layers = layers[0], len(layers)
         self._words = len(layers) * self.layer_bytes // 4

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from launcher.engine.backends.cuda.replay.indices import Code, Index
-from launcher.engine.backends.cuda.replay.loop import Loop, Place
-from launcher.engine.backends.cuda.replay.tracing import Operation, Shape
+from launcher.engine.backends.cuda.graph.indices import Code, Index
+from launcher.engine.backends.cuda.graph.loop import BufferOffset, Loop
+from launcher.engine.backends.cuda.graph.tracing import Operation, Shape
 
 Compute = Callable[[Loop, Index], Code]
 
@@ -30,7 +30,7 @@ class Value:
     dtype: mx.Dtype
     inputs: Sequence["Value"] = ()
     compute: Compute | None = None
-    stored: Place | None = None
+    stored: BufferOffset | None = None
     is_view: bool = False  # it only picks elements, so keeping it would save nothing
     window: int | None = None  # it is the bytes of its input, from this one on
     rows: int = 0  # if a whole block must compute each row of it, their number
@@ -41,9 +41,9 @@ class Value:
             value.readers.append(self)
 
     @property
-    def place(self) -> Place | None:
+    def place(self) -> BufferOffset | None:
         if self.stored is None and self.window is not None and (whole := self.inputs[0].place):
-            return Place(whole.buffer, whole.offset + self.window)
+            return BufferOffset(whole.buffer, whole.offset + self.window)
         return self.stored
 
     def read(self, loop: Loop, index: Index) -> Code:

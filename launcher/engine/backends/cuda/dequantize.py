@@ -10,12 +10,12 @@ from launcher.engine.backends.cuda.kernel import Kernel
 _THREADS = 256
 
 
-def expand(matrix: Matrix, after: mx.array) -> mx.array:
+def dequantize(matrix: Matrix, after: mx.array) -> mx.array:
     """Not before `after` is ready, or MLX would hold many expanded matrices at once."""
     return _launch(matrix, after, matrix.outputs, "i")
 
 
-def look_up(matrix: Matrix, rows: mx.array) -> mx.array:
+def embedding_lookup(matrix: Matrix, rows: mx.array) -> mx.array:
     """MLX's own gathers take seconds each to compile. A row past the end gives the last one."""
     width, last = matrix.inputs // matrix.format.run, matrix.outputs - 1
     source = f"size_t(min(((unsigned*)given)[i / {width}], {last}u)) * {width} + i % {width}"

@@ -7,12 +7,12 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.backends.cuda.replay.comparison import compare, relative_error
-from launcher.engine.backends.cuda.replay.driver import DriverError
-from launcher.engine.backends.cuda.replay.lowering import Program, lower
-from launcher.engine.backends.cuda.replay.memory import Pinned, download, upload
-from launcher.engine.backends.cuda.replay.recording import Argument, Recording, as_array
-from launcher.engine.backends.cuda.replay.tracing import Step, Unsupported, trace
+from launcher.engine.backends.cuda.graph.captured_graph import Argument, CapturedGraph, as_array
+from launcher.engine.backends.cuda.graph.comparison import compare, relative_error
+from launcher.engine.backends.cuda.graph.driver import DriverError
+from launcher.engine.backends.cuda.graph.lowering import Program, lower
+from launcher.engine.backends.cuda.graph.memory import Pinned, download, upload
+from launcher.engine.backends.cuda.graph.tracing import Step, Unsupported, trace
 
 SLOWER = "A decode step runs slower, not as one CUDA graph, because %s."
 
@@ -22,7 +22,7 @@ _TOLERANCE = 0.05  # in norm; rounding to bfloat16 gives about a hundredth
 log = logging.getLogger("launcher")
 
 
-class Replay:
+class GraphCache:
     """Calls `step`, which takes arrays and gives one, without running its Python.
 
     Whatever else it reads must never change, and it may write memory only through a `Kernel`.
@@ -34,7 +34,7 @@ class Replay:
     def __init__(self, step: Step, fuse: bool = True) -> None:
         self.refusals: list[str] = []  # why some shapes run under `mx.compile`
         self._step, self._fuse, self._compiled = step, fuse, mx.compile(step)
-        self._recordings: dict[Hashable, Recording | None] = {}
+        self._recordings: dict[Hashable, CapturedGraph | None] = {}
         self._arena: Pinned | None = None
         self._trusted = True
 
@@ -72,7 +72,7 @@ class Replay:
             self._trusted, self._recordings, self._arena = False, {}, None
             self._refuse(f"its values differ from the plain step's by {error:.0%}")
 
-    def recording(self, *arguments: Argument, **fixed: Hashable) -> Recording | None:
+    def recording(self, *arguments: Argument, **fixed: Hashable) -> CapturedGraph | None:
         """The graph for these shapes, built if it is new. Graphs share the arena while they fit in
         it, so the largest should come first."""
         kinds = [(each.shape, str(each.dtype).rpartition(".")[2]) for each in arguments]
@@ -81,7 +81,7 @@ class Replay:
             try:
                 if len(self._recordings) >= _MAX_GRAPHS:
                     raise Unsupported(f"it has more than {_MAX_GRAPHS} shapes")
-                recording = Recording(self._lower(arguments, fixed), self._arena)
+                recording = CapturedGraph(self._lower(arguments, fixed), self._arena)
                 self._recordings[key], self._arena = recording, recording.arena
             except (Unsupported, DriverError) as reason:
                 self._recordings[key] = None

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.backends.cuda.replay import Argument, Replay
-from launcher.engine.backends.cuda.replay.step import SLOWER
+from launcher.engine.backends.cuda.graph import Argument, GraphCache
+from launcher.engine.backends.cuda.graph.graph_cache import SLOWER
 from launcher.engine.backends.cuda.tiling import MAX_REPLAYED_TOKENS
 from launcher.engine.model.backend import Forward, ForwardPass, Start
 from launcher.engine.model.forward_batch import ForwardBatch
@@ -21,14 +21,14 @@ def padded_rows(rows: int) -> int:
     return -(-rows // unit) * unit
 
 
-class GraphReplayer:
+class CudaGraphRunner:
     def __init__(self, forward: Forward, fuse: bool) -> None:
         def step(
             tokens: mx.array, positions: mx.array, *tables: mx.array, counts: Sequence[int]
         ) -> mx.array:
             return forward(tokens, ForwardBatch([], counts, True, positions), tables)
 
-        self._replay, self._fuse = Replay(step, fuse), fuse
+        self._replay, self._fuse = GraphCache(step, fuse), fuse
         self._prepared: set[tuple[int, ...]] = set()
 
     @property

@@ -7,21 +7,21 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.backends.cuda.products import Product
-from launcher.engine.backends.cuda.routing import Batches, group
+from launcher.engine.backends.cuda.matmul import Matmul
+from launcher.engine.backends.cuda.moe_router import ExpertGroups, group
 from launcher.engine.model.patching import patch, set_private_attr
 
 
 @dataclass(frozen=True)
 class GatedExperts:
-    inner: Product  # gate, up and the activation
-    outer: Product
+    inner: Matmul  # gate, up and the activation
+    outer: Matmul
 
-    def __call__(self, x: mx.array, batches: Batches) -> mx.array:
+    def __call__(self, x: mx.array, batches: ExpertGroups) -> mx.array:
         return self.outer.by_expert(self.inner.by_expert(x, batches), batches)
 
 
-def group_layer(layer: nn.Module, product: Product) -> None:
+def group_layer(layer: nn.Module, product: Matmul) -> None:
     set_private_attr(layer, "_product", product)
     patch(layer, _switch_linear)
 
@@ -46,7 +46,7 @@ def _switch_linear(
     sorted_indices: bool = False,
 ) -> mx.array:
     """As in `mx.gather_mm`, the leading axes of `x` are broadcast against `indices`."""
-    product: Product = layer._product
+    product: Matmul = layer._product
     *leading, rows, inputs = x.shape
     shape = mx.broadcast_shapes(leading, indices.shape)
     if not x.size or not indices.size:

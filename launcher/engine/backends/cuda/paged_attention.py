@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from launcher.engine.backends.cuda import device
-from launcher.engine.backends.cuda.addressed import AddressedStore
+from launcher.engine.backends.cuda.block_pool import BlockPool
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
 from launcher.engine.model.backend import Blocks, Declined, LayerCache
 from launcher.engine.model.cache_adapters import AttentionView, CausalMaskSpec
@@ -46,7 +46,7 @@ class _Tiling(NamedTuple):
         return 16 * self.stack * self.team // self.mates
 
 
-class PagedStore(AddressedStore):
+class PagedStore(BlockPool):
     @property
     def layer_bytes(self) -> int:
         return self.layer.token_bytes * PAGE_TOKENS

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from launcher.engine.backends.portable.arrangement import (
-    Arrangement,
-    Run,
+from launcher.engine.backends.portable.slab_layout import (
+    PageRun,
     Slab,
+    SlabLayout,
     are_alike,
     by_length,
     shapes_for,
@@ -26,26 +26,26 @@ _CALL, _PIECE, _UNFUSED_PAGE, _IDLE_LANE = 1, 2, 1 / 8, 1 / 4
 _NOTICE_TOKENS = 32  # a lane is made longer this many tokens before its row reaches the end
 
 
-class Row(NamedTuple):
+class SeqPages(NamedTuple):
     table: Sequence[int]
     grows: bool  # it will soon need another page
 
     @classmethod
-    def at(cls, table: Sequence[int], position: int) -> "Row":
+    def at(cls, table: Sequence[int], position: int) -> "SeqPages":
         return cls(table, position + _NOTICE_TOKENS >= len(table) * PAGE_TOKENS)
 
 
 class Move(NamedTuple):
-    to: Arrangement
+    to: SlabLayout
     gain: float  # in each step
     copied_pages: int
     scratch_pages: int  # of the allowance, for the layer that is being moved
 
 
 @dataclass
-class Regrouper:
-    now: Arrangement
-    rows: Sequence[Row]
+class SlabCompactor:
+    now: SlabLayout
+    rows: Sequence[SeqPages]
     pool: Pool
     spare_pages: int
     epoch: int
@@ -59,7 +59,7 @@ class Regrouper:
         # Where padding is not to be had, a row is still put together: all of it, or its later part.
         for pages, _ in (run for run in runs if len(self._lanes(run.pages)) > 1):
             later = [page for page in pages if self._lanes([page]) != self._lanes(pages[:1])]
-            groups += [[Run(pages, len(pages))], [Run(later, len(later))]]
+            groups += [[PageRun(pages, len(pages))], [PageRun(later, len(later))]]
         gains = [(self._loss(group), group) for group in groups]
         gains.sort(key=lambda g: (len(g[1]) == 1, -g[0] / sum(run.length for run in g[1])))
         moves = (
@@ -70,18 +70,18 @@ class Regrouper:
         )
         return next(filter(None, moves), None)
 
-    def _own_run(self, row: Row) -> Run:
+    def _own_run(self, row: SeqPages) -> PageRun:
         """The pages that another row reads too stay where they are."""
         pages = [page for page in row.table if self._users[page] == 1]
         length = len(pages) + row.grows
         if self.pool.window:
             length = min(length + (NULL_BLOCK in row.table), self.pool.most_pages(2**40, 1))
-        return Run(pages, max(length, len(pages)))
+        return PageRun(pages, max(length, len(pages)))
 
     def _lanes(self, pages: Sequence[int]) -> set[tuple[Slab, int]]:
         return {self.now.places[page][:2] for page in pages}
 
-    def _loss(self, group: list[Run]) -> float:
+    def _loss(self, group: list[PageRun]) -> float:
         loss, used = 0.0, dict[Slab, list[int]]()
         for run in group:
             slab, lane, _ = self.now.places[run.pages[-1]]
@@ -91,7 +91,7 @@ class Regrouper:
         idle = sum(max(lanes) - min(lanes) + 1 for lanes in used.values()) - len(group)
         return loss + _CALL * (len(used) - 1) + _IDLE_LANE * idle * (idle > len(group))
 
-    def _options(self, group: list[Run]) -> Iterator[Arrangement]:
+    def _options(self, group: list[PageRun]) -> Iterator[SlabLayout]:
         """First into the slab that has most of the rows, which then stay as they are."""
         places, longest = self.now.places, max(run.length for run in group)
         home = Counter(places[run.pages[0]].slab for run in group).most_common(1)[0][0]
@@ -112,10 +112,10 @@ class Regrouper:
                 to.lay(run.pages, slab, lane)
             yield to
 
-    def _is_read(self, arrangement: Arrangement, slab: Slab, lane: int) -> bool:
+    def _is_read(self, arrangement: SlabLayout, slab: Slab, lane: int) -> bool:
         return any(page in self._users for page in arrangement.lane(slab, lane).values())
 
-    def _afford(self, to: Arrangement, group: list[Run], gain: float) -> Move | None:
+    def _afford(self, to: SlabLayout, group: list[PageRun], gain: float) -> Move | None:
         """Take the padding out of what the rows leave behind, and out of idle slabs if need be."""
         now, own = self.now, [page for run in group for page in run.pages]
         homes = {to.places[page].slab for page in own}

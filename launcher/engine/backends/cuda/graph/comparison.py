@@ -11,15 +11,15 @@ from math import inf
 
 import mlx.core as mx
 
+from launcher.engine.backends.cuda.graph.captured_graph import Argument, CapturedGraph, as_array
+from launcher.engine.backends.cuda.graph.lowering import Program
+from launcher.engine.backends.cuda.graph.tracing import Shape, Step, replaced
 from launcher.engine.backends.cuda.kernel import Kernel
-from launcher.engine.backends.cuda.replay.lowering import Program
-from launcher.engine.backends.cuda.replay.recording import Argument, Recording, as_array
-from launcher.engine.backends.cuda.replay.tracing import Shape, Step, replaced
 
 
 def compare(step: Step, program: Program, arguments: Sequence[Argument]) -> tuple[mx.array, float]:
     """The program's result, and its largest relative error. Our kernels run only once."""
-    recording = Recording(program, None, keep_all=True)
+    recording = CapturedGraph(program, None, keep_all=True)
     result = recording(*arguments)
     launches = {launch.call: launch for launch in program.launches}
     errors, calls = list[mx.array](), count()

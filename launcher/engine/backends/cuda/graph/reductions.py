@@ -5,11 +5,11 @@ from math import inf, prod
 
 import mlx.core as mx
 
-from launcher.engine.backends.cuda.replay.indices import Code, Index
-from launcher.engine.backends.cuda.replay.loop import Loop, literal, register_type
-from launcher.engine.backends.cuda.replay.movement import broadcast, gather_axis, strided
-from launcher.engine.backends.cuda.replay.tracing import Operation, Unsupported
-from launcher.engine.backends.cuda.replay.values import (
+from launcher.engine.backends.cuda.graph.indices import Code, Index
+from launcher.engine.backends.cuda.graph.loop import Loop, literal, register_type
+from launcher.engine.backends.cuda.graph.movement import broadcast, gather_axis, strided
+from launcher.engine.backends.cuda.graph.tracing import Operation, Unsupported
+from launcher.engine.backends.cuda.graph.values import (
     Compute,
     NeedsBuffer,
     Operand,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from launcher.engine.backends.cuda.graph.tracing import Unsupported
 from launcher.engine.backends.cuda.kernel import (
     Dimensions,
     Kernel,
@@ -16,7 +17,6 @@ from launcher.engine.backends.cuda.kernel import (
     compile_all,
     loaded_library,
 )
-from launcher.engine.backends.cuda.replay.tracing import Unsupported
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _ASYNCHRONOUS_BYTES = 64 * 1024  # a larger copy from pageable memory may wait for the stream
@@ -27,7 +27,7 @@ class DriverError(RuntimeError):
     pass
 
 
-class Node(NamedTuple):
+class KernelNode(NamedTuple):
     kernel: Kernel
     addresses: Sequence[int]
     scalars: Sequence[int]
@@ -59,7 +59,7 @@ class Graph:
     """Kernels in a chain. From compute capability 9.0 each starts while the one before it runs,
     and holds itself back with `wait_for_inputs`."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[KernelNode]) -> None:
         compile_all(node.kernel for node in nodes)
         stream, graph, self._handle = _stream(), c_void_p(), c_void_p()
         _call("cuGraphCreate", byref(graph), 0)
@@ -97,7 +97,7 @@ def download(address: int, nbytes: int) -> np.ndarray:
     return data
 
 
-def _add(graph: c_void_p, node: Node) -> c_void_p:
+def _add(graph: c_void_p, node: KernelNode) -> c_void_p:
     # Every argument gets 8 bytes, and an int is read from the low four.
     values = np.array([*node.addresses, *node.scalars], np.int64)
     arguments = values.ctypes.data + 8 * np.arange(len(values))

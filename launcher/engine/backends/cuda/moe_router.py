@@ -14,7 +14,7 @@ _TOKENS_IN_ONE_BLOCK = 64
 
 
 @dataclass(frozen=True)
-class Batches:
+class ExpertGroups:
     """`choices` sorted into batches of one expert each, laid out as routing.cuh says."""
 
     choices: mx.array
@@ -25,7 +25,7 @@ class Batches:
         return int(self.table.shape[1] - 2)
 
 
-def group(choices: mx.array, experts: int) -> Batches:
+def group(choices: mx.array, experts: int) -> ExpertGroups:
     rows, capacity = _table_size(choices.size, experts)
     (table,) = _group_kernel(experts)(
         [choices.astype(mx.uint32)],
@@ -34,10 +34,10 @@ def group(choices: mx.array, experts: int) -> Batches:
         [choices.size, rows, capacity],
         (1, 1, 1),
     )
-    return Batches(choices, table)
+    return ExpertGroups(choices, table)
 
 
-def route(logits: mx.array, chosen: int, renormalized: bool) -> tuple[Batches, mx.array]:
+def route(logits: mx.array, chosen: int, renormalized: bool) -> tuple[ExpertGroups, mx.array]:
     """Each token's `chosen` best experts, and their softmax among themselves or among all."""
     *leading, experts = logits.shape
     tokens = logits.size // experts
@@ -50,7 +50,7 @@ def route(logits: mx.array, chosen: int, renormalized: bool) -> tuple[Batches, m
         [tokens, int(renormalized), rows, capacity],
         (blocks, 1, 1),
     )
-    return Batches(choices, table) if blocks == 1 else group(choices, experts), scores
+    return ExpertGroups(choices, table) if blocks == 1 else group(choices, experts), scores
 
 
 def weighted_sum(results: mx.array, scores: mx.array) -> mx.array:

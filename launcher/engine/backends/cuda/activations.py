@@ -7,7 +7,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.switch_layers import SwitchGLU
 
-from launcher.engine.backends.cuda.trial import Floats, agree, answering, noise, run_trial
+from launcher.engine.backends.cuda.pattern_match import Floats, agree, answering, noise, run_trial
 
 PARTS = ("gate_proj", "up_proj", "down_proj")
 
@@ -16,7 +16,7 @@ _SIZES = np.array([1, 4, 1000], np.float32).reshape(3, 1, 1)
 
 
 @dataclass(frozen=True)
-class Gate:
+class GatedActivation:
     """The same function of `gate` and `up`, in CUDA and in NumPy."""
 
     source: str
@@ -28,19 +28,19 @@ def _swish(x: Floats, steepness: float | Floats) -> Floats:
 
 
 GATES = {
-    "swiglu": Gate("swish(gate, 1) * up", lambda gate, up: _swish(gate, 1) * up),
-    "geglu": Gate(
+    "swiglu": GatedActivation("swish(gate, 1) * up", lambda gate, up: _swish(gate, 1) * up),
+    "geglu": GatedActivation(
         "swish(gate, 1.5957691f + 0.0713548f * gate * gate) * up",
         lambda gate, up: _swish(gate, 1.5957691 + 0.0713548 * gate * gate) * up,
     ),
-    "clamped_swiglu": Gate(
+    "clamped_swiglu": GatedActivation(
         "swish(fminf(gate, 7), 1.702f) * (fmaxf(fminf(up, 7), -7) + 1)",
         lambda gate, up: _swish(gate.clip(max=7), 1.702) * (up.clip(-7, 7) + 1),
     ),
 }
 
 
-def gate_of(mlp: nn.Module, inputs: int, hidden: int) -> Gate | None:
+def gate_of(mlp: nn.Module, inputs: int, hidden: int) -> GatedActivation | None:
     """The gate with which the module computes `down(gate(gate_proj(x), up_proj(x)))`, if any."""
     gate, up = noise(0, 2, 3, 1, hidden) * _SIZES
     if isinstance(mlp, SwitchGLU):
