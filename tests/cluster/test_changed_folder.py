@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from launcher.engine.cluster import rank
+from launcher.engine.distributed import rank
 from launcher.engine.protocol.messages import Start
 from launcher.errors import FolderChanged
 from tests.support.plans import plan_for

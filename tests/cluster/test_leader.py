@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from launcher.engine.cluster import wire
-from launcher.engine.cluster.leader import Leader
 from launcher.engine.core.warmup import warm_up
+from launcher.engine.distributed import wire
+from launcher.engine.distributed.driver_engine import DriverEngine
 from launcher.engine.sample.sampler import SamplerOutput
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.settings.sizes import GIB
@@ -45,7 +45,7 @@ def leader(model, batches, **settings):
     executor, others = plain.executor, Others(plain.executor.runner)
     executor.across_ranks = others.forward
     scheduler = Scheduler(plain.scheduler.config, plain.scheduler.capacity)
-    return Leader(
+    return DriverEngine(
         scheduler, executor, plain.memory_monitor, False, peers=others, batches=batches
     ), others
 

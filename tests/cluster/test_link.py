@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from launcher.engine.cluster import link
+from launcher.engine.distributed import process_group
 from launcher.settings.schema import Cluster
 
 
@@ -23,25 +23,25 @@ def interfaces(monkeypatch):
         for name, address in addresses.items()
     }
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: table)
-    monkeypatch.setattr(link.os, "environ", {})
+    monkeypatch.setattr(process_group.os, "environ", {})
 
 
 def test_nccl_takes_the_interface_of_this_nodes_address_unless_the_user_chose(tmp_path):
     cluster = cluster_of("nccl", rank=1)
-    assert link.link_variables(cluster, 1, tmp_path)["NCCL_SOCKET_IFNAME"] == "=enp1"
+    assert process_group.link_variables(cluster, 1, tmp_path)["NCCL_SOCKET_IFNAME"] == "=enp1"
     local = cluster_of("nccl", rank=1, hosts=("127.0.0.1", "127.0.0.2"))
-    assert link.link_variables(local, 1, tmp_path)["NCCL_SOCKET_IFNAME"] == "=lo"
-    link.os.environ["NCCL_SOCKET_IFNAME"] = "ib"
-    assert "NCCL_SOCKET_IFNAME" not in link.link_variables(cluster, 1, tmp_path)
+    assert process_group.link_variables(local, 1, tmp_path)["NCCL_SOCKET_IFNAME"] == "=lo"
+    process_group.os.environ["NCCL_SOCKET_IFNAME"] = "ib"
+    assert "NCCL_SOCKET_IFNAME" not in process_group.link_variables(cluster, 1, tmp_path)
 
 
 @pytest.mark.parametrize(("transport", "seconds"), [("ring", 25), ("nccl", 120)])
 def test_the_time_out_suits_the_transport_and_is_named(monkeypatch, transport, seconds):
     alarms = []
     monkeypatch.setattr(signal, "alarm", alarms.append)
-    monkeypatch.setattr(link.mx.distributed, "init", lambda **options: None)
-    link.open_group(cluster_of(transport), 1)
+    monkeypatch.setattr(process_group.mx.distributed, "init", lambda **options: None)
+    process_group.open_group(cluster_of(transport), 1)
     assert alarms == [seconds, 0]
-    assert f"{transport} links, with a time-out of {seconds} s" in link.opening_notice(
+    assert f"{transport} links, with a time-out of {seconds} s" in process_group.opening_notice(
         cluster_of(transport)
     )

@@ -12,10 +12,10 @@ import mlx.core as mx
 import pytest
 
 from launcher.checkpoint.locate import fingerprint
-from launcher.engine.cluster import wire
-from launcher.engine.cluster.channel import Channel
-from launcher.engine.cluster.link import link_variables
-from launcher.engine.cluster.meeting import Meeting
+from launcher.engine.distributed import wire
+from launcher.engine.distributed.control_channel import ControlChannel
+from launcher.engine.distributed.process_group import link_variables
+from launcher.engine.distributed.rendezvous import Rendezvous
 from launcher.errors import LaunchError, SettingsError
 from launcher.settings.node_list import host_and_port
 from launcher.settings.schema import Cluster
@@ -29,7 +29,7 @@ class Rank:
     def __init__(self, addresses, rank, key="secret", terms=TERMS, **settings):
         self.waits_for, self.lost, self.met, self.stopped = "", SimpleQueue(), Future(), False
         cluster = Cluster(nodes=addresses, rank=rank, key=key, **settings)
-        meeting = Meeting(cluster, terms, self._wait, self.lost.put)
+        meeting = Rendezvous(cluster, terms, self._wait, self.lost.put)
         threading.Thread(target=self._hold, args=[meeting], daemon=True).start()
 
     def _wait(self, reason):
@@ -96,7 +96,7 @@ def test_a_stranger_learns_nothing_and_stops_nobody(rank):
     silent = socket.create_connection(address)
     for data in (b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\x06Beat {", b"\0\0\0\x04\x80\x04N."):
         with socket.create_connection(address) as connection:
-            channel = Channel(connection)
+            channel = ControlChannel(connection)
             channel.expect(wire.Challenge)
             connection.sendall(data)
             with pytest.raises(ConnectionError):
@@ -108,7 +108,7 @@ def test_a_stranger_learns_nothing_and_stops_nobody(rank):
 def test_a_rank_tells_nothing_to_a_host_without_the_key(rank):
     with socket.create_server(host_and_port(rank.addresses[0])) as listener:
         caller = rank(1)
-        channel = Channel(listener.accept()[0])
+        channel = ControlChannel(listener.accept()[0])
         channel.send(wire.Challenge("0" * 64))
         channel.send(wire.Answer(channel.expect(wire.Claim).proof))  # its own proof, given back
         with pytest.raises(SettingsError, match="has another"):

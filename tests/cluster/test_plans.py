@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
-from launcher.engine.cluster.link import link_variables
-from launcher.engine.cluster.terms import differences
+from launcher.engine.distributed.config_fingerprint import differences
+from launcher.engine.distributed.process_group import link_variables
 from launcher.errors import DoesNotFit, SettingsError
 from launcher.planning.cluster import longest_together
 from launcher.planning.costs import estimate_costs

@@ -37,7 +37,7 @@ def main(parent: Parent) -> None:
 
 def _running(order: Start, parent: Parent) -> AbstractContextManager[tuple["Engine", EngineInfo]]:
     if order.plan.cluster:
-        from launcher.engine.cluster.rank import Rank
+        from launcher.engine.distributed.rank import Rank
 
         return Rank(order, _reader(order), parent.send, parent.offer).running()
     from launcher.engine.core.startup import start_engine

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import NoReturn
 
-from launcher.engine.cluster import wire
-from launcher.engine.cluster.channel import Channel
-from launcher.engine.cluster.parts import Part
 from launcher.engine.core.allocator import sync_device
 from launcher.engine.core.capacity_profiler import CapacityProfiler
+from launcher.engine.distributed import wire
+from launcher.engine.distributed.control_channel import ControlChannel
+from launcher.engine.distributed.parallel_runner import ParallelRunner
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 
 
 @dataclass
-class Follower:
-    channel: Channel
-    part: Part
+class RankWorker:
+    channel: ControlChannel
+    part: ParallelRunner
     calibration: CapacityProfiler
     warnings: tuple[str, ...]
     on_ready: Callable[[Capacity], None]
@@ -30,7 +30,7 @@ class Follower:
         executor.runner.layerwise_eval.after_layer = self.on_alive
         while True:
             match order := self.channel.receive(POLL_SECONDS):
-                case wire.Run():
+                case wire.RunPass():
                     self.part.run(order.work(), self._tokens)
                     executor.allocator.count_step()
                 case wire.Prepare():

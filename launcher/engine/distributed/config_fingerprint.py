@@ -11,7 +11,7 @@ from launcher.planning.plan import Plan
 _SHOWN = 4
 
 
-def terms_of(plan: Plan, folder: Path) -> dict[str, str]:
+def config_fingerprint(plan: Plan, folder: Path) -> dict[str, str]:
     """Models are compared by their contents, since each machine may keep them elsewhere."""
     assert plan.cluster
     shape = plan.fit.model_spec

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from launcher.engine.cluster.addresses import interface_of, resolve
+from launcher.engine.distributed.addresses import interface_of, resolve
 from launcher.errors import LaunchError
 from launcher.settings.schema import Cluster
 

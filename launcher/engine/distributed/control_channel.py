@@ -9,7 +9,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from launcher.engine.cluster import wire
+from launcher.engine.distributed import wire
 from launcher.settings.sizes import KIB, MIB
 
 M = TypeVar("M")
@@ -20,7 +20,7 @@ _GREETING_SECONDS = 5
 _BEATS = 5  # in one timeout
 
 
-class Channel:
+class ControlChannel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection

@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from launcher.engine.cluster import wire
-from launcher.engine.cluster.addresses import resolve
-from launcher.engine.cluster.channel import Channel
-from launcher.engine.cluster.terms import differences
+from launcher.engine.distributed import wire
+from launcher.engine.distributed.addresses import resolve
+from launcher.engine.distributed.config_fingerprint import differences
+from launcher.engine.distributed.control_channel import ControlChannel
 from launcher.errors import LaunchError, Problem, SettingsError
 from launcher.settings.node_list import host_and_port
 from launcher.settings.schema import Cluster
@@ -26,21 +26,21 @@ _SAME_KEY = "Set the same LAUNCH_CLUSTER__KEY on every node."
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     cluster: Cluster
     terms: Mapping[str, str]
     on_wait: Callable[[str], None]  # called again and again, with what it waits for
     on_lost: Callable[[str], None]  # from another thread, at any time from now on
 
-    def hold(self) -> tuple[list[Channel], int]:
+    def hold(self) -> tuple[list[ControlChannel], int]:
         """This rank's channels, in the order of their ranks, and rank 0's port for tensors."""
         return self._join() if self.cluster.rank else self._gather()
 
-    def _gather(self) -> tuple[list[Channel], int]:
-        ranks, joined = range(1, len(self.cluster.nodes)), dict[int, Channel]()
+    def _gather(self) -> tuple[list[ControlChannel], int]:
+        ranks, joined = range(1, len(self.cluster.nodes)), dict[int, ControlChannel]()
         faults, places = dict[int, str](), threading.BoundedSemaphore(_MAX_GREETINGS)
 
-        def admit(channel: Channel) -> None:
+        def admit(channel: ControlChannel) -> None:
             with suppress(OSError, ValueError):
                 rank, fault = self._greet(channel)
                 faults[rank if rank in ranks else 0] = fault
@@ -56,7 +56,7 @@ class Meeting:
                 names = (self.cluster.name(rank) + faults.get(rank, "") for rank in missing)
                 self.on_wait(f"Waiting for {' and for '.join(names)}.")
                 with suppress(OSError):
-                    channel = Channel(listener.accept()[0])
+                    channel = ControlChannel(listener.accept()[0])
                     if places.acquire(blocking=False):
                         threading.Thread(target=admit, args=[channel], daemon=True).start()
                     else:
@@ -67,7 +67,7 @@ class Meeting:
             channel.send(wire.Open(port))
         return [joined[rank] for rank in ranks], port
 
-    def _greet(self, channel: Channel) -> tuple[int, str]:
+    def _greet(self, channel: ControlChannel) -> tuple[int, str]:
         """The caller's rank, and why it may not join."""
         channel.send(wire.Challenge(nonce := secrets.token_hex(32)))
         claim = channel.expect(wire.Claim)
@@ -80,7 +80,7 @@ class Meeting:
         fault = differences(theirs, self.terms, 0)
         return claim.rank, fault and f", which differs: {fault}"
 
-    def _join(self) -> tuple[list[Channel], int]:
+    def _join(self) -> tuple[list[ControlChannel], int]:
         self._bind().close()  # the address is this machine's, and its port is free for the link
         while not (channel := self._call()):
             self.on_wait(f"Waiting for {self.cluster.name(0)}.")
@@ -90,13 +90,13 @@ class Meeting:
             self.on_wait("Joined rank 0. Waiting for the other ranks.")
         return [channel], message.port
 
-    def _call(self) -> Channel | None:
+    def _call(self) -> ControlChannel | None:
         address = host_and_port(self.cluster.nodes[0]["address"])
         connection = socket.socket()
         try:
             connection.settimeout(2)
             connection.connect(address)
-            self._introduce(channel := Channel(connection))
+            self._introduce(channel := ControlChannel(connection))
         except (OSError, ValueError):
             connection.close()
             return None
@@ -105,7 +105,7 @@ class Meeting:
             raise
         return channel
 
-    def _introduce(self, channel: Channel) -> None:
+    def _introduce(self, channel: ControlChannel) -> None:
         rank, first = self.cluster.rank or 0, self.cluster.name(0)
         nonces = channel.expect(wire.Challenge).nonce, secrets.token_hex(32)
         channel.send(wire.Claim(rank, nonces[1], self._proof(rank, *nonces)))
@@ -122,7 +122,7 @@ class Meeting:
         key = (self.cluster.key or "").encode(errors="surrogateescape")
         return hmac.new(key, " ".join([str(speaker), *nonces]).encode(), "sha256").hexdigest()
 
-    def _watch(self, rank: int, channel: Channel) -> None:
+    def _watch(self, rank: int, channel: ControlChannel) -> None:
         name = self.cluster.name(rank).capitalize()
         channel.watch(self.cluster.timeout, lambda fate: self.on_lost(f"{name} {fate}"))
 

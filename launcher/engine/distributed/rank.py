@@ -13,20 +13,20 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NoReturn
 
-from launcher.engine.cluster import wire
-from launcher.engine.cluster.channel import Channel
-from launcher.engine.cluster.follower import Follower
-from launcher.engine.cluster.leader import Leader
-from launcher.engine.cluster.link import open_group, opening_notice
-from launcher.engine.cluster.meeting import Meeting
-from launcher.engine.cluster.parts import PARTS, Part
-from launcher.engine.cluster.peers import Peers
-from launcher.engine.cluster.ring_buffers import returning_buffers
-from launcher.engine.cluster.rooms import SharedRoom
-from launcher.engine.cluster.terms import terms_of
 from launcher.engine.core.capacity_profiler import CapacityProfiler
 from launcher.engine.core.engine import Engine
 from launcher.engine.core.startup import finish_engine, load_executor
+from launcher.engine.distributed import wire
+from launcher.engine.distributed.capacity import ClusterCapacity
+from launcher.engine.distributed.config_fingerprint import config_fingerprint
+from launcher.engine.distributed.control_channel import ControlChannel
+from launcher.engine.distributed.driver_engine import DriverEngine
+from launcher.engine.distributed.parallel_runner import PARTS, ParallelRunner
+from launcher.engine.distributed.process_group import open_group, opening_notice
+from launcher.engine.distributed.rank_worker import RankWorker
+from launcher.engine.distributed.rendezvous import Rendezvous
+from launcher.engine.distributed.ring_buffers import returning_buffers
+from launcher.engine.distributed.worker_group import WorkerGroup
 from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.messages import Start, Update, Waiting
@@ -57,7 +57,7 @@ class Rank:
         """
         self._order, self._read, self._tell, self._offer = order, read, tell, offer
         self._reason = ""
-        self._channels: list[Channel] = []
+        self._channels: list[ControlChannel] = []
         self._ending, self._told = threading.Lock(), 0.0
 
     @contextmanager
@@ -82,8 +82,8 @@ class Rank:
         check_unchanged(
             folders[0], plan.fit.model_spec
         )  # or the others would find our terms differ
-        cluster, terms = plan.settings.cluster, terms_of(plan, folders[0])
-        self._channels, port = Meeting(cluster, terms, self._wait, self._lose).hold()
+        cluster, terms = plan.settings.cluster, config_fingerprint(plan, folders[0])
+        self._channels, port = Rendezvous(cluster, terms, self._wait, self._lose).hold()
         self._wait(opening_notice(cluster))
         with returning_buffers() if returns_buffers(cluster, plan.hardware) else nullcontext():
             group = open_group(cluster, port)
@@ -101,33 +101,33 @@ class Rank:
         return self._lead(part, calibration, warnings)
 
     def _follow(
-        self, part: Part, calibration: CapacityProfiler, warnings: tuple[str, ...]
+        self, part: ParallelRunner, calibration: CapacityProfiler, warnings: tuple[str, ...]
     ) -> NoReturn:
         def ready(room: Capacity) -> None:
             self._tell(EngineInfo(room, {}, {}, {}))
 
         warnings += tuple(part.runner.graph_runner.warnings if part.runner.graph_runner else ())
-        Follower(self._channels[0], part, calibration, warnings, ready, self._alive).follow()
+        RankWorker(self._channels[0], part, calibration, warnings, ready, self._alive).follow()
 
     def _lead(
-        self, part: Part, calibration: CapacityProfiler, warnings: tuple[str, ...]
+        self, part: ParallelRunner, calibration: CapacityProfiler, warnings: tuple[str, ...]
     ) -> tuple[Engine, EngineInfo]:
         plan, executor = calibration.plan, calibration.executor
-        peers, others = Peers(self._channels, part, self._alive), list[wire.Measured]()
+        peers, others = WorkerGroup(self._channels, part, self._alive), list[wire.Measured]()
         executor.across_ranks, limits = peers.forward, SchedulerConfig.of(plan.settings)
 
         def build(own: Capacity) -> Engine:
             others[:] = peers.measure()
             for rank, each in enumerate(others, 1):
                 part.check_suits(each.stores, plan.settings.cluster.name(rank))
-            room = SharedRoom.across(plan, own, others)
+            room = ClusterCapacity.across(plan, own, others)
             room.check_holds(plan.fit.short_context)
             peers.scales, cached = room.costs.scales[1:], limits.prompt_cache_bytes
             if plan.merged.set_by_user("prompt_cache.limit"):
                 cached = room.costs.count_cap(cached)
             scheduler = Scheduler(replace(limits, prompt_cache_bytes=cached), room)
             batches = plan.settings.cluster.batches or 1
-            return Leader(
+            return DriverEngine(
                 scheduler, executor, calibration.memory_monitor, False, peers=peers, batches=batches
             )
 

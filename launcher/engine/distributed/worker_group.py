@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from launcher.engine.cluster import wire
-from launcher.engine.cluster.channel import Channel
-from launcher.engine.cluster.parts import Part
+from launcher.engine.distributed import wire
+from launcher.engine.distributed.control_channel import ControlChannel
+from launcher.engine.distributed.parallel_runner import ParallelRunner
 from launcher.engine.model.runner import ForwardOutput
 from launcher.engine.protocol.scheduler_output import ScheduledSeq, SchedulerOutput
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 
 
 @dataclass
-class Peers:
-    channels: Sequence[Channel]  # of rank 1 and up
-    part: Part  # rank 0's own
+class WorkerGroup:
+    channels: Sequence[ControlChannel]  # of rank 1 and up
+    part: ParallelRunner  # rank 0's own
     on_wait: Callable[[], None]
 
     def __post_init__(self) -> None:
@@ -52,7 +52,7 @@ class Peers:
 
     def announce(self, work: Sequence[ScheduledSeq]) -> None:
         """Of work that `forward` will be given later, in this order. `feed` must come next."""
-        self._order(wire.Run.of(work))
+        self._order(wire.RunPass.of(work))
         self._announced += 1
 
     def feed(self, work: Sequence[ScheduledSeq]) -> None:
@@ -71,7 +71,7 @@ class Peers:
         if self._announced:
             self._announced -= 1
         else:
-            self._order(wire.Run.of(work))
+            self._order(wire.RunPass.of(work))
             self._order(wire.Feed(tokens))
         return self.part.run(work, lambda: tokens)
 
@@ -79,7 +79,7 @@ class Peers:
         for channel in reversed(self.channels):  # a pipeline begins at the last rank
             self._send(channel, order)
 
-    def _send(self, channel: Channel, message: wire.Message) -> None:
+    def _send(self, channel: ControlChannel, message: wire.Message) -> None:
         self.part.counts.update(order_bytes=channel.send(message))
 
 

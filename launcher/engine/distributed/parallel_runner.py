@@ -16,7 +16,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.cluster.staging import Staging
+from launcher.engine.distributed.staging import Staging
 from launcher.engine.model.runner import ForwardOutput, ModelRunner
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.errors import LaunchError
@@ -25,7 +25,7 @@ Tokens = Callable[[], list[int]]  # waits for all of a pass's
 
 
 @dataclass
-class Part(ABC):
+class ParallelRunner(ABC):
     runner: ModelRunner
     group: Any
     counts: Counter[str]
@@ -53,7 +53,7 @@ class Part(ABC):
         """All of the work wants logits, or none of it does."""
 
 
-class PipelinePart(Part):
+class PipelineRunner(ParallelRunner):
     """Hidden states go from each rank to the one below it."""
 
     def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> ForwardOutput:
@@ -93,7 +93,7 @@ class PipelinePart(Part):
         return data
 
 
-class TensorPart(Part):
+class TensorParallelRunner(ParallelRunner):
     """Every rank evaluates the same graph, so that their sums meet in the same order."""
 
     @staticmethod
@@ -121,4 +121,7 @@ class TensorPart(Part):
         return computed
 
 
-PARTS: dict[str, type[Part]] = {"pipeline": PipelinePart, "tensor": TensorPart}
+PARTS: dict[str, type[ParallelRunner]] = {
+    "pipeline": PipelineRunner,
+    "tensor": TensorParallelRunner,
+}

@@ -123,14 +123,14 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunPass:
     """One pass. Its `Feed` is the next order, so a rank can get ready while tokens are sampled."""
 
     rows: list[Row]
     wants_logits: bool
 
     @classmethod
-    def of(cls, work: Sequence[ScheduledSeq]) -> "Run":
+    def of(cls, work: Sequence[ScheduledSeq]) -> "RunPass":
         rows = [
             Row(len(w.tokens), w.num_draft_tokens, w.position, _table(w.block_table)) for w in work
         ]
@@ -156,7 +156,7 @@ class Feed:
 Message = (
     (Challenge | Claim | Answer | Terms | Open)
     | (Beat | Failed | Ceiling)
-    | (Measure | Measured | Prepare | Run | Feed)
+    | (Measure | Measured | Prepare | RunPass | Feed)
 )
 _KINDS = {kind.__name__.encode(): kind for kind in get_args(Message)}
 

@@ -10,8 +10,8 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from launcher.engine.cluster.peers import Peers
 from launcher.engine.core.engine import Engine
+from launcher.engine.distributed.worker_group import WorkerGroup
 from launcher.engine.protocol.request import EngineOutput
 from launcher.engine.protocol.scheduler_output import (
     ModelRunnerOutput,
@@ -28,8 +28,8 @@ class _Batch(NamedTuple):
 
 
 @dataclass
-class Leader(Engine):
-    peers: Peers = field(kw_only=True)
+class DriverEngine(Engine):
+    peers: WorkerGroup = field(kw_only=True)
     batches: int = field(kw_only=True)
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from launcher.engine.cluster import wire
+from launcher.engine.distributed import wire
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.request import Failure
 from launcher.planning.fit import longest
@@ -13,14 +13,16 @@ from launcher.settings.schema import Memory
 
 
 @dataclass(frozen=True)
-class SharedRoom(Capacity):
+class ClusterCapacity(Capacity):
     """Its bytes are counted as `TightestCosts` does, so messages give one node's real ones."""
 
     costs: TightestCosts
     nodes: Sequence[Capacity] = field(kw_only=True)
 
     @classmethod
-    def across(cls, plan: Plan, own: Capacity, others: Sequence[wire.Measured]) -> "SharedRoom":
+    def across(
+        cls, plan: Plan, own: Capacity, others: Sequence[wire.Measured]
+    ) -> "ClusterCapacity":
         assert plan.cluster
         rooms = [own]
         for node, told in zip(plan.cluster.nodes[1:], others, strict=True):
