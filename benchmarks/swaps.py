@@ -24,9 +24,9 @@ from tempfile import TemporaryDirectory
 import httpx
 
 from launcher import Plan, make_plan
-from launcher.engine.children.child import ask
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge, process_tree
+from launcher.ipc.child import ask
 from launcher.settings.sizes import GIB, MIB
 from launcher.tuning.servers import own_server
 
@@ -120,7 +120,7 @@ def main() -> None:
     parser.add_argument("--model")
     arguments = parser.parse_args()
     with TemporaryDirectory() as root:
-        writer, order = "launcher.engine.children.model_writer", (Path(root), "float32")
+        writer, order = "launcher.engine.entrypoints.model_writer", (Path(root), "float32")
         model = arguments.model or str(ask(writer, order, os.environ)[1])
         result = measure(model, arguments.swaps)
     print(json.dumps(result, indent=2))

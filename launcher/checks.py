@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from launcher.engine.children.queries import device_facts, model_sizer
+from launcher.engine.entrypoints.queries import device_facts, model_sizer
 from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
 from launcher.hardware.detect import simulate
 from launcher.planner import SIZING_SKIPPED, Planner

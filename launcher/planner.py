@@ -8,7 +8,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from launcher.engine.children.queries import device_facts, model_sizer
+from launcher.engine.entrypoints.queries import device_facts, model_sizer
 from launcher.errors import Problem, SettingsError
 from launcher.hardware.detect import detect, own_profile, simulate, this_host
 from launcher.hardware.machine import Hardware

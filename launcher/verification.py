@@ -13,8 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
 from launcher.diagnosis import PERSONAL_TOPICS, Check
-from launcher.engine.children.child import Child, ask
 from launcher.errors import LaunchError
+from launcher.ipc.child import Child, ask
 from launcher.planner import Planner
 from launcher.planning import ledger
 from launcher.planning.plan import Plan
@@ -43,7 +43,9 @@ def verify(environ: Mapping[str, str], progress: Progress) -> list[Check]:
     fitting = (planner.hardware.available_bytes or 0) // _KIND_BYTES
     workers = max(min(os.cpu_count() or 1, fitting), 1)
     with TemporaryDirectory() as root, ExitStack() as servers:
-        kinds, served = ask("launcher.engine.children.model_writer", (Path(root), dtype), environ)
+        kinds, served = ask(
+            "launcher.engine.entrypoints.model_writer", (Path(root), dtype), environ
+        )
         planner_of = {
             name: _with(planner, {"model.name": str(each)}) for name, each in kinds.items()
         }
@@ -102,7 +104,7 @@ def _caught(topic: str, find: Callable[[], Iterator[Check]]) -> list[Check]:
 def _compare(kind: str, planner: Planner, tolerance: float) -> Iterator[Check]:
     plan = _with(planner, {"batch.parallel": 4}).plan()
     plan.check_runs()
-    with Child("launcher.engine.children.verifier", plan.engine_environ) as child:
+    with Child("launcher.engine.entrypoints.verifier", plan.engine_environ) as child:
         child.send(plan)
         errors, warnings = child.receive(_KIND_SECONDS)
     figures = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())

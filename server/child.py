@@ -1,6 +1,6 @@
 """A child that serves the Plan that it is sent."""
 
-from launcher.engine.children.parent import Parent
+from launcher.ipc.parent import Parent
 from server.run import serve
 
 

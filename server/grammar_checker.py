@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect
 
-from launcher.engine.children.child import Child, ChildEnded
 from launcher.hardware.gauge import rss_bytes
+from launcher.ipc.child import Child, ChildEnded
 from launcher.planning.grammars import MAX_COMPILE_SECONDS, Grammar, lexer_state_limit
 from launcher.settings.sizes import MIB, format_size
 from launcher.text.grammar import GrammarSpec, build_grammar
@@ -110,7 +110,7 @@ class GrammarChecker:
         if self._child and self._child.process.poll() is not None:
             self._end_child()
         if not self._child:
-            child = Child("launcher.engine.children.grammar_checker", os.environ)
+            child = Child("launcher.engine.entrypoints.grammar_checker", os.environ)
             child.send(self._memory_limit)
             _, self._idle_bytes = child.receive()
             self._child = child

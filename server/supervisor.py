@@ -13,11 +13,11 @@ from typing import Any
 
 import psutil
 
-from launcher.engine.children.child import LENGTH, Child, frame
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Submit, Update, Waiting
 from launcher.engine.protocol.request import EngineOutput, Failure, FailureCode, Request
 from launcher.engine.protocol.stats import EngineInfo, EngineStats
 from launcher.errors import FolderChanged, LaunchError, RankLost, SettingsError
+from launcher.ipc.child import LENGTH, Child, frame
 from launcher.planning.ledger import OVERHEAD
 
 BACK_OFF_SECONDS = (0.5, 1, 2, 4)  # one more failure in a row ends the server
@@ -134,7 +134,7 @@ class Supervisor:
 
     async def _run_engine(self, start: Start) -> LaunchError:
         environ, self._loaded = start.plan.engine_environ, False
-        with Child("launcher.engine.children.worker", environ, quiet=False) as child:
+        with Child("launcher.engine.entrypoints.worker", environ, quiet=False) as child:
             self.pid = child.process.pid
             reader, writer = await asyncio.open_connection(sock=child.socket.dup())
             writer.write(frame(start))

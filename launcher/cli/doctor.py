@@ -22,7 +22,7 @@ def doctor(verify: bool, as_json: bool) -> None:
     """Find what is wrong with this machine, and print each fix. It changes nothing."""
     from launcher.cli.render import console
     from launcher.diagnosis import diagnose, large_processes, other_launches
-    from launcher.engine.children.queries import device_facts
+    from launcher.engine.entrypoints.queries import device_facts
     from launcher.hardware.detect import detect, this_host
 
     host = this_host(device_facts(os.environ))

@@ -32,8 +32,8 @@ def generate(
 ) -> None:
     """Answer one prompt in the terminal, on the same engine. A PROMPT of - reads stdin."""
     from launcher.cli.render import announce
-    from launcher.engine.children.parent import shun_pytorch
     from launcher.generator import Generator
+    from launcher.ipc.parent import shun_pytorch
     from launcher.neighbours import hold_budget
 
     data = sys.stdin.buffer.read() if prompt == "-" else os.fsencode(prompt)

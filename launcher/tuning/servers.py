@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from launcher.checkpoint import fetch_models
-from launcher.engine.children.child import Child
 from launcher.errors import LaunchError
+from launcher.ipc.child import Child
 from launcher.planning.plan import Plan
 from launcher.tuning.client import Client
 from launcher.tuning.monitor import Monitor
@@ -51,7 +51,7 @@ def stock_server(plan: Plan) -> Iterator[Target]:
         arguments.append("--trust-remote-code")
     client = Client(f"http://127.0.0.1:{port}", model="default_model")
     with _running(
-        STOCK, "launcher.engine.children.stock_server", arguments, plan, client
+        STOCK, "launcher.engine.entrypoints.stock_server", arguments, plan, client
     ) as target:
         yield target
 

@@ -11,9 +11,9 @@ from random import Random
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from launcher.engine.children.child import Child, ChildEnded
 from launcher.errors import LaunchError
 from launcher.hardware.gauge import Reading
+from launcher.ipc.child import Child, ChildEnded
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import MIB, format_size
 from launcher.tuning.bench import Progress
@@ -200,7 +200,7 @@ def _memory_hog(plan: Plan, wanted: bool) -> Iterator[Callable[[int], None]]:
         yield lambda _: None
         return
     floor = max(plan.settings.memory.host_reserve // 2, MIN_FLOOR_BYTES)
-    with Child("launcher.engine.children.memory_hog", plan.engine_environ) as child:
+    with Child("launcher.engine.entrypoints.memory_hog", plan.engine_environ) as child:
 
         def tell(message: object) -> None:
             try:

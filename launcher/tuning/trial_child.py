@@ -7,11 +7,11 @@ from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING
 
-from launcher.engine.children.parent import Parent
 from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.protocol.request import Request
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
+from launcher.ipc.parent import Parent
 from launcher.planning.plan import Plan
 from launcher.tuning.results import Sample
 from launcher.tuning.workloads import Ask

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from launcher.checkpoint import fetch_models
-from launcher.engine.children.child import Child
 from launcher.errors import LaunchError
+from launcher.ipc.child import Child
 from launcher.planning.plan import Plan
 from launcher.tuning.monitor import Monitor
 from launcher.tuning.results import Round

@@ -12,14 +12,14 @@ import psutil
 import tomli_w
 
 from launcher.checkpoint import fetch_models
-from launcher.engine.children.child import Child
 from launcher.engine.protocol.messages import Cancel, Start, Submit
 from launcher.engine.protocol.stats import EngineInfo
+from launcher.ipc.child import Child
 from launcher.text.codec import Codec
 from tests.support.commands import LAUNCH, Server, environment, eventually
 from tests.support.plans import plan_for
 
-WORKER = "launcher.engine.children.worker"
+WORKER = "launcher.engine.entrypoints.worker"
 
 
 def free_addresses(count):

@@ -1,6 +1,6 @@
 """An engine process whose CUDA kernels run in the emulator."""
 
-from launcher.engine.children import worker
+from launcher.engine.entrypoints import worker
 from tests.support import cuda_emulator
 
 

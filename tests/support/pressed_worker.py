@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.engine.children import worker
+from launcher.engine.entrypoints import worker
 from launcher.hardware import machine
 from launcher.hardware.gauge import Reading
 

@@ -34,6 +34,8 @@ def pose_as_metal():
 
 
 detect.this_host = this_host
-if {"launcher.engine.children.device_info", "launcher.engine.children.worker"} & {*sys.orig_argv}:
+if {"launcher.engine.entrypoints.device_info", "launcher.engine.entrypoints.worker"} & {
+    *sys.orig_argv
+}:
     with suppress(ImportError):
         pose_as_metal()

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from launcher.engine.children.child import ChildEnded, ask
 from launcher.errors import LaunchError, Problem, SettingsError
+from launcher.ipc.child import ChildEnded, ask
 from launcher.planning.plan import Sizer
 from launcher.planning.shape import ModelShape
 from launcher.settings.schema import Settings
@@ -13,7 +13,7 @@ from launcher.settings.schema import Settings
 
 def device_facts(environ: Mapping[str, str]) -> dict[str, Any]:
     try:
-        return dict(ask("launcher.engine.children.device_info", None, _without_mlx(environ)))
+        return dict(ask("launcher.engine.entrypoints.device_info", None, _without_mlx(environ)))
     except LaunchError as error:
         return {"error": str(error)}
 
@@ -24,7 +24,7 @@ def model_sizer(environ: Mapping[str, str], bits: int | None = None) -> Sizer:
     @cache
     def shapes(**question: object) -> list[ModelShape]:
         try:
-            return list(ask("launcher.engine.children.sizer", question, _without_mlx(environ)))
+            return list(ask("launcher.engine.entrypoints.sizer", question, _without_mlx(environ)))
         except (ChildEnded, SettingsError):
             raise
         except LaunchError as error:

@@ -24,7 +24,7 @@ LENGTH = struct.Struct("!Q")
 
 _BOOT = (
     "import sys; sys.path.append(sys.argv[1]);"
-    "from launcher.engine.children.parent import run; run(sys.argv[2], int(sys.argv[3]))"
+    "from launcher.ipc.parent import run; run(sys.argv[2], int(sys.argv[3]))"
 )
 
 

@@ -12,8 +12,8 @@ import threading
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from launcher.engine.children.child import frame, read_message
 from launcher.errors import LaunchError
+from launcher.ipc.child import frame, read_message
 
 _PR_SET_PDEATHSIG = 1
 

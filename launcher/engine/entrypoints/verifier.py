@@ -3,10 +3,10 @@
 import os
 
 from launcher.checkpoint import fetch_models
-from launcher.engine.children.parent import Parent
 from launcher.engine.core.process_setup import prepare_process
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
+from launcher.ipc.parent import Parent
 
 
 def main(parent: Parent) -> None:

@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
-from launcher.engine.children.parent import Parent
 from launcher.engine.verification.models import write_models
+from launcher.ipc.parent import Parent
 
 
 def main(parent: Parent) -> None:

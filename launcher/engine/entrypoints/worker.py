@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from launcher import progress
-from launcher.engine.children.parent import Parent
 from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.protocol.messages import Cancel, Start, Stop, Update
 from launcher.engine.protocol.stats import EngineInfo
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import Reading, make_gauge
+from launcher.ipc.parent import Parent
 
 if TYPE_CHECKING:
     from launcher.engine.core.engine import Engine

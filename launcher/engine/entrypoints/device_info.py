@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from launcher.engine.children.parent import Parent
+from launcher.ipc.parent import Parent
 
 
 def main(parent: Parent) -> None:

@@ -4,7 +4,7 @@ import sys
 
 from mlx_lm import server
 
-from launcher.engine.children.parent import Parent
+from launcher.ipc.parent import Parent
 
 
 def main(parent: Parent) -> None:

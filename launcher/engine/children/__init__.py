@@ -1,1 +1,0 @@
-"""The engine's child processes, and the one way to start a child and talk to it."""

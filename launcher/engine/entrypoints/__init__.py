@@ -1,0 +1,1 @@
+"""The child processes, each a module with a `main(parent)`."""
