@@ -27,7 +27,7 @@ from launcher.planner import Planner
 from launcher.settings.sizes import GIB
 from launcher.tuning.client import Client
 from launcher.tuning.servers import free_ports
-from launcher.tuning.workloads import Ask
+from launcher.tuning.workloads import BenchRequest
 
 ONE, TWO, STOCK = "one rank", "two ranks", "mlx-lm on two ranks"
 # Assumed for one TCP stream: bytes a second, and the seconds of a round trip.
@@ -92,7 +92,7 @@ def start_stock(servers: Servers, model: str) -> Client:
     return Client(f"http://127.0.0.1:{port}", model="default_model")
 
 
-def rate(servers: Servers, client: Client, asks: list[Ask], seed: str) -> float:
+def rate(servers: Servers, client: Client, asks: list[BenchRequest], seed: str) -> float:
     samples, seconds = client.burst(asks, seed)
     if failed := [sample.detail for sample in samples if sample.outcome != "ok"]:
         raise servers.failure(failed[0])
@@ -109,7 +109,7 @@ def counters(client: Client) -> list[float]:
 def report_traffic(servers: Servers, client: Client, tokens: int, split: str) -> None:
     """Of one row that decodes. Between two ranks a sum is one round trip, and so is a pass."""
     before = counters(client)
-    step = 1 / rate(servers, client, [Ask(1, tokens)], "traffic")
+    step = 1 / rate(servers, client, [BenchRequest(1, tokens)], "traffic")
     transfers, tensors, orders, waited, made = (
         b - a for a, b in zip(before, counters(client), strict=True)
     )
@@ -153,7 +153,7 @@ def main() -> None:
         )
 
         def compare(clients: dict[str, Client], count: int) -> dict[str, float]:
-            asks = [Ask(options.prompt_tokens, options.max_tokens)] * count
+            asks = [BenchRequest(options.prompt_tokens, options.max_tokens)] * count
             rounds = [
                 [rate(servers, client, asks, f"{count} {number}") for client in clients.values()]
                 for number in range(1 + options.rounds)

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from launcher.errors import DoesNotFit, LaunchError, SettingsError
 
 if TYPE_CHECKING:
-    from launcher.generator import Generator
+    from launcher.api import Generator
     from launcher.planner import make_plan
-    from launcher.planning.document import explain
     from launcher.planning.plan import Plan
+    from launcher.reports.explain import explain
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,9 +29,9 @@ __all__ = [
 
 # Imported on first use, so that a child process pays only for what it needs.
 _HOMES = {
-    "Generator": "launcher.generator",
+    "Generator": "launcher.api",
     "Plan": "launcher.planning.plan",
-    "explain": "launcher.planning.document",
+    "explain": "launcher.reports.explain",
     "make_plan": "launcher.planner",
 }
 

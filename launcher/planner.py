@@ -12,15 +12,15 @@ from launcher.engine.entrypoints.queries import device_facts, model_sizer
 from launcher.errors import Problem, SettingsError
 from launcher.hardware.detect import detect, own_profile, simulate, this_host
 from launcher.hardware.machine import Hardware
-from launcher.neighbours import Neighbour, find_neighbours, overcommitment
-from launcher.planning import cluster_rules
-from launcher.planning.cluster import Seat, plan_cluster
-from launcher.planning.left_out import build_lineup_of_sound
-from launcher.planning.lineup import build_lineup
+from launcher.instances import Instance, find_instances, overcommitment
+from launcher.planning.cluster import rules
+from launcher.planning.cluster.plan import NodeConfig, plan_cluster
+from launcher.planning.multi_model.loadable import plan_loadable_models
+from launcher.planning.multi_model.plan import build_multi_model_plan
 from launcher.planning.plan import Plan, Sizer, build_plan
 from launcher.settings.config import config_layers
 from launcher.settings.layers import PROFILE_VARIABLE, Layer, environment_layers, flag_layer
-from launcher.settings.merge import Merged, merge
+from launcher.settings.merge import ResolvedSettings, merge
 from launcher.settings.node_layers import declared_profile, node_layers, node_profile
 from launcher.settings.profiles import Profile, load_profile, profile_layers
 from launcher.settings.tables import Table, find_tables
@@ -38,7 +38,7 @@ class Planner:
     environ: Mapping[str, str] = field(repr=False)
     sizer: Sizer | None  # None when MLX cannot run here
     only: str | None = None  # the one of the [models] to plan for, alone
-    neighbours: tuple[Neighbour, ...] = ()
+    neighbours: tuple[Instance, ...] = ()
 
     @classmethod
     def gather(
@@ -65,7 +65,7 @@ class Planner:
         )
         hardware = hardware or detect(this_host(device_facts(environ)))
         sizer = None if hardware.mlx_problem else model_sizer(environ)
-        chosen, neighbours = chosen or own_profile(hardware), find_neighbours(hardware, environ)
+        chosen, neighbours = chosen or own_profile(hardware), find_instances(hardware, environ)
         planner = cls(hardware, chosen, layers, environ, sizer, only, tuple(neighbours))
         return planner.simulated() if simulated else planner
 
@@ -76,7 +76,7 @@ class Planner:
         """The same layers on another device of this machine, which picks its own profile."""
         picked = self.profile is own_profile(self.hardware)
         profile = own_profile(hardware) if picked else self.profile
-        neighbours = tuple(find_neighbours(hardware, self.environ))
+        neighbours = tuple(find_instances(hardware, self.environ))
         return replace(self, hardware=hardware, profile=profile, neighbours=neighbours)
 
     def quantized(self, bits: int | None) -> "Planner":
@@ -122,24 +122,26 @@ class Planner:
         elif tables and self.sizer and not self.only:
             build = partial(build, advice=False)
             if leave_out_broken:
-                plan = build_lineup_of_sound(tables, build)
+                plan = plan_loadable_models(tables, build)
             else:
-                plan = build_lineup(tables, build, context, media_tokens, advice)
+                plan = build_multi_model_plan(tables, build, context, media_tokens, advice)
         else:
             plan = build(merged, context=context, media_tokens=media_tokens, advice=advice)
         neighbours = () if plan.hardware.simulated else self.neighbours
         crowding = overcommitment(neighbours, plan.budget.bytes, self.hardware.pool_bytes)
         return replace(plan, warnings=(*plan.warnings, *crowding))
 
-    def _plan_cluster(self, merged: Merged, size_default_model: bool, context: int | None) -> Plan:
+    def _plan_cluster(
+        self, merged: ResolvedSettings, size_default_model: bool, context: int | None
+    ) -> Plan:
         """Only a machine that says which rank it is takes the place of what is declared."""
         nodes, rank = merged["cluster.nodes"], merged["cluster.rank"].value
         if self.tables():
             message = "a cluster serves one model. Use model.name in place of [models]."
             raise SettingsError(Problem(nodes.where, "cluster.nodes", message))
-        cluster_rules.check_rank(merged)
+        rules.check_rank(merged)
 
-        def seat(number: int, own: bool) -> Seat:
+        def seat(number: int, own: bool) -> NodeConfig:
             declared = declared_profile(self.profile, nodes, number)
             is_here = own and rank is not None and not self.hardware.simulated
             node = replace(
@@ -153,7 +155,7 @@ class Planner:
         seats = [seat(number, False) for number in range(len(nodes.value))]
         return plan_cluster(seats, seat(rank or 0, True), context)
 
-    def _seat(self, size_default_model: bool) -> Seat:
+    def _seat(self, size_default_model: bool) -> NodeConfig:
         hardware, profile = self.hardware, self.profile
         (below, own), tables = self._profile_layers(), self.tables()
         first = next((table for table in tables if table.default or self.only), None)
@@ -170,7 +172,7 @@ class Planner:
         if sized and not self.sizer:
             warnings.append(SIZING_SKIPPED)
         if not merged["cluster.nodes"].value:
-            warnings += cluster_rules.check_alone(merged)
+            warnings += rules.check_alone(merged)
         sizer = self.sizer if sized else None
         build = partial(
             build_plan,
@@ -181,7 +183,7 @@ class Planner:
             sizer=sizer,
             warnings=warnings,
         )
-        return Seat(profile.name, hardware, merged, sizer, build)
+        return NodeConfig(profile.name, hardware, merged, sizer, build)
 
     def _profile_layers(self) -> tuple[list[Layer], Profile | None]:
         """And this machine's own profile, if the chosen one is for another kind."""

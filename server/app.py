@@ -17,8 +17,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from launcher.planning.document import explain, with_measurements, with_readings
 from launcher.planning.plan import Plan
+from launcher.reports.explain import explain, with_measurements, with_readings
 from server.api.encoding import json_response
 from server.api.errors import RETRY_SECONDS, ApiError
 from server.api.routes import GENERATING, QUERYING

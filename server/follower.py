@@ -8,7 +8,7 @@ from contextlib import suppress
 from launcher.checkpoint import fetch_models
 from launcher.engine.core.process_setup import trim_heap
 from launcher.engine.protocol.messages import Start
-from launcher.neighbours import hold_budget
+from launcher.instances import hold_budget
 from launcher.planning.plan import Plan
 from server.supervisor import Supervisor
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from launcher.settings.schema import Server, is_loopback
+from launcher.settings.schema import ServerSettings, is_loopback
 from server.api.errors import ApiError
 from server.middleware import send_error
 
@@ -27,7 +27,7 @@ _MAX_QUOTED_CHARACTERS = 200
 log = logging.getLogger("launcher")
 
 
-def origin_regex(settings: Server) -> str:
+def origin_regex(settings: ServerSettings) -> str:
     """Return a regular expression for the origins in `server.cors_origins`."""
     return _wildcard_regex(origin.rstrip("/") for origin in settings.cors_origins)
 
@@ -35,7 +35,7 @@ def origin_regex(settings: Server) -> str:
 class CheckHostAndOrigin:
     """Answer 403 to a request whose `Host` or `Origin` the settings do not allow."""
 
-    def __init__(self, app: ASGIApp, settings: Server) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
         self._origins = re.compile(origin_regex(settings))
         # A rebinding page has no API key, so a key is enough unless the user lists hosts too.

@@ -14,7 +14,7 @@ import uvicorn
 
 from launcher.engine.core.process_setup import return_freed_memory
 from launcher.errors import LaunchError, Problem, SettingsError
-from launcher.neighbours import hold_budget
+from launcher.instances import hold_budget
 from launcher.planning.plan import Plan
 from launcher.settings.schema import UNGUARDED
 from server.app import create_app

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from launcher.planning.fit import QUEUE_BYTES_PER_TOKEN
+from launcher.planning.memory_estimate import QUEUE_BYTES_PER_TOKEN
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import format_size
 from launcher.text.prompt import BadPrompt

@@ -11,7 +11,7 @@ from functools import partial
 from launcher.engine.protocol.messages import Start
 from launcher.errors import DoesNotFit, LaunchError
 from launcher.planning.ledger import LISTENER
-from launcher.planning.plan import Lineup, Member, Plan
+from launcher.planning.plan import ModelEntry, MultiModelPlan, Plan
 from launcher.settings.sizes import format_size
 from server.api.errors import ApiError
 from server.model import Model
@@ -26,7 +26,7 @@ log = logging.getLogger("launcher")
 class SwappedModel(Model):
     among_others = True
 
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: ModelEntry) -> None:
         super().__init__(member.name, member.plan)
         self.seat = Seat(member.name, member.plan.budget.bytes, member.pinned, member.idle_timeout)
         self._fault = member.fault
@@ -64,7 +64,7 @@ class SwappedModel(Model):
 
 
 class Swapper(Models):
-    def __init__(self, plan: Plan, lineup: Lineup) -> None:
+    def __init__(self, plan: Plan, lineup: MultiModelPlan) -> None:
         members = (*lineup.members, *lineup.left_out)
         self._models = {each.name: SwappedModel(each) for each in members}
         default = next(each.name for each in members if each.default)

@@ -17,7 +17,7 @@ from launcher.cli.options import json_option
 @json_option
 def check(files: tuple[str, ...], strict: bool, form: str, as_json: bool) -> None:
     """Validate profiles against the hardware that they declare. It needs no GPU."""
-    from launcher.checks import check_profiles
+    from launcher.reports.check import check_profiles
 
     findings = check_profiles(files, os.environ, strict)
     status = min((each.status for each in findings if each.status), default=0)

@@ -21,7 +21,7 @@ from launcher.cli.options import json_option
 def doctor(verify: bool, as_json: bool) -> None:
     """Find what is wrong with this machine, and print each fix. It changes nothing."""
     from launcher.cli.render import console
-    from launcher.diagnosis import diagnose, large_processes, other_launches
+    from launcher.doctor.checks import diagnose, large_processes, other_launches
     from launcher.engine.entrypoints.queries import device_facts
     from launcher.hardware.detect import detect, this_host
 
@@ -30,10 +30,10 @@ def doctor(verify: bool, as_json: bool) -> None:
     checks = diagnose(host, hardware, os.environ, large_processes(host, hardware))
     checks.append(other_launches(hardware, os.environ))
     if verify:
-        from launcher import verification
+        from launcher.doctor import selftest
 
-        checks += [] if hardware.mlx_problem else verification.verify(os.environ, progress)
-        checks = verification.report(checks)
+        checks += [] if hardware.mlx_problem else selftest.verify(os.environ, progress)
+        checks = selftest.report(checks)
     if as_json:
         click.echo(json.dumps({"schema": 1, "checks": list(map(asdict, checks))}, indent=2))
     else:

@@ -40,7 +40,7 @@ def explain(
     media_tokens: int,
 ) -> None:
     """Print the plan, with every value's source. No weights are loaded."""
-    from launcher.planning.document import explain as describe
+    from launcher.reports.explain import explain as describe
 
     planner = gather_planner(simulate=simulate).quantized(int(bits) if bits else None)
     plan = planner.plan(

@@ -13,8 +13,8 @@ from launcher.cli.options import PlanCommand, gather_planner, one_model, simulat
 def export(target: str, simulate: bool) -> None:
     """Print the plan as another engine's command. Comments list what it cannot enforce."""
     from launcher.cli.render import print_warnings
-    from launcher.planning.export import export as translate
-    from launcher.planning.export import export_warnings
+    from launcher.reports.export import export as translate
+    from launcher.reports.export import export_warnings
 
     planner = one_model(gather_planner(simulate=simulate))
     # These bring their own GPU support, so they get a GPU that our MLX cannot use.

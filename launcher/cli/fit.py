@@ -48,7 +48,7 @@ def _parse_bits(context: click.Context, option: click.Parameter, text: str | Non
 @json_option
 def fit(models: tuple[str, ...], bits: list[int], profiles: tuple[str, ...], as_json: bool) -> None:
     """Print the longest context that each model gets on each machine. No weights are read."""
-    from launcher.survey import survey
+    from launcher.reports.fit import survey
 
     if given_value("model.name"):
         raise click.UsageError("Name the models as arguments, not with --model.")

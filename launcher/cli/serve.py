@@ -31,10 +31,10 @@ def generate(
     prompt: str, max_tokens: int | None, temperature: float | None, seed: int | None
 ) -> None:
     """Answer one prompt in the terminal, on the same engine. A PROMPT of - reads stdin."""
+    from launcher.api import Generator
     from launcher.cli.render import announce
-    from launcher.generator import Generator
+    from launcher.instances import hold_budget
     from launcher.ipc.parent import shun_pytorch
-    from launcher.neighbours import hold_budget
 
     data = sys.stdin.buffer.read() if prompt == "-" else os.fsencode(prompt)
     try:

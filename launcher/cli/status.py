@@ -16,18 +16,18 @@ from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.layers import PROFILE_VARIABLE, environment_layers, flag_layer
 from launcher.settings.merge import merge
 from launcher.settings.profiles import load_profile
-from launcher.settings.schema import Server
+from launcher.settings.schema import ServerSettings
 
 _KEYS = ("server.host", "server.port", "server.api_key")
 _WATCH_SECONDS = 1
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for a server that listens on every address
 
 
-class _Command(PlanCommand):
+class _StatusCommand(PlanCommand):
     left_out = ("only", *(key for key in DECLARATIONS if key not in _KEYS))
 
 
-@click.command(cls=_Command)
+@click.command(cls=_StatusCommand)
 @click.option("--watch", is_flag=True, help="Show it anew every second, until Ctrl-C.")
 @json_option
 def status(watch: bool, as_json: bool) -> None:
@@ -56,7 +56,7 @@ def status(watch: bool, as_json: bool) -> None:
                 click.echo(str(error), err=True)
 
 
-def _server_settings() -> Server:
+def _server_settings() -> ServerSettings:
     """From the layers alone, since a probe of the machine would take memory from the server."""
     name, config = given_value("profile") or os.getenv(PROFILE_VARIABLE), given_value("config")
     flags = {key: value for key in _KEYS if (value := given_value(key)) is not None}
@@ -69,7 +69,7 @@ def _server_settings() -> Server:
     return merge(layers).settings.server
 
 
-def _fetch(server: Server) -> dict[str, Any]:
+def _fetch(server: ServerSettings) -> dict[str, Any]:
     from launcher.tuning.client import Client
 
     host = _LOOPBACK.get(server.host, server.host)

@@ -9,7 +9,7 @@ from launcher.settings.sizes import GIB, KIB, MIB
 
 
 @dataclass(frozen=True)
-class Backend:
+class Platform:
     """How one MLX backend behaves. Generic code reads these facts in place of branching."""
 
     name: str
@@ -28,9 +28,9 @@ class Backend:
 
 _GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
 
-METAL = Backend("metal", _GPU_MODEL, 256 * MIB, 4 * GIB, fused_head_sizes=(64, 72, 80, 96, 128))
-ROCM = Backend("rocm", _GPU_MODEL, GIB, 2 * GIB)
-CUDA = Backend(
+METAL = Platform("metal", _GPU_MODEL, 256 * MIB, 4 * GIB, fused_head_sizes=(64, 72, 80, 96, 128))
+ROCM = Platform("rocm", _GPU_MODEL, GIB, 2 * GIB)
+CUDA = Platform(
     "cuda",
     _GPU_MODEL,
     overhead_bytes=GIB + 256 * MIB,
@@ -45,7 +45,7 @@ CUDA = Backend(
     },
 )
 GB10 = replace(CUDA, graph_ops=20, graph_op_bytes=60 * KIB)  # the host's copy counts too
-CPU = Backend(
+CPU = Platform(
     "cpu",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     overhead_bytes=16 * MIB,
@@ -80,7 +80,7 @@ class Hardware:
     warnings: tuple[str, ...] = ()
 
     @property
-    def backend(self) -> Backend:
+    def backend(self) -> Platform:
         return BACKENDS[self.family]
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from launcher.planning.derive import held_caches
-from launcher.planning.fit import Fit, largest_chunk, longest
+from launcher.planning.memory_estimate import MemoryEstimate, largest_chunk, longest
 from launcher.settings.declarations import DECLARATIONS
-from launcher.settings.merge import Merged
+from launcher.settings.merge import ResolvedSettings
 from launcher.settings.sizes import GIB, MIB
 
 CONTEXT = "--context"  # a change may also shorten the request that was asked about
@@ -18,7 +18,13 @@ Fits = Callable[[Change], bool]
 _LEAST_CONTEXT = 16
 
 
-def advise(fit: Fit, merged: Merged, asked_context: int | None, context: int, fits: Fits) -> str:
+def advise(
+    fit: MemoryEstimate,
+    merged: ResolvedSettings,
+    asked_context: int | None,
+    context: int,
+    fits: Fits,
+) -> str:
     """`context` is the length that must fit, and `fits` tells whether it does after a change."""
     cache = fit.model_spec.cache_bytes(context, fit.min_chunk)
     base: Change = {} if fit.within_kv_budget(context) else {"kv.budget": _mib(cache)}
@@ -36,7 +42,7 @@ def advise(fit: Fit, merged: Merged, asked_context: int | None, context: int, fi
     return "\n  ".join(["Any one of these would fit:", *map(as_flags, changes)])
 
 
-def larger_budgets(fit: Fit, base: Change, fits: Fits) -> Iterator[Change]:
+def larger_budgets(fit: MemoryEstimate, base: Change, fits: Fits) -> Iterator[Change]:
     pool = fit.hardware.pool_bytes
     for key, unit in (("memory.utilization", pool), ("memory.budget_gib", GIB)):
         hundredths = range(fit.budget_bytes * 100 // unit + 1, pool * 100 // unit + 1)
@@ -47,12 +53,14 @@ def larger_budgets(fit: Fit, base: Change, fits: Fits) -> Iterator[Change]:
         yield from _first_that_fits(hundredths, change, fits)
 
 
-def _with_enough_budget(fit: Fit, change: Change, fits: Fits) -> list[Change]:
+def _with_enough_budget(fit: MemoryEstimate, change: Change, fits: Fits) -> list[Change]:
     enough = change if fits(change) else next(larger_budgets(fit, change, fits), None)
     return [enough] if enough else []
 
 
-def _smaller_settings(fit: Fit, merged: Merged, base: Change, fits: Fits) -> Iterator[Change]:
+def _smaller_settings(
+    fit: MemoryEstimate, merged: ResolvedSettings, base: Change, fits: Fits
+) -> Iterator[Change]:
     """What the user fixed is never lowered for them, so lowering it is theirs to do."""
     if held := held_caches(merged):
         yield from _first_that_fits(
@@ -72,7 +80,7 @@ def _smaller_settings(fit: Fit, merged: Merged, base: Change, fits: Fits) -> Ite
         yield from filter(fits, [base | {"model.draft": "none"}])
 
 
-def _fewer_kv_bits(fit: Fit, context: int, base: Change, fits: Fits) -> list[Change]:
+def _fewer_kv_bits(fit: MemoryEstimate, context: int, base: Change, fits: Fits) -> list[Change]:
     """Each try sizes the model again, so it is left out where it cannot help."""
     grows = any(group.kind == "full" and not group.opaque for group in fit.model_spec.caches)
     loads = fit.model_spec.weights_bytes < fit.hardware.pool_bytes
@@ -88,14 +96,16 @@ def _fewer_kv_bits(fit: Fit, context: int, base: Change, fits: Fits) -> list[Cha
     return changes
 
 
-def _all_released(fit: Fit, merged: Merged) -> Change:
+def _all_released(fit: MemoryEstimate, merged: ResolvedSettings) -> Change:
     change: Change = {key: 0 for key, size in held_caches(merged).items() if size}
     if merged.set_by_user("batch.prefill_step") and fit.settings.batch.prefill_step > fit.min_chunk:
         change["batch.prefill_step"] = fit.min_chunk
     return change | ({"model.draft": "none"} if fit.draft else {})
 
 
-def _shorter_context(merged: Merged, asked: int | None, context: int, fits: Fits) -> list[Change]:
+def _shorter_context(
+    merged: ResolvedSettings, asked: int | None, context: int, fits: Fits
+) -> list[Change]:
     promised = merged["kv.max_context"].value if merged.set_by_user("kv.max_context") else None
 
     def change(length: int) -> Change:

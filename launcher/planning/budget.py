@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from launcher.errors import Problem, SettingsError
 from launcher.hardware.machine import Hardware
-from launcher.settings.merge import Merged
+from launcher.settings.merge import ResolvedSettings
 from launcher.settings.sizes import GIB, format_size
 
 EMERGENCY_MARGIN, EMERGENCY_CAP = Fraction("0.05"), Fraction("0.99")
@@ -29,7 +29,9 @@ class Budget:
         return Budget(size, emergency, part, f"{part}, which is from {self.source}")
 
 
-def make_budget(merged: Merged, hardware: Hardware) -> tuple[Merged, Budget, list[str]]:
+def make_budget(
+    merged: ResolvedSettings, hardware: Hardware
+) -> tuple[ResolvedSettings, Budget, list[str]]:
     pool = hardware.pool_bytes
     if not merged.set_by_user("memory.host_reserve"):
         reserve = min(merged["memory.host_reserve"].value, pool // 4)

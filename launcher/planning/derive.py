@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from launcher.errors import Problem, SettingsError
 from launcher.hardware.machine import Hardware
+from launcher.memory.model_spec import MAX_GUESSES, ModelSpec
 from launcher.planning.budget import Budget
-from launcher.planning.fit import Fit, default_max_body, largest_chunk
-from launcher.planning.shape import MAX_GUESSES, ModelShape
+from launcher.planning.memory_estimate import MemoryEstimate, default_max_body, largest_chunk
 from launcher.settings.declarations import DECLARATIONS
-from launcher.settings.merge import Merged
+from launcher.settings.merge import ResolvedSettings
 from launcher.settings.schema import UNGUARDED
 from launcher.settings.sizes import KIB, format_size
 
@@ -29,11 +29,13 @@ _FAST_PATH_NEEDS = (
 )
 
 
-def refuse(merged: Merged, key: str, message: str) -> SettingsError:
+def refuse(merged: ResolvedSettings, key: str, message: str) -> SettingsError:
     return SettingsError(Problem(merged[key].where, key, message))
 
 
-def for_machine(merged: Merged, hardware: Hardware, budget: Budget) -> tuple[Merged, list[str]]:
+def for_machine(
+    merged: ResolvedSettings, hardware: Hardware, budget: Budget
+) -> tuple[ResolvedSettings, list[str]]:
     backend, warnings = hardware.backend, []
     for key, declaration in DECLARATIONS.items():
         backends = declaration.option.backends
@@ -61,7 +63,7 @@ def for_machine(merged: Merged, hardware: Hardware, budget: Budget) -> tuple[Mer
     return merged, warnings
 
 
-def doubtful_values(merged: Merged) -> list[str]:
+def doubtful_values(merged: ResolvedSettings) -> list[str]:
     warnings = [
         f"{merged.name(key)} is only bytes. Did you mean {merged[key].value}GiB?"
         for key, declaration in DECLARATIONS.items()
@@ -80,8 +82,10 @@ def doubtful_values(merged: Merged) -> list[str]:
 
 
 def choose_dtype(
-    merged: Merged, fit_of: Callable[[ModelShape], Fit], shapes: Sequence[ModelShape]
-) -> tuple[Merged, ModelShape]:
+    merged: ResolvedSettings,
+    fit_of: Callable[[ModelSpec], MemoryEstimate],
+    shapes: Sequence[ModelSpec],
+) -> tuple[ResolvedSettings, ModelSpec]:
     """Choose between the checkpoint's own type and, where it was sized too, float32."""
     own, wide = shapes[0], shapes[-1]
     fit = fit_of(wide)
@@ -99,8 +103,8 @@ def choose_dtype(
 
 
 def for_model(
-    merged: Merged, shape: ModelShape, draft: ModelShape | None
-) -> tuple[Merged, list[str]]:
+    merged: ResolvedSettings, shape: ModelSpec, draft: ModelSpec | None
+) -> tuple[ResolvedSettings, list[str]]:
     settings, warnings = merged.settings, []
     if shape.unsupported_reason:
         warnings.append(f"{shape.unsupported_reason} {ROUGH}")
@@ -140,7 +144,7 @@ def for_model(
     return merged, warnings
 
 
-def for_batching(merged: Merged) -> Merged:
+def for_batching(merged: ResolvedSettings) -> ResolvedSettings:
     if not merged["batch.enabled"].value:
         merged = merged.derive("batch.parallel", 1, "batch.enabled is off")
     for key, bound in (
@@ -156,7 +160,7 @@ def for_batching(merged: Merged) -> Merged:
     return merged
 
 
-def for_budget(merged: Merged, fit: Fit) -> Merged:
+def for_budget(merged: ResolvedSettings, fit: MemoryEstimate) -> ResolvedSettings:
     """Shrink what the user left open until it suits the room beside the weights."""
     max_context = fit.longest_context()
     if not merged.set_by_user("kv.max_context"):
@@ -188,8 +192,12 @@ def for_budget(merged: Merged, fit: Fit) -> Merged:
 
 
 def for_caches(
-    merged: Merged, hardware: Hardware, budget_bytes: int, room_bytes: int, spare_bytes: int
-) -> Merged:
+    merged: ResolvedSettings,
+    hardware: Hardware,
+    budget_bytes: int,
+    room_bytes: int,
+    spare_bytes: int,
+) -> ResolvedSettings:
     """`room_bytes` is what an idle engine has, and `spare_bytes` what one request leaves."""
     buffers = {
         f"1/{_BUFFERS_OF_BUDGET} of the budget": budget_bytes // _BUFFERS_OF_BUDGET,
@@ -207,16 +215,16 @@ def for_caches(
     return merged
 
 
-def held_caches(merged: Merged) -> dict[str, int]:
+def held_caches(merged: ResolvedSettings) -> dict[str, int]:
     """The cache limits that the user set. They are never lowered, so they must fit."""
     return {key: merged[key].value for key in _CACHE_LIMITS if merged.set_by_user(key)}
 
 
-def held_caches_bytes(merged: Merged) -> int:
+def held_caches_bytes(merged: ResolvedSettings) -> int:
     return sum(held_caches(merged).values())
 
 
-def _check_draft(merged: Merged, shape: ModelShape, draft: ModelShape) -> None:
+def _check_draft(merged: ResolvedSettings, shape: ModelSpec, draft: ModelSpec) -> None:
     if draft.unsupported_reason:
         raise refuse(merged, "model.draft", draft.unsupported_reason)
     for each in (shape, draft):

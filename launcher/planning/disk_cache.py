@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from launcher.planning.shape import SLOTS, ModelShape, Pool
-from launcher.settings.merge import Merged
+from launcher.memory.model_spec import RECURRENT_STATE, KVCacheGroup, ModelSpec
+from launcher.settings.merge import ResolvedSettings
 from launcher.settings.sizes import MIB, format_size
 
 BLOCKS_IN_FLIGHT = 2  # with the threads that read and write
@@ -14,16 +14,16 @@ _THREADS_BYTES = 4 * MIB
 _DISK, _DIR = "prompt_cache.disk", "prompt_cache.dir"
 
 
-def block_bytes(shape: ModelShape) -> dict[Pool, int]:
-    return shape.page_bytes | ({SLOTS: shape.slot_bytes(0, 0)} if shape.has_slots else {})
+def block_bytes(shape: ModelSpec) -> dict[KVCacheGroup, int]:
+    return shape.page_bytes | ({RECURRENT_STATE: shape.slot_bytes(0, 0)} if shape.has_slots else {})
 
 
-def transfer_bytes(shape: ModelShape) -> int:
+def transfer_bytes(shape: ModelSpec) -> int:
     largest = max(block_bytes(shape).values(), default=0)
     return (BLOCKS_IN_FLIGHT + _BLOCKS_IN_HAND) * largest + _THREADS_BYTES
 
 
-def for_model(merged: Merged, shape: ModelShape) -> tuple[Merged, list[str]]:
+def for_model(merged: ResolvedSettings, shape: ModelSpec) -> tuple[ResolvedSettings, list[str]]:
     settings, least = merged.settings.prompt_cache, sum(block_bytes(shape).values())
     if not settings.disk:
         unused = f"{merged.name(_DIR)} has no effect without --prompt-cache-disk."
@@ -39,7 +39,7 @@ def for_model(merged: Merged, shape: ModelShape) -> tuple[Merged, list[str]]:
     return merged.derive(_DISK, 0, reason), [f"{merged.name(_DISK)} has no effect: {reason}."]
 
 
-def unequal_limits(models: Mapping[str, Merged]) -> list[str]:
+def unequal_limits(models: Mapping[str, ResolvedSettings]) -> list[str]:
     """A warning for each folder that several models would keep to different limits."""
     folders: dict[str, dict[str, int]] = defaultdict(dict)
     for name, merged in models.items():
@@ -54,7 +54,7 @@ def unequal_limits(models: Mapping[str, Merged]) -> list[str]:
     ]
 
 
-def with_folder(merged: Merged, cache_folder: Path) -> Merged:
+def with_folder(merged: ResolvedSettings, cache_folder: Path) -> ResolvedSettings:
     if merged[_DISK].value and not merged[_DIR].value:
         return merged.derive(_DIR, str(cache_folder), "the user's cache folder")
     return merged

@@ -9,7 +9,7 @@ from launcher.hardware.machine import Hardware
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.layers import Origin, as_mlx_reads
 from launcher.settings.masking import is_secret_name
-from launcher.settings.merge import Merged
+from launcher.settings.merge import ResolvedSettings
 
 _NUMERIC = re.compile(
     r"MLX_(MAX_\w+|ENABLE_\w+|USE_\w+|CUDA_USE_\w+|\w+_CACHE_SIZE|BFS_MAX_WIDTH|METAL_FAST_SYNCH)"
@@ -17,7 +17,7 @@ _NUMERIC = re.compile(
 
 
 def mlx_environment(
-    merged: Merged, hardware: Hardware, environ: Mapping[str, str], cache_folder: Path
+    merged: ResolvedSettings, hardware: Hardware, environ: Mapping[str, str], cache_folder: Path
 ) -> dict[str, Origin]:
     wanted = dict(hardware.backend.environment)
     if hardware.backend.compiles_kernels and not environ.get("MLX_PTX_CACHE_DIR"):

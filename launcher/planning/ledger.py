@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from launcher.planning.fit import Fit, graph_ops, largest_chunk, longest
-from launcher.planning.padding import PADDING_SHARE
-from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind
+from launcher.memory.model_spec import PAGE_TOKENS, CacheKind, KVCacheSpec
+from launcher.memory.padding import PADDING_SHARE
+from launcher.planning.memory_estimate import MemoryEstimate, graph_ops, largest_chunk, longest
 from launcher.settings.sizes import format_size
 
 OVERHEAD, WEIGHTS, ACTIVATIONS = "runtime overhead", "weights", "prefill activations"
@@ -29,7 +29,7 @@ class Line:
     uncharged_bytes: int = 0  # the size of a part that our engine does not load
 
 
-def default_context(fit: Fit, held_bytes: int) -> int:
+def default_context(fit: MemoryEstimate, held_bytes: int) -> int:
     """The longest request that leaves the buffer cache and `held_bytes` whole."""
     settings = fit.settings
     most = fit.longest_context()
@@ -42,7 +42,7 @@ def default_context(fit: Fit, held_bytes: int) -> int:
     return longest(most, fits) or fit.short_context
 
 
-def media_lines(fit: Fit, media_tokens: int) -> list[Line]:
+def media_lines(fit: MemoryEstimate, media_tokens: int) -> list[Line]:
     """What another engine would load as well. It is charged only when media tokens are named."""
     lines = [
         Line(part.name, part.bytes, part.basis)
@@ -57,7 +57,7 @@ def media_lines(fit: Fit, media_tokens: int) -> list[Line]:
     return lines
 
 
-def request_lines(fit: Fit, context: int) -> list[Line]:
+def request_lines(fit: MemoryEstimate, context: int) -> list[Line]:
     """What requests hold outside the engine."""
     intake = "request bodies, and the tokenizer's work on two prompts"
     queue = "connections and waiting requests (server.queue_memory)"
@@ -70,7 +70,7 @@ def request_lines(fit: Fit, context: int) -> list[Line]:
     return [line for line in lines if line.bytes]
 
 
-def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
+def make_ledger(fit: MemoryEstimate, context: int, media_tokens: int) -> tuple[Line, ...]:
     shape, settings = fit.model_spec, fit.settings
     media = media_lines(fit, media_tokens)
     served = max(context, fit.longest_context())
@@ -126,12 +126,12 @@ def make_ledger(fit: Fit, context: int, media_tokens: int) -> tuple[Line, ...]:
     return (*lines, *media)
 
 
-def _padding_bytes(fit: Fit, context: int, chunk: int) -> int:
+def _padding_bytes(fit: MemoryEstimate, context: int, chunk: int) -> int:
     pools = fit.costs.padded.items()
     return sum(x.block_bytes * x.wanted(pool.most_pages(context, chunk), 1) for pool, x in pools)
 
 
-def _describe(group: CacheGroup) -> str:
+def _describe(group: KVCacheSpec) -> str:
     text = f"{group.layers} layers x {group.layer_bytes:,} B" + (" a token" if group.is_kv else "")
     window = f", window {group.window:,}" if group.window else ""
     if group.window and group.pool.paged:

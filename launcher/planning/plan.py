@@ -7,13 +7,14 @@ from pathlib import Path
 
 from launcher.errors import DoesNotFit, LaunchError, SettingsError
 from launcher.hardware.machine import Hardware
-from launcher.planning import cluster_rules, derive, disk_cache
+from launcher.memory.model_spec import ModelSpec
+from launcher.planning import derive, disk_cache
 from launcher.planning.advice import CONTEXT, Change, advise
 from launcher.planning.budget import Budget, make_budget
+from launcher.planning.cluster import rules
 from launcher.planning.environment import misread_variables, mlx_environment
-from launcher.planning.fit import Fit
 from launcher.planning.ledger import Line, default_context, make_ledger, media_lines
-from launcher.planning.shape import ModelShape
+from launcher.planning.memory_estimate import MemoryEstimate
 from launcher.planning.shortfall import (
     crowding_warnings,
     find_excess,
@@ -21,17 +22,17 @@ from launcher.planning.shortfall import (
     find_shortfall_now,
 )
 from launcher.settings.layers import Origin, flag_layer, unknown_variables
-from launcher.settings.merge import Merged
+from launcher.settings.merge import ResolvedSettings
 from launcher.settings.schema import Settings
 
 # Given a model's name and dtypes (None is the checkpoint's own), the shape in each of them.
-Sizer = Callable[[str, Sequence[str | None], Settings], list[ModelShape]]
-Sized = tuple[list[ModelShape], list[ModelShape]]  # the model's shapes, and the draft model's
+Sizer = Callable[[str, Sequence[str | None], Settings], list[ModelSpec]]
+Sized = tuple[list[ModelSpec], list[ModelSpec]]  # the model's shapes, and the draft model's
 
 
 @dataclass(frozen=True)
 class ModelPlan:
-    fit: Fit
+    fit: MemoryEstimate
     context: int  # the length that the ledger is drawn for
     ledger: tuple[Line, ...]
     shortfall: str | None
@@ -63,7 +64,7 @@ class ModelPlan:
 
 
 @dataclass(frozen=True)
-class Member:
+class ModelEntry:
     """One of several models."""
 
     name: str  # what clients send
@@ -75,22 +76,22 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Lineup:
-    members: tuple[Member, ...]
+class MultiModelPlan:
+    members: tuple[ModelEntry, ...]
     ledger: tuple[Line, ...]  # what the server takes for itself
     room_bytes: int  # the rest of the budget, which bounds the shares of the loaded models
     together: tuple[tuple[str, ...], ...]  # the largest sets that can be loaded at once
     shortfall: str | None
-    left_out: tuple[Member, ...] = ()  # a server starts without them, and fails their requests
+    left_out: tuple[ModelEntry, ...] = ()  # a server starts without them, and fails their requests
 
     @property
-    def default(self) -> Member:
+    def default(self) -> ModelEntry:
         """The one that the plan describes, which is the first if the default is left out."""
         return next((member for member in self.members if member.default), self.members[0])
 
 
 @dataclass(frozen=True)
-class Node:
+class NodePlan:
     rank: int
     profile: str  # the one that declares its hardware
     plan: "Plan"  # for its part of the model
@@ -104,10 +105,10 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Cluster:
-    nodes: tuple[Node, ...]
+class ClusterPlan:
+    nodes: tuple[NodePlan, ...]
     terms: Mapping[str, str]  # what every rank must have planned alike
-    model_spec: ModelShape | None = None  # of the whole model
+    model_spec: ModelSpec | None = None  # of the whole model
     limiting: int | None = None  # the rank that limits the context, if one does
     max_context: int = 0
     max_context_parallel: int = 0
@@ -117,21 +118,25 @@ class Cluster:
 class Plan:
     hardware: Hardware
     profile: str
-    merged: Merged = field(repr=False)
+    merged: ResolvedSettings = field(repr=False)
     budget: Budget
     environment: Mapping[str, Origin]
     model: ModelPlan | None  # None until a model is sized
     warnings: tuple[str, ...]
     inherited: Mapping[str, str] = field(repr=False)  # the environment when the plan was made
-    lineup: Lineup | None = None  # with [models]; the fields above then describe the default one
-    cluster: Cluster | None = None  # with cluster.nodes; the fields above then describe this rank
+    lineup: MultiModelPlan | None = (
+        None  # with [models]; the fields above then describe the default one
+    )
+    cluster: ClusterPlan | None = (
+        None  # with cluster.nodes; the fields above then describe this rank
+    )
 
     @property
     def settings(self) -> Settings:
         return self.merged.settings
 
     @property
-    def fit(self) -> Fit:
+    def fit(self) -> MemoryEstimate:
         if self.model is None:
             raise LaunchError(self.hardware.mlx_problem or "This plan has no model. Name one.")
         return self.model.fit
@@ -145,7 +150,7 @@ class Plan:
         """With a fast path off, and those that need it. The plain paths cost other memory."""
         merged, fit = derive.for_batching(self.merged.derive(key, False, reason)), self.fit
         draft = fit.draft.model_spec if fit.draft else None
-        fit = Fit.of(
+        fit = MemoryEstimate.of(
             fit.budget_bytes, fit.hardware, merged.settings, fit.model_spec, draft, fit.with_server
         )
         return replace(self, merged=merged, model=self.model and replace(self.model, fit=fit))
@@ -157,7 +162,7 @@ class Plan:
     def check_runs(self) -> None:
         """Raise unless this plan can start on this machine at this moment."""
         if self.cluster:
-            cluster_rules.check_start(self.merged)
+            rules.check_start(self.merged)
         members = self.lineup.members if self.lineup else ()
         for plan in [member.plan for member in members] or [self]:
             plan.check_servable()
@@ -176,7 +181,7 @@ class Plan:
 def build_plan(
     hardware: Hardware,
     profile: str,
-    merged: Merged,
+    merged: ResolvedSettings,
     *,
     environ: Mapping[str, str],
     cache_folder: Path,
@@ -224,20 +229,22 @@ def build_plan(
     return Plan(hardware, profile, merged, budget, environment, model, tuple(notes), dict(environ))
 
 
-def fit_machine(merged: Merged, hardware: Hardware) -> tuple[Merged, Budget, list[str]]:
+def fit_machine(
+    merged: ResolvedSettings, hardware: Hardware
+) -> tuple[ResolvedSettings, Budget, list[str]]:
     merged, budget, of_budget = make_budget(merged, hardware)
     merged, of_machine = derive.for_machine(merged, hardware, budget)
     return derive.for_batching(merged), budget, of_budget + of_machine
 
 
-def size_models(merged: Merged, hardware: Hardware, sizer: Sizer) -> Sized:
+def size_models(merged: ResolvedSettings, hardware: Hardware, sizer: Sizer) -> Sized:
     settings = merged.settings
     dtypes: list[str | None] = [settings.model.dtype]
     if settings.model.dtype == "auto":
         may_widen = settings.fast.openblas or hardware.backend.needs_float32_experts
         dtypes = [None, "float32"] if may_widen else [None]
 
-    def size(key: str, settings: Settings) -> list[ModelShape]:
+    def size(key: str, settings: Settings) -> list[ModelSpec]:
         try:
             return sizer(merged[key].value, dtypes, settings) if merged[key].value else []
         except SettingsError as error:
@@ -250,17 +257,23 @@ def size_models(merged: Merged, hardware: Hardware, sizer: Sizer) -> Sized:
 
 
 def _fit_model(
-    merged: Merged, hardware: Hardware, budget: Budget, sized: Sized, with_server: bool = True
-) -> tuple[Merged, Fit, list[str]]:
+    merged: ResolvedSettings,
+    hardware: Hardware,
+    budget: Budget,
+    sized: Sized,
+    with_server: bool = True,
+) -> tuple[ResolvedSettings, MemoryEstimate, list[str]]:
     shapes, drafts = sized
 
-    def draft_of(shape: ModelShape) -> ModelShape | None:
+    def draft_of(shape: ModelSpec) -> ModelSpec | None:
         if not drafts:
             return None
         return drafts[-1 if _needs_float32(drafts[0], hardware) else shapes.index(shape)]
 
-    def fit_of(shape: ModelShape) -> Fit:
-        return Fit.of(budget.bytes, hardware, merged.settings, shape, draft_of(shape), with_server)
+    def fit_of(shape: ModelSpec) -> MemoryEstimate:
+        return MemoryEstimate.of(
+            budget.bytes, hardware, merged.settings, shape, draft_of(shape), with_server
+        )
 
     merged, shape = derive.choose_dtype(merged, fit_of, shapes)
     merged, warnings = derive.for_model(merged, shape, draft_of(shape))
@@ -269,17 +282,21 @@ def _fit_model(
     return merged, fit_of(shape), warnings + of_disk
 
 
-def _needs_float32(shape: ModelShape, hardware: Hardware) -> bool:
+def _needs_float32(shape: ModelSpec, hardware: Hardware) -> bool:
     return shape.float_experts and hardware.backend.needs_float32_experts
 
 
-def _required_context(merged: Merged, fit: Fit, context: int | None) -> int:
+def _required_context(merged: ResolvedSettings, fit: MemoryEstimate, context: int | None) -> int:
     promised = fit.context_limit if merged.set_by_user("kv.max_context") else 0
     return max(context or 0, promised) or fit.short_context
 
 
 def _shortfall(
-    merged: Merged, fit: Fit, budget: Budget, context: int | None, media_tokens: int
+    merged: ResolvedSettings,
+    fit: MemoryEstimate,
+    budget: Budget,
+    context: int | None,
+    media_tokens: int,
 ) -> str | None:
     required, media = _required_context(merged, fit, context), _media_bytes(fit, media_tokens)
     return find_excess(fit, merged, required) or find_shortfall(
@@ -288,7 +305,7 @@ def _shortfall(
 
 
 def _fits_after(
-    given: Merged,
+    given: ResolvedSettings,
     hardware: Hardware,
     sizer: Sizer,
     context: int | None,
@@ -305,12 +322,16 @@ def _fits_after(
     return not _shortfall(merged, fit, budget, change.get(CONTEXT, context), media_tokens)
 
 
-def _media_bytes(fit: Fit, media_tokens: int) -> int:
+def _media_bytes(fit: MemoryEstimate, media_tokens: int) -> int:
     return sum(line.bytes for line in media_lines(fit, media_tokens))
 
 
 def _draw_ledger(
-    merged: Merged, fit: Fit, budget: Budget, context: int | None, media_tokens: int
+    merged: ResolvedSettings,
+    fit: MemoryEstimate,
+    budget: Budget,
+    context: int | None,
+    media_tokens: int,
 ) -> ModelPlan:
     shortfall = _shortfall(merged, fit, budget, context, media_tokens)
     if not context and (shortfall or merged.set_by_user("kv.max_context")):

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from launcher.planning.budget import Budget
 from launcher.planning.derive import held_caches_bytes
-from launcher.planning.fit import Fit
-from launcher.settings.merge import Merged
+from launcher.planning.memory_estimate import MemoryEstimate
+from launcher.settings.merge import ResolvedSettings
 from launcher.settings.sizes import format_size
 
 
-def find_excess(fit: Fit, merged: Merged, context: int) -> str | None:
+def find_excess(fit: MemoryEstimate, merged: ResolvedSettings, context: int) -> str | None:
     """None unless `context` is past a limit that no amount of memory would lift."""
     if context > fit.model_spec.context_limit:
         return (
@@ -20,7 +20,7 @@ def find_excess(fit: Fit, merged: Merged, context: int) -> str | None:
     return None
 
 
-def missing_bytes(fit: Fit, merged: Merged, context: int) -> int:
+def missing_bytes(fit: MemoryEstimate, merged: ResolvedSettings, context: int) -> int:
     """What the budget lacks for one request of `context` tokens; negative if it has more."""
     own_step = merged.set_by_user("batch.prefill_step")
     step = fit.settings.batch.prefill_step if own_step else fit.min_chunk
@@ -30,7 +30,7 @@ def missing_bytes(fit: Fit, merged: Merged, context: int) -> int:
 
 
 def find_shortfall(
-    fit: Fit, merged: Merged, budget: Budget, context: int, media_bytes: int
+    fit: MemoryEstimate, merged: ResolvedSettings, budget: Budget, context: int, media_bytes: int
 ) -> str | None:
     """None if one request of `context` tokens fits, beside all that the user fixed."""
     missing = media_bytes + missing_bytes(fit, merged, context)
@@ -44,7 +44,7 @@ def find_shortfall(
     return f"{fit.model_spec.name} does not fit with one request of {context:,} tokens: {cause}"
 
 
-def find_shortfall_now(fit: Fit) -> str | None:
+def find_shortfall_now(fit: MemoryEstimate) -> str | None:
     """None if the weights and one short request fit into what is available at this moment."""
     available, reserve = fit.hardware.available_bytes, fit.settings.memory.host_reserve
     if available is None:
@@ -62,7 +62,7 @@ def find_shortfall_now(fit: Fit) -> str | None:
     )
 
 
-def crowding_warnings(fit: Fit) -> list[str]:
+def crowding_warnings(fit: MemoryEstimate) -> list[str]:
     """On macOS a count of bytes only warns, since the kernel makes room by compressing."""
     hardware, needed = fit.hardware, fit.weights_bytes + fit.overhead_bytes
     unused = (hardware.available_bytes or 0) - hardware.compressible_bytes
@@ -74,7 +74,9 @@ def crowding_warnings(fit: Fit) -> list[str]:
     ]
 
 
-def _arithmetic(fit: Fit, budget: Budget, missing: int, held: int, media_bytes: int) -> str:
+def _arithmetic(
+    fit: MemoryEstimate, budget: Budget, missing: int, held: int, media_bytes: int
+) -> str:
     terms = {
         "weights": fit.weights_bytes,
         "overhead": fit.overhead_bytes + fit.graph_bytes + fit.link_bytes,

@@ -13,7 +13,7 @@ from launcher.settings.table_keys import is_table_key
 
 
 @dataclass(frozen=True)
-class Merged:
+class ResolvedSettings:
     history: Mapping[str, tuple[Origin, ...]]  # the winner first
 
     def __getitem__(self, key: str) -> Origin:
@@ -30,13 +30,13 @@ class Merged:
     def set_by_user(self, key: str) -> bool:
         return self[key].value is not None and not self[key].shipped
 
-    def derive(self, key: str, value: object, reason: str) -> "Merged":
+    def derive(self, key: str, value: object, reason: str) -> "ResolvedSettings":
         """A copy in which a computed value wins, unless the setting has that value already."""
         if self[key].value == value:
             return self
         return self.under({key: Origin(value, "derived", reason, shipped=True)})
 
-    def under(self, layer: Layer) -> "Merged":
+    def under(self, layer: Layer) -> "ResolvedSettings":
         """A copy with a higher layer on top. Its choice of budget replaces one of either kind."""
         history = dict(self.history)
         for key, origin in layer.items():
@@ -45,7 +45,7 @@ class Merged:
             if key in layer and history[rival][0].value is not None:
                 reason = f"replaced by {key} from {layer[key].where}"
                 history[rival] = (Origin(None, "derived", reason, shipped=True), *history[rival])
-        return Merged(history)
+        return ResolvedSettings(history)
 
     def name(self, key: str) -> str:
         """A setting as a message cites it: the key, the value and where it was set."""
@@ -58,10 +58,10 @@ class Merged:
         return f"{key} = {DECLARATIONS[key].show(origin.value)} ({where})"
 
 
-def merge(layers: Iterable[Layer]) -> Merged:
+def merge(layers: Iterable[Layer]) -> ResolvedSettings:
     """Merge layers, lowest first, over the defaults. `tables.py` reads their [models]."""
     layers = list(layers)
-    merged = Merged({key: (origin,) for key, origin in default_layer().items()})
+    merged = ResolvedSettings({key: (origin,) for key, origin in default_layer().items()})
     for layer in layers:
         merged = merged.under({k: origin for k, origin in layer.items() if not is_table_key(k)})
     check_untrusted(layers, merged.history)

@@ -15,7 +15,7 @@ from launcher.settings.config import is_config_path
 from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS, SECRETS, Declaration
 from launcher.settings.documents import read_document
 from launcher.settings.layers import Layer
-from launcher.settings.merge import Merged, merge
+from launcher.settings.merge import ResolvedSettings, merge
 from launcher.settings.profiles import SHIPPED_FOLDER, Header, Profile
 from launcher.settings.sizes import GIB, MIB
 from launcher.settings.table_keys import MODELS, TABLE_KEYS, is_table_key, split_key
@@ -24,7 +24,7 @@ from launcher.settings.tables import table_entries
 log = logging.getLogger("launcher")
 
 
-def user_overrides(merged: Merged, table: Layer | None = None) -> dict[str, Any]:
+def user_overrides(merged: ResolvedSettings, table: Layer | None = None) -> dict[str, Any]:
     """What the config files, the environment, the flags and a model's table set, less secrets."""
     chosen = {}
     for key, history in merged.history.items():

@@ -47,7 +47,7 @@ _GPUS = ("metal", "cuda", "rocm")
 
 
 # fmt: off
-class Memory(Section):
+class MemorySettings(Section):
     utilization: Annotated[value_types.Fraction | None, Option(
         "--gpu-memory-utilization", "The budget, as a fraction of the pool.",
     )] = 0.90
@@ -55,11 +55,11 @@ class Memory(Section):
         "--gpu-memory-utilization-gb", "The budget in GiB, in place of a fraction.",
     )] = None
     host_reserve: Annotated[value_types.Size, Option(
-        "--host-reserve", "Memory of the pool that stays available to everything else.",
+        "--host-reserve", "MemorySettings of the pool that stays available to everything else.",
         per_machine=True,
     )] = 2**30
     wired_limit: Annotated[value_types.Size | None, Option(
-        "--wired-limit", "Memory that macOS may not page out; 0 wires nothing.",
+        "--wired-limit", "MemorySettings that macOS may not page out; 0 wires nothing.",
         unset="the budget", backends=("metal",), per_machine=True,
     )] = None
     max_wait: Annotated[value_types.Seconds, Option(
@@ -67,7 +67,7 @@ class Memory(Section):
     )] = 30.0
 
 
-class Allocator(Section):
+class AllocatorSettings(Section):
     cache_limit: Annotated[value_types.Size | None, Option(
         "--cache-limit", "Freed buffers that MLX may keep for reuse; 0 keeps none.",
         unset="a share of the budget", per_machine=True,
@@ -78,7 +78,7 @@ class Allocator(Section):
     )] = 0
 
 
-class Mlx(Section):
+class MlxSettings(Section):
     max_ops_per_buffer: Annotated[value_types.Count | None, Option(
         "--max-ops-per-buffer", "Operations that MLX submits to the GPU at once.",
         unset="MLX's own", mlx_variable="MLX_MAX_OPS_PER_BUFFER", backends=_GPUS, per_machine=True,
@@ -89,7 +89,7 @@ class Mlx(Section):
     )] = None
 
 
-class Cuda(Section):
+class CudaSettings(Section):
     graphs: Annotated[value_types.Switch | None, Option(
         "--cuda-graphs/--no-cuda-graphs",
         "Let MLX submit work as CUDA graphs. Their cache takes gigabytes, and on GB10 they are "
@@ -106,7 +106,7 @@ class Cuda(Section):
     )] = 2000
 
 
-class Batch(Section):
+class BatchSettings(Section):
     enabled: Annotated[value_types.Switch, Option(
         "--batch/--no-batch", "Run requests together; off means one at a time.",
     )] = True
@@ -130,7 +130,7 @@ class Batch(Section):
     )] = 256
 
 
-class Kv(Section):
+class KvSettings(Section):
     max_context: Annotated[value_types.Window | None, Option(
         "--max-context", "The most tokens in a prompt and its answer together.",
         unset="the longest that fits",
@@ -146,7 +146,7 @@ class Kv(Section):
     )] = None
 
 
-class PromptCache(Section):
+class PromptCacheSettings(Section):
     enabled: Annotated[value_types.Switch, Option(
         "--prompt-cache/--no-prompt-cache", "Reuse the work of prompts that begin alike.",
     )] = True
@@ -164,7 +164,7 @@ class PromptCache(Section):
     )] = None
 
 
-class Model(Section):
+class ModelSettings(Section):
     name: Annotated[value_types.ModelName | None, Option(
         "--model", "A Hugging Face id or a folder.",
         unset="a small chat model", is_path=True,
@@ -190,7 +190,7 @@ class Model(Section):
     )] = False
 
 
-class Fast(Section):
+class FastPathSettings(Section):
     overlap: Annotated[value_types.Switch | None, Option(
         "--overlap/--no-overlap", "Submit the next step while the GPU runs this one.",
         backends=_GPUS, per_machine=True,
@@ -221,7 +221,7 @@ class Fast(Section):
     )] = True
 
 
-class Server(Section):
+class ServerSettings(Section):
     host: Annotated[value_types.Host, Option("--host", "The address to listen on.")] = "127.0.0.1"
     port: Annotated[value_types.Port, Option("--port", "The port; 0 takes a free one.")] = 8080
     api_key: Annotated[value_types.Secret | None, Option(
@@ -269,7 +269,7 @@ class Server(Section):
         return not (is_loopback(self.host) or self.api_key or self.allow_unauthenticated)
 
 
-class Cluster(Section):
+class ClusterSettings(Section):
     nodes: Annotated[Nodes, Option(
         "--nodes", "The machines that share the model, each a [[cluster.nodes]]. Rank 0 is first.",
     )] = ()
@@ -309,17 +309,17 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    memory: Memory
-    allocator: Allocator
-    mlx: Mlx
-    cuda: Cuda
-    batch: Batch
-    kv: Kv
-    prompt_cache: PromptCache
-    model: Model
-    fast: Fast
-    server: Server
-    cluster: Cluster
+    memory: MemorySettings
+    allocator: AllocatorSettings
+    mlx: MlxSettings
+    cuda: CudaSettings
+    batch: BatchSettings
+    kv: KvSettings
+    prompt_cache: PromptCacheSettings
+    model: ModelSettings
+    fast: FastPathSettings
+    server: ServerSettings
+    cluster: ClusterSettings
 
     @classmethod
     def settings_customise_sources(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from launcher.errors import Problem, SettingsError
 from launcher.settings.layers import Layer
-from launcher.settings.merge import Merged, merge
+from launcher.settings.merge import ResolvedSettings, merge
 from launcher.settings.table_keys import OWN_KEYS, is_table_key, split_key, table_key
 
 MAX_MODELS = 12  # planning looks at every set of them
@@ -18,7 +18,7 @@ class Table:
     pinned: bool
     idle_timeout: float | None
     own: Layer  # the settings that it holds itself
-    merged: Merged  # those among all the others
+    merged: ResolvedSettings  # those among all the others
 
 
 def table_entries(layers: Sequence[Layer]) -> Layer:

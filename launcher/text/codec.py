@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from launcher.checkpoint.files import dispensable_json, end_tokens
-from launcher.planning.shape import ModelShape
+from launcher.memory.model_spec import ModelSpec
 from launcher.text.boundaries import find_boundaries
 from launcher.text.chat import Chat
 from launcher.text.conversation import Conversation
@@ -24,7 +24,7 @@ _MAX_COUNTED_QUOTES = 2**18  # their marks take memory, and a count has no conte
 
 
 class Codec:
-    def __init__(self, folder: Path, shape: ModelShape, trust_remote_code: bool) -> None:
+    def __init__(self, folder: Path, shape: ModelSpec, trust_remote_code: bool) -> None:
         generation = dispensable_json(folder / "generation_config.json")
         eos = end_tokens(folder, generation)
         self.tokenizer = load_tokenizer(folder, eos, shape.tokenizer_defaults, trust_remote_code)

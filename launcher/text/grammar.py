@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from launcher.planning.grammars import MAX_COMPILE_SECONDS, Grammar
+from launcher.memory.grammars import MAX_COMPILE_SECONDS, Grammar
 from launcher.text.conversation import ANY_OBJECT, Conversation, NamedTool, Schema, Tool, ToolChoice
 from launcher.text.markup import Markup
 from launcher.text.prompt import BadPrompt, Section

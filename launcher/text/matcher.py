@@ -7,7 +7,7 @@ from random import Random
 
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from launcher.planning.grammars import Grammar
+from launcher.memory.grammars import Grammar
 from launcher.settings.sizes import MIB
 from launcher.text.vocabulary import Vocabulary
 

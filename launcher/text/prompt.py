@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from launcher.errors import LaunchError
-from launcher.planning.grammars import Grammar
+from launcher.memory.grammars import Grammar
 
 if TYPE_CHECKING:
     from launcher.text.grammar import GrammarSpec

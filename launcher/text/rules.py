@@ -7,7 +7,7 @@ is matched in the same way whether it is one token or several.
 import json
 from typing import Any
 
-from launcher.planning.grammars import MAX_GRAMMAR_BYTES, Grammar
+from launcher.memory.grammars import MAX_GRAMMAR_BYTES, Grammar
 from launcher.text.conversation import Schema
 from launcher.text.prompt import BadPrompt
 from launcher.text.reader import escape

@@ -10,7 +10,7 @@ from launcher.planning.plan import Plan
 from launcher.tuning.client import Client
 from launcher.tuning.results import Result, Round, Run
 from launcher.tuning.servers import OURS, STOCK, Target, own_server, stock_server
-from launcher.tuning.workloads import Ask, Workload
+from launcher.tuning.workloads import BenchRequest, Workload
 
 Progress = Callable[[str], None]
 
@@ -85,7 +85,7 @@ class Bench:
         for target in targets:
             self._progress(f"{target.label}, first request, to {target.client.model}")
             began = time.perf_counter()
-            target.client.body(Ask(1, 1), "")  # makes the calibrating request
+            target.client.body(BenchRequest(1, 1), "")  # makes the calibrating request
             self.result.details.setdefault("servers", {})[target.label] = {
                 "model": target.client.model,
                 "start_seconds": target.start_seconds,
@@ -120,7 +120,9 @@ class Bench:
     def _round(self, target: Target, workload: Workload, seed: str, warm_up: bool) -> Round:
         asks = workload.asks()
         if warm_up:  # the same shapes, with short answers
-            asks = [Ask(a.prompt_tokens, min(a.max_tokens, 16), a.shared_tokens) for a in asks]
+            asks = [
+                BenchRequest(a.prompt_tokens, min(a.max_tokens, 16), a.shared_tokens) for a in asks
+            ]
         if target.monitor:
             target.monitor.take()
         samples, seconds = target.client.burst(asks, f"{self._seed} {seed}")

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from launcher.errors import LaunchError
 from launcher.tuning.results import Sample
-from launcher.tuning.workloads import Ask
+from launcher.tuning.workloads import BenchRequest
 
 TIMEOUT_SECONDS = 900  # of silence; a stock server compiles for minutes on a new machine
 
@@ -69,12 +69,12 @@ class Client:
             raise LaunchError(f"{self.url} did not answer a first request: {sample.detail}")
         return 240 / sample.prompt_tokens if sample.prompt_tokens else 5
 
-    def body(self, ask: Ask, seed: str) -> dict[str, Any]:
+    def body(self, ask: BenchRequest, seed: str) -> dict[str, Any]:
         shared = round(ask.shared_tokens * self.characters_per_token)
         own = max(round(ask.prompt_tokens * self.characters_per_token) - shared, 1)
         return self._body(_words(shared, "shared") + _words(own, seed), ask.max_tokens)
 
-    def burst(self, asks: Sequence[Ask], seed: str) -> tuple[list[Sample], float]:
+    def burst(self, asks: Sequence[BenchRequest], seed: str) -> tuple[list[Sample], float]:
         """Send all at once. Connecting comes first, since some servers have a short backlog."""
         bodies = [self.body(ask, f"{seed} {index}") for index, ask in enumerate(asks)]
         connections = [self._connection(TIMEOUT_SECONDS) for _ in asks]

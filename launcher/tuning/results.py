@@ -16,8 +16,8 @@ import numpy as np
 
 from launcher import __version__, atomic
 from launcher.hardware.gauge import Reading
-from launcher.planning.document import explain
 from launcher.planning.plan import Plan
+from launcher.reports.explain import explain
 from launcher.settings.declarations import DECLARATIONS, MASK
 from launcher.tuning.workloads import Workload
 

@@ -20,7 +20,7 @@ from launcher.tuning.bench import Progress
 from launcher.tuning.client import Client
 from launcher.tuning.results import Result, Round, Run, Sample
 from launcher.tuning.servers import Target, own_server
-from launcher.tuning.workloads import Ask, Workload
+from launcher.tuning.workloads import BenchRequest, Workload
 
 STEPS = 7
 MIN_FLOOR_BYTES = 512 * MIB
@@ -39,7 +39,7 @@ _OPTIONS: tuple[dict[str, float], ...] = (
 
 
 @dataclass(frozen=True)
-class Step:
+class PressureStep:
     pressure_bytes: int
     min_available_bytes: int | None
     peak_rss_bytes: int
@@ -106,7 +106,7 @@ def soak(
     return result
 
 
-def count_starved(plan: Plan, step: Step, samples: Sequence[Sample]) -> int:
+def count_starved(plan: Plan, step: PressureStep, samples: Sequence[Sample]) -> int:
     """Requests refused for want of memory, although the machine had the whole budget to give."""
     offered = (step.min_available_bytes or 0) - plan.settings.memory.host_reserve
     if offered + step.peak_footprint_bytes < plan.budget.bytes or offered < MIN_FLOOR_BYTES:
@@ -115,7 +115,7 @@ def count_starved(plan: Plan, step: Step, samples: Sequence[Sample]) -> int:
 
 
 def faults(
-    steps: Sequence[Step], restarts: int = 0, starved: int = 0, graphs: bool = False
+    steps: Sequence[PressureStep], restarts: int = 0, starved: int = 0, graphs: bool = False
 ) -> list[str]:
     found = []
     if over := max((step.overshoot_bytes for step in steps), default=0):
@@ -138,14 +138,14 @@ def _traffic(
 ) -> list[Sample]:
     """`shape` gives the number of clients and the longest prompt and answer."""
     end = time.monotonic() + seconds
-    client.body(Ask(1, 1), "")
+    client.body(BenchRequest(1, 1), "")
 
     def one_client(number: int) -> list[Sample]:
         random, samples = Random(f"{step} {number}"), []
         while time.monotonic() < end:
             prompt = round(min(shape.prompt_tokens, context * 0.6) ** random.random())
             answer = round(min(shape.max_tokens, context * 0.3) ** random.uniform(0.3, 1))
-            ask = Ask(prompt, answer, prompt // 2 if random.random() < 0.3 else 0)
+            ask = BenchRequest(prompt, answer, prompt // 2 if random.random() < 0.3 else 0)
             body = client.body(ask, str(random.random())) | random.choice(_OPTIONS)
             leave_after = random.randrange(answer) if random.random() < 0.15 else None
             samples.append(client.complete(body, leave_after=leave_after))
@@ -161,7 +161,7 @@ def _traffic(
         pool.shutdown(wait=False)
 
 
-def _step(plan: Plan, target: Target, taken: int, samples: list[Sample]) -> Step:
+def _step(plan: Plan, target: Target, taken: int, samples: list[Sample]) -> PressureStep:
     assert target.monitor
     time.sleep(0.6)  # lets the engine free the last requests and report
     metrics, rest, worst = _metrics(target.client), target.monitor.read(), target.monitor.take()
@@ -171,7 +171,7 @@ def _step(plan: Plan, target: Target, taken: int, samples: list[Sample]) -> Step
     )
     footprint = worst.footprint_bytes or own
     everything = (rest.footprint_bytes or own) + (0 if plan.hardware.shared else rest.rss_bytes)
-    return Step(
+    return PressureStep(
         pressure_bytes=taken,
         min_available_bytes=worst.available_bytes,
         peak_rss_bytes=worst.rss_bytes,

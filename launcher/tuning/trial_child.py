@@ -14,7 +14,7 @@ from launcher.hardware.gauge import make_gauge
 from launcher.ipc.parent import Parent
 from launcher.planning.plan import Plan
 from launcher.tuning.results import Sample
-from launcher.tuning.workloads import Ask
+from launcher.tuning.workloads import BenchRequest
 
 if TYPE_CHECKING:
     from launcher.engine.core.engine import Engine
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Trial:
     plan: Plan
     folders: list[Path]
-    asks: list[Ask]
+    asks: list[BenchRequest]
     give_up_seconds: float
 
 
@@ -37,14 +37,18 @@ def main(parent: Parent) -> None:
     engine, _ = start_engine(trial.plan, trial.folders, lambda: gauge(pids), use_disk=False)
     while True:
         # The warm-up also fills the prompt cache, as earlier requests to a server would have.
-        _run(engine, [Ask(a.shared_tokens + 8, 4, a.shared_tokens) for a in trial.asks[:2]], trial)
+        _run(
+            engine,
+            [BenchRequest(a.shared_tokens + 8, 4, a.shared_tokens) for a in trial.asks[:2]],
+            trial,
+        )
         parent.send(None)
         parent.send(_run(engine, trial.asks, trial))
         trial = parent.receive()
         engine, _ = restart_engine(engine, trial.plan, lambda: gauge(pids))
 
 
-def _run(engine: "Engine", asks: list[Ask], trial: Trial) -> tuple[list[Sample], float]:
+def _run(engine: "Engine", asks: list[BenchRequest], trial: Trial) -> tuple[list[Sample], float]:
     vocabulary = range(trial.plan.fit.model_spec.vocab_size)
     prompts = [
         Random(0).choices(vocabulary, k=ask.shared_tokens)

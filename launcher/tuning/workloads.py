@@ -9,7 +9,7 @@ _SHORTEST = 32
 
 
 @dataclass(frozen=True)
-class Ask:
+class BenchRequest:
     prompt_tokens: int
     max_tokens: int
     shared_tokens: int = 0  # of the prompt, those that are the same in every request
@@ -23,11 +23,11 @@ class Workload:
     max_tokens: int = 128
     long_tokens: int | None = None
 
-    def asks(self) -> list[Ask]:
+    def asks(self) -> list[BenchRequest]:
         """One request for each client. They all arrive at once."""
         long, short = self.long_tokens or WORKLOADS[self.name], self.prompt_tokens
         if self.name == "shared-prefix":
-            return [Ask(long + _SHORTEST, self.max_tokens, long)] * self.clients
+            return [BenchRequest(long + _SHORTEST, self.max_tokens, long)] * self.clients
         lengths = [short] * self.clients
         if self.name == "long-prompt":
             lengths[0] = long
@@ -35,7 +35,7 @@ class Workload:
             steps = [1 - client / max(self.clients - 1, 1) for client in range(self.clients)]
             lengths = [round(_SHORTEST * (long / _SHORTEST) ** step) for step in steps]
             lengths = lengths[::2] + lengths[1::2]
-        return [Ask(length, self.max_tokens) for length in lengths]
+        return [BenchRequest(length, self.max_tokens) for length in lengths]
 
     @property
     def context(self) -> int:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from pydantic_core import from_json
 
-from launcher.planning.fit import default_max_body
+from launcher.planning.memory_estimate import default_max_body
 from launcher.text.prompt import PromptTooLong
 from server.api.errors import ApiError, invalid, unsupported
 from server.api.faults import explain

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from launcher.checks import check_profiles
 from launcher.cli.render import print_plan
 from launcher.errors import LaunchError
-from launcher.planning.document import explain
+from launcher.reports.check import check_profiles
+from launcher.reports.explain import explain
 from launcher.settings.declarations import DECLARATIONS
 from tests.support.commands import environment, launch
 from tests.support.models import write_config

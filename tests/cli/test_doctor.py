@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from launcher.diagnosis import diagnose, large_processes
+from launcher.doctor.checks import diagnose, large_processes
 from launcher.hardware.detect import detect
 from launcher.settings.sizes import GIB
 from tests.support import machines

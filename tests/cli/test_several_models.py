@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from launcher.neighbours import find_neighbours
+from launcher.instances import find_instances
 from tests.support.commands import environment, launch, serving
 from tests.support.plans import MACHINE
 
@@ -78,5 +78,5 @@ def test_another_launch_is_noticed_while_it_lives(tiny, tmp_path):
         with serving(tiny(), env=env) as second:
             assert notice in second.log
     assert len([*tmp_path.rglob("*.json")]) == 2  # both were killed
-    assert find_neighbours(MACHINE, environment(env)) == []
+    assert find_instances(MACHINE, environment(env)) == []
     assert not [*tmp_path.rglob("*.json")]

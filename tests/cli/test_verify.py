@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from launcher import verification
-from launcher.diagnosis import Check
+from launcher.doctor import selftest
+from launcher.doctor.checks import Check
+from launcher.doctor.selftest import TOLERANCES, report
 from launcher.engine.backends.portable.slots import SlotStore
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.verification.models import KINDS, write_models
 from launcher.engine.verification.parity import measure_parity
 from launcher.errors import LaunchError
-from launcher.verification import TOLERANCES, report
 from tests.support.commands import environment, launch
 from tests.support.plans import engine_for
 
@@ -28,10 +28,10 @@ def test_the_servers_are_timed_without_lookup(monkeypatch):
     def refuse(plan):
         raise LaunchError(f"lookup {plan.settings.model.lookup_tokens}")
 
-    monkeypatch.setattr(verification, "_compare", lambda *_: iter(()))
+    monkeypatch.setattr(selftest, "_compare", lambda *_: iter(()))
     for name in ("own_server", "stock_server"):
-        monkeypatch.setattr(verification, name, refuse)
-    assert verification.verify(environment(), print)[0] == Check("speed", "error", "lookup 0")
+        monkeypatch.setattr(selftest, name, refuse)
+    assert selftest.verify(environment(), print)[0] == Check("speed", "error", "lookup 0")
 
 
 def forget_restores(monkeypatch):

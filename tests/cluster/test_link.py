@@ -8,11 +8,11 @@ import psutil
 import pytest
 
 from launcher.engine.distributed import process_group
-from launcher.settings.schema import Cluster
+from launcher.settings.schema import ClusterSettings
 
 
 def cluster_of(transport, rank=0, hosts=("192.0.2.1", "192.0.2.2")):
-    return Cluster(nodes=[f"{host}:7100" for host in hosts], transport=transport, rank=rank)
+    return ClusterSettings(nodes=[f"{host}:7100" for host in hosts], transport=transport, rank=rank)
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from launcher.engine.distributed.process_group import link_variables
 from launcher.engine.distributed.rendezvous import Rendezvous
 from launcher.errors import LaunchError, SettingsError
 from launcher.settings.node_list import host_and_port
-from launcher.settings.schema import Cluster
+from launcher.settings.schema import ClusterSettings
 from tests.support.cluster import free_addresses
 from tests.support.commands import eventually
 
@@ -28,7 +28,7 @@ TERMS = {"mlx": "0.32.5", "weights": "checksum 1"}
 class Rank:
     def __init__(self, addresses, rank, key="secret", terms=TERMS, **settings):
         self.waits_for, self.lost, self.met, self.stopped = "", SimpleQueue(), Future(), False
-        cluster = Cluster(nodes=addresses, rank=rank, key=key, **settings)
+        cluster = ClusterSettings(nodes=addresses, rank=rank, key=key, **settings)
         meeting = Rendezvous(cluster, terms, self._wait, self.lost.put)
         threading.Thread(target=self._hold, args=[meeting], daemon=True).start()
 
@@ -126,7 +126,7 @@ def test_a_port_that_is_taken(rank):
 
 
 def test_mlx_is_given_ipv4_addresses_for_names(tmp_path):
-    cluster = Cluster(nodes=["localhost:7100", "localhost:7102"], rank=1)
+    cluster = ClusterSettings(nodes=["localhost:7100", "localhost:7102"], rank=1)
     link_variables(cluster, 7101, file := tmp_path / "nodes")
     assert json.loads(file.read_text()) == [["127.0.0.1:7101"], ["127.0.0.1:7102"]]
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from launcher.engine.distributed.config_fingerprint import differences
 from launcher.engine.distributed.process_group import link_variables
 from launcher.errors import DoesNotFit, SettingsError
-from launcher.planning.cluster import longest_together
-from launcher.planning.costs import estimate_costs
-from launcher.planning.document import explain
-from launcher.planning.tightest import TightestCosts
+from launcher.memory.costs import estimate_costs
+from launcher.planning.cluster.costs import ClusterCosts
+from launcher.planning.cluster.plan import longest_together
+from launcher.reports.explain import explain
 from launcher.settings.profiles import load_profile
 from launcher.settings.sizes import GIB, MIB
 from tests.support.cluster import write_cluster
@@ -249,7 +249,7 @@ def test_what_the_scheduler_counts_covers_every_node(
     whole, backend = plan.cluster.model_spec, plan.hardware.backend
     parts = whole.part(whole.segments[cut:]), whole.part(whole.segments[:cut])
     costs = [estimate_costs(part, backend, plan.settings.fast) for part in parts]
-    together = TightestCosts.of(costs, rooms)
+    together = ClusterCosts.of(costs, rooms)
     counted = together.request_bytes(context, 64, requests) / rooms[0]
     for own, room in zip(costs, rooms, strict=True):
         assert own.request_bytes(context, 64, requests) / room <= counted * (1 + 1e-9)

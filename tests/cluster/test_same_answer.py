@@ -10,7 +10,7 @@ import pytest
 from mlx_lm.utils import load_model
 
 from launcher.engine.protocol.request import Request, SamplingParams
-from launcher.planning.grammars import Grammar
+from launcher.memory.grammars import Grammar
 from launcher.text.codec import Codec
 from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt
 from tests.support.cluster import engines, write_cluster

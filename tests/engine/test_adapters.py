@@ -9,7 +9,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load, load_model
 
 from launcher.errors import LaunchError, SettingsError
-from launcher.planning.export import export
+from launcher.reports.export import export
 from tests.engine.test_parity import SMALL_STEPS, ask, prompt, reference
 from tests.support.plans import plan_for, run, start, tokens_of
 

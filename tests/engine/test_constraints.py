@@ -7,7 +7,7 @@ import pytest
 
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.sample import structured_output
-from launcher.planning.grammars import Grammar, matcher_bytes
+from launcher.memory.grammars import Grammar, matcher_bytes
 from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message
 from tests.support.grammars import grammar_of

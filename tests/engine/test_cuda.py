@@ -9,7 +9,7 @@ from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.request import Request
 from launcher.engine.protocol.scheduler_output import BlockChanges, BlockCopy, ScheduledSeq
-from launcher.settings.schema import Fast
+from launcher.settings.schema import FastPathSettings
 from tests.support.cuda import assert_same_distributions, device, error, steered  # noqa: F401
 from tests.support.models import BASE, FAMILIES, build_model
 from tests.support.plans import plan_for, run, start, with_kernels
@@ -29,17 +29,17 @@ def is_paged(runner):
 @pytest.mark.parametrize(
     ("family", "bits", "fast"),
     [
-        ("dense", 4, Fast()),
-        ("dense", 4, Fast(compiled_decode=False)),
-        ("dense", 4, Fast(fused_blocks=False)),
-        ("dense", 4, Fast(fused_blocks=False, fused_projections=False)),
-        ("dense", 4, Fast(paged_attention=False)),
-        ("moe", 4, Fast()),
-        ("sliding", 4, Fast()),
-        ("hybrid", 4, Fast()),
-        ("sinks", 4, Fast()),
-        ("capped", 4, Fast()),
-        ("mamba2", 4, Fast()),
+        ("dense", 4, FastPathSettings()),
+        ("dense", 4, FastPathSettings(compiled_decode=False)),
+        ("dense", 4, FastPathSettings(fused_blocks=False)),
+        ("dense", 4, FastPathSettings(fused_blocks=False, fused_projections=False)),
+        ("dense", 4, FastPathSettings(paged_attention=False)),
+        ("moe", 4, FastPathSettings()),
+        ("sliding", 4, FastPathSettings()),
+        ("hybrid", 4, FastPathSettings()),
+        ("sinks", 4, FastPathSettings()),
+        ("capped", 4, FastPathSettings()),
+        ("mamba2", 4, FastPathSettings()),
     ],
 )
 def test_logits_of_whole_models(family, bits, fast, caplog):
@@ -89,5 +89,5 @@ def test_the_engine_shares_copies_and_frees_pages(tiny, family):
 
 
 def test_a_layer_without_a_kernel_leaves_the_others_theirs():
-    runner, _ = runners("hybrid", 4, Fast(), linear_key_head_dim=24)
+    runner, _ = runners("hybrid", 4, FastPathSettings(), linear_key_head_dim=24)
     assert [type(store).__name__ for store in runner.stores] == ["SlotStore", "PagedStore"]

@@ -10,7 +10,7 @@ from launcher.engine.backends.cuda import chunked_scan, head_norms, paged_attent
 from launcher.engine.model.cache_specs import Heads, LayerCacheSpec, Quantization, Recurrence
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
-from launcher.planning.shape import FULL, Pool
+from launcher.memory.model_spec import FULL_ATTENTION, KVCacheGroup
 from tests.support.cuda import build, device, error, use_device  # noqa: F401
 
 HEADS = 2
@@ -18,8 +18,8 @@ CASES = {
     "plain": {"group": 3, "size": 64},
     "float16": {"size": 128, "dtype": mx.float16},
     "many heads on one": {"group": 20, "size": 32, "first": 70},
-    "window and sinks": {"group": 2, "size": 64, "pool": Pool(window=24), "sinks": True},
-    "bounded": {"size": 32, "pool": Pool(window=40, keep=4)},
+    "window and sinks": {"group": 2, "size": 64, "pool": KVCacheGroup(window=24), "sinks": True},
+    "bounded": {"size": 32, "pool": KVCacheGroup(window=40, keep=4)},
     "narrower values": {"size": 96, "value_size": 32, "first": 70},
     "wide": {"group": 2, "size": 512, "first": 40},
     "wide in 4 bits": {"size": 512, "quantization": Quantization(64, 4), "first": 9, "limit": 0.03},
@@ -68,7 +68,9 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
     get = CASES[case].get
     dtype, group, size = get("dtype", mx.bfloat16), get("group", 1), get("size")
     keys, values = Heads(HEADS, size, dtype), Heads(HEADS, get("value_size", size), dtype)
-    layer = LayerCacheSpec("attention", get("pool", FULL), keys, values, get("quantization"))
+    layer = LayerCacheSpec(
+        "attention", get("pool", FULL_ATTENTION), keys, values, get("quantization")
+    )
     sinks = mx.random.normal((HEADS * group,)).astype(dtype) if get("sinks") else None
     store, pages, history = (
         paged_attention.PagedStore([layer] * 2),
@@ -99,7 +101,10 @@ def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
 
 def test_a_long_row_is_merged_from_many_splits():
     heads, length = Heads(1, 32, mx.bfloat16), 32 * (paged_attention._FEW_SPLITS + 5)
-    layer, pages = LayerCacheSpec("attention", FULL, heads, heads), [range(length // 256 + 1)]
+    layer, pages = (
+        LayerCacheSpec("attention", FULL_ATTENTION, heads, heads),
+        [range(length // 256 + 1)],
+    )
     store = paged_attention.PagedStore([layer])
     store.allocate(pages[0])
     q, k, v = (mx.random.normal((1, 1, n, 32)).astype(mx.bfloat16) for n in (1, length, length))
@@ -112,7 +117,9 @@ def test_a_long_row_is_merged_from_many_splits():
 
 def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
     heads = Heads(1, 32, mx.bfloat16)
-    store = paged_attention.PagedStore([LayerCacheSpec("attention", Pool(window=1), heads, heads)])
+    store = paged_attention.PagedStore(
+        [LayerCacheSpec("attention", KVCacheGroup(window=1), heads, heads)]
+    )
     store.allocate((NULL_BLOCK, 7))
     table = store.build_metadata(ForwardBatch([300, 0], [1, 0], packed=True), [(NULL_BLOCK, 7), ()])
     view = store.layer_caches(ForwardBatch([], [1, 1], packed=True), table)[0].cache
@@ -125,7 +132,9 @@ def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
 def test_every_kernel_fits_the_shared_memory_of_a_gb10(bits):
     for sizes in product(paged_attention._HEAD_SIZES, repeat=2):
         keys, values = (Heads(HEADS, size, mx.bfloat16) for size in sizes)
-        layer = LayerCacheSpec("attention", FULL, keys, values, bits and Quantization(32, bits))
+        layer = LayerCacheSpec(
+            "attention", FULL_ATTENTION, keys, values, bits and Quantization(32, bits)
+        )
         kernel = paged_attention._attend_kernel(
             layer, 4, paged_attention._tiling(layer, 999), 0.1, False
         )
@@ -145,7 +154,7 @@ def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
     ]
     kernels.append(recurrent._scan_kernel(state, True, 1, False))
     for quantization in (None, Quantization(64, 8), Quantization(64, 4)):
-        layer = LayerCacheSpec("attention", FULL, heads, heads, quantization)
+        layer = LayerCacheSpec("attention", FULL_ATTENTION, heads, heads, quantization)
         kernels += [
             paged_attention._append_kernel(layer),
             *(
@@ -155,7 +164,7 @@ def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
                 for n in (4, 999)
             ),
         ]
-    wide = LayerCacheSpec("attention", FULL, *[Heads(2, 512, mx.bfloat16)] * 2)
+    wide = LayerCacheSpec("attention", FULL_ATTENTION, *[Heads(2, 512, mx.bfloat16)] * 2)
     kernels.append(
         paged_attention._attend_kernel(wide, 8, paged_attention._tiling(wide, 999), 1.0, False)
     )

@@ -7,7 +7,7 @@ from launcher.engine.backends.cuda import matmul, paged_attention, recurrent
 from launcher.engine.backends.kernel_check import error_report
 from launcher.engine.core import startup
 from launcher.engine.protocol.request import Request, SamplingParams
-from launcher.planning.document import explain, with_readings
+from launcher.reports.explain import explain, with_readings
 from tests.support.cuda import device  # noqa: F401
 from tests.support.plans import plan_for, run, start, with_kernels
 

@@ -17,7 +17,7 @@ from launcher.engine.scheduling.kv_offload import block_index, folder
 from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
 from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
 from launcher.engine.scheduling.kv_offload.folder import CacheFolder, charge
-from launcher.planning.shape import FULL
+from launcher.memory.model_spec import FULL_ATTENTION
 from launcher.settings.sizes import KIB, MIB
 from launcher.text.tokens import common_prefix
 from tests.support.plans import engine_for, run
@@ -156,7 +156,7 @@ def test_a_crowded_subfolder_gives_every_whole_step_that_is_stored(tmp_path, mon
         start = random.choice(stored)[: random.randrange(250)]
         return start + array("i", random.choices(range(999), k=250 - len(start)))
 
-    files = BlockIndex(CacheFolder(tmp_path, 100 * MIB), "", [FULL])
+    files = BlockIndex(CacheFolder(tmp_path, 100 * MIB), "", [FULL_ATTENTION])
     stored += [branch() for _ in range(5)]
     stored += [branch() for _ in range(30)]
     for tokens in stored:

@@ -10,7 +10,7 @@ from launcher.engine.backends.portable.pages import PageStore
 from launcher.engine.model.cache_specs import Heads, LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
-from launcher.planning.shape import FULL, PAGE_TOKENS, Pool
+from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, KVCacheGroup
 
 LAYERS, HEADS = 3, Heads(1, 32, mx.float32)
 PAGE_BYTES = LAYERS * 2 * 32 * 4 * PAGE_TOKENS
@@ -23,7 +23,7 @@ def page_of(number):
 
 
 @settings(max_examples=40)
-@given(EVENTS, st.sampled_from([FULL, Pool(window=300)]))
+@given(EVENTS, st.sampled_from([FULL_ATTENTION, KVCacheGroup(window=300)]))
 def test_pages_keep_their_contents_within_the_allowance(events, pool):
     store, serial, spare = (
         PageStore([LayerCacheSpec("attention", pool, HEADS, HEADS)] * LAYERS),

@@ -11,7 +11,7 @@ from launcher.engine.protocol.request import Request
 from launcher.engine.sample import structured_output
 from launcher.engine.scheduling import grammar_matchers
 from launcher.engine.scheduling.grammar_matchers import GrammarMatcher
-from launcher.planning.grammars import Grammar, matcher_bytes
+from launcher.memory.grammars import Grammar, matcher_bytes
 from launcher.text.matcher import BYTE_VOCABULARY, BackgroundConsumer, Tables
 from launcher.text.rules import Rules
 from launcher.text.vocabulary import Vocabulary

@@ -6,12 +6,12 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
-from launcher.diagnosis import diagnose, large_processes
+from launcher.doctor.checks import diagnose, large_processes
 from launcher.engine.protocol.request import Request
 from launcher.errors import DoesNotFit
 from launcher.hardware.detect import detect
 from launcher.hardware.gauge import make_gauge
-from launcher.planning.padding import PADDING_SHARE
+from launcher.memory.padding import PADDING_SHARE
 from launcher.settings.profiles import shipped_profiles
 from launcher.settings.sizes import GIB
 from tests.support import machines

@@ -2,7 +2,7 @@ import pytest
 
 from launcher.errors import SettingsError
 from launcher.hardware.detect import detect
-from launcher.planning.document import explain
+from launcher.reports.explain import explain
 from launcher.settings.profiles import shipped_profiles
 from launcher.settings.sizes import GIB
 from tests.support import machines

@@ -10,7 +10,7 @@ import pytest
 
 from launcher.hardware.detect import detect, own_profile
 from launcher.planner import Planner
-from launcher.planning.export import export, export_warnings
+from launcher.reports.export import export, export_warnings
 from launcher.settings.sizes import GIB
 from launcher.tuning.servers import free_ports
 from tests.support import machines

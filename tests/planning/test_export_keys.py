@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from launcher.errors import SettingsError
-from launcher.planning.export import export, export_warnings
+from launcher.reports.export import export, export_warnings
 from tests.support.plans import plan_for
 
 KEYED = {"server.host": "0.0.0.0", "server.api_key": "hunter2"}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor
 from launcher.errors import DoesNotFit, SettingsError
 from launcher.hardware.gauge import Reading
-from launcher.planning.document import explain
+from launcher.reports.explain import explain
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.sizes import GIB
 from tests.support.models import write_config

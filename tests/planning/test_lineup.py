@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from launcher import DoesNotFit, Generator, SettingsError, explain
 from launcher.errors import LaunchError
-from launcher.planning import shares
-from launcher.planning.lineup import USEFUL_CONTEXT
+from launcher.planning.multi_model import shares
+from launcher.planning.multi_model.plan import USEFUL_CONTEXT
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.sizes import GIB
 from tests.support.models import write_config

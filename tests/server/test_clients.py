@@ -8,7 +8,7 @@ from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from launcher.tuning.client import Client
-from launcher.tuning.workloads import Ask
+from launcher.tuning.workloads import BenchRequest
 from tests.support.commands import ROOT, eventually, launch
 from tests.support.models import END
 
@@ -138,7 +138,7 @@ def test_models_metrics_and_the_log(server, tiny):
 
 def test_256_simultaneous_clients_are_all_served(server):
     client = Client(server.url)
-    bodies = [client.body(Ask(8, 3), str(number)) for number in range(256)]
+    bodies = [client.body(BenchRequest(8, 3), str(number)) for number in range(256)]
     with ThreadPoolExecutor(256) as pool:
         assert [(s.outcome, s.tokens) for s in pool.map(client.complete, bodies)] == [
             ("ok", 3)

@@ -6,7 +6,7 @@ import json
 import pytest
 from starlette.requests import ClientDisconnect
 
-from launcher.planning.grammars import CHECKER_PROCESS_BYTES, Grammar
+from launcher.memory.grammars import CHECKER_PROCESS_BYTES, Grammar
 from launcher.settings.sizes import GIB, MIB
 from launcher.text.conversation import Conversation, Message, Tool
 from launcher.text.grammar import answer_grammar, build_grammar

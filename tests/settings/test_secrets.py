@@ -8,7 +8,7 @@ import pytest
 
 from launcher import atomic
 from launcher.errors import LaunchError, SettingsError
-from launcher.planning.document import explain
+from launcher.reports.explain import explain
 from launcher.settings.layers import environment_layers, flag_layer, unknown_variables
 from launcher.settings.merge import merge
 from launcher.settings.profiles import SHIPPED_FOLDER, Header, load_profile

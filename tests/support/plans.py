@@ -9,7 +9,7 @@ from launcher.hardware.machine import Hardware
 from launcher.planner import Planner
 from launcher.settings.layers import environment_layers, flag_layer
 from launcher.settings.profiles import load_profile
-from launcher.settings.schema import Fast
+from launcher.settings.schema import FastPathSettings
 from launcher.settings.sizes import GIB
 
 MACHINE = Hardware("cpu", "Synthetic CPU", 16 * GIB, 16 * GIB, "RAM", True, 16 * GIB)
@@ -58,7 +58,7 @@ def plan_for(model=None, overrides=None, *, profile="cpu", hardware=MACHINE, env
 def with_kernels(plan, **changes):
     """A CPU's plan with CUDA's fast paths on, for the emulator or the test's own GPU."""
     merged = plan.merged
-    for name, value in Fast(openblas=False, **changes):
+    for name, value in FastPathSettings(openblas=False, **changes):
         merged = merged.derive(f"fast.{name}", value, "a test")
     return replace(plan, merged=merged)
 

@@ -14,19 +14,19 @@ from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
 from launcher.engine.scheduling.kv_offload.folder import CacheFolder
 from launcher.engine.scheduling.kv_offload.storage import Storage
 from launcher.engine.scheduling.scheduler import Scheduler
-from launcher.planning.costs import Costs
+from launcher.memory.costs import Costs
+from launcher.memory.model_spec import PAGE_TOKENS, KVCacheSpec, ModelSpec
 from launcher.planning.disk_cache import block_bytes
-from launcher.planning.fit import longest
-from launcher.planning.shape import PAGE_TOKENS, CacheGroup, ModelShape
+from launcher.planning.memory_estimate import longest
 from launcher.settings.sizes import KIB, MIB
 from tests.support.plans import plan_for
 
-FULL = CacheGroup("full", 4, KIB)  # 1 MiB a page
+FULL = KVCacheSpec("full", 4, KIB)  # 1 MiB a page
 CACHES = {
     "dense": (FULL,),
-    "sliding": (FULL, CacheGroup("sliding", 4, KIB, window=100)),
-    "bounded": (CacheGroup("sliding", 4, KIB, window=300, keep=4),),
-    "hybrid": (FULL, CacheGroup("recurrent", 2, 99 * KIB)),
+    "sliding": (FULL, KVCacheSpec("sliding", 4, KIB, window=100)),
+    "bounded": (KVCacheSpec("sliding", 4, KIB, window=300, keep=4),),
+    "hybrid": (FULL, KVCacheSpec("recurrent", 2, 99 * KIB)),
 }
 
 
@@ -54,9 +54,7 @@ class Simulation:
     """A block holds, for each of its positions, a digest of all tokens up to there."""
 
     def __init__(self, room_mib, family="dense", **overrides):
-        self.shape = ModelShape(
-            "synthetic", "", "float32", 0, "", CACHES[family], 9000, 99, 1, 1, 0
-        )
+        self.shape = ModelSpec("synthetic", "", "float32", 0, "", CACHES[family], 9000, 99, 1, 1, 0)
         self.costs = Costs(
             self.shape, fixed_bytes=0, token_bytes=4 * KIB, score_bytes=4, context_bytes=0
         )

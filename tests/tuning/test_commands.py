@@ -19,7 +19,7 @@ from launcher.settings.sizes import GIB, MIB
 from launcher.tuning.bench import Bench
 from launcher.tuning.client import Client
 from launcher.tuning.results import Result, Round, Sample, command_line
-from launcher.tuning.soak import Step, count_starved, faults, step_seconds
+from launcher.tuning.soak import PressureStep, count_starved, faults, step_seconds
 from launcher.tuning.trial_runner import TrialFailed, Trials
 from launcher.tuning.workloads import Workload
 from tests.support.commands import LAUNCH, environment, launch, serving
@@ -272,14 +272,14 @@ def test_the_next_step_of_a_soak_makes_up_for_an_overrun():
 @pytest.mark.parametrize(("available", "starved"), [(12 * GIB, 1), (2 * GIB, 0), (None, 0)])
 def test_a_refusal_fails_a_soak_only_if_the_machine_had_the_memory(available, starved):
     plan = plan_for(overrides={"memory.budget_gib": 4})
-    step = Step(0, available, 0, 0, 2 * GIB, 0, 0, 0, 0, 0, 0, {})
+    step = PressureStep(0, available, 0, 0, 2 * GIB, 0, 0, 0, 0, 0, 0, {})
     samples = [Sample(0, outcome="refused", detail=code) for code in ("memory_pressure", "429")]
     assert count_starved(plan, step, samples) == starved
     assert len(faults([step], starved=starved)) == starved
 
 
 def test_what_fails_a_soak():
-    calm = Step(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 100 * MIB, {"ok": 5, "refused": 1})
+    calm = PressureStep(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 100 * MIB, {"ok": 5, "refused": 1})
 
     def resting(*mib):
         return [replace(calm, resting_bytes=size * MIB) for size in mib]

@@ -3,10 +3,10 @@
 from launcher.engine.backends.cuda.block_pool import BlockPool
 from launcher.engine.core.engine import Engine
 from launcher.engine.model.weights import dtype_of
-from launcher.settings.schema import Fast
+from launcher.settings.schema import FastPathSettings
 
 
-def read_settings(engine: Engine, fast: Fast) -> dict[str, object]:
+def read_settings(engine: Engine, fast: FastPathSettings) -> dict[str, object]:
     runner, scheduler = engine.executor.runner, engine.scheduler
     layers = runner.cache_layout.layers
     values: dict[str, object] = {

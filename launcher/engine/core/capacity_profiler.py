@@ -14,8 +14,8 @@ from launcher.engine.core.process_setup import trim_heap
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor
 from launcher.hardware.gauge import Reading
+from launcher.memory.costs import Costs
 from launcher.planning import ledger
-from launcher.planning.costs import Costs
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import MIB
 

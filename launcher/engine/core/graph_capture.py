@@ -9,7 +9,7 @@ from launcher.engine.model.parallel.pipeline_parallel import inputs_for
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
-from launcher.planning.costs import Costs
+from launcher.memory.costs import Costs
 
 _PROMPTS = (3, 6, 9, 12)  # the lengths of the sequences that are compared
 _MAX_CHUNK = 16  # each length takes a graph

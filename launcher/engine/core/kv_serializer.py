@@ -18,16 +18,16 @@ from launcher.engine.scheduling.kv_offload.block_file import SPARE_BYTES, SavedB
 from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
 from launcher.engine.scheduling.kv_offload.folder import CacheFolder
 from launcher.engine.scheduling.kv_offload.storage import Storage
+from launcher.memory.model_spec import KVCacheGroup
 from launcher.planning.disk_cache import block_bytes
 from launcher.planning.plan import Plan
-from launcher.planning.shape import Pool
 
 
 @dataclass(frozen=True)
 class KVSerializer:
     runner: ModelRunner
 
-    def save(self, pool: Pool, block: int) -> SavedBlock:
+    def save(self, pool: KVCacheGroup, block: int) -> SavedBlock:
         arrays: list[mx.array] = []
         layout = [_pack(list(store.save(block)), arrays) for store in self.runner.stores_of(pool)]
         runs = [array.reshape(-1).view(mx.uint8) for array in arrays]
@@ -35,7 +35,7 @@ class KVSerializer:
         mx.eval(staged)
         return SavedBlock(layout, memoryview(staged)[:-SPARE_BYTES])
 
-    def restore(self, pool: Pool, block: int, saved: SavedBlock) -> None:
+    def restore(self, pool: KVCacheGroup, block: int, saved: SavedBlock) -> None:
         staged = mx.array(np.frombuffer(saved.data, np.uint8))
         arrays: list[mx.array] = []
         pieces = _unpack(saved.layout, staged, arrays)

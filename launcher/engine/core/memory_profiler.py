@@ -11,8 +11,8 @@ from launcher.engine.model.introspect.cache_layout import signature
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
-from launcher.planning.costs import Costs
-from launcher.planning.shape import ModelShape
+from launcher.memory.costs import Costs
+from launcher.memory.model_spec import ModelSpec
 
 # CUDA expands weights above 384 tokens, and the line must not be drawn across that step.
 _SIZES = (4, 16, 64, 256, 400, 512, 1024)
@@ -69,7 +69,7 @@ def _line_through(estimate: Costs, samples: list[tuple[int, int]]) -> Costs:
     return replace(estimate, token_bytes=slope, fixed_bytes=max(s - slope * n for n, s in points))
 
 
-def _transient_bytes(runner: ModelRunner, shape: ModelShape, chunks: list[int]) -> int:
+def _transient_bytes(runner: ModelRunner, shape: ModelSpec, chunks: list[int]) -> int:
     """The peak above what stays, in the last chunk."""
     kinds = list(map(signature, runner.model.layers))
     depth, after_layer = max(map(kinds.index, kinds)) + 2, runner.layerwise_eval.after_layer

@@ -6,10 +6,10 @@ import psutil
 
 from launcher.errors import LaunchError
 from launcher.settings.node_list import host_and_port
-from launcher.settings.schema import Cluster, is_loopback
+from launcher.settings.schema import ClusterSettings, is_loopback
 
 
-def resolve(cluster: Cluster, rank: int) -> tuple[str, int]:
+def resolve(cluster: ClusterSettings, rank: int) -> tuple[str, int]:
     """To IPv4. Given a name, MLX would take its first address, which is often an IPv6 one."""
     hosts, ports = zip(*(host_and_port(node["address"]) for node in cluster.nodes), strict=True)
     fix = "Give its IPv4 address in cluster.nodes."

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field, replace
 from launcher.engine.distributed import wire
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.request import Failure
-from launcher.planning.fit import longest
+from launcher.planning.cluster.costs import ClusterCosts
+from launcher.planning.memory_estimate import longest
 from launcher.planning.plan import Plan
-from launcher.planning.tightest import TightestCosts
-from launcher.settings.schema import Memory
+from launcher.settings.schema import MemorySettings
 
 
 @dataclass(frozen=True)
 class ClusterCapacity(Capacity):
-    """Its bytes are counted as `TightestCosts` does, so messages give one node's real ones."""
+    """Its bytes are counted as `ClusterCosts` does, so messages give one node's real ones."""
 
-    costs: TightestCosts
+    costs: ClusterCosts
     nodes: Sequence[Capacity] = field(kw_only=True)
 
     @classmethod
@@ -30,7 +30,7 @@ class ClusterCapacity(Capacity):
             rooms.append(
                 replace(own, available_bytes=told.room_bytes, costs=costs, budget=node.plan.budget)
             )
-        together = TightestCosts.of([r.costs for r in rooms], [r.available_bytes for r in rooms])
+        together = ClusterCosts.of([r.costs for r in rooms], [r.available_bytes for r in rooms])
         cap = own.kv_budget_bytes and together.count_cap(own.kv_budget_bytes)
         shared = Capacity.of(
             plan, together, plan.fit.room_bytes(plan.fit.context_limit) - own.available_bytes
@@ -47,7 +47,7 @@ class ClusterCapacity(Capacity):
             prompt_tokens, max_tokens
         )
 
-    def held_too_long(self, needed_bytes: int, free_bytes: int, memory: Memory) -> Failure:
+    def held_too_long(self, needed_bytes: int, free_bytes: int, memory: MemorySettings) -> Failure:
         message = (
             f"The request waited {memory.max_wait:g} s (memory.max_wait) for memory that is in use "
             "outside the engine, on one of the cluster's nodes. Each keeps its "

@@ -11,13 +11,13 @@ import mlx.core as mx
 
 from launcher.engine.distributed.addresses import interface_of, resolve
 from launcher.errors import LaunchError
-from launcher.settings.schema import Cluster
+from launcher.settings.schema import ClusterSettings
 
 # The ring's last attempt to connect comes after 15 s. NCCL also starts CUDA and probes each route.
 _OPEN_SECONDS = {"ring": 25, "jaccl": 25, "nccl": 120}
 
 
-def opening_notice(cluster: Cluster) -> str:
+def opening_notice(cluster: ClusterSettings) -> str:
     """Describe the wait in `open_group`. The parent quotes this if the alarm ends the process."""
     return (
         f"Opening MLX's {cluster.transport} links, with a time-out of "
@@ -26,7 +26,7 @@ def opening_notice(cluster: Cluster) -> str:
     )
 
 
-def open_group(cluster: Cluster, port: int) -> Any:
+def open_group(cluster: ClusterSettings, port: int) -> Any:
     """MLX waits for the others without end and holds the GIL, so an alarm ends this process."""
     with TemporaryDirectory() as folder:
         os.environ.update(link_variables(cluster, port, Path(folder, "nodes.json")))
@@ -43,7 +43,7 @@ def open_group(cluster: Cluster, port: int) -> Any:
             signal.alarm(0)
 
 
-def link_variables(cluster: Cluster, port: int, file: Path) -> dict[str, str]:
+def link_variables(cluster: ClusterSettings, port: int, file: Path) -> dict[str, str]:
     """Rank 0 listens on `port`. In a ring, every other rank listens at its own address."""
     host, variables = resolve(cluster, 0)[0], {"MLX_RANK": str(cluster.rank)}
     if cluster.transport == "nccl":

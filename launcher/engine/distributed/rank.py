@@ -36,7 +36,7 @@ from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.errors import LaunchError, RankLost
 from launcher.hardware.gauge import Reading
-from launcher.planning.links import returns_buffers
+from launcher.planning.cluster.links import returns_buffers
 
 _BLAME_SECONDS = 1  # a broken link fails every rank, and the watch must first name the one at fault
 

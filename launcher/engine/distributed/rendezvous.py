@@ -18,7 +18,7 @@ from launcher.engine.distributed.config_fingerprint import differences
 from launcher.engine.distributed.control_channel import ControlChannel
 from launcher.errors import LaunchError, Problem, SettingsError
 from launcher.settings.node_list import host_and_port
-from launcher.settings.schema import Cluster
+from launcher.settings.schema import ClusterSettings
 
 _RETRY_SECONDS = 0.25
 _MAX_GREETINGS = 16  # at once; a rank that is turned away calls again
@@ -27,7 +27,7 @@ _SAME_KEY = "Set the same LAUNCH_CLUSTER__KEY on every node."
 
 @dataclass(frozen=True)
 class Rendezvous:
-    cluster: Cluster
+    cluster: ClusterSettings
     terms: Mapping[str, str]
     on_wait: Callable[[str], None]  # called again and again, with what it waits for
     on_lost: Callable[[str], None]  # from another thread, at any time from now on

@@ -5,7 +5,7 @@ import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from launcher.planning.links import RING_BYTES
+from launcher.planning.cluster.links import RING_BYTES
 from launcher.settings.sizes import MIB
 
 _M_MMAP_MAX, _USUAL_MMAP_MAX = -4, 65536

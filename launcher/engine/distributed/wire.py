@@ -14,10 +14,10 @@ from launcher.engine.protocol.scheduler_output import (
     ScheduledSeq,
     SchedulerOutput,
 )
-from launcher.planning.shape import Pool
+from launcher.memory.model_spec import KVCacheGroup
 
 Hex = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-Table = list[tuple[Pool, tuple[int, ...]]]
+Table = list[tuple[KVCacheGroup, tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Prepare:
     freed: list[int]
     grown: list[Table]
     copies: list[BlockCopy]
-    padding: list[tuple[Pool, int]]
+    padding: list[tuple[KVCacheGroup, int]]
     limits: tuple[int, int, int]
 
     @classmethod

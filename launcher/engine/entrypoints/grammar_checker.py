@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from launcher.ipc.parent import Parent
-from launcher.planning.grammars import MAX_COMPILE_SECONDS
+from launcher.memory.grammars import MAX_COMPILE_SECONDS
 from launcher.text.matcher import BYTE_VOCABULARY, CHECKER_STACK_BYTES, Tables, find_fault
 
 

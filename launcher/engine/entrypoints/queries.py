@@ -6,8 +6,8 @@ from typing import Any
 
 from launcher.errors import LaunchError, Problem, SettingsError
 from launcher.ipc.child import ChildEnded, ask
+from launcher.memory.model_spec import ModelSpec
 from launcher.planning.plan import Sizer
-from launcher.planning.shape import ModelShape
 from launcher.settings.schema import Settings
 
 
@@ -22,7 +22,7 @@ def model_sizer(environ: Mapping[str, str], bits: int | None = None) -> Sizer:
     """With `bits`, the model is sized as if it were quantized. A draft model stays as it is."""
 
     @cache
-    def shapes(**question: object) -> list[ModelShape]:
+    def shapes(**question: object) -> list[ModelSpec]:
         try:
             return list(ask("launcher.engine.entrypoints.sizer", question, _without_mlx(environ)))
         except (ChildEnded, SettingsError):
@@ -30,7 +30,7 @@ def model_sizer(environ: Mapping[str, str], bits: int | None = None) -> Sizer:
         except LaunchError as error:
             raise SettingsError(Problem("", "", str(error))) from None
 
-    def size(name: str, dtypes: Sequence[str | None], settings: Settings) -> list[ModelShape]:
+    def size(name: str, dtypes: Sequence[str | None], settings: Settings) -> list[ModelSpec]:
         is_draft = name != settings.model.name
         return shapes(
             name=name,

@@ -17,7 +17,7 @@ from launcher.engine.model.caches import flatten
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.patching import patch
 from launcher.engine.model.selection import Partition, Selection
-from launcher.planning.shape import Pool
+from launcher.memory.model_spec import KVCacheGroup
 
 _ATTENTION = "scaled_dot_product_attention"
 
@@ -97,7 +97,7 @@ class LatentCache:
     """One sequence's part of a `SequenceViews`, with the face of mlx-lm's KVCache."""
 
     def __init__(
-        self, pool: Pool, past: int, append: Callable[[mx.array, mx.array], KeysAndValues]
+        self, pool: KVCacheGroup, past: int, append: Callable[[mx.array, mx.array], KeysAndValues]
     ) -> None:
         self.offset = past
         self._window, self._seen, self._append = (

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
-from launcher.planning.shape import SLOTS, Pool
+from launcher.memory.model_spec import RECURRENT_STATE, KVCacheGroup
 
 LayerKind = Literal[
     "attention",  # keys and values that go straight to attention, over a window or all tokens
@@ -51,7 +51,7 @@ class LayerCacheSpec:
     """One of the model's caches. Equal layers share a store."""
 
     kind: LayerKind
-    pool: Pool = SLOTS
+    pool: KVCacheGroup = RECURRENT_STATE
     keys: Heads = field(default=Heads(0, 0, mx.float32))
     values: Heads = field(default=Heads(0, 0, mx.float32))
     quantization: Quantization | None = None

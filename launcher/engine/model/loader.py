@@ -32,9 +32,9 @@ from launcher.engine.model.weights import cast, dtype_of
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.errors import DoesNotFit, LaunchError
 from launcher.hardware.gauge import Reading
-from launcher.planning.shape import ModelShape
+from launcher.memory.model_spec import ModelSpec
 from launcher.progress import progress
-from launcher.settings.schema import Memory, Settings
+from launcher.settings.schema import MemorySettings, Settings
 from launcher.settings.sizes import MIB, format_size
 
 _CHECK_EVERY_BYTES = 64 * MIB
@@ -87,7 +87,7 @@ def model_from_tensors(
 
 def load_weights(
     folder: Path,
-    shape: ModelShape,
+    shape: ModelSpec,
     settings: Settings,
     read: Callable[[], Reading],
     drop_page_cache: bool = False,
@@ -106,7 +106,7 @@ def load_weights(
 
 def load_part(
     folder: Path,
-    shape: ModelShape,
+    shape: ModelSpec,
     settings: Settings,
     read: Callable[[], Reading],
     drop_page_cache: bool = False,
@@ -155,13 +155,13 @@ def _is_sound(path: Path) -> bool:
     return True
 
 
-def _weight_paths(folder: Path, shape: ModelShape) -> list[Path]:
+def _weight_paths(folder: Path, shape: ModelSpec) -> list[Path]:
     adapter = [Path(shape.adapter) / "adapters.safetensors"] if shape.adapter else []
     return [*folder.glob(WEIGHTS), *adapter]
 
 
 @contextmanager
-def _load_errors(shape: ModelShape) -> Iterator[None]:
+def _load_errors(shape: ModelSpec) -> Iterator[None]:
     """Name the cause of a failed load. Only a file that cannot be read is the download's fault."""
     try:
         yield
@@ -176,7 +176,7 @@ def _load_errors(shape: ModelShape) -> Iterator[None]:
         raise LaunchError(f"Cannot load {shape.name}: {cause}.{fix}") from None
 
 
-def _finish(model: nn.Module, shape: ModelShape) -> None:
+def _finish(model: nn.Module, shape: ModelSpec) -> None:
     if shape.adapter:
         adapt(model, Path(shape.adapter))
     if dtype_of(model) != shape.dtype:
@@ -188,7 +188,7 @@ def _weights_of(model: nn.Module) -> list[mx.array]:
 
 
 def _read_weights(
-    model: nn.Module, memory: Memory, read: Callable[[], Reading], uncached: Sequence[Path]
+    model: nn.Module, memory: MemorySettings, read: Callable[[], Reading], uncached: Sequence[Path]
 ) -> None:
     """Evaluate the weights one by one, and keep the `uncached` files out of the page cache.
 
@@ -215,7 +215,7 @@ def _read_weights(
     drop_pages(uncached)
 
 
-def _wait_for_memory(size_bytes: int, memory: Memory, read: Callable[[], Reading]) -> None:
+def _wait_for_memory(size_bytes: int, memory: MemorySettings, read: Callable[[], Reading]) -> None:
     deadline = time.monotonic() + memory.max_wait
     while (available := (reading := read()).available_bytes) is not None:
         # On a Mac, the weights that are already wired can themselves cause the "warning" level.

@@ -25,7 +25,7 @@ from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.patching import patch
 from launcher.engine.model.selection import Partition, Selection
 from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, BlockChanges, ScheduledSeq
-from launcher.planning.shape import SLOTS, Pool
+from launcher.memory.model_spec import RECURRENT_STATE, KVCacheGroup
 
 
 class ForwardOutput(NamedTuple):
@@ -100,7 +100,7 @@ class ModelRunner:
         padded = [(pool, store) for pool, store in pairs if isinstance(store, PaddedKVCachePool)]
         self._padded = min(padded, key=lambda pair: not pair[0].paged, default=None)
 
-    def stores_of(self, pool: Pool) -> list[KVCachePool]:
+    def stores_of(self, pool: KVCacheGroup) -> list[KVCachePool]:
         return [store for own, store in zip(self._pools, self.stores, strict=True) if own == pool]
 
     def apply(self, changes: BlockChanges) -> None:
@@ -208,7 +208,7 @@ class ModelRunner:
             return work, None
         counts = [each.length for each in work]
         rows = self.graph_runner.rows_for(counts)
-        if rows or paced or SLOTS in self._pools or sum(counts) > MAX_CHECKED_TOKENS:
+        if rows or paced or RECURRENT_STATE in self._pools or sum(counts) > MAX_CHECKED_TOKENS:
             return work, rows
         # All keys are stored before any is read, so each token can be a row of its own.
         apart = [

@@ -8,12 +8,12 @@ from launcher.checkpoint.files import ADAPTER_FILES, MODEL_FILES
 from launcher.checkpoint.stamps import stamp_files
 from launcher.checkpoint.text_files import matching_files
 from launcher.errors import FolderChanged
-from launcher.planning.shape import ModelShape
+from launcher.memory.model_spec import ModelSpec
 
 _FIX = "Start launch again, to plan for the new files."
 
 
-def check_unchanged(folder: Path, shape: ModelShape) -> None:
+def check_unchanged(folder: Path, shape: ModelSpec) -> None:
     """Raise FolderChanged if the model's or its adapter's files changed after it was sized.
 
     The memory plan and the server's tokenizer would no longer suit the weights.
@@ -33,7 +33,7 @@ def check_unchanged(folder: Path, shape: ModelShape) -> None:
 
 
 @contextmanager
-def reading_unchanged(folder: Path, shape: ModelShape) -> Iterator[None]:
+def reading_unchanged(folder: Path, shape: ModelSpec) -> Iterator[None]:
     """Check the files before they are read, and that none is written meanwhile.
 
     Such a write could mix two models' weights, and it explains any error in between.

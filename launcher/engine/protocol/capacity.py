@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from launcher.engine.protocol.request import Failure, Request
 from launcher.errors import DoesNotFit
+from launcher.memory.costs import Costs
+from launcher.memory.grammars import matcher_bytes
+from launcher.memory.model_spec import whole_pages
 from launcher.planning.budget import Budget
-from launcher.planning.costs import Costs
-from launcher.planning.fit import longest
-from launcher.planning.grammars import matcher_bytes
+from launcher.planning.memory_estimate import longest
 from launcher.planning.plan import Plan
-from launcher.planning.shape import whole_pages
-from launcher.settings.schema import Memory
+from launcher.settings.schema import MemorySettings
 from launcher.settings.sizes import format_size
 
 
@@ -97,7 +97,7 @@ class Capacity:
         )
         return Failure("context_length_exceeded", message)
 
-    def held_too_long(self, needed_bytes: int, free_bytes: int, memory: Memory) -> Failure:
+    def held_too_long(self, needed_bytes: int, free_bytes: int, memory: MemorySettings) -> Failure:
         message = (
             f"The request waited {memory.max_wait:g} s (memory.max_wait) for memory that is in use "
             f"outside the engine. It needs {format_size(needed_bytes)}, and "

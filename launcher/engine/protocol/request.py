@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from launcher.planning.grammars import Grammar
+from launcher.memory.grammars import Grammar
 
 Finish = Literal["stop", "length"]
 FailureCode = Literal[

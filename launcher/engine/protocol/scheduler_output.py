@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from launcher.engine.protocol.request import Failure, Request, Token
-from launcher.planning.shape import Pool
+from launcher.memory.model_spec import KVCacheGroup
 
 NULL_BLOCK = -1  # in place of a page that has left its window
 MAX_CHECKED_TOKENS = 32  # in a step with guesses; more would cost much more than a plain step
 
 # A sequence's blocks in each pool: its pages in the order of their tokens, or its one slot.
-BlockTable = Mapping[Pool, tuple[int, ...]]
+BlockTable = Mapping[KVCacheGroup, tuple[int, ...]]
 
 
 class BlockCopy(NamedTuple):
-    pool: Pool
+    pool: KVCacheGroup
     source: int
     target: int
 
@@ -27,7 +27,7 @@ class BlockChanges(NamedTuple):
     freed: Sequence[int] = ()
     grown: Sequence[BlockTable] = ()  # these name blocks that do not exist yet
     copies: Sequence[BlockCopy] = ()
-    padding: Mapping[Pool, int] = {}  # the empty blocks that a store may keep from now on
+    padding: Mapping[KVCacheGroup, int] = {}  # the empty blocks that a store may keep from now on
 
 
 Mask = bytes  # a bit for each token of the vocabulary, the lowest first

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from launcher.engine.protocol.capacity import Capacity
-from launcher.planning.shape import CacheKind
+from launcher.memory.model_spec import CacheKind
 
 # What keeps a request from starting, as the engine sees it.
 Wait = Literal["row", "memory", "other_programs", "prefix", "disk"]

@@ -18,7 +18,7 @@ from launcher.engine.scheduling.prefixes import (
 from launcher.engine.scheduling.prompt_cache import PrefixMatch, PromptCache, round_down_to_step
 from launcher.engine.scheduling.request_queue import RequestQueue
 from launcher.engine.scheduling.sequence import Sequence
-from launcher.planning.shape import whole_pages
+from launcher.memory.model_spec import whole_pages
 
 ANSWER_HEADROOM = 128  # answer tokens reserved at admission; the rest is reserved page by page
 

@@ -10,7 +10,13 @@ from launcher.engine.protocol.scheduler_output import (
     BlockCopy,
     BlockTable,
 )
-from launcher.planning.shape import PAGE_TOKENS, SLOTS, ModelShape, Pool, count_pages
+from launcher.memory.model_spec import (
+    PAGE_TOKENS,
+    RECURRENT_STATE,
+    KVCacheGroup,
+    ModelSpec,
+    count_pages,
+)
 
 
 @dataclass(slots=True)
@@ -37,7 +43,7 @@ def prefix_of(table: BlockTable, length: int) -> BlockTable | None:
     return prefix
 
 
-def written_next(table: BlockTable, length: int) -> dict[Pool, int]:
+def written_next(table: BlockTable, length: int) -> dict[KVCacheGroup, int]:
     """Of a prefix's blocks, those that the token at `length` would change."""
     partial = length % PAGE_TOKENS
     return {pool: own[-1] for pool, own in table.items() if own and (partial or not pool.paged)}
@@ -54,10 +60,12 @@ def _without(pages: tuple[int, ...], passed: range) -> tuple[int, ...]:
 class BlockManager:
     """Tables are immutable. The caller holds a running reference to each block that is made."""
 
-    def __init__(self, shape: ModelShape) -> None:
+    def __init__(self, shape: ModelSpec) -> None:
         self.running_bytes = 0
         self.cached_bytes = 0  # of the blocks that only the prompt cache holds
-        self.empty: BlockTable = dict.fromkeys([*shape.page_bytes, *[SLOTS] * shape.has_slots], ())
+        self.empty: BlockTable = dict.fromkeys(
+            [*shape.page_bytes, *[RECURRENT_STATE] * shape.has_slots], ()
+        )
         self._shape = shape
         self._blocks: dict[int, _Block] = {}
         self._serial = count()
@@ -137,7 +145,7 @@ class BlockManager:
                 slid[pool] = _without(pages, passed)
         return slid
 
-    def copy_on_write(self, table: BlockTable, pools: Collection[Pool]) -> BlockTable:
+    def copy_on_write(self, table: BlockTable, pools: Collection[KVCacheGroup]) -> BlockTable:
         """Replace the last block in each of these pools by a copy, which is free to change."""
         own = dict(table)
         for pool in pools:
@@ -152,9 +160,9 @@ class BlockManager:
 
     def copy_slot(self, table: BlockTable) -> BlockTable:
         """The table with a copy of its slot, if it has one. The caller keeps the original too."""
-        slots = table.get(SLOTS, ())
+        slots = table.get(RECURRENT_STATE, ())
         self.retain(slots)
-        return self.copy_on_write(table, [SLOTS] * len(slots))
+        return self.copy_on_write(table, [RECURRENT_STATE] * len(slots))
 
     def unpin(self) -> None:
         self.release(self._pinned)

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from launcher.settings.schema import Batch, Memory, Settings
+from launcher.settings.schema import BatchSettings, MemorySettings, Settings
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    batch: Batch
-    memory: Memory
+    batch: BatchSettings
+    memory: MemorySettings
     prompt_cache_bytes: int
     buffer_bytes: int
     draft_tokens: int

@@ -19,7 +19,7 @@ from llguidance import LLMatcher
 
 from launcher.engine.protocol.request import Failure
 from launcher.engine.protocol.scheduler_output import MASK_LATE, Mask
-from launcher.planning.grammars import Grammar, matcher_bytes
+from launcher.memory.grammars import Grammar, matcher_bytes
 from launcher.text.matcher import ENGINE_STACK_BYTES, BackgroundConsumer, Tables, describe_error
 from launcher.text.vocabulary import Vocabulary
 

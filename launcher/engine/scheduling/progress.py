@@ -8,7 +8,7 @@ from launcher.engine.protocol.stats import Progress
 from launcher.engine.scheduling.prompt_cache import round_down_to_step
 from launcher.engine.scheduling.request_queue import RequestQueue
 from launcher.engine.scheduling.sequence import Sequence
-from launcher.planning.shape import PAGE_TOKENS, CacheKind, ModelShape
+from launcher.memory.model_spec import PAGE_TOKENS, CacheKind, ModelSpec
 
 
 def progress_of(roster: RequestQueue, now: float) -> dict[int, Progress]:
@@ -18,7 +18,7 @@ def progress_of(roster: RequestQueue, now: float) -> dict[int, Progress]:
     return waiting | {each.request.id: _running(each, now) for each in roster.running}
 
 
-def state_bytes(running: list[Sequence], shape: ModelShape) -> Counter[CacheKind]:
+def state_bytes(running: list[Sequence], shape: ModelSpec) -> Counter[CacheKind]:
     pages = {
         pool: len({*chain.from_iterable(each.block_table[pool] for each in running)} - {NULL_BLOCK})
         for pool in shape.page_bytes

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from launcher.engine.protocol.scheduler_output import BlockTable
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of, prefix_of
-from launcher.planning.costs import TOKEN_ID_BYTES
-from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, count_pages
+from launcher.memory.costs import TOKEN_ID_BYTES
+from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, RECURRENT_STATE, count_pages
 from launcher.text.tokens import common_prefix
 
 MAX_ENTRIES = 256  # keeps a look-up short
@@ -41,7 +41,7 @@ class CacheEntry:
 
     def prefix(self, length: int) -> BlockTable | None:
         """A slot is good only for all of its tokens, and a window only while its pages last."""
-        if SLOTS in self.block_table and length != len(self.tokens):
+        if RECURRENT_STATE in self.block_table and length != len(self.tokens):
             return None
         return prefix_of(self.block_table, length)
 
@@ -133,7 +133,11 @@ class PromptCache:
             entry = next(iter(self.entries))
             pages = count_pages(len(entry.tokens))
             length = (pages - max(pages // _TRIM_SHARE, 1)) * PAGE_TOKENS
-            if length and entry.block_table.keys() == {FULL} and (table := entry.prefix(length)):
+            if (
+                length
+                and entry.block_table.keys() == {FULL_ATTENTION}
+                and (table := entry.prefix(length))
+            ):
                 shorter = CacheEntry(entry.tokens[:length], table, cache_salt=entry.cache_salt)
                 self.adopt(shorter)
                 self.entries = {shorter: None} | self.entries

@@ -29,8 +29,8 @@ from launcher.engine.scheduling.prompt_cache import RECENT_ENTRIES, PromptCache
 from launcher.engine.scheduling.request_queue import RequestQueue
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.engine.scheduling.spec_decode import NO_DRAFT, Draft, SpecPlan, SpecScheduler
-from launcher.planning.fit import largest_chunk
-from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, whole_pages
+from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, RECURRENT_STATE, whole_pages
+from launcher.planning.memory_estimate import largest_chunk
 
 
 class Scheduler:
@@ -213,7 +213,7 @@ class Scheduler:
             self.queue.counts["late_masks"] += 1
             seq.num_late_masks += 1
             last_position = len(seq.tokens) - 1
-            if SLOTS in seq.block_table and seq.num_computed_tokens > last_position:
+            if RECURRENT_STATE in seq.block_table and seq.num_computed_tokens > last_position:
                 seq.num_computed_tokens = 0
                 if not seq.is_finished:
                     self.queue.requeue(seq)
@@ -255,11 +255,11 @@ class Scheduler:
         """Pages are only referred to. A slot must be copied, since the sequence goes on in it."""
         del each.snapshot_at[0]
         entry = cache_entry_of(each, is_snapshot=True)
-        slots = entry.block_table.get(SLOTS, ())
+        slots = entry.block_table.get(RECURRENT_STATE, ())
         if self._make_room(self.blocks.bytes_of(slots)):
             table = self.blocks.copy_slot(entry.block_table)
             self.prompt_cache.insert(replace(entry, block_table=table))
-            self.blocks.release(table.get(SLOTS, ()))
+            self.blocks.release(table.get(RECURRENT_STATE, ()))
 
     def _cut_chunks(self, active: list[Sequence]) -> Chunks:
         batch, readers = (
@@ -308,7 +308,9 @@ class Scheduler:
         for each in active:
             start, count = each.num_computed_tokens, chunks.get(each, 0)
             if each.num_prefill_tokens_left and not count:
-                if self.padding.blocks.get(FULL):  # those that start together then share a slab
+                if self.padding.blocks.get(
+                    FULL_ATTENTION
+                ):  # those that start together then share a slab
                     each.block_table = self.blocks.extend(
                         each.block_table, start, each.num_reserved_tokens, 1
                     )

@@ -16,8 +16,8 @@ from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.memory_accountant import Chunks, MemoryAccountant
 from launcher.engine.scheduling.ngram_proposer import propose_ngram
 from launcher.engine.scheduling.sequence import Sequence
-from launcher.planning.costs import Costs
-from launcher.planning.shape import SLOTS
+from launcher.memory.costs import Costs
+from launcher.memory.model_spec import RECURRENT_STATE
 
 # All in the time of one plain step.
 _FIRST_CREDIT, _MOST_CREDIT = 4.0, 16.0
@@ -107,14 +107,14 @@ class SpecScheduler:
         self._drafting = bool(plan.drafted)
         guesses = self._guesses(running) if may_guess and not chunks else {}
         if guesses:
-            slots = [slot for each in guesses for slot in each.block_table.get(SLOTS, ())]
+            slots = [slot for each in guesses for slot in each.block_table.get(RECURRENT_STATE, ())]
             larger = replace(plan, drafts=guesses)
             more = plan.draft_bytes + self._blocks.bytes_of(slots)
             if self._reservations.has_room(running, larger.num_scheduled_tokens, more):
                 plan, self._speculating = larger, True
         for each in plan.drafts:
-            if SLOTS in each.block_table:
-                slot = self._blocks.copy_slot(each.block_table)[SLOTS]
+            if RECURRENT_STATE in each.block_table:
+                slot = self._blocks.copy_slot(each.block_table)[RECURRENT_STATE]
                 self._backups[each] = _Backup(slot, each.num_computed_tokens)
         return plan
 
@@ -136,8 +136,8 @@ class SpecScheduler:
             unused = backup.slot
             if each.num_computed_tokens < backup.end:
                 unused, each.block_table = (
-                    each.block_table[SLOTS],
-                    {**each.block_table, SLOTS: backup.slot},
+                    each.block_table[RECURRENT_STATE],
+                    {**each.block_table, RECURRENT_STATE: backup.slot},
                 )
                 each.num_computed_tokens, self._speculating = (
                     min(each.num_computed_tokens, backup.start),

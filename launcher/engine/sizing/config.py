@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from launcher.planning.shape import CacheGroup, ModelShape
+from launcher.memory.model_spec import KVCacheSpec, ModelSpec
 
 UNSTATED_CONTEXT = 131072  # for a model that states no limit, as recurrent ones do
 _CONTEXT_KEYS = (  # in order of precedence
@@ -43,7 +43,7 @@ def attention_heads(config: dict[str, Any]) -> int:
 
 def rough_shape(
     name: str, config: dict[str, Any], dtype: str, reason: str, bits: int | None
-) -> ModelShape:
+) -> ModelSpec:
     """The textbook transformer's arithmetic, for a model that mlx-lm cannot build."""
 
     def number(*names: str) -> int:
@@ -60,13 +60,13 @@ def rough_shape(
     parameters = embeddings + layers * width * (2 * heads * head_size + 2 * kv_width + 3 * mlp)
     item_bytes = 4 if dtype == "float32" else 2
     bits = bits or (config.get("quantization") or {}).get("bits")
-    return ModelShape(
+    return ModelSpec(
         name=name,
         model_type=str(config.get("model_type")),
         dtype=dtype,
         weights_bytes=int(parameters * ((bits + 0.5) / 8 if bits else item_bytes)),
         weights_basis="rough estimate from config.json",
-        caches=(CacheGroup("full", layers, 2 * kv_width * item_bytes),),
+        caches=(KVCacheSpec("full", layers, 2 * kv_width * item_bytes),),
         context_limit=context_limit(config),
         vocab_size=vocab,
         heads=heads,

@@ -30,7 +30,7 @@ from launcher.engine.sizing import quantization, skeleton, splits, unloaded
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_shape
 from launcher.engine.sizing.state import groups_by_cache
 from launcher.errors import LaunchError
-from launcher.planning.shape import CacheGroup, ModelShape, join_groups
+from launcher.memory.model_spec import KVCacheSpec, ModelSpec, join_groups
 
 
 def size_model(
@@ -43,7 +43,7 @@ def size_model(
     bits: int | None = None,
     split: str | None = None,
     ranks: int = 1,
-) -> list[ModelShape]:
+) -> list[ModelSpec]:
     """With `bits`, the shapes are those of the model after `mlx_lm.convert`.
 
     With a `split`, they also tell how it divides among so many ranks.
@@ -63,13 +63,13 @@ def size_model(
     }
     build = partial(_build, found.folder, tensors, config, trust_remote_code, adapter, bits)
 
-    def measure(model: nn.Module) -> tuple[ModelShape, list[list[CacheGroup]]]:
+    def measure(model: nn.Module) -> tuple[ModelSpec, list[list[KVCacheSpec]]]:
         structure = infer_cache_layout(model, kv_bits, max_kv_size)
         groups = groups_by_cache(model, structure)
         shape = _size(name, model, structure, join_groups(chain(*groups)), found, config)
         return replace(shape, adapter=adapter, adapter_stamps=adapter_stamps), groups
 
-    def size(dtype: str | None) -> ModelShape:
+    def size(dtype: str | None) -> ModelSpec:
         try:
             model = build(dtype)
             shape, groups = measure(model)
@@ -128,16 +128,16 @@ def _size(
     name: str,
     model: nn.Module,
     structure: CacheLayout,
-    groups: tuple[CacheGroup, ...],
+    groups: tuple[KVCacheSpec, ...],
     found: checkpoint.Checkpoint,
     config: dict[str, Any],
-) -> ModelShape:
+) -> ModelSpec:
     folder, headers = found.folder, found.headers
     state = stock.make_prompt_cache(model)
     (first, logits), (second, _) = (_widest_layer(model, state) for _ in range(2))
     keys = [c.keys for c in caches.flatten(state) if getattr(c, "keys", None) is not None]
     leaves, tokenizer = leaf_modules(model), folder / "tokenizer.json"
-    shape = ModelShape(
+    shape = ModelSpec(
         name=name,
         model_type=config["model_type"],
         dtype=dtype_of(model),

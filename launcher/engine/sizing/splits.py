@@ -16,12 +16,12 @@ from launcher.engine.model.parallel.tensor_parallel import shard
 from launcher.engine.model.weights import parameter_bytes
 from launcher.engine.sizing.config import attention_heads, lookup
 from launcher.errors import Problem, SettingsError
-from launcher.planning.shape import CacheGroup, ModelShape, Segment, join_groups
+from launcher.memory.model_spec import KVCacheSpec, ModelSpec, Segment, join_groups
 
 
 def segments(
     model: nn.Module,
-    groups: list[list[CacheGroup]],
+    groups: list[list[KVCacheSpec]],
     found: Checkpoint,
     tensors: dict[str, mx.array],
 ) -> tuple[Segment, ...]:
@@ -47,8 +47,8 @@ def segments(
 
 
 def one_shard(
-    model: nn.Module, config: dict[str, Any], ranks: int, measure: Callable[[nn.Module], ModelShape]
-) -> ModelShape:
+    model: nn.Module, config: dict[str, Any], ranks: int, measure: Callable[[nn.Module], ModelSpec]
+) -> ModelSpec:
     """Every rank's is of the same size."""
     heads, kind = attention_heads(config), config["model_type"]
     kv_heads = lookup(config, "num_key_value_heads") or heads

@@ -12,11 +12,11 @@ from launcher.engine.backends.cuda.backend import CudaBackend
 from launcher.engine.model import caches
 from launcher.engine.model.backend import Declined
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
-from launcher.planning.shape import PAGE_TOKENS, CacheGroup, CacheKind
-from launcher.settings.schema import Fast
+from launcher.memory.model_spec import PAGE_TOKENS, CacheKind, KVCacheSpec
+from launcher.settings.schema import FastPathSettings
 
 
-def groups_by_cache(model: nn.Module, structure: CacheLayout) -> list[list[CacheGroup]]:
+def groups_by_cache(model: nn.Module, structure: CacheLayout) -> list[list[KVCacheSpec]]:
     """For each of the model's caches, its parts as groups of one layer."""
     state = copy.deepcopy(structure.caches)
     model(mx.zeros((1, 2), mx.int32), cache=state)
@@ -28,33 +28,33 @@ def groups_by_cache(model: nn.Module, structure: CacheLayout) -> list[list[Cache
     ]
 
 
-def _groups_of(layer: LayerCacheSpec, filled: Any) -> Iterator[CacheGroup]:
+def _groups_of(layer: LayerCacheSpec, filled: Any) -> Iterator[KVCacheSpec]:
     """`filled` is the layer's own cache, after two tokens."""
-    has_kernel = not isinstance(CudaBackend(Fast()).store_for(layer), Declined)
+    has_kernel = not isinstance(CudaBackend(FastPathSettings()).store_for(layer), Declined)
     if layer.pool.paged:
         _, window, keep = layer.pool
         bits = layer.quantization.bits if layer.quantization else None
         kind: CacheKind = "sliding" if window else "full"
-        yield CacheGroup(kind, 1, layer.token_bytes, window, keep, bits, has_kernel=has_kernel)
+        yield KVCacheSpec(kind, 1, layer.token_bytes, window, keep, bits, has_kernel=has_kernel)
     elif type(filled) is stock.ArraysCache:
         for index, array in enumerate(filled.cache):
             if array is not None:
                 is_conv = array.ndim == 3 and (index == 0 or array.shape[1] <= 8)
                 kind = "conv" if is_conv else "recurrent"
-                yield CacheGroup(kind, 1, array.nbytes, has_kernel=has_kernel)
+                yield KVCacheSpec(kind, 1, array.nbytes, has_kernel=has_kernel)
     elif getattr(filled, "keys", None) is not None:
         token_bytes = sum(array.nbytes // array.shape[-2] for array in caches.arrays_of(filled))
         window = getattr(filled, "max_size", 0)
         if isinstance(filled, stock.ChunkedKVCache):  # it is cut back only before each pass
             window = filled.chunk_size + 1
-        yield CacheGroup("sliding" if window else "full", 1, token_bytes, window, opaque=True)
+        yield KVCacheSpec("sliding" if window else "full", 1, token_bytes, window, opaque=True)
 
 
 def _is_foreign(cache: Any) -> bool:
     return not hasattr(cache, "keys") and type(cache) is not stock.ArraysCache
 
 
-def _foreign_groups(model: nn.Module) -> dict[int, list[CacheGroup]]:
+def _foreign_groups(model: nn.Module) -> dict[int, list[KVCacheSpec]]:
     """A cache class of the model's own is measured from outside, as a line through two points."""
     state, sizes = stock.make_prompt_cache(model), []
     own = {n: cache for n, cache in enumerate(caches.flatten(state)) if _is_foreign(cache)}
@@ -63,8 +63,8 @@ def _foreign_groups(model: nn.Module) -> dict[int, list[CacheGroup]]:
         sizes.append([cache.nbytes for cache in own.values()])
     return {
         index: [
-            CacheGroup("full", 1, -(-(second - first) // PAGE_TOKENS), opaque=True),
-            CacheGroup("recurrent", 1, max(2 * first - second, 0)),
+            KVCacheSpec("full", 1, -(-(second - first) // PAGE_TOKENS), opaque=True),
+            KVCacheSpec("recurrent", 1, max(2 * first - second, 0)),
         ]
         for index, first, second in zip(own, *sizes, strict=True)
     }

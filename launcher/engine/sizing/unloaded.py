@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from launcher.engine.sizing.config import lookup
-from launcher.planning.shape import Part
+from launcher.memory.model_spec import UnloadedPart
 
 MTP, VISION, AUDIO = "multi-token prediction", "vision encoder", "audio encoder"
 PROJECTOR = "projectors"
@@ -18,7 +18,7 @@ _PATTERNS = {
 }
 
 
-def from_tensors(sizes: dict[str, int], config: dict[str, Any]) -> tuple[Part, ...]:
+def from_tensors(sizes: dict[str, int], config: dict[str, Any]) -> tuple[UnloadedPart, ...]:
     layers = lookup(config, "num_hidden_layers")
     totals: Counter[str] = Counter()
     for key, size in sizes.items():
@@ -28,10 +28,10 @@ def from_tensors(sizes: dict[str, int], config: dict[str, Any]) -> tuple[Part, .
             part = MTP  # stored as further decoder layers
         if part:
             totals[part] += size
-    return tuple(Part(name, size, "checkpoint headers") for name, size in totals.items())
+    return tuple(UnloadedPart(name, size, "checkpoint headers") for name, size in totals.items())
 
 
-def from_config(config: dict[str, Any], layer_bytes: int) -> tuple[Part, ...]:
+def from_config(config: dict[str, Any], layer_bytes: int) -> tuple[UnloadedPart, ...]:
     text_width = lookup(config, "hidden_size") or 0
     totals: Counter[str] = Counter()
     names = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
@@ -45,5 +45,7 @@ def from_config(config: dict[str, Any], layer_bytes: int) -> tuple[Part, ...]:
         totals[part] = 2 * depth * width * (4 * width + 2 * inner)
         totals[PROJECTOR] += 2 * merged * (merged + text_width)
     return tuple(
-        Part(k, size, "rough estimate from config.json") for k, size in totals.items() if size
+        UnloadedPart(k, size, "rough estimate from config.json")
+        for k, size in totals.items()
+        if size
     )

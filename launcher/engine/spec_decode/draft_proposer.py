@@ -10,7 +10,7 @@ from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.scheduler_output import BlockTable, SamplingState, ScheduledSeq
 from launcher.engine.sample.sampler import gather_rows
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
-from launcher.planning.shape import SLOTS, ModelShape
+from launcher.memory.model_spec import RECURRENT_STATE, ModelSpec
 
 
 @dataclass
@@ -20,7 +20,7 @@ class _Drafted:
 
 
 class DraftModelProposer:
-    def __init__(self, runner: ModelRunner, shape: ModelShape, vocab: int, chunk: int) -> None:
+    def __init__(self, runner: ModelRunner, shape: ModelSpec, vocab: int, chunk: int) -> None:
         self.runner, self._shape, self._vocab, self._chunk = runner, shape, vocab, chunk
         self.reset()
 
@@ -95,7 +95,7 @@ class DraftModelProposer:
             return tables
         mx.eval(written)
         copies = [self._blocks.copy_slot(table) for table in tables]
-        self._spoilt += [slot for table in copies for slot in table[SLOTS]]
+        self._spoilt += [slot for table in copies for slot in table[RECURRENT_STATE]]
         self._apply()
         return copies
 

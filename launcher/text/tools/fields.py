@@ -11,7 +11,7 @@ from typing import Any
 
 import regex
 
-from launcher.planning.grammars import MAX_GRAMMAR_BYTES
+from launcher.memory.grammars import MAX_GRAMMAR_BYTES
 from launcher.text.conversation import Schema, Tool
 from launcher.text.reader import escape
 from launcher.text.rules import ANY_TEXT, Rules

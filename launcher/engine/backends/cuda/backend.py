@@ -14,7 +14,7 @@ from launcher.engine.backends.cuda.paged_attention import PagedStore
 from launcher.engine.backends.cuda.recurrent import RecurrentStore
 from launcher.engine.model.backend import Declined, Forward, GraphRunner, KVCachePool, StoreType
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
-from launcher.settings.schema import Fast
+from launcher.settings.schema import FastPathSettings
 
 _STORES: dict[LayerKind, type[BlockPool]] = {
     "attention": PagedStore,
@@ -24,7 +24,7 @@ _STORES: dict[LayerKind, type[BlockPool]] = {
 
 @dataclass(frozen=True)
 class CudaBackend:
-    fast: Fast
+    fast: FastPathSettings
 
     @property
     def prefers_packed(self) -> bool:

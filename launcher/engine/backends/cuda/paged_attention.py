@@ -14,7 +14,7 @@ from launcher.engine.model.backend import Blocks, Declined, LayerCache
 from launcher.engine.model.cache_adapters import AttentionView, CausalMaskSpec
 from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
-from launcher.planning.shape import PAGE_TOKENS
+from launcher.memory.model_spec import PAGE_TOKENS
 
 _HEAD_SIZES = (32, 64, 96, 128, 160, 192, 224, 256, 512)
 _WIDEST_PART = 256  # of a value, that a warp's registers hold

@@ -17,15 +17,15 @@ from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
-from launcher.planning.costs import Costs
-from launcher.settings.schema import Fast
+from launcher.memory.costs import Costs
+from launcher.settings.schema import FastPathSettings
 
 _PROMPTS = (11, 5)  # together the smallest chunk, for which every plan has room
 _DECODED_ROWS = 12  # enough to outvote ties between experts
 
 
 def make_checked_runner(
-    model: nn.Module, structure: CacheLayout, fast: Fast, costs: Costs, room_bytes: int
+    model: nn.Module, structure: CacheLayout, fast: FastPathSettings, costs: Costs, room_bytes: int
 ) -> ModelRunner:
     """Raises FastPathFailed, and the model is then of no more use."""
     stock = {id(module): type(module) for module in model.modules()}

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from launcher.engine.model.cache_specs import Quantization
-from launcher.planning.shape import Pool
+from launcher.memory.model_spec import KVCacheGroup
 
 Piece = Sequence[mx.array]  # a layer's parts for some tokens: of each row, or one that all share
 
@@ -36,7 +36,9 @@ def join(pieces: Sequence[Piece]) -> Piece:
     return [mx.concatenate(parts, axis=2) for parts in zip(*pieces, strict=True)]
 
 
-def visible_ranges(pool: Pool, past: int, count: int, window: int | None = None) -> list[range]:
+def visible_ranges(
+    pool: KVCacheGroup, past: int, count: int, window: int | None = None
+) -> list[range]:
     """The positions that any of `count` new tokens attends to."""
     first = past + 1 - pool.latest(min(window or past + 1, past + 1))
     if first <= pool.keep:
@@ -44,7 +46,7 @@ def visible_ranges(pool: Pool, past: int, count: int, window: int | None = None)
     return [each for each in (range(pool.keep), range(first, past + count)) if each]
 
 
-def make_mask(pool: Pool, past: int, count: int, window: int | None) -> Any:
+def make_mask(pool: KVCacheGroup, past: int, count: int, window: int | None) -> Any:
     """Over `visible_ranges`. The model may ask for a narrower `window` than the pool's."""
     ranges, end = visible_ranges(pool, past, count), past + count
     latest = pool.latest(min(window or end, end))

@@ -14,7 +14,7 @@ from launcher.engine.backends.portable.slots import SlotStore
 from launcher.engine.model.backend import Declined, Forward, KVCachePool, StoreType
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
 from launcher.engine.model.parallel.tensor_parallel import is_shard
-from launcher.settings.schema import Fast
+from launcher.settings.schema import FastPathSettings
 
 _STORES: dict[LayerKind, StoreType] = {
     "attention": PageStore,
@@ -26,7 +26,7 @@ _STORES: dict[LayerKind, StoreType] = {
 
 @dataclass(frozen=True)
 class PortableBackend:
-    fast: Fast
+    fast: FastPathSettings
     scratch_bytes: float = math.inf  # that `prepare` may take for a moment
 
     prefers_packed = False

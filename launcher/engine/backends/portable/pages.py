@@ -13,7 +13,7 @@ from launcher.engine.backends.portable.slabs import Slabs
 from launcher.engine.model.backend import Blocks, LayerCache
 from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
-from launcher.planning.shape import PAGE_TOKENS
+from launcher.memory.model_spec import PAGE_TOKENS
 
 
 class PageStore:

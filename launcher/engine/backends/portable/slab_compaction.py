@@ -18,8 +18,8 @@ from launcher.engine.backends.portable.slab_layout import (
     shapes_for,
 )
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
-from launcher.planning.padding import PADDING_SHARE
-from launcher.planning.shape import PAGE_TOKENS, Pool
+from launcher.memory.model_spec import PAGE_TOKENS, KVCacheGroup
+from launcher.memory.padding import PADDING_SHARE
 
 # What a step loses, in pages copied. These are estimates from the operations and bytes involved.
 _CALL, _PIECE, _UNFUSED_PAGE, _IDLE_LANE = 1, 2, 1 / 8, 1 / 4
@@ -46,7 +46,7 @@ class Move(NamedTuple):
 class SlabCompactor:
     now: SlabLayout
     rows: Sequence[SeqPages]
-    pool: Pool
+    pool: KVCacheGroup
     spare_pages: int
     epoch: int
 

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from launcher.planning.padding import PADDING_SHARE
-from launcher.planning.shape import PAGE_TOKENS
+from launcher.memory.model_spec import PAGE_TOKENS
+from launcher.memory.padding import PADDING_SHARE
 
 _MORE_LANES, _MORE_PAGES = 4, 8  # a new slab is larger than it must be by these parts
 _UNLIKE = 4  # a sequence may leave this part of a lane empty, or one page

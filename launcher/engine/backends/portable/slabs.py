@@ -15,7 +15,7 @@ from launcher.engine.backends.portable.slab_compaction import Move, SeqPages, Sl
 from launcher.engine.backends.portable.slab_layout import Slab, SlabLayout, Span
 from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
-from launcher.planning.shape import PAGE_TOKENS
+from launcher.memory.model_spec import PAGE_TOKENS
 
 _MOVE_STEPS = 8
 

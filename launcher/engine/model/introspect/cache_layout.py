@@ -33,7 +33,7 @@ from launcher.engine.model.patches.block_sparse import fix_block_sparse_attentio
 from launcher.engine.model.patches.softcap import route_capped_attention
 from launcher.engine.model.patches.ssm import route_recurrence
 from launcher.engine.model.patching import child_modules, patch, patched
-from launcher.planning.shape import FULL, Pool
+from launcher.memory.model_spec import FULL_ATTENTION, KVCacheGroup
 
 SINK_TOKENS = 4  # attention collapses when the first tokens leave its window
 
@@ -103,7 +103,9 @@ class _DryRun:
 
     def settle_batches(self) -> None:
         """Of latent layers only MLA is tried: other code may take a key's index for its place."""
-        latent = {i for i, x in enumerate(self.layers) if x.kind == "latent" and x.pool == FULL}
+        latent = {
+            i for i, x in enumerate(self.layers) if x.kind == "latent" and x.pool == FULL_ATTENTION
+        }
         per_head = MultiLinear, QuantizedMultiLinear
         blocks = self._blocks_of(latent)
         mla = blocks and all(any(isinstance(m, per_head) for m in b.modules()) for b in blocks)
@@ -194,7 +196,7 @@ def _describe(blank: Any, filled: Any) -> LayerCacheSpec:
     slides = type(blank) is stock.RotatingKVCache and not blank.keep
     if not slides and type(blank) is not stock.KVCache:
         return LayerCacheSpec("opaque")
-    pool = Pool(window=blank.max_size) if slides else FULL
+    pool = KVCacheGroup(window=blank.max_size) if slides else FULL_ATTENTION
     if filled.keys is None:  # the model never writes to it
         return LayerCacheSpec("attention", pool)
     if filled.offset != _PAST:  # it does not hold one entry for each token
@@ -222,7 +224,7 @@ def _with_whole_window(layer: LayerCacheSpec) -> LayerCacheSpec:
     plamo3's cache is one token short, so in mlx-lm its answer depends on the prefill chunk size.
     """
     if layer.mask_window and 0 < layer.pool.window < layer.mask_window:
-        return replace(layer, pool=Pool(window=layer.mask_window), mask_window=None)
+        return replace(layer, pool=KVCacheGroup(window=layer.mask_window), mask_window=None)
     return layer
 
 
@@ -230,10 +232,10 @@ def _with_kv_options(
     layer: LayerCacheSpec, bits: int | None, max_size: int | None
 ) -> LayerCacheSpec:
     """They apply to plain full attention."""
-    if layer.kind != "attention" or layer.pool != FULL or not layer.keys.number:
+    if layer.kind != "attention" or layer.pool != FULL_ATTENTION or not layer.keys.number:
         return layer
     if max_size and not layer.mask_window:
-        return replace(layer, pool=Pool(window=max_size, keep=SINK_TOKENS))
+        return replace(layer, pool=KVCacheGroup(window=max_size, keep=SINK_TOKENS))
     groups = [n for n in (64, 32) if layer.keys.size % n == layer.values.size % n == 0]
     if bits and groups and not layer.has_sinks:
         return replace(layer, quantization=Quantization(groups[0], bits))

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from launcher.planning.costs import TOKEN_ID_BYTES
-from launcher.planning.shape import PAGE_TOKENS
+from launcher.memory.costs import TOKEN_ID_BYTES
+from launcher.memory.model_spec import PAGE_TOKENS
 from launcher.settings.sizes import KIB
 
 VERSION = 1  # raise it when this format, the names, or what a store saves changes

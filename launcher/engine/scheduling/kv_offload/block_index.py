@@ -24,7 +24,7 @@ from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
 from launcher.engine.scheduling.kv_offload.folder import CacheFolder
 from launcher.engine.scheduling.kv_offload.hints import add_hint, hinted_pages
 from launcher.engine.scheduling.prompt_cache import reusable_length
-from launcher.planning.shape import FULL, PAGE_TOKENS, SLOTS, Pool
+from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, RECURRENT_STATE, KVCacheGroup
 from launcher.text.tokens import common_prefix
 
 _MARK_TOKENS = 8
@@ -56,7 +56,7 @@ class PageKey:
 class BlockKey(NamedTuple):
     """One block of a prefix."""
 
-    pool: Pool
+    pool: KVCacheGroup
     number: int  # of its page; a slot has that of the last
     page: PageKey
 
@@ -76,7 +76,7 @@ class DiskMatch(NamedTuple):
 
 
 class BlockIndex:
-    def __init__(self, folder: CacheFolder, identity: str, pools: Collection[Pool]) -> None:
+    def __init__(self, folder: CacheFolder, identity: str, pools: Collection[KVCacheGroup]) -> None:
         self.folder, self._pools = folder, list(pools)
         self._root = _hash(f"{block_file.VERSION} {identity}".encode())
 
@@ -89,8 +89,8 @@ class BlockIndex:
         if not self.folder.is_ours():
             return None
         pages, has = self._pages(tokens, cache_salt), self.folder.has
-        if FULL in self._pools:
-            whole = takewhile(lambda page: has(page.stem + _suffix(FULL)), pages)
+        if FULL_ATTENTION in self._pools:
+            whole = takewhile(lambda page: has(page.stem + _suffix(FULL_ATTENTION)), pages)
             pages = pages[: len(list(whole)) + 1]
         for number in reversed(range((least - 1) // PAGE_TOKENS, len(pages))):
             for shared, ending in sorted(self._endings(pages[number]), key=lambda pair: -pair[0]):
@@ -109,10 +109,10 @@ class BlockIndex:
         parts = block_file.encode(place.name, place.page.tokens, saved)
         if not self.folder.write(place.name, parts, spared):
             return 0
-        if self._pools == [FULL]:  # such a page serves for all that it begins with
+        if self._pools == [FULL_ATTENTION]:  # such a page serves for all that it begins with
             earlier = self._beginnings(place.page, self._listing(place.page.parent))
-            self.folder.remove(p.stem + _suffix(FULL) for p in earlier if p != place.page)
-        if SLOTS not in self._pools and place.pool == self._pools[0]:
+            self.folder.remove(p.stem + _suffix(FULL_ATTENTION) for p in earlier if p != place.page)
+        if RECURRENT_STATE not in self._pools and place.pool == self._pools[0]:
             add_hint(self.folder, place.page.parent, place.page.tokens, place.name, spared)
         return sum(map(len, parts))
 
@@ -146,7 +146,7 @@ class BlockIndex:
         """Stored pages that can stand for the start of this one, with the tokens that they give."""
         names = self._listing(page.parent)
         yield from ((len(each.tokens), each) for each in self._beginnings(page, names))
-        if SLOTS in self._pools:  # a slot is good only for all of its tokens
+        if RECURRENT_STATE in self._pools:  # a slot is good only for all of its tokens
             return
         if names is None:
             similar = hinted_pages(self.folder, page.parent, page.tokens)
@@ -202,7 +202,7 @@ def _hash(data: bytes, purpose: bytes = b"") -> str:
     return hashlib.blake2b(data, digest_size=16, person=purpose).hexdigest()
 
 
-def _suffix(pool: Pool) -> str:
+def _suffix(pool: KVCacheGroup) -> str:
     if not pool.paged:
         return ".slot"
     return f".window{pool.window}+{pool.keep}" if pool.window else ".page"

@@ -12,8 +12,8 @@ from launcher.engine.scheduling.kv_offload.storage import MIN_TOKENS, Storage
 from launcher.engine.scheduling.kv_offload.write_queue import WriteQueue
 from launcher.engine.scheduling.prompt_cache import CacheEntry, PrefixMatch, PromptCache
 from launcher.engine.scheduling.sequence import Sequence
+from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS
 from launcher.planning.disk_cache import BLOCKS_IN_FLIGHT
-from launcher.planning.shape import FULL, PAGE_TOKENS
 
 _MAX_RESTORES = 3  # for one start: a damaged file that cannot be removed is found again
 _IDLE_SECONDS = 0.02
@@ -86,13 +86,17 @@ class DiskCache:
         if not found or self._restore:
             return bool(found)
         known = match.length // PAGE_TOKENS
-        shared = {p: own[:known] if p == FULL else () for p, own in match.block_table.items()}
+        shared = {
+            p: own[:known] if p == FULL_ATTENTION else () for p, own in match.block_table.items()
+        }
         if not fits(shared):
             return False
         table = self._blocks.make_prefix(shared, found.length)
-        is_snapshot = table.keys() != {FULL}
+        is_snapshot = table.keys() != {FULL_ATTENTION}
         entry = CacheEntry(each.tokens[: found.length], table, None, is_snapshot, cache_salt)
-        places = [place for place in found.places if place.pool != FULL or place.number >= known]
+        places = [
+            place for place in found.places if place.pool != FULL_ATTENTION or place.number >= known
+        ]
         self._restore = Restore(entry, places, storage)
         each.restores += 1
         return True

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
 from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
-from launcher.planning.shape import Pool
+from launcher.memory.model_spec import KVCacheGroup
 
 MIN_TOKENS = 64  # fewer are read again, and neither written nor restored
 
@@ -14,16 +14,16 @@ MIN_TOKENS = 64  # fewer are read again, and neither written nor restored
 class BlockSerializer(Protocol):
     """It is called only while no step is in flight."""
 
-    def save(self, pool: Pool, block: int) -> SavedBlock: ...
+    def save(self, pool: KVCacheGroup, block: int) -> SavedBlock: ...
 
-    def restore(self, pool: Pool, block: int, saved: SavedBlock) -> None: ...
+    def restore(self, pool: KVCacheGroup, block: int, saved: SavedBlock) -> None: ...
 
 
 @dataclass(frozen=True)
 class Storage:
     catalog: BlockIndex
     device: BlockSerializer
-    block_bytes: Mapping[Pool, int]
+    block_bytes: Mapping[KVCacheGroup, int]
 
     @property
     def largest_bytes(self) -> int:

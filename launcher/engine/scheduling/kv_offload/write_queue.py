@@ -19,7 +19,7 @@ from launcher.engine.scheduling.kv_offload.block_index import BlockIndex, BlockK
 from launcher.engine.scheduling.kv_offload.folder import CacheFolder, charge
 from launcher.engine.scheduling.kv_offload.storage import MIN_TOKENS, Storage
 from launcher.engine.scheduling.prompt_cache import MAX_ENTRIES, CacheEntry
-from launcher.planning.shape import FULL
+from launcher.memory.model_spec import FULL_ATTENTION
 
 PATIENCE_SECONDS = 10  # for so long an entry may keep a request from starting
 _WARN_AGAIN_SECONDS = 600
@@ -120,7 +120,9 @@ class WriteQueue:
         self._begun, folder, now = job, storage.catalog.folder, time.time_ns()
         places = storage.catalog.places(job.entry.tokens, job.entry.cache_salt)
         size = sum(charge(storage.block_bytes[place.pool]) for place in places)
-        if size <= folder.limit_bytes or storage.block_bytes.keys() == {FULL}:  # or its start does
+        if size <= folder.limit_bytes or storage.block_bytes.keys() == {
+            FULL_ATTENTION
+        }:  # or its start does
             job.times_ns = {place.name: now - _PAGE_AGE_NS * place.number for place in places}
             job.missing = deque(place for place in places if not folder.has(place.name))
             self.in_flight[self.thread.submit(folder.touch, job.times_ns)] = 0

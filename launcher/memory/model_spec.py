@@ -21,7 +21,7 @@ def whole_pages(tokens: int) -> int:
     return count_pages(tokens) * PAGE_TOKENS
 
 
-class Pool(NamedTuple):
+class KVCacheGroup(NamedTuple):
     """The layers whose state is allocated together, in blocks.
 
     A block is a page of KV, or a slot: one sequence's state that cannot be divided by token.
@@ -51,11 +51,11 @@ class Pool(NamedTuple):
         return min(count_pages(tokens), count_pages(self.keep) + straddled)
 
 
-FULL, SLOTS = Pool(), Pool(paged=False)
+FULL_ATTENTION, RECURRENT_STATE = KVCacheGroup(), KVCacheGroup(paged=False)
 
 
 @dataclass(frozen=True)
-class CacheGroup:
+class KVCacheSpec:
     """The layers that keep one kind of state."""
 
     kind: CacheKind
@@ -72,8 +72,12 @@ class CacheGroup:
         return self.kind in ("full", "sliding")
 
     @cached_property
-    def pool(self) -> Pool:
-        return Pool(True, self.window, self.keep) if self.is_kv and not self.opaque else SLOTS
+    def pool(self) -> KVCacheGroup:
+        return (
+            KVCacheGroup(True, self.window, self.keep)
+            if self.is_kv and not self.opaque
+            else RECURRENT_STATE
+        )
 
     def bytes(self, tokens: int, chunk: int) -> int:
         """One sequence's state, at its peak while `tokens` arrive in chunks."""
@@ -87,8 +91,8 @@ class CacheGroup:
         return self.layers * self.layer_bytes * held
 
 
-def join_groups(groups: Iterable[CacheGroup]) -> tuple[CacheGroup, ...]:
-    layers: Counter[CacheGroup] = Counter()
+def join_groups(groups: Iterable[KVCacheSpec]) -> tuple[KVCacheSpec, ...]:
+    layers: Counter[KVCacheSpec] = Counter()
     for group in groups:
         layers[replace(group, layers=0)] += group.layers
     return tuple(replace(group, layers=count) for group, count in layers.items())
@@ -102,12 +106,12 @@ class Segment:
     weights_bytes: int  # of its layers
     adapter_bytes: int  # their part of that
     borrowed_bytes: Mapping[str, int]  # of each other weight that it uses; a tied one is in two
-    caches: tuple[CacheGroup, ...]
+    caches: tuple[KVCacheSpec, ...]
     files: frozenset[str]  # those of the checkpoint that it reads
 
 
 @dataclass(frozen=True)
-class Part:
+class UnloadedPart:
     """Weights in a checkpoint that our engine does not load."""
 
     name: str
@@ -116,13 +120,13 @@ class Part:
 
 
 @dataclass(frozen=True)
-class ModelShape:
+class ModelSpec:
     name: str
     model_type: str
     dtype: str
     weights_bytes: int
     weights_basis: str
-    caches: tuple[CacheGroup, ...]
+    caches: tuple[KVCacheSpec, ...]
     context_limit: int
     vocab_size: int
     heads: int
@@ -145,14 +149,14 @@ class ModelShape:
     float_experts: bool = False
     batches: bool = True
     direct_attention: bool = True  # keys and values go straight from the cache to attention
-    unloaded: tuple[Part, ...] = ()
+    unloaded: tuple[UnloadedPart, ...] = ()
     tokenizer_file_bytes: int | None = None  # known once the model is on disk
     tokenizer_defaults: dict[str, Any] = field(default_factory=dict)
     unsupported_reason: str | None = (
         None  # why mlx-lm cannot build it; the figures are then a guess
     )
     segments: tuple[Segment, ...] = ()  # if it was sized for a pipeline; of a node's part, its own
-    shard: "ModelShape | None" = None  # one rank's part, if it was sized for a tensor split
+    shard: "ModelSpec | None" = None  # one rank's part, if it was sized for a tensor split
 
     @property
     def item_bytes(self) -> int:
@@ -167,7 +171,7 @@ class ModelShape:
     def files(self) -> frozenset[str]:
         return frozenset().union(*(segment.files for segment in self.segments))
 
-    def part(self, segments: Sequence[Segment]) -> "ModelShape":
+    def part(self, segments: Sequence[Segment]) -> "ModelSpec":
         """A node's part of a pipeline. Without the head it makes no logits."""
         borrowed = {path: size for each in segments for path, size in each.borrowed_bytes.items()}
         return replace(
@@ -186,8 +190,8 @@ class ModelShape:
         return self.batches and all(group.kind == "full" for group in self.caches)
 
     @cached_property
-    def page_bytes(self) -> dict[Pool, int]:
-        sizes: Counter[Pool] = Counter()
+    def page_bytes(self) -> dict[KVCacheGroup, int]:
+        sizes: Counter[KVCacheGroup] = Counter()
         for group in self.caches:
             if group.pool.paged:
                 sizes[group.pool] += group.layers * group.layer_bytes * PAGE_TOKENS
@@ -195,7 +199,7 @@ class ModelShape:
 
     @cached_property
     def has_slots(self) -> bool:
-        return not self.batches or any(group.pool == SLOTS for group in self.caches)
+        return not self.batches or any(group.pool == RECURRENT_STATE for group in self.caches)
 
     @cached_property
     def slack_bytes(self) -> int:
@@ -204,7 +208,9 @@ class ModelShape:
         return ahead + _KEPT_SLICE_BYTES * sum(g.layers for g in self.caches if not g.is_kv)
 
     def slot_bytes(self, tokens: int, chunk: int) -> int:
-        return sum(group.bytes(tokens, chunk) for group in self.caches if group.pool == SLOTS)
+        return sum(
+            group.bytes(tokens, chunk) for group in self.caches if group.pool == RECURRENT_STATE
+        )
 
     def cache_bytes(self, tokens: int, chunk: int) -> int:
         return sum(group.bytes(tokens, chunk) for group in self.caches)

@@ -8,14 +8,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from launcher.hardware.machine import Hardware
-from launcher.planning import cluster_rules, derive
-from launcher.planning.cuts import share_layers
-from launcher.planning.fit import Fit, longest
-from launcher.planning.plan import Cluster, Node, Plan, Sized, Sizer, fit_machine, size_models
-from launcher.planning.shape import ModelShape
+from launcher.memory.model_spec import ModelSpec
+from launcher.planning import derive
+from launcher.planning.cluster import rules
+from launcher.planning.cluster.costs import ClusterCosts
+from launcher.planning.cluster.partition import partition_layers
+from launcher.planning.memory_estimate import MemoryEstimate, longest
+from launcher.planning.plan import (
+    ClusterPlan,
+    NodePlan,
+    Plan,
+    Sized,
+    Sizer,
+    fit_machine,
+    size_models,
+)
 from launcher.planning.shortfall import find_excess
-from launcher.planning.tightest import TightestCosts
-from launcher.settings.merge import Merged
+from launcher.settings.merge import ResolvedSettings
 from launcher.settings.node_layers import is_shared
 
 _BATCH = ("batch.parallel", "batch.max_prefill", "batch.prefill_step", "batch.mixed_prefill_step")
@@ -25,35 +34,35 @@ _MORE_KV = "Raise kv.budget, or leave it out."
 
 
 @dataclass(frozen=True)
-class Seat:
+class NodeConfig:
     """A machine and its settings, before any model."""
 
     profile: str
     hardware: Hardware
-    merged: Merged
+    merged: ResolvedSettings
     sizer: Sizer | None
     build: Callable[..., Plan]  # `build_plan`, on this machine
 
-    def deriving(self, key: str, value: object, reason: str) -> "Seat":
+    def deriving(self, key: str, value: object, reason: str) -> "NodeConfig":
         return replace(self, merged=self.merged.derive(key, value, reason))
 
 
-def plan_cluster(declared: Sequence[Seat], own: Seat, context: int | None) -> Plan:
+def plan_cluster(declared: Sequence[NodeConfig], own: NodeConfig, context: int | None) -> Plan:
     """The plan of the `own` node, which may differ from what is declared of it."""
     rank, first = own.merged["cluster.rank"].value or 0, declared[0]
     hardware = [seat.hardware for seat in declared]
     shared = [key for key in first.merged.history if is_shared(key) and key not in _BATCH]
-    cluster_rules.check_alike([seat.merged for seat in declared], shared)
-    warnings = cluster_rules.check(own.merged, hardware)
+    rules.check_alike([seat.merged for seat in declared], shared)
+    warnings = rules.check(own.merged, hardware)
     if not rank:
-        cluster_rules.check_ports(own.merged)
-    batches = cluster_rules.batches_in_flight(own.merged, hardware)
+        rules.check_ports(own.merged)
+    batches = rules.batches_in_flight(own.merged, hardware)
     seats = [seat.deriving("cluster.batches", *batches) for seat in declared]
     seats[rank] = own.deriving("cluster.batches", *batches)
     terms = _terms(first.merged)
     if not own.sizer:
         plans = [seat.build(seat.merged) for seat in seats]
-        return _assemble(seats, plans, rank, Cluster((), terms), warnings)
+        return _assemble(seats, plans, rank, ClusterPlan((), terms), warnings)
 
     whole, parts = _divide(declared, own.sizer)
     reason = "the same on every node"
@@ -70,29 +79,29 @@ def plan_cluster(declared: Sequence[Seat], own: Seat, context: int | None) -> Pl
     plans = _build(seats, parts, context)
     terms |= {"model.dtype": whole.dtype, "the split": _split([p.fit.model_spec for p in plans])}
     limit = own.merged["kv.max_context"].value or whole.context_limit
-    cluster = Cluster((), terms, whole, limiting if most < limit else None)
+    cluster = ClusterPlan((), terms, whole, limiting if most < limit else None)
     return _assemble(seats, plans, rank, cluster, warnings, context)
 
 
-def longest_together(fits: Sequence[Fit], requests: int = 1) -> int:
+def longest_together(fits: Sequence[MemoryEstimate], requests: int = 1) -> int:
     """The longest context that the cluster's one scheduler can admit so many requests of."""
 
     def holds(context: int) -> bool:
         rooms = [fit.room_bytes(context) for fit in fits]
-        costs = TightestCosts.of([fit.costs for fit in fits], rooms)
+        costs = ClusterCosts.of([fit.costs for fit in fits], rooms)
         together = costs.request_bytes(context, fits[0].min_chunk, requests) <= rooms[0]
         return together and all(fit.holds(context, requests) for fit in fits)
 
     return longest(min(fit.context_limit for fit in fits), holds)
 
 
-def _longest_served(fits: Sequence[Fit]) -> int:
+def _longest_served(fits: Sequence[MemoryEstimate]) -> int:
     most = longest_together(fits)
     rooms = [fit.room_bytes(most) for fit in fits]
-    return fits[0].longest_chat(TightestCosts.of([f.costs for f in fits], rooms), rooms[0], most)
+    return fits[0].longest_chat(ClusterCosts.of([f.costs for f in fits], rooms), rooms[0], most)
 
 
-def _terms(merged: Merged) -> dict[str, str]:
+def _terms(merged: ResolvedSettings) -> dict[str, str]:
     """The shared settings, without paths, which are each machine's own."""
     keys = [key for key in merged.history if is_shared(key) and key not in _PATHS]
     terms, nodes = {key: str(merged[key].value) for key in keys}, merged["cluster.nodes"].value
@@ -103,20 +112,20 @@ def _terms(merged: Merged) -> dict[str, str]:
     return terms
 
 
-def _divide(seats: Sequence[Seat], sizer: Sizer) -> tuple[ModelShape, list[Sized]]:
+def _divide(seats: Sequence[NodeConfig], sizer: Sizer) -> tuple[ModelSpec, list[Sized]]:
     """The whole model and each node's part. It is widened only if every node would widen it."""
     first = seats[0]
     shapes, drafts = size_models(
         fit_machine(first.merged, first.hardware)[0], first.hardware, sizer
     )
-    cluster_rules.check_model(first.merged, shapes[0])
+    rules.check_model(first.merged, shapes[0])
 
     def parts(chosen: int, offered: slice) -> list[Sized]:
         if shapes[0].shard:
             own = [[shape.shard for shape in shapes[offered] if shape.shard]] * len(seats)
         else:
             draft = drafts[chosen] if drafts else None
-            cuts = share_layers([_whole_on(s, shapes[chosen], draft) for s in seats])
+            cuts = partition_layers([_whole_on(s, shapes[chosen], draft) for s in seats])
             own = [[shape.part(shape.segments[cut]) for shape in shapes[offered]] for cut in cuts]
         return [(each, [] if rank else drafts[offered]) for rank, each in enumerate(own)]
 
@@ -127,37 +136,37 @@ def _divide(seats: Sequence[Seat], sizer: Sizer) -> tuple[ModelShape, list[Sized
     return shapes[0], parts(0, slice(1))
 
 
-def _whole_on(seat: Seat, shape: ModelShape, draft: ModelShape | None) -> Fit:
+def _whole_on(seat: NodeConfig, shape: ModelSpec, draft: ModelSpec | None) -> MemoryEstimate:
     """The tokenizer's size is left out, since only a machine that has the files knows it."""
     merged, budget, _ = fit_machine(seat.merged, seat.hardware)
     settings = derive.for_batching(derive.for_model(merged, shape, draft)[0]).settings
     shape = replace(shape, tokenizer_file_bytes=None)
-    return Fit.of(
+    return MemoryEstimate.of(
         budget.bytes, seat.hardware, settings, shape, None if settings.cluster.rank else draft
     )
 
 
-def _build(seats: Sequence[Seat], parts: Sequence[Sized], context: int | None) -> list[Plan]:
+def _build(seats: Sequence[NodeConfig], parts: Sequence[Sized], context: int | None) -> list[Plan]:
     return [
         seat.build(seat.merged, sized=part, context=context, advice=False)
         for seat, part in zip(seats, parts, strict=True)
     ]
 
 
-def _split(parts: Sequence[ModelShape]) -> str:
+def _split(parts: Sequence[ModelSpec]) -> str:
     return " + ".join(str(len(each.layers)) for each in parts if each.segments) or "even"
 
 
 def _assemble(
-    seats: Sequence[Seat],
+    seats: Sequence[NodeConfig],
     plans: list[Plan],
     rank: int,
-    cluster: Cluster,
+    cluster: ClusterPlan,
     warnings: list[str],
     context: int | None = None,
 ) -> Plan:
     own = plans[rank]
-    nodes = tuple(Node(n, seats[n].profile, plan) for n, plan in enumerate(plans))
+    nodes = tuple(NodePlan(n, seats[n].profile, plan) for n, plan in enumerate(plans))
     cluster = replace(cluster, nodes=nodes)
     if own.model:
         fits = [plan.fit for plan in plans]
@@ -176,7 +185,7 @@ def _assemble(
     return replace(own, cluster=cluster, warnings=(*own.warnings, *warnings))
 
 
-def _shortfall(cluster: Cluster, context: int | None) -> str | None:
+def _shortfall(cluster: ClusterPlan, context: int | None) -> str | None:
     first = cluster.nodes[0].plan
     name = first.settings.cluster.name
     faults = [

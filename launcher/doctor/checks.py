@@ -13,7 +13,7 @@ from launcher.hardware import amd
 from launcher.hardware.detect import own_profile
 from launcher.hardware.machine import Hardware, Host
 from launcher.hardware.memory import host_memory
-from launcher.neighbours import find_neighbours, overcommitment
+from launcher.instances import find_instances, overcommitment
 from launcher.planner import Planner
 from launcher.planning.derive import OPENBLAS_FIX
 from launcher.planning.environment import misread_variables
@@ -76,7 +76,7 @@ def diagnose(
 
 def other_launches(hardware: Hardware, environ: Mapping[str, str]) -> Check:
     """Whether a `launch` that was started from here would fit beside those that run."""
-    neighbours, budget_bytes = find_neighbours(hardware, environ), 0
+    neighbours, budget_bytes = find_instances(hardware, environ), 0
     if neighbours:
         with suppress(SettingsError):
             planner = replace(Planner.gather(environ=environ, hardware=hardware), sizer=None)

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from launcher.errors import LaunchError, SettingsError
-from launcher.planning.lineup import Build, blaming, build_lineup, member_of
+from launcher.planning.multi_model.plan import Build, blaming, build_multi_model_plan, member_of
 from launcher.planning.plan import Plan
 from launcher.settings.tables import Table
 
 _FILES = {"model.name", "model.draft", "model.adapter"}
 
 
-def build_lineup_of_sound(tables: Sequence[Table], build: Build) -> Plan:
+def plan_loadable_models(tables: Sequence[Table], build: Build) -> Plan:
     """A model whose files cannot be read or run gets no share. A wrong setting still raises."""
     faults = {table.name: fault for table in tables if (fault := _fault(table, build))}
     sound = [table for table in tables if table.name not in faults]
-    plan = build_lineup(sound or tables, build, None, 0, True)
+    plan = build_multi_model_plan(sound or tables, build, None, 0, True)
     if not (sound and plan.lineup):
         return plan
     left_out = tuple(

@@ -10,20 +10,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from launcher.planning.costs import Costs
-from launcher.planning.padding import PaddedPool
-from launcher.planning.shape import CacheGroup, Pool
+from launcher.memory.costs import Costs
+from launcher.memory.model_spec import KVCacheGroup, KVCacheSpec
+from launcher.memory.padding import PaddedPool
 
 
 @dataclass(frozen=True)
-class TightestCosts(Costs):
+class ClusterCosts(Costs):
     nodes: tuple[tuple[Costs, float], ...] = ()  # each with what one of its bytes counts for
 
     @classmethod
-    def of(cls, costs: Sequence[Costs], room_bytes: Sequence[int]) -> "TightestCosts":
+    def of(cls, costs: Sequence[Costs], room_bytes: Sequence[int]) -> "ClusterCosts":
         scales = [max(room_bytes[0], 1) / max(size, 1) for size in room_bytes]
         nodes = tuple(zip(costs, scales, strict=True))
-        layers: dict[CacheGroup, float] = defaultdict(float)
+        layers: dict[KVCacheSpec, float] = defaultdict(float)
         for own, scale in nodes:
             for group in own.model_spec.caches:
                 layers[_kind(group)] = max(layers[_kind(group)], group.layers * scale)
@@ -41,7 +41,7 @@ class TightestCosts(Costs):
 
     def count_cap(self, size_bytes: int) -> int:
         """A cap on counted bytes of state that keeps each node's own within `size_bytes`."""
-        most: dict[CacheGroup, int] = defaultdict(int)
+        most: dict[KVCacheSpec, int] = defaultdict(int)
         for group in chain.from_iterable(own.model_spec.caches for own, _ in self.nodes):
             most[_kind(group)] = max(most[_kind(group)], group.layers * group.layer_bytes)
         pairs = zip(self.model_spec.caches, most.values(), strict=True)
@@ -62,8 +62,8 @@ class TightestCosts(Costs):
         return _most(own.working_bytes(context, chunk, requests) * s for own, s in self.nodes)
 
 
-def _padded(nodes: Sequence[tuple[Costs, float]]) -> dict[Pool, PaddedPool]:
-    pools: dict[Pool, list[tuple[PaddedPool, float]]] = defaultdict(list)
+def _padded(nodes: Sequence[tuple[Costs, float]]) -> dict[KVCacheGroup, PaddedPool]:
+    pools: dict[KVCacheGroup, list[tuple[PaddedPool, float]]] = defaultdict(list)
     for own, scale in nodes:
         for pool, each in own.padded.items():
             pools[pool].append((each, scale))
@@ -73,7 +73,7 @@ def _padded(nodes: Sequence[tuple[Costs, float]]) -> dict[Pool, PaddedPool]:
     }
 
 
-def _kind(group: CacheGroup) -> CacheGroup:
+def _kind(group: KVCacheSpec) -> KVCacheSpec:
     return replace(group, layers=0)
 
 

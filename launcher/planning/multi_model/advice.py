@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from launcher.planning.advice import Change, as_flags, larger_budgets
 from launcher.planning.derive import held_caches
-from launcher.planning.fit import Fit
+from launcher.planning.memory_estimate import MemoryEstimate
 from launcher.settings.layers import flag_layer
 from launcher.settings.table_keys import table_key
 from launcher.settings.tables import Table
@@ -14,7 +14,7 @@ from launcher.settings.tables import Table
 Fits = Callable[[Sequence[Table]], bool]
 
 
-def advise(tables: Sequence[Table], whole: Fit, fits: Fits) -> str:
+def advise(tables: Sequence[Table], whole: MemoryEstimate, fits: Fits) -> str:
     """`whole` has the machine's budget."""
 
     def fits_after(change: Change) -> bool:
@@ -40,7 +40,7 @@ def advise(tables: Sequence[Table], whole: Fit, fits: Fits) -> str:
     return "\n  ".join(["Any one of these would fit:", *ways])
 
 
-def _edits(table: Table, whole: Fit) -> Iterator[tuple[str, object, Table]]:
+def _edits(table: Table, whole: MemoryEstimate) -> Iterator[tuple[str, object, Table]]:
     """A line in a table would not beat a flag, so only its own settings are edited."""
     if table.pinned:
         yield "pinned", False, replace(table, pinned=False)
@@ -49,7 +49,7 @@ def _edits(table: Table, whole: Fit) -> Iterator[tuple[str, object, Table]]:
             yield key, value, _under(table, {key: value})
 
 
-def _releases(table: Table, whole: Fit) -> Change:
+def _releases(table: Table, whole: MemoryEstimate) -> Change:
     """What the user fixed is never lowered for them."""
     least = {"kv.max_context": "auto", "batch.prefill_step": whole.min_chunk, "model.draft": "none"}
     change: Change = dict.fromkeys(held_caches(table.merged), "auto")

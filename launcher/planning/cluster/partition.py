@@ -7,13 +7,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-from launcher.planning.fit import Fit, longest
+from launcher.planning.memory_estimate import MemoryEstimate, longest
 
 _STEPS = 10**8  # in a node's whole budget
 _MOST = 1000 * _STEPS
 
 
-def share_layers(fits: Sequence[Fit]) -> list[slice]:
+def partition_layers(fits: Sequence[MemoryEstimate]) -> list[slice]:
     """Each rank's segments. `fits` have the whole model on each node.
 
     Tokens enter at the last rank and leave at rank 0, which holds the head and samples.
@@ -22,12 +22,12 @@ def share_layers(fits: Sequence[Fit]) -> list[slice]:
     count, short = len(whole.segments), fits[0].short_context
 
     @cache
-    def part(rank: int, start: int, stop: int) -> Fit:
+    def part(rank: int, start: int, stop: int) -> MemoryEstimate:
         fit, shape = fits[rank], whole.part(whole.segments[start:stop])
         draft = fit.draft.model_spec if fit.draft else None
-        return Fit.of(fit.budget_bytes, fit.hardware, fit.settings, shape, draft)
+        return MemoryEstimate.of(fit.budget_bytes, fit.hardware, fit.settings, shape, draft)
 
-    def shares(allows: Callable[[Fit], bool]) -> list[slice]:
+    def shares(allows: Callable[[MemoryEstimate], bool]) -> list[slice]:
         """Each node takes all that it may, and leaves a segment for each of those after it."""
 
         def takes(rank: int, start: int, number: int) -> bool:
@@ -43,7 +43,7 @@ def share_layers(fits: Sequence[Fit]) -> list[slice]:
 
     context = longest(fits[0].context_limit, lambda n: bool(shares(lambda fit: fit.holds(n))))
 
-    def within(steps: int, fit: Fit) -> bool:
+    def within(steps: int, fit: MemoryEstimate) -> bool:
         """Where nothing fits, the split that comes nearest is shown."""
         most = steps * fit.budget_bytes // _STEPS
         if context < short:

@@ -21,7 +21,7 @@ from launcher.settings.sizes import format_size
 
 
 @dataclass(frozen=True)
-class Neighbour:
+class Instance:
     pid: int
     port: int | None
     pool: str
@@ -35,7 +35,7 @@ class Neighbour:
 @contextmanager
 def hold_budget(plan: Plan, port: int | None = None) -> Iterator[None]:
     """It only informs others, so a folder that cannot be written stops nothing."""
-    claim = Neighbour(os.getpid(), port, _pool(plan.hardware), plan.budget.bytes)
+    claim = Instance(os.getpid(), port, _pool(plan.hardware), plan.budget.bytes)
     with ExitStack() as stack:
         with suppress(OSError):
             (folder := _folder(plan.inherited)).mkdir(parents=True, exist_ok=True)
@@ -46,12 +46,12 @@ def hold_budget(plan: Plan, port: int | None = None) -> Iterator[None]:
         yield
 
 
-def find_neighbours(hardware: Hardware, environ: Mapping[str, str]) -> list[Neighbour]:
+def find_instances(hardware: Hardware, environ: Mapping[str, str]) -> list[Instance]:
     """Those on the same pool. The files of processes that were killed are removed."""
     found = []
     for path in _folder(environ).glob("*.json"):
         with suppress(OSError, ValueError, TypeError), path.open() as file:
-            claim = Neighbour(**json.load(file))  # it is written only once it is locked
+            claim = Instance(**json.load(file))  # it is written only once it is locked
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -62,9 +62,7 @@ def find_neighbours(hardware: Hardware, environ: Mapping[str, str]) -> list[Neig
     return sorted(others, key=lambda each: each.pid)
 
 
-def overcommitment(
-    neighbours: Sequence[Neighbour], budget_bytes: int, pool_bytes: int
-) -> list[str]:
+def overcommitment(neighbours: Sequence[Instance], budget_bytes: int, pool_bytes: int) -> list[str]:
     """A warning, if their budgets and this one add up to more than the pool."""
     held = sum(each.budget_bytes for each in neighbours)
     if not neighbours or held + budget_bytes <= pool_bytes:

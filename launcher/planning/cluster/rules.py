@@ -5,10 +5,10 @@ from itertools import combinations
 
 from launcher.errors import Problem, SettingsError
 from launcher.hardware.machine import Hardware
+from launcher.memory.model_spec import ModelSpec
 from launcher.planning.derive import refuse
-from launcher.planning.shape import ModelShape
 from launcher.settings.declarations import DECLARATIONS
-from launcher.settings.merge import Merged
+from launcher.settings.merge import ResolvedSettings
 from launcher.settings.node_list import MAX_NODES, host_and_port
 from launcher.settings.schema import is_loopback
 
@@ -18,7 +18,7 @@ _OF_CLUSTER = [
 ]
 
 
-def check_alone(merged: Merged) -> list[str]:
+def check_alone(merged: ResolvedSettings) -> list[str]:
     """Warnings, for a plan without nodes."""
     if merged.set_by_user("cluster.rank"):
         message = "there is no cluster here. Name the profile that has the [[cluster.nodes]]."
@@ -27,14 +27,14 @@ def check_alone(merged: Merged) -> list[str]:
     return [f"{merged.name(key)} has no effect without cluster.nodes." for key in keys]
 
 
-def check_rank(merged: Merged) -> None:
+def check_rank(merged: ResolvedSettings) -> None:
     rank, count = merged["cluster.rank"].value or 0, len(merged["cluster.nodes"].value)
     if rank >= count:
         message = f"there is no rank {rank} among {count} nodes. Use 0 to {count - 1}."
         raise refuse(merged, "cluster.rank", message)
 
 
-def check_alike(nodes: Sequence[Merged], keys: Iterable[str]) -> None:
+def check_alike(nodes: Sequence[ResolvedSettings], keys: Iterable[str]) -> None:
     """Only a node's own profile can make it differ here."""
     for key in keys:
         for rank, other in enumerate(nodes):
@@ -46,7 +46,7 @@ def check_alike(nodes: Sequence[Merged], keys: Iterable[str]) -> None:
                 raise SettingsError(Problem("", key, message))
 
 
-def check_ports(first: Merged) -> None:
+def check_ports(first: ResolvedSettings) -> None:
     """`first` is rank 0's. It has closed its own address by the time that its link opens."""
     cluster, server = first.settings.cluster, first.settings.server
     listeners = [
@@ -64,7 +64,7 @@ def check_ports(first: Merged) -> None:
             raise refuse(first, "cluster.nodes", message)
 
 
-def check(merged: Merged, hardware: Sequence[Hardware]) -> list[str]:
+def check(merged: ResolvedSettings, hardware: Sequence[Hardware]) -> list[str]:
     """Refuses what cannot work, and returns warnings."""
     cluster, backends = merged.settings.cluster, {each.backend.name for each in hardware}
     if merged["prompt_cache.disk"].value:
@@ -100,7 +100,7 @@ def check(merged: Merged, hardware: Sequence[Hardware]) -> list[str]:
     return [f"{merged.name('cluster.transport')} has never been run by this project; ring has."]
 
 
-def check_model(merged: Merged, shape: ModelShape) -> None:
+def check_model(merged: ResolvedSettings, shape: ModelSpec) -> None:
     count = len(merged["cluster.nodes"].value)
     if shape.unsupported_reason:
         raise refuse(merged, "model.name", f"{shape.unsupported_reason} So it cannot be split.")
@@ -112,7 +112,7 @@ def check_model(merged: Merged, shape: ModelShape) -> None:
         raise refuse(merged, "cluster.nodes", message)
 
 
-def check_start(merged: Merged) -> None:
+def check_start(merged: ResolvedSettings) -> None:
     """What only a rank that starts must have."""
     cluster = merged.settings.cluster
     if cluster.rank is None:
@@ -126,7 +126,7 @@ def check_start(merged: Merged) -> None:
         raise refuse(merged, "cluster.nodes", message)
 
 
-def batches_in_flight(merged: Merged, hardware: Sequence[Hardware]) -> tuple[int, str]:
+def batches_in_flight(merged: ResolvedSettings, hardware: Sequence[Hardware]) -> tuple[int, str]:
     cluster, hosts = merged.settings.cluster, _hosts(merged)
     if cluster.batches:
         return cluster.batches, ""
@@ -138,5 +138,5 @@ def batches_in_flight(merged: Merged, hardware: Sequence[Hardware]) -> tuple[int
     return len(hosts), "one for each node"
 
 
-def _hosts(merged: Merged) -> list[str]:
+def _hosts(merged: ResolvedSettings) -> list[str]:
     return [host_and_port(node["address"])[0] for node in merged["cluster.nodes"].value]

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
-from launcher.diagnosis import PERSONAL_TOPICS, Check
+from launcher.doctor.checks import PERSONAL_TOPICS, Check
 from launcher.errors import LaunchError
 from launcher.ipc.child import Child, ask
 from launcher.planner import Planner
@@ -23,7 +23,7 @@ from launcher.settings.sizes import GIB, MIB, format_size
 from launcher.tuning.bench import Bench, Progress
 from launcher.tuning.results import Result, versions
 from launcher.tuning.servers import OURS, Target, own_server, stock_server
-from launcher.tuning.workloads import Ask, Workload
+from launcher.tuning.workloads import BenchRequest, Workload
 
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # of logits, relative; a fault gives about 1
 
@@ -132,7 +132,7 @@ def _fill(planner: Planner, ample: Plan, running: Target) -> Iterator[Check]:
     measured = max(overhead.get("measured_bytes", 0), fit.overhead_bytes)
     size = measured + fit.weights_bytes + fit.intake_bytes(fit.context_limit) + _ROOM_BYTES
     plan = _with(planner, {"memory.budget_gib": size / GIB, "cuda.graphs": False}).plan()
-    asks = [Ask(16, 8)] * _ROWS
+    asks = [BenchRequest(16, 8)] * _ROWS
     with own_server(plan) as target:
         samples, _ = target.client.burst(asks, "budget")
         peak = target.monitor.take().footprint_bytes if target.monitor else None

@@ -5,10 +5,17 @@ from dataclasses import asdict
 from typing import Any
 
 from launcher.hardware.machine import Hardware
-from launcher.planning.plan import Cluster, Lineup, Member, ModelPlan, Node, Plan
+from launcher.planning.plan import (
+    ClusterPlan,
+    ModelEntry,
+    ModelPlan,
+    MultiModelPlan,
+    NodePlan,
+    Plan,
+)
 from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS, MASK
 from launcher.settings.layers import Origin
-from launcher.settings.merge import Merged
+from launcher.settings.merge import ResolvedSettings
 
 SCHEMA = 1
 
@@ -85,7 +92,7 @@ def _whole(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _node(node: Node, cluster: Cluster) -> dict[str, Any]:
+def _node(node: NodePlan, cluster: ClusterPlan) -> dict[str, Any]:
     plan, shape = node.plan, node.plan.model.fit.model_spec if node.plan.model else None
     return {
         "rank": node.rank,
@@ -109,7 +116,7 @@ def _engine(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _member(member: Member) -> dict[str, Any]:
+def _member(member: ModelEntry) -> dict[str, Any]:
     assert member.plan.model
     return {
         **_model(member.plan.model),
@@ -122,7 +129,7 @@ def _member(member: Member) -> dict[str, Any]:
     }
 
 
-def _sharing(lineup: Lineup) -> dict[str, Any]:
+def _sharing(lineup: MultiModelPlan) -> dict[str, Any]:
     return {
         "ledger": [asdict(line) for line in lineup.ledger],
         "room_bytes": lineup.room_bytes,
@@ -142,7 +149,7 @@ def _origin(origin: Origin, secret: bool = False) -> dict[str, Any]:
     }
 
 
-def _setting(merged: Merged, key: str) -> dict[str, Any]:
+def _setting(merged: ResolvedSettings, key: str) -> dict[str, Any]:
     secret = DECLARATIONS[key].option.secret
     winner, *losers = merged.history[key]
     overrides = [_origin(loser, secret) for loser in losers]

@@ -4,12 +4,12 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from launcher.hardware.machine import Backend, Hardware
-from launcher.planning.costs import MIN_CHUNK, Costs, estimate_costs
+from launcher.hardware.machine import Hardware, Platform
+from launcher.memory.costs import MIN_CHUNK, Costs, estimate_costs
+from launcher.memory.grammars import CHECKER_PROCESS_BYTES, tables_bytes
+from launcher.memory.model_spec import PAGE_TOKENS, ModelSpec
+from launcher.planning.cluster.links import link_bytes
 from launcher.planning.disk_cache import transfer_bytes
-from launcher.planning.grammars import CHECKER_PROCESS_BYTES, tables_bytes
-from launcher.planning.links import link_bytes
-from launcher.planning.shape import PAGE_TOKENS, ModelShape
 from launcher.settings.schema import Settings
 from launcher.settings.sizes import KIB, MIB
 
@@ -42,18 +42,18 @@ def default_grammar_memory(left_bytes: int) -> int:
     return max(min(left_bytes // 16, 128 * MIB), 16 * MIB)
 
 
-def graph_ops(settings: Settings, backend: Backend) -> int:
+def graph_ops(settings: Settings, backend: Platform) -> int:
     return settings.mlx.max_ops_per_buffer or backend.graph_ops
 
 
-def graph_cache_bytes(settings: Settings, backend: Backend) -> int:
+def graph_cache_bytes(settings: Settings, backend: Platform) -> int:
     """All of it is charged: varied traffic keeps adding graphs, and they stay until it is full."""
     graphs = (settings.cuda.graph_cache_size or 0) if settings.cuda.graphs else 0
     return graphs * graph_ops(settings, backend) * backend.graph_op_bytes
 
 
 @dataclass(frozen=True)
-class Fit:
+class MemoryEstimate:
     """A model under a budget, with the settings as they stand."""
 
     budget_bytes: int
@@ -69,11 +69,11 @@ class Fit:
         budget_bytes: int,
         hardware: Hardware,
         settings: Settings,
-        shape: ModelShape,
-        draft: ModelShape | None,
+        shape: ModelSpec,
+        draft: ModelSpec | None,
         with_server: bool = True,
-    ) -> "Fit":
-        def costs(each: ModelShape) -> Costs:
+    ) -> "MemoryEstimate":
+        def costs(each: ModelSpec) -> Costs:
             return estimate_costs(each, hardware.backend, settings.fast)
 
         of_draft = costs(draft) if draft else None
@@ -81,7 +81,7 @@ class Fit:
         return cls(budget_bytes, hardware, settings, costs(shape), of_draft, with_server)
 
     @property
-    def model_spec(self) -> ModelShape:
+    def model_spec(self) -> ModelSpec:
         return self.costs.model_spec
 
     @property

@@ -3,10 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from launcher.hardware.machine import Backend
-from launcher.planning.padding import PaddedPool
-from launcher.planning.shape import PAGE_TOKENS, SLOTS, CacheGroup, ModelShape, Pool
-from launcher.settings.schema import Fast
+from launcher.hardware.machine import Platform
+from launcher.memory.model_spec import (
+    PAGE_TOKENS,
+    RECURRENT_STATE,
+    KVCacheGroup,
+    KVCacheSpec,
+    ModelSpec,
+)
+from launcher.memory.padding import PaddedPool
+from launcher.settings.schema import FastPathSettings
 from launcher.settings.sizes import KIB, MIB
 
 MIN_CHUNK = 16  # a prefill chunk shrinks no further than this
@@ -21,14 +27,14 @@ _GREEDY_LOGIT_COPIES, _SAMPLED_LOGIT_COPIES, _SCORED_LOGIT_COPIES = 2, 14, 8
 
 @dataclass(frozen=True)
 class Costs:
-    model_spec: ModelShape
+    model_spec: ModelSpec
     fixed_bytes: int  # of any prefill step
     token_bytes: int  # for each token in a step
     score_bytes: int  # for each query and key, where attention builds its score matrix
     context_bytes: int  # for each token that a row already holds
     row_context_bytes: int = 0  # the same in a decode step, where every row pays it
     row_state_bytes: int = 0  # copies of a decoding row's recurrent state
-    padded: Mapping[Pool, PaddedPool] = field(default_factory=dict)  # of portable stores
+    padded: Mapping[KVCacheGroup, PaddedPool] = field(default_factory=dict)  # of portable stores
 
     def at_least(self, other: "Costs") -> "Costs":
         terms = ("fixed_bytes", "token_bytes", "score_bytes", "context_bytes")
@@ -83,7 +89,7 @@ class Costs:
         return self.token_bytes + history + copies + logits + _ROW_BYTES
 
 
-def estimate_costs(shape: ModelShape, backend: Backend, fast: Fast) -> Costs:
+def estimate_costs(shape: ModelSpec, backend: Platform, fast: FastPathSettings) -> Costs:
     kv = [group for group in shape.caches if group.is_kv]
     copied = [g for g in shape.caches if not (fast.paged_attention and g.has_kernel)]
     portable, states = [g for g in copied if g.is_kv], [g for g in copied if not g.is_kv]
@@ -118,10 +124,12 @@ def estimate_costs(shape: ModelShape, backend: Backend, fast: Fast) -> Costs:
 
 
 def _padded_pools(
-    groups: list[CacheGroup], states: list[CacheGroup], work_bytes: int
-) -> dict[Pool, PaddedPool]:
+    groups: list[KVCacheSpec], states: list[KVCacheSpec], work_bytes: int
+) -> dict[KVCacheGroup, PaddedPool]:
     state_bytes = sum(group.bytes(0, 0) for group in states)
-    pools = {SLOTS: PaddedPool(3 * state_bytes)} if states else {}  # as a row's, with its copies
+    pools = (
+        {RECURRENT_STATE: PaddedPool(3 * state_bytes)} if states else {}
+    )  # as a row's, with its copies
     for pool in dict.fromkeys(group.pool for group in groups if group.pool.paged):
         own = [group for group in groups if group.pool == pool]
         token_bytes = work_bytes + sum(group.layers * group.layer_bytes for group in own)

@@ -5,23 +5,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from launcher.errors import SettingsError
-from launcher.planning import shares
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.disk_cache import unequal_limits
-from launcher.planning.fit import (
+from launcher.planning.ledger import LISTENER, Line, request_lines
+from launcher.planning.memory_estimate import (
     LISTENER_BYTES,
     default_grammar_memory,
     default_max_body,
     default_queue_memory,
     longest,
 )
-from launcher.planning.ledger import LISTENER, Line, request_lines
-from launcher.planning.lineup_advice import advise
-from launcher.planning.plan import Lineup, Member, Plan
-from launcher.planning.shares import Group, Shares
+from launcher.planning.multi_model import shares
+from launcher.planning.multi_model.advice import advise
+from launcher.planning.multi_model.shares import Group, Shares
+from launcher.planning.plan import ModelEntry, MultiModelPlan, Plan
 from launcher.planning.shortfall import missing_bytes
 from launcher.settings.declarations import DECLARATIONS
-from launcher.settings.merge import Merged
+from launcher.settings.merge import ResolvedSettings
 from launcher.settings.sizes import format_size
 from launcher.settings.table_keys import table_key
 from launcher.settings.tables import Table
@@ -80,7 +80,7 @@ class _Division:
         self.least_context = max(each.useful_context for each in self.needs.values())
         self.room = self.room_bytes(self.least_context)
 
-    def with_server(self, merged: Merged, context: int) -> Merged:
+    def with_server(self, merged: ResolvedSettings, context: int) -> ResolvedSettings:
         """The server's settings that are left open follow from all the models."""
         left = min(shares.spare_bytes(self.least, g, self.budget.bytes) for g in self.required)
         rows = sum(each.bare.settings.batch.parallel for each in self.needs.values())
@@ -136,7 +136,7 @@ class _Division:
         return shares.grow(for_context(context), groups, self.room_bytes(context)), groups, context
 
 
-def build_lineup(
+def build_multi_model_plan(
     tables: Sequence[Table], build: Build, context: int | None, media_tokens: int, advice: bool
 ) -> Plan:
     """The default model's plan, which has the others in its `lineup`.
@@ -159,7 +159,7 @@ def build_lineup(
         members.append(member_of(table, plan))
     faults = dict.fromkeys(m.plan.model.shortfall for m in members if m.plan.model)
     ways = [_advise(division, tables, build)] if overfull and advice else []
-    lineup = Lineup(
+    lineup = MultiModelPlan(
         tuple(members),
         division.ledger(most),
         division.room_bytes(most),
@@ -170,7 +170,9 @@ def build_lineup(
     return replace(default, budget=division.budget, warnings=_warnings(members), lineup=lineup)
 
 
-def _within(context: int, merged: Merged, build: Callable[[Merged], Plan]) -> Plan:
+def _within(
+    context: int, merged: ResolvedSettings, build: Callable[[ResolvedSettings], Plan]
+) -> Plan:
     """No model may take a longer request than the server has memory to read."""
     plan = build(merged)
     if plan.fit.longest_context() <= context:
@@ -178,8 +180,8 @@ def _within(context: int, merged: Merged, build: Callable[[Merged], Plan]) -> Pl
     return build(merged.derive("kv.max_context", context, "the longest that the budget allows"))
 
 
-def member_of(table: Table, plan: Plan) -> Member:
-    return Member(table.name, table.default, table.pinned, table.idle_timeout, plan)
+def member_of(table: Table, plan: Plan) -> ModelEntry:
+    return ModelEntry(table.name, table.default, table.pinned, table.idle_timeout, plan)
 
 
 def blaming(table: Table, error: SettingsError) -> SettingsError:
@@ -189,7 +191,7 @@ def blaming(table: Table, error: SettingsError) -> SettingsError:
     return SettingsError(*(replace(p, key=keys.get(p.key, p.key)) for p in error.problems))
 
 
-def _warnings(members: Sequence[Member]) -> tuple[str, ...]:
+def _warnings(members: Sequence[ModelEntry]) -> tuple[str, ...]:
     common = [w for w in members[0].plan.warnings if all(w in m.plan.warnings for m in members)]
     own = [f"{m.name}: {w}" for m in members for w in m.plan.warnings if w not in common]
     return (*common, *own, *unequal_limits({m.name: m.plan.merged for m in members}))

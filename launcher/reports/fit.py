@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.errors import LaunchError, SettingsError
+from launcher.memory.model_spec import ModelSpec
 from launcher.planner import Planner
-from launcher.planning.shape import ModelShape
 from launcher.settings.layers import parse_layer
 from launcher.settings.profiles import Profile, load_profile, shipped_profiles
 
@@ -62,7 +62,7 @@ def _machine(planner: Planner) -> dict[str, Any]:
 
 
 def _model(planner: Planner, profiles: Sequence[Profile]) -> dict[str, Any]:
-    shapes: list[ModelShape] = []
+    shapes: list[ModelSpec] = []
     errors: list[SettingsError] = []
     cells = []
     for profile in profiles:

@@ -8,9 +8,9 @@ from launcher.engine.entrypoints.queries import device_facts, model_sizer
 from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
 from launcher.hardware.detect import simulate
 from launcher.planner import SIZING_SKIPPED, Planner
-from launcher.planning.cluster import longest_together
+from launcher.planning.cluster.plan import longest_together
 from launcher.planning.derive import ROUGH
-from launcher.planning.plan import Cluster, Lineup, Plan, Sizer
+from launcher.planning.plan import ClusterPlan, MultiModelPlan, Plan, Sizer
 from launcher.settings.profiles import Profile, load_profile
 from launcher.settings.sizes import format_size
 from launcher.settings.table_keys import is_table_key
@@ -111,14 +111,14 @@ def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem
         yield Problem("", "requires.concurrency", message), INVALID
 
 
-def _groups(lineup: Lineup) -> Iterator[str]:
+def _groups(lineup: MultiModelPlan) -> Iterator[str]:
     contexts = {each.name: each.plan.fit.longest_context() for each in lineup.members}
     for group in lineup.together:
         names = ", ".join(f"{name} with {contexts[name]:,} tokens" for name in group)
         yield f"{'These fit together' if group[1:] else 'This fits alone'}: {names}."
 
 
-def _nodes(cluster: Cluster) -> Iterator[str]:
+def _nodes(cluster: ClusterPlan) -> Iterator[str]:
     for node in cluster.nodes:
         plan, ledger = node.plan, node.plan.model.ledger if node.plan.model else ()
         lines = ", ".join(f"{line.name} {format_size(line.bytes)}" for line in ledger if line.bytes)

@@ -1,0 +1,1 @@
+"""The plan for one model on several machines."""

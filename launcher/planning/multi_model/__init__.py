@@ -1,0 +1,1 @@
+"""The plan for several models under one budget."""
