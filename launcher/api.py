@@ -15,10 +15,10 @@ from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
 from launcher.planning.plan import Plan
-from launcher.text.answer import Answer
-from launcher.text.codec import Codec
 from launcher.text.conversation import Call, Conversation, Message
-from launcher.text.events import gather
+from launcher.text.parsing.events import gather
+from launcher.text.parsing.output_decoder import OutputDecoder
+from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt
 
 
@@ -40,7 +40,9 @@ class Generator:
         from launcher.engine.core.startup import start_engine
 
         folders = fetch_models(plan.settings)
-        self._codec = Codec(folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code)
+        self._codec = Processor(
+            folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code
+        )
         gauge = make_gauge(plan.hardware, this_host({}))
         self._engine, readback = start_engine(plan, folders, lambda: gauge([os.getpid()]))
         self._context = readback.capacity.max_model_len
@@ -74,7 +76,7 @@ class Generator:
         sampling = SamplingParams.over(
             codec.sampling_defaults, temperature=temperature, top_p=top_p, seed=seed
         )
-        answer = Answer(codec, encoded, [stop] if isinstance(stop, str) else stop)
+        answer = OutputDecoder(codec, encoded, [stop] if isinstance(stop, str) else stop)
         number = next(self._serial)
         unread = self._unread[number] = []
         engine.add(

@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import count
 
 from launcher.engine.protocol.request import EngineOutput, Failure, Finish, Request, Token
-from launcher.text.answer import Answer
-from launcher.text.events import End, Reasoning
+from launcher.text.parsing.events import End, Reasoning
+from launcher.text.parsing.output_decoder import OutputDecoder
 from server.allowance import Charge
 from server.api.errors import ApiError
 from server.api.writer import Step, Usage
@@ -33,7 +33,7 @@ class Generation:
         self._first_token = metrics.of(model, metrics.first_token)
         self._inter_token = metrics.of(model, metrics.inter_token)
         self._unfinished = {next(_serial): index for index in range(job.choices)}
-        self._answers: dict[int, Answer] = {}  # of the choices that have begun and not ended
+        self._answers: dict[int, OutputDecoder] = {}  # of the choices that have begun and not ended
         self._echoed: dict[int, int] = {}  # how many tokens of each choice's prompt
         self._cached = [0] * job.choices
         self._tokens = self._reasoning_tokens = 0
@@ -124,7 +124,7 @@ class Generation:
             self._finish(number)
             return Step(index, prompt.tokens, first, token, [End("length")], "length")
         if number not in self._answers:
-            self._answers[number] = Answer(self._codec, prompt, self._job.stop)
+            self._answers[number] = OutputDecoder(self._codec, prompt, self._job.stop)
         answer = self._answers[number]
         events = answer.feed(token.id, finish)
         if not self._job.include_reasoning:

@@ -23,7 +23,7 @@ from launcher.hardware.gauge import rss_bytes
 from launcher.ipc.child import Child, ChildEnded
 from launcher.memory.grammars import MAX_COMPILE_SECONDS, Grammar, lexer_state_limit
 from launcher.settings.sizes import MIB, format_size
-from launcher.text.grammar import GrammarSpec, build_grammar
+from launcher.text.grammar.spec import GrammarSpec, build_grammar
 from launcher.text.prompt import BadPrompt
 
 _POLL_SECONDS = 0.005

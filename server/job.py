@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.request import SamplingParams
 from launcher.settings.sizes import KIB
-from launcher.text.codec import Codec
+from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
 from server.allowance import size_of
 from server.api.errors import ApiError, invalid
@@ -32,7 +32,7 @@ class Job:
     include_reasoning: bool
 
     @classmethod
-    def of(cls, body: GenerationBody, codec: Codec, room: Capacity) -> "Job":
+    def of(cls, body: GenerationBody, codec: Processor, room: Capacity) -> "Job":
         try:
             prompts = body.prompts(codec, room.max_model_len)
             longest = max(len(prompt.tokens) for prompt in prompts)

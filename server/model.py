@@ -14,14 +14,14 @@ from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.messages import Start
 from launcher.ipc.parent import shun_pytorch
 from launcher.planning.plan import Plan
-from launcher.text.codec import Codec
+from launcher.text.processor import Processor
 from server.supervisor import Supervisor
 
 T = TypeVar("T")
 
 
 class Model:
-    processor: Codec  # set by `prepare`
+    processor: Processor  # set by `prepare`
     among_others = False  # the log then gives its name
 
     def __init__(self, name: str, plan: Plan) -> None:
@@ -79,7 +79,7 @@ class Model:
         folders = fetch_models(plan.settings, plan.fit.model_spec.files)
         shun_pytorch()
         with reading_unchanged(folders[0], plan.fit.model_spec):
-            self.processor = Codec(
+            self.processor = Processor(
                 folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code
             )
         label = f"{self.name}: " if self.among_others else ""

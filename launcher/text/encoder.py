@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers
 
 from launcher.text.prompt import BadPrompt, PromptTooLong
 from launcher.text.quoting import QUOTE_MARK
-from launcher.text.windows import WINDOW_CHARACTERS, Piece, Token, WindowedText
+from launcher.text.windows import WINDOW_CHARACTERS, Piece, TokenSpan, WindowedText
 
 _SEAM_TOKENS = 16  # cutting a text blindly adds at most about this many tokens
 _USUAL_CHARACTERS_PER_TOKEN = 8
@@ -77,10 +77,10 @@ class Encoder:
             token_ids = self._encode_between_marks(text)
         return self._with_special_tokens(token_ids) if special else token_ids
 
-    def _tokenize(self, text: str) -> list[Token]:
+    def _tokenize(self, text: str) -> list[TokenSpan]:
         return list(self._iterate_tokens(text))
 
-    def _iterate_tokens(self, text: str) -> Iterator[Token]:
+    def _iterate_tokens(self, text: str) -> Iterator[TokenSpan]:
         tokenizer = self._unquoting
         assert tokenizer
         (encoding,) = tokenizer.encode_batch([text])  # unlike `encode`, it releases the GIL
@@ -92,9 +92,9 @@ class Encoder:
                 # The vocabulary has the token too, and has made it from its characters.
                 for character in control:
                     for token in tokenizer.model.tokenize(character):
-                        yield Token(token.id, start, end, word)
+                        yield TokenSpan(token.id, start, end, word)
             else:
-                yield Token(token_id, start, end, word)
+                yield TokenSpan(token_id, start, end, word)
 
     def _encode_between_marks(self, text: str) -> list[int]:
         """Encode the stretches between quote marks apart, so that none holds a whole quote.

@@ -8,7 +8,7 @@ from launcher.errors import LaunchError
 from launcher.memory.grammars import Grammar
 
 if TYPE_CHECKING:
-    from launcher.text.grammar import GrammarSpec
+    from launcher.text.grammar.spec import GrammarSpec
     from launcher.text.tools.format import ToolFormat
 
 Section = Literal["start", "reasoning", "text"]  # at the start, either of the others may follow
@@ -31,7 +31,7 @@ class PromptTooLong(BadPrompt):
 
 
 @dataclass(frozen=True)
-class Expected:
+class ParserConfig:
     """What the answer to a chat may hold."""
 
     section: Section = "start"
@@ -46,7 +46,7 @@ class Expected:
 class Prompt:
     tokens: "array[int]"
     boundaries: tuple[int, ...] = ()  # where later prompts are likely to part from this one
-    parser_config: Expected | None = None  # None: the answer is plain text
+    parser_config: ParserConfig | None = None  # None: the answer is plain text
     grammar_spec: "GrammarSpec | None" = None  # what the answer is to be held to
     grammar: Grammar | None = None  # takes the place of `grammar_spec` once it has been checked
 

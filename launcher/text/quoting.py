@@ -16,7 +16,7 @@ import regex
 
 from launcher.text.conversation import Call, Message, Tool, parse_arguments
 from launcher.text.prompt import PromptTooLong
-from launcher.text.references import SCHEMA_MAPS
+from launcher.text.templates.schema_references import SCHEMA_MAPS
 
 # It passes unchanged through JSON, `repr` and `upper`. It is random, so that no text holds it.
 QUOTE_MARK = f"^{secrets.randbelow(10**9):09}"

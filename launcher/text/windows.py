@@ -18,7 +18,7 @@ _LOOKAHEAD_CHARACTERS = 64
 _SPACES = re.compile(r"\s*")
 
 
-class Token(NamedTuple):
+class TokenSpan(NamedTuple):
     id: int
     start: int  # in characters
     end: int
@@ -31,12 +31,12 @@ class Piece(NamedTuple):
     exact: bool  # False: the text was cut here blindly, which may change the tokens near the cut
 
 
-Tokenize = Callable[[str], list[Token]]
+Tokenize = Callable[[str], list[TokenSpan]]
 
 
 @dataclass(frozen=True)
 class _Window:
-    tokens: list[Token]  # with offsets in the whole text
+    tokens: list[TokenSpan]  # with offsets in the whole text
     end: int
     is_covered: bool  # its last token reaches the end of what was tokenized
     lead: str  # the text that was put before it, and whose tokens were left out
@@ -130,7 +130,9 @@ class WindowedText:
             if lead and token.end <= len(lead):
                 lead_word = token.word
             else:
-                tokens.append(Token(token.id, token.start + shift, token.end + shift, token.word))
+                tokens.append(
+                    TokenSpan(token.id, token.start + shift, token.end + shift, token.word)
+                )
         return _Window(tokens, end, text[covered:] in ("", QUOTE_MARK), lead, lead_word)
 
     def _lookahead(self, end: int) -> str:

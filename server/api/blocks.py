@@ -4,7 +4,15 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from launcher.text.events import Arguments, CallBegun, CallEnded, End, Event, Reasoning, Text
+from launcher.text.parsing.events import (
+    Arguments,
+    CallBegun,
+    CallEnded,
+    End,
+    Event,
+    Reasoning,
+    Text,
+)
 from server.api.encoding import GrowingList, Json, event
 from server.api.writer import Step, Writer, WriterContext
 

@@ -8,7 +8,15 @@ from pydantic import Field, model_validator
 
 from launcher.engine.protocol.request import Token
 from launcher.text import conversation
-from launcher.text.events import Arguments, CallBegun, CallEnded, Event, Finish, Reasoning, Text
+from launcher.text.parsing.events import (
+    Arguments,
+    CallBegun,
+    CallEnded,
+    Event,
+    Finish,
+    Reasoning,
+    Text,
+)
 from server.allowance import Charge
 from server.api.bodies import Many, Object, Refusals
 from server.api.chat_history import Message, Tool, ToolChoice

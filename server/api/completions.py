@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from launcher.text.codec import Codec
-from launcher.text.events import Text
+from launcher.text.parsing.events import Text
+from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt, Prompt
 from server.api.bodies import Many, PackedIds, Refusals, TokenIds, unpack
 from server.api.choices import ChoicesBody, ChoicesWriter, finite
@@ -53,7 +53,7 @@ class CompletionBody(ChoicesBody):
     def param(self, field: str) -> str:
         return "prompt"
 
-    def prompts(self, codec: Codec, context: int) -> list[Prompt]:
+    def prompts(self, codec: Processor, context: int) -> list[Prompt]:
         given: Any = self.prompt
         if isinstance(given, str | PackedIds) or not given or isinstance(given[0], int):
             given = [given]

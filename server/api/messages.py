@@ -7,8 +7,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from launcher.text import conversation
-from launcher.text.codec import Codec
-from launcher.text.events import CallBegun
+from launcher.text.parsing.events import CallBegun
+from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt
 from server.api.blocks import BlockWriter, Kind
 from server.api.bodies import Many, Object, Refusals
@@ -140,7 +140,7 @@ class MessagesBody(ConversationBody):
 
 
 class CountBody(MessagesBody, QueryBody):
-    def answer(self, codec: Codec, context: int) -> Json:
+    def answer(self, codec: Processor, context: int) -> Json:
         try:
             return {"input_tokens": codec.count_chat(self.conversation())}
         except BadPrompt as error:

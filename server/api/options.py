@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from launcher.engine.protocol.request import LogitBias, SamplingParams
-from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation
+from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt, Prompt
 from server.api.bodies import Many, Object, Refusals
 from server.api.errors import invalid
@@ -77,7 +77,7 @@ class GenerationBody(Object):
         return biases
 
     @abstractmethod
-    def prompts(self, codec: Codec, context: int) -> list[Prompt]: ...
+    def prompts(self, codec: Processor, context: int) -> list[Prompt]: ...
 
     @abstractmethod
     def writer(self) -> Callable[[WriterContext], Writer]:
@@ -99,7 +99,7 @@ class GenerationBody(Object):
     def param(self, field: str) -> str:
         return self.params.get(field, field)
 
-    def sampling(self, codec: Codec) -> SamplingParams:
+    def sampling(self, codec: Processor) -> SamplingParams:
         bias = {int(token): value for token, value in self.logit_bias.items()}
         _check_tokens(codec, list(bias), "logit_bias")
         return SamplingParams.over(
@@ -110,7 +110,7 @@ class GenerationBody(Object):
             logprobs=self.alternatives,
         )
 
-    def stop_tokens(self, codec: Codec) -> frozenset[int]:
+    def stop_tokens(self, codec: Processor) -> frozenset[int]:
         _check_tokens(codec, self.stop_token_ids, "stop_token_ids")
         return frozenset(self.stop_token_ids).union(() if self.ignore_eos else codec.stop_tokens)
 
@@ -145,14 +145,14 @@ class ConversationBody(GenerationBody):
     @abstractmethod
     def conversation(self) -> Conversation: ...
 
-    def prompts(self, codec: Codec, context: int) -> list[Prompt]:
+    def prompts(self, codec: Processor, context: int) -> list[Prompt]:
         return [codec.encode_chat(self.conversation(), context)]
 
     def param(self, field: str) -> str:
         return "chat_template_kwargs" if field == "variables" else super().param(field)
 
 
-def _check_tokens(codec: Codec, tokens: list[int], name: str) -> None:
+def _check_tokens(codec: Processor, tokens: list[int], name: str) -> None:
     try:
         codec.checked([0, *tokens])
     except BadPrompt as error:

@@ -9,9 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, NamedTool, ToolChoice
-from launcher.text.events import CallBegun
+from launcher.text.parsing.events import CallBegun
+from launcher.text.processor import Processor
 from launcher.text.prompt import Prompt
 from server.api.blocks import BlockWriter, Kind
 from server.api.bodies import Many, Object, Refusals
@@ -108,7 +108,7 @@ class ResponseBody(ConversationBody):
     def answer_limit(self) -> int | None:
         return 0 if self.prompt_cache_options.prewarm else super().answer_limit
 
-    def prompts(self, codec: Codec, context: int) -> list[Prompt]:
+    def prompts(self, codec: Processor, context: int) -> list[Prompt]:
         if self.truncation == "auto":
             return [encode_truncated(self.conversation(), codec, context, self.answer_limit)]
         return super().prompts(codec, context)

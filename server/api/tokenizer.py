@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import ClassVar
 
-from launcher.text.codec import Codec
+from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt
 from server.api.bodies import Object, Refusals, TokenIds, unpack
 from server.api.encoding import Json
@@ -18,7 +18,7 @@ class QueryBody(Object):
     model: str = ""
 
     @abstractmethod
-    def answer(self, codec: Codec, context: int) -> Json: ...
+    def answer(self, codec: Processor, context: int) -> Json: ...
 
 
 class TokenizeBody(QueryBody):
@@ -30,7 +30,7 @@ class TokenizeBody(QueryBody):
     prompt: str
     add_special_tokens: bool = True
 
-    def answer(self, codec: Codec, context: int) -> Json:
+    def answer(self, codec: Processor, context: int) -> Json:
         try:
             tokens = codec.encode(self.prompt, max(context, _LEAST_LIMIT), self.add_special_tokens)
         except BadPrompt as error:
@@ -44,7 +44,7 @@ class DetokenizeBody(QueryBody):
 
     tokens: TokenIds
 
-    def answer(self, codec: Codec, context: int) -> Json:
+    def answer(self, codec: Processor, context: int) -> Json:
         try:
             tokens = unpack(self.tokens, max(context, _LEAST_LIMIT))
             return {"prompt": codec.decode(codec.checked(tokens)) if tokens else ""}
@@ -52,6 +52,6 @@ class DetokenizeBody(QueryBody):
             raise invalid(str(error), "tokens") from None
 
 
-def describe_tokenizer(codec: Codec) -> Json:
+def describe_tokenizer(codec: Processor) -> Json:
     names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
     return {name: getattr(codec.tokenizer, name) for name in names}

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message
+from launcher.text.processor import Processor
 from launcher.text.prompt import Prompt, PromptTooLong
 from server.api.transcript import turn_starts
 
@@ -12,7 +12,7 @@ _ANSWER_SHARE = 8  # a truncated prompt leaves up to this fraction of the contex
 
 
 def encode_truncated(
-    conversation: Conversation, codec: Codec, context: int, max_tokens: int | None
+    conversation: Conversation, codec: Processor, context: int, max_tokens: int | None
 ) -> Prompt:
     """Encode the most recent messages that fit.
 

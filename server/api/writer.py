@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from launcher.engine.protocol.request import Token
-from launcher.text.codec import Codec
-from launcher.text.events import Event, Finish
+from launcher.text.parsing.events import Event, Finish
+from launcher.text.processor import Processor
 from server.allowance import Charge
 from server.api.encoding import Json
 from server.api.errors import ApiError
@@ -36,7 +36,7 @@ class Usage(NamedTuple):
 @dataclass(frozen=True)
 class WriterContext:
     model: str
-    processor: Codec
+    processor: Processor
     charge: Charge
     stream: bool
 

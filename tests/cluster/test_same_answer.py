@@ -11,7 +11,7 @@ from mlx_lm.utils import load_model
 
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.memory.grammars import Grammar
-from launcher.text.codec import Codec
+from launcher.text.processor import Processor
 from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt
 from tests.support.cluster import engines, write_cluster
 from tests.support.plans import engine_for, run, tokens_of, with_kernels
@@ -79,7 +79,9 @@ def test_sampling_grammars_scoring_and_a_draft_model(tiny, tmp_path, family):
         Request(3, prompt(50), 2, SamplingParams(logprobs=0), prompt_logprobs=True),
     ]
     alone = engine_for(model, SMALL_STEPS)
-    alone.use_vocabulary(Codec(model, alone.scheduler.capacity.costs.model_spec, False).vocabulary)
+    alone.use_vocabulary(
+        Processor(model, alone.scheduler.capacity.costs.model_spec, False).vocabulary
+    )
     expected = run(alone, requests)
     with engines(
         write_cluster(tmp_path, model, (1, 1)), SMALL_STEPS | {"model.draft": str(draft)}

@@ -8,8 +8,8 @@ import pytest
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.sample import structured_output
 from launcher.memory.grammars import Grammar, matcher_bytes
-from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message
+from launcher.text.processor import Processor
 from tests.support.grammars import grammar_of
 from tests.support.plans import engine_for, plan_for, run, tokens_of
 
@@ -32,7 +32,7 @@ def no_late_masks(monkeypatch):
 
 @cache
 def codec_for(folder):
-    return Codec(folder, plan_for(folder).fit.model_spec, False)
+    return Processor(folder, plan_for(folder).fit.model_spec, False)
 
 
 def holding(folder, overrides=None):

@@ -16,8 +16,8 @@ from launcher.engine.core.startup import start_engine
 from launcher.engine.protocol.request import Request
 from launcher.errors import LaunchError
 from launcher.hardware.gauge import Reading
-from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message
+from launcher.text.processor import Processor
 from tests.engine.test_parity import prompt, reference
 from tests.support.models import END
 from tests.support.plans import plan_for, run, tokens_of
@@ -72,7 +72,7 @@ def assert_answers_as(name, plain):
     engine, _ = start_engine(plan, folders, lambda: Reading(None, None))
     outputs = run(engine, [Request(0, prompt(9), 6)])
     assert tokens_of(outputs[0]) == reference(plain, prompt(9), 6)[0]
-    return Codec(folders[0], plan.fit.model_spec, False)
+    return Processor(folders[0], plan.fit.model_spec, False)
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -124,7 +124,7 @@ def test_a_name_that_reads_as_a_pattern(tiny, folder, name):
 
 def test_a_template_in_the_processors_file_serves_when_there_is_no_other(tiny, folder):
     def tokens(each):
-        codec = Codec(each, plan_for(tiny()).fit.model_spec, False)
+        codec = Processor(each, plan_for(tiny()).fit.model_spec, False)
         return codec.encode_chat(HELLO, 100).tokens, codec.capabilities.tool_format
 
     edit(folder / "chat_template.json", chat_template="another")
@@ -138,7 +138,7 @@ def test_a_template_in_the_processors_file_serves_when_there_is_no_other(tiny, f
 def test_a_damaged_file_that_mlx_lm_does_without(tiny, folder, caplog, name):
     (folder / "chat_template.jinja").unlink()
     (folder / name).write_text('{"temperature": 0.7,}')
-    assert Codec(folder, plan_for(tiny()).fit.model_spec, False).stop_tokens == {END}
+    assert Processor(folder, plan_for(tiny()).fit.model_spec, False).stop_tokens == {END}
     assert name in caplog.text and "ignored" in caplog.text
 
 
@@ -153,7 +153,12 @@ def test_a_damaged_file_that_mlx_lm_does_without(tiny, folder, caplog, name):
 def test_every_files_end_of_turn_ids_end_the_answer(tiny, folder, config, generation):
     edit(folder / "config.json", **config)
     edit(folder / "generation_config.json", eos_token_id=generation)
-    assert Codec(folder, plan_for(tiny()).fit.model_spec, False).stop_tokens == {300, 301, 302, END}
+    assert Processor(folder, plan_for(tiny()).fit.model_spec, False).stop_tokens == {
+        300,
+        301,
+        302,
+        END,
+    }
 
 
 @pytest.mark.parametrize("index", [None, STALE_INDEX, {"weight_map": 7}])
@@ -194,7 +199,7 @@ def test_weights_that_mlx_lm_does_not_read_are_named_in_the_plan(tiny, folder, n
 def test_a_folder_without_a_tokenizer_is_refused(tiny, tmp_path, family):
     shutil.copy(tiny(family) / "config.json", tmp_path)
     with pytest.raises(LaunchError, match=r"has no tokenizer\.json"):
-        Codec(tmp_path, plan_for(tiny(family)).fit.model_spec, False)
+        Processor(tmp_path, plan_for(tiny(family)).fit.model_spec, False)
 
 
 def test_gguf_is_named_as_a_file_a_folder_or_a_cached_repository(tmp_path, cache_as):

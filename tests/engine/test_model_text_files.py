@@ -8,7 +8,7 @@ import pytest
 from launcher.checkpoint.files import INDEX
 from launcher.engine.sizing.config import UNSTATED_CONTEXT, context_limit
 from launcher.errors import LaunchError
-from launcher.text.codec import Codec
+from launcher.text.processor import Processor
 from launcher.text.sampling_defaults import sampling_defaults
 from tests.engine.test_changed_folders import write_adapter
 from tests.engine.test_folders import HELLO, assert_answers_as, edit, shard
@@ -24,7 +24,7 @@ def folder(tiny, tmp_path):
 
 @pytest.fixture
 def codec_of(tiny):
-    return lambda folder: Codec(folder, plan_for(tiny()).fit.model_spec, False)
+    return lambda folder: Processor(folder, plan_for(tiny()).fit.model_spec, False)
 
 
 def hello(codec):
@@ -92,7 +92,7 @@ def test_a_mark_in_a_named_template(folder, codec_of):
 def test_a_damaged_file_is_named(folder, name, content, cause):
     (folder / name).write_bytes(content)
     with pytest.raises(LaunchError, match=f"{folder / name} {cause}"):
-        Codec(folder, plan_for(folder).fit.model_spec, False)
+        Processor(folder, plan_for(folder).fit.model_spec, False)
 
 
 @pytest.mark.parametrize("content", [b"[]", b'{"by": "Andr\xe9"}'])

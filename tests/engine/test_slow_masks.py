@@ -12,9 +12,9 @@ from launcher.engine.sample import structured_output
 from launcher.engine.scheduling import grammar_matchers
 from launcher.engine.scheduling.grammar_matchers import GrammarMatcher
 from launcher.memory.grammars import Grammar, matcher_bytes
-from launcher.text.matcher import BYTE_VOCABULARY, BackgroundConsumer, Tables
-from launcher.text.rules import Rules
-from launcher.text.vocabulary import Vocabulary
+from launcher.text.grammar.builder import GrammarBuilder
+from launcher.text.grammar.matcher import BYTE_VOCABULARY, BackgroundConsumer, TokenTables
+from launcher.text.grammar.vocabulary import Vocabulary
 from tests.engine.test_constraints import ask, holding
 from tests.support.plans import run, tokens_of
 
@@ -144,14 +144,14 @@ def test_choices_share_one_compilation_which_no_step_waits_for(tiny, monkeypatch
     requests = [ask(tiny(), 0), ask(tiny(), 1)]
     release = threading.Event()
     compiled = []
-    compile_grammar = Tables.matcher
+    compile_grammar = TokenTables.matcher
 
     def blocking(tables, grammar):
         compiled.append(grammar)
         release.wait(60)
         return compile_grammar(tables, grammar)
 
-    monkeypatch.setattr(Tables, "matcher", blocking)
+    monkeypatch.setattr(TokenTables, "matcher", blocking)
     for request in [*requests, free_request(tiny(), 2)]:
         engine.add(request)
     outputs = []
@@ -202,8 +202,8 @@ def test_a_cancelled_grammar_stays_charged_until_its_work_ends(tiny, block_mask)
 
 def test_a_costly_token_is_consumed_off_the_thread_that_has_the_gil():
     properties = {f"p{n}": {"type": "null"} for n in range(1500)}
-    rules = Rules()
-    tables = Tables(BYTE_VOCABULARY)
+    rules = GrammarBuilder()
+    tables = TokenTables(BYTE_VOCABULARY)
     matcher = tables.matcher(rules.grammar(rules.json({"properties": properties}, strict=True)))
     consumer = BackgroundConsumer(tables)
     began = time.thread_time()
@@ -216,4 +216,4 @@ def test_a_costly_token_is_consumed_off_the_thread_that_has_the_gil():
 
 def test_a_token_too_long_for_llguidance_is_never_allowed():
     vocabulary = Vocabulary(b"a" * 1501, array("H", [1, 1500, 0]), (2,))
-    assert Tables(vocabulary).matcher(Grammar("start: /a+/")).compute_bitmask()[0] == 0b001
+    assert TokenTables(vocabulary).matcher(Grammar("start: /a+/")).compute_bitmask()[0] == 0b001

@@ -9,8 +9,8 @@ from starlette.requests import ClientDisconnect
 from launcher.memory.grammars import CHECKER_PROCESS_BYTES, Grammar
 from launcher.settings.sizes import GIB, MIB
 from launcher.text.conversation import Conversation, Message, Tool
-from launcher.text.grammar import answer_grammar, build_grammar
-from launcher.text.markup import Markup
+from launcher.text.grammar.spec import answer_grammar, build_grammar
+from launcher.text.parsing.reasoning_format import ReasoningFormat
 from launcher.text.prompt import BadPrompt
 from launcher.text.tools.hermes import Hermes
 from launcher.tuning.monitor import Monitor
@@ -51,7 +51,7 @@ def checker():
 def spec_for(output_schema=None, tools=()):
     choice = "required" if tools else "none"
     chat = Conversation([Message("user", "hi")], tools, choice, output_schema=output_schema)
-    return answer_grammar(chat, Markup(), Hermes() if tools else None, "text")
+    return answer_grammar(chat, ReasoningFormat(), Hermes() if tools else None, "text")
 
 
 def build(checker, output_schema=None, tools=()):

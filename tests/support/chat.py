@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from launcher.text.answer import Answer
-from launcher.text.codec import Codec
-from launcher.text.events import gather
+from launcher.text.parsing.events import gather
+from launcher.text.parsing.output_decoder import OutputDecoder
+from launcher.text.processor import Processor
 
 END = "<|end|>"
 
@@ -178,7 +178,7 @@ def make_codec(folder, template, special="", adds_bos=False):
     wrapper.save_pretrained(folder)
     (folder / "config.json").write_text("{}")
     shape = SimpleNamespace(tokenizer_defaults={}, vocab_size=len(wrapper) + 3, rewinds=False)
-    return Codec(folder, shape, False)
+    return Processor(folder, shape, False)
 
 
 def encode(codec, text):
@@ -189,7 +189,7 @@ def feed(codec, prompt, tokens, finish="stop", stop=()):
     """The events that each token gives. An answer that stops gets its last token here."""
     tokens = encode(codec, tokens) if isinstance(tokens, str) else list(tokens)
     tokens += [codec.tokenizer.eos_token_id] if finish == "stop" else []
-    answer, steps = Answer(codec, prompt, stop), []
+    answer, steps = OutputDecoder(codec, prompt, stop), []
     for left, token in enumerate(tokens, 1 - len(tokens)):
         if not answer.finish:
             steps.append(answer.feed(token, None if left else finish))

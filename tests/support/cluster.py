@@ -15,7 +15,7 @@ from launcher.checkpoint import fetch_models
 from launcher.engine.protocol.messages import Cancel, Start, Submit
 from launcher.engine.protocol.stats import EngineInfo
 from launcher.ipc.child import Child
-from launcher.text.codec import Codec
+from launcher.text.processor import Processor
 from tests.support.commands import LAUNCH, Server, environment, eventually
 from tests.support.plans import plan_for
 
@@ -51,7 +51,7 @@ def engines(profile, overrides=None, change=lambda plan: plan, child=WORKER):
                 plan_for(None, {"cluster.rank": rank, **(overrides or {})}, profile=profile)
             )
             folders = fetch_models(plan.settings, plan.fit.model_spec.files)
-            words = None if rank else Codec(folders[0], plan.fit.model_spec, False).vocabulary
+            words = None if rank else Processor(folders[0], plan.fit.model_spec, False).vocabulary
             children.append(stack.enter_context(Child(child, environment(plan.engine_environ))))
             children[-1].send(Start(plan, folders, words))
         yield Lead(children[0])

@@ -2,14 +2,14 @@
 
 from functools import cache
 
-from launcher.text.grammar import build_grammar
-from launcher.text.matcher import BYTE_VOCABULARY, Tables, find_fault
+from launcher.text.grammar.matcher import BYTE_VOCABULARY, TokenTables, find_fault
+from launcher.text.grammar.spec import build_grammar
 from launcher.text.prompt import BadPrompt
 
 
 @cache
 def _tables():
-    return Tables(BYTE_VOCABULARY)
+    return TokenTables(BYTE_VOCABULARY)
 
 
 def _check(grammar):

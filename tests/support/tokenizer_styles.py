@@ -15,7 +15,7 @@ from tokenizers import (
     trainers,
 )
 
-from launcher.text.codec import Codec
+from launcher.text.processor import Processor
 
 SPECIAL = ["<s>", "<|turn|>", "<|end|>"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
@@ -93,4 +93,4 @@ def styled_codec(folder, style, template):
     wrapper.save_pretrained(folder)
     (folder / "config.json").write_text("{}")
     shape = SimpleNamespace(tokenizer_defaults={}, vocab_size=len(wrapper), rewinds=False)
-    return Codec(folder, shape, False)
+    return Processor(folder, shape, False)

@@ -3,14 +3,14 @@
 import json
 from itertools import pairwise
 
-from launcher.text.events import CallBegun, gather
-from launcher.text.markup import _HARMONY, _INKLING, Markup
-from launcher.text.prompt import Expected
+from launcher.text.parsing.events import CallBegun, gather
+from launcher.text.parsing.output_parser import OutputParser
+from launcher.text.parsing.reasoning_format import _HARMONY, _INKLING, ReasoningFormat
+from launcher.text.prompt import ParserConfig
 from launcher.text.tools.registry import FORMATS
 from launcher.text.tools.signatures import pack_signatures
-from launcher.text.turn import Turn
 
-THINK = Markup("<think>", "</think>")
+THINK = ReasoningFormat("<think>", "</think>")
 
 
 def find_format(class_name, marker=""):
@@ -46,10 +46,10 @@ TOOL_FORMATS = {
 
 def new_turn(family, tools, held=False, max_calls=None):
     markup = {"harmony": _HARMONY, "inkling": _INKLING}.get(family, THINK)
-    expected = Expected(
+    expected = ParserConfig(
         tool_format=TOOL_FORMATS[family], tools=pack_signatures(tools), max_calls=max_calls
     )
-    return Turn(markup, expected, held)
+    return OutputParser(markup, expected, held)
 
 
 def read_pieces(turn, pieces, finish="stop"):

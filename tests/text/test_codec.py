@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.engine.protocol.request import SamplingParams
-from launcher.text.codec import Codec
 from launcher.text.conversation import Conversation, Message, Tool
+from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt, PromptTooLong
 from launcher.text.sampling_defaults import sampling_defaults
 from tests.support import chat
@@ -21,7 +21,7 @@ HELLO = [Message("user", "hi")]
 
 @pytest.fixture(scope="module")
 def codec(tiny):
-    return Codec(tiny(), replace(plan_for(tiny()).fit.model_spec, batches=False), False)
+    return Processor(tiny(), replace(plan_for(tiny()).fit.model_spec, batches=False), False)
 
 
 def read(codec, text, prompt=None, **options):
@@ -95,7 +95,7 @@ def test_sampling_defaults_come_from_the_model(tiny, tmp_path, codec):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     generation = {"do_sample": True, "temperature": 0.6, "top_k": 20, "eos_token_id": [3, 4]}
     (folder / "generation_config.json").write_text(json.dumps(generation))
-    own = Codec(folder, plan_for(tiny()).fit.model_spec, False)
+    own = Processor(folder, plan_for(tiny()).fit.model_spec, False)
     sampling = SamplingParams.over(own.sampling_defaults, temperature=None, top_k=-1, top_p=0.5)
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.6, 0, 0.5)
     assert own.stop_tokens == {3, 4, END}

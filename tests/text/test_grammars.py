@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from launcher.text.conversation import ANY_OBJECT, Call, Conversation, Message, NamedTool, Tool
-from launcher.text.matcher import Tables
+from launcher.text.grammar.matcher import TokenTables
 from launcher.text.prompt import BadPrompt
 from tests.support.chat import FAMILIES, encode, last_answer, read
 from tests.support.grammars import grammar_of
@@ -39,7 +39,7 @@ every_family = pytest.mark.parametrize("name", FAMILIES)
 
 @cache
 def tables(codec):
-    return Tables(codec.vocabulary)
+    return TokenTables(codec.vocabulary)
 
 
 def ask(codec, **options):

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from launcher.engine.protocol.request import Request
-from launcher.text.codec import Codec
 from launcher.text.conversation import Call, Conversation, Message, NamedTool, Tool
+from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt
 from launcher.text.tokens import common_prefix
 from tests.support.chat import FAMILIES, make_codec, read
@@ -163,7 +163,7 @@ def test_later_prompts_find_a_boundary_where_they_part(tmp_path):
 
 def test_an_agents_next_turn_reuses_a_hybrid_models_state(tiny):
     folder = tiny("hybrid")
-    codec, engine = Codec(folder, plan_for(folder).fit.model_spec, False), engine_for(folder)
+    codec, engine = Processor(folder, plan_for(folder).fit.model_spec, False), engine_for(folder)
     messages, shared = [Message("system", "Be brief."), HELLO], 0
     for turn in range(3):
         prompt = codec.encode_chat(

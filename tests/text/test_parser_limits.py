@@ -7,10 +7,10 @@ from random import Random
 
 import pytest
 
-from launcher.text import reader as reader_module
 from launcher.text.conversation import Tool
-from launcher.text.detokenizer import Detokenizer
-from launcher.text.stops import StopScanner
+from launcher.text.parsing import reader as reader_module
+from launcher.text.parsing.detokenizer import Detokenizer
+from launcher.text.parsing.stop_strings import StopScanner
 from launcher.text.tools import schema_types
 from launcher.text.tools.signatures import pack_signatures, unpack_signatures
 from tests.support.newer_families import M3

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.text.conversation import Call, Conversation, Message, Tool
-from launcher.text.events import Arguments, CallBegun, CallEnded, gather
+from launcher.text.parsing.events import Arguments, CallBegun, CallEnded, gather
+from launcher.text.parsing.output_parser import OutputParser
 from launcher.text.tools.schema_types import type_of
-from launcher.text.turn import Turn
 from tests.support.chat import FAMILIES, feed, last_answer, make_codec, read
 from tests.support.grammars import grammar_of
 
@@ -66,7 +66,10 @@ def test_a_call_that_the_template_writes_reads_back(
     by_token = read(codec, prompt, text)
     assert json.dumps(by_token) == json.dumps(("", "", expected, "tool_calls"))
 
-    turn, edges = Turn(codec.markup, prompt.parser_config, held=False), [0, *sorted(cuts), None]
+    turn, edges = (
+        OutputParser(codec.markup, prompt.parser_config, held=False),
+        [0, *sorted(cuts), None],
+    )
     events = [event for a, b in pairwise(edges) for event in turn.read(text[a:b], None)]
     calls = gather(events + turn.read("", "stop")).calls
     assert [(call.name, json.loads(call.arguments)) for call in calls] == expected

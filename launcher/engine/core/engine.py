@@ -15,7 +15,7 @@ from launcher.engine.protocol.stats import EngineStats
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS, MemoryMonitor, MemoryStatus
 from launcher.engine.scheduling.progress import progress_of, state_bytes
 from launcher.engine.scheduling.scheduler import Scheduler
-from launcher.text.vocabulary import Vocabulary
+from launcher.text.grammar.vocabulary import Vocabulary
 
 FLUSH_SECONDS = 30
 

@@ -15,7 +15,12 @@ import psutil
 
 from launcher.ipc.parent import Parent
 from launcher.memory.grammars import MAX_COMPILE_SECONDS
-from launcher.text.matcher import BYTE_VOCABULARY, CHECKER_STACK_BYTES, Tables, find_fault
+from launcher.text.grammar.matcher import (
+    BYTE_VOCABULARY,
+    CHECKER_STACK_BYTES,
+    TokenTables,
+    find_fault,
+)
 
 
 def main(parent: Parent) -> None:
@@ -27,7 +32,7 @@ def main(parent: Parent) -> None:
 
 def _serve(parent: Parent) -> None:
     memory_limit: int = parent.receive()
-    tables = Tables(BYTE_VOCABULARY)
+    tables = TokenTables(BYTE_VOCABULARY)
     process = psutil.Process()
     if sys.platform == "linux":  # macOS ignores this limit, so the parent also watches our memory
         _set_soft_limit(resource.RLIMIT_DATA, process.memory_info().data + memory_limit)

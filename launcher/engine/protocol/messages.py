@@ -8,7 +8,7 @@ from typing import NamedTuple
 from launcher.engine.protocol.request import EngineOutput, Request
 from launcher.engine.protocol.stats import EngineStats
 from launcher.planning.plan import Plan
-from launcher.text.vocabulary import Vocabulary
+from launcher.text.grammar.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,13 @@ from llguidance import LLMatcher
 from launcher.engine.protocol.request import Failure
 from launcher.engine.protocol.scheduler_output import MASK_LATE, Mask
 from launcher.memory.grammars import Grammar, matcher_bytes
-from launcher.text.matcher import ENGINE_STACK_BYTES, BackgroundConsumer, Tables, describe_error
-from launcher.text.vocabulary import Vocabulary
+from launcher.text.grammar.matcher import (
+    ENGINE_STACK_BYTES,
+    BackgroundConsumer,
+    TokenTables,
+    describe_error,
+)
+from launcher.text.grammar.vocabulary import Vocabulary
 
 Masks = list[Mask] | Failure
 
@@ -37,7 +42,7 @@ class GrammarBackend:
     """Opens the matchers of one model. Sequences with the same grammar share its compilation."""
 
     def __init__(self) -> None:
-        self._tables: Tables | None = None
+        self._tables: TokenTables | None = None
         self._stops: Sequence[int] = ()
         self._compiled: WeakValueDictionary[Grammar, _CompiledGrammar] = WeakValueDictionary()
         self._matchers: list[GrammarMatcher] = []
@@ -47,7 +52,7 @@ class GrammarBackend:
         threading.stack_size(ENGINE_STACK_BYTES)
         self._stops = vocabulary.stops
         if vocabulary.stops:  # without one, a request with a grammar is refused
-            self._tables = Tables(vocabulary)
+            self._tables = TokenTables(vocabulary)
 
     def open(self, grammar: Grammar, prompt_length: int, num_late_masks: int) -> "GrammarMatcher":
         assert self._tables, "The engine was given no vocabulary"
@@ -69,7 +74,7 @@ class GrammarBackend:
 
 
 class _CompiledGrammar:
-    def __init__(self, tables: Tables, grammar: Grammar) -> None:
+    def __init__(self, tables: TokenTables, grammar: Grammar) -> None:
         self.grammar = grammar
         self.tables = tables
         self._lock = threading.Lock()

@@ -3,8 +3,8 @@
 import secrets
 from collections.abc import Mapping
 
-from launcher.text.events import Arguments, CallBegun, CallEnded, Event
-from launcher.text.reader import Malformed
+from launcher.text.parsing.events import Arguments, CallBegun, CallEnded, Event
+from launcher.text.parsing.reader import Malformed
 from launcher.text.tools.names import ToolNames
 from launcher.text.tools.signatures import ANY_VALUE, Signature
 from launcher.text.tools.values import to_json

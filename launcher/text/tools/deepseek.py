@@ -12,8 +12,8 @@
 from collections.abc import Sequence
 
 from launcher.text.conversation import Tool
-from launcher.text.reader import SPACE, Malformed, Parse, Reader, loose
-from launcher.text.rules import Rules, exactly
+from launcher.text.grammar.builder import GrammarBuilder, exactly
+from launcher.text.parsing.reader import SPACE, Malformed, Parse, Reader, loose
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.format import NAME, ToolFormat, json_arguments_rule, read_json_arguments
 from launcher.text.tools.tagged import TaggedFormat
@@ -37,7 +37,7 @@ class DeepSeek(ToolFormat):
         calls.begin(head[1])
         yield from read_json_arguments(reader, calls)
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         return f"{exactly(tool.name + self.name_close)} {json_arguments_rule(rules, tool)}"
 
 

@@ -3,8 +3,8 @@
 import json
 
 from launcher.text.conversation import Tool
-from launcher.text.reader import SPACE, Malformed, Parse, Reader
-from launcher.text.rules import Rules, exactly
+from launcher.text.grammar.builder import GrammarBuilder, exactly
+from launcher.text.parsing.reader import SPACE, Malformed, Parse, Reader
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.format import ToolFormat, json_arguments_rule, read_json_arguments
 from launcher.text.tools.values import Values, quoted
@@ -54,7 +54,7 @@ class EnvelopeFormat(ToolFormat):
             calls.begin(name)
             calls.write_whole(arguments or "{}")
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         head = f'"name": {quoted(tool.name)}, "{self.arguments_key}": '
         return f'{exactly(head)} {json_arguments_rule(rules, tool)} {self.other_keys_rule} "}}"'
 

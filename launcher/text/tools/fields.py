@@ -13,8 +13,8 @@ import regex
 
 from launcher.memory.grammars import MAX_GRAMMAR_BYTES
 from launcher.text.conversation import Schema, Tool
-from launcher.text.reader import escape
-from launcher.text.rules import ANY_TEXT, Rules
+from launcher.text.grammar.builder import ANY_TEXT, GrammarBuilder
+from launcher.text.parsing.reader import escape
 from launcher.text.tools.format import NO_PARAMETERS, NOTES, lists_its_keys
 from launcher.text.tools.schema_types import SchemaTypes, resolve
 
@@ -31,7 +31,7 @@ class Field:
     value: str | None  # a rule for its other values
 
 
-def list_fields(rules: Rules, tool: Tool) -> list[Field] | None:
+def list_fields(rules: GrammarBuilder, tool: Tool) -> list[Field] | None:
     """None if the schema needs JSON."""
     schema = tool.parameters or NO_PARAMETERS
     if not has_plain_keys(schema) or not has_plain_references(schema):
@@ -71,7 +71,7 @@ def has_plain_references(schema: Schema) -> bool:
     return copies * len(json.dumps(_definitions(schema))) <= MAX_GRAMMAR_BYTES // 4
 
 
-def json_rule(rules: Rules, schema: Schema, tool: Tool) -> str:
+def json_rule(rules: GrammarBuilder, schema: Schema, tool: Tool) -> str:
     """Return the rule for JSON that fits one part of a tool's schema."""
     definitions = _definitions(tool.parameters or NO_PARAMETERS) if _has_reference(schema) else {}
     return rules.json({**schema, **definitions}, tool.strict)
@@ -86,7 +86,10 @@ def _definitions(root: Schema) -> Schema:
 
 
 def in_any_order(
-    rules: Rules, written: Mapping[str, str], required_keys: Collection[str], separator: str = ""
+    rules: GrammarBuilder,
+    written: Mapping[str, str],
+    required_keys: Collection[str],
+    separator: str = "",
 ) -> str:
     """Return a rule that has each key's rule in `written` at most once, and every required one."""
     name = rules.name()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from launcher.text.conversation import ANY_OBJECT, Call, Schema, Tool
-from launcher.text.reader import END, SPACE, Parse, Reader, escape, loose
-from launcher.text.rules import Rules, markup
+from launcher.text.grammar.builder import GrammarBuilder, markup
+from launcher.text.parsing.reader import END, SPACE, Parse, Reader, escape, loose
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.values import Values
 
@@ -37,7 +37,7 @@ class ToolFormat(ABC):
         """Begin a call and write its arguments, from the text between its pair of markers."""
 
     @abstractmethod
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         """The grammar of that text."""
 
     def history_id(self, call: Call, number: int) -> str:
@@ -91,7 +91,7 @@ class ToolFormat(ABC):
         """Read up to the next call of the same run. Return False if none follows."""
         return bool((yield from reader.accept(f"{SPACE}[,;]?{SPACE}{loose(self.call_open)}")))
 
-    def rule(self, rules: Rules, tools: Sequence[Tool], several: bool) -> str:
+    def rule(self, rules: GrammarBuilder, tools: Sequence[Tool], several: bool) -> str:
         """The grammar of what `read` reads."""
         choices = " | ".join(self.call_rule(rules, tool) for tool in tools)
         section_open = self.section_open if self.section_per_call else ""
@@ -119,7 +119,7 @@ def read_json_arguments(reader: Reader, calls: Calls) -> Parse[None]:
     yield from Values(reader, calls.write).members()
 
 
-def json_arguments_rule(rules: Rules, tool: Tool) -> str:
+def json_arguments_rule(rules: GrammarBuilder, tool: Tool) -> str:
     schema = {**(tool.parameters or NO_PARAMETERS), **ANY_OBJECT}
     closed = {"additionalProperties": False} if lists_its_keys(schema) else {}
     return rules.json(schema | closed, tool.strict)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from copy import copy
 
 from launcher.text.conversation import Tool
-from launcher.text.reader import Parse, Reader, escape
-from launcher.text.rules import Rules, exactly
+from launcher.text.grammar.builder import GrammarBuilder, exactly
+from launcher.text.parsing.reader import Parse, Reader, escape
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.fields import Field, in_any_order, list_fields
 from launcher.text.tools.format import BARE_NAME, ToolFormat, json_arguments_rule
@@ -37,7 +37,7 @@ class Gemma(ToolFormat):
         values = Values(reader, calls.write, self._quote)
         yield from (values.members() if head[2] == "{" else values.keywords())
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         fields = list_fields(rules, tool)
         if fields is None:
             return f"{exactly(tool.name)} {json_arguments_rule(rules, tool)}"
@@ -46,7 +46,7 @@ class Gemma(ToolFormat):
         members = in_any_order(rules, written, required_keys, separator='","')
         return f'{exactly(tool.name + "{")} {members} "}}"'
 
-    def _field_rule(self, rules: Rules, field: Field) -> str:
+    def _field_rule(self, rules: GrammarBuilder, field: Field) -> str:
         choices = [field.value] if field.value else []
         if field.text:
             text = rules.first_match(field.text + escape(self._quote))

@@ -5,7 +5,7 @@
 
 from collections.abc import Sequence
 
-from launcher.text.reader import SPACE, Malformed, Parse, Reader
+from launcher.text.parsing.reader import SPACE, Malformed, Parse, Reader
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.format import NAME, ToolFormat
 from launcher.text.tools.hermes import Hermes

@@ -6,8 +6,8 @@
 from collections.abc import Sequence
 
 from launcher.text.conversation import Tool
-from launcher.text.reader import Parse, Reader, escape
-from launcher.text.rules import Rules
+from launcher.text.grammar.builder import GrammarBuilder
+from launcher.text.parsing.reader import Parse, Reader, escape
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.format import NAME, ToolFormat, json_arguments_rule, read_json_arguments
 
@@ -25,7 +25,7 @@ class BareRecipient(ToolFormat):
         calls.begin(header[1])
         yield from read_json_arguments(reader, calls)
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         return f"/{escape(tool.name)}{_HEADER_REST}/ {json_arguments_rule(rules, tool)}"
 
 

@@ -4,8 +4,8 @@
 """
 
 from launcher.text.conversation import Tool
-from launcher.text.reader import escape
-from launcher.text.rules import Rules, exactly
+from launcher.text.grammar.builder import GrammarBuilder, exactly
+from launcher.text.parsing.reader import escape
 from launcher.text.tools.envelope import EnvelopeFormat
 from launcher.text.tools.format import json_arguments_rule
 from launcher.text.tools.values import quoted
@@ -21,6 +21,6 @@ class Inkling(EnvelopeFormat):
     def opening_rule(self) -> str:
         return rf"/[a-zA-Z0-9_.:-]{{0,128}}{escape(self.call_open)}/"
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         head = f'"name":{quoted(tool.name)},"args":'
         return f'{exactly(head)} {json_arguments_rule(rules, tool)} "}}"'

@@ -6,8 +6,8 @@
 import regex
 
 from launcher.text.conversation import Call, Tool
-from launcher.text.reader import SPACE, Parse, Reader, escape
-from launcher.text.rules import Rules
+from launcher.text.grammar.builder import GrammarBuilder
+from launcher.text.parsing.reader import SPACE, Parse, Reader, escape
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.format import NAME, ToolFormat, json_arguments_rule, read_json_arguments
 
@@ -28,7 +28,7 @@ class Kimi(ToolFormat):
         calls.begin(_tool_name(head[1], calls))
         yield from read_json_arguments(reader, calls)
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         head = rf"/functions\.{escape(tool.name)}:[0-9]{{1,6}}{escape(_ARGUMENTS)}/"
         return f"{head} {json_arguments_rule(rules, tool)}"
 

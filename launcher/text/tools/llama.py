@@ -6,8 +6,8 @@
 from collections.abc import Sequence
 
 from launcher.text.conversation import Tool
-from launcher.text.reader import Parse, Reader
-from launcher.text.rules import Rules, exactly
+from launcher.text.grammar.builder import GrammarBuilder, exactly
+from launcher.text.parsing.reader import Parse, Reader
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.envelope import EnvelopeFormat, UnmarkedJson
 from launcher.text.tools.format import NAME, ToolFormat, json_arguments_rule, read_json_arguments
@@ -23,7 +23,7 @@ class FunctionTag(ToolFormat):
         calls.begin((yield from reader.expect(NAME + ">"))[1])
         yield from read_json_arguments(reader, calls)
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         return f"{exactly(tool.name + '>')} {json_arguments_rule(rules, tool)}"
 
 

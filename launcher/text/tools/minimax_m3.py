@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 from launcher.text.conversation import Schema, Tool
-from launcher.text.reader import SPACE, Malformed, Parse, Reader, Sink, escape
-from launcher.text.rules import Rules, exactly
+from launcher.text.grammar.builder import GrammarBuilder, exactly
+from launcher.text.parsing.reader import SPACE, Malformed, Parse, Reader, Sink, escape
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.fields import (
     has_plain_keys,
@@ -63,7 +63,7 @@ class MiniMaxM3(ToolFormat):
     def closing_rule(self) -> str:
         return exactly("</invoke>")  # the rule before a tag takes the tag's prefix
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         head = exactly(tool.name + '">')
         schema = tool.parameters or NO_PARAMETERS
         is_plain = has_plain_keys(schema) and has_plain_references(schema)
@@ -119,7 +119,7 @@ def _read_text(reader: Reader, key: str, sink: Sink) -> Parse[None]:
 class _ElementRules:
     """Writes the grammar of one tool's elements. Each rule ends with the next tag's prefix."""
 
-    def __init__(self, rules: Rules, tool: Tool) -> None:
+    def __init__(self, rules: GrammarBuilder, tool: Tool) -> None:
         self._rules = rules
         self._tool = tool
         self._root = tool.parameters or NO_PARAMETERS

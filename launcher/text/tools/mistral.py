@@ -10,8 +10,8 @@ from hashlib import sha256
 import regex
 
 from launcher.text.conversation import Call, Tool
-from launcher.text.reader import SPACE, Parse, Reader, escape
-from launcher.text.rules import Rules
+from launcher.text.grammar.builder import GrammarBuilder
+from launcher.text.parsing.reader import SPACE, Parse, Reader, escape
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.envelope import EnvelopeFormat
 from launcher.text.tools.format import NAME, ToolFormat, json_arguments_rule, read_json_arguments
@@ -36,7 +36,7 @@ class Mistral(ToolFormat):
         calls.begin(head[1], head[2] or "")
         yield from read_json_arguments(reader, calls)
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         head = rf"/{escape(tool.name)}(?:\[CALL_ID\]{_ID})?\[ARGS\]/"
         return f"{head} {json_arguments_rule(rules, tool)}"
 

@@ -7,8 +7,8 @@ g()</function_calls>
 """
 
 from launcher.text.conversation import Tool
-from launcher.text.reader import SPACE, Parse, Reader, loose
-from launcher.text.rules import ANY_TEXT, Rules, exactly
+from launcher.text.grammar.builder import ANY_TEXT, GrammarBuilder, exactly
+from launcher.text.parsing.reader import SPACE, Parse, Reader, loose
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.fields import (
     has_plain_keys,
@@ -59,7 +59,7 @@ class Pythonic(ToolFormat):
         yield from reader.accept(f"{SPACE},")
         return bool((yield from reader.peek(rf"{SPACE}{BARE_NAME}\(")))
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         schema = tool.parameters or NO_PARAMETERS
         if not has_plain_keys(schema) or not has_plain_references(schema):
             return f'{exactly(tool.name + "(**")} {json_arguments_rule(rules, tool)} ")"'

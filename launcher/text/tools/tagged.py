@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from launcher.text.conversation import Tool
-from launcher.text.reader import END, NEVER, SPACE, Parse, Reader, escape, loose
-from launcher.text.rules import Rules, markup, pattern
+from launcher.text.grammar.builder import GrammarBuilder, markup, pattern
+from launcher.text.parsing.reader import END, NEVER, SPACE, Parse, Reader, escape, loose
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.fields import Field, in_any_order, list_fields
 from launcher.text.tools.format import NAME, ToolFormat, json_arguments_rule, read_json_arguments
@@ -48,7 +48,7 @@ class TaggedFormat(ToolFormat):
         reader.at = head.end("end")
         return head[1], None
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         head = escape(tool.name) + pattern(self.name_close)
         fields = list_fields(rules, tool)
         if fields is None:
@@ -107,7 +107,7 @@ class TaggedFormat(ToolFormat):
         ending = rf"(?P<close>(?:{escape(self.padding)})?{escape(self.value_close)})\n?<"
         return replace(self._tags, string_end=ending, json_end=ending)
 
-    def _field_rule(self, rules: Rules, field: Field) -> str:
+    def _field_rule(self, rules: GrammarBuilder, field: Field) -> str:
         def key(closing: str) -> str:
             return f"/{escape(self.key_open[1:] + field.key)}{pattern(closing)}{padding}/"
 

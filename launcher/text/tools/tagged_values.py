@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import regex
 
-from launcher.text.reader import NEVER, SPACE, Malformed, Match, Parse, Reader, Sink
+from launcher.text.parsing.reader import NEVER, SPACE, Malformed, Parse, Reader, ReaderMatch, Sink
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.schema_types import ANY_TYPE, Types
 from launcher.text.tools.signatures import Signature
@@ -80,7 +80,7 @@ class TaggedValues:
                 return
             sink(found["close"])
 
-    def _may_follow(self, found: Match) -> bool:
+    def _may_follow(self, found: ReaderMatch) -> bool:
         """Return whether the tag after an unclosed string is one that this call still lacks."""
         key = found["key"]
         return key is None or (self._signature.declares(key) and key not in self._keys_read)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 
-from launcher.text.reader import SPACE, Malformed, Parse, Reader, Sink
+from launcher.text.parsing.reader import SPACE, Malformed, Parse, Reader, Sink
 from launcher.text.tools.schema_types import Types
 from launcher.text.tools.values import SCALAR, WORDS, Values, quoted, to_json, within_string
 

@@ -6,7 +6,7 @@ JSON, and a number keeps its digits.
 
 import json
 
-from launcher.text.reader import END, SPACE, Malformed, Parse, Reader, Sink, escape
+from launcher.text.parsing.reader import END, SPACE, Malformed, Parse, Reader, Sink, escape
 
 MAX_DEPTH = 100
 WORDS = {"true": "true", "false": "false", "null": "null"}

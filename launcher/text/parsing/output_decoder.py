@@ -4,23 +4,23 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Literal
 
-from launcher.text.codec import Codec
-from launcher.text.detokenizer import Detokenizer
-from launcher.text.events import Arguments, End, Event, Finish, Reasoning, Text
+from launcher.text.parsing.detokenizer import Detokenizer
+from launcher.text.parsing.events import Arguments, End, Event, Finish, Reasoning, Text
+from launcher.text.parsing.output_parser import OutputParser
+from launcher.text.parsing.stop_strings import StopScanner
+from launcher.text.processor import Processor
 from launcher.text.prompt import Prompt
-from launcher.text.stops import StopScanner
-from launcher.text.turn import Turn
 
 
-class Answer:
+class OutputDecoder:
     """A stop string ends only a chat's text, unless it holds one of the model's own markers."""
 
-    def __init__(self, codec: Codec, prompt: Prompt, stop: Sequence[str] = ()) -> None:
+    def __init__(self, codec: Processor, prompt: Prompt, stop: Sequence[str] = ()) -> None:
         self.finish: Finish | None = None
         self.tokens = self.reasoning_tokens = 0
         expected = prompt.parser_config
         self._hidden = codec.hidden_tokens
-        self._turn = expected and Turn(codec.markup, expected, held=prompt.has_grammar)
+        self._turn = expected and OutputParser(codec.markup, expected, held=prompt.has_grammar)
         carries_on = not expected or expected.continued
         self._detokenizer = Detokenizer(codec.decode, prompt.tokens[-4:] if carries_on else [])
         anywhere = {text for text in stop if text and (not expected or codec.holds_marker(text))}

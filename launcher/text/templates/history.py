@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import count, takewhile
 
 from launcher.text.conversation import Call, Message, parse_arguments
-from launcher.text.template import Entry
+from launcher.text.templates.template import Entry
 from launcher.text.tools.format import ToolFormat
 from launcher.text.tools.generic import GENERIC, write_call, write_result
 
 
 @dataclass(frozen=True)
-class Dialect:
+class TemplateCapabilities:
     """What one template can show. What it cannot becomes text in a message that it can."""
 
     system: bool = True
@@ -31,7 +31,7 @@ class Dialect:
     system_in_loop: bool = False
     answer_in_loop: bool = True
 
-    def as_generic(self, example: str) -> "Dialect":
+    def as_generic(self, example: str) -> "TemplateCapabilities":
         """Return this dialect with calls and results as text, where a result is a user's turn."""
         return replace(
             self,
@@ -47,7 +47,7 @@ class Dialect:
         return not (self.user_in_loop or self.system_in_loop)
 
 
-def fit(messages: Sequence[Message], dialect: Dialect) -> list[Entry]:
+def fit(messages: Sequence[Message], dialect: TemplateCapabilities) -> list[Entry]:
     """What a message becomes never depends on a later turn, so a prompt's start stays the same."""
     leading = count_instructions(messages)
     system = _joined(*(message.content for message in messages[:leading]))
@@ -76,7 +76,7 @@ def count_instructions(messages: Sequence[Message]) -> int:
     return next((at for at, each in enumerate(messages) if each.role != "system"), len(messages))
 
 
-def entry(message: Message, dialect: Dialect) -> Entry:
+def entry(message: Message, dialect: TemplateCapabilities) -> Entry:
     def function(call: Call) -> Entry:
         arguments = parse_arguments(call.arguments)
         text = json.dumps(arguments, ensure_ascii=False)
@@ -112,7 +112,7 @@ def _merged(messages: Sequence[Message], role: str, into: str = "") -> list[Mess
     ]
 
 
-def _with_results(messages: list[Message], dialect: Dialect) -> Iterator[Message]:
+def _with_results(messages: list[Message], dialect: TemplateCapabilities) -> Iterator[Message]:
     """Puts each result right after its call, in order: many templates pair them by place."""
     starts = [at for at, message in enumerate(messages) if message.role == "assistant" or not at]
     numbers = count()
@@ -145,7 +145,7 @@ def is_reminder(message: Message) -> bool:
 
 
 def _place_reminders(
-    reminders: Sequence[Message], dialect: Dialect
+    reminders: Sequence[Message], dialect: TemplateCapabilities
 ) -> tuple[list[str], list[Message]]:
     """Return the texts to add to the last tool result, and the messages to put after it.
 
@@ -183,7 +183,10 @@ def _paired(
 
 
 def _exchange(
-    message: Message, results: dict[int, Message], dialect: Dialect, numbers: Iterator[int]
+    message: Message,
+    results: dict[int, Message],
+    dialect: TemplateCapabilities,
+    numbers: Iterator[int],
 ) -> Iterator[Message]:
     if dialect.tool_format is GENERIC:
         written = [write_call(call.name, parse_arguments(call.arguments)) for call in message.calls]

@@ -9,7 +9,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, Token
 
 from launcher.memory.grammars import Grammar
 from launcher.settings.sizes import MIB
-from launcher.text.vocabulary import Vocabulary
+from launcher.text.grammar.vocabulary import Vocabulary
 
 # llguidance recurses. A grammar that the checker's stack held cannot overflow the engine's.
 CHECKER_STACK_BYTES = 8 * MIB
@@ -25,7 +25,7 @@ _SPECIAL = b"\xff"  # llguidance's mark for a token that matches no text
 _SLICES = [r'[^"\\\x00-\x1F\x7F]{1,30}']
 
 
-class Tables:
+class TokenTables:
     def __init__(self, vocabulary: Vocabulary) -> None:
         source = TokenizerWrapper(_Spelling(vocabulary))
         self._tokenizer = LLTokenizer(source, eos_token=list(vocabulary.stops), slices=_SLICES)
@@ -41,7 +41,7 @@ class BackgroundConsumer:
     llguidance lets it go only for a batch of two or more, so a failed matcher fills the batch.
     """
 
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: TokenTables) -> None:
         os.environ["RUST_MIN_STACK"] = str(ENGINE_STACK_BYTES)  # for the executor's thread
         self._executor = LLExecutor(1)
         self._filler = tables.matcher(Grammar("start: missing_rule"))

@@ -9,8 +9,8 @@ from typing import Any
 
 from launcher.memory.grammars import MAX_GRAMMAR_BYTES, Grammar
 from launcher.text.conversation import Schema
+from launcher.text.parsing.reader import escape
 from launcher.text.prompt import BadPrompt
-from launcher.text.reader import escape
 
 ANY_TEXT = "(?s:.*)"
 
@@ -27,7 +27,7 @@ _STANDARD_FORMATS = {
 _NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 
 
-class Rules:
+class GrammarBuilder:
     """Each method returns an expression for use in other rules."""
 
     def __init__(self) -> None:

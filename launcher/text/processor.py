@@ -7,30 +7,30 @@ from pathlib import Path
 
 from launcher.checkpoint.files import dispensable_json, end_tokens
 from launcher.memory.model_spec import ModelSpec
-from launcher.text.boundaries import find_boundaries
-from launcher.text.chat import Chat
 from launcher.text.conversation import Conversation
 from launcher.text.encoder import Encoder
-from launcher.text.markup import find_markup
-from launcher.text.probing import find_dialect
+from launcher.text.grammar.vocabulary import Vocabulary, spell_vocabulary
+from launcher.text.parsing.reasoning_format import detect_reasoning_format
 from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
 from launcher.text.quoting import Quoter, find_control_tokens, quote_pattern
 from launcher.text.sampling_defaults import sampling_defaults
-from launcher.text.template import Template
+from launcher.text.templates.boundaries import find_boundaries
+from launcher.text.templates.chat import RenderedChat
+from launcher.text.templates.detection import detect_capabilities
+from launcher.text.templates.template import Template
 from launcher.text.tokenizer import load_tokenizer
-from launcher.text.vocabulary import Vocabulary, spell_vocabulary
 
 _MAX_COUNTED_QUOTES = 2**18  # their marks take memory, and a count has no context to bound them
 
 
-class Codec:
+class Processor:
     def __init__(self, folder: Path, shape: ModelSpec, trust_remote_code: bool) -> None:
         generation = dispensable_json(folder / "generation_config.json")
         eos = end_tokens(folder, generation)
         self.tokenizer = load_tokenizer(folder, eos, shape.tokenizer_defaults, trust_remote_code)
-        self.markup = find_markup(self.tokenizer)
+        self.markup = detect_reasoning_format(self.tokenizer)
         self._template = Template(self.tokenizer, self.markup)
-        self.capabilities = find_dialect(self._template, self.tokenizer)
+        self.capabilities = detect_capabilities(self._template, self.tokenizer)
         self._markers = "\n".join([*self.markup.markers, *self.capabilities.tool_format.markers])
         control_tokens = find_control_tokens(self.tokenizer, self._markers)
         self._quote_pattern = quote_pattern(control_tokens.values())
@@ -111,7 +111,7 @@ class Codec:
         table = _byte_decoder()
         return bytes(map(table.get, piece)) if set(piece) <= table.keys() else text.encode()
 
-    def _chat(self, conversation: Conversation, limit: int) -> Chat:
+    def _chat(self, conversation: Conversation, limit: int) -> RenderedChat:
         if not self.tokenizer.has_chat_template:
             raise BadPrompt("This model has no chat template. Use /v1/completions.")
         if self._template.is_empty:
@@ -120,7 +120,7 @@ class Codec:
                 "chat_template in tokenizer_config.json, from the model's release."
             )
         quoter = Quoter(self._quote_pattern, limit)
-        return Chat(conversation, self._template, self.capabilities, self.markup, quoter)
+        return RenderedChat(conversation, self._template, self.capabilities, self.markup, quoter)
 
     def encode(self, text: str, limit: int, special: bool) -> list[int]:
         """Return the tokens of a raw text, or refuse one that is far over `limit`."""

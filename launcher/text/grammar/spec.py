@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from launcher.memory.grammars import MAX_COMPILE_SECONDS, Grammar
 from launcher.text.conversation import ANY_OBJECT, Conversation, NamedTool, Schema, Tool, ToolChoice
-from launcher.text.markup import Markup
+from launcher.text.grammar.builder import ANY_TEXT, GrammarBuilder, exactly
+from launcher.text.parsing.reader import SPACE, escape
+from launcher.text.parsing.reasoning_format import ReasoningFormat
 from launcher.text.prompt import BadPrompt, Section
-from launcher.text.reader import SPACE, escape
-from launcher.text.rules import ANY_TEXT, Rules, exactly
 from launcher.text.tools.format import ToolFormat
 
 _GAP = r"/\n{1,2}/?"
@@ -27,7 +27,7 @@ class GrammarSpec:
     output_schema_json: str
     tool_choice: ToolChoice
     parallel_calls: bool
-    markup: Markup
+    markup: ReasoningFormat
     tool_format: ToolFormat | None
     section: Section  # the model may reason first unless this is "text"
 
@@ -39,7 +39,7 @@ def holds_calls(chat: Conversation) -> bool:
 
 
 def answer_grammar(
-    chat: Conversation, markup: Markup, tool_format: ToolFormat | None, section: Section
+    chat: Conversation, markup: ReasoningFormat, tool_format: ToolFormat | None, section: Section
 ) -> GrammarSpec:
     """Describe the grammar of a chat's answer. `build_grammar` does the costly part later."""
     tools = [[tool.name, tool.parameters, tool.strict] for tool in chat.tools if tool_format]
@@ -93,7 +93,7 @@ def build_grammar(spec: GrammarSpec, check: GrammarCheck) -> Grammar:
 def _write_grammar(
     spec: GrammarSpec, output_schema: Schema | None, tools: Sequence[Tool]
 ) -> Grammar:
-    rules = Rules()
+    rules = GrammarBuilder()
     choices = []
     text_open = exactly(spec.markup.text_open)
     forced = spec.tool_choice not in ("auto", "none")
@@ -117,7 +117,7 @@ def _write_grammar(
     return rules.grammar(f"{reasoning} ({' | '.join(choices)})")
 
 
-def _reasoning(rules: Rules, markup: Markup, section: Section) -> str:
+def _reasoning(rules: GrammarBuilder, markup: ReasoningFormat, section: Section) -> str:
     if not markup.think_open or section == "text":
         return ""
     rest = (
@@ -144,7 +144,7 @@ def _loosened(tool: Tool) -> Tool:
 
 
 def _fault(schema: Schema, strict: bool, check: GrammarCheck) -> str | None:
-    rules = Rules()
+    rules = GrammarBuilder()
     try:
         check(rules.grammar(rules.json(schema, strict)))
     except BadPrompt as error:

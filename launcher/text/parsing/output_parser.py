@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from launcher.text.events import Event, Reasoning, Text
-from launcher.text.markup import Markup
-from launcher.text.prompt import Expected, Section
-from launcher.text.prose import Prose
-from launcher.text.reader import END, NEVER, SPACE, Malformed, Parse, Reader, escape
+from launcher.text.parsing.events import Event, Reasoning, Text
+from launcher.text.parsing.prose import Prose
+from launcher.text.parsing.reader import END, NEVER, SPACE, Malformed, Parse, Reader, escape
+from launcher.text.parsing.reasoning_format import ReasoningFormat
+from launcher.text.prompt import ParserConfig, Section
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.format import ToolFormat
 from launcher.text.tools.signatures import unpack_signatures
@@ -15,10 +15,10 @@ from launcher.text.tools.signatures import unpack_signatures
 _Ending = Literal["closed", "unclosed", "cut off"]  # of a run of calls; closed by its marker
 
 
-class Turn:
+class OutputParser:
     """`held` says that a grammar holds the answer. A call counts only where that checks it."""
 
-    def __init__(self, markup: Markup, expected: Expected, held: bool) -> None:
+    def __init__(self, markup: ReasoningFormat, expected: ParserConfig, held: bool) -> None:
         self.section: Section = expected.section
         self.in_call = False
         self._markup = markup

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from launcher.text.conversation import Tool
-from launcher.text.reader import END, Malformed, Parse, Reader, escape
-from launcher.text.rules import Rules
+from launcher.text.grammar.builder import GrammarBuilder
+from launcher.text.parsing.reader import END, Malformed, Parse, Reader, escape
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.format import ToolFormat
 from launcher.text.tools.signatures import Signature
 
 
-class Borrowed(ToolFormat):
+class MlxLmToolParser(ToolFormat):
     def __init__(self, tokenizer: Any) -> None:
         self.call_open, self.call_close = tokenizer.tool_call_start, tokenizer.tool_call_end
         self._parse = tokenizer.tool_parser
@@ -33,7 +33,7 @@ class Borrowed(ToolFormat):
             calls.begin(name)
             calls.write_whole(arguments)
 
-    def call_rule(self, rules: Rules, tool: Tool) -> str:
+    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
         raise TypeError("Calls that need a grammar are written in the generic format.")
 
 

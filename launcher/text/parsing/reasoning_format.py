@@ -9,7 +9,7 @@ HEADER_END = "<|message|>"
 
 
 @dataclass(frozen=True)
-class Markup:
+class ReasoningFormat:
     think_open: str = ""
     think_close: str = ""
     text_open: str = ""
@@ -31,7 +31,7 @@ class Markup:
         return "start"
 
 
-_HARMONY = Markup(
+_HARMONY = ReasoningFormat(
     "<|channel|>analysis<|message|>",
     "<|end|>",
     "<|channel|>final<|message|>",
@@ -39,7 +39,7 @@ _HARMONY = Markup(
     reasoning_header="<|channel|>analysis",
     efforts=("low", "medium", "high"),
 )
-_ADDRESSED = Markup(
+_ADDRESSED = ReasoningFormat(
     " to=self<|message|>",
     "<|eom|>",
     " to=user<|message|>",
@@ -47,7 +47,7 @@ _ADDRESSED = Markup(
     next_header="<|start|>assistant",
     reasoning_header="to=self",
 )
-_INKLING = Markup(
+_INKLING = ReasoningFormat(
     "<|content_thinking|>",
     "<|end_message|>",
     "<|content_text|>",
@@ -57,7 +57,7 @@ _INKLING = Markup(
 )
 
 
-def find_markup(tokenizer: Any) -> Markup:
+def detect_reasoning_format(tokenizer: Any) -> ReasoningFormat:
     added = set(map(str, tokenizer.added_tokens_decoder.values()))
     template = str(tokenizer.chat_template)
     if tokenizer.response_initial_state == "header" or "to=self<|message|>" in template:
@@ -68,10 +68,12 @@ def find_markup(tokenizer: Any) -> Markup:
         return _INKLING
     for tag in ("mm:think", "seed:think"):  # MiniMax M3 and Seed-OSS, which mlx-lm does not know
         if f"<{tag}>" in template:
-            return Markup(f"<{tag}>", f"</{tag}>")
+            return ReasoningFormat(f"<{tag}>", f"</{tag}>")
     if "[THINK]" in added:
-        return Markup("[THINK]", "[/THINK]")
+        return ReasoningFormat("[THINK]", "[/THINK]")
     if tokenizer.has_thinking:
         ignored = tuple(tokenizer.structural_markers)
-        return Markup(tokenizer.think_start, tokenizer.think_end, "".join(ignored[:1]), ignored)
-    return Markup("<think>", "</think>") if "<think>" in template else Markup()
+        return ReasoningFormat(
+            tokenizer.think_start, tokenizer.think_end, "".join(ignored[:1]), ignored
+        )
+    return ReasoningFormat("<think>", "</think>") if "<think>" in template else ReasoningFormat()

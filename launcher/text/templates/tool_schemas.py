@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.text.conversation import Tool
-from launcher.text.references import SCHEMA_LISTS, SCHEMA_MAPS, inline_references
+from launcher.text.templates.schema_references import SCHEMA_LISTS, SCHEMA_MAPS, inline_references
 
 Path = tuple[str | int, ...]
 

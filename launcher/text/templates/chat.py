@@ -6,22 +6,27 @@ from contextlib import suppress
 from dataclasses import replace
 
 from launcher.text.conversation import Call, Conversation, Message, NamedTool, Tool
-from launcher.text.grammar import GrammarSpec, answer_grammar, holds_calls
-from launcher.text.history import Dialect, count_instructions, fit, is_reminder
-from launcher.text.markup import Markup
-from launcher.text.probing import GENERIC_EXAMPLE, with_loop_rules
-from launcher.text.prompt import BadPrompt, Expected, Section
+from launcher.text.grammar.spec import GrammarSpec, answer_grammar, holds_calls
+from launcher.text.parsing.reasoning_format import ReasoningFormat
+from launcher.text.prompt import BadPrompt, ParserConfig, Section
 from launcher.text.quoting import Quoter
-from launcher.text.schemas import show_whole_schema
-from launcher.text.template import Template, declaration, thinks
-from launcher.text.tools.borrowed import Borrowed
+from launcher.text.templates.detection import GENERIC_EXAMPLE, with_loop_rules
+from launcher.text.templates.history import (
+    TemplateCapabilities,
+    count_instructions,
+    fit,
+    is_reminder,
+)
+from launcher.text.templates.template import Template, declaration, thinks
+from launcher.text.templates.tool_schemas import show_whole_schema
 from launcher.text.tools.generic import GENERIC
+from launcher.text.tools.mlx_lm_parser import MlxLmToolParser
 from launcher.text.tools.signatures import pack_signatures
 
 _CUT = "\ue000cut\ue000"  # marks the end of a message that is to be continued
 
 
-class Chat:
+class RenderedChat:
     """One conversation, checked and fitted to one template.
 
     `text` and the sequels have a quote mark in each control token that is to stay text.
@@ -31,12 +36,12 @@ class Chat:
         self,
         chat: Conversation,
         template: Template,
-        dialect: Dialect,
-        markup: Markup,
+        dialect: TemplateCapabilities,
+        markup: ReasoningFormat,
         quoter: Quoter,
     ) -> None:
         self._chat = chat = _checked(chat)
-        if chat.tools and isinstance(dialect.tool_format, Borrowed) and holds_calls(chat):
+        if chat.tools and isinstance(dialect.tool_format, MlxLmToolParser) and holds_calls(chat):
             dialect = dialect.as_generic(GENERIC_EXAMPLE)
         options = {name: value for name, value in chat.variables.items() if isinstance(value, bool)}
         has_calls = any(message.calls for message in chat.messages)
@@ -55,9 +60,9 @@ class Chat:
         self.text, self._section = self._continued() if chat.continue_last else self._begun()
 
     @property
-    def parser_config(self) -> Expected:
+    def parser_config(self) -> ParserConfig:
         chat = self._chat
-        return Expected(
+        return ParserConfig(
             self._section,
             chat.continue_last,
             self._dialect.tool_format if chat.tools else None,

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from launcher.text.conversation import Conversation, Tool
-from launcher.text.markup import Markup
+from launcher.text.parsing.reasoning_format import ReasoningFormat
 from launcher.text.prompt import BadPrompt
 from launcher.text.quoting import QUOTE_MARK
 from launcher.text.tools.format import NO_PARAMETERS
@@ -19,7 +19,7 @@ _HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class Template:
-    def __init__(self, tokenizer: Any, markup: Markup) -> None:
+    def __init__(self, tokenizer: Any, markup: ReasoningFormat) -> None:
         self._tokenizer, self._markup = tokenizer, markup
         own = inspect.signature(tokenizer._tokenizer.apply_chat_template).parameters
         self._reserved = {*own, "messages"} - {"thinking", "enable_thinking", "documents"}

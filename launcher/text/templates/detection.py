@@ -11,15 +11,15 @@ from typing import Any
 import regex
 
 from launcher.text.conversation import Call, Message, Tool
-from launcher.text.events import gather
-from launcher.text.history import Dialect, entry
+from launcher.text.parsing.events import gather
+from launcher.text.parsing.reader import Malformed, Reader
 from launcher.text.prompt import BadPrompt
-from launcher.text.reader import Malformed, Reader
-from launcher.text.template import Template
-from launcher.text.tools.borrowed import Borrowed
+from launcher.text.templates.history import TemplateCapabilities, entry
+from launcher.text.templates.template import Template
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.format import ToolFormat
 from launcher.text.tools.generic import GENERIC, write_call
+from launcher.text.tools.mlx_lm_parser import MlxLmToolParser
 from launcher.text.tools.registry import FORMATS
 from launcher.text.tools.signatures import signature
 
@@ -33,25 +33,25 @@ _ANSWER, _AGAIN = Message("assistant", "<answered>"), Message("user", "<asked ag
 GENERIC_EXAMPLE = write_call(_TOOL.name, _ARGUMENTS)
 
 
-def find_dialect(template: Template, tokenizer: Any) -> Dialect:
+def detect_capabilities(template: Template, tokenizer: Any) -> TemplateCapabilities:
     @cache
-    def render(dialect: Dialect, *messages: Message) -> str:
+    def render(dialect: TemplateCapabilities, *messages: Message) -> str:
         tools = [] if dialect.tool_format is GENERIC else [_TOOL]
         return template.attempt([entry(message, dialect) for message in messages], tools)
 
-    def shows(dialect: Dialect, *messages: Message) -> bool:
+    def shows(dialect: TemplateCapabilities, *messages: Message) -> bool:
         """Whether every message reaches the prompt, in its place."""
         texts = (regex.escape(message.content) for message in messages)
         return bool(regex.search("(?s)" + ".*".join(texts), render(dialect, *messages)))
 
-    plain = Dialect(example=GENERIC_EXAMPLE)
+    plain = TemplateCapabilities(example=GENERIC_EXAMPLE)
     plain = replace(
         plain,
         system=shows(plain, _SYSTEM, _USER),
         late_system=shows(plain, _USER, _ANSWER, _SYSTEM, _AGAIN),
         any_order=shows(plain, _ANSWER, _USER, _AGAIN),
     )
-    borrowed = [Borrowed(tokenizer)] if tokenizer.has_tool_calling else []
+    borrowed = [MlxLmToolParser(tokenizer)] if tokenizer.has_tool_calling else []
     for tool_format, as_text in product([*FORMATS, *borrowed], (False, True)):
         native = replace(plain, tool_format=tool_format, arguments_as_text=as_text)
         call, result = _exchange(tool_format, 0)
@@ -80,7 +80,9 @@ def find_dialect(template: Template, tokenizer: Any) -> Dialect:
     return plain
 
 
-def with_loop_rules(template: Template, dialect: Dialect, options: Mapping[str, bool]) -> Dialect:
+def with_loop_rules(
+    template: Template, dialect: TemplateCapabilities, options: Mapping[str, bool]
+) -> TemplateCapabilities:
     """Find the messages that may stand in a tool loop without changing the prompt before them.
 
     `options` are a client's variables for the template, such as `preserve_thinking`.
@@ -135,7 +137,7 @@ def _read_back(tool_format: ToolFormat, text: str) -> str | None:
         return None
     if not all(marker in text for marker in tool_format.required_markers):
         return None
-    if isinstance(tool_format, Borrowed):  # mlx-lm has matched it to the template already
+    if isinstance(tool_format, MlxLmToolParser):  # mlx-lm has matched it to the template already
         ending = text.find(tool_format.call_close, opening.end()) + len(tool_format.call_close)
         return text[opening.start() : ending] if "argument value" in text else None
     reader, calls = Reader(), Calls({_TOOL.name: signature(_TOOL.parameters)}, None, [])

@@ -33,7 +33,7 @@ class Malformed(Exception):
     """The text is not what the parser took it for."""
 
 
-class Match:
+class ReaderMatch:
     """A regex match whose positions count from the start of the whole text."""
 
     __slots__ = ("_match", "_offset")
@@ -104,7 +104,7 @@ class Reader:
         self._text.seek(start)
         return self._text.read(stop - start)
 
-    def peek(self, pattern: str) -> Parse[Match | None]:
+    def peek(self, pattern: str) -> Parse[ReaderMatch | None]:
         """Match at the cursor, and leave it where it is."""
         while True:
             position = self._fill_window()
@@ -112,21 +112,21 @@ class Reader:
             if not found:
                 return None
             if not found.partial:
-                return Match(found, self._window_start)
+                return ReaderMatch(found, self._window_start)
             yield from self._wait()
 
-    def accept(self, pattern: str) -> Parse[Match | None]:
+    def accept(self, pattern: str) -> Parse[ReaderMatch | None]:
         """Match at the cursor, and move it past the match."""
         if found := (yield from self.peek(pattern)):
             self.at = found.end()
         return found
 
-    def expect(self, pattern: str) -> Parse[Match]:
+    def expect(self, pattern: str) -> Parse[ReaderMatch]:
         if found := (yield from self.accept(pattern)):
             return found
         raise Malformed
 
-    def until(self, pattern: str, sink: Sink = len) -> Parse[Match | None]:
+    def until(self, pattern: str, sink: Sink = len) -> Parse[ReaderMatch | None]:
         """Pass on the text before the next match as it comes. None if the text ends first."""
         while True:
             position = self._fill_window()
@@ -138,12 +138,12 @@ class Reader:
                 sink(window[position:stop])
             if found and not found.partial:
                 self.at = self._window_start + found.end()
-                return Match(found, self._window_start)
+                return ReaderMatch(found, self._window_start)
             if self.ended:
                 return None
             yield from self._wait()
 
-    def through(self, pattern: str, sink: Sink = len) -> Parse[Match]:
+    def through(self, pattern: str, sink: Sink = len) -> Parse[ReaderMatch]:
         if found := (yield from self.until(pattern, sink)):
             return found
         raise Malformed

@@ -1,0 +1,1 @@
+"""Writing a conversation as the text of a prompt, with the chat template."""
