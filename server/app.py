@@ -19,15 +19,15 @@ from starlette.types import Receive, Scope, Send
 
 from launcher.planning.plan import Plan
 from launcher.reports.explain import explain, with_measurements, with_readings
-from server.api.encoding import json_response
-from server.api.errors import RETRY_SECONDS, ApiError
+from server.api.common.encoding import json_response
+from server.api.common.errors import RETRY_SECONDS, ApiError
 from server.api.routes import GENERATING, QUERYING
 from server.api.tokenizer import describe_tokenizer
-from server.middleware import Record, RequireKey, SendErrors
-from server.model import Model
-from server.models import Models
-from server.origins import CheckHostAndOrigin, origin_regex
-from server.reply import Reply
+from server.http.middleware import Record, RequireKey, SendErrors
+from server.http.origins import CheckHostAndOrigin, origin_regex
+from server.models.registry import ModelRegistry
+from server.models.served_model import ServedModel
+from server.requests.response import ResponseSender
 from server.service import Service
 from server.status import describe
 
@@ -36,10 +36,10 @@ from server.status import describe
 class _Endpoint:
     """It sends its own reply, so that a request stays charged until its last byte has gone."""
 
-    handle: Callable[[Request, Reply], Awaitable[None]]
+    handle: Callable[[Request, ResponseSender], Awaitable[None]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.handle(Request(scope, receive), Reply(scope, receive, send))
+        await self.handle(Request(scope, receive), ResponseSender(scope, receive, send))
 
 
 def create_app(service: Service, plan: Plan) -> Starlette:
@@ -75,7 +75,7 @@ def create_app(service: Service, plan: Plan) -> Starlette:
 def _reports(service: Service, plan: Plan) -> list[Route]:
     created, plan_document = int(time.time()), explain(plan)
 
-    def card(model: Model) -> dict[str, Any]:
+    def card(model: ServedModel) -> dict[str, Any]:
         context = model.context
         owner = {"object": "model", "created": created, "owned_by": "mlx-launcher"}
         lengths = {"max_model_len": context, "context_length": context}
@@ -119,8 +119,8 @@ def _reports(service: Service, plan: Plan) -> list[Route]:
     ]
 
 
-def _as_running(document: dict[str, Any], models: Models) -> dict[str, Any]:
-    def read_back(part: dict[str, Any], model: Model) -> dict[str, Any]:
+def _as_running(document: dict[str, Any], models: ModelRegistry) -> dict[str, Any]:
+    def read_back(part: dict[str, Any], model: ServedModel) -> dict[str, Any]:
         if not (read := model.engine_client.engine_info):
             return part
         return with_readings(part, read.settings, read.environment, read.measured, read.warnings)

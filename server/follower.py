@@ -10,7 +10,7 @@ from launcher.engine.core.process_setup import trim_heap
 from launcher.engine.protocol.messages import Start
 from launcher.instances import hold_budget
 from launcher.planning.plan import Plan
-from server.supervisor import Supervisor
+from server.models.engine_client import EngineClient
 
 log = logging.getLogger("launcher")
 
@@ -26,7 +26,7 @@ def follow(plan: Plan) -> None:
 
 async def _supervise(start: Start) -> None:
     settings = start.plan.settings
-    supervisor = Supervisor(settings.server.stall_timeout)
+    supervisor = EngineClient(settings.server.stall_timeout)
     supervisor.on_ready = lambda: log.info("Rank %d is ready.", settings.cluster.rank)
     task = asyncio.create_task(supervisor.run(start))
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -12,9 +12,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from launcher.planning.plan import Plan
-from server.allowance import Allowance
-from server.model import Model
-from server.models import Models
+from server.http.request_memory import QueueMemory
+from server.models.registry import ModelRegistry
+from server.models.served_model import ServedModel
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300)
 _GAUGES = {  # with their fields in Stats
@@ -48,7 +48,11 @@ Series = TypeVar("Series", Counter, Histogram)
 
 class Metrics(Collector):
     def __init__(
-        self, plan: Plan, models: Models, allowance: Allowance, read_footprint: Callable[[], int]
+        self,
+        plan: Plan,
+        models: ModelRegistry,
+        allowance: QueueMemory,
+        read_footprint: Callable[[], int],
     ) -> None:
         self._read_footprint = read_footprint
         self._budget_bytes, self._models, self._allowance = plan.budget.bytes, models, allowance
@@ -80,7 +84,7 @@ class Metrics(Collector):
             for tokens in (self.prompt_tokens, self.completion_tokens):
                 self.of(model, tokens)
 
-    def of(self, model: Model | None, metric: Series, *labels: str) -> Series:
+    def of(self, model: ServedModel | None, metric: Series, *labels: str) -> Series:
         values = [*self._values(model), *labels]
         return metric.labels(*values) if values else metric
 
@@ -126,7 +130,7 @@ class Metrics(Collector):
         kind: type[GaugeMetricFamily] | type[CounterMetricFamily],
         name: str,
         text: str,
-        read: Callable[[Model], float],
+        read: Callable[[ServedModel], float],
         named: bool = False,
     ) -> Metric:
         family = kind(f"launch_{name}", text, labels=["model"] if named else self._labels)
@@ -134,13 +138,13 @@ class Metrics(Collector):
             family.add_metric([model.name] if named else self._values(model), read(model))
         return family
 
-    def _values(self, model: Model | None) -> list[str]:
+    def _values(self, model: ServedModel | None) -> list[str]:
         return [model.name if model else "" for _ in self._labels]
 
 
-def _stat(field: str, model: Model) -> int:
+def _stat(field: str, model: ServedModel) -> int:
     return int(getattr(model.engine_client.stats, field))
 
 
-def _count(name: str, model: Model) -> int:
+def _count(name: str, model: ServedModel) -> int:
     return model.engine_client.stats.counts[name]

@@ -18,7 +18,7 @@ from launcher.instances import hold_budget
 from launcher.planning.plan import Plan
 from launcher.settings.schema import UNGUARDED
 from server.app import create_app
-from server.connections import Connection
+from server.http.connections import Connection
 from server.service import Service
 
 BACKLOG = 4096

@@ -11,24 +11,24 @@ from launcher.planning.memory_estimate import QUEUE_BYTES_PER_TOKEN
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import format_size
 from launcher.text.prompt import BadPrompt
-from server.allowance import Allowance, Charge
-from server.api.bodies import Limits, parse
-from server.api.encoding import Raw
-from server.api.errors import ApiError, invalid
-from server.api.options import GenerationBody
+from server.api.common.bodies import BodyLimits, parse
+from server.api.common.encoding import Raw
+from server.api.common.errors import ApiError, invalid
+from server.api.common.options import GenerationBody
+from server.api.common.writer import WriterContext
 from server.api.tokenizer import QueryBody
-from server.api.writer import WriterContext
-from server.connections import CONNECTION_BYTES, MAX_CONNECTIONS, Gate
-from server.generation import Generation
-from server.grammar_checker import GrammarChecker
-from server.intake import Intake
-from server.job import Job
+from server.http.connections import CONNECTION_BYTES, MAX_CONNECTIONS, ConnectionLimiter
+from server.http.queue_shares import QueueShares
+from server.http.request_memory import QueueMemory, Reservation
 from server.metrics import Metrics
-from server.model import Model
-from server.models import OneModel
-from server.queue_shares import QueueShares
-from server.reply import Reply
-from server.swapper import Swapper
+from server.models.manager import ModelManager
+from server.models.registry import SingleModelRegistry
+from server.models.served_model import ServedModel
+from server.requests.grammar_checker import GrammarChecker
+from server.requests.input_processor import InputProcessor
+from server.requests.output_processor import OutputProcessor
+from server.requests.prepared_request import PreparedRequest
+from server.requests.response import ResponseSender
 
 _MIN_CONNECTIONS = 8
 
@@ -41,17 +41,17 @@ class Service:
     def __init__(self, plan: Plan) -> None:
         server = plan.settings.server
         half = (server.queue_memory or 0) // 2
-        self.models = Swapper(plan, plan.lineup) if plan.lineup else OneModel(plan)
+        self.models = ModelManager(plan, plan.lineup) if plan.lineup else SingleModelRegistry(plan)
         self.draining = False
         self._shares_host_memory = plan.hardware.shared
         connections = min(max(half // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS)
-        self.connection_limiter = Gate(connections, server.upload_timeout)
+        self.connection_limiter = ConnectionLimiter(connections, server.upload_timeout)
         context = max(m.plan.fit.context_limit for m in self.models if m.plan.model)
-        self._allowance = Allowance(half + QUEUE_BYTES_PER_TOKEN * context)
+        self._allowance = QueueMemory(half + QUEUE_BYTES_PER_TOKEN * context)
         self.grammar_checker = GrammarChecker(server.grammar_memory or 0)
         self.metrics = Metrics(plan, self.models, self._allowance, lambda: self.footprint_bytes)
         self._max_body_bytes = server.max_body or 0
-        self._intake = Intake(self._max_body_bytes, server.upload_timeout)
+        self._intake = InputProcessor(self._max_body_bytes, server.upload_timeout)
         # Some connections always stay free of waiting requests, for /health and for refusals.
         names = [model.name for model in self.models]
         self._connection_shares = QueueShares(connections * 7 // 8, names)
@@ -77,11 +77,13 @@ class Service:
         if not self.models.started or self.draining:
             raise ApiError(503, "unavailable", f"The server is {self.state}. Try again.")
 
-    async def generate(self, kind: type[GenerationBody], request: Request, reply: Reply) -> None:
-        def prepare(data: bytes) -> tuple[Model, Job, int, dict[str, str]]:
+    async def generate(
+        self, kind: type[GenerationBody], request: Request, reply: ResponseSender
+    ) -> None:
+        def prepare(data: bytes) -> tuple[ServedModel, PreparedRequest, int, dict[str, str]]:
             body = parse(kind, data, self._limits)
             model = self._route(request, body.model)
-            job = Job.of(body, model.processor, model.capacity)
+            job = PreparedRequest.of(body, model.processor, model.capacity)
             params = {field: body.param(field) for field in ("tools", "output_schema")}
             return model, job, job.bytes, params
 
@@ -96,11 +98,11 @@ class Service:
                     raise invalid(str(error), params[error.field]) from None
                 model.check_serves()  # again, since the check of a grammar may have taken seconds
                 _check_queue(model, job.choices)
-                generation = Generation(job, model, self.metrics, charge)
+                generation = OutputProcessor(job, model, self.metrics, charge)
                 writer = job.writer(WriterContext(model.name, model.processor, charge, job.stream))
                 await reply.answer(generation, writer, job.stream)
 
-    async def query(self, kind: type[QueryBody], request: Request, reply: Reply) -> None:
+    async def query(self, kind: type[QueryBody], request: Request, reply: ResponseSender) -> None:
         """Answer what needs only the tokenizer."""
 
         def prepare(data: bytes) -> Raw:
@@ -113,7 +115,7 @@ class Service:
             with self._admit(request.scope["model"], charge, len(answer.data)):
                 await reply.json(answer)
 
-    async def _with_grammars(self, job: Job, request: Request) -> Job:
+    async def _with_grammars(self, job: PreparedRequest, request: Request) -> PreparedRequest:
         """Return the job with a checked grammar in place of each prompt's description of one."""
         prompts = []
         for prompt in job.prompts:
@@ -124,17 +126,17 @@ class Service:
         return replace(job, prompts=prompts)
 
     @property
-    def _limits(self) -> Limits:
+    def _limits(self) -> BodyLimits:
         """A body names its model, so it is parsed within the longest context of any."""
-        return Limits(max(model.context for model in self.models), self._max_body_bytes)
+        return BodyLimits(max(model.context for model in self.models), self._max_body_bytes)
 
-    def _route(self, request: Request, name: str) -> Model:
+    def _route(self, request: Request, name: str) -> ServedModel:
         model = request.scope["model"] = self.models.pick(name)
         return model
 
     @contextmanager
-    def _charge(self, request: Request) -> Iterator[Charge]:
-        charge = Charge(self._allowance)
+    def _charge(self, request: Request) -> Iterator[Reservation]:
+        charge = Reservation(self._allowance)
         try:
             yield charge
         finally:
@@ -144,7 +146,7 @@ class Service:
                 model.engine_client.when_caught_up(charge.release)
 
     async def _take_in(
-        self, request: Request, charge: Charge, prepare: Callable[[bytes], T], queued: bool
+        self, request: Request, charge: Reservation, prepare: Callable[[bytes], T], queued: bool
     ) -> T:
         self.check_available()
         body = await self._intake.receive(request, charge)
@@ -153,7 +155,7 @@ class Service:
         return await self._intake.run(body, prepare)
 
     @contextmanager
-    def _admit(self, model: Model, charge: Charge, size: int) -> Iterator[None]:
+    def _admit(self, model: ServedModel, charge: Reservation, size: int) -> Iterator[None]:
         """Give a request one of its model's connections and `size` of its memory, or refuse it."""
         most = self._allowance.admissible_bytes
         if size > most:
@@ -178,7 +180,7 @@ class Service:
             yield
 
 
-def _check_queue(model: Model, choices: int) -> None:
+def _check_queue(model: ServedModel, choices: int) -> None:
     limit = f"batch.parallel + batch.max_queue = {model.places}"
     if choices > model.places:
         raise invalid(f"{choices} choices are more than {limit}. Ask for fewer.", "n")

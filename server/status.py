@@ -7,9 +7,9 @@ from typing import Any
 from launcher.engine.protocol.stats import Progress
 from launcher.planning import ledger
 from launcher.planning.plan import Plan
-from server.model import Model
+from server.models.engine_client import InflightRequest
+from server.models.served_model import ServedModel
 from server.service import Service
-from server.supervisor import Ticket
 
 SCHEMA = 1
 
@@ -32,7 +32,7 @@ def describe(service: Service, plan: Plan) -> dict[str, Any]:
     }
 
 
-def _model(model: Model, shared: Mapping[str, int]) -> dict[str, Any]:
+def _model(model: ServedModel, shared: Mapping[str, int]) -> dict[str, Any]:
     supervisor, lines = model.engine_client, model.plan.model.ledger if model.plan.model else ()
     return {
         "name": model.name,
@@ -55,7 +55,7 @@ def _lines(lines: Iterable[ledger.Line], used: Mapping[str, int]) -> list[dict[s
     ]
 
 
-def _in_use(model: Model, lines: Iterable[ledger.Line]) -> dict[str, int]:
+def _in_use(model: ServedModel, lines: Iterable[ledger.Line]) -> dict[str, int]:
     stats, readback = model.engine_client.stats, model.engine_client.engine_info
     if not (model.engine_client.ready and readback):
         return {}
@@ -73,7 +73,7 @@ def _in_use(model: Model, lines: Iterable[ledger.Line]) -> dict[str, int]:
     }
 
 
-def _requests(model: Model) -> Iterator[dict[str, Any]]:
+def _requests(model: ServedModel) -> Iterator[dict[str, Any]]:
     """Each choice of an HTTP request is one of them."""
     now, reason = time.monotonic(), _reason_of_the_queue(model)
     for number, ticket in model.engine_client.inflight.items():
@@ -90,14 +90,14 @@ def _requests(model: Model) -> Iterator[dict[str, Any]]:
         }
 
 
-def _progress(ticket: Ticket, reported: Progress | None) -> Progress:
+def _progress(ticket: InflightRequest, reported: Progress | None) -> Progress:
     """The engine reports after each step, and a request's first may be long."""
     if reported and not (ticket.started and reported.state == "waiting"):
         return reported
     return Progress("reading" if ticket.started else "waiting")
 
 
-def _reason_of_the_queue(model: Model) -> str:
+def _reason_of_the_queue(model: ServedModel) -> str:
     """Why a request waits of which the engine has said nothing."""
     supervisor = model.engine_client
     if not supervisor.ready:

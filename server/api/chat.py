@@ -17,30 +17,30 @@ from launcher.text.parsing.events import (
     Reasoning,
     Text,
 )
-from server.allowance import Charge
-from server.api.bodies import Many, Object, Refusals
-from server.api.chat_history import Message, Tool, ToolChoice
-from server.api.choices import ChoicesBody, ChoicesWriter, finite
-from server.api.custom_tools import RawInput
-from server.api.encoding import GrowingList, GrowingText, Json
-from server.api.errors import invalid
-from server.api.options import Alternatives, ConversationBody
-from server.api.parts import Effort, Format, Thinking, with_verbosity
-from server.api.toolset import Toolset
-from server.api.transcript import Transcript
-from server.api.writer import Step, Writer, WriterContext
+from server.api.chat_history import ChatMessage, ChatTool, ChatToolChoice
+from server.api.common.bodies import Many, Refusals, RequestModel
+from server.api.common.choices import ChoicesBody, ChoicesWriter, finite
+from server.api.common.custom_tools import RawInput
+from server.api.common.encoding import GrowingList, GrowingText, Json
+from server.api.common.errors import invalid
+from server.api.common.options import Alternatives, ConversationBody
+from server.api.common.parts import Effort, OutputFormat, Thinking, with_verbosity
+from server.api.common.toolset import Toolset
+from server.api.common.transcript import Transcript
+from server.api.common.writer import Delta, Writer, WriterContext
+from server.http.request_memory import Reservation
 
 
-class ResponseFormat(Object):
+class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: Format | None = None
+    json_schema: OutputFormat | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp takes it
 
     def translate(self) -> conversation.Schema | None:
         if self.schema_ and self.type != "text" and not self.json_schema:
             return self.schema_
         inner = self.json_schema.schema_ if self.json_schema else None
-        return Format(type=self.type, schema=inner).translate("response_format")
+        return OutputFormat(type=self.type, schema=inner).translate("response_format")
 
 
 class ChatBody(ChoicesBody, ConversationBody):
@@ -54,9 +54,9 @@ class ChatBody(ChoicesBody, ConversationBody):
     }
     params: ClassVar[dict[str, str]] = {"output_schema": "response_format"}
 
-    messages: Annotated[Many[Message], Field(min_length=1)]
-    tools: Many[Tool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    messages: Annotated[Many[ChatMessage], Field(min_length=1)]
+    tools: Many[ChatTool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
     logprobs: bool = False
@@ -89,7 +89,7 @@ class ChatBody(ChoicesBody, ConversationBody):
         toolset = Toolset()
         for tool in self.tools:
             toolset.offer(tool.translate())
-        if isinstance(self.tool_choice, ToolChoice):
+        if isinstance(self.tool_choice, ChatToolChoice):
             choice, allowed = self.tool_choice.translate()
         else:
             choice, allowed = self.tool_choice, None
@@ -137,11 +137,11 @@ class ChatWriter(ChoicesWriter):
         self._open_call: dict[int, int] = {}
         self._kept: dict[int, _Choice] = {}
 
-    def stream(self, step: Step) -> Iterator[bytes]:
+    def stream(self, step: Delta) -> Iterator[bytes]:
         yield from super().stream(step)
         self._free_ended_calls()
 
-    def chunk(self, step: Step) -> Json | None:
+    def chunk(self, step: Delta) -> Json | None:
         delta: Json = {"role": "assistant", "content": ""} if step.first else {}
         calls: dict[int, Json] = {}
         for event in self._with_whole_custom_calls(step):
@@ -165,7 +165,7 @@ class ChatWriter(ChoicesWriter):
             return {"delta": delta, "logprobs": _logprobs([self._logprob(step.token)])}
         return {"delta": delta, "logprobs": None} if delta or step.finish else None
 
-    def keep(self, step: Step) -> None:
+    def keep(self, step: Delta) -> None:
         if step.first:
             self._kept[step.choice] = _Choice(self._charge)
         self._kept[step.choice].add(self._with_whole_custom_calls(step), step.finish)
@@ -180,7 +180,7 @@ class ChatWriter(ChoicesWriter):
         self._open_call[choice] = self._open_call.get(choice, -1) + 1
         return self._open_call[choice]
 
-    def _with_whole_custom_calls(self, step: Step) -> Iterator["Event | _CustomCall"]:
+    def _with_whole_custom_calls(self, step: Delta) -> Iterator["Event | _CustomCall"]:
         """Hold a custom call back until it is complete: a client could run half of a raw text."""
         for event in step.events:
             call = self._custom_calls.get(step.choice)
@@ -210,7 +210,7 @@ class ChatWriter(ChoicesWriter):
 
 
 class _CustomCall:
-    def __init__(self, begun: CallBegun, charge: Charge) -> None:
+    def __init__(self, begun: CallBegun, charge: Reservation) -> None:
         self.raw_input = RawInput(charge)
         self.text = GrowingText(charge)
         self._begun = begun
@@ -223,7 +223,7 @@ class _CustomCall:
 class _Choice:
     """One choice of an answer that is not streamed."""
 
-    def __init__(self, charge: Charge) -> None:
+    def __init__(self, charge: Reservation) -> None:
         self.logprobs, self._calls = GrowingList(charge), GrowingList(charge)
         self._content, self._reasoning = GrowingText(charge), GrowingText(charge)
         self._charge, self._blank = charge, True

@@ -7,15 +7,15 @@ from pydantic import Field, model_validator
 from pydantic_core import PydanticCustomError
 
 from launcher.text import conversation
-from server.api.bodies import Many, Object, Refusals
-from server.api.content import Part, left_out, text_of
-from server.api.custom_tools import InputFormat, custom_call, custom_tool
-from server.api.errors import invalid
-from server.api.parts import Function
-from server.api.transcript import Transcript
+from server.api.common.bodies import Many, Refusals, RequestModel
+from server.api.common.content import Part, left_out, text_of
+from server.api.common.custom_tools import InputFormat, custom_call, custom_tool
+from server.api.common.errors import invalid
+from server.api.common.parts import Function
+from server.api.common.transcript import Transcript
 
 
-class Tagged(Object):
+class Tagged(RequestModel):
     """An object whose `type` names the field that holds the rest of it."""
 
     type: str
@@ -27,7 +27,7 @@ class Tagged(Object):
         return self
 
 
-class FunctionCall(Object):
+class FunctionCall(RequestModel):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
@@ -37,7 +37,7 @@ class FunctionCall(Object):
         return conversation.Call(call_id, self.name, json.dumps(self.arguments, ensure_ascii=False))
 
 
-class CustomCall(Object):
+class CustomCall(RequestModel):
     name: str
     input: str = ""
 
@@ -56,7 +56,7 @@ class ToolCall(Tagged):
         return call.translate(self.id)
 
 
-class Message(Object):
+class ChatMessage(RequestModel):
     refused: ClassVar[Refusals] = {"tools": ("`tools` in a message (use the body's)", [[]])}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -94,7 +94,7 @@ class Message(Object):
         return conversation.Message("assistant", text, reasoning, tuple(calls), name=self.name)
 
 
-class Custom(Object):
+class Custom(RequestModel):
     name: Annotated[str, Field(min_length=1)]
     description: str = ""
     format: InputFormat | None = None
@@ -103,7 +103,7 @@ class Custom(Object):
         return custom_tool(self.name, self.description, self.format)
 
 
-class Tool(Tagged):
+class ChatTool(Tagged):
     type: Literal["function", "custom"]
     function: Function | None = None
     custom: Custom | None = None
@@ -113,12 +113,12 @@ class Tool(Tagged):
         return definition.translate()
 
 
-class AllowedTools(Object):
+class AllowedTools(RequestModel):
     mode: Literal["auto", "required"] = "auto"
-    tools: Many[Tool]
+    tools: Many[ChatTool]
 
 
-class ToolChoice(Tagged):
+class ChatToolChoice(Tagged):
     type: Literal["function", "custom", "allowed_tools"]
     function: Function | None = None
     custom: Custom | None = None

@@ -10,12 +10,12 @@ from pydantic import Field, model_validator
 from launcher.text.parsing.events import Text
 from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt, Prompt
-from server.api.bodies import Many, PackedIds, Refusals, TokenIds, unpack
-from server.api.choices import ChoicesBody, ChoicesWriter, finite
-from server.api.encoding import GrowingList, GrowingText, Json
-from server.api.errors import invalid
-from server.api.options import MAX_CHOICES, Alternatives
-from server.api.writer import Step, Writer, WriterContext
+from server.api.common.bodies import Many, PackedIds, Refusals, TokenIds, unpack
+from server.api.common.choices import ChoicesBody, ChoicesWriter, finite
+from server.api.common.encoding import GrowingList, GrowingText, Json
+from server.api.common.errors import invalid
+from server.api.common.options import MAX_CHOICES, Alternatives
+from server.api.common.writer import Delta, Writer, WriterContext
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -88,7 +88,7 @@ class CompletionWriter(ChoicesWriter):
         self._echoed_characters: Counter[int] = Counter()
         self._kept: dict[int, Json] = {}
 
-    def chunk(self, step: Step) -> Json | None:
+    def chunk(self, step: Delta) -> Json | None:
         text, token = self._text(step), step.token
         if not self._logprobs:
             return {"text": text, "logprobs": None} if text or step.first or step.finish else None
@@ -99,7 +99,7 @@ class CompletionWriter(ChoicesWriter):
         row = (self._label(token.id), *scores, self._offset(step, text))
         return {"text": text, "logprobs": {k: [v] for k, v in zip(_COLUMNS, row, strict=True)}}
 
-    def keep(self, step: Step) -> None:
+    def keep(self, step: Delta) -> None:
         if step.first:
             columns = {name: GrowingList(self._charge) for name in _COLUMNS if self._logprobs}
             text = GrowingText(self._charge)
@@ -118,7 +118,7 @@ class CompletionWriter(ChoicesWriter):
     def choices(self) -> list[Json]:
         return [self._kept[index] for index in sorted(self._kept)]
 
-    def _offset(self, step: Step, text: str) -> int:
+    def _offset(self, step: Delta, text: str) -> int:
         """The echo's text comes whole with the first step, so its tokens are counted apart."""
         offset = (self._echoed_characters if step.echoed else self._characters)[step.choice]
         self._characters[step.choice] += len(text)
@@ -127,6 +127,6 @@ class CompletionWriter(ChoicesWriter):
             self._echoed_characters[step.choice] += sum(starts)
         return offset
 
-    def _text(self, step: Step) -> str:
+    def _text(self, step: Delta) -> str:
         echo = self._codec.decode(step.prompt) if step.first and self._echo else ""
         return echo + "".join(event.text for event in step.events if isinstance(event, Text))

@@ -8,18 +8,18 @@ from typing import Any, Literal
 from pydantic import Field
 
 from launcher.text import conversation
-from server.api.bodies import Many, Object, OpenObject, validate
-from server.api.content import PARAGRAPH, Part, describe, text_of
-from server.api.encoding import Json
-from server.api.errors import invalid
-from server.api.parts import Effort
-from server.api.toolset import Toolset
-from server.api.transcript import Transcript
+from server.api.common.bodies import Many, OpenObject, RequestModel, validate
+from server.api.common.content import PARAGRAPH, Part, describe, text_of
+from server.api.common.encoding import Json
+from server.api.common.errors import invalid
+from server.api.common.parts import Effort
+from server.api.common.toolset import Toolset
+from server.api.common.transcript import Transcript
 
 _WHERE = ("messages",)
 
 
-class Tool(Object):
+class AnthropicTool(RequestModel):
     type: str = "custom"  # any other is a tool that only Anthropic's models know
     name: str = ""
     description: str = ""
@@ -37,12 +37,12 @@ class Tool(Object):
         return conversation.Tool(self.name, description, self.input_schema, self.strict)
 
 
-class ToolChange(Object):
+class ToolChange(RequestModel):
     """What a `tool_addition` or a `tool_removal` names or defines."""
 
     type: str = ""
     name: str = ""
-    definition: Tool | None = None
+    definition: AnthropicTool | None = None
 
 
 class Block(OpenObject):
@@ -68,7 +68,7 @@ class Block(OpenObject):
         return conversation.Call(self.id, self.name, json.dumps(self.input, ensure_ascii=False))
 
 
-class Message(Object):
+class AnthropicMessage(RequestModel):
     role: Literal["user", "assistant", "system"]
     content: str | Many[Part] | None = None
     clear_at: Literal["next_user_message", "never"] = "never"
@@ -81,9 +81,12 @@ class Message(Object):
         return self.role == "user" and all(part["type"] != "tool_result" for part in parts)
 
 
-class History:
+class AnthropicHistory:
     def __init__(
-        self, system: str | list[Json], messages: Sequence[Message], tools: Sequence[Tool]
+        self,
+        system: str | list[Json],
+        messages: Sequence[AnthropicMessage],
+        tools: Sequence[AnthropicTool],
     ) -> None:
         self.transcript = Transcript("messages")
         self.toolset = Toolset()
@@ -98,7 +101,7 @@ class History:
             if message.clear_at == "never" or index >= newest_turn:
                 self._add(message, ("messages", index, "content"))
 
-    def _offer(self, tools: Sequence[Tool]) -> None:
+    def _offer(self, tools: Sequence[AnthropicTool]) -> None:
         """Defer a tool only if the client can load it: we lack Anthropic's own tool search."""
         hosted_search = any(tool.type.startswith("tool_search") for tool in tools)
         loadable = not hosted_search and not all(tool.defer_loading for tool in tools)
@@ -108,7 +111,7 @@ class History:
             else:
                 self.toolset.offer_hosted(tool.type)
 
-    def _add(self, message: Message, where: tuple[str | int, ...]) -> None:
+    def _add(self, message: AnthropicMessage, where: tuple[str | int, ...]) -> None:
         if message.content is None:
             if message.role != "system":
                 raise invalid(f"A {message.role} message needs `content`.", "messages")

@@ -10,18 +10,18 @@ from launcher.text import conversation
 from launcher.text.parsing.events import CallBegun
 from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt
-from server.api.blocks import BlockWriter, Kind
-from server.api.bodies import Many, Object, Refusals
-from server.api.content import Part
-from server.api.encoding import GrowingJson, GrowingText, Json
-from server.api.errors import ApiError, invalid
-from server.api.message_history import History, Message, Tool
-from server.api.options import ConversationBody, chat_fields
-from server.api.parts import Format, Thinking
+from server.api.common.bodies import Many, Refusals, RequestModel
+from server.api.common.content import Part
+from server.api.common.content_blocks import BlockWriter, Kind
+from server.api.common.encoding import GrowingJson, GrowingText, Json
+from server.api.common.errors import ApiError, invalid
+from server.api.common.options import ConversationBody, chat_fields
+from server.api.common.parts import OutputFormat, Thinking
+from server.api.common.toolset import only_hosted
+from server.api.common.transcript import turn_starts, without_old_reasoning
+from server.api.common.writer import Usage, Writer, WriterContext
+from server.api.message_history import AnthropicHistory, AnthropicMessage, AnthropicTool
 from server.api.tokenizer import QueryBody
-from server.api.toolset import only_hosted
-from server.api.transcript import turn_starts, without_old_reasoning
-from server.api.writer import Usage, Writer, WriterContext
 
 _SIGNATURE = "unsigned"  # nothing checks it, but clients drop reasoning that has none
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -41,7 +41,7 @@ _ERROR_TYPES = {
 }
 
 
-class ToolChoice(Object):
+class AnthropicToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -52,19 +52,19 @@ class ToolChoice(Object):
         return "required" if self.type == "any" else self.type
 
 
-class OutputConfig(Object):
+class OutputConfig(RequestModel):
     refused: ClassVar[Refusals] = {"task_budget": ("`output_config.task_budget`", [])}
 
     effort: str | None = None
-    format: Format | None = None
+    format: OutputFormat | None = None
 
 
-class Keep(Object):
+class Keep(RequestModel):
     type: str = "thinking_turns"
     value: Annotated[int, Field(ge=0)] = 1
 
 
-class ContextEdit(Object):
+class ContextEdit(RequestModel):
     type: str
     keep: Literal["all"] | Keep = Field(default_factory=Keep)
 
@@ -82,7 +82,7 @@ class ContextEdit(Object):
         return without_old_reasoning(messages, self.keep.value + is_unanswered)
 
 
-class ContextManagement(Object):
+class ContextManagement(RequestModel):
     edits: Many[ContextEdit] = Field(default_factory=list, max_length=16)
 
 
@@ -102,18 +102,18 @@ class MessagesBody(ConversationBody):
     }
     params: ClassVar[dict[str, str]] = {"output_schema": "output_config"}
 
-    messages: Annotated[Many[Message], Field(min_length=1)]
+    messages: Annotated[Many[AnthropicMessage], Field(min_length=1)]
     max_tokens: Annotated[int, Field(ge=0, le=2**40)] | None = None  # 0 only fills the cache
     system: str | Many[Part] = ""
-    tools: Many[Tool] = Field(default_factory=list)
-    tool_choice: ToolChoice = Field(default_factory=ToolChoice)
+    tools: Many[AnthropicTool] = Field(default_factory=list)
+    tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
-    output_format: Format | None = None  # the earlier name of output_config.format
+    output_format: OutputFormat | None = None  # the earlier name of output_config.format
     context_management: ContextManagement = Field(default_factory=ContextManagement)
 
     def conversation(self) -> conversation.Conversation:
-        history = History(self.system, self.messages, self.tools)
+        history = AnthropicHistory(self.system, self.messages, self.tools)
         continue_last = self.messages[-1].role == "assistant" and history.transcript.ends_with_text
         messages = history.transcript.finish(continue_last)
         for edit in self.context_management.edits:

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from launcher.text import conversation
-from server.api.bodies import Many, Object, OpenObject, validate
-from server.api.content import PARAGRAPH, Part, describe, meaningful_fields, text_of
-from server.api.custom_tools import InputFormat, custom_call, custom_tool
-from server.api.errors import invalid, unsupported
-from server.api.parts import Effort, Format
-from server.api.toolset import Toolset
-from server.api.transcript import Transcript
+from server.api.common.bodies import Many, OpenObject, RequestModel, validate
+from server.api.common.content import PARAGRAPH, Part, describe, meaningful_fields, text_of
+from server.api.common.custom_tools import InputFormat, custom_call, custom_tool
+from server.api.common.errors import invalid, unsupported
+from server.api.common.parts import Effort, OutputFormat
+from server.api.common.toolset import Toolset
+from server.api.common.transcript import Transcript
 
 NOT_STORED = "(it stores nothing, so send the whole history in `input`, with `store: false`)"
 
@@ -43,7 +43,7 @@ class ToolReference(OpenObject):
         return _TOOL_SEARCH if self.type == _TOOL_SEARCH else _qualified(self.namespace, self.name)
 
 
-class Tool(OpenObject):
+class ResponsesTool(OpenObject):
     type: str
     name: Annotated[str, Field(max_length=256)] = ""  # a namespace's is repeated for each tool
     description: str = ""
@@ -51,14 +51,14 @@ class Tool(OpenObject):
     strict: bool = False
     format: InputFormat | None = None
     execution: str = ""
-    tools: Many["Tool"] | None = None
+    tools: Many["ResponsesTool"] | None = None
 
     @property
     def is_run_by_client(self) -> bool:
         is_client_search = self.type == _TOOL_SEARCH and self.execution == "client"
         return self.type in ("function", "custom") or is_client_search
 
-    def members(self, namespace: str = "") -> Iterator[tuple[str, "Tool"]]:
+    def members(self, namespace: str = "") -> Iterator[tuple[str, "ResponsesTool"]]:
         """Yield this tool, or those of this namespace, each with its namespace's name."""
         if self.type != "namespace":
             yield namespace, self
@@ -77,27 +77,27 @@ class Tool(OpenObject):
         return conversation.Tool(shown_name, self.description, self.parameters, self.strict)
 
 
-class ToolList(Object):
-    tools: Many[Tool] = Field(default_factory=list)
+class ToolList(RequestModel):
+    tools: Many[ResponsesTool] = Field(default_factory=list)
 
 
-class ToolEntry(Object):
-    definition: Tool | None = None
+class ToolEntry(RequestModel):
+    definition: ResponsesTool | None = None
     reference: ToolReference | None = None
 
 
-class ToolUpdate(Object):
+class ToolUpdate(RequestModel):
     replace: Many[ToolEntry] | None = None
     add: Many[ToolEntry] = Field(default_factory=list)
     remove: Many[ToolReference] = Field(default_factory=list)
 
 
-class TextOptions(Object):
-    format: Format | None = None
+class TextOptions(RequestModel):
+    format: OutputFormat | None = None
     verbosity: str | None = None
 
 
-class ConfigurationUpdate(Object):
+class ConfigurationUpdate(RequestModel):
     reasoning: Effort = Field(default_factory=Effort)
     text: TextOptions = Field(default_factory=TextOptions)
     tools: ToolUpdate = Field(default_factory=ToolUpdate)
@@ -123,14 +123,16 @@ class Item(OpenObject):
         return json.dumps(self.arguments, ensure_ascii=False)
 
 
-class History:
-    def __init__(self, instructions: str, items: Sequence[Item], tools: Sequence[Tool]) -> None:
+class ResponsesHistory:
+    def __init__(
+        self, instructions: str, items: Sequence[Item], tools: Sequence[ResponsesTool]
+    ) -> None:
         self.transcript = Transcript("input")
         self.toolset = Toolset()
         self.callees: dict[str, Callee] = {}  # by the name that the model sees
         self._namespaces: dict[str, list[str]] = {}  # the same names, by their namespace
         self.effort: str | None = None  # these two are the latest that the history set
-        self.format: Format | None = None
+        self.format: OutputFormat | None = None
         self._has_begun = False  # there has been something other than instructions
         self._offer(tools)
         if instructions:
@@ -217,16 +219,16 @@ class History:
     def _add_result(self, call_id: str, text: str) -> None:
         self.transcript.add(conversation.Message("tool", text, call_id=call_id))
 
-    def _add_tools(self, tools: Sequence[Tool]) -> None:
+    def _add_tools(self, tools: Sequence[ResponsesTool]) -> None:
         if self._has_begun:
             self._announce([self.toolset.define(tool) for tool in self._translate(tools)])
         else:
             self._offer(tools)
 
-    def _offer(self, tools: Sequence[Tool]) -> None:
+    def _offer(self, tools: Sequence[ResponsesTool]) -> None:
         for tool in self._translate(tools):
             self.toolset.offer(tool)
-        for _, member in chain.from_iterable(map(Tool.members, tools)):
+        for _, member in chain.from_iterable(map(ResponsesTool.members, tools)):
             if not member.is_run_by_client:
                 self.toolset.offer_hosted(member.type)
 
@@ -250,10 +252,10 @@ class History:
         if lines:
             self.transcript.add(conversation.Message("system", "\n".join(lines)))
 
-    def _translate(self, tools: Sequence[Tool]) -> list[conversation.Tool]:
+    def _translate(self, tools: Sequence[ResponsesTool]) -> list[conversation.Tool]:
         """Return the tools that the client runs, and note how it knows each."""
         translated = []
-        for namespace, tool in chain.from_iterable(map(Tool.members, tools)):
+        for namespace, tool in chain.from_iterable(map(ResponsesTool.members, tools)):
             if not tool.is_run_by_client:
                 continue
             callee = tool.callee(namespace)

@@ -13,26 +13,26 @@ from launcher.text.conversation import Conversation, NamedTool, ToolChoice
 from launcher.text.parsing.events import CallBegun
 from launcher.text.processor import Processor
 from launcher.text.prompt import Prompt
-from server.api.blocks import BlockWriter, Kind
-from server.api.bodies import Many, Object, Refusals
-from server.api.custom_tools import RawInput
-from server.api.encoding import GrowingJson, GrowingText, Json, Raw
-from server.api.errors import ApiError
-from server.api.options import ConversationBody, chat_fields
-from server.api.parts import Effort, with_verbosity
+from server.api.common.bodies import Many, Refusals, RequestModel
+from server.api.common.content_blocks import BlockWriter, Kind
+from server.api.common.custom_tools import RawInput
+from server.api.common.encoding import GrowingJson, GrowingText, Json, Raw
+from server.api.common.errors import ApiError
+from server.api.common.options import ConversationBody, chat_fields
+from server.api.common.parts import Effort, with_verbosity
+from server.api.common.toolset import only_hosted
+from server.api.common.transcript import without_old_reasoning
+from server.api.common.truncation import encode_truncated
+from server.api.common.writer import Usage, Writer, WriterContext
 from server.api.response_history import (
     NOT_STORED,
     Callee,
-    History,
     Item,
+    ResponsesHistory,
+    ResponsesTool,
     TextOptions,
-    Tool,
     ToolReference,
 )
-from server.api.toolset import only_hosted
-from server.api.transcript import without_old_reasoning
-from server.api.truncation import encode_truncated
-from server.api.writer import Usage, Writer, WriterContext
 
 _ECHOED = {
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls"),
@@ -67,7 +67,7 @@ class ReasoningOptions(Effort):
     context: str = "auto"
 
 
-class CacheOptions(Object):
+class CacheOptions(RequestModel):
     prewarm: bool = False  # the request only fills the prompt cache
 
 
@@ -95,7 +95,7 @@ class ResponseBody(ConversationBody):
 
     input: str | Annotated[Many[Item], Field(min_length=1)]
     instructions: str | None = None
-    tools: Many[Tool] = Field(default_factory=list)
+    tools: Many[ResponsesTool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ChosenTools = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=TextOptions)
@@ -145,12 +145,12 @@ class ResponseBody(ConversationBody):
         )
 
     @cached_property
-    def _history(self) -> History:
+    def _history(self) -> ResponsesHistory:
         if isinstance(self.input, str):
             items = [Item(role="user", content=self.input)]
         else:
             items = self.input
-        return History(self.instructions or "", items, self.tools)
+        return ResponsesHistory(self.instructions or "", items, self.tools)
 
     def _choice(self) -> tuple[ToolChoice, set[str] | None]:
         """Return the choice, and the names that `allowed_tools` limits it to."""

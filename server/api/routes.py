@@ -1,10 +1,10 @@
 """The path of each protocol."""
 
 from server.api import chat, completions, messages, responses, tokenizer
-from server.api.encoding import Json
-from server.api.errors import ApiError
-from server.api.media import MAX_MEDIA_BYTES
-from server.api.options import ConversationBody, GenerationBody
+from server.api.common.encoding import Json
+from server.api.common.errors import ApiError
+from server.api.common.media import MAX_MEDIA_BYTES
+from server.api.common.options import ConversationBody, GenerationBody
 
 GENERATING: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": chat.ChatBody,

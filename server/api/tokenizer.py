@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt
-from server.api.bodies import Object, Refusals, TokenIds, unpack
-from server.api.encoding import Json
-from server.api.errors import invalid
+from server.api.common.bodies import Refusals, RequestModel, TokenIds, unpack
+from server.api.common.encoding import Json
+from server.api.common.errors import invalid
 
 _LEAST_LIMIT = 16_384  # clients tokenize a text that is over the context, in order to cut it
 
 
-class QueryBody(Object):
+class QueryBody(RequestModel):
     """A body that the tokenizer answers alone."""
 
     model: str = ""

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from launcher.errors import LaunchError, Problem, RankLost, SettingsError
-from server import supervisor
+from server.models import engine_client
 
 LOST, DIED = RankLost("Rank 1 has ended."), LaunchError("It died.")
 DIFFERS = SettingsError(Problem("", "cluster", "rank 0 differs."))
@@ -21,10 +21,10 @@ DIFFERS = SettingsError(Problem("", "cluster", "rank 0 differs."))
     ],
 )
 def test_a_rank_that_has_served_outlives_a_failed_load_but_not_a_difference(engines, monkeypatch):
-    monkeypatch.setattr(supervisor, "BACK_OFF_SECONDS", (0, 0))
+    monkeypatch.setattr(engine_client, "BACK_OFF_SECONDS", (0, 0))
     left = list(engines)
 
-    class Scripted(supervisor.Supervisor):
+    class Scripted(engine_client.EngineClient):
         async def _run_engine(self, start):
             self._loaded, error = left.pop(0)
             return error
@@ -36,14 +36,14 @@ def test_a_rank_that_has_served_outlives_a_failed_load_but_not_a_difference(engi
 
 def test_a_healthy_run_resets_the_count_though_a_lost_rank_ends_it(monkeypatch):
     clock = SimpleNamespace(seconds=0)
-    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
-    monkeypatch.setattr(supervisor, "BACK_OFF_SECONDS", (0, 0))
+    monkeypatch.setattr(engine_client, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    monkeypatch.setattr(engine_client, "BACK_OFF_SECONDS", (0, 0))
     left = [LOST, DIED] * 4 + [DIFFERS]
 
-    class Scripted(supervisor.Supervisor):
+    class Scripted(engine_client.EngineClient):
         async def _run_engine(self, start):
             self._loaded = left[0] is LOST
-            clock.seconds += supervisor.HEALTHY_SECONDS * self._loaded
+            clock.seconds += engine_client.HEALTHY_SECONDS * self._loaded
             return left.pop(0)
 
     with pytest.raises(SettingsError):

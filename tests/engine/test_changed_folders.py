@@ -14,7 +14,7 @@ from launcher.engine.model import loader
 from launcher.engine.model.unchanged import check_unchanged
 from launcher.errors import FolderChanged
 from launcher.hardware.gauge import Reading
-from server.model import Model
+from server.models.served_model import ServedModel
 from tests.engine.test_parity import ask, assert_same, prompt
 from tests.support.cluster import write_cluster
 from tests.support.models import write_tokenizer
@@ -113,7 +113,7 @@ def test_a_node_of_a_cluster_refuses_it_too(tiny, folder, tmp_path, no_weight_is
 
 
 def test_the_server_takes_no_tokenizer_from_a_changed_folder(folder):
-    model = Model("model", plan_for(folder))
+    model = ServedModel("model", plan_for(folder))
     write_tokenizer(folder, 300)
     with pytest.raises(FolderChanged):
         model._prepare()

@@ -11,11 +11,11 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.completion_create_params import CompletionCreateParamsBase
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
-from server.api.bodies import parse
-from server.api.errors import ApiError
-from server.api.media import MediaFilter
+from server.api.common.bodies import parse
+from server.api.common.errors import ApiError
+from server.api.common.media import MediaFilter
 from server.api.routes import GENERATING
-from server.job import Job
+from server.requests.prepared_request import PreparedRequest
 from tests.support.bodies import (
     CHAT,
     COMPLETIONS,
@@ -89,7 +89,7 @@ def is_served(codec, route, data):
     media = MediaFilter()
     try:
         body = parse(GENERATING[route], media.feed(data) + media.finish(), LIMITS)
-        return Job.of(body, codec, ROOM).bytes > 0
+        return PreparedRequest.of(body, codec, ROOM).bytes > 0
     except ApiError as error:
         assert error.status == 400
         return False

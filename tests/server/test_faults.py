@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from server.middleware import Record, SendErrors
+from server.http.middleware import Record, SendErrors
 from server.service import Service
 from tests.support.commands import eventually, serving
 from tests.support.plans import plan_for

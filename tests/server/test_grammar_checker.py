@@ -14,8 +14,8 @@ from launcher.text.parsing.reasoning_format import ReasoningFormat
 from launcher.text.prompt import BadPrompt
 from launcher.text.tools.hermes import Hermes
 from launcher.tuning.monitor import Monitor
-from server import grammar_checker
-from server.grammar_checker import GrammarChecker
+from server.requests import grammar_checker
+from server.requests.grammar_checker import GrammarChecker
 from tests.support.commands import serving
 from tests.support.plans import MACHINE
 

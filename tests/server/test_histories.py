@@ -10,8 +10,8 @@ from openai.types.chat import ChatCompletionMessageParam
 from openai.types.responses import ResponseInputItemParam
 
 from launcher.text.conversation import Message
-from server.api.errors import ApiError
-from server.api.media import MediaFilter
+from server.api.common.errors import ApiError
+from server.api.common.media import MediaFilter
 from tests.support.bodies import CHAT, HELLO, MESSAGES, RESPONSES, parse_body
 from tests.support.chat import FAMILIES, make_codec
 from tests.support.sdk_samples import PAYLOAD, WORDS, samples

@@ -1,20 +1,20 @@
 import asyncio
 import threading
 
-from server.allowance import Allowance, Charge, Spool
-from server.intake import Intake
+from server.http.request_memory import QueueMemory, Reservation, Spool
+from server.requests.input_processor import InputProcessor
 
 
 def test_a_small_body_passes_a_large_one_and_a_second_large_one_waits():
     release = threading.Event()
 
     def body(size):
-        spool = Spool(Charge(Allowance(2**30)))
+        spool = Spool(Reservation(QueueMemory(2**30)))
         spool.write(bytes(size))
         return spool
 
     async def scenario():
-        intake = Intake(max_body_bytes=1600, upload_seconds=60)
+        intake = InputProcessor(max_body_bytes=1600, upload_seconds=60)
         first = asyncio.create_task(intake.run(body(1600), lambda data: release.wait(60)))
         second = asyncio.create_task(intake.run(body(101), len))
         await asyncio.sleep(0)

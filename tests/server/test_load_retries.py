@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from launcher.errors import DoesNotFit, FolderChanged, LaunchError
-from server import supervisor
-from server.supervisor import EngineDied
+from server.models import engine_client
+from server.models.engine_client import EngineDied
 from tests.support.commands import eventually, serving
 
 DIED = EngineDied("The engine process ended with signal 9.")
@@ -30,13 +30,13 @@ REFUSED = LaunchError("Cannot read the weights.")
 )
 def test_tries_are_counted_however_long_each_load_takes(engines, monkeypatch):
     clock = SimpleNamespace(seconds=0)
-    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
-    monkeypatch.setattr(supervisor, "BACK_OFF_SECONDS", (0, 0))
+    monkeypatch.setattr(engine_client, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    monkeypatch.setattr(engine_client, "BACK_OFF_SECONDS", (0, 0))
     remaining = list(engines)
 
-    class Scripted(supervisor.Supervisor):
+    class Scripted(engine_client.EngineClient):
         async def _run_engine(self, start):
-            clock.seconds += 2 * supervisor.HEALTHY_SECONDS
+            clock.seconds += 2 * engine_client.HEALTHY_SECONDS
             self._loaded, error = remaining.pop(0)
             return error
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from server.api.errors import ApiError
-from server.api.media import MediaFilter, without_media
+from server.api.common.errors import ApiError
+from server.api.common.media import MediaFilter, without_media
 from tests.support.sdk_samples import PAYLOAD
 
 URL = f"data:image/png;base64,{PAYLOAD}"
@@ -79,7 +79,7 @@ def test_bytes_that_are_not_json_pass_unchanged():
 
 
 def test_endless_media_is_refused(monkeypatch):
-    monkeypatch.setattr("server.api.media.MAX_MEDIA_BYTES", 10**6)
+    monkeypatch.setattr("server.api.common.media.MAX_MEDIA_BYTES", 10**6)
 
     async def body():
         yield b'{"input": [{"output": [{"image_url": "data:image/png;base64,'

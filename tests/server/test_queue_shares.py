@@ -1,6 +1,6 @@
 from contextlib import ExitStack
 
-from server.queue_shares import QueueShares
+from server.http.queue_shares import QueueShares
 
 
 def fill(shares, stack, name, amount=1):

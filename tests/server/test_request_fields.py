@@ -8,8 +8,8 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.completion_create_params import CompletionCreateParamsBase
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
-from server.api.bodies import PackedIds
-from server.api.errors import ApiError
+from server.api.common.bodies import PackedIds
+from server.api.common.errors import ApiError
 from server.api.routes import GENERATING
 from tests.support.bodies import (
     CHAT,

@@ -2,9 +2,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from server.api.errors import ApiError
+from server.api.common.errors import ApiError
 from server.api.routes import GENERATING
-from server.generation import Generation
+from server.requests.output_processor import OutputProcessor
 from tests.support.bodies import make_job, parse_body
 from tests.support.chat import FAMILIES, make_codec
 
@@ -17,7 +17,7 @@ def codec(tmp_path_factory):
 @pytest.mark.parametrize("route", GENERATING)
 def test_the_salt_reaches_the_engine(codec, route):
     model = Mock(codec=codec)
-    Generation(make_job(codec, route, cache_salt="team-a"), model, Mock(), Mock()).start()
+    OutputProcessor(make_job(codec, route, cache_salt="team-a"), model, Mock(), Mock()).start()
     (request,) = model.supervisor.submit.call_args.args[0]
     assert request.cache_salt == "team-a"
 

@@ -13,8 +13,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from uvicorn.server import ServerState
 
-from server import connections
-from server.connections import Connection, Gate
+from server.http import connections
+from server.http.connections import Connection, ConnectionLimiter
 
 PLACES = 8
 NEVER = 600  # seconds, for the limits that a test is not about
@@ -54,7 +54,7 @@ async def listening(keep_alive_seconds=NEVER):
     config = uvicorn.Config(
         Starlette(routes=routes), log_config=None, ws="none", timeout_keep_alive=keep_alive_seconds
     )
-    gate = Gate(PLACES, NEVER)
+    gate = ConnectionLimiter(PLACES, NEVER)
     protocol = partial(Connection, gate, config=config, server_state=ServerState(), app_state={})
     writers = []
 

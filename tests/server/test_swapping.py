@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from server.swapping import LINGER_SECONDS, TURN_LOADS, Seat, decide
+from server.models.policy import LINGER_SECONDS, TURN_LOADS, ModelState, decide
 
 TICK, LOAD, STOP = 0.25, 2.0, 0.5
 
@@ -23,7 +23,7 @@ class Request:
 class World:
     """Engines that take LOAD to start and STOP to end, and answer all their requests at once."""
 
-    seats: list[Seat]
+    seats: list[ModelState]
     room: int
     requests: list[Request]
     now: float = 0
@@ -79,7 +79,7 @@ class World:
 
 
 def seats(**shares):
-    return [Seat(name, share) for name, share in shares.items()]
+    return [ModelState(name, share) for name, share in shares.items()]
 
 
 def in_turn(*names):
@@ -123,7 +123,7 @@ def test_two_busy_models_take_turns_of_many_requests():
 
 
 def test_one_slow_load_does_not_lengthen_a_turn_but_slow_loads_do():
-    seat, turns = Seat("a", 1), []
+    seat, turns = ModelState("a", 1), []
     for seconds in (4, 30, 4, 30, 30):
         seat.note_ready(seconds)
         turns.append((seat.turn_ends - seconds) / TURN_LOADS)
@@ -150,13 +150,13 @@ def test_a_closed_model_opens_again_when_its_rival_loses_its_client():
 
 
 def test_the_idle_timeout_counts_from_the_last_answer():
-    world = World([Seat("a", 1, idle_timeout=10)], 10, [Request("a", 0, seconds=30)])
+    world = World([ModelState("a", 1, idle_timeout=10)], 10, [Request("a", 0, seconds=30)])
     assert world.run(LOAD + 39).named("stopping") == []
     assert world.run(2).named("stopping") == ["a"]
 
 
 def test_a_model_that_failed_rests_for_longer_each_time_and_pushes_no_other_out():
-    broken, sound = Seat("broken", 6), Seat("sound", 6, state="open", turn_ends=0)
+    broken, sound = ModelState("broken", 6), ModelState("sound", 6, state="open", turn_ends=0)
     broken.note_failure(0)
     broken.note_failure(5)
     broken.note_requests(0, 1, 6)
@@ -169,8 +169,8 @@ def test_a_model_that_failed_rests_for_longer_each_time_and_pushes_no_other_out(
 def test_under_any_load_the_room_holds_and_nobody_starves(data):
     shares = data.draw(st.lists(st.integers(1, 10), min_size=2, max_size=5))
     pinned = data.draw(st.integers(1, 5))
-    models = [Seat("pinned", pinned, pinned=True)] + [
-        Seat(str(number), share, idle_timeout=data.draw(st.sampled_from([None, 0.25, 3])))
+    models = [ModelState("pinned", pinned, pinned=True)] + [
+        ModelState(str(number), share, idle_timeout=data.draw(st.sampled_from([None, 0.25, 3])))
         for number, share in enumerate(shares)
     ]
     client = st.builds(

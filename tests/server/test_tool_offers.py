@@ -10,9 +10,9 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from launcher.text.conversation import NamedTool
-from server.allowance import Allowance, Charge
-from server.api.custom_tools import RawInput
-from server.api.errors import ApiError
+from server.api.common.custom_tools import RawInput
+from server.api.common.errors import ApiError
+from server.http.request_memory import QueueMemory, Reservation
 from tests.support.bodies import CHAT, HELLO, MESSAGES, RESPONSES, answer, make_job, parse_body
 from tests.support.chat import FAMILIES, make_codec
 
@@ -111,7 +111,7 @@ def test_raw_text_is_the_same_however_the_arguments_are_cut(arguments, expected)
     text = json.dumps(arguments)
     for seed in range(30):
         cuts = sorted(random.Random(seed).choices(range(len(text)), k=seed * 3))
-        raw_input = RawInput(Charge(Allowance(2**20)))
+        raw_input = RawInput(Reservation(QueueMemory(2**20)))
         pieces = [raw_input.add(text[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         assert "".join(pieces) + raw_input.finish(complete=True) == expected
 

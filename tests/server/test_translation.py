@@ -5,9 +5,9 @@ import json
 import pytest
 
 from launcher.text.conversation import ANY_OBJECT, Call, Conversation, Message, NamedTool, Tool
-from server.api.bodies import Limits, parse
 from server.api.chat import ChatBody
-from server.api.errors import ApiError
+from server.api.common.bodies import BodyLimits, parse
+from server.api.common.errors import ApiError
 from server.api.messages import MessagesBody
 from server.api.responses import ResponseBody
 
@@ -21,7 +21,7 @@ CACHED = {"cache_control": {"type": "ephemeral"}}
 
 def translate(kind, **body):
     body = {"messages": HELLO, "input": HELLO} | body
-    return parse(kind, json.dumps(body).encode(), Limits(4096, 2**22)).conversation()
+    return parse(kind, json.dumps(body).encode(), BodyLimits(4096, 2**22)).conversation()
 
 
 def whole(*answer, reminder=False):
@@ -149,7 +149,7 @@ def test_an_empty_list_is_no_parameters():
 def test_an_escaped_character_counts_as_one():
     def parsed(text):
         body = json.dumps({"messages": [{"role": "user", "content": text + "😀"}]}).encode()
-        return parse(ChatBody, body, Limits(65_536, 2**22)).messages[0].content[:-1]
+        return parse(ChatBody, body, BodyLimits(65_536, 2**22)).messages[0].content[:-1]
 
     fitting = "слово " * 50_000  # a token a word, and 1.5 MB as JSON
     assert parsed(fitting) == fitting

@@ -6,18 +6,18 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 from launcher.engine.protocol.request import EngineOutput, Failure, Token
-from server.allowance import Allowance, Charge
-from server.api.bodies import Limits, parse
+from server.api.common.bodies import BodyLimits, parse
+from server.api.common.writer import WriterContext
 from server.api.routes import GENERATING, QUERYING
-from server.api.writer import WriterContext
-from server.generation import Generation
-from server.job import Job
-from server.reply import Reply
+from server.http.request_memory import QueueMemory, Reservation
+from server.requests.output_processor import OutputProcessor
+from server.requests.prepared_request import PreparedRequest
+from server.requests.response import ResponseSender
 from tests.support.chat import encode
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = GENERATING
 HELLO = [{"role": "user", "content": "Hi"}]
-LIMITS = Limits(context=4096, body_bytes=2**22)
+LIMITS = BodyLimits(context=4096, body_bytes=2**22)
 _PROMPTS = {
     CHAT: {"messages": HELLO},
     COMPLETIONS: {"prompt": "Hi"},
@@ -42,7 +42,7 @@ ROOM = SimpleNamespace(context=LIMITS.context, refusal=_refusal)
 
 
 def make_job(codec, route, **fields):
-    return Job.of(parse_body(route, **fields), codec, ROOM)
+    return PreparedRequest.of(parse_body(route, **fields), codec, ROOM)
 
 
 def answer(codec, route, text, **fields):
@@ -63,8 +63,10 @@ def answer(codec, route, text, **fields):
     job = make_job(codec, route, **fields)
     model = Mock(codec=codec)
     model.supervisor.submit = submit
-    charge = Charge(Allowance(2**24))
-    generation = Generation(job, model, Mock(), charge)
+    charge = Reservation(QueueMemory(2**24))
+    generation = OutputProcessor(job, model, Mock(), charge)
     writer = job.writer(WriterContext("model", codec, charge, job.stream))
-    asyncio.run(Reply({}, asyncio.Event().wait, send).answer(generation, writer, job.stream))
+    asyncio.run(
+        ResponseSender({}, asyncio.Event().wait, send).answer(generation, writer, job.stream)
+    )
     return b"".join(sent).decode()

@@ -1,0 +1,1 @@
+"""What the protocols share: parsing bodies, options, histories and writing answers."""

@@ -1,0 +1,58 @@
+"""Parts of a body that have one shape in several protocols."""
+
+from itertools import takewhile
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from launcher.text.conversation import ANY_OBJECT, Message, Schema, Tool
+from server.api.common.bodies import RequestModel
+from server.api.common.errors import invalid
+
+_VERBOSITY = {"low": "Keep your answers concise.", "high": "Give thorough, detailed answers."}
+
+
+class Function(RequestModel):
+    name: Annotated[str, Field(min_length=1)]
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _empty_list_is_none(cls, value: object) -> object:
+        """Lua and PHP write an empty object as []."""
+        return None if value == [] else value
+
+    def translate(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class OutputFormat(RequestModel):
+    type: Literal["text", "json_object", "json_schema"] = "json_schema"
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+    def translate(self, param: str) -> Schema | None:
+        if self.type == "json_schema" and self.schema_ is None:
+            raise invalid(f"{param} has the type json_schema, so it needs a `schema`.", param)
+        return {"text": None, "json_object": ANY_OBJECT, "json_schema": self.schema_}[self.type]
+
+
+class Effort(RequestModel):
+    effort: str | None = None
+
+
+class Thinking(RequestModel):
+    type: str
+
+    @property
+    def enabled(self) -> bool:
+        return self.type != "disabled"
+
+
+def with_verbosity(messages: list[Message], verbosity: str | None) -> list[Message]:
+    """Add OpenAI's `verbosity` to the opening instructions: no open template has such a switch."""
+    if verbosity not in _VERBOSITY:
+        return messages
+    opening = len(list(takewhile(lambda message: message.role == "system", messages)))
+    return [*messages[:opening], Message("system", _VERBOSITY[verbosity]), *messages[opening:]]

@@ -1,0 +1,1 @@
+"""Connections, middleware, and the memory that requests hold."""

@@ -1,0 +1,218 @@
+"""A bounded number of connections, each in bounded memory.
+
+uvicorn accepts everyone, buffers 320 KiB of each body and reads headers of any length. Here clients
+beyond the bound wait in the kernel's backlog, and nothing is read before it can be passed on.
+Headers have a deadline, and idle or slow clients give their places to those that wait.
+"""
+
+import asyncio
+import json
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from launcher.settings.sizes import KIB
+from server.api.common.errors import ApiError
+from server.http.request_memory import PIECE_BYTES
+
+CONNECTION_BYTES = 64 * KIB  # its objects and tasks, its headers, and one read or write
+MAX_CONNECTIONS = 2048
+MAX_HEADER_BYTES, MAX_HEADERS = 16 * KIB, 100
+HEADER_SECONDS = 10  # for a request's headers, and for a new connection's first byte
+IDLE_SECONDS = 5  # a client that was silent this long gives its place to one that waits
+MIN_IDLE_SECONDS = 0.5  # the same, once many have had to give way
+MIN_BODY_BYTES_PER_SECOND = 4 * KIB  # a slower upload counts as silent for the time that it loses
+_PATIENCE_DECAY = 0.9  # for each client that has to give way
+
+_BUFFER = memoryview(bytearray(PIECE_BYTES))  # one loop reads for all, and parses at once
+
+
+class ConnectionLimiter:
+    def __init__(self, limit: int, unread_seconds: float) -> None:
+        self.limit, self.unread_seconds = limit, unread_seconds
+        self._open: set[Connection] = set()
+        self._left = asyncio.Event()
+        self._patience_seconds: float = IDLE_SECONDS
+
+    @property
+    def crowded(self) -> bool:
+        return len(self._open) > self.limit * 7 // 8
+
+    async def admit(self, listener: socket.socket, connect: Callable[[], "Connection"]) -> None:
+        """Accepts clients until it is cancelled."""
+        loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        while True:
+            try:
+                client, _ = await loop.sock_accept(listener)
+            except OSError:  # out of descriptors, or the client has gone
+                await asyncio.sleep(0.05)
+                continue
+            await self._make_room()
+            with suppress(OSError):
+                await loop.connect_accepted_socket(connect, client)
+
+    def enter(self, connection: "Connection") -> None:
+        self._open.add(connection)
+
+    def leave(self, connection: "Connection") -> None:
+        self._open.discard(connection)
+        self._left.set()
+
+    def drop_all(self) -> None:
+        for connection in list(self._open):
+            connection.transport.abort()
+
+    async def _make_room(self) -> None:
+        """Wait for a free place, and drop the idlest client if it has been idle for too long.
+
+        The patience shrinks while the crowd lasts. Otherwise a backlog of slow clients would hold
+        up everyone behind it for IDLE_SECONDS with each `limit` of them.
+        """
+        if not self.crowded:
+            self._patience_seconds = IDLE_SECONDS
+        while len(self._open) >= self.limit:
+            idlest = max(self._open, key=Connection.idle_seconds)
+            if idlest.idle_seconds() > self._patience_seconds:
+                idlest.transport.abort()
+                shorter = self._patience_seconds * _PATIENCE_DECAY
+                self._patience_seconds = max(shorter, MIN_IDLE_SECONDS)
+            self._left.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._left.wait(), 0.25)
+
+
+class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
+    def __init__(self, gate: ConnectionLimiter, **options: Any) -> None:
+        super().__init__(**options)
+        self._gate, self._heard = gate, time.monotonic()
+        self._header_bytes = 0
+        self._pipelined = False
+        self._unread: asyncio.TimerHandle | None = None
+        self._deadline: asyncio.TimerHandle | None = None  # while no request is being served
+
+    def idle_seconds(self) -> float:
+        """Return how long we have waited for the client, or 0 while it waits for us.
+
+        Only a body's bytes count as activity, so trickling anything else keeps no place. An unread
+        generation keeps its place until `unread_seconds`: those never take all of the places.
+        """
+        if self._answering and (not self.flow.write_paused or "generation" in self.cycle.scope):
+            return 0
+        return time.monotonic() - self._heard
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(PIECE_BYTES)
+        self._gate.enter(self)
+        self._set_deadline(HEADER_SECONDS, transport.abort)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_waiting()
+        self._clear_deadline()
+        self._gate.leave(self)
+
+    def pause_writing(self) -> None:
+        """Or a client that never reads would keep its place and its charge for ever."""
+        super().pause_writing()
+        self._heard = time.monotonic()
+        self._unread = self.loop.call_later(self._gate.unread_seconds, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_waiting()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._pipelined:
+            return
+        self._header_bytes += nbytes
+        self.data_received(bytes(_BUFFER[:nbytes]))
+        if self._header_bytes > MAX_HEADER_BYTES:
+            self._refuse_headers()
+
+    def on_message_begin(self) -> None:
+        """A request that comes before the last was answered is dropped, as RFC 9112 allows."""
+        if self._answering:
+            self._pipelined, self.cycle.keep_alive = True, False
+        else:
+            self._heard = time.monotonic()
+            self._set_deadline(HEADER_SECONDS, self._refuse_slow_headers)
+        super().on_message_begin()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) < MAX_HEADERS:
+            super().on_header(name, value)
+        elif not self._pipelined:
+            self._refuse_headers()
+
+    def on_headers_complete(self) -> None:
+        if not self._pipelined and not self.transport.is_closing():
+            self._clear_deadline()
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        if self._reading:
+            earned_seconds = len(body) / MIN_BODY_BYTES_PER_SECOND
+            self._heard = min(self._heard + earned_seconds, time.monotonic())
+            super().on_body(body)
+            self.flow.pause_reading()  # until the application asks for more
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        if self._reading:
+            super().on_message_complete()
+            if self._gate.crowded and not self.cycle.response_started:
+                self.cycle.keep_alive = False
+        elif self._gate.crowded and not self._answering:  # it was refused before its body came
+            self.transport.close()
+
+    def on_response_complete(self) -> None:
+        self._heard = time.monotonic()
+        # Any byte cancels uvicorn's own timer, even a blank line or the rest of a refused body.
+        self._set_deadline(self.timeout_keep_alive, self.transport.abort)
+        super().on_response_complete()
+
+    @property
+    def _reading(self) -> bool:
+        return bool(self.cycle and self.cycle.more_body and not self.cycle.response_complete)
+
+    @property
+    def _answering(self) -> bool:
+        return bool(self.cycle and not self.cycle.more_body and not self.cycle.response_complete)
+
+    def _stop_waiting(self) -> None:
+        if self._unread:
+            self._unread.cancel()
+
+    def _set_deadline(self, seconds: float, on_expiry: Callable[[], None]) -> None:
+        self._clear_deadline()
+        self._deadline = self.loop.call_later(seconds, on_expiry)
+
+    def _clear_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+
+    def _refuse_slow_headers(self) -> None:
+        message = f"The request's headers took over {HEADER_SECONDS:g} s. Send it again."
+        self._refuse(ApiError(408, "timeout", message))
+
+    def _refuse_headers(self) -> None:
+        message = f"Send at most {MAX_HEADERS} headers, of {MAX_HEADER_BYTES} bytes together."
+        self._refuse(ApiError(431, "headers_too_large", message))
+
+    def _refuse(self, error: ApiError) -> None:
+        if self.transport.is_closing():
+            return
+        body = json.dumps(error.body).encode()
+        head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
+        self.transport.write(STATUS_LINE[error.status] + head % len(body) + body)
+        self.transport.close()

@@ -1,0 +1,1 @@
+"""The served models: their engines, and which of them are loaded."""
