@@ -35,7 +35,7 @@ def test_the_servers_are_timed_without_lookup(monkeypatch):
 
 
 def forget_restores(monkeypatch):
-    monkeypatch.setattr(SlotStore, "restore", lambda self, block, saved: self.hold([block]))
+    monkeypatch.setattr(SlotStore, "restore", lambda self, block, saved: self.allocate([block]))
 
 
 def share_positions(monkeypatch):

@@ -14,7 +14,9 @@ def test_a_rank_whose_folder_changed_says_so_before_it_meets_the_others(
     folder = shutil.copytree(tiny(), tmp_path / "model")
     plan = plan_for(folder)
     shutil.copy(tiny(hidden_size=128) / "config.json", folder)
-    monkeypatch.setattr(rank, "terms_of", lambda *_: pytest.fail("It went on to the meeting."))
+    monkeypatch.setattr(
+        rank, "config_fingerprint", lambda *_: pytest.fail("It went on to the meeting.")
+    )
     order = Start(plan, [folder], None)
     with (
         pytest.raises(FolderChanged, match=r"config\.json"),

@@ -7,8 +7,8 @@ from mlx_lm.models import gated_delta, qwen3_5
 from launcher.engine.backends.cuda.head_norms import speed_up_head_norms
 from launcher.engine.backends.cuda.tiling import MAX_REPLAYED_TOKENS
 from tests.support.cuda import device, error  # noqa: F401
+from tests.support.matmul import exact, launches  # noqa: F401
 from tests.support.models import BASE, FAMILIES, build_model
-from tests.support.products import exact, launches  # noqa: F401
 
 
 @pytest.mark.parametrize(("tokens", "kernels"), [(MAX_REPLAYED_TOKENS + 3, 3), (4, 0)])

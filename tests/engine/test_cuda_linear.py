@@ -13,7 +13,7 @@ from launcher.engine.backends.cuda.graph import GraphCache
 from launcher.engine.backends.cuda.linear import MAX_QUANTIZED_ROWS, speed_up_linears
 from launcher.engine.backends.cuda.matmul import Matmul
 from tests.support.cuda import device, error  # noqa: F401
-from tests.support.products import FORMATS, exact, launches, prepare  # noqa: F401
+from tests.support.matmul import FORMATS, exact, launches, prepare  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("launches")
 TOLERANCE = 0.008  # relative to float32, in norm; bfloat16 keeps three digits

@@ -10,7 +10,7 @@ from launcher.engine.backends.cuda.formats import Format, Matrix
 from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.matvec import matvec_tiling
 from tests.support.cuda import device, error, use_device  # noqa: F401
-from tests.support.products import exact, launches, prepare  # noqa: F401
+from tests.support.matmul import exact, launches, prepare  # noqa: F401
 
 TOLERANCE = 0.003  # only the result is rounded
 

@@ -10,7 +10,7 @@ from launcher.engine.backends.cuda.formats import Format, Matrix
 from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.moe_router import group
 from tests.support.cuda import device, error, use_device  # noqa: F401
-from tests.support.products import FORMATS, exact, launches, prepare  # noqa: F401
+from tests.support.matmul import FORMATS, exact, launches, prepare  # noqa: F401
 
 GB10 = {"multiprocessors": 48, "shared_kib": 100}
 FOUR_BITS = ("affine", 4, 64)

@@ -308,7 +308,7 @@ OBSERVED_IN = {
         *("fast.linear_kernels", "fast.fused_projections", "fast.paged_attention"),
         *("fast.fused_blocks", "fast.compiled_decode"),
     ],
-    "engine/test_adapters.py": ["model.adapter"],
+    "engine/test_lora.py": ["model.adapter"],
     "server/test_disk_cache.py": ["prompt_cache.disk", "prompt_cache.dir"],
     "server/test_faults.py": ["batch.max_queue", "server.stall_timeout"],
     "server/test_access.py": ["server.api_key", "server.cors_origins", "server.host"],
@@ -320,9 +320,9 @@ OBSERVED_IN = {
     "support/commands.py": ["server.port"],
     "support/cluster.py": ["cluster.nodes", "cluster.rank"],
     "cluster/test_same_answer.py": ["cluster.split"],
-    "cluster/test_leader.py": ["cluster.batches"],
-    "cluster/test_meeting.py": ["cluster.key", "cluster.link_port"],
-    "cluster/test_link.py": ["cluster.transport"],
+    "cluster/test_driver_engine.py": ["cluster.batches"],
+    "cluster/test_rendezvous.py": ["cluster.key", "cluster.link_port"],
+    "cluster/test_process_group.py": ["cluster.transport"],
     "cluster/test_failures.py": ["cluster.timeout"],
 }
 

@@ -15,7 +15,7 @@ from launcher.memory.grammars import Grammar, matcher_bytes
 from launcher.text.grammar.builder import GrammarBuilder
 from launcher.text.grammar.matcher import BYTE_VOCABULARY, BackgroundConsumer, TokenTables
 from launcher.text.grammar.vocabulary import Vocabulary
-from tests.engine.test_constraints import ask, holding
+from tests.engine.test_grammar_masks import ask, holding
 from tests.support.plans import run, tokens_of
 
 REPEATING = {"type": "array", "items": {"enum": ["abcdefg", 1]}, "minItems": 8, "maxItems": 8}

@@ -12,7 +12,7 @@ from mlx_lm.models.switch_layers import SwitchGLU, SwitchLinear, SwitchMLP
 from launcher.engine.backends.cuda.linear import speed_up_linears
 from launcher.engine.backends.cuda.moe_router import group, route
 from tests.support.cuda import device, error  # noqa: F401
-from tests.support.products import exact, launches, prepare  # noqa: F401
+from tests.support.matmul import exact, launches, prepare  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("launches")
 TOLERANCE = 0.015  # relative to float32, in norm

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.test_adapters import assert_answers_as_mlx_lm, write_adapter
+from tests.engine.test_lora import assert_answers_as_mlx_lm, write_adapter
 from tests.support.cuda import device  # noqa: F401
 from tests.support.plans import plan_for, with_kernels
 

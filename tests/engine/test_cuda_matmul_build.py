@@ -15,7 +15,7 @@ from launcher.engine.backends.cuda.kernel import Kernel
 from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.moe_router import route
 from tests.support.cuda import build
-from tests.support.products import FORMATS, prepare
+from tests.support.matmul import FORMATS, prepare
 
 GB10_SHARED_BYTES = 99 * 1024
 
