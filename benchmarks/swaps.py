@@ -48,6 +48,7 @@ def tight_plan(model: str) -> Plan:
     """The budget leaves an engine a third more than it needs."""
     settings = {f"models.{name}.name": model for name in NAMES}
     settings |= {"kv.max_context": CONTEXT, "server.queue_memory": "16MiB"}
+    settings |= {"server.grammar_memory": "16MiB"}
     ample = make_plan(settings, discover_config=False)
     assert ample.lineup
     needed = ample.fit.budget_bytes - ample.fit.spare_bytes(CONTEXT)

@@ -78,6 +78,7 @@ def test_an_unknown_name_or_a_path_gets_the_names_that_exist(both, tiny):
         chats = ("chat/completions", "responses", "messages", "messages/count_tokens")
         paths = ["/tokenize", "/detokenize", "/v1/completions", *(f"/v1/{each}" for each in chats)]
         prompts = [{"prompt": None} if "responses" in path else {} for path in paths]
+        prompts[0] = {"messages": None}
         answers = [both.post(path, **body | own) for path, own in zip(paths, prompts, strict=True)]
         answers += [
             both.get(f"/v1/models/{name}"),
