@@ -6,9 +6,9 @@ import signal
 from contextlib import suppress
 
 from launcher.checkpoint import fetch_models
-from launcher.engine.core.process_setup import trim_heap
 from launcher.engine.protocol.messages import Start
 from launcher.instances import hold_budget
+from launcher.ipc.heap import trim_heap
 from launcher.planning.plan import Plan
 from server.models.engine_client import EngineClient
 

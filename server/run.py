@@ -12,9 +12,9 @@ from functools import partial
 
 import uvicorn
 
-from launcher.engine.core.process_setup import return_freed_memory
 from launcher.errors import LaunchError, Problem, SettingsError
 from launcher.instances import hold_budget
+from launcher.ipc.heap import return_freed_memory
 from launcher.planning.plan import Plan
 from launcher.settings.schema import UNGUARDED
 from server.app import create_app

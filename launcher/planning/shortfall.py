@@ -69,7 +69,8 @@ def crowding_warnings(fit: MemoryEstimate) -> list[str]:
     if not hardware.compressible_bytes or needed <= unused:
         return []
     return [
-        f"{fit.model_spec.name} needs {format_size(needed)} and {format_size(unused)} is unused, so "
+        f"{fit.model_spec.name} needs {format_size(needed)} and {format_size(unused)} is "
+        "unused, so "
         "macOS will compress or swap other programs. Close some if the machine gets slow."
     ]
 

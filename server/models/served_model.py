@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import TypeVar
 
 from launcher.checkpoint import fetch_models
-from launcher.engine.core.process_setup import trim_heap
 from launcher.engine.model.unchanged import reading_unchanged
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.messages import Start
+from launcher.ipc.heap import trim_heap
 from launcher.ipc.parent import shun_pytorch
 from launcher.planning.plan import Plan
 from launcher.text.processor import Processor

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from launcher.engine.core.process_setup import trim_heap
+from launcher.ipc.heap import trim_heap
 from launcher.planning.memory_estimate import small_body_bytes
 from launcher.settings.sizes import KIB
 from server.api.common.errors import ApiError

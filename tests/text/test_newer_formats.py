@@ -54,7 +54,7 @@ def written(codec, *all_arguments):
 
 @every_family
 def test_the_templates_format_is_found(family, name):
-    assert family(name).dialect.tool_format is TOOL_FORMATS[name]
+    assert family(name).capabilities.tool_format is TOOL_FORMATS[name]
 
 
 @every_family

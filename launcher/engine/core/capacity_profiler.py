@@ -10,10 +10,10 @@ from launcher.engine.core.allocator import sync_device
 from launcher.engine.core.executor import Executor
 from launcher.engine.core.graph_capture import capture_graphs
 from launcher.engine.core.memory_profiler import profile_run
-from launcher.engine.core.process_setup import trim_heap
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor
 from launcher.hardware.gauge import Reading
+from launcher.ipc.heap import trim_heap
 from launcher.memory.costs import Costs
 from launcher.planning import ledger
 from launcher.planning.plan import Plan

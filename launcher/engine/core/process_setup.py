@@ -6,10 +6,8 @@ import sys
 from pathlib import Path
 
 from launcher.errors import LaunchError
+from launcher.ipc.heap import return_freed_memory
 from launcher.planning.plan import Plan
-
-_M_MMAP_THRESHOLD = -3
-_MMAP_FROM_BYTES = 64 * 1024
 
 
 def prepare_process(plan: Plan) -> None:
@@ -28,14 +26,3 @@ def prepare_process(plan: Plan) -> None:
         ctypes.CDLL(plan.hardware.openblas, ctypes.RTLD_GLOBAL)
     if plan.hardware.backend.mallocs_buffers:
         return_freed_memory()
-
-
-def return_freed_memory() -> None:
-    """glibc otherwise learns to keep freed blocks of up to 32 MiB, and they stay in the RSS."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _MMAP_FROM_BYTES)
-
-
-def trim_heap() -> None:
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        malloc_trim(0)

@@ -7,9 +7,9 @@ less than the floor is available.
 import mlx.core as mx
 
 from launcher.engine.core.allocator import sync_device
-from launcher.engine.core.process_setup import return_freed_memory
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
+from launcher.ipc.heap import return_freed_memory
 from launcher.ipc.parent import Parent
 from launcher.settings.sizes import MIB
 

@@ -58,14 +58,15 @@ class Capacity:
             f"Its cache would take {format_size(cache)}; kv.budget (--kv-cache-budget) allows "
             f"{format_size(self.kv_budget_bytes)}"
             if self.kv_budget_bytes and cache > self.kv_budget_bytes
-            else f"It would take {format_size(needed)}; requests have {format_size(self.available_bytes)} "
-            f"of the budget of {self.budget}"
+            else f"It would take {format_size(needed)}; requests have "
+            f"{format_size(self.available_bytes)} of the budget of {self.budget}"
         )
         message = (
             # Clients compact their history when they find the words of either opening.
-            f"prompt is too long: {total} tokens > {self.max_model_len} maximum. This server's maximum "
-            f"context length is {self.max_model_len} tokens (kv.max_context), but the request needs "
-            f"{total}: {prompt_tokens} in the prompt and {max_tokens or 1} for the answer. "
+            f"prompt is too long: {total} tokens > {self.max_model_len} maximum. This server's "
+            f"maximum context length is {self.max_model_len} tokens (kv.max_context), but the "
+            f"request needs {total}: {prompt_tokens} in the prompt and {max_tokens or 1} for the "
+            "answer. "
             f"{cause}. Shorten the prompt{', or lower max_tokens' if max_tokens else ''}."
         )
         return Failure("context_length_exceeded", message)

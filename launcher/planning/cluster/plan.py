@@ -197,7 +197,8 @@ def _shortfall(cluster: ClusterPlan, context: int | None) -> str | None:
     required = max(context or 0, promised) or first.fit.short_context
     if not faults and cluster.max_context < required:
         faults = [
-            f"{first.fit.model_spec.name} does not fit with one request of {required:,} tokens: the "
+            f"{first.fit.model_spec.name} does not fit with one request of {required:,} "
+            "tokens: the "
             f"nodes hold {cluster.max_context:,} together, and the tightest is "
             f"{name(cluster.limiting or 0)}."
         ]
