@@ -26,12 +26,20 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "linux: needs Linux, where the footprint on CPU is the RSS")
     if config.getoption("--as-mac"):
         script = Path(__file__).parent / "support/as_mac/sitecustomize.py"
         paths = filter(None, [str(script.parent), os.getenv("PYTHONPATH")])
         os.environ["PYTHONPATH"] = os.pathsep.join(paths)
         runpy.run_path(str(script))
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if marker := item.get_closest_marker("slow_unless"):
+            values = item.callspec.params.values()
+            if not any(value in marker.args for value in values if isinstance(value, str)):
+                item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

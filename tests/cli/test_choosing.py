@@ -13,6 +13,9 @@ from tests.support.commands import environment, launch
 from tests.support.models import write_config
 from tests.support.plans import plan_for
 
+pytestmark = pytest.mark.e2e
+
+
 # Synthetic: 17 billion parameters, in few layers.
 LARGE = {"hidden_size": 16384, "intermediate_size": 65536, "num_hidden_layers": 4, "head_dim": 128}
 LARGE |= {"num_attention_heads": 128, "num_key_value_heads": 128, "max_position_embeddings": 65536}

@@ -46,6 +46,7 @@ def test_explain_without_a_model_imports_no_mlx():
     assert not re.search(r"\| +(mlx|mlx_lm|transformers|huggingface_hub)$", imported, re.M)
 
 
+@pytest.mark.e2e
 def test_explain_prints_its_plan_when_it_exits_3_and_no_weight_is_read(tmp_path):
     write_config(folder := tmp_path / "[bold]big", hidden_size=8192, vocab_size=10**5)
     explained = launch("explain", "--model", folder, "--gpu-memory-utilization-gb", 1)
@@ -75,6 +76,7 @@ def test_one_clear_line(arguments, status, cause):
     assert cause in done.stderr
 
 
+@pytest.mark.e2e
 def test_a_missing_backend(no_backend, tiny, tmp_path):
     served = launch(env=no_backend)
     assert (served.returncode, served.stderr.count("\n")) == (1, 1)
@@ -88,6 +90,7 @@ def test_a_missing_backend(no_backend, tiny, tmp_path):
     assert "sizing was skipped" in lenient.stdout
 
 
+@pytest.mark.e2e
 def test_check_reports_every_problem(tiny, tmp_path):
     (tmp_path / "a,1.toml").write_text(
         'extends = "cuda"\nbatch.paralel = 2\nmemory.utilization = "9\\n::x"'
@@ -110,6 +113,7 @@ def test_check_reports_every_problem(tiny, tmp_path):
     assert [line.partition(",title")[0] for line in lines] == ["::error file=a%2C1.toml"] * 2
 
 
+@pytest.mark.e2e
 def test_profiles_are_listed_shown_and_saved(tmp_path):
     assert sum(each["fits"] for each in json.loads(launch("profiles", "--json").stdout)) == 1
     assert launch("profiles", "show", "gb10-122g").stdout.startswith("# gb10\n")
@@ -130,6 +134,7 @@ def test_profiles_are_listed_shown_and_saved(tmp_path):
     assert path.read_text() == before
 
 
+@pytest.mark.e2e
 def test_generate_and_the_python_example(tmp_path):
     parrot = write_parrot(tmp_path, ["<think>", "Hmm.", "</think>", "Paris."])
     assert launch("generate", "Capital?", "--model", parrot).stdout == "Paris.\n"

@@ -10,6 +10,9 @@ import pytest
 from launcher.cli.main import launch as command
 from tests.support.commands import ROOT, launch
 
+pytestmark = pytest.mark.e2e
+
+
 RELEASED = ROOT / "tests/released/0.1.0"
 SMALL = ("--prompt-tokens", 40, "--max-tokens", 6)
 RUNS = {

@@ -9,6 +9,9 @@ from launcher.instances import find_instances
 from tests.support.commands import environment, launch, serving
 from tests.support.plans import MACHINE
 
+pytestmark = pytest.mark.e2e
+
+
 TIGHT = "memory.budget_gib = 0.3\n"
 
 

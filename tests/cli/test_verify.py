@@ -15,6 +15,8 @@ from launcher.errors import LaunchError
 from tests.support.commands import environment, launch
 from tests.support.plans import engine_for
 
+pytestmark = pytest.mark.e2e
+
 
 def test_the_whole_report():
     done = launch("doctor", "--verify", "--json", env={"LAUNCH_MODEL__NAME": "nobody/nothing"})

@@ -14,6 +14,8 @@ from launcher.settings.sizes import GIB
 from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt
 from tests.support.plans import engine_for, run, tokens_of
 
+pytestmark = pytest.mark.e2e
+
 
 class Others:
     def __init__(self, runner):

@@ -5,10 +5,14 @@ import signal
 import time
 
 import psutil
+import pytest
 
 from launcher.engine.protocol.request import Request
 from tests.support.cluster import clustered, engines, write_cluster
 from tests.support.commands import eventually
+
+pytestmark = pytest.mark.e2e
+
 
 LONG = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 KEY = {"LAUNCH_CLUSTER__KEY": "a secret"}

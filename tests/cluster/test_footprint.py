@@ -11,7 +11,7 @@ from tests.support.cluster import clustered, write_cluster
 from tests.support.models import write_model
 from tests.support.plans import MACHINE, plan_for
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.slow]
 
 BUDGETS = (0.6, 0.4)
 SHAPE = {"num_hidden_layers": 44, "hidden_size": 512, "intermediate_size": 1536, "head_dim": 64}

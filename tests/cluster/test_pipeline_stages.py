@@ -44,6 +44,7 @@ def stages(plan, folder):
         yield ModelRunner(model, structure, backends_for(settings.fast))
 
 
+@pytest.mark.slow_unless("dense", "sliding", "mla", "moe", "hybrid")
 @pytest.mark.parametrize("case", CASES)
 def test_a_stage_for_each_layer_gives_the_whole_models_logits(tiny, tmp_path, case):
     family, changes = CASES[case]

@@ -257,6 +257,7 @@ def test_what_the_scheduler_counts_covers_every_node(
         assert together.count_cap(cap) < together.model_spec.cache_bytes(context, 64)
 
 
+@pytest.mark.e2e
 def test_explain_check_and_fit_take_the_whole_cluster(large, tmp_path):
     profile = write_cluster(
         tmp_path, large, MACS, "m-series", requires={"concurrency": 4, "context": 8192}

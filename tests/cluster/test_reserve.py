@@ -1,8 +1,12 @@
 """Memory that other programs take on a rank above 0."""
 
+import pytest
+
 from launcher.settings.sizes import GIB
 from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt
 from tests.support.cluster import engines, write_cluster
+
+pytestmark = pytest.mark.e2e
 
 
 def wait_until_accepting(lead, accepting):

@@ -40,6 +40,7 @@ def assert_answers_and_reuses(lead, model):
     assert lead.stats.running == 0
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("budgets", [(1, 2), (2, 1, 3)], ids=["two", "three"])
 @pytest.mark.parametrize("family", KINDS)
 def test_a_pipeline_with_uneven_shares(tiny, tmp_path, family, budgets):
@@ -48,6 +49,7 @@ def test_a_pipeline_with_uneven_shares(tiny, tmp_path, family, budgets):
         assert_answers_and_reuses(lead, model)
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("family", "ranks"), [("dense", 3), ("sinks", 2), ("moe", 2), ("hybrid", 3), ("mla", 2)]
 )
@@ -58,6 +60,7 @@ def test_a_tensor_split(tiny, tmp_path, family, ranks):
         assert_answers_and_reuses(lead, model)
 
 
+@pytest.mark.e2e
 @pytest.mark.skipif(not shutil.which("g++"), reason="mx.compile needs a compiler on CPU")
 def test_a_sum_inside_a_compiled_function_reaches_the_other_rank(tiny, tmp_path):
     shape = {"num_local_experts": 2, "num_experts_per_tok": 2, "shared_intermediate_size": 0}
@@ -98,6 +101,7 @@ def test_sampling_grammars_scoring_and_a_draft_model(tiny, tmp_path, family):
         assert logprobs[0] == pytest.approx(logprobs[1], abs=2e-4)
 
 
+@pytest.mark.cuda
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs the emulator")
 @pytest.mark.parametrize(("family", "split"), [("hybrid", "pipeline"), ("moe", "tensor")])
 def test_the_cuda_fast_paths(tiny, tmp_path, family, split):

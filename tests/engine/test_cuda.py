@@ -14,6 +14,8 @@ from tests.support.cuda import assert_same_distributions, device, error, steered
 from tests.support.models import BASE, FAMILIES, build_model
 from tests.support.plans import plan_for, run, start, with_kernels
 
+pytestmark = pytest.mark.cuda
+
 
 def runners(family, bits, fast, **changes):
     config = {**BASE, **FAMILIES[family], "head_dim": 64, "vocab_size": 64, **changes}

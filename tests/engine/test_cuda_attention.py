@@ -13,6 +13,9 @@ from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.memory.model_spec import FULL_ATTENTION, KVCacheGroup
 from tests.support.cuda import build, device, error, use_device  # noqa: F401
 
+pytestmark = pytest.mark.cuda
+
+
 HEADS = 2
 CASES = {
     "plain": {"group": 3, "size": 64},

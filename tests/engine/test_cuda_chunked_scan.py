@@ -11,6 +11,9 @@ from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.patches.ssm import Scan
 from tests.support.cuda import device, error  # noqa: F401
 
+pytestmark = pytest.mark.cuda
+
+
 KEY_HEADS = 1
 HEADS = 3
 TOLERANCE = 0.01  # for a lone token; over many, five roundings to bfloat16 give 0.004

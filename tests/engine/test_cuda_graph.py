@@ -20,6 +20,9 @@ from launcher.engine.backends.cuda.graph.tracing import trace
 from launcher.engine.backends.cuda.kernel import Kernel
 from tests.support.cuda import device, error  # noqa: F401
 
+pytestmark = pytest.mark.cuda
+
+
 COPY = Kernel(
     "replay/fused", ["x", "out"], ["count"], 256, "copy_bytes(out, x, count);"
 )  # stands for a matrix product, around which nothing can be fused

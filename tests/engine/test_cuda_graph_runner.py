@@ -35,6 +35,7 @@ def launches_while_answering(engine, model, requests, monkeypatch):
     return launched
 
 
+@pytest.mark.cuda
 def test_every_batch_size_is_ready_at_the_start(model, monkeypatch):
     engine, readback = started(model, {"batch.parallel": 5})
     assert readback.settings["fast.fused_blocks"]
@@ -42,6 +43,7 @@ def test_every_batch_size_is_ready_at_the_start(model, monkeypatch):
     assert len(set(launches_while_answering(engine, model, requests, monkeypatch))) == 5
 
 
+@pytest.mark.cuda
 def test_a_pass_that_is_set_up_ahead_of_its_tokens_gives_the_same_logits(model):
     engine, _ = started(model, {"batch.parallel": 6})
     runner, blocks = engine.executor.runner, engine.scheduler.blocks
@@ -61,6 +63,7 @@ def test_a_draft_and_its_check_are_replayed(model, monkeypatch):
     assert len(set(launches_while_answering(engine, model, requests, monkeypatch))) >= 3
 
 
+@pytest.mark.cuda
 def test_a_wrong_graph_is_found_at_the_start_and_never_answers(model, monkeypatch, caplog):
     monkeypatch.setitem(elementwise._FORMS, "Add", "{} - {}")
     engine, readback = started(model, {"batch.parallel": 1})
@@ -70,6 +73,7 @@ def test_a_wrong_graph_is_found_at_the_start_and_never_answers(model, monkeypatc
     assert not launches_while_answering(engine, model, requests, monkeypatch)
 
 
+@pytest.mark.cuda
 def test_the_hosts_values_reach_the_device_between_steps(model):
     replay = started(model, {"batch.parallel": 1})[0].executor.runner.graph_runner
     given = [np.arange(n, dtype=kind) for n, kind in ((5, "f4"), (99, "u2"), (10**6, "u4"))]

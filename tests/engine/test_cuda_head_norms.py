@@ -10,6 +10,8 @@ from tests.support.cuda import device, error  # noqa: F401
 from tests.support.matmul import exact, launches  # noqa: F401
 from tests.support.models import BASE, FAMILIES, build_model
 
+pytestmark = pytest.mark.cuda
+
 
 @pytest.mark.parametrize(("tokens", "kernels"), [(MAX_REPLAYED_TOKENS + 3, 3), (4, 0)])
 def test_a_long_pass_takes_one_launch_for_each_norm(tokens, kernels, launches):  # noqa: F811

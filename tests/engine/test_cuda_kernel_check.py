@@ -11,6 +11,9 @@ from launcher.reports.explain import explain, with_readings
 from tests.support.cuda import device  # noqa: F401
 from tests.support.plans import plan_for, run, start, with_kernels
 
+pytestmark = pytest.mark.cuda
+
+
 LINEAR, PAGED = "fast.linear_kernels", "fast.paged_attention"
 
 

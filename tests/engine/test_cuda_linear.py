@@ -15,7 +15,7 @@ from launcher.engine.backends.cuda.matmul import Matmul
 from tests.support.cuda import device, error  # noqa: F401
 from tests.support.matmul import FORMATS, exact, launches, prepare  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("launches")
+pytestmark = [pytest.mark.usefixtures("launches"), pytest.mark.cuda]
 TOLERANCE = 0.008  # relative to float32, in norm; bfloat16 keeps three digits
 
 

@@ -4,6 +4,8 @@ from tests.engine.test_lora import assert_answers_as_mlx_lm, write_adapter
 from tests.support.cuda import device  # noqa: F401
 from tests.support.plans import plan_for, with_kernels
 
+pytestmark = pytest.mark.cuda
+
 
 @pytest.mark.parametrize(
     ("family", "kind"), [("dense", "lora"), ("dense", "dora"), ("moe", "lora")]

@@ -17,6 +17,9 @@ from launcher.engine.backends.cuda.moe_router import route
 from tests.support.cuda import build
 from tests.support.matmul import FORMATS, prepare
 
+pytestmark = pytest.mark.cuda
+
+
 GB10_SHARED_BYTES = 99 * 1024
 
 

@@ -12,6 +12,9 @@ from launcher.engine.backends.cuda.matvec import matvec_tiling
 from tests.support.cuda import device, error, use_device  # noqa: F401
 from tests.support.matmul import exact, launches, prepare  # noqa: F401
 
+pytestmark = pytest.mark.cuda
+
+
 TOLERANCE = 0.003  # only the result is rounded
 
 

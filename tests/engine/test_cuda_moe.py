@@ -14,7 +14,7 @@ from launcher.engine.backends.cuda.moe_router import group, route
 from tests.support.cuda import device, error  # noqa: F401
 from tests.support.matmul import exact, launches, prepare  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("launches")
+pytestmark = [pytest.mark.usefixtures("launches"), pytest.mark.cuda]
 TOLERANCE = 0.015  # relative to float32, in norm
 FOUR_BITS = ("affine", 4, 32)
 WIDTH, EXPERTS = 64, 6

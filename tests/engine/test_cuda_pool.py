@@ -9,6 +9,8 @@ from launcher.engine.core.allocator import sync_device
 from launcher.hardware.nvidia import charged_bytes
 from launcher.settings.sizes import MIB
 
+pytestmark = pytest.mark.cuda
+
 
 @pytest.mark.skipif(not (mx.cuda.is_available() and mx.device_count(mx.gpu)), reason="needs CUDA")
 def test_freed_memory_goes_back_to_the_driver():

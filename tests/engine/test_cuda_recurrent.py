@@ -10,6 +10,9 @@ from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from tests.support.cuda import device, error  # noqa: F401
 from tests.support.models import BASE, FAMILIES, build_model
 
+pytestmark = pytest.mark.cuda
+
+
 MIXERS = {
     "hybrid": ("linear_attn", {"linear_num_value_heads": 4, "linear_key_head_dim": 64}),
     "mamba2": ("mixer", {}),

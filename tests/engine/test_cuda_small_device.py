@@ -12,6 +12,9 @@ from launcher.engine.backends.cuda.moe_router import group
 from tests.support.cuda import device, error, use_device  # noqa: F401
 from tests.support.matmul import FORMATS, exact, launches, prepare  # noqa: F401
 
+pytestmark = pytest.mark.cuda
+
+
 GB10 = {"multiprocessors": 48, "shared_kib": 100}
 FOUR_BITS = ("affine", 4, 64)
 

@@ -40,6 +40,7 @@ def blocks_in(folder):
     return sorted(folder.glob("prompt-blocks/*/*"))
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("family", "more", "reused"),
     [
@@ -66,6 +67,7 @@ def test_after_a_restart_a_prompt_hits_to_where_it_differs(tiny, tmp_path, famil
         assert_same(outputs, ask(cold, prompt), 1e-2 if "kv__bits" in more else 1e-4)
 
 
+@pytest.mark.cuda
 def test_the_cuda_stores_come_back_bit_for_bit(tiny, tmp_path):
     model = tiny("hybrid", dtype="bfloat16", bits=4, head_dim=64, vocab_size=64)
     plan = with_kernels(plan_for(model, on_disk(tmp_path)), compiled_decode=False)
@@ -126,6 +128,7 @@ def empty(path):
     path.write_bytes(b"")
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 @pytest.mark.parametrize(
     "damage", [cut, flip_a_bit, raise_the_version, take_anothers_contents, empty, Path.unlink]
@@ -152,6 +155,7 @@ def test_the_pages_before_a_damaged_one_are_still_used(tiny, tmp_path):
     assert_same(outputs, cold)
 
 
+@pytest.mark.e2e
 def test_an_entry_is_tied_to_the_weights_and_the_settings(tmp_path):
     model, folder = write_model(tmp_path / "model"), tmp_path / "cache"
 
@@ -175,6 +179,7 @@ def test_models_are_told_apart_where_all_files_have_the_same_times(tiny, tmp_pat
     assert [ask(engine, PROMPT[:100])[0].cached_tokens for engine in engines] == [0, 0, 96]
 
 
+@pytest.mark.e2e
 def test_an_entry_is_tied_to_the_adapter(tiny, tmp_path):
     adapter = tmp_path / "adapter"
     adapter.mkdir()

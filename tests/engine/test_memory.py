@@ -45,6 +45,7 @@ def scripted(plan, reading):
     return engine
 
 
+@pytest.mark.slow_unless("dense", "hybrid")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_reservations_cover_what_is_allocated_and_all_of_it_is_freed(tiny, family):
     overrides = {"batch.prefill_step": 64, "allocator.cache_limit": 0, "prompt_cache.limit": "1MiB"}

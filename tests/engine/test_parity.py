@@ -39,6 +39,7 @@ def assert_same(folder, request, outputs):
     assert [output.token.logprob for output in outputs] == pytest.approx(logprobs, abs=2e-4)
 
 
+@pytest.mark.slow_unless("dense", "sliding", "mla", "moe", "hybrid")
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_alone_and_while_rows_join_and_leave(tiny, family, overlap):

@@ -126,6 +126,7 @@ def test_a_long_row_beside_short_ones_takes_little_more_than_their_sum(tiny, kin
     assert 1 <= held / (shape.cache_bytes(2070, 1) + 7 * shape.cache_bytes(38, 1)) <= 1.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", [True, False])
 @pytest.mark.parametrize("rows", [1, 3])
 def test_no_step_copies_more_than_an_eighth_of_a_growing_row(tiny, copied, rows, padding):
@@ -168,6 +169,7 @@ def test_a_row_that_leaves_or_joins_does_not_copy_the_others_recurrent_state(tin
     assert moved == [3] and engine.stats().running == 8
 
 
+@pytest.mark.slow_unless("dense", "hybrid")
 @pytest.mark.parametrize("family", ["dense", "sinks", "mla", "sparse-mla", "hybrid", "mamba"])
 def test_answers_survive_gaps_and_moves(tiny, family):
     shapes = [(225, 45), (40, 6), (230, 40), (50, 12), (235, 40), (60, 30), (20, 9), (45, 20)]

@@ -288,6 +288,7 @@ def launches_in_a_step(tiny, **changes):
     return launches
 
 
+@pytest.mark.cuda
 @pytest.mark.skipif(sys.platform != "linux" or mx.cuda.is_available(), reason="needs the emulator")
 def test_each_fast_path_changes_what_is_launched(tiny, monkeypatch):
     cuda_emulator.install(monkeypatch.setattr)

@@ -1,7 +1,11 @@
 import socket
 
+import pytest
+
 from server.api.routes import GENERATING, QUERYING
 from tests.support.commands import launch, serving
+
+pytestmark = pytest.mark.e2e
 
 
 def test_the_key_guards_everything_but_health(tiny):

@@ -5,6 +5,9 @@ import pytest
 from tests.support.commands import serving
 from tests.support.sdk_samples import PAYLOAD
 
+pytestmark = pytest.mark.e2e
+
+
 SCREENSHOT = PAYLOAD.rstrip("=") * 2000  # 2.7 MB, so two are over server.max_body
 RULES = "Work with care → and say what you saw. " * 50
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}

@@ -9,6 +9,9 @@ from launcher.tuning.monitor import Monitor
 from tests.support.commands import serving
 from tests.support.plans import MACHINE
 
+pytestmark = pytest.mark.e2e
+
+
 CHAT = [{"role": "system", "content": "Be brief. " * 60}, {"role": "user", "content": "Hello"}]
 WIDE = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
 

@@ -18,6 +18,9 @@ from server.service import Service
 from tests.support.commands import eventually, serving
 from tests.support.plans import plan_for
 
+pytestmark = pytest.mark.e2e
+
+
 LONG = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
 SHORT = {"prompt": "b", "max_tokens": 3, "ignore_eos": True}
 

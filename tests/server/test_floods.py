@@ -12,7 +12,7 @@ from launcher.tuning.monitor import Monitor
 from tests.support.commands import eventually, serving
 from tests.support.plans import MACHINE
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.slow]
 
 VOCABULARY = 4200
 FIELDS = {f"p{n}": {"type": "string", "enum": ["a", "b"], "x": {"y": []}} for n in range(12)}

@@ -10,7 +10,7 @@ from launcher.tuning.monitor import Monitor
 from tests.support.commands import serving
 from tests.support.plans import MACHINE, plan_for
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.slow]
 
 WIDE = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
 CHANGES = {

@@ -152,6 +152,7 @@ def test_510_optional_properties_are_served(server):
     assert answer.json()["choices"][0]["message"]["content"].lstrip().startswith("{")
 
 
+@pytest.mark.e2e
 @pytest.mark.linux
 def test_a_small_budget_holds_against_a_runaway_schema_and_serves_an_ordinary_one(tiny):
     with (

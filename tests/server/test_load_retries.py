@@ -45,6 +45,7 @@ def test_tries_are_counted_however_long_each_load_takes(engines, monkeypatch):
     assert not remaining
 
 
+@pytest.mark.e2e
 def test_requests_outlive_an_engine_that_dies_during_their_models_load(tiny, tmp_path):
     config = tmp_path / "models.toml"
     config.write_text("".join(f'[models.{name}]\nname = "{tiny()}"\n' for name in "ab"))
@@ -57,6 +58,7 @@ def test_requests_outlive_an_engine_that_dies_during_their_models_load(tiny, tmp
         assert server.metric("model_failures_total") == 0
 
 
+@pytest.mark.e2e
 def test_a_changed_folder_ends_a_restart_and_the_waiting_client_is_told(tiny, tmp_path):
     model = shutil.copytree(tiny(), tmp_path / "model")
     with serving(model) as server:

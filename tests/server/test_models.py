@@ -13,6 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.commands import ROOT, environment, eventually, launch, serving
 
+pytestmark = pytest.mark.e2e
+
+
 SHORT = {"prompt": "b", "max_tokens": 3, "ignore_eos": True}
 LONG = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Hello"}]

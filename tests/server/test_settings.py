@@ -11,6 +11,9 @@ import pytest
 from tests.server.test_grammar_checker import ask, optional
 from tests.support.commands import eventually, launch, serving
 
+pytestmark = pytest.mark.e2e
+
+
 SHORT = {"prompt": "a", "max_tokens": 1}
 HOST = "127.0.0.2" if sys.platform == "linux" else "127.0.0.1"  # macOS has one loopback address
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"

@@ -13,6 +13,9 @@ from launcher import make_plan
 from launcher.settings.sizes import GIB
 from tests.support.commands import LAUNCH, environment, eventually, launch, serving
 
+pytestmark = pytest.mark.e2e
+
+
 LONG = {"max_tokens": 30_000, "ignore_eos": True}
 
 

@@ -26,6 +26,9 @@ from tests.support.commands import LAUNCH, environment, launch, serving
 from tests.support.models import write_parrot
 from tests.support.plans import plan_for
 
+pytestmark = pytest.mark.e2e
+
+
 SMALL = ("--prompt-tokens", "40", "--max-tokens", "6")
 
 
