@@ -24,7 +24,7 @@ pytestmark = pytest.mark.cuda
 
 
 COPY = Kernel(
-    "replay/fused", ["x", "out"], ["count"], 256, "copy_bytes(out, x, count);"
+    "graph/fused", ["x", "out"], ["count"], 256, "copy_bytes(out, x, count);"
 )  # stands for a matrix product, around which nothing can be fused
 
 
@@ -254,7 +254,7 @@ def test_a_long_chain_is_cut():
 
 def test_state_is_written_in_place_and_a_step_feeds_the_next():
     body = "*(int*)out = **(int**)table += *(int*)x;"
-    add = Kernel("replay/fused", ["x", "table", "out"], [], 1, body)
+    add = Kernel("graph/fused", ["x", "table", "out"], [], 1, body)
     (state,) = pin([mx.zeros(64, mx.int32)])
     replay = GraphCache(lambda x, table: add([x, table], [(1,)], [mx.int32], [], (1, 1, 1))[0])
     table, results = np.array([state.address]), [mx.array([0])]

@@ -39,4 +39,4 @@ def _kernel(form: Format, source: str) -> Kernel:
     body = f"""expand<{form.struct}, {_THREADS}>((char*)codes, (char*)scales, (char*)zeros,
         (uint4*)out, runs, [=](unsigned i) {{ return {source}; }});"""
     arrays = ["given", "codes", "scales", "zeros", "out"]
-    return Kernel("formats expansion", arrays, ["runs"], _THREADS, body)
+    return Kernel("formats dequantize", arrays, ["runs"], _THREADS, body)

@@ -15,7 +15,7 @@ _TOKENS_IN_ONE_BLOCK = 64
 
 @dataclass(frozen=True)
 class ExpertGroups:
-    """`choices` sorted into batches of one expert each, laid out as routing.cuh says."""
+    """`choices` sorted into batches of one expert each, laid out as moe_router.cuh says."""
 
     choices: mx.array
     table: mx.array
@@ -77,7 +77,7 @@ def _table_size(choices: int, experts: int) -> tuple[int, int]:
 @cache
 def _group_kernel(experts: int) -> Kernel:
     body = f"group_by_expert<{experts}>((unsigned*)choices, count, rows, capacity, (int*)table);"
-    return Kernel("routing", ["choices", "table"], ["count", "rows", "capacity"], 1024, body)
+    return Kernel("moe_router", ["choices", "table"], ["count", "rows", "capacity"], 1024, body)
 
 
 @cache
@@ -91,11 +91,11 @@ def _route_kernel(dtype: mx.Dtype, experts: int, chosen: int) -> Kernel:
             (unsigned*)choices, tokens * {chosen}, rows, capacity, (int*)table);"""
     arrays = ["logits", "choices", "scores", "table"]
     scalars = ["tokens", "renormalized", "rows", "capacity"]
-    return Kernel("routing", arrays, scalars, 32 * _WARPS, body)
+    return Kernel("moe_router", arrays, scalars, 32 * _WARPS, body)
 
 
 @cache
 def _sum_kernel(dtype: mx.Dtype, chosen: int, width: int) -> Kernel:
     body = f"""weighted_sum<{is_bf16(dtype)}, {chosen}, {width}>(
         (uint4*)results, (half_bits*)scores, (uint4*)out, tokens);"""
-    return Kernel("routing", ["results", "scores", "out"], ["tokens"], 256, body)
+    return Kernel("moe_router", ["results", "scores", "out"], ["tokens"], 256, body)

@@ -184,4 +184,4 @@ def _kernel(loops: tuple[str, ...], pointers: int, threads: int) -> Kernel:
     for n, source in enumerate(loops):
         body += f"\nif (row < rows{n}) {{\n{source}\nreturn;\n}}\nrow -= rows{n};"
     names = [f"p{n}" for n in range(pointers)], [f"rows{n}" for n in range(len(loops))]
-    return Kernel("replay/fused", *names, threads, body, early=True)
+    return Kernel("graph/fused", *names, threads, body, early=True)

@@ -19,7 +19,7 @@ _LOCATED_AT_ONCE, _COPY_THREADS = 64, 256
 
 _NAMES = [f"a{n}" for n in range(_LOCATED_AT_ONCE)]
 _LOCATE = Kernel(
-    "replay/fused",
+    "graph/fused",
     [*_NAMES, "out"],
     [],
     1,
@@ -27,7 +27,7 @@ _LOCATE = Kernel(
 )
 _ADDRESS = "(void*)((unsigned long long)high << 32 | unsigned(low))"
 _WRITE, _READ = (
-    Kernel("replay/fused", ["given", "out"], ["low", "high", "count"], _COPY_THREADS, body)
+    Kernel("graph/fused", ["given", "out"], ["low", "high", "count"], _COPY_THREADS, body)
     for body in (f"copy_bytes({_ADDRESS}, given, count);", f"copy_bytes(out, {_ADDRESS}, count);")
 )
 
