@@ -23,7 +23,7 @@ def interfaces(monkeypatch):
         for name, address in addresses.items()
     }
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: table)
-    monkeypatch.setattr(process_group.os, "environ", {})
+    monkeypatch.setattr(process_group, "os", SimpleNamespace(environ={}))
 
 
 def test_nccl_takes_the_interface_of_this_nodes_address_unless_the_user_chose(tmp_path):

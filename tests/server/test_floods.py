@@ -16,24 +16,14 @@ pytestmark = [pytest.mark.linux, pytest.mark.slow]
 
 VOCABULARY = 4200
 FIELDS = {f"p{n}": {"type": "string", "enum": ["a", "b"], "x": {"y": []}} for n in range(12)}
-TOOLS = [
-    {"type": "function", "function": {"name": f"f{n}", "parameters": {"properties": FIELDS}}}
-    for n in range(80)
-]
-# Like a model whose large vocabulary makes tools short: the prompt shows little of each.
-TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool.function.name }}"
-    "{{ tool.function.description }}{{ tool.function.parameters.properties | first }}{% endfor %}"
-    "{% for message in messages %}{{ message.content }}"
-    "{% for tool_call in message.tool_calls or [] %}{% set tool_call = tool_call.function %}"
-    '<tool_call>{"name": "{{ tool_call.name }}", "arguments": {{ tool_call.arguments | tojson }}}'
-    "</tool_call>{% endfor %}{% endfor %}"
-)
+# A large schema is held while its request waits, and takes none of the context.
+SCHEMA = {"properties": {f"f{n}": {"properties": FIELDS} for n in range(80)}}
+FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
 HELLO = [{"role": "user", "content": "Hello"}]
 BIASES = dict.fromkeys(range(4096), 0.5)
 FLOODS = {
     "bodies": (2400, "completions", {"prompt": "a", "padding": "x" * 60_000}),
-    "tools": (256, "chat/completions", {"messages": HELLO, "tools": TOOLS}),
+    "schemas": (256, "chat/completions", {"messages": HELLO, "response_format": FORMAT}),
     "biases": (8, "completions", {"prompt": [1] * 2000, "n": 128, "logit_bias": BIASES}),
     "ids": (4, "completions", {"prompt": [[300] * 4000] * 128}),
     "emoji": (
@@ -50,7 +40,6 @@ def small(tiny):
     model = tiny(vocab_size=VOCABULARY)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (4096, most))  # importing mlx-lm leaves 2,048
-    (model / "chat_template.jinja").write_text(TEMPLATE)
     with serving(model, "--gpu-memory-utilization-gb", 0.35, "--parallel", 1) as server:
         assert server.post("/v1/chat/completions", messages=HELLO, max_tokens=2).status_code == 200
         yield server
@@ -86,7 +75,8 @@ def test_a_flood_stays_within_its_ledger_lines_and_the_server_recovers(small, na
         statuses = asyncio.run(flood(small.http.base_url.port, *FLOODS[name]))
         peak = monitor.take().footprint_bytes
     assert peak <= 0.35 * GIB
-    assert peak - before <= ledger["request queue"] + ledger["request intake"]
+    lines = ["request queue", "request intake", *["grammar checker"] * (name == "schemas")]
+    assert peak - before <= sum(ledger[line] for line in lines)
     refusals = {"ids": {413}, "emoji": {400}, "objects": {400}}
     assert statuses.keys() == refusals.get(name, {200, 429})
     eventually(lambda: small.metric("queue_bytes") == 0)
