@@ -1,4 +1,4 @@
-"""The routes."""
+"""The Starlette application: its routes and middleware."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -23,7 +23,7 @@ from server.api.common.encoding import json_response
 from server.api.common.errors import RETRY_SECONDS, ApiError
 from server.api.routes import GENERATING, QUERYING
 from server.api.tokenizer import describe_tokenizer
-from server.http.middleware import Record, RequireKey, SendErrors
+from server.http.middleware import RecordRequests, RequireKey, SendErrors
 from server.http.origins import CheckHostAndOrigin, origin_regex
 from server.models.registry import ModelRegistry
 from server.models.served_model import ServedModel
@@ -34,7 +34,10 @@ from server.status import describe
 
 @dataclass
 class _Endpoint:
-    """It sends its own reply, so that a request stays charged until its last byte has gone."""
+    """An ASGI endpoint whose handler sends the response itself.
+
+    That keeps a request's memory reserved until its last byte has been sent.
+    """
 
     handle: Callable[[Request, ResponseSender], Awaitable[None]]
 
@@ -43,12 +46,20 @@ class _Endpoint:
 
 
 def create_app(service: Service, plan: Plan) -> Starlette:
+    """Build the application, with the access checks that the plan's settings ask for."""
     settings = plan.settings.server
-    handlers = {path: partial(service.generate, kind) for path, kind in GENERATING.items()}
-    handlers |= {path: partial(service.query, kind) for path, kind in QUERYING.items()}
-    routes = [Route(path, _Endpoint(each), methods=["POST"]) for path, each in handlers.items()]
-    routes += _reports(service, plan)
-    middleware = [Middleware(Record, service.metrics), Middleware(CheckHostAndOrigin, settings)]
+    handlers = {
+        path: partial(service.generate, body_type) for path, body_type in GENERATING.items()
+    }
+    handlers |= {path: partial(service.query, body_type) for path, body_type in QUERYING.items()}
+    routes = [
+        Route(path, _Endpoint(handler), methods=["POST"]) for path, handler in handlers.items()
+    ]
+    routes += _get_routes(service, plan)
+    middleware = [
+        Middleware(RecordRequests, service.metrics),
+        Middleware(CheckHostAndOrigin, settings),
+    ]
     if settings.cors_origins:
         cors = Middleware(
             CORSMiddleware,
@@ -64,7 +75,7 @@ def create_app(service: Service, plan: Plan) -> Starlette:
 
     async def on_wrong_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
-        hint = _right_route(request.scope["path"], routes)
+        hint = _suggest_route(request.scope["path"], routes)
         raise ApiError(error.status_code, "no_such_route", f"{error.detail}. {hint}")
 
     return Starlette(
@@ -72,8 +83,10 @@ def create_app(service: Service, plan: Plan) -> Starlette:
     )
 
 
-def _reports(service: Service, plan: Plan) -> list[Route]:
-    created, plan_document = int(time.time()), explain(plan)
+def _get_routes(service: Service, plan: Plan) -> list[Route]:
+    """Return the GET routes: the models, the plan, status, health and metrics."""
+    created = int(time.time())
+    plan_document = explain(plan)
 
     def card(model: ServedModel) -> dict[str, Any]:
         context = model.context
@@ -89,8 +102,8 @@ def _reports(service: Service, plan: Plan) -> list[Route]:
 
     async def tokenizer_info(request: Request) -> Response:
         service.check_available()
-        chosen = service.models.pick(request.query_params.get("model", ""))
-        return json_response(describe_tokenizer(chosen.processor))
+        served_model = service.models.pick(request.query_params.get("model", ""))
+        return json_response(describe_tokenizer(served_model.processor))
 
     async def running_plan(_: Request) -> Response:
         return json_response(_as_running(plan_document, service.models))
@@ -102,7 +115,8 @@ def _reports(service: Service, plan: Plan) -> list[Route]:
         absent = service.models.default.engine_client.absent
         response = json_response({"status": service.state} | ({"detail": absent} if absent else {}))
         if service.state != "ok":
-            response.status_code, response.headers["Retry-After"] = 503, str(RETRY_SECONDS)
+            response.status_code = 503
+            response.headers["Retry-After"] = str(RETRY_SECONDS)
         return response
 
     async def metrics(_: Request) -> Response:
@@ -120,29 +134,40 @@ def _reports(service: Service, plan: Plan) -> list[Route]:
 
 
 def _as_running(document: dict[str, Any], models: ModelRegistry) -> dict[str, Any]:
-    def read_back(part: dict[str, Any], model: ServedModel) -> dict[str, Any]:
-        if not (read := model.engine_client.engine_info):
-            return part
-        return with_readings(part, read.settings, read.environment, read.measured, read.warnings)
+    """Return `explain`'s document with the values that the running engines applied or measured."""
+
+    def read_back(model_document: dict[str, Any], model: ServedModel) -> dict[str, Any]:
+        if not (engine_info := model.engine_client.engine_info):
+            return model_document
+        return with_readings(
+            model_document,
+            engine_info.settings,
+            engine_info.environment,
+            engine_info.measured,
+            engine_info.warnings,
+        )
 
     document = read_back(document, models.default)
     if not (sharing := document["sharing"]):
         return document
-    parts = document["models"].items()
+    model_documents = document["models"].items()
     return document | {
-        "models": {name: read_back(part, models.find(name)) for name, part in parts},
+        "models": {
+            name: read_back(model_document, models.find(name))
+            for name, model_document in model_documents
+        },
         "sharing": sharing | {"ledger": with_measurements(sharing["ledger"], models.measured)},
     }
 
 
-def _right_route(path: str, routes: list[Route]) -> str:
-    """Most wrong paths come of a base URL with one /v1 too many or too few."""
+def _suggest_route(path: str, routes: list[Route]) -> str:
+    """Name the route that was probably meant. A base URL often has one /v1 too many or too few."""
     known = {
         route.path: f"{'POST' if 'POST' in (route.methods or ()) else 'GET'} {route.path}"
         for route in routes
         if not route.param_convertors
     }
-    endings = [each for each in known if path.endswith(each.removeprefix("/v1"))]
-    if near := endings or get_close_matches(path[:80], known, n=1, cutoff=0.8):
-        return f"Did you mean {known[max(near, key=len)]}?"
+    endings = [known_path for known_path in known if path.endswith(known_path.removeprefix("/v1"))]
+    if candidates := endings or get_close_matches(path[:80], known, n=1, cutoff=0.8):
+        return f"Did you mean {known[max(candidates, key=len)]}?"
     return f"The routes are {', '.join(known.values())}."

@@ -17,7 +17,7 @@ from server.models.registry import ModelRegistry
 from server.models.served_model import ServedModel
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300)
-_GAUGES = {  # with their fields in Stats
+_GAUGES = {  # by name: the help text, and the field of EngineStats
     "mlx_active_bytes": ("MLX buffers in use.", "active_bytes"),
     "mlx_cached_bytes": ("Freed buffers that MLX keeps.", "cached_bytes"),
     "mlx_peak_bytes": ("The peak of the buffers in use.", "peak_bytes"),
@@ -47,26 +47,30 @@ Series = TypeVar("Series", Counter, Histogram)
 
 
 class Metrics(Collector):
+    """The server's counters and histograms, and the gauges that are read at each scrape."""
+
     def __init__(
         self,
         plan: Plan,
         models: ModelRegistry,
-        allowance: QueueMemory,
+        queue_memory: QueueMemory,
         read_footprint: Callable[[], int],
     ) -> None:
         self._read_footprint = read_footprint
-        self._budget_bytes, self._models, self._allowance = plan.budget.bytes, models, allowance
+        self._budget_bytes = plan.budget.bytes
+        self._models = models
+        self._queue_memory = queue_memory
         self._labels = ["model"] if plan.lineup else []
         self.registry = registry = CollectorRegistry()
         registry.register(self)
 
-        def histogram(name: str, text: str) -> Histogram:
+        def histogram(name: str, help_text: str) -> Histogram:
             return Histogram(
-                name, text, self._labels, "launch", buckets=_SECONDS, registry=registry
+                name, help_text, self._labels, "launch", buckets=_SECONDS, registry=registry
             )
 
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(name, text, [*self._labels, *labels], "launch", registry=registry)
+        def counter(name: str, help_text: str, *labels: str) -> Counter:
+            return Counter(name, help_text, [*self._labels, *labels], "launch", registry=registry)
 
         self.first_token = histogram(
             "time_to_first_token_seconds", "From intake to the first token."
@@ -78,35 +82,45 @@ class Metrics(Collector):
             "requests", "Requests by status; 499 is a client that left.", "status"
         )
         self.refusals = counter("refusals", "Requests that got an error, by its code.", "code")
-        for model in models:  # a series that first appears above zero loses that much of its rate
+        for model in models:  # start at zero, or Prometheus would miss the first increase
             for latencies in (self.first_token, self.inter_token):
                 self.of(model, latencies)
             for tokens in (self.prompt_tokens, self.completion_tokens):
                 self.of(model, tokens)
 
     def of(self, model: ServedModel | None, metric: Series, *labels: str) -> Series:
+        """Return the series of `metric` for this model and these further labels."""
         values = [*self._values(model), *labels]
         return metric.labels(*values) if values else metric
 
     def collect(self) -> Iterator[Metric]:
-        for name, text, value in (
+        """Yield the values that come from the engines' latest statistics."""
+        for name, help_text, value in (
             ("budget_bytes", "The budget.", self._budget_bytes),
             (
                 "footprint_bytes",
                 "All that our processes take from the pool.",
                 self._read_footprint(),
             ),
-            ("queue_bytes", "What requests hold outside the caches.", self._allowance.used_bytes),
+            (
+                "queue_bytes",
+                "What requests hold outside the caches.",
+                self._queue_memory.used_bytes,
+            ),
         ):
-            yield GaugeMetricFamily(f"launch_{name}", text, value)
+            yield GaugeMetricFamily(f"launch_{name}", help_text, value)
         gauge = partial(self._family, GaugeMetricFamily)
         counter = partial(self._family, CounterMetricFamily)
-        for name, (text, field) in _GAUGES.items():
-            yield gauge(name, text, partial(_stat, field))
-        yield gauge("waiting_requests", "Requests in the queue.", lambda m: m.engine_client.waiting)
-        for name, text in _COUNTS.items():
-            yield counter(name, text, partial(_count, name))
-        yield counter("engine_restarts", "Engine restarts.", lambda m: m.engine_client.restarts)
+        for name, (help_text, field) in _GAUGES.items():
+            yield gauge(name, help_text, partial(_stat, field))
+        yield gauge(
+            "waiting_requests", "Requests in the queue.", lambda model: model.engine_client.waiting
+        )
+        for name, help_text in _COUNTS.items():
+            yield counter(name, help_text, partial(_count, name))
+        yield counter(
+            "engine_restarts", "Engine restarts.", lambda model: model.engine_client.restarts
+        )
         clears = CounterMetricFamily(
             "launch_cache_clears", "Buffer cache clears.", labels=[*self._labels, "cause"]
         )
@@ -116,24 +130,34 @@ class Metrics(Collector):
                     [*self._values(model), cause], model.engine_client.stats.clears[cause]
                 )
         yield clears
-        gauge, counter = partial(gauge, named=True), partial(counter, named=True)
-        yield gauge("model_loaded", "1 while its engine is ready.", lambda m: m.engine_client.ready)
-        yield gauge("model_share_bytes", "Its part of the budget.", lambda m: m.plan.budget.bytes)
+        gauge = partial(gauge, named=True)
+        counter = partial(counter, named=True)
+        yield gauge(
+            "model_loaded", "1 while its engine is ready.", lambda model: model.engine_client.ready
+        )
+        yield gauge(
+            "model_share_bytes", "Its part of the budget.", lambda model: model.plan.budget.bytes
+        )
         yield gauge(
             "model_footprint_bytes", "What it uses of that.", partial(_stat, "footprint_bytes")
         )
-        yield counter("model_loads", "Engines that became ready.", lambda m: m.engine_client.loads)
-        yield counter("model_failures", "Times that it could not be kept up.", lambda m: m.failures)
+        yield counter(
+            "model_loads", "Engines that became ready.", lambda model: model.engine_client.loads
+        )
+        yield counter(
+            "model_failures", "Times that it could not be kept up.", lambda model: model.failures
+        )
 
     def _family(
         self,
         kind: type[GaugeMetricFamily] | type[CounterMetricFamily],
         name: str,
-        text: str,
+        help_text: str,
         read: Callable[[ServedModel], float],
         named: bool = False,
     ) -> Metric:
-        family = kind(f"launch_{name}", text, labels=["model"] if named else self._labels)
+        """Return a metric with one value for each model. `named` labels even a single model."""
+        family = kind(f"launch_{name}", help_text, labels=["model"] if named else self._labels)
         for model in self._models:
             family.add_metric([model.name] if named else self._values(model), read(model))
         return family

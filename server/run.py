@@ -22,6 +22,7 @@ from server.http.connections import Connection
 from server.service import Service
 
 BACKLOG = 4096
+_OPEN_FILES = 10_240
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none is reset
 _LAST_WRITE_SECONDS = 2  # for the errors that end unfinished requests
 
@@ -29,24 +30,32 @@ log = logging.getLogger("launcher")
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server without its signal handlers, since `_on_signals` drains first."""
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()
 
 
 def serve(plan: Plan) -> None:
+    """Serve the plan until a signal ends the server, or until no model can be served."""
     plan.check_runs()
     return_freed_memory()
     with _bind(plan) as listener, hold_budget(plan, listener.getsockname()[1]):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):  # macOS starts with 256, and each client takes one
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (min(most, 10240) if most > 0 else 10240, most)
-            )
+        _raise_open_file_limit()
         asyncio.run(_run(plan, listener))
 
 
+def _raise_open_file_limit() -> None:
+    """Allow a descriptor for every connection. macOS starts a process with only 256."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft_limit = min(hard_limit, _OPEN_FILES) if hard_limit > 0 else _OPEN_FILES
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft_limit, hard_limit))
+
+
 async def _run(plan: Plan, listener: socket.socket) -> None:
-    service, settings = Service(plan), plan.settings.server
+    service = Service(plan)
+    settings = plan.settings.server
     config = uvicorn.Config(
         create_app(service, plan),
         log_config=None,
@@ -57,7 +66,8 @@ async def _run(plan: Plan, listener: socket.socket) -> None:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_LAST_WRITE_SECONDS + 2,
     )
-    server, stop = _Server(config), asyncio.Event()
+    server = _Server(config)
+    stop = asyncio.Event()
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     _on_signals(service, stop)
@@ -92,6 +102,7 @@ async def _run(plan: Plan, listener: socket.socket) -> None:
 
 
 async def _drain(server: uvicorn.Server, stop: asyncio.Event, seconds: float) -> None:
+    """Wait for the signal to stop, and then up to `seconds` for accepted requests to finish."""
     await stop.wait()
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
@@ -100,18 +111,21 @@ async def _drain(server: uvicorn.Server, stop: asyncio.Event, seconds: float) ->
 
 
 def _on_signals(service: Service, stop: asyncio.Event) -> None:
-    def handle(number: int) -> None:
+    """Start draining at the first SIGINT or SIGTERM, and exit at the second."""
+
+    def handle(signal_number: int) -> None:
         if stop.is_set():
-            os._exit(128 + number)  # the engine ends when its socket closes
+            os._exit(128 + signal_number)  # the engine ends when its socket closes
         log.info("Finishing the accepted requests. Signal again to stop at once.")
         service.draining = True
         stop.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, handle, number)
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signal_number, handle, signal_number)
 
 
 def _bind(plan: Plan) -> socket.socket:
+    """Open the listening socket before any model loads, so that a busy port fails at once."""
     settings = plan.settings.server
     if settings.is_unguarded:
         message = f"{settings.host} {UNGUARDED}"
@@ -122,9 +136,11 @@ def _bind(plan: Plan) -> socket.socket:
             (settings.host, settings.port), family=family, backlog=BACKLOG
         )
     except OSError as error:
-        busy = error.errno == errno.EADDRINUSE
-        cause = "the port is already in use" if busy else str(error.strerror).partition(" (")[0]
-        fix = "Choose another with --port" if busy else "Check --host and --port"
+        is_in_use = error.errno == errno.EADDRINUSE
+        cause = (
+            "the port is already in use" if is_in_use else str(error.strerror).partition(" (")[0]
+        )
+        fix = "Choose another with --port" if is_in_use else "Check --host and --port"
         raise LaunchError(
             f"Cannot listen on {settings.host}:{settings.port}: {cause}. {fix}."
         ) from None

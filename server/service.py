@@ -1,4 +1,4 @@
-"""What stands behind the routes: it takes a request in, charges it and has it answered."""
+"""The handlers behind the POST routes: receive a request, reserve its memory and run it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,35 +36,40 @@ T = TypeVar("T")
 
 
 class Service:
-    """Half of server.queue_memory is for connections, and half for what their requests hold."""
+    """Holds the server's models and limits.
+
+    Half of server.queue_memory is for connections, and half for what their requests hold.
+    """
 
     def __init__(self, plan: Plan) -> None:
-        server = plan.settings.server
-        half = (server.queue_memory or 0) // 2
+        settings = plan.settings.server
+        half_queue_bytes = (settings.queue_memory or 0) // 2
         self.models = ModelManager(plan, plan.lineup) if plan.lineup else SingleModelRegistry(plan)
         self.draining = False
         self._shares_host_memory = plan.hardware.shared
-        connections = min(max(half // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS)
-        self.connection_limiter = ConnectionLimiter(connections, server.upload_timeout)
-        context = max(m.plan.fit.context_limit for m in self.models if m.plan.model)
-        self._allowance = QueueMemory(half + QUEUE_BYTES_PER_TOKEN * context)
-        self.grammar_checker = GrammarChecker(server.grammar_memory or 0)
-        self.metrics = Metrics(plan, self.models, self._allowance, lambda: self.footprint_bytes)
-        self._max_body_bytes = server.max_body or 0
-        self._intake = InputProcessor(self._max_body_bytes, server.upload_timeout)
+        connections = min(
+            max(half_queue_bytes // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS
+        )
+        self.connection_limiter = ConnectionLimiter(connections, settings.upload_timeout)
+        context = max(model.plan.fit.context_limit for model in self.models if model.plan.model)
+        self._queue_memory = QueueMemory(half_queue_bytes + QUEUE_BYTES_PER_TOKEN * context)
+        self.grammar_checker = GrammarChecker(settings.grammar_memory or 0)
+        self.metrics = Metrics(plan, self.models, self._queue_memory, lambda: self.footprint_bytes)
+        self._max_body_bytes = settings.max_body or 0
+        self._input_processor = InputProcessor(self._max_body_bytes, settings.upload_timeout)
         # Some connections always stay free of waiting requests, for /health and for refusals.
         names = [model.name for model in self.models]
         self._connection_shares = QueueShares(connections * 7 // 8, names)
-        self._memory_shares = QueueShares(self._allowance.admissible_bytes, names)
+        self._memory_shares = QueueShares(self._queue_memory.admissible_bytes, names)
 
     @property
     def state(self) -> str:
-        """It is "ok" only when a request would be served."""
+        """What /health reports. It is "ok" only when a request would be served."""
         return "draining" if self.draining else self.models.state
 
     @property
     def queue_bytes(self) -> int:
-        return self._allowance.used_bytes
+        return self._queue_memory.used_bytes
 
     @property
     def footprint_bytes(self) -> int:
@@ -72,62 +77,71 @@ class Service:
         return self.models.footprint_bytes + checker_bytes
 
     def check_available(self) -> None:
+        """Raise a 503 while the server is starting, stopping or missing a rank of its cluster."""
         if absent := self.models.default.engine_client.absent:
             raise ApiError(503, "unavailable", f"{absent} Try again.")
         if not self.models.started or self.draining:
             raise ApiError(503, "unavailable", f"The server is {self.state}. Try again.")
 
     async def generate(
-        self, kind: type[GenerationBody], request: Request, reply: ResponseSender
+        self, body_type: type[GenerationBody], request: Request, sender: ResponseSender
     ) -> None:
-        def prepare(data: bytes) -> tuple[ServedModel, PreparedRequest, int, dict[str, str]]:
-            body = parse(kind, data, self._limits)
-            model = self._route(request, body.model)
-            job = PreparedRequest.of(body, model.processor, model.capacity)
-            params = {field: body.param(field) for field in ("tools", "output_schema")}
-            return model, job, job.bytes, params
+        """Handle a request for completions, in the protocol that `body_type` belongs to."""
 
-        with self._charge(request) as charge:
-            model, job, size, params = await self._take_in(request, charge, prepare, queued=True)
+        def prepare(data: bytes) -> tuple[ServedModel, PreparedRequest, int, dict[str, str]]:
+            body = parse(body_type, data, self._limits)
+            model = self._route(request, body.model)
+            prepared = PreparedRequest.of(body, model.processor, model.capacity)
+            params = {field: body.param(field) for field in ("tools", "output_schema")}
+            return model, prepared, prepared.bytes, params
+
+        with self._reserve(request) as reservation:
+            model, prepared, size_bytes, params = await self._receive_and_prepare(
+                request, reservation, prepare, queued=True
+            )
             model.check_serves()
-            _check_queue(model, job.choices)
-            with self._admit(model, charge, size):
+            _check_queue(model, prepared.choices)
+            with self._admit(model, reservation, size_bytes):
                 try:
-                    job = await self._with_grammars(job, request)
+                    prepared = await self._with_grammars(prepared, request)
                 except BadPrompt as error:
                     raise invalid(str(error), params[error.field]) from None
                 model.check_serves()  # again, since the check of a grammar may have taken seconds
-                _check_queue(model, job.choices)
-                generation = OutputProcessor(job, model, self.metrics, charge)
-                writer = job.writer(WriterContext(model.name, model.processor, charge, job.stream))
-                await reply.answer(generation, writer, job.stream)
+                _check_queue(model, prepared.choices)
+                output_processor = OutputProcessor(prepared, model, self.metrics, reservation)
+                writer = prepared.writer(
+                    WriterContext(model.name, model.processor, reservation, prepared.stream)
+                )
+                await sender.answer(output_processor, writer, prepared.stream)
 
-    async def query(self, kind: type[QueryBody], request: Request, reply: ResponseSender) -> None:
-        """Answer what needs only the tokenizer."""
+    async def query(
+        self, body_type: type[QueryBody], request: Request, sender: ResponseSender
+    ) -> None:
+        """Handle a request that needs only the tokenizer, such as counting tokens."""
 
         def prepare(data: bytes) -> Raw:
-            body = parse(kind, data, self._limits)
+            body = parse(body_type, data, self._limits)
             model = self._route(request, body.model)
             return Raw.of(body.answer(model.processor, model.context))
 
-        with self._charge(request) as charge:
-            answer = await self._take_in(request, charge, prepare, queued=False)
-            with self._admit(request.scope["model"], charge, len(answer.data)):
-                await reply.json(answer)
+        with self._reserve(request) as reservation:
+            result = await self._receive_and_prepare(request, reservation, prepare, queued=False)
+            with self._admit(request.scope["model"], reservation, len(result.data)):
+                await sender.json(result)
 
-    async def _with_grammars(self, job: PreparedRequest, request: Request) -> PreparedRequest:
-        """Return the job with a checked grammar in place of each prompt's description of one."""
+    async def _with_grammars(self, prepared: PreparedRequest, request: Request) -> PreparedRequest:
+        """Return the request with a checked grammar in place of each prompt's GrammarSpec."""
         prompts = []
-        for prompt in job.prompts:
+        for prompt in prepared.prompts:
             if spec := prompt.grammar_spec:
                 grammar = await self.grammar_checker.build(spec, request.is_disconnected)
                 prompt = replace(prompt, grammar_spec=None, grammar=grammar)
             prompts.append(prompt)
-        return replace(job, prompts=prompts)
+        return replace(prepared, prompts=prompts)
 
     @property
     def _limits(self) -> BodyLimits:
-        """A body names its model, so it is parsed within the longest context of any."""
+        """The limits for parsing a body. Its model is not known yet, so the longest applies."""
         return BodyLimits(max(model.context for model in self.models), self._max_body_bytes)
 
     def _route(self, request: Request, name: str) -> ServedModel:
@@ -135,33 +149,41 @@ class Service:
         return model
 
     @contextmanager
-    def _charge(self, request: Request) -> Iterator[Reservation]:
-        charge = Reservation(self._allowance)
+    def _reserve(self, request: Request) -> Iterator[Reservation]:
+        """Open a request's reservation, and release it once the engine has dropped the request."""
+        reservation = Reservation(self._queue_memory)
         try:
-            yield charge
+            yield reservation
         finally:
-            charge.close_spools()
-            if charge.bytes:
+            reservation.close_spools()
+            if reservation.bytes:
                 model = request.scope.get("model", self.models.default)
-                model.engine_client.when_caught_up(charge.release)
+                model.engine_client.when_caught_up(reservation.release)
 
-    async def _take_in(
-        self, request: Request, charge: Reservation, prepare: Callable[[bytes], T], queued: bool
+    async def _receive_and_prepare(
+        self,
+        request: Request,
+        reservation: Reservation,
+        prepare: Callable[[bytes], T],
+        queued: bool,
     ) -> T:
         self.check_available()
-        body = await self._intake.receive(request, charge)
+        body = await self._input_processor.receive(request, reservation)
         if queued:  # so that no body is parsed while every queue is full
             _check_queue(max(self.models, key=lambda model: model.free_places), 1)
-        return await self._intake.run(body, prepare)
+        return await self._input_processor.run(body, prepare)
 
     @contextmanager
-    def _admit(self, model: ServedModel, charge: Reservation, size: int) -> Iterator[None]:
-        """Give a request one of its model's connections and `size` of its memory, or refuse it."""
-        most = self._allowance.admissible_bytes
-        if size > most:
+    def _admit(
+        self, model: ServedModel, reservation: Reservation, size_bytes: int
+    ) -> Iterator[None]:
+        """Give a request a connection and memory from its model's share, or refuse it."""
+        max_bytes = self._queue_memory.admissible_bytes
+        if size_bytes > max_bytes:
             message = (
-                f"The request would hold {format_size(size)} while it waits, and one may hold "
-                f"{format_size(most)}. Send fewer prompts or choices, or raise server.queue_memory."
+                f"The request would hold {format_size(size_bytes)} while it waits, and one may "
+                f"hold {format_size(max_bytes)}. Send fewer prompts or choices, or raise "
+                "server.queue_memory."
             )
             raise ApiError(413, "body_too_large", message)
         if not self._connection_shares.has_room(model.name, 1):
@@ -170,17 +192,21 @@ class Service:
                 "server.queue_memory allows more connections."
             )
             raise ApiError(429, "queue_full", message)
-        if not (self._memory_shares.has_room(model.name, size) and charge.add_within(size, most)):
+        if not (
+            self._memory_shares.has_room(model.name, size_bytes)
+            and reservation.add_within(size_bytes, max_bytes)
+        ):
             message = "The queue's memory is full (server.queue_memory). Try again."
             raise ApiError(429, "queue_full", message)
         with (
             self._connection_shares.hold(model.name, 1),
-            self._memory_shares.hold(model.name, size),
+            self._memory_shares.hold(model.name, size_bytes),
         ):
             yield
 
 
 def _check_queue(model: ServedModel, choices: int) -> None:
+    """Raise a 400 if so many choices can never be queued, and a 429 if they cannot be now."""
     limit = f"batch.parallel + batch.max_queue = {model.places}"
     if choices > model.places:
         raise invalid(f"{choices} choices are more than {limit}. Ask for fewer.", "n")

@@ -21,10 +21,11 @@ from server.http.request_memory import PIECE_BYTES
 
 CONNECTION_BYTES = 64 * KIB  # its objects and tasks, its headers, and one read or write
 MAX_CONNECTIONS = 2048
-MAX_HEADER_BYTES, MAX_HEADERS = 16 * KIB, 100
+MAX_HEADER_BYTES = 16 * KIB
+MAX_HEADERS = 100
 HEADER_SECONDS = 10  # for a request's headers, and for a new connection's first byte
 IDLE_SECONDS = 5  # a client that was silent this long gives its place to one that waits
-MIN_IDLE_SECONDS = 0.5  # the same, once many have had to give way
+MIN_IDLE_SECONDS = 0.5  # IDLE_SECONDS shrinks to this while many clients wait
 MIN_BODY_BYTES_PER_SECOND = 4 * KIB  # a slower upload counts as silent for the time that it loses
 _PATIENCE_DECAY = 0.9  # for each client that has to give way
 
@@ -32,18 +33,25 @@ _BUFFER = memoryview(bytearray(PIECE_BYTES))  # one loop reads for all, and pars
 
 
 class ConnectionLimiter:
+    """Accepts clients while fewer than `limit` connections are open.
+
+    `unread_seconds` is how long a client may leave a response unread before it is dropped.
+    """
+
     def __init__(self, limit: int, unread_seconds: float) -> None:
-        self.limit, self.unread_seconds = limit, unread_seconds
+        self.limit = limit
+        self.unread_seconds = unread_seconds
         self._open: set[Connection] = set()
-        self._left = asyncio.Event()
+        self._place_freed = asyncio.Event()
         self._patience_seconds: float = IDLE_SECONDS
 
     @property
     def crowded(self) -> bool:
+        """Whether so few places are left that connections are no longer kept alive."""
         return len(self._open) > self.limit * 7 // 8
 
     async def admit(self, listener: socket.socket, connect: Callable[[], "Connection"]) -> None:
-        """Accepts clients until it is cancelled."""
+        """Accept clients until this task is cancelled."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
         while True:
@@ -61,7 +69,7 @@ class ConnectionLimiter:
 
     def leave(self, connection: "Connection") -> None:
         self._open.discard(connection)
-        self._left.set()
+        self._place_freed.set()
 
     def drop_all(self) -> None:
         for connection in list(self._open):
@@ -81,18 +89,21 @@ class ConnectionLimiter:
                 idlest.transport.abort()
                 shorter = self._patience_seconds * _PATIENCE_DECAY
                 self._patience_seconds = max(shorter, MIN_IDLE_SECONDS)
-            self._left.clear()
+            self._place_freed.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._left.wait(), 0.25)
+                await asyncio.wait_for(self._place_freed.wait(), 0.25)
 
 
 class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
-    def __init__(self, gate: ConnectionLimiter, **options: Any) -> None:
+    """uvicorn's HTTP protocol, with bounds on its buffers and headers, and with deadlines."""
+
+    def __init__(self, limiter: ConnectionLimiter, **options: Any) -> None:
         super().__init__(**options)
-        self._gate, self._heard = gate, time.monotonic()
+        self._limiter = limiter
+        self._last_activity = time.monotonic()
         self._header_bytes = 0
         self._pipelined = False
-        self._unread: asyncio.TimerHandle | None = None
+        self._unread_timer: asyncio.TimerHandle | None = None
         self._deadline: asyncio.TimerHandle | None = None  # while no request is being served
 
     def idle_seconds(self) -> float:
@@ -101,31 +112,35 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
         Only a body's bytes count as activity, so trickling anything else keeps no place. An unread
         generation keeps its place until `unread_seconds`: those never take all of the places.
         """
-        if self._answering and (not self.flow.write_paused or "generation" in self.cycle.scope):
+        if self._is_responding and (
+            not self.flow.write_paused or "output_processor" in self.cycle.scope
+        ):
             return 0
-        return time.monotonic() - self._heard
+        return time.monotonic() - self._last_activity
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(PIECE_BYTES)
-        self._gate.enter(self)
+        self._limiter.enter(self)
         self._set_deadline(HEADER_SECONDS, transport.abort)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._stop_waiting()
+        self._cancel_unread_timer()
         self._clear_deadline()
-        self._gate.leave(self)
+        self._limiter.leave(self)
 
     def pause_writing(self) -> None:
-        """Or a client that never reads would keep its place and its charge for ever."""
+        """Start the deadline for reading. Without it, a client could hold its memory for ever."""
         super().pause_writing()
-        self._heard = time.monotonic()
-        self._unread = self.loop.call_later(self._gate.unread_seconds, self.transport.abort)
+        self._last_activity = time.monotonic()
+        self._unread_timer = self.loop.call_later(
+            self._limiter.unread_seconds, self.transport.abort
+        )
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._stop_waiting()
+        self._cancel_unread_timer()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _BUFFER
@@ -139,11 +154,12 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
             self._refuse_headers()
 
     def on_message_begin(self) -> None:
-        """A request that comes before the last was answered is dropped, as RFC 9112 allows."""
-        if self._answering:
-            self._pipelined, self.cycle.keep_alive = True, False
+        """Start the headers' deadline, or drop a pipelined request, as RFC 9112 allows."""
+        if self._is_responding:
+            self._pipelined = True
+            self.cycle.keep_alive = False
         else:
-            self._heard = time.monotonic()
+            self._last_activity = time.monotonic()
             self._set_deadline(HEADER_SECONDS, self._refuse_slow_headers)
         super().on_message_begin()
 
@@ -160,38 +176,40 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
-        if self._reading:
+        if self._is_receiving_body:
             earned_seconds = len(body) / MIN_BODY_BYTES_PER_SECOND
-            self._heard = min(self._heard + earned_seconds, time.monotonic())
+            self._last_activity = min(self._last_activity + earned_seconds, time.monotonic())
             super().on_body(body)
             self.flow.pause_reading()  # until the application asks for more
 
     def on_message_complete(self) -> None:
         self._header_bytes = 0
-        if self._reading:
+        if self._is_receiving_body:
             super().on_message_complete()
-            if self._gate.crowded and not self.cycle.response_started:
+            if self._limiter.crowded and not self.cycle.response_started:
                 self.cycle.keep_alive = False
-        elif self._gate.crowded and not self._answering:  # it was refused before its body came
+        elif (
+            self._limiter.crowded and not self._is_responding
+        ):  # it was refused before its body came
             self.transport.close()
 
     def on_response_complete(self) -> None:
-        self._heard = time.monotonic()
+        self._last_activity = time.monotonic()
         # Any byte cancels uvicorn's own timer, even a blank line or the rest of a refused body.
         self._set_deadline(self.timeout_keep_alive, self.transport.abort)
         super().on_response_complete()
 
     @property
-    def _reading(self) -> bool:
+    def _is_receiving_body(self) -> bool:
         return bool(self.cycle and self.cycle.more_body and not self.cycle.response_complete)
 
     @property
-    def _answering(self) -> bool:
+    def _is_responding(self) -> bool:
         return bool(self.cycle and not self.cycle.more_body and not self.cycle.response_complete)
 
-    def _stop_waiting(self) -> None:
-        if self._unread:
-            self._unread.cancel()
+    def _cancel_unread_timer(self) -> None:
+        if self._unread_timer:
+            self._unread_timer.cancel()
 
     def _set_deadline(self, seconds: float, on_expiry: Callable[[], None]) -> None:
         self._clear_deadline()

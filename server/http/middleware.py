@@ -1,4 +1,4 @@
-"""What every request passes through: a log line with no prompt, errors as JSON, the key check."""
+"""ASGI middleware: the API key check, errors as JSON, and each request's log line and metrics."""
 
 import hashlib
 import hmac
@@ -29,33 +29,41 @@ async def send_error(error: ApiError, scope: Scope, receive: Receive, send: Send
 
 
 class RequireKey:
+    """Answers 401 to a request without the API key, on every route but /health."""
+
     def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
+        self._app = app
+        self._digest = hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        given = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
-        if scope["path"] != "/health" and not any(map(self._matches, given)):
+        offered_keys = [
+            headers.get(b"x-api-key", b""),
+            token if scheme.lower() == b"bearer" else b"",
+        ]
+        if scope["path"] != "/health" and not any(map(self._matches, offered_keys)):
             message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
             raise ApiError(401, "invalid_api_key", message)
         await self._app(scope, receive, send)
 
     def _matches(self, key: bytes) -> bool:
-        # Digests are of one length, so the comparison does not even leak the key's.
+        # All digests have the same length, so the comparison does not leak the key's length.
         return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
 
 
 @dataclass
 class SendErrors:
+    """Turns an exception into a JSON error, unless the response has already started."""
+
     app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun = False
+        response_started = False
 
         async def note_start(message: Message) -> None:
-            nonlocal begun
-            begun = True
+            nonlocal response_started
+            response_started = True
             await send(message)
 
         try:
@@ -63,21 +71,24 @@ class SendErrors:
         except ClientDisconnect:
             return
         except Exception as cause:
-            # Without its traceback, so that the request's memory is free while this is sent.
+            # Drop the traceback, so that the request's memory is free while the error is sent.
             error = scope["error"] = ApiError.wrap(cause).with_traceback(None)
-        if not begun:
+        if not response_started:
             await send_error(error, scope, receive, send)
 
 
 @dataclass
-class Record:
+class RecordRequests:
+    """Logs and counts each request. The log line never holds a prompt or a completion."""
+
     app: ASGIApp
     metrics: Metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in ("/health", "/metrics", "/v1/status"):
             return await self.app(scope, receive, send)
-        status, began = CLIENT_LEFT, time.monotonic()
+        status = CLIENT_LEFT
+        began = time.monotonic()
 
         async def note_status(message: Message) -> None:
             nonlocal status
@@ -90,14 +101,16 @@ class Record:
             self._record(scope, status, time.monotonic() - began)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
-        details, error = "", scope.get("error")
-        metrics, model = self.metrics, scope.get("model")
-        if generation := scope.pop("generation", None):
-            status = status if generation.done or error else CLIENT_LEFT
-            usage = generation.usage
+        details = ""
+        error = scope.get("error")
+        metrics = self.metrics
+        model = scope.get("model")
+        if output_processor := scope.pop("output_processor", None):
+            status = status if output_processor.done or error else CLIENT_LEFT
+            usage = output_processor.usage
             details = f" prompt={usage.prompt} completion={usage.answer} cached={usage.cached}"
-            if generation.first_token_seconds:
-                details += f" first_token={generation.first_token_seconds:.3f}s"
+            if output_processor.first_token_seconds:
+                details += f" first_token={output_processor.first_token_seconds:.3f}s"
                 metrics.of(model, metrics.prompt_tokens).inc(usage.prompt)
                 metrics.of(model, metrics.completion_tokens).inc(usage.answer)
         if error:

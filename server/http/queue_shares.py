@@ -19,8 +19,8 @@ class QueueShares:
         """
         free = self._capacity - sum(self._used.values())
         if self._used[model_name]:
-            others = (used for name, used in self._used.items() if name != model_name)
-            free -= sum(max(self._kept - used, 0) for used in others)
+            used_by_others = (used for name, used in self._used.items() if name != model_name)
+            free -= sum(max(self._kept - used, 0) for used in used_by_others)
         return amount <= free
 
     @contextmanager

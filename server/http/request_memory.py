@@ -1,4 +1,4 @@
-"""The memory that requests may hold outside the engine's caches, and what each has taken of it."""
+"""Counting the memory that requests hold outside the engine's caches."""
 
 import sys
 from collections.abc import Iterator
@@ -17,12 +17,14 @@ _FREE_BYTES = 512  # a spool's first bytes are part of what its choice was charg
 
 @dataclass
 class QueueMemory:
+    """The memory that all requests may hold together, and how much of it they use."""
+
     limit_bytes: int
     used_bytes: int = 0
 
     @property
     def admissible_bytes(self) -> int:
-        """The rest is kept for the answers of requests that are running."""
+        """How much new requests may fill. The rest is for the outputs of running requests."""
         return self.limit_bytes * 7 // 8
 
     @property
@@ -31,18 +33,20 @@ class QueueMemory:
 
 
 class Reservation:
-    """One request's part of the allowance."""
+    """The part of the queue's memory that one request holds."""
 
-    def __init__(self, allowance: QueueMemory) -> None:
-        self.allowance, self.bytes = allowance, 0
+    def __init__(self, queue_memory: QueueMemory) -> None:
+        self.queue_memory = queue_memory
+        self.bytes = 0
         self.spools: set[Spool] = set()
 
     def add(self, size: int) -> None:
         self.bytes += size
-        self.allowance.used_bytes += size
+        self.queue_memory.used_bytes += size
 
     def add_within(self, size: int, ceiling_bytes: int) -> bool:
-        if fits := self.allowance.used_bytes + size <= ceiling_bytes:
+        """Reserve `size` more bytes, unless all requests would then pass `ceiling_bytes`."""
+        if fits := self.queue_memory.used_bytes + size <= ceiling_bytes:
             self.add(size)
         return fits
 
@@ -55,17 +59,18 @@ class Reservation:
 
 
 class Spool:
-    """Bytes that stay in memory while half of the allowance is free, and else wait on disk."""
+    """A byte buffer that moves to a temporary file once half of the queue's memory is in use."""
 
-    def __init__(self, charge: Reservation) -> None:
-        self.size = self._charged = 0
-        self._charge, self._memory = charge, bytearray()
+    def __init__(self, reservation: Reservation) -> None:
+        self.size = self._charged_bytes = 0
+        self._reservation = reservation
+        self._memory = bytearray()
         self._file: IO[bytes] | None = None
-        charge.spools.add(self)
+        reservation.spools.add(self)
 
     def write(self, data: bytes) -> None:
         self.size += len(data)
-        if not self._file and self._grow():
+        if not self._file and self._reserve_growth():
             self._memory += data
             return
         with _disk_errors():
@@ -92,40 +97,49 @@ class Spool:
             yield from iter(partial(self._file.read, PIECE_BYTES), b"")
 
     def close(self) -> None:
-        self._charge.spools.discard(self)
+        self._reservation.spools.discard(self)
         self._free()
         if self._file:
             with suppress(OSError):  # it flushes what nobody will read
                 self._file.close()
 
-    def _grow(self) -> bool:
-        more = max(self.size * 9 // 8 - _FREE_BYTES - self._charged, 0)  # a bytearray's own margin
-        if more and not self._charge.add_within(more, self._charge.allowance.limit_bytes // 2):
+    def _reserve_growth(self) -> bool:
+        """Reserve memory for the buffer's present size, and return whether there was room."""
+        extra_bytes = max(
+            self.size * 9 // 8 - _FREE_BYTES - self._charged_bytes, 0
+        )  # a bytearray's own margin
+        if extra_bytes and not self._reservation.add_within(
+            extra_bytes, self._reservation.queue_memory.limit_bytes // 2
+        ):
             return False
-        self._charged += more
+        self._charged_bytes += extra_bytes
         return True
 
     def _free(self) -> None:
-        self._charge.add(-self._charged)
-        self._memory, self._charged = bytearray(), 0
+        self._reservation.add(-self._charged_bytes)
+        self._memory = bytearray()
+        self._charged_bytes = 0
 
 
 def size_of(value: object) -> int:
-    """The memory of plain data, with all that it holds."""
-    total, seen, pending = 0, set(), [value]
+    """Return the memory that plain data takes, including everything that it refers to."""
+    total = 0
+    seen = set()
+    pending = [value]
     while pending:
-        if id(each := pending.pop()) in seen:
+        item = pending.pop()
+        if id(item) in seen:
             continue
-        seen.add(id(each))
-        total += sys.getsizeof(each)
-        if isinstance(each, dict):
-            pending += [*each, *each.values()]
-        elif isinstance(each, list | tuple | set | frozenset):
-            pending += each
-        elif isinstance(each, partial):
-            pending += [each.args, each.keywords]
-        elif is_dataclass(each) and not isinstance(each, type):
-            pending += [getattr(each, field.name) for field in fields(each)]
+        seen.add(id(item))
+        total += sys.getsizeof(item)
+        if isinstance(item, dict):
+            pending += [*item, *item.values()]
+        elif isinstance(item, list | tuple | set | frozenset):
+            pending += item
+        elif isinstance(item, partial):
+            pending += [item.args, item.keywords]
+        elif is_dataclass(item) and not isinstance(item, type):
+            pending += [getattr(item, field.name) for field in fields(item)]
     return total
 
 

@@ -1,7 +1,10 @@
-"""Which models are loaded, and whose turn it is. It has no clock and starts no process.
+"""The policy for loading and unloading models. It reads no clock and starts no process.
 
-A model holds its share from the order to load until its engine has ended, and the shares that are
-held never pass the room.
+A model holds its share of the budget from the decision to load it until its engine has exited. The
+shares that are held never add up to more than the room for models.
+
+A *turn* is the time for which a newly loaded model keeps accepting requests although another model
+is waiting for its memory. It prevents thrashing.
 """
 
 import math
@@ -9,10 +12,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-TURN_LOADS = 2  # a turn lasts this many times its load, so loading takes a third of the time
+TURN_LOADS = 2  # a turn lasts this many load times, so at most a third of all time is loading
 LEAST_TURN_SECONDS = 1.0
 LINGER_SECONDS = 0.5  # within its turn, a model waits this long for a client's next request
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 5, 300
+FIRST_RETRY_SECONDS = 5
+LAST_RETRY_SECONDS = 300
 
 # A closed model finishes the requests that it has admitted, and new ones wait.
 State = Literal["unloaded", "loading", "open", "closed", "stopping"]
@@ -20,15 +24,15 @@ State = Literal["unloaded", "loading", "open", "closed", "stopping"]
 
 @dataclass(eq=False)
 class ModelState:
-    """One model, as the policy sees it."""
+    """What the policy knows about one model."""
 
     name: str
     share_bytes: int
     pinned: bool = False
     idle_timeout: float | None = None
     state: State = "unloaded"
-    admitted: int = 0
-    waiting_since: float | None = None
+    admitted: int = 0  # requests that were handed to its engine
+    waiting_since: float | None = None  # since when requests have waited for its turn
     last_used: float = 0
     load_began: float = 0
     load_seconds: float = math.inf  # of its latest load
@@ -37,6 +41,7 @@ class ModelState:
     retry_seconds: float = FIRST_RETRY_SECONDS
 
     def note_requests(self, admitted: int, waiting: int, now: float) -> None:
+        """Record how many of its requests are in the engine, and how many wait for its turn."""
         if admitted or self.admitted:
             self.last_used = now
         self.admitted = admitted
@@ -46,16 +51,29 @@ class ModelState:
             self.waiting_since = now
 
     def note_ready(self, now: float) -> None:
-        """The quicker of two loads sets the turn, or one slow load would be waited for thrice."""
-        self.state, self.last_used, self.retry_seconds = "open", now, FIRST_RETRY_SECONDS
-        before, self.load_seconds = self.load_seconds, now - self.load_began
-        self.turn_ends = now + max(TURN_LOADS * min(before, self.load_seconds), LEAST_TURN_SECONDS)
+        """Open the model after a load, and start its turn.
+
+        The faster of the last two loads sets the turn's length. Otherwise one slow load would also
+        make the other models wait through a long turn.
+        """
+        self.state = "open"
+        self.last_used = now
+        self.retry_seconds = FIRST_RETRY_SECONDS
+        previous = self.load_seconds
+        self.load_seconds = now - self.load_began
+        self.turn_ends = now + max(
+            TURN_LOADS * min(previous, self.load_seconds), LEAST_TURN_SECONDS
+        )
 
     def note_ended(self) -> None:
-        self.state, self.turn_ends = "unloaded", math.inf
+        self.state = "unloaded"
+        self.turn_ends = math.inf
 
     def note_failure(self, now: float) -> None:
-        """It rests, or each request for a broken model would push a sound one out."""
+        """Back off exponentially after a failed load.
+
+        Otherwise every request for this model would evict a working one.
+        """
         self.retry_at = now + self.retry_seconds
         self.retry_seconds = min(2 * self.retry_seconds, LAST_RETRY_SECONDS)
 
@@ -64,72 +82,79 @@ class ModelState:
         return self.state in ("open", "closed") and not self.admitted
 
     def may_leave(self, now: float) -> bool:
-        lingered = self.idle and now >= self.last_used + LINGER_SECONDS
-        return self.state == "closed" or now >= self.turn_ends or lingered
+        """Return whether it may be evicted: it is closed, its turn is over, or it has idled."""
+        has_lingered = self.idle and now >= self.last_used + LINGER_SECONDS
+        return self.state == "closed" or now >= self.turn_ends or has_lingered
 
     def has_timed_out(self, now: float) -> bool:
+        """Return whether it has had no request for its `idle_timeout`."""
         unused = self.idle and self.waiting_since is None
         return unused and now >= self.last_used + (self.idle_timeout or math.inf)
 
 
-def decide(seats: Sequence[ModelState], room_bytes: int, now: float) -> list[ModelState]:
-    """Move the seats on, and return those whose state has changed."""
-    before = [seat.state for seat in seats]
-    for seat in seats:
-        if seat.has_timed_out(now):
-            seat.state = "stopping"
-    leaving = set(_make_room(seats, room_bytes, now))
-    for seat in seats:
-        if seat in leaving:
-            seat.state = "closed" if seat.admitted else "stopping"
-        elif seat.state == "closed":
-            seat.state = "open"
-    return [seat for seat, state in zip(seats, before, strict=True) if seat.state != state]
+def decide(models: Sequence[ModelState], room_bytes: int, now: float) -> list[ModelState]:
+    """Update every model's state, and return the models whose state changed."""
+    previous = [model.state for model in models]
+    for model in models:
+        if model.has_timed_out(now):
+            model.state = "stopping"
+    leaving = set(_make_room(models, room_bytes, now))
+    for model in models:
+        if model in leaving:
+            model.state = "closed" if model.admitted else "stopping"
+        elif model.state == "closed":
+            model.state = "open"
+    return [model for model, state in zip(models, previous, strict=True) if model.state != state]
 
 
-def _make_room(seats: Sequence[ModelState], room_bytes: int, now: float) -> Iterator[ModelState]:
-    """Start the loads that fit, and yield the models that must leave for the others.
+def _make_room(models: Sequence[ModelState], room_bytes: int, now: float) -> Iterator[ModelState]:
+    """Start the loads that fit, and yield the models to evict for those that do not.
 
-    Models are served in the order in which they began to wait. One passes an earlier one only
-    into memory that is free now, and that the earlier one will not need.
+    Models load in the order in which they began to wait. A later model overtakes an earlier one
+    only into memory that is free now and that the earlier one will not need.
     """
-    for seat in seats:
-        if seat.pinned and seat.state == "unloaded" and now >= seat.retry_at:
-            seat.state, seat.load_began = "loading", now
-    room_bytes -= _total([seat for seat in seats if seat.pinned])
-    seats = [seat for seat in seats if not seat.pinned]
-    staying = [seat for seat in seats if seat.state not in ("unloaded", "stopping")]
-    staying.sort(key=lambda seat: _leaving_order(seat, now))
-    free_now = room_bytes - _total([seat for seat in seats if seat.state != "unloaded"])
-    free_later = room_bytes - _total(staying)
-    waiting = [s for s in seats if s.waiting_since is not None and s not in staying]
-    for seat in sorted(waiting, key=lambda seat: seat.waiting_since or 0):
-        if now < seat.retry_at or seat.share_bytes > free_later + _total(staying):
+    for model in models:
+        if model.pinned and model.state == "unloaded" and now >= model.retry_at:
+            model.state = "loading"
+            model.load_began = now
+    room_bytes -= _total_share([model for model in models if model.pinned])
+    models = [model for model in models if not model.pinned]
+    staying = [model for model in models if model.state not in ("unloaded", "stopping")]
+    staying.sort(key=lambda model: _leaving_order(model, now))
+    free_now = room_bytes - _total_share([model for model in models if model.state != "unloaded"])
+    free_later = room_bytes - _total_share(staying)
+    waiting = [
+        model for model in models if model.waiting_since is not None and model not in staying
+    ]
+    for model in sorted(waiting, key=lambda model: model.waiting_since or 0):
+        if now < model.retry_at or model.share_bytes > free_later + _total_share(staying):
             continue
-        victims = _first_that_free(staying, seat.share_bytes - free_later)
-        staying = [each for each in staying if each not in victims]
-        free_later += _total(victims) - seat.share_bytes
-        if not victims and seat.state == "unloaded" and seat.share_bytes <= free_now:
-            seat.state, seat.load_began = "loading", now
-            free_now -= seat.share_bytes
-        elif all(each.may_leave(now) for each in victims):
+        victims = _choose_victims(staying, model.share_bytes - free_later)
+        staying = [other for other in staying if other not in victims]
+        free_later += _total_share(victims) - model.share_bytes
+        if not victims and model.state == "unloaded" and model.share_bytes <= free_now:
+            model.state = "loading"
+            model.load_began = now
+            free_now -= model.share_bytes
+        elif all(other.may_leave(now) for other in victims):
             yield from victims
 
 
-def _leaving_order(seat: ModelState, now: float) -> tuple[bool, bool, bool, float]:
-    at_once = seat.idle and seat.may_leave(now)
-    since = seat.last_used if seat.idle else seat.turn_ends
-    return not at_once, seat.state != "closed", not seat.idle, since
+def _leaving_order(model: ModelState, now: float) -> tuple[bool, bool, bool, float]:
+    """Rank a model for eviction: idle past its turn, closed, idle, busy; then the oldest."""
+    can_leave_now = model.idle and model.may_leave(now)
+    since = model.last_used if model.idle else model.turn_ends
+    return not can_leave_now, model.state != "closed", not model.idle, since
 
 
-def _first_that_free(seats: Sequence[ModelState], size: int) -> list[ModelState]:
-    """The first that add up to `size`, less any that a later, larger one makes needless."""
-    chosen = list(seats)
-    for seat in reversed(seats):
-        if _total(chosen) - seat.share_bytes >= size:
-            chosen.remove(seat)
+def _choose_victims(models: Sequence[ModelState], needed_bytes: int) -> list[ModelState]:
+    """Return the first models whose shares cover `needed_bytes`, less any that is not needed."""
+    chosen = list(models)
+    for model in reversed(models):
+        if _total_share(chosen) - model.share_bytes >= needed_bytes:
+            chosen.remove(model)
     return chosen
 
 
-def _total(seats: Sequence[ModelState]) -> int:
-    return sum(seat.share_bytes for seat in seats)
+def _total_share(models: Sequence[ModelState]) -> int:
+    return sum(model.share_bytes for model in models)

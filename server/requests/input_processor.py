@@ -1,4 +1,4 @@
-"""Reading a body, and working on it off the event loop."""
+"""Receiving a request's body, and parsing and tokenizing it off the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -29,15 +29,20 @@ class _Lane:
 
 
 class InputProcessor:
-    """Small bodies have a lane of their own, since a large one can take seconds to tokenize."""
+    """Receives bodies within the limits on size and time, and processes them on two threads.
+
+    Small bodies have a thread of their own, since a large one can take seconds to tokenize.
+    """
 
     def __init__(self, max_body_bytes: int, upload_seconds: float) -> None:
-        self._max_body_bytes, self._upload_seconds = max_body_bytes, upload_seconds
+        self._max_body_bytes = max_body_bytes
+        self._upload_seconds = upload_seconds
         self._small_lane = _Lane()
         self._large_lane = _Lane()
 
-    async def receive(self, request: Request, charge: Reservation) -> Spool:
-        body = Spool(charge)
+    async def receive(self, request: Request, reservation: Reservation) -> Spool:
+        """Read the body, without its encoded media, into memory or a temporary file."""
+        body = Spool(reservation)
         declared_bytes = int(request.headers.get("content-length", 0))
         self._check_size(declared_bytes - media_bytes(request.scope["path"]))
         try:
@@ -51,7 +56,11 @@ class InputProcessor:
         return body
 
     async def run(self, body: Spool, work: Callable[[bytes], T]) -> T:
-        """The next body waits until this one's result is back, where its caller can charge it."""
+        """Call `work` with the body's bytes on a thread, and free the body.
+
+        The next body waits until this result is back on the event loop, where the caller charges
+        its memory.
+        """
         is_small = body.size <= small_body_bytes(self._max_body_bytes)
         lane = self._small_lane if is_small else self._large_lane
         try:
@@ -73,7 +82,7 @@ class InputProcessor:
 
 
 def _attempt(work: Callable[[bytes], T], body: Spool) -> T | ApiError:
-    """A refusal comes back without its traceback, whose frames hold the parsed body."""
+    """Call `work`. A refusal is returned without its traceback, which holds the parsed body."""
     try:
         return work(body.read())
     except ApiError as error:

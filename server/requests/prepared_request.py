@@ -1,4 +1,4 @@
-"""From a body to a job: what is kept of a request while it waits and runs."""
+"""What is kept of a request's body while the request waits and runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _CHOICE_BYTES = 6 * KIB  # its objects in both processes, and the start of its a
 
 @dataclass(frozen=True)
 class PreparedRequest:
+    """A validated, tokenized request. It is much smaller than the parsed body, which is dropped."""
+
     prompts: list[Prompt]
     n: int
     sampling: SamplingParams
@@ -32,23 +34,26 @@ class PreparedRequest:
     include_reasoning: bool
 
     @classmethod
-    def of(cls, body: GenerationBody, codec: Processor, room: Capacity) -> "PreparedRequest":
+    def of(
+        cls, body: GenerationBody, processor: Processor, capacity: Capacity
+    ) -> "PreparedRequest":
+        """Tokenize a body's prompts, or raise ApiError if they are invalid or too long."""
         try:
-            prompts = body.prompts(codec, room.max_model_len)
-            longest = max(len(prompt.tokens) for prompt in prompts)
+            prompts = body.prompts(processor, capacity.max_model_len)
+            longest_prompt = max(len(prompt.tokens) for prompt in prompts)
         except PromptTooLong as error:
-            longest = max(error.tokens, room.max_model_len)
+            longest_prompt = max(error.tokens, capacity.max_model_len)
         except BadPrompt as error:
             raise invalid(str(error), body.param(error.field)) from None
-        if refusal := room.refusal(longest, None):
+        if refusal := capacity.refusal(longest_prompt, None):
             raise ApiError.of(refusal)
         return cls(
             prompts,
             body.n,
-            body.sampling(codec),
+            body.sampling(processor),
             body.answer_limit,
             [body.stop] if isinstance(body.stop, str) else body.stop,
-            body.stop_tokens(codec),
+            body.stop_tokens(processor),
             body.scores_prompt,
             body.stream,
             body.writer(),
@@ -62,6 +67,8 @@ class PreparedRequest:
 
     @property
     def bytes(self) -> int:
-        """All that it holds in both processes before its answers grow."""
-        sent = size_of([self.prompts, self.sampling, self.stop_tokens, self.cache_salt])
-        return _COPIES * sent + size_of([self.stop, self.writer]) + self.choices * _CHOICE_BYTES
+        """The memory that it holds in the server and the engine, before any completion grows."""
+        sent_bytes = size_of([self.prompts, self.sampling, self.stop_tokens, self.cache_salt])
+        return (
+            _COPIES * sent_bytes + size_of([self.stop, self.writer]) + self.choices * _CHOICE_BYTES
+        )

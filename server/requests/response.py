@@ -1,4 +1,4 @@
-"""Sending an answer, streamed or whole, for as long as its client is there."""
+"""Sending a response, streaming or not, for as long as its client stays connected."""
 
 import asyncio
 import time
@@ -23,35 +23,43 @@ _STREAM_HEADERS = [
 
 
 class ResponseSender:
-    """It writes a piece at a time, so a slow reader never has much buffered for it."""
+    """Writes a response in small pieces, so that a slow reader never has much buffered for it."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._send = scope, receive, send
+        self._scope = scope
+        self._receive = receive
+        self._send = send
         self._unsent = bytearray()
-        self._written = time.monotonic()
+        self._last_write_time = time.monotonic()
 
     async def json(self, body: object) -> None:
         length = b"%d" % sum(map(len, pieces(body)))
-        await self._start([(b"content-type", b"application/json"), (b"content-length", length)])
+        await self._send_headers(
+            [(b"content-type", b"application/json"), (b"content-length", length)]
+        )
         await self._write(pieces(body))
         await self._flush(more=False)
 
-    async def answer(self, generation: OutputProcessor, writer: Writer, stream: bool) -> None:
-        self._scope["generation"] = generation
-        generation.start()
+    async def answer(self, output_processor: OutputProcessor, writer: Writer, stream: bool) -> None:
+        """Run the request and send its completions. They are cancelled if the client leaves."""
+        self._scope["output_processor"] = output_processor
+        output_processor.start()
         try:
             await self._while_connected(
-                (self._stream if stream else self._whole)(generation, writer)
+                (self._send_stream if stream else self._send_complete)(output_processor, writer)
             )
         finally:
-            generation.cancel()
+            output_processor.cancel()
 
     async def _while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work` until it finishes or the client disconnects."""
+
         async def client_leaves() -> None:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
 
-        working, leaving = asyncio.create_task(work), asyncio.create_task(client_leaves())
+        working = asyncio.create_task(work)
+        leaving = asyncio.create_task(client_leaves())
         try:
             await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
             if working.done():
@@ -60,40 +68,49 @@ class ResponseSender:
             working.cancel()
             leaving.cancel()
 
-    async def _whole(self, generation: OutputProcessor, writer: Writer) -> None:
-        while not generation.done:
-            for step in await generation.steps():
-                writer.keep(step)
-        await self.json(writer.whole(generation.usage))
+    async def _send_complete(self, output_processor: OutputProcessor, writer: Writer) -> None:
+        while not output_processor.done:
+            for delta in await output_processor.next_deltas():
+                writer.keep(delta)
+        await self.json(writer.whole(output_processor.usage))
 
-    async def _stream(self, generation: OutputProcessor, writer: Writer) -> None:
-        steps = await generation.steps(_HEADERS_AFTER_SECONDS)
-        while not steps and generation.held:
-            steps = await generation.steps(_HEADERS_AFTER_SECONDS)
-        await self._start(_STREAM_HEADERS)
+    async def _send_stream(self, output_processor: OutputProcessor, writer: Writer) -> None:
+        """Send server-sent events.
+
+        The headers wait a moment for the first token, and for as long as memory is short, so that
+        an early failure can still be an HTTP status.
+        """
+        deltas = await output_processor.next_deltas(_HEADERS_AFTER_SECONDS)
+        while not deltas and output_processor.waits_for_memory:
+            deltas = await output_processor.next_deltas(_HEADERS_AFTER_SECONDS)
+        await self._send_headers(_STREAM_HEADERS)
         try:
-            await self._write(writer.begin(generation.usage))
+            await self._write(writer.begin(output_processor.usage))
             while True:
-                for step in steps:
-                    await self._write(writer.stream(step))
-                if generation.done:
+                for delta in deltas:
+                    await self._write(writer.stream(delta))
+                if output_processor.done:
                     break
-                if not self._unsent and not (steps and self._quiet_seconds < KEEP_ALIVE_SECONDS):
+                # Tokens may show nothing for a while, as inside a tool call's name.
+                looks_alive = deltas and self._quiet_seconds < KEEP_ALIVE_SECONDS
+                if not self._unsent and not looks_alive:
                     await self._write(writer.keep_alive())
                 await self._flush()
-                steps = await generation.steps(KEEP_ALIVE_SECONDS - self._quiet_seconds)
-            await self._write(writer.end(generation.usage))
+                deltas = await output_processor.next_deltas(
+                    KEEP_ALIVE_SECONDS - self._quiet_seconds
+                )
+            await self._write(writer.end(output_processor.usage))
         except Exception as cause:
-            generation.cancel()
+            output_processor.cancel()
             error = self._scope["error"] = ApiError.wrap(cause)
             await self._write(writer.fail(error))
         await self._flush(more=False)
 
     @property
     def _quiet_seconds(self) -> float:
-        return time.monotonic() - self._written
+        return time.monotonic() - self._last_write_time
 
-    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+    async def _send_headers(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _write(self, data: Iterable[bytes]) -> None:
@@ -104,6 +121,7 @@ class ResponseSender:
 
     async def _flush(self, more: bool = True) -> None:
         if self._unsent or not more:
-            body, self._unsent = bytes(self._unsent), bytearray()
+            body = bytes(self._unsent)
+            self._unsent = bytearray()
             await self._send({"type": "http.response.body", "body": body, "more_body": more})
-            self._written = time.monotonic()
+            self._last_write_time = time.monotonic()

@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from server.http.middleware import Record, SendErrors
+from server.http.middleware import RecordRequests, SendErrors
 from server.service import Service
 from tests.support.commands import eventually, serving
 from tests.support.plans import plan_for
@@ -124,7 +124,7 @@ def test_a_fault_of_our_own_is_a_json_error_and_is_logged_as_one(tiny, caplog):
     async def broken(scope, receive, send):
         raise KeyError("a secret")
 
-    app = Record(SendErrors(broken), Service(plan_for(tiny())).metrics)
+    app = RecordRequests(SendErrors(broken), Service(plan_for(tiny())).metrics)
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://server")
     with caplog.at_level("INFO", "launcher"):
         response = asyncio.run(client.post("/v1/responses"))

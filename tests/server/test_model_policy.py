@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from server.models.policy import LINGER_SECONDS, TURN_LOADS, ModelState, decide
 
-TICK, LOAD, STOP = 0.25, 2.0, 0.5
+TICK = 0.25
+LOAD = 2.0
+STOP = 0.5
 
 
 @dataclass(eq=False)
@@ -24,7 +26,7 @@ class World:
     """Engines that take LOAD to start and STOP to end, and answer all their requests at once."""
 
     seats: list[ModelState]
-    room: int
+    capacity: int
     requests: list[Request]
     now: float = 0
     answered: list[Request] = field(default_factory=list)
@@ -33,49 +35,56 @@ class World:
 
     def run(self, seconds):
         for _ in range(int(seconds / TICK)):
-            for seat in self.seats:
-                self._serve(seat)
-            for seat in decide(self.seats, self.room, self.now):
-                if seat.state in ("loading", "stopping"):
-                    assert not (seat.pinned and seat.state == "stopping")
-                    assert not any(r.began is not None for r in self._arrived(seat))
-                    self.events.append((seat.state, seat.name))
-                    self.engines[seat.name] = self.now + (LOAD if seat.state == "loading" else STOP)
+            for model in self.seats:
+                self._serve(model)
+            for model in decide(self.seats, self.room, self.now):
+                if model.state in ("loading", "stopping"):
+                    assert not (model.pinned and model.state == "stopping")
+                    assert not any(request.began is not None for request in self._arrived(model))
+                    self.events.append((model.state, model.name))
+                    self.engines[model.name] = self.now + (
+                        LOAD if model.state == "loading" else STOP
+                    )
             assert sum(s.share_bytes for s in self.seats if s.name in self.engines) <= self.room
             self.now += TICK
         return self
 
     def named(self, state):
-        return [name for each, name in self.events if each == state]
+        return [name for request, name in self.events if request == state]
 
     @property
     def longest_wait(self):
         began = [
-            (r, self.now if r.began is None else r.began) for r in self.answered + self.requests
+            (request, self.now if request.began is None else request.began)
+            for request in self.answered + self.requests
         ]
         return max(at - request.arrival for request, at in began)
 
-    def _arrived(self, seat):
-        return [r for r in self.requests if r.model == seat.name and r.arrival <= self.now]
+    def _arrived(self, model):
+        return [
+            request
+            for request in self.requests
+            if request.model == model.name and request.arrival <= self.now
+        ]
 
-    def _serve(self, seat):
-        if seat.state == "loading" and self.now >= self.engines[seat.name]:
-            seat.note_ready(self.now)
-        if seat.state == "stopping" and self.now >= self.engines[seat.name]:
-            del self.engines[seat.name]
-            seat.note_ended()
-        for request in self._arrived(seat):
-            if request.began is None and seat.state == "open":
+    def _serve(self, model):
+        if model.state == "loading" and self.now >= self.engines[model.name]:
+            model.note_ready(self.now)
+        if model.state == "stopping" and self.now >= self.engines[model.name]:
+            del self.engines[model.name]
+            model.note_ended()
+        for request in self._arrived(model):
+            if request.began is None and model.state == "open":
                 request.began = self.now
             elif request.began is not None and self.now >= request.began + request.seconds:
                 self.requests.remove(request)
                 self.answered.append(request)
                 if (think := request.think) is not None:
                     self.requests.append(
-                        Request(seat.name, self.now + think, request.seconds, think)
+                        Request(model.name, self.now + think, request.seconds, think)
                     )
-        admitted = sum(request.began is not None for request in self._arrived(seat))
-        seat.note_requests(admitted, len(self._arrived(seat)) - admitted, self.now)
+        admitted = sum(request.began is not None for request in self._arrived(model))
+        model.note_requests(admitted, len(self._arrived(model)) - admitted, self.now)
 
 
 def seats(**shares):
@@ -123,10 +132,11 @@ def test_two_busy_models_take_turns_of_many_requests():
 
 
 def test_one_slow_load_does_not_lengthen_a_turn_but_slow_loads_do():
-    seat, turns = ModelState("a", 1), []
+    model = ModelState("a", 1)
+    turns = []
     for seconds in (4, 30, 4, 30, 30):
-        seat.note_ready(seconds)
-        turns.append((seat.turn_ends - seconds) / TURN_LOADS)
+        model.note_ready(seconds)
+        turns.append((model.turn_ends - seconds) / TURN_LOADS)
     assert turns == [4, 4, 4, 4, 30]
 
 
@@ -156,7 +166,8 @@ def test_the_idle_timeout_counts_from_the_last_answer():
 
 
 def test_a_model_that_failed_rests_for_longer_each_time_and_pushes_no_other_out():
-    broken, sound = ModelState("broken", 6), ModelState("sound", 6, state="open", turn_ends=0)
+    broken = ModelState("broken", 6)
+    sound = ModelState("sound", 6, state="open", turn_ends=0)
     broken.note_failure(0)
     broken.note_failure(5)
     broken.note_requests(0, 1, 6)
@@ -175,7 +186,7 @@ def test_under_any_load_the_room_holds_and_nobody_starves(data):
     ]
     client = st.builds(
         Request,
-        st.sampled_from([seat.name for seat in models]),
+        st.sampled_from([model.name for model in models]),
         st.integers(0, 20),
         st.sampled_from([0.25, 1, 3]),
         st.sampled_from([None, 0, 0.25, 1, 5]),
