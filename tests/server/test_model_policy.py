@@ -25,8 +25,8 @@ class Request:
 class World:
     """Engines that take LOAD to start and STOP to end, and answer all their requests at once."""
 
-    seats: list[ModelState]
-    capacity: int
+    models: list[ModelState]
+    room_bytes: int
     requests: list[Request]
     now: float = 0
     answered: list[Request] = field(default_factory=list)
@@ -35,9 +35,9 @@ class World:
 
     def run(self, seconds):
         for _ in range(int(seconds / TICK)):
-            for model in self.seats:
+            for model in self.models:
                 self._serve(model)
-            for model in decide(self.seats, self.room, self.now):
+            for model in decide(self.models, self.room_bytes, self.now):
                 if model.state in ("loading", "stopping"):
                     assert not (model.pinned and model.state == "stopping")
                     assert not any(request.began is not None for request in self._arrived(model))
@@ -45,12 +45,15 @@ class World:
                     self.engines[model.name] = self.now + (
                         LOAD if model.state == "loading" else STOP
                     )
-            assert sum(s.share_bytes for s in self.seats if s.name in self.engines) <= self.room
+            assert (
+                sum(model.share_bytes for model in self.models if model.name in self.engines)
+                <= self.room_bytes
+            )
             self.now += TICK
         return self
 
     def named(self, state):
-        return [name for request, name in self.events if request == state]
+        return [name for new_state, name in self.events if new_state == state]
 
     @property
     def longest_wait(self):
@@ -87,7 +90,7 @@ class World:
         model.note_requests(admitted, len(self._arrived(model)) - admitted, self.now)
 
 
-def seats(**shares):
+def models(**shares):
     return [ModelState(name, share) for name, share in shares.items()]
 
 
@@ -96,35 +99,35 @@ def in_turn(*names):
 
 
 def test_models_that_fit_together_stay_and_serve_at_once():
-    world = World(seats(a=5, b=5), 10, [Request(name, 0, think=0) for name in "ab"]).run(60)
+    world = World(models(a=5, b=5), 10, [Request(name, 0, think=0) for name in "ab"]).run(60)
     assert (world.named("loading"), world.named("stopping")) == (["a", "b"], [])
     assert world.longest_wait == LOAD
 
 
 def test_the_idle_one_that_was_used_longest_ago_leaves():
-    world = World(seats(a=5, b=5, c=5), 10, in_turn("a", "b", "a", "c", "b")).run(60)
+    world = World(models(a=5, b=5, c=5), 10, in_turn("a", "b", "a", "c", "b")).run(60)
     assert (world.named("loading"), world.named("stopping")) == ([*"abcb"], [*"ba"])
 
 
 def test_a_small_model_stays_where_its_leaving_would_not_help():
-    world = World(seats(small=2, a=8, b=8), 10, in_turn("small", "a", "b")).run(40)
+    world = World(models(small=2, a=8, b=8), 10, in_turn("small", "a", "b")).run(40)
     assert world.named("stopping") == ["a"]
 
 
 def test_an_idle_model_leaves_before_a_busy_one_that_came_earlier():
     requests = [Request("a", 0, seconds=100), Request("b", 10), Request("c", 20)]
-    assert World(seats(a=5, b=5, c=5), 10, requests).run(40).named("stopping") == ["b"]
+    assert World(models(a=5, b=5, c=5), 10, requests).run(40).named("stopping") == ["b"]
 
 
 def test_a_model_that_falls_idle_leaves_in_place_of_one_with_a_long_answer():
     requests = [Request("a", 0, 100), Request("b", 5, 20), Request("c", 15), Request("a", 16)]
-    world = World(seats(a=5, b=5, c=5), 10, requests).run(40)
+    world = World(models(a=5, b=5, c=5), 10, requests).run(40)
     assert (world.named("stopping"), len(world.answered)) == (["b"], 3)
 
 
 def test_two_busy_models_take_turns_of_many_requests():
     clients = [Request(name, 0, think=LINGER_SECONDS / 2) for name in "ab"]
-    world = World(seats(a=6, b=6), 10, clients).run(300)
+    world = World(models(a=6, b=6), 10, clients).run(300)
     served = [sum(request.model == name for request in world.answered) for name in "ab"]
     assert min(served) > 0.9 * max(served)
     assert len(world.answered) >= 5 * len(world.named("loading"))
@@ -141,19 +144,19 @@ def test_one_slow_load_does_not_lengthen_a_turn_but_slow_loads_do():
 
 
 def test_an_idle_model_gives_up_the_rest_of_its_turn():
-    world = World(seats(a=6, b=6), 10, [Request("a", 0), Request("b", 0)]).run(20)
+    world = World(models(a=6, b=6), 10, [Request("a", 0), Request("b", 0)]).run(20)
     assert world.longest_wait == LOAD + 0.5 + LINGER_SECONDS + STOP + LOAD
 
 
 def test_a_small_model_loads_while_a_large_one_waits_for_room():
     requests = [Request("a", 0, seconds=100), Request("b", 10), Request("small", 20)]
-    world = World(seats(a=8, b=8, small=2), 10, requests).run(40)
+    world = World(models(a=8, b=8, small=2), 10, requests).run(40)
     assert [request.model for request in world.answered] == ["small"]
 
 
 def test_a_closed_model_opens_again_when_its_rival_loses_its_client():
     rival = Request("b", 10)
-    world = World(seats(a=6, b=6), 10, [Request("a", 0, 100), rival, Request("a", 11)]).run(20)
+    world = World(models(a=6, b=6), 10, [Request("a", 0, 100), rival, Request("a", 11)]).run(20)
     assert not world.answered
     world.requests.remove(rival)
     assert (len(world.run(2).answered), world.events) == (1, [("loading", "a")])
