@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 from launcher import make_plan
 from launcher.checkpoint import fetch_models
 from launcher.engine.core.process_setup import prepare_process
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import Request
 from launcher.hardware.gauge import Reading
 from launcher.settings.sizes import format_size
@@ -64,10 +65,11 @@ def measure(model: str, tokens: int, folder: Path) -> None:
     settings = {"prompt_cache.disk": "64GiB", "prompt_cache.dir": str(folder), "batch.parallel": 1}
     plan = make_plan({"model.name": model, "model.lookup_tokens": 0, **settings})
     plan.check_runs()
-    prepare_process(plan)
+    config = EngineConfig.from_plan(plan)
+    prepare_process(config)
     from launcher.engine.core.startup import start_engine
 
-    engine, _ = start_engine(plan, fetch_models(plan.settings), lambda: Reading(None, None))
+    engine, _ = start_engine(config, fetch_models(plan.settings), lambda: Reading(None, None))
     prompt = Random(0).choices(range(plan.fit.model_spec.vocab_size), k=tokens + 1)
     print(f"{model} in {plan.fit.model_spec.dtype} on {plan.hardware.name}")
     for label in ("warm-up", "warm-up, restored"):

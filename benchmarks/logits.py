@@ -17,6 +17,7 @@ import numpy as np
 from launcher import make_plan
 from launcher.checkpoint.locate import fetch_models
 from launcher.engine.core.process_setup import prepare_process
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.hardware.detect import this_host
@@ -32,7 +33,8 @@ def ours(plan: Plan, folder: Path, rows: list[list[int]]) -> np.ndarray:
     from launcher.engine.core.startup import load_executor
 
     gauge = make_gauge(plan.hardware, this_host({}))
-    _, executor, warnings = load_executor(plan, [folder], lambda: gauge([os.getpid()]))
+    config = EngineConfig.from_plan(plan)
+    _, executor, warnings = load_executor(config, [folder], lambda: gauge([os.getpid()]))
     runner, blocks = executor.runner, BlockManager(plan.fit.model_spec)
     tables = [blocks.extend(blocks.empty, len(row), len(row), len(row)) for row in rows]
     runner.apply(blocks.take_changes())
@@ -75,7 +77,8 @@ def distance(actual: np.ndarray, expected: np.ndarray) -> str:
 def main(model: str, budget_gib: str) -> None:
     os.environ["MLX_ENABLE_TF32"] = "0"
     overrides = {"model.name": model, "memory.budget_gib": float(budget_gib)}
-    prepare_process(plan := make_plan(overrides, discover_config=False))
+    plan = make_plan(overrides, discover_config=False)
+    prepare_process(EngineConfig.from_plan(plan))
     (folder,), vocab = fetch_models(plan.settings), range(plan.fit.model_spec.vocab_size)
     rows = [Random(length).choices(vocab, k=length + STEPS) for length in PROMPTS]
     own, (narrow, exact) = ours(plan, folder, rows), stock(folder, rows)

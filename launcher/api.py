@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher.checkpoint import fetch_models
 from launcher.engine.core.process_setup import prepare_process
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import EngineOutput, Request, SamplingParams
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
@@ -36,7 +37,8 @@ class Generator:
         if plan.cluster:
             raise LaunchError("A cluster runs only as a server. Give each node its --rank.")
         plan.check_runs()
-        prepare_process(plan)
+        config = EngineConfig.from_plan(plan)
+        prepare_process(config)
         from launcher.engine.core.startup import start_engine
 
         folders = fetch_models(plan.settings)
@@ -44,7 +46,7 @@ class Generator:
             folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code
         )
         gauge = make_gauge(plan.hardware, this_host({}))
-        self._engine, readback = start_engine(plan, folders, lambda: gauge([os.getpid()]))
+        self._engine, readback = start_engine(config, folders, lambda: gauge([os.getpid()]))
         self._context = readback.capacity.max_model_len
         self._serial = count()
         self._unread: dict[int, list[EngineOutput]] = {}

@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 
 from launcher.checkpoint import fetch_models
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.messages import Start
 from launcher.instances import hold_budget
 from launcher.ipc.heap import trim_heap
@@ -19,13 +20,14 @@ def follow(plan: Plan) -> None:
     """Until a signal ends it."""
     plan.check_runs()
     with hold_budget(plan), suppress(asyncio.CancelledError):
-        start = Start(plan, fetch_models(plan.settings, plan.fit.model_spec.files), None)
+        folders = fetch_models(plan.settings, plan.fit.model_spec.files)
+        start = Start(EngineConfig.from_plan(plan), folders, None)
         trim_heap()
         asyncio.run(_supervise(start))
 
 
 async def _supervise(start: Start) -> None:
-    settings = start.plan.settings
+    settings = start.config.settings
     supervisor = EngineClient(settings.server.stall_timeout)
     supervisor.on_ready = lambda: log.info("Rank %d is ready.", settings.cluster.rank)
     task = asyncio.create_task(supervisor.run(start))

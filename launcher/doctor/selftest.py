@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
 from launcher.doctor.checks import PERSONAL_TOPICS, Check
+from launcher.engine.protocol.config import EngineConfig
 from launcher.errors import LaunchError
 from launcher.ipc.child import Child, ask
 from launcher.planner import Planner
@@ -105,7 +106,7 @@ def _compare(kind: str, planner: Planner, tolerance: float) -> Iterator[Check]:
     plan = _with(planner, {"batch.parallel": 4}).plan()
     plan.check_runs()
     with Child("launcher.engine.entrypoints.verifier", plan.engine_environ) as child:
-        child.send(plan)
+        child.send(EngineConfig.from_plan(plan))
         errors, warnings = child.receive(_KIND_SECONDS)
     figures = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
     passed = all(error <= tolerance for error in errors.values())

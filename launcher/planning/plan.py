@@ -146,15 +146,6 @@ class Plan:
         inherited = {k: v for k, v in self.inherited.items() if not k.startswith("MLX_")}
         return inherited | {name: origin.value for name, origin in self.environment.items()}
 
-    def without(self, key: str, reason: str) -> "Plan":
-        """With a fast path off, and those that need it. The plain paths cost other memory."""
-        merged, fit = derive.for_batching(self.merged.derive(key, False, reason)), self.fit
-        draft = fit.draft.model_spec if fit.draft else None
-        fit = MemoryEstimate.of(
-            fit.budget_bytes, fit.hardware, merged.settings, fit.model_spec, draft, fit.with_server
-        )
-        return replace(self, merged=merged, model=self.model and replace(self.model, fit=fit))
-
     def check_fits(self) -> None:
         if (whole := self.lineup or self.model) and whole.shortfall:
             raise DoesNotFit(whole.shortfall)

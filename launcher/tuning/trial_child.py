@@ -8,11 +8,11 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from launcher.engine.core.process_setup import prepare_process
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import Request
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
 from launcher.ipc.parent import Parent
-from launcher.planning.plan import Plan
 from launcher.tuning.results import Sample
 from launcher.tuning.workloads import BenchRequest
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Trial:
-    plan: Plan
+    config: EngineConfig
     folders: list[Path]
     asks: list[BenchRequest]
     give_up_seconds: float
@@ -30,11 +30,11 @@ class Trial:
 
 def main(parent: Parent) -> None:
     trial: Trial = parent.receive()
-    prepare_process(trial.plan)
+    prepare_process(trial.config)
     from launcher.engine.core.startup import restart_engine, start_engine
 
-    gauge, pids = make_gauge(trial.plan.hardware, this_host({})), [os.getpid()]
-    engine, _ = start_engine(trial.plan, trial.folders, lambda: gauge(pids), use_disk=False)
+    gauge, pids = make_gauge(trial.config.hardware, this_host({})), [os.getpid()]
+    engine, _ = start_engine(trial.config, trial.folders, lambda: gauge(pids), use_disk=False)
     while True:
         # The warm-up also fills the prompt cache, as earlier requests to a server would have.
         _run(
@@ -45,11 +45,11 @@ def main(parent: Parent) -> None:
         parent.send(None)
         parent.send(_run(engine, trial.asks, trial))
         trial = parent.receive()
-        engine, _ = restart_engine(engine, trial.plan, lambda: gauge(pids))
+        engine, _ = restart_engine(engine, trial.config, lambda: gauge(pids))
 
 
 def _run(engine: "Engine", asks: list[BenchRequest], trial: Trial) -> tuple[list[Sample], float]:
-    vocabulary = range(trial.plan.fit.model_spec.vocab_size)
+    vocabulary = range(trial.config.estimate.model_spec.vocab_size)
     prompts = [
         Random(0).choices(vocabulary, k=ask.shared_tokens)
         + Random().choices(vocabulary, k=ask.prompt_tokens - ask.shared_tokens)

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from launcher.checkpoint import fetch_models
+from launcher.engine.protocol.config import EngineConfig
 from launcher.errors import LaunchError
 from launcher.ipc.child import Child
 from launcher.planning.plan import Plan
@@ -48,7 +49,8 @@ class Trials:
         try:
             if load_key(plan) != self._loaded:
                 self._start(plan)
-            trial = Trial(plan, self._folders, self.workload.asks(), give_up_seconds)
+            config = EngineConfig.from_plan(plan)
+            trial = Trial(config, self._folders, self.workload.asks(), give_up_seconds)
             self._child.send(trial)
             self._receive(deadline)
             self._monitor.take()

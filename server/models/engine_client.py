@@ -133,7 +133,7 @@ class EngineClient:
             self.restarts += 1
 
     async def _run_engine(self, start: Start) -> LaunchError:
-        environ, self._loaded = start.plan.engine_environ, False
+        environ, self._loaded = start.config.process_environ, False
         with Child("launcher.engine.entrypoints.worker", environ, quiet=False) as child:
             self.pid = child.process.pid
             reader, writer = await asyncio.open_connection(sock=child.socket.dup())
@@ -143,7 +143,7 @@ class EngineClient:
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             except asyncio.CancelledError:
-                if self.ready and not start.plan.settings.cluster.rank:
+                if self.ready and not start.config.settings.cluster.rank:
                     self._writer = None
                     writer.write(frame(Stop()))
                     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -10,6 +10,7 @@ from typing import TypeVar
 from launcher.checkpoint import fetch_models
 from launcher.engine.model.unchanged import reading_unchanged
 from launcher.engine.protocol.capacity import Capacity
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.messages import Start
 from launcher.ipc.heap import trim_heap
 from launcher.ipc.parent import shun_pytorch
@@ -43,7 +44,7 @@ class ServedModel:
 
     @cached_property
     def _planned(self) -> Capacity:
-        return Capacity.of(self.plan, self.plan.fit.costs)
+        return Capacity.of(EngineConfig.from_plan(self.plan), self.plan.fit.costs)
 
     @property
     def places(self) -> int:
@@ -83,7 +84,7 @@ class ServedModel:
                 folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code
             )
         label = f"{self.name}: " if self.among_others else ""
-        start = Start(plan, folders, self.processor.vocabulary, label=label)
+        start = Start(EngineConfig.from_plan(plan), folders, self.processor.vocabulary, label=label)
         trim_heap()
         return start
 

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from launcher.engine.distributed import rank
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.messages import Start
 from launcher.errors import FolderChanged
 from tests.support.plans import plan_for
@@ -17,7 +18,7 @@ def test_a_rank_whose_folder_changed_says_so_before_it_meets_the_others(
     monkeypatch.setattr(
         rank, "config_fingerprint", lambda *_: pytest.fail("It went on to the meeting.")
     )
-    order = Start(plan, [folder], None)
+    order = Start(EngineConfig.from_plan(plan), [folder], None)
     with (
         pytest.raises(FolderChanged, match=r"config\.json"),
         rank.Rank(order, None, print, print).running(),

@@ -13,6 +13,7 @@ from launcher.checkpoint import describe, fetch_models
 from launcher.checkpoint.files import INDEX, missing_shards, read_headers
 from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.core.startup import start_engine
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import Request
 from launcher.errors import LaunchError
 from launcher.hardware.gauge import Reading
@@ -68,8 +69,9 @@ def assert_answers_as(name, plain):
     plan = plan_for(name)
     assert plan.fit.model_spec.weights_bytes == plan_for(plain).fit.model_spec.weights_bytes
     folders = fetch_models(plan.settings)
-    prepare_process(plan)
-    engine, _ = start_engine(plan, folders, lambda: Reading(None, None))
+    config = EngineConfig.from_plan(plan)
+    prepare_process(config)
+    engine, _ = start_engine(config, folders, lambda: Reading(None, None))
     outputs = run(engine, [Request(0, prompt(9), 6)])
     assert tokens_of(outputs[0]) == reference(plain, prompt(9), 6)[0]
     return Processor(folders[0], plan.fit.model_spec, False)

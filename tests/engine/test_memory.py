@@ -10,6 +10,7 @@ import pytest
 
 from launcher.engine.core.startup import restart_engine
 from launcher.engine.model.weights import parameter_bytes
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.errors import DoesNotFit
 from launcher.hardware.gauge import Reading
@@ -253,7 +254,9 @@ def test_a_restart_gives_the_draft_the_new_chunk(tiny):
 
     engine, _ = start(plan(128))
     assert steps_before_guessing(engine) == 5
-    engine, _ = restart_engine(engine, plan(32), lambda: Reading(None, None))
+    engine, _ = restart_engine(
+        engine, EngineConfig.from_plan(plan(32)), lambda: Reading(None, None)
+    )
     assert steps_before_guessing(engine) == 10
 
 

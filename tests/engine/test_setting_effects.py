@@ -13,6 +13,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.errors import LaunchError
 from launcher.hardware.gauge import Reading
@@ -230,7 +231,8 @@ def in_a_new_process(plan, script):
         "prepare_process(pickle.load(sys.stdin.buffer));"
     )
     command = [sys.executable, "-c", prepare + script]
-    return subprocess.check_output(command, input=pickle.dumps(plan), env=environment()).decode()
+    config = pickle.dumps(EngineConfig.from_plan(plan))
+    return subprocess.check_output(command, input=config, env=environment()).decode()
 
 
 def test_what_only_a_gpu_shows_reaches_the_variables_that_mlx_reads(tiny, tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor
 from launcher.hardware.gauge import Reading
 from launcher.settings.sizes import GIB, KIB, MIB
@@ -73,10 +74,11 @@ def test_the_plans_own_variables_draw_no_warning():
 
 def test_the_ceiling_leaves_room_for_the_pools_slack(tiny):
     plan = plan_for(tiny(), {"memory.budget_gib": 12}, profile="cuda", hardware=None)
-    verdict = MemoryMonitor.of(plan, lambda: Reading(11 * GIB, 10 * GIB)).check(9 * GIB, 4 * GIB)
+    config = EngineConfig.from_plan(plan)
+    verdict = MemoryMonitor.of(config, lambda: Reading(11 * GIB, 10 * GIB)).check(9 * GIB, 4 * GIB)
     assert verdict.ceiling_bytes == (12 - 2 - 4) * GIB - 256 * MIB
 
-    unmeasured = MemoryMonitor.of(plan, lambda: Reading(None, None)).check(
+    unmeasured = MemoryMonitor.of(config, lambda: Reading(None, None)).check(
         9 * GIB, plan.fit.weights_bytes
     )
     assert unmeasured.ceiling_bytes >= plan.fit.room_bytes(plan.fit.context_limit)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor
 from launcher.errors import DoesNotFit, SettingsError
 from launcher.hardware.gauge import Reading
@@ -64,7 +65,8 @@ def test_a_209_gib_model_on_a_256_gb_mac(tmp_path):
     assert sum(line.bytes for line in plan.model.ledger) <= plan.budget.bytes
 
     full = plan.budget.bytes - plan.fit.overhead_bytes  # scripted: the whole budget is in use
-    verdict = MemoryMonitor.of(plan, lambda: Reading(plan.budget.bytes, 30 * GIB)).check(
+    config = EngineConfig.from_plan(plan)
+    verdict = MemoryMonitor.of(config, lambda: Reading(plan.budget.bytes, 30 * GIB)).check(
         full, weights
     )
     assert not verdict.emergency

@@ -12,6 +12,7 @@ import psutil
 import tomli_w
 
 from launcher.checkpoint import fetch_models
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.messages import Cancel, Start, Submit
 from launcher.engine.protocol.stats import EngineInfo
 from launcher.ipc.child import Child
@@ -52,8 +53,9 @@ def engines(profile, overrides=None, change=lambda plan: plan, child=WORKER):
             )
             folders = fetch_models(plan.settings, plan.fit.model_spec.files)
             words = None if rank else Processor(folders[0], plan.fit.model_spec, False).vocabulary
-            children.append(stack.enter_context(Child(child, environment(plan.engine_environ))))
-            children[-1].send(Start(plan, folders, words))
+            environ = environment(plan.engine_environ | {"TEST_CLUSTER_PROFILE": str(profile)})
+            children.append(stack.enter_context(Child(child, environ)))
+            children[-1].send(Start(EngineConfig.from_plan(plan), folders, words))
         yield Lead(children[0])
 
 

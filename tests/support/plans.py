@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from launcher.engine.protocol.config import EngineConfig
 from launcher.hardware.gauge import Reading
 from launcher.hardware.machine import Hardware
 from launcher.planner import Planner
@@ -67,9 +68,10 @@ def start(plan, read=lambda: Reading(None, None)):
     from launcher.engine.core.process_setup import prepare_process
     from launcher.engine.core.startup import start_engine
 
-    prepare_process(plan)
+    config = EngineConfig.from_plan(plan)
+    prepare_process(config)
     names = filter(None, (plan.settings.model.name, plan.settings.model.draft))
-    return start_engine(plan, [Path(name) for name in names], read)
+    return start_engine(config, [Path(name) for name in names], read)
 
 
 def engine_for(model, overrides=None):

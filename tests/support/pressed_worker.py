@@ -1,5 +1,6 @@
 """An engine process that warms up as on a GPU, and reads what is available from a rank's file."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from launcher.hardware.gauge import Reading
 
 
 def _reader(order):
-    file = Path(order.plan.profile).with_name(f"available-{order.plan.settings.cluster.rank}")
+    profile = Path(os.environ["TEST_CLUSTER_PROFILE"])
+    file = profile.with_name(f"available-{order.config.settings.cluster.rank}")
     return lambda: Reading(None, int(file.read_text() or 0) if file.exists() else None)
 
 

@@ -7,8 +7,8 @@ from collections import Counter
 
 import mlx.core as mx
 
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor, MemoryStatus
-from launcher.planning.plan import Plan
 from launcher.settings.sizes import format_size
 
 log = logging.getLogger("launcher")
@@ -26,16 +26,16 @@ def sync_device() -> None:
 
 
 class Allocator:
-    def __init__(self, plan: Plan) -> None:
-        settings = plan.settings
+    def __init__(self, config: EngineConfig) -> None:
+        settings = config.settings
         self.clears: Counter[str] = Counter()
         self.weights_bytes = 0
         self._interval = settings.allocator.clear_interval
         self._steps = 0
         self._buffer_bytes = settings.allocator.cache_limit or 0
-        if "MLX_DISABLE_COMPILE" in plan.environment:
+        if "MLX_DISABLE_COMPILE" in config.mlx_environ:
             mx.disable_compile()  # for a process that imported MLX before it had a plan
-        mx.set_memory_limit(plan.budget.bytes)
+        mx.set_memory_limit(config.budget.bytes)
         mx.set_cache_limit(self._buffer_bytes)
         # Each setter returns the value before, which is the only way to read one back.
         self.applied = {"allocator.cache_limit": mx.set_cache_limit(self._buffer_bytes)}
@@ -43,10 +43,10 @@ class Allocator:
             mx.set_wired_limit(wired)
             self.applied["memory.wired_limit"] = mx.set_wired_limit(wired)
         self.applied["allocator.clear_interval"] = self._interval
-        self.environment = {name: os.environ[name] for name in plan.environment}
+        self.environment = {name: os.environ[name] for name in config.mlx_environ}
         log.info(
             "MLX limits: memory %s, cache %s, wired %s, cache cleared %s; %s",
-            format_size(plan.budget.bytes),
+            format_size(config.budget.bytes),
             format_size(self._buffer_bytes),
             format_size(wired) if wired else "none",
             f"every {self._interval} steps" if self._interval else "never",

@@ -11,12 +11,12 @@ from launcher.engine.core.executor import Executor
 from launcher.engine.core.graph_capture import capture_graphs
 from launcher.engine.core.memory_profiler import profile_run
 from launcher.engine.protocol.capacity import Capacity
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor
 from launcher.hardware.gauge import Reading
 from launcher.ipc.heap import trim_heap
 from launcher.memory.costs import Costs
 from launcher.planning import ledger
-from launcher.planning.plan import Plan
 from launcher.settings.sizes import MIB
 
 _DRIFT_BYTES = 16 * MIB  # the runtime's own memory grows a little once requests arrive
@@ -27,16 +27,20 @@ _ROUNDING_BYTES = MIB  # pages and small tables; the fixed part of the activatio
 class CapacityProfiler:
     def __init__(
         self,
-        plan: Plan,
+        config: EngineConfig,
         executor: Executor,
         read: Callable[[], Reading],
         known: Costs | None = None,
         overhead_bytes: int | None = None,
     ) -> None:
         """Probes the activations unless they are `known`, and prepares the replayed passes."""
-        self.plan, self.executor, self.memory_monitor = plan, executor, MemoryMonitor.of(plan, read)
+        self.config, self.executor, self.memory_monitor = (
+            config,
+            executor,
+            MemoryMonitor.of(config, read),
+        )
         self.measured: dict[str, int] = {}  # by the name of a ledger line
-        self._costs, self._overhead_bytes = known or plan.fit.costs, overhead_bytes
+        self._costs, self._overhead_bytes = known or config.estimate.costs, overhead_bytes
         if not known:
             self._probe()
         if executor.runner.graph_runner:
@@ -44,7 +48,7 @@ class CapacityProfiler:
 
     def determine_capacity(self) -> Capacity:
         """The plan's room, less whatever the runtime and the weights take above their estimates."""
-        fit = self.plan.fit
+        fit = self.config.estimate
         gc.unfreeze()
         gc.collect()
         mx.synchronize()
@@ -61,23 +65,22 @@ class CapacityProfiler:
             overhead = self._overhead_bytes or overhead - fit.link_bytes
             self.measured[ledger.OVERHEAD] = overhead
             extra += overhead + _DRIFT_BYTES - fit.overhead_bytes
-        room = Capacity.of(self.plan, self._costs, extra if extra > _ROUNDING_BYTES else 0)
+        room = Capacity.of(self.config, self._costs, extra if extra > _ROUNDING_BYTES else 0)
         room.check_holds(fit.short_context)
         return room
 
     def _probe(self) -> None:
-        plan, room_bytes = self.plan, self.determine_capacity().available_bytes
-        step = plan.settings.batch.prefill_step
+        config, room_bytes = self.config, self.determine_capacity().available_bytes
+        step = config.settings.batch.prefill_step
         self.executor.allocator.allow(0, room_bytes)
         # A first pass that compiles its kernels is slow, and says nothing of the next.
-        slow = math.inf if plan.hardware.backend.compiles_kernels else _SLOW_PROBE_SECONDS
+        slow = math.inf if config.hardware.backend.compiles_kernels else _SLOW_PROBE_SECONDS
         if probed := profile_run(self.executor.runner, self._costs, room_bytes, step, slow):
-            context = plan.model.context if plan.model else plan.fit.short_context
-            self.measured[ledger.ACTIVATIONS] = probed.working_bytes(context, step)
+            self.measured[ledger.ACTIVATIONS] = probed.working_bytes(config.ledger_context, step)
             self._costs = self._costs.at_least(probed)
 
     def _rehearse(self, room: Capacity) -> None:
-        executor, settings = self.executor, self.plan.settings
+        executor, settings = self.executor, self.config.settings
         parallel, speculator = settings.batch.parallel, executor.draft_proposer
         executor.allocator.allow(0, room.available_bytes)
         drafted = settings.model.draft_tokens if settings.model.draft else 0

@@ -14,13 +14,13 @@ from mlx_lm.models.cache import ArraysCache
 import launcher
 from launcher.checkpoint.locate import fingerprint
 from launcher.engine.model.runner import ModelRunner
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.scheduling.kv_offload.block_file import SPARE_BYTES, SavedBlock
 from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
 from launcher.engine.scheduling.kv_offload.folder import CacheFolder
 from launcher.engine.scheduling.kv_offload.storage import Storage
 from launcher.memory.model_spec import KVCacheGroup
 from launcher.planning.disk_cache import block_bytes
-from launcher.planning.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -76,25 +76,25 @@ _MODEL_FILES = ("*.safetensors", "config.json", "adapter_config.json", "*.py")
 class CacheIdentity:
     """Made before the weights are read, so that a file which changes meanwhile is noticed."""
 
-    def __init__(self, plan: Plan, model_folder: Path) -> None:
-        settings, adapter = plan.settings.prompt_cache, plan.fit.model_spec.adapter
+    def __init__(self, config: EngineConfig, model_folder: Path) -> None:
+        settings, adapter = config.settings.prompt_cache, config.estimate.model_spec.adapter
         assert settings.dir
         self._folder = CacheFolder(Path(settings.dir), settings.disk)
         self._sources = [model_folder, *([Path(adapter)] if adapter else [])]
         self._before = self._stamps()
 
-    def storage(self, plan: Plan, runner: ModelRunner) -> Storage:
-        sizes = block_bytes(plan.fit.model_spec)
-        catalog = BlockIndex(self._folder, self._identity(plan, runner), sizes)
+    def storage(self, config: EngineConfig, runner: ModelRunner) -> Storage:
+        sizes = block_bytes(config.estimate.model_spec)
+        catalog = BlockIndex(self._folder, self._identity(config, runner), sizes)
         return Storage(catalog, KVSerializer(runner), sizes)
 
-    def _identity(self, plan: Plan, runner: ModelRunner) -> str:
+    def _identity(self, config: EngineConfig, runner: ModelRunner) -> str:
         parts = {
             "code": [launcher.__version__, version("mlx"), version("mlx-lm")],
             "files": [self._before, self._stamps()],
             "contents": [fingerprint(str(folder), folder) for folder in self._sources],
-            "dtype": plan.fit.model_spec.dtype,
-            "backend": [plan.hardware.backend.name, plan.settings.fast.linear_kernels],
+            "dtype": config.estimate.model_spec.dtype,
+            "backend": [config.hardware.backend.name, config.settings.fast.linear_kernels],
             "layers": [repr(replace(layer, blank=None)) for layer in runner.cache_layout.layers],
             "stores": [type(store).__qualname__ for store in runner.stores],
         }

@@ -1,4 +1,4 @@
-"""From a Plan to a running engine: limit, load, measure, warm up."""
+"""From a config to a running engine: limit, load, measure, warm up."""
 
 import gc
 import logging
@@ -23,12 +23,12 @@ from launcher.engine.model.page_cache import competes_with_gpu
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.protocol.capacity import Capacity
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.stats import EngineInfo
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.engine.spec_decode.draft_proposer import DraftModelProposer
 from launcher.hardware.gauge import Reading
-from launcher.planning.plan import Plan
 
 _TURNED_OFF = "{key} is turned off: at start-up, {cause}. Please report this."
 
@@ -36,7 +36,7 @@ log = logging.getLogger("launcher")
 
 
 def start_engine(
-    plan: Plan,
+    config: EngineConfig,
     folders: list[Path],
     read: Callable[[], Reading],
     overhead_bytes: int | None = None,
@@ -49,46 +49,48 @@ def start_engine(
     Made-up prompts do not `use_disk`, where they would push out a user's.
     """
     persistence = (
-        CacheIdentity(plan, folders[0]) if use_disk and plan.settings.prompt_cache.disk else None
+        CacheIdentity(config, folders[0])
+        if use_disk and config.settings.prompt_cache.disk
+        else None
     )
-    plan, executor, warnings = load_executor(plan, folders, read)
-    calibration = CapacityProfiler(plan, executor, read, overhead_bytes=overhead_bytes)
-    engine, readback = _start(calibration, plan.hardware.backend.compiles_kernels, warnings)
+    config, executor, warnings = load_executor(config, folders, read)
+    calibration = CapacityProfiler(config, executor, read, overhead_bytes=overhead_bytes)
+    engine, readback = _start(calibration, config.hardware.backend.compiles_kernels, warnings)
     if persistence:
-        engine.scheduler.disk.attach(persistence.storage(plan, executor.runner))
+        engine.scheduler.disk.attach(persistence.storage(config, executor.runner))
     return engine, readback
 
 
 def restart_engine(
-    engine: Engine, plan: Plan, read: Callable[[], Reading]
+    engine: Engine, config: EngineConfig, read: Callable[[], Reading]
 ) -> tuple[Engine, EngineInfo]:
-    """An engine for a plan that differs only in batching and cache limits, on the same weights."""
+    """Start a new engine on the same weights. Only batching and cache limits may differ."""
     old = engine.executor
     old.reset()
     draft = old.draft_proposer.runner if old.draft_proposer else None
-    executor = _make_executor(plan, old.runner, draft, Allocator(plan))
+    executor = _make_executor(config, old.runner, draft, Allocator(config))
     return _start(
-        CapacityProfiler(plan, executor, read, engine.scheduler.capacity.costs), False, ()
+        CapacityProfiler(config, executor, read, engine.scheduler.capacity.costs), False, ()
     )
 
 
 def load_executor(
-    plan: Plan, folders: list[Path], read: Callable[[], Reading]
-) -> tuple[Plan, Executor, tuple[str, ...]]:
-    """The plan comes back without the fast paths that failed, with a warning for each."""
-    allocator, warnings = Allocator(plan), list[str]()
+    config: EngineConfig, folders: list[Path], read: Callable[[], Reading]
+) -> tuple[EngineConfig, Executor, tuple[str, ...]]:
+    """The config comes back without the fast paths that failed, with a warning for each."""
+    allocator, warnings = Allocator(config), list[str]()
     while True:
         try:
-            runners = _load(plan, folders, read)
+            runners = _load(config, folders, read)
             break
         except FastPathFailed as failure:
             warnings.append(_TURNED_OFF.format(key=failure.key, cause=failure.cause))
-            plan = plan.without(failure.key, "it failed the comparison at start-up")
+            config = config.without_fast_path(failure.key, "it failed the comparison at start-up")
         log.warning("%s", warnings[-1])
         gc.collect()  # backends change a model for good, so it is dropped and read again
         allocator.clear("memory")
-    draft = runners[1] if plan.fit.draft else None
-    return plan, _make_executor(plan, runners[0], draft, allocator), tuple(warnings)
+    draft = runners[1] if config.estimate.draft else None
+    return config, _make_executor(config, runners[0], draft, allocator), tuple(warnings)
 
 
 def finish_engine(
@@ -97,7 +99,7 @@ def finish_engine(
     warm: bool,
     warnings: Sequence[str],
 ) -> tuple[Engine, EngineInfo]:
-    plan, executor = calibration.plan, calibration.executor
+    config, executor = calibration.config, calibration.executor
     allocator, replay = executor.allocator, executor.runner.graph_runner
 
     def build_anew() -> Engine:
@@ -107,7 +109,7 @@ def finish_engine(
     if warm:
         warm_up(build_anew())
     engine = build_anew()
-    if (room := engine.scheduler.capacity).max_model_len < plan.fit.context_limit:
+    if (room := engine.scheduler.capacity).max_model_len < config.estimate.context_limit:
         log.warning(
             "As measured at start-up, the longest context is %d tokens.", room.max_model_len
         )
@@ -115,19 +117,21 @@ def finish_engine(
     mx.reset_peak_memory()
     gc.freeze()  # a full collection over the loaded libraries would stall every row
     weakref.finalize(engine, gc.unfreeze)  # or the weights could never be collected
-    values = read_settings(engine, plan.settings.fast)
+    values = read_settings(engine, config.settings.fast)
     warnings = (*warnings, *(replay.warnings if replay else ()))
     return engine, EngineInfo(room, values, allocator.environment, calibration.measured, warnings)
 
 
-def _load(plan: Plan, folders: list[Path], read: Callable[[], Reading]) -> list[ModelRunner]:
-    fit, settings, runners = plan.fit, plan.settings, []
+def _load(
+    config: EngineConfig, folders: list[Path], read: Callable[[], Reading]
+) -> list[ModelRunner]:
+    fit, settings, runners = config.estimate, config.settings, []
     room_bytes = fit.room_bytes(fit.context_limit)
-    drop_page_cache = competes_with_gpu(plan.hardware)
+    drop_page_cache = competes_with_gpu(config.hardware)
     if fit.draft:  # now, and not after the model's weights have been read
         check_unchanged(folders[1], fit.draft.model_spec)
     for folder, costs in zip(folders, filter(None, (fit.costs, fit.draft)), strict=True):
-        if plan.cluster and costs is fit.costs:
+        if config.parallel and costs is fit.costs:
             model, structure = load_part(folder, costs.model_spec, settings, read, drop_page_cache)
         else:
             model = load_weights(folder, costs.model_spec, settings, read, drop_page_cache)
@@ -138,11 +142,11 @@ def _load(plan: Plan, folders: list[Path], read: Callable[[], Reading]) -> list[
 
 
 def _make_executor(
-    plan: Plan, runner: ModelRunner, draft: ModelRunner | None, allocator: Allocator
+    config: EngineConfig, runner: ModelRunner, draft: ModelRunner | None, allocator: Allocator
 ) -> Executor:
-    fit, speculator = plan.fit, None
+    fit, speculator = config.estimate, None
     if draft and fit.draft:
-        chunk = plan.settings.batch.mixed_prefill_step
+        chunk = config.settings.batch.mixed_prefill_step
         speculator = DraftModelProposer(
             draft, fit.draft.model_spec, fit.model_spec.vocab_size, chunk
         )
@@ -152,7 +156,7 @@ def _make_executor(
 def _start(
     calibration: CapacityProfiler, warm: bool, warnings: Sequence[str]
 ) -> tuple[Engine, EngineInfo]:
-    settings, executor = calibration.plan.settings, calibration.executor
+    settings, executor = calibration.config.settings, calibration.executor
 
     def build(room: Capacity) -> Engine:
         scheduler = Scheduler(SchedulerConfig.of(settings), room)

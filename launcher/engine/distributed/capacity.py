@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from launcher.engine.distributed import wire
 from launcher.engine.protocol.capacity import Capacity
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import Failure
 from launcher.planning.cluster.costs import ClusterCosts
 from launcher.planning.memory_estimate import longest
-from launcher.planning.plan import Plan
 from launcher.settings.schema import MemorySettings
 
 
@@ -21,19 +21,21 @@ class ClusterCapacity(Capacity):
 
     @classmethod
     def across(
-        cls, plan: Plan, own: Capacity, others: Sequence[wire.Measured]
+        cls, config: EngineConfig, own: Capacity, others: Sequence[wire.Measured]
     ) -> "ClusterCapacity":
-        assert plan.cluster
+        assert config.parallel
         rooms = [own]
-        for node, told in zip(plan.cluster.nodes[1:], others, strict=True):
-            costs = replace(node.plan.fit.costs, **told.costs)  # type: ignore[arg-type]
+        for node, told in zip(config.parallel.ranks[1:], others, strict=True):
+            costs = replace(node.costs, **told.costs)  # type: ignore[arg-type]
             rooms.append(
-                replace(own, available_bytes=told.room_bytes, costs=costs, budget=node.plan.budget)
+                replace(own, available_bytes=told.room_bytes, costs=costs, budget=node.budget)
             )
         together = ClusterCosts.of([r.costs for r in rooms], [r.available_bytes for r in rooms])
         cap = own.kv_budget_bytes and together.count_cap(own.kv_budget_bytes)
         shared = Capacity.of(
-            plan, together, plan.fit.room_bytes(plan.fit.context_limit) - own.available_bytes
+            config,
+            together,
+            config.estimate.room_bytes(config.estimate.context_limit) - own.available_bytes,
         )
         context = longest(
             shared.max_model_len,

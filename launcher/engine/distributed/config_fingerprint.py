@@ -6,21 +6,21 @@ from pathlib import Path
 
 from launcher import __version__
 from launcher.checkpoint.locate import fingerprint
-from launcher.planning.plan import Plan
+from launcher.engine.protocol.config import EngineConfig
 
 _SHOWN = 4
 
 
-def config_fingerprint(plan: Plan, folder: Path) -> dict[str, str]:
+def config_fingerprint(config: EngineConfig, folder: Path) -> dict[str, str]:
     """Models are compared by their contents, since each machine may keep them elsewhere."""
-    assert plan.cluster
-    shape = plan.fit.model_spec
+    assert config.parallel
+    shape = config.estimate.model_spec
     return {
         "mlx-launcher": __version__,
         **{package: version(package) for package in ("mlx", "mlx-lm")},
         "weights": fingerprint(shape.name, folder),
         "adapter": fingerprint(shape.adapter, Path(shape.adapter)) if shape.adapter else "none",
-        **plan.cluster.terms,
+        **config.parallel.fingerprint,
     }
 
 

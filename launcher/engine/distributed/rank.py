@@ -78,21 +78,21 @@ class Rank:
             raise LaunchError(f"The model failed: {error}") from None
 
     def _start(self) -> tuple[Engine, EngineInfo]:
-        plan, folders = self._order.plan, self._order.folders
+        config, folders = self._order.config, self._order.folders
         check_unchanged(
-            folders[0], plan.fit.model_spec
+            folders[0], config.estimate.model_spec
         )  # or the others would find our terms differ
-        cluster, terms = plan.settings.cluster, config_fingerprint(plan, folders[0])
+        cluster, terms = config.settings.cluster, config_fingerprint(config, folders[0])
         self._channels, port = Rendezvous(cluster, terms, self._wait, self._lose).hold()
         self._wait(opening_notice(cluster))
-        with returning_buffers() if returns_buffers(cluster, plan.hardware) else nullcontext():
+        with returning_buffers() if returns_buffers(cluster, config.hardware) else nullcontext():
             group = open_group(cluster, port)
         self._wait("")
         kind = PARTS[cluster.split]
-        with kind.alone(compiles="MLX_DISABLE_COMPILE" not in plan.environment):
-            plan, executor, warnings = load_executor(plan, folders, self._read)
+        with kind.alone(compiles="MLX_DISABLE_COMPILE" not in config.mlx_environ):
+            config, executor, warnings = load_executor(config, folders, self._read)
             calibration = CapacityProfiler(
-                plan, executor, self._read, None, self._order.overhead_bytes
+                config, executor, self._read, None, self._order.overhead_bytes
             )
         part = kind(executor.runner, group, executor.counts)
         part.link()
@@ -112,27 +112,27 @@ class Rank:
     def _lead(
         self, part: ParallelRunner, calibration: CapacityProfiler, warnings: tuple[str, ...]
     ) -> tuple[Engine, EngineInfo]:
-        plan, executor = calibration.plan, calibration.executor
+        config, executor = calibration.config, calibration.executor
         peers, others = WorkerGroup(self._channels, part, self._alive), list[wire.Measured]()
-        executor.across_ranks, limits = peers.forward, SchedulerConfig.of(plan.settings)
+        executor.across_ranks, limits = peers.forward, SchedulerConfig.of(config.settings)
 
         def build(own: Capacity) -> Engine:
             others[:] = peers.measure()
             for rank, each in enumerate(others, 1):
-                part.check_suits(each.stores, plan.settings.cluster.name(rank))
-            room = ClusterCapacity.across(plan, own, others)
-            room.check_holds(plan.fit.short_context)
+                part.check_suits(each.stores, config.settings.cluster.name(rank))
+            room = ClusterCapacity.across(config, own, others)
+            room.check_holds(config.estimate.short_context)
             peers.scales, cached = room.costs.scales[1:], limits.prompt_cache_bytes
-            if plan.merged.set_by_user("prompt_cache.limit"):
+            if config.resolved.set_by_user("prompt_cache.limit"):
                 cached = room.costs.count_cap(cached)
             scheduler = Scheduler(replace(limits, prompt_cache_bytes=cached), room)
-            batches = plan.settings.cluster.batches or 1
+            batches = config.settings.cluster.batches or 1
             return DriverEngine(
                 scheduler, executor, calibration.memory_monitor, False, peers=peers, batches=batches
             )
 
-        assert plan.cluster
-        compiles = any(node.plan.hardware.backend.compiles_kernels for node in plan.cluster.nodes)
+        assert config.parallel
+        compiles = any(rank.compiles_kernels for rank in config.parallel.ranks)
         engine, readback = finish_engine(calibration, build, compiles, warnings)
         theirs = [f"Rank {n}: {w}" for n, each in enumerate(others, 1) for w in each.warnings]
         values = readback.settings | {"prompt_cache.limit": limits.prompt_cache_bytes}

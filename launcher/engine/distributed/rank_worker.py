@@ -26,7 +26,7 @@ class RankWorker:
 
     def follow(self) -> NoReturn:
         executor, room, watched = self.calibration.executor, None, 0.0
-        buffer_bytes = self.calibration.plan.settings.allocator.cache_limit or 0
+        buffer_bytes = self.calibration.config.settings.allocator.cache_limit or 0
         executor.runner.layerwise_eval.after_layer = self.on_alive
         while True:
             match order := self.channel.receive(POLL_SECONDS):

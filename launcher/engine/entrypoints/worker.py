@@ -26,7 +26,7 @@ def main(parent: Parent) -> None:
     logging.basicConfig(format=f"{order.label}%(message)s")
     logging.getLogger("launcher").setLevel(logging.INFO)
     progress.prefix.set(order.label)
-    prepare_process(order.plan)
+    prepare_process(order.config)
     with _running(order, parent) as (engine, readback):
         assert order.vocabulary
         engine.use_vocabulary(order.vocabulary)
@@ -36,21 +36,21 @@ def main(parent: Parent) -> None:
 
 
 def _running(order: Start, parent: Parent) -> AbstractContextManager[tuple["Engine", EngineInfo]]:
-    if order.plan.cluster:
+    if order.config.parallel:
         from launcher.engine.distributed.rank import Rank
 
         return Rank(order, _reader(order), parent.send, parent.offer).running()
     from launcher.engine.core.startup import start_engine
 
     return nullcontext(
-        start_engine(order.plan, order.folders, _reader(order), order.overhead_bytes)
+        start_engine(order.config, order.folders, _reader(order), order.overhead_bytes)
     )
 
 
 def _reader(order: Start) -> Callable[[], Reading]:
     """It reads what counts against this engine's budget, or its share of one."""
-    gauge = make_gauge(order.plan.hardware, this_host({}))
-    with_parent = order.plan.fit.with_server or order.plan.cluster
+    gauge = make_gauge(order.config.hardware, this_host({}))
+    with_parent = order.config.estimate.with_server or order.config.parallel
     pids = [os.getpid(), os.getppid()] if with_parent else [os.getpid()]
 
     def read() -> Reading:

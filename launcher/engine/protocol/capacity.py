@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import Failure, Request
 from launcher.errors import DoesNotFit
 from launcher.memory.costs import Costs
@@ -9,7 +10,6 @@ from launcher.memory.grammars import matcher_bytes
 from launcher.memory.model_spec import whole_pages
 from launcher.planning.budget import Budget
 from launcher.planning.memory_estimate import longest
-from launcher.planning.plan import Plan
 from launcher.settings.schema import MemorySettings
 from launcher.settings.sizes import format_size
 
@@ -26,14 +26,14 @@ class Capacity:
     shares_host_memory: bool = True
 
     @classmethod
-    def of(cls, plan: Plan, costs: Costs, extra_bytes: int = 0) -> "Capacity":
+    def of(cls, config: EngineConfig, costs: Costs, extra_bytes: int = 0) -> "Capacity":
         """`costs` and `extra_bytes` carry what was measured above the plan's estimates."""
-        fit, budget = plan.fit, plan.budget
+        fit, budget = config.estimate, config.budget
         size = fit.room_bytes(fit.context_limit) - extra_bytes
         context = longest(
             fit.context_limit, lambda length: costs.request_bytes(length, fit.min_chunk) <= size
         )
-        if not plan.merged.set_by_user("kv.max_context"):
+        if not config.resolved.set_by_user("kv.max_context"):
             context = fit.longest_chat(costs, size, context)
         cap, shared = fit.settings.kv.budget, fit.hardware.shared
         return cls(size, context, costs, fit.draft, fit.min_chunk, budget, cap, shared)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import EngineOutput, Request
 from launcher.engine.protocol.stats import EngineStats
-from launcher.planning.plan import Plan
 from launcher.text.grammar.vocabulary import Vocabulary
 
 
@@ -15,7 +15,7 @@ from launcher.text.grammar.vocabulary import Vocabulary
 class Start:
     """The first message. The answer is a Readback, or a LaunchError."""
 
-    plan: Plan
+    config: EngineConfig
     folders: list[Path]
     vocabulary: Vocabulary | None  # a rank above 0 samples nothing
     overhead_bytes: int | None = None  # as an earlier engine measured it, before any request

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from launcher.engine.protocol.config import EngineConfig
 from launcher.hardware.gauge import Reading
 from launcher.planning.budget import Budget
-from launcher.planning.plan import Plan
 
 POLL_SECONDS = 0.25
 
@@ -29,9 +29,10 @@ class MemoryMonitor:
     slack_bytes: int
 
     @classmethod
-    def of(cls, plan: Plan, read: Callable[[], Reading]) -> "MemoryMonitor":
-        reserve, slack = plan.settings.memory.host_reserve, plan.hardware.backend.slack_bytes
-        return cls(read, plan.budget, reserve, plan.fit.overhead_bytes, slack)
+    def of(cls, config: EngineConfig, read: Callable[[], Reading]) -> "MemoryMonitor":
+        reserve = config.settings.memory.host_reserve
+        slack = config.hardware.backend.slack_bytes
+        return cls(read, config.budget, reserve, config.estimate.overhead_bytes, slack)
 
     def check(self, mlx_bytes: int, weights_bytes: int) -> MemoryStatus:
         """`mlx_bytes` is active plus cached, which is all that the engine can give back."""
