@@ -1,28 +1,35 @@
-// Causal attention over pages, for rows of any length and with no padding.
+// Causal paged attention with an online softmax, for sequences of any length and with no padding.
 //
-// A query is a token and one of the GROUP heads that share a KV head, so they share its read. A warp
-// takes 16 x STACK queries, and every `splits`-th tile of their keys. With one split it writes the
-// result. With more it writes its sums, peak and mass, and `merge` folds them in a fixed order.
+// A query is one token and one of the GROUP query heads that share a KV head, so those heads read
+// the KV only once. A warp takes 16 x STACK queries, and every `splits`-th tile of their keys
+// (split-K, as in flash decoding). With one split, the warp writes the result. With more, it writes
+// its unnormalized sums, its largest score (`peak`) and its softmax denominator (`mass`), and
+// `merge` combines the splits in a fixed order.
 constexpr float LOG2_E = 1.44269504f;
 
+// The sliding window.
 struct Reach {
-  int latest, keep;  // a query sees so many tokens up to itself, and so many at the start
+  int latest, keep;  // a query sees the `latest` tokens up to itself, and the sequence's first `keep`
 };
 
+// Return the attention sink's term in the softmax denominator, or 0 without sinks.
 template <bool BF16>
 __device__ __forceinline__ float sink_mass(const void* sinks, int head, float peak) {
   return sinks ? exp2f(to_float<BF16>(((const half_bits*)sinks)[head]) * LOG2_E - peak) : 0;
 }
 
-// The tiles that one or more warps go through. With STAGES, a block's warps share them: it copies
-// each to shared memory ahead of its use. One stage is filled by halves: its values while its keys
-// are used, and the next keys while its values are. Without STAGES, a warp reads tiles where they are.
-// With two stages or more, the block expands a quantized tile once, behind them, for all its warps.
+// Iterates over the KV tiles that a warp, or a whole block, attends to.
+// - With no STAGES, each warp reads its tiles straight from global memory.
+// - With STAGES, the block's warps share the tiles, which are copied to shared memory ahead of use.
+// - A single stage is filled by halves: the values while the keys are in use, and the next keys
+//   while the values are in use.
+// - With two stages or more, the block dequantizes a quantized tile once for all its warps, into a
+//   buffer after the stages.
 template <typename KV, int STAGES, int THREADS>
 struct Tiles {
   using Read = typename KV::template Form<(STAGES > 1)>;
   const Row& row;
-  int layer, head, window, step, end, stride;  // the step before `window` stands for the first tile
+  int layer, head, window, step, end, stride;  // step `window` - 1 stands for tile 0, which has the kept tokens
   int stage = 0;
 
   __device__ __forceinline__ int number(int at) const { return at < window ? 0 : at; }
@@ -80,7 +87,8 @@ struct Tiles {
   }
 };
 
-// Two neighbouring warps have each multiplied half of the keys' dimensions. Both get the sum.
+// Add the partial scores of two neighbouring warps, each of which took half of the keys'
+// dimensions. Both warps get the sum.
 template <typename Tiles>
 __device__ __forceinline__ void add_halves(float (&scores)[4][4], Floats* scratch, Tiles& tiles) {
   Floats* own = scratch + threadIdx.x / 32 * 128 + threadIdx.x % 32;
@@ -96,9 +104,12 @@ __device__ __forceinline__ void add_halves(float (&scores)[4][4], Floats* scratc
   }
 }
 
-// Heads too wide for a warp's registers are cut into PARTS of their values. With one stage, the
-// two parts are MATES in a block, and share out the keys too. `teams` counts the warps, or with
-// STAGES the blocks, that the longest row's queries take. A `cap` of 0 is none.
+// Compute attention for a warp's queries.
+// - A value head that is too wide for a warp's registers is cut into PARTS. With one stage, the two
+//   parts' warps (MATES) are in the same block, and also divide the keys' dimensions between them.
+// - A team is the warps that go through the same tiles: one warp, or with STAGES a block. `teams`
+//   is the number that the sequence with the most queries needs.
+// - `cap` is the soft cap on the scores, or 0 for none.
 template <typename KV, int GROUP, int STACK, int PARTS, int WARPS, int STAGES>
 __device__ __forceinline__ void attend(
     const void* queries, const void* sinks, void* out, float* stats, const Row* rows, int layer,
@@ -121,7 +132,7 @@ __device__ __forceinline__ void attend(
   wait_for_inputs();
   if (spare) return;
   tiles.start();
-  int at[HALVES], last[HALVES];  // a lane's queries: each one's index in the pass, and its position
+  int at[HALVES], last[HALVES];  // for each of the lane's queries: its index in the pass, and its position
   uint4 held[HALVES][HOLD ? DK / 32 : 1];
 #pragma unroll
   for (int h = 0; h < HALVES; h++) {
@@ -193,7 +204,7 @@ __device__ __forceinline__ void attend(
         weights[h][j] = to_pair<BF16>(a, b);
       }
     }
-    if (STAGES == 0 || __reduce_max_sync(~0u, (unsigned)rose)) {  // far into a row, a peak seldom rises
+    if (STAGES == 0 || __reduce_max_sync(~0u, (unsigned)rose)) {  // late in a sequence the peak seldom rises, so rescaling is skipped
 #pragma unroll
       for (int i = 0; i < STACK * DV / 2; i++) sums[i / (DV / 2)][i / 4 % (DV / 8)][i % 4] *= shrink[i / (DV / 2) * 2 + i % 4 / 2];
     }
@@ -225,8 +236,8 @@ __device__ __forceinline__ void attend(
   }
 }
 
-// A block folds one query's splits, of which there are at most MOST. Those that had no tile come
-// last, with a mass of -1.
+// Combine one query's splits, at most MOST of them, in each block. Splits that had no tile come
+// last, and have a mass of -1.
 template <bool BF16, int HEADS, int DV, int THREADS, int MOST>
 __device__ __forceinline__ void merge(const Floats* sums, const Two* stats, const void* sinks, void* out, int splits) {
   constexpr int WIDTH = DV / 4, TEAMS = THREADS / WIDTH, EACH = MOST / 32;

@@ -1,12 +1,12 @@
-// The scan of recurrent.cuh for prompts: on the tensor cores, a chunk of 16 tokens at a time.
+// The scan of recurrent.cuh for prefill: on the tensor cores, a chunk of 16 tokens at a time.
 //
 // With S the state before a chunk, and g[t] the product of its decays up to token t:
 //   r[t] = v[t] - DELTA g[t] S k[t]
 //   y[t] = g[t] S q[t] + sum over j of to_output[t][j] r[j]
 //   S    = g[15] S + sum over t and j of to_state[t][j] r[j] k[t]'
-// The two matrices do not depend on S, so `prepare_chunks` computes them for all chunks at once.
-// `scan_chunks` then goes through the chunks in order. S stays in float32, and like r it is rounded
-// to bfloat16 only as a factor of a product.
+// to_output and to_state do not depend on S, so `prepare_chunks` computes them for all chunks in
+// parallel. `scan_chunks` then goes through the chunks in order. S and r stay in float32, and are
+// rounded to bfloat16 only as operands of a matmul.
 constexpr int CHUNK = 16;
 
 struct alignas(16) Chunk {
@@ -14,10 +14,12 @@ struct alignas(16) Chunk {
   float decays[CHUNK];  // g
 };
 
-// Where a row's chunks begin among those of a pass, whatever the lengths of the rows before it.
+// Return the index of a sequence's first chunk in the pass. One spare chunk per sequence keeps the
+// ranges apart, whatever the lengths of the earlier sequences.
 __device__ __forceinline__ long long first_chunk(const Row& row) { return row.first / CHUNK + blockIdx.z; }
 
-// A warp takes one chunk of one head. Tokens past the row's end have a decay of 1 and no gain.
+// Compute to_output, to_state and g. A warp takes one chunk of one head. Tokens past the sequence's
+// end get a decay of 1 and a gain of 0.
 template <bool DELTA, int KEY_HEADS, int HEADS, int DK, int WARPS>
 __device__ __forceinline__ void prepare_chunks(
     const uint4* q, const uint4* k, const float* decay, const float* gain, Chunk* chunks, const Row* rows) {
@@ -58,7 +60,7 @@ __device__ __forceinline__ void prepare_chunks(
   __syncwarp();
   if (lane >= CHUNK) return;
 
-  // Lane j runs the recurrence on r[j] alone. updates[i] is how much of it is in S along k[i].
+  // Lane j runs the recurrence on r[j] alone. updates[i] is the coefficient of r[j] k[i]' in S.
   Chunk& chunk = chunks[(first_chunk(row) + blockIdx.x) * HEADS + head];
   float updates[CHUNK], decayed = 1;
 #pragma unroll
@@ -79,7 +81,8 @@ __device__ __forceinline__ void prepare_chunks(
   for (int i = 0; i < CHUNK; i++) chunk.to_state[i][lane] = to_pair<true>(updates[i], 0);
 }
 
-// A chunk's inputs in shared memory. Rows are padded, so that eight of them lie in different banks.
+// The layout of a chunk's inputs in shared memory. Rows are padded, so that any eight consecutive
+// rows lie in different banks.
 template <int DK, int WARPS>
 struct ChunkStage {
   static constexpr int KEY_PITCH = 2 * DK + 16, VALUE_PITCH = 32 * WARPS + 16;
@@ -87,8 +90,9 @@ struct ChunkStage {
   static constexpr int MATRICES = VALUES + CHUNK * VALUE_PITCH, BYTES = MATRICES + sizeof(Chunk);
 };
 
-// A warp keeps 16 rows of one head's S in registers, laid out as the sums of `mma`. A block's warps
-// share a head, and a ring of STAGES chunks.
+// Go through a sequence's chunks in order, writing y and updating S. A warp keeps 16 rows of one
+// head's S in registers, laid out as `mma` accumulators. A block's warps share a head, and a ring
+// buffer of STAGES chunks.
 template <bool DELTA, int KEY_HEADS, int HEADS, int DK, int DV, int WARPS, int STAGES, int SHARED_BYTES>
 __device__ __forceinline__ void scan_chunks(
     const uint4* q, const uint4* k, const uint4* v, const Chunk* chunks, pair* out, const Row* rows, long long offset) {
@@ -141,7 +145,7 @@ __device__ __forceinline__ void scan_chunks(
     state[i / 2][i % 2 * 2] = two.first;
     state[i / 2][i % 2 * 2 + 1] = two.second;
   }
-  // The sums of two neighbouring products, as the left side of another.
+  // Round the accumulators of two adjacent `mma` tiles to bfloat16, as the left operand of another.
   auto rounded = [](const float* left, const float* right) {
     return uint4{to_pair<true>(left[0], left[1]), to_pair<true>(left[2], left[3]), to_pair<true>(right[0], right[1]), to_pair<true>(right[2], right[3])};
   };
@@ -151,10 +155,11 @@ __device__ __forceinline__ void scan_chunks(
     __syncthreads();
     const Shared stage = shared_address() + number % STAGES * Stage::BYTES;
     const float* decays = ((const Chunk*)(shared_memory() + number % STAGES * Stage::BYTES + Stage::MATRICES))->decays;
-    // A 16x16 tile's quarters: upper left, lower left, upper right and lower right.
+    // Return this lane's address for loading a 16x16 tile as four quarters: upper left, lower left,
+    // upper right and lower right.
     auto tile = [&](int start, int pitch) { return stage + start + lane % 16 * pitch + lane / 16 * 16; };
 
-    float known[2][4] = {}, outputs[2][4] = {};  // S k by row of S and token; S q by token and row
+    float known[2][4] = {}, outputs[2][4] = {};  // S k as [row of S][token]; S q as [token][row of S]
 #pragma unroll
     for (int i = 0; i < DK / 16; i++) {
       const uint4 s = rounded(state[2 * i], state[2 * i + 1]);

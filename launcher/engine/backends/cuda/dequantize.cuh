@@ -1,5 +1,6 @@
-// A matrix as 16-bit floats. A thread expands one run, and the block writes whole lines. The ith
-// run of the result is the matrix's run source(i).
+// Dequantize a matrix, or some of its rows, to 16-bit floats. Run i of the result is run source(i)
+// of the matrix. A thread dequantizes one run into shared memory, so that the block's writes are
+// coalesced.
 template <typename Run, int THREADS, typename Source>
 __device__ __forceinline__ void expand(
     const char* codes, const char* scales, const char* zeros, uint4* out, int runs, Source source) {

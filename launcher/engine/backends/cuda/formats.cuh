@@ -1,6 +1,9 @@
-// How each format's weights become 16-bit floats, in registers. A format is a struct that holds one
-// lane's run of LENGTH neighbouring weights, of BITS each. Each GROUP of weights also has SCALE_BYTES
-// in each of GROUP_ARRAYS arrays. `load` reads the run, and `expand(i)` gives weights 2i and 2i + 1.
+// Dequantization of each weight format to 16-bit floats, in registers.
+//
+// A format is a struct that holds one run: the LENGTH consecutive weights, of BITS bits each, that
+// one lane reads at once. A weight's quantized value is its code. Each quantization group of GROUP
+// weights also has SCALE_BYTES in each of GROUP_ARRAYS arrays: its scale, and perhaps its zero
+// (MLX's bias). `load` reads the run, and `expand(i)` returns weights 2i and 2i + 1, dequantized.
 template <bool IS_BF16, int BITS_, int GROUP_, int SCALE_BYTES_, int GROUP_ARRAYS_>
 struct Packed {
   static constexpr bool BF16 = IS_BF16;
@@ -21,13 +24,15 @@ struct Packed {
 template <bool BF16>
 __device__ __forceinline__ pair times(pair a, pair b) { return fma_pair<BF16>(a, b, 0x80008000); }
 
+// Unquantized 16-bit weights.
 template <bool BF16>
 struct Plain : Packed<BF16, 16, 32, 1, 0> {
   __device__ __forceinline__ void load(const char* codes, const char*, const char*) { this->read(codes); }
   __device__ __forceinline__ pair expand(int i) const { return this->words[i]; }
 };
 
-// code * scale + zero, with codes packed from the lowest bit up and across the ends of words.
+// Affine quantization: weight = code * scale + zero. Codes are packed from the lowest bit up, and
+// may cross from one word into the next.
 template <bool BF16, int BITS, int GROUP>
 struct Affine : Packed<BF16, BITS, GROUP, 2, 2> {
   pair scale, zero;
@@ -37,19 +42,21 @@ struct Affine : Packed<BF16, BITS, GROUP, 2, 2> {
     scale = *(const half_bits*)scales * 0x10001u, zero = *(const half_bits*)zeros * 0x10001u;
   }
 
-  // The word with the code at `bit`, moved so that the code begins a byte. Many codes share one.
+  // Return the word that holds the code at `bit`, shifted so that the code begins a byte. Many
+  // codes share one shifted word.
   __device__ __forceinline__ unsigned aligned(int bit) const {
     const unsigned* word = this->words + bit / 32;
     return bit % 32 + BITS > 32 ? __funnelshift_r(word[0], word[1], bit % 8) : word[0] >> bit % 8;
   }
 
-  // A code is put into the mantissa of a constant, which is then subtracted.
+  // Convert each code to a float by putting it in the mantissa of a constant and subtracting the
+  // constant. Then apply the scale and the zero.
   __device__ __forceinline__ pair expand(int i) const {
     constexpr pair BASE = BF16 ? 0x43004300 : 0x64006400, ONE = BF16 ? 0x3f803f80 : 0x3c003c00;
     const int first = 2 * i * BITS, second = first + BITS;
     const unsigned two = permute(aligned(first), aligned(second), first / 8 % 4 | (4 + second / 8 % 4) << 8);
     pair code;
-    if (BF16 && BITS == 8) {  // Its mantissa has seven bits, so the eighth is added by itself.
+    if (BF16 && BITS == 8) {  // bfloat16's mantissa has seven bits, so the eighth is added separately.
       const pair top = fma_pair<BF16>(mask_into(two, 0x00800080, BASE), ONE, 0xc380c380);
       code = fma_pair<BF16>(mask_into(two, 0x007f007f, BASE), ONE, top);
     } else {
@@ -59,8 +66,9 @@ struct Affine : Packed<BF16, BITS, GROUP, 2, 2> {
   }
 };
 
-// Two small floats, each at the top of a byte. Their bits are moved to where a 16-bit float has
-// them, and a product then corrects the exponent's bias, for subnormals too.
+// Convert two FP4 or FP8 numbers, each at the top of a byte, to a pair. Their bits are moved to
+// where a 16-bit float has them, and a multiplication then corrects the exponent's bias, also for
+// subnormals.
 template <bool BF16, int EXPONENT, int MANTISSA>
 __device__ __forceinline__ pair widen(unsigned low, int low_byte, unsigned high, int high_byte) {
   constexpr int WIDE = BF16 ? 7 : 10, BIAS = BF16 ? 127 : 15;
@@ -70,7 +78,8 @@ __device__ __forceinline__ pair widen(unsigned low, int low_byte, unsigned high,
   return times<BF16>(two << (WIDE + EXPONENT - 7) & MASK, CORRECTION);
 }
 
-// E2M1 or E4M3 codes. 32 of them share a power of two (mxfp4, mxfp8), or 16 an E4M3 scale (nvfp4).
+// Floating-point codes, E2M1 or E4M3. In mxfp4 and mxfp8, 32 codes share a power-of-two scale. In
+// nvfp4, 16 codes share an E4M3 scale.
 template <bool BF16, int BITS, int GROUP>
 struct SmallFloat : Packed<BF16, BITS, GROUP, 1, 1> {
   unsigned scales;

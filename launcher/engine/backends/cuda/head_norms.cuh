@@ -1,5 +1,6 @@
-// An RMS norm of each head, times `scale`. With a weight and a gate, also times weight * silu(gate).
-// A thread takes eight numbers, so a warp takes one head or several.
+// Apply RMSNorm to each head, and multiply by `scale`. If `weight` and `gate` are given, also
+// multiply by weight * silu(gate). A thread takes eight elements, so a warp takes one head or
+// several.
 template <bool BF16, int WIDTH>
 __device__ __forceinline__ void normalize_heads(
     const uint4* x, const uint4* weight, const uint4* gate, uint4* out, int heads, float eps, float scale) {

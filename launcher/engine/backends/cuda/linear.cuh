@@ -1,16 +1,18 @@
-// x * W^T on the tensor cores, with the weights expanded in registers.
+// The matmul x * W^T on the tensor cores, with the weights dequantized in registers. staging.cuh
+// defines the terms run, step and turn.
 //
-// W is the left side of `mma`, so eight rows of x already fill the right side. A dot product may
-// run in any order, so at each step a lane takes one run of neighbouring weights from each of its
-// rows of W, and x is read to match.
+// W is the left operand of `mma`, so only eight rows of x are needed to fill the right operand. A
+// dot product may be summed in any order, so at each step a lane takes one run of consecutive
+// weights from each of its rows of W, and x is read in the matching order.
 struct Matrix {
   const char *codes, *scales, *zeros;
   const half_bits* bias;
-  const float* peak;  // nvfp4's second scale: each expert's largest weight
+  const float* peak;  // nvfp4's global scale: each expert's largest weight
   unsigned outputs;
 };
 
-// A block's share of the work: `rows` rows, of which the ith goes from source(i) of x to target(i).
+// One thread block's share of the work: `rows` rows, for the outputs from `first_output` on. Its
+// row i is read from row source(i) of x, and written to row target(i) of the result.
 template <typename Source, typename Target>
 struct Share {
   unsigned expert, first_output;
@@ -24,7 +26,7 @@ __device__ __forceinline__ float swish(float x, float steepness) { return __fdiv
 template <typename P>
 using Sums = float[P::TILES][P::COLUMNS][4];
 
-// One step of a warp, over the first COLUMNS columns.
+// Accumulate one step of a warp into `sums`, for the first COLUMNS x 8 rows of x.
 template <typename P, int COLUMNS>
 __device__ __forceinline__ void multiply(Sums<P>& sums, const typename P::Run* runs, const Inputs<P>& inputs, const char* buffer) {
 #pragma unroll
@@ -44,7 +46,9 @@ __device__ __forceinline__ void multiply(Sums<P>& sums, const typename P::Run* r
   }
 }
 
-// The sums pass through shared memory, to add up those of the warps along and to write whole lines.
+// The epilogue: apply the global scale, the bias and the activation, and write the results. The
+// sums pass through shared memory, to reduce over the warps that split the inputs and to coalesce
+// the writes.
 template <typename P, typename Gate, typename Share>
 __device__ __forceinline__ void store(const Sums<P>& sums, const Matrix* matrices, Gate gate, const Share& share, void* out) {
   constexpr int JOINED = P::JOINED, OUTPUTS = P::OUTPUTS;
@@ -85,6 +89,8 @@ __device__ __forceinline__ void store(const Sums<P>& sums, const Matrix* matrice
   }
 }
 
+// The main loop: compute one block's share of the matmul. The first weights are requested before
+// `wait_for_inputs`, so that they load while the previous kernel runs.
 template <typename P, typename Gate, typename Share>
 __device__ __forceinline__ void product(const void* x, const Matrix* matrices, Gate gate, const Share& share, void* out) {
   using Run = typename P::Run;
@@ -136,8 +142,9 @@ __device__ __forceinline__ void product(const void* x, const Matrix* matrices, G
   store<P>(sums, matrices, gate, share, out);
 }
 
-// Finds the matrix that a block takes and its result, and returns the block's first output. Each
-// matrix has a result of its own, unless two are joined by a gate. `own` and `out` start as the first's.
+// Find which of several matrices a block works on, and return the block's first output in that
+// matrix. `own` and `out` come in as the first matrix and its result, and are set to the block's.
+// Each matrix has its own result, unless a gated activation joins two.
 template <int OUTPUTS, int JOINED, int COUNT>
 __device__ __forceinline__ unsigned choose_matrix(
     const Matrix (&matrices)[COUNT], void* const* outs, unsigned block, Matrix& own, void*& out) {
@@ -145,7 +152,7 @@ __device__ __forceinline__ unsigned choose_matrix(
 #pragma unroll
   for (int i = 1; i < COUNT / JOINED; i++) {
     start += cover(matrices[i - 1].outputs, OUTPUTS);
-    // Field by field, since choosing among whole structs would put them in local memory.
+    // Select field by field, since selecting among whole structs would put them in local memory.
     auto take = [&](auto& field, auto value) { field = block >= start ? value : field; };
     take(own.codes, matrices[i].codes), take(own.scales, matrices[i].scales), take(own.zeros, matrices[i].zeros);
     take(own.bias, matrices[i].bias), take(own.outputs, matrices[i].outputs);
@@ -154,7 +161,8 @@ __device__ __forceinline__ unsigned choose_matrix(
   return (block - first_block) * OUTPUTS;
 }
 
-// Neighbouring blocks take the same weights for other rows, so that those come from the cache.
+// The matmul of dense layers. Consecutive blocks take the same weights for different rows of x, so
+// that the weights come from the cache.
 template <typename P, typename Gate, int COUNT>
 __device__ __forceinline__ void dense_product(const void* x, int rows, const Matrix (&matrices)[COUNT], Gate gate, void* const* outs) {
   Matrix own[] = {matrices[0], matrices[COUNT - 1]};
@@ -166,7 +174,8 @@ __device__ __forceinline__ void dense_product(const void* x, int rows, const Mat
   product<P>(x, own, gate, share, out);
 }
 
-// `batches` is what `group_by_expert` wrote. Each FAN choices in a row are of one row of x.
+// The grouped matmul of a mixture of experts, with one expert group for each blockIdx.y. `batches`
+// is the table that `group_by_expert` wrote. Every FAN consecutive choices read the same row of x.
 template <typename P, unsigned FAN, typename Gate>
 __device__ __forceinline__ void expert_product(const void* x, const unsigned* batches, const Matrix* matrices, Gate gate, void* out) {
   wait_for_inputs();

@@ -1,14 +1,15 @@
-// One row of x times 4-bit affine weights, which is what a lone request's decode step multiplies.
+// GEMV: one row of x times 4-bit affine weights, for decoding at batch size 1.
 //
-// Expanding weights for the tensor cores takes so many instructions that linear.cuh falls behind
-// the memory. Here each thread keeps one run of 32 inputs in registers, as 16-bit integers, and
-// multiplies the packed codes of row after row by them. A run's scale and zero apply to its sum.
+// Dequantizing weights for the tensor cores takes so many instructions that linear.cuh cannot
+// saturate the memory bandwidth. Here each thread keeps one run of 32 inputs in registers, as
+// 16-bit integers, and takes its integer dot product with the packed codes of one row of W after
+// another. The scale and the zero are applied once to each run's sum.
 
-// A run of x in fixed point. Its largest input has 15 bits, so an input's error is at most 2^-15 of
-// that one. This is less than the error of rounding each weight to a 16-bit float.
+// A run of x in fixed point. The largest input gets 15 bits, so any input's error is at most 2^-15
+// of the largest. This is less than the error of rounding each weight to a 16-bit float.
 template <bool BF16>
 struct FixedRun {
-  unsigned even[8], odd[8];  // a byte of codes has an even input's below an odd one's
+  unsigned even[8], odd[8];  // a byte of codes holds an even input's code in its low half, an odd one's in its high half
   float unit, sum;
 
   __device__ __forceinline__ FixedRun(const uint4* x, bool exists) {
@@ -23,9 +24,9 @@ struct FixedRun {
       peaks[i % 4] = fmaxf(peaks[i % 4], fabsf(inputs[i]));
       sums[i % 4] += inputs[i];
     }
-    sum = sums[0] + sums[1] + (sums[2] + sums[3]);  // it also carries a NaN to the result
+    sum = sums[0] + sums[1] + (sums[2] + sums[3]);  // this sum also carries a NaN to the result
     const float peak = fmaxf(fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])), 1e-30f);
-    // A power of two, so that inputs near the peak stay exact.
+    // Scale by a power of two, so that inputs near the peak stay exact.
     const unsigned exponent = __float_as_uint(peak) >> 23;
     const float inverse = __uint_as_float(268 - exponent << 23);
     unit = __uint_as_float(exponent - 14 << 23);
@@ -51,7 +52,7 @@ struct FixedRun {
   }
 };
 
-// Adds up four values over a warp. Lanes 8i to 8i + 7 get the sum of the ith.
+// Sum each of four values over a warp. Lanes 8i to 8i + 7 get the sum of value i.
 __device__ __forceinline__ float sum_four(const float (&values)[4]) {
   auto trade = [](float first, float second, int apart) {
     const bool upper = threadIdx.x & apart;
@@ -60,9 +61,10 @@ __device__ __forceinline__ float sum_four(const float (&values)[4]) {
   return lanes_sum<8>(trade(trade(values[0], values[2], 16), trade(values[1], values[3], 16), 8));
 }
 
-// A block takes OUTPUTS neighbouring outputs, and a warp 1,024 of the inputs. A turn is four rows
-// of weights: with a gate, two of each matrix. Each warp copies its own part of them into its own
-// ring of STAGES turns, so warps do not wait for one another until the end.
+// Compute OUTPUTS consecutive outputs in each block. A warp takes 1,024 of the inputs. A turn (one
+// iteration of the main loop) takes four rows of weights: with a gated activation, two from each
+// matrix. Each warp copies its part of those rows into its own ring buffer of STAGES turns, so
+// warps do not wait for one another until the end.
 template <bool BF16, int GROUP, int INPUTS, int JOINED, int OUTPUTS, int STAGES, int SHARED_BYTES, typename Gate, int COUNT>
 __device__ __forceinline__ void matvec(const void* x, const Matrix (&matrices)[COUNT], Gate gate, void* const* outs) {
   constexpr int WARPS = cover(INPUTS, 1024), TURN_OUTPUTS = 4 / JOINED;

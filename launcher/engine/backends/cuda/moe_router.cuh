@@ -1,14 +1,17 @@
-// Choosing each token's experts, and grouping the choices by expert.
+// Mixture-of-experts routing: choose each token's top-k experts, group the choices by expert, and
+// sum the experts' outputs. A choice is one (token, expert) pair.
 
-// A warp for each token. The scores are a softmax over the CHOSEN largest logits if `renormalized`,
-// else over all. Of equal logits the later expert wins, as with a stable sort.
+// Choose the CHOSEN experts with the largest logits, with one warp per token. The scores are a
+// softmax over the chosen logits if `renormalized`, else over all logits. A tie goes to the later
+// expert, as with a stable sort.
 template <bool BF16, int EXPERTS, int CHOSEN>
 __device__ __forceinline__ void choose_experts(
     const half_bits* logits, int tokens, bool renormalized, unsigned* choices, half_bits* scores) {
   constexpr int EACH = (EXPERTS + 31) / 32;
   const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
   for (int token = blockIdx.x * warps + threadIdx.x / 32; token < tokens; token += gridDim.x * warps) {
-    // A key is the logit's bits, made to sort as an integer, above the expert's number. 0 is none.
+    // A sort key holds the logit's bits, transformed to compare as an integer, above the expert's
+    // number plus one. The key 0 means no expert.
     auto logit_of = [](unsigned key) { return to_float<BF16>(key >> 16 ^ (key >> 31 ? 0x8000 : 0xffff)); };
     unsigned keys[EACH] = {}, best = 0, own = 0;
 #pragma unroll
@@ -40,8 +43,10 @@ __device__ __forceinline__ void choose_experts(
   }
 }
 
-// One block sorts the choices into `capacity` batches of up to `rows`. A batch is its expert, its
-// count and its choices' numbers. Their order varies from run to run, and no result depends on it.
+// Sort the choices into at most `capacity` expert groups (`batches`), each with up to `rows`
+// choices of one expert. One block does all the work. A group is 2 + `rows` integers: the expert,
+// the number of choices, and the choices' indices. Their order varies from run to run, and no
+// result depends on it.
 template <int EXPERTS>
 __device__ __forceinline__ void group_by_expert(const unsigned* choices, int count, int rows, int capacity, int* batches) {
   __shared__ int counts[EXPERTS], first_batches[EXPERTS], used;
@@ -63,7 +68,8 @@ __device__ __forceinline__ void group_by_expert(const unsigned* choices, int cou
   }
 }
 
-// Adds up each token's results, weighted by its scores. A thread takes eight outputs of one token.
+// Sum each token's expert outputs, weighted by the router's scores. A thread takes eight outputs of
+// one token.
 template <bool BF16, int CHOSEN, int WIDTH>
 __device__ __forceinline__ void weighted_sum(const uint4* results, const half_bits* scores, uint4* out, int tokens) {
   constexpr int PIECES = WIDTH / 8;

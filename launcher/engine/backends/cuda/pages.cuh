@@ -1,8 +1,10 @@
-// How a page holds 256 tokens of every layer: [layer][head][8 tiles].
+// The layout of the paged KV cache, with the code that writes and reads it.
 //
-// A tile has 32 keys, then their values, as the fragments that a warp feeds to `mma`: 8 numbers for
-// each lane. Fragments are interleaved so that every load of a warp is 512 contiguous bytes. With
-// BITS under 16, each GROUP numbers of a token share a scale and a bias, which end the tile.
+// A page holds 256 tokens of every layer, as [layer][head][8 tiles]. A tile holds 32 keys and then
+// their values, stored as the fragments that a warp feeds to `mma`: 8 elements for each lane.
+// Fragments are interleaved so that every load by a warp is 512 contiguous bytes. If BITS is under
+// 16, every GROUP elements of a token share a scale and a bias, which are stored at the end of the
+// tile.
 template <bool BF16_, int HEADS_, int DK_, int DV_, int BITS, int GROUP>
 struct Pages {
   static constexpr bool BF16 = BF16_;
@@ -18,7 +20,8 @@ struct Pages {
     return row.blocks[n / 8] + ((long long)(layer * HEADS + head) * 8 + n % 8) * TILE;
   }
 
-  // Lane 4g + t gets dimensions 32p + 8t and on, of key 8(g / 2) + 2j + g % 2. `from` is the first of the p in use.
+  // Load a fragment of keys, dequantized. Lane 4g + t gets eight dimensions, from 32(from + p) + 8t
+  // on, of key 8(g / 2) + 2j + g % 2.
   static __device__ __forceinline__ uint4 keys(const char* tile, int from, int p, int j, int lane) {
     const uint4 codes = fragment(tile + from * 128 * BITS, p * 4 + j, lane);
     if (BITS == 16) return codes;
@@ -27,7 +30,8 @@ struct Pages {
     return scaled(codes, {scale, scale, scale, scale}, {bias, bias, bias, bias});
   }
 
-  // Lane 4g + t gets dimension 8i + g, of values 8t and on. `from` is the first of the i in use.
+  // Load a fragment of values, dequantized. Lane 4g + t gets dimension 8(from + i) + g of eight
+  // values, from value 8t on.
   static __device__ __forceinline__ uint4 values(const char* tile, int from, int i, int lane) {
     const uint4 codes = fragment(tile + VALUES + from * 32 * BITS, i, lane);
     if (BITS == 16) return codes;
@@ -35,7 +39,8 @@ struct Pages {
     return scaled(codes, scales[0], scales[4]);
   }
 
-  // A block's warps share out the fragments, and write them as a tile of 16 bits.
+  // Dequantize a tile into a 16-bit tile at `to`. The block's warps divide the fragments among
+  // them.
   template <int WARPS>
   static __device__ __forceinline__ void expand(const char* tile, char* to) {
     static_assert(DK / 8 % WARPS == 0 && DV / 8 % WARPS == 0, "each warp takes as many");
@@ -44,7 +49,8 @@ struct Pages {
     expand_part<DV / 8 / WARPS, WARPS>(to + Form<true>::VALUES, [=](int i) { return values(tile, 0, i, lane); });
   }
 
-  // A block stores one token of one head, and a thread one dimension.
+  // Write the new keys and values to the cache. A block stores one token of one head, and a thread
+  // one dimension.
   static __device__ __forceinline__ void append(const void* k, const void* v, const Row* rows, int layer) {
     const Row row = rows[blockIdx.z];
     const int position = row.past + blockIdx.x, slot = position % 32, d = threadIdx.x;
@@ -68,8 +74,9 @@ struct Pages {
  private:
   static constexpr int PER_LOAD = 16 / BITS;
 
-  // Each warp has its own code, so that every shift is a constant. It reads all before it writes:
-  // after a write, the compiler would load the codes and the scales again.
+  // Dequantize the keys or the values of a tile. Each warp gets its own copy of the code, so that
+  // every shift is a constant. All reads come before any write: after a write, the compiler would
+  // load the codes and the scales again.
   template <int EACH, int WARPS, typename Fragment>
   static __device__ __forceinline__ void expand_part(char* to, Fragment fragment_at) {
     uint4 own[EACH];
@@ -87,7 +94,8 @@ struct Pages {
     return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
   }
 
-  // As four pairs of floats. Under 8 bits, even numbers fill a fragment's low half and odd its high.
+  // Load a fragment's codes as four pairs of floats, not yet scaled. Under 8 bits, the even
+  // elements fill the fragment's low half and the odd elements its high half.
   static __device__ __forceinline__ uint4 fragment(const char* base, int index, int lane) {
     const uint4 raw = ((const uint4*)base)[index / PER_LOAD * 32 + lane];
     if (BITS == 16) return raw;
@@ -95,7 +103,7 @@ struct Pages {
     pair out[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      if (BITS == 8) {  // A byte in the mantissa of 2^23, which is then subtracted.
+      if (BITS == 8) {  // Put the byte in the mantissa of 2^23, and subtract 2^23.
         const pair bytes = word(raw, bit / 32 + i / 2);
         out[i] = to_pair<BF16>(__uint_as_float(__byte_perm(bytes, 0x4b000000, 0x7650 + i % 2 * 2)) - 8388608.f,
                                __uint_as_float(__byte_perm(bytes, 0x4b000000, 0x7651 + i % 2 * 2)) - 8388608.f);
@@ -114,7 +122,7 @@ struct Pages {
             fma_pair<BF16>(codes.z, scale.z, bias.z), fma_pair<BF16>(codes.w, scale.w, bias.w)};
   }
 
-  // The code of one number, and in `both` the scale and the bias of its group.
+  // Quantize element d and return its code. `both` is set to the scale and the bias of its group.
   static __device__ __forceinline__ unsigned encode(const half_bits* numbers, int d, pair& both) {
     if (BITS == 16) return numbers[d];
     const float own = to_float<BF16>(numbers[d]), other = to_float<BF16>(numbers[d ^ (GROUP - 32)]);
@@ -124,11 +132,12 @@ struct Pages {
     return fminf(rintf((own - least) / to_float<BF16>(both)), top);
   }
 
+  // Store one code at its place in a fragment.
   static __device__ __forceinline__ void put(char* base, int index, int lane, int element, unsigned code) {
     char* at = base + (index / PER_LOAD * 32 + lane) * 16;
     if (BITS == 16) ((half_bits*)at)[element] = code;
     if (BITS == 8) at[index % 2 * 8 + element] = code;
-    if (BITS < 8) {  // Other blocks write the same word.
+    if (BITS < 8) {  // Use atomics, because other blocks write the same word.
       const int bit = (index % PER_LOAD * 8 + element % 2 * 4 + element / 2) * BITS;
       atomicAnd((unsigned*)at + bit / 32, ~(((1u << BITS) - 1) << bit % 32));
       atomicOr((unsigned*)at + bit / 32, code << bit % 32);

@@ -1,9 +1,10 @@
-// Recurrent layers, on state that stays in each sequence's slot at `offset`. No other launch of
-// a step writes a layer's state, so these kernels read it before they wait for their inputs.
+// Kernels for recurrent layers. They update the state in place, at `offset` in each sequence's
+// slot. No other launch in a step writes a layer's state, so they can read it before
+// `wait_for_inputs`.
 
-// A causal convolution of each channel with its TAPS weights. A thread takes two channels of SPAN
-// tokens, and loads AHEAD at a time. Only the first span meets the slot, which holds the
-// last TAPS - 1 inputs.
+// Apply a causal depthwise convolution with TAPS weights per channel. A thread takes two channels
+// of SPAN tokens, and loads AHEAD tokens at a time. Only the first span's threads read and write
+// the slot, which holds the last TAPS - 1 inputs.
 template <bool BF16, int CHANNELS, int TAPS, int SPAN, int AHEAD>
 __device__ __forceinline__ void convolve(
     const pair* x, const half_bits* weight, const pair* bias, pair* out, const Row* rows, long long offset) {
@@ -53,7 +54,8 @@ __device__ __forceinline__ void convolve(
     history[(i - TAPS) * PAIRS] = count <= SPAN ? window[i] : x[(long long)(count + i - TAPS) * PAIRS];
 }
 
-// For each head and token:  S = decay S;  S += gain (v - DELTA S k) k';  y = S q.
+// Run the recurrence token by token. For each head and token:
+//   S = decay S;  S += gain (v - DELTA S k) k';  y = S q.
 // With DELTA this is the gated delta rule, and without it Mamba-2. Eight lanes keep one row of S in
 // registers for all of a sequence's tokens, and load the inputs of AHEAD tokens at a time.
 template <bool BF16, bool DELTA, int KEY_HEADS, int HEADS, int DK, int DV, int AHEAD>

@@ -1,21 +1,34 @@
-// Copying a block's part of x and W into shared memory, several turns before it is multiplied.
-// Plain loads cannot run so far ahead: a warp that waits for one of them waits for them all.
+// The matmul's software pipeline, which copies a thread block's tiles of x and W into shared memory
+// several iterations before they are multiplied. The copies are asynchronous. Plain loads cannot
+// run so far ahead, because a warp that waits for one of its loads waits for them all.
+//
+// Terms used here and in linear.cuh:
+// - inputs and outputs: the K and N dimensions of x * W^T;
+// - run: the consecutive weights that one lane reads at once (see formats.cuh);
+// - step: four runs along K, which a warp multiplies at once;
+// - turn: one iteration of the main loop, in which each warp takes one step.
 
+// Divide, rounding up.
 __device__ constexpr int cover(int total, int each) { return (total + each - 1) / each; }
 
-// A warp takes TILES x 16 rows of W and COLUMNS x 8 rows of x, four runs of inputs at a step. A block
-// has ACROSS warps over the outputs, times ALONG over the inputs. A turn is a step of each warp,
-// and shared memory is a ring of STAGES turns: one is multiplied while the others fill.
+// The tile shape. A warp takes TILES x 16 rows of W and COLUMNS x 8 rows of x. A block has ACROSS
+// warps over the outputs, times ALONG warps over the inputs. Shared memory is a ring buffer of
+// STAGES turns: one stage is multiplied while the others fill.
 template <int TILES_, int COLUMNS_, int ACROSS_, int ALONG_, int STAGES_>
 struct Tiling {
   static constexpr int TILES = TILES_, COLUMNS = COLUMNS_, ACROSS = ACROSS_, ALONG = ALONG_, STAGES = STAGES_;
   static constexpr int ROWS = 8 * COLUMNS, WEIGHT_ROWS = 16 * TILES * ACROSS, THREADS = 32 * ACROSS * ALONG;
 };
 
-// JOINED is 2 where a gate makes one output of two matrices. With several SPLITS each layer of the
-// grid takes a part of the inputs, and writes float32 partial sums. RAGGED is whether a
-// matrix ends within a block. Scales are copied for PERIOD turns at once, since a short copy costs
-// as much as a long one.
+// All the compile-time parameters of one matmul kernel.
+// - JOINED is 2 where a gated activation combines two matrices (gate and up) into one output, else
+//   1.
+// - SPLITS is the split-K factor. With more than one, each blockIdx.z takes a part of the inputs
+//   and writes float32 partial sums.
+// - RAGGED is true if a matrix's outputs end in the middle of a block's tile.
+// - PERIOD is the number of turns whose scales are copied at once, since a short copy costs as much
+//   as a long one.
+// - OVERHANGS is true if the last turn reaches past the end of the inputs.
 template <typename Run_, typename Tiling, int INPUTS_, int JOINED_, int SPLITS_, bool RAGGED_, int PERIOD_, int SHARED_BYTES_>
 struct Plan : Tiling {
   using Run = Run_;
@@ -25,31 +38,34 @@ struct Plan : Tiling {
   static constexpr int TURNS = SPLITS > 1 ? cover(INPUTS, TURN * PERIOD * SPLITS) * PERIOD : cover(INPUTS, TURN);
   static constexpr bool RAGGED = RAGGED_, OVERHANGS = TURNS * TURN * SPLITS > INPUTS;
 
-  // The row of W, within a warp's, that lanes 4g to 4g + 3 take. Lanes that read at the same moment
-  // are four rows apart, which puts them in different banks.
+  // Return this lane's first row of W in the block's tile. Lanes 4g to 4g + 3 share a row. Lanes
+  // that read at the same moment are four rows apart, which avoids bank conflicts.
   static __device__ __forceinline__ unsigned weight_row() {
     const unsigned g = threadIdx.x % 32 / 4;
     return threadIdx.x / 32 / Tiling::ALONG * (OUTPUTS / Tiling::ACROSS) + g / 2 + g % 2 * 4;
   }
 
-  // The rows from there to half h of the warp's tiles. With a gate, the halves alternate matrices.
+  // Return the distance in rows from `weight_row()` to half h (eight rows) of the warp's tiles.
+  // With a gated activation, the halves alternate between the two matrices.
   static __device__ constexpr int half_offset(int h) { return h % JOINED * OUTPUTS + h / JOINED * 8; }
 
   static __device__ __forceinline__ unsigned first_turn() { return SPLITS > 1 ? blockIdx.z * TURNS : 0; }
 
-  // Which of a turn's runs the lane takes.
+  // Return the index of this lane's run within a turn.
   static __device__ __forceinline__ unsigned run() { return threadIdx.x / 32 % Tiling::ALONG * 4 + threadIdx.x % 4; }
 };
 
-// One array of W, such as its codes or its scales, with SIZE bytes for each PER inputs. A buffer holds
-// a slice of each row, for PERIOD turns. Where rows do not begin on words, it holds the words that
-// cover the slices. Whatever lies past a row's end becomes zero.
+// Stages one array of W, such as its codes or its scales, which has SIZE bytes for every PER
+// inputs. A buffer holds a slice of each row, enough for PERIOD turns. If rows are not aligned to
+// words (SKEWED), the buffer holds the whole words that cover the slices. Bytes past a row's end
+// are set to zero.
 template <typename P, int SIZE, int PER, int PERIOD>
 struct Slices {
   static constexpr int ROW = P::INPUTS / PER * SIZE, SLICE = PERIOD * P::TURN / PER * SIZE;
   static constexpr bool SKEWED = ROW % 4, WHOLE = !P::OVERHANGS && ROW % SLICE == 0;
   static constexpr int UNIT = ROW % 16 == 0 ? 16 : ROW % 8 == 0 ? 8 : 4, UNITS = SLICE / UNIT + SKEWED;
-  // Rows that are read together lie in different banks: padded, or with the halves of lines swapped.
+  // Avoid bank conflicts between rows that are read together: pad the rows, or swap the halves of
+  // their 128-byte lines.
   static constexpr bool SWIZZLED = P::Run::LENGTH / PER * SIZE == 16 && SLICE % 128 == 0;
   static constexpr int PITCH = SLICE < 32 || SWIZZLED ? UNITS * UNIT : cover(UNITS * UNIT, 16) * 16 | 16;
   static constexpr int BUFFERS = 1 + cover(P::STAGES - 1, PERIOD), BUFFER = P::WEIGHT_ROWS * PITCH;
@@ -87,14 +103,15 @@ struct Slices {
     }
   }
 
-  // The lane's run in half h of its tiles.
+  // Return the address of this lane's run in half h of its tiles.
   __device__ __forceinline__ const char* find(const char* buffers, unsigned turn, int h) const {
     return buffers + turn / PERIOD % BUFFERS * BUFFER + turn % PERIOD * P::TURN / PER * SIZE + own + P::half_offset(h) * PITCH;
   }
 };
 
-// The rows of x, in pieces of eight inputs. They lie in the order in which lanes read them, with
-// the pieces of a run swizzled over the banks. Rows that do not exist spoil only their own results.
+// Stages the rows of x, in pieces of eight inputs. The pieces are stored in the order in which
+// lanes read them, and those of one run are swizzled over the banks. Rows past the end of x hold
+// garbage, which affects only their own results.
 template <typename P>
 struct Inputs {
   static constexpr int PIECES = P::Run::LENGTH / 8, UNITS = P::TURN / 8, BUFFER = 16 * P::ROWS * UNITS;

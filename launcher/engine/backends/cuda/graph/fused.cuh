@@ -1,6 +1,8 @@
-// What generated kernels are made of. A block of THREADS threads holds a row of W values, each
-// thread in SLOTS(W) registers. Slots past the row's end repeat its last element, so they are safe
-// to load, and INSIDE keeps them out of sums and stores.
+// Macros and functions for the generated, fused kernels (see loop.py).
+//
+// A block of THREADS threads holds a row of W values, with SLOTS(W) registers in each thread. Slots
+// past the row's end repeat its last element, so they are safe to load, and INSIDE keeps them out
+// of reductions and stores.
 #define SLOTS(W) ((W + THREADS - 1) / THREADS)
 #define EACH(W) _Pragma("unroll") for (int e = 0; e < SLOTS(W); e++)
 #define INSIDE(W) (W % THREADS == 0 || threadIdx.x + e * THREADS < W)
@@ -9,7 +11,7 @@
 
 template <bool BF16> FUNCTION float rounded(float x) { return to_float<BF16>(to_pair<BF16>(x, 0)); }
 
-// As in MLX, a NaN wins, and a remainder has the sign of the divisor.
+// As in MLX, maximum and minimum propagate NaN, and a remainder has the sign of the divisor.
 template <typename T> FUNCTION T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <typename T> FUNCTION T smaller(T a, T b) { return a < b || a != a ? a : b; }
 template <typename T> FUNCTION T truncated(T a, T b) { return b ? a % b : 0; }
@@ -35,7 +37,8 @@ FUNCTION float rotate(float own, float other, float angle) {
   return own * cosine + other * sine;
 }
 
-// An index from an array may count from the end. One out of range must not fault the device.
+// Wrap a negative index, and clamp the result so that an index out of range cannot fault the
+// device.
 FUNCTION unsigned position(long long index, long long size) {
   return smaller(larger(index < 0 ? index + size : index, 0ll), size - 1);
 }
@@ -43,11 +46,12 @@ FUNCTION unsigned position(long long index, long long size) {
 template <int BITS> FUNCTION unsigned bit_field(unsigned low, unsigned high, unsigned element) {
   return ((unsigned long long)high << 32 | low) >> element * BITS % 32 & (1 << BITS) - 1;
 }
-// These become float16 when their bits are moved into place, but for the exponent's bias.
+// Decode FP4 and FP8: move the bits to their places in a float16, then correct the exponent's bias.
 FUNCTION float from_e2m1(unsigned x) { return to_float<false>((x & 8) << 12 | (x & 7) << 9) * 16384; }
 FUNCTION float from_e4m3(unsigned x) { return to_float<false>((x & 128) << 8 | (x & 127) << 7) * 256; }
 FUNCTION float from_e8m0(unsigned x) { return __uint_as_float(x ? x << 23 : 1 << 22); }
 
+// Reduce a value over the block with `join`. Every thread gets the result.
 template <int THREADS, typename Join>
 FUNCTION float across_block(float value, float neutral, float* warps, Join join) {
   for (int mask = 16; mask; mask /= 2) value = join(value, __shfl_xor_sync(~0u, value, mask));
@@ -59,7 +63,8 @@ FUNCTION float across_block(float value, float neutral, float* warps, Join join)
   return value;
 }
 
-// Ranks must be a permutation whatever the keys, so a NaN counts as infinity.
+// Sort by counting each key's rank. The ranks must be a permutation whatever the keys are, so a NaN
+// counts as infinity.
 template <typename T> FUNCTION T orderable(T key) { return key; }
 FUNCTION float orderable(float key) { return key == key ? key : __uint_as_float(0x7f800000u); }
 template <int W, typename T> FUNCTION unsigned rank(const T* keys, unsigned at) {
@@ -70,7 +75,8 @@ template <int W, typename T> FUNCTION unsigned rank(const T* keys, unsigned at) 
   return before;
 }
 
-// Each thread copies 16 bytes. A slice of an array may begin anywhere.
+// Copy `count` bytes, 16 in each thread. The pointers may be unaligned, since a slice of an array
+// may begin anywhere.
 FUNCTION void copy_bytes(void* to, const void* from, unsigned count) {
   const unsigned at = blockIdx.x * blockDim.x + threadIdx.x;
   if (at < count / 16 && ((unsigned long long)to | (unsigned long long)from) % 16 == 0) {
