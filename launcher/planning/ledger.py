@@ -1,18 +1,32 @@
-"""How the budget is spent, line by line."""
+"""The lines of the ledger, which shows how the budget is spent.
 
+`FIXED_COSTS` lists the memory that is set aside before any request is admitted. The capacity for
+requests, the ledger, the "does not fit" message and the multi-model plan are all computed from that
+list, so a new use of memory is one more entry in it.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
-from launcher.memory.model_spec import PAGE_TOKENS, CacheKind, KVCacheSpec
-from launcher.memory.padding import PADDING_SHARE
-from launcher.planning.memory_estimate import MemoryEstimate, graph_ops, largest_chunk, longest
-from launcher.settings.sizes import format_size
+from launcher.memory.model_spec import CacheKind
 
-OVERHEAD, WEIGHTS, ACTIVATIONS = "runtime overhead", "weights", "prefill activations"
-LISTENER, QUEUE, TRANSFERS = "server process", "request queue", "disk transfers"
+if TYPE_CHECKING:
+    from launcher.planning.memory_estimate import MemoryEstimate
+
+# The names of the lines that other modules look up.
+OVERHEAD = "runtime overhead"
+QUEUE = "request queue"
 GRAMMAR_CHECKER = "grammar checker"
-ADAPTER, DRAFT = "adapter", "draft model"
-PROMPT_CACHE, BUFFER_CACHE, PADDING = "prompt cache", "buffer cache", "batch padding"
-
+TRANSFERS = "disk transfers"
+WEIGHTS = "weights"
+ADAPTER = "adapter"
+DRAFT = "draft model"
+LISTENER = "server process"  # only in a multi-model plan; otherwise it is part of OVERHEAD
+ACTIVATIONS = "prefill activations"
+PROMPT_CACHE = "prompt cache"
+BUFFER_CACHE = "buffer cache"
+PADDING = "batch padding"
 CACHE_LINES: dict[CacheKind, str] = {
     "full": "full KV",
     "sliding": "sliding KV",
@@ -20,120 +34,145 @@ CACHE_LINES: dict[CacheKind, str] = {
     "conv": "convolutional state",
 }
 
+# "overhead" and "weights" are the subtotals of the "does not fit" message, which counts the other
+# two categories as part of the request. "server" is what the HTTP server holds for requests, and
+# a multi-model plan charges it once for all models. "engine" is the engine's tables and buffers.
+Category = Literal["overhead", "weights", "server", "engine"]
+
 
 @dataclass(frozen=True)
 class Line:
+    """One use of memory, as `launch explain` shows it."""
+
     name: str
     bytes: int  # what is charged to the budget
-    basis: str
-    uncharged_bytes: int = 0  # the size of a part that our engine does not load
+    basis: str  # where the figure comes from
+    uncharged_bytes: int = 0  # the size of weights that our engine does not load
 
 
-def default_context(fit: MemoryEstimate, held_bytes: int) -> int:
-    """The longest request that leaves the buffer cache and `held_bytes` whole."""
-    settings = fit.settings
-    most = fit.longest_context()
-    room = fit.room_bytes(most) - (settings.allocator.cache_limit or 0) - held_bytes
+@dataclass(frozen=True)
+class FixedCost:
+    """How to compute one line whose size does not depend on which requests are running.
 
-    def fits(context: int) -> bool:
-        draft = fit.draft.model_spec.cache_bytes(context, 1) if fit.draft else 0
-        return fit.costs.request_bytes(context, settings.batch.prefill_step) + draft <= room
+    Planning calls `bytes` inside bisections, so it must be cheap. `basis` is called only when a
+    ledger is drawn.
+    """
 
-    return longest(most, fits) or fit.short_context
-
-
-def media_lines(fit: MemoryEstimate, media_tokens: int) -> list[Line]:
-    """What another engine would load as well. It is charged only when media tokens are named."""
-    lines = [
-        Line(part.name, part.bytes, part.basis)
-        if media_tokens
-        else Line(part.name, 0, f"{part.basis}; not loaded, so not charged", part.bytes)
-        for part in fit.model_spec.unloaded
-    ]
-    if media_tokens:
-        kv = sum(g.layers * g.layer_bytes for g in fit.model_spec.caches if g.kind == "full")
-        basis = f"estimate: KV and encoder activations for {media_tokens:,} tokens"
-        lines.append(Line("media tokens", media_tokens * (kv + fit.costs.token_bytes), basis))
-    return lines
+    name: str
+    category: Category
+    bytes: Callable[["MemoryEstimate", int], int]  # given the longest context that is served
+    basis: Callable[["MemoryEstimate"], str]
+    is_listed_at_zero: Callable[["MemoryEstimate"], bool] = lambda _: False
 
 
-def request_lines(fit: MemoryEstimate, context: int) -> list[Line]:
-    """What requests hold outside the engine."""
-    intake = "request bodies, and the tokenizer's work on two prompts"
-    queue = "connections and waiting requests (server.queue_memory)"
-    checker = "a process that tries each request's schemas (server.grammar_memory)"
-    lines = (
-        Line("request intake", fit.intake_bytes(context), intake),
-        Line(QUEUE, fit.queue_bytes(context), queue),
-        Line(GRAMMAR_CHECKER, fit.grammar_checker_bytes, checker),
+def _links_basis(estimate: "MemoryEstimate") -> str:
+    return f"MLX's buffers for the {estimate.settings.cluster.transport} (cluster.transport)"
+
+
+def _graphs_basis(estimate: "MemoryEstimate") -> str:
+    cuda = estimate.settings.cuda
+    if not cuda.graphs:
+        return "cuda.graphs is off"
+    return f"estimate for {cuda.graph_cache_size} cached graphs of {estimate.graph_ops} operations"
+
+
+def _base_weights_bytes(estimate: "MemoryEstimate", _context: int) -> int:
+    return estimate.model_spec.weights_bytes - estimate.model_spec.adapter_bytes
+
+
+def _adapter_basis(estimate: "MemoryEstimate") -> str:
+    return "its low-rank matrices" if estimate.model_spec.adapter_bytes else "it replaces weights"
+
+
+# In the order of the ledger.
+FIXED_COSTS = (
+    FixedCost(
+        OVERHEAD,
+        "overhead",
+        bytes=lambda estimate, _: estimate.overhead_bytes,
+        basis=lambda _: "estimate; measured at start-up",
+    ),
+    FixedCost(
+        "request intake",
+        "server",
+        bytes=lambda estimate, context: estimate.intake_bytes(context),
+        basis=lambda _: "request bodies, and the tokenizer's work on two prompts",
+    ),
+    FixedCost(
+        QUEUE,
+        "server",
+        bytes=lambda estimate, context: estimate.queue_bytes(context),
+        basis=lambda _: "connections and waiting requests (server.queue_memory)",
+    ),
+    FixedCost(
+        GRAMMAR_CHECKER,
+        "server",
+        bytes=lambda estimate, _: estimate.grammar_checker_bytes,
+        basis=lambda _: "a process that tries each request's schemas (server.grammar_memory)",
+    ),
+    FixedCost(
+        "grammar tables",
+        "engine",
+        bytes=lambda estimate, _: estimate.grammar_bytes,
+        basis=lambda _: "for llguidance; each grammar in use is charged at admission",
+    ),
+    FixedCost(
+        TRANSFERS,
+        "engine",
+        bytes=lambda estimate, _: estimate.transfer_bytes,
+        basis=lambda _: "blocks on their way to and from the disk (prompt_cache.disk)",
+    ),
+    FixedCost(
+        "cluster links",
+        "overhead",
+        bytes=lambda estimate, _: estimate.link_bytes,
+        basis=_links_basis,
+    ),
+    FixedCost(
+        "CUDA graphs",
+        "overhead",
+        bytes=lambda estimate, _: estimate.graph_bytes,
+        basis=_graphs_basis,
+        is_listed_at_zero=lambda estimate: estimate.settings.cuda.graphs is not None,
+    ),
+    FixedCost(
+        WEIGHTS,
+        "weights",
+        bytes=_base_weights_bytes,
+        basis=lambda estimate: estimate.model_spec.weights_basis,
+        is_listed_at_zero=lambda _: True,
+    ),
+    FixedCost(
+        ADAPTER,
+        "weights",
+        bytes=lambda estimate, _: estimate.model_spec.adapter_bytes,
+        basis=_adapter_basis,
+        is_listed_at_zero=lambda estimate: bool(estimate.model_spec.adapter),
+    ),
+    FixedCost(
+        DRAFT,
+        "weights",
+        bytes=lambda estimate, _: estimate.draft.model_spec.weights_bytes if estimate.draft else 0,
+        basis=lambda estimate: estimate.draft.model_spec.weights_basis if estimate.draft else "",
+    ),
+)
+
+
+def fixed_bytes(estimate: "MemoryEstimate", context: int, category: Category | None = None) -> int:
+    """Sum the fixed costs, or one category of them, for a server of `context` tokens."""
+    return sum(
+        cost.bytes(estimate, context) for cost in FIXED_COSTS if category in (None, cost.category)
     )
-    return [line for line in lines if line.bytes]
 
 
-def make_ledger(fit: MemoryEstimate, context: int, media_tokens: int) -> tuple[Line, ...]:
-    shape, settings = fit.model_spec, fit.settings
-    media = media_lines(fit, media_tokens)
-    served = max(context, fit.longest_context())
-    room = fit.room_bytes(served) - sum(line.bytes for line in media)
-
-    def fits(chunk: int) -> bool:
-        return fit.costs.request_bytes(context, chunk) <= room
-
-    chunk = largest_chunk(settings.batch.prefill_step, fit.min_chunk, fits)
-    lines = [Line(OVERHEAD, fit.overhead_bytes, "estimate; measured at start-up")]
-    lines += request_lines(fit, served)
-    if fit.grammar_bytes:
-        basis = "for llguidance; each grammar in use is charged at admission"
-        lines.append(Line("grammar tables", fit.grammar_bytes, basis))
-    if fit.transfer_bytes:
-        basis = "blocks on their way to and from the disk (prompt_cache.disk)"
-        lines.append(Line(TRANSFERS, fit.transfer_bytes, basis))
-    if fit.link_bytes:
-        basis = f"MLX's buffers for the {settings.cluster.transport} (cluster.transport)"
-        lines.append(Line("cluster links", fit.link_bytes, basis))
-    if settings.cuda.graphs is not None:
-        ops = graph_ops(settings, fit.hardware.backend)
-        cached = f"{settings.cuda.graph_cache_size} cached graphs of {ops} operations"
-        basis = f"estimate for {cached}" if settings.cuda.graphs else "cuda.graphs is off"
-        lines.append(Line("CUDA graphs", fit.graph_bytes, basis))
-    lines.append(Line(WEIGHTS, shape.weights_bytes - shape.adapter_bytes, shape.weights_basis))
-    if shape.adapter:
-        basis = "its low-rank matrices" if shape.adapter_bytes else "it replaces weights"
-        lines.append(Line(ADAPTER, shape.adapter_bytes, basis))
-    for kind, name in CACHE_LINES.items():
-        if groups := [group for group in shape.caches if group.kind == kind]:
-            source = "rough formula" if shape.unsupported_reason else "mlx-lm's cache classes"
-            basis = f"{source}: {' + '.join(map(_describe, groups))}"
-            lines.append(Line(name, sum(group.bytes(context, chunk) for group in groups), basis))
-    basis = f"estimate for chunks of {min(chunk, context):,} tokens; measured at start-up"
-    lines.append(Line(ACTIVATIONS, fit.costs.working_bytes(context, chunk), basis))
-
-    elastic = [
-        (PROMPT_CACHE, settings.prompt_cache.limit or 0, "prompt_cache.limit"),
-        (BUFFER_CACHE, settings.allocator.cache_limit or 0, "allocator.cache_limit"),
-    ]
-    if padding := _padding_bytes(fit, context, chunk):
-        elastic.insert(1, (PADDING, padding, f"{PADDING_SHARE:.0%} of the KV, and a page a row"))
-    if fit.draft:
-        draft = fit.draft.model_spec
-        lines.append(Line(DRAFT, draft.weights_bytes, draft.weights_basis))
-        elastic.append(("draft cache", draft.cache_bytes(context, chunk), "one sequence"))
-    left = max(room - fit.costs.request_bytes(context, chunk), 0)
-    for name, limit, source in reversed(elastic):
-        basis = f"up to {format_size(limit)} ({source}); gives way to requests"
-        lines.append(Line(name, min(limit, left), basis))
-        left -= lines[-1].bytes
-    return (*lines, *media)
-
-
-def _padding_bytes(fit: MemoryEstimate, context: int, chunk: int) -> int:
-    pools = fit.costs.padded.items()
-    return sum(x.block_bytes * x.wanted(pool.most_pages(context, chunk), 1) for pool, x in pools)
-
-
-def _describe(group: KVCacheSpec) -> str:
-    text = f"{group.layers} layers x {group.layer_bytes:,} B" + (" a token" if group.is_kv else "")
-    window = f", window {group.window:,}" if group.window else ""
-    if group.window and group.pool.paged:
-        window += f", held in pages of {PAGE_TOKENS}"
-    return text + window + (f", {group.bits}-bit" if group.bits else "")
+def fixed_lines(
+    estimate: "MemoryEstimate", context: int, category: Category | None = None
+) -> list[Line]:
+    """Return the costs that `fixed_bytes` sums, as lines of the ledger."""
+    lines = []
+    for cost in FIXED_COSTS:
+        if category in (None, cost.category):
+            size_bytes = cost.bytes(estimate, context)
+            if size_bytes or cost.is_listed_at_zero(estimate):
+                lines.append(Line(cost.name, size_bytes, cost.basis(estimate)))
+    return lines

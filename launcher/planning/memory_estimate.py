@@ -4,12 +4,13 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from launcher.hardware.machine import Hardware, Platform
+from launcher.hardware.machine import Hardware
 from launcher.memory.costs import MIN_CHUNK, Costs, estimate_costs
 from launcher.memory.grammars import CHECKER_PROCESS_BYTES, tables_bytes
 from launcher.memory.model_spec import PAGE_TOKENS, ModelSpec
 from launcher.planning.cluster.links import link_bytes
 from launcher.planning.disk_cache import transfer_bytes
+from launcher.planning.ledger import fixed_bytes
 from launcher.settings.schema import Settings
 from launcher.settings.sizes import KIB, MIB
 
@@ -40,16 +41,6 @@ def default_queue_memory(left_bytes: int, rows: int) -> int:
 
 def default_grammar_memory(left_bytes: int) -> int:
     return max(min(left_bytes // 16, 128 * MIB), 16 * MIB)
-
-
-def graph_ops(settings: Settings, backend: Platform) -> int:
-    return settings.mlx.max_ops_per_buffer or backend.graph_ops
-
-
-def graph_cache_bytes(settings: Settings, backend: Platform) -> int:
-    """All of it is charged: varied traffic keeps adding graphs, and they stay until it is full."""
-    graphs = (settings.cuda.graph_cache_size or 0) if settings.cuda.graphs else 0
-    return graphs * graph_ops(settings, backend) * backend.graph_op_bytes
 
 
 @dataclass(frozen=True)
@@ -100,8 +91,20 @@ class MemoryEstimate:
         return self.hardware.backend.overhead_bytes + (processes if self.hardware.shared else 0)
 
     @property
+    def graph_ops(self) -> int:
+        """The number of operations in one of MLX's CUDA graphs."""
+        return self.settings.mlx.max_ops_per_buffer or self.hardware.backend.graph_ops
+
+    @property
     def graph_bytes(self) -> int:
-        return graph_cache_bytes(self.settings, self.hardware.backend)
+        """The size of MLX's CUDA graph cache when it is full.
+
+        All of it is charged, because varied traffic keeps adding graphs and none is evicted until
+        the cache is full.
+        """
+        cuda = self.settings.cuda
+        num_graphs = (cuda.graph_cache_size or 0) if cuda.graphs else 0
+        return num_graphs * self.graph_ops * self.hardware.backend.graph_op_bytes
 
     @property
     def grammar_bytes(self) -> int:
@@ -173,9 +176,7 @@ class MemoryEstimate:
 
     def room_bytes(self, context: int) -> int:
         """What is left for requests and caches, in a server that takes this context."""
-        fixed = self.overhead_bytes + self.graph_bytes + self.grammar_bytes + self.weights_bytes
-        fixed += self.transfer_bytes + self.link_bytes + self.grammar_checker_bytes
-        return self.budget_bytes - fixed - self.intake_bytes(context) - self.queue_bytes(context)
+        return self.budget_bytes - fixed_bytes(self, context)
 
     def spare_bytes(self, context: int, chunk: int | None = None, requests: int = 1) -> int:
         """What is left beside `requests` of this length; negative when they do not fit."""

@@ -13,7 +13,8 @@ from launcher.planning.advice import CONTEXT, Change, advise
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.cluster import rules
 from launcher.planning.environment import misread_variables, mlx_environment
-from launcher.planning.ledger import Line, default_context, make_ledger, media_lines
+from launcher.planning.ledger import Line
+from launcher.planning.ledger_builder import default_context, make_ledger, media_lines
 from launcher.planning.memory_estimate import MemoryEstimate
 from launcher.planning.shortfall import (
     crowding_warnings,

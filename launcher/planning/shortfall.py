@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from launcher.planning.budget import Budget
 from launcher.planning.derive import held_caches_bytes
+from launcher.planning.ledger import fixed_bytes
 from launcher.planning.memory_estimate import MemoryEstimate
 from launcher.settings.merge import ResolvedSettings
 from launcher.settings.sizes import format_size
@@ -35,7 +36,7 @@ def find_shortfall(
     """None if one request of `context` tokens fits, beside all that the user fixed."""
     missing = media_bytes + missing_bytes(fit, merged, context)
     if missing > 0:
-        cause = _arithmetic(fit, budget, missing, held_caches_bytes(merged), media_bytes)
+        cause = _arithmetic(fit, budget, context, missing, held_caches_bytes(merged), media_bytes)
     elif not fit.within_kv_budget(context):
         cache = fit.model_spec.cache_bytes(context, fit.min_chunk)
         cause = f"its cache takes {format_size(cache)}, more than {merged.name('kv.budget')}."
@@ -76,11 +77,11 @@ def crowding_warnings(fit: MemoryEstimate) -> list[str]:
 
 
 def _arithmetic(
-    fit: MemoryEstimate, budget: Budget, missing: int, held: int, media_bytes: int
+    fit: MemoryEstimate, budget: Budget, context: int, missing: int, held: int, media_bytes: int
 ) -> str:
     terms = {
-        "weights": fit.weights_bytes,
-        "overhead": fit.overhead_bytes + fit.graph_bytes + fit.link_bytes,
+        "weights": fixed_bytes(fit, context, "weights"),
+        "overhead": fixed_bytes(fit, context, "overhead"),
         "cache limits that you set": held,
         "media": media_bytes,
     }

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from launcher.errors import SettingsError
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.disk_cache import unequal_limits
-from launcher.planning.ledger import LISTENER, Line, request_lines
+from launcher.planning.ledger import LISTENER, Line, fixed_lines
 from launcher.planning.memory_estimate import (
     LISTENER_BYTES,
     default_grammar_memory,
@@ -101,7 +101,8 @@ class _Division:
         fit = replace(self.first.bare.fit, settings=settings, with_server=True)
         tokenizers = sum(each.bare.fit.tokenizer_bytes for each in self.needs.values())
         basis = "estimate, with every model's tokenizer; measured at start-up"
-        return (Line(LISTENER, LISTENER_BYTES + tokenizers, basis), *request_lines(fit, context))
+        listener = Line(LISTENER, LISTENER_BYTES + tokenizers, basis)
+        return (listener, *fixed_lines(fit, context, "server"))
 
     def room_bytes(self, context: int) -> int:
         return self.budget.bytes - sum(line.bytes for line in self.ledger(context))
