@@ -20,7 +20,10 @@ CUDA_13_DRIVER = 580
 
 
 def backend_extra() -> str:
-    """On macOS the extras add nothing, and MLX brings Metal by itself."""
+    """Return the pip extra for this machine's MLX backend, by the NVIDIA driver's version.
+
+    A Mac gets "cpu". The extras add nothing there, and MLX includes Metal.
+    """
     if not shutil.which("nvidia-smi"):
         return "cpu"
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
@@ -31,9 +34,13 @@ def backend_extra() -> str:
 
 
 def install(testing: bool) -> None:
+    """Create .venv and install the project, unless a stamp file shows that it is up to date."""
     backend = backend_extra()
-    project = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + os.fsencode(ROOT)).hexdigest()
-    stamp = VENV / f"installed-{backend}-{project[:12]}{'-test' * testing}"
+    project_hash = hashlib.sha256(
+        (ROOT / "pyproject.toml").read_bytes() + os.fsencode(ROOT)
+    ).hexdigest()
+    suffix = "-test" if testing else ""
+    stamp = VENV / f"installed-{backend}-{project_hash[:12]}{suffix}"
     if stamp.exists():
         return
     print(f"Setting up {VENV}. This happens once.", file=sys.stderr)
@@ -46,6 +53,7 @@ def install(testing: bool) -> None:
 
 
 def main() -> None:
+    """Install if needed, then replace this process with `launch` or pytest."""
     if sys.hexversion < 0x030B0000:
         sys.exit("This needs Python 3.11 or later. Run it with a newer python3.")
     testing = sys.argv[1:2] == ["test"]

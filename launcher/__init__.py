@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that a child process pays only for what it needs.
-_HOMES = {
+_LAZY_EXPORTS = {
     "Generator": "launcher.api",
     "Plan": "launcher.planning.plan",
     "explain": "launcher.reports.explain",
@@ -37,6 +37,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_EXPORTS:
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_LAZY_EXPORTS[name]), name)

@@ -1,3 +1,5 @@
+"""The entry point for `python -m launcher`."""
+
 import os
 import sys
 

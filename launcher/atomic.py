@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees the old content or the new, never a part."""
+"""Write files atomically: a reader sees the old content or the new, never a partial file."""
 
 import errno
 import os
@@ -18,13 +18,13 @@ def write_text(path: Path, text: str) -> None:
 def write_bytes(path: Path, data: bytes, *, permissions_of: Path | None = None) -> None:
     """Replace the file at `path`, or the one that it links to, keeping its mode and owner.
 
-    `permissions_of` names another file to take them from, as a backup does.
+    With `permissions_of`, the mode and owner come from that file instead. Backups use this.
     """
     path = path.expanduser()
     try:
-        existing = _status(path)
+        existing = _stat_or_none(path)
         if existing and not stat.S_ISREG(existing.st_mode):
-            path.write_bytes(data)  # /dev/stdout or a pipe, which must stay what it is
+            path.write_bytes(data)  # /dev/stdout or a pipe must not be replaced by a file
             return
         if existing and not os.access(path, os.W_OK):
             raise PermissionError(errno.EACCES, "it is read-only")
@@ -33,7 +33,7 @@ def write_bytes(path: Path, data: bytes, *, permissions_of: Path | None = None) 
         raise LaunchError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
-def _status(path: Path) -> os.stat_result | None:
+def _stat_or_none(path: Path) -> os.stat_result | None:
     try:
         return path.stat()
     except FileNotFoundError:
@@ -41,20 +41,21 @@ def _status(path: Path) -> os.stat_result | None:
 
 
 def _replace(path: Path, data: bytes, original: os.stat_result | None) -> None:
+    """Write a temporary file beside `path`, with the permissions of `original`, and rename it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".launch-{secrets.token_hex(8)}.tmp")
-    # Whoever opens the scratch file while its mode is wider could read it later.
+    temporary = path.with_name(f".launch-{secrets.token_hex(8)}.tmp")
+    # Start private: anyone who opened the file under a wider mode could still read it later.
     opener = partial(os.open, mode=0o600 if original else 0o666)
     try:
-        with open(scratch, "xb", opener=opener) as file:
+        with open(temporary, "xb", opener=opener) as file:
             if original:
                 _copy_permissions(original, file.fileno())
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        scratch.replace(path)
+        temporary.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _copy_permissions(original: os.stat_result, descriptor: int) -> None:
@@ -64,6 +65,6 @@ def _copy_permissions(original: os.stat_result, descriptor: int) -> None:
         os.fchown(descriptor, -1, original.st_gid)
         os.fchown(descriptor, original.st_uid, -1)
     if os.fstat(descriptor).st_gid != original.st_gid:
-        mode &= ~stat.S_IRWXG  # those rights were another group's
+        mode &= ~stat.S_IRWXG  # the group permissions were meant for a different group
     with suppress(OSError):
         os.fchmod(descriptor, mode)

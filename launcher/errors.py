@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 
 class LaunchError(Exception):
-    """Something failed while running."""
+    """The base of all errors that are shown to the user as a message."""
 
     exit_status = 1
 
@@ -18,11 +18,11 @@ class DoesNotFit(LaunchError):
 
 
 class FolderChanged(LaunchError):
-    """A model's files are not those that the plan was made from, so trying again cannot help."""
+    """A model's files have changed since the plan was made, so retrying cannot help."""
 
 
 class RankLost(LaunchError):
-    """Another rank of a cluster has gone. This one waits for it to come back."""
+    """Another rank of the cluster was lost. This rank waits for it to come back."""
 
 
 @dataclass(frozen=True)
@@ -51,5 +51,6 @@ class SettingsError(LaunchError):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the closest of `choices`, or "" if none is close."""
     nearest = get_close_matches(word, list(choices), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""The schema as a flat table of dotted keys, and the checking of one value against it."""
+"""Flatten the schema into a table by dotted key, and parse or format one setting's value."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,12 +17,14 @@ from launcher.settings.value_types import Expects
 
 BUDGET_KEYS = ("memory.utilization", "memory.budget_gib")
 
-_brief = Repr()
-_brief.maxstring = 80
+_short_repr = Repr()
+_short_repr.maxstring = 80
 
 
 @dataclass(frozen=True)
 class Declaration:
+    """One setting: its dotted key, its annotated type (`kind`), its default and its metadata."""
+
     key: str
     kind: Any
     default: Any
@@ -30,6 +32,7 @@ class Declaration:
 
     @property
     def variable(self) -> str:
+        """The name of the setting's environment variable, such as LAUNCH_BATCH__PARALLEL."""
         return "LAUNCH_" + self.key.upper().replace(".", "__")
 
     @property
@@ -38,6 +41,7 @@ class Declaration:
 
     @property
     def flag(self) -> str:
+        """The main flag. For an on/off pair, this is the one that turns the setting on."""
         return self.flags[0].partition("/")[0]
 
     @property
@@ -49,6 +53,7 @@ class Declaration:
         return self.option.unset if self.default in (None, ()) else self.show(self.default)
 
     def show(self, value: Any) -> str:
+        """Format a value for display. Secrets are masked."""
         if value is None or value in ((), []):
             return "unset"
         if self.option.secret:
@@ -58,7 +63,7 @@ class Declaration:
         if self.expects.metavar == "SIZE":
             return format_size(value)
         if isinstance(value, tuple | list):
-            return ",".join(each if isinstance(each, str) else each["address"] for each in value)
+            return ",".join(item if isinstance(item, str) else item["address"] for item in value)
         return f"{value:g}" if isinstance(value, float) else str(value)
 
     @cached_property
@@ -66,31 +71,35 @@ class Declaration:
         return TypeAdapter(self.kind)
 
     def parse(self, raw: object, where: str) -> Any:
+        """Validate and convert a raw value. `where` names its source in the error message."""
         if self.can_be_unset and isinstance(raw, str) and raw.strip().lower() in ("none", "auto"):
             return None
         try:
             return self.adapter.validate_python(raw)
         except ValidationError as error:
-            first = error.errors()[0]
-            cause = f": {first['ctx']['error']}" if first["type"] == "value_error" else ""
-            shown = "the value" if self.option.secret else _brief.repr(mask_value(raw))
+            first_error = error.errors()[0]
+            cause = (
+                f": {first_error['ctx']['error']}" if first_error["type"] == "value_error" else ""
+            )
+            shown = "the value" if self.option.secret else _short_repr.repr(mask_value(raw))
             message = f"{shown} is not valid{cause}. Use {self.expects.fix}."
             raise SettingsError(Problem(where, self.key, message)) from None
 
     @property
     def can_be_unset(self) -> bool:
-        """`none` and `auto` take back what a lower layer gave to such a setting."""
+        """Whether `none` or `auto` may be given, to clear the value from a lower layer."""
         return self.default is None and not self.option.secret and self.key not in BUDGET_KEYS
 
 
 def _declarations() -> Iterator[Declaration]:
-    for section, holder in Settings.model_fields.items():
-        model: Any = holder.annotation
+    """Yield a declaration for each field of each section of `Settings`."""
+    for section, section_field in Settings.model_fields.items():
+        model: Any = section_field.annotation
         for name, annotation in model.__annotations__.items():
             *_, option = get_args(annotation)
-            inner = get_args(annotation)[0]
-            optional = NoneType in get_args(inner)
-            kind = get_args(inner)[0] if optional else annotation
+            value_type = get_args(annotation)[0]
+            is_optional = NoneType in get_args(value_type)
+            kind = get_args(value_type)[0] if is_optional else annotation
             yield Declaration(f"{section}.{name}", kind, model.model_fields[name].default, option)
 
 

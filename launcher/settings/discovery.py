@@ -1,4 +1,4 @@
-"""What a config file may not do when it was found, and not named with --config.
+"""Restrict config files that were discovered, rather than named with --config.
 
 ./launch.toml may have come with a cloned folder, so it must not expose the server, replace a key,
 choose where prompts are written, or choose code to run.
@@ -23,7 +23,7 @@ _NEVER_FROM_WORKING_FOLDER = ("prompt_cache.dir", "cluster.key")
 
 
 def check_discovered(layer: Layer) -> None:
-    """Refuse the values that a discovered file may not have, whatever the other layers say."""
+    """Raise if a discovered file sets a forbidden value, even one that a higher layer overrides."""
     problems = []
     for key, origin in layer.items():
         setting = split_key(key)[1] or key
@@ -41,19 +41,20 @@ def check_discovered(layer: Layer) -> None:
 
 
 def check_untrusted(layers: Sequence[Layer], history: Mapping[str, Sequence[Origin]]) -> None:
-    """Refuse the values of ./launch.toml that are unsafe beside those of the other layers."""
+    """Raise if a value from ./launch.toml is unsafe in combination with the other layers."""
     api_key, *overridden = history["server.api_key"]
     if api_key.untrusted:
-        for other in overridden:
-            if other.value not in (None, api_key.value):
-                action = f"replace the key from {other.where}"
+        for origin in overridden:
+            if origin.value not in (None, api_key.value):
+                action = f"replace the key from {origin.where}"
                 raise SettingsError(_problem(api_key, "server.api_key", action))
         if not is_loopback(history["server.host"][0].value):
             action = "choose the key of a server that other machines can reach"
             raise SettingsError(_problem(api_key, "server.api_key", action))
 
     trust = history["model.trust_remote_code"][0]
-    # The flag vouches for the file's models only where it cannot have been meant for others.
+    # --trust-remote-code covers the models in ./launch.toml only if no other layer names a model.
+    # Otherwise the user may have meant the flag for that other model.
     if not trust.value or (trust.layer == "cli" and not any(map(_names_trusted_model, layers))):
         return
     for key in ("model.name", "model.draft"):
@@ -64,6 +65,7 @@ def check_untrusted(layers: Sequence[Layer], history: Mapping[str, Sequence[Orig
 
 
 def _names_trusted_model(layer: Layer) -> bool:
+    """Return whether the layer names a model, and is not from a discovered ./launch.toml."""
     return any(
         (key == "model.name" or is_table_key(key)) and not origin.untrusted
         for key, origin in layer.items()

@@ -1,4 +1,4 @@
-"""Reading a TOML file, as people save it, into dotted keys."""
+"""Read a TOML file into dotted keys, with hints for common editing mistakes."""
 
 import re
 import tomllib
@@ -15,6 +15,8 @@ MAX_DEPTH = 8
 
 
 def read_document(path: Path) -> dict[str, Any]:
+    """Return the file's raw values by dotted key. Keys ignore case, and `-` is the same as `_`."""
+
     def refuse(message: str, key: str = "") -> SettingsError:
         return SettingsError(Problem(str(path), key, message))
 
@@ -45,29 +47,35 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def _flatten(table: dict[str, Any], path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """Yield (dotted key, value) for each leaf of `table`, which is at `path` in the document."""
     if len(path) > MAX_DEPTH:
         raise RecursionError
     for name, value in table.items():
         # A model's name is what clients send, so it keeps its spelling.
         is_model = path == (MODELS,)
-        here = (table_key(name),) if is_model else (*path, name.strip().lower().replace("-", "_"))
+        child_path = (
+            (table_key(name),) if is_model else (*path, name.strip().lower().replace("-", "_"))
+        )
         if isinstance(value, dict) and (value or not is_model):
-            yield from _flatten(value, here)
+            yield from _flatten(value, child_path)
         else:
-            yield ".".join(here), value
+            yield ".".join(child_path), value
 
 
 def _syntax_hint(text: str, error: str) -> str:
-    number = re.search(r"at line (\d+)", error)
-    line = text.rstrip().split("\n")[int(number[1]) - 1 if number else -1 :][:1] or [""]
-    key, _, value = (part.strip() for part in line[0].partition("="))
+    """Return a sentence on how to fix a TOML syntax error, or "" if the cause is not recognised."""
+    location = re.search(r"at line (\d+)", error)
+    lines = text.rstrip().split("\n")
+    index = int(location[1]) - 1 if location else -1
+    line = lines[index] if index < len(lines) else ""
+    key, _, value = (part.strip() for part in line.partition("="))
     if re.search(r"\r(?!\n)", text):
         return " A line ends in a bare carriage return. Save the file with LF or CRLF line ends."
-    if line[0].startswith("```"):
+    if line.startswith("```"):
         return " Remove the ``` lines of the Markdown that it was copied from."
     if "overwrite" in error or "twice" in error:
         return " Keep one of the two."
-    if pasted := re.search("[\u00a0\u2018\u2019\u201c\u201d]", line[0]):
+    if pasted := re.search("[\u00a0\u2018\u2019\u201c\u201d]", line):
         name = unicodedata.name(pasted[0]).lower()
         return f" The line has a {name}. Retype it with plain spaces and straight quotes."
     if not re.fullmatch(r"[\w.-]{1,40}", key):

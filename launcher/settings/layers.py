@@ -1,4 +1,4 @@
-"""Turning raw keys and values from a file, the environment or the flags into checked layers."""
+"""Parse raw keys and values from a file, the environment or flags into validated layers."""
 
 import os
 import re
@@ -23,11 +23,11 @@ class Origin:
     value: Any
     layer: LayerName
     where: str
-    shipped: bool = False  # ours, not the user's, so planning may lower it
-    untrusted: bool = False  # from a ./launch.toml that nobody named
+    shipped: bool = False  # chosen by this project and not by the user, so planning may lower it
+    untrusted: bool = False  # from a ./launch.toml that was discovered, not named with --config
 
 
-Layer = dict[str, Origin]
+Layer = dict[str, Origin]  # the values from one source, by dotted key
 
 
 def default_layer() -> Layer:
@@ -44,12 +44,15 @@ def parse_layer(
     folder: Path | None = None,
     shipped: bool = False,
 ) -> Layer:
-    """Check `(key, raw value, where)` entries, and report all their faults at once."""
+    """Validate `(key, raw value, where)` entries into a layer, and report all problems at once.
+
+    Relative paths in the values are resolved against `folder`.
+    """
     layer: Layer = {}
     problems: list[Problem] = []
     for key, raw, where in entries:
         if key not in DECLARATIONS and not is_table_key(key):
-            problems.append(Problem(where, key, f"unknown setting.{_nearest_key(key)}"))
+            problems.append(Problem(where, key, f"unknown setting.{_unknown_key_hint(key)}"))
             continue
         try:
             declaration = DECLARATIONS.get(key) or table_declaration(key, where)
@@ -58,7 +61,7 @@ def parse_layer(
             problems += error.problems
             continue
         if value and declaration.option.is_path:
-            value = _anchor(value, folder)
+            value = _resolve_path(value, folder)
         layer[declaration.key] = Origin(value, name, where, shipped)
     if "model.name" in layer and any(map(is_table_key, layer)):
         message = "it conflicts with [models]: the two are mutually exclusive. Keep one of them."
@@ -77,41 +80,45 @@ def parse_layer(
 
 
 def environment_layers(environ: Mapping[str, str]) -> list[Layer]:
-    """Read MLX's own variables, then ours.
+    """Return two layers: one from MLX's variables, and above it one from LAUNCH_* variables.
 
-    An empty variable is an unset one, except for a key: `KEY=$TYPO` must not mean "no key".
+    An empty variable counts as unset, except for a secret: `KEY=$TYPO` must not mean "no key".
     """
     if problems := list(near_misses(environ)):
         raise SettingsError(*problems)
-    theirs, ours = [], []
-    for key, each in DECLARATIONS.items():
-        if text := environ.get(name := each.option.mlx_variable):
-            is_switch = isinstance(each.default, bool)
-            theirs.append((key, bool(as_mlx_reads(text)) if is_switch else text, name))
-        text = environ.get(each.variable)
-        if text or (text is not None and each.option.secret):
-            ours.append((key, text, each.variable))
-    return [parse_layer("env", theirs), parse_layer("env", ours)]
+    mlx_entries = []
+    launch_entries = []
+    for key, declaration in DECLARATIONS.items():
+        name = declaration.option.mlx_variable
+        if text := environ.get(name):
+            is_switch = isinstance(declaration.default, bool)
+            mlx_entries.append((key, bool(as_mlx_reads(text)) if is_switch else text, name))
+        text = environ.get(declaration.variable)
+        if text or (text is not None and declaration.option.secret):
+            launch_entries.append((key, text, declaration.variable))
+    return [parse_layer("env", mlx_entries), parse_layer("env", launch_entries)]
 
 
 def as_mlx_reads(text: str) -> int:
-    """MLX reads its variables with `atoi`, so `true` is 0."""
+    """Parse a variable's value as MLX does, with `atoi`. So `true` is 0."""
     digits = re.match(r"\s*[+-]?\d+", text)
     return int(digits[0]) if digits else 0
 
 
 def flag_layer(overrides: Mapping[str, object]) -> Layer:
+    """Return the layer for command-line flags. Each value's origin is the flag that sets it."""
+
     def where(key: str, raw: object) -> str:
         if key not in DECLARATIONS:
             return "overrides"
-        on, _, off = DECLARATIONS[key].flags[0].partition("/")
-        return off if off and raw is False else on
+        on_flag, _, off_flag = DECLARATIONS[key].flags[0].partition("/")
+        return off_flag if off_flag and raw is False else on_flag
 
     return parse_layer("cli", ((key, raw, where(key, raw)) for key, raw in overrides.items()))
 
 
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
-    """A warning for each `LAUNCH_*` variable that nothing reads."""
+    """Return a warning for each `LAUNCH_*` variable that is not a setting."""
     known = [PROFILE_VARIABLE, *(declaration.variable for declaration in DECLARATIONS.values())]
     refused = [problem.where for problem in near_misses(environ)]
     return [
@@ -121,7 +128,8 @@ def unknown_variables(environ: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _nearest_key(key: str) -> str:
+def _unknown_key_hint(key: str) -> str:
+    """Return a sentence that suggests what the user meant by an unknown key."""
     table, _, name = key.rpartition(".")
     if key == "extends":
         return " Only a profile has it: name the file with --profile."
@@ -135,8 +143,8 @@ def _nearest_key(key: str) -> str:
     return did_you_mean(key, DECLARATIONS) or " `launch explain --all` lists them all."
 
 
-def _anchor(name: str, folder: Path | None) -> str:
-    """A name that is a path becomes absolute; a hub id stays as it is."""
+def _resolve_path(name: str, folder: Path | None) -> str:
+    """Make `name` absolute if it is a path, relative to `folder`. Leave a hub id unchanged."""
     path = (folder or Path()) / os.path.expanduser(name)
     is_path = name.startswith(("/", ".", "~")) or os.path.exists(path)
     return os.path.abspath(path) if is_path else name

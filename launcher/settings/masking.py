@@ -1,4 +1,4 @@
-"""Hiding secrets in settings text and values that are about to be printed."""
+"""Mask secrets in settings text and values before they are printed."""
 
 import re
 from collections.abc import Iterable
@@ -22,12 +22,12 @@ _KEY_ASSIGNMENT = re.compile(
 
 
 def is_secret_name(name: str) -> bool:
-    """Tell whether a variable or a key is named like a secret, whoever it belongs to."""
+    """Return whether a variable or key is named like a secret, even another program's."""
     return bool(_SECRET_NAME.search(name.strip()))
 
 
 def mask_text(text: str, secrets: Iterable[str]) -> str:
-    """Mask each value given to a key in TOML text, in comments too, and any copy of `secrets`."""
+    """Mask each `...key = VALUE` in TOML text or its comments, and any copy of `secrets`."""
     text = _KEY_ASSIGNMENT.sub(rf'\1"{MASK}"', text)
     for secret in sorted(secrets, key=len, reverse=True):
         text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", MASK, text)
@@ -35,7 +35,10 @@ def mask_text(text: str, secrets: Iterable[str]) -> str:
 
 
 def mask_value(value: Any) -> Any:
-    """Mask the secrets in nested tables: a key written below [[cluster.nodes]] lands in one."""
+    """Mask the secrets in nested tables and lists.
+
+    A secret gets there by mistake: a key written below [[cluster.nodes]] becomes part of that node.
+    """
     if isinstance(value, list):
         return [mask_value(item) for item in value]
     if isinstance(value, dict):

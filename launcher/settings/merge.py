@@ -1,4 +1,4 @@
-"""The layers merged: for each key, the winning value and every value that it overrode."""
+"""Merge layers, keeping each key's winning value and every value that it overrode."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,13 +14,16 @@ from launcher.settings.table_keys import is_table_key
 
 @dataclass(frozen=True)
 class ResolvedSettings:
-    history: Mapping[str, tuple[Origin, ...]]  # the winner first
+    """The merged settings, with the origin of each value. Indexing gives a key's winning origin."""
+
+    history: Mapping[str, tuple[Origin, ...]]  # by key, highest priority first
 
     def __getitem__(self, key: str) -> Origin:
         return self.history[key][0]
 
     @cached_property
     def settings(self) -> Settings:
+        """The winning values as a typed `Settings` object, without their origins."""
         sections: dict[str, Any] = {}
         for key in self.history:
             section, name = key.split(".")
@@ -31,24 +34,33 @@ class ResolvedSettings:
         return self[key].value is not None and not self[key].shipped
 
     def derive(self, key: str, value: object, reason: str) -> "ResolvedSettings":
-        """A copy in which a computed value wins, unless the setting has that value already."""
+        """Return a copy with a computed value on top, or `self` if the value would not change."""
         if self[key].value == value:
             return self
         return self.under({key: Origin(value, "derived", reason, shipped=True)})
 
     def under(self, layer: Layer) -> "ResolvedSettings":
-        """A copy with a higher layer on top. Its choice of budget replaces one of either kind."""
+        """Return a copy with `layer` applied on top.
+
+        The two budget keys exclude each other, so a layer that sets one clears the other.
+        """
         history = dict(self.history)
         for key, origin in layer.items():
-            history[key] = (origin, *(old for old in history[key] if not _is_blank(old)))
-        for key, rival in (BUDGET_KEYS, BUDGET_KEYS[::-1]):
-            if key in layer and history[rival][0].value is not None:
+            history[key] = (
+                origin,
+                *(earlier for earlier in history[key] if not _is_blank(earlier)),
+            )
+        for key, other_key in (BUDGET_KEYS, BUDGET_KEYS[::-1]):
+            if key in layer and history[other_key][0].value is not None:
                 reason = f"replaced by {key} from {layer[key].where}"
-                history[rival] = (Origin(None, "derived", reason, shipped=True), *history[rival])
+                history[other_key] = (
+                    Origin(None, "derived", reason, shipped=True),
+                    *history[other_key],
+                )
         return ResolvedSettings(history)
 
     def name(self, key: str) -> str:
-        """A setting as a message cites it: the key, the value and where it was set."""
+        """Format a setting for a message: its key, its value and where it was set."""
         origin = self[key]
         where = (
             origin.where
@@ -59,14 +71,17 @@ class ResolvedSettings:
 
 
 def merge(layers: Iterable[Layer]) -> ResolvedSettings:
-    """Merge layers, lowest first, over the defaults. `tables.py` reads their [models]."""
+    """Merge layers over the defaults, lowest priority first. [models] is left to tables.py."""
     layers = list(layers)
-    merged = ResolvedSettings({key: (origin,) for key, origin in default_layer().items()})
+    resolved = ResolvedSettings({key: (origin,) for key, origin in default_layer().items()})
     for layer in layers:
-        merged = merged.under({k: origin for k, origin in layer.items() if not is_table_key(k)})
-    check_untrusted(layers, merged.history)
-    return merged
+        resolved = resolved.under(
+            {key: origin for key, origin in layer.items() if not is_table_key(key)}
+        )
+    check_untrusted(layers, resolved.history)
+    return resolved
 
 
 def _is_blank(origin: Origin) -> bool:
+    """Return whether an origin only says "unset" on our behalf, and so is not worth listing."""
     return origin.value is None and origin.shipped

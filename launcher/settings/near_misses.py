@@ -1,4 +1,8 @@
-"""Variables that are almost a safety setting's. Ignoring one would leave the server unprotected."""
+"""Detect misspelled environment variables of safety settings.
+
+Other unknown variables only get a warning. Ignoring one of these would leave the server
+unprotected, so they are errors.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -26,23 +30,27 @@ _SECRET_SYNONYMS = {
     "server.api_key": re.compile(rf"(server)?(api|auth)?{_SECRET_WORD}s?(file)?"),
     "cluster.key": re.compile(rf"cluster(api|auth)?{_SECRET_WORD}s?(file)?"),
 }
-_SIMILARITY = 0.85  # a slip or two; LAUNCH_DARKLY_API_KEY is another program's
+_SIMILARITY = 0.85  # allows a typo or two, but not another program's LAUNCH_DARKLY_API_KEY
 
 
 def near_misses(environ: Mapping[str, str]) -> Iterator[Problem]:
     """Yield a problem for each variable that misspells a safety setting's variable."""
     known = {declaration.variable for declaration in DECLARATIONS.values()}
     for name in sorted(environ.keys() - known):
-        if name.endswith("_SERVICE_HOST"):  # Kubernetes sets it for a Service of our name
+        if name.endswith("_SERVICE_HOST"):  # Kubernetes sets this for a Service named "launch"
             continue
         prefix = _PREFIX.match(name)
-        meant = _meant_setting(name[prefix.end() :]) if prefix else None
-        if meant and meant.key in _SAFETY_KEYS and environ.get(meant.variable) != environ[name]:
-            message = f"it is not a setting. Rename it to {meant.variable}, or unset it."
+        intended = _intended_setting(name[prefix.end() :]) if prefix else None
+        if (
+            intended
+            and intended.key in _SAFETY_KEYS
+            and environ.get(intended.variable) != environ[name]
+        ):
+            message = f"it is not a setting. Rename it to {intended.variable}, or unset it."
             yield Problem(name, "", message)
 
 
-def _meant_setting(name: str) -> Declaration | None:
+def _intended_setting(name: str) -> Declaration | None:
     """Return the setting whose key or flag is nearest to `name`, if one is near."""
     letters = _letters(name)
     for key, synonyms in _SECRET_SYNONYMS.items():

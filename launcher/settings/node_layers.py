@@ -1,7 +1,8 @@
-"""The settings of one node of a cluster.
+"""Build the settings layers for one node of a cluster.
 
-From the lowest: the shipped profiles that it extends, the cluster's own profile files, its own
-profile files, its entry in the list, and the config files, variables and flags.
+From lowest to highest priority: the shipped profiles that the node's profile extends, the cluster's
+profile files, the node's profile files, the node's entry in `cluster.nodes`, and then config files,
+environment variables and flags.
 """
 
 from collections.abc import Sequence
@@ -12,16 +13,19 @@ from launcher.settings.layers import Layer, Origin
 from launcher.settings.profiles import Profile, load_profile
 
 _SHARED_SECTIONS = ("model.", "kv.", "batch.", "prompt_cache.", "cluster.")
-_PRIVATE = ("model.trust_remote_code", "cluster.rank", "cluster.key", "cluster.link_port")
+_PER_NODE_KEYS = ("model.trust_remote_code", "cluster.rank", "cluster.key", "cluster.link_port")
 
 
 def is_shared(key: str) -> bool:
-    """Whether all nodes must agree on a setting. The others belong to one machine."""
-    return key.startswith(_SHARED_SECTIONS) and key not in _PRIVATE
+    """Return whether all nodes must agree on a setting. Any other setting is per machine."""
+    return key.startswith(_SHARED_SECTIONS) and key not in _PER_NODE_KEYS
 
 
 def declared_profile(cluster: Profile, nodes: Origin, rank: int) -> Profile:
-    """The profile that describes a node's hardware. A relative path starts at the list's file."""
+    """Return the profile that a node's entry names, or else the cluster's profile.
+
+    A relative path is resolved against the folder of the file that lists the nodes.
+    """
     if not (name := nodes.value[rank].get("profile")):
         return cluster
     folder = Path(nodes.where).parent if nodes.layer in ("profile", "config") else Path()
@@ -29,23 +33,36 @@ def declared_profile(cluster: Profile, nodes: Origin, rank: int) -> Profile:
 
 
 def node_profile(cluster: Profile, declared: Profile) -> Profile:
-    """The node's profile, with the cluster's files put in above the shipped ones."""
-    files = {each.path.resolve(): each for each in (*cluster.chain, *declared.chain)}
-    chain = [each for each in declared.chain if each.shipped]
-    chain += [each for each in files.values() if not each.shipped]
+    """Return a node's profile chain: its shipped profiles, the cluster's files, then its files."""
+    files = {link.path.resolve(): link for link in (*cluster.chain, *declared.chain)}
+    chain = [link for link in declared.chain if link.shipped]
+    chain += [link for link in files.values() if not link.shipped]
     profile = chain[0]
     for child in chain[1:]:
         profile = replace(child, parent=profile)
     return profile
 
 
-def node_layers(layers: Sequence[Layer], nodes: Origin, rank: int, own: bool) -> tuple[Layer, ...]:
-    """A machine's own config files, variables and flags say nothing of another's memory."""
+def node_layers(
+    layers: Sequence[Layer], nodes: Origin, rank: int, is_local: bool
+) -> tuple[Layer, ...]:
+    """Return the layers above the profile for the node with this rank.
+
+    `is_local` says that the node is this machine. Another node gets only the shared settings from
+    `layers`, since this machine's config files, variables and flags do not describe its memory.
+    """
     entry: Layer = {}
     if gib := nodes.value[rank].get("budget_gib"):
         entry["memory.budget_gib"] = Origin(gib, nodes.layer, f"rank {rank} in {nodes.where}")
-    if own:
+    if is_local:
         return (entry, *layers)
-    trust = "model.trust_remote_code"  # without which the model could not be sized here
-    kept = [{k: v for k, v in layer.items() if is_shared(k) or k == trust} for layer in layers]
-    return (entry, *kept, {"cluster.rank": Origin(rank, "derived", "its place", shipped=True)})
+    trust_key = "model.trust_remote_code"  # needed to size the other node's part on this machine
+    shared_layers = [
+        {key: origin for key, origin in layer.items() if is_shared(key) or key == trust_key}
+        for layer in layers
+    ]
+    return (
+        entry,
+        *shared_layers,
+        {"cluster.rank": Origin(rank, "derived", "its place", shipped=True)},
+    )

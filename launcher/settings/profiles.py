@@ -1,4 +1,4 @@
-"""Profiles: settings for one kind of machine, with at most one parent."""
+"""Load profiles. A profile holds settings for one kind of machine, and may extend one parent."""
 
 import os
 from dataclasses import dataclass
@@ -72,6 +72,8 @@ class Header(_Table):
 
 @dataclass(frozen=True)
 class Profile:
+    """A loaded profile file: its header, its settings as a layer, and the profile it extends."""
+
     path: Path
     header: Header
     layer: Layer
@@ -87,7 +89,7 @@ class Profile:
 
     @property
     def chain(self) -> list["Profile"]:
-        """Parents first."""
+        """The profile's ancestors, root first, followed by the profile itself."""
         return [*(self.parent.chain if self.parent else []), self]
 
     def masked_text(self) -> str:
@@ -97,15 +99,21 @@ class Profile:
 
     @property
     def hardware(self) -> DeclaredHardware:
-        own = self.header.hardware.model_dump(exclude_none=True)
-        if "memory" in own:
-            own.setdefault("pool", None)  # a parent's pool belongs to the parent's memory
-        return (self.parent.hardware if self.parent else DeclaredHardware()).model_copy(update=own)
+        """The [hardware] table, merged over those of the ancestors."""
+        declared = self.header.hardware.model_dump(exclude_none=True)
+        if "memory" in declared:
+            declared.setdefault(
+                "pool", None
+            )  # a parent's pool size is only valid for its memory size
+        return (self.parent.hardware if self.parent else DeclaredHardware()).model_copy(
+            update=declared
+        )
 
     @property
     def requires(self) -> Requirements:
-        own = self.header.requires.model_dump(exclude_none=True)
-        return (self.parent.requires if self.parent else Requirements()).model_copy(update=own)
+        """The [requires] table, merged over those of the ancestors."""
+        declared = self.header.requires.model_dump(exclude_none=True)
+        return (self.parent.requires if self.parent else Requirements()).model_copy(update=declared)
 
 
 @cache
@@ -120,19 +128,31 @@ def load_profile(
     return _load(_locate(name, folder, where, key), ())
 
 
-def profile_layers(chosen: Profile, own: Profile) -> tuple[list[Layer], bool]:
-    """The chosen profile's layers on the machine that picked `own`, and whether it is foreign."""
+def profile_layers(chosen: Profile, detected: Profile) -> tuple[list[Layer], bool]:
+    """Return the layers of the `chosen` profile, and whether it is meant for other hardware.
+
+    `detected` is the shipped profile that matches this machine. If `chosen` extends a shipped
+    profile for other hardware, the per-machine settings come from `detected` instead. If `chosen`
+    extends no shipped profile, it is applied on top of `detected`.
+    """
     shipped = [profile for profile in chosen.chain if profile.shipped]
-    if shipped and shipped[-1].name in {profile.name for profile in own.chain}:
+    if shipped and shipped[-1].name in {profile.name for profile in detected.chain}:
         return [profile.layer for profile in chosen.chain], False
 
-    def part(profile: Profile, per_machine: bool) -> Layer:
+    def select(profile: Profile, per_machine: bool) -> Layer:
         items = profile.layer.items()
-        return {k: v for k, v in items if DECLARATIONS[k].option.per_machine == per_machine}
+        return {
+            key: origin
+            for key, origin in items
+            if DECLARATIONS[key].option.per_machine == per_machine
+        }
 
-    layers = [part(profile, True) if shipped else profile.layer for profile in own.chain]
-    layers += [part(each, False) if each.shipped else each.layer for each in chosen.chain]
-    return layers, bool(shipped) or chosen.hardware.family not in (None, own.hardware.family)
+    layers = [select(profile, True) if shipped else profile.layer for profile in detected.chain]
+    layers += [
+        select(profile, False) if profile.shipped else profile.layer for profile in chosen.chain
+    ]
+    is_foreign = bool(shipped) or chosen.hardware.family not in (None, detected.hardware.family)
+    return layers, is_foreign
 
 
 def _is_shipped(path: Path) -> bool:
@@ -140,6 +160,7 @@ def _is_shipped(path: Path) -> bool:
 
 
 def _locate(name: str, folder: Path, where: str, key: str) -> Path:
+    """Return the file for a shipped profile's name, or for a path with or without `.toml`."""
     shipped = {path.stem: path for path in SHIPPED_FOLDER.glob("*.toml")}
     if name.strip().lower() in shipped:
         return shipped[name.strip().lower()]
@@ -157,17 +178,21 @@ def _locate(name: str, folder: Path, where: str, key: str) -> Path:
 
 
 def _load(path: Path, children: tuple[Path, ...]) -> Profile:
+    """Load a profile and its ancestors. `children`, which extend it, serve to detect cycles."""
     if path.resolve() in [child.resolve() for child in children] or len(children) > MAX_ANCESTORS:
-        chain = " -> ".join(each.name for each in (*children, path))
+        chain = " -> ".join(link.name for link in (*children, path))
         message = f"the profiles form a cycle, or too long a chain: {chain}. Remove one `extends`."
         raise SettingsError(Problem(str(children[-1]), "extends", message))
     document = read_document(path)
     where = f"profiles/{path.name}" if _is_shipped(path) else str(path)
-    heading = {k: v for k, v in document.items() if k.partition(".")[0] in Header.model_fields}
-    entries = [(key, raw, where) for key, raw in document.items() if key not in heading]
-    header, problems = _parse_header(heading, where)
-    problems += _settings_in_evidence(heading, where)
-    layer, parent = {}, None
+    header_values = {
+        key: raw for key, raw in document.items() if key.partition(".")[0] in Header.model_fields
+    }
+    entries = [(key, raw, where) for key, raw in document.items() if key not in header_values]
+    header, problems = _parse_header(header_values, where)
+    problems += _settings_in_evidence(header_values, where)
+    layer = {}
+    parent = None
     try:
         layer = parse_layer("profile", entries, folder=path.parent, shipped=_is_shipped(path))
     except SettingsError as error:
@@ -184,19 +209,22 @@ def _load(path: Path, children: tuple[Path, ...]) -> Profile:
     return Profile(path, header, layer, parent)
 
 
-def _settings_in_evidence(heading: dict[str, Any], where: str) -> list[Problem]:
-    """Find settings that were appended to a tuned profile, whose last table takes any key."""
+def _settings_in_evidence(header_values: dict[str, Any], where: str) -> list[Problem]:
+    """Report settings that were appended to a tuned profile by mistake.
+
+    Such a file ends in [evidence], which accepts any key, so they would be silently ignored.
+    """
     message = "a setting has no effect in [evidence]. Move it to its own table."
     return [
         Problem(where, key, message)
-        for key in heading
+        for key in header_values
         if key.startswith("evidence.")
         and (key.removeprefix("evidence.") in DECLARATIONS or is_secret_name(key))
     ]
 
 
 def _with_header_hint(problem: Problem) -> Problem:
-    """A misspelt `extends`, or one below a [table] line, reads as an unknown setting."""
+    """Improve the "unknown setting" error for a misspelled `extends`, or one below a [table]."""
     if problem.key.endswith(".extends"):
         return Problem(problem.where, problem.key, "move `extends` above the first [table].")
     if "." not in problem.key and (hint := did_you_mean(problem.key, ["extends", "description"])):
@@ -204,9 +232,10 @@ def _with_header_hint(problem: Problem) -> Problem:
     return problem
 
 
-def _parse_header(heading: dict[str, Any], where: str) -> tuple[Header, list[Problem]]:
+def _parse_header(header_values: dict[str, Any], where: str) -> tuple[Header, list[Problem]]:
+    """Validate the header's values. If any is invalid, return a default header and the problems."""
     nested: dict[str, Any] = {}
-    for key, value in heading.items():
+    for key, value in header_values.items():
         table, _, name = key.partition(".")
         if name and isinstance(nested.setdefault(table, {}), dict):
             nested[table][name] = str(value).lower() if key == "hardware.family" else value

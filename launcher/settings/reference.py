@@ -1,4 +1,4 @@
-"""The JSON Schema and the settings page. Running this module rewrites both in docs/."""
+"""Generate the JSON Schema and the settings page. Running this module rewrites both in docs/."""
 
 import json
 import sys
@@ -15,6 +15,7 @@ TABLE_MARK = "<!-- The rest is written by: python -m launcher.settings.reference
 
 
 def json_schema() -> dict[str, Any]:
+    """Return the JSON Schema of profiles and config files. Keys may be spelled with `_` or `-`."""
     schema = Header.model_json_schema()
     for key, declaration in DECLARATIONS.items():
         section, name = key.split(".")
@@ -30,11 +31,13 @@ def json_schema() -> dict[str, Any]:
 
 
 def settings_tables() -> str:
-    lines, current = [], None
-    for key, each in DECLARATIONS.items():
+    """Return the settings reference as Markdown, with one table for each section."""
+    lines = []
+    current_section = None
+    for key, declaration in DECLARATIONS.items():
         section, name = key.split(".")
-        if section != current:
-            current = section
+        if section != current_section:
+            current_section = section
             lines += [
                 "",
                 f"## [{section}]",
@@ -42,15 +45,22 @@ def settings_tables() -> str:
                 "| Key | Flag | Default | Meaning |",
                 "|---|---|---|---|",
             ]
-        flags = ", ".join(f"`{flag}`" for flags in each.flags for flag in flags.split("/"))
-        only = f" Only on {', '.join(each.option.backends)}." if each.option.backends else ""
-        variable = f" Sets `{each.option.mlx_variable}`." if each.option.mlx_variable else ""
-        meaning = each.option.help + variable + only
-        lines.append(f"| `{name}` | {flags} | {each.default_text or 'unset'} | {meaning} |")
+        flags = ", ".join(f"`{flag}`" for flags in declaration.flags for flag in flags.split("/"))
+        backend_note = (
+            f" Only on {', '.join(declaration.option.backends)}."
+            if declaration.option.backends
+            else ""
+        )
+        variable_note = (
+            f" Sets `{declaration.option.mlx_variable}`." if declaration.option.mlx_variable else ""
+        )
+        meaning = declaration.option.help + variable_note + backend_note
+        lines.append(f"| `{name}` | {flags} | {declaration.default_text or 'unset'} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 
 def generated_files(docs: Path) -> dict[Path, str]:
+    """Return the text of each generated file. The page's prose above TABLE_MARK is kept."""
     page = docs / "settings.md"
     prose = page.read_text().partition(TABLE_MARK)[0]
     return {
@@ -60,16 +70,18 @@ def generated_files(docs: Path) -> dict[Path, str]:
 
 
 def _models_property() -> dict[str, Any]:
-    """A table's settings refer to those at the top."""
+    """Return the schema of [models]. A model's settings are `$ref`s to the top-level ones."""
     closed = {"type": "object", "additionalProperties": False}
     keys: dict[str, Any] = {}
     for key, declaration in TABLE_KEYS.items():
         section, _, name = key.rpartition(".")
-        own = (
+        properties = (
             keys.setdefault(section, closed | {"properties": {}})["properties"] if section else keys
         )
-        shared = {"$ref": f"#/properties/{section}/properties/{name}"}
-        own[name] = own[name.replace("_", "-")] = shared if section else _property(declaration)
+        reference = {"$ref": f"#/properties/{section}/properties/{name}"}
+        properties[name] = properties[name.replace("_", "-")] = (
+            reference if section else _property(declaration)
+        )
     return {
         "description": "Several models, by the names that clients send. It excludes model.name.",
         "type": "object",

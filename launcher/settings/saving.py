@@ -1,4 +1,4 @@
-"""Writing settings as a profile."""
+"""Save settings as a profile."""
 
 import logging
 import os
@@ -24,20 +24,23 @@ from launcher.settings.tables import table_entries
 log = logging.getLogger("launcher")
 
 
-def user_overrides(merged: ResolvedSettings, table: Layer | None = None) -> dict[str, Any]:
-    """What the config files, the environment, the flags and a model's table set, less secrets."""
-    chosen = {}
-    for key, history in merged.history.items():
-        origin = next((each for each in history if each.layer != "derived"), history[0])
+def user_overrides(resolved: ResolvedSettings, table: Layer | None = None) -> dict[str, Any]:
+    """Return the values set by config files, variables, flags and a model's `table`.
+
+    Secrets are left out. A value that planning later replaced is returned as the user gave it.
+    """
+    overrides = {}
+    for key, history in resolved.history.items():
+        origin = next((entry for entry in history if entry.layer != "derived"), history[0])
         replaced = key in BUDGET_KEYS and history[0].value is None
-        is_users = origin.layer in ("config", "env", "cli") or origin is (table or {}).get(key)
-        if is_users and not replaced:
-            chosen[key] = origin.value
-    return {key: value for key, value in chosen.items() if not DECLARATIONS[key].option.secret}
+        is_from_user = origin.layer in ("config", "env", "cli") or origin is (table or {}).get(key)
+        if is_from_user and not replaced:
+            overrides[key] = origin.value
+    return {key: value for key, value in overrides.items() if not DECLARATIONS[key].option.secret}
 
 
 def layer_values(layers: Sequence[Layer]) -> dict[str, Any]:
-    """What the user's layers set, with their [models]."""
+    """Return the values that the user's layers set, including their [models] tables."""
     values = user_overrides(merge(layers))
     if tables := table_entries(layers):
         values.pop("model.name", None)
@@ -45,7 +48,7 @@ def layer_values(layers: Sequence[Layer]) -> dict[str, Any]:
 
 
 def check_destination(path: Path, parent: Profile) -> None:
-    """Refuse a path where a new profile would break this one, or later commands."""
+    """Raise if `path` is an ancestor of the new profile, a config file or a shipped profile."""
     target = Path(os.path.realpath(path.expanduser()))
     if any(target == profile.path.resolve() for profile in parent.chain):
         cause = "the new profile extends this file, so it cannot replace it"
@@ -59,24 +62,24 @@ def check_destination(path: Path, parent: Profile) -> None:
 
 
 def save_profile(path: Path, parent: Profile, header: Header, values: Mapping[str, Any]) -> None:
-    """Write a profile. A file that it replaces is backed up, and passes its mode and keys on."""
+    """Write a profile. An existing file is backed up, and its permissions and secrets are kept."""
     check_destination(path, parent)
     path = path.expanduser()
     secrets = _secrets_in(path)
     values = {**values, **secrets}
     extends = _reference_to(parent, path)
-    heading = header.model_dump(exclude_defaults=True)
-    evidence = {"evidence": heading.pop("evidence")} if "evidence" in heading else {}
-    document: dict[str, Any] = {"format": header.format, "extends": extends, **heading}
+    header_values = header.model_dump(exclude_defaults=True)
+    evidence = {"evidence": header_values.pop("evidence")} if "evidence" in header_values else {}
+    document: dict[str, Any] = {"format": header.format, "extends": extends, **header_values}
     for key in filter(values.__contains__, DECLARATIONS):
         section, name = key.split(".")
         document.setdefault(section, {})[name] = _as_toml(DECLARATIONS[key], values[key])
     for key in filter(is_table_key, values):
-        model, inner = split_key(key)
+        model, inner_key = split_key(key)
         table = document.setdefault(MODELS, {}).setdefault(model, {})
-        section, _, name = inner.rpartition(".")
+        section, _, name = inner_key.rpartition(".")
         table = table.setdefault(section, {}) if section else table
-        table[name] = _as_toml(TABLE_KEYS[inner], values[key])
+        table[name] = _as_toml(TABLE_KEYS[inner_key], values[key])
     data = tomli_w.dumps(document | evidence).encode()
     _back_up(path, data)
     atomic.write_bytes(path, data)
@@ -89,14 +92,14 @@ def _reference_to(parent: Profile, path: Path) -> str:
     if parent.shipped:
         return parent.name
     if path.is_symlink():
-        return str(parent.path.resolve())  # it can be opened from two folders
+        return str(parent.path.resolve())  # a link and its target may be in different folders
     relative = os.path.relpath(parent.path.resolve(), path.parent.resolve())
-    # Without a suffix, it could be taken for a shipped profile's name.
+    # A path with no suffix needs "./", or it could be read as a shipped profile's name.
     return relative if relative.endswith(".toml") else f"./{relative}"
 
 
 def _secrets_in(path: Path) -> dict[str, Any]:
-    """Return the keys in the file at `path`. Without them, its server would start with none."""
+    """Return the secrets in the file at `path`. Without them, its server would have no key."""
     try:
         document = read_document(path) if os.path.isfile(path) else {}
     except SettingsError:
@@ -108,7 +111,7 @@ def _back_up(path: Path, new_data: bytes) -> None:
     """Copy the file to the first free name of FILE.bak, FILE.bak.1 and so on, with its mode."""
     if not os.path.isfile(path):
         return
-    original = path.resolve()  # a link's own folder may be open to more readers
+    original = path.resolve()  # back up beside the target: a link's folder may be less private
     try:
         old_data = original.read_bytes()
     except OSError as error:
@@ -124,13 +127,14 @@ def _back_up(path: Path, new_data: bytes) -> None:
 
 
 def _as_toml(declaration: Declaration, value: Any) -> Any:
+    """Return the value to write in TOML. A size gets the largest unit that divides it exactly."""
     if value is None:
         return "none"
     if value and declaration.expects.metavar == "SIZE":
-        units = [
+        spellings = [
             f"{value // unit}{name}"
             for unit, name in ((GIB, "GiB"), (MIB, "MiB"))
             if not value % unit
         ]
-        return units[0] if units else value
+        return spellings[0] if spellings else value
     return value

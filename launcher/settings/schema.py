@@ -13,13 +13,13 @@ from launcher.settings.node_list import Nodes
 
 @dataclass(frozen=True)
 class Option:
-    """What a setting is beyond its type."""
+    """A setting's metadata: its flags, its help text, and where it applies."""
 
     flags: str
     help: str
-    unset: str = ""  # what no value means
-    mlx_variable: str = ""
-    backends: tuple[str, ...] = ()  # where it has any effect; empty means everywhere
+    unset: str = ""  # shown as the default when the value is None
+    mlx_variable: str = ""  # the environment variable that passes the value to MLX
+    backends: tuple[str, ...] = ()  # the backends that the setting affects; empty means all
     per_machine: bool = False  # never taken from a shipped profile for other hardware
     is_path: bool = False  # may be a path, relative to the file that holds it
     secret: bool = False
@@ -55,11 +55,11 @@ class MemorySettings(Section):
         "--gpu-memory-utilization-gb", "The budget in GiB, in place of a fraction.",
     )] = None
     host_reserve: Annotated[value_types.Size, Option(
-        "--host-reserve", "MemorySettings of the pool that stays available to everything else.",
+        "--host-reserve", "Memory of the pool that stays available to everything else.",
         per_machine=True,
     )] = 2**30
     wired_limit: Annotated[value_types.Size | None, Option(
-        "--wired-limit", "MemorySettings that macOS may not page out; 0 wires nothing.",
+        "--wired-limit", "Memory that macOS may not page out; 0 wires nothing.",
         unset="the budget", backends=("metal",), per_machine=True,
     )] = None
     max_wait: Annotated[value_types.Seconds, Option(
@@ -266,6 +266,7 @@ class ServerSettings(Section):
 
     @property
     def is_unguarded(self) -> bool:
+        """Whether other machines could connect without a key, and the user has not allowed that."""
         return not (is_loopback(self.host) or self.api_key or self.allow_unauthenticated)
 
 
@@ -301,10 +302,10 @@ class ClusterSettings(Section):
 
 
 class Settings(BaseSettings):
-    """The merged values. pydantic-settings' own sources are off, and `layers` reads instead.
+    """The merged values. layers.py reads the sources, and those of pydantic-settings are off.
 
-    Those sources are merged before anything is checked. That loses the values that were overridden,
-    a fault in one of them, and the file or variable that a value came from.
+    pydantic-settings merges its sources before it validates them. That loses overridden values, any
+    error in them, and the file or variable that each value came from.
     """
 
     model_config = SettingsConfigDict(frozen=True, extra="forbid", defer_build=True)

@@ -1,16 +1,21 @@
-"""The one parser and the one printer of byte sizes."""
+"""Parse and format byte sizes."""
 
 import math
 import re
 from fractions import Fraction
 
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(ib|i|b)?|b)?", re.ASCII)
 
 
 def parse_size(text: str) -> int:
-    """`GiB` and a bare `G` are 2^30, `GB` is 10^9, and a plain number is bytes. Rounds up."""
+    """Parse a size into bytes, rounding up.
+
+    `GiB` and a bare `G` are 2^30, `GB` is 10^9, and a plain number is bytes.
+    """
     match = _SIZE.fullmatch(" ".join(text.lower().split()))
     if not match:
         raise ValueError("it is not a size")

@@ -1,4 +1,4 @@
-"""The `[models.NAME]` tables of all layers, as one set of settings for each model."""
+"""Resolve the `[models.NAME]` tables of all layers into one set of settings for each model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,83 +6,107 @@ from dataclasses import dataclass
 from launcher.errors import Problem, SettingsError
 from launcher.settings.layers import Layer
 from launcher.settings.merge import ResolvedSettings, merge
-from launcher.settings.table_keys import OWN_KEYS, is_table_key, split_key, table_key
+from launcher.settings.table_keys import TABLE_ONLY_KEYS, is_table_key, split_key, table_key
 
-MAX_MODELS = 12  # planning looks at every set of them
+MAX_MODELS = 12  # planning tries every subset of the models
 
 
 @dataclass(frozen=True)
 class Table:
+    """One model of a multi-model server, from its `[models.NAME]` table."""
+
     name: str
     default: bool
     pinned: bool
     idle_timeout: float | None
-    own: Layer  # the settings that it holds itself
-    merged: ResolvedSettings  # those among all the others
+    own: Layer  # only the settings written in the table
+    merged: ResolvedSettings  # the table's settings merged with all other layers
 
 
 def table_entries(layers: Sequence[Layer]) -> Layer:
-    """The winning `models.NAME.KEY` entries. A layer's model.name ends the tables below it."""
-    found: Layer = {}
-    for layer in layers[_first_in_force(layers) :]:
+    """Return the winning `models.NAME.KEY` entries of all layers.
+
+    A layer that sets model.name cancels the tables below it. A layer that marks a default model
+    replaces the default of lower layers.
+    """
+    winners: Layer = {}
+    for layer in layers[_first_active_layer(layers) :]:
         entries = {key: origin for key, origin in layer.items() if is_table_key(key)}
-        if _defaults(entries):
-            for key in _defaults(found):
-                del found[key]
-        found |= entries
-    return found
+        if _default_keys(entries):
+            for key in _default_keys(winners):
+                del winners[key]
+        winners |= entries
+    return winners
 
 
 def find_tables(layers: Sequence[Layer]) -> list[Table]:
-    """Each lies just above the layer that holds it. The list is empty for a single model."""
-    entries, first = table_entries(layers), _first_in_force(layers)
-    places = {split_key(key)[0]: origin.where for key, origin in entries.items()}
-    _check(entries, places)
-    default = next((split_key(key)[0] for key in _defaults(entries)), next(iter(places), ""))
+    """Return each model's table, or an empty list if a single model is served.
+
+    A table's settings take priority just above the layer that holds the table.
+    """
+    entries = table_entries(layers)
+    first_active = _first_active_layer(layers)
+    sources = {split_key(key)[0]: origin.where for key, origin in entries.items()}
+    _check_tables(entries, sources)
+    default = next((split_key(key)[0] for key in _default_keys(entries)), next(iter(sources), ""))
 
     def table(name: str) -> Table:
-        stack = list(layers[:first])
-        for layer in layers[first:]:
-            stack += [layer, _settings(layer, name)]
-        pinned, idle = (entries.get(table_key(name, key)) for key in ("pinned", "idle_timeout"))
-        if pinned and pinned.value and idle and idle.value:
+        stack = list(layers[:first_active])
+        for layer in layers[first_active:]:
+            stack += [layer, _model_layer(layer, name)]
+        pinned, idle_timeout = (
+            entries.get(table_key(name, key)) for key in ("pinned", "idle_timeout")
+        )
+        if pinned and pinned.value and idle_timeout and idle_timeout.value:
             message = "a pinned model is never unloaded. Remove this, or `pinned`."
-            raise SettingsError(Problem(idle.where, table_key(name, "idle_timeout"), message))
-        is_pinned, timeout = bool(pinned and pinned.value), idle.value if idle else None
-        own = _settings(entries, name)
-        return Table(name, name == default, is_pinned, timeout, own, merge(stack))
+            raise SettingsError(
+                Problem(idle_timeout.where, table_key(name, "idle_timeout"), message)
+            )
+        is_pinned = bool(pinned and pinned.value)
+        timeout = idle_timeout.value if idle_timeout else None
+        table_layer = _model_layer(entries, name)
+        return Table(name, name == default, is_pinned, timeout, table_layer, merge(stack))
 
-    return list(map(table, places))
-
-
-def _first_in_force(layers: Sequence[Layer]) -> int:
-    return max((n for n, layer in enumerate(layers, 1) if "model.name" in layer), default=0)
-
-
-def _defaults(entries: Layer) -> list[str]:
-    return [key for key, each in entries.items() if split_key(key)[1] == "default" and each.value]
+    return list(map(table, sources))
 
 
-def _settings(layer: Layer, name: str) -> Layer:
-    own = {split_key(key)[1]: each for key, each in layer.items() if split_key(key)[0] == name}
-    if "name" in own:
-        own["model.name"] = own["name"]
-    return {key: origin for key, origin in own.items() if key not in OWN_KEYS}
+def _first_active_layer(layers: Sequence[Layer]) -> int:
+    """Return the index of the first layer above the highest one that sets model.name."""
+    return max((index for index, layer in enumerate(layers, 1) if "model.name" in layer), default=0)
 
 
-def _check(entries: Layer, places: dict[str, str]) -> None:
-    problems = [
-        Problem(where, table_key(name), 'it has no model. Add name = "ID OR FOLDER".')
-        for name, where in places.items()
-        if not ((origin := entries.get(table_key(name, "name"))) and origin.value)
+def _default_keys(entries: Layer) -> list[str]:
+    """Return the `models.NAME.default` keys that are true."""
+    return [
+        key for key, origin in entries.items() if split_key(key)[1] == "default" and origin.value
     ]
-    first, *others = _defaults(entries) or [""]
+
+
+def _model_layer(layer: Layer, name: str) -> Layer:
+    """Return the settings in the table `name` of `layer`, under their ordinary keys."""
+    entries = {
+        split_key(key)[1]: origin for key, origin in layer.items() if split_key(key)[0] == name
+    }
+    if "name" in entries:
+        entries["model.name"] = entries["name"]
+    return {key: origin for key, origin in entries.items() if key not in TABLE_ONLY_KEYS}
+
+
+def _check_tables(entries: Layer, sources: dict[str, str]) -> None:
+    """Raise if a table names no model, several are the default, or there are too many."""
+    problems = []
+    for name, where in sources.items():
+        model = entries.get(table_key(name, "name"))
+        if not (model and model.value):
+            message = 'it has no model. Add name = "ID OR FOLDER".'
+            problems.append(Problem(where, table_key(name), message))
+    first_default, *extra_defaults = _default_keys(entries) or [""]
     problems += [
-        Problem(entries[key].where, key, f"{first} is true as well. Keep one of them.")
-        for key in others
+        Problem(entries[key].where, key, f"{first_default} is true as well. Keep one of them.")
+        for key in extra_defaults
     ]
-    if len(places) > MAX_MODELS:
-        message = f"there are {len(places)}, and one server takes {MAX_MODELS}. Remove some."
-        problems.append(Problem([*places.values()][-1], "models", message))
+    if len(sources) > MAX_MODELS:
+        message = f"there are {len(sources)}, and one server takes {MAX_MODELS}. Remove some."
+        problems.append(Problem([*sources.values()][-1], "models", message))
     if problems:
         raise SettingsError(*problems)

@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can take, each with the words that describe a valid one."""
+"""The types that a setting can have, each with a description of a valid value."""
 
 import re
 from dataclasses import dataclass
@@ -12,11 +12,13 @@ from launcher.settings.sizes import parse_size
 
 @dataclass(frozen=True)
 class Expects:
+    """Describes a type to the user: its placeholder in --help, and what errors say to use."""
+
     metavar: str
     fix: str
 
 
-def _number(value: Any) -> Any:
+def _check_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it is not a number")
     if isinstance(value, str) and re.search(r"\d,\d", value):
@@ -24,40 +26,42 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _fraction(value: Any) -> Any:
-    text = str(_number(value)).strip().removesuffix("%").strip()
+def _check_fraction(value: Any) -> Any:
+    """Refuse a value such as 85 or 85%, with the fraction that was probably meant."""
+    text = str(_check_number(value)).strip().removesuffix("%").strip()
     if re.fullmatch(r"\d+(\.\d*)?", text) and 2 <= float(text) <= 100:
         raise ValueError(f"it looks like a percentage; {text}% is {float(text) / 100:.2f}")
     return value
 
 
-def _size(value: Any) -> int:
-    return parse_size(str(_number(value)))
+def _to_bytes(value: Any) -> int:
+    return parse_size(str(_check_number(value)))
 
 
-def _word(value: Any) -> Any:
+def _normalise_word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _bits(value: Any) -> Any:
+def _to_int(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
 
 
-def _words(value: Any) -> Any:
+def _split_words(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-def _quoted(value: Any) -> Any:
+def _check_text(value: Any) -> Any:
     if isinstance(value, int | float):
         raise ValueError("it is not text in quotes")
     return value
 
 
-def _path(name: str) -> str:
-    return name if name.startswith(("/", ".", "~")) else f"./{name}"  # so that it is no hub id
+def _as_path(name: str) -> str:
+    """Prefix a bare relative path with "./", so that it is not mistaken for a hub id."""
+    return name if name.startswith(("/", ".", "~")) else f"./{name}"
 
 
-def _secret(value: Any) -> Any:
+def _check_secret(value: Any) -> Any:
     if isinstance(value, str) and not value.strip():
         raise ValueError("it is empty")
     if value == MASK:
@@ -65,16 +69,16 @@ def _secret(value: Any) -> Any:
     return value
 
 
-def whole(least: int, most: int = 2**31 - 1) -> Any:
-    return Field(ge=least, le=most)
+def int_range(minimum: int, maximum: int = 2**31 - 1) -> Any:
+    return Field(ge=minimum, le=maximum)
 
 
-_Number = BeforeValidator(_number)
+_Number = BeforeValidator(_check_number)
 
 Fraction = Annotated[
     float,
     Field(gt=0, le=1),
-    BeforeValidator(_fraction),
+    BeforeValidator(_check_fraction),
     Expects("FRACTION", "a fraction above 0 and at most 1, such as 0.85"),
 ]
 Gibibytes = Annotated[
@@ -89,16 +93,16 @@ Seconds = Annotated[
 Size = Annotated[
     int,
     Field(lt=2**62),
-    BeforeValidator(_size),
+    BeforeValidator(_to_bytes),
     WithJsonSchema({"type": ["string", "integer"], "examples": ["4GiB", "512 MB"]}),
     Expects("SIZE", "a size such as 4GiB, 512MB or a number of bytes"),
 ]
-Count = Annotated[int, whole(1), _Number, Expects("N", "a whole number of 1 or more")]
-CountOrZero = Annotated[int, whole(0), _Number, Expects("N", "a whole number of 0 or more")]
-Window = Annotated[int, whole(16), _Number, Expects("N", "a whole number of 16 or more")]
-Port = Annotated[int, whole(0, 65535), _Number, Expects("PORT", "a port from 0 to 65535")]
-Bits = Annotated[Literal[2, 4, 8], BeforeValidator(_bits), Expects("BITS", "2, 4 or 8")]
-Switch = Annotated[bool, BeforeValidator(_word), Expects("", "true or false")]
+Count = Annotated[int, int_range(1), _Number, Expects("N", "a whole number of 1 or more")]
+CountOrZero = Annotated[int, int_range(0), _Number, Expects("N", "a whole number of 0 or more")]
+Window = Annotated[int, int_range(16), _Number, Expects("N", "a whole number of 16 or more")]
+Port = Annotated[int, int_range(0, 65535), _Number, Expects("PORT", "a port from 0 to 65535")]
+Bits = Annotated[Literal[2, 4, 8], BeforeValidator(_to_int), Expects("BITS", "2, 4 or 8")]
+Switch = Annotated[bool, BeforeValidator(_normalise_word), Expects("", "true or false")]
 Text = Annotated[
     str,
     Field(pattern=r"^[^\x00-\x1f]+$", coerce_numbers_to_str=True),
@@ -107,24 +111,30 @@ Text = Annotated[
 Secret = Annotated[
     str,
     Field(pattern=r"^[^\x00-\x1f]+$", coerce_numbers_to_str=True),
-    BeforeValidator(_secret),
+    BeforeValidator(_check_secret),
     Expects("TEXT", "one line of text, or remove the setting to have no key"),
 ]
-_Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$"), BeforeValidator(_quoted)]
+_Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$"), BeforeValidator(_check_text)]
 ModelName = Annotated[_Name, Expects("TEXT", "a Hugging Face id or a folder's path")]
 Host = Annotated[_Name, Expects("TEXT", "an address or a host name, such as 127.0.0.1")]
-Folder = Annotated[_Name, AfterValidator(_path), Expects("DIR", "a folder's path")]
+Folder = Annotated[_Name, AfterValidator(_as_path), Expects("DIR", "a folder's path")]
 Texts = Annotated[
-    tuple[str, ...], BeforeValidator(_words), Expects("A,B", "a list, or words with commas between")
+    tuple[str, ...],
+    BeforeValidator(_split_words),
+    Expects("A,B", "a list, or words with commas between"),
 ]
 Split = Annotated[
-    Literal["pipeline", "tensor"], BeforeValidator(_word), Expects("SPLIT", "pipeline or tensor")
+    Literal["pipeline", "tensor"],
+    BeforeValidator(_normalise_word),
+    Expects("SPLIT", "pipeline or tensor"),
 ]
 Transport = Annotated[
-    Literal["ring", "nccl", "jaccl"], BeforeValidator(_word), Expects("NAME", "ring, nccl or jaccl")
+    Literal["ring", "nccl", "jaccl"],
+    BeforeValidator(_normalise_word),
+    Expects("NAME", "ring, nccl or jaccl"),
 ]
 DType = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
-    BeforeValidator(_word),
+    BeforeValidator(_normalise_word),
     Expects("DTYPE", "auto, float32, bfloat16 or float16"),
 ]
