@@ -1,4 +1,4 @@
-"""The engine in the caller's own process, with text going in and out."""
+"""The Python API: run the engine in the caller's process, with text going in and out."""
 
 import json
 import os
@@ -24,7 +24,7 @@ from launcher.text.prompt import BadPrompt
 
 
 class Generator:
-    """Applies a plan, loads its model and answers prompts. Make it before importing MLX.
+    """Loads a plan's model and generates completions. Create it before importing MLX.
 
     The whole process counts against the budget.
     """
@@ -42,13 +42,14 @@ class Generator:
         from launcher.engine.core.startup import start_engine
 
         folders = fetch_models(plan.settings)
-        self._codec = Processor(
+        self._processor = Processor(
             folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code
         )
         gauge = make_gauge(plan.hardware, this_host({}))
-        self._engine, readback = start_engine(config, folders, lambda: gauge([os.getpid()]))
-        self._context = readback.capacity.max_model_len
-        self._serial = count()
+        self._engine, engine_info = start_engine(config, folders, lambda: gauge([os.getpid()]))
+        self._max_model_len = engine_info.capacity.max_model_len
+        self._request_ids = count()
+        # By request id, the outputs that each open stream has yet to yield.
         self._unread: dict[int, list[EngineOutput]] = {}
 
     def stream(
@@ -61,49 +62,58 @@ class Generator:
         seed: int | None = None,
         stop: Sequence[str] = (),
     ) -> Iterator[str]:
-        """Yield the answer to a user's message, or to a list of messages, without its reasoning.
+        """Yield the completion of a user's message, or of a list of messages, without reasoning.
 
-        A model with no chat template continues the text instead. Streams that are read in turn
-        share the engine's batches.
+        A model with no chat template continues the text instead. Streams that are open at the
+        same time, and are read in turn, share the engine's batches.
         """
-        codec, engine = self._codec, self._engine
+        processor = self._processor
+        engine = self._engine
         _check_range("max_tokens", max_tokens, 1, 2**40)
         _check_range("temperature", temperature, 0, 2)
         _check_range("top_p", top_p, 0, 1)
-        if isinstance(prompt, str) and not codec.tokenizer.has_chat_template:
-            encoded = codec.encode_text(prompt, self._context)
+        if isinstance(prompt, str) and not processor.tokenizer.has_chat_template:
+            encoded = processor.encode_text(prompt, self._max_model_len)
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            encoded = codec.encode_chat(Conversation(list(map(_message, messages))), self._context)
+            conversation = Conversation([_parse_message(message) for message in messages])
+            encoded = processor.encode_chat(conversation, self._max_model_len)
         sampling = SamplingParams.over(
-            codec.sampling_defaults, temperature=temperature, top_p=top_p, seed=seed
+            processor.sampling_defaults, temperature=temperature, top_p=top_p, seed=seed
         )
-        answer = OutputDecoder(codec, encoded, [stop] if isinstance(stop, str) else stop)
-        number = next(self._serial)
-        unread = self._unread[number] = []
+        decoder = OutputDecoder(processor, encoded, [stop] if isinstance(stop, str) else stop)
+        request_id = next(self._request_ids)
+        unread: list[EngineOutput] = []
+        self._unread[request_id] = unread
         engine.add(
             Request(
-                number, encoded.tokens, max_tokens, sampling, codec.stop_tokens, encoded.boundaries
+                request_id,
+                encoded.tokens,
+                max_tokens,
+                sampling,
+                processor.stop_tokens,
+                encoded.boundaries,
             )
         )
         try:
-            while not answer.finish:
+            while not decoder.finish:
                 while not unread:
                     self._step()
                 output = unread.pop(0)
                 if failure := output.failure:
-                    kind = LaunchError if failure.code == "engine_error" else DoesNotFit
-                    raise kind(failure.message)
+                    error_type = LaunchError if failure.code == "engine_error" else DoesNotFit
+                    raise error_type(failure.message)
                 assert output.token
-                if text := gather(answer.feed(output.token.id, output.finish)).content:
+                if text := gather(decoder.feed(output.token.id, output.finish)).content:
                     yield text
         finally:
-            engine.cancel(number)
-            del self._unread[number]
+            engine.cancel(request_id)
+            del self._unread[request_id]
             if not self._unread:
                 engine.flush()
 
     def _step(self) -> None:
+        """Run one engine step, and queue each output for its stream."""
         outputs = self._engine.step()
         for output in outputs:
             self._unread.get(output.request_id, []).append(output)
@@ -111,27 +121,29 @@ class Generator:
             time.sleep(POLL_SECONDS)
 
 
-def _message(given: Mapping[str, Any]) -> Message:
-    """Takes a message in the form of OpenAI's chat completions."""
+def _parse_message(message: Mapping[str, Any]) -> Message:
+    """Convert a message from the format of OpenAI's chat completions."""
 
-    def call(call_id: str, name: str, arguments: object = "{}") -> Call:
+    def make_call(call_id: str, name: str, arguments: object = "{}") -> Call:
         return Call(call_id, name, arguments if type(arguments) is str else json.dumps(arguments))
 
     try:
-        role, content = given["role"], given.get("content") or ""
+        role = message["role"]
+        content = message.get("content") or ""
+        tool_calls = message.get("tool_calls") or ()
         return Message(
             "system" if role == "developer" else role,
             content if isinstance(content, str) else "".join(part["text"] for part in content),
-            given.get("reasoning_content") or given.get("reasoning") or "",
-            [call(c.get("id", ""), **c["function"]) for c in given.get("tool_calls") or ()],
-            given.get("tool_call_id") or "",
-            given.get("name") or "",
+            message.get("reasoning_content") or message.get("reasoning") or "",
+            [make_call(call.get("id", ""), **call["function"]) for call in tool_calls],
+            message.get("tool_call_id") or "",
+            message.get("name") or "",
         )
     except (KeyError, TypeError, AttributeError):
         example = '{"role": "user", "content": "Hello"}'
-        raise BadPrompt(f"{str(given)[:80]} is no text message. One is {example}.") from None
+        raise BadPrompt(f"{str(message)[:80]} is no text message. One is {example}.") from None
 
 
-def _check_range(name: str, value: float | None, least: int, most: int) -> None:
-    if value is not None and not least <= value <= most:
-        raise LaunchError(f"{name} is {value}. Use a number from {least} to {most:,}.")
+def _check_range(name: str, value: float | None, minimum: int, maximum: int) -> None:
+    if value is not None and not minimum <= value <= maximum:
+        raise LaunchError(f"{name} is {value}. Use a number from {minimum} to {maximum:,}.")

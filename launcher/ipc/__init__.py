@@ -1,1 +1,1 @@
-"""Starting child processes and talking to them."""
+"""Start child processes and exchange messages with them."""

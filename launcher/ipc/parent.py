@@ -1,4 +1,4 @@
-"""The child's side of `child.py`: how it starts, and its line to the parent."""
+"""The child's side of `child.py`: its start-up, and its connection to the parent."""
 
 import ctypes
 import importlib
@@ -19,28 +19,30 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Parent:
+    """A child's connection to its parent. The process exits when the connection breaks."""
+
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._inbox: SimpleQueue[Any] = SimpleQueue()
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, message: object) -> None:
         try:
-            with self._sending:
+            with self._send_lock:
                 self._socket.sendall(frame(message))
         except OSError:
             os._exit(0)
 
     def offer(self, message: object) -> None:
-        """Send something small, unless the parent has stopped reading."""
+        """Send a small message without blocking. Drop it if the parent has stopped reading."""
         with selectors.DefaultSelector() as selector:  # select() takes no descriptor above 1023
             selector.register(self._socket, selectors.EVENT_WRITE)
             if selector.select(0):
                 self.send(message)
 
     def receive(self, timeout: float | None = None) -> Any:
-        """The next message, or None if none comes in time."""
+        """Return the next message, or None if none arrives within `timeout` seconds."""
         try:
             return self._inbox.get(timeout=timeout)
         except Empty:
@@ -59,16 +61,21 @@ class Parent:
 
 
 def shun_pytorch() -> None:
-    """transformers imports PyTorch wherever it is installed: seconds, and hundreds of MiB."""
+    """Make `import torch` fail in this process.
+
+    transformers imports PyTorch wherever it is installed, which takes seconds and hundreds of MiB.
+    """
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
 
 def run(module: str, descriptor: int) -> None:
+    """Run `main` of `module` in this child process. `descriptor` is the socket to the parent."""
     # The parent decides when to stop: a signal to the whole group must still let a server drain.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    # Native code that holds the GIL would keep us from seeing the socket close.
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.SIG_IGN)
+    # Ask Linux to kill this process when the parent dies. The reader thread would not see the
+    # socket close while native code holds the GIL.
     if prctl := getattr(ctypes.CDLL(None), "prctl", None):
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     shun_pytorch()

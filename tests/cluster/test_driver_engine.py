@@ -45,7 +45,7 @@ class Others:
 def leader(model, batches, **settings):
     plain = engine_for(model, SMALL_STEPS | settings)
     executor, others = plain.executor, Others(plain.executor.runner)
-    executor.across_ranks = others.forward
+    executor.distributed_forward = others.forward
     scheduler = Scheduler(plain.scheduler.config, plain.scheduler.capacity)
     return DriverEngine(
         scheduler, executor, plain.memory_monitor, False, peers=others, batches=batches

@@ -1,3 +1,5 @@
+"""The sampler's distributions and penalties, alone and in a batch."""
+
 import math
 from collections import Counter
 
@@ -10,11 +12,11 @@ from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.sample.sampler import Sampler, sample
 from tests.support.plans import engine_for, plan_for, run, tokens_of
 
-SHARES = [0.1, 0.5, 0.25, 0.15]
+PROBS = [0.1, 0.5, 0.25, 0.15]
 
 
 def draw(options, count=3000, history=(), prompt_length=0):
-    logits = mx.broadcast_to(mx.log(mx.array(SHARES)), (count, 4))
+    logits = mx.broadcast_to(mx.log(mx.array(PROBS)), (count, 4))
     samplers = [Sampler(options, history, prompt_length, 4)] * count
     return sample(logits, samplers, range(count)).read()
 
@@ -22,10 +24,10 @@ def draw(options, count=3000, history=(), prompt_length=0):
 @pytest.mark.parametrize(
     ("options", "weights"),
     [
-        ({}, SHARES),
-        ({"temperature": 0.5}, [share**2 for share in SHARES]),
+        ({}, PROBS),
+        ({"temperature": 0.5}, [prob**2 for prob in PROBS]),
         ({"top_k": 2}, [0, 0.5, 0.25, 0]),
-        ({"top_k": 99}, SHARES),
+        ({"top_k": 99}, PROBS),
         ({"top_p": 0.8}, [0, 0.5, 0.25, 0.15]),
         ({"top_p": 0}, [0, 1, 0, 0]),
         ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
@@ -42,24 +44,24 @@ def test_the_distribution(options, weights):
         )
 
 
-def test_penalties_count_the_answer_and_repetition_the_prompt_too():
+def test_penalties_count_the_completion_and_repetition_the_prompt_too():
     def shifts(**options):
         (token,) = draw(
             SamplingParams(logprobs=4, **options), 1, history=[0, 1, 1, 2], prompt_length=1
         )
         logprobs = dict(token.alternatives)
-        plain = mx.log(mx.array(SHARES)).tolist()
+        plain = mx.log(mx.array(PROBS)).tolist()
         return [logprobs[n] - logprobs[3] - plain[n] + plain[3] for n in range(3)]
 
     assert shifts(frequency_penalty=0.5) == pytest.approx([0, -1, -0.5], abs=1e-5)
     assert shifts(presence_penalty=0.5) == pytest.approx([0, -0.5, -0.5], abs=1e-5)
     assert shifts(repetition_penalty=2) == pytest.approx(
-        mx.log(mx.array(SHARES[:3])).tolist(), abs=1e-5
+        mx.log(mx.array(PROBS[:3])).tolist(), abs=1e-5
     )
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_staggered_requests_with_different_options_each_equal_their_solo_answer(tiny, overlap):
+def test_staggered_requests_with_different_options_each_equal_their_solo_completion(tiny, overlap):
     options = [
         SamplingParams(),
         SamplingParams(temperature=1, seed=1),
@@ -68,7 +70,7 @@ def test_staggered_requests_with_different_options_each_equal_their_solo_answer(
         SamplingParams(frequency_penalty=2, logprobs=3),
         SamplingParams(temperature=1, seed=3),
     ]
-    requests = [Request(n, [5, 6, 7], 8 + 3 * n, each) for n, each in enumerate(options)]
+    requests = [Request(n, [5, 6, 7], 8 + 3 * n, params) for n, params in enumerate(options)]
     engine = engine_for(tiny())
     alone = [tokens_of(run(engine, [request])[request.id]) for request in requests]
     engine.overlap = overlap
@@ -91,12 +93,12 @@ def test_only_one_kind_of_gather_has_to_be_compiled(penalty):
     ]
 
     def step(logits):
-        sampled = sample(logits, [Sampler(each, [1, 2], 1, 8) for each in options], [2, 2])
-        return [sampled.readable, *sampled.reports[0], *sampled.counts]
+        sampled = sample(logits, [Sampler(params, [1, 2], 1, 8) for params in options], [2, 2])
+        return [sampled.host_tokens, *sampled.logprobs[0], *sampled.output_counts]
 
     kinds = {
-        (each.name, each.inputs[0].dtype, each.inputs[1].dtype)
-        for each in trace(step, [mx.zeros((2, 8), mx.bfloat16)]).operations
-        if each.name.startswith(("Gather", "Scatter"))
+        (operation.name, operation.inputs[0].dtype, operation.inputs[1].dtype)
+        for operation in trace(step, [mx.zeros((2, 8), mx.bfloat16)]).operations
+        if operation.name.startswith(("Gather", "Scatter"))
     }
     assert kinds == {("Gather", mx.float32, mx.uint32)}

@@ -1,4 +1,4 @@
-"""An engine process that warms up as on a GPU, and reads what is available from a rank's file."""
+"""An engine process that warms up as on a GPU, and reads its available memory from a file."""
 
 import os
 from dataclasses import replace
@@ -9,13 +9,13 @@ from launcher.hardware import machine
 from launcher.hardware.gauge import Reading
 
 
-def _reader(order):
+def _memory_reader(start):
     profile = Path(os.environ["TEST_CLUSTER_PROFILE"])
-    file = profile.with_name(f"available-{order.config.settings.cluster.rank}")
+    file = profile.with_name(f"available-{start.config.settings.cluster.rank}")
     return lambda: Reading(None, int(file.read_text() or 0) if file.exists() else None)
 
 
 def main(parent):
     machine.BACKENDS["cpu"] = replace(machine.CPU, compiles_kernels=True)
-    worker._reader = _reader
+    worker._memory_reader = _memory_reader
     worker.main(parent)

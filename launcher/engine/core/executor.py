@@ -1,29 +1,28 @@
-"""Carrying out the scheduler's steps on the device: change blocks, run the model, sample."""
+"""Execute the scheduler's output on the device: update KV blocks, run the model and sample."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import takewhile
 
 import mlx.core as mx
 
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.protocol.request import Failure
+from launcher.engine.protocol.request import Failure, Token
 from launcher.engine.protocol.scheduler_output import (
     ModelRunnerOutput,
     SamplingState,
     ScheduledSeq,
     SchedulerOutput,
 )
-from launcher.engine.sample.logprobs import WholePass, compute_prompt_logprobs
+from launcher.engine.sample.logprobs import ModelForward, compute_prompt_logprobs
 from launcher.engine.sample.sampler import Sampler, SamplerOutput, sample
 from launcher.engine.sample.structured_output import gather_masks, mask_logits
 from launcher.engine.spec_decode.draft_proposer import DraftModelProposer
 
-Pending = Callable[[], ModelRunnerOutput]  # waits for a step
+Pending = Callable[[], ModelRunnerOutput]  # call it to wait for a step's output
 
-_NOT_NUMBERS = Failure(
+_NAN_FAILURE = Failure(
     "engine_error",
     "The model's output is NaN or infinite. Its weights may be damaged: fetch or convert it "
     "again. If it overflows in float16, use --dtype bfloat16.",
@@ -31,136 +30,197 @@ _NOT_NUMBERS = Failure(
 
 
 class Executor:
+    """Launches steps on the device without waiting for their output."""
+
     def __init__(
         self,
         runner: ModelRunner,
-        speculator: DraftModelProposer | None,
+        draft_proposer: DraftModelProposer | None,
         allocator: Allocator,
-        vocab: int,
+        vocab_size: int,
     ) -> None:
-        self.runner, self.draft_proposer, self.allocator = runner, speculator, allocator
-        self.across_ranks: WholePass | None = None  # in a cluster, in place of the runner's pass
+        self.runner = runner
+        self.draft_proposer = draft_proposer
+        self.allocator = allocator
+        self.distributed_forward: ModelForward | None = None  # a cluster's `runner.forward`
         self.counts: Counter[str] = Counter()
-        self._vocab = vocab
-        self._samplers: dict[int, Sampler] = {}  # of the choices in the last step
-        self._unmasked: set[int] = set()  # their samplers counted a token that was thrown away
-        self._last: SamplerOutput | None = None
+        self._vocab_size = vocab_size
+        self._samplers: dict[int, Sampler] = {}  # by key, for the sequences of the last step
+        # Keys of samplers that counted a token which was discarded for lack of a grammar mask.
+        self._stale_samplers: set[int] = set()
+        self._last_sampled: SamplerOutput | None = None
 
-    def run(self, step: SchedulerOutput) -> Pending | None:
-        if not step.continues:
-            self.prepare(step)
-        return self.execute(step.scheduled_seqs, step.continues)
+    def run(self, scheduler_output: SchedulerOutput) -> Pending | None:
+        """Launch one step. Return None if the step has no output, as when it only prefills."""
+        if not scheduler_output.continues:
+            self.prepare(scheduler_output)
+        return self.execute(scheduler_output.scheduled_seqs, scheduler_output.continues)
 
-    def execute(self, given: list[ScheduledSeq], continues: bool = False) -> Pending | None:
-        """Run work of the step that was prepared last."""
-        results, forward = ModelRunnerOutput(), self.across_ranks or self.runner.forward
-        for each in given:
-            if choice := each.prompt_logprobs_for:
-                tokens = compute_prompt_logprobs(forward, each, choice, self._vocab)
-                results.prompt_logprobs[choice.key] = tokens or _NOT_NUMBERS
-        work, fed = self._feed([each for each in given if not each.prompt_logprobs_for], continues)
-        results.scheduled_seqs = [*work, *(each for each in given if each.prompt_logprobs_for)]
-        results.draft_prefilled = sum(w.num_draft_tokens for w in work) < sum(
-            w.num_draft_tokens for w in given
-        )
-        logits, unsettled = forward(work, fed)
-        if given:
+    def execute(
+        self, scheduled_seqs: list[ScheduledSeq], continues: bool = False
+    ) -> Pending | None:
+        """Launch the forward pass and sampling for sequences of the step that was prepared last.
+
+        With `continues`, the input is the tokens that the previous step sampled.
+        """
+        output = ModelRunnerOutput()
+        forward = self.distributed_forward or self.runner.forward
+
+        # A chunk that needs prompt logprobs takes a forward pass of its own.
+        logprob_chunks, batch = [], []
+        for scheduled in scheduled_seqs:
+            if state := scheduled.prompt_logprobs_for:
+                tokens = compute_prompt_logprobs(forward, scheduled, state, self._vocab_size)
+                output.prompt_logprobs[state.key] = tokens or _NAN_FAILURE
+                logprob_chunks.append(scheduled)
+            else:
+                batch.append(scheduled)
+
+        batch, input_ids = self._prepare_inputs(batch, continues)
+        output.scheduled_seqs = [*batch, *logprob_chunks]
+        output.draft_prefilled = _num_draft_tokens(batch) < _num_draft_tokens(scheduled_seqs)
+        logits, pending_state = forward(batch, input_ids)
+        if scheduled_seqs:
             self.allocator.count_step()
         if logits is None:
-            return (lambda: results) if results.prompt_logprobs else None
-        if logits.shape[-1] > self._vocab:
-            logits = logits[:, : self._vocab]
-        rows = [(each.sampling_state.key, each) for each in work if each.sampling_state]
-        samplers = [self._samplers[key] for key, each in rows for _ in range(each.length)]
-        positions = [each.position + 1 + n for _, each in rows for n in range(each.length)]
-        # On CUDA, reading an array moves its buffer, so the host gets a copy.
-        checked = fed.astype(mx.int32) if fed is not None and len(fed) > len(rows) else None
+            return (lambda: output) if output.prompt_logprobs else None
+        if logits.shape[-1] > self._vocab_size:
+            logits = logits[:, : self._vocab_size]
+
+        # A decoding sequence has one row of logits for each input token, draft tokens included.
+        decoding = [(seq.sampling_state.key, seq) for seq in batch if seq.sampling_state]
+        samplers = [self._samplers[key] for key, seq in decoding for _ in range(seq.length)]
+        positions = [seq.position + 1 + index for _, seq in decoding for index in range(seq.length)]
+        # The host needs the input to verify draft tokens. On CUDA, reading an array moves its
+        # buffer, so the host gets a copy.
+        host_input_ids = None
+        if input_ids is not None and len(input_ids) > len(decoding):
+            host_input_ids = input_ids.astype(mx.int32)
         upload = self.runner.graph_runner.upload if self.runner.graph_runner else mx.array
-        if any(each.sampling_state and each.sampling_state.matcher for _, each in rows):
-            mx.async_eval(checked)
-            mx.async_eval(logits, unsettled)  # the masks are made while this runs
-            earlier = self._last.readable if continues and self._last else checked
-            fed_tokens = [] if earlier is None else earlier.tolist()
-            masks, failures = gather_masks(rows, fed_tokens, self._vocab)
+
+        if any(seq.sampling_state and seq.sampling_state.matcher for _, seq in decoding):
+            mx.async_eval(host_input_ids)
+            mx.async_eval(logits, pending_state)  # the grammar masks are computed while this runs
+            mask_inputs = host_input_ids
+            if continues and self._last_sampled:
+                mask_inputs = self._last_sampled.host_tokens
+            mask_input_ids = [] if mask_inputs is None else mask_inputs.tolist()
+            masks, failures = gather_masks(decoding, mask_input_ids, self._vocab_size)
             logits = mask_logits(logits, masks, upload)
-            results.sampled |= failures
-            self._unmasked |= failures.keys()
-        self._last = sampled = sample(logits, samplers, positions, upload)
+            output.sampled |= failures
+            self._stale_samplers |= failures.keys()
+
+        sampled = sample(logits, samplers, positions, upload)
+        self._last_sampled = sampled
         del logits
-        mx.async_eval(sampled.arrays, unsettled, checked)
-        return partial(self._collect, results, rows, sampled, checked)
+        mx.async_eval(sampled.arrays, pending_state, host_input_ids)
+        return partial(self._collect_output, output, decoding, sampled, host_input_ids)
 
     def reset(self) -> None:
+        """Wait for the device, and drop the state of all sequences."""
         mx.synchronize()
         self.runner.reset()
         if self.draft_proposer:
             self.draft_proposer.reset()
-        self._samplers, self._last = {}, None
+        self._samplers = {}
+        self._last_sampled = None
 
-    def prepare(self, step: SchedulerOutput) -> None:
+    def prepare(self, scheduler_output: SchedulerOutput) -> None:
+        """Set up a step's samplers, memory limits and KV blocks."""
         if self.draft_proposer:
-            self.draft_proposer.keep_only(step.drafted)
-        while self._unmasked:
-            self._samplers.pop(self._unmasked.pop(), None)
-        choices = [each.sampling_state for each in step.scheduled_seqs if each.sampling_state]
-        self._samplers = {c.key: self._samplers.get(c.key) or self._sampler(c) for c in choices}
-        self.allocator.allow(step.buffer_bytes, step.active_bytes)
-        # Activations are reserved for two layers, so one may be held when the next starts.
-        most = self.allocator.weights_bytes + step.active_bytes + step.working_bytes // 2
-        self.runner.layerwise_eval.most_bytes = most
+            self.draft_proposer.keep_only(scheduler_output.drafted)
+        while self._stale_samplers:
+            self._samplers.pop(self._stale_samplers.pop(), None)
+        scheduled_seqs = scheduler_output.scheduled_seqs
+        states = [seq.sampling_state for seq in scheduled_seqs if seq.sampling_state]
+        self._samplers = {
+            state.key: self._samplers.get(state.key) or self._make_sampler(state)
+            for state in states
+        }
+
+        active_bytes = scheduler_output.active_bytes
+        self.allocator.allow(scheduler_output.buffer_bytes, active_bytes)
+        # Activations are reserved for two layers, so one layer's may remain when the next starts.
+        layer_bytes = scheduler_output.working_bytes // 2
+        max_bytes = self.allocator.weights_bytes + active_bytes + layer_bytes
+        self.runner.layerwise_eval.most_bytes = max_bytes
         if self.draft_proposer:
-            self.draft_proposer.runner.layerwise_eval.most_bytes = most
-        self.runner.apply(step.blocks)
+            self.draft_proposer.runner.layerwise_eval.most_bytes = max_bytes
+        self.runner.apply(scheduler_output.blocks)
 
-    def _sampler(self, choice: SamplingState) -> Sampler:
-        request = choice.request
-        return Sampler(request.sampling, choice.tokens, len(request.prompt), self._vocab)
+    def _make_sampler(self, state: SamplingState) -> Sampler:
+        request = state.request
+        return Sampler(request.sampling, state.tokens, len(request.prompt), self._vocab_size)
 
-    def _feed(
-        self, given: list[ScheduledSeq], continues: bool
+    def _prepare_inputs(
+        self, scheduled_seqs: list[ScheduledSeq], continues: bool
     ) -> tuple[list[ScheduledSeq], mx.array | None]:
-        """The work, and its rows' tokens where the device has them before the host does."""
-        if continues and self._last:
-            return given, self._last.tokens
-        if not any(each.num_draft_tokens for each in given):
-            return given, None
-        wanted = [
-            (w.sampling_state, w.num_draft_tokens)
-            for w in given
-            if w.sampling_state and w.num_draft_tokens > len(w.draft_token_ids)
-        ]
-        drafts = self.draft_proposer.propose(wanted) if self.draft_proposer and wanted else {}
-        work, fed = [], []
-        for each in given:
-            fed.append(mx.array([*each.tokens, *each.draft_token_ids], mx.uint32))
-            if each.sampling_state and each.sampling_state.key in drafts:
-                fed.append(drafts[each.sampling_state.key])
-            else:
-                each = each._replace(num_draft_tokens=len(each.draft_token_ids))
-            work.append(each)
-        return work, mx.concatenate(fed)
+        """Return the sequences as they will run, and their input ids as an array on the device.
 
-    def _collect(
+        The array is None unless the step continues the previous one or verifies draft tokens. A
+        sequence for which the draft model proposed nothing comes back without those draft tokens.
+        """
+        if continues and self._last_sampled:
+            return scheduled_seqs, self._last_sampled.tokens
+        if not any(scheduled.num_draft_tokens for scheduled in scheduled_seqs):
+            return scheduled_seqs, None
+        requested = [
+            (seq.sampling_state, seq.num_draft_tokens)
+            for seq in scheduled_seqs
+            if seq.sampling_state and seq.num_draft_tokens > len(seq.draft_token_ids)
+        ]
+        drafts = self.draft_proposer.propose(requested) if self.draft_proposer and requested else {}
+        batch, input_ids = [], []
+        for scheduled in scheduled_seqs:
+            input_ids.append(mx.array([*scheduled.tokens, *scheduled.draft_token_ids], mx.uint32))
+            if scheduled.sampling_state and scheduled.sampling_state.key in drafts:
+                input_ids.append(drafts[scheduled.sampling_state.key])
+            else:
+                scheduled = scheduled._replace(num_draft_tokens=len(scheduled.draft_token_ids))
+            batch.append(scheduled)
+        return batch, mx.concatenate(input_ids)
+
+    def _collect_output(
         self,
-        results: ModelRunnerOutput,
-        rows: list[tuple[int, ScheduledSeq]],
+        output: ModelRunnerOutput,
+        decoding: list[tuple[int, ScheduledSeq]],
         sampled: SamplerOutput,
-        checked: mx.array | None,
+        host_input_ids: mx.array | None,
     ) -> ModelRunnerOutput:
-        # A download is quicker, but would wait for a step that overlaps. A cluster has none.
-        replay = self.runner.graph_runner if self.across_ranks else None
-        tokens, start = sampled.read(replay.download if replay else None), 0
-        fed = checked.tolist() if checked is not None else []
-        for key, each in rows:
-            stop = start + each.length
-            own = [token for token in tokens[start:stop] if token]
-            if len(own) < each.length or key in results.sampled:
-                results.sampled.setdefault(key, _NOT_NUMBERS)  # unless its grammar has failed
-            else:  # every token is the model's own choice; a guess only decides how many come
-                pairs = zip(fed[start + 1 : stop], own, strict=False)
-                agreed = len(list(takewhile(lambda pair: pair[0] == pair[1].id, pairs)))
-                results.sampled[key] = own[: agreed + 1]
-                if each.num_draft_tokens:
-                    self.counts.update(draft_tokens=each.num_draft_tokens, accepted_tokens=agreed)
+        """Wait for the sampled tokens, verify the draft tokens, and fill in `output`."""
+        # The graph runner's download is quicker than a plain read, but would wait for an
+        # overlapping step. Only a cluster uses it, since its steps never overlap.
+        graph_runner = self.runner.graph_runner if self.distributed_forward else None
+        row_tokens = sampled.read(graph_runner.download if graph_runner else None)
+        input_ids = host_input_ids.tolist() if host_input_ids is not None else []
+        start = 0
+        for key, scheduled in decoding:
+            stop = start + scheduled.length
+            tokens = [token for token in row_tokens[start:stop] if token]
+            if len(tokens) < scheduled.length or key in output.sampled:
+                output.sampled.setdefault(key, _NAN_FAILURE)  # a grammar's failure comes first
+            else:
+                # Every token is the target model's own sample. The draft tokens only decide how
+                # many of the samples are valid.
+                num_accepted = _num_accepted(input_ids[start + 1 : stop], tokens)
+                output.sampled[key] = tokens[: num_accepted + 1]
+                if scheduled.num_draft_tokens:
+                    self.counts.update(
+                        draft_tokens=scheduled.num_draft_tokens, accepted_tokens=num_accepted
+                    )
             start = stop
-        return results
+        return output
+
+
+def _num_draft_tokens(scheduled_seqs: Sequence[ScheduledSeq]) -> int:
+    return sum(scheduled.num_draft_tokens for scheduled in scheduled_seqs)
+
+
+def _num_accepted(draft_token_ids: Sequence[int], sampled: Sequence[Token]) -> int:
+    """Count the leading draft tokens that equal the target model's samples."""
+    num_accepted = 0
+    for draft_token_id, token in zip(draft_token_ids, sampled, strict=False):
+        if draft_token_id != token.id:
+            break
+        num_accepted += 1
+    return num_accepted

@@ -114,7 +114,7 @@ class Rank:
     ) -> tuple[Engine, EngineInfo]:
         config, executor = calibration.config, calibration.executor
         peers, others = WorkerGroup(self._channels, part, self._alive), list[wire.Measured]()
-        executor.across_ranks, limits = peers.forward, SchedulerConfig.of(config.settings)
+        executor.distributed_forward, limits = peers.forward, SchedulerConfig.of(config.settings)
 
         def build(own: Capacity) -> Engine:
             others[:] = peers.measure()

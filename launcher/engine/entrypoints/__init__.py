@@ -1,1 +1,1 @@
-"""The child processes, each a module with a `main(parent)`."""
+"""Child processes, each a module with a `main(parent)`. `queries` is the caller of two."""

@@ -1,4 +1,4 @@
-"""A child that reports what MLX says about its default device."""
+"""A child process that replies with `mx.device_info()` for MLX's default device."""
 
 import mlx.core as mx
 

@@ -1,7 +1,7 @@
-"""A child that compiles untrusted grammars, so that a crash or a runaway costs only itself.
+"""A child process that compiles untrusted grammars, so that a crash or a runaway harms no engine.
 
-Its first message is the memory limit, and each later one is a Grammar. It answers each with a
-reason for refusing it, which is empty if there is none, and with its own resident memory.
+The first message is the memory limit, and each later message is a Grammar. Each reply holds the
+reason to refuse the grammar (empty if there is none), and this process's resident memory.
 """
 
 import math
@@ -24,7 +24,7 @@ from launcher.text.grammar.matcher import (
 
 
 def main(parent: Parent) -> None:
-    """Work on a thread, whose stack has one size whatever the user's `ulimit` says."""
+    """Compile on a thread, whose stack size does not depend on the user's `ulimit`."""
     _set_soft_limit(resource.RLIMIT_CORE, 0)
     threading.stack_size(CHECKER_STACK_BYTES)
     ThreadPoolExecutor(1).submit(_serve, parent).result()
@@ -34,7 +34,7 @@ def _serve(parent: Parent) -> None:
     memory_limit: int = parent.receive()
     tables = TokenTables(BYTE_VOCABULARY)
     process = psutil.Process()
-    if sys.platform == "linux":  # macOS ignores this limit, so the parent also watches our memory
+    if sys.platform == "linux":  # macOS ignores this limit, so the parent also polls the RSS
         _set_soft_limit(resource.RLIMIT_DATA, process.memory_info().data + memory_limit)
     parent.send(("", process.memory_info().rss))
     while True:
@@ -45,8 +45,8 @@ def _serve(parent: Parent) -> None:
         del matcher
 
 
-def _set_soft_limit(kind: int, value: int) -> None:
-    _, hard_limit = resource.getrlimit(kind)
+def _set_soft_limit(resource_id: int, value: int) -> None:
+    _, hard_limit = resource.getrlimit(resource_id)
     if hard_limit != resource.RLIM_INFINITY:
         value = min(value, hard_limit)
-    resource.setrlimit(kind, (value, hard_limit))
+    resource.setrlimit(resource_id, (value, hard_limit))

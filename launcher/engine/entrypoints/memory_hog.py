@@ -1,7 +1,7 @@
-"""A child that takes and returns memory of the pool, as another program would.
+"""A child process that allocates and frees device memory, to simulate another program.
 
-It is sent the Hardware and a floor, then targets in bytes. It gives memory back at once whenever
-less than the floor is available.
+The first message is the Hardware and a floor in bytes, and each later message is the number of
+bytes to hold. Whenever the machine has less than the floor available, blocks are freed at once.
 """
 
 import mlx.core as mx
@@ -17,26 +17,29 @@ BLOCK_BYTES = 32 * MIB
 
 
 def main(parent: Parent) -> None:
+    """Move towards the latest target, one block at a time."""
     hardware, floor_bytes = parent.receive()
     gauge = make_gauge(hardware, this_host({}))
     return_freed_memory()
     mx.set_cache_limit(0)
-    # Zeros would be compressed, or never mapped.
+    # Blocks hold noise, because the system would compress zeros, or never map their pages.
     noise = mx.random.uniform(shape=(BLOCK_BYTES // 4,))
     blocks: list[mx.array] = []
-    target, resting = 0, True
+    num_target_blocks = 0
+    is_idle = True
     while True:
-        if (wanted := parent.receive(0.05 if resting else 0)) is not None:
-            target = wanted // BLOCK_BYTES
+        target_bytes = parent.receive(0.05 if is_idle else 0)
+        if target_bytes is not None:
+            num_target_blocks = target_bytes // BLOCK_BYTES
         reading = gauge([])
-        spare = (reading.available_bytes or 0) - reading.compressible_bytes - floor_bytes
-        resting = False
-        if blocks and (len(blocks) > target or spare < 0):
+        spare_bytes = (reading.available_bytes or 0) - reading.compressible_bytes - floor_bytes
+        is_idle = False
+        if blocks and (len(blocks) > num_target_blocks or spare_bytes < 0):
             blocks.pop()
             sync_device()
-        elif len(blocks) < target and spare >= 2 * BLOCK_BYTES:
+        elif len(blocks) < num_target_blocks and spare_bytes >= 2 * BLOCK_BYTES:
             blocks.append(noise + len(blocks))
             mx.eval(blocks[-1])
         else:
-            resting = True
+            is_idle = True
             sync_device()

@@ -1,4 +1,4 @@
-"""A child that is sent a folder and a dtype, and writes tiny random models there."""
+"""A child process that receives a folder and a dtype, and writes tiny random models there."""
 
 import mlx.core as mx
 

@@ -1,4 +1,4 @@
-"""Questions that need MLX, put to a short-lived child so that the asker never starts it."""
+"""Run queries that need MLX in a short-lived child process, so the caller never imports MLX."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -12,6 +12,7 @@ from launcher.settings.schema import Settings
 
 
 def device_facts(environ: Mapping[str, str]) -> dict[str, Any]:
+    """Return `mx.device_info()`, or {"error": ...} if MLX cannot start."""
     try:
         return dict(ask("launcher.engine.entrypoints.device_info", None, _without_mlx(environ)))
     except LaunchError as error:
@@ -19,10 +20,13 @@ def device_facts(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def model_sizer(environ: Mapping[str, str], bits: int | None = None) -> Sizer:
-    """With `bits`, the model is sized as if it were quantized. A draft model stays as it is."""
+    """Return a function that sizes models in a child process, and caches the results.
+
+    With `bits`, the target model is sized as if it were quantized. A draft model stays as it is.
+    """
 
     @cache
-    def shapes(**question: object) -> list[ModelSpec]:
+    def ask_sizer(**question: object) -> list[ModelSpec]:
         try:
             return list(ask("launcher.engine.entrypoints.sizer", question, _without_mlx(environ)))
         except (ChildEnded, SettingsError):
@@ -32,7 +36,7 @@ def model_sizer(environ: Mapping[str, str], bits: int | None = None) -> Sizer:
 
     def size(name: str, dtypes: Sequence[str | None], settings: Settings) -> list[ModelSpec]:
         is_draft = name != settings.model.name
-        return shapes(
+        return ask_sizer(
             name=name,
             dtypes=tuple(dtypes),
             kv_bits=None if is_draft else settings.kv.bits,
@@ -48,5 +52,9 @@ def model_sizer(environ: Mapping[str, str], bits: int | None = None) -> Sizer:
 
 
 def _without_mlx(environ: Mapping[str, str]) -> dict[str, str]:
-    """A value that makes MLX throw must be reported as a setting, not as a missing backend."""
+    """Drop the MLX_* variables.
+
+    A bad value would make MLX throw in the child, and would be reported as a missing backend
+    instead of as a bad setting.
+    """
     return {name: value for name, value in environ.items() if not name.startswith("MLX_")}

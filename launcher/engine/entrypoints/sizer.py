@@ -1,4 +1,4 @@
-"""A child that is asked about a model, and reports the model's shapes."""
+"""A child process that receives the arguments of `size_model`, and replies with `ModelSpec`s."""
 
 from launcher.engine.sizing.measure import size_model
 from launcher.ipc.parent import Parent

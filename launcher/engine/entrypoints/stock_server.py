@@ -1,4 +1,4 @@
-"""A child that runs `mlx_lm.server` unchanged, with the arguments that it is sent."""
+"""A child process that runs `mlx_lm.server` unchanged, with the arguments that it receives."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""A child that starts the engine of a plan, and reports its errors and its warnings."""
+"""A child process that starts an engine, and replies with its numerical errors and warnings."""
 
 import os
 
@@ -11,11 +11,15 @@ from launcher.ipc.parent import Parent
 
 
 def main(parent: Parent) -> None:
+    """Compare the engine with mlx-lm, for `launch doctor --verify`."""
     config: EngineConfig = parent.receive()
     prepare_process(config)
     from launcher.engine.core.startup import start_engine
     from launcher.engine.verification.parity import measure_parity
 
-    gauge, folders = make_gauge(config.hardware, this_host({})), fetch_models(config.settings)
-    engine, readback = start_engine(config, folders, lambda: gauge([os.getpid()]), use_disk=False)
-    parent.send((measure_parity(engine, folders[0]), readback.warnings))
+    gauge = make_gauge(config.hardware, this_host({}))
+    folders = fetch_models(config.settings)
+    engine, engine_info = start_engine(
+        config, folders, lambda: gauge([os.getpid()]), use_disk=False
+    )
+    parent.send((measure_parity(engine, folders[0]), engine_info.warnings))

@@ -1,4 +1,4 @@
-"""A child that runs the engine for a server."""
+"""The engine process: a child of the server that receives requests and sends back outputs."""
 
 import logging
 import os
@@ -22,80 +22,92 @@ if TYPE_CHECKING:
 
 
 def main(parent: Parent) -> None:
-    order: Start = parent.receive()
-    logging.basicConfig(format=f"{order.label}%(message)s")
+    """Start the engine, report its `EngineInfo`, and serve until the parent sends `Stop`."""
+    start: Start = parent.receive()
+    logging.basicConfig(format=f"{start.label}%(message)s")
     logging.getLogger("launcher").setLevel(logging.INFO)
-    progress.prefix.set(order.label)
-    prepare_process(order.config)
-    with _running(order, parent) as (engine, readback):
-        assert order.vocabulary
-        engine.use_vocabulary(order.vocabulary)
-        parent.send(readback)
+    progress.prefix.set(start.label)
+    prepare_process(start.config)
+    with _start_engine(start, parent) as (engine, engine_info):
+        assert start.vocabulary
+        engine.use_vocabulary(start.vocabulary)
+        parent.send(engine_info)
         _serve(engine, parent)
     parent.send(Stop())
 
 
-def _running(order: Start, parent: Parent) -> AbstractContextManager[tuple["Engine", EngineInfo]]:
-    if order.config.parallel:
+def _start_engine(
+    start: Start, parent: Parent
+) -> AbstractContextManager[tuple["Engine", EngineInfo]]:
+    """Start a single engine, or one rank of a cluster. MLX is first imported here."""
+    if start.config.parallel:
         from launcher.engine.distributed.rank import Rank
 
-        return Rank(order, _reader(order), parent.send, parent.offer).running()
+        return Rank(start, _memory_reader(start), parent.send, parent.offer).running()
     from launcher.engine.core.startup import start_engine
 
     return nullcontext(
-        start_engine(order.config, order.folders, _reader(order), order.overhead_bytes)
+        start_engine(start.config, start.folders, _memory_reader(start), start.overhead_bytes)
     )
 
 
-def _reader(order: Start) -> Callable[[], Reading]:
-    """It reads what counts against this engine's budget, or its share of one."""
-    gauge = make_gauge(order.config.hardware, this_host({}))
-    with_parent = order.config.estimate.with_server or order.config.parallel
-    pids = [os.getpid(), os.getppid()] if with_parent else [os.getpid()]
+def _memory_reader(start: Start) -> Callable[[], Reading]:
+    """Return a function that measures the memory that counts against this engine's budget.
+
+    The parent process counts too, unless it serves several models and the budget is only this
+    model's share.
+    """
+    gauge = make_gauge(start.config.hardware, this_host({}))
+    counts_parent = start.config.estimate.with_server or start.config.parallel
+    pids = [os.getpid(), os.getppid()] if counts_parent else [os.getpid()]
 
     def read() -> Reading:
-        own = (reading := gauge(pids)).footprint_bytes
-        return replace(reading, footprint_bytes=own and own + order.server_excess_bytes)
+        reading = gauge(pids)
+        if not reading.footprint_bytes:
+            return reading
+        return replace(reading, footprint_bytes=reading.footprint_bytes + start.server_excess_bytes)
 
     return read
 
 
 def _serve(engine: "Engine", parent: Parent) -> None:
-    reported = beat = 0.0
+    """Step the engine and send its outputs to the parent, until the parent sends `Stop`."""
+    last_stats_time = 0.0
+    last_heartbeat_time = 0.0
 
     def heartbeat() -> None:
-        nonlocal beat
-        if time.monotonic() - beat > 1:
-            beat = time.monotonic()
+        nonlocal last_heartbeat_time
+        if time.monotonic() - last_heartbeat_time > 1:
+            last_heartbeat_time = time.monotonic()
             parent.send(Update())
 
     engine.on_progress(heartbeat)
     engine.on_start = lambda request_ids: parent.send(Update(started=request_ids))
-    while (taken := _take(engine, parent)) is not None:
+    while (num_messages := _handle_messages(engine, parent)) is not None:
         outputs = engine.step()
-        changed = taken or not engine.busy or any(output.is_last for output in outputs)
-        if changed or time.monotonic() - reported > POLL_SECONDS:
-            reported = time.monotonic()
-            parent.send(Update(outputs, stats=engine.stats(), taken=taken))
+        changed = num_messages or not engine.busy or any(output.is_last for output in outputs)
+        if changed or time.monotonic() - last_stats_time > POLL_SECONDS:
+            last_stats_time = time.monotonic()
+            parent.send(Update(outputs, stats=engine.stats(), taken=num_messages))
         elif outputs:
             parent.send(Update(outputs))
     engine.flush(heartbeat)
-    parent.send(Update(stats=engine.stats()))  # its counters outlive it
+    parent.send(Update(stats=engine.stats()))  # the server keeps the final counters
 
 
-def _take(engine: "Engine", parent: Parent) -> int | None:
-    """Hand over the messages that have come, and count them; None is the order to stop.
+def _handle_messages(engine: "Engine", parent: Parent) -> int | None:
+    """Pass the parent's pending messages to the engine. Return their number, or None for `Stop`.
 
-    An idle engine waits a little.
+    If the engine is idle, wait up to POLL_SECONDS for the first message.
     """
-    taken = 0
-    while message := parent.receive(0 if engine.busy or taken else POLL_SECONDS):
+    num_messages = 0
+    while message := parent.receive(0 if engine.busy or num_messages else POLL_SECONDS):
         if isinstance(message, Stop):
             return None
-        taken += 1
+        num_messages += 1
         if isinstance(message, Cancel):
             engine.cancel(message.request_id)
         else:
             for request in message.requests:
                 engine.add(request)
-    return taken
+    return num_messages

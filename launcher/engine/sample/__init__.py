@@ -1,1 +1,1 @@
-"""Choosing the next token: sampling, grammar masks and log-probabilities."""
+"""Turn logits into tokens: sampling, grammar masks and log-probabilities."""

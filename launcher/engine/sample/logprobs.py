@@ -1,4 +1,4 @@
-"""The log-probabilities of a prompt's own tokens."""
+"""Compute the log-probabilities of a prompt's tokens."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,31 +8,38 @@ import mlx.core as mx
 from launcher.engine.model.runner import ForwardOutput
 from launcher.engine.protocol.request import Token
 from launcher.engine.protocol.scheduler_output import SamplingState, ScheduledSeq
-from launcher.engine.sample.sampler import take_along_rows
+from launcher.engine.sample.sampler import rank_alternatives, take_along_rows
 
-WholePass = Callable[
-    [Sequence[ScheduledSeq], mx.array | None], ForwardOutput
-]  # as `ModelRunner.forward`
+# A forward pass through the whole model, with the signature of `ModelRunner.forward`.
+ModelForward = Callable[[Sequence[ScheduledSeq], mx.array | None], ForwardOutput]
 
 
 def compute_prompt_logprobs(
-    forward: WholePass, work: ScheduledSeq, choice: SamplingState, vocab: int
+    forward: ModelForward, scheduled: ScheduledSeq, state: SamplingState, vocab_size: int
 ) -> list[Token] | None:
-    """Read a chunk, and rate the token after each of its own. None if they are not numbers."""
-    targets = list(choice.tokens[work.position + 1 : work.position + work.length + 1])
-    logits, unsettled = forward([work], None)
+    """Prefill one chunk, and return the log-probability of the token that follows each position.
+
+    Return None if the model's output is NaN.
+    """
+    first_target = scheduled.position + 1
+    target_ids = list(state.tokens[first_target : first_target + scheduled.length])
+    logits, pending_state = forward([scheduled], None)
     assert logits is not None
-    logits = logits[:, :vocab].astype(mx.float32)
+    logits = logits[:, :vocab_size].astype(mx.float32)
     logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
-    columns = mx.array(targets, mx.uint32)[:, None]
-    if count := min(choice.request.sampling.logprobs or 0, vocab):
-        best = mx.argpartition(-logprobs, count - 1, axis=-1)[:, :count]
-        columns = mx.concatenate([columns, best], axis=-1)
-    values = take_along_rows(logprobs, columns)
+
+    # Column 0 is the prompt's token, and the other columns are the most likely alternatives.
+    token_ids = mx.array(target_ids, mx.uint32)[:, None]
+    num_alternatives = min(state.request.sampling.logprobs or 0, vocab_size)
+    if num_alternatives:
+        top_ids = mx.argpartition(-logprobs, num_alternatives - 1, axis=-1)[:, :num_alternatives]
+        token_ids = mx.concatenate([token_ids, top_ids], axis=-1)
+    selected = take_along_rows(logprobs, token_ids)
     del logits, logprobs
-    mx.eval(columns, values, unsettled)
+    mx.eval(token_ids, selected, pending_state)
+
     tokens = [
-        Token(ids[0], own, tuple(sorted(zip(ids[1:], rest, strict=True), key=lambda p: -p[1])))
-        for ids, (own, *rest) in zip(columns.tolist(), values.tolist(), strict=True)
+        Token(ids[0], values[0], rank_alternatives(ids[1:], values[1:]))
+        for ids, values in zip(token_ids.tolist(), selected.tolist(), strict=True)
     ]
     return None if any(math.isnan(token.logprob or 0) for token in tokens) else tokens

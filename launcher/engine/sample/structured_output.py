@@ -1,4 +1,4 @@
-"""Holding answers to their grammars: which tokens a row may take next, as a mask on its logits."""
+"""Constrain sampling to a grammar, by masking the logits of the tokens that it forbids."""
 
 from collections.abc import Sequence
 from concurrent.futures import wait
@@ -14,21 +14,23 @@ MASK_WAIT_SECONDS = 0.04  # the longest that a step's other sequences wait for i
 
 
 def gather_masks(
-    rows: Sequence[tuple[int, ScheduledSeq]], fed: Sequence[int], vocab_size: int
+    decoding: Sequence[tuple[int, ScheduledSeq]], input_ids: Sequence[int], vocab_size: int
 ) -> tuple[list[Mask | None], dict[int, Failure]]:
-    """Return a mask for each row of logits, and by key the sequences that got none, with why.
+    """Return a mask for each row of logits, and the failures of the sequences that got no mask.
 
-    `fed` has the step's input tokens if only the device had them, and is otherwise empty.
+    `decoding` pairs each sequence with its key, and the failures are by key. `input_ids` has the
+    step's input tokens if only the device had them, and is otherwise empty.
     """
     pending = {}
     num_masks = 0
-    for key, work in rows:
-        tokens = fed[num_masks : num_masks + work.length] or work.tokens
-        choice = work.sampling_state
-        if choice and choice.matcher and tokens[0] < vocab_size:  # or it has failed already
-            future = choice.matcher.request_masks(choice.tokens, work.position, tokens)
-            pending[key] = (choice.matcher, future, num_masks)
-        num_masks += work.length
+    for key, scheduled in decoding:
+        tokens = input_ids[num_masks : num_masks + scheduled.length] or scheduled.tokens
+        state = scheduled.sampling_state
+        # An id outside the vocabulary means that the sequence failed in the previous step.
+        if state and state.matcher and tokens[0] < vocab_size:
+            future = state.matcher.request_masks(state.tokens, scheduled.position, tokens)
+            pending[key] = (state.matcher, future, num_masks)
+        num_masks += scheduled.length
     wait([future for _, future, _ in pending.values()], MASK_WAIT_SECONDS)
 
     masks: list[Mask | None] = [None] * num_masks
@@ -45,12 +47,16 @@ def gather_masks(
 
 
 def mask_logits(logits: mx.array, masks: Sequence[Mask | None], upload: Upload) -> mx.array:
-    """Only operations that every backend has precompiled. A row with no mask is left as it is."""
-    rows, vocab = logits.shape
-    packed = np.full((rows, -(-vocab // 16), 1), 0xFFFF, np.uint16)
+    """Set the logits of forbidden tokens to -inf. A row with no mask is left as it is.
+
+    This uses only operations that every backend has precompiled.
+    """
+    num_rows, vocab_size = logits.shape
+    packed = np.full((num_rows, -(-vocab_size // 16), 1), 0xFFFF, np.uint16)
     for row, mask in enumerate(masks):
         if mask is not None:
             packed[row, :, 0] = np.frombuffer(mask, np.uint16, packed.shape[1])
-    # CUDA keeps an array of 8 bytes or fewer on the host, so 8 bits would be read slowly.
+    # CUDA keeps an array of 8 bytes or fewer on the host, so masks are unpacked in words of
+    # 16 bits: the 8 shifts of a byte would be read slowly.
     bits = upload(packed) & mx.left_shift(1, mx.arange(16, dtype=mx.uint16))
-    return mx.where(bits.reshape(rows, -1)[:, :vocab], logits, -mx.inf)
+    return mx.where(bits.reshape(num_rows, -1)[:, :vocab_size], logits, -mx.inf)

@@ -1,1 +1,1 @@
-"""Proposers of draft tokens that need the device."""
+"""Draft-token proposers that run on the device. The n-gram proposer is in `scheduling`."""

@@ -1,4 +1,4 @@
-"""Letting a draft model guess tokens, which the model then checks in one pass."""
+"""Run a draft model to propose tokens, which the target model then verifies in one pass."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,90 +14,136 @@ from launcher.memory.model_spec import RECURRENT_STATE, ModelSpec
 
 
 @dataclass
-class _Drafted:
-    table: BlockTable
-    length: int = 0  # the tokens that its blocks hold, without any guess
+class _DraftSeq:
+    """One sequence's state in the draft model."""
+
+    block_table: BlockTable
+    num_computed_tokens: int = 0  # the tokens in its blocks, not counting draft tokens
 
 
 class DraftModelProposer:
-    def __init__(self, runner: ModelRunner, shape: ModelSpec, vocab: int, chunk: int) -> None:
-        self.runner, self._shape, self._vocab, self._chunk = runner, shape, vocab, chunk
+    """Proposes draft tokens by greedy decoding with a small model that has its own KV blocks."""
+
+    def __init__(
+        self, runner: ModelRunner, model_spec: ModelSpec, target_vocab_size: int, chunk_size: int
+    ) -> None:
+        self.runner = runner
+        self._model_spec = model_spec
+        self._target_vocab_size = target_vocab_size
+        self._chunk_size = chunk_size
         self.reset()
 
     def reset(self) -> None:
+        """Drop the state of all sequences."""
         self.runner.reset()
-        self._blocks = BlockManager(self._shape)
-        self._rows: dict[int, _Drafted] = {}
-        self._spoilt: list[int] = []  # copies of slots that have seen guesses
+        self._blocks = BlockManager(self._model_spec)
+        self._seqs: dict[int, _DraftSeq] = {}
+        self._scratch_slots: list[int] = []  # copies of recurrent state that hold draft tokens
 
     def keep_only(self, keys: Collection[int]) -> None:
+        """Free the last step's scratch slots, and the blocks of all sequences not in `keys`."""
         self._blocks.unpin()
-        self._blocks.release(self._spoilt)
-        self._spoilt = []
-        for key in self._rows.keys() - keys:
-            self._blocks.release(blocks_of(self._rows.pop(key).table))
-        self._apply()
+        self._blocks.release(self._scratch_slots)
+        self._scratch_slots = []
+        for key in self._seqs.keys() - keys:
+            self._blocks.release(blocks_of(self._seqs.pop(key).block_table))
+        self._apply_block_changes()
 
-    def propose(self, wanted: list[tuple[SamplingState, int]]) -> dict[int, mx.array]:
-        """Lazy tokens by key. One that is far behind reads a chunk, and no one gets any."""
-        count = max(number for _, number in wanted)
-        rows = [self._rows.setdefault(c.key, _Drafted(self._blocks.empty)) for c, _ in wanted]
-        choices = [choice for choice, _ in wanted]
-        for row, choice in zip(rows, choices, strict=True):
-            if (behind := len(choice.tokens) - row.length) > count + 2:
-                self.runner.forward([self._read(row, choice, min(behind - 1, self._chunk), 0)])
+    def propose(self, requested: list[tuple[SamplingState, int]]) -> dict[int, mx.array]:
+        """Return the requested number of draft tokens for each sequence, by key, as lazy arrays.
+
+        If the draft's KV lags for any sequence, prefill one chunk of it and return no tokens.
+        """
+        num_steps = max(num_draft_tokens for _, num_draft_tokens in requested)
+        states = [state for state, _ in requested]
+        seqs = [self._seqs.setdefault(state.key, _DraftSeq(self._blocks.empty)) for state in states]
+        for seq, state in zip(seqs, states, strict=True):
+            lag = len(state.tokens) - seq.num_computed_tokens
+            if lag > num_steps + 2:
+                chunk = self._schedule_tokens(seq, state, min(lag - 1, self._chunk_size), 0)
+                self.runner.forward([chunk])
                 return {}
-        first = [
-            self._read(row, choice, len(choice.tokens) - row.length, count)
-            for row, choice in zip(rows, choices, strict=True)
-        ]
-        fed = mx.array([token for work in first for token in work.tokens], mx.uint32)
-        lasts = [end - 1 for end in accumulate(len(work.tokens) for work in first)]
-        columns = [self._best([(w.position, w.length, w.block_table) for w in first], fed, lasts)]
-        tables = self._for_guesses([row.table for row in rows], columns[0])
-        for step in range(count - 1):
-            places = [(r.length + step, 1, table) for r, table in zip(rows, tables, strict=True)]
-            columns.append(self._best(places, columns[-1], None))
-        guesses = mx.stack(columns, axis=1)
-        return {choice.key: guesses[row, :number] for row, (choice, number) in enumerate(wanted)}
 
-    def _read(self, row: _Drafted, choice: SamplingState, count: int, ahead: int) -> ScheduledSeq:
-        """Work for its next tokens, with blocks for `ahead` guesses after them."""
-        start, row.length = row.length, row.length + count
-        table, end = (
-            self._blocks.remove_skipped_blocks(row.table, start),
-            row.length + max(ahead - 1, 0),
+        # The first pass catches up on the accepted tokens, and yields the first draft token.
+        catch_up = [
+            self._schedule_tokens(
+                seq, state, len(state.tokens) - seq.num_computed_tokens, num_steps
+            )
+            for seq, state in zip(seqs, states, strict=True)
+        ]
+        input_ids = mx.array([token for chunk in catch_up for token in chunk.tokens], mx.uint32)
+        last_rows = [end - 1 for end in accumulate(len(chunk.tokens) for chunk in catch_up)]
+        spans = [(chunk.position, chunk.length, chunk.block_table) for chunk in catch_up]
+        tokens_by_step = [self._greedy_step(spans, input_ids, last_rows)]
+
+        block_tables = self._scratch_tables([seq.block_table for seq in seqs], tokens_by_step[0])
+        for step in range(num_steps - 1):
+            spans = [
+                (seq.num_computed_tokens + step, 1, block_table)
+                for seq, block_table in zip(seqs, block_tables, strict=True)
+            ]
+            tokens_by_step.append(self._greedy_step(spans, tokens_by_step[-1], None))
+        draft_tokens = mx.stack(tokens_by_step, axis=1)
+        return {
+            state.key: draft_tokens[row, :num_draft_tokens]
+            for row, (state, num_draft_tokens) in enumerate(requested)
+        }
+
+    def _schedule_tokens(
+        self, seq: _DraftSeq, state: SamplingState, num_tokens: int, num_draft_tokens: int
+    ) -> ScheduledSeq:
+        """Schedule the next `num_tokens` of `seq`, with blocks for the draft tokens after them."""
+        start = seq.num_computed_tokens
+        seq.num_computed_tokens += num_tokens
+        block_table = self._blocks.remove_skipped_blocks(seq.block_table, start)
+        end = seq.num_computed_tokens + max(num_draft_tokens - 1, 0)  # the last is never an input
+        seq.block_table = self._blocks.extend(
+            block_table, end, max(end, len(state.tokens)), end - start
         )
-        row.table = self._blocks.extend(table, end, max(end, len(choice.tokens)), end - start)
-        self._apply()
+        self._apply_block_changes()
         # Vocabularies are padded to different sizes, and MLX does not check an index.
-        last = self._shape.vocab_size - 1
-        return ScheduledSeq(
-            [min(t, last) for t in choice.tokens[start : row.length]], start, row.table
-        )
+        max_id = self._model_spec.vocab_size - 1
+        tokens = [min(token, max_id) for token in state.tokens[start : seq.num_computed_tokens]]
+        return ScheduledSeq(tokens, start, seq.block_table)
 
-    def _best(
-        self, places: list[tuple[int, int, BlockTable]], fed: mx.array, lasts: list[int] | None
+    def _greedy_step(
+        self,
+        spans: list[tuple[int, int, BlockTable]],
+        input_ids: mx.array,
+        last_rows: list[int] | None,
     ) -> mx.array:
-        work = [
-            ScheduledSeq((), position, table, True, num_draft_tokens=count)
-            for position, count, table in places
-        ]
-        logits, unsettled = self.runner.forward(work, fed)
-        assert logits is not None
-        best = mx.argmax(logits[:, : self._vocab], axis=-1)
-        best = best if lasts is None else gather_rows(best, mx.array(lasts)).astype(mx.uint32)
-        mx.async_eval(best, unsettled)
-        return best
+        """Run one forward pass, and return the most likely next token of each sequence.
 
-    def _for_guesses(self, tables: list[BlockTable], written: mx.array) -> list[BlockTable]:
-        if not self._shape.has_slots:
-            return tables
-        mx.eval(written)
-        copies = [self._blocks.copy_slot(table) for table in tables]
-        self._spoilt += [slot for table in copies for slot in table[RECURRENT_STATE]]
-        self._apply()
+        A span is a sequence's position, number of input tokens and block table. `last_rows` has
+        each sequence's last row of logits, and is None if every sequence has one input token.
+        """
+        scheduled_seqs = [
+            ScheduledSeq((), position, block_table, True, num_draft_tokens=num_tokens)
+            for position, num_tokens, block_table in spans
+        ]
+        logits, pending_state = self.runner.forward(scheduled_seqs, input_ids)
+        assert logits is not None
+        tokens = mx.argmax(logits[:, : self._target_vocab_size], axis=-1)
+        if last_rows is not None:
+            tokens = gather_rows(tokens, mx.array(last_rows)).astype(mx.uint32)
+        mx.async_eval(tokens, pending_state)
+        return tokens
+
+    def _scratch_tables(
+        self, block_tables: list[BlockTable], first_tokens: mx.array
+    ) -> list[BlockTable]:
+        """Return the block tables to write draft tokens into.
+
+        Recurrent state cannot be rolled back, so draft tokens go into a copy of it. The copy is
+        made after the pass that computes `first_tokens` has written the state.
+        """
+        if not self._model_spec.has_slots:
+            return block_tables
+        mx.eval(first_tokens)
+        copies = [self._blocks.copy_slot(block_table) for block_table in block_tables]
+        self._scratch_slots += [slot for copy in copies for slot in copy[RECURRENT_STATE]]
+        self._apply_block_changes()
         return copies
 
-    def _apply(self) -> None:
+    def _apply_block_changes(self) -> None:
         self.runner.apply(self._blocks.take_changes())
