@@ -1,1 +1,4 @@
-"""Thin commands, and rendering. Each command imports what it needs when it runs."""
+"""The `launch` commands and their output.
+
+Commands hold little logic, and import heavy modules only when they run, to keep --help fast.
+"""

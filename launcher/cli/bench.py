@@ -1,4 +1,4 @@
-"""`launch bench`."""
+"""`launch bench`: measure a server's throughput, latency and memory."""
 
 import re
 from pathlib import Path
@@ -31,7 +31,7 @@ def _is_url(text: str) -> bool:
 @click.command(cls=PlanCommand, epilog="Example: launch bench --against mlx-lm --workload mixed:8")
 @click.option(
     "--workload",
-    "named",
+    "workload_specs",
     type=param_types.workload,
     multiple=True,
     default=["uniform"],
@@ -62,7 +62,7 @@ def _is_url(text: str) -> bool:
 @result_option
 @output_options
 def bench(
-    named: list[tuple[str, list[int] | None]],
+    workload_specs: list[tuple[str, list[int] | None]],
     clients: list[int],
     repeats: int,
     url: str | None,
@@ -88,24 +88,29 @@ def bench(
         )
     if url and (against or not _is_url(url)):
         raise click.UsageError("--url takes an http:// or https:// address, and no --against.")
-    if unknown := [each for each in against if each != STOCK and not _is_url(each)]:
+    if unknown := [target for target in against if target != STOCK and not _is_url(target)]:
         raise click.UsageError(f"--against takes {STOCK} or an http:// address, not {unknown[0]}.")
     check_outputs(output, report)
     planner = gather_for_timing()
-    workloads = [Workload(name, n, **lengths) for name, own in named for n in own or clients]
+    workloads = [
+        Workload(name, num_clients, **lengths)
+        for name, client_counts in workload_specs
+        for num_clients in client_counts or clients
+    ]
     if url:
-        merged = merge(planner.layers)
-        given = merged.settings
+        resolved = merge(planner.layers)
+        settings = resolved.settings
         print_warnings(
             f"{origin.where} has no effect with --url. Set it where that server starts."
-            for key, (origin, *_) in merged.history.items()
+            for key, (origin, *_) in resolved.history.items()
             if origin.layer == "cli" and key not in ("model.name", "server.api_key")
         )
-        result = Result("bench", None, secret=given.server.api_key)
-        client = Client(url, given.server.api_key, planner.only or given.model.name)
+        result = Result("bench", None, secret=settings.server.api_key)
+        client = Client(url, settings.server.api_key, planner.only or settings.model.name)
         Bench(result, workloads, repeats, progress).run([Target(url, client)])
     else:
-        result = Result("bench", plan := announce(planner))
+        plan = announce(planner)
+        result = Result("bench", plan)
         Bench(result, workloads, repeats, progress).run_plan(
             plan, list(dict.fromkeys(against)), interleave
         )

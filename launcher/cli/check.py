@@ -1,4 +1,4 @@
-"""`launch check`."""
+"""`launch check`: validate profiles, for example in CI."""
 
 import json
 import os
@@ -13,35 +13,41 @@ from launcher.cli.options import json_option
 @click.command(epilog="Example: launch check --strict profiles/*.toml")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @click.option("--strict", is_flag=True, help="Fail when a model could not be sized.")
-@click.option("--format", "form", type=click.Choice(["text", "json", "github"]), default="text")
+@click.option(
+    "--format", "output_format", type=click.Choice(["text", "json", "github"]), default="text"
+)
 @json_option
-def check(files: tuple[str, ...], strict: bool, form: str, as_json: bool) -> None:
+def check(files: tuple[str, ...], strict: bool, output_format: str, as_json: bool) -> None:
     """Validate profiles against the hardware that they declare. It needs no GPU."""
     from launcher.reports.check import check_profiles
 
     findings = check_profiles(files, os.environ, strict)
-    status = min((each.status for each in findings if each.status), default=0)
-    if as_json or form == "json":
-        lists: dict[str, list[object]] = {"problems": [], "notices": []}
-        for each in findings:
-            kind = "notices" if each.status is None else "problems"
-            lists[kind].append(asdict(each) | {"severity": each.severity})
-        click.echo(json.dumps({"schema": 1, "ok": not status, **lists}, indent=2))
+    status = min((finding.status for finding in findings if finding.status), default=0)
+    if as_json or output_format == "json":
+        findings_by_kind: dict[str, list[object]] = {"problems": [], "notices": []}
+        for finding in findings:
+            kind = "notices" if finding.status is None else "problems"
+            findings_by_kind[kind].append(asdict(finding) | {"severity": finding.severity})
+        click.echo(json.dumps({"schema": 1, "ok": not status, **findings_by_kind}, indent=2))
         sys.exit(status)
-    for each in findings:
-        if form == "github":
-            where = (
-                f"file={_escape(each.file, '%:,')},title={_escape(each.key or 'profile', '%:,')}"
-            )
-            click.echo(f"::{each.severity} {where}::{_escape(each.message, '%')}")
+    for finding in findings:
+        if output_format == "github":
+            file = _escape(finding.file, "%:,")
+            title = _escape(finding.key or "profile", "%:,")
+            where = f"file={file},title={title}"
+            click.echo(f"::{finding.severity} {where}::{_escape(finding.message, '%')}")
         else:
-            click.echo(": ".join(filter(None, (each.file, each.severity, each.key, each.message))))
-    if form == "text":
-        failed = {each.checked for each in findings if each.status}
+            click.echo(
+                ": ".join(
+                    filter(None, (finding.file, finding.severity, finding.key, finding.message))
+                )
+            )
+    if output_format == "text":
+        failed = {finding.checked for finding in findings if finding.status}
         click.echo(f"{len(set(files) - failed)} ok, {len(failed)} failed")
     sys.exit(status)
 
 
 def _escape(text: str, special: str) -> str:
-    """As GitHub's workflow commands want it, so that no text can start a command of its own."""
-    return "".join(f"%{ord(c):02X}" if c in f"{special}\r\n" else c for c in text)
+    """Percent-encode text for a GitHub workflow command, so that it cannot start another one."""
+    return "".join(f"%{ord(char):02X}" if char in f"{special}\r\n" else char for char in text)

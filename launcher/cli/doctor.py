@@ -1,4 +1,4 @@
-"""`launch doctor`."""
+"""`launch doctor`: check this machine's set-up."""
 
 import json
 import os
@@ -32,7 +32,8 @@ def doctor(verify: bool, as_json: bool) -> None:
     if verify:
         from launcher.doctor import selftest
 
-        checks += [] if hardware.mlx_problem else selftest.verify(os.environ, progress)
+        if not hardware.mlx_problem:
+            checks += selftest.verify(os.environ, progress)
         checks = selftest.report(checks)
     if as_json:
         click.echo(json.dumps({"schema": 1, "checks": list(map(asdict, checks))}, indent=2))
@@ -41,4 +42,4 @@ def doctor(verify: bool, as_json: bool) -> None:
         for check in checks:
             console().print(f"{check.status:8}", style=colours[check.status], end="")
             console().print(f"{check.topic}: {check.message}", soft_wrap=True)
-    sys.exit(int(any(check.status == "error" for check in checks)))
+    sys.exit(1 if any(check.status == "error" for check in checks) else 0)

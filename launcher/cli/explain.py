@@ -1,4 +1,4 @@
-"""`launch explain`."""
+"""`launch explain`: print the plan without running it."""
 
 import json
 

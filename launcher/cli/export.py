@@ -1,4 +1,4 @@
-"""`launch export`."""
+"""`launch export`: translate the plan into another engine's command line."""
 
 import click
 
@@ -17,7 +17,7 @@ def export(target: str, simulate: bool) -> None:
     from launcher.reports.export import export_warnings
 
     planner = one_model(gather_planner(simulate=simulate))
-    # These bring their own GPU support, so they get a GPU that our MLX cannot use.
+    # These engines have their own GPU support, so plan for the GPU even if our MLX cannot use it.
     if planner.hardware.idle_gpu and target in ("vllm", "mlxcel", "llama.cpp"):
         planner = planner.on(planner.hardware.idle_gpu)
     plan = planner.plan(size_default_model=False)

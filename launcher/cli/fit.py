@@ -1,4 +1,4 @@
-"""`launch fit`."""
+"""`launch fit`: tabulate which models fit on which machines."""
 
 import json
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _LINE_WIDTH = 100
 
 
 class _FitCommand(PlanCommand):
-    """It takes its models as arguments, and any number of profiles."""
+    """Takes models as arguments and a repeatable --profile, in place of the usual flags."""
 
     left_out = ("profile", "only", "model.name")
 
@@ -57,59 +57,67 @@ def fit(models: tuple[str, ...], bits: list[int], profiles: tuple[str, ...], as_
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:
-        _print(document)
+        _print_survey(document)
 
 
-def _print(document: dict[str, Any]) -> None:
+def _print_survey(document: dict[str, Any]) -> None:
+    """Print a row for each machine and a column for each model, in several tables if too wide."""
     from launcher.cli.render import print_table
     from launcher.settings.sizes import format_size
 
-    machines, models = document["machines"], document["models"]
-    left = [
-        ["\n\nProfile", *(each["profile"] for each in machines)],
-        ["\n\nBudget", *(format_size(b) if (b := m["budget_bytes"]) else "" for m in machines)],
+    machines = document["machines"]
+    models = document["models"]
+    budgets = [machine["budget_bytes"] for machine in machines]
+    label_columns = [
+        ["\n\nProfile", *(machine["profile"] for machine in machines)],
+        ["\n\nBudget", *(format_size(budget) if budget else "" for budget in budgets)],
     ]
     columns = [
         [
-            f"{_short(model['name'], models)}\n{model['quantization'] or model['dtype']}\n"
+            f"{_short_name(model['name'], models)}\n{model['quantization'] or model['dtype']}\n"
             + format_size(model["weights_bytes"]),
-            *map(_cell, model["machines"]),
+            *map(_format_cell, model["machines"]),
         ]
         for model in models
         if model["servable"]
     ]
-    for block in _blocks(columns, _LINE_WIDTH - sum(map(_width, left))):
-        headers, *rows = zip(*left, *block, strict=True)
+    for column_group in _split_columns(
+        columns, _LINE_WIDTH - sum(map(_column_width, label_columns))
+    ):
+        headers, *rows = zip(*label_columns, *column_group, strict=True)
         print_table(headers, rows, right=range(1, len(headers)))
         print()
     if columns:
         print("Each cell is the longest context in tokens, for one request; - does not fit.")
-    for problem in dict.fromkeys(c["problem"] for model in models for c in model["machines"]):
+    for problem in dict.fromkeys(cell["problem"] for model in models for cell in model["machines"]):
         if problem:
             print(problem)
 
 
-def _cell(cell: dict[str, Any]) -> str:
-    return f"{cell['max_context']:,}" if cell["fits"] else "see below" if cell["problem"] else "-"
+def _format_cell(cell: dict[str, Any]) -> str:
+    if cell["fits"]:
+        return f"{cell['max_context']:,}"
+    return "see below" if cell["problem"] else "-"
 
 
-def _short(name: str, models: list[dict[str, Any]]) -> str:
-    """The last part of a name, where that tells it from the others."""
-    last = name.rpartition("/")[2]
-    alike = {each["name"] for each in models if each["name"].rpartition("/")[2] == last}
-    return last if len(alike) == 1 else name
+def _short_name(name: str, models: list[dict[str, Any]]) -> str:
+    """Return the last part of a model's name, unless another model has the same last part."""
+    last_part = name.rpartition("/")[2]
+    namesakes = {model["name"] for model in models if model["name"].rpartition("/")[2] == last_part}
+    return last_part if len(namesakes) == 1 else name
 
 
-def _width(column: list[str]) -> int:
+def _column_width(column: list[str]) -> int:
     return 2 + max(len(line) for cell in column for line in cell.split("\n"))
 
 
-def _blocks(columns: list[list[str]], width: int) -> Iterator[list[list[str]]]:
-    block: list[list[str]] = []
+def _split_columns(columns: list[list[str]], width: int) -> Iterator[list[list[str]]]:
+    """Yield groups of consecutive columns that each fit in `width` characters."""
+    group: list[list[str]] = []
     for column in columns:
-        if block and sum(map(_width, [*block, column])) > width:
-            yield block
-            block = []
-        block.append(column)
-    if block:
-        yield block
+        if group and sum(map(_column_width, [*group, column])) > width:
+            yield group
+            group = []
+        group.append(column)
+    if group:
+        yield group

@@ -36,7 +36,7 @@ batch.parallel and LAUNCH_BATCH__PARALLEL. Exit status: 1 failed, 2 bad settings
 
 
 class _Launch(PlanCommand, click.Group):
-    pass
+    """The top-level group. It accepts every setting, since `launch` alone means `launch serve`."""
 
 
 @click.group(
@@ -83,6 +83,7 @@ def completion(shell: str) -> None:
 
 
 def main() -> None:
+    """Run the command line, and turn a LaunchError into a message and an exit status."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("launcher").setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -29,6 +29,8 @@ _COUNT = click.IntRange(1, 10**7)
 
 
 def _combined(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Combine click decorators into one, keeping their order in --help."""
+
     def apply(command: Any) -> Any:
         for option in reversed(options):
             command = option(command)
@@ -38,8 +40,13 @@ def _combined(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def gather_for_timing() -> "Planner":
-    """Answers to made-up prompts run in circles, so lookup would flatter every figure."""
-    planner, key = one_model(gather_planner()), "model.lookup_tokens"
+    """Return the planner for a benchmark, with n-gram drafts off unless the user set them.
+
+    Completions of synthetic prompts are repetitive, so n-gram speculation would inflate every
+    figure.
+    """
+    planner = one_model(gather_planner())
+    key = "model.lookup_tokens"
     if replace(planner, sizer=None).plan().merged.set_by_user(key):
         return planner
     reason = "answers to made-up prompts repeat themselves"
@@ -67,7 +74,10 @@ def progress(message: str) -> None:
 
 
 def check_outputs(*paths: Path | None) -> None:
-    """Before measuring, so that no result is lost. The last path is the report's."""
+    """Raise if an output cannot be written. The last path is that of the HTML report.
+
+    This runs before the measurement, so that a bad path does not lose its result.
+    """
     if paths[-1] and not importlib.util.find_spec("matplotlib"):
         raise click.UsageError("--report needs matplotlib: pip install matplotlib.")
     outputs = list(filter(None, paths))
@@ -86,6 +96,7 @@ def check_outputs(*paths: Path | None) -> None:
 
 
 def deliver(result: "Result", output: Path | None, report: Path | None, as_json: bool) -> None:
+    """Print a result as a table or as JSON, and write the files that were asked for."""
     from launcher import atomic
     from launcher.cli.render import print_table
     from launcher.settings.sizes import format_size
@@ -101,7 +112,8 @@ def deliver(result: "Result", output: Path | None, report: Path | None, as_json:
             print(f"{plan.fit.model_spec.name} on {plan.hardware.name}, budget {budget}")
             print(", ".join(f"{name} {version}" for name, version in versions().items()))
         headers, rows = table(result)
-        print_table(headers, rows, right=range(result.kind != "soak", len(headers)))
+        first_numeric_column = 0 if result.kind == "soak" else 1
+        print_table(headers, rows, right=range(first_numeric_column, len(headers)))
         sys.stdout.flush()
         if meanings := legend(result, headers):
             progress("\n" + "\n".join(f"{name:<17} {text}" for name, text in meanings))

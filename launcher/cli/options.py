@@ -1,4 +1,4 @@
-"""The options that come from the settings' declarations, and help that groups them."""
+"""Generate a click option for each setting, group them in --help, and collect their values."""
 
 import os
 from collections import defaultdict
@@ -16,13 +16,16 @@ from launcher.settings.profiles import SHIPPED_FOLDER
 if TYPE_CHECKING:
     from launcher.planner import Planner
 
-WEIGHT_BITS = click.Choice(["2", "3", "4", "5", "6", "8"])  # those of MLX's affine format
+WEIGHT_BITS = click.Choice(
+    ["2", "3", "4", "5", "6", "8"]
+)  # what MLX's affine quantization supports
 
 _SOURCES = "Sources"
 _TITLES = {"kv": "KV cache", "mlx": "MLX", "cuda": "CUDA", "fast": "Fast paths"}
-_LISTS = ("server.cors_origins", "server.allowed_hosts")  # repeating the flag adds to them
+_LIST_KEYS = ("server.cors_origins", "server.allowed_hosts")  # repeating the flag adds to them
 _SEVERAL_MODELS = "To serve several, give each a table under [models] in a config file."
-# For other flags the last value wins, as usual. Here that would drop something that was asked for.
+# Flags that may not be given twice, each with advice. For other flags the last value wins, but for
+# these that would silently drop something that the user asked for.
 _GIVEN_ONCE = {
     "model.name": _SEVERAL_MODELS,
     "model.adapter": _SEVERAL_MODELS,
@@ -37,17 +40,23 @@ _GIVEN_ONCE = {
 
 
 class PlanOption(click.Option):
-    """Its value is collected for the plan, whether it comes before or after the command's name."""
+    """An option whose value is an input to the plan, not an argument of the command's function.
+
+    Values are collected in click's shared `context.meta`, so a flag works both before and after the
+    command's name.
+    """
 
     def __init__(self, flags: list[str], key: str, group: str, **attributes: Any) -> None:
         name = key.replace(".", "__")
-        attributes["multiple"] = key in (*_LISTS, *_GIVEN_ONCE)
+        attributes["multiple"] = key in (*_LIST_KEYS, *_GIVEN_ONCE)
         super().__init__(
             [*flags, name], default=None, expose_value=False, callback=self._collect, **attributes
         )
-        self.key, self.group = key, group
+        self.key = key
+        self.group = group
 
     def _collect(self, context: click.Context, _: click.Parameter, value: Any) -> None:
+        """Record the value if it was given on the command line."""
         source = context.get_parameter_source(self.name or "")
         if source is not click.core.ParameterSource.COMMANDLINE:
             return
@@ -58,13 +67,13 @@ class PlanOption(click.Option):
         values = [collected[self.key], *value] if self.key in collected else value
         if self.key in _GIVEN_ONCE and len(set(values)) > 1 and not context.resilient_parsing:
             raise click.UsageError(f"{self.opts[0]} is given twice. {_GIVEN_ONCE[self.key]}")
-        collected[self.key] = ",".join(values) if self.key in _LISTS else values[0]
+        collected[self.key] = ",".join(values) if self.key in _LIST_KEYS else values[0]
 
 
 class PlanCommand(click.Command):
-    """A command that takes every setting."""
+    """A command that accepts a flag for every setting."""
 
-    left_out: tuple[str, ...] = ()  # the keys that it takes in a way of its own
+    left_out: tuple[str, ...] = ()  # keys that get no generated flag in this command
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -72,13 +81,15 @@ class PlanCommand(click.Command):
         self.params += [option for option in options if option.key not in self.left_out]
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write the options in --help by group, with the command's own options first."""
         if isinstance(self, click.Group):
             self.format_commands(context, formatter)
         groups = defaultdict(list)
-        for parameter in sorted(self.get_params(context), key=lambda p: isinstance(p, PlanOption)):
-            if isinstance(parameter, click.Option) and (
-                record := parameter.get_help_record(context)
-            ):
+        parameters = self.get_params(context)
+        for parameter in sorted(parameters, key=lambda param: isinstance(param, PlanOption)):
+            if not isinstance(parameter, click.Option):
+                continue
+            if record := parameter.get_help_record(context):
                 groups[getattr(parameter, "group", "Options")].append(record)
         for title, records in groups.items():
             with formatter.section(title):
@@ -86,24 +97,28 @@ class PlanCommand(click.Command):
 
 
 def given_value(key: str) -> Any:
+    """Return the raw value that the command line gave for a PlanOption's key, or None."""
     return click.get_current_context().meta.get(__name__, {}).get(key)
 
 
 def gather_planner(
     *, simulate: bool = False, profile: str | None = None, model: str | None = None
 ) -> "Planner":
+    """Return a planner for the current command's flags. `model` is a positional MODEL argument."""
     from launcher.planner import Planner
 
-    given = dict(click.get_current_context().meta.get(__name__, {}))
-    named, config, no_config = (given.pop(key, None) for key in ("profile", "config", "no_config"))
-    only = given.pop("only", None)
-    if model is not None and given.setdefault("model.name", model) != model:
+    flags = dict(click.get_current_context().meta.get(__name__, {}))
+    profile_flag = flags.pop("profile", None)
+    config = flags.pop("config", None)
+    no_config = flags.pop("no_config", None)
+    only = flags.pop("only", None)
+    if model is not None and flags.setdefault("model.name", model) != model:
         raise click.UsageError(
             f"Name the model once: as an argument, or with --model. {_SEVERAL_MODELS}"
         )
     return Planner.gather(
-        given,
-        profile=profile or named,
+        flags,
+        profile=profile or profile_flag,
         config=config,
         discover_config=not no_config,
         simulated=simulate,
@@ -112,7 +127,7 @@ def gather_planner(
 
 
 def one_model(planner: "Planner") -> "Planner":
-    """For a command that works on one model: of several, it takes the default and says so."""
+    """Narrow a planner for a command that handles one model. With [models], pick the default."""
     planner.check_no_cluster()
     tables = planner.tables()
     if planner.only or not tables:
@@ -147,35 +162,40 @@ simulate_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def profile_names(_: click.Context, __: click.Parameter, start: str) -> list[str]:
-    return sorted(p.stem for p in SHIPPED_FOLDER.glob("*.toml") if p.stem.startswith(start))
+def profile_names(_: click.Context, __: click.Parameter, prefix: str) -> list[str]:
+    """Complete a shipped profile's name in the shell."""
+    return sorted(
+        path.stem for path in SHIPPED_FOLDER.glob("*.toml") if path.stem.startswith(prefix)
+    )
 
 
 def _source_options() -> list[PlanOption]:
-    profile = "A shipped profile, or a file. Without it, the machine picks one."
-    config = "A file of settings, in place of ./launch.toml."
-    only = "Take one of the [models] alone, with its own settings and the whole budget."
+    """Return the options that choose where settings come from."""
+    profile_help = "A shipped profile, or a file. Without it, the machine picks one."
+    config_help = "A file of settings, in place of ./launch.toml."
+    only_help = "Take one of the [models] alone, with its own settings and the whole budget."
     return [
         PlanOption(
             ["--profile"],
             "profile",
             _SOURCES,
             metavar="NAME",
-            help=profile,
+            help=profile_help,
             shell_complete=profile_names,
         ),
         PlanOption(
-            ["--config"], "config", _SOURCES, type=click.Path(), metavar="FILE", help=config
+            ["--config"], "config", _SOURCES, type=click.Path(), metavar="FILE", help=config_help
         ),
         PlanOption(
             ["--no-config"], "no_config", _SOURCES, is_flag=True, help="Look for no config file."
         ),
-        PlanOption(["--only"], "only", _SOURCES, metavar="NAME", help=only),
+        PlanOption(["--only"], "only", _SOURCES, metavar="NAME", help=only_help),
     ]
 
 
 def _setting_option(declaration: Declaration) -> PlanOption:
-    section, option = declaration.key.partition(".")[0], declaration.option
+    section = declaration.key.partition(".")[0]
+    option = declaration.option
     title = _TITLES.get(section, section.replace("_", " ").capitalize())
     default = f" Default: {declaration.default_text}." if declaration.default_text else ""
     metavar = declaration.expects.metavar or None

@@ -1,4 +1,4 @@
-"""Option values of the measuring commands."""
+"""Parse the option values of `bench`, `tune` and `soak`. click uses these functions as types."""
 
 import re
 from typing import Any
@@ -13,6 +13,7 @@ MAX_CLIENTS = 1024
 
 
 def duration(text: Any) -> float:
+    """Parse a duration such as 90, 5m or 1h into seconds."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(s|m|min|h)?", str(text).strip().lower())
     if not match or not float(match[1]):
         raise ValueError(f"{text!r} is not a duration. Use seconds, or 5m or 1h.")
@@ -20,6 +21,7 @@ def duration(text: Any) -> float:
 
 
 def counts(text: Any) -> list[int]:
+    """Parse comma-separated client counts, dropping duplicates."""
     words = [word.strip() for word in str(text).split(",")]
     if not all(word.isdecimal() and 1 <= int(word) <= MAX_CLIENTS for word in words):
         raise ValueError(f"{text!r} is not a list of numbers from 1 to {MAX_CLIENTS}. Use 1,4,32.")
@@ -27,6 +29,7 @@ def counts(text: Any) -> list[int]:
 
 
 def workload(text: Any) -> tuple[str, list[int] | None]:
+    """Parse NAME or NAME:N,N into a workload's name and its client counts, if any."""
     name, _, clients = str(text).lower().partition(":")
     if name not in WORKLOADS:
         raise ValueError(f"{name!r} is not a workload. Use {', '.join(WORKLOADS)}.")
@@ -34,6 +37,7 @@ def workload(text: Any) -> tuple[str, list[int] | None]:
 
 
 def size_range(text: Any) -> tuple[int, int]:
+    """Parse a range such as 2GiB..8GiB into bytes."""
     try:
         low, high = map(parse_size, str(text).split(".."))
     except ValueError:
@@ -44,18 +48,21 @@ def size_range(text: Any) -> tuple[int, int]:
 
 
 def sweep(text: Any) -> tuple[str, list[str]]:
-    """KEY is a dotted key, its last part or its flag."""
+    """Parse KEY=A,B,C into a dotted key and raw values.
+
+    KEY may also be a key's last part or a flag.
+    """
     name, _, values = str(text).partition("=")
     if not values:
         raise ValueError(f"{text!r} names no values. Use batch.parallel=1,2,4.")
     word = name.strip().lstrip("-").replace("-", "_").lower()
     keys = [
         key
-        for key, each in DECLARATIONS.items()
-        if word in (key, key.partition(".")[2], each.flag[2:].replace("-", "_"))
+        for key, declaration in DECLARATIONS.items()
+        if word in (key, key.partition(".")[2], declaration.flag[2:].replace("-", "_"))
     ]
     key = keys[0] if len(keys) == 1 else word
-    fixed = ("server.", "cluster.key", "model.name", "model.draft")
-    if key.startswith(fixed) and key != "model.draft_tokens":
+    unsweepable = ("server.", "cluster.key", "model.name", "model.draft")
+    if key.startswith(unsweepable) and key != "model.draft_tokens":
         raise click.BadParameter(f"{key} cannot be swept. Sweep a setting of the engine.")
     return key, values.split(",")

@@ -1,4 +1,4 @@
-"""`launch profiles`."""
+"""`launch profiles`: list, show and save profiles."""
 
 import dataclasses
 import json
@@ -28,17 +28,26 @@ def profiles(context: click.Context, as_json: bool) -> None:
     from launcher.hardware.detect import own_profile
     from launcher.settings.profiles import shipped_profiles
 
-    own = own_profile(gather_planner().hardware)
+    detected = own_profile(gather_planner().hardware)
     ordered = sorted(
         shipped_profiles().values(),
-        key=lambda p: (p.hardware.family, len(p.chain), p.hardware.memory),
+        key=lambda profile: (profile.hardware.family, len(profile.chain), profile.hardware.memory),
     )
-    rows = [(p.name == own.name, p.name, p.header.basis, p.header.description) for p in ordered]
+    rows = [
+        (
+            profile.name == detected.name,
+            profile.name,
+            profile.header.basis,
+            profile.header.description,
+        )
+        for profile in ordered
+    ]
     if as_json:
         keys = ("fits", "name", "basis", "description")
         click.echo(json.dumps([dict(zip(keys, row, strict=True)) for row in rows], indent=2))
     else:
-        print_table(["", "Profile", "Basis", "For"], [("*" * row[0], *row[1:]) for row in rows])
+        starred = [("*" if fits else "", *columns) for fits, *columns in rows]
+        print_table(["", "Profile", "Basis", "For"], starred)
 
 
 @profiles.command()
@@ -63,9 +72,10 @@ def save(file: Path, simulate: bool) -> None:
     check_not_config(file)
     planner = dataclasses.replace(gather_planner(), sizer=None)
     # Settings that are prepared for another machine keep that machine's [hardware].
-    foreign = simulate or planner.profile.hardware.family not in (None, planner.hardware.family)
-    (planner.simulated() if foreign else planner).plan(size_default_model=False)  # it must be valid
-    header = Header() if foreign else Header(hardware=declare(planner.hardware))
+    is_foreign = simulate or planner.profile.hardware.family not in (None, planner.hardware.family)
+    target = planner.simulated() if is_foreign else planner
+    target.plan(size_default_model=False)  # raises if the settings are invalid
+    header = Header() if is_foreign else Header(hardware=declare(planner.hardware))
     save_profile(file, planner.profile, header, layer_values(planner.layers))
     click.echo(f"Wrote {file}. Use it with --profile.", err=True)
 

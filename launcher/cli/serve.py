@@ -41,7 +41,7 @@ def generate(
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         source = "The prompt on stdin" if prompt == "-" else "The prompt"
-        offset = error.start + len(data) - len(error.object)  # the codec does not count a BOM
+        offset = error.start + len(data) - len(error.object)  # utf-8-sig's offsets skip the BOM
         raise click.UsageError(
             f"{source} is not UTF-8 text: byte {offset + 1} is 0x{data[offset]:02x}. "
             "Convert it first, for example with iconv."
@@ -49,10 +49,11 @@ def generate(
     if not text:
         raise click.UsageError("The prompt is empty.")
     shun_pytorch()
-    with hold_budget(plan := announce(one_model(gather_planner()))):
-        answer = Generator(plan).stream(
+    plan = announce(one_model(gather_planner()))
+    with hold_budget(plan):
+        completion = Generator(plan).stream(
             text, max_tokens=max_tokens, temperature=temperature, seed=seed
         )
-        for piece in answer:
+        for piece in completion:
             click.echo(piece, nl=False)
     click.echo()

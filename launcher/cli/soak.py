@@ -1,4 +1,4 @@
-"""`launch soak`."""
+"""`launch soak`: run a long stress test against a server."""
 
 from pathlib import Path
 
@@ -49,14 +49,14 @@ def soak(
 ) -> None:
     """Run varied traffic for a long time. An overshoot, a lost request or growth fails it."""
     from launcher.cli.render import announce
-    from launcher.tuning.soak import soak as endure
+    from launcher.tuning.soak import soak as run_soak
 
     check_outputs(output, report)
     plan = announce(one_model(gather_planner()))
     batch = plan.settings.batch
     clients = clients or batch.parallel * 3 // 2 + 1
-    shape = Workload("soak", clients, prompt_tokens or 4 * batch.prefill_step, max_tokens)
-    result = endure(plan, shape, duration, pressure, progress)
+    workload = Workload("soak", clients, prompt_tokens or 4 * batch.prefill_step, max_tokens)
+    result = run_soak(plan, workload, duration, pressure, progress)
     deliver(result, output, report, as_json)
     if result.details["faults"]:
         raise LaunchError(" ".join(result.details["faults"]))

@@ -1,4 +1,4 @@
-"""`launch status`."""
+"""`launch status`: query a running server."""
 
 import json
 import os
@@ -24,6 +24,8 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for a server that listens o
 
 
 class _StatusCommand(PlanCommand):
+    """Accepts only the settings that locate a server and authenticate to it."""
+
     left_out = ("only", *(key for key in DECLARATIONS if key not in _KEYS))
 
 
@@ -46,22 +48,29 @@ def status(watch: bool, as_json: bool) -> None:
         print_status(document)
 
     server = _server_settings()
-    show(_fetch(server))
+    show(_fetch_status(server))
     with suppress(KeyboardInterrupt):
         while watch:
             time.sleep(_WATCH_SECONDS)
             try:
-                show(_fetch(server))
-            except LaunchError as error:  # it may be restarting
+                show(_fetch_status(server))
+            except LaunchError as error:  # the server may be restarting
                 click.echo(str(error), err=True)
 
 
 def _server_settings() -> ServerSettings:
-    """From the layers alone, since a probe of the machine would take memory from the server."""
-    name, config = given_value("profile") or os.getenv(PROFILE_VARIABLE), given_value("config")
+    """Return the server's settings from the layers alone, without making a plan.
+
+    Planning probes the machine, which would take memory from the running server.
+    """
+    profile_name = given_value("profile") or os.getenv(PROFILE_VARIABLE)
+    config = given_value("config")
     flags = {key: value for key in _KEYS if (value := given_value(key)) is not None}
     layers = [
-        *(each.layer for each in (load_profile(name, "--profile").chain if name else ())),
+        *(
+            profile.layer
+            for profile in (load_profile(profile_name, "--profile").chain if profile_name else ())
+        ),
         *config_layers(Path(config) if config else None, not given_value("no_config"), os.environ),
         *environment_layers(os.environ),
         flag_layer(flags),
@@ -69,7 +78,8 @@ def _server_settings() -> ServerSettings:
     return merge(layers).settings.server
 
 
-def _fetch(server: ServerSettings) -> dict[str, Any]:
+def _fetch_status(server: ServerSettings) -> dict[str, Any]:
+    """Return the server's /v1/status document, or raise with the reason that there is none."""
     from launcher.tuning.client import Client
 
     host = _LOOPBACK.get(server.host, server.host)
@@ -80,7 +90,8 @@ def _fetch(server: ServerSettings) -> dict[str, Any]:
     if code == 401:
         raise LaunchError(f"{url} needs its API key. Give it as LAUNCH_SERVER__API_KEY.")
     with suppress(ValueError):
-        if isinstance(document := json.loads(text), dict) and {"schema", "models"} <= {*document}:
+        document = json.loads(text)
+        if isinstance(document, dict) and {"schema", "models"} <= {*document}:
             return document
     raise LaunchError(
         f"{url} gives no status (HTTP {code}). It is another program, or an older `launch`."

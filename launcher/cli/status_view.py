@@ -1,4 +1,4 @@
-"""A server's status as people read it."""
+"""Print a server's /v1/status document for people."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from rich.text import Text
 from launcher.cli.render import console, print_table
 from launcher.settings.sizes import format_size
 
-_MOST_REQUESTS = 40  # of one model; --json has them all
-_REASONS = {
+_MAX_REQUESTS_SHOWN = 40  # for each model; --json has them all
+_WAIT_REASONS = {
     "row": "a row (batch.parallel)",
     "memory": "memory in the budget",
     "other_programs": "memory that other programs hold",
@@ -20,6 +20,7 @@ _REASONS = {
 
 
 def print_status(document: dict[str, Any]) -> None:
+    """Print the server's ledger, and then each model's state, ledger and requests."""
     console().print(_heading("Server", document))
     _print_ledger(document["ledger"])
     for model in document["models"]:
@@ -35,7 +36,8 @@ def print_status(document: dict[str, Any]) -> None:
 
 def _heading(name: str, part: dict[str, Any]) -> Text:
     state = Text(part["state"], "green" if part["state"] == "ok" else "yellow")
-    used, budget = format_size(part["footprint_bytes"]), format_size(part["budget_bytes"])
+    used = format_size(part["footprint_bytes"])
+    budget = format_size(part["budget_bytes"])
     memory = f"{used} of {budget}" if part["footprint_bytes"] else f"may take {budget}"
     return Text.assemble((name, "bold"), ": ", state, f", {memory}")
 
@@ -44,26 +46,29 @@ def _print_ledger(lines: list[dict[str, Any]]) -> None:
     def size(value: int | None) -> str:
         return "-" if value is None else format_size(value)
 
-    rows = [("", x["name"], size(x["used_bytes"]), size(x["planned_bytes"])) for x in lines]
+    rows = [
+        ("", line["name"], size(line["used_bytes"]), size(line["planned_bytes"])) for line in lines
+    ]
     if rows:
         print_table(["", "Memory", "In use", "Planned"], rows, right=[2, 3])
 
 
 def _print_requests(requests: list[dict[str, Any]]) -> None:
-    shown = sorted(requests, key=lambda each: bool(each["waits_for"]))[:_MOST_REQUESTS]
+    """Print a table of requests, with the running ones first."""
+    shown = sorted(requests, key=lambda request: bool(request["waits_for"]))[:_MAX_REQUESTS_SHOWN]
     rows = [
         (
             "",
-            str(each["id"]),
-            each["state"],
-            f"{each['seconds']:.1f} s",
-            f"{each['read_tokens']:,} / {each['prompt_tokens']:,}",
-            f"{each['cached_tokens']:,}",
-            f"{each['answer_tokens']:,}",
-            f"{speed:,.1f}" if (speed := each["tokens_per_second"]) else "-",
-            _REASONS.get(each["waits_for"], each["waits_for"] or ""),
+            str(request["id"]),
+            request["state"],
+            f"{request['seconds']:.1f} s",
+            f"{request['read_tokens']:,} / {request['prompt_tokens']:,}",
+            f"{request['cached_tokens']:,}",
+            f"{request['answer_tokens']:,}",
+            f"{speed:,.1f}" if (speed := request["tokens_per_second"]) else "-",
+            _WAIT_REASONS.get(request["waits_for"], request["waits_for"] or ""),
         )
-        for each in shown
+        for request in shown
     ]
     if rows:
         print()

@@ -1,4 +1,4 @@
-"""`launch tune`."""
+"""`launch tune`: search for the best settings, or compare given values."""
 
 from pathlib import Path
 
@@ -71,7 +71,8 @@ def tune(
     if bool(output) == bool(sweeps):
         raise click.UsageError("Give either --output FILE, to search, or --sweep, to compare.")
     check_outputs(output, results, report)
-    planner, workload = gather_for_timing(), Workload(name, clients, **lengths)
+    planner = gather_for_timing()
+    workload = Workload(name, clients, **lengths)
     announce(planner)
     if not output:
         result = tuning.sweep(planner, workload, dict(sweeps), repeats, progress)
