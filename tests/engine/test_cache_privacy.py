@@ -127,5 +127,5 @@ def test_an_entry_keeps_its_salt_when_it_is_cut_short_or_restored(tmp_path):
     assert observe(simulation, SECRET, "alice")["cached_tokens"] == 688
     prompt_cache = simulation.scheduler.prompt_cache
     prompt_cache.evict(prompt_cache.bytes - 1)
-    assert prompt_cache.longest == 512
+    assert prompt_cache.max_entry_length == 512
     assert observe(simulation, SECRET)["cached_tokens"] == 0

@@ -160,7 +160,7 @@ def test_a_crowded_subfolder_gives_every_whole_step_that_is_stored(tmp_path, mon
     stored += [branch() for _ in range(5)]
     stored += [branch() for _ in range(30)]
     for tokens in stored:
-        files.write(files.places(tokens, "")[0], SavedBlock([], b""), ())
+        files.write(files.block_keys(tokens, "")[0], SavedBlock([], b""), ())
     for prompt in (branch() for _ in range(40)):
         shared = max(common_prefix(prompt, tokens) for tokens in stored)
         found = files.find(prompt, "", 1)

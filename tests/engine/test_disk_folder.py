@@ -18,8 +18,8 @@ from tests.support.plans import plan_for
 WRITER = """
 import os, resource, signal, sys
 from pathlib import Path
-from launcher.engine.scheduling.kv_offload.folder import Folder
-folder = Folder(Path(sys.argv[1]), 2**20)
+from launcher.engine.scheduling.kv_offload.folder import CacheFolder
+folder = CacheFolder(Path(sys.argv[1]), 2**20)
 def write():
     return folder.write(f"{os.urandom(16).hex()}/a.page", [bytes(50_000)], ())
 """

@@ -7,7 +7,7 @@ import pytest
 
 from launcher.engine.protocol.request import Request
 from launcher.engine.scheduling.kv_offload.folder import CacheFolder
-from launcher.engine.scheduling.kv_offload.write_queue import PATIENCE_SECONDS
+from launcher.engine.scheduling.kv_offload.write_queue import MAX_BLOCKING_SECONDS
 from tests.support.plans import rows_of
 from tests.support.simulation import CACHES, Simulation
 
@@ -68,7 +68,7 @@ def test_a_disk_that_hangs_delays_a_request_only_so_long(tmp_path):
         simulation.step()
     simulation.add(Request(1, [2] * 2000, 1))
     waited = next(steps for steps in range(99) if simulation.step().scheduled_seqs)
-    assert waited == PATIENCE_SECONDS + 2
+    assert waited == MAX_BLOCKING_SECONDS + 2
 
 
 def test_a_running_row_never_waits_for_the_disk(tmp_path):
@@ -82,7 +82,7 @@ def test_an_entry_that_was_dropped_from_the_queue_is_written_at_the_end(tmp_path
     simulation = Simulation(64).use_disk(tmp_path)
     disk = simulation.scheduler.disk
     simulation.add(Request(0, [1] * 900, 1))
-    while not disk.give_way():
+    while not disk.drop_transfer():
         simulation.step()
     disk.offer_dropped()
     simulation.drain()

@@ -1,4 +1,4 @@
-"""Starting waiting requests, each on the longest prefix that is already there."""
+"""Admission: starting waiting sequences, each from the longest prefix that is already cached."""
 
 from array import array
 from dataclasses import dataclass, replace
@@ -20,11 +20,14 @@ from launcher.engine.scheduling.request_queue import RequestQueue
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.memory.model_spec import whole_pages
 
-ANSWER_HEADROOM = 128  # answer tokens reserved at admission; the rest is reserved page by page
+# Completion tokens that are reserved at admission. The rest are reserved a page at a time.
+DECODE_HEADROOM_TOKENS = 128
 
 
 @dataclass
 class Admission:
+    """Decides which waiting sequences start, and records what the others are waiting for."""
+
     config: SchedulerConfig
     capacity: Capacity
     queue: RequestQueue
@@ -34,121 +37,144 @@ class Admission:
     disk: DiskCache
 
     def admit(self, now: float) -> list[Sequence]:
-        """Start requests in turn. One that does not fit keeps the later ones waiting too."""
-        roster = self.queue
-        places, earlier = self.config.batch.parallel, set(roster.running)
+        """Start waiting sequences in fair order, and return those that started.
+
+        A sequence that lacks memory or a place in the batch blocks the ones behind it.
+        """
+        queue = self.queue
+        max_running = self.config.batch.parallel
+        preemptible = set(queue.running)  # a sequence that starts now is not preempted at once
         started: list[Sequence] = []
-        for each in roster.in_fair_order():
-            each.num_reserved_tokens = whole_pages(
-                min(len(each.tokens) + ANSWER_HEADROOM, each.max_length)
+        for seq in queue.in_fair_order():
+            seq.num_reserved_tokens = whole_pages(
+                min(len(seq.tokens) + DECODE_HEADROOM_TOKENS, seq.max_length)
             )
-            if self._is_held(each, now):
-                each.waits_for = "other_programs"
-            elif len(roster.running) >= places and not self._take_row(each, earlier):
-                each.waits_for = "row"
+            if self._waits_for_other_programs(seq, now):
+                seq.waits_for = "other_programs"
+                continue
+            if len(queue.running) >= max_running and not self._preempt_for(seq, preemptible):
+                seq.waits_for = "row"
                 break
-            elif waits_for := self._begin(each, earlier, now):
-                each.waits_for = waits_for
-                if waits_for == "memory":
-                    break
-                places -= 1  # it keeps its place, and later requests may take the others
+            seq.waits_for = self._start_or_wait(seq, preemptible, now)
+            if seq.waits_for == "memory":
+                break
+            if seq.waits_for:
+                max_running -= 1  # keep its place in the batch; later sequences may take the others
             else:
-                each.waits_for, each.is_decoding, each.pace_from = (
-                    None,
-                    False,
-                    (now, each.num_computed_tokens),
-                )
-                started.append(each)
+                seq.is_decoding = False
+                seq.pace_from = (now, seq.num_computed_tokens)
+                started.append(seq)
         return started
 
-    def _begin(self, each: Sequence, earlier: set[Sequence], now: float) -> Wait | None:
-        """Start it, or say what it waits for."""
-        rewinds = self.capacity.costs.model_spec.is_trimmable
-        may_wait = self.prompt_cache.limit_bytes and not each.needs_prompt_logprobs
+    def _start_or_wait(self, seq: Sequence, preemptible: set[Sequence], now: float) -> Wait | None:
+        """Start `seq` and return None, or return what it has to wait for."""
+        is_trimmable = self.capacity.costs.model_spec.is_trimmable
+        may_wait = self.prompt_cache.limit_bytes and not seq.needs_prompt_logprobs
         if may_wait and waits_for_shared_prefix(
-            each, self._match(each), self.queue.running, rewinds
+            seq, self._match(seq), self.queue.running, is_trimmable
         ):
             return "prefix"
-        while not self._restores(each):
-            if self._start(each):
+        while not self._waits_for_disk(seq):
+            if self._try_start(seq):
                 return None
-            if self.disk.writes.make_way(now) or not self._take_row(each, earlier):
+            if self.disk.writes.note_memory_wait(now) or not self._preempt_for(seq, preemptible):
                 return "memory"
         return "disk"
 
-    def _is_held(self, each: Sequence, now: float) -> bool:
-        """Whether it would not fit even alone, because memory is in use outside the engine."""
-        needed, limit = self.accountant.alone_bytes(each), self.accountant.limit_bytes
-        if needed <= limit:
-            each.held_since = None
-            return False
-        each.held_since = now if each.held_since is None else each.held_since
-        if now - each.held_since > self.config.memory.max_wait:
-            self.queue.fail(each, self.capacity.held_too_long(needed, limit, self.config.memory))
-        return True
+    def _waits_for_other_programs(self, seq: Sequence, now: float) -> bool:
+        """Return whether other programs use so much memory that `seq` would not fit even alone.
 
-    def _take_row(self, newcomer: Sequence, among: set[Sequence]) -> bool:
-        if yielder := self.queue.preemption_victim(newcomer, among):
-            self.queue.preempt(yielder)
-        return yielder is not None
-
-    def _match(self, each: Sequence) -> PrefixMatch:
-        reusable = (
-            each.tokens[: each.num_prompt_logprobs + 1]
-            if each.needs_prompt_logprobs
-            else each.tokens
-        )
-        others = [*map(cache_entry_of, self.queue.running), *self.disk.writes.entries]
-        return self.prompt_cache.match(reusable, each.request.cache_salt, others)
-
-    def _restores(self, each: Sequence) -> bool:
-        def fits(shared: BlockTable) -> bool:
-            self.blocks.retain(blocks_of(shared))
-            fit = self.accountant.fits([*self.queue.running, replace(each, block_table=shared)])
-            self.blocks.release(blocks_of(shared))
-            return fit
-
-        return bool(self.disk.storage) and self.disk.restores(each, self._match(each), fits)
-
-    def _start(self, each: Sequence) -> bool:
-        match = self._match(each)
-        if not self._claim(each, match):
-            match = replace(match, block_table=self.blocks.empty, length=0, source=None)
-            if self.queue.running or self.disk.holds_blocks or not self._claim(each, match):
-                return False
-        if each.key < 0:
-            each.tokens = array("i", each.tokens)
-            each.cached_tokens = round_down_to_step(match.length)
-            self.queue.counts["prompt_cache_hits"] += bool(each.cached_tokens)
-            self.queue.counts["reused_tokens"] += each.cached_tokens
-        each.key, each.snapshot_at, each.restores = next(self.queue.serial), [], 0
-        if self.prompt_cache.limit_bytes and not self.capacity.costs.model_spec.is_trimmable:
-            each.snapshot_at = snapshot_positions(each, match)
-        self.queue.start(each)
-        return True
-
-    def _claim(self, each: Sequence, match: PrefixMatch) -> bool:
-        """Give it the prefix's blocks if that fits, with its own of those that it will write.
-
-        Such a block is copied if another sequence runs on it. One that is only cached is copied
-        while there is room, and is otherwise taken from the cache.
+        Fail the request once that has lasted for `memory.max_wait`.
         """
-        blocks, rows = self.blocks, [*self.queue.running, each]
+        needed_bytes = self.accountant.alone_bytes(seq)
+        limit_bytes = self.accountant.limit_bytes
+        if needed_bytes <= limit_bytes:
+            seq.held_since = None
+            return False
+        if seq.held_since is None:
+            seq.held_since = now
+        if now - seq.held_since > self.config.memory.max_wait:
+            failure = self.capacity.held_too_long(needed_bytes, limit_bytes, self.config.memory)
+            self.queue.fail(seq, failure)
+        return True
+
+    def _preempt_for(self, newcomer: Sequence, preemptible: set[Sequence]) -> bool:
+        """Preempt one sequence for `newcomer` if fairness allows it. Return whether it did."""
+        victim = self.queue.preemption_victim(newcomer, preemptible)
+        if victim:
+            self.queue.preempt(victim)
+        return victim is not None
+
+    def _match(self, seq: Sequence) -> PrefixMatch:
+        """Find the longest prefix in the prompt cache, a running sequence or a pending write."""
+        tokens = seq.tokens
+        if seq.needs_prompt_logprobs:  # no logits are cached, so the rest must be computed
+            tokens = tokens[: seq.num_prompt_logprobs + 1]
+        unindexed = [*map(cache_entry_of, self.queue.running), *self.disk.writes.entries]
+        return self.prompt_cache.match(tokens, seq.request.cache_salt, unindexed)
+
+    def _waits_for_disk(self, seq: Sequence) -> bool:
+        """Return whether `seq` should wait for a longer prefix to be restored from disk."""
+
+        def fits(shared_table: BlockTable) -> bool:
+            self.blocks.retain(blocks_of(shared_table))
+            candidate = replace(seq, block_table=shared_table)
+            does_fit = self.accountant.fits([*self.queue.running, candidate])
+            self.blocks.release(blocks_of(shared_table))
+            return does_fit
+
+        return bool(self.disk.storage) and self.disk.waits_for_restore(seq, self._match(seq), fits)
+
+    def _try_start(self, seq: Sequence) -> bool:
+        """Move `seq` to the running list if it fits, and return whether it did.
+
+        If nothing else holds memory, a sequence that does not fit with its cached prefix is tried
+        without it.
+        """
+        match = self._match(seq)
+        if not self._attach_prefix(seq, match):
+            match = replace(match, block_table=self.blocks.empty, length=0, source=None)
+            if self.queue.running or self.disk.holds_blocks or not self._attach_prefix(seq, match):
+                return False
+        if seq.key < 0:  # its first start
+            seq.tokens = array("i", seq.tokens)  # a copy, since requests may share one prompt
+            seq.cached_tokens = round_down_to_step(match.length)
+            self.queue.counts["prompt_cache_hits"] += 1 if seq.cached_tokens else 0
+            self.queue.counts["reused_tokens"] += seq.cached_tokens
+        seq.key = next(self.queue.serial)
+        seq.snapshot_at = []
+        seq.num_restores = 0
+        if self.prompt_cache.limit_bytes and not self.capacity.costs.model_spec.is_trimmable:
+            seq.snapshot_at = snapshot_positions(seq, match)
+        self.queue.start(seq)
+        return True
+
+    def _attach_prefix(self, seq: Sequence, match: PrefixMatch) -> bool:
+        """Attach the cached prefix to `seq`, copying any shared block that it will write.
+
+        Return False if that does not fit. A block that another running sequence uses must be
+        copied. One that is only cached is copied if memory allows; otherwise its entries are
+        evicted, and `seq` takes the block over.
+        """
+        blocks = self.blocks
+        running = [*self.queue.running, seq]
         blocks.retain(blocks_of(match.block_table))
-        each.block_table, each.num_computed_tokens = match.block_table, match.length
+        seq.block_table = match.block_table
+        seq.num_computed_tokens = match.length
         written = written_next(match.block_table, match.length)
 
         def fits(copied: list[int]) -> bool:
-            return self.accountant.fits(rows, more_cache_bytes=blocks.bytes_of(copied))
+            return self.accountant.fits(running, more_cache_bytes=blocks.bytes_of(copied))
 
         in_use = [block for block in written.values() if blocks.runners(block) > 1]
         if not fits(in_use):
             blocks.release(blocks_of(match.block_table))
-            each.block_table, each.num_computed_tokens = blocks.empty, 0
+            seq.block_table = blocks.empty
+            seq.num_computed_tokens = 0
             return False
-        self.prompt_cache.use(match)
+        self.prompt_cache.record_hit(match)
         if not fits([block for block in written.values() if blocks.is_shared(block)]):
-            self.prompt_cache.evict_blocks({*written.values()} - {*in_use})
-        shared = [pool for pool, block in written.items() if blocks.is_shared(block)]
-        each.block_table = blocks.copy_on_write(match.block_table, shared)
+            self.prompt_cache.evict_blocks(set(written.values()) - set(in_use))
+        shared_groups = [kv_group for kv_group, block in written.items() if blocks.is_shared(block)]
+        seq.block_table = blocks.copy_on_write(match.block_table, shared_groups)
         return True

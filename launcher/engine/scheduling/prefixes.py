@@ -1,4 +1,4 @@
-"""Seeing to it that a prefix which several prompts share is read only once."""
+"""Sharing the prefixes of running sequences, so that a common prefix is prefilled only once."""
 
 from bisect import insort
 
@@ -8,50 +8,60 @@ from launcher.engine.scheduling.prompt_cache import CacheEntry, PrefixMatch, reu
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.text.tokens import common_prefix
 
-MIN_SNAPSHOT_GAP = 16  # a snapshot this close to the one before saves too little
-MIN_WAIT_TOKENS = 64  # a shorter prefix is read again, not waited for
+MIN_SNAPSHOT_GAP = 16  # tokens; a snapshot closer than this to the previous one saves too little
+MIN_WAIT_TOKENS = 64  # a shorter shared prefix is prefilled again, not waited for
 
 
-def cache_entry_of(each: Sequence, is_snapshot: bool = False) -> CacheEntry:
-    """The state as it stands, which holds no reference yet."""
-    request, table = each.request, prefix_of(each.block_table, each.num_computed_tokens)
-    assert table is not None
-    start = max(request.boundaries, default=len(request.prompt) - MIN_SNAPSHOT_GAP)
-    turn_start = start if each.num_computed_tokens >= start > 0 else None
-    tokens = each.tokens[: each.num_computed_tokens]
+def cache_entry_of(seq: Sequence, is_snapshot: bool = False) -> CacheEntry:
+    """Describe the computed tokens of `seq` as a cache entry. Its blocks are not retained here."""
+    request = seq.request
+    block_table = prefix_of(seq.block_table, seq.num_computed_tokens)
+    assert block_table is not None
+    last_boundary = max(request.boundaries, default=len(request.prompt) - MIN_SNAPSHOT_GAP)
+    turn_start = last_boundary if seq.num_computed_tokens >= last_boundary > 0 else None
+    tokens = seq.tokens[: seq.num_computed_tokens]
     return CacheEntry(
-        tokens, table, turn_start, is_snapshot, request.cache_salt, _cut_points(request)
+        tokens, block_table, turn_start, is_snapshot, request.cache_salt, _cut_points(request)
     )
 
 
-def snapshot_positions(each: Sequence, match: PrefixMatch) -> list[int]:
-    """Where a state that cannot be cut back is worth keeping."""
-    last = len(each.request.prompt) - 1
-    places = {*(each.request.boundaries or [last])}
-    if match.shared >= match.length + MIN_SNAPSHOT_GAP:
-        places.add(match.shared)  # where prompts part ways, others will too
-    return sorted(at for at in places if match.length < at <= last)
+def snapshot_positions(seq: Sequence, match: PrefixMatch) -> list[int]:
+    """Return the prompt positions at which to snapshot a cache that cannot be trimmed later.
+
+    These are the message boundaries, or else the prompt's end, and the point where the prompt
+    diverges from an earlier one: other prompts are likely to diverge there too.
+    """
+    last_position = len(seq.request.prompt) - 1
+    positions = set(seq.request.boundaries or [last_position])
+    if match.num_shared_tokens >= match.length + MIN_SNAPSHOT_GAP:
+        positions.add(match.num_shared_tokens)
+    return sorted(position for position in positions if match.length < position <= last_position)
 
 
 def waits_for_shared_prefix(
-    each: Sequence, match: PrefixMatch, running: list[Sequence], rewinds: bool
+    seq: Sequence, match: PrefixMatch, running: list[Sequence], is_trimmable: bool
 ) -> bool:
-    """Whether to wait for a prefix that a running request is about to read, and will then lend."""
-    least = 1 if each.has_waited_for_prefix else MIN_WAIT_TOKENS
+    """Return whether `seq` should wait for a running sequence to prefill a prefix that they share.
+
+    If the cache cannot be trimmed, that sequence is also told to take a snapshot where the shared
+    prefix ends.
+    """
+    min_gain = 1 if seq.has_waited_for_prefix else MIN_WAIT_TOKENS
     for leader in running:
-        if (
-            not leader.num_prefill_tokens_left
-            or leader.request.cache_salt != each.request.cache_salt
-        ):
+        if not leader.num_prefill_tokens_left:
             continue
-        readable = min(len(leader.tokens), len(each.tokens)) - 1
-        common = min(common_prefix(leader.tokens, each.tokens), readable)
-        shared = reusable_length(common, _cut_points(leader.request))
-        if shared > leader.num_computed_tokens and shared >= match.length + least:
-            planned = any(0 <= shared - at < MIN_SNAPSHOT_GAP for at in leader.snapshot_at)
-            if not rewinds and not planned:
-                insort(leader.snapshot_at, shared)
-            each.has_waited_for_prefix = True
+        if leader.request.cache_salt != seq.request.cache_salt:
+            continue
+        max_prefilled = min(len(leader.tokens), len(seq.tokens)) - 1
+        num_common = min(common_prefix(leader.tokens, seq.tokens), max_prefilled)
+        num_shared = reusable_length(num_common, _cut_points(leader.request))
+        if num_shared > leader.num_computed_tokens and num_shared >= match.length + min_gain:
+            has_snapshot_nearby = any(
+                0 <= num_shared - position < MIN_SNAPSHOT_GAP for position in leader.snapshot_at
+            )
+            if not is_trimmable and not has_snapshot_nearby:
+                insort(leader.snapshot_at, num_shared)
+            seq.has_waited_for_prefix = True
             return True
     return False
 

@@ -247,7 +247,7 @@ class Scheduler:
     def _make_room(self, more_bytes: int = 0) -> bool:
         """Whether the running requests fit, once blocks on their way to the disk are let go."""
         while not self._reservations.fits(self.queue.running, None, more_bytes):
-            if not self.disk.give_way():
+            if not self.disk.drop_transfer():
                 return False
         return True
 
@@ -287,11 +287,13 @@ class Scheduler:
         reservations = self._reservations
         limit = max(reservations.shared_limit_bytes, min(need.bytes, reservations.limit_bytes))
         # Cutting an entry short may copy one layer of it.
-        working = max(need.working_bytes, cache.longest * self.capacity.costs.context_bytes)
+        working = max(
+            need.working_bytes, cache.max_entry_length * self.capacity.costs.context_bytes
+        )
         left = limit - need.cache_bytes - working
         padding, running = self.padding, self.queue.running
         before_old = self.config.buffer_bytes + padding.wanted_bytes(running)
-        cache.evict(left - before_old, spared=RECENT_ENTRIES)
+        cache.evict(left - before_old, num_spared=RECENT_ENTRIES)
         cache.evict(min(left, cache.limit_bytes))
         buffers = min(self.config.buffer_bytes, max(left - cache.bytes, 0))
         unused_kv = (self.capacity.kv_budget_bytes or limit) - need.cache_bytes

@@ -25,7 +25,7 @@ class Sequence:
     num_prompt_logprobs: int = 0  # prompt tokens whose log-probabilities were given out
     snapshot_at: list[int] = field(default_factory=list)
     has_waited_for_prefix: bool = False  # it began to wait for a prefix, so it waits for all of it
-    restores: int = 0  # begun for it from the disk, since it last ran
+    num_restores: int = 0  # begun for it from the disk, since it last ran
     is_finished: bool = False
     failed_steps: int = 0
     isolated_until: int = 0  # after a failed step, it has steps to itself until it is this long

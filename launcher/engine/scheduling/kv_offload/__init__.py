@@ -1,1 +1,1 @@
-"""The prompt cache's second tier: blocks in files, written behind and read back on demand."""
+"""The prompt cache on disk: blocks are written in the background and restored on demand."""

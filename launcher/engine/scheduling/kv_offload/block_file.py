@@ -1,6 +1,6 @@
 """The format of a file that holds one block: a header, its tokens, a layout, and the bytes.
 
-The checksum covers the file's name too, so a file under another's name is damaged.
+The checksum covers the file's name too, so a file that was renamed counts as damaged.
 """
 
 import json
@@ -18,48 +18,56 @@ from launcher.settings.sizes import KIB
 
 VERSION = 1  # raise it when this format, the names, or what a store saves changes
 
-# On CUDA a buffer that the host has touched stays where kernels read it slowly, and MLX reuses it
-# for any array up to 32 KiB smaller. With this much more than a block, it never becomes one.
+# A staging buffer is this much larger than its block, so that MLX never recycles it as a block.
+# On CUDA, a buffer that the host has touched stays in memory that kernels read slowly, and MLX
+# reuses a freed buffer for any array up to 32 KiB smaller.
 SPARE_BYTES = 64 * KIB
 
 _MAGIC = b"LAUNCHKV"
 _HEADER = struct.Struct("<8sIIII")  # magic, version, bytes of tokens, bytes of layout, CRC-32
-_MOST_LAYOUT_BYTES = 512 * KIB
+_MAX_LAYOUT_BYTES = 512 * KIB
 
 
 class DamagedFile(ValueError):
-    pass
+    """A block file is truncated, corrupt or of another version."""
 
 
 class SavedBlock(NamedTuple):
     """A block's contents on the host."""
 
-    layout: Any  # as JSON: the arrays in `data`, and how they nest
-    data: bytes | memoryview  # once read, it goes on with SPARE_BYTES
+    layout: Any  # JSON that describes the arrays in `data`, and how they nest
+    data: bytes | memoryview  # when read from a file, SPARE_BYTES of padding follow
 
 
 def encode(name: str, tokens: "array[int]", saved: SavedBlock) -> list[bytes | memoryview]:
-    own, layout = tokens.tobytes(), json.dumps(saved.layout).encode()
-    checksum = _checksum(name, own, layout, saved.data)
-    return [_HEADER.pack(_MAGIC, VERSION, len(own), len(layout), checksum), own, layout, saved.data]
+    """Return the parts of the file `name`, in the order in which they are written."""
+    token_data = tokens.tobytes()
+    layout = json.dumps(saved.layout).encode()
+    checksum = _checksum(name, token_data, layout, saved.data)
+    header = _HEADER.pack(_MAGIC, VERSION, len(token_data), len(layout), checksum)
+    return [header, token_data, layout, saved.data]
 
 
 def read_tokens(file: BufferedReader) -> "array[int]":
-    """Unchecked, since the checksum needs the whole file."""
-    return array("i", file.read(_read_header(file)[0]))
+    """Read only the tokens. They are not verified, since the checksum needs the whole file."""
+    token_bytes, _, _ = _read_header(file)
+    return array("i", file.read(token_bytes))
 
 
 def read_block(file: BufferedReader, name: str, block_bytes: int) -> SavedBlock:
+    """Read the block in the file `name`, or raise DamagedFile."""
     token_bytes, layout_bytes, checksum = _read_header(file)
-    tokens, layout = file.read(token_bytes), file.read(min(layout_bytes, _MOST_LAYOUT_BYTES))
+    token_data = file.read(token_bytes)
+    layout = file.read(min(layout_bytes, _MAX_LAYOUT_BYTES))
     data = np.zeros(block_bytes + SPARE_BYTES, np.uint8).data
-    size = file.readinto(data)
-    if _checksum(name, tokens, layout, data[:size]) != checksum:
+    data_bytes = file.readinto(data)
+    if _checksum(name, token_data, layout, data[:data_bytes]) != checksum:
         raise DamagedFile("its checksum is wrong")
     return SavedBlock(json.loads(layout), data)
 
 
 def _read_header(file: BufferedReader) -> tuple[int, int, int]:
+    """Check the header, and return the sizes of the tokens and the layout, and the checksum."""
     header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
     magic, version, token_bytes, layout_bytes, checksum = _HEADER.unpack(header)
     if (magic, version) != (_MAGIC, VERSION) or token_bytes > PAGE_TOKENS * TOKEN_ID_BYTES:

@@ -1,12 +1,10 @@
-"""Naming each block's file for the tokens that made it, so that the folder needs no index.
+"""Finding prefixes on disk. A block's file is named for its tokens, so no index file is needed.
 
-A subfolder is named by a hash of the model's identity, the request's cache salt and all tokens
-before a page. It holds the ways in which that page went on. So histories share the files of the
-pages that they share.
+Each subfolder is named by a prefix hash (see `prefix_index`), which covers the model's identity,
+the request's cache salt and all tokens before a page. The subfolder holds every stored page that
+continues this prefix. Sequences with a common prefix therefore share the files of its pages.
 """
 
-import hashlib
-import json
 import logging
 from array import array
 from bisect import bisect
@@ -23,13 +21,14 @@ from launcher.engine.scheduling.kv_offload import block_file
 from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
 from launcher.engine.scheduling.kv_offload.folder import CacheFolder
 from launcher.engine.scheduling.kv_offload.hints import add_hint, hinted_pages
+from launcher.engine.scheduling.prefix_index import chain_pages, hash_page, hash_root
 from launcher.engine.scheduling.prompt_cache import reusable_length
 from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, RECURRENT_STATE, KVCacheGroup
 from launcher.text.tokens import common_prefix
 
-_MARK_TOKENS = 8
-MAX_LISTED_FILES = 512  # a subfolder with more is searched by name, which takes a constant time
-_NEAREST = 3  # files on each side of a page's own name are opened, to see where they part from it
+MAX_LISTED_FILES = 512  # a larger subfolder is probed by file name, which takes constant time
+_TOKENS_PER_SUM = 8  # a file's name has one byte of running sum for this many tokens
+_NUM_NEIGHBOURS = 3  # files to open on each side of a page's name, in search of a partial match
 
 T = TypeVar("T")
 log = logging.getLogger("launcher")
@@ -37,136 +36,157 @@ log = logging.getLogger("launcher")
 
 @dataclass(frozen=True)
 class PageKey:
-    """Up to a page of tokens, after all those that `parent` stands for."""
+    """Identifies up to one page of tokens, and the prefix before them."""
 
-    parent: str
+    parent_hash: str
     tokens: "array[int]"
 
     @cached_property
-    def digest(self) -> str:
-        return _hash(self.parent.encode() + self.tokens.tobytes())
-
-    @cached_property
     def stem(self) -> str:
-        """It starts with running sums, so that pages which begin alike have names that do."""
-        marks = np.cumsum(self.tokens, dtype=np.uint8)[_MARK_TOKENS - 1 :: _MARK_TOKENS]
-        return f"{self.parent}/{marks.tobytes().hex()}-{self.digest}-{len(self.tokens)}"
+        """The name of the page's files without their suffix: `parent/sums-hash-length`.
+
+        Running sums of the tokens come first, so that pages with a common start sort together.
+        """
+        sums = np.cumsum(self.tokens, dtype=np.uint8)[_TOKENS_PER_SUM - 1 :: _TOKENS_PER_SUM]
+        page_hash = hash_page(self.parent_hash, self.tokens)
+        return f"{self.parent_hash}/{sums.tobytes().hex()}-{page_hash}-{len(self.tokens)}"
+
+    def file_name(self, kv_group: KVCacheGroup) -> str:
+        return self.stem + _suffix(kv_group)
 
 
 class BlockKey(NamedTuple):
-    """One block of a prefix."""
+    """Identifies one block of a prefix: a page of one KV cache group, or a slot."""
 
-    pool: KVCacheGroup
-    number: int  # of its page; a slot has that of the last
+    kv_group: KVCacheGroup
+    page_number: int  # a slot is filed under the prefix's last page
     page: PageKey
 
     @property
     def name(self) -> str:
-        return self.page.stem + _suffix(self.pool)
+        return self.page.file_name(self.kv_group)
 
     @property
-    def position(self) -> int:
-        """In its pool's part of a block table."""
-        return self.number if self.pool.paged else 0
+    def table_index(self) -> int:
+        """The block's index in `block_table[kv_group]`."""
+        return self.page_number if self.kv_group.paged else 0
 
 
 class DiskMatch(NamedTuple):
+    """A prefix of `length` tokens, all of whose blocks are on disk."""
+
     length: int
-    places: list[BlockKey]
+    block_keys: list[BlockKey]
 
 
 class BlockIndex:
-    def __init__(self, folder: CacheFolder, identity: str, pools: Collection[KVCacheGroup]) -> None:
-        self.folder, self._pools = folder, list(pools)
-        self._root = _hash(f"{block_file.VERSION} {identity}".encode())
+    """Finds, reads and writes the block files of one model in a `CacheFolder`."""
 
-    def places(self, tokens: "array[int]", cache_salt: str) -> list[BlockKey]:
-        """The blocks that a sequence needs to go on from these tokens, first page first."""
-        return self._places(self._pages(tokens, cache_salt), len(tokens))
+    def __init__(
+        self, folder: CacheFolder, identity: str, kv_groups: Collection[KVCacheGroup]
+    ) -> None:
+        self.folder = folder
+        self._kv_groups = list(kv_groups)
+        self._root_hash = hash_root(f"{block_file.VERSION} {identity}")
 
-    def find(self, tokens: "array[int]", cache_salt: str, least: int) -> DiskMatch | None:
-        """The longest prefix, of `least` tokens or more, for which every file is there."""
+    def block_keys(self, tokens: "array[int]", cache_salt: str) -> list[BlockKey]:
+        """Return the blocks that a sequence needs to resume after `tokens`, first page first."""
+        return self._block_keys(self._pages(tokens, cache_salt), len(tokens))
+
+    def find(self, tokens: "array[int]", cache_salt: str, min_length: int) -> DiskMatch | None:
+        """Find the longest prefix, of at least `min_length` tokens, whose files all exist."""
         if not self.folder.is_ours():
             return None
-        pages, has = self._pages(tokens, cache_salt), self.folder.has
-        if FULL_ATTENTION in self._pools:
-            whole = takewhile(lambda page: has(page.stem + _suffix(FULL_ATTENTION)), pages)
-            pages = pages[: len(list(whole)) + 1]
-        for number in reversed(range((least - 1) // PAGE_TOKENS, len(pages))):
-            for shared, ending in sorted(self._endings(pages[number]), key=lambda pair: -pair[0]):
-                length = number * PAGE_TOKENS + reusable_length(shared, [len(ending.tokens)])
-                if length >= least and length > number * PAGE_TOKENS:
-                    places = self._places([*pages[:number], ending], length)
-                    if all(has(place.name) for place in reversed(places)):
-                        return DiskMatch(length, places)
+        pages = self._pages(tokens, cache_salt)
+        exists = self.folder.has
+        if FULL_ATTENTION in self._kv_groups:  # no match goes beyond the first missing page
+            stored_pages = takewhile(lambda page: exists(page.file_name(FULL_ATTENTION)), pages)
+            pages = pages[: len(list(stored_pages)) + 1]
+        for page_number in reversed(range((min_length - 1) // PAGE_TOKENS, len(pages))):
+            start = page_number * PAGE_TOKENS
+            matches = sorted(self._page_matches(pages[page_number]), key=lambda pair: -pair[0])
+            for num_common, last_page in matches:
+                length = start + reusable_length(num_common, [len(last_page.tokens)])
+                if length >= min_length and length > start:
+                    block_keys = self._block_keys([*pages[:page_number], last_page], length)
+                    if all(exists(key.name) for key in reversed(block_keys)):
+                        return DiskMatch(length, block_keys)
         return None
 
-    def read(self, place: BlockKey, block_bytes: int) -> SavedBlock | None:
-        return self._open(place.name, lambda f: block_file.read_block(f, place.name, block_bytes))
+    def read(self, key: BlockKey, block_bytes: int) -> SavedBlock | None:
+        """Read a block, or return None if its file is missing or damaged."""
+        return self._read_file(
+            key.name, lambda file: block_file.read_block(file, key.name, block_bytes)
+        )
 
-    def write(self, place: BlockKey, saved: SavedBlock, spared: Collection[str]) -> int:
-        """Returns the bytes written, which are none if the limit leaves no room."""
-        parts = block_file.encode(place.name, place.page.tokens, saved)
-        if not self.folder.write(place.name, parts, spared):
+    def write(self, key: BlockKey, saved: SavedBlock, spared: Collection[str]) -> int:
+        """Write a block and return its size, or 0 if it does not fit beside the `spared` files."""
+        page = key.page
+        parts = block_file.encode(key.name, page.tokens, saved)
+        if not self.folder.write(key.name, parts, spared):
             return 0
-        if self._pools == [FULL_ATTENTION]:  # such a page serves for all that it begins with
-            earlier = self._beginnings(place.page, self._listing(place.page.parent))
-            self.folder.remove(p.stem + _suffix(FULL_ATTENTION) for p in earlier if p != place.page)
-        if RECURRENT_STATE not in self._pools and place.pool == self._pools[0]:
-            add_hint(self.folder, place.page.parent, place.page.tokens, place.name, spared)
+        if self._kv_groups == [FULL_ATTENTION]:  # such a page replaces its shorter versions
+            prefixes = self._stored_prefixes(page, self._list_subfolder(page.parent_hash))
+            self.folder.remove(
+                prefix.file_name(FULL_ATTENTION) for prefix in prefixes if prefix != page
+            )
+        if RECURRENT_STATE not in self._kv_groups and key.kv_group == self._kv_groups[0]:
+            add_hint(self.folder, page.parent_hash, page.tokens, key.name, spared)
         return sum(map(len, parts))
 
     def forget(self, tokens: "array[int]", cache_salt: str) -> None:
-        """Remove all that a prompt of these tokens could be given."""
+        """Remove every file that a prompt of these tokens could reuse."""
         for page in self._pages(tokens, cache_salt):
-            endings = [ending for _, ending in self._endings(page)]
-            self.folder.remove(e.stem + _suffix(pool) for e in endings for pool in self._pools)
+            matches = [stored for _, stored in self._page_matches(page)]
+            self.folder.remove(
+                stored.file_name(kv_group) for stored in matches for kv_group in self._kv_groups
+            )
 
     def _pages(self, tokens: "array[int]", cache_salt: str) -> list[PageKey]:
-        pages = []
-        parent = self._root
-        if cache_salt:
-            parent = _hash(json.dumps([parent, cache_salt]).encode(), purpose=b"cache_salt")
-        for start in range(0, len(tokens), PAGE_TOKENS):
-            pages.append(PageKey(parent, tokens[start : start + PAGE_TOKENS]))
-            parent = pages[-1].digest
-        return pages
+        pages = chain_pages(self._root_hash, cache_salt, tokens)
+        return [PageKey(parent_hash, page_tokens) for parent_hash, page_tokens in pages]
 
-    def _places(self, pages: Sequence[PageKey], length: int) -> list[BlockKey]:
-        last = len(pages) - 1
-        unneeded = {p: p.passed_pages(length) if p.paged else range(last) for p in self._pools}
+    def _block_keys(self, pages: Sequence[PageKey], length: int) -> list[BlockKey]:
+        """Return the blocks of `pages` that are needed to resume after `length` tokens.
+
+        A sliding window needs no page that it has passed. Recurrent state needs only the last slot.
+        """
+        unneeded_pages = {
+            kv_group: kv_group.passed_pages(length) if kv_group.paged else range(len(pages) - 1)
+            for kv_group in self._kv_groups
+        }
         return [
-            BlockKey(pool, number, page)
-            for number, page in enumerate(pages)
-            for pool in self._pools
-            if number not in unneeded[pool]
+            BlockKey(kv_group, page_number, page)
+            for page_number, page in enumerate(pages)
+            for kv_group in self._kv_groups
+            if page_number not in unneeded_pages[kv_group]
         ]
 
-    def _endings(self, page: PageKey) -> Iterator[tuple[int, PageKey]]:
-        """Stored pages that can stand for the start of this one, with the tokens that they give."""
-        names = self._listing(page.parent)
-        yield from ((len(each.tokens), each) for each in self._beginnings(page, names))
-        if RECURRENT_STATE in self._pools:  # a slot is good only for all of its tokens
+    def _page_matches(self, page: PageKey) -> Iterator[tuple[int, PageKey]]:
+        """Yield stored pages that begin like `page`, as (number of common tokens, stored page)."""
+        names = self._list_subfolder(page.parent_hash)
+        yield from ((len(prefix.tokens), prefix) for prefix in self._stored_prefixes(page, names))
+        if RECURRENT_STATE in self._kv_groups:  # recurrent state cannot serve a partial match
             return
         if names is None:
-            similar = hinted_pages(self.folder, page.parent, page.tokens)
+            similar_names = hinted_pages(self.folder, page.parent_hash, page.tokens)
         else:
-            at = bisect(names, page.stem)
-            similar = names[max(at - _NEAREST, 0) : at + _NEAREST]
-        for name in similar:
-            stored = self._open(name, partial(_read_page, name))
-            if stored and (shared := common_prefix(stored.tokens, page.tokens)):
-                yield shared, stored
+            index = bisect(names, page.stem)
+            similar_names = names[max(index - _NUM_NEIGHBOURS, 0) : index + _NUM_NEIGHBOURS]
+        for name in similar_names:
+            stored = self._read_file(name, partial(_read_page_key, name))
+            if stored and (num_common := common_prefix(stored.tokens, page.tokens)):
+                yield num_common, stored
 
-    def _listing(self, subfolder: str) -> list[str] | None:
-        """Return the sorted names of the first pool's files, or None if there are too many."""
+    def _list_subfolder(self, subfolder: str) -> list[str] | None:
+        """Return the sorted file names of the first KV cache group; None if there are too many."""
         names = list(islice(self.folder.names_in(subfolder), MAX_LISTED_FILES + 1))
         if len(names) > MAX_LISTED_FILES:
             return None
-        return sorted(name for name in names if name.endswith(_suffix(self._pools[0])))
+        return sorted(name for name in names if name.endswith(_suffix(self._kv_groups[0])))
 
-    def _open(self, name: str, read: Callable[[BufferedReader], T]) -> T | None:
-        """A file that cannot be read is removed, so that it is written again."""
+    def _read_file(self, name: str, read: Callable[[BufferedReader], T]) -> T | None:
+        """Return `read(file)`, or None. An unreadable file is removed, to be written again."""
         try:
             with open(self.folder.root / name, "rb") as file:
                 return read(file)
@@ -177,32 +197,35 @@ class BlockIndex:
             self.folder.remove([name])
             return None
 
-    def _beginnings(self, page: PageKey, names: Sequence[str] | None) -> list[PageKey]:
-        """Return the stored pages with which this one begins. Without `names`, try each length."""
+    def _stored_prefixes(self, page: PageKey, names: Sequence[str] | None) -> list[PageKey]:
+        """Return the stored pages whose tokens are a prefix of `page`, or all of it.
+
+        `names` lists the subfolder. Without it, the file of every possible length is probed.
+        """
+        lengths = range(1, len(page.tokens) + 1)
         if names is None:
-            suffix = _suffix(self._pools[0])
-            prefixes = (PageKey(page.parent, page.tokens[: n + 1]) for n in range(len(page.tokens)))
-            return [prefix for prefix in prefixes if self.folder.has(prefix.stem + suffix)]
+            first_group = self._kv_groups[0]
+            prefixes = (PageKey(page.parent_hash, page.tokens[:length]) for length in lengths)
+            return [prefix for prefix in prefixes if self.folder.has(prefix.file_name(first_group))]
         stems = {name.rpartition(".")[0] for name in names}
-        counts = {stem.rpartition("-")[2] for stem in stems}
-        lengths = [n for n in range(1, len(page.tokens) + 1) if str(n) in counts]
-        starts = (PageKey(page.parent, page.tokens[:length]) for length in lengths)
-        return [start for start in starts if start.stem in stems]
+        stored_lengths = {stem.rpartition("-")[2] for stem in stems}
+        prefixes = (
+            PageKey(page.parent_hash, page.tokens[:length])
+            for length in lengths
+            if str(length) in stored_lengths
+        )
+        return [prefix for prefix in prefixes if prefix.stem in stems]
 
 
-def _read_page(name: str, file: BufferedReader) -> PageKey:
+def _read_page_key(name: str, file: BufferedReader) -> PageKey:
+    """Read the tokens of a block file, and check them against the hash in its name."""
     page = PageKey(name.partition("/")[0], block_file.read_tokens(file))
     if page.stem != name.rpartition(".")[0]:
         raise block_file.DamagedFile("its tokens are not those of its name")
     return page
 
 
-def _hash(data: bytes, purpose: bytes = b"") -> str:
-    """Hash `data`. Hashes for different purposes never collide, so no salt can pose as tokens."""
-    return hashlib.blake2b(data, digest_size=16, person=purpose).hexdigest()
-
-
-def _suffix(pool: KVCacheGroup) -> str:
-    if not pool.paged:
+def _suffix(kv_group: KVCacheGroup) -> str:
+    if not kv_group.paged:
         return ".slot"
-    return f".window{pool.window}+{pool.keep}" if pool.window else ".page"
+    return f".window{kv_group.window}+{kv_group.keep}" if kv_group.window else ".page"

@@ -1,4 +1,4 @@
-"""What the scheduler sees of the disk. Until it is given a storage, it does nothing."""
+"""The scheduler's interface to the prompt cache on disk."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -15,111 +15,140 @@ from launcher.engine.scheduling.sequence import Sequence
 from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS
 from launcher.planning.disk_cache import BLOCKS_IN_FLIGHT
 
-_MAX_RESTORES = 3  # for one start: a damaged file that cannot be removed is found again
+# For one start of a sequence. A damaged file that cannot be removed would be retried forever.
+_MAX_RESTORES = 3
 _IDLE_SECONDS = 0.02
 
 
 class DiskCache:
+    """Runs the writes to disk, and one restore at a time. It does nothing before `attach`."""
+
     def __init__(
         self, blocks: BlockManager, prompt_cache: PromptCache, counts: Counter[str]
     ) -> None:
         self.storage: Storage | None = None
         self.writes = WriteQueue(blocks, counts)
-        self._blocks, self._prompt_cache, self._counts = blocks, prompt_cache, counts
-        self._restore: Restore | None = None  # one at a time
         self.readers = ThreadPoolExecutor(BLOCKS_IN_FLIGHT, "prompt-cache-read")
+        self._blocks = blocks
+        self._prompt_cache = prompt_cache
+        self._counts = counts
+        self._restore: Restore | None = None
 
     def attach(self, storage: Storage) -> None:
-        self.storage, self._prompt_cache.on_insert = storage, self.writes.offer
-        self.writes.recount(storage.catalog.folder)
+        """Start using `storage`: every new prompt-cache entry is now queued for writing."""
+        self.storage = storage
+        self._prompt_cache.on_insert = self.writes.offer
+        self.writes.recount(storage.index.folder)
 
     @property
     def holds_blocks(self) -> bool:
+        """Whether a restore or a pending write keeps blocks in memory."""
         return bool(self._restore or self.writes.entries)
 
     @property
     def transfer_bytes(self) -> int:
+        """The size of the blocks that are being read or written."""
         return self.writes.bytes_in_flight + (self._restore.bytes_in_flight if self._restore else 0)
 
     @property
     def due(self) -> bool:
-        """Whether `exchange` has work, and is not only waiting for the disk."""
+        """Whether `exchange` can make progress now, without waiting for the disk."""
         futures = self._futures()
         return any(future.done() for future in futures) if futures else self.holds_blocks
 
     def exchange(self) -> None:
-        """Move a few blocks between the device and the threads. A restore comes before writes."""
-        if not (storage := self.storage):
+        """Move a few blocks between the device and the I/O threads. A restore goes before writes.
+
+        No step may be in flight.
+        """
+        storage = self.storage
+        if not storage:
             return
         self.writes.collect(storage)
         if restore := self._restore:
             restore.collect()
-            most_bytes = BLOCKS_IN_FLIGHT * storage.largest_bytes - self.writes.bytes_in_flight
-            restore.advance(self.readers, most_bytes)
+            max_bytes = BLOCKS_IN_FLIGHT * storage.largest_bytes - self.writes.bytes_in_flight
+            restore.advance(self.readers, max_bytes)
             if restore.done:
-                self._finish(restore)
+                self._finish_restore(restore)
         else:
             self.writes.advance(storage)
 
     def wait(self) -> None:
-        """For an engine that has nothing else to do."""
+        """Wait briefly for a read or a write to end, so that an idle engine does not spin."""
         if futures := self._futures():
             wait(futures, _IDLE_SECONDS, FIRST_COMPLETED)
 
-    def restores(
-        self, each: Sequence, match: PrefixMatch, fits: Callable[[BlockTable], bool]
+    def waits_for_restore(
+        self, seq: Sequence, match: PrefixMatch, fits: Callable[[BlockTable], bool]
     ) -> bool:
-        """Whether to wait for a longer prefix than memory has. It arrives in the prompt cache.
+        """Return whether `seq` should wait for a longer prefix than `match` to come from disk.
 
-        `fits` says whether the sequence could start, given these pages that are in memory.
+        Start restoring that prefix into the prompt cache, unless another restore is under way.
+        `fits` says whether `seq` could start, given a table of the pages already in memory.
         """
         storage = self.storage
-        cache_salt = each.request.cache_salt
-        least = match.length + MIN_TOKENS
-        if not storage or each.needs_prompt_logprobs or least >= len(each.tokens):
+        cache_salt = seq.request.cache_salt
+        min_length = match.length + MIN_TOKENS
+        if not storage or seq.needs_prompt_logprobs or min_length >= len(seq.tokens):
             return False
-        if self._restore and each.restores:
+        if self._restore and seq.num_restores:
             return True
-        if each.restores == _MAX_RESTORES:
+        if seq.num_restores == _MAX_RESTORES:
             return False
-        found = storage.catalog.find(each.tokens[:-1], cache_salt, least)
-        if not found or self._restore:
-            return bool(found)
-        known = match.length // PAGE_TOKENS
-        shared = {
-            p: own[:known] if p == FULL_ATTENTION else () for p, own in match.block_table.items()
+        disk_match = storage.index.find(seq.tokens[:-1], cache_salt, min_length)
+        if not disk_match:
+            return False
+        if self._restore:
+            return True
+        # The full-attention pages that memory already has are shared, not read again.
+        num_shared_pages = match.length // PAGE_TOKENS
+        shared_table = {
+            kv_group: blocks[:num_shared_pages] if kv_group == FULL_ATTENTION else ()
+            for kv_group, blocks in match.block_table.items()
         }
-        if not fits(shared):
+        if not fits(shared_table):
             return False
-        table = self._blocks.make_prefix(shared, found.length)
-        is_snapshot = table.keys() != {FULL_ATTENTION}
-        entry = CacheEntry(each.tokens[: found.length], table, None, is_snapshot, cache_salt)
-        places = [
-            place for place in found.places if place.pool != FULL_ATTENTION or place.number >= known
+        block_table = self._blocks.make_prefix(shared_table, disk_match.length)
+        entry = CacheEntry(
+            seq.tokens[: disk_match.length],
+            block_table,
+            is_snapshot=block_table.keys() != {FULL_ATTENTION},
+            cache_salt=cache_salt,
+        )
+        block_keys = [
+            key
+            for key in disk_match.block_keys
+            if key.kv_group != FULL_ATTENTION or key.page_number >= num_shared_pages
         ]
-        self._restore = Restore(entry, places, storage)
-        each.restores += 1
+        self._restore = Restore(entry, block_keys, storage)
+        seq.num_restores += 1
         return True
 
-    def give_way(self) -> bool:
-        """Let go of some blocks that running requests need, if any are held."""
+    def drop_transfer(self) -> bool:
+        """Free memory by abandoning the oldest pending write, or else the restore.
+
+        Return False if there is neither.
+        """
         if self.writes.drop_oldest():
             return True
-        if restore := self._restore:
-            self._end(restore)
-        return restore is not None
+        if not self._restore:
+            return False
+        self._release_restore(self._restore)
+        return True
 
     def clear(self) -> None:
-        while self.give_way():
+        """Abandon all transfers. The files on disk stay."""
+        while self.drop_transfer():
             pass
 
-    def forget(self, each: Sequence) -> None:
+    def forget(self, seq: Sequence) -> None:
+        """Remove, in the background, every file that the tokens of `seq` could reuse."""
         if self.storage:
-            self.writes.thread.submit(
-                self.storage.catalog.forget, each.tokens, each.request.cache_salt
-            )
+            self.writes.thread.submit(self.storage.index.forget, seq.tokens, seq.request.cache_salt)
 
     def offer_dropped(self) -> None:
+        """Queue again the entries whose writes were abandoned, if they are still in memory."""
         for entry in self._prompt_cache.entries:
             if entry in self.writes.dropped:
                 self.writes.offer(entry)
@@ -127,12 +156,12 @@ class DiskCache:
     def _futures(self) -> list[Future[Any]]:
         return [*self.writes.in_flight, *(self._restore.in_flight if self._restore else ())]
 
-    def _finish(self, restore: Restore) -> None:
+    def _finish_restore(self, restore: Restore) -> None:
         self._counts["disk_errors" if restore.failed else "disk_restores"] += 1
         if not restore.failed:
             self._prompt_cache.adopt(restore.entry)
-        self._end(restore)
+        self._release_restore(restore)
 
-    def _end(self, restore: Restore) -> None:
+    def _release_restore(self, restore: Restore) -> None:
         self._blocks.release(blocks_of(restore.entry.block_table))
         self._restore = None

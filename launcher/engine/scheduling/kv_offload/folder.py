@@ -1,7 +1,7 @@
-"""A private folder of files under a limit, which several processes may share.
+"""The disk cache's folder: private to one user, limited in size, and shared between processes.
 
-Writers take turns on a lock file, which also holds a count that is never below the bytes in use.
-Readers take no lock. Nothing is synced, since a file that a power cut spoils fails its checksum.
+Writers take turns on a lock file, which also holds an upper bound on the bytes in use. Readers take
+no lock. Nothing is fsynced, because a file that a power cut corrupts fails its checksum.
 """
 
 import errno
@@ -17,35 +17,37 @@ from pathlib import Path
 
 import numpy as np
 
-HINT_SUFFIX = ".hint"  # of the files that lie in no subfolder
+HINT_SUFFIX = ".hint"  # hints are the only cache files outside the subfolders
 LOCK_WAIT_SECONDS = 3
 
-_OURS = "prompt-blocks"  # nothing beside it is touched
-_LOCK, _SCRATCH = "lock", "scratch"
+_ROOT_NAME = "prompt-blocks"  # inside the configured folder; nothing else there is touched
+_LOCK = "lock"
+_SCRATCH = "scratch"
 _SUBFOLDER = re.compile(r"[0-9a-f]{32}")
 _LOCK_POLL_SECONDS = 0.002
 _SECTOR_BYTES = 4096
-_FREED_SHARE = 16  # a full folder gives up this part at once, since that takes a scan of it all
+_FREED_DIVISOR = 16  # a full folder frees 1/16 of its limit at once, since that takes a scan
 
-_private = partial(os.open, mode=0o600)
+_open_private = partial(os.open, mode=0o600)
 
 
 def charge(size_bytes: int) -> int:
-    """What a file takes from the limit: its sectors, and one for its subfolder."""
+    """Return what a file counts against the limit: whole sectors, plus one for its subfolder."""
     return (-(-size_bytes // _SECTOR_BYTES) + 1) * _SECTOR_BYTES
 
 
 class CacheFolder:
-    """A file's name is `subfolder/file`, and the oldest by its time of modification goes first."""
+    """Stores files named `subfolder/file`, and evicts those with the oldest mtime first."""
 
     def __init__(self, path: Path, limit_bytes: int) -> None:
-        self.root, self.limit_bytes = path / _OURS, limit_bytes
+        self.root = path / _ROOT_NAME
+        self.limit_bytes = limit_bytes
         self._lock_timed_out = False
         with suppress(OSError):  # each write tries again, and reports the cause
-            self._make()
+            self._create_root()
 
     def is_ours(self) -> bool:
-        """Return whether the folder exists and is this user's. Another's files could mislead."""
+        """Return whether the folder exists and is this user's. Others' files are not trusted."""
         try:
             return self.root.lstat().st_uid == os.getuid()
         except OSError:
@@ -60,6 +62,7 @@ class CacheFolder:
                 yield f"{subfolder}/{entry.name}"
 
     def touch(self, times_ns: Mapping[str, int]) -> None:
+        """Set the mtime of each named file, and so its place in the eviction order."""
         for name, time_ns in times_ns.items():
             with suppress(OSError):
                 os.utime(self.root / name, ns=(time_ns, time_ns))
@@ -72,19 +75,23 @@ class CacheFolder:
     def write(
         self, name: str, parts: Sequence[bytes | memoryview], spared: Collection[str]
     ) -> bool:
-        """Whether there was room without removing any of `spared`."""
-        size, scratch = charge(sum(map(len, parts))), self.root / _SCRATCH
+        """Write a file atomically, evicting old files if needed.
+
+        Return False if the file does not fit without evicting one of `spared`.
+        """
+        file_bytes = charge(sum(map(len, parts)))
+        scratch = self.root / _SCRATCH
         with self._locked() as lock:
-            count = os.pread(lock, 20, 0)
-            used = int(count) if count.isdigit() else self.limit_bytes
-            if used + size > self.limit_bytes:
-                room = self.limit_bytes - self.limit_bytes // _FREED_SHARE - size
-                used = self._shrink(room, spared)
-            if used + size > self.limit_bytes:
+            stored_count = os.pread(lock, 20, 0)
+            used_bytes = int(stored_count) if stored_count.isdigit() else self.limit_bytes
+            if used_bytes + file_bytes > self.limit_bytes:
+                target_bytes = self.limit_bytes - self.limit_bytes // _FREED_DIVISOR - file_bytes
+                used_bytes = self._shrink(target_bytes, spared)
+            if used_bytes + file_bytes > self.limit_bytes:
                 return False
-            _set_count(lock, used + size)
+            _set_count(lock, used_bytes + file_bytes)
             try:
-                with open(scratch, "wb", opener=_private) as file:
+                with open(scratch, "wb", opener=_open_private) as file:
                     file.writelines(parts)
                 (self.root / name).parent.mkdir(0o700, exist_ok=True)
                 scratch.replace(self.root / name)
@@ -93,11 +100,11 @@ class CacheFolder:
         return True
 
     def recount(self) -> None:
-        """The limit may be lower than when the files were written."""
+        """Count the files again and enforce the limit, which may have been lowered since."""
         with self._locked() as lock:
             _set_count(lock, self._shrink(self.limit_bytes, ()))
 
-    def _make(self) -> None:
+    def _create_root(self) -> None:
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         if not self.is_ours():
             raise PermissionError(errno.EPERM, "it belongs to another user")
@@ -105,8 +112,9 @@ class CacheFolder:
 
     @contextmanager
     def _locked(self) -> Iterator[int]:
-        self._make()  # its user may have deleted it
-        lock = _private(self.root / _LOCK, os.O_RDWR | os.O_CREAT)
+        """Hold the writers' lock, and yield the lock file's descriptor."""
+        self._create_root()  # the user may have deleted the folder
+        lock = _open_private(self.root / _LOCK, os.O_RDWR | os.O_CREAT)
         try:
             self._acquire(lock)
             yield lock
@@ -132,37 +140,37 @@ class CacheFolder:
                 self._lock_timed_out = False
                 return
 
-    def _shrink(self, most_bytes: int, spared: Collection[str]) -> int:
-        """Remove the oldest files, and return the bytes that are left.
+    def _shrink(self, max_bytes: int, spared: Collection[str]) -> int:
+        """Remove the oldest files until `max_bytes` is met, and return the bytes still in use.
 
         One scan finds the age up to which files must go, and a second removes them. Sorting a
         list of all names instead would take much memory, and hold the GIL against the engine.
         """
-        self.remove([_SCRATCH])  # of a writer that was killed
-        used = 0
+        self.remove([_SCRATCH])  # left behind by a writer that was killed
+        used_bytes = 0
         times_ns = array("q")
         sizes = array("q")
-        for name, time_ns, size in self._scan():
-            used += size
+        for name, time_ns, file_bytes in self._scan():
+            used_bytes += file_bytes
             if name not in spared:
                 times_ns.append(time_ns)
-                sizes.append(size)
-        if used <= most_bytes or not sizes:
-            return used
-        cutoff_ns, due_at_cutoff = _find_cutoff(times_ns, sizes, used - most_bytes)
-        for name, time_ns, size in self._scan():
+                sizes.append(file_bytes)
+        if used_bytes <= max_bytes or not sizes:
+            return used_bytes
+        cutoff_ns, excess_at_cutoff_bytes = _find_cutoff(times_ns, sizes, used_bytes - max_bytes)
+        for name, time_ns, file_bytes in self._scan():
             if name in spared or time_ns > cutoff_ns:
                 continue
             if time_ns == cutoff_ns:  # on a coarse clock, many files have the same time
-                if due_at_cutoff <= 0:
+                if excess_at_cutoff_bytes <= 0:
                     continue
-                due_at_cutoff -= size
+                excess_at_cutoff_bytes -= file_bytes
             self.remove([name])
-            used -= size
-        return used
+            used_bytes -= file_bytes
+        return used_bytes
 
     def _scan(self) -> Iterator[tuple[str, int, int]]:
-        """Yield each file's name, time of modification and charge."""
+        """Yield each file's name, mtime and charge against the limit."""
         for name in self._all_names():
             try:
                 status = os.lstat(f"{self.root}/{name}")
@@ -194,4 +202,5 @@ def _find_cutoff(times_ns: "array[int]", sizes: "array[int]", excess_bytes: int)
 
 
 def _set_count(lock: int, used_bytes: int) -> None:
+    """Store the number of bytes in use in the lock file."""
     os.pwrite(lock, b"%020d" % used_bytes, 0)

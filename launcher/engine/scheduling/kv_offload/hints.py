@@ -1,9 +1,11 @@
-"""Find pages that begin like a given one, in a subfolder that is too large to list.
+"""Finding partial matches for a page in a subfolder that is too large to list.
 
-A hint is a small file that is named for the first 16, 32, ... tokens of a page, and holds the name
-of one stored page that begins so. A new page takes the shortest such name that is free. So of the
-pages that share most steps with a prompt, one is named by a hint that the prompt can compute.
-Hints age out of the folder like any file. A lost one costs at most a page of reuse.
+A hint is a small file, named by a hash of the first 16, 32, ... tokens of a page. It holds the name
+of one stored page that begins with those tokens. A new page takes the hint of its shortest prefix
+that has none yet. So a lookup that reads the hints of all its own prefixes finds a page with the
+longest match, counted in steps of 16 tokens.
+
+Hints are evicted by age like any other file. A lost hint costs at most one page of reuse.
 """
 
 import hashlib
@@ -32,12 +34,13 @@ def add_hint(
 
 
 def hinted_pages(folder: CacheFolder, subfolder: str, tokens: "array[int]") -> list[str]:
-    """Return the names of stored pages that share one step or more with `tokens`."""
+    """Return the names of stored pages that share at least their first 16 tokens with `tokens`."""
     names = (_read_hint(folder, subfolder, hint) for hint in _hint_names(subfolder, tokens))
     return [name for name in names if name]
 
 
 def _hint_names(subfolder: str, tokens: "array[int]") -> Iterator[str]:
+    """Yield the hint's name for each prefix of a page, shortest first."""
     for length in range(REUSE_STEP_TOKENS, len(tokens) + 1, REUSE_STEP_TOKENS):
         prefix = subfolder.encode() + tokens[:length].tobytes()
         yield hashlib.blake2b(prefix, digest_size=16).hexdigest() + HINT_SUFFIX

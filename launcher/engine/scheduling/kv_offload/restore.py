@@ -1,4 +1,4 @@
-"""Reading one prefix back into new blocks, while other requests go on."""
+"""Reading one prefix from disk into new blocks, while other sequences keep running."""
 
 import time
 from collections import deque
@@ -11,10 +11,14 @@ from launcher.engine.scheduling.prompt_cache import CacheEntry
 
 
 class Restore:
-    def __init__(self, entry: CacheEntry, places: list[BlockKey], storage: Storage) -> None:
-        self.entry, self.failed = entry, False
+    """Fills the blocks of `entry` from the files that `block_keys` name, a few at a time."""
+
+    def __init__(self, entry: CacheEntry, block_keys: list[BlockKey], storage: Storage) -> None:
+        self.entry = entry
+        self.failed = False
         self.in_flight: dict[Future[SavedBlock | None], BlockKey] = {}
-        self._unread, self._storage = deque(places), storage
+        self._unread = deque(block_keys)
+        self._storage = storage
 
     @property
     def done(self) -> bool:
@@ -22,27 +26,35 @@ class Restore:
 
     @property
     def bytes_in_flight(self) -> int:
-        return sum(self._storage.block_bytes[place.pool] for place in self.in_flight.values())
+        return sum(self._storage.block_bytes[key.kv_group] for key in self.in_flight.values())
 
     def collect(self) -> None:
-        """After a failure the rest is still read, which removes every damaged file at once."""
+        """Copy the blocks that have been read to the device.
+
+        After a failure the other files are still read, so that one pass removes all damaged ones.
+        """
         for future in [future for future in self.in_flight if future.done()]:
-            place, saved = self.in_flight.pop(future), future.result()
-            self.failed |= saved is None
-            if saved and not self.failed:
-                block = self.entry.block_table[place.pool][place.position]
-                self._storage.device.restore(place.pool, block, saved)
+            key = self.in_flight.pop(future)
+            saved = future.result()
+            if saved is None:
+                self.failed = True
+            elif not self.failed:
+                block = self.entry.block_table[key.kv_group][key.table_index]
+                self._storage.serializer.restore(key.kv_group, block, saved)
 
-    def advance(self, threads: Executor, most_bytes: int) -> None:
-        sizes = self._storage.block_bytes
+    def advance(self, threads: Executor, max_bytes: int) -> None:
+        """Start more reads, keeping at most `max_bytes` in flight."""
+        block_bytes = self._storage.block_bytes
         while self._unread:
-            if self.bytes_in_flight + sizes[self._unread[0].pool] > most_bytes:
+            if self.bytes_in_flight + block_bytes[self._unread[0].kv_group] > max_bytes:
                 return
-            place = self._unread.popleft()
-            self.in_flight[threads.submit(self._read, place)] = place
+            key = self._unread.popleft()
+            self.in_flight[threads.submit(self._read, key)] = key
 
-    def _read(self, place: BlockKey) -> SavedBlock | None:
-        catalog = self._storage.catalog
-        if place.pool.window or not place.pool.paged:  # pages are touched with the next entry
-            catalog.folder.touch({place.name: time.time_ns()})
-        return catalog.read(place, self._storage.block_bytes[place.pool])
+    def _read(self, key: BlockKey) -> SavedBlock | None:
+        index = self._storage.index
+        # Mark the file as recently used. A full-attention page needs no mark here: it gets one
+        # when the sequence's own entry is written.
+        if key.kv_group.window or not key.kv_group.paged:
+            index.folder.touch({key.name: time.time_ns()})
+        return index.read(key, self._storage.block_bytes[key.kv_group])

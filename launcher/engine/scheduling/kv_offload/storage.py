@@ -1,4 +1,4 @@
-"""The two ends between which blocks travel."""
+"""The two ends of a transfer: the block files on disk, and the KV cache on the device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,23 +8,26 @@ from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
 from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
 from launcher.memory.model_spec import KVCacheGroup
 
-MIN_TOKENS = 64  # fewer are read again, and neither written nor restored
+MIN_TOKENS = 64  # fewer tokens are prefilled again: they are not worth a write or a restore
 
 
 class BlockSerializer(Protocol):
-    """It is called only while no step is in flight."""
+    """Copies blocks between the device and the host. Called only while no step is in flight."""
 
-    def save(self, pool: KVCacheGroup, block: int) -> SavedBlock: ...
+    def save(self, kv_group: KVCacheGroup, block: int, /) -> SavedBlock: ...
 
-    def restore(self, pool: KVCacheGroup, block: int, saved: SavedBlock) -> None: ...
+    def restore(self, kv_group: KVCacheGroup, block: int, saved: SavedBlock, /) -> None: ...
 
 
 @dataclass(frozen=True)
 class Storage:
-    catalog: BlockIndex
-    device: BlockSerializer
+    """What a `DiskCache` needs to move one model's blocks."""
+
+    index: BlockIndex
+    serializer: BlockSerializer
     block_bytes: Mapping[KVCacheGroup, int]
 
     @property
     def largest_bytes(self) -> int:
+        """The size of the largest kind of block."""
         return max(self.block_bytes.values())

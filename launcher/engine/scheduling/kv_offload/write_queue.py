@@ -1,7 +1,7 @@
-"""Writing entries behind the requests that made them, a little in each step.
+"""Writing prompt-cache entries to disk in the background, a few blocks in each step.
 
-An entry holds its blocks as a running sequence does until it is written. So the queue takes no
-memory of its own, eviction never waits for a disk, and no one changes a block before it is saved.
+A queued entry retains its blocks like a running sequence until it is written. So the queue needs no
+memory of its own, eviction never waits for the disk, and no block changes before it is saved.
 """
 
 import logging
@@ -21,29 +21,35 @@ from launcher.engine.scheduling.kv_offload.storage import MIN_TOKENS, Storage
 from launcher.engine.scheduling.prompt_cache import MAX_ENTRIES, CacheEntry
 from launcher.memory.model_spec import FULL_ATTENTION
 
-PATIENCE_SECONDS = 10  # for so long an entry may keep a request from starting
+MAX_BLOCKING_SECONDS = 10  # how long a queued entry's memory may keep a request from starting
 _WARN_AGAIN_SECONDS = 600
-_PAGE_AGE_NS = 1000  # each page counts as older than the one before, so an entry goes from its end
+# Each page is dated this much earlier than the one before, so that eviction starts at the end.
+_PAGE_AGE_NS = 1000
 
 log = logging.getLogger("launcher")
 
 
 @dataclass(eq=False)
-class _Job:
+class _WriteJob:
+    """One queued entry. `times_ns` and `missing` are filled in when the job begins."""
+
     entry: CacheEntry
-    times_ns: dict[str, int] = field(default_factory=dict)  # of all its files, once it has begun
-    missing: deque[BlockKey] = field(default_factory=deque)
-    in_the_way_since: float | None = None
+    times_ns: dict[str, int] = field(default_factory=dict)  # the mtime to give each of its files
+    missing: deque[BlockKey] = field(default_factory=deque)  # the blocks still to be written
+    blocking_since: float | None = None  # when a request first had to wait for its memory
 
 
 class WriteQueue:
+    """Writes entries in the order of their arrival, on one thread."""
+
     def __init__(self, blocks: BlockManager, counts: Counter[str]) -> None:
         self.thread = ThreadPoolExecutor(1, "prompt-cache-write")
-        self.in_flight: dict[Future[Any], int] = {}  # and the bytes that each holds
-        self.dropped: WeakSet[CacheEntry] = WeakSet()
-        self._jobs: deque[_Job] = deque()
-        self._begun: _Job | None = None  # whose files are in flight
-        self._blocks, self._counts = blocks, counts
+        self.in_flight: dict[Future[Any], int] = {}  # each task's block size; 0 if it has no block
+        self.dropped: WeakSet[CacheEntry] = WeakSet()  # entries whose writes were abandoned
+        self._jobs: deque[_WriteJob] = deque()
+        self._current_job: _WriteJob | None = None  # the job that the tasks in flight belong to
+        self._blocks = blocks
+        self._counts = counts
         self._warned_at: dict[int | None, float] = {}  # by errno
 
     @property
@@ -59,14 +65,16 @@ class WriteQueue:
         self.in_flight[self.thread.submit(folder.recount)] = 0
 
     def offer(self, entry: CacheEntry) -> None:
+        """Queue `entry` and retain its blocks, unless it is too short to be worth writing."""
         if len(entry.tokens) >= MIN_TOKENS:
             self.dropped.discard(entry)
             self._blocks.retain(blocks_of(entry.block_table))
-            self._jobs.append(_Job(entry))
+            self._jobs.append(_WriteJob(entry))
             if len(self._jobs) > MAX_ENTRIES:
                 self.drop_oldest()
 
     def drop_oldest(self) -> bool:
+        """Abandon the oldest queued entry. Return False if the queue is empty."""
         if not self._jobs:
             return False
         self.dropped.add(self._jobs[0].entry)
@@ -74,57 +82,67 @@ class WriteQueue:
         self._release_oldest()
         return True
 
-    def make_way(self, now: float) -> bool:
-        """A request is short of memory. Returns whether it may get some that was held here."""
-        held = bool(self._jobs)
+    def note_memory_wait(self, now: float) -> bool:
+        """Note that a request lacks memory to start, and drop entries that have held it too long.
+
+        Return whether the queue held any blocks, in which case waiting may free enough.
+        """
+        had_jobs = bool(self._jobs)
         for job in self._jobs:
-            job.in_the_way_since = now if job.in_the_way_since is None else job.in_the_way_since
-        while self._jobs and now - (self._jobs[0].in_the_way_since or 0) > PATIENCE_SECONDS:
+            if job.blocking_since is None:
+                job.blocking_since = now
+        while self._jobs and now - (self._jobs[0].blocking_since or 0) > MAX_BLOCKING_SECONDS:
             self.drop_oldest()
-        return held
+        return had_jobs
 
     def collect(self, storage: Storage) -> None:
+        """Count the finished tasks. If a block was not written, skip the rest of its entry."""
         for future in [future for future in self.in_flight if future.done()]:
-            is_block, written = self.in_flight.pop(future), 0
+            block_bytes = self.in_flight.pop(future)
+            written_bytes = 0
             try:
-                written = future.result() or 0
+                written_bytes = future.result() or 0
             except OSError as error:
                 self._counts["disk_errors"] += 1
-                self._warn(error, storage.catalog.folder)
-            self._counts["disk_written_bytes"] += written
-            if is_block and not written and self._begun:
-                self._begun.missing.clear()
+                self._warn(error, storage.index.folder)
+            self._counts["disk_written_bytes"] += written_bytes
+            if block_bytes and not written_bytes and self._current_job:
+                self._current_job.missing.clear()
 
     def advance(self, storage: Storage) -> None:
-        """Start as many writes as make up the largest block."""
+        """Start more writes, keeping at most the size of the largest block in flight."""
         while self._jobs:
             job = self._jobs[0]
-            if job is not self._begun and not self.in_flight:
+            if job is not self._current_job and not self.in_flight:
                 self._begin(job, storage)
             while job.missing:
-                place = job.missing[0]
-                size = storage.block_bytes[place.pool]
-                if self.bytes_in_flight + size > storage.largest_bytes:
+                key = job.missing[0]
+                block_bytes = storage.block_bytes[key.kv_group]
+                if self.bytes_in_flight + block_bytes > storage.largest_bytes:
                     return
                 job.missing.popleft()
-                saved = storage.device.save(
-                    place.pool, job.entry.block_table[place.pool][place.position]
-                )
-                future = self.thread.submit(_write, storage.catalog, place, saved, job.times_ns)
-                self.in_flight[future] = size
-            if self.in_flight:  # until its files can be found, it is found here
+                block = job.entry.block_table[key.kv_group][key.table_index]
+                saved = storage.serializer.save(key.kv_group, block)
+                future = self.thread.submit(_write_block, storage.index, key, saved, job.times_ns)
+                self.in_flight[future] = block_bytes
+            if self.in_flight:  # lookups find the entry in this queue until its files exist
                 return
             self._release_oldest()
 
-    def _begin(self, job: _Job, storage: Storage) -> None:
-        self._begun, folder, now = job, storage.catalog.folder, time.time_ns()
-        places = storage.catalog.places(job.entry.tokens, job.entry.cache_salt)
-        size = sum(charge(storage.block_bytes[place.pool]) for place in places)
-        if size <= folder.limit_bytes or storage.block_bytes.keys() == {
-            FULL_ATTENTION
-        }:  # or its start does
-            job.times_ns = {place.name: now - _PAGE_AGE_NS * place.number for place in places}
-            job.missing = deque(place for place in places if not folder.has(place.name))
+    def _begin(self, job: _WriteJob, storage: Storage) -> None:
+        """List the job's missing files, and mark the existing ones as recently used.
+
+        An entry that is larger than the folder's limit is skipped, unless its first pages are of
+        use by themselves, as they are with nothing but full attention.
+        """
+        self._current_job = job
+        folder = storage.index.folder
+        now_ns = time.time_ns()
+        block_keys = storage.index.block_keys(job.entry.tokens, job.entry.cache_salt)
+        entry_bytes = sum(charge(storage.block_bytes[key.kv_group]) for key in block_keys)
+        if entry_bytes <= folder.limit_bytes or storage.block_bytes.keys() == {FULL_ATTENTION}:
+            job.times_ns = {key.name: now_ns - _PAGE_AGE_NS * key.page_number for key in block_keys}
+            job.missing = deque(key for key in block_keys if not folder.has(key.name))
             self.in_flight[self.thread.submit(folder.touch, job.times_ns)] = 0
 
     def _warn(self, error: OSError, folder: CacheFolder) -> None:
@@ -142,9 +160,10 @@ class WriteQueue:
         self._blocks.release(blocks_of(self._jobs.popleft().entry.block_table))
 
 
-def _write(
-    catalog: BlockIndex, place: BlockKey, saved: SavedBlock, times_ns: dict[str, int]
+def _write_block(
+    index: BlockIndex, key: BlockKey, saved: SavedBlock, times_ns: dict[str, int]
 ) -> int:
-    written = catalog.write(place, saved, spared=times_ns)
-    catalog.folder.touch({place.name: times_ns[place.name]})
-    return written
+    """Write one block without evicting the other files of its entry. Return the bytes written."""
+    written_bytes = index.write(key, saved, spared=times_ns)
+    index.folder.touch({key.name: times_ns[key.name]})
+    return written_bytes
