@@ -125,9 +125,17 @@ def print_plan(document: dict[str, Any], everything: bool) -> None:
 
 def _print_model(model: dict[str, Any], budget: int, label: str = "") -> None:
     console().print(Text(label, "bold") + _verdict(model), soft_wrap=True)
+    _print_slow_paths(model)
     print()
     _print_ledger(model["ledger"], budget, f"One request of {model['context']:,} tokens")
     print()
+
+
+def _print_slow_paths(model: dict[str, Any]) -> None:
+    """Print a line for each reason why layers run without batching or without a kernel."""
+    for path in model["slow_paths"]:
+        layers = "1 layer" if path["layers"] == 1 else f"{path['layers']} layers"
+        console().print(f"No {path['lacks']} for {layers}: {path['reason']}.", soft_wrap=True)
 
 
 def _print_cluster(document: dict[str, Any]) -> None:
@@ -138,6 +146,7 @@ def _print_cluster(document: dict[str, Any]) -> None:
             f" Rank {node['rank']} limits the context." for node in nodes if node["limits_context"]
         )
         console().print(_verdict(document | document["model"]) + "".join(limiting), soft_wrap=True)
+        _print_slow_paths(document["model"])
         print()
 
     def row(node: dict[str, Any]) -> tuple[str, ...]:

@@ -120,6 +120,16 @@ class UnloadedPart:
 
 
 @dataclass(frozen=True)
+class SlowPath:
+    """Layers that run without batching or without a kernel, and the reason."""
+
+    lacks: Literal["batching", "batched prefill", "batched attention", "kernel"]
+    reason: str
+    num_layers: int = 1
+    avoided_by_kernel: bool = False  # it does not apply while fast.paged_attention is on
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     name: str
     model_type: str
@@ -148,6 +158,7 @@ class ModelSpec:
     quantization: str | None = None  # the format of most quantized weights, such as "4-bit"
     float_experts: bool = False
     batches: bool = True
+    slow_paths: tuple[SlowPath, ...] = field(default=(), compare=False, repr=False)
     direct_attention: bool = True  # keys and values go straight from the cache to attention
     unloaded: tuple[UnloadedPart, ...] = ()
     tokenizer_file_bytes: int | None = None  # known once the model is on disk

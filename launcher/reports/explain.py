@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from launcher.hardware.machine import Hardware
+from launcher.memory.model_spec import ModelSpec
 from launcher.planning.plan import (
     ClusterPlan,
     ModelEntry,
@@ -173,9 +174,20 @@ def _model(model: ModelPlan) -> dict[str, Any]:
         "max_context": fit.longest_context(),
         "max_context_parallel": fit.longest_context(batch.parallel),
         "batches": shape.batches,
+        "slow_paths": _slow_paths(shape, fit.settings.fast.paged_attention),
         "rough": shape.unsupported_reason is not None,
         "fits": model.shortfall is None,
         "shortfall": model.shortfall,
         "servable": model.problem is None,
         "problem": model.problem,
     }
+
+
+def _slow_paths(model_spec: ModelSpec, paged_attention: bool | None) -> list[dict[str, Any]]:
+    """List the slow paths that apply here. `paged_attention` is None where no kernels exist."""
+    return [
+        {"lacks": path.lacks, "layers": path.num_layers, "reason": path.reason}
+        for path in model_spec.slow_paths
+        if not (path.lacks == "kernel" and paged_attention is None)
+        and not (path.avoided_by_kernel and paged_attention)
+    ]

@@ -5,7 +5,7 @@ import os
 import mlx.core as mx
 import pytest
 
-from launcher.engine.core.allocator import sync_device
+from launcher.engine.backends.registry import sync_device
 from launcher.hardware.nvidia import charged_bytes
 from launcher.settings.sizes import MIB
 

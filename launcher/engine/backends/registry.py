@@ -1,15 +1,40 @@
-"""The backends that a plan turns on, in the order in which they are asked."""
+"""The list of backends, and the only way from the rest of the engine to the CUDA backend."""
 
 import math
 
+import mlx.core as mx
+
+from launcher.engine.backends.cuda import context as cuda_context
 from launcher.engine.backends.cuda.backend import CudaBackend
 from launcher.engine.backends.portable.backend import PortableBackend
-from launcher.engine.model.backend import Backend
+from launcher.engine.model.backend import Backend, Declined
+from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.settings.schema import FastPathSettings
 
 
 def backends_for(fast: FastPathSettings, scratch_bytes: float = math.inf) -> list[Backend]:
-    portable = PortableBackend(fast, scratch_bytes)
+    """Return the backends that these settings turn on, in order of preference.
+
+    The portable backend comes last and takes every layer. `scratch_bytes` is the temporary memory
+    that it may use to merge weights.
+    """
+    portable = PortableBackend(fast, scratch_bytes, flattens_inputs=cuda_context.is_active())
     if fast.linear_kernels or fast.paged_attention:
         return [CudaBackend(fast), portable]
     return [portable]
+
+
+def why_no_kernel(layer: LayerCacheSpec) -> str | None:
+    """Return the reason why no kernel supports this layer's cache, or None if one does.
+
+    This needs no GPU, so a plan can be made for another machine.
+    """
+    store_type = CudaBackend(FastPathSettings()).store_for(layer)
+    return store_type.reason if isinstance(store_type, Declined) else None
+
+
+def sync_device() -> None:
+    """Wait for the device, so that what MLX has freed is no longer charged to this process."""
+    mx.synchronize()
+    if cuda_context.is_active():
+        cuda_context.synchronize()

@@ -1,6 +1,5 @@
 """The one place that sets MLX's limits and clears its buffer cache."""
 
-import ctypes
 import logging
 import os
 from collections import Counter
@@ -12,17 +11,6 @@ from launcher.engine.scheduling.memory_monitor import MemoryMonitor, MemoryStatu
 from launcher.settings.sizes import format_size
 
 log = logging.getLogger("launcher")
-
-
-def sync_device() -> None:
-    """Wait for the device, so that what MLX has freed is no longer charged to this process.
-
-    On CUDA, MLX frees on a stream that it never waits for, and the driver's pool keeps that memory
-    until the whole context is synchronized.
-    """
-    mx.synchronize()
-    if mx.cuda.is_available() and mx.default_device() == mx.gpu:
-        ctypes.CDLL("libcuda.so.1").cuCtxSynchronize()
 
 
 class Allocator:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from launcher.engine.core.allocator import sync_device
+from launcher.engine.backends.registry import sync_device
 from launcher.engine.core.executor import Executor
 from launcher.engine.core.graph_capture import capture_graphs
 from launcher.engine.core.memory_profiler import profile_run

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from launcher.engine.core.allocator import sync_device
+from launcher.engine.backends.registry import sync_device
 from launcher.engine.core.executor import Executor, Pending
 from launcher.engine.protocol.request import EngineOutput, Request
 from launcher.engine.protocol.scheduler_output import SchedulerOutput

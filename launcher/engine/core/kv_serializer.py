@@ -9,10 +9,10 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import ArraysCache
 
 import launcher
 from launcher.checkpoint.locate import fingerprint
+from launcher.engine.model.mlx_lm_compat import ArraysCache
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.scheduling.kv_offload.block_file import SPARE_BYTES, SavedBlock

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import NoReturn
 
-from launcher.engine.core.allocator import sync_device
+from launcher.engine.backends.registry import sync_device
 from launcher.engine.core.capacity_profiler import CapacityProfiler
 from launcher.engine.distributed import wire
 from launcher.engine.distributed.control_channel import ControlChannel

@@ -6,7 +6,7 @@ bytes to hold. Whenever the machine has less than the floor available, blocks ar
 
 import mlx.core as mx
 
-from launcher.engine.core.allocator import sync_device
+from launcher.engine.backends.registry import sync_device
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
 from launcher.ipc.heap import return_freed_memory

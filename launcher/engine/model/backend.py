@@ -1,8 +1,12 @@
-"""What the model runner asks of a backend, and of the stores that a backend makes."""
+"""The interfaces between the model runner and a backend.
+
+A backend replaces modules of the model with faster ones, and makes the stores (`KVCachePool`) that
+hold the KV cache and the recurrent state.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,115 +15,145 @@ import numpy as np
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
 
-Blocks = Sequence[int]  # one sequence's, in the store's pool
+Blocks = Sequence[int]  # one sequence's block table, for the KV cache group of one store
+
+Optimization = Literal[
+    "matmul kernels",  # linear layers run on a backend's own kernels
+    "merged projections",  # layers that share an input, such as q, k and v, run as one matmul
+    "gated MLP",  # an MLP's gate, up projection and activation run as one kernel
+    "gated experts",  # the same for a layer of experts
+    "MoE routing",  # a MoE block's router and weighted sum run on kernels
+    "head norms",  # the per-head norms of a gated delta layer run on kernels
+    "compiled MLP",  # a block's stateless part runs under `mx.compile`
+]
 
 
 class LayerCache(NamedTuple):
-    """One layer's state during one pass."""
+    """One layer's cache during one forward pass."""
 
-    cache: Any  # what the model is given
-    # State that the layer's output may not depend on. Left lazy, it would pile up as a graph.
+    cache: Any  # the object that the model gets as this layer's `cache` argument
+    # Returns state that must be evaluated with the output, which may not depend on it. Left lazy,
+    # that state would grow into an ever longer graph.
     pending_state: Callable[[], list[mx.array]] = list
-    # All that the layer has written, where that can be had without its output.
+    # Returns all that the layer has written, if that can be evaluated without the layer's output.
     written: Callable[[], list[mx.array]] | None = None
 
 
 class KVCachePool(Protocol):
-    """The tensors behind the scheduler's blocks, for layers that are alike.
+    """A store: the tensors behind the scheduler's blocks, for layers with equal `LayerCacheSpec`s.
 
-    A store knows no sequence and no length. Sequences share a prefix by naming the same blocks, a
-    snapshot is a block saved and restored to another, and pages roll back when a pass names an
-    earlier position. A block takes the bytes that `ModelShape` says.
+    A store keeps no record of sequences or their lengths. Sequences share a prefix by naming the
+    same blocks. A snapshot is a block that is saved and then restored into another. KV is rolled
+    back simply by running a pass at an earlier position. `ModelSpec` gives a block's size in bytes.
     """
 
+    layer: LayerCacheSpec  # describes each of the store's layers
+    uses_kernels: bool  # it runs on a backend's own kernels, which are checked at start-up
+
     def allocate(self, blocks: Blocks) -> None:
-        """Make those of a sequence's blocks that do not exist yet."""
+        """Allocate those of a sequence's blocks that do not exist yet."""
 
     def free(self, blocks: Collection[int]) -> None:
-        """Blocks of other stores are passed over."""
+        """Free these blocks, ignoring any that belong to another store."""
 
     def save(self, block: int) -> Iterator[Any]:
-        """Its contents, a piece at a time."""
+        """Yield a copy of a block's contents, one piece at a time."""
 
-    def restore(self, block: int, saved: Iterable[Any]) -> None: ...
+    def restore(self, block: int, saved: Iterable[Any]) -> None:
+        """Overwrite a block with the pieces that `save` yielded."""
 
-    def build_metadata(self, layout: ForwardBatch, blocks: Sequence[Blocks]) -> Any:
-        """The host's work for a pass: where each sequence reads and writes.
+    def build_metadata(self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]) -> Any:
+        """Work out on the host where each sequence of a pass reads and writes.
 
-        A replayed pass may end in padding: sequences with no tokens and no blocks.
+        A batch for a captured graph may end in padding: sequences with no tokens and no blocks.
         """
 
-    def layer_caches(self, layout: ForwardBatch, located: Any) -> list[LayerCache]: ...
+    def layer_caches(self, forward_batch: ForwardBatch, metadata: Any) -> list[LayerCache]:
+        """Return each layer's cache for one pass, given the result of `build_metadata`."""
 
 
 @runtime_checkable
 class PaddedKVCachePool(Protocol):
-    """A store that keeps sequences in the lanes of shared arrays, with some space empty."""
+    """A store that keeps each sequence in a lane of a shared array, and so holds some padding."""
 
-    def allocate_padded(self, grown: Sequence[Blocks], spare: int) -> None:
-        """Hold these sequences' blocks, and from now on no more than `spare` blocks beside them."""
+    def allocate_padded(self, grown: Sequence[Blocks], num_spare_blocks: int) -> None:
+        """Allocate the new blocks of these block tables, and limit the padding from now on."""
 
     def lane_of(self, blocks: Blocks) -> tuple[int, ...]:
-        """A decode step takes the fewest operations with its rows in this order."""
+        """Return a sequence's sort key. A decode batch in this order takes fewest operations."""
 
 
 Upload = Callable[[np.ndarray], mx.array]
 Download = Callable[[mx.array], np.ndarray]
-Start = Callable[[np.ndarray], mx.array]  # runs a pass on the bytes of its input
+Start = Callable[[np.ndarray], mx.array]  # runs a prepared pass, given the bytes of its input
 StoreType = Callable[[Sequence[LayerCacheSpec]], KVCachePool]
-Forward = Callable[[mx.array, ForwardBatch, Sequence[Any]], mx.array]  # from each store's `located`
+# Computes logits from the tokens, the batch, and the metadata of each store.
+Forward = Callable[[mx.array, ForwardBatch, Sequence[Any]], mx.array]
 
 
 class ForwardPass(NamedTuple):
+    """The arguments of one call of `Forward`."""
+
     tokens: mx.array
     layout: ForwardBatch
     metadata: Sequence[Any]
 
 
 class GraphRunner(Protocol):
-    """A faster equal of `Forward`, for short passes of a few shapes."""
+    """Replays captured graphs in place of `Forward`, for short passes of a few shapes."""
 
     @property
-    def fuses(self) -> bool: ...
+    def fuses(self) -> bool:
+        """Whether small operations are fused inside the graphs."""
 
     @property
     def warnings(self) -> Sequence[str]:
-        """Why some passes run in a slower way."""
+        """The reasons why some passes take a slower path."""
 
-    def rows_for(self, counts: Sequence[int]) -> int | None:
-        """How many sequences a pass must be padded to, or None if it is not replayed."""
+    def rows_for(self, query_lens: Sequence[int]) -> int | None:
+        """Return the batch size that a pass must be padded to, or None if it has no graph."""
 
-    def __call__(self, given: ForwardPass) -> mx.array: ...
+    def __call__(self, forward_pass: ForwardPass) -> mx.array:
+        """Run a padded pass, and return its logits."""
 
-    def ahead(self, given: ForwardPass) -> Start | None:
-        """Do the host's work for a pass now. Of its tokens only the shape and type count."""
+    def ahead(self, forward_pass: ForwardPass) -> Start | None:
+        """Do the host's work for a pass early. Only the shape and dtype of its tokens are used."""
 
     def upload(self, values: np.ndarray) -> mx.array:
-        """Like `mx.array`, for values that the device reads once, in this step."""
+        """Copy values to the device like `mx.array`. They may be read only once, in this step."""
 
     def download(self, array: mx.array) -> np.ndarray:
-        """Its bytes, once they are computed. Unlike reading it, this leaves its buffer in place."""
+        """Wait for an array and return its bytes. Unlike a read, this does not move its buffer."""
 
-    def prepare(self, given: ForwardPass) -> None:
-        """Get ready for passes of this shape. The largest comes first."""
+    def prepare(self, forward_pass: ForwardPass) -> None:
+        """Capture the graph for passes of this shape. Call this for the largest shape first."""
 
-    def check(self, fresh: Callable[[], ForwardPass], rows: int) -> None:
-        """Compare with `Forward`. Each call of `fresh` gives the same decode step on new state."""
+    def check(self, make_pass: Callable[[], ForwardPass], num_seqs: int) -> None:
+        """Compare a graph with `Forward`. `make_pass` gives the same decode step on fresh state."""
 
 
 @dataclass(frozen=True)
 class Declined:
+    """A backend's answer that it does not support something. `launch explain` shows the reason."""
+
     reason: str
 
 
 class Backend(Protocol):
+    """One implementation of matmuls and caches. The runner asks each backend in turn."""
+
     @property
     def prefers_packed(self) -> bool:
-        """Even for one sequence."""
+        """Whether even a single sequence should run as a packed batch."""
 
-    def prepare(self, model: nn.Module, structure: CacheLayout) -> None:
-        """Put its own products in place of the model's."""
+    def prepare(self, model: nn.Module, cache_layout: CacheLayout) -> None:
+        """Replace modules of the model with faster ones. This cannot be undone."""
 
-    def store_for(self, layer: LayerCacheSpec) -> StoreType | Declined: ...
+    def optimizations(self, model: nn.Module) -> Iterable[Optimization]:
+        """Inspect a prepared model, and name what this backend has applied to each module."""
 
-    def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> GraphRunner | Declined: ...
+    def store_for(self, layer: LayerCacheSpec) -> StoreType | Declined:
+        """Choose the class of store for a layer. No kernel runs."""
+
+    def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> GraphRunner | Declined:
+        """Make a runner that captures `forward` as graphs and replays them."""

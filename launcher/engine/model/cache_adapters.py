@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
-from mlx_lm.models import base
-from mlx_lm.models import cache as stock
 
 from launcher.engine.model.caches import flatten
 from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.mlx_lm_compat import (
+    ArraysCache,
+    CacheList,
+    create_attention_mask,
+    scaled_dot_product_attention,
+)
 from launcher.engine.model.patching import patch
 from launcher.engine.model.selection import Partition, Selection
 from launcher.memory.model_spec import KVCacheGroup
@@ -89,7 +93,7 @@ class SequenceViews(_View):
     batched: Batched | None = None
 
     def make_mask(self, *args: Any, **kwargs: Any) -> Any:
-        recurrent = isinstance(self.caches[0], stock.ArraysCache)
+        recurrent = isinstance(self.caches[0], ArraysCache)
         return None if recurrent else super().make_mask(*args, **kwargs)
 
 
@@ -118,7 +122,7 @@ class LatentCache:
         window = causal.window or self._window or None
         if self._window and self._seen + count <= (window or 0):
             window = None
-        return stock.create_attention_mask(count, self._seen, causal.wants_array, window)
+        return create_attention_mask(count, self._seen, causal.wants_array, window)
 
 
 @dataclass(eq=False)
@@ -144,7 +148,7 @@ def route_attention(model: nn.Module) -> None:
     """Let the model's attention calls reach a view. Ordinary arrays take the stock path."""
     for name in {type(module).__module__ for module in model.modules()}:
         source = sys.modules.get(name)
-        if source and getattr(source, _ATTENTION, None) is getattr(base, _ATTENTION):
+        if source and getattr(source, _ATTENTION, None) is scaled_dot_product_attention:
             patch(source, _attention, _ATTENTION)
 
 
@@ -208,9 +212,9 @@ def _pick_batch(value: Any, view: SequenceViews, index: int, rows: Selection) ->
         return value.batched.caches[index]
     if isinstance(value, CausalMaskSpec) and view.batched:
         return view.batched.caches[index].mask(1, value)
-    if isinstance(value, stock.CacheList):
-        return stock.CacheList(*(_pick_batch(cache, view, index, rows) for cache in value.caches))
-    if isinstance(value, AttentionView | stock.ArraysCache):
+    if isinstance(value, CacheList):
+        return CacheList(*(_pick_batch(cache, view, index, rows) for cache in value.caches))
+    if isinstance(value, AttentionView | ArraysCache):
         raise TypeError("one module holds state for the whole batch, and for a part of it")
     by_row = isinstance(value, mx.array) and value.shape[:1] == (rows.total,)
     return rows.take(value) if by_row else value
@@ -222,11 +226,11 @@ def _pick(value: Any, view: SequenceViews, row: int) -> Any:
         return value.caches[row]
     if isinstance(value, CausalMaskSpec):
         return view.caches[row].mask(count, value)
-    if isinstance(value, stock.CacheList):
-        return stock.CacheList(*(_pick(cache, view, row) for cache in value.caches))
+    if isinstance(value, CacheList):
+        return CacheList(*(_pick(cache, view, row) for cache in value.caches))
     if not layout.packed:
         return value
-    if isinstance(value, AttentionView | stock.ArraysCache):
+    if isinstance(value, AttentionView | ArraysCache):
         raise TypeError("one module holds state for the whole batch, and for one sequence")
     if not isinstance(value, mx.array) or value.shape[:1] != (layout.query_start_loc[-1],):
         return value

@@ -1,4 +1,4 @@
-"""What a model's layers keep between passes: all that a backend needs to choose a store."""
+"""Descriptions of what a model's layers cache: all that a backend needs to choose a store."""
 
 import math
 from dataclasses import dataclass, field
@@ -10,14 +10,14 @@ from launcher.memory.model_spec import RECURRENT_STATE, KVCacheGroup
 
 LayerKind = Literal[
     "attention",  # keys and values that go straight to attention, over a window or all tokens
-    "latent",  # keys and values that the layer works on itself, as MLA does
+    "latent",  # custom attention: the layer's own code works on its keys and values, as MLA does
     "recurrent",  # arrays of a fixed size
     "opaque",  # a cache object that works only as mlx-lm made it, for one sequence at a time
 ]
 
 
 class Heads(NamedTuple):
-    """One token's keys, or its values."""
+    """The shape and dtype of one token's keys, or of its values."""
 
     number: int
     size: int
@@ -25,17 +25,19 @@ class Heads(NamedTuple):
 
 
 class Quantization(NamedTuple):
+    """The format of a quantized KV cache."""
+
     group_size: int
     bits: int
 
 
 class Recurrence(NamedTuple):
-    """A convolution of each channel over time, then perhaps a float32 matrix for each head."""
+    """A recurrent layer's state: a convolution's history, and perhaps a float32 matrix per head."""
 
-    taps: int
+    taps: int  # the kernel size of the depthwise convolution
     channels: int
     dtype: mx.Dtype
-    matrices: tuple[int, int, int] = 0, 0, 0  # their number, rows and columns
+    matrices: tuple[int, int, int] = 0, 0, 0  # heads, rows and columns
 
     @property
     def matrix_bytes(self) -> int:
@@ -48,32 +50,37 @@ class Recurrence(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerCacheSpec:
-    """One of the model's caches. Equal layers share a store."""
+    """Describes one of the model's caches. Caches with equal specs share a store.
+
+    Its `repr` is part of the disk cache's identity, so renaming a field discards saved prompts.
+    """
 
     kind: LayerKind
     pool: KVCacheGroup = RECURRENT_STATE
     keys: Heads = field(default=Heads(0, 0, mx.float32))
     values: Heads = field(default=Heads(0, 0, mx.float32))
     quantization: Quantization | None = None
-    soft_cap: float | None = None  # on the scores of a latent layer that also works on a view
+    soft_cap: float | None = None  # of a latent layer that is patched to take an `AttentionView`
     has_sinks: bool = False
-    mask_window: int | None = None  # where the model asks for another window than its cache's
-    takes_batches: bool = False  # its modules can be run on some of a decode step's rows
-    recurrence: Recurrence | None = None  # where a recurrent layer also works on a `RecurrentView`
-    blank: Any = field(default=None, compare=False)  # the cache as the model makes it
+    mask_window: int | None = None  # set if the model's mask has another window than its cache
+    takes_batches: bool = False  # its modules can run on any subset of a decode batch
+    recurrence: Recurrence | None = None  # set if a recurrent layer takes a `RecurrentView`
+    blank: Any = field(default=None, compare=False)  # the empty cache, as the model makes it
+    # Why the dry run left this layer on a slower path, if it did.
+    fallback_reason: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def parts(self) -> list[Heads]:
-        """The arrays that hold a token: keys and values, or each one's codes, scales and biases."""
+        """The arrays that hold a token: keys and values, or their codes, scales and biases."""
         if not self.quantization:
             return [self.keys, self.values]
         group_size, bits = self.quantization
-        return [
-            part
-            for number, size, dtype in (self.keys, self.values)
-            for part in [Heads(number, size * bits // 32, mx.uint32)]
-            + [Heads(number, size // group_size, dtype)] * 2
-        ]
+        parts = []
+        for num_heads, head_size, dtype in (self.keys, self.values):
+            codes = Heads(num_heads, head_size * bits // 32, mx.uint32)
+            per_group = Heads(num_heads, head_size // group_size, dtype)
+            parts += [codes, per_group, per_group]
+        return parts
 
     @property
     def token_bytes(self) -> int:
@@ -82,7 +89,10 @@ class LayerCacheSpec:
 
 @dataclass(frozen=True)
 class CacheLayout:
-    caches: list[Any]  # blank, and nested as the model takes them
-    layers: list[LayerCacheSpec]  # one for each of those
+    """All of a model's caches, and how far the model can be batched."""
+
+    caches: list[Any]  # empty, and nested as the model takes them
+    layers: list[LayerCacheSpec]  # one for each cache, in flattened order
     batches: bool  # several sequences can decode in one pass
-    packs: bool  # and several can take many tokens in one
+    packs: bool  # several sequences can also prefill in one pass
+    fallback_reason: str | None = None  # why `batches` or `packs` is False

@@ -5,12 +5,13 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
-from mlx_lm.models import cache as stock
+
+from launcher.engine.model.mlx_lm_compat import ArraysCache, CacheList
 
 
 def flatten(caches: Iterable[Any]) -> Iterator[Any]:
     for cache in caches:
-        if isinstance(cache, stock.CacheList):
+        if isinstance(cache, CacheList):
             yield from flatten(cache.caches)
         elif cache is not None:
             yield cache
@@ -20,8 +21,8 @@ def rebuild(caches: Iterable[Any], leaves: Iterator[Any]) -> list[Any]:
     """The same structure, with the next of `leaves` in each cache's place."""
     rebuilt: list[Any] = []
     for cache in caches:
-        if isinstance(cache, stock.CacheList):
-            rebuilt.append(stock.CacheList(*rebuild(cache.caches, leaves)))
+        if isinstance(cache, CacheList):
+            rebuilt.append(CacheList(*rebuild(cache.caches, leaves)))
         else:
             rebuilt.append(None if cache is None else next(leaves))
     return rebuilt
@@ -33,7 +34,7 @@ def arrays_of(cache: Any) -> list[mx.array]:
 
 def stack(caches: list[Any]) -> Any:
     """One recurrent layer's states as a batch. They are of equal size, so nothing is padded."""
-    stacked = stock.ArraysCache(len(caches[0].cache))
+    stacked = ArraysCache(len(caches[0].cache))
     for index, parts in enumerate(zip(*(cache.cache for cache in caches), strict=True)):
         if known := [part for part in parts if part is not None]:
             filled = [mx.zeros_like(known[0]) if part is None else part for part in parts]

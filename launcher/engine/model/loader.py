@@ -13,7 +13,6 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_model
 
 from launcher.checkpoint.files import CONFIGS, GENERATION_CONFIG, WEIGHTS, Headers, weight_files
 from launcher.checkpoint.locate import all_shards
@@ -22,6 +21,7 @@ from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.lora import adapt
 from launcher.engine.model.meta_tensors import lazy_shard, never_evaluating
+from launcher.engine.model.mlx_lm_compat import load_model
 from launcher.engine.model.page_cache import drop_pages
 from launcher.engine.model.parallel.graph_deps import find_inputs
 from launcher.engine.model.parallel.pipeline_parallel import cut

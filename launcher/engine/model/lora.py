@@ -6,11 +6,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
-from mlx_lm.tuner.dora import DoRALinear
-from mlx_lm.tuner.utils import load_adapters
 
 from launcher.checkpoint.files import read_headers
 from launcher.checkpoint.text_files import plain_utf8_folder, read_json
+from launcher.engine.model.mlx_lm_compat import DoRALinear, dora_base_weight, load_adapters
 from launcher.engine.model.weights import is_adapter
 from launcher.errors import LaunchError, Problem, SettingsError
 
@@ -25,7 +24,7 @@ class Dora(nn.Module):
         super().__init__()
         self.linear, self.scale = trained.linear, trained.scale
         self.lora_a, self.lora_b = trained.lora_a, trained.lora_b
-        adapted = trained._dequantized_weight() + (self.scale * self.lora_b.T) @ self.lora_a.T
+        adapted = dora_base_weight(trained) + (self.scale * self.lora_b.T) @ self.lora_a.T
         self.lora_gain = trained.m / mx.linalg.norm(adapted, axis=1)
 
     def __call__(self, x: mx.array) -> mx.array:

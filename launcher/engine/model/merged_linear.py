@@ -6,8 +6,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import make_prompt_cache
 
+from launcher.engine.model.mlx_lm_compat import make_prompt_cache
 from launcher.engine.model.patching import patched
 
 Product = TypeVar("Product", bound=Callable[..., Sequence[mx.array]])
@@ -50,6 +50,10 @@ class MergedLinear(Generic[Product]):
         self._ids, self.product = [id(layer) for layer in layers], product
         self._inputs: tuple[mx.array, ...] = ()
         self._outputs: dict[int, mx.array] = {}
+
+    @property
+    def num_layers(self) -> int:
+        return len(self._ids)
 
     def output(self, layer: nn.Module, *inputs: mx.array, **options: Any) -> mx.array:
         if [*map(id, inputs)] != [*map(id, self._inputs)] or id(layer) not in self._outputs:

@@ -16,6 +16,7 @@ from launcher.engine.model.backend import (
     ForwardPass,
     KVCachePool,
     LayerCache,
+    Optimization,
     PaddedKVCachePool,
     Start,
     StoreType,
@@ -99,6 +100,10 @@ class ModelRunner:
         pairs = zip(self._pools, self.stores, strict=True)
         padded = [(pool, store) for pool, store in pairs if isinstance(store, PaddedKVCachePool)]
         self._padded = min(padded, key=lambda pair: not pair[0].paged, default=None)
+
+    def optimizations(self) -> set[Optimization]:
+        """Return the optimizations that the backends have really applied to the model's modules."""
+        return {name for backend in self.backends for name in backend.optimizations(self.model)}
 
     def stores_of(self, pool: KVCacheGroup) -> list[KVCachePool]:
         return [store for own, store in zip(self._pools, self.stores, strict=True) if own == pool]

@@ -12,9 +12,6 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.models import cache as stock
-from mlx_lm.models.switch_layers import SwitchLinear
-from mlx_lm.utils import _decode_tagged_floats
 
 from launcher import checkpoint
 from launcher.checkpoint.files import ADAPTER_FILES
@@ -24,10 +21,16 @@ from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.lora import adapt, adapter_bytes, scratch_bytes
 from launcher.engine.model.meta_tensors import lazy_shard, lazy_tensors
+from launcher.engine.model.mlx_lm_compat import (
+    SwitchLinear,
+    decode_tagged_floats,
+    make_prompt_cache,
+)
 from launcher.engine.model.patching import leaf_modules, patched
 from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
 from launcher.engine.sizing import quantization, skeleton, splits, unloaded
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_shape
+from launcher.engine.sizing.slow_paths import find_slow_paths
 from launcher.engine.sizing.state import groups_by_cache
 from launcher.errors import LaunchError
 from launcher.memory.model_spec import KVCacheSpec, ModelSpec, join_groups
@@ -49,7 +52,7 @@ def size_model(
     With a `split`, they also tell how it divides among so many ranks.
     """
     found = checkpoint.describe(name)
-    config = _decode_tagged_floats(checkpoint.read_json(found.folder / "config.json"))
+    config = decode_tagged_floats(checkpoint.read_json(found.folder / "config.json"))
     if config.get("model_file") and not trust_remote_code:
         raise LaunchError(f"{name} brings its own code. If you trust it, add --trust-remote-code.")
     if config.get("model_file"):
@@ -133,7 +136,7 @@ def _size(
     config: dict[str, Any],
 ) -> ModelSpec:
     folder, headers = found.folder, found.headers
-    state = stock.make_prompt_cache(model)
+    state = make_prompt_cache(model)
     (first, logits), (second, _) = (_widest_layer(model, state) for _ in range(2))
     keys = [c.keys for c in caches.flatten(state) if getattr(c, "keys", None) is not None]
     leaves, tokenizer = leaf_modules(model), folder / "tokenizer.json"
@@ -161,6 +164,7 @@ def _size(
         file_stamps=found.stamps,
         float_experts=any(isinstance(leaf, SwitchLinear) for leaf in leaves),
         batches=structure.batches,
+        slow_paths=find_slow_paths(structure),
         direct_attention=all(
             layer.kind in ("attention", "recurrent") for layer in structure.layers
         ),

@@ -6,8 +6,8 @@ from contextlib import redirect_stdout
 from typing import Any
 
 import mlx.nn as nn
-from mlx_lm.utils import dequantize_model, quantize_model
 
+from launcher.engine.model.mlx_lm_compat import dequantize_model, quantize_model
 from launcher.engine.model.patching import leaf_modules
 from launcher.engine.model.weights import cast
 

@@ -8,10 +8,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm import utils
 
 from launcher.engine.model.loader import model_from_tensors
 from launcher.engine.model.meta_tensors import never_evaluating
+from launcher.engine.model.mlx_lm_compat import build_model, compressed_tensors_quantization
 from launcher.engine.model.weights import cast
 from launcher.engine.sizing.config import lookup
 
@@ -26,9 +26,8 @@ def from_tensors(folder: Path, tensors: dict[str, mx.array], trust: bool) -> nn.
 
 
 def from_config(config: dict[str, Any]) -> nn.Module:
-    model_class, arguments = utils._get_classes(config)
     with never_evaluating():
-        model = model_class(arguments.from_dict(config))
+        model = build_model(config)
     model.eval()
     dtype = lookup(config, "dtype", "torch_dtype")
     cast(model, dtype if dtype in ("float16", "float32") else "bfloat16")
@@ -57,7 +56,7 @@ def _quantize(model: nn.Module, config: dict[str, Any]) -> None:
         scheme = {"group_size": foreign.get("group_size", 128), "bits": foreign.get("bits", 4)}
         skipped = ["*embed_tokens", "*lm_head", "*.gate"]
     elif not scheme and foreign.get("format", "").endswith("pack-quantized"):
-        scheme = utils._compressed_tensors_quantization(foreign)
+        scheme = compressed_tensors_quantization(foreign)
         skipped = ["*embed_tokens", "*lm_head", "*.gate"]
     if not scheme:
         return

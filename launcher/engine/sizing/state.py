@@ -6,14 +6,12 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import cache as stock
 
-from launcher.engine.backends.cuda.backend import CudaBackend
+from launcher.engine.backends.registry import why_no_kernel
 from launcher.engine.model import caches
-from launcher.engine.model.backend import Declined
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
+from launcher.engine.model.mlx_lm_compat import ArraysCache, ChunkedKVCache, make_prompt_cache
 from launcher.memory.model_spec import PAGE_TOKENS, CacheKind, KVCacheSpec
-from launcher.settings.schema import FastPathSettings
 
 
 def groups_by_cache(model: nn.Module, structure: CacheLayout) -> list[list[KVCacheSpec]]:
@@ -30,13 +28,13 @@ def groups_by_cache(model: nn.Module, structure: CacheLayout) -> list[list[KVCac
 
 def _groups_of(layer: LayerCacheSpec, filled: Any) -> Iterator[KVCacheSpec]:
     """`filled` is the layer's own cache, after two tokens."""
-    has_kernel = not isinstance(CudaBackend(FastPathSettings()).store_for(layer), Declined)
+    has_kernel = why_no_kernel(layer) is None
     if layer.pool.paged:
         _, window, keep = layer.pool
         bits = layer.quantization.bits if layer.quantization else None
         kind: CacheKind = "sliding" if window else "full"
         yield KVCacheSpec(kind, 1, layer.token_bytes, window, keep, bits, has_kernel=has_kernel)
-    elif type(filled) is stock.ArraysCache:
+    elif type(filled) is ArraysCache:
         for index, array in enumerate(filled.cache):
             if array is not None:
                 is_conv = array.ndim == 3 and (index == 0 or array.shape[1] <= 8)
@@ -45,18 +43,18 @@ def _groups_of(layer: LayerCacheSpec, filled: Any) -> Iterator[KVCacheSpec]:
     elif getattr(filled, "keys", None) is not None:
         token_bytes = sum(array.nbytes // array.shape[-2] for array in caches.arrays_of(filled))
         window = getattr(filled, "max_size", 0)
-        if isinstance(filled, stock.ChunkedKVCache):  # it is cut back only before each pass
+        if isinstance(filled, ChunkedKVCache):  # it is cut back only before each pass
             window = filled.chunk_size + 1
         yield KVCacheSpec("sliding" if window else "full", 1, token_bytes, window, opaque=True)
 
 
 def _is_foreign(cache: Any) -> bool:
-    return not hasattr(cache, "keys") and type(cache) is not stock.ArraysCache
+    return not hasattr(cache, "keys") and type(cache) is not ArraysCache
 
 
 def _foreign_groups(model: nn.Module) -> dict[int, list[KVCacheSpec]]:
     """A cache class of the model's own is measured from outside, as a line through two points."""
-    state, sizes = stock.make_prompt_cache(model), []
+    state, sizes = make_prompt_cache(model), []
     own = {n: cache for n, cache in enumerate(caches.flatten(state)) if _is_foreign(cache)}
     for _ in range(2):
         model(mx.zeros((1, PAGE_TOKENS), mx.int32), cache=state)

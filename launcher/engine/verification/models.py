@@ -8,8 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import tokenizers
 from mlx.utils import tree_flatten
-from mlx_lm.utils import _get_classes
 
+from launcher.engine.model.mlx_lm_compat import build_model
 from launcher.engine.model.weights import cast
 
 VOCABULARY = 256  # a token for each byte, and none that ends an answer
@@ -98,9 +98,8 @@ def write_models(root: Path, dtype: str) -> tuple[dict[str, Path], Path]:
 
 def _write(folder: Path, changes: dict[str, Any], dtype: str, quantized: bool) -> Path:
     config = _SHARED | changes
-    model_class, arguments = _get_classes(config)
     mx.random.seed(0)
-    model = model_class(arguments.from_dict(dict(config)))
+    model = build_model(dict(config))
     for module in model.modules():
         if "A_log" in module:  # as initialized, a state forgets too soon for a fault in it to show
             module.A_log = mx.full(module.A_log.shape, -5.0)

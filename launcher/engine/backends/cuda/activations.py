@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models.switch_layers import SwitchGLU
 
 from launcher.engine.backends.cuda.pattern_match import Floats, agree, answering, noise, run_trial
+from launcher.engine.model.mlx_lm_compat import SwitchGLU
 
 PARTS = ("gate_proj", "up_proj", "down_proj")
 

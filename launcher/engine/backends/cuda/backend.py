@@ -1,6 +1,6 @@
 """The backend that runs our own kernels, on the layers that the plan's fast paths cover."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import mlx.nn as nn
@@ -12,13 +12,28 @@ from launcher.engine.backends.cuda.head_norms import speed_up_head_norms
 from launcher.engine.backends.cuda.linear import speed_up_linears
 from launcher.engine.backends.cuda.paged_attention import PagedStore
 from launcher.engine.backends.cuda.recurrent import RecurrentStore
-from launcher.engine.model.backend import Declined, Forward, GraphRunner, KVCachePool, StoreType
+from launcher.engine.model.backend import (
+    Declined,
+    Forward,
+    GraphRunner,
+    KVCachePool,
+    Optimization,
+    StoreType,
+)
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
 from launcher.settings.schema import FastPathSettings
 
 _STORES: dict[LayerKind, type[BlockPool]] = {
     "attention": PagedStore,
     "recurrent": RecurrentStore,
+}
+# The private attribute that each optimization leaves on a module that it has taken over.
+_MARKERS: dict[Optimization, str] = {
+    "matmul kernels": "_matrix",
+    "gated MLP": "_inner",
+    "gated experts": "_experts",
+    "MoE routing": "_mixture",
+    "head norms": "_has_norm_kernel",
 }
 
 
@@ -37,6 +52,14 @@ class CudaBackend:
             fuse_projections(model)
         if self.fast.paged_attention:
             speed_up_head_norms(model)
+
+    def optimizations(self, model: nn.Module) -> Iterator[Optimization]:
+        for module in model.modules():
+            attributes = vars(module)
+            yield from (name for name, marker in _MARKERS.items() if attributes.get(marker))
+            merged = attributes.get("_siblings")
+            if merged and merged.num_layers > 1:
+                yield "merged projections"
 
     def store_for(self, layer: LayerCacheSpec) -> StoreType | Declined:
         if not self.fast.paged_attention:

@@ -29,6 +29,8 @@ class _Placed(NamedTuple):
 
 
 class BlockPool(ABC):
+    uses_kernels = True
+
     def __init__(self, layers: Sequence[LayerCacheSpec]) -> None:
         self.layer, self._layers = layers[0], len(layers)
         self._words = len(layers) * self.layer_bytes // 4

@@ -12,11 +12,11 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.qwen3_next import Qwen3NextRMSNormGated
 
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
 from launcher.engine.backends.cuda.tiling import MAX_REPLAYED_TOKENS
-from launcher.engine.model.patching import patch, patched
+from launcher.engine.model.mlx_lm_compat import Qwen3NextRMSNormGated
+from launcher.engine.model.patching import patch, patched, set_private_attr
 
 _HEAD_SIZES = (32, 64, 128, 256)
 _THREADS = 256
@@ -28,6 +28,7 @@ def speed_up_head_norms(model: nn.Module) -> None:
         norm = module.get("norm")
         source = sys.modules.get(type(module).__module__)
         if type(norm) is Qwen3NextRMSNormGated and hasattr(source, "normalize_qk"):
+            set_private_attr(norm, "_has_norm_kernel", True)
             patch(norm, _gated_norm)
             patch(module, _mixer)
 

@@ -9,8 +9,6 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.mla import QuantizedMultiLinear
-from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
 
 from launcher.engine.backends.cuda.activations import PARTS, gate_of
 from launcher.engine.backends.cuda.dequantize import dequantize, embedding_lookup
@@ -19,6 +17,12 @@ from launcher.engine.backends.cuda.fused_moe import GatedExperts, group_layer, g
 from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.moe_block import fuse_routing
 from launcher.engine.model.merged_linear import MergedLinear
+from launcher.engine.model.mlx_lm_compat import (
+    QuantizedMultiLinear,
+    QuantizedSwitchLinear,
+    SwitchGLU,
+    SwitchLinear,
+)
 from launcher.engine.model.patching import patch, set_private_attr
 from launcher.engine.model.weights import dtype_of
 from launcher.settings.sizes import MIB

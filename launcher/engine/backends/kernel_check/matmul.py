@@ -11,7 +11,6 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
 
 from launcher.engine.backends.kernel_check.error_report import (
     CheckedOp,
@@ -19,6 +18,7 @@ from launcher.engine.backends.kernel_check.error_report import (
     attribute_failure,
     to_host,
 )
+from launcher.engine.model.mlx_lm_compat import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
 from launcher.engine.model.patching import patched, reclassed
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 

@@ -9,7 +9,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from launcher.engine.backends.cuda.block_pool import BlockPool
 from launcher.engine.backends.kernel_check.error_report import (
     CheckedOp,
     ErrorReport,
@@ -29,8 +28,8 @@ _KEY = "fast.paged_attention"
 def compare(stores: Sequence[KVCachePool], tally: ErrorReport) -> None:
     """For as long as the stores live. Each pass must name the same sequences, in order."""
     for store in stores:
-        if isinstance(store, BlockPool):
-            vars(store)["show"] = _ReferenceCheck(
+        if store.uses_kernels:
+            vars(store)["layer_caches"] = _ReferenceCheck(
                 store.layer, store.layer_caches, tally
             ).layer_caches
 

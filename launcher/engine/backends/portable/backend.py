@@ -1,17 +1,16 @@
-"""The backend that takes every layer."""
+"""The portable backend: it supports every kind of layer, using only MLX's built-in operations."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.backends.portable.compiling import compile_feed_forwards
-from launcher.engine.backends.portable.matmul import flatten_inputs, fuse_projections
+from launcher.engine.backends.portable.compiling import compile_feed_forwards, is_compiled
+from launcher.engine.backends.portable.matmul import flatten_inputs, fuse_projections, is_joined
 from launcher.engine.backends.portable.pages import PageStore
 from launcher.engine.backends.portable.slots import SlotStore
-from launcher.engine.model.backend import Declined, Forward, KVCachePool, StoreType
+from launcher.engine.model.backend import Declined, Forward, KVCachePool, Optimization, StoreType
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
 from launcher.engine.model.parallel.tensor_parallel import is_shard
 from launcher.settings.schema import FastPathSettings
@@ -26,22 +25,32 @@ _STORES: dict[LayerKind, StoreType] = {
 
 @dataclass(frozen=True)
 class PortableBackend:
+    """The `Backend` for Metal and the CPU, and on CUDA for the layers that have no kernel."""
+
     fast: FastPathSettings
-    scratch_bytes: float = math.inf  # that `prepare` may take for a moment
+    scratch_bytes: float = math.inf  # the temporary memory that `prepare` may use
+    flattens_inputs: bool = False  # quantized matmuls are faster on 2-D inputs on this device
 
     prefers_packed = False
 
-    def prepare(self, model: nn.Module, structure: CacheLayout) -> None:
-        if self.fast.linear_kernels:  # another backend has taken the products
+    def prepare(self, model: nn.Module, cache_layout: CacheLayout) -> None:
+        if self.fast.linear_kernels:  # another backend has replaced the matmuls
             return
-        on_cuda = mx.cuda.is_available() and mx.default_device() == mx.gpu
         if self.fast.fused_projections:
-            fuse_projections(model, self.scratch_bytes, flatten=on_cuda)
-        if on_cuda:
+            fuse_projections(model, self.scratch_bytes, flatten=self.flattens_inputs)
+        if self.flattens_inputs:
             flatten_inputs(model)
-        # A replay traces the whole step, and a shard cannot be traced until it is linked.
+        # A graph runner traces the whole step itself. A tensor-parallel shard cannot be traced
+        # until its ranks are connected.
         if not (self.fast.compiled_decode or is_shard(model)):
             compile_feed_forwards(model)
+
+    def optimizations(self, model: nn.Module) -> Iterator[Optimization]:
+        for module in model.modules():
+            if is_joined(module):
+                yield "merged projections"
+            if is_compiled(module):
+                yield "compiled MLP"
 
     def store_for(self, layer: LayerCacheSpec) -> StoreType:
         return _STORES[layer.kind]

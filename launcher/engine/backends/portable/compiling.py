@@ -32,6 +32,10 @@ def compile_feed_forwards(model: nn.Module) -> None:
             patch(module, _few_rows)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return "_compiled" in vars(module)
+
+
 def _few_rows(
     call: Callable[..., Any], module: nn.Module, x: Any, *args: Any, **kwargs: Any
 ) -> Any:

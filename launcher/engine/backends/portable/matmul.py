@@ -9,9 +9,9 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from launcher.engine.model.merged_linear import MergedLinear, find_siblings
+from launcher.engine.model.mlx_lm_compat import QuantizedSwitchLinear, SwitchLinear
 from launcher.engine.model.patching import patch, set_private_attr
 from launcher.engine.model.weights import parameter_bytes
 

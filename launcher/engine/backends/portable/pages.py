@@ -17,8 +17,10 @@ from launcher.memory.model_spec import PAGE_TOKENS
 
 
 class PageStore:
+    uses_kernels = False
+
     def __init__(self, layers: Sequence[LayerCacheSpec]) -> None:
-        self._layer, self.slabs = layers[0], Slabs(layers[0], len(layers))
+        self.layer, self.slabs = layers[0], Slabs(layers[0], len(layers))
 
     def allocate_padded(self, grown: Sequence[Blocks], spare: int) -> None:
         self.slabs.allow(spare)
@@ -54,14 +56,14 @@ class PageStore:
         return [
             located
             for layers, arrangement in self.slabs.stages
-            for located in [AttentionMetadata(self._layer, layout, blocks, arrangement)]
+            for located in [AttentionMetadata(self.layer, layout, blocks, arrangement)]
             * len(layers)
         ]
 
     def layer_caches(
         self, layout: ForwardBatch, located: list[AttentionMetadata]
     ) -> list[LayerCache]:
-        if self._layer.kind == "latent":
+        if self.layer.kind == "latent":
             return [mla_layer_cache(self.slabs, index, at) for index, at in enumerate(located)]
         views = [PagesView(self.slabs, index, at) for index, at in enumerate(located)]
         return [LayerCache(view, written=view.written) for view in views]

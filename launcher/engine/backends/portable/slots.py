@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx_lm.models import cache as stock
 
 from launcher.engine.model import caches
 from launcher.engine.model.backend import Blocks, LayerCache
 from launcher.engine.model.cache_adapters import Batched, SequenceViews
 from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.mlx_lm_compat import ArraysCache, RotatingKVCache
 from launcher.engine.model.selection import Partition, Selection
 
 
@@ -26,7 +26,10 @@ class _SlotMetadata(NamedTuple):
 
 
 class SlotStore:
+    uses_kernels = False
+
     def __init__(self, layers: Sequence[LayerCacheSpec]) -> None:
+        self.layer = layers[0]
         self._blanks, self._takes_gaps = [layer.blank for layer in layers], layers[0].takes_batches
         self._slots: dict[int, list[Any]] = {}  # empty while a slot is in the stack
         self._lanes: list[int | None] = []
@@ -151,9 +154,9 @@ def _copy_out(stacked: Any, lanes: dict[int, Any]) -> None:
 
 def _detach(cache: Any) -> list[mx.array]:
     """Copy out state that is a slice of a chunk or a batch, which it would keep alive."""
-    if isinstance(cache, stock.ArraysCache):
+    if isinstance(cache, ArraysCache):
         cache.cache = [None if array is None else mx.contiguous(array) for array in cache.cache]
-    elif isinstance(cache, stock.RotatingKVCache) and cache.keys is not None:
+    elif isinstance(cache, RotatingKVCache) and cache.keys is not None:
         cache.keys, cache.values = mx.contiguous(cache.keys), mx.contiguous(cache.values)
     return caches.arrays_of(cache)
 

@@ -1,7 +1,11 @@
-"""Finding out how a model uses its caches, by running it lazily. Nothing is computed."""
+"""Infer how a model uses its caches, by running it lazily on stand-ins. Nothing is computed.
+
+There is no table of model families. Each layer is offered the fastest kind of cache, and is moved
+to a slower kind if the model's code raises. The error is kept as the reason.
+"""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,8 +13,6 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.models import cache as stock
-from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 
 from launcher.engine.model import cache_adapters, caches
 from launcher.engine.model.cache_specs import (
@@ -24,11 +26,19 @@ from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.introspect.dry_run_caches import (
     DryRunAttentionView,
     DryRunRecurrentView,
-    after_zeros,
+    as_single_batch,
     latent_batch,
-    one_batch,
+    prepend_zeros,
 )
 from launcher.engine.model.introspect.state_sizes import fix_state_sizes
+from launcher.engine.model.mlx_lm_compat import (
+    ArraysCache,
+    KVCache,
+    MultiLinear,
+    QuantizedMultiLinear,
+    RotatingKVCache,
+    make_prompt_cache,
+)
 from launcher.engine.model.patches.block_sparse import fix_block_sparse_attention
 from launcher.engine.model.patches.softcap import route_capped_attention
 from launcher.engine.model.patches.ssm import route_recurrence
@@ -37,175 +47,253 @@ from launcher.memory.model_spec import FULL_ATTENTION, KVCacheGroup
 
 SINK_TOKENS = 4  # attention collapses when the first tokens leave its window
 
-_PAST = 2
-_PROMPT = ForwardBatch([_PAST], [3], packed=False)
-_DECODE = ForwardBatch([_PAST] * 2, [1, 1], packed=True)
-_BATCH = ForwardBatch(
-    [_PAST] * 7, [1] * 7, packed=True
-)  # no model has seven heads to be mistaken for it
-_PROMPTS = ForwardBatch([_PAST] * 3, [3, 1, 2], packed=True)
+_CONTEXT_LEN = 2
+_SINGLE_PREFILL = ForwardBatch([_CONTEXT_LEN], [3], packed=False)
+_PACKED_PREFILL = ForwardBatch([_CONTEXT_LEN] * 3, [3, 1, 2], packed=True)
+_DECODE = ForwardBatch([_CONTEXT_LEN] * 2, [1, 1], packed=True)
+# No model has seven heads, so the batch axis cannot be mistaken for the axis of heads.
+_WIDE_DECODE = ForwardBatch([_CONTEXT_LEN] * 7, [1] * 7, packed=True)
 
 
 def infer_cache_layout(
     model: nn.Module, kv_bits: int | None, max_kv_size: int | None
 ) -> CacheLayout:
-    """Classify each cache, and hook the model up for the way in which it batches."""
+    """Classify each of the model's caches, and patch the model so that it can run on batches."""
     cache_adapters.route_attention(model)
     fix_block_sparse_attention(model)
-    blanks = stock.make_prompt_cache(model)
-    stacks, trial = fix_state_sizes(model, blanks), _DryRun(model, blanks)
-    known = stacks and all(layer.kind != "opaque" for layer in trial.layers)
-    if not (known and trial.settle_kinds()):
-        layers = [LayerCacheSpec("opaque", blank=blank) for blank in caches.flatten(blanks)]
-        return CacheLayout(blanks, layers, batches=False, packs=False)
-    trial.settle_batches()
-    packs = trial.passes(_PROMPTS)
-    if packs:
-        trial.settle_recurrences()
-    trial.note_soft_caps()
+    blanks = make_prompt_cache(model)
+    has_fixed_state = fix_state_sizes(model, blanks)
+    dry_run = _DryRun(model, blanks)
+    if not has_fixed_state:
+        return _unbatched(blanks, "its recurrent state grows with the sequence")
+    for layer in dry_run.layers:
+        if layer.kind == "opaque":
+            return _unbatched(blanks, layer.fallback_reason)
+    if error := dry_run.find_latent_layers():
+        return _unbatched(blanks, f"its code fails on a batch ({error})")
+    dry_run.find_batchable_layers()
+    packing_error = dry_run.error_in(_PACKED_PREFILL)
+    if not packing_error:
+        dry_run.find_recurrences()
+    dry_run.find_soft_caps()
     layers = [
-        _with_kv_options(_with_whole_window(layer), kv_bits, max_kv_size) for layer in trial.layers
+        _with_kv_options(_with_whole_window(layer), kv_bits, max_kv_size)
+        for layer in dry_run.layers
     ]
-    return CacheLayout(blanks, layers, batches=True, packs=packs)
+    reason = f"its code fails on packed prompts ({packing_error})" if packing_error else None
+    return CacheLayout(blanks, layers, batches=True, packs=not reason, fallback_reason=reason)
 
 
 def signature(block: nn.Module) -> tuple[Any, ...]:
-    """Equal for blocks of the same make."""
+    """Return the names and shapes of a block's parameters, which identify its type of block."""
     return tuple((name, array.shape) for name, array in tree_flatten(block.parameters()))
 
 
+def _unbatched(blanks: list[Any], reason: str | None) -> CacheLayout:
+    """Return the layout of a model that runs one sequence at a time, on mlx-lm's own caches."""
+    layers = [LayerCacheSpec("opaque", blank=blank) for blank in caches.flatten(blanks)]
+    return CacheLayout(blanks, layers, batches=False, packs=False, fallback_reason=reason)
+
+
 class _DryRun:
+    """Runs a model lazily on stand-in caches, and records what it learns in `layers`.
+
+    A block is one of `model.layers`. An index counts the model's caches, in flattened order.
+    """
+
     def __init__(self, model: nn.Module, blanks: list[Any]) -> None:
-        self._model, self._blanks = model, blanks
-        self._filled = list(caches.flatten(copy.deepcopy(blanks)))
-        self._given: dict[int, list[int]] = {}  # the caches that each of the model's blocks takes
-        self._block: nn.Module | None = None  # the one that is running
-        self._hooked: set[int] = set()
-        with patched(model.layers, self._note_caches):
-            shown = caches.rebuild(blanks, iter(self._filled))
-            model(mx.zeros((1, _PAST), mx.int32), cache=shown)
+        self._model = model
+        self._blanks = blanks
+        self._filled = list(caches.flatten(copy.deepcopy(blanks)))  # after `_CONTEXT_LEN` tokens
+        self._cache_indices: dict[int, list[int]] = {}  # of each block, by the block's id
+        self._running_block: nn.Module | None = None
+        self._patched_blocks: set[int] = set()
+        with patched(model.layers, self._record_caches):
+            model_caches = caches.rebuild(blanks, iter(self._filled))
+            model(mx.zeros((1, _CONTEXT_LEN), mx.int32), cache=model_caches)
         self.layers = list(map(_describe, caches.flatten(blanks), self._filled))
-        self._hook({i for i, layer in enumerate(self.layers) if layer.kind == "recurrent"})
+        self._run_per_sequence(self._indices_of("recurrent"))
 
-    def settle_kinds(self) -> bool:
-        """Where attention fails on a view, call that kind of block latent, and try again."""
-        while not (self.passes(_DECODE) and self.passes(_PROMPT)):
-            failed = signature(self._block) if self._block is not None else None
-            alike = [b for b in self._model.layers if failed in (None, signature(b))]
-            given = {index for block in alike for index in self._given.get(id(block), ())}
-            direct = {i for i, layer in enumerate(self.layers) if layer.kind == "attention"}
-            if not (latent := given & direct or direct):
-                return False
-            for index in latent:
-                self.layers[index] = replace(self.layers[index], kind="latent")
-            self._hook(latent)
-        return True
+    def find_latent_layers(self) -> str | None:
+        """Mark as latent each type of block that fails on an `AttentionView`, until the model runs.
 
-    def settle_batches(self) -> None:
-        """Of latent layers only MLA is tried: other code may take a key's index for its place."""
-        latent = {
-            i for i, x in enumerate(self.layers) if x.kind == "latent" and x.pool == FULL_ATTENTION
-        }
-        per_head = MultiLinear, QuantizedMultiLinear
+        Return the error if the model still fails when no plain attention layer is left.
+        """
+        while error := self.error_in(_DECODE) or self.error_in(_SINGLE_PREFILL):
+            blocks = self._model.layers
+            if self._running_block is not None:
+                failed = signature(self._running_block)
+                blocks = [block for block in blocks if signature(block) == failed]
+            suspects = {i for block in blocks for i in self._cache_indices.get(id(block), ())}
+            plain = self._indices_of("attention")
+            latent = (suspects & plain) or plain
+            if not latent:
+                return error
+            reason = f"its attention does not work on paged KV ({error})"
+            self._update(latent, kind="latent", fallback_reason=reason)
+            self._run_per_sequence(latent)
+        return None
+
+    def find_batchable_layers(self) -> None:
+        """Mark the latent and recurrent layers that can decode any subset of a batch at once.
+
+        Among latent layers only MLA qualifies: other layers may treat a key's index as its
+        position, which padding breaks.
+        """
+        latent = {i for i in self._indices_of("latent") if self.layers[i].pool == FULL_ATTENTION}
         blocks = self._blocks_of(latent)
-        mla = blocks and all(any(isinstance(m, per_head) for m in b.modules()) for b in blocks)
-        recurrent = [i for i, layer in enumerate(self.layers) if layer.kind == "recurrent"]
-        for own in (
-            {index: latent_batch(_BATCH) for index in latent if mla},
-            {index: self._view(index, _BATCH) for index in recurrent},
-        ):
-            if own and self.passes(_BATCH, {i: one_batch(_BATCH, own[i]) for i in own}):
-                for index in own:
-                    self.layers[index] = replace(self.layers[index], takes_batches=True)
+        if blocks and all(map(_is_mla, blocks)):
+            error = self._try_batched({index: latent_batch(_WIDE_DECODE) for index in latent})
+            reason = f"its latent attention fails on a batch ({error})" if error else None
+            self._update(latent, fallback_reason=reason)
+        if recurrent := self._indices_of("recurrent"):
+            self._try_batched({index: self._stand_in(index, _WIDE_DECODE) for index in recurrent})
 
-    def settle_recurrences(self) -> None:
-        """Keep the guess for each kind of recurrent layer that does all its mixing in a view."""
+    def find_recurrences(self) -> None:
+        """Set `recurrence` on the recurrent layers whose mixing over time a store can take over.
+
+        The recurrence is guessed from the shapes of the state, and confirmed by a dry run.
+        """
         guesses = {
             index: guess
-            for index, layer in enumerate(self.layers)
-            if layer.kind == "recurrent" and (guess := _guess_recurrence(self._filled[index]))
+            for index in self._indices_of("recurrent")
+            if (guess := _guess_recurrence(self._filled[index]))
         }
         for block in self._blocks_of(set(guesses)):
             for child in child_modules(block):
                 if any(isinstance(module, nn.Conv1d) for module in child.modules()):
                     route_recurrence(child)
         for guess in set(guesses.values()):
-            own = {i: DryRunRecurrentView(_PROMPTS, guess) for i in guesses if guesses[i] == guess}
-            if self.passes(_PROMPTS, own) and all(view.complete for view in own.values()):
-                for index in own:
-                    self.layers[index] = replace(self.layers[index], recurrence=guess)
+            indices = [index for index in guesses if guesses[index] == guess]
+            views = {index: DryRunRecurrentView(_PACKED_PREFILL, guess) for index in indices}
+            if error := self.error_in(_PACKED_PREFILL, views):
+                self._update(indices, fallback_reason=error)
+            elif not all(view.is_complete for view in views.values()):
+                self._update(indices, fallback_reason="it calls no known convolution or scan")
+            else:
+                self._update(indices, recurrence=guess)
 
-    def note_soft_caps(self) -> None:
+    def find_soft_caps(self) -> None:
+        """Patch attention that soft-caps its scores, and record the cap."""
         for block in self._model.layers:
             if cap := route_capped_attention(block):
-                for index in self._given[id(block)]:
-                    self.layers[index] = replace(self.layers[index], soft_cap=cap)
+                self._update(self._cache_indices[id(block)], soft_cap=cap)
 
-    def passes(self, layout: ForwardBatch, own: Mapping[int, Any] | None = None) -> bool:
-        tokens = layout.shaped(mx.zeros(sum(layout.query_lens), mx.int32))
-        shown = ((own or {}).get(i) or self._view(i, layout) for i in range(len(self.layers)))
-        self._block = None
+    def error_in(
+        self, forward_batch: ForwardBatch, overrides: Mapping[int, Any] | None = None
+    ) -> str | None:
+        """Run the model on this batch, and return what went wrong, or None.
+
+        `overrides` gives, by index, the caches to use in place of the usual stand-ins.
+        """
+        tokens = forward_batch.shaped(mx.zeros(sum(forward_batch.query_lens), mx.int32))
+        stand_ins = (
+            (overrides or {}).get(index) or self._stand_in(index, forward_batch)
+            for index in range(len(self.layers))
+        )
+        self._running_block = None
         try:
-            with patched(self._model.layers, self._note_block):
-                logits = self._model(tokens, cache=caches.rebuild(self._blanks, shown))
-        except Exception:  # whatever the model's own code raises at a stand-in
-            return False
-        return bool(logits.shape[:2] == tokens.shape)
+            with patched(self._model.layers, self._record_running_block):
+                logits = self._model(tokens, cache=caches.rebuild(self._blanks, stand_ins))
+        except Exception as error:  # the model's own code may raise anything at a stand-in
+            first_sentence = str(error).partition("\n")[0].partition(". ")[0]
+            return f"{type(error).__name__}: {first_sentence[:120].rstrip('.')}"
+        if logits.shape[:2] != tokens.shape:
+            return f"tokens of shape {tokens.shape} gave logits of shape {logits.shape}"
+        return None
 
-    def _view(self, index: int, layout: ForwardBatch) -> Any:
+    def _try_batched(self, batched_caches: Mapping[int, Any]) -> str | None:
+        """Set `takes_batches` on these layers if they decode on these caches. Return any error."""
+        views = {i: as_single_batch(_WIDE_DECODE, cache) for i, cache in batched_caches.items()}
+        error = self.error_in(_WIDE_DECODE, views)
+        if not error:
+            self._update(batched_caches, takes_batches=True)
+        return error
+
+    def _stand_in(self, index: int, forward_batch: ForwardBatch) -> Any:
+        """Make a cache that behaves like the one that a store would give this layer."""
         layer = self.layers[index]
         if layer.kind == "attention":
-            return DryRunAttentionView(layout, self.layers, index)
+            return DryRunAttentionView(forward_batch, self.layers, index)
         if layer.kind == "latent":
-            append = partial(after_zeros, _PAST - layer.pool.first_visible(_PAST))
-            rows = [
-                cache_adapters.LatentCache(layer.pool, past, append) for past in layout.context_lens
+            append = partial(prepend_zeros, _CONTEXT_LEN - layer.pool.first_visible(_CONTEXT_LEN))
+            seq_caches = [
+                cache_adapters.LatentCache(layer.pool, context_len, append)
+                for context_len in forward_batch.context_lens
             ]
-            return cache_adapters.SequenceViews(layout, rows)
-        states = [copy.deepcopy(self._filled[index]) for _ in layout.query_lens]
-        if layout.packed and not layout.decodes:
-            return cache_adapters.SequenceViews(layout, states)
+            return cache_adapters.SequenceViews(forward_batch, seq_caches)
+        states = [copy.deepcopy(self._filled[index]) for _ in forward_batch.query_lens]
+        if forward_batch.packed and not forward_batch.decodes:
+            return cache_adapters.SequenceViews(forward_batch, states)
         return caches.stack(states)
 
-    def _hook(self, indices: set[int]) -> None:
+    def _run_per_sequence(self, indices: set[int]) -> None:
+        """Patch the blocks that use these caches, so that they accept `SequenceViews`."""
         for block in self._blocks_of(indices):
-            if id(block) not in self._hooked:
-                self._hooked.add(id(block))
+            if id(block) not in self._patched_blocks:
+                self._patched_blocks.add(id(block))
                 for child in filter(callable, child_modules(block)):
                     patch(child, cache_adapters.per_sequence)
 
-    def _blocks_of(self, indices: set[int]) -> list[nn.Module]:
-        return [b for b in self._model.layers if indices & {*self._given.get(id(b), ())}]
+    def _update(self, indices: Iterable[int], **changes: Any) -> None:
+        for index in indices:
+            self.layers[index] = replace(self.layers[index], **changes)
 
-    def _note_caches(self, call: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
-        given = {id(each) for each in caches.flatten([*args, *kwargs.values()])}
-        indices = [index for index, cache in enumerate(self._filled) if id(cache) in given]
-        self._given.setdefault(id(block), []).extend(indices)
+    def _indices_of(self, kind: str) -> set[int]:
+        return {index for index, layer in enumerate(self.layers) if layer.kind == kind}
+
+    def _blocks_of(self, indices: set[int]) -> list[nn.Module]:
+        return [
+            block
+            for block in self._model.layers
+            if indices.intersection(self._cache_indices.get(id(block), ()))
+        ]
+
+    def _record_caches(
+        self, call: Callable[..., Any], block: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        argument_ids = {id(argument) for argument in caches.flatten([*args, *kwargs.values()])}
+        indices = [index for index, cache in enumerate(self._filled) if id(cache) in argument_ids]
+        self._cache_indices.setdefault(id(block), []).extend(indices)
         return call(block, *args, **kwargs)
 
-    def _note_block(self, call: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
-        self._block = block
+    def _record_running_block(
+        self, call: Callable[..., Any], block: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Call a block. If the block raises, `_running_block` still names it afterwards."""
+        self._running_block = block
         output = call(block, *args, **kwargs)
-        self._block = None
+        self._running_block = None
         return output
 
 
+def _is_mla(block: nn.Module) -> bool:
+    return any(isinstance(module, MultiLinear | QuantizedMultiLinear) for module in block.modules())
+
+
 def _describe(blank: Any, filled: Any) -> LayerCacheSpec:
-    if type(blank) is stock.ArraysCache:
+    """Make a first spec of a cache, from its class and its contents after `_CONTEXT_LEN` tokens."""
+    if type(blank) is ArraysCache:
         return LayerCacheSpec("recurrent", blank=blank)
-    slides = type(blank) is stock.RotatingKVCache and not blank.keep
-    if not slides and type(blank) is not stock.KVCache:
-        return LayerCacheSpec("opaque")
+    slides = type(blank) is RotatingKVCache and not blank.keep
+    if not slides and type(blank) is not KVCache:
+        reason = f"its {type(blank).__name__} cannot be stored in pages"
+        return LayerCacheSpec("opaque", fallback_reason=reason)
     pool = KVCacheGroup(window=blank.max_size) if slides else FULL_ATTENTION
-    if filled.keys is None:  # the model never writes to it
-        return LayerCacheSpec("attention", pool)
-    if filled.offset != _PAST:  # it does not hold one entry for each token
-        return LayerCacheSpec("opaque")
-    keys, values = (Heads(a.shape[1], a.shape[3], a.dtype) for a in (filled.keys, filled.values))
-    return LayerCacheSpec("attention", pool, keys, values)
+    if filled.keys is None:
+        return LayerCacheSpec("attention", pool, fallback_reason="the model never writes to it")
+    if filled.offset != _CONTEXT_LEN:
+        reason = "its cache does not hold one entry for each token"
+        return LayerCacheSpec("opaque", fallback_reason=reason)
+    return LayerCacheSpec("attention", pool, _heads_of(filled.keys), _heads_of(filled.values))
+
+
+def _heads_of(array: mx.array) -> Heads:
+    return Heads(array.shape[1], array.shape[3], array.dtype)
 
 
 def _guess_recurrence(filled: Any) -> Recurrence | None:
+    """Recognise a state that is a convolution's history, alone or with a matrix for each head."""
     history, *rest = filled.cache
     if history is None or history.ndim != 3:
         return None
@@ -219,9 +307,9 @@ def _guess_recurrence(filled: Any) -> Recurrence | None:
 
 
 def _with_whole_window(layer: LayerCacheSpec) -> LayerCacheSpec:
-    """Keep as many tokens as the model's mask asks for, where its own cache is too short.
+    """Widen the cache's window to that of the model's mask, if the cache is too short.
 
-    plamo3's cache is one token short, so in mlx-lm its answer depends on the prefill chunk size.
+    plamo3's cache is one token short, so in mlx-lm its output depends on the prefill chunk size.
     """
     if layer.mask_window and 0 < layer.pool.window < layer.mask_window:
         return replace(layer, pool=KVCacheGroup(window=layer.mask_window), mask_window=None)
@@ -231,12 +319,14 @@ def _with_whole_window(layer: LayerCacheSpec) -> LayerCacheSpec:
 def _with_kv_options(
     layer: LayerCacheSpec, bits: int | None, max_size: int | None
 ) -> LayerCacheSpec:
-    """They apply to plain full attention."""
+    """Apply kv.max_size or kv.bits to a layer. Only plain full attention supports them."""
     if layer.kind != "attention" or layer.pool != FULL_ATTENTION or not layer.keys.number:
         return layer
     if max_size and not layer.mask_window:
         return replace(layer, pool=KVCacheGroup(window=max_size, keep=SINK_TOKENS))
-    groups = [n for n in (64, 32) if layer.keys.size % n == layer.values.size % n == 0]
-    if bits and groups and not layer.has_sinks:
-        return replace(layer, quantization=Quantization(groups[0], bits))
+    group_sizes = [
+        size for size in (64, 32) if layer.keys.size % size == layer.values.size % size == 0
+    ]
+    if bits and group_sizes and not layer.has_sinks:
+        return replace(layer, quantization=Quantization(group_sizes[0], bits))
     return layer

@@ -1,4 +1,4 @@
-"""Views for a lazy trial. They refuse what a store could not do, and note what it must do."""
+"""Stand-in caches for the dry run. They raise at what no store can do, and record what it must."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,8 +15,14 @@ from launcher.engine.model.selection import Partition, Selection
 
 
 class DryRunAttentionView(cache_adapters.AttentionView):
-    def __init__(self, layout: ForwardBatch, layers: list[LayerCacheSpec], index: int) -> None:
-        self.layout, self._layers, self._index = layout, layers, index
+    """Records in `layers[index]` whether the layer uses attention sinks or a window of its own."""
+
+    def __init__(
+        self, forward_batch: ForwardBatch, layers: list[LayerCacheSpec], index: int
+    ) -> None:
+        self.layout = forward_batch
+        self._layers = layers
+        self._index = index
 
     def write(self, keys: mx.array, values: mx.array) -> Any:
         return values
@@ -24,9 +30,8 @@ class DryRunAttentionView(cache_adapters.AttentionView):
     def attend(
         self, written: Any, q: mx.array, scale: float, mask: Any, sinks: mx.array | None
     ) -> mx.array:
-        if not isinstance(mask, cache_adapters.CausalMaskSpec) and not (
-            mask is None and self.layout.decodes
-        ):
+        needs_no_mask = mask is None and self.layout.decodes
+        if not (needs_no_mask or isinstance(mask, cache_adapters.CausalMaskSpec)):
             raise TypeError("the model did not take its mask from a cache")
         layer = self._layers[self._index]
         window = mask.window if mask and mask.window != layer.pool.window else None
@@ -38,35 +43,43 @@ class DryRunAttentionView(cache_adapters.AttentionView):
         return mx.zeros((*q.shape[:-1], written.shape[-1]), q.dtype)
 
 
-def after_zeros(past: int, keys: mx.array, values: mx.array) -> cache_adapters.KeysAndValues:
-    widths = [(0, 0), (0, 0), (past, 0), (0, 0)]
+def prepend_zeros(
+    context_len: int, keys: mx.array, values: mx.array
+) -> cache_adapters.KeysAndValues:
+    """Put zeros before the new keys and values, in place of `context_len` cached tokens."""
+    widths = [(0, 0), (0, 0), (context_len, 0), (0, 0)]
     return mx.pad(keys, widths), mx.pad(values, widths)
 
 
-def latent_batch(layout: ForwardBatch) -> cache_adapters.LatentBatch:
-    rows, past = len(layout.context_lens), layout.context_lens[0]
-    mask = mx.ones((rows, 1, 1, past + 1), mx.bool_)
-    return cache_adapters.LatentBatch(
-        mx.array(layout.context_lens), mask, partial(after_zeros, past)
-    )
+def latent_batch(forward_batch: ForwardBatch) -> cache_adapters.LatentBatch:
+    """Make a latent layer's cache for a decode batch whose sequences are equally long."""
+    context_lens = forward_batch.context_lens
+    mask = mx.ones((len(context_lens), 1, 1, context_lens[0] + 1), mx.bool_)
+    append = partial(prepend_zeros, context_lens[0])
+    return cache_adapters.LatentBatch(mx.array(context_lens), mask, append)
 
 
-def one_batch(layout: ForwardBatch, cache: Any) -> cache_adapters.SequenceViews:
-    """A layer's state for a decode step, with no cache for any single row."""
-    rows = len(layout.context_lens)
-    partition = Partition([Selection(range(rows), rows)])
-    return cache_adapters.SequenceViews(layout, [cache], cache_adapters.Batched(partition, [cache]))
+def as_single_batch(forward_batch: ForwardBatch, cache: Any) -> cache_adapters.SequenceViews:
+    """Wrap a batched cache so that its layer must run on the whole decode batch at once."""
+    num_seqs = len(forward_batch.context_lens)
+    partition = Partition([Selection(range(num_seqs), num_seqs)])
+    batched = cache_adapters.Batched(partition, [cache])
+    return cache_adapters.SequenceViews(forward_batch, [cache], batched)
 
 
 @dataclass(eq=False)
 class DryRunRecurrentView(RecurrentView):
+    """Checks that a layer's convolution and scan have the shapes that `recurrence` predicts."""
+
     layout: ForwardBatch
     recurrence: Recurrence
     calls: list[str] = field(default_factory=list)
 
     @property
-    def complete(self) -> bool:
-        return self.calls == ["convolve", *["scan"] * any(self.recurrence.matrices)]
+    def is_complete(self) -> bool:
+        """Whether the layer has handed all of its mixing over time to this view."""
+        expected = ["convolve", "scan"] if any(self.recurrence.matrices) else ["convolve"]
+        return self.calls == expected
 
     def convolve(self, convolution: nn.Module, x: mx.array) -> mx.array:
         taps, channels, dtype, _ = self.recurrence
@@ -77,18 +90,20 @@ class DryRunRecurrentView(RecurrentView):
             convolution.dilation,
         )
         if form != ((channels, taps, 1), 1, 0, 1):
-            raise TypeError("it is no plain convolution of each channel")
+            raise TypeError("the convolution is not a plain depthwise one")
         if (x.shape, x.dtype) != ((self.layout.query_start_loc[-1], 1, channels), dtype):
             raise TypeError("the layer did not take its history from the view")
         self.calls.append("convolve")
         return x
 
     def scan(self, scan: Scan) -> mx.array:
-        (heads, rows, columns), tokens = self.recurrence.matrices, self.layout.query_start_loc[-1]
+        heads, rows, columns = self.recurrence.matrices
+        num_tokens = self.layout.query_start_loc[-1]
         key_heads = scan.k.shape[2]
-        expected = [(key_heads, columns)] * 2 + [(heads, rows), (heads,), (heads,)]
-        given = scan.q, scan.k, scan.v, scan.decay, scan.gain
-        if heads % key_heads or [a.shape for a in given] != [(tokens, 1, *s) for s in expected]:
-            raise TypeError("it is no scan with one decay for each head")
+        per_token = [(key_heads, columns), (key_heads, columns), (heads, rows), (heads,), (heads,)]
+        expected = [(num_tokens, 1, *shape) for shape in per_token]
+        actual = [term.shape for term in (scan.q, scan.k, scan.v, scan.decay, scan.gain)]
+        if heads % key_heads or actual != expected:
+            raise TypeError("the scan does not have one decay for each head")
         self.calls.append("scan")
         return scan.v

@@ -5,9 +5,9 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import cache as stock
 
 from launcher.engine.model import caches
+from launcher.engine.model.mlx_lm_compat import ArraysCache
 
 _LONGEST_TOKENS = 16  # of a history that is started at its full length
 
@@ -46,7 +46,7 @@ def fix_state_sizes(model: nn.Module, blanks: list[Any]) -> bool:
 
 
 def _recurrent(state: list[Any]) -> list[Any]:
-    return [cache for cache in caches.flatten(state) if type(cache) is stock.ArraysCache]
+    return [cache for cache in caches.flatten(state) if type(cache) is ArraysCache]
 
 
 def _shapes(arrays: list[mx.array | None]) -> list[tuple[int, ...] | None]:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import make_prompt_cache
 
 from launcher.engine.model import caches
+from launcher.engine.model.mlx_lm_compat import make_prompt_cache
 from launcher.engine.model.parallel.graph_deps import find_inputs
 from launcher.engine.model.patching import patched
 

@@ -14,14 +14,14 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.models import cache as stock
 
 from launcher.engine.model import caches
 from launcher.engine.model.cache_specs import CacheLayout
+from launcher.engine.model.mlx_lm_compat import KVCache, RotatingKVCache
 from launcher.engine.model.parallel.layer_ranges import LayerRange, find_layer_ranges
 from launcher.engine.model.patching import leaf_modules, patch, set_private_attr
 
-_PLAIN = (stock.KVCache, stock.RotatingKVCache)
+_PLAIN = (KVCache, RotatingKVCache)
 
 
 class _Reached(Exception):

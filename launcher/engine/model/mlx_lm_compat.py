@@ -1,0 +1,84 @@
+"""Every name that the engine takes from mlx-lm, apart from the layers that `patches/` rewrites.
+
+Check this file first after an upgrade of mlx-lm. Its private functions are looked up when they are
+called, so that a renamed one breaks only the feature that needs it.
+
+The engine also relies on behaviour that no import shows. tests/engine/test_fast_paths.py fails if
+one of the first three changes:
+
+- Model files import `scaled_dot_product_attention` by name (see `cache_adapters.route_attention`).
+- Caches are of exactly the classes below, and have `keys`, `offset`, `max_size`, `keep` or `cache`.
+- Linear layers are of exactly the classes below, and MLPs name theirs `gate_proj` and so on.
+- `load_model` finds and reads weights through `glob.glob` and `mx.load` (see `loader`).
+"""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm import utils
+from mlx_lm.models.base import scaled_dot_product_attention
+from mlx_lm.models.cache import (
+    ArraysCache,
+    CacheList,
+    ChunkedKVCache,
+    KVCache,
+    RotatingKVCache,
+    create_attention_mask,
+    make_prompt_cache,
+)
+from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
+from mlx_lm.models.qwen3_next import Qwen3NextRMSNormGated
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
+from mlx_lm.tuner.dora import DoRALinear
+from mlx_lm.tuner.utils import load_adapters
+from mlx_lm.utils import dequantize_model, load_model, quantize_model
+
+__all__ = [
+    "ArraysCache",
+    "CacheList",
+    "ChunkedKVCache",
+    "DoRALinear",
+    "KVCache",
+    "MultiLinear",
+    "QuantizedMultiLinear",
+    "QuantizedSwitchLinear",
+    "Qwen3NextRMSNormGated",
+    "RotatingKVCache",
+    "SwitchGLU",
+    "SwitchLinear",
+    "build_model",
+    "compressed_tensors_quantization",
+    "create_attention_mask",
+    "decode_tagged_floats",
+    "dequantize_model",
+    "dora_base_weight",
+    "load_adapters",
+    "load_model",
+    "make_prompt_cache",
+    "quantize_model",
+    "scaled_dot_product_attention",
+]
+
+
+def build_model(config: dict[str, Any]) -> nn.Module:
+    """Build mlx-lm's model for the contents of a config.json, with lazy random weights."""
+    model_class, args_class = utils._get_classes(config)
+    return model_class(args_class.from_dict(config))
+
+
+def decode_tagged_floats(config: dict[str, Any]) -> dict[str, Any]:
+    """Restore the infinities and NaNs that transformers writes to config.json as tagged objects."""
+    decoded: dict[str, Any] = utils._decode_tagged_floats(config)
+    return decoded
+
+
+def compressed_tensors_quantization(quantization_config: dict[str, Any]) -> dict[str, Any]:
+    """Translate a compressed-tensors `quantization_config` into MLX's group size, bits and mode."""
+    scheme: dict[str, Any] = utils._compressed_tensors_quantization(quantization_config)
+    return scheme
+
+
+def dora_base_weight(layer: DoRALinear) -> mx.array:
+    """Return the dequantized weight of the linear layer that a DoRA layer wraps."""
+    return layer._dequantized_weight()

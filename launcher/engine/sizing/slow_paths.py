@@ -1,0 +1,31 @@
+"""List where a model loses batching or a kernel, with the reasons that `launch explain` shows."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from launcher.engine.backends.registry import why_no_kernel
+from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
+from launcher.memory.model_spec import SlowPath
+
+
+def find_slow_paths(cache_layout: CacheLayout) -> tuple[SlowPath, ...]:
+    """Return one entry for each loss and reason, with the number of layers that it affects."""
+    slow_paths = []
+    if reason := cache_layout.fallback_reason:
+        lacks = "batched prefill" if cache_layout.batches else "batching"
+        slow_paths.append(SlowPath(lacks, reason, len(cache_layout.layers)))
+    counts = Counter(path for layer in cache_layout.layers for path in _slow_paths_of(layer))
+    slow_paths += [replace(path, num_layers=count) for path, count in counts.items()]
+    return tuple(slow_paths)
+
+
+def _slow_paths_of(layer: LayerCacheSpec) -> Iterator[SlowPath]:
+    kernel_reason = why_no_kernel(layer)
+    dry_run_reason = layer.fallback_reason
+    if layer.kind == "latent" and dry_run_reason:
+        yield SlowPath("batched attention", dry_run_reason, avoided_by_kernel=not kernel_reason)
+    elif kernel_reason and dry_run_reason:
+        kernel_reason += f" ({dry_run_reason})"
+    if kernel_reason:
+        yield SlowPath("kernel", kernel_reason)
