@@ -10,6 +10,7 @@ from launcher.memory.model_spec import ModelSpec
 from launcher.text.conversation import Conversation
 from launcher.text.encoder import Encoder
 from launcher.text.grammar.vocabulary import Vocabulary, spell_vocabulary
+from launcher.text.mlx_lm_compat import byte_decoder
 from launcher.text.parsing.reasoning_format import detect_reasoning_format
 from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
 from launcher.text.quoting import Quoter, find_control_tokens, quote_pattern
@@ -106,10 +107,8 @@ class Processor:
             return (" " + text.lstrip(" ") if piece[:1] == "▁" != piece[1:2] else text).encode()
         if piece.startswith("<0x"):
             return bytes.fromhex(piece[3:5])
-        from mlx_lm.tokenizer_utils import _byte_decoder
-
-        table = _byte_decoder()
-        return bytes(map(table.get, piece)) if set(piece) <= table.keys() else text.encode()
+        table = byte_decoder()
+        return bytes(map(table.__getitem__, piece)) if set(piece) <= table.keys() else text.encode()
 
     def _chat(self, conversation: Conversation, limit: int) -> RenderedChat:
         if not self.tokenizer.has_chat_template:

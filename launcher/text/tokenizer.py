@@ -1,7 +1,5 @@
 """mlx-lm's tokenizer, chat templates and tool parsers, without MLX."""
 
-import importlib
-import importlib.util
 import json
 import logging
 import os
@@ -23,6 +21,7 @@ from launcher.checkpoint.text_files import (
     read_text,
 )
 from launcher.errors import LaunchError
+from launcher.text.mlx_lm_compat import tokenizer_loader
 
 _NO_VOCABULARY = "it has no tokenizer.json. Copy the tokenizer's files from the model's release."
 _BYTE_TOKENS = 256  # a tokenizer of plain bytes needs no file
@@ -33,8 +32,7 @@ log = logging.getLogger("launcher")
 
 def load_tokenizer(folder: Path, eos: list[int], defaults: dict[str, Any], trust: bool) -> Any:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one prompt at a time needs no pool
-    _defer_package("mlx_lm")
-    load = importlib.import_module("mlx_lm.tokenizer_utils").load
+    load = tokenizer_loader()
     options: dict[str, Any] = {"trust_remote_code": trust, "model_max_length": sys.maxsize}
     options |= _template_option(folder)
     overrides = _config_override(folder / "config.json")
@@ -88,22 +86,3 @@ def _templates(folder: Path) -> Iterator[tuple[Path, Any]]:
     yield path, optional_json(path).get("chat_template")
     path = folder / "chat_template.json"
     yield path, dispensable_json(path).get("chat_template")
-
-
-def _defer_package(name: str) -> None:
-    """Make a package's modules importable, and run its `__init__` only when that is needed.
-
-    mlx-lm's imports MLX, which on CUDA would open a second context inside the budget.
-    """
-    spec = None if name in sys.modules else importlib.util.find_spec(name)
-    if spec and (loader := spec.loader):
-        package = sys.modules[name] = importlib.util.module_from_spec(spec)
-
-        def finish(attribute: str) -> Any:
-            if attribute.startswith("__") and attribute not in ("__all__", "__version__"):
-                raise AttributeError(attribute)
-            del vars(package)["__getattr__"]
-            loader.exec_module(package)
-            return getattr(package, attribute)
-
-        vars(package)["__getattr__"] = finish

@@ -177,7 +177,7 @@ def make_codec(folder, template, special="", adds_bos=False):
     wrapper.chat_template = template
     wrapper.save_pretrained(folder)
     (folder / "config.json").write_text("{}")
-    shape = SimpleNamespace(tokenizer_defaults={}, vocab_size=len(wrapper) + 3, rewinds=False)
+    shape = SimpleNamespace(tokenizer_defaults={}, vocab_size=len(wrapper) + 3, is_trimmable=False)
     return Processor(folder, shape, False)
 
 

@@ -92,5 +92,5 @@ def styled_codec(folder, style, template):
     wrapper.chat_template = template
     wrapper.save_pretrained(folder)
     (folder / "config.json").write_text("{}")
-    shape = SimpleNamespace(tokenizer_defaults={}, vocab_size=len(wrapper), rewinds=False)
+    shape = SimpleNamespace(tokenizer_defaults={}, vocab_size=len(wrapper), is_trimmable=False)
     return Processor(folder, shape, False)

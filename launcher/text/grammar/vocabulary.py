@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
+from launcher.text.mlx_lm_compat import byte_decoder
+
 _BATCH_TOKENS = 4096
 
 
@@ -25,11 +27,9 @@ class Vocabulary:
 def spell_vocabulary(
     tokenizer: Any, size: int, hidden: Collection[int], stops: Collection[int]
 ) -> Vocabulary:
-    from mlx_lm.tokenizer_utils import _byte_decoder
-
     added = {token: str(text) for token, text in tokenizer.added_tokens_decoder.items()}
     byte_level = "Ġ" in "".join(tokenizer.tokenize("a a"))
-    table = {ord(character): byte for character, byte in _byte_decoder().items()}
+    table = {ord(character): byte for character, byte in byte_decoder().items()}
 
     def spell(token: int, piece: str | None) -> bytes:
         if not piece or token in hidden or token in stops:

@@ -1,12 +1,12 @@
 """A model's chat template as a function, with its switches for thinking."""
 
-import inspect
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from launcher.text.conversation import Conversation, Tool
+from launcher.text.mlx_lm_compat import chat_template_parameters
 from launcher.text.parsing.reasoning_format import ReasoningFormat
 from launcher.text.prompt import BadPrompt
 from launcher.text.quoting import QUOTE_MARK
@@ -21,7 +21,7 @@ _HELLO = [{"role": "user", "content": "Hello"}]
 class Template:
     def __init__(self, tokenizer: Any, markup: ReasoningFormat) -> None:
         self._tokenizer, self._markup = tokenizer, markup
-        own = inspect.signature(tokenizer._tokenizer.apply_chat_template).parameters
+        own = chat_template_parameters(tokenizer)
         self._reserved = {*own, "messages"} - {"thinking", "enable_thinking", "documents"}
         # Some vision models' templates show a message's text only if it is in a list of parts.
         self._needs_parts = False

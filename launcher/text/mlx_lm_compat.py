@@ -1,0 +1,63 @@
+"""The text package's ties to the insides of mlx-lm and transformers. Check them on an upgrade.
+
+No other module in `launcher.text` imports `mlx_lm`. The HTTP server uses this one, so nothing here
+may start MLX: on CUDA that would open a second context inside the budget.
+"""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+
+def tokenizer_loader() -> Callable[..., Any]:
+    """Return mlx-lm's function that loads a model's tokenizer as a `TokenizerWrapper`."""
+    load: Callable[..., Any] = _tokenizer_utils().load
+    return load
+
+
+def byte_decoder() -> dict[str, int]:
+    """Return the byte that each character of a byte-level BPE token stands for."""
+    table: dict[str, int] = _tokenizer_utils()._byte_decoder()
+    return table
+
+
+def chat_template_parameters(tokenizer: Any) -> set[str]:
+    """Return the parameter names of transformers' `apply_chat_template`.
+
+    mlx-lm's wrapper hides them behind `**kwargs`, so they are read from the wrapped tokenizer.
+    """
+    return set(inspect.signature(tokenizer._tokenizer.apply_chat_template).parameters)
+
+
+def _tokenizer_utils() -> ModuleType:
+    """Import `mlx_lm.tokenizer_utils`, which does not import MLX, though its package does."""
+    _defer_package("mlx_lm")
+    return importlib.import_module("mlx_lm.tokenizer_utils")
+
+
+def _defer_package(name: str) -> None:
+    """Make a package's modules importable without running its `__init__`.
+
+    The `__init__` runs later, when an attribute of the package itself is first needed.
+    """
+    if name in sys.modules:
+        return
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.loader is None:
+        return
+    loader = spec.loader
+    package = importlib.util.module_from_spec(spec)
+    sys.modules[name] = package
+
+    def run_init(attribute: str) -> Any:
+        if attribute.startswith("__") and attribute not in ("__all__", "__version__"):
+            raise AttributeError(attribute)
+        del vars(package)["__getattr__"]
+        loader.exec_module(package)
+        return getattr(package, attribute)
+
+    vars(package)["__getattr__"] = run_init
