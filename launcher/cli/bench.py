@@ -79,7 +79,7 @@ def bench(
     from launcher.tuning.bench import Bench
     from launcher.tuning.client import Client
     from launcher.tuning.results import Result
-    from launcher.tuning.servers import STOCK, Target
+    from launcher.tuning.servers import MLX_LM, Target
 
     if any(re.match(r"([^/]*//)?[^/#]*@|[^#]*\?", address) for address in (url or "", *against)):
         raise click.UsageError(
@@ -88,8 +88,8 @@ def bench(
         )
     if url and (against or not _is_url(url)):
         raise click.UsageError("--url takes an http:// or https:// address, and no --against.")
-    if unknown := [target for target in against if target != STOCK and not _is_url(target)]:
-        raise click.UsageError(f"--against takes {STOCK} or an http:// address, not {unknown[0]}.")
+    if unknown := [target for target in against if target != MLX_LM and not _is_url(target)]:
+        raise click.UsageError(f"--against takes {MLX_LM} or an http:// address, not {unknown[0]}.")
     check_outputs(output, report)
     planner = gather_for_timing()
     workloads = [

@@ -27,7 +27,7 @@ from launcher.settings.layers import flag_layer
 from launcher.settings.sizes import GIB, MIB, format_size
 from launcher.tuning.bench import Bench, Progress
 from launcher.tuning.results import Result, versions
-from launcher.tuning.servers import OURS, Target, own_server, stock_server
+from launcher.tuning.servers import OURS, Target, mlx_lm_server, own_server
 from launcher.tuning.workloads import BenchRequest, Workload
 
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # relative error in logits; a bug gives about 1
@@ -70,7 +70,7 @@ def verify(environ: Mapping[str, str], progress: Progress) -> list[Check]:
 
         def start(server: Callable[[Plan], AbstractContextManager[Target]]) -> Target:
             target = servers.enter_context(server(plan))
-            target.client.burst(_WORKLOADS[-1].asks(), "first")
+            target.client.burst(_WORKLOADS[-1].requests(), "first")
             return target
 
         def compare(kind: str) -> list[Check]:
@@ -81,7 +81,7 @@ def verify(environ: Mapping[str, str], progress: Progress) -> list[Check]:
         # threads that start the servers must outlive them: on Linux, a child process is ended when
         # the thread that spawned it exits.
         with ThreadPoolExecutor(2) as starters:
-            started = [starters.submit(start, server) for server in (own_server, stock_server)]
+            started = [starters.submit(start, server) for server in (own_server, mlx_lm_server)]
             with ThreadPoolExecutor(num_workers) as pool:
                 checks = [
                     check for kind_checks in pool.map(compare, folders) for check in kind_checks

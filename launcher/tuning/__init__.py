@@ -1,1 +1,1 @@
-"""Measuring, searching and enduring: the load generator and what is built on it."""
+"""The load generator, and the commands built on it: `bench`, `tune` and `soak`."""

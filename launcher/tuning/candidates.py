@@ -1,4 +1,4 @@
-"""The values that a search may try, and the ledger's verdict on each."""
+"""Choose the values that a search may try, and rule out those that cannot run."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,58 +16,78 @@ from launcher.tuning.workloads import Workload
 
 Values = dict[str, Any]
 
-# With one, a short prompt waits until a long one is read, which a workload may never show.
-_LEAST_PROMPTS = 2
+# With batch.max_prefill = 1, a short prompt waits for a long one's whole prefill. A workload may
+# never reveal that cost, so the search does not go below 2.
+_MIN_MAX_PREFILL = 2
 
 
 def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
-    """The likeliest gains first, and reloads of the model last. None lets planning choose."""
+    """Return the candidate values of each setting to search. None means "let planning choose".
+
+    The settings likeliest to help come first, and those that need a model reload come last.
+    Settings that the user fixed, or that do nothing on this backend, are left out.
+    """
     clients = workload.clients
-    rows = sorted({clients, *(2**n for n in range(clients.bit_length()))}, reverse=True)
-    tokens = sum(ask.prompt_tokens for ask in workload.asks())
-    steps = [step for step in (4096, 2048, 1024, 512, 256, 128) if step < max(2 * tokens, 129)]
-    table: dict[str, list[Any]] = {
-        "batch.parallel": rows,
-        "batch.max_prefill": sorted({max(each, _LEAST_PROMPTS) for each in rows}, reverse=True),
-        "batch.prefill_step": steps,
+    batch_sizes = sorted(
+        {clients, *(2**power for power in range(clients.bit_length()))}, reverse=True
+    )
+    num_prompt_tokens = sum(request.prompt_tokens for request in workload.requests())
+    prefill_steps = [
+        step for step in (4096, 2048, 1024, 512, 256, 128) if step < max(2 * num_prompt_tokens, 129)
+    ]
+    candidates: dict[str, list[Any]] = {
+        "batch.parallel": batch_sizes,
+        "batch.max_prefill": sorted(
+            {max(size, _MIN_MAX_PREFILL) for size in batch_sizes}, reverse=True
+        ),
+        "batch.prefill_step": prefill_steps,
         "allocator.cache_limit": [None, plan.budget.bytes // 8 // MIB * MIB, 0],
         "allocator.clear_interval": [0, 256],
         "prompt_cache.enabled": [True, False],
-        "batch.mixed_prefill_step": steps,
+        "batch.mixed_prefill_step": prefill_steps,
         "cuda.graphs": [False, True],
         "mlx.max_ops_per_buffer": [None, 25, 400],
         "mlx.max_mb_per_buffer": [None, 100, 2000],
     }
     if plan.hardware.family == "gb10":
-        del table["cuda.graphs"]  # they are reported to give wrong results there
-    fixed, backend = user_overrides(plan.merged), plan.hardware.backend.name
+        del candidates["cuda.graphs"]  # they are reported to give wrong results there
+    fixed = user_overrides(plan.merged)
+    backend = plan.hardware.backend.name
     return {
         key: values
-        for key, values in table.items()
+        for key, values in candidates.items()
         if key not in fixed and backend in (DECLARATIONS[key].option.backends or [backend])
     }
 
 
 def first_guess(plan: Plan, workload: Workload) -> Values:
-    """This machine's shipped values, with room for every client: one step out of a poor profile."""
-    shipped = merge(each.layer for each in own_profile(plan.hardware).chain)
+    """Return the first change to try: this machine's shipped values, with all clients in one batch.
+
+    This gets out of a poor starting profile in a single step.
+    """
+    shipped = merge(profile.layer for profile in own_profile(plan.hardware).chain)
     searched = axes(plan, workload)
     values = {key: shipped[key].value for key in searched if not key.startswith("mlx.")}
-    values |= {k: searched[k][0] for k in ("batch.parallel", "batch.max_prefill") if k in searched}
-    chosen = {
-        key: next((o.value for o in plan.merged.history[key] if o.layer != "derived"), None)
+    values |= {
+        key: searched[key][0] for key in ("batch.parallel", "batch.max_prefill") if key in searched
+    }
+    current = {
+        key: next(
+            (origin.value for origin in plan.merged.history[key] if origin.layer != "derived"), None
+        )
         for key in values
     }
-    return {key: value for key, value in values.items() if value != chosen[key]}
+    return {key: value for key, value in values.items() if value != current[key]}
 
 
 def plan_with(planner: Planner, values: Mapping[str, Any], where: str) -> Plan:
+    """Return the plan with `values` applied as flags. `where` is recorded as their origin."""
     entries = [(key, "auto" if value is None else value, where) for key, value in values.items()]
     return planner.with_layer(parse_layer("cli", entries)).plan(advice=False)
 
 
-def vetted(planner: Planner, values: Values, workload: Workload) -> Plan | str:
-    """The plan with these values, or why it is not worth a trial."""
+def vet(planner: Planner, values: Values, workload: Workload) -> Plan | str:
+    """Return the plan with these values, or the reason why it is not worth a trial."""
     try:
         plan = plan_with(planner, values, "launch tune")
     except SettingsError as error:
@@ -79,11 +99,15 @@ def vetted(planner: Planner, values: Values, workload: Workload) -> Plan | str:
     return plan
 
 
-def effective(plan: Plan) -> str:
-    """Equal for plans that would run alike."""
+def settings_key(plan: Plan) -> str:
+    """Return a key that is equal for plans with the same effective settings."""
     return repr(plan.settings)
 
 
 def describe(values: Mapping[str, Any]) -> str:
-    shown = [f"{k}={'auto' if v is None else DECLARATIONS[k].show(v)}" for k, v in values.items()]
+    """Format candidate values as a run's label."""
+    shown = [
+        f"{key}={'auto' if value is None else DECLARATIONS[key].show(value)}"
+        for key, value in values.items()
+    ]
     return " ".join(shown) or "the starting profile"

@@ -1,4 +1,4 @@
-"""The sentences beside a result's table: what it comes to, and what its columns mean."""
+"""The text beside a result's table: the verdict, and the legend of the columns."""
 
 from collections.abc import Sequence
 
@@ -18,22 +18,25 @@ _COLUMNS = {
 
 
 def legend(result: Result, headers: Sequence[str]) -> list[tuple[str, str]]:
+    """Return (column, meaning) for each of `headers` that has an explanation."""
     shown = [] if result.kind == "soak" else headers
     return [(name, _COLUMNS[name]) for name in shown if name in _COLUMNS]
 
 
 def best_run(result: Result) -> Run | None:
-    """A search's winner, or the fastest of a sweep that had no failure."""
+    """Return the winner of a search, or a sweep's fastest run without failures."""
     if result.kind != "tune":
         return None
     if "best" in result.details:
         return next(run for run in result.runs if run.label == result.details["best"])
-    sound = [run for run in result.runs if run.rounds and not run.summary["failures"]]
-    return max(sound, key=_rate, default=None)
+    successful = [run for run in result.runs if run.rounds and not run.summary["failures"]]
+    return max(successful, key=_rate, default=None)
 
 
 def verdict(result: Result) -> list[str]:
-    best, details = best_run(result), result.details
+    """Return sentences that state the outcome of a search or a sweep."""
+    best = best_run(result)
+    details = result.details
     if best is None:
         return []
     if "best" not in details:

@@ -1,4 +1,7 @@
-"""A client for any OpenAI-compatible server, light enough not to be what is measured."""
+"""A load-generating client for any OpenAI-compatible server.
+
+It uses only http.client, so that its own overhead does not distort the measurement.
+"""
 
 import json
 import socket
@@ -17,24 +20,28 @@ from launcher.errors import LaunchError
 from launcher.tuning.results import Sample
 from launcher.tuning.workloads import BenchRequest
 
-TIMEOUT_SECONDS = 900  # of silence; a stock server compiles for minutes on a new machine
+TIMEOUT_SECONDS = 900  # of silence; mlx-lm's server compiles for minutes on a new machine
 
-# One token each in most vocabularies, and of one length for those that count bytes.
+# Each word is one token in most vocabularies. All have the same length, for byte-level tokenizers.
 _WORDS = """also area back book call city come door each fact form game good hand head help home
 idea keep kind land late life line long make mind move name need next open part play read road room
 side take team time town turn walk week word work year""".split()  # noqa: SIM905
 
 
 class Client:
+    """Sends synthetic completion requests to one server. A URL may name the model as URL#MODEL."""
+
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
-        self.url, self._parts = url, urlsplit(url)
+        self.url = url
+        self._parts = urlsplit(url)
         self._root = self._parts.path.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
-        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
         self._model = self._parts.fragment or model
 
     def get(self, path: str) -> tuple[int, str]:
-        """Status 0 means that nothing answered."""
+        """Return the status and text of a GET. If the connection fails, return 0 and the error."""
         try:
             with closing(self._connection(10)) as connection:
                 connection.request("GET", self._root + path, headers=self._headers)
@@ -45,15 +52,21 @@ class Client:
 
     @cached_property
     def model(self) -> str:
-        return self._model or self._listed()[0]
+        return self._model or self._list_models()[0]
 
     def choose_model(self, name: str) -> None:
-        """Some servers list every model on their disk, and load whichever one is asked for."""
+        """Pick the server's model that matches `name`, unless a model was already given.
+
+        Taking the first is not safe: some servers list every model on their disk, and load
+        whichever one is asked for.
+        """
         if self._model:
             return
-        listed = self._listed()
-        alike = [each for each in listed if Path(each).name.lower() == Path(name).name.lower()]
-        choices = [name] if name in listed else alike or listed
+        listed = self._list_models()
+        namesakes = [
+            model for model in listed if Path(model).name.lower() == Path(name).name.lower()
+        ]
+        choices = [name] if name in listed else namesakes or listed
         if len(choices) > 1:
             raise LaunchError(
                 f"{self.url} lists several models: {', '.join(choices)}. Name the one to compare "
@@ -63,22 +76,31 @@ class Client:
 
     @cached_property
     def characters_per_token(self) -> float:
-        """The server's own count decides, so no tokenizer is needed here."""
-        sample = self.complete(self._body(_words(240, "calibration"), 1))
+        """The characters in a prompt token. One request measures it, so no tokenizer is needed."""
+        sample = self.complete(self._make_body(_random_text(240, "calibration"), 1))
         if sample.outcome != "ok":
             raise LaunchError(f"{self.url} did not answer a first request: {sample.detail}")
         return 240 / sample.prompt_tokens if sample.prompt_tokens else 5
 
-    def body(self, ask: BenchRequest, seed: str) -> dict[str, Any]:
-        shared = round(ask.shared_tokens * self.characters_per_token)
-        own = max(round(ask.prompt_tokens * self.characters_per_token) - shared, 1)
-        return self._body(_words(shared, "shared") + _words(own, seed), ask.max_tokens)
+    def body(self, request: BenchRequest, seed: str) -> dict[str, Any]:
+        """Return a request body whose prompt is random text of about the requested length."""
+        num_shared_chars = round(request.shared_tokens * self.characters_per_token)
+        num_unique_chars = max(
+            round(request.prompt_tokens * self.characters_per_token) - num_shared_chars, 1
+        )
+        return self._make_body(
+            _random_text(num_shared_chars, "shared") + _random_text(num_unique_chars, seed),
+            request.max_tokens,
+        )
 
-    def burst(self, asks: Sequence[BenchRequest], seed: str) -> tuple[list[Sample], float]:
-        """Send all at once. Connecting comes first, since some servers have a short backlog."""
-        bodies = [self.body(ask, f"{seed} {index}") for index, ask in enumerate(asks)]
-        connections = [self._connection(TIMEOUT_SECONDS) for _ in asks]
-        pool = ThreadPoolExecutor(len(asks))
+    def burst(self, requests: Sequence[BenchRequest], seed: str) -> tuple[list[Sample], float]:
+        """Send all requests at once, and return their samples and the total seconds.
+
+        Connections are opened one by one beforehand, since some servers have a short backlog.
+        """
+        bodies = [self.body(request, f"{seed} {index}") for index, request in enumerate(requests)]
+        connections = [self._connection(TIMEOUT_SECONDS) for _ in requests]
+        pool = ThreadPoolExecutor(len(requests))
         try:
             for connection in connections:
                 connection.connect()
@@ -89,8 +111,8 @@ class Client:
         except OSError as error:
             raise LaunchError(f"Cannot reach {self.url}: {error}.") from None
         except KeyboardInterrupt:
-            for each in filter(None, (connection.sock for connection in connections)):
-                each.shutdown(socket.SHUT_RDWR)
+            for sock in filter(None, (connection.sock for connection in connections)):
+                sock.shutdown(socket.SHUT_RDWR)
             raise
         finally:
             pool.shutdown(wait=False)
@@ -101,6 +123,7 @@ class Client:
         connection: HTTPConnection | None = None,
         leave_after: int | None = None,
     ) -> Sample:
+        """Stream one completion and time its tokens. `leave_after` disconnects after that many."""
         sample = Sample(time.perf_counter())
         try:
             with closing(connection or self._connection(TIMEOUT_SECONDS)) as link:
@@ -108,22 +131,23 @@ class Client:
                     "POST", f"{self._root}/v1/completions", json.dumps(body), self._headers
                 )
                 with link.getresponse() as response:
-                    _read(response, sample, leave_after)
+                    _read_stream(response, sample, leave_after)
         except (OSError, HTTPException, ValueError, LookupError) as error:
-            sample.outcome, sample.detail = "lost", f"{type(error).__name__}: {error}"
+            sample.outcome = "lost"
+            sample.detail = f"{type(error).__name__}: {error}"
         sample.tokens = sample.tokens or len(sample.arrivals)
         return sample
 
-    def _listed(self) -> list[str]:
+    def _list_models(self) -> list[str]:
         status, text = self.get("/v1/models")
         with suppress(ValueError, LookupError, TypeError):
-            if names := [str(each["id"]) for each in json.loads(text)["data"]]:
+            if names := [str(model["id"]) for model in json.loads(text)["data"]]:
                 return names
         cause = f"status {status}" if status else text
         fix = "Name it as URL#MODEL." if status == 200 else "Check the address and any API key."
         raise LaunchError(f"{self.url} lists no model ({cause}). {fix}")
 
-    def _body(self, prompt: str, max_tokens: int) -> dict[str, Any]:
+    def _make_body(self, prompt: str, max_tokens: int) -> dict[str, Any]:
         fixed = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
         return {
             "model": self.model,
@@ -138,7 +162,8 @@ class Client:
         return kind(self._parts.netloc, timeout=timeout)
 
 
-def _read(response: HTTPResponse, sample: Sample, leave_after: int | None) -> None:
+def _read_stream(response: HTTPResponse, sample: Sample, leave_after: int | None) -> None:
+    """Read a response's server-sent events into `sample`, noting when each token arrives."""
     if response.status != 200:
         sample.outcome = "refused" if response.status in (400, 413, 429, 503) else "lost"
         sample.detail = f"{response.status} {response.read(400).decode(errors='replace')}"
@@ -146,25 +171,28 @@ def _read(response: HTTPResponse, sample: Sample, leave_after: int | None) -> No
     sample.detail = "the stream ended early"
     for line in response:
         if leave_after is not None and len(sample.arrivals) >= leave_after:
-            sample.outcome, sample.detail = "cancelled", ""
+            sample.outcome = "cancelled"
+            sample.detail = ""
             return
         if not line.startswith(b"data:") or b"[DONE]" in line[:12]:
             continue
         chunk = json.loads(line[5:])
         if error := chunk.get("error"):
-            held = isinstance(error, dict) and error.get("code") == "memory_pressure"
-            sample.outcome, sample.detail = "refused" if held else "lost", str(error)
+            is_out_of_memory = isinstance(error, dict) and error.get("code") == "memory_pressure"
+            sample.outcome = "refused" if is_out_of_memory else "lost"
+            sample.detail = str(error)
             return
         for choice in chunk.get("choices") or ():
             if choice.get("text") or not sample.arrivals:
                 sample.arrivals.append(time.perf_counter())
             if choice.get("finish_reason"):
-                sample.outcome, sample.detail = "ok", ""
+                sample.outcome = "ok"
+                sample.detail = ""
         if usage := chunk.get("usage"):
-            sample.tokens, sample.prompt_tokens = usage["completion_tokens"], usage["prompt_tokens"]
+            sample.tokens = usage["completion_tokens"]
+            sample.prompt_tokens = usage["prompt_tokens"]
 
 
-def _words(characters: int, seed: str) -> str:
-    return "".join(f" {word}" for word in Random(seed).choices(_WORDS, k=characters // 5 + 1))[
-        :characters
-    ]
+def _random_text(num_chars: int, seed: str) -> str:
+    words = Random(seed).choices(_WORDS, k=num_chars // 5 + 1)
+    return "".join(f" {word}" for word in words)[:num_chars]

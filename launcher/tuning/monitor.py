@@ -1,4 +1,4 @@
-"""Watching a process tree's memory from outside it."""
+"""Watch the memory of a process tree from outside it."""
 
 import threading
 import time
@@ -15,8 +15,11 @@ _SERIES_POINTS = 2000
 
 
 class Monitor:
+    """A context manager that polls a process tree's memory in a background thread."""
+
     def __init__(self, hardware: Hardware, pid: int) -> None:
-        self._gauge, self._pid = make_gauge(hardware, this_host({})), pid
+        self._gauge = make_gauge(hardware, this_host({}))
+        self._pid = pid
         self._readings: list[Reading] = []
         self._series: list[tuple[float, int]] = []
         self._interval = 0.25
@@ -35,13 +38,13 @@ class Monitor:
         return self._gauge(process_tree(self._pid))
 
     def take(self) -> Reading:
-        """The worst of each figure since the last call."""
-        readings, self._readings = [*self._readings, self.read()], []
+        """Return the worst value of each figure since the last call, and start a new period."""
+        readings = [*self._readings, self.read()]
+        self._readings = []
 
         def worst(choose: Any, name: str) -> Any:
-            return choose(
-                (v for r in readings if (v := getattr(r, name)) is not None), default=None
-            )
+            values = (getattr(reading, name) for reading in readings)
+            return choose((value for value in values if value is not None), default=None)
 
         return Reading(
             worst(max, "footprint_bytes"),
@@ -51,30 +54,37 @@ class Monitor:
         )
 
     def series(self, label: str, since: float) -> list[dict[str, Any]]:
+        """Return the footprint over time, with times relative to `since`."""
         return [
-            {"label": label, "seconds": round(at - since, 2), "footprint_bytes": size}
-            for at, size in self._series
+            {"label": label, "seconds": round(timestamp - since, 2), "footprint_bytes": size_bytes}
+            for timestamp, size_bytes in self._series
         ]
 
     def _poll(self) -> None:
-        polls, pids = 0, [self._pid]
+        num_polls = 0
+        pids = [self._pid]
         while not self._stop.wait(POLL_SECONDS):
-            pids = pids if polls % _TREE_EVERY else process_tree(self._pid)
-            polls += 1
+            if num_polls % _TREE_EVERY == 0:
+                pids = process_tree(self._pid)
+            num_polls += 1
             reading = self._gauge(pids)
             self._readings.append(reading)
             if reading.footprint_bytes:
-                self._note(time.monotonic(), reading.footprint_bytes)
+                self._add_to_series(time.monotonic(), reading.footprint_bytes)
 
-    def _note(self, now: float, size: int) -> None:
-        """Each point is the peak of an interval, which doubles whenever the series gets long."""
+    def _add_to_series(self, now: float, size_bytes: int) -> None:
+        """Record a footprint. Each point of the series is the peak over an interval.
+
+        When the series gets long, neighbouring points are merged and the interval doubles.
+        """
         series = self._series
         if series and now - series[-1][0] < self._interval:
-            series[-1] = series[-1][0], max(series[-1][1], size)
+            series[-1] = series[-1][0], max(series[-1][1], size_bytes)
             return
-        series.append((now, size))
+        series.append((now, size_bytes))
         if len(series) == _SERIES_POINTS:
             self._series = [
-                (a[0], max(a[1], b[1])) for a, b in zip(series[::2], series[1::2], strict=True)
+                (earlier[0], max(earlier[1], later[1]))
+                for earlier, later in zip(series[::2], series[1::2], strict=True)
             ]
             self._interval *= 2

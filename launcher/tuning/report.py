@@ -1,4 +1,4 @@
-"""A result as one self-contained HTML page."""
+"""Render a result as a self-contained HTML page."""
 
 import io
 from collections import defaultdict
@@ -46,8 +46,13 @@ _LABEL_OFFSETS = ((9, 7), (-9, 7), (9, -8), (-9, -8))
 
 
 def render(result: Result) -> str:
-    document, (headers, rows) = result.document(), table(result)
-    facts = [document["created"], *(f"{k} {v}" for k, v in document["versions"].items())]
+    """Return the page: the set-up, the verdict, charts, the table and its legend."""
+    document = result.document()
+    headers, rows = table(result)
+    facts = [
+        document["created"],
+        *(f"{package} {version}" for package, version in document["versions"].items()),
+    ]
     if plan := result.plan:
         facts[:0] = [
             plan.fit.model_spec.name,
@@ -87,6 +92,7 @@ def render(result: Result) -> str:
 
 
 def _figures(result: Result) -> Iterator[Figure]:
+    """Yield the charts that apply: throughput against latency, scaling, and memory over time."""
     series: dict[str, list[Run]] = defaultdict(list)
     for run in result.runs:
         if run.summary["first_token_p95_seconds"] is not None:
@@ -120,9 +126,9 @@ def _figures(result: Result) -> Iterator[Figure]:
         figure, axes = _chart("Memory over time", "seconds", "footprint (GiB)")
         for label in dict.fromkeys(point["label"] for point in result.memory):
             points = [
-                (p["seconds"], p["footprint_bytes"] / GIB)
-                for p in result.memory
-                if p["label"] == label
+                (point["seconds"], point["footprint_bytes"] / GIB)
+                for point in result.memory
+                if point["label"] == label
             ]
             axes.plot(*zip(*points, strict=True), label=label)
         axes.axhline(
@@ -132,6 +138,7 @@ def _figures(result: Result) -> Iterator[Figure]:
 
 
 def _series_name(run: Run, result: Result) -> str:
+    """Return the legend entry under which a run is plotted."""
     if result.kind != "tune":
         return f"{run.label}, {run.workload.name}" if result.kind == "bench" else "steps"
     if run is best_run(result):
@@ -141,23 +148,28 @@ def _series_name(run: Run, result: Result) -> str:
 
 
 def _label_points(axes: Any, result: Result) -> None:
-    """A label goes on another side than its neighbour's, since trials often differ little."""
+    """Label each point. Neighbours get different offsets, since trials often lie close together."""
     points = sorted(
-        (run.summary["tokens_per_second"], first, number, run.workload.clients)
+        (run.summary["tokens_per_second"], first_token_seconds, number, run.workload.clients)
         for number, run in enumerate(result.runs, 1)
-        if (first := run.summary["first_token_p95_seconds"]) is not None
+        if (first_token_seconds := run.summary["first_token_p95_seconds"]) is not None
     )
-    for (rate, first, number, clients), offset in zip(points, cycle(_LABEL_OFFSETS), strict=False):
+    for (rate, first_token_seconds, number, clients), offset in zip(
+        points, cycle(_LABEL_OFFSETS), strict=False
+    ):
         text = f"x{clients}" if result.kind == "bench" else str(number)
-        axes.annotate(text, (first, rate), offset, textcoords="offset points", **_LABEL_STYLE)
+        axes.annotate(
+            text, (first_token_seconds, rate), offset, textcoords="offset points", **_LABEL_STYLE
+        )
 
 
-def _chart(title: str, x: str, y: str) -> tuple[Figure, Any]:
+def _chart(title: str, x_label: str, y_label: str) -> tuple[Figure, Any]:
     figure = Figure(figsize=(5, 3.6), layout="constrained")
-    return figure, figure.add_subplot(title=title, xlabel=x, ylabel=y)
+    return figure, figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)
 
 
 def _finish(figure: Figure, axes: Any, zoom: bool = False) -> Figure:
+    """Add the legend and set the limits. The axes start at zero unless `zoom` is set."""
     if zoom:
         axes.margins(0.12)
     else:

@@ -1,4 +1,7 @@
-"""The one result format of `bench`, `tune` and `soak`."""
+"""The result format of `bench`, `tune` and `soak`.
+
+The field names of Round, Run and Workload are keys in the stored JSON, and must not change.
+"""
 
 import json
 import platform
@@ -18,20 +21,20 @@ from launcher import __version__, atomic
 from launcher.hardware.gauge import Reading
 from launcher.planning.plan import Plan
 from launcher.reports.explain import explain
-from launcher.settings.declarations import DECLARATIONS, MASK
+from launcher.settings.declarations import MASK, SECRETS
 from launcher.tuning.workloads import Workload
 
 SCHEMA = 1
 
-_SECRET_FLAGS = {each.flag for each in DECLARATIONS.values() if each.option.secret}
+_SECRET_FLAGS = {secret.flag for secret in SECRETS}
 
 
 @dataclass
 class Sample:
-    """One request. `outcome` is ok, cancelled, refused or lost."""
+    """The timing of one request. `outcome` is ok, cancelled, refused or lost."""
 
     began: float
-    arrivals: list[float] = field(default_factory=list)
+    arrivals: list[float] = field(default_factory=list)  # when each token arrived
     tokens: int = 0
     prompt_tokens: int = 0
     outcome: str = "lost"
@@ -40,7 +43,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Round:
-    """One burst of requests."""
+    """The statistics of one burst of requests."""
 
     seconds: float
     tokens: int
@@ -58,22 +61,23 @@ class Round:
 
     @classmethod
     def of(cls, samples: Sequence[Sample], seconds: float, worst: Reading | None) -> "Round":
-        served = [each for each in samples if each.arrivals]
-        first = [each.arrivals[0] - each.began for each in served]
-        gaps = [gap for each in served for gap in np.diff(each.arrivals)]
-        rates = [each.tokens / (each.arrivals[-1] - each.began) for each in served]
-        tokens = sum(each.tokens for each in samples)
+        """Compute a round from its samples. `worst` has the worst memory readings meanwhile."""
+        served = [sample for sample in samples if sample.arrivals]
+        first_token_seconds = [sample.arrivals[0] - sample.began for sample in served]
+        gaps = [gap for sample in served for gap in np.diff(sample.arrivals)]
+        rates = [sample.tokens / (sample.arrivals[-1] - sample.began) for sample in served]
+        num_tokens = sum(sample.tokens for sample in samples)
         return cls(
             seconds=seconds,
-            tokens=tokens,
-            tokens_per_second=tokens / seconds,
+            tokens=num_tokens,
+            tokens_per_second=num_tokens / seconds,
             request_tokens_per_second=_percentile(rates, 50),
-            first_token_p50_seconds=_percentile(first, 50),
-            first_token_p95_seconds=_percentile(first, 95),
+            first_token_p50_seconds=_percentile(first_token_seconds, 50),
+            first_token_p95_seconds=_percentile(first_token_seconds, 95),
             inter_token_p50_seconds=_percentile(gaps, 50),
             inter_token_p95_seconds=_percentile(gaps, 95),
             inter_token_max_seconds=_percentile(gaps, 100),
-            failures=sum(each.outcome in ("refused", "lost") for each in samples),
+            failures=sum(sample.outcome in ("refused", "lost") for sample in samples),
             peak_footprint_bytes=worst.footprint_bytes if worst else None,
             peak_rss_bytes=worst.rss_bytes if worst else None,
             min_available_bytes=worst.available_bytes if worst else None,
@@ -82,7 +86,7 @@ class Round:
 
 @dataclass
 class Run:
-    """One server or one set of values, on one workload."""
+    """The rounds of one server, or of one set of values, on one workload."""
 
     label: str
     workload: Workload
@@ -92,28 +96,31 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """Medians over the rounds, but the worst of the peaks and the sum of the failures."""
+        """Each figure's median over the rounds. Memory takes the worst, and failures the sum."""
         summary: dict[str, Any] = {}
         for name in Round.__dataclass_fields__:
-            values = [v for each in self.rounds if (v := getattr(each, name)) is not None]
-            combine: Any = {"failures": sum, "peak": max, "min": min}.get(
-                name.split("_")[0], median
-            )
+            figures = (getattr(measured, name) for measured in self.rounds)
+            values = [value for value in figures if value is not None]
+            first_word = name.split("_")[0]
+            combine: Any = {"failures": sum, "peak": max, "min": min}.get(first_word, median)
             summary[name] = combine(values) if values else None
-        rates = [each.tokens_per_second for each in self.rounds]
+        rates = [measured.tokens_per_second for measured in self.rounds]
         return summary | {"tokens_per_second_range": [min(rates), max(rates)] if rates else None}
 
 
 @dataclass
 class Result:
+    """Everything that one command measured. `kind` is bench, tune or soak."""
+
     kind: str
     plan: Plan | None  # None when another server was measured
     runs: list[Run] = field(default_factory=list)
     memory: list[dict[str, Any]] = field(default_factory=list)  # readings over time
-    details: dict[str, Any] = field(default_factory=dict)  # what only this kind has
-    secret: str | None = field(default=None, repr=False)
+    details: dict[str, Any] = field(default_factory=dict)  # specific to `kind`
+    secret: str | None = field(default=None, repr=False)  # the API key to mask, if there is no plan
 
     def document(self) -> dict[str, Any]:
+        """Return the result as a JSON document."""
         plan = explain(self.plan) if self.plan else None
         return {
             "schema": SCHEMA,
@@ -135,12 +142,14 @@ class Result:
 
 
 def command_line(secret: str | None) -> str:
-    words, hide = [], False
+    """Return this process's command line, with `secret` and the values of secret flags masked."""
+    words = []
+    follows_secret_flag = False
     for word in sys.argv[1:]:
         flag, equals, _ = word.partition("=")
         masked = f"{flag}={MASK}" if equals and flag in _SECRET_FLAGS else word
-        words.append(MASK if hide or word == secret else masked)
-        hide = word in _SECRET_FLAGS
+        words.append(MASK if follows_secret_flag or word == secret else masked)
+        follows_secret_flag = word in _SECRET_FLAGS
     return shlex.join(["launch", *words])
 
 

@@ -1,4 +1,4 @@
-"""Searching one setting at a time, and keeping only gains that stand above the noise."""
+"""Search for better settings one at a time, keeping only gains that exceed the noise."""
 
 import math
 import time
@@ -8,19 +8,23 @@ from statistics import mean, median, stdev
 from typing import Any, Protocol
 
 from launcher.planning.plan import Plan
-from launcher.tuning.candidates import Values, describe, effective
+from launcher.tuning.candidates import Values, describe, settings_key
 from launcher.tuning.results import Round, Run
 from launcher.tuning.trial_runner import TrialFailed
 from launcher.tuning.workloads import Workload
 
 MIN_GAIN = 0.02
 _T_95 = {2: 6.31, 3: 2.92, 4: 2.35, 5: 2.13}  # Student's t, one-sided, by the number of pairs
-_PLAIN_GAIN = 0.3  # after a first look that agreed, one pair is enough for a gain this large
-_FAILED, _LATE = -1000, -100  # scores below any rate: a round that failed, or missed the limit
-_GIVE_UP = 1.25  # a first look ends when it has taken this many times the best's time
+_OBVIOUS_GAIN = 0.3  # one pair confirms a gain this large, if the first round showed it too
+# Both scores are below that of any real throughput.
+_FAILED_SCORE = -1000
+_LATE_SCORE = -100  # for a round that missed the first-token limit
+_GIVE_UP_FACTOR = 1.25  # abandon a first round after this multiple of the best candidate's time
 
 
 class Measurer(Protocol):
+    """Runs one round of the workload under a plan. `Trials` is the real implementation."""
+
     workload: Workload
 
     def measure(self, plan: Plan, deadline: float, give_up_seconds: float = ...) -> Round: ...
@@ -28,32 +32,42 @@ class Measurer(Protocol):
 
 @dataclass(frozen=True)
 class Objective:
-    """Throughput; with a limit, any result within it beats any result over it."""
+    """Maximise throughput. With a first-token limit, any round within it beats any over it."""
 
     first_token_seconds: float | None = None
 
     def score(self, measured: Round) -> float:
-        """On a log scale, so that a difference is a relative gain."""
+        """Score a round on a log scale, so that a difference of scores is a relative gain."""
         if measured.failures or not measured.tokens:
-            return _FAILED
-        limit, first = self.first_token_seconds, measured.first_token_p95_seconds or math.inf
-        if limit and first > limit:
-            return _LATE - math.log(first)
+            return _FAILED_SCORE
+        limit = self.first_token_seconds
+        first_token_p95 = measured.first_token_p95_seconds or math.inf
+        if limit and first_token_p95 > limit:
+            return _LATE_SCORE - math.log(first_token_p95)
         return math.log(measured.tokens_per_second)
 
 
 def is_met(score: float) -> bool:
-    return score > _LATE / 2
+    """Return whether a score comes from a round that succeeded within the first-token limit."""
+    return score > _LATE_SCORE / 2
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """Values to try on top of the starting profile, with their plan and their measurements."""
+
     values: Values
     plan: Plan
     run: Run
 
 
 class Search:
+    """A coordinate search: vary one setting at a time, until no change is an improvement.
+
+    `vet` returns the plan for some values, or the reason to skip them. After `run`, `best` is the
+    winner, and `confirmed` says whether it beat the starting profile in fresh rounds.
+    """
+
     def __init__(
         self,
         start: Plan,
@@ -62,21 +76,28 @@ class Search:
         objective: Objective,
         progress: Callable[[str], None],
     ) -> None:
-        self._vet, self._trials, self._objective, self._progress = vet, trials, objective, progress
+        self._vet = vet
+        self._trials = trials
+        self._objective = objective
+        self._progress = progress
         self.start = self.best = Candidate({}, start, Run(describe({}), trials.workload))
         self.runs = [self.start.run]
         self.confirmed = False
-        self._known = {effective(start)}
+        self._seen = {settings_key(start)}
 
     def run(self, guess: Values, axes: dict[str, list[Any]], seconds: float) -> None:
+        """Try `guess`, search along `axes`, and confirm the winner, all within `seconds`."""
         end = self._deadline = time.monotonic() + seconds
         try:
             self._measure(self.start)
             # Time for the confirmation is set aside: two pairs with the starting profile.
-            self._deadline = end - min(4.5 * self._seconds(self.start), seconds / 3)
+            self._deadline = end - min(4.5 * self._median_seconds(self.start), seconds / 3)
             self._try(guess)
-            while any([self._improve(key, values) for key, values in axes.items()]):  # noqa: C419
-                pass
+            improved = True
+            while improved:
+                improved = False
+                for key, values in axes.items():
+                    improved |= self._improve(key, values)
         except TimeoutError:
             self._progress("The time for searching is over")
         self._deadline = end
@@ -89,25 +110,33 @@ class Search:
             self.best = self.best if self.confirmed else self.start
 
     def _improve(self, key: str, values: list[Any]) -> bool:
+        """Try each value of one setting, and return whether the best candidate changed."""
         before = self.best
-        falling = all(values) and values == sorted(values, reverse=True)
+        is_descending = all(values) and values == sorted(values, reverse=True)
         for value in values:
             current = self.best.plan.merged[key].value
-            if self._try({**self.best.values, key: value}) < 0 and falling and value < current:
-                break  # if less is worse, still less is too
+            if (
+                self._try({**self.best.values, key: value}) < 0
+                and is_descending
+                and value < current
+            ):
+                break  # a smaller value was worse, so even smaller ones will be too
         return self.best is not before
 
     def _try(self, values: Values) -> float:
-        """Look once, and let values that look better challenge the best. Returns the first gain."""
-        candidate = self._candidate(values)
+        """Measure one round with `values`. If it looks better, let it challenge the best.
+
+        Return the gain in that first round, or 0 if the round was inconclusive.
+        """
+        candidate = self._new_candidate(values)
         if candidate is None:
             return 0
         try:
             # With a first-token limit, a slower round may still win.
-            patience = 10 if self._objective.first_token_seconds else _GIVE_UP
-            score = self._measure(candidate, patience * self._seconds(self.best))
+            patience = 10 if self._objective.first_token_seconds else _GIVE_UP_FACTOR
+            score = self._measure(candidate, patience * self._median_seconds(self.best))
             gain = score - median(map(self._objective.score, self.best.run.rounds))
-            if gain > MIN_GAIN and self._beats(candidate, self.best, looked=gain):
+            if gain > MIN_GAIN and self._beats(candidate, self.best, first_gain=gain):
                 self.best = candidate
                 self._progress(f"Keeping {describe(candidate.values)}")
         except TrialFailed as error:
@@ -116,43 +145,51 @@ class Search:
             return 0
         return 0 if not is_met(score) or abs(gain) < MIN_GAIN else gain
 
-    def _candidate(self, values: Values) -> Candidate | None:
-        """None if it was tried already, or cannot run."""
+    def _new_candidate(self, values: Values) -> Candidate | None:
+        """Return a candidate for `values`, or None if they were already tried or cannot run."""
         plan = self._vet(values)
-        identity = describe(values) if isinstance(plan, str) else effective(plan)
-        if identity in self._known:
+        identity = describe(values) if isinstance(plan, str) else settings_key(plan)
+        if identity in self._seen:
             return None
         run = Run(describe(values), self._trials.workload, values)
         self.runs.append(run)
-        self._known.add(identity)
+        self._seen.add(identity)
         if isinstance(plan, str):
             run.note = plan
             return None
         return Candidate(values, plan, run)
 
-    def _beats(self, challenger: Candidate, holder: Candidate, looked: float = 0) -> bool:
-        """Fresh pairs in alternating order, until the gain is clear or gone."""
+    def _beats(self, challenger: Candidate, incumbent: Candidate, first_gain: float = 0) -> bool:
+        """Return whether `challenger` is significantly better, by a paired t-test on fresh rounds.
+
+        Pairs of rounds run in alternating order, until the gain is either clear or gone.
+        `first_gain` is the gain in the challenger's first round.
+        """
         gains: list[float] = []
         while len(gains) < max(_T_95):
-            order = (holder, challenger)[:: -1 if len(gains) % 2 else 1]
-            scores = {each: self._measure(each, 10 * self._seconds(each)) for each in order}
-            gains.append(scores[challenger] - scores[holder])
+            order = (challenger, incumbent) if len(gains) % 2 else (incumbent, challenger)
+            scores = {
+                candidate: self._measure(candidate, 10 * self._median_seconds(candidate))
+                for candidate in order
+            }
+            gains.append(scores[challenger] - scores[incumbent])
             if mean(gains) < MIN_GAIN:
                 return False
-            if min(looked, *gains) > _PLAIN_GAIN:
+            if min(first_gain, *gains) > _OBVIOUS_GAIN:
                 return True
-            pairs = len(gains)
-            if pairs > 1 and mean(gains) > _T_95[pairs] * stdev(gains) / pairs**0.5:
+            num_pairs = len(gains)
+            if num_pairs > 1 and mean(gains) > _T_95[num_pairs] * stdev(gains) / num_pairs**0.5:
                 return True
         return False
 
     def _measure(self, candidate: Candidate, give_up_seconds: float = 1e9) -> float:
+        """Run one round and return its score. Exceeding the budget counts as a failure."""
         measured = self._trials.measure(candidate.plan, self._deadline, give_up_seconds)
         candidate.run.rounds.append(measured)
         self._progress(f"{candidate.run.label}: {measured.tokens_per_second:.1f} tok/s")
-        over = (measured.peak_footprint_bytes or 0) > candidate.plan.budget.bytes
-        return _FAILED if over else self._objective.score(measured)
+        is_over_budget = (measured.peak_footprint_bytes or 0) > candidate.plan.budget.bytes
+        return _FAILED_SCORE if is_over_budget else self._objective.score(measured)
 
     @staticmethod
-    def _seconds(candidate: Candidate) -> float:
-        return median(each.seconds for each in candidate.run.rounds)
+    def _median_seconds(candidate: Candidate) -> float:
+        return median(measured.seconds for measured in candidate.run.rounds)

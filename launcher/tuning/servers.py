@@ -1,4 +1,4 @@
-"""Starting a server to measure, on loopback, and ending it."""
+"""Start and stop the servers that a benchmark measures, on loopback."""
 
 import socket
 import time
@@ -13,11 +13,14 @@ from launcher.planning.plan import Plan
 from launcher.tuning.client import Client
 from launcher.tuning.monitor import Monitor
 
-OURS, STOCK = "launch", "mlx-lm"
+OURS = "launch"
+MLX_LM = "mlx-lm"
 
 
 @dataclass(frozen=True)
 class Target:
+    """A server to measure. Only one that we started has a monitor and a start-up time."""
+
     label: str
     client: Client
     monitor: Monitor | None = None
@@ -26,47 +29,51 @@ class Target:
 
 @contextmanager
 def own_server(plan: Plan) -> Iterator[Target]:
+    """Run our server from `plan` on a free loopback port, with the disk cache off."""
     plan.check_runs()
     fetch_models(plan.settings)
-    port, merged = free_ports(1)[0], plan.merged
+    port = free_ports(1)[0]
+    resolved = plan.merged
     for key, value in (
         ("server.host", "127.0.0.1"),
         ("server.port", port),
         ("prompt_cache.disk", 0),
     ):
-        merged = merged.derive(key, value, "a private server for measuring")
+        resolved = resolved.derive(key, value, "a private server for measuring")
     client = Client(f"http://127.0.0.1:{port}", plan.settings.server.api_key)
-    with _running(OURS, "server.child", replace(plan, merged=merged), plan, client) as target:
+    with _run_server(OURS, "server.child", replace(plan, merged=resolved), plan, client) as target:
         yield target
 
 
 @contextmanager
-def stock_server(plan: Plan) -> Iterator[Target]:
-    """With its own defaults, and none of our variables."""
-    port, folder = free_ports(1)[0], fetch_models(plan.settings)[0]
+def mlx_lm_server(plan: Plan) -> Iterator[Target]:
+    """Run mlx_lm.server on the plan's model, with its own defaults and none of our variables."""
+    port = free_ports(1)[0]
+    folder = fetch_models(plan.settings)[0]
     arguments = ["--model", str(folder), "--host", "127.0.0.1", "--port", str(port)]
     if adapter := plan.settings.model.adapter:
         arguments += ["--adapter-path", adapter]
     if plan.settings.model.trust_remote_code:
         arguments.append("--trust-remote-code")
     client = Client(f"http://127.0.0.1:{port}", model="default_model")
-    with _running(
-        STOCK, "launcher.engine.entrypoints.stock_server", arguments, plan, client
+    with _run_server(
+        MLX_LM, "launcher.engine.entrypoints.stock_server", arguments, plan, client
     ) as target:
         yield target
 
 
 @contextmanager
-def _running(
-    label: str, module: str, order: object, plan: Plan, client: Client
+def _run_server(
+    label: str, module: str, start_message: object, plan: Plan, client: Client
 ) -> Iterator[Target]:
+    """Run `module` as a child, send it `start_message`, and yield once /health responds."""
     began = time.monotonic()
     with (
         Child(module, plan.inherited) as child,
         Monitor(plan.hardware, child.process.pid) as monitor,
     ):
         try:
-            child.send(order)
+            child.send(start_message)
             while client.get("/health")[0] != 200:
                 child.check()
                 time.sleep(0.1)

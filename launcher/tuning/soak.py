@@ -1,4 +1,7 @@
-"""`launch soak`: varied traffic for a long time, while another process takes and returns memory."""
+"""`launch soak`: send varied traffic for a long time, optionally under memory pressure.
+
+A soak has seven steps. In each, another process holds a different amount of memory.
+"""
 
 import time
 from collections import Counter
@@ -30,7 +33,7 @@ _GRAPHS_FILLING = (
     "MLX's cache of CUDA graphs may still be filling: soak for longer, or lower "
     "--cuda-graph-cache-size."
 )
-_OPTIONS: tuple[dict[str, float], ...] = (
+_SAMPLING_OPTIONS: tuple[dict[str, float], ...] = (
     {},
     {"temperature": 0.8, "top_p": 0.9},
     {"temperature": 1, "top_k": 40, "frequency_penalty": 0.3},
@@ -40,173 +43,217 @@ _OPTIONS: tuple[dict[str, float], ...] = (
 
 @dataclass(frozen=True)
 class PressureStep:
+    """The memory readings and request outcomes of one step. The field names are JSON keys."""
+
     pressure_bytes: int
     min_available_bytes: int | None
     peak_rss_bytes: int
     peak_device_bytes: int | None
     peak_footprint_bytes: int
     overshoot_bytes: int
-    available_bytes: int | None  # these five are read at rest, after the step's requests ended
+    available_bytes: int | None  # this and the next four are read after the step's requests end
     mlx_active_bytes: int
     mlx_cached_bytes: int
     mlx_peak_bytes: int
-    resting_bytes: int  # host and device memory, less the two caches
+    resting_bytes: int  # host and device memory, less MLX's buffer cache and the prompt cache
     outcomes: dict[str, int]
 
 
 def pressure_steps(low: int, high: int) -> list[int]:
-    """None, up to the most, down again, none."""
+    """Return the bytes to hold in each step: from zero up to `high`, and back down to zero."""
     middle = (low + high) // 2
     return [0, low, middle, high, middle, low, 0]
 
 
-def step_seconds(total: float, spent: float, index: int) -> float:
-    """A step waits for its last requests. The next one makes up for that, by at most half."""
-    return max(total * (index + 1) / STEPS - spent, total / STEPS / 2)
+def step_seconds(total_seconds: float, spent_seconds: float, index: int) -> float:
+    """Return how long step `index` should send requests, given the seconds already spent.
+
+    A step overruns while it waits for its last requests. The next step is shortened to make up for
+    that, by at most half.
+    """
+    return max(total_seconds * (index + 1) / STEPS - spent_seconds, total_seconds / STEPS / 2)
 
 
 def soak(
     plan: Plan,
-    shape: Workload,
+    workload: Workload,
     seconds: float,
     pressure: tuple[int, int] | None,
     progress: Progress,
 ) -> Result:
-    result, steps, began = Result("soak", plan), [], time.monotonic()
-    requests, starved = result.details.setdefault("requests", []), 0
-    with own_server(plan) as target, _memory_hog(plan, pressure is not None) as squeeze:
+    """Run the soak test. `pressure` is the lowest and highest number of bytes to hold, if any."""
+    result = Result("soak", plan)
+    steps = []
+    began = time.monotonic()
+    requests = result.details.setdefault("requests", [])
+    num_starved = 0
+    with own_server(plan) as target, _memory_hog(plan, pressure is not None) as set_pressure:
         assert target.monitor
         ready = time.monotonic()
-        for index, taken in enumerate(pressure_steps(*pressure) if pressure else [0] * STEPS):
-            squeeze(taken)
+        for index, pressure_bytes in enumerate(
+            pressure_steps(*pressure) if pressure else [0] * STEPS
+        ):
+            set_pressure(pressure_bytes)
             started = time.perf_counter()
-            window = step_seconds(seconds, time.monotonic() - ready, index)
+            traffic_seconds = step_seconds(seconds, time.monotonic() - ready, index)
             try:
-                samples = _traffic(target.client, shape, plan.fit.context_limit, window, index)
+                samples = _send_traffic(
+                    target.client, workload, plan.fit.context_limit, traffic_seconds, index
+                )
             except KeyboardInterrupt:
                 progress("Interrupted; showing the steps that were finished")
                 break
             elapsed = time.perf_counter() - started
-            steps.append(step := _step(plan, target, taken, samples))
-            starved += count_starved(plan, step, samples)
-            peak = step.peak_footprint_bytes
-            worst = Reading(peak, step.min_available_bytes, step.peak_rss_bytes)
+            step = _measure_step(plan, target, pressure_bytes, samples)
+            steps.append(step)
+            num_starved += count_starved(plan, step, samples)
+            peak_bytes = step.peak_footprint_bytes
+            worst = Reading(peak_bytes, step.min_available_bytes, step.peak_rss_bytes)
             result.runs.append(
-                Run(f"step {index + 1}", shape, rounds=[Round.of(samples, elapsed, worst)])
+                Run(f"step {index + 1}", workload, rounds=[Round.of(samples, elapsed, worst)])
             )
             requests += [
-                {"step": index + 1, "outcome": s.outcome, "tokens": s.tokens, "detail": s.detail}
-                for s in samples
+                {
+                    "step": index + 1,
+                    "outcome": sample.outcome,
+                    "tokens": sample.tokens,
+                    "detail": sample.detail,
+                }
+                for sample in samples
             ]
-            progress(f"Step {index + 1}/{STEPS}: {step.outcomes}, peak {format_size(peak)}")
-        restarts = _metrics(target.client).get("launch_engine_restarts_total", 0)
+            progress(f"Step {index + 1}/{STEPS}: {step.outcomes}, peak {format_size(peak_bytes)}")
+        restarts = _read_metrics(target.client).get("launch_engine_restarts_total", 0)
         result.memory = target.monitor.series(target.label, began)
-    found = faults(steps, restarts, starved, graphs=bool(plan.settings.cuda.graphs))
-    result.details |= {"steps": list(map(asdict, steps)), "faults": found}
+    fault_messages = faults(steps, restarts, num_starved, graphs=bool(plan.settings.cuda.graphs))
+    result.details |= {"steps": list(map(asdict, steps)), "faults": fault_messages}
     return result
 
 
 def count_starved(plan: Plan, step: PressureStep, samples: Sequence[Sample]) -> int:
-    """Requests refused for want of memory, although the machine had the whole budget to give."""
-    offered = (step.min_available_bytes or 0) - plan.settings.memory.host_reserve
-    if offered + step.peak_footprint_bytes < plan.budget.bytes or offered < MIN_FLOOR_BYTES:
+    """Count the requests refused for lack of memory, although the whole budget was available."""
+    spare_bytes = (step.min_available_bytes or 0) - plan.settings.memory.host_reserve
+    if spare_bytes + step.peak_footprint_bytes < plan.budget.bytes or spare_bytes < MIN_FLOOR_BYTES:
         return 0
-    return sum("memory_pressure" in each.detail for each in samples if each.outcome == "refused")
+    return sum(
+        "memory_pressure" in sample.detail for sample in samples if sample.outcome == "refused"
+    )
 
 
 def faults(
     steps: Sequence[PressureStep], restarts: int = 0, starved: int = 0, graphs: bool = False
 ) -> list[str]:
-    found = []
-    if over := max((step.overshoot_bytes for step in steps), default=0):
-        found.append(f"The footprint passed the budget by {format_size(over)}.")
-    if lost := sum(step.outcomes.get("lost", 0) for step in steps):
-        found.append(f"{lost} requests were lost.")
+    """Return a message for each reason that the soak failed, or an empty list if it passed."""
+    messages = []
+    if overshoot_bytes := max((step.overshoot_bytes for step in steps), default=0):
+        messages.append(f"The footprint passed the budget by {format_size(overshoot_bytes)}.")
+    if num_lost := sum(step.outcomes.get("lost", 0) for step in steps):
+        messages.append(f"{num_lost} requests were lost.")
     if starved:
-        found.append(f"{starved} requests were refused memory that the machine had.")
+        messages.append(f"{starved} requests were refused memory that the machine had.")
     if restarts:
-        found.append(f"The engine was restarted {restarts} times.")
-    rises = [b.resting_bytes - a.resting_bytes for a, b in pairwise(steps)][-4:]
+        messages.append(f"The engine was restarted {restarts} times.")
+    rises = [later.resting_bytes - earlier.resting_bytes for earlier, later in pairwise(steps)][-4:]
     if len(rises) == 4 and min(rises) > GROWTH_BYTES // 16 and sum(rises) > GROWTH_BYTES:
         growth = f"Memory keeps growing: by {format_size(sum(rises))} over the last four steps."
-        found.append(f"{growth} {_GRAPHS_FILLING}" if graphs else growth)
-    return found
+        messages.append(f"{growth} {_GRAPHS_FILLING}" if graphs else growth)
+    return messages
 
 
-def _traffic(
-    client: Client, shape: Workload, context: int, seconds: float, step: int
+def _send_traffic(
+    client: Client, workload: Workload, context: int, seconds: float, step: int
 ) -> list[Sample]:
-    """`shape` gives the number of clients and the longest prompt and answer."""
+    """Send random requests for `seconds`, some with a shared prefix and some that disconnect.
+
+    `workload` gives the number of clients, and the longest prompt and completion.
+    """
     end = time.monotonic() + seconds
     client.body(BenchRequest(1, 1), "")
 
     def one_client(number: int) -> list[Sample]:
-        random, samples = Random(f"{step} {number}"), []
+        random = Random(f"{step} {number}")
+        samples = []
         while time.monotonic() < end:
-            prompt = round(min(shape.prompt_tokens, context * 0.6) ** random.random())
-            answer = round(min(shape.max_tokens, context * 0.3) ** random.uniform(0.3, 1))
-            ask = BenchRequest(prompt, answer, prompt // 2 if random.random() < 0.3 else 0)
-            body = client.body(ask, str(random.random())) | random.choice(_OPTIONS)
-            leave_after = random.randrange(answer) if random.random() < 0.15 else None
+            num_prompt_tokens = round(min(workload.prompt_tokens, context * 0.6) ** random.random())
+            max_tokens = round(min(workload.max_tokens, context * 0.3) ** random.uniform(0.3, 1))
+            request = BenchRequest(
+                num_prompt_tokens,
+                max_tokens,
+                num_prompt_tokens // 2 if random.random() < 0.3 else 0,
+            )
+            body = client.body(request, str(random.random())) | random.choice(_SAMPLING_OPTIONS)
+            leave_after = random.randrange(max_tokens) if random.random() < 0.15 else None
             samples.append(client.complete(body, leave_after=leave_after))
             if samples[-1].outcome in ("refused", "lost"):
                 time.sleep(0.5)
         return samples
 
-    pool = ThreadPoolExecutor(shape.clients)
+    pool = ThreadPoolExecutor(workload.clients)
     try:
-        return [sample for part in pool.map(one_client, range(shape.clients)) for sample in part]
+        return [sample for part in pool.map(one_client, range(workload.clients)) for sample in part]
     finally:
-        end = 0
+        end = 0  # stops the clients after Ctrl-C
         pool.shutdown(wait=False)
 
 
-def _step(plan: Plan, target: Target, taken: int, samples: list[Sample]) -> PressureStep:
+def _measure_step(
+    plan: Plan, target: Target, pressure_bytes: int, samples: list[Sample]
+) -> PressureStep:
+    """Read the server's memory after a step: its peaks during the step, and its use at rest."""
     assert target.monitor
     time.sleep(0.6)  # lets the engine free the last requests and report
-    metrics, rest, worst = _metrics(target.client), target.monitor.read(), target.monitor.take()
-    active, cached, peak, prompts, own = (
+    metrics = _read_metrics(target.client)
+    at_rest = target.monitor.read()
+    worst = target.monitor.take()
+    active_bytes, cached_bytes, peak_bytes, prompt_cache_bytes, reported_bytes = (
         metrics.get(f"launch_{name}_bytes", 0)
         for name in ("mlx_active", "mlx_cached", "mlx_peak", "prompt_cache", "footprint")
     )
-    footprint = worst.footprint_bytes or own
-    everything = (rest.footprint_bytes or own) + (0 if plan.hardware.shared else rest.rss_bytes)
+    footprint_bytes = worst.footprint_bytes or reported_bytes
+    total_bytes = (at_rest.footprint_bytes or reported_bytes) + (
+        0 if plan.hardware.shared else at_rest.rss_bytes
+    )
     return PressureStep(
-        pressure_bytes=taken,
+        pressure_bytes=pressure_bytes,
         min_available_bytes=worst.available_bytes,
         peak_rss_bytes=worst.rss_bytes,
         peak_device_bytes=worst.device_bytes,
-        peak_footprint_bytes=footprint,
-        overshoot_bytes=max(footprint - plan.budget.bytes, 0),
-        available_bytes=rest.available_bytes,
-        mlx_active_bytes=active,
-        mlx_cached_bytes=cached,
-        mlx_peak_bytes=peak,
-        resting_bytes=everything - cached - min(prompts, max(active - plan.fit.weights_bytes, 0)),
+        peak_footprint_bytes=footprint_bytes,
+        overshoot_bytes=max(footprint_bytes - plan.budget.bytes, 0),
+        available_bytes=at_rest.available_bytes,
+        mlx_active_bytes=active_bytes,
+        mlx_cached_bytes=cached_bytes,
+        mlx_peak_bytes=peak_bytes,
+        resting_bytes=total_bytes
+        - cached_bytes
+        - min(prompt_cache_bytes, max(active_bytes - plan.fit.weights_bytes, 0)),
         outcomes=dict(Counter(sample.outcome for sample in samples)),
     )
 
 
-def _metrics(client: Client) -> dict[str, int]:
+def _read_metrics(client: Client) -> dict[str, int]:
     status, text = client.get("/metrics")
     families = text_string_to_metric_families(text if status == 200 else "")
     return {sample.name: int(sample.value) for family in families for sample in family.samples}
 
 
 @contextmanager
-def _memory_hog(plan: Plan, wanted: bool) -> Iterator[Callable[[int], None]]:
-    """The floor lies below the host reserve, so that the engine has to act."""
-    if not wanted:
+def _memory_hog(plan: Plan, enabled: bool) -> Iterator[Callable[[int], None]]:
+    """Yield a function that sets how many bytes a child process holds.
+
+    The child leaves `floor_bytes` available. That is below the host reserve, so that the engine has
+    to react.
+    """
+    if not enabled:
         yield lambda _: None
         return
-    floor = max(plan.settings.memory.host_reserve // 2, MIN_FLOOR_BYTES)
+    floor_bytes = max(plan.settings.memory.host_reserve // 2, MIN_FLOOR_BYTES)
     with Child("launcher.engine.entrypoints.memory_hog", plan.engine_environ) as child:
 
-        def tell(message: object) -> None:
+        def send(message: object) -> None:
             try:
                 child.send(message)
             except ChildEnded as error:
                 raise LaunchError(f"The pressure helper ended: {error}") from None
 
-        tell((plan.hardware, floor))
-        yield tell
+        send((plan.hardware, floor_bytes))
+        yield send

@@ -1,4 +1,4 @@
-"""Results as rows of text, for the terminal and the report alike."""
+"""Format a result as rows of text, for both the terminal and the HTML report."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ Table = tuple[list[str], list[list[str]]]
 
 
 def table(result: Result) -> Table:
-    """Columns that are empty in every row are left out."""
+    """Return a result's headers and rows, leaving out columns that are empty in every row."""
     if result.kind == "soak":
         rows = [_step_row(step) for step in result.details["steps"]]
     else:
@@ -21,7 +21,9 @@ def table(result: Result) -> Table:
 
 
 def _run_row(run: Run, result: Result) -> dict[str, str]:
-    summary, is_bench = run.summary, result.kind == "bench"
+    """Return the cells of one run of `bench` or `tune`, by column."""
+    summary = run.summary
+    is_bench = result.kind == "bench"
 
     def cell(show: Callable[[Any], str], *names: str) -> str:
         return " / ".join(show(summary[name]) for name in names if summary[name] is not None)
@@ -52,6 +54,7 @@ def _run_row(run: Run, result: Result) -> dict[str, str]:
 
 
 def _step_row(step: dict[str, Any]) -> dict[str, str]:
+    """Return the cells of one step of `soak`, by column."""
     sizes = {
         "Pressure": "pressure",
         "Available": "available",

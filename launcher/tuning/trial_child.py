@@ -1,4 +1,4 @@
-"""A child that holds a loaded engine, and runs one workload under each plan that it is sent."""
+"""The child process of `launch tune`. It keeps a model loaded, and runs each trial on it."""
 
 import os
 import time
@@ -22,44 +22,60 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Trial:
+    """One round to run: the engine's configuration, the model's folders and the requests."""
+
     config: EngineConfig
     folders: list[Path]
-    asks: list[BenchRequest]
+    requests: list[BenchRequest]
     give_up_seconds: float
 
 
 def main(parent: Parent) -> None:
+    """Run trials until the parent ends this process.
+
+    For each trial, send None when the warm-up is over, and then the samples and the seconds taken.
+    """
     trial: Trial = parent.receive()
     prepare_process(trial.config)
     from launcher.engine.core.startup import restart_engine, start_engine
 
-    gauge, pids = make_gauge(trial.config.hardware, this_host({})), [os.getpid()]
+    gauge = make_gauge(trial.config.hardware, this_host({}))
+    pids = [os.getpid()]
     engine, _ = start_engine(trial.config, trial.folders, lambda: gauge(pids), use_disk=False)
     while True:
         # The warm-up also fills the prompt cache, as earlier requests to a server would have.
-        _run(
+        _run_requests(
             engine,
-            [BenchRequest(a.shared_tokens + 8, 4, a.shared_tokens) for a in trial.asks[:2]],
+            [
+                BenchRequest(request.shared_tokens + 8, 4, request.shared_tokens)
+                for request in trial.requests[:2]
+            ],
             trial,
         )
         parent.send(None)
-        parent.send(_run(engine, trial.asks, trial))
+        parent.send(_run_requests(engine, trial.requests, trial))
         trial = parent.receive()
         engine, _ = restart_engine(engine, trial.config, lambda: gauge(pids))
 
 
-def _run(engine: "Engine", asks: list[BenchRequest], trial: Trial) -> tuple[list[Sample], float]:
+def _run_requests(
+    engine: "Engine", requests: list[BenchRequest], trial: Trial
+) -> tuple[list[Sample], float]:
+    """Run the requests together on random tokens, and return their samples and the seconds taken.
+
+    Requests that are unfinished after `trial.give_up_seconds` count as cancelled.
+    """
     vocabulary = range(trial.config.estimate.model_spec.vocab_size)
     prompts = [
-        Random(0).choices(vocabulary, k=ask.shared_tokens)
-        + Random().choices(vocabulary, k=ask.prompt_tokens - ask.shared_tokens)
-        for ask in asks
+        Random(0).choices(vocabulary, k=request.shared_tokens)
+        + Random().choices(vocabulary, k=request.prompt_tokens - request.shared_tokens)
+        for request in requests
     ]
     began = time.perf_counter()
-    samples = [Sample(began, outcome="cancelled") for _ in asks]
-    for number, (ask, prompt) in enumerate(zip(asks, prompts, strict=True)):
-        engine.add(Request(number, prompt, ask.max_tokens, boundaries=(ask.shared_tokens,)))
-    while any(each.outcome == "cancelled" for each in samples):
+    samples = [Sample(began, outcome="cancelled") for _ in requests]
+    for number, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
+        engine.add(Request(number, prompt, request.max_tokens, boundaries=(request.shared_tokens,)))
+    while any(sample.outcome == "cancelled" for sample in samples):
         if time.perf_counter() - began > trial.give_up_seconds:
             break
         for output in engine.step():
@@ -70,7 +86,7 @@ def _run(engine: "Engine", asks: list[BenchRequest], trial: Trial) -> tuple[list
             if output.is_last:
                 sample.outcome = "lost" if output.failure else "ok"
     seconds = time.perf_counter() - began
-    for number in range(len(asks)):
+    for number in range(len(requests)):
         engine.cancel(number)
     while engine.busy:
         engine.step()

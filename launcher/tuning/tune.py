@@ -1,4 +1,4 @@
-"""`launch tune`: a search that ends in a profile, or a plain sweep."""
+"""`launch tune`: search for the best settings and save a profile, or sweep given values."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from launcher.settings.declarations import BUDGET_KEYS
 from launcher.settings.profiles import Header
 from launcher.settings.saving import check_destination, save_profile, user_overrides
 from launcher.tuning.bench import Progress, check_context
-from launcher.tuning.candidates import axes, describe, first_guess, plan_with, vetted
+from launcher.tuning.candidates import axes, describe, first_guess, plan_with, vet
 from launcher.tuning.results import Result, Run, command_line, versions
 from launcher.tuning.search import Objective, Search, is_met
 from launcher.tuning.trial_runner import TrialFailed, Trials, load_key
@@ -35,11 +35,14 @@ def tune(
     output: Path,
     progress: Progress,
 ) -> Result:
+    """Search for up to `seconds`, and write the best values to `output` as a profile."""
     start = planner.plan()
     check_context(start, [workload])
     check_destination(output, planner.profile)
     with closing(Trials(start, workload)) as trials:
-        search = Search(start, lambda v: vetted(planner, v, workload), trials, objective, progress)
+        search = Search(
+            start, lambda values: vet(planner, values, workload), trials, objective, progress
+        )
         try:
             search.run(first_guess(start, workload), axes(start, workload), seconds)
         except KeyboardInterrupt:
@@ -55,7 +58,7 @@ def tune(
         )
     best = search.best
     details = {"best": best.run.label, "confirmed": search.confirmed, "model_loads": trials.loads}
-    details["within_limit"] = all(is_met(objective.score(each)) for each in best.run.rounds)
+    details["within_limit"] = all(is_met(objective.score(measured)) for measured in best.run.rounds)
     evidence = {
         "model": start.fit.model_spec.name,
         "hardware": start.hardware.name,
@@ -63,9 +66,9 @@ def tune(
         "changed": best.run.label if best.values else "nothing: the starting values are best",
         "confirmed": search.confirmed,
         "versions": versions(),
-        "workload": _known(asdict(workload) | asdict(objective)),
-        "start": _known({name: search.start.run.summary[name] for name in _FIGURES}),
-        "best": _known({name: best.run.summary[name] for name in _FIGURES}),
+        "workload": _without_none(asdict(workload) | asdict(objective)),
+        "start": _without_none({name: search.start.run.summary[name] for name in _FIGURES}),
+        "best": _without_none({name: best.run.summary[name] for name in _FIGURES}),
     }
     header = Header(
         description=f"Tuned for {workload.clients} clients, {workload.name}",
@@ -79,10 +82,10 @@ def tune(
         if key.startswith(_RECORDED)
     }
     if best.plan.merged["prompt_cache.limit"].layer == "derived":
-        del values["prompt_cache.limit"]  # as a setting, it would have to fit beside a request
+        del values["prompt_cache.limit"]  # if set explicitly, it would have to fit beside a request
     unset = {key: None for key, value in best.values.items() if value is None}
-    given = user_overrides(start.merged, *(table.own for table in planner.tables()))
-    save_profile(output, planner.profile, header, given | unset | _known(values))
+    overrides = user_overrides(start.merged, *(table.own for table in planner.tables()))
+    save_profile(output, planner.profile, header, overrides | unset | _without_none(values))
     return Result("tune", best.plan, search.runs, trials.memory, details)
 
 
@@ -93,18 +96,22 @@ def sweep(
     repeats: int,
     progress: Progress,
 ) -> Result:
-    """Every combination, with the repeats interleaved among those that share a loaded model."""
+    """Measure every combination of `choices`. Repeats interleave among those that share a load."""
     start = planner.plan()
     check_context(start, [workload])
-    result, groups = Result("tune", start), dict[str, list[Any]]()
+    result = Result("tune", start)
+    groups = dict[str, list[Any]]()
     for combination in product(*choices.values()):
         raw = dict(zip(choices, combination, strict=True))
-        asked = plan_with(planner, raw, "--sweep").merged
+        resolved = plan_with(planner, raw, "--sweep").merged
         values = {
-            key: next(o.value for o in asked.history[key] if o.where == "--sweep") for key in raw
+            key: next(origin.value for origin in resolved.history[key] if origin.where == "--sweep")
+            for key in raw
         }
-        result.runs.append(run := Run(describe(values), workload, values))
-        if isinstance(plan := vetted(planner, values, workload), str):
+        run = Run(describe(values), workload, values)
+        result.runs.append(run)
+        plan = vet(planner, values, workload)
+        if isinstance(plan, str):
             run.note = plan
         else:
             groups.setdefault(load_key(plan), []).append((plan, run))
@@ -118,10 +125,11 @@ def sweep(
                     run.note = str(error)
         except KeyboardInterrupt:
             progress("Interrupted; showing what was measured")
-    result.memory, result.details = trials.memory, {"model_loads": trials.loads}
+    result.memory = trials.memory
+    result.details = {"model_loads": trials.loads}
     return result
 
 
-def _known(values: Mapping[str, Any]) -> dict[str, Any]:
-    """TOML has no null."""
+def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the values that are None, since TOML has no null."""
     return {key: value for key, value in values.items() if value is not None}

@@ -1,42 +1,53 @@
-"""What each client asks in one round of a benchmark."""
+"""The workloads of a benchmark: the request that each client sends in one round."""
 
 from dataclasses import dataclass
 
-# Each workload's long length: the longest prompt, or the prefix that all prompts share.
+# The default `long_tokens` of each workload: its longest prompt, or the prefix that all share.
 WORKLOADS = {"uniform": 0, "mixed": 2048, "shared-prefix": 2000, "long-prompt": 12000}
 
-_SHORTEST = 32
+_MIN_PROMPT_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class BenchRequest:
+    """The token counts of one synthetic request."""
+
     prompt_tokens: int
     max_tokens: int
-    shared_tokens: int = 0  # of the prompt, those that are the same in every request
+    shared_tokens: int = 0  # the length of the prefix that is the same in every request
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A named pattern of prompt lengths, for a number of concurrent clients."""
+
     name: str
     clients: int
     prompt_tokens: int = 256
     max_tokens: int = 128
     long_tokens: int | None = None
 
-    def asks(self) -> list[BenchRequest]:
-        """One request for each client. They all arrive at once."""
-        long, short = self.long_tokens or WORKLOADS[self.name], self.prompt_tokens
+    def requests(self) -> list[BenchRequest]:
+        """Return one request for each client. All are sent at once."""
+        long_tokens = self.long_tokens or WORKLOADS[self.name]
+        short_tokens = self.prompt_tokens
         if self.name == "shared-prefix":
-            return [BenchRequest(long + _SHORTEST, self.max_tokens, long)] * self.clients
-        lengths = [short] * self.clients
+            return [
+                BenchRequest(long_tokens + _MIN_PROMPT_TOKENS, self.max_tokens, long_tokens)
+            ] * self.clients
+        lengths = [short_tokens] * self.clients
         if self.name == "long-prompt":
-            lengths[0] = long
-        elif self.name == "mixed":
-            steps = [1 - client / max(self.clients - 1, 1) for client in range(self.clients)]
-            lengths = [round(_SHORTEST * (long / _SHORTEST) ** step) for step in steps]
+            lengths[0] = long_tokens
+        elif self.name == "mixed":  # lengths in a geometric series
+            exponents = [1 - client / max(self.clients - 1, 1) for client in range(self.clients)]
+            lengths = [
+                round(_MIN_PROMPT_TOKENS * (long_tokens / _MIN_PROMPT_TOKENS) ** exponent)
+                for exponent in exponents
+            ]
             lengths = lengths[::2] + lengths[1::2]
         return [BenchRequest(length, self.max_tokens) for length in lengths]
 
     @property
     def context(self) -> int:
-        return max(ask.prompt_tokens + ask.max_tokens for ask in self.asks())
+        """The context length that the longest request needs."""
+        return max(request.prompt_tokens + request.max_tokens for request in self.requests())

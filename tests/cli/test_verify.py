@@ -31,7 +31,7 @@ def test_the_servers_are_timed_without_lookup(monkeypatch):
         raise LaunchError(f"lookup {plan.settings.model.lookup_tokens}")
 
     monkeypatch.setattr(selftest, "_check_logits", lambda *_: iter(()))
-    for name in ("own_server", "stock_server"):
+    for name in ("own_server", "mlx_lm_server"):
         monkeypatch.setattr(selftest, name, refuse)
     assert selftest.verify(environment(), print)[0] == Check("speed", "error", "lookup 0")
 

@@ -39,15 +39,16 @@ def test_the_figures_of_a_round():
 
 def test_the_workloads():
     def lengths(name, clients):
-        return [ask.prompt_tokens for ask in Workload(name, clients).asks()]
+        return [request.prompt_tokens for request in Workload(name, clients).requests()]
 
     assert sorted(lengths("mixed", 4)) == [32, 128, 512, 2048]
     assert lengths("long-prompt", 3) == [12000, 256, 256]
-    assert {ask.shared_tokens for ask in Workload("shared-prefix", 2).asks()} == {2000}
+    assert {request.shared_tokens for request in Workload("shared-prefix", 2).requests()} == {2000}
 
 
-def test_bench_against_the_stock_server(tiny, tmp_path):
-    (model := tmp_path / "<script>$x").symlink_to(tiny())
+def test_bench_against_mlx_lms_server(tiny, tmp_path):
+    model = tmp_path / "<script>$x"
+    model.symlink_to(tiny())
     files = ("--output", tmp_path / "b.json", "--report", tmp_path / "b.html")
     done = launch(
         "bench",
@@ -65,7 +66,8 @@ def test_bench_against_the_stock_server(tiny, tmp_path):
         *files,
     )
     assert "Ratio" in done.stdout
-    text, page = (tmp_path / "b.json").read_text(), (tmp_path / "b.html").read_text()
+    text = (tmp_path / "b.json").read_text()
+    page = (tmp_path / "b.html").read_text()
     result = json.loads(text)
     assert (result["schema"], result["kind"], result["plan"]["model"]["name"]) == (
         1,
@@ -88,10 +90,11 @@ def test_bench_against_the_stock_server(tiny, tmp_path):
     assert "hunter2" not in text + page
 
 
-def test_the_stock_server_runs_a_models_code_and_its_short_answers_are_noted(tmp_path):
+def test_mlx_lms_server_runs_a_models_code_and_its_short_completions_are_noted(tmp_path):
     write_parrot(tmp_path, ["word"])
     (tmp_path / "own.py").write_text("from mlx_lm.models.llama import Model, ModelArgs")
-    config = json.loads((path := tmp_path / "config.json").read_text())
+    path = tmp_path / "config.json"
+    config = json.loads(path.read_text())
     path.write_text(json.dumps(config | {"model_file": "own.py", "eos_token_id": 0}))
     flags = ("--against", "mlx-lm", "--trust-remote-code", "--clients", 1, "--repeats", 1)
     done = launch("bench", "--model", tmp_path, *flags, *SMALL, "--json")
@@ -145,7 +148,8 @@ def test_a_rival_is_measured_on_our_model(tiny, monkeypatch, fragment, listed, m
     monkeypatch.setattr(Client, "get", lambda self, path: (200, listing))
     monkeypatch.setattr(Client, "complete", lambda self, body: Sample(0, outcome="ok"))
     monkeypatch.setattr("launcher.tuning.bench.own_server", Mock(side_effect=StopIteration))
-    plan, url = plan_for(tiny()), f"http://127.0.0.1:1{fragment}"
+    plan = plan_for(tiny())
+    url = f"http://127.0.0.1:1{fragment}"
     monkeypatch.setitem(vars(plan.fit.model_spec), "name", "team/ours")
     bench = Bench(Result("bench", plan), [], 1, lambda _: None)
     with pytest.raises(StopIteration if measured else LaunchError) as raised:
@@ -238,9 +242,9 @@ def test_a_crashed_trial_is_replaced(tiny):
     with closing(Trials(plan, Workload("uniform", 2, 10, 3))) as trials:
         trials.measure(plan, math.inf)
         (child,) = [
-            each
-            for each in psutil.Process().children()
-            if "launcher.tuning.trial_child" in each.cmdline()
+            process
+            for process in psutil.Process().children()
+            if "launcher.tuning.trial_child" in process.cmdline()
         ]
         child.kill()
         with pytest.raises(TrialFailed):
@@ -267,9 +271,9 @@ def test_soak_with_pressure(tiny):
 
 
 def test_the_next_step_of_a_soak_makes_up_for_an_overrun():
-    assert step_seconds(70, spent=0, index=0) == 10
-    assert step_seconds(70, spent=13, index=1) == 7
-    assert step_seconds(70, spent=200, index=3) == 5
+    assert step_seconds(70, spent_seconds=0, index=0) == 10
+    assert step_seconds(70, spent_seconds=13, index=1) == 7
+    assert step_seconds(70, spent_seconds=200, index=3) == 5
 
 
 @pytest.mark.parametrize(("available", "starved"), [(12 * GIB, 1), (2 * GIB, 0), (None, 0)])

@@ -1,3 +1,5 @@
+"""The HTML report, the verdict and the legend of a result."""
+
 import re
 
 from launcher.tuning.captions import legend, verdict
@@ -8,7 +10,7 @@ from launcher.tuning.workloads import Workload
 
 
 def run(label, rate, failures=0):
-    """The figures are synthetic."""
+    """Return a run of two identical rounds with synthetic figures, or of none if `rate` is 0."""
     rounds = [Round(1, rate, rate, 5, 0.1, 0.2, 0.01, 0.02, 0.03, failures, 2**30)] * 2
     return Run(label, Workload("uniform", 4), rounds=rounds if rate else [])
 

@@ -7,7 +7,7 @@ import pytest
 from launcher.planner import Planner
 from launcher.settings.layers import flag_layer
 from launcher.settings.profiles import load_profile, shipped_profiles
-from launcher.tuning.candidates import axes, first_guess, vetted
+from launcher.tuning.candidates import axes, first_guess, vet
 from launcher.tuning.results import Round
 from launcher.tuning.search import Objective, Search
 from launcher.tuning.trial_runner import TrialFailed, load_key
@@ -17,11 +17,15 @@ from tests.support.plans import MACHINE, plan_for, size_here
 WORKLOAD = Workload("uniform", 16)
 
 
-class Scripted:
+class ScriptedTrials:
+    """Stands in for `Trials`. The throughput is `speed(settings)`, with 2% noise."""
+
     workload = WORKLOAD
 
     def __init__(self, speed, seed=0):
-        self.speed, self.random, self.plans = speed, Random(seed), []
+        self.speed = speed
+        self.random = Random(seed)
+        self.plans = []
 
     def measure(self, plan, deadline, give_up_seconds=None):
         self.plans.append(plan)
@@ -35,40 +39,48 @@ def search(tiny):
         layers = (flag_layer({"model.name": str(tiny()), **(overrides or {})}),)
         planner = Planner(MACHINE, load_profile("cpu"), layers, {}, size_here)
         start = planner.plan()
-        found = Search(
+        searcher = Search(
             start,
-            lambda v: vetted(planner, v, WORKLOAD),
+            lambda values: vet(planner, values, WORKLOAD),
             trials,
             objective or Objective(),
             lambda _: None,
         )
-        found.run(first_guess(start, WORKLOAD), axes(start, WORKLOAD), 600)
-        return found
+        searcher.run(first_guess(start, WORKLOAD), axes(start, WORKLOAD), 600)
+        return searcher
 
     return run
 
 
 def test_it_finds_and_confirms_real_gains_on_one_loaded_model(search):
-    trials = Scripted(lambda s: s.batch.parallel * (1.3 if s.batch.prefill_step == 512 else 1))
-    found = search(trials)
-    batch = found.best.plan.settings.batch
-    assert (batch.parallel, batch.prefill_step, found.confirmed) == (16, 512, True)
+    trials = ScriptedTrials(
+        lambda settings: (
+            settings.batch.parallel * (1.3 if settings.batch.prefill_step == 512 else 1)
+        )
+    )
+    searcher = search(trials)
+    batch = searcher.best.plan.settings.batch
+    assert (batch.parallel, batch.prefill_step, searcher.confirmed) == (16, 512, True)
     assert len({load_key(plan) for plan in trials.plans}) == 1
 
 
 def test_noise_alone_changes_nothing(search):
-    assert [search(Scripted(lambda _: 100, seed)).best.values for seed in range(5)] == [{}] * 5
+    assert [search(ScriptedTrials(lambda _: 100, seed)).best.values for seed in range(5)] == [
+        {}
+    ] * 5
 
 
 def test_what_the_user_fixed_stays_fixed(search):
-    trials = Scripted(lambda s: s.batch.parallel)
+    trials = ScriptedTrials(lambda settings: settings.batch.parallel)
     search(trials, {"batch.parallel": 2})
     assert {plan.settings.batch.parallel for plan in trials.plans} == {2}
 
 
 def test_a_first_token_limit(search):
-    found = search(Scripted(lambda s: s.batch.parallel), objective=Objective(0.9))
-    assert found.best.plan.settings.batch.parallel == 8
+    searcher = search(
+        ScriptedTrials(lambda settings: settings.batch.parallel), objective=Objective(0.9)
+    )
+    assert searcher.best.plan.settings.batch.parallel == 8
 
 
 def test_it_survives_a_crash_and_never_runs_what_the_ledger_rules_out(search):
@@ -77,9 +89,9 @@ def test_it_survives_a_crash_and_never_runs_what_the_ledger_rules_out(search):
             raise TrialFailed("The trial failed: signal 11")
         return settings.batch.parallel
 
-    found = search(trials := Scripted(speed), {"memory.budget_gib": 0.3})
-    assert found.best.plan.settings.batch.parallel == 8
-    assert {run.note for run in found.runs} == {
+    searcher = search(trials := ScriptedTrials(speed), {"memory.budget_gib": 0.3})
+    assert searcher.best.plan.settings.batch.parallel == 8
+    assert {run.note for run in searcher.runs} == {
         "",
         "The trial failed: signal 11",
         "the ledger rules it out",
@@ -92,18 +104,19 @@ def test_cuda_graphs_are_searched_and_their_limit_only_while_they_are_on(tiny):
     planner = Planner(MACHINE, load_profile("cuda"), (flags,), {}, size_here).simulated()
     assert axes(planner.plan(), WORKLOAD)["cuda.graphs"] == [False, True]
     limit = {"mlx.max_mb_per_buffer": 100}
-    assert vetted(planner, limit, WORKLOAD) == "it has no effect without CUDA graphs"
-    with_graphs = vetted(planner, limit | {"cuda.graphs": True}, WORKLOAD)
-    assert load_key(with_graphs) != load_key(vetted(planner, {}, WORKLOAD))
+    assert vet(planner, limit, WORKLOAD) == "it has no effect without CUDA graphs"
+    with_graphs = vet(planner, limit | {"cuda.graphs": True}, WORKLOAD)
+    assert load_key(with_graphs) != load_key(vet(planner, {}, WORKLOAD))
 
 
 @pytest.mark.parametrize("clients", [1, 3, 16])
 def test_no_candidate_makes_short_prompts_wait_behind_a_long_one(tiny, clients):
-    plan, workload = plan_for(tiny(), {"batch.parallel": 8}), Workload("uniform", clients)
+    plan = plan_for(tiny(), {"batch.parallel": 8})
+    workload = Workload("uniform", clients)
     assert min(axes(plan, workload)["batch.max_prefill"]) == 2
     assert first_guess(plan, workload)["batch.max_prefill"] == max(clients, 2)
 
 
-def test_no_shipped_profile_does_either():
+def test_no_shipped_profile_makes_short_prompts_wait_behind_a_long_one():
     for name in shipped_profiles():
         assert plan_for(profile=name, hardware=None).settings.batch.max_prefill > 1
