@@ -1,4 +1,4 @@
-"""Restoring a prompt from disk against reading it, and what the disk does to decoding.
+"""Compare restoring a prompt from disk with prefilling it, and time decoding beside the writes.
 
     python benchmarks/disk_cache.py --model MODEL [--tokens 8000] [--dir FOLDER]
 
@@ -26,14 +26,18 @@ from launcher.settings.sizes import format_size
 if TYPE_CHECKING:
     from launcher.engine.core.engine import Engine
 
-ANSWER_TOKENS = 24
-_serial = count()
+MAX_TOKENS = 24
+_request_ids = count()
 
 
-def ask(engine: "Engine", prompt: list[int], label: str) -> tuple[float, list[int]]:
-    """Returns the seconds to the first token, and the answer. Writes may be left in the queue."""
-    engine.add(Request(next(_serial), prompt, ANSWER_TOKENS))
-    outputs, times = [], [time.perf_counter()]
+def run_request(engine: "Engine", prompt: list[int], label: str) -> tuple[float, list[int]]:
+    """Run one request, and return the seconds to its first token and its completion.
+
+    Disk writes may still be queued afterwards.
+    """
+    engine.add(Request(next(_request_ids), prompt, MAX_TOKENS))
+    outputs = []
+    times = [time.perf_counter()]
     while not (outputs and outputs[-1].is_last):
         for output in engine.step():
             outputs.append(output)
@@ -48,13 +52,14 @@ def ask(engine: "Engine", prompt: list[int], label: str) -> tuple[float, list[in
     return first, [output.token.id for output in outputs if output.token]
 
 
-def leave_memory(engine: "Engine") -> None:
+def evict_from_memory(engine: "Engine") -> None:
+    """Finish the disk writes, and drop the prompt cache from memory."""
     engine.flush()
     engine.scheduler.drop_prompt_cache()
     engine.step()
 
 
-def leave_page_cache(files: list[Path]) -> None:
+def evict_from_page_cache(files: list[Path]) -> None:
     for path in files:
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -62,6 +67,9 @@ def leave_page_cache(files: list[Path]) -> None:
 
 
 def measure(model: str, tokens: int, folder: Path) -> None:
+    """Prefill a prompt of `tokens` tokens, then restore it from the page cache and from the
+    disk.
+    """
     settings = {"prompt_cache.disk": "64GiB", "prompt_cache.dir": str(folder), "batch.parallel": 1}
     plan = make_plan({"model.name": model, "model.lookup_tokens": 0, **settings})
     plan.check_runs()
@@ -73,21 +81,25 @@ def measure(model: str, tokens: int, folder: Path) -> None:
     prompt = Random(0).choices(range(plan.fit.model_spec.vocab_size), k=tokens + 1)
     print(f"{model} in {plan.fit.model_spec.dtype} on {plan.hardware.name}")
     for label in ("warm-up", "warm-up, restored"):
-        ask(engine, prompt[:-100:-1], label)
-        leave_memory(engine)
-    ask(engine, prompt[1:9], "a short request alone")
-    read, expected = ask(engine, prompt, "read")
-    ask(engine, prompt[2:10], "a short request beside the writes")
-    leave_memory(engine)
+        run_request(engine, prompt[:-100:-1], label)
+        evict_from_memory(engine)
+    run_request(engine, prompt[1:9], "a short request alone")
+    prefill_seconds, expected = run_request(engine, prompt, "read")
+    run_request(engine, prompt[2:10], "a short request beside the writes")
+    evict_from_memory(engine)
 
     files = list(folder.glob("*/*/*"))
     print(f"{len(files)} files, {format_size(sum(path.stat().st_size for path in files))}")
-    for label in ("the page cache", "the disk")[: 1 + hasattr(os, "posix_fadvise")]:
+    sources = ["the page cache"]
+    if hasattr(os, "posix_fadvise"):
+        sources.append("the disk")
+    for label in sources:
         if label == "the disk":
-            leave_page_cache(files)
-        restored, answer = ask(engine, prompt, f"restored from {label}")
-        print(f"  {read / restored:.1f} times as fast; the same answer: {answer == expected}")
-        leave_memory(engine)
+            evict_from_page_cache(files)
+        restore_seconds, completion = run_request(engine, prompt, f"restored from {label}")
+        speedup = prefill_seconds / restore_seconds
+        print(f"  {speedup:.1f} times as fast; the same answer: {completion == expected}")
+        evict_from_memory(engine)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What lookup gains on an edit, and what it costs on open text.
+"""Measure what n-gram speculation gains on a code edit, and what it costs on open text.
 
     python benchmarks/lookup.py URL_WITHOUT URL_WITH
 
@@ -11,7 +11,8 @@ from statistics import median
 
 from openai import OpenAI
 
-ROUNDS, MAX_TOKENS = 3, 130
+ROUNDS = 3
+MAX_TOKENS = 130
 CODE = """\
 def total_price(items, tax_rate):
     total = 0
@@ -38,26 +39,32 @@ PROMPTS = {
 }
 
 
-def ask(client: OpenAI, prompt: str) -> tuple[float, str | None]:
+def run_request(client: OpenAI, prompt: str) -> tuple[float, str | None]:
+    """Return the tokens per second and the text of one greedy completion."""
     began = time.perf_counter()
-    answer = client.chat.completions.create(
+    response = client.chat.completions.create(
         model="any",
         messages=[{"role": "user", "content": prompt}],
         max_tokens=MAX_TOKENS,
         temperature=0,
     )
-    assert answer.usage
-    speed = answer.usage.completion_tokens / (time.perf_counter() - began)
-    return speed, answer.choices[0].message.content
+    assert response.usage
+    speed = response.usage.completion_tokens / (time.perf_counter() - began)
+    return speed, response.choices[0].message.content
 
 
 def main(urls: list[str]) -> None:
     clients = [OpenAI(base_url=url, api_key="unused") for url in urls]
     for name, prompt in PROMPTS.items():
-        _, *rounds = [[ask(client, prompt) for client in clients] for _ in range(1 + ROUNDS)]
-        without, with_lookup = (median(s for s, _ in own) for own in zip(*rounds, strict=True))
-        same = len({text for each in rounds for _, text in each}) == 1
-        print(f"{name}: {without:.1f} -> {with_lookup:.1f} tok/s, the same answer: {same}")
+        _, *rounds = [
+            [run_request(client, prompt) for client in clients] for _ in range(1 + ROUNDS)
+        ]
+        without, with_lookup = (
+            median(speed for speed, _ in server_results)
+            for server_results in zip(*rounds, strict=True)
+        )
+        is_same = len({text for results in rounds for _, text in results}) == 1
+        print(f"{name}: {without:.1f} -> {with_lookup:.1f} tok/s, the same answer: {is_same}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures structured output on a running server. It needs the `test` extra.
+"""Measure structured output on a running server. It needs the `test` extra.
 
 python benchmarks/structured_output.py validity URL FOLDER   # FOLDER holds JSON Schemas
 python benchmarks/structured_output.py speed URL
@@ -22,7 +22,8 @@ import jsonschema
 import openai
 import psutil
 
-_ENDLESS = {
+# No completion of a usual length satisfies this schema, so every token is constrained.
+_ENDLESS_SCHEMA = {
     "type": "array",
     "minItems": 1000,
     "items": {
@@ -34,7 +35,7 @@ _ENDLESS = {
 }
 
 
-def _ask(url: str, schema: Any, **options: Any) -> Any:
+def _complete(url: str, schema: Any, **options: Any) -> Any:
     if schema is not None:
         named = {"name": "answer", "schema": schema, "strict": True}
         options["response_format"] = {"type": "json_schema", "json_schema": named}
@@ -53,9 +54,11 @@ def main() -> None:
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
 @click.option("--sample", default=200)
 @click.option("--max-tokens", default=300)
-@click.option("--favour", default=0.0, help="A bias for closing marks, so that random weights end.")
+@click.option(
+    "--favour", default=0.0, help="A logit bias for closing marks, to end a random model."
+)
 def validity(url: str, folder: Path, sample: int, max_tokens: int, favour: float) -> None:
-    """Count what becomes of a seeded sample of schemas."""
+    """Count the outcomes (valid, invalid, refused and so on) for a seeded sample of schemas."""
     bias = {}
     for mark in '"]},':
         body = {"prompt": mark, "add_special_tokens": False}
@@ -66,7 +69,7 @@ def validity(url: str, folder: Path, sample: int, max_tokens: int, favour: float
     def outcome(path: Path) -> str:
         text = path.read_text()
         try:
-            reply = _ask(url, json.loads(text), seed=paths.index(path), **options)
+            reply = _complete(url, json.loads(text), seed=paths.index(path), **options)
         except openai.BadRequestError as error:
             return "failed while answering" if error.code == "schema_too_complex" else "refused"
         if reply.choices[0].finish_reason != "stop":
@@ -87,38 +90,43 @@ def validity(url: str, folder: Path, sample: int, max_tokens: int, favour: float
 
 @main.command()
 @click.argument("url")
-@click.option("--rows", default=8, help="Half of them are free in both batches.")
+@click.option("--rows", default=8, help="Requests in a batch. Half never have a schema.")
 @click.option("--max-tokens", default=64)
 @click.option("--rounds", default=7)
 @click.option("--pid", type=int, help="Count this server's CPU time, for a CPU that is shared.")
 def speed(url: str, rows: int, max_tokens: int, rounds: int, pid: int | None) -> None:
-    """Compare free rows beside held ones with the same rows beside free ones."""
+    """Measure how much constrained requests slow the unconstrained ones in their batch."""
 
     def clock() -> float:
         if pid is None:
             return time.perf_counter()
         server = psutil.Process(pid)
-        return sum(sum(each.cpu_times()[:2]) for each in [server, *server.children()])
+        return sum(sum(process.cpu_times()[:2]) for process in [server, *server.children()])
 
     def seconds(schema: Any) -> float:
         began = clock()
-        _ask(url, schema, max_tokens=max_tokens, temperature=0, extra_body={"ignore_eos": True})
+        _complete(
+            url, schema, max_tokens=max_tokens, temperature=0, extra_body={"ignore_eos": True}
+        )
         return clock() - began
 
-    def free_rate(beside: Any) -> float:
+    def free_rate(other_schema: Any) -> float:
         with ThreadPoolExecutor(rows) as pool:
-            times = list(pool.map(seconds, [None, beside] * (rows // 2)))
+            times = list(pool.map(seconds, [None, other_schema] * (rows // 2)))
         return max_tokens / statistics.mean(times[::2])
 
-    free_rate(_ENDLESS)  # warms the server up
-    pairs = [(free_rate(None), free_rate(_ENDLESS)) for _ in range(rounds)]
-    kept = sorted(mixed / free for free, mixed in pairs)
-    click.echo(f"A free row beside free rows: {statistics.median(p[0] for p in pairs):.1f} tok/s")
-    click.echo(f"Beside held rows: {statistics.median(kept):.2f} of that")
-    click.echo(f"Rounds: {kept[0]:.2f} to {kept[-1]:.2f}")
+    free_rate(_ENDLESS_SCHEMA)  # warms the server up
+    pairs = [(free_rate(None), free_rate(_ENDLESS_SCHEMA)) for _ in range(rounds)]
+    ratios = sorted(mixed / free for free, mixed in pairs)
+    baseline = statistics.median(pair[0] for pair in pairs)
+    click.echo(f"A free row beside free rows: {baseline:.1f} tok/s")
+    click.echo(f"Beside held rows: {statistics.median(ratios):.2f} of that")
+    click.echo(f"Rounds: {ratios[0]:.2f} to {ratios[-1]:.2f}")
 
 
 def _costly_schemas() -> dict[str, Any]:
+    """Return schemas that are expensive to compile, after two cheap cases for comparison."""
+
     def optional(count: int) -> Any:
         return {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(count)}}
 
@@ -129,7 +137,7 @@ def _costly_schemas() -> dict[str, Any]:
     words = {"properties": {"word": {"enum": [f"word{n}" for n in range(2000)]}}}
     return {
         "no schema": None,
-        "an ordinary schema": _ENDLESS,
+        "an ordinary schema": _ENDLESS_SCHEMA,
         "510 optional properties": optional(510),
         "5,000 optional properties": optional(5000),
         "a chain of 1,000 $refs": {"$defs": links | {"d1000": {}}, "$ref": "#/$defs/d0"},
@@ -141,7 +149,7 @@ def _costly_schemas() -> dict[str, Any]:
 @click.argument("url")
 @click.option("--choices", default=2, help="How many answers each schema's request asks for.")
 def stalls(url: str, choices: int) -> None:
-    """Show the gaps in a free stream while requests with costly schemas come and go."""
+    """Show the token gaps of an unconstrained stream while costly schemas are compiled."""
     gaps: list[float] = []
     finished = threading.Event()
 
@@ -153,7 +161,8 @@ def stalls(url: str, choices: int) -> None:
                 previous = None
                 for _ in (line for line in response.iter_lines() if line.startswith("data")):
                     now = time.perf_counter()
-                    gaps.extend([now - previous] if previous else [])
+                    if previous:
+                        gaps.append(now - previous)
                     previous = now
                     if finished.is_set():
                         break
@@ -161,18 +170,19 @@ def stalls(url: str, choices: int) -> None:
     with ThreadPoolExecutor(1) as pool:
         reader = pool.submit(read_free_streams)
         try:
-            _ask(url, None, max_tokens=40, n=choices)  # warms the server and the client up
+            _complete(url, None, max_tokens=40, n=choices)  # warms the server and the client up
             for name, schema in _costly_schemas().items():
                 gaps.clear()
                 began = time.perf_counter()
                 try:
-                    _ask(url, schema, max_tokens=40, n=choices, seed=0, temperature=1)
+                    _complete(url, schema, max_tokens=40, n=choices, seed=0, temperature=1)
                     status = 200
                 except openai.BadRequestError:
                     status = 400
                 seconds = time.perf_counter() - began
                 time.sleep(0.5)
-                usual, longest = 1000 * statistics.median(gaps), 1000 * max(gaps)
+                usual = 1000 * statistics.median(gaps)
+                longest = 1000 * max(gaps)
                 click.echo(
                     f"{name}: {status} in {seconds:.1f} s; "
                     f"usual gap {usual:.0f} ms, longest {longest:.0f} ms"

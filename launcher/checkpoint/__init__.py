@@ -1,4 +1,4 @@
-"""A model's files: where they are, and what they say. No weight is read here."""
+"""Find, download and inspect a model's files. No weights are loaded here."""
 
 from launcher.checkpoint.files import Headers
 from launcher.checkpoint.locate import Checkpoint, describe, fetch_code, fetch_models

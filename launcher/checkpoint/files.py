@@ -1,4 +1,4 @@
-"""Reading a model's folder."""
+"""Inspect a model's folder: safetensors headers, shards, tokenizer files and stop tokens."""
 
 import fnmatch
 import json
@@ -40,7 +40,7 @@ TOKENIZER_TEXTS = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
-# All that can change a model's answers. Notes, logs and training checkpoints are not among them.
+# Every file that can affect a model's output. READMEs, logs and training checkpoints cannot.
 MODEL_FILES = (
     WEIGHTS,
     INDEX,
@@ -69,7 +69,7 @@ log = logging.getLogger("launcher")
 
 
 def dispensable_json(path: Path) -> dict[str, Any]:
-    """Read a file that the model can do without. A damaged one is ignored, with a warning."""
+    """Read a JSON file that the model can do without. A damaged one is ignored, with a warning."""
     try:
         return optional_json(path)
     except LaunchError as error:
@@ -78,8 +78,9 @@ def dispensable_json(path: Path) -> dict[str, Any]:
 
 
 def read_headers(path: Path) -> Headers:
-    with _opened(path) as (_, _, tensors):
-        return {key: (each["dtype"], each["shape"]) for key, each in tensors.items()}
+    """Return the dtype and shape of each tensor in a safetensors file."""
+    with _open_safetensors(path) as (_, _, tensors):
+        return {key: (header["dtype"], header["shape"]) for key, header in tensors.items()}
 
 
 def read_weight_map(path: Path) -> dict[str, str]:
@@ -106,26 +107,26 @@ def choose_weights(
     weight_map: Mapping[str, str],
     headers_of: Callable[[str], Headers],
 ) -> dict[str, Headers]:
-    """Choose the tensors to load from each of these files, so that no tensor comes from two.
+    """Return the tensors to load from each of the files `names`, with no tensor in two files.
 
-    The files that the index lists are the weights. An index that lists none of them is stale, as
-    in many converted models, and then all of them are.
+    The files that the index lists are the weights. If the index lists none of `names`, it is stale,
+    as in many converted models, and all of `names` are used.
     """
     indexed = set(weight_map.values()).intersection(names)
     shards = {name: headers_of(name) for name in sorted(indexed or names)}
     if indexed:
-        shards |= _additions(shards, sorted(set(names) - indexed), headers_of)
+        shards |= _unlisted_shards(shards, sorted(set(names) - indexed), headers_of)
     shards = {name: headers for name, headers in shards.items() if not _is_adapter(headers)}
     return _without_duplicates(model, shards, weight_map)
 
 
-def _additions(
+def _unlisted_shards(
     indexed: Mapping[str, Headers], unlisted: Iterable[str], headers_of: Callable[[str], Headers]
 ) -> dict[str, Headers]:
-    """Return the files that the index leaves out, if they only add tensors to it.
+    """Return the files that the index does not list, provided that they only add new tensors.
 
-    If one repeats an indexed tensor or is damaged, they are taken for leftovers, all of them: an
-    older set's other shards may hold the same weights under other names.
+    If any is damaged or repeats an indexed tensor, all are treated as leftovers of an older
+    checkpoint, whose other shards may hold the same weights under other names.
     """
     try:
         additions = {name: headers_of(name) for name in unlisted}
@@ -138,7 +139,7 @@ def _additions(
 def _without_duplicates(
     model: str, shards: Mapping[str, Headers], weight_map: Mapping[str, str]
 ) -> dict[str, Headers]:
-    """Keep a tensor that is in several files only where the index has it, or refuse the model."""
+    """Keep a duplicated tensor only in the file that the index names. Raise if it names none."""
     holders: dict[str, list[str]] = defaultdict(list)
     for name, headers in shards.items():
         for key in headers:
@@ -160,12 +161,12 @@ def _without_duplicates(
 
 
 def sample_tensors(path: Path, max_samples: int = sys.maxsize) -> Iterator[bytes]:
-    """Yield each tensor's name, type and shape, and a few bytes from its middle.
+    """Yield each tensor's name, dtype and shape, and a few bytes from the middle of its data.
 
-    In a file of more than `max_samples` tensors, only so many are read from: those whose names hash
-    lowest, since a fixed stride could miss one projection in every layer.
+    Data is read from at most `max_samples` tensors. They are chosen by the hash of their names,
+    since a fixed stride could miss the same projection in every layer.
     """
-    with _opened(path) as (file, start, tensors):
+    with _open_safetensors(path) as (file, start, tensors):
         sampled = set(sorted(tensors, key=lambda key: zlib.crc32(key.encode()))[:max_samples])
         for key, header in sorted(tensors.items()):
             begin, end = header["data_offsets"]
@@ -175,24 +176,27 @@ def sample_tensors(path: Path, max_samples: int = sys.maxsize) -> Iterator[bytes
 
 
 def missing_shards(present: Iterable[str], weight_map: Mapping[str, str]) -> list[str]:
-    """The files that the shards' own numbers, or the index, call for and that are not there.
+    """Return the shards that should exist but do not, by the index or the shards' numbering.
 
-    A converted model often keeps its source's index, so one that names no file here is ignored.
+    A converted model often keeps its source's index, so an index that names no present file is
+    ignored.
     """
     present = set(present)
     listed = set(weight_map.values())
     if listed & present:  # an unlisted series is a leftover, so its gaps do not count
         return sorted(listed - present)
-    wanted: set[str] = set()
-    series = {(m[1], len(m[2]), m[3], int(m[4])) for m in map(_SHARD.fullmatch, present) if m}
-    for stem, digits, ending, total in series:
-        numbered = [f"{stem}{number:0{digits}}{ending}" for number in range(total + 1)]
-        wanted.update(numbered[:-1] if numbered[0] in present else numbered[1:])
-    return sorted(wanted - present)
+    expected: set[str] = set()
+    matches = filter(None, map(_SHARD.fullmatch, present))
+    series = {(match[1], len(match[2]), match[3], int(match[4])) for match in matches}
+    for stem, num_digits, ending, total in series:
+        numbered = [f"{stem}{number:0{num_digits}}{ending}" for number in range(total + 1)]
+        # A series is numbered from 0 or from 1.
+        expected.update(numbered[:-1] if numbered[0] in present else numbered[1:])
+    return sorted(expected - present)
 
 
 def unreadable_weights(names: Collection[str]) -> str | None:
-    """A file of weights that mlx-lm does not open, if there is none that it does."""
+    """Return a weights file in a format that mlx-lm cannot load, if there is none that it can."""
     if fnmatch.filter(names, WEIGHTS):
         return None
     return min(filter(_OTHER_WEIGHTS.fullmatch, names), default=None)
@@ -203,7 +207,7 @@ def has_vocabulary(names: Collection[str]) -> bool:
 
 
 def lacks_tokenizer(folder: Path) -> bool:
-    """Tell whether there is no vocabulary, and no tokenizer that works without such a file."""
+    """Return whether there is no vocabulary file, although the tokenizer needs one."""
     if has_vocabulary([path.name for path in folder.iterdir() if path.is_file()]):
         return False
     config = optional_json(folder / "tokenizer_config.json")
@@ -211,7 +215,7 @@ def lacks_tokenizer(folder: Path) -> bool:
 
 
 def end_tokens(folder: Path, generation: Mapping[str, Any]) -> list[int]:
-    """Return every id that some file gives as the end of a turn, alone or in a list."""
+    """Return every EOS token id in config.json and in the generation config."""
     config = with_numeric_token_ids(read_json(folder / "config.json"), folder / "config.json")
     ending = {"eos_token_id": generation.get("eos_token_id")}
     sections = (
@@ -225,9 +229,9 @@ def end_tokens(folder: Path, generation: Mapping[str, Any]) -> list[int]:
 
 
 def with_numeric_token_ids(config: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Return a copy of a config in which ids written as "100" or 100.0 are integers.
+    """Return a copy of a config in which token ids written as "100" or 100.0 are integers.
 
-    An id that is no number is an error, since an answer would run on past its end.
+    An id that is not a number is an error: ignoring it would let a completion run past its end.
     """
     result = dict(config)
     for key, value in config.items():
@@ -245,14 +249,14 @@ def with_numeric_token_ids(config: Mapping[str, Any], path: Path) -> dict[str, A
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[BinaryIO, int, dict[str, Any]]]:
-    """A safetensors file, where its data begins, and its header."""
+def _open_safetensors(path: Path) -> Iterator[tuple[BinaryIO, int, dict[str, Any]]]:
+    """Yield an open safetensors file, the offset of its data, and its header by tensor name."""
     try:
         with path.open("rb") as file:
             (length,) = struct.unpack("<Q", file.read(8))
             tensors = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
             tensors.pop("__metadata__", None)
-            end = max((each["data_offsets"][1] for each in tensors.values()), default=0)
+            end = max((header["data_offsets"][1] for header in tensors.values()), default=0)
             if path.stat().st_size < 8 + length + end:
                 raise LaunchError(f"{path} is cut short. Fetch it again.")
             yield file, 8 + length, tensors
@@ -264,6 +268,8 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, int, dict[str, Any]]]:
 
 
 def _is_adapter(headers: Headers) -> bool:
-    """Whether a file holds LoRA matrices and no weights for them to adapt."""
-    others = [key for key in headers if not _ADAPTER_TENSOR.search(key)]
-    return len(others) < len(headers) and not any(key.endswith(".weight") for key in others)
+    """Return whether a file holds only LoRA matrices, and no base weights."""
+    non_lora_keys = [key for key in headers if not _ADAPTER_TENSOR.search(key)]
+    return len(non_lora_keys) < len(headers) and not any(
+        key.endswith(".weight") for key in non_lora_keys
+    )

@@ -1,4 +1,4 @@
-"""Record the content of a model's files, so that a later change to them is noticed."""
+"""Digest a model's files, so that a later change to them can be detected."""
 
 import hashlib
 from collections.abc import Iterable
@@ -8,13 +8,13 @@ from launcher.checkpoint.files import sample_tensors
 from launcher.checkpoint.text_files import matching_files
 from launcher.errors import LaunchError
 
-_MAX_SAMPLES = 2048  # in a folder; each is a seek, and a mixture may have 100,000 tensors
+_MAX_SAMPLES = 2048  # per folder; each costs a seek, and an MoE model may have 100,000 tensors
 
 
 def stamp_files(folder: Path, patterns: Iterable[str]) -> dict[str, str]:
     """Return a digest of each matching file, by its path inside the folder.
 
-    Times are left out, so a file that is restored from a copy is the same file.
+    Modification times are ignored, so a file restored from a copy counts as unchanged.
     """
     paths = matching_files(folder, patterns)
     num_shards = sum(path.suffix == ".safetensors" for path in paths)
@@ -23,7 +23,7 @@ def stamp_files(folder: Path, patterns: Iterable[str]) -> dict[str, str]:
 
 
 def _stamp(path: Path, max_samples: int) -> str:
-    """Hash a text file whole, and of weights, every tensor's header and samples of the data."""
+    """Hash a file. Of a safetensors file, only the headers and samples of the data are hashed."""
     try:
         if path.suffix != ".safetensors":
             with path.open("rb") as file:

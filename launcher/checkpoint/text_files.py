@@ -36,11 +36,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def optional_json(path: Path) -> dict[str, Any]:
+    """Return a file's JSON object, or an empty one if the file does not exist."""
     return read_json(path) if path.exists() else {}
 
 
 def cannot_read(path: Path, error: OSError) -> LaunchError:
-    """Describe a failure of the file system, which says nothing about the file's content."""
+    """Return the error for a file system failure, as opposed to a file with bad content."""
     fix = "Fetch it again." if isinstance(error, FileNotFoundError) else ""
     return LaunchError(f"Cannot read {path}: {error.strerror}. {fix}".rstrip())
 
@@ -50,7 +51,9 @@ def matching_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def check_text_files(folder: Path, patterns: Iterable[str]) -> None:
-    """Raise for the first damaged file. The errors of mlx-lm and transformers name none."""
+    """Raise for the first damaged file. Errors from mlx-lm and transformers do not name the
+    file.
+    """
     for path in matching_files(folder, patterns):
         if path.suffix == ".json":
             read_json(path)
@@ -65,12 +68,12 @@ def plain_utf8_folder(
     """Yield a folder in which the matching files have no byte order mark.
 
     mlx-lm and transformers open these files themselves, as plain UTF-8. The user's folder is never
-    written to: if a file must differ, they get a temporary folder of links and copies.
-    `overrides` gives some files another text.
+    modified: if any file must differ, a temporary folder of symlinks and rewritten copies is
+    yielded. `overrides` replaces the text of some files, by name.
     """
     replacements = {folder / name: text for name, text in (overrides or {}).items()}
     for path in matching_files(folder, patterns):
-        if path not in replacements and _has_mark(path):
+        if path not in replacements and _has_byte_order_mark(path):
             replacements[path] = read_text(path)
     if not replacements:
         yield folder
@@ -81,7 +84,7 @@ def plain_utf8_folder(
         yield mirror
 
 
-def _has_mark(path: Path) -> bool:
+def _has_byte_order_mark(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return file.read(3).startswith(_BYTE_ORDER_MARKS)
@@ -90,7 +93,7 @@ def _has_mark(path: Path) -> bool:
 
 
 def _mirror(source: Path, target: Path, replacements: Mapping[Path, str]) -> None:
-    """Link to each entry of `source`, except those that are replaced by a text."""
+    """Fill `target` with symlinks to the entries of `source`, and write `replacements` as files."""
     target.mkdir()
     for path in source.iterdir():
         if path in replacements:
