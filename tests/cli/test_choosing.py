@@ -1,4 +1,4 @@
-"""`launch explain` and `launch fit`, as someone who chooses a model reads them."""
+"""The output of `launch explain` and `launch fit`, which people use to choose a model."""
 
 import json
 
@@ -28,7 +28,8 @@ def printed(capsys, plan, everything=False):
 
 
 def test_explain_leads_with_the_verdict_and_lists_what_was_chosen(tiny, capsys):
-    plan = plan_for(model := tiny("sliding", bits=4), {"batch.parallel": 2})
+    model = tiny("sliding", bits=4)
+    plan = plan_for(model, {"batch.parallel": 2})
     text = printed(capsys, plan)
     assert text.startswith(f"{model} (4-bit) fits: 4,096 tokens alone, 4,096 each for 2 at once.\n")
     assert text.index("window 24, held in pages of 256") < text.index("Budget")
@@ -74,11 +75,12 @@ def test_servable_says_whether_a_model_that_fits_would_start(
 def test_a_strict_check_fails_a_model_that_would_not_start(tmp_path):
     write_config(tmp_path, "moe")
     for table, dtype in (("model", "dtype"), ("models.one", "model.dtype")):
-        (path := tmp_path / "mine.toml").write_text(
-            f'extends = "cpu"\n[{table}]\nname = "./"\n{dtype} = "bfloat16"'
-        )
+        path = tmp_path / "mine.toml"
+        path.write_text(f'extends = "cpu"\n[{table}]\nname = "./"\n{dtype} = "bfloat16"')
         (finding,) = [
-            each for each in check_profiles([str(path)], environment(), True) if each.status
+            finding
+            for finding in check_profiles([str(path)], environment(), True)
+            if finding.status
         ]
         assert "only in float32" in finding.message
 
@@ -89,7 +91,9 @@ def test_a_cell_of_fit_is_what_explain_says(tmp_path):
     document = json.loads(done.stdout)
     assert (done.returncode, document["schema"]) == (0, 1)
     assert [model["quantization"] for model in document["models"]] == ["4-bit", "8-bit"]
-    four, eight = ({c["profile"]: c for c in model["machines"]} for model in document["models"])
+    four, eight = (
+        {cell["profile"]: cell for cell in model["machines"]} for model in document["models"]
+    )
     assert list(four) == [machine["profile"] for machine in document["machines"]]
     assert (eight["m-series-16g"]["fits"], eight["gb10"]["max_context"]) == (False, 65536)
     machine = ("--profile", "m-series-24g", "--simulate", "--kv-bits", 8)

@@ -1,3 +1,5 @@
+"""The `launch` commands that need no server: their output, errors and exit statuses."""
+
 import json
 import re
 import shlex
@@ -17,6 +19,7 @@ EXAMPLES = ROOT / "examples"
 
 @pytest.fixture
 def no_backend(tmp_path):
+    """Return environment variables under which importing MLX fails."""
     (tmp_path / "stub/mlx").mkdir(parents=True)
     (tmp_path / "stub/mlx/__init__.py").write_text("raise ImportError('libmlx.so is missing')")
     return {"PYTHONPATH": str(tmp_path / "stub")}
@@ -48,7 +51,8 @@ def test_explain_without_a_model_imports_no_mlx():
 
 @pytest.mark.e2e
 def test_explain_prints_its_plan_when_it_exits_3_and_no_weight_is_read(tmp_path):
-    write_config(folder := tmp_path / "[bold]big", hidden_size=8192, vocab_size=10**5)
+    folder = tmp_path / "[bold]big"
+    write_config(folder, hidden_size=8192, vocab_size=10**5)
     explained = launch("explain", "--model", folder, "--gpu-memory-utilization-gb", 1)
     assert explained.returncode == 3
     assert "[bold]big" in explained.stdout
@@ -70,7 +74,7 @@ def test_explain_prints_its_plan_when_it_exits_3_and_no_weight_is_read(tmp_path)
         (["--model", "nobody/nothing"], 2, "the hub did not give it"),
     ],
 )
-def test_one_clear_line(arguments, status, cause):
+def test_bad_settings_give_a_one_line_error(arguments, status, cause):
     done = launch(*arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (status, "", 1)
     assert cause in done.stderr
@@ -82,7 +86,8 @@ def test_a_missing_backend(no_backend, tiny, tmp_path):
     assert (served.returncode, served.stderr.count("\n")) == (1, 1)
     assert "mlx[cpu]" in served.stderr
     assert launch("doctor", env=no_backend).returncode == 1
-    (profile := tmp_path / "p.toml").write_text(f'extends = "cuda"\nmodel.name = "{tiny()}"')
+    profile = tmp_path / "p.toml"
+    profile.write_text(f'extends = "cuda"\nmodel.name = "{tiny()}"')
     lenient, strict = (
         launch("check", profile, *more, env=no_backend) for more in ([], ["--strict"])
     )
@@ -103,7 +108,9 @@ def test_check_reports_every_problem(tiny, tmp_path):
     files = ("a,1.toml", "b.toml", "c.toml")
     done = launch("check", "--json", *files, cwd=tmp_path)
     assert done.returncode == 2
-    assert [(each["file"], each["key"]) for each in json.loads(done.stdout)["problems"]] == [
+    assert [
+        (problem["file"], problem["key"]) for problem in json.loads(done.stdout)["problems"]
+    ] == [
         ("a,1.toml", "batch.paralel"),
         ("a,1.toml", "memory.utilization"),
         ("b.toml", "memory.budget_gib"),
@@ -115,19 +122,17 @@ def test_check_reports_every_problem(tiny, tmp_path):
 
 @pytest.mark.e2e
 def test_profiles_are_listed_shown_and_saved(tmp_path):
-    assert sum(each["fits"] for each in json.loads(launch("profiles", "--json").stdout)) == 1
+    assert sum(profile["fits"] for profile in json.loads(launch("profiles", "--json").stdout)) == 1
     assert launch("profiles", "show", "gb10-122g").stdout.startswith("# gb10\n")
-    path, flags = (
-        tmp_path / "new folder/mine.toml",
-        ("--no-prompt-cache", "--cache-limit", "1g", "--api-key", "hunter2"),
-    )
+    path = tmp_path / "new folder/mine.toml"
+    flags = ("--no-prompt-cache", "--cache-limit", "1g", "--api-key", "hunter2")
     launch("profiles", "save", path, *flags, env={"LAUNCH_BATCH__PARALLEL": "3"})
     assert "hunter2" not in path.read_text()
     assert launch("check", path).returncode == 0
     settings = json.loads(launch("explain", "--json", "--profile", path).stdout)["settings"]
     keys = ("batch.parallel", "prompt_cache.enabled", "allocator.cache_limit")
-    assert [(settings[k]["value"], settings[k]["where"]) for k in keys] == [
-        (v, str(path)) for v in (3, False, 2**30)
+    assert [(settings[key]["value"], settings[key]["where"]) for key in keys] == [
+        (value, str(path)) for value in (3, False, 2**30)
     ]
     before = path.read_text()
     assert launch("profiles", "save", path, "--profile", path).returncode == 2
@@ -144,7 +149,7 @@ def test_generate_and_the_python_example(tmp_path):
     assert printed.endswith("\nParis.\n")
 
 
-def test_habits():
+def test_help_version_and_shell_completion():
     text = launch("--help").stdout
     assert all(part in text for part in ("Commands:", "Memory:", "Examples:", "--max-batch-size"))
     assert launch("--version").stdout.startswith("mlx-launcher, version ")
@@ -169,7 +174,8 @@ def test_the_example_workflow_uses_a_real_command():
 
 
 def test_saving_loses_no_file_and_keeps_another_machines_hardware(tmp_path):
-    (path := tmp_path / "mine.toml").write_text("# written by hand")
+    path = tmp_path / "mine.toml"
+    path.write_text("# written by hand")
     launch("profiles", "save", path, "--profile", "strix-halo-64g", "--parallel", 2)
     assert (tmp_path / "mine.toml.bak").read_text() == "# written by hand"
     assert launch("check", path).stdout == "1 ok, 0 failed\n"

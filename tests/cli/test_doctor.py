@@ -1,3 +1,5 @@
+"""The checks of `launch doctor`, on simulated machines."""
+
 from dataclasses import replace
 
 import pytest
@@ -9,6 +11,7 @@ from tests.support import machines
 
 
 def findings(host, environ=None, processes=None, openblas="libopenblas.so.0"):
+    """Return the messages of all warnings and errors, one to a line."""
     checks = diagnose(
         host, replace(detect(host), openblas=openblas), environ or {}, processes or {}
     )
@@ -20,23 +23,23 @@ def findings(host, environ=None, processes=None, openblas="libopenblas.so.0"):
     [("0", ""), ("57344", ""), ("20000", "lowers the pool"), ("64000", "risks a freeze")],
 )
 def test_the_wired_limit(tmp_path, limit, cause):
-    found = findings(
+    messages = findings(
         machines.mac(tmp_path, "Apple M5 Pro", 64, 55662788608, commands={"iogpu": limit})
     )
-    assert cause in found
-    assert ("sudo sysctl iogpu.wired_limit_mb=0" in found) == bool(cause) == bool(found)
+    assert cause in messages
+    assert ("sudo sysctl iogpu.wired_limit_mb=0" in messages) == bool(cause) == bool(messages)
 
 
 def test_strix_halo(tmp_path):
     assert "ttm.pages_limit=27787264" in findings(
         machines.strix_halo(tmp_path, 512, 63968, 131161644)
     )
-    found = findings(machines.strix_halo(tmp_path, 98304, 108000, 31 * 2**20, rocm=False))
-    assert "stranded" in found
-    assert "no ROCm backend" in found
+    messages = findings(machines.strix_halo(tmp_path, 98304, 108000, 31 * 2**20, rocm=False))
+    assert "stranded" in messages
+    assert "no ROCm backend" in messages
 
 
-def test_a_cgroup_does_not_hold_a_gb10s_gpu_memory(tmp_path):
+def test_a_cgroup_does_not_limit_a_gb10s_gpu_memory(tmp_path):
     files = {"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": 8 * GIB}
     assert "protects nothing" in findings(machines.gb10(tmp_path, files=files))
 
@@ -48,7 +51,7 @@ def test_other_processes_openblas_and_variables(tmp_path):
         host, processes={"trainer (pid 7)": 9 * GIB}
     )
     assert "libopenblas0" in findings(host, openblas=None)
-    found = findings(
+    messages = findings(
         host,
         {
             "MLX_USE_CUDA_GRAPHS": "true",
@@ -61,7 +64,7 @@ def test_other_processes_openblas_and_variables(tmp_path):
         "Did you mean LAUNCH_BATCH__PARALLEL?",
         "'x' is not valid",
     ):
-        assert part in found
+        assert part in messages
 
 
 def test_a_discrete_gpu_counts_only_device_memory(tmp_path):

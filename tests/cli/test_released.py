@@ -1,4 +1,7 @@
-"""What release 0.1.0 took and wrote. Its files are in tests/released, with long lists cut short."""
+"""Compatibility with the flags, profiles and JSON output of release 0.1.0.
+
+That release's files are in tests/released, with long lists cut short.
+"""
 
 import json
 import shutil
@@ -21,7 +24,7 @@ RUNS = {
     "tune": (*SMALL, "--clients", 2, "--repeats", 1, "--sweep", "parallel=1,2"),
     "soak": (*SMALL, "--duration", 2),
 }
-# Their keys depend on the machine, or on how a run went.
+# The keys inside these objects depend on the machine, or on how a run went.
 VARYING = ("environment", "outcomes", "overrides")
 
 
@@ -30,11 +33,12 @@ def released(name):
 
 
 def keys_of(value, path=""):
+    """Return the path of every key in a JSON value. The items of a list share one path."""
     if isinstance(value, list):
-        return {path}.union(*(keys_of(each, path) for each in value))
+        return {path}.union(*(keys_of(child, path) for child in value))
     if not isinstance(value, dict) or path.endswith(VARYING):
         return {path}
-    return {path}.union(*(keys_of(each, f"{path}/{key}") for key, each in value.items()))
+    return {path}.union(*(keys_of(child, f"{path}/{key}") for key, child in value.items()))
 
 
 @pytest.fixture
@@ -45,37 +49,49 @@ def folder(tiny, tmp_path):
 
 
 def explained(folder, *arguments):
+    """Return the settings that `launch explain` takes from a profile or a config file."""
     settings = json.loads(launch("explain", "--json", *arguments, cwd=folder).stdout)["settings"]
-    return {key: each for key, each in settings.items() if each["layer"] in ("profile", "config")}
+    return {
+        key: setting
+        for key, setting in settings.items()
+        if setting["layer"] in ("profile", "config")
+    }
 
 
 def test_every_command_and_flag_is_still_there():
     for words, flags in released("flags").items():
-        own = command
+        subcommand = command
         for word in words.split()[1:]:
-            own = own.commands[word]
-        params = own.get_params(click.Context(own))
-        assert {flag for each in params for flag in [*each.opts, *each.secondary_opts]} >= {*flags}
+            subcommand = subcommand.commands[word]
+        params = subcommand.get_params(click.Context(subcommand))
+        assert {flag for param in params for flag in [*param.opts, *param.secondary_opts]} >= {
+            *flags
+        }
 
 
 @pytest.mark.parametrize("name", ["saved.toml", "tuned.toml"])
-def test_a_profile_opens_whole(folder, name):
+def test_every_setting_of_a_released_profile_is_applied(folder, name):
     assert launch("check", "--strict", name, cwd=folder).returncode == 0
     written = tomllib.loads((folder / name).read_text())
     tables = [key for key, value in written.items() if isinstance(value, dict)]
-    keys = {f"{t}.{key}" for t in tables if t not in ("hardware", "evidence") for key in written[t]}
+    keys = {
+        f"{table}.{key}"
+        for table in tables
+        if table not in ("hardware", "evidence")
+        for key in written[table]
+    }
     applied = explained(folder, "--simulate", "--profile", name)
-    assert {key for key, each in applied.items() if each["where"].endswith(name)} == keys
+    assert {key for key, setting in applied.items() if setting["where"].endswith(name)} == keys
 
 
-def test_its_settings_make_a_config_file(folder):
-    values = {key: each["value"] for key, each in released("explain")["settings"].items()}
+def test_the_released_settings_are_a_valid_config_file(folder):
+    values = {key: setting["value"] for key, setting in released("explain")["settings"].items()}
     values = {key: value for key, value in values.items() if value is not None}
     lines = (f"{key} = {json.dumps(value)}\n" for key, value in values.items())
     (folder / "launch.toml").write_text("".join(lines))
     applied = explained(folder, "--simulate", "--profile", "cpu")
     assert applied.pop("model.name")["value"].endswith(values.pop("model.name"))
-    assert {key: each["value"] for key, each in applied.items()}.items() >= values.items()
+    assert {key: setting["value"] for key, setting in applied.items()}.items() >= values.items()
 
 
 @pytest.mark.linux

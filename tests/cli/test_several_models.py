@@ -1,4 +1,4 @@
-"""What each command does with [models], and beside another launch."""
+"""How each command handles [models], and another `launch` that is running."""
 
 import json
 import tomllib
@@ -17,8 +17,11 @@ TIGHT = "memory.budget_gib = 0.3\n"
 
 @pytest.fixture
 def profile(tiny, tmp_path):
+    """Return a writer of a two-model profile. `head` goes on top, `first` in the first table."""
+
     def write(head="", first=""):
-        (path := tmp_path / "two.toml").write_text(
+        path = tmp_path / "two.toml"
+        path.write_text(
             f'extends = "cpu"\n{head}[models.one]\nname = "{tiny()}"\n{first}\n'
             f'[models.two]\nname = "{tiny("sliding")}"\nkv.max_context = 300\n'
         )
@@ -36,7 +39,7 @@ def test_explain_and_check_show_what_fits_together(profile):
     ]
     checked = json.loads(launch("check", "--json", "--strict", profile()).stdout)
     assert (checked["ok"], checked["problems"]) == (True, [])
-    assert [each["message"] for each in checked["notices"]] == [
+    assert [notice["message"] for notice in checked["notices"]] == [
         "These fit together: one with 4,096 tokens, two with 300 tokens."
     ]
 

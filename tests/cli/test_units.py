@@ -20,6 +20,7 @@ UNIT.read(ROOT / "examples/mlx-launcher.service")
 
 
 def start_agent(home, script):
+    """Run the launchd agent's command with `script` as `launch`, or with none installed."""
     for folder in (".local/bin", "Library/Logs"):
         (home / folder).mkdir(parents=True)
     if script:

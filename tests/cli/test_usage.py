@@ -46,13 +46,13 @@ def invoke(line, stdin=None):
         ("bench --against http://127.0.0.1:1/v1?key=hunter2", "query"),
     ],
 )
-def test_it_is_refused_with_its_cause(tmp_path, line, cause):
+def test_a_bad_command_line_is_refused_with_its_cause(tmp_path, line, cause):
     result = invoke(line)
     assert result.exit_code == 2 and cause in result.stderr
     assert "hunter2" not in result.output and not list(tmp_path.iterdir())
 
 
-def test_repeats_that_lose_nothing_pass(gathered):
+def test_harmless_repeats_of_a_flag_are_accepted(gathered):
     before = "--model a --parallel 1 --cors-origins x"
     after = "--model a --parallel 2 --cors-origins y --cors-origins z"
     assert invoke(f"{before} serve a {after}").exit_code == 0

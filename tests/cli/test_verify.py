@@ -1,3 +1,5 @@
+"""`launch doctor --verify`: its report, and that it detects injected bugs."""
+
 import getpass
 import json
 from pathlib import Path
@@ -37,10 +39,12 @@ def test_the_servers_are_timed_without_lookup(monkeypatch):
 
 
 def forget_restores(monkeypatch):
+    """Inject a bug: restoring a recurrent state allocates a blank one instead."""
     monkeypatch.setattr(SlotStore, "restore", lambda self, block, saved: self.allocate([block]))
 
 
 def share_positions(monkeypatch):
+    """Inject a bug: every sequence of a packed batch gets position offset 0."""
     offset = ForwardBatch.offset.func
     monkeypatch.setattr(
         ForwardBatch, "offset", property(lambda self: offset(self) * (not self.packed))

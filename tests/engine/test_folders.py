@@ -1,4 +1,4 @@
-"""Model folders as people have them. Each gives the answer that mlx-lm gives for the plain one."""
+"""Untidy model folders. Each must generate the tokens that mlx-lm does for the clean one."""
 
 import json
 import shutil
@@ -39,10 +39,12 @@ def cache_as(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
     def lay_out(name, folder):
-        root, commit = tmp_path / "hub" / f"models--{name.replace('/', '--')}", "a" * 40
+        root = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+        commit = "a" * 40
         (root / "refs").mkdir(parents=True)
         (root / "refs" / "main").write_text(commit)
-        (snapshot := root / "snapshots" / commit).mkdir(parents=True)
+        snapshot = root / "snapshots" / commit
+        snapshot.mkdir(parents=True)
         for path in folder.iterdir():
             (snapshot / path.name).symlink_to(path)
         return name
@@ -51,21 +53,26 @@ def cache_as(tmp_path, monkeypatch):
 
 
 def shard(folder, index=None):
+    """Split the folder's weights into three shards, write an index, and return their paths."""
     weights = mx.load(str(folder / "model.safetensors"))
     names = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
     where = {key: names[number % 3] for number, key in enumerate(sorted(weights))}
     for name in names:
-        mx.save_safetensors(str(folder / name), {k: weights[k] for k in where if where[k] == name})
+        mx.save_safetensors(
+            str(folder / name), {key: weights[key] for key in where if where[key] == name}
+        )
     (folder / "model.safetensors").unlink()
     (folder / INDEX).write_text(json.dumps(index or {"weight_map": where}))
     return [folder / name for name in names]
 
 
 def edit(path, **changes):
+    """Set keys in a JSON file, creating it if needed."""
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
 
 
-def assert_answers_as(name, plain):
+def assert_generates_as(name, plain):
+    """Assert that the model `name` generates what mlx-lm does for `plain`. Return its processor."""
     plan = plan_for(name)
     assert plan.fit.model_spec.weights_bytes == plan_for(plain).fit.model_spec.weights_bytes
     folders = fetch_models(plan.settings)
@@ -84,7 +91,7 @@ def test_a_cached_model_whose_index_names_shards_that_never_existed(
     if sharded:
         shard(folder)
     (folder / INDEX).write_text(json.dumps(STALE_INDEX))
-    assert_answers_as(cache_as(f"tests/stale-{sharded}", folder), tiny())
+    assert_generates_as(cache_as(f"tests/stale-{sharded}", folder), tiny())
 
 
 def test_a_repository_is_described_by_the_files_that_it_has(folder, cache_as, monkeypatch):
@@ -94,7 +101,9 @@ def test_a_repository_is_described_by_the_files_that_it_has(folder, cache_as, mo
     def metadata(_, file):
         headers = read_headers(folder / file).items()
         return SimpleNamespace(
-            tensors={key: SimpleNamespace(dtype=d, shape=s) for key, (d, s) in headers}
+            tensors={
+                key: SimpleNamespace(dtype=dtype, shape=shape) for key, (dtype, shape) in headers
+            }
         )
 
     names = [path.name for path in folder.iterdir()] + ["model/original.safetensors"]
@@ -115,19 +124,19 @@ def test_a_stray_file_beside_the_weights(tiny, folder, name):
     mx.save_safetensors(str(folder / name), stray)
     (folder / "consolidated.safetensors").write_text("never opened")
     (folder / "model.gguf").touch()
-    assert_answers_as(folder, tiny())
+    assert_generates_as(folder, tiny())
 
 
 @pytest.mark.parametrize("name", ["llama [4-bit]", "llama*"])
-def test_a_name_that_reads_as_a_pattern(tiny, folder, name):
+def test_a_folder_name_that_looks_like_a_glob(tiny, folder, name):
     shutil.copytree(tiny(hidden_size=32), folder.with_name("llama, another"))
-    assert_answers_as(folder.rename(folder.with_name(name)), tiny())
+    assert_generates_as(folder.rename(folder.with_name(name)), tiny())
 
 
 def test_a_template_in_the_processors_file_serves_when_there_is_no_other(tiny, folder):
-    def tokens(each):
-        codec = Processor(each, plan_for(tiny()).fit.model_spec, False)
-        return codec.encode_chat(HELLO, 100).tokens, codec.capabilities.tool_format
+    def tokens(model_folder):
+        processor = Processor(model_folder, plan_for(tiny()).fit.model_spec, False)
+        return processor.encode_chat(HELLO, 100).tokens, processor.capabilities.tool_format
 
     edit(folder / "chat_template.json", chat_template="another")
     assert tokens(folder) == tokens(tiny())
@@ -152,7 +161,7 @@ def test_a_damaged_file_that_mlx_lm_does_without(tiny, folder, caplog, name):
         ({"eos_token_id": None, "text_config": {"eos_token_id": [300, 301]}}, [302, None]),
     ],
 )
-def test_every_files_end_of_turn_ids_end_the_answer(tiny, folder, config, generation):
+def test_the_eos_ids_of_every_file_are_stop_tokens(tiny, folder, config, generation):
     edit(folder / "config.json", **config)
     edit(folder / "generation_config.json", eos_token_id=generation)
     assert Processor(folder, plan_for(tiny()).fit.model_spec, False).stop_tokens == {
@@ -173,7 +182,7 @@ def test_a_missing_shard_is_named(folder, cache_as, index):
 
 def test_a_shard_that_the_model_does_not_need_may_be_missing(tiny, folder, cache_as):
     (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
-    assert_answers_as(cache_as("tests/without-vision", folder), tiny())
+    assert_generates_as(cache_as("tests/without-vision", folder), tiny())
 
 
 def test_shards_may_count_from_zero():
@@ -205,7 +214,8 @@ def test_a_folder_without_a_tokenizer_is_refused(tiny, tmp_path, family):
 
 
 def test_gguf_is_named_as_a_file_a_folder_or_a_cached_repository(tmp_path, cache_as):
-    (folder := tmp_path / "quantized").mkdir()
+    folder = tmp_path / "quantized"
+    folder.mkdir()
     (folder / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
     for name in (folder / "model-Q4_K_M.gguf", folder, cache_as("tests/gguf", folder)):
         with pytest.raises(LaunchError, match=f"{Path(name).name} is in the GGUF format"):

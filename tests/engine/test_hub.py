@@ -1,4 +1,4 @@
-"""The hub's real client, on a mock transport: what is served, and what each failure is called."""
+"""Downloads and their error messages, using the hub's real client on a mock transport."""
 
 import errno
 import hashlib
@@ -32,7 +32,7 @@ class MockHub:
         self.refusal = None  # a response for the paths that contain `refused_path`
         self.refused_path = ""
 
-    def answer(self, request):
+    def respond(self, request):
         path = request.url.path
         if isinstance(self.refusal, Exception):
             raise self.refusal
@@ -65,7 +65,7 @@ def hub(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(_http.time, "sleep", lambda _: None)
     hooks = {"request": [_http.hf_request_event_hook]}  # it enforces HF_HUB_OFFLINE
-    transport = httpx.MockTransport(mock.answer)
+    transport = httpx.MockTransport(mock.respond)
     huggingface_hub.set_client_factory(lambda: httpx.Client(transport=transport, event_hooks=hooks))
     yield mock
     huggingface_hub.set_client_factory(_http.default_client_factory)
@@ -101,15 +101,15 @@ def test_a_repository_is_sized_by_its_indexed_weights(hub):
 
 
 def test_a_repository_that_moves_on_between_the_plan_and_the_download_is_refused(hub):
-    (shape,) = size_model(NAME, [None], None, None, False)
+    (model_spec,) = size_model(NAME, [None], None, None, False)
     hub.commit = "d" * 40
     with pytest.raises(FolderChanged, match="has changed on the hub"):
-        check_unchanged(fetch(NAME), shape)
+        check_unchanged(fetch(NAME), model_spec)
 
 
 def test_files_that_are_downloaded_after_the_plan_are_no_change(hub):
-    (shape,) = size_model(NAME, [None], None, None, False)
-    check_unchanged(fetch(NAME), shape)
+    (model_spec,) = size_model(NAME, [None], None, None, False)
+    check_unchanged(fetch(NAME), model_spec)
 
 
 @pytest.mark.parametrize("action", [describe, fetch])

@@ -11,7 +11,7 @@ from launcher.errors import LaunchError
 from launcher.text.processor import Processor
 from launcher.text.sampling_defaults import sampling_defaults
 from tests.engine.test_changed_folders import write_adapter
-from tests.engine.test_folders import HELLO, assert_answers_as, edit, shard
+from tests.engine.test_folders import HELLO, assert_generates_as, edit, shard
 from tests.engine.test_parity import ask, prompt
 from tests.support.models import END, TEMPLATE
 from tests.support.plans import engine_for, plan_for, run, tokens_of
@@ -23,12 +23,12 @@ def folder(tiny, tmp_path):
 
 
 @pytest.fixture
-def codec_of(tiny):
+def processor_of(tiny):
     return lambda folder: Processor(folder, plan_for(tiny()).fit.model_spec, False)
 
 
-def hello(codec):
-    return codec.encode_chat(HELLO, 100).tokens
+def hello(processor):
+    return processor.encode_chat(HELLO, 100).tokens
 
 
 def save_again(path, encoding="utf-8-sig", newline="\n"):
@@ -38,7 +38,7 @@ def save_again(path, encoding="utf-8-sig", newline="\n"):
 @pytest.mark.parametrize(
     ("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n")]
 )
-def test_every_text_file_saved_on_windows(tiny, folder, codec_of, encoding, newline):
+def test_every_text_file_saved_on_windows(tiny, folder, processor_of, encoding, newline):
     shard(folder)
     shutil.copy(tiny(seed=1) / "model.safetensors", folder)  # so the index must be understood
     edit(folder / "generation_config.json", eos_token_id=300, temperature=0.5)
@@ -49,33 +49,33 @@ def test_every_text_file_saved_on_windows(tiny, folder, codec_of, encoding, newl
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         save_again(path, encoding, newline)
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    codec = assert_answers_as(folder, tiny())
-    assert hello(codec) == hello(codec_of(tiny()))
-    assert codec.stop_tokens == {300, END}
-    assert codec.sampling_defaults == {"temperature": 0.5}
+    processor = assert_generates_as(folder, tiny())
+    assert hello(processor) == hello(processor_of(tiny()))
+    assert processor.stop_tokens == {300, END}
+    assert processor.sampling_defaults == {"temperature": 0.5}
     assert before == {path: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_a_mark_in_an_adapters_config(tiny, tmp_path):
-    def answer(adapter):
+def test_a_byte_order_mark_in_an_adapters_config(tiny, tmp_path):
+    def completion(adapter):
         engine = engine_for(tiny(), {"model.adapter": str(adapter)})
         return tokens_of(run(engine, [ask(0, prompt(9), 6)])[0])
 
     marked = write_adapter(tmp_path / "marked", tiny())
     save_again(marked / "adapter_config.json")
-    assert answer(marked) == answer(write_adapter(tmp_path / "plain", tiny()))
+    assert completion(marked) == completion(write_adapter(tmp_path / "plain", tiny()))
 
 
-def test_a_mark_that_a_converter_copied_into_the_json(tiny, folder, codec_of):
+def test_a_byte_order_mark_that_a_converter_copied_into_the_json(tiny, folder, processor_of):
     (folder / "chat_template.jinja").unlink()
     edit(folder / "tokenizer_config.json", chat_template=f"\ufeff{TEMPLATE}")
-    assert hello(codec_of(folder)) == hello(codec_of(tiny()))
+    assert hello(processor_of(folder)) == hello(processor_of(tiny()))
 
 
-def test_a_mark_in_a_named_template(folder, codec_of):
+def test_a_byte_order_mark_in_a_named_template(folder, processor_of):
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text(TEMPLATE, "utf-8-sig")
-    assert codec_of(folder).tokenizer.get_chat_template("tool_use") == TEMPLATE
+    assert processor_of(folder).tokenizer.get_chat_template("tool_use") == TEMPLATE
 
 
 @pytest.mark.parametrize(
@@ -98,22 +98,22 @@ def test_a_damaged_file_is_named(folder, name, content, cause):
 @pytest.mark.parametrize("content", [b"[]", b'{"by": "Andr\xe9"}'])
 def test_a_generation_config_that_would_stop_mlx_lm_is_ignored(tiny, folder, caplog, content):
     (folder / "generation_config.json").write_bytes(content)
-    assert_answers_as(folder, tiny())
+    assert_generates_as(folder, tiny())
     assert "generation_config.json" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
 @pytest.mark.parametrize("stated", ["100", ["100", END], 100.0])
-def test_an_end_token_in_quotes_or_as_a_float(folder, codec_of, name, stated):
+def test_an_end_token_in_quotes_or_as_a_float(folder, processor_of, name, stated):
     edit(folder / name, eos_token_id=stated)
-    assert codec_of(folder).stop_tokens == {100, END}
+    assert processor_of(folder).stop_tokens == {100, END}
 
 
 @pytest.mark.parametrize("stated", ["<|end|>", [[100]], 1.5])
-def test_an_end_token_that_is_no_number_is_named(folder, codec_of, stated):
+def test_an_end_token_that_is_no_number_is_named(folder, processor_of, stated):
     edit(folder / "generation_config.json", eos_token_id=stated)
     with pytest.raises(LaunchError, match=r"eos_token_id in \S+generation_config.json is"):
-        codec_of(folder)
+        processor_of(folder)
 
 
 def test_false_in_quotes_does_not_turn_sampling_on(caplog):
@@ -122,11 +122,11 @@ def test_false_in_quotes_does_not_turn_sampling_on(caplog):
 
 
 @pytest.mark.parametrize("blank", ["", "\n", "\ufeff"])
-def test_an_empty_template_hides_no_other(tiny, folder, codec_of, caplog, blank):
+def test_an_empty_template_hides_no_other(tiny, folder, processor_of, caplog, blank):
     (folder / "chat_template.jinja").write_text(blank, encoding="utf-8")
-    assert not codec_of(folder).tokenizer.chat_template.strip()
+    assert not processor_of(folder).tokenizer.chat_template.strip()
     edit(folder / "tokenizer_config.json", chat_template=TEMPLATE)
-    assert hello(codec_of(folder)) == hello(codec_of(tiny()))
+    assert hello(processor_of(folder)) == hello(processor_of(tiny()))
     assert "chat_template.jinja is empty" in caplog.text
 
 

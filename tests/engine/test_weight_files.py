@@ -10,7 +10,7 @@ from launcher.checkpoint import describe
 from launcher.checkpoint.files import INDEX
 from launcher.checkpoint.locate import fingerprint
 from launcher.errors import LaunchError
-from tests.engine.test_folders import STALE_INDEX, assert_answers_as, shard
+from tests.engine.test_folders import STALE_INDEX, assert_generates_as, shard
 from tests.support.plans import plan_for
 
 HEAD = "lm_head.weight"
@@ -30,19 +30,19 @@ def write_index(folder, weight_map):
 
 
 @pytest.mark.parametrize("name", ["model_old", "model (1)", "model-00001-of-00002"])
-def test_the_indexed_weights_answer_beside_older_ones(tiny, folder, caplog, name):
+def test_the_indexed_weights_are_preferred_to_older_ones(tiny, folder, caplog, name):
     write_index(folder, dict.fromkeys(weights_of(folder), "model.safetensors"))
     shutil.copy(tiny(seed=1) / "model.safetensors", folder / f"{name}.safetensors")
-    assert_answers_as(folder, tiny())
+    assert_generates_as(folder, tiny())
     assert f"{name}.safetensors is no part of the model" in caplog.text
     assert not describe(str(folder)).missing
     assert fingerprint(str(folder), folder) == fingerprint(str(tiny()), tiny())
 
 
-def test_indexed_shards_answer_beside_an_older_single_file(tiny, folder):
+def test_indexed_shards_are_preferred_to_an_older_single_file(tiny, folder):
     shard(folder)
     shutil.copy(tiny(seed=1) / "model.safetensors", folder)
-    assert_answers_as(folder, tiny())
+    assert_generates_as(folder, tiny())
 
 
 def test_a_damaged_file_that_the_index_leaves_out_is_ignored(folder):
@@ -61,7 +61,7 @@ def test_an_older_set_is_ignored_whole_though_one_shard_repeats_no_name(folder):
 def test_a_needed_shard_that_the_index_leaves_out_is_read(tiny, folder):
     first = shard(folder)[0]
     write_index(folder, dict.fromkeys(mx.load(str(first)), first.name))
-    assert_answers_as(folder, tiny())
+    assert_generates_as(folder, tiny())
 
 
 @pytest.mark.parametrize("indexed", [0, 2])
@@ -74,7 +74,7 @@ def test_the_index_decides_between_two_listed_shards(tiny, folder, indexed):
         mx.eval(tensors)
         mx.save_safetensors(str(paths[number]), tensors)
     write_index(folder, weight_map | {HEAD: paths[indexed].name})
-    assert_answers_as(folder, tiny())
+    assert_generates_as(folder, tiny())
 
 
 @pytest.mark.parametrize("index", [None, json.dumps(STALE_INDEX), "{"])

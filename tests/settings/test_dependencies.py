@@ -1,4 +1,4 @@
-"""The bounds in pyproject.toml admit what the tests run on, and little else where that matters."""
+"""The bounds in pyproject.toml admit the tested versions, and are tight for private APIs."""
 
 import tomllib
 from importlib import metadata
@@ -23,7 +23,7 @@ def bounds(name, platform):
 
 
 @pytest.mark.parametrize("name", ["uvicorn", "httptools", "mlx-lm"])
-def test_a_package_whose_insides_we_use_is_held_to_the_tested_series(name):
+def test_a_package_whose_private_api_we_use_is_pinned_to_the_tested_series(name):
     tested = Version(metadata.version(name))
     assert tested in bounds(name, "darwin")
     for minor in (tested.minor - 1, tested.minor + 1):

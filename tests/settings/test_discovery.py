@@ -34,7 +34,7 @@ def settings_with(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("local", "others"),
+    ("local", "other_sources"),
     [
         (KEY, {"user": 'server.api_key = "mine"'}),
         (KEY, {"profile": 'server.api_key = "mine"'}),
@@ -55,18 +55,18 @@ def settings_with(tmp_path, monkeypatch):
         (TABLE, {"profile": '[models.a]\nname = "my/model"\nmodel.trust_remote_code = true'}),
     ],
 )
-def test_it_is_refused_unless_it_is_named(settings_with, local, others):
+def test_an_unsafe_file_is_refused_unless_named_with_config(settings_with, local, other_sources):
     with pytest.raises(SettingsError, match=r"launch\.toml: .* may not .* --config") as raised:
-        settings_with(local, **others)
+        settings_with(local, **other_sources)
     assert "theirs" not in str(raised.value)
-    settings_with(local, **others, config="launch.toml")
+    settings_with(local, **other_sources, config="launch.toml")
 
 
 @pytest.mark.parametrize(
     ("local", "cause"),
     [('cluster.nodes = "a:1,b:1"', "may not"), ('extends = "p.toml"', "Only a profile")],
 )
-def test_it_brings_in_no_other_machine_or_file(settings_with, local, cause):
+def test_a_discovered_file_brings_in_no_other_machine_or_file(settings_with, local, cause):
     with pytest.raises(SettingsError, match=cause):
         settings_with(local)
 

@@ -1,3 +1,5 @@
+"""Reading settings files: tolerated variations, errors, and the generated docs."""
+
 import pytest
 
 from launcher.errors import SettingsError
@@ -24,7 +26,7 @@ def settings_of(path):
         CLEAN.replace("[batch]", "[Batch]").rstrip(),
     ],
 )
-def test_a_file_as_people_save_it(tmp_path, monkeypatch, text):
+def test_encoding_case_and_spelling_variations_give_the_same_settings(tmp_path, monkeypatch, text):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "clean.toml").write_text(CLEAN)
     (tmp_path / "mes réglages.toml").write_bytes(text.encode())

@@ -1,4 +1,4 @@
-"""Keys are never lost, widened, printed or silently ignored."""
+"""Secrets are never lost, made more widely readable, printed or silently ignored."""
 
 import json
 import os
@@ -183,7 +183,7 @@ def test_a_near_miss_that_was_copied_to_the_right_name_passes():
 
 @pytest.mark.parametrize(("value", "cause"), [("", "empty"), (" ", "empty"), ("********", "mask")])
 @pytest.mark.parametrize("key", ["server.api_key", "cluster.key"])
-def test_a_key_that_is_none_is_an_error_in_every_source(tmp_path, key, value, cause):
+def test_an_empty_or_masked_key_is_an_error_in_every_source(tmp_path, key, value, cause):
     variable = "LAUNCH_" + key.upper().replace(".", "__")
     for load in (
         lambda: environment_layers({variable: value}),

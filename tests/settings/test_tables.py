@@ -30,7 +30,8 @@ prompt_cache.limit = "1GiB"
 @pytest.fixture
 def layer(tmp_path):
     def read(text):
-        (path := tmp_path / "settings.toml").write_text(text)
+        path = tmp_path / "settings.toml"
+        path.write_text(text)
         return config_layers(path, False, {})[0]
 
     return read
@@ -38,34 +39,42 @@ def layer(tmp_path):
 
 def summary(layers):
     return {
-        each.name: (each.merged["model.name"].value, each.merged["batch.parallel"].value)
-        for each in find_tables(layers)
+        table.name: (table.merged["model.name"].value, table.merged["batch.parallel"].value)
+        for table in find_tables(layers)
     }
 
 
-def test_names_keep_their_spelling_and_a_table_lies_over_its_file(layer, tmp_path):
+def test_names_keep_their_spelling_and_a_table_overrides_its_file(layer, tmp_path):
     assert summary([layer(TWO)]) == {
         "Coder-30B": ("org/coder", 6),
         "qwen3.5/small": (str(tmp_path / "small"), 2),
     }
-    flags = [(each.default, each.pinned, each.idle_timeout) for each in find_tables([layer(TWO)])]
+    flags = [
+        (table.default, table.pinned, table.idle_timeout) for table in find_tables([layer(TWO)])
+    ]
     assert flags == [(False, True, None), (True, False, 600)]
 
 
 def test_the_higher_layer_wins(layer):
-    one, two = flag_layer({"model.name": "org/one"}), layer(TWO)
-    assert summary([two, one]) == {}
-    assert summary([one, two]) == summary([two])
-    assert summary([two, one, layer('models.new.name = "org/new"')]) == {"new": ("org/new", 6)}
-    assert {n for _, n in summary([two, flag_layer({"batch.parallel": 3})]).values()} == {3}
-    over = layer("[models.Coder-30B]\ndefault = true\nbatch.parallel = 9")
-    assert [each.default for each in find_tables([two, over])] == [True, False]
-    assert summary([two, over])["Coder-30B"] == ("org/coder", 9)
+    single_model = flag_layer({"model.name": "org/one"})
+    two_models = layer(TWO)
+    assert summary([two_models, single_model]) == {}
+    assert summary([single_model, two_models]) == summary([two_models])
+    assert summary([two_models, single_model, layer('models.new.name = "org/new"')]) == {
+        "new": ("org/new", 6)
+    }
+    assert {
+        parallel
+        for _, parallel in summary([two_models, flag_layer({"batch.parallel": 3})]).values()
+    } == {3}
+    override = layer("[models.Coder-30B]\ndefault = true\nbatch.parallel = 9")
+    assert [table.default for table in find_tables([two_models, override])] == [True, False]
+    assert summary([two_models, override])["Coder-30B"] == ("org/coder", 9)
 
 
 def test_the_first_is_the_default(layer):
     tables = find_tables([layer('models.b.name = "o/b"\nmodels.a.name = "o/a"')])
-    assert [(each.name, each.default) for each in tables] == [("b", True), ("a", False)]
+    assert [(table.name, table.default) for table in tables] == [("b", True), ("a", False)]
 
 
 @pytest.mark.parametrize(
@@ -106,9 +115,8 @@ def test_a_discovered_file_cannot_trust_remote_code_in_a_table(tmp_path, monkeyp
 
 def test_a_saved_profile_keeps_the_tables_and_fits_the_schema(layer, tmp_path):
     layers = [flag_layer({"model.name": "org/one"}), layer(TWO)]
-    save_profile(
-        path := tmp_path / "saved.toml", load_profile("cpu"), Header(), layer_values(layers)
-    )
+    path = tmp_path / "saved.toml"
+    save_profile(path, load_profile("cpu"), Header(), layer_values(layers))
     assert summary([load_profile(str(path)).layer]) == summary(layers)
     for text in (TWO, path.read_text()):
         jsonschema.validate(tomllib.loads(text), json_schema())

@@ -1,3 +1,5 @@
+"""Parsing values, and the priority of the layers."""
+
 import pytest
 
 from launcher.errors import SettingsError
@@ -10,7 +12,7 @@ from tests.support.plans import plan_for
 
 
 def in_each_source(tmp_path, values):
-    """Three ways to load the same values."""
+    """Return loaders of the same values from a file, variables and flags, by error prefix."""
     path = tmp_path / "mine.toml"
     path.write_text("".join(f'{key} = "{value}"\n' for key, value in values.items()))
     variables = {"LAUNCH_" + key.upper().replace(".", "__"): value for key, value in values.items()}
@@ -68,7 +70,7 @@ def test_an_error_names_the_source_the_key_the_value_and_the_fix(tmp_path, key, 
 @pytest.mark.parametrize(
     "key", ["model.name", "model.draft", "model.adapter", "prompt_cache.dir", "server.host"]
 )
-def test_a_number_is_no_name(tmp_path, key):
+def test_an_unquoted_number_is_refused_as_a_name(tmp_path, key):
     path = tmp_path / "mine.toml"
     for value in ("0", "3.10", "true"):
         path.write_text(f"{key} = {value}")
@@ -90,9 +92,9 @@ def test_the_two_budgets_conflict_within_one_source(tmp_path):
 )
 def test_a_higher_budget_replaces_a_lower_one_of_either_kind(low, high):
     lower = environment_layers({f"LAUNCH_MEMORY__{low.upper()}": "0.5"})
-    merged = merge([*lower, flag_layer({f"memory.{high}": "0.75"})])
-    assert getattr(merged.settings.memory, high) == 0.75
-    assert [origin.value for origin in merged.history[f"memory.{low}"]][:2] == [None, 0.5]
+    resolved = merge([*lower, flag_layer({f"memory.{high}": "0.75"})])
+    assert getattr(resolved.settings.memory, high) == 0.75
+    assert [origin.value for origin in resolved.history[f"memory.{low}"]][:2] == [None, 0.5]
 
 
 def test_the_five_layers_and_falsy_values(tmp_path, monkeypatch):
@@ -122,7 +124,7 @@ def test_the_five_layers_and_falsy_values(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("line", ["model.trust_remote_code = true", 'server.host = "0.0.0.0"'])
-def test_only_a_named_file_may_open_a_door(tmp_path, monkeypatch, line):
+def test_only_a_named_file_may_trust_code_or_expose_the_server(tmp_path, monkeypatch, line):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "launch.toml").write_text(line)
     with pytest.raises(SettingsError, match="a discovered file may not"):
@@ -132,10 +134,14 @@ def test_only_a_named_file_may_open_a_door(tmp_path, monkeypatch, line):
 
 def test_an_operators_mlx_variable_beats_every_file():
     environ = {"MLX_CUDA_GRAPH_CACHE_SIZE": "2", "MLX_ENABLE_CACHE_THRASHING_CHECK": "1"}
-    usual, own = (plan_for(profile="cuda", hardware=None, environ=e) for e in ({}, environ))
+    usual, overridden = (
+        plan_for(profile="cuda", hardware=None, environ=variables) for variables in ({}, environ)
+    )
     names = [*environ, "MLX_CUDA_SDPA_CACHE_SIZE"]
     assert [usual.engine_environ[name] for name in names] == ["2000", "0", "2000"]
-    assert [(own.environment[n].value, own.environment[n].layer) for n in names] == [
+    assert [
+        (overridden.environment[name].value, overridden.environment[name].layer) for name in names
+    ] == [
         ("2", "env"),
         ("1", "env"),
         ("2000", "default"),
