@@ -1,4 +1,4 @@
-"""Probe the machine, merge the layers, size the model: the way to a Plan."""
+"""Make a Plan: probe the machine, merge the layers of settings, and size the model."""
 
 import os
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from launcher.hardware.machine import Hardware
 from launcher.instances import Instance, find_instances, overcommitment
 from launcher.planning.cluster import rules
 from launcher.planning.cluster.plan import NodeConfig, plan_cluster
+from launcher.planning.model_warning import ModelWarning
 from launcher.planning.multi_model.loadable import plan_loadable_models
 from launcher.planning.multi_model.plan import build_multi_model_plan
 from launcher.planning.plan import Plan, Sizer, build_plan
@@ -25,20 +26,20 @@ from launcher.settings.node_layers import declared_profile, node_layers, node_pr
 from launcher.settings.profiles import Profile, load_profile, profile_layers
 from launcher.settings.tables import Table, find_tables
 
-SIZING_SKIPPED = "Model sizing was skipped, because MLX has no working backend."
+_SIZING_SKIPPED = ModelWarning("Model sizing was skipped, because MLX has no working backend.")
 
 
 @dataclass(frozen=True)
 class Planner:
-    """The machine and the user's layers, read once. It can make many variants of one plan."""
+    """The machine and the user's settings, read once, from which many plans can be made."""
 
     hardware: Hardware
     profile: Profile
     layers: tuple[Layer, ...]  # the config files, the environment and the flags
     environ: Mapping[str, str] = field(repr=False)
     sizer: Sizer | None  # None when MLX cannot run here
-    only: str | None = None  # the one of the [models] to plan for, alone
-    neighbours: tuple[Instance, ...] = ()
+    only: str | None = None  # the name of one of the [models], to plan for it alone
+    neighbours: tuple[Instance, ...] = ()  # other `launch` processes that use the same memory pool
 
     @classmethod
     def gather(
@@ -53,6 +54,7 @@ class Planner:
         only: str | None = None,
         hardware: Hardware | None = None,
     ) -> "Planner":
+        """Read the config files, the environment and the profile, and probe the machine."""
         environ = dict(os.environ if environ is None else environ)
         layers = (
             *config_layers(Path(config) if config else None, discover_config, environ),
@@ -65,29 +67,37 @@ class Planner:
         )
         hardware = hardware or detect(this_host(device_facts(environ)))
         sizer = None if hardware.mlx_problem else model_sizer(environ)
-        chosen, neighbours = chosen or own_profile(hardware), find_instances(hardware, environ)
+        chosen = chosen or own_profile(hardware)
+        neighbours = find_instances(hardware, environ)
         planner = cls(hardware, chosen, layers, environ, sizer, only, tuple(neighbours))
         return planner.simulated() if simulated else planner
 
     def simulated(self) -> "Planner":
+        """Return a planner for the machine that the profile declares."""
         return replace(self, hardware=simulate(self.profile), neighbours=())
 
     def on(self, hardware: Hardware) -> "Planner":
-        """The same layers on another device of this machine, which picks its own profile."""
-        picked = self.profile is own_profile(self.hardware)
-        profile = own_profile(hardware) if picked else self.profile
+        """Return a planner for another device of this machine.
+
+        If the profile is the default for the current device, the new device gets its own default.
+        """
+        is_default_profile = self.profile is own_profile(self.hardware)
+        profile = own_profile(hardware) if is_default_profile else self.profile
         neighbours = tuple(find_instances(hardware, self.environ))
         return replace(self, hardware=hardware, profile=profile, neighbours=neighbours)
 
     def quantized(self, bits: int | None) -> "Planner":
-        """For looking only: no such weights exist yet."""
+        """Return a planner that sizes models as if quantized to `bits`.
+
+        Its plans are only for reports, since no such weights exist yet.
+        """
         return replace(self, sizer=model_sizer(self.environ, bits)) if self.sizer and bits else self
 
     def with_layer(self, layer: Layer) -> "Planner":
         return replace(self, layers=(*self.layers, layer))
 
     def tables(self) -> list[Table]:
-        """The [models] in force, or just the one that was chosen."""
+        """Return the tables of [models] that are in force, or just the one that `only` names."""
         tables = find_tables([*self._profile_layers()[0], *self.layers])
         chosen = [table for table in tables if self.only in (None, table.name)]
         if self.only is not None and not chosen:
@@ -97,7 +107,9 @@ class Planner:
         return chosen
 
     def check_no_cluster(self) -> None:
-        if (nodes := self._seat(False).merged["cluster.nodes"]).value:
+        """Raise if the settings describe a cluster, for commands that work on one machine."""
+        nodes = self._node_config(False).merged["cluster.nodes"]
+        if nodes.value:
             message = (
                 "this command works on one machine. Serve the cluster with --rank on each node, "
                 "and measure it with `launch bench --url`, which needs no profile."
@@ -113,12 +125,19 @@ class Planner:
         advice: bool = True,
         leave_out_broken: bool = False,
     ) -> Plan:
-        seat, tables = self._seat(size_default_model), self.tables()
-        merged, build = seat.merged, seat.build
-        if merged["cluster.nodes"].value and media_tokens:
+        """Make the plan for one model, for several models or for a cluster, as the settings say.
+
+        Without `size_default_model`, only a model that the settings name is sized. With
+        `leave_out_broken`, those of several models that cannot load are left out.
+        """
+        node_config = self._node_config(size_default_model)
+        tables = self.tables()
+        resolved = node_config.merged
+        build = node_config.build
+        if resolved["cluster.nodes"].value and media_tokens:
             raise SettingsError(Problem("--media-tokens", "", "it plans for one machine only."))
-        if merged["cluster.nodes"].value:
-            plan = self._plan_cluster(merged, size_default_model, context)
+        if resolved["cluster.nodes"].value:
+            plan = self._plan_cluster(resolved, size_default_model, context)
         elif tables and self.sizer and not self.only:
             build = partial(build, advice=False)
             if leave_out_broken:
@@ -126,54 +145,66 @@ class Planner:
             else:
                 plan = build_multi_model_plan(tables, build, context, media_tokens, advice)
         else:
-            plan = build(merged, context=context, media_tokens=media_tokens, advice=advice)
+            plan = build(resolved, context=context, media_tokens=media_tokens, advice=advice)
         neighbours = () if plan.hardware.simulated else self.neighbours
         crowding = overcommitment(neighbours, plan.budget.bytes, self.hardware.pool_bytes)
         return replace(plan, warnings=(*plan.warnings, *crowding))
 
     def _plan_cluster(
-        self, merged: ResolvedSettings, size_default_model: bool, context: int | None
+        self, resolved: ResolvedSettings, size_default_model: bool, context: int | None
     ) -> Plan:
-        """Only a machine that says which rank it is takes the place of what is declared."""
-        nodes, rank = merged["cluster.nodes"], merged["cluster.rank"].value
+        """Plan every node for its declared hardware.
+
+        This machine's detected hardware replaces a node's only if cluster.rank says which node it
+        is.
+        """
+        nodes = resolved["cluster.nodes"]
+        rank = resolved["cluster.rank"].value
         if self.tables():
             message = "a cluster serves one model. Use model.name in place of [models]."
             raise SettingsError(Problem(nodes.where, "cluster.nodes", message))
-        rules.check_rank(merged)
+        rules.check_rank(resolved)
 
-        def seat(number: int, own: bool) -> NodeConfig:
-            declared = declared_profile(self.profile, nodes, number)
-            is_here = own and rank is not None and not self.hardware.simulated
+        def node_config(node_rank: int, is_local: bool) -> NodeConfig:
+            """Return one node's configuration. Only the local node gets the user's own settings."""
+            declared = declared_profile(self.profile, nodes, node_rank)
+            is_here = is_local and rank is not None and not self.hardware.simulated
             node = replace(
                 self,
                 hardware=self.hardware if is_here else simulate(declared),
                 profile=node_profile(self.profile, declared),
-                layers=node_layers(self.layers, nodes, number, own),
+                layers=node_layers(self.layers, nodes, node_rank, is_local),
             )
-            return replace(node._seat(size_default_model), profile=declared.name)
+            return replace(node._node_config(size_default_model), profile=declared.name)
 
-        seats = [seat(number, False) for number in range(len(nodes.value))]
-        return plan_cluster(seats, seat(rank or 0, True), context)
+        node_configs = [node_config(node_rank, False) for node_rank in range(len(nodes.value))]
+        return plan_cluster(node_configs, node_config(rank or 0, True), context)
 
-    def _seat(self, size_default_model: bool) -> NodeConfig:
-        hardware, profile = self.hardware, self.profile
-        (below, own), tables = self._profile_layers(), self.tables()
+    def _node_config(self, size_default_model: bool) -> NodeConfig:
+        """Merge the settings, and bind `build_plan` to this machine."""
+        hardware = self.hardware
+        profile = self.profile
+        profile_settings, fallback = self._profile_layers()
+        tables = self.tables()
         first = next((table for table in tables if table.default or self.only), None)
-        merged = first.merged if first else merge([*below, *self.layers])
-        sized = size_default_model or merged["model.name"].value is not None
-        warnings = _evidence_warnings(profile, hardware, merged["model.name"].value)
-        if own:
-            meant = next((each for each in reversed(profile.chain) if each.shipped), profile)
-            warnings.append(
-                f"The profile {meant.name} is for {meant.hardware.name or meant.hardware.family}, "
-                f"and this is not one: it is {hardware.name} ({hardware.backend.name}). The "
-                f"reserve, the limits and the backend's settings come from {own.name}."
+        resolved = first.merged if first else merge([*profile_settings, *self.layers])
+        wants_model = size_default_model or resolved["model.name"].value is not None
+        warnings = _evidence_warnings(profile, hardware, resolved["model.name"].value)
+        if fallback:
+            intended = next(
+                (ancestor for ancestor in reversed(profile.chain) if ancestor.shipped), profile
             )
-        if sized and not self.sizer:
-            warnings.append(SIZING_SKIPPED)
-        if not merged["cluster.nodes"].value:
-            warnings += rules.check_alone(merged)
-        sizer = self.sizer if sized else None
+            warnings.append(
+                f"The profile {intended.name} is for "
+                f"{intended.hardware.name or intended.hardware.family}, "
+                f"and this is not one: it is {hardware.name} ({hardware.backend.name}). The "
+                f"reserve, the limits and the backend's settings come from {fallback.name}."
+            )
+        if wants_model and not self.sizer:
+            warnings.append(_SIZING_SKIPPED)
+        if not resolved["cluster.nodes"].value:
+            warnings += rules.check_alone(resolved)
+        sizer = self.sizer if wants_model else None
         build = partial(
             build_plan,
             hardware,
@@ -183,17 +214,20 @@ class Planner:
             sizer=sizer,
             warnings=warnings,
         )
-        return NodeConfig(profile.name, hardware, merged, sizer, build)
+        return NodeConfig(profile.name, hardware, resolved, sizer, build)
 
     def _profile_layers(self) -> tuple[list[Layer], Profile | None]:
-        """And this machine's own profile, if the chosen one is for another kind."""
+        """Return the profile's layers, and the profile that filled in for it, if any.
+
+        This machine's default profile fills in when the chosen one is for another kind of hardware.
+        """
         hardware = self.hardware
-        shipped = [each for each in self.profile.chain if each.shipped]
-        own = shipped[-1] if hardware.simulated and shipped else own_profile(hardware)
-        if own.hardware.family != hardware.family:
-            own = own_profile(hardware)
-        layers, foreign = profile_layers(self.profile, own)
-        return layers, own if foreign else None
+        shipped = [ancestor for ancestor in self.profile.chain if ancestor.shipped]
+        native = shipped[-1] if hardware.simulated and shipped else own_profile(hardware)
+        if native.hardware.family != hardware.family:
+            native = own_profile(hardware)
+        layers, is_foreign = profile_layers(self.profile, native)
+        return layers, native if is_foreign else None
 
 
 def make_plan(
@@ -225,11 +259,11 @@ def make_plan(
 
 
 def _evidence_warnings(profile: Profile, hardware: Hardware, model: str | None) -> list[str]:
-    """A tuned profile's values hold for the model and the machine that it was tuned on."""
+    """Warn about each profile that was tuned on another model or another machine."""
     actual = {"model": model or hardware.backend.default_model, "hardware": hardware.name}
     return [
-        f"{each.name} was tuned on the {key} {tuned}, not on {value}. Run `launch tune` again."
-        for each in profile.chain
+        f"{ancestor.name} was tuned on the {key} {tuned}, not on {value}. Run `launch tune` again."
+        for ancestor in profile.chain
         for key, value in actual.items()
-        if (tuned := each.header.evidence.get(key, value)) != value
+        if (tuned := ancestor.header.evidence.get(key, value)) != value
     ]

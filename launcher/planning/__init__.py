@@ -1,1 +1,1 @@
-"""Budget, ledger, fit and the Plan: pure arithmetic."""
+"""Decide how the memory budget is spent, and produce the Plan. No code here needs a device."""

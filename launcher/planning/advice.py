@@ -1,51 +1,59 @@
-"""The smallest changes that make a plan fit. Each is found by making the changed plan."""
+"""Suggest the smallest changes that make a plan fit. Each is tested by planning with it."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from launcher.planning.derive import held_caches
+from launcher.planning.derive import user_cache_limits
 from launcher.planning.memory_estimate import MemoryEstimate, largest_chunk, longest
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.merge import ResolvedSettings
 from launcher.settings.sizes import GIB, MIB
 
-CONTEXT = "--context"  # a change may also shorten the request that was asked about
-Change = dict[str, Any]  # settings by key, as flags would give them
-Fits = Callable[[Change], bool]
+CONTEXT = "--context"  # not a setting: it shortens the request that the user asked about
+Change = dict[str, Any]  # new values by setting key, as flags would give them
+Fits = Callable[[Change], bool]  # whether the plan fits after a change
 
-_LEAST_CONTEXT = 16
+_MIN_CONTEXT = 16
 
 
 def advise(
-    fit: MemoryEstimate,
-    merged: ResolvedSettings,
+    estimate: MemoryEstimate,
+    resolved: ResolvedSettings,
     asked_context: int | None,
     context: int,
     fits: Fits,
 ) -> str:
-    """`context` is the length that must fit, and `fits` tells whether it does after a change."""
-    cache = fit.model_spec.cache_bytes(context, fit.min_chunk)
-    base: Change = {} if fit.within_kv_budget(context) else {"kv.budget": _mib(cache)}
+    """Return the text that lists the changes, any one of which lets `context` tokens fit.
+
+    Single changes are tried first, and combinations only if none is enough. If kv.budget is too
+    small, the change that raises it (`base`) is part of the others.
+    """
+    cache_bytes = estimate.model_spec.cache_bytes(context, estimate.min_chunk)
+    base: Change = {} if estimate.within_kv_budget(context) else {"kv.budget": _mib(cache_bytes)}
     if base and fits(base):
         changes = [base]
     else:
-        changes = [*larger_budgets(fit, base, fits), *_smaller_settings(fit, merged, base, fits)]
-    changes += _fewer_kv_bits(fit, context, base, fits)
-    if not changes and (least := _all_released(fit, merged)):
-        changes = _with_enough_budget(fit, base | least, fits)
-        changes = changes or _fewer_kv_bits(fit, context, base | least, fits)
-    changes += _shorter_context(merged, asked_context, context, fits)
+        changes = [
+            *larger_budgets(estimate, base, fits),
+            *_smaller_settings(estimate, resolved, base, fits),
+        ]
+    changes += _fewer_kv_bits(estimate, context, base, fits)
+    if not changes and (lowest := _lowest_user_settings(estimate, resolved)):
+        changes = _with_enough_budget(estimate, base | lowest, fits)
+        changes = changes or _fewer_kv_bits(estimate, context, base | lowest, fits)
+    changes += _shorter_context(resolved, asked_context, context, fits)
     if not changes:
         return "The pool is too small. Use a smaller model, or one with fewer bits."
     return "\n  ".join(["Any one of these would fit:", *map(as_flags, changes)])
 
 
-def larger_budgets(fit: MemoryEstimate, base: Change, fits: Fits) -> Iterator[Change]:
-    pool = fit.hardware.pool_bytes
-    for key, unit in (("memory.utilization", pool), ("memory.budget_gib", GIB)):
-        hundredths = range(fit.budget_bytes * 100 // unit + 1, pool * 100 // unit + 1)
+def larger_budgets(estimate: MemoryEstimate, base: Change, fits: Fits) -> Iterator[Change]:
+    """Yield the smallest budget that fits, once as a fraction of the pool and once in GiB."""
+    pool_bytes = estimate.hardware.pool_bytes
+    for key, unit in (("memory.utilization", pool_bytes), ("memory.budget_gib", GIB)):
+        hundredths = range(estimate.budget_bytes * 100 // unit + 1, pool_bytes * 100 // unit + 1)
 
         def change(value: int, key: str = key) -> Change:
             return base | {key: value / 100}
@@ -53,75 +61,99 @@ def larger_budgets(fit: MemoryEstimate, base: Change, fits: Fits) -> Iterator[Ch
         yield from _first_that_fits(hundredths, change, fits)
 
 
-def _with_enough_budget(fit: MemoryEstimate, change: Change, fits: Fits) -> list[Change]:
-    enough = change if fits(change) else next(larger_budgets(fit, change, fits), None)
+def _with_enough_budget(estimate: MemoryEstimate, change: Change, fits: Fits) -> list[Change]:
+    """Return `change`, with a larger budget if it needs one, or nothing if no budget is enough."""
+    enough = change if fits(change) else next(larger_budgets(estimate, change, fits), None)
     return [enough] if enough else []
 
 
 def _smaller_settings(
-    fit: MemoryEstimate, merged: ResolvedSettings, base: Change, fits: Fits
+    estimate: MemoryEstimate, resolved: ResolvedSettings, base: Change, fits: Fits
 ) -> Iterator[Change]:
-    """What the user fixed is never lowered for them, so lowering it is theirs to do."""
-    if held := held_caches(merged):
+    """Yield lower values for settings that the user set, which the planner never lowers itself."""
+    if limits := user_cache_limits(resolved):
         yield from _first_that_fits(
-            range(max(held.values()) // MIB, -1, -1),
-            lambda size: base | {key: _mib(min(size * MIB, held[key])) for key in held},
+            range(max(limits.values()) // MIB, -1, -1),
+            lambda size: base | {key: _mib(min(size * MIB, limits[key])) for key in limits},
             fits,
         )
-    if merged.set_by_user("batch.prefill_step"):
+    if resolved.set_by_user("batch.prefill_step"):
 
         def with_step(step: int) -> Change:
             return base | {"batch.prefill_step": step}
 
-        own = fit.settings.batch.prefill_step
-        step = largest_chunk(own, fit.min_chunk, lambda step: fits(with_step(step)))
+        user_step = estimate.settings.batch.prefill_step
+        step = largest_chunk(user_step, estimate.min_chunk, lambda step: fits(with_step(step)))
         yield from filter(fits, [with_step(step)])
-    if fit.draft:
+    if estimate.draft:
         yield from filter(fits, [base | {"model.draft": "none"}])
 
 
-def _fewer_kv_bits(fit: MemoryEstimate, context: int, base: Change, fits: Fits) -> list[Change]:
-    """Each try sizes the model again, so it is left out where it cannot help."""
-    grows = any(group.kind == "full" and not group.opaque for group in fit.model_spec.caches)
-    loads = fit.model_spec.weights_bytes < fit.hardware.pool_bytes
-    if not (grows and loads and context > fit.short_context):
+def _fewer_kv_bits(
+    estimate: MemoryEstimate, context: int, base: Change, fits: Fits
+) -> list[Change]:
+    """Suggest quantizing the KV cache to 8 or 4 bits.
+
+    Each attempt sizes the model again, so none is made where quantizing cannot help.
+    """
+    has_growing_kv = any(
+        cache.kind == "full" and not cache.opaque for cache in estimate.model_spec.caches
+    )
+    weights_fit = estimate.model_spec.weights_bytes < estimate.hardware.pool_bytes
+    if not (has_growing_kv and weights_fit and context > estimate.short_context):
         return []
     changes: list[Change] = []
-    for bits in (bits for bits in (8, 4) if bits < (fit.settings.kv.bits or 16)):
-        alone: Change = {"kv.bits": bits}
-        if fits(alone):
-            return [*changes, alone]
+    for bits in (8, 4):
+        if bits >= (estimate.settings.kv.bits or 16):
+            continue
+        bits_only: Change = {"kv.bits": bits}
+        if fits(bits_only):
+            return [*changes, bits_only]
         if not (base and fits(base)):
-            changes += _with_enough_budget(fit, base | alone, fits)
+            changes += _with_enough_budget(estimate, base | bits_only, fits)
     return changes
 
 
-def _all_released(fit: MemoryEstimate, merged: ResolvedSettings) -> Change:
-    change: Change = {key: 0 for key, size in held_caches(merged).items() if size}
-    if merged.set_by_user("batch.prefill_step") and fit.settings.batch.prefill_step > fit.min_chunk:
-        change["batch.prefill_step"] = fit.min_chunk
-    return change | ({"model.draft": "none"} if fit.draft else {})
+def _lowest_user_settings(estimate: MemoryEstimate, resolved: ResolvedSettings) -> Change:
+    """Return one change that lowers all of the user's memory-taking settings to their minimum."""
+    change: Change = {key: 0 for key, size in user_cache_limits(resolved).items() if size}
+    if (
+        resolved.set_by_user("batch.prefill_step")
+        and estimate.settings.batch.prefill_step > estimate.min_chunk
+    ):
+        change["batch.prefill_step"] = estimate.min_chunk
+    return change | ({"model.draft": "none"} if estimate.draft else {})
 
 
 def _shorter_context(
-    merged: ResolvedSettings, asked: int | None, context: int, fits: Fits
+    resolved: ResolvedSettings, asked_context: int | None, context: int, fits: Fits
 ) -> list[Change]:
-    promised = merged["kv.max_context"].value if merged.set_by_user("kv.max_context") else None
+    """Suggest the longest context that fits, through kv.max_context, --context or both."""
+    user_context = (
+        resolved["kv.max_context"].value if resolved.set_by_user("kv.max_context") else None
+    )
 
     def change(length: int) -> Change:
-        limits = {"kv.max_context": promised if asked else context, CONTEXT: asked}
+        limits = {
+            "kv.max_context": user_context if asked_context else context,
+            CONTEXT: asked_context,
+        }
         return {key: length for key, limit in limits.items() if limit and limit > length}
 
-    if not fits(change(_LEAST_CONTEXT)):
+    if not fits(change(_MIN_CONTEXT)):
         return []
-    more = longest(context - _LEAST_CONTEXT, lambda n: fits(change(_LEAST_CONTEXT + n)))
-    return [change(_LEAST_CONTEXT + more)]
+    extra_tokens = longest(context - _MIN_CONTEXT, lambda extra: fits(change(_MIN_CONTEXT + extra)))
+    return [change(_MIN_CONTEXT + extra_tokens)]
 
 
 def _first_that_fits(
     values: Sequence[int], change: Callable[[int], Change], fits: Fits
 ) -> Iterator[Change]:
-    """Bisection ends on a value that it has tried, even where a larger budget costs more."""
+    """Yield the change for the first of `values` that fits, if the last one does.
+
+    A larger budget can also raise some costs, so `fits` may not be monotonic. The result still
+    fits, because bisection ends on a value that it has tested.
+    """
     if values and fits(change(values[-1])):
         yield change(values[bisect_left(values, True, key=lambda value: fits(change(value)))])
 
@@ -131,6 +163,7 @@ def _mib(size: int) -> str:
 
 
 def as_flags(change: Change) -> str:
+    """Format a change as command-line flags."""
     return " ".join(
         f"{key if key == CONTEXT else DECLARATIONS[key].flag} {value}"
         for key, value in change.items()

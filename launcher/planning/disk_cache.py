@@ -1,4 +1,4 @@
-"""The prompt cache on disk in a plan: where it can work, and the memory that it takes."""
+"""Plan the prompt cache on disk: whether it can work, and how much memory it takes."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,43 +8,51 @@ from launcher.memory.model_spec import RECURRENT_STATE, KVCacheGroup, ModelSpec
 from launcher.settings.merge import ResolvedSettings
 from launcher.settings.sizes import MIB, format_size
 
-BLOCKS_IN_FLIGHT = 2  # with the threads that read and write
-_BLOCKS_IN_HAND = 2  # one that the device gives or takes: as arrays, and as one run of bytes
+BLOCKS_IN_FLIGHT = 2  # held by the threads that read and write the disk
+_STAGING_BLOCKS = 2  # the block being copied to or from the device, as arrays and as bytes
 _THREADS_BYTES = 4 * MIB
-_DISK, _DIR = "prompt_cache.disk", "prompt_cache.dir"
+_DISK = "prompt_cache.disk"
+_DIR = "prompt_cache.dir"
 
 
-def block_bytes(shape: ModelSpec) -> dict[KVCacheGroup, int]:
-    return shape.page_bytes | ({RECURRENT_STATE: shape.slot_bytes(0, 0)} if shape.has_slots else {})
+def block_bytes(model_spec: ModelSpec) -> dict[KVCacheGroup, int]:
+    """Return the size of one block in each KV cache group."""
+    slots = {RECURRENT_STATE: model_spec.slot_bytes(0, 0)} if model_spec.has_slots else {}
+    return model_spec.page_bytes | slots
 
 
-def transfer_bytes(shape: ModelSpec) -> int:
-    largest = max(block_bytes(shape).values(), default=0)
-    return (BLOCKS_IN_FLIGHT + _BLOCKS_IN_HAND) * largest + _THREADS_BYTES
+def transfer_bytes(model_spec: ModelSpec) -> int:
+    """Return the memory for the blocks in transit, and for the threads that move them."""
+    largest_bytes = max(block_bytes(model_spec).values(), default=0)
+    return (BLOCKS_IN_FLIGHT + _STAGING_BLOCKS) * largest_bytes + _THREADS_BYTES
 
 
-def for_model(merged: ResolvedSettings, shape: ModelSpec) -> tuple[ResolvedSettings, list[str]]:
-    settings, least = merged.settings.prompt_cache, sum(block_bytes(shape).values())
+def for_model(
+    resolved: ResolvedSettings, model_spec: ModelSpec
+) -> tuple[ResolvedSettings, list[str]]:
+    """Turn the disk cache off where it cannot work. Return the settings and any warning."""
+    settings = resolved.settings.prompt_cache
+    min_entry_bytes = sum(block_bytes(model_spec).values())
     if not settings.disk:
-        unused = f"{merged.name(_DIR)} has no effect without --prompt-cache-disk."
-        return merged, [unused] if settings.dir and not merged.set_by_user(_DISK) else []
-    if not settings.enabled or (merged.set_by_user("prompt_cache.limit") and not settings.limit):
+        unused = f"{resolved.name(_DIR)} has no effect without --prompt-cache-disk."
+        return resolved, [unused] if settings.dir and not resolved.set_by_user(_DISK) else []
+    if not settings.enabled or (resolved.set_by_user("prompt_cache.limit") and not settings.limit):
         reason = "the prompt cache is off"
-    elif not shape.batches:
-        reason = f"{shape.model_type} keeps a cache that is not held in blocks"
-    elif settings.disk <= least:
-        reason = f"the shortest entry takes over {format_size(least)}"
+    elif not model_spec.batches:
+        reason = f"{model_spec.model_type} keeps a cache that is not held in blocks"
+    elif settings.disk <= min_entry_bytes:
+        reason = f"the shortest entry takes over {format_size(min_entry_bytes)}"
     else:
-        return merged, []
-    return merged.derive(_DISK, 0, reason), [f"{merged.name(_DISK)} has no effect: {reason}."]
+        return resolved, []
+    return resolved.derive(_DISK, 0, reason), [f"{resolved.name(_DISK)} has no effect: {reason}."]
 
 
-def unequal_limits(models: Mapping[str, ResolvedSettings]) -> list[str]:
-    """A warning for each folder that several models would keep to different limits."""
+def unequal_limit_warnings(models: Mapping[str, ResolvedSettings]) -> list[str]:
+    """Warn about each folder that several models share with different size limits."""
     folders: dict[str, dict[str, int]] = defaultdict(dict)
-    for name, merged in models.items():
-        if limit := merged[_DISK].value:
-            folders[merged[_DIR].value][name] = limit
+    for name, resolved in models.items():
+        if limit := resolved[_DISK].value:
+            folders[resolved[_DIR].value][name] = limit
     return [
         f"{' and '.join(limits)} keep their prompt caches in {folder}, so the least of their "
         f"limits, {format_size(min(limits.values()))}, removes the others' entries too. Give them "
@@ -54,7 +62,8 @@ def unequal_limits(models: Mapping[str, ResolvedSettings]) -> list[str]:
     ]
 
 
-def with_folder(merged: ResolvedSettings, cache_folder: Path) -> ResolvedSettings:
-    if merged[_DISK].value and not merged[_DIR].value:
-        return merged.derive(_DIR, str(cache_folder), "the user's cache folder")
-    return merged
+def with_folder(resolved: ResolvedSettings, cache_folder: Path) -> ResolvedSettings:
+    """Default prompt_cache.dir to the user's cache folder, if the disk cache is on."""
+    if resolved[_DISK].value and not resolved[_DIR].value:
+        return resolved.derive(_DIR, str(cache_folder), "the user's cache folder")
+    return resolved

@@ -1,4 +1,4 @@
-"""The MLX variables that the engine starts with."""
+"""Choose the MLX_* environment variables that the engine starts with."""
 
 import re
 from collections.abc import Mapping
@@ -17,20 +17,29 @@ _NUMERIC = re.compile(
 
 
 def mlx_environment(
-    merged: ResolvedSettings, hardware: Hardware, environ: Mapping[str, str], cache_folder: Path
+    resolved: ResolvedSettings, hardware: Hardware, environ: Mapping[str, str], cache_folder: Path
 ) -> dict[str, Origin]:
-    wanted = dict(hardware.backend.environment)
+    """Return each variable with its origin.
+
+    Settings override inherited variables, which override the backend's defaults.
+    """
+    defaults = dict(hardware.backend.environment)
     if hardware.backend.compiles_kernels and not environ.get("MLX_PTX_CACHE_DIR"):
-        # MLX finds a compiled module by its name alone, whatever it was compiled by or for.
+        # MLX looks up a compiled kernel by name alone, so each MLX version and GPU architecture
+        # needs its own folder.
         target = f"mlx-{metadata.version('mlx')}-{hardware.architecture or hardware.family}"
-        wanted["MLX_PTX_CACHE_DIR"] = str(cache_folder / "kernels" / target), "kept across restarts"
-    variables = {name: Origin(value, "default", why) for name, (value, why) in wanted.items()}
+        folder = cache_folder / "kernels" / target
+        defaults["MLX_PTX_CACHE_DIR"] = (str(folder), "kept across restarts")
+    variables = {
+        name: Origin(value, "default", reason) for name, (value, reason) in defaults.items()
+    }
     for name, value in environ.items():
-        # MLX reads no secret, and these variables are shown, exported and saved with results.
+        # Secrets are dropped: MLX reads none, and these variables are shown, exported and saved
+        # with benchmark results.
         if name.startswith("MLX_") and value and not is_secret_name(name):
             variables[name] = Origin(value, "env", name)
     for key, declaration in DECLARATIONS.items():
-        origin = merged[key]
+        origin = resolved[key]
         if declaration.option.mlx_variable and origin.value is not None:
             where = key if origin.layer == "default" else origin.where
             variables[declaration.option.mlx_variable] = Origin(
@@ -40,12 +49,12 @@ def mlx_environment(
 
 
 def misread_variables(environ: Mapping[str, str]) -> list[str]:
-    """A warning for each variable that MLX would read as something else than was meant."""
+    """Warn about each variable that MLX would interpret differently than the user meant."""
     warnings = []
     for name, value in sorted(environ.items()):
         if value and _NUMERIC.fullmatch(name) and not re.fullmatch(r"\s*\d+\s*", value):
-            read = as_mlx_reads(value)
-            warnings.append(f"MLX reads {name}={value} as {read}. Write a whole number; 1 is on.")
+            parsed = as_mlx_reads(value)
+            warnings.append(f"MLX reads {name}={value} as {parsed}. Write a whole number; 1 is on.")
         elif name == "MLX_DISABLE_COMPILE" and value.lower() in ("0", "false", "no", "off"):
             warnings.append(f"{name}={value} turns compiling off, as any value does. Unset it.")
     return warnings

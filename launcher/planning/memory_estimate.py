@@ -1,4 +1,4 @@
-"""How a model and its requests fit into a budget."""
+"""Estimate how much of a budget is left for requests, and how long a context fits in it."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -15,44 +15,53 @@ from launcher.settings.schema import Settings
 from launcher.settings.sizes import KIB, MIB
 
 # Our two Python processes, measured on x86-64 Linux with tokenizers of 49,000 to 152,000 entries.
-LISTENER_BYTES = ENGINE_PROCESS_BYTES = 100 * MIB
-FOLLOWER_BYTES = 48 * MIB  # in place of the listener, on a cluster's ranks above 0
-SHARE_MARGIN_BYTES = 16 * MIB  # a share may be cut to fit, and start-up measures a little more
+LISTENER_BYTES = 100 * MIB
+ENGINE_PROCESS_BYTES = 100 * MIB
+FOLLOWER_BYTES = 48 * MIB  # replaces the HTTP server's process on a cluster's ranks above 0
+# One of several models may get a share that only just fits, and start-up measures a little more.
+SHARE_MARGIN_BYTES = 16 * MIB
 VOCABULARY_ENTRY_BYTES = 700
-TOKENIZER_FILE_FACTOR = 18  # a loaded tokenizer against its file; the lower estimate counts
+TOKENIZER_FILE_FACTOR = 18  # a loaded tokenizer's size, as a multiple of its file's
 TOKENIZER_BYTES_PER_TOKEN = 400  # one prompt is tokenized at a time
 BODY_COPIES = 4  # a body is held as bytes, as parsed text, as a rendered prompt and as its UTF-8
-QUEUE_BYTES_PER_TOKEN = 16  # beside server.queue_memory, so that the longest prompt can wait
-QUEUE_BYTES_PER_ROW = 160 * KIB  # so that there are connections enough to fill a batch
+QUEUE_BYTES_PER_TOKEN = 16  # added to server.queue_memory, so that the longest prompt can wait
+QUEUE_BYTES_PER_SEQ = 160 * KIB  # allows enough connections to fill a batch
 
 
 def default_max_body(context: int) -> int:
+    """Return a limit on HTTP body size that admits a prompt of `context` tokens."""
     return max(4 * MIB, 64 * context)
 
 
 def small_body_bytes(max_body: int) -> int:
-    """Return the size up to which a body is parsed beside a larger one, and not after it."""
+    """Return the size up to which a body is parsed at once, without waiting for a larger one."""
     return max_body // 16
 
 
-def default_queue_memory(left_bytes: int, rows: int) -> int:
-    return max(min(left_bytes // 32, 256 * MIB), 8 * MIB, rows * QUEUE_BYTES_PER_ROW)
+def default_queue_memory(left_bytes: int, max_num_seqs: int) -> int:
+    """Return the default of server.queue_memory, given what the weights and overhead leave."""
+    return max(min(left_bytes // 32, 256 * MIB), 8 * MIB, max_num_seqs * QUEUE_BYTES_PER_SEQ)
 
 
 def default_grammar_memory(left_bytes: int) -> int:
+    """Return the default of server.grammar_memory, given what the weights and overhead leave."""
     return max(min(left_bytes // 16, 128 * MIB), 16 * MIB)
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """A model under a budget, with the settings as they stand."""
+    """The memory arithmetic for one model, one budget and one set of settings.
+
+    Our processes' host memory is charged only if `hardware.shared`, since the budget of a discrete
+    GPU covers just its own memory.
+    """
 
     budget_bytes: int
     hardware: Hardware
     settings: Settings
     costs: Costs
     draft: Costs | None
-    with_server: bool = True  # False where the budget is the engine's alone
+    with_server: bool = True  # False if the HTTP server's memory is not charged to this budget
 
     @classmethod
     def of(
@@ -60,16 +69,15 @@ class MemoryEstimate:
         budget_bytes: int,
         hardware: Hardware,
         settings: Settings,
-        shape: ModelSpec,
+        model_spec: ModelSpec,
         draft: ModelSpec | None,
         with_server: bool = True,
     ) -> "MemoryEstimate":
-        def costs(each: ModelSpec) -> Costs:
-            return estimate_costs(each, hardware.backend, settings.fast)
-
-        of_draft = costs(draft) if draft else None
+        """Build an estimate from model specs. In a cluster, only rank 0 runs the HTTP server."""
+        costs = estimate_costs(model_spec, hardware.backend, settings.fast)
+        draft_costs = estimate_costs(draft, hardware.backend, settings.fast) if draft else None
         with_server = with_server and not settings.cluster.rank
-        return cls(budget_bytes, hardware, settings, costs(shape), of_draft, with_server)
+        return cls(budget_bytes, hardware, settings, costs, draft_costs, with_server)
 
     @property
     def model_spec(self) -> ModelSpec:
@@ -77,18 +85,25 @@ class MemoryEstimate:
 
     @property
     def tokenizer_bytes(self) -> int:
-        tokenizer = VOCABULARY_ENTRY_BYTES * self.model_spec.vocab_size
+        """The size of a loaded tokenizer: the lower of the estimates by vocabulary and by file."""
+        size_bytes = VOCABULARY_ENTRY_BYTES * self.model_spec.vocab_size
         if file_bytes := self.model_spec.tokenizer_file_bytes:
-            tokenizer = min(tokenizer, TOKENIZER_FILE_FACTOR * file_bytes)
-        return tokenizer
+            size_bytes = min(size_bytes, TOKENIZER_FILE_FACTOR * file_bytes)
+        return size_bytes
 
     @property
     def overhead_bytes(self) -> int:
-        beside = LISTENER_BYTES + self.tokenizer_bytes if self.with_server else SHARE_MARGIN_BYTES
-        processes = ENGINE_PROCESS_BYTES + (
-            FOLLOWER_BYTES if self.settings.cluster.rank else beside
-        )
-        return self.hardware.backend.overhead_bytes + (processes if self.hardware.shared else 0)
+        """The memory of the backend's runtime, the engine process and that process's parent."""
+        runtime_bytes = self.hardware.backend.overhead_bytes
+        if not self.hardware.shared:
+            return runtime_bytes
+        if self.settings.cluster.rank:
+            parent_bytes = FOLLOWER_BYTES
+        elif self.with_server:
+            parent_bytes = LISTENER_BYTES + self.tokenizer_bytes
+        else:
+            parent_bytes = SHARE_MARGIN_BYTES
+        return runtime_bytes + ENGINE_PROCESS_BYTES + parent_bytes
 
     @property
     def graph_ops(self) -> int:
@@ -108,12 +123,13 @@ class MemoryEstimate:
 
     @property
     def grammar_bytes(self) -> int:
-        """Host memory for llguidance's tables. Admission counts each grammar."""
+        """Host memory for llguidance's token tables. Each grammar is charged at admission."""
         samples_here = self.hardware.shared and not self.settings.cluster.rank
         return tables_bytes(self.model_spec.vocab_size) if samples_here else 0
 
     @property
     def transfer_bytes(self) -> int:
+        """The memory for the blocks that are moving to or from the disk cache."""
         return transfer_bytes(self.model_spec) if self.settings.prompt_cache.disk else 0
 
     @property
@@ -122,12 +138,13 @@ class MemoryEstimate:
 
     @property
     def weights_bytes(self) -> int:
-        return self.model_spec.weights_bytes + (
-            self.draft.model_spec.weights_bytes if self.draft else 0
-        )
+        """The size of the model's weights, with its adapter and its draft model."""
+        draft_bytes = self.draft.model_spec.weights_bytes if self.draft else 0
+        return self.model_spec.weights_bytes + draft_bytes
 
     @property
     def min_chunk(self) -> int:
+        """The fewest tokens to which a prefill chunk shrinks when memory is short."""
         batch = self.settings.batch
         return min(MIN_CHUNK, batch.prefill_step, batch.mixed_prefill_step)
 
@@ -137,22 +154,22 @@ class MemoryEstimate:
 
     @property
     def short_context(self) -> int:
-        """A plan that cannot hold one request of this length does not fit."""
+        """The least context that a plan must hold, for one request, to count as fitting."""
         return min(PAGE_TOKENS, self.context_limit)
 
     def intake_bytes(self, context: int) -> int:
-        """Host memory for parsing and tokenizing one large body and one small one."""
+        """Return the host memory for parsing and tokenizing one large body and one small one."""
         if not (self.hardware.shared and self.with_server):
             return 0
-        body = self.settings.server.max_body or default_max_body(context)
-        small_body = small_body_bytes(body)
-        tokens = context + min(context, small_body)
-        return BODY_COPIES * (body + small_body) + TOKENIZER_BYTES_PER_TOKEN * tokens
+        body_bytes = self.settings.server.max_body or default_max_body(context)
+        small_body = small_body_bytes(body_bytes)
+        num_tokens = context + min(context, small_body)
+        return BODY_COPIES * (body_bytes + small_body) + TOKENIZER_BYTES_PER_TOKEN * num_tokens
 
     @property
     def default_queue_memory(self) -> int:
-        left = self.budget_bytes - self.overhead_bytes - self.weights_bytes
-        return default_queue_memory(left, self.settings.batch.parallel)
+        left_bytes = self.budget_bytes - self.overhead_bytes - self.weights_bytes
+        return default_queue_memory(left_bytes, self.settings.batch.parallel)
 
     @property
     def default_grammar_memory(self) -> int:
@@ -167,48 +184,66 @@ class MemoryEstimate:
         return CHECKER_PROCESS_BYTES + (self.default_grammar_memory if limit is None else limit)
 
     def queue_bytes(self, context: int) -> int:
-        """Host memory for connections, and for what their requests hold in both processes."""
+        """Return the host memory for connections, and for their requests in both processes."""
         if not (self.hardware.shared and self.with_server):
             return 0
-        given = self.settings.server.queue_memory
-        size = self.default_queue_memory if given is None else given
-        return size + QUEUE_BYTES_PER_TOKEN * context
+        limit = self.settings.server.queue_memory
+        size_bytes = self.default_queue_memory if limit is None else limit
+        return size_bytes + QUEUE_BYTES_PER_TOKEN * context
 
     def room_bytes(self, context: int) -> int:
-        """What is left for requests and caches, in a server that takes this context."""
+        """Return the memory left for requests and caches after the fixed costs.
+
+        `context` is the longest request that the server accepts, with which some fixed costs grow.
+        """
         return self.budget_bytes - fixed_bytes(self, context)
 
     def spare_bytes(self, context: int, chunk: int | None = None, requests: int = 1) -> int:
-        """What is left beside `requests` of this length; negative when they do not fit."""
-        needed = self.costs.request_bytes(context, chunk or self.min_chunk, requests)
-        return self.room_bytes(context) - max(needed, self.model_spec.load_bytes)
+        """Return the memory left while `requests` requests of `context` tokens run.
+
+        The result is negative if they do not fit, or if the scratch space for loading the weights
+        does not.
+        """
+        needed_bytes = self.costs.request_bytes(context, chunk or self.min_chunk, requests)
+        return self.room_bytes(context) - max(needed_bytes, self.model_spec.load_bytes)
 
     def within_kv_budget(self, context: int, requests: int = 1) -> bool:
+        """Return whether the caches of these requests stay within kv.budget, if it is set."""
         cap = self.settings.kv.budget
         return cap is None or requests * self.model_spec.cache_bytes(context, self.min_chunk) <= cap
 
     def holds(self, context: int, requests: int = 1) -> bool:
-        spare = self.spare_bytes(context, requests=requests)
-        return spare >= 0 and self.within_kv_budget(context, requests)
+        """Return whether `requests` requests of `context` tokens fit at once."""
+        spare_bytes = self.spare_bytes(context, requests=requests)
+        return spare_bytes >= 0 and self.within_kv_budget(context, requests)
 
     def longest_context(self, requests: int = 1) -> int:
+        """Return the longest context at which `requests` requests fit at once, or 0."""
         return longest(self.context_limit, lambda context: self.holds(context, requests))
 
-    def longest_chat(self, costs: Costs, room_bytes: int, most: int) -> int:
-        """`most`, or less where a long chat could not keep its snapshot beside it."""
+    def longest_chat(self, costs: Costs, room_bytes: int, max_context: int) -> int:
+        """Lower `max_context` until a long chat and its prompt-cache snapshot fit together.
+
+        Without the snapshot, each turn would prefill the chat again. If not even a short context
+        leaves room for one, `max_context` is returned unchanged.
+        """
         if not self.settings.prompt_cache.enabled:
-            return most
-        length = longest(most, lambda n: costs.chat_bytes(n, self.min_chunk) <= room_bytes)
-        return length if length >= self.short_context else most
+            return max_context
+
+        def chat_fits(context: int) -> bool:
+            return costs.chat_bytes(context, self.min_chunk) <= room_bytes
+
+        length = longest(max_context, chat_fits)
+        return length if length >= self.short_context else max_context
 
 
 def longest(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest length up to `limit` that fits, or 0."""
+    """Return the largest length up to `limit` that fits, or 0. The search is a bisection."""
     return bisect_right(range(1, limit + 1), False, key=lambda length: not fits(length))
 
 
-def largest_chunk(step: int, least: int, fits: Callable[[int], bool]) -> int:
-    """Halve a prefill step until it fits, but not below `least`."""
-    while step > least and not fits(step):
-        step = max(step // 2, least)
+def largest_chunk(step: int, min_chunk: int, fits: Callable[[int], bool]) -> int:
+    """Halve a prefill step until it fits, but not below `min_chunk`."""
+    while step > min_chunk and not fits(step):
+        step = max(step // 2, min_chunk)
     return step

@@ -16,6 +16,7 @@ from launcher.planning.environment import misread_variables, mlx_environment
 from launcher.planning.ledger import Line
 from launcher.planning.ledger_builder import default_context, make_ledger, media_lines
 from launcher.planning.memory_estimate import MemoryEstimate
+from launcher.planning.model_warning import ModelWarning
 from launcher.planning.shortfall import (
     crowding_warnings,
     find_excess,
@@ -26,13 +27,15 @@ from launcher.settings.layers import Origin, flag_layer, unknown_variables
 from launcher.settings.merge import ResolvedSettings
 from launcher.settings.schema import Settings
 
-# Given a model's name and dtypes (None is the checkpoint's own), the shape in each of them.
+# Takes a model's name and dtypes (None is the checkpoint's), and returns a spec for each dtype.
 Sizer = Callable[[str, Sequence[str | None], Settings], list[ModelSpec]]
-Sized = tuple[list[ModelSpec], list[ModelSpec]]  # the model's shapes, and the draft model's
+Sized = tuple[list[ModelSpec], list[ModelSpec]]  # the model's specs, and the draft model's
 
 
 @dataclass(frozen=True)
 class ModelPlan:
+    """How one model uses its budget. `shortfall` says why it does not fit, if it does not."""
+
     fit: MemoryEstimate
     context: int  # the length that the ledger is drawn for
     ledger: tuple[Line, ...]
@@ -40,46 +43,48 @@ class ModelPlan:
 
     @property
     def problem(self) -> str | None:
-        """Why it cannot be served, even if it fits."""
-        fit = self.fit
-        if fit.model_spec.unsupported_reason:
-            return f"{fit.model_spec.unsupported_reason} Choose another model, or a newer mlx-lm."
-        if fit.model_spec.lacks_tokenizer and not fit.settings.cluster.rank:
+        """The reason that the model cannot be served even if it fits, or None."""
+        estimate = self.fit
+        if estimate.model_spec.unsupported_reason:
+            reason = estimate.model_spec.unsupported_reason
+            return f"{reason} Choose another model, or a newer mlx-lm."
+        if estimate.model_spec.lacks_tokenizer and not estimate.settings.cluster.rank:
             return (
-                f"{fit.model_spec.name} has no tokenizer.json. Copy the tokenizer's files from the "
-                "model's release."
+                f"{estimate.model_spec.name} has no tokenizer.json. Copy the tokenizer's files "
+                "from the model's release."
             )
-        for shape in (costs.model_spec for costs in (fit.costs, fit.draft) if costs):
-            if shape.unreadable:
+        for model_spec in (costs.model_spec for costs in (estimate.costs, estimate.draft) if costs):
+            if model_spec.unreadable:
                 return (
-                    f"{shape.name} keeps its weights in {shape.unreadable}, and mlx-lm reads only "
-                    "model*.safetensors. Name a release that has those; mlx-community on the hub "
-                    "has most."
+                    f"{model_spec.name} keeps its weights in {model_spec.unreadable}, and mlx-lm "
+                    "reads only model*.safetensors. Name a release that has those; mlx-community "
+                    "on the hub has most."
                 )
-            if _needs_float32(shape, fit.hardware) and shape.dtype != "float32":
-                whose = (
-                    "Unquantized" if shape is fit.model_spec else "The draft model's unquantized"
-                )
+            if _needs_float32(model_spec, estimate.hardware) and model_spec.dtype != "float32":
+                is_draft = model_spec is not estimate.model_spec
+                whose = "The draft model's unquantized" if is_draft else "Unquantized"
                 return f"{whose} experts run only in float32 here. Use --dtype float32."
         return None
 
 
 @dataclass(frozen=True)
 class ModelEntry:
-    """One of several models."""
+    """One model of a multi-model plan."""
 
-    name: str  # what clients send
+    name: str  # what clients send as `model`
     default: bool
     pinned: bool
     idle_timeout: float | None
-    plan: "Plan"  # its engine's, whose budget is its share
-    fault: str | None = None  # why it is left out; its plan then has no model
+    plan: "Plan"  # the plan of its engine, whose budget is the model's share
+    fault: str | None = None  # why the server starts without it; `plan` then has no model
 
 
 @dataclass(frozen=True)
 class MultiModelPlan:
+    """How several models share one budget."""
+
     members: tuple[ModelEntry, ...]
-    ledger: tuple[Line, ...]  # what the server takes for itself
+    ledger: tuple[Line, ...]  # the HTTP server's memory, which all models share
     room_bytes: int  # the rest of the budget, which bounds the shares of the loaded models
     together: tuple[tuple[str, ...], ...]  # the largest sets that can be loaded at once
     shortfall: str | None
@@ -87,28 +92,34 @@ class MultiModelPlan:
 
     @property
     def default(self) -> ModelEntry:
-        """The one that the plan describes, which is the first if the default is left out."""
+        """The default model, or the first one if the default was left out."""
         return next((member for member in self.members if member.default), self.members[0])
 
 
 @dataclass(frozen=True)
 class NodePlan:
+    """One node of a cluster's plan."""
+
     rank: int
-    profile: str  # the one that declares its hardware
-    plan: "Plan"  # for its part of the model
+    profile: str  # the profile that declares the node's hardware
+    plan: "Plan"  # for the node's part of the model
 
     @property
     def part(self) -> str:
-        shape, count = self.plan.fit.model_spec, len(self.plan.settings.cluster.nodes)
-        if not shape.segments:
-            return f"1/{count} of each layer"
-        return f"layers {shape.layers[0]}-{shape.layers[-1]}"
+        """A phrase for the part of the model that this node holds."""
+        model_spec = self.plan.fit.model_spec
+        num_nodes = len(self.plan.settings.cluster.nodes)
+        if not model_spec.segments:
+            return f"1/{num_nodes} of each layer"
+        return f"layers {model_spec.layers[0]}-{model_spec.layers[-1]}"
 
 
 @dataclass(frozen=True)
 class ClusterPlan:
+    """How one model is split across several nodes."""
+
     nodes: tuple[NodePlan, ...]
-    terms: Mapping[str, str]  # what every rank must have planned alike
+    terms: Mapping[str, str]  # the values on which all ranks must agree
     model_spec: ModelSpec | None = None  # of the whole model
     limiting: int | None = None  # the rank that limits the context, if one does
     max_context: int = 0
@@ -117,6 +128,8 @@ class ClusterPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """The machine, the final settings with their origins, the budget and the model's ledger."""
+
     hardware: Hardware
     profile: str
     merged: ResolvedSettings = field(repr=False)
@@ -125,12 +138,10 @@ class Plan:
     model: ModelPlan | None  # None until a model is sized
     warnings: tuple[str, ...]
     inherited: Mapping[str, str] = field(repr=False)  # the environment when the plan was made
-    lineup: MultiModelPlan | None = (
-        None  # with [models]; the fields above then describe the default one
-    )
-    cluster: ClusterPlan | None = (
-        None  # with cluster.nodes; the fields above then describe this rank
-    )
+    # Set with [models]. The fields above, except the budget, then describe the default model.
+    lineup: MultiModelPlan | None = None
+    # Set with cluster.nodes. The fields above then describe this rank.
+    cluster: ClusterPlan | None = None
 
     @property
     def settings(self) -> Settings:
@@ -138,18 +149,24 @@ class Plan:
 
     @property
     def fit(self) -> MemoryEstimate:
+        """The model's memory estimate. Raises LaunchError if no model was sized."""
         if self.model is None:
             raise LaunchError(self.hardware.mlx_problem or "This plan has no model. Name one.")
         return self.model.fit
 
     @property
     def engine_environ(self) -> dict[str, str]:
-        inherited = {k: v for k, v in self.inherited.items() if not k.startswith("MLX_")}
+        """The environment for the engine process: the inherited one, with the planned MLX_*."""
+        inherited = {
+            name: value for name, value in self.inherited.items() if not name.startswith("MLX_")
+        }
         return inherited | {name: origin.value for name, origin in self.environment.items()}
 
     def check_fits(self) -> None:
-        if (whole := self.lineup or self.model) and whole.shortfall:
-            raise DoesNotFit(whole.shortfall)
+        """Raise DoesNotFit if the plan exceeds its budget."""
+        planned = self.lineup or self.model
+        if planned and planned.shortfall:
+            raise DoesNotFit(planned.shortfall)
 
     def check_runs(self) -> None:
         """Raise unless this plan can start on this machine at this moment."""
@@ -159,11 +176,13 @@ class Plan:
         for plan in [member.plan for member in members] or [self]:
             plan.check_servable()
         self.check_fits()
-        for plan in [member.plan for member in members if member.pinned] if members else [self]:
+        always_loaded = [member.plan for member in members if member.pinned] if members else [self]
+        for plan in always_loaded:
             if shortfall := find_shortfall_now(plan.fit):
                 raise DoesNotFit(shortfall)
 
     def check_servable(self) -> None:
+        """Raise if the plan is simulated, or if its model cannot be served at any budget."""
         if self.hardware.simulated:
             raise LaunchError("A simulated plan cannot run. Make it without `simulate`.")
         if self.model and self.model.problem:
@@ -173,7 +192,7 @@ class Plan:
 def build_plan(
     hardware: Hardware,
     profile: str,
-    merged: ResolvedSettings,
+    resolved: ResolvedSettings,
     *,
     environ: Mapping[str, str],
     cache_folder: Path,
@@ -185,52 +204,67 @@ def build_plan(
     share: int | None = None,
     sized: Sized | None = None,
 ) -> Plan:
-    """With `share`, it is the plan of one engine among several, which gets so much.
+    """Build the plan of one engine. Without a `sizer`, the plan has no model.
 
-    With `sized`, it is the plan of one node, for that part of the model.
+    `share` is the budget in bytes of one engine among several. `sized` replaces the sizer's result
+    with one cluster node's part of the model.
     """
-    given = merged = disk_cache.with_folder(merged, cache_folder)
-    merged, budget, of_machine = fit_machine(merged, hardware)
+    resolved = disk_cache.with_folder(resolved, cache_folder)
+    underived = resolved
+    resolved, budget, machine_warnings = resolve_for_machine(resolved, hardware)
     if share is not None:
         budget = budget.share(share)
-        if merged["memory.wired_limit"].value and not merged.set_by_user("memory.wired_limit"):
-            merged = merged.derive("memory.wired_limit", share, "the model's share")
-    notes = [*hardware.warnings, *warnings, *of_machine]
-    notes += (
-        derive.doubtful_values(merged) + unknown_variables(environ) + misread_variables(environ)
+        if resolved["memory.wired_limit"].value and not resolved.set_by_user("memory.wired_limit"):
+            resolved = resolved.derive("memory.wired_limit", share, "the model's share")
+    all_warnings = [*hardware.warnings, *warnings, *machine_warnings]
+    all_warnings += (
+        derive.doubtful_value_warnings(resolved)
+        + unknown_variables(environ)
+        + misread_variables(environ)
     )
     model = None
     if sizer:
-        sized = sized or size_models(merged, hardware, sizer)
-        merged, fit, of_model = _fit_model(merged, hardware, budget, sized, share is None)
-        notes += of_model + crowding_warnings(fit)
-        model = _draw_ledger(merged, fit, budget, context, media_tokens)
-        notes += [model.problem] if model.problem and not fit.model_spec.unsupported_reason else []
-        required = _required_context(merged, fit, context)
+        sized = sized or size_models(resolved, hardware, sizer)
+        resolved, estimate, model_warnings = _resolve_for_model(
+            resolved, hardware, budget, sized, share is None
+        )
+        all_warnings += model_warnings + crowding_warnings(estimate)
+        model = _plan_model(resolved, estimate, budget, context, media_tokens)
+        # An unsupported model already has a warning, from `derive.for_model`.
+        if model.problem and not estimate.model_spec.unsupported_reason:
+            all_warnings.append(ModelWarning(model.problem))
+        required_context = _required_context(resolved, estimate, context)
         if (
             advice
             and model.shortfall
-            and not (fit.model_spec.unsupported_reason or find_excess(fit, merged, required))
+            and not (
+                estimate.model_spec.unsupported_reason
+                or find_excess(estimate, resolved, required_context)
+            )
         ):
-            fits = partial(_fits_after, given, hardware, sizer, context, media_tokens)
-            ways = advise(fit, merged, context, required, fits)
-            model = replace(model, shortfall=f"{model.shortfall}\n{ways}")
+            fits = partial(_fits_after, underived, hardware, sizer, context, media_tokens)
+            suggestions = advise(estimate, resolved, context, required_context, fits)
+            model = replace(model, shortfall=f"{model.shortfall}\n{suggestions}")
     else:
-        merged = derive.for_caches(merged, hardware, budget.bytes, budget.bytes, budget.bytes)
-    environment = mlx_environment(merged, hardware, environ, cache_folder)
-    return Plan(hardware, profile, merged, budget, environment, model, tuple(notes), dict(environ))
+        resolved = derive.for_caches(resolved, hardware, budget.bytes, budget.bytes, budget.bytes)
+    environment = mlx_environment(resolved, hardware, environ, cache_folder)
+    return Plan(
+        hardware, profile, resolved, budget, environment, model, tuple(all_warnings), dict(environ)
+    )
 
 
-def fit_machine(
-    merged: ResolvedSettings, hardware: Hardware
+def resolve_for_machine(
+    resolved: ResolvedSettings, hardware: Hardware
 ) -> tuple[ResolvedSettings, Budget, list[str]]:
-    merged, budget, of_budget = make_budget(merged, hardware)
-    merged, of_machine = derive.for_machine(merged, hardware, budget)
-    return derive.for_batching(merged), budget, of_budget + of_machine
+    """Derive all that needs no model. Return the settings, the budget and warnings."""
+    resolved, budget, budget_warnings = make_budget(resolved, hardware)
+    resolved, machine_warnings = derive.for_machine(resolved, hardware, budget)
+    return derive.for_batching(resolved), budget, budget_warnings + machine_warnings
 
 
-def size_models(merged: ResolvedSettings, hardware: Hardware, sizer: Sizer) -> Sized:
-    settings = merged.settings
+def size_models(resolved: ResolvedSettings, hardware: Hardware, sizer: Sizer) -> Sized:
+    """Size the model and its draft, in each dtype that the planner may choose."""
+    settings = resolved.settings
     dtypes: list[str | None] = [settings.model.dtype]
     if settings.model.dtype == "auto":
         may_widen = settings.fast.openblas or hardware.backend.needs_float32_experts
@@ -238,96 +272,116 @@ def size_models(merged: ResolvedSettings, hardware: Hardware, sizer: Sizer) -> S
 
     def size(key: str, settings: Settings) -> list[ModelSpec]:
         try:
-            return sizer(merged[key].value, dtypes, settings) if merged[key].value else []
+            return sizer(resolved[key].value, dtypes, settings) if resolved[key].value else []
         except SettingsError as error:
             (problem,) = error.problems
-            raise derive.refuse(merged, problem.key or key, problem.message) from None
+            raise derive.refuse(resolved, problem.key or key, problem.message) from None
 
-    # A sizer knows the draft by its not being `model.name`, and one folder may be both.
-    unnamed = merged.derive("model.name", None, "sizing the draft").settings
-    return size("model.name", settings), size("model.draft", unnamed)
+    # A sizer treats any name other than `model.name` as the draft. One folder may serve as both,
+    # so `model.name` is cleared while the draft is sized.
+    draft_settings = resolved.derive("model.name", None, "sizing the draft").settings
+    return size("model.name", settings), size("model.draft", draft_settings)
 
 
-def _fit_model(
-    merged: ResolvedSettings,
+def _resolve_for_model(
+    resolved: ResolvedSettings,
     hardware: Hardware,
     budget: Budget,
     sized: Sized,
     with_server: bool = True,
 ) -> tuple[ResolvedSettings, MemoryEstimate, list[str]]:
-    shapes, drafts = sized
+    """Derive all that depends on the model. Return the settings, the estimate and warnings."""
+    model_specs, draft_specs = sized
 
-    def draft_of(shape: ModelSpec) -> ModelSpec | None:
-        if not drafts:
+    def draft_for(model_spec: ModelSpec) -> ModelSpec | None:
+        if not draft_specs:
             return None
-        return drafts[-1 if _needs_float32(drafts[0], hardware) else shapes.index(shape)]
+        return draft_specs[
+            -1 if _needs_float32(draft_specs[0], hardware) else model_specs.index(model_spec)
+        ]
 
-    def fit_of(shape: ModelSpec) -> MemoryEstimate:
+    def estimate_for(model_spec: ModelSpec) -> MemoryEstimate:
         return MemoryEstimate.of(
-            budget.bytes, hardware, merged.settings, shape, draft_of(shape), with_server
+            budget.bytes,
+            hardware,
+            resolved.settings,
+            model_spec,
+            draft_for(model_spec),
+            with_server,
         )
 
-    merged, shape = derive.choose_dtype(merged, fit_of, shapes)
-    merged, warnings = derive.for_model(merged, shape, draft_of(shape))
-    merged, of_disk = disk_cache.for_model(merged, shape)
-    merged = derive.for_batching(derive.for_budget(merged, fit_of(shape)))
-    return merged, fit_of(shape), warnings + of_disk
+    resolved, model_spec = derive.choose_dtype(resolved, estimate_for, model_specs)
+    resolved, warnings = derive.for_model(resolved, model_spec, draft_for(model_spec))
+    resolved, disk_warnings = disk_cache.for_model(resolved, model_spec)
+    resolved = derive.for_batching(derive.for_budget(resolved, estimate_for(model_spec)))
+    return resolved, estimate_for(model_spec), warnings + disk_warnings
 
 
-def _needs_float32(shape: ModelSpec, hardware: Hardware) -> bool:
-    return shape.float_experts and hardware.backend.needs_float32_experts
+def _needs_float32(model_spec: ModelSpec, hardware: Hardware) -> bool:
+    return model_spec.float_experts and hardware.backend.needs_float32_experts
 
 
-def _required_context(merged: ResolvedSettings, fit: MemoryEstimate, context: int | None) -> int:
-    promised = fit.context_limit if merged.set_by_user("kv.max_context") else 0
-    return max(context or 0, promised) or fit.short_context
+def _required_context(
+    resolved: ResolvedSettings, estimate: MemoryEstimate, context: int | None
+) -> int:
+    """Return the context that must fit: the longest that the user asked for, or a short one."""
+    user_context = estimate.context_limit if resolved.set_by_user("kv.max_context") else 0
+    return max(context or 0, user_context) or estimate.short_context
 
 
 def _shortfall(
-    merged: ResolvedSettings,
-    fit: MemoryEstimate,
+    resolved: ResolvedSettings,
+    estimate: MemoryEstimate,
     budget: Budget,
     context: int | None,
     media_tokens: int,
 ) -> str | None:
-    required, media = _required_context(merged, fit, context), _media_bytes(fit, media_tokens)
-    return find_excess(fit, merged, required) or find_shortfall(
-        fit, merged, budget, required, media
+    required_context = _required_context(resolved, estimate, context)
+    media_bytes = _media_bytes(estimate, media_tokens)
+    return find_excess(estimate, resolved, required_context) or find_shortfall(
+        estimate, resolved, budget, required_context, media_bytes
     )
 
 
 def _fits_after(
-    given: ResolvedSettings,
+    underived: ResolvedSettings,
     hardware: Hardware,
     sizer: Sizer,
     context: int | None,
     media_tokens: int,
     change: Change,
 ) -> bool:
-    """A change moves derived settings too, so the plan is made again from the user's layers."""
+    """Return whether the plan fits after `change`.
+
+    A change affects derived settings too, so they are all derived again from `underived`.
+    """
     flags = flag_layer({key: value for key, value in change.items() if key != CONTEXT})
     try:
-        merged, budget, _ = fit_machine(given.under(flags), hardware)
-        merged, fit, _ = _fit_model(merged, hardware, budget, size_models(merged, hardware, sizer))
+        resolved, budget, _ = resolve_for_machine(underived.under(flags), hardware)
+        resolved, estimate, _ = _resolve_for_model(
+            resolved, hardware, budget, size_models(resolved, hardware, sizer)
+        )
     except SettingsError:
         return False
-    return not _shortfall(merged, fit, budget, change.get(CONTEXT, context), media_tokens)
+    return not _shortfall(resolved, estimate, budget, change.get(CONTEXT, context), media_tokens)
 
 
-def _media_bytes(fit: MemoryEstimate, media_tokens: int) -> int:
-    return sum(line.bytes for line in media_lines(fit, media_tokens))
+def _media_bytes(estimate: MemoryEstimate, media_tokens: int) -> int:
+    return sum(line.bytes for line in media_lines(estimate, media_tokens))
 
 
-def _draw_ledger(
-    merged: ResolvedSettings,
-    fit: MemoryEstimate,
+def _plan_model(
+    resolved: ResolvedSettings,
+    estimate: MemoryEstimate,
     budget: Budget,
     context: int | None,
     media_tokens: int,
 ) -> ModelPlan:
-    shortfall = _shortfall(merged, fit, budget, context, media_tokens)
-    if not context and (shortfall or merged.set_by_user("kv.max_context")):
-        context = _required_context(merged, fit, None)
-    held = _media_bytes(fit, media_tokens) + derive.held_caches(merged).get("prompt_cache.limit", 0)
-    context = context or default_context(fit, held)
-    return ModelPlan(fit, context, make_ledger(fit, context, media_tokens), shortfall)
+    """Choose the context to show, draw the ledger for it, and find any shortfall."""
+    shortfall = _shortfall(resolved, estimate, budget, context, media_tokens)
+    if not context and (shortfall or resolved.set_by_user("kv.max_context")):
+        context = _required_context(resolved, estimate, None)
+    prompt_cache_bytes = derive.user_cache_limits(resolved).get("prompt_cache.limit", 0)
+    reserved_bytes = _media_bytes(estimate, media_tokens) + prompt_cache_bytes
+    context = context or default_context(estimate, reserved_bytes)
+    return ModelPlan(estimate, context, make_ledger(estimate, context, media_tokens), shortfall)

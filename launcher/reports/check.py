@@ -1,4 +1,4 @@
-"""Validating profiles against the machines that they declare, whatever machine this is."""
+"""`launch check`: validate profiles against the machines that they declare, on any machine."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,32 +7,43 @@ from functools import cache
 from launcher.engine.entrypoints.queries import device_facts, model_sizer
 from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
 from launcher.hardware.detect import simulate
-from launcher.planner import SIZING_SKIPPED, Planner
+from launcher.planner import Planner
 from launcher.planning.cluster.plan import longest_together
-from launcher.planning.derive import ROUGH
+from launcher.planning.model_warning import ModelWarning
 from launcher.planning.plan import ClusterPlan, MultiModelPlan, Plan, Sizer
 from launcher.settings.profiles import Profile, load_profile
 from launcher.settings.sizes import format_size
 from launcher.settings.table_keys import is_table_key
 
-NOTE, WARNING, INVALID, NO_FIT = None, 0, SettingsError.exit_status, DoesNotFit.exit_status
+# The status of a finding is the exit status that it causes.
+NOTE = None
+WARNING = 0
+INVALID = SettingsError.exit_status
+NO_FIT = DoesNotFit.exit_status
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One error, warning or notice about a profile."""
+
     checked: str  # the profile that was named
-    file: str  # where the fault is, which may be a parent
+    file: str  # where the fault is, which may be a profile that `checked` extends
     key: str
     message: str
-    status: int | None  # None where it only informs
+    status: int | None  # None for a notice
 
     @property
     def severity(self) -> str:
-        return "error" if self.status else "notice" if self.status is None else "warning"
+        if self.status is None:
+            return "notice"
+        return "error" if self.status else "warning"
 
 
 def check_profiles(names: Sequence[str], environ: Mapping[str, str], strict: bool) -> list[Finding]:
-    """The environment's settings and the config files play no part: CI must see what users will."""
+    """Plan each profile on its declared hardware, and return all that is wrong with it.
+
+    Config files and settings in the environment are ignored, so that CI sees what users will.
+    """
 
     @cache
     def sizer() -> Sizer | None:
@@ -40,70 +51,79 @@ def check_profiles(names: Sequence[str], environ: Mapping[str, str], strict: boo
 
     findings = []
     for name in dict.fromkeys(names):
-        found: list[tuple[Problem, int | None]] = []
+        problems: list[tuple[Problem, int | None]] = []
         try:
             profile = load_profile(name, name)
             has_model = any(
                 key == "model.name" or is_table_key(key)
-                for each in profile.chain
-                for key in each.layer
+                for ancestor in profile.chain
+                for key in ancestor.layer
             )
             wants_model = has_model or bool(profile.requires.model_dump(exclude_none=True))
             planner = Planner(simulate(profile), profile, (), {}, sizer() if wants_model else None)
             plan = planner.plan(size_default_model=wants_model, context=profile.requires.context)
-            found += _judge(plan, profile, INVALID if strict and wants_model else WARNING)
+            problems += _check_plan(plan, profile, INVALID if strict and wants_model else WARNING)
         except SettingsError as error:
-            found += [(problem, INVALID) for problem in error.problems]
+            problems += [(problem, INVALID) for problem in error.problems]
         except LaunchError as error:
-            found.append((Problem(name, "model.name", str(error)), INVALID))
+            problems.append((Problem(name, "model.name", str(error)), INVALID))
         findings += [
-            Finding(name, p.where or name, p.key, p.message, status) for p, status in found
+            Finding(name, problem.where or name, problem.key, problem.message, status)
+            for problem, status in problems
         ]
     return findings
 
 
-def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem, int | None]]:
-    """`unsized` is the status of a model that could not be sized exactly, or would not start."""
-    plans = [each.plan for each in plan.lineup.members] if plan.lineup else [plan]
-    problems = [each.model.problem for each in plans if each.model and each.model.problem]
+def _check_plan(
+    plan: Plan, profile: Profile, model_status: int
+) -> Iterator[tuple[Problem, int | None]]:
+    """Yield each problem with a plan, and its status.
+
+    `model_status` is the status for a model that could not be sized exactly, or would not start.
+    """
     for warning in plan.warnings:
-        inexact = warning.endswith((SIZING_SKIPPED, ROUGH, *problems))
-        yield Problem("", "model.name" if inexact else "", warning), unsized if inexact else WARNING
+        if isinstance(warning, ModelWarning):
+            yield Problem("", "model.name", warning), model_status
+        else:
+            yield Problem("", "", warning), WARNING
     if plan.model is None:
         for key in ("allocator.cache_limit", "prompt_cache.limit", "kv.budget"):
-            if (origin := plan.merged[key]).value and origin.value > plan.budget.bytes:
+            origin = plan.merged[key]
+            if origin.value and origin.value > plan.budget.bytes:
                 message = _exceeds(format_size(origin.value), f"the budget of {plan.budget}")
                 yield Problem(origin.where, key, message), NO_FIT
         return
-    fit, requires = plan.fit, profile.requires
-    context, concurrency = requires.context or fit.short_context, requires.concurrency or 1
+    estimate = plan.fit
+    requires = profile.requires
+    context = requires.context or estimate.short_context
+    concurrency = requires.concurrency or 1
     if plan.lineup:
-        yield from ((Problem("", "models", each), NOTE) for each in _groups(plan.lineup))
+        yield from ((Problem("", "models", note), NOTE) for note in _describe_groups(plan.lineup))
     if plan.cluster:
-        yield from ((Problem("", "cluster.nodes", each), NOTE) for each in _nodes(plan.cluster))
-    fits = [node.plan.fit for node in plan.cluster.nodes] if plan.cluster else []
+        yield from (
+            (Problem("", "cluster.nodes", note), NOTE) for note in _describe_nodes(plan.cluster)
+        )
+    node_estimates = [node.plan.fit for node in plan.cluster.nodes] if plan.cluster else []
     if plan.lineup and plan.lineup.shortfall:
         yield Problem("", "models", plan.lineup.shortfall), NO_FIT
     elif plan.model.shortfall:
-        yield (
-            Problem(
-                "", "requires.context" if requires.context else "model.name", plan.model.shortfall
-            ),
-            NO_FIT,
-        )
-    elif fits and (most := longest_together(fits, concurrency)) < context:
+        key = "requires.context" if requires.context else "model.name"
+        yield Problem("", key, plan.model.shortfall), NO_FIT
+    elif (
+        node_estimates and (max_context := longest_together(node_estimates, concurrency)) < context
+    ):
         message = (
             f"{concurrency} requests of {context:,} tokens do not fit on the nodes. For so many, "
-            f"the longest context is {most:,}."
+            f"the longest context is {max_context:,}."
         )
         yield Problem("", "requires.concurrency", message), NO_FIT
-    elif not fit.holds(context, concurrency):
+    elif not estimate.holds(context, concurrency):
         default = plan.lineup.default.plan if plan.lineup else plan
-        capped = not fit.within_kv_budget(context, concurrency)
+        capped = not estimate.within_kv_budget(context, concurrency)
         limit = plan.merged.name("kv.budget") if capped else f"the budget of {default.budget}"
         message = (
             f"{concurrency} requests of {context:,} tokens do not fit in {limit}. For so many, "
-            f"the longest context is {fit.longest_context(concurrency):,}."
+            f"the longest context is {estimate.longest_context(concurrency):,}."
         )
         yield Problem("", "requires.concurrency", message), NO_FIT
     if concurrency > plan.settings.batch.parallel:
@@ -111,22 +131,25 @@ def _judge(plan: Plan, profile: Profile, unsized: int) -> Iterator[tuple[Problem
         yield Problem("", "requires.concurrency", message), INVALID
 
 
-def _groups(lineup: MultiModelPlan) -> Iterator[str]:
-    contexts = {each.name: each.plan.fit.longest_context() for each in lineup.members}
+def _describe_groups(lineup: MultiModelPlan) -> Iterator[str]:
+    contexts = {entry.name: entry.plan.fit.longest_context() for entry in lineup.members}
     for group in lineup.together:
         names = ", ".join(f"{name} with {contexts[name]:,} tokens" for name in group)
-        yield f"{'These fit together' if group[1:] else 'This fits alone'}: {names}."
+        yield f"{'These fit together' if len(group) > 1 else 'This fits alone'}: {names}."
 
 
-def _nodes(cluster: ClusterPlan) -> Iterator[str]:
+def _describe_nodes(cluster: ClusterPlan) -> Iterator[str]:
     for node in cluster.nodes:
-        plan, ledger = node.plan, node.plan.model.ledger if node.plan.model else ()
+        plan = node.plan
+        ledger = node.plan.model.ledger if node.plan.model else ()
         lines = ", ".join(f"{line.name} {format_size(line.bytes)}" for line in ledger if line.bytes)
-        limits = f" It limits the context to {cluster.max_context:,} tokens."
-        yield (
+        text = (
             f"{plan.settings.cluster.name(node.rank).capitalize()} has {node.part} in "
-            f"{format_size(plan.budget.bytes)}: {lines}.{limits * (node.rank == cluster.limiting)}"
+            f"{format_size(plan.budget.bytes)}: {lines}."
         )
+        if node.rank == cluster.limiting:
+            text += f" It limits the context to {cluster.max_context:,} tokens."
+        yield text
 
 
 def _exceeds(value: object, limit: str) -> str:

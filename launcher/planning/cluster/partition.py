@@ -1,6 +1,7 @@
-"""Which layers of a pipeline each node holds.
+"""Choose which layers of a pipeline each node holds.
 
-Of the splits with the longest context, it takes the one whose weights follow the budgets best.
+Among the splits that allow the longest context, the one is chosen whose weights are most nearly
+proportional to the nodes' budgets.
 """
 
 from bisect import bisect_left
@@ -9,47 +10,68 @@ from functools import cache, partial
 
 from launcher.planning.memory_estimate import MemoryEstimate, longest
 
-_STEPS = 10**8  # in a node's whole budget
-_MOST = 1000 * _STEPS
+_STEPS_PER_BUDGET = 10**8  # the resolution at which a fraction of a node's budget is bisected
+_MAX_STEPS = 1000 * _STEPS_PER_BUDGET
 
 
-def partition_layers(fits: Sequence[MemoryEstimate]) -> list[slice]:
-    """Each rank's segments. `fits` have the whole model on each node.
+def partition_layers(estimates: Sequence[MemoryEstimate]) -> list[slice]:
+    """Return each rank's slice of the model's segments.
 
-    Tokens enter at the last rank and leave at rank 0, which holds the head and samples.
+    `estimates` has one entry for each node, made as if the node held the whole model. Tokens enter
+    at the last rank and leave at rank 0, which holds the head and samples.
     """
-    whole = fits[0].model_spec
-    count, short = len(whole.segments), fits[0].short_context
+    whole_spec = estimates[0].model_spec
+    num_segments = len(whole_spec.segments)
+    short_context = estimates[0].short_context
 
     @cache
     def part(rank: int, start: int, stop: int) -> MemoryEstimate:
-        fit, shape = fits[rank], whole.part(whole.segments[start:stop])
-        draft = fit.draft.model_spec if fit.draft else None
-        return MemoryEstimate.of(fit.budget_bytes, fit.hardware, fit.settings, shape, draft)
+        estimate = estimates[rank]
+        part_spec = whole_spec.part(whole_spec.segments[start:stop])
+        draft = estimate.draft.model_spec if estimate.draft else None
+        return MemoryEstimate.of(
+            estimate.budget_bytes, estimate.hardware, estimate.settings, part_spec, draft
+        )
 
-    def shares(allows: Callable[[MemoryEstimate], bool]) -> list[slice]:
-        """Each node takes all that it may, and leaves a segment for each of those after it."""
+    def greedy_split(allows: Callable[[MemoryEstimate], bool]) -> list[slice]:
+        """Give each node as many segments as `allows` accepts, leaving one for each later node.
 
-        def takes(rank: int, start: int, number: int) -> bool:
-            return allows(part(rank, start, start + number))
+        Return an empty list if that does not place every segment.
+        """
 
-        found, start = list[slice](), 0
-        for rank in reversed(range(len(fits))):
-            if not (taken := longest(count - rank - start, partial(takes, rank, start))):
+        def takes(rank: int, start: int, length: int) -> bool:
+            return allows(part(rank, start, start + length))
+
+        slices: list[slice] = []
+        start = 0
+        for rank in reversed(range(len(estimates))):
+            num_taken = longest(num_segments - rank - start, partial(takes, rank, start))
+            if not num_taken:
                 return []
-            found.insert(0, slice(start, start + taken))
-            start += taken
-        return found if start == count else []
+            slices.insert(0, slice(start, start + num_taken))
+            start += num_taken
+        return slices if start == num_segments else []
 
-    context = longest(fits[0].context_limit, lambda n: bool(shares(lambda fit: fit.holds(n))))
+    def can_serve(length: int) -> bool:
+        return bool(greedy_split(lambda estimate: estimate.holds(length)))
 
-    def within(steps: int, fit: MemoryEstimate) -> bool:
-        """Where nothing fits, the split that comes nearest is shown."""
-        most = steps * fit.budget_bytes // _STEPS
-        if context < short:
-            return fit.budget_bytes - fit.spare_bytes(short) <= most
-        return fit.weights_bytes <= most and fit.holds(context)
+    context = longest(estimates[0].context_limit, can_serve)
 
-    least = bisect_left(range(_MOST), True, key=lambda n: bool(shares(partial(within, n))))
-    ends = [count * rank // len(fits) for rank in range(len(fits), -1, -1)]
-    return shares(partial(within, least)) or list(map(slice, ends[1:], ends))
+    def within(steps: int, estimate: MemoryEstimate) -> bool:
+        """Return whether a node holds `context`, with weights within a fraction of its budget.
+
+        If no split fits at all, the node's whole need is compared instead, so that the error
+        describes the split that comes nearest.
+        """
+        limit_bytes = steps * estimate.budget_bytes // _STEPS_PER_BUDGET
+        if context < short_context:
+            return estimate.budget_bytes - estimate.spare_bytes(short_context) <= limit_bytes
+        return estimate.weights_bytes <= limit_bytes and estimate.holds(context)
+
+    def has_split(steps: int) -> bool:
+        return bool(greedy_split(partial(within, steps)))
+
+    min_steps = bisect_left(range(_MAX_STEPS), True, key=has_split)
+    ends = [num_segments * rank // len(estimates) for rank in range(len(estimates), -1, -1)]
+    even_split = list(map(slice, ends[1:], ends))
+    return greedy_split(partial(within, min_steps)) or even_split

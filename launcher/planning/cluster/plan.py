@@ -1,7 +1,7 @@
-"""The plan of a cluster: a Plan for each node's part of the model, and what they have in common.
+"""Plan a cluster: a Plan for each node's part of the model, and the values that they share.
 
-The layers are shared out by what the profile declares, never by what a machine finds. So every
-machine, and a laptop too, comes to the same split.
+The layers are divided according to the hardware that the profile declares, never the hardware that
+is detected. So every machine computes the same split, even one that is not a node.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,22 +20,27 @@ from launcher.planning.plan import (
     Plan,
     Sized,
     Sizer,
-    fit_machine,
+    resolve_for_machine,
     size_models,
 )
 from launcher.planning.shortfall import find_excess
 from launcher.settings.merge import ResolvedSettings
 from launcher.settings.node_layers import is_shared
 
-_BATCH = ("batch.parallel", "batch.max_prefill", "batch.prefill_step", "batch.mixed_prefill_step")
-_PATHS = ("model.name", "model.adapter", "model.draft", "prompt_cache.dir", "cluster.nodes")
+_BATCH_KEYS = (
+    "batch.parallel",
+    "batch.max_prefill",
+    "batch.prefill_step",
+    "batch.mixed_prefill_step",
+)
+_PATH_KEYS = ("model.name", "model.adapter", "model.draft", "prompt_cache.dir", "cluster.nodes")
 _MORE_ROOM = "Raise its budget_gib in cluster.nodes, add a node, or use a model with fewer bits."
 _MORE_KV = "Raise kv.budget, or leave it out."
 
 
 @dataclass(frozen=True)
 class NodeConfig:
-    """A machine and its settings, before any model."""
+    """One machine and its settings, before any model is sized."""
 
     profile: str
     hardware: Hardware
@@ -43,166 +48,231 @@ class NodeConfig:
     sizer: Sizer | None
     build: Callable[..., Plan]  # `build_plan`, on this machine
 
-    def deriving(self, key: str, value: object, reason: str) -> "NodeConfig":
+    def with_derived(self, key: str, value: object, reason: str) -> "NodeConfig":
         return replace(self, merged=self.merged.derive(key, value, reason))
 
 
-def plan_cluster(declared: Sequence[NodeConfig], own: NodeConfig, context: int | None) -> Plan:
-    """The plan of the `own` node, which may differ from what is declared of it."""
-    rank, first = own.merged["cluster.rank"].value or 0, declared[0]
-    hardware = [seat.hardware for seat in declared]
-    shared = [key for key in first.merged.history if is_shared(key) and key not in _BATCH]
-    rules.check_alike([seat.merged for seat in declared], shared)
-    warnings = rules.check(own.merged, hardware)
+def plan_cluster(declared: Sequence[NodeConfig], local: NodeConfig, context: int | None) -> Plan:
+    """Return the plan of the `local` node, with every node's plan in its `cluster`.
+
+    `local` may differ from what the profile declares for that rank. The nodes are planned twice:
+    first independently, and then with the context and batch limits that all of them can meet.
+    """
+    rank = local.merged["cluster.rank"].value or 0
+    first = declared[0]
+    hardware = [node_config.hardware for node_config in declared]
+    shared_keys = [key for key in first.merged.history if is_shared(key) and key not in _BATCH_KEYS]
+    rules.check_alike([node_config.merged for node_config in declared], shared_keys)
+    warnings = rules.check(local.merged, hardware)
     if not rank:
-        rules.check_ports(own.merged)
-    batches = rules.batches_in_flight(own.merged, hardware)
-    seats = [seat.deriving("cluster.batches", *batches) for seat in declared]
-    seats[rank] = own.deriving("cluster.batches", *batches)
-    terms = _terms(first.merged)
-    if not own.sizer:
-        plans = [seat.build(seat.merged) for seat in seats]
-        return _assemble(seats, plans, rank, ClusterPlan((), terms), warnings)
+        rules.check_ports(local.merged)
+    batches = rules.batches_in_flight(local.merged, hardware)
+    node_configs = [
+        node_config.with_derived("cluster.batches", *batches) for node_config in declared
+    ]
+    node_configs[rank] = local.with_derived("cluster.batches", *batches)
+    terms = _agreed_settings(first.merged)
+    if not local.sizer:
+        plans = [node_config.build(node_config.merged) for node_config in node_configs]
+        return _assemble(node_configs, plans, rank, ClusterPlan((), terms), warnings)
 
-    whole, parts = _divide(declared, own.sizer)
+    whole_spec, parts = _split_model(declared, local.sizer)
     reason = "the same on every node"
-    seats = [seat.deriving("model.dtype", whole.dtype, reason) for seat in seats]
-    apart = _build(seats, parts, None)
-    limiting = min(range(len(apart)), key=lambda n: _longest_served([apart[n].fit]))
-    most = _longest_served([plan.fit for plan in apart])
-    for key in _BATCH:
-        least = min(plan.merged[key].value for plan in apart)
-        seats = [seat.deriving(key, least, "the least of any node") for seat in seats]
-    if most >= apart[0].fit.short_context and not own.merged.set_by_user("kv.max_context"):
-        reason = "the model's limit" if most == whole.context_limit else f"rank {limiting}'s room"
-        seats = [seat.deriving("kv.max_context", most, reason) for seat in seats]
-    plans = _build(seats, parts, context)
-    terms |= {"model.dtype": whole.dtype, "the split": _split([p.fit.model_spec for p in plans])}
-    limit = own.merged["kv.max_context"].value or whole.context_limit
-    cluster = ClusterPlan((), terms, whole, limiting if most < limit else None)
-    return _assemble(seats, plans, rank, cluster, warnings, context)
+    node_configs = [
+        node_config.with_derived("model.dtype", whole_spec.dtype, reason)
+        for node_config in node_configs
+    ]
+    independent_plans = _build_plans(node_configs, parts, None)
+    limiting = min(
+        range(len(independent_plans)),
+        key=lambda index: _longest_served([independent_plans[index].fit]),
+    )
+    max_context = _longest_served([plan.fit for plan in independent_plans])
+    for key in _BATCH_KEYS:
+        lowest = min(plan.merged[key].value for plan in independent_plans)
+        node_configs = [
+            node_config.with_derived(key, lowest, "the least of any node")
+            for node_config in node_configs
+        ]
+    if max_context >= independent_plans[0].fit.short_context and not local.merged.set_by_user(
+        "kv.max_context"
+    ):
+        reason = (
+            "the model's limit"
+            if max_context == whole_spec.context_limit
+            else f"rank {limiting}'s room"
+        )
+        node_configs = [
+            node_config.with_derived("kv.max_context", max_context, reason)
+            for node_config in node_configs
+        ]
+    plans = _build_plans(node_configs, parts, context)
+    terms |= {
+        "model.dtype": whole_spec.dtype,
+        "the split": _describe_split([plan.fit.model_spec for plan in plans]),
+    }
+    limit = local.merged["kv.max_context"].value or whole_spec.context_limit
+    cluster = ClusterPlan((), terms, whole_spec, limiting if max_context < limit else None)
+    return _assemble(node_configs, plans, rank, cluster, warnings, context)
 
 
-def longest_together(fits: Sequence[MemoryEstimate], requests: int = 1) -> int:
-    """The longest context that the cluster's one scheduler can admit so many requests of."""
+def longest_together(estimates: Sequence[MemoryEstimate], requests: int = 1) -> int:
+    """Return the longest context at which the cluster's scheduler admits `requests` requests."""
 
     def holds(context: int) -> bool:
-        rooms = [fit.room_bytes(context) for fit in fits]
-        costs = ClusterCosts.of([fit.costs for fit in fits], rooms)
-        together = costs.request_bytes(context, fits[0].min_chunk, requests) <= rooms[0]
-        return together and all(fit.holds(context, requests) for fit in fits)
+        capacities = [estimate.room_bytes(context) for estimate in estimates]
+        costs = ClusterCosts.of([estimate.costs for estimate in estimates], capacities)
+        scheduler_admits = (
+            costs.request_bytes(context, estimates[0].min_chunk, requests) <= capacities[0]
+        )
+        return scheduler_admits and all(estimate.holds(context, requests) for estimate in estimates)
 
-    return longest(min(fit.context_limit for fit in fits), holds)
-
-
-def _longest_served(fits: Sequence[MemoryEstimate]) -> int:
-    most = longest_together(fits)
-    rooms = [fit.room_bytes(most) for fit in fits]
-    return fits[0].longest_chat(ClusterCosts.of([f.costs for f in fits], rooms), rooms[0], most)
+    return longest(min(estimate.context_limit for estimate in estimates), holds)
 
 
-def _terms(merged: ResolvedSettings) -> dict[str, str]:
-    """The shared settings, without paths, which are each machine's own."""
-    keys = [key for key in merged.history if is_shared(key) and key not in _PATHS]
-    terms, nodes = {key: str(merged[key].value) for key in keys}, merged["cluster.nodes"].value
-    terms["model.draft"] = "given" if merged["model.draft"].value else "None"
+def _longest_served(estimates: Sequence[MemoryEstimate]) -> int:
+    """Return the default kv.max_context: the longest that also fits a long chat's snapshot."""
+    max_context = longest_together(estimates)
+    capacities = [estimate.room_bytes(max_context) for estimate in estimates]
+    costs = ClusterCosts.of([estimate.costs for estimate in estimates], capacities)
+    return estimates[0].longest_chat(costs, capacities[0], max_context)
+
+
+def _agreed_settings(resolved: ResolvedSettings) -> dict[str, str]:
+    """Return the settings on which all ranks must agree. Paths may differ between machines."""
+    keys = [key for key in resolved.history if is_shared(key) and key not in _PATH_KEYS]
+    terms = {key: str(resolved[key].value) for key in keys}
+    nodes = resolved["cluster.nodes"].value
+    terms["model.draft"] = "given" if resolved["model.draft"].value else "None"
     terms["cluster.nodes"] = ", ".join(node["address"] for node in nodes)
     for rank, node in enumerate(nodes):
         terms[f"budget_gib of rank {rank}"] = str(node.get("budget_gib"))
     return terms
 
 
-def _divide(seats: Sequence[NodeConfig], sizer: Sizer) -> tuple[ModelSpec, list[Sized]]:
-    """The whole model and each node's part. It is widened only if every node would widen it."""
-    first = seats[0]
-    shapes, drafts = size_models(
-        fit_machine(first.merged, first.hardware)[0], first.hardware, sizer
+def _split_model(node_configs: Sequence[NodeConfig], sizer: Sizer) -> tuple[ModelSpec, list[Sized]]:
+    """Return the whole model's spec, and each node's part.
+
+    The model is widened to float32 only if every node would choose that.
+    """
+    first = node_configs[0]
+    model_specs, draft_specs = size_models(
+        resolve_for_machine(first.merged, first.hardware)[0], first.hardware, sizer
     )
-    rules.check_model(first.merged, shapes[0])
+    rules.check_model(first.merged, model_specs[0])
 
     def parts(chosen: int, offered: slice) -> list[Sized]:
-        if shapes[0].shard:
-            own = [[shape.shard for shape in shapes[offered] if shape.shard]] * len(seats)
+        """Split the model as sized in dtype `chosen`. Return the parts in the `offered` dtypes."""
+        if model_specs[0].shard:
+            node_specs = [
+                [model_spec.shard for model_spec in model_specs[offered] if model_spec.shard]
+            ] * len(node_configs)
         else:
-            draft = drafts[chosen] if drafts else None
-            cuts = partition_layers([_whole_on(s, shapes[chosen], draft) for s in seats])
-            own = [[shape.part(shape.segments[cut]) for shape in shapes[offered]] for cut in cuts]
-        return [(each, [] if rank else drafts[offered]) for rank, each in enumerate(own)]
+            draft = draft_specs[chosen] if draft_specs else None
+            estimates = [
+                _estimate_whole_model(node_config, model_specs[chosen], draft)
+                for node_config in node_configs
+            ]
+            cuts = partition_layers(estimates)
+            node_specs = [
+                [model_spec.part(model_spec.segments[cut]) for model_spec in model_specs[offered]]
+                for cut in cuts
+            ]
+        return [
+            (specs, [] if rank else draft_specs[offered]) for rank, specs in enumerate(node_specs)
+        ]
 
-    if shapes[0].dtype != shapes[-1].dtype:
-        plans = _build(seats, parts(-1, slice(None)), None)
-        if all(plan.fit.model_spec.dtype == shapes[-1].dtype for plan in plans):
-            return shapes[-1], parts(-1, slice(-1, None))
-    return shapes[0], parts(0, slice(1))
+    if model_specs[0].dtype != model_specs[-1].dtype:
+        plans = _build_plans(node_configs, parts(-1, slice(None)), None)
+        if all(plan.fit.model_spec.dtype == model_specs[-1].dtype for plan in plans):
+            return model_specs[-1], parts(-1, slice(-1, None))
+    return model_specs[0], parts(0, slice(1))
 
 
-def _whole_on(seat: NodeConfig, shape: ModelSpec, draft: ModelSpec | None) -> MemoryEstimate:
-    """The tokenizer's size is left out, since only a machine that has the files knows it."""
-    merged, budget, _ = fit_machine(seat.merged, seat.hardware)
-    settings = derive.for_batching(derive.for_model(merged, shape, draft)[0]).settings
-    shape = replace(shape, tokenizer_file_bytes=None)
+def _estimate_whole_model(
+    node_config: NodeConfig, model_spec: ModelSpec, draft: ModelSpec | None
+) -> MemoryEstimate:
+    """Return a node's estimate as if it held the whole model.
+
+    The size of the tokenizer's file is ignored, since only a machine that has the files knows it.
+    """
+    resolved, budget, _ = resolve_for_machine(node_config.merged, node_config.hardware)
+    settings = derive.for_batching(derive.for_model(resolved, model_spec, draft)[0]).settings
+    model_spec = replace(model_spec, tokenizer_file_bytes=None)
     return MemoryEstimate.of(
-        budget.bytes, seat.hardware, settings, shape, None if settings.cluster.rank else draft
+        budget.bytes,
+        node_config.hardware,
+        settings,
+        model_spec,
+        None if settings.cluster.rank else draft,
     )
 
 
-def _build(seats: Sequence[NodeConfig], parts: Sequence[Sized], context: int | None) -> list[Plan]:
+def _build_plans(
+    node_configs: Sequence[NodeConfig], parts: Sequence[Sized], context: int | None
+) -> list[Plan]:
     return [
-        seat.build(seat.merged, sized=part, context=context, advice=False)
-        for seat, part in zip(seats, parts, strict=True)
+        node_config.build(node_config.merged, sized=part, context=context, advice=False)
+        for node_config, part in zip(node_configs, parts, strict=True)
     ]
 
 
-def _split(parts: Sequence[ModelSpec]) -> str:
-    return " + ".join(str(len(each.layers)) for each in parts if each.segments) or "even"
+def _describe_split(parts: Sequence[ModelSpec]) -> str:
+    return " + ".join(str(len(part.layers)) for part in parts if part.segments) or "even"
 
 
 def _assemble(
-    seats: Sequence[NodeConfig],
+    node_configs: Sequence[NodeConfig],
     plans: list[Plan],
     rank: int,
     cluster: ClusterPlan,
     warnings: list[str],
     context: int | None = None,
 ) -> Plan:
-    own = plans[rank]
-    nodes = tuple(NodePlan(n, seats[n].profile, plan) for n, plan in enumerate(plans))
+    """Return this rank's plan, with the cluster's limits, shortfall and warnings added."""
+    local_plan = plans[rank]
+    nodes = tuple(
+        NodePlan(index, node_configs[index].profile, plan) for index, plan in enumerate(plans)
+    )
     cluster = replace(cluster, nodes=nodes)
-    if own.model:
-        fits = [plan.fit for plan in plans]
+    if local_plan.model:
+        estimates = [plan.fit for plan in plans]
         cluster = replace(
             cluster,
-            max_context=longest_together(fits),
-            max_context_parallel=longest_together(fits, own.settings.batch.parallel),
+            max_context=longest_together(estimates),
+            max_context_parallel=longest_together(estimates, local_plan.settings.batch.parallel),
         )
-        own = replace(own, model=replace(own.model, shortfall=_shortfall(cluster, context)))
+        local_plan = replace(
+            local_plan, model=replace(local_plan.model, shortfall=_shortfall(cluster, context))
+        )
     warnings += (
         f"Rank {node.rank}: {warning}"
         for node in nodes
         for warning in node.plan.warnings
-        if warning not in own.warnings
+        if warning not in local_plan.warnings
     )
-    return replace(own, cluster=cluster, warnings=(*own.warnings, *warnings))
+    return replace(local_plan, cluster=cluster, warnings=(*local_plan.warnings, *warnings))
 
 
 def _shortfall(cluster: ClusterPlan, context: int | None) -> str | None:
+    """Return an error message if a node, or the nodes together, cannot hold one request."""
     first = cluster.nodes[0].plan
     name = first.settings.cluster.name
-    faults = [
+    messages = [
         f"On {name(node.rank)}, its part of {model.shortfall}"
         for node in cluster.nodes
         if (model := node.plan.model) and model.shortfall
     ]
-    promised = first.fit.context_limit if first.merged.set_by_user("kv.max_context") else 0
-    required = max(context or 0, promised) or first.fit.short_context
-    if not faults and cluster.max_context < required:
-        faults = [
+    user_context = first.fit.context_limit if first.merged.set_by_user("kv.max_context") else 0
+    required = max(context or 0, user_context) or first.fit.short_context
+    if not messages and cluster.max_context < required:
+        messages = [
             f"{first.fit.model_spec.name} does not fit with one request of {required:,} "
-            "tokens: the "
-            f"nodes hold {cluster.max_context:,} together, and the tightest is "
+            f"tokens: the nodes hold {cluster.max_context:,} together, and the tightest is "
             f"{name(cluster.limiting or 0)}."
         ]
     capped = not all(node.plan.fit.within_kv_budget(required) for node in cluster.nodes)
-    if faults and (excess := find_excess(first.fit, first.merged, required)):
-        return excess
-    return "\n".join([*faults, _MORE_KV if capped else _MORE_ROOM]) if faults else None
+    if not messages:
+        return None
+    advice = _MORE_KV if capped else _MORE_ROOM
+    return find_excess(first.fit, first.merged, required) or "\n".join([*messages, advice])

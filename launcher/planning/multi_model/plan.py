@@ -1,4 +1,4 @@
-"""The plan for several models: the server's own memory, and a share of the rest for each engine."""
+"""Plan for several models: the server's memory, and a share of the rest for each engine."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from launcher.errors import SettingsError
 from launcher.planning.budget import Budget, make_budget
-from launcher.planning.disk_cache import unequal_limits
+from launcher.planning.disk_cache import unequal_limit_warnings
 from launcher.planning.ledger import LISTENER, Line, fixed_lines
 from launcher.planning.memory_estimate import (
     LISTENER_BYTES,
@@ -26,190 +26,240 @@ from launcher.settings.sizes import format_size
 from launcher.settings.table_keys import table_key
 from launcher.settings.tables import Table
 
-USEFUL_CONTEXT = 8192  # models take turns rather than stay loaded together with less than this
+USEFUL_CONTEXT = 8192  # models are swapped in and out if sharing would give them less context
 
-Build = Callable[..., Plan]  # `build_plan`, with all but the settings and the share given
+Build = Callable[..., Plan]  # `build_plan`, with the machine's arguments already bound
 
 
 @dataclass(frozen=True)
-class _Needs:
-    """What one model's engine takes, from its plan for a share of nothing."""
+class _ModelNeeds:
+    """The memory that one model's engine needs, found from what its plan lacks at a share of 0."""
 
     table: Table
-    bare: Plan
+    empty_plan: Plan
 
     @cached_property
     def longest_context(self) -> int:
-        fit = self.bare.fit
-        return longest(fit.context_limit, fit.within_kv_budget)
+        """The longest context that the settings and the model allow, whatever the share."""
+        estimate = self.empty_plan.fit
+        return longest(estimate.context_limit, estimate.within_kv_budget)
 
     @property
-    def promised(self) -> int | None:
+    def user_context(self) -> int | None:
         return self.table.merged.settings.kv.max_context
 
     @property
     def useful_context(self) -> int:
-        return self.promised or min(USEFUL_CONTEXT, self.longest_context)
+        """The context that the model should get before another model is loaded beside it."""
+        return self.user_context or min(USEFUL_CONTEXT, self.longest_context)
 
     @property
-    def least_bytes(self) -> int:
-        fit = self.bare.fit
-        return missing_bytes(fit, self.bare.merged, self.promised or fit.short_context)
+    def min_bytes(self) -> int:
+        """The smallest share in which the model runs at all."""
+        estimate = self.empty_plan.fit
+        return missing_bytes(
+            estimate, self.empty_plan.merged, self.user_context or estimate.short_context
+        )
 
     def bytes(self, context: int) -> int:
-        fit, context = self.bare.fit, min(context, self.longest_context)
-        needed = max(missing_bytes(fit, self.bare.merged, context), self.least_bytes)
-        if self.promised or not fit.settings.prompt_cache.enabled:
-            return needed
-        return max(needed, fit.costs.chat_bytes(context, fit.min_chunk) - fit.room_bytes(context))
+        """Return the share that serves `context` tokens, with room for a long chat's snapshot."""
+        estimate = self.empty_plan.fit
+        context = min(context, self.longest_context)
+        needed_bytes = max(missing_bytes(estimate, self.empty_plan.merged, context), self.min_bytes)
+        if self.user_context or not estimate.settings.prompt_cache.enabled:
+            return needed_bytes
+        chat_bytes = estimate.costs.chat_bytes(context, estimate.min_chunk)
+        return max(needed_bytes, chat_bytes - estimate.room_bytes(context))
 
 
-class _Division:
+class _BudgetDivision:
+    """The division of one budget between the server and the models."""
+
     def __init__(self, tables: Sequence[Table], build: Build) -> None:
         self.needs = {}
         for table in tables:
             try:
-                self.needs[table.name] = _Needs(table, build(table.merged, share=0))
+                self.needs[table.name] = _ModelNeeds(table, build(table.merged, share=0))
             except SettingsError as error:
-                raise blaming(table, error) from None
+                raise with_table_keys(table, error) from None
         self.first = self.needs[tables[0].name]
-        self.budget: Budget = make_budget(tables[0].merged, self.first.bare.hardware)[1]
+        self.budget: Budget = make_budget(tables[0].merged, self.first.empty_plan.hardware)[1]
         self.pinned = [table.name for table in tables if table.pinned]
         self.required = shares.required_groups(list(self.needs), self.pinned)
-        self.least = {name: each.least_bytes for name, each in self.needs.items()}
-        self.least_context = max(each.useful_context for each in self.needs.values())
-        self.room = self.room_bytes(self.least_context)
+        self.min_shares = {name: needs.min_bytes for name, needs in self.needs.items()}
+        self.min_context = max(needs.useful_context for needs in self.needs.values())
+        self.initial_room_bytes = self.room_bytes(self.min_context)
 
-    def with_server(self, merged: ResolvedSettings, context: int) -> ResolvedSettings:
-        """The server's settings that are left open follow from all the models."""
-        left = min(shares.spare_bytes(self.least, g, self.budget.bytes) for g in self.required)
-        rows = sum(each.bare.settings.batch.parallel for each in self.needs.values())
+    def with_server(self, resolved: ResolvedSettings, context: int) -> ResolvedSettings:
+        """Derive the server's unset limits from all the models together."""
+        left_bytes = min(
+            shares.spare_bytes(self.min_shares, group, self.budget.bytes) for group in self.required
+        )
+        max_num_seqs = sum(
+            needs.empty_plan.settings.batch.parallel for needs in self.needs.values()
+        )
         for key, size in (
             ("server.max_body", default_max_body(context)),
-            ("server.queue_memory", default_queue_memory(left, rows)),
-            ("server.grammar_memory", default_grammar_memory(left)),
+            ("server.queue_memory", default_queue_memory(left_bytes, max_num_seqs)),
+            ("server.grammar_memory", default_grammar_memory(left_bytes)),
         ):
-            if merged[key].value is None:
-                merged = merged.derive(key, size, DECLARATIONS[key].option.unset)
-        return merged
+            if resolved[key].value is None:
+                resolved = resolved.derive(key, size, DECLARATIONS[key].option.unset)
+        return resolved
 
     def ledger(self, context: int) -> tuple[Line, ...]:
-        """Of a server that takes requests of this length. A discrete GPU is charged none of it."""
-        if not self.first.bare.hardware.shared:
+        """Return the ledger of a server that accepts requests of `context` tokens.
+
+        All of it is host memory, so nothing is charged to the budget of a discrete GPU.
+        """
+        if not self.first.empty_plan.hardware.shared:
             return ()
         settings = self.with_server(self.first.table.merged, context).settings
-        fit = replace(self.first.bare.fit, settings=settings, with_server=True)
-        tokenizers = sum(each.bare.fit.tokenizer_bytes for each in self.needs.values())
+        estimate = replace(self.first.empty_plan.fit, settings=settings, with_server=True)
+        tokenizers_bytes = sum(
+            needs.empty_plan.fit.tokenizer_bytes for needs in self.needs.values()
+        )
         basis = "estimate, with every model's tokenizer; measured at start-up"
-        listener = Line(LISTENER, LISTENER_BYTES + tokenizers, basis)
-        return (listener, *fixed_lines(fit, context, "server"))
+        listener = Line(LISTENER, LISTENER_BYTES + tokenizers_bytes, basis)
+        return (listener, *fixed_lines(estimate, context, "server"))
 
     def room_bytes(self, context: int) -> int:
+        """Return the memory that the server leaves for the models' shares."""
         return self.budget.bytes - sum(line.bytes for line in self.ledger(context))
 
     def overfull(self, groups: Sequence[Group]) -> list[Group]:
-        return [group for group in groups if shares.spare_bytes(self.least, group, self.room) < 0]
+        """Return the groups that do not fit even with their smallest shares."""
+        return [
+            group
+            for group in groups
+            if shares.spare_bytes(self.min_shares, group, self.initial_room_bytes) < 0
+        ]
 
     def divide(self) -> tuple[Shares, list[Group], int]:
-        """The shares, the sets that fit together, and the longest context of any model."""
-        useful = {name: each.bytes(each.useful_context) for name, each in self.needs.items()}
-        floors = shares.grow(self.least, self.required, self.room, useful)
-        groups = shares.fitting_groups(floors, self.pinned, self.room)
+        """Return the shares, the groups that fit together, and the longest context of any model.
 
-        def for_context(context: int) -> dict[str, int]:
-            caps = {name: each.bytes(context) for name, each in self.needs.items()}
-            room = self.room_bytes(context)
-            return shares.grow(
-                shares.grow(self.least, self.required, room, useful), groups, room, caps
-            )
+        Each model first grows to its useful context, which decides the groups. The shares then grow
+        to the longest context that can be served, and last take what remains.
+        """
+        useful = {name: needs.bytes(needs.useful_context) for name, needs in self.needs.items()}
+        floors = shares.grow(self.min_shares, self.required, self.initial_room_bytes, useful)
+        groups = shares.fitting_groups(floors, self.pinned, self.initial_room_bytes)
+
+        def shares_for(context: int) -> dict[str, int]:
+            caps = {name: needs.bytes(context) for name, needs in self.needs.items()}
+            room_bytes = self.room_bytes(context)
+            useful_shares = shares.grow(self.min_shares, self.required, room_bytes, useful)
+            return shares.grow(useful_shares, groups, room_bytes, caps)
 
         def is_served(context: int) -> bool:
-            """A longer context takes more of the server, which leaves less for the models."""
-            room, sizes = self.room_bytes(context), for_context(context)
-            return all(shares.spare_bytes(sizes, group, room) >= 0 for group in groups) and any(
-                context <= each.longest_context and each.bytes(context) <= sizes[name]
-                for name, each in self.needs.items()
+            """Return whether every group fits, and some model can serve `context` tokens.
+
+            A longer context takes more server memory, which leaves less for the models.
+            """
+            room_bytes = self.room_bytes(context)
+            sizes = shares_for(context)
+            if any(shares.spare_bytes(sizes, group, room_bytes) < 0 for group in groups):
+                return False
+            return any(
+                context <= needs.longest_context and needs.bytes(context) <= sizes[name]
+                for name, needs in self.needs.items()
             )
 
-        most = max(each.longest_context for each in self.needs.values())
-        least = self.least_context
-        context = least + longest(most - least, lambda more: is_served(least + more))
-        return shares.grow(for_context(context), groups, self.room_bytes(context)), groups, context
+        max_context = max(needs.longest_context for needs in self.needs.values())
+        min_context = self.min_context
+        context = min_context + longest(
+            max_context - min_context, lambda extra: is_served(min_context + extra)
+        )
+        return shares.grow(shares_for(context), groups, self.room_bytes(context)), groups, context
 
 
 def build_multi_model_plan(
     tables: Sequence[Table], build: Build, context: int | None, media_tokens: int, advice: bool
 ) -> Plan:
-    """The default model's plan, which has the others in its `lineup`.
+    """Return the default model's plan, with all the models' plans in its `lineup`.
 
     `context` and `media_tokens` are questions about the default model, and change no share.
     """
-    division = _Division(tables, build)
-    sizes, groups, most = division.divide()
+    division = _BudgetDivision(tables, build)
+    sizes, groups, max_context = division.divide()
     overfull = division.overfull(division.required)
     members = []
     for table in tables:
         is_crowded = any(table.name in group for group in overfull)
-        share = (division.least if is_crowded else sizes)[table.name]
-        asked = {"context": context, "media_tokens": media_tokens} if table.default else {}
-        plan = _within(
-            most, division.with_server(table.merged, most), partial(build, share=share, **asked)
+        share = (division.min_shares if is_crowded else sizes)[table.name]
+        questions = {"context": context, "media_tokens": media_tokens} if table.default else {}
+        plan = _build_within_context(
+            max_context,
+            division.with_server(table.merged, max_context),
+            partial(build, share=share, **questions),
         )
         if plan.model and (shortfall := _shortfall(division, table)):
             plan = replace(plan, model=replace(plan.model, shortfall=shortfall))
-        members.append(member_of(table, plan))
-    faults = dict.fromkeys(m.plan.model.shortfall for m in members if m.plan.model)
-    ways = [_advise(division, tables, build)] if overfull and advice else []
+        members.append(make_entry(table, plan))
+    shortfalls = dict.fromkeys(entry.plan.model.shortfall for entry in members if entry.plan.model)
+    suggestions = [_advise(division, tables, build)] if overfull and advice else []
     lineup = MultiModelPlan(
         tuple(members),
-        division.ledger(most),
-        division.room_bytes(most),
+        division.ledger(max_context),
+        division.room_bytes(max_context),
         tuple(groups),
-        "\n".join(filter(None, [*faults, *ways])) or None,
+        "\n".join(filter(None, [*shortfalls, *suggestions])) or None,
     )
     default = lineup.default.plan
     return replace(default, budget=division.budget, warnings=_warnings(members), lineup=lineup)
 
 
-def _within(
-    context: int, merged: ResolvedSettings, build: Callable[[ResolvedSettings], Plan]
+def _build_within_context(
+    context: int, resolved: ResolvedSettings, build: Callable[[ResolvedSettings], Plan]
 ) -> Plan:
-    """No model may take a longer request than the server has memory to read."""
-    plan = build(merged)
+    """Build a model's plan, capped at the longest request that the server has memory to parse."""
+    plan = build(resolved)
     if plan.fit.longest_context() <= context:
         return plan
-    return build(merged.derive("kv.max_context", context, "the longest that the budget allows"))
+    return build(resolved.derive("kv.max_context", context, "the longest that the budget allows"))
 
 
-def member_of(table: Table, plan: Plan) -> ModelEntry:
+def make_entry(table: Table, plan: Plan) -> ModelEntry:
     return ModelEntry(table.name, table.default, table.pinned, table.idle_timeout, plan)
 
 
-def blaming(table: Table, error: SettingsError) -> SettingsError:
-    """Cite a setting by the key that it has in the file."""
+def with_table_keys(table: Table, error: SettingsError) -> SettingsError:
+    """Return `error` with each key spelled as in the model's table of the config file."""
     keys = {key: table_key(table.name, key) for key in table.own}
     keys["model.name"] = table_key(table.name, "name")
-    return SettingsError(*(replace(p, key=keys.get(p.key, p.key)) for p in error.problems))
+    return SettingsError(
+        *(replace(problem, key=keys.get(problem.key, problem.key)) for problem in error.problems)
+    )
 
 
 def _warnings(members: Sequence[ModelEntry]) -> tuple[str, ...]:
-    common = [w for w in members[0].plan.warnings if all(w in m.plan.warnings for m in members)]
-    own = [f"{m.name}: {w}" for m in members for w in m.plan.warnings if w not in common]
-    return (*common, *own, *unequal_limits({m.name: m.plan.merged for m in members}))
+    """List once the warnings that all models have, and prefix the others with the model's name."""
+    common = [
+        warning
+        for warning in members[0].plan.warnings
+        if all(warning in entry.plan.warnings for entry in members)
+    ]
+    specific = [
+        type(warning)(f"{entry.name}: {warning}")  # a ModelWarning stays one
+        for entry in members
+        for warning in entry.plan.warnings
+        if warning not in common
+    ]
+    disk_warnings = unequal_limit_warnings({entry.name: entry.plan.merged for entry in members})
+    return (*common, *specific, *disk_warnings)
 
 
-def _shortfall(division: _Division, table: Table) -> str | None:
-    """The pinned models must fit by themselves, and any other beside them."""
+def _shortfall(division: _BudgetDivision, table: Table) -> str | None:
+    """Return an error message if this model and the pinned models do not fit together."""
     budget = division.budget
     group = tuple(name for name in division.needs if name in (*division.pinned, table.name))
     if not division.overfull([group]):
         return None
-    terms = {name: division.least[name] for name in group}
-    terms["the server"] = budget.bytes - division.room
+    terms = {name: division.min_shares[name] for name in group}
+    terms["the server"] = budget.bytes - division.initial_room_bytes
     names = [f"{name} (pinned)" if name in division.pinned else name for name in group]
-    subject = (
-        f"{' and '.join(names)} do not fit together" if group[1:] else f"{names[0]} does not fit"
-    )
+    verb = "do not fit together" if len(group) > 1 else "does not fit"
+    subject = f"{' and '.join(names)} {verb}"
     parts = " + ".join(f"{format_size(size)} for {name}" for name, size in terms.items() if size)
     total = sum(terms.values())
     return (
@@ -218,13 +268,13 @@ def _shortfall(division: _Division, table: Table) -> str | None:
     )
 
 
-def _advise(division: _Division, tables: Sequence[Table], build: Build) -> str:
+def _advise(division: _BudgetDivision, tables: Sequence[Table], build: Build) -> str:
     def fits(changed: Sequence[Table]) -> bool:
         try:
-            other = _Division(changed, build)
+            changed_division = _BudgetDivision(changed, build)
         except SettingsError:
             return False
-        return not other.overfull(other.required)
+        return not changed_division.overfull(changed_division.required)
 
-    whole = replace(division.first.bare.fit, budget_bytes=division.budget.bytes)
-    return advise(tables, whole, fits)
+    estimate = replace(division.first.empty_plan.fit, budget_bytes=division.budget.bytes)
+    return advise(tables, estimate, fits)

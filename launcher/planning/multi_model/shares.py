@@ -1,29 +1,32 @@
-"""Dividing memory among models. Each gets one fixed share, whatever is loaded beside it."""
+"""Divide memory among models. Each gets one fixed share, whatever is loaded beside it."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
 
-Group = tuple[str, ...]
-Shares = Mapping[str, int]
+Group = tuple[str, ...]  # the names of models that are loaded together
+Shares = Mapping[str, int]  # bytes by model name
 
 
 def required_groups(names: Sequence[str], pinned: Collection[str]) -> list[Group]:
-    """The pinned models must fit beside each of the others."""
-    others = [name for name in names if name not in pinned]
-    groups = [tuple(n for n in names if n in pinned or n == other) for other in others]
+    """Return the groups that must fit: all pinned models, with each unpinned model in turn."""
+    unpinned = [name for name in names if name not in pinned]
+    groups = [
+        tuple(name for name in names if name in pinned or name == extra) for extra in unpinned
+    ]
     return groups or [tuple(names)]
 
 
 def fitting_groups(shares: Shares, pinned: Collection[str], room_bytes: int) -> list[Group]:
-    """The sets that hold the pinned models and fit, and to which no model could be added."""
-    others = [name for name in shares if name not in pinned]
+    """Return the groups that include the pinned models, fit, and have no room for another model."""
+    unpinned = [name for name in shares if name not in pinned]
     groups = []
-    for count in range(len(others), -1, -1):
-        for chosen in combinations(others, count):
+    for count in range(len(unpinned), -1, -1):
+        for chosen in combinations(unpinned, count):
             group = tuple(name for name in shares if name in pinned or name in chosen)
-            spare = spare_bytes(shares, group, room_bytes)
-            if group and spare >= 0 and all(shares[n] > spare for n in others if n not in chosen):
+            left_bytes = spare_bytes(shares, group, room_bytes)
+            is_maximal = all(shares[name] > left_bytes for name in unpinned if name not in chosen)
+            if group and left_bytes >= 0 and is_maximal:
                 groups.append(group)
     return groups
 
@@ -35,19 +38,24 @@ def spare_bytes(shares: Shares, group: Group, room_bytes: int) -> int:
 def grow(
     shares: Shares, groups: Sequence[Group], room_bytes: int, caps: Shares | None = None
 ) -> dict[str, int]:
-    """Add to all shares evenly, each until it reaches its cap or one of its groups is full."""
+    """Increase all shares evenly, each until it reaches its cap or one of its groups is full."""
     grown = dict(shares)
     growing = {name for group in groups for name in group}
     while growing:
-        by_group = {
-            group: spare_bytes(grown, group, room_bytes) // count
+        group_limits = {
+            group: spare_bytes(grown, group, room_bytes) // num_growing
             for group in groups
-            if (count := len(growing.intersection(group)))
+            if (num_growing := len(growing.intersection(group)))
         }
-        by_cap = {name: caps[name] - grown[name] if caps else math.inf for name in growing}
-        step = int(max(min(*by_group.values(), *by_cap.values()), 0))
+        cap_limits = {name: caps[name] - grown[name] if caps else math.inf for name in growing}
+        step_bytes = int(max(min(*group_limits.values(), *cap_limits.values()), 0))
         for name in growing:
-            grown[name] += step
-        growing -= {name for name, most in by_cap.items() if most <= step}
-        growing -= {name for group, most in by_group.items() if most <= step for name in group}
+            grown[name] += step_bytes
+        growing -= {name for name, limit_bytes in cap_limits.items() if limit_bytes <= step_bytes}
+        growing -= {
+            name
+            for group, limit_bytes in group_limits.items()
+            if limit_bytes <= step_bytes
+            for name in group
+        }
     return grown
