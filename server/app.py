@@ -112,8 +112,10 @@ def _get_routes(service: Service, plan: Plan) -> list[Route]:
         return json_response(describe(service, plan))
 
     async def health(_: Request) -> Response:
-        absent = service.models.default.engine_client.absent
-        response = json_response({"status": service.state} | ({"detail": absent} if absent else {}))
+        missing_rank = service.models.default.engine_client.missing_rank
+        response = json_response(
+            {"status": service.state} | ({"detail": missing_rank} if missing_rank else {})
+        )
         if service.state != "ok":
             response.status_code = 503
             response.headers["Retry-After"] = str(RETRY_SECONDS)

@@ -1,4 +1,4 @@
-"""`launch` on a rank above 0. It serves nothing, and keeps the rank's engine running."""
+"""`launch` on a rank above 0, which serves no HTTP and only keeps the rank's engine running."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger("launcher")
 
 
 def follow(plan: Plan) -> None:
-    """Until a signal ends it."""
+    """Run this rank's engine until a signal ends it."""
     plan.check_runs()
     with hold_budget(plan), suppress(asyncio.CancelledError):
         folders = fetch_models(plan.settings, plan.fit.model_spec.files)
@@ -28,9 +28,9 @@ def follow(plan: Plan) -> None:
 
 async def _supervise(start: Start) -> None:
     settings = start.config.settings
-    supervisor = EngineClient(settings.server.stall_timeout)
-    supervisor.on_ready = lambda: log.info("Rank %d is ready.", settings.cluster.rank)
-    task = asyncio.create_task(supervisor.run(start))
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    engine_client = EngineClient(settings.server.stall_timeout)
+    engine_client.on_ready = lambda: log.info("Rank %d is ready.", settings.cluster.rank)
+    task = asyncio.create_task(engine_client.run(start))
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signal_number, task.cancel)
     await task

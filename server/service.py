@@ -78,8 +78,8 @@ class Service:
 
     def check_available(self) -> None:
         """Raise a 503 while the server is starting, stopping or missing a rank of its cluster."""
-        if absent := self.models.default.engine_client.absent:
-            raise ApiError(503, "unavailable", f"{absent} Try again.")
+        if missing_rank := self.models.default.engine_client.missing_rank:
+            raise ApiError(503, "unavailable", f"{missing_rank} Try again.")
         if not self.models.started or self.draining:
             raise ApiError(503, "unavailable", f"The server is {self.state}. Try again.")
 
@@ -99,14 +99,14 @@ class Service:
             model, prepared, size_bytes, params = await self._receive_and_prepare(
                 request, reservation, prepare, queued=True
             )
-            model.check_serves()
+            model.check_available()
             _check_queue(model, prepared.choices)
             with self._admit(model, reservation, size_bytes):
                 try:
                     prepared = await self._with_grammars(prepared, request)
                 except BadPrompt as error:
                     raise invalid(str(error), params[error.field]) from None
-                model.check_serves()  # again, since the check of a grammar may have taken seconds
+                model.check_available()  # again, since checking a grammar can take seconds
                 _check_queue(model, prepared.choices)
                 output_processor = OutputProcessor(prepared, model, self.metrics, reservation)
                 writer = prepared.writer(
@@ -170,7 +170,7 @@ class Service:
         self.check_available()
         body = await self._input_processor.receive(request, reservation)
         if queued:  # so that no body is parsed while every queue is full
-            _check_queue(max(self.models, key=lambda model: model.free_places), 1)
+            _check_queue(max(self.models, key=lambda model: model.free_queue_slots), 1)
         return await self._input_processor.run(body, prepare)
 
     @contextmanager
@@ -207,8 +207,8 @@ class Service:
 
 def _check_queue(model: ServedModel, choices: int) -> None:
     """Raise a 400 if so many choices can never be queued, and a 429 if they cannot be now."""
-    limit = f"batch.parallel + batch.max_queue = {model.places}"
-    if choices > model.places:
+    limit = f"batch.parallel + batch.max_queue = {model.queue_slots}"
+    if choices > model.queue_slots:
         raise invalid(f"{choices} choices are more than {limit}. Ask for fewer.", "n")
-    if choices > model.free_places:
+    if choices > model.free_queue_slots:
         raise ApiError(429, "queue_full", f"The queue is full ({limit}). Try again.")

@@ -15,57 +15,66 @@ SCHEMA = 1
 
 
 def describe(service: Service, plan: Plan) -> dict[str, Any]:
-    """With several models, `ledger` has the server's own lines. One model's ledger has them all."""
+    """Return the status document.
+
+    With several models, the top-level `ledger` has the server's own lines. A single model's ledger
+    has all the lines.
+    """
     models = service.models
-    shared = {
+    server_usage = {
         ledger.QUEUE: service.queue_bytes,
         ledger.GRAMMAR_CHECKER: service.grammar_checker.resident_bytes,
     }
-    own = plan.lineup.ledger if plan.lineup else ()
+    server_lines = plan.lineup.ledger if plan.lineup else ()
     return {
         "schema": SCHEMA,
         "state": service.state,
         "budget_bytes": plan.budget.bytes,
         "footprint_bytes": service.footprint_bytes,
-        "ledger": _lines(own, models.measured | shared),
-        "models": [_model(model, shared) for model in models],
+        "ledger": _describe_ledger(server_lines, models.measured | server_usage),
+        "models": [_describe_model(model, server_usage) for model in models],
     }
 
 
-def _model(model: ServedModel, shared: Mapping[str, int]) -> dict[str, Any]:
-    supervisor, lines = model.engine_client, model.plan.model.ledger if model.plan.model else ()
+def _describe_model(model: ServedModel, server_usage: Mapping[str, int]) -> dict[str, Any]:
+    engine_client = model.engine_client
+    lines = model.plan.model.ledger if model.plan.model else ()
     return {
         "name": model.name,
         "state": model.state,
         "failure": model.failure,
         "budget_bytes": model.plan.budget.bytes,
-        "footprint_bytes": supervisor.stats.footprint_bytes,
+        "footprint_bytes": engine_client.stats.footprint_bytes,
         "context": model.context,
-        "ledger": _lines(lines, {**shared, **_in_use(model, lines)}),
-        "requests": list(_requests(model)),
+        "ledger": _describe_ledger(lines, {**server_usage, **_bytes_in_use(model, lines)}),
+        "requests": list(_describe_requests(model)),
     }
 
 
-def _lines(lines: Iterable[ledger.Line], used: Mapping[str, int]) -> list[dict[str, Any]]:
-    """`used_bytes` is null for a line that nothing measures by itself."""
+def _describe_ledger(
+    lines: Iterable[ledger.Line], used_bytes: Mapping[str, int]
+) -> list[dict[str, Any]]:
+    """Return each line's planned and used bytes. `used_bytes` is null where nothing measures it."""
     return [
-        {"name": line.name, "planned_bytes": line.bytes, "used_bytes": used.get(line.name)}
+        {"name": line.name, "planned_bytes": line.bytes, "used_bytes": used_bytes.get(line.name)}
         for line in lines
         if not line.uncharged_bytes
     ]
 
 
-def _in_use(model: ServedModel, lines: Iterable[ledger.Line]) -> dict[str, int]:
-    stats, readback = model.engine_client.stats, model.engine_client.engine_info
-    if not (model.engine_client.ready and readback):
+def _bytes_in_use(model: ServedModel, lines: Iterable[ledger.Line]) -> dict[str, int]:
+    """Return what the model's engine now uses of each ledger line, by the line's name."""
+    stats = model.engine_client.stats
+    engine_info = model.engine_client.engine_info
+    if not (model.engine_client.ready and engine_info):
         return {}
-    state = {ledger.CACHE_LINES[kind]: size for kind, size in stats.state_bytes.items()}
+    state_bytes = {ledger.CACHE_LINES[kind]: size for kind, size in stats.state_bytes.items()}
     return {
         **{line.name: line.bytes for line in lines if line.name in (ledger.ADAPTER, ledger.DRAFT)},
-        **state,
+        **state_bytes,
         ledger.OVERHEAD: max(stats.footprint_bytes - stats.active_bytes - stats.cached_bytes, 0),
-        ledger.WEIGHTS: readback.measured[ledger.WEIGHTS],
-        ledger.ACTIVATIONS: max(stats.reserved_bytes - sum(state.values()), 0),
+        ledger.WEIGHTS: engine_info.measured[ledger.WEIGHTS],
+        ledger.ACTIVATIONS: max(stats.reserved_bytes - sum(state_bytes.values()), 0),
         ledger.TRANSFERS: stats.transfer_bytes,
         ledger.PROMPT_CACHE: stats.prompt_cache_bytes,
         ledger.PADDING: stats.padding_bytes,
@@ -73,37 +82,38 @@ def _in_use(model: ServedModel, lines: Iterable[ledger.Line]) -> dict[str, int]:
     }
 
 
-def _requests(model: ServedModel) -> Iterator[dict[str, Any]]:
-    """Each choice of an HTTP request is one of them."""
-    now, reason = time.monotonic(), _reason_of_the_queue(model)
-    for number, ticket in model.engine_client.inflight.items():
-        progress = _progress(ticket, model.engine_client.stats.progress.get(number))
+def _describe_requests(model: ServedModel) -> Iterator[dict[str, Any]]:
+    """Yield the state of each unfinished engine request, which is one choice of an HTTP request."""
+    now = time.monotonic()
+    default_reason = _default_wait_reason(model)
+    for request_id, entry in model.engine_client.inflight.items():
+        progress = _progress(entry, model.engine_client.stats.progress.get(request_id))
         waits_for = None
         if progress.state in ("waiting", "paused"):
-            waits_for = progress.waits_for or (reason if ticket.admitted else "model")
+            waits_for = progress.waits_for or (default_reason if entry.admitted else "model")
         yield {
-            "id": number,
-            "seconds": round(now - ticket.arrived, 3),
-            "prompt_tokens": len(ticket.request.prompt),
+            "id": request_id,
+            "seconds": round(now - entry.arrived, 3),
+            "prompt_tokens": len(entry.request.prompt),
             **progress._asdict(),
             "waits_for": waits_for,
         }
 
 
-def _progress(ticket: InflightRequest, reported: Progress | None) -> Progress:
-    """The engine reports after each step, and a request's first may be long."""
-    if reported and not (ticket.started and reported.state == "waiting"):
+def _progress(entry: InflightRequest, reported: Progress | None) -> Progress:
+    """Return a request's progress. One that just started has no report until its step ends."""
+    if reported and not (entry.started and reported.state == "waiting"):
         return reported
-    return Progress("reading" if ticket.started else "waiting")
+    return Progress("reading" if entry.started else "waiting")
 
 
-def _reason_of_the_queue(model: ServedModel) -> str:
-    """Why a request waits of which the engine has said nothing."""
-    supervisor = model.engine_client
-    if not supervisor.ready:
+def _default_wait_reason(model: ServedModel) -> str:
+    """Return why a queued request waits, for those about which the engine reports nothing."""
+    engine_client = model.engine_client
+    if not engine_client.ready:
         return "model"
-    reasons = {each.waits_for for each in supervisor.stats.progress.values()}
-    started = sum(ticket.started for ticket in supervisor.inflight.values())
+    reasons = {progress.waits_for for progress in engine_client.stats.progress.values()}
+    started = sum(entry.started for entry in engine_client.inflight.values())
     if "memory" in reasons:
         return "memory"
     return "row" if "row" in reasons or started >= model.plan.settings.batch.parallel else "step"

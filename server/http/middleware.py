@@ -116,7 +116,7 @@ class RecordRequests:
         if error:
             details += f" error={error.code}"
             metrics.of(model, metrics.refusals, error.code).inc()
-        if model and model.among_others:
+        if model and model.is_one_of_several:
             details += f" model={model.name}"
         metrics.of(model, metrics.requests, str(status)).inc()
         log.info(

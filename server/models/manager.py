@@ -1,4 +1,4 @@
-"""Several models behind one server: it starts and stops their engines as `swapping.py` decides."""
+"""Several models behind one server: starting and stopping their engines as `policy.py` decides."""
 
 import asyncio
 import logging
@@ -18,37 +18,40 @@ from server.models.policy import ModelState, decide
 from server.models.registry import ModelRegistry
 from server.models.served_model import ServedModel
 
-_TICK_SECONDS = 0.1  # turns and timeouts end with no event
+_TICK_SECONDS = 0.1  # no event marks the end of a turn or a timeout, so they are polled
 
 log = logging.getLogger("launcher")
 
 
 class SwappedModel(ServedModel):
-    among_others = True
+    """A model that may be unloaded to make room for another."""
 
-    def __init__(self, member: ModelEntry) -> None:
-        super().__init__(member.name, member.plan)
-        self.seat = ModelState(
-            member.name, member.plan.budget.bytes, member.pinned, member.idle_timeout
+    is_one_of_several = True
+
+    def __init__(self, entry: ModelEntry) -> None:
+        super().__init__(entry.name, entry.plan)
+        self.policy_state = ModelState(
+            entry.name, entry.plan.budget.bytes, entry.pinned, entry.idle_timeout
         )
-        self._fault = member.fault
+        self._fault = entry.fault
         self.start: Start | None = None  # None if its files or its tokenizer could not be read
         self.engine: asyncio.Task[None] | None = None
         self.engine_client.open = False
 
     @property
     def state(self) -> str:
-        if self.seat.state == "unloaded":
+        if self.policy_state.state == "unloaded":
             return "failed" if self.failure else "unloaded"
-        passing = {"loading": "loading", "stopping": "unloading"}
-        return passing.get(self.seat.state) or super().state
+        transient = {"loading": "loading", "stopping": "unloading"}
+        return transient.get(self.policy_state.state) or super().state
 
     @property
-    def is_resting(self) -> bool:
-        return self.start is None or time.monotonic() < self.seat.retry_at
+    def is_backing_off(self) -> bool:
+        """Whether it failed so recently that requests are refused instead of starting a load."""
+        return self.start is None or time.monotonic() < self.policy_state.retry_at
 
-    def check_serves(self) -> None:
-        if self.is_resting:
+    def check_available(self) -> None:
+        if self.is_backing_off:
             raise ApiError(503, "unavailable", self.failure or "")
 
     async def prepare(self) -> Start:
@@ -57,21 +60,26 @@ class SwappedModel(ServedModel):
         return await super().prepare()
 
     def fail(self, error: LaunchError) -> None:
+        """Record a failed load or a dead engine, and fail the requests that wait for it."""
         self.failure = f"The model {self.name} failed: {error}"
         self.failures += 1
-        self.seat.note_failure(time.monotonic())
+        self.policy_state.note_failure(time.monotonic())
         log.error("%s", self.failure)
-        crowded = isinstance(error, DoesNotFit)
-        self.engine_client.fail(self.failure, "memory_pressure" if crowded else "engine_error")
+        lacks_memory = isinstance(error, DoesNotFit)
+        self.engine_client.fail(self.failure, "memory_pressure" if lacks_memory else "engine_error")
 
 
 class ModelManager(ModelRegistry):
-    def __init__(self, plan: Plan, lineup: MultiModelPlan) -> None:
-        members = (*lineup.members, *lineup.left_out)
-        self._models = {each.name: SwappedModel(each) for each in members}
-        default = next(each.name for each in members if each.default)
+    """The registry for a plan with [models]. It loads each model when a request needs it."""
+
+    def __init__(self, plan: Plan, multi_model_plan: MultiModelPlan) -> None:
+        entries = (*multi_model_plan.members, *multi_model_plan.left_out)
+        self._models = {entry.name: SwappedModel(entry) for entry in entries}
+        default = next(entry.name for entry in entries if entry.default)
         super().__init__(plan, self._models[default], self._models.values())
-        self._lineup, self._started, self._changed = lineup, False, asyncio.Event()
+        self._multi_model_plan = multi_model_plan
+        self._started = False
+        self._changed = asyncio.Event()
         for model in self._models.values():
             model.engine_client.on_change = self._changed.set
             model.engine_client.on_ready = partial(self._note_ready, model)
@@ -82,16 +90,16 @@ class ModelManager(ModelRegistry):
 
     @property
     def state(self) -> str:
-        """It is "ok" while a request for some model would be served."""
+        """What /health reports. It is "ok" while a request for some model would be served."""
         if not self._started:
             return "loading"
-        states = {model.state for model in self._models.values() if not model.is_resting}
+        states = {model.state for model in self._models.values() if not model.is_backing_off}
         return "ok" if states - {"short of memory"} else next(iter(states), "failed")
 
     def pick(self, name: str) -> ServedModel:
         model = self._models[self.find(name).name if name else self.default.name]
         if model.start is None:
-            model.check_serves()
+            model.check_available()
         return model
 
     async def run(self, on_ready: Callable[[], None]) -> None:
@@ -99,8 +107,10 @@ class ModelManager(ModelRegistry):
         try:
             while True:
                 self._changed.clear()
-                self._step(models)
-                if not self._started and all(each.seat.state != "loading" for each in models):
+                self._apply_policy(models)
+                if not self._started and all(
+                    model.policy_state.state != "loading" for model in models
+                ):
                     self._started = True
                     on_ready()
                 with suppress(TimeoutError):
@@ -108,12 +118,14 @@ class ModelManager(ModelRegistry):
                         await self._changed.wait()
         finally:
             for model in models:
-                if model.engine and model.seat.state != "stopping":
+                if model.engine and model.policy_state.state != "stopping":
                     model.engine.cancel()
-            await asyncio.gather(*(m.engine for m in models if m.engine), return_exceptions=True)
+            await asyncio.gather(
+                *(model.engine for model in models if model.engine), return_exceptions=True
+            )
 
     async def _prepare(self) -> list[SwappedModel]:
-        """Every download and tokenizer comes now, so that no request ever starts one."""
+        """Fetch every model and load its tokenizer now, so that no request starts a download."""
         starts = {}
         for model in self._models.values():
             try:
@@ -122,55 +134,63 @@ class ModelManager(ModelRegistry):
                 model.fail(LaunchError(f"{error} Then restart the server."))
         if not starts:
             raise LaunchError("No model can be served.")
-        excess = self._measure_listener()
+        excess_bytes = self._measure_listener()
         for model, start in starts.items():
-            model.start = replace(start, server_excess_bytes=excess)
+            model.start = replace(start, server_excess_bytes=excess_bytes)
         return list(starts)
 
     def _measure_listener(self) -> int:
-        """What this process takes above its estimate."""
-        for line in self._lineup.ledger:
+        """Return how much more memory this process takes than the ledger estimated."""
+        for line in self._multi_model_plan.ledger:
             if line.name == LISTENER:
                 reading = self.read()
                 self.measured[LISTENER] = reading.footprint_bytes or reading.rss_bytes
                 return max(self.measured[LISTENER] - line.bytes, 0)
         return 0
 
-    def _step(self, models: list[SwappedModel]) -> None:
+    def _apply_policy(self, models: list[SwappedModel]) -> None:
+        """Tell the policy about each model's requests, and carry out its decisions."""
         now = time.monotonic()
         for model in models:
             if model.engine and model.engine.done():
                 self._reap(model, model.engine)
-            tickets = model.engine_client.inflight.values()
-            admitted = sum(ticket.admitted for ticket in tickets)
-            model.seat.note_requests(admitted, len(tickets) - admitted, now)
-        for seat in decide([model.seat for model in models], self._lineup.room_bytes, now):
-            self._follow(self._models[seat.name])
+            inflight = model.engine_client.inflight.values()
+            admitted = sum(request.admitted for request in inflight)
+            model.policy_state.note_requests(admitted, len(inflight) - admitted, now)
+        for policy_state in decide(
+            [model.policy_state for model in models], self._multi_model_plan.room_bytes, now
+        ):
+            self._carry_out(self._models[policy_state.name])
 
-    def _follow(self, model: SwappedModel) -> None:
-        seat, supervisor = model.seat, model.engine_client
-        supervisor.open = False
-        if seat.state == "open":
-            supervisor.reopen()
-        elif seat.state == "loading" and model.start:
-            log.info("Loading %s into its share, %s.", model.name, format_size(seat.share_bytes))
-            model.engine = asyncio.create_task(supervisor.run(model.start))
+    def _carry_out(self, model: SwappedModel) -> None:
+        """Load, unload, open or close a model, as its new state says."""
+        policy_state = model.policy_state
+        engine_client = model.engine_client
+        engine_client.open = False
+        if policy_state.state == "open":
+            engine_client.reopen()
+        elif policy_state.state == "loading" and model.start:
+            log.info(
+                "Loading %s into its share, %s.", model.name, format_size(policy_state.share_bytes)
+            )
+            model.engine = asyncio.create_task(engine_client.run(model.start))
             model.engine.add_done_callback(lambda _: self._changed.set())
-        elif seat.state == "stopping" and model.engine:
+        elif policy_state.state == "stopping" and model.engine:
             log.info("Unloading %s.", model.name)
             model.engine.cancel()
 
     def _note_ready(self, model: SwappedModel) -> None:
-        if model.seat.state == "loading":  # and not restarted
-            model.seat.note_ready(now := time.monotonic())
+        if model.policy_state.state == "loading":  # and not restarted
+            model.policy_state.note_ready(now := time.monotonic())
             model.failure = None
-            log.info("Loaded %s in %.1f s.", model.name, now - model.seat.load_began)
+            log.info("Loaded %s in %.1f s.", model.name, now - model.policy_state.load_began)
             model.engine_client.reopen()
             self._changed.set()
 
     def _reap(self, model: SwappedModel, engine: "asyncio.Task[None]") -> None:
-        """The engine's process has been waited for, so its memory is back."""
-        model.engine, model.engine_client.open = None, False
-        model.seat.note_ended()
-        if error := None if engine.cancelled() else engine.exception():
+        """Mark a model as unloaded. Its engine's process has exited, so its memory is free."""
+        model.engine = None
+        model.engine_client.open = False
+        model.policy_state.note_ended()
+        if not engine.cancelled() and (error := engine.exception()):
             model.fail(error if isinstance(error, LaunchError) else LaunchError(repr(error)))

@@ -130,13 +130,13 @@ def _make_room(models: Sequence[ModelState], room_bytes: int, now: float) -> Ite
         if now < model.retry_at or model.share_bytes > free_later + _total_share(staying):
             continue
         victims = _choose_victims(staying, model.share_bytes - free_later)
-        staying = [other for other in staying if other not in victims]
+        staying = [loaded for loaded in staying if loaded not in victims]
         free_later += _total_share(victims) - model.share_bytes
         if not victims and model.state == "unloaded" and model.share_bytes <= free_now:
             model.state = "loading"
             model.load_began = now
             free_now -= model.share_bytes
-        elif all(other.may_leave(now) for other in victims):
+        elif all(loaded.may_leave(now) for loaded in victims):
             yield from victims
 
 

@@ -1,4 +1,4 @@
-"""The models of a server, and the choice among them."""
+"""A server's models, and choosing the one that a request names."""
 
 import os
 from abc import ABC, abstractmethod
@@ -13,6 +13,8 @@ from server.models.served_model import ServedModel
 
 
 class ModelRegistry(ABC):
+    """The models of a server. It has one kind for a single model, and one for several."""
+
     def __init__(self, plan: Plan, default: ServedModel, models: Iterable[ServedModel]) -> None:
         self.default = default
         self.measured: dict[str, int] = {}  # of the server's own ledger, by the name of a line
@@ -24,22 +26,29 @@ class ModelRegistry(ABC):
         return iter(self._named.values())
 
     def find(self, name: str) -> ServedModel:
+        """Return the model with exactly this name, or raise a 404."""
         if name not in self._named:
             message = f"There is no such model. This server has only {', '.join(self._named)}."
             raise ApiError(404, "model_not_found", message, "model")
         return self._named[name]
 
     def read(self) -> Reading:
-        """This process and its engines, as they are now."""
-        return self._gauge([os.getpid(), *filter(None, (m.engine_client.pid for m in self))])
+        """Measure the memory of this process and its engines now."""
+        return self._gauge(
+            [os.getpid(), *filter(None, (model.engine_client.pid for model in self))]
+        )
 
     @property
     def footprint_bytes(self) -> int:
-        """A single engine counts the server in. Where the driver hides them, engines estimate."""
-        engines = sum(model.engine_client.stats.footprint_bytes for model in self)
-        if engines and self._engine_counts_server:
-            return engines
-        return self.read().footprint_bytes or engines + sum(self.measured.values())
+        """The memory that the server and its engines take from the pool.
+
+        A single model's engine includes the server in its own figure. Where the driver hides a
+        process's memory, the engines' estimates are added up instead.
+        """
+        engine_bytes = sum(model.engine_client.stats.footprint_bytes for model in self)
+        if engine_bytes and self._engine_counts_server:
+            return engine_bytes
+        return self.read().footprint_bytes or engine_bytes + sum(self.measured.values())
 
     @property
     @abstractmethod
@@ -51,15 +60,15 @@ class ModelRegistry(ABC):
 
     @abstractmethod
     def pick(self, name: str) -> ServedModel:
-        """The model that answers a request which names this one, or none."""
+        """Return the model for a request that gives this name, which may be empty."""
 
     @abstractmethod
     async def run(self, on_ready: Callable[[], None]) -> None:
-        """Runs until it is cancelled, or raises LaunchError when nothing can be served."""
+        """Run the engines until cancelled. Raises LaunchError when nothing can be served."""
 
 
 class SingleModelRegistry(ModelRegistry):
-    """It answers to any name, and stays loaded."""
+    """One model that stays loaded, and serves requests for any name."""
 
     def __init__(self, plan: Plan) -> None:
         model = ServedModel(plan.fit.model_spec.name, plan)
@@ -77,10 +86,10 @@ class SingleModelRegistry(ModelRegistry):
         return self.default
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        supervisor = self.default.engine_client
-        supervisor.on_ready = on_ready
+        engine_client = self.default.engine_client
+        engine_client.on_ready = on_ready
         try:
-            await supervisor.run(await self.default.prepare())
+            await engine_client.run(await self.default.prepare())
         except LaunchError as error:
-            supervisor.fail(f"The server is stopping: {error}")
+            engine_client.fail(f"The server is stopping: {error}")
             raise

@@ -1,4 +1,4 @@
-"""One model behind the server: its plan, its tokenizer and its engine's supervisor."""
+"""One model behind the server: its plan, its tokenizer and the client of its engine."""
 
 import asyncio
 import threading
@@ -22,24 +22,27 @@ T = TypeVar("T")
 
 
 class ServedModel:
+    """What the request handlers need of a model."""
+
     processor: Processor  # set by `prepare`
-    among_others = False  # the log then gives its name
+    is_one_of_several = False  # log lines then name the model
 
     def __init__(self, name: str, plan: Plan) -> None:
-        self.name, self.plan = name, plan
+        self.name = name
+        self.plan = plan
         self.failures = 0
-        self.failure: str | None = None  # the latest, until it next loads
+        self.failure: str | None = None  # the latest error, until the model next loads
         self.engine_client = EngineClient(plan.settings.server.stall_timeout)
 
     @property
     def capacity(self) -> Capacity:
-        """As its latest engine measured it, or as planned until one has."""
-        readback = self.engine_client.engine_info
-        return readback.capacity if readback else self._planned
+        """The capacity that its latest engine measured, or the planned one before any has."""
+        engine_info = self.engine_client.engine_info
+        return engine_info.capacity if engine_info else self._planned
 
     @property
     def context(self) -> int:
-        """It is 0 for a model that was left out of the plan."""
+        """The longest request in tokens, or 0 for a model that was left out of the plan."""
         return self.capacity.max_model_len if self.plan.model else 0
 
     @cached_property
@@ -47,31 +50,31 @@ class ServedModel:
         return Capacity.of(EngineConfig.from_plan(self.plan), self.plan.fit.costs)
 
     @property
-    def places(self) -> int:
-        """How many choices may run and wait."""
+    def queue_slots(self) -> int:
+        """How many choices may be running or waiting at once."""
         batch = self.plan.settings.batch
         return batch.parallel + batch.max_queue
 
     @property
-    def free_places(self) -> int:
-        return self.places - len(self.engine_client.inflight)
+    def free_queue_slots(self) -> int:
+        return self.queue_slots - len(self.engine_client.inflight)
 
     @property
     def state(self) -> str:
-        supervisor = self.engine_client
-        if supervisor.absent:
+        engine_client = self.engine_client
+        if engine_client.missing_rank:
             return "waiting for a rank"
-        if not supervisor.ready:
-            return "restarting" if supervisor.engine_info else "loading"
-        return "ok" if supervisor.stats.accepting else "short of memory"
+        if not engine_client.ready:
+            return "restarting" if engine_client.engine_info else "loading"
+        return "ok" if engine_client.stats.accepting else "short of memory"
 
-    def check_serves(self) -> None:
-        """Raise if a request should not wait for it. A single model always may be waited for."""
+    def check_available(self) -> None:
+        """Raise if a request should be refused rather than wait. A single model never raises."""
 
     async def prepare(self) -> Start:
-        """Fetch its files and read its tokenizer.
+        """Fetch the model's files and load its tokenizer, and return the engine's first message.
 
-        That comes before any engine, since it takes memory for a moment that weights need later.
+        This comes before any engine starts, since it briefly takes memory that weights need later.
         """
         return await _in_background(self._prepare)
 
@@ -83,14 +86,14 @@ class ServedModel:
             self.processor = Processor(
                 folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code
             )
-        label = f"{self.name}: " if self.among_others else ""
+        label = f"{self.name}: " if self.is_one_of_several else ""
         start = Start(EngineConfig.from_plan(plan), folders, self.processor.vocabulary, label=label)
         trim_heap()
         return start
 
 
 def _in_background(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """Unlike `asyncio.to_thread`, this lets the process exit in the middle of a download."""
+    """Run `work` on a daemon thread, so that the process can exit in the middle of a download."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
 

@@ -24,7 +24,7 @@ def test_a_chat_goes_on_after_a_restart(tiny, tmp_path):
             answers.append(server.post("/v1/chat/completions", messages=CHAT, max_tokens=9).json())
             server.process.terminate()
             assert server.process.wait(60) == 0
-    cached = [each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in answers]
+    cached = [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers]
     assert cached[0] == 0 and cached[1] > 600
     assert answers[0]["choices"] == answers[1]["choices"]
 

@@ -204,7 +204,8 @@ def test_a_failure_within_a_stream_reaches_each_client(model):
 
 def test_sigterm_drains(model):
     with serving(model) as server, ThreadPoolExecutor() as pool:
-        running, engine = pool.submit(server.post, **{**LONG, "max_tokens": 1500}), server.engine
+        running = pool.submit(server.post, **{**LONG, "max_tokens": 1500})
+        engine = server.engine
         eventually(lambda: server.metric("running_requests") == 1)
         for process in (server.process, engine):  # as a service manager signals the whole group
             process.terminate()

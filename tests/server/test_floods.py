@@ -38,8 +38,8 @@ FLOODS = {
 @pytest.fixture(scope="module")
 def small(tiny):
     model = tiny(vocab_size=VOCABULARY)
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, most))  # importing mlx-lm leaves 2,048
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, hard_limit))  # importing mlx-lm leaves 2,048
     with serving(model, "--gpu-memory-utilization-gb", 0.35, "--parallel", 1) as server:
         assert server.post("/v1/chat/completions", messages=HELLO, max_tokens=2).status_code == 200
         yield server
@@ -49,7 +49,8 @@ async def flood(port, clients, route, body):
     """Everyone sends at once, and those who got a place in the queue leave when the rest know."""
     data = json.dumps({**body, "max_tokens": 2000, "ignore_eos": True, "stream": True}).encode()
     head = b"POST /v1/%s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
-    request, waiting = head % (route.encode(), len(data)) + data, []
+    request = head % (route.encode(), len(data)) + data
+    waiting = []
 
     async def send():
         reader, writer = await asyncio.open_connection("127.0.0.1", port)

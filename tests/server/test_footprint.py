@@ -23,7 +23,8 @@ CHANGES = {
 
 @pytest.mark.parametrize("family", CHANGES)
 def test_32_requests_that_need_more_than_the_budget_are_all_served_inside_it(tiny, family):
-    model, monitors = tiny(family, **CHANGES[family]), []
+    model = tiny(family, **CHANGES[family])
+    monitors = []
     with ExitStack() as stack:
 
         def watch(process):
@@ -55,5 +56,7 @@ def test_a_large_answer_that_is_not_streamed_waits_on_disk(tiny):
         answer = server.post(
             "/v1/chat/completions", **body, max_tokens=200, logprobs=True, top_logprobs=20
         )
-        assert [len(each["logprobs"]["content"]) for each in answer.json()["choices"]] == [200] * 32
+        assert [len(choice["logprobs"]["content"]) for choice in answer.json()["choices"]] == [
+            200
+        ] * 32
         assert monitor.take().footprint_bytes - before < 40 * 2**20  # as objects it takes 75 MiB

@@ -79,10 +79,17 @@ def test_an_unknown_name_or_a_path_gets_the_names_that_exist(both, tiny):
     for name in ("Dense", str(tiny()), "org/model"):
         body = {"model": name, "messages": HELLO, "input": "a", "tokens": [1], **SHORT}
         chats = ("chat/completions", "responses", "messages", "messages/count_tokens")
-        paths = ["/tokenize", "/detokenize", "/v1/completions", *(f"/v1/{each}" for each in chats)]
+        paths = [
+            "/tokenize",
+            "/detokenize",
+            "/v1/completions",
+            *(f"/v1/{route}" for route in chats),
+        ]
         prompts = [{"prompt": None} if "responses" in path else {} for path in paths]
         prompts[0] = {"messages": None}
-        answers = [both.post(path, **body | own) for path, own in zip(paths, prompts, strict=True)]
+        answers = [
+            both.post(path, **body | fields) for path, fields in zip(paths, prompts, strict=True)
+        ]
         answers += [
             both.get(f"/v1/models/{name}"),
             both.get("/tokenizer_info", params={"model": name}),
@@ -157,7 +164,10 @@ def test_a_model_that_cannot_load_fails_alone_and_an_idle_one_leaves_with_its_ca
         assert series(server, "model_loads_total") == {"sound": 2, "mute": 0, "cut": 1}
         running = engines(server)
         server.process.terminate()
-        assert (server.process.wait(30), any(each.is_running() for each in running)) == (0, False)
+        assert (server.process.wait(30), any(engine.is_running() for engine in running)) == (
+            0,
+            False,
+        )
 
 
 def test_a_model_whose_files_are_gone_or_unknown_does_not_stop_the_others(tiny, tmp_path):
@@ -174,7 +184,11 @@ def test_a_model_whose_files_are_gone_or_unknown_does_not_stop_the_others(tiny, 
         assert states(server) == {"sound": "ok", "gone": "failed", "strange": "failed"}
         assert series(server, "model_failures_total") == {"sound": 0, "gone": 1, "strange": 1}
         assert [*server.get("/v1/plan").json()["sharing"]["left_out"]] == ["gone", "strange"]
-        assert [m["context"] for m in server.get("/v1/status").json()["models"]] == [4096, 0, 0]
+        assert [model["context"] for model in server.get("/v1/status").json()["models"]] == [
+            4096,
+            0,
+            0,
+        ]
         status = launch("status", "--port", server.http.base_url.port).stdout
         assert "The model gone failed" in server.log and "The model gone failed" in status
 

@@ -87,9 +87,11 @@ def test_answers_that_wait_on_disk_equal_their_streams(strict):
     lines = strict.post(**body, stream=True).text.splitlines()
     chunks = [json.loads(line[6:])["choices"][0] for line in lines if line.startswith("data: {")]
     for choice in whole.json()["choices"]:
-        own = [each for each in chunks if each["index"] == choice["index"]]
-        assert "".join(each["text"] for each in own) == choice["text"]
-        assert [each["logprobs"]["tokens"][0] for each in own] == choice["logprobs"]["tokens"]
+        choice_chunks = [chunk for chunk in chunks if chunk["index"] == choice["index"]]
+        assert "".join(chunk["text"] for chunk in choice_chunks) == choice["text"]
+        assert [chunk["logprobs"]["tokens"][0] for chunk in choice_chunks] == choice["logprobs"][
+            "tokens"
+        ]
 
 
 def test_silent_connections_give_way(strict):

@@ -32,7 +32,7 @@ def requests_of(server):
 
 
 def states_of(server):
-    return [(each["state"], each["waits_for"]) for each in requests_of(server)]
+    return [(request["state"], request["waits_for"]) for request in requests_of(server)]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,9 @@ def one_row(tiny):
 
 def test_a_prompt_is_seen_while_it_is_read(one_row):
     with one_row.stream(prompt=[7] * 30_000):
-        (request,) = eventually(lambda: [r for r in requests_of(one_row) if r["read_tokens"]])
+        (request,) = eventually(
+            lambda: [request for request in requests_of(one_row) if request["read_tokens"]]
+        )
         assert (request["state"], request["prompt_tokens"]) == ("reading", 30_000)
         assert request["read_tokens"] % 16 == 0 and request["tokens_per_second"] > 0
         eventually(lambda: requests_of(one_row)[0]["read_tokens"] > request["read_tokens"])
@@ -107,9 +109,9 @@ def test_a_request_that_waits_for_a_swap_is_shown_and_its_prompt_outlives_the_ne
         eventually(lambda: states_of(server) == [("answering", None)])
         second = client.submit(server.post, model="b", prompt=[7] * 300, max_tokens=1)
         eventually(lambda: states_of(server) == [("answering", None), ("waiting", "model")])
-        assert [each["state"] for each in models_of(server).values()] == ["ok", "unloaded"]
+        assert [model["state"] for model in models_of(server).values()] == ["ok", "unloaded"]
         shown = launch("status", "--port", port_of(server)).stdout
         assert "b: unloaded" in shown and "its model's turn" in shown and "server process" in shown
         first.close()
         assert second.result().json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 288
-        assert [each["state"] for each in models_of(server).values()] == ["unloaded", "ok"]
+        assert [model["state"] for model in models_of(server).values()] == ["unloaded", "ok"]
