@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory
 import tomli_w
 from prometheus_client.parser import text_string_to_metric_families
 
-from launcher.checkpoint.locate import fetch
+from launcher.checkpoint import fetch
 from launcher.hardware.detect import declare
 from launcher.planner import Planner
 from launcher.settings.sizes import GIB

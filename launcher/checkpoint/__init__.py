@@ -1,7 +1,25 @@
 """Find, download and inspect a model's files. No weights are loaded here."""
 
 from launcher.checkpoint.files import Headers
-from launcher.checkpoint.locate import Checkpoint, describe, fetch_code, fetch_models
+from launcher.checkpoint.locate import (
+    Checkpoint,
+    all_shards,
+    describe,
+    fetch,
+    fetch_code,
+    fetch_models,
+    fingerprint,
+)
 from launcher.checkpoint.text_files import read_json
 
-__all__ = ["Checkpoint", "Headers", "describe", "fetch_code", "fetch_models", "read_json"]
+__all__ = [
+    "Checkpoint",
+    "Headers",
+    "all_shards",
+    "describe",
+    "fetch",
+    "fetch_code",
+    "fetch_models",
+    "fingerprint",
+    "read_json",
+]

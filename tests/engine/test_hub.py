@@ -13,9 +13,8 @@ from huggingface_hub.utils import _http
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
 from launcher import atomic
-from launcher.checkpoint import describe, fetch_models, locate
+from launcher.checkpoint import describe, fetch, fetch_models, locate
 from launcher.checkpoint.files import INDEX
-from launcher.checkpoint.locate import fetch
 from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.sizing.measure import size_model
 from launcher.errors import FolderChanged, LaunchError

@@ -6,9 +6,8 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from launcher.checkpoint import describe
+from launcher.checkpoint import describe, fingerprint
 from launcher.checkpoint.files import INDEX
-from launcher.checkpoint.locate import fingerprint
 from launcher.errors import LaunchError
 from tests.engine.test_folders import STALE_INDEX, assert_generates_as, shard
 from tests.support.plans import plan_for

@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 import launcher
-from launcher.checkpoint.locate import fingerprint
+from launcher.checkpoint import fingerprint
 from launcher.engine.model.mlx_lm_compat import ArraysCache
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.config import EngineConfig
