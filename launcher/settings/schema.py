@@ -115,14 +115,14 @@ class BatchSettings(Section):
     )] = 4
     max_prefill: Annotated[value_types.Count, Option(
         "--max-batch-prefill",
-        "Prompts that are read in one step. With 1, a short one waits behind a long one.",
+        "Prompts that are prefilled in one step. With 1, a short one waits behind a long one.",
     )] = 4
     prefill_step: Annotated[value_types.Count, Option(
-        "--prefill-step-size", "Prompt tokens that are read in one step.", per_machine=True,
+        "--prefill-step-size", "Prompt tokens that are prefilled in one step.", per_machine=True,
     )] = 2048
     mixed_prefill_step: Annotated[value_types.Count, Option(
         "--mixed-prefill-step-size",
-        "Prompt tokens in one step while other requests decode. It bounds their token gap.",
+        "Prompt tokens in one step while other requests decode. It bounds their token latency.",
         per_machine=True,
     )] = 512
     max_queue: Annotated[value_types.CountOrZero, Option(
@@ -132,7 +132,7 @@ class BatchSettings(Section):
 
 class KvSettings(Section):
     max_context: Annotated[value_types.Window | None, Option(
-        "--max-context", "The most tokens in a prompt and its answer together.",
+        "--max-context", "The most tokens in a prompt and its completion together.",
         unset="the longest that fits",
     )] = None
     budget: Annotated[value_types.Size | None, Option(
@@ -148,7 +148,7 @@ class KvSettings(Section):
 
 class PromptCacheSettings(Section):
     enabled: Annotated[value_types.Switch, Option(
-        "--prompt-cache/--no-prompt-cache", "Reuse the work of prompts that begin alike.",
+        "--prompt-cache/--no-prompt-cache", "Reuse the KV cache of shared prompt prefixes.",
     )] = True
     limit: Annotated[value_types.Size | None, Option(
         "--prompt-cache-bytes", "The most that the prompt cache holds.",
@@ -173,14 +173,14 @@ class ModelSettings(Section):
         "--adapter-path", "The folder of an adapter that mlx_lm.lora trained.", is_path=True,
     )] = None
     draft: Annotated[value_types.ModelName | None, Option(
-        "--draft-model", "A small model that guesses tokens for the model to check.", is_path=True,
+        "--draft-model", "A small model that drafts tokens for speculative decoding.", is_path=True,
     )] = None
     draft_tokens: Annotated[value_types.Count, Option(
         "--num-draft-tokens", "Tokens that the draft model proposes in one step.",
     )] = 3
     lookup_tokens: Annotated[value_types.CountOrZero, Option(
         "--lookup-tokens",
-        "Tokens guessed from an earlier passage that the answer is repeating; 0 is off.",
+        "Draft tokens to copy from earlier text that the output repeats (n-gram); 0 is off.",
     )] = 7
     dtype: Annotated[value_types.DType, Option(
         "--dtype", "The type of the weights that are not quantized.",
@@ -196,11 +196,11 @@ class FastPathSettings(Section):
         backends=_GPUS, per_machine=True,
     )] = True
     linear_kernels: Annotated[value_types.Switch | None, Option(
-        "--linear-kernels/--no-linear-kernels", "Read a layer's weights once for all rows.",
+        "--linear-kernels/--no-linear-kernels", "Matmuls that read weights once for a whole batch.",
         backends=_CUDA, per_machine=True,
     )] = True
     fused_projections: Annotated[value_types.Switch | None, Option(
-        "--fused-projections/--no-fused-projections", "One launch for layers that share an input.",
+        "--fused-projections/--no-fused-projections", "Merge linear layers that share an input.",
         per_machine=True,
     )] = True
     paged_attention: Annotated[value_types.Switch | None, Option(
@@ -255,7 +255,7 @@ class ServerSettings(Section):
     )] = None
     upload_timeout: Annotated[value_types.Seconds, Option(
         "--upload-timeout",
-        "How long a body may take to arrive (then 408), or an answer may lie unread.",
+        "How long a body may take to arrive (then 408), or a response may go unread.",
     )] = 120.0
     stall_timeout: Annotated[value_types.Seconds, Option(
         "--stall-timeout", "How long the engine may be silent and idle before it is restarted.",
@@ -278,7 +278,7 @@ class ClusterSettings(Section):
         "--rank", "Which of the nodes this machine is. Rank 0 serves.",
     )] = None
     key: Annotated[value_types.Secret | None, Option(
-        "--cluster-key", "The secret that the nodes know each other by.", secret=True,
+        "--cluster-key", "The shared secret that authenticates the nodes.", secret=True,
     )] = Field(default=None, repr=False)
     split: Annotated[value_types.Split, Option(
         "--split", "pipeline gives each node some layers, and tensor a slice of every layer.",
