@@ -187,7 +187,7 @@ class Planner:
         profile_settings, fallback = self._profile_layers()
         tables = self.tables()
         first = next((table for table in tables if table.default or self.only), None)
-        resolved = first.merged if first else merge([*profile_settings, *self.layers])
+        resolved = first.resolved if first else merge([*profile_settings, *self.layers])
         wants_model = size_default_model or resolved["model.name"].value is not None
         warnings = _evidence_warnings(profile, hardware, resolved["model.name"].value)
         if fallback:

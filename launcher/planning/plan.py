@@ -357,7 +357,7 @@ def _fits_after(
     """
     flags = flag_layer({key: value for key, value in change.items() if key != CONTEXT})
     try:
-        resolved, budget, _ = resolve_for_machine(underived.under(flags), hardware)
+        resolved, budget, _ = resolve_for_machine(underived.with_layer(flags), hardware)
         resolved, estimate, _ = _resolve_for_model(
             resolved, hardware, budget, size_models(resolved, hardware, sizer)
         )

@@ -37,9 +37,9 @@ class ResolvedSettings:
         """Return a copy with a computed value on top, or `self` if the value would not change."""
         if self[key].value == value:
             return self
-        return self.under({key: Origin(value, "derived", reason, shipped=True)})
+        return self.with_layer({key: Origin(value, "derived", reason, shipped=True)})
 
-    def under(self, layer: Layer) -> "ResolvedSettings":
+    def with_layer(self, layer: Layer) -> "ResolvedSettings":
         """Return a copy with `layer` applied on top.
 
         The two budget keys exclude each other, so a layer that sets one clears the other.
@@ -75,7 +75,7 @@ def merge(layers: Iterable[Layer]) -> ResolvedSettings:
     layers = list(layers)
     resolved = ResolvedSettings({key: (origin,) for key, origin in default_layer().items()})
     for layer in layers:
-        resolved = resolved.under(
+        resolved = resolved.with_layer(
             {key: origin for key, origin in layer.items() if not is_table_key(key)}
         )
     check_untrusted(layers, resolved.history)

@@ -19,8 +19,8 @@ class Table:
     default: bool
     pinned: bool
     idle_timeout: float | None
-    own: Layer  # only the settings written in the table
-    merged: ResolvedSettings  # the table's settings merged with all other layers
+    layer: Layer  # only the settings written in the table
+    resolved: ResolvedSettings  # the table's settings merged with all other layers
 
 
 def table_entries(layers: Sequence[Layer]) -> Layer:

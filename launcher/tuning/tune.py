@@ -84,7 +84,7 @@ def tune(
     if best.plan.merged["prompt_cache.limit"].layer == "derived":
         del values["prompt_cache.limit"]  # if set explicitly, it would have to fit beside a request
     unset = {key: None for key, value in best.values.items() if value is None}
-    overrides = user_overrides(start.merged, *(table.own for table in planner.tables()))
+    overrides = user_overrides(start.merged, *(table.layer for table in planner.tables()))
     save_profile(output, planner.profile, header, overrides | unset | _without_none(values))
     return Result("tune", best.plan, search.runs, trials.memory, details)
 

@@ -39,7 +39,7 @@ def layer(tmp_path):
 
 def summary(layers):
     return {
-        table.name: (table.merged["model.name"].value, table.merged["batch.parallel"].value)
+        table.name: (table.resolved["model.name"].value, table.resolved["batch.parallel"].value)
         for table in find_tables(layers)
     }
 

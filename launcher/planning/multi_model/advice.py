@@ -53,7 +53,7 @@ def _table_edits(table: Table, estimate: MemoryEstimate) -> Iterator[tuple[str, 
     if table.pinned:
         yield "pinned", False, replace(table, pinned=False)
     for key, value in _relaxed_settings(table, estimate).items():
-        if table.own.get(key) == table.merged[key]:
+        if table.layer.get(key) == table.resolved[key]:
             yield key, value, _with_change(table, {key: value})
 
 
@@ -67,9 +67,9 @@ def _relaxed_settings(table: Table, estimate: MemoryEstimate) -> Change:
         "batch.prefill_step": estimate.min_chunk,
         "model.draft": "none",
     }
-    change: Change = dict.fromkeys(user_cache_limits(table.merged), "auto")
-    return change | {key: value for key, value in lowest.items() if table.merged.set_by_user(key)}
+    change: Change = dict.fromkeys(user_cache_limits(table.resolved), "auto")
+    return change | {key: value for key, value in lowest.items() if table.resolved.set_by_user(key)}
 
 
 def _with_change(table: Table, change: Change) -> Table:
-    return replace(table, merged=table.merged.under(flag_layer(change)))
+    return replace(table, resolved=table.resolved.with_layer(flag_layer(change)))

@@ -28,7 +28,7 @@ def plan_loadable_models(tables: Sequence[Table], build: Build) -> Plan:
     if not (loadable and plan.lineup):
         return plan
     left_out = tuple(
-        replace(make_entry(table, build(table.merged, share=0, sizer=None)), fault=fault)
+        replace(make_entry(table, build(table.resolved, share=0, sizer=None)), fault=fault)
         for table in tables
         if (fault := faults.get(table.name))
     )
@@ -38,7 +38,7 @@ def plan_loadable_models(tables: Sequence[Table], build: Build) -> Plan:
 def _find_fault(table: Table, build: Build) -> str | None:
     """Return why the model cannot be loaded, or None."""
     try:
-        build(table.merged, share=0).check_servable()
+        build(table.resolved, share=0).check_servable()
     except SettingsError as error:
         if not {problem.key for problem in error.problems} <= _FILE_KEYS:
             raise with_table_keys(table, error) from None

@@ -46,7 +46,7 @@ class _ModelNeeds:
 
     @property
     def user_context(self) -> int | None:
-        return self.table.merged.settings.kv.max_context
+        return self.table.resolved.settings.kv.max_context
 
     @property
     def useful_context(self) -> int:
@@ -79,11 +79,11 @@ class _BudgetDivision:
         self.needs = {}
         for table in tables:
             try:
-                self.needs[table.name] = _ModelNeeds(table, build(table.merged, share=0))
+                self.needs[table.name] = _ModelNeeds(table, build(table.resolved, share=0))
             except SettingsError as error:
                 raise with_table_keys(table, error) from None
         self.first = self.needs[tables[0].name]
-        self.budget: Budget = make_budget(tables[0].merged, self.first.empty_plan.hardware)[1]
+        self.budget: Budget = make_budget(tables[0].resolved, self.first.empty_plan.hardware)[1]
         self.pinned = [table.name for table in tables if table.pinned]
         self.required = shares.required_groups(list(self.needs), self.pinned)
         self.min_shares = {name: needs.min_bytes for name, needs in self.needs.items()}
@@ -114,7 +114,7 @@ class _BudgetDivision:
         """
         if not self.first.empty_plan.hardware.shared:
             return ()
-        settings = self.with_server(self.first.table.merged, context).settings
+        settings = self.with_server(self.first.table.resolved, context).settings
         estimate = replace(self.first.empty_plan.fit, settings=settings, with_server=True)
         tokenizers_bytes = sum(
             needs.empty_plan.fit.tokenizer_bytes for needs in self.needs.values()
@@ -190,7 +190,7 @@ def build_multi_model_plan(
         questions = {"context": context, "media_tokens": media_tokens} if table.default else {}
         plan = _build_within_context(
             max_context,
-            division.with_server(table.merged, max_context),
+            division.with_server(table.resolved, max_context),
             partial(build, share=share, **questions),
         )
         if plan.model and (shortfall := _shortfall(division, table)):
@@ -225,7 +225,7 @@ def make_entry(table: Table, plan: Plan) -> ModelEntry:
 
 def with_table_keys(table: Table, error: SettingsError) -> SettingsError:
     """Return `error` with each key spelled as in the model's table of the config file."""
-    keys = {key: table_key(table.name, key) for key in table.own}
+    keys = {key: table_key(table.name, key) for key in table.layer}
     keys["model.name"] = table_key(table.name, "name")
     return SettingsError(
         *(replace(problem, key=keys.get(problem.key, problem.key)) for problem in error.problems)
