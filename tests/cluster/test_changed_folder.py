@@ -1,3 +1,5 @@
+"""A rank whose model folder changed after the plan was made."""
+
 import shutil
 
 import pytest
@@ -9,18 +11,16 @@ from launcher.errors import FolderChanged
 from tests.support.plans import plan_for
 
 
-def test_a_rank_whose_folder_changed_says_so_before_it_meets_the_others(
-    tiny, tmp_path, monkeypatch
-):
+def test_a_rank_whose_folder_changed_says_so_before_the_rendezvous(tiny, tmp_path, monkeypatch):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     plan = plan_for(folder)
     shutil.copy(tiny(hidden_size=128) / "config.json", folder)
     monkeypatch.setattr(
-        rank, "config_fingerprint", lambda *_: pytest.fail("It went on to the meeting.")
+        rank, "config_fingerprint", lambda *_: pytest.fail("It went on to the rendezvous.")
     )
-    order = Start(EngineConfig.from_plan(plan), [folder], None)
+    start = Start(EngineConfig.from_plan(plan), [folder], None)
     with (
         pytest.raises(FolderChanged, match=r"config\.json"),
-        rank.Rank(order, None, print, print).running(),
+        rank.Rank(start, None, print, print).running(),
     ):
         pass

@@ -1,4 +1,4 @@
-"""Rank 0's engine on a whole model, with a note of what the other ranks would be doing."""
+"""Rank 0's engine on a whole model, with a fake that records what the other ranks are sent."""
 
 from collections import deque
 from dataclasses import replace
@@ -17,101 +17,111 @@ from tests.support.plans import engine_for, run, tokens_of
 pytestmark = pytest.mark.e2e
 
 
-class Others:
+class FakeWorkers:
+    """A `WorkerGroup` that checks that rank 0 runs the passes in the order it announced them."""
+
     def __init__(self, runner):
-        self.runner, self.ahead, self.told = runner, deque(), []
+        self.runner = runner
+        self.announced = deque()  # passes that rank 0 has yet to run
+        self.reported_ceilings = []
         self.passes = []  # whether each one decodes, and how many were then in flight
 
     def ceilings(self):
-        return self.told
+        return self.reported_ceilings
 
-    def prepare(self, step):
+    def prepare(self, scheduler_output):
         pass
 
-    def announce(self, work):
-        self.ahead.append([(each.position, each.block_table) for each in work])
+    def announce(self, scheduled_seqs):
+        self.announced.append([(seq.position, seq.block_table) for seq in scheduled_seqs])
 
-    def feed(self, work):
-        assert self.ahead.pop() == [(each.position, each.block_table) for each in work]
-        self.ahead.append(work)
+    def feed(self, scheduled_seqs):
+        assert self.announced.pop() == [(seq.position, seq.block_table) for seq in scheduled_seqs]
+        self.announced.append(scheduled_seqs)
 
-    def forward(self, work, fed):
-        if work:
-            self.passes.append((work[0].wants_logits, len(self.ahead)))
-            assert self.ahead.popleft() == work
-        return self.runner.forward(work, fed)
+    def forward(self, scheduled_seqs, input_ids):
+        if scheduled_seqs:
+            self.passes.append((scheduled_seqs[0].wants_logits, len(self.announced)))
+            assert self.announced.popleft() == scheduled_seqs
+        return self.runner.forward(scheduled_seqs, input_ids)
 
 
-def leader(model, batches, **settings):
+def driver_for(model, batches, **settings):
     plain = engine_for(model, SMALL_STEPS | settings)
-    executor, others = plain.executor, Others(plain.executor.runner)
-    executor.distributed_forward = others.forward
+    executor = plain.executor
+    workers = FakeWorkers(executor.runner)
+    executor.distributed_forward = workers.forward
     scheduler = Scheduler(plain.scheduler.config, plain.scheduler.capacity)
     return DriverEngine(
-        scheduler, executor, plain.memory_monitor, False, peers=others, batches=batches
-    ), others
+        scheduler, executor, plain.memory_monitor, False, workers=workers, max_microbatches=batches
+    ), workers
 
 
 @pytest.mark.parametrize("batches", [1, 2, 3])
 @pytest.mark.parametrize("family", ["sliding", "hybrid"])
-def test_so_many_batches_are_in_flight_and_the_answers_stay_the_same(tiny, family, batches):
-    engine, others = leader(tiny(family), batches)
+def test_microbatches_fill_the_pipeline_and_the_completions_stay_the_same(tiny, family, batches):
+    engine, workers = driver_for(tiny(family), batches)
     run(engine, [ask(0, prompt(300), 1)])
-    assert [count for decodes, count in others.passes if not decodes].count(batches) >= 6
+    assert [count for decodes, count in workers.passes if not decodes].count(batches) >= 6
 
-    others.passes.clear()
+    workers.passes.clear()
     run(engine, [ask(n, prompt(2, n), 20) for n in range(6)])
-    assert [count for decodes, count in others.passes if decodes].count(batches) >= 18 * batches
+    assert [count for decodes, count in workers.passes if decodes].count(batches) >= 18 * batches
 
     shapes = [(70, 14), (1, 30), (250, 12), (2, 9), (41, 6)]  # one of them crosses a page's end
     requests = [ask(n, prompt(length), count) for n, (length, count) in enumerate(shapes)]
     outputs = run(engine, requests, every=3)
     for request in requests:
         assert_same(tiny(family), request, outputs[request.id])
-    assert not others.ahead
+    assert not workers.announced
 
 
-def test_the_next_round_is_announced_before_its_tokens_are_read(tiny, monkeypatch):
-    (engine, others), read, announced = leader(tiny(), 1), SamplerOutput.read, []
+def test_the_next_pass_is_announced_before_its_tokens_are_read(tiny, monkeypatch):
+    engine, workers = driver_for(tiny(), 1)
+    read = SamplerOutput.read
+    announced = []
     monkeypatch.setattr(
-        SamplerOutput, "read", lambda *a: announced.append(len(others.ahead)) or read(*a)
+        SamplerOutput, "read", lambda *args: announced.append(len(workers.announced)) or read(*args)
     )
     run(engine, [ask(0, prompt(5), 4)])
     assert announced == [1, 1, 1, 0]
 
 
 @pytest.mark.parametrize("batches", [1, 2])
-def test_a_row_that_stops_in_an_announced_round_leaves_the_right_state(tiny, batches):
-    model, (engine, others) = tiny("hybrid"), leader(tiny("hybrid"), batches)
-    first, beside = ask(0, prompt(30), 12), ask(1, prompt(9, 1), 12)
-    answer = tokens_of(run(engine_for(model, {}), [first])[0])
-    stop = next(token for token in answer[3:] if token not in answer[:3])
-    outputs = run(engine, [replace(first, stop_tokens=frozenset([stop])), beside])
-    said = answer[: answer.index(stop) + 1]
-    assert tokens_of(outputs[0]) == said
-    assert_same(model, beside, outputs[1])
-    turn = ask(2, (*first.prompt, *said, *prompt(7)), 5)
-    assert_same(model, turn, again := run(engine, [turn])[2])
-    assert again[0].cached_tokens == 32 and not others.ahead
+def test_a_sequence_that_stops_in_an_announced_pass_leaves_the_right_state(tiny, batches):
+    model = tiny("hybrid")
+    engine, workers = driver_for(model, batches)
+    first = ask(0, prompt(30), 12)
+    second = ask(1, prompt(9, 1), 12)
+    completion = tokens_of(run(engine_for(model, {}), [first])[0])
+    stop = next(token for token in completion[3:] if token not in completion[:3])
+    outputs = run(engine, [replace(first, stop_tokens=frozenset([stop])), second])
+    until_stop = completion[: completion.index(stop) + 1]
+    assert tokens_of(outputs[0]) == until_stop
+    assert_same(model, second, outputs[1])
+    turn = ask(2, (*first.prompt, *until_stop, *prompt(7)), 5)
+    again = run(engine, [turn])[2]
+    assert_same(model, turn, again)
+    assert again[0].cached_tokens == 32 and not workers.announced
 
 
 def test_a_warm_up_leaves_nothing_in_flight(tiny):
-    engine, others = leader(tiny(), 3)
+    engine, workers = driver_for(tiny(), 3)
     warm_up(engine)
-    assert len(others.passes) > 50 and not others.ahead and not engine.busy
+    assert len(workers.passes) > 50 and not workers.announced and not engine.busy
 
 
 def test_another_nodes_pressure_holds_requests_and_its_emergency_empties_the_cache(tiny):
-    engine, others = leader(tiny(), 2)
-    engine.clock = iter(range(10**12, 10**13)).__next__  # every step reads the machines
+    engine, workers = driver_for(tiny(), 2)
+    engine.clock = iter(range(10**12, 10**13)).__next__  # every step polls memory
     run(engine, [ask(0, prompt(40), 2)])
     assert engine.stats().prompt_cache_bytes
-    others.told = [wire.Ceiling(GIB, emergency=True)]
+    workers.reported_ceilings = [wire.Ceiling(GIB, emergency=True)]
     engine.step()
     assert not engine.stats().prompt_cache_bytes
 
-    others.told = [wire.Ceiling(0, emergency=False)]
+    workers.reported_ceilings = [wire.Ceiling(0, emergency=False)]
     engine.add(ask(1, prompt(40), 2))
     assert engine.step() == [] and engine.stats().held == {1} and not engine.stats().accepting
-    others.told = [wire.Ceiling(GIB, emergency=False)]
+    workers.reported_ceilings = [wire.Ceiling(GIB, emergency=False)]
     assert [output.request_id for _ in range(5) for output in engine.step()] == [1, 1]

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 import mlx.core as mx
 import pytest
 
-from launcher.checkpoint.locate import fingerprint
+from launcher.checkpoint import fingerprint
 from launcher.engine.distributed import wire
 from launcher.engine.distributed.control_channel import ControlChannel
 from launcher.engine.distributed.process_group import link_variables
@@ -22,32 +22,38 @@ from launcher.settings.schema import ClusterSettings
 from tests.support.cluster import free_addresses
 from tests.support.commands import eventually
 
-TERMS = {"mlx": "0.32.5", "weights": "checksum 1"}
+FINGERPRINT = {"mlx": "0.32.5", "weights": "checksum 1"}
 
 
 class Rank:
-    def __init__(self, addresses, rank, key="secret", terms=TERMS, **settings):
-        self.waits_for, self.lost, self.met, self.stopped = "", SimpleQueue(), Future(), False
+    """One side of a rendezvous, running in a thread. `met` receives its result."""
+
+    def __init__(self, addresses, rank, key="secret", values=FINGERPRINT, **settings):
+        self.waits_for = ""
+        self.lost = SimpleQueue()
+        self.met = Future()
+        self.stopped = False
         cluster = ClusterSettings(nodes=addresses, rank=rank, key=key, **settings)
-        meeting = Rendezvous(cluster, terms, self._wait, self.lost.put)
-        threading.Thread(target=self._hold, args=[meeting], daemon=True).start()
+        rendezvous = Rendezvous(cluster, values, self._wait, self.lost.put)
+        threading.Thread(target=self._connect, args=[rendezvous], daemon=True).start()
 
     def _wait(self, reason):
         self.waits_for = reason
         if self.stopped:
             raise LaunchError("the test is over")
 
-    def _hold(self, meeting):
+    def _connect(self, rendezvous):
         try:
-            self.met.set_result(meeting.hold())
+            self.met.set_result(rendezvous.connect())
         except LaunchError as error:
             self.met.set_exception(error)
 
 
 @pytest.fixture
 def rank():
-    """rank(number) starts one of two, or of `among`."""
-    addresses, started = free_addresses(3), []
+    """`rank(number)` starts that rank of a cluster of two, or of `among` ranks."""
+    addresses = free_addresses(3)
+    started = []
 
     def start(number, among=2, **options):
         started.append(Rank(addresses[:among], number, **options))
@@ -55,17 +61,19 @@ def rank():
 
     start.addresses = addresses
     yield start
-    for each in started:
-        each.stopped = True
+    for member in started:
+        member.stopped = True
 
 
 def test_ranks_meet_in_any_order_and_the_missing_one_is_named(rank):
     port = host_and_port(*free_addresses(1))[1]
-    last, first = rank(2, 3), rank(0, 3, link_port=port)
+    last = rank(2, 3)
+    first = rank(0, 3, link_port=port)
     eventually(lambda: first.waits_for == f"Waiting for rank 1 ({rank.addresses[1]}).")
     assert not last.met.done()
-    met = [each.met.result(30) for each in (first, rank(1, 3), last)]
-    assert [(len(channels), told) for channels, told in met] == [(2, port), (1, port), (1, port)]
+    met = [member.met.result(30) for member in (first, rank(1, 3), last)]
+    assert [len(channels) for channels, _ in met] == [2, 1, 1]
+    assert [link_port for _, link_port in met] == [port] * 3
     met[0][0][1].send(wire.Measure())
     assert met[2][0][0].receive(30) == wire.Measure()
 
@@ -76,7 +84,7 @@ def test_ranks_meet_in_any_order_and_the_missing_one_is_named(rank):
         ({"key": "guess"}, "Set the same LAUNCH_CLUSTER__KEY", "called with another key"),
         ({"key": None}, "Set the same LAUNCH_CLUSTER__KEY", "called with another key"),
         (
-            {"terms": TERMS | {"mlx": "0.32.0"}},
+            {"values": FINGERPRINT | {"mlx": "0.32.0"}},
             r"rank 0 \(.*\) differs: mlx is 0.32.5 there and 0.32.0 on rank 1",
             "differs: mlx is 0.32.0 there and 0.32.5 on rank 0",
         ),
@@ -91,7 +99,8 @@ def test_a_rank_that_differs_is_named_and_rank_0_waits_on(rank, changes, at_the_
 
 
 def test_a_stranger_learns_nothing_and_stops_nobody(rank):
-    first, address = rank(0), host_and_port(rank.addresses[0])
+    first = rank(0)
+    address = host_and_port(rank.addresses[0])
     eventually(lambda: first.waits_for)
     silent = socket.create_connection(address)
     for data in (b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\x06Beat {", b"\0\0\0\x04\x80\x04N."):
@@ -127,7 +136,8 @@ def test_a_port_that_is_taken(rank):
 
 def test_mlx_is_given_ipv4_addresses_for_names(tmp_path):
     cluster = ClusterSettings(nodes=["localhost:7100", "localhost:7102"], rank=1)
-    link_variables(cluster, 7101, file := tmp_path / "nodes")
+    file = tmp_path / "nodes"
+    link_variables(cluster, 7101, file)
     assert json.loads(file.read_text()) == [["127.0.0.1:7101"], ["127.0.0.1:7102"]]
 
 
@@ -137,8 +147,9 @@ def test_a_machine_that_takes_its_own_name_for_loopback_says_so(monkeypatch):
         Rank(["left:7100", "right:7100"], 0).met.result(5)
 
 
-def test_beats_keep_an_idle_rank_and_silence_loses_it(rank):
-    first, second = rank(0, timeout=1), rank(1, timeout=1)
+def test_heartbeats_keep_an_idle_rank_and_silence_loses_it(rank):
+    first = rank(0, timeout=1)
+    second = rank(1, timeout=1)
     (channel,), _ = second.met.result(30)
     time.sleep(1.5)
     assert first.lost.empty()
@@ -150,7 +161,8 @@ def test_beats_keep_an_idle_rank_and_silence_loses_it(rank):
 
 def test_a_copy_of_a_model_is_the_same_and_one_changed_tensor_is_not(tiny, tmp_path):
     copy = shutil.copytree(tiny(), tmp_path / "copy")
-    assert fingerprint(str(copy), copy) == (original := fingerprint(str(tiny()), tiny()))
+    original = fingerprint(str(tiny()), tiny())
+    assert fingerprint(str(copy), copy) == original
     weights = mx.load(str(tiny() / "model.safetensors"))
     weights["model.layers.1.mlp.up_proj.weight"] *= 1.01
     mx.save_safetensors(str(copy / "model.safetensors"), weights)

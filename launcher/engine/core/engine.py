@@ -76,7 +76,7 @@ class Engine:
         A fault in the scheduler is raised instead, so that the process restarts: its counts of
         blocks can no longer be trusted.
         """
-        self._watch_when_due()
+        self._poll_memory_if_due()
         try:
             outputs = self._step()
         except _ModelFailure as error:
@@ -128,13 +128,13 @@ class Engine:
             self.scheduler.wait_for_masks()
         return step
 
-    def _watch_when_due(self) -> None:
+    def _poll_memory_if_due(self) -> None:
         if self.clock() >= self._next_watch:
             self._watch()
 
     def _watch(self) -> None:
         allocator = self.executor.allocator
-        self._verdict = self._read_machine()
+        self._verdict = self._read_memory_status()
         wanted = (
             self.scheduler.committed_bytes
             if self._pending
@@ -142,14 +142,14 @@ class Engine:
         )
         if self._verdict.ceiling_bytes < wanted:
             sync_device()
-            self._verdict = self._read_machine()
+            self._verdict = self._read_memory_status()
         if self._verdict.emergency:
             self.scheduler.drop_prompt_cache()
             allocator.clear("emergency")
         self.scheduler.set_ceiling(self._verdict.ceiling_bytes, self._verdict.solo_ceiling_bytes)
         self._next_watch = self.clock() + POLL_SECONDS
 
-    def _read_machine(self) -> MemoryStatus:
+    def _read_memory_status(self) -> MemoryStatus:
         return self.executor.allocator.judge(self.memory_monitor)
 
     def stats(self) -> EngineStats:

@@ -1,1 +1,5 @@
-"""One model on several machines: how the ranks meet, and how each runs its part of a step."""
+"""Run one model on several machines, with pipeline or tensor parallelism.
+
+Rank 0 schedules and samples. It sends each step to the other ranks over a control channel, and
+the tensors travel over the links of an MLX distributed group.
+"""

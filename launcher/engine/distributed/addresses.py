@@ -1,4 +1,4 @@
-"""Where the nodes are, as this machine finds them."""
+"""Resolve the addresses of a cluster's nodes, as seen from this machine."""
 
 import socket
 
@@ -10,7 +10,10 @@ from launcher.settings.schema import ClusterSettings, is_loopback
 
 
 def resolve(cluster: ClusterSettings, rank: int) -> tuple[str, int]:
-    """To IPv4. Given a name, MLX would take its first address, which is often an IPv6 one."""
+    """Return the IPv4 address and the port of `rank`.
+
+    Given a host name, MLX would take the name's first address, which is often an IPv6 one.
+    """
     hosts, ports = zip(*(host_and_port(node["address"]) for node in cluster.nodes), strict=True)
     fix = "Give its IPv4 address in cluster.nodes."
     try:
@@ -25,8 +28,8 @@ def resolve(cluster: ClusterSettings, rank: int) -> tuple[str, int]:
 
 def interface_of(address: str) -> str | None:
     """Return the name of this machine's network interface that has the IPv4 `address`."""
-    wanted = "127.0.0.1" if is_loopback(address) else address
+    interface_address = "127.0.0.1" if is_loopback(address) else address
     for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == wanted for entry in entries):
+        if any(entry.address == interface_address for entry in entries):
             return name
     return None

@@ -1,4 +1,4 @@
-"""The one room that a cluster's scheduler admits against."""
+"""Combine the ranks' capacities into the one that a cluster's scheduler admits against."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,40 +14,47 @@ from launcher.settings.schema import MemorySettings
 
 @dataclass(frozen=True)
 class ClusterCapacity(Capacity):
-    """Its bytes are counted as `ClusterCosts` does, so messages give one node's real ones."""
+    """The capacity of a whole cluster.
+
+    Its byte counts are scaled to rank 0's memory (see `ClusterCosts`) and would mislead a user, so
+    error messages quote the real figures of one node, or none.
+    """
 
     costs: ClusterCosts
-    nodes: Sequence[Capacity] = field(kw_only=True)
+    nodes: Sequence[Capacity] = field(kw_only=True)  # by rank, in real bytes
 
     @classmethod
     def across(
-        cls, config: EngineConfig, own: Capacity, others: Sequence[wire.Measured]
+        cls, config: EngineConfig, local: Capacity, measurements: Sequence[wire.Measured]
     ) -> "ClusterCapacity":
+        """Combine rank 0's `local` capacity with the measurements of ranks 1 and up."""
         assert config.parallel
-        rooms = [own]
-        for node, told in zip(config.parallel.ranks[1:], others, strict=True):
-            costs = replace(node.costs, **told.costs)  # type: ignore[arg-type]
-            rooms.append(
-                replace(own, available_bytes=told.room_bytes, costs=costs, budget=node.budget)
+        nodes = [local]
+        for rank, measured in zip(config.parallel.ranks[1:], measurements, strict=True):
+            costs = replace(rank.costs, **measured.costs)  # type: ignore[arg-type]
+            nodes.append(
+                replace(local, available_bytes=measured.room_bytes, costs=costs, budget=rank.budget)
             )
-        together = ClusterCosts.of([r.costs for r in rooms], [r.available_bytes for r in rooms])
-        cap = own.kv_budget_bytes and together.count_cap(own.kv_budget_bytes)
-        shared = Capacity.of(
-            config,
-            together,
-            config.estimate.room_bytes(config.estimate.context_limit) - own.available_bytes,
+        cluster_costs = ClusterCosts.of(
+            [node.costs for node in nodes], [node.available_bytes for node in nodes]
         )
-        context = longest(
-            shared.max_model_len,
-            lambda n: not cap or together.model_spec.cache_bytes(n, own.min_chunk) <= cap,
-        )
-        return cls(**vars(replace(shared, max_model_len=context, kv_budget_bytes=cap)), nodes=rooms)
+        kv_budget_bytes = local.kv_budget_bytes and cluster_costs.count_cap(local.kv_budget_bytes)
+        planned_bytes = config.estimate.room_bytes(config.estimate.context_limit)
+        combined = Capacity.of(config, cluster_costs, planned_bytes - local.available_bytes)
+
+        def within_kv_budget(length: int) -> bool:
+            if not kv_budget_bytes:
+                return True
+            return cluster_costs.model_spec.cache_bytes(length, local.min_chunk) <= kv_budget_bytes
+
+        max_model_len = longest(combined.max_model_len, within_kv_budget)
+        combined = replace(combined, max_model_len=max_model_len, kv_budget_bytes=kv_budget_bytes)
+        return cls(**vars(combined), nodes=nodes)
 
     def refusal(self, prompt_tokens: int, max_tokens: int | None) -> Failure | None:
-        tightest = self._tightest(prompt_tokens + (max_tokens or 1))
-        return replace(tightest, max_model_len=self.max_model_len).refusal(
-            prompt_tokens, max_tokens
-        )
+        tightest = self._tightest_node(prompt_tokens + (max_tokens or 1))
+        tightest = replace(tightest, max_model_len=self.max_model_len)
+        return tightest.refusal(prompt_tokens, max_tokens)
 
     def held_too_long(self, needed_bytes: int, free_bytes: int, memory: MemorySettings) -> Failure:
         message = (
@@ -57,8 +64,10 @@ class ClusterCapacity(Capacity):
         )
         return Failure("memory_pressure", message)
 
-    def _tightest(self, context: int) -> Capacity:
-        return max(
-            self.nodes,
-            key=lambda r: r.costs.request_bytes(context, r.min_chunk) / r.available_bytes,
-        )
+    def _tightest_node(self, context: int) -> Capacity:
+        """Return the node on which a request of this length takes the largest share of memory."""
+
+        def share(node: Capacity) -> float:
+            return node.costs.request_bytes(context, node.min_chunk) / node.available_bytes
+
+        return max(self.nodes, key=share)

@@ -1,4 +1,4 @@
-"""The connection between rank 0 and one other rank, and the watch over it."""
+"""The TCP connection between rank 0 and one other rank, with heartbeats to detect its loss."""
 
 import socket
 import struct
@@ -15,52 +15,65 @@ from launcher.settings.sizes import KIB, MIB
 M = TypeVar("M")
 
 _LENGTH = struct.Struct("!I")
-_GREETING_BYTES, _MAX_BYTES = 64 * KIB, 64 * MIB
-_GREETING_SECONDS = 5
-_BEATS = 5  # in one timeout
+_MAX_BYTES = 64 * MIB
+_HANDSHAKE_BYTES = 64 * KIB
+_HANDSHAKE_SECONDS = 5
+_HEARTBEATS_PER_TIMEOUT = 5
 
 
 class ControlChannel:
+    """Carries `wire` messages. Use `expect` in the handshake, and then `watch` and `receive`."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
-        self._deadline: float | None = time.monotonic() + _GREETING_SECONDS
+        self._deadline: float | None = time.monotonic() + _HANDSHAKE_SECONDS
         self._inbox: SimpleQueue[wire.Message] = SimpleQueue()
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
 
     def send(self, message: wire.Message) -> int:
-        """Returns its size. A connection that breaks is the reader's to report."""
+        """Send a message, and return its size in bytes. The reader thread reports any failure."""
         data = wire.encode(message)
-        with self._sending, suppress(OSError):
+        with self._send_lock, suppress(OSError):
             self.socket.sendall(_LENGTH.pack(len(data)) + data)
         return _LENGTH.size + len(data)
 
     def expect(self, kind: type[M]) -> M:
-        """Before `watch`: a stranger gets little memory and time. Raises OSError or ValueError."""
-        if not isinstance(message := self._read(_GREETING_BYTES), kind):
+        """Read the next handshake message, which must be a `kind`, or raise OSError or ValueError.
+
+        The peer is not authenticated yet, so the message's size and the total time are limited.
+        """
+        message = self._read(_HANDSHAKE_BYTES)
+        if not isinstance(message, kind):
             raise ValueError("it is out of turn")
         return message
 
     def watch(self, timeout: float, on_lost: Callable[[str], None]) -> None:
-        """Threads do it, since the caller may be waiting in MLX for a rank that is gone."""
+        """Start sending heartbeats and reading messages. Call `on_lost` if the peer is lost.
+
+        Both run on threads, since the caller may be blocked in MLX on a rank that is gone.
+        """
         self._deadline = None
         self.socket.settimeout(timeout)
-        threading.Thread(target=self._beat, args=[timeout / _BEATS], daemon=True).start()
+        threading.Thread(
+            target=self._send_heartbeats, args=[timeout / _HEARTBEATS_PER_TIMEOUT], daemon=True
+        ).start()
         threading.Thread(target=lambda: on_lost(self._listen(timeout)), daemon=True).start()
 
     def receive(self, timeout: float) -> wire.Message | None:
+        """Return the next message, or None if none arrives within `timeout` seconds."""
         try:
             return self._inbox.get(timeout=timeout)
         except Empty:
             return None
 
-    def _beat(self, seconds: float) -> None:
+    def _send_heartbeats(self, seconds: float) -> None:
         while True:
             self.send(wire.Beat())
             time.sleep(seconds)
 
     def _listen(self, timeout: float) -> str:
-        """Returns what has become of the other rank."""
+        """Queue incoming messages until the peer is lost, and then return what became of it."""
         try:
             while not isinstance(message := self._read(_MAX_BYTES), wire.Failed):
                 if not isinstance(message, wire.Beat):
@@ -73,18 +86,19 @@ class ControlChannel:
             return "has sent a message that cannot be read."
         return f"has failed: {' '.join(message.message.split())[:1000]}"
 
-    def _read(self, most_bytes: int) -> wire.Message:
-        (size,) = _LENGTH.unpack(self._exactly(_LENGTH.size))
-        if size > most_bytes:
+    def _read(self, max_bytes: int) -> wire.Message:
+        (size,) = _LENGTH.unpack(self._read_exactly(_LENGTH.size))
+        if size > max_bytes:
             raise ValueError("it is too long")
-        return wire.decode(self._exactly(size))
+        return wire.decode(self._read_exactly(size))
 
-    def _exactly(self, size: int) -> bytes:
+    def _read_exactly(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size:
             if self._deadline:
                 self.socket.settimeout(max(self._deadline - time.monotonic(), 0))
-            if not (more := self.socket.recv(size - len(data))):
+            received = self.socket.recv(size - len(data))
+            if not received:
                 raise ConnectionResetError
-            data += more
+            data += received
         return bytes(data)

@@ -1,13 +1,14 @@
-"""Rank 0's engine. It keeps several batches in flight, so that all stages work at once.
+"""Rank 0's engine. It keeps several microbatches in flight, so all pipeline stages work at once.
 
-Every rank carries out the same orders in the same sequence, and rank 0 is the last to do so. So a
-new step may be scheduled while prompt chunks are under way, since they give no results. Rows that
-decode are parted into batches, and each goes round again as soon as it has its tokens. The
-other ranks hear of that round while the tokens are still being sampled.
+Every rank runs the same forward passes in the same order, and rank 0 is the last stage. Prefill
+chunks produce no output, so a new step may be scheduled while they are in flight. Decoding
+sequences are split into microbatches, and each microbatch starts its next pass as soon as it has
+its tokens. That pass is announced to the other ranks while the tokens are still being sampled.
 """
 
 from collections import deque
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from launcher.engine.core.engine import Engine
@@ -21,102 +22,131 @@ from launcher.engine.protocol.scheduler_output import (
 from launcher.engine.scheduling.memory_monitor import MemoryStatus
 
 
-class _Batch(NamedTuple):
-    work: list[ScheduledSeq]
-    began: float
-    step: SchedulerOutput | None = None  # what must be prepared before it runs
+class _Microbatch(NamedTuple):
+    """Sequences that pass through the ranks together, and have yet to run on rank 0."""
+
+    scheduled_seqs: list[ScheduledSeq]
+    start_time: float
+    to_prepare: SchedulerOutput | None = None  # on a step's first microbatch, that step
 
 
 @dataclass
 class DriverEngine(Engine):
-    peers: WorkerGroup = field(kw_only=True)
-    batches: int = field(kw_only=True)
+    """An engine that schedules and samples for a whole cluster."""
+
+    workers: WorkerGroup = field(kw_only=True)
+    max_microbatches: int = field(kw_only=True)
 
     def __post_init__(self) -> None:
-        self._flight: deque[_Batch] = deque()
+        self._in_flight: deque[_Microbatch] = deque()
         super().__post_init__()
 
     @property
     def busy(self) -> bool:
-        return bool(self._flight) or super().busy
+        return bool(self._in_flight) or super().busy
+
+    def step(self) -> list[EngineOutput]:
+        """Run one step. A failure is not recovered from, since a transfer may be half done."""
+        self._poll_memory_if_due()
+        return self._step() + self.scheduler.take_failures()
 
     def _step(self) -> list[EngineOutput]:
+        """Schedule a step if the pipeline has room. Once it is full, finish the oldest work."""
         if self._may_schedule:
-            step = self._schedule()
-            self._launch(step)
-            while self._flight and not step.scheduled_seqs:
-                self._land(self._flight.popleft())
+            scheduler_output = self._schedule()
+            self._launch(scheduler_output)
+            while self._in_flight and not scheduler_output.scheduled_seqs:
+                self._finish_microbatch(self._in_flight.popleft())
             if self._may_schedule:
                 return []
-        return self._land(self._flight.popleft())
+        return self._finish_microbatch(self._in_flight.popleft())
 
     @property
     def _may_schedule(self) -> bool:
-        awaited = any(each.wants_logits for batch in self._flight for each in batch.work)
-        return not awaited and len(self._flight) < self.batches
-
-    def _launch(self, step: SchedulerOutput) -> None:
-        # A draft's tokens are not known until it runs here, and a scored chunk is a pass apart.
-        early = step.scheduled_seqs and not any(
-            each.num_draft_tokens or each.prompt_logprobs_for for each in step.scheduled_seqs
+        """Whether the pipeline has room, and holds no output that the scheduler must see first."""
+        awaits_output = any(
+            scheduled.wants_logits
+            for microbatch in self._in_flight
+            for scheduled in microbatch.scheduled_seqs
         )
-        first, *others = self._divide(step.scheduled_seqs) if early else [step.scheduled_seqs]
-        self.peers.prepare(step)
-        for work in (first, *others) if early else ():
-            self.peers.announce(work)
-            self.peers.feed(work)
+        return not awaits_output and len(self._in_flight) < self.max_microbatches
+
+    def _launch(self, scheduler_output: SchedulerOutput) -> None:
+        """Send a step to the other ranks, and queue its microbatches for rank 0."""
+        scheduled_seqs = scheduler_output.scheduled_seqs
+        # Some passes cannot be sent ahead: draft tokens are unknown until the draft model has run
+        # on rank 0, and a chunk with prompt logprobs takes a pass of its own.
+        sends_ahead = scheduled_seqs and not any(
+            seq.num_draft_tokens or seq.prompt_logprobs_for for seq in scheduled_seqs
+        )
+        batches = self._split(scheduled_seqs) if sends_ahead else [scheduled_seqs]
+        self.workers.prepare(scheduler_output)
+        if sends_ahead:
+            for batch in batches:
+                self.workers.announce(batch)
+                self.workers.feed(batch)
         now = self.clock()
-        self._flight += [_Batch(first, now, step), *(_Batch(work, now) for work in others)]
+        self._in_flight.append(_Microbatch(batches[0], now, scheduler_output))
+        self._in_flight.extend(_Microbatch(batch, now) for batch in batches[1:])
 
-    def _divide(self, work: list[ScheduledSeq]) -> list[list[ScheduledSeq]]:
-        """Chunks go last, where nothing waits for them, unless a row goes on from one."""
-        chunks, rows = (
-            [w for w in work if not w.sampling_state],
-            [w for w in work if w.sampling_state],
+    def _split(self, scheduled_seqs: list[ScheduledSeq]) -> list[list[ScheduledSeq]]:
+        """Split a step into microbatches: one for the prefill chunks, and several for decoding.
+
+        The chunks go last, where they delay no token, unless a sequence decodes after its own
+        chunk in this step.
+        """
+        chunks = [seq for seq in scheduled_seqs if not seq.sampling_state]
+        decoding = [seq for seq in scheduled_seqs if seq.sampling_state]
+        num_batches = self.max_microbatches if self.scheduler.can_continue_decode else 1
+        bounds = [len(decoding) * index // num_batches for index in range(num_batches + 1)]
+        decode_batches = [decoding[start:stop] for start, stop in pairwise(bounds)]
+        chunks_first = any(
+            seq.block_table is chunk.block_table for seq in decoding for chunk in chunks
         )
-        count = self.batches if self.scheduler.can_continue_decode else 1
-        parted = [rows[len(rows) * n // count : len(rows) * (n + 1) // count] for n in range(count)]
-        needed = any(row.block_table is chunk.block_table for row in rows for chunk in chunks)
-        return list(filter(None, [chunks, *parted] if needed else [*parted, chunks]))
+        batches = [chunks, *decode_batches] if chunks_first else [*decode_batches, chunks]
+        return [batch for batch in batches if batch]
 
-    def _land(self, batch: _Batch) -> list[EngineOutput]:
+    def _finish_microbatch(self, microbatch: _Microbatch) -> list[EngineOutput]:
+        """Run rank 0's stage of a microbatch, sample, and launch its next decode pass if any."""
         scheduler = self.scheduler
-        if batch.step:
-            self.executor.prepare(batch.step)
-        if not (pending := self.executor.execute(batch.work)):
+        if microbatch.to_prepare:
+            self.executor.prepare(microbatch.to_prepare)
+        pending = self.executor.execute(microbatch.scheduled_seqs)
+        if not pending:
             return []
-        if step := scheduler.schedule_next_decode(
-            {each.sampling_state.key for each in batch.work if each.sampling_state}
-        ):
-            self.peers.announce(step.scheduled_seqs)
-        results, now = pending(), self.clock()
-        if step:
-            self.peers.feed(work := [_going_on(each, results) for each in step.scheduled_seqs])
-            self._flight.append(_Batch(work, now))
+        keys = {seq.sampling_state.key for seq in microbatch.scheduled_seqs if seq.sampling_state}
+        next_decode = scheduler.schedule_next_decode(keys)
+        if next_decode:
+            self.workers.announce(next_decode.scheduled_seqs)
+        output = pending()
+        now = self.clock()
+        if next_decode:
+            batch = [_with_sampled_token(seq, output) for seq in next_decode.scheduled_seqs]
+            self.workers.feed(batch)
+            self._in_flight.append(_Microbatch(batch, now))
         else:
-            scheduler.can_continue_decode = (
-                False  # the other batches come in too, for a new decision
-            )
-        return scheduler.update_from_output(results, now, batch.began)
+            # Stop the other microbatches too, so that the scheduler can make a new decision.
+            scheduler.can_continue_decode = False
+        return scheduler.update_from_output(output, now, microbatch.start_time)
 
-    def step(self) -> list[EngineOutput]:
-        """A failure is not survived, since the links may be in the middle of a transfer."""
-        self._watch_when_due()
-        return self._step() + self.scheduler.take_failures()
-
-    def _read_machine(self) -> MemoryStatus:
-        own, others = super()._read_machine(), self.peers.ceilings()
+    def _read_memory_status(self) -> MemoryStatus:
+        """Return rank 0's status with the lowest ceilings of all ranks, and any emergency."""
+        local = super()._read_memory_status()
+        remote = self.workers.ceilings()
         return replace(
-            own,
-            ceiling_bytes=min([own.ceiling_bytes, *(each.ceiling_bytes for each in others)]),
-            emergency=own.emergency or any(each.emergency for each in others),
+            local,
+            ceiling_bytes=min([local.ceiling_bytes, *(rank.ceiling_bytes for rank in remote)]),
+            emergency=local.emergency or any(rank.emergency for rank in remote),
             solo_ceiling_bytes=min(
-                [own.solo_ceiling_bytes, *(rank.solo_ceiling_bytes for rank in others)]
+                [local.solo_ceiling_bytes, *(rank.solo_ceiling_bytes for rank in remote)]
             ),
         )
 
 
-def _going_on(row: ScheduledSeq, results: ModelRunnerOutput) -> ScheduledSeq:
-    """With the token that it has just sampled. A row that has ended takes one idle step."""
-    sampled = results.sampled[row.sampling_state.key] if row.sampling_state else None
-    return row._replace(tokens=[sampled[-1].id]) if isinstance(sampled, list) else row
+def _with_sampled_token(scheduled: ScheduledSeq, output: ModelRunnerOutput) -> ScheduledSeq:
+    """Return `scheduled` with the token that it has just sampled as its input.
+
+    A sequence that has just ended was announced already, so it takes one idle step.
+    """
+    sampled = output.sampled[scheduled.sampling_state.key] if scheduled.sampling_state else None
+    return scheduled._replace(tokens=[sampled[-1].id]) if isinstance(sampled, list) else scheduled

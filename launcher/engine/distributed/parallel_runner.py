@@ -1,7 +1,7 @@
-"""One rank's part of a pass, with the tensors that cross the links.
+"""Run one rank's part of a forward pass, and exchange tensors with the other ranks.
 
-The host waits for every transfer. The ring moves an array on a CPU stream, and a GPU that was left
-to wait for that would spin in a kernel.
+The host waits for every transfer. MLX's ring backend moves an array on a CPU stream, and a GPU
+that was left to wait for that stream would spin in a kernel.
 """
 
 import math
@@ -21,107 +21,132 @@ from launcher.engine.model.runner import ForwardOutput, ModelRunner
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from launcher.errors import LaunchError
 
-Tokens = Callable[[], list[int]]  # waits for all of a pass's
+GetTokens = Callable[[], list[int]]  # returns a pass's input tokens, and may wait for them
 
 
 @dataclass
 class ParallelRunner(ABC):
+    """Wraps the runner of one rank's part of the model."""
+
     runner: ModelRunner
-    group: Any
+    group: Any  # MLX's distributed group
     counts: Counter[str]
 
     def __post_init__(self) -> None:
         self._staging = Staging(self.runner.graph_runner)
 
     @property
-    def stores(self) -> list[str]:
+    def store_types(self) -> list[str]:
+        """The class name of each KV store, which tells the attention kernels in use."""
         return [type(store).__name__ for store in self.runner.stores]
 
     @staticmethod
-    def alone(compiles: bool) -> AbstractContextManager[None]:
-        """Around the loading and the trials, which each rank does by itself."""
+    def running_alone(compiles: bool) -> AbstractContextManager[None]:
+        """Return the context for loading and profiling, which each rank does without the others."""
         return nullcontext()
 
-    def link(self) -> None:  # noqa: B027
-        """The trials are over."""
+    def connect(self) -> None:  # noqa: B027
+        """Connect the model to the other ranks. Call this after `running_alone`."""
 
-    def check_suits(self, stores: list[str], rank: str) -> None:  # noqa: B027
-        """Raise unless it can work with a rank that has such stores."""
+    def check_compatible(self, store_types: list[str], rank_name: str) -> None:  # noqa: B027
+        """Raise if this rank is incompatible with another rank that has these `store_types`."""
 
     @abstractmethod
-    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> ForwardOutput:
-        """All of the work wants logits, or none of it does."""
+    def run(self, scheduled_seqs: Sequence[ScheduledSeq], get_tokens: GetTokens) -> ForwardOutput:
+        """Run this rank's part of a pass. Either all sequences want logits, or none does."""
 
 
 class PipelineRunner(ParallelRunner):
-    """Hidden states go from each rank to the one below it."""
+    """Pipeline parallelism: hidden states go from each rank to the one below, ending at rank 0."""
 
-    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> ForwardOutput:
-        if not (rank := self.group.rank()):
-            return self._forward(work, tokens)
-        hidden, unsettled = self._forward([w._replace(wants_logits=True) for w in work], tokens)
+    def run(self, scheduled_seqs: Sequence[ScheduledSeq], get_tokens: GetTokens) -> ForwardOutput:
+        rank = self.group.rank()
+        if rank == 0:
+            return self._forward(scheduled_seqs, get_tokens)
+        # The "logits" of an earlier stage are its hidden states, which the next stage always needs.
+        with_output = [scheduled._replace(wants_logits=True) for scheduled in scheduled_seqs]
+        hidden, pending_state = self._forward(with_output, get_tokens)
         assert hidden is not None
         self._send(self._staging.to_host(hidden), rank - 1)
-        mx.eval(unsettled)
+        mx.eval(pending_state)
         return ForwardOutput(None, [])
 
     def _send(self, data: mx.array, rank: int) -> None:
         mx.eval(mx.distributed.send(data, rank, group=self.group))
 
-    def _forward(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> ForwardOutput:
-        runner, count = self.runner, sum(each.length for each in work)
-        if not (takes := runner.model.takes):
-            if start := runner.ahead(work, mx.zeros(count, mx.uint32)):
-                return ForwardOutput(start(np.array(tokens(), np.uint32)), [])
-            return runner.forward(work, self._staging.tokens(tokens()))
-        like = mx.zeros((count, math.prod(takes.shape)), takes.dtype)
-        start = runner.ahead(work, like) if work[0].wants_logits else None
-        data = self._receive(like.nbytes)
-        if start:
-            return ForwardOutput(start(np.asarray(data)), [])
+    def _forward(
+        self, scheduled_seqs: Sequence[ScheduledSeq], get_tokens: GetTokens
+    ) -> ForwardOutput:
+        """Run this stage on tokens, if it is the first, or on the previous stage's hidden states.
+
+        A captured graph is set up before the input is awaited, so that the two overlap.
+        """
+        runner = self.runner
+        num_tokens = sum(scheduled.length for scheduled in scheduled_seqs)
+        input_spec = runner.model.takes
+        if not input_spec:
+            if launch := runner.ahead(scheduled_seqs, mx.zeros(num_tokens, mx.uint32)):
+                return ForwardOutput(launch(np.array(get_tokens(), np.uint32)), [])
+            return runner.forward(scheduled_seqs, self._staging.upload_tokens(get_tokens()))
+        placeholder = mx.zeros((num_tokens, math.prod(input_spec.shape)), input_spec.dtype)
+        launch = (
+            runner.ahead(scheduled_seqs, placeholder) if scheduled_seqs[0].wants_logits else None
+        )
+        data = self._receive(placeholder.nbytes)
+        if launch:
+            return ForwardOutput(launch(np.asarray(data)), [])
         return runner.forward(
-            work, self._staging.to_device(data).view(like.dtype).reshape(count, -1)
+            scheduled_seqs,
+            self._staging.to_device(data).view(placeholder.dtype).reshape(num_tokens, -1),
         )
 
-    def _receive(self, size: int) -> mx.array:
-        began = time.perf_counter_ns()
-        data = mx.distributed.recv((size,), mx.uint8, self.group.rank() + 1, group=self.group)
+    def _receive(self, num_bytes: int) -> mx.array:
+        """Wait for the previous stage's hidden states, and return them as raw bytes."""
+        start_ns = time.perf_counter_ns()
+        data = mx.distributed.recv((num_bytes,), mx.uint8, self.group.rank() + 1, group=self.group)
         mx.async_eval(data)
         mx.synchronize(mx.cpu)
-        waited = (time.perf_counter_ns() - began) // 1000
-        self.counts.update(link_transfers=1, link_bytes=size, link_wait_microseconds=waited)
+        wait_microseconds = (time.perf_counter_ns() - start_ns) // 1000
+        self.counts.update(
+            link_transfers=1, link_bytes=num_bytes, link_wait_microseconds=wait_microseconds
+        )
         return data
 
 
 class TensorParallelRunner(ParallelRunner):
-    """Every rank evaluates the same graph, so that their sums meet in the same order."""
+    """Tensor parallelism: all ranks evaluate the same graph, so their all-reduces match up."""
 
     @staticmethod
     @contextmanager
-    def alone(compiles: bool) -> Iterator[None]:
-        """A function that was compiled now would go on leaving the other ranks out of its sums."""
+    def running_alone(compiles: bool) -> Iterator[None]:
+        """Turn `mx.compile` off while the rank runs alone.
+
+        A function that was traced now would keep skipping its all-reduce after the ranks connect.
+        """
         mx.disable_compile()
         yield
         if compiles:
             mx.enable_compile()
 
-    def link(self) -> None:
+    def connect(self) -> None:
         ranks = self.runner.model.ranks
-        ranks.group, ranks.counts = self.group, self.counts
+        ranks.group = self.group
+        ranks.counts = self.counts
 
-    def check_suits(self, stores: list[str], rank: str) -> None:
-        if stores != self.stores:
+    def check_compatible(self, store_types: list[str], rank_name: str) -> None:
+        if store_types != self.store_types:
             raise LaunchError(
-                f"A tensor split needs the same attention kernels everywhere, and {rank} has "
-                "others than rank 0. Start every node with --no-paged-attention."
+                f"A tensor split needs the same attention kernels everywhere, and {rank_name} "
+                "has others than rank 0. Start every node with --no-paged-attention."
             )
 
-    def run(self, work: Sequence[ScheduledSeq], tokens: Tokens) -> ForwardOutput:
-        mx.eval(computed := self.runner.forward(work, self._staging.tokens(tokens())))
-        return computed
+    def run(self, scheduled_seqs: Sequence[ScheduledSeq], get_tokens: GetTokens) -> ForwardOutput:
+        output = self.runner.forward(scheduled_seqs, self._staging.upload_tokens(get_tokens()))
+        mx.eval(output)
+        return output
 
 
-PARTS: dict[str, type[ParallelRunner]] = {
+RUNNERS_BY_SPLIT: dict[str, type[ParallelRunner]] = {
     "pipeline": PipelineRunner,
     "tensor": TensorParallelRunner,
 }

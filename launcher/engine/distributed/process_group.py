@@ -1,4 +1,4 @@
-"""Opening MLX's group, which carries the tensors. MLX reads its whereabouts from variables."""
+"""Open MLX's distributed group, which carries the tensors between the ranks."""
 
 import json
 import os
@@ -27,7 +27,11 @@ def opening_notice(cluster: ClusterSettings) -> str:
 
 
 def open_group(cluster: ClusterSettings, port: int) -> Any:
-    """MLX waits for the others without end and holds the GIL, so an alarm ends this process."""
+    """Connect to the other ranks, and return MLX's group. `port` is rank 0's port for tensors.
+
+    MLX waits for the other ranks forever and holds the GIL, so the time-out is an alarm that kills
+    this process.
+    """
     with TemporaryDirectory() as folder:
         os.environ.update(link_variables(cluster, port, Path(folder, "nodes.json")))
         signal.alarm(_OPEN_SECONDS[cluster.transport])
@@ -44,8 +48,13 @@ def open_group(cluster: ClusterSettings, port: int) -> Any:
 
 
 def link_variables(cluster: ClusterSettings, port: int, file: Path) -> dict[str, str]:
-    """Rank 0 listens on `port`. In a ring, every other rank listens at its own address."""
-    host, variables = resolve(cluster, 0)[0], {"MLX_RANK": str(cluster.rank)}
+    """Return the environment variables that tell MLX where the ranks are, and write `file`.
+
+    Rank 0 listens on `port`. In a ring, every other rank listens at its own address. NCCL needs no
+    file.
+    """
+    host, _ = resolve(cluster, 0)
+    variables = {"MLX_RANK": str(cluster.rank)}
     if cluster.transport == "nccl":
         size = str(len(cluster.nodes))
         # NCCL would otherwise choose an interface itself, which may be on a public network.
@@ -57,6 +66,6 @@ def link_variables(cluster: ClusterSettings, port: int, file: Path) -> dict[str,
         devices = [[name or None for name in node["devices"]] for node in cluster.nodes]
         file.write_text(json.dumps(devices))
         return variables | {"MLX_JACCL_COORDINATOR": f"{host}:{port}", "MLX_IBV_DEVICES": str(file)}
-    others = (resolve(cluster, rank) for rank in range(1, len(cluster.nodes)))
-    file.write_text(json.dumps([["{}:{}".format(*each)] for each in ((host, port), *others)]))
+    addresses = [(host, port), *(resolve(cluster, rank) for rank in range(1, len(cluster.nodes)))]
+    file.write_text(json.dumps([["{}:{}".format(*address)] for address in addresses]))
     return variables | {"MLX_HOSTFILE": str(file)}

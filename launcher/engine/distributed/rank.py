@@ -1,7 +1,7 @@
-"""The life of one rank's engine process: meet, link, load, and then lead or follow.
+"""Start one rank's engine: rendezvous, open MLX's group, load, then run as driver or worker.
 
-MLX cannot open its links twice, and waits without end for a rank that has gone. So the process ends
-whenever any rank is lost, and the one that its parent starts next meets the others again.
+MLX cannot open its group twice, and waits forever for a rank that has gone. So this process exits
+whenever any rank is lost. Its parent then starts a new process, which joins a new rendezvous.
 """
 
 import logging
@@ -21,7 +21,7 @@ from launcher.engine.distributed.capacity import ClusterCapacity
 from launcher.engine.distributed.config_fingerprint import config_fingerprint
 from launcher.engine.distributed.control_channel import ControlChannel
 from launcher.engine.distributed.driver_engine import DriverEngine
-from launcher.engine.distributed.parallel_runner import PARTS, ParallelRunner
+from launcher.engine.distributed.parallel_runner import RUNNERS_BY_SPLIT, ParallelRunner
 from launcher.engine.distributed.process_group import open_group, opening_notice
 from launcher.engine.distributed.rank_worker import RankWorker
 from launcher.engine.distributed.rendezvous import Rendezvous
@@ -38,38 +38,50 @@ from launcher.errors import LaunchError, RankLost
 from launcher.hardware.gauge import Reading
 from launcher.planning.cluster.links import returns_buffers
 
-_BLAME_SECONDS = 1  # a broken link fails every rank, and the watch must first name the one at fault
+# A broken link raises on every rank. Wait this long, so that the control channel can first report
+# which rank is at fault.
+_BLAME_SECONDS = 1
 
 log = logging.getLogger("launcher")
 
 
 class Rank:
+    """One rank of a cluster, inside its engine process."""
+
     def __init__(
         self,
-        order: Start,
-        read: Callable[[], Reading],
-        tell: Callable[[object], None],
+        start: Start,
+        read_memory: Callable[[], Reading],
+        send: Callable[[object], None],
         offer: Callable[[object], None],
     ) -> None:
-        """`tell` sends a message to the parent, from any thread. `offer` never waits for it.
+        """Take two ways to message the parent: `send` works from any thread, `offer` never blocks.
 
-        A rank that waited for a stopped parent would hang the others, who still hear its beats.
+        Routine messages use `offer`. A rank that blocked on a suspended parent would hang the other
+        ranks, which would still receive its heartbeats.
         """
-        self._order, self._read, self._tell, self._offer = order, read, tell, offer
-        self._reason = ""
+        self._start_message = start
+        self._read_memory = read_memory
+        self._send = send
+        self._offer = offer
+        self._wait_reason = ""
         self._channels: list[ControlChannel] = []
-        self._ending, self._told = threading.Lock(), 0.0
+        self._exit_lock = threading.Lock()  # only the first cause of an exit is reported
+        self._last_alive_time = 0.0
 
     @contextmanager
     def running(self) -> Iterator[tuple[Engine, EngineInfo]]:
-        """Only rank 0 has an engine. On the others this never comes as far as its body."""
+        """Start the rank and yield its engine. Report any failure to the other ranks.
+
+        Only rank 0 has an engine. The other ranks stay in their worker loop, and never yield.
+        """
         try:
             yield self._start()
         except Exception as error:
             if not self._channels:
                 raise
             time.sleep(_BLAME_SECONDS)
-            self._ending.acquire()  # that the others now leave is no news
+            self._exit_lock.acquire()  # the other ranks will now exit; do not report them as lost
             for channel in self._channels:
                 channel.send(wire.Failed(str(error) or type(error).__name__))
             if isinstance(error, LaunchError):
@@ -78,77 +90,105 @@ class Rank:
             raise LaunchError(f"The model failed: {error}") from None
 
     def _start(self) -> tuple[Engine, EngineInfo]:
-        config, folders = self._order.config, self._order.folders
-        check_unchanged(
-            folders[0], config.estimate.model_spec
-        )  # or the others would find our terms differ
-        cluster, terms = config.settings.cluster, config_fingerprint(config, folders[0])
-        self._channels, port = Rendezvous(cluster, terms, self._wait, self._lose).hold()
-        self._wait(opening_notice(cluster))
+        config = self._start_message.config
+        folders = self._start_message.folders
+        cluster = config.settings.cluster
+        # Check first, or a changed folder would be reported as a mismatch between the ranks.
+        check_unchanged(folders[0], config.estimate.model_spec)
+        fingerprint = config_fingerprint(config, folders[0])
+        rendezvous = Rendezvous(cluster, fingerprint, self._report_waiting, self._exit_on_loss)
+        self._channels, port = rendezvous.connect()
+
+        self._report_waiting(opening_notice(cluster))
         with returning_buffers() if returns_buffers(cluster, config.hardware) else nullcontext():
             group = open_group(cluster, port)
-        self._wait("")
-        kind = PARTS[cluster.split]
-        with kind.alone(compiles="MLX_DISABLE_COMPILE" not in config.mlx_environ):
-            config, executor, warnings = load_executor(config, folders, self._read)
-            calibration = CapacityProfiler(
-                config, executor, self._read, None, self._order.overhead_bytes
+        self._report_waiting("")
+
+        runner_type = RUNNERS_BY_SPLIT[cluster.split]
+        with runner_type.running_alone(compiles="MLX_DISABLE_COMPILE" not in config.mlx_environ):
+            config, executor, warnings = load_executor(config, folders, self._read_memory)
+            profiler = CapacityProfiler(
+                config, executor, self._read_memory, None, self._start_message.overhead_bytes
             )
-        part = kind(executor.runner, group, executor.counts)
-        part.link()
+        parallel_runner = runner_type(executor.runner, group, executor.counts)
+        parallel_runner.connect()
         if cluster.rank:
-            self._follow(part, calibration, warnings)
-        return self._lead(part, calibration, warnings)
+            self._run_worker(parallel_runner, profiler, warnings)
+        return self._start_driver(parallel_runner, profiler, warnings)
 
-    def _follow(
-        self, part: ParallelRunner, calibration: CapacityProfiler, warnings: tuple[str, ...]
+    def _run_worker(
+        self, parallel_runner: ParallelRunner, profiler: CapacityProfiler, warnings: tuple[str, ...]
     ) -> NoReturn:
-        def ready(room: Capacity) -> None:
-            self._tell(EngineInfo(room, {}, {}, {}))
+        def report_ready(capacity: Capacity) -> None:
+            self._send(EngineInfo(capacity, {}, {}, {}))
 
-        warnings += tuple(part.runner.graph_runner.warnings if part.runner.graph_runner else ())
-        RankWorker(self._channels[0], part, calibration, warnings, ready, self._alive).follow()
+        if graph_runner := parallel_runner.runner.graph_runner:
+            warnings += tuple(graph_runner.warnings)
+        RankWorker(
+            self._channels[0], parallel_runner, profiler, warnings, report_ready, self._report_alive
+        ).run()
 
-    def _lead(
-        self, part: ParallelRunner, calibration: CapacityProfiler, warnings: tuple[str, ...]
+    def _start_driver(
+        self, parallel_runner: ParallelRunner, profiler: CapacityProfiler, warnings: tuple[str, ...]
     ) -> tuple[Engine, EngineInfo]:
-        config, executor = calibration.config, calibration.executor
-        peers, others = WorkerGroup(self._channels, part, self._alive), list[wire.Measured]()
-        executor.distributed_forward, limits = peers.forward, SchedulerConfig.of(config.settings)
+        """Build rank 0's engine, with a scheduler that admits against every rank's capacity."""
+        config = profiler.config
+        executor = profiler.executor
+        cluster = config.settings.cluster
+        scheduler_config = SchedulerConfig.of(config.settings)
+        workers = WorkerGroup(self._channels, parallel_runner, self._report_alive)
+        executor.distributed_forward = workers.forward
+        measurements: list[wire.Measured] = []  # the workers' latest
 
-        def build(own: Capacity) -> Engine:
-            others[:] = peers.measure()
-            for rank, each in enumerate(others, 1):
-                part.check_suits(each.stores, config.settings.cluster.name(rank))
-            room = ClusterCapacity.across(config, own, others)
-            room.check_holds(config.estimate.short_context)
-            peers.scales, cached = room.costs.scales[1:], limits.prompt_cache_bytes
-            if config.resolved.set_by_user("prompt_cache.limit"):
-                cached = room.costs.count_cap(cached)
-            scheduler = Scheduler(replace(limits, prompt_cache_bytes=cached), room)
-            batches = config.settings.cluster.batches or 1
+        def build(local_capacity: Capacity) -> Engine:
+            measurements[:] = workers.measure()
+            for rank, measured in enumerate(measurements, 1):
+                parallel_runner.check_compatible(measured.stores, cluster.name(rank))
+            capacity = ClusterCapacity.across(config, local_capacity, measurements)
+            capacity.check_holds(config.estimate.short_context)
+            workers.scales = capacity.costs.scales[1:]
+            cache_bytes = scheduler_config.prompt_cache_bytes
+            if config.resolved.set_by_user("prompt_cache.limit"):  # then it holds on every node
+                cache_bytes = capacity.costs.count_cap(cache_bytes)
             return DriverEngine(
-                scheduler, executor, calibration.memory_monitor, False, peers=peers, batches=batches
+                Scheduler(replace(scheduler_config, prompt_cache_bytes=cache_bytes), capacity),
+                executor,
+                profiler.memory_monitor,
+                overlap=False,
+                workers=workers,
+                max_microbatches=cluster.batches or 1,
             )
 
         assert config.parallel
-        compiles = any(rank.compiles_kernels for rank in config.parallel.ranks)
-        engine, readback = finish_engine(calibration, build, compiles, warnings)
-        theirs = [f"Rank {n}: {w}" for n, each in enumerate(others, 1) for w in each.warnings]
-        values = readback.settings | {"prompt_cache.limit": limits.prompt_cache_bytes}
-        return engine, replace(readback, settings=values, warnings=(*readback.warnings, *theirs))
+        needs_warmup = any(rank.compiles_kernels for rank in config.parallel.ranks)
+        engine, engine_info = finish_engine(profiler, build, needs_warmup, warnings)
+        worker_warnings = [
+            f"Rank {rank}: {warning}"
+            for rank, measured in enumerate(measurements, 1)
+            for warning in measured.warnings
+        ]
+        # Report the limit in real bytes, not in the scheduler's scaled ones.
+        real_limit = {"prompt_cache.limit": scheduler_config.prompt_cache_bytes}
+        return engine, replace(
+            engine_info,
+            settings=engine_info.settings | real_limit,
+            warnings=(*engine_info.warnings, *worker_warnings),
+        )
 
-    def _wait(self, reason: str) -> None:
-        send = self._offer if reason == self._reason else self._tell
-        self._reason = reason
+    def _report_waiting(self, reason: str) -> None:
+        """Tell the parent what start-up is waiting for. A repeat of the reason may be dropped."""
+        send = self._offer if reason == self._wait_reason else self._send
+        self._wait_reason = reason
         send(Waiting(reason))
 
-    def _alive(self) -> None:
-        if time.monotonic() - self._told > POLL_SECONDS:
-            self._told = time.monotonic()
+    def _report_alive(self) -> None:
+        """Send the parent an empty update, at most once every POLL_SECONDS."""
+        if time.monotonic() - self._last_alive_time > POLL_SECONDS:
+            self._last_alive_time = time.monotonic()
             self._offer(Update())
 
-    def _lose(self, message: str) -> NoReturn:
-        with self._ending:
-            self._tell(RankLost(message))
+    def _exit_on_loss(self, message: str) -> NoReturn:
+        """Tell the parent that a rank is lost, and exit. A channel's reader thread calls this."""
+        with self._exit_lock:
+            self._send(RankLost(message))
             os._exit(1)

@@ -1,4 +1,4 @@
-"""A rank above 0. It decides nothing: it carries out orders, and watches its own machine."""
+"""The loop of a rank above 0, which runs rank 0's commands and reports its own memory."""
 
 import gc
 import time
@@ -17,56 +17,69 @@ from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 
 @dataclass
 class RankWorker:
-    channel: ControlChannel
-    part: ParallelRunner
-    calibration: CapacityProfiler
-    warnings: tuple[str, ...]
-    on_ready: Callable[[Capacity], None]
-    on_alive: Callable[[], None]
+    """A rank without a scheduler. Rank 0 makes every decision."""
 
-    def follow(self) -> NoReturn:
-        executor, room, watched = self.calibration.executor, None, 0.0
-        buffer_bytes = self.calibration.config.settings.allocator.cache_limit or 0
+    channel: ControlChannel  # to rank 0
+    parallel_runner: ParallelRunner
+    profiler: CapacityProfiler
+    warnings: tuple[str, ...]  # from start-up, for rank 0 to show
+    on_ready: Callable[[Capacity], None]  # called once, after the first measurement
+    on_alive: Callable[[], None]  # called often, also within a long pass
+
+    def run(self) -> NoReturn:
+        """Execute rank 0's messages in order, and poll this machine's memory between them."""
+        executor = self.profiler.executor
+        max_buffer_bytes = self.profiler.config.settings.allocator.cache_limit or 0
         executor.runner.layerwise_eval.after_layer = self.on_alive
+        capacity = None
+        last_poll_time = 0.0
         while True:
-            match order := self.channel.receive(POLL_SECONDS):
+            message = self.channel.receive(POLL_SECONDS)
+            match message:
                 case wire.RunPass():
-                    self.part.run(order.work(), self._tokens)
+                    self.parallel_runner.run(message.to_scheduled_seqs(), self._receive_tokens)
                     executor.allocator.count_step()
                 case wire.Prepare():
-                    executor.prepare(order.step(buffer_bytes))
+                    executor.prepare(message.to_scheduler_output(max_buffer_bytes))
                 case wire.Measure():
-                    is_first, room = not room, self._measure()
+                    is_first = capacity is None
+                    capacity = self._measure()
                     if is_first:
-                        self.on_ready(room)
-            if room and time.monotonic() - watched >= POLL_SECONDS:
-                watched = time.monotonic()
-                self._watch(room)
+                        self.on_ready(capacity)
+            if capacity and time.monotonic() - last_poll_time >= POLL_SECONDS:
+                last_poll_time = time.monotonic()
+                self._poll_memory(capacity)
             self.on_alive()
 
-    def _tokens(self) -> list[int]:
-        while not isinstance(order := self.channel.receive(POLL_SECONDS), wire.Feed):
+    def _receive_tokens(self) -> list[int]:
+        """Wait for the `Feed` that follows a `RunPass`."""
+        while not isinstance(message := self.channel.receive(POLL_SECONDS), wire.Feed):
             self.on_alive()
-        return order.tokens
+        return message.tokens
 
     def _measure(self) -> Capacity:
-        self.calibration.executor.reset()
-        room = self.calibration.determine_capacity()
+        """Drop all state, measure this rank's capacity, and send it to rank 0."""
+        self.profiler.executor.reset()
+        capacity = self.profiler.determine_capacity()
         gc.freeze()
-        numbers = [each.name for each in fields(room.costs) if each.type is int]
-        costs = {name: getattr(room.costs, name) for name in numbers}
+        int_fields = [field.name for field in fields(capacity.costs) if field.type is int]
+        costs = {name: getattr(capacity.costs, name) for name in int_fields}
+        store_types = self.parallel_runner.store_types
         self.channel.send(
-            wire.Measured(room.available_bytes, costs, self.warnings, self.part.stores)
+            wire.Measured(capacity.available_bytes, costs, self.warnings, store_types)
         )
-        return room
+        return capacity
 
-    def _watch(self, room: Capacity) -> None:
-        allocator, guard = self.calibration.executor.allocator, self.calibration.memory_monitor
-        if (verdict := allocator.judge(guard)).ceiling_bytes < room.available_bytes:
-            sync_device()
-            verdict = allocator.judge(guard)
-        if verdict.emergency:
+    def _poll_memory(self, capacity: Capacity) -> None:
+        """Send rank 0 this machine's memory ceiling."""
+        allocator = self.profiler.executor.allocator
+        monitor = self.profiler.memory_monitor
+        status = allocator.judge(monitor)
+        if status.ceiling_bytes < capacity.available_bytes:
+            sync_device()  # freed memory may still be charged to this process
+            status = allocator.judge(monitor)
+        if status.emergency:
             allocator.clear("emergency")
         self.channel.send(
-            wire.Ceiling(verdict.ceiling_bytes, verdict.emergency, verdict.solo_ceiling_bytes)
+            wire.Ceiling(status.ceiling_bytes, status.emergency, status.solo_ceiling_bytes)
         )

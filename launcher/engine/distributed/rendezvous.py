@@ -1,6 +1,7 @@
-"""The rendezvous. Every other rank calls rank 0, and each side proves that it has the key.
+"""Connect the ranks of a cluster, before any tensor is exchanged.
 
-Only then do they compare their terms, and only when all agree does a link for tensors open.
+Every other rank connects to rank 0, and each side proves that it has the cluster's key. Only then
+do the two compare their config fingerprints, and only when all ranks agree is MLX's group opened.
 """
 
 import hmac
@@ -21,34 +22,39 @@ from launcher.settings.node_list import host_and_port
 from launcher.settings.schema import ClusterSettings
 
 _RETRY_SECONDS = 0.25
-_MAX_GREETINGS = 16  # at once; a rank that is turned away calls again
+_MAX_HANDSHAKES = 16  # at once; a rank that is turned away retries
 _SAME_KEY = "Set the same LAUNCH_CLUSTER__KEY on every node."
 
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """One rank's side of the rendezvous."""
+
     cluster: ClusterSettings
-    terms: Mapping[str, str]
-    on_wait: Callable[[str], None]  # called again and again, with what it waits for
-    on_lost: Callable[[str], None]  # from another thread, at any time from now on
+    fingerprint: Mapping[str, str]  # from `config_fingerprint`
+    on_wait: Callable[[str], None]  # called repeatedly, with what this rank is waiting for
+    on_lost: Callable[[str], None]  # called from a thread if a rank is lost, even after `connect`
 
-    def hold(self) -> tuple[list[ControlChannel], int]:
-        """This rank's channels, in the order of their ranks, and rank 0's port for tensors."""
-        return self._join() if self.cluster.rank else self._gather()
+    def connect(self) -> tuple[list[ControlChannel], int]:
+        """Wait for all ranks. Return the channels in rank order, and rank 0's port for tensors."""
+        return self._join() if self.cluster.rank else self._accept_ranks()
 
-    def _gather(self) -> tuple[list[ControlChannel], int]:
-        ranks, joined = range(1, len(self.cluster.nodes)), dict[int, ControlChannel]()
-        faults, places = dict[int, str](), threading.BoundedSemaphore(_MAX_GREETINGS)
+    def _accept_ranks(self) -> tuple[list[ControlChannel], int]:
+        """On rank 0: accept connections until every other rank has passed the handshake."""
+        ranks = range(1, len(self.cluster.nodes))
+        joined: dict[int, ControlChannel] = {}
+        faults: dict[int, str] = {}  # by rank, why its last attempt was refused
+        handshake_slots = threading.BoundedSemaphore(_MAX_HANDSHAKES)
 
         def admit(channel: ControlChannel) -> None:
             with suppress(OSError, ValueError):
-                rank, fault = self._greet(channel)
-                faults[rank if rank in ranks else 0] = fault
+                rank, fault = self._handshake_as_host(channel)
+                faults[rank if rank in ranks else 0] = fault  # unknown ranks share one entry
                 if rank in ranks and not fault and joined.setdefault(rank, channel) is channel:
                     self._watch(rank, channel)
             if channel not in list(joined.values()):
                 channel.socket.close()
-            places.release()
+            handshake_slots.release()
 
         with self._bind() as listener:
             listener.settimeout(_RETRY_SECONDS)
@@ -57,7 +63,7 @@ class Rendezvous:
                 self.on_wait(f"Waiting for {' and for '.join(names)}.")
                 with suppress(OSError):
                     channel = ControlChannel(listener.accept()[0])
-                    if places.acquire(blocking=False):
+                    if handshake_slots.acquire(blocking=False):
                         threading.Thread(target=admit, args=[channel], daemon=True).start()
                     else:
                         channel.socket.close()
@@ -67,22 +73,24 @@ class Rendezvous:
             channel.send(wire.Open(port))
         return [joined[rank] for rank in ranks], port
 
-    def _greet(self, channel: ControlChannel) -> tuple[int, str]:
-        """The caller's rank, and why it may not join."""
-        channel.send(wire.Challenge(nonce := secrets.token_hex(32)))
+    def _handshake_as_host(self, channel: ControlChannel) -> tuple[int, str]:
+        """Return the connecting peer's rank, and why it may not join ("" if it may)."""
+        nonce = secrets.token_hex(32)
+        channel.send(wire.Challenge(nonce))
         claim = channel.expect(wire.Claim)
         if not hmac.compare_digest(claim.proof, self._proof(claim.rank, nonce, claim.nonce)):
             channel.send(wire.Answer(None))
             return claim.rank, ", which called with another key"
         channel.send(wire.Answer(self._proof("host", nonce, claim.nonce)))
         theirs = channel.expect(wire.Terms).values
-        channel.send(wire.Terms(dict(self.terms)))
-        fault = differences(theirs, self.terms, 0)
+        channel.send(wire.Terms(dict(self.fingerprint)))
+        fault = differences(theirs, self.fingerprint, 0)
         return claim.rank, fault and f", which differs: {fault}"
 
     def _join(self) -> tuple[list[ControlChannel], int]:
-        self._bind().close()  # the address is this machine's, and its port is free for the link
-        while not (channel := self._call()):
+        """On a rank above 0: connect to rank 0, and wait until it says that all have joined."""
+        self._bind().close()  # check that the address is this machine's, and that its port is free
+        while not (channel := self._try_connect()):
             self.on_wait(f"Waiting for {self.cluster.name(0)}.")
             time.sleep(_RETRY_SECONDS)
         self._watch(0, channel)
@@ -90,13 +98,15 @@ class Rendezvous:
             self.on_wait("Joined rank 0. Waiting for the other ranks.")
         return [channel], message.port
 
-    def _call(self) -> ControlChannel | None:
+    def _try_connect(self) -> ControlChannel | None:
+        """Try once to connect to rank 0. Return None if the attempt should be repeated."""
         address = host_and_port(self.cluster.nodes[0]["address"])
         connection = socket.socket()
         try:
             connection.settimeout(2)
             connection.connect(address)
-            self._introduce(channel := ControlChannel(connection))
+            channel = ControlChannel(connection)
+            self._handshake_as_guest(channel)
         except (OSError, ValueError):
             connection.close()
             return None
@@ -105,28 +115,34 @@ class Rendezvous:
             raise
         return channel
 
-    def _introduce(self, channel: ControlChannel) -> None:
-        rank, first = self.cluster.rank or 0, self.cluster.name(0)
-        nonces = channel.expect(wire.Challenge).nonce, secrets.token_hex(32)
-        channel.send(wire.Claim(rank, nonces[1], self._proof(rank, *nonces)))
+    def _handshake_as_guest(self, channel: ControlChannel) -> None:
+        """Raise a SettingsError if rank 0 has another key or another fingerprint."""
+        rank = self.cluster.rank or 0
+        host_name = self.cluster.name(0)
+        host_nonce = channel.expect(wire.Challenge).nonce
+        nonce = secrets.token_hex(32)
+        channel.send(wire.Claim(rank, nonce, self._proof(rank, host_nonce, nonce)))
         proof = channel.expect(wire.Answer).proof
-        if not hmac.compare_digest(proof or "", self._proof("host", *nonces)):
-            raise SettingsError(Problem("", "cluster.key", f"{first} has another. {_SAME_KEY}"))
-        channel.send(wire.Terms(dict(self.terms)))
-        if fault := differences(channel.expect(wire.Terms).values, self.terms, rank):
-            message = f"{first} differs: {fault}. Make them the same, and start again."
+        if not hmac.compare_digest(proof or "", self._proof("host", host_nonce, nonce)):
+            message = f"{host_name} has another. {_SAME_KEY}"
+            raise SettingsError(Problem("", "cluster.key", message))
+        channel.send(wire.Terms(dict(self.fingerprint)))
+        theirs = channel.expect(wire.Terms).values
+        if fault := differences(theirs, self.fingerprint, rank):
+            message = f"{host_name} differs: {fault}. Make them the same, and start again."
             raise SettingsError(Problem("", "cluster", message))
 
     def _proof(self, speaker: int | str, *nonces: str) -> str:
-        """It names who speaks and both sides' nonces, so it is good for nothing else."""
+        """Return an HMAC of the speaker and both sides' nonces, so that it cannot be replayed."""
         key = (self.cluster.key or "").encode(errors="surrogateescape")
         return hmac.new(key, " ".join([str(speaker), *nonces]).encode(), "sha256").hexdigest()
 
     def _watch(self, rank: int, channel: ControlChannel) -> None:
         name = self.cluster.name(rank).capitalize()
-        channel.watch(self.cluster.timeout, lambda fate: self.on_lost(f"{name} {fate}"))
+        channel.watch(self.cluster.timeout, lambda cause: self.on_lost(f"{name} {cause}"))
 
     def _bind(self, other_port: int | None = None) -> socket.socket:
+        """Listen on this rank's address, at its own port unless `other_port` is given."""
         rank = self.cluster.rank or 0
         host, port = resolve(self.cluster, rank)
         port = port if other_port is None else other_port

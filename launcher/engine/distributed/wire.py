@@ -1,4 +1,8 @@
-"""What ranks say to each other, beside the tensors. It is JSON, checked against these types."""
+"""The control messages that ranks exchange. Tensors travel separately, through MLX.
+
+A message is its class's name and then JSON, which is validated against that class. The names are
+read before the ranks compare versions, so renaming a class breaks the report of a version mismatch.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,16 +21,20 @@ from launcher.engine.protocol.scheduler_output import (
 from launcher.memory.model_spec import KVCacheGroup
 
 Hex = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-Table = list[tuple[KVCacheGroup, tuple[int, ...]]]
+Table = list[tuple[KVCacheGroup, tuple[int, ...]]]  # a `BlockTable` in a form that JSON takes
 
 
 @dataclass(frozen=True)
 class Challenge:
+    """Rank 0's first message to a peer that connects."""
+
     nonce: Hex
 
 
 @dataclass(frozen=True)
 class Claim:
+    """The peer's reply: its rank, its own nonce, and proof that it has the key."""
+
     rank: int
     nonce: Hex
     proof: Hex
@@ -34,121 +42,143 @@ class Claim:
 
 @dataclass(frozen=True)
 class Answer:
-    proof: Hex | None  # None if the claim's was wrong
+    """Rank 0's proof that it has the key."""
+
+    proof: Hex | None  # None if the claim's proof was wrong
 
 
 @dataclass(frozen=True)
 class Terms:
-    """All that the ranks must agree on."""
+    """The sender's config fingerprint: all the values that the ranks must agree on."""
 
     values: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Open:
-    """Every rank has joined, so the links for tensors may open."""
+    """Every rank has joined, so MLX's group may be opened."""
 
-    port: int  # rank 0's
+    port: int  # rank 0's port for tensors
 
 
 @dataclass(frozen=True)
 class Beat:
-    """The sender is alive."""
+    """A heartbeat: the sender is alive."""
 
 
 @dataclass(frozen=True)
 class Failed:
+    """The sender has failed, and is about to exit."""
+
     message: str
 
 
 @dataclass(frozen=True)
 class Measure:
-    """Drop all state, and answer with `Measured`."""
+    """Asks a worker to drop all state, and to reply with `Measured`."""
 
 
 @dataclass(frozen=True)
 class Measured:
-    room_bytes: int
-    costs: dict[str, int]  # the numbers of its `Costs`
+    """A worker's measured capacity."""
+
+    room_bytes: int  # its `Capacity.available_bytes`
+    costs: dict[str, int]  # the integer fields of its `Costs`
     warnings: tuple[str, ...]
-    stores: list[str]  # the kind that holds each layer's state
+    stores: list[str]  # the class name of each KV store
 
 
 @dataclass(frozen=True)
 class Ceiling:
-    """What the sender's machine can give to requests and caches now."""
+    """The memory that a worker's machine can give to requests and caches now."""
 
     ceiling_bytes: int
     emergency: bool
-    solo_ceiling_bytes: int = 0  # to a request that runs alone, where that is more
+    solo_ceiling_bytes: int = 0  # for a request that runs alone, which may get more
 
 
 @dataclass(frozen=True)
 class Prepare:
-    """A step without its work."""
+    """A step's block changes and memory limits. Its sequences follow in `RunPass` messages."""
 
     freed: list[int]
     grown: list[Table]
     copies: list[BlockCopy]
     padding: list[tuple[KVCacheGroup, int]]
-    limits: tuple[int, int, int]
+    limits: tuple[int, int, int]  # buffer_bytes, active_bytes and working_bytes
 
     @classmethod
-    def of(cls, step: SchedulerOutput, scale: float) -> "Prepare":
-        """For a node whose bytes the scheduler counts `scale` times."""
-        blocks, counted = step.blocks, (step.buffer_bytes, step.active_bytes, step.working_bytes)
-        buffers, active, working = (int(size / scale) for size in counted)
-        grown, padding = list(map(_table, blocks.grown)), list(blocks.padding.items())
+    def of(cls, scheduler_output: SchedulerOutput, scale: float) -> "Prepare":
+        """Build the message for a worker, each of whose bytes the scheduler counts as `scale`."""
+        blocks = scheduler_output.blocks
         return cls(
-            list(blocks.freed), grown, list(blocks.copies), padding, (buffers, active, working)
+            freed=list(blocks.freed),
+            grown=[_table(block_table) for block_table in blocks.grown],
+            copies=list(blocks.copies),
+            padding=list(blocks.padding.items()),
+            limits=(
+                int(scheduler_output.buffer_bytes / scale),
+                int(scheduler_output.active_bytes / scale),
+                int(scheduler_output.working_bytes / scale),
+            ),
         )
 
-    def step(self, most_buffer_bytes: int) -> SchedulerOutput:
-        buffers, active, working = self.limits
+    def to_scheduler_output(self, max_buffer_bytes: int) -> SchedulerOutput:
+        """Rebuild the step on a worker. `max_buffer_bytes` is its own allocator.cache_limit."""
+        buffer_bytes, active_bytes, working_bytes = self.limits
+        grown: list[BlockTable] = [dict(table) for table in self.grown]
         return SchedulerOutput(
-            blocks=BlockChanges(
-                self.freed, list(map(dict, self.grown)), self.copies, dict(self.padding)
-            ),
-            buffer_bytes=min(buffers, most_buffer_bytes),
-            active_bytes=active,
-            working_bytes=working,
+            blocks=BlockChanges(self.freed, grown, self.copies, dict(self.padding)),
+            buffer_bytes=min(buffer_bytes, max_buffer_bytes),
+            active_bytes=active_bytes,
+            working_bytes=working_bytes,
         )
 
 
 class Row(NamedTuple):
-    known: int  # how many of its tokens are not guesses
-    guesses: int
+    """A `ScheduledSeq` without its token ids."""
+
+    num_tokens: int  # not counting draft tokens
+    num_draft_tokens: int
     position: int
     table: Table
 
 
 @dataclass(frozen=True)
 class RunPass:
-    """One pass. Its `Feed` is the next order, so a rank can get ready while tokens are sampled."""
+    """One forward pass, without its input tokens.
+
+    The tokens follow in a `Feed`, so a worker can set the pass up while they are being sampled.
+    """
 
     rows: list[Row]
     wants_logits: bool
 
     @classmethod
-    def of(cls, work: Sequence[ScheduledSeq]) -> "RunPass":
+    def of(cls, scheduled_seqs: Sequence[ScheduledSeq]) -> "RunPass":
         rows = [
-            Row(len(w.tokens), w.num_draft_tokens, w.position, _table(w.block_table)) for w in work
+            Row(len(seq.tokens), seq.num_draft_tokens, seq.position, _table(seq.block_table))
+            for seq in scheduled_seqs
         ]
-        return cls(rows, work[0].wants_logits)
+        return cls(rows, scheduled_seqs[0].wants_logits)
 
-    def work(self) -> list[ScheduledSeq]:
-        """With zeros in place of its tokens."""
+    def to_scheduled_seqs(self) -> list[ScheduledSeq]:
+        """Rebuild the sequences on a worker, with zeros in place of their tokens."""
         return [
             ScheduledSeq(
-                [0] * known, position, dict(table), self.wants_logits, num_draft_tokens=guesses
+                [0] * row.num_tokens,
+                row.position,
+                dict(row.table),
+                self.wants_logits,
+                num_draft_tokens=row.num_draft_tokens,
             )
-            for known, guesses, position, table in self.rows
+            for row in self.rows
         ]
 
 
 @dataclass(frozen=True)
 class Feed:
-    """A pass's tokens. Nothing else of a request leaves rank 0."""
+    """A pass's input tokens. No other content of a request leaves rank 0."""
 
     tokens: list[int]
 
@@ -167,7 +197,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes) -> Message:
-    """Raises ValueError."""
+    """Parse and validate a message. Raise ValueError if it is malformed."""
     name, _, body = data.partition(b" ")
     if name not in _KINDS:
         raise ValueError("it is no message of ours")

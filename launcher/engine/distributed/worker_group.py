@@ -1,4 +1,4 @@
-"""The other ranks, as rank 0 sees them: it sends them its steps, and hears what they can hold."""
+"""Rank 0's handle on the other ranks: it sends them steps, and receives their memory limits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,73 +15,84 @@ from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 
 @dataclass
 class WorkerGroup:
-    channels: Sequence[ControlChannel]  # of rank 1 and up
-    part: ParallelRunner  # rank 0's own
-    on_wait: Callable[[], None]
+    """The workers are ranks 1 and up. Each runs a `RankWorker`."""
+
+    channels: Sequence[ControlChannel]  # one for each worker, in rank order
+    parallel_runner: ParallelRunner  # rank 0's
+    on_wait: Callable[[], None]  # called repeatedly while a worker's reply is awaited
 
     def __post_init__(self) -> None:
-        self.scales: Sequence[float] = ()  # what one byte of each counts for
+        self.scales: Sequence[float] = ()  # the scheduler's bytes per real byte of each worker
         self._ceilings: dict[int, wire.Ceiling] = {}
-        self._announced = 0  # passes that they have been sent, and that have not run here
+        self._num_announced = 0  # passes sent to the workers that rank 0 has yet to run
 
     def measure(self) -> list[wire.Measured]:
-        """They drop all state for it. It waits for those that are still loading."""
+        """Make every worker drop all state and measure its capacity. Wait for any still loading."""
         for channel in self.channels:
             channel.send(wire.Measure())
-        self._ceilings, answers = {}, []
+        self._ceilings = {}
+        measurements = []
         for channel in self.channels:
-            while not isinstance(answer := channel.receive(POLL_SECONDS), wire.Measured):
+            while not isinstance(reply := channel.receive(POLL_SECONDS), wire.Measured):
                 self.on_wait()
-            answers.append(answer)
-        return answers
+            measurements.append(reply)
+        return measurements
 
     def ceilings(self) -> list[wire.Ceiling]:
-        """The latest of each, in the scheduler's bytes."""
+        """Return each worker's latest memory ceiling, scaled to the scheduler's bytes."""
         for index, (channel, scale) in enumerate(zip(self.channels, self.scales, strict=True)):
-            while isinstance(told := channel.receive(0), wire.Ceiling):
+            while isinstance(ceiling := channel.receive(0), wire.Ceiling):
                 self._ceilings[index] = wire.Ceiling(
-                    int(told.ceiling_bytes * scale),
-                    told.emergency,
-                    int(told.solo_ceiling_bytes * scale),
+                    int(ceiling.ceiling_bytes * scale),
+                    ceiling.emergency,
+                    int(ceiling.solo_ceiling_bytes * scale),
                 )
         return list(self._ceilings.values())
 
-    def prepare(self, step: SchedulerOutput) -> None:
+    def prepare(self, scheduler_output: SchedulerOutput) -> None:
+        """Send the workers a step's block changes and memory limits."""
         for channel, scale in zip(self.channels, self.scales, strict=True):
-            self._send(channel, wire.Prepare.of(step, scale))
+            self._send(channel, wire.Prepare.of(scheduler_output, scale))
 
-    def announce(self, work: Sequence[ScheduledSeq]) -> None:
-        """Of work that `forward` will be given later, in this order. `feed` must come next."""
-        self._order(wire.RunPass.of(work))
-        self._announced += 1
+    def announce(self, scheduled_seqs: Sequence[ScheduledSeq]) -> None:
+        """Send the workers a pass, without its tokens, before rank 0 runs it.
 
-    def feed(self, work: Sequence[ScheduledSeq]) -> None:
-        """Let them start on the work that was announced last, now that it has its tokens."""
-        self._order(wire.Feed(_tokens_of(work)))
+        `feed` must be called next, and `forward` must later get the passes in the same order.
+        """
+        self._broadcast(wire.RunPass.of(scheduled_seqs))
+        self._num_announced += 1
 
-    def forward(self, work: Sequence[ScheduledSeq], fed: mx.array | None = None) -> ForwardOutput:
-        """As `ModelRunner.forward`, through the whole model."""
-        if chunks := [each for each in work if not each.wants_logits]:
-            self._run(chunks, _tokens_of(chunks))
-        if rows := [each for each in work if each.wants_logits]:
-            return self._run(rows, _tokens_of(rows) if fed is None else fed.tolist())
+    def feed(self, scheduled_seqs: Sequence[ScheduledSeq]) -> None:
+        """Send the input tokens of the pass that was announced last, so the workers can run it."""
+        self._broadcast(wire.Feed(_tokens_of(scheduled_seqs)))
+
+    def forward(
+        self, scheduled_seqs: Sequence[ScheduledSeq], input_ids: mx.array | None = None
+    ) -> ForwardOutput:
+        """Run the whole model across all ranks. This takes the place of `ModelRunner.forward`."""
+        if chunks := [seq for seq in scheduled_seqs if not seq.wants_logits]:
+            self._run_pass(chunks, _tokens_of(chunks))
+        if with_logits := [seq for seq in scheduled_seqs if seq.wants_logits]:
+            tokens = _tokens_of(with_logits) if input_ids is None else input_ids.tolist()
+            return self._run_pass(with_logits, tokens)
         return ForwardOutput(None, [])
 
-    def _run(self, work: Sequence[ScheduledSeq], tokens: list[int]) -> ForwardOutput:
-        if self._announced:
-            self._announced -= 1
+    def _run_pass(self, scheduled_seqs: Sequence[ScheduledSeq], tokens: list[int]) -> ForwardOutput:
+        """Run rank 0's part of a pass. Send the pass to the workers, unless it was announced."""
+        if self._num_announced:
+            self._num_announced -= 1
         else:
-            self._order(wire.RunPass.of(work))
-            self._order(wire.Feed(tokens))
-        return self.part.run(work, lambda: tokens)
+            self._broadcast(wire.RunPass.of(scheduled_seqs))
+            self._broadcast(wire.Feed(tokens))
+        return self.parallel_runner.run(scheduled_seqs, lambda: tokens)
 
-    def _order(self, order: wire.Message) -> None:
+    def _broadcast(self, message: wire.Message) -> None:
         for channel in reversed(self.channels):  # a pipeline begins at the last rank
-            self._send(channel, order)
+            self._send(channel, message)
 
     def _send(self, channel: ControlChannel, message: wire.Message) -> None:
-        self.part.counts.update(order_bytes=channel.send(message))
+        self.parallel_runner.counts.update(order_bytes=channel.send(message))
 
 
-def _tokens_of(work: Sequence[ScheduledSeq]) -> list[int]:
-    return [token for each in work for token in each.tokens]
+def _tokens_of(scheduled_seqs: Sequence[ScheduledSeq]) -> list[int]:
+    return [token for scheduled in scheduled_seqs for token in scheduled.tokens]
