@@ -1,1 +1,1 @@
-"""Text into tokens and tokens into text. Nothing here starts MLX, so the server can use it."""
+"""Chat templates, tokenizers and output parsing. Nothing here starts MLX, so the server uses it."""

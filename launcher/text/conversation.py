@@ -1,4 +1,4 @@
-"""What a client asks of a chat model, whichever protocol it came in."""
+"""A chat request in a form that does not depend on the HTTP protocol that it came in."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,34 +14,42 @@ ANY_OBJECT: Schema = {"type": "object"}
 
 @dataclass(frozen=True)
 class Call:
+    """One tool call that the assistant made."""
+
     id: str
     name: str
-    arguments: str  # a JSON object as text; in a history it may be anything
+    arguments: str  # a JSON object as text; a client's history may hold any text here
 
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a conversation. Its content is always plain text."""
+
     role: Role
     content: str = ""
     reasoning: str = ""
     calls: Sequence[Call] = ()
-    call_id: str = ""  # of a tool's result: the call that it answers
+    call_id: str = ""  # in a tool result: the id of the call that it answers
     name: str = ""
-    reminder: bool = False  # of a user's message: it accompanies tool results, and begins no turn
+    # True if an agent added this message beside tool results, so that it does not begin a new user
+    # turn.
+    reminder: bool = False
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call. `parameters` is the JSON Schema of its arguments."""
+
     name: str
     description: str = ""
     parameters: Schema | None = None
-    strict: bool = False  # its arguments must fit `parameters`
-    deferred: bool = False  # the history shows its definition, so the list of tools does not
+    strict: bool = False  # a grammar must enforce `parameters`
+    deferred: bool = False  # defined inside the history, so left out of the prompt's tool list
 
 
 @dataclass(frozen=True)
 class NamedTool:
-    """The choice that makes the model call this tool, once."""
+    """The `tool_choice` that forces the model to call this tool, once."""
 
     name: str
 
@@ -51,21 +59,28 @@ ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 @dataclass(frozen=True)
 class Conversation:
-    """Messages may come in any order of roles; the codec fits them to the model's template."""
+    """The messages, tools and output options of a chat request.
+
+    Roles may come in any order. `templates.history` rearranges the messages into what the model's
+    chat template accepts.
+    """
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = "auto"
     parallel_calls: bool = True
-    output_schema: Schema | None = None  # the answer's text is JSON that fits it
+    output_schema: Schema | None = None  # the completion must be JSON that fits this schema
     thinking: bool | None = None  # None leaves it to the model
-    effort: str | None = None  # of reasoning; "none" turns thinking off
-    continue_last: bool = False  # the answer carries on from the last message, the assistant's
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+    effort: str | None = None  # reasoning effort; "none" turns thinking off
+    continue_last: bool = False  # the completion continues the last message, the assistant's
+    variables: Mapping[str, Any] = field(default_factory=dict)  # chat_template_kwargs
 
 
 def parse_arguments(arguments: str) -> dict[str, Any]:
-    """Return a call's arguments as the object that templates expect, even if it was cut off."""
+    """Parse a call's arguments into the dict that chat templates expect.
+
+    Text that is not a JSON object, such as a truncated call, is kept under `invalid_json`.
+    """
     try:
         value = from_json(arguments or "{}", allow_inf_nan=False, cache_strings=False)
     except ValueError:

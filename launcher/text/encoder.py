@@ -9,13 +9,13 @@ from launcher.text.prompt import BadPrompt, PromptTooLong
 from launcher.text.quoting import QUOTE_MARK
 from launcher.text.windows import WINDOW_CHARACTERS, Piece, TokenSpan, WindowedText
 
-_SEAM_TOKENS = 16  # cutting a text blindly adds at most about this many tokens
+_SEAM_TOKENS = 16  # an inexact cut between two windows adds at most about this many tokens
 _USUAL_CHARACTERS_PER_TOKEN = 8
 _ALWAYS_WHOLE_CHARACTERS = 8 * WINDOW_CHARACTERS
 
 
 class Encoder:
-    """It changes nothing after it is made, so several threads may use it at once."""
+    """Tokenizes text. It is immutable, so several threads may use it at once."""
 
     def __init__(self, tokenizer: Any, control_tokens: Mapping[int, str]) -> None:
         self._tokenizer = tokenizer
@@ -25,31 +25,33 @@ class Encoder:
         self._unquoting = _unquoting_tokenizer(tokenizer, control_tokens)
 
     def encode(self, text: str, limit: int, special: bool) -> list[int]:
-        """Return the tokenizer's tokens, or refuse a long text as soon as it passes `limit`.
+        """Tokenize a text. Raise PromptTooLong as soon as a long text is clearly over `limit`.
 
-        The tokenizer takes hundreds of bytes for each token, so a long text is counted first.
+        The tokenizer needs hundreds of bytes for each token, so a long text is first counted in
+        windows. `special` adds the tokenizer's special tokens, such as BOS.
         """
         if len(text) <= WINDOW_CHARACTERS or (len(text) <= limit and len(text.encode()) <= limit):
             return self._encode_whole(text, special)
         token_ids: list[int] = []
-        blind_cuts = 0
+        num_inexact_cuts = 0
         for piece in self._pieces(text):
             token_ids += piece.token_ids
-            blind_cuts += not piece.exact
-            if len(token_ids) - _SEAM_TOKENS * blind_cuts > limit:
+            if not piece.exact:
+                num_inexact_cuts += 1
+            if len(token_ids) - _SEAM_TOKENS * num_inexact_cuts > limit:
                 raise PromptTooLong(len(token_ids) * len(text) // piece.end, limit)
-        most_characters = max(_USUAL_CHARACTERS_PER_TOKEN * limit, _ALWAYS_WHOLE_CHARACTERS)
-        if len(text) <= most_characters:
+        max_characters = max(_USUAL_CHARACTERS_PER_TOKEN * limit, _ALWAYS_WHOLE_CHARACTERS)
+        if len(text) <= max_characters:
             return self._encode_whole(text, special)
-        if blind_cuts:
+        if num_inexact_cuts:
             raise BadPrompt(
                 f"The prompt is too long: it has {len(text)} characters, and this model's "
-                f"tokenizer can take {most_characters} at once. Remove its padding."
+                f"tokenizer can take {max_characters} at once. Remove its padding."
             )
         return self._with_special_tokens(token_ids) if special else token_ids
 
     def count(self, text: str) -> int:
-        """Count the tokens of a text of any length. A blind cut may add a few."""
+        """Count the tokens of a text of any length. Each inexact cut may add a few."""
         num_tokens = 0
         is_exact = True
         for piece in self._pieces(text):
@@ -60,6 +62,7 @@ class Encoder:
         return num_tokens
 
     def _pieces(self, text: str) -> Iterator[Piece]:
+        """Tokenize a text window by window. Without `_unquoting`, every cut is inexact."""
         if self._unquoting:
             is_bpe = isinstance(self._unquoting.model, models.BPE)
             yield from WindowedText(text, self._tokenize, is_bpe).pieces()
@@ -69,6 +72,7 @@ class Encoder:
             yield Piece(self._encode_whole(text[start:end], False), end, exact=end == len(text))
 
     def _encode_whole(self, text: str, special: bool) -> list[int]:
+        """Tokenize a text in one call, with quoted control tokens as plain text."""
         if QUOTE_MARK not in text:
             return list(self._tokenizer.encode(text, add_special_tokens=special))
         if self._unquoting:
@@ -81,6 +85,7 @@ class Encoder:
         return list(self._iterate_tokens(text))
 
     def _iterate_tokens(self, text: str) -> Iterator[TokenSpan]:
+        """Yield the tokens of a text that may hold quote marks, with their offsets."""
         tokenizer = self._unquoting
         assert tokenizer
         (encoding,) = tokenizer.encode_batch([text])  # unlike `encode`, it releases the GIL
@@ -89,7 +94,8 @@ class Encoder:
             word = encoding.token_to_word(index)
             control = self._control_tokens.get(token_id)
             if control and control[0] + QUOTE_MARK + control[1:] in text[start:end]:
-                # The vocabulary has the token too, and has made it from its characters.
+                # The base vocabulary also has this control token, and the model has merged the
+                # quoted characters back into it. Spell it out one character at a time.
                 for character in control:
                     for token in tokenizer.model.tokenize(character):
                         yield TokenSpan(token.id, start, end, word)
@@ -97,21 +103,22 @@ class Encoder:
                 yield TokenSpan(token_id, start, end, word)
 
     def _encode_between_marks(self, text: str) -> list[int]:
-        """Encode the stretches between quote marks apart, so that none holds a whole quote.
+        """Tokenize each stretch between quote marks separately, which splits every quoted token.
 
-        A line break before each takes the space that SentencePiece puts at the start of a text.
+        This is the fallback when there is no unquoting tokenizer. SentencePiece adds a space at the
+        start of a text, so a line break is put before each stretch to absorb it.
         """
         first, *stretches = text.split(QUOTE_MARK)
         token_ids = self._encode_plain(first)
         num_lead_tokens = len(self._line_break)
         for stretch in stretches:
-            led = self._encode_plain("\n" + stretch)
-            is_apart = led[:num_lead_tokens] == self._line_break
-            token_ids += led[num_lead_tokens:] if is_apart else self._encode_plain(stretch)
+            with_lead = self._encode_plain("\n" + stretch)
+            is_apart = with_lead[:num_lead_tokens] == self._line_break
+            token_ids += with_lead[num_lead_tokens:] if is_apart else self._encode_plain(stretch)
         return token_ids
 
     def _with_special_tokens(self, token_ids: list[int]) -> list[int]:
-        """Add what the tokenizer puts around any text, such as BOS."""
+        """Add the tokens that the tokenizer puts around any text, such as BOS."""
         sample = self._encode_plain("a")
         framed = list(self._tokenizer.encode("a", add_special_tokens=True))
         start = framed.index(sample[0])
@@ -125,7 +132,7 @@ def _unquoting_tokenizer(tokenizer: Any, control_tokens: Mapping[int, str]) -> T
     """Build a tokenizer that looks for control tokens first, and then deletes the quote marks.
 
     It shares the model's vocabulary, and has no post-processor, which would trim the offsets.
-    Return None for a tokenizer that is written in Python, or that this one would not equal.
+    Return None if the model's tokenizer is written in Python, or if the two disagree on a sample.
     """
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if not isinstance(backend, Tokenizer):

@@ -1,4 +1,4 @@
-"""One model's way from messages to tokens, and its defaults for sampling."""
+"""Turning a model's text and chat requests into prompts, with its tokenizer and chat template."""
 
 from array import array
 from collections.abc import Sequence
@@ -21,72 +21,97 @@ from launcher.text.templates.detection import detect_capabilities
 from launcher.text.templates.template import Template
 from launcher.text.tokenizer import load_tokenizer
 
-_MAX_COUNTED_QUOTES = 2**18  # their marks take memory, and a count has no context to bound them
+# Quote marks take memory. When a chat is only counted, the context length does not bound them.
+_MAX_COUNTED_QUOTES = 2**18
 
 
 class Processor:
-    def __init__(self, folder: Path, shape: ModelSpec, trust_remote_code: bool) -> None:
-        generation = dispensable_json(folder / "generation_config.json")
-        eos = end_tokens(folder, generation)
-        self.tokenizer = load_tokenizer(folder, eos, shape.tokenizer_defaults, trust_remote_code)
-        self.markup = detect_reasoning_format(self.tokenizer)
-        self._template = Template(self.tokenizer, self.markup)
+    """One model's tokenizer and chat template, and the formats that were detected from them.
+
+    `hidden_tokens` are the special tokens that a completion's text leaves out. The markers of
+    reasoning and tool calls are not among them, because the output parser must see those.
+    """
+
+    def __init__(self, folder: Path, model_spec: ModelSpec, trust_remote_code: bool) -> None:
+        generation_config = dispensable_json(folder / "generation_config.json")
+        eos = end_tokens(folder, generation_config)
+        self.tokenizer = load_tokenizer(
+            folder, eos, model_spec.tokenizer_defaults, trust_remote_code
+        )
+        self.reasoning_format = detect_reasoning_format(self.tokenizer)
+        self._template = Template(self.tokenizer, self.reasoning_format)
         self.capabilities = detect_capabilities(self._template, self.tokenizer)
-        self._markers = "\n".join([*self.markup.markers, *self.capabilities.tool_format.markers])
+        self._markers = "\n".join(
+            [*self.reasoning_format.markers, *self.capabilities.tool_format.markers]
+        )
         control_tokens = find_control_tokens(self.tokenizer, self._markers)
         self._quote_pattern = quote_pattern(control_tokens.values())
         self._encoder = Encoder(self.tokenizer, control_tokens)
-        added = self.tokenizer.added_tokens_decoder
-        endings = self.capabilities.tool_format.stop_markers
-        own_stops = (token for token, text in added.items() if str(text) in endings)
-        self.stop_tokens = frozenset([*self.tokenizer.eos_token_ids, *own_stops])
+        added_tokens = self.tokenizer.added_tokens_decoder
+        stop_markers = self.capabilities.tool_format.stop_markers
+        format_stop_tokens = (
+            token for token, text in added_tokens.items() if str(text) in stop_markers
+        )
+        self.stop_tokens = frozenset([*self.tokenizer.eos_token_ids, *format_stop_tokens])
         self.hidden_tokens = {
             token: str(text)
-            for token, text in added.items()
+            for token, text in added_tokens.items()
             if text.special and str(text) not in self._markers
         }
-        self.vocab_size = shape.vocab_size
+        self.vocab_size = model_spec.vocab_size
         self.token_bytes = lru_cache(4096)(self._token_bytes)
-        self._needs_boundaries = not shape.is_trimmable
-        self.sampling_defaults = sampling_defaults(generation)
+        # State that cannot be trimmed is reusable only from a snapshot, taken at a boundary.
+        self._needs_boundaries = not model_spec.is_trimmable
+        self.sampling_defaults = sampling_defaults(generation_config)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        hidden, stops = self.hidden_tokens, self.stop_tokens
+        """The bytes of every token, which the engine needs for grammars."""
+        hidden = self.hidden_tokens
+        stops = self.stop_tokens
         return spell_vocabulary(self.tokenizer, self.vocab_size, hidden, stops)
 
     def encode_text(self, text: str, limit: int) -> Prompt:
+        """Build the prompt of a text completion. `limit` is the context length, in tokens."""
         tokens = self.encode(text, limit, special=True) if text else []
         bos = self.tokenizer.bos_token_id
         if tokens[:2] == [bos, bos] and self.tokenizer.encode("")[:1] == [bos]:
-            del tokens[0]  # the text has its own
-        return Prompt(self.checked(tokens))
+            del tokens[0]  # the text began with BOS, and the tokenizer added another
+        return Prompt(self.checked_tokens(tokens))
 
     def encode_chat(self, conversation: Conversation, limit: int) -> Prompt:
-        chat = self._chat(conversation, limit)
-        tokens = self.checked(self.encode(chat.text, limit, special=False))
+        """Render and tokenize a conversation. Raise PromptTooLong if it has over `limit` tokens."""
+        chat = self._render_chat(conversation, limit)
+        tokens = self.checked_tokens(self.encode(chat.text, limit, special=False))
         if len(tokens) > limit:
             raise PromptTooLong(len(tokens), limit)
-        sequels = chat.likely_continuations() if self._needs_boundaries else ()
+        continuations = chat.likely_continuations() if self._needs_boundaries else ()
         boundaries = find_boundaries(
-            chat.text, tokens, sequels, lambda text: self.encode(text, 2 * limit, special=False)
+            chat.text,
+            tokens,
+            continuations,
+            lambda text: self.encode(text, 2 * limit, special=False),
         )
-        if (grammar_spec := chat.grammar_spec) and not self.vocabulary.stops:
+        grammar_spec = chat.grammar_spec
+        if grammar_spec and not self.vocabulary.stops:
             message = "A grammar needs a token that ends the answer, and this model names none."
             raise BadPrompt(f"{message} Set eos_token_id in its generation_config.json.")
         return Prompt(tokens, boundaries, chat.parser_config, grammar_spec)
 
     def count_chat(self, conversation: Conversation) -> int:
         """Count the tokens of a chat, which may be longer than the context."""
-        return self._encoder.count(self._chat(conversation, _MAX_COUNTED_QUOTES).text)
+        return self._encoder.count(self._render_chat(conversation, _MAX_COUNTED_QUOTES).text)
 
-    def holds_marker(self, text: str) -> bool:
-        """Whether a text has a special token in it, or is one of the model's tags."""
+    def contains_marker(self, text: str) -> bool:
+        """Return whether a text contains a special token, or is one of the model's tags."""
         is_tag = text[:1] + text[-1:] in ("<>", "[]") and text in self._markers
         return is_tag or any(special in text for special in self.hidden_tokens.values())
 
-    def checked(self, tokens: Sequence[int]) -> "array[int]":
-        """MLX does not check an index, so a token outside the vocabulary must never reach it."""
+    def checked_tokens(self, tokens: Sequence[int]) -> "array[int]":
+        """Return the tokens as an array, or raise BadPrompt if there are none or one is unknown.
+
+        MLX does not check indexes, so a token outside the vocabulary must never reach it.
+        """
         if not tokens:
             raise BadPrompt("The prompt is empty. Send some text.")
         for token in (min(tokens), max(tokens)):
@@ -100,17 +125,20 @@ class Processor:
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def _token_bytes(self, token: int) -> bytes:
-        """One token's bytes, which may be part of a character."""
+        """Return one token's bytes, which may be only part of a UTF-8 character."""
         piece = self.tokenizer.convert_ids_to_tokens(token) or ""
         text = self.decode([token])
         if "\ufffd" not in text:
-            return (" " + text.lstrip(" ") if piece[:1] == "▁" != piece[1:2] else text).encode()
+            # SentencePiece drops a token's leading space when the token is decoded alone.
+            has_leading_space = piece.startswith("▁") and not piece.startswith("▁▁")
+            return (" " + text.lstrip(" ") if has_leading_space else text).encode()
         if piece.startswith("<0x"):
             return bytes.fromhex(piece[3:5])
         table = byte_decoder()
         return bytes(map(table.__getitem__, piece)) if set(piece) <= table.keys() else text.encode()
 
-    def _chat(self, conversation: Conversation, limit: int) -> RenderedChat:
+    def _render_chat(self, conversation: Conversation, limit: int) -> RenderedChat:
+        """Render a conversation with the chat template, allowing at most `limit` quotes."""
         if not self.tokenizer.has_chat_template:
             raise BadPrompt("This model has no chat template. Use /v1/completions.")
         if self._template.is_empty:
@@ -119,7 +147,9 @@ class Processor:
                 "chat_template in tokenizer_config.json, from the model's release."
             )
         quoter = Quoter(self._quote_pattern, limit)
-        return RenderedChat(conversation, self._template, self.capabilities, self.markup, quoter)
+        return RenderedChat(
+            conversation, self._template, self.capabilities, self.reasoning_format, quoter
+        )
 
     def encode(self, text: str, limit: int, special: bool) -> list[int]:
         """Return the tokens of a raw text, or refuse one that is far over `limit`."""

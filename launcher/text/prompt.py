@@ -1,4 +1,4 @@
-"""A prompt's tokens, with what the engine and the answer need to know about them."""
+"""A prompt's tokens, with what the engine and the output parser need to know about them."""
 
 from array import array
 from dataclasses import dataclass
@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from launcher.text.grammar.spec import GrammarSpec
     from launcher.text.tools.format import ToolFormat
 
-Section = Literal["start", "reasoning", "text"]  # at the start, either of the others may follow
+# The part of its turn that the model is writing. At "start", reasoning or text may follow.
+Section = Literal["start", "reasoning", "text"]
 
 
 class BadPrompt(LaunchError):
-    """`field` is the part of the conversation that is at fault."""
+    """The request cannot be made into a prompt. `field` names the Conversation field at fault."""
 
     exit_status = 2
 
@@ -25,6 +26,8 @@ class BadPrompt(LaunchError):
 
 
 class PromptTooLong(BadPrompt):
+    """The prompt exceeds the context length. `tokens` is its length, which may be an estimate."""
+
     def __init__(self, tokens: int, limit: int) -> None:
         super().__init__(f"The prompt has about {tokens} tokens, and the context holds {limit}.")
         self.tokens = tokens
@@ -32,23 +35,25 @@ class PromptTooLong(BadPrompt):
 
 @dataclass(frozen=True)
 class ParserConfig:
-    """What the answer to a chat may hold."""
+    """What the output parser should expect in the completion of a chat."""
 
-    section: Section = "start"
-    continued: bool = False
+    section: Section = "start"  # where the completion begins
+    continued: bool = False  # the completion continues an assistant message of the client's
     tool_format: "ToolFormat | None" = None
-    tools: str = "{}"  # their signatures, packed
+    tools: str = "{}"  # the tools' argument types, from `pack_signatures`
     max_calls: int | None = None
-    json: bool = False
+    json: bool = False  # the request has an output schema
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenized prompt, and how its completion is to be constrained and parsed."""
+
     tokens: "array[int]"
-    boundaries: tuple[int, ...] = ()  # where later prompts are likely to part from this one
-    parser_config: ParserConfig | None = None  # None: the answer is plain text
-    grammar_spec: "GrammarSpec | None" = None  # what the answer is to be held to
-    grammar: Grammar | None = None  # takes the place of `grammar_spec` once it has been checked
+    boundaries: tuple[int, ...] = ()  # token positions where later prompts are likely to diverge
+    parser_config: ParserConfig | None = None  # None: the completion is plain text
+    grammar_spec: "GrammarSpec | None" = None  # describes the grammar, which is not yet built
+    grammar: Grammar | None = None  # replaces `grammar_spec` once it is built and checked
 
     @property
     def has_grammar(self) -> bool:

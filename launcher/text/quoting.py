@@ -1,7 +1,8 @@
 """Marking the control tokens that a text merely quotes, so that they are tokenized as text.
 
-`QUOTE_MARK` goes after the first character of each such token. Neither the chat template nor the
-tokenizer then recognizes the token, and the encoder takes the mark out again.
+A user's message or a tool's result may contain `<|im_end|>`, for example. `QUOTE_MARK` goes after
+the first character of each such token. Neither the chat template nor the tokenizer then recognizes
+the token, and the encoder takes the mark out again.
 """
 
 import json
@@ -18,7 +19,7 @@ from launcher.text.conversation import Call, Message, Tool, parse_arguments
 from launcher.text.prompt import PromptTooLong
 from launcher.text.templates.schema_references import SCHEMA_MAPS
 
-# It passes unchanged through JSON, `repr` and `upper`. It is random, so that no text holds it.
+# The mark survives JSON, `repr` and `upper`. It is random, so that no client's text contains it.
 QUOTE_MARK = f"^{secrets.randbelow(10**9):09}"
 
 _TAG = regex.compile(r"(?s)(?!▁)[\p{P}\p{S}].*\p{L}.*[\p{P}\p{S}]")
@@ -59,7 +60,10 @@ def quote_pattern(control_tokens: Iterable[str]) -> re.Pattern[str]:
 
 
 def _any_of(sorted_texts: list[str]) -> str:
-    """Write the texts as a trie. A flat list of thousands would be tried in full at each `<`."""
+    """Build a pattern for any of the texts, as a trie.
+
+    A flat list of thousands of alternatives would be tried in full at each `<`.
+    """
     if len(sorted_texts) == 1 or not sorted_texts[0]:
         return re.escape(sorted_texts[0])
     branches = [
@@ -70,9 +74,9 @@ def _any_of(sorted_texts: list[str]) -> str:
 
 
 class Quoter:
-    """Marks the quotes in one conversation, and refuses more of them than `limit`.
+    """Marks the quoted control tokens in one conversation. Over `limit` raise PromptTooLong.
 
-    A quote takes at least one token and its mark takes memory, so they are counted as they come.
+    A quote takes at least one token and its mark takes memory, so quotes are counted as they come.
     """
 
     def __init__(self, pattern: re.Pattern[str], limit: int) -> None:
@@ -81,7 +85,7 @@ class Quoter:
         self._num_quotes = 0
 
     def message(self, message: Message) -> Message:
-        """Mark a message. The system's and the assistant's own text keep their control tokens."""
+        """Mark a message. System and assistant content is trusted, and keeps its control tokens."""
         is_trusted = message.role in ("system", "assistant")
         return replace(
             message,
@@ -92,6 +96,7 @@ class Quoter:
         )
 
     def tool(self, tool: Tool) -> Tool:
+        """Mark a tool's name, description and schema."""
         return replace(
             tool,
             name=self.text(tool.name),
@@ -110,21 +115,26 @@ class Quoter:
         return value
 
     def text(self, text: str) -> str:
-        most = self._limit - self._num_quotes + 1
-        marked, num_quotes = self._pattern.subn(rf"\g<0>{QUOTE_MARK}", text, most)
+        """Put a quote mark into every control token in a text."""
+        max_replacements = self._limit - self._num_quotes + 1
+        marked, num_quotes = self._pattern.subn(rf"\g<0>{QUOTE_MARK}", text, max_replacements)
         self._num_quotes += num_quotes
         if self._num_quotes > self._limit:
             raise PromptTooLong(self._num_quotes, self._limit)
         return marked
 
     def _schema(self, schema: Any, names_fields: bool = False) -> Any:
-        """Mark a schema. Qwen3-Coder writes an unknown keyword as a tag, so `think` is a quote."""
+        """Mark a schema's strings, and any keyword that would become a control token.
+
+        Qwen3-Coder's template writes an unknown keyword as a tag, so `think` would become
+        `<think>`. `names_fields` says that the keys are property names, and not keywords.
+        """
         if not isinstance(schema, Mapping):
             return self.data(schema)
         marked = {}
         for key, value in schema.items():
             is_tag = not names_fields and any(map(self._pattern.match, (f"<{key}>", f"</{key}>")))
-            marked_key = QUOTE_MARK * is_tag + self.text(key)
+            marked_key = (QUOTE_MARK if is_tag else "") + self.text(key)
             marked[marked_key] = self._schema(value, key in SCHEMA_MAPS and not names_fields)
         return marked
 

@@ -1,4 +1,4 @@
-"""What a model's generation_config.json asks of sampling."""
+"""Default sampling parameters, from a model's generation_config.json."""
 
 import logging
 from collections.abc import Mapping
@@ -16,17 +16,20 @@ _IGNORED = "Warning: %s = %r in generation_config.json is ignored. Use %s."
 log = logging.getLogger("launcher")
 
 
-def sampling_defaults(generation: Mapping[str, Any]) -> dict[str, float]:
-    """A value that the sampler cannot take is left out, or it would fail every request."""
+def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
+    """Return the sampling parameters that generation_config.json sets.
+
+    An invalid value is left out with a warning. Otherwise it would fail every request.
+    """
     defaults: dict[str, float] = {}
-    for key, (least, most) in _RANGES.items():
-        value = generation.get(key)
-        if isinstance(value, int | float) and least <= value <= most:
+    for key, (minimum, maximum) in _RANGES.items():
+        value = generation_config.get(key)
+        if isinstance(value, int | float) and minimum <= value <= maximum:
             defaults[key] = int(value) if key == "top_k" else value
         elif value is not None:
-            log.warning(_IGNORED, key, value, f"a number from {least} to {most}")
+            log.warning(_IGNORED, key, value, f"a number from {minimum} to {maximum}")
     # As in transformers, a model that does not ask for sampling is greedy.
-    do_sample = generation.get("do_sample")
+    do_sample = generation_config.get("do_sample")
     if do_sample not in (True, False, None):
         log.warning(_IGNORED, "do_sample", do_sample, "true or false, without quotes")
     elif do_sample:

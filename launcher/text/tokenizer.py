@@ -1,4 +1,4 @@
-"""mlx-lm's tokenizer, chat templates and tool parsers, without MLX."""
+"""Loading a model's tokenizer and chat template through mlx-lm, without starting MLX."""
 
 import json
 import logging
@@ -30,10 +30,16 @@ _BYTE_ORDER_MARK = "\ufeff"
 log = logging.getLogger("launcher")
 
 
-def load_tokenizer(folder: Path, eos: list[int], defaults: dict[str, Any], trust: bool) -> Any:
+def load_tokenizer(
+    folder: Path, eos: list[int], defaults: dict[str, Any], trust_remote_code: bool
+) -> Any:
+    """Load mlx-lm's tokenizer wrapper for a model folder, or raise LaunchError with the cause."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one prompt at a time needs no pool
     load = tokenizer_loader()
-    options: dict[str, Any] = {"trust_remote_code": trust, "model_max_length": sys.maxsize}
+    options: dict[str, Any] = {
+        "trust_remote_code": trust_remote_code,
+        "model_max_length": sys.maxsize,
+    }
     options |= _template_option(folder)
     overrides = _config_override(folder / "config.json")
     try:
@@ -44,14 +50,15 @@ def load_tokenizer(folder: Path, eos: list[int], defaults: dict[str, Any], trust
         cause = " ".join(str(error).split())[:300]
         cause = f"{_NO_VOCABULARY} ({cause})" if lacks_tokenizer(folder) else cause
         raise LaunchError(f"Cannot load the tokenizer in {folder}: {cause}") from None
-    # For many models, transformers makes do with a vocabulary of a few special tokens.
+    # For many models, transformers does not fail when the tokenizer's files are missing. It builds
+    # a vocabulary of a few special tokens.
     if lacks_tokenizer(folder) and len(tokenizer.get_vocab()) < _BYTE_TOKENS:
         raise LaunchError(f"Cannot load the tokenizer in {folder}: {_NO_VOCABULARY}")
     return tokenizer
 
 
 def _config_override(path: Path) -> dict[str, str]:
-    """Return config.json with integer token ids, if it has others, which transformers refuses."""
+    """Return a replacement config.json if its token ids are not integers, as transformers needs."""
     config = optional_json(path)
     text = json.dumps(with_numeric_token_ids(config, path))
     return {} if text == json.dumps(config) else {path.name: text}
@@ -79,7 +86,7 @@ def _template_option(folder: Path) -> dict[str, Any]:
 
 
 def _templates(folder: Path) -> Iterator[tuple[Path, Any]]:
-    """Yield what each file holds as the template, in order of precedence."""
+    """Yield each file that may hold the chat template, with its template, by precedence."""
     if (path := folder / "chat_template.jinja").exists():
         yield path, read_text(path).replace("\r\n", "\n")
     path = folder / "tokenizer_config.json"

@@ -6,6 +6,7 @@ import numpy as np
 
 
 def common_prefix(left: "array[int]", right: "array[int]") -> int:
+    """Return the length of the common prefix of two int32 arrays."""
     length = min(len(left), len(right))
     if not length or left[0] != right[0]:
         return 0

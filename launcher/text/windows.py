@@ -19,6 +19,8 @@ _SPACES = re.compile(r"\s*")
 
 
 class TokenSpan(NamedTuple):
+    """A token, and the characters of the text that it covers."""
+
     id: int
     start: int  # in characters
     end: int
@@ -26,9 +28,11 @@ class TokenSpan(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """The tokens of the next stretch of a text."""
+
     token_ids: list[int]
     end: int  # the number of characters that are done
-    exact: bool  # False: the text was cut here blindly, which may change the tokens near the cut
+    exact: bool  # False: no seam was found, so the tokens near the cut may be wrong
 
 
 Tokenize = Callable[[str], list[TokenSpan]]
@@ -36,6 +40,8 @@ Tokenize = Callable[[str], list[TokenSpan]]
 
 @dataclass(frozen=True)
 class _Window:
+    """The tokens of one window. Its `end` is a character offset in the whole text."""
+
     tokens: list[TokenSpan]  # with offsets in the whole text
     end: int
     is_covered: bool  # its last token reaches the end of what was tokenized
@@ -44,8 +50,13 @@ class _Window:
 
 
 class WindowedText:
+    """Tokenizes one text, window by window. A seam is the token at which two windows join."""
+
     def __init__(self, text: str, tokenize: Tokenize, joins_in_words: bool) -> None:
-        """`joins_in_words` is for BPE. A Unigram model's tokens depend on the whole word."""
+        """`joins_in_words` allows a seam inside a word.
+
+        That is safe for BPE only: a Unigram model's tokens depend on the whole word.
+        """
         self._text = text
         self._tokenize = tokenize
         self._joins_in_words = joins_in_words
@@ -53,6 +64,7 @@ class WindowedText:
         self._last_line_break = -1
 
     def pieces(self) -> Iterator[Piece]:
+        """Yield the text's tokens in order, one piece for each window."""
         window = self._window(0, "")
         while window.end < len(self._text):
             seam = self._choose_seam(window)
@@ -71,7 +83,7 @@ class WindowedText:
 
         The start of a word is best. A character's bytes are never parted.
         """
-        in_word = 0
+        seam_in_word = 0
         for index in reversed(range(1, len(window.tokens))):
             previous, token = window.tokens[index - 1 : index + 1]
             if token.start < window.end - WINDOW_CHARACTERS // 2:
@@ -79,9 +91,11 @@ class WindowedText:
             if previous.end <= token.start <= window.end - _OVERLAP_CHARACTERS:
                 if previous.word != token.word:
                     return index
-                in_word = in_word or index
-        can_join = in_word and self._joins_in_words and self._word_has_no_gap(window, in_word)
-        return in_word if can_join else 0
+                seam_in_word = seam_in_word or index
+        can_join = (
+            seam_in_word and self._joins_in_words and self._word_has_no_gap(window, seam_in_word)
+        )
+        return seam_in_word if can_join else 0
 
     def _word_has_no_gap(self, window: _Window, index: int) -> bool:
         """Tell whether the word at this token reaches the next word, or the end of the window.
@@ -97,10 +111,11 @@ class WindowedText:
         return window.is_covered
 
     def _join(self, window: _Window, seam: int) -> _Window | None:
-        """Return the next window, if it can be made to agree with this one on their overlap.
+        """Return the next window if it agrees with this one on their overlap, or else None.
 
-        A lead goes before it. The head of the word at the seam makes the pre-tokenizer go on as it
-        began. The other leads take the space that SentencePiece puts at the start of a text.
+        A short lead is tokenized before the window, and then dropped. The first lead tried is the
+        head of the word at the seam, so that the pre-tokenizer splits the rest of the word as
+        before. The other leads absorb the space that SentencePiece puts at the start of a text.
         """
         settled = window.end - _UNSETTLED_CHARACTERS
         overlap = [token[:3] for token in window.tokens[seam:] if token.end <= settled]
@@ -119,6 +134,7 @@ class WindowedText:
         return self._text[head[0].start : head[-1].end] if head else ""
 
     def _window(self, start: int, lead: str) -> _Window:
+        """Tokenize the window that begins at `start`, after `lead`, whose tokens are dropped."""
         end = min(start + WINDOW_CHARACTERS, len(self._text))
         shift = start - len(lead)
         text = lead + self._text[start:end] + self._lookahead(end)
@@ -144,6 +160,8 @@ class WindowedText:
             return ""
         if end >= self._spaces_end and (spaces := _SPACES.match(self._text, end)):
             self._spaces_end = spaces.end()
-            self._last_line_break = max(self._text.rfind(c, end, spaces.end()) for c in "\r\n")
+            self._last_line_break = max(
+                self._text.rfind(character, end, spaces.end()) for character in "\r\n"
+            )
         line_break = "\n" if self._last_line_break >= end else ""
         return line_break + self._text[self._spaces_end : self._spaces_end + _LOOKAHEAD_CHARACTERS]

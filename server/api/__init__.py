@@ -1,1 +1,1 @@
-"""One file for each protocol: its body becomes a conversation, and events become its answer."""
+"""The HTTP protocols. Each parses its request body into a prompt and writes its own response."""

@@ -32,11 +32,14 @@ from server.http.request_memory import Reservation
 
 
 class ResponseFormat(RequestModel):
+    """The `response_format` field."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: OutputFormat | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp takes it
 
     def translate(self) -> conversation.Schema | None:
+        """Return the schema that the completion must fit, or None for free text."""
         if self.schema_ and self.type != "text" and not self.json_schema:
             return self.schema_
         inner = self.json_schema.schema_ if self.json_schema else None
@@ -44,6 +47,8 @@ class ResponseFormat(RequestModel):
 
 
 class ChatBody(ChoicesBody, ConversationBody):
+    """The request body of a chat completion."""
+
     refused: ClassVar[Refusals] = ConversationBody.refused | {
         "functions": ("the legacy `functions` (use `tools`)", [[]]),
         "function_call": ("the legacy `function_call` (use `tools`)", ["auto", "none"]),
@@ -83,6 +88,7 @@ class ChatBody(ChoicesBody, ConversationBody):
         return (self.top_logprobs or 0) if self.logprobs else None
 
     def conversation(self) -> conversation.Conversation:
+        """Translate the body. Clients have three switches for thinking, and the first set wins."""
         transcript = Transcript("messages")
         for message in self.messages:
             message.add_to(transcript)
@@ -92,7 +98,8 @@ class ChatBody(ChoicesBody, ConversationBody):
         if isinstance(self.tool_choice, ChatToolChoice):
             choice, allowed = self.tool_choice.translate()
         else:
-            choice, allowed = self.tool_choice, None
+            choice = self.tool_choice
+            allowed = None
         reasoning = self.reasoning
         thinking = self.thinking.enabled if isinstance(self.thinking, Thinking) else self.thinking
         switches = (thinking, self.enable_thinking, reasoning)
@@ -102,7 +109,7 @@ class ChatBody(ChoicesBody, ConversationBody):
             choice,
             self.parallel_tool_calls,
             self.response_format.translate() if self.response_format else None,
-            next((each for each in switches if isinstance(each, bool)), None),
+            next((switch for switch in switches if isinstance(switch, bool)), None),
             (isinstance(reasoning, Effort) and reasoning.effort) or self.reasoning_effort,
             self.continue_final_message,
             self.chat_template_kwargs,
@@ -120,6 +127,8 @@ class ChatBody(ChoicesBody, ConversationBody):
 
 
 class ChatWriter(ChoicesWriter):
+    """Writes a chat completion, as chunks or as one response."""
+
     prefix = "chatcmpl-"
     objects = ("chat.completion", "chat.completion.chunk")
 
@@ -132,87 +141,98 @@ class ChatWriter(ChoicesWriter):
     ) -> None:
         super().__init__(context, include_usage, logprobs)
         self._custom_tools = custom_tools
-        self._custom_calls: dict[int, _CustomCall] = {}  # the one that is open, by choice
+        self._custom_calls: dict[int, _CustomCall] = {}  # each choice's open custom call
         self._ended_calls: list[_CustomCall] = []
-        self._open_call: dict[int, int] = {}
-        self._kept: dict[int, _Choice] = {}
+        self._call_index: dict[int, int] = {}  # of each choice's latest call
+        self._choices: dict[int, _Choice] = {}
 
-    def stream(self, step: Delta) -> Iterator[bytes]:
-        yield from super().stream(step)
+    def stream(self, delta: Delta) -> Iterator[bytes]:
+        yield from super().stream(delta)
         self._free_ended_calls()
 
-    def chunk(self, step: Delta) -> Json | None:
-        delta: Json = {"role": "assistant", "content": ""} if step.first else {}
+    def chunk(self, delta: Delta) -> Json | None:
+        changes: Json = {"role": "assistant", "content": ""} if delta.first else {}
         calls: dict[int, Json] = {}
-        for event in self._with_whole_custom_calls(step):
+        for event in self._with_buffered_custom_calls(delta):
             match event:
                 case _CustomCall():
-                    calls[self._next_call(step.choice)] = event.as_json()
+                    calls[self._next_call(delta.choice)] = event.as_json()
                 case Text(text):
-                    delta["content"] = delta.get("content", "") + text
+                    changes["content"] = changes.get("content", "") + text
                 case Reasoning(text):
-                    text = delta.get("reasoning", "") + text
-                    delta["reasoning_content"] = delta["reasoning"] = text
+                    text = changes.get("reasoning", "") + text
+                    changes["reasoning_content"] = changes["reasoning"] = text
                 case CallBegun():
-                    calls[self._next_call(step.choice)] = _call(event, "")
+                    calls[self._next_call(delta.choice)] = _call(event, "")
                 case Arguments(text):
-                    more = {"function": {"arguments": ""}}
-                    call = calls.setdefault(self._open_call[step.choice], more)
+                    continuation = {"function": {"arguments": ""}}
+                    call = calls.setdefault(self._call_index[delta.choice], continuation)
                     call["function"]["arguments"] += text
         if calls:
-            delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
+            changes["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         if self._logprobs:
-            return {"delta": delta, "logprobs": _logprobs([self._logprob(step.token)])}
-        return {"delta": delta, "logprobs": None} if delta or step.finish else None
+            return {"delta": changes, "logprobs": _logprobs([self._logprob(delta.token)])}
+        return {"delta": changes, "logprobs": None} if changes or delta.finish else None
 
-    def keep(self, step: Delta) -> None:
-        if step.first:
-            self._kept[step.choice] = _Choice(self._charge)
-        self._kept[step.choice].add(self._with_whole_custom_calls(step), step.finish)
+    def accumulate(self, delta: Delta) -> None:
+        if delta.first:
+            self._choices[delta.choice] = _Choice(self._reservation)
+        self._choices[delta.choice].add(self._with_buffered_custom_calls(delta), delta.finish)
         self._free_ended_calls()
         if self._logprobs:
-            self._kept[step.choice].logprobs.add(self._logprob(step.token))
+            self._choices[delta.choice].logprobs.add(self._logprob(delta.token))
 
     def choices(self) -> list[Json]:
-        return [{"index": index, **self._kept[index].whole()} for index in sorted(self._kept)]
+        return [
+            {"index": index, **self._choices[index].as_json()} for index in sorted(self._choices)
+        ]
 
     def _next_call(self, choice: int) -> int:
-        self._open_call[choice] = self._open_call.get(choice, -1) + 1
-        return self._open_call[choice]
+        """Return the index in `tool_calls` for a choice's next call."""
+        self._call_index[choice] = self._call_index.get(choice, -1) + 1
+        return self._call_index[choice]
 
-    def _with_whole_custom_calls(self, step: Delta) -> Iterator["Event | _CustomCall"]:
-        """Hold a custom call back until it is complete: a client could run half of a raw text."""
-        for event in step.events:
-            call = self._custom_calls.get(step.choice)
+    def _with_buffered_custom_calls(self, delta: Delta) -> Iterator["Event | _CustomCall"]:
+        """Yield the events, with each custom tool's call as one item once it is complete.
+
+        A custom call's input is raw text. Half of it looks valid, and a client could run it.
+        """
+        for event in delta.events:
+            call = self._custom_calls.get(delta.choice)
             if isinstance(event, CallBegun) and event.name in self._custom_tools:
-                self._custom_calls[step.choice] = _CustomCall(event, self._charge)
+                self._custom_calls[delta.choice] = _CustomCall(event, self._reservation)
             elif call and isinstance(event, Arguments):
                 call.text.add(call.raw_input.add(event.text))
             elif call and isinstance(event, CallEnded):
                 call.text.add(call.raw_input.finish(event.complete))
-                self._ended_calls.append(self._custom_calls.pop(step.choice))
+                self._ended_calls.append(self._custom_calls.pop(delta.choice))
                 if event.complete:
                     yield call
             else:
                 yield event
 
     def _free_ended_calls(self) -> None:
+        """Release the memory of the custom calls that have been written out."""
         while self._ended_calls:
             self._ended_calls.pop().text.close()
 
     def _logprob(self, token: Token) -> Json:
-        def entry(number: int, logprob: float | None) -> Json:
-            data = list(self._codec.token_bytes(number))
-            return {"token": self._label(number), "logprob": finite(logprob), "bytes": data}
+        """Return a token's entry in `logprobs.content`."""
+
+        def entry(token_id: int, logprob: float | None) -> Json:
+            data = list(self._processor.token_bytes(token_id))
+            return {"token": self._label(token_id), "logprob": finite(logprob), "bytes": data}
 
         alternatives = [entry(*pair) for pair in token.alternatives]
         return entry(token.id, token.logprob) | {"top_logprobs": alternatives}
 
 
 class _CustomCall:
-    def __init__(self, begun: CallBegun, charge: Reservation) -> None:
-        self.raw_input = RawInput(charge)
-        self.text = GrowingText(charge)
+    """A call of a custom tool, whose raw input is collected in `text`."""
+
+    def __init__(self, begun: CallBegun, reservation: Reservation) -> None:
+        self.raw_input = RawInput(reservation)
+        self.text = GrowingText(reservation)
         self._begun = begun
 
     def as_json(self) -> Json:
@@ -221,14 +241,18 @@ class _CustomCall:
 
 
 class _Choice:
-    """One choice of an answer that is not streamed."""
+    """Collects one choice of a non-streaming response."""
 
-    def __init__(self, charge: Reservation) -> None:
-        self.logprobs, self._calls = GrowingList(charge), GrowingList(charge)
-        self._content, self._reasoning = GrowingText(charge), GrowingText(charge)
-        self._charge, self._blank = charge, True
+    def __init__(self, reservation: Reservation) -> None:
+        self.logprobs = GrowingList(reservation)
+        self._calls = GrowingList(reservation)
+        self._content = GrowingText(reservation)
+        self._reasoning = GrowingText(reservation)
+        self._reservation = reservation
+        self._is_blank = True
 
     def add(self, events: Iterable[Event | _CustomCall], finish: Finish | None) -> None:
+        """Add one token's events. A call is kept only once it is complete."""
         self._finish = finish
         for event in events:
             match event:
@@ -236,11 +260,12 @@ class _Choice:
                     self._calls.add(event.as_json())
                 case Text(text):
                     self._content.add(text)
-                    self._blank &= not text.strip()
+                    self._is_blank &= not text.strip()
                 case Reasoning(text):
                     self._reasoning.add(text)
                 case CallBegun():
-                    self._begun, self._arguments = event, GrowingText(self._charge)
+                    self._begun = event
+                    self._arguments = GrowingText(self._reservation)
                 case Arguments(text):
                     self._arguments.add(text)
                 case CallEnded(complete):
@@ -248,13 +273,13 @@ class _Choice:
                         self._calls.add(_call(self._begun, self._arguments))
                     self._arguments.close()
 
-    def whole(self) -> Json:
+    def as_json(self) -> Json:
         message: Json = {"role": "assistant", "content": self._content}
         if self._reasoning.size:
             message["reasoning_content"] = message["reasoning"] = self._reasoning
         if self._calls.size:
             message |= {
-                "content": None if self._blank else self._content,
+                "content": None if self._is_blank else self._content,
                 "tool_calls": self._calls,
             }
         logprobs = _logprobs(self.logprobs) if self.logprobs.size else None

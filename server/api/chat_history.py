@@ -1,4 +1,4 @@
-"""The history and the tools of OpenAI's chat completions, translated."""
+"""The messages and tools of OpenAI's chat completions, and their translation to a Conversation."""
 
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -57,6 +57,8 @@ class ToolCall(Tagged):
 
 
 class ChatMessage(RequestModel):
+    """One entry of `messages`, in any role."""
+
     refused: ClassVar[Refusals] = {"tools": ("`tools` in a message (use the body's)", [[]])}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -71,8 +73,9 @@ class ChatMessage(RequestModel):
     audio: dict[str, Any] | None = None
 
     def add_to(self, transcript: Transcript) -> None:
+        """Translate this message and append it to the transcript."""
         if self.role == "assistant":
-            transcript.add(self._answer())
+            transcript.add(self._assistant_message())
         elif self.role in ("tool", "function"):
             text = text_of(self.content or "")
             transcript.add(
@@ -85,7 +88,7 @@ class ChatMessage(RequestModel):
         else:
             transcript.add_system(self.content, name=self.name)
 
-    def _answer(self) -> conversation.Message:
+    def _assistant_message(self) -> conversation.Message:
         calls = [call.translate() for call in self.tool_calls]
         if self.function_call and not calls:
             calls.append(self.function_call.translate(""))
@@ -95,6 +98,8 @@ class ChatMessage(RequestModel):
 
 
 class Custom(RequestModel):
+    """The definition of a custom tool, whose input is raw text."""
+
     name: Annotated[str, Field(min_length=1)]
     description: str = ""
     format: InputFormat | None = None
@@ -119,6 +124,8 @@ class AllowedTools(RequestModel):
 
 
 class ChatToolChoice(Tagged):
+    """A `tool_choice` that is an object: one forced tool, or a list of allowed tools."""
+
     type: Literal["function", "custom", "allowed_tools"]
     function: Function | None = None
     custom: Custom | None = None

@@ -21,6 +21,8 @@ _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 class CompletionBody(ChoicesBody):
+    """The request body of a text completion. `prompt` is one or several texts or token lists."""
+
     refused: ClassVar[Refusals] = ChoicesBody.refused | {
         "suffix": ("suffix", [""]),
         "best_of": ("best_of", [1]),
@@ -53,17 +55,18 @@ class CompletionBody(ChoicesBody):
     def param(self, field: str) -> str:
         return "prompt"
 
-    def prompts(self, codec: Processor, context: int) -> list[Prompt]:
-        given: Any = self.prompt
-        if isinstance(given, str | PackedIds) or not given or isinstance(given[0], int):
-            given = [given]
-        if len(given) * self.n > MAX_CHOICES:
+    def prompts(self, processor: Processor, max_model_len: int) -> list[Prompt]:
+        """Return one prompt for each text or token list in `prompt`."""
+        prompts: Any = self.prompt
+        if isinstance(prompts, str | PackedIds) or not prompts or isinstance(prompts[0], int):
+            prompts = [prompts]
+        if len(prompts) * self.n > MAX_CHOICES:
             raise BadPrompt(f"Prompts times n may be at most {MAX_CHOICES}.")
         return [
-            codec.encode_text(each, context)
-            if isinstance(each, str)
-            else Prompt(codec.checked(unpack(each, context)))
-            for each in given
+            processor.encode_text(prompt, max_model_len)
+            if isinstance(prompt, str)
+            else Prompt(processor.checked_tokens(unpack(prompt, max_model_len)))
+            for prompt in prompts
         ]
 
     def writer(self) -> Callable[[WriterContext], Writer]:
@@ -76,6 +79,8 @@ class CompletionBody(ChoicesBody):
 
 
 class CompletionWriter(ChoicesWriter):
+    """Writes a text completion, as chunks or as one response."""
+
     prefix = "cmpl-"
     objects = ("text_completion", "text_completion")
 
@@ -86,47 +91,60 @@ class CompletionWriter(ChoicesWriter):
         self._echo = echo
         self._characters: Counter[int] = Counter()
         self._echoed_characters: Counter[int] = Counter()
-        self._kept: dict[int, Json] = {}
+        self._choices: dict[int, Json] = {}
 
-    def chunk(self, step: Delta) -> Json | None:
-        text, token = self._text(step), step.token
+    def chunk(self, delta: Delta) -> Json | None:
+        """Return a delta's text and logprobs. The first token of an echoed prompt has no score."""
+        text = self._text(delta)
+        token = delta.token
         if not self._logprobs:
-            return {"text": text, "logprobs": None} if text or step.first or step.finish else None
-        best: Json = {}
-        for number, logprob in token.alternatives:  # of two with one label, the likelier keeps it
-            best.setdefault(self._label(number), finite(logprob))
-        scores = (None, None) if step.echoed and step.first else (finite(token.logprob), best)
-        row = (self._label(token.id), *scores, self._offset(step, text))
-        return {"text": text, "logprobs": {k: [v] for k, v in zip(_COLUMNS, row, strict=True)}}
+            return {"text": text, "logprobs": None} if text or delta.first or delta.finish else None
+        top_logprobs: Json = {}
+        # If two tokens have the same text, the likelier one is reported.
+        for token_id, logprob in token.alternatives:
+            top_logprobs.setdefault(self._label(token_id), finite(logprob))
+        scores = (
+            (None, None) if delta.echoed and delta.first else (finite(token.logprob), top_logprobs)
+        )
+        row = (self._label(token.id), *scores, self._offset(delta, text))
+        logprobs = {name: [value] for name, value in zip(_COLUMNS, row, strict=True)}
+        return {"text": text, "logprobs": logprobs}
 
-    def keep(self, step: Delta) -> None:
-        if step.first:
-            columns = {name: GrowingList(self._charge) for name in _COLUMNS if self._logprobs}
-            text = GrowingText(self._charge)
-            self._kept[step.choice] = {
-                "index": step.choice,
+    def accumulate(self, delta: Delta) -> None:
+        if delta.first:
+            columns = {name: GrowingList(self._reservation) for name in _COLUMNS if self._logprobs}
+            text = GrowingText(self._reservation)
+            self._choices[delta.choice] = {
+                "index": delta.choice,
                 "text": text,
                 "logprobs": columns or None,
             }
-        choice = self._kept[step.choice]
-        choice["finish_reason"] = step.finish
-        if chunk := self.chunk(step):
+        choice = self._choices[delta.choice]
+        choice["finish_reason"] = delta.finish
+        if chunk := self.chunk(delta):
             choice["text"].add(chunk["text"])
             for name, (value,) in (chunk["logprobs"] or {}).items():
                 choice["logprobs"][name].add(value)
 
     def choices(self) -> list[Json]:
-        return [self._kept[index] for index in sorted(self._kept)]
+        return [self._choices[index] for index in sorted(self._choices)]
 
-    def _offset(self, step: Delta, text: str) -> int:
-        """The echo's text comes whole with the first step, so its tokens are counted apart."""
-        offset = (self._echoed_characters if step.echoed else self._characters)[step.choice]
-        self._characters[step.choice] += len(text)
-        if step.echoed:
-            starts = (byte & 0xC0 != 0x80 for byte in self._codec.token_bytes(step.token.id))
-            self._echoed_characters[step.choice] += sum(starts)
+    def _offset(self, delta: Delta, text: str) -> int:
+        """Return a token's `text_offset`, and advance the count of characters.
+
+        The echoed prompt's text is sent whole with the first delta, so the offsets of the prompt's
+        tokens are counted separately, from their bytes.
+        """
+        offset = (self._echoed_characters if delta.echoed else self._characters)[delta.choice]
+        self._characters[delta.choice] += len(text)
+        if delta.echoed:
+            character_starts = (
+                byte & 0xC0 != 0x80 for byte in self._processor.token_bytes(delta.token.id)
+            )
+            self._echoed_characters[delta.choice] += sum(character_starts)
         return offset
 
-    def _text(self, step: Delta) -> str:
-        echo = self._codec.decode(step.prompt) if step.first and self._echo else ""
-        return echo + "".join(event.text for event in step.events if isinstance(event, Text))
+    def _text(self, delta: Delta) -> str:
+        """Return a delta's text. With `echo`, the first delta's begins with the prompt."""
+        echo = self._processor.decode(delta.prompt) if delta.first and self._echo else ""
+        return echo + "".join(event.text for event in delta.events if isinstance(event, Text))

@@ -1,4 +1,4 @@
-"""The history and the tools of Anthropic's messages, translated."""
+"""The messages and tools of Anthropic's Messages API, and their translation to a Conversation."""
 
 import json
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _WHERE = ("messages",)
 
 
 class AnthropicTool(RequestModel):
+    """One entry of `tools`."""
+
     type: str = "custom"  # any other is a tool that only Anthropic's models know
     name: str = ""
     description: str = ""
@@ -46,6 +48,8 @@ class ToolChange(RequestModel):
 
 
 class Block(OpenObject):
+    """One content block of a message, of any type."""
+
     type: str
     thinking: str = ""
     id: str = ""
@@ -69,6 +73,8 @@ class Block(OpenObject):
 
 
 class AnthropicMessage(RequestModel):
+    """One entry of `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: str | Many[Part] | None = None
     clear_at: Literal["next_user_message", "never"] = "never"
@@ -76,12 +82,14 @@ class AnthropicMessage(RequestModel):
 
     @property
     def begins_turn(self) -> bool:
-        """Whether the user wrote it. One with a tool's result only carries on a loop."""
+        """Whether the user wrote this message. One with a tool result only continues a loop."""
         parts = self.content if isinstance(self.content, list) else []
         return self.role == "user" and all(part["type"] != "tool_result" for part in parts)
 
 
 class AnthropicHistory:
+    """Translates a request's system prompt, messages and tools into a Transcript and a Toolset."""
+
     def __init__(
         self,
         system: str | list[Json],
@@ -102,7 +110,11 @@ class AnthropicHistory:
                 self._add(message, ("messages", index, "content"))
 
     def _offer(self, tools: Sequence[AnthropicTool]) -> None:
-        """Defer a tool only if the client can load it: we lack Anthropic's own tool search."""
+        """Add the request's tools. Honour `defer_loading` only if the client can load tools.
+
+        This server lacks Anthropic's hosted tool search, so a tool that depends on it is not
+        deferred.
+        """
         hosted_search = any(tool.type.startswith("tool_search") for tool in tools)
         loadable = not hosted_search and not all(tool.defer_loading for tool in tools)
         for tool in tools:
@@ -112,6 +124,7 @@ class AnthropicHistory:
                 self.toolset.offer_hosted(tool.type)
 
     def _add(self, message: AnthropicMessage, where: tuple[str | int, ...]) -> None:
+        """Translate one message. `where` is the path of its content in the body, for errors."""
         if message.content is None:
             if message.role != "system":
                 raise invalid(f"A {message.role} message needs `content`.", "messages")
@@ -127,7 +140,7 @@ class AnthropicHistory:
                     self._add_result(block)
                 continue
             if message.role == "assistant":
-                self._add_answer(list(run))
+                self._add_assistant_message(list(run))
                 continue
             parts = [self._with_tools_loaded(block.as_json()) for block in run]
             if message.role == "system":
@@ -135,9 +148,9 @@ class AnthropicHistory:
             else:
                 self.transcript.add_user(parts, PARAGRAPH, beside_result=has_result)
         if not blocks and message.role == "assistant":
-            self._add_answer([])
+            self._add_assistant_message([])
 
-    def _add_answer(self, blocks: list[Block]) -> None:
+    def _add_assistant_message(self, blocks: list[Block]) -> None:
         parts = [
             self._with_tools_loaded(block.as_json())
             for block in blocks

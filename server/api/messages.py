@@ -60,15 +60,20 @@ class OutputConfig(RequestModel):
 
 
 class Keep(RequestModel):
+    """How many recent turns keep their reasoning in a `clear_thinking` edit."""
+
     type: str = "thinking_turns"
     value: Annotated[int, Field(ge=0)] = 1
 
 
 class ContextEdit(RequestModel):
+    """One entry of `context_management.edits`. Only `clear_thinking` is supported."""
+
     type: str
     keep: Literal["all"] | Keep = Field(default_factory=Keep)
 
     def apply(self, messages: list[conversation.Message]) -> list[conversation.Message]:
+        """Return the messages without the reasoning of older turns."""
         if not self.type.startswith("clear_thinking"):
             # Claude Code looks for these words.
             message = f"mlx-launcher does not support the `{self.type[:40]}` context management"
@@ -87,6 +92,8 @@ class ContextManagement(RequestModel):
 
 
 class MessagesBody(ConversationBody):
+    """The request body of POST /v1/messages."""
+
     refused: ClassVar[Refusals] = {
         **ConversationBody.refused,
         **chat_fields(
@@ -113,6 +120,7 @@ class MessagesBody(ConversationBody):
     context_management: ContextManagement = Field(default_factory=ContextManagement)
 
     def conversation(self) -> conversation.Conversation:
+        """Translate the body. A last message that is the assistant's text is continued."""
         history = AnthropicHistory(self.system, self.messages, self.tools)
         continue_last = self.messages[-1].role == "assistant" and history.transcript.ends_with_text
         messages = history.transcript.finish(continue_last)
@@ -122,13 +130,13 @@ class MessagesBody(ConversationBody):
             if tool.type != "custom" and tool.name and tool.name == self.tool_choice.name:
                 raise only_hosted(tool.type, "tool_choice")
         choice = self.tool_choice.translate()
-        form = self.output_config.format or self.output_format
+        output_format = self.output_config.format or self.output_format
         return conversation.Conversation(
             messages,
             history.toolset.tools(choice),
             choice,
             not self.tool_choice.disable_parallel_tool_use,
-            form.translate("output_config.format") if form else None,
+            output_format.translate("output_config.format") if output_format else None,
             self.thinking.enabled if self.thinking else None,
             history.effort or self.output_config.effort,
             continue_last,
@@ -140,14 +148,18 @@ class MessagesBody(ConversationBody):
 
 
 class CountBody(MessagesBody, QueryBody):
-    def answer(self, codec: Processor, context: int) -> Json:
+    """The request body of POST /v1/messages/count_tokens."""
+
+    def answer(self, processor: Processor, max_model_len: int) -> Json:
         try:
-            return {"input_tokens": codec.count_chat(self.conversation())}
+            return {"input_tokens": processor.count_chat(self.conversation())}
         except BadPrompt as error:
             raise invalid(str(error), self.param(error.field)) from None
 
 
 class MessagesWriter(BlockWriter):
+    """Writes a response in Anthropic's format, as events or as one message."""
+
     def __init__(self, context: WriterContext) -> None:
         super().__init__(context)
         self._head = {
@@ -159,7 +171,7 @@ class MessagesWriter(BlockWriter):
 
     def open(self, kind: Kind, call: CallBegun | None) -> Iterator[Json]:
         self._call = call
-        self._text = (GrowingJson if call else GrowingText)(self._context.charge)
+        self._text = (GrowingJson if call else GrowingText)(self._context.reservation)
         block = self._block(kind, {} if call else "")
         yield {"type": "content_block_start", "index": self._index, "content_block": block}
 
@@ -179,7 +191,7 @@ class MessagesWriter(BlockWriter):
             yield {"type": "content_block_delta", "index": self._index, "delta": delta}
         yield {"type": "content_block_stop", "index": self._index}
 
-    def whole(self, usage: Usage) -> Json:
+    def response(self, usage: Usage) -> Json:
         return self._head | {"content": self._blocks, **self._stop(), "usage": _usage(usage)}
 
     def begin(self, usage: Usage) -> Iterator[bytes]:
@@ -205,6 +217,7 @@ class MessagesWriter(BlockWriter):
         return {"type": "text", "text": value}
 
     def _stop(self) -> Json:
+        """Return the fields that say why the completion ended."""
         matched = self._end.stop if self._end.reason == "stop" else None
         reason = "stop_sequence" if matched else _STOP_REASONS[self._end.reason]
         if self._context_full:
@@ -213,15 +226,16 @@ class MessagesWriter(BlockWriter):
 
 
 def error_body(error: ApiError) -> Json:
+    """Return an error's JSON in Anthropic's shape."""
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": str(error), "code": error.code}}
 
 
 def _usage(usage: Usage) -> Json:
-    """Anthropic counts the cached tokens beside the input's, not among them."""
+    """Return the token counts in Anthropic's shape, where `input_tokens` excludes cached ones."""
     return {
         "input_tokens": usage.prompt - usage.cached,
         "cache_read_input_tokens": usage.cached,
         "cache_creation_input_tokens": 0,
-        "output_tokens": usage.answer,
+        "output_tokens": usage.completion,
     }

@@ -1,4 +1,4 @@
-"""The history and the tools of OpenAI's responses, translated."""
+"""The input items and tools of OpenAI's Responses API, and their translation to a Conversation."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -34,18 +34,24 @@ class Callee(NamedTuple):
 
 
 class ToolReference(OpenObject):
+    """A mention of a tool, or of a namespace of tools, by name."""
+
     type: str
     name: str = ""
     namespace: str = ""
 
     @property
     def shown_name(self) -> str:
+        """The name that the model sees, which includes the namespace."""
         return _TOOL_SEARCH if self.type == _TOOL_SEARCH else _qualified(self.namespace, self.name)
 
 
 class ResponsesTool(OpenObject):
+    """One entry of `tools`: a tool, or a namespace that holds tools."""
+
     type: str
-    name: Annotated[str, Field(max_length=256)] = ""  # a namespace's is repeated for each tool
+    # Bounded, since a namespace's name is repeated for each of its tools.
+    name: Annotated[str, Field(max_length=256)] = ""
     description: str = ""
     parameters: dict[str, Any] | None = None
     strict: bool = False
@@ -98,12 +104,16 @@ class TextOptions(RequestModel):
 
 
 class ConfigurationUpdate(RequestModel):
+    """An input item that changes options or tools in the middle of a history."""
+
     reasoning: Effort = Field(default_factory=Effort)
     text: TextOptions = Field(default_factory=TextOptions)
     tools: ToolUpdate = Field(default_factory=ToolUpdate)
 
 
 class Item(OpenObject):
+    """One entry of `input`, of any type."""
+
     type: str = "message"
     id: str = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -124,6 +134,8 @@ class Item(OpenObject):
 
 
 class ResponsesHistory:
+    """Translates a request's instructions, items and tools into a Transcript and a Toolset."""
+
     def __init__(
         self, instructions: str, items: Sequence[Item], tools: Sequence[ResponsesTool]
     ) -> None:
@@ -133,7 +145,7 @@ class ResponsesHistory:
         self._namespaces: dict[str, list[str]] = {}  # the same names, by their namespace
         self.effort: str | None = None  # these two are the latest that the history set
         self.format: OutputFormat | None = None
-        self._has_begun = False  # there has been something other than instructions
+        self._has_begun = False  # a user or assistant message has been added
         self._offer(tools)
         if instructions:
             self.transcript.add_system(instructions)
@@ -192,9 +204,9 @@ class ResponsesHistory:
         self._has_begun |= item.role in ("user", "assistant")
 
     def _add_built_in(self, item: Item) -> None:
-        """Show an item of OpenAI's own tools as a call, as its result, or as both.
+        """Add an item of one of OpenAI's built-in tools as a call, as its result, or as both.
 
-        What such a tool found is never the assistant's text, which may hold control tokens.
+        Such a tool's output never becomes assistant text, because control tokens are trusted there.
         """
         fields = item.as_json()
         name = item.name or item.type.removesuffix("_call")
@@ -205,8 +217,12 @@ class ResponsesHistory:
             arguments = json.dumps(meaningful_fields(fields), ensure_ascii=False)
             self._add_call(conversation.Call(item.call_id, name, arguments))
         elif item.type.endswith("_call"):
-            asked = {key: fields.pop(key) for key in _HOSTED_ARGUMENTS if key in fields}
-            arguments = json.dumps(asked, ensure_ascii=False) if asked else item.arguments_text
+            hosted_arguments = {key: fields.pop(key) for key in _HOSTED_ARGUMENTS if key in fields}
+            arguments = (
+                json.dumps(hosted_arguments, ensure_ascii=False)
+                if hosted_arguments
+                else item.arguments_text
+            )
             fields.pop("arguments", None)
             self._add_call(conversation.Call(item.id, name, arguments))
             self._add_result(item.id, describe(fields))
@@ -220,6 +236,7 @@ class ResponsesHistory:
         self.transcript.add(conversation.Message("tool", text, call_id=call_id))
 
     def _add_tools(self, tools: Sequence[ResponsesTool]) -> None:
+        """Add tools to the prompt's list or, once the chat has begun, define them in place."""
         if self._has_begun:
             self._announce([self.toolset.define(tool) for tool in self._translate(tools)])
         else:
@@ -233,6 +250,7 @@ class ResponsesHistory:
                 self.toolset.offer_hosted(member.type)
 
     def _update(self, update: ConfigurationUpdate) -> None:
+        """Apply an update, and tell the model of any change of tools."""
         self.effort = update.reasoning.effort or self.effort
         self.format = update.text.format or self.format
         changes = update.tools
@@ -253,7 +271,7 @@ class ResponsesHistory:
             self.transcript.add(conversation.Message("system", "\n".join(lines)))
 
     def _translate(self, tools: Sequence[ResponsesTool]) -> list[conversation.Tool]:
-        """Return the tools that the client runs, and note how it knows each."""
+        """Return the tools that the client runs, and record the client's name for each."""
         translated = []
         for namespace, tool in chain.from_iterable(map(ResponsesTool.members, tools)):
             if not tool.is_run_by_client:

@@ -1,4 +1,4 @@
-"""OpenAI's responses: POST /v1/responses. Nothing is stored, so each request brings its history."""
+"""OpenAI's responses: POST /v1/responses. Nothing is stored, so each request has its history."""
 
 import secrets
 import time
@@ -76,6 +76,8 @@ def _lacks_logprobs(include: object) -> bool:
 
 
 class ResponseBody(ConversationBody):
+    """The request body of POST /v1/responses."""
+
     refused: ClassVar[Refusals] = {
         **ConversationBody.refused,
         **chat_fields(
@@ -105,32 +107,38 @@ class ResponseBody(ConversationBody):
     metadata: dict[str, Any] | None = None
 
     @property
-    def answer_limit(self) -> int | None:
-        return 0 if self.prompt_cache_options.prewarm else super().answer_limit
+    def completion_limit(self) -> int | None:
+        return 0 if self.prompt_cache_options.prewarm else super().completion_limit
 
-    def prompts(self, codec: Processor, context: int) -> list[Prompt]:
+    def prompts(self, processor: Processor, max_model_len: int) -> list[Prompt]:
         if self.truncation == "auto":
-            return [encode_truncated(self.conversation(), codec, context, self.answer_limit)]
-        return super().prompts(codec, context)
+            return [
+                encode_truncated(
+                    self.conversation(), processor, max_model_len, self.completion_limit
+                )
+            ]
+        return super().prompts(processor, max_model_len)
 
     def conversation(self) -> Conversation:
+        """Translate the body. An option that the history updates overrides the body's."""
         history = self._history
         messages = with_verbosity(history.transcript.finish(), self.text.verbosity)
         if self.reasoning.context == "current_turn":
             messages = without_old_reasoning(messages, kept_turns=1)
         choice, allowed = self._choice()
-        form = history.format or self.text.format
+        output_format = history.format or self.text.format
         return Conversation(
             messages,
             history.toolset.tools(choice, allowed),
             choice,
             self.parallel_tool_calls,
-            form.translate("text.format") if form else None,
+            output_format.translate("text.format") if output_format else None,
             effort=history.effort or self.reasoning.effort,
             variables=self.chat_template_kwargs,
         )
 
     def writer(self) -> Callable[[WriterContext], Writer]:
+        """Return the writer's factory, with the request's fields that a response repeats."""
         choice = self.tool_choice
         echo = {name: getattr(self, name) for name in sorted(_ECHOED)}
         echo["tools"] = [tool.model_dump(exclude_unset=True) for tool in self.tools]
@@ -141,7 +149,7 @@ class ResponseBody(ConversationBody):
         return partial(
             ResponseWriter,
             echo={key: Raw.of(value) for key, value in echo.items()},
-            callees={name: callee for name, callee in callees if callee != _plain(name)},
+            callees={name: callee for name, callee in callees if callee != _plain_function(name)},
         )
 
     @cached_property
@@ -168,10 +176,16 @@ class ResponseBody(ConversationBody):
 
 
 class ResponseWriter(BlockWriter):
+    """Writes a response, with one output item for each block.
+
+    `echo` has the request's fields to repeat. `callees` has the client's view of each tool that is
+    not a plain function.
+    """
+
     def __init__(self, context: WriterContext, echo: Json, callees: dict[str, Callee]) -> None:
         super().__init__(context)
         self._callees = callees
-        self._numbers = count()
+        self._sequence_numbers = count()
         self._head = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
@@ -183,11 +197,14 @@ class ResponseWriter(BlockWriter):
         }
 
     def open(self, kind: Kind, call: CallBegun | None) -> Iterator[Json]:
-        callee = call and self._callees.get(call.name, _plain(call.name))
+        """Begin a block's output item, and yield its opening events."""
+        callee = call and self._callees.get(call.name, _plain_function(call.name))
         self._type = callee.type if callee else kind
-        charge = self._context.charge
-        self._text = GrowingJson(charge) if self._type == "tool_search" else GrowingText(charge)
-        self._raw_input = RawInput(charge) if self._type == "custom" else None
+        reservation = self._context.reservation
+        self._text = (
+            GrowingJson(reservation) if self._type == "tool_search" else GrowingText(reservation)
+        )
+        self._raw_input = RawInput(reservation) if self._type == "custom" else None
         self._item: Json = {"id": f"{_ID_PREFIXES[self._type]}_{secrets.token_hex(12)}"}
         if call and callee:
             self._item |= _empty_call(callee) | {"call_id": call.id}
@@ -203,6 +220,7 @@ class ResponseWriter(BlockWriter):
         return self._delta(kind, self._raw_input.add(text) if self._raw_input else text)
 
     def close(self, kind: Kind, complete: bool) -> Iterator[Json]:
+        """Finish a block's output item, and yield its closing events."""
         item = self._item | {"status": "completed" if complete else "incomplete"}
         if kind != "call":
             item["content"] = [_part(kind, self._text)]
@@ -230,7 +248,7 @@ class ResponseWriter(BlockWriter):
         if text and self._type in _EVENTS:
             yield self._part_event(kind, f"{_EVENTS[self._type]}.delta", delta=text)
 
-    def whole(self, usage: Usage) -> Json:
+    def response(self, usage: Usage) -> Json:
         ending: Json = {"status": "completed"}
         if self._end.reason == "length":
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
@@ -241,13 +259,16 @@ class ResponseWriter(BlockWriter):
         yield from self.keep_alive()
 
     def keep_alive(self) -> Iterable[bytes]:
-        """A comment does not reset every client's idle timer, and reading a prompt can be long."""
+        """Send a real event until the first block begins, and a comment after that.
+
+        Prefill can take long, and an SSE comment does not reset every client's idle timer.
+        """
         if self._index >= 0:
             return super().keep_alive()
         return self._announce("in_progress", self._head | {"status": "in_progress"})
 
     def end(self, usage: Usage) -> Iterator[bytes]:
-        response = self.whole(usage)
+        response = self.response(usage)
         return self._announce(response["status"], response)
 
     def fail(self, error: ApiError) -> Iterator[bytes]:
@@ -256,9 +277,12 @@ class ResponseWriter(BlockWriter):
         return self._announce("failed", self._head | failure)
 
     def events(self, bodies: Iterable[Json]) -> Iterator[bytes]:
-        return super().events(body | {"sequence_number": next(self._numbers)} for body in bodies)
+        return super().events(
+            body | {"sequence_number": next(self._sequence_numbers)} for body in bodies
+        )
 
     def _announce(self, name: str, response: Json) -> Iterator[bytes]:
+        """Encode an event that carries the whole response object."""
         return self.events([{"type": f"response.{name}", "response": response}])
 
     def _item_event(self, name: str, item: Json) -> Json:
@@ -266,12 +290,14 @@ class ResponseWriter(BlockWriter):
 
     def _part_event(self, kind: Kind, name: str, /, **fields: object) -> Json:
         place: Json = {"item_id": self._item["id"], "output_index": self._index}
-        place |= {} if kind == "call" else {"content_index": 0}
-        place |= {"logprobs": []} if name.startswith("output_text") else {}
+        if kind != "call":
+            place["content_index"] = 0
+        if name.startswith("output_text"):
+            place["logprobs"] = []
         return {"type": f"response.{name}", **place, **fields}
 
 
-def _plain(name: str) -> Callee:
+def _plain_function(name: str) -> Callee:
     return Callee("function", "", name)
 
 
@@ -292,7 +318,7 @@ def _usage(usage: Usage) -> Json:
     return {
         "input_tokens": usage.prompt,
         "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
-        "output_tokens": usage.answer,
+        "output_tokens": usage.completion,
         "output_tokens_details": {"reasoning_tokens": usage.reasoning},
-        "total_tokens": usage.prompt + usage.answer,
+        "total_tokens": usage.prompt + usage.completion,
     }

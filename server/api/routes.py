@@ -1,4 +1,4 @@
-"""The path of each protocol."""
+"""The URL path of each protocol. GENERATING paths run the model, and QUERYING paths do not."""
 
 from server.api import chat, completions, messages, responses, tokenizer
 from server.api.common.encoding import Json
@@ -20,10 +20,11 @@ QUERYING: dict[str, type[tokenizer.QueryBody]] = {
 
 
 def error_body(error: ApiError, path: str) -> Json:
+    """Return an error's JSON in the shape of the protocol at `path`."""
     return messages.error_body(error) if "/messages" in path else error.body
 
 
 def media_bytes(path: str) -> int:
-    """Return how much media a body may carry beyond server.max_body. Only a history holds any."""
-    kind = GENERATING.get(path) or QUERYING.get(path)
-    return MAX_MEDIA_BYTES if kind and issubclass(kind, ConversationBody) else 0
+    """Return how many bytes of media a body may carry beyond server.max_body. Only chats may."""
+    body_type = GENERATING.get(path) or QUERYING.get(path)
+    return MAX_MEDIA_BYTES if body_type and issubclass(body_type, ConversationBody) else 0

@@ -108,11 +108,11 @@ class RecordRequests:
         if output_processor := scope.pop("output_processor", None):
             status = status if output_processor.done or error else CLIENT_LEFT
             usage = output_processor.usage
-            details = f" prompt={usage.prompt} completion={usage.answer} cached={usage.cached}"
+            details = f" prompt={usage.prompt} completion={usage.completion} cached={usage.cached}"
             if output_processor.first_token_seconds:
                 details += f" first_token={output_processor.first_token_seconds:.3f}s"
                 metrics.of(model, metrics.prompt_tokens).inc(usage.prompt)
-                metrics.of(model, metrics.completion_tokens).inc(usage.answer)
+                metrics.of(model, metrics.completion_tokens).inc(usage.completion)
         if error:
             details += f" error={error.code}"
             metrics.of(model, metrics.refusals, error.code).inc()

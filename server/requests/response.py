@@ -71,8 +71,8 @@ class ResponseSender:
     async def _send_complete(self, output_processor: OutputProcessor, writer: Writer) -> None:
         while not output_processor.done:
             for delta in await output_processor.next_deltas():
-                writer.keep(delta)
-        await self.json(writer.whole(output_processor.usage))
+                writer.accumulate(delta)
+        await self.json(writer.response(output_processor.usage))
 
     async def _send_stream(self, output_processor: OutputProcessor, writer: Writer) -> None:
         """Send server-sent events.

@@ -17,16 +17,16 @@ from server.api.common.media import MediaFilter
 from server.api.routes import GENERATING
 from server.requests.prepared_request import PreparedRequest
 from tests.support.bodies import (
+    CAPACITY,
     CHAT,
     COMPLETIONS,
     HELLO,
     LIMITS,
     MESSAGES,
     RESPONSES,
-    ROOM,
     parse_body,
 )
-from tests.support.chat import FAMILIES, make_codec
+from tests.support.chat import FAMILIES, make_processor
 from tests.support.sdk_samples import fields, samples
 
 PARAMS = {
@@ -40,8 +40,8 @@ ODD_VALUES = [None, True, 0, -1, 2**70, 1e308, "", "\0😀", [], {}, [[]], [None
 
 
 @pytest.fixture(scope="module")
-def codec(tmp_path_factory):
-    return make_codec(tmp_path_factory.mktemp("codec"), FAMILIES["hermes"].template)
+def processor(tmp_path_factory):
+    return make_processor(tmp_path_factory.mktemp("processor"), FAMILIES["hermes"].template)
 
 
 def places(value):
@@ -85,20 +85,20 @@ def damaged(value, body, rng):
     return copy.deepcopy(rng.choice([container[key], rng.choice(ODD_VALUES)]))
 
 
-def is_served(codec, route, data):
+def is_served(processor, route, data):
     media = MediaFilter()
     try:
         body = parse(GENERATING[route], media.feed(data) + media.finish(), LIMITS)
-        return PreparedRequest.of(body, codec, ROOM).bytes > 0
+        return PreparedRequest.of(body, processor, CAPACITY).bytes > 0
     except ApiError as error:
         assert error.status == 400
         return False
 
 
 @pytest.mark.parametrize("route", GENERATING)
-def test_a_damaged_body_is_served_or_refused(codec, route):
+def test_a_damaged_body_is_served_or_refused(processor, route):
     source = bodies(route, seed=0)
-    assert 20 < sum(is_served(codec, route, next(source)) for _ in range(300)) < 280
+    assert 20 < sum(is_served(processor, route, next(source)) for _ in range(300)) < 280
 
 
 @pytest.mark.parametrize(

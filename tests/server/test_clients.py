@@ -22,7 +22,7 @@ def events(response):
     return list(map(json.loads, lines))
 
 
-def test_streamed_and_whole_chats_agree_and_match_the_clients_types(server):
+def test_streaming_and_non_streaming_chats_agree_and_match_the_clients_types(server):
     options = {
         **CHAT,
         "n": 2,
@@ -39,7 +39,7 @@ def test_streamed_and_whole_chats_agree_and_match_the_clients_types(server):
         "/v1/chat/completions", **options, stream=True, stream_options={"include_usage": True}
     )
     *chunks, last = [
-        ChatCompletionChunk.model_validate(each, strict=True) for each in events(streamed)
+        ChatCompletionChunk.model_validate(event, strict=True) for event in events(streamed)
     ]
     assert (last.choices, last.usage.completion_tokens, whole.usage.completion_tokens) == (
         [],
@@ -50,10 +50,10 @@ def test_streamed_and_whole_chats_agree_and_match_the_clients_types(server):
     assert last.usage.prompt_tokens_details.cached_tokens == reusable // 16 * 16
     assert whole.choices[0].message.content != whole.choices[1].message.content
     for choice in whole.choices:
-        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
-        assert own[0].delta.role == "assistant"
-        assert "".join(each.delta.content or "" for each in own) == choice.message.content
-        assert [each.finish_reason for each in own] == [None] * 11 + ["length"]
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert parts[0].delta.role == "assistant"
+        assert "".join(part.delta.content or "" for part in parts) == choice.message.content
+        assert [part.finish_reason for part in parts] == [None] * 11 + ["length"]
         assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [3] * 12
 
 
@@ -67,10 +67,13 @@ def test_parts_nulls_and_the_developer_role_change_nothing(server):
     nulls = dict.fromkeys(
         ("temperature", "stop", "n", "tools", "stream", "logit_bias", "response_format")
     )
-    other = server.post(
+    other_response = server.post(
         "/v1/chat/completions", messages=messages, max_tokens=12, unheard_of=1, **nulls
     )
-    assert other.json()["choices"][0]["message"]["content"] == plain.choices[0].message.content
+    assert (
+        other_response.json()["choices"][0]["message"]["content"]
+        == plain.choices[0].message.content
+    )
 
 
 def test_completions(server):
@@ -80,7 +83,10 @@ def test_completions(server):
     assert (completion.usage.prompt_tokens, completion.usage.total_tokens) == (4, 14)
     create = server.openai.completions.create
     forced = {"model": "any", "prompt": "ab", "logit_bias": {"55": 100}, "max_tokens": 5}
-    assert "".join(c.choices[0].text for c in create(**forced, stream=True, echo=True)) == "abXXXXX"
+    assert (
+        "".join(chunk.choices[0].text for chunk in create(**forced, stream=True, echo=True))
+        == "abXXXXX"
+    )
     stopped = create(**forced, stop="XXX")
     assert (stopped.choices[0].text, stopped.choices[0].finish_reason) == ("", "stop")
     assert stopped.usage.completion_tokens == 3
@@ -101,10 +107,8 @@ def test_ignore_eos(server, ignore_eos, tokens, reason):
 
 def test_the_running_plan_is_the_one_that_explain_showed(server, tiny):
     arguments = ("--model", tiny(), "--port", 0, "--parallel", 8, "--cache-clear-interval", 64)
-    shown, running = (
-        json.loads(launch("explain", "--json", *arguments).stdout),
-        server.get("/v1/plan").json(),
-    )
+    shown = json.loads(launch("explain", "--json", *arguments).stdout)
+    running = server.get("/v1/plan").json()
     for part in ("settings", "environment", "budget", "model"):
         assert running[part] == shown[part]
     measured = {line["name"] for line in running["ledger"] if line.get("measured_bytes")}
@@ -169,11 +173,14 @@ def test_echo_with_logprobs_scores_the_prompt(server, tiny, max_tokens):
     options = {"echo": True, "logprobs": 1, "max_tokens": max_tokens, "ignore_eos": True}
     body = server.post(prompt=[tokens, tokens[:1]], **options).json()
     long, short = (choice["logprobs"] for choice in body["choices"])
-    assert [len(each["tokens"]) for each in (long, short)] == [2800 + max_tokens, 1 + max_tokens]
+    assert [len(logprobs["tokens"]) for logprobs in (long, short)] == [
+        2800 + max_tokens,
+        1 + max_tokens,
+    ]
     assert (long["token_logprobs"][0], long["top_logprobs"][0]) == (None, None)
-    own = scores[mx.arange(2799), mx.array(tokens[1:])].tolist()
-    assert long["token_logprobs"][1:2800] == pytest.approx(own, abs=1e-3)
-    best = [max(each.values()) for each in long["top_logprobs"][1:2800]]
+    reference = scores[mx.arange(2799), mx.array(tokens[1:])].tolist()
+    assert long["token_logprobs"][1:2800] == pytest.approx(reference, abs=1e-3)
+    best = [max(top.values()) for top in long["top_logprobs"][1:2800]]
     assert best == pytest.approx(scores.max(axis=-1).tolist(), abs=1e-3)
     assert long["text_offset"][2799:] == [2099, 2100][: 1 + max_tokens]
     assert body["choices"][0]["text"].startswith(text)

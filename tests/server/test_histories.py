@@ -13,7 +13,7 @@ from launcher.text.conversation import Message
 from server.api.common.errors import ApiError
 from server.api.common.media import MediaFilter
 from tests.support.bodies import CHAT, HELLO, MESSAGES, RESPONSES, parse_body
-from tests.support.chat import FAMILIES, make_codec
+from tests.support.chat import FAMILIES, make_processor
 from tests.support.sdk_samples import PAYLOAD, WORDS, samples
 
 LEFT_OUT = "was left out here"
@@ -28,8 +28,8 @@ BILLING = "x-anthropic-billing-header: cc_version=2.1.0.abc; cc_entrypoint=cli; 
 
 
 @pytest.fixture(scope="module")
-def codec(tmp_path_factory):
-    return make_codec(tmp_path_factory.mktemp("codec"), FAMILIES["hermes"].template)
+def processor(tmp_path_factory):
+    return make_processor(tmp_path_factory.mktemp("processor"), FAMILIES["hermes"].template)
 
 
 def history(route, *entries):
@@ -73,7 +73,7 @@ def holds_text(value):
 
 
 @pytest.mark.parametrize(
-    ("route", "kind", "least"),
+    ("route", "kind", "min_entries"),
     [
         (CHAT, ChatCompletionMessageParam, 20),
         (RESPONSES, ResponseInputItemParam, 200),
@@ -82,9 +82,9 @@ def holds_text(value):
     ],
     ids=["chat", "responses", "messages", "beta"],
 )
-def test_whatever_an_sdk_allows_in_a_history_is_served(codec, route, kind, least):
+def test_whatever_an_sdk_allows_in_a_history_is_served(processor, route, kind, min_entries):
     entries = samples(kind)
-    assert len(entries) >= least
+    assert len(entries) >= min_entries
     prompts = {}
     for entry in entries:
         if entry.keys() <= {"id", "type"} and entry.get("type") in (None, "item_reference"):
@@ -92,7 +92,7 @@ def test_whatever_an_sdk_allows_in_a_history_is_served(codec, route, kind, least
         body = history(route, *HELLO, entry, ANSWER, *HELLO)
         translated = parse_body(route, **body).conversation()
         if (key := repr(translated)) not in prompts:
-            prompts[key] = codec.decode(codec.encode_chat(translated, 10**5).tokens)
+            prompts[key] = processor.decode(processor.encode_chat(translated, 10**5).tokens)
         prompt = prompts[key]
         assert PAYLOAD[:40] not in prompt, entry
         is_shown = entry.get("type") != "reasoning" and entry.get("clear_at") != "next_user_message"
@@ -118,7 +118,9 @@ def test_an_image_in_the_newest_result_becomes_a_line(route):
 def test_images_that_an_agent_adds_after_a_result_begin_no_turn(route):
     added = user(text(route, "From the tool:"), IMAGES[route])
     messages = translate(route, *HELLO, *exchange(route), added, added).messages
-    assert [(m.reminder, LEFT_OUT in m.content) for m in messages[-2:]] == [(True, True)] * 2
+    assert [(message.reminder, LEFT_OUT in message.content) for message in messages[-2:]] == [
+        (True, True)
+    ] * 2
 
 
 @pytest.mark.parametrize("route", IMAGES)
@@ -132,7 +134,7 @@ def test_only_the_users_newest_attachment_is_refused(route):
         assert LEFT_OUT in translate(route, attached, *later).messages[0].content
 
 
-def test_a_begun_answer_does_not_make_an_attachment_old():
+def test_a_partial_reply_does_not_make_an_attachment_old():
     with pytest.raises(ApiError, match="newest message holds images"):
         translate(MESSAGES, user(IMAGES[MESSAGES]), ANSWER)
 
@@ -157,10 +159,15 @@ def test_an_attachment_made_of_text_is_read(route, part):
 
 
 def test_what_a_hosted_tool_found_is_a_result_and_never_the_assistants_text():
-    found = {"type": "web_search_result", "title": "Rivers", "url": "u", "encrypted_content": "e"}
+    search_result = {
+        "type": "web_search_result",
+        "title": "Rivers",
+        "url": "u",
+        "encrypted_content": "e",
+    }
     blocks = [
         {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "nile"}},
-        {"type": "web_search_tool_result", "tool_use_id": "s", "content": [found]},
+        {"type": "web_search_tool_result", "tool_use_id": "s", "content": [search_result]},
     ]
     search = {
         "type": "web_search_call",

@@ -32,7 +32,9 @@ def history(payload, url):
 
 
 def filtered(data, sizes):
-    media, kept, start = MediaFilter(), b"", 0
+    media = MediaFilter()
+    kept = b""
+    start = 0
     while start < len(data):
         end = start + sizes()
         kept += media.feed(data[start:end])

@@ -45,7 +45,7 @@ def events(response, kind):
     frames = re.findall(r"event: (?!ping)(.*)\ndata: (.*)\n\n", response.text)
     adapter = TypeAdapter(kind)
     parsed = [adapter.validate_json(data) for _, data in frames]
-    assert [each.type for each in parsed] == [name for name, _ in frames]
+    assert [event.type for event in parsed] == [name for name, _ in frames]
     return parsed
 
 
@@ -85,7 +85,7 @@ def test_a_responses_round_trip(parrot):
 
 def test_the_events_of_a_response(parrot):
     sent = events(parrot.post("/v1/responses", **RESPONSE, stream=True), ResponseStreamEvent)
-    assert [each.sequence_number for each in sent] == list(range(len(sent)))
+    assert [event.sequence_number for event in sent] == list(range(len(sent)))
 
     def item(*inner):
         return ["output_item.added", *inner, "output_item.done"]
@@ -93,16 +93,19 @@ def test_the_events_of_a_response(parrot):
     def part(name):
         return item("content_part.added", f"{name}.delta", f"{name}.done", "content_part.done")
 
-    assert [name for name, _ in groupby(e.type.removeprefix("response.") for e in sent)] == [
+    assert [
+        name
+        for name, _ in groupby(sent_event.type.removeprefix("response.") for sent_event in sent)
+    ] == [
         *("created", "in_progress"),
         *part("reasoning_text"),
         *part("output_text"),
         *item("function_call_arguments.delta", "function_call_arguments.done"),
         "completed",
     ]
-    done = [each.item for each in sent if each.type == "response.output_item.done"]
+    done = [event.item for event in sent if event.type == "response.output_item.done"]
     assert done == sent[-1].response.output
-    pieces = [each.delta for each in sent if each.type.endswith("arguments.delta")]
+    pieces = [event.delta for event in sent if event.type.endswith("arguments.delta")]
     assert "".join(pieces) == done[-1].arguments
 
 
@@ -128,7 +131,7 @@ def test_the_events_of_a_message(parrot):
     sent = events(parrot.post("/v1/messages", **body), RawMessageStreamEvent)
     block = ["content_block_start", "content_block_delta", "content_block_stop"]
     ending = ["message_delta", "message_stop"]
-    names = [name for name, _ in groupby(each.type for each in sent)]
+    names = [name for name, _ in groupby(event.type for event in sent)]
     assert names == ["message_start", *block, *block, *ending]
     assert (sent[-4].index, sent[-4].delta.text) == (1, "Wa")
     assert (sent[-2].delta.stop_reason, sent[-2].delta.stop_sequence) == ("stop_sequence", "it.")

@@ -19,10 +19,10 @@ from tests.support.bodies import (
     MESSAGES,
     RESPONSES,
     answer,
-    make_job,
     parse_body,
+    prepare,
 )
-from tests.support.chat import FAMILIES, make_codec
+from tests.support.chat import FAMILIES, make_processor
 from tests.support.sdk_samples import fields
 
 # These concern billing, storage, routing or speed, or tools that we never run.
@@ -58,8 +58,8 @@ FOREIGN = {
 
 
 @pytest.fixture(scope="module")
-def codec(tmp_path_factory):
-    return make_codec(tmp_path_factory.mktemp("codec"), FAMILIES["hermes"].template)
+def processor(tmp_path_factory):
+    return make_processor(tmp_path_factory.mktemp("processor"), FAMILIES["hermes"].template)
 
 
 @pytest.mark.parametrize(
@@ -86,13 +86,13 @@ def test_another_servers_field_is_refused_unless_it_asks_for_nothing(route):
 
 
 @pytest.mark.parametrize("route", GENERATING)
-def test_another_name_for_a_field_is_honoured(codec, route):
+def test_another_name_for_a_field_is_honoured(processor, route):
     for name in ("max_new_tokens", "n_predict", "max_completion_tokens", "max_output_tokens"):
-        assert make_job(codec, route, **{name: 7}).max_tokens == 7
-    assert make_job(codec, route, n_predict=-1).max_tokens is None
-    sampling = make_job(codec, route, sampling_seed=5, repeat_penalty=1.5).sampling
+        assert prepare(processor, route, **{name: 7}).max_tokens == 7
+    assert prepare(processor, route, n_predict=-1).max_tokens is None
+    sampling = prepare(processor, route, sampling_seed=5, repeat_penalty=1.5).sampling
     assert (sampling.seed, sampling.repetition_penalty) == (5, 1.5)
-    assert make_job(codec, route, repetition_penalty=0.0).sampling.repetition_penalty == 1
+    assert prepare(processor, route, repetition_penalty=0.0).sampling.repetition_penalty == 1
 
 
 @pytest.mark.parametrize(
@@ -109,9 +109,9 @@ def test_another_name_for_a_field_is_honoured(codec, route):
         (RESPONSES, {"input": [*HELLO, {"type": "compaction_trigger"}]}, "compaction"),
     ],
 )
-def test_a_field_that_we_lack_is_refused(codec, route, body, cause):
+def test_a_field_that_we_lack_is_refused(processor, route, body, cause):
     with pytest.raises(ApiError, match=cause):
-        make_job(codec, route, **body)
+        prepare(processor, route, **body)
 
 
 def test_a_schema_beside_the_formats_type_is_honoured():
@@ -128,7 +128,8 @@ def test_old_reasoning_is_dropped_on_request():
     def edit(keep):
         return {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
 
-    messages, items = [], []
+    messages = []
+    items = []
     for thought in "abc":
         block = {"type": "thinking", "thinking": thought}
         messages += [*HELLO, {"role": "assistant", "content": [block]}]
@@ -149,36 +150,38 @@ def test_verbosity_is_an_instruction():
         assert "concise" in body.conversation().messages[0].content
 
 
-def test_reasoning_can_be_left_out_of_an_answer(codec):
+def test_reasoning_can_be_left_out_of_an_answer(processor):
     text = "<think>Hmm.</think>Yes."
-    assert "Hmm." in answer(codec, CHAT, text)
-    message = json.loads(answer(codec, CHAT, text, include_reasoning=False))["choices"][0][
+    assert "Hmm." in answer(processor, CHAT, text)
+    message = json.loads(answer(processor, CHAT, text, include_reasoning=False))["choices"][0][
         "message"
     ]
     assert message == {"role": "assistant", "content": "Yes."}
 
 
-def test_a_request_for_no_tokens_only_reads_the_prompt(codec):
-    message = json.loads(answer(codec, MESSAGES, "Yes.", max_tokens=0))
+def test_a_request_for_no_tokens_only_reads_the_prompt(processor):
+    message = json.loads(answer(processor, MESSAGES, "Yes.", max_tokens=0))
     assert (message["content"], message["stop_reason"]) == ([], "max_tokens")
     assert message["usage"]["output_tokens"] == 0
-    assert "content_block" not in answer(codec, MESSAGES, "Yes.", max_tokens=0, stream=True)
-    response = json.loads(answer(codec, RESPONSES, "Yes.", prompt_cache_options={"prewarm": True}))
+    assert "content_block" not in answer(processor, MESSAGES, "Yes.", max_tokens=0, stream=True)
+    response = json.loads(
+        answer(processor, RESPONSES, "Yes.", prompt_cache_options={"prewarm": True})
+    )
     assert response["output"] == []
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_context_is_told_from_max_tokens(codec, stream):
+def test_a_full_context_is_told_from_max_tokens(processor, stream):
     long = [{"role": "user", "content": "a" * (LIMITS.context - 40)}]
     for max_tokens, reason in ((5, "max_tokens"), (999, "model_context_window_exceeded")):
         body = {"messages": long, "max_tokens": max_tokens, "stream": stream}
-        assert f'"stop_reason": "{reason}"' in answer(codec, MESSAGES, "b" * 99, **body)
+        assert f'"stop_reason": "{reason}"' in answer(processor, MESSAGES, "b" * 99, **body)
 
 
-def test_truncation_drops_the_oldest_turns_and_whole_calls(codec):
+def test_truncation_drops_the_oldest_turns_and_whole_calls(processor):
     def prompt(items, truncation="auto"):
         body = {"instructions": "Rules.", "input": items, "truncation": truncation}
-        return codec.decode(make_job(codec, RESPONSES, **body).prompts[0].tokens)
+        return processor.decode(prepare(processor, RESPONSES, **body).prompts[0].tokens)
 
     turns = [{"role": "user", "content": f"turn {n} " + "a" * 500} for n in range(20)]
     assert prompt(turns[:3]) == prompt(turns[:3], "disabled")

@@ -13,8 +13,8 @@ from launcher.text.conversation import NamedTool
 from server.api.common.custom_tools import RawInput
 from server.api.common.errors import ApiError
 from server.http.request_memory import QueueMemory, Reservation
-from tests.support.bodies import CHAT, HELLO, MESSAGES, RESPONSES, answer, make_job, parse_body
-from tests.support.chat import FAMILIES, make_codec
+from tests.support.bodies import CHAT, HELLO, MESSAGES, RESPONSES, answer, parse_body, prepare
+from tests.support.chat import FAMILIES, make_processor
 
 PATCH = '*** Begin Patch\n+say("né \\ 😀")\n*** End Patch\n'
 GRAMMAR = {"syntax": "lark", "definition": 'start: "*** Begin Patch"'}
@@ -29,9 +29,9 @@ ANTHROPIC_WEB = {"type": "web_search_20250305", "name": "web_search"}
 
 
 @pytest.fixture(scope="module")
-def codec(tmp_path_factory):
+def processor(tmp_path_factory):
     family = FAMILIES["hermes"]
-    return make_codec(tmp_path_factory.mktemp("codec"), family.template, family.tokens)
+    return make_processor(tmp_path_factory.mktemp("processor"), family.template, family.tokens)
 
 
 def function(name):
@@ -50,49 +50,53 @@ def frames(stream):
     return [json.loads(data) for data in re.findall(r"data: (\{.*)\n", stream)]
 
 
-def prompt(codec, route, **fields):
-    return codec.decode(make_job(codec, route, **fields).prompts[0].tokens)
+def prompt(processor, route, **fields):
+    return processor.decode(prepare(processor, route, **fields).prompts[0].tokens)
 
 
-def test_a_custom_call_on_responses(codec):
+def test_a_custom_call_on_responses(processor):
     text = written("patch", input=PATCH)
-    whole = Response.model_validate_json(answer(codec, RESPONSES, text, tools=[CUSTOM]))
-    stream = answer(codec, RESPONSES, text, tools=[CUSTOM], stream=True)
+    whole = Response.model_validate_json(answer(processor, RESPONSES, text, tools=[CUSTOM]))
+    stream = answer(processor, RESPONSES, text, tools=[CUSTOM], stream=True)
     events = TypeAdapter(list[ResponseStreamEvent]).validate_python(frames(stream))
-    deltas = [e.delta for e in events if e.type == "response.custom_tool_call_input.delta"]
+    deltas = [
+        event.delta for event in events if event.type == "response.custom_tool_call_input.delta"
+    ]
     assert (len(deltas) > 10, "".join(deltas)) == (True, PATCH)
     assert (events[-3].type, events[-3].input) == ("response.custom_tool_call_input.done", PATCH)
     for call in (*whole.output, events[-2].item, *events[-1].response.output):
         assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", PATCH)
     result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done."}
-    later = prompt(codec, RESPONSES, tools=[CUSTOM], input=[*HELLO, call.model_dump(), result])
+    later = prompt(processor, RESPONSES, tools=[CUSTOM], input=[*HELLO, call.model_dump(), result])
     assert json.dumps({"input": PATCH}, ensure_ascii=False) in later
     assert json.dumps(GRAMMAR["definition"])[1:-1] in later
 
 
-def test_a_custom_call_on_chat(codec):
+def test_a_custom_call_on_chat(processor):
     text = written("patch", input=PATCH) + written("f", a=1)
     body = {"tools": [CHAT_CUSTOM, chat_function("f")]}
-    whole = ChatCompletion.model_validate_json(answer(codec, CHAT, text, **body))
+    whole = ChatCompletion.model_validate_json(answer(processor, CHAT, text, **body))
     custom, plain = whole.choices[0].message.tool_calls
     assert (custom.type, custom.custom.input, plain.function.name) == ("custom", PATCH, "f")
-    chunks = frames(answer(codec, CHAT, text, **body, stream=True))
+    chunks = frames(answer(processor, CHAT, text, **body, stream=True))
     calls = [
         call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])
     ]
     assert (calls[0]["index"], calls[0]["custom"]) == (0, {"name": "patch", "input": PATCH})
     assert {call["index"] for call in calls[1:]} == {1}
-    later = prompt(codec, CHAT, **body, messages=[*HELLO, whole.choices[0].message.model_dump()])
+    later = prompt(
+        processor, CHAT, **body, messages=[*HELLO, whole.choices[0].message.model_dump()]
+    )
     assert json.dumps({"input": PATCH}, ensure_ascii=False) in later
     assert json.dumps(GRAMMAR["definition"])[1:-1] in later
 
 
-def test_half_of_a_custom_call_is_never_delivered(codec):
+def test_half_of_a_custom_call_is_never_delivered(processor):
     text = written("patch", input=PATCH)
     cut = {"max_tokens": 60, "stream": True}
-    *_, done, _ = frames(answer(codec, RESPONSES, text, tools=[CUSTOM], **cut))
+    *_, done, _ = frames(answer(processor, RESPONSES, text, tools=[CUSTOM], **cut))
     assert (done["item"]["status"], done["item"]["input"]) == ("incomplete", "")
-    assert "Begin" not in answer(codec, CHAT, text, tools=[CHAT_CUSTOM], **cut)
+    assert "Begin" not in answer(processor, CHAT, text, tools=[CHAT_CUSTOM], **cut)
 
 
 @pytest.mark.parametrize(
@@ -164,30 +168,34 @@ def test_a_hosted_tool_that_may_not_be_called_is_harmless():
     assert not parse_body(RESPONSES, tools=[WEB], tool_choice="none").conversation().tools
 
 
-def test_a_tool_that_a_result_loads_leaves_the_earlier_prompt_alone(codec):
+def test_a_tool_that_a_result_loads_leaves_the_earlier_prompt_alone(processor):
     tools = [{"name": "find"}, {"name": "fetch", "description": "Gets it.", "defer_loading": True}]
     call = {"type": "tool_use", "id": "c", "name": "find", "input": {}}
     reference = {"type": "tool_reference", "tool_name": "fetch"}
     result = {"type": "tool_result", "tool_use_id": "c", "content": [reference]}
     loop = [*HELLO, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
-    first = prompt(codec, MESSAGES, tools=tools[:1])
-    later = prompt(codec, MESSAGES, tools=tools, messages=loop)
+    first = prompt(processor, MESSAGES, tools=tools[:1])
+    later = prompt(processor, MESSAGES, tools=tools, messages=loop)
     assert (later.startswith(first), "Gets it." in later) == (True, True)
-    message = json.loads(answer(codec, MESSAGES, written("fetch"), tools=tools, messages=loop))
+    message = json.loads(answer(processor, MESSAGES, written("fetch"), tools=tools, messages=loop))
     assert message["content"][0]["name"] == "fetch"
     hosted_search = {"type": "tool_search_tool_regex_20251119", "name": "search"}
-    assert "Gets it." in prompt(codec, MESSAGES, tools=[*tools, hosted_search])
+    assert "Gets it." in prompt(processor, MESSAGES, tools=[*tools, hosted_search])
 
 
-def test_a_tool_search_on_the_client(codec):
-    response = answer(codec, RESPONSES, written("tool_search", query="x"), tools=[SEARCH])
+def test_a_tool_search_on_the_client(processor):
+    response = answer(processor, RESPONSES, written("tool_search", query="x"), tools=[SEARCH])
     (call,) = Response.model_validate_json(response).output
     assert (call.type, call.arguments) == ("tool_search_call", {"query": "x"})
     namespace = {"type": "namespace", "name": "n", "tools": [CUSTOM]}
-    found = {"type": "tool_search_output", "call_id": call.call_id, "tools": [namespace]}
-    body = {"tools": [SEARCH], "input": [*HELLO, call.model_dump(), found]}
-    assert prompt(codec, RESPONSES, **body).startswith(prompt(codec, RESPONSES, tools=[SEARCH]))
-    (call,) = json.loads(answer(codec, RESPONSES, written("n__patch", input="x"), **body))["output"]
+    search_output = {"type": "tool_search_output", "call_id": call.call_id, "tools": [namespace]}
+    body = {"tools": [SEARCH], "input": [*HELLO, call.model_dump(), search_output]}
+    assert prompt(processor, RESPONSES, **body).startswith(
+        prompt(processor, RESPONSES, tools=[SEARCH])
+    )
+    (call,) = json.loads(answer(processor, RESPONSES, written("n__patch", input="x"), **body))[
+        "output"
+    ]
     assert (call["namespace"], call["name"], call["input"]) == ("n", "patch", "x")
 
 

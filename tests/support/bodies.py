@@ -38,16 +38,16 @@ def _refusal(prompt_tokens, max_tokens):
     return None
 
 
-ROOM = SimpleNamespace(context=LIMITS.context, refusal=_refusal)
+CAPACITY = SimpleNamespace(max_model_len=LIMITS.context, refusal=_refusal)
 
 
-def make_job(codec, route, **fields):
-    return PreparedRequest.of(parse_body(route, **fields), codec, ROOM)
+def prepare(processor, route, **fields):
+    return PreparedRequest.of(parse_body(route, **fields), processor, CAPACITY)
 
 
-def answer(codec, route, text, **fields):
+def answer(processor, route, text, **fields):
     """Return the response's body, where the engine writes `text` as far as its limits allow."""
-    tokens = [*encode(codec, text), codec.tokenizer.eos_token_id]
+    tokens = [*encode(processor, text), processor.tokenizer.eos_token_id]
     sent = []
 
     def submit(requests, deliver):
@@ -60,13 +60,15 @@ def answer(codec, route, text, **fields):
     async def send(message):
         sent.append(message.get("body", b""))
 
-    job = make_job(codec, route, **fields)
-    model = Mock(codec=codec)
-    model.supervisor.submit = submit
-    charge = Reservation(QueueMemory(2**24))
-    generation = OutputProcessor(job, model, Mock(), charge)
-    writer = job.writer(WriterContext("model", codec, charge, job.stream))
+    prepared = prepare(processor, route, **fields)
+    model = Mock(processor=processor)
+    model.engine_client.submit = submit
+    reservation = Reservation(QueueMemory(2**24))
+    output_processor = OutputProcessor(prepared, model, Mock(), reservation)
+    writer = prepared.writer(WriterContext("model", processor, reservation, prepared.stream))
     asyncio.run(
-        ResponseSender({}, asyncio.Event().wait, send).answer(generation, writer, job.stream)
+        ResponseSender({}, asyncio.Event().wait, send).answer(
+            output_processor, writer, prepared.stream
+        )
     )
     return b"".join(sent).decode()

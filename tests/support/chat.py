@@ -1,4 +1,4 @@
-"""Codecs for small templates that write each family's tool format. The templates are our own."""
+"""Processors for small chat templates that write each family's tool format. We wrote them all."""
 
 import json
 import re
@@ -157,8 +157,8 @@ FAMILIES = {
 }
 
 
-def make_codec(folder, template, special="", adds_bos=False):
-    """Its tokenizer has one token for each byte, and the markers."""
+def make_processor(folder, template, special="", adds_bos=False):
+    """Build a Processor whose tokenizer has one token for each byte, and the markers."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -177,34 +177,37 @@ def make_codec(folder, template, special="", adds_bos=False):
     wrapper.chat_template = template
     wrapper.save_pretrained(folder)
     (folder / "config.json").write_text("{}")
-    shape = SimpleNamespace(tokenizer_defaults={}, vocab_size=len(wrapper) + 3, is_trimmable=False)
-    return Processor(folder, shape, False)
+    model_spec = SimpleNamespace(
+        tokenizer_defaults={}, vocab_size=len(wrapper) + 3, is_trimmable=False
+    )
+    return Processor(folder, model_spec, False)
 
 
-def encode(codec, text):
-    return codec.tokenizer.encode(text, add_special_tokens=False)
+def encode(processor, text):
+    return processor.tokenizer.encode(text, add_special_tokens=False)
 
 
-def feed(codec, prompt, tokens, finish="stop", stop=()):
-    """The events that each token gives. An answer that stops gets its last token here."""
-    tokens = encode(codec, tokens) if isinstance(tokens, str) else list(tokens)
-    tokens += [codec.tokenizer.eos_token_id] if finish == "stop" else []
-    answer, steps = OutputDecoder(codec, prompt, stop), []
+def feed(processor, prompt, tokens, finish="stop", stop=()):
+    """Decode tokens, and return the events of each. EOS is appended if `finish` is "stop"."""
+    tokens = encode(processor, tokens) if isinstance(tokens, str) else list(tokens)
+    tokens += [processor.tokenizer.eos_token_id] if finish == "stop" else []
+    decoder = OutputDecoder(processor, prompt, stop)
+    steps = []
     for left, token in enumerate(tokens, 1 - len(tokens)):
-        if not answer.finish:
-            steps.append(answer.feed(token, None if left else finish))
+        if not decoder.finish:
+            steps.append(decoder.feed(token, None if left else finish))
     return steps
 
 
-def read(codec, prompt, tokens, finish="stop", stop=()):
-    """The text, reasoning, calls and reason to finish."""
-    events = [event for step in feed(codec, prompt, tokens, finish, stop) for event in step]
+def read(processor, prompt, tokens, finish="stop", stop=()):
+    """Decode tokens, and return the text, reasoning, calls and finish reason."""
+    events = [event for step in feed(processor, prompt, tokens, finish, stop) for event in step]
     message = gather(events)
     calls = [(call.name, json.loads(call.arguments)) for call in message.calls]
     return message.content, message.reasoning, calls, events[-1].reason
 
 
-def last_answer(codec, prompt):
-    """What the template wrote for the last assistant's message before the one that it asks for."""
-    text = codec.decode(prompt.tokens)
+def last_answer(processor, prompt):
+    """Return the text that the template wrote for the history's last assistant message."""
+    text = processor.decode(prompt.tokens)
     return re.findall(r"(?s)<\|turn\|>assistant\n(.*?)<\|end\|><\|turn\|>(?:tool|user)", text)[-1]

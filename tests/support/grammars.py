@@ -1,4 +1,4 @@
-"""Grammars checked in the test's own process, for schemas that cannot harm it."""
+"""Building grammars in the test's own process, for schemas that cannot crash or hang it."""
 
 from functools import cache
 
@@ -19,5 +19,5 @@ def _check(grammar):
 
 
 def grammar_of(prompt):
-    """The Grammar that a server would give the engine for this prompt, or None."""
+    """Return the Grammar that a server would give the engine for this prompt, or None."""
     return prompt.grammar_spec and build_grammar(prompt.grammar_spec, _check)

@@ -21,7 +21,8 @@ def fields(kind):
 
 def samples(kind, depth=0):
     """Return values of this type in which each branch of each union occurs at least once."""
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if origin in (Annotated, Required, NotRequired):
         return samples(arguments[0], depth)
     if origin is Literal:

@@ -83,7 +83,7 @@ def _train(core, alphabet):
     core.train_from_iterator([*_CORPUS[0].split(","), *_CORPUS[1:]], trainer)
 
 
-def styled_codec(folder, style, template):
+def styled_processor(folder, style, template):
     from transformers import PreTrainedTokenizerFast
 
     wrapper = PreTrainedTokenizerFast(

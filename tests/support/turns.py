@@ -44,12 +44,12 @@ TOOL_FORMATS = {
 }
 
 
-def new_turn(family, tools, held=False, max_calls=None):
-    markup = {"harmony": _HARMONY, "inkling": _INKLING}.get(family, THINK)
-    expected = ParserConfig(
+def new_turn(family, tools, is_constrained=False, max_calls=None):
+    reasoning_format = {"harmony": _HARMONY, "inkling": _INKLING}.get(family, THINK)
+    parser_config = ParserConfig(
         tool_format=TOOL_FORMATS[family], tools=pack_signatures(tools), max_calls=max_calls
     )
-    return OutputParser(markup, expected, held)
+    return OutputParser(reasoning_format, parser_config, is_constrained)
 
 
 def read_pieces(turn, pieces, finish="stop"):

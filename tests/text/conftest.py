@@ -2,17 +2,17 @@ from functools import cache
 
 import pytest
 
-from tests.support.chat import FAMILIES, make_codec
+from tests.support.chat import FAMILIES, make_processor
 from tests.support.newer_families import NEWER_FAMILIES
 
 
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
-    """family(name) is a codec for that family's tool format."""
+    """Return a function that gives the Processor for a family's name."""
 
     @cache
-    def codec(name):
-        own = (FAMILIES | NEWER_FAMILIES)[name]
-        return make_codec(tmp_path_factory.mktemp(name), own.template, own.tokens)
+    def processor(name):
+        definition = (FAMILIES | NEWER_FAMILIES)[name]
+        return make_processor(tmp_path_factory.mktemp(name), definition.template, definition.tokens)
 
-    return codec
+    return processor

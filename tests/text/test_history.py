@@ -7,7 +7,7 @@ from launcher.text.conversation import Call, Conversation, Message, NamedTool, T
 from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt
 from launcher.text.tokens import common_prefix
-from tests.support.chat import FAMILIES, make_codec, read
+from tests.support.chat import FAMILIES, make_processor, read
 from tests.support.plans import engine_for, plan_for, run
 
 TOOLS = [Tool("f", "Finds it.")]
@@ -39,7 +39,8 @@ PICKY = {
     )
     .replace("and loop.previtem.role", "and not loop.first and loop.previtem.role"),
 }
-CUT_OFF, WHOLE = Call("call_abc123456789", "f", '{"a": "#6'), Call("b", "f", '{"a": "#7"}')
+CUT_OFF = Call("call_abc123456789", "f", '{"a": "#6')
+WHOLE = Call("b", "f", '{"a": "#7"}')
 ODD = [
     Message("system", "#0"),
     Message("system", "#1"),
@@ -58,14 +59,14 @@ ODD = [
 ]
 
 
-def text_of(codec, *messages, **options):
-    return codec.decode(codec.encode_chat(Conversation(messages, **options), 10**5).tokens)
+def text_of(processor, *messages, **options):
+    return processor.decode(processor.encode_chat(Conversation(messages, **options), 10**5).tokens)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *PICKY])
 def test_every_message_and_tool_reaches_the_prompt(family, tmp_path, name):
-    codec = family(name) if name in FAMILIES else make_codec(tmp_path, PICKY[name])
-    text = text_of(codec, *ODD, tools=TOOLS)
+    processor = family(name) if name in FAMILIES else make_processor(tmp_path, PICKY[name])
+    text = text_of(processor, *ODD, tools=TOOLS)
     assert [text.count(f"#{mark}") for mark in "0123456789ABCD"] == [1] * 14
     assert text.index("#B") < text.index("#C") < text.index("#D")
     assert text.count("Finds it.") == 1
@@ -73,15 +74,15 @@ def test_every_message_and_tool_reaches_the_prompt(family, tmp_path, name):
 
 def test_a_template_that_fails_on_a_schema_gets_the_tools_as_text(tmp_path):
     template = refuse("tools and 'anyOf' in tools[0].function.parameters")
-    codec = make_codec(tmp_path, template + FAMILIES["glm"].template)
-    text = text_of(codec, HELLO, tools=[Tool("f", "Finds it.", {"anyOf": [{}]})])
+    processor = make_processor(tmp_path, template + FAMILIES["glm"].template)
+    text = text_of(processor, HELLO, tools=[Tool("f", "Finds it.", {"anyOf": [{}]})])
     assert "Finds it." in text and "<arg_key>argument_name</arg_key>" in text
 
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content", "thinking"])
 def test_earlier_reasoning_reaches_the_template_under_each_name(tmp_path, key):
-    codec = make_codec(tmp_path, each(f"{{{{ m.{key} }}}}{TURN}"))
-    assert "Hmm." in text_of(codec, HELLO, Message("assistant", "Yes", "Hmm."), HELLO)
+    processor = make_processor(tmp_path, each(f"{{{{ m.{key} }}}}{TURN}"))
+    assert "Hmm." in text_of(processor, HELLO, Message("assistant", "Yes", "Hmm."), HELLO)
 
 
 def test_results_follow_the_order_of_their_calls(family):
@@ -105,18 +106,20 @@ def test_results_follow_the_order_of_their_calls(family):
     ],
 )
 def test_the_templates_own_switch_for_thinking_is_set(tmp_path, switch, options, ending):
-    codec = make_codec(tmp_path, each(TURN) + switch)
-    assert text_of(codec, HELLO, **options).endswith(f"assistant:{ending}")
+    processor = make_processor(tmp_path, each(TURN) + switch)
+    assert text_of(processor, HELLO, **options).endswith(f"assistant:{ending}")
 
 
-def test_a_begun_answer_is_continued(tmp_path):
-    codec = make_codec(tmp_path, each(TURN.replace("content", "content | trim")) + "<think>")
+def test_a_partial_reply_is_continued(tmp_path):
+    processor = make_processor(
+        tmp_path, each(TURN.replace("content", "content | trim")) + "<think>"
+    )
 
     def continued(begun, rest):
         chat = Conversation([HELLO, Message("assistant", begun)], continue_last=True)
-        prompt = codec.encode_chat(chat, 999)
-        assert codec.decode(prompt.tokens).endswith(f"assistant:{begun}")
-        return read(codec, prompt, rest)[:2]
+        prompt = processor.encode_chat(chat, 999)
+        assert processor.decode(prompt.tokens).endswith(f"assistant:{begun}")
+        return read(processor, prompt, rest)[:2]
 
     assert continued("Once ", "\nupon <think>") == ("\nupon <think>", "")
     assert continued("<think>Hm", "m</think>Yes") == ("Yes", "m")
@@ -142,13 +145,14 @@ def test_later_prompts_find_a_boundary_where_they_part(tmp_path):
     shown = f"('' if message.role != 'assistant' or {last_user} else "
     shown += "'<think>' ~ message.reasoning ~ '</think>') + message.content"
     template = FAMILIES["hermes"].template.replace("message.content", shown)
-    codec = make_codec(tmp_path, template.replace("{{ lead }}", "<think>"))
-    system, task = Message("system", "Be brief. " * 40), Message("user", "Fix the build. " * 40)
+    processor = make_processor(tmp_path, template.replace("{{ lead }}", "<think>"))
+    system = Message("system", "Be brief. " * 40)
+    task = Message("user", "Fix the build. " * 40)
     call = Message("assistant", reasoning="Look first.", calls=[Call("a", "f", "{}")])
     step = [call, Message("tool", "A long log. " * 30, call_id="a")]
 
     def prompt(*messages):
-        return codec.encode_chat(Conversation([system, *messages], TOOLS), 10**5)
+        return processor.encode_chat(Conversation([system, *messages], TOOLS), 10**5)
 
     now = prompt(task, *step)
     later = [
@@ -156,17 +160,22 @@ def test_later_prompts_find_a_boundary_where_they_part(tmp_path):
         prompt(task, *step, Message("assistant", "Done."), HELLO),
         prompt(task, *step, replace(call, reasoning=""), step[1]),
     ]
-    shared = [min(common_prefix(now.tokens, each.tokens), len(now.tokens) - 1) for each in later]
+    shared = [
+        min(common_prefix(now.tokens, later_prompt.tokens), len(now.tokens) - 1)
+        for later_prompt in later
+    ]
     assert now.boundaries == tuple(shared)
     assert prompt(task).boundaries == tuple(shared[:2])
 
 
 def test_an_agents_next_turn_reuses_a_hybrid_models_state(tiny):
     folder = tiny("hybrid")
-    codec, engine = Processor(folder, plan_for(folder).fit.model_spec, False), engine_for(folder)
-    messages, shared = [Message("system", "Be brief."), HELLO], 0
+    processor = Processor(folder, plan_for(folder).fit.model_spec, False)
+    engine = engine_for(folder)
+    messages = [Message("system", "Be brief."), HELLO]
+    shared = 0
     for turn in range(3):
-        prompt = codec.encode_chat(
+        prompt = processor.encode_chat(
             Conversation(messages, TOOLS, variables={"lead": "<think>"}), 999
         )
         request = Request(turn, prompt.tokens, 4, boundaries=prompt.boundaries)

@@ -1,4 +1,4 @@
-"""Keywords that limit nothing do not get a schema refused."""
+"""A schema is not refused for keywords that constrain nothing."""
 
 import json
 
@@ -6,7 +6,7 @@ from tests.text.test_grammars import allows, ask
 
 
 def test_they_are_passed_over_and_their_namesakes_are_kept(family):
-    codec = family("hermes")
+    processor = family("hermes")
     properties = {
         "enum": {"type": "string", "format": "path"},
         "format": {"const": {"format": "mine"}},
@@ -14,7 +14,7 @@ def test_they_are_passed_over_and_their_namesakes_are_kept(family):
         "list": {"type": "array", "uniqueItems": False},
         "day": {"type": "string", "format": "date"},
     }
-    prompt = ask(codec, output_schema={"properties": properties}, thinking=False)
+    prompt = ask(processor, output_schema={"properties": properties}, thinking=False)
     answer = {
         "enum": "a b",
         "format": {"format": "mine"},
@@ -22,9 +22,9 @@ def test_they_are_passed_over_and_their_namesakes_are_kept(family):
         "list": [1, 1],
         "day": "2026-01-31",
     }
-    assert allows(codec, prompt, json.dumps(answer))
+    assert allows(processor, prompt, json.dumps(answer))
     for wrong in ({"format": {}}, {"record": {"a": 2}}, {"day": "soon"}):
-        assert not allows(codec, prompt, json.dumps(answer | wrong))
+        assert not allows(processor, prompt, json.dumps(answer | wrong))
 
 
 def test_descriptions_do_not_count_towards_the_limit_on_size(family):

@@ -10,7 +10,7 @@ from launcher.text.encoder import Encoder
 from launcher.text.prompt import BadPrompt
 from launcher.text.windows import WINDOW_CHARACTERS
 from tests.support.chat import FAMILIES, encode
-from tests.support.tokenizer_styles import styled_codec
+from tests.support.tokenizer_styles import styled_processor
 
 BPE_STYLES = ["byte-level", "metaspace", "prepend"]
 PADDED = {
@@ -25,21 +25,21 @@ PADDED = {
 @pytest.fixture(scope="module")
 def styled(tmp_path_factory):
     template = FAMILIES["hermes"].template
-    return cache(lambda style: styled_codec(tmp_path_factory.mktemp(style), style, template))
+    return cache(lambda style: styled_processor(tmp_path_factory.mktemp(style), style, template))
 
 
 @pytest.mark.parametrize("style", BPE_STYLES)
 @pytest.mark.parametrize("name", PADDED)
 def test_a_padded_text_gets_the_tokenizers_tokens(styled, style, name):
-    codec = styled(style)
-    assert list(codec.encode_text(PADDED[name], 4096).tokens) == codec.tokenizer.encode(
+    processor = styled(style)
+    assert list(processor.encode_text(PADDED[name], 4096).tokens) == processor.tokenizer.encode(
         PADDED[name]
     )
 
 
 @pytest.mark.parametrize("style", [*BPE_STYLES, "stripping", "unigram"])
 def test_random_padding_gets_the_tokenizers_tokens_or_a_refusal(styled, style):
-    codec = styled(style)
+    processor = styled(style)
     rng = random.Random(0)
     for _ in range(3):
         text = ""
@@ -47,7 +47,7 @@ def test_random_padding_gets_the_tokenizers_tokens_or_a_refusal(styled, style):
             text += rng.choice(["the end", "<|end|>", "語", ".", "000123"])
             text += rng.choice([" ", "\n", "=", " \n", "ab"]) * rng.choice([1, 77, 2501, 9000])
         try:
-            assert codec.encode(text, 8000, special=False) == encode(codec, text)
+            assert processor.encode(text, 8000, special=False) == encode(processor, text)
         except BadPrompt:
             assert style not in BPE_STYLES
 
@@ -59,14 +59,16 @@ def test_a_text_that_cannot_be_cut_exactly_is_refused_as_too_long(styled):
 
 @pytest.mark.parametrize("style", BPE_STYLES)
 def test_a_long_chat_is_counted_exactly(styled, style):
-    codec = styled(style)
+    processor = styled(style)
     for text in (PADDED["spaces"], "the <|end|> reads 語 000123\n" * 2500):
         conversation = Conversation([Message("user", text)])
-        assert codec.count_chat(conversation) == len(codec.encode_chat(conversation, 10**6).tokens)
+        assert processor.count_chat(conversation) == len(
+            processor.encode_chat(conversation, 10**6).tokens
+        )
 
 
 def test_the_tokenizer_never_sees_much_of_a_padded_chat(styled, monkeypatch):
-    codec = styled("byte-level")
+    processor = styled("byte-level")
     lengths = []
     for name in ("_encode_whole", "_tokenize"):
 
@@ -75,5 +77,5 @@ def test_the_tokenizer_never_sees_much_of_a_padded_chat(styled, monkeypatch):
             return method(encoder, text, *rest)
 
         monkeypatch.setattr(Encoder, name, watched)
-    codec.encode_chat(Conversation([Message("user", " " * 200_000 + "a")]), 4096)
+    processor.encode_chat(Conversation([Message("user", " " * 200_000 + "a")]), 4096)
     assert max(lengths) < 2 * WINDOW_CHARACTERS

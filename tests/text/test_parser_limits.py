@@ -79,7 +79,9 @@ def test_damaged_calls_read_alike_in_any_split_and_give_valid_json(family):
     for _ in range(25):
         text = damaged_calls(family, random)
         finish = random.choice(["stop", "stop", "length"])
-        result = read_in_any_split(family, TOOLS, text, finish, held=random.random() < 0.2)
+        result = read_in_any_split(
+            family, TOOLS, text, finish, is_constrained=random.random() < 0.2
+        )
         json.dumps(result[:2], ensure_ascii=False).encode()  # raises on a lone surrogate
         assert result[3] == list(range(len(result[3])))
         num_calls += len(result[2])
@@ -124,28 +126,29 @@ def long_answers(family):
 
 
 class CountingPattern:
-    """Counts the characters that a pattern is run over, as a measure of time that is exact."""
+    """Counts the characters that a pattern scans, as a deterministic measure of time."""
 
     def __init__(self, pattern, counts):
         self._pattern = pattern
         self._counts = counts
 
     def match(self, text, position, partial):
-        found = self._pattern.match(text, position, partial=partial)
-        self._counts.append((found.end() if found else position) - position + 20)
-        return found
+        match = self._pattern.match(text, position, partial=partial)
+        self._counts.append((match.end() if match else position) - position + 20)
+        return match
 
     def search(self, text, position, partial):
-        found = self._pattern.search(text, position, partial=partial)
-        self._counts.append((found.end() if found else len(text)) - position + 20)
-        return found
+        match = self._pattern.search(text, position, partial=partial)
+        self._counts.append((match.end() if match else len(text)) - position + 20)
+        return match
 
 
 @pytest.mark.parametrize("family", ["hermes", "qwen-xml", "minimax-m3", "gemma"])
 @pytest.mark.parametrize("kind", long_answers("hermes"))
-def test_work_grows_linearly_with_an_answer_fed_in_small_pieces(monkeypatch, family, kind):
+def test_work_grows_linearly_with_a_completion_fed_in_small_pieces(monkeypatch, family, kind):
     start, part, end = long_answers(family)[kind]
-    compiled, between = reader_module._compiled, reader_module.Reader.between
+    compiled = reader_module._compiled
+    between = reader_module.Reader.between
     counts = []
 
     def counted_between(reader, first, last):
@@ -208,7 +211,8 @@ def chain(link, length):
     ids=["chain", "allOf", "anyOf", "choices", "cycle"],
 )
 def test_a_schema_is_walked_once_however_its_references_run(monkeypatch, definitions):
-    resolve, visits = schema_types.resolve, []
+    resolve = schema_types.resolve
+    visits = []
     monkeypatch.setattr(schema_types, "resolve", lambda *args: visits.append(1) or resolve(*args))
     schema = {"properties": {f"p{n}": reference(0) for n in range(5000)}, "$defs": definitions}
     packed = pack_signatures([Tool("f", "", schema)])

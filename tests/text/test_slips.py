@@ -1,4 +1,4 @@
-"""Calls that models write not quite in their format, and prose that only looks like one."""
+"""Slips (calls that are not quite in the model's format), and prose that only looks like a call."""
 
 import pytest
 
@@ -204,7 +204,7 @@ def test_a_name_means_a_tool_only_if_it_can_mean_no_other(written, offered, mean
 )
 def test_under_a_grammar_only_what_it_checks_is_a_call(family, slip):
     assert read_in_any_split(family, TOOLS, slip)[2] == [CALL]
-    assert read_in_any_split(family, TOOLS, slip, held=True)[2:] == ([], [])
+    assert read_in_any_split(family, TOOLS, slip, is_constrained=True)[2:] == ([], [])
 
 
 @pytest.mark.parametrize(
@@ -212,5 +212,5 @@ def test_under_a_grammar_only_what_it_checks_is_a_call(family, slip):
 )
 def test_under_a_grammar_a_string_cannot_add_an_argument(path):
     text = QWEN.replace(DEPTH, "").replace("src", path)
-    calls = read_in_any_split("qwen-xml", TOOLS, text, held=True)[2]
+    calls = read_in_any_split("qwen-xml", TOOLS, text, is_constrained=True)[2]
     assert calls == [("list_files", {"path": path})]

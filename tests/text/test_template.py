@@ -4,15 +4,15 @@ import pytest
 
 from launcher.text.conversation import Conversation, Message, Tool
 from launcher.text.prompt import BadPrompt
-from tests.support.chat import make_codec
+from tests.support.chat import make_processor
 
 HELLO = [Message("user", "hi")]
 TURNS = "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}"
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
-def prompt_text(codec, **options):
-    return codec.decode(codec.encode_chat(Conversation(HELLO, **options), 999).tokens)
+def prompt_text(processor, **options):
+    return processor.decode(processor.encode_chat(Conversation(HELLO, **options), 999).tokens)
 
 
 @pytest.mark.parametrize(
@@ -48,31 +48,31 @@ def prompt_text(codec, **options):
     ],
 )
 def test_an_effort_that_the_template_lacks_is_rounded_down(tmp_path, switch, expected):
-    codec = make_codec(tmp_path, TURNS + switch)
-    endings = [prompt_text(codec, effort=effort).partition("<|end|>")[2] for effort in EFFORTS]
+    processor = make_processor(tmp_path, TURNS + switch)
+    endings = [prompt_text(processor, effort=effort).partition("<|end|>")[2] for effort in EFFORTS]
     assert endings == expected.split()
 
 
 def test_thinking_mode_is_set_where_it_is_the_switch(tmp_path):
-    codec = make_codec(tmp_path, TURNS + "{{ thinking_mode | default('adaptive') }}")
+    processor = make_processor(tmp_path, TURNS + "{{ thinking_mode | default('adaptive') }}")
     for thinking, mode in ((True, "enabled"), (False, "disabled"), (None, "adaptive")):
-        assert prompt_text(codec, thinking=thinking).endswith(mode)
+        assert prompt_text(processor, thinking=thinking).endswith(mode)
 
 
 def test_a_template_that_reads_only_parts_gets_the_text(tmp_path):
     parts = "{% for part in m.content %}{{ part.text }}{% endfor %}"
-    codec = make_codec(tmp_path, TURNS.replace("{{ m.content }}", parts))
-    assert prompt_text(codec) == "<|turn|>hi<|end|>"
+    processor = make_processor(tmp_path, TURNS.replace("{{ m.content }}", parts))
+    assert prompt_text(processor) == "<|turn|>hi<|end|>"
 
 
 @pytest.mark.parametrize("template", ["", " \n\n", "{# to do #}\n"])
 def test_an_empty_template_is_named_as_the_cause(tmp_path, template):
-    codec = make_codec(tmp_path, template)
+    processor = make_processor(tmp_path, template)
     with pytest.raises(BadPrompt, match="chat template is empty"):
-        prompt_text(codec)
+        prompt_text(processor)
     with pytest.raises(BadPrompt, match="chat template is empty"):
-        codec.count_chat(Conversation(HELLO))
-    assert codec.decode(codec.encode_text("hi", 99).tokens) == "hi"
+        processor.count_chat(Conversation(HELLO))
+    assert processor.decode(processor.encode_text("hi", 99).tokens) == "hi"
 
 
 @pytest.mark.parametrize("name", ["hermes", "generic"])

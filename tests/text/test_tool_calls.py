@@ -9,7 +9,7 @@ from launcher.text.conversation import Call, Conversation, Message, Tool
 from launcher.text.parsing.events import Arguments, CallBegun, CallEnded, gather
 from launcher.text.parsing.output_parser import OutputParser
 from launcher.text.tools.schema_types import type_of
-from tests.support.chat import FAMILIES, feed, last_answer, make_codec, read
+from tests.support.chat import FAMILIES, feed, last_answer, make_processor, read
 from tests.support.grammars import grammar_of
 
 HELLO = Message("user", "hi")
@@ -21,16 +21,16 @@ def tool(**properties):
     return Tool("f", "", {"type": "object", "properties": properties})
 
 
-def ask(codec, *tools, **options):
-    return codec.encode_chat(Conversation([HELLO], tools or [tool()], **options), 10**6)
+def ask(processor, *tools, **options):
+    return processor.encode_chat(Conversation([HELLO], tools or [tool()], **options), 10**6)
 
 
-def written(codec, *arguments, name="f"):
-    """Calls as the model's own template writes them."""
-    calls = [Call(f"id{at}", name, json.dumps(each)) for at, each in enumerate(arguments)]
+def written(processor, *arguments, name="f"):
+    """Return calls as the model's own template writes them."""
+    calls = [Call(f"id{at}", name, json.dumps(values)) for at, values in enumerate(arguments)]
     results = [Message("tool", "ok", call_id=call.id) for call in calls]
     chat = Conversation([HELLO, Message("assistant", calls=calls), *results], [Tool(name)])
-    return last_answer(codec, codec.encode_chat(chat, 10**6))
+    return last_answer(processor, processor.encode_chat(chat, 10**6))
 
 
 PIECES = [*"a7 \n\t\"'\\{}[],:<>`é🙂\x00", "\r\n", "null", "true", "None", "```", "\\u00e9"]
@@ -58,18 +58,17 @@ values = st.recursive(
 def test_a_call_that_the_template_writes_reads_back(
     family, name, arguments, tool_name, count, cuts
 ):
-    codec, count = family(name), count if FAMILIES[name].several else 1
+    processor = family(name)
+    count = count if FAMILIES[name].several else 1
     properties = {key: {"type": type_of(value)} for key, value in arguments.items()}
-    prompt = ask(codec, Tool(tool_name, "", {"properties": properties}))
-    text = written(codec, *[arguments] * count, name=tool_name)
+    prompt = ask(processor, Tool(tool_name, "", {"properties": properties}))
+    text = written(processor, *[arguments] * count, name=tool_name)
     expected = [(tool_name, arguments)] * count
-    by_token = read(codec, prompt, text)
+    by_token = read(processor, prompt, text)
     assert json.dumps(by_token) == json.dumps(("", "", expected, "tool_calls"))
 
-    turn, edges = (
-        OutputParser(codec.markup, prompt.parser_config, held=False),
-        [0, *sorted(cuts), None],
-    )
+    turn = OutputParser(processor.reasoning_format, prompt.parser_config, is_constrained=False)
+    edges = [0, *sorted(cuts), None]
     events = [event for a, b in pairwise(edges) for event in turn.read(text[a:b], None)]
     calls = gather(events + turn.read("", "stop")).calls
     assert [(call.name, json.loads(call.arguments)) for call in calls] == expected
@@ -77,63 +76,70 @@ def test_a_call_that_the_template_writes_reads_back(
 
 @every_family
 def test_arguments_stream_as_they_are_written(family, name):
-    codec = family(name)
-    prompt = ask(codec, tool(text={"type": "string"}, edits={"type": "array"}))
-    steps = feed(codec, prompt, written(codec, {"text": "x" * 300, "edits": ["y" * 300]}))
+    processor = family(name)
+    prompt = ask(processor, tool(text={"type": "string"}, edits={"type": "array"}))
+    steps = feed(processor, prompt, written(processor, {"text": "x" * 300, "edits": ["y" * 300]}))
     pieces = [event.text for step in steps for event in step if isinstance(event, Arguments)]
     assert max(map(len, pieces)) < 20
 
 
 @every_family
 def test_a_call_that_is_cut_off_is_no_call(family, name):
-    codec = family(name)
-    prompt = ask(codec, tool(text={"type": "string"}))
-    text = written(codec, {"n": 12, "text": "rm -r build/tmp"})
+    processor = family(name)
+    prompt = ask(processor, tool(text={"type": "string"}))
+    text = written(processor, {"n": 12, "text": "rm -r build/tmp"})
     for end in range(1, text.index("/tmp") + 5):
-        events = [event for step in feed(codec, prompt, text[:end], "length") for event in step]
+        events = [event for step in feed(processor, prompt, text[:end], "length") for event in step]
         assert (gather(events).calls, events[-1].reason) == ((), "length")
         if any(isinstance(event, CallBegun) for event in events):
             assert events[-2] == CallEnded(complete=False)
             with pytest.raises(json.JSONDecodeError):
-                json.loads("".join(e.text for e in events if isinstance(e, Arguments)))
+                json.loads("".join(event.text for event in events if isinstance(event, Arguments)))
 
 
 @pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"harmony"}))
 def test_prose_about_a_call_is_text(family, name):
-    codec = family(name)
-    own = codec.capabilities.tool_format
-    call, opening = written(codec, {"a": 1}), own.section_open or own.call_open
+    processor = family(name)
+    tool_format = processor.capabilities.tool_format
+    call = written(processor, {"a": 1})
+    opening = tool_format.section_open or tool_format.call_open
     for text in (
         f"I would write {opening} and then a name.\n",
         f"{opening} is how a call begins.",
         f"Like this:\n```\n{call}\n```",
         f"Like `{call}`.",
     ):
-        assert read(codec, ask(codec), text) == (text, "", [], "stop")
+        assert read(processor, ask(processor), text) == (text, "", [], "stop")
 
 
 @pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"harmony", "llama"}))
 def test_text_around_calls(family, name):
-    codec = family(name)
-    prompt, call = ask(codec, tool(a={"type": "string"})), written(codec, {"a": "b"})
+    processor = family(name)
+    prompt = ask(processor, tool(a={"type": "string"}))
+    call = written(processor, {"a": "b"})
     calls = [("f", {"a": "b"})]
-    assert read(codec, prompt, f"On `it`.\n\n{call}") == ("On `it`.", "", calls, "tool_calls")
-    assert read(codec, prompt, f"{call}\nAnd\n{call}") == ("And", "", calls * 2, "tool_calls")
-    assert read(codec, ask(codec, tool_choice="none"), call)[2:] == ([], "stop")
-    single = ask(codec, parallel_calls=False)
-    assert read(codec, single, written(codec, {"a": "b"}, {})) == ("", "", calls, "tool_calls")
+    assert read(processor, prompt, f"On `it`.\n\n{call}") == ("On `it`.", "", calls, "tool_calls")
+    assert read(processor, prompt, f"{call}\nAnd\n{call}") == ("And", "", calls * 2, "tool_calls")
+    assert read(processor, ask(processor, tool_choice="none"), call)[2:] == ([], "stop")
+    single = ask(processor, parallel_calls=False)
+    assert read(processor, single, written(processor, {"a": "b"}, {})) == (
+        "",
+        "",
+        calls,
+        "tool_calls",
+    )
 
 
 @pytest.mark.parametrize("name", TAGGED)
 @pytest.mark.parametrize("before", ["", "    return 1\n"])
 def test_an_argument_may_hold_whole_calls(family, name, before):
-    codec = family(name)
-    fixture = written(codec, {"a": "b", "c": "d"}, {"a": "e"})
-    ending = fixture[fixture.rindex("e" + codec.capabilities.tool_format.padding + "</") :]
+    processor = family(name)
+    fixture = written(processor, {"a": "b", "c": "d"}, {"a": "e"})
+    ending = fixture[fixture.rindex("e" + processor.capabilities.tool_format.padding + "</") :]
     for text in (fixture, ending, f"{fixture}\nmore"):
         arguments = {"code": before + text, "then": before}
-        prompt = ask(codec, tool(code={"type": "string"}, then={"type": "string"}))
-        assert read(codec, prompt, written(codec, arguments, {}))[2] == [
+        prompt = ask(processor, tool(code={"type": "string"}, then={"type": "string"}))
+        assert read(processor, prompt, written(processor, arguments, {}))[2] == [
             ("f", arguments),
             ("f", {}),
         ]
@@ -161,21 +167,27 @@ def test_an_argument_may_hold_whole_calls(family, name, before):
     ],
 )
 def test_the_schema_decides_an_unquoted_values_type(family, schema, text, value):
-    codec = family("qwen-xml")
+    processor = family("qwen-xml")
     definitions = {"Code": {"type": "string"}, "Loop": {"$ref": "#/$defs/Loop"}}
-    prompt = ask(codec, Tool("f", "", {"properties": {"a": schema}, "$defs": definitions}))
-    ((_, arguments),) = read(codec, prompt, written(codec, {"a": text}))[2]
+    prompt = ask(processor, Tool("f", "", {"properties": {"a": schema}, "$defs": definitions}))
+    ((_, arguments),) = read(processor, prompt, written(processor, {"a": text}))[2]
     assert repr(arguments) == repr({"a": value})
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml"])
 def test_a_call_in_the_reasoning_counts_only_if_the_turn_ends_with_it(family, name):
-    codec = family(name)
-    prompt, call = ask(codec), written(codec, {"a": 1})
+    processor = family(name)
+    prompt = ask(processor)
+    call = written(processor, {"a": 1})
     for ending in ("", "\n</think>\n"):
         delivered = ("", "So.", [("f", {"a": 1})], "tool_calls")
-        assert read(codec, prompt, f"<think>So.{call}{ending}") == delivered
-    assert read(codec, prompt, f"<think>{call} No.</think>Hi") == ("Hi", f"{call} No.", [], "stop")
+        assert read(processor, prompt, f"<think>So.{call}{ending}") == delivered
+    assert read(processor, prompt, f"<think>{call} No.</think>Hi") == (
+        "Hi",
+        f"{call} No.",
+        [],
+        "stop",
+    )
 
 
 @pytest.mark.parametrize(
@@ -188,54 +200,71 @@ def test_a_call_in_the_reasoning_counts_only_if_the_turn_ends_with_it(family, na
     ],
 )
 def test_harmless_slips_in_json_are_read(family, body):
-    codec = family("hermes")
-    assert read(codec, ask(codec), f"<tool_call>{body}")[2] == [("f", {"a": "x\ny"})]
+    processor = family("hermes")
+    assert read(processor, ask(processor), f"<tool_call>{body}")[2] == [("f", {"a": "x\ny"})]
 
 
 def test_a_malformed_call_comes_as_text(family):
-    codec = family("hermes")
+    processor = family("hermes")
     for arguments in ('{"a": oops}', '{"a": ' + "[" * 5000, "7"):
         text = f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>'
-        assert read(codec, ask(codec), text) == (text, "", [], "stop")
+        assert read(processor, ask(processor), text) == (text, "", [], "stop")
 
 
 def test_llama_answers_in_json_or_calls(family):
-    codec = family("llama")
+    processor = family("llama")
     for text in ('{"name": "f", "age": 3}', '{"name": "Ann", "parameters": {}}'):
-        assert read(codec, ask(codec), text) == (text, "", [], "stop")
+        assert read(processor, ask(processor), text) == (text, "", [], "stop")
     call = '{"type": "function", "name": "f", "parameters": {}}'
     text = f"<|python_tag|>{call}; {call}"
-    assert read(codec, ask(codec), text) == ("", "", [("f", {})] * 2, "tool_calls")
+    assert read(processor, ask(processor), text) == ("", "", [("f", {})] * 2, "tool_calls")
 
 
 def test_harmony_channels(family):
-    codec = family("harmony")
+    processor = family("harmony")
     thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>"
-    assert read(codec, ask(codec), f"{thought}final<|message|>Hi") == ("Hi", "Hm.", [], "stop")
+    assert read(processor, ask(processor), f"{thought}final<|message|>Hi") == (
+        "Hi",
+        "Hm.",
+        [],
+        "stop",
+    )
     text = f"{thought}commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary"
     text += ' to=functions.f <|constrain|>json<|message|>{"a":1}'
-    assert read(codec, ask(codec), text) == ("Wait.", "Hm.", [("f", {"a": 1})], "tool_calls")
-    assert codec.tokenizer.convert_tokens_to_ids("<|call|>") in codec.stop_tokens
+    assert read(processor, ask(processor), text) == (
+        "Wait.",
+        "Hm.",
+        [("f", {"a": 1})],
+        "tool_calls",
+    )
+    assert processor.tokenizer.convert_tokens_to_ids("<|call|>") in processor.stop_tokens
 
 
 def test_mistrals_markers_and_its_own_id_come_back_in_the_history(family):
-    codec = family("mistral")
+    processor = family("mistral")
     call = "[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{}"
-    answer = gather(e for step in feed(codec, ask(codec), f"[THINK]Hm[/THINK]{call}") for e in step)
+    answer = gather(
+        event
+        for step in feed(processor, ask(processor), f"[THINK]Hm[/THINK]{call}")
+        for event in step
+    )
     assert answer.reasoning == "Hm"
     result = Message("tool", "ok", call_id=answer.calls[0].id)
-    later = codec.encode_chat(Conversation([HELLO, answer, result], [tool()]), 999)
-    assert last_answer(codec, later) == call
+    later = processor.encode_chat(Conversation([HELLO, answer, result], [tool()]), 999)
+    assert last_answer(processor, later) == call
 
 
-def test_another_format_goes_through_mlx_lms_parser_unless_it_must_be_held(tmp_path):
+def test_another_format_goes_through_mlx_lms_parser_unless_it_must_be_constrained(tmp_path):
     template = (
         "{{ tools | tojson if tools }}{% for m in messages %}{{ m.content }}"
         "{% for c in m.tool_calls %}<longcat_tool_call>{{ c.function | tojson }}"
         "</longcat_tool_call>{% endfor %}{% endfor %}"
     )
-    codec = make_codec(tmp_path, template, "<longcat_tool_call> </longcat_tool_call>")
+    processor = make_processor(tmp_path, template, "<longcat_tool_call> </longcat_tool_call>")
     text = '<longcat_tool_call>{"name": "f", "arguments": {"a": "b"}}</longcat_tool_call>'
-    assert read(codec, ask(codec), text * 2)[2] == [("f", {"a": "b"})] * 2
-    forced = ask(codec, tool_choice="required")
-    assert "<tool_call>" in codec.decode(forced.tokens) and "<tool_call>" in grammar_of(forced).text
+    assert read(processor, ask(processor), text * 2)[2] == [("f", {"a": "b"})] * 2
+    forced = ask(processor, tool_choice="required")
+    assert (
+        "<tool_call>" in processor.decode(forced.tokens)
+        and "<tool_call>" in grammar_of(forced).text
+    )

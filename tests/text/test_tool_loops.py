@@ -6,7 +6,7 @@ import pytest
 
 from launcher.engine.protocol.request import Request
 from launcher.text.conversation import Call, Conversation, Message, Tool
-from tests.support.chat import FAMILIES, make_codec
+from tests.support.chat import FAMILIES, make_processor
 from tests.support.plans import engine_for, run
 
 TOOLS = [Tool("f", "Finds it.")]
@@ -71,14 +71,16 @@ def growing_loop(seed):
             yield list(messages)
 
 
-def prompt_text(codec, messages, **options):
-    return codec.decode(codec.encode_chat(Conversation(messages, TOOLS, **options), 10**5).tokens)
+def prompt_text(processor, messages, **options):
+    return processor.decode(
+        processor.encode_chat(Conversation(messages, TOOLS, **options), 10**5).tokens
+    )
 
 
-def check_loop_keeps_its_prompt(codec, seed, **options):
+def check_loop_keeps_its_prompt(processor, seed, **options):
     earlier = ""
     for messages in growing_loop(seed):
-        text = prompt_text(codec, messages, **options)
+        text = prompt_text(processor, messages, **options)
         assert text.startswith(earlier)
         before, newest, _ = text.partition(messages[-1].content)
         assert newest
@@ -87,35 +89,35 @@ def check_loop_keeps_its_prompt(codec, seed, **options):
 
 @pytest.mark.parametrize("name", [*FAMILIES, *TEMPLATES])
 def test_nothing_that_an_agent_appends_changes_the_earlier_prompt(family, tmp_path, name):
-    codec = family(name) if name in FAMILIES else make_codec(tmp_path, TEMPLATES[name])
+    processor = family(name) if name in FAMILIES else make_processor(tmp_path, TEMPLATES[name])
     for seed in range(4):
-        check_loop_keeps_its_prompt(codec, seed, variables={"keep": False} if seed % 2 else {})
+        check_loop_keeps_its_prompt(processor, seed, variables={"keep": False} if seed % 2 else {})
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_result_without_its_call_keeps_the_loops_reasoning(tmp_path, name):
     messages = [*START, *step(0, "Looking."), Message("tool", "Stray.", call_id="lost")]
-    text = prompt_text(make_codec(tmp_path, TEMPLATES[name]), messages)
+    text = prompt_text(make_processor(tmp_path, TEMPLATES[name]), messages)
     assert "Thought 0." in text and "Looking." in text and "Stray." in text
 
 
 def test_a_reminder_keeps_its_role_where_the_template_allows(family, tmp_path):
     messages = [*START, *step(0), Message("system", "Note.")]
-    codec = make_codec(tmp_path, TEMPLATES["drops reasoning at a user"])
-    assert "<|turn|>system\nNote." in prompt_text(codec, messages)
+    processor = make_processor(tmp_path, TEMPLATES["drops reasoning at a user"])
+    assert "<|turn|>system\nNote." in prompt_text(processor, messages)
     messages[-1] = Message("user", "Note.", reminder=True)
     assert "<|turn|>user\nNote." in prompt_text(family("hermes"), messages)
 
 
 def test_the_users_own_message_still_begins_a_turn(tmp_path):
-    codec = make_codec(tmp_path, TEMPLATES["also refuses a late system"])
-    text = prompt_text(codec, [*START, *step(0), Message("user", "Stop.")])
+    processor = make_processor(tmp_path, TEMPLATES["also refuses a late system"])
+    text = prompt_text(processor, [*START, *step(0), Message("user", "Stop.")])
     assert "<|turn|>user\nStop." in text and "Thought 0." not in text
 
 
 @pytest.mark.parametrize("keeps_reminders", [True, False])
 def test_a_hybrid_model_reuses_its_state_across_reminders(tiny, tmp_path, keeps_reminders):
-    codec = make_codec(tmp_path, TEMPLATES["also refuses a late system"])
+    processor = make_processor(tmp_path, TEMPLATES["also refuses a late system"])
     engine = engine_for(tiny("hybrid"))
     history = list(START)
     requests = []
@@ -126,9 +128,9 @@ def test_a_hybrid_model_reuses_its_state_across_reminders(tiny, tmp_path, keeps_
         history = list(reminded if keeps_reminders else history)
     reusable = 0
     for number, messages in enumerate(requests):
-        prompt = codec.encode_chat(Conversation(messages, TOOLS), 999)
+        prompt = processor.encode_chat(Conversation(messages, TOOLS), 999)
         request = Request(number, prompt.tokens, 1, boundaries=prompt.boundaries)
         assert run(engine, [request])[number][0].cached_tokens >= reusable
-        text = codec.decode(prompt.tokens)
+        text = processor.decode(prompt.tokens)
         up_to_result = text[: text.rindex("Result")]
-        reusable = len(codec.encode(up_to_result, 999, special=False)) // 16 * 16
+        reusable = len(processor.encode(up_to_result, 999, special=False)) // 16 * 16

@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from launcher.text.conversation import Conversation, Message, Tool
-from tests.support.chat import FAMILIES, make_codec
+from tests.support.chat import FAMILIES, make_processor
 
 _FIELDS = (
     "{% for name, field in (tool.function.parameters.properties or {}).items() FILTER recursive %}"
@@ -107,37 +107,39 @@ def random_schema(seed):
     return {**root, "$defs": definitions}, facts
 
 
-def prompt_text(codec, schema):
+def prompt_text(processor, schema):
     conversation = Conversation([Message("user", "hi")], [Tool("f", "Files it.", schema)])
-    return codec.decode(codec.encode_chat(conversation, 10**6).tokens)
+    return processor.decode(processor.encode_chat(conversation, 10**6).tokens)
 
 
-def check_schemas_reach_the_prompt(codec, seeds):
+def check_schemas_reach_the_prompt(processor, seeds):
     for schema, facts in [(Person.model_json_schema(), PERSON_FACTS), *map(random_schema, seeds)]:
         sent = json.dumps(schema)
-        text = prompt_text(codec, schema)
+        text = prompt_text(processor, schema)
         assert [fact for fact in facts if fact not in text] == []
         assert json.dumps(schema) == sent
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_field_and_description_reaches_the_prompt(tmp_path, name):
-    check_schemas_reach_the_prompt(make_codec(tmp_path, TEMPLATES[name]), range(25))
+    check_schemas_reach_the_prompt(make_processor(tmp_path, TEMPLATES[name]), range(25))
 
 
 def test_a_schema_that_the_template_shows_is_left_as_it_is(family, tmp_path):
     schema = Person.model_json_schema()
     assert json.dumps(schema) in prompt_text(family("hermes"), schema)
     simple = {"type": "object", "properties": {"a": {"type": "string", "description": "Any."}}}
-    codec = make_codec(tmp_path, TEMPLATES["nested fields"])
-    assert "[tools]Files it.a:string(Any.);<|turn|>" in prompt_text(codec, simple)
+    processor = make_processor(tmp_path, TEMPLATES["nested fields"])
+    assert "[tools]Files it.a:string(Any.);<|turn|>" in prompt_text(processor, simple)
 
 
 def test_a_referenced_model_is_shown_in_the_templates_own_form(tmp_path):
     class Order(BaseModel):
         ship_to: Address | None
 
-    text = prompt_text(make_codec(tmp_path, TEMPLATES["nested fields"]), Order.model_json_schema())
+    text = prompt_text(
+        make_processor(tmp_path, TEMPLATES["nested fields"]), Order.model_json_schema()
+    )
     assert "ship_to:object(A postal address.)street_line:string(Street and number.);" in text
     assert "$defs" not in text
 
@@ -153,7 +155,7 @@ def test_references_that_multiply_do_not_multiply_the_prompt(tmp_path, levels, f
     }
     definitions[f"L{levels}"] = {"type": "string", "description": "The innermost."}
     schema = {"properties": {"top": {"$ref": "#/$defs/L0"}}, "$defs": definitions}
-    text = prompt_text(make_codec(tmp_path, TEMPLATES["nested fields"]), schema)
+    text = prompt_text(make_processor(tmp_path, TEMPLATES["nested fields"]), schema)
     assert "The innermost." in text
     assert len(text) < 2 * len(json.dumps(schema))
 
@@ -164,5 +166,5 @@ def test_references_that_multiply_do_not_multiply_the_prompt(tmp_path, levels, f
 )
 def test_a_malformed_schema_is_still_served(tmp_path, field):
     schema = {"properties": {"odd_one": field, "b": {"default": "kept"}}}
-    text = prompt_text(make_codec(tmp_path, TEMPLATES["nested fields"]), schema)
+    text = prompt_text(make_processor(tmp_path, TEMPLATES["nested fields"]), schema)
     assert "odd_one" in text and "kept" in text

@@ -1,1 +1,1 @@
-"""Grammars that hold an answer to a schema or a tool call."""
+"""Structured output: llguidance grammars that constrain a completion to a schema or tool call."""

@@ -1,7 +1,7 @@
-"""Writing a grammar in llguidance's Lark.
+"""Writing a grammar in llguidance's Lark syntax.
 
-Grammars speak of text alone. The engine's vocabulary spells the model's markers out, so a marker
-is matched in the same way whether it is one token or several.
+Grammars match text, never token ids. The engine's vocabulary gives the model's markers their text,
+so a marker is matched in the same way whether it is one token or several.
 """
 
 import json
@@ -28,43 +28,47 @@ _NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 
 
 class GrammarBuilder:
-    """Each method returns an expression for use in other rules."""
+    """Collects the rules of one grammar. A method that adds a rule returns the rule's name."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._bytes = 0
+        self._size_bytes = 0
         self._num_branches = 0
 
-    def name(self) -> str:
+    def next_rule_name(self) -> str:
+        """Return the name that the next rule will get, so that the rule can refer to itself."""
         return f"r{len(self._lines)}"
 
     def add(self, body: str, suffix: str = "") -> str:
-        name = self.name()
+        """Add a rule. `suffix` follows its name, for llguidance's options and parameters."""
+        name = self.next_rule_name()
         self._lines.append(f"{name}{suffix}: {body}")
-        self._bytes += len(body)
+        self._size_bytes += len(body)
         self._num_branches = max(self._num_branches, body.count(" | "))
-        if self._bytes > MAX_GRAMMAR_BYTES:
+        if self._size_bytes > MAX_GRAMMAR_BYTES:
             raise BadPrompt(f"its grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes")
         return name
 
     def first_match(self, pattern: str) -> str:
+        """Add a lazy rule, which ends at the first place where the regex matches."""
         return self.add(f"/{pattern}/", "[lazy]")
 
     def json(self, schema: Schema, strict: bool, indented: bool = False) -> str:
-        """Unless `strict`, a keyword that cannot be enforced is passed over."""
+        """Add a rule for JSON that fits a schema. Unless `strict`, skip unsupported keywords."""
         options = {**(_INDENTED if indented else _ONE_LINE), "lenient": not strict}
         self._num_branches = max(self._num_branches, _count_branches(schema))
         enforced = {**_without_idle_keywords(schema), "x-guidance": options}
         return self.add(f"%json {json.dumps(enforced)}")
 
     def grammar(self, start: str) -> Grammar:
-        # Forcing would pick the tokens for fixed text, which the model does better.
+        """Return the finished grammar, whose start rule is the expression `start`."""
+        # With forcing, llguidance would choose the tokens of fixed text. The model chooses better.
         text = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
         return Grammar(text, self._num_branches)
 
 
 def _without_idle_keywords(node: Any) -> Any:
-    """Return a copy of a schema without keywords that limit nothing. llguidance refuses some."""
+    """Copy a schema without the keywords that constrain nothing. llguidance refuses some."""
     if isinstance(node, list):
         return [_without_idle_keywords(item) for item in node]
     if not isinstance(node, dict):
@@ -81,6 +85,7 @@ def _without_idle_keywords(node: Any) -> Any:
 
 
 def _is_idle(keyword: str, value: object) -> bool:
+    """Return whether a schema keyword with this value constrains nothing."""
     if keyword in ("description", "title", "$comment"):  # they would count towards the size limit
         return isinstance(value, str)
     if keyword == "format":
@@ -104,14 +109,19 @@ def _count_branches(schema: Schema) -> int:
     return count
 
 
-def markup(text: str) -> str:
-    """An expression for a format's own text. Its line breaks vary among a family's models."""
-    return f"/{pattern(text)}/" if text else ""
+def marker_rule(text: str) -> str:
+    """Return a grammar expression for a format's marker, with its line breaks optional.
+
+    The line breaks vary among a family's models.
+    """
+    return f"/{marker_pattern(text)}/" if text else ""
 
 
-def pattern(text: str) -> str:
+def marker_pattern(text: str) -> str:
+    """Return a regex for a format's marker, with its line breaks optional."""
     return r"\n?".join(map(escape, text.split("\n")))
 
 
-def exactly(text: str) -> str:
+def literal_rule(text: str) -> str:
+    """Return a grammar expression for exactly this text."""
     return f"/{escape(text)}/" if text else ""

@@ -11,13 +11,14 @@ from launcher.memory.grammars import Grammar
 from launcher.settings.sizes import MIB
 from launcher.text.grammar.vocabulary import Vocabulary
 
-# llguidance recurses. A grammar that the checker's stack held cannot overflow the engine's.
+# llguidance recurses. The engine has the larger stack, so a grammar that compiled in the checker's
+# process cannot overflow it.
 CHECKER_STACK_BYTES = 8 * MIB
 ENGINE_STACK_BYTES = 64 * MIB
-# One token for each byte, and a stop token. It tries a grammar for any model.
+# One token for each byte, and a stop token. With it, a grammar is checked for any model.
 BYTE_VOCABULARY = Vocabulary(bytes(range(256)), array("H", [1] * 256 + [0]), (256,))
 
-_TRIAL_BYTES = 64  # of a random answer: enough to pass a call's name and reach its arguments
+_TRIAL_BYTES = 64  # of a random completion: enough to pass a call's name and reach its arguments
 _OVER_LIMIT = re.compile("too many|too complex|max is", re.IGNORECASE)
 _MAX_TOKEN_BYTES = 1000  # llguidance panics over a longer token, so no grammar allows one
 _SPECIAL = b"\xff"  # llguidance's mark for a token that matches no text
@@ -26,19 +27,22 @@ _SLICES = [r'[^"\\\x00-\x1F\x7F]{1,30}']
 
 
 class TokenTables:
+    """llguidance's view of one vocabulary. It is costly to build, so all matchers share it."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
-        source = TokenizerWrapper(_Spelling(vocabulary))
+        source = TokenizerWrapper(_TokenizerAdapter(vocabulary))
         self._tokenizer = LLTokenizer(source, eos_token=list(vocabulary.stops), slices=_SLICES)
 
     def matcher(self, grammar: Grammar) -> LLMatcher:
-        """Compile a grammar. Only the checker may do so before the grammar has passed it."""
+        """Compile a grammar. Only the grammar checker's process may compile an unchecked one."""
         return LLMatcher(self._tokenizer, grammar.text, log_level=0, limits=_limits(grammar))
 
 
 class BackgroundConsumer:
     """Advances a matcher without holding the GIL, which `LLMatcher.consume_token` keeps.
 
-    llguidance lets it go only for a batch of two or more, so a failed matcher fills the batch.
+    llguidance releases the GIL only for a batch of two or more, so a dummy matcher that is in the
+    error state fills the batch.
     """
 
     def __init__(self, tables: TokenTables) -> None:
@@ -52,9 +56,10 @@ class BackgroundConsumer:
 
 
 def find_fault(matcher: LLMatcher) -> str:
-    """Return why a new matcher cannot hold an answer, as a clause, or "" if it can.
+    """Return why a new matcher's grammar is unusable, as a clause for an error, or "" if usable.
 
-    It also tries the start of a random answer, since the parser's limits apply only to masks.
+    This also walks the start of a random completion, because llguidance checks its parser's limits
+    only when it computes a mask.
     """
     if matcher.is_error():
         return describe_error(matcher)
@@ -89,21 +94,26 @@ def _limits(grammar: Grammar) -> LLParserLimits:
     )
 
 
-class _Spelling:
-    """Stands in for a tokenizer. Our grammars force no tokens, so any spelling will do."""
+class _TokenizerAdapter:
+    """The tokenizer interface that llguidance needs, built from a Vocabulary.
+
+    It tokenizes text byte by byte. That is enough, because our grammars never force tokens.
+    """
 
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        spelled = vocabulary.tokens()
+        token_bytes = vocabulary.tokens()
         self.eos_token_id = vocabulary.stops[0]
         self.tokens = [
             data
             if 0 < len(data) <= _MAX_TOKEN_BYTES and data[:1] != _SPECIAL
             else _SPECIAL + b"<[%d]>" % token
-            for token, data in enumerate(spelled)
+            for token, data in enumerate(token_bytes)
         ]
-        self._single = {data[0]: token for token, data in enumerate(spelled) if len(data) == 1}
+        self._token_by_byte = {
+            data[0]: token for token, data in enumerate(token_bytes) if len(data) == 1
+        }
 
     def __call__(self, text: bytes) -> list[int]:
-        return [self._single[byte] for byte in text if byte in self._single]
+        return [self._token_by_byte[byte] for byte in text if byte in self._token_by_byte]

@@ -1,1 +1,1 @@
-"""Turning an answer's tokens into text, reasoning and tool calls."""
+"""Turning a completion's tokens into text, reasoning and tool calls."""

@@ -1,28 +1,35 @@
-"""Turning tokens into whole characters, one token at a time."""
+"""Incremental detokenization: turning tokens into whole characters, one token at a time."""
 
 from collections.abc import Callable, Sequence
 
-_MAX_HELD_TOKENS = 16  # bytes that are still no character by then never will be
+_MAX_PENDING_TOKENS = 16  # bytes that form no character after this many tokens never will
 
 
 class Detokenizer:
-    """Decodes each token after the ones before it, since spaces and characters span tokens."""
+    """Decodes each token together with the previous ones, since characters and spaces span tokens.
+
+    `before` is the end of the prompt, if the completion continues the prompt's text.
+    """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int]) -> None:
         self._decode = decode
         self._tokens = [] if decode(before).endswith("\ufffd") else list(before)
-        self._read = len(self._tokens)
-        self._known = len(decode(self._tokens))
+        self._num_emitted_tokens = len(self._tokens)
+        self._num_emitted_characters = len(decode(self._tokens))
 
     def add(self, token: int | None) -> str:
-        """None flushes what is held."""
-        self._tokens += [] if token is None else [token]
-        if len(self._tokens) == self._read:
+        """Return the new text, holding back an incomplete character. Pass None to flush."""
+        if token is not None:
+            self._tokens.append(token)
+        if len(self._tokens) == self._num_emitted_tokens:
             return ""
         text = self._decode(self._tokens)
-        unfinished = text.endswith("\ufffd") and len(self._tokens) - self._read < _MAX_HELD_TOKENS
+        num_pending = len(self._tokens) - self._num_emitted_tokens
+        unfinished = text.endswith("\ufffd") and num_pending < _MAX_PENDING_TOKENS
         if unfinished and token is not None:
             return ""
-        new, self._tokens = text[self._known :], self._tokens[self._read :]
-        self._read, self._known = len(self._tokens), len(self._decode(self._tokens))
-        return new
+        new_text = text[self._num_emitted_characters :]
+        self._tokens = self._tokens[self._num_emitted_tokens :]
+        self._num_emitted_tokens = len(self._tokens)
+        self._num_emitted_characters = len(self._decode(self._tokens))
+        return new_text

@@ -1,7 +1,7 @@
-"""What an answer consists of, in the order in which the model writes it.
+"""The events that a completion is parsed into, in the order in which the model writes them.
 
-A call is `CallBegun`, any number of `Arguments` and `CallEnded`, with no other event among them.
-`End` comes last, once.
+A tool call is `CallBegun`, any number of `Arguments` and `CallEnded`, with no other event among
+them. `End` comes last, once.
 """
 
 from collections.abc import Iterable
@@ -15,16 +15,22 @@ Finish = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """The next piece of the visible text."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
+    """The next piece of the reasoning."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class CallBegun:
+    """The start of a tool call. `index` counts the calls that this completion has begun."""
+
     index: int
     id: str
     name: str
@@ -39,9 +45,10 @@ class Arguments:
 
 @dataclass(frozen=True, slots=True)
 class CallEnded:
-    """A call that is not `complete` was cut off or malformed, and must not be delivered as a call.
+    """The end of a tool call. One that is not `complete` was cut off or malformed.
 
-    Its pieces never add up to valid JSON, so a client that has already seen them cannot run it.
+    An incomplete call must not be delivered as a call. Its pieces never add up to valid JSON, so a
+    client that has already seen them cannot run it.
     """
 
     complete: bool = True
@@ -49,16 +56,21 @@ class CallEnded:
 
 @dataclass(frozen=True, slots=True)
 class End:
+    """The end of the completion, with its finish reason."""
+
     reason: Finish
-    stop: str | None = None  # the client's stop string that ended the answer
+    stop: str | None = None  # the client's stop string that ended the completion
 
 
 Event = Text | Reasoning | CallBegun | Arguments | CallEnded | End
 
 
 def gather(events: Iterable[Event]) -> Message:
-    """The assistant's message that these events make up, with its complete calls."""
-    content, reasoning, arguments, calls = [], [], [], []
+    """Assemble events into an assistant message. Incomplete calls are left out."""
+    content = []
+    reasoning = []
+    arguments = []
+    calls = []
     for event in events:
         match event:
             case Text(text):
@@ -68,7 +80,8 @@ def gather(events: Iterable[Event]) -> Message:
             case Arguments(text):
                 arguments.append(text)
             case CallBegun():
-                begun, arguments = event, []
+                begun = event
+                arguments = []
             case CallEnded(complete=True):
                 calls.append(Call(begun.id, begun.name, "".join(arguments)))
     return Message("assistant", "".join(content), "".join(reasoning), tuple(calls))

@@ -1,4 +1,4 @@
-"""Turning an answer's tokens into events."""
+"""Turning a completion's tokens into events: detokenizing, finding stop strings and parsing."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -13,44 +13,66 @@ from launcher.text.prompt import Prompt
 
 
 class OutputDecoder:
-    """A stop string ends only a chat's text, unless it holds one of the model's own markers."""
+    """Decodes one sequence's tokens into events, and decides when and why the sequence finishes.
 
-    def __init__(self, codec: Processor, prompt: Prompt, stop: Sequence[str] = ()) -> None:
+    In a chat, a stop string applies only to the visible text, not to reasoning or tool calls. A
+    stop string that contains one of the model's own markers applies to the raw output, as every
+    stop string does in a text completion.
+    """
+
+    def __init__(self, processor: Processor, prompt: Prompt, stop: Sequence[str] = ()) -> None:
         self.finish: Finish | None = None
-        self.tokens = self.reasoning_tokens = 0
-        expected = prompt.parser_config
-        self._hidden = codec.hidden_tokens
-        self._turn = expected and OutputParser(codec.markup, expected, held=prompt.has_grammar)
-        carries_on = not expected or expected.continued
-        self._detokenizer = Detokenizer(codec.decode, prompt.tokens[-4:] if carries_on else [])
-        anywhere = {text for text in stop if text and (not expected or codec.holds_marker(text))}
-        self._stops = StopScanner(anywhere)
-        self._text_stops = StopScanner({*stop} - {"", *anywhere})
+        self.tokens = 0
+        self.reasoning_tokens = 0
+        parser_config = prompt.parser_config
+        self._hidden_tokens = processor.hidden_tokens
+        self._parser: OutputParser | None = None
+        if parser_config:
+            self._parser = OutputParser(
+                processor.reasoning_format, parser_config, prompt.has_grammar
+            )
+        continues_prompt = not parser_config or parser_config.continued
+        self._detokenizer = Detokenizer(
+            processor.decode, prompt.tokens[-4:] if continues_prompt else []
+        )
+        raw_stops = {
+            text for text in stop if text and (not parser_config or processor.contains_marker(text))
+        }
+        self._raw_stops = StopScanner(raw_stops)
+        self._text_stops = StopScanner({*stop} - {"", *raw_stops})
 
     def feed(self, token: int, finish: Literal["stop", "length"] | None) -> list[Event]:
-        """`finish` is the engine's reason, if this is its last token."""
-        turn = self._turn
+        """Return the events for one token. `finish` is the engine's reason, at the last token."""
+        parser = self._parser
         self.tokens += 1
-        self.reasoning_tokens += bool(turn and turn.section == "reasoning")
+        if parser and parser.section == "reasoning":
+            self.reasoning_tokens += 1
         text = self._decode(token, finish)
-        self.finish = "stop" if self._stops.found else finish
-        events = list(self._until_stop(turn.read(text, self.finish) if turn else [Text(text)]))
-        stop = self._text_stops.found or self._stops.found
-        if stop or (turn and turn.is_full):
+        self.finish = "stop" if self._raw_stops.found else finish
+        parsed: list[Event] = parser.read(text, self.finish) if parser else [Text(text)]
+        events = list(self._until_stop(parsed))
+        stop = self._text_stops.found or self._raw_stops.found
+        if stop or (parser and parser.is_full):
             self.finish = "stop"
-        if self.finish == "stop" and turn and turn.calls:
+        if self.finish == "stop" and parser and parser.num_calls:
             self.finish = "tool_calls"
-        return [*_joined(events), *([End(self.finish, stop)] if self.finish else [])]
+        events = list(_joined(events))
+        if self.finish:
+            events.append(End(self.finish, stop))
+        return events
 
     def _decode(self, token: int, finish: str | None) -> str:
-        in_call = self._turn and self._turn.in_call  # where a special token is data
-        hidden = "" if in_call else self._hidden.get(token, "")
+        """Return the token's text, without hidden special tokens and up to any raw stop string."""
+        in_call = self._parser and self._parser.in_call  # inside a call, special tokens are data
+        hidden = "" if in_call else self._hidden_tokens.get(token, "")
         text = "" if hidden or finish == "stop" else self._detokenizer.add(token)
-        text += self._detokenizer.add(None) if finish else ""
-        text = self._stops.scan(text) + self._stops.scan(hidden, shown=False)
-        return text + self._stops.flush() if finish else text
+        if finish:
+            text += self._detokenizer.add(None)
+        text = self._raw_stops.scan(text) + self._raw_stops.scan(hidden, shown=False)
+        return text + self._raw_stops.flush() if finish else text
 
     def _until_stop(self, events: list[Event]) -> Iterator[Event]:
+        """Yield the events up to the first stop string in the visible text."""
         stops = self._text_stops
         for event in events:
             if isinstance(event, Text):
@@ -62,8 +84,9 @@ class OutputDecoder:
 
 
 def _joined(events: list[Event]) -> Iterator[Event]:
-    """One event for each run of pieces, and none that is empty."""
-    for kind, run in groupby((event for event in events if getattr(event, "text", True)), type):
+    """Merge consecutive pieces of the same kind into one event, and drop empty pieces."""
+    not_empty = (event for event in events if getattr(event, "text", True))
+    for kind, run in groupby(not_empty, type):
         if kind in (Text, Reasoning, Arguments):
             yield kind("".join(piece.text for piece in run))  # type: ignore[union-attr]
         else:

@@ -1,4 +1,4 @@
-"""Following the Markdown of an answer's text, to tell a call from a mention of one."""
+"""Tracking the Markdown of a completion's text, to tell a real tool call from a mention of one."""
 
 import regex
 
@@ -11,14 +11,16 @@ _CODE_INDENT = 4
 class Prose:
     """Tracks the text since the last call: its code spans and blocks, and its trailing space.
 
-    A template puts its own white space before a call, so the model's is held back and dropped.
+    A chat template writes its own white space before a call. The model's trailing white space is
+    therefore held back, and dropped if a call follows.
     """
 
     def __init__(self) -> None:
         self.restart()
 
     def restart(self) -> None:
-        self._last_character = ""  # that is not white space
+        """Forget the text so far, and drop its trailing white space."""
+        self._last_character = ""  # the last one that is not white space
         self._held_space: list[str] = []
         self._fence = ""  # the character of the open code block's fence
         self._fence_length = 0
@@ -41,6 +43,7 @@ class Prose:
 
     @property
     def in_code(self) -> bool:
+        """Whether the text so far ends inside a fenced code block or an inline code span."""
         if self._lead_length >= _MIN_FENCE_LENGTH and self._tick_runs <= 1:
             return not self._closes_fence
         return bool(self._fence) or self._tick_runs % 2 == 1
@@ -62,6 +65,7 @@ class Prose:
         return ready
 
     def take_space(self) -> str:
+        """Return the white space that was held back, and stop holding it."""
         space = "".join(self._held_space)
         self._held_space.clear()
         return space
@@ -76,7 +80,7 @@ class Prose:
         self._lead = ""  # the backtick or tilde that the line begins with
         self._lead_length = 0
         self._in_lead = False
-        self._tick_runs = 0
+        self._tick_runs = 0  # runs of backticks on this line: an odd count is an open code span
         self._previous_character = ""
 
     def _extend_line(self, piece: str) -> None:

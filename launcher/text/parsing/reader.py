@@ -1,9 +1,9 @@
-"""A cursor over text that is still being written.
+"""A cursor over text that the model is still generating.
 
-Parsers are generators, which yield when they need more text than has come. So they read like
-parsers of a whole string, and where the tokens happen to fall cannot change what they find.
+Parsers are generators, which yield when they need more text than has arrived. They therefore read
+like parsers of a complete string, and token boundaries cannot change their result.
 
-They run on the server's event loop, so their work must be linear in the length of the answer.
+Parsers run on the server's event loop, so their work must be linear in the completion's length.
 """
 
 from collections.abc import Callable, Generator
@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import regex
 
 T = TypeVar("T")
-Parse = Generator[None, None, T]
-Sink = Callable[[str], object]
+Parse = Generator[None, None, T]  # a parser: it yields to wait for text, and returns a T
+Sink = Callable[[str], object]  # receives text piece by piece
 
 END = "\ud800"  # follows the text if the model ended it; no decoded text holds a lone surrogate
 SPACE = r"[ \t\r\n]*"
@@ -30,7 +30,7 @@ _ESCAPES |= {code: rf"\x{code:02x}" for code in range(0x20)}
 
 
 class Malformed(Exception):
-    """The text is not what the parser took it for."""
+    """The text does not have the form that the parser expected."""
 
 
 class ReaderMatch:
@@ -53,17 +53,18 @@ class ReaderMatch:
 
 
 class Reader:
-    """Matches patterns at the cursor `at`, which a parser may also move back.
+    """Matches regex patterns at the cursor `at`, which a parser may also move back.
 
-    A pattern must end in a definite character, since a match is taken as soon as it exists.
-    Compiled patterns are kept for ever, so none may hold a client's or a model's text.
+    A match is taken as soon as it exists, so a pattern must not end in a part that more text could
+    extend. Compiled patterns are cached for ever, so none may contain a client's or a model's text.
     """
 
     def __init__(self) -> None:
         self.length = 0
         self.ended = False
         self.cut_off = False
-        # What a parser has learnt about a position by looking ahead, so that it looks only once.
+        # Look-ahead results of `TaggedValues`, so that it scans only once: whether the tag at a
+        # position is quoted text inside a string.
         self.is_quoted_at: dict[int, bool] = {}
         self._text = StringIO(newline="")
         self._window = ""  # a copy of the text from `_window_start` on, for the patterns
@@ -96,6 +97,7 @@ class Reader:
         self.length += self._text.write(text)
 
     def end(self, cut_off: bool) -> None:
+        """Mark the end of the text. `cut_off` means that a token limit ended it, not the model."""
         self.add("" if cut_off else END)
         self.ended = True
         self.cut_off = cut_off
@@ -105,47 +107,53 @@ class Reader:
         return self._text.read(stop - start)
 
     def peek(self, pattern: str) -> Parse[ReaderMatch | None]:
-        """Match at the cursor, and leave it where it is."""
+        """Match at the cursor without moving it. Return None if the pattern does not match."""
         while True:
             position = self._fill_window()
-            found = _compiled(pattern).match(self._window, position, partial=not self.ended)
-            if not found:
+            match = _compiled(pattern).match(self._window, position, partial=not self.ended)
+            if not match:
                 return None
-            if not found.partial:
-                return ReaderMatch(found, self._window_start)
+            if not match.partial:
+                return ReaderMatch(match, self._window_start)
             yield from self._wait()
 
     def accept(self, pattern: str) -> Parse[ReaderMatch | None]:
-        """Match at the cursor, and move it past the match."""
-        if found := (yield from self.peek(pattern)):
-            self.at = found.end()
-        return found
+        """Match at the cursor and move past the match. Return None if there is no match."""
+        if match := (yield from self.peek(pattern)):
+            self.at = match.end()
+        return match
 
     def expect(self, pattern: str) -> Parse[ReaderMatch]:
-        if found := (yield from self.accept(pattern)):
-            return found
+        """Match at the cursor and move past the match. Raise Malformed if there is no match."""
+        if match := (yield from self.accept(pattern)):
+            return match
         raise Malformed
 
     def until(self, pattern: str, sink: Sink = len) -> Parse[ReaderMatch | None]:
-        """Pass on the text before the next match as it comes. None if the text ends first."""
+        """Search for the next match and move past it. Return None if the text ends first.
+
+        The text before the match is passed to `sink` as it arrives. The default sink discards it.
+        """
         while True:
             position = self._fill_window()
             window = self._window
-            found = _compiled(pattern).search(window, position, partial=not self.ended)
-            stop = found.start() if found else len(window) - window.endswith(END)
+            match = _compiled(pattern).search(window, position, partial=not self.ended)
+            text_end = len(window) - 1 if window.endswith(END) else len(window)
+            stop = match.start() if match else text_end
             if stop > position:
                 self.at = self._window_start + stop
                 sink(window[position:stop])
-            if found and not found.partial:
-                self.at = self._window_start + found.end()
-                return ReaderMatch(found, self._window_start)
+            if match and not match.partial:
+                self.at = self._window_start + match.end()
+                return ReaderMatch(match, self._window_start)
             if self.ended:
                 return None
             yield from self._wait()
 
     def through(self, pattern: str, sink: Sink = len) -> Parse[ReaderMatch]:
-        if found := (yield from self.until(pattern, sink)):
-            return found
+        """Do as `until` does, but raise Malformed if the text ends before a match."""
+        if match := (yield from self.until(pattern, sink)):
+            return match
         raise Malformed
 
     def _fill_window(self) -> int:
@@ -162,8 +170,8 @@ class Reader:
         space, waits until it has grown by an eighth.
         """
         pending = self.length - self._at
-        wanted = self.length + (pending // 8 if pending > _SHORT_MATCH_CHARACTERS else 1)
-        while self.length < wanted and not self.ended:
+        target_length = self.length + (pending // 8 if pending > _SHORT_MATCH_CHARACTERS else 1)
+        while self.length < target_length and not self.ended:
             yield
 
 
@@ -174,10 +182,10 @@ def _compiled(pattern: str) -> regex.Pattern[str]:
 
 
 def escape(text: str) -> str:
-    """A pattern for exactly this text, which llguidance reads as Python does."""
+    """Return a pattern for exactly this text, valid in both Python and llguidance."""
     return text.translate(_ESCAPES)
 
 
 def loose(text: str) -> str:
-    """A pattern for this markup with any white space between its lines, and none around it."""
+    """Return a pattern for a marker, with any white space between its lines and none around it."""
     return SPACE.join(map(escape, text.strip().split("\n")))

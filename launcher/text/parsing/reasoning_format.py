@@ -1,4 +1,4 @@
-"""The markers with which a model sets its reasoning apart from its answer."""
+"""The markers with which a model separates its reasoning from its visible text."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,22 +10,35 @@ HEADER_END = "<|message|>"
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """One family's reasoning markers. A model that does not reason has none.
+
+    Most models put their reasoning between `think_open` and `think_close`. In others, such as
+    gpt-oss, a turn is several messages. Each begins with a header and ends with `think_close`.
+    """
+
     think_open: str = ""
     think_close: str = ""
-    text_open: str = ""
-    ignored: tuple[str, ...] = ()  # markers within the text that say nothing
-    # Where a turn is several messages: each begins with a header and ends with `think_close`.
-    next_header: str = ""
-    reasoning_header: str = ""
+    text_open: str = ""  # begins the visible text
+    ignored: tuple[str, ...] = ()  # markers that are dropped from the visible text
+    # The next three apply only where a turn is several messages.
+    next_header: str = ""  # begins each header after the first
+    reasoning_header: str = ""  # a header that contains this begins reasoning
     header_ends: tuple[str, ...] = (HEADER_END,)
-    efforts: tuple[str, ...] = ()  # those that the model knows, if its template takes any word
+    efforts: tuple[str, ...] = ()  # the valid reasoning efforts, if the template accepts any word
 
     @property
     def markers(self) -> tuple[str, ...]:
-        own = (self.think_open, self.think_close, self.text_open, self.next_header, *self.ignored)
-        return tuple(filter(None, own))
+        markers = (
+            self.think_open,
+            self.think_close,
+            self.text_open,
+            self.next_header,
+            *self.ignored,
+        )
+        return tuple(filter(None, markers))
 
     def first_section(self, prompt: str) -> Section:
+        """Return where the completion begins: in reasoning, if the prompt has opened it."""
         if self.think_open and prompt.rstrip().endswith(self.think_open):
             return "reasoning"
         return "start"
@@ -58,18 +71,19 @@ _INKLING = ReasoningFormat(
 
 
 def detect_reasoning_format(tokenizer: Any) -> ReasoningFormat:
-    added = set(map(str, tokenizer.added_tokens_decoder.values()))
+    """Choose the reasoning format from a tokenizer's added tokens and its chat template."""
+    added_tokens = set(map(str, tokenizer.added_tokens_decoder.values()))
     template = str(tokenizer.chat_template)
     if tokenizer.response_initial_state == "header" or "to=self<|message|>" in template:
         return _ADDRESSED
-    if {"<|channel|>", HEADER_END} <= added:
+    if {"<|channel|>", HEADER_END} <= added_tokens:
         return _HARMONY
-    if {_INKLING.think_open, _INKLING.next_header} <= added:
+    if {_INKLING.think_open, _INKLING.next_header} <= added_tokens:
         return _INKLING
     for tag in ("mm:think", "seed:think"):  # MiniMax M3 and Seed-OSS, which mlx-lm does not know
         if f"<{tag}>" in template:
             return ReasoningFormat(f"<{tag}>", f"</{tag}>")
-    if "[THINK]" in added:
+    if "[THINK]" in added_tokens:
         return ReasoningFormat("[THINK]", "[/THINK]")
     if tokenizer.has_thinking:
         ignored = tuple(tokenizer.structural_markers)

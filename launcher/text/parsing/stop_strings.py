@@ -11,28 +11,40 @@ class StopScanner:
         self.found: str | None = None
         self._stops = stops
         self._longest = max(map(len, stops), default=0)
-        self._held = ""
-        self._shown: list[bool] = []  # for each held character
+        self._pending = ""
+        self._shown: list[bool] = []  # for each pending character
 
     def scan(self, text: str, shown: bool = True) -> str:
-        """Text that is not `shown` can be part of a stop string, and is never passed on."""
+        """Add text, and return the part that can be sent now.
+
+        Text that is not `shown`, such as a hidden special token, can be part of a stop string but
+        is never returned.
+        """
         if not self._stops:
             return text if shown else ""
         if self.found:
             return ""
         self._shown += [shown] * len(text)
-        text = self._held = self._held + text
-        if hits := [(at, -len(stop), stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            at, _, self.found = min(hits)
-            return self._release(at)
+        self._pending += text
+        text = self._pending
+        # The earliest stop string wins, and of those at one position the longest.
+        hits = [(text.find(stop), -len(stop), stop) for stop in self._stops if stop in text]
+        if hits:
+            index, _, self.found = min(hits)
+            return self._release(index)
         starts = range(max(len(text) - self._longest + 1, 0), len(text))
-        begun = (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops))
-        return self._release(next(begun, len(text)))
+        partial_matches = (
+            index for index in starts if any(stop.startswith(text[index:]) for stop in self._stops)
+        )
+        return self._release(next(partial_matches, len(text)))
 
     def flush(self) -> str:
-        return "" if self.found else self._release(len(self._held))
+        """Return the text that was held back, unless a stop string was found."""
+        return "" if self.found else self._release(len(self._pending))
 
     def _release(self, count: int) -> str:
-        text = "".join(compress(self._held[:count], self._shown))
-        self._held, self._shown = self._held[count:], self._shown[count:]
+        """Remove the first `count` pending characters, and return those that are shown."""
+        text = "".join(compress(self._pending[:count], self._shown))
+        self._pending = self._pending[count:]
+        self._shown = self._shown[count:]
         return text

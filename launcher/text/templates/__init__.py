@@ -1,1 +1,1 @@
-"""Writing a conversation as the text of a prompt, with the chat template."""
+"""Rendering a conversation as the text of a prompt, with the model's chat template."""

@@ -21,6 +21,8 @@ _ANNOTATIONS = {"description", "title", "default"}
 
 
 class _TooLarge(Exception):
+    """Inlining would make the schema too large or too deep."""
+
     pass
 
 
@@ -42,12 +44,15 @@ def inline_references(schema: Schema) -> Schema:
 
 
 class _Inliner:
+    """Inlines the references of one schema, within a limit on how much it grows."""
+
     def __init__(self, root: Schema) -> None:
         self.has_references_left = False
         self._root = root
         self._characters_left = _MAX_GROWTH * len(json.dumps(root))
 
     def inline(self, schema: Any, open_references: tuple[str, ...], depth: int) -> Any:
+        """Return a copy with references inlined. `open_references` are being inlined already."""
         if depth > _MAX_DEPTH:
             raise _TooLarge
         if isinstance(schema, list):
@@ -70,6 +75,7 @@ class _Inliner:
     def _follow(
         self, schema: dict[str, Any], open_references: tuple[str, ...], depth: int
     ) -> dict[str, Any]:
+        """Replace a schema's `$ref` by its target, unless it is recursive or has no target."""
         reference = schema["$ref"]
         target = resolve(reference, self._root)
         if reference in open_references or not isinstance(target, Mapping):
@@ -89,12 +95,12 @@ def _without_wrapper(schema: dict[str, Any]) -> dict[str, Any]:
         parts = schema.get(keyword)
         if not isinstance(parts, list):
             continue
-        others = [part for part in parts if part != {"type": "null"}]
-        if len(others) == 1 and isinstance(others[0], Mapping):
+        not_null = [part for part in parts if part != {"type": "null"}]
+        if len(not_null) == 1 and isinstance(not_null[0], Mapping):
             outer = {key: value for key, value in schema.items() if key != keyword}
             if len(parts) > 1:
                 outer["nullable"] = True
-            schema = _merged(outer, others[0]) or schema
+            schema = _merged(outer, not_null[0]) or schema
     return schema
 
 

@@ -19,14 +19,21 @@ _HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class Template:
-    def __init__(self, tokenizer: Any, markup: ReasoningFormat) -> None:
-        self._tokenizer, self._markup = tokenizer, markup
-        own = chat_template_parameters(tokenizer)
-        self._reserved = {*own, "messages"} - {"thinking", "enable_thinking", "documents"}
+    """Renders messages with a chat template, and finds out which variables control thinking."""
+
+    def __init__(self, tokenizer: Any, reasoning_format: ReasoningFormat) -> None:
+        self._tokenizer = tokenizer
+        self._reasoning_format = reasoning_format
+        parameter_names = chat_template_parameters(tokenizer)
+        self._reserved = {*parameter_names, "messages"} - {
+            "thinking",
+            "enable_thinking",
+            "documents",
+        }
         # Some vision models' templates show a message's text only if it is in a list of parts.
         self._needs_parts = False
-        if "Hello" not in self.attempt(_HELLO):
-            self._needs_parts = "Hello" in self.attempt(list(map(_with_parts, _HELLO)))
+        if "Hello" not in self.try_render(_HELLO):
+            self._needs_parts = "Hello" in self.try_render(list(map(_with_parts, _HELLO)))
 
     def render(
         self,
@@ -35,7 +42,10 @@ class Template:
         variables: Mapping[str, Any] = {},
         prompt: bool = True,
     ) -> str:
-        options = {**variables, **({"tools": list(map(declaration, tools))} if tools else {})}
+        """Render messages as text, or raise BadPrompt. `prompt` is `add_generation_prompt`."""
+        options = dict(variables)
+        if tools:
+            options["tools"] = list(map(declaration, tools))
         if self._needs_parts:
             messages = list(map(_with_parts, messages))
         try:
@@ -48,8 +58,10 @@ class Template:
             cause = str(error).replace(QUOTE_MARK, "")
             raise BadPrompt(f"The model's chat template rejects these messages: {cause}") from None
 
-    def attempt(self, messages: list[Entry], tools: Sequence[Tool] = (), **variables: Any) -> str:
-        """The prompt, or nothing if the template refuses."""
+    def try_render(
+        self, messages: list[Entry], tools: Sequence[Tool] = (), **variables: Any
+    ) -> str:
+        """Render a prompt, or return "" if the template rejects the messages."""
         try:
             return self.render(messages, tools, variables)
         except BadPrompt:
@@ -57,25 +69,25 @@ class Template:
 
     @cached_property
     def is_empty(self) -> bool:
-        """Tell whether the template writes nothing, as one of only white space or comments."""
+        """Whether the template writes nothing, such as one of only white space or comments."""
         try:
             return not self.render(_HELLO).strip()
         except BadPrompt:
             return self._tokenizer.chat_template == ""
 
-    def variables(self, chat: Conversation) -> dict[str, Any]:
-        """The client's own, over those that say whether and how hard to think."""
-        if taken := chat.variables.keys() & self._reserved:
-            message = f"chat_template_kwargs may not set {min(taken)}. Leave it out."
+    def variables(self, conversation: Conversation) -> dict[str, Any]:
+        """Return the template's variables: those for thinking, overridden by the client's."""
+        if reserved := conversation.variables.keys() & self._reserved:
+            message = f"chat_template_kwargs may not set {min(reserved)}. Leave it out."
             raise BadPrompt(message, "variables")
-        thinking = thinks(chat)
+        thinking = thinking_requested(conversation)
         switches = {} if thinking is None else self.switches(thinking)
-        effort = "none" if thinking is False else chat.effort
+        effort = "none" if thinking is False else conversation.effort
         if thinking and not effort and self._efforts.get("none") == self._thinking_prompt():
             effort = "high"  # the effort is this template's only switch, and is off by default
-        if effort and (known := self._round_down(effort)):
-            switches["reasoning_effort"] = known
-        return switches | dict(chat.variables)
+        if effort and (level := self._round_down(effort)):
+            switches["reasoning_effort"] = level
+        return switches | dict(conversation.variables)
 
     def switches(self, thinking: bool) -> dict[str, Any]:
         """Return the variables that turn thinking on or off."""
@@ -86,31 +98,33 @@ class Template:
 
     @cached_property
     def _switches(self) -> list[str]:
-        on, off = (self.attempt(_HELLO, thinking=value) for value in (True, False))
+        """The names of the boolean variables that turn thinking on."""
+        on, off = (self.try_render(_HELLO, thinking=value) for value in (True, False))
         return ["enable_thinking", *(["thinking"] if on and off and on != off else [])]
 
     @cached_property
     def _has_thinking_mode(self) -> bool:
-        """Tell whether the switch is MiniMax M3's. DeepSeek's of that name takes other values."""
-        on, off = (self.attempt(_HELLO, thinking_mode=mode) for mode in ("enabled", "disabled"))
+        """Whether the template has MiniMax M3's `thinking_mode`. DeepSeek's takes other values."""
+        on, off = (self.try_render(_HELLO, thinking_mode=mode) for mode in ("enabled", "disabled"))
         return bool(on and off) and on != off
 
     def _thinking_prompt(self, **variables: Any) -> str:
         """Render a greeting with thinking on, since some templates read the effort only then."""
-        return self.attempt(_HELLO, (), **self.switches(True), **variables)
+        return self.try_render(_HELLO, (), **self.switches(True), **variables)
 
     @cached_property
     def _efforts(self) -> dict[str, str]:
-        efforts = self._markup.efforts or _EFFORTS
+        """The sample prompt for each reasoning effort that the template accepts."""
+        efforts = self._reasoning_format.efforts or _EFFORTS
         prompts = {effort: self._thinking_prompt(reasoning_effort=effort) for effort in efforts}
         return {effort: prompt for effort, prompt in prompts.items() if prompt}
 
     @cached_property
     def _levels(self) -> list[str]:
-        """List the efforts that the template has, from the lowest.
+        """The reasoning efforts that the template really distinguishes, from the lowest.
 
-        Some templates raise on any other. Some silently take their default, which may be the
-        highest, so an effort does not count if its prompt is that of another level.
+        Some templates raise on an unknown effort. Others silently use their default, which may be
+        the highest, so an effort does not count if its prompt is that of another level.
         """
         prompts = self._efforts
         default = self._thinking_prompt(reasoning_effort="unknown")
@@ -118,8 +132,8 @@ class Template:
             return list(prompts)
         levels = []
         for effort, prompt in prompts.items():
-            alike = [other for other in prompts if prompts[other] == prompt]
-            named = [other for other in alike if re.search(rf"(?i)\b{other}\b", prompt)]
+            alike = [level for level in prompts if prompts[level] == prompt]
+            named = [level for level in alike if re.search(rf"(?i)\b{level}\b", prompt)]
             if not named and prompt == default and "medium" in alike:
                 named = ["medium"]
             if effort in (named or alike):
@@ -139,17 +153,24 @@ class Template:
 
 
 def _with_parts(message: Entry) -> Entry:
+    """Return a message with its content as a list of one text part."""
     return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
-def thinks(chat: Conversation) -> bool | None:
-    own = chat.variables.get("enable_thinking")
-    if isinstance(own, bool):
-        return own
-    return False if chat.effort == "none" and chat.thinking is None else chat.thinking
+def thinking_requested(conversation: Conversation) -> bool | None:
+    """Return whether the request turns thinking on or off, or None if it leaves that open."""
+    enable_thinking = conversation.variables.get("enable_thinking")
+    if isinstance(enable_thinking, bool):
+        return enable_thinking
+    return (
+        False
+        if conversation.effort == "none" and conversation.thinking is None
+        else conversation.thinking
+    )
 
 
 def declaration(tool: Tool) -> Entry:
+    """Return a tool in OpenAI's form, which chat templates expect."""
     parameters = tool.parameters or NO_PARAMETERS
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}

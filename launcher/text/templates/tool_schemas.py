@@ -24,13 +24,14 @@ _KEPT_CHARACTERS = 64  # of a tagged value, since a template may drop a type tha
 
 
 def show_whole_schema(tool: Tool, render: Callable[[Tool], str]) -> Tool:
-    """Return the tool in a form of which `render` shows every field and description."""
+    """Rewrite a tool so that the prompt from `render` shows every field and description."""
     if not tool.parameters or _annotated(tool, render) == tool:
         return tool
     return _annotated(replace(tool, parameters=inline_references(tool.parameters)), render)
 
 
 def _annotated(tool: Tool, render: Callable[[Tool], str]) -> Tool:
+    """Find what the template leaves out of a tool's schema, and add it to the descriptions."""
     tagger = _Tagger()
     prompt = render(Tool(tool.name, "A tool.", tagger.tag_schema(tool.parameters, ())))
     shown = set(map(int, _TAG.findall(prompt)))
@@ -42,6 +43,8 @@ def _annotated(tool: Tool, render: Callable[[Tool], str]) -> Tool:
 
 
 class _Tagger:
+    """Puts a numbered tag into each part of a schema, and records the part's path."""
+
     def __init__(self) -> None:
         self.paths: list[Path] = []  # by the number in the tag
 
@@ -80,12 +83,14 @@ class _Tagger:
 
 
 class _Annotator:
+    """Copies the parts of a schema that the template hides into descriptions that it shows."""
+
     def __init__(self, hidden: set[Path]) -> None:
         self._hidden = hidden
         self._incomplete = {path[:length] for path in hidden for length in range(len(path) + 1)}
 
     def annotate(self, schema: Any, path: Path) -> tuple[Any, dict[str, Any]]:
-        """Return the schema with notes in its descriptions, and what found no place in them."""
+        """Return the schema with notes in its descriptions, and the parts that fit in no note."""
         if not isinstance(schema, Mapping) or path not in self._incomplete:
             return schema, {}
         annotated = dict(schema)
@@ -111,11 +116,12 @@ class _Annotator:
     def _annotate_fields(
         self, fields: Mapping[str, Any], path: Path
     ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Annotate each property. Return the properties, and the parts that fit in no note."""
         annotated = dict(fields)
         dropped = {}
         for name, field in fields.items():
-            witness = (*path, name, "description") if name in _KEYWORD_NAMES else (*path, name)
-            if witness in self._hidden:
+            tag_path = (*path, name, "description") if name in _KEYWORD_NAMES else (*path, name)
+            if tag_path in self._hidden:
                 dropped[name] = field
                 continue
             annotated[name], rest = self.annotate(field, (*path, name))

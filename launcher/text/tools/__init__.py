@@ -1,1 +1,4 @@
-"""One file for each way in which models write tool calls, and the parts that they share."""
+"""Tool-call formats, one file for each model family, and the parts that they share.
+
+To add a format, start with `format.ToolFormat`.
+"""

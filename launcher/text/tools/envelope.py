@@ -3,7 +3,7 @@
 import json
 
 from launcher.text.conversation import Tool
-from launcher.text.grammar.builder import GrammarBuilder, exactly
+from launcher.text.grammar.builder import GrammarBuilder, literal_rule
 from launcher.text.parsing.reader import SPACE, Malformed, Parse, Reader
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.format import ToolFormat, json_arguments_rule, read_json_arguments
@@ -14,13 +14,17 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 
 
 class EnvelopeFormat(ToolFormat):
-    """`call_open` ends with the object's brace."""
+    """Base class for a call such as `{"name": "f", "arguments": {...}}`.
+
+    `call_open` must end with the object's opening brace.
+    """
 
     arguments_key = "arguments"
-    other_keys_rule = ""
-    unmarked = False  # no marker precedes a call, so an object may be an answer in JSON
+    other_keys_rule = ""  # a Lark expression for keys that follow the arguments
+    unmarked = False  # no marker precedes a call, so an object may be ordinary JSON output
 
     def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
+        """Read the object's keys in any order. The arguments stream only if the name came first."""
         # Qwen2.5's template shows its sample call in double braces, and models copy that.
         if self.call_close:
             yield from reader.accept(r"\{")
@@ -44,19 +48,23 @@ class EnvelopeFormat(ToolFormat):
             elif key[1] in _NAME_KEYS and name is None and value.startswith('"'):
                 name = calls.resolve(json.loads(value))
         closed = yield from reader.accept(SPACE + r"\}")
-        if not closed and not (streamed and self.call_close):  # a common slip, and a harmless one
+        # Models often leave out the last brace or write one too many. Before a closing marker, both
+        # are harmless.
+        if not closed and not (streamed and self.call_close):
             raise Malformed
         if self.call_close:
-            yield from reader.accept(SPACE + r"\}")  # so is one brace too many
+            yield from reader.accept(SPACE + r"\}")
         if not streamed:
             if name is None or (arguments is None and self.unmarked):
                 raise Malformed
             calls.begin(name)
-            calls.write_whole(arguments or "{}")
+            calls.write_arguments(arguments or "{}")
 
-    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
+    def call_rule(self, builder: GrammarBuilder, tool: Tool) -> str:
         head = f'"name": {quoted(tool.name)}, "{self.arguments_key}": '
-        return f'{exactly(head)} {json_arguments_rule(rules, tool)} {self.other_keys_rule} "}}"'
+        return (
+            f'{literal_rule(head)} {json_arguments_rule(builder, tool)} {self.other_keys_rule} "}}"'
+        )
 
 
 class UnmarkedJson(EnvelopeFormat):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from copy import copy
 
 from launcher.text.conversation import Tool
-from launcher.text.grammar.builder import GrammarBuilder, exactly
+from launcher.text.grammar.builder import GrammarBuilder, literal_rule
 from launcher.text.parsing.reader import Parse, Reader, escape
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.fields import Field, in_any_order, list_fields
@@ -16,11 +16,16 @@ from launcher.text.tools.values import Values
 
 
 class Gemma(ToolFormat):
+    """`quote` is the marker around a string. `result_open` ends a turn of calls."""
+
     separator = ""
 
     def __init__(self, call_open: str, call_close: str, quote: str, result_open: str) -> None:
-        self.call_open, self.call_close, self._quote = f"{call_open}call:", call_close, quote
-        self.inner_markers, self.stop_markers = (quote,), (result_open,)
+        self.call_open = f"{call_open}call:"
+        self.call_close = call_close
+        self._quote = quote
+        self.inner_markers = (quote,)
+        self.stop_markers = (result_open,)
         self._marker = call_open
 
     @property
@@ -37,18 +42,21 @@ class Gemma(ToolFormat):
         values = Values(reader, calls.write, self._quote)
         yield from (values.members() if head[2] == "{" else values.keywords())
 
-    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
-        fields = list_fields(rules, tool)
+    def call_rule(self, builder: GrammarBuilder, tool: Tool) -> str:
+        fields = list_fields(builder, tool)
         if fields is None:
-            return f"{exactly(tool.name)} {json_arguments_rule(rules, tool)}"
-        written = {field.key: rules.add(self._field_rule(rules, field)) for field in fields}
+            return f"{literal_rule(tool.name)} {json_arguments_rule(builder, tool)}"
+        rules_by_key = {
+            field.key: builder.add(self._field_rule(builder, field)) for field in fields
+        }
         required_keys = [field.key for field in fields if field.required]
-        members = in_any_order(rules, written, required_keys, separator='","')
-        return f'{exactly(tool.name + "{")} {members} "}}"'
+        members = in_any_order(builder, rules_by_key, required_keys, separator='","')
+        return f'{literal_rule(tool.name + "{")} {members} "}}"'
 
-    def _field_rule(self, rules: GrammarBuilder, field: Field) -> str:
+    def _field_rule(self, builder: GrammarBuilder, field: Field) -> str:
+        """Return the expression for one `key:value` pair."""
         choices = [field.value] if field.value else []
         if field.text:
-            text = rules.first_match(field.text + escape(self._quote))
-            choices.append(f"{exactly(self._quote)} {text}")
-        return f"{exactly(field.key + ':')} ({' | '.join(choices)})"
+            text = builder.first_match(field.text + escape(self._quote))
+            choices.append(f"{literal_rule(self._quote)} {text}")
+        return f"{literal_rule(field.key + ':')} ({' | '.join(choices)})"

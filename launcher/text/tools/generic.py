@@ -1,4 +1,4 @@
-"""The format for a model that has none. We describe it in the prompt, and a grammar holds it."""
+"""The tool format for a model that has none. The prompt describes it, and a grammar enforces it."""
 
 import json
 from collections.abc import Mapping
@@ -15,9 +15,11 @@ GENERIC = Generic()
 
 
 def write_call(name: str, arguments: Mapping[str, Any]) -> str:
+    """Write a call of the history as text."""
     call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
     return f"<tool_call>\n{call}\n</tool_call>"
 
 
 def write_result(content: str) -> str:
+    """Write a tool result of the history as text."""
     return f"<tool_response>\n{content}\n</tool_response>"

@@ -13,8 +13,13 @@ from launcher.text.tools.tagged import TaggedFormat
 
 
 class Glm(TaggedFormat):
-    call_open, call_close = "<tool_call>", "</tool_call>"
-    key_open, key_close, value_close = "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>"
+    """The name follows the opening tag directly. Keys and values each have a pair of tags."""
+
+    call_open = "<tool_call>"
+    call_close = "</tool_call>"
+    key_open = "<arg_key>"
+    key_close = "</arg_key>\n<arg_value>"
+    value_close = "</arg_value>"
     stop_markers = ("<|observation|>",)
 
     @property
@@ -23,16 +28,16 @@ class Glm(TaggedFormat):
 
     def read_head(self, reader: Reader, calls: Calls) -> Parse[tuple[str, str | None]]:
         """Also read a name that a stray `</arg_value>` follows, or a key with no opening tag."""
-        if found := (yield from reader.accept(f"{SPACE}{NAME}</arg_value>")):
-            return found[1], None
+        if match := (yield from reader.accept(f"{SPACE}{NAME}</arg_value>")):
+            return match[1], None
         unopened_key = f"{SPACE}{NAME}(?:(?:{SPACE}<tool_call>|[ \\n]){NAME})?</arg_key>"
-        if found := (yield from reader.accept(unopened_key)):
-            return (found[1], found[2]) if found[2] else _split_name(found[1], calls)
+        if match := (yield from reader.accept(unopened_key)):
+            return (match[1], match[2]) if match[2] else _split_name(match[1], calls)
         return (yield from super().read_head(reader, calls))
 
 
 def _split_name(text: str, calls: Calls) -> tuple[str, str]:
-    """Split a tool's name from the key that is joined to it, if only one reading is offered."""
+    """Split a tool's name from the key joined to it. Raise Malformed unless just one split fits."""
     readings = [
         (text[:length], text[length:])
         for length in range(1, len(text))

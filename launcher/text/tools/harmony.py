@@ -25,11 +25,13 @@ class BareRecipient(ToolFormat):
         calls.begin(header[1])
         yield from read_json_arguments(reader, calls)
 
-    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
-        return f"/{escape(tool.name)}{_HEADER_REST}/ {json_arguments_rule(rules, tool)}"
+    def call_rule(self, builder: GrammarBuilder, tool: Tool) -> str:
+        return f"/{escape(tool.name)}{_HEADER_REST}/ {json_arguments_rule(builder, tool)}"
 
 
 class Harmony(BareRecipient):
+    """The regular form. `opening` leaves out the channel, which may come before or after it."""
+
     call_open = "<|channel|>commentary to=functions."
     opening = r" to=functions\."
     inner_markers = ("<|constrain|>",)

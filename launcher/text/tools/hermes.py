@@ -14,12 +14,14 @@ from launcher.text.tools.format import ToolFormat
 class ToolsTag(EnvelopeFormat):
     """A slip of Qwen2.5-Coder, which takes the tag from the prompt's list of tools."""
 
-    call_open, call_close = "<tools>\n{", "\n</tools>"
+    call_open = "<tools>\n{"
+    call_close = "\n</tools>"
     unmarked = True
 
 
 class Hermes(EnvelopeFormat):
-    call_open, call_close = "<tool_call>\n{", "\n</tool_call>"
+    call_open = "<tool_call>\n{"
+    call_close = "\n</tool_call>"
 
     @property
     def slips(self) -> Sequence[ToolFormat]:

@@ -4,7 +4,7 @@
 """
 
 from launcher.text.conversation import Tool
-from launcher.text.grammar.builder import GrammarBuilder, exactly
+from launcher.text.grammar.builder import GrammarBuilder, literal_rule
 from launcher.text.parsing.reader import escape
 from launcher.text.tools.envelope import EnvelopeFormat
 from launcher.text.tools.format import json_arguments_rule
@@ -12,7 +12,8 @@ from launcher.text.tools.values import quoted
 
 
 class Inkling(EnvelopeFormat):
-    call_open, call_close = "<|content_invoke_tool_json|>{", "<|end_message|>"
+    call_open = "<|content_invoke_tool_json|>{"
+    call_close = "<|end_message|>"
     stop_markers = ("<|content_model_end_sampling|>",)
     place = "header"
     parallel = False
@@ -21,6 +22,6 @@ class Inkling(EnvelopeFormat):
     def opening_rule(self) -> str:
         return rf"/[a-zA-Z0-9_.:-]{{0,128}}{escape(self.call_open)}/"
 
-    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
+    def call_rule(self, builder: GrammarBuilder, tool: Tool) -> str:
         head = f'"name":{quoted(tool.name)},"args":'
-        return f'{exactly(head)} {json_arguments_rule(rules, tool)} "}}"'
+        return f'{literal_rule(head)} {json_arguments_rule(builder, tool)} "}}"'

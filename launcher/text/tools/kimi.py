@@ -15,8 +15,12 @@ _ARGUMENTS = "<|tool_call_argument_begin|>"
 
 
 class Kimi(ToolFormat):
-    section_open, section_close = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
-    call_open, call_close = "<|tool_call_begin|>", "<|tool_call_end|>"
+    """A call is its id, `functions.NAME:NUMBER`, then a marker and the JSON arguments."""
+
+    section_open = "<|tool_calls_section_begin|>"
+    section_close = "<|tool_calls_section_end|>"
+    call_open = "<|tool_call_begin|>"
+    call_close = "<|tool_call_end|>"
     bare_open = call_open
     section_open_pattern = r"<\|tool_calls?_section_begin\|>"
     section_close_pattern = r"<\|tool_calls?_section_end\|>"
@@ -28,9 +32,9 @@ class Kimi(ToolFormat):
         calls.begin(_tool_name(head[1], calls))
         yield from read_json_arguments(reader, calls)
 
-    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
+    def call_rule(self, builder: GrammarBuilder, tool: Tool) -> str:
         head = rf"/functions\.{escape(tool.name)}:[0-9]{{1,6}}{escape(_ARGUMENTS)}/"
-        return f"{head} {json_arguments_rule(rules, tool)}"
+        return f"{head} {json_arguments_rule(builder, tool)}"
 
     def history_id(self, call: Call, number: int) -> str:
         return f"functions.{call.name}:{number}"
@@ -38,7 +42,7 @@ class Kimi(ToolFormat):
 
 def _tool_name(call_id: str, calls: Calls) -> str:
     """Return the tool that an id names. Models also write `functions_f_0`, or leave parts out."""
-    if found := regex.fullmatch(r"(?:functions\.)?(.+):[0-9]+", call_id):
-        return found[1]
+    if match := regex.fullmatch(r"(?:functions\.)?(.+):[0-9]+", call_id):
+        return match[1]
     name = regex.sub(r"^functions[._]", "", call_id)
     return calls.names.resolve(name) or regex.sub(r"_[0-9]+$", "", name)

@@ -11,9 +11,13 @@ from launcher.text.tools.tagged import TaggedFormat
 
 
 class MiniMax(TaggedFormat):
-    section_open, section_close = "<minimax:tool_call>\n", "\n</minimax:tool_call>"
-    call_open, call_close = '<invoke name="', "</invoke>"
+    section_open = "<minimax:tool_call>\n"
+    section_close = "\n</minimax:tool_call>"
+    call_open = '<invoke name="'
+    call_close = "</invoke>"
     bare_open = call_open
     required_markers = ("<minimax:tool_call>",)
     name_close = '">'
-    key_open, key_close, value_close = '<parameter name="', '">', "</parameter>"
+    key_open = '<parameter name="'
+    key_close = '">'
+    value_close = "</parameter>"

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from launcher.text.conversation import Schema, Tool
-from launcher.text.grammar.builder import GrammarBuilder, exactly
+from launcher.text.grammar.builder import GrammarBuilder, literal_rule
 from launcher.text.parsing.reader import SPACE, Malformed, Parse, Reader, Sink, escape
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.fields import (
@@ -48,12 +48,17 @@ _MAX_COUNTED_ITEMS = 64
 
 
 class MiniMaxM3(ToolFormat):
-    section_open, section_close = f"{NAMESPACE}<tool_call>\n", f"\n{NAMESPACE}</tool_call>"
-    call_open, call_close = f'{NAMESPACE}<invoke name="', f"{NAMESPACE}</invoke>"
+    """Arguments are nested elements, so the tool's schema decides the type of each."""
+
+    section_open = f"{NAMESPACE}<tool_call>\n"
+    section_close = f"\n{NAMESPACE}</tool_call>"
+    call_open = f'{NAMESPACE}<invoke name="'
+    call_close = f"{NAMESPACE}</invoke>"
     bare_open = call_open
 
     def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
-        signature = calls.begin((yield from reader.expect(NAME + '">'))[1])
+        head = yield from reader.expect(NAME + '">')
+        signature = calls.begin(head[1])
         if (yield from reader.peek(SPACE + r"\{")):
             yield from read_json_arguments(reader, calls)
         else:
@@ -61,15 +66,15 @@ class MiniMaxM3(ToolFormat):
 
     @property
     def closing_rule(self) -> str:
-        return exactly("</invoke>")  # the rule before a tag takes the tag's prefix
+        return literal_rule("</invoke>")  # the rule before a tag takes the tag's prefix
 
-    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
-        head = exactly(tool.name + '">')
+    def call_rule(self, builder: GrammarBuilder, tool: Tool) -> str:
+        head = literal_rule(tool.name + '">')
         schema = tool.parameters or NO_PARAMETERS
         is_plain = has_plain_keys(schema) and has_plain_references(schema)
-        if is_plain and (members := _ElementRules(rules, tool).members(schema)):
+        if is_plain and (members := _ElementRules(builder, tool).members(schema)):
             return f"{head} {members}"
-        return f"{head} {json_arguments_rule(rules, tool)} /{_PREFIX}/"
+        return f"{head} {json_arguments_rule(builder, tool)} /{_PREFIX}/"
 
 
 def _read_children(
@@ -79,8 +84,8 @@ def _read_children(
     if depth > MAX_DEPTH:
         raise Malformed
     separator = ""
-    while found := (yield from reader.accept(_OPENING_TAG)):
-        key = found["key"]
+    while match := (yield from reader.accept(_OPENING_TAG)):
+        key = match["key"]
         write(separator if is_array else f"{separator}{quoted(key)}: ")
         child = signature.item if is_array else signature.member(key)
         yield from _read_element(reader, write, key, child, depth + 1)
@@ -100,7 +105,8 @@ def _read_element(
         write("[" if is_array else "{")
         yield from _read_children(reader, write, signature, is_array, depth)
         write("]" if is_array else "}")
-        if (yield from reader.expect(SPACE + _CLOSING_TAG))["key"] != key:
+        closing = yield from reader.expect(SPACE + _CLOSING_TAG)
+        if closing["key"] != key:
             raise Malformed
     elif is_empty and "null" in types and "string" not in types:
         yield from reader.expect(SPACE + _CLOSING_TAG)
@@ -112,15 +118,16 @@ def _read_element(
 
 
 def _read_text(reader: Reader, key: str, sink: Sink) -> Parse[None]:
-    while (found := (yield from reader.through(_CLOSING_TAG, sink)))["key"] != key:
-        sink(found[0])
+    """Read a string through the closing tag of `key`. Other closing tags are part of the string."""
+    while (match := (yield from reader.through(_CLOSING_TAG, sink)))["key"] != key:
+        sink(match[0])
 
 
 class _ElementRules:
     """Writes the grammar of one tool's elements. Each rule ends with the next tag's prefix."""
 
-    def __init__(self, rules: GrammarBuilder, tool: Tool) -> None:
-        self._rules = rules
+    def __init__(self, builder: GrammarBuilder, tool: Tool) -> None:
+        self._builder = builder
         self._tool = tool
         self._root = tool.parameters or NO_PARAMETERS
         self._schema_types = SchemaTypes(self._root)
@@ -137,17 +144,19 @@ class _ElementRules:
             if element is None:
                 return None
             elements[key] = element
-        return f"/{_PREFIX}/ {in_any_order(self._rules, elements, schema.get('required', ()))}"
+        return f"/{_PREFIX}/ {in_any_order(self._builder, elements, schema.get('required', ()))}"
 
     def _element(self, key: str, schema: Any, depth: int) -> str | None:
+        """Return the rule for one element with its tags, or None if the schema needs JSON."""
         content = self._content(schema, depth + 1)
         if content is None:
             return None
-        return self._rules.add(
-            rf"{exactly(f'<{key}>')} ({content}) /{escape(f'</{key}>')}\n?{_PREFIX}/"
+        return self._builder.add(
+            rf"{literal_rule(f'<{key}>')} ({content}) /{escape(f'</{key}>')}\n?{_PREFIX}/"
         )
 
     def _content(self, schema: Any, depth: int) -> str | None:
+        """Return the expression for what lies between an element's tags, or None."""
         if not isinstance(schema, dict):
             return None
         types = self._schema_types.of(schema)
@@ -161,14 +170,14 @@ class _ElementRules:
             return None
         if "null" in types and "nullable" not in schema:
             text = f"(?:{text}|null)"
-        return self._rules.first_match(text + _PREFIX)
+        return self._builder.first_match(text + _PREFIX)
 
     def _json(self, schema: Schema) -> str:
         """Return the rule for a value as JSON. Values with equal schemas share one."""
         constraints = {key: value for key, value in schema.items() if key not in NOTES}
         key = json.dumps(constraints)
         if key not in self._json_rules:
-            self._json_rules[key] = json_rule(self._rules, constraints, self._tool)
+            self._json_rules[key] = json_rule(self._builder, constraints, self._tool)
         return self._json_rules[key]
 
     def _nested(self, schema: Any, depth: int) -> str | None:
@@ -195,11 +204,15 @@ class _ElementRules:
         return None
 
     def _items(self, schema: Schema, depth: int) -> str | None:
-        fewest = schema.get("minItems", 0)
-        most = schema.get("maxItems", _MAX_COUNTED_ITEMS)
-        if not (type(fewest) is type(most) is int and 0 <= fewest <= most <= _MAX_COUNTED_ITEMS):
+        """Return the expression for an array's `item` elements, or None if it needs JSON."""
+        min_items = schema.get("minItems", 0)
+        max_items = schema.get("maxItems", _MAX_COUNTED_ITEMS)
+        if not (
+            type(min_items) is type(max_items) is int
+            and 0 <= min_items <= max_items <= _MAX_COUNTED_ITEMS
+        ):
             return None
-        item = self._element(_ITEM, schema.get("items"), depth) if most else None
+        item = self._element(_ITEM, schema.get("items"), depth) if max_items else None
         if item is None:
             return None
-        return f"/{_PREFIX}/ {item}{{{fewest},{most if 'maxItems' in schema else ''}}}"
+        return f"/{_PREFIX}/ {item}{{{min_items},{max_items if 'maxItems' in schema else ''}}}"

@@ -20,6 +20,8 @@ _ID = "[a-zA-Z0-9]{9}"  # the templates refuse any other
 
 
 class Mistral(ToolFormat):
+    """The newer format, with markers between a call's name, id and arguments."""
+
     call_open = "[TOOL_CALLS]"
     separator = ""
     inner_markers = ("[CALL_ID]", "[ARGS]")
@@ -29,24 +31,32 @@ class Mistral(ToolFormat):
         return (MistralList(),)
 
     def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
-        own_id = rf"(?:\[CALL_ID\](?:({_ID})|[\w-]{{0,64}}))?"
-        head = yield from reader.expect(rf"{SPACE}{NAME}{SPACE}{own_id}(?:\[ARGS\]|(?P<brace>\{{))")
+        id_pattern = rf"(?:\[CALL_ID\](?:({_ID})|[\w-]{{0,64}}))?"
+        head = yield from reader.expect(
+            rf"{SPACE}{NAME}{SPACE}{id_pattern}(?:\[ARGS\]|(?P<brace>\{{))"
+        )
         if head["brace"]:  # the model has left [ARGS] out
             reader.at = head.start("brace")
         calls.begin(head[1], head[2] or "")
         yield from read_json_arguments(reader, calls)
 
-    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
+    def call_rule(self, builder: GrammarBuilder, tool: Tool) -> str:
         head = rf"/{escape(tool.name)}(?:\[CALL_ID\]{_ID})?\[ARGS\]/"
-        return f"{head} {json_arguments_rule(rules, tool)}"
+        return f"{head} {json_arguments_rule(builder, tool)}"
 
     def history_id(self, call: Call, number: int) -> str:
-        own = regex.fullmatch(f"(?:call_[0-9a-f]{{24}}_)?({_ID})", call.id)
-        return own[1] if own else sha256(ascii(call.id or number).encode()).hexdigest()[:9]
+        """Return the nine characters that the templates demand: the model's id, or else a hash."""
+        model_id = regex.fullmatch(f"(?:call_[0-9a-f]{{24}}_)?({_ID})", call.id)
+        return (
+            model_id[1] if model_id else sha256(ascii(call.id or number).encode()).hexdigest()[:9]
+        )
 
 
 class MistralList(EnvelopeFormat):
-    section_open, section_close = "[TOOL_CALLS]\n[", "]"
+    """The older format, with a JSON list of calls."""
+
+    section_open = "[TOOL_CALLS]\n["
+    section_close = "]"
     call_open = "{"
     separator = ", "
     other_keys_rule = f'/, "id": "{_ID}"/?'

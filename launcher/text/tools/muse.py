@@ -11,8 +11,12 @@ from launcher.text.tools.tagged import TaggedFormat
 
 
 class Muse(TaggedFormat):
-    section_open, section_close = "<atem:function_calls>\n", "\n</atem:function_calls>"
-    call_open, call_close = '<atem:invoke name="', "</atem:invoke>"
+    section_open = "<atem:function_calls>\n"
+    section_close = "\n</atem:function_calls>"
+    call_open = '<atem:invoke name="'
+    call_close = "</atem:invoke>"
     bare_open = call_open
     name_close = '">'
-    key_open, key_close, value_close = '<atem:parameter name="', '">', "</atem:parameter>"
+    key_open = '<atem:parameter name="'
+    key_close = '">'
+    value_close = "</atem:parameter>"

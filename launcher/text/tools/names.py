@@ -1,4 +1,4 @@
-"""Finding the offered tool that a model means by a name that is not quite the tool's."""
+"""Resolving a slightly misspelt tool name to the offered tool that the model meant."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -35,6 +35,7 @@ class ToolNames:
     def _indexes(
         self,
     ) -> tuple[dict[str, list[str]], dict[Segments, list[str]], dict[Segments, list[str]]]:
+        """The offered names by normalized spelling, by segments, and by each suffix of those."""
         by_spelling = defaultdict(list)
         by_segments = defaultdict(list)
         by_suffix = defaultdict(list)
@@ -48,6 +49,7 @@ class ToolNames:
 
 
 def _segments(name: str) -> Segments:
+    """Split a name into its namespaces and base name, ignoring case, `-` and `_`."""
     parts = _NAMESPACE_SEPARATOR.split(name.strip().casefold())
     return tuple(filter(None, (part.replace("-", "").replace("_", "") for part in parts)))
 

@@ -7,7 +7,7 @@ g()</function_calls>
 """
 
 from launcher.text.conversation import Tool
-from launcher.text.grammar.builder import ANY_TEXT, GrammarBuilder, exactly
+from launcher.text.grammar.builder import ANY_TEXT, GrammarBuilder, literal_rule
 from launcher.text.parsing.reader import SPACE, Parse, Reader, loose
 from launcher.text.tools.calls import Calls
 from launcher.text.tools.fields import (
@@ -32,7 +32,7 @@ _SINGLE_QUOTED = r"""/'(?:[^'\\\n]|\\['"\\nrt])*'/"""
 
 
 class Pythonic(ToolFormat):
-    """Where keywords cannot express a schema, a grammar has the model write `f(**{...})`."""
+    """Calls with keyword arguments. For a schema that needs JSON, the grammar has `f(**{...})`."""
 
     def __init__(self, section_open: str, section_close: str, separator: str = ", ") -> None:
         self.section_open = section_open
@@ -48,7 +48,8 @@ class Pythonic(ToolFormat):
         return loose(self.section_close.replace("]<", "]\n<"))
 
     def read_call(self, reader: Reader, calls: Calls) -> Parse[None]:
-        calls.begin((yield from reader.expect(rf"{SPACE}{BARE_NAME}\("))[1])
+        head = yield from reader.expect(rf"{SPACE}{BARE_NAME}\(")
+        calls.begin(head[1])
         if (yield from reader.accept(r"\*\*")):
             yield from read_json_arguments(reader, calls)
             yield from reader.expect(r"\)")
@@ -59,19 +60,19 @@ class Pythonic(ToolFormat):
         yield from reader.accept(f"{SPACE},")
         return bool((yield from reader.peek(rf"{SPACE}{BARE_NAME}\(")))
 
-    def call_rule(self, rules: GrammarBuilder, tool: Tool) -> str:
+    def call_rule(self, builder: GrammarBuilder, tool: Tool) -> str:
         schema = tool.parameters or NO_PARAMETERS
         if not has_plain_keys(schema) or not has_plain_references(schema):
-            return f'{exactly(tool.name + "(**")} {json_arguments_rule(rules, tool)} ")"'
+            return f'{literal_rule(tool.name + "(**")} {json_arguments_rule(builder, tool)} ")"'
         schema_types = SchemaTypes(schema)
-        written = {}
+        rules_by_key = {}
         for key, value_schema in schema["properties"].items():
-            choices = [json_rule(rules, value_schema, tool)]
+            choices = [json_rule(builder, value_schema, tool)]
             types = schema_types.of(value_schema)
             if "string" in types and string_pattern(value_schema, schema, strict=True) == ANY_TEXT:
                 choices.append(_SINGLE_QUOTED)
             if value_schema.keys() - NOTES == {"type"} and "boolean" in types:
                 choices += ['"True"', '"False"']
-            written[key] = rules.add(f"{exactly(key + '=')} ({' | '.join(choices)})")
-        keywords = in_any_order(rules, written, schema.get("required", ()), separator='", "')
-        return f'{exactly(tool.name + "(")} {keywords} ")"'
+            rules_by_key[key] = builder.add(f"{literal_rule(key + '=')} ({' | '.join(choices)})")
+        keywords = in_any_order(builder, rules_by_key, schema.get("required", ()), separator='", "')
+        return f'{literal_rule(tool.name + "(")} {keywords} ")"'

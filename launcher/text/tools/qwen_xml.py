@@ -17,13 +17,19 @@ from launcher.text.tools.tagged import TaggedFormat
 
 
 class QwenXml(TaggedFormat):
-    section_open, section_close = "<tool_call>\n", "\n</tool_call>"
-    call_open, call_close = "<function=", "</function>"
+    """Each call has its own `<tool_call>` section, and each value has lines of its own."""
+
+    section_open = "<tool_call>\n"
+    section_close = "\n</tool_call>"
+    call_open = "<function="
+    call_close = "</function>"
     section_per_call = True
     bare_open = call_open
     required_markers = ("<tool_call>",)
     name_close = ">"
-    key_open, key_close, value_close = "<parameter=", ">", "</parameter>"
+    key_open = "<parameter="
+    key_close = ">"
+    value_close = "</parameter>"
     padding = "\n"
     misspelt_value_close = r"</parameter(?:/|[0-9]{1,2})?>?"
     drops_value_close = True
@@ -36,6 +42,7 @@ class QwenXml(TaggedFormat):
 class SeedXml(QwenXml):
     """Seed-OSS's variant, with a tag of its own and no line breaks around a value."""
 
-    section_open, section_close = "<seed:tool_call>\n", "\n</seed:tool_call>"
+    section_open = "<seed:tool_call>\n"
+    section_close = "\n</seed:tool_call>"
     required_markers = ("<seed:tool_call>",)
     padding = ""

@@ -1,4 +1,4 @@
-"""The native formats. A model has the first one that reads back a call from its own template."""
+"""The list of tool formats. A model gets the first that parses a call from its chat template."""
 
 from launcher.text.tools.deepseek import DeepSeek, Dsml, FencedDeepSeek
 from launcher.text.tools.format import ToolFormat

@@ -46,13 +46,15 @@ class SchemaTypes:
         return self._types_by_id.get(id(schema), ANY_TYPE)
 
     def _combine(self, schema: Schema) -> Types:
+        """Return the types that all of a schema's keywords allow, once its parts' are known."""
         types = ANY_TYPE
         if declared := schema.get("type"):
             names = declared if isinstance(declared, list) else [declared]
             types &= {
                 "number" if name == "integer" else name for name in names if type(name) is str
             }
-        if values := [schema["const"]] if "const" in schema else _listed(schema, "enum"):
+        values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
+        if values:
             types &= set(map(type_of, values))
         if choices := _listed(schema, "anyOf") + _listed(schema, "oneOf"):
             types &= {name for choice in choices for name in self._known(choice)}
@@ -62,6 +64,7 @@ class SchemaTypes:
 
 
 def type_of(value: object) -> str:
+    """Return the JSON type of a parsed value. Integers count as "number"."""
     return _NAMES.get(type(value), "number")
 
 
@@ -81,4 +84,5 @@ def resolve(reference: Any, root: Any) -> Any:
 
 
 def _listed(schema: Schema, key: str) -> list[Any]:
-    return value if isinstance(value := schema.get(key), list) else []
+    value = schema.get(key)
+    return value if isinstance(value, list) else []

@@ -16,11 +16,11 @@ from launcher.text.tools.schema_types import ANY_TYPE, SchemaTypes, Types
 # "additionalProperties", "items" and "parts", where it has any.
 Node = dict[str, Any]
 
-_MAX_PARTS = 1024  # that are searched for one property
+_MAX_PARTS = 1024  # the most nodes that are searched for one property
 
 
 class Signature:
-    """The types of one value, which fits any of the nodes at `indexes`. With none, it is free."""
+    """The types of a value that fits any of the nodes at `indexes`. With none, any type fits."""
 
     def __init__(self, nodes: Sequence[Node], indexes: Iterable[int]) -> None:
         self._nodes = nodes
@@ -33,6 +33,7 @@ class Signature:
 
     @property
     def keys(self) -> list[str]:
+        """The names of the properties that the schema declares."""
         return list(
             dict.fromkeys(key for node in self._parts for key in node.get("properties", ()))
         )
@@ -49,6 +50,7 @@ class Signature:
 
     @cached_property
     def item(self) -> "Signature":
+        """The signature of an array's items."""
         return self._inner("items")
 
     def _inner(self, keyword: str) -> "Signature":
@@ -56,7 +58,7 @@ class Signature:
 
     @cached_property
     def _parts(self) -> list[Node]:
-        """List its nodes, and those that they are combined from."""
+        """The value's nodes, and the nodes that they combine through `anyOf`, `$ref` and so on."""
         indexes = self._indexes[:_MAX_PARTS]
         seen = set(indexes)
         for index in indexes:
@@ -71,11 +73,12 @@ ANY_VALUE = Signature([], [])
 
 
 def signature(parameters: Schema | None) -> Signature:
+    """Return the signature of a tool's arguments."""
     return Signature(_to_nodes(parameters), [0])
 
 
 def pack_signatures(tools: Sequence[Tool]) -> str:
-    """As text, since a request keeps them while it waits."""
+    """Serialize the tools' signatures as JSON, which is small to keep while a request waits."""
     packed = {tool.name: _to_nodes(tool.parameters) for tool in tools}
     return json.dumps(packed, separators=(",", ":"))
 
@@ -92,6 +95,7 @@ def _to_nodes(root: Schema | None) -> list[Node]:
     unlinked: list[tuple[Schema, Node]] = []
 
     def index_of(schema: Any) -> int:
+        """Return the index of a schema's node, adding the node if it is new."""
         types = schema_types.of(schema)
         is_scalar = types.isdisjoint(("object", "array")) and schema is not root
         is_leaf = is_scalar or not isinstance(schema, dict)

@@ -22,7 +22,7 @@ class TagPatterns:
     key: str  # with the groups `key`, and `string` or `json` if the tag gives the type
     value_open: str  # may follow a key, and is no part of the value
     string_end: str
-    json_end: str  # of a value that cannot be a string
+    json_end: str  # ends a value that cannot be a string
     after_call: str  # the tags that end a call, up to the next one or the end of the text
     unclosed_key: str = NEVER  # the next key, after a string that has no closing tag
     unclosed_call_end: str = NEVER  # likewise the end of the call
@@ -41,17 +41,19 @@ class TaggedValues:
         self._keys_read: set[str] = set()
 
     def read_all(self) -> Parse[None]:
-        while found := (yield from self._reader.accept(SPACE + self._tags.key)):
-            types = self._signature.member(found["key"]).types
-            if found["string"]:
+        """Read the remaining arguments. A tag that states a type overrides the schema."""
+        while match := (yield from self._reader.accept(SPACE + self._tags.key)):
+            types = self._signature.member(match["key"]).types
+            if match["string"]:
                 types = frozenset({"string"})
-            elif found["json"]:
+            elif match["json"]:
                 types = ANY_TYPE - {"string"}
-            yield from self.read_one(found["key"], types)
+            yield from self.read_one(match["key"], types)
 
     def read_one(self, key: str, types: Types) -> Parse[None]:
         """Read an argument from after its key."""
-        reader, tags = self._reader, self._tags
+        reader = self._reader
+        tags = self._tags
         self._calls.write(f"{', ' if self._keys_read else ''}{quoted(key)}: ")
         self._keys_read.add(key)
         yield from reader.accept(tags.value_open)
@@ -59,48 +61,53 @@ class TaggedValues:
         yield from read_unquoted(reader, self._calls.write, types, ending, self._read_string)
 
     def _read_string(self, sink: Sink) -> Parse[None]:
-        reader, tags = self._reader, self._tags
-        if self._calls.held:  # the grammar has ended the string at the first closing tag
+        """Read a string through the tag that really ends it. A tag that it only quotes is text."""
+        reader = self._reader
+        tags = self._tags
+        if self._calls.is_constrained:  # the grammar has ended the string at the first closing tag
             reader.at = (yield from reader.through(tags.string_end, sink)).end("close")
             return
         ending = f"{tags.string_end}|(?P<unclosed>{tags.unclosed_key}|{tags.unclosed_call_end})"
         quotes_a_key = False
         while True:
             start = reader.at
-            found = yield from reader.through(ending, sink)
-            quotes_a_key |= bool(regex.search(tags.key, reader.between(start, found.start())))
-            reader.at = found.end("close")
-            if found["unclosed"] and not self._may_follow(found):
+            match = yield from reader.through(ending, sink)
+            quotes_a_key |= bool(regex.search(tags.key, reader.between(start, match.start())))
+            reader.at = match.end("close")
+            if match["unclosed"] and not self._may_follow(match):
                 is_quoted = True
-            elif found["unclosed"] or quotes_a_key:
+            elif match["unclosed"] or quotes_a_key:
                 is_quoted = yield from self._is_closed_later()
             else:
                 is_quoted = yield from self._is_closed_next()
             if not is_quoted:
                 return
-            sink(found["close"])
+            sink(match["close"])
 
-    def _may_follow(self, found: ReaderMatch) -> bool:
+    def _may_follow(self, match: ReaderMatch) -> bool:
         """Return whether the tag after an unclosed string is one that this call still lacks."""
-        key = found["key"]
+        key = match["key"]
         return key is None or (self._signature.declares(key) and key not in self._keys_read)
 
     def _is_closed_next(self) -> Parse[bool]:
         """Return whether the next tag closes a value, which shows that the last one did not."""
-        reader, tags = self._reader, self._tags
+        reader = self._reader
+        tags = self._tags
         start = reader.at
-        found = yield from reader.until(f"{tags.string_end}|{tags.key}")
+        match = yield from reader.until(f"{tags.string_end}|{tags.key}")
         reader.at = start
-        if not found and reader.cut_off and not (yield from reader.peek(tags.after_call)):
+        if not match and reader.cut_off and not (yield from reader.peek(tags.after_call)):
             raise Malformed
-        return bool(found and found["close"])
+        return bool(match and match["close"])
 
     def _is_closed_later(self) -> Parse[bool]:
-        """Return whether a later closing tag would close nothing if the string ended here.
+        """Return whether a later closing tag would be unmatched if the string ended here.
 
-        The answer for every tag on the way is kept, so the rest of the turn is scanned only once.
+        If so, the tag at the cursor is quoted text. The result for every tag on the way is cached,
+        so the rest of the turn is scanned only once.
         """
-        reader, tags = self._reader, self._tags
+        reader = self._reader
+        tags = self._tags
         start = reader.at
         if start in reader.is_quoted_at:
             return reader.is_quoted_at[start]
@@ -109,19 +116,20 @@ class TaggedValues:
         key_starts: dict[str, int] = {}  # within the current call
         repeated_keys = []
         pattern = f"{tags.string_end}|(?P<opens>{tags.key})|{tags.unclosed_call_end}"
-        while depth >= 0 and (found := (yield from reader.until(pattern))):
-            if found["opens"]:
-                if found["key"] in key_starts:
-                    repeated_keys.append(key_starts.pop(found["key"]))
-                if reader.between(found.start() - 1, found.start()) == "\n":
-                    key_starts[found["key"]] = found.start()
-                    depths[found.start()] = depth
+        while depth >= 0 and (match := (yield from reader.until(pattern))):
+            if match["opens"]:
+                if match["key"] in key_starts:
+                    repeated_keys.append(key_starts.pop(match["key"]))
+                if reader.between(match.start() - 1, match.start()) == "\n":
+                    key_starts[match["key"]] = match.start()
+                    depths[match.start()] = depth
                 depth += 1
                 continue
-            reader.at = found.end("close")
-            depth -= found["close"] != "\n"
+            reader.at = match.end("close")
+            if match["close"] != "\n":  # a line break stands for a closing tag that is missing
+                depth -= 1
             depths[reader.at] = depth
-            if found["key"] is None:
+            if match["key"] is None:
                 key_starts.clear()
         reader.at = start
         if depth >= 0 and reader.cut_off:

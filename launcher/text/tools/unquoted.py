@@ -20,17 +20,17 @@ def read_unquoted(
     `read_text` reads a string through its closing tag.
     """
     space = "" if "string" in types else SPACE
-    if found := (yield from reader.peek(f"{space}({SCALAR}){space}{ending}")):
-        scalar = WORDS.get(found[1], found[1])
+    if match := (yield from reader.peek(f"{space}({SCALAR}){space}{ending}")):
+        scalar = WORDS.get(match[1], match[1])
         if _SCALAR_TYPES.get(scalar, "number") in types or "string" not in types:
-            reader.at = found.end("close")
+            reader.at = match.end("close")
             write(scalar)
             return
-    nested = types & {"array", "object"} and (yield from reader.peek(SPACE + r"[\[{]"))
-    if nested and "string" not in types:
+    may_be_nested = types & {"array", "object"} and (yield from reader.peek(SPACE + r"[\[{]"))
+    if may_be_nested and "string" not in types:
         yield from Values(reader, write).value()
         reader.at = (yield from reader.expect(SPACE + ending)).end("close")
-    elif nested:
+    elif may_be_nested:
         pieces: list[str] = []
         yield from read_text(pieces.append)
         write(_json_or_string("".join(pieces), types))

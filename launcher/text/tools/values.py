@@ -1,7 +1,7 @@
 """Reading a value and writing it as JSON, piece by piece.
 
-Models write JSON, Python's literals, and strings with raw line breaks. What comes out is always
-JSON, and a number keeps its digits.
+Models write JSON, Python's literals, and strings with raw line breaks. The output is always JSON,
+and a number keeps its digits.
 """
 
 import json
@@ -19,10 +19,12 @@ _ESCAPE = r"""(["\\/bfnrt]|u[0-9a-fA-F]{4})|x([0-9a-f]{2})|U(00(?:0[0-9a-f]|10)[
 
 
 def quoted(text: str) -> str:
+    """Return a text as a JSON string."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def within_string(write: Sink) -> Sink:
+    """Return a sink that escapes its text for the inside of a JSON string."""
     return lambda text: write(quoted(text)[1:-1])
 
 
@@ -38,29 +40,36 @@ def to_json(text: str) -> str:
 
 
 class Values:
-    """`quote` is a format's own mark around a string without escapes. Its keys are then bare."""
+    """Reads JSON or Python values from `reader`, and streams them to `write` as JSON.
+
+    `quote` is a format's own string delimiter, such as Gemma's. Strings within it have no escapes,
+    and such a format's keys are unquoted.
+    """
 
     def __init__(self, reader: Reader, write: Sink, quote: str = "") -> None:
-        self._reader, self._write, self._quote = reader, write, escape(quote)
+        self._reader = reader
+        self._write = write
+        self._quote = escape(quote)
         self._quotes = "|".join(filter(None, ["\"|'", self._quote]))
         self._after_quote = r"[,:\]}]"  # what must follow the mark that ends a string
 
     def value(self, depth: int = 0) -> Parse[None]:
-        found = yield from self._reader.accept(rf"{SPACE}([\[({{]|{self._quotes})")
+        """Read one value of any type."""
+        match = yield from self._reader.accept(rf"{SPACE}([\[({{]|{self._quotes})")
         if depth > MAX_DEPTH:
             raise Malformed
-        if not found:
+        if not match:
             yield from self._scalar()
-        elif found[1] == "{":
+        elif match[1] == "{":
             self._write("{")
             yield from self.members(depth)
             self._write("}")
-        elif found[1] in "[(":
+        elif match[1] in "[(":
             self._write("[")
-            yield from self._items(depth, r"\]" if found[1] == "[" else r"\)")
+            yield from self._items(depth, r"\]" if match[1] == "[" else r"\)")
             self._write("]")
         else:
-            yield from self._string(found[1])
+            yield from self._string(match[1])
 
     def keywords(self) -> Parse[None]:
         """Read `key=value` pairs from after a parenthesis through the closing one."""
@@ -74,7 +83,7 @@ class Values:
             separator = ", "
 
     def members(self, depth: int = 0) -> Parse[None]:
-        """Reads from after an object's first brace through its last, and writes neither."""
+        """Read an object from after its opening brace through its closing one. Write no braces."""
         separator = ""
         while not (yield from self._reader.accept(SPACE + r"\}")):
             self._write(separator)
@@ -85,6 +94,7 @@ class Values:
             separator = ", "
 
     def _items(self, depth: int, closing: str) -> Parse[None]:
+        """Read an array from after its opening bracket through `closing`. Write no brackets."""
         separator = ""
         while not (yield from self._reader.accept(SPACE + closing)):
             self._write(separator)
@@ -95,21 +105,23 @@ class Values:
     def _scalar(self) -> Parse[None]:
         """Read a number or a word. Gemma sometimes leaves its quote marks off a short string."""
         reader = self._reader
-        if found := (yield from reader.peek(rf"{SPACE}({SCALAR}){SPACE}[,\])}}<{END}]")):
-            self._write(WORDS.get(found[1], found[1]))
-        elif self._quote and (found := (yield from reader.peek(SPACE + _BARE_TEXT))):
-            self._write(quoted(found[1].rstrip()))
+        if match := (yield from reader.peek(rf"{SPACE}({SCALAR}){SPACE}[,\])}}<{END}]")):
+            self._write(WORDS.get(match[1], match[1]))
+        elif self._quote and (match := (yield from reader.peek(SPACE + _BARE_TEXT))):
+            self._write(quoted(match[1].rstrip()))
         else:
             raise Malformed
-        reader.at = found.end(1)
+        reader.at = match.end(1)
 
     def _comma(self, closing: str) -> Parse[None]:
+        """Read the comma after a value, unless `closing` follows."""
         if not (yield from self._reader.peek(SPACE + closing)):
             yield from self._reader.expect(SPACE + ",")
 
     def _key(self) -> Parse[None]:
-        if found := (yield from self._reader.accept(f"{SPACE}({self._quotes})")):
-            yield from self._string(found[1])
+        """Read an object's key and the colon after it."""
+        if match := (yield from self._reader.accept(f"{SPACE}({self._quotes})")):
+            yield from self._string(match[1])
             yield from self._reader.expect(SPACE + ":")
         elif self._quote:
             self._write(quoted((yield from self._reader.expect(SPACE + _BARE_KEY))[1]))
@@ -117,15 +129,19 @@ class Values:
             raise Malformed
 
     def _string(self, quote: str) -> Parse[None]:
-        reader, text = self._reader, within_string(self._write)
+        """Read a string from after its opening `quote`, which may begin a Python triple quote."""
+        reader = self._reader
+        write_text = within_string(self._write)
         self._write('"')
         if len(quote) > 1:
-            found = yield from reader.through(rf"({self._quote}){SPACE}{self._after_quote}", text)
-            reader.at = found.end(1)
+            match = yield from reader.through(
+                rf"({self._quote}){SPACE}{self._after_quote}", write_text
+            )
+            reader.at = match.end(1)
         else:
             if (yield from reader.accept(quote * 2)):
                 quote *= 3
-            while (yield from reader.through(rf"\\|{quote}", text))[0] != quote:
+            while (yield from reader.through(rf"\\|{quote}", write_text))[0] != quote:
                 yield from self._escape()
         self._write('"')
 

@@ -1,1 +1,1 @@
-"""What the protocols share: parsing bodies, options, histories and writing answers."""
+"""What the protocols share: parsing bodies, options, histories and writing responses."""

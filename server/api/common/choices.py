@@ -15,7 +15,7 @@ from server.api.common.options import MAX_CHOICES, GenerationBody
 from server.api.common.writer import Delta, Usage, Writer, WriterContext
 
 _DONE = b"data: [DONE]\n\n"
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class StreamOptions(RequestModel):
@@ -28,33 +28,37 @@ class ChoicesBody(GenerationBody):
 
 
 class ChoicesWriter(Writer):
-    prefix: ClassVar[str]
-    objects: ClassVar[tuple[str, str]]  # of a whole answer, and of a chunk
+    """The base class of the writers whose response is a list of `choices`."""
+
+    prefix: ClassVar[str]  # of the response's id
+    objects: ClassVar[tuple[str, str]]  # the `object` of a non-streaming response, and of a chunk
 
     def __init__(self, context: WriterContext, include_usage: bool, logprobs: bool) -> None:
-        self._codec, self._charge = context.processor, context.charge
-        self._include_usage, self._logprobs = include_usage, logprobs
+        self._processor = context.processor
+        self._reservation = context.reservation
+        self._include_usage = include_usage
+        self._logprobs = logprobs
         self._head = {
             "id": self.prefix + secrets.token_hex(12),
-            "object": self.objects[context.stream],
+            "object": self.objects[1 if context.stream else 0],
             "created": int(time.time()),
             "model": context.model,
         }
 
     @abstractmethod
-    def chunk(self, step: Delta) -> Json | None:
-        """A choice's part of a stream, or None if the step brings nothing new."""
+    def chunk(self, delta: Delta) -> Json | None:
+        """Return a choice's part of a stream chunk, or None if there is nothing new to send."""
 
     @abstractmethod
     def choices(self) -> list[Json]:
-        """The choices that were kept, in order."""
+        """Return the accumulated choices of a non-streaming response, in order."""
 
-    def whole(self, usage: Usage) -> Json:
+    def response(self, usage: Usage) -> Json:
         return self._head | {"choices": self.choices(), "usage": _usage(usage)}
 
-    def stream(self, step: Delta) -> Iterator[bytes]:
-        if chunk := self.chunk(step):
-            choice = {"index": step.choice, **chunk, "finish_reason": step.finish}
+    def stream(self, delta: Delta) -> Iterator[bytes]:
+        if chunk := self.chunk(delta):
+            choice = {"index": delta.choice, **chunk, "finish_reason": delta.finish}
             usage = {"usage": None} if self._include_usage else {}
             yield from event(self._head | {"choices": [choice]} | usage)
 
@@ -68,18 +72,20 @@ class ChoicesWriter(Writer):
         yield _DONE
 
     def _label(self, token: int) -> str:
-        return self._codec.token_bytes(token).decode(errors="backslashreplace")
+        """Return a token's text for a log-probability entry."""
+        return self._processor.token_bytes(token).decode(errors="backslashreplace")
 
 
 def finite(logprob: float | None) -> float:
-    return logprob if logprob is not None and logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+    """Return a log-probability that JSON can hold."""
+    return logprob if logprob is not None and logprob > _MIN_LOGPROB else _MIN_LOGPROB
 
 
 def _usage(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.prompt,
-        "completion_tokens": usage.answer,
-        "total_tokens": usage.prompt + usage.answer,
+        "completion_tokens": usage.completion,
+        "total_tokens": usage.prompt + usage.completion,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
     }

@@ -1,4 +1,4 @@
-"""The parts of a message as text. What a text model cannot read becomes a line that says so."""
+"""Converting a message's content parts to text. Media is replaced by a line that says so."""
 
 import base64
 import json
@@ -72,6 +72,7 @@ def describe(value: object) -> str:
 
 
 def meaningful_fields(value: Json) -> Json:
+    """Return an object without its empty fields and its bookkeeping fields, such as ids."""
     return {
         name: field
         for name, field in value.items()
@@ -80,6 +81,7 @@ def meaningful_fields(value: Json) -> Json:
 
 
 def left_out(what: str) -> str:
+    """Return the line that replaces content which the model cannot read."""
     return f"[{what} was left out here, because this model can read only text.]"
 
 
@@ -94,6 +96,7 @@ def _lines(value: object) -> Iterator[str]:
 
 
 def _object_lines(value: Json) -> Iterator[str]:
+    """Yield the lines for one part: its text, its file's text, or else its fields by name."""
     kind = value["type"] if isinstance(value.get("type"), str) else ""
     media = next((what for what, types in _MEDIA_TYPES.items() if kind in types), None)
     if kind in _TEXT_TYPES and (text := _plain_text(value)) is not None:
@@ -117,6 +120,7 @@ def _object_lines(value: Json) -> Iterator[str]:
 
 
 def _unreadable_field(value: Json, name: str) -> str | None:
+    """Return what kind of unreadable content a field holds, or None if it is readable."""
     if name.startswith("encrypted_") or value.get("type") == "redacted_thinking":
         return "Encrypted content"
     if name == "result" and value.get("type") == "image_generation_call":

@@ -1,4 +1,4 @@
-"""What Responses and Messages share: an answer as a row of blocks, sent in named events."""
+"""What Responses and Messages share: output as a list of content blocks, sent in named events."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -18,82 +18,101 @@ from server.api.common.writer import Delta, Writer, WriterContext
 
 Kind = Literal["text", "reasoning", "call"]
 
-_MAX_BLANKS = 64
+_MAX_PENDING_SPACES = 64
 
 
 class BlockWriter(Writer):
-    """A subclass yields each block's events, which a whole answer passes over."""
+    """Groups a completion's events into blocks of text, reasoning and tool calls.
+
+    A subclass yields the stream events of each block. A non-streaming response runs the same
+    methods and discards the events, so the subclass also adds its finished blocks to `_blocks`.
+    """
 
     def __init__(self, context: WriterContext) -> None:
         self._context = context
-        self._blocks = GrowingList(context.charge)  # those that are closed
+        self._blocks = GrowingList(context.reservation)  # the finished blocks
         self._index = -1
         self._end = End("stop")
         self._context_full = False
-        self._open: Kind | None = None
-        self._blanks = ""  # those around calls are layout, and make no block
-        self._called = False
+        self._open_kind: Kind | None = None
+        # White space is held back, because around calls it is only layout and should not make a
+        # text block.
+        self._pending_text = ""
+        self._has_call = False
 
     @abstractmethod
-    def open(self, kind: Kind, call: CallBegun | None) -> Iterator[Json]: ...
+    def open(self, kind: Kind, call: CallBegun | None) -> Iterator[Json]:
+        """Begin a block, and yield its stream events. `call` is set for a tool call."""
 
     @abstractmethod
-    def extend(self, kind: Kind, text: str) -> Iterator[Json]: ...
+    def extend(self, kind: Kind, text: str) -> Iterator[Json]:
+        """Add text to the open block, and yield its stream events."""
 
     @abstractmethod
-    def close(self, kind: Kind, complete: bool) -> Iterator[Json]: ...
+    def close(self, kind: Kind, complete: bool) -> Iterator[Json]:
+        """End the open block, and yield its stream events."""
 
-    def keep(self, step: Delta) -> None:
-        self._context_full = step.context_full
-        for each in step.events:
-            for _ in self._read(each):
+    def accumulate(self, delta: Delta) -> None:
+        self._context_full = delta.context_full
+        for output_event in delta.events:
+            for _ in self._read(output_event):
                 pass
 
-    def stream(self, step: Delta) -> Iterator[bytes]:
-        self._context_full = step.context_full
-        for each in step.events:
-            yield from self.events(self._read(each))
+    def stream(self, delta: Delta) -> Iterator[bytes]:
+        self._context_full = delta.context_full
+        for output_event in delta.events:
+            yield from self.events(self._read(output_event))
 
     def events(self, bodies: Iterable[Json]) -> Iterator[bytes]:
+        """Encode stream events as server-sent events, each named by its `type`."""
         for body in bodies:
             yield from event(body, body["type"])
 
-    def _read(self, each: Event) -> Iterator[Json]:
-        match each:
+    def _read(self, output_event: Event) -> Iterator[Json]:
+        """Apply one event of the completion, and yield the stream events that it causes."""
+        match output_event:
             case Text(text):
-                self._blanks += text
-                if self._open == "text" or text.strip() or len(self._blanks) > _MAX_BLANKS:
-                    yield from self._release_blanks()
+                self._pending_text += text
+                if (
+                    self._open_kind == "text"
+                    or text.strip()
+                    or len(self._pending_text) > _MAX_PENDING_SPACES
+                ):
+                    yield from self._flush_text()
             case Reasoning(text):
                 yield from self._write("reasoning", text)
             case CallBegun():
-                self._blanks, self._called = "", True
-                yield from self._switch("call", each)
+                self._pending_text = ""
+                self._has_call = True
+                yield from self._switch("call", output_event)
             case Arguments(text):
                 yield from self.extend("call", text)
             case CallEnded(complete):
                 yield from self._close(complete)
             case End(reason):
-                self._end = each
-                if self._blanks and not self._called:
-                    yield from self._release_blanks()
+                self._end = output_event
+                if self._pending_text and not self._has_call:
+                    yield from self._flush_text()
                 yield from self._close(reason != "length")
 
-    def _release_blanks(self) -> Iterator[Json]:
-        text, self._blanks = self._blanks, ""
+    def _flush_text(self) -> Iterator[Json]:
+        text = self._pending_text
+        self._pending_text = ""
         return self._write("text", text)
 
     def _write(self, kind: Kind, text: str) -> Iterator[Json]:
-        if self._open != kind:
+        if self._open_kind != kind:
             yield from self._switch(kind, None)
         yield from self.extend(kind, text)
 
     def _switch(self, kind: Kind, call: CallBegun | None) -> Iterator[Json]:
+        """Close the open block, if there is one, and open the next."""
         yield from self._close(True)
-        self._open, self._index = kind, self._index + 1
+        self._open_kind = kind
+        self._index = self._index + 1
         yield from self.open(kind, call)
 
     def _close(self, complete: bool) -> Iterator[Json]:
-        if kind := self._open:
-            self._open = None
+        if kind := self._open_kind:
+            self._open_kind = None
             yield from self.close(kind, complete)

@@ -30,6 +30,7 @@ class InputFormat(OpenObject):
 
 
 def custom_tool(name: str, description: str, input_format: InputFormat | None) -> Tool:
+    """Return a custom tool as a function of one string, `input`. Its grammar is only described."""
     about = "The tool's whole input, as raw text."
     grammar = input_format and (input_format.grammar or input_format)
     if grammar and grammar.definition:
@@ -43,16 +44,18 @@ def custom_tool(name: str, description: str, input_format: InputFormat | None) -
 
 
 def custom_call(call_id: str, name: str, text: str) -> Call:
+    """Return a custom tool's call in a history as a call of that function."""
     return Call(call_id, name, json.dumps({"input": text}, ensure_ascii=False))
 
 
 class RawInput:
     """Turns the pieces of a call's JSON arguments back into the raw text."""
 
-    def __init__(self, charge: Reservation) -> None:
+    def __init__(self, reservation: Reservation) -> None:
         self._unread = ""
         self._in_input = False
-        self._other_arguments = GrowingJson(charge)  # those that do not begin with `input`
+        # The whole arguments, if they do not begin with `input`.
+        self._other_arguments = GrowingJson(reservation)
 
     def add(self, piece: str) -> str:
         """Return the raw text that this piece completes."""
@@ -73,7 +76,7 @@ class RawInput:
         return str(json.loads(f'"{match[0]}"', strict=False))
 
     def finish(self, complete: bool) -> str:
-        """Return the rest of the text. A model may have given its one argument another name."""
+        """Return the rest of the raw text. A model may have given its one argument another name."""
         text = self._other_arguments.read().decode() + self._unread
         self._other_arguments.close()
         if self._in_input or not complete:

@@ -1,4 +1,4 @@
-"""JSON on the wire. Values that grow with an answer wait in spools, already encoded."""
+"""Encoding responses as JSON. Values that grow with the output wait in spools, already encoded."""
 
 import json
 import secrets
@@ -13,12 +13,12 @@ from server.http.request_memory import PIECE_BYTES, Spool
 
 Json = dict[str, Any]
 
-_STAND_IN = secrets.token_hex(16)  # it is never sent, so no text can hold it
+_PLACEHOLDER = secrets.token_hex(16)  # it is never sent, so no text can hold it
 
 
 @dataclass(frozen=True)
 class Raw:
-    """A value that is kept as its JSON, which is many times smaller than its objects."""
+    """A value that is kept as encoded JSON, which is many times smaller than its Python objects."""
 
     data: bytes
 
@@ -32,13 +32,15 @@ class Raw:
 
 
 class GrowingJson(Spool):
-    """A value whose own JSON arrives in pieces."""
+    """A JSON value whose encoded text arrives in pieces."""
 
     def add(self, text: str) -> None:
         self.write(text.encode(errors="replace"))
 
 
 class GrowingText(Spool):
+    """A JSON string whose text arrives in pieces."""
+
     def add(self, text: str) -> None:
         self.write(json.dumps(text)[1:-1].encode())
 
@@ -49,6 +51,8 @@ class GrowingText(Spool):
 
 
 class GrowingList(Spool):
+    """A JSON array whose items arrive one by one."""
+
     def add(self, item: object) -> None:
         self.write(b"," if self.size else b"")
         for piece in pieces(item):
@@ -61,20 +65,22 @@ class GrowingList(Spool):
 
 
 def pieces(value: object) -> Iterator[bytes]:
-    """The JSON of a value that may hold the classes above."""
-    held: list[Raw | Spool] = []
+    """Yield the JSON of a value that may contain Raw values and spools, piece by piece."""
+    encoded_values: list[Raw | Spool] = []
 
-    def stand_in(each: Raw | Spool) -> str:
-        held.append(each)
-        return _STAND_IN
+    def placeholder(encoded: Raw | Spool) -> str:
+        encoded_values.append(encoded)
+        return _PLACEHOLDER
 
-    parts = json.dumps(value, default=stand_in).split(f'"{_STAND_IN}"')
-    for part, each in zip_longest(parts, held):
+    parts = json.dumps(value, default=placeholder).split(f'"{_PLACEHOLDER}"')
+    for part, encoded in zip_longest(parts, encoded_values):
         yield part.encode()
-        yield from each.pieces() if each else ()
+        if encoded:
+            yield from encoded.pieces()
 
 
 def event(body: Json, name: str | None = None) -> Iterator[bytes]:
+    """Encode one server-sent event."""
     yield f"event: {name}\ndata: ".encode() if name else b"data: "
     yield from pieces(body)
     yield b"\n\n"

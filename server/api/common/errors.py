@@ -1,4 +1,4 @@
-"""What a client is told when its request fails. `body` is OpenAI's shape for it."""
+"""The errors that a client gets when its request fails."""
 
 import logging
 from typing import Any
@@ -20,17 +20,22 @@ log = logging.getLogger("launcher")
 
 
 class ApiError(Exception):
+    """An error response: its HTTP status, its code, and the request field at fault."""
+
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
 
     @classmethod
     def of(cls, failure: Failure) -> "ApiError":
+        """Convert a failure that the engine reported."""
         return cls(_FAILURE_STATUS[failure.code], failure.code, failure.message)
 
     @classmethod
     def wrap(cls, error: Exception) -> "ApiError":
-        """Anything but an ApiError is a fault of ours, and is logged in full."""
+        """Convert any exception. One that is not an ApiError is a bug, and is logged in full."""
         if isinstance(error, ApiError):
             return error
         log.error("A request failed in the server", exc_info=error)
@@ -39,6 +44,7 @@ class ApiError(Exception):
 
     @property
     def body(self) -> dict[str, Any]:
+        """The error's JSON in OpenAI's shape."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _ERROR_TYPES.get(self.status, kind)
         return {

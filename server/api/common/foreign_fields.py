@@ -1,7 +1,7 @@
-"""Fields of vLLM, SGLang, llama.cpp and mlx-lm that change an answer, and that we lack.
+"""Request fields of vLLM, SGLang, llama.cpp and mlx-lm that change the output, and that we lack.
 
-Each is listed with the values that ask for nothing. A field that only tunes another, such as
-`mirostat_tau`, is not listed: without that other one it changes nothing.
+Each is listed with the values that have no effect, which are accepted. A field that only tunes
+another, such as `mirostat_tau`, is not listed: without that other one it changes nothing.
 """
 
 from typing import Any
@@ -104,7 +104,7 @@ FOREIGN_FIELDS: Refusals = {
     "extra_key": ("`extra_key` (use cache_salt)", [""]),
 }
 
-# Their names for fields that we have, each with the values that mean "unset".
+# Other servers' names for fields that we have, each with the values that mean "unset".
 _SYNONYMS: dict[str, tuple[str, list[Any]]] = {
     "max_new_tokens": ("max_tokens", []),
     "n_predict": ("max_tokens", [-1]),
@@ -124,7 +124,7 @@ _WHOLE_CONTEXT = -1
 
 
 def with_our_names(body: dict[str, Any]) -> dict[str, Any]:
-    """Return the body with other servers' fields under our names. Ours win where it has both."""
+    """Return the body with other servers' fields under our names. Ours win if both are set."""
     body = dict(body)
     for synonym, (name, unset) in _SYNONYMS.items():
         if body.get(name) is None and body.get(synonym) not in (None, *unset):
@@ -135,7 +135,7 @@ def with_our_names(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def refuse_penalty_windows(body: dict[str, Any]) -> None:
-    """Refuse a window beside its penalty. Some clients always send one, which alone is harmless."""
+    """Refuse a penalty window if its penalty is on. Some clients always send a window."""
     for window, penalties in _PENALTY_WINDOWS.items():
         is_used = any(body.get(name) not in (None, _PENALTY_OFF[name]) for name in penalties)
         if is_used and body.get(window) not in (None, _WHOLE_CONTEXT):

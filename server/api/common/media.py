@@ -49,7 +49,7 @@ _WHOLE_VALUES = re.compile(_whole_values(8), re.DOTALL)  # passes over a schema 
 
 
 async def without_media(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Yield a body without its payloads, and let other requests run meanwhile."""
+    """Yield a body without its media payloads, pausing at times to let other requests run."""
     media = MediaFilter()
     dropped_bytes = 0
     marks_at_pause = 0
@@ -74,13 +74,13 @@ class _Container:
 
     name: bytes  # the key that it lies under
     is_object: bool
-    key: bytes = b""  # the latest; an array's elements take its own name
+    key: bytes = b""  # the latest key; an array's elements take the array's name
     in_value: bool = False
     type: bytes = b""
 
 
 class MediaFilter:
-    """Follows just enough of the JSON to know which strings are payloads. It validates nothing."""
+    """Tracks just enough of the JSON to know which strings are payloads. It validates nothing."""
 
     def __init__(self) -> None:
         self.marks = 0  # the brackets, quotes, colons and commas that it has followed
@@ -105,10 +105,11 @@ class MediaFilter:
         return bytes(kept)
 
     def finish(self) -> bytes:
-        """Return the bytes that still wait. Only a body that ends inside a string has any."""
+        """Return the bytes still held back. Only a body that ends inside a string has any."""
         return self._unread
 
     def _scan_string(self, data: bytes, start: int, kept: bytearray) -> int:
+        """Keep or drop a string's bytes from `start`. Return the position reached."""
         end = _text_end(data, start, len(data))
         if not self._dropping:
             kept += data[start:end]
@@ -119,6 +120,10 @@ class MediaFilter:
         return end + 1
 
     def _scan_structure(self, data: bytes, start: int, kept: bytearray) -> int:
+        """Keep the bytes through the next punctuation mark. Return the position reached.
+
+        At an opening quote, wait until enough of the string has arrived to tell if it is a payload.
+        """
         in_object = self._containers and self._containers[-1].is_object and not self._foreign_depth
         skipped = _WHOLE_VALUES.match(data, start) if self._foreign_depth else None
         pattern = _ANY_MARK if in_object else _BRACKET_OR_QUOTE
@@ -143,6 +148,7 @@ class MediaFilter:
         return mark.end()
 
     def _follow(self, mark: bytes) -> None:
+        """Update the open containers for one bracket, colon or comma."""
         if mark in b":,":
             self._containers[-1].in_value = mark == b":"
         elif mark in b"[{":
@@ -153,6 +159,7 @@ class MediaFilter:
             self._containers.pop()
 
     def _open(self, is_object: bool) -> None:
+        """Enter an object or array. Only one that may lead to a content part is tracked."""
         depth = len(self._containers)
         name = self._containers[-1].key if depth else b""
         in_array = depth and not self._containers[-1].is_object

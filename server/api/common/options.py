@@ -32,8 +32,10 @@ _SAMPLING_FIELDS = {
 
 
 class GenerationBody(RequestModel):
+    """The base class of every request that runs the model, with its sampling options."""
+
     refused: ClassVar[Refusals] = FOREIGN_FIELDS
-    params: ClassVar[dict[str, str]] = {}  # its own names for the parts of a Conversation
+    params: ClassVar[dict[str, str]] = {}  # this protocol's names for Conversation fields
 
     model: str = ""
     max_tokens: Length | None = None
@@ -71,52 +73,67 @@ class GenerationBody(RequestModel):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _count_biases(cls, biases: object) -> object:
-        """Count first: pydantic would report a fault for every entry before it counted them."""
+        """Check the size first: pydantic would report an error for every entry before that."""
         if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
             raise invalid(f"logit_bias may have at most {_MAX_BIASES} entries.", "logit_bias")
         return biases
 
     @abstractmethod
-    def prompts(self, codec: Processor, context: int) -> list[Prompt]: ...
+    def prompts(self, processor: Processor, max_model_len: int) -> list[Prompt]:
+        """Return the request's prompts, or raise BadPrompt."""
 
     @abstractmethod
     def writer(self) -> Callable[[WriterContext], Writer]:
-        """A class or a partial, with plain data only: it outlives the body, and is charged."""
+        """Return a factory for the response's writer: a class or a partial.
+
+        It must hold only plain data, because it outlives the body and its size is counted against
+        the memory for queued requests.
+        """
 
     @property
-    def answer_limit(self) -> int | None:
+    def completion_limit(self) -> int | None:
+        """The most tokens to generate, under whichever name the client gave it."""
         return self.max_completion_tokens or self.max_output_tokens or self.max_tokens
 
     @property
     def alternatives(self) -> int | None:
-        """How many to report beside each token; None reports no log-probabilities."""
+        """How many top log-probabilities to report for each token. None turns logprobs off."""
         return None
 
     @property
     def scores_prompt(self) -> bool:
+        """Whether the request asks for the log-probabilities of the prompt's tokens."""
         return False
 
     def param(self, field: str) -> str:
+        """Return this protocol's name for a Conversation field, for an error's `param`."""
         return self.params.get(field, field)
 
-    def sampling(self, codec: Processor) -> SamplingParams:
+    def sampling(self, processor: Processor) -> SamplingParams:
+        """Return the request's sampling parameters, with the model's defaults for unset ones."""
         bias = {int(token): value for token, value in self.logit_bias.items()}
-        _check_tokens(codec, list(bias), "logit_bias")
+        _check_tokens(processor, list(bias), "logit_bias")
         return SamplingParams.over(
-            codec.sampling_defaults,
+            processor.sampling_defaults,
             **self.model_dump(include=_SAMPLING_FIELDS),
             seed=None if self.seed == _RANDOM_SEED else self.seed,
             logit_bias=LogitBias.of(bias) if bias else None,
             logprobs=self.alternatives,
         )
 
-    def stop_tokens(self, codec: Processor) -> frozenset[int]:
-        _check_tokens(codec, self.stop_token_ids, "stop_token_ids")
-        return frozenset(self.stop_token_ids).union(() if self.ignore_eos else codec.stop_tokens)
+    def stop_tokens(self, processor: Processor) -> frozenset[int]:
+        """Return the token ids that end the completion."""
+        _check_tokens(processor, self.stop_token_ids, "stop_token_ids")
+        return frozenset(self.stop_token_ids).union(
+            () if self.ignore_eos else processor.stop_tokens
+        )
 
 
 def chat_fields(**advice: str) -> Refusals:
-    """Refuse the fields of chat completions in another protocol, which has its own for them."""
+    """Return refusals of chat completions' fields, for use in another protocol.
+
+    `advice` maps a field to that protocol's equivalent, which the error recommends.
+    """
     harmless: dict[str, list[Any]] = {
         "add_generation_prompt": [True],
         "continue_final_message": [False],
@@ -133,6 +150,8 @@ def chat_fields(**advice: str) -> Refusals:
 
 
 class ConversationBody(GenerationBody):
+    """The base class of the requests whose prompt is a chat."""
+
     refused: ClassVar[Refusals] = GenerationBody.refused | {
         "add_special_tokens": ("`add_special_tokens` in a chat", [False]),
         "best_of": ("best_of", [1]),
@@ -143,17 +162,18 @@ class ConversationBody(GenerationBody):
     chat_template_kwargs: dict[str, object] = Field(default_factory=dict)
 
     @abstractmethod
-    def conversation(self) -> Conversation: ...
+    def conversation(self) -> Conversation:
+        """Translate the body to a Conversation, or raise ApiError."""
 
-    def prompts(self, codec: Processor, context: int) -> list[Prompt]:
-        return [codec.encode_chat(self.conversation(), context)]
+    def prompts(self, processor: Processor, max_model_len: int) -> list[Prompt]:
+        return [processor.encode_chat(self.conversation(), max_model_len)]
 
     def param(self, field: str) -> str:
         return "chat_template_kwargs" if field == "variables" else super().param(field)
 
 
-def _check_tokens(codec: Processor, tokens: list[int], name: str) -> None:
+def _check_tokens(processor: Processor, tokens: list[int], name: str) -> None:
     try:
-        codec.checked([0, *tokens])
+        processor.checked_tokens([0, *tokens])
     except BadPrompt as error:
         raise invalid(f"{name}: {error}", name) from None

@@ -13,6 +13,8 @@ _VERBOSITY = {"low": "Keep your answers concise.", "high": "Give thorough, detai
 
 
 class Function(RequestModel):
+    """The definition of a function tool."""
+
     name: Annotated[str, Field(min_length=1)]
     description: str = ""
     parameters: dict[str, Any] | None = None
@@ -33,6 +35,7 @@ class OutputFormat(RequestModel):
     schema_: dict[str, Any] | None = Field(None, alias="schema")
 
     def translate(self, param: str) -> Schema | None:
+        """Return the schema that the completion must fit, or None for free text."""
         if self.type == "json_schema" and self.schema_ is None:
             raise invalid(f"{param} has the type json_schema, so it needs a `schema`.", param)
         return {"text": None, "json_object": ANY_OBJECT, "json_schema": self.schema_}[self.type]
@@ -51,8 +54,12 @@ class Thinking(RequestModel):
 
 
 def with_verbosity(messages: list[Message], verbosity: str | None) -> list[Message]:
-    """Add OpenAI's `verbosity` to the opening instructions: no open template has such a switch."""
+    """Add OpenAI's `verbosity` to the system prompt: no open model's template has that option."""
     if verbosity not in _VERBOSITY:
         return messages
-    opening = len(list(takewhile(lambda message: message.role == "system", messages)))
-    return [*messages[:opening], Message("system", _VERBOSITY[verbosity]), *messages[opening:]]
+    num_instructions = len(list(takewhile(lambda message: message.role == "system", messages)))
+    return [
+        *messages[:num_instructions],
+        Message("system", _VERBOSITY[verbosity]),
+        *messages[num_instructions:],
+    ]

@@ -7,24 +7,30 @@ from dataclasses import replace
 from launcher.text.conversation import NamedTool, Tool, ToolChoice
 from server.api.common.errors import ApiError, invalid
 
-_MAX_CHANGES = 10_000  # one item can change every tool, so their number alone is no bound
+_MAX_CHANGES = 10_000  # one item can change every tool, so the number of items is no bound
 
 
 class Toolset:
-    """A tool that the history loads is shown where it was loaded, so the prompt's start stays."""
+    """Tracks which tools are callable as a history loads and removes them.
+
+    A tool that the history loads is described at that point, and not in the prompt's list of tools.
+    The start of the prompt then stays the same, and the prompt cache can reuse it.
+    """
 
     def __init__(self) -> None:
         self._callable: dict[str, Tool] = {}
         self._unloaded: dict[str, Tool] = {}
         self._hosted: list[str] = []
         self._shown: set[str] = set()  # the tools whose definition the history has shown
-        self._changes = 0
+        self._num_changes = 0
 
     def offer(self, tool: Tool, defer_loading: bool = False) -> None:
-        (self._unloaded if defer_loading else self._callable)[tool.name] = tool
+        """Add a tool of the request. With `defer_loading`, it is not callable until loaded."""
+        tools = self._unloaded if defer_loading else self._callable
+        tools[tool.name] = tool
 
     def offer_hosted(self, kind: str) -> None:
-        """Note a tool that only its vendor can run or describe. The model never hears of it."""
+        """Record a tool that only its vendor's servers can run. The model is not told of it."""
         self._hosted.append(kind)
 
     def load(self, name: str) -> str:
@@ -48,6 +54,7 @@ class Toolset:
         return self.load(tool.name)
 
     def remove(self, name: str) -> str:
+        """Make a tool uncallable, and return the text that tells the model so."""
         self._count_change()
         if tool := self._callable.pop(name, None):
             self._unloaded[name] = tool
@@ -70,18 +77,20 @@ class Toolset:
                     message = f"allowed_tools names {name[:64]!r}, which is not in tools."
                     raise invalid(f"{message} Add it there.", "tool_choice")
             tools = [tool for tool in tools if tool.name in allowed]
-        if all(tool.deferred for tool in tools):  # a template explains calls only beside a tool
+        # A template explains how to call tools only if its list has one.
+        if all(tool.deferred for tool in tools):
             return [replace(tool, deferred=False) for tool in tools]
         return tools
 
     def _count_change(self) -> None:
-        self._changes += 1
-        if self._changes > _MAX_CHANGES:
+        self._num_changes += 1
+        if self._num_changes > _MAX_CHANGES:
             message = f"The history adds or removes a tool over {_MAX_CHANGES} times. Send less."
             raise invalid(message, "tools")
 
 
 def only_hosted(kind: str, param: str) -> ApiError:
+    """Return the error for a request that allows only tools that its vendor's servers run."""
     message = (
         f"This server lacks the built-in tool {kind[:40]!r}, and the request allows no other, so "
         "the model would answer from memory. Offer a function that the client runs."

@@ -19,9 +19,10 @@ Content = str | Sequence[Json]
 
 
 class Transcript:
-    """Media is refused only where the user has just attached it, and can still take it back.
+    """Collects a history's messages, and refuses media only in the newest user message.
 
-    Anywhere else the client would send it again with every request, and the session would be lost.
+    There the user can still remove it. Media anywhere else is replaced by a note, because the
+    client would send it again with every request, and a refusal would end the conversation.
     """
 
     def __init__(self, param: str) -> None:
@@ -29,7 +30,7 @@ class Transcript:
         self._messages: list[Message] = []
         self._after_result = False
         self._attachment: str | None = None  # the type of the user's newest unreadable part
-        self._answers_since_attachment = 0
+        self._num_replies_since_attachment = 0
 
     @property
     def ends_with_text(self) -> bool:
@@ -41,7 +42,7 @@ class Transcript:
         self._messages.append(message)
         if message.role == "assistant":
             self._after_result = False
-            self._answers_since_attachment += 1
+            self._num_replies_since_attachment += 1
         elif message.role != "system":
             self._after_result = message.role == "tool" or message.reminder
             self._attachment = None
@@ -49,19 +50,20 @@ class Transcript:
     def add_user(
         self, content: Content, between: str = "", name: str = "", beside_result: bool = False
     ) -> None:
-        """Add a user's message. Media right after a tool's result counts as that tool's.
+        """Add a user message. Media right after a tool result counts as that tool's output.
 
-        Agents send it so where their protocol has no image in a result.
+        Agents send it that way where their protocol allows no image in a result. `between`
+        separates the content's parts.
         """
         attachment = None if isinstance(content, str) else unreadable_type(content)
         reminder = beside_result or bool(attachment and self._after_result)
         self.add(Message("user", text_of(content, between), name=name, reminder=reminder))
         if not reminder:
             self._attachment = attachment
-            self._answers_since_attachment = 0
+            self._num_replies_since_attachment = 0
 
     def add_system(self, content: Content, between: str = "", name: str = "") -> None:
-        """Add instructions, without the client's metadata."""
+        """Add a system message, without Claude Code's billing header."""
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
         kept = []
         for part in parts:
@@ -75,8 +77,13 @@ class Transcript:
             self.add(Message("system", text_of(kept, between), name=name))
 
     def finish(self, continue_last: bool = False) -> list[Message]:
-        """Return the messages. With `continue_last`, the last one is no answer yet."""
-        if self._attachment and self._answers_since_attachment <= continue_last:
+        """Return the messages, or refuse media that the model has not yet replied to.
+
+        With `continue_last`, the last assistant message is unfinished and does not count as a
+        reply.
+        """
+        num_unfinished = 1 if continue_last else 0
+        if self._attachment and self._num_replies_since_attachment <= num_unfinished:
             what = "PDF" if self._attachment == "document" else self._attachment[:40]
             message = (
                 # On the first four words, Claude Code takes the attachment out of its history.

@@ -1,4 +1,4 @@
-"""Saying what is wrong with a body, in terms of its JSON."""
+"""Turning pydantic's validation errors into one message, in terms of the body's JSON."""
 
 import re
 
@@ -24,10 +24,10 @@ _BRANCH_LABEL = re.compile(
 
 
 def explain(error: ValidationError, prefix: tuple[str | int, ...] = ()) -> ApiError:
-    """Name the real cause. A union reports a fault for each branch, and most are beside the point.
+    """Return an error that names the real cause among pydantic's errors.
 
-    The branch that the client meant is the one that got furthest. If none took the value's type,
-    all the types are named.
+    A union reports an error for each branch, and most are irrelevant. The branch that the client
+    meant is the one that got furthest. If no branch accepts the value's type, all types are named.
     """
     faults = error.errors(include_input=False, include_url=False, include_context=False)
     faults = [fault for fault in faults if not _is_about_packing(fault)]
@@ -51,6 +51,7 @@ def _path(fault: ErrorDetails) -> list[str | int]:
 
 
 def _progress(fault: ErrorDetails) -> tuple[int, list[int], bool, bool]:
+    """Return a sort key for how far validation got before this error."""
     path = _path(fault)
     indexes = [key for key in path if isinstance(key, int)]
     return len(path), indexes, fault["type"] not in _WANTED_TYPES, fault["type"] != "literal_error"

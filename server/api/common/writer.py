@@ -1,4 +1,4 @@
-"""What each protocol implements to write an answer, and what it is given."""
+"""The interface that each protocol implements to write a response, and its inputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -18,45 +18,56 @@ class Delta(NamedTuple):
 
     choice: int
     prompt: Sequence[int]
-    first: bool
+    first: bool  # this is the choice's first delta
     token: Token
     events: list[Event]
     finish: Finish | None
     echoed: bool = False  # the token is the prompt's, and comes for its log-probability
-    context_full: bool = False  # the context ended the answer, before its max_tokens
+    context_full: bool = False  # the context length ended the completion before max_tokens
 
 
 class Usage(NamedTuple):
+    """The token counts of a request."""
+
     prompt: int
     cached: int  # of the prompt's tokens
-    answer: int
-    reasoning: int  # of the answer's tokens
+    completion: int
+    reasoning: int  # of the completion's tokens
 
 
 @dataclass(frozen=True)
 class WriterContext:
+    """What a writer needs from the server. Its buffers are counted against `reservation`."""
+
     model: str
     processor: Processor
-    charge: Reservation
+    reservation: Reservation
     stream: bool
 
 
 class Writer(ABC):
-    """A whole answer is `keep` for each step and then `whole`. The other methods make a stream."""
+    """Writes one response.
+
+    A non-streaming response is `accumulate` for each delta and then `response`. A stream is
+    `begin`, `stream` for each delta, and `end` or `fail`. Those return the bytes to send.
+    """
 
     @abstractmethod
-    def keep(self, step: Delta) -> None: ...
+    def accumulate(self, delta: Delta) -> None:
+        """Add a delta to the non-streaming response."""
 
     @abstractmethod
-    def whole(self, usage: Usage) -> Json: ...
+    def response(self, usage: Usage) -> Json:
+        """Return the JSON of the non-streaming response."""
 
     def begin(self, usage: Usage) -> Iterable[bytes]:
         return ()
 
     @abstractmethod
-    def stream(self, step: Delta) -> Iterable[bytes]: ...
+    def stream(self, delta: Delta) -> Iterable[bytes]: ...
 
     def keep_alive(self) -> Iterable[bytes]:
+        """Return bytes that keep an idle stream open."""
         return (b": keep-alive\n\n",)
 
     @abstractmethod
