@@ -11,7 +11,7 @@ from launcher.engine.model.cache_specs import Heads, LayerCacheSpec, Quantizatio
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.memory.model_spec import FULL_ATTENTION, KVCacheGroup
-from tests.support.cuda import build, device, error, use_device  # noqa: F401
+from tests.support.cuda import build, device, relative_error, use_device  # noqa: F401
 
 pytestmark = pytest.mark.cuda
 
@@ -39,25 +39,28 @@ CASES = {
 }
 
 
-def by_sequence(layout, heads):
-    """A `[1, heads, count, size]` for each."""
-    return [part.swapaxes(0, 2) for part in mx.split(heads, layout.query_start_loc[1:-1])]
+def by_sequence(forward_batch, heads):
+    """Split packed heads into one `[1, heads, query_len, size]` array for each sequence."""
+    return [part.swapaxes(0, 2) for part in mx.split(heads, forward_batch.query_start_loc[1:-1])]
 
 
-def rounded(array, quantization):
-    """To the nearest of evenly spaced values from each group's least to its greatest."""
+def fake_quantize(array, quantization):
+    """Round to the nearest of evenly spaced values between each group's minimum and maximum."""
     groups = array.astype(mx.float32).reshape(-1, quantization.group_size)
-    least, top = groups.min(-1, keepdims=True), 2**quantization.bits - 1
-    scale = ((groups.max(-1, keepdims=True) - least) / top).astype(array.dtype)
-    codes = mx.minimum(mx.round((groups - least) / scale), top)
-    return (codes * scale + least).reshape(array.shape)
+    minimum = groups.min(-1, keepdims=True)
+    max_code = 2**quantization.bits - 1
+    scale = ((groups.max(-1, keepdims=True) - minimum) / max_code).astype(array.dtype)
+    codes = mx.minimum(mx.round((groups - minimum) / scale), max_code)
+    return (codes * scale + minimum).reshape(array.shape)
 
 
 def reference(q, k, v, layer, sinks):
     if layer.quantization:
-        k, v = rounded(k, layer.quantization), rounded(v, layer.quantization)
+        k = fake_quantize(k, layer.quantization)
+        v = fake_quantize(v, layer.quantization)
     _, window, keep = layer.pool
-    query, key = mx.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None], mx.arange(k.shape[2])
+    query = mx.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None]
+    key = mx.arange(k.shape[2])
     mask = (key <= query) & ((key < keep) | (key > query - (window - keep or 10**6)))
     with mx.stream(mx.cpu):
         wide = [array.astype(mx.float32) for array in (q, k, v)]
@@ -66,59 +69,72 @@ def reference(q, k, v, layer, sinks):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_rows_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
+def test_sequences_of_unequal_length_in_one_split_and_in_several(case, monkeypatch):
     mx.random.seed(0)
     get = CASES[case].get
-    dtype, group, size = get("dtype", mx.bfloat16), get("group", 1), get("size")
-    keys, values = Heads(HEADS, size, dtype), Heads(HEADS, get("value_size", size), dtype)
+    dtype = get("dtype", mx.bfloat16)
+    group = get("group", 1)
+    size = get("size")
+    keys = Heads(HEADS, size, dtype)
+    values = Heads(HEADS, get("value_size", size), dtype)
     layer = LayerCacheSpec(
         "attention", get("pool", FULL_ATTENTION), keys, values, get("quantization")
     )
     sinks = mx.random.normal((HEADS * group,)).astype(dtype) if get("sinks") else None
-    store, pages, history = (
-        paged_attention.PagedStore([layer] * 2),
-        [(0, 1), (2,), (3,)],
-        [[], [], []],
-    )
-    for own in pages:
-        store.allocate(own)
+    store = paged_attention.PagedStore([layer] * 2)
+    block_tables = [(0, 1), (2,), (3,)]
+    history = [[], [], []]
+    for block_table in block_tables:
+        store.allocate(block_table)
     passes = [([get("first", 254), 1, 37], 1), ([1, 1, 1], 1), ([5, 33, 1], 30), ([1, 1, 1], 1)]
     monkeypatch.setattr(paged_attention, "_BUSY_WARPS", 1)
-    for counts, multiprocessors in passes:
+    for query_lens, multiprocessors in passes:
         use_device(monkeypatch, multiprocessors)
-        layout = ForwardBatch(
-            [sum(k.shape[2] for k, _ in row) for row in history], counts, packed=True
+        forward_batch = ForwardBatch(
+            [sum(k.shape[2] for k, _ in chunks) for chunks in history], query_lens, packed=True
         )
         q, k, v = (
-            mx.random.normal((sum(counts), n, 1, width)).astype(dtype)
-            for n, width in ((HEADS * group, size), keys[:2], values[:2])
+            mx.random.normal((sum(query_lens), num_heads, 1, width)).astype(dtype)
+            for num_heads, width in ((HEADS * group, size), keys[:2], values[:2])
         )
-        view = store.layer_caches(layout, store.build_metadata(layout, pages))[1].cache
-        actual = by_sequence(layout, view.update_and_fetch(k, v)[0].attend(q, 0.1, None, sinks))
-        given = zip(*(by_sequence(layout, x) for x in (q, k, v)), strict=True)
-        for row, (query, *new) in enumerate(given):
-            history[row].append(new)
-            held = [mx.concatenate(part, axis=2) for part in zip(*history[row], strict=True)]
-            assert error(actual[row], reference(query, *held, layer, sinks)) < get("limit", 0.01)
+        view = store.layer_caches(forward_batch, store.build_metadata(forward_batch, block_tables))[
+            1
+        ].cache
+        actual = by_sequence(
+            forward_batch, view.update_and_fetch(k, v)[0].attend(q, 0.1, None, sinks)
+        )
+        per_sequence = zip(*(by_sequence(forward_batch, x) for x in (q, k, v)), strict=True)
+        for seq, (query, *new_kv) in enumerate(per_sequence):
+            history[seq].append(new_kv)
+            cached_kv = [mx.concatenate(part, axis=2) for part in zip(*history[seq], strict=True)]
+            assert relative_error(actual[seq], reference(query, *cached_kv, layer, sinks)) < get(
+                "limit", 0.01
+            )
 
 
-def test_a_long_row_is_merged_from_many_splits():
-    heads, length = Heads(1, 32, mx.bfloat16), 32 * (paged_attention._FEW_SPLITS + 5)
-    layer, pages = (
-        LayerCacheSpec("attention", FULL_ATTENTION, heads, heads),
-        [range(length // 256 + 1)],
-    )
+def test_a_long_sequence_is_merged_from_many_splits():
+    heads = Heads(1, 32, mx.bfloat16)
+    length = 32 * (paged_attention._FEW_SPLITS + 5)
+    layer = LayerCacheSpec("attention", FULL_ATTENTION, heads, heads)
+    block_tables = [range(length // 256 + 1)]
     store = paged_attention.PagedStore([layer])
-    store.allocate(pages[0])
+    store.allocate(block_tables[0])
     q, k, v = (mx.random.normal((1, 1, n, 32)).astype(mx.bfloat16) for n in (1, length, length))
-    layout = ForwardBatch([0], [length], packed=False)
-    written = store.layer_caches(layout, store.build_metadata(layout, pages))[0].cache.write(k, v)
-    layout = ForwardBatch([length - 1], [1], packed=False)
-    view = store.layer_caches(layout, store.build_metadata(layout, pages))[0].cache
-    assert error(view.attend(written, q, 0.1, None, None), reference(q, k, v, layer, None)) < 0.01
+    forward_batch = ForwardBatch([0], [length], packed=False)
+    written = store.layer_caches(forward_batch, store.build_metadata(forward_batch, block_tables))[
+        0
+    ].cache.write(k, v)
+    forward_batch = ForwardBatch([length - 1], [1], packed=False)
+    view = store.layer_caches(forward_batch, store.build_metadata(forward_batch, block_tables))[
+        0
+    ].cache
+    assert (
+        relative_error(view.attend(written, q, 0.1, None, None), reference(q, k, v, layer, None))
+        < 0.01
+    )
 
 
-def test_a_page_that_is_gone_and_a_row_of_padding_are_never_touched():
+def test_a_null_block_and_a_padding_sequence_are_never_touched():
     heads = Heads(1, 32, mx.bfloat16)
     store = paged_attention.PagedStore(
         [LayerCacheSpec("attention", KVCacheGroup(window=1), heads, heads)]
@@ -147,7 +163,8 @@ def test_every_kernel_fits_the_shared_memory_of_a_gb10(bits):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_121"])
 def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
-    heads, state = Heads(2, 128, mx.bfloat16), Recurrence(4, 256, mx.bfloat16, (2, 128, 128))
+    heads = Heads(2, 128, mx.bfloat16)
+    state = Recurrence(4, 256, mx.bfloat16, (2, 128, 128))
     kernels = [
         paged_attention._merge_kernel(mx.bfloat16, 8, 128, True, True),
         recurrent._convolve_kernel(state, True, False),

@@ -1,4 +1,4 @@
-"""The scan that takes a prompt in chunks, against the recurrence token by token in float64."""
+"""The chunked prefill scan against the recurrence, computed token by token in float64."""
 
 import mlx.core as mx
 import numpy as np
@@ -9,7 +9,7 @@ from launcher.engine.backends.cuda.recurrent import RecurrentStore
 from launcher.engine.model.cache_specs import LayerCacheSpec, Recurrence
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.patches.ssm import Scan
-from tests.support.cuda import device, error  # noqa: F401
+from tests.support.cuda import device, relative_error  # noqa: F401
 
 pytestmark = pytest.mark.cuda
 
@@ -52,22 +52,22 @@ def test_chunks_continue_each_sequence_and_leave_its_state(delta, rows, columns)
         store.allocate(slot)
     states = np.zeros((len(slots), *recurrence.matrices))
     rng = np.random.default_rng(0)
-    for counts, is_chunked in (([1, 85, 17], True), ([9, 3, 16], True), ([1, 1, 1], False)):
-        layout = ForwardBatch([0] * len(slots), counts, packed=True)
-        assert chunked_scan.suits(recurrence, layout) == is_chunked
-        scan = random_scan(rng, sum(counts), recurrence, delta)
-        outputs = store.layer_caches(layout, store.build_metadata(layout, slots))[1].cache.scan(
-            scan
-        )
+    for query_lens, is_chunked in (([1, 85, 17], True), ([9, 3, 16], True), ([1, 1, 1], False)):
+        forward_batch = ForwardBatch([0] * len(slots), query_lens, packed=True)
+        assert chunked_scan.should_use(recurrence, forward_batch) == is_chunked
+        scan = random_scan(rng, sum(query_lens), recurrence, delta)
+        outputs = store.layer_caches(forward_batch, store.build_metadata(forward_batch, slots))[
+            1
+        ].cache.scan(scan)
         for state, start, stop in zip(
-            states, layout.query_start_loc, layout.query_start_loc[1:], strict=False
+            states, forward_batch.query_start_loc, forward_batch.query_start_loc[1:], strict=False
         ):
             expected = reference_scan(state, scan, start, stop)
             for head in range(HEADS):
-                assert error(outputs[start:stop, 0, head], expected[:, head]) < TOLERANCE
+                assert relative_error(outputs[start:stop, 0, head], expected[:, head]) < TOLERANCE
 
 
 @pytest.mark.parametrize(("dtype", "rows"), [(mx.float16, 64), (mx.bfloat16, 24)])
 def test_other_states_are_scanned_token_by_token(dtype, rows):
     recurrence = Recurrence(4, 8, dtype, (HEADS, rows, 64))
-    assert not chunked_scan.suits(recurrence, ForwardBatch([0], [4096], packed=True))
+    assert not chunked_scan.should_use(recurrence, ForwardBatch([0], [4096], packed=True))

@@ -1,4 +1,4 @@
-"""Replayed steps against MLX's own operations: on the GPU if there is one, else in an emulator."""
+"""CUDA graphs against MLX's eager operations: on the GPU if there is one, else emulated."""
 
 import shutil
 import subprocess
@@ -18,17 +18,17 @@ from launcher.engine.backends.cuda.graph.lowering import lower
 from launcher.engine.backends.cuda.graph.memory import lay_out, pin
 from launcher.engine.backends.cuda.graph.tracing import trace
 from launcher.engine.backends.cuda.kernel import Kernel
-from tests.support.cuda import device, error  # noqa: F401
+from tests.support.cuda import device, relative_error  # noqa: F401
 
 pytestmark = pytest.mark.cuda
 
 
-COPY = Kernel(
-    "graph/fused", ["x", "out"], ["count"], 256, "copy_bytes(out, x, count);"
-)  # stands for a matrix product, around which nothing can be fused
+# Stands for a hand-written kernel such as a matmul, across which nothing can be fused.
+COPY = Kernel("graph/fused", ["x", "out"], ["count"], 256, "copy_bytes(out, x, count);")
 
 
 def opaque(x):
+    """Copy `x` with a kernel that lowering cannot see into."""
     return COPY([x], [x.shape], [x.dtype], [x.nbytes], (x.nbytes // 4096 + 1, 1, 1))[0]
 
 
@@ -39,16 +39,18 @@ def normal(*shape, dtype=mx.float32, seed=0):
 
 
 def assert_replays(function, *arrays, tolerance=1e-5):
-    """`function` gives a list, and each of its arrays is compared by itself."""
-    replay = GraphCache(
+    """Check that a graph of `function` gives each array of the list that `function` returns."""
+    graphs = GraphCache(
         lambda *a: mx.concatenate([y.flatten().astype(mx.float32) for y in function(*a)])
     )
-    actual = replay(*arrays)
-    assert not replay.refusals
+    actual = graphs(*arrays)
+    assert not graphs.fallback_reasons
     expected = function(*arrays)
     parts = mx.split(actual, np.cumsum([y.size for y in expected])[:-1].tolist())
-    errors = [error(part, y.flatten()) for part, y in zip(parts, expected, strict=True)]
-    assert [n for n, each in enumerate(errors) if not each <= tolerance] == [], errors
+    errors = [relative_error(part, y.flatten()) for part, y in zip(parts, expected, strict=True)]
+    assert [number for number, distance in enumerate(errors) if not distance <= tolerance] == [], (
+        errors
+    )
 
 
 def rope(x, offset, dims, traditional=False, freqs=None):
@@ -90,10 +92,10 @@ def test_integers():
 
 
 def test_views_joins_and_gathers():
-    def function(x, chosen):
+    def function(x, indices):
         updated = x * 1
         updated[1:, :, 2:5] = x[:2, :, :3]
-        picks = chosen.reshape(3, 1, 1) % 6
+        picks = indices.reshape(3, 1, 1) % 6
         return [
             x.transpose(2, 0, 1).reshape(4, -1)[1::2, 3:],
             mx.broadcast_to(x[:, None, 1], (3, 5, 6)),
@@ -103,9 +105,9 @@ def test_views_joins_and_gathers():
             mx.concatenate([x[:, :1], -x, x[:, 2:]], axis=1),
             updated,
             x.at[..., :4].multiply(1.5),
-            x[chosen],
-            x[chosen, chosen],
-            mx.take(x, chosen, axis=2),
+            x[indices],
+            x[indices, indices],
+            mx.take(x, indices, axis=2),
             mx.take_along_axis(x, picks, axis=2),
             mx.put_along_axis(x, picks, mx.array(9.0), axis=2),
         ]
@@ -115,13 +117,15 @@ def test_views_joins_and_gathers():
 
 @pytest.mark.parametrize("width", [5, 70, 600])  # a thread, part of a block, more than a block
 def test_reductions(width):
-    weight, matrix, bias = normal(width, seed=1), normal(4, width, seed=2), normal(4, seed=3)
+    weight = normal(width, seed=1)
+    matrix = normal(4, width, seed=2)
+    bias = normal(4, seed=3)
 
     def function(x):
         return [
             *(x.sum(-1), x.max((0, 2)), x.min(1), x.mean(), (1 + x / 99).prod(-1)),
             *(mx.softmax(x, -1), mx.argsort(mx.round(x), -1), mx.sort(mx.topk(x, 3))),
-            *(mx.fast.rms_norm(x, w, 1e-3) for w in (weight, None)),
+            *(mx.fast.rms_norm(x, norm_weight, 1e-3) for norm_weight in (weight, None)),
             mx.fast.layer_norm(x, weight, weight, 1e-3),
             *(x @ matrix.T, mx.addmm(bias, x, matrix.T, 2.0, 0.5), x @ x.swapaxes(1, 2)),
         ]
@@ -148,7 +152,7 @@ def test_quantized_embeddings():
     formats = [(32, bits, "affine") for bits in (2, 3, 4, 5, 6, 8)]
     formats += [(32, 4, "mxfp4"), (32, 8, "mxfp8"), (16, 4, "nvfp4")]
     with mx.stream(mx.cpu):
-        tables = [nn.QuantizedEmbedding(9, 64, *each) for each in formats]
+        tables = [nn.QuantizedEmbedding(9, 64, *quantization) for quantization in formats]
         mx.eval(tables)
     assert_replays(lambda tokens: [table(tokens) for table in tables], mx.array([[8], [0], [3]]))
 
@@ -164,12 +168,13 @@ def test_a_quantized_router_that_chooses_among_groups(bits, mode):
         chosen, scores = group_expert_select(gates, bias, 3, 5, 2, 2.5, True)
         return mx.put_along_axis(mx.zeros_like(gates), chosen, scores, -1)
 
-    replay, x = GraphCache(lambda x: weights(router(x))), normal(3, 1, 64)
-    actual = replay(x)
-    assert not replay.refusals
-    with mx.stream(mx.cpu):  # on CUDA, MLX's own product would compile for a minute
+    graphs = GraphCache(lambda x: weights(router(x)))
+    x = normal(3, 1, 64)
+    actual = graphs(x)
+    assert not graphs.fallback_reasons
+    with mx.stream(mx.cpu):  # on CUDA, MLX's quantized matmul would compile for a minute
         gates = router(x)
-    assert error(actual, weights(gates)) < 1e-4
+    assert relative_error(actual, weights(gates)) < 1e-4
 
 
 def block(x, positions, weight):
@@ -189,6 +194,7 @@ def block(x, positions, weight):
 
 
 def stack(depth):
+    """Return a step that runs `depth` blocks."""
     weight = 1 + normal(128, seed=1) / 9
     mx.eval(weight)
 
@@ -203,12 +209,16 @@ def stack(depth):
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_stack_of_blocks_with_new_arguments_at_each_step(fuse):
     step = stack(2)
-    replay = GraphCache(step, fuse)
-    given = [(normal(3, 1, 128, seed=n), np.array([n, 9, 70 * n], np.int32)) for n in range(3)]
-    results = [replay(*arguments) for arguments in given]  # none is read before the last is sent
-    assert not replay.refusals
-    for result, (x, positions) in zip(results, given, strict=True):
-        assert error(result, step(x, mx.array(positions))) < 1e-4
+    graphs = GraphCache(step, fuse)
+    step_arguments = [
+        (normal(3, 1, 128, seed=n), np.array([n, 9, 70 * n], np.int32)) for n in range(3)
+    ]
+    results = [
+        graphs(*arguments) for arguments in step_arguments
+    ]  # none is read before the last is sent
+    assert not graphs.fallback_reasons
+    for result, (x, positions) in zip(results, step_arguments, strict=True):
+        assert relative_error(result, step(x, mx.array(positions))) < 1e-4
 
 
 @pytest.mark.parametrize("rows", [1, 6])
@@ -216,7 +226,8 @@ def test_what_lies_between_two_kernels_is_one_launch_and_memory_does_not_grow_wi
     arguments = [mx.zeros((rows, 1, 128)), mx.zeros(rows, mx.int32)]
     shallow, deep = (lower(trace(stack(depth), arguments), fuse=True) for depth in (3, 9))
     assert [launch.kernel is COPY for launch in deep.launches] == [False, True] * 5 * 9 + [False]
-    assert {each.kernel for each in deep.launches} == {each.kernel for each in shallow.launches}
+    deep_kernels = {launch.kernel for launch in deep.launches}
+    assert deep_kernels == {launch.kernel for launch in shallow.launches}
     assert lay_out(deep)[1] <= 1.2 * lay_out(shallow)[1]
     assert len(lower(trace(stack(3), arguments), fuse=False).launches) > 1.5 * len(shallow.launches)
 
@@ -225,14 +236,17 @@ def test_what_lies_between_two_kernels_is_one_launch_and_memory_does_not_grow_wi
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_121"])
 def test_generated_kernels_compile_for_other_gpus(architecture, tmp_path):
     arguments = [mx.zeros((2, 1, 128), mx.bfloat16), mx.zeros(2, mx.int32)]
-    kernels = list({each.kernel for each in lower(trace(stack(1), arguments), True).launches})
+    kernels = list({launch.kernel for launch in lower(trace(stack(1), arguments), True).launches})
     headers = kernels[0].source().partition('extern "C"')[0]
-    entries = [k.source().removeprefix(headers).replace("entry", f"k{id(k)}") for k in kernels]
+    entries = [
+        kernel.source().removeprefix(headers).replace("entry", f"k{id(kernel)}")
+        for kernel in kernels
+    ]
     (tmp_path / "all.cu").write_text(headers + "\n".join(entries))
     subprocess.run(["nvcc", "-cubin", f"-arch={architecture}", "all.cu"], cwd=tmp_path, check=True)
 
 
-def test_a_launch_also_computes_what_the_next_kernels_can_already_have():
+def test_a_launch_also_computes_the_ready_inputs_of_later_kernels():
     def step(x):
         first = opaque(x + 1)
         second = opaque(mx.depends(x * 2, first))
@@ -243,7 +257,7 @@ def test_a_launch_also_computes_what_the_next_kernels_can_already_have():
     assert_replays(lambda x: [step(x)], normal(8))
 
 
-def test_a_long_chain_is_cut():
+def test_a_long_chain_is_cut_into_several_launches():
     def function(x):
         for _ in range(600):
             x = x + 1
@@ -256,12 +270,13 @@ def test_state_is_written_in_place_and_a_step_feeds_the_next():
     body = "*(int*)out = **(int**)table += *(int*)x;"
     add = Kernel("graph/fused", ["x", "table", "out"], [], 1, body)
     (state,) = pin([mx.zeros(64, mx.int32)])
-    replay = GraphCache(lambda x, table: add([x, table], [(1,)], [mx.int32], [], (1, 1, 1))[0])
-    table, results = np.array([state.address]), [mx.array([0])]
-    assert replay.recording(results[0], table)
+    graphs = GraphCache(lambda x, table: add([x, table], [(1,)], [mx.int32], [], (1, 1, 1))[0])
+    table = np.array([state.address])
+    results = [mx.array([0])]
+    assert graphs.get_or_capture(results[0], table)
     for _ in range(6):
-        results.append(replay(results[-1] + 1, table))
-    assert [each.item() for each in results] == [0, 1, 3, 7, 15, 31, 63]
+        results.append(graphs(results[-1] + 1, table))
+    assert [result.item() for result in results] == [0, 1, 3, 7, 15, 31, 63]
 
 
 def test_weights_that_are_not_contiguous():
@@ -271,9 +286,9 @@ def test_weights_that_are_not_contiguous():
 
 
 def test_a_step_that_cannot_be_lowered_still_runs_and_says_why_once(caplog):
-    replay = GraphCache(lambda x: mx.cumsum(x))
-    assert replay(np.array([1, 2, 3], np.int32)).tolist() == [1, 3, 6]
-    assert not replay.recording(mx.array([1, 2]))
+    graphs = GraphCache(lambda x: mx.cumsum(x))
+    assert graphs(np.array([1, 2, 3], np.int32)).tolist() == [1, 3, 6]
+    assert not graphs.get_or_capture(mx.array([1, 2]))
     assert caplog.messages == [
         "A decode step runs slower, not as one CUDA graph, because it uses MLX's Scan."
     ]
@@ -281,29 +296,29 @@ def test_a_step_that_cannot_be_lowered_still_runs_and_says_why_once(caplog):
 
 @pytest.mark.parametrize("later", [1.0, 2.0, float("nan")])
 def test_a_graph_that_differs_from_the_plain_step_is_turned_off(later, caplog):
-    factors, x = [1.0], normal(2, 8)
-    replay = GraphCache(lambda x: x * factors[-1])
-    assert replay.recording(x)
+    factors = [1.0]
+    x = normal(2, 8)
+    graphs = GraphCache(lambda x: x * factors[-1])
+    assert graphs.get_or_capture(x)
     factors.append(later)
-    replay.check(lambda: [x])
+    graphs.check(lambda: [x])
     assert ("differ from the plain step's" in caplog.text) == (later != 1)
-    assert bool(replay.recording(x)) == (later == 1)
-    assert mx.array_equal(replay(x), x * later, equal_nan=True)
+    assert bool(graphs.get_or_capture(x)) == (later == 1)
+    assert mx.array_equal(graphs(x), x * later, equal_nan=True)
 
 
 def check_stack():
-    replay, arguments = (
-        GraphCache(stack(2)),
-        [normal(4, 1, 128), np.array([0, 5, 60, 700], np.int32)],
-    )
-    replay.check(lambda: arguments)
-    return replay.refusals
+    """Run the graph check on a stack of blocks, and return its reasons for falling back."""
+    graphs = GraphCache(stack(2))
+    arguments = [normal(4, 1, 128), np.array([0, 5, 60, 700], np.int32)]
+    graphs.check(lambda: arguments)
+    return graphs.fallback_reasons
 
 
 def test_the_check_finds_a_wrong_rule(monkeypatch):
     assert check_stack() == []
     with monkeypatch.context() as patch:
-        patch.setitem(elementwise._FORMS, "Sigmoid", "1 / (1 + expf({}))")
+        patch.setitem(elementwise._TEMPLATES, "Sigmoid", "1 / (1 + expf({}))")
         assert "differ" in check_stack()[0]
 
     def other_base(operation, *inputs):
@@ -320,26 +335,29 @@ def test_the_check_passes_a_step_that_magnifies_rounding():
             x = opaque(mx.sin(9 * mx.fast.rms_norm(x, None, 1e-5)))
         return x
 
-    replay, x = GraphCache(step), normal(4, 100)
-    assert error(replay(x), step(x)) > 0.5
-    replay.check(lambda: [x])
-    assert not replay.refusals
+    graphs = GraphCache(step)
+    x = normal(4, 100)
+    assert relative_error(graphs(x), step(x)) > 0.5
+    graphs.check(lambda: [x])
+    assert not graphs.fallback_reasons
 
 
 @given(st.data())
 def test_indices_divide_as_integers_do(data):
     small = st.integers(1, 24)
-    index, values = Index(data.draw(small) - 1), {}
+    index = Index(data.draw(small) - 1)
+    values = {}
     number = index.offset
     for name in "abc":
-        size, factor = data.draw(small), data.draw(small)
+        size = data.draw(small)
+        factor = data.draw(small)
         values[name] = data.draw(st.integers(0, size - 1))
-        index, number = (
-            index + Index.below(size, Code(name)) * factor,
-            number + values[name] * factor,
-        )
+        index = index + Index.below(size, Code(name)) * factor
+        number = number + values[name] * factor
     for _ in range(2):
-        divisor, part = data.draw(small), data.draw(st.integers(0, 1))
-        index, number = divmod(index, divisor)[part], divmod(number, divisor)[part]
+        divisor = data.draw(small)
+        part = data.draw(st.integers(0, 1))
+        index = divmod(index, divisor)[part]
+        number = divmod(number, divisor)[part]
         assert eval(index.code.text.replace("u", "").replace("/", "//"), values) == number
-        assert number <= index.most
+        assert number <= index.max_value

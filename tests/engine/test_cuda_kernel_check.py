@@ -1,4 +1,4 @@
-"""The comparison at every start, with faults put into the fast paths."""
+"""The start-up kernel check, with faults injected into the fast paths."""
 
 import mlx.core as mx
 import pytest
@@ -14,10 +14,12 @@ from tests.support.plans import plan_for, run, start, with_kernels
 pytestmark = pytest.mark.cuda
 
 
-LINEAR, PAGED = "fast.linear_kernels", "fast.paged_attention"
+LINEAR = "fast.linear_kernels"
+PAGED = "fast.paged_attention"
 
 
 def plans(tiny, family, overrides=None):
+    """Return a plan without the CUDA kernels, and the same plan with them."""
     model = tiny(family, dtype="bfloat16", bits=4, hidden_size=128, head_dim=64, vocab_size=64)
     plain = plan_for(model, overrides)
     return plain, with_kernels(plain, compiled_decode=False)
@@ -42,9 +44,9 @@ def logprobs(engine):
 )
 def test_sound_kernels_pass_by_a_wide_margin(tiny, monkeypatch, family, overrides):
     monkeypatch.setattr(error_report, "TOLERANCE", error_report.TOLERANCE / 3)
-    _, readback = start(plans(tiny, family, overrides)[1])
-    assert readback.warnings == ()
-    assert readback.settings[LINEAR]
+    _, engine_info = start(plans(tiny, family, overrides)[1])
+    assert engine_info.warnings == ()
+    assert engine_info.settings[LINEAR]
 
 
 def reversed_rows(call):
@@ -76,28 +78,36 @@ def no_compiler(_):
         ("hybrid", recurrent._SlotsView, "convolve", reversed_rows, PAGED, "convolution differs"),
     ],
 )
-def test_only_the_faulty_path_is_turned_off_and_the_answer_is_right(
+def test_only_the_faulty_path_is_turned_off_and_the_output_is_right(
     tiny, monkeypatch, caplog, family, owner, name, fault, key, cause
 ):
     plain, fast = plans(tiny, family)
     expected = logprobs(start(plain)[0])
     monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
-    engine, read = start(fast)
-    shown = with_readings(explain(fast), read.settings, {}, {}, read.warnings)
-    assert [each for each in (LINEAR, PAGED) if not shown["settings"][each]["value"]] == [key]
+    engine, engine_info = start(fast)
+    shown = with_readings(explain(fast), engine_info.settings, {}, {}, engine_info.warnings)
+    assert [setting for setting in (LINEAR, PAGED) if not shown["settings"][setting]["value"]] == [
+        key
+    ]
     assert shown["warnings"][-1].startswith(f"{key} is turned off")
     assert cause in shown["warnings"][-1] and cause in caplog.text
     assert logprobs(engine) == pytest.approx(expected, abs=0.05)
 
 
-def test_a_model_is_dropped_before_it_is_read_again(tiny, monkeypatch):
-    plan, held, load = plans(tiny, "dense")[1], [], startup.load_weights
+def test_a_model_is_freed_before_it_is_loaded_again(tiny, monkeypatch):
+    plan = plans(tiny, "dense")[1]
+    active_bytes = []
+    load = startup.load_weights
     monkeypatch.setattr(
         paged_attention.PagedView, "attend", not_a_number(paged_attention.PagedView.attend)
     )
     monkeypatch.setattr(
-        startup, "load_weights", lambda *args: (held.append(mx.get_active_memory()), load(*args))[1]
+        startup,
+        "load_weights",
+        lambda *args: (active_bytes.append(mx.get_active_memory()), load(*args))[1],
     )
     engine, _ = start(plan)
-    assert held[1] - held[0] < plan.fit.weights_bytes / 2
-    assert engine.scheduler.capacity.costs.score_bytes  # the plain path's, which the plan had not
+    assert active_bytes[1] - active_bytes[0] < plan.fit.weights_bytes / 2
+    assert (
+        engine.scheduler.capacity.costs.score_bytes
+    )  # portable attention needs these; the plan had none

@@ -1,4 +1,4 @@
-"""Every matrix product builds for the GB10, with all its variables in registers."""
+"""Every matmul kernel builds for the GB10, with all its variables in registers."""
 
 import shutil
 from itertools import cycle
@@ -8,7 +8,7 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from launcher.engine.backends.cuda.activations import GATES
+from launcher.engine.backends.cuda.activations import ACTIVATIONS
 from launcher.engine.backends.cuda.dequantize import dequantize, embedding_lookup
 from launcher.engine.backends.cuda.formats import Matrix
 from launcher.engine.backends.cuda.kernel import Kernel
@@ -25,51 +25,51 @@ GB10_SHARED_BYTES = 99 * 1024
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """Launches are noted, and nothing runs."""
-    noted = {}
+    """Record the kernels that are launched, without running them."""
+    launched = {}
 
-    def note(kernel, inputs, shapes, dtypes, *_):
-        noted[kernel] = None
+    def record(kernel, inputs, shapes, dtypes, *_):
+        launched[kernel] = None
         return list(map(mx.zeros, shapes, dtypes))
 
-    monkeypatch.setattr(Kernel, "__call__", note)
-    return noted
+    monkeypatch.setattr(Kernel, "__call__", record)
+    return launched
 
 
-def matrix(form, outputs, inputs, experts=None):
+def matrix(weight_format, outputs, inputs, experts=None):
     layer = SwitchLinear(inputs, outputs, experts) if experts else nn.Linear(inputs, outputs)
-    return Matrix.of(prepare(layer, form), mx.bfloat16)
+    return Matrix.from_layer(prepare(layer, weight_format), mx.bfloat16)
 
 
-def use_every_tiling(form):
+def use_every_tiling(weight_format):
     def zeros(*shape):
         return mx.zeros(shape, mx.bfloat16)
 
     for rows, outputs in ((2, 64), (2, 8192), (2, 16384), (32, 4096), (64, 4096)):
-        Matmul([matrix(form, outputs, 4096)])(zeros(rows, 4096))
+        Matmul([matrix(weight_format, outputs, 4096)])(zeros(rows, 4096))
     for tokens, inputs in ((1, 2944), (1, 384), (2048, 2944)):
-        batches, _ = route(zeros(tokens, 32), 4, True)
-        experts = matrix(form, 2880, inputs, 32)
-        Matmul([experts, experts], GATES["clamped_swiglu"]).by_expert(
-            zeros(tokens, inputs), batches
+        groups, _ = route(zeros(tokens, 32), 4, True)
+        experts = matrix(weight_format, 2880, inputs, 32)
+        Matmul([experts, experts], ACTIVATIONS["clamped_swiglu"]).by_expert(
+            zeros(tokens, inputs), groups
         )
 
 
-@pytest.mark.parametrize("form", [*FORMATS, ("affine", 6, 32)], ids=str)
-def test_every_tiling_fits_in_shared_memory(form, kernels):
-    use_every_tiling(form)
+@pytest.mark.parametrize("weight_format", [*FORMATS, ("affine", 6, 32)], ids=str)
+def test_every_tiling_fits_in_shared_memory(weight_format, kernels):
+    use_every_tiling(weight_format)
     assert len(kernels) == 10  # eight tilings, routing and grouping
     assert max(kernel.shared_bytes for kernel in kernels) <= GB10_SHARED_BYTES
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_every_tiling_format_and_gate_builds(kernels, tmp_path):
+def test_every_tiling_format_and_activation_builds(kernels, tmp_path):
     x = mx.zeros((1, 256), mx.bfloat16)
     use_every_tiling(("affine", 4, 64))
     for inputs in (5120, 28672):  # one row, in blocks of few warps and of many
         Matmul([matrix(("affine", 4, 64), 2048, inputs)])(mx.zeros((1, inputs), mx.bfloat16))
-    for form, gate in zip(FORMATS, cycle([None, *GATES.values()])):
-        Matmul([matrix(form, 64, 256)] * (2 if gate else 3), gate)(x)
-        dequantize(matrix(form, 64, 256), x)
-        embedding_lookup(matrix(form, 64, 256), mx.array([1]))
+    for weight_format, activation in zip(FORMATS, cycle([None, *ACTIVATIONS.values()])):
+        Matmul([matrix(weight_format, 64, 256)] * (2 if activation else 3), activation)(x)
+        dequantize(matrix(weight_format, 64, 256), x)
+        embedding_lookup(matrix(weight_format, 64, 256), mx.array([1]))
     build(kernels, tmp_path, "-arch=sm_121", "-Xptxas=-warn-lmem-usage,-Werror")

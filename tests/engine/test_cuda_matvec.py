@@ -1,16 +1,16 @@
-"""The product of one row with 4-bit affine weights, against float32."""
+"""The GEMV kernel, which multiplies one row by 4-bit affine weights, against float32."""
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx_lm.models.activations import swiglu
 
-from launcher.engine.backends.cuda.activations import GATES
+from launcher.engine.backends.cuda.activations import ACTIVATIONS
 from launcher.engine.backends.cuda.formats import Format, Matrix
 from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.matvec import matvec_tiling
-from tests.support.cuda import device, error, use_device  # noqa: F401
-from tests.support.matmul import exact, launches, prepare  # noqa: F401
+from tests.support.cuda import device, relative_error, use_device  # noqa: F401
+from tests.support.matmul import float32_copy, launches, prepare  # noqa: F401
 
 pytestmark = pytest.mark.cuda
 
@@ -20,11 +20,11 @@ TOLERANCE = 0.003  # only the result is rounded
 
 @pytest.fixture
 def multiply(launches, monkeypatch):  # noqa: F811
-    """Multiply as on a card so small that a block goes round its ring of stages."""
+    """Multiply as on a GPU so small that a block wraps around its ring buffer of stages."""
     use_device(monkeypatch, multiprocessors=1, shared_kib=100)
 
-    def run(layers, x, gate=None):
-        outputs = Matmul([Matrix.of(layer, x.dtype) for layer in layers], gate)(x)
+    def run(layers, x, activation=None):
+        outputs = Matmul([Matrix.from_layer(layer, x.dtype) for layer in layers], activation)(x)
         assert launches[-1].headers[-1].stem == "matvec"
         return outputs
 
@@ -44,14 +44,14 @@ def test_matrices_that_share_a_row(inputs, group_size, dtype, multiply):
     layers = [quantized(inputs, width, group_size, dtype, width == 24) for width in (148, 24, 4)]
     x = mx.random.normal((1, 1, inputs)).astype(dtype)
     for layer, output in zip(layers, multiply(layers, x), strict=True):
-        assert error(output, exact(layer)(x)) < TOLERANCE
+        assert relative_error(output, float32_copy(layer)(x)) < TOLERANCE
 
 
-def test_a_gate_joins_two_matrices(multiply):
+def test_a_gated_activation_combines_two_matrices(multiply):
     gate, up = (quantized(4096, 76, bias=True) for _ in range(2))
     x = mx.random.normal((1, 4096)).astype(mx.bfloat16)
-    (output,) = multiply([gate, up], x, GATES["swiglu"])
-    assert error(output, swiglu(exact(gate)(x), exact(up)(x))) < TOLERANCE
+    (output,) = multiply([gate, up], x, ACTIVATIONS["swiglu"])
+    assert relative_error(output, swiglu(float32_copy(gate)(x), float32_copy(up)(x))) < TOLERANCE
 
 
 def test_inputs_of_any_size_keep_their_precision(multiply):
@@ -60,7 +60,7 @@ def test_inputs_of_any_size_keep_their_precision(multiply):
     outliers = mx.where(mx.arange(4096) % 1000 == 5, 3000, normal)
     for x in (normal * 1e-15, normal * 1e15, abs(normal) + 100, outliers):
         x = x.astype(mx.bfloat16)
-        assert error(multiply([layer], x)[0], exact(layer)(x)) < TOLERANCE
+        assert relative_error(multiply([layer], x)[0], float32_copy(layer)(x)) < TOLERANCE
     assert not multiply([layer], mx.zeros((1, 4096), mx.bfloat16))[0].any()
 
 
@@ -73,8 +73,10 @@ def test_an_input_that_is_not_finite_reaches_every_output(value, multiply):
 @pytest.mark.parametrize("inputs", [2048, 17408, 32768])
 def test_blocks_fit_a_gb10(inputs, monkeypatch):
     use_device(monkeypatch, multiprocessors=48, shared_kib=100)
-    form = Format(mx.bfloat16, "affine", 4, 32)
-    assert matvec_tiling(form, inputs, [8192], 1).shared_bytes(form, 1) <= 99 * 1024
+    weight_format = Format(mx.bfloat16, "affine", 4, 32)
+    assert (
+        matvec_tiling(weight_format, inputs, [8192], 1).shared_bytes(weight_format, 1) <= 99 * 1024
+    )
 
 
 @pytest.mark.parametrize(

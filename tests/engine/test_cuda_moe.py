@@ -1,4 +1,4 @@
-"""Routing and grouped products against mlx-lm's own blocks: on a GPU, or in an emulator."""
+"""Routing and grouped matmuls against mlx-lm's MoE blocks: on a GPU, or in an emulator."""
 
 from types import SimpleNamespace
 
@@ -10,45 +10,50 @@ from mlx_lm.models import gpt_oss, qwen3_moe, qwen3_next
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchLinear, SwitchMLP
 
 from launcher.engine.backends.cuda.linear import speed_up_linears
-from launcher.engine.backends.cuda.moe_router import group, route
-from tests.support.cuda import device, error  # noqa: F401
-from tests.support.matmul import exact, launches, prepare  # noqa: F401
+from launcher.engine.backends.cuda.moe_router import group_by_expert, route
+from tests.support.cuda import device, relative_error  # noqa: F401
+from tests.support.matmul import float32_copy, launches, prepare  # noqa: F401
 
 pytestmark = [pytest.mark.usefixtures("launches"), pytest.mark.cuda]
 TOLERANCE = 0.015  # relative to float32, in norm
 FOUR_BITS = ("affine", 4, 32)
-WIDTH, EXPERTS = 64, 6
+WIDTH = 64
+EXPERTS = 6
 
 
 def on_cpu(module, *args):
-    """MLX compiles its own products of experts for a long time on a GPU."""
+    """Run a module on the CPU in float32. On a GPU, MLX's expert matmuls take long to compile."""
     mx.disable_compile()
     with mx.stream(mx.cpu):
-        result = module(*(a.astype(mx.float32) if a.dtype == mx.bfloat16 else a for a in args))
+        result = module(
+            *(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array for array in args)
+        )
         mx.eval(result)
     return result
 
 
-def assert_groups(batches):
-    choices, table = np.array(batches.choices).ravel(), np.array(batches.table)
+def assert_groups(groups):
+    """Check that every choice is in exactly one group of its expert, and no group is spare."""
+    choices = np.array(groups.choices).ravel()
+    table = np.array(groups.table)
     filled = [(expert, numbers[:count]) for expert, count, *numbers in table.tolist() if count]
     assert all((choices[numbers] == expert).all() for expert, numbers in filled)
     assert sorted(n for _, numbers in filled for n in numbers) == list(range(choices.size))
-    assert len(filled) == np.ceil(np.bincount(choices) / batches.rows).sum()
+    assert len(filled) == np.ceil(np.bincount(choices) / groups.rows).sum()
 
 
 @pytest.mark.parametrize(("tokens", "renormalized"), [(1, True), (40, False), (70, True)])
 @pytest.mark.parametrize(("experts", "chosen", "dtype"), [(70, 8, mx.bfloat16), (4, 4, mx.float16)])
 def test_routing(tokens, renormalized, experts, chosen, dtype):
     logits = (mx.random.normal((tokens, experts)) * 3).astype(dtype)
-    batches, scores = route(logits, chosen, renormalized)
+    groups, scores = route(logits, chosen, renormalized)
     wide = np.array(logits.astype(mx.float32))
     best = np.argsort(wide, kind="stable")[:, : -chosen - 1 : -1]
-    assert np.array_equal(batches.choices, best)
+    assert np.array_equal(groups.choices, best)
     weights = np.exp(np.take_along_axis(wide, best, -1))
     weights /= (weights if renormalized else np.exp(wide)).sum(-1, keepdims=True)
-    assert error(scores, mx.array(weights)) < 0.004
-    assert_groups(batches)
+    assert relative_error(scores, mx.array(weights)) < 0.004
+    assert_groups(groups)
 
 
 def test_logits_that_are_not_numbers_still_choose_experts_that_exist():
@@ -61,7 +66,7 @@ def test_logits_that_are_not_numbers_still_choose_experts_that_exist():
 )
 def test_any_routing_fits_the_table(counts):
     choices = np.random.default_rng(0).permutation(np.repeat(np.arange(EXPERTS), counts))
-    assert_groups(group(mx.array(choices, mx.uint32), EXPERTS))
+    assert_groups(group_by_expert(mx.array(choices, mx.uint32), EXPERTS))
 
 
 def block_of(family, normalized=True):
@@ -80,15 +85,15 @@ def block_of(family, normalized=True):
     return block
 
 
-def decided_tokens(plain, count):
-    """Tokens whose choice of experts 16-bit rounding cannot change."""
+def tokens_with_stable_routing(reference, count):
+    """Return tokens whose choice of experts cannot be changed by 16-bit rounding."""
     x = (4 * mx.random.normal((2 * count + 8, 1, WIDTH))).astype(mx.bfloat16)
-    logits = np.sort(on_cpu(plain.get("gate") or plain.router, x)[:, 0])
+    logits = np.sort(on_cpu(reference.get("gate") or reference.router, x)[:, 0])
     return x[mx.array(np.argsort(logits[:, -3] - logits[:, -2])[:count])]
 
 
 @pytest.mark.parametrize(
-    ("family", "normalized", "form", "launched"),
+    ("family", "normalized", "weight_format", "launched"),
     [
         (qwen3_moe.Qwen3MoeSparseMoeBlock, True, FOUR_BITS, 4),
         (qwen3_moe.Qwen3MoeSparseMoeBlock, False, None, 4),
@@ -96,15 +101,15 @@ def decided_tokens(plain, count):
         (gpt_oss.MLPBlock, True, ("mxfp4", 4, 32), 4),
     ],
 )
-def test_blocks_of_experts(family, normalized, form, launched, launches):  # noqa: F811
-    block = prepare(block_of(family, normalized), form)
-    plain = exact(block)
+def test_blocks_of_experts(family, normalized, weight_format, launched, launches):  # noqa: F811
+    block = prepare(block_of(family, normalized), weight_format)
+    reference = float32_copy(block)
     speed_up_linears(block, mx.bfloat16)
     for tokens in (150, 60, 12, 1):
         launches.clear()
-        x = decided_tokens(plain, tokens)
+        x = tokens_with_stable_routing(reference, tokens)
         x = x.swapaxes(0, 1) if tokens == 60 else x
-        assert error(block(x), on_cpu(plain, x)) < TOLERANCE
+        assert relative_error(block(x), on_cpu(reference, x)) < TOLERANCE
     assert len(launches) == launched
     assert "choose_experts" in launches[1].definition
 
@@ -124,10 +129,10 @@ class Sigmoid(qwen3_moe.Qwen3MoeSparseMoeBlock):
 @pytest.mark.parametrize("family", [Scaled, Sigmoid])
 def test_another_router_keeps_its_own_code(family, launches):  # noqa: F811
     block = prepare(block_of(family), FOUR_BITS)
-    plain = exact(block)
+    reference = float32_copy(block)
     speed_up_linears(block)
-    x = decided_tokens(plain, 5)
-    assert error(block(x), on_cpu(plain, x)) < TOLERANCE
+    x = tokens_with_stable_routing(reference, 5)
+    assert relative_error(block(x), on_cpu(reference, x)) < TOLERANCE
     assert len(launches) == 4
     assert not any("choose_experts" in kernel.definition for kernel in launches)
 
@@ -137,9 +142,9 @@ def test_experts_with_many_inputs(tokens):
     mlp = prepare(SwitchGLU(1120, 32, 3), ("mxfp4", 4, 32))
     x = mx.random.normal((tokens, 1, 1120)).astype(mx.bfloat16)
     chosen = mx.random.randint(0, 3, (tokens, 1, 1)).astype(mx.uint32)
-    expected = on_cpu(exact(mlp), x, chosen)
+    expected = on_cpu(float32_copy(mlp), x, chosen)
     speed_up_linears(mlp, mx.bfloat16)
-    assert error(mlp(x, chosen), expected) < TOLERANCE
+    assert relative_error(mlp(x, chosen), expected) < TOLERANCE
 
 
 def mixed_widths():
@@ -157,19 +162,21 @@ def test_experts_that_cannot_be_fused(build, tokens):
     mlp = build()
     x = mx.random.normal((tokens, 1, WIDTH)).astype(mx.bfloat16)
     chosen = mx.random.randint(0, EXPERTS, (tokens, 1, 2)).astype(mx.uint32)
-    expected = on_cpu(exact(mlp), x, chosen)
+    expected = on_cpu(float32_copy(mlp), x, chosen)
     speed_up_linears(mlp)
-    assert error(mlp(x, chosen), expected) < TOLERANCE
+    assert relative_error(mlp(x, chosen), expected) < TOLERANCE
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(64, mx.bfloat16), (48, mx.float32)])  # 48: no kernel
 def test_a_scale_for_each_expert_and_inputs_that_broadcast(width, dtype):
     layer = SwitchLinear(width, 24, 3)
     layer.weight *= mx.array([0.01, 1, 50]).reshape(3, 1, 1)
-    plain = exact(layer)
+    reference = float32_copy(layer)
     layer = prepare(layer, ("nvfp4", 4, 16), global_scale=True)
-    x, chosen = mx.random.normal((2, 1, 3, width)).astype(dtype), mx.array([2, 0, 1])
-    expected, unquantized = on_cpu(exact(layer), x, chosen), on_cpu(plain, x, chosen)
+    x = mx.random.normal((2, 1, 3, width)).astype(dtype)
+    chosen = mx.array([2, 0, 1])
+    expected = on_cpu(float32_copy(layer), x, chosen)
+    unquantized = on_cpu(reference, x, chosen)
     speed_up_linears(layer, mx.bfloat16)
-    assert error(layer(x, chosen), expected) < TOLERANCE
-    assert error(expected, unquantized) < 0.15
+    assert relative_error(layer(x, chosen), expected) < TOLERANCE
+    assert relative_error(expected, unquantized) < 0.15

@@ -1,4 +1,4 @@
-"""The CUDA driver's pool, on a real GPU."""
+"""The CUDA driver's memory pool, on a real GPU."""
 
 import os
 
@@ -22,9 +22,9 @@ def test_freed_memory_goes_back_to_the_driver():
         blocks = [mx.zeros(64 * MIB, mx.uint8) for _ in range(16)]
         mx.eval(blocks)
         mx.synchronize()
-        if (held := charged()) is None:
+        if (charged_before := charged()) is None:
             pytest.skip("the driver hides this process's memory")
         del blocks
         sync_device()
         mx.set_cache_limit(limit)
-    assert held - charged() >= 896 * MIB
+    assert charged_before - charged() >= 896 * MIB

@@ -7,7 +7,7 @@ from mlx_lm.models.cache import ArraysCache
 from launcher.engine.backends.cuda.recurrent import RecurrentStore
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
-from tests.support.cuda import device, error  # noqa: F401
+from tests.support.cuda import device, relative_error  # noqa: F401
 from tests.support.models import BASE, FAMILIES, build_model
 
 pytestmark = pytest.mark.cuda
@@ -20,25 +20,28 @@ MIXERS = {
 
 
 @pytest.mark.parametrize("family", MIXERS)
-def test_rows_of_unequal_length_keep_their_own_state(family):
+def test_sequences_of_unequal_length_keep_their_own_state(family):
     name, changes = MIXERS[family]
     config = {**BASE, **FAMILIES[family], **changes}
-    model, plain = (build_model(config, "bfloat16")[0] for _ in range(2))
-    plain.set_dtype(mx.float32)
+    model, reference = (build_model(config, "bfloat16")[0] for _ in range(2))
+    reference.set_dtype(mx.float32)
     store = RecurrentStore([infer_cache_layout(model, None, None).layers[0]] * 2)
-    slots, caches = [(0,), (1,), (2,)], [ArraysCache(2) for _ in range(3)]
+    slots = [(0,), (1,), (2,)]
+    caches = [ArraysCache(2) for _ in range(3)]
     for slot in slots:
         store.allocate(slot)
-    for counts in ([70, 1, 2], [1, 1, 1], [2, 33, 1], [1, 1, 1]):
-        layout = ForwardBatch([0] * 3, counts, packed=True)
-        x = mx.random.normal((sum(counts), 1, BASE["hidden_size"])).astype(mx.bfloat16)
-        view = store.layer_caches(layout, store.build_metadata(layout, slots))[1].cache
+    for query_lens in ([70, 1, 2], [1, 1, 1], [2, 33, 1], [1, 1, 1]):
+        forward_batch = ForwardBatch([0] * 3, query_lens, packed=True)
+        x = mx.random.normal((sum(query_lens), 1, BASE["hidden_size"])).astype(mx.bfloat16)
+        view = store.layer_caches(forward_batch, store.build_metadata(forward_batch, slots))[
+            1
+        ].cache
         actual = model.layers[0][name](x, None, view)
         mx.eval(actual)
         for cache, start, stop in zip(
-            caches, layout.query_start_loc, layout.query_start_loc[1:], strict=False
+            caches, forward_batch.query_start_loc, forward_batch.query_start_loc[1:], strict=False
         ):
             with mx.stream(mx.cpu):
-                own = x[start:stop].swapaxes(0, 1).astype(mx.float32)
-                expected = plain.layers[0][name](own, None, cache)[0]
-                assert error(actual[start:stop, 0], expected) < 0.03
+                seq_input = x[start:stop].swapaxes(0, 1).astype(mx.float32)
+                expected = reference.layers[0][name](seq_input, None, cache)[0]
+                assert relative_error(actual[start:stop, 0], expected) < 0.03

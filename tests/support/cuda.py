@@ -1,4 +1,4 @@
-"""What the tests of CUDA kernels share. Importing `device` into a test file applies it there."""
+"""Shared helpers for the CUDA kernel tests. Importing `device` into a test file applies it."""
 
 import shutil
 import subprocess
@@ -15,6 +15,7 @@ from tests.support.plans import tokens_of
 
 @pytest.fixture(autouse=True)
 def device(monkeypatch):
+    """Run the test on the GPU if there is one, else in the emulator."""
     if mx.cuda.is_available() and mx.device_count(mx.gpu):
         mx.enable_compile()
         with mx.stream(mx.gpu):
@@ -33,18 +34,19 @@ def use_device(monkeypatch, multiprocessors, shared_kib=228):
     monkeypatch.setattr(cuda_device, "current", lambda: gpu)
 
 
-def error(actual, expected):
-    actual, expected = actual.astype(mx.float32), expected.astype(mx.float32)
+def relative_error(actual, expected):
+    actual = actual.astype(mx.float32)
+    expected = expected.astype(mx.float32)
     return (mx.linalg.norm(actual - expected) / mx.linalg.norm(expected)).item()
 
 
-def steered(vocab_size=320):
-    """Options whose bias fixes every token, and which report the whole distribution beside it."""
+def forced_token_params(vocab_size=320):
+    """Return sampling parameters whose bias forces every token, and that report all logprobs."""
     return SamplingParams(logit_bias={9: 8}, logprobs=vocab_size)
 
 
 def assert_same_distributions(outputs, expected):
-    """Compare the logits of all the other tokens, since the biased one's hardly moves."""
+    """Compare the logits of the unbiased tokens, since the biased token's logprob hardly moves."""
 
     def centred_logits(output):
         logprobs = [logprob for token, logprob in sorted(output.token.alternatives) if token != 9]
@@ -52,12 +54,12 @@ def assert_same_distributions(outputs, expected):
 
     assert tokens_of(outputs) == tokens_of(expected)
     for output, reference in zip(outputs, expected, strict=True):
-        distance = error(centred_logits(output), centred_logits(reference))
+        distance = relative_error(centred_logits(output), centred_logits(reference))
         assert distance < 0.1, distance
 
 
 def build(kernels, folder, *options):
-    """As one file, since the compiler takes longer to start than a kernel takes to build."""
+    """Compile kernels with nvcc, in one file: nvcc takes longer to start than to build one."""
     headers = list(dict.fromkeys(path for kernel in kernels for path in kernel.headers))
     lines = [f'#include "{path}"' for path in (headers[0].with_stem("primitives"), *headers)]
     for number, kernel in enumerate(kernels):

@@ -1,4 +1,4 @@
-"""Kernels and graphs for a machine with no GPU: the same source, compiled by g++."""
+"""Run the CUDA kernels and graphs without a GPU, by compiling the same source with g++."""
 
 import ctypes
 import hashlib
@@ -24,6 +24,7 @@ _KERNEL_HEADERS = sorted(Path(inspect.getfile(Kernel)).parent.rglob("*.cuh"))
 
 
 def install(patch):
+    """Replace kernel launches and the graph driver. `patch` works like `setattr`."""
     patch(Kernel, "__call__", launch)
     patch(driver, "Graph", Graph)
     patch(driver, "upload", upload)
@@ -50,15 +51,21 @@ def _build(source, suffix, options, headers):
 
 @cache
 def _precompiled_header():
-    """The emulator's header is most of each kernel's source. g++ finds it by the name + ".gch"."""
+    """Precompile the emulator's header, which is most of each kernel's source.
+
+    Return the path to include. g++ finds the compiled header by adding ".gch" to that path.
+    """
     source = Path(__file__).with_suffix(".h").read_text()
     return _build(source, ".h.gch", ["-xc++-header"], []).with_suffix("")
 
 
 @cache
-def _compile(headers, definition, arrays, scalars):
+def _compile(headers, definition, num_arrays, num_scalars):
+    """Compile a kernel to a shared library, and return the function that runs its grid."""
     emulator = _precompiled_header()
-    arguments = [f"arrays[{i}]" for i in range(arrays)] + [f"scalars[{i}]" for i in range(scalars)]
+    arguments = [f"arrays[{i}]" for i in range(num_arrays)] + [
+        f"scalars[{i}]" for i in range(num_scalars)
+    ]
     includes = "".join(f'#include "{path}"\n' for path in (emulator, *headers))
     source = f"""{includes}
         void {definition}
@@ -73,6 +80,7 @@ def _address(array):
 
 
 def run(kernel, addresses, scalars, blocks):
+    """Run a kernel on raw addresses."""
     waited = _compile(kernel.headers, kernel.definition, len(addresses), len(scalars))(
         (ctypes.c_int * 4)(*blocks, kernel.threads),
         (ctypes.c_void_p * len(addresses))(*addresses),
@@ -82,6 +90,7 @@ def run(kernel, addresses, scalars, blocks):
 
 
 def launch(kernel, inputs, shapes, dtypes, scalars, blocks):
+    """Stand in for `Kernel.__call__`, and check that nothing is written past an output."""
     # Outputs start as NaN, so that an element that nobody writes is noticed.
     sizes = [math.prod(shape) for shape in shapes]
     outputs = [
@@ -94,10 +103,15 @@ def launch(kernel, inputs, shapes, dtypes, scalars, blocks):
     for output, size in zip(outputs, sizes, strict=True):
         margin = output[size:]
         assert (mx.isnan(margin) | (margin == 0)).all(), "a kernel wrote past its output"
-    return [out[:n].reshape(shape) for out, n, shape in zip(outputs, sizes, shapes, strict=True)]
+    return [
+        output[:size].reshape(shape)
+        for output, size, shape in zip(outputs, sizes, shapes, strict=True)
+    ]
 
 
 class Graph:
+    """Stands in for `driver.Graph`, running the kernels one after another."""
+
     def __init__(self, nodes):
         self.nodes = nodes
 

@@ -1,4 +1,4 @@
-"""What the tests of matrix products share."""
+"""Shared helpers for the matmul kernel tests."""
 
 import copy
 
@@ -10,7 +10,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from launcher.engine.backends.cuda.kernel import Kernel
 
-# (mode, bits, group size), or None for plain weights.
+# (mode, bits, group size), or None for unquantized weights.
 FORMATS = [
     ("affine", 1, 128),
     ("affine", 2, 64),
@@ -34,8 +34,9 @@ _PLAIN = {
 
 @pytest.fixture
 def launches(device, monkeypatch):
-    """The kernels that a test launches. Reaching MLX's quantized products fails it."""
-    kernels, launch = [], Kernel.__call__
+    """Record the kernels that a test launches, and fail it if it calls MLX's quantized matmuls."""
+    kernels = []
+    launch = Kernel.__call__
 
     def record(kernel, *args):
         kernels.append(kernel)
@@ -48,31 +49,32 @@ def launches(device, monkeypatch):
     return kernels
 
 
-def prepare(module, form, dtype=mx.bfloat16, **options):
+def prepare(module, weight_format, dtype=mx.bfloat16, **options):
+    """Cast a module to `dtype`, and quantize it to one of `FORMATS`."""
     module.set_dtype(dtype)
-    if form is None:
+    if weight_format is None:
         return module
-    mode, bits, group_size = form
+    mode, bits, group_size = weight_format
     if hasattr(module, "to_quantized"):
         return module.to_quantized(group_size, bits, mode, **options)
     nn.quantize(module, group_size, bits, mode=mode)
     return module
 
 
-def exact(module):
-    """A twin of the module with plain float32 weights."""
-    twin = copy.copy(module)
+def float32_copy(module):
+    """Return a copy of the module with dequantized float32 weights."""
+    reference = copy.copy(module)
     for name, value in module.items():
         if isinstance(value, nn.Module):
-            twin[name] = exact(value)
+            reference[name] = float32_copy(value)
         elif isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating):
-            twin[name] = value.astype(mx.float32)
-    if "scales" in twin:
-        packed = twin.weight, twin.pop("scales"), twin.pop("biases", None)
-        twin.weight = mx.dequantize(
-            *packed, twin.group_size, twin.bits, twin.mode, dtype=mx.float32
+            reference[name] = value.astype(mx.float32)
+    if "scales" in reference:
+        packed = reference.weight, reference.pop("scales"), reference.pop("biases", None)
+        reference.weight = mx.dequantize(
+            *packed, reference.group_size, reference.bits, reference.mode, dtype=mx.float32
         )
-        if "global_scale" in twin:
-            twin.weight *= twin.global_scale[:, None, None] / (448 * 6)
-        object.__setattr__(twin, "__class__", _PLAIN[type(module)])
-    return twin
+        if "global_scale" in reference:
+            reference.weight *= reference.global_scale[:, None, None] / (448 * 6)
+        object.__setattr__(reference, "__class__", _PLAIN[type(module)])
+    return reference

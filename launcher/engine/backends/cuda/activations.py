@@ -1,4 +1,4 @@
-"""The activations that a product can apply to its gate and up sums, and finding an MLP's own."""
+"""The gated activations that a matmul kernel can fuse, and detecting which one an MLP uses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,28 +6,35 @@ from dataclasses import dataclass
 import mlx.nn as nn
 import numpy as np
 
-from launcher.engine.backends.cuda.pattern_match import Floats, agree, answering, noise, run_trial
+from launcher.engine.backends.cuda.pattern_match import (
+    Floats,
+    is_close,
+    random_values,
+    run_trial,
+    stub_layer,
+)
 from launcher.engine.model.mlx_lm_compat import SwitchGLU
 
-PARTS = ("gate_proj", "up_proj", "down_proj")
+MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
-# From small enough to tell two curves apart, to large enough to meet any clamp.
-_SIZES = np.array([1, 4, 1000], np.float32).reshape(3, 1, 1)
+# Scales of the test inputs: from small enough to tell two activations apart, to large enough to
+# reach any clamp.
+_MAGNITUDES = np.array([1, 4, 1000], np.float32).reshape(3, 1, 1)
 
 
 @dataclass(frozen=True)
 class GatedActivation:
-    """The same function of `gate` and `up`, in CUDA and in NumPy."""
+    """A function of `gate` and `up`, as a CUDA expression and as a NumPy reference."""
 
     source: str
-    plain: Callable[[Floats, Floats], Floats]
+    reference: Callable[[Floats, Floats], Floats]
 
 
 def _swish(x: Floats, steepness: float | Floats) -> Floats:
     return x * (1 + np.tanh(steepness * x / 2)) / 2
 
 
-GATES = {
+ACTIVATIONS = {
     "swiglu": GatedActivation("swish(gate, 1) * up", lambda gate, up: _swish(gate, 1) * up),
     "geglu": GatedActivation(
         "swish(gate, 1.5957691f + 0.0713548f * gate * gate) * up",
@@ -40,24 +47,38 @@ GATES = {
 }
 
 
-def gate_of(mlp: nn.Module, inputs: int, hidden: int) -> GatedActivation | None:
-    """The gate with which the module computes `down(gate(gate_proj(x), up_proj(x)))`, if any."""
-    gate, up = noise(0, 2, 3, 1, hidden) * _SIZES
+def match_activation(
+    mlp: nn.Module, num_inputs: int, intermediate_size: int
+) -> GatedActivation | None:
+    """Return the known activation with which `mlp` computes `down(activation(gate, up))`.
+
+    Return None if the module computes anything else.
+    """
+    gate, up = random_values(0, 2, 3, 1, intermediate_size) * _MAGNITUDES
     if isinstance(mlp, SwitchGLU):
         activated = run_trial(mlp.activation, {}, up, gate)
     else:
-        activated = _input_of_down(mlp, inputs, gate, up)
-    size = (1 + abs(gate)) * (1 + abs(up))
-    return next((g for g in GATES.values() if agree(activated, g.plain(gate, up), size)), None)
+        activated = _input_of_down(mlp, num_inputs, gate, up)
+    magnitude = (1 + abs(gate)) * (1 + abs(up))
+    for activation in ACTIVATIONS.values():
+        if is_close(activated, activation.reference(gate, up), magnitude):
+            return activation
+    return None
 
 
-def _input_of_down(mlp: nn.Module, inputs: int, gate: Floats, up: Floats) -> Floats | None:
-    x, y = noise(1, 2, 3, 1, inputs) * _SIZES
-    seen: list[Floats] = []
+def _input_of_down(mlp: nn.Module, num_inputs: int, gate: Floats, up: Floats) -> Floats | None:
+    """Run `mlp` with stubs for its projections, and return the input of `down_proj`.
+
+    Return None unless the MLP passes its input unchanged to `gate_proj` and `up_proj`, calls
+    `down_proj` once, and returns that result unchanged.
+    """
+    x, y = random_values(1, 2, 3, 1, num_inputs) * _MAGNITUDES
+    down_inputs: list[Floats] = []
 
     def down(activated: Floats) -> Floats:
-        seen.append(activated)
+        down_inputs.append(activated)
         return y
 
-    stand_ins = dict(zip(PARTS, (answering(x, gate), answering(x, up), down), strict=True))
-    return seen[0] if agree(run_trial(mlp, stand_ins, x), y) and len(seen) == 1 else None
+    stubs = dict(zip(MLP_PROJECTIONS, (stub_layer(x, gate), stub_layer(x, up), down), strict=True))
+    output = run_trial(mlp, stubs, x)
+    return down_inputs[0] if is_close(output, y) and len(down_inputs) == 1 else None

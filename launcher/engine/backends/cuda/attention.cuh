@@ -91,14 +91,14 @@ struct Tiles {
 // dimensions. Both warps get the sum.
 template <typename Tiles>
 __device__ __forceinline__ void add_halves(float (&scores)[4][4], Floats* scratch, Tiles& tiles) {
-  Floats* own = scratch + threadIdx.x / 32 * 128 + threadIdx.x % 32;
-  const Floats* other = scratch + (threadIdx.x / 32 ^ 1) * 128 + threadIdx.x % 32;
+  Floats* this_half = scratch + threadIdx.x / 32 * 128 + threadIdx.x % 32;
+  const Floats* other_half = scratch + (threadIdx.x / 32 ^ 1) * 128 + threadIdx.x % 32;
 #pragma unroll
-  for (int j = 0; j < 4; j++) own[j * 32] = {scores[j][0], scores[j][1], scores[j][2], scores[j][3]};
+  for (int j = 0; j < 4; j++) this_half[j * 32] = {scores[j][0], scores[j][1], scores[j][2], scores[j][3]};
   tiles.turn_to_values();
 #pragma unroll
   for (int j = 0; j < 4; j++) {
-    const Floats four = other[j * 32];
+    const Floats four = other_half[j * 32];
 #pragma unroll
     for (int e = 0; e < 4; e++) scores[j][e] += four.at[e];
   }
@@ -133,14 +133,14 @@ __device__ __forceinline__ void attend(
   if (spare) return;
   tiles.start();
   int at[HALVES], last[HALVES];  // for each of the lane's queries: its index in the pass, and its position
-  uint4 held[HALVES][HOLD ? DK / 32 : 1];
+  uint4 query_registers[HALVES][HOLD ? DK / 32 : 1];
 #pragma unroll
   for (int h = 0; h < HALVES; h++) {
     const int query = min(first + h * 8 + g, count - 1);
     at[h] = ((row.first + query / GROUP) * KV::HEADS + head) * GROUP + query % GROUP;
     last[h] = past + query / GROUP;
 #pragma unroll
-    for (int p = 0; p < HOLD * DK / 32; p++) held[h][p] = ((const uint4*)queries)[at[h] * (KV::DK / 8ll) + mate * DK / 8 + p * 4 + t];
+    for (int p = 0; p < HOLD * DK / 32; p++) query_registers[h][p] = ((const uint4*)queries)[at[h] * (KV::DK / 8ll) + mate * DK / 8 + p * 4 + t];
   }
   float sums[STACK][DV / 8][4] = {}, peak[HALVES], mass[HALVES] = {};
 #pragma unroll
@@ -156,7 +156,7 @@ __device__ __forceinline__ void attend(
       uint4 q[HALVES];
 #pragma unroll
       for (int h = 0; h < HALVES; h++)
-        q[h] = HOLD ? held[h][HOLD * p] : ((const uint4*)queries)[at[h] * (DK / 8ll) + p * 4 + t];
+        q[h] = HOLD ? query_registers[h][HOLD * p] : ((const uint4*)queries)[at[h] * (DK / 8ll) + p * 4 + t];
 #pragma unroll
       for (int j = 0; j < 4; j++) {
         const uint4 k = Read::keys(tile, mate * DK / 32, p, j, lane);
@@ -236,25 +236,25 @@ __device__ __forceinline__ void attend(
   }
 }
 
-// Combine one query's splits, at most MOST of them, in each block. Splits that had no tile come
-// last, and have a mass of -1.
-template <bool BF16, int HEADS, int DV, int THREADS, int MOST>
+// Combine one query's splits, at most MAX_SPLITS of them, in each block. Splits that had no tile
+// come last, and have a mass of -1.
+template <bool BF16, int HEADS, int DV, int THREADS, int MAX_SPLITS>
 __device__ __forceinline__ void merge(const Floats* sums, const Two* stats, const void* sinks, void* out, int splits) {
-  constexpr int WIDTH = DV / 4, TEAMS = THREADS / WIDTH, EACH = MOST / 32;
+  constexpr int WIDTH = DV / 4, TEAMS = THREADS / WIDTH, PER_LANE = MAX_SPLITS / 32;
   const int column = threadIdx.x % WIDTH, team = threadIdx.x / WIDTH;
   stats += (long long)blockIdx.x * splits, sums += (long long)blockIdx.x * splits * WIDTH;
-  Two seen[EACH];
+  Two seen[PER_LANE];
 #pragma unroll
-  for (int i = 0; i < EACH; i++) seen[i] = i * 32 + threadIdx.x % 32 < splits ? stats[i * 32 + threadIdx.x % 32] : Two{-1e30f, -1};
+  for (int i = 0; i < PER_LANE; i++) seen[i] = i * 32 + threadIdx.x % 32 < splits ? stats[i * 32 + threadIdx.x % 32] : Two{-1e30f, -1};
   float peak = -1e30f, mass = 0, used = 0;
 #pragma unroll
-  for (int i = 0; i < EACH; i++) peak = fmaxf(peak, seen[i].first), used += !(seen[i].second < 0);
+  for (int i = 0; i < PER_LANE; i++) peak = fmaxf(peak, seen[i].first), used += !(seen[i].second < 0);
   peak = lanes_max<32>(peak), used = lanes_sum<32>(used);
 #pragma unroll
-  for (int i = 0; i < EACH; i++) mass += seen[i].second < 0 ? 0 : seen[i].second * exp2f(seen[i].first - peak);
+  for (int i = 0; i < PER_LANE; i++) mass += seen[i].second < 0 ? 0 : seen[i].second * exp2f(seen[i].first - peak);
   const float share = 1 / (lanes_sum<32>(mass) + sink_mass<BF16>(sinks, blockIdx.x % HEADS, peak));
   __shared__ Floats folded[THREADS];
-  Floats own = {};
+  Floats partial = {};
   for (int first = team; first < (team < TEAMS ? (int)used : 0); first += 4 * TEAMS) {
 #pragma unroll
     for (int n = 0; n < 4; n++) {  // with no branch, so that the loads overlap
@@ -262,14 +262,14 @@ __device__ __forceinline__ void merge(const Floats* sums, const Two* stats, cons
       const Floats four = sums[split * WIDTH + column];
       const float weight = exp2f(stats[split].first - peak) * share * (i == split);
 #pragma unroll
-      for (int e = 0; e < 4; e++) own.at[e] += weight * four.at[e];
+      for (int e = 0; e < 4; e++) partial.at[e] += weight * four.at[e];
     }
   }
-  folded[threadIdx.x] = own;
+  folded[threadIdx.x] = partial;
   __syncthreads();
   if (team) return;
 #pragma unroll
-  for (int i = 4; i < 4 * TEAMS; i++) own.at[i % 4] += folded[i / 4 * WIDTH + column].at[i % 4];
+  for (int i = 4; i < 4 * TEAMS; i++) partial.at[i % 4] += folded[i / 4 * WIDTH + column].at[i % 4];
   pair* result = (pair*)out + ((long long)blockIdx.x * WIDTH + column) * 2;
-  result[0] = to_pair<BF16>(own.at[0], own.at[1]), result[1] = to_pair<BF16>(own.at[2], own.at[3]);
+  result[0] = to_pair<BF16>(partial.at[0], partial.at[1]), result[1] = to_pair<BF16>(partial.at[2], partial.at[3]);
 }

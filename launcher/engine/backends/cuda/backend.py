@@ -1,4 +1,4 @@
-"""The backend that runs our own kernels, on the layers that the plan's fast paths cover."""
+"""The CUDA backend's entry point, which applies the fast paths that the settings turn on."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -39,13 +39,16 @@ _MARKERS: dict[Optimization, str] = {
 
 @dataclass(frozen=True)
 class CudaBackend:
+    """Implements `Backend` with the kernels of this package."""
+
     fast: FastPathSettings
 
     @property
     def prefers_packed(self) -> bool:
         return bool(self.fast.paged_attention)
 
-    def prepare(self, model: nn.Module, structure: CacheLayout) -> None:
+    def prepare(self, model: nn.Module, cache_layout: CacheLayout) -> None:
+        """Patch the model's modules to run on the kernels."""
         if self.fast.linear_kernels:
             speed_up_linears(model)
         if self.fast.fused_projections:
@@ -54,6 +57,7 @@ class CudaBackend:
             speed_up_head_norms(model)
 
     def optimizations(self, model: nn.Module) -> Iterator[Optimization]:
+        """Yield the optimizations that `prepare` applied, once for each module that has one."""
         for module in model.modules():
             attributes = vars(module)
             yield from (name for name, marker in _MARKERS.items() if attributes.get(marker))
@@ -62,13 +66,17 @@ class CudaBackend:
                 yield "merged projections"
 
     def store_for(self, layer: LayerCacheSpec) -> StoreType | Declined:
+        """Return the class that stores this layer's cache, or the reason why there is none."""
         if not self.fast.paged_attention:
             return Declined("fast.paged_attention is off")
-        if not (store := _STORES.get("attention" if layer.soft_cap else layer.kind)):
+        # A soft-capped layer has another kind, but the attention kernel can apply its cap.
+        store_type = _STORES.get("attention" if layer.soft_cap else layer.kind)
+        if not store_type:
             return Declined(f"there is no kernel for {layer.kind} layers")
-        return store.decline(layer) or store
+        return store_type.decline(layer) or store_type
 
     def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> GraphRunner | Declined:
+        """Return a CUDA graph runner, which needs every layer's cache to be in a `BlockPool`."""
         if not self.fast.compiled_decode:
             return Declined("fast.compiled_decode is off")
         if not all(isinstance(store, BlockPool) for store in stores):

@@ -1,7 +1,7 @@
-"""Blocks that kernels reach by address and write in place.
+"""Cache blocks that kernels reach by their device addresses and write in place.
 
-So a block is never read by the host, which would move it, and it is freed only while no step is in
-flight.
+The addresses must stay valid. So the host never reads a block, which would make MLX move it, and a
+block is freed only while no step is in flight.
 """
 
 from abc import ABC, abstractmethod
@@ -17,42 +17,55 @@ from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 
-_DIRECTORIES = 4  # passes of one step may be in flight together
-_DIRECTORY_ENTRIES = 8192
+# A directory is a device array with the addresses of a batch's blocks, sequence after sequence.
+_MAX_DIRECTORIES = 4  # several are kept, since the passes of one step may be in flight together
+_DIRECTORY_ENTRIES = 8192  # a directory is padded to a multiple of this
 
 _ADDRESS = Kernel("rows", ["array", "out"], [], 1, "*(void**)out = array;")
 
 
-class _Placed(NamedTuple):
+class _AddressedArray(NamedTuple):
     array: mx.array
     address: int
 
 
 class BlockPool(ABC):
+    """The base of the CUDA stores. It implements `KVCachePool` with one array for each block.
+
+    A block holds the state of all the store's layers, one layer after another.
+    """
+
     uses_kernels = True
 
     def __init__(self, layers: Sequence[LayerCacheSpec]) -> None:
-        self.layer, self._layers = layers[0], len(layers)
-        self._words = len(layers) * self.layer_bytes // 4
-        self._blocks: dict[int, _Placed] = {}
-        self._directories: dict[tuple[Blocks, ...], _Placed] = {}  # the addresses of rows' blocks
+        self.layer = layers[0]
+        self._num_layers = len(layers)
+        self._words_per_block = len(layers) * self.layer_bytes // 4
+        self._blocks: dict[int, _AddressedArray] = {}
+        self._directories: dict[
+            tuple[Blocks, ...], _AddressedArray
+        ] = {}  # least recently used first
 
     @staticmethod
     @abstractmethod
-    def decline(layer: LayerCacheSpec) -> Declined | None: ...
+    def decline(layer: LayerCacheSpec) -> Declined | None:
+        """Return why the kernels cannot run this layer, or None if they can."""
 
     @property
     @abstractmethod
     def layer_bytes(self) -> int:
-        """Of one block."""
+        """The bytes that one layer takes in one block."""
 
     @abstractmethod
-    def layer_cache(self, layout: ForwardBatch, table: mx.array, index: int) -> LayerCache: ...
+    def layer_cache(self, forward_batch: ForwardBatch, table: mx.array, index: int) -> LayerCache:
+        """Return the cache of layer number `index`. `table` is the metadata, on the device."""
 
     def allocate(self, blocks: Blocks) -> None:
-        new = [block for block in blocks if block != NULL_BLOCK and block not in self._blocks]
-        placed = _place([mx.zeros(self._words, mx.uint32) for _ in new])
-        self._blocks.update(zip(new, placed, strict=True))
+        new_blocks = [
+            block for block in blocks if block != NULL_BLOCK and block not in self._blocks
+        ]
+        arrays = _with_addresses([mx.zeros(self._words_per_block, mx.uint32) for _ in new_blocks])
+        self._blocks.update(zip(new_blocks, arrays, strict=True))
 
     def free(self, blocks: Collection[int]) -> None:
         self._directories.clear()
@@ -60,41 +73,59 @@ class BlockPool(ABC):
             self._blocks.pop(block, None)
 
     def save(self, block: int) -> Iterator[mx.array]:
-        yield self._blocks[block].array * 1
+        yield self._blocks[block].array * 1  # a copy, since kernels write the block in place
 
     def restore(self, block: int, saved: Iterable[mx.array]) -> None:
         self.free([block])
-        (self._blocks[block],) = _place(list(saved))
+        (self._blocks[block],) = _with_addresses(list(saved))
 
-    def build_metadata(self, layout: ForwardBatch, blocks: Sequence[Blocks]) -> Any:
-        """The Rows of rows.cuh. Their size depends on their number alone, as a replay needs."""
-        sizes, tokens = np.array([len(own) for own in blocks]), np.maximum(layout.query_lens, 1)
-        lists = self._directory(tuple(blocks)).address + 8 * (sizes.cumsum() - sizes)
-        return np.column_stack(
-            [tokens.cumsum() - tokens, layout.query_lens, layout.context_lens, lists]
-        ).ravel()
+    def build_metadata(self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]) -> Any:
+        """Return one `Row` of rows.cuh for each sequence, as a flat array.
 
-    def layer_caches(self, layout: ForwardBatch, located: Any) -> list[LayerCache]:
-        table = located if isinstance(located, mx.array) else mx.array(located)
-        return [self.layer_cache(layout, table, index) for index in range(self._layers)]
+        The size depends only on the number of sequences, as a CUDA graph requires.
+        """
+        num_blocks = np.array([len(block_table) for block_table in block_tables])
+        num_tokens = np.maximum(
+            forward_batch.query_lens, 1
+        )  # a padding sequence takes one token too
+        table_addresses = self._directory(tuple(block_tables)).address + 8 * (
+            num_blocks.cumsum() - num_blocks
+        )
+        first_tokens = num_tokens.cumsum() - num_tokens
+        columns = [
+            first_tokens,
+            forward_batch.query_lens,
+            forward_batch.context_lens,
+            table_addresses,
+        ]
+        return np.column_stack(columns).ravel()
 
-    def _directory(self, rows: tuple[Blocks, ...]) -> _Placed:
-        directory = self._directories.pop(rows, None)
+    def layer_caches(self, forward_batch: ForwardBatch, metadata: Any) -> list[LayerCache]:
+        table = metadata if isinstance(metadata, mx.array) else mx.array(metadata)
+        return [self.layer_cache(forward_batch, table, index) for index in range(self._num_layers)]
+
+    def _directory(self, block_tables: tuple[Blocks, ...]) -> _AddressedArray:
+        """Return the directory of these block tables, uploading it unless it is cached."""
+        directory = self._directories.pop(block_tables, None)
         if directory is None:
             addresses = [
-                0 if b == NULL_BLOCK else self._blocks[b].address for own in rows for b in own
+                0 if block == NULL_BLOCK else self._blocks[block].address
+                for block_table in block_tables
+                for block in block_table
             ]
-            # MLX keeps small arrays, and those that the host makes, where kernels read them slowly.
+            # MLX keeps small arrays, and arrays made by the host, in memory that kernels read
+            # slowly. Padding makes a large copy on the device.
             padding = -len(addresses) % _DIRECTORY_ENTRIES or _DIRECTORY_ENTRIES
-            (directory,) = _place([mx.pad(mx.array(addresses, mx.int64), (0, padding))])
-        self._directories[rows] = directory
-        if len(self._directories) > _DIRECTORIES:
+            (directory,) = _with_addresses([mx.pad(mx.array(addresses, mx.int64), (0, padding))])
+        self._directories[block_tables] = directory
+        if len(self._directories) > _MAX_DIRECTORIES:
             del self._directories[next(iter(self._directories))]
         return directory
 
 
-def _place(arrays: list[mx.array]) -> list[_Placed]:
+def _with_addresses(arrays: list[mx.array]) -> list[_AddressedArray]:
+    """Pair each array with its device address, which a kernel reports."""
     if not arrays:
         return []
-    found = [_ADDRESS([array], [(1,)], [mx.int64], [], (1, 1, 1))[0] for array in arrays]
-    return list(map(_Placed, arrays, mx.concatenate(found).tolist()))
+    addresses = [_ADDRESS([array], [(1,)], [mx.int64], [], (1, 1, 1))[0] for array in arrays]
+    return list(map(_AddressedArray, arrays, mx.concatenate(addresses).tolist()))

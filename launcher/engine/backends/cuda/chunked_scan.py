@@ -1,4 +1,4 @@
-"""Launching the scan of chunked_scan.cuh, which takes a prompt's tokens 16 at a time."""
+"""Launch the prefill scan of chunked_scan.cuh, which takes 16 tokens at a time on tensor cores."""
 
 import math
 from collections.abc import Sequence
@@ -11,71 +11,78 @@ from launcher.engine.model.cache_specs import Recurrence
 from launcher.engine.model.forward_batch import ForwardBatch
 
 _CHUNK_TOKENS = 16
-_CHUNK_BYTES = 1088  # of the kernel's `Chunk`
-_MIN_TOKENS = 9  # more than a usual draft has, and fewer than the comparison at start-up reads
-_WARP_ROWS = 16  # of the state
+_CHUNK_BYTES = 1088  # sizeof(Chunk) in chunked_scan.cuh
+# More tokens than a usual draft has, and fewer than the start-up kernel check prefills.
+_MIN_TOKENS = 9
+_WARP_ROWS = 16  # rows of the state matrix that one warp holds
 _MAX_WARPS = 4
 _STAGES = 4
 _HEADERS = "rows chunked_scan"
 
 
-def suits(recurrence: Recurrence, layout: ForwardBatch) -> bool:
-    """Tell whether a pass should be scanned in chunks. The state could overflow float16."""
-    _, rows, _ = recurrence.matrices
-    is_long = max(layout.query_lens) >= _MIN_TOKENS
-    return is_long and recurrence.dtype == mx.bfloat16 and rows % _WARP_ROWS == 0
+def should_use(recurrence: Recurrence, forward_batch: ForwardBatch) -> bool:
+    """Return whether a pass should be scanned in chunks.
+
+    The kernel rounds the state to 16 bits for its matmuls. Only bfloat16 qualifies, because the
+    state could overflow float16.
+    """
+    _, value_size, _ = recurrence.matrices
+    is_long = max(forward_batch.query_lens) >= _MIN_TOKENS
+    return is_long and recurrence.dtype == mx.bfloat16 and value_size % _WARP_ROWS == 0
 
 
 def scan(
     recurrence: Recurrence,
-    layout: ForwardBatch,
+    forward_batch: ForwardBatch,
     inputs: Sequence[mx.array],
     delta: bool,
-    layer: int,
+    layer_index: int,
 ) -> mx.array:
-    """Return each token's output, and update the state in its slot.
+    """Return each token's output, and update each sequence's state in its slot.
 
-    `inputs` are q, k, v, the decays, the gains and the table of rows.
+    `inputs` are q, k, v, the decays, the gains and the per-sequence metadata of rows.cuh.
     """
     q, k, v, decay, gain, table = inputs
-    heads, rows, _ = recurrence.matrices
-    key_heads = k.shape[-2]
-    sequences = len(layout.query_lens)
-    tokens = v.size // (heads * rows)
-    (chunks,) = _prepare_kernel(recurrence, delta, key_heads)(
+    num_heads, value_size, _ = recurrence.matrices
+    num_key_heads = k.shape[-2]
+    num_seqs = len(forward_batch.query_lens)
+    num_tokens = v.size // (num_heads * value_size)
+    (chunks,) = _prepare_kernel(recurrence, delta, num_key_heads)(
         [q, k, decay, gain, table],
-        [(tokens // _CHUNK_TOKENS + sequences, heads, _CHUNK_BYTES)],
+        [(num_tokens // _CHUNK_TOKENS + num_seqs, num_heads, _CHUNK_BYTES)],
         [mx.uint8],
         [],
         (
-            math.ceil(max(layout.query_lens) / _CHUNK_TOKENS),
-            math.ceil(heads / _MAX_WARPS),
-            sequences,
+            math.ceil(max(forward_batch.query_lens) / _CHUNK_TOKENS),
+            math.ceil(num_heads / _MAX_WARPS),
+            num_seqs,
         ),
     )
-    warps = math.gcd(rows // _WARP_ROWS, _MAX_WARPS)
-    kernel = _scan_kernel(recurrence, delta, key_heads, warps)
-    blocks = heads * rows // (_WARP_ROWS * warps), 1, sequences
-    return kernel([q, k, v, chunks, table], [v.shape], [v.dtype], [layer], blocks)[0]
+    num_warps = math.gcd(value_size // _WARP_ROWS, _MAX_WARPS)
+    kernel = _scan_kernel(recurrence, delta, num_key_heads, num_warps)
+    grid = num_heads * value_size // (_WARP_ROWS * num_warps), 1, num_seqs
+    return kernel([q, k, v, chunks, table], [v.shape], [v.dtype], [layer_index], grid)[0]
 
 
 @cache
-def _prepare_kernel(recurrence: Recurrence, delta: bool, key_heads: int) -> Kernel:
-    heads, _, columns = recurrence.matrices
+def _prepare_kernel(recurrence: Recurrence, delta: bool, num_key_heads: int) -> Kernel:
+    """Instantiate the kernel that computes every chunk's matrices in parallel."""
+    num_heads, _, key_size = recurrence.matrices
     body = f"""static_assert(sizeof(Chunk) == {_CHUNK_BYTES}, "the host allots the chunks");
-        prepare_chunks<{int(delta)}, {key_heads}, {heads}, {columns}, {_MAX_WARPS}>(
+        prepare_chunks<{int(delta)}, {num_key_heads}, {num_heads}, {key_size}, {_MAX_WARPS}>(
           (uint4*)q, (uint4*)k, (float*)decay, (float*)gain, (Chunk*)chunks, (Row*)table);"""
     arrays = ["q", "k", "decay", "gain", "table", "chunks"]
     return Kernel(_HEADERS, arrays, [], 32 * _MAX_WARPS, body)
 
 
 @cache
-def _scan_kernel(recurrence: Recurrence, delta: bool, key_heads: int, warps: int) -> Kernel:
-    heads, rows, columns = recurrence.matrices
-    token_bytes = 2 * (2 * columns + 16) + 2 * _WARP_ROWS * warps + 16  # q, k and v, padded
+def _scan_kernel(recurrence: Recurrence, delta: bool, num_key_heads: int, num_warps: int) -> Kernel:
+    """Instantiate the kernel that carries the state through the chunks in order."""
+    num_heads, value_size, key_size = recurrence.matrices
+    token_bytes = 2 * (2 * key_size + 16) + 2 * _WARP_ROWS * num_warps + 16  # q, k and v, padded
     shared_bytes = _STAGES * (_CHUNK_TOKENS * token_bytes + _CHUNK_BYTES)
-    body = f"""scan_chunks<{int(delta)}, {key_heads}, {heads}, {columns}, {rows}, {warps},
-        {_STAGES}, {shared_bytes}>((uint4*)q, (uint4*)k, (uint4*)v, (Chunk*)chunks, (pair*)out,
-        (Row*)table, layer * {recurrence.bytes}ll);"""
+    body = f"""scan_chunks<{int(delta)}, {num_key_heads}, {num_heads}, {key_size}, {value_size},
+        {num_warps}, {_STAGES}, {shared_bytes}>((uint4*)q, (uint4*)k, (uint4*)v, (Chunk*)chunks,
+        (pair*)out, (Row*)table, layer * {recurrence.bytes}ll);"""
     arrays = ["q", "k", "v", "chunks", "table", "out"]
-    return Kernel(_HEADERS, arrays, ["layer"], 32 * warps, body, shared_bytes)
+    return Kernel(_HEADERS, arrays, ["layer"], 32 * num_warps, body, shared_bytes)

@@ -1,4 +1,4 @@
-"""MLX's CUDA context, which matters even while our own kernels are turned off."""
+"""Query and synchronize MLX's CUDA context. This is needed even with the kernels turned off."""
 
 import ctypes
 

@@ -8,9 +8,9 @@ __device__ __forceinline__ void expand(
   __shared__ uint4 staged[THREADS][PIECES + 1];
   const size_t first = size_t(blockIdx.x) * THREADS;
   if (first + threadIdx.x < runs) {
-    const size_t own = source(unsigned(first + threadIdx.x)), group = own * Run::LENGTH / Run::GROUP * Run::SCALE_BYTES;
+    const size_t source_run = source(unsigned(first + threadIdx.x)), group = source_run * Run::LENGTH / Run::GROUP * Run::SCALE_BYTES;
     Run run;
-    run.load(codes + own * Run::WORDS * 4, scales + group, zeros + group);
+    run.load(codes + source_run * Run::WORDS * 4, scales + group, zeros + group);
 #pragma unroll
     for (int p = 0; p < PIECES; p++)
       staged[threadIdx.x][p] = {run.expand(4 * p), run.expand(4 * p + 1), run.expand(4 * p + 2), run.expand(4 * p + 3)};

@@ -1,4 +1,4 @@
-"""The sizes of the GPU that tilings depend on."""
+"""Query the GPU properties that the choice of tile shapes depends on."""
 
 import ctypes
 from functools import cache
@@ -11,15 +11,17 @@ from launcher.engine.backends.cuda.kernel import architecture, loaded_library
 # Values of the driver's CUdevice_attribute.
 _MULTIPROCESSOR_COUNT = 16
 _MAX_SHARED_MEMORY_PER_MULTIPROCESSOR = 81
-_RESERVED_SHARED_BYTES = 1024  # that the driver takes for each block
+_RESERVED_SHARED_BYTES = 1024  # the driver's own use, for each thread block
 
 
 class Device(NamedTuple):
+    """A GPU's number of multiprocessors (SMs), and the size of their shared memory."""
+
     multiprocessors: int
-    shared_bytes: int  # of each multiprocessor
+    shared_bytes: int  # shared memory per multiprocessor
 
     def resident_blocks(self, block_bytes: int) -> int:
-        """Count the blocks with so much shared memory that one multiprocessor can run at once."""
+        """Count the blocks using `block_bytes` of shared memory that fit on one multiprocessor."""
         return self.shared_bytes // (block_bytes + _RESERVED_SHARED_BYTES)
 
 
@@ -28,7 +30,7 @@ HOPPER = Device(multiprocessors=132, shared_bytes=228 * 1024)
 
 @cache
 def current() -> Device:
-    """Ask the driver about MLX's GPU. Without a GPU, kernels are generated as for a Hopper."""
+    """Return the properties of MLX's GPU. Without a GPU, assume a Hopper."""
     if not (mx.cuda.is_available() and mx.device_count(mx.gpu)):
         return HOPPER
     architecture()  # makes MLX load the driver
@@ -37,9 +39,12 @@ def current() -> Device:
     )
 
 
-def _attribute(number: int) -> int:
+def _attribute(attribute_id: int) -> int:
+    """Read one CUdevice_attribute of device 0."""
     value = ctypes.c_int()
-    status = loaded_library("libcuda.so").cuDeviceGetAttribute(ctypes.byref(value), number, 0)
+    status = loaded_library("libcuda.so").cuDeviceGetAttribute(ctypes.byref(value), attribute_id, 0)
     if status:
-        raise RuntimeError(f"The CUDA driver gave error {status} for device attribute {number}.")
+        raise RuntimeError(
+            f"The CUDA driver gave error {status} for device attribute {attribute_id}."
+        )
     return value.value

@@ -1,4 +1,7 @@
-"""The formats of weights. A new one is a struct in formats.cuh, and an entry here."""
+"""Describe the weight formats that the matmul kernels can read.
+
+To add a format, write a struct in formats.cuh and an entry in `_MODES`.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,12 +13,14 @@ from launcher.engine.backends.cuda.kernel import is_bf16
 
 
 class _Mode(NamedTuple):
-    struct: str
-    scale_bytes: int = 1
-    group_arrays: int = 1  # scales, and perhaps zeros
+    """What the kernels need to know about one quantization mode."""
+
+    struct: str  # the C++ type in formats.cuh, as a format string
+    scale_bytes: int = 1  # the size of one scale
+    group_arrays: int = 1  # arrays with an entry per quantization group: scales, and perhaps zeros
 
 
-# By MLX's name for the mode.
+# Keyed by MLX's name for the quantization mode. "plain" means unquantized.
 _MODES = {
     "plain": _Mode("Plain<{bf16}>", group_arrays=0),
     "affine": _Mode("Affine<{bf16}, {bits}, {group_size}>", scale_bytes=2, group_arrays=2),
@@ -23,7 +28,7 @@ _MODES = {
     "mxfp8": _Mode("SmallFloat<{bf16}, 8, 32>"),
     "nvfp4": _Mode("SmallFloat<{bf16}, 4, 16>"),
 }
-# A layer's arrays, in the order of the kernel's `Matrix`, with their types there.
+# A layer's arrays and their C++ element types, in the order of the fields of linear.cuh's `Matrix`.
 FIELDS = {
     "weight": "char",
     "scales": "char",
@@ -31,12 +36,12 @@ FIELDS = {
     "bias": "half_bits",
     "global_scale": "float",
 }
-_RUN = 32  # the most weights that a lane reads at once; a row holds whole runs
+_MAX_RUN = 32  # the most weights that a lane reads at once; a row's length must be a multiple of it
 
 
 @dataclass(frozen=True)
 class Format:
-    """`dtype` is that of the inputs, the outputs and the expanded weights."""
+    """How weights are quantized. `dtype` is that of inputs, outputs and dequantized weights."""
 
     dtype: mx.Dtype
     mode: str
@@ -45,6 +50,7 @@ class Format:
 
     @property
     def struct(self) -> str:
+        """The C++ type in formats.cuh that dequantizes this format."""
         return _MODES[self.mode].struct.format(bf16=is_bf16(self.dtype), **vars(self))
 
     @property
@@ -57,18 +63,18 @@ class Format:
 
     @property
     def run(self) -> int:
-        """The weights that a lane reads at once."""
-        return _RUN if self.bits < 8 else 128 // self.bits
+        """The number of consecutive weights that one lane of a warp reads at once."""
+        return _MAX_RUN if self.bits < 8 else 128 // self.bits
 
     @property
     def step(self) -> int:
-        """The inputs that a warp takes at once."""
+        """The number of inputs (along K) that a warp multiplies at once."""
         return 4 * self.run
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A layer's weights, in a form that the kernels can read."""
+    """A layer's weight arrays and their format. `inputs` and `outputs` count features."""
 
     format: Format
     inputs: int
@@ -76,24 +82,26 @@ class Matrix:
     arrays: dict[str, mx.array]
 
     @classmethod
-    def of(cls, layer: nn.Module, dtype: mx.Dtype) -> "Matrix | None":
-        """None unless the kernels can multiply inputs of this type by the layer."""
+    def from_layer(cls, layer: nn.Module, dtype: mx.Dtype) -> "Matrix | None":
+        """Describe a layer's weights, or return None if no kernel takes them with `dtype` input."""
         arrays = {name: layer[name] for name in FIELDS if layer.get(name) is not None}
         weight = arrays["weight"]
         if "scales" in arrays:
-            form = Format(dtype, layer.mode, layer.bits, layer.group_size)
+            weight_format = Format(dtype, layer.mode, layer.bits, layer.group_size)
         else:
-            form = Format(dtype, "plain", 16, _RUN)
-        inputs = weight.shape[-1] * weight.itemsize * 8 // form.bits
-        floats = {
+            weight_format = Format(dtype, "plain", 16, _MAX_RUN)
+        num_inputs = weight.shape[-1] * weight.itemsize * 8 // weight_format.bits
+        float_dtypes = {
             array.dtype
             for name, array in arrays.items()
             if name != "global_scale" and mx.issubdtype(array.dtype, mx.floating)
         }
-        if dtype.size != 2 or floats - {dtype} or form.mode not in _MODES or inputs % _RUN:
+        if dtype.size != 2 or float_dtypes - {dtype}:
             return None
-        return cls(form, inputs, weight.shape[-2], arrays)
+        if weight_format.mode not in _MODES or num_inputs % _MAX_RUN:
+            return None
+        return cls(weight_format, num_inputs, weight.shape[-2], arrays)
 
-    def joins(self, other: "Matrix") -> bool:
-        """Whether one launch can multiply an input by both."""
+    def can_merge_with(self, other: "Matrix") -> bool:
+        """Return whether one kernel launch can multiply an input by both matrices."""
         return (self.format, self.inputs) == (other.format, other.inputs)

@@ -1,4 +1,4 @@
-"""Launching the linear layers that share an input, such as q, k and v, as one."""
+"""Merge linear layers that share an input, such as q, k and v, into one kernel launch."""
 
 import mlx.nn as nn
 
@@ -10,7 +10,7 @@ from launcher.engine.model.patching import set_private_attr
 
 
 def fuse_projections(model: nn.Module) -> None:
-    """The weights stay where they are: the kernel takes each matrix by itself."""
+    """Give each group of sibling layers one matmul, which takes their weights without a copy."""
     for group in find_siblings(model, _format_of):
         siblings = MergedLinear(group, Matmul([layer._matrix for layer in group]))
         for layer in group:
@@ -18,5 +18,6 @@ def fuse_projections(model: nn.Module) -> None:
 
 
 def _format_of(layer: nn.Module) -> Format | None:
+    """Return the weight format of a linear layer that runs on the kernels, else None."""
     matrix = matrix_of(layer) if isinstance(layer, LINEARS) else None
     return matrix.format if matrix else None

@@ -1,6 +1,7 @@
-"""The runner's short passes as CUDA graphs.
+"""Run short forward passes, such as decode steps, by replaying CUDA graphs.
 
-With all state behind addresses, a pass is a function of its tokens, positions and tables alone.
+The kernels reach all cached state by address, so a pass is a function of only its tokens, their
+positions, and each store's table of metadata.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,85 +10,105 @@ import mlx.core as mx
 import numpy as np
 
 from launcher.engine.backends.cuda.graph import Argument, GraphCache
-from launcher.engine.backends.cuda.graph.graph_cache import SLOWER
-from launcher.engine.backends.cuda.tiling import MAX_REPLAYED_TOKENS
+from launcher.engine.backends.cuda.graph.graph_cache import FALLBACK_WARNING
+from launcher.engine.backends.cuda.tiling import MAX_GRAPH_TOKENS
 from launcher.engine.model.backend import Forward, ForwardPass, Start
 from launcher.engine.model.forward_batch import ForwardBatch
 
 
-def padded_rows(rows: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, 32 and so on, so that few graphs are needed."""
-    unit = 1 << max((rows - 1).bit_length() - 2, 0)
-    return -(-rows // unit) * unit
+def padded_batch_size(num_seqs: int) -> int:
+    """Round a batch size up to 1, 2, 3, 4, 6, 8, 12, 16, 24..., so that few graphs are needed."""
+    unit = 1 << max((num_seqs - 1).bit_length() - 2, 0)
+    return -(-num_seqs // unit) * unit
 
 
 class CudaGraphRunner:
+    """Implements `GraphRunner` with one CUDA graph for each tuple of query lengths."""
+
     def __init__(self, forward: Forward, fuse: bool) -> None:
         def step(
-            tokens: mx.array, positions: mx.array, *tables: mx.array, counts: Sequence[int]
+            tokens: mx.array, positions: mx.array, *tables: mx.array, query_lens: Sequence[int]
         ) -> mx.array:
-            return forward(tokens, ForwardBatch([], counts, True, positions), tables)
+            return forward(tokens, ForwardBatch([], query_lens, True, positions), tables)
 
-        self._replay, self._fuse = GraphCache(step, fuse), fuse
-        self._prepared: set[tuple[int, ...]] = set()
+        self._graphs = GraphCache(step, fuse)
+        self._fuse = fuse
+        self._prepared: set[tuple[int, ...]] = set()  # the `query_lens` that `prepare` captured
 
     @property
     def fuses(self) -> bool:
-        return self._fuse and self._replay.has_graphs
+        return self._fuse and self._graphs.has_graphs
 
     @property
     def warnings(self) -> list[str]:
-        return [SLOWER % reason for reason in self._replay.refusals]
+        return [FALLBACK_WARNING % reason for reason in self._graphs.fallback_reasons]
 
-    def rows_for(self, counts: Sequence[int]) -> int | None:
-        if max(counts) > 1:
-            return len(counts) if tuple(counts) in self._prepared else None
-        rows = padded_rows(len(counts))
-        return rows if rows <= MAX_REPLAYED_TOKENS else None
+    def rows_for(self, query_lens: Sequence[int]) -> int | None:
+        """Return the batch size that a pass must be padded to, or None if it has no graph.
 
-    def __call__(self, given: ForwardPass) -> mx.array:
-        return _unpadded(self._replay(*_arguments(given), counts=_counts(given)), given)
+        A pass with several tokens per sequence has a graph only if `prepare` captured its shape.
+        """
+        if max(query_lens) > 1:
+            return len(query_lens) if tuple(query_lens) in self._prepared else None
+        batch_size = padded_batch_size(len(query_lens))
+        return batch_size if batch_size <= MAX_GRAPH_TOKENS else None
 
-    def ahead(self, given: ForwardPass) -> Start | None:
-        like, *tables = _arguments(given)
-        if not (recording := self._replay.recording(like, *tables, counts=_counts(given))):
+    def __call__(self, forward_pass: ForwardPass) -> mx.array:
+        arguments = _graph_arguments(forward_pass)
+        output = self._graphs(*arguments, query_lens=_padded_query_lens(forward_pass))
+        return _unpadded(output, forward_pass)
+
+    def ahead(self, forward_pass: ForwardPass) -> Start | None:
+        """Do the host's work for a pass now, and return a function that runs it on its tokens."""
+        placeholder_tokens, *tables = _graph_arguments(forward_pass)
+        graph = self._graphs.get_or_capture(
+            placeholder_tokens, *tables, query_lens=_padded_query_lens(forward_pass)
+        )
+        if not graph:
             return None
-        padded = np.zeros(like.nbytes, np.uint8)
+        padded = np.zeros(placeholder_tokens.nbytes, np.uint8)
 
-        def start(fed: np.ndarray) -> mx.array:
-            padded[: fed.nbytes] = fed.view(np.uint8)
-            return _unpadded(recording(padded, *tables), given)
+        def start(input_ids: np.ndarray) -> mx.array:
+            padded[: input_ids.nbytes] = input_ids.view(np.uint8)
+            return _unpadded(graph(padded, *tables), forward_pass)
 
         return start
 
     def upload(self, values: np.ndarray) -> mx.array:
-        return self._replay.upload(values)
+        return self._graphs.upload(values)
 
     def download(self, array: mx.array) -> np.ndarray:
-        return self._replay.download(array)
+        return self._graphs.download(array)
 
-    def prepare(self, given: ForwardPass) -> None:
-        if self._replay.recording(*_arguments(given), counts=_counts(given)):
-            self._prepared.add(_counts(given))
+    def prepare(self, forward_pass: ForwardPass) -> None:
+        query_lens = _padded_query_lens(forward_pass)
+        if self._graphs.get_or_capture(*_graph_arguments(forward_pass), query_lens=query_lens):
+            self._prepared.add(query_lens)
 
-    def check(self, fresh: Callable[[], ForwardPass], rows: int) -> None:
-        self._replay.check(lambda: _arguments(fresh()), counts=(1,) * rows)
-
-
-def _unpadded(output: mx.array, given: ForwardPass) -> mx.array:
-    return output if len(output) == len(given.tokens) else output[: len(given.tokens)]
+    def check(self, make_pass: Callable[[], ForwardPass], num_seqs: int) -> None:
+        self._graphs.check(lambda: _graph_arguments(make_pass()), query_lens=(1,) * num_seqs)
 
 
-def _counts(given: ForwardPass) -> tuple[int, ...]:
-    """As the model sees them: a row of padding has a token too."""
-    return tuple(count or 1 for count in given.layout.query_lens)
+def _unpadded(output: mx.array, forward_pass: ForwardPass) -> mx.array:
+    """Drop the rows of the output that belong to padding."""
+    return output if len(output) == len(forward_pass.tokens) else output[: len(forward_pass.tokens)]
 
 
-def _arguments(given: ForwardPass) -> list[Argument]:
-    tokens, layout, tables = given
-    spans = zip(layout.context_lens, _counts(given), strict=True)
-    positions = np.array([past + n for past, count in spans for n in range(count)], np.int32)
-    if missing := len(positions) - len(tokens):
-        tokens = mx.pad(tokens, [(0, missing), (0, 0)][: tokens.ndim])
-    # A stage of a pipeline takes a row of hidden state in place of each token.
+def _padded_query_lens(forward_pass: ForwardPass) -> tuple[int, ...]:
+    """Return the query lengths as the model sees them: a padding sequence has one token."""
+    return tuple(query_len or 1 for query_len in forward_pass.layout.query_lens)
+
+
+def _graph_arguments(forward_pass: ForwardPass) -> list[Argument]:
+    """Return a graph's inputs: the padded tokens, their positions, and the stores' tables."""
+    tokens, forward_batch, tables = forward_pass
+    spans = zip(forward_batch.context_lens, _padded_query_lens(forward_pass), strict=True)
+    positions = np.array(
+        [context_len + offset for context_len, query_len in spans for offset in range(query_len)],
+        np.int32,
+    )
+    num_padding_tokens = len(positions) - len(tokens)
+    if num_padding_tokens:
+        tokens = mx.pad(tokens, [(0, num_padding_tokens), (0, 0)][: tokens.ndim])
+    # A pipeline stage after the first gets a hidden state for each token, and keeps its dtype.
     return [tokens if tokens.ndim > 1 else tokens.astype(mx.uint32), positions, *tables]

@@ -1,7 +1,8 @@
-"""Our CUDA kernels: compiled once, kept on disk, and launched as MLX operations.
+"""Compile CUDA kernels with NVRTC, cache them on disk, and launch them as MLX operations.
 
-`mx.fast.cuda_kernel` would compile each of them again at every start, behind seconds of MLX's own
-headers. These need no header, so they go straight to the NVRTC that MLX has loaded.
+`mx.fast.cuda_kernel` would recompile every kernel at every start, and spend seconds on MLX's own
+headers. These kernels need none of those headers, so they go straight to the NVRTC library that MLX
+has loaded.
 """
 
 import ctypes
@@ -27,11 +28,15 @@ _WRITING = threading.Lock()
 
 
 class Kernel:
-    """`body` sees each of `arrays` (inputs, then outputs) as a `void*`, and `scalars` as ints.
+    """A CUDA kernel, compiled on first use and called like an MLX operation.
 
-    `headers` names .cuh files of this folder, with spaces between. In a replayed step an `early`
-    kernel starts while the one before it still runs. Each of its threads must then call
-    `wait_for_inputs()` before it reads anything but weights, writes to global memory, or returns.
+    `body` is the kernel's source. It sees each name in `arrays` (inputs, then outputs) as a
+    `void*`, and each name in `scalars` as an int. `headers` lists the .cuh files of this folder
+    that it needs, without the suffix and separated by spaces.
+
+    In a CUDA graph, an `early` kernel starts while the previous kernel is still running. Each of
+    its threads must call `wait_for_inputs()` before it reads anything but weights, writes to global
+    memory, or returns. In other kernels that call is inserted at the top.
     """
 
     def __init__(
@@ -45,7 +50,8 @@ class Kernel:
         early: bool = False,
     ) -> None:
         self.headers = tuple(_FOLDER / f"{name}.cuh" for name in headers.split())
-        self.threads, self.shared_bytes = threads, shared_bytes
+        self.threads = threads
+        self.shared_bytes = shared_bytes
         parameters = [f"void* {name}" for name in arrays] + [f"int {name}" for name in scalars]
         wait = "" if early else "wait_for_inputs();"
         self.definition = f"entry({', '.join(parameters)}) {{ {wait} {body} }}"
@@ -59,6 +65,7 @@ class Kernel:
         scalars: Sequence[int],
         blocks: Dimensions,
     ) -> list[mx.array]:
+        """Launch a grid of `blocks` thread blocks, and return outputs of `shapes` and `dtypes`."""
         name, binary = self.compiled()
         outputs: list[mx.array] = mx.fast.precompiled_cuda_kernel(
             name=name,
@@ -75,25 +82,27 @@ class Kernel:
         return outputs
 
     def source(self) -> str:
+        """Return the complete CUDA source, with the headers inlined."""
         headers = "".join(path.read_text() for path in (_FOLDER / "primitives.cuh", *self.headers))
         bounds = f"__launch_bounds__({self.threads})"
         return f'{headers}extern "C" __global__ void {bounds} {self.definition}'
 
     def compiled(self) -> tuple[str, bytes]:
-        """The entry point's name, and the cubin."""
+        """Return the entry point's name and the cubin, compiling the kernel if necessary."""
         if self._compiled is None:
             self._compiled = _load_or_compile(self.headers[-1].stem, self.source())
         return self._compiled
 
 
 def compile_all(kernels: Iterable[Kernel]) -> None:
-    """Side by side: NVRTC runs without the interpreter's lock."""
+    """Compile kernels in parallel. Threads are enough, since NVRTC runs without the GIL."""
     architecture()
     with ThreadPoolExecutor(min(_COMPILERS, os.cpu_count() or 1)) as pool:
         list(pool.map(Kernel.compiled, set(kernels)))
 
 
 def _load_or_compile(label: str, source: str) -> tuple[str, bytes]:
+    """Return a kernel's name and cubin, from the disk cache if the cubin is there."""
     identity = f"{mx.__version__} {architecture()} {source}"
     name = f"{label}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     folder = os.environ.get("MLX_PTX_CACHE_DIR")
@@ -102,19 +111,20 @@ def _load_or_compile(label: str, source: str) -> tuple[str, bytes]:
         return name, path.read_bytes()
     binary = compile_cubin(f"#define entry {name}\n{source}", architecture())
     if path:
-        with _WRITING:  # two kernels may have the same source
+        with _WRITING:  # two kernels with the same source share a path
             atomic.write_bytes(path, binary)
     return name, binary
 
 
 @cache
 def architecture() -> str:
+    """Return the GPU's architecture, such as "sm_90"."""
     return str(mx.device_info(mx.gpu)["architecture"])
 
 
 @cache
 def loaded_library(name: str) -> ctypes.CDLL:
-    """The copy of a shared library that MLX uses."""
+    """Open the copy of a shared library that MLX has already loaded into this process."""
     if sys.platform != "linux":
         raise OSError("MLX has CUDA only on Linux")
     paths = (region.path for region in psutil.Process().memory_maps())
@@ -122,18 +132,20 @@ def loaded_library(name: str) -> ctypes.CDLL:
 
 
 def compile_cubin(source: str, architecture: str) -> bytes:
+    """Compile CUDA source with NVRTC. Raise RuntimeError with the compiler's log if that fails."""
     nvrtc = loaded_library("libnvrtc.so")
-    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    program = ctypes.c_void_p()
+    size = ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     options = (
         f"--gpu-architecture={architecture}".encode(),
         b"--device-as-default-execution-space",
     )
     failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 2)(*options))
-    result = "ProgramLog" if failed else "CUBIN"
-    getattr(nvrtc, f"nvrtcGet{result}Size")(program, ctypes.byref(size))
+    output_kind = "ProgramLog" if failed else "CUBIN"
+    getattr(nvrtc, f"nvrtcGet{output_kind}Size")(program, ctypes.byref(size))
     buffer = ctypes.create_string_buffer(size.value)
-    getattr(nvrtc, f"nvrtcGet{result}")(program, buffer)
+    getattr(nvrtc, f"nvrtcGet{output_kind}")(program, buffer)
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     if failed:
         raise RuntimeError(
@@ -144,4 +156,5 @@ def compile_cubin(source: str, architecture: str) -> bytes:
 
 
 def is_bf16(dtype: mx.Dtype) -> str:
+    """Return the C++ literal for a kernel's BF16 template argument."""
     return "true" if dtype == mx.bfloat16 else "false"

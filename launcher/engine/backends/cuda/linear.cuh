@@ -119,8 +119,8 @@ __device__ __forceinline__ void product(const void* x, const Matrix* matrices, G
   for (int turn = 0; turn < AHEAD; turn++) inputs.begin(ring, turn), end_group();
 
   // A warp past the end of the outputs, or of the inputs, only helps to copy.
-  const int own_inputs = P::INPUTS - P::first_turn() * P::TURN - P::run() / 4 * (P::TURN / P::ALONG);
-  const int useful = P::RAGGED && P::weight_row() / 8 * 8 >= rows ? 0 : P::OVERHANGS ? cover(own_inputs, P::TURN) : P::TURNS;
+  const int inputs_left = P::INPUTS - P::first_turn() * P::TURN - P::run() / 4 * (P::TURN / P::ALONG);
+  const int useful_turns = P::RAGGED && P::weight_row() / 8 * 8 >= rows ? 0 : P::OVERHANGS ? cover(inputs_left, P::TURN) : P::TURNS;
   const char* memory = shared_memory();
   Sums<P> sums = {};
 #pragma unroll 1
@@ -133,7 +133,7 @@ __device__ __forceinline__ void product(const void* x, const Matrix* matrices, G
       runs[h].load(codes.find(memory + CODES, turn, h), scales.find(memory + SCALES, turn, h), scales.find(memory + ZEROS, turn, h));
     if (turn + AHEAD < P::TURNS) begin_weights(turn + AHEAD), inputs.begin(ring, turn + AHEAD);
     end_group();
-    if (int(turn) >= useful) continue;
+    if (int(turn) >= useful_turns) continue;
     const char* buffer = memory + turn % P::STAGES * Inputs<P>::BUFFER;
     if (P::COLUMNS > 2 && share.rows <= P::ROWS / 2) multiply<P, P::COLUMNS / 2>(sums, runs, inputs, buffer);
     else multiply<P, P::COLUMNS>(sums, runs, inputs, buffer);
@@ -143,19 +143,19 @@ __device__ __forceinline__ void product(const void* x, const Matrix* matrices, G
 }
 
 // Find which of several matrices a block works on, and return the block's first output in that
-// matrix. `own` and `out` come in as the first matrix and its result, and are set to the block's.
-// Each matrix has its own result, unless a gated activation joins two.
+// matrix. `chosen` and `out` come in as the first matrix and its result, and are set to the
+// block's. Each matrix has its own result, unless a gated activation joins two.
 template <int OUTPUTS, int JOINED, int COUNT>
 __device__ __forceinline__ unsigned choose_matrix(
-    const Matrix (&matrices)[COUNT], void* const* outs, unsigned block, Matrix& own, void*& out) {
+    const Matrix (&matrices)[COUNT], void* const* outs, unsigned block, Matrix& chosen, void*& out) {
   unsigned first_block = 0, start = 0;
 #pragma unroll
   for (int i = 1; i < COUNT / JOINED; i++) {
     start += cover(matrices[i - 1].outputs, OUTPUTS);
     // Select field by field, since selecting among whole structs would put them in local memory.
     auto take = [&](auto& field, auto value) { field = block >= start ? value : field; };
-    take(own.codes, matrices[i].codes), take(own.scales, matrices[i].scales), take(own.zeros, matrices[i].zeros);
-    take(own.bias, matrices[i].bias), take(own.outputs, matrices[i].outputs);
+    take(chosen.codes, matrices[i].codes), take(chosen.scales, matrices[i].scales), take(chosen.zeros, matrices[i].zeros);
+    take(chosen.bias, matrices[i].bias), take(chosen.outputs, matrices[i].outputs);
     take(out, outs[i]), take(first_block, start);
   }
   return (block - first_block) * OUTPUTS;
@@ -165,13 +165,13 @@ __device__ __forceinline__ unsigned choose_matrix(
 // that the weights come from the cache.
 template <typename P, typename Gate, int COUNT>
 __device__ __forceinline__ void dense_product(const void* x, int rows, const Matrix (&matrices)[COUNT], Gate gate, void* const* outs) {
-  Matrix own[] = {matrices[0], matrices[COUNT - 1]};
+  Matrix chosen[] = {matrices[0], matrices[COUNT - 1]};
   void* out = outs[0];
-  const unsigned first_output = choose_matrix<P::OUTPUTS, P::JOINED>(matrices, outs, blockIdx.y, own[0], out);
+  const unsigned first_output = choose_matrix<P::OUTPUTS, P::JOINED>(matrices, outs, blockIdx.y, chosen[0], out);
   const int top = blockIdx.x * P::ROWS;
   auto row = [=](unsigned i) { return top + i; };
   const Share<decltype(row), decltype(row)> share = {0, first_output, min(rows - top, +P::ROWS), row, row};
-  product<P>(x, own, gate, share, out);
+  product<P>(x, chosen, gate, share, out);
 }
 
 // The grouped matmul of a mixture of experts, with one expert group for each blockIdx.y. `batches`

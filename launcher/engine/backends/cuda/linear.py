@@ -1,7 +1,10 @@
-"""Putting a model's matrix products on our kernels, which read the weights once for all rows.
+"""Patch a model's linear, embedding and expert layers to run on the CUDA matmul kernels.
 
-Stock MLX reads quantized weights once for each row of a `[rows, 1, width]` batch, and takes a
-minute to compile each tile size of its larger product. These layers use neither.
+The kernels read the weights once for all rows of the input. MLX's quantized matmul reads them once
+for each row of a `[rows, 1, width]` batch, and its kernel for larger inputs takes a minute to
+compile for each tile size. The patched layers use neither.
+
+Each replacement takes the layer's original method as its first argument, `call`.
 """
 
 from collections.abc import Callable
@@ -10,10 +13,14 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.backends.cuda.activations import PARTS, gate_of
+from launcher.engine.backends.cuda.activations import MLP_PROJECTIONS, match_activation
 from launcher.engine.backends.cuda.dequantize import dequantize, embedding_lookup
 from launcher.engine.backends.cuda.formats import Matrix
-from launcher.engine.backends.cuda.fused_moe import GatedExperts, group_layer, group_mlp
+from launcher.engine.backends.cuda.fused_moe import (
+    GatedExperts,
+    patch_switch_glu,
+    patch_switch_linear,
+)
 from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.moe_block import fuse_routing
 from launcher.engine.model.merged_linear import MergedLinear
@@ -27,9 +34,12 @@ from launcher.engine.model.patching import patch, set_private_attr
 from launcher.engine.model.weights import dtype_of
 from launcher.settings.sizes import MIB
 
-# More rows go to cuBLAS. A quantized matrix must first be expanded, which takes more rows to repay.
-MAX_ROWS, MAX_QUANTIZED_ROWS = 128, 384
-_MAX_EXPANDED_BYTES = 512 * MIB  # a larger matrix, such as a vocabulary's, is never expanded
+# Inputs with more rows go to cuBLAS. The limit is higher for a quantized matrix, because cuBLAS
+# needs it dequantized first.
+MAX_ROWS = 128
+MAX_QUANTIZED_ROWS = 384
+# A larger matrix, such as the LM head, is never dequantized whole.
+_MAX_DEQUANTIZED_BYTES = 512 * MIB
 
 LINEARS = (nn.Linear, nn.QuantizedLinear)
 _EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
@@ -37,76 +47,91 @@ _SWITCHES = (SwitchLinear, QuantizedSwitchLinear)
 
 
 def speed_up_linears(model: nn.Module, dtype: mx.Dtype | None = None) -> None:
-    """`dtype` is that of the activations: by default, what most of the parameters have."""
-    modules, dtype = model.modules(), dtype or getattr(mx, dtype_of(model))
+    """Patch every layer that has a kernel, then fuse gated MLPs, then fuse MoE routing.
+
+    Each pass builds on the one before. `dtype` is the activations' type, by default the type of
+    most of the parameters.
+    """
+    modules = model.modules()
+    dtype = dtype or getattr(mx, dtype_of(model))
     for module in modules:
         _speed_up_layer(module, dtype)
     for module in modules:
-        _fuse_gate(module)
+        _fuse_gated_mlp(module)
     for module in modules:
         fuse_routing(module)
 
 
 def matrix_of(layer: nn.Module | None) -> Matrix | None:
-    """The weights of a layer that runs on our kernels."""
+    """Return the weights of a layer that runs on the kernels, else None."""
     return getattr(layer, "_matrix", None)
 
 
 def _speed_up_layer(layer: nn.Module, dtype: mx.Dtype) -> None:
-    kind = type(layer)
-    if kind is QuantizedMultiLinear:
-        patch(layer, _per_head)
-    if kind not in LINEARS + _EMBEDDINGS + _SWITCHES:
+    """Patch one layer if it is a linear layer, an embedding or a layer of experts."""
+    layer_type = type(layer)
+    if layer_type is QuantizedMultiLinear:
+        patch(layer, _per_head_linear)
+    if layer_type not in LINEARS + _EMBEDDINGS + _SWITCHES:
         return
-    set_private_attr(layer, "_matrix", matrix := Matrix.of(layer, dtype))
-    if kind in _EMBEDDINGS and matrix:
+    matrix = Matrix.from_layer(layer, dtype)
+    set_private_attr(layer, "_matrix", matrix)
+    if layer_type in _EMBEDDINGS and matrix:
         patch(layer, _embedding)
-    if kind not in _SWITCHES:
+    if layer_type not in _SWITCHES:
         set_private_attr(layer, "_siblings", matrix and MergedLinear([layer], Matmul([matrix])))
-        patch(layer, _linear, "__call__" if kind in LINEARS else "as_linear")
+        patch(layer, _linear, "__call__" if layer_type in LINEARS else "as_linear")
     elif matrix:
-        group_layer(layer, Matmul([matrix]))
-    elif kind is QuantizedSwitchLinear:
-        patch(layer, _expanded_experts)
+        patch_switch_linear(layer, Matmul([matrix]))
+    elif layer_type is QuantizedSwitchLinear:
+        patch(layer, _dequantized_experts)
 
 
-def _fuse_gate(mlp: nn.Module) -> None:
-    gate, up, down = (matrix_of(mlp.get(name)) for name in PARTS)
-    if not (gate and up and down and gate.joins(up) and gate.outputs == up.outputs):
+def _fuse_gated_mlp(mlp: nn.Module) -> None:
+    """If `mlp` is a gated MLP, compute its gate, up and activation in one launch."""
+    gate, up, down = (matrix_of(mlp.get(name)) for name in MLP_PROJECTIONS)
+    if not (gate and up and down and gate.can_merge_with(up) and gate.outputs == up.outputs):
         return
-    if not (activation := gate_of(mlp, gate.inputs, gate.outputs)):
+    activation = match_activation(mlp, gate.inputs, gate.outputs)
+    if not activation:
         return
-    inner = Matmul([gate, up], activation)
+    gate_up = Matmul([gate, up], activation)
     if type(mlp) is SwitchGLU:
-        group_mlp(mlp, GatedExperts(inner, Matmul([down])))
+        patch_switch_glu(mlp, GatedExperts(gate_up, Matmul([down])))
     elif isinstance(mlp.down_proj, LINEARS):
-        set_private_attr(mlp, "_inner", inner)
-        patch(mlp, _gated)
+        set_private_attr(mlp, "_inner", gate_up)
+        patch(mlp, _gated_mlp)
 
 
-def _suits(product: Matmul, x: mx.array) -> bool:
-    if not product.takes(x):
+def _should_use_kernel(matmul: Matmul, x: mx.array) -> bool:
+    """Return whether `x` should go to the matmul kernel rather than to cuBLAS."""
+    if not matmul.accepts(x):
         return False
-    if product.format.mode == "plain":
+    if matmul.format.mode == "plain":
         return bool(x.size <= MAX_ROWS * x.shape[-1])
-    too_large = 2 * product.inputs * max(product.widths) > _MAX_EXPANDED_BYTES
+    too_large = 2 * matmul.inputs * max(matmul.widths) > _MAX_DEQUANTIZED_BYTES
     return bool(too_large or x.size <= MAX_QUANTIZED_ROWS * x.shape[-1])
 
 
-def _gated(call: Callable[..., mx.array], mlp: Any, x: mx.array, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or not _suits(mlp._inner, x):
+def _gated_mlp(
+    call: Callable[..., mx.array], mlp: Any, x: mx.array, *args: Any, **kwargs: Any
+) -> Any:
+    """Run a gated MLP with its fused gate and up projections."""
+    if args or kwargs or not _should_use_kernel(mlp._inner, x):
         return call(mlp, x, *args, **kwargs)
     return mlp.down_proj(*mlp._inner(x))
 
 
 def _linear(call: Callable[..., mx.array], layer: Any, x: mx.array) -> mx.array:
+    """Run a linear layer on the matmul kernel, or else on cuBLAS with dequantized weights."""
     siblings: MergedLinear[Matmul] | None = layer._siblings
-    if siblings and _suits(siblings.product, x):
+    if siblings and _should_use_kernel(siblings.product, x):
         return siblings.output(layer, x)
     if "scales" not in layer:
         return call(layer, x)
-    own = siblings and siblings.product.takes(x)
-    weight = dequantize(layer._matrix, x) if own else _expanded(layer, x)
+    # The input has too many rows for the matmul kernel, or a dtype or format that no kernel takes.
+    has_kernel = siblings and siblings.product.accepts(x)
+    weight = dequantize(layer._matrix, x) if has_kernel else _dequantize_with_mlx(layer, x)
     return mx.addmm(layer["bias"], x, weight.T) if "bias" in layer else x @ weight.T
 
 
@@ -114,30 +139,35 @@ def _embedding(call: Callable[..., mx.array], layer: Any, tokens: mx.array) -> m
     return embedding_lookup(layer._matrix, tokens) if tokens.size else call(layer, tokens)
 
 
-def _per_head(_: Callable[..., mx.array], layer: Any, x: mx.array, transpose: bool = True) -> Any:
-    """Latent attention's small matrices, which are read in both directions."""
-    weight = _expanded(layer, x)
+def _per_head_linear(
+    _: Callable[..., mx.array], layer: Any, x: mx.array, transpose: bool = True
+) -> Any:
+    """Run one of MLA's small per-head matrices, which are used both transposed and not."""
+    weight = _dequantize_with_mlx(layer, x)
     return x @ (weight.swapaxes(-1, -2) if transpose else weight)
 
 
-def _expanded_experts(
+def _dequantized_experts(
     _: Callable[..., mx.array],
     layer: Any,
     x: mx.array,
     indices: mx.array,
     sorted_indices: bool = False,
 ) -> mx.array:
-    weight = _expanded(layer, x)
-    if "global_scale" in layer:
+    """Run a quantized layer of experts that no kernel takes, by dequantizing all of it."""
+    weight = _dequantize_with_mlx(layer, x)
+    if "global_scale" in layer:  # nvfp4: 448 and 6 are the largest E4M3 and E2M1 numbers
         weight *= (layer.global_scale[:, None, None] / (448 * 6)).astype(x.dtype)
     y = mx.gather_mm(x, weight.swapaxes(-1, -2), rhs_indices=indices, sorted_indices=sorted_indices)
     return y + layer.bias[indices][..., None, :] if "bias" in layer else y
 
 
-def _expanded(layer: Any, x: mx.array) -> mx.array:
-    # The dependency keeps MLX from expanding a matrix before its input is ready.
+def _dequantize_with_mlx(layer: Any, x: mx.array) -> mx.array:
+    """Dequantize a layer's weights to the dtype of `x` with `mx.dequantize`."""
+    # The dependency keeps MLX from dequantizing a matrix before its input is ready.
     packed = mx.depends(layer["weight"], x)
-    scales, biases = layer["scales"], layer.get("biases")
+    scales = layer["scales"]
+    biases = layer.get("biases")
     return mx.dequantize(
         packed, scales, biases, layer.group_size, layer.bits, layer.mode, dtype=x.dtype
     )

@@ -1,4 +1,4 @@
-"""Launching the matrix products of linear.cuh and matvec.cuh."""
+"""Generate and launch the matmul kernel of linear.cuh and the GEMV kernel of matvec.cuh."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -13,57 +13,83 @@ from launcher.engine.backends.cuda.matvec import MatvecTiling, matvec_tiling
 from launcher.engine.backends.cuda.moe_router import ExpertGroups
 from launcher.engine.backends.cuda.tiling import Tiling
 
-_Parts = tuple[tuple[int, tuple[str, ...]], ...]  # each matrix's outputs, and its arrays' names
+_Signatures = tuple[tuple[int, tuple[str, ...]], ...]  # for each matrix: its width and array names
 
 
 class Matmul:
-    """One launch that multiplies an input by matrices that join. A gate makes one result of two."""
+    """Multiplies one input by one or more matrices of the same format, in a single launch.
 
-    def __init__(self, matrices: Sequence[Matrix], gate: GatedActivation | None = None) -> None:
-        self.format, self.inputs, self._gate = matrices[0].format, matrices[0].inputs, gate
-        self._parts = tuple((matrix.outputs, tuple(matrix.arrays)) for matrix in matrices)
+    Each matrix gives its own result. With an `activation`, the two matrices are an MLP's gate and
+    up projections, and give one result.
+    """
+
+    def __init__(
+        self, matrices: Sequence[Matrix], activation: GatedActivation | None = None
+    ) -> None:
+        self.format = matrices[0].format
+        self.inputs = matrices[0].inputs
+        self._activation = activation
+        self._signatures = tuple((matrix.outputs, tuple(matrix.arrays)) for matrix in matrices)
         self._arrays = [array for matrix in matrices for array in matrix.arrays.values()]
-        self.widths = [matrix.outputs for matrix in matrices][: 1 if gate else None]
+        widths = [matrix.outputs for matrix in matrices]
+        self.widths = widths[:1] if activation else widths  # the width of each result
         self._weight_rows = sum(matrix.outputs for matrix in matrices)
-        self._steps = -(-self.inputs // self.format.step)
-        self._matvec = matvec_tiling(self.format, self.inputs, self.widths, 2 if gate else 1)
+        self._num_steps = -(-self.inputs // self.format.step)
+        self._matvec = matvec_tiling(self.format, self.inputs, self.widths, 2 if activation else 1)
 
     def __call__(self, x: mx.array) -> list[mx.array]:
-        rows, dtype = self._rows(x), self.format.dtype
-        if rows == 1 and self._matvec:
+        """Return `x @ W.T`, plus any bias, for each matrix. A single row may take the GEMV."""
+        num_rows = self._count_rows(x)
+        dtype = self.format.dtype
+        if num_rows == 1 and self._matvec:
             return self._multiply_one_row(x, self._matvec)
-        tiles, splits = tiling.for_dense(rows, self._weight_rows, self._steps, not self._gate)
+        tiles, num_splits = tiling.for_dense(
+            num_rows, self._weight_rows, self._num_steps, not self._activation
+        )
         tiles = tiling.fit_to_device(tiles, self.format)
-        kernel = _generate(self.format, self.inputs, self._parts, self._gate, tiles, splits, None)
-        parts, stored = ((splits,), mx.float32) if splits > 1 else ((), dtype)
+        kernel = _matmul_kernel(
+            self.format, self.inputs, self._signatures, self._activation, tiles, num_splits, None
+        )
+        # With split-K, the kernel writes float32 partial sums along an extra axis.
+        split_axis = (num_splits,) if num_splits > 1 else ()
+        output_dtype = mx.float32 if num_splits > 1 else dtype
         outputs = kernel(
             [x, *self._arrays],
-            [(*x.shape[:-1], *parts, width) for width in self.widths],
-            [stored] * len(self.widths),
-            [rows],
-            (-(-rows // tiles.rows), self._blocks_across(tiles), splits),
+            [(*x.shape[:-1], *split_axis, width) for width in self.widths],
+            [output_dtype] * len(self.widths),
+            [num_rows],
+            (-(-num_rows // tiles.rows), self._num_output_blocks(tiles), num_splits),
         )
-        return [y.sum(-2).astype(dtype) for y in outputs] if splits > 1 else outputs
+        if num_splits > 1:
+            return [partial_sums.sum(-2).astype(dtype) for partial_sums in outputs]
+        return outputs
 
-    def by_expert(self, x: mx.array, batches: ExpertGroups) -> mx.array:
-        """A result for each choice. `x` has a row for each, or one for each token's choices."""
-        choices = batches.choices
-        tiles = tiling.fit_to_device(tiling.for_experts(batches.rows, self._steps), self.format)
-        fan = choices.size // self._rows(x)
-        kernel = _generate(self.format, self.inputs, self._parts, self._gate, tiles, 1, fan)
+    def by_expert(self, x: mx.array, groups: ExpertGroups) -> mx.array:
+        """Run a grouped matmul, and return a result for each (token, expert) choice.
+
+        `x` has either a row for each choice, or a row for each token, which the token's choices
+        share.
+        """
+        choices = groups.choices
+        tiles = tiling.fit_to_device(tiling.for_experts(groups.rows, self._num_steps), self.format)
+        choices_per_row = choices.size // self._count_rows(x)
+        kernel = _matmul_kernel(
+            self.format, self.inputs, self._signatures, self._activation, tiles, 1, choices_per_row
+        )
         return kernel(
-            [x, batches.table, *self._arrays],
+            [x, groups.table, *self._arrays],
             [(*choices.shape, self.widths[0])],
             [self.format.dtype],
             [],
-            (self._blocks_across(tiles), len(batches.table), 1),
+            (self._num_output_blocks(tiles), len(groups.table), 1),
         )[0]
 
-    def takes(self, x: mx.array) -> bool:
+    def accepts(self, x: mx.array) -> bool:
+        """Return whether `x` has the kernel's dtype and is not empty."""
         return bool(x.size and x.dtype == self.format.dtype)
 
     def _multiply_one_row(self, x: mx.array, tiles: MatvecTiling) -> list[mx.array]:
-        kernel = _generate_matvec(self.format, self.inputs, self._parts, self._gate, tiles)
+        kernel = _matvec_kernel(self.format, self.inputs, self._signatures, self._activation, tiles)
         return kernel(
             [x, *self._arrays],
             [(*x.shape[:-1], width) for width in self.widths],
@@ -72,75 +98,97 @@ class Matmul:
             (tiles.blocks(self.widths), 1, 1),
         )
 
-    def _rows(self, x: mx.array) -> int:
+    def _count_rows(self, x: mx.array) -> int:
         if x.shape[-1] != self.inputs:  # the kernel would run past the arrays' ends
             raise ValueError(f"A matrix with {self.inputs} inputs was given {x.shape}.")
         return int(x.size // self.inputs)
 
-    def _blocks_across(self, tiles: Tiling) -> int:
-        outputs = tiles.weight_rows // (2 if self._gate else 1)
-        return sum(-(-width // outputs) for width in self.widths)
+    def _num_output_blocks(self, tiles: Tiling) -> int:
+        """Count the thread blocks that cover the outputs of all the matrices."""
+        outputs_per_block = tiles.weight_rows // (2 if self._activation else 1)
+        return sum(-(-width // outputs_per_block) for width in self.widths)
 
 
 @cache
-def _generate(
-    form: Format,
-    inputs: int,
-    parts: _Parts,
-    gate: GatedActivation | None,
+def _matmul_kernel(
+    weight_format: Format,
+    num_inputs: int,
+    signatures: _Signatures,
+    activation: GatedActivation | None,
     tiles: Tiling,
-    splits: int,
-    fan: int | None,
+    num_splits: int,
+    choices_per_row: int | None,
 ) -> Kernel:
-    """Only experts have a `fan`."""
-    joined, shared_bytes = 2 if gate else 1, tiles.shared_bytes(form)
-    ragged = any(outputs * joined % tiles.weight_rows for outputs, _ in parts)
-    arrays, body = _declare_matrices(parts, gate)
+    """Instantiate the matmul kernel: the grouped one if `choices_per_row` is set, else dense."""
+    matrices_per_result = 2 if activation else 1
+    shared_bytes = tiles.shared_bytes(weight_format)
+    is_ragged = any(outputs * matrices_per_result % tiles.weight_rows for outputs, _ in signatures)
+    arrays, body = _declare_matrices(signatures, activation)
     body += f"""
-        using P = Plan<{form.struct}, {tiles.struct}, {inputs}, {joined}, {splits}, {int(ragged)},
-                       {tiles.period(form)}, {shared_bytes}>;
+        using P = Plan<{weight_format.struct}, {tiles.struct}, {num_inputs},
+                       {matrices_per_result}, {num_splits}, {int(is_ragged)},
+                       {tiles.period(weight_format)}, {shared_bytes}>;
         """
-    if fan:
-        given, scalars = ["x", "batches"], []
-        body += f"expert_product<P, {fan}>(x, (unsigned*)batches, matrices, gate, *outs);"
+    if choices_per_row:
+        input_names = ["x", "batches"]
+        scalars = []
+        body += (
+            f"expert_product<P, {choices_per_row}>(x, (unsigned*)batches, matrices, gate, *outs);"
+        )
     else:
-        given, scalars = ["x"], ["rows"]
+        input_names = ["x"]
+        scalars = ["rows"]
         body += "dense_product<P>(x, rows, matrices, gate, outs);"
-    arrays = [*given, *arrays]
+    arrays = [*input_names, *arrays]
     return Kernel(
         "formats staging linear", arrays, scalars, tiles.threads, body, shared_bytes, early=True
     )
 
 
 @cache
-def _generate_matvec(
-    form: Format, inputs: int, parts: _Parts, gate: GatedActivation | None, tiles: MatvecTiling
+def _matvec_kernel(
+    weight_format: Format,
+    num_inputs: int,
+    signatures: _Signatures,
+    activation: GatedActivation | None,
+    tiles: MatvecTiling,
 ) -> Kernel:
-    joined = 2 if gate else 1
-    shared_bytes = tiles.shared_bytes(form, joined)
-    arrays, body = _declare_matrices(parts, gate)
-    body += f"""matvec<{is_bf16(form.dtype)}, {form.group_size}, {inputs}, {joined},
-        {tiles.outputs}, {tiles.stages}, {shared_bytes}>(x, matrices, gate, outs);"""
+    """Instantiate the GEMV kernel."""
+    matrices_per_result = 2 if activation else 1
+    shared_bytes = tiles.shared_bytes(weight_format, matrices_per_result)
+    arrays, body = _declare_matrices(signatures, activation)
+    body += f"""matvec<{is_bf16(weight_format.dtype)}, {weight_format.group_size}, {num_inputs},
+        {matrices_per_result}, {tiles.outputs}, {tiles.stages},
+        {shared_bytes}>(x, matrices, gate, outs);"""
     headers = "rows staging linear matvec"
     return Kernel(headers, ["x", *arrays], [], 32 * tiles.warps, body, shared_bytes, early=True)
 
 
-def _declare_matrices(parts: _Parts, gate: GatedActivation | None) -> tuple[list[str], str]:
-    """Return the names of the weights and results, and source for `matrices`, `outs` and `gate`."""
-    weights = [f"{name}{index}" for index, (_, names) in enumerate(parts) for name in names]
-    results = [f"y{index}" for index in range(1 if gate else len(parts))]
-    matrices = ", ".join(_matrix(index, *part) for index, part in enumerate(parts))
+def _declare_matrices(
+    signatures: _Signatures, activation: GatedActivation | None
+) -> tuple[list[str], str]:
+    """Return the kernel's weight and result parameters, and the C++ that gathers them.
+
+    The C++ declares `matrices`, `outs` and the activation `gate`.
+    """
+    weights = [f"{name}{index}" for index, (_, names) in enumerate(signatures) for name in names]
+    results = [f"y{index}" for index in range(1 if activation else len(signatures))]
+    matrices = ", ".join(
+        _matrix_initializer(index, *signature) for index, signature in enumerate(signatures)
+    )
+    expression = activation.source if activation else "gate"
     source = f"""
         const Matrix matrices[] = {{{matrices}}};
         void* const outs[] = {{{", ".join(results)}}};
-        auto gate = [](float gate, float up) {{ return {gate.source if gate else "gate"}; }};
+        auto gate = [](float gate, float up) {{ return {expression}; }};
         """
     return [*weights, *results], source
 
 
-def _matrix(index: int, outputs: int, names: tuple[str, ...]) -> str:
+def _matrix_initializer(index: int, num_outputs: int, names: tuple[str, ...]) -> str:
+    """Return the C++ initializer of one `Matrix`, with nullptr for the arrays that it lacks."""
     pointers = [
-        f"(const {kind}*){name}{index}" if name in names else "nullptr"
-        for name, kind in FIELDS.items()
+        f"(const {ctype}*){name}{index}" if name in names else "nullptr"
+        for name, ctype in FIELDS.items()
     ]
-    return f"{{{', '.join(pointers)}, {outputs}}}"
+    return f"{{{', '.join(pointers)}, {num_outputs}}}"

@@ -73,17 +73,17 @@ __device__ __forceinline__ void matvec(const void* x, const Matrix (&matrices)[C
   static_assert(OUTPUTS % TURN_OUTPUTS == 0 && SCALE_ROW % UNIT == 0, "copies must be whole");
   static_assert(WARPS * (STAGES * STAGE + 4 * OUTPUTS * JOINED) <= SHARED_BYTES, "the stages and the sums must fit");
 
-  Matrix own[] = {matrices[0], matrices[COUNT - 1]};
+  Matrix chosen[] = {matrices[0], matrices[COUNT - 1]};
   void* out = outs[0];
-  const unsigned first_output = choose_matrix<OUTPUTS, JOINED>(matrices, outs, blockIdx.x, own[0], out);
-  const int outputs = min(own->outputs - first_output, unsigned(OUTPUTS)), turns = outputs / TURN_OUTPUTS;
+  const unsigned first_output = choose_matrix<OUTPUTS, JOINED>(matrices, outs, blockIdx.x, chosen[0], out);
+  const int outputs = min(chosen->outputs - first_output, unsigned(OUTPUTS)), turns = outputs / TURN_OUTPUTS;
   const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const bool has_run = INPUTS % 1024 == 0 || threadIdx.x < INPUTS / 32;
 
   // Four lanes copy each row's scales, and four its zeros.
   const unsigned scale_row = lane / 8, scale_start = warp * SCALE_SLICE + lane % 4 * UNIT;
   const bool second = JOINED > 1 && scale_row % 2, has_scales = INPUTS % 1024 == 0 || scale_start < SCALE_ROW;
-  const char* scales = lane / 4 % 2 ? (second ? own[1].zeros : own[0].zeros) : (second ? own[1].scales : own[0].scales);
+  const char* scales = lane / 4 % 2 ? (second ? chosen[1].zeros : chosen[0].zeros) : (second ? chosen[1].scales : chosen[0].scales);
   scales += size_t(first_output + scale_row / JOINED) * SCALE_ROW + has_scales * scale_start;
   const size_t code_start = size_t(first_output) * CODE_ROW + has_run * threadIdx.x * 16;
   const Shared ring = shared_address() + warp * STAGES * STAGE;
@@ -91,7 +91,7 @@ __device__ __forceinline__ void matvec(const void* x, const Matrix (&matrices)[C
     if (turn < turns) {
 #pragma unroll
       for (int row = 0; row < 4; row++) {
-        const char* codes = own[row % JOINED].codes + code_start + turn * (TURN_OUTPUTS * CODE_ROW);
+        const char* codes = chosen[row % JOINED].codes + code_start + turn * (TURN_OUTPUTS * CODE_ROW);
         begin_copy<16>(ring + stage * STAGE + row * 512 + lane * 16, codes + row / JOINED * CODE_ROW, has_run * 16);
       }
       begin_copy<UNIT>(ring + stage * STAGE + 2048 + lane * UNIT, scales + turn * (TURN_OUTPUTS * SCALE_ROW), has_scales * UNIT);
@@ -129,7 +129,7 @@ __device__ __forceinline__ void matvec(const void* x, const Matrix (&matrices)[C
     float totals[JOINED] = {};
 #pragma unroll
     for (int m = 0; m < JOINED; m++) {
-      if (own[m].bias) totals[m] = to_float<BF16>(own[m].bias[first_output + output]);
+      if (chosen[m].bias) totals[m] = to_float<BF16>(chosen[m].bias[first_output + output]);
 #pragma unroll
       for (int w = 0; w < WARPS; w++) totals[m] += sums[w][output * JOINED + m];
     }

@@ -7,15 +7,15 @@
 template <bool BF16, int EXPERTS, int CHOSEN>
 __device__ __forceinline__ void choose_experts(
     const half_bits* logits, int tokens, bool renormalized, unsigned* choices, half_bits* scores) {
-  constexpr int EACH = (EXPERTS + 31) / 32;
+  constexpr int PER_LANE = (EXPERTS + 31) / 32;
   const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
   for (int token = blockIdx.x * warps + threadIdx.x / 32; token < tokens; token += gridDim.x * warps) {
     // A sort key holds the logit's bits, transformed to compare as an integer, above the expert's
     // number plus one. The key 0 means no expert.
     auto logit_of = [](unsigned key) { return to_float<BF16>(key >> 16 ^ (key >> 31 ? 0x8000 : 0xffff)); };
-    unsigned keys[EACH] = {}, best = 0, own = 0;
+    unsigned keys[PER_LANE] = {}, best = 0, lane_key = 0;
 #pragma unroll
-    for (int i = 0; i < EACH; i++) {
+    for (int i = 0; i < PER_LANE; i++) {
       const int expert = i * 32 + lane;
       if (expert >= EXPERTS) break;
       const unsigned bits = logits[token * EXPERTS + expert];
@@ -24,21 +24,21 @@ __device__ __forceinline__ void choose_experts(
     for (int place = 0; place < CHOSEN; place++) {
       unsigned top = 0;
 #pragma unroll
-      for (int i = 0; i < EACH; i++) top = max(top, keys[i]);
+      for (int i = 0; i < PER_LANE; i++) top = max(top, keys[i]);
       top = __reduce_max_sync(~0u, top);
 #pragma unroll
-      for (int i = 0; i < EACH; i++) keys[i] = keys[i] == top ? 0 : keys[i];
-      best = max(best, top), own = place == lane ? top : own;
+      for (int i = 0; i < PER_LANE; i++) keys[i] = keys[i] == top ? 0 : keys[i];
+      best = max(best, top), lane_key = place == lane ? top : lane_key;
     }
     auto weight_of = [&](unsigned key) { return key ? expf(logit_of(key) - logit_of(best)) : 0.f; };
-    float total = weight_of(own);
+    float total = weight_of(lane_key);
 #pragma unroll
-    for (int i = 0; i < EACH; i++) total += renormalized ? 0 : weight_of(keys[i]);
+    for (int i = 0; i < PER_LANE; i++) total += renormalized ? 0 : weight_of(keys[i]);
 #pragma unroll
     for (int mask = 16; mask; mask /= 2) total += __shfl_xor_sync(~0u, total, mask);
     if (lane < CHOSEN) {
-      choices[token * CHOSEN + lane] = (own & 0xffff) - 1;
-      scores[token * CHOSEN + lane] = to_pair<BF16>(weight_of(own) / total, 0);
+      choices[token * CHOSEN + lane] = (lane_key & 0xffff) - 1;
+      scores[token * CHOSEN + lane] = to_pair<BF16>(weight_of(lane_key) / total, 0);
     }
   }
 }

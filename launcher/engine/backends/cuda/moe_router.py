@@ -1,4 +1,7 @@
-"""Choosing experts and grouping the choices, on the device: the host never learns the routing."""
+"""Choose each token's experts and group the choices by expert, without a copy to the host.
+
+A choice is one (token, expert) pair.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -6,96 +9,119 @@ from functools import cache
 import mlx.core as mx
 
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
-from launcher.engine.backends.cuda.tiling import MAX_REPLAYED_TOKENS, batch_rows
+from launcher.engine.backends.cuda.tiling import MAX_GRAPH_TOKENS, expert_group_rows
 
-MAX_CHOSEN = 32  # a lane holds each of a token's choices
+MAX_TOP_K = 32  # each of a token's choices takes one lane of a warp
 _WARPS = 16
 _TOKENS_IN_ONE_BLOCK = 64
 
 
 @dataclass(frozen=True)
 class ExpertGroups:
-    """`choices` sorted into batches of one expert each, laid out as moe_router.cuh says."""
+    """The router's choices, sorted into groups that each use one expert.
+
+    `choices` holds each choice's expert. A row of `table` is one group: its expert, its number of
+    choices, and their indices (see moe_router.cuh).
+    """
 
     choices: mx.array
     table: mx.array
 
     @property
     def rows(self) -> int:
+        """The most choices that one group holds."""
         return int(self.table.shape[1] - 2)
 
 
-def group(choices: mx.array, experts: int) -> ExpertGroups:
-    rows, capacity = _table_size(choices.size, experts)
-    (table,) = _group_kernel(experts)(
+def group_by_expert(choices: mx.array, num_experts: int) -> ExpertGroups:
+    """Sort the choices that any router has made into expert groups."""
+    group_rows, max_groups = _table_size(choices.size, num_experts)
+    (table,) = _group_kernel(num_experts)(
         [choices.astype(mx.uint32)],
-        [(capacity, 2 + rows)],
+        [(max_groups, 2 + group_rows)],
         [mx.int32],
-        [choices.size, rows, capacity],
+        [choices.size, group_rows, max_groups],
         (1, 1, 1),
     )
     return ExpertGroups(choices, table)
 
 
-def route(logits: mx.array, chosen: int, renormalized: bool) -> tuple[ExpertGroups, mx.array]:
-    """Each token's `chosen` best experts, and their softmax among themselves or among all."""
-    *leading, experts = logits.shape
-    tokens = logits.size // experts
-    rows, capacity = _table_size(tokens * chosen, experts)
-    blocks = 1 if tokens <= _TOKENS_IN_ONE_BLOCK else -(-tokens // _WARPS)
-    choices, scores, table = _route_kernel(logits.dtype, experts, chosen)(
-        [logits],
-        [(*leading, chosen), (*leading, chosen), (capacity, 2 + rows)],
-        [mx.uint32, logits.dtype, mx.int32],
-        [tokens, int(renormalized), rows, capacity],
-        (blocks, 1, 1),
-    )
-    return ExpertGroups(choices, table) if blocks == 1 else group(choices, experts), scores
+def route(logits: mx.array, top_k: int, renormalized: bool) -> tuple[ExpertGroups, mx.array]:
+    """Choose each token's top-k experts, and return the expert groups and the scores.
 
-
-def weighted_sum(results: mx.array, scores: mx.array) -> mx.array:
-    """Add up the results of each token's experts, weighted by their scores.
-
-    A prompt's take one pass over memory. Those of a few tokens are left to stock operations, which
-    a replayed step fuses with what follows.
+    The scores are a softmax over the top-k logits if `renormalized`, else over all logits.
     """
-    *leading, chosen, width = results.shape
-    tokens = scores.size // chosen
-    if tokens <= MAX_REPLAYED_TOKENS or width % 8:
-        return (results * scores[..., None]).sum(axis=-2)
-    kernel = _sum_kernel(results.dtype, chosen, width)
-    blocks = -(-tokens * width // (8 * kernel.threads)), 1, 1
-    return kernel([results, scores], [(*leading, width)], [results.dtype], [tokens], blocks)[0]
+    *batch_shape, num_experts = logits.shape
+    num_tokens = logits.size // num_experts
+    group_rows, max_groups = _table_size(num_tokens * top_k, num_experts)
+    num_blocks = 1 if num_tokens <= _TOKENS_IN_ONE_BLOCK else -(-num_tokens // _WARPS)
+    choices, scores, table = _route_kernel(logits.dtype, num_experts, top_k)(
+        [logits],
+        [(*batch_shape, top_k), (*batch_shape, top_k), (max_groups, 2 + group_rows)],
+        [mx.uint32, logits.dtype, mx.int32],
+        [num_tokens, int(renormalized), group_rows, max_groups],
+        (num_blocks, 1, 1),
+    )
+    # The kernel fills the table only if it ran as a single block.
+    groups = (
+        ExpertGroups(choices, table) if num_blocks == 1 else group_by_expert(choices, num_experts)
+    )
+    return groups, scores
 
 
-def _table_size(choices: int, experts: int) -> tuple[int, int]:
-    """The rows of a batch, and the most batches that any routing can fill."""
-    rows, begun = batch_rows(choices, experts), min(choices, experts)
-    return rows, begun + (choices - begun) // rows
+def weighted_sum(expert_outputs: mx.array, scores: mx.array) -> mx.array:
+    """Sum each token's expert outputs, weighted by their scores.
+
+    For a prefill, a kernel does this in one pass over memory. A few tokens are left to MLX's
+    operations, which a CUDA graph fuses with what follows.
+    """
+    *batch_shape, top_k, width = expert_outputs.shape
+    num_tokens = scores.size // top_k
+    if num_tokens <= MAX_GRAPH_TOKENS or width % 8:
+        return (expert_outputs * scores[..., None]).sum(axis=-2)
+    kernel = _sum_kernel(expert_outputs.dtype, top_k, width)
+    grid = -(-num_tokens * width // (8 * kernel.threads)), 1, 1
+    return kernel(
+        [expert_outputs, scores],
+        [(*batch_shape, width)],
+        [expert_outputs.dtype],
+        [num_tokens],
+        grid,
+    )[0]
+
+
+def _table_size(num_choices: int, num_experts: int) -> tuple[int, int]:
+    """Return the size of an expert group, and the most groups that any routing can need."""
+    group_rows = expert_group_rows(num_choices, num_experts)
+    max_active_experts = min(num_choices, num_experts)
+    # At worst, one choice opens a group for each expert, and every `group_rows` more open another.
+    return group_rows, max_active_experts + (num_choices - max_active_experts) // group_rows
 
 
 @cache
-def _group_kernel(experts: int) -> Kernel:
-    body = f"group_by_expert<{experts}>((unsigned*)choices, count, rows, capacity, (int*)table);"
+def _group_kernel(num_experts: int) -> Kernel:
+    body = (
+        f"group_by_expert<{num_experts}>((unsigned*)choices, count, rows, capacity, (int*)table);"
+    )
     return Kernel("moe_router", ["choices", "table"], ["count", "rows", "capacity"], 1024, body)
 
 
 @cache
-def _route_kernel(dtype: mx.Dtype, experts: int, chosen: int) -> Kernel:
-    """A lone block sees every choice, so it groups them too."""
+def _route_kernel(dtype: mx.Dtype, num_experts: int, top_k: int) -> Kernel:
+    """Instantiate the top-k kernel. A single block sees every choice, so it groups them too."""
     body = f"""
-        choose_experts<{is_bf16(dtype)}, {experts}, {chosen}>(
+        choose_experts<{is_bf16(dtype)}, {num_experts}, {top_k}>(
           (half_bits*)logits, tokens, renormalized, (unsigned*)choices, (half_bits*)scores);
         if (gridDim.x == 1)
-          group_by_expert<{experts}>(
-            (unsigned*)choices, tokens * {chosen}, rows, capacity, (int*)table);"""
+          group_by_expert<{num_experts}>(
+            (unsigned*)choices, tokens * {top_k}, rows, capacity, (int*)table);"""
     arrays = ["logits", "choices", "scores", "table"]
     scalars = ["tokens", "renormalized", "rows", "capacity"]
     return Kernel("moe_router", arrays, scalars, 32 * _WARPS, body)
 
 
 @cache
-def _sum_kernel(dtype: mx.Dtype, chosen: int, width: int) -> Kernel:
-    body = f"""weighted_sum<{is_bf16(dtype)}, {chosen}, {width}>(
+def _sum_kernel(dtype: mx.Dtype, top_k: int, width: int) -> Kernel:
+    body = f"""weighted_sum<{is_bf16(dtype)}, {top_k}, {width}>(
         (uint4*)results, (half_bits*)scores, (uint4*)out, tokens);"""
     return Kernel("moe_router", ["results", "scores", "out"], ["tokens"], 256, body)

@@ -77,16 +77,16 @@ struct Pages {
   // Dequantize the keys or the values of a tile. Each warp gets its own copy of the code, so that
   // every shift is a constant. All reads come before any write: after a write, the compiler would
   // load the codes and the scales again.
-  template <int EACH, int WARPS, typename Fragment>
+  template <int PER_WARP, int WARPS, typename Fragment>
   static __device__ __forceinline__ void expand_part(char* to, Fragment fragment_at) {
-    uint4 own[EACH];
+    uint4 fragments[PER_WARP];
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) {
       if (warp != threadIdx.x / 32) continue;
 #pragma unroll
-      for (int i = 0; i < EACH; i++) own[i] = fragment_at(warp * EACH + i);
+      for (int i = 0; i < PER_WARP; i++) fragments[i] = fragment_at(warp * PER_WARP + i);
 #pragma unroll
-      for (int i = 0; i < EACH; i++) ((uint4*)to)[(warp * EACH + i) * 32 + threadIdx.x % 32] = own[i];
+      for (int i = 0; i < PER_WARP; i++) ((uint4*)to)[(warp * PER_WARP + i) * 32 + threadIdx.x % 32] = fragments[i];
     }
   }
 
@@ -125,11 +125,11 @@ struct Pages {
   // Quantize element d and return its code. `both` is set to the scale and the bias of its group.
   static __device__ __forceinline__ unsigned encode(const half_bits* numbers, int d, pair& both) {
     if (BITS == 16) return numbers[d];
-    const float own = to_float<BF16>(numbers[d]), other = to_float<BF16>(numbers[d ^ (GROUP - 32)]);
-    const float most = lanes_max<32>(fmaxf(own, other)), least = -lanes_max<32>(-fminf(own, other));
-    const float top = (1 << BITS % 16) - 1;
-    both = to_pair<BF16>(fmaxf((most - least) / top, 1e-7f), least);
-    return fminf(rintf((own - least) / to_float<BF16>(both)), top);
+    const float element = to_float<BF16>(numbers[d]), other = to_float<BF16>(numbers[d ^ (GROUP - 32)]);
+    const float maximum = lanes_max<32>(fmaxf(element, other)), minimum = -lanes_max<32>(-fminf(element, other));
+    const float max_code = (1 << BITS % 16) - 1;
+    both = to_pair<BF16>(fmaxf((maximum - minimum) / max_code, 1e-7f), minimum);
+    return fminf(rintf((element - minimum) / to_float<BF16>(both)), max_code);
   }
 
   // Store one code at its place in a fragment.

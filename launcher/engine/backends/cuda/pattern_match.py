@@ -1,7 +1,7 @@
-"""Learning what a module computes. Names prove nothing, so its own code is run on trial values.
+"""Recognize what a module computes by running its code on test values.
 
-Its children are replaced by stand-ins, and it runs on the CPU: no weight is read, and no kernel of
-MLX's has to compile.
+The names of a class and its children do not prove what it computes. The children are replaced by
+stubs and the module runs on the CPU, so no weight is read and no MLX kernel has to compile.
 """
 
 import copy
@@ -16,48 +16,57 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
-StandIn = Callable[..., Floats]
+Stub = Callable[..., Floats]
 
 
-def run_trial(module: nn.Module, stand_ins: Mapping[str, StandIn], *args: Floats) -> Floats | None:
-    """The module's result, or None if it cannot be called so. Stand-ins refuse with ValueError."""
-    twin = copy.copy(module)
-    for name, stand_in in stand_ins.items():
-        twin[name] = lambda *given, call=stand_in: mx.array(call(*map(np.array, given)))
+def run_trial(module: nn.Module, stubs: Mapping[str, Stub], *args: Floats) -> Floats | None:
+    """Call a copy of `module` whose children are `stubs`, and return its output.
+
+    Return None if the module cannot be called that way. A stub rejects its input by raising
+    ValueError.
+    """
+    module_copy = copy.copy(module)
+    for name, stub in stubs.items():
+        module_copy[name] = lambda *inputs, call=stub: mx.array(call(*map(np.array, inputs)))
     try:
-        with mx.stream(mx.cpu), _uncompiled():
-            result = twin(*map(mx.array, args))
+        with mx.stream(mx.cpu), _compile_disabled():
+            result = module_copy(*map(mx.array, args))
             return np.array(result.astype(mx.float32))
     except (AttributeError, TypeError, ValueError):
         return None
 
 
-def answering(expected: Floats, answer: Floats) -> StandIn:
-    """A stand-in for a layer that must be given `expected`, in any shape."""
+def stub_layer(expected_input: Floats, output: Floats) -> Stub:
+    """Return a stub that gives `output` if its input is `expected_input`, in any shape."""
 
     def stand_in(x: Floats) -> Floats:
-        if not np.array_equal(x.ravel(), expected.ravel()):
+        if not np.array_equal(x.ravel(), expected_input.ravel()):
             raise ValueError("The layer's input was changed on the way.")
-        return answer.reshape(*x.shape[:-1], -1)
+        return output.reshape(*x.shape[:-1], -1)
 
     return stand_in
 
 
 @cache
-def noise(seed: int, *shape: int) -> Floats:
+def random_values(seed: int, *shape: int) -> Floats:
+    """Return reproducible values from a standard normal distribution."""
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def agree(result: Floats | None, expected: Floats, size: Any = 1) -> bool:
-    """Within float32's rounding, for terms of this size."""
+def is_close(result: Floats | None, expected: Floats, magnitude: Any = 1) -> bool:
+    """Return whether `result` equals `expected` within float32's rounding at this magnitude."""
     if result is None or result.shape != expected.shape:
         return False
-    return bool((abs(result - expected) <= 2e-5 * size).all())
+    return bool((abs(result - expected) <= 2e-5 * magnitude).all())
 
 
 @contextmanager
-def _uncompiled() -> Iterator[None]:
-    """MLX does not tell whether compiling is on. If it is, a function's Python runs only once."""
+def _compile_disabled() -> Iterator[None]:
+    """Disable `mx.compile`, and restore its previous state afterwards.
+
+    MLX has no getter for that state, so a compiled function is called twice: if compiling is
+    enabled, its Python runs only once.
+    """
     runs: list[None] = []
 
     def count(x: mx.array) -> mx.array:
@@ -66,9 +75,10 @@ def _uncompiled() -> Iterator[None]:
 
     compiled = mx.compile(count)
     compiled(compiled(mx.array(0)))
+    was_enabled = len(runs) == 1
     mx.disable_compile()
     try:
         yield
     finally:
-        if len(runs) == 1:
+        if was_enabled:
             mx.enable_compile()

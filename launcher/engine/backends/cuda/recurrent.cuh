@@ -105,9 +105,9 @@ __device__ __forceinline__ void scan(
       change *= gains[a];
 #pragma unroll
       for (int i = 0; i < 4 * PIECES; i++) {
-        float& own = state[i / 4].at[i % 4];
-        own = own * decays[a] + change * keys[a][i / 4].at(i % 4);
-        y[i % 4] += own * queries[a][i / 4].at(i % 4);
+        float& element = state[i / 4].at[i % 4];
+        element = element * decays[a] + change * keys[a][i / 4].at(i % 4);
+        y[i % 4] += element * queries[a][i / 4].at(i % 4);
       }
       const float total = lanes_sum<8>(y[0] + y[1] + (y[2] + y[3]));
       if (lane == 0) out[(row.first + done + a) * HEADS * DV + index] = to_pair<BF16>(total, 0);

@@ -9,7 +9,7 @@
 // - turn: one iteration of the main loop, in which each warp takes one step.
 
 // Divide, rounding up.
-__device__ constexpr int cover(int total, int each) { return (total + each - 1) / each; }
+__device__ constexpr int cover(int total, int divisor) { return (total + divisor - 1) / divisor; }
 
 // The tile shape. A warp takes TILES x 16 rows of W and COLUMNS x 8 rows of x. A block has ACROSS
 // warps over the outputs, times ALONG warps over the inputs. Shared memory is a ring buffer of

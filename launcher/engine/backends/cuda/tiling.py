@@ -1,27 +1,35 @@
-"""How a product is divided among blocks and warps. staging.cuh explains a tiling's numbers.
+"""Choose a matmul's tile shape: how its work is divided among thread blocks and warps.
 
-They were chosen by timing on an H100 and an H200. Each is one more kernel to compile for each shape
-of layer, and all fit the 99 KiB of shared memory that a GB10 gives a block. How many blocks are
-wanted, and how many fit a multiprocessor, comes from the device.
+staging.cuh defines the terms step and turn. "Rows" are the rows of x, one for each token, and
+"weight rows" are the output features.
+
+The shapes were chosen by timing on an H100 and an H200. There are few, because each is one more
+kernel to compile for every shape of layer. All fit the 99 KiB of shared memory that a GB10 gives a
+block. The device decides how many blocks to aim for, and how many fit on a multiprocessor.
 """
 
+import math
 from typing import NamedTuple
 
 from launcher.engine.backends.cuda import device
 from launcher.engine.backends.cuda.formats import Format
 
-MAX_REPLAYED_TOKENS = 128  # the host does not bound a larger step
+MAX_GRAPH_TOKENS = 128  # the largest step that is captured; a larger one is not CPU-bound
 
-_SPLITS, _FEWEST_TURNS = (1, 2, 4, 8), 2
-_NARROW_WEIGHT_ROWS, _WIDE_WEIGHT_ROWS = 1024, 16384
+_SPLITS = (1, 2, 4, 8)  # the split-K factors
+_MIN_TURNS_PER_SPLIT = 2  # iterations of the main loop that each split must have
+_NARROW_WEIGHT_ROWS = 1024
+_WIDE_WEIGHT_ROWS = 16384
 
 
 class Tiling(NamedTuple):
-    tiles: int
-    columns: int
-    across: int
-    along: int
-    stages: int
+    """A tile shape: the template arguments of `Tiling` in staging.cuh."""
+
+    tiles: int  # a warp takes 16 x `tiles` rows of weights
+    columns: int  # a warp takes 8 x `columns` rows of x
+    across: int  # warps over the outputs
+    along: int  # warps over the inputs
+    stages: int  # depth of the pipeline in shared memory
 
     @property
     def struct(self) -> str:
@@ -29,80 +37,102 @@ class Tiling(NamedTuple):
 
     @property
     def rows(self) -> int:
+        """The number of rows of x that one block takes."""
         return 8 * self.columns
 
     @property
     def weight_rows(self) -> int:
+        """The number of rows of weights that one block takes."""
         return 16 * self.tiles * self.across
 
     @property
     def threads(self) -> int:
         return 32 * self.across * self.along
 
-    def period(self, form: Format) -> int:
-        slice_bytes = 32 if self.columns == 1 else 16  # of a row's scales
-        inputs = slice_bytes // form.scale_bytes * form.group_size
-        return max(inputs // (self.along * form.step), 1)
+    def period(self, weight_format: Format) -> int:
+        """Return the number of turns whose scales are copied to shared memory at once."""
+        slice_bytes = 32 if self.columns == 1 else 16  # bytes of a row's scales to copy at once
+        inputs_per_slice = slice_bytes // weight_format.scale_bytes * weight_format.group_size
+        return max(inputs_per_slice // (self.along * weight_format.step), 1)
 
-    def shared_bytes(self, form: Format) -> int:
-        """Room for the stages, and later for the sums. The kernel asserts that both fit."""
-        turn, period = self.along * form.step, self.period(form)
-        codes = turn * form.bits // 8
-        padding = 16 if codes % 128 or form.run * form.bits != 128 else 0
-        stage = 2 * self.rows * turn + self.weight_rows * (codes + padding)
-        scale_slice = period * turn // form.group_size * form.scale_bytes
-        scales = self.weight_rows * (scale_slice + (4 if scale_slice < 32 else 16))
-        scale_buffers = form.group_arrays * (1 - (1 - self.stages) // period)
-        sums = 4 * self.along * self.rows * (self.weight_rows + 4)
-        return max(self.stages * stage + scale_buffers * scales, sums)
+    def shared_bytes(self, weight_format: Format) -> int:
+        """Return a block's shared memory, which holds the pipeline's stages and later the sums.
+
+        This mirrors the layout in staging.cuh. The kernel asserts at compile time that both fit.
+        """
+        turn_inputs = self.along * weight_format.step
+        period = self.period(weight_format)
+        code_bytes = turn_inputs * weight_format.bits // 8
+        padding = 16 if code_bytes % 128 or weight_format.run * weight_format.bits != 128 else 0
+        stage_bytes = 2 * self.rows * turn_inputs + self.weight_rows * (code_bytes + padding)
+        slice_bytes = period * turn_inputs // weight_format.group_size * weight_format.scale_bytes
+        scale_buffer_bytes = self.weight_rows * (slice_bytes + (4 if slice_bytes < 32 else 16))
+        num_scale_buffers = weight_format.group_arrays * (1 + math.ceil((self.stages - 1) / period))
+        sum_bytes = 4 * self.along * self.rows * (self.weight_rows + 4)
+        return max(self.stages * stage_bytes + num_scale_buffers * scale_buffer_bytes, sum_bytes)
 
 
+# Tilings for dense layers.
 _FEW_ROWS = Tiling(1, 1, 1, 4, 3)
 _FEW_OUTPUTS = Tiling(1, 1, 1, 8, 3)  # there are few blocks, so each has more warps
 _MANY_OUTPUTS = Tiling(2, 1, 1, 4, 2)
 _MANY_ROWS = Tiling(2, 4, 2, 2, 2)
 _SPLIT_ROWS = _MANY_ROWS._replace(stages=3)
-_LONG_EXPERTS = Tiling(2, 1, 1, 4, 2)
-_SHORT_EXPERTS = Tiling(2, 1, 2, 2, 2)
-_BUSY_EXPERTS = Tiling(2, 8, 4, 1, 2)
+# Tilings for experts.
+_LONG_EXPERTS = Tiling(2, 1, 1, 4, 2)  # few tokens per expert, and many inputs
+_SHORT_EXPERTS = Tiling(2, 1, 2, 2, 2)  # few tokens per expert, and few inputs
+_BUSY_EXPERTS = Tiling(2, 8, 4, 1, 2)  # many tokens per expert
 
 
-def for_dense(rows: int, weight_rows: int, steps: int, may_split: bool) -> tuple[Tiling, int]:
-    """The tiling, and the number of parts into which the inputs are split among blocks."""
-    narrow = weight_rows <= _NARROW_WEIGHT_ROWS and rows <= _MANY_ROWS.rows
-    if rows <= _MANY_OUTPUTS.rows and weight_rows >= _WIDE_WEIGHT_ROWS:
+def for_dense(
+    num_rows: int, weight_rows: int, num_steps: int, may_split: bool
+) -> tuple[Tiling, int]:
+    """Return the tiling and the split-K factor for a dense layer's matmul."""
+    is_narrow = weight_rows <= _NARROW_WEIGHT_ROWS and num_rows <= _MANY_ROWS.rows
+    if num_rows <= _MANY_OUTPUTS.rows and weight_rows >= _WIDE_WEIGHT_ROWS:
         return _MANY_OUTPUTS, 1
-    if rows <= _FEW_ROWS.rows or narrow:
+    if num_rows <= _FEW_ROWS.rows or is_narrow:
         few_blocks = weight_rows <= 2 * device.current().multiprocessors * _FEW_OUTPUTS.weight_rows
-        return _FEW_OUTPUTS if few_blocks and steps >= 2 * _FEW_OUTPUTS.along else _FEW_ROWS, 1
-    if rows > _MANY_ROWS.rows or not may_split:
+        if few_blocks and num_steps >= 2 * _FEW_OUTPUTS.along:
+            return _FEW_OUTPUTS, 1
+        return _FEW_ROWS, 1
+    if num_rows > _MANY_ROWS.rows or not may_split:
         return _MANY_ROWS, 1
-    wanted = 3 * device.current().multiprocessors * _MANY_ROWS.weight_rows // weight_rows
-    possible = steps // (_MANY_ROWS.along * _FEWEST_TURNS)
-    splits = max(n for n in _SPLITS if n == 1 or n <= min(wanted, possible))
-    return _SPLIT_ROWS if splits > 1 else _MANY_ROWS, splits
+    # Split K to get about three blocks per multiprocessor, if there are enough steps to divide.
+    splits_to_fill_gpu = (
+        3 * device.current().multiprocessors * _MANY_ROWS.weight_rows // weight_rows
+    )
+    max_splits = num_steps // (_MANY_ROWS.along * _MIN_TURNS_PER_SPLIT)
+    splits = max(
+        factor for factor in _SPLITS if factor == 1 or factor <= min(splits_to_fill_gpu, max_splits)
+    )
+    tiles = _SPLIT_ROWS if splits > 1 else _MANY_ROWS
+    return tiles, splits
 
 
-def fit_to_device(tiles: Tiling, form: Format) -> Tiling:
-    """Double a block's warps where a multiprocessor's shared memory holds only one block.
+def fit_to_device(tiles: Tiling, weight_format: Format) -> Tiling:
+    """Double a block's warps if a multiprocessor's shared memory holds only one block.
 
-    A product of many rows is bound by arithmetic, and four warps cannot hide its latencies. The
-    added warps take more outputs, and share the block's copy of the inputs.
+    A matmul of many rows is compute-bound, and four warps cannot hide its latencies. The added
+    warps take more outputs, and share the block's copy of the inputs.
     """
     gpu = device.current()
-    if tiles.columns == 1 or gpu.resident_blocks(tiles.shared_bytes(form)) > 1:
+    if tiles.columns == 1 or gpu.resident_blocks(tiles.shared_bytes(weight_format)) > 1:
         return tiles
     wider = tiles._replace(across=2 * tiles.across, stages=2)
-    return wider if gpu.resident_blocks(wider.shared_bytes(form)) else tiles
+    return wider if gpu.resident_blocks(wider.shared_bytes(weight_format)) else tiles
 
 
-def batch_rows(choices: int, experts: int) -> int:
-    """The rows in a batch of one expert: enough that a typical expert needs only one."""
-    if 2 * choices <= _LONG_EXPERTS.rows * experts:
+def expert_group_rows(num_choices: int, num_experts: int) -> int:
+    """Return the size of an expert group: large enough that a typical expert needs only one."""
+    if 2 * num_choices <= _LONG_EXPERTS.rows * num_experts:
         return _LONG_EXPERTS.rows
-    return _MANY_ROWS.rows if choices <= _MANY_ROWS.rows * experts else _BUSY_EXPERTS.rows
+    return _MANY_ROWS.rows if num_choices <= _MANY_ROWS.rows * num_experts else _BUSY_EXPERTS.rows
 
 
-def for_experts(rows: int, steps: int) -> Tiling:
-    few = _LONG_EXPERTS if steps >= 2 * _LONG_EXPERTS.along else _SHORT_EXPERTS
-    return next(tiles for tiles in (few, _MANY_ROWS, _BUSY_EXPERTS) if tiles.rows == rows)
+def for_experts(group_rows: int, num_steps: int) -> Tiling:
+    """Return the tiling for a grouped matmul whose expert groups have `group_rows` rows."""
+    small_tiling = _LONG_EXPERTS if num_steps >= 2 * _LONG_EXPERTS.along else _SHORT_EXPERTS
+    return next(
+        tiles for tiles in (small_tiling, _MANY_ROWS, _BUSY_EXPERTS) if tiles.rows == group_rows
+    )

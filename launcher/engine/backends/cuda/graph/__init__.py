@@ -1,7 +1,14 @@
-"""Running a whole decode step as one CUDA graph.
+"""Capture a whole decode step as one CUDA graph, and replay it.
 
-`tracing` turns a step into MLX's primitives, `lowering` turns those into launches, and a
-`recording` gives them memory and hands them to the `driver`. `step` does so once for each shape.
+The graph is built from a trace, not by stream capture:
+
+1. `tracing` records the step as a list of MLX primitives and kernel calls.
+2. `lowering` turns that list into kernel launches, generating fused kernels for the primitives.
+3. `captured_graph` gives the launches fixed addresses and hands them to the `driver`.
+
+`graph_cache` does this once for each shape of the arguments. `elementwise`, `movement`,
+`reductions` and `layers` hold the lowering rule of each primitive, and `values`, `indices` and
+`loop` generate the source.
 """
 
 from launcher.engine.backends.cuda.graph.captured_graph import Argument

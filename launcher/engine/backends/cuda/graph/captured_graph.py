@@ -1,4 +1,4 @@
-"""A lowered step with its memory and its graph, ready to launch."""
+"""One CUDA graph: a lowered step with its memory, ready to replay."""
 
 from collections.abc import Sequence
 from math import prod
@@ -20,44 +20,63 @@ def as_array(argument: Argument) -> mx.array:
 
 
 class CapturedGraph:
+    """A CUDA graph for one shape of a step. Its inputs and intermediate values lie in an arena."""
+
     def __init__(
         self, program: Program, arena: memory.Pinned | None, keep_all: bool = False
     ) -> None:
-        """It shares `arena` if that is large enough. All steps run on one stream, in turn."""
-        offsets, size = memory.lay_out(program, keep_all)
-        if arena is None or arena.array.nbytes < size:
-            (arena,) = memory.pin([mx.zeros(size, mx.uint8)])
-        places = [program.output, *(p for launch in program.launches for p in launch.places)]
+        """Build the graph, in `arena` if that is large enough, else in a new arena.
+
+        Graphs can share an arena because all steps run in turn on one stream. With `keep_all`, no
+        memory is reused, so that `peek` can read every value.
+        """
+        offsets, arena_bytes = memory.lay_out(program, keep_all)
+        if arena is None or arena.array.nbytes < arena_bytes:
+            (arena,) = memory.pin([mx.zeros(arena_bytes, mx.uint8)])
+        places = [program.output]
+        for launch in program.launches:
+            places += launch.places
         constants = {buffer: buffer.constant for buffer, _ in places if buffer not in offsets}
-        self.arena, self._constants = arena, memory.pin(list(constants.values()))
-        starts = {buffer: arena.address + offset for buffer, offset in offsets.items()}
-        starts.update(zip(constants, (each.address for each in self._constants), strict=True))
+        self.arena = arena
+        self._constants = memory.pin(list(constants.values()))
+        base_addresses = {buffer: arena.address + offset for buffer, offset in offsets.items()}
+        base_addresses.update(
+            zip(constants, (pinned.address for pinned in self._constants), strict=True)
+        )
 
         def addresses(places: Sequence[BufferOffset]) -> list[int]:
-            return [starts[buffer] + offset for buffer, offset in places]
+            return [base_addresses[buffer] + offset for buffer, offset in places]
 
         nodes = [
-            driver.KernelNode(each.kernel, addresses(each.places), each.scalars, each.blocks)
-            for each in program.launches
+            driver.KernelNode(
+                launch.kernel, addresses(launch.places), launch.scalars, launch.blocks
+            )
+            for launch in program.launches
         ]
         self._graph = driver.Graph(nodes)
         *self._inputs, self._output = addresses([*program.inputs, program.output])
-        self._result, self._offsets = program.result, offsets if keep_all else {}
+        self._result = program.result
+        self._offsets = offsets if keep_all else {}
 
     def __call__(self, *arguments: Argument) -> mx.array:
-        given = list(zip(arguments, self._inputs, strict=True))
-        # Once this returns, all the work that MLX was asked for is in the stream, before ours.
-        mx.async_eval([memory.write(a, at) for a, at in given if isinstance(a, mx.array)])
-        for table, address in given:
+        """Copy the arguments into the arena, launch the graph, and return a copy of its output."""
+        inputs = list(zip(arguments, self._inputs, strict=True))
+        # Once async_eval returns, all the work that MLX was asked for is in the stream, ahead of
+        # the graph's launch.
+        writes = [
+            memory.write(array, address) for array, address in inputs if isinstance(array, mx.array)
+        ]
+        mx.async_eval(writes)
+        for table, address in inputs:
             if isinstance(table, np.ndarray):
                 driver.upload(table, address)
         self._graph.launch()
         result = memory.read(self._output, self._result, self.arena.array)
-        mx.async_eval(result)  # before another step can use the arena
+        mx.async_eval(result)  # copy the result out before another step can use the arena
         return result
 
     def peek(self, place: BufferOffset, shape: Shape, dtype: mx.Dtype) -> mx.array | None:
-        """With `keep_all`, what the last call left at a place. None if that is a constant's."""
+        """Return what the last replay left at `place`, or None for a constant. Needs `keep_all`."""
         if place.buffer not in self._offsets:
             return None
         start = self._offsets[place.buffer] + place.offset

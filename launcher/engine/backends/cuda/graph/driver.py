@@ -1,4 +1,4 @@
-"""CUDA graphs, through the driver's C interface, launched on the stream that MLX computes on."""
+"""Build and launch CUDA graphs through the driver's C API, on the stream that MLX computes on."""
 
 import ctypes
 import weakref
@@ -19,15 +19,19 @@ from launcher.engine.backends.cuda.kernel import (
 )
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-_ASYNCHRONOUS_BYTES = 64 * 1024  # a larger copy from pageable memory may wait for the stream
+_ASYNCHRONOUS_BYTES = 64 * 1024  # a larger copy from pageable memory may block on the stream
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: from_port, to_port, type
 
 
 class DriverError(RuntimeError):
+    """A call to the CUDA driver failed."""
+
     pass
 
 
 class KernelNode(NamedTuple):
+    """One launch in a graph: a kernel, its array addresses, its int arguments and its grid."""
+
     kernel: Kernel
     addresses: Sequence[int]
     scalars: Sequence[int]
@@ -48,28 +52,42 @@ class _NodeParameters(ctypes.Structure):
 
 
 class _Device(ctypes.Structure):
+    """MLX's C++ `Device`."""
+
     _fields_ = (("type", ctypes.c_int), ("index", ctypes.c_int))
 
 
 class _Stream(ctypes.Structure):
+    """MLX's C++ `Stream`."""
+
     _fields_ = (("index", ctypes.c_int), ("device", _Device))
 
 
 class Graph:
-    """Kernels in a chain. From compute capability 9.0 each starts while the one before it runs,
-    and holds itself back with `wait_for_inputs`."""
+    """An executable CUDA graph that runs kernels one after another.
+
+    From compute capability 9.0, the edges use programmatic dependent launch: a kernel starts while
+    the previous one runs, and blocks in `wait_for_inputs`.
+    """
 
     def __init__(self, nodes: Sequence[KernelNode]) -> None:
         compile_all(node.kernel for node in nodes)
-        stream, graph, self._handle = _stream(), c_void_p(), c_void_p()
+        stream = _stream()
+        graph = c_void_p()
+        self._handle = c_void_p()
         _call("cuGraphCreate", byref(graph), 0)
         try:
-            added = [_add(graph, node) for node in nodes]
-            if count := len(added[1:]):
-                ends = [(c_void_p * count)(*part) for part in (added[:-1], added[1:])]
-                overlaps = int(architecture().removeprefix("sm_")) >= 90
-                edges = _PROGRAMMATIC_EDGE * count if overlaps else None
-                _call("cuGraphAddDependencies_v2", graph, *ends, edges, c_size_t(count))
+            node_handles = [_add(graph, node) for node in nodes]
+            if num_edges := len(node_handles[1:]):
+                edge_ends = [
+                    (c_void_p * num_edges)(*handles)
+                    for handles in (node_handles[:-1], node_handles[1:])
+                ]
+                can_overlap = int(architecture().removeprefix("sm_")) >= 90
+                edge_data = _PROGRAMMATIC_EDGE * num_edges if can_overlap else None
+                _call(
+                    "cuGraphAddDependencies_v2", graph, *edge_ends, edge_data, c_size_t(num_edges)
+                )
             _call("cuGraphInstantiateWithFlags", byref(self._handle), graph, c_uint64(0))
         finally:
             _call("cuGraphDestroy", graph)
@@ -81,16 +99,23 @@ class Graph:
 
 
 def upload(table: np.ndarray, address: int) -> None:
-    """In the stream's order. The driver has taken its copy of the bytes when this returns."""
-    data, stream = table.tobytes(), _stream()
-    for at in range(0, len(data), _ASYNCHRONOUS_BYTES):
-        piece = data[at : at + _ASYNCHRONOUS_BYTES]
-        _call("cuMemcpyHtoDAsync_v2", c_uint64(address + at), piece, c_size_t(len(piece)), stream)
+    """Copy a host array to a device address, in stream order.
+
+    The driver has taken its own copy of the bytes by the time this returns.
+    """
+    data = table.tobytes()
+    stream = _stream()
+    for start in range(0, len(data), _ASYNCHRONOUS_BYTES):
+        piece = data[start : start + _ASYNCHRONOUS_BYTES]
+        _call(
+            "cuMemcpyHtoDAsync_v2", c_uint64(address + start), piece, c_size_t(len(piece)), stream
+        )
 
 
 def download(address: int, nbytes: int) -> np.ndarray:
-    """In the stream's order, and it waits."""
-    data, stream = np.empty(nbytes, np.uint8), _stream()
+    """Copy bytes from a device address to the host, in stream order, and wait for them."""
+    data = np.empty(nbytes, np.uint8)
+    stream = _stream()
     target = c_void_p(data.ctypes.data)
     _call("cuMemcpyDtoHAsync_v2", target, c_uint64(address), c_size_t(nbytes), stream)
     _call("cuStreamSynchronize", stream)
@@ -98,10 +123,12 @@ def download(address: int, nbytes: int) -> np.ndarray:
 
 
 def _add(graph: c_void_p, node: KernelNode) -> c_void_p:
+    """Add a kernel node to `graph`, and return the node's handle."""
     # Every argument gets 8 bytes, and an int is read from the low four.
     values = np.array([*node.addresses, *node.scalars], np.int64)
     arguments = values.ctypes.data + 8 * np.arange(len(values))
-    kernel, handle = node.kernel, c_void_p()
+    kernel = node.kernel
+    handle = c_void_p()
     sizes = tuple(node.blocks), (kernel.threads, 1, 1), kernel.shared_bytes
     parameters = _NodeParameters(_function(kernel), *sizes, arguments.ctypes.data)
     _call("cuGraphAddKernelNode_v2", byref(handle), graph, None, c_size_t(0), byref(parameters))
@@ -110,7 +137,10 @@ def _add(graph: c_void_p, node: KernelNode) -> c_void_p:
 
 @cache
 def _function(kernel: Kernel) -> c_void_p:
-    (name, binary), module, function = kernel.compiled(), c_void_p(), c_void_p()
+    """Load a kernel's cubin, and return its CUfunction."""
+    name, binary = kernel.compiled()
+    module = c_void_p()
+    function = c_void_p()
     _call("cuModuleLoadData", byref(module), binary)
     _call("cuModuleGetFunction", byref(function), module, name.encode())
     if kernel.shared_bytes:
@@ -119,8 +149,12 @@ def _function(kernel: Kernel) -> c_void_p:
 
 
 def _stream() -> c_void_p:
-    """MLX gives its stream only to C++ extensions, as `get_command_encoder(stream).stream()`. In
-    mlx/backend/cuda/device.h an encoder begins with its device, and then has its stream."""
+    """Return the CUDA stream that MLX computes on.
+
+    MLX exposes it only to C++ extensions, as `get_command_encoder(stream).stream()`. In
+    mlx/backend/cuda/device.h, an encoder's first field is its device and its second is the stream.
+    The first is checked, to notice a change of that layout.
+    """
     default_stream, encoder_of, device_of = _mlx_functions()
     device, stream = encoder_of(default_stream(_Device(type=1, index=0))).contents
     if device != device_of(0):
@@ -130,6 +164,7 @@ def _stream() -> c_void_p:
 
 @cache
 def _mlx_functions() -> tuple["ctypes._NamedFuncPointer", ...]:
+    """Find `default_stream`, `cu::get_command_encoder` and `cu::device` in libmlx."""
     mlx = loaded_library("libmlx.so")
     try:
         default_stream = mlx["_ZN3mlx4core14default_streamENS0_6DeviceE"]
@@ -137,7 +172,8 @@ def _mlx_functions() -> tuple["ctypes._NamedFuncPointer", ...]:
         device_of = mlx["_ZN3mlx4core2cu6deviceEi"]
     except AttributeError as error:
         raise Unsupported("this version of MLX does not export its stream") from error
-    default_stream.restype, device_of.restype = _Stream, c_void_p
+    default_stream.restype = _Stream
+    device_of.restype = c_void_p
     encoder_of.restype = ctypes.POINTER(c_void_p * 2)
     return default_stream, encoder_of, device_of
 
@@ -147,6 +183,7 @@ def _driver() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: object) -> None:
+    """Call a driver function, and raise DriverError if it fails."""
     if status := getattr(_driver(), name)(*arguments):
         text = ctypes.c_char_p()
         _driver().cuGetErrorString(status, byref(text))

@@ -1,4 +1,4 @@
-"""Operations that compute each element from the same element of their inputs."""
+"""Lowering rules for elementwise operations."""
 
 import mlx.core as mx
 
@@ -13,8 +13,9 @@ _OPERATORS = {
     **{"Equal": "==", "NotEqual": "!=", "LogicalAnd": "&&", "LogicalOr": "||"},
     **{"Less": "<", "LessEqual": "<=", "Greater": ">", "GreaterEqual": ">="},
 }
-# A tuple has a form for each value of the primitive's first argument.
-_FORMS: dict[str, str | tuple[str, ...]] = {
+# The C++ template of each primitive. A tuple has one for each value of the primitive's first
+# argument, in the order of MLX's enum.
+_TEMPLATES: dict[str, str | tuple[str, ...]] = {
     **{name: f"{name.lower()}f({{}})" for name in _FUNCTIONS},
     **{name: f"{{}} {sign} {{}}" for name, sign in _OPERATORS.items()},
     "AsType": "{}",
@@ -41,8 +42,8 @@ _FORMS: dict[str, str | tuple[str, ...]] = {
 def _elementwise(operation: Operation, *inputs: Operand) -> Value:
     if operation.name == "AsType" and inputs[0].dtype == operation.dtype:
         return inputs[0].value
-    form = _FORMS[operation.name]
-    template = form if isinstance(form, str) else form[operation.arguments[0]]
+    templates = _TEMPLATES[operation.name]
+    template = templates if isinstance(templates, str) else templates[operation.arguments[0]]
 
     def compute(loop: Loop, index: Index) -> Code:
         return loop.let(operation.dtype, template, *[x.read(loop, index) for x in inputs])
@@ -52,13 +53,13 @@ def _elementwise(operation: Operation, *inputs: Operand) -> Value:
 
 def _arange(operation: Operation) -> Value:
     start, _, step = operation.arguments
-    exact = mx.float32 if register_type(operation.dtype) == "float" else mx.int64
+    compute_dtype = mx.float32 if register_type(operation.dtype) == "float" else mx.int64
 
     def compute(loop: Loop, index: Index) -> Code:
-        parts = literal(start, exact), literal(step, exact), index.code
+        parts = literal(start, compute_dtype), literal(step, compute_dtype), index.code
         return loop.let(operation.dtype, "{} + {} * {}", *parts)
 
     return computed(operation, (), compute)
 
 
-RULES: dict[str, Rule] = {**dict.fromkeys(_FORMS, _elementwise), "Arange": _arange}
+RULES: dict[str, Rule] = {**dict.fromkeys(_TEMPLATES, _elementwise), "Arange": _arange}

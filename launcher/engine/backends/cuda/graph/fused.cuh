@@ -31,10 +31,10 @@ template <typename T> FUNCTION T power(T x, T n) {
 FUNCTION float log_add_exp(float a, float b) {
   return larger(a, b) + (a == b ? 0.69314718f : log1pf(expf(-fabsf(a - b))));
 }
-FUNCTION float rotate(float own, float other, float angle) {
+FUNCTION float rotate(float element, float partner, float angle) {
   float sine, cosine;
   sincosf(angle, &sine, &cosine);
-  return own * cosine + other * sine;
+  return element * cosine + partner * sine;
 }
 
 // Wrap a negative index, and clamp the result so that an index out of range cannot fault the
@@ -68,10 +68,10 @@ FUNCTION float across_block(float value, float neutral, float* warps, Join join)
 template <typename T> FUNCTION T orderable(T key) { return key; }
 FUNCTION float orderable(float key) { return key == key ? key : __uint_as_float(0x7f800000u); }
 template <int W, typename T> FUNCTION unsigned rank(const T* keys, unsigned at) {
-  const T own = keys[at];
+  const T key = keys[at];
   unsigned before = 0;
 #pragma unroll 16
-  for (unsigned i = 0; i < W; i++) before += (keys[i] < own) | (keys[i] == own & i < at);
+  for (unsigned i = 0; i < W; i++) before += (keys[i] < key) | (keys[i] == key & i < at);
   return before;
 }
 

@@ -1,4 +1,4 @@
-"""A step that is traced once for each shape of its arguments, and replayed from then on."""
+"""Capture a step once for each shape of its arguments, and replay the graph from then on."""
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
@@ -14,85 +14,107 @@ from launcher.engine.backends.cuda.graph.lowering import Program, lower
 from launcher.engine.backends.cuda.graph.memory import Pinned, download, upload
 from launcher.engine.backends.cuda.graph.tracing import Step, Unsupported, trace
 
-SLOWER = "A decode step runs slower, not as one CUDA graph, because %s."
+FALLBACK_WARNING = "A decode step runs slower, not as one CUDA graph, because %s."
 
 _MAX_GRAPHS = 64
-_TOLERANCE = 0.05  # in norm; rounding to bfloat16 gives about a hundredth
+_TOLERANCE = 0.05  # relative error in norm; rounding to bfloat16 gives about 0.01
 
 log = logging.getLogger("launcher")
 
 
 class GraphCache:
-    """Calls `step`, which takes arrays and gives one, without running its Python.
+    """Calls `step`, a function from arrays to one array, by replaying CUDA graphs.
 
-    Whatever else it reads must never change, and it may write memory only through a `Kernel`.
-    Keyword arguments are part of the shape. A call submits the work and does not wait. An argument
-    that the host makes is best given as a NumPy array: MLX would put it in managed memory, whose
-    pages fault on the device.
+    The step's Python runs only at capture. So whatever else it reads must never change, and it may
+    write memory only through a `Kernel`. Keyword arguments are static: each value gets its own
+    graph. A shape that cannot be captured runs under `mx.compile`.
+
+    A call submits the work and does not wait. Pass an argument that the host makes as a NumPy
+    array: MLX would put it in managed memory, whose pages fault on the device.
     """
 
     def __init__(self, step: Step, fuse: bool = True) -> None:
-        self.refusals: list[str] = []  # why some shapes run under `mx.compile`
-        self._step, self._fuse, self._compiled = step, fuse, mx.compile(step)
-        self._recordings: dict[Hashable, CapturedGraph | None] = {}
+        self.fallback_reasons: list[str] = []  # why some shapes fall back to `mx.compile`
+        self._step = step
+        self._fuse = fuse
+        self._compiled = mx.compile(step)
+        self._graphs: dict[Hashable, CapturedGraph | None] = {}
         self._arena: Pinned | None = None
-        self._trusted = True
+        self._is_trusted = True
 
     @property
     def has_graphs(self) -> bool:
-        return any(self._recordings.values())
+        return any(self._graphs.values())
 
-    def __call__(self, *arguments: Argument, **fixed: Hashable) -> mx.array:
-        if recording := self.recording(*arguments, **fixed):
-            return recording(*arguments)
-        return self._compiled(*map(as_array, arguments), **fixed)
+    def __call__(self, *arguments: Argument, **static_args: Hashable) -> mx.array:
+        graph = self.get_or_capture(*arguments, **static_args)
+        if graph:
+            return graph(*arguments)
+        return self._compiled(*map(as_array, arguments), **static_args)
 
     def upload(self, values: np.ndarray) -> mx.array:
-        """Like `mx.array`, but in device memory where the arena has room to pass them on."""
+        """Like `mx.array`, but give device memory if the values fit through the graphs' arena."""
         if self._arena and values.nbytes <= self._arena.array.nbytes:
             return upload(values, self._arena)
         return mx.array(values)
 
     def download(self, array: mx.array) -> np.ndarray:
+        """Return an array's bytes. Copying through the arena keeps its buffer on the device."""
         if self._arena and array.nbytes <= self._arena.array.nbytes:
             return download(array, self._arena)
         return np.array(array.view(mx.uint8)).ravel()
 
-    def check(self, fresh: Callable[[], Sequence[Argument]], **fixed: Hashable) -> None:
-        """Stop replaying unless a graph computes what `step` does. Each call of `fresh` gives
-        arguments for the same rows, best four, on state that no step has changed."""
-        arguments = fresh()
-        if not (recording := self.recording(*arguments, **fixed)):
+    def check(
+        self, fresh_arguments: Callable[[], Sequence[Argument]], **static_args: Hashable
+    ) -> None:
+        """Compare a graph with the eager step, and stop using graphs if they differ.
+
+        Each call of `fresh_arguments` must return arguments for the same sequences, preferably
+        four, on state that no step has changed.
+        """
+        arguments = fresh_arguments()
+        graph = self.get_or_capture(*arguments, **static_args)
+        if not graph:
             return
-        program = self._lower(arguments, fixed)
-        result, error = compare(partial(self._step, **fixed), program, arguments)
-        # That graph kept every value. The one in use shares memory, where a race would show.
-        error = max(error, relative_error(recording(*fresh()), result).item())
+        program = self._lower(arguments, static_args)
+        result, error = compare(partial(self._step, **static_args), program, arguments)
+        # `compare` gives every value its own memory. The real graph reuses memory, so run that
+        # graph too: only there would a race show.
+        error = max(error, relative_error(graph(*fresh_arguments()), result).item())
         if error > _TOLERANCE:
-            self._trusted, self._recordings, self._arena = False, {}, None
-            self._refuse(f"its values differ from the plain step's by {error:.0%}")
+            self._is_trusted = False
+            self._graphs = {}
+            self._arena = None
+            self._note_fallback(f"its values differ from the plain step's by {error:.0%}")
 
-    def recording(self, *arguments: Argument, **fixed: Hashable) -> CapturedGraph | None:
-        """The graph for these shapes, built if it is new. Graphs share the arena while they fit in
-        it, so the largest should come first."""
-        kinds = [(each.shape, str(each.dtype).rpartition(".")[2]) for each in arguments]
-        key = (*kinds, *fixed.items())
-        if self._trusted and key not in self._recordings:
+    def get_or_capture(self, *arguments: Argument, **static_args: Hashable) -> CapturedGraph | None:
+        """Return the graph for these shapes, capturing it if it is new, or None if that fails.
+
+        Graphs share one arena as long as they fit in it, so capture the largest first.
+        """
+        # Use the dtype's bare name, so that a NumPy and an MLX argument give the same key.
+        signature = [
+            (argument.shape, str(argument.dtype).rpartition(".")[2]) for argument in arguments
+        ]
+        key = (*signature, *static_args.items())
+        if self._is_trusted and key not in self._graphs:
             try:
-                if len(self._recordings) >= _MAX_GRAPHS:
+                if len(self._graphs) >= _MAX_GRAPHS:
                     raise Unsupported(f"it has more than {_MAX_GRAPHS} shapes")
-                recording = CapturedGraph(self._lower(arguments, fixed), self._arena)
-                self._recordings[key], self._arena = recording, recording.arena
+                graph = CapturedGraph(self._lower(arguments, static_args), self._arena)
+                self._graphs[key] = graph
+                self._arena = graph.arena
             except (Unsupported, DriverError) as reason:
-                self._recordings[key] = None
-                self._refuse(str(reason))
-        return self._recordings.get(key)
+                self._graphs[key] = None
+                self._note_fallback(str(reason))
+        return self._graphs.get(key)
 
-    def _lower(self, arguments: Sequence[Argument], fixed: dict[str, Hashable]) -> Program:
-        arrays = [as_array(each) for each in arguments]
-        return lower(trace(partial(self._step, **fixed), arrays), self._fuse)
+    def _lower(self, arguments: Sequence[Argument], static_args: dict[str, Hashable]) -> Program:
+        arrays = [as_array(argument) for argument in arguments]
+        return lower(trace(partial(self._step, **static_args), arrays), self._fuse)
 
-    def _refuse(self, reason: str) -> None:
-        if reason not in self.refusals:
-            self.refusals.append(reason)
-            log.warning(SLOWER, reason)
+    def _note_fallback(self, reason: str) -> None:
+        """Record and log a reason for not using a graph, once."""
+        if reason not in self.fallback_reasons:
+            self.fallback_reasons.append(reason)
+            log.warning(FALLBACK_WARNING, reason)

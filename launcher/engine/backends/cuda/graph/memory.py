@@ -1,4 +1,4 @@
-"""The fixed addresses that a graph needs, and copies between them and MLX's arrays."""
+"""Give a graph's buffers fixed addresses, and copy between those addresses and MLX's arrays."""
 
 from collections.abc import Sequence
 from math import prod
@@ -15,15 +15,16 @@ from launcher.engine.backends.cuda.kernel import Kernel
 
 _ALIGNMENT = 256
 _MAX_COPIED_BYTES = 1 << 20
-_LOCATED_AT_ONCE, _COPY_THREADS = 64, 256
+_ADDRESSES_PER_LAUNCH = 64
+_COPY_THREADS = 256
 
-_NAMES = [f"a{n}" for n in range(_LOCATED_AT_ONCE)]
-_LOCATE = Kernel(
+_NAMES = [f"a{number}" for number in range(_ADDRESSES_PER_LAUNCH)]
+_FIND_ADDRESSES = Kernel(
     "graph/fused",
     [*_NAMES, "out"],
     [],
     1,
-    "".join(f"((void**)out)[{n}] = {name};" for n, name in enumerate(_NAMES)),
+    "".join(f"((void**)out)[{number}] = {name};" for number, name in enumerate(_NAMES)),
 )
 _ADDRESS = "(void*)((unsigned long long)high << 32 | unsigned(low))"
 _WRITE, _READ = (
@@ -33,61 +34,74 @@ _WRITE, _READ = (
 
 
 class Pinned(NamedTuple):
-    """The address holds while the array is kept and the host does not read it, which moves it."""
+    """An array and its device address.
+
+    The address is valid while the array is alive and the host does not read it. A read by the host
+    makes MLX move the buffer.
+    """
 
     array: mx.array
     address: int
 
 
 def lay_out(program: Program, keep_all: bool = False) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset in the arena, and the arena's size. Unless all are kept, a buffer's room
-    is used again once the last launch that takes it has ended."""
+    """Return each buffer's offset in the arena, and the arena's size.
+
+    Buffers are placed first-fit. Unless `keep_all` is set, a buffer's memory is reused after the
+    last launch that takes the buffer.
+    """
     uses = [program.inputs, *(launch.places for launch in program.launches), [program.output]]
-    last = {place.buffer: time for time, places in enumerate(uses) for place in places}
+    last_use = {place.buffer: time for time, places in enumerate(uses) for place in places}
     offsets: dict[Buffer, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, end and last use
-    size = _ALIGNMENT
+    live: list[tuple[int, int, int]] = []  # each live buffer's start, end and last use
+    arena_bytes = _ALIGNMENT
     for time, places in enumerate(uses):
-        live = [(0, size, time)] if keep_all else [span for span in live if span[2] >= time]
+        live = [span for span in live if span[2] >= time]
+        if keep_all:
+            live = [(0, arena_bytes, time)]  # all of the arena so far
         for buffer, _ in places:
             if buffer.constant is None and buffer not in offsets:
-                start, length = 0, -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+                start = 0
+                length = -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
                 for begin, end, _ in sorted(live):
                     if start + length <= begin:
                         break
                     start = max(start, end)
-                live.append((start, start + length, last[buffer]))
-                offsets[buffer], size = start, max(size, start + length)
-    return offsets, size
+                live.append((start, start + length, last_use[buffer]))
+                offsets[buffer] = start
+                arena_bytes = max(arena_bytes, start + length)
+    return offsets, arena_bytes
 
 
 def pin(arrays: Sequence[mx.array]) -> list[Pinned]:
-    """Each array, in row-major order."""
-    # MLX copies an argument that is not contiguous, each time that it is given.
-    found = _locate([array for array in arrays for _ in range(2)])
+    """Return each array with its address. A small non-contiguous array is copied first."""
+    # Ask for each address twice. MLX makes a new copy of a non-contiguous argument each time that
+    # it is passed, so the two addresses of such an array differ.
+    addresses = _find_addresses([array for array in arrays for _ in range(2)])
     pinned = []
-    for array, address, again in zip(arrays, found[::2], found[1::2], strict=True):
-        if address != again:
+    for array, address, second_address in zip(arrays, addresses[::2], addresses[1::2], strict=True):
+        if address != second_address:
             if array.nbytes > _MAX_COPIED_BYTES:
                 raise Unsupported(f"its weight of shape {array.shape} is not contiguous")
             array = mx.contiguous(array)
-            (address,) = _locate([array])
+            (address,) = _find_addresses([array])
         pinned.append(Pinned(array, address))
     return pinned
 
 
 def write(array: mx.array, address: int) -> mx.array:
-    """The result holds nothing, and is only there to be evaluated."""
+    """Copy `array` to `address`. The result is a dummy, and evaluating it runs the copy."""
     return _copy(_WRITE, array, (4,), mx.int32, address, array.nbytes)
 
 
 def read(address: int, tensor: Tensor, arena: mx.array) -> mx.array:
+    """Copy the tensor at `address`, which lies in `arena`, to a new array."""
     _, shape, dtype = tensor
     return _copy(_READ, arena, shape, dtype, address, prod(shape) * dtype.size)
 
 
 def upload(values: np.ndarray, arena: Pinned) -> mx.array:
-    """The host's values in device memory, by way of an arena that no step is using."""
+    """Copy host values to a new device array, through an arena that no step is using."""
     driver.upload(values, arena.address)
     dtype = getattr(mx, values.dtype.name)
     result = _copy(_READ, arena.array, values.shape, dtype, arena.address, values.nbytes)
@@ -96,22 +110,29 @@ def upload(values: np.ndarray, arena: Pinned) -> mx.array:
 
 
 def download(array: mx.array, arena: Pinned) -> np.ndarray:
-    """Its bytes, by the same way. Its buffer stays on the device."""
+    """Copy an array's bytes to the host through the arena, so its buffer stays on the device."""
     mx.async_eval(write(array, arena.address))
     return driver.download(arena.address, array.nbytes)
 
 
-def _locate(arrays: list[mx.array]) -> list[int]:
-    count, shape = len(arrays), (_LOCATED_AT_ONCE,)
-    padded = arrays + [mx.array(0)] * (-count % _LOCATED_AT_ONCE)
-    groups = (padded[at : at + _LOCATED_AT_ONCE] for at in range(0, count, _LOCATED_AT_ONCE))
-    found = [_LOCATE(group, [shape], [mx.int64], [], (1, 1, 1))[0] for group in groups]
-    return list(mx.concatenate(found).tolist()[:count]) if found else []
+def _find_addresses(arrays: list[mx.array]) -> list[int]:
+    """Return each array's device address, as a kernel sees it."""
+    num_arrays = len(arrays)
+    shape = (_ADDRESSES_PER_LAUNCH,)
+    padded = arrays + [mx.array(0)] * (-num_arrays % _ADDRESSES_PER_LAUNCH)
+    groups = (
+        padded[start : start + _ADDRESSES_PER_LAUNCH]
+        for start in range(0, num_arrays, _ADDRESSES_PER_LAUNCH)
+    )
+    addresses = [_FIND_ADDRESSES(group, [shape], [mx.int64], [], (1, 1, 1))[0] for group in groups]
+    return list(mx.concatenate(addresses).tolist()[:num_arrays]) if addresses else []
 
 
 def _copy(
-    kernel: Kernel, given: mx.array, shape: Shape, dtype: mx.Dtype, address: int, nbytes: int
+    kernel: Kernel, source: mx.array, shape: Shape, dtype: mx.Dtype, address: int, nbytes: int
 ) -> mx.array:
+    """Launch `_WRITE` or `_READ` to copy `nbytes` to or from `address`."""
+    # Scalar arguments are 32-bit signed integers, so the address goes in two halves.
     low = (address + 2**31) % 2**32 - 2**31
-    blocks = (nbytes // (16 * _COPY_THREADS) + 1, 1, 1)
-    return kernel([given], [shape], [dtype], [low, address >> 32, nbytes], blocks)[0]
+    grid = (nbytes // (16 * _COPY_THREADS) + 1, 1, 1)
+    return kernel([source], [shape], [dtype], [low, address >> 32, nbytes], grid)[0]

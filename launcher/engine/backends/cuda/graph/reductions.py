@@ -1,4 +1,4 @@
-"""Operations over a whole axis: sums and extremes, softmax, sorting and small matrix products."""
+"""Lowering rules for operations over a whole axis: reductions, softmax, sorts, small matmuls."""
 
 from collections.abc import Sequence
 from math import inf, prod
@@ -19,13 +19,17 @@ from launcher.engine.backends.cuda.graph.values import (
     strides_of,
 )
 
-_SERIAL = 16  # a thread folds up to this many numbers by itself
-_MAX_SORTED = 2048  # each key is compared with every other
-_MAX_MATRIX = 1 << 21  # a router's. It is read again for each row, so cuBLAS wins on larger ones.
+_MAX_SERIAL_WIDTH = 16  # a row of up to this many elements is reduced by one thread
+_MAX_SORTED = 2048  # the sort is quadratic: each key is compared with every other
+# Enough elements for a router's matrix. The matrix is read again for each row of the input, so
+# cuBLAS is faster on larger ones.
+_MAX_MATRIX = 1 << 21
 
-Fold = tuple[str, float]  # how two numbers are joined, and the number that changes nothing
-SUM, MAX = ("{} + {}", 0.0), ("larger({}, {})", -inf)
-_FOLDS = (
+Reducer = tuple[str, float]  # the template that combines two numbers, and its identity element
+SUM = ("{} + {}", 0.0)
+MAX = ("larger({}, {})", -inf)
+# In the order of MLX's Reduce::ReduceType.
+_REDUCERS = (
     ("{} && {}", 1.0),
     ("{} || {}", 0.0),
     SUM,
@@ -39,70 +43,83 @@ def folded(
     inputs: Sequence[Value],
     rows: int,
     width: int,
-    fold: Fold,
+    reducer: Reducer,
     term: Compute,
     dtype: mx.Dtype = mx.float32,
 ) -> Value:
-    """One number of `dtype` for each row of terms. Floats are joined in 32 bits."""
-    (template, start), is_float = fold, register_type(dtype) == "float"
-    if not width or (width > _SERIAL and not is_float):
+    """Return the value that reduces each of `rows` rows of `width` terms to one `dtype` number.
+
+    `term` generates the element at a flat index. Floats are accumulated in 32 bits.
+    """
+    template, identity = reducer
+    is_float = register_type(dtype) == "float"
+    if not width or (width > _MAX_SERIAL_WIDTH and not is_float):
         raise Unsupported(f"it reduces {width} numbers of {dtype}")
 
     def compute(loop: Loop, row: Index) -> Code:
-        if width <= _SERIAL:
-            total, *rest = (term(loop, row * width + at) for at in range(width))
+        if width <= _MAX_SERIAL_WIDTH:
+            total, *rest = (term(loop, row * width + position) for position in range(width))
             for code in rest:
                 total = loop.let(mx.float32 if is_float else dtype, template, total, code)
-        elif row.code.lanes:
+        elif row.code.lanes:  # the block's threads want different rows
             raise NeedsBuffer(value)
         else:
             terms = term(loop, row * width + loop.lane(width))
-            total = loop.reduce(terms, width, template, literal(start))
+            total = loop.reduce(terms, width, template, literal(identity))
         return loop.let(dtype, "{}", total)
 
-    value = Value(rows, dtype, inputs, compute, rows=rows if width > _SERIAL else 0)
+    value = Value(rows, dtype, inputs, compute, rows=rows if width > _MAX_SERIAL_WIDTH else 0)
     return value
 
 
 def _reduce(operation: Operation, x: Operand) -> Value:
-    (kind, axes), strides = operation.arguments, strides_of(x.shape)
+    """Move the reduced axes last, then reduce each row."""
+    kind, axes = operation.arguments
+    strides = strides_of(x.shape)
     order = sorted(range(len(x.shape)), key=lambda axis: axis in axes)
-    moved = strided(x.value, tuple(x.shape[a] for a in order), [strides[a] for a in order])
-    rows, width = prod(operation.shape), prod(x.shape[axis] for axis in axes)
-    return folded([moved], rows, width, _FOLDS[kind], moved.read, operation.dtype)
+    transposed = strided(
+        x.value,
+        tuple(x.shape[source_axis] for source_axis in order),
+        [strides[source_axis] for source_axis in order],
+    )
+    rows = prod(operation.shape)
+    width = prod(x.shape[axis] for axis in axes)
+    return folded([transposed], rows, width, _REDUCERS[kind], transposed.read, operation.dtype)
 
 
 def _softmax(operation: Operation, x: Operand) -> Value:
-    rows, width = prod(x.shape[:-1]), x.shape[-1]
-    peak = folded([x.value], rows, width, MAX, x.read)
+    rows = prod(x.shape[:-1])
+    width = x.shape[-1]
+    row_max = folded([x.value], rows, width, MAX, x.read)
 
     def weight(loop: Loop, index: Index) -> Code:
-        top = peak.read(loop, divmod(index, width)[0])
-        return loop.let(mx.float32, "expf({} - {})", x.read(loop, index), top)
+        largest = row_max.read(loop, divmod(index, width)[0])
+        return loop.let(mx.float32, "expf({} - {})", x.read(loop, index), largest)
 
-    mass = folded([x.value, peak], rows, width, SUM, weight)
+    row_sum = folded([x.value, row_max], rows, width, SUM, weight)
 
     def compute(loop: Loop, index: Index) -> Code:
-        total = mass.read(loop, divmod(index, width)[0])
+        total = row_sum.read(loop, divmod(index, width)[0])
         return loop.let(operation.dtype, "{} / {}", weight(loop, index), total)
 
-    return computed(operation, (x, peak, mass), compute)
+    return computed(operation, (x, row_max, row_sum), compute)
 
 
 def _argsort(operation: Operation, x: Operand) -> Value:
-    """Stable. It also partitions, as MLX's own sort does on CUDA."""
+    """Lower a stable argsort. It serves for argpartition too, as MLX's sort does on CUDA."""
     width = x.shape[operation.arguments[-1]]
     if width > _MAX_SORTED or width != prod(x.shape[operation.arguments[-1] :]):
         raise Unsupported(f"it sorts axis {operation.arguments[-1]} of an array of {x.shape}")
 
     def compute(loop: Loop, index: Index) -> Code:
-        row, at = divmod(index, width)
-        if row.code.lanes:
+        row, position = divmod(index, width)
+        if row.code.lanes:  # the block's threads want different rows
             raise NeedsBuffer(value)
-        if (key := ("sorted", value, row.key)) not in loop.known:
+        key = ("sorted", value, row.key)
+        if key not in loop.known:
             keys = x.read(loop, row * width + loop.lane(width))
             loop.known[key] = loop.sort(keys, x.dtype, width)
-        return loop.let(mx.uint32, "{}[{}]", loop.known[key], at.code)
+        return loop.let(mx.uint32, "{}[{}]", loop.known[key], position.code)
 
     value = Value(x.value.size, mx.uint32, [x.value], compute, rows=x.value.size // width)
     return value
@@ -112,27 +129,28 @@ def _sort(operation: Operation, x: Operand) -> Value:
     return gather_axis(operation, x, Operand(_argsort(operation, x), x.shape))
 
 
-def matmul(operation: Operation, a: Operand, b: Operand, added: Operand | None = None) -> Value:
+def matmul(operation: Operation, a: Operand, b: Operand, addend: Operand | None = None) -> Value:
+    """Lower Matmul, or AddMM with `addend`, as one sum of products for each output element."""
     if b.value.size > _MAX_MATRIX:
         raise Unsupported(f"none of our kernels takes its matrix of shape {b.shape}")
-    *batch, inner, columns = b.shape
-    shape = (*operation.shape, inner)
-    left = broadcast(Operand(a.value, (*a.shape[:-1], 1, inner)), shape)
+    *batch, inner_size, columns = b.shape
+    shape = (*operation.shape, inner_size)
+    left = broadcast(Operand(a.value, (*a.shape[:-1], 1, inner_size)), shape)
     right = strided(b.value, shape, [*strides_of(b.shape)[: len(batch)], 0, 1, columns])
 
     def term(loop: Loop, index: Index) -> Code:
         return loop.let(mx.float32, "{} * {}", left.read(loop, index), right.read(loop, index))
 
-    if added is None:
-        return folded([left, right], prod(operation.shape), inner, SUM, term, operation.dtype)
-    product = folded([left, right], prod(operation.shape), inner, SUM, term)
+    if addend is None:
+        return folded([left, right], prod(operation.shape), inner_size, SUM, term, operation.dtype)
+    product = folded([left, right], prod(operation.shape), inner_size, SUM, term)
     alpha, beta = map(literal, operation.arguments)
 
     def compute(loop: Loop, index: Index) -> Code:
-        parts = alpha, product.read(loop, index), beta, added.read(loop, index)
+        parts = alpha, product.read(loop, index), beta, addend.read(loop, index)
         return loop.let(operation.dtype, "{} * {} + {} * {}", *parts)
 
-    return computed(operation, (product, added), compute)
+    return computed(operation, (product, addend), compute)
 
 
 RULES: dict[str, Rule] = {

@@ -1,4 +1,4 @@
-"""What a step computes, as a list of operations. Nothing is evaluated."""
+"""Trace a step into a list of operations, with `mx.export_function`. Nothing is evaluated."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,17 +16,22 @@ Step = Callable[..., mx.array]
 
 
 class Unsupported(Exception):
-    """A step cannot be replayed. The message completes "because ..."."""
+    """A step cannot be captured as a graph. The message completes the sentence "because ..."."""
 
 
 class Tensor(NamedTuple):
+    """An array in a trace, identified by the name that MLX gave it."""
+
     name: str
     shape: Shape
     dtype: mx.Dtype
 
 
 class Operation(NamedTuple):
-    """One of MLX's primitives, with the arguments of its `state()`, or one of `_StandIns`."""
+    """An MLX primitive, or a call that `_Placeholders` recorded.
+
+    A primitive's `arguments` are those of its C++ `state()`, in that order.
+    """
 
     name: str
     arguments: Sequence[Any]
@@ -41,13 +46,15 @@ class Operation(NamedTuple):
     def dtype(self) -> mx.Dtype:
         return self.outputs[0].dtype
 
-    def giving(self, shape: Shape, *arguments: Any) -> "Operation":
-        """For a rule that is built from others."""
+    def with_output(self, shape: Shape, *arguments: Any) -> "Operation":
+        """Return a copy with another output shape and arguments, for a rule that calls others."""
         return Operation(self.name, arguments, (), [Tensor("", shape, self.dtype)])
 
 
 @dataclass
 class Trace:
+    """A step's operations in execution order. `constants` are the arrays that it closes over."""
+
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     constants: dict[str, mx.array] = field(default_factory=dict)
@@ -55,20 +62,23 @@ class Trace:
 
 
 def trace(step: Step, arrays: Sequence[mx.array]) -> Trace:
-    result, stand_ins = Trace(), _StandIns()
+    """Trace `step` on arguments that have the shapes and dtypes of `arrays`."""
+    result = Trace()
+    placeholders = _Placeholders()
 
     def collect(entry: dict[str, Any]) -> None:
-        inputs, outputs = ([Tensor(*t) for t in entry.get(k, ())] for k in ("inputs", "outputs"))
+        inputs = [Tensor(*fields) for fields in entry.get("inputs", ())]
+        outputs = [Tensor(*fields) for fields in entry.get("outputs", ())]
         if entry["type"] == "primitive":
             operation = Operation(entry["name"], entry["arguments"], inputs, outputs)
-            result.operations += stand_ins.restore(operation)
+            result.operations += placeholders.restore(operation)
         else:
             result.inputs += inputs
             result.outputs += outputs
             result.constants.update(entry.get("constants", ()))
 
     try:
-        with stand_ins.installed():
+        with placeholders.installed():
             mx.export_function(collect, step, *arrays)
     except ValueError as error:
         raise Unsupported(f"MLX cannot trace it: {error}") from error
@@ -76,49 +86,56 @@ def trace(step: Step, arrays: Sequence[mx.array]) -> Trace:
 
 
 @contextmanager
-def replaced(owner: object, name: str, stand_in: object) -> Iterator[None]:
+def replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Replace an attribute of `owner` temporarily."""
     original = getattr(owner, name)
-    setattr(owner, name, stand_in)
+    setattr(owner, name, replacement)
     try:
         yield
     finally:
         setattr(owner, name, original)
 
 
-class _StandIns:
-    """Calls that MLX cannot export, or exports differently on each device.
+class _Placeholders:
+    """Records the calls that MLX cannot export, or exports differently on each device.
 
-    Each leaves a `Depends` in the trace, with its outputs' shapes first, then its arrays, and last
-    a complex tag whose length is the call's number. So a trace is the same with and without a GPU.
+    While tracing, each such call leaves a `Depends` primitive as a placeholder. Its inputs are
+    dummies with the shapes of the call's outputs, then the call's input arrays, and last a
+    complex64 tag whose length is the call's number. A trace is therefore the same with and without
+    a GPU.
     """
 
     def __init__(self) -> None:
         self._calls: list[tuple[str, Sequence[Any]]] = []
-        self._launches = count()
+        self._launch_numbers = count()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Replace the functions whose calls are recorded."""
         with ExitStack() as undo:
-            for owner, name, stand_in in (
+            for owner, name, replacement in (
                 (Kernel, "__call__", lambda *args, **kwargs: self._kernel(*args, **kwargs)),
                 (mx, "contiguous", lambda array, *_, **__: array),
                 (mx, "dequantize", self._dequantize),
                 (mx.fast, "rms_norm", self._rms_norm),
                 (mx.fast, "rope", self._rope),
-                (mx.fast, "layer_norm", partial(mx.fast.layer_norm, stream=mx.cpu)),  # in parts
+                # On the CPU stream, MLX decomposes layer_norm into simpler primitives.
+                (mx.fast, "layer_norm", partial(mx.fast.layer_norm, stream=mx.cpu)),
             ):
-                undo.enter_context(replaced(owner, name, stand_in))
+                undo.enter_context(replaced(owner, name, replacement))
             yield
 
     def restore(self, operation: Operation) -> list[Operation]:
+        """Turn a placeholder back into its call, drop a tag, and keep any other operation."""
         if operation.name == "Broadcast" and operation.dtype == mx.complex64:
             return []
         if operation.name != "Depends" or operation.inputs[-1].dtype != mx.complex64:
             return [operation]
         *inputs, tag = operation.inputs[len(operation.outputs) :]
-        return [Operation(*self._calls[tag.shape[0] - 1], inputs, operation.outputs)]
+        name, arguments = self._calls[tag.shape[0] - 1]
+        return [Operation(name, arguments, inputs, operation.outputs)]
 
-    def _mark(
+    def _record(
         self,
         name: str,
         arguments: Sequence[Any],
@@ -126,9 +143,13 @@ class _StandIns:
         shapes: Sequence[Sequence[int]],
         dtypes: Sequence[mx.Dtype],
     ) -> list[mx.array]:
+        """Record a call, and return placeholder outputs that depend on its inputs."""
         self._calls.append((name, arguments))
         tag = mx.broadcast_to(_zero(mx.complex64), (len(self._calls),))
-        outputs = [mx.broadcast_to(_zero(d), s) for s, d in zip(shapes, dtypes, strict=True)]
+        outputs = [
+            mx.broadcast_to(_zero(dtype), shape)
+            for shape, dtype in zip(shapes, dtypes, strict=True)
+        ]
         return list(mx.depends(outputs, [*(array for array in inputs if array is not None), tag]))
 
     def _kernel(
@@ -140,12 +161,12 @@ class _StandIns:
         scalars: Sequence[int],
         blocks: Dimensions,
     ) -> list[mx.array]:
-        arguments = kernel, tuple(scalars), blocks, next(self._launches)
-        return self._mark("Kernel", arguments, inputs, shapes, dtypes)
+        arguments = kernel, tuple(scalars), blocks, next(self._launch_numbers)
+        return self._record("Kernel", arguments, inputs, shapes, dtypes)
 
     def _rms_norm(self, x: mx.array, weight: mx.array | None, eps: float, **_: Any) -> mx.array:
         dtype = x.dtype if weight is None else mx.result_type(x, weight)
-        return self._mark("RMSNorm", (eps,), (x, weight), [x.shape], [dtype])[0]
+        return self._record("RMSNorm", (eps,), (x, weight), [x.shape], [dtype])[0]
 
     def _rope(
         self,
@@ -160,7 +181,9 @@ class _StandIns:
         **_: Any,
     ) -> mx.array:
         inputs = (a, offset if isinstance(offset, mx.array) else mx.array(offset), freqs)
-        return self._mark("RoPE", (dims, traditional, base, scale), inputs, [a.shape], [a.dtype])[0]
+        return self._record("RoPE", (dims, traditional, base, scale), inputs, [a.shape], [a.dtype])[
+            0
+        ]
 
     def _dequantize(
         self,
@@ -170,13 +193,13 @@ class _StandIns:
         group_size: int | None = None,
         bits: int | None = None,
         mode: str = "affine",
-        **rest: Any,
+        **options: Any,
     ) -> mx.array:
-        if rest.get("global_scale") is not None or bits is None:
+        if options.get("global_scale") is not None or bits is None:
             raise Unsupported(f"it expands {mode} weights with a global scale or an unstated width")
         shape = (*w.shape[:-1], w.shape[-1] * 32 // bits)
-        dtype = rest.get("dtype") or (scales.dtype if mode == "affine" else mx.bfloat16)
-        return self._mark("Dequantize", (mode, bits), (w, scales, biases), [shape], [dtype])[0]
+        dtype = options.get("dtype") or (scales.dtype if mode == "affine" else mx.bfloat16)
+        return self._record("Dequantize", (mode, bits), (w, scales, biases), [shape], [dtype])[0]
 
 
 @cache

@@ -1,6 +1,6 @@
-"""Arrays that exist only as a way to compute any of their elements, until a kernel needs one.
+"""Lazy values: arrays that exist only as code for any one element, until a kernel needs them.
 
-A value is flat, in row-major order. So reshaping changes the `Operand` and not its value.
+A value is flat, in row-major order. A reshape therefore changes the `Operand`, not its value.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ Compute = Callable[[Loop, Index], Code]
 
 
 class NeedsBuffer(Exception):
-    """This value cannot be computed inside the loop that reads it."""
+    """A value cannot be computed inside the loop that reads it, and must be stored first."""
 
     def __init__(self, value: "Value") -> None:
         self.value = value
@@ -26,15 +26,18 @@ class NeedsBuffer(Exception):
 
 @dataclass(eq=False, slots=True)
 class Value:
+    """An array of a traced step. `compute` generates the code for one element."""
+
     size: int
     dtype: mx.Dtype
     inputs: Sequence["Value"] = ()
     compute: Compute | None = None
-    stored: BufferOffset | None = None
-    is_view: bool = False  # it only picks elements, so keeping it would save nothing
-    window: int | None = None  # it is the bytes of its input, from this one on
-    rows: int = 0  # if a whole block must compute each row of it, their number
-    readers: list["Value | None"] = field(default_factory=list)  # None is a launch
+    stored: BufferOffset | None = None  # set once the value has a buffer of its own
+    is_view: bool = False  # a view only selects elements, so storing it would save nothing
+    window: int | None = None  # for a contiguous view: its byte offset within its input
+    rows: int = 0  # the number of rows, if each needs a whole thread block, as in a reduction
+    # The values that are computed from this one. None stands for a kernel, or the step's caller.
+    readers: list["Value | None"] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for value in self.inputs:
@@ -42,20 +45,28 @@ class Value:
 
     @property
     def place(self) -> BufferOffset | None:
-        if self.stored is None and self.window is not None and (whole := self.inputs[0].place):
-            return BufferOffset(whole.buffer, whole.offset + self.window)
+        """Where the value lies in memory, or None if it is still only a formula."""
+        if self.stored is None and self.window is not None:
+            base = self.inputs[0].place
+            if base:
+                return BufferOffset(base.buffer, base.offset + self.window)
         return self.stored
 
     def read(self, loop: Loop, index: Index) -> Code:
+        """Return the code for one element: a load if the value is in memory, else its formula."""
         if place := self.place:
             return loop.load(place, self.dtype, index)
-        if (code := loop.known.get((self, index.key))) is None:
+        code = loop.known.get((self, index.key))
+        if code is None:
             assert self.compute is not None
-            code = loop.known[self, index.key] = self.compute(loop, index)
+            code = self.compute(loop, index)
+            loop.known[self, index.key] = code
         return code
 
 
 class Operand(NamedTuple):
+    """A value with the shape in which an operation sees it."""
+
     value: Value
     shape: Shape
 
@@ -67,25 +78,29 @@ class Operand(NamedTuple):
         return self.value.read(loop, index)
 
 
-# Takes an operation and its operands. Gives its output, or a list if it has several.
+# A lowering rule takes an operation and its operands, and returns the output's value, or a list
+# if there are several outputs.
 Rule = Callable[..., Value | list[Value]]
 
 
 def computed(operation: Operation, inputs: Sequence[Operand | Value], compute: Compute) -> Value:
-    values = [each.value if isinstance(each, Operand) else each for each in inputs]
+    """Return the value of an operation's output, whose elements `compute` generates."""
+    values = [source.value if isinstance(source, Operand) else source for source in inputs]
     return Value(prod(operation.shape), operation.dtype, values, compute)
 
 
 def strides_of(shape: Shape) -> list[int]:
+    """Return the row-major strides of `shape`, in elements."""
     return [prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def along(index: Index, shape: Shape, axis: int) -> tuple[Index, Index, Index]:
-    """An element's offsets over the axes before `axis`, on it, and over those after it."""
+    """Split a flat index into its parts before `axis`, on `axis` and after `axis`."""
     rest, inner = divmod(index, prod(shape[axis + 1 :]))
-    return *divmod(rest, shape[axis]), inner
+    outer, position = divmod(rest, shape[axis])
+    return outer, position, inner
 
 
-def offset(outer: Index, at: Index, inner: Index, shape: Shape, axis: int) -> Index:
-    """The inverse of `along`."""
-    return (outer * shape[axis] + at) * prod(shape[axis + 1 :]) + inner
+def offset(outer: Index, position: Index, inner: Index, shape: Shape, axis: int) -> Index:
+    """Join the three parts that `along` returns into a flat index."""
+    return (outer * shape[axis] + position) * prod(shape[axis + 1 :]) + inner
