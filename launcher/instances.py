@@ -1,6 +1,6 @@
-"""The budgets that this user's other `launch` processes hold on this machine.
+"""Track the budgets of this user's other `launch` processes on this machine.
 
-Each keeps a locked file, so a claim ends with its process, however that ends.
+Each process keeps a file locked, so its claim ends when the process does, even if it is killed.
 """
 
 import fcntl
@@ -22,6 +22,8 @@ from launcher.settings.sizes import format_size
 
 @dataclass(frozen=True)
 class Instance:
+    """A running `launch` process, and the budget that it claims from a memory pool."""
+
     pid: int
     port: int | None
     pool: str
@@ -34,11 +36,15 @@ class Instance:
 
 @contextmanager
 def hold_budget(plan: Plan, port: int | None = None) -> Iterator[None]:
-    """It only informs others, so a folder that cannot be written stops nothing."""
+    """Publish this process's budget for as long as the context lasts.
+
+    The claim only informs other processes, so a folder that cannot be written is not an error.
+    """
     claim = Instance(os.getpid(), port, _pool(plan.hardware), plan.budget.bytes)
     with ExitStack() as stack:
         with suppress(OSError):
-            (folder := _folder(plan.inherited)).mkdir(parents=True, exist_ok=True)
+            folder = _folder(plan.inherited)
+            folder.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(NamedTemporaryFile("w", dir=folder, suffix=".json"))
             fcntl.flock(file, fcntl.LOCK_EX)
             json.dump(asdict(claim), file)
@@ -47,27 +53,28 @@ def hold_budget(plan: Plan, port: int | None = None) -> Iterator[None]:
 
 
 def find_instances(hardware: Hardware, environ: Mapping[str, str]) -> list[Instance]:
-    """Those on the same pool. The files of processes that were killed are removed."""
-    found = []
+    """Return the other processes that use the same pool, and remove the files of dead ones."""
+    live_claims = []
     for path in _folder(environ).glob("*.json"):
         with suppress(OSError, ValueError, TypeError), path.open() as file:
-            claim = Instance(**json.load(file))  # it is written only once it is locked
+            claim = Instance(**json.load(file))  # a file is locked before it is written
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                found.append(claim)
+                live_claims.append(claim)
             else:
                 path.unlink()
-    others = [each for each in found if each.pool == _pool(hardware) and each.pid != os.getpid()]
-    return sorted(others, key=lambda each: each.pid)
+    pool = _pool(hardware)
+    neighbours = [claim for claim in live_claims if claim.pool == pool and claim.pid != os.getpid()]
+    return sorted(neighbours, key=lambda claim: claim.pid)
 
 
 def overcommitment(neighbours: Sequence[Instance], budget_bytes: int, pool_bytes: int) -> list[str]:
-    """A warning, if their budgets and this one add up to more than the pool."""
-    held = sum(each.budget_bytes for each in neighbours)
-    if not neighbours or held + budget_bytes <= pool_bytes:
+    """Warn if the other processes' budgets and this one add up to more than the pool."""
+    claimed_bytes = sum(instance.budget_bytes for instance in neighbours)
+    if not neighbours or claimed_bytes + budget_bytes <= pool_bytes:
         return []
-    total = format_size(held + budget_bytes)
+    total = format_size(claimed_bytes + budget_bytes)
     return [
         f"Another launch holds a budget of {', and one of '.join(map(str, neighbours))}. With the "
         f"{format_size(budget_bytes)} of these settings that is {total}, more than "

@@ -1,1 +1,1 @@
-"""What machine this is, and how much memory it has now."""
+"""Detect the machine, and measure its memory."""

@@ -1,10 +1,11 @@
-"""Apple silicon."""
+"""Probe Apple silicon."""
 
 from launcher.hardware.machine import Hardware, Host
 from launcher.hardware.macos import host_memory
 
 
 def probe(host: Host) -> Hardware | None:
+    """Return the GPU, if MLX runs on Metal. Its pool is the recommended working set."""
     working_set = host.device.get("max_recommended_working_set_size")
     if not working_set:
         return None

@@ -1,4 +1,4 @@
-"""Any machine, without its GPU."""
+"""Probe any machine for running on its CPU."""
 
 import ctypes.util
 
@@ -7,6 +7,7 @@ from launcher.hardware.memory import host_memory
 
 
 def probe(host: Host) -> Hardware:
+    """Return the CPU, whose pool is the RAM or the cgroup's limit."""
     memory = host_memory(host)
     return Hardware(
         family="cpu",

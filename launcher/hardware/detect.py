@@ -1,4 +1,4 @@
-"""Choosing the probe that recognises this machine, and the profile that fits it."""
+"""Find the probe that recognises this machine, and the profile that suits it."""
 
 import subprocess
 import sys
@@ -26,16 +26,19 @@ _IDLE_GPU_FIX = {
 
 
 def this_host(device: Mapping[str, Any]) -> Host:
+    """Return the real machine as a Host. `device` is what `mx.device_info()` reported."""
     system = (macos.sysctl, macos.phys_footprint) if sys.platform == "darwin" else ()
-    return Host(Path("/"), device, _output, *system)
+    return Host(Path("/"), device, _run_command, *system)
 
 
 def detect(host: Host) -> Hardware:
+    """Return the GPU that MLX runs on, or else the CPU, with a warning about any unused GPU."""
     for probe in (apple.probe, nvidia.probe, amd.probe):
-        if found := probe(host):
-            return found
+        if usable_gpu := probe(host):
+            return usable_gpu
     hardware = cpu.probe(host)
-    if gpu := nvidia.probe_driver(host) or amd.probe_driver(host):
+    gpu = nvidia.probe_driver(host) or amd.probe_driver(host)
+    if gpu:
         warning = f"MLX cannot use the {gpu.name}, so it runs on CPU. {_IDLE_GPU_FIX[gpu.family]}"
         hardware = replace(hardware, idle_gpu=gpu, warnings=(warning,))
     if error := host.device.get("error"):
@@ -45,18 +48,21 @@ def detect(host: Host) -> Hardware:
 
 
 def own_profile(hardware: Hardware) -> Profile:
-    """The shipped profile of this family and size, or else the family's."""
-    size = hardware.installed_bytes or hardware.device_bytes
+    """Return the shipped profile for this family and memory size, or else the family's."""
+    size_bytes = hardware.installed_bytes or hardware.device_bytes
     profiles = shipped_profiles()
     for name, profile in profiles.items():
-        nominal = name.removeprefix(f"{hardware.family}-").removesuffix("g")
-        if nominal.isdigit() and abs(size / (int(nominal) * 2**30) - 1) <= SIZE_TOLERANCE:
+        nominal_gib = name.removeprefix(f"{hardware.family}-").removesuffix("g")
+        if (
+            nominal_gib.isdigit()
+            and abs(size_bytes / (int(nominal_gib) * 2**30) - 1) <= SIZE_TOLERANCE
+        ):
             return profile
     return profiles[hardware.family]
 
 
 def simulate(profile: Profile) -> Hardware:
-    """The machine that a profile declares."""
+    """Return the machine that a profile declares."""
     declared = profile.hardware
     if not declared.family or not declared.memory:
         missing = "memory" if declared.family else "family"
@@ -77,16 +83,17 @@ def simulate(profile: Profile) -> Hardware:
 
 
 def declare(hardware: Hardware) -> DeclaredHardware:
-    """The [hardware] table that simulates this machine."""
+    """Return the [hardware] table that simulates this machine."""
     sizes = {"memory": hardware.device_bytes, "pool": hardware.pool_bytes}
     return DeclaredHardware.model_validate(
         {"family": hardware.family, "name": hardware.name, **sizes}
     )
 
 
-def _output(*command: str) -> str:
+def _run_command(*command: str) -> str:
+    """Return a command's output, or an empty string if it fails."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
     except (OSError, subprocess.SubprocessError):
         return ""
-    return done.stdout.strip()
+    return result.stdout.strip()

@@ -1,4 +1,4 @@
-"""Live readings: what our processes take from the pool, and what is left of it."""
+"""Measure how much of the pool our processes take, and how much is still available."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -14,18 +14,21 @@ from launcher.hardware.memory import host_memory
 
 @dataclass(frozen=True)
 class Reading:
+    """One measurement of memory. The footprint is what counts against the budget."""
+
     footprint_bytes: int | None  # None where the driver does not say
     available_bytes: int | None
     rss_bytes: int = 0
-    device_bytes: int | None = None  # the GPU memory that is charged to us
-    compressible_bytes: int = 0  # of what is available; see HostMemory
+    device_bytes: int | None = None  # the GPU memory that the driver charges to our processes
+    compressible_bytes: int = 0  # as in HostMemory
     pressure: str | None = None  # as in HostMemory
 
 
-Gauge = Callable[[Collection[int]], Reading]
+Gauge = Callable[[Collection[int]], Reading]  # takes the ids of the processes to measure
 
 
 def rss_bytes(pids: Collection[int]) -> int:
+    """Return the total resident memory of those processes that still exist."""
     total = 0
     for pid in pids:
         with suppress(psutil.Error):
@@ -34,6 +37,7 @@ def rss_bytes(pids: Collection[int]) -> int:
 
 
 def process_tree(pid: int) -> list[int]:
+    """Return the ids of a process and all its descendants, or none if it has ended."""
     try:
         return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
     except psutil.Error:
@@ -41,9 +45,14 @@ def process_tree(pid: int) -> list[int]:
 
 
 def make_gauge(hardware: Hardware, host: Host) -> Gauge:
+    """Return the function that measures memory on this family of hardware."""
+
     def on_host(footprint: Callable[[Collection[int]], int]) -> Gauge:
+        """Make a gauge for a machine where the operating system reports the whole footprint."""
+
         def read(pids: Collection[int]) -> Reading:
-            memory, rss = host_memory(host), rss_bytes(pids)
+            memory = host_memory(host)
+            rss = rss_bytes(pids)
             return Reading(
                 footprint(pids),
                 memory.available_bytes,
@@ -57,10 +66,15 @@ def make_gauge(hardware: Hardware, host: Host) -> Gauge:
     def with_gpu(
         charged: Callable[[Collection[int]], int | None], available: Callable[[], int | None]
     ) -> Gauge:
+        """Make a gauge that asks the GPU's driver, and adds RSS where the pool is host memory."""
+
         def read(pids: Collection[int]) -> Reading:
-            rss, device = rss_bytes(pids), charged(pids)
-            footprint = device and device + (rss if hardware.shared else 0)
-            return Reading(footprint, available(), rss, device)
+            rss = rss_bytes(pids)
+            device_bytes = charged(pids)
+            footprint = device_bytes
+            if device_bytes and hardware.shared:
+                footprint = device_bytes + rss
+            return Reading(footprint, available(), rss, device_bytes)
 
         return read
 

@@ -10,20 +10,21 @@ from launcher.settings.sizes import GIB, KIB, MIB
 
 @dataclass(frozen=True)
 class Platform:
-    """How one MLX backend behaves. Generic code reads these facts in place of branching."""
+    """Facts about one MLX backend, which generic code reads so that it need not test the name."""
 
     name: str
     default_model: str
-    overhead_bytes: int  # the runtime's own memory on the device, as first estimated
+    overhead_bytes: int  # an estimate of the runtime's own memory on the device
     cache_cap_bytes: int  # the buffer cache gains nothing from more than this
     fused_head_sizes: tuple[int, ...] = ()  # other sizes build the whole score matrix in prefill
     slack_bytes: int = 0  # what the driver's pool may add to MLX's buffers between two readings
     graph_ops: int = 0  # the operations in a CUDA graph, unless mlx.max_ops_per_buffer is set
     graph_op_bytes: int = 0  # for each operation of each cached graph
-    compiles_kernels: bool = False  # on first use, so shapes are warmed up before serving
-    needs_float32_experts: bool = False
-    mallocs_buffers: bool = False
-    environment: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # value and reason
+    compiles_kernels: bool = False  # it compiles on first use, so shapes need a warm-up
+    needs_float32_experts: bool = False  # unquantized experts run in no other dtype
+    mallocs_buffers: bool = False  # MLX's buffers come from the C heap
+    # The default value of each MLX variable, and the reason for it.
+    environment: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
 
 _GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
@@ -44,7 +45,7 @@ CUDA = Platform(
         "MLX_ENABLE_CACHE_THRASHING_CHECK": ("0", "a full graph cache should evict, not abort")
     },
 )
-GB10 = replace(CUDA, graph_ops=20, graph_op_bytes=60 * KIB)  # the host's copy counts too
+GB10 = replace(CUDA, graph_ops=20, graph_op_bytes=60 * KIB)  # a graph's host copy counts too
 CPU = Platform(
     "cpu",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -59,20 +60,22 @@ BACKENDS = {"m-series": METAL, "gb10": GB10, "cuda": CUDA, "strix-halo": ROCM, "
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device that the engine runs on, and its memory pool."""
+
     family: str
     name: str
     device_bytes: int
-    pool_bytes: int
-    pool_basis: str
+    pool_bytes: int  # the part of `device_bytes` that MLX can use
+    pool_basis: str  # where `pool_bytes` comes from, for display
     shared: bool  # the pool is host memory too, so our processes count against it
     available_bytes: int | None = None  # at the time of the probe
-    compressible_bytes: int = 0  # this and the next as in HostMemory
-    pressure: str | None = None
-    installed_bytes: int | None = None  # picks the profile, where it is not `device_bytes`
+    compressible_bytes: int = 0  # as in HostMemory
+    pressure: str | None = None  # as in HostMemory
+    installed_bytes: int | None = None  # if set, it selects the profile in place of `device_bytes`
     total_bytes: int | None = None  # the driver's total, where it is more than the pool can hold
     device_id: str = ""  # how the driver names the GPU
     architecture: str = ""  # what CUDA kernels are compiled for, such as sm_121
-    simulated: bool = False
+    simulated: bool = False  # declared by a profile, and not detected
     runs_kernels: bool = True  # our CUDA kernels need the tensor cores of Ampere or later
     openblas: str | None = None  # the library's name, if the system has it
     mlx_problem: str | None = None  # why MLX cannot run at all
@@ -86,10 +89,12 @@ class Hardware:
 
 @dataclass(frozen=True)
 class HostMemory:
+    """The host's RAM, as the operating system reports it."""
+
     total_bytes: int
     available_bytes: int  # includes the page cache, which the kernel gives up on demand
     cgroup_limit_bytes: int | None = None
-    compressible_bytes: int = 0  # the part of what is available that programs are using
+    compressible_bytes: int = 0  # the part of `available_bytes` that macOS must first compress
     pressure: str | None = None  # the level that macOS reports, unless it is normal
 
     @property
@@ -99,15 +104,17 @@ class HostMemory:
 
 @dataclass(frozen=True)
 class Host:
-    """Everything that a probe may look at. Tests pass in another machine's."""
+    """Everything that a probe may look at, so that tests can substitute another machine."""
 
     root: Path
     device: Mapping[str, Any]  # `mx.device_info()`, or {"error": why MLX did not start}
     run: Callable[..., str]  # a command's output; empty if it failed
-    sysctl: Callable[[str], int] = lambda name: 0  # this and the next are 0 but on macOS
+    # These two return 0, except on macOS.
+    sysctl: Callable[[str], int] = lambda name: 0
     footprint: Callable[[int], int] = lambda pid: 0
 
     def read(self, path: str | Path) -> str:
+        """Return the text of a file under `root`, or an empty string if it cannot be read."""
         try:
             return (self.root / path).read_text(errors="replace").strip()
         except OSError:

@@ -1,7 +1,7 @@
-"""Host memory as the kernel of macOS counts it.
+"""Read host memory as the macOS kernel counts it.
 
-Sysctls are always current. `host_statistics`, which psutil asks, may repeat its last answer for
-the rest of a second once it has been called twice, so it can miss a release.
+This uses sysctls, which are always current. psutil calls `host_statistics`, which after two calls
+may repeat its last result for the rest of the second, and so can miss freed memory.
 """
 
 import ctypes
@@ -15,9 +15,10 @@ _LIBC = ctypes.CDLL(None)
 
 
 def host_memory(host: Host) -> HostMemory:
-    """What can be had depends on the kernel's own verdict, its pressure level.
+    """Return the host's memory. What counts as available depends on the kernel's pressure level.
 
-    While that is normal it includes whatever macOS would compress: all that is not wired.
+    At normal pressure, it is all that is not wired, since macOS would compress the rest. At
+    "warning", it is only what can be reclaimed without compressing. At "critical", it is nothing.
     """
 
     def pages(name: str) -> int:
@@ -35,8 +36,9 @@ def host_memory(host: Host) -> HostMemory:
 
 
 def sysctl(name: str) -> int:
-    """An integer of 4 or 8 bytes, or 0 if there is no such name."""
-    value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
+    """Read an integer sysctl of 4 or 8 bytes. Return 0 if there is no such name."""
+    value = ctypes.c_uint64()
+    size = ctypes.c_size_t(8)
     _LIBC.sysctlbyname(
         name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
     )
@@ -44,7 +46,10 @@ def sysctl(name: str) -> int:
 
 
 def phys_footprint(pid: int) -> int:
-    """What macOS charges to a process; 0 for another user's. RSS leaves out Metal's buffers."""
+    """Return the memory that macOS charges to a process, or 0 for another user's process.
+
+    Unlike RSS, this includes Metal's buffers.
+    """
     usage = ctypes.create_string_buffer(96)
     if _LIBC.proc_pid_rusage(pid, 0, usage) != 0:
         return 0

@@ -1,4 +1,4 @@
-"""Host memory, on either system."""
+"""Read host memory on either Linux or macOS."""
 
 from launcher.hardware import linux, macos
 from launcher.hardware.machine import Host, HostMemory

@@ -1,4 +1,4 @@
-"""NVIDIA GB10, whose GPU shares the host's memory, and discrete CUDA GPUs."""
+"""Probe NVIDIA's discrete GPUs, and the GB10, whose GPU shares the host's memory."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -13,7 +13,7 @@ _QUERY = ("--query-gpu=name,memory.total,memory.free,uuid", "--format=csv,nohead
 
 
 def probe(host: Host) -> Hardware | None:
-    """The GPU as MLX sees it."""
+    """Return the GPU as MLX reports it, if MLX runs on CUDA."""
     device = host.device
     if not device.get("architecture", "").startswith("sm_"):
         return None
@@ -27,7 +27,7 @@ def probe(host: Host) -> Hardware | None:
 
 
 def probe_driver(host: Host) -> Hardware | None:
-    """The GPU as the driver sees it, for when MLX was built without CUDA."""
+    """Return the GPU as nvidia-smi reports it, for when MLX was built without CUDA."""
     fields = [part.strip() for part in host.run("nvidia-smi", *_QUERY).split("\n")[0].split(",")]
     if len(fields) != 4:
         return None
@@ -37,6 +37,7 @@ def probe_driver(host: Host) -> Hardware | None:
 
 
 def _hardware(host: Host, name: str, total_bytes: int, free_bytes: int, uuid: str) -> Hardware:
+    """Describe a GPU. A GB10's pool is the host's RAM, so a cgroup limit applies to it."""
     basis = "CUDA's total"
     gpu = Hardware("cuda", name, total_bytes, total_bytes, basis, False, free_bytes, device_id=uuid)
     if "GB10" not in name:
@@ -66,14 +67,17 @@ def _device(uuid: str) -> Any:
 
 
 def charged_bytes(uuid: str, pids: Collection[int]) -> int | None:
-    """Device memory charged to these processes. None where the driver hides it, as in Docker."""
+    """Return these processes' GPU memory, or None where the driver hides it, as in Docker."""
     import pynvml
 
     try:
         processes = pynvml.nvmlDeviceGetComputeRunningProcesses(_device(uuid))
     except pynvml.NVMLError:
         return None
-    return sum({p.pid: p.usedGpuMemory or 0 for p in processes if p.pid in pids}.values()) or None
+    used_bytes = {
+        process.pid: process.usedGpuMemory or 0 for process in processes if process.pid in pids
+    }
+    return sum(used_bytes.values()) or None
 
 
 def free_bytes(uuid: str) -> int | None:

@@ -1,1 +1,1 @@
-"""The sizes and formulas that both the planner and the scheduler count with."""
+"""The sizes and formulas that the planner and the scheduler both use to count memory."""

@@ -1,4 +1,4 @@
-"""The memory that requests take. Planning, the probe and admission all use these formulas."""
+"""The memory that requests take. Planning, profiling and admission all use these formulas."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,119 +19,149 @@ MIN_CHUNK = 16  # a prefill chunk shrinks no further than this
 
 _LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
 TOKEN_ID_BYTES = 4
-CHAT_SHARE = 0.9  # of the context, up to which a chat keeps its state between turns
+CHAT_SHARE = 0.9  # of the context, up to which a chat's snapshot must also fit
 _SPLIT_BYTES = 40 * MIB  # the partial sums of attention kernels that split their keys
-_ROW_BYTES = 64 * KIB  # the small arrays around a row, each rounded up by the allocator
-_GREEDY_LOGIT_COPIES, _SAMPLED_LOGIT_COPIES, _SCORED_LOGIT_COPIES = 2, 14, 8
+_SEQ_BYTES = 64 * KIB  # a sequence's small arrays, each rounded up by the allocator
+
+# The float32 copies of one token's logits that exist at once.
+_GREEDY_LOGIT_COPIES = 2
+_SAMPLED_LOGIT_COPIES = 14
+_SCORED_LOGIT_COPIES = 8  # for prompt logprobs
 
 
 @dataclass(frozen=True)
 class Costs:
+    """The coefficients from which a step's working memory (its activations) is computed."""
+
     model_spec: ModelSpec
-    fixed_bytes: int  # of any prefill step
+    fixed_bytes: int  # for every prefill step, whatever its size
     token_bytes: int  # for each token in a step
     score_bytes: int  # for each query and key, where attention builds its score matrix
-    context_bytes: int  # for each token that a row already holds
-    row_context_bytes: int = 0  # the same in a decode step, where every row pays it
-    row_state_bytes: int = 0  # copies of a decoding row's recurrent state
-    padded: Mapping[KVCacheGroup, PaddedPool] = field(default_factory=dict)  # of portable stores
+    context_bytes: int  # for each token of a sequence's context
+    row_context_bytes: int = 0  # for each context token of every sequence in a decode step
+    row_state_bytes: int = 0  # the copies of a decoding sequence's recurrent state
+    # The KV cache groups that the portable backend pads.
+    padded: Mapping[KVCacheGroup, PaddedPool] = field(default_factory=dict)
 
-    def at_least(self, other: "Costs") -> "Costs":
+    def at_least(self, floor: "Costs") -> "Costs":
+        """Return these costs with each prefill coefficient raised to at least `floor`'s."""
         terms = ("fixed_bytes", "token_bytes", "score_bytes", "context_bytes")
-        return replace(self, **{t: max(getattr(self, t), getattr(other, t)) for t in terms})
+        maxima = {term: max(getattr(self, term), getattr(floor, term)) for term in terms}
+        return replace(self, **maxima)
 
     def prefill_bytes(self, chunks: Iterable[tuple[int, int]]) -> int:
-        """Working memory of one step over `(new tokens, context)` chunks."""
+        """Return the working memory of one prefill step over `(new tokens, context)` chunks."""
         return self.fixed_bytes + sum(
             tokens * self.token_bytes + context * (tokens * self.score_bytes + self.context_bytes)
             for tokens, context in chunks
         )
 
-    def decode_bytes(self, rows: Sequence[tuple[int, bool]]) -> int:
-        """Working memory of one step over `(context, is plain greedy)` rows.
+    def decode_bytes(self, seqs: Sequence[tuple[int, bool]]) -> int:
+        """Return the working memory of one decode step over `(context, is plain greedy)` pairs.
 
-        Full caches grow one at a time, so only the longest row pays for a copy.
+        Full-attention caches grow one at a time, so only the longest sequence is charged for a
+        copy.
         """
-        longest = max((context for context, _ in rows), default=0)
-        return longest * self.context_bytes + sum(self._decoding_row_bytes(*row) for row in rows)
+        max_context = max((context for context, _ in seqs), default=0)
+        seqs_bytes = sum(self._decoding_seq_bytes(*seq) for seq in seqs)
+        return max_context * self.context_bytes + seqs_bytes
 
-    def scoring_bytes(self, tokens: int) -> int:
-        """Working memory for the log-probabilities of a chunk, once its layers have run."""
-        return tokens * (self.token_bytes + 4 * self.model_spec.vocab_size * _SCORED_LOGIT_COPIES)
+    def scoring_bytes(self, num_tokens: int) -> int:
+        """Return the working memory for a chunk's prompt logprobs, after its layers have run."""
+        logits_bytes = 4 * self.model_spec.vocab_size * _SCORED_LOGIT_COPIES
+        return num_tokens * (self.token_bytes + logits_bytes)
 
     def working_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
-        prefill = self.prefill_bytes([(min(chunk, context), context)])
-        others = (requests - 1) * self._decoding_row_bytes(context, False)
-        return max(prefill, self.decode_bytes([(context, False)]) + others)
+        """Return the larger of one request's last prefill step and a decode step of them all."""
+        prefill_bytes = self.prefill_bytes([(min(chunk, context), context)])
+        others_bytes = (requests - 1) * self._decoding_seq_bytes(context, False)
+        return max(prefill_bytes, self.decode_bytes([(context, False)]) + others_bytes)
 
     def request_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
-        """All that `requests` of this length need at once."""
-        caches = requests * self.model_spec.cache_bytes(context, chunk)
-        return caches + self.working_bytes(context, chunk, requests)
+        """Return the caches and working memory that `requests` requests need at once."""
+        caches_bytes = requests * self.model_spec.cache_bytes(context, chunk)
+        return caches_bytes + self.working_bytes(context, chunk, requests)
 
     def chat_bytes(self, context: int, chunk: int) -> int:
-        """All that one request needs, or a chat that nearly fills the context and its snapshot."""
-        chat = self.request_bytes(int(CHAT_SHARE * context), chunk) + self.model_spec.snapshot_bytes
-        return max(self.request_bytes(context, chunk), chat)
+        """Return the larger of one full-length request, and a long chat with its snapshot."""
+        chat_context = int(CHAT_SHARE * context)
+        chat_bytes = self.request_bytes(chat_context, chunk) + self.model_spec.snapshot_bytes
+        return max(self.request_bytes(context, chunk), chat_bytes)
 
-    def _decoding_row_bytes(self, context: int, greedy: bool) -> int:
-        logits = (
-            4
-            * self.model_spec.vocab_size
-            * (_GREEDY_LOGIT_COPIES if greedy else _SAMPLED_LOGIT_COPIES)
-        )
+    def _decoding_seq_bytes(self, context: int, greedy: bool) -> int:
+        num_copies = _GREEDY_LOGIT_COPIES if greedy else _SAMPLED_LOGIT_COPIES
+        logits_bytes = 4 * self.model_spec.vocab_size * num_copies
         windows = [
-            g.layer_bytes * min(context, g.window) for g in self.model_spec.caches if g.opaque
+            cache.layer_bytes * min(context, cache.window)
+            for cache in self.model_spec.caches
+            if cache.opaque
         ]
-        copies = self.row_state_bytes + _LAYERS_IN_FLIGHT * max(windows, default=0)
-        copies += self.model_spec.slack_bytes
-        history = context * max(self.score_bytes, self.row_context_bytes)
-        return self.token_bytes + history + copies + logits + _ROW_BYTES
+        copies_bytes = self.row_state_bytes + _LAYERS_IN_FLIGHT * max(windows, default=0)
+        copies_bytes += self.model_spec.slack_bytes
+        history_bytes = context * max(self.score_bytes, self.row_context_bytes)
+        return self.token_bytes + history_bytes + copies_bytes + logits_bytes + _SEQ_BYTES
 
 
-def estimate_costs(shape: ModelSpec, backend: Platform, fast: FastPathSettings) -> Costs:
-    kv = [group for group in shape.caches if group.is_kv]
-    copied = [g for g in shape.caches if not (fast.paged_attention and g.has_kernel)]
-    portable, states = [g for g in copied if g.is_kv], [g for g in copied if not g.is_kv]
-    fused = (
-        shape.direct_attention
-        and shape.head_size in backend.fused_head_sizes
-        and shape.dtype != "float32"
-        and not any(group.bits for group in kv)
+def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSettings) -> Costs:
+    """Estimate a model's costs from its spec, before anything is loaded or measured."""
+    kv_caches = [cache for cache in model_spec.caches if cache.is_kv]
+    # A layer without a kernel runs on MLX's own operations, which copy its state.
+    copied = [
+        cache for cache in model_spec.caches if not (fast.paged_attention and cache.has_kernel)
+    ]
+    portable_kv = [cache for cache in copied if cache.is_kv]
+    states = [cache for cache in copied if not cache.is_kv]
+    is_fused = (
+        model_spec.direct_attention
+        and model_spec.head_size in backend.fused_head_sizes
+        and model_spec.dtype != "float32"
+        and not any(cache.bits for cache in kv_caches)
     )
-    # Unfused: raw, masked and normalised scores; MLA adds its positional scores and their mask.
-    scores = (3 if shape.direct_attention else 5) * shape.heads * shape.item_bytes
+    # Unfused attention holds the raw, masked and normalised scores. MLA adds its positional scores
+    # and their mask.
+    score_bytes = (
+        (3 if model_spec.direct_attention else 5) * model_spec.heads * model_spec.item_bytes
+    )
     mask_bytes = 4
-    state = max((group.layer_bytes for group in states), default=0)
-    expanded = shape.dense_layer_bytes if fast.linear_kernels else 0
-    layer_copy = max((group.layer_bytes for group in portable), default=0)
-    # Over pages that lie apart, attention is never fused, and a latent layer is given a copy.
-    apart = scores if shape.direct_attention else scores + _LAYERS_IN_FLIGHT * layer_copy
-    splits = _SPLIT_BYTES if len(portable) < len(kv) else 0
+    state_bytes = max((cache.layer_bytes for cache in states), default=0)
+    dequantized_bytes = model_spec.dense_layer_bytes if fast.linear_kernels else 0
+    layer_copy_bytes = max((cache.layer_bytes for cache in portable_kv), default=0)
+    # Attention over non-contiguous pages is never fused, and a custom attention layer such as MLA
+    # also gets a copy of its KV.
+    scattered_bytes = score_bytes
+    if not model_spec.direct_attention:
+        scattered_bytes += _LAYERS_IN_FLIGHT * layer_copy_bytes
+    split_bytes = _SPLIT_BYTES if len(portable_kv) < len(kv_caches) else 0
+    in_flight_bytes = _LAYERS_IN_FLIGHT * (dequantized_bytes + 4 * state_bytes)
+    prefill_score_bytes = mask_bytes if is_fused else score_bytes + mask_bytes
     return Costs(
-        shape,
-        fixed_bytes=4 * MIB
-        + splits
-        + shape.slack_bytes
-        + _LAYERS_IN_FLIGHT * (expanded + 4 * state),
-        token_bytes=(_LAYERS_IN_FLIGHT + 1) * shape.token_bytes,
-        score_bytes=(0 if fused else scores) + mask_bytes if portable else 0,
-        context_bytes=_LAYERS_IN_FLIGHT * (layer_copy + shape.context_bytes),
-        row_context_bytes=TOKEN_ID_BYTES + (apart if portable else 0),
-        row_state_bytes=2 * sum(group.bytes(0, 0) for group in states),  # the old and the new
-        padded=_padded_pools(portable, states, apart) if shape.batches else {},
+        model_spec,
+        fixed_bytes=4 * MIB + split_bytes + model_spec.slack_bytes + in_flight_bytes,
+        token_bytes=(_LAYERS_IN_FLIGHT + 1) * model_spec.token_bytes,
+        score_bytes=prefill_score_bytes if portable_kv else 0,
+        context_bytes=_LAYERS_IN_FLIGHT * (layer_copy_bytes + model_spec.context_bytes),
+        row_context_bytes=TOKEN_ID_BYTES + (scattered_bytes if portable_kv else 0),
+        row_state_bytes=2 * sum(cache.bytes(0, 0) for cache in states),  # old and new
+        padded=_padded_pools(portable_kv, states, scattered_bytes) if model_spec.batches else {},
     )
 
 
 def _padded_pools(
-    groups: list[KVCacheSpec], states: list[KVCacheSpec], work_bytes: int
+    kv_caches: list[KVCacheSpec], states: list[KVCacheSpec], work_bytes: int
 ) -> dict[KVCacheGroup, PaddedPool]:
-    state_bytes = sum(group.bytes(0, 0) for group in states)
-    pools = (
-        {RECURRENT_STATE: PaddedPool(3 * state_bytes)} if states else {}
-    )  # as a row's, with its copies
-    for pool in dict.fromkeys(group.pool for group in groups if group.pool.paged):
-        own = [group for group in groups if group.pool == pool]
-        token_bytes = work_bytes + sum(group.layers * group.layer_bytes for group in own)
-        pools[pool] = PaddedPool(PAGE_TOKENS * token_bytes, min(group.layers for group in own))
+    """Return the cost of padding for each KV cache group that the portable backend holds.
+
+    `work_bytes` is a decode step's working memory for each token of a page.
+    """
+    state_bytes = sum(cache.bytes(0, 0) for cache in states)
+    pools = {}
+    if states:
+        # An empty slot costs as much as a sequence's: the state, and two copies during a step.
+        pools[RECURRENT_STATE] = PaddedPool(3 * state_bytes)
+    for cache_group in dict.fromkeys(cache.pool for cache in kv_caches if cache.pool.paged):
+        members = [cache for cache in kv_caches if cache.pool == cache_group]
+        token_bytes = work_bytes + sum(cache.layers * cache.layer_bytes for cache in members)
+        pools[cache_group] = PaddedPool(
+            PAGE_TOKENS * token_bytes, min(cache.layers for cache in members)
+        )
     return pools

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from launcher.settings.sizes import KIB, MIB
 
 MAX_GRAMMAR_BYTES = 256 * KIB
-MAX_LEXER_STATES = 32_768  # they are made as the answer goes, and kept
+MAX_LEXER_STATES = 32_768  # llguidance creates states during decoding, and keeps them
 MAX_COMPILE_SECONDS = 5  # of CPU time, for one grammar
 CHECKER_PROCESS_BYTES = 28 * MIB  # Python and llguidance, before any grammar is compiled
 
-_TABLE_BYTES_PER_TOKEN = 360  # at the peak, while they are built
+_TABLE_BYTES_PER_TOKEN = 360  # at the peak, while the token tables are built
 _LEXER_STATE_BYTES = 512
 _PARSER_BYTES_PER_TOKEN = 448
 _PARSER_BYTES_PER_BRANCH = 32  # for each token: the parser keeps every branch that was open
@@ -29,16 +29,17 @@ class Grammar:
 
 
 def lexer_state_limit(grammar_memory: int) -> int:
-    """Return a lower limit for a budget that could not spare the full one for each answer."""
+    """Return the limit on lexer states, lowered where the budget cannot spare the full one."""
     return min(grammar_memory // 4 // _LEXER_STATE_BYTES, MAX_LEXER_STATES)
 
 
 def tables_bytes(vocab_size: int) -> int:
+    """Return the memory of llguidance's token tables, which all grammars share."""
     return _TABLE_BYTES_PER_TOKEN * vocab_size
 
 
-def matcher_bytes(grammar: Grammar, answer_tokens: int) -> int:
-    """Return what to reserve for holding one answer of this length to the grammar."""
+def matcher_bytes(grammar: Grammar, num_completion_tokens: int) -> int:
+    """Return the memory to reserve for constraining one completion of this length."""
     lexer_bytes = _LEXER_STATE_BYTES * grammar.max_lexer_states
     token_bytes = _PARSER_BYTES_PER_TOKEN + _PARSER_BYTES_PER_BRANCH * grammar.num_branches
-    return grammar.compiled_bytes + lexer_bytes + token_bytes * answer_tokens
+    return grammar.compiled_bytes + lexer_bytes + token_bytes * num_completion_tokens

@@ -1,4 +1,4 @@
-"""What sizing learns about a model without loading it."""
+"""The sizes of a model's weights and caches, which are found without loading the model."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 PAGE_TOKENS = 256  # KV is allocated, shared and freed in pages of this many tokens
-MAX_GUESSES = 15  # that speculation has checked for one sequence in one step
+MAX_DRAFT_TOKENS = 15  # the most that are verified for one sequence in one step
 _KEPT_SLICE_BYTES = 16384  # MLX does not copy a slice out of a buffer that is only this much larger
 
 CacheKind = Literal["full", "sliding", "recurrent", "conv"]
@@ -18,45 +18,47 @@ def count_pages(tokens: int) -> int:
 
 
 def whole_pages(tokens: int) -> int:
+    """Round a number of tokens up to a multiple of the page size."""
     return count_pages(tokens) * PAGE_TOKENS
 
 
 class KVCacheGroup(NamedTuple):
-    """The layers whose state is allocated together, in blocks.
+    """The layers that share a block table, because their state is allocated together.
 
     A block is a page of KV, or a slot: one sequence's state that cannot be divided by token.
     """
 
     paged: bool = True
-    window: int = 0  # the tokens that a layer attends to; 0 is all
-    keep: int = 0  # of those, the ones at the start of the sequence
+    window: int = 0  # the number of tokens that a layer attends to; 0 means all
+    keep: int = 0  # how many of those are always the sequence's first (attention sinks)
 
-    def latest(self, most: int) -> int:
-        """How many tokens up to itself a token attends to, if no more than `most`."""
-        return min(self.window - self.keep or most, most)
+    def latest(self, limit: int) -> int:
+        """Return how many recent tokens a token attends to, itself included, up to `limit`."""
+        return min(self.window - self.keep or limit, limit)
 
     def first_visible(self, position: int) -> int:
-        """Where the window of the token at `position` begins."""
+        """Return the position at which the sliding window of the token at `position` begins."""
         return max(position - (self.window - self.keep) + 1, 0) if self.window else 0
 
     def passed_pages(self, position: int) -> range:
-        """The pages that no token from `position` on attends to."""
+        """Return the pages that no token from `position` on attends to, which can be freed."""
         return range(count_pages(self.keep), self.first_visible(position) // PAGE_TOKENS)
 
     def most_pages(self, tokens: int, chunk: int) -> int:
-        """What a sequence holds at its peak, while `tokens` arrive in chunks."""
+        """Return the most pages that a sequence holds while `tokens` are prefilled in chunks."""
         if not self.window:
             return count_pages(tokens)
-        straddled = count_pages(self.window - self.keep + chunk - 1) + 1
-        return min(count_pages(tokens), count_pages(self.keep) + straddled)
+        window_pages = count_pages(self.window - self.keep + chunk - 1) + 1
+        return min(count_pages(tokens), count_pages(self.keep) + window_pages)
 
 
-FULL_ATTENTION, RECURRENT_STATE = KVCacheGroup(), KVCacheGroup(paged=False)
+FULL_ATTENTION = KVCacheGroup()
+RECURRENT_STATE = KVCacheGroup(paged=False)
 
 
 @dataclass(frozen=True)
 class KVCacheSpec:
-    """The layers that keep one kind of state."""
+    """The size of one kind of cache, and the number of layers that keep it."""
 
     kind: CacheKind
     layers: int
@@ -65,7 +67,7 @@ class KVCacheSpec:
     keep: int = 0
     bits: int | None = None
     opaque: bool = False  # KV that stays in mlx-lm's own cache object, and so lives in a slot
-    has_kernel: bool = False  # the CUDA backend would take these layers
+    has_kernel: bool = False  # the CUDA backend has a kernel for these layers
 
     @property
     def is_kv(self) -> bool:
@@ -73,41 +75,45 @@ class KVCacheSpec:
 
     @cached_property
     def pool(self) -> KVCacheGroup:
-        return (
-            KVCacheGroup(True, self.window, self.keep)
-            if self.is_kv and not self.opaque
-            else RECURRENT_STATE
-        )
+        """The group in whose blocks these layers' state is stored."""
+        if self.is_kv and not self.opaque:
+            return KVCacheGroup(True, self.window, self.keep)
+        return RECURRENT_STATE
 
     def bytes(self, tokens: int, chunk: int) -> int:
-        """One sequence's state, at its peak while `tokens` arrive in chunks."""
+        """Return the peak size of one sequence's state while `tokens` are prefilled in chunks."""
         if not self.is_kv:
             return self.layers * self.layer_bytes
-        held = whole_pages(tokens)
+        num_stored = whole_pages(tokens)
         if self.pool.paged:
-            held = self.pool.most_pages(tokens, chunk) * PAGE_TOKENS
+            num_stored = self.pool.most_pages(tokens, chunk) * PAGE_TOKENS
         elif self.window:
-            held = min(held, self.window + (chunk - 1 if tokens > self.window else 0))
-        return self.layers * self.layer_bytes * held
+            num_stored = min(num_stored, self.window + (chunk - 1 if tokens > self.window else 0))
+        return self.layers * self.layer_bytes * num_stored
 
 
-def join_groups(groups: Iterable[KVCacheSpec]) -> tuple[KVCacheSpec, ...]:
+def join_groups(caches: Iterable[KVCacheSpec]) -> tuple[KVCacheSpec, ...]:
+    """Merge the specs that differ only in their number of layers."""
     layers: Counter[KVCacheSpec] = Counter()
-    for group in groups:
-        layers[replace(group, layers=0)] += group.layers
-    return tuple(replace(group, layers=count) for group, count in layers.items())
+    for cache in caches:
+        layers[replace(cache, layers=0)] += cache.layers
+    return tuple(replace(cache, layers=count) for cache, count in layers.items())
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Layers that a pipeline keeps on one node. The first has the embedding, the last the head."""
+    """A run of layers that a pipeline keeps on one node.
+
+    The first segment also has the embedding, and the last has the head.
+    """
 
     layers: range
-    weights_bytes: int  # of its layers
-    adapter_bytes: int  # their part of that
-    borrowed_bytes: Mapping[str, int]  # of each other weight that it uses; a tied one is in two
+    weights_bytes: int  # of these layers alone
+    adapter_bytes: int  # the adapter's part of `weights_bytes`
+    # The size of each weight that it uses outside its layers. A tied embedding is in two segments.
+    borrowed_bytes: Mapping[str, int]
     caches: tuple[KVCacheSpec, ...]
-    files: frozenset[str]  # those of the checkpoint that it reads
+    files: frozenset[str]  # the checkpoint files that hold its weights
 
 
 @dataclass(frozen=True)
@@ -131,6 +137,8 @@ class SlowPath:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """All that planning knows about one model in one dtype."""
+
     name: str
     model_type: str
     dtype: str
@@ -141,32 +149,31 @@ class ModelSpec:
     vocab_size: int
     heads: int
     head_size: int
-    token_bytes: int  # what the widest layer's parts put out for one token
-    context_bytes: int = 0  # and for each earlier token, where a layer expands its cache (MLA)
-    dense_layer_bytes: int = 0  # one layer's quantized matrices, expanded; experts left out
+    token_bytes: int  # the activations of the widest layer, for one token
+    context_bytes: int = 0  # activations for each context token, where a layer expands its KV (MLA)
+    dense_layer_bytes: int = 0  # one layer's quantized matrices, dequantized, without experts
     load_bytes: int = 0  # scratch space while a tensor is converted
-    adapter: str | None = None  # its folder
-    adapter_bytes: int = 0  # its part of `weights_bytes`
-    mlx_only: bool = False  # quantized or laid out as only MLX reads it
-    unreadable: str | None = None  # a file of its weights, if mlx-lm reads none of them
+    adapter: str | None = None  # the adapter's folder
+    adapter_bytes: int = 0  # the adapter's part of `weights_bytes`
+    mlx_only: bool = False  # quantized or laid out in a way that only MLX reads
+    unreadable: str | None = None  # the name of a weights file, if mlx-lm can read none of them
     lacks_tokenizer: bool = False
-    revision: str | None = None  # the commit, of a model from the hub
+    revision: str | None = None  # the commit, for a model from the hub
     # The state of each file when the model was sized. Only those same files may be loaded.
     file_stamps: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     adapter_stamps: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     quantized: bool = False
     quantization: str | None = None  # the format of most quantized weights, such as "4-bit"
-    float_experts: bool = False
-    batches: bool = True
+    float_experts: bool = False  # it has experts that are not quantized
+    batches: bool = True  # False if its caches allow only one sequence at a time
     slow_paths: tuple[SlowPath, ...] = field(default=(), compare=False, repr=False)
     direct_attention: bool = True  # keys and values go straight from the cache to attention
     unloaded: tuple[UnloadedPart, ...] = ()
     tokenizer_file_bytes: int | None = None  # known once the model is on disk
     tokenizer_defaults: dict[str, Any] = field(default_factory=dict)
-    unsupported_reason: str | None = (
-        None  # why mlx-lm cannot build it; the figures are then a guess
-    )
-    segments: tuple[Segment, ...] = ()  # if it was sized for a pipeline; of a node's part, its own
+    unsupported_reason: str | None = None  # why mlx-lm cannot build it; sizes are then rough
+    # Set if the model was sized for a pipeline. A node's part has only its own segments.
+    segments: tuple[Segment, ...] = ()
     shard: "ModelSpec | None" = None  # one rank's part, if it was sized for a tensor split
 
     @property
@@ -175,21 +182,28 @@ class ModelSpec:
 
     @property
     def layers(self) -> range:
-        """Of a node's part of a pipeline, as are `files`."""
+        """The layers that this part of a pipeline holds."""
         return range(self.segments[0].layers.start, self.segments[-1].layers.stop)
 
     @property
     def files(self) -> frozenset[str]:
+        """The checkpoint files that this part of a pipeline needs."""
         return frozenset().union(*(segment.files for segment in self.segments))
 
     def part(self, segments: Sequence[Segment]) -> "ModelSpec":
-        """A node's part of a pipeline. Without the head it makes no logits."""
-        borrowed = {path: size for each in segments for path, size in each.borrowed_bytes.items()}
+        """Return the spec of a node that holds `segments`.
+
+        A part without the head computes no logits, so its `vocab_size` is 0.
+        """
+        borrowed = {
+            path: size for segment in segments for path, size in segment.borrowed_bytes.items()
+        }
         return replace(
             self,
-            weights_bytes=sum(each.weights_bytes for each in segments) + sum(borrowed.values()),
-            adapter_bytes=sum(each.adapter_bytes for each in segments),
-            caches=join_groups(group for each in segments for group in each.caches),
+            weights_bytes=sum(segment.weights_bytes for segment in segments)
+            + sum(borrowed.values()),
+            adapter_bytes=sum(segment.adapter_bytes for segment in segments),
+            caches=join_groups(cache for segment in segments for cache in segment.caches),
             vocab_size=self.vocab_size if segments[-1] is self.segments[-1] else 0,
             unloaded=(),
             segments=tuple(segments),
@@ -198,36 +212,51 @@ class ModelSpec:
     @property
     def is_trimmable(self) -> bool:
         """Whether a cache can be cut back to any earlier token."""
-        return self.batches and all(group.kind == "full" for group in self.caches)
+        return self.batches and all(cache.kind == "full" for cache in self.caches)
 
     @cached_property
     def page_bytes(self) -> dict[KVCacheGroup, int]:
+        """The size of one page, over all its layers, in each paged group."""
         sizes: Counter[KVCacheGroup] = Counter()
-        for group in self.caches:
-            if group.pool.paged:
-                sizes[group.pool] += group.layers * group.layer_bytes * PAGE_TOKENS
+        for cache in self.caches:
+            if cache.pool.paged:
+                sizes[cache.pool] += cache.layers * cache.layer_bytes * PAGE_TOKENS
         return dict(sizes)
 
     @cached_property
     def has_slots(self) -> bool:
-        return not self.batches or any(group.pool == RECURRENT_STATE for group in self.caches)
+        """Whether each sequence needs a slot, for state that cannot be paged."""
+        return not self.batches or any(cache.pool == RECURRENT_STATE for cache in self.caches)
 
     @cached_property
     def slack_bytes(self) -> int:
-        """What a slot may take past its size: mlx-lm's own KV caches grow a page ahead."""
-        ahead = sum(g.layers * g.layer_bytes for g in self.caches if g.opaque) * PAGE_TOKENS
-        return ahead + _KEPT_SLICE_BYTES * sum(g.layers for g in self.caches if not g.is_kv)
+        """The memory that a slot may take beyond its nominal size.
+
+        mlx-lm's KV caches allocate a page ahead, and a slice of recurrent state may keep a slightly
+        larger buffer alive.
+        """
+        token_bytes = sum(cache.layers * cache.layer_bytes for cache in self.caches if cache.opaque)
+        num_state_layers = sum(cache.layers for cache in self.caches if not cache.is_kv)
+        return token_bytes * PAGE_TOKENS + _KEPT_SLICE_BYTES * num_state_layers
 
     def slot_bytes(self, tokens: int, chunk: int) -> int:
+        """Return the peak size of one sequence's unpaged state."""
         return sum(
-            group.bytes(tokens, chunk) for group in self.caches if group.pool == RECURRENT_STATE
+            cache.bytes(tokens, chunk) for cache in self.caches if cache.pool == RECURRENT_STATE
         )
 
     def cache_bytes(self, tokens: int, chunk: int) -> int:
-        return sum(group.bytes(tokens, chunk) for group in self.caches)
+        """Return the peak size of all of one sequence's state."""
+        return sum(cache.bytes(tokens, chunk) for cache in self.caches)
 
     @cached_property
     def snapshot_bytes(self) -> int:
-        """What it takes to remember the end of a prompt while a short answer is written."""
-        windows = sum(2 * size for pool, size in self.page_bytes.items() if pool.window)
-        return windows + self.slot_bytes(0, 0) + self.slack_bytes if self.batches else 0
+        """The memory that keeps the state at a prompt's end while a short completion decodes.
+
+        Sliding windows and recurrent state move on, so the prompt cache needs this snapshot to
+        resume from there.
+        """
+        if not self.batches:
+            return 0
+        windows_bytes = sum(2 * size for pool, size in self.page_bytes.items() if pool.window)
+        return windows_bytes + self.slot_bytes(0, 0) + self.slack_bytes

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from launcher.errors import Problem, SettingsError
 from launcher.hardware.machine import Hardware
-from launcher.memory.model_spec import MAX_GUESSES, ModelSpec
+from launcher.memory.model_spec import MAX_DRAFT_TOKENS, ModelSpec
 from launcher.planning.budget import Budget
 from launcher.planning.memory_estimate import MemoryEstimate, default_max_body, largest_chunk
 from launcher.planning.model_warning import ModelWarning
@@ -164,7 +164,7 @@ def for_model(
         resolved = resolved.derive("fast.overlap", False, "cluster.batches takes its place")
     for key in ("model.draft_tokens", "model.lookup_tokens"):
         resolved = resolved.derive(
-            key, min(resolved[key].value, MAX_GUESSES), "the most in one step"
+            key, min(resolved[key].value, MAX_DRAFT_TOKENS), "the most in one step"
         )
     if draft:
         _check_draft(resolved, model_spec, draft)

@@ -1,1 +1,1 @@
-"""A Plan as data or text."""
+"""Present a Plan as data or text, for `launch explain`, `check`, `fit` and `export`."""

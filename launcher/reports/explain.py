@@ -23,17 +23,18 @@ SCHEMA = 1
 
 def explain(plan: Plan) -> dict[str, Any]:
     """Describe a plan in plain data. Sizes are integer bytes, and secrets are masked."""
-    budget, lineup, cluster = plan.budget, plan.lineup, plan.cluster
+    lineup = plan.lineup
+    cluster = plan.cluster
     return {
         "schema": SCHEMA,
         "profile": plan.profile,
         "hardware": _hardware(plan.hardware),
-        "budget": asdict(budget),
+        "budget": asdict(plan.budget),
         **_engine(plan),
-        "model": _model(plan.model) | _whole(plan) if plan.model else None,
-        "models": {each.name: _member(each) for each in lineup.members} if lineup else {},
+        "model": _model(plan.model) | _cluster_totals(plan) if plan.model else None,
+        "models": {entry.name: _member(entry) for entry in lineup.members} if lineup else {},
         "sharing": _sharing(lineup) if lineup else None,
-        "nodes": [_node(each, cluster) for each in cluster.nodes] if cluster else [],
+        "nodes": [_node(node, cluster) for node in cluster.nodes] if cluster else [],
         "warnings": list(plan.warnings),
     }
 
@@ -45,10 +46,10 @@ def with_readings(
     measured: Mapping[str, int],
     warnings: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The same document, or entry of its `models`, with what a running engine reports."""
+    """Return a document, or an entry of its `models`, updated with a running engine's values."""
 
     def read_back(table: dict[str, Any], values: Mapping[str, object]) -> dict[str, Any]:
-        return {k: row | {"value": values.get(k, row["value"])} for k, row in table.items()}
+        return {key: row | {"value": values.get(key, row["value"])} for key, row in table.items()}
 
     return document | {
         "settings": read_back(document["settings"], settings),
@@ -61,6 +62,7 @@ def with_readings(
 def with_measurements(
     ledger: list[dict[str, Any]], measured: Mapping[str, int]
 ) -> list[dict[str, Any]]:
+    """Return the ledger with `measured_bytes` added to each line that was measured."""
     return [
         line | {"measured_bytes": measured[line["name"]]} if line["name"] in measured else line
         for line in ledger
@@ -81,28 +83,31 @@ def _hardware(hardware: Hardware) -> dict[str, Any]:
     }
 
 
-def _whole(plan: Plan) -> dict[str, Any]:
-    """What is true of a cluster's model, where the plan's own figures are one node's."""
-    if not (plan.model and (cluster := plan.cluster) and (shape := cluster.model_spec)):
+def _cluster_totals(plan: Plan) -> dict[str, Any]:
+    """Return the figures of a cluster's whole model, to replace those of this node's part."""
+    cluster = plan.cluster
+    if not (plan.model and cluster and cluster.model_spec):
         return {}
+    model_spec = cluster.model_spec
     return {
-        "weights_bytes": shape.weights_bytes,
-        "cache_bytes": shape.cache_bytes(plan.model.context, plan.settings.batch.prefill_step),
+        "weights_bytes": model_spec.weights_bytes,
+        "cache_bytes": model_spec.cache_bytes(plan.model.context, plan.settings.batch.prefill_step),
         "max_context": cluster.max_context,
         "max_context_parallel": cluster.max_context_parallel,
     }
 
 
 def _node(node: NodePlan, cluster: ClusterPlan) -> dict[str, Any]:
-    plan, shape = node.plan, node.plan.model.fit.model_spec if node.plan.model else None
+    plan = node.plan
+    model_spec = plan.model.fit.model_spec if plan.model else None
     return {
         "rank": node.rank,
         "address": plan.settings.cluster.nodes[node.rank]["address"],
         "profile": node.profile,
         "hardware": _hardware(plan.hardware),
         "budget": asdict(plan.budget),
-        "layers": list(shape.layers) if shape and shape.segments else None,
-        "files": sorted(shape.files) if shape and shape.segments else None,
+        "layers": list(model_spec.layers) if model_spec and model_spec.segments else None,
+        "files": sorted(model_spec.files) if model_spec and model_spec.segments else None,
         "limits_context": node.rank == cluster.limiting,
         "model": _model(plan.model) if plan.model else None,
         **_engine(plan),
@@ -110,6 +115,7 @@ def _node(node: NodePlan, cluster: ClusterPlan) -> dict[str, Any]:
 
 
 def _engine(plan: Plan) -> dict[str, Any]:
+    """Describe what each engine has for itself: settings, MLX variables and a ledger."""
     return {
         "settings": {key: _setting(plan.merged, key) for key in DECLARATIONS},
         "environment": {name: _origin(origin) for name, origin in plan.environment.items()},
@@ -135,7 +141,7 @@ def _sharing(lineup: MultiModelPlan) -> dict[str, Any]:
         "ledger": [asdict(line) for line in lineup.ledger],
         "room_bytes": lineup.room_bytes,
         "together": list(map(list, lineup.together)),
-        "left_out": {each.name: each.fault for each in lineup.left_out},
+        "left_out": {entry.name: entry.fault for entry in lineup.left_out},
         "fits": lineup.shortfall is None,
         "shortfall": lineup.shortfall,
     }
@@ -150,32 +156,38 @@ def _origin(origin: Origin, secret: bool = False) -> dict[str, Any]:
     }
 
 
-def _setting(merged: ResolvedSettings, key: str) -> dict[str, Any]:
+def _setting(resolved: ResolvedSettings, key: str) -> dict[str, Any]:
+    """Describe a setting's value, its origin, and the values that it overrides.
+
+    The two ways to give the budget override each other, so each also lists the other's values.
+    """
     secret = DECLARATIONS[key].option.secret
-    winner, *losers = merged.history[key]
+    winner, *losers = resolved.history[key]
     overrides = [_origin(loser, secret) for loser in losers]
     if key in BUDGET_KEYS and winner.value is not None:
         (rival,) = set(BUDGET_KEYS) - {key}
-        beaten = [origin for origin in merged.history[rival] if origin.value is not None]
+        beaten = [origin for origin in resolved.history[rival] if origin.value is not None]
         overrides += [_origin(origin) | {"key": rival} for origin in beaten]
     return _origin(winner, secret) | {"overrides": overrides}
 
 
 def _model(model: ModelPlan) -> dict[str, Any]:
-    fit, shape, batch = model.fit, model.fit.model_spec, model.fit.settings.batch
+    estimate = model.fit
+    model_spec = estimate.model_spec
+    batch = estimate.settings.batch
     return {
-        "name": shape.name,
-        "type": shape.model_type,
-        "dtype": shape.dtype,
-        "quantization": shape.quantization,
-        "weights_bytes": shape.weights_bytes,
+        "name": model_spec.name,
+        "type": model_spec.model_type,
+        "dtype": model_spec.dtype,
+        "quantization": model_spec.quantization,
+        "weights_bytes": model_spec.weights_bytes,
         "context": model.context,
-        "cache_bytes": shape.cache_bytes(model.context, batch.prefill_step),
-        "max_context": fit.longest_context(),
-        "max_context_parallel": fit.longest_context(batch.parallel),
-        "batches": shape.batches,
-        "slow_paths": _slow_paths(shape, fit.settings.fast.paged_attention),
-        "rough": shape.unsupported_reason is not None,
+        "cache_bytes": model_spec.cache_bytes(model.context, batch.prefill_step),
+        "max_context": estimate.longest_context(),
+        "max_context_parallel": estimate.longest_context(batch.parallel),
+        "batches": model_spec.batches,
+        "slow_paths": _slow_paths(model_spec, estimate.settings.fast.paged_attention),
+        "rough": model_spec.unsupported_reason is not None,
         "fits": model.shortfall is None,
         "shortfall": model.shortfall,
         "servable": model.problem is None,

@@ -1,4 +1,7 @@
-"""The Plan in other engines' words. Sizes go as plain bytes, since each reads `8G` its own way."""
+"""`launch export`: translate a Plan into another engine's command line.
+
+Sizes are written as plain numbers, since each engine reads a suffix such as `8G` differently.
+"""
 
 import math
 import shlex
@@ -11,7 +14,7 @@ from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.schema import is_loopback
 from launcher.settings.sizes import MIB, format_size
 
-# What matters to memory or batching. A target that has no word for one of these says so.
+# The settings that affect memory or batching. The export lists each that its target cannot express.
 _TRACKED = (
     "memory.",
     "allocator.",
@@ -31,16 +34,19 @@ _NO_KEY_SUPPORT = (
 
 @dataclass
 class _Command:
+    """Another engine's command line, as it is being built."""
+
     plan: Plan
     words: list[str]
-    variables: dict[str, object] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    variables: dict[str, object] = field(default_factory=dict)  # set in the command's environment
+    notes: list[str] = field(default_factory=list)  # what the target cannot enforce
     takes_key: bool = False
-    said: set[str] = field(default_factory=lambda: {"batch.enabled", "model.draft_tokens"})
+    # The keys of the settings that need no note.
+    handled: set[str] = field(default_factory=lambda: {"batch.enabled", "model.draft_tokens"})
 
     def flag(self, key: str, flag: str, convert: Callable[[int], object] = str) -> None:
-        """Say a setting that has a value. A switch is said by its flag alone."""
-        self.said.add(key)
+        """Add the flag for a setting that has a value. A true switch adds the flag alone."""
+        self.handled.add(key)
         value = self.plan.merged[key].value
         if value is not None and value is not False:
             self.words.append(
@@ -48,7 +54,8 @@ class _Command:
             )
 
     def variable(self, key: str, name: str) -> None:
-        self.said.add(key)
+        """Pass a setting as an environment variable, if it has a value."""
+        self.handled.add(key)
         if (value := self.plan.merged[key].value) is not None:
             self.variables[name] = value
 
@@ -70,29 +77,35 @@ class _Command:
         self.key_variable("LLAMA_API_KEY")
 
     def cache_limit(self, name: str) -> None:
+        """Pass allocator.cache_limit as a variable, or note that a limit of 0 cannot be passed."""
         if self.plan.settings.allocator.cache_limit:
             self.variable("allocator.cache_limit", name)
         else:
             self.notes.append("allocator.cache_limit (0): it reads 0 as unset")
 
     def when_off(self, key: str, words: str) -> None:
-        self.said.add(key)
+        """Add `words` to the command if the setting is off."""
+        self.handled.add(key)
         if not self.plan.merged[key].value:
             self.words.append(words)
 
     def budget(self, note: str, base_bytes: int | None = None) -> None:
-        self.said |= {"memory.utilization", "memory.budget_gib"}
+        """Note how far the target enforces the budget.
+
+        With `base_bytes`, also pass the budget as a fraction of that size.
+        """
+        self.handled |= {"memory.utilization", "memory.budget_gib"}
         self.notes.append(f"the budget, {format_size(self.plan.budget.bytes)}: {note}")
         if base_bytes:
-            asked = self.plan.settings.memory.utilization
-            exact = asked and base_bytes == self.plan.hardware.pool_bytes
-            fraction = (
-                asked if exact else math.floor(self.plan.budget.bytes / base_bytes * 1e4) / 1e4
-            )
+            utilization = self.plan.settings.memory.utilization
+            is_same_base = utilization and base_bytes == self.plan.hardware.pool_bytes
+            rounded_down = math.floor(self.plan.budget.bytes / base_bytes * 1e4) / 1e4
+            fraction = utilization if is_same_base else rounded_down
             self.words.append(f"--gpu-memory-utilization {fraction:g}")
 
 
 def export(plan: Plan, target: str) -> str:
+    """Return the shell command for `target`, after comments on what it cannot enforce."""
     if target == "env":
         return _environment(plan)
     command = _TARGETS[target](plan, shlex.quote(str(plan.settings.model.name)))
@@ -107,10 +120,10 @@ def export(plan: Plan, target: str) -> str:
         command.variables |= _mlx_variables(plan)
     for key, declaration in DECLARATIONS.items():
         value = plan.merged[key].value
-        if key.startswith(_TRACKED) and key not in command.said and value not in (None, False):
+        if key.startswith(_TRACKED) and key not in command.handled and value not in (None, False):
             command.notes.append(f"{key} ({declaration.show(value)})")
     for key in _TRACKED_IF_SET:
-        if key not in command.said and plan.merged.set_by_user(key) and plan.merged[key].value:
+        if key not in command.handled and plan.merged.set_by_user(key) and plan.merged[key].value:
             command.notes.append(f"{key} ({plan.merged[key].value})")
     comments = [f"{target} cannot enforce:", *(f"- {note}" for note in command.notes)]
     assignments = [f"{name}={shlex.quote(str(value))}" for name, value in command.variables.items()]
@@ -119,6 +132,7 @@ def export(plan: Plan, target: str) -> str:
 
 
 def export_warnings(plan: Plan, target: str) -> list[str]:
+    """Return warnings about a model format or an API key that the target cannot handle."""
     name = str(plan.settings.model.name)
     if target == "llama.cpp":
         return [f"llama.cpp reads only GGUF files. Set the variable GGUF to one of {name}."]
@@ -143,12 +157,12 @@ def _mlx_variables(plan: Plan) -> dict[str, str]:
 
 
 def _environment(plan: Plan) -> str:
-    """Our own variables: with them alone, `launch` makes this plan again on this machine."""
+    """Return `export` lines with which `launch` makes this same plan again on this machine."""
     variables = _mlx_variables(plan)
     for key, declaration in DECLARATIONS.items():
         value = plan.merged[key].value
         if key == "prompt_cache.limit" and plan.merged[key].layer == "derived":
-            continue  # given as a setting, that much would have to fit beside a request
+            continue  # if the user set this limit, all of it would have to fit beside a request
         if value not in (None, ()) and not declaration.option.secret:
             text = ",".join(value) if isinstance(value, tuple) else str(value)
             variables[declaration.variable] = text.lower() if isinstance(value, bool) else text
@@ -175,14 +189,14 @@ def _vllm(plan: Plan, model: str) -> _Command:
             "it sizes its KV cache to this share of total memory, once at start-up", total
         )
     command.flag("batch.parallel", "--max-num-seqs")
-    # vLLM's own default suits the model. With a small value, one that takes images does not start.
+    # vLLM's own default suits the model. With a small value, a vision model does not start.
     if plan.merged.set_by_user("batch.prefill_step"):
         command.flag(
             "batch.prefill_step",
             "--max-num-batched-tokens",
-            lambda n: max(n, plan.settings.batch.parallel),
+            lambda step: max(step, plan.settings.batch.parallel),
         )
-    command.said.add("batch.prefill_step")
+    command.handled.add("batch.prefill_step")
     command.key_variable("VLLM_API_KEY")
     if plan.settings.server.api_key:
         command.notes.append("server.api_key on routes such as /invocations: it guards /v1")
@@ -196,7 +210,11 @@ def _vllm(plan: Plan, model: str) -> _Command:
 
 
 def _prompt_cache_bytes(plan: Plan) -> int:
-    """Another engine's cache does not give way to requests, so it gets a share of the room."""
+    """Return a prompt cache size for another engine.
+
+    Its cache does not shrink when requests need memory, as ours does, so it gets only part of our
+    derived limit.
+    """
     limit = plan.settings.prompt_cache.limit or 0
     if plan.merged.set_by_user("prompt_cache.limit"):
         return limit
@@ -270,26 +288,27 @@ def _mlx_lm(plan: Plan, model: str) -> _Command:
 
 
 def _llama_cpp(plan: Plan, model: str) -> _Command:
-    """Its slots share one KV cache of the whole context, all allocated at start-up."""
+    """Build llama-server's command. Its slots share one KV cache, all allocated at start-up."""
     command = _Command(plan, ['llama-server --model "${GGUF:?set it to a GGUF file}"'])
-    settings, margin = plan.settings, plan.hardware.pool_bytes - plan.budget.bytes
+    settings = plan.settings
+    margin_bytes = plan.hardware.pool_bytes - plan.budget.bytes
     sized = "; the context suits the model as sized here, not the GGUF file" if plan.model else ""
     command.budget(f"--fit-target is a margin of free device memory, kept only at start-up{sized}")
-    command.words += [f"--fit-target {margin // MIB}", "--kv-unified"]
+    command.words += [f"--fit-target {margin_bytes // MIB}", "--kv-unified"]
     command.llama_key_variable()
     command.flag("batch.parallel", "--parallel")
     for flag in ("--batch-size", "--ubatch-size"):
-        command.flag("batch.prefill_step", flag, lambda n: max(n, settings.batch.parallel))
+        command.flag("batch.prefill_step", flag, lambda step: max(step, settings.batch.parallel))
     command.flag("kv.max_context", "--ctx-size")
     if settings.kv.bits in (4, 8):
         for flag in ("--cache-type-k", "--cache-type-v"):
             command.flag("kv.bits", flag, lambda bits: f"q{bits}_0")
     command.when_off("prompt_cache.enabled", "--no-cache-prompt")
-    cache = _prompt_cache_bytes(plan)
+    cache_bytes = _prompt_cache_bytes(plan)
     if plan.model and not plan.merged.set_by_user("prompt_cache.limit"):
-        spare = plan.fit.spare_bytes(plan.fit.context_limit, settings.batch.prefill_step)
-        cache = min(cache, max(spare, 0))
-    command.flag("prompt_cache.limit", "--cache-ram", lambda _: cache // MIB)
+        spare_bytes = plan.fit.spare_bytes(plan.fit.context_limit, settings.batch.prefill_step)
+        cache_bytes = min(cache_bytes, max(spare_bytes, 0))
+    command.flag("prompt_cache.limit", "--cache-ram", lambda _: cache_bytes // MIB)
     return command
 
 

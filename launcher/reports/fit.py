@@ -1,4 +1,4 @@
-"""Models against machines: the document of `launch fit --json`."""
+"""`launch fit`: report which models fit on which machines, as the document that --json prints."""
 
 import os
 from collections.abc import Sequence
@@ -22,36 +22,39 @@ def survey(
     """Plan each model on each profile's machine, as `explain --simulate` would."""
     if planner.hardware.mlx_problem:
         raise LaunchError(planner.hardware.mlx_problem)
-    profiles = [load_profile(name) for name in dict.fromkeys(profile_names)] or _shipped()
-    machines = [_machine(_on(planner, profile)) for profile in profiles]
+    profiles = [load_profile(name) for name in dict.fromkeys(profile_names)] or _shipped_machines()
+    machines = [_describe_machine(_simulating(planner, profile)) for profile in profiles]
     widths: Sequence[int | None] = list(dict.fromkeys(bits)) or [None]
     variants = [
-        planner.quantized(each).with_layer(parse_layer("cli", [("model.name", name, "MODEL")]))
+        planner.quantized(width).with_layer(parse_layer("cli", [("model.name", name, "MODEL")]))
         for name in dict.fromkeys(models)
-        for each in widths
+        for width in widths
     ]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _SIZERS_AT_ONCE)) as pool:
-        described = list(pool.map(lambda variant: _model(variant, profiles), variants))
+        described = list(pool.map(lambda variant: _describe_model(variant, profiles), variants))
     return {"schema": SCHEMA, "machines": machines, "models": described}
 
 
-def _shipped() -> list[Profile]:
+def _shipped_machines() -> list[Profile]:
+    """Return the shipped profiles that declare a memory size, by family and then by size."""
+
     def order(profile: Profile) -> tuple[str, int]:
         return profile.hardware.family or "", profile.hardware.memory or 0
 
-    return sorted((each for each in shipped_profiles().values() if each.hardware.memory), key=order)
+    profiles = [profile for profile in shipped_profiles().values() if profile.hardware.memory]
+    return sorted(profiles, key=order)
 
 
-def _on(planner: Planner, profile: Profile) -> Planner:
+def _simulating(planner: Planner, profile: Profile) -> Planner:
     return replace(planner, profile=profile).simulated()
 
 
-def _machine(planner: Planner) -> dict[str, Any]:
+def _describe_machine(planner: Planner) -> dict[str, Any]:
     try:
         plan = replace(planner, sizer=None).plan()
         plans = [node.plan for node in plan.cluster.nodes] if plan.cluster else [plan]
-        budget_bytes = sum(each.budget.bytes for each in plans)
-    except SettingsError:  # its cells say why
+        budget_bytes = sum(node_plan.budget.bytes for node_plan in plans)
+    except SettingsError:  # the machine's cell for each model reports the error
         budget_bytes = None
     return {
         "profile": planner.profile.name,
@@ -61,38 +64,41 @@ def _machine(planner: Planner) -> dict[str, Any]:
     }
 
 
-def _model(planner: Planner, profiles: Sequence[Profile]) -> dict[str, Any]:
-    shapes: list[ModelSpec] = []
+def _describe_model(planner: Planner, profiles: Sequence[Profile]) -> dict[str, Any]:
+    """Plan one model on every profile. Return its row of the table, with a cell for each."""
+    model_specs: list[ModelSpec] = []
     errors: list[SettingsError] = []
     cells = []
     for profile in profiles:
         cell = {"profile": profile.name, "fits": False, "max_context": 0, "problem": None}
         try:
-            plan = _on(planner, profile).plan(advice=False)
+            plan = _simulating(planner, profile).plan(advice=False)
         except SettingsError as error:
             if any(problem.key.startswith("model.") for problem in error.problems):
                 raise
             errors.append(error)
             cells.append(cell | {"problem": f"{profile.name}: {error}"})
             continue
-        shapes.append(shape := (plan.cluster and plan.cluster.model_spec) or plan.fit.model_spec)
-        if shape.unsupported_reason:
-            cell["problem"] = f"Cannot be served: {shape.unsupported_reason}"
+        model_spec = (plan.cluster and plan.cluster.model_spec) or plan.fit.model_spec
+        model_specs.append(model_spec)
+        if model_spec.unsupported_reason:
+            cell["problem"] = f"Cannot be served: {model_spec.unsupported_reason}"
         elif plan.model and plan.model.problem:
             cell["problem"] = f"{profile.name}: {plan.model.problem}"
         elif plan.model and not plan.model.shortfall:
             cell |= {"fits": True, "max_context": plan.fit.longest_context()}
         cells.append(cell)
-    if not shapes:
+    if not model_specs:
         raise errors[0]
-    shape = min(shapes, key=lambda each: each.weights_bytes)  # a CPU may widen it to float32
+    # A CPU's plan may widen the model to float32, so the smallest spec is the one reported.
+    model_spec = min(model_specs, key=lambda spec: spec.weights_bytes)
     return {
-        "name": shape.name,
-        "type": shape.model_type,
-        "dtype": shape.dtype,
-        "quantization": shape.quantization,
-        "weights_bytes": shape.weights_bytes,
-        "context_limit": shape.context_limit,
-        "servable": not shape.unsupported_reason,
+        "name": model_spec.name,
+        "type": model_spec.model_type,
+        "dtype": model_spec.dtype,
+        "quantization": model_spec.quantization,
+        "weights_bytes": model_spec.weights_bytes,
+        "context_limit": model_spec.context_limit,
+        "servable": not model_spec.unsupported_reason,
         "machines": cells,
     }

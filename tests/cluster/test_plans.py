@@ -50,7 +50,8 @@ def layers(plan):
 
 def test_a_model_that_fits_on_neither_mac_is_shared_unevenly(large, tmp_path):
     assert plan_for(large, profile="m-series-64g", hardware=None).model.shortfall
-    document = explain(plan := plan_for(profile=write_cluster(tmp_path, large, MACS, "m-series")))
+    plan = plan_for(profile=write_cluster(tmp_path, large, MACS, "m-series"))
+    document = explain(plan)
     plan.check_fits()
     first, second = document["nodes"]
     assert second["layers"] + first["layers"] == list(range(80))
@@ -79,8 +80,12 @@ def test_more_for_the_node_that_is_named_lengthens_the_context(large, tmp_path):
 
 def test_every_rank_comes_to_the_same_split_whatever_its_own_flags(tiny, tmp_path):
     profile = write_cluster(tmp_path, tiny(num_hidden_layers=6), (2, 1, 3))
-    own = [{}, {"cluster.rank": 1, "memory.budget_gib": 8}, {"cluster.rank": 2, "server.port": 1}]
-    plans = [plan_for(None, flags, profile=profile) for flags in own]
+    flags_by_rank = [
+        {},
+        {"cluster.rank": 1, "memory.budget_gib": 8},
+        {"cluster.rank": 2, "server.port": 1},
+    ]
+    plans = [plan_for(None, flags, profile=profile) for flags in flags_by_rank]
     assert [plan.cluster.terms for plan in plans[1:]] == [plans[0].cluster.terms] * 2
     assert layers(plans[0]) == [range(4, 6), range(3, 4), range(3)]
     assert [plan.budget.bytes for plan in plans] == [2 * GIB, 8 * GIB, 3 * GIB]
@@ -110,7 +115,7 @@ def test_a_node_has_its_own_profile_above_the_clusters(tiny, tmp_path):
 @pytest.mark.parametrize("line", ["kv.bits = 8", 'model.name = "a/b"', 'cluster.split = "tensor"'])
 def test_a_node_may_not_have_its_own_value_of_a_shared_setting(tiny, tmp_path, rank, line):
     (tmp_path / "desk.toml").write_text(f'extends = "cpu"\nbatch.parallel = 2\n{line}')
-    nodes = [{"profile": "desk.toml"} if each == rank else 1 for each in range(2)]
+    nodes = [{"profile": "desk.toml"} if index == rank else 1 for index in range(2)]
     with pytest.raises(SettingsError, match=rf"^{line.split()[0]}: .*rank {rank} has \S+ = .*desk"):
         plan_for(profile=write_cluster(tmp_path, tiny(), nodes))
 
@@ -135,15 +140,17 @@ def test_the_node_that_is_too_small_is_named(large, tmp_path):
 def test_a_tensor_split_halves_the_layers_and_their_caches(large, tmp_path):
     cluster = {"split": "tensor", "transport": "nccl"}
     plan = plan_for(profile=write_cluster(tmp_path, large, GB10S, cluster=cluster))
-    whole, part = plan.cluster.model_spec, plan.fit.model_spec
+    whole = plan.cluster.model_spec
+    part = plan.fit.model_spec
     assert 0.5 < part.weights_bytes / whole.weights_bytes < 0.52
     assert 2 * part.cache_bytes(1024, 1) == whole.cache_bytes(1024, 1)
     assert plan.settings.fast.paged_attention and not plan.settings.fast.compiled_decode
-    assert any("nccl" in each and "never been run" in each for each in plan.warnings)
+    assert any("nccl" in warning and "never been run" in warning for warning in plan.warnings)
 
 
 @pytest.mark.parametrize(
-    ("nodes", "batches"), [(GB10S, 1), ([a | b for a, b in zip(GB10S, REMOTE, strict=True)], 2)]
+    ("nodes", "batches"),
+    [(GB10S, 1), ([node | address for node, address in zip(GB10S, REMOTE, strict=True)], 2)],
 )
 def test_ranks_on_one_gpu_take_turns(tiny, tmp_path, nodes, batches):
     plan = plan_for(profile=write_cluster(tmp_path, tiny(dtype="bfloat16"), nodes))
@@ -198,7 +205,8 @@ def test_other_refusals(tiny, tmp_path):
 
 
 def test_a_node_in_single_brackets_gets_the_fix(tiny, tmp_path):
-    (profile := tmp_path / "pair.toml").write_text('[cluster.nodes]\naddress = "127.0.0.1:7100"\n')
+    profile = tmp_path / "pair.toml"
+    profile.write_text('[cluster.nodes]\naddress = "127.0.0.1:7100"\n')
     with pytest.raises(SettingsError, match=r"\[\[cluster.nodes]], in double brackets"):
         plan_for(tiny(), profile=str(profile))
 
@@ -210,16 +218,21 @@ def test_a_start_needs_a_rank_and_beyond_loopback_a_key(tiny, tmp_path):
     with pytest.raises(SettingsError, match="Set LAUNCH_CLUSTER__KEY"):
         plan_for(None, {"cluster.rank": 1}, profile=profile).check_runs()
     environ = {"LAUNCH_CLUSTER__KEY": "open sesame"}
-    (plan := plan_for(None, {"cluster.rank": 1}, profile=profile, environ=environ)).check_runs()
+    plan = plan_for(None, {"cluster.rank": 1}, profile=profile, environ=environ)
+    plan.check_runs()
     assert "sesame" not in json.dumps([explain(plan), plan.cluster.terms])
 
 
 def test_the_variables_of_the_transports_that_cannot_run_here(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.net_if_addrs", dict)  # this machine may have such an address
     devices = [["", "rdma_en2"], ["rdma_en3", ""]]
-    nodes = [a | b | {"devices": c} for a, b, c in zip(MACS, REMOTE, devices, strict=True)]
+    nodes = [
+        mac | address | {"devices": names}
+        for mac, address, names in zip(MACS, REMOTE, devices, strict=True)
+    ]
     profile = write_cluster(tmp_path, tiny(), nodes, cluster={"transport": "jaccl", "rank": 1})
-    cluster, file = plan_for(profile=profile, hardware=None).settings.cluster, tmp_path / "nodes"
+    cluster = plan_for(profile=profile, hardware=None).settings.cluster
+    file = tmp_path / "nodes"
     assert link_variables(cluster, 7101, file) == {
         "MLX_RANK": "1",
         "MLX_JACCL_COORDINATOR": "192.0.2.1:7101",
@@ -246,14 +259,15 @@ def test_what_the_scheduler_counts_covers_every_node(
 ):
     model = tiny("hybrid", num_hidden_layers=6)
     plan = plan_for(profile=write_cluster(tmp_path_factory.getbasetemp(), model, (1, 1)))
-    whole, backend = plan.cluster.model_spec, plan.hardware.backend
+    whole = plan.cluster.model_spec
+    backend = plan.hardware.backend
     parts = whole.part(whole.segments[cut:]), whole.part(whole.segments[:cut])
     costs = [estimate_costs(part, backend, plan.settings.fast) for part in parts]
     together = ClusterCosts.of(costs, rooms)
     counted = together.request_bytes(context, 64, requests) / rooms[0]
-    for own, room in zip(costs, rooms, strict=True):
-        assert own.request_bytes(context, 64, requests) / room <= counted * (1 + 1e-9)
-        cap = own.model_spec.cache_bytes(context, 64) - 1
+    for node_costs, capacity in zip(costs, rooms, strict=True):
+        assert node_costs.request_bytes(context, 64, requests) / capacity <= counted * (1 + 1e-9)
+        cap = node_costs.model_spec.cache_bytes(context, 64) - 1
         assert together.count_cap(cap) < together.model_spec.cache_bytes(context, 64)
 
 
@@ -281,7 +295,13 @@ def test_an_example_holds_a_model_that_no_node_would(tmp_path, example, shape, g
     profile = load_profile(str(ROOT / "examples" / f"{example}.toml"))
     plan = plan_for(tmp_path, profile=profile.path, context=profile.requires.context)
     plan.check_fits()
-    fits, whole = [node.plan.fit for node in plan.cluster.nodes], plan.cluster.model_spec
-    assert longest_together(fits, profile.requires.concurrency or 1) >= profile.requires.context
+    estimates = [node.plan.fit for node in plan.cluster.nodes]
+    whole = plan.cluster.model_spec
+    assert (
+        longest_together(estimates, profile.requires.concurrency or 1) >= profile.requires.context
+    )
     assert round(whole.weights_bytes / 1e9) == gigabytes
-    assert all(fit.budget_bytes < whole.weights_bytes + fit.overhead_bytes for fit in fits)
+    assert all(
+        estimate.budget_bytes < whole.weights_bytes + estimate.overhead_bytes
+        for estimate in estimates
+    )

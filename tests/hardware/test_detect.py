@@ -1,3 +1,5 @@
+"""Detecting each family of hardware, from scripted files and device facts."""
+
 import pytest
 
 from launcher.hardware import amd
@@ -73,7 +75,8 @@ def test_a_gpu_that_mlx_cannot_use_is_named(tmp_path):
     assert "[cuda13]" in hardware.warnings[0]
 
 
-V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
+V1 = "sys/fs/cgroup/memory"
+V2 = "sys/fs/cgroup"
 
 
 @pytest.mark.parametrize(

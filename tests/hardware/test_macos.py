@@ -26,14 +26,14 @@ def mac(root, sysctls):
 
 
 def plan_on(root, **readings):
-    """For a model of 6.3 GiB."""
+    """Plan a model of 6.3 GiB on a 16 GB Mac with these memory readings."""
     write_config(root / "model", hidden_size=8192, vocab_size=200_000)
     hardware = detect(mac(root, machines.mac_sysctls(16, **readings)))
     return plan_for(root / "model", profile="m-series-16g", hardware=hardware)
 
 
 @pytest.mark.parametrize(("level", "share"), [(1, 0.81), (2, 0.39), (4, 0)])
-def test_what_is_available_follows_the_kernels_verdict(tmp_path, level, share):
+def test_what_is_available_follows_the_kernels_pressure_level(tmp_path, level, share):
     hardware = detect(mac(tmp_path, machines.mac_sysctls(16, level)))
     assert hardware.available_bytes / (16 * GIB) == pytest.approx(share, abs=1e-4)
 
@@ -89,36 +89,38 @@ def test_doctor_counts_gpu_memory_and_names_the_pressure(tmp_path):
     host = replace(host, footprint=lambda pid: 9 * GIB * (pid == os.getppid()))
     hardware = detect(host)
     checks = diagnose(host, hardware, {}, large_processes(host, hardware))
-    found = "\n".join(check.message for check in checks)
-    assert f"(pid {os.getppid()}) holds 9.00 GiB" in found
-    assert "the level 'warning'" in found
+    messages = "\n".join(check.message for check in checks)
+    assert f"(pid {os.getppid()}) holds 9.00 GiB" in messages
+    assert "the level 'warning'" in messages
 
 
 @pytest.fixture(scope="module")
 def eight_billion(tmp_path_factory):
     """Llama-3.1-8B's shape, in 4 bits."""
-    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-    shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-    shape |= {"vocab_size": 128256, "quantization": {"bits": 4, "group_size": 64}}
-    write_config(folder := tmp_path_factory.mktemp("model"), **shape)
+    config = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    config |= {"vocab_size": 128256, "quantization": {"bits": 4, "group_size": 64}}
+    write_config(folder := tmp_path_factory.mktemp("model"), **config)
     return folder
 
 
-def rows_in_the_budget(plan):
-    """Requests of 4,096 tokens, with their padding."""
-    fit = plan.fit
-    return int(fit.room_bytes(4096) / ((1 + PADDING_SHARE) * fit.model_spec.cache_bytes(4096, 1)))
+def seqs_in_the_budget(plan):
+    """Return how many sequences of 4,096 tokens fit, with their padding."""
+    estimate = plan.fit
+    return int(
+        estimate.room_bytes(4096) / ((1 + PADDING_SHARE) * estimate.model_spec.cache_bytes(4096, 1))
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_profiles() if "m-series" in name])
-def test_a_mac_takes_the_rows_that_its_budget_holds(eight_billion, name):
+def test_a_mac_batches_as_many_sequences_as_its_budget_holds(eight_billion, name):
     plan = plan_for(eight_billion, profile=name, hardware=None)
-    rows = rows_in_the_budget(plan) + 1  # it is a cap, so one row short does not cost 16
-    assert plan.settings.batch.parallel == min(max(rows // 16 * 16, 32), 64)
+    num_seqs = seqs_in_the_budget(plan) + 1  # it is a cap, so one sequence short does not cost 16
+    assert plan.settings.batch.parallel == min(max(num_seqs // 16 * 16, 32), 64)
 
 
 @pytest.mark.parametrize(("size", "fused"), [(72, True), (96, True), (112, False), (256, False)])
-def test_the_head_sizes_that_metal_reads_a_prompt_with_in_one_kernel(tmp_path, size, fused):
+def test_the_head_sizes_for_which_metal_prefills_with_fused_attention(tmp_path, size, fused):
     write_config(tmp_path, head_dim=size)
     costs = plan_for(tmp_path, profile="m-series", hardware=None).fit.costs
     assert (costs.score_bytes == 4) == fused  # the mask alone

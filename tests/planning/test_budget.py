@@ -1,3 +1,5 @@
+"""The budget, and the settings that are derived from the machine alone."""
+
 import pytest
 
 from launcher.errors import SettingsError

@@ -75,8 +75,8 @@ def test_the_plans_own_variables_draw_no_warning():
 def test_the_ceiling_leaves_room_for_the_pools_slack(tiny):
     plan = plan_for(tiny(), {"memory.budget_gib": 12}, profile="cuda", hardware=None)
     config = EngineConfig.from_plan(plan)
-    verdict = MemoryMonitor.of(config, lambda: Reading(11 * GIB, 10 * GIB)).check(9 * GIB, 4 * GIB)
-    assert verdict.ceiling_bytes == (12 - 2 - 4) * GIB - 256 * MIB
+    status = MemoryMonitor.of(config, lambda: Reading(11 * GIB, 10 * GIB)).check(9 * GIB, 4 * GIB)
+    assert status.ceiling_bytes == (12 - 2 - 4) * GIB - 256 * MIB
 
     unmeasured = MemoryMonitor.of(config, lambda: Reading(None, None)).check(
         9 * GIB, plan.fit.weights_bytes

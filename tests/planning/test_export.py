@@ -1,3 +1,5 @@
+"""Exporting a plan as another engine's command line."""
+
 import re
 import shlex
 import shutil
@@ -30,7 +32,7 @@ def test_each_engine_gets_its_own_fraction_base_and_units():
     }
     plan = plan_for(None, overrides, profile="m-series-64g", hardware=None)
     vllm, vllm_mlx, mlxcel = (
-        " ".join(words(export(plan, t))) for t in ("vllm", "vllm-mlx", "mlxcel")
+        " ".join(words(export(plan, target))) for target in ("vllm", "vllm-mlx", "mlxcel")
     )
     assert "--gpu-memory-utilization 0.5 " in vllm
     assert "--gpu-memory-utilization 0.6172 " in vllm_mlx
@@ -48,7 +50,8 @@ def test_strix_halo_exports_its_gpu_although_mlx_runs_on_cpu(tmp_path):
 
 
 def test_env_makes_the_same_plan_again_and_text_stays_text(tiny, tmp_path):
-    (folder := tmp_path / "it's $(false) `x`").symlink_to(tiny())
+    folder = tmp_path / "it's $(false) `x`"
+    folder.symlink_to(tiny())
     plan = plan_for(folder, {"batch.parallel": 3, "server.cors_origins": "http://a,http://b"})
     script = f"{export(plan, 'env')}\nenv -0"
     printed = subprocess.run(["sh", "-c", script], capture_output=True, text=True, env={}).stdout
@@ -65,7 +68,7 @@ def test_what_a_target_loses_is_listed():
     assert "it does not batch" in export(plan, "mlx-lm")
 
 
-def test_vllm_is_not_handed_mlxs_format_in_silence(tiny):
+def test_exporting_an_mlx_format_model_to_vllm_warns(tiny):
     unsized = plan_for(profile="gb10", hardware=None)
     for plan in (plan_for(tiny(bits=4)), plan_for(tiny("moe")), unsized):
         assert "which vLLM cannot read" in export_warnings(plan, "vllm")[0]
@@ -73,7 +76,7 @@ def test_vllm_is_not_handed_mlxs_format_in_silence(tiny):
     assert not export_warnings(plan_for(tiny()), "vllm")
 
 
-def test_lookup_is_missed_only_if_it_was_asked_for():
+def test_lookup_tokens_is_listed_as_lost_only_if_the_user_set_it():
     assert "lookup_tokens (4)" in export(plan_for(None, {"model.lookup_tokens": 4}), "mlx-lm")
     assert "lookup" not in export(plan_for(), "mlx-lm")
 
@@ -101,13 +104,14 @@ def test_llama_cpp_gets_a_prompt_cache_only_from_what_its_context_leaves(tiny):
     "overrides", [{"kv.bits": 8}, {"kv.bits": 4, "prompt_cache.enabled": False}]
 )
 def test_llama_server_takes_the_command(tiny, overrides):
-    """It checks each flag and value in order, and --help ends it before a model is loaded."""
+    """llama-server checks each flag and value in order, and --help ends it before any load."""
     text = export(plan_for(tiny(), overrides), "llama.cpp")
     done = subprocess.run(
         ["sh", "-c", f"GGUF=model.gguf\n{text} --help"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert {w for w in words(text) if w[:2] == "--"} <= set(re.findall(r"--[\w-]+", done.stdout))
+    flags = {word for word in words(text) if word.startswith("--")}
+    assert flags <= set(re.findall(r"--[\w-]+", done.stdout))
 
 
 def test_the_mlx_lm_command_runs(tiny):
@@ -118,7 +122,7 @@ def test_the_mlx_lm_command_runs(tiny):
         ["env", *words(text)], env=environment({"PATH": path}), stderr=subprocess.DEVNULL
     )
 
-    def answer():
+    def complete():
         assert process.poll() is None
         try:
             body = {"prompt": "hi", "max_tokens": 3}
@@ -129,7 +133,7 @@ def test_the_mlx_lm_command_runs(tiny):
             return None
 
     try:
-        assert eventually(answer)["usage"]["completion_tokens"] == 3
+        assert eventually(complete)["usage"]["completion_tokens"] == 3
     finally:
         process.kill()
         process.wait()

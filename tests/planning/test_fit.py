@@ -1,3 +1,5 @@
+"""Whether one model fits a budget, and the advice that is given when it does not."""
+
 import re
 from dataclasses import replace
 
@@ -66,11 +68,11 @@ def test_a_209_gib_model_on_a_256_gb_mac(tmp_path):
 
     full = plan.budget.bytes - plan.fit.overhead_bytes  # scripted: the whole budget is in use
     config = EngineConfig.from_plan(plan)
-    verdict = MemoryMonitor.of(config, lambda: Reading(plan.budget.bytes, 30 * GIB)).check(
+    status = MemoryMonitor.of(config, lambda: Reading(plan.budget.bytes, 30 * GIB)).check(
         full, weights
     )
-    assert not verdict.emergency
-    assert verdict.ceiling_bytes >= plan.fit.room_bytes(plan.fit.context_limit)
+    assert not status.emergency
+    assert status.ceiling_bytes >= plan.fit.room_bytes(plan.fit.context_limit)
 
     refused = on_mac(tmp_path, {"memory.utilization": 0.90}, 256)
     with pytest.raises(DoesNotFit, match=r"--gpu-memory-utilization 0\.9[45]"):
@@ -91,7 +93,7 @@ def test_a_209_gib_model_on_a_256_gb_mac(tmp_path):
         },
     ),
 )
-def test_one_sum_is_within_the_budget_or_every_suggestion_fits(medium, gib, extra):
+def test_the_ledger_is_within_the_budget_or_every_suggestion_fits(medium, gib, extra):
     plan = on_mac(medium, {"memory.budget_gib": gib, **extra})
     for key, value in extra.items():
         assert plan.merged[key].value == DECLARATIONS[key].parse(value, "")
@@ -136,7 +138,7 @@ def test_advice_lowers_several_of_the_users_limits_at_once(medium):
     assert "The pool is too small" in on_mac(medium, {}, 16).model.shortfall
 
 
-def test_weights_at_nine_tenths_and_a_prompt_cache_at_two(medium):
+def test_a_derived_prompt_cache_limit_shrinks_but_the_users_must_fit(medium):
     budget = {"memory.budget_gib": on_mac(medium).fit.weights_bytes / 0.9 / GIB}
     shrunk = on_mac(medium, budget)
     assert shrunk.model.shortfall is None
@@ -146,7 +148,7 @@ def test_weights_at_nine_tenths_and_a_prompt_cache_at_two(medium):
 
 def test_what_is_available_now_changes_no_setting_but_stops_a_start(medium):
     idle, busy = (
-        plan_for(medium, hardware=replace(MACHINE, available_bytes=n * GIB)) for n in (16, 9)
+        plan_for(medium, hardware=replace(MACHINE, available_bytes=gib * GIB)) for gib in (16, 9)
     )
     assert idle.settings == busy.settings
     idle.check_runs()
@@ -179,14 +181,15 @@ def test_parts_that_are_not_loaded_are_charged_only_with_media_tokens(tmp_path):
         tmp_path, vision_config={"hidden_size": 64, "depth": 2}, num_nextn_predict_layers=1
     )
     plain, media = (
-        {x.name: x for x in on_mac(tmp_path, media_tokens=n).model.ledger} for n in (0, 100)
+        {line.name: line for line in on_mac(tmp_path, media_tokens=num_tokens).model.ledger}
+        for num_tokens in (0, 100)
     )
     for name in ("vision encoder", "projectors", "multi-token prediction"):
         assert plain[name].bytes == 0 < plain[name].uncharged_bytes == media[name].bytes
     assert media["media tokens"].bytes > 0
 
 
-def test_a_draft_needs_caches_that_rewind_and_the_same_tokenizer(tiny, medium):
+def test_a_draft_needs_caches_that_roll_back_and_the_same_tokenizer(tiny, medium):
     names = [line.name for line in on_mac(tiny(), {"model.draft": str(tiny())}).model.ledger]
     assert {"draft model", "draft cache"} <= set(names)
     with pytest.raises(SettingsError, match="takes back rejected tokens"):

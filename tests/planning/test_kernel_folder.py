@@ -1,4 +1,4 @@
-"""MLX finds compiled kernels by name alone, so unlike ones must never share a folder."""
+"""MLX finds compiled kernels by name alone, so each version and GPU needs its own folder."""
 
 from importlib import metadata
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from launcher import DoesNotFit, Generator, SettingsError, explain
 from launcher.errors import LaunchError
+from launcher.planning.model_warning import ModelWarning
 from launcher.planning.multi_model import shares
 from launcher.planning.multi_model.plan import USEFUL_CONTEXT
 from launcher.settings.declarations import DECLARATIONS
@@ -20,9 +21,10 @@ WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "head_dim": 128, "num_ke
 
 
 @pytest.fixture(scope="module")
-def lineup(tmp_path_factory):
-    """A large model has 2.4 GiB of weights, and a small one 0.4."""
-    root, folders = tmp_path_factory.mktemp("lineup"), {}
+def plan_models(tmp_path_factory):
+    """Return a function that plans three models. Two have 2.4 GiB of weights, and "small" 0.4."""
+    root = tmp_path_factory.mktemp("models")
+    folders = {}
     for name, family, layers in (
         ("large", "dense", 24),
         ("other", "sliding", 24),
@@ -40,13 +42,13 @@ def lineup(tmp_path_factory):
 
 
 def contexts(plan):
-    return {each.name: each.plan.settings.kv.max_context for each in plan.lineup.members}
+    return {entry.name: entry.plan.settings.kv.max_context for entry in plan.lineup.members}
 
 
-def test_the_budget_decides_which_models_fit_together(lineup):
-    assert lineup(16).lineup.together == (("large", "other", "small"),)
-    assert lineup(6).lineup.together == (("large", "small"), ("other", "small"))
-    assert lineup(3.6).lineup.together == (("large",), ("other",), ("small",))
+def test_the_budget_decides_which_models_fit_together(plan_models):
+    assert plan_models(16).lineup.together == (("large", "other", "small"),)
+    assert plan_models(6).lineup.together == (("large", "small"), ("other", "small"))
+    assert plan_models(3.6).lineup.together == (("large",), ("other",), ("small",))
 
 
 @settings(max_examples=20)
@@ -55,11 +57,14 @@ def test_the_budget_decides_which_models_fit_together(lineup):
     st.sampled_from(["m-series-128g", "gb10-122g", "strix-halo-128g", "cuda", "cpu"]),
     st.booleans(),
 )
-def test_every_set_stays_inside_the_budget_with_a_useful_context(lineup, tenths, profile, pinned):
+def test_every_set_stays_inside_the_budget_with_a_useful_context(
+    plan_models, tenths, profile, pinned
+):
     gib = min(tenths / 10, 7) if profile == "cpu" else tenths / 10
-    plan = lineup(gib, {"models.small.pinned": pinned}, profile, advice=False)
+    plan = plan_models(gib, {"models.small.pinned": pinned}, profile, advice=False)
     document = json.loads(json.dumps(explain(plan)))
-    sharing, models = document["sharing"], document["models"]
+    sharing = document["sharing"]
+    models = document["models"]
     server = sum(line["bytes"] for line in sharing["ledger"])
     assert (server > 0, server + sharing["room_bytes"]) == (profile != "cuda", plan.budget.bytes)
     for group in sharing["together"]:
@@ -77,41 +82,44 @@ def test_every_set_stays_inside_the_budget_with_a_useful_context(lineup, tenths,
             assert intake >= 400 * max(contexts(plan).values())
 
 
-def test_a_model_that_barely_fits_does_not_shorten_the_others(lineup):
-    small = explain(lineup(16))["models"]["small"]["name"]
-    tight = contexts(lineup(4, {"models.small.pinned": True, "models.other.name": small}))
+def test_a_model_that_barely_fits_does_not_shorten_the_others(plan_models):
+    small = explain(plan_models(16))["models"]["small"]["name"]
+    tight = contexts(plan_models(4, {"models.small.pinned": True, "models.other.name": small}))
     assert tight["large"] < USEFUL_CONTEXT < tight["other"] / 4
 
 
-def test_a_promised_context_makes_models_take_turns(lineup):
-    assert len(lineup(10).lineup.together) == 1
-    plan = lineup(10, {"models.large.kv.max_context": 100_000})
+def test_a_promised_context_makes_models_take_turns(plan_models):
+    assert len(plan_models(10).lineup.together) == 1
+    plan = plan_models(10, {"models.large.kv.max_context": 100_000})
     assert (contexts(plan)["large"], len(plan.lineup.together) > 1) == (100_000, True)
     plan.check_fits()
 
 
-def test_each_model_has_its_own_settings_and_the_document_describes_the_default(lineup):
-    plan = lineup(16, {"models.small.default": True, "models.small.kv.bits": 8})
+def test_each_model_has_its_own_settings_and_the_document_describes_the_default(plan_models):
+    plan = plan_models(16, {"models.small.default": True, "models.small.kv.bits": 8})
     document = explain(plan)
-    bits = {name: each["settings"]["kv.bits"]["value"] for name, each in document["models"].items()}
+    bits = {
+        name: entry["settings"]["kv.bits"]["value"] for name, entry in document["models"].items()
+    }
     assert bits == {"large": None, "other": None, "small": 8}
     assert document["model"].items() <= document["models"]["small"].items()
     assert document["budget"]["bytes"] == 16 * GIB
-    for each in plan.lineup.members:
-        assert each.plan.settings.memory.wired_limit == each.plan.budget.bytes < 16 * GIB
+    for entry in plan.lineup.members:
+        assert entry.plan.settings.memory.wired_limit == entry.plan.budget.bytes < 16 * GIB
 
 
-def test_a_question_about_the_context_changes_no_share(lineup):
-    plain, asked = lineup(6), lineup(6, context=100_000)
+def test_a_question_about_the_context_changes_no_share(plan_models):
+    plain = plan_models(6)
+    asked = plan_models(6, context=100_000)
     assert contexts(plain) == contexts(asked)
     with pytest.raises(DoesNotFit, match=r"100,000 tokens.*this model's share"):
         asked.check_fits()
 
 
-def test_pinned_models_must_fit_beside_each_other_one_and_the_advice_works(lineup):
+def test_pinned_models_must_fit_beside_each_other_one_and_the_advice_works(plan_models):
     pinned = {"models.large.pinned": True}
-    plan = lineup(5, pinned)
-    fits = {name: each["fits"] for name, each in explain(plan)["models"].items()}
+    plan = plan_models(5, pinned)
+    fits = {name: entry["fits"] for name, entry in explain(plan)["models"].items()}
     assert fits == {"large": True, "other": False, "small": True}
     with pytest.raises(
         DoesNotFit, match=r"large \(pinned\) and other do not fit together"
@@ -120,8 +128,8 @@ def test_pinned_models_must_fit_beside_each_other_one_and_the_advice_works(lineu
     assert "pinned = false in [models.large]" in str(raised.value)
     flag = DECLARATIONS["memory.budget_gib"].flag
     enough = float(re.search(rf"{flag} (\S+)", str(raised.value))[1])
-    lineup(enough, pinned).check_fits()
-    assert lineup(enough - 0.01, pinned).lineup.shortfall
+    plan_models(enough, pinned).check_fits()
+    assert plan_models(enough - 0.01, pinned).lineup.shortfall
 
 
 @pytest.mark.parametrize(
@@ -134,50 +142,50 @@ def test_pinned_models_must_fit_beside_each_other_one_and_the_advice_works(lineu
         ({"prompt_cache.limit": "900GiB", "kv.max_context": 100_000}, "auto --max-context auto"),
     ],
 )
-def test_what_was_fixed_too_large_is_advised_on_and_all_advice_fits(lineup, fixed, expected):
-    ways = lineup(5.5, fixed).lineup.shortfall.partition("would fit:\n")[2]
+def test_what_was_fixed_too_large_is_advised_on_and_all_advice_fits(plan_models, fixed, expected):
+    ways = plan_models(5.5, fixed).lineup.shortfall.partition("would fit:\n")[2]
     assert expected in ways
-    keys = {each.flag: key for key, each in DECLARATIONS.items()}
+    keys = {declaration.flag: key for key, declaration in DECLARATIONS.items()}
     for way in ways.splitlines():
         if edit := re.fullmatch(r' *(\S+) = "(.*)" in \[(.*)]', way):
             change = {f"{edit[3]}.{edit[1]}": edit[2]}
         else:
             change = {keys[flag]: value for flag, value in re.findall(r"(--\S+) (\S+)", way)}
-        lineup(None if "memory.utilization" in change else 5.5, fixed | change).check_fits()
+        plan_models(None if "memory.utilization" in change else 5.5, fixed | change).check_fits()
 
 
 @pytest.mark.parametrize("names", [["large"], ["large", "other", "small"]])
-def test_pinned_models_that_are_too_large_alone(lineup, names):
+def test_pinned_models_that_are_too_large_alone(plan_models, names):
     with pytest.raises(DoesNotFit, match=r"large \(pinned\)"):
-        lineup(2, {f"models.{name}.pinned": True for name in names}).check_fits()
+        plan_models(2, {f"models.{name}.pinned": True for name in names}).check_fits()
 
 
-def test_a_fault_is_cited_by_its_key_in_the_table(lineup):
+def test_a_fault_is_cited_by_its_key_in_the_table(plan_models):
     with pytest.raises(SettingsError, match=r"models\.small\.kv\.max_context: 999999 is more"):
-        lineup(16, {"models.small.kv.max_context": 999_999})
+        plan_models(16, {"models.small.kv.max_context": 999_999})
 
 
 @pytest.mark.parametrize("key", ["name", "model.draft", "model.adapter"])
-def test_only_a_server_leaves_out_a_model_whose_files_are_gone(lineup, tmp_path, key):
+def test_only_a_server_leaves_out_a_model_whose_files_are_gone(plan_models, tmp_path, key):
     gone = {f"models.other.{key}": str(tmp_path / "gone")}
     with pytest.raises(LaunchError, match="/gone"):
-        lineup(6, gone)
-    kept = lineup(6, gone, hardware=MACHINE, profile="cpu", leave_out_broken=True).lineup
-    assert [each.name for each in kept.members] == ["large", "small"]
-    assert [(each.name, "gone" in each.fault) for each in kept.left_out] == [("other", True)]
+        plan_models(6, gone)
+    kept = plan_models(6, gone, hardware=MACHINE, profile="cpu", leave_out_broken=True).lineup
+    assert [entry.name for entry in kept.members] == ["large", "small"]
+    assert [(entry.name, "gone" in entry.fault) for entry in kept.left_out] == [("other", True)]
 
 
-def test_a_server_does_not_start_with_a_wrong_setting_or_with_no_model(lineup, tmp_path):
+def test_a_server_does_not_start_with_a_wrong_setting_or_with_no_model(plan_models, tmp_path):
     gone = {f"models.{name}.name": str(tmp_path) for name in ("large", "other", "small")}
     long = {"models.large.kv.max_context": 999_999}
     for wrong, cause in ((gone, "is not a folder"), (long, r"models\.large\.kv\.max_context")):
         with pytest.raises(LaunchError, match=cause):
-            lineup(6, wrong, hardware=MACHINE, profile="cpu", leave_out_broken=True)
+            plan_models(6, wrong, hardware=MACHINE, profile="cpu", leave_out_broken=True)
 
 
-def test_unequal_limits_on_one_folder_are_pointed_out(lineup, tmp_path):
+def test_unequal_limits_on_one_folder_are_pointed_out(plan_models, tmp_path):
     def warnings(more):
-        return [each for each in lineup(16, more).warnings if "prompt caches" in each]
+        return [warning for warning in plan_models(16, more).warnings if "prompt caches" in warning]
 
     sizes = {"large": "50GiB", "small": "1GiB"}
     limits = {f"models.{name}.prompt_cache.disk": size for name, size in sizes.items()}
@@ -187,9 +195,16 @@ def test_unequal_limits_on_one_folder_are_pointed_out(lineup, tmp_path):
     assert not warnings({"prompt_cache.disk": "1GiB"})
 
 
-def test_a_generator_does_not_ignore_the_other_models(lineup):
+def test_a_warning_that_one_model_cannot_be_served_keeps_its_type(plan_models, tmp_path):
+    write_config(tmp_path, model_type="unheard_of")
+    plan = plan_models(16, {"models.other.name": str(tmp_path), "memory.host_reserve": 8})
+    (warning,) = [warning for warning in plan.warnings if isinstance(warning, ModelWarning)]
+    assert warning.startswith("other: ") and len(plan.warnings) > 1
+
+
+def test_a_generator_does_not_ignore_the_other_models(plan_models):
     with pytest.raises(SettingsError, match="`only`, with one of large, other, small"):
-        Generator(lineup(16))
+        Generator(plan_models(16))
 
 
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=6), st.integers(100, 400))
@@ -200,4 +215,6 @@ def test_growing_keeps_every_set_and_leaves_nothing_that_a_model_could_take(size
     assert shares.fitting_groups(grown, (), room) == groups
     for name, floor in floors.items():
         assert grown[name] >= floor
-        assert min(shares.spare_bytes(grown, g, room) for g in groups if name in g) < len(sizes)
+        assert min(
+            shares.spare_bytes(grown, group, room) for group in groups if name in group
+        ) < len(sizes)

@@ -7,6 +7,7 @@ from launcher.settings.sizes import GIB, MIB
 
 
 def host(root, files=None, device=None, commands=None, total_kib=32 * 2**20, available_kib=None):
+    """Write a Linux machine's files under `root`. `commands` maps a word to a command's output."""
     meminfo = f"MemTotal: {total_kib} kB\nMemFree: {total_kib // 3} kB\n"
     meminfo += f"MemAvailable: {available_kib or total_kib * 9 // 10} kB\n"
     for name, text in {"proc/meminfo": meminfo, **(files or {})}.items():
@@ -27,7 +28,10 @@ def mac_device(name, memory_gib, working_set):
 
 
 def mac_sysctls(memory_gib, level=1, free=0.02, files=0.35, anonymous=0.44, purgeable=0.02):
-    """Synthetic: a Mac that has been up for days, in shares of its memory. The rest is wired."""
+    """Return synthetic sysctls of a Mac that has been up for days.
+
+    The arguments are fractions of its memory, and the rest is wired.
+    """
     shares = {"free": free, "purgeable": purgeable}
     shares |= {"pageable_external": files, "pageable_internal": anonymous}
     pages = memory_gib * GIB // 16384
@@ -40,13 +44,13 @@ def mac_sysctls(memory_gib, level=1, free=0.02, files=0.35, anonymous=0.44, purg
 
 
 def mac(root, name, memory_gib, working_set, sysctls=None, **more):
-    """The working sets that tests pass in are reported ones."""
+    """Return a Mac. The working sets that tests pass in are reported ones."""
     machine = host(root, device=mac_device(name, memory_gib, working_set), **more)
     return replace(machine, sysctl=(sysctls or mac_sysctls(memory_gib)).__getitem__)
 
 
 def cuda_device(name, total_bytes, free_bytes, major=9):
-    """Synthetic, with the keys that MLX's source gives."""
+    """Return synthetic device facts, with the keys that MLX's source gives."""
     device = {"device_name": name, "architecture": f"sm_{major}0", "uuid": "GPU-0"}
     return device | {
         "compute_capability_major": major,
@@ -56,7 +60,7 @@ def cuda_device(name, total_bytes, free_bytes, major=9):
 
 
 def gb10(root, free_gib=41, available_gib=115, **more):
-    """MemTotal is reported. CUDA's free memory leaves out the page cache."""
+    """Return a GB10, whose MemTotal is reported. CUDA's free memory leaves out the page cache."""
     device = cuda_device("NVIDIA GB10", 127600748 * 1024, free_gib * GIB, major=12)
     return host(
         root, device=device, total_kib=127600748, available_kib=available_gib * 2**20, **more
