@@ -48,12 +48,12 @@ def _parse_bits(context: click.Context, option: click.Parameter, text: str | Non
 @json_option
 def fit(models: tuple[str, ...], bits: list[int], profiles: tuple[str, ...], as_json: bool) -> None:
     """Print the longest context that each model gets on each machine. No weights are read."""
-    from launcher.reports.fit import survey
+    from launcher.reports.fit import fit_report
 
     if given_value("model.name"):
         raise click.UsageError("Name the models as arguments, not with --model.")
     names = [*filter(None, [given_value("profile")]), *profiles]
-    document = survey(gather_planner(), models, bits, names)
+    document = fit_report(gather_planner(), models, bits, names)
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:

@@ -16,7 +16,7 @@ SCHEMA = 1
 _SIZERS_AT_ONCE = 4  # each is a process that has imported MLX
 
 
-def survey(
+def fit_report(
     planner: Planner, models: Sequence[str], bits: Sequence[int], profile_names: Sequence[str]
 ) -> dict[str, Any]:
     """Plan each model on each profile's machine, as `explain --simulate` would."""
