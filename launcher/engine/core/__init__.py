@@ -1,1 +1,1 @@
-"""The step loop, the executor, and the start-up that measures and warms them."""
+"""The engine's step loop, its executor, and its start-up: loading, profiling and warm-up."""

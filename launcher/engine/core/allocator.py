@@ -1,4 +1,4 @@
-"""The one place that sets MLX's limits and clears its buffer cache."""
+"""Set MLX's memory limits, and clear its buffer cache."""
 
 import logging
 import os
@@ -14,38 +14,40 @@ log = logging.getLogger("launcher")
 
 
 class Allocator:
+    """The engine's one interface to MLX's allocator. Creating it applies the config's limits."""
+
     def __init__(self, config: EngineConfig) -> None:
         settings = config.settings
-        self.clears: Counter[str] = Counter()
-        self.weights_bytes = 0
-        self._interval = settings.allocator.clear_interval
-        self._steps = 0
+        self.clears: Counter[str] = Counter()  # clears of the buffer cache, by cause
+        self.weights_bytes = 0  # as measured at start-up
+        self._clear_interval = settings.allocator.clear_interval
+        self._num_steps = 0
         self._buffer_bytes = settings.allocator.cache_limit or 0
         if "MLX_DISABLE_COMPILE" in config.mlx_environ:
-            mx.disable_compile()  # for a process that imported MLX before it had a plan
+            mx.disable_compile()  # for a process that imported MLX before it had a config
         mx.set_memory_limit(config.budget.bytes)
         mx.set_cache_limit(self._buffer_bytes)
-        # Each setter returns the value before, which is the only way to read one back.
+        # Each of MLX's setters returns the previous value, which is the only way to read one back.
         self.applied = {"allocator.cache_limit": mx.set_cache_limit(self._buffer_bytes)}
-        if wired := settings.memory.wired_limit:
-            mx.set_wired_limit(wired)
-            self.applied["memory.wired_limit"] = mx.set_wired_limit(wired)
-        self.applied["allocator.clear_interval"] = self._interval
+        if wired_bytes := settings.memory.wired_limit:
+            mx.set_wired_limit(wired_bytes)
+            self.applied["memory.wired_limit"] = mx.set_wired_limit(wired_bytes)
+        self.applied["allocator.clear_interval"] = self._clear_interval
         self.environment = {name: os.environ[name] for name in config.mlx_environ}
         log.info(
             "MLX limits: memory %s, cache %s, wired %s, cache cleared %s; %s",
             format_size(config.budget.bytes),
             format_size(self._buffer_bytes),
-            format_size(wired) if wired else "none",
-            f"every {self._interval} steps" if self._interval else "never",
+            format_size(wired_bytes) if wired_bytes else "none",
+            f"every {self._clear_interval} steps" if self._clear_interval else "never",
             " ".join(f"{name}={value}" for name, value in self.environment.items()),
         )
 
-    def allow(self, buffer_bytes: int, active_bytes: int) -> None:
-        """Narrow the limits for one step.
+    def set_step_limits(self, buffer_bytes: int, active_bytes: int) -> None:
+        """Limit the buffer cache, and the active memory beyond the weights, for one step.
 
-        MLX's memory limit caps nothing, but above it MLX stops running ahead of the device, and
-        that is what keeps activations within their reservation.
+        MLX's memory limit is no cap. Above it, MLX waits for queued work before it allocates more,
+        and that keeps activations within their reservation.
         """
         mx.set_memory_limit(self.weights_bytes + active_bytes)
         mx.set_cache_limit(buffer_bytes)
@@ -55,8 +57,9 @@ class Allocator:
             self.clear("memory")
 
     def count_step(self) -> None:
-        self._steps += 1
-        if self._interval and self._steps % self._interval == 0:
+        """Count a step, and clear the buffer cache every allocator.clear_interval steps."""
+        self._num_steps += 1
+        if self._clear_interval and self._num_steps % self._clear_interval == 0:
             self.clear("interval")
 
     def clear(self, cause: str) -> None:
@@ -64,11 +67,12 @@ class Allocator:
         mx.clear_cache()
         self.clears[cause] += 1
 
-    def judge(self, guard: MemoryMonitor) -> MemoryStatus:
-        active, cached, _ = self.counters()
-        return guard.check(active + cached, self.weights_bytes)
+    def check_memory(self, monitor: MemoryMonitor) -> MemoryStatus:
+        """Return the machine's memory status, given what MLX holds now."""
+        active_bytes, cached_bytes, _ = self.mlx_counters()
+        return monitor.check(active_bytes + cached_bytes, self.weights_bytes)
 
     @staticmethod
-    def counters() -> tuple[int, int, int]:
-        """Active, cached and peak bytes."""
+    def mlx_counters() -> tuple[int, int, int]:
+        """Return MLX's active, cached and peak bytes."""
         return mx.get_active_memory(), mx.get_cache_memory(), mx.get_peak_memory()

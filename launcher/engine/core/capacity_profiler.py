@@ -1,4 +1,4 @@
-"""What a loaded model really takes: the room that it leaves, and its activations."""
+"""Measure a loaded model's memory use, to find the capacity that is left for requests."""
 
 import gc
 import math
@@ -20,73 +20,99 @@ from launcher.planning import ledger
 from launcher.settings.sizes import MIB
 
 _DRIFT_BYTES = 16 * MIB  # the runtime's own memory grows a little once requests arrive
-_SLOW_PROBE_SECONDS = 0.5
-_ROUNDING_BYTES = MIB  # pages and small tables; the fixed part of the activations covers them
+_SLOW_PROFILE_SECONDS = 0.5
+# An excess up to this size is page rounding and small tables, which the fixed part of the
+# activation estimate covers.
+_ROUNDING_BYTES = MIB
 
 
 class CapacityProfiler:
+    """Corrects the plan's memory estimates with measurements of the loaded model."""
+
     def __init__(
         self,
         config: EngineConfig,
         executor: Executor,
-        read: Callable[[], Reading],
-        known: Costs | None = None,
+        read_memory: Callable[[], Reading],
+        known_costs: Costs | None = None,
         overhead_bytes: int | None = None,
     ) -> None:
-        """Probes the activations unless they are `known`, and prepares the replayed passes."""
-        self.config, self.executor, self.memory_monitor = (
-            config,
-            executor,
-            MemoryMonitor.of(config, read),
-        )
-        self.measured: dict[str, int] = {}  # by the name of a ledger line
-        self._costs, self._overhead_bytes = known or config.estimate.costs, overhead_bytes
-        if not known:
-            self._probe()
+        """Profile the activations, unless `known_costs` has them, and capture the graphs.
+
+        `overhead_bytes` replaces the measurement of the runtime's overhead.
+        """
+        self.config = config
+        self.executor = executor
+        self.memory_monitor = MemoryMonitor.of(config, read_memory)
+        self.measured: dict[str, int] = {}  # bytes, by the name of a ledger line
+        self._costs = known_costs or config.estimate.costs
+        self._overhead_bytes = overhead_bytes
+        if not known_costs:
+            self._profile_activations()
         if executor.runner.graph_runner:
-            self._rehearse(self.determine_capacity())
+            self._capture_graphs(self.determine_capacity())
 
     def determine_capacity(self) -> Capacity:
-        """The plan's room, less whatever the runtime and the weights take above their estimates."""
-        fit = self.config.estimate
+        """Return the planned capacity, less what the weights and runtime take above the estimates.
+
+        No sequence may hold any state, since all of MLX's active memory counts as weights.
+        """
+        estimate = self.config.estimate
         gc.unfreeze()
         gc.collect()
         mx.synchronize()
         mx.clear_cache()
         sync_device()
         trim_heap()
-        weights = self.executor.allocator.weights_bytes = mx.get_active_memory()
-        others = fit.model_spec.adapter_bytes + (
-            fit.draft.model_spec.weights_bytes if fit.draft else 0
+
+        weights_bytes = mx.get_active_memory()
+        self.executor.allocator.weights_bytes = weights_bytes
+        adapter_bytes = estimate.model_spec.adapter_bytes
+        draft_bytes = estimate.draft.model_spec.weights_bytes if estimate.draft else 0
+        self.measured[ledger.WEIGHTS] = weights_bytes - adapter_bytes - draft_bytes
+        excess_bytes = weights_bytes - estimate.weights_bytes
+
+        overhead_bytes = self.memory_monitor.check(weights_bytes, weights_bytes).overhead_bytes
+        if overhead_bytes is not None:
+            overhead_bytes = self._overhead_bytes or overhead_bytes - estimate.link_bytes
+            self.measured[ledger.OVERHEAD] = overhead_bytes
+            excess_bytes += overhead_bytes + _DRIFT_BYTES - estimate.overhead_bytes
+
+        if excess_bytes <= _ROUNDING_BYTES:
+            excess_bytes = 0
+        capacity = Capacity.of(self.config, self._costs, excess_bytes)
+        capacity.check_holds(estimate.short_context)
+        return capacity
+
+    def _profile_activations(self) -> None:
+        """Raise the estimated activation costs to the measured ones, where those are higher."""
+        config = self.config
+        available_bytes = self.determine_capacity().available_bytes
+        prefill_step = config.settings.batch.prefill_step
+        self.executor.allocator.set_step_limits(0, available_bytes)
+        # A pass that compiles its kernels is slow, and says nothing of how slow the next will be.
+        compiles = config.hardware.backend.compiles_kernels
+        slow_seconds = math.inf if compiles else _SLOW_PROFILE_SECONDS
+        profiled = profile_run(
+            self.executor.runner, self._costs, available_bytes, prefill_step, slow_seconds
         )
-        self.measured[ledger.WEIGHTS] = weights - others
-        extra = weights - fit.weights_bytes
-        if (overhead := self.memory_monitor.check(weights, weights).overhead_bytes) is not None:
-            overhead = self._overhead_bytes or overhead - fit.link_bytes
-            self.measured[ledger.OVERHEAD] = overhead
-            extra += overhead + _DRIFT_BYTES - fit.overhead_bytes
-        room = Capacity.of(self.config, self._costs, extra if extra > _ROUNDING_BYTES else 0)
-        room.check_holds(fit.short_context)
-        return room
+        if profiled:
+            activation_bytes = profiled.working_bytes(config.ledger_context, prefill_step)
+            self.measured[ledger.ACTIVATIONS] = activation_bytes
+            self._costs = self._costs.at_least(profiled)
 
-    def _probe(self) -> None:
-        config, room_bytes = self.config, self.determine_capacity().available_bytes
-        step = config.settings.batch.prefill_step
-        self.executor.allocator.allow(0, room_bytes)
-        # A first pass that compiles its kernels is slow, and says nothing of the next.
-        slow = math.inf if config.hardware.backend.compiles_kernels else _SLOW_PROBE_SECONDS
-        if probed := profile_run(self.executor.runner, self._costs, room_bytes, step, slow):
-            self.measured[ledger.ACTIVATIONS] = probed.working_bytes(config.ledger_context, step)
-            self._costs = self._costs.at_least(probed)
-
-    def _rehearse(self, room: Capacity) -> None:
-        executor, settings = self.executor, self.config.settings
-        parallel, speculator = settings.batch.parallel, executor.draft_proposer
-        executor.allocator.allow(0, room.available_bytes)
-        drafted = settings.model.draft_tokens if settings.model.draft else 0
-        guesses = max(drafted, settings.model.lookup_tokens)
-        capture_graphs(executor.runner, room.costs, room.available_bytes, parallel, 1 + guesses)
-        if speculator and room.draft:
-            capture_graphs(
-                speculator.runner, room.draft, room.available_bytes, parallel, 2 + drafted
-            )
+    def _capture_graphs(self, capacity: Capacity) -> None:
+        """Capture the decode graphs of the target model and of any draft model."""
+        executor = self.executor
+        settings = self.config.settings
+        max_num_seqs = settings.batch.parallel
+        available_bytes = capacity.available_bytes
+        executor.allocator.set_step_limits(0, available_bytes)
+        num_draft_tokens = settings.model.draft_tokens if settings.model.draft else 0
+        # The target verifies a sequence's last token and its draft or n-gram tokens in one pass.
+        num_verified = 1 + max(num_draft_tokens, settings.model.lookup_tokens)
+        capture_graphs(executor.runner, capacity.costs, available_bytes, max_num_seqs, num_verified)
+        if executor.draft_proposer and capacity.draft:
+            max_lag = 2 + num_draft_tokens  # the most that the draft catches up on in one pass
+            draft_runner = executor.draft_proposer.runner
+            capture_graphs(draft_runner, capacity.draft, available_bytes, max_num_seqs, max_lag)

@@ -1,4 +1,4 @@
-"""The engine: schedule, run, record."""
+"""The engine's step loop: schedule a batch, execute it, and give the output to the scheduler."""
 
 import logging
 import time
@@ -17,17 +17,18 @@ from launcher.engine.scheduling.progress import progress_of, state_bytes
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.text.grammar.vocabulary import Vocabulary
 
-FLUSH_SECONDS = 30
+FLUSH_SECONDS = 30  # the longest that `flush` keeps writing to disk
 
 log = logging.getLogger("launcher")
 
 
 class _ModelFailure(Exception):
-    """Work on the device raised, and the scheduler's own state is intact."""
+    """Work on the device raised an error, and the scheduler's state is intact."""
 
 
 @contextmanager
 def _on_device() -> Iterator[None]:
+    """Mark any error in the block as a model failure, which the engine can recover from."""
     try:
         yield
     except Exception as error:  # MLX raises ValueError, RuntimeError and IndexError alike
@@ -36,32 +37,36 @@ def _on_device() -> Iterator[None]:
 
 @dataclass
 class Engine:
+    """Serves requests for one model. Call `add` for each request, and `step` in a loop."""
+
     scheduler: Scheduler
     executor: Executor
     memory_monitor: MemoryMonitor
-    overlap: bool
+    overlap: bool  # launch the next decode step before the previous step's tokens are read
     clock: Callable[[], float] = time.monotonic
 
     def __post_init__(self) -> None:
+        # Called with the ids of newly admitted requests, before the model runs on them.
         self.on_start: Callable[[list[int]], None] = lambda request_ids: None
-        self._pending: Pending | None = None
-        self._watch()
+        self._pending: Pending | None = None  # the step in flight
+        self._poll_memory()
 
     @property
     def busy(self) -> bool:
-        """Whether a step now would do work. Held requests need only a step now and then."""
-        roster = self.scheduler.queue
-        startable = any(each.held_since is None for each in roster.waiting)
-        return bool(
-            self._pending or roster.running or startable or self.scheduler.disk.holds_blocks
-        )
+        """Whether a step now would do work.
+
+        Requests that are held for lack of memory do not count: an occasional step will do for them.
+        """
+        queue = self.scheduler.queue
+        startable = any(seq.held_since is None for seq in queue.waiting)
+        return bool(self._pending or queue.running or startable or self.scheduler.disk.holds_blocks)
 
     def on_progress(self, notify: Callable[[], None]) -> None:
-        """Call `notify` now and then within a long step."""
+        """Call `notify` between layers, so that a long step can show that it is alive."""
         self.executor.runner.layerwise_eval.after_layer = notify
 
     def use_vocabulary(self, vocabulary: Vocabulary) -> None:
-        """Prepare for requests with a grammar."""
+        """Build the token tables that requests with a grammar need."""
         self.scheduler.grammars.build_tables(vocabulary)
 
     def add(self, request: Request) -> None:
@@ -73,8 +78,8 @@ class Engine:
     def step(self) -> list[EngineOutput]:
         """Run one step, and recover if the model fails in it.
 
-        A fault in the scheduler is raised instead, so that the process restarts: its counts of
-        blocks can no longer be trusted.
+        A fault in the scheduler is raised instead, so that the process restarts: the scheduler's
+        block reference counts can no longer be trusted.
         """
         self._poll_memory_if_due()
         try:
@@ -82,14 +87,16 @@ class Engine:
         except _ModelFailure as error:
             log.exception("A step failed")
             self.executor.counts["failed_steps"] += 1
-            self._pending, outputs = None, []
+            self._pending = None
+            outputs = []
             self.executor.reset()
             self.scheduler.recover(f"The model failed on this request: {error}")
         return outputs + self.scheduler.take_failures()
 
     def flush(self, after_step: Callable[[], None] = lambda: None) -> None:
-        """Finish writing the prompt cache to disk. No request may be left."""
-        disk, deadline = self.scheduler.disk, self.clock() + FLUSH_SECONDS
+        """Finish writing the prompt cache to disk. No request may be running or waiting."""
+        disk = self.scheduler.disk
+        deadline = self.clock() + FLUSH_SECONDS
         disk.offer_dropped()
         while disk.storage and self.busy and self.clock() < deadline:
             self.step()
@@ -98,76 +105,89 @@ class Engine:
             log.warning("Gave up writing the prompt cache to disk after %d s.", FLUSH_SECONDS)
 
     def _step(self) -> list[EngineOutput]:
-        """Decisions are made only while nothing is in flight."""
-        previous, self._pending = self._pending, None
+        """Launch a step, and return the outputs of that step or, with overlap, of the previous one.
+
+        While a step is in flight, the same batch may only decode its next token. Every other
+        scheduling decision waits until nothing is in flight.
+        """
+        previous = self._pending
+        self._pending = None
         disk = self.scheduler.disk
-        self.scheduler.can_continue_decode &= not disk.due
-        step = self.scheduler.schedule_next_decode()
-        if step is None and previous is None:
+        if disk.due:  # disk transfers happen only while nothing is in flight
+            self.scheduler.can_continue_decode = False
+        scheduler_output = self.scheduler.schedule_next_decode()
+        if scheduler_output is None and previous is None:
             with _on_device():
                 disk.exchange()
-            step = self._schedule()
-            if not step.scheduled_seqs:
+            scheduler_output = self._schedule()
+            if not scheduler_output.scheduled_seqs:
                 disk.wait()
-        if step is not None:
+        if scheduler_output is not None:
             with _on_device():
-                self._pending = self.executor.run(step)
+                self._pending = self.executor.run(scheduler_output)
         if previous is None and not (self.overlap and self.scheduler.can_continue_decode):
-            previous, self._pending = self._pending, None
+            # No overlap: wait for the step that was just launched.
+            previous = self._pending
+            self._pending = None
         if previous is None:
             return []
         with _on_device():
-            results = previous()
-        return self.scheduler.update_from_output(results, self.clock())
+            runner_output = previous()
+        return self.scheduler.update_from_output(runner_output, self.clock())
 
     def _schedule(self) -> SchedulerOutput:
-        step = self.scheduler.schedule(self.clock())
+        scheduler_output = self.scheduler.schedule(self.clock())
         if self.scheduler.started:
             self.on_start(self.scheduler.started)
-        if not step.scheduled_seqs:
+        if not scheduler_output.scheduled_seqs:
             self.scheduler.wait_for_masks()
-        return step
+        return scheduler_output
 
     def _poll_memory_if_due(self) -> None:
-        if self.clock() >= self._next_watch:
-            self._watch()
+        if self.clock() >= self._next_poll_time:
+            self._poll_memory()
 
-    def _watch(self) -> None:
-        allocator = self.executor.allocator
-        self._verdict = self._read_memory_status()
-        wanted = (
-            self.scheduler.committed_bytes
-            if self._pending
-            else self.scheduler.capacity.available_bytes
-        )
-        if self._verdict.ceiling_bytes < wanted:
+    def _poll_memory(self) -> None:
+        """Read the machine's memory, and give the scheduler its new ceiling."""
+        self._memory_status = self._read_memory_status()
+        # Freed memory may still be charged to this process, so a low ceiling is read again after a
+        # sync. A sync would stall a step in flight, so then only the committed memory has to fit.
+        if self._pending:
+            needed_bytes = self.scheduler.committed_bytes
+        else:
+            needed_bytes = self.scheduler.capacity.available_bytes
+        if self._memory_status.ceiling_bytes < needed_bytes:
             sync_device()
-            self._verdict = self._read_memory_status()
-        if self._verdict.emergency:
+            self._memory_status = self._read_memory_status()
+        if self._memory_status.emergency:
             self.scheduler.drop_prompt_cache()
-            allocator.clear("emergency")
-        self.scheduler.set_ceiling(self._verdict.ceiling_bytes, self._verdict.solo_ceiling_bytes)
-        self._next_watch = self.clock() + POLL_SECONDS
+            self.executor.allocator.clear("emergency")
+        self.scheduler.set_ceiling(
+            self._memory_status.ceiling_bytes, self._memory_status.solo_ceiling_bytes
+        )
+        self._next_poll_time = self.clock() + POLL_SECONDS
 
     def _read_memory_status(self) -> MemoryStatus:
-        return self.executor.allocator.judge(self.memory_monitor)
+        return self.executor.allocator.check_memory(self.memory_monitor)
 
     def stats(self) -> EngineStats:
-        scheduler, allocator = self.scheduler, self.executor.allocator
-        roster = scheduler.queue
+        """Return a snapshot of the memory use, the queue and the counters."""
+        scheduler = self.scheduler
+        allocator = self.executor.allocator
+        queue = scheduler.queue
         return EngineStats(
-            *allocator.counters(),
-            footprint_bytes=self._verdict.footprint_bytes,
+            *allocator.mlx_counters(),
+            footprint_bytes=self._memory_status.footprint_bytes,
             reserved_bytes=scheduler.reserved_bytes,
             prompt_cache_bytes=scheduler.prompt_cache.bytes,
-            running=sum(not each.is_finished for each in roster.running),
-            waiting=len(roster.waiting),
-            held=frozenset(e.request.id for e in roster.waiting if e.held_since is not None),
+            running=sum(not seq.is_finished for seq in queue.running),
+            waiting=len(queue.waiting),
+            held=frozenset(seq.request.id for seq in queue.waiting if seq.held_since is not None),
             accepting=scheduler.accepting,
-            counts=roster.counts + self.executor.counts,
+            counts=queue.counts + self.executor.counts,
             clears=Counter(allocator.clears),
-            progress=progress_of(roster, self.clock()),
-            state_bytes=state_bytes(roster.running, scheduler.capacity.costs.model_spec),
+            progress=progress_of(queue, self.clock()),
+            state_bytes=state_bytes(queue.running, scheduler.capacity.costs.model_spec),
             transfer_bytes=scheduler.disk.transfer_bytes,
             padding_bytes=scheduler.padding.bytes,
         )

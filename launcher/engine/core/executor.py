@@ -139,7 +139,7 @@ class Executor:
         }
 
         active_bytes = scheduler_output.active_bytes
-        self.allocator.allow(scheduler_output.buffer_bytes, active_bytes)
+        self.allocator.set_step_limits(scheduler_output.buffer_bytes, active_bytes)
         # Activations are reserved for two layers, so one layer's may remain when the next starts.
         layer_bytes = scheduler_output.working_bytes // 2
         max_bytes = self.allocator.weights_bytes + active_bytes + layer_bytes

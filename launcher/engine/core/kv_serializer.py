@@ -1,4 +1,4 @@
-"""Tying the prompt cache's files to all that shaped their contents."""
+"""Convert KV blocks to and from bytes for the disk cache, and identify what produced them."""
 
 import json
 import math
@@ -25,73 +25,83 @@ from launcher.planning.disk_cache import block_bytes
 
 @dataclass(frozen=True)
 class KVSerializer:
+    """Copies blocks between a runner's KV stores and host memory."""
+
     runner: ModelRunner
 
     def save(self, pool: KVCacheGroup, block: int) -> SavedBlock:
+        """Return one block of every layer in `pool`, as a layout and one buffer of bytes."""
         arrays: list[mx.array] = []
         layout = [_pack(list(store.save(block)), arrays) for store in self.runner.stores_of(pool)]
-        runs = [array.reshape(-1).view(mx.uint8) for array in arrays]
-        staged = mx.concatenate([*runs, mx.zeros(SPARE_BYTES, mx.uint8)])
+        byte_views = [array.reshape(-1).view(mx.uint8) for array in arrays]
+        staged = mx.concatenate([*byte_views, mx.zeros(SPARE_BYTES, mx.uint8)])
         mx.eval(staged)
         return SavedBlock(layout, memoryview(staged)[:-SPARE_BYTES])
 
     def restore(self, pool: KVCacheGroup, block: int, saved: SavedBlock) -> None:
+        """Write a saved block into `block` of every layer in `pool`."""
         staged = mx.array(np.frombuffer(saved.data, np.uint8))
         arrays: list[mx.array] = []
         pieces = _unpack(saved.layout, staged, arrays)
         mx.eval(arrays)
         del staged
-        for store, own in zip(self.runner.stores_of(pool), pieces, strict=True):
-            store.restore(block, own)
+        for store, piece in zip(self.runner.stores_of(pool), pieces, strict=True):
+            store.restore(block, piece)
 
 
 def _pack(piece: Any, arrays: list[mx.array]) -> Any:
-    """Its layout. Its arrays are added to `arrays`."""
+    """Append the arrays of a nested `piece` to `arrays`, and return its layout as JSON data."""
     if isinstance(piece, mx.array):
         start = sum(array.nbytes for array in arrays)
         arrays.append(piece)
         return {"dtype": str(piece.dtype).rpartition(".")[2], "shape": piece.shape, "start": start}
     if isinstance(piece, ArraysCache):
         return {"cache": _pack(piece.cache, arrays)}
-    return None if piece is None else [_pack(each, arrays) for each in piece]
+    return None if piece is None else [_pack(part, arrays) for part in piece]
 
 
 def _unpack(layout: Any, staged: mx.array, arrays: list[mx.array]) -> Any:
+    """Undo `_pack`, reading the bytes from `staged`. Append every new array to `arrays`."""
     match layout:
         case {"dtype": name, "shape": shape, "start": start}:
             dtype = getattr(mx, name)
-            own = mx.contiguous(staged[start : start + math.prod(shape) * dtype.size])
-            arrays.append(own.view(dtype).reshape(shape))
+            data = mx.contiguous(staged[start : start + math.prod(shape) * dtype.size])
+            arrays.append(data.view(dtype).reshape(shape))
             return arrays[-1]
         case {"cache": parts}:
             cache = ArraysCache(len(parts))
             cache.cache = _unpack(parts, staged, arrays)
             return cache
-    return None if layout is None else [_unpack(each, staged, arrays) for each in layout]
+    return None if layout is None else [_unpack(part, staged, arrays) for part in layout]
 
 
 _MODEL_FILES = ("*.safetensors", "config.json", "adapter_config.json", "*.py")
 
 
 class CacheIdentity:
-    """Made before the weights are read, so that a file which changes meanwhile is noticed."""
+    """Identifies the code, files and cache layout that saved blocks are valid for.
+
+    Create it before the weights are loaded, so that a file which changes meanwhile is noticed.
+    """
 
     def __init__(self, config: EngineConfig, model_folder: Path) -> None:
-        settings, adapter = config.settings.prompt_cache, config.estimate.model_spec.adapter
+        settings = config.settings.prompt_cache
+        adapter = config.estimate.model_spec.adapter
         assert settings.dir
         self._folder = CacheFolder(Path(settings.dir), settings.disk)
         self._sources = [model_folder, *([Path(adapter)] if adapter else [])]
-        self._before = self._stamps()
+        self._stamps_before_load = self._stamps()
 
     def storage(self, config: EngineConfig, runner: ModelRunner) -> Storage:
+        """Open the disk cache for the loaded model."""
         sizes = block_bytes(config.estimate.model_spec)
-        catalog = BlockIndex(self._folder, self._identity(config, runner), sizes)
-        return Storage(catalog, KVSerializer(runner), sizes)
+        block_index = BlockIndex(self._folder, self._identity(config, runner), sizes)
+        return Storage(block_index, KVSerializer(runner), sizes)
 
     def _identity(self, config: EngineConfig, runner: ModelRunner) -> str:
         parts = {
             "code": [launcher.__version__, version("mlx"), version("mlx-lm")],
-            "files": [self._before, self._stamps()],
+            "files": [self._stamps_before_load, self._stamps()],
             "contents": [fingerprint(str(folder), folder) for folder in self._sources],
             "dtype": config.estimate.model_spec.dtype,
             "backend": [config.hardware.backend.name, config.settings.fast.linear_kernels],
@@ -101,10 +111,14 @@ class CacheIdentity:
         return json.dumps(parts)
 
     def _stamps(self) -> list[tuple[int | str, ...]]:
-        """No program can set a file's time of change, though an image may give all the same one."""
+        """Return the name, size and times of each model file.
+
+        No program can set a file's ctime, so it reveals any edit. A container image may give all
+        files the same ctime, though, so the identity also includes their checksums.
+        """
         return [
-            (number, path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            for number, folder in enumerate(self._sources)
+            (folder_index, path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            for folder_index, folder in enumerate(self._sources)
             for pattern in _MODEL_FILES
             for path in sorted(filter(Path.exists, folder.glob(pattern)))
             for status in [path.stat()]

@@ -1,4 +1,4 @@
-"""Measuring activations on small shapes, through as few layers as show every kind."""
+"""Measure activation memory by prefilling short dummy prompts through the first few layers."""
 
 import time
 from contextlib import suppress
@@ -14,90 +14,124 @@ from launcher.engine.scheduling.blocks import BlockManager
 from launcher.memory.costs import Costs
 from launcher.memory.model_spec import ModelSpec
 
-# CUDA expands weights above 384 tokens, and the line must not be drawn across that step.
-_SIZES = (4, 16, 64, 256, 400, 512, 1024)
-_MARGIN = 1.25
-_CLEAR_SCORES = 256  # on a shorter chunk the score matrix is lost among the rest
+# Above 384 tokens, CUDA dequantizes the weights and memory use jumps. The line is fitted through
+# the last two sizes that ran, and should not cross that jump.
+_CHUNK_SIZES = (4, 16, 64, 256, 400, 512, 1024)
+_SAFETY_FACTOR = 1.25
+_MIN_TOKENS_FOR_SCORES = 256  # in a shorter chunk, the attention scores are too small to measure
 
 
 class _DeepEnough(Exception):
-    pass
+    """Stops a forward pass once every kind of layer has run."""
 
 
 def profile_run(
-    runner: ModelRunner, estimate: Costs, room_bytes: int, step: int, slow_seconds: float
+    runner: ModelRunner,
+    estimated: Costs,
+    available_bytes: int,
+    prefill_step: int,
+    slow_seconds: float,
 ) -> Costs | None:
-    """What was measured, or None if there is no room to measure anything.
+    """Return the measured costs, or None if there is too little memory to measure anything.
 
-    No larger size is tried after one that took `slow_seconds`.
+    Chunks grow until one might not fit, exceeds `prefill_step`, or takes over `slow_seconds`.
     """
-    samples: list[tuple[int, int]] = []
+    model_spec = estimated.model_spec
+    samples: list[tuple[int, int]] = []  # each chunk's tokens and activation bytes
 
-    def is_safe(tokens: int, context: int) -> bool:
-        """Apart from the scores, activations grow no faster than the tokens."""
-        scaled = tokens * samples[-1][1] / samples[-1][0] if samples else 0
-        scores = tokens * context * estimate.score_bytes
-        bound = estimate.model_spec.cache_bytes(context, tokens) + _MARGIN * (scaled + scores)
-        return max(bound, estimate.request_bytes(context, tokens)) <= room_bytes
+    def is_safe(num_tokens: int, context: int) -> bool:
+        """Predict from the last sample whether a chunk fits.
 
-    for tokens in _SIZES:
-        if (samples and tokens > step) or not is_safe(tokens, tokens):
+        Apart from the attention scores, activations grow no faster than the number of tokens.
+        """
+        scaled_bytes = 0.0
+        if samples:
+            last_num_tokens, last_bytes = samples[-1]
+            scaled_bytes = num_tokens * last_bytes / last_num_tokens
+        score_bytes = num_tokens * context * estimated.score_bytes
+        activation_bytes = _SAFETY_FACTOR * (scaled_bytes + score_bytes)
+        predicted_bytes = model_spec.cache_bytes(context, num_tokens) + activation_bytes
+        return max(predicted_bytes, estimated.request_bytes(context, num_tokens)) <= available_bytes
+
+    for num_tokens in _CHUNK_SIZES:
+        if (samples and num_tokens > prefill_step) or not is_safe(num_tokens, num_tokens):
             break
-        started = time.monotonic()
-        samples.append((tokens, _transient_bytes(runner, estimate.model_spec, [tokens])))
-        if len(samples) > 1 and time.monotonic() - started > slow_seconds:
+        start_time = time.monotonic()
+        samples.append((num_tokens, _activation_bytes(runner, model_spec, [num_tokens])))
+        if len(samples) > 1 and time.monotonic() - start_time > slow_seconds:
             break
     if not samples:
         return None
-    measured = _line_through(estimate, samples)
-    tokens, first = samples[-1]
-    if tokens >= _CLEAR_SCORES and estimate.score_bytes and is_safe(tokens, 2 * tokens):
-        # A GPU frees buffers a little late, and this difference is multiplied by the context.
-        second = min(
-            _transient_bytes(runner, estimate.model_spec, [tokens, tokens]) for _ in range(2)
+    measured = _fit_line(estimated, samples)
+
+    # A second chunk of the same size attends to twice the context, which isolates the scores.
+    num_tokens, first_chunk_bytes = samples[-1]
+    if (
+        num_tokens >= _MIN_TOKENS_FOR_SCORES
+        and estimated.score_bytes
+        and is_safe(num_tokens, 2 * num_tokens)
+    ):
+        # Take the lower of two runs. A GPU frees buffers a little late, and any error here is later
+        # multiplied by the context length.
+        second_chunk_bytes = min(
+            _activation_bytes(runner, model_spec, [num_tokens, num_tokens]) for _ in range(2)
         )
-        per_score = (second - first - tokens * estimate.context_bytes) // tokens**2
-        measured = replace(measured, score_bytes=max(per_score, 0))
+        growth_bytes = second_chunk_bytes - first_chunk_bytes - num_tokens * estimated.context_bytes
+        measured = replace(measured, score_bytes=max(growth_bytes // num_tokens**2, 0))
     return measured
 
 
-def _line_through(estimate: Costs, samples: list[tuple[int, int]]) -> Costs:
-    rest = replace(estimate, fixed_bytes=0, token_bytes=0, context_bytes=0)
-    points = [(n, max(size - rest.prefill_bytes([(n, n)]), 0)) for n, size in samples]
-    (few, small), (many, large) = points[max(len(points) - 2, 0)], points[-1]
-    slope = max((large - small) // (many - few), 0) if many > few else 0
-    return replace(estimate, token_bytes=slope, fixed_bytes=max(s - slope * n for n, s in points))
+def _fit_line(estimated: Costs, samples: list[tuple[int, int]]) -> Costs:
+    """Fit `fixed_bytes + token_bytes * tokens` to what the other costs do not explain.
+
+    The slope comes from the last two samples. The intercept is the lowest that covers all samples.
+    """
+    other_costs = replace(estimated, fixed_bytes=0, token_bytes=0, context_bytes=0)
+    points = [
+        (num_tokens, max(num_bytes - other_costs.prefill_bytes([(num_tokens, num_tokens)]), 0))
+        for num_tokens, num_bytes in samples
+    ]
+    slope = 0
+    if len(points) > 1:
+        (x1, y1), (x2, y2) = points[-2:]
+        slope = max((y2 - y1) // (x2 - x1), 0)
+    intercept = max(y - slope * x for x, y in points)
+    return replace(estimated, token_bytes=slope, fixed_bytes=intercept)
 
 
-def _transient_bytes(runner: ModelRunner, shape: ModelSpec, chunks: list[int]) -> int:
-    """The peak above what stays, in the last chunk."""
-    kinds = list(map(signature, runner.model.layers))
-    depth, after_layer = max(map(kinds.index, kinds)) + 2, runner.layerwise_eval.after_layer
-    blocks, position = BlockManager(shape), 0
-    table = blocks.empty
-    limit = mx.set_memory_limit(1)  # as when memory is tight: MLX does not run ahead
+def _activation_bytes(runner: ModelRunner, model_spec: ModelSpec, chunk_sizes: list[int]) -> int:
+    """Prefill chunks of one sequence. Return the last chunk's peak above the memory that stays."""
+    layer_kinds = [signature(layer) for layer in runner.model.layers]
+    depth = max(layer_kinds.index(kind) for kind in layer_kinds) + 2  # one past the last new kind
+    saved_after_layer = runner.layerwise_eval.after_layer
+    blocks = BlockManager(model_spec)
+    block_table = blocks.empty
+    position = 0
+    saved_limit = mx.set_memory_limit(1)  # as when memory is tight: MLX does not run ahead
     try:
-        for tokens in chunks:
-            layers = count(1)
+        for num_tokens in chunk_sizes:
+            layer_counter = count(1)
 
-            def stop_when_deep(layers: "count[int]" = layers) -> None:
-                if next(layers) > depth:
+            def stop_when_deep(layer_counter: "count[int]" = layer_counter) -> None:
+                if next(layer_counter) > depth:
                     raise _DeepEnough
 
             runner.layerwise_eval.after_layer = stop_when_deep
-            table = blocks.remove_skipped_blocks(table, position)
-            table = blocks.extend(table, position + tokens, sum(chunks), tokens)
+            block_table = blocks.remove_skipped_blocks(block_table, position)
+            block_table = blocks.extend(
+                block_table, position + num_tokens, sum(chunk_sizes), num_tokens
+            )
             runner.apply(blocks.take_changes())
             mx.synchronize()
             mx.reset_peak_memory()
-            with suppress(_DeepEnough):  # logits are asked for so that every layer runs, and left
-                runner.forward(
-                    [ScheduledSeq([n % 64 for n in range(tokens)], position, table, True)]
-                )
+            tokens = [index % 64 for index in range(num_tokens)]
+            with suppress(_DeepEnough):
+                # Ask for logits so that every layer runs in full. They are never evaluated.
+                runner.forward([ScheduledSeq(tokens, position, block_table, True)])
             mx.synchronize()
-            position += tokens
+            position += num_tokens
         return int(max(mx.get_peak_memory() - mx.get_active_memory(), 0))
     finally:
-        runner.layerwise_eval.after_layer = after_layer
+        runner.layerwise_eval.after_layer = saved_after_layer
         runner.reset()
-        mx.set_memory_limit(limit)
+        mx.set_memory_limit(saved_limit)

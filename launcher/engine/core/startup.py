@@ -1,4 +1,4 @@
-"""From a config to a running engine: limit, load, measure, warm up."""
+"""Start an engine: set MLX's limits, load the weights, measure the capacity, and warm up."""
 
 import gc
 import logging
@@ -38,128 +38,161 @@ log = logging.getLogger("launcher")
 def start_engine(
     config: EngineConfig,
     folders: list[Path],
-    read: Callable[[], Reading],
+    read_memory: Callable[[], Reading],
     overhead_bytes: int | None = None,
     *,
     use_disk: bool = True,
 ) -> tuple[Engine, EngineInfo]:
-    """`folders` hold the model and, if there is one, the draft. `read` measures the machine.
+    """Load the model, and return a ready engine with a description of what it runs with.
 
-    `overhead_bytes` stands in for its measurement, which would now include waiting requests.
-    Made-up prompts do not `use_disk`, where they would push out a user's.
+    `folders` holds the model's folder and then, if there is one, the draft model's.
+
+    After a restart, pass the `overhead_bytes` that the first engine measured: a new measurement
+    would include the server's waiting requests. Turn `use_disk` off for synthetic prompts, which
+    would evict a user's prompts from the disk cache.
     """
-    persistence = (
-        CacheIdentity(config, folders[0])
-        if use_disk and config.settings.prompt_cache.disk
-        else None
-    )
-    config, executor, warnings = load_executor(config, folders, read)
-    calibration = CapacityProfiler(config, executor, read, overhead_bytes=overhead_bytes)
-    engine, readback = _start(calibration, config.hardware.backend.compiles_kernels, warnings)
-    if persistence:
-        engine.scheduler.disk.attach(persistence.storage(config, executor.runner))
-    return engine, readback
+    cache_identity = None
+    if use_disk and config.settings.prompt_cache.disk:
+        cache_identity = CacheIdentity(config, folders[0])
+    config, executor, warnings = load_executor(config, folders, read_memory)
+    profiler = CapacityProfiler(config, executor, read_memory, overhead_bytes=overhead_bytes)
+    needs_warmup = config.hardware.backend.compiles_kernels
+    engine, engine_info = _finish_local_engine(profiler, needs_warmup, warnings)
+    if cache_identity:
+        engine.scheduler.disk.attach(cache_identity.storage(config, executor.runner))
+    return engine, engine_info
 
 
 def restart_engine(
-    engine: Engine, config: EngineConfig, read: Callable[[], Reading]
+    engine: Engine, config: EngineConfig, read_memory: Callable[[], Reading]
 ) -> tuple[Engine, EngineInfo]:
-    """Start a new engine on the same weights. Only batching and cache limits may differ."""
-    old = engine.executor
-    old.reset()
-    draft = old.draft_proposer.runner if old.draft_proposer else None
-    executor = _make_executor(config, old.runner, draft, Allocator(config))
-    return _start(
-        CapacityProfiler(config, executor, read, engine.scheduler.capacity.costs), False, ()
-    )
+    """Start a new engine on the weights of `engine`. Only batching and cache limits may differ."""
+    old_executor = engine.executor
+    old_executor.reset()
+    draft_runner = old_executor.draft_proposer.runner if old_executor.draft_proposer else None
+    executor = _make_executor(config, old_executor.runner, draft_runner, Allocator(config))
+    profiler = CapacityProfiler(config, executor, read_memory, engine.scheduler.capacity.costs)
+    return _finish_local_engine(profiler, needs_warmup=False, warnings=())
 
 
 def load_executor(
-    config: EngineConfig, folders: list[Path], read: Callable[[], Reading]
+    config: EngineConfig, folders: list[Path], read_memory: Callable[[], Reading]
 ) -> tuple[EngineConfig, Executor, tuple[str, ...]]:
-    """The config comes back without the fast paths that failed, with a warning for each."""
-    allocator, warnings = Allocator(config), list[str]()
+    """Load the models. If a fast path fails its start-up check, turn it off and load again.
+
+    Return the config without the fast paths that failed, the executor, and a warning for each.
+    """
+    allocator = Allocator(config)
+    warnings: list[str] = []
     while True:
         try:
-            runners = _load(config, folders, read)
+            runners = _load(config, folders, read_memory)
             break
         except FastPathFailed as failure:
             warnings.append(_TURNED_OFF.format(key=failure.key, cause=failure.cause))
             config = config.without_fast_path(failure.key, "it failed the comparison at start-up")
         log.warning("%s", warnings[-1])
-        gc.collect()  # backends change a model for good, so it is dropped and read again
+        # A backend modifies a model irreversibly, so free the model before it is loaded again.
+        gc.collect()
         allocator.clear("memory")
-    draft = runners[1] if config.estimate.draft else None
-    return config, _make_executor(config, runners[0], draft, allocator), tuple(warnings)
+    draft_runner = runners[1] if config.estimate.draft else None
+    return config, _make_executor(config, runners[0], draft_runner, allocator), tuple(warnings)
 
 
 def finish_engine(
-    calibration: CapacityProfiler,
+    profiler: CapacityProfiler,
     build: Callable[[Capacity], Engine],
-    warm: bool,
+    needs_warmup: bool,
     warnings: Sequence[str],
 ) -> tuple[Engine, EngineInfo]:
-    config, executor = calibration.config, calibration.executor
-    allocator, replay = executor.allocator, executor.runner.graph_runner
+    """Warm up if needed, then measure the capacity and `build` the engine that will serve.
 
-    def build_anew() -> Engine:
-        executor.reset()  # a new scheduler numbers its blocks anew
-        return build(calibration.determine_capacity())
+    The warm-up runs on a throwaway engine, so the final capacity counts the memory that it left.
+    """
+    config = profiler.config
+    executor = profiler.executor
+    allocator = executor.allocator
+    graph_runner = executor.runner.graph_runner
 
-    if warm:
-        warm_up(build_anew())
-    engine = build_anew()
-    if (room := engine.scheduler.capacity).max_model_len < config.estimate.context_limit:
+    def build_fresh() -> Engine:
+        executor.reset()  # a new scheduler numbers its blocks from the start
+        return build(profiler.determine_capacity())
+
+    if needs_warmup:
+        warm_up(build_fresh())
+    engine = build_fresh()
+    capacity = engine.scheduler.capacity
+    if capacity.max_model_len < config.estimate.context_limit:
         log.warning(
-            "As measured at start-up, the longest context is %d tokens.", room.max_model_len
+            "As measured at start-up, the longest context is %d tokens.", capacity.max_model_len
         )
     allocator.clears.clear()
     mx.reset_peak_memory()
-    gc.freeze()  # a full collection over the loaded libraries would stall every row
+    gc.freeze()  # a full collection over the loaded libraries would stall every sequence
     weakref.finalize(engine, gc.unfreeze)  # or the weights could never be collected
-    values = read_settings(engine, config.settings.fast)
-    warnings = (*warnings, *(replay.warnings if replay else ()))
-    return engine, EngineInfo(room, values, allocator.environment, calibration.measured, warnings)
+    settings = read_settings(engine, config.settings.fast)
+    warnings = (*warnings, *(graph_runner.warnings if graph_runner else ()))
+    engine_info = EngineInfo(capacity, settings, allocator.environment, profiler.measured, warnings)
+    return engine, engine_info
 
 
 def _load(
-    config: EngineConfig, folders: list[Path], read: Callable[[], Reading]
+    config: EngineConfig, folders: list[Path], read_memory: Callable[[], Reading]
 ) -> list[ModelRunner]:
-    fit, settings, runners = config.estimate, config.settings, []
-    room_bytes = fit.room_bytes(fit.context_limit)
+    """Return a checked runner for the target model, and then one for any draft model."""
+    estimate = config.estimate
+    settings = config.settings
+    available_bytes = estimate.room_bytes(estimate.context_limit)
     drop_page_cache = competes_with_gpu(config.hardware)
-    if fit.draft:  # now, and not after the model's weights have been read
-        check_unchanged(folders[1], fit.draft.model_spec)
-    for folder, costs in zip(folders, filter(None, (fit.costs, fit.draft)), strict=True):
-        if config.parallel and costs is fit.costs:
-            model, structure = load_part(folder, costs.model_spec, settings, read, drop_page_cache)
+    model_costs = [estimate.costs]
+    if estimate.draft:
+        # Check the draft's files now, and not after the target's weights have been loaded.
+        check_unchanged(folders[1], estimate.draft.model_spec)
+        model_costs.append(estimate.draft)
+    runners = []
+    for folder, costs in zip(folders, model_costs, strict=True):
+        is_target = costs is estimate.costs
+        if config.parallel and is_target:
+            model, cache_layout = load_part(
+                folder, costs.model_spec, settings, read_memory, drop_page_cache
+            )
         else:
-            model = load_weights(folder, costs.model_spec, settings, read, drop_page_cache)
-            kv = (settings.kv.bits, settings.kv.max_size) if costs is fit.costs else (None, None)
-            structure = infer_cache_layout(model, *kv)
-        runners.append(make_checked_runner(model, structure, settings.fast, costs, room_bytes))
+            model = load_weights(folder, costs.model_spec, settings, read_memory, drop_page_cache)
+            kv_bits = settings.kv.bits if is_target else None
+            max_kv_size = settings.kv.max_size if is_target else None
+            cache_layout = infer_cache_layout(model, kv_bits, max_kv_size)
+        runners.append(
+            make_checked_runner(model, cache_layout, settings.fast, costs, available_bytes)
+        )
     return runners
 
 
 def _make_executor(
-    config: EngineConfig, runner: ModelRunner, draft: ModelRunner | None, allocator: Allocator
+    config: EngineConfig,
+    runner: ModelRunner,
+    draft_runner: ModelRunner | None,
+    allocator: Allocator,
 ) -> Executor:
-    fit, speculator = config.estimate, None
-    if draft and fit.draft:
-        chunk = config.settings.batch.mixed_prefill_step
-        speculator = DraftModelProposer(
-            draft, fit.draft.model_spec, fit.model_spec.vocab_size, chunk
+    estimate = config.estimate
+    vocab_size = estimate.model_spec.vocab_size
+    draft_proposer = None
+    if draft_runner and estimate.draft:
+        chunk_size = config.settings.batch.mixed_prefill_step
+        draft_proposer = DraftModelProposer(
+            draft_runner, estimate.draft.model_spec, vocab_size, chunk_size
         )
-    return Executor(runner, speculator, allocator, fit.model_spec.vocab_size)
+    return Executor(runner, draft_proposer, allocator, vocab_size)
 
 
-def _start(
-    calibration: CapacityProfiler, warm: bool, warnings: Sequence[str]
+def _finish_local_engine(
+    profiler: CapacityProfiler, needs_warmup: bool, warnings: Sequence[str]
 ) -> tuple[Engine, EngineInfo]:
-    settings, executor = calibration.config.settings, calibration.executor
+    """Call `finish_engine` for an engine that is not part of a cluster."""
+    settings = profiler.config.settings
+    overlap = bool(settings.fast.overlap)
 
-    def build(room: Capacity) -> Engine:
-        scheduler = Scheduler(SchedulerConfig.of(settings), room)
-        return Engine(scheduler, executor, calibration.memory_monitor, bool(settings.fast.overlap))
+    def build(capacity: Capacity) -> Engine:
+        scheduler = Scheduler(SchedulerConfig.of(settings), capacity)
+        return Engine(scheduler, profiler.executor, profiler.memory_monitor, overlap)
 
-    return finish_engine(calibration, build, warm, warnings)
+    return finish_engine(profiler, build, needs_warmup, warnings)

@@ -1,4 +1,4 @@
-"""Running the shapes that a plan can reach, so that no user waits for a kernel to compile."""
+"""Run every shape that the settings allow, so that no request waits for a kernel to compile."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -8,7 +8,7 @@ from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.errors import LaunchError
 from launcher.progress import progress
 
-_SAMPLINGS = (
+_SAMPLING_PARAMS = (
     SamplingParams(temperature=1.0),
     SamplingParams(temperature=0.7, top_p=0.9, top_k=20),
     SamplingParams(presence_penalty=0.1, logit_bias={0: 0.1}, logprobs=2),
@@ -17,14 +17,19 @@ _SAMPLINGS = (
 
 
 def warm_up(engine: Engine) -> None:
-    """Go through the engine itself, so that the budget holds here too."""
-    rounds, serial = list(_rounds(engine)), count()
+    """Run dummy requests through the engine, and then clear its prompt cache and counters.
+
+    The requests go through the scheduler, so the budget holds during the warm-up too.
+    """
+    rounds = list(_rounds(engine))
+    serial = count()
     with progress("Warming up", len(rounds), unit="round") as bar:
         for requests in rounds:
             for length, max_tokens, sampling in requests:
                 number = next(serial)
                 length = min(length, engine.scheduler.capacity.max_model_len - max_tokens)
-                if prompt := [(number + index) % 64 for index in range(length)]:
+                prompt = [(number + index) % 64 for index in range(length)]
+                if prompt:
                     engine.add(Request(-1 - number, prompt, max_tokens, sampling))
             _drain(engine)
             bar.update()
@@ -35,6 +40,7 @@ def warm_up(engine: Engine) -> None:
 
 
 def _drain(engine: Engine) -> None:
+    """Step until every request has finished. Raise if one fails."""
     while engine.scheduler.queue.running or engine.scheduler.queue.waiting:
         for output in engine.step():
             if output.failure:
@@ -42,16 +48,20 @@ def _drain(engine: Engine) -> None:
 
 
 def _rounds(engine: Engine) -> Iterator[list[tuple[int, int, SamplingParams]]]:
+    """Yield groups of requests to run together, as (prompt length, max_tokens, sampling)."""
     batch = engine.scheduler.config.batch
     length = 2
     while length < batch.prefill_step:
         yield [(length + 1, 2, SamplingParams())]
         length += max(length // 2, 1)
     yield [(batch.prefill_step + 1, 2, SamplingParams())]
-    for sampling in _SAMPLINGS:
+    for sampling in _SAMPLING_PARAMS:
         yield [(8, 4, sampling)]
-    # Rows that end one after another pass through every batch size.
-    rows = range(min(batch.parallel, 64))
-    yield [(8, 12 + row, SamplingParams()) for row in rows]
-    yield [(8, 6 + row // 4, _SAMPLINGS[row % len(_SAMPLINGS)]) for row in rows]
-    yield [(8, 6, _SAMPLINGS[1]) for _ in rows]
+    # Sequences that end one after another pass through every batch size.
+    seq_indices = range(min(batch.parallel, 64))
+    yield [(8, 12 + index, SamplingParams()) for index in seq_indices]
+    yield [
+        (8, 6 + index // 4, _SAMPLING_PARAMS[index % len(_SAMPLING_PARAMS)])
+        for index in seq_indices
+    ]
+    yield [(8, 6, _SAMPLING_PARAMS[1]) for _ in seq_indices]

@@ -74,10 +74,10 @@ class RankWorker:
         """Send rank 0 this machine's memory ceiling."""
         allocator = self.profiler.executor.allocator
         monitor = self.profiler.memory_monitor
-        status = allocator.judge(monitor)
+        status = allocator.check_memory(monitor)
         if status.ceiling_bytes < capacity.available_bytes:
             sync_device()  # freed memory may still be charged to this process
-            status = allocator.judge(monitor)
+            status = allocator.check_memory(monitor)
         if status.emergency:
             allocator.clear("emergency")
         self.channel.send(
