@@ -175,6 +175,7 @@ def main() -> None:
         )
 
         def compare(clients: dict[str, Client], count: int) -> dict[str, float]:
+            """Return each server's median tok/s for `count` requests at once, after a warm-up."""
             requests = [BenchRequest(options.prompt_tokens, options.max_tokens)] * count
             rounds = [
                 [

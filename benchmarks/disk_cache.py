@@ -67,9 +67,7 @@ def evict_from_page_cache(files: list[Path]) -> None:
 
 
 def measure(model: str, tokens: int, folder: Path) -> None:
-    """Prefill a prompt of `tokens` tokens, then restore it from the page cache and from the
-    disk.
-    """
+    """Prefill a long prompt, then restore it from the page cache and from the disk."""
     settings = {"prompt_cache.disk": "64GiB", "prompt_cache.dir": str(folder), "batch.parallel": 1}
     plan = make_plan({"model.name": model, "model.lookup_tokens": 0, **settings})
     plan.check_runs()

@@ -67,6 +67,7 @@ def validity(url: str, folder: Path, sample: int, max_tokens: int, favour: float
     options = {"max_tokens": max_tokens, "temperature": 0.7, "logit_bias": bias}
 
     def outcome(path: Path) -> str:
+        """Request a completion for the schema in `path`, and classify the result."""
         text = path.read_text()
         try:
             reply = _complete(url, json.loads(text), seed=paths.index(path), **options)
@@ -154,6 +155,7 @@ def stalls(url: str, choices: int) -> None:
     finished = threading.Event()
 
     def read_free_streams() -> None:
+        """Keep an unconstrained stream running, and record the gaps between its tokens."""
         body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": True}
         body |= {"temperature": 1, "logprobs": 0}  # so that every token is an event
         while not finished.is_set():

@@ -51,9 +51,7 @@ def matching_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def check_text_files(folder: Path, patterns: Iterable[str]) -> None:
-    """Raise for the first damaged file. Errors from mlx-lm and transformers do not name the
-    file.
-    """
+    """Raise for the first damaged file. mlx-lm's and transformers' errors name no file."""
     for path in matching_files(folder, patterns):
         if path.suffix == ".json":
             read_json(path)

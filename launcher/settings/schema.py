@@ -26,6 +26,8 @@ class Option:
 
 
 class Section(BaseModel):
+    """One [table] of a settings file. Each field is a setting, annotated with its `Option`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 

@@ -51,6 +51,7 @@ def find_tables(layers: Sequence[Layer]) -> list[Table]:
     default = next((split_key(key)[0] for key in _default_keys(entries)), next(iter(sources), ""))
 
     def table(name: str) -> Table:
+        """Merge all layers for one model, with its settings on top of each layer that has any."""
         stack = list(layers[:first_active])
         for layer in layers[first_active:]:
             stack += [layer, _model_layer(layer, name)]

@@ -107,9 +107,7 @@ class Bench:
             }
 
     def _alternate_rounds(self, targets: Sequence[Target]) -> None:
-        """Run each workload: one warm-up and then the measured rounds, with servers taking
-        turns.
-        """
+        """Run each workload's warm-up and measured rounds, with the servers taking turns."""
         for number, workload in enumerate(self._workloads):
             runs = [Run(target.label, workload) for target in targets]
             self.result.runs += runs
