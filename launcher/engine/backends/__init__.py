@@ -1,1 +1,1 @@
-"""The implementations of `Backend`: stock MLX operations, and our CUDA kernels."""
+"""The implementations of `Backend`: MLX's built-in operations, and our own CUDA kernels."""

@@ -1,1 +1,1 @@
-"""Loading a model, learning its layers, and running a pass through a given backend."""
+"""Load a model, infer how its layers use their caches, and run it on a given backend."""

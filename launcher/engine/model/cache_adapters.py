@@ -1,4 +1,4 @@
-"""What an mlx-lm model is given in place of its caches, to reach many sequences' state at once."""
+"""The objects that an mlx-lm model gets as its `cache`, which let it run on many sequences."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ KeysAndValues = tuple[mx.array, mx.array]
 
 @dataclass(frozen=True)
 class CausalMaskSpec:
-    """Stands in for a mask, which differs from sequence to sequence."""
+    """Stands in for a causal mask, because the real mask differs from sequence to sequence."""
 
     window: int | None
     wants_array: bool
@@ -38,12 +38,14 @@ class CausalMaskSpec:
 
 @dataclass(frozen=True, eq=False)
 class KVHandle:
-    """Stands in for keys and values. Any use but attention fails, so a trial finds out."""
+    """Stands in for keys and values. Any use except attention raises, which the dry run detects."""
 
     attend: Callable[[mx.array, float, CausalMaskSpec | None, mx.array | None], mx.array]
 
 
 class _View:
+    """The part of mlx-lm's cache interface that gives positions and masks."""
+
     layout: ForwardBatch
 
     @property
@@ -55,15 +57,15 @@ class _View:
 
 
 class AttentionView(_View, ABC):
-    """For a layer whose keys and values go straight to attention, which the store then does."""
+    """The cache of a layer whose keys and values go straight to attention, which the store runs."""
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[KVHandle, KVHandle]:
-        fetched = KVHandle(partial(self.attend, self.write(keys, values)))
-        return fetched, fetched
+        handle = KVHandle(partial(self.attend, self.write(keys, values)))
+        return handle, handle
 
     @abstractmethod
     def write(self, keys: mx.array, values: mx.array) -> Any:
-        """Store this pass's tokens. The result goes to `attend`, once for each layer that reads."""
+        """Store this pass's keys and values. The result goes to each call of `attend`."""
 
     @abstractmethod
     def attend(
@@ -73,42 +75,50 @@ class AttentionView(_View, ABC):
         scale: float,
         mask: CausalMaskSpec | None,
         sinks: mx.array | None,
-    ) -> mx.array: ...
+    ) -> mx.array:
+        """Attend from `q` to each sequence's cached tokens. `written` is the result of `write`."""
 
 
 class Batched(NamedTuple):
-    """The rows of a decode step in batches, with a cache for each."""
+    """A decode batch divided into sub-batches, with a cache for each."""
 
     partition: Partition
     caches: list[Any]
-    key: object = None  # equal where the batches and their masks are
+    key: object = None  # equal for two layers whose sub-batches and masks are the same
 
 
 @dataclass(eq=False)
 class SequenceViews(_View):
-    """For a layer that works on its state itself, and so runs once for each sequence or batch."""
+    """The cache of a layer whose own code works on its state.
+
+    `per_sequence` runs such a layer once for each of `caches`, or once for each sub-batch.
+    """
 
     layout: ForwardBatch
     caches: list[Any]
     batched: Batched | None = None
 
     def make_mask(self, *args: Any, **kwargs: Any) -> Any:
-        recurrent = isinstance(self.caches[0], ArraysCache)
-        return None if recurrent else super().make_mask(*args, **kwargs)
+        is_recurrent = isinstance(self.caches[0], ArraysCache)
+        return None if is_recurrent else super().make_mask(*args, **kwargs)
 
 
 class LatentCache:
-    """One sequence's part of a `SequenceViews`, with the face of mlx-lm's KVCache."""
+    """One sequence's cache for a latent layer, with the interface of mlx-lm's `KVCache`.
+
+    `append` stores new keys and values, and returns all that the sequence attends to.
+    """
 
     def __init__(
-        self, pool: KVCacheGroup, past: int, append: Callable[[mx.array, mx.array], KeysAndValues]
+        self,
+        pool: KVCacheGroup,
+        context_len: int,
+        append: Callable[[mx.array, mx.array], KeysAndValues],
     ) -> None:
-        self.offset = past
-        self._window, self._seen, self._append = (
-            pool.window,
-            past - pool.first_visible(past),
-            append,
-        )
+        self.offset = context_len
+        self._window = pool.window
+        self._num_visible = context_len - pool.first_visible(context_len)
+        self._append = append
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> KeysAndValues:
         self.offset += keys.shape[2]
@@ -118,16 +128,20 @@ class LatentCache:
     def keys_and_values(self) -> KeysAndValues:
         return self.keys, self.values
 
-    def mask(self, count: int, causal: CausalMaskSpec) -> Any:
+    def mask(self, query_len: int, causal: CausalMaskSpec) -> Any:
+        """Build the real mask for `query_len` new tokens."""
         window = causal.window or self._window or None
-        if self._window and self._seen + count <= (window or 0):
+        if self._window and self._num_visible + query_len <= (window or 0):
             window = None
-        return create_attention_mask(count, self._seen, causal.wants_array, window)
+        return create_attention_mask(query_len, self._num_visible, causal.wants_array, window)
 
 
 @dataclass(eq=False)
 class LatentBatch:
-    """The same for rows that decode. Their keys are in no order, and the mask says which count."""
+    """A latent layer's cache for a sub-batch of decoding sequences.
+
+    Keys are not in order of position, and the `visible` mask says which ones count.
+    """
 
     offset: mx.array
     visible: mx.array | None
@@ -138,14 +152,17 @@ class LatentBatch:
         self.keys, self.values = self.append(keys, values)
         return self.keys, self.values
 
-    def mask(self, count: int, causal: CausalMaskSpec) -> Any:
+    def mask(self, query_len: int, causal: CausalMaskSpec) -> Any:
         if causal.window:
             raise TypeError("a batch's mask has no window")
         return self.visible
 
 
 def route_attention(model: nn.Module) -> None:
-    """Let the model's attention calls reach a view. Ordinary arrays take the stock path."""
+    """Patch the model's source modules so that attention on a `KVHandle` goes to its view.
+
+    Attention on ordinary arrays still takes mlx-lm's path.
+    """
     for name in {type(module).__module__ for module in model.modules()}:
         source = sys.modules.get(name)
         if source and getattr(source, _ATTENTION, None) is scaled_dot_product_attention:
@@ -168,79 +185,100 @@ def _attention(
 
 
 def per_sequence(call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Run a module once for each sequence, on `[1, tokens]`, if it is given `SequenceViews`.
+    """Run a module separately for each sequence or sub-batch, if it is given `SequenceViews`.
 
-    The rest of its layer, where most weights are, still runs as one batch.
+    A sequence's input has the shape `[1, tokens]`. The rest of the block, which has most of the
+    weights, still runs as one batch.
     """
-    given = flatten([*args, *kwargs.values()])
-    views = [each for each in given if isinstance(each, SequenceViews)]
+    arguments = flatten([*args, *kwargs.values()])
+    views = [argument for argument in arguments if isinstance(argument, SequenceViews)]
     if not views:
         return call(module, *args, **kwargs)
-    view, layout = views[0], views[0].layout
+    view = views[0]
+    forward_batch = view.layout
     if partition := _common_partition(views):
 
         def run_batch(index: int, rows: Selection) -> Any:
-            pick = partial(_pick_batch, view=view, index=index, rows=rows)
-            return call(module, *map(pick, args), **{k: pick(v) for k, v in kwargs.items()})
+            select = partial(_select_batch, view=view, index=index, rows=rows)
+            keywords = {name: select(value) for name, value in kwargs.items()}
+            return call(module, *map(select, args), **keywords)
 
-        outputs = [run_batch(*each) for each in enumerate(partition.selections)]
-        return tree_map(lambda *p: None if p[0] is None else partition.join(p), *outputs)
+        outputs = [run_batch(index, rows) for index, rows in enumerate(partition.selections)]
+        return tree_map(
+            lambda *parts: None if parts[0] is None else partition.join(parts), *outputs
+        )
 
-    def run(row: int) -> Any:
-        keywords = {name: _pick(value, view, row) for name, value in kwargs.items()}
-        return call(module, *(_pick(value, view, row) for value in args), **keywords)
+    def run_seq(seq_index: int) -> Any:
+        keywords = {name: _select_seq(value, view, seq_index) for name, value in kwargs.items()}
+        return call(module, *(_select_seq(value, view, seq_index) for value in args), **keywords)
 
     def join(*parts: Any) -> Any:
         if all(part is None for part in parts):
             return None
-        spans = zip(parts, layout.query_lens, strict=True)
-        return mx.concatenate([p if n == 1 else _turned(p, (1, n)) for p, n in spans])
+        spans = zip(parts, forward_batch.query_lens, strict=True)
+        return mx.concatenate(
+            [
+                part if length == 1 else _swap_batch_and_tokens(part, (1, length))
+                for part, length in spans
+            ]
+        )
 
-    return tree_map(join, *map(run, range(len(view.caches)))) if layout.packed else run(0)
+    if not forward_batch.packed:
+        return run_seq(0)
+    return tree_map(join, *map(run_seq, range(len(view.caches))))
 
 
 def _common_partition(views: list[SequenceViews]) -> Partition | None:
-    """A module with several caches has one mask for them, so they must be arranged alike."""
+    """Return the sub-batches that all these caches share, or None.
+
+    A module with several caches has one mask for all of them, so their sub-batches must match.
+    """
     first, *rest = (view.batched for view in views)
-    if first and all(each and each.key == first.key for each in rest):
+    if first and all(batched and batched.key == first.key for batched in rest):
         return first.partition
     return None
 
 
-def _pick_batch(value: Any, view: SequenceViews, index: int, rows: Selection) -> Any:
+def _select_batch(value: Any, view: SequenceViews, index: int, rows: Selection) -> Any:
+    """Narrow one argument of a module to the sub-batch with this index and these rows."""
     if isinstance(value, SequenceViews) and value.batched:
         return value.batched.caches[index]
     if isinstance(value, CausalMaskSpec) and view.batched:
         return view.batched.caches[index].mask(1, value)
     if isinstance(value, CacheList):
-        return CacheList(*(_pick_batch(cache, view, index, rows) for cache in value.caches))
+        return CacheList(*(_select_batch(cache, view, index, rows) for cache in value.caches))
     if isinstance(value, AttentionView | ArraysCache):
         raise TypeError("one module holds state for the whole batch, and for a part of it")
-    by_row = isinstance(value, mx.array) and value.shape[:1] == (rows.total,)
-    return rows.take(value) if by_row else value
+    is_per_row = isinstance(value, mx.array) and value.shape[:1] == (rows.total,)
+    return rows.take(value) if is_per_row else value
 
 
-def _pick(value: Any, view: SequenceViews, row: int) -> Any:
-    layout, count = view.layout, view.layout.query_lens[row]
+def _select_seq(value: Any, view: SequenceViews, seq_index: int) -> Any:
+    """Narrow one argument of a module to one sequence of the batch."""
+    forward_batch = view.layout
+    query_len = forward_batch.query_lens[seq_index]
     if isinstance(value, SequenceViews):
-        return value.caches[row]
+        return value.caches[seq_index]
     if isinstance(value, CausalMaskSpec):
-        return view.caches[row].mask(count, value)
+        return view.caches[seq_index].mask(query_len, value)
     if isinstance(value, CacheList):
-        return CacheList(*(_pick(cache, view, row) for cache in value.caches))
-    if not layout.packed:
+        return CacheList(*(_select_seq(cache, view, seq_index) for cache in value.caches))
+    if not forward_batch.packed:
         return value
     if isinstance(value, AttentionView | ArraysCache):
         raise TypeError("one module holds state for the whole batch, and for one sequence")
-    if not isinstance(value, mx.array) or value.shape[:1] != (layout.query_start_loc[-1],):
+    if not isinstance(value, mx.array) or value.shape[:1] != (forward_batch.query_start_loc[-1],):
         return value
-    start = layout.query_start_loc[row]
-    if count == 1 or value.ndim == 1:  # of a sequence's positions, the first is its offset
+    start = forward_batch.query_start_loc[seq_index]
+    if (
+        query_len == 1 or value.ndim == 1
+    ):  # a 1-D array holds positions, and the first is the offset
         return value[start : start + 1]
-    return _turned(value[start : start + count], (count, 1))
+    return _swap_batch_and_tokens(value[start : start + query_len], (query_len, 1))
 
 
-def _turned(array: mx.array, expected: tuple[int, int]) -> mx.array:
+def _swap_batch_and_tokens(array: mx.array, expected: tuple[int, int]) -> mx.array:
+    """Convert between `[tokens, 1, ...]` and `[1, tokens, ...]`, after checking the shape."""
     if array.shape[:2] != expected:
         raise TypeError(f"{array.shape} does not begin with a sequence's tokens")
     return array.swapaxes(0, 1)

@@ -1,4 +1,4 @@
-"""Walking the list of caches that an mlx-lm model takes."""
+"""Helpers for the nested list of cache objects that an mlx-lm model takes."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,6 +10,7 @@ from launcher.engine.model.mlx_lm_compat import ArraysCache, CacheList
 
 
 def flatten(caches: Iterable[Any]) -> Iterator[Any]:
+    """Yield the caches in order, looking inside each `CacheList` and skipping None."""
     for cache in caches:
         if isinstance(cache, CacheList):
             yield from flatten(cache.caches)
@@ -18,7 +19,7 @@ def flatten(caches: Iterable[Any]) -> Iterator[Any]:
 
 
 def rebuild(caches: Iterable[Any], leaves: Iterator[Any]) -> list[Any]:
-    """The same structure, with the next of `leaves` in each cache's place."""
+    """Return the same nesting as `caches`, with the next of `leaves` in each cache's place."""
     rebuilt: list[Any] = []
     for cache in caches:
         if isinstance(cache, CacheList):
@@ -29,14 +30,16 @@ def rebuild(caches: Iterable[Any], leaves: Iterator[Any]) -> list[Any]:
 
 
 def arrays_of(cache: Any) -> list[mx.array]:
+    """Return every array that a cache object holds."""
     return [value for _, value in tree_flatten(vars(cache)) if isinstance(value, mx.array)]
 
 
 def stack(caches: list[Any]) -> Any:
-    """One recurrent layer's states as a batch. They are of equal size, so nothing is padded."""
+    """Stack several sequences' states of one recurrent layer. Equal sizes need no padding."""
     stacked = ArraysCache(len(caches[0].cache))
     for index, parts in enumerate(zip(*(cache.cache for cache in caches), strict=True)):
-        if known := [part for part in parts if part is not None]:
-            filled = [mx.zeros_like(known[0]) if part is None else part for part in parts]
+        present = [part for part in parts if part is not None]
+        if present:
+            filled = [mx.zeros_like(present[0]) if part is None else part for part in parts]
             stacked[index] = mx.concatenate(filled)
     return stacked

@@ -1,7 +1,7 @@
 """Which tokens of a forward pass belong to which sequence.
 
 In a packed pass the model sees each token as a row of its own, `[tokens, 1, width]`, with a
-position for each. So its matrix products run once over all tokens, with no padding.
+position for each. So its matmuls run once over all tokens, with no padding.
 """
 
 from collections.abc import Sequence
@@ -14,28 +14,35 @@ import mlx.core as mx
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    context_lens: Sequence[int]
-    query_lens: Sequence[int]
-    packed: bool  # otherwise one sequence, as `[1, tokens]`
-    positions: mx.array | None = None  # in place of `pasts`, while a step is traced
+    """The lengths of the sequences in one forward pass."""
+
+    context_lens: Sequence[int]  # each sequence's tokens that are already cached
+    query_lens: Sequence[int]  # each sequence's tokens in this pass
+    packed: bool  # if not, the batch is one sequence, of shape `[1, tokens]`
+    positions: mx.array | None = None  # replaces `context_lens` while a graph is captured
 
     @cached_property
     def decodes(self) -> bool:
+        """Whether no sequence has more than one token in this pass."""
         return max(self.query_lens) == 1
 
     @cached_property
     def query_start_loc(self) -> list[int]:
-        """Each sequence's first token in the pass, and then the number of tokens."""
+        """The index of each sequence's first token, followed by the total number of tokens."""
         return [0, *accumulate(self.query_lens)]
 
     @cached_property
     def offset(self) -> int | mx.array:
+        """The offset for RoPE: each token's position if packed, or else the first token's."""
         if self.positions is not None:
             return self.positions
         if not self.packed:
             return self.context_lens[0]
         spans = zip(self.context_lens, self.query_lens, strict=True)
-        return mx.array([p for past, count in spans for p in range(past, past + count)])
+        return mx.array(
+            [position for start, length in spans for position in range(start, start + length)]
+        )
 
     def shaped(self, tokens: mx.array) -> mx.array:
+        """Reshape a flat array of tokens into the model's input."""
         return tokens[:, None] if self.packed else tokens[None]

@@ -1,4 +1,4 @@
-"""Reading weights one tensor at a time, while the host keeps its reserve."""
+"""Load weights one tensor at a time, pausing whenever the host's memory reserve is at risk."""
 
 import copy
 import glob
@@ -14,8 +14,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from launcher.checkpoint import all_shards
 from launcher.checkpoint.files import CONFIGS, GENERATION_CONFIG, WEIGHTS, Headers, weight_files
-from launcher.checkpoint.locate import all_shards
 from launcher.checkpoint.text_files import check_text_files, optional_json, plain_utf8_folder
 from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
@@ -39,7 +39,7 @@ from launcher.settings.sizes import MIB, format_size
 
 _CHECK_EVERY_BYTES = 64 * MIB
 _DROP_PAGES_EVERY_BYTES = 512 * MIB
-# As MLX's allocators and the Metal, CUDA and HIP runtimes word it.
+# The ways in which MLX's allocators and the Metal, CUDA and HIP runtimes report a lack of memory.
 _OUT_OF_MEMORY = re.compile(
     r"out ?of ?memory|insufficient memory|(unable|failed|attempting) to allocate|"
     r"cannot allocate memory|resource limit|bad_alloc|ALLOC_FAILED",
@@ -50,33 +50,34 @@ log = logging.getLogger("launcher")
 
 
 def lazy_model(folder: Path, shards: Mapping[str, Headers], trust_remote_code: bool) -> nn.Module:
-    """Build the model on these tensors of these files, without reading them yet."""
+    """Build the model on the tensors that `shards` lists for each file, without reading them."""
     return model_from_tensors(folder, _open_shards(folder, shards), trust_remote_code)
 
 
 def model_from_tensors(
     folder: Path, tensors: dict[str, mx.array], trust_remote_code: bool
 ) -> nn.Module:
-    """Run mlx-lm's loader on these tensors, and empty their dict.
+    """Build the model by running mlx-lm's loader on these tensors. This empties `tensors`.
 
-    Left alone, the loader merges every file that it finds, and the last copy of a tensor wins.
+    `glob.glob` and `mx.load` are patched to hand the tensors over. Unpatched, the loader would
+    merge every weight file in the folder, and the last copy of a tensor would win.
     """
 
-    def find(search: Callable[..., list[str]], pattern: str, **options: Any) -> list[str]:
+    def find_files(search: Callable[..., list[str]], pattern: str, **options: Any) -> list[str]:
         return [pattern] if pattern == str(source / WEIGHTS) else search(pattern, **options)
 
-    def load(call: Callable[..., Any], path: Any, *args: Any, **options: Any) -> Any:
+    def load_file(call: Callable[..., Any], path: Any, *args: Any, **options: Any) -> Any:
         if path != str(source / WEIGHTS):
             return call(path, *args, **options)
         handed_over = dict(tensors)
         tensors.clear()  # so that a tensor is freed once `sanitize` has converted it
         return handed_over
 
-    overrides = {} if _is_sound(folder / GENERATION_CONFIG) else {GENERATION_CONFIG: "{}"}
+    overrides = {} if _is_valid_or_absent(folder / GENERATION_CONFIG) else {GENERATION_CONFIG: "{}"}
     with (
         plain_utf8_folder(folder, (*CONFIGS, GENERATION_CONFIG), overrides) as source,
-        patched([glob], find, "glob"),
-        patched([mx], load, "load"),
+        patched([glob], find_files, "glob"),
+        patched([mx], load_file, "load"),
     ):
         try:
             return load_model(source, lazy=True, trust_remote_code=trust_remote_code)[0]
@@ -87,58 +88,60 @@ def model_from_tensors(
 
 def load_weights(
     folder: Path,
-    shape: ModelSpec,
+    model_spec: ModelSpec,
     settings: Settings,
-    read: Callable[[], Reading],
+    read_memory: Callable[[], Reading],
     drop_page_cache: bool = False,
 ) -> nn.Module:
-    """Load a whole model. With `drop_page_cache`, its files do not stay in the kernel's cache."""
-    with reading_unchanged(folder, shape), _load_errors(shape):
+    """Load a whole model. `drop_page_cache` keeps its files out of the OS's page cache."""
+    with reading_unchanged(folder, model_spec), _load_errors(model_spec):
         shards = weight_files(folder)
         for name in sorted({path.name for path in folder.glob(WEIGHTS)} - shards.keys()):
             log.warning("Warning: %s is no part of the model, so it is ignored.", folder / name)
         model = lazy_model(folder, shards, settings.model.trust_remote_code)
-        _finish(model, shape)
-        uncached = _weight_paths(folder, shape) if drop_page_cache else []
-        _read_weights(model, settings.memory, read, uncached)
+        _apply_adapter_and_dtype(model, model_spec)
+        uncached_paths = _weight_paths(folder, model_spec) if drop_page_cache else []
+        _read_weights(model, settings.memory, read_memory, uncached_paths)
     return model
 
 
 def load_part(
     folder: Path,
-    shape: ModelSpec,
+    model_spec: ModelSpec,
     settings: Settings,
-    read: Callable[[], Reading],
+    read_memory: Callable[[], Reading],
     drop_page_cache: bool = False,
 ) -> tuple[nn.Module, CacheLayout]:
-    """Load this node's part of a split model. `shape` is the part's."""
+    """Load this rank's pipeline stage or tensor shard, which `model_spec` describes."""
     cluster = settings.cluster
-    with reading_unchanged(folder, shape), _load_errors(shape):
+    with reading_unchanged(folder, model_spec), _load_errors(model_spec):
         shards = all_shards(folder)
-        own = shape.files if shape.segments else shards.keys()
-        unread = {
+        file_names = model_spec.files if model_spec.segments else shards.keys()
+        # Tensors in the files of other ranks are needed to build the model, but are never read.
+        other_tensors = {
             key: array
-            for name in shards.keys() - own
+            for name in shards.keys() - file_names
             for key, array in lazy_shard(folder / name, shards[name]).items()
         }
-        tensors = _open_shards(folder, {name: shards[name] for name in own})
-        tensors |= {key: copy.copy(array) for key, array in unread.items()}
+        tensors = _open_shards(folder, {name: shards[name] for name in file_names})
+        tensors |= {key: copy.copy(array) for key, array in other_tensors.items()}
         with never_evaluating():
             model = model_from_tensors(folder, tensors, settings.model.trust_remote_code)
-        _finish(model, shape)
-        if not shape.segments:
+        _apply_adapter_and_dtype(model, model_spec)
+        if not model_spec.segments:
             shard(model, cluster.rank or 0, len(cluster.nodes))
-        structure = infer_cache_layout(model, settings.kv.bits, settings.kv.max_size)
-        if shape.segments:
-            model, structure = cut(model, structure, shape.layers)
-        if absent := find_inputs([_weights_of(model)], unread)[0]:
-            raise ValueError(f"{min(absent)} has moved to another file since the plan was made.")
-        uncached = _weight_paths(folder, shape) if drop_page_cache else []
-        _read_weights(model, settings.memory, read, uncached)
-    return model, structure
+        cache_layout = infer_cache_layout(model, settings.kv.bits, settings.kv.max_size)
+        if model_spec.segments:
+            model, cache_layout = cut(model, cache_layout, model_spec.layers)
+        if missing := find_inputs([_weights_of(model)], other_tensors)[0]:
+            raise ValueError(f"{min(missing)} has moved to another file since the plan was made.")
+        uncached_paths = _weight_paths(folder, model_spec) if drop_page_cache else []
+        _read_weights(model, settings.memory, read_memory, uncached_paths)
+    return model, cache_layout
 
 
 def _open_shards(folder: Path, shards: Mapping[str, Headers]) -> dict[str, mx.array]:
+    """Open weight files lazily, and return the tensors that `shards` lists for each."""
     return {
         key: array
         for name, headers in shards.items()
@@ -147,7 +150,7 @@ def _open_shards(folder: Path, shards: Mapping[str, Headers]) -> dict[str, mx.ar
     }
 
 
-def _is_sound(path: Path) -> bool:
+def _is_valid_or_absent(path: Path) -> bool:
     try:
         optional_json(path)
     except LaunchError:
@@ -155,32 +158,33 @@ def _is_sound(path: Path) -> bool:
     return True
 
 
-def _weight_paths(folder: Path, shape: ModelSpec) -> list[Path]:
-    adapter = [Path(shape.adapter) / "adapters.safetensors"] if shape.adapter else []
+def _weight_paths(folder: Path, model_spec: ModelSpec) -> list[Path]:
+    """Return the weight files of the model and of its adapter."""
+    adapter = [Path(model_spec.adapter) / "adapters.safetensors"] if model_spec.adapter else []
     return [*folder.glob(WEIGHTS), *adapter]
 
 
 @contextmanager
-def _load_errors(shape: ModelSpec) -> Iterator[None]:
-    """Name the cause of a failed load. Only a file that cannot be read is the download's fault."""
+def _load_errors(model_spec: ModelSpec) -> Iterator[None]:
+    """Turn a failed load into an error for users. Blame the download only for a failed read."""
     try:
         yield
     except (OSError, ValueError, RuntimeError, MemoryError) as error:
         cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(cause):
             raise DoesNotFit(
-                f"Memory ran out while loading {shape.name} ({cause}). Close other programs that "
-                "use the memory or the GPU, or choose a smaller model."
+                f"Memory ran out while loading {model_spec.name} ({cause}). Close other "
+                "programs that use the memory or the GPU, or choose a smaller model."
             ) from None
         fix = " Check the disk, or fetch the model again." if cause.startswith("[read]") else ""
-        raise LaunchError(f"Cannot load {shape.name}: {cause}.{fix}") from None
+        raise LaunchError(f"Cannot load {model_spec.name}: {cause}.{fix}") from None
 
 
-def _finish(model: nn.Module, shape: ModelSpec) -> None:
-    if shape.adapter:
-        adapt(model, Path(shape.adapter))
-    if dtype_of(model) != shape.dtype:
-        cast(model, shape.dtype)
+def _apply_adapter_and_dtype(model: nn.Module, model_spec: ModelSpec) -> None:
+    if model_spec.adapter:
+        adapt(model, Path(model_spec.adapter))
+    if dtype_of(model) != model_spec.dtype:
+        cast(model, model_spec.dtype)
 
 
 def _weights_of(model: nn.Module) -> list[mx.array]:
@@ -188,43 +192,53 @@ def _weights_of(model: nn.Module) -> list[mx.array]:
 
 
 def _read_weights(
-    model: nn.Module, memory: MemorySettings, read: Callable[[], Reading], uncached: Sequence[Path]
+    model: nn.Module,
+    memory: MemorySettings,
+    read_memory: Callable[[], Reading],
+    uncached_paths: Sequence[Path],
 ) -> None:
-    """Evaluate the weights one by one, and keep the `uncached` files out of the page cache.
+    """Evaluate the weights one by one, and keep `uncached_paths` out of the page cache.
 
-    Their pages are dropped at intervals, since a model may be one file of any size.
+    Pages are dropped at intervals and not after each file, since one file may hold the whole model.
     """
     arrays = _weights_of(model)
-    total = sum(array.nbytes for array in arrays)
-    unchecked = _CHECK_EVERY_BYTES
+    total_bytes = sum(array.nbytes for array in arrays)
+    unchecked_bytes = _CHECK_EVERY_BYTES
     cached_bytes = 0
-    with progress("Loading", total, unit="B", unit_scale=True, unit_divisor=1024) as bar:
+    with progress("Loading", total_bytes, unit="B", unit_scale=True, unit_divisor=1024) as bar:
         for array in arrays:
-            unchecked += array.nbytes
-            if unchecked >= _CHECK_EVERY_BYTES:
-                _wait_for_memory(array.nbytes, memory, read)
-                unchecked = 0
+            unchecked_bytes += array.nbytes
+            if unchecked_bytes >= _CHECK_EVERY_BYTES:
+                _wait_for_memory(array.nbytes, memory, read_memory)
+                unchecked_bytes = 0
             mx.eval(array)
             mx.synchronize()
-            mx.clear_cache()  # what a conversion leaves behind is of no use later
+            mx.clear_cache()  # a conversion's temporary buffers would never be reused
             bar.update(array.nbytes)
             cached_bytes += array.nbytes
             if cached_bytes >= _DROP_PAGES_EVERY_BYTES:
-                drop_pages(uncached)
+                drop_pages(uncached_paths)
                 cached_bytes = 0
-    drop_pages(uncached)
+    drop_pages(uncached_paths)
 
 
-def _wait_for_memory(size_bytes: int, memory: MemorySettings, read: Callable[[], Reading]) -> None:
+def _wait_for_memory(
+    size_bytes: int, memory: MemorySettings, read_memory: Callable[[], Reading]
+) -> None:
+    """Wait until `size_bytes` fit beside the host's reserve. Raise after memory.max_wait."""
     deadline = time.monotonic() + memory.max_wait
-    while (available := (reading := read()).available_bytes) is not None:
+    while True:
+        reading = read_memory()
+        available_bytes = reading.available_bytes
+        if available_bytes is None:
+            return
         # On a Mac, the weights that are already wired can themselves cause the "warning" level.
-        if available - size_bytes >= memory.host_reserve or reading.pressure == "warning":
+        if available_bytes - size_bytes >= memory.host_reserve or reading.pressure == "warning":
             return
         if time.monotonic() > deadline:
             raise DoesNotFit(
-                f"Loading stopped: for {memory.max_wait:g} s only {format_size(available)} was "
-                f"available, and memory.host_reserve keeps {format_size(memory.host_reserve)}. "
-                "Close other programs, and start again."
+                f"Loading stopped: for {memory.max_wait:g} s only {format_size(available_bytes)} "
+                "was available, and memory.host_reserve keeps "
+                f"{format_size(memory.host_reserve)}. Close other programs, and start again."
             )
         time.sleep(POLL_SECONDS)

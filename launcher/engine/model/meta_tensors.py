@@ -1,4 +1,4 @@
-"""Lazy arrays in place of a checkpoint's tensors: they have shapes, and take no memory."""
+"""Meta tensors: lazy arrays with the shapes of a checkpoint's tensors, which take no memory."""
 
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -8,7 +8,7 @@ import mlx.core as mx
 from launcher.checkpoint import Headers
 from launcher.engine.model.patching import patched
 
-# As mx.load reads them. It keeps 8-bit floats as bytes, for `sanitize` to expand.
+# The dtypes that mx.load gives. It loads 8-bit floats as bytes, for `sanitize` to convert.
 _DTYPES = {
     **{"F64": mx.float64, "F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16},
     **{f"I{bits}": getattr(mx, f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -18,14 +18,14 @@ _DTYPES = {
 
 
 def lazy_tensors(headers: Headers) -> dict[str, mx.array]:
-    """Return ones of each tensor's shape. Unlike zeros, they pass for scales and for signs."""
+    """Return lazy ones of each tensor's shape. Unlike zeros, ones are valid scales and signs."""
     return {
-        k: mx.ones(shape, _DTYPES.get(dtype, mx.uint8)) for k, (dtype, shape) in headers.items()
+        key: mx.ones(shape, _DTYPES.get(dtype, mx.uint8)) for key, (dtype, shape) in headers.items()
     }
 
 
 def lazy_shard(path: Path, headers: Headers) -> dict[str, mx.array]:
-    """Return a file's own tensors, unread, or stand-ins if the file is not here.
+    """Return a file's real tensors, unread, or meta tensors if the file is not on this machine.
 
     A family's `sanitize` may check the values of a few tensors, and then only those are read.
     """
@@ -36,5 +36,5 @@ def lazy_shard(path: Path, headers: Headers) -> dict[str, mx.array]:
 
 
 def never_evaluating() -> AbstractContextManager[None]:
-    """Some models evaluate their weights while they are built."""
+    """Make `mx.eval` do nothing, since some models evaluate their weights as they are built."""
     return patched([mx], lambda *_: None, "eval")

@@ -9,9 +9,9 @@ from launcher.hardware.machine import CPU, Hardware
 
 
 def competes_with_gpu(hardware: Hardware) -> bool:
-    """Tell whether cached pages can fail a GPU's allocation, as they are reported to on GB10.
+    """Return whether the page cache can make a GPU's allocation fail, as is reported on GB10.
 
-    On a CPU the kernel reclaims them on demand, and they make the next load faster.
+    Without a GPU, the kernel reclaims cached pages on demand, and they speed up the next load.
     """
     return hardware.shared and hardware.backend.name != CPU.name
 
@@ -21,5 +21,5 @@ def drop_pages(paths: Iterable[Path]) -> None:
     if not hasattr(os, "posix_fadvise"):
         return
     for path in paths:
-        with suppress(OSError), path.open("rb") as file:  # it is only advice
+        with suppress(OSError), path.open("rb") as file:  # a failure is harmless
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,4 +1,4 @@
-"""Forward passes over many sequences, with each layer on the first backend that takes it."""
+"""Run forward passes over batches of sequences, with each layer on the first backend that can."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -30,26 +30,33 @@ from launcher.memory.model_spec import RECURRENT_STATE, KVCacheGroup
 
 
 class ForwardOutput(NamedTuple):
-    logits: mx.array | None  # lazy: a row for each token of the work that wants them
-    pending_state: list[mx.array]  # state to evaluate with them
+    """The lazy results of `ModelRunner.forward`."""
+
+    logits: mx.array | None  # a row for each token of the sequences that want logits
+    pending_state: list[mx.array]  # cache state that must be evaluated with the logits
 
 
 @dataclass
 class _LayerwiseEval:
-    """Keeps at most two layers of a long pass in flight, which bounds activations at any depth."""
+    """Evaluates a long pass layer by layer, with at most two layers in flight.
+
+    This bounds the memory for activations, however deep the model is.
+    """
 
     after_layer: Callable[[], None] = lambda: None
-    most_bytes: float = math.inf  # of MLX's buffers, with which the next layer may start
-    shown: dict[int, LayerCache] = field(default_factory=dict)  # by the id of each cache
-    in_flight: list[mx.array] | None = None  # None unless a pass goes layer by layer
-    state_only: bool = False  # the pass gives no output
-    reached: set[int] = field(default_factory=set)  # the caches that layers have been given
+    most_bytes: float = math.inf  # above this much active memory, wait before the next layer
+    layer_caches: dict[int, LayerCache] = field(default_factory=dict)  # by the id of each `cache`
+    in_flight: list[mx.array] | None = None  # None unless the pass is evaluated layer by layer
+    state_only: bool = False  # the pass only fills caches, and its logits are not used
+    reached: set[int] = field(default_factory=set)  # ids of the caches that layers have had so far
 
     def around_layer(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a layer, start evaluating it, and wait for the layer before it."""
         output = call(*args, **kwargs)
         if self.in_flight is not None:
-            given = {id(each) for each in caches.flatten([*args, *kwargs.values()])}
-            mx.async_eval(arrays := self._needed(output, given & self.shown.keys()))
+            argument_ids = {id(argument) for argument in caches.flatten([*args, *kwargs.values()])}
+            arrays = self._arrays_to_eval(output, argument_ids & self.layer_caches.keys())
+            mx.async_eval(arrays)
             mx.eval(self.in_flight)
             self.in_flight = arrays
             if mx.get_active_memory() > self.most_bytes:
@@ -57,63 +64,78 @@ class _LayerwiseEval:
             self.after_layer()
         return output
 
-    def _needed(self, output: Any, given: set[int]) -> list[mx.array]:
-        """A prompt's chunk needs nothing that comes after its last write."""
-        shown = [self.shown[key] for key in given]
-        writers = [each.written for each in shown if each.written]
-        self.reached |= given
-        if self.state_only and self.reached == self.shown.keys() and len(writers) == len(shown):
+    def _arrays_to_eval(self, output: Any, cache_ids: set[int]) -> list[mx.array]:
+        """Return a layer's output and pending state, or only its KV writes if those suffice.
+
+        A prefill chunk needs nothing that comes after the write to the model's last cache.
+        """
+        layer_caches = [self.layer_caches[cache_id] for cache_id in cache_ids]
+        writers = [cache.written for cache in layer_caches if cache.written]
+        self.reached |= cache_ids
+        is_last = self.state_only and self.reached == self.layer_caches.keys()
+        if is_last and len(writers) == len(layer_caches):
             return [array for written in writers for array in written()]
         arrays = [value for _, value in tree_flatten([output]) if isinstance(value, mx.array)]
-        return arrays + [array for each in shown for array in each.pending_state()]
+        return arrays + [array for cache in layer_caches for array in cache.pending_state()]
 
 
 class ModelRunner:
+    """Owns a model and the stores of its caches, and turns scheduled sequences into logits."""
+
     def __init__(
-        self, model: nn.Module, structure: CacheLayout, backends: Sequence[Backend]
+        self, model: nn.Module, cache_layout: CacheLayout, backends: Sequence[Backend]
     ) -> None:
-        self.model, self.cache_layout, self.backends = model, structure, backends
+        self.model = model
+        self.cache_layout = cache_layout
+        self.backends = backends
         self.layerwise_eval = _LayerwiseEval()
         for backend in backends:
-            backend.prepare(model, structure)
+            backend.prepare(model, cache_layout)
         for block in model.layers:
             patch(block, self.layerwise_eval.around_layer)
         groups: dict[tuple[StoreType, LayerCacheSpec], list[int]] = {}
-        for index, layer in enumerate(structure.layers):
-            answers = (backend.store_for(layer) for backend in backends)
-            chosen = next(answer for answer in answers if not isinstance(answer, Declined))
-            groups.setdefault((chosen, layer), []).append(index)
-        self._indices = list(groups.values())
+        for index, layer in enumerate(cache_layout.layers):
+            offers = (backend.store_for(layer) for backend in backends)
+            store_type = next(offer for offer in offers if not isinstance(offer, Declined))
+            groups.setdefault((store_type, layer), []).append(index)
+        # These three lists have an entry for each store.
+        self._cache_indices = list(groups.values())
         self._pools = [layer.pool for _, layer in groups]
-        self._makers = [maker for maker, _ in groups]
+        self._store_types = [store_type for store_type, _ in groups]
         self.reset()
-        replays = (backend.replay(self._run, self.stores) for backend in backends)
-        self.graph_runner = next((each for each in replays if not isinstance(each, Declined)), None)
+        runners = (backend.replay(self._run, self.stores) for backend in backends)
+        self.graph_runner = next(
+            (runner for runner in runners if not isinstance(runner, Declined)), None
+        )
 
     def reset(self) -> None:
-        """Drop all state."""
+        """Drop all cached state, by making new stores."""
         layers = self.cache_layout.layers
         self.stores: list[KVCachePool] = [
-            make([layers[index] for index in indices])
-            for make, indices in zip(self._makers, self._indices, strict=True)
+            store_type([layers[index] for index in indices])
+            for store_type, indices in zip(self._store_types, self._cache_indices, strict=True)
         ]
         pairs = zip(self._pools, self.stores, strict=True)
         padded = [(pool, store) for pool, store in pairs if isinstance(store, PaddedKVCachePool)]
-        self._padded = min(padded, key=lambda pair: not pair[0].paged, default=None)
+        # The store whose lanes decide the order of a decode batch. Pages come before slots.
+        self._ordering_store = min(padded, key=lambda pair: not pair[0].paged, default=None)
 
     def optimizations(self) -> set[Optimization]:
         """Return the optimizations that the backends have really applied to the model's modules."""
         return {name for backend in self.backends for name in backend.optimizations(self.model)}
 
     def stores_of(self, pool: KVCacheGroup) -> list[KVCachePool]:
-        return [store for own, store in zip(self._pools, self.stores, strict=True) if own == pool]
+        """Return the stores that hold the blocks of one KV cache group."""
+        pairs = zip(self._pools, self.stores, strict=True)
+        return [store for store_pool, store in pairs if store_pool == pool]
 
     def apply(self, changes: BlockChanges) -> None:
-        freed = set(changes.freed)
-        for store in self.stores if freed else ():
-            store.free(freed)
+        """Free, allocate and copy blocks in the stores, as the scheduler has decided."""
+        if freed := set(changes.freed):
+            for store in self.stores:
+                store.free(freed)
         for pool, store in zip(self._pools, self.stores, strict=True):
-            grown = [table[pool] for table in changes.grown]
+            grown = [block_table[pool] for block_table in changes.grown]
             if isinstance(store, PaddedKVCachePool):
                 store.allocate_padded(grown, changes.padding.get(pool, 0))
             else:
@@ -123,117 +145,154 @@ class ModelRunner:
                 if copy.pool == pool:
                     store.restore(copy.target, store.save(copy.source))
 
-    def forward(self, work: Sequence[ScheduledSeq], fed: mx.array | None = None) -> ForwardOutput:
-        """`fed` holds the tokens of the work that wants logits, if they are still on the device.
+    def forward(
+        self, scheduled_seqs: Sequence[ScheduledSeq], input_ids: mx.array | None = None
+    ) -> ForwardOutput:
+        """Run one step: first the prefill chunks, and then the sequences that want logits.
 
-        If no work wants logits, it is for all of it. A stage takes its hidden states in this way.
+        `input_ids` holds the tokens of the sequences that want logits, if those tokens are still
+        on the device. If no sequence wants logits, it holds the tokens of all of them. A pipeline
+        stage takes its hidden states through the same argument.
         """
-        rows, logits, unsettled, done = [each for each in work if each.wants_logits], [], [], 0
-        for group in self._passes([each for each in work if rows and not each.wants_logits]):
-            self._pass(group, _tokens_of(group), paced=True)
-        for group in self._passes(rows or list(work)):
-            count = sum(each.length for each in group)
-            if fed is None:
-                tokens = _tokens_of(group)
+        sampled = [seq for seq in scheduled_seqs if seq.wants_logits]
+        if sampled:
+            prefills = [seq for seq in scheduled_seqs if not seq.wants_logits]
+            for batch in self._split_into_passes(prefills):
+                self._run_pass(batch, _tokens_of(batch), eval_per_layer=True)
+        logits = []
+        pending_state = []
+        start = 0
+        for batch in self._split_into_passes(sampled or list(scheduled_seqs)):
+            num_tokens = sum(seq.length for seq in batch)
+            if input_ids is None:
+                tokens = _tokens_of(batch)
+            elif num_tokens == len(input_ids):
+                tokens = input_ids
             else:
-                tokens = fed if count == len(fed) else fed[done : done + count]
-            if order := self._in_lanes(group):
-                group, tokens = [group[row] for row in order.wanted], order.take(tokens)
-            paced = not rows or any(len(each.tokens) > 1 for each in group)
-            output, state = self._pass(group, tokens, paced)
-            if rows:
+                tokens = input_ids[start : start + num_tokens]
+            if order := self._lane_order(batch):
+                batch = [batch[row] for row in order.rows]
+                tokens = order.take(tokens)
+            eval_per_layer = not sampled or any(len(seq.tokens) > 1 for seq in batch)
+            output, state = self._run_pass(batch, tokens, eval_per_layer)
+            if sampled:
                 logits.append(Partition([order]).join([output]) if order else output)
-            unsettled += state
-            done += count
-        return ForwardOutput(mx.concatenate(logits) if logits else None, unsettled)
+            pending_state += state
+            start += num_tokens
+        return ForwardOutput(mx.concatenate(logits) if logits else None, pending_state)
 
-    def ahead(self, work: Sequence[ScheduledSeq], like: mx.array) -> Start | None:
-        """For a replayed pass whose `fed`, of this shape and type, has yet to reach the host."""
-        if not self.graph_runner or not (
-            rows := self.graph_runner.rows_for([each.length for each in work])
-        ):
+    def ahead(self, scheduled_seqs: Sequence[ScheduledSeq], like: mx.array) -> Start | None:
+        """Prepare a graph's replay before its input, of the shape and dtype of `like`, arrives.
+
+        Return a function that starts the pass, or None if the pass has no graph.
+        """
+        if not self.graph_runner:
             return None
-        return self.graph_runner.ahead(ForwardPass(like, *self.build_metadata(work, rows)))
+        batch_size = self.graph_runner.rows_for([seq.length for seq in scheduled_seqs])
+        if not batch_size:
+            return None
+        forward_pass = ForwardPass(like, *self.build_metadata(scheduled_seqs, batch_size))
+        return self.graph_runner.ahead(forward_pass)
 
     def build_metadata(
-        self, work: Sequence[ScheduledSeq], rows: int
+        self, scheduled_seqs: Sequence[ScheduledSeq], batch_size: int
     ) -> tuple[ForwardBatch, list[Any]]:
-        """Where a pass reads and writes, if it is padded to so many sequences."""
-        work = [*work, *[ScheduledSeq((), 0, dict.fromkeys(self._pools, ()))] * (rows - len(work))]
-        packed = rows > 1 or (self.cache_layout.packs and self.backends[0].prefers_packed)
-        layout = ForwardBatch(
-            [each.position for each in work], [each.length for each in work], packed
+        """Pad a pass to `batch_size` sequences, and return its batch and each store's metadata."""
+        padding = ScheduledSeq((), 0, dict.fromkeys(self._pools, ()))
+        seqs = [*scheduled_seqs, *[padding] * (batch_size - len(scheduled_seqs))]
+        packed = batch_size > 1 or (self.cache_layout.packs and self.backends[0].prefers_packed)
+        forward_batch = ForwardBatch(
+            [seq.position for seq in seqs], [seq.length for seq in seqs], packed
         )
-        return layout, [
-            store.build_metadata(layout, [each.block_table[pool] for each in work])
+        return forward_batch, [
+            store.build_metadata(forward_batch, [seq.block_table[pool] for seq in seqs])
             for pool, store in zip(self._pools, self.stores, strict=True)
         ]
 
-    def _passes(self, work: list[ScheduledSeq]) -> Iterator[list[ScheduledSeq]]:
-        if not self.cache_layout.packs and any(each.length > 1 for each in work):
-            yield from ([each] for each in work)
-        elif work:
-            yield work
+    def _split_into_passes(self, seqs: list[ScheduledSeq]) -> Iterator[list[ScheduledSeq]]:
+        """Yield one batch, or each sequence alone if the model cannot pack their tokens."""
+        if not self.cache_layout.packs and any(seq.length > 1 for seq in seqs):
+            yield from ([seq] for seq in seqs)
+        elif seqs:
+            yield seqs
 
-    def _in_lanes(self, work: list[ScheduledSeq]) -> Selection | None:
-        """The order in which a store has the rows of a decode step. Pages come before slots."""
-        if not self._padded or len(work) == 1 or any(each.length > 1 for each in work):
+    def _lane_order(self, batch: list[ScheduledSeq]) -> Selection | None:
+        """Return the permutation that sorts a decode batch by lane, or None if none applies."""
+        if not self._ordering_store or len(batch) == 1 or any(seq.length > 1 for seq in batch):
             return None
-        pool, store = self._padded
-        lanes = [store.lane_of(each.block_table[pool]) for each in work]
-        return Selection(sorted(range(len(work)), key=lanes.__getitem__), len(work))
+        pool, store = self._ordering_store
+        lanes = [store.lane_of(seq.block_table[pool]) for seq in batch]
+        return Selection(sorted(range(len(batch)), key=lanes.__getitem__), len(batch))
 
-    def _pass(
-        self, work: list[ScheduledSeq], tokens: mx.array, paced: bool
+    def _run_pass(
+        self, batch: list[ScheduledSeq], tokens: mx.array, eval_per_layer: bool
     ) -> tuple[mx.array, list[mx.array]]:
-        work, rows = self._for_replay(work, paced)
-        given, pacer = (
-            ForwardPass(tokens, *self.build_metadata(work, rows or len(work))),
-            self.layerwise_eval,
-        )
-        pacer.in_flight, pacer.state_only = [] if paced else None, not work[0].wants_logits
+        """Run one pass, as a graph if there is one. Return its logits and pending state."""
+        batch, graph_batch_size = self._fit_to_graph(batch, eval_per_layer)
+        metadata = self.build_metadata(batch, graph_batch_size or len(batch))
+        forward_pass = ForwardPass(tokens, *metadata)
+        layerwise = self.layerwise_eval
+        layerwise.in_flight = [] if eval_per_layer else None
+        layerwise.state_only = not batch[0].wants_logits
         try:
-            if self.graph_runner and rows:
-                logits = self.graph_runner(given)
-                pacer.in_flight = [logits]
+            if self.graph_runner and graph_batch_size:
+                logits = self.graph_runner(forward_pass)
+                layerwise.in_flight = [logits]
             else:
-                logits = self._run(*given)
-            unsettled = [array for each in pacer.shown.values() for array in each.pending_state()]
-            if paced:
-                mx.eval(pacer.in_flight, unsettled)
-            return logits, unsettled
+                logits = self._run(*forward_pass)
+            pending_state = [
+                array
+                for layer_cache in layerwise.layer_caches.values()
+                for array in layer_cache.pending_state()
+            ]
+            if eval_per_layer:
+                mx.eval(layerwise.in_flight, pending_state)
+            return logits, pending_state
         finally:
-            pacer.in_flight, pacer.shown, pacer.reached = None, {}, set()
+            layerwise.in_flight = None
+            layerwise.layer_caches = {}
+            layerwise.reached = set()
 
-    def _for_replay(
-        self, work: list[ScheduledSeq], paced: bool
+    def _fit_to_graph(
+        self, batch: list[ScheduledSeq], eval_per_layer: bool
     ) -> tuple[list[ScheduledSeq], int | None]:
-        """The work in a shape that is replayed, and its rows with padding; or no rows."""
-        if not self.graph_runner:
-            return work, None
-        counts = [each.length for each in work]
-        rows = self.graph_runner.rows_for(counts)
-        if rows or paced or RECURRENT_STATE in self._pools or sum(counts) > MAX_CHECKED_TOKENS:
-            return work, rows
-        # All keys are stored before any is read, so each token can be a row of its own.
-        apart = [
-            ScheduledSeq((0,), w.position + n, w.block_table, True)
-            for w in work
-            for n in range(w.length)
-        ]
-        return apart, self.graph_runner.rows_for([1] * len(apart))
+        """Return the batch in a shape that has a graph and that graph's batch size, or else None.
 
-    def _run(self, tokens: mx.array, layout: ForwardBatch, located: Sequence[Any]) -> mx.array:
-        shown: dict[int, LayerCache] = {}
-        for store, indices, where in zip(self.stores, self._indices, located, strict=True):
-            shown.update(zip(indices, store.layer_caches(layout, where), strict=True))
-        self.layerwise_eval.shown = {id(each.cache): each for each in shown.values()}
-        given = caches.rebuild(
-            self.cache_layout.caches, (shown[i].cache for i in range(len(shown)))
-        )
-        logits = self.model(layout.shaped(tokens), cache=given)
+        A batch that verifies draft tokens can be reshaped into a plain decode batch.
+        """
+        if not self.graph_runner:
+            return batch, None
+        query_lens = [seq.length for seq in batch]
+        batch_size = self.graph_runner.rows_for(query_lens)
+        if batch_size or eval_per_layer:
+            return batch, batch_size
+        if RECURRENT_STATE in self._pools or sum(query_lens) > MAX_CHECKED_TOKENS:
+            return batch, batch_size
+        # All keys are stored before any is read, so each token can run as a sequence of its own.
+        single_tokens = [
+            ScheduledSeq((0,), seq.position + offset, seq.block_table, True)
+            for seq in batch
+            for offset in range(seq.length)
+        ]
+        return single_tokens, self.graph_runner.rows_for([1] * len(single_tokens))
+
+    def _run(
+        self, tokens: mx.array, forward_batch: ForwardBatch, metadata: Sequence[Any]
+    ) -> mx.array:
+        """Call the model on the stores' caches, and return logits as `[tokens, vocabulary]`."""
+        layer_caches: dict[int, LayerCache] = {}
+        per_store = zip(self.stores, self._cache_indices, metadata, strict=True)
+        for store, indices, store_metadata in per_store:
+            store_caches = store.layer_caches(forward_batch, store_metadata)
+            layer_caches.update(zip(indices, store_caches, strict=True))
+        self.layerwise_eval.layer_caches = {
+            id(layer_cache.cache): layer_cache for layer_cache in layer_caches.values()
+        }
+        leaves = (layer_caches[index].cache for index in range(len(layer_caches)))
+        model_caches = caches.rebuild(self.cache_layout.caches, leaves)
+        logits = self.model(forward_batch.shaped(tokens), cache=model_caches)
         return logits.reshape(-1, logits.shape[-1])
 
 
-def _tokens_of(work: list[ScheduledSeq]) -> mx.array:
-    return mx.array([token for each in work for token in each.tokens], mx.uint32)
+def _tokens_of(batch: list[ScheduledSeq]) -> mx.array:
+    return mx.array([token for seq in batch for token in seq.tokens], mx.uint32)

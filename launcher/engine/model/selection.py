@@ -1,4 +1,4 @@
-"""Taking some rows of a decode step out of the batch, and putting their results back."""
+"""Gather some rows of a batch, and put their results back in the batch's order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,29 +9,35 @@ import mlx.core as mx
 
 @dataclass
 class Selection:
-    indices: Sequence[int | None]  # None is a gap: any row may stand there, and its result is lost
+    """Some of a batch's `total` rows, in a chosen order."""
+
+    indices: Sequence[int | None]  # None is a gap: any row may fill it, and its result is dropped
     total: int
 
     @cached_property
-    def wanted(self) -> list[int]:
+    def rows(self) -> list[int]:
+        """The selected rows, without the gaps."""
         return [index for index in self.indices if index is not None]
 
-    def take(self, rows: mx.array) -> mx.array:
-        return rows if self._index is None else rows[self._index]
+    def take(self, batch: mx.array) -> mx.array:
+        """Gather the selected rows along the first axis."""
+        return batch if self._index is None else batch[self._index]
 
     def without_gaps(self, taken: mx.array) -> mx.array:
-        return self._filled.take(taken)
+        """Drop the rows that only fill gaps from a result of `take`."""
+        return self._non_gaps.take(taken)
 
     @cached_property
-    def _filled(self) -> "Selection":
+    def _non_gaps(self) -> "Selection":
         places = [place for place, index in enumerate(self.indices) if index is not None]
         return Selection(places, len(self.indices))
 
     @cached_property
     def _index(self) -> slice | mx.array | None:
-        """With as few operations as will do."""
+        """The cheapest index that selects the rows: None for the whole batch, or else a slice."""
         indices = [index or 0 for index in self.indices]
-        first, count = indices[0], len(indices)
+        first = indices[0]
+        count = len(indices)
         if indices != list(range(first, first + count)):
             return mx.array(indices, mx.uint32)
         return None if count == self.total else slice(first, first + count)
@@ -39,15 +45,16 @@ class Selection:
 
 @dataclass
 class Partition:
-    """Selections that between them have each row once."""
+    """Selections that together contain each row of a batch exactly once."""
 
     selections: Sequence[Selection]
 
     def join(self, results: Sequence[mx.array]) -> mx.array:
-        return self._back.take(mx.concatenate(list(results)))
+        """Combine one result for each selection into one array, in the batch's order."""
+        return self._inverse.take(mx.concatenate(list(results)))
 
     @cached_property
-    def _back(self) -> Selection:
+    def _inverse(self) -> Selection:
         indices = [index for selection in self.selections for index in selection.indices]
         places = {index: place for place, index in enumerate(indices)}
         return Selection([places[row] for row in range(self.selections[0].total)], len(indices))

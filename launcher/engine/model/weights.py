@@ -1,4 +1,4 @@
-"""The types and sizes of a model's parameters."""
+"""The dtypes and sizes of a model's parameters."""
 
 from collections import Counter
 
@@ -8,12 +8,12 @@ from mlx.utils import tree_flatten, tree_map_with_path
 
 
 def is_adapter(path: str) -> bool:
-    """An adapter's own parameters keep the type that they were trained in."""
+    """Return whether a parameter is an adapter's. Those keep the dtype of their training."""
     return path.endswith((".lora_a", ".lora_b", ".lora_gain"))
 
 
 def cast(model: nn.Module, dtype: str) -> None:
-    """Cast lazily, leaving alone what the model's class wants to keep in float32."""
+    """Cast the floating-point parameters lazily, except those that the model keeps in float32."""
     may_cast = getattr(model, "cast_predicate", None) or (lambda _: True)
 
     def convert(path: str, array: mx.array) -> mx.array:
@@ -24,7 +24,7 @@ def cast(model: nn.Module, dtype: str) -> None:
 
 
 def dtype_of(model: nn.Module) -> str:
-    """The floating type that most parameters have."""
+    """Return the name of the floating-point dtype that most parameters have."""
     sizes: Counter[str] = Counter()
     for path, array in tree_flatten(model.parameters()):
         if mx.issubdtype(array.dtype, mx.floating) and not is_adapter(path):

@@ -1,1 +1,1 @@
-"""Sizing a model without loading it, from the classes that mlx-lm would build."""
+"""Size a model without loading its weights, by building mlx-lm's classes lazily."""

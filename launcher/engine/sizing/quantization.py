@@ -1,4 +1,4 @@
-"""Naming how a model is quantized, and quantizing a lazy one as `mlx_lm.convert` would."""
+"""Name a model's quantization format, and quantize a lazy model as `mlx_lm.convert` would."""
 
 import io
 from collections import Counter
@@ -13,7 +13,11 @@ from launcher.engine.model.weights import cast
 
 
 def convert(model: nn.Module, config: dict[str, Any], bits: int) -> None:
-    """Integer weights count as the original's. Formats such as MXFP4 stay, as in mlx-lm."""
+    """Quantize a lazy model to `bits`.
+
+    Affine weights are first dequantized, to stand for the original model's. Formats such as MXFP4
+    are left as they are, as in mlx-lm.
+    """
     if {leaf.mode for leaf in _quantized_leaves(model)} == {"affine"}:
         dequantize_model(model)
     dtype = config.get("torch_dtype") or (config.get("text_config") or {}).get("dtype")
@@ -24,7 +28,7 @@ def convert(model: nn.Module, config: dict[str, Any], bits: int) -> None:
 
 
 def format_of(model: nn.Module) -> str | None:
-    """What most quantized weights are stored in, such as "4-bit" or "mxfp4"."""
+    """Return the format of most quantized weights, such as "4-bit" or "mxfp4", or None."""
     sizes: Counter[str] = Counter()
     for leaf in _quantized_leaves(model):
         sizes[f"{leaf.bits}-bit" if leaf.mode == "affine" else leaf.mode] += leaf.weight.nbytes

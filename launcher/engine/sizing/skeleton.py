@@ -1,4 +1,4 @@
-"""Building a model whose weights are lazy arrays: they have shapes, and take no memory."""
+"""Build a model whose weights are lazy arrays: they have shapes, and take no memory."""
 
 import copy
 from fnmatch import fnmatch
@@ -18,14 +18,15 @@ from launcher.engine.sizing.config import lookup
 _MXFP4 = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
 
 
-def from_tensors(folder: Path, tensors: dict[str, mx.array], trust: bool) -> nn.Module:
+def from_tensors(folder: Path, tensors: dict[str, mx.array], trust_remote_code: bool) -> nn.Module:
     """Run mlx-lm's own loader, with its `sanitize` and its quantization, on lazy tensors."""
     copies = {key: copy.copy(array) for key, array in tensors.items()}  # `+=` works in place
     with never_evaluating():
-        return model_from_tensors(folder, copies, trust)
+        return model_from_tensors(folder, copies, trust_remote_code)
 
 
 def from_config(config: dict[str, Any]) -> nn.Module:
+    """Build a lazy model from config.json alone, when no tensor's header is available."""
     with never_evaluating():
         model = build_model(config)
     model.eval()
@@ -36,11 +37,16 @@ def from_config(config: dict[str, Any]) -> nn.Module:
 
 
 def duplicate_head_bytes(model: nn.Module, config: dict[str, Any]) -> int:
-    """Some classes always build an output head, and drop it when the checkpoint has none."""
+    """Return the size of an output head that `from_config` built but a real load would drop.
+
+    Some classes always build a head, and drop it if the checkpoint ties it to the embedding.
+    """
     if lookup(config, "tie_word_embeddings") is False:  # configurations leave the default out
         return 0
     holders = [
-        m for m in model.modules() if "lm_head" in m and not hasattr(m.args, "tie_word_embeddings")
+        module
+        for module in model.modules()
+        if "lm_head" in module and not hasattr(module.args, "tie_word_embeddings")
     ]
     if not any(hasattr(holder, "tie_word_embeddings") for holder in holders):
         return 0
@@ -48,26 +54,32 @@ def duplicate_head_bytes(model: nn.Module, config: dict[str, Any]) -> int:
 
 
 def _quantize(model: nn.Module, config: dict[str, Any]) -> None:
-    foreign = lookup(config, "quantization_config") or {}
-    scheme, skipped = config.get("quantization"), []
-    if not scheme and foreign.get("quant_method") == "mxfp4":
-        scheme, skipped = _MXFP4, foreign.get("modules_to_not_convert", [])
-    elif not scheme and foreign.get("quant_method") in ("awq", "gptq"):
-        scheme = {"group_size": foreign.get("group_size", 128), "bits": foreign.get("bits", 4)}
+    """Quantize the layers that config.json says are quantized, in MLX's or another format."""
+    hf_quantization = lookup(config, "quantization_config") or {}
+    scheme = config.get("quantization")
+    skipped = []
+    if not scheme and hf_quantization.get("quant_method") == "mxfp4":
+        scheme = _MXFP4
+        skipped = hf_quantization.get("modules_to_not_convert", [])
+    elif not scheme and hf_quantization.get("quant_method") in ("awq", "gptq"):
+        scheme = {
+            "group_size": hf_quantization.get("group_size", 128),
+            "bits": hf_quantization.get("bits", 4),
+        }
         skipped = ["*embed_tokens", "*lm_head", "*.gate"]
-    elif not scheme and foreign.get("format", "").endswith("pack-quantized"):
-        scheme = compressed_tensors_quantization(foreign)
+    elif not scheme and hf_quantization.get("format", "").endswith("pack-quantized"):
+        scheme = compressed_tensors_quantization(hf_quantization)
         skipped = ["*embed_tokens", "*lm_head", "*.gate"]
     if not scheme:
         return
-    own_choice = getattr(model, "quant_predicate", None) or (lambda *_: True)
+    model_predicate = getattr(model, "quant_predicate", None) or (lambda *_: True)
 
-    def choose(path: str, module: nn.Module) -> Any:
+    def predicate(path: str, module: nn.Module) -> Any:
         if not hasattr(module, "to_quantized") or module.weight.shape[-1] % scheme["group_size"]:
             return False
         if any(fnmatch(path, f"{pattern}*") for pattern in skipped):
             return False
-        return scheme[path] if path in scheme else own_choice(path, module)
+        return scheme[path] if path in scheme else model_predicate(path, module)
 
     mode = scheme.get("mode", "affine")
-    nn.quantize(model, scheme["group_size"], scheme["bits"], mode=mode, class_predicate=choose)
+    nn.quantize(model, scheme["group_size"], scheme["bits"], mode=mode, class_predicate=predicate)

@@ -13,8 +13,11 @@ def find_slow_paths(cache_layout: CacheLayout) -> tuple[SlowPath, ...]:
     """Return one entry for each loss and reason, with the number of layers that it affects."""
     slow_paths = []
     if reason := cache_layout.fallback_reason:
-        lacks = "batched prefill" if cache_layout.batches else "batching"
-        slow_paths.append(SlowPath(lacks, reason, len(cache_layout.layers)))
+        num_layers = len(cache_layout.layers)
+        if cache_layout.batches:
+            slow_paths.append(SlowPath("batched prefill", reason, num_layers))
+        else:
+            slow_paths.append(SlowPath("batching", reason, num_layers))
     counts = Counter(path for layer in cache_layout.layers for path in _slow_paths_of(layer))
     slow_paths += [replace(path, num_layers=count) for path, count in counts.items()]
     return tuple(slow_paths)

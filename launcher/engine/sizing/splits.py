@@ -1,4 +1,4 @@
-"""How a lazy model divides among the ranks of a cluster."""
+"""Work out how a lazy model divides among the ranks of a cluster."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,51 +21,68 @@ from launcher.memory.model_spec import KVCacheSpec, ModelSpec, Segment, join_gro
 
 def segments(
     model: nn.Module,
-    groups: list[list[KVCacheSpec]],
-    found: Checkpoint,
+    cache_specs: list[list[KVCacheSpec]],
+    source: Checkpoint,
     tensors: dict[str, mx.array],
 ) -> tuple[Segment, ...]:
-    """`groups` are those of each cache, and `tensors` what the model was built from."""
-    sections = find_layer_ranges(model)
-    blocks = [[model.layers[number] for number in each.layers] for each in sections]
-    weights = [
-        [array for _, array in tree_flatten([each.borrowed, *(b.parameters() for b in own)])]
-        for each, own in zip(sections, blocks, strict=True)
+    """Return the size and files of each range of layers that a pipeline cannot cut further.
+
+    `cache_specs` has a list for each cache, and `tensors` are those that the model was built from.
+    """
+    layer_ranges = find_layer_ranges(model)
+    blocks = [
+        [model.layers[number] for number in layer_range.layers] for layer_range in layer_ranges
     ]
-    file_of = {key: name for name, headers in found.shards.items() for key in headers}
+    weights = [
+        [
+            array
+            for _, array in tree_flatten(
+                [layer_range.borrowed, *(block.parameters() for block in range_blocks)]
+            )
+        ]
+        for layer_range, range_blocks in zip(layer_ranges, blocks, strict=True)
+    ]
+    file_of = {key: name for name, headers in source.shards.items() for key in headers}
     return tuple(
         Segment(
-            each.layers,
-            sum(map(parameter_bytes, own)),
-            sum(map(adapter_bytes, own)),
-            {path: array.nbytes for path, array in each.borrowed.items()},
-            join_groups(group for index in each.caches for group in groups[index]),
+            layer_range.layers,
+            sum(map(parameter_bytes, range_blocks)),
+            sum(map(adapter_bytes, range_blocks)),
+            {path: array.nbytes for path, array in layer_range.borrowed.items()},
+            join_groups(spec for index in layer_range.caches for spec in cache_specs[index]),
             frozenset(file_of[key] for key in keys),
         )
-        for each, own, keys in zip(sections, blocks, find_inputs(weights, tensors), strict=True)
+        for layer_range, range_blocks, keys in zip(
+            layer_ranges, blocks, find_inputs(weights, tensors), strict=True
+        )
     )
 
 
-def one_shard(
+def shard_spec(
     model: nn.Module, config: dict[str, Any], ranks: int, measure: Callable[[nn.Module], ModelSpec]
 ) -> ModelSpec:
-    """Every rank's is of the same size."""
-    heads, kind = attention_heads(config), config["model_type"]
+    """Shard the model for tensor parallelism and size rank 0's part. All ranks' are equal."""
+    heads = attention_heads(config)
+    model_type = config["model_type"]
     kv_heads = lookup(config, "num_key_value_heads") or heads
     if not hasattr(model, "shard"):
-        raise _refusal(f"mlx-lm cannot shard {kind} models")
+        raise _split_error(f"mlx-lm cannot shard {model_type} models")
     if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
-        raise _refusal(f"{heads} heads with {kv_heads} KV heads do not divide among {ranks} nodes")
-    whole_bytes = max(array.nbytes for _, array in tree_flatten([*model.layers]))
+        raise _split_error(
+            f"{heads} heads with {kv_heads} KV heads do not divide among {ranks} nodes"
+        )
+    largest_tensor_bytes = max(array.nbytes for _, array in tree_flatten([*model.layers]))
     try:
         shard(model, 0, ranks)
-        shape = measure(model)
-    except Exception as error:  # whatever the model's own code raises at these sizes
+        model_spec = measure(model)
+    except Exception as error:  # the model's own code may raise anything at these sizes
         cause = str(error).partition("\n")[0][:200].rstrip(".")
-        raise _refusal(f"mlx-lm cannot shard this model {ranks} ways ({cause})") from None
-    # A tensor is read whole, and then its slice is copied out.
-    return replace(shape, heads=heads // ranks, load_bytes=shape.load_bytes + whole_bytes)
+        raise _split_error(f"mlx-lm cannot shard this model {ranks} ways ({cause})") from None
+    # Loading reads each tensor whole, and then copies this rank's slice out of it.
+    return replace(
+        model_spec, heads=heads // ranks, load_bytes=model_spec.load_bytes + largest_tensor_bytes
+    )
 
 
-def _refusal(cause: str) -> SettingsError:
+def _split_error(cause: str) -> SettingsError:
     return SettingsError(Problem("", "cluster.split", f"{cause}. Use pipeline."))

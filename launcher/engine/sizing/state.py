@@ -1,4 +1,4 @@
-"""The sizes of what a model's layers keep between passes."""
+"""Measure the KV cache and recurrent state that a model's layers keep between passes."""
 
 import copy
 from collections.abc import Iterator
@@ -14,20 +14,20 @@ from launcher.engine.model.mlx_lm_compat import ArraysCache, ChunkedKVCache, mak
 from launcher.memory.model_spec import PAGE_TOKENS, CacheKind, KVCacheSpec
 
 
-def groups_by_cache(model: nn.Module, structure: CacheLayout) -> list[list[KVCacheSpec]]:
-    """For each of the model's caches, its parts as groups of one layer."""
-    state = copy.deepcopy(structure.caches)
+def kv_cache_specs(model: nn.Module, cache_layout: CacheLayout) -> list[list[KVCacheSpec]]:
+    """For each of the model's caches, return a one-layer `KVCacheSpec` for each of its parts."""
+    state = copy.deepcopy(cache_layout.caches)
     model(mx.zeros((1, 2), mx.int32), cache=state)
     filled = list(caches.flatten(state))
-    foreign = _foreign_groups(model) if any(map(_is_foreign, filled)) else {}
+    custom_specs = _measure_custom_caches(model) if any(map(_is_custom, filled)) else {}
     return [
-        [*foreign.get(index, ()), *_groups_of(layer, cache)]
-        for index, (layer, cache) in enumerate(zip(structure.layers, filled, strict=True))
+        [*custom_specs.get(index, ()), *_specs_of(layer, cache)]
+        for index, (layer, cache) in enumerate(zip(cache_layout.layers, filled, strict=True))
     ]
 
 
-def _groups_of(layer: LayerCacheSpec, filled: Any) -> Iterator[KVCacheSpec]:
-    """`filled` is the layer's own cache, after two tokens."""
+def _specs_of(layer: LayerCacheSpec, filled: Any) -> Iterator[KVCacheSpec]:
+    """Yield the specs of one cache. `filled` is mlx-lm's cache object after two tokens."""
     has_kernel = why_no_kernel(layer) is None
     if layer.pool.paged:
         _, window, keep = layer.pool
@@ -43,26 +43,33 @@ def _groups_of(layer: LayerCacheSpec, filled: Any) -> Iterator[KVCacheSpec]:
     elif getattr(filled, "keys", None) is not None:
         token_bytes = sum(array.nbytes // array.shape[-2] for array in caches.arrays_of(filled))
         window = getattr(filled, "max_size", 0)
-        if isinstance(filled, ChunkedKVCache):  # it is cut back only before each pass
+        if isinstance(filled, ChunkedKVCache):  # it is trimmed only before each pass
             window = filled.chunk_size + 1
         yield KVCacheSpec("sliding" if window else "full", 1, token_bytes, window, opaque=True)
 
 
-def _is_foreign(cache: Any) -> bool:
+def _is_custom(cache: Any) -> bool:
+    """Return whether a cache is of a model's own class, whose contents are unknown."""
     return not hasattr(cache, "keys") and type(cache) is not ArraysCache
 
 
-def _foreign_groups(model: nn.Module) -> dict[int, list[KVCacheSpec]]:
-    """A cache class of the model's own is measured from outside, as a line through two points."""
-    state, sizes = make_prompt_cache(model), []
-    own = {n: cache for n, cache in enumerate(caches.flatten(state)) if _is_foreign(cache)}
+def _measure_custom_caches(model: nn.Module) -> dict[int, list[KVCacheSpec]]:
+    """Size custom caches by their `nbytes` after one page of tokens and after two.
+
+    The slope of that line is the size per token, and its intercept is the fixed size.
+    """
+    state = make_prompt_cache(model)
+    sizes = []
+    custom = {
+        index: cache for index, cache in enumerate(caches.flatten(state)) if _is_custom(cache)
+    }
     for _ in range(2):
         model(mx.zeros((1, PAGE_TOKENS), mx.int32), cache=state)
-        sizes.append([cache.nbytes for cache in own.values()])
+        sizes.append([cache.nbytes for cache in custom.values()])
     return {
         index: [
-            KVCacheSpec("full", 1, -(-(second - first) // PAGE_TOKENS), opaque=True),
-            KVCacheSpec("recurrent", 1, max(2 * first - second, 0)),
+            KVCacheSpec("full", 1, -(-(second_bytes - first_bytes) // PAGE_TOKENS), opaque=True),
+            KVCacheSpec("recurrent", 1, max(2 * first_bytes - second_bytes, 0)),
         ]
-        for index, first, second in zip(own, *sizes, strict=True)
+        for index, first_bytes, second_bytes in zip(custom, *sizes, strict=True)
     }

@@ -1,4 +1,4 @@
-"""The parts of a checkpoint that our engine leaves on disk, for people who plan for another."""
+"""Size the parts of a checkpoint that this engine does not load, but another engine might."""
 
 import re
 from collections import Counter
@@ -7,7 +7,9 @@ from typing import Any
 from launcher.engine.sizing.config import lookup
 from launcher.memory.model_spec import UnloadedPart
 
-MTP, VISION, AUDIO = "multi-token prediction", "vision encoder", "audio encoder"
+MTP = "multi-token prediction"
+VISION = "vision encoder"
+AUDIO = "audio encoder"
 PROJECTOR = "projectors"
 
 _PATTERNS = {
@@ -19,19 +21,23 @@ _PATTERNS = {
 
 
 def from_tensors(sizes: dict[str, int], config: dict[str, Any]) -> tuple[UnloadedPart, ...]:
-    layers = lookup(config, "num_hidden_layers")
+    """Sum the bytes of each unloaded part, which is recognised by its tensors' names."""
+    num_layers = lookup(config, "num_hidden_layers")
     totals: Counter[str] = Counter()
-    for key, size in sizes.items():
+    for key, size_bytes in sizes.items():
         part = next((part for part, rule in _PATTERNS.items() if re.search(rule, key)), None)
         index = re.search(r"layers\.(\d+)\.", key)
-        if part is None and index and layers and int(index[1]) >= layers:
+        if part is None and index and num_layers and int(index[1]) >= num_layers:
             part = MTP  # stored as further decoder layers
         if part:
-            totals[part] += size
-    return tuple(UnloadedPart(name, size, "checkpoint headers") for name, size in totals.items())
+            totals[part] += size_bytes
+    return tuple(
+        UnloadedPart(name, size_bytes, "checkpoint headers") for name, size_bytes in totals.items()
+    )
 
 
 def from_config(config: dict[str, Any], layer_bytes: int) -> tuple[UnloadedPart, ...]:
+    """Estimate each unloaded part from config.json, assuming 16-bit weights in the encoders."""
     text_width = lookup(config, "hidden_size") or 0
     totals: Counter[str] = Counter()
     names = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
@@ -45,7 +51,7 @@ def from_config(config: dict[str, Any], layer_bytes: int) -> tuple[UnloadedPart,
         totals[part] = 2 * depth * width * (4 * width + 2 * inner)
         totals[PROJECTOR] += 2 * merged * (merged + text_width)
     return tuple(
-        UnloadedPart(k, size, "rough estimate from config.json")
-        for k, size in totals.items()
-        if size
+        UnloadedPart(part, size_bytes, "rough estimate from config.json")
+        for part, size_bytes in totals.items()
+        if size_bytes
     )

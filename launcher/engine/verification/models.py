@@ -12,9 +12,10 @@ from mlx.utils import tree_flatten
 from launcher.engine.model.mlx_lm_compat import build_model
 from launcher.engine.model.weights import cast
 
-VOCABULARY = 256  # a token for each byte, and none that ends an answer
+VOCABULARY = 256  # one token for each byte, and no EOS token
 
-_GROUP_SIZE, _BITS = 64, 4
+_GROUP_SIZE = 64
+_BITS = 4
 _SHARED = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -76,7 +77,7 @@ KINDS: dict[str, dict[str, Any]] = {
         "time_step_rank": 8,
     },
 }
-# Its KV is large beside its weights, so that a few requests can want more than a budget holds.
+# This model's KV cache is large beside its weights, so that a few requests can exceed a budget.
 _SERVED = {
     "model_type": "llama",
     "num_hidden_layers": 8,
@@ -87,8 +88,10 @@ _SERVED = {
 
 
 def write_models(root: Path, dtype: str) -> tuple[dict[str, Path], Path]:
-    """Each kind in 4 bits, and one to serve. That is not quantized, since on CUDA the stock server
-    would compile for minutes."""
+    """Write a 4-bit model of each kind, and one model to serve. Return their folders.
+
+    The served model is not quantized, because on CUDA mlx-lm's server would compile for minutes.
+    """
     kinds = {
         kind: _write(root / config["model_type"], config, dtype, quantized=True)
         for kind, config in KINDS.items()
@@ -97,11 +100,13 @@ def write_models(root: Path, dtype: str) -> tuple[dict[str, Path], Path]:
 
 
 def _write(folder: Path, changes: dict[str, Any], dtype: str, quantized: bool) -> Path:
+    """Write one model with seeded random weights, and a tokenizer."""
     config = _SHARED | changes
     mx.random.seed(0)
     model = build_model(dict(config))
     for module in model.modules():
-        if "A_log" in module:  # as initialized, a state forgets too soon for a fault in it to show
+        # With the initial decay, a recurrent state fades too fast for a fault in it to show.
+        if "A_log" in module:
             module.A_log = mx.full(module.A_log.shape, -5.0)
     cast(model, dtype)
     if quantized:
@@ -115,6 +120,7 @@ def _write(folder: Path, changes: dict[str, Any], dtype: str, quantized: bool) -
 
 
 def _write_tokenizer(folder: Path) -> None:
+    """Write a byte-level tokenizer with no merges."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     pieces = {piece: token for token, piece in enumerate(alphabet)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, []))

@@ -1,4 +1,4 @@
-"""One engine's logits: against mlx-lm's, batched against solo, and reused against cold."""
+"""Compare an engine's logits: with mlx-lm's, batched with solo, and prompt cache with cold."""
 
 import time
 from collections.abc import Sequence
@@ -19,68 +19,83 @@ from launcher.engine.scheduling.prompt_cache import round_down_to_step
 from launcher.engine.verification.models import VOCABULARY
 from launcher.errors import LaunchError
 
-# The first has a second page, which the last tokens of the next reach while it decodes.
-_PROMPTS = (290, 250, 40, 2)
-_SHARED_TOKENS, _ANSWER_TOKENS = 270, 12
-# Every answer repeats one token, so that rounding cannot lead two runs apart.
-_FORCED = 0
-_SAMPLING = SamplingParams(logit_bias={_FORCED: 40}, logprobs=VOCABULARY)
+# The first prompt spans two pages, and the second sequence crosses into a new page as it decodes.
+_PROMPT_LENS = (290, 250, 40, 2)
+_SHARED_TOKENS = 270
+_COMPLETION_TOKENS = 12
+# Every completion repeats this token, so that rounding cannot make two runs diverge.
+_FORCED_TOKEN = 0
+_SAMPLING = SamplingParams(logit_bias={_FORCED_TOKEN: 40}, logprobs=VOCABULARY)
 
 
 def measure_parity(engine: Engine, folder: Path) -> dict[str, float]:
-    """Each comparison's relative error, of the worst request's median token."""
-    prompts = [Random(length).choices(range(VOCABULARY), k=length) for length in _PROMPTS]
+    """Return each comparison's relative error: that of the median token of the worst request."""
+    prompts = [Random(length).choices(range(VOCABULARY), k=length) for length in _PROMPT_LENS]
 
-    def cold(*given: Sequence[int]) -> list[list[EngineOutput]]:
+    def complete_cold(*batch: Sequence[int]) -> list[list[EngineOutput]]:
         engine.scheduler.drop_prompt_cache()
-        return _answer(engine, given)
+        return _complete(engine, batch)
 
-    solo = [_logits(cold(prompt)[0]) for prompt in prompts]
-    batched = list(map(_logits, cold(*prompts)))
-    cold([*prompts[0][:_SHARED_TOKENS], *prompts[2]])
-    (reused,) = _answer(engine, prompts[:1])
+    solo = [_logprobs(complete_cold(prompt)[0]) for prompt in prompts]
+    batched = list(map(_logprobs, complete_cold(*prompts)))
+    complete_cold([*prompts[0][:_SHARED_TOKENS], *prompts[2]])
+    (reused,) = _complete(engine, prompts[:1])
     if reused[0].cached_tokens < round_down_to_step(_SHARED_TOKENS):
         raise LaunchError(f"{reused[0].cached_tokens} of {_SHARED_TOKENS} tokens were reused.")
     return {
-        "against mlx-lm": _error(solo, _stock_logits(folder, prompts)),
+        "against mlx-lm": _error(solo, _mlx_lm_logits(folder, prompts)),
         "batched against solo": _error(batched, solo),
-        "reused against cold": _error([_logits(reused)], solo[:1]),
+        "reused against cold": _error([_logprobs(reused)], solo[:1]),
     }
 
 
-def _answer(engine: Engine, prompts: Sequence[Sequence[int]]) -> list[list[EngineOutput]]:
-    answers: list[list[EngineOutput]] = [[] for _ in prompts]
-    for number, prompt in enumerate(prompts):
+def _complete(engine: Engine, prompts: Sequence[Sequence[int]]) -> list[list[EngineOutput]]:
+    """Run these prompts together, and return the outputs of each."""
+    completions: list[list[EngineOutput]] = [[] for _ in prompts]
+    for request_id, prompt in enumerate(prompts):
         boundaries = (_SHARED_TOKENS,) if len(prompt) > _SHARED_TOKENS else ()
-        engine.add(Request(number, prompt, _ANSWER_TOKENS, _SAMPLING, boundaries=boundaries))
+        engine.add(
+            Request(request_id, prompt, _COMPLETION_TOKENS, _SAMPLING, boundaries=boundaries)
+        )
     while engine.busy or engine.scheduler.queue.waiting:
         for output in engine.step():
             if output.failure:
                 raise LaunchError(output.failure.message)
-            answers[output.request_id].append(output)
-        time.sleep(0 if engine.busy else POLL_SECONDS * bool(engine.scheduler.queue.waiting))
-    return answers
+            completions[output.request_id].append(output)
+        waits_for_memory = not engine.busy and engine.scheduler.queue.waiting
+        time.sleep(POLL_SECONDS if waits_for_memory else 0)
+    return completions
 
 
-def _logits(answer: list[EngineOutput]) -> Floats:
-    tokens = [output.token for output in answer if output.token]
-    return np.array([[logprob for _, logprob in sorted(each.alternatives)] for each in tokens])
+def _logprobs(completion: list[EngineOutput]) -> Floats:
+    """Return a completion's logprobs as `[tokens, vocabulary]`."""
+    tokens = [output.token for output in completion if output.token]
+    return np.array([[logprob for _, logprob in sorted(token.alternatives)] for token in tokens])
 
 
-def _stock_logits(folder: Path, prompts: Sequence[Sequence[int]]) -> list[Floats]:
-    """In float32 on the CPU, which shares no kernel with a GPU and compiles none."""
+def _mlx_lm_logits(folder: Path, prompts: Sequence[Sequence[int]]) -> list[Floats]:
+    """Compute the reference logits with mlx-lm's own code.
+
+    It runs in float32 on the CPU, which shares no kernel with a GPU and compiles none.
+    """
     mx.disable_compile()
     with mx.stream(mx.cpu):
         model = lazy_model(folder, weight_files(folder), trust_remote_code=False)
         cast(model, "float32")
-        rows = [mx.array([[*prompt, *[_FORCED] * (_ANSWER_TOKENS - 1)]]) for prompt in prompts]
-        return [np.array(model(row)[0, -_ANSWER_TOKENS:]) for row in rows]
+        inputs = [
+            mx.array([[*prompt, *[_FORCED_TOKEN] * (_COMPLETION_TOKENS - 1)]]) for prompt in prompts
+        ]
+        return [np.array(model(tokens)[0, -_COMPLETION_TOKENS:]) for tokens in inputs]
 
 
 def _error(actual: Sequence[Floats], expected: Sequence[Floats]) -> float:
-    """Log-probabilities are logits less a constant. The median outvotes a tie between experts."""
+    """Return the largest, over requests, of the median token's relative error.
+
+    Logprobs are logits minus a constant, which the standard deviation ignores. The median ignores
+    the few tokens at which a tie between experts went the other way.
+    """
     errors = []
     for pair in zip(actual, expected, strict=True):
-        ours, theirs = (np.delete(each, _FORCED, axis=-1) for each in pair)
+        ours, theirs = (np.delete(logits, _FORCED_TOKEN, axis=-1) for logits in pair)
         errors.append(np.median((ours - theirs).std(axis=-1) / theirs.std(axis=-1)))
     return float(np.max(errors))

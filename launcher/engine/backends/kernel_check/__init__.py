@@ -1,7 +1,8 @@
-"""The quick comparison of fast paths with plain arithmetic, at every start.
+"""A quick check of the fast paths against reference arithmetic, at every start.
 
-Logits cannot tell, since over many layers of experts one different rounding grows until nothing is
-alike. So the model runs a few tokens, and one layer of each kind is compared on its own inputs.
+Comparing logits would not work: over many layers of experts, one different rounding grows until
+nothing matches. So the model runs a few tokens, and one layer of each kind is compared on the
+inputs that it really gets.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,44 +21,61 @@ from launcher.engine.scheduling.blocks import BlockManager
 from launcher.memory.costs import Costs
 from launcher.settings.schema import FastPathSettings
 
-_PROMPTS = (11, 5)  # together the smallest chunk, for which every plan has room
-_DECODED_ROWS = 12  # enough to outvote ties between experts
+_PROMPT_LENS = (11, 5)  # together the smallest prefill chunk, which fits in every plan
+_DECODED_TOKENS = 12  # enough that ties between experts affect only a minority
 
 
 def make_checked_runner(
-    model: nn.Module, structure: CacheLayout, fast: FastPathSettings, costs: Costs, room_bytes: int
+    model: nn.Module,
+    cache_layout: CacheLayout,
+    fast: FastPathSettings,
+    costs: Costs,
+    available_bytes: int,
 ) -> ModelRunner:
-    """Raises FastPathFailed, and the model is then of no more use."""
-    stock = {id(module): type(module) for module in model.modules()}
+    """Make the model's runner, and check each of its fast paths.
+
+    Raise FastPathFailed if one is wrong. The model has then been patched, and must be loaded again.
+    """
+    original_classes = {id(module): type(module) for module in model.modules()}
     with attribute_failure(matmul.ALL) if fast.linear_kernels else nullcontext():
-        runner = ModelRunner(model, structure, backends_for(fast, room_bytes))
-    merged_linear.compare(model, getattr(mx, costs.model_spec.dtype), tally := ErrorReport())
-    tally.check()
+        runner = ModelRunner(model, cache_layout, backends_for(fast, available_bytes))
+    report = ErrorReport()
+    merged_linear.compare(model, getattr(mx, costs.model_spec.dtype), report)
+    report.check()
     if not (fast.linear_kernels or fast.paged_attention):
         return runner
-    together = structure.batches and costs.request_bytes(32, 16, len(_PROMPTS)) <= room_bytes
-    prompts = _PROMPTS if together else (sum(_PROMPTS),)
-    replay, runner.graph_runner = runner.graph_runner, None  # it has a comparison of its own
-    stores.compare(runner.stores, tally)
-    for work in _passes(runner, costs, prompts):
-        with matmul.compare(model, stock if fast.linear_kernels else {}, tally, work):
-            mx.eval(runner.forward(work))
+    is_batched = (
+        cache_layout.batches and costs.request_bytes(32, 16, len(_PROMPT_LENS)) <= available_bytes
+    )
+    prompt_lens = _PROMPT_LENS if is_batched else (sum(_PROMPT_LENS),)
+    graph_runner = runner.graph_runner
+    runner.graph_runner = None  # graphs have a check of their own
+    stores.compare(runner.stores, report)
+    for batch in _batches(runner, costs, prompt_lens):
+        with matmul.compare(model, original_classes if fast.linear_kernels else {}, report, batch):
+            mx.eval(runner.forward(batch))
     mx.synchronize()
-    tally.check()
-    runner.graph_runner = replay
+    report.check()
+    runner.graph_runner = graph_runner
     runner.reset()
     return runner
 
 
-def _passes(
-    runner: ModelRunner, costs: Costs, prompts: Sequence[int]
+def _batches(
+    runner: ModelRunner, costs: Costs, prompt_lens: Sequence[int]
 ) -> Iterator[list[ScheduledSeq]]:
-    blocks, steps = BlockManager(costs.model_spec), _DECODED_ROWS // len(prompts)
-    tables = [blocks.extend(blocks.empty, n + steps, n + steps, n + steps) for n in prompts]
-    runner.apply(blocks.take_changes())
-    rows = list(zip(prompts, tables, strict=True))
-    yield [ScheduledSeq(range(length, 2 * length), 0, table) for length, table in rows]
-    for step in range(steps):
+    """Allocate blocks for made-up prompts, and yield their prefill and then their decode steps."""
+    block_manager = BlockManager(costs.model_spec)
+    num_steps = _DECODED_TOKENS // len(prompt_lens)
+    total_lens = [length + num_steps for length in prompt_lens]
+    block_tables = [
+        block_manager.extend(block_manager.empty, total, total, total) for total in total_lens
+    ]
+    runner.apply(block_manager.take_changes())
+    seqs = list(zip(prompt_lens, block_tables, strict=True))
+    yield [ScheduledSeq(range(length, 2 * length), 0, block_table) for length, block_table in seqs]
+    for step in range(num_steps):
         yield [
-            ScheduledSeq([2 * n + step], n + step, table, wants_logits=True) for n, table in rows
+            ScheduledSeq([2 * length + step], length + step, block_table, wants_logits=True)
+            for length, block_table in seqs
         ]

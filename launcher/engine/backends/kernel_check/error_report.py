@@ -1,4 +1,4 @@
-"""How far each compared layer has been from its plain result."""
+"""Collect how far each checked operation is from its reference result."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -9,57 +9,70 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-TOLERANCE = 0.1  # in norm; rounding to bfloat16 gives about a hundredth, and a fault about 1
+TOLERANCE = 0.1  # relative error; rounding to bfloat16 gives about 0.01, and a fault about 1
 
 Floats = NDArray[np.floating[Any]]
 
 
 class CheckedOp(NamedTuple):
+    """An operation of a fast path that the start-up check compares with a reference."""
+
     key: str  # the setting that turns its fast path off
     name: str
-    case: Hashable = None
+    case: Hashable = None  # keeps apart the errors of different runs of one operation
     routes: bool = False  # it chooses experts, and a tie between two may go either way
 
 
 class FastPathFailed(Exception):
+    """A fast path gave a wrong result or could not run. `key` is the setting that turns it off."""
+
     def __init__(self, key: str, cause: str) -> None:
-        self.key, self.cause = key, cause
+        self.key = key
+        self.cause = cause
 
 
 class ErrorReport:
-    def __init__(self) -> None:
-        self._rows: dict[CheckedOp, list[Floats]] = defaultdict(list)
+    """The squared errors of each checked operation, row by row."""
 
-    def add(self, subject: CheckedOp, actual: Floats, expected: Floats) -> None:
-        """Where the plain result is not finite, the fast path is not to blame."""
+    def __init__(self) -> None:
+        self._squares: dict[CheckedOp, list[Floats]] = defaultdict(list)
+
+    def add(self, op: CheckedOp, actual: Floats, expected: Floats) -> None:
+        """Record one result. Skip rows whose reference is not finite: no kernel is to blame."""
         with np.errstate(all="ignore"):
             squares = [np.square(x).sum(-1).ravel() for x in (actual - expected, expected)]
-        self._rows[subject].append(np.stack(squares)[:, np.isfinite(squares[1])])
+        self._squares[op].append(np.stack(squares)[:, np.isfinite(squares[1])])
 
     def check(self) -> None:
-        for subject, rows in self._rows.items():
-            if (error := _error(np.concatenate(rows, axis=1), subject.routes)) > TOLERANCE:
-                cause = f"{subject.name} differs from the plain result by {min(error, 9.99):.0%}"
-                raise FastPathFailed(subject.key, cause)
+        """Raise FastPathFailed for the first operation whose error exceeds the tolerance."""
+        for op, squares in self._squares.items():
+            error = _relative_error(np.concatenate(squares, axis=1), op.routes)
+            if error > TOLERANCE:
+                cause = f"{op.name} differs from the plain result by {min(error, 9.99):.0%}"
+                raise FastPathFailed(op.key, cause)
 
 
 @contextmanager
-def attribute_failure(subject: CheckedOp) -> Iterator[None]:
-    """Around a fast path's launch, which fails if its kernel does not compile or suit the GPU."""
+def attribute_failure(op: CheckedOp) -> Iterator[None]:
+    """Blame `op` for a RuntimeError, as when its kernel does not compile or suit the GPU."""
     try:
         yield
     except RuntimeError as error:
         cause = str(error).partition("\n")[0][:200].rstrip(".")
-        raise FastPathFailed(subject.key, f"{subject.name} failed ({cause})") from None
+        raise FastPathFailed(op.key, f"{op.name} failed ({cause})") from None
 
 
 def to_host(array: mx.array) -> Floats:
-    """By way of a copy: on CUDA, an array that the host reads moves for good."""
+    """Read an array through a copy. On CUDA, an array that the host reads is moved for good."""
     return np.array(array.astype(mx.float32) * 1)
 
 
-def _error(rows: Floats, routes: bool) -> float:
-    distances, sizes = np.nan_to_num(rows.astype(np.float64), nan=1e30, posinf=1e30)
+def _relative_error(squares: Floats, routes: bool) -> float:
+    """Return the relative error in norm, from each row's squared error and squared reference.
+
+    For an operation that routes, return the rows' lower quartile, so that ties do not count.
+    """
+    distances, sizes = np.nan_to_num(squares.astype(np.float64), nan=1e30, posinf=1e30)
     if routes and len(sizes):
         return float(np.sqrt(np.sort(distances / (sizes + 1e-30))[len(sizes) // 4]))
     return float(np.sqrt(distances.sum() / (sizes.sum() + 1e-30)))

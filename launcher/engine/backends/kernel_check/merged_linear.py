@@ -1,4 +1,4 @@
-"""Projections that the portable backend has joined, against a corner of each one's own matrix."""
+"""Check the portable backend's merged projections against a corner of each layer's own matrix."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,22 +10,28 @@ from launcher.engine.backends.kernel_check.error_report import (
     to_host,
 )
 from launcher.engine.backends.kernel_check.matmul import reference_matmul
-from launcher.engine.backends.portable.matmul import is_joined
+from launcher.engine.backends.portable.matmul import is_merged
 
 _KEY = "fast.fused_projections"
-_OUTPUTS = 64  # the last of a layer, where a fault in the joint would show
+_NUM_OUTPUTS = 64  # a layer's last outputs are compared, since a wrong split would show there
 
 
-def compare(model: nn.Module, dtype: mx.Dtype, tally: ErrorReport) -> None:
-    """One layer of each kind, for one row and for a few."""
-    joined = [(path, layer) for path, layer in model.named_modules() if is_joined(layer)]
-    kinds = {(path.rpartition(".")[2], layer.weight.shape): (path, layer) for path, layer in joined}
-    for path, layer in kinds.values():
-        inputs = layer.weight.shape[-1] * (32 / layer.bits if "scales" in layer else 1)
-        for rows in (1, 3):
-            x = mx.random.normal((rows, 1, round(inputs)), dtype, key=mx.random.key(rows))
-            experts = [mx.zeros(rows, mx.uint32)] if layer.weight.ndim == 3 else []
-            with attribute_failure(subject := CheckedOp(_KEY, path, rows)):
-                mx.eval(output := layer(x, *experts)[..., -_OUTPUTS:])
-            corner = (*[0] * len(experts), slice(-_OUTPUTS, None))
-            tally.add(subject, to_host(output), to_host(reference_matmul(layer, x, corner)))
+def compare(model: nn.Module, dtype: mx.Dtype, report: ErrorReport) -> None:
+    """Compare one merged layer of each name and shape, on one row and on three."""
+    merged = [(path, layer) for path, layer in model.named_modules() if is_merged(layer)]
+    samples = {
+        (path.rpartition(".")[2], layer.weight.shape): (path, layer) for path, layer in merged
+    }
+    for path, layer in samples.values():
+        input_width = layer.weight.shape[-1] * (32 / layer.bits if "scales" in layer else 1)
+        for num_rows in (1, 3):
+            x = mx.random.normal(
+                (num_rows, 1, round(input_width)), dtype, key=mx.random.key(num_rows)
+            )
+            experts = [mx.zeros(num_rows, mx.uint32)] if layer.weight.ndim == 3 else []
+            op = CheckedOp(_KEY, path, num_rows)
+            with attribute_failure(op):
+                output = layer(x, *experts)[..., -_NUM_OUTPUTS:]
+                mx.eval(output)
+            corner = (*[0] * len(experts), slice(-_NUM_OUTPUTS, None))
+            report.add(op, to_host(output), to_host(reference_matmul(layer, x, corner)))

@@ -1,4 +1,4 @@
-"""The first layer of each store that has kernels, against the textbook's arithmetic in NumPy."""
+"""Check the first layer of each store that has kernels against textbook arithmetic in NumPy."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -25,32 +25,43 @@ from launcher.engine.model.patches.ssm import Scan
 _KEY = "fast.paged_attention"
 
 
-def compare(stores: Sequence[KVCachePool], tally: ErrorReport) -> None:
-    """For as long as the stores live. Each pass must name the same sequences, in order."""
+def compare(stores: Sequence[KVCachePool], report: ErrorReport) -> None:
+    """Make each store with kernels report its errors, for as long as that store lives.
+
+    Every pass must then have the same sequences, in the same order.
+    """
     for store in stores:
         if store.uses_kernels:
-            vars(store)["layer_caches"] = _ReferenceCheck(
-                store.layer, store.layer_caches, tally
-            ).layer_caches
+            check = _ReferenceCheck(store.layer, store.layer_caches, report)
+            vars(store)["layer_caches"] = check.layer_caches
 
 
 class _ReferenceCheck:
+    """Wraps the methods of one layer's view, and repeats each call on a history kept in NumPy."""
+
     def __init__(
-        self, layer: LayerCacheSpec, show: Callable[..., list[LayerCache]], tally: ErrorReport
+        self,
+        layer: LayerCacheSpec,
+        layer_caches: Callable[..., list[LayerCache]],
+        report: ErrorReport,
     ) -> None:
-        self._layer, self._show, self._tally = layer, show, tally
+        self._layer = layer
+        self._layer_caches = layer_caches
+        self._report = report
         self._history: dict[tuple[str, int], list[Floats]] = defaultdict(list)
 
-    def layer_caches(self, layout: ForwardBatch, located: Any) -> list[LayerCache]:
-        shown = self._show(layout, located)
-        view, self._layout = shown[0].cache, layout
+    def layer_caches(self, forward_batch: ForwardBatch, metadata: Any) -> list[LayerCache]:
+        """Return the store's caches, with the first layer's view wrapped."""
+        layer_caches = self._layer_caches(forward_batch, metadata)
+        view = layer_caches[0].cache
+        self._forward_batch = forward_batch
         for name in ("write", "attend") if self._layer.pool.paged else ("convolve", "scan"):
             setattr(view, name, partial(getattr(self, name), getattr(view, name)))
-        return shown
+        return layer_caches
 
     def write(self, call: Any, keys: mx.array, values: mx.array) -> Any:
         self._remember(keys=keys.swapaxes(1, 2), values=values.swapaxes(1, 2))
-        with attribute_failure(self._subject("attention")):
+        with attribute_failure(self._checked_op("attention")):
             return call(keys, values)
 
     def attend(
@@ -62,92 +73,116 @@ class _ReferenceCheck:
         mask: CausalMaskSpec | None,
         sinks: Any,
     ) -> mx.array:
-        with attribute_failure(subject := self._subject("attention")):
-            mx.eval(output := call(written, q, scale, mask, sinks))
+        """Run the attention kernel, and compare each sequence's output."""
+        op = self._checked_op("attention")
+        with attribute_failure(op):
+            output = call(written, q, scale, mask, sinks)
+            mx.eval(output)
         pool = self._layer.pool
-        latest = min((mask and mask.window) or np.inf, pool.window - pool.keep or np.inf)
+        window = min((mask and mask.window) or np.inf, pool.window - pool.keep or np.inf)
         sinks = None if sinks is None else to_host(sinks)
-        rows = self._rows(q.swapaxes(1, 2), output.swapaxes(1, 2))
-        for row, (queries, actual) in enumerate(rows):
-            keys, values = (_as_stored(x, self._layer) for x in self._recall(row, "keys", "values"))
-            expected = _attention(scale * queries, keys, values, latest, self._layer, sinks)
-            self._tally.add(subject, actual, expected)
+        seqs = self._split_by_seq(q.swapaxes(1, 2), output.swapaxes(1, 2))
+        for seq_index, (queries, actual) in enumerate(seqs):
+            keys, values = (
+                _as_stored(x, self._layer) for x in self._recall(seq_index, "keys", "values")
+            )
+            expected = _attention(scale * queries, keys, values, window, self._layer, sinks)
+            self._report.add(op, actual, expected)
         return output
 
     def convolve(self, call: Any, convolution: nn.Module, x: mx.array) -> mx.array:
-        with attribute_failure(subject := self._subject("a recurrent layer's convolution")):
-            mx.eval(output := call(convolution, x))
+        """Run the convolution kernel, and compare each sequence's output."""
+        op = self._checked_op("a recurrent layer's convolution")
+        with attribute_failure(op):
+            output = call(convolution, x)
+            mx.eval(output)
         self._remember(x=x)
         taps = to_host(convolution.weight)[..., 0].T
         bias = to_host(convolution.bias) if "bias" in convolution else 0
-        for row, (actual,) in enumerate(self._rows(output)):
-            (given,) = self._recall(row, "x")
-            padded = np.pad(given, [(len(taps) - 1, 0), (0, 0)])
-            expected = np.sum([t * padded[n : n + len(given)] for n, t in enumerate(taps)], axis=0)
-            self._tally.add(subject, actual, expected[-len(actual) :] + bias)
+        for seq_index, (actual,) in enumerate(self._split_by_seq(output)):
+            (inputs,) = self._recall(seq_index, "x")
+            padded = np.pad(inputs, [(len(taps) - 1, 0), (0, 0)])
+            expected = np.sum(
+                [tap * padded[shift : shift + len(inputs)] for shift, tap in enumerate(taps)],
+                axis=0,
+            )
+            self._report.add(op, actual, expected[-len(actual) :] + bias)
         return output
 
     def scan(self, call: Any, scan: Scan) -> mx.array:
-        with attribute_failure(subject := self._subject("a recurrent layer's scan")):
-            mx.eval(output := call(scan))
+        """Run the scan kernel, and compare each sequence's output."""
+        op = self._checked_op("a recurrent layer's scan")
+        with attribute_failure(op):
+            output = call(scan)
+            mx.eval(output)
         terms = {name: getattr(scan, name) for name in ("q", "k", "v", "decay", "gain")}
-        for row, (actual, *given) in enumerate(self._rows(output, *terms.values())):
-            states = self._history["state", row]
-            expected, state = _scan(states.pop() if states else None, scan.delta, *given)
+        for seq_index, (actual, *seq_terms) in enumerate(
+            self._split_by_seq(output, *terms.values())
+        ):
+            states = self._history["state", seq_index]
+            expected, state = _scan(states.pop() if states else None, scan.delta, *seq_terms)
             states.append(state)
-            self._tally.add(subject, actual, expected)
+            self._report.add(op, actual, expected)
         return output
 
-    def _subject(self, name: str) -> CheckedOp:
-        return CheckedOp(_KEY, name, (self._layer, self._layout.decodes))
+    def _checked_op(self, name: str) -> CheckedOp:
+        return CheckedOp(_KEY, name, (self._layer, self._forward_batch.decodes))
 
-    def _rows(self, *arrays: mx.array) -> Iterator[tuple[Floats, ...]]:
-        """Each sequence's tokens, from arrays that begin as the layout's tokens do."""
+    def _split_by_seq(self, *arrays: mx.array) -> Iterator[tuple[Floats, ...]]:
+        """Yield each sequence's part of these arrays, whose first two axes hold the tokens."""
         flat = [to_host(array).reshape(-1, *array.shape[2:]) for array in arrays]
         return zip(
-            *(np.split(each, self._layout.query_start_loc[1:-1]) for each in flat), strict=True
+            *(np.split(array, self._forward_batch.query_start_loc[1:-1]) for array in flat),
+            strict=True,
         )
 
     def _remember(self, **arrays: mx.array) -> None:
-        for row, parts in enumerate(self._rows(*arrays.values())):
+        for seq_index, parts in enumerate(self._split_by_seq(*arrays.values())):
             for name, part in zip(arrays, parts, strict=True):
-                self._history[name, row].append(part)
+                self._history[name, seq_index].append(part)
 
-    def _recall(self, row: int, *names: str) -> list[Floats]:
-        return [np.concatenate(self._history[name, row]) for name in names]
+    def _recall(self, seq_index: int, *names: str) -> list[Floats]:
+        return [np.concatenate(self._history[name, seq_index]) for name in names]
 
 
 def _as_stored(heads: Floats, layer: LayerCacheSpec) -> Floats:
+    """Round keys or values as a quantized KV cache would."""
     if not (quantization := layer.quantization):
         return heads
     groups = heads.reshape(-1, quantization.group_size)
-    least, top = groups.min(-1, keepdims=True), 2**quantization.bits - 1
-    step = mx.array((groups.max(-1, keepdims=True) - least) / top).astype(layer.keys.dtype)
+    minimum = groups.min(-1, keepdims=True)
+    max_code = 2**quantization.bits - 1
+    step = mx.array((groups.max(-1, keepdims=True) - minimum) / max_code).astype(layer.keys.dtype)
     step = to_host(step) + 1e-30
-    return (np.round((groups - least) / step).clip(max=top) * step + least).reshape(heads.shape)
+    return (np.round((groups - minimum) / step).clip(max=max_code) * step + minimum).reshape(
+        heads.shape
+    )
 
 
 def _attention(
-    q: Floats, k: Floats, v: Floats, latest: float, layer: LayerCacheSpec, sinks: Floats | None
+    q: Floats, k: Floats, v: Floats, window: float, layer: LayerCacheSpec, sinks: Floats | None
 ) -> Floats:
+    """Compute causal attention for one sequence, on arrays of `[tokens, heads, size]`."""
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-    key, query = np.arange(len(k)), np.arange(len(k) - len(q), len(k))[:, None, None]
-    visible = (key <= query) & ((key < layer.pool.keep) | (key > query - latest))
-    scores, cap = np.einsum("qhd,khd->qhk", q, k), layer.soft_cap
+    key = np.arange(len(k))
+    query = np.arange(len(k) - len(q), len(k))[:, None, None]
+    visible = (key <= query) & ((key < layer.pool.keep) | (key > query - window))
+    scores = np.einsum("qhd,khd->qhk", q, k)
+    cap = layer.soft_cap
     scores = np.where(visible, cap * np.tanh(scores / cap) if cap else scores, -np.inf)
     total = np.logaddexp(np.logaddexp.reduce(scores, axis=-1), -np.inf if sinks is None else sinks)
     return np.einsum("qhk,khd->qhd", np.exp(scores - total[..., None]), v)
 
 
 def _scan(state: Floats | None, delta: bool, *terms: Floats) -> tuple[Floats, Floats]:
-    """As `Scan` defines it."""
+    """Run the recurrence that `Scan` defines. Return the outputs and the new state."""
     q, k, v, decay, gain = terms
     q, k = (np.repeat(x, v.shape[1] // x.shape[1], axis=1) for x in (q, k))
     state = np.zeros((*v.shape[1:], k.shape[-1]), np.float32) if state is None else state
     outputs = []
     for token in range(len(v)):
         state *= decay[token].reshape(len(state), 1, -1)
-        missing = v[token] - delta * np.einsum("hvk,hk->hv", state, k[token])
-        state += (gain[token][:, None] * missing)[..., None] * k[token][:, None]
+        update = v[token] - delta * np.einsum("hvk,hk->hv", state, k[token])
+        state += (gain[token][:, None] * update)[..., None] * k[token][:, None]
         outputs.append(np.einsum("hvk,hk->hv", state, q[token]))
     return np.stack(outputs), state

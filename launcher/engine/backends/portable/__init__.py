@@ -1,1 +1,1 @@
-"""Every kind of layer on stock MLX operations. This is what runs on Metal and on the CPU."""
+"""The backend that uses only MLX's built-in operations. It is what runs on Metal and the CPU."""

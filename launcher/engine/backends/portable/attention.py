@@ -9,9 +9,13 @@ import mlx.core as mx
 from launcher.engine.model.cache_specs import Quantization
 from launcher.memory.model_spec import KVCacheGroup
 
-Piece = Sequence[mx.array]  # a layer's parts for some tokens: of each row, or one that all share
+# The arrays of `LayerCacheSpec.parts` for a stretch of tokens. Their first axis has an entry for
+# each sequence, or a single entry that all sequences share.
+Piece = Sequence[mx.array]
 
-FEW_QUERIES = 16  # for more, joining the pieces costs less than the scores that fusing saves
+# With more queries than this, concatenating the pieces for fused attention is cheaper than
+# materializing the scores.
+FEW_QUERIES = 16
 
 
 def attend(
@@ -22,6 +26,7 @@ def attend(
     sinks: mx.array | None,
     quantization: Quantization | None,
 ) -> mx.array:
+    """Compute attention over the pieces, as if they were concatenated along the tokens."""
     if quantization or (len(pieces) > 1 and queries.shape[2] <= FEW_QUERIES):
         return _attend_in_place(queries, pieces, scale, mask, sinks, quantization)
     keys, values = join(pieces)
@@ -31,30 +36,36 @@ def attend(
 
 
 def join(pieces: Sequence[Piece]) -> Piece:
+    """Concatenate pieces along the tokens."""
     if len(pieces) == 1:
         return pieces[0]
     return [mx.concatenate(parts, axis=2) for parts in zip(*pieces, strict=True)]
 
 
 def visible_ranges(
-    pool: KVCacheGroup, past: int, count: int, window: int | None = None
+    pool: KVCacheGroup, context_len: int, query_len: int, window: int | None = None
 ) -> list[range]:
-    """The positions that any of `count` new tokens attends to."""
-    first = past + 1 - pool.latest(min(window or past + 1, past + 1))
+    """Return the positions that at least one of `query_len` new tokens attends to."""
+    first = context_len + 1 - pool.latest(min(window or context_len + 1, context_len + 1))
     if first <= pool.keep:
-        return [range(past + count)]
-    return [each for each in (range(pool.keep), range(first, past + count)) if each]
+        return [range(context_len + query_len)]
+    return [
+        positions
+        for positions in (range(pool.keep), range(first, context_len + query_len))
+        if positions
+    ]
 
 
-def make_mask(pool: KVCacheGroup, past: int, count: int, window: int | None) -> Any:
-    """Over `visible_ranges`. The model may ask for a narrower `window` than the pool's."""
-    ranges, end = visible_ranges(pool, past, count), past + count
-    latest = pool.latest(min(window or end, end))
-    if end - latest <= max(ranges[-1].start, pool.keep):
-        return "causal" if count > 1 else None
-    query = mx.arange(past, end)[:, None]
-    key = mx.concatenate([mx.arange(each.start, each.stop) for each in ranges])
-    return (key <= query) & ((key < pool.keep) | (key > query - latest))
+def make_mask(pool: KVCacheGroup, context_len: int, query_len: int, window: int | None) -> Any:
+    """Return the mask over `visible_ranges`. The model's `window` may be narrower than `pool`'s."""
+    ranges = visible_ranges(pool, context_len, query_len)
+    end = context_len + query_len
+    num_latest = pool.latest(min(window or end, end))
+    if end - num_latest <= max(ranges[-1].start, pool.keep):
+        return "causal" if query_len > 1 else None
+    query = mx.arange(context_len, end)[:, None]
+    key = mx.concatenate([mx.arange(positions.start, positions.stop) for positions in ranges])
+    return (key <= query) & ((key < pool.keep) | (key > query - num_latest))
 
 
 def _attend_in_place(
@@ -65,35 +76,40 @@ def _attend_in_place(
     sinks: mx.array | None,
     quantization: Quantization | None,
 ) -> mx.array:
-    """Unfused, so that a prefix which many sequences share is never copied."""
+    """Compute attention piece by piece, unfused, so that a shared prefix is never copied."""
 
     def multiply(x: mx.array, parts: Piece, transpose: bool) -> mx.array:
-        if len(parts[0]) < len(x):  # it is read once for all rows
+        if len(parts[0]) < len(x):  # a shared piece is read once for the whole batch
             stacked = x.swapaxes(0, 1).reshape(1, kv_heads, -1, x.shape[-1])
             y = multiply(stacked, parts, transpose)
-            return y.reshape(kv_heads, rows, -1, y.shape[-1]).swapaxes(0, 1)
+            return y.reshape(kv_heads, batch_size, -1, y.shape[-1]).swapaxes(0, 1)
         if quantization:
             return mx.quantized_matmul(x, *parts, transpose, *quantization)
         return x @ (parts[0].swapaxes(2, 3) if transpose else parts[0])
 
-    rows, heads, count, size = queries.shape
-    kv_heads, half = pieces[0][0].shape[1], len(pieces[0]) // 2
-    grouped = (queries * scale).reshape(rows, kv_heads, -1, size)
-    scores = mx.concatenate([multiply(grouped, piece[:half], True) for piece in pieces], axis=-1)
-    keys = scores.shape[-1]
-    scores = scores.reshape(rows, heads, count, keys)
+    batch_size, heads, query_len, head_size = queries.shape
+    kv_heads = pieces[0][0].shape[1]
+    num_key_parts = len(pieces[0]) // 2
+    grouped = (queries * scale).reshape(batch_size, kv_heads, -1, head_size)
+    scores = mx.concatenate(
+        [multiply(grouped, piece[:num_key_parts], True) for piece in pieces], axis=-1
+    )
+    num_keys = scores.shape[-1]
+    scores = scores.reshape(batch_size, heads, query_len, num_keys)
     if isinstance(mask, str):
-        mask = mx.arange(keys - count, keys)[:, None] >= mx.arange(keys)
+        mask = mx.arange(num_keys - query_len, num_keys)[:, None] >= mx.arange(num_keys)
     if mask is not None:
         scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
     if sinks is not None:
-        column = mx.broadcast_to(sinks.astype(scores.dtype)[:, None, None], (rows, heads, count, 1))
+        column = mx.broadcast_to(
+            sinks.astype(scores.dtype)[:, None, None], (batch_size, heads, query_len, 1)
+        )
         scores = mx.concatenate([scores, column], axis=-1)
     weights = mx.softmax(scores, axis=-1, precise=True)
-    weights = weights.reshape(rows, kv_heads, -1, scores.shape[-1])
+    weights = weights.reshape(batch_size, kv_heads, -1, scores.shape[-1])
     bounds = [0, *accumulate(piece[0].shape[2] for piece in pieces)]
     first, *rest = (
-        multiply(weights[..., start:stop], piece[half:], False)
+        multiply(weights[..., start:stop], piece[num_key_parts:], False)
         for piece, start, stop in zip(pieces, bounds, bounds[1:], strict=False)
     )
-    return sum(rest, first).reshape(rows, heads, count, -1)
+    return sum(rest, first).reshape(batch_size, heads, query_len, -1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import mlx.nn as nn
 
 from launcher.engine.backends.portable.compiling import compile_feed_forwards, is_compiled
-from launcher.engine.backends.portable.matmul import flatten_inputs, fuse_projections, is_joined
+from launcher.engine.backends.portable.matmul import flatten_inputs, fuse_projections, is_merged
 from launcher.engine.backends.portable.pages import PageStore
 from launcher.engine.backends.portable.slots import SlotStore
 from launcher.engine.model.backend import Declined, Forward, KVCachePool, Optimization, StoreType
@@ -47,7 +47,7 @@ class PortableBackend:
 
     def optimizations(self, model: nn.Module) -> Iterator[Optimization]:
         for module in model.modules():
-            if is_joined(module):
+            if is_merged(module):
                 yield "merged projections"
             if is_compiled(module):
                 yield "compiled MLP"

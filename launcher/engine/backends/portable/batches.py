@@ -1,4 +1,4 @@
-"""The rows of a decode step, in batches that each take one call of attention."""
+"""Group the sequences of a decode step into batches that each take one attention call."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,66 +13,91 @@ from launcher.engine.model.selection import Selection
 
 @dataclass(eq=False)
 class SlabWrites:
-    """One token for each of some lanes of a slab."""
+    """The places in one slab where several sequences each write one token."""
 
     slab: Slab
     spans: list[Span]
     _indices: dict[int, tuple[mx.array, ...]] = field(default_factory=dict)
 
-    def apply(self, held: Sequence[mx.array], parts: Sequence[mx.array]) -> None:
-        for array, new in zip(held, parts, strict=True):
-            array[self._block or self._scattered(array.shape[1])] = new
+    def apply(self, slab_arrays: Sequence[mx.array], parts: Sequence[mx.array]) -> None:
+        """Write the new tokens' `parts` into one layer's arrays of the slab."""
+        for array, new in zip(slab_arrays, parts, strict=True):
+            array[self._slices or self._scatter_indices(array.shape[1])] = new
 
     @cached_property
-    def _block(self) -> tuple[slice, ...] | None:
+    def _slices(self) -> tuple[slice, ...] | None:
+        """The writes as plain slices, if they are at one position of adjacent lanes."""
         slab, lane, start, stop = self.spans[0]
-        if self.spans != [Span(slab, lane + n, start, stop) for n in range(len(self.spans))]:
+        if self.spans != [
+            Span(slab, lane + offset, start, stop) for offset in range(len(self.spans))
+        ]:
             return None
         return slice(lane, lane + len(self.spans)), slice(None), slice(start, stop)
 
-    def _scattered(self, heads: int) -> tuple[mx.array, ...]:
-        """At full size, so that no layer has to broadcast them, and in one upload."""
-        if heads not in self._indices:
-            lanes, tokens = np.array([(s.lane, s.start) for s in self.spans]).T[..., None, None]
-            axes = np.broadcast_arrays(lanes, np.arange(heads)[:, None], tokens)
-            self._indices[heads] = tuple(mx.split(mx.array(np.concatenate(axes), mx.uint32), 3))
-        return self._indices[heads]
+    def _scatter_indices(self, num_heads: int) -> tuple[mx.array, ...]:
+        """Return full-size indices, made in one upload, so that no layer has to broadcast them."""
+        if num_heads not in self._indices:
+            lanes, tokens = np.array([(span.lane, span.start) for span in self.spans]).T[
+                ..., None, None
+            ]
+            axes = np.broadcast_arrays(lanes, np.arange(num_heads)[:, None], tokens)
+            self._indices[num_heads] = tuple(mx.split(mx.array(np.concatenate(axes), mx.uint32), 3))
+        return self._indices[num_heads]
 
 
 class AttentionBatch:
-    """Rows that read the same `prefix`, and then each its own lane of one slab."""
+    """Sequences that attend to the same `prefix`, and then each to its own lane of one slab.
 
-    def __init__(self, prefix: Sequence[Span], own: dict[int, list[Span]], total: int) -> None:
-        self.prefix, self.slab = prefix, next(iter(own.values()))[0].slab
-        rows = {spans[0].lane: row for row, spans in own.items()}
-        self.writes = SlabWrites(self.slab, [_last_token(own[rows[lane]]) for lane in sorted(rows)])
-        self._spans = [span for spans in own.values() for span in spans]
+    `lane_spans` has each one's spans in that lane, by its row among the pass's `total` rows.
+    """
+
+    def __init__(
+        self, prefix: Sequence[Span], lane_spans: dict[int, list[Span]], total: int
+    ) -> None:
+        self.prefix = prefix
+        self.slab = next(iter(lane_spans.values()))[0].slab
+        rows = {spans[0].lane: row for row, spans in lane_spans.items()}
+        self.writes = SlabWrites(
+            self.slab, [_last_token(lane_spans[rows[lane]]) for lane in sorted(rows)]
+        )
+        self._spans = [span for spans in lane_spans.values() for span in spans]
         self._lanes = range(min(rows), max(rows) + 1)
-        self._tokens = range(min(s.start for s in self._spans), max(s.stop for s in self._spans))
-        # A lane between them that no row of the batch uses is computed too, and then dropped.
-        self.rows = Selection([rows.get(lane) for lane in self._lanes], total)
+        self._tokens = range(
+            min(span.start for span in self._spans), max(span.stop for span in self._spans)
+        )
+        # An unused lane between the batch's lanes is computed too, and its result is dropped.
+        self.selection = Selection([rows.get(lane) for lane in self._lanes], total)
 
     @cached_property
     def key(self) -> list[tuple[int, ...]]:
+        """A value that is equal for batches with the same lanes and the same mask."""
         return [(span.lane, span.start, span.stop) for span in self._spans]
 
-    def read(self, held: Sequence[mx.array]) -> list[mx.array]:
-        lanes, tokens = self._lanes, self._tokens
-        return [part[lanes.start : lanes.stop, :, tokens.start : tokens.stop] for part in held]
+    def read(self, slab_arrays: Sequence[mx.array]) -> list[mx.array]:
+        """Slice the batch's lanes and tokens out of one layer's arrays of the slab."""
+        lanes = self._lanes
+        tokens = self._tokens
+        return [
+            part[lanes.start : lanes.stop, :, tokens.start : tokens.stop] for part in slab_arrays
+        ]
 
     @cached_property
     def mask(self) -> mx.array | None:
-        """Over the prefix and the lanes. With none, attention may have a faster kernel."""
-        spans, lanes, tokens = self._spans, self._lanes, self._tokens
-        if sum(span.stop - span.start for span in spans) == len(tokens) * len(self.rows.wanted):
+        """The mask over the prefix and the lanes. None, if possible, allows a faster kernel."""
+        spans = self._spans
+        lanes = self._lanes
+        tokens = self._tokens
+        if sum(span.stop - span.start for span in spans) == len(tokens) * len(self.selection.rows):
             return None
-        shared = sum(span.stop - span.start for span in self.prefix)
-        seen, shift = np.zeros((len(lanes), shared + len(tokens)), bool), shared - tokens.start
-        seen[:, :shared] = True
+        prefix_len = sum(span.stop - span.start for span in self.prefix)
+        visible = np.zeros((len(lanes), prefix_len + len(tokens)), bool)
+        shift = prefix_len - tokens.start
+        visible[:, :prefix_len] = True
         for _, lane, start, stop in spans:
-            seen[lane - lanes.start, start + shift : stop + shift] = True
-        seen[[row is None for row in self.rows.indices], 0] = True
-        return mx.array(seen[:, None, None])
+            visible[lane - lanes.start, start + shift : stop + shift] = True
+        # A gap attends to one key, so that its softmax is defined.
+        visible[[row is None for row in self.selection.indices], 0] = True
+        return mx.array(visible[:, None, None])
 
 
 def _last_token(spans: list[Span]) -> Span:
@@ -80,12 +105,22 @@ def _last_token(spans: list[Span]) -> Span:
 
 
 def batches_of(reads: Mapping[int, list[Span]], total: int) -> list[AttentionBatch]:
-    """`reads` has what some of `total` rows attend to. A row's last span is its new token's."""
+    """Group sequences by the prefix that they share and the slab that they write to.
+
+    `reads` has the spans that some of the pass's `total` rows attend to. The last span of each
+    contains its new token.
+    """
     groups: dict[tuple[tuple[Span, ...], Slab, int], dict[int, list[Span]]] = {}
-    tenants: dict[tuple[Slab, int], int] = {}
+    last_turns: dict[tuple[Slab, int], int] = {}
     for row, spans in reads.items():
-        home = spans[-1][:2]
-        tenants[home] = turn = tenants.get(home, -1) + 1  # two windows may end in one lane
-        prefix = tuple(span for span in spans if span[:2] != home)
-        groups.setdefault((prefix, home[0], turn), {})[row] = [s for s in spans if s[:2] == home]
-    return [AttentionBatch(prefix, own, total) for (prefix, _, _), own in groups.items()]
+        slab_and_lane = spans[-1][:2]
+        # Two sliding windows may end in one lane, and must then go in different batches.
+        turn = last_turns.get(slab_and_lane, -1) + 1
+        last_turns[slab_and_lane] = turn
+        prefix = tuple(span for span in spans if span[:2] != slab_and_lane)
+        groups.setdefault((prefix, slab_and_lane[0], turn), {})[row] = [
+            span for span in spans if span[:2] == slab_and_lane
+        ]
+    return [
+        AttentionBatch(prefix, lane_spans, total) for (prefix, _, _), lane_spans in groups.items()
+    ]

@@ -1,4 +1,4 @@
-"""Stock matrix products, and fewer of them."""
+"""Make MLX's built-in matmuls cheaper, by merging projections and by flattening their inputs."""
 
 import copy
 import gc
@@ -17,51 +17,67 @@ from launcher.engine.model.weights import parameter_bytes
 
 _OUTPUT_AXIS = {nn.Linear: 0, nn.QuantizedLinear: 0, SwitchLinear: 1, QuantizedSwitchLinear: 1}
 _ARRAYS = ("weight", "scales", "biases", "bias")
-_ALIGNED = 8  # Metal's fast kernel for one row needs a multiple of so many outputs
-_SHARING_ROWS = 8  # on CUDA, fewer rows than this each read the matrix for themselves
-_WIDE = 40_000  # outputs of all rows, above which that is slower than padding to so many rows
+_ALIGNED = 8  # Metal's fast one-row kernel needs the number of outputs to be a multiple of this
+_SHARING_ROWS = 8  # on CUDA, with fewer rows than this, each row reads the matrix separately
+_WIDE = 40_000  # above this many outputs in all, padding to `_SHARING_ROWS` is faster
 
 
 def fuse_projections(model: nn.Module, scratch_bytes: float, flatten: bool) -> None:
-    """Join the matrices that share an input. Each layer's own arrays become views of the result."""
+    """Concatenate the weights of layers that share an input, so that they take one matmul.
+
+    Each layer's arrays become views of the result, so no weight is stored twice. A group is skipped
+    if copying it would take more than `scratch_bytes`.
+    """
     forms = {id(module): _form(module) for module in model.modules()}
     groups = find_siblings(model, lambda module: forms[id(module)])
-    gc.collect()  # the graphs of trial passes would keep the old arrays
+    gc.collect()  # the graphs of dry runs would keep the old weights alive
     uses = Counter(id(layer) for group in groups for layer in group)
     for group in groups:
-        once = all(uses[id(layer)] == 1 for layer in group)
-        if len(group) > 1 and once and sum(map(parameter_bytes, group)) <= scratch_bytes:
+        is_unshared = all(uses[id(layer)] == 1 for layer in group)
+        if len(group) > 1 and is_unshared and sum(map(parameter_bytes, group)) <= scratch_bytes:
             _fuse(group, flatten)
 
 
-def is_joined(layer: nn.Module) -> bool:
-    return "_joined" in vars(layer)
+def is_merged(layer: nn.Module) -> bool:
+    """Return whether `fuse_projections` has merged this layer with others."""
+    return "_merged" in vars(layer)
 
 
 def flatten_inputs(model: nn.Module) -> None:
-    """On CUDA, MLX reads a quantized matrix again for each entry of its input's leading axes."""
+    """Make quantized layers flatten their input to two axes.
+
+    On CUDA, MLX reads a quantized matrix again for each entry of the input's leading axes.
+    """
     for module in model.modules():
         if type(module) is nn.QuantizedLinear:
-            patch(module, _as_matrix)
+            patch(module, _call_flattened)
         elif type(module) is nn.QuantizedEmbedding:
-            patch(module, _as_matrix, "as_linear")
+            patch(module, _call_flattened, "as_linear")
 
 
-def _as_matrix(call: Callable[..., mx.array], layer: nn.Module, x: mx.array) -> mx.array:
-    rows = x.size // x.shape[-1]
-    if 1 < rows < _SHARING_ROWS and layer.bits in (4, 8) and rows * len(layer.weight) > _WIDE:
-        padded = mx.pad(x.reshape(rows, -1), [(0, _SHARING_ROWS - rows), (0, 0)])
-        return call(layer, padded)[:rows].reshape(*x.shape[:-1], -1)
-    if x.ndim < 3 or rows == x.shape[-2]:
+def _call_flattened(call: Callable[..., mx.array], layer: nn.Module, x: mx.array) -> mx.array:
+    num_rows = x.size // x.shape[-1]
+    if (
+        1 < num_rows < _SHARING_ROWS
+        and layer.bits in (4, 8)
+        and num_rows * len(layer.weight) > _WIDE
+    ):
+        padded = mx.pad(x.reshape(num_rows, -1), [(0, _SHARING_ROWS - num_rows), (0, 0)])
+        return call(layer, padded)[:num_rows].reshape(*x.shape[:-1], -1)
+    if x.ndim < 3 or num_rows == x.shape[-2]:
         return call(layer, x)
     return call(layer, x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
 
 def _form(layer: nn.Module) -> tuple[Any, ...] | None:
+    """Return what must be equal for layers to be merged, or None if this one cannot be."""
     axis = _OUTPUT_AXIS.get(type(layer))
     if axis is None or layer.weight.shape[axis] % _ALIGNED or layer.get("global_scale") is not None:
         return None
-    arrays = [(n, str(a.dtype), a.shape[:axis], a.shape[axis + 1 :]) for n, a in _arrays(layer)]
+    arrays = [
+        (name, str(array.dtype), array.shape[:axis], array.shape[axis + 1 :])
+        for name, array in _arrays(layer)
+    ]
     return type(layer), getattr(layer, "bits", None), getattr(layer, "mode", None), tuple(arrays)
 
 
@@ -70,7 +86,9 @@ def _arrays(layer: nn.Module) -> list[tuple[str, mx.array]]:
 
 
 def _fuse(layers: list[nn.Module], flatten: bool) -> None:
-    axis, fused = _OUTPUT_AXIS[type(layers[0])], copy.copy(layers[0])
+    """Merge one group of layers."""
+    axis = _OUTPUT_AXIS[type(layers[0])]
+    fused = copy.copy(layers[0])
     bounds = list(accumulate(layer.weight.shape[axis] for layer in layers[:-1]))
     for name in [name for name, _ in _arrays(fused)]:
         fused[name] = mx.concatenate([layer[name] for layer in layers], axis)
@@ -82,12 +100,12 @@ def _fuse(layers: list[nn.Module], flatten: bool) -> None:
     if flatten:
         flatten_inputs(fused)
     siblings = MergedLinear(
-        layers, lambda *a, **options: mx.split(fused(*a, **options), bounds, -1)
+        layers, lambda *inputs, **options: mx.split(fused(*inputs, **options), bounds, -1)
     )
     for layer in layers:
-        set_private_attr(layer, "_joined", siblings)
+        set_private_attr(layer, "_merged", siblings)
         patch(layer, _with_siblings)
 
 
 def _with_siblings(_: Any, layer: nn.Module, *inputs: mx.array, **options: Any) -> mx.array:
-    return layer._joined.output(layer, *inputs, **options)
+    return layer._merged.output(layer, *inputs, **options)

@@ -1,4 +1,4 @@
-"""Attention over slabs: rows with one new token in batches, and longer ones each by itself."""
+"""Attention over slabs: sequences with one new token run in batches, and the others one by one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,92 +20,137 @@ from launcher.engine.model.selection import Partition, Selection
 
 @dataclass(eq=False)
 class AttentionMetadata:
-    """Where a pass reads and writes, the same in every layer that has this arrangement."""
+    """Where a pass reads and writes. Layers with the same slab layout share one instance."""
 
     layer: LayerCacheSpec
-    layout: ForwardBatch
-    tables: Sequence[Blocks]
-    arrangement: SlabLayout
+    forward_batch: ForwardBatch
+    block_tables: Sequence[Blocks]
+    slab_layout: SlabLayout
     _batches: dict[int | None, tuple[list[AttentionBatch], Partition]] = field(default_factory=dict)
     _masks: dict[tuple[int, int | None], Any] = field(default_factory=dict)
 
     @cached_property
     def writes(self) -> list[list[Span]]:
-        return [self.arrangement.spans(own, range(at, at + n)) for own, at, n in self._rows()]
+        """The spans that each sequence's new tokens are written to."""
+        return [
+            self.slab_layout.spans(blocks, range(context_len, context_len + query_len))
+            for blocks, context_len, query_len in self._seqs()
+        ]
 
     @cached_property
     def reads(self) -> list[list[Span]]:
+        """The spans that each sequence attends to."""
         return self._reads(None)
 
     @cached_property
-    def longer(self) -> dict[int, Selection]:
-        """The rows that have several tokens, and where those are in the pass."""
-        starts = self.layout.query_start_loc if self.layout.packed else [0, 1]
-        rows = [row for row, count in enumerate(self.layout.query_lens) if count > 1]
-        return {row: Selection(range(*starts[row : row + 2]), starts[-1]) for row in rows}
+    def multi_token_seqs(self) -> dict[int, Selection]:
+        """The input's rows for each sequence that has several new tokens, by its index."""
+        starts = self.forward_batch.query_start_loc if self.forward_batch.packed else [0, 1]
+        indices = [
+            seq_index
+            for seq_index, length in enumerate(self.forward_batch.query_lens)
+            if length > 1
+        ]
+        return {
+            seq_index: Selection(range(*starts[seq_index : seq_index + 2]), starts[-1])
+            for seq_index in indices
+        }
 
     @cached_property
     def writes_by_slab(self) -> list[tuple[Selection, SlabWrites]]:
-        """Of the other rows."""
+        """The KV writes of single-token sequences, grouped by slab."""
         slabs: dict[Slab, dict[int, Span]] = {}
-        for token, (span,) in self._by_token(self.writes).items():
+        for token, (span,) in self._single_token_seqs(self.writes).items():
             slabs.setdefault(span.slab, {})[token] = span
         return [
             (
-                Selection(list(own), self.layout.query_start_loc[-1]),
-                SlabWrites(slab, list(own.values())),
+                Selection(list(spans), self.forward_batch.query_start_loc[-1]),
+                SlabWrites(slab, list(spans.values())),
             )
-            for slab, own in slabs.items()
+            for slab, spans in slabs.items()
         ]
 
     def batches(self, window: int | None) -> tuple[list[AttentionBatch], Partition]:
-        """The partition has the longer rows after them."""
+        """Return the attention batches of single-token sequences, and a partition of all rows.
+
+        The partition has those batches first, and then each multi-token sequence.
+        """
         if window not in self._batches:
-            reads = self._by_token(self._reads(window) if window else self.reads)
-            batches = batches_of(reads, self.layout.query_start_loc[-1])
-            partition = Partition([*(batch.rows for batch in batches), *self.longer.values()])
+            reads = self._single_token_seqs(self._reads(window) if window else self.reads)
+            batches = batches_of(reads, self.forward_batch.query_start_loc[-1])
+            partition = Partition(
+                [*(batch.selection for batch in batches), *self.multi_token_seqs.values()]
+            )
             self._batches[window] = batches, partition
         return self._batches[window]
 
-    def mask(self, row: int, window: int | None) -> Any:
-        if (row, window) not in self._masks:
-            past, count = self.layout.context_lens[row], self.layout.query_lens[row]
-            self._masks[row, window] = attention.make_mask(self.layer.pool, past, count, window)
-        return self._masks[row, window]
+    def mask(self, seq_index: int, window: int | None) -> Any:
+        """Return the mask of a multi-token sequence, which is built once for all layers."""
+        if (seq_index, window) not in self._masks:
+            context_len = self.forward_batch.context_lens[seq_index]
+            query_len = self.forward_batch.query_lens[seq_index]
+            self._masks[seq_index, window] = attention.make_mask(
+                self.layer.pool, context_len, query_len, window
+            )
+        return self._masks[seq_index, window]
 
-    def _by_token(self, spans: list[list[Span]]) -> dict[int, list[Span]]:
-        starts = self.layout.query_start_loc
-        return {starts[row]: own for row, own in enumerate(spans) if row not in self.longer}
+    def _single_token_seqs(self, spans: list[list[Span]]) -> dict[int, list[Span]]:
+        """Keep the spans of single-token sequences, keyed by the token's row in the input."""
+        starts = self.forward_batch.query_start_loc
+        return {
+            starts[seq_index]: seq_spans
+            for seq_index, seq_spans in enumerate(spans)
+            if seq_index not in self.multi_token_seqs
+        }
 
-    def _rows(self) -> Iterator[tuple[Blocks, int, int]]:
-        return zip(self.tables, self.layout.context_lens, self.layout.query_lens, strict=True)
+    def _seqs(self) -> Iterator[tuple[Blocks, int, int]]:
+        return zip(
+            self.block_tables,
+            self.forward_batch.context_lens,
+            self.forward_batch.query_lens,
+            strict=True,
+        )
 
     def _reads(self, window: int | None) -> list[list[Span]]:
-        pool, spans = self.layer.pool, self.arrangement.spans
+        pool = self.layer.pool
+        spans = self.slab_layout.spans
         return [
-            [s for each in attention.visible_ranges(pool, at, n, window) for s in spans(own, each)]
-            for own, at, n in self._rows()
+            [
+                span
+                for positions in attention.visible_ranges(pool, context_len, query_len, window)
+                for span in spans(blocks, positions)
+            ]
+            for blocks, context_len, query_len in self._seqs()
         ]
 
 
 class PagesView(AttentionView):
-    def __init__(self, slabs: Slabs, index: int, located: AttentionMetadata) -> None:
-        self.layout, self._slabs, self._index, self._located = located.layout, slabs, index, located
-        self._quantization = located.layer.quantization
+    """One attention layer's cache during one pass."""
+
+    def __init__(self, slabs: Slabs, index: int, metadata: AttentionMetadata) -> None:
+        self.layout = metadata.forward_batch
+        self._slabs = slabs
+        self._index = index
+        self._metadata = metadata
+        self._quantization = metadata.layer.quantization
 
     def write(self, keys: mx.array, values: mx.array) -> None:
-        """Every row writes before any reads, or MLX could not update a shared slab in place."""
-        parts, located = [keys, values], self._located
+        """Write all sequences' KV before any is read, so that MLX updates slabs in place."""
+        parts = [keys, values]
+        metadata = self._metadata
         if self._quantization:
             parts = [part for x in parts for part in mx.quantize(x, *self._quantization)]
-        for rows, writes in located.writes_by_slab:
-            writes.apply(self._slabs.arrays[self._index][writes.slab], list(map(rows.take, parts)))
-        for row, tokens in located.longer.items():
-            own = [self._turned(tokens.take(part)) for part in parts]
-            write_row(self._slabs, self._index, located.writes[row], own)
+        for selection, writes in metadata.writes_by_slab:
+            writes.apply(
+                self._slabs.arrays[self._index][writes.slab], list(map(selection.take, parts))
+            )
+        for seq_index, tokens in metadata.multi_token_seqs.items():
+            seq_parts = [self._swap_token_axis(tokens.take(part)) for part in parts]
+            write_seq(self._slabs, self._index, metadata.writes[seq_index], seq_parts)
 
     def written(self) -> list[mx.array]:
-        slabs = {span.slab for spans in self._located.writes for span in spans}
+        """Return this layer's arrays of the slabs that the pass writes to."""
+        slabs = {span.slab for spans in self._metadata.writes for span in spans}
         return [part for slab in slabs for part in self._slabs.arrays[self._index][slab]]
 
     def attend(
@@ -116,32 +161,43 @@ class PagesView(AttentionView):
         mask: CausalMaskSpec | None,
         sinks: mx.array | None,
     ) -> mx.array:
-        located, window, outputs = self._located, mask.window if mask else None, []
+        """Run one attention call for each batch, and one for each multi-token sequence."""
+        metadata = self._metadata
+        window = mask.window if mask else None
+        outputs = []
         attend = partial(
             attention.attend, scale=scale, sinks=sinks, quantization=self._quantization
         )
-        batches, partition = located.batches(window)
+        batches, partition = metadata.batches(window)
         for batch in batches:
             lanes = batch.read(self._slabs.arrays[self._index][batch.slab])
             pieces = [*self._read(batch.prefix), lanes]
-            outputs.append(attend(batch.rows.take(q), pieces, mask=batch.mask))
-        for row, tokens in located.longer.items():
-            queries, pieces = self._turned(tokens.take(q)), self._read(located.reads[row])
-            outputs.append(self._turned(attend(queries, pieces, mask=located.mask(row, window))))
+            outputs.append(attend(batch.selection.take(q), pieces, mask=batch.mask))
+        for seq_index, tokens in metadata.multi_token_seqs.items():
+            queries = self._swap_token_axis(tokens.take(q))
+            pieces = self._read(metadata.reads[seq_index])
+            outputs.append(
+                self._swap_token_axis(
+                    attend(queries, pieces, mask=metadata.mask(seq_index, window))
+                )
+            )
         return partition.join(outputs)
 
-    def _turned(self, heads: mx.array) -> mx.array:
-        """Between the layout's form of one sequence and `[1, heads, tokens, size]`."""
+    def _swap_token_axis(self, heads: mx.array) -> mx.array:
+        """Convert one sequence between the pass's shape and `[1, heads, tokens, size]`."""
         return heads.swapaxes(0, 2) if self.layout.packed else heads
 
     def _read(self, spans: Sequence[Span]) -> list[list[mx.array]]:
         return [self._slabs.read(self._index, span) for span in spans]
 
 
-def write_row(slabs: Slabs, layer: int, spans: Sequence[Span], parts: Sequence[mx.array]) -> None:
-    done = 0
+def write_seq(slabs: Slabs, layer: int, spans: Sequence[Span], parts: Sequence[mx.array]) -> None:
+    """Write one sequence's new tokens across its spans."""
+    start = 0
     for span in spans:
-        count = span.stop - span.start
-        own = parts if len(spans) == 1 else [part[:, :, done : done + count] for part in parts]
-        slabs.write(layer, span, own)
-        done += count
+        num_tokens = span.stop - span.start
+        span_parts = (
+            parts if len(spans) == 1 else [part[:, :, start : start + num_tokens] for part in parts]
+        )
+        slabs.write(layer, span, span_parts)
+        start += num_tokens

@@ -1,4 +1,4 @@
-"""The portable store for full, windowed and latent layers."""
+"""The portable store for layers with full, sliding-window or latent attention."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -17,17 +17,20 @@ from launcher.memory.model_spec import PAGE_TOKENS
 
 
 class PageStore:
+    """A `PaddedKVCachePool` whose blocks are pages of KV, kept in slabs."""
+
     uses_kernels = False
 
     def __init__(self, layers: Sequence[LayerCacheSpec]) -> None:
-        self.layer, self.slabs = layers[0], Slabs(layers[0], len(layers))
+        self.layer = layers[0]
+        self.slabs = Slabs(layers[0], len(layers))
 
-    def allocate_padded(self, grown: Sequence[Blocks], spare: int) -> None:
-        self.slabs.allow(spare)
+    def allocate_padded(self, grown: Sequence[Blocks], num_spare_blocks: int) -> None:
+        self.slabs.limit_padding(num_spare_blocks)
         self.slabs.allocate(grown)
 
     def lane_of(self, blocks: Blocks) -> tuple[int, ...]:
-        slab, lane, _ = self.slabs.stages[0].arrangement.places[blocks[-1]]
+        slab, lane, _ = self.slabs.layer_groups[0].slab_layout.places[blocks[-1]]
         return *slab, lane
 
     def allocate(self, blocks: Blocks) -> None:
@@ -38,36 +41,48 @@ class PageStore:
 
     def save(self, block: int) -> Iterator[list[mx.array]]:
         for layer in range(len(self.slabs.arrays)):
-            parts = [mx.contiguous(p) for p in self.slabs.read(layer, self._span(block, layer))]
+            parts = [
+                mx.contiguous(part) for part in self.slabs.read(layer, self._span(block, layer))
+            ]
             mx.eval(parts)
             yield parts
 
     def restore(self, block: int, saved: Iterable[list[mx.array]]) -> None:
         for layer, parts in enumerate(saved):
-            self.slabs.write(layer, span := self._span(block, layer), parts)
+            span = self._span(block, layer)
+            self.slabs.write(layer, span, parts)
             mx.eval(self.slabs.arrays[layer][span.slab])
 
     def build_metadata(
-        self, layout: ForwardBatch, blocks: Sequence[Blocks]
+        self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]
     ) -> list[AttentionMetadata]:
-        """For each layer."""
-        if max(layout.query_lens) <= FEW_QUERIES:
-            self.slabs.regroup(list(map(SeqPages.at, blocks, layout.context_lens)))
-        return [
-            located
-            for layers, arrangement in self.slabs.stages
-            for located in [AttentionMetadata(self.layer, layout, blocks, arrangement)]
-            * len(layers)
-        ]
+        """Return each layer's metadata. A short pass first advances the compaction of slabs."""
+        if max(forward_batch.query_lens) <= FEW_QUERIES:
+            self.slabs.compact(list(map(SeqPages.at, block_tables, forward_batch.context_lens)))
+        metadata = []
+        for layers, slab_layout in self.slabs.layer_groups:
+            metadata += [
+                AttentionMetadata(self.layer, forward_batch, block_tables, slab_layout)
+            ] * len(layers)
+        return metadata
 
     def layer_caches(
-        self, layout: ForwardBatch, located: list[AttentionMetadata]
+        self, forward_batch: ForwardBatch, metadata: list[AttentionMetadata]
     ) -> list[LayerCache]:
         if self.layer.kind == "latent":
-            return [mla_layer_cache(self.slabs, index, at) for index, at in enumerate(located)]
-        views = [PagesView(self.slabs, index, at) for index, at in enumerate(located)]
+            return [
+                mla_layer_cache(self.slabs, index, layer_metadata)
+                for index, layer_metadata in enumerate(metadata)
+            ]
+        views = [
+            PagesView(self.slabs, index, layer_metadata)
+            for index, layer_metadata in enumerate(metadata)
+        ]
         return [LayerCache(view, written=view.written) for view in views]
 
     def _span(self, block: int, layer: int) -> Span:
-        arrangement = next(s.arrangement for s in self.slabs.stages if layer in s.layers)
-        return arrangement.spans([block], range(PAGE_TOKENS))[0]
+        """Return where a whole page lies in one layer."""
+        slab_layout = next(
+            group.slab_layout for group in self.slabs.layer_groups if layer in group.layers
+        )
+        return slab_layout.spans([block], range(PAGE_TOKENS))[0]

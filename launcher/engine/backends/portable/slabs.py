@@ -1,7 +1,7 @@
-"""The arrays behind an arrangement, and moving from one arrangement to another.
+"""The arrays behind a slab layout, and the moves from one layout to another.
 
-A move takes a layer at a time, which bounds its memory, and a few layers in each step, which bounds
-its time. Until it is done, some layers have the new arrangement and the rest the old.
+A move copies one layer at a time, which bounds its memory, and a few layers in each step, which
+bounds its time. Until it is done, the first layers have the new layout and the rest the old.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -17,136 +17,177 @@ from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.memory.model_spec import PAGE_TOKENS
 
-_MOVE_STEPS = 8
+_MOVE_STEPS = 8  # a move is spread over this many steps
 
 Lanes = set[tuple[Slab, int]]
 
 
 class LayerGroup(NamedTuple):
-    """Layers that are arranged alike."""
+    """Layers that have the same slab layout."""
 
     layers: range
-    arrangement: SlabLayout
+    slab_layout: SlabLayout
 
 
 class Slabs:
-    def __init__(self, layer: LayerCacheSpec, layers: int) -> None:
-        self.arrays: list[dict[Slab, list[mx.array]]] = [{} for _ in range(layers)]
-        self._layer, self._epochs, self._spare_pages = layer, count(), 0
-        self._now = SlabLayout(layers)
+    """Holds each layer's slab arrays, and keeps them in step with the layout."""
+
+    def __init__(self, layer: LayerCacheSpec, num_layers: int) -> None:
+        self.arrays: list[dict[Slab, list[mx.array]]] = [{} for _ in range(num_layers)]
+        self._layer = layer
+        self._epochs = count()
+        self._spare_pages = 0
+        self._current = SlabLayout(num_layers)
         self._move: Move | None = None
-        self._moved = 0  # layers
-        self._rows: Sequence[SeqPages] | None = None  # for which the next is the best move
+        self._num_moved_layers = 0
+        self._planned_for: Sequence[SeqPages] | None = (
+            None  # the batch that `_planned` was chosen for
+        )
         self._planned: Move | None = None
-        self._lost = 0.0  # for want of a move, since the last
+        self._lost = 0.0  # the cost of fragmentation since the last move
         self._in_use: set[Slab] = set()
 
     @property
-    def stages(self) -> list[LayerGroup]:
-        rest = LayerGroup(range(self._moved, len(self.arrays)), self._now)
-        return [LayerGroup(range(self._moved), self._move.to), rest] if self._move else [rest]
+    def layer_groups(self) -> list[LayerGroup]:
+        """The layers by layout: two groups during a move, and otherwise one."""
+        rest = LayerGroup(range(self._num_moved_layers, len(self.arrays)), self._current)
+        return (
+            [LayerGroup(range(self._num_moved_layers), self._move.target), rest]
+            if self._move
+            else [rest]
+        )
 
     def read(self, layer: int, span: Span) -> list[mx.array]:
         return [part[_index(span)] for part in self.arrays[layer][span.slab]]
 
     def write(self, layer: int, span: Span, parts: Iterable[mx.array]) -> None:
-        for held, new in zip(self.arrays[layer][span.slab], parts, strict=True):
-            # For a whole array MLX keeps the value itself, and a slice would keep its source alive.
-            held[_index(span)] = mx.contiguous(new) if new.shape == held.shape else new
+        for array, new in zip(self.arrays[layer][span.slab], parts, strict=True):
+            # When a whole array is assigned, MLX keeps the value itself. If that value is a slice,
+            # it would keep its source alive.
+            array[_index(span)] = mx.contiguous(new) if new.shape == array.shape else new
 
-    def allow(self, spare_pages: int) -> None:
-        """Padding beyond the allowance goes at once, first where no row decodes."""
+    def limit_padding(self, spare_pages: int) -> None:
+        """Set the padding allowance. Free any excess now, first from slabs that are not in use."""
         if spare_pages != self._spare_pages:
-            self._spare_pages, self._rows = spare_pages, None
+            self._spare_pages = spare_pages
+            self._planned_for = None
         if move := self._move:
-            most = max(stage.arrangement.overhead for stage in self.stages)
-            if most > spare_pages or self._empty_pages + move.scratch_pages > spare_pages:
+            overhead = max(group.slab_layout.overhead for group in self.layer_groups)
+            if overhead > spare_pages or self._empty_pages + move.scratch_pages > spare_pages:
                 self._advance(len(self.arrays))
-        while self._now.overhead > spare_pages:
-            to = self._now.copy()
-            slab = to.most_wasteful(self._in_use) or to.most_wasteful(())
+        while self._current.overhead > spare_pages:
+            new_layout = self._current.copy()
+            slab = new_layout.most_wasteful(self._in_use) or new_layout.most_wasteful(())
             assert slab
-            to.set_apart(slab, list(to.slabs[slab]), next(self._epochs))
-            self._move = Move(to, 0, 0, 0)
+            new_layout.set_apart(slab, list(new_layout.slabs[slab]), next(self._epochs))
+            self._move = Move(new_layout, 0, 0, 0)
             self._advance(len(self.arrays))
 
-    def allocate(self, tables: Sequence[Sequence[int]]) -> None:
+    def allocate(self, block_tables: Sequence[Sequence[int]]) -> None:
+        """Place the new pages of these block tables, and create their arrays."""
         if all(
-            page in self._now.places or page == NULL_BLOCK for table in tables for page in table
+            page in self._current.places or page == NULL_BLOCK
+            for block_table in block_tables
+            for page in block_table
         ):
             return
-        spare = self._spare_pages - (self._move.scratch_pages if self._move else 0)
-        epoch, self._rows = next(self._epochs), None
-        for layers, arrangement in self.stages:
-            before = _lanes_of(arrangement)
+        spare_pages = self._spare_pages - (self._move.scratch_pages if self._move else 0)
+        epoch = next(self._epochs)
+        self._planned_for = None
+        for layers, slab_layout in self.layer_groups:
+            before = _lanes_of(slab_layout)
             wraps = bool(self._layer.pool.window)
-            SlabAllocator(arrangement, spare, epoch, self._in_use, wraps).place(tables)
-            taken = _lanes_of(arrangement) - before
+            SlabAllocator(slab_layout, spare_pages, epoch, self._in_use, wraps).place(block_tables)
+            new_lanes = _lanes_of(slab_layout) - before
             for layer in layers:
-                self._open(layer, taken)
-            mx.eval([self.arrays[layer][slab] for layer in layers for slab, _ in taken])
+                self._open_lanes(layer, new_lanes)
+            mx.eval([self.arrays[layer][slab] for layer in layers for slab, _ in new_lanes])
 
     def free(self, pages: Collection[int]) -> None:
-        self._rows = self._planned = None
-        for layers, arrangement in self.stages:
-            arrangement.remove(pages)
+        """Remove pages, and drop the slabs that become empty."""
+        self._planned_for = None
+        self._planned = None
+        for layers, slab_layout in self.layer_groups:
+            slab_layout.remove(pages)
             for layer in layers:
-                self._drop_unused(layer, arrangement)
+                self._drop_unused(layer, slab_layout)
 
-    def regroup(self, rows: Sequence[SeqPages]) -> None:
-        """Called in each step, with the rows that decode."""
+    def compact(self, seqs: Sequence[SeqPages]) -> None:
+        """Plan, start or continue a move. Call this in each step, with the decoding sequences."""
         if not self._move:
-            if rows != self._rows:
-                options = self._layer.pool, self._spare_pages, next(self._epochs)
-                self._rows, self._planned = (
-                    rows,
-                    SlabCompactor(self._now, rows, *options).best_move(),
+            if seqs != self._planned_for:
+                epoch = next(self._epochs)
+                compactor = SlabCompactor(
+                    self._current, seqs, self._layer.pool, self._spare_pages, epoch
                 )
+                self._planned = compactor.best_move()
+                self._planned_for = seqs
             self._lost += self._planned.gain if self._planned else 0
             if self._planned and self._lost >= self._planned.copied_pages:
-                self._move, self._lost = self._planned, 0
+                self._move = self._planned
+                self._lost = 0
         if self._move:
             self._advance(-(-len(self.arrays) // _MOVE_STEPS))
-        self._in_use = {s.arrangement.places[r.table[-1]].slab for s in self.stages for r in rows}
+        self._in_use = {
+            group.slab_layout.places[seq.block_table[-1]].slab
+            for group in self.layer_groups
+            for seq in seqs
+        }
 
     @property
     def _empty_pages(self) -> int:
-        return max(stage.arrangement.empty_pages for stage in self.stages)
+        return max(group.slab_layout.empty_pages for group in self.layer_groups)
 
-    def _advance(self, layers: int) -> None:
+    def _advance(self, num_layers: int) -> None:
+        """Copy the next `num_layers` layers to the move's layout, and finish it after the last."""
         assert self._move
-        now, to = self._now, self._move.to
-        copies = _differences(now, to)
-        kept = {place[:2] for page, place in to.places.items() if place == now.places[page]}
-        taken, written = _lanes_of(to) - kept, {target.slab for _, target in copies}
-        for layer in range(self._moved, min(self._moved + layers, len(self.arrays))):
+        current = self._current
+        new_layout = self._move.target
+        copies = _differences(current, new_layout)
+        kept = {
+            place[:2] for page, place in new_layout.places.items() if place == current.places[page]
+        }
+        new_lanes = _lanes_of(new_layout) - kept
+        written = {target.slab for _, target in copies}
+        for layer in range(
+            self._num_moved_layers, min(self._num_moved_layers + num_layers, len(self.arrays))
+        ):
             pieces = [self.read(layer, source) for source, _ in copies]
-            for n, (source, _) in enumerate(copies):
-                if source.slab in written:  # it is written in place only if no slice of it lives
-                    pieces[n] = list(map(mx.contiguous, pieces[n]))
+            for index, (source, _) in enumerate(copies):
+                if source.slab in written:  # a live slice would stop MLX from writing in place
+                    pieces[index] = list(map(mx.contiguous, pieces[index]))
             mx.eval(pieces)
-            self._open(layer, taken)
+            self._open_lanes(layer, new_lanes)
             for _, target in copies:
                 self.write(layer, target, pieces.pop(0))
-            self._drop_unused(layer, to)
+            self._drop_unused(layer, new_layout)
             mx.eval(self.arrays[layer])
-            self._moved += 1
-        if self._moved == len(self.arrays):
-            self._now, self._move, self._moved = to, None, 0
-        self._rows = self._planned = None
+            self._num_moved_layers += 1
+        if self._num_moved_layers == len(self.arrays):
+            self._current = new_layout
+            self._move = None
+            self._num_moved_layers = 0
+        self._planned_for = None
+        self._planned = None
 
-    def _open(self, layer: int, lanes: Lanes) -> None:
-        """A lane starts blank, since a mask does not hide a NaN that another row has left."""
-        held = self.arrays[layer]
+    def _open_lanes(self, layer: int, lanes: Lanes) -> None:
+        """Zero these lanes of one layer, creating their slabs if needed.
+
+        A mask would not hide a NaN that an earlier sequence has left in a lane.
+        """
+        layer_arrays = self.arrays[layer]
         for slab, lane in lanes:
-            for part in held.get(slab, ()):
+            for part in layer_arrays.get(slab, ()):
                 part[lane : lane + 1] = 0
-        for slab in {slab for slab, _ in lanes} - held.keys():
+        for slab in {slab for slab, _ in lanes} - layer_arrays.keys():
             tokens = slab.pages * PAGE_TOKENS
-            held[slab] = [mx.zeros((slab.lanes, n, tokens, s), t) for n, s, t in self._layer.parts]
+            layer_arrays[slab] = [
+                mx.zeros((slab.lanes, num_heads, tokens, size), dtype)
+                for num_heads, size, dtype in self._layer.parts
+            ]
 
-    def _drop_unused(self, layer: int, arrangement: SlabLayout) -> None:
-        for slab in self.arrays[layer].keys() - arrangement.slabs.keys():
+    def _drop_unused(self, layer: int, slab_layout: SlabLayout) -> None:
+        for slab in self.arrays[layer].keys() - slab_layout.slabs.keys():
             del self.arrays[layer][slab]
 
 
@@ -154,18 +195,22 @@ def _index(span: Span) -> tuple[slice, ...]:
     return slice(span.lane, span.lane + 1), slice(None), slice(span.start, span.stop)
 
 
-def _lanes_of(arrangement: SlabLayout) -> Lanes:
-    return {(slab, lane) for slab, lanes in arrangement.slabs.items() for lane in lanes}
+def _lanes_of(slab_layout: SlabLayout) -> Lanes:
+    return {(slab, lane) for slab, lanes in slab_layout.slabs.items() for lane in lanes}
 
 
-def _differences(now: SlabLayout, to: SlabLayout) -> list[tuple[Span, Span]]:
-    """What must be copied, and where to."""
+def _differences(current: SlabLayout, new_layout: SlabLayout) -> list[tuple[Span, Span]]:
+    """Return the source and target spans of the copies that turn one layout into the other."""
 
     def stretch(item: tuple[int, Any]) -> object:
         index, (source, target) = item
         return source[:2], target[:2], source.number - index, target.number - index
 
-    pairs = sorted((now.places[p], at) for p, at in to.places.items() if at != now.places[p])
+    pairs = sorted(
+        (current.places[page], place)
+        for page, place in new_layout.places.items()
+        if place != current.places[page]
+    )
     copies = []
     for _, group in groupby(enumerate(pairs), stretch):
         (_, places), *rest = group

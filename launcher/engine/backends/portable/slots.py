@@ -1,7 +1,8 @@
 """The portable store for recurrent and opaque layers. A slot holds mlx-lm's own cache objects.
 
-Rows that decode together have their state in the lanes of one stack. A row that leaves opens a gap,
-and one that joins fills it. The stack is made anew only when it has too few lanes, or too many.
+Sequences that decode together have their states in the lanes of one batched cache, the stack. A
+sequence that leaves opens a gap, and one that joins fills it. The stack is rebuilt only when it has
+too few lanes, or too many.
 """
 
 import copy
@@ -21,24 +22,27 @@ from launcher.engine.model.selection import Partition, Selection
 
 
 class _SlotMetadata(NamedTuple):
-    caches: list[list[Any]]  # each layer's: one for each sequence, or the stack
-    lanes: Partition | None = None  # unless the stack has just the pass's rows, in its order
+    caches: list[list[Any]]  # for each layer: a cache for each sequence, or just the stack
+    lanes: Partition | None = None  # set unless the stack's lanes match the batch exactly
 
 
 class SlotStore:
+    """A `PaddedKVCachePool` whose blocks are slots: one sequence's whole state in each."""
+
     uses_kernels = False
 
     def __init__(self, layers: Sequence[LayerCacheSpec]) -> None:
         self.layer = layers[0]
-        self._blanks, self._takes_gaps = [layer.blank for layer in layers], layers[0].takes_batches
-        self._slots: dict[int, list[Any]] = {}  # empty while a slot is in the stack
-        self._lanes: list[int | None] = []
-        self._stack: list[Any] = []
-        self._spare = 0
+        self._blanks = [layer.blank for layer in layers]
+        self._allows_gaps = layers[0].takes_batches
+        self._slots: dict[int, list[Any]] = {}  # each layer's cache; emptied while it is stacked
+        self._lanes: list[int | None] = []  # the slot in each lane of the stack; None is a gap
+        self._stack: list[Any] = []  # each layer's batched cache
+        self._max_gaps = 0
 
-    def allocate_padded(self, grown: Sequence[Blocks], spare: int) -> None:
-        self._spare = spare
-        if self._lanes.count(None) > spare:
+    def allocate_padded(self, grown: Sequence[Blocks], num_spare_blocks: int) -> None:
+        self._max_gaps = num_spare_blocks
+        if self._lanes.count(None) > num_spare_blocks:
             self._withdraw(self._slots)
         for blocks in grown:
             self.allocate(blocks)
@@ -66,100 +70,138 @@ class SlotStore:
         self._slots[block] = list(saved)
         self._vacate([block])
 
-    def build_metadata(self, layout: ForwardBatch, blocks: Sequence[Blocks]) -> _SlotMetadata:
-        slots = [slot for (slot,) in blocks]
-        if len(slots) == 1 or not layout.decodes:
+    def build_metadata(
+        self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]
+    ) -> _SlotMetadata:
+        """Stack the states of a decode batch. Any other pass gets each sequence's own caches."""
+        slots = [slot for (slot,) in block_tables]
+        if len(slots) == 1 or not forward_batch.decodes:
             self._withdraw(slots)
             return _SlotMetadata(self._by_layer(slots))
         if slots != self._lanes:
-            self._seat(slots)
+            self._arrange_stack(slots)
         stack = [[stacked] for stacked in self._stack]
         if slots == self._lanes:
             return _SlotMetadata(stack)
         rows = [None if slot is None else slots.index(slot) for slot in self._lanes]
         return _SlotMetadata(stack, Partition([Selection(rows, len(slots))]))
 
-    def layer_caches(self, layout: ForwardBatch, located: _SlotMetadata) -> list[LayerCache]:
-        def given(own: list[Any]) -> Any:
-            if lanes := located.lanes:
-                return SequenceViews(layout, own, Batched(lanes, own, lanes))
-            return SequenceViews(layout, own) if layout.packed and not layout.decodes else own[0]
+    def layer_caches(
+        self, forward_batch: ForwardBatch, metadata: _SlotMetadata
+    ) -> list[LayerCache]:
+        def model_cache(layer_caches: list[Any]) -> Any:
+            if lanes := metadata.lanes:
+                return SequenceViews(
+                    forward_batch, layer_caches, Batched(lanes, layer_caches, lanes)
+                )
+            return (
+                SequenceViews(forward_batch, layer_caches)
+                if forward_batch.packed and not forward_batch.decodes
+                else layer_caches[0]
+            )
 
-        settle = caches.arrays_of if layout.decodes else _detach
-        return [LayerCache(given(own), partial(_all, settle, own)) for own in located.caches]
+        pending_state = caches.arrays_of if forward_batch.decodes else _detach
+        return [
+            LayerCache(
+                model_cache(layer_caches), partial(_arrays_of_all, pending_state, layer_caches)
+            )
+            for layer_caches in metadata.caches
+        ]
 
     def _by_layer(self, slots: list[int]) -> list[list[Any]]:
-        return [list(own) for own in zip(*(self._slots[slot] for slot in slots), strict=True)]
+        """Return, for each layer, the caches of these slots."""
+        return [
+            list(layer_caches)
+            for layer_caches in zip(*(self._slots[slot] for slot in slots), strict=True)
+        ]
 
-    def _seat(self, slots: list[int]) -> None:
-        """Leave these slots in the stack, and no others, since a step writes to every lane."""
-        gaps, new = len(self._lanes) - len(slots), [s for s in slots if s not in self._lanes]
-        few = len(slots) // 2
-        if not (self._takes_gaps and len(new) <= few and 0 <= gaps <= min(few, self._spare)):
+    def _arrange_stack(self, slots: list[int]) -> None:
+        """Put these slots in the stack and take all others out, since a step writes every lane."""
+        num_gaps = len(self._lanes) - len(slots)
+        joining = [slot for slot in slots if slot not in self._lanes]
+        half = len(slots) // 2
+        keeps_stack = (
+            self._allows_gaps
+            and len(joining) <= half
+            and 0 <= num_gaps <= min(half, self._max_gaps)
+        )
+        if not keeps_stack:
             self._withdraw(self._slots)
-            self._lanes, self._stack = [*slots], list(map(_stacked, self._by_layer(slots)))
+            self._lanes = [*slots]
+            self._stack = list(map(_stacked, self._by_layer(slots)))
             return
-        self._unstack({*self._lanes} - {*slots}, whole=False)
+        self._unstack({*self._lanes} - {*slots}, drops_stack=False)
         self._lanes = [slot if slot in slots else None for slot in self._lanes]
-        for slot in new:
-            self._lanes[lane := self._lanes.index(None)] = slot
+        for slot in joining:
+            lane = self._lanes.index(None)
+            self._lanes[lane] = slot
             for stacked, cache in zip(self._stack, self._slots[slot], strict=True):
                 _copy_in(stacked, lane, cache)
 
     def _withdraw(self, slots: Collection[int]) -> None:
+        """Take these slots out of the stack, or all slots if too many gaps would remain."""
         leaving = {slot for slot in self._lanes if slot in slots}
-        gaps = len(leaving) + self._lanes.count(None)
-        if whole := bool(leaving) and gaps > min(self._spare, len(self._lanes) // 2):
+        num_gaps = len(leaving) + self._lanes.count(None)
+        drops_stack = bool(leaving) and num_gaps > min(self._max_gaps, len(self._lanes) // 2)
+        if drops_stack:
             leaving = {*self._lanes}
-        self._unstack(leaving, whole)
+        self._unstack(leaving, drops_stack)
         self._vacate(leaving)
 
-    def _unstack(self, slots: Collection[int | None], whole: bool) -> None:
-        """A stack that goes as a `whole` is freed layer by layer."""
+    def _unstack(self, slots: Collection[int | None], drops_stack: bool) -> None:
+        """Copy these slots' states out of the stack. `drops_stack` frees it layer by layer."""
         lanes = {
-            n: slot for n, slot in enumerate(self._lanes) if slot in slots and slot is not None
+            lane: slot
+            for lane, slot in enumerate(self._lanes)
+            if slot in slots and slot is not None
         }
         for layer, stacked in enumerate(self._stack if lanes else ()):
             _copy_out(stacked, {lane: self._slots[slot][layer] for lane, slot in lanes.items()})
-            if whole:
+            if drops_stack:
                 stacked.cache = []
 
     def _vacate(self, slots: Collection[int | None]) -> None:
+        """Turn these slots' lanes into gaps without copying, and drop an empty stack."""
         self._lanes = [None if slot in slots else slot for slot in self._lanes]
         if self._lanes.count(None) == len(self._lanes):
-            self._lanes, self._stack = [], []
+            self._lanes = []
+            self._stack = []
 
 
-def _stacked(own: list[Any]) -> Any:
-    stacked = caches.stack(own)
-    for cache in own:
+def _stacked(layer_caches: list[Any]) -> Any:
+    """Move one layer's states into a new batched cache."""
+    stacked = caches.stack(layer_caches)
+    for cache in layer_caches:
         cache.cache = [None] * len(cache.cache)
     mx.eval(caches.arrays_of(stacked))
     return stacked
 
 
 def _copy_in(stacked: Any, lane: int, cache: Any) -> None:
-    for held, own in zip(stacked.cache, cache.cache, strict=True):
-        if held is not None:
-            held[lane : lane + 1] = 0 if own is None else own
+    """Move one sequence's state into a lane of a batched cache."""
+    for stacked_state, state in zip(stacked.cache, cache.cache, strict=True):
+        if stacked_state is not None:
+            stacked_state[lane : lane + 1] = 0 if state is None else state
     cache.cache = [None] * len(cache.cache)
     mx.eval(caches.arrays_of(stacked))
 
 
 def _copy_out(stacked: Any, lanes: dict[int, Any]) -> None:
+    """Copy lanes of a batched cache into the caches that `lanes` gives for them."""
     for lane, cache in lanes.items():
-        cache.cache = [None if a is None else a[lane : lane + 1] for a in stacked.cache]
-    mx.eval(_all(_detach, list(lanes.values())))
+        cache.cache = [None if array is None else array[lane : lane + 1] for array in stacked.cache]
+    mx.eval(_arrays_of_all(_detach, list(lanes.values())))
 
 
 def _detach(cache: Any) -> list[mx.array]:
-    """Copy out state that is a slice of a chunk or a batch, which it would keep alive."""
+    """Copy any state that is a slice, which would keep a whole chunk or batch alive."""
     if isinstance(cache, ArraysCache):
         cache.cache = [None if array is None else mx.contiguous(array) for array in cache.cache]
     elif isinstance(cache, RotatingKVCache) and cache.keys is not None:
-        cache.keys, cache.values = mx.contiguous(cache.keys), mx.contiguous(cache.values)
+        cache.keys = mx.contiguous(cache.keys)
+        cache.values = mx.contiguous(cache.values)
     return caches.arrays_of(cache)
 
 
-def _all(arrays_of: Any, own: list[Any]) -> list[mx.array]:
-    return [array for cache in own for array in arrays_of(cache)]
+def _arrays_of_all(arrays_of: Any, layer_caches: list[Any]) -> list[mx.array]:
+    return [array for cache in layer_caches for array in arrays_of(cache)]

@@ -1,1 +1,1 @@
-"""Learning how a model uses its caches, from a lazy run that computes nothing."""
+"""Infer how a model uses its caches, from a lazy dry run that computes nothing."""

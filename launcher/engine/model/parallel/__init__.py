@@ -1,1 +1,1 @@
-"""Splitting a model for pipeline and tensor parallelism."""
+"""Split a model for pipeline or tensor parallelism."""

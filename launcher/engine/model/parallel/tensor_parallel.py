@@ -1,7 +1,7 @@
-"""One rank's slice of every layer, as the model's own `shard` cuts it.
+"""Tensor parallelism: keep one rank's slice of every layer, as the model's own `shard` cuts it.
 
-A sum over the ranks reaches the others only once `Ranks.group` is set. So a model can be sized on
-one machine, and each rank can make its own trials at start-up.
+Collectives reach the other ranks only once `Ranks.group` is set. So a model can be sized on one
+machine, and each rank can run its start-up checks by itself.
 """
 
 from collections import Counter
@@ -17,53 +17,64 @@ from mlx.utils import tree_unflatten
 
 from launcher.engine.model.patching import patch, set_private_attr
 
-_PLAIN = {
+_PLAIN_CLASSES = {
     distributed.AllToShardedLinear: nn.Linear,
     distributed.ShardedToAllLinear: nn.Linear,
     distributed.QuantizedAllToShardedLinear: nn.QuantizedLinear,
     distributed.QuantizedShardedToAllLinear: nn.QuantizedLinear,
 }
-_SUMMED = (distributed.ShardedToAllLinear, distributed.QuantizedShardedToAllLinear)
+_ROW_PARALLEL = (distributed.ShardedToAllLinear, distributed.QuantizedShardedToAllLinear)
 
 
 @dataclass(eq=False)
 class Ranks:
-    """What the model has in place of MLX's group."""
+    """Stands in for MLX's distributed group inside the model."""
 
-    own: int
-    count: int
-    group: Any = None
-    counts: Counter[str] = field(default_factory=Counter)
+    own_rank: int
+    world_size: int
+    group: Any = None  # MLX's real group, once the ranks are connected
+    counts: Counter[str] = field(default_factory=Counter)  # transfers and their bytes
 
     def rank(self) -> int:
-        return self.own
+        return self.own_rank
 
     def size(self) -> int:
-        return self.count
+        return self.world_size
 
 
-class Summed(nn.Module):
-    """A linear layer over this rank's part of the input. Its bias is added once, to the sum."""
+class RowParallelLinear(nn.Module):
+    """A linear layer over this rank's slice of the input. The bias is added after the all-sum."""
 
     def __init__(self, linear: nn.Module, ranks: Ranks) -> None:
         super().__init__()
-        self.linear, self.offset, self.ranks = linear, linear.pop("bias", None), ranks
+        self.linear = linear
+        self.offset = linear.pop("bias", None)
+        self.ranks = ranks
 
     def __call__(self, x: mx.array) -> mx.array:
         y = mx.distributed.all_sum(self.linear(x), group=self.ranks)
         return y if self.offset is None else y + self.offset
 
 
-def shard(model: nn.Module, rank: int, count: int) -> None:
-    """Lazy. Its linear layers become plain ones again, which a backend can take over."""
+def shard(model: nn.Module, rank: int, world_size: int) -> None:
+    """Shard the model lazily, and make its linear layers plain again so a backend can take them."""
     _route_collectives()
-    set_private_attr(model, "ranks", ranks := Ranks(rank, count))
+    ranks = Ranks(rank, world_size)
+    set_private_attr(model, "ranks", ranks)
     model.shard(ranks)
-    summed = [(path, each) for path, each in model.named_modules() if isinstance(each, _SUMMED)]
+    row_parallel = [
+        (path, module)
+        for path, module in model.named_modules()
+        if isinstance(module, _ROW_PARALLEL)
+    ]
     for module in model.modules():
-        set_private_attr(module, "__class__", _PLAIN.get(type(module), type(module)))
-    if summed:
-        model.update_modules(tree_unflatten([(path, Summed(each, ranks)) for path, each in summed]))
+        set_private_attr(module, "__class__", _PLAIN_CLASSES.get(type(module), type(module)))
+    if row_parallel:
+        model.update_modules(
+            tree_unflatten(
+                [(path, RowParallelLinear(module, ranks)) for path, module in row_parallel]
+            )
+        )
     model.eval()
 
 
@@ -73,17 +84,24 @@ def is_shard(model: nn.Module) -> bool:
 
 @cache
 def _route_collectives() -> None:
-    def routed(alone: Callable[[mx.array, int], mx.array]) -> Callable[..., mx.array]:
-        def around(call: Callable[..., mx.array], x: mx.array, *, group: Any, **rest: Any) -> Any:
+    """Patch MLX's collectives, once, to accept `Ranks` as their group."""
+
+    def routed(simulate: Callable[[mx.array, int], mx.array]) -> Callable[..., mx.array]:
+        def around(
+            call: Callable[..., mx.array], x: mx.array, *, group: Any, **options: Any
+        ) -> Any:
             if not isinstance(group, Ranks):
-                return call(x, group=group, **rest)
+                return call(x, group=group, **options)
             if group.group is None:
-                return alone(x, group.count)
+                return simulate(x, group.world_size)
             group.counts.update(link_transfers=1, link_bytes=x.nbytes)
-            return call(x, group=group.group, **rest)
+            return call(x, group=group.group, **options)
 
         return around
 
-    # As if every rank had the same. A backend's trial then sees that a block does more than mix.
-    patch(mx.distributed, routed(lambda x, count: x * count), "all_sum")
-    patch(mx.distributed, routed(lambda x, count: mx.concatenate([x] * count)), "all_gather")
+    # Until the ranks are connected, act as if each had the same values. The result then differs
+    # from the input, so a backend's pattern matching sees that the block has a collective in it.
+    patch(mx.distributed, routed(lambda x, world_size: x * world_size), "all_sum")
+    patch(
+        mx.distributed, routed(lambda x, world_size: mx.concatenate([x] * world_size)), "all_gather"
+    )

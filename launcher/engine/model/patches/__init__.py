@@ -1,1 +1,1 @@
-"""Changes to the layers of single mlx-lm families."""
+"""Replacements for the code of particular mlx-lm layers. Recheck each after an upgrade."""

@@ -1,4 +1,7 @@
-"""Attention that caps its scores with a tanh, which mlx-lm writes out in place of one call."""
+"""Let Gemma 2's attention, which soft-caps its scores with a tanh, run on an `AttentionView`.
+
+mlx-lm spells this attention out, so there is no call to intercept. `_attend` is a copy of its code.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +15,7 @@ from launcher.engine.model.patching import child_modules, patch
 
 
 def route_capped_attention(block: nn.Module) -> float | None:
-    """The block's cap, if it has such attention. That then works on an `AttentionView` too."""
+    """Patch the block's soft-capped attention and return its cap, or None if it has none."""
     for module in child_modules(block):
         if isinstance(module, CappedAttention):
             patch(module, _attend)
@@ -29,6 +32,6 @@ def _attend(
         project(x).reshape(*x.shape[:2], -1, module.head_dim).swapaxes(1, 2)
         for project in (module.q_proj, module.k_proj, module.v_proj)
     )
-    q, k = (module.rope(each, offset=cache.offset) for each in (q, k))
+    q, k = (module.rope(heads, offset=cache.offset) for heads in (q, k))
     output = cache.attend(cache.write(k, v), q, module.scale, mask, None)
     return module.o_proj(output.swapaxes(1, 2).flatten(2))

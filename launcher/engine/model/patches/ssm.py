@@ -1,7 +1,7 @@
-"""Letting a store do a recurrent layer's mixing over time, and its own code the rest.
+"""Hand a recurrent layer's convolution and scan to a store, and let mlx-lm's code do the rest.
 
-The layer runs on packed tokens, as if each were a sequence with an empty history. Its convolution
-and its scan, which are all that looks back, are handed to the view that it was given as its cache.
+The layer runs on packed tokens, as if each token were a sequence with an empty history. Only the
+convolution and the scan look at earlier tokens, and both go to the layer's `RecurrentView`.
 """
 
 import sys
@@ -20,11 +20,14 @@ from launcher.engine.model.caches import flatten
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.patching import patch
 
-_active: ContextVar["RecurrentView | None"] = ContextVar("view", default=None)
+_active_view: ContextVar["RecurrentView | None"] = ContextVar("view", default=None)
 
 
 class Scan(NamedTuple):
-    """For each head and token:  S = decay S;  S += gain (v - delta S k) k';  y = S q."""
+    """The terms of a linear recurrence, which covers both gated delta and Mamba-2.
+
+    For each head and token:  S = decay S;  S += gain (v - delta S k) k';  y = S q.
+    """
 
     q: mx.array
     k: mx.array
@@ -35,6 +38,8 @@ class Scan(NamedTuple):
 
 
 class RecurrentView(ABC):
+    """The cache of a recurrent layer. To mlx-lm it looks like an `ArraysCache` with no history."""
+
     layout: ForwardBatch
     recurrence: Recurrence
     lengths = left_padding = None  # nothing is padded
@@ -44,58 +49,62 @@ class RecurrentView(ABC):
         return None if index else mx.zeros(shape, self.recurrence.dtype)
 
     def __setitem__(self, index: int, state: Any) -> None:  # noqa: B027
-        """The store has the state already."""
+        """Ignore the layer's new state, since the store has already updated its own."""
 
     def advance(self, tokens: int) -> None: ...  # noqa: B027
 
     def make_mask(self, tokens: int) -> None: ...  # noqa: B027
 
     @abstractmethod
-    def convolve(self, convolution: nn.Module, x: mx.array) -> mx.array: ...
+    def convolve(self, convolution: nn.Module, x: mx.array) -> mx.array:
+        """Apply the depthwise convolution to each sequence, and update its stored history."""
 
     @abstractmethod
-    def scan(self, scan: Scan) -> mx.array: ...
+    def scan(self, scan: Scan) -> mx.array:
+        """Run the recurrence for each sequence, and update its stored state."""
 
 
 def route_recurrence(mixer: nn.Module) -> None:
-    """Without a view, everything takes the stock path."""
+    """Patch a mixer to use a `RecurrentView`. With any other cache it takes mlx-lm's path."""
     patch(mixer, _with_view)
     for module in mixer.modules():
         if isinstance(module, nn.Conv1d):
             patch(module, _convolve)
     source = sys.modules.get(type(mixer).__module__)
-    for home, name, around in (
+    for owner, name, around in (
         (gated_delta, "gated_delta_ops", _gated_delta),
         (gated_delta, "gated_delta_kernel", _gated_delta),
         (source, "ssm_update", _mamba2),
     ):
-        if home and hasattr(home, name) and not isinstance(getattr(home, name), partial):
-            patch(home, around, name)
+        if owner and hasattr(owner, name) and not isinstance(getattr(owner, name), partial):
+            patch(owner, around, name)
 
 
 def _with_view(call: Callable[..., Any], mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    given = flatten([*args, *kwargs.values()])
-    token = _active.set(next((each for each in given if isinstance(each, RecurrentView)), None))
+    """Call the mixer, with its view made known to the patched functions inside it."""
+    arguments = flatten([*args, *kwargs.values()])
+    view = next((argument for argument in arguments if isinstance(argument, RecurrentView)), None)
+    token = _active_view.set(view)
     try:
         return call(mixer, *args, **kwargs)
     finally:
-        _active.reset(token)
+        _active_view.reset(token)
 
 
 def _convolve(call: Callable[..., mx.array], convolution: nn.Module, x: mx.array) -> mx.array:
-    view = _active.get()
+    view = _active_view.get()
     return view.convolve(convolution, x) if view else call(convolution, x)
 
 
 def _gated_delta(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if view := _active.get():
+    if view := _active_view.get():
         q, k, v, decay, gain = args[:5]
         return view.scan(Scan(q, k, v, decay, gain, delta=True)).astype(q.dtype), None
     return call(*args, **kwargs)
 
 
 def _mamba2(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    view = _active.get()
+    view = _active_view.get()
     return _selective_scan(view, *args, **kwargs) if view else call(*args, **kwargs)
 
 
@@ -113,7 +122,7 @@ def _selective_scan(
     mask: None = None,
     lengths: None = None,
 ) -> tuple[mx.array, None]:
-    """With the parameters of mlx-lm's `ssm_update`."""
+    """Run Mamba-2's scan on a view. The other parameters are those of mlx-lm's `ssm_update`."""
     step = ssm.compute_dt(dt, dt_bias, time_step_limit)
     decay = mx.exp(-mx.exp(A_log.astype(mx.float32)) * step)
     y = view.scan(Scan(C, B, hidden_states, decay, step, delta=False))
