@@ -1,8 +1,7 @@
 """Find, download and inspect a model's files. No weights are loaded here."""
 
 from launcher.checkpoint.files import Headers
-from launcher.checkpoint.locate import (
-    Checkpoint,
+from launcher.checkpoint.hub import (
     all_shards,
     describe,
     fetch,
@@ -10,6 +9,7 @@ from launcher.checkpoint.locate import (
     fetch_models,
     fingerprint,
 )
+from launcher.checkpoint.local import Checkpoint
 from launcher.checkpoint.text_files import read_json
 
 __all__ = [

@@ -13,7 +13,8 @@ from huggingface_hub.utils import _http
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
 from launcher import atomic
-from launcher.checkpoint import describe, fetch, fetch_models, locate
+from launcher.checkpoint import describe, fetch, fetch_models
+from launcher.checkpoint import hub as hub_module
 from launcher.checkpoint.files import INDEX
 from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.sizing.measure import size_model
@@ -165,7 +166,7 @@ def test_a_cache_that_cannot_be_made_is_named(hub, tmp_path):
 
 
 def test_a_node_starts_again_without_writing_to_the_cache(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(locate, "user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setattr(hub_module, "user_cache_path", lambda _: tmp_path / "cache")
     settings = plan_for(NAME).settings
     folders = fetch_models(settings, ["model.safetensors"])
     monkeypatch.setattr(atomic, "write_text", lambda *_: pytest.fail("The cache was written to."))
