@@ -1,3 +1,5 @@
+"""Options, markers and fixtures for all tests."""
+
 import os
 import runpy
 import signal
@@ -35,6 +37,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    """Mark a `slow_unless` test as slow, unless one of its parameters is named in the marker."""
     for item in items:
         if marker := item.get_closest_marker("slow_unless"):
             values = item.callspec.params.values()
@@ -50,7 +53,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
-    """No test sees the user's settings or the network."""
+    """Run MLX on the CPU, and hide the user's settings and the model hub from every test."""
     import mlx.core as mx
 
     mx.set_default_device(mx.cpu)
@@ -70,7 +73,10 @@ def isolated(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def real_recover():
-    """A failed step fails the test, or recovery would hide it behind a right answer."""
+    """Make a failed step fail the test, since recovery would hide it behind a correct completion.
+
+    The fixture's value is the real `Scheduler.recover`.
+    """
 
     def forbidden(scheduler, message):
         pytest.fail(f"A step failed, and the test does not ask for `recovery`. {message}")
@@ -83,13 +89,13 @@ def real_recover():
 
 @pytest.fixture
 def recovery(real_recover, monkeypatch):
-    """Lets the engine recover from a failed step, as it does in a server."""
+    """Let the engine recover from a failed step, as it does in a server."""
     monkeypatch.setattr(Scheduler, "recover", real_recover)
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """tiny(family, **changes) is the folder of a model."""
+    """`tiny(family, **changes)` writes a tiny random model once, and returns its folder."""
 
     @cache
     def model(family="dense", **changes):

@@ -21,13 +21,19 @@ SHARDS = [f"model-0000{number}-of-00004.safetensors" for number in (1, 2, 3, 4)]
 
 @pytest.fixture
 def published(tiny, tmp_path):
-    """A layer in each file, with each expert's tensors apart, which mlx-lm stacks as it loads."""
+    """A model with one layer to a file. Its experts are separate tensors, which mlx-lm stacks."""
     folder = shutil.copytree(tiny("moe", num_hidden_layers=4), tmp_path / "published")
     shards = [{} for _ in SHARDS]
     for key, array in mx.load(str(folder / "model.safetensors")).items():
-        own = shards[int(key.split(".")[2]) if "layers" in key else 0 if "embed" in key else -1]
-        apart = {key.replace("switch_mlp", f"experts.{n}"): a for n, a in enumerate(array[:4])}
-        own |= apart if "switch_mlp" in key else {key: array}
+        if "layers" in key:
+            shard = shards[int(key.split(".")[2])]
+        else:
+            shard = shards[0 if "embed" in key else -1]
+        if "switch_mlp" in key:
+            for index, expert in enumerate(array[:4]):
+                shard[key.replace("switch_mlp", f"experts.{index}")] = expert
+        else:
+            shard[key] = array
     for name, tensors in zip(SHARDS, shards, strict=True):
         mx.save_safetensors(str(folder / name), tensors)
     (folder / "model.safetensors").unlink()
@@ -36,11 +42,14 @@ def published(tiny, tmp_path):
 
 @pytest.fixture
 def hub(published, tmp_path, monkeypatch):
+    """Serve `published` as the hub model "tests/split", and return its local snapshot folder."""
     root = tmp_path / "hub" / "models--tests--split"
-    (snapshot := root / "snapshots" / COMMIT).mkdir(parents=True)
+    snapshot = root / "snapshots" / COMMIT
+    snapshot.mkdir(parents=True)
     (root / "refs").mkdir()
     (root / "refs" / "main").write_text(COMMIT)
-    from_cache, names = huggingface_hub.snapshot_download, [p.name for p in published.iterdir()]
+    from_cache = huggingface_hub.snapshot_download
+    names = [path.name for path in published.iterdir()]
 
     def download(name, allow_patterns, revision=None, local_files_only=False):
         for file in () if local_files_only else names:
@@ -51,7 +60,9 @@ def hub(published, tmp_path, monkeypatch):
     def metadata(_, file):
         headers = read_headers(published / file).items()
         return SimpleNamespace(
-            tensors={k: SimpleNamespace(dtype=d, shape=s) for k, (d, s) in headers}
+            tensors={
+                key: SimpleNamespace(dtype=dtype, shape=shape) for key, (dtype, shape) in headers
+            }
         )
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -66,21 +77,23 @@ def hub(published, tmp_path, monkeypatch):
     return snapshot
 
 
-@pytest.mark.parametrize(("rank", "own"), [(0, SHARDS[2:]), (1, SHARDS[:2])])
+@pytest.mark.parametrize(("rank", "node_files"), [(0, SHARDS[2:]), (1, SHARDS[:2])])
 def test_a_node_downloads_its_own_files_and_starts_again_without_the_hub(
-    hub, published, tmp_path, rank, own
+    hub, published, tmp_path, rank, node_files
 ):
     profile = write_cluster(tmp_path, "tests/split", (1, 1))
     plan = plan_for(None, {"cluster.rank": rank}, profile=profile)
     assert not any(hub.glob(WEIGHTS))
     assert fetch_models(plan.settings, plan.fit.model_spec.files) == [hub]
-    assert sorted(path.name for path in hub.glob(WEIGHTS)) == own
+    assert sorted(path.name for path in hub.glob(WEIGHTS)) == node_files
 
-    whole = describe(str(published)).shards
-    expected = mx.load(str(published / own[0]))[f"model.layers.{2 - 2 * rank}.mlp.gate.weight"]
+    all_shards = describe(str(published)).shards
+    expected = mx.load(str(published / node_files[0]))[
+        f"model.layers.{2 - 2 * rank}.mlp.gate.weight"
+    ]
     mx.eval(expected)
     shutil.rmtree(published)
-    assert describe("tests/split").shards.keys() == whole.keys()
+    assert describe("tests/split").shards.keys() == all_shards.keys()
     assert fetch_models(plan.settings, plan.fit.model_spec.files) == [hub]
     stage, _ = load_part(hub, plan.fit.model_spec, plan.settings, lambda: Reading(None, None))
     assert mx.array_equal(stage.layers[0].mlp.gate.weight, expected)

@@ -24,7 +24,7 @@ def test_530_mib_of_weights_on_budgets_of_6_and_4_tenths_of_a_gib(tmp_path):
     assert round(alone.fit.model_spec.weights_bytes / MIB, -1) == 530 and alone.model.shortfall
     with clustered(write_cluster(tmp_path, model, BUDGETS)) as cluster, ExitStack() as stack:
         ranks = [cluster.start(rank) for rank in range(2)]
-        monitors = [stack.enter_context(Monitor(MACHINE, each.process.pid)) for each in ranks]
+        monitors = [stack.enter_context(Monitor(MACHINE, rank.process.pid)) for rank in ranks]
         cluster.wait_until_ready()
         cluster[0].http.timeout = 900  # without OpenBLAS, the long prompt alone takes minutes
         context = cluster[0].get("/v1/models").json()["data"][0]["max_model_len"]

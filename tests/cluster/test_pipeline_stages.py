@@ -1,4 +1,4 @@
-"""Cutting a model, with all stages in one process."""
+"""Split a model into pipeline stages, and run all of them in one process."""
 
 import mlx.core as mx
 import pytest
@@ -28,7 +28,7 @@ GEMMA_4 = {
     "num_kv_shared_layers": 0,
 }
 UNCUT = {"n-gram"}  # its embedding has state that belongs to no layer
-CASES = {each: (each, {"num_hidden_layers": 4}) for each in FAMILIES if each not in UNCUT} | {
+CASES = {name: (name, {"num_hidden_layers": 4}) for name in FAMILIES if name not in UNCUT} | {
     "tied": ("dense", {"num_hidden_layers": 4, "tie_word_embeddings": True}),
     "quantized": ("moe", {"num_hidden_layers": 4, "bits": 4}),
     "shared keys": ("dense", {**GEMMA_4, "num_kv_shared_layers": 2}),
@@ -36,34 +36,41 @@ CASES = {each: (each, {"num_hidden_layers": 4}) for each in FAMILIES if each not
 
 
 def stages(plan, folder):
-    """In the order in which tokens pass through them."""
+    """Yield a runner for each stage, in the order in which tokens pass through them."""
     for node in reversed(plan.cluster.nodes):
-        shape, settings = node.plan.fit.model_spec, node.plan.settings
-        model, structure = load_part(folder, shape, settings, lambda: Reading(None, None))
-        assert sum(a.nbytes for _, a in tree_flatten(model.parameters())) == shape.weights_bytes
-        yield ModelRunner(model, structure, backends_for(settings.fast))
+        model_spec = node.plan.fit.model_spec
+        settings = node.plan.settings
+        model, cache_layout = load_part(folder, model_spec, settings, lambda: Reading(None, None))
+        assert (
+            sum(array.nbytes for _, array in tree_flatten(model.parameters()))
+            == model_spec.weights_bytes
+        )
+        yield ModelRunner(model, cache_layout, backends_for(settings.fast))
 
 
 @pytest.mark.slow_unless("dense", "sliding", "mla", "moe", "hybrid")
 @pytest.mark.parametrize("case", CASES)
 def test_a_stage_for_each_layer_gives_the_whole_models_logits(tiny, tmp_path, case):
     family, changes = CASES[case]
-    folder, tokens = tiny(family, **changes), prompt(40)
+    folder = tiny(family, **changes)
+    tokens = prompt(40)
     plan = plan_for(
         profile=write_cluster(tmp_path, folder, [1] * (3 if case == "shared keys" else 4))
     )
-    runners, blocks = list(stages(plan, folder)), BlockManager(plan.cluster.model_spec)
-    table, logits = blocks.extend(blocks.empty, 40, 40, 40), []
+    runners = list(stages(plan, folder))
+    blocks = BlockManager(plan.cluster.model_spec)
+    block_table = blocks.extend(blocks.empty, 40, 40, 40)
+    logits = []
     changes = blocks.take_changes()
     for runner in runners:
         runner.apply(changes)
     for start, stop in ((0, 30), (30, 39), (39, 40)):
-        passed = mx.array(tokens[start:stop], mx.uint32)
+        activations = mx.array(tokens[start:stop], mx.uint32)
         for runner in runners:
-            passed, _ = runner.forward(
-                [ScheduledSeq(tokens[start:stop], start, table, True)], passed
+            activations, _ = runner.forward(
+                [ScheduledSeq(tokens[start:stop], start, block_table, True)], activations
             )
-        logits.append(passed)
+        logits.append(activations)
     whole = load_model(folder)[0]
     expected = whole(mx.array([tokens]), cache=make_prompt_cache(whole))[0]
     assert mx.allclose(mx.concatenate(logits), expected, atol=2e-4)
@@ -79,4 +86,4 @@ def test_a_stage_for_each_layer_gives_the_whole_models_logits(tiny, tmp_path, ca
 )
 def test_layers_that_share_more_than_the_hidden_state_stay_together(changes, starts):
     model, _ = build_model(BASE | GEMMA_4 | changes)
-    assert [section.layers.start for section in find_layer_ranges(model)] == starts
+    assert [layer_range.layers.start for layer_range in find_layer_ranges(model)] == starts

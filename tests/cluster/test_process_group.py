@@ -1,4 +1,4 @@
-"""Opening MLX's links: the interface that NCCL takes, and the time that each transport gets."""
+"""Opening MLX's group: the interface that NCCL uses, and each transport's time-out."""
 
 import signal
 import socket

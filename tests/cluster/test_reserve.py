@@ -1,4 +1,4 @@
-"""Memory that other programs take on a rank above 0."""
+"""Admission while other programs take memory on a rank above 0."""
 
 import pytest
 
@@ -9,8 +9,8 @@ from tests.support.cluster import engines, write_cluster
 pytestmark = pytest.mark.e2e
 
 
-def wait_until_accepting(lead, accepting):
-    while not (stats := lead.child.receive(60).stats) or stats.accepting != accepting:
+def wait_until_accepting(driver, accepting):
+    while not (stats := driver.child.receive(60).stats) or stats.accepting != accepting:
         pass
 
 
@@ -19,12 +19,12 @@ def test_each_node_keeps_its_own_host_reserve(tiny, tmp_path):
     profile = write_cluster(tmp_path, tiny(), [1, {"profile": "busy.toml", "budget_gib": 1}])
     (tmp_path / "available-0").write_text(str(2 * GIB))
     settings = SMALL_STEPS | {"memory.max_wait": 0.5, "batch.parallel": 2}
-    with engines(profile, settings, child="tests.support.pressed_worker") as lead:
+    with engines(profile, settings, child="tests.support.pressed_worker") as driver:
         request = ask(0, prompt(9), 4)
-        assert_same(tiny(), request, lead.run([request])[0])
+        assert_same(tiny(), request, driver.run([request])[0])
         (tmp_path / "available-1").write_text(str(2 * GIB))
-        wait_until_accepting(lead, False)
-        assert lead.run([request])[0][0].failure.code == "memory_pressure"
+        wait_until_accepting(driver, False)
+        assert driver.run([request])[0][0].failure.code == "memory_pressure"
         (tmp_path / "available-1").write_text(str(4 * GIB))
-        wait_until_accepting(lead, True)
-        assert_same(tiny(), request, lead.run([request])[0])
+        wait_until_accepting(driver, True)
+        assert_same(tiny(), request, driver.run([request])[0])

@@ -1,4 +1,4 @@
-"""When a rank starts its engine again, and when it gives up."""
+"""When a rank restarts its engine, and when it gives up."""
 
 import asyncio
 from types import SimpleNamespace
@@ -8,7 +8,8 @@ import pytest
 from launcher.errors import LaunchError, Problem, RankLost, SettingsError
 from server.models import engine_client
 
-LOST, DIED = RankLost("Rank 1 has ended."), LaunchError("It died.")
+LOST = RankLost("Rank 1 has ended.")
+DIED = LaunchError("It died.")
 DIFFERS = SettingsError(Problem("", "cluster", "rank 0 differs."))
 
 
@@ -22,29 +23,29 @@ DIFFERS = SettingsError(Problem("", "cluster", "rank 0 differs."))
 )
 def test_a_rank_that_has_served_outlives_a_failed_load_but_not_a_difference(engines, monkeypatch):
     monkeypatch.setattr(engine_client, "BACK_OFF_SECONDS", (0, 0))
-    left = list(engines)
+    remaining = list(engines)
 
     class Scripted(engine_client.EngineClient):
         async def _run_engine(self, start):
-            self._loaded, error = left.pop(0)
+            self._loaded, error = remaining.pop(0)
             return error
 
     with pytest.raises(LaunchError) as ending:
         asyncio.run(Scripted(15).run(SimpleNamespace(label="")))
-    assert ending.value is engines[-1][1] and not left
+    assert ending.value is engines[-1][1] and not remaining
 
 
 def test_a_healthy_run_resets_the_count_though_a_lost_rank_ends_it(monkeypatch):
     clock = SimpleNamespace(seconds=0)
     monkeypatch.setattr(engine_client, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
     monkeypatch.setattr(engine_client, "BACK_OFF_SECONDS", (0, 0))
-    left = [LOST, DIED] * 4 + [DIFFERS]
+    remaining = [LOST, DIED] * 4 + [DIFFERS]
 
     class Scripted(engine_client.EngineClient):
         async def _run_engine(self, start):
-            self._loaded = left[0] is LOST
+            self._loaded = remaining[0] is LOST
             clock.seconds += engine_client.HEALTHY_SECONDS * self._loaded
-            return left.pop(0)
+            return remaining.pop(0)
 
     with pytest.raises(SettingsError):
         asyncio.run(Scripted(15).run(SimpleNamespace(label="")))

@@ -1,4 +1,4 @@
-"""Ranks in processes of their own, over MLX's ring, against mlx-lm on one machine."""
+"""Compare ranks in separate processes, linked by MLX's ring, with mlx-lm on one machine."""
 
 import shutil
 import sys
@@ -30,14 +30,20 @@ THIRDS = {
 }
 
 
-def assert_answers_and_reuses(lead, model):
-    outputs = lead.run([*REQUESTS, ask(9, prompt(30, 1), 2000)], cancelled=[9])
+def all_tokens(outputs):
+    """Return the prompt's tokens that have logprobs, and the completion's tokens."""
+    return [token for output in outputs for token in (*output.prompt_tokens, output.token) if token]
+
+
+def assert_matches_and_reuses_prefix(driver, model):
+    outputs = driver.run([*REQUESTS, ask(9, prompt(30, 1), 2000)], cancelled=[9])
     for request in REQUESTS:
         assert_same(model, request, outputs[request.id])
     turn = ask(10, (*REQUESTS[0].prompt, *tokens_of(outputs[0]), *prompt(9)), 5)
-    assert_same(model, turn, answer := lead.run([turn])[10])
-    assert answer[0].cached_tokens >= 64
-    assert lead.stats.running == 0
+    turn_outputs = driver.run([turn])[10]
+    assert_same(model, turn, turn_outputs)
+    assert turn_outputs[0].cached_tokens >= 64
+    assert driver.stats.running == 0
 
 
 @pytest.mark.e2e
@@ -45,8 +51,8 @@ def assert_answers_and_reuses(lead, model):
 @pytest.mark.parametrize("family", KINDS)
 def test_a_pipeline_with_uneven_shares(tiny, tmp_path, family, budgets):
     model = tiny(family, num_hidden_layers=6)
-    with engines(write_cluster(tmp_path, model, budgets), SMALL_STEPS) as lead:
-        assert_answers_and_reuses(lead, model)
+    with engines(write_cluster(tmp_path, model, budgets), SMALL_STEPS) as driver:
+        assert_matches_and_reuses_prefix(driver, model)
 
 
 @pytest.mark.e2e
@@ -56,28 +62,29 @@ def test_a_pipeline_with_uneven_shares(tiny, tmp_path, family, budgets):
 def test_a_tensor_split(tiny, tmp_path, family, ranks):
     model = tiny(family, **THIRDS) if ranks == 3 else tiny(family)
     profile = write_cluster(tmp_path, model, [1] * ranks, cluster={"split": "tensor"})
-    with engines(profile, SMALL_STEPS) as lead:
-        assert_answers_and_reuses(lead, model)
+    with engines(profile, SMALL_STEPS) as driver:
+        assert_matches_and_reuses_prefix(driver, model)
 
 
 @pytest.mark.e2e
 @pytest.mark.skipif(not shutil.which("g++"), reason="mx.compile needs a compiler on CPU")
-def test_a_sum_inside_a_compiled_function_reaches_the_other_rank(tiny, tmp_path):
+def test_an_all_reduce_inside_a_compiled_function_reaches_the_other_rank(tiny, tmp_path):
     shape = {"num_local_experts": 2, "num_experts_per_tok": 2, "shared_intermediate_size": 0}
     model = tiny(model_type="minimax", num_hidden_layers=1, rotary_dim=32, **shape)
     profile = write_cluster(tmp_path, model, (1, 1), cluster={"split": "tensor", "timeout": 600})
-    with engines(profile, SMALL_STEPS, lambda plan: replace(plan, environment={})) as lead:
-        request = ask(0, prompt(5), 3)  # its chunk has the shape of one of the trials
-        assert_same(model, request, lead.run([request])[0])
+    with engines(profile, SMALL_STEPS, lambda plan: replace(plan, environment={})) as driver:
+        request = ask(0, prompt(5), 3)  # its chunk has the shape of a profiling pass
+        assert_same(model, request, driver.run([request])[0])
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
-def test_sampling_grammars_scoring_and_a_draft_model(tiny, tmp_path, family):
-    model, draft = tiny(family, num_hidden_layers=6), tiny(seed=1)
-    drawn = SamplingParams(temperature=0.8, top_p=0.9, seed=7, logprobs=1)
+def test_sampling_grammars_prompt_logprobs_and_a_draft_model(tiny, tmp_path, family):
+    model = tiny(family, num_hidden_layers=6)
+    draft = tiny(seed=1)
+    sampling = SamplingParams(temperature=0.8, top_p=0.9, seed=7, logprobs=1)
     requests = [
-        Request(0, prompt(40), 24, drawn),
-        Request(1, prompt(5), 12, replace(drawn, presence_penalty=1.0, logit_bias={9: 3.0})),
+        Request(0, prompt(40), 24, sampling),
+        Request(1, prompt(5), 12, replace(sampling, presence_penalty=1.0, logit_bias={9: 3.0})),
         Request(2, prompt(7), 8, grammar=Grammar("start: /[a-c]{20}/")),
         Request(3, prompt(50), 2, SamplingParams(logprobs=0), prompt_logprobs=True),
     ]
@@ -88,17 +95,15 @@ def test_sampling_grammars_scoring_and_a_draft_model(tiny, tmp_path, family):
     expected = run(alone, requests)
     with engines(
         write_cluster(tmp_path, model, (1, 1)), SMALL_STEPS | {"model.draft": str(draft)}
-    ) as lead:
-        outputs = lead.run(requests)
-        assert lead.stats.counts["draft_tokens"]
+    ) as driver:
+        outputs = driver.run(requests)
+        assert driver.stats.counts["draft_tokens"]
     for request in requests:
-        ours, theirs = (
-            [token for o in each[request.id] for token in (*o.prompt_tokens, o.token) if token]
-            for each in (outputs, expected)
-        )
+        ours = all_tokens(outputs[request.id])
+        theirs = all_tokens(expected[request.id])
         assert [token.id for token in ours] == [token.id for token in theirs]
-        logprobs = [[token.logprob or 0 for token in each] for each in (ours, theirs)]
-        assert logprobs[0] == pytest.approx(logprobs[1], abs=2e-4)
+        expected_logprobs = [token.logprob or 0 for token in theirs]
+        assert [token.logprob or 0 for token in ours] == pytest.approx(expected_logprobs, abs=2e-4)
 
 
 @pytest.mark.cuda
@@ -111,18 +116,20 @@ def test_the_cuda_fast_paths(tiny, tmp_path, family, split):
     profile = write_cluster(tmp_path, model, (1, 1), cluster={"split": split})
     settings = {"batch.parallel": 2, "batch.prefill_step": 16, "model.lookup_tokens": 0}
     settings |= {"cluster.batches": 1, "cluster.timeout": 600}
-    replays = split == "pipeline"
-    kernels = partial(with_kernels, compiled_decode=replays, fused_blocks=replays)
+    uses_graphs = split == "pipeline"
+    kernels = partial(with_kernels, compiled_decode=uses_graphs, fused_blocks=uses_graphs)
     requests = [ask(n, prompt(length), 4) for n, length in enumerate((20, 3))]
-    with engines(profile, settings, kernels, "tests.support.emulated_worker") as lead:
-        assert lead.readback.warnings == ()
-        fast = lead.readback.settings
-        assert fast["fast.paged_attention"] and fast["fast.compiled_decode"] == replays
-        outputs = lead.run(requests)
+    with engines(profile, settings, kernels, "tests.support.emulated_worker") as driver:
+        assert driver.engine_info.warnings == ()
+        fast = driver.engine_info.settings
+        assert fast["fast.paged_attention"] and fast["fast.compiled_decode"] == uses_graphs
+        outputs = driver.run(requests)
     plain = load_model(model)[0]
     for request in requests:
-        answer = tokens_of(outputs[request.id])
-        logits = plain(mx.array([[*request.prompt, *answer[:-1]]]))[0, -4:].astype(mx.float32)
+        completion = tokens_of(outputs[request.id])
+        logits = plain(mx.array([[*request.prompt, *completion[:-1]]]))[0, -4:].astype(mx.float32)
         logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
-        expected = logprobs[mx.arange(4), mx.array(answer)].tolist()
-        assert [o.token.logprob for o in outputs[request.id]] == pytest.approx(expected, abs=0.06)
+        expected = logprobs[mx.arange(4), mx.array(completion)].tolist()
+        assert [output.token.logprob for output in outputs[request.id]] == pytest.approx(
+            expected, abs=0.06
+        )

@@ -1,4 +1,4 @@
-"""A request that fails in the model fails alone, and the engine is as before."""
+"""A request that fails in the model fails alone, and leaves the engine as it was."""
 
 import mlx.core as mx
 import pytest
@@ -11,12 +11,13 @@ REQUESTS = [Request(n, [n + 1] * 40, 30) for n in range(3)]
 
 
 def failing(engine, when):
+    """Make every forward pass raise if `when` is true of its scheduled sequences."""
     forward = engine.executor.runner.forward
 
-    def poisoned(work, fed):
-        if when(work):
+    def poisoned(batch, input_ids):
+        if when(batch):
             raise ValueError("poison")
-        return forward(work, fed)
+        return forward(batch, input_ids)
 
     engine.executor.runner.forward = poisoned
 
@@ -25,7 +26,7 @@ def failing(engine, when):
 def test_an_error_fails_its_own_request_and_the_others_batch_again(tiny, family, recovery):
     engine = engine_for(tiny(family))
     expected = run(engine, REQUESTS)
-    failing(engine, lambda work: any(list(each.tokens[:9]) == [255] * 9 for each in work))
+    failing(engine, lambda batch: any(list(seq.tokens[:9]) == [255] * 9 for seq in batch))
     steps = watch(engine)
     outputs = run(engine, [*REQUESTS, Request(7, [255] * 20, 5)], every=2)
     assert [output.failure.code for output in outputs.pop(7)] == ["engine_error"]
@@ -36,7 +37,7 @@ def test_an_error_fails_its_own_request_and_the_others_batch_again(tiny, family,
 def test_requests_that_fail_only_together_all_finish_and_are_counted(tiny, recovery):
     engine = engine_for(tiny())
     expected = run(engine, REQUESTS)
-    failing(engine, lambda work: len(work) > 2)
+    failing(engine, lambda batch: len(batch) > 2)
     outputs = run(engine, REQUESTS)
     assert list(map(tokens_of, outputs.values())) == list(map(tokens_of, expected.values()))
     assert engine.stats().counts["failed_steps"] >= 1
@@ -44,18 +45,18 @@ def test_requests_that_fail_only_together_all_finish_and_are_counted(tiny, recov
 
 def test_a_recovered_step_fails_a_test_that_did_not_ask_for_it(tiny):
     engine = engine_for(tiny())
-    failing(engine, lambda work: len(work) > 2)
+    failing(engine, lambda batch: len(batch) > 2)
     with pytest.raises(pytest.fail.Exception, match="poison"):
         run(engine, REQUESTS)
 
 
-@pytest.mark.parametrize("method", ["schedule", "record"])
-def test_a_fault_in_the_scheduler_is_not_recovered_from(tiny, recovery, method):
+@pytest.mark.parametrize("method", ["schedule", "update_from_output"])
+def test_a_fault_in_the_scheduler_is_not_recovered_from(tiny, recovery, monkeypatch, method):
     def broken(*arguments):
         raise KeyError("a lost block")
 
     engine = engine_for(tiny())
-    setattr(engine.scheduler, method, broken)
+    monkeypatch.setattr(engine.scheduler, method, broken)
     with pytest.raises(KeyError, match="a lost block"):
         run(engine, REQUESTS)
 

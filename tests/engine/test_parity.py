@@ -1,4 +1,4 @@
-"""The same answer as mlx-lm's own generation: equal tokens and log-probabilities in float32."""
+"""Compare the engine with mlx-lm's generation: equal tokens and log-probabilities in float32."""
 
 import random
 from dataclasses import replace
@@ -24,16 +24,19 @@ def prompt(length, seed=0):
 
 @cache
 def reference(folder, tokens, count):
+    """Return the tokens and log-probabilities of mlx-lm's greedy completion."""
     steps = generate_step(mx.array(tokens), load_model(folder)[0], max_tokens=count)
     pairs = [(token, logprobs[token].item()) for token, logprobs in steps]
     return [token for token, _ in pairs], [logprob for _, logprob in pairs]
 
 
 def ask(number, tokens, count, **options):
+    """Return a greedy request for `count` tokens, with their log-probabilities."""
     return Request(number, tokens, count, SamplingParams(logprobs=0), **options)
 
 
 def assert_same(folder, request, outputs):
+    """Assert that `outputs` equal mlx-lm's completion of `request`."""
     tokens, logprobs = reference(folder, tuple(request.prompt), request.max_tokens)
     assert tokens_of(outputs) == tokens
     assert [output.token.logprob for output in outputs] == pytest.approx(logprobs, abs=2e-4)
@@ -42,7 +45,7 @@ def assert_same(folder, request, outputs):
 @pytest.mark.slow_unless("dense", "sliding", "mla", "moe", "hybrid")
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_alone_and_while_rows_join_and_leave(tiny, family, overlap):
+def test_alone_and_while_sequences_join_and_leave(tiny, family, overlap):
     engine = engine_for(tiny(family), {**SMALL_STEPS, "prompt_cache.enabled": False})
     engine.overlap = overlap
     shapes = [(70, 14), (1, 30), (23, 4), (250, 12), (2, 9), (41, 6)]
@@ -55,20 +58,21 @@ def test_alone_and_while_rows_join_and_leave(tiny, family, overlap):
 
 
 @pytest.mark.parametrize("family", ["dense", "sliding", "mla", "hybrid", "mamba", "chunked"])
-def test_the_prompt_cache_reuses_and_never_changes_an_answer(tiny, family):
+def test_the_prompt_cache_reuses_and_never_changes_a_completion(tiny, family):
     engine = engine_for(tiny(family), SMALL_STEPS)
-    system, first = prompt(60), prompt(30)
+    system = prompt(60)
+    first = prompt(30)
     opening = ask(0, system + first, 8, boundaries=(60, 87))
-    answer = tuple(tokens_of(run(engine, [opening])[0]))
+    completion = tuple(tokens_of(run(engine, [opening])[0]))
     follow_ups = {
         "the same prompt": (system + first, 87),
-        "the next turn": (system + first + answer + prompt(9), 97),
+        "the next turn": (system + first + completion + prompt(9), 97),
         "another user": (system + prompt(11), 60),
     }
-    for tokens, least in follow_ups.values():
+    for tokens, min_cached in follow_ups.values():
         request = ask(1, tokens, 6)
         outputs = run(engine, [request])[1]
-        assert least // 16 * 16 <= outputs[0].cached_tokens < len(tokens)
+        assert min_cached // 16 * 16 <= outputs[0].cached_tokens < len(tokens)
         assert_same(tiny(family), request, outputs)
     # Pages can be cut back to a shorter prefix, and state in a slot cannot.
     request = ask(2, system[:40], 6)
@@ -87,9 +91,10 @@ def test_simultaneous_requests_share_a_prefix(tiny, family):
 
 
 @pytest.mark.parametrize("family", ["dense", "sliding", "sinks", "mla", "sparse-mla", "hybrid"])
-def test_rows_that_share_whole_pages_give_their_own_answers(tiny, family):
-    """The rows branch at two depths, cross a page while they run, and leave one after another."""
-    engine, system = engine_for(tiny(family), {"batch.prefill_step": 128}), prompt(300)
+def test_sequences_that_share_full_pages_give_their_own_completions(tiny, family):
+    """The sequences branch at two depths, cross a page boundary, and finish one after another."""
+    engine = engine_for(tiny(family), {"batch.prefill_step": 128})
+    system = prompt(300)
     deeper = system + prompt(215)
     shapes = [(deeper + prompt(3), 4), (deeper + prompt(20), 16), (system + prompt(205), 12)]
     requests = [ask(n, tokens, count) for n, (tokens, count) in enumerate(shapes)]
@@ -101,10 +106,11 @@ def test_rows_that_share_whole_pages_give_their_own_answers(tiny, family):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
-def test_the_log_probabilities_of_a_prompt_come_whole_also_when_it_is_cached_or_paused(
+def test_prompt_logprobs_are_complete_even_if_the_prompt_is_cached_or_preempted(
     tiny, family, overlap
 ):
-    engine, tokens = engine_for(tiny(family), SMALL_STEPS), prompt(150)
+    engine = engine_for(tiny(family), SMALL_STEPS)
+    tokens = prompt(150)
     engine.overlap = overlap
     run(engine, [ask(0, tokens, 2)])
     request = Request(1, tokens, 4, SamplingParams(logprobs=2), prompt_logprobs=True)
@@ -120,7 +126,9 @@ def test_the_log_probabilities_of_a_prompt_come_whole_also_when_it_is_cached_or_
     assert [token.id for token in scored] == list(tokens[1:])
     for token, row in zip(scored, expected, strict=True):
         assert token.logprob == pytest.approx(row[token.id], abs=2e-4)
-        assert [p for _, p in token.alternatives] == pytest.approx(sorted(row)[:-3:-1], abs=2e-4)
+        assert [logprob for _, logprob in token.alternatives] == pytest.approx(
+            sorted(row)[:-3:-1], abs=2e-4
+        )
     assert_same(tiny(family), request, [output for output in outputs if output.token])
 
 
@@ -135,9 +143,9 @@ def test_a_running_request_lends_its_prefix(tiny):
 
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 @pytest.mark.parametrize("cached", [False, True])
-def test_a_paused_request_goes_on_to_the_same_answer(tiny, family, cached):
-    shape = plan_for(tiny(family)).fit.model_spec
-    cap = shape.cache_bytes(512, 16) + shape.cache_bytes(256, 16)
+def test_a_preempted_request_resumes_with_the_same_completion(tiny, family, cached):
+    model_spec = plan_for(tiny(family)).fit.model_spec
+    cap = model_spec.cache_bytes(512, 16) + model_spec.cache_bytes(256, 16)
     engine = engine_for(tiny(family), {"kv.budget": cap, "prompt_cache.enabled": cached})
     requests = [ask(n, prompt(120, n), 150) for n in range(2)]
     outputs = run(engine, requests)
@@ -148,32 +156,33 @@ def test_a_paused_request_goes_on_to_the_same_answer(tiny, family, cached):
 
 @pytest.mark.parametrize("draft_seed", [0, 1])
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
-def test_a_draft_gives_the_same_answers_alone_and_in_a_batch(tiny, family, draft_seed):
+def test_a_draft_gives_the_same_completions_alone_and_in_a_batch(tiny, family, draft_seed):
     draft = tiny(family, seed=draft_seed)
     engine = engine_for(tiny(family), {**SMALL_STEPS, "model.draft": str(draft)})
-    requests, steps = [ask(0, prompt(230), 70), ask(1, prompt(5), 20)], watch(engine)
+    requests = [ask(0, prompt(230), 70), ask(1, prompt(5), 20)]
+    steps = watch(engine)
     outputs = run(engine, requests, every=18)
     for request in requests:
         assert_same(tiny(family), request, outputs[request.id])
     counts = engine.stats().counts
     assert (counts["accepted_tokens"] == counts["draft_tokens"]) == (draft_seed == 0)
-    assert {sum(bool(row.num_draft_tokens) for row in rows_of(step)) for step in steps} == {0, 1, 2}
+    assert {sum(bool(seq.num_draft_tokens) for seq in rows_of(step)) for step in steps} == {0, 1, 2}
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("family", ["dense", "sliding", "mla", "hybrid"])
-def test_lookup_gives_the_same_answers_where_it_is_right_and_where_it_is_wrong(
+def test_lookup_gives_the_same_completions_where_it_is_right_and_where_it_is_wrong(
     tiny, family, overlap
 ):
-    """Biases leave a few tokens to choose from, so that any three of them soon come again."""
+    """Biases leave a few tokens to choose from, so that any three of them soon repeat."""
     options = SamplingParams(1.0, logit_bias={5: 12, 6: 10, 7: 9}, seed=3, logprobs=0)
     requests = [Request(n, prompt(225 + n), 60, replace(options, seed=n)) for n in range(2)]
     expected = run(engine_for(tiny(family)), requests)
     engine = engine_for(tiny(family), {"model.lookup_tokens": 7})
     engine.overlap = overlap
-    for own, plain in zip(run(engine, requests).values(), expected.values(), strict=True):
-        assert tokens_of(own) == tokens_of(plain)
-        assert own[-1].token.logprob == pytest.approx(plain[-1].token.logprob, abs=2e-4)
+    for outputs, plain in zip(run(engine, requests).values(), expected.values(), strict=True):
+        assert tokens_of(outputs) == tokens_of(plain)
+        assert outputs[-1].token.logprob == pytest.approx(plain[-1].token.logprob, abs=2e-4)
     counts = engine.stats().counts
     assert counts["draft_tokens"] > counts["accepted_tokens"] > 10
     follow_up = ask(2, (*requests[1].prompt, *tokens_of(expected[1]), 9), 3)
@@ -196,9 +205,10 @@ def test_kv_options_keep_batching_and_do_not_depend_on_chunks(tiny, family, opti
     assert logprobs != pytest.approx(reference(tiny(family), prompt(90), 10)[1], abs=1e-6)
 
 
-def test_a_bounded_cache_remembers_what_mlx_lms_does_token_by_token(tiny):
+def test_a_bounded_cache_matches_mlx_lms_when_that_prefills_token_by_token(tiny):
     """In a larger chunk, mlx-lm's mask hides the first tokens that its cache keeps."""
-    request, model = ask(0, prompt(90), 10), load_model(tiny())[0]
+    request = ask(0, prompt(90), 10)
+    model = load_model(tiny())[0]
     caches = [RotatingKVCache(32, keep=4) for _ in model.layers]
     steps = generate_step(
         mx.array(request.prompt), model, max_tokens=10, prompt_cache=caches, prefill_step_size=1
@@ -223,7 +233,8 @@ def test_state_that_grows_over_the_first_tokens_fails_no_step(tiny, neighbours, 
 
 def test_a_drafts_experts_are_widened_where_only_float32_runs(tiny):
     draft = {"model.draft": str(tiny("moe", dtype="bfloat16"))}
-    engine, request = engine_for(tiny(), draft), ask(0, prompt(9), 8)
+    engine = engine_for(tiny(), draft)
+    request = ask(0, prompt(9), 8)
     assert_same(tiny(), request, run(engine, [request])[0])
     assert engine.stats().counts["draft_tokens"]
     narrow = plan_for(tiny(), draft | {"model.dtype": "bfloat16"})

@@ -39,8 +39,10 @@ PLAIN = {"batch.prefill_step": 63, "model.lookup_tokens": 0}  # and quick to sta
 ON_A_MAC = {"profile": "m-series-16g", "hardware": None}
 
 
-def asks(number, length=40, answer=6):
-    return [Request(n, [n + 1] * length, answer, SamplingParams(logprobs=0)) for n in range(number)]
+def asks(number, length=40, max_tokens=6):
+    return [
+        Request(n, [n + 1] * length, max_tokens, SamplingParams(logprobs=0)) for n in range(number)
+    ]
 
 
 def engine_with(model, setting, **machine):
@@ -56,11 +58,11 @@ def steps_of(model, setting, requests, every=0):
     return steps
 
 
-def most_rows(tiny, setting):
+def max_decoding(tiny, setting):
     return max(len(rows_of(step)) for step in steps_of(tiny(**WIDE), setting, asks(6, 5)))
 
 
-def most_prompts(tiny, setting):
+def max_prefilling(tiny, setting):
     return max(len(chunks_of(step)) for step in steps_of(tiny(), setting, asks(6, 5)))
 
 
@@ -68,7 +70,7 @@ def largest_chunk(tiny, setting):
     return max(sum(chunks_of(step)) for step in steps_of(tiny(), setting, asks(1, 200)))
 
 
-def largest_chunk_beside_a_row(tiny, setting):
+def largest_chunk_beside_a_decode(tiny, setting):
     steps = steps_of(tiny(), setting, [*asks(1, 2, 30), Request(9, [9] * 200, 1)], every=2)
     return max(sum(chunks_of(step)) for step in steps)
 
@@ -80,10 +82,12 @@ def serves_2000_tokens(tiny, setting):
 
 
 def under_pressure(tiny, setting):
-    """What becomes of a request while 2 GiB is available, and after how many seconds."""
+    """Send a request while 2 GiB is available. Return "served", or the seconds until it failed."""
     available = [12 * GIB]
     engine, _ = start(plan_for(tiny(), setting), lambda: Reading(None, available[0]))
-    engine.clock, available[0] = (clock := count(10**9)).__next__, 2 * GIB
+    clock = count(10**9)
+    engine.clock = clock.__next__
+    available[0] = 2 * GIB
     engine.add(Request(0, [1], 1))
     while not (outputs := engine.step()):
         pass
@@ -104,14 +108,17 @@ def keeps_buffers(tiny, setting):
 
 
 def cache_clears(tiny, setting):
-    engine, calls = engine_with(tiny(), setting), []
+    engine = engine_with(tiny(), setting)
+    calls = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mx, "clear_cache", lambda: calls.append(1))
-        run(engine, asks(1, answer=40))
+        run(engine, asks(1, max_tokens=40))
     return len(calls)
 
 
 def mib_held_after(requests):
+    """Return an observer of the MiB, beyond the weights, that remain after `requests`."""
+
     def observe(tiny, setting):
         engine = engine_with(tiny(**WIDE), setting)
         run(engine, requests)
@@ -124,18 +131,19 @@ def remembers_the_middle(tiny, setting):
     engine = engine_with(tiny(), {"prompt_cache.enabled": False, **setting})
     prompts = [[1] * 10 + [middle] * 10 + [2] * 80 for middle in (3, 4)]
     outputs = run(
-        engine, [Request(n, p, 1, SamplingParams(logprobs=0)) for n, p in enumerate(prompts)]
+        engine,
+        [Request(n, tokens, 1, SamplingParams(logprobs=0)) for n, tokens in enumerate(prompts)],
     )
     return outputs[0][0].token.logprob != pytest.approx(outputs[1][0].token.logprob, abs=1e-6)
 
 
-def most_tokens_at_once(tiny, setting):
+def max_tokens_with_a_draft(tiny, setting):
     engine = engine_with(tiny(), {"model.draft": str(tiny()), **setting})
-    engine.add(*asks(1, answer=30))
+    engine.add(*asks(1, max_tokens=30))
     return max(len(engine.step()) for _ in range(7))
 
 
-def most_tokens_of_a_repeat(tiny, setting):
+def max_tokens_with_lookup(tiny, setting):
     engine = engine_with(tiny(), setting)
     engine.add(Request(0, [5] * 9 + [6] + [5] * 30, 60, SamplingParams(logit_bias={5: 100})))
     return max(len(engine.step()) for _ in range(7))
@@ -143,10 +151,11 @@ def most_tokens_of_a_repeat(tiny, setting):
 
 def weight_kib(tiny, setting):
     engine = engine_with(tiny(), setting)
-    return sum(a.nbytes for a in engine.executor.runner.model.lm_head.values()) // 1024
+    return sum(array.nbytes for array in engine.executor.runner.model.lm_head.values()) // 1024
 
 
 def runs_ahead(tiny, setting):
+    """Return whether a second step was launched before the first token was read."""
     engine = engine_with(tiny(), setting, **ON_A_MAC)
     steps = watch(engine)
     engine.add(*asks(1))
@@ -155,6 +164,7 @@ def runs_ahead(tiny, setting):
     return len(steps) > 1
 
 
+# By key: a function that observes the setting's effect, and its result for each value.
 EFFECTS = {
     "memory.utilization": (serves_2000_tokens, {0.02: False, 0.5: True}),
     "memory.budget_gib": (serves_2000_tokens, {0.316: False, 1: True}),
@@ -166,19 +176,19 @@ EFFECTS = {
     "memory.wired_limit": (wired_bytes, {0: 0, "2GiB": 2 * GIB}),
     "allocator.cache_limit": (keeps_buffers, {0: False, "64MiB": True}),
     "allocator.clear_interval": (cache_clears, {0: 0, 8: 5}),
-    "batch.enabled": (most_rows, {False: 1, True: 6}),
-    "batch.parallel": (most_rows, {2: 2, 5: 5}),
-    "batch.max_prefill": (most_prompts, {1: 1, 3: 3}),
+    "batch.enabled": (max_decoding, {False: 1, True: 6}),
+    "batch.parallel": (max_decoding, {2: 2, 5: 5}),
+    "batch.max_prefill": (max_prefilling, {1: 1, 3: 3}),
     "batch.prefill_step": (largest_chunk, {32: 32, 150: 150}),
-    "batch.mixed_prefill_step": (largest_chunk_beside_a_row, {16: 16, 48: 48}),
+    "batch.mixed_prefill_step": (largest_chunk_beside_a_decode, {16: 16, 48: 48}),
     "kv.max_context": (serves_2000_tokens, {1999: False, 2000: True}),
-    "kv.budget": (most_rows, {"9MiB": 2, "17MiB": 4}),
+    "kv.budget": (max_decoding, {"9MiB": 2, "17MiB": 4}),
     "kv.max_size": (remembers_the_middle, {32: False, 200: True}),
     "kv.bits": (mib_held_after(asks(1)), {8: 1.1, 4: 0.6, "none": 4}),
     "prompt_cache.enabled": (mib_held_after(asks(3)), {False: 0, True: 12}),
     "prompt_cache.limit": (mib_held_after(asks(3)), {"5MiB": 4, "9MiB": 8}),
-    "model.draft_tokens": (most_tokens_at_once, {1: 2, 5: 6}),
-    "model.lookup_tokens": (most_tokens_of_a_repeat, {0: 1, 3: 4, 7: 8}),
+    "model.draft_tokens": (max_tokens_with_a_draft, {1: 2, 5: 6}),
+    "model.lookup_tokens": (max_tokens_with_lookup, {0: 1, 3: 4, 7: 8}),
     "model.dtype": (weight_kib, {"float16": 40, "float32": 80}),
     "fast.overlap": (runs_ahead, {False: False, True: True}),
 }
@@ -191,7 +201,9 @@ def test_the_effect_of(tiny, key):
 
 
 def test_a_draft_model_gives_several_tokens_at_once(tiny):
-    assert [most_tokens_at_once(tiny, each) for each in ({"model.draft": "none"}, {})] == [1, 4]
+    assert [
+        max_tokens_with_a_draft(tiny, setting) for setting in ({"model.draft": "none"}, {})
+    ] == [1, 4]
 
 
 def test_the_model_is_the_one_named(tiny):
@@ -215,6 +227,7 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path):
     assert (tmp_path / "ran").exists()
 
 
+# By key: a value, and the variable that it must set for MLX.
 VARIABLES = {
     "mlx.max_ops_per_buffer": (7, "MLX_MAX_OPS_PER_BUFFER=7"),
     "mlx.max_mb_per_buffer": (9, "MLX_MAX_MB_PER_BUFFER=9"),
@@ -225,7 +238,7 @@ VARIABLES = {
 
 
 def in_a_new_process(plan, script):
-    """What `script` prints once the process is prepared for the plan, as the engine's is."""
+    """Run `script` in a process that is prepared as an engine's is, and return its output."""
     prepare = (
         "import pickle, sys; from launcher.engine.core.process_setup import prepare_process;"
         "prepare_process(pickle.load(sys.stdin.buffer));"
@@ -265,22 +278,24 @@ def test_openblas_is_what_mlx_finds(tiny, on):
 
 
 def launches_in_a_step(tiny, **changes):
-    """By each kernel's last header, and `graph` for those of a replayed step."""
-    model, launches = tiny(dtype="bfloat16", bits=4, num_hidden_layers=1), Counter()
+    """Count a decode step's kernel launches by last header, and its graph launches as `graph`."""
+    model = tiny(dtype="bfloat16", bits=4, num_hidden_layers=1)
+    launches = Counter()
     engine, _ = start(
         with_kernels(plan_for(model, {"batch.parallel": 1, "batch.prefill_step": 4}), **changes)
     )
     engine.overlap = False
     engine.add(*asks(1, 2))
     engine.step()
-    run_kernel, run_graph = cuda_emulator.run, cuda_emulator.Graph.launch
+    run_kernel = cuda_emulator.run
+    run_graph = cuda_emulator.Graph.launch
 
-    def noting(kernel, *arguments):
+    def counting(kernel, *arguments):
         launches[kernel.headers[-1].stem] += 1
         run_kernel(kernel, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cuda_emulator, "run", noting)
+        patch.setattr(cuda_emulator, "run", counting)
         patch.setattr(
             cuda_emulator.Graph,
             "launch",

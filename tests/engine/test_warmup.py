@@ -9,7 +9,8 @@ from tests.support.plans import engine_for, rows_of, run, tokens_of, watch
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_the_warm_up_meets_every_batch_size_and_leaves_nothing_behind(tiny, overlap):
-    engine, request = engine_for(tiny(), {"batch.parallel": 5}), Request(0, [1, 2, 3], 6)
+    engine = engine_for(tiny(), {"batch.parallel": 5})
+    request = Request(0, [1, 2, 3], 6)
     engine.overlap = overlap
     expected = tokens_of(run(engine, [request])[0])
     steps = watch(engine)

@@ -1,4 +1,4 @@
-"""Clusters of real processes on loopback."""
+"""Run clusters of real processes on loopback."""
 
 import re
 import socket
@@ -24,26 +24,31 @@ WORKER = "launcher.engine.entrypoints.worker"
 
 
 def free_addresses(count):
+    """Return so many distinct loopback addresses whose ports are free now."""
     with ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
 
 
 def write_cluster(folder, model, budgets, extends="cpu", cluster=(), **tables):
-    """A profile with a node for each budget, which is in GiB or a node's whole table."""
+    """Write a profile with one node for each budget: a number of GiB, or a node's whole table."""
     nodes = [
-        {"address": address, **(each if isinstance(each, dict) else {"budget_gib": each})}
-        for address, each in zip(free_addresses(len(budgets)), budgets, strict=True)
+        {"address": address, **(budget if isinstance(budget, dict) else {"budget_gib": budget})}
+        for address, budget in zip(free_addresses(len(budgets)), budgets, strict=True)
     ]
     document = {"extends": extends, "model": {"name": str(model)}, **tables}
     document["cluster"] = {"nodes": nodes, **dict(cluster)}
-    (path := Path(folder, "cluster.toml")).write_text(tomli_w.dumps(document))
+    path = Path(folder, "cluster.toml")
+    path.write_text(tomli_w.dumps(document))
     return path
 
 
 @contextmanager
 def engines(profile, overrides=None, change=lambda plan: plan, child=WORKER):
-    """Only each rank's engine process, which is much quicker to start. It yields rank 0's."""
+    """Start only the ranks' engine processes, and yield a client of rank 0.
+
+    That is much quicker than starting `launch`. `change` edits each rank's plan.
+    """
     count = len(plan_for(profile=profile).cluster.nodes)
     with ExitStack() as stack:
         children = []
@@ -52,30 +57,39 @@ def engines(profile, overrides=None, change=lambda plan: plan, child=WORKER):
                 plan_for(None, {"cluster.rank": rank, **(overrides or {})}, profile=profile)
             )
             folders = fetch_models(plan.settings, plan.fit.model_spec.files)
-            words = None if rank else Processor(folders[0], plan.fit.model_spec, False).vocabulary
+            vocabulary = (
+                None if rank else Processor(folders[0], plan.fit.model_spec, False).vocabulary
+            )
             environ = environment(plan.engine_environ | {"TEST_CLUSTER_PROFILE": str(profile)})
             children.append(stack.enter_context(Child(child, environ)))
-            children[-1].send(Start(EngineConfig.from_plan(plan), folders, words))
-        yield Lead(children[0])
+            children[-1].send(Start(EngineConfig.from_plan(plan), folders, vocabulary))
+        yield DriverClient(children[0])
 
 
-class Lead:
+class DriverClient:
+    """Talks to rank 0's engine process as a server would. Creating it waits for the engine."""
+
     def __init__(self, child):
-        self.child, self.stats = child, None
+        self.child = child
+        self.stats = None
         while not isinstance(message := child.receive(600), EngineInfo):
             pass
-        self.readback = message
+        self.engine_info = message
 
     def run(self, requests, cancelled=()):
-        """Each request's outputs. Those that are `cancelled` are so at their third token."""
+        """Return the outputs by request id. Cancel the `cancelled` ids at their third token."""
         self.child.send(Submit(requests))
-        outputs, open_ids = {r.id: [] for r in requests}, {r.id for r in requests}
+        outputs = {request.id: [] for request in requests}
+        open_ids = set(outputs)
         while open_ids:
             update = self.child.receive(600)
             self.stats = update.stats or self.stats
-            for output in (each for each in update.outputs if each.request_id in open_ids):
-                (own := outputs[output.request_id]).append(output)
-                if cancels := output.request_id in cancelled and len(own) == 3:
+            for output in update.outputs:
+                if output.request_id not in open_ids:
+                    continue
+                outputs[output.request_id].append(output)
+                cancels = output.request_id in cancelled and len(outputs[output.request_id]) == 3
+                if cancels:
                     self.child.send(Cancel(output.request_id))
                 if cancels or output.is_last:
                     open_ids.remove(output.request_id)
@@ -84,6 +98,8 @@ class Lead:
 
 @dataclass
 class Cluster:
+    """The `launch` processes of a cluster. Index it by rank to get that rank's latest process."""
+
     profile: Path
     env: dict
     ranks: dict = field(default_factory=dict)
@@ -109,7 +125,7 @@ class Cluster:
         return server
 
     def health(self):
-        """Rank 0's status code and body, with a 0 while it does not listen."""
+        """Return the status and body of rank 0's /health. The status is 0 while nothing listens."""
         try:
             response = self[0].get("/health")
         except httpx.TransportError:
@@ -118,27 +134,31 @@ class Cluster:
 
     def wait_until_ready(self):
         def ready():
-            ended = [each.log for each in self.ranks.values() if each.process.poll() is not None]
+            ended = [rank.log for rank in self.ranks.values() if rank.process.poll() is not None]
             assert not ended, ended
             return self.health()[0] == 200
 
         eventually(ready, 240)
 
     def wait_for_health(self, pattern, seconds=120):
-        return eventually(
-            lambda: re.search(pattern, (found := self.health())[1]) and found, seconds
-        )
+        """Wait until the body of /health matches `pattern`, and return the status and the body."""
+
+        def matching_health():
+            status, body = self.health()
+            return (status, body) if re.search(pattern, body) else None
+
+        return eventually(matching_health, seconds)
 
     def kill(self, server):
         with suppress(psutil.Error):
-            for each in [*psutil.Process(server.process.pid).children(), server.process]:
-                each.kill()
+            for process in [*psutil.Process(server.process.pid).children(), server.process]:
+                process.kill()
         server.process.wait()
 
 
 @contextmanager
 def clustered(profile, ranks=0, *arguments, env=None):
-    """It starts so many ranks, the last first, and waits until they serve."""
+    """Yield a `Cluster` after starting `ranks` ranks, the last first, and waiting for them."""
     cluster = Cluster(profile, env or {})
     try:
         for rank in reversed(range(ranks)):
@@ -146,9 +166,9 @@ def clustered(profile, ranks=0, *arguments, env=None):
         if ranks:
             cluster.wait_until_ready()
         yield cluster
-        for each in cluster.started:
-            assert "Traceback" not in each.log, each.log
+        for server in cluster.started:
+            assert "Traceback" not in server.log, server.log
     finally:
-        for each in cluster.started:
-            if each.process.poll() is None:
-                cluster.kill(each)
+        for server in cluster.started:
+            if server.process.poll() is None:
+                cluster.kill(server)

@@ -1,4 +1,4 @@
-"""Running `launch` as users do."""
+"""Run `launch` in a subprocess, as users do."""
 
 import os
 import re
@@ -20,6 +20,7 @@ LAUNCH = [sys.executable, "-m", "launcher"]
 
 
 def environment(extra=None):
+    """Return this process's environment with `extra`, and the repository on PYTHONPATH."""
     extra = dict(extra or {})
     path = os.pathsep.join(
         filter(None, [extra.pop("PYTHONPATH", ""), str(ROOT), os.getenv("PYTHONPATH")])
@@ -28,6 +29,7 @@ def environment(extra=None):
 
 
 def launch(*arguments, env=None, cwd=None):
+    """Run a `launch` command to its end. A traceback fails the test."""
     command = [*LAUNCH, *map(str, arguments)]
     done = subprocess.run(
         command, capture_output=True, text=True, env=environment(env), cwd=cwd, timeout=240
@@ -37,6 +39,7 @@ def launch(*arguments, env=None, cwd=None):
 
 
 def eventually(condition, seconds=60):
+    """Poll `condition` until its result is true, and return that result."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it did not happen in time"
@@ -46,6 +49,8 @@ def eventually(condition, seconds=60):
 
 @dataclass
 class Server:
+    """A running `launch` process, with clients for it."""
+
     process: subprocess.Popen
     log_path: Path
     url: str = ""
@@ -68,9 +73,12 @@ class Server:
 
     @property
     def engine(self):
+        """The engine's process."""
         children = psutil.Process(self.process.pid).children()
-        (child,) = [c for c in children if not any("grammar_checker" in a for a in c.cmdline())]
-        return child
+        (engine,) = [
+            child for child in children if "grammar_checker" not in " ".join(child.cmdline())
+        ]
+        return engine
 
     def get(self, path, **options):
         return self.http.get(path, **options)
@@ -82,14 +90,19 @@ class Server:
         return self.http.stream("POST", "/v1/completions", json={"stream": True, **body})
 
     def metric(self, name):
+        """Return the sum of all samples of the metric `launch_<name>`."""
         families = text_string_to_metric_families(self.get("/metrics").text)
         return sum(
-            s.value for family in families for s in family.samples if s.name == f"launch_{name}"
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"launch_{name}"
         )
 
 
 @contextmanager
 def serving(model, *arguments, cwd=None, env=None, on_start=lambda process: None):
+    """Start `launch serve` on a free port, and yield it once it is ready."""
     with NamedTemporaryFile() as log:
         command = [*LAUNCH, "serve", str(model), "--port", "0", *map(str, arguments)]
         process = subprocess.Popen(command, stderr=log, env=environment(env), cwd=cwd)

@@ -1,4 +1,4 @@
-"""Plans and engines made in the test's own process."""
+"""Make plans and run engines in the test's own process."""
 
 from dataclasses import replace
 from functools import cache
@@ -17,6 +17,7 @@ MACHINE = Hardware("cpu", "Synthetic CPU", 16 * GIB, 16 * GIB, "RAM", True, 16 *
 
 
 def size_here(name, dtypes, settings):
+    """Size a model in this process, where `model_sizer` would start a child."""
     if name != settings.model.name:
         return _size(name, tuple(dtypes), None, None, False, None)
     kv = settings.kv
@@ -47,7 +48,7 @@ def _size_once(_times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split
 
 
 def plan_for(model=None, overrides=None, *, profile="cpu", hardware=MACHINE, environ=None, **asked):
-    """`hardware=None` simulates the profile's machine."""
+    """Plan `model` for a synthetic CPU machine. `hardware=None` simulates the profile's machine."""
     flags = {**({"model.name": str(model)} if model else {}), **(overrides or {})}
     layers = (*environment_layers(environ or {}), flag_layer(flags))
     planner = Planner(
@@ -57,14 +58,15 @@ def plan_for(model=None, overrides=None, *, profile="cpu", hardware=MACHINE, env
 
 
 def with_kernels(plan, **changes):
-    """A CPU's plan with CUDA's fast paths on, for the emulator or the test's own GPU."""
-    merged = plan.merged
+    """Turn on CUDA's fast paths in a CPU plan, for the emulator or the test's own GPU."""
+    resolved = plan.merged
     for name, value in FastPathSettings(openblas=False, **changes):
-        merged = merged.derive(f"fast.{name}", value, "a test")
-    return replace(plan, merged=merged)
+        resolved = resolved.derive(f"fast.{name}", value, "a test")
+    return replace(plan, merged=resolved)
 
 
 def start(plan, read=lambda: Reading(None, None)):
+    """Start the plan's engine, and return it with its `EngineInfo`."""
     from launcher.engine.core.process_setup import prepare_process
     from launcher.engine.core.startup import start_engine
 
@@ -75,9 +77,10 @@ def start(plan, read=lambda: Reading(None, None)):
 
 
 def engine_for(model, overrides=None):
-    """Tiny models repeat themselves, so lookup is off unless it is asked for.
+    """Start an engine whose behaviour does not depend on timing.
 
-    By its clock every step takes no time, so speculation never turns itself off.
+    Tiny models repeat themselves, so n-gram lookup is off unless it is asked for. The engine's
+    clock stands still, so speculative decoding never turns itself off.
     """
     engine, _ = start(plan_for(model, {"model.lookup_tokens": 0, **(overrides or {})}))
     engine.clock = lambda: 0.0
@@ -85,8 +88,13 @@ def engine_for(model, overrides=None):
 
 
 def run(engine, requests, every=0):
-    """Add a request every so many steps, and collect each one's outputs."""
-    outputs, waiting, steps = {request.id: [] for request in requests}, list(requests), 0
+    """Run requests to their end, and return the outputs by request id.
+
+    With `every`, one request is added every so many steps. Otherwise all are added at once.
+    """
+    outputs = {request.id: [] for request in requests}
+    waiting = list(requests)
+    steps = 0
     while waiting or engine.busy:
         while waiting and (not every or steps % every == 0):
             engine.add(waiting.pop(0))
@@ -103,15 +111,23 @@ def tokens_of(outputs):
 
 
 def watch(engine):
-    """A list that gains every step that the engine runs."""
-    steps, execute = [], engine.executor.run
-    engine.executor.run = lambda step: (steps.append(step), execute(step))[1]
+    """Return a list that receives the `SchedulerOutput` of every step from now on."""
+    steps = []
+    execute = engine.executor.run
+
+    def record(scheduler_output):
+        steps.append(scheduler_output)
+        return execute(scheduler_output)
+
+    engine.executor.run = record
     return steps
 
 
 def rows_of(step):
-    return [work for work in step.scheduled_seqs if work.sampling_state]
+    """Return the sequences that decode in a step."""
+    return [seq for seq in step.scheduled_seqs if seq.sampling_state]
 
 
 def chunks_of(step):
-    return [len(work.tokens) for work in step.scheduled_seqs if not work.sampling_state]
+    """Return the lengths of a step's prefill chunks."""
+    return [len(seq.tokens) for seq in step.scheduled_seqs if not seq.sampling_state]

@@ -1,4 +1,4 @@
-"""An engine process that tells its parent that it is alive at every chance."""
+"""An engine process that sends its parent a heartbeat at every opportunity."""
 
 from launcher.engine.distributed import rank
 from launcher.engine.entrypoints import worker
