@@ -1,4 +1,4 @@
-"""A model's files change after its plan is made: it is refused, or it is already in memory."""
+"""A model whose files change after planning is refused, unless it is already loaded."""
 
 import json
 import os
@@ -121,10 +121,12 @@ def test_the_server_takes_no_tokenizer_from_a_changed_folder(folder):
 
 @pytest.mark.parametrize("cut_short", [False, True])
 def test_a_change_while_the_weights_are_read_is_refused(tiny, folder, cut_short):
-    other = (tiny(seed=1) / "model.safetensors").read_bytes()
+    other_weights = (tiny(seed=1) / "model.safetensors").read_bytes()
 
     def overwrite():
-        (folder / "model.safetensors").write_bytes(other[:5000] if cut_short else other)
+        (folder / "model.safetensors").write_bytes(
+            other_weights[:5000] if cut_short else other_weights
+        )
         return Reading(None, None)
 
     plan = plan_for(folder)

@@ -1,4 +1,4 @@
-"""What loading does about the page cache and memory, and what it says when it fails."""
+"""How loading treats the page cache and low memory, and the errors that it gives."""
 
 import os
 from dataclasses import replace

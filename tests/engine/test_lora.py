@@ -1,3 +1,5 @@
+"""Adapters give the same logprobs as in mlx-lm, and a wrong adapter is refused."""
+
 import json
 import shutil
 
@@ -15,7 +17,7 @@ from tests.support.plans import plan_for, run, start, tokens_of
 
 
 def write_adapter(folder, base, kind="lora"):
-    """As mlx_lm.lora saves one, with noise for training."""
+    """Save an adapter as mlx_lm.lora would, with noise for training. Return its size in bytes."""
     model = load_model(base)[0]
     model.freeze()
     parameters = {"rank": 4, "scale": 2.0, "dropout": 0.5}
@@ -34,7 +36,8 @@ def write_adapter(folder, base, kind="lora"):
 
 
 def assert_answers_as_mlx_lm(plan, base, adapter, tolerance):
-    engine, readback = start(plan)
+    """Check the engine's logprobs against mlx-lm's, and that the adapter changes the tokens."""
+    engine, engine_info = start(plan)
     model, _ = load(str(base), adapter_path=str(adapter))
     requests = [ask(number, prompt(length), 4) for number, length in enumerate((40, 3))]
     outputs = run(engine, requests)
@@ -45,7 +48,7 @@ def assert_answers_as_mlx_lm(plan, base, adapter, tolerance):
         logprobs = [output.token.logprob for output in outputs[request.id]]
         assert logprobs == pytest.approx(expected.tolist(), abs=tolerance)
     assert tokens != reference(base, request.prompt, 4)[0]
-    return model, tokens, readback
+    return model, tokens, engine_info
 
 
 @pytest.mark.parametrize(
@@ -59,14 +62,14 @@ def assert_answers_as_mlx_lm(plan, base, adapter, tolerance):
         ("mla", None, "lora"),
     ],
 )
-def test_an_adapter_answers_as_in_mlx_lm_and_has_a_ledger_line(tiny, tmp_path, family, bits, kind):
+def test_an_adapter_matches_mlx_lm_and_has_a_ledger_line(tiny, tmp_path, family, bits, kind):
     base = tiny(family, bits=bits)
-    size = write_adapter(tmp_path, base, kind)
+    adapter_bytes = write_adapter(tmp_path, base, kind)
     plan = plan_for(base, {"model.adapter": str(tmp_path), **SMALL_STEPS})
     model, tokens, _ = assert_answers_as_mlx_lm(plan, base, tmp_path, 2e-4)
     assert tokens == [token for token, _ in generate_step(mx.array(prompt(3)), model, max_tokens=4)]
     ledger = {line.name: line.bytes for line in plan.model.ledger}
-    assert ledger["adapter"] == (0 if kind == "full" else size)
+    assert ledger["adapter"] == (0 if kind == "full" else adapter_bytes)
     assert ledger["weights"] == plan_for(base).fit.model_spec.weights_bytes
     assert f"--adapter-path {tmp_path}" in export(plan, "mlx-lm")
     assert "# - model.adapter" in export(plan, "vllm")
@@ -80,12 +83,15 @@ def test_a_wrong_adapter_is_refused_with_the_fix(tiny, tmp_path):
         return str(caught.value)
 
     assert "has no adapter_config.json" in refusal(tmp_path / "nowhere")
-    write_adapter(other := tmp_path / "other", tiny(hidden_size=32))
-    assert "does not match" in refusal(other) and "that it was trained on" in refusal(other)
+    mismatched = tmp_path / "other"
+    write_adapter(mismatched, tiny(hidden_size=32))
+    assert "does not match" in refusal(mismatched) and "that it was trained on" in refusal(
+        mismatched
+    )
     with pytest.raises(LaunchError, match=r"holds an adapter\. Give it to --adapter-path"):
-        plan_for(other)
-    peft = shutil.copytree(other, tmp_path / "peft")
+        plan_for(mismatched)
+    peft = shutil.copytree(mismatched, tmp_path / "peft")
     (peft / "adapters.safetensors").rename(peft / "adapter_model.safetensors")
     assert "PEFT's format" in refusal(peft)
-    (other / "adapters.safetensors").write_text("text")
-    assert "is not a safetensors file" in refusal(other)
+    (mismatched / "adapters.safetensors").write_text("text")
+    assert "is not a safetensors file" in refusal(mismatched)

@@ -1,4 +1,4 @@
-"""Families whose code in mlx-lm checks its tensors, or depends on how a prompt is cut up."""
+"""Families whose mlx-lm code checks its tensors' values, or depends on the prefill chunk size."""
 
 import shutil
 
@@ -56,46 +56,50 @@ class Model(llama.Model):
 CHUNK_SIZES = [7, 32, 128]
 
 
-def answers_in_chunks(folder, chunk, requests):
+def run_in_chunks(folder, chunk, requests):
     engine = engine_for(folder, {"batch.prefill_step": chunk, "batch.mixed_prefill_step": chunk})
     return run(engine, requests)
 
 
 @pytest.mark.parametrize("chunk", CHUNK_SIZES)
-def test_plamo3_answers_as_its_pass_without_a_cache(tiny, chunk):
+def test_plamo3_matches_its_pass_without_a_cache(tiny, chunk):
     folder = tiny(**PLAMO3)
     model = load_model(folder)[0]
     requests = [ask(0, prompt(40), 6), ask(1, prompt(5), 9)]
-    outputs = answers_in_chunks(folder, chunk, requests)
+    outputs = run_in_chunks(folder, chunk, requests)
     for request in requests:
-        answer = tokens_of(outputs[request.id])
-        logits = model(mx.array([[*request.prompt, *answer[:-1]]]))[0, -len(answer) :]
-        assert answer == logits.argmax(-1).tolist()
+        completion = tokens_of(outputs[request.id])
+        logits = model(mx.array([[*request.prompt, *completion[:-1]]]))[0, -len(completion) :]
+        assert completion == logits.argmax(-1).tolist()
         expected = (logits.max(-1) - mx.logsumexp(logits, -1)).tolist()
         logprobs = [output.token.logprob for output in outputs[request.id]]
         assert logprobs == pytest.approx(expected, abs=2e-4)
 
 
 @pytest.mark.parametrize("chunk", CHUNK_SIZES)
-def test_phi3small_answers_as_mlx_lm_does_token_by_token(tiny, chunk):
+def test_phi3small_matches_mlx_lm_run_token_by_token(tiny, chunk):
     folder = tiny(**PHI3SMALL)
     model = load_model(folder)[0]
     model._dummy_tokenizer_ids = mx.array([], mx.int32)  # they lie outside this vocabulary
     requests = [ask(0, prompt(94), 5), ask(1, prompt(5), 5)]
-    outputs = answers_in_chunks(folder, chunk, requests)
+    outputs = run_in_chunks(folder, chunk, requests)
     for request in requests:
         steps = list(
             generate_step(mx.array(request.prompt), model, max_tokens=5, prefill_step_size=1)
         )
         assert tokens_of(outputs[request.id]) == [token for token, _ in steps]
         logprobs = [output.token.logprob for output in outputs[request.id]]
-        assert logprobs == pytest.approx([row[token].item() for token, row in steps], abs=2e-5)
+        assert logprobs == pytest.approx(
+            [step_logprobs[token].item() for token, step_logprobs in steps], abs=2e-5
+        )
 
 
 def test_longcat_ngram_batches_prompts_shorter_than_its_n_grams(tiny):
     engine = engine_for(tiny("n-gram"), {"model.lookup_tokens": 4})
     steps = watch(engine)
-    requests = [ask(n, prompt(length), 4) for n, length in enumerate((1, 2, 2, 3, 1))]
+    requests = [
+        ask(request_id, prompt(length), 4) for request_id, length in enumerate((1, 2, 2, 3, 1))
+    ]
     outputs = run(engine, requests)
     for request in requests:
         assert_same(tiny("n-gram"), request, outputs[request.id])
@@ -106,11 +110,11 @@ def test_a_family_that_checks_its_signs_is_served_and_sized_without_its_weights(
     folder = write_model(tmp_path, "hybrid", **HADAMARD)
     request = ask(0, prompt(9), 3)
     assert_same(folder, request, run(engine_for(folder), [request])[0])
-    stand_ins = lazy_tensors(read_headers(folder / "model.safetensors"))
-    assert skeleton.from_tensors(folder, stand_ins, False).layers
+    meta_tensors = lazy_tensors(read_headers(folder / "model.safetensors"))
+    assert skeleton.from_tensors(folder, meta_tensors, False).layers
 
 
-def test_a_check_that_no_stand_in_passes_sees_the_real_tensor(tiny, tmp_path):
+def test_a_check_that_no_meta_tensor_passes_sees_the_real_tensor(tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     (folder / "checking.py").write_text(CHECKING_MODEL)
     edit(folder / "config.json", model_file="checking.py")

@@ -1,4 +1,4 @@
-"""What batching on stock operations may cost, in calls, copies and memory."""
+"""What batching on the portable backend may cost, in calls, copies and memory."""
 
 from collections import Counter
 from random import Random
@@ -28,12 +28,12 @@ DEEP = {**WIDE, "num_hidden_layers": 8}
 LAYER_PAGE_BYTES = 2**20
 
 
-def decoding(engine, lengths, steps=1, first=0, start=()):
-    """Add a row of each length, and step until all of them have decoded."""
+def decoding(engine, lengths, steps=1, first=0, prefix=()):
+    """Add a request for each prompt length, and step until all of them are decoding."""
     for number, length in enumerate(lengths, first):
-        engine.add(Request(number, (*start, number, *prompt(length - 1, number)), 400))
-    roster = engine.scheduler.queue
-    while roster.waiting or any(len(e.tokens) == len(e.request.prompt) for e in roster.running):
+        engine.add(Request(number, (*prefix, number, *prompt(length - 1, number)), 400))
+    queue = engine.scheduler.queue
+    while queue.waiting or any(len(seq.tokens) == len(seq.request.prompt) for seq in queue.running):
         engine.step()
     for _ in range(steps):
         engine.step()
@@ -41,15 +41,17 @@ def decoding(engine, lengths, steps=1, first=0, start=()):
 
 
 def mixing_calls(engine):
-    """Every attention has one softmax, and every recurrent layer one convolution."""
+    """Count the next step's attention calls (one softmax each) and recurrent layers' calls."""
     counts = next_step(engine)
     return counts["Softmax"] + counts["ScaledDotProductAttention"] + counts["Convolution"]
 
 
 @pytest.fixture
 def copied(monkeypatch):
-    """The tokens that moves have written, in all layers together."""
-    counts, advance, write = Counter(), Slabs._advance, Slabs.write
+    """Count the tokens that slab moves write, in all layers together."""
+    counts = Counter()
+    advance = Slabs._advance
+    write = Slabs.write
 
     def counted(self, layer, span, parts):
         counts["tokens"] += span.stop - span.start
@@ -65,50 +67,57 @@ def copied(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_eight_like_rows_take_the_calls_of_one(tiny, kind):
+def test_eight_similar_sequences_take_the_calls_of_one(tiny, kind):
     family, options = KINDS[kind]
     engine = engine_for(tiny(family), options)
-    one = mixing_calls(decoding(engine, [40]))
+    solo_calls = mixing_calls(decoding(engine, [40]))
     for number in range(1, 8):  # each comes while the others run
         decoding(engine, [40 + number], first=number)
-    assert 0 < one == mixing_calls(decoding(engine, [], steps=20))
+    assert 0 < solo_calls == mixing_calls(decoding(engine, [], steps=20))
     for number in range(8):
         engine.cancel(number)
-    assert mixing_calls(decoding(engine, range(30, 38), first=8)) == one
+    assert mixing_calls(decoding(engine, range(30, 38), first=8)) == solo_calls
 
 
 @pytest.mark.parametrize("kind", ["full", "windows", "latent", "quantized"])
-def test_like_rows_stay_in_one_call_while_they_gain_pages(tiny, kind):
+def test_similar_sequences_stay_in_one_call_while_they_gain_pages(tiny, kind):
     family, options = KINDS[kind]
     engine = engine_for(tiny(family), options)
-    one = mixing_calls(decoding(engine, [9], first=20))
+    solo_calls = mixing_calls(decoding(engine, [9], first=20))
     engine.cancel(20)
     decoding(engine, range(120, 128), steps=120)
-    assert {mixing_calls(engine) for _ in range(24)} == {one}
-    assert min(each.num_computed_tokens for each in engine.scheduler.queue.running) > 256
+    assert {mixing_calls(engine) for _ in range(24)} == {solo_calls}
+    assert min(seq.num_computed_tokens for seq in engine.scheduler.queue.running) > 256
 
 
-def test_rows_that_start_together_need_no_move_though_they_are_read_in_turn(tiny, copied):
+def test_sequences_that_start_together_need_no_move_though_they_prefill_in_turn(tiny, copied):
     engine = engine_for(tiny(), {"batch.max_prefill": 2})
     assert mixing_calls(decoding(engine, range(30, 38))) == 2
     assert not copied
 
 
-def test_rows_stay_in_one_call_beside_one_whose_guesses_are_checked(tiny):
+def test_sequences_stay_in_one_call_beside_one_with_draft_tokens(tiny):
     engine = decoding(engine_for(tiny()), range(20, 28))
-    rows = engine.scheduler.queue.running
-    work = [
+    seqs = engine.scheduler.queue.running
+    scheduled_seqs = [
         ScheduledSeq(
-            [5], e.num_computed_tokens, e.block_table, True, num_draft_tokens=2 * (e is rows[3])
+            [5],
+            seq.num_computed_tokens,
+            seq.block_table,
+            True,
+            num_draft_tokens=2 * (seq is seqs[3]),
         )
-        for e in rows
+        for seq in seqs
     ]
-    fed = mx.array([5] * 10)
-    assert operations([engine.executor.runner.forward(work, fed).logits])["Softmax"] == 2 * 2
+    input_ids = mx.array([5] * 10)
+    assert (
+        operations([engine.executor.runner.forward(scheduled_seqs, input_ids).logits])["Softmax"]
+        == 2 * 2
+    )
 
 
-def test_rows_on_one_system_prompt_take_one_call_and_do_not_copy_it(tiny):
-    engine = decoding(engine_for(tiny(**WIDE)), range(5, 13), steps=20, start=prompt(770))
+def test_sequences_on_one_system_prompt_take_one_call_and_do_not_copy_it(tiny):
+    engine = decoding(engine_for(tiny(**WIDE)), range(5, 13), steps=20, prefix=prompt(770))
     before = mx.get_active_memory()
     mx.reset_peak_memory()
     assert mixing_calls(engine) == 2
@@ -116,54 +125,65 @@ def test_rows_on_one_system_prompt_take_one_call_and_do_not_copy_it(tiny):
 
 
 @pytest.mark.parametrize("kind", ["full", "latent", "quantized", "recurrent"])
-def test_a_long_row_beside_short_ones_takes_little_more_than_their_sum(tiny, kind):
+def test_a_long_sequence_beside_short_ones_takes_little_more_than_their_sum(tiny, kind):
     family, options = KINDS[kind]
     engine = engine_for(tiny(family), options)
     decoding(decoding(engine, [2048]), [16] * 7, steps=20, first=1)
     mx.synchronize()
-    held = mx.get_active_memory() - engine.executor.allocator.weights_bytes
-    shape = engine.scheduler.capacity.costs.model_spec
-    assert 1 <= held / (shape.cache_bytes(2070, 1) + 7 * shape.cache_bytes(38, 1)) <= 1.3
+    cache_bytes = mx.get_active_memory() - engine.executor.allocator.weights_bytes
+    model_spec = engine.scheduler.capacity.costs.model_spec
+    assert (
+        1
+        <= cache_bytes / (model_spec.cache_bytes(2070, 1) + 7 * model_spec.cache_bytes(38, 1))
+        <= 1.3
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("padding", [True, False])
-@pytest.mark.parametrize("rows", [1, 3])
-def test_no_step_copies_more_than_an_eighth_of_a_growing_row(tiny, copied, rows, padding):
+@pytest.mark.parametrize("num_seqs", [1, 3])
+def test_no_step_copies_more_than_an_eighth_of_a_growing_sequence(tiny, copied, num_seqs, padding):
     engine = engine_for(tiny(**DEEP))
     if not padding:  # as when requests take all memory
         engine.scheduler.padding.allow = lambda *_: None
-    decoding(engine, [120] * rows, steps=90)
-    most = 0
+    decoding(engine, [120] * num_seqs, steps=90)
+    max_copied = 0
     for _ in range(80):
         copied.clear()
         before = mx.get_active_memory()
         mx.reset_peak_memory()
         engine.step()
-        most = max(most, copied["tokens"])
+        max_copied = max(max_copied, copied["tokens"])
         # What MLX copies unasked shows here: at most a new page, and a layer at its new size.
-        assert mx.get_peak_memory() - before < (8 + 2.5) * rows * LAYER_PAGE_BYTES
-    assert 0 < most <= rows * 512  # one layer of the eight
-    assert next_step(engine)["Matmul"] == (4 + 2 * (1 if padding else rows)) * 8 + 1  # in one piece
+        assert mx.get_peak_memory() - before < (8 + 2.5) * num_seqs * LAYER_PAGE_BYTES
+    assert 0 < max_copied <= num_seqs * 512  # one layer of the eight
+    assert (
+        next_step(engine)["Matmul"] == (4 + 2 * (1 if padding else num_seqs)) * 8 + 1
+    )  # in one piece
 
 
 @pytest.mark.parametrize("cached", [False, True])
 @pytest.mark.parametrize("kind", ["full", "windows", "latent", "quantized"])
-def test_a_row_that_leaves_or_joins_does_not_copy_the_others(tiny, copied, kind, cached):
+def test_a_sequence_that_leaves_or_joins_does_not_copy_the_others(tiny, copied, kind, cached):
     family, options = KINDS[kind]
     engine = engine_for(tiny(family), options | {"prompt_cache.enabled": cached})
     calls = mixing_calls(decoding(engine, range(20, 28)))
     engine.cancel(3)
     assert mixing_calls(decoding(engine, [], steps=10)) == calls
     assert mixing_calls(decoding(engine, [30], steps=10, first=8)) == calls
-    assert copied["tokens"] <= cached * 2 * 2 * 256  # the two rows' own page, in both layers
+    assert copied["tokens"] <= cached * 2 * 2 * 256  # a page of each of the two, in both layers
 
 
-def test_a_row_that_leaves_or_joins_does_not_copy_the_others_recurrent_state(tiny, monkeypatch):
-    engine, moved = decoding(engine_for(tiny("hybrid")), range(20, 28)), []
+def test_a_sequence_that_leaves_or_joins_does_not_copy_the_others_recurrent_state(
+    tiny, monkeypatch
+):
+    engine = decoding(engine_for(tiny("hybrid")), range(20, 28))
+    moved = []
     copy_out = slots._copy_out
     monkeypatch.setattr(slots, "_stacked", None)
-    monkeypatch.setattr(slots, "_copy_out", lambda s, own: (moved.extend(own), copy_out(s, own)))
+    monkeypatch.setattr(
+        slots, "_copy_out", lambda stacked, lanes: (moved.extend(lanes), copy_out(stacked, lanes))
+    )
     engine.cancel(3)
     decoding(decoding(engine, [], steps=3), [30], steps=3, first=8)
     assert moved == [3] and engine.stats().running == 8
@@ -171,15 +191,18 @@ def test_a_row_that_leaves_or_joins_does_not_copy_the_others_recurrent_state(tin
 
 @pytest.mark.slow_unless("dense", "hybrid")
 @pytest.mark.parametrize("family", ["dense", "sinks", "mla", "sparse-mla", "hybrid", "mamba"])
-def test_answers_survive_gaps_and_moves(tiny, family):
+def test_completions_survive_gaps_and_moves(tiny, family):
     shapes = [(225, 45), (40, 6), (230, 40), (50, 12), (235, 40), (60, 30), (20, 9), (45, 20)]
-    requests = [ask(n, prompt(length, 7), count) for n, (length, count) in enumerate(shapes)]
+    requests = [
+        ask(request_id, prompt(length, 7), count)
+        for request_id, (length, count) in enumerate(shapes)
+    ]
     outputs = run(engine_for(tiny(family), {"batch.parallel": 5}), requests)
     for request in requests:
         assert_same(tiny(family), request, outputs[request.id])
 
 
-def test_a_row_does_not_inherit_what_is_not_a_number(tiny):
+def test_a_sequence_does_not_inherit_nans(tiny):
     engine = decoding(engine_for(tiny(), {"prompt_cache.enabled": False}), [60] * 3)
     for layer in engine.executor.runner.stores[0].slabs.arrays:
         for part in (part for parts in layer.values() for part in parts):
@@ -194,36 +217,40 @@ def test_padding_has_a_ledger_line_and_gives_way_to_requests(tiny):
     model = tiny(**DEEP)
     line = next(line for line in plan_for(model).model.ledger if line.name == "batch padding")
     assert line.bytes > 0.3 * 16 * 8 * LAYER_PAGE_BYTES
-    requests = [Request(n, prompt(20, n), 4) for n in range(4)]
+    requests = [Request(request_id, prompt(20, request_id), 4) for request_id in range(4)]
     tight = engine_for(model, {"kv.budget": 4 * 8 * LAYER_PAGE_BYTES})
     for request in requests:
         tight.add(request)
     first = tight.step()
     assert (len(first), tight.stats().padding_bytes) == (4, 0)
-    held = mx.get_active_memory() - tight.executor.allocator.weights_bytes
-    assert held // LAYER_PAGE_BYTES == 4 * 8
+    cache_bytes = mx.get_active_memory() - tight.executor.allocator.weights_bytes
+    assert cache_bytes // LAYER_PAGE_BYTES == 4 * 8
     assert tokens_of(first) == [
-        tokens_of(own)[0] for own in run(engine_for(model), requests).values()
+        tokens_of(outputs)[0] for outputs in run(engine_for(model), requests).values()
     ]
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 def test_padding_keeps_within_a_ceiling_that_rises_and_falls(tiny, family):
     engine = engine_for(tiny(family, **WIDE, num_hidden_layers=4), {"allocator.cache_limit": 0})
-    random, weights = Random(1), engine.executor.allocator.weights_bytes
-    page_bytes, allowed = engine.scheduler.capacity.costs.model_spec.cache_bytes(256, 1), set()
+    random = Random(1)
+    weights = engine.executor.allocator.weights_bytes
+    page_bytes = engine.scheduler.capacity.costs.model_spec.cache_bytes(256, 1)
+    allowed = set()
     for step in range(90):
         before = engine.stats()
         if step % 15 == 0:
             engine.scheduler.set_ceiling((30, 8, 14)[step // 15 % 3] * page_bytes + 2**23)
         if before.running + before.waiting < 7 and random.random() < 0.4:
-            length, answer = random.choice([5, 20, 120]), random.choice([5, 30, 150])
-            engine.add(Request(step, prompt(length, step), answer))
+            length = random.choice([5, 20, 120])
+            max_tokens = random.choice([5, 30, 150])
+            engine.add(Request(step, prompt(length, step), max_tokens))
         mx.reset_peak_memory()
         assert not any(output.failure for output in engine.step())
         after = engine.stats()
         promised = (
-            s.reserved_bytes + s.prompt_cache_bytes + s.padding_bytes for s in (before, after)
+            stats.reserved_bytes + stats.prompt_cache_bytes + stats.padding_bytes
+            for stats in (before, after)
         )
         assert after.peak_bytes - weights <= max(*promised, 20_000)
         allowed.add(after.padding_bytes // page_bytes)

@@ -1,4 +1,4 @@
-"""Slabs under any order of events: pages keep their contents, and padding its allowance."""
+"""In any order of events, slabs keep their pages' contents and stay within their allowance."""
 
 from itertools import count
 
@@ -12,51 +12,57 @@ from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, KVCacheGroup
 
-LAYERS, HEADS = 3, Heads(1, 32, mx.float32)
+LAYERS = 3
+HEADS = Heads(1, 32, mx.float32)
 PAGE_BYTES = LAYERS * 2 * 32 * 4 * PAGE_TOKENS
 KINDS = ["join", "join", "share", "grow", "slide", "rest", "leave", "allow", "step", "step"]
 EVENTS = st.lists(st.tuples(st.sampled_from(KINDS), st.integers(0, 23)), min_size=25, max_size=40)
 
 
 def page_of(number):
-    return [[mx.full((1, 1, PAGE_TOKENS, 32), number + n / 4)] * 2 for n in range(LAYERS)]
+    """Return a page whose contents identify the page and the layer."""
+    return [[mx.full((1, 1, PAGE_TOKENS, 32), number + layer / 4)] * 2 for layer in range(LAYERS)]
 
 
 @settings(max_examples=40)
 @given(EVENTS, st.sampled_from([FULL_ATTENTION, KVCacheGroup(window=300)]))
 def test_pages_keep_their_contents_within_the_allowance(events, pool):
-    store, serial, spare = (
-        PageStore([LayerCacheSpec("attention", pool, HEADS, HEADS)] * LAYERS),
-        count(),
-        12,
-    )
-    running, resting, held = [], [], set()
-    for kind, n in events:
-        row = n % len(running) if running else None
-        if kind == "join" or row is None:
-            running += [tuple(next(serial) for _ in range(1 + n % 3)) for _ in range(1 + n // 12)]
+    store = PageStore([LayerCacheSpec("attention", pool, HEADS, HEADS)] * LAYERS)
+    page_ids = count()
+    spare = 12
+    running = []
+    cached = []
+    allocated = set()
+    for kind, draw in events:
+        index = draw % len(running) if running else None
+        if kind == "join" or index is None:
+            running += [
+                tuple(next(page_ids) for _ in range(1 + draw % 3)) for _ in range(1 + draw // 12)
+            ]
         elif kind == "share":
-            running.append((*running[row][:-1], next(serial)))
+            running.append((*running[index][:-1], next(page_ids)))
         elif kind == "grow":
-            running[row] += (next(serial),)
+            running[index] += (next(page_ids),)
         elif kind == "slide" and pool.window:
-            running[row] = (NULL_BLOCK,) * (len(running[row]) - 1) + running[row][-1:]
+            running[index] = (NULL_BLOCK,) * (len(running[index]) - 1) + running[index][-1:]
         elif kind == "rest":
-            resting = [running.pop(row), *resting[:2]]
+            cached = [running.pop(index), *cached[:2]]
         elif kind == "leave":
-            del running[row]
+            del running[index]
         elif kind == "allow":
-            spare = n
-        live = {page for table in running + resting for page in table} - {NULL_BLOCK}
-        store.free(held - live)
+            spare = draw
+        live = {page for table in running + cached for page in table} - {NULL_BLOCK}
+        store.free(allocated - live)
         store.allocate_padded(running, spare)
-        for page in live - held:
+        for page in live - allocated:
             store.restore(page, page_of(page))
-        held = live
-        for _ in range(1 + n // 3 if running and kind == "step" else 0):
-            pasts = [len(table) * PAGE_TOKENS - 1 - n * 3 for table in running]
-            store.build_metadata(ForwardBatch(pasts, [1] * len(running), True), running)
-        arrays = [a for layer in store.slabs.arrays for parts in layer.values() for a in parts]
-        assert sum(array.nbytes for array in arrays) <= (len(held) + spare) * PAGE_BYTES
-    for page in held:
+        allocated = live
+        for _ in range(1 + draw // 3 if running and kind == "step" else 0):
+            context_lens = [len(table) * PAGE_TOKENS - 1 - draw * 3 for table in running]
+            store.build_metadata(ForwardBatch(context_lens, [1] * len(running), True), running)
+        arrays = [
+            array for layer in store.slabs.arrays for parts in layer.values() for array in parts
+        ]
+        assert sum(array.nbytes for array in arrays) <= (len(allocated) + spare) * PAGE_BYTES
+    for page in allocated:
         assert mx.array_equal(mx.array(list(store.save(page))), mx.array(page_of(page)))

@@ -1,3 +1,5 @@
+"""Sizes from a lazy model equal those of the model that mlx-lm really loads."""
+
 import json
 from dataclasses import replace
 
@@ -21,22 +23,25 @@ def size(folder, dtype=None):
     return size_model(str(folder), [dtype], None, None, False)[0]
 
 
-def stock_bytes(shape, tokens, chunk):
-    """In mlx-lm's own cache objects. Our pages round a window up."""
-    return sum(replace(group, opaque=True).bytes(tokens, chunk) for group in shape.caches)
+def mlx_lm_cache_bytes(model_spec, tokens, chunk):
+    """Predict the size of mlx-lm's own cache objects. Our pages would round a window up."""
+    return sum(replace(spec, opaque=True).bytes(tokens, chunk) for spec in model_spec.caches)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_lazy_sizes_equal_evaluated_ones(tiny, family):
-    shape, (model, _) = size(tiny(family)), load_model(tiny(family))
-    assert (shape.weights_bytes, shape.weights_basis) == (
+    model_spec = size(tiny(family))
+    (model, _) = load_model(tiny(family))
+    assert (model_spec.weights_bytes, model_spec.weights_basis) == (
         parameter_bytes(model),
         "checkpoint headers",
     )
     cache = make_prompt_cache(model)
     for _ in range(2):
         mx.eval(model(mx.zeros((1, 256), mx.int32), cache=cache))
-    assert stock_bytes(shape, 512, 256) == sum(each.nbytes for each in cache)
+    assert mlx_lm_cache_bytes(model_spec, 512, 256) == sum(
+        layer_cache.nbytes for layer_cache in cache
+    )
 
 
 def test_quantized_weights_from_headers_and_from_the_configuration(tmp_path):
@@ -55,9 +60,9 @@ def test_bits_size_a_model_as_mlx_lm_converts_it(tmp_path, family, bits):
     real = parameter_bytes(load_model(tmp_path / "real")[0])
     write_config(tmp_path / "bare", family, torch_dtype="bfloat16")
     for name in ("source", "bare", "other"):
-        (shape,) = size_model(str(tmp_path / name), [None], None, None, False, bits=bits)
-        assert shape.weights_bytes == pytest.approx(real, rel=0.01), name
-        assert (shape.quantization, shape.dtype) == (f"{bits}-bit", "bfloat16")
+        (model_spec,) = size_model(str(tmp_path / name), [None], None, None, False, bits=bits)
+        assert model_spec.weights_bytes == pytest.approx(real, rel=0.01), name
+        assert (model_spec.quantization, model_spec.dtype) == (f"{bits}-bit", "bfloat16")
 
 
 def test_tensors_that_sanitize_drops_are_shown_but_not_loaded(tmp_path):
@@ -69,9 +74,9 @@ def test_tensors_that_sanitize_drops_are_shown_but_not_loaded(tmp_path):
         "mtp.w": mx.zeros(3),
     }
     mx.save_safetensors(str(folder / "model-extra.safetensors"), extra)
-    shape = size(folder)
-    assert shape.weights_bytes == before
-    assert {part.name: part.bytes for part in shape.unloaded} == {
+    model_spec = size(folder)
+    assert model_spec.weights_bytes == before
+    assert {part.name: part.bytes for part in model_spec.unloaded} == {
         "vision encoder": 40,
         "projectors": 20,
         "multi-token prediction": 12,
@@ -80,9 +85,9 @@ def test_tensors_that_sanitize_drops_are_shown_but_not_loaded(tmp_path):
 
 def test_a_model_that_mlx_lm_cannot_build_gets_a_rough_estimate(tiny, tmp_path):
     write_config(tmp_path, model_type="unheard_of")
-    shape = size(tmp_path, "float32")
-    assert "mlx-lm cannot load" in shape.unsupported_reason
-    assert shape.weights_bytes == pytest.approx(size(tiny()).weights_bytes, rel=0.01)
+    model_spec = size(tmp_path, "float32")
+    assert "mlx-lm cannot load" in model_spec.unsupported_reason
+    assert model_spec.weights_bytes == pytest.approx(size(tiny()).weights_bytes, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -102,9 +107,12 @@ def test_a_bad_configuration(tmp_path, text, cause):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_public_configurations(name):
-    shape, expected = size(PUBLIC / name, "bfloat16"), EXPECTED[name]
-    assert (shape.unsupported_reason is None) == expected["loads_in_mlx_lm"]
-    if not shape.unsupported_reason:
-        assert shape.weights_bytes == pytest.approx(expected["weights_bytes"], rel=0.01)
-        for tokens, held in expected["cache_bytes"].items():
-            assert 0.99 <= stock_bytes(shape, int(tokens), 2048) / held <= 1.05
+    model_spec = size(PUBLIC / name, "bfloat16")
+    expected = EXPECTED[name]
+    assert (model_spec.unsupported_reason is None) == expected["loads_in_mlx_lm"]
+    if not model_spec.unsupported_reason:
+        assert model_spec.weights_bytes == pytest.approx(expected["weights_bytes"], rel=0.01)
+        for tokens, expected_bytes in expected["cache_bytes"].items():
+            assert (
+                0.99 <= mlx_lm_cache_bytes(model_spec, int(tokens), 2048) / expected_bytes <= 1.05
+            )

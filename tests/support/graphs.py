@@ -1,4 +1,4 @@
-"""Counting the operations of a step from MLX's own graph."""
+"""Count the operations of a step in MLX's own graph."""
 
 import io
 import re
@@ -8,18 +8,20 @@ import mlx.core as mx
 
 
 def operations(*trees):
-    """Those that evaluating these arrays would run, by name."""
-    mx.export_to_dot(dot := io.StringIO(), *(array for tree in trees for array in tree))
+    """Count, by name, the operations that evaluating these arrays would run."""
+    dot = io.StringIO()
+    mx.export_to_dot(dot, *(array for tree in trees for array in tree))
     return Counter(dict(re.findall(r'(\d+) \[label ="(\w+)"', dot.getvalue())).values())
 
 
 def next_step(engine):
-    """The operations of the engine's next decode step, up to the logits. It then runs as usual."""
-    runner, counted = engine.executor.runner, []
+    """Run the engine's next decode step, and count its operations up to the logits."""
+    runner = engine.executor.runner
+    counted = []
 
-    def forward(work, fed=None):
-        logits, unsettled = computed = type(runner).forward(runner, work, fed)
-        counted.append(operations([logits], unsettled))
+    def forward(scheduled_seqs, input_ids=None):
+        logits, pending_state = computed = type(runner).forward(runner, scheduled_seqs, input_ids)
+        counted.append(operations([logits], pending_state))
         return computed
 
     runner.forward = forward

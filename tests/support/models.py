@@ -143,6 +143,7 @@ def write_config(folder, family="dense", **changes):
 
 
 def build_model(config, dtype="float32", bits=None, seed=0):
+    """Return a family's model with seeded random weights, and its configuration."""
     import mlx.core as mx
     from mlx_lm.utils import _get_classes, quantize_model
 
@@ -172,14 +173,16 @@ def write_model(folder, family="dense", dtype="float32", bits=None, seed=0, **ch
 
 
 def write_tokenizer(folder, vocab_size):
-    """One token for each byte, then the markers, then filler words."""
+    """Write a tokenizer with one token for each byte, then the markers, then filler words."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     pieces = [*alphabet, "<|turn|>", "<|end|>", *MARKERS]
     pieces += [f"Ġt{number}" for number in range(len(pieces), vocab_size)]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE({piece: token for token, piece in enumerate(pieces)}, [])
+    )
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(["<|turn|>", "<|end|>"])
@@ -190,7 +193,7 @@ def write_tokenizer(folder, vocab_size):
 
 
 def write_parrot(folder, pieces):
-    """A model that answers every chat with these pieces: each token is followed by the next."""
+    """Write a model that completes every chat with these pieces: each predicts the next."""
     import mlx.core as mx
     from transformers import AutoTokenizer
 
@@ -201,7 +204,7 @@ def write_parrot(folder, pieces):
     tokenizer.save_pretrained(folder)
     chain = [*tokenizer.encode("\n"), *tokenizer.convert_tokens_to_ids(pieces), END]
     weights = mx.load(str(folder / "model.safetensors"))
-    weights = {key: mx.ones_like(w) * ("norm" in key) for key, w in weights.items()}
+    weights = {key: mx.ones_like(array) * ("norm" in key) for key, array in weights.items()}
     for step, (token, following) in enumerate(pairwise(chain)):
         weights["model.embed_tokens.weight"][token, step] = 1
         weights["lm_head.weight"][following, step] = 1
