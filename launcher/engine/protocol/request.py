@@ -1,4 +1,4 @@
-"""What goes into the engine and what comes out: plain data that crosses processes."""
+"""The engine's requests and outputs. They are plain data, because they cross processes."""
 
 import secrets
 from array import array
@@ -21,9 +21,9 @@ FailureCode = Literal[
 
 @dataclass(frozen=True, eq=False)
 class LogitBias(Mapping[int, float]):
-    """Logit biases in an eighth of a dict's memory."""
+    """A mapping from token id to bias, held in two arrays: an eighth of a dict's memory."""
 
-    tokens: "array[int]"  # in rising order
+    tokens: "array[int]"  # in ascending order
     amounts: "array[float]"
 
     @classmethod
@@ -32,10 +32,10 @@ class LogitBias(Mapping[int, float]):
         return cls(array("i", tokens), array("f", [biases[token] for token in tokens]))
 
     def __getitem__(self, token: int) -> float:
-        at = bisect_left(self.tokens, token)
-        if at == len(self.tokens) or self.tokens[at] != token:
+        index = bisect_left(self.tokens, token)
+        if index == len(self.tokens) or self.tokens[index] != token:
             raise KeyError(token)
-        return self.amounts[at]
+        return self.amounts[index]
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.tokens)
@@ -46,6 +46,8 @@ class LogitBias(Mapping[int, float]):
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How a request's tokens are sampled. The defaults are greedy decoding."""
+
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -59,37 +61,46 @@ class SamplingParams:
 
     @classmethod
     def over(cls, defaults: Mapping[str, Any], **options: Any) -> "SamplingParams":
-        """A model's defaults, under every option that is not None."""
-        given = {key: value for key, value in options.items() if value is not None}
-        merged = {"seed": secrets.randbits(63), **defaults, **given}
-        merged["top_k"] = max(merged.get("top_k", 0), 0)
-        return cls(**merged)
+        """Override a model's `defaults` with each option that is not None.
+
+        Without a seed, a random one is drawn.
+        """
+        overrides = {key: value for key, value in options.items() if value is not None}
+        values = {"seed": secrets.randbits(63), **defaults, **overrides}
+        values["top_k"] = max(values.get("top_k", 0), 0)
+        return cls(**values)
 
     @property
     def uses_history(self) -> bool:
+        """Whether a penalty makes sampling depend on the earlier tokens."""
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     @property
     def is_plain_greedy(self) -> bool:
-        extras = self.uses_history or self.logit_bias or self.logprobs is not None
-        return self.temperature == 0 and not extras
+        """Whether sampling is only an argmax of the raw logits."""
+        needs_processing = self.uses_history or self.logit_bias or self.logprobs is not None
+        return self.temperature == 0 and not needs_processing
 
 
 @dataclass(frozen=True)
 class Request:
+    """One completion to generate. An HTTP request with `n` choices makes `n` of these."""
+
     id: int
     prompt: Sequence[int]
     max_tokens: int | None = None  # None: until the context is full
     sampling: SamplingParams = SamplingParams()
     stop_tokens: frozenset[int] = frozenset()
-    boundaries: tuple[int, ...] = ()  # where messages end: the places for prompt-cache snapshots
-    group: int | None = None  # the choices of one HTTP request share it, and take turns as one
+    boundaries: tuple[int, ...] = ()  # where chat messages end; the prompt cache snapshots there
+    group: int | None = None  # the same for all choices of an HTTP request, for fair scheduling
     prompt_logprobs: bool = False  # with as many alternatives as `sampling.logprobs`
-    grammar: Grammar | None = None  # the answer is held to it; it has passed the checker
+    grammar: Grammar | None = None  # constrains the completion; the checker has accepted it
     cache_salt: str = ""  # requests with different salts share no cached prefix
 
 
 class Token(NamedTuple):
+    """A token id with, if requested, its logprob and the top (token id, logprob) pairs."""
+
     id: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
@@ -97,19 +108,22 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a request was refused or could not finish. The client is shown `message`."""
+
     code: FailureCode
     message: str
 
 
 class EngineOutput(NamedTuple):
-    """One token of an answer, the failure that ends it, or log-probabilities of the prompt."""
+    """One output of a request: a sampled token, a run of prompt logprobs, or a failure."""
 
     request_id: int
     token: Token | None = None
     finish: Finish | None = None
     failure: Failure | None = None
     cached_tokens: int = 0
-    prompt_tokens: Sequence[Token] = ()  # the next of them, from the second on, before the answer
+    # The next run of prompt logprobs. They start at the second token, and precede the completion.
+    prompt_tokens: Sequence[Token] = ()
 
     @property
     def is_last(self) -> bool:

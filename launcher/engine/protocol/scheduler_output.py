@@ -1,4 +1,4 @@
-"""What the scheduler asks of the device in one step. Blocks of state are named by numbers."""
+"""What the scheduler asks the device to do in one step, and what the device returns."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -8,68 +8,73 @@ from typing import NamedTuple, Protocol
 from launcher.engine.protocol.request import Failure, Request, Token
 from launcher.memory.model_spec import KVCacheGroup
 
-NULL_BLOCK = -1  # in place of a page that has left its window
-MAX_CHECKED_TOKENS = 32  # in a step with guesses; more would cost much more than a plain step
+NULL_BLOCK = -1  # stands in for a page that has left its sliding window and was freed
+# The most tokens in a speculative step, over all sequences. More would make the step much slower
+# than a plain one.
+MAX_CHECKED_TOKENS = 32
 
-# A sequence's blocks in each pool: its pages in the order of their tokens, or its one slot.
+# A sequence's block numbers in each KV cache group: its pages in token order, or its one slot.
 BlockTable = Mapping[KVCacheGroup, tuple[int, ...]]
 
 
 class BlockCopy(NamedTuple):
+    """An order to create the block `target` as a copy of `source`."""
+
     pool: KVCacheGroup
     source: int
     target: int
 
 
 class BlockChanges(NamedTuple):
-    """Blocks are freed, then made, then copied."""
+    """What the stores must do before a step: first free, then allocate, then copy."""
 
     freed: Sequence[int] = ()
-    grown: Sequence[BlockTable] = ()  # these name blocks that do not exist yet
+    grown: Sequence[BlockTable] = ()  # tables with blocks that must be allocated
     copies: Sequence[BlockCopy] = ()
-    padding: Mapping[KVCacheGroup, int] = {}  # the empty blocks that a store may keep from now on
+    padding: Mapping[KVCacheGroup, int] = {}  # how many empty blocks each store may now keep
 
 
-Mask = bytes  # a bit for each token of the vocabulary, the lowest first
+Mask = bytes  # a bit for each token id, lowest bit first; 1 means that the token is allowed
 
-# In place of a sequence's tokens when its mask was not ready in time. It samples again later.
+# Replaces a sequence's sampled tokens if its mask was not ready in time. It samples again later.
 MASK_LATE = Failure("unavailable", "The grammar's mask was late.")
 
 
 class MaskSource(Protocol):
-    """A sequence's place in its grammar."""
+    """Computes the grammar masks of one sequence in the background."""
 
     def request_masks(
-        self, earlier: Sequence[int], position: int, fed: Sequence[int]
+        self, tokens: Sequence[int], position: int, input_ids: Sequence[int]
     ) -> Future[list[Mask] | Failure]:
-        """Start on a mask for the token after each of `fed`, which begins at `position`."""
+        """Start computing a mask for the token that follows each of `input_ids`.
+
+        `input_ids` is the step's input, and begins at `position`. `tokens` holds all before it.
+        """
 
     def mark_late(self) -> None:
         """Note that the step went on without those masks."""
 
 
 class SamplingState(NamedTuple):
-    """An answer in the making: what sampling must know of it."""
+    """What the sampler needs to know about one sequence."""
 
-    key: int
+    key: int  # identifies the sequence until it finishes or is preempted
     request: Request
-    tokens: Sequence[int]  # the prompt, then the answer so far
+    tokens: Sequence[int]  # the prompt, then the completion so far
     matcher: MaskSource | None = None
 
 
 class ScheduledSeq(NamedTuple):
-    """Tokens for one sequence: a chunk of its prompt, its last token, or a draft to check."""
+    """One sequence's work in a step: a prefill chunk, or its last token and any draft tokens."""
 
     tokens: Sequence[int]
-    position: int  # whatever the blocks hold from here on is overwritten
+    position: int  # of the first token; whatever the blocks hold from here on is overwritten
     block_table: BlockTable
-    wants_logits: bool = False  # after each of its tokens
-    sampling_state: SamplingState | None = None  # whose next tokens are sampled from them
-    num_draft_tokens: int = 0  # how many tokens are added to `tokens`, to be checked
-    draft_token_ids: Sequence[int] = ()  # those guesses, unless the draft model makes them
-    prompt_logprobs_for: SamplingState | None = (
-        None  # whose prompt's log-probabilities are read from the logits
-    )
+    wants_logits: bool = False  # if set, logits are computed for every one of its tokens
+    sampling_state: SamplingState | None = None  # set if tokens are sampled from those logits
+    num_draft_tokens: int = 0  # how many draft tokens follow `tokens`, to be verified
+    draft_token_ids: Sequence[int] = ()  # from n-gram lookup; empty if the draft model proposes
+    prompt_logprobs_for: SamplingState | None = None  # set if the logits give prompt logprobs
 
     @property
     def length(self) -> int:
@@ -78,20 +83,24 @@ class ScheduledSeq(NamedTuple):
 
 @dataclass
 class ModelRunnerOutput:
-    """Of one step, by the key of each choice."""
+    """The results of one step. The dicts are keyed by `SamplingState.key`."""
 
     sampled: dict[int, list[Token] | Failure] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Token] | Failure] = field(default_factory=dict)
-    scheduled_seqs: Sequence[ScheduledSeq] = ()  # as it ran, with the guesses that were really made
-    draft_prefilled: bool = False  # the draft model read a chunk, and guessed nothing
+    scheduled_seqs: Sequence[ScheduledSeq] = ()  # as they ran, with the drafts actually proposed
+    draft_prefilled: bool = False  # the draft model prefilled a chunk, and proposed nothing
 
 
 @dataclass
 class SchedulerOutput:
+    """One step: its sequences, its changes to the blocks, and MLX's memory limits."""
+
     scheduled_seqs: list[ScheduledSeq] = field(default_factory=list)
-    continues: bool = False  # each row of the step before is fed the token that it sampled there
+    # If set, the previous step's batch decodes again, each sequence from the token that it sampled
+    # there. The fields below are then unused.
+    continues: bool = False
     blocks: BlockChanges = field(default_factory=BlockChanges)
-    drafted: Sequence[int] = ()  # the choices whose state the draft model keeps
+    drafted: Sequence[int] = ()  # the keys of the sequences that keep a cache in the draft model
     buffer_bytes: int = 0  # what MLX's buffer cache may hold from this step on
     active_bytes: int = 0  # above this, MLX must wait for queued work before it allocates more
-    working_bytes: int = 0  # reserved above that, for activations
+    working_bytes: int = 0  # reserved on top of `active_bytes`, for activations

@@ -1,1 +1,1 @@
-"""What runs in each step, and the memory that it may hold. Nothing here imports MLX."""
+"""Scheduling: which sequences run in each step, and the memory that they may use. No MLX here."""

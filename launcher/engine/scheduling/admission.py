@@ -62,7 +62,7 @@ class Admission:
                 max_running -= 1  # keep its place in the batch; later sequences may take the others
             else:
                 seq.is_decoding = False
-                seq.pace_from = (now, seq.num_computed_tokens)
+                seq.phase_start = (now, seq.num_computed_tokens)
                 started.append(seq)
         return started
 
@@ -87,7 +87,7 @@ class Admission:
         Fail the request once that has lasted for `memory.max_wait`.
         """
         needed_bytes = self.accountant.alone_bytes(seq)
-        limit_bytes = self.accountant.limit_bytes
+        limit_bytes = self.accountant.solo_limit_bytes
         if needed_bytes <= limit_bytes:
             seq.held_since = None
             return False
@@ -136,7 +136,7 @@ class Admission:
             match = replace(match, block_table=self.blocks.empty, length=0, source=None)
             if self.queue.running or self.disk.holds_blocks or not self._attach_prefix(seq, match):
                 return False
-        if seq.key < 0:  # its first start
+        if not seq.has_started:
             seq.tokens = array("i", seq.tokens)  # a copy, since requests may share one prompt
             seq.cached_tokens = round_down_to_step(match.length)
             self.queue.counts["prompt_cache_hits"] += 1 if seq.cached_tokens else 0
@@ -166,7 +166,7 @@ class Admission:
         def fits(copied: list[int]) -> bool:
             return self.accountant.fits(running, more_cache_bytes=blocks.bytes_of(copied))
 
-        in_use = [block for block in written.values() if blocks.runners(block) > 1]
+        in_use = [block for block in written.values() if blocks.num_running_refs(block) > 1]
         if not fits(in_use):
             blocks.release(blocks_of(match.block_table))
             seq.block_table = blocks.empty

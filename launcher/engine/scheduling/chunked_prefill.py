@@ -1,29 +1,35 @@
-"""Sharing one step's prompt tokens."""
+"""Chunked prefill: dividing one step's token budget between the prompts."""
 
-from launcher.engine.scheduling.memory_accountant import Chunks
+from launcher.engine.scheduling.memory_accountant import ChunkSizes
 from launcher.engine.scheduling.sequence import Sequence
 
 
-def allocate_prefill_tokens(readers: list[Sequence], tokens: int, places: int) -> Chunks:
-    """Prompts are finished in order of arrival, but short ones pass with up to half of the step.
+def allocate_prefill_tokens(
+    prefilling: list[Sequence], token_budget: int, max_seqs: int
+) -> ChunkSizes:
+    """Divide `token_budget` between at most `max_seqs` of `prefilling`, which is oldest first.
 
-    Short means at most half of what the oldest has left, so the oldest is never starved.
+    Prompts are prefilled in order of arrival, but a short one may overtake: if it has at most half
+    as many tokens left as the oldest, it gets up to half of the budget. The other half goes to the
+    oldest first, so that one never starves.
     """
-    oldest, *others = readers
-    short = sorted(
-        (e for e in others if 2 * e.num_prefill_tokens_left <= oldest.num_prefill_tokens_left),
-        key=lambda e: e.num_prefill_tokens_left,
-    )
+    oldest, *younger = prefilling
+    short_seqs = [
+        seq for seq in younger if 2 * seq.num_prefill_tokens_left <= oldest.num_prefill_tokens_left
+    ]
+    short_seqs.sort(key=lambda seq: seq.num_prefill_tokens_left)
     chunks: dict[Sequence, int] = {}
 
-    def give(queue: list[Sequence], share: int, most: int) -> int:
-        for each in queue:
-            count = min(each.next_chunk - chunks.get(each, 0), share)
-            if count and (each in chunks or len(chunks) < most):
-                chunks[each] = chunks.get(each, 0) + count
-                share -= count
-        return share
+    def allocate(seqs: list[Sequence], num_tokens: int, max_chunks: int) -> int:
+        """Give `num_tokens` to `seqs` in order, and return the number left over."""
+        for seq in seqs:
+            num_added = min(seq.max_chunk_size - chunks.get(seq, 0), num_tokens)
+            if num_added and (seq in chunks or len(chunks) < max_chunks):
+                chunks[seq] = chunks.get(seq, 0) + num_added
+                num_tokens -= num_added
+        return num_tokens
 
-    unused = give(short, tokens // 2, places - 1)
-    give(readers, tokens - tokens // 2 + unused, places)
+    short_budget = token_budget // 2
+    num_unused = allocate(short_seqs, short_budget, max_seqs - 1)
+    allocate(prefilling, token_budget - short_budget + num_unused, max_seqs)
     return chunks

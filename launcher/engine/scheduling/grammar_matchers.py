@@ -1,8 +1,8 @@
 """Compiling grammars and computing their token masks on threads, away from the step loop.
 
-A mask is usually computed while the model runs the same step. If a sequence's masks hold the steps
-up, it becomes *slow*: it is then scheduled only when its next mask is already there. A run
-of cheap masks undoes that, since a busy host can make one mask late.
+A mask is usually computed while the model runs the same step. If a sequence's masks delay the
+steps, its matcher is marked *slow*: the sequence then decodes only when its next mask is already
+there. A run of cheap masks removes the mark, since a busy host can make one mask late.
 """
 
 import os
@@ -32,8 +32,8 @@ Masks = list[Mask] | Failure
 
 _COSTLY_MASK_SECONDS = 0.005  # of CPU time
 _MAX_COSTLY_MASKS = 8  # this many more costly masks than cheap ones make a sequence slow
-_CHEAP_MASKS_TO_RECOVER = 16  # in a row
-_MAX_TIMES_SLOW = 3  # after that it stays slow
+_CHEAP_MASKS_TO_RECOVER = 16  # consecutive cheap masks that end the slow state
+_MAX_TIMES_SLOW = 3  # a sequence that has become slow this often stays slow
 _SLOW_NICENESS = 10
 _IDLE_SECONDS = 0.02
 
@@ -51,10 +51,11 @@ class GrammarBackend:
         """Build llguidance's tables. That holds the GIL for up to a second, so do it at start."""
         threading.stack_size(ENGINE_STACK_BYTES)
         self._stops = vocabulary.stops
-        if vocabulary.stops:  # without one, a request with a grammar is refused
+        if vocabulary.stops:  # without a stop token, a request with a grammar is refused
             self._tables = TokenTables(vocabulary)
 
     def open(self, grammar: Grammar, prompt_length: int, num_late_masks: int) -> "GrammarMatcher":
+        """Create a sequence's matcher. If the sequence has had late masks, it starts as slow."""
         assert self._tables, "The engine was given no vocabulary"
         compiled = self._compiled.setdefault(grammar, _CompiledGrammar(self._tables, grammar))
         matcher = GrammarMatcher(compiled, prompt_length, self._stops, num_late_masks)
@@ -62,9 +63,9 @@ class GrammarBackend:
         return matcher
 
     def collect_closed(self) -> int:
-        """Drop the closed matchers, and return the memory of those that are still at work.
+        """Drop the closed matchers, and return the memory of those that are still busy.
 
-        A call into llguidance cannot be interrupted.
+        A closed matcher can be busy because a call into llguidance cannot be interrupted.
         """
         self._matchers = [
             matcher for matcher in self._matchers if matcher.is_busy or not matcher.is_closed
@@ -74,6 +75,8 @@ class GrammarBackend:
 
 
 class _CompiledGrammar:
+    """A grammar that is compiled at its first use, and then copied for each matcher."""
+
     def __init__(self, tables: TokenTables, grammar: Grammar) -> None:
         self.grammar = grammar
         self.tables = tables
@@ -88,9 +91,9 @@ class _CompiledGrammar:
 
 
 class GrammarMatcher:
-    """One sequence's place in its grammar, with a thread of its own.
+    """Tracks one sequence's state in its grammar, and computes its masks on its own thread.
 
-    A new one catches up from the tokens, so a preempted sequence needs nothing saved.
+    A new matcher catches up from the sequence's tokens, so a preempted sequence needs nothing saved.
     """
 
     def __init__(
@@ -105,17 +108,17 @@ class GrammarMatcher:
         self._stops = stops
         self._thread = ThreadPoolExecutor(1, "grammar")
         self._is_late = False
-        self.masks: Future[Masks] | None = None  # the latest that were started
-        self._masks_after: tuple[int, list[int]] | None = None  # their position and fed tokens
-        self._num_submitted = prompt_length  # of the sequence's tokens, given to the thread
-        # Only the thread changes these.
+        self.masks: Future[Masks] | None = None  # the latest computation that was started
+        self._masks_inputs: tuple[int, list[int]] | None = None  # its position and input ids
+        self._num_submitted = prompt_length  # tokens that the thread has seen, or may skip
+        # The thread keeps the attributes below up to date.
         self._thread_id = 0
         self._matcher: LLMatcher | None = None
         self._next_token_is_cheap = False
         self._cpu_seconds = 0.0  # of the masks for the latest step
-        self._costly_masks = 0
+        self._num_costly_masks = 0
         self._cheap_masks_in_a_row = 0
-        self._last_ended = time.monotonic()
+        self._last_mask_time = time.monotonic()
 
     @property
     def is_busy(self) -> bool:
@@ -123,29 +126,31 @@ class GrammarMatcher:
 
     @property
     def is_costly(self) -> bool:
-        """Whether its recent masks, though in time, have set the pace of the steps."""
-        return self._costly_masks >= _MAX_COSTLY_MASKS
+        """Whether the recent masks, although not late, have been the bottleneck of their steps."""
+        return self._num_costly_masks >= _MAX_COSTLY_MASKS
 
     def poll(self, tokens: Sequence[int]) -> None:
-        """Update `is_ready`. The first mask, and a slow sequence's next, are started here."""
+        """Update `is_ready`. Start computing the first mask, or a slow sequence's next one."""
         if self.is_costly and not self.is_slow:
             self._become_slow()
         if self.is_slow or not self.is_ready:
-            self.is_ready = self._start(tokens, len(tokens) - 1, tokens[-1:]).done()
+            self.is_ready = self._submit(tokens, len(tokens) - 1, tokens[-1:]).done()
         has_recovered = self.is_ready and self._cheap_masks_in_a_row >= _CHEAP_MASKS_TO_RECOVER
         if has_recovered and self._times_slow < _MAX_TIMES_SLOW:
             self.is_slow = False
 
     def request_masks(
-        self, earlier: Sequence[int], position: int, fed: Sequence[int]
+        self, tokens: Sequence[int], position: int, input_ids: Sequence[int]
     ) -> Future[Masks]:
-        if self._is_late:  # an overlapping step, which was fed a token that had no mask
+        """Start computing the masks for one step. See `MaskSource`."""
+        if self._is_late:  # an overlapped step, whose input token was sampled without a mask
             late: Future[Masks] = Future()
             late.set_result(MASK_LATE)
             return late
-        return self._start(earlier, position, fed)
+        return self._submit(tokens, position, input_ids)
 
     def mark_late(self) -> None:
+        """Note that a step gave up waiting for a mask, which makes the matcher slow."""
         self._is_late = True
         if not self.is_slow:
             self._become_slow()
@@ -167,19 +172,22 @@ class GrammarMatcher:
         self._lower_priority()
 
     def _lower_priority(self) -> None:
-        """Leave the cores to the model. Only Linux gives each thread a priority."""
+        """Lower the thread's priority in favour of the model. Only Linux has one per thread."""
         if sys.platform == "linux":
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, self._thread_id, _SLOW_NICENESS)
 
-    def _start(self, earlier: Sequence[int], position: int, fed: Sequence[int]) -> Future[Masks]:
-        """Start on the masks after `fed`, unless that is under way or done."""
-        if self.masks is None or self._masks_after != (position, list(fed)):
-            is_new = position >= self._num_submitted
-            unseen = [*earlier[self._num_submitted : position], fed[0]] if is_new else []
+    def _submit(
+        self, tokens: Sequence[int], position: int, input_ids: Sequence[int]
+    ) -> Future[Masks]:
+        """Submit the masks that follow `input_ids` to the thread, unless that was already done."""
+        if self.masks is None or self._masks_inputs != (position, list(input_ids)):
+            unseen = []
+            if position >= self._num_submitted:
+                unseen = [*tokens[self._num_submitted : position], input_ids[0]]
             self._num_submitted += len(unseen)
-            self.masks = self._thread.submit(self._compute_masks, unseen, fed[1:])
-            self._masks_after = (position, list(fed))
+            self.masks = self._thread.submit(self._compute_masks, unseen, input_ids[1:])
+            self._masks_inputs = (position, list(input_ids))
         return self.masks
 
     def _compute_masks(self, unseen: Sequence[int], draft: Sequence[int]) -> Masks:
@@ -199,17 +207,18 @@ class GrammarMatcher:
         self._cpu_seconds = 0.0
         masks = [self._compute_mask(matcher)]
         for token in draft:
-            if token in self._stops or not masks[-1][token // 8] >> token % 8 & 1:
+            if token in self._stops or not _allows(masks[-1], token):
                 break
             self._consume(matcher, token)
             masks.append(self._compute_mask(matcher))
         matcher.rollback(len(masks) - 1)
         self._note_cost(self._cpu_seconds)
-        if matcher.is_error():  # it then allows only a stop, which must not pass for an answer
+        if matcher.is_error():  # it then allows only a stop, which would look like a normal end
             cause = describe_error(matcher)
             message = f"The answer could not be held to its schema ({cause}). Simplify the schema."
             return Failure("schema_too_complex", message)
-        return masks + masks[-1:] * (1 + len(draft) - len(masks))
+        num_unused = 1 + len(draft) - len(masks)
+        return masks + masks[-1:] * num_unused
 
     def _compute_mask(self, matcher: LLMatcher) -> Mask:
         began = time.thread_time()
@@ -220,7 +229,10 @@ class GrammarMatcher:
         return mask
 
     def _consume(self, matcher: LLMatcher, token: int) -> None:
-        """Advance by one token. That costs no more than the mask before it, if there was one."""
+        """Advance by one token: directly if that is known to be cheap, else without the GIL.
+
+        Consuming a token costs no more than the mask before it, if one was computed.
+        """
         if self._next_token_is_cheap:
             matcher.consume_token(token)
         else:
@@ -232,14 +244,21 @@ class GrammarMatcher:
         return BackgroundConsumer(self._compiled.tables)
 
     def _note_cost(self, cpu_seconds: float) -> None:
-        """Count a mask as costly if it took over half of its step. Less hides behind the model."""
+        """Update the counts of costly and cheap masks.
+
+        A mask is costly if it took over half of its step. Less is hidden behind the model's work.
+        """
         now = time.monotonic()
-        step_seconds = now - self._last_ended
-        self._last_ended = now
+        step_seconds = now - self._last_mask_time
+        self._last_mask_time = now
         is_costly = cpu_seconds > max(_COSTLY_MASK_SECONDS, step_seconds / 2)
-        self._costly_masks = max(self._costly_masks + (1 if is_costly else -1), 0)
+        self._num_costly_masks = max(self._num_costly_masks + (1 if is_costly else -1), 0)
         is_cheap = cpu_seconds < _COSTLY_MASK_SECONDS
         self._cheap_masks_in_a_row = self._cheap_masks_in_a_row + 1 if is_cheap else 0
+
+
+def _allows(mask: Mask, token: int) -> bool:
+    return bool((mask[token // 8] >> (token % 8)) & 1)
 
 
 def wait_for_any(matchers: Iterable[GrammarMatcher]) -> None:

@@ -1,4 +1,4 @@
-"""The bytes that the running sequences need for one step, and the limit on them."""
+"""Working out the memory that a set of sequences needs for one step, and whether it fits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,13 +7,16 @@ from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.sequence import Sequence
 
-Chunks = Mapping[Sequence, int]  # the tokens that a sequence reads, or has checked, in this step
+# The tokens that a sequence computes in one step: a prefill chunk, or its last token and a draft.
+ChunkSizes = Mapping[Sequence, int]
 
 
 @dataclass(frozen=True)
 class StepMemory:
-    cache_bytes: int
-    working_bytes: int
+    """The memory of one step."""
+
+    cache_bytes: int  # KV and recurrent state, including reserved blocks not yet allocated
+    working_bytes: int  # activations, logits and grammar matchers
 
     @property
     def bytes(self) -> int:
@@ -21,73 +24,89 @@ class StepMemory:
 
 
 class MemoryAccountant:
-    def __init__(self, room: Capacity, blocks: BlockManager) -> None:
-        self.limit_bytes = room.available_bytes  # less while other programs press
-        self.closing_grammar_bytes = 0  # of matchers that still work for a sequence that stopped
-        self.shared_limit_bytes = (
-            room.available_bytes
-        )  # for several requests, or one beside the caches
-        self._room, self._blocks = room, blocks
+    """Checks a step's memory against the limits, which fall while other programs need memory."""
 
-    def need(self, running: list[Sequence], chunks: Chunks | None = None) -> StepMemory:
-        """With no `chunks`, the least with which every one of them can go on to its next page."""
-        chunks, blocks = chunks or {}, self._blocks
-        missing = sum(
+    def __init__(self, capacity: Capacity, blocks: BlockManager) -> None:
+        self.solo_limit_bytes = capacity.available_bytes  # for one sequence, with nothing beside it
+        self.shared_limit_bytes = capacity.available_bytes  # for several, or one and the caches
+        self.closing_grammar_bytes = 0  # of matchers that are still busy after their sequence left
+        self._capacity = capacity
+        self._blocks = blocks
+
+    def step_memory(self, running: list[Sequence], chunks: ChunkSizes | None = None) -> StepMemory:
+        """Return the memory for a step over `chunks`, and for every sequence's reserved tokens.
+
+        Without `chunks`, this is the minimum that lets every sequence reach its next page.
+        """
+        chunks = chunks or {}
+        blocks = self._blocks
+        missing_bytes = sum(
             blocks.missing_bytes(
-                each.block_table, each.num_reserved_tokens, self.chunk(each, chunks)
+                seq.block_table, seq.num_reserved_tokens, self.chunk_size(seq, chunks)
             )
-            for each in running
+            for seq in running
         )
         working_bytes = self._working_bytes(running, chunks) + self.closing_grammar_bytes
-        return StepMemory(blocks.running_bytes + missing, working_bytes)
+        return StepMemory(blocks.running_bytes + missing_bytes, working_bytes)
 
-    def alone_bytes(self, each: Sequence) -> int:
-        """What it needs if nothing else runs and nothing is reused."""
-        cache = self._room.costs.model_spec.cache_bytes(
-            each.num_reserved_tokens, self.chunk(each, {})
-        )
-        return cache + self._working_bytes([each], {})
+    def alone_bytes(self, seq: Sequence) -> int:
+        """Return the memory that `seq` needs if it runs alone and reuses no prefix."""
+        model_spec = self._capacity.costs.model_spec
+        cache_bytes = model_spec.cache_bytes(seq.num_reserved_tokens, self.chunk_size(seq, {}))
+        return cache_bytes + self._working_bytes([seq], {})
 
     def fits(
-        self, running: list[Sequence], chunks: Chunks | None = None, more_cache_bytes: int = 0
+        self, running: list[Sequence], chunks: ChunkSizes | None = None, more_cache_bytes: int = 0
     ) -> bool:
-        need, cap = self.need(running, chunks), self._room.kv_budget_bytes
-        within_cap = cap is None or need.cache_bytes + more_cache_bytes <= cap
-        limit = self.shared_limit_bytes if len(running) > 1 else self.limit_bytes
-        return within_cap and need.bytes + more_cache_bytes <= limit
+        """Return whether the step and `more_cache_bytes` fit both the limit and `kv.budget`."""
+        memory = self.step_memory(running, chunks)
+        kv_budget_bytes = self._capacity.kv_budget_bytes
+        if kv_budget_bytes is not None and memory.cache_bytes + more_cache_bytes > kv_budget_bytes:
+            return False
+        limit_bytes = self.shared_limit_bytes if len(running) > 1 else self.solo_limit_bytes
+        return memory.bytes + more_cache_bytes <= limit_bytes
 
-    def has_room(self, running: list[Sequence], chunks: Chunks, more_bytes: int) -> bool:
-        """Also for `more_bytes` that are not the sequences' caches."""
-        more_fits = self.need(running, chunks).bytes + more_bytes <= self.shared_limit_bytes
-        return more_fits and self.fits(running, chunks)
+    def fits_with_extra(
+        self, running: list[Sequence], chunks: ChunkSizes, extra_bytes: int
+    ) -> bool:
+        """Return whether the step fits beside `extra_bytes`, which `kv.budget` does not count."""
+        total_bytes = self.step_memory(running, chunks).bytes + extra_bytes
+        return total_bytes <= self.shared_limit_bytes and self.fits(running, chunks)
 
-    def chunk(self, each: Sequence, chunks: Chunks) -> int:
-        """The tokens by which its windows may advance at once."""
-        return max(chunks.get(each, 0), self._room.min_chunk if each.num_prefill_tokens_left else 1)
+    def chunk_size(self, seq: Sequence, chunks: ChunkSizes) -> int:
+        """Return the number of tokens by which the sliding windows of `seq` may advance at once."""
+        min_size = self._capacity.min_chunk if seq.num_prefill_tokens_left else 1
+        return max(chunks.get(seq, 0), min_size)
 
-    def _working_bytes(self, running: list[Sequence], chunks: Chunks) -> int:
-        costs = self._room.costs
-        held = [each for each in running if each.request.grammar]  # all logits are then masked
-        rows = [
+    def _working_bytes(self, running: list[Sequence], chunks: ChunkSizes) -> int:
+        """Return the peak over a step's decode, prefill and prompt logprobs, plus its grammars."""
+        capacity = self._capacity
+        costs = capacity.costs
+        # If one sequence has a grammar, all logits are masked, and none takes the greedy shortcut.
+        with_grammar = [seq for seq in running if seq.request.grammar]
+        logits_rows = [
             (
-                min(e.num_reserved_tokens, e.max_length),
-                e.request.sampling.is_plain_greedy and not held,
+                min(seq.num_reserved_tokens, seq.max_length),
+                seq.request.sampling.is_plain_greedy and not with_grammar,
             )
-            for e in running
-            for _ in range(1 if e.num_prefill_tokens_left else chunks.get(e, 1))
+            for seq in running
+            for _ in range(1 if seq.num_prefill_tokens_left else chunks.get(seq, 1))
         ]
-        working = costs.decode_bytes(rows)
-        if longest := max(
-            (len(each.tokens) for each in running if each.num_prefill_tokens_left), default=0
-        ):
-            least = costs.prefill_bytes([(min(self._room.min_chunk, longest), longest)])
-            reads = costs.prefill_bytes(
-                (n, each.num_computed_tokens + n) for each, n in chunks.items()
+        peak_bytes = costs.decode_bytes(logits_rows)
+        longest_prompt = max(
+            (len(seq.tokens) for seq in running if seq.num_prefill_tokens_left), default=0
+        )
+        if longest_prompt:
+            # Keep room for the smallest chunk at the prompt's end, so that prefill can finish.
+            last_chunk = (min(capacity.min_chunk, longest_prompt), longest_prompt)
+            last_chunk_bytes = costs.prefill_bytes([last_chunk])
+            prefill_bytes = costs.prefill_bytes(
+                (size, seq.num_computed_tokens + size) for seq, size in chunks.items()
             )
-            scoring = costs.scoring_bytes(
-                max((n for e, n in chunks.items() if e.needs_prompt_logprobs), default=0)
+            logprobs_bytes = costs.scoring_bytes(
+                max((size for seq, size in chunks.items() if seq.needs_prompt_logprobs), default=0)
             )
-            working = max(working, least, reads, scoring)
-        return working + sum(
-            self._room.grammar_bytes(e.request, e.num_reserved_tokens) for e in held
+            peak_bytes = max(peak_bytes, last_chunk_bytes, prefill_bytes, logprobs_bytes)
+        return peak_bytes + sum(
+            capacity.grammar_bytes(seq.request, seq.num_reserved_tokens) for seq in with_grammar
         )

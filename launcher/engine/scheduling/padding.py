@@ -1,4 +1,8 @@
-"""How much padding the stores may keep. It takes only what requests leave."""
+"""Deciding how many empty blocks the portable stores may keep as padding.
+
+Padding lets a store run sequences of similar length in one call. It gets only the memory that the
+requests leave.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -10,44 +14,61 @@ from launcher.memory.model_spec import KVCacheGroup, count_pages
 
 
 class PaddingAllowance:
+    """The padding that is allowed at present: `blocks` for each KV cache group, `bytes` in all."""
+
     def __init__(self, costs: Costs) -> None:
         self.bytes = 0
         self.blocks: Mapping[KVCacheGroup, int] = {}
         self._pools = costs.padded
         self._page_bytes = sum(costs.model_spec.page_bytes.values())
-        self._most: Counter[KVCacheGroup] = Counter()  # blocks and padding, as last allowed
+        self._last_totals: Counter[KVCacheGroup] = Counter()  # blocks in use plus padding
 
     def wanted_bytes(self, running: list[Sequence]) -> int:
-        """For the running sequences. Old entries of the prompt cache give way to this much."""
-        pools = self._pools.items()
-        return self._bytes_of({p: x.wanted(_count(running, p), len(running)) for p, x in pools})
+        """Return the padding that `running` could use. Old cache entries are evicted for it."""
+        wanted_blocks = {
+            kv_group: pool.wanted(_count_blocks(running, kv_group), len(running))
+            for kv_group, pool in self._pools.items()
+        }
+        return self._bytes_of(wanted_blocks)
 
     def allow(self, running: list[Sequence], cached_bytes: int, free_bytes: int) -> None:
-        """The lane that a sequence leaves may stay while others run, so that they need not move."""
-        held, wanted = Counter[KVCacheGroup](), {}
-        for pool, each in self._pools.items():
-            held[pool] = _count(running, pool) + (pool.paged and cached_bytes // self._page_bytes)
-            left_behind = self._most[pool] - held[pool] if running else 0
-            wanted[pool] = max(each.wanted(held[pool], len(running)), left_behind)
-        whole = self._bytes_of(wanted)
-        share = min(max(free_bytes, 0), whole)
-        self.blocks = {pool: count * share // max(whole, 1) for pool, count in wanted.items()}
-        self.bytes, self._most = self._bytes_of(self.blocks), held + Counter(self.blocks)
+        """Set the allowance to the padding that the stores could use, scaled to fit `free_bytes`.
+
+        While any sequence runs, the lane of a finished one may stay as padding, so that the others
+        need not move.
+        """
+        used_blocks: Counter[KVCacheGroup] = Counter()
+        wanted_blocks = {}
+        for kv_group, pool in self._pools.items():
+            num_used = _count_blocks(running, kv_group)
+            if kv_group.paged:
+                num_used += cached_bytes // self._page_bytes
+            num_vacated = self._last_totals[kv_group] - num_used if running else 0
+            used_blocks[kv_group] = num_used
+            wanted_blocks[kv_group] = max(pool.wanted(num_used, len(running)), num_vacated)
+        wanted_bytes = self._bytes_of(wanted_blocks)
+        granted_bytes = min(max(free_bytes, 0), wanted_bytes)
+        self.blocks = {
+            kv_group: num_blocks * granted_bytes // max(wanted_bytes, 1)
+            for kv_group, num_blocks in wanted_blocks.items()
+        }
+        self.bytes = self._bytes_of(self.blocks)
+        self._last_totals = used_blocks + Counter(self.blocks)
 
     def _bytes_of(self, blocks: Mapping[KVCacheGroup, int]) -> int:
-        return sum(self._pools[pool].block_bytes * count for pool, count in blocks.items())
+        return sum(self._pools[kv_group].block_bytes * count for kv_group, count in blocks.items())
 
 
-def _count(running: list[Sequence], pool: KVCacheGroup) -> int:
-    """Their blocks, with those that they are about to get."""
-    if not pool.paged:
+def _count_blocks(running: list[Sequence], kv_group: KVCacheGroup) -> int:
+    """Count the blocks of `running` in `kv_group`, including reserved ones not yet allocated."""
+    if not kv_group.paged:
         return len(running)
-    held = {page for each in running for page in each.block_table[pool]} - {NULL_BLOCK}
-    coming = (
+    pages = {page for seq in running for page in seq.block_table[kv_group]} - {NULL_BLOCK}
+    num_unallocated = sum(
         min(
-            count_pages(each.num_reserved_tokens) - len(each.block_table[pool]),
-            pool.most_pages(each.num_reserved_tokens, 1),
+            count_pages(seq.num_reserved_tokens) - len(seq.block_table[kv_group]),
+            kv_group.most_pages(seq.num_reserved_tokens, 1),
         )
-        for each in running
+        for seq in running
     )
-    return len(held) + sum(coming)
+    return len(pages) + num_unallocated

@@ -1,4 +1,4 @@
-"""How far each request has come, and what the running ones hold."""
+"""Status reporting: each request's progress, and the cache memory of the running sequences."""
 
 from collections import Counter
 from itertools import chain
@@ -8,47 +8,59 @@ from launcher.engine.protocol.stats import Progress
 from launcher.engine.scheduling.prompt_cache import round_down_to_step
 from launcher.engine.scheduling.request_queue import RequestQueue
 from launcher.engine.scheduling.sequence import Sequence
-from launcher.memory.model_spec import PAGE_TOKENS, CacheKind, ModelSpec
+from launcher.memory.model_spec import PAGE_TOKENS, CacheKind, KVCacheGroup, ModelSpec
 
 
-def progress_of(roster: RequestQueue, now: float) -> dict[int, Progress]:
-    """By request. One that only stands in the queue is left out, since there may be very many."""
-    known = [each for each in roster.waiting if each.waits_for or each.key >= 0]
-    waiting = {each.request.id: _progress(each) for each in known}
-    return waiting | {each.request.id: _running(each, now) for each in roster.running}
+def progress_of(queue: RequestQueue, now: float) -> dict[int, Progress]:
+    """Return the progress of each request, by id.
+
+    Waiting requests that admission has not reached yet are left out, since there may be very many.
+    """
+    reached = [seq for seq in queue.waiting if seq.waits_for or seq.has_started]
+    waiting = {seq.request.id: _waiting_progress(seq) for seq in reached}
+    return waiting | {seq.request.id: _running_progress(seq, now) for seq in queue.running}
 
 
-def state_bytes(running: list[Sequence], shape: ModelSpec) -> Counter[CacheKind]:
-    pages = {
-        pool: len({*chain.from_iterable(each.block_table[pool] for each in running)} - {NULL_BLOCK})
-        for pool in shape.page_bytes
-    }
-    held: Counter[CacheKind] = Counter({group.kind: 0 for group in shape.caches})
-    for group in shape.caches:
-        if group.pool.paged:
-            held[group.kind] += pages[group.pool] * PAGE_TOKENS * group.layers * group.layer_bytes
+def state_bytes(running: list[Sequence], model_spec: ModelSpec) -> Counter[CacheKind]:
+    """Return the cache memory of `running` by kind of layer. A shared page is counted once."""
+    num_pages = {kv_group: _count_pages(running, kv_group) for kv_group in model_spec.page_bytes}
+    bytes_by_kind: Counter[CacheKind] = Counter({spec.kind: 0 for spec in model_spec.caches})
+    for spec in model_spec.caches:
+        if spec.pool.paged:
+            num_tokens = num_pages[spec.pool] * PAGE_TOKENS
+            spec_bytes = num_tokens * spec.layers * spec.layer_bytes
         else:
-            held[group.kind] += sum(group.bytes(each.num_reserved_tokens, 1) for each in running)
-    return held
+            spec_bytes = sum(spec.bytes(seq.num_reserved_tokens, 1) for seq in running)
+        bytes_by_kind[spec.kind] += spec_bytes
+    return bytes_by_kind
 
 
-def _progress(each: Sequence) -> Progress:
-    answered = len(each.tokens) - len(each.request.prompt)
-    state = "paused" if each.key >= 0 else "waiting"
-    return Progress(state, each.waits_for, each.cached_tokens, answer_tokens=answered)
+def _count_pages(running: list[Sequence], kv_group: KVCacheGroup) -> int:
+    pages = set(chain.from_iterable(seq.block_table[kv_group] for seq in running))
+    return len(pages - {NULL_BLOCK})
 
 
-def _running(each: Sequence, now: float) -> Progress:
-    since, start = each.pace_from
-    done = len(each.tokens) if each.is_decoding else each.num_computed_tokens
-    # Prefill starts where the cached prefix ends, so it is reported in the same steps.
-    read_tokens = (
-        len(each.request.prompt)
-        if each.is_decoding
-        else round_down_to_step(each.num_computed_tokens)
-    )
-    return _progress(each)._replace(
-        state="answering" if each.is_decoding else "reading",
-        read_tokens=min(read_tokens, len(each.request.prompt)),
-        tokens_per_second=(done - start) / (now - since) if now > since and done > start else None,
+def _waiting_progress(seq: Sequence) -> Progress:
+    num_output_tokens = len(seq.tokens) - len(seq.request.prompt)
+    state = "paused" if seq.has_started else "waiting"
+    return Progress(state, seq.waits_for, seq.cached_tokens, answer_tokens=num_output_tokens)
+
+
+def _running_progress(seq: Sequence, now: float) -> Progress:
+    prompt_length = len(seq.request.prompt)
+    if seq.is_decoding:
+        position = len(seq.tokens)
+        num_prefilled = prompt_length
+    else:
+        position = seq.num_computed_tokens
+        # Prefill starts where the cached prefix ends, so an exact count would reveal that length.
+        num_prefilled = min(round_down_to_step(position), prompt_length)
+    start_time, start_position = seq.phase_start
+    tokens_per_second = None
+    if now > start_time and position > start_position:
+        tokens_per_second = (position - start_position) / (now - start_time)
+    return _waiting_progress(seq)._replace(
+        state="answering" if seq.is_decoding else "reading",
+        read_tokens=num_prefilled,
+        tokens_per_second=tokens_per_second,
     )

@@ -1,6 +1,7 @@
-"""Who runs and who waits, and whose turn it is.
+"""The waiting and running sequences, and the fair order in which the waiting ones start.
 
-The choices of one HTTP request are a group. Groups share the rows equally, and take turns for them.
+The sequences of one HTTP request (several, if `n` > 1) form a group. Groups get equal shares of the
+batch, and take turns when it is full.
 """
 
 from bisect import insort
@@ -17,66 +18,84 @@ from launcher.engine.scheduling.sequence import Sequence
 
 
 class RequestQueue:
+    """Moves sequences between waiting and running. One that stops leaves its state in the cache."""
+
     def __init__(self, blocks: BlockManager, prompt_cache: PromptCache) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # in order of arrival
-        self.failures: list[EngineOutput] = []
-        self.counts: Counter[str] = Counter()
-        self.serial = count()
-        self._blocks, self._prompt_cache = blocks, prompt_cache
+        self.failures: list[EngineOutput] = []  # not yet passed on
+        self.counts: Counter[str] = Counter()  # events, for the metrics
+        self.serial = count()  # the source of each sequence's `arrival`, `turn` and `key`
+        self._blocks = blocks
+        self._prompt_cache = prompt_cache
 
     def in_fair_order(self) -> Iterator[Sequence]:
-        """The waiting, from the group with the fewest rows. Each that is given counts as a row."""
-        rows = Counter(each.group for each in self.running)
-        queue = [(rows[each.group], each.turn, each.arrival, each) for each in self.waiting]
-        heapify(queue)
-        while queue:
-            known, turn, arrival, each = heappop(queue)
-            if known < rows[each.group]:
-                heappush(queue, (rows[each.group], turn, arrival, each))
+        """Yield the waiting sequences, each from the group that has the fewest running.
+
+        A sequence counts as running once it has been yielded. Ties go by turn, then by arrival.
+        """
+        num_running = Counter(seq.group for seq in self.running)
+        heap = [(num_running[seq.group], seq.turn, seq.arrival, seq) for seq in self.waiting]
+        heapify(heap)
+        while heap:
+            count_when_pushed, turn, arrival, seq = heappop(heap)
+            if count_when_pushed < num_running[seq.group]:
+                heappush(heap, (num_running[seq.group], turn, arrival, seq))
             else:
-                rows[each.group] += 1
-                yield each
+                num_running[seq.group] += 1
+                yield seq
 
-    def preemption_victim(self, newcomer: Sequence, among: Collection[Sequence]) -> Sequence | None:
-        """The row that a group without any may take: the youngest of the group with the most."""
-        rows = Counter(each.group for each in self.running)
-        spare = [each for each in self.running if rows[each.group] > 1 and each in among]
-        if rows[newcomer.group] or not spare:
+    def preemption_victim(
+        self, newcomer: Sequence, preemptible: Collection[Sequence]
+    ) -> Sequence | None:
+        """Choose a sequence to preempt for `newcomer`, if its group has none running.
+
+        The victim is the newest sequence of the group that has the most. No group loses its last.
+        """
+        num_running = Counter(seq.group for seq in self.running)
+        candidates = [
+            seq for seq in self.running if num_running[seq.group] > 1 and seq in preemptible
+        ]
+        if num_running[newcomer.group] or not candidates:
             return None
-        return max(spare, key=lambda each: (rows[each.group], each.arrival))
+        return max(candidates, key=lambda seq: (num_running[seq.group], seq.arrival))
 
-    def start(self, each: Sequence) -> None:
-        self.waiting.remove(each)
-        insort(self.running, each, key=lambda other: other.arrival)
+    def start(self, seq: Sequence) -> None:
+        self.waiting.remove(seq)
+        insort(self.running, seq, key=lambda running_seq: running_seq.arrival)
 
-    def finish(self, each: Sequence) -> None:
-        """Its group has had a turn, so the rest of it goes to the back of the queue."""
-        self._stop(each)
-        turn, group = next(self.serial), each.group
-        for other in self.waiting:
-            if other.group == group:
-                other.turn = turn
+    def finish(self, seq: Sequence) -> None:
+        """Remove a finished sequence, and send the rest of its group to the back of the queue."""
+        self._stop(seq)
+        turn = next(self.serial)
+        group = seq.group
+        for waiting_seq in self.waiting:
+            if waiting_seq.group == group:
+                waiting_seq.turn = turn
 
-    def preempt(self, each: Sequence) -> None:
-        self.requeue(each)
+    def preempt(self, seq: Sequence) -> None:
+        """Requeue `seq` to free its memory or its place in the batch, and count the preemption."""
+        self.requeue(seq)
         self.counts["pauses"] += 1
 
-    def requeue(self, each: Sequence) -> None:
-        """It goes on later, from whatever the prompt cache still holds of it."""
-        self._stop(each)
-        self.waiting.append(each)
+    def requeue(self, seq: Sequence) -> None:
+        """Make `seq` wait again. It resumes from whatever the prompt cache still has of it."""
+        self._stop(seq)
+        self.waiting.append(seq)
 
-    def fail(self, each: Sequence, failure: Failure) -> None:
-        if each in self.waiting:
-            self.waiting.remove(each)
-        self.failures.append(EngineOutput(each.request.id, failure=failure))
+    def fail(self, seq: Sequence, failure: Failure) -> None:
+        """Report a failure, and drop `seq` if it is waiting. The caller finishes a running one."""
+        if seq in self.waiting:
+            self.waiting.remove(seq)
+        self.failures.append(EngineOutput(seq.request.id, failure=failure))
 
-    def _stop(self, each: Sequence) -> None:
-        self.running.remove(each)
-        self._prompt_cache.insert(cache_entry_of(each))
-        self._blocks.release(blocks_of(each.block_table))
-        each.block_table, each.num_computed_tokens = self._blocks.empty, 0
-        if each.matcher:
-            each.matcher.close()
-            each.matcher = None
+    def _stop(self, seq: Sequence) -> None:
+        """Take `seq` out of the batch, and hand its blocks to the prompt cache."""
+        self.running.remove(seq)
+        self._prompt_cache.insert(cache_entry_of(seq))
+        self._blocks.release(blocks_of(seq.block_table))
+        seq.block_table = self._blocks.empty
+        seq.num_computed_tokens = 0
+        if seq.matcher:
+            seq.matcher.close()
+            seq.matcher = None

@@ -1,7 +1,8 @@
-"""Deciding what runs in each step, so that reservations never pass the budget.
+"""The scheduler: decides what runs in each step, so that reserved memory never exceeds the budget.
 
-When memory is short it gives up, in this order: old prompt-cache entries, padding, cached buffers,
-recent entries, the size of the prefill chunk, new admissions, and last the youngest request.
+When memory is short it gives up, in this order: old prompt-cache entries, padding, MLX's cached
+buffers, recent entries, the size of the prefill chunk and new admissions. Last of all, it preempts
+the youngest sequence.
 """
 
 from array import array
@@ -22,7 +23,7 @@ from launcher.engine.scheduling.chunked_prefill import allocate_prefill_tokens
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.grammar_matchers import GrammarBackend, wait_for_any
 from launcher.engine.scheduling.kv_offload.cache import DiskCache
-from launcher.engine.scheduling.memory_accountant import Chunks, MemoryAccountant, StepMemory
+from launcher.engine.scheduling.memory_accountant import ChunkSizes, MemoryAccountant, StepMemory
 from launcher.engine.scheduling.padding import PaddingAllowance
 from launcher.engine.scheduling.prefixes import cache_entry_of
 from launcher.engine.scheduling.prompt_cache import RECENT_ENTRIES, PromptCache
@@ -34,178 +35,231 @@ from launcher.planning.memory_estimate import largest_chunk
 
 
 class Scheduler:
-    def __init__(self, limits: SchedulerConfig, room: Capacity) -> None:
-        self.config, self.capacity = limits, room
-        shape = room.costs.model_spec
-        self.blocks = BlockManager(shape)
-        self.prompt_cache = PromptCache(self.blocks, limits.prompt_cache_bytes, shape.slack_bytes)
+    """Continuous batching with chunked prefill, on block numbers and byte counts, not tensors.
+
+    The engine gets each step from `schedule_next_decode` or, if that returns None, from `schedule`.
+    It passes the step's results to `update_from_output`.
+    """
+
+    def __init__(self, config: SchedulerConfig, capacity: Capacity) -> None:
+        self.config = config
+        self.capacity = capacity
+        model_spec = capacity.costs.model_spec
+        self.blocks = BlockManager(model_spec)
+        self.prompt_cache = PromptCache(
+            self.blocks, config.prompt_cache_bytes, model_spec.slack_bytes
+        )
         self.queue = RequestQueue(self.blocks, self.prompt_cache)
         self.disk = DiskCache(self.blocks, self.prompt_cache, self.queue.counts)
-        self.padding = PaddingAllowance(room.costs)
+        self.padding = PaddingAllowance(capacity.costs)
         self.grammars = GrammarBackend()
-        self.started: list[int] = []  # the requests that the last `schedule` started
-        self.reserved_bytes = 0
-        self.committed_bytes = 0  # reservations, and all that the caches may hold beside them
-        self.can_continue_decode = False  # the last step's rows may go on as they are
-        self._reservations = MemoryAccountant(room, self.blocks)
+        self.started: list[int] = []  # the ids of the requests that the last `schedule` started
+        self.reserved_bytes = 0  # for the running sequences
+        self.committed_bytes = 0  # that, plus the prompt cache, MLX's buffer cache and padding
+        self.can_continue_decode = False  # the last batch may decode again without `schedule`
+        self._accountant = MemoryAccountant(capacity, self.blocks)
         self._admission = Admission(
-            limits, room, self.queue, self.blocks, self.prompt_cache, self._reservations, self.disk
+            config,
+            capacity,
+            self.queue,
+            self.blocks,
+            self.prompt_cache,
+            self._accountant,
+            self.disk,
         )
-        self._guesser = SpecScheduler(limits, room.draft, self.blocks, self._reservations)
-        self._since = 0.0  # when the step whose results come next began
-        self._stepping: list[Sequence] = []  # those that have work in the last step
+        self._spec_scheduler = SpecScheduler(config, capacity.draft, self.blocks, self._accountant)
+        self._step_began = 0.0  # the start time of the step whose results come next
+        self._last_batch: list[Sequence] = []  # the sequences that had work in the last step
 
     @property
     def accepting(self) -> bool:
-        shortest = self.capacity.costs.request_bytes(1, self.capacity.min_chunk)
-        return self._reservations.limit_bytes >= shortest
+        """Whether other programs leave enough memory for the smallest possible request."""
+        smallest_bytes = self.capacity.costs.request_bytes(1, self.capacity.min_chunk)
+        return self._accountant.solo_limit_bytes >= smallest_bytes
 
     def add(self, request: Request) -> None:
-        prompt, arrival = request.prompt, next(self.queue.serial)
+        """Queue `request`, or report a failure if it could never fit."""
+        prompt = request.prompt
+        arrival = next(self.queue.serial)
         refusal = self.capacity.refusal(len(prompt), request.max_tokens)
-        if refusal := refusal or self.capacity.grammar_refusal(request):
+        refusal = refusal or self.capacity.grammar_refusal(request)
+        if refusal:
             self.queue.failures.append(EngineOutput(request.id, failure=refusal))
             return
-        context = self.capacity.context_for(request)
-        length = min(len(prompt) + (request.max_tokens or context), context)
-        tokens = prompt if isinstance(prompt, array) else array("i", prompt)
-        self.queue.waiting.append(
-            Sequence(request, arrival, arrival, tokens, length, self.blocks.empty)
+        max_context = self.capacity.context_for(request)
+        seq = Sequence(
+            request,
+            arrival,
+            turn=arrival,
+            tokens=prompt if isinstance(prompt, array) else array("i", prompt),
+            max_length=min(len(prompt) + (request.max_tokens or max_context), max_context),
+            block_table=self.blocks.empty,
         )
+        self.queue.waiting.append(seq)
         self.can_continue_decode = False
 
     def cancel(self, request_id: int) -> None:
-        roster = self.queue
-        roster.waiting = [each for each in roster.waiting if each.request.id != request_id]
-        for each in roster.running:
-            each.is_finished |= each.request.id == request_id
+        """Drop a waiting request, or mark a running one for the next `schedule` to remove."""
+        queue = self.queue
+        queue.waiting = [seq for seq in queue.waiting if seq.request.id != request_id]
+        for seq in queue.running:
+            if seq.request.id == request_id:
+                seq.is_finished = True
         self.can_continue_decode = False
 
     def set_ceiling(self, ceiling_bytes: int, solo_ceiling_bytes: int = 0) -> None:
-        """Set what the machine can give to requests and caches right now.
+        """Set the memory that the machine can give to requests and caches right now.
 
-        A request that runs alone may take `solo_ceiling_bytes`, if that is more.
+        A sequence that runs alone may take `solo_ceiling_bytes`, if that is more.
         """
-        limit = min(self.capacity.available_bytes, ceiling_bytes)
-        self._reservations.shared_limit_bytes = limit
-        self._reservations.limit_bytes = max(
-            limit, min(self.capacity.available_bytes, solo_ceiling_bytes)
-        )
+        limit_bytes = min(self.capacity.available_bytes, ceiling_bytes)
+        solo_limit_bytes = min(self.capacity.available_bytes, solo_ceiling_bytes)
+        self._accountant.shared_limit_bytes = limit_bytes
+        self._accountant.solo_limit_bytes = max(limit_bytes, solo_limit_bytes)
         may_admit = self.queue.waiting and len(self.queue.running) < self.config.batch.parallel
-        if may_admit or limit < self.committed_bytes:
+        if may_admit or limit_bytes < self.committed_bytes:
             self.can_continue_decode = False
 
     def drop_prompt_cache(self) -> None:
+        """Empty the prompt cache in memory, and abandon all transfers to and from disk."""
         self.prompt_cache.clear()
         self.disk.clear()
         self.can_continue_decode = False
 
     def schedule_next_decode(self, keys: Collection[int] = ()) -> SchedulerOutput | None:
-        """Let the same rows, or those with these keys, decode again if that needs no decision."""
-        rows = [each for each in self._stepping if each.key in keys] if keys else self._stepping
+        """Schedule another decode step for the last batch, or for its sequences with these `keys`.
+
+        Return None if `schedule` is needed: the batch may change, or a sequence is at the end of
+        a page or at its maximum length. This may be called while the last step is still running.
+        """
+        seqs = [seq for seq in self._last_batch if seq.key in keys] if keys else self._last_batch
         if not self.can_continue_decode or any(
-            each.num_computed_tokens % PAGE_TOKENS == 0
-            or each.num_computed_tokens >= each.max_length - 1
-            for each in rows
+            seq.num_computed_tokens % PAGE_TOKENS == 0
+            or seq.num_computed_tokens >= seq.max_length - 1
+            for seq in seqs
         ):
             return None
-        return SchedulerOutput([self._decode(each) for each in rows], continues=True)
+        return SchedulerOutput([self._schedule_decode(seq) for seq in seqs], continues=True)
 
     def schedule(self, now: float) -> SchedulerOutput:
-        roster, self._since = self.queue, now
+        """Finish, preempt and admit sequences, and return the next step. None may be in flight."""
+        queue = self.queue
+        self._step_began = now
         self.blocks.unpin()
-        self._guesser.rollback()
-        self._rewind_late()
-        for each in [each for each in roster.running if each.is_finished]:
-            roster.finish(each)
+        self._spec_scheduler.rollback()
+        self._rewind_late_masks()
+        for seq in [seq for seq in queue.running if seq.is_finished]:
+            queue.finish(seq)
         closing_bytes = self.grammars.collect_closed()
         if self.capacity.shares_host_memory:
-            self._reservations.closing_grammar_bytes = closing_bytes
-        self._grow()
-        for each in roster.running:
-            if each.snapshot_due:
-                self._snapshot(each)
-        self.started = [each.request.id for each in self._admission.admit(now)]
+            self._accountant.closing_grammar_bytes = closing_bytes
+        self._reserve_next_pages()
+        for seq in queue.running:
+            if seq.snapshot_due:
+                self._snapshot(seq)
+        self.started = [seq.request.id for seq in self._admission.admit(now)]
         self._poll_matchers()
 
         runnable = [
-            seq for seq in roster.running if seq.num_prefill_tokens_left or not seq.awaits_mask
+            seq for seq in queue.running if seq.num_prefill_tokens_left or not seq.awaits_mask
         ]
-        # After a failed step its requests run singly for a while, to find the one at fault.
-        active = [seq for seq in runnable if seq.is_isolated][:1] or runnable
-        chunks = self._cut_chunks(active)
-        plan = self._guesser.plan(roster.running, chunks, may_guess=active is runnable)
-        need = self._reservations.need(roster.running, chunks or plan.num_scheduled_tokens)
-        step = self._share_memory(replace(need, cache_bytes=need.cache_bytes + plan.draft_bytes))
-        step.scheduled_seqs = self._assign(active, chunks, plan)
-        step.drafted = [each.key for each in plan.drafted]
-        step.blocks = self.blocks.take_changes()._replace(padding=self.padding.blocks)
-
-        decoding = sum(work.sampling_state is not None for work in step.scheduled_seqs)
-        # Once a prompt is read, it may lend its prefix to those that wait for it.
-        changes = plan.drafts or (chunks and roster.waiting)
-        slow_masks = any(seq.has_slow_masks for seq in roster.running)
-        self.can_continue_decode = 0 < decoding == len(roster.running) and not (
-            changes or slow_masks
+        # After a failed step, its sequences run alone for a while, to find the one at fault.
+        isolated = [seq for seq in runnable if seq.is_isolated]
+        active = isolated[:1] if isolated else runnable
+        chunks = self._plan_prefill(active)
+        spec_plan = self._spec_scheduler.plan(queue.running, chunks, may_speculate=not isolated)
+        memory = self._accountant.step_memory(
+            queue.running, chunks or spec_plan.num_scheduled_tokens
         )
-        return step
+        memory = replace(memory, cache_bytes=memory.cache_bytes + spec_plan.draft_bytes)
+        scheduler_output = self._divide_spare_memory(memory)
+        scheduled_seqs = self._schedule_seqs(active, chunks, spec_plan)
+        scheduler_output.scheduled_seqs = scheduled_seqs
+        scheduler_output.drafted = [seq.key for seq in spec_plan.drafted]
+        scheduler_output.blocks = self.blocks.take_changes()._replace(padding=self.padding.blocks)
+
+        num_decoding = sum(scheduled.sampling_state is not None for scheduled in scheduled_seqs)
+        all_decode = 0 < num_decoding == len(queue.running)
+        # A prompt that has just been prefilled may be the prefix that a waiting sequence needs.
+        may_admit = chunks and queue.waiting
+        has_slow_masks = any(seq.has_slow_masks for seq in queue.running)
+        self.can_continue_decode = all_decode and not (
+            spec_plan.drafts or may_admit or has_slow_masks
+        )
+        return scheduler_output
 
     def update_from_output(
-        self, results: ModelRunnerOutput, now: float, began: float | None = None
+        self, runner_output: ModelRunnerOutput, now: float, began: float | None = None
     ) -> list[EngineOutput]:
-        """Take each row's new tokens: one, or several after a speculative step."""
+        """Append a step's new tokens to their sequences, and return the outputs for the clients.
+
+        `began` is the step's start time. It is needed only when several steps are in flight.
+        """
         outputs: list[EngineOutput] = []
-        for each in [each for each in self.queue.running if not each.is_finished]:
-            scored, sampled = (
-                results.prompt_logprobs.get(each.key, []),
-                results.sampled.get(each.key, []),
-            )
+        for seq in [seq for seq in self.queue.running if not seq.is_finished]:
+            prompt_logprobs = runner_output.prompt_logprobs.get(seq.key, [])
+            sampled = runner_output.sampled.get(seq.key, [])
             if sampled is MASK_LATE:
                 sampled = []
-            if isinstance(scored, list) and isinstance(sampled, list):
-                outputs += each.append_output(scored, sampled, now)
+            if isinstance(prompt_logprobs, Failure):
+                self._fail_running(seq, prompt_logprobs)
+            elif isinstance(sampled, Failure):
+                self._fail_running(seq, sampled)
             else:
-                failure = next(r for r in (scored, sampled) if isinstance(r, Failure))
-                self.queue.fail(each, failure)
-                if failure.code == "engine_error":
-                    self.drop_prompt_cache()  # its snapshots hold the same bad state
-                    self.disk.forget(each)
-                each.is_finished, each.num_computed_tokens = True, 0
-            self.can_continue_decode &= not (each.is_finished or each.has_slow_masks)
-        self._guesser.update_from_output(results, now - (began or self._since))
-        self._since = now
-        self.can_continue_decode = self.can_continue_decode and not self._guesser.would_speculate(
-            self.queue.running
-        )
+                outputs += seq.append_output(prompt_logprobs, sampled, now)
+            if seq.is_finished or seq.has_slow_masks:
+                self.can_continue_decode = False
+        self._spec_scheduler.update_from_output(runner_output, now - (began or self._step_began))
+        self._step_began = now
+        if self.can_continue_decode and self._spec_scheduler.would_speculate(self.queue.running):
+            self.can_continue_decode = False
         return outputs
 
     def recover(self, message: str) -> None:
-        """A step failed, and all state is lost. A request that was alone in it is at fault."""
-        roster = self.queue
-        suspects = [each for each in self._stepping or roster.running if not each.is_finished]
-        self._guesser.rollback()
-        for each in list(roster.running):
-            each.num_computed_tokens = 0
-            (roster.finish if each.is_finished else roster.requeue)(each)
+        """Requeue all running sequences after a failed step, which has lost all device state.
+
+        A sequence that was alone in the step fails with `message`. If there were several, each
+        runs alone for some tokens, twice as many after each failure, to find the one at fault.
+        """
+        queue = self.queue
+        suspects = [seq for seq in self._last_batch or queue.running if not seq.is_finished]
+        self._spec_scheduler.rollback()
+        for seq in list(queue.running):
+            seq.num_computed_tokens = 0
+            if seq.is_finished:
+                queue.finish(seq)
+            else:
+                queue.requeue(seq)
         self.drop_prompt_cache()
-        for each in suspects:
-            each.isolated_until = len(each.tokens) + 2**each.failed_steps
-            each.failed_steps += 1
+        for seq in suspects:
+            seq.isolated_until = len(seq.tokens) + 2**seq.num_failed_steps
+            seq.num_failed_steps += 1
         if len(suspects) == 1:
-            roster.fail(suspects[0], Failure("engine_error", message))
+            queue.fail(suspects[0], Failure("engine_error", message))
 
     def take_failures(self) -> list[EngineOutput]:
-        failures, self.queue.failures = self.queue.failures, []
+        """Return the failures since the last call."""
+        failures = self.queue.failures
+        self.queue.failures = []
         return failures
 
     def wait_for_masks(self) -> None:
-        """Wait briefly for a mask that a sequence lacks, when nothing else can run."""
+        """Wait briefly for a grammar mask that a sequence lacks, when nothing else can run."""
         wait_for_any(seq.matcher for seq in self.queue.running if seq.matcher and seq.awaits_mask)
 
-    def _rewind_late(self) -> None:
-        """Put each sequence whose mask was late back before its last token, to feed that again.
+    def _fail_running(self, seq: Sequence, failure: Failure) -> None:
+        """End a running sequence with `failure`, and keep its state out of the prompt cache."""
+        self.queue.fail(seq, failure)
+        if failure.code == "engine_error":
+            self.drop_prompt_cache()  # the sequence's snapshots hold the same bad state
+            self.disk.forget(seq)
+        seq.is_finished = True
+        seq.num_computed_tokens = 0
 
-        Recurrent state cannot go back, so such a sequence resumes from the prompt cache.
+    def _rewind_late_masks(self) -> None:
+        """Rewind each sequence whose grammar mask was late, so that it feeds its last token again.
+
+        Recurrent state cannot be rewound, so such a sequence resumes from the prompt cache.
         """
         for seq in list(self.queue.running):
             if not (seq.matcher and seq.matcher.take_late()):
@@ -221,7 +275,7 @@ class Scheduler:
                 seq.num_computed_tokens = min(seq.num_computed_tokens, last_position)
 
     def _poll_matchers(self) -> None:
-        """Start the matchers of new sequences, and see which sequences have their next mask."""
+        """Open the grammar matchers of new sequences, and check which masks are ready."""
         for seq in self.queue.running:
             request = seq.request
             if request.grammar and not seq.matcher:
@@ -230,122 +284,149 @@ class Scheduler:
             if seq.matcher:
                 seq.matcher.poll(seq.tokens)
 
-    def _grow(self) -> None:
-        """Reserve the next page where it is due, and pause the youngest until all of it fits."""
-        running, grew = self.queue.running, False
-        for each in running:
-            each.block_table = self.blocks.remove_skipped_blocks(
-                each.block_table, each.num_computed_tokens
+    def _reserve_next_pages(self) -> None:
+        """Reserve a page for each sequence that needs one; preempt the youngest until all fit."""
+        running = self.queue.running
+        has_grown = False
+        for seq in running:
+            seq.block_table = self.blocks.remove_skipped_blocks(
+                seq.block_table, seq.num_computed_tokens
             )
-            wanted = whole_pages(each.num_computed_tokens + 1)
-            grew |= wanted > each.num_reserved_tokens
-            each.num_reserved_tokens = max(wanted, each.num_reserved_tokens)
-        # The last one keeps what it holds, so that pressure from outside costs no work.
-        while not self._make_room() and len(running) > (not grew):
+            num_needed_tokens = whole_pages(seq.num_computed_tokens + 1)
+            if num_needed_tokens > seq.num_reserved_tokens:
+                seq.num_reserved_tokens = num_needed_tokens
+                has_grown = True
+        # Unless a reservation grew, one sequence keeps running, so that memory pressure from other
+        # programs does not throw its work away.
+        min_running = 0 if has_grown else 1
+        while not self._drop_transfers_to_fit() and len(running) > min_running:
             self.queue.preempt(running[-1])
 
-    def _make_room(self, more_bytes: int = 0) -> bool:
-        """Whether the running requests fit, once blocks on their way to the disk are let go."""
-        while not self._reservations.fits(self.queue.running, None, more_bytes):
+    def _drop_transfers_to_fit(self, more_cache_bytes: int = 0) -> bool:
+        """Abandon disk transfers until the running sequences fit. Return whether they do."""
+        while not self._accountant.fits(self.queue.running, None, more_cache_bytes):
             if not self.disk.drop_transfer():
                 return False
         return True
 
-    def _snapshot(self, each: Sequence) -> None:
-        """Pages are only referred to. A slot must be copied, since the sequence goes on in it."""
-        del each.snapshot_at[0]
-        entry = cache_entry_of(each, is_snapshot=True)
-        slots = entry.block_table.get(RECURRENT_STATE, ())
-        if self._make_room(self.blocks.bytes_of(slots)):
-            table = self.blocks.copy_slot(entry.block_table)
-            self.prompt_cache.insert(replace(entry, block_table=table))
-            self.blocks.release(table.get(RECURRENT_STATE, ()))
+    def _snapshot(self, seq: Sequence) -> None:
+        """Insert the present state of `seq` into the prompt cache, if memory allows.
 
-    def _cut_chunks(self, active: list[Sequence]) -> Chunks:
-        batch, readers = (
-            self.config.batch,
-            [each for each in active if each.num_prefill_tokens_left],
-        )
-        if not readers:
+        The entry shares the pages. The slot is copied, since the sequence keeps changing it.
+        """
+        del seq.snapshot_at[0]
+        entry = cache_entry_of(seq, is_snapshot=True)
+        slots = entry.block_table.get(RECURRENT_STATE, ())
+        if self._drop_transfers_to_fit(self.blocks.bytes_of(slots)):
+            block_table = self.blocks.copy_slot(entry.block_table)
+            self.prompt_cache.insert(replace(entry, block_table=block_table))
+            self.blocks.release(block_table.get(RECURRENT_STATE, ()))
+
+    def _plan_prefill(self, active: list[Sequence]) -> ChunkSizes:
+        """Choose the step's prefill chunks, with the largest token budget that fits in memory."""
+        batch = self.config.batch
+        prefilling = [seq for seq in active if seq.num_prefill_tokens_left]
+        if not prefilling:
             return {}
 
-        def fits(tokens: int) -> bool:
-            chunks = allocate_prefill_tokens(readers, tokens, batch.max_prefill)
-            return self._reservations.fits(self.queue.running, chunks)
+        def fits(token_budget: int) -> bool:
+            chunks = allocate_prefill_tokens(prefilling, token_budget, batch.max_prefill)
+            return self._accountant.fits(self.queue.running, chunks)
 
-        step = batch.mixed_prefill_step if len(readers) < len(active) else batch.prefill_step
-        step = largest_chunk(
-            step,
-            1 if any(e.needs_prompt_logprobs for e in readers) else self.capacity.min_chunk,
-            fits,
-        )
-        return allocate_prefill_tokens(readers, step, batch.max_prefill if fits(step) else 1)
+        is_mixed = len(prefilling) < len(active)
+        max_budget = batch.mixed_prefill_step if is_mixed else batch.prefill_step
+        needs_logprobs = any(seq.needs_prompt_logprobs for seq in prefilling)
+        min_budget = 1 if needs_logprobs else self.capacity.min_chunk
+        token_budget = largest_chunk(max_budget, min_budget, fits)
+        max_seqs = batch.max_prefill if fits(token_budget) else 1
+        return allocate_prefill_tokens(prefilling, token_budget, max_seqs)
 
-    def _share_memory(self, need: StepMemory) -> SchedulerOutput:
-        """Divide what the requests leave between the prompt cache, MLX's buffers and padding."""
-        cache = self.prompt_cache
-        reservations = self._reservations
-        limit = max(reservations.shared_limit_bytes, min(need.bytes, reservations.limit_bytes))
-        # Cutting an entry short may copy one layer of it.
-        working = max(
-            need.working_bytes, cache.max_entry_length * self.capacity.costs.context_bytes
-        )
-        left = limit - need.cache_bytes - working
-        padding, running = self.padding, self.queue.running
-        before_old = self.config.buffer_bytes + padding.wanted_bytes(running)
-        cache.evict(left - before_old, num_spared=RECENT_ENTRIES)
-        cache.evict(min(left, cache.limit_bytes))
-        buffers = min(self.config.buffer_bytes, max(left - cache.bytes, 0))
-        unused_kv = (self.capacity.kv_budget_bytes or limit) - need.cache_bytes
-        padding.allow(
-            running, self.blocks.cached_bytes, min(left - cache.bytes - buffers, unused_kv)
-        )
-        self.reserved_bytes = need.bytes
-        self.committed_bytes = need.bytes + cache.bytes + buffers + padding.bytes
-        active = max(limit - buffers - working, 0)
-        return SchedulerOutput(buffer_bytes=buffers, active_bytes=active, working_bytes=working)
+    def _divide_spare_memory(self, memory: StepMemory) -> SchedulerOutput:
+        """Divide what the step leaves between the prompt cache, MLX's buffer cache and padding.
 
-    def _assign(self, active: list[Sequence], chunks: Chunks, plan: SpecPlan) -> list[ScheduledSeq]:
-        work, self._stepping = [], []
-        for each in active:
-            start, count = each.num_computed_tokens, chunks.get(each, 0)
-            if each.num_prefill_tokens_left and not count:
-                if self.padding.blocks.get(
-                    FULL_ATTENTION
-                ):  # those that start together then share a slab
-                    each.block_table = self.blocks.extend(
-                        each.block_table, start, each.num_reserved_tokens, 1
+        Return a `SchedulerOutput` in which only the memory limits are set.
+        """
+        prompt_cache = self.prompt_cache
+        accountant = self._accountant
+        running = self.queue.running
+        # A lone sequence may exceed the shared limit, but then nothing is left for the caches.
+        limit_bytes = max(
+            accountant.shared_limit_bytes, min(memory.bytes, accountant.solo_limit_bytes)
+        )
+        # Trimming an entry may copy one layer of it.
+        trim_bytes = prompt_cache.max_entry_length * self.capacity.costs.context_bytes
+        working_bytes = max(memory.working_bytes, trim_bytes)
+        spare_bytes = limit_bytes - memory.cache_bytes - working_bytes
+
+        # Old entries rank below buffers and padding. Recent entries rank above both.
+        wanted_bytes = self.config.buffer_bytes + self.padding.wanted_bytes(running)
+        prompt_cache.evict(spare_bytes - wanted_bytes, num_spared=RECENT_ENTRIES)
+        prompt_cache.evict(min(spare_bytes, prompt_cache.limit_bytes))
+        spare_bytes -= prompt_cache.bytes
+        buffer_bytes = min(self.config.buffer_bytes, max(spare_bytes, 0))
+        spare_bytes -= buffer_bytes
+        unused_kv_bytes = (self.capacity.kv_budget_bytes or limit_bytes) - memory.cache_bytes
+        self.padding.allow(running, self.blocks.cached_bytes, min(spare_bytes, unused_kv_bytes))
+
+        self.reserved_bytes = memory.bytes
+        self.committed_bytes = memory.bytes + prompt_cache.bytes + buffer_bytes + self.padding.bytes
+        return SchedulerOutput(
+            buffer_bytes=buffer_bytes,
+            active_bytes=max(limit_bytes - buffer_bytes - working_bytes, 0),
+            working_bytes=working_bytes,
+        )
+
+    def _schedule_seqs(
+        self, active: list[Sequence], chunks: ChunkSizes, spec_plan: SpecPlan
+    ) -> list[ScheduledSeq]:
+        """Allocate the step's blocks, and list its prefill chunks and decodes.
+
+        A sequence that finishes its prefill in this step has both.
+        """
+        scheduled_seqs = []
+        self._last_batch = []
+        for seq in active:
+            start = seq.num_computed_tokens
+            num_prefill_tokens = chunks.get(seq, 0)
+            if seq.num_prefill_tokens_left and not num_prefill_tokens:
+                # Allocate its pages early, so that sequences that start together share a slab.
+                if self.padding.blocks.get(FULL_ATTENTION):
+                    seq.block_table = self.blocks.extend(
+                        seq.block_table, start, seq.num_reserved_tokens, 1
                     )
                 continue
-            guess = plan.drafts.get(each, NO_DRAFT)
-            chunk = self._reservations.chunk(each, {each: count or 1 + guess.num_draft_tokens})
-            each.num_computed_tokens += count
-            decodes = not (each.num_prefill_tokens_left or each.snapshot_due or each.awaits_mask)
-            end = each.num_computed_tokens + decodes + guess.num_draft_tokens
-            each.block_table = self.blocks.extend(
-                each.block_table, end, each.num_reserved_tokens, chunk
+            draft = spec_plan.drafts.get(seq, NO_DRAFT)
+            num_tokens = num_prefill_tokens or 1 + draft.num_draft_tokens
+            chunk_size = self._accountant.chunk_size(seq, {seq: num_tokens})
+            seq.num_computed_tokens += num_prefill_tokens
+            decodes = not (seq.num_prefill_tokens_left or seq.snapshot_due or seq.awaits_mask)
+            end = seq.num_computed_tokens + (1 if decodes else 0) + draft.num_draft_tokens
+            seq.block_table = self.blocks.extend(
+                seq.block_table, end, seq.num_reserved_tokens, chunk_size
             )
-            self._stepping.append(each)
-            if count:
-                chunk_work = ScheduledSeq(
-                    each.tokens[start : each.num_computed_tokens], start, each.block_table
-                )
-                work.append(
-                    chunk_work._replace(wants_logits=True, prompt_logprobs_for=each.sampling_state)
-                    if each.needs_prompt_logprobs
-                    else chunk_work
-                )
+            self._last_batch.append(seq)
+            if num_prefill_tokens:
+                tokens = seq.tokens[start : seq.num_computed_tokens]
+                scheduled = ScheduledSeq(tokens, start, seq.block_table)
+                if seq.needs_prompt_logprobs:
+                    scheduled = scheduled._replace(
+                        wants_logits=True, prompt_logprobs_for=seq.sampling_state
+                    )
+                scheduled_seqs.append(scheduled)
             if decodes:
-                work.append(self._decode(each, guess))
-        return work
+                scheduled_seqs.append(self._schedule_decode(seq, draft))
+        return scheduled_seqs
 
-    def _decode(self, each: Sequence, guess: Draft = NO_DRAFT) -> ScheduledSeq:
-        each.num_computed_tokens += 1
+    def _schedule_decode(self, seq: Sequence, draft: Draft = NO_DRAFT) -> ScheduledSeq:
+        """Schedule the last token of `seq`. Draft tokens count as computed only once accepted."""
+        position = seq.num_computed_tokens
+        seq.num_computed_tokens += 1
         return ScheduledSeq(
-            each.tokens[-1:],
-            each.num_computed_tokens - 1,
-            each.block_table,
-            True,
-            each.sampling_state,
-            *guess,
+            seq.tokens[-1:],
+            position,
+            seq.block_table,
+            wants_logits=True,
+            sampling_state=seq.sampling_state,
+            num_draft_tokens=draft.num_draft_tokens,
+            draft_token_ids=draft.draft_token_ids,
         )

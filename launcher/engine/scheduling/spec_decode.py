@@ -1,7 +1,8 @@
-"""Speculation: which rows have guesses checked in a step, and taking back the wrong ones.
+"""Scheduling speculative decoding: which sequences get draft tokens, and undoing rejected ones.
 
-Pages take a guess back by being overwritten. A slot cannot, so it is copied first. After a wrong
-guess the sequence returns to the copy, and reads the accepted tokens again.
+Rejected tokens in KV pages are simply overwritten. Recurrent state cannot be rewound, so its slot
+is copied before the step. After a rejection, the sequence returns to that copy and prefills the
+accepted tokens again.
 """
 
 from collections import deque
@@ -13,45 +14,57 @@ from typing import NamedTuple
 from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, ModelRunnerOutput
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.config import SchedulerConfig
-from launcher.engine.scheduling.memory_accountant import Chunks, MemoryAccountant
+from launcher.engine.scheduling.memory_accountant import ChunkSizes, MemoryAccountant
 from launcher.engine.scheduling.ngram_proposer import propose_ngram
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.memory.costs import Costs
 from launcher.memory.model_spec import RECURRENT_STATE
 
-# All in the time of one plain step.
-_FIRST_CREDIT, _MOST_CREDIT = 4.0, 16.0
-_ALLOWANCE = 0.01  # earned by each plain step: the most that is lost where guesses always fail
+# The unit of credit is the time of one plain decode step.
+_INITIAL_CREDIT = 4.0
+_MAX_CREDIT = 16.0
+_CREDIT_PER_PLAIN_STEP = 0.01  # so at most 1% is lost where drafts are always rejected
 
 
 class SpecThrottle:
+    """Turns speculative decoding off while it is slower than plain decoding.
+
+    A credit counts the time that speculation has saved or lost. Plain steps add a little to it, so
+    that speculation is tried again now and then.
+    """
+
     def __init__(self) -> None:
-        self._credit = _FIRST_CREDIT
+        self._credit = _INITIAL_CREDIT
         self._plain_seconds: deque[float] = deque(maxlen=5)
 
     @property
     def allows(self) -> bool:
+        """Whether there is credit left, and enough plain steps were timed to compare with."""
         return self._credit > 0 and len(self._plain_seconds) >= 2
 
-    def rows_changed(self) -> None:
+    def note_batch_change(self) -> None:
+        """Forget the times of plain steps, which were measured with other sequences."""
         self._plain_seconds.clear()
 
     def note_plain(self, seconds: float) -> None:
         self._plain_seconds.append(seconds)
-        self._earn(_ALLOWANCE)
+        self._add_credit(_CREDIT_PER_PLAIN_STEP)
 
-    def note_speculative(self, seconds: float, tokens_per_row: float) -> None:
-        if self._plain_seconds and (plain := median_low(self._plain_seconds)):
-            self._earn(tokens_per_row - seconds / plain)
+    def note_speculative(self, seconds: float, tokens_per_seq: float) -> None:
+        """Credit the plain steps that a speculative step replaced, less the time that it took."""
+        if self._plain_seconds and (plain_seconds := median_low(self._plain_seconds)):
+            self._add_credit(tokens_per_seq - seconds / plain_seconds)
 
-    def _earn(self, steps: float) -> None:
-        """A debt is bounded too, or one stall would end speculation for good."""
-        self._credit = min(max(self._credit + steps, -_FIRST_CREDIT), _MOST_CREDIT)
+    def _add_credit(self, steps: float) -> None:
+        # The debt is bounded too. Otherwise one stall would turn speculation off for good.
+        self._credit = min(max(self._credit + steps, -_INITIAL_CREDIT), _MAX_CREDIT)
 
 
 class Draft(NamedTuple):
+    """The draft tokens that one sequence verifies in a step."""
+
     num_draft_tokens: int = 0
-    draft_token_ids: Tokens[int] = ()  # empty if the draft model is to guess
+    draft_token_ids: Tokens[int] = ()  # from n-gram lookup; empty if the draft model proposes them
 
 
 NO_DRAFT = Draft()
@@ -59,123 +72,151 @@ NO_DRAFT = Draft()
 
 @dataclass
 class SpecPlan:
+    """The speculation of one step."""
+
     drafts: dict[Sequence, Draft] = field(default_factory=dict)
-    drafted: list[Sequence] = field(default_factory=list)  # whose state the draft model keeps
-    draft_bytes: int = 0  # for that state, and for the draft model's passes
+    drafted: list[Sequence] = field(default_factory=list)  # those with a cache in the draft model
+    draft_bytes: int = 0  # for those caches, and for the draft model's activations
 
     @property
-    def num_scheduled_tokens(self) -> Chunks:
-        return {each: 1 + guess.num_draft_tokens for each, guess in self.drafts.items()}
+    def num_scheduled_tokens(self) -> ChunkSizes:
+        return {seq: 1 + draft.num_draft_tokens for seq, draft in self.drafts.items()}
 
 
 @dataclass
-class _Backup:
+class _SlotBackup:
+    """A copy of a sequence's recurrent state from before a speculative step."""
+
     slot: tuple[int, ...]
-    start: int  # the tokens that it holds
-    end: int = 0  # those that the sequence's own slot holds after the step
+    start: int  # the number of tokens in the copy
+    end: int = 0  # the number in the sequence's own slot after the step, with all draft tokens
 
 
 class SpecScheduler:
+    """Plans the draft tokens of each step, within the memory that the sequences leave."""
+
     def __init__(
         self,
-        limits: SchedulerConfig,
-        draft: Costs | None,
+        config: SchedulerConfig,
+        draft_costs: Costs | None,
         blocks: BlockManager,
-        reservations: MemoryAccountant,
+        accountant: MemoryAccountant,
     ) -> None:
-        self._limits, self._draft = limits, draft
-        self._blocks, self._reservations = blocks, reservations
-        self._payoff = SpecThrottle()
-        self._rows: list[int] = []
-        self._backups: dict[Sequence, _Backup] = {}
-        self._drafting = False  # the draft model has room
-        self._speculating = False  # the step in flight has guesses, or makes up for wrong ones
+        self._config = config
+        self._draft_costs = draft_costs  # None without a draft model
+        self._blocks = blocks
+        self._accountant = accountant
+        self._throttle = SpecThrottle()
+        self._batch_keys: list[int] = []
+        self._backups: dict[Sequence, _SlotBackup] = {}
+        self._uses_draft_model = False  # the last plan had memory and a sequence for it
+        self._is_speculating = False  # the step verifies drafts, or recomputes after a rollback
 
     def would_speculate(self, running: list[Sequence]) -> bool:
-        return bool(self._guesses(running))
+        return bool(self._choose_drafts(running))
 
-    def plan(self, running: list[Sequence], chunks: Chunks, may_guess: bool) -> SpecPlan:
-        if (rows := [each.key for each in running]) != self._rows:
-            self._rows = rows
-            self._payoff.rows_changed()
+    def plan(self, running: list[Sequence], chunks: ChunkSizes, may_speculate: bool) -> SpecPlan:
+        """Choose the next step's drafts, and back up the recurrent state of their sequences.
+
+        A step with prefill `chunks` has no drafts, but the draft model keeps its caches.
+        """
+        batch_keys = [seq.key for seq in running]
+        if batch_keys != self._batch_keys:
+            self._batch_keys = batch_keys
+            self._throttle.note_batch_change()
         plan = SpecPlan()
-        if self._draft and 2 * len(running) <= MAX_CHECKED_TOKENS:
-            plan.drafted = [each for each in running if _may_speculate(each)]
-            plan.draft_bytes = self._draft_bytes(self._draft, plan.drafted)
-            if not self._reservations.has_room(running, chunks, plan.draft_bytes):
+        if self._draft_costs and 2 * len(running) <= MAX_CHECKED_TOKENS:  # one draft token each
+            plan.drafted = [seq for seq in running if _can_speculate(seq)]
+            plan.draft_bytes = self._draft_bytes(self._draft_costs, plan.drafted)
+            if not self._accountant.fits_with_extra(running, chunks, plan.draft_bytes):
                 plan = SpecPlan()
-        self._drafting = bool(plan.drafted)
-        guesses = self._guesses(running) if may_guess and not chunks else {}
-        if guesses:
-            slots = [slot for each in guesses for slot in each.block_table.get(RECURRENT_STATE, ())]
-            larger = replace(plan, drafts=guesses)
-            more = plan.draft_bytes + self._blocks.bytes_of(slots)
-            if self._reservations.has_room(running, larger.num_scheduled_tokens, more):
-                plan, self._speculating = larger, True
-        for each in plan.drafts:
-            if RECURRENT_STATE in each.block_table:
-                slot = self._blocks.copy_slot(each.block_table)[RECURRENT_STATE]
-                self._backups[each] = _Backup(slot, each.num_computed_tokens)
+        self._uses_draft_model = bool(plan.drafted)
+        drafts = self._choose_drafts(running) if may_speculate and not chunks else {}
+        if drafts:
+            slots = [slot for seq in drafts for slot in seq.block_table.get(RECURRENT_STATE, ())]
+            extra_bytes = plan.draft_bytes + self._blocks.bytes_of(slots)
+            candidate = replace(plan, drafts=drafts)
+            num_tokens = candidate.num_scheduled_tokens
+            if self._accountant.fits_with_extra(running, num_tokens, extra_bytes):
+                plan = candidate
+                self._is_speculating = True
+        for seq in plan.drafts:
+            if RECURRENT_STATE in seq.block_table:
+                slot = self._blocks.copy_slot(seq.block_table)[RECURRENT_STATE]
+                self._backups[seq] = _SlotBackup(slot, seq.num_computed_tokens)
         return plan
 
-    def update_from_output(self, results: ModelRunnerOutput, seconds: float) -> None:
-        rows = {
-            work.sampling_state.key: work for work in results.scheduled_seqs if work.sampling_state
+    def update_from_output(self, runner_output: ModelRunnerOutput, seconds: float) -> None:
+        """Note how far each backed-up slot has advanced, and give the throttle the step's time."""
+        decoded = {
+            scheduled.sampling_state.key: scheduled
+            for scheduled in runner_output.scheduled_seqs
+            if scheduled.sampling_state
         }
-        for each, backup in self._backups.items():
-            backup.end = backup.start + rows[each.key].length
-        if self._speculating and rows and not results.draft_prefilled:
-            tokens = sum(len(own) for own in results.sampled.values() if isinstance(own, list))
-            self._payoff.note_speculative(seconds, tokens / len(rows))
-        elif not self._speculating and len(rows) == len(results.scheduled_seqs):
-            self._payoff.note_plain(seconds)
-        self._speculating = False
+        for seq, backup in self._backups.items():
+            backup.end = backup.start + decoded[seq.key].length
+        if self._is_speculating and decoded and not runner_output.draft_prefilled:
+            num_sampled = sum(
+                len(tokens) for tokens in runner_output.sampled.values() if isinstance(tokens, list)
+            )
+            self._throttle.note_speculative(seconds, num_sampled / len(decoded))
+        elif not self._is_speculating and len(decoded) == len(runner_output.scheduled_seqs):
+            self._throttle.note_plain(seconds)
+        self._is_speculating = False
 
     def rollback(self) -> None:
-        for each, backup in self._backups.items():
-            unused = backup.slot
-            if each.num_computed_tokens < backup.end:
-                unused, each.block_table = (
-                    each.block_table[RECURRENT_STATE],
-                    {**each.block_table, RECURRENT_STATE: backup.slot},
-                )
-                each.num_computed_tokens, self._speculating = (
-                    min(each.num_computed_tokens, backup.start),
-                    not each.is_finished,
-                )
-            self._blocks.release(unused)
+        """Return each sequence with a rejected draft token to its backup; free the other slots."""
+        for seq, backup in self._backups.items():
+            unused_slot = backup.slot
+            if seq.num_computed_tokens < backup.end:
+                unused_slot = seq.block_table[RECURRENT_STATE]
+                seq.block_table = {**seq.block_table, RECURRENT_STATE: backup.slot}
+                seq.num_computed_tokens = min(seq.num_computed_tokens, backup.start)
+                self._is_speculating = not seq.is_finished
+            self._blocks.release(unused_slot)
         self._backups = {}
 
-    def _guesses(self, running: list[Sequence]) -> dict[Sequence, Draft]:
-        limits, guesses = self._limits, {}
-        if not running or not self._payoff.allows:
+    def _choose_drafts(self, running: list[Sequence]) -> dict[Sequence, Draft]:
+        """Give each sequence an n-gram draft if there is one, or else one from the draft model."""
+        if not running or not self._throttle.allows:
             return {}
-        share = MAX_CHECKED_TOKENS // len(running) - 1
-        for each in filter(_may_speculate, running):
-            most = min(share, min(each.num_reserved_tokens, each.max_length - 1) - len(each.tokens))
-            wanted = min(most, limits.lookup_tokens)
-            if wanted > 0 and (found := propose_ngram(each.tokens, wanted)):
-                guesses[each] = Draft(len(found), found)
-            elif self._drafting and most > 0:
-                guesses[each] = Draft(min(most, limits.draft_tokens))
-        return guesses
+        drafts = {}
+        max_per_seq = MAX_CHECKED_TOKENS // len(running) - 1
+        for seq in filter(_can_speculate, running):
+            num_tokens_left = min(seq.num_reserved_tokens, seq.max_length - 1) - len(seq.tokens)
+            max_draft_tokens = min(max_per_seq, num_tokens_left)
+            max_ngram_tokens = min(max_draft_tokens, self._config.lookup_tokens)
+            if max_ngram_tokens > 0 and (token_ids := propose_ngram(seq.tokens, max_ngram_tokens)):
+                drafts[seq] = Draft(len(token_ids), token_ids)
+            elif self._uses_draft_model and max_draft_tokens > 0:
+                drafts[seq] = Draft(min(max_draft_tokens, self._config.draft_tokens))
+        return drafts
 
-    def _draft_bytes(self, draft: Costs, rows: list[Sequence]) -> int:
-        """Its first pass takes a few tokens of each row, and it guesses on a copy of each slot."""
-        few, chunk = self._limits.draft_tokens + 2, self._limits.batch.mixed_prefill_step
-        caches = sum(
-            draft.model_spec.cache_bytes(each.num_reserved_tokens, chunk + few)
-            + draft.model_spec.slot_bytes(0, 0)
-            for each in rows
+    def _draft_bytes(self, draft_costs: Costs, seqs: list[Sequence]) -> int:
+        """Return the draft model's memory for `seqs`: its caches and its activations.
+
+        Its first pass in a step catches up on a few tokens of each sequence. It then proposes on a
+        copy of each slot.
+        """
+        model_spec = draft_costs.model_spec
+        num_catch_up = self._config.draft_tokens + 2
+        chunk_size = self._config.batch.mixed_prefill_step
+        cache_bytes = sum(
+            model_spec.cache_bytes(seq.num_reserved_tokens, chunk_size + num_catch_up)
+            + model_spec.slot_bytes(0, 0)
+            for seq in seqs
         )
-        longest = max((each.num_reserved_tokens for each in rows), default=0)
-        guessing = draft.decode_bytes([(each.num_reserved_tokens, True) for each in rows] * few)
-        return caches + max(guessing, draft.prefill_bytes([(chunk, longest)]))
+        greedy_rows = [(seq.num_reserved_tokens, True) for seq in seqs]
+        decode_bytes = draft_costs.decode_bytes(greedy_rows * num_catch_up)
+        max_context = max((seq.num_reserved_tokens for seq in seqs), default=0)
+        prefill_bytes = draft_costs.prefill_bytes([(chunk_size, max_context)])
+        return cache_bytes + max(decode_bytes, prefill_bytes)
 
 
-def _may_speculate(each: Sequence) -> bool:
-    """Penalties count each token as it is sampled, right or wrong.
+def _can_speculate(seq: Sequence) -> bool:
+    """Return whether the sampling options and the grammar of `seq` allow draft tokens.
 
-    A mask that is made before its step cannot cover draft tokens.
+    Penalties would count rejected tokens too, since they count each token as it is sampled. A
+    grammar mask that is computed before its step cannot cover draft tokens.
     """
-    return not (each.request.sampling.uses_history or each.awaits_mask or each.has_slow_masks)
+    return not (seq.request.sampling.uses_history or seq.awaits_mask or seq.has_slow_masks)
