@@ -16,15 +16,16 @@ WRONG_TOKEN = 5
 def observe(simulation, prompt, cache_salt=""):
     """Run a request, and return what `usage`, `/v1/status` and `/metrics` show meanwhile."""
     request_id = simulation.now
-    read_before = simulation.read
+    prefilled_before = simulation.num_prefilled
     simulation.add(Request(request_id, prompt, 1, cache_salt=cache_salt))
     simulation.step()
-    progress = progress_of(simulation.roster, simulation.now)[request_id]
+    progress = progress_of(simulation.queue, simulation.now)[request_id]
     simulation.drain()
-    counts = simulation.roster.counts
+    counts = simulation.queue.counts
     return {
         "cached_tokens": simulation.outputs[-1].cached_tokens,
-        "prefilled_tokens": simulation.read - read_before,  # which the response time shows
+        "prefilled_tokens": simulation.num_prefilled
+        - prefilled_before,  # which the response time shows
         "progress": progress._replace(tokens_per_second=None),
         "counts": [
             counts[name] for name in ("prompt_cache_hits", "reused_tokens", "disk_restores")
@@ -83,8 +84,8 @@ def test_reuse_goes_in_steps_of_16():
         seen = observe(simulation, [*SECRET[:shared], 1, 2])
         assert seen["cached_tokens"] == reported
         assert seen["prefilled_tokens"] == shared + 1 - reported
-    assert simulation.roster.counts["prompt_cache_hits"] == 3
-    assert simulation.roster.counts["reused_tokens"] == 16 + 16 + 640
+    assert simulation.queue.counts["prompt_cache_hits"] == 3
+    assert simulation.queue.counts["reused_tokens"] == 16 + 16 + 640
 
 
 @pytest.mark.parametrize("family", CACHES)

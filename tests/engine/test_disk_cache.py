@@ -20,13 +20,13 @@ PROMPT = Random(0).choices(range(64), k=700)
 FORMAT_1 = Path(__file__).parents[1] / "released/prompt-cache-1"
 
 
-def on_disk(folder, **more):
+def on_disk(folder, **overrides):
     settings = {"prompt_cache.disk": "1GiB", "prompt_cache.dir": str(folder)}
-    return settings | {key.replace("__", "."): value for key, value in more.items()}
+    return settings | {key.replace("__", "."): value for key, value in overrides.items()}
 
 
-def ask(engine, prompt, tokens=6, boundaries=()):
-    request = Request(0, prompt, tokens, SamplingParams(logprobs=0), boundaries=boundaries)
+def ask(engine, prompt, max_tokens=6, boundaries=()):
+    request = Request(0, prompt, max_tokens, SamplingParams(logprobs=0), boundaries=boundaries)
     return run(engine, [request])[0]
 
 
@@ -42,7 +42,7 @@ def blocks_in(folder):
 
 @pytest.mark.e2e
 @pytest.mark.parametrize(
-    ("family", "more", "reused"),
+    ("family", "overrides", "reused"),
     [
         ("dense", {}, 640),
         ("dense", {"kv__bits": 4}, 640),
@@ -55,8 +55,11 @@ def blocks_in(folder):
         ("mamba2", {}, 592),
     ],
 )
-def test_after_a_restart_a_prompt_hits_to_where_it_differs(tiny, tmp_path, family, more, reused):
-    model, settings = tiny(family), on_disk(tmp_path, **more)
+def test_after_a_restart_a_prompt_hits_to_where_it_differs(
+    tiny, tmp_path, family, overrides, reused
+):
+    model = tiny(family)
+    settings = on_disk(tmp_path, **overrides)
     first = ask(engine_for(model, settings), PROMPT, boundaries=(600,))
     edited = PROMPT[:650] + [70] * 200
     next_turn = PROMPT + tokens_of(first) + [71] * 100
@@ -64,15 +67,15 @@ def test_after_a_restart_a_prompt_hits_to_where_it_differs(tiny, tmp_path, famil
         outputs = ask(engine_for(model, settings), prompt)
         assert outputs[0].cached_tokens == cached
         cold = engine_for(model, settings | {"prompt_cache.disk": 0})
-        assert_same(outputs, ask(cold, prompt), 1e-2 if "kv__bits" in more else 1e-4)
+        assert_same(outputs, ask(cold, prompt), 1e-2 if "kv__bits" in overrides else 1e-4)
 
 
 @pytest.mark.cuda
 def test_the_cuda_stores_come_back_bit_for_bit(tiny, tmp_path):
     model = tiny("hybrid", dtype="bfloat16", bits=4, head_dim=64, vocab_size=64)
     plan = with_kernels(plan_for(model, on_disk(tmp_path)), compiled_decode=False)
-    engine, readback = start(plan)
-    assert readback.settings["fast.paged_attention"]
+    engine, engine_info = start(plan)
+    assert engine_info.settings["fast.paged_attention"]
     ask(engine, PROMPT[:280], 1)
     from_memory = ask(engine, PROMPT[:280], 3)
     from_disk = ask(start(plan)[0], PROMPT[:280], 3)
@@ -83,9 +86,11 @@ def test_the_cuda_stores_come_back_bit_for_bit(tiny, tmp_path):
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 def test_entries_that_memory_cannot_keep_come_from_the_disk(tiny, tmp_path, family):
     engine = engine_for(tiny(family), on_disk(tmp_path, prompt_cache__limit="2KiB"))
-    prompts = [PROMPT[:300] + [70 + n] * 300 for n in range(3)]
+    prompts = [PROMPT[:300] + [70 + number] * 300 for number in range(3)]
     cold = [ask(engine, prompt) for prompt in prompts]
-    requests = [Request(n, prompts[n % 3], 6, SamplingParams(logprobs=0)) for n in range(6)]
+    requests = [
+        Request(number, prompts[number % 3], 6, SamplingParams(logprobs=0)) for number in range(6)
+    ]
     for number, outputs in run(engine, requests).items():
         assert outputs[0].cached_tokens == 592
         assert_same(outputs, cold[number % 3])
@@ -93,18 +98,20 @@ def test_entries_that_memory_cannot_keep_come_from_the_disk(tiny, tmp_path, fami
 
 
 def test_a_growing_history_is_written_once(tiny, tmp_path):
-    engine, history = engine_for(tiny(), on_disk(tmp_path)), list(PROMPT)
-    page, counts = engine.scheduler.disk.storage.largest_bytes, engine.scheduler.queue.counts
+    engine = engine_for(tiny(), on_disk(tmp_path))
+    history = list(PROMPT)
+    page_bytes = engine.scheduler.disk.storage.largest_bytes
+    counts = engine.scheduler.queue.counts
     history += tokens_of(ask(engine, history))
     for turn in range(8):
         history += [70 + turn] * 100
         before = counts["disk_written_bytes"]
         history += tokens_of(ask(engine, history))
-        assert page < counts["disk_written_bytes"] - before < 2.1 * page
+        assert page_bytes < counts["disk_written_bytes"] - before < 2.1 * page_bytes
     assert len(blocks_in(tmp_path)) == -(-len(history) // 256)
 
 
-def cut(path):
+def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
@@ -119,9 +126,9 @@ def raise_the_version(path):
     path.write_bytes(data[:8] + b"\2" + data[9:])
 
 
-def take_anothers_contents(path):
-    others = [other for other in path.parents[1].glob(f"*/*{path.suffix}") if other != path]
-    shutil.copy(others[0], path)
+def copy_another_block_over(path):
+    other_files = [file for file in path.parents[1].glob(f"*/*{path.suffix}") if file != path]
+    shutil.copy(other_files[0], path)
 
 
 def empty(path):
@@ -131,7 +138,7 @@ def empty(path):
 @pytest.mark.e2e
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 @pytest.mark.parametrize(
-    "damage", [cut, flip_a_bit, raise_the_version, take_anothers_contents, empty, Path.unlink]
+    "damage", [truncate, flip_a_bit, raise_the_version, copy_another_block_over, empty, Path.unlink]
 )
 def test_damaged_files_are_a_miss_and_are_written_again(tiny, tmp_path, family, damage):
     settings = on_disk(tmp_path, prompt_cache__limit="2KiB")
@@ -157,10 +164,11 @@ def test_the_pages_before_a_damaged_one_are_still_used(tiny, tmp_path):
 
 @pytest.mark.e2e
 def test_an_entry_is_tied_to_the_weights_and_the_settings(tmp_path):
-    model, folder = write_model(tmp_path / "model"), tmp_path / "cache"
+    model = write_model(tmp_path / "model")
+    folder = tmp_path / "cache"
 
-    def cached(**more):
-        return ask(engine_for(model, on_disk(folder, **more)), PROMPT[:100])[0].cached_tokens
+    def cached(**overrides):
+        return ask(engine_for(model, on_disk(folder, **overrides)), PROMPT[:100])[0].cached_tokens
 
     assert [cached(), cached(batch__parallel=1)] == [0, 96]
     assert cached(kv__bits=8) == cached(kv__max_size=64) == cached(model__dtype="float16") == 0
@@ -212,7 +220,7 @@ def test_nothing_is_written_unless_it_is_asked_for(tiny, tmp_path):
     plan = plan_for(tiny(), {"prompt_cache.dir": str(tmp_path / "cache")})
     ask(start(plan)[0], PROMPT)
     assert not list(tmp_path.iterdir())
-    assert any("no effect without --prompt-cache-disk" in each for each in plan.warnings)
+    assert any("no effect without --prompt-cache-disk" in warning for warning in plan.warnings)
 
 
 def test_files_of_format_1_are_still_read(tiny, tmp_path, monkeypatch):

@@ -35,12 +35,14 @@ def cached_tokens(simulation, prompt):
 
 @contextmanager
 def read_only(path):
-    """Root ignores permissions, but not the immutable flag."""
+    """Make `path` an empty, read-only folder. Root ignores permissions, so it needs chattr."""
     shutil.rmtree(path)
     path.mkdir()
-    lock, unlock = ["chmod", "a-w"], ["chmod", "u+w"]
+    lock = ["chmod", "a-w"]
+    unlock = ["chmod", "u+w"]
     if os.geteuid() == 0:
-        lock, unlock = ["chattr", "+i"], ["chattr", "-i"]
+        lock = ["chattr", "+i"]
+        unlock = ["chattr", "-i"]
     if not shutil.which(lock[0]) or subprocess.run([*lock, path]).returncode:
         pytest.skip("root cannot make a folder read-only here")
     try:
@@ -92,7 +94,7 @@ def test_a_broken_folder_is_one_warning_and_is_used_again_once_mended(
     assert cached_tokens(Simulation(64).use_disk(path), [3] * 300) == 288
 
 
-def test_a_real_engine_starts_and_answers_without_its_folder(tiny, tmp_path, caplog):
+def test_a_real_engine_starts_and_serves_without_its_folder(tiny, tmp_path, caplog):
     (tmp_path / "file").touch()
     settings = {"prompt_cache.disk": "1GiB", "prompt_cache.dir": str(tmp_path / "file")}
     outputs = run(engine_for(tiny(), settings), [Request(0, [1] * 70, 1)])
@@ -156,15 +158,15 @@ def test_a_crowded_subfolder_gives_every_whole_step_that_is_stored(tmp_path, mon
         start = random.choice(stored)[: random.randrange(250)]
         return start + array("i", random.choices(range(999), k=250 - len(start)))
 
-    files = BlockIndex(CacheFolder(tmp_path, 100 * MIB), "", [FULL_ATTENTION])
+    index = BlockIndex(CacheFolder(tmp_path, 100 * MIB), "", [FULL_ATTENTION])
     stored += [branch() for _ in range(5)]
     stored += [branch() for _ in range(30)]
     for tokens in stored:
-        files.write(files.block_keys(tokens, "")[0], SavedBlock([], b""), ())
+        index.write(index.block_keys(tokens, "")[0], SavedBlock([], b""), ())
     for prompt in (branch() for _ in range(40)):
         shared = max(common_prefix(prompt, tokens) for tokens in stored)
-        found = files.find(prompt, "", 1)
-        assert (found.length if found else 0) == shared // 16 * 16
+        match = index.find(prompt, "", 1)
+        assert (match.length if match else 0) == shared // 16 * 16
 
 
 def test_hints_count_against_the_limit_and_damaged_ones_are_ignored(tmp_path, monkeypatch):

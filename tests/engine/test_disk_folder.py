@@ -39,13 +39,14 @@ def size_of(folder):
 
 
 def test_two_processes_keep_one_limit(tmp_path):
-    folder, sizes = CacheFolder(tmp_path, MIB), []
+    folder = CacheFolder(tmp_path, MIB)
+    sizes = []
     writers = [writer(tmp_path, "assert all(write() for _ in range(300))") for _ in range(2)]
-    while any(each.poll() is None for each in writers):
+    while any(process.poll() is None for process in writers):
         sizes.append(size_of(folder))
         with suppress(subprocess.TimeoutExpired):
             writers[0].wait(0.002)
-    assert [each.returncode for each in writers] == [0, 0]
+    assert [process.returncode for process in writers] == [0, 0]
     assert 0.8 * MIB < max(*sizes, size_of(folder)) <= MIB
 
 
@@ -77,8 +78,10 @@ def test_a_lower_limit_removes_the_oldest_of_our_files_and_no_others(tmp_path):
 
 
 def test_an_entry_does_not_push_out_its_own_files(tmp_path):
-    folder, own = CacheFolder(tmp_path, 3 * charge(KIB)), [name(number) for number in range(5)]
-    assert [folder.write(each, [bytes(KIB)], own) for each in own] == [True] * 3 + [False] * 2
+    folder = CacheFolder(tmp_path, 3 * charge(KIB))
+    file_names = [name(number) for number in range(5)]
+    written = [folder.write(file_name, [bytes(KIB)], file_names) for file_name in file_names]
+    assert written == [True] * 3 + [False] * 2
 
 
 def test_files_are_private_and_the_folder_may_be_deleted(tmp_path):
@@ -93,7 +96,7 @@ def test_files_are_private_and_the_folder_may_be_deleted(tmp_path):
     assert [stat.S_IMODE(path.stat().st_mode) & 0o077 for path in paths] == [0] * 4
 
 
-def test_transfers_have_a_ledger_line_and_come_out_of_the_room(tiny):
+def test_transfers_have_a_ledger_line_and_reduce_the_memory_for_requests(tiny):
     off, on = (plan_for(tiny("hybrid"), {"prompt_cache.disk": size}) for size in (0, "1GiB"))
     lines = [{line.name: line.bytes for line in plan.model.ledger} for plan in (off, on)]
     assert lines[1].keys() - lines[0].keys() == {"disk transfers"}
@@ -117,7 +120,7 @@ def test_a_disk_that_could_hold_nothing_is_turned_off_in_the_plan(tiny, family, 
     assert any(reason in warning for warning in plan.warnings)
 
 
-def test_a_relative_folder_starts_at_its_file(tiny, tmp_path):
+def test_a_relative_folder_is_resolved_against_its_profile(tiny, tmp_path):
     (tmp_path / "own.toml").write_text('extends = "cpu"\n[prompt_cache]\ndir = "kept"\n')
     plan = plan_for(tiny(), profile=tmp_path / "own.toml")
     assert plan.settings.prompt_cache.dir == str(tmp_path / "kept")

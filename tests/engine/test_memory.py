@@ -1,4 +1,4 @@
-"""The memory rows of the known failures, on a real engine. Readings of the machine are scripted."""
+"""Memory limits and known memory failures, on a real engine with scripted memory readings."""
 
 import gc
 import io
@@ -21,26 +21,30 @@ from tests.support.plans import engine_for, plan_for, run, start, tokens_of
 WIDE = {"num_hidden_layers": 4, "num_key_value_heads": 4, "head_dim": 128}  # 4 MiB a page
 
 
-def requests(number, length=40, answer=6, **options):
+def requests(number, length=40, max_tokens=6, **options):
     return [
-        Request(n, [(n + i) % 200 for i in range(length)], answer, **options) for n in range(number)
+        Request(n, [(n + i) % 200 for i in range(length)], max_tokens, **options)
+        for n in range(number)
     ]
 
 
 def arrays_in(root):
-    found, seen, stack = [], set(), [root]
+    """Return the MLX arrays that can be reached from `root`."""
+    arrays = []
+    seen = set()
+    stack = [root]
     while stack:
-        each = stack.pop()
-        if isinstance(each, mx.array):
-            found.append(each)
-        elif id(each) not in seen and not isinstance(each, type):
-            seen.add(id(each))
-            stack += gc.get_referents(each)
-    return found
+        value = stack.pop()
+        if isinstance(value, mx.array):
+            arrays.append(value)
+        elif id(value) not in seen and not isinstance(value, type):
+            seen.add(id(value))
+            stack += gc.get_referents(value)
+    return arrays
 
 
 def scripted(plan, reading):
-    """An engine whose every step is a second later, and sees `reading[0]`."""
+    """Start an engine that polls memory at every step, and then sees `reading[0]`."""
     engine, _ = start(plan, lambda: reading[0])
     engine.clock = count(10**9).__next__
     return engine
@@ -51,10 +55,8 @@ def scripted(plan, reading):
 def test_reservations_cover_what_is_allocated_and_all_of_it_is_freed(tiny, family):
     overrides = {"batch.prefill_step": 64, "allocator.cache_limit": 0, "prompt_cache.limit": "1MiB"}
     engine = engine_for(tiny(family), overrides)
-    weights, options = (
-        engine.executor.allocator.weights_bytes,
-        SamplingParams(temperature=1, top_p=0.9, logprobs=3),
-    )
+    weights_bytes = engine.executor.allocator.weights_bytes
+    options = SamplingParams(temperature=1, top_p=0.9, logprobs=3)
     for request in [
         *requests(3, 150, 120),
         Request(9, [7] * 90, 30, options, prompt_logprobs=True),
@@ -68,20 +70,20 @@ def test_reservations_cover_what_is_allocated_and_all_of_it_is_freed(tiny, famil
             engine.step()
             mx.synchronize()
             after = engine.stats()
-            promised = max(
-                each.reserved_bytes + each.prompt_cache_bytes + each.padding_bytes
-                for each in (before, after)
+            promised_bytes = max(
+                stats.reserved_bytes + stats.prompt_cache_bytes + stats.padding_bytes
+                for stats in (before, after)
             )
-            assert after.peak_bytes - weights <= promised
+            assert after.peak_bytes - weights_bytes <= promised_bytes
         engine.scheduler.drop_prompt_cache()
         engine.step()
         assert engine.stats().reserved_bytes == engine.stats().padding_bytes == 0
-        assert mx.get_active_memory() - weights < 20_000
+        assert mx.get_active_memory() - weights_bytes < 20_000
     finally:
         gc.enable()
 
 
-def test_a_stale_reading_does_not_latch(tiny):
+def test_the_engine_recovers_when_other_programs_free_memory(tiny):
     reading = [Reading(GIB, 12 * GIB)]
     engine = scripted(plan_for(tiny(), {"memory.max_wait": 100}), reading)
     assert len(run(engine, requests(1))[0]) == 6
@@ -121,15 +123,16 @@ def test_eviction_under_pressure_returns_the_buffers(tiny):
     reading = [Reading(GIB, 12 * GIB)]
     engine = scripted(plan_for(tiny(**WIDE)), reading)
     run(engine, requests(4))
-    held = mx.get_active_memory() + mx.get_cache_memory()
+    allocated_bytes = mx.get_active_memory() + mx.get_cache_memory()
     assert engine.stats().prompt_cache_bytes // MIB == 16
     reading[0] = Reading(GIB, GIB // 2)
     engine.step()
-    assert held - mx.get_active_memory() - mx.get_cache_memory() >= 16 * MIB
+    assert allocated_bytes - mx.get_active_memory() - mx.get_cache_memory() >= 16 * MIB
 
 
-def test_the_emergency_clear(tiny):
-    plan, reading = plan_for(tiny()), [Reading(GIB, 12 * GIB)]
+def test_only_a_footprint_past_the_emergency_limit_clears_the_caches(tiny):
+    plan = plan_for(tiny())
+    reading = [Reading(GIB, 12 * GIB)]
     engine = scripted(plan, reading)
     run(engine, requests(2))
     reading[0] = Reading(plan.budget.bytes - GIB, 12 * GIB)
@@ -140,10 +143,10 @@ def test_the_emergency_clear(tiny):
     assert (engine.stats().clears["emergency"], engine.stats().prompt_cache_bytes) == (1, 0)
 
 
-def test_an_oversized_request_is_refused_before_prefill_and_nothing_latches(tiny):
+def test_an_oversized_request_is_refused_before_prefill_and_the_next_is_served(tiny):
     plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.326})
-    engine, readback = start(plan)
-    context = readback.capacity.max_model_len
+    engine, engine_info = start(plan)
+    context = engine_info.capacity.max_model_len
     assert 256 <= context < 4096
     outputs = run(engine, [Request(0, [1] * context, 1), Request(1, [1] * (context - 2), 2)])
     failure = outputs[0][0].failure
@@ -166,7 +169,7 @@ def test_a_kv_budget_is_named_where_it_is_the_limit(tiny):
     assert "12.0 MiB; kv.budget (--kv-cache-budget) allows 8.0 MiB" in output.failure.message
 
 
-def test_no_option_passes_the_prompt_cache_cap(tiny):
+def test_no_sampling_option_lets_the_prompt_cache_exceed_its_limit(tiny):
     engine = engine_for(tiny(**WIDE), {"prompt_cache.limit": "6MiB"})
     for options in (
         SamplingParams(),
@@ -220,11 +223,9 @@ def test_what_is_measured_above_the_estimate_shortens_the_context(tiny):
     plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.346})
     usual = start(plan)[1].capacity
     overhead = plan.fit.overhead_bytes + 8 * MIB
-    room = start(plan, lambda: Reading(overhead + mx.get_active_memory(), None))[1].capacity
-    assert (
-        room.available_bytes <= usual.available_bytes - 8 * MIB
-        and room.max_model_len < usual.max_model_len
-    )
+    capacity = start(plan, lambda: Reading(overhead + mx.get_active_memory(), None))[1].capacity
+    assert capacity.available_bytes <= usual.available_bytes - 8 * MIB
+    assert capacity.max_model_len < usual.max_model_len
     with pytest.raises(DoesNotFit, match="As measured at start-up"):
         start(plan, lambda: Reading(plan.budget.bytes, None))
 
@@ -233,15 +234,15 @@ def test_what_is_measured_above_the_estimate_shortens_the_context(tiny):
 def test_an_engine_that_is_dropped_frees_its_weights(tiny, family):
     engine = engine_for(tiny(family), {"model.draft": str(tiny())} if family == "dense" else {})
     run(engine, requests(2))
-    weights = engine.executor.allocator.weights_bytes
-    own = parameter_bytes(engine.executor.runner.model)
+    weights_bytes = engine.executor.allocator.weights_bytes
+    model_bytes = parameter_bytes(engine.executor.runner.model)
     del engine
     gc.collect()
-    assert mx.get_active_memory() <= weights - own
+    assert mx.get_active_memory() <= weights_bytes - model_bytes
 
 
-def test_a_restart_gives_the_draft_the_new_chunk(tiny):
-    def steps_before_guessing(engine):
+def test_a_restart_gives_the_draft_model_the_new_chunk_size(tiny):
+    def steps_before_drafting(engine):
         engine.clock = lambda: 0.0
         engine.add(Request(0, [1] * 200, 40))
         steps = next(n for n in count() if len(engine.step()) > 1)
@@ -253,27 +254,28 @@ def test_a_restart_gives_the_draft_the_new_chunk(tiny):
         return plan_for(tiny(), draft | {"batch.mixed_prefill_step": chunk})
 
     engine, _ = start(plan(128))
-    assert steps_before_guessing(engine) == 5
+    assert steps_before_drafting(engine) == 5
     engine, _ = restart_engine(
         engine, EngineConfig.from_plan(plan(32)), lambda: Reading(None, None)
     )
-    assert steps_before_guessing(engine) == 10
+    assert steps_before_drafting(engine) == 10
 
 
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 def test_a_chat_grows_to_nine_tenths_of_a_context_that_the_budget_limits(tiny, family):
-    """Every other answer is edited, as when a template strips the reasoning."""
+    """Every other completion is edited, as when a template strips the reasoning."""
     plan = plan_for(tiny(family, **WIDE), {"memory.budget_gib": 0.331})
-    engine, readback = start(plan)
-    history, weights = [], engine.executor.allocator.weights_bytes
-    assert 1000 < readback.capacity.max_model_len < 4096
-    for turn in range(int(0.9 * readback.capacity.max_model_len) // 100):
+    engine, engine_info = start(plan)
+    history = []
+    weights_bytes = engine.executor.allocator.weights_bytes
+    assert 1000 < engine_info.capacity.max_model_len < 4096
+    for turn in range(int(0.9 * engine_info.capacity.max_model_len) // 100):
         history += [turn] * 95
         request = Request(turn, [*history, 250, 251], 3, boundaries=(len(history),))
         outputs = run(engine, [request])[turn]
         assert len(request.prompt) - outputs[0].cached_tokens <= 102 + 15
         history += [250, 251, *tokens_of(outputs)] if turn % 2 else [252] * 5
-    assert mx.get_peak_memory() - weights <= readback.capacity.available_bytes
+    assert mx.get_peak_memory() - weights_bytes <= engine_info.capacity.available_bytes
 
 
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
@@ -283,15 +285,17 @@ def test_shared_pages_are_held_once(tiny, family):
         engine.add(Request(number, [7] * 1030 + [number] * 5, 20))
     while engine.stats().running < 16 or not engine.step():
         engine.step()
-    held = mx.get_active_memory() - engine.executor.allocator.weights_bytes
+    allocated_bytes = mx.get_active_memory() - engine.executor.allocator.weights_bytes
     stats = engine.stats()
-    assert held <= stats.reserved_bytes + stats.prompt_cache_bytes + stats.padding_bytes
-    assert held < 1.3 * (4 + 16 + 2) * 4 * MIB * (0.9 if family == "hybrid" else 1)
+    assert allocated_bytes <= stats.reserved_bytes + stats.prompt_cache_bytes + stats.padding_bytes
+    assert allocated_bytes < 1.3 * (4 + 16 + 2) * 4 * MIB * (0.9 if family == "hybrid" else 1)
 
 
 @pytest.mark.parametrize("late_bytes", [0, 64 * GIB])
 def test_a_prompts_next_layer_waits_while_buffers_are_freed_late(tiny, monkeypatch, late_bytes):
-    engine, waits, active = engine_for(tiny()), [], mx.get_active_memory
+    engine = engine_for(tiny())
+    waits = []
+    active = mx.get_active_memory
     monkeypatch.setattr(mx, "get_active_memory", lambda: active() + late_bytes)
     monkeypatch.setattr(mx, "synchronize", lambda: waits.append(1))
     run(engine, requests(1))

@@ -1,4 +1,4 @@
-"""Memory and turns, by simulation."""
+"""The scheduler's memory limits and fairness, by simulation."""
 
 from collections import Counter
 
@@ -11,7 +11,8 @@ from launcher.settings.sizes import MIB
 from tests.support.plans import chunks_of, rows_of
 from tests.support.simulation import CACHES, Simulation
 
-TOPICS, GROUPS = st.integers(0, 2), st.sampled_from([None, 0, 0, 1])
+TOPICS = st.integers(0, 2)
+GROUPS = st.sampled_from([None, 0, 0, 1])
 EVENTS = st.one_of(
     st.tuples(
         st.just("add"), TOPICS, st.integers(1, 1200), st.sampled_from([1, 9, 300, None]), GROUPS
@@ -35,67 +36,80 @@ EVENTS = st.one_of(
     st.lists(EVENTS, min_size=6, max_size=25),
 )
 def test_reservations_never_pass_the_budget_and_every_request_ends(
-    tmp_path_factory, room_mib, family, parallel, cache, lookup, disk_steps, events
+    tmp_path_factory, capacity_mib, family, parallel, cache_limit, lookup_tokens, disk_steps, events
 ):
-    limit = {} if cache is None else {"prompt_cache__limit": cache}
-    limit["model__lookup_tokens"] = lookup
+    overrides = {} if cache_limit is None else {"prompt_cache__limit": cache_limit}
+    overrides["model__lookup_tokens"] = lookup_tokens
     simulation = Simulation(
-        room_mib, family, batch__parallel=parallel, memory__max_wait=100, **limit
+        capacity_mib, family, batch__parallel=parallel, memory__max_wait=100, **overrides
     )
     if disk_steps:
-        simulation.use_disk(tmp_path_factory.mktemp("disk"), steps_for_a_file=disk_steps)
-    scheduler, asked, cancelled = simulation.scheduler, {}, set()
+        simulation.use_disk(tmp_path_factory.mktemp("disk"), steps_per_file=disk_steps)
+    scheduler = simulation.scheduler
+    requests = {}
+    cancelled = set()
     for number, (kind, *values) in enumerate(events):
         if kind == "add":
             topic, length, max_tokens, group = values
             prompt = [topic] * (length // 2) + [number] * (length - length // 2)
             max_tokens = max_tokens or (None if scheduler.capacity.max_model_len < 2000 else 400)
-            asked[number] = Request(
+            requests[number] = Request(
                 number, prompt, max_tokens, boundaries=(length // 2,), group=group
             )
-        elif kind == "reply" and asked:  # the latest chat goes on, with its answer cut short
-            before, (cut, added) = asked[max(asked)], values
-            answer = [
-                o.token.id for o in simulation.outputs if o.request_id == before.id and o.token
+        elif (
+            kind == "reply" and requests
+        ):  # the latest chat goes on, with its last completion cut short
+            previous = requests[max(requests)]
+            num_cut, num_added = values
+            completion = [
+                output.token.id
+                for output in simulation.outputs
+                if output.request_id == previous.id and output.token
             ]
-            prompt = [*before.prompt, *answer[: len(answer) - cut], *[number] * added]
-            asked[number] = Request(number, prompt, 20, boundaries=(len(prompt) - 1,))
-        elif kind == "cancel" and values[0] in asked:
+            prompt = [
+                *previous.prompt,
+                *completion[: len(completion) - num_cut],
+                *[number] * num_added,
+            ]
+            requests[number] = Request(number, prompt, 20, boundaries=(len(prompt) - 1,))
+        elif kind == "cancel" and values[0] in requests:
             scheduler.cancel(values[0])
             cancelled.add(values[0])
         elif kind == "press":
-            simulation.press(int(values[0] * scheduler.capacity.available_bytes))
-        if number in asked:
-            scheduler.add(asked[number])
+            simulation.set_ceiling(int(values[0] * scheduler.capacity.available_bytes))
+        if number in requests:
+            scheduler.add(requests[number])
         for _ in range(values[0] if kind == "run" else 1):
             simulation.step()
-    simulation.press(scheduler.capacity.available_bytes)
+    simulation.set_ceiling(scheduler.capacity.available_bytes)
     simulation.drain()
 
     ended = [output.request_id for output in simulation.outputs if output.is_last]
     assert len(ended) == len(set(ended))
-    assert set(ended) | cancelled == asked.keys()
+    assert set(ended) | cancelled == requests.keys()
     assert scheduler.reserved_bytes == 0
     assert simulation.blocks.keys() == simulation.cached_blocks()
     pressed = any(event[0] == "press" for event in events)
     for output in simulation.outputs:
         if output.failure:
-            request = asked[output.request_id]
+            request = requests[output.request_id]
             too_long = bool(scheduler.capacity.refusal(len(request.prompt), request.max_tokens))
             assert too_long == (output.failure.code == "context_length_exceeded")
             assert too_long or pressed
 
 
-def test_what_gives_way_first():
+def test_the_order_in_which_memory_is_given_up():
     def state_beside(length):
+        """Return (cache entries, whether MLX keeps its buffers, prefill tokens, waiting)."""
         simulation = Simulation(12.5)
         for number in range(6):
             simulation.add(Request(number, [number] * 50, 2))
             simulation.drain()
         simulation.add(Request(6, [6] * length, 9), Request(7, [7] * 200, 9))
-        step, entries = simulation.step(), simulation.scheduler.prompt_cache.entries
-        buffers = step.buffer_bytes == MIB
-        return len(entries), buffers, sum(chunks_of(step)), len(simulation.roster.waiting)
+        step = simulation.step()
+        entries = simulation.scheduler.prompt_cache.entries
+        keeps_buffers = step.buffer_bytes == MIB
+        return len(entries), keeps_buffers, sum(chunks_of(step)), len(simulation.queue.waiting)
 
     assert state_beside(700) == (6, True, 256, 0)
     assert state_beside(1200) == (4, True, 256, 0)
@@ -111,7 +125,7 @@ def test_a_request_without_max_tokens_does_not_block_others():
     assert len(rows_of(simulation.step())) == 4
 
 
-def test_a_long_prompt_is_read_in_small_chunks_while_others_decode():
+def test_a_long_prompt_is_prefilled_in_small_chunks_while_others_decode():
     simulation = Simulation(64, batch__mixed_prefill_step=32)
     simulation.add(Request(0, [1] * 5, 500))
     simulation.step()
@@ -133,49 +147,51 @@ def test_long_prompts_finish_in_order_of_arrival():
     simulation = Simulation(512)
     simulation.add(*(Request(number, [number] * 8000, 2) for number in range(8)))
     for number in range(8):
-        while number not in simulation.first_tokens():
+        while number not in simulation.first_token_order():
             simulation.step()
-        assert simulation.read <= (number + 1) * 8000 + 256
+        assert simulation.num_prefilled <= (number + 1) * 8000 + 256
 
 
-def test_short_prompts_pass_a_long_one_without_starving_it():
+def test_short_prompts_overtake_a_long_one_without_starving_it():
     simulation = Simulation(512, batch__mixed_prefill_step=256)
     simulation.add(Request(0, [0] * 8000, 2))
     for number in range(1, 8000 // 128 + 2):
         simulation.add(Request(number, [number] * 100, 1))
         simulation.step()
-        assert number in simulation.first_tokens()
-    assert 0 in simulation.first_tokens()
+        assert number in simulation.first_token_order()
+    assert 0 in simulation.first_token_order()
 
 
-@pytest.mark.parametrize("room_mib", [64, 6])  # rows are short, or memory is
-def test_a_newcomer_gets_a_row_at_once_beside_a_request_with_many_choices(room_mib):
-    simulation = Simulation(room_mib)
+@pytest.mark.parametrize("capacity_mib", [64, 6])  # the batch is full, or memory is
+def test_a_new_request_preempts_one_sequence_of_a_request_with_many_choices(capacity_mib):
+    simulation = Simulation(capacity_mib)
     simulation.add(*(Request(number, [1] * 20, 200, group=0) for number in range(128)))
     for _ in range(5):
         simulation.step()
     simulation.add(Request(999, [2] * 10, 10))
     simulation.step()
-    assert 999 in simulation.first_tokens()
-    assert simulation.roster.counts["pauses"] == 1
+    assert 999 in simulation.first_token_order()
+    assert simulation.queue.counts["pauses"] == 1
 
 
-def test_with_one_row_a_newcomer_gets_the_next_turn_and_the_others_still_get_theirs():
+def test_with_a_batch_of_one_new_requests_take_turns_with_the_choices_of_an_older_one():
     simulation = Simulation(64, batch__parallel=1)
     simulation.add(*(Request(number, [1] * 20, 5, group=0) for number in range(3)))
     for number in (10, 11, 12):
         simulation.step()
         simulation.add(Request(number, [number] * 10, 2))
-    while len(simulation.first_tokens()) < 2:
+    while len(simulation.first_token_order()) < 2:
         simulation.step()
     simulation.add(Request(13, [13] * 10, 2))
     simulation.drain()
-    assert simulation.first_tokens() == [0, 10, 11, 12, 1, 13, 2]
+    assert simulation.first_token_order() == [0, 10, 11, 12, 1, 13, 2]
 
 
-def test_two_requests_with_many_choices_share_the_rows():
+def test_two_requests_with_many_choices_share_the_batch_equally():
     simulation = Simulation(64)
-    simulation.add(*(Request(n, [n // 50] * 20, 30, group=n // 50) for n in range(100)))
+    simulation.add(
+        *(Request(number, [number // 50] * 20, 30, group=number // 50) for number in range(100))
+    )
     for _ in range(100):
         simulation.step()
-    assert Counter(each.group for each in simulation.roster.running) == {0: 4, 1: 4}
+    assert Counter(seq.group for seq in simulation.queue.running) == {0: 4, 1: 4}

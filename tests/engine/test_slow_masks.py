@@ -15,15 +15,15 @@ from launcher.memory.grammars import Grammar, matcher_bytes
 from launcher.text.grammar.builder import GrammarBuilder
 from launcher.text.grammar.matcher import BYTE_VOCABULARY, BackgroundConsumer, TokenTables
 from launcher.text.grammar.vocabulary import Vocabulary
-from tests.engine.test_grammar_masks import ask, holding
+from tests.engine.test_grammar_masks import grammar_engine, schema_request
 from tests.support.plans import run, tokens_of
 
 REPEATING = {"type": "array", "items": {"enum": ["abcdefg", 1]}, "minItems": 8, "maxItems": 8}
 LONG_STRING = {"type": "string", "minLength": 300, "maxLength": 300}
 
 
-def free_request(folder, number):
-    return replace(ask(folder, number, None), max_tokens=60, stop_tokens=frozenset())
+def unconstrained_request(folder, number):
+    return replace(schema_request(folder, number, None), max_tokens=60, stop_tokens=frozenset())
 
 
 @pytest.fixture
@@ -51,14 +51,14 @@ def block_mask(monkeypatch):
 @pytest.mark.slow_unless("dense", "hybrid")
 @pytest.mark.parametrize("family", ["dense", "sliding", "moe", "hybrid"])
 @pytest.mark.parametrize("mode", ["plain", "overlap", "lookup", "draft"])
-def test_others_finish_while_a_mask_is_stuck_and_every_answer_is_the_same(
+def test_others_finish_while_a_mask_is_stuck_and_every_completion_is_the_same(
     tiny, block_mask, family, mode
 ):
     folder = tiny(family)
     settings = {"lookup": {"model.lookup_tokens": 7}, "draft": {"model.draft": str(folder)}}
-    engine = holding(folder, settings.get(mode))
+    engine = grammar_engine(folder, settings.get(mode))
     engine.overlap = mode != "plain"
-    requests = [ask(folder, 0, REPEATING), free_request(folder, 1)]
+    requests = [schema_request(folder, 0, REPEATING), unconstrained_request(folder, 1)]
     expected = run(engine, requests)
     late_before = engine.stats().counts["late_masks"]
 
@@ -86,10 +86,12 @@ def test_others_finish_while_a_mask_is_stuck_and_every_answer_is_the_same(
 
 @pytest.mark.parametrize("late_mask", range(3, 23, 2))
 def test_a_token_that_is_thrown_away_is_not_penalised(tiny, block_mask, monkeypatch, late_mask):
-    engine = holding(tiny())
+    engine = grammar_engine(tiny())
     engine.overlap = True
     strings = {"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": 6}
-    request = replace(ask(tiny(), 0, strings, temperature=0.0, presence_penalty=1.5), max_tokens=60)
+    request = replace(
+        schema_request(tiny(), 0, strings, temperature=0.0, presence_penalty=1.5), max_tokens=60
+    )
     expected = run(engine, [request])[0]
     release = block_mask(late_mask)
     mark_late = GrammarMatcher.mark_late
@@ -104,15 +106,14 @@ def test_a_token_that_is_thrown_away_is_not_penalised(tiny, block_mask, monkeypa
 
 
 def test_a_cancel_after_a_late_mask_leaves_no_wrong_recurrent_state(tiny, block_mask):
-    engine = holding(tiny("hybrid"))
+    engine = grammar_engine(tiny("hybrid"))
     engine.overlap = True
-    engine.add(ask(tiny("hybrid"), 0, LONG_STRING, temperature=0.0))
+    engine.add(schema_request(tiny("hybrid"), 0, LONG_STRING, temperature=0.0))
     engine.step()
     (seq,) = engine.scheduler.queue.running
     while len(seq.tokens) < 26 or engine._pending:
-        engine.scheduler.can_continue_decode &= (
-            len(seq.tokens) < 26
-        )  # as when another request arrives
+        if len(seq.tokens) >= 26:
+            engine.scheduler.can_continue_decode = False  # as when another request arrives
         engine.step()
     release = block_mask(1)
     while not seq.matcher._is_late or engine._pending:
@@ -126,9 +127,9 @@ def test_a_cancel_after_a_late_mask_leaves_no_wrong_recurrent_state(tiny, block_
 
 
 def test_a_sequence_rejoins_the_steps_after_a_run_of_cheap_masks(tiny, block_mask, monkeypatch):
-    engine = holding(tiny())
+    engine = grammar_engine(tiny())
     release = block_mask(3)
-    engine.add(ask(tiny(), 0, LONG_STRING))
+    engine.add(schema_request(tiny(), 0, LONG_STRING))
     while not engine.stats().counts["late_masks"]:
         engine.step()
     release.set()
@@ -141,8 +142,8 @@ def test_a_sequence_rejoins_the_steps_after_a_run_of_cheap_masks(tiny, block_mas
 
 
 def test_choices_share_one_compilation_which_no_step_waits_for(tiny, monkeypatch):
-    engine = holding(tiny())
-    requests = [ask(tiny(), 0), ask(tiny(), 1)]
+    engine = grammar_engine(tiny())
+    requests = [schema_request(tiny(), 0), schema_request(tiny(), 1)]
     release = threading.Event()
     compiled = []
     compile_grammar = TokenTables.matcher
@@ -153,7 +154,7 @@ def test_choices_share_one_compilation_which_no_step_waits_for(tiny, monkeypatch
         return compile_grammar(tables, grammar)
 
     monkeypatch.setattr(TokenTables, "matcher", blocking)
-    for request in [*requests, free_request(tiny(), 2)]:
+    for request in [*requests, unconstrained_request(tiny(), 2)]:
         engine.add(request)
     outputs = []
     while not any(output.is_last for output in outputs):
@@ -166,9 +167,9 @@ def test_choices_share_one_compilation_which_no_step_waits_for(tiny, monkeypatch
     assert len(compiled) == 1
 
 
-def test_masks_that_set_the_pace_move_out_of_the_step(tiny, monkeypatch):
-    engine = holding(tiny())
-    request = ask(tiny(), 0, REPEATING)
+def test_masks_that_are_the_bottleneck_are_computed_between_steps(tiny, monkeypatch):
+    engine = grammar_engine(tiny())
+    request = schema_request(tiny(), 0, REPEATING)
     expected = run(engine, [request])[0]
     note_cost = GrammarMatcher._note_cost
     monkeypatch.setattr(GrammarMatcher, "_note_cost", lambda matcher, _: note_cost(matcher, 60.0))
@@ -185,9 +186,9 @@ def test_masks_that_set_the_pace_move_out_of_the_step(tiny, monkeypatch):
 
 
 def test_a_cancelled_grammar_stays_charged_until_its_work_ends(tiny, block_mask):
-    engine = holding(tiny())
+    engine = grammar_engine(tiny())
     release = block_mask(1)
-    engine.add(ask(tiny(), 0))
+    engine.add(schema_request(tiny(), 0))
     for _ in range(3):
         engine.step()
     (seq,) = engine.scheduler.queue.running
@@ -202,10 +203,10 @@ def test_a_cancelled_grammar_stays_charged_until_its_work_ends(tiny, block_mask)
 
 
 def test_a_costly_token_is_consumed_off_the_thread_that_has_the_gil():
-    properties = {f"p{n}": {"type": "null"} for n in range(1500)}
-    rules = GrammarBuilder()
+    properties = {f"p{number}": {"type": "null"} for number in range(1500)}
+    builder = GrammarBuilder()
     tables = TokenTables(BYTE_VOCABULARY)
-    matcher = tables.matcher(rules.grammar(rules.json({"properties": properties}, strict=True)))
+    matcher = tables.matcher(builder.grammar(builder.json({"properties": properties}, strict=True)))
     consumer = BackgroundConsumer(tables)
     began = time.thread_time()
     consumer.consume_token(matcher.deep_copy(), ord("{"))

@@ -1,4 +1,4 @@
-"""Lookup, and the rule that turns speculation off."""
+"""N-gram drafts, and the throttle that turns speculative decoding off."""
 
 from array import array
 
@@ -9,37 +9,39 @@ from launcher.engine.scheduling.spec_decode import SpecThrottle
 
 
 @pytest.mark.parametrize(
-    ("text", "guess"),
+    ("text", "draft"),
     [
         ("the quick fox; the qu", "ick fo"),
         ("abcd. bcx. abc", "d. "),  # the longest match, though another is later
-        ("abc1 abc2.abc", "2.a"),  # the latest of equals
+        ("abc1 abc2.abc", "2.a"),  # the latest of equally long matches
         ("ab-ab", ""),
         ("aaaaaaaaaaaa", "aaaaaaa"),
         ("xabcabcabc", "abcabc"),
         ("a", ""),
     ],
 )
-def test_what_is_looked_up(text, guess):
+def test_an_ngram_draft_continues_the_longest_match(text, draft):
     tokens = array("i", map(ord, text))
-    assert "".join(map(chr, propose_ngram(tokens, 7))) == guess
-    tokens.append(0)  # no view of it is left behind
+    assert "".join(map(chr, propose_ngram(tokens, 7))) == draft
+    tokens.append(0)  # this raises if a NumPy view of the array is still alive
 
 
-def seconds_for(tokens, payoff, gain):
-    """A plain step takes a second. One with guesses takes three, and gives `gain` tokens."""
+def seconds_for(tokens, throttle, gain):
+    """Time a decode. A plain step takes 1 s, and a speculative one 3 s for `gain` tokens."""
     seconds = 0
     while tokens > 0:
-        if payoff.allows:
-            payoff.note_speculative(3, gain)
-            seconds, tokens = seconds + 3, tokens - gain
+        if throttle.allows:
+            throttle.note_speculative(3, gain)
+            seconds += 3
+            tokens -= gain
         else:
-            payoff.note_plain(1)
-            seconds, tokens = seconds + 1, tokens - 1
+            throttle.note_plain(1)
+            seconds += 1
+            tokens -= 1
     return seconds
 
 
 def test_speculation_that_loses_costs_a_hundredth_and_comes_back_when_it_wins():
-    payoff = SpecThrottle()
-    assert seconds_for(5000, payoff, gain=1) < 5000 * 1.012
-    assert seconds_for(5000, payoff, gain=6) < 5000 * 0.53
+    throttle = SpecThrottle()
+    assert seconds_for(5000, throttle, gain=1) < 5000 * 1.012
+    assert seconds_for(5000, throttle, gain=6) < 5000 * 0.53

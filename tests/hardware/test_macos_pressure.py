@@ -10,8 +10,10 @@ from launcher.hardware.gauge import make_gauge
 from tests.support import machines
 from tests.support.plans import plan_for, run, start, tokens_of
 
-NORMAL, WARNING, CRITICAL = 1, 2, 4
-# Less is free than memory.host_reserve, so at "warning" the room is below zero.
+NORMAL = 1
+WARNING = 2
+CRITICAL = 4
+# Less is free than memory.host_reserve, so at "warning" the ceiling is negative.
 CROWDED = {"free": 0.01, "files": 0.03, "anonymous": 0.7, "purgeable": 0.01}
 PROMPTS = [[5 + number] * 300 for number in range(3)]
 
@@ -25,7 +27,7 @@ def on_a_mac(tiny, tmp_path):
         host = machines.mac(tmp_path, "Apple M1 Pro", 16, 12713115648, sysctls)
         gauge = make_gauge(detect(host), host)
         engine, _ = start(plan_for(tiny(family), {"model.lookup_tokens": 0}), lambda: gauge([]))
-        engine.clock = count(10**9).__next__  # a second passes at each look
+        engine.clock = count(10**9).__next__  # a second passes at each call
 
         def set_level(level):
             sysctls["kern.memorystatus_vm_pressure_level"] = level
@@ -37,29 +39,29 @@ def on_a_mac(tiny, tmp_path):
 
 
 def serve(engine):
-    """Return each prompt's answer, and the most requests that ran at once."""
+    """Return each prompt's completion, and the most requests that ran at once."""
     for number, prompt in enumerate(PROMPTS):
         engine.add(Request(number, prompt, 6))
-    answers = [[] for _ in PROMPTS]
-    most_running = 0
+    completions = [[] for _ in PROMPTS]
+    max_running = 0
     for _ in range(200):
         for output in engine.step():
             assert output.failure is None
-            answers[output.request_id].append(output.token.id)
-        most_running = max(most_running, engine.stats().running)
-    return answers, most_running
+            completions[output.request_id].append(output.token.id)
+        max_running = max(max_running, engine.stats().running)
+    return completions, max_running
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 def test_at_warning_the_caches_go_and_requests_run_one_at_a_time(on_a_mac, family):
     engine, set_level = on_a_mac(family)
-    answers, most_running = serve(engine)
-    assert most_running == 3 and engine.stats().prompt_cache_bytes
+    completions, max_running = serve(engine)
+    assert max_running == 3 and engine.stats().prompt_cache_bytes
     set_level(WARNING)
     assert engine.stats().accepting and not engine.stats().prompt_cache_bytes
-    assert serve(engine) == (answers, 1)
+    assert serve(engine) == (completions, 1)
     set_level(NORMAL)
-    assert serve(engine) == (answers, 3)
+    assert serve(engine) == (completions, 3)
 
 
 def test_a_warning_with_memory_to_spare_slows_nothing(on_a_mac):

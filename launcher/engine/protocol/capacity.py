@@ -1,4 +1,4 @@
-"""The memory that is left for requests, and the words for a request that it cannot hold."""
+"""The memory and context length available to requests, and the errors for exceeding them."""
 
 from dataclasses import dataclass
 
@@ -16,53 +16,71 @@ from launcher.settings.sizes import format_size
 
 @dataclass(frozen=True)
 class Capacity:
+    """What a started engine can serve. The scheduler and the server both check requests here."""
+
     available_bytes: int  # the budget, less the weights and the runtime
-    max_model_len: int  # the longest request that is served
+    max_model_len: int  # the most tokens in a request, prompt and completion together
     costs: Costs
-    draft: Costs | None
-    min_chunk: int
+    draft: Costs | None  # the draft model's costs
+    min_chunk: int  # the smallest prefill chunk, in tokens
     budget: Budget
     kv_budget_bytes: int | None = None
-    shares_host_memory: bool = True
+    shares_host_memory: bool = True  # if so, grammar matchers count against the budget
 
     @classmethod
     def of(cls, config: EngineConfig, costs: Costs, extra_bytes: int = 0) -> "Capacity":
-        """`costs` and `extra_bytes` carry what was measured above the plan's estimates."""
-        fit, budget = config.estimate, config.budget
-        size = fit.room_bytes(fit.context_limit) - extra_bytes
+        """Work out the capacity from the plan's estimate and the measurements at start-up.
+
+        `costs` and `extra_bytes` carry what was measured above the estimate. Unless the user set
+        the context length, it is lowered until a chat of nearly that length keeps its snapshot.
+        """
+        estimate = config.estimate
+        available_bytes = estimate.room_bytes(estimate.context_limit) - extra_bytes
         context = longest(
-            fit.context_limit, lambda length: costs.request_bytes(length, fit.min_chunk) <= size
+            estimate.context_limit,
+            lambda length: costs.request_bytes(length, estimate.min_chunk) <= available_bytes,
         )
         if not config.resolved.set_by_user("kv.max_context"):
-            context = fit.longest_chat(costs, size, context)
-        cap, shared = fit.settings.kv.budget, fit.hardware.shared
-        return cls(size, context, costs, fit.draft, fit.min_chunk, budget, cap, shared)
+            context = estimate.longest_chat(costs, available_bytes, context)
+        return cls(
+            available_bytes,
+            context,
+            costs,
+            estimate.draft,
+            estimate.min_chunk,
+            config.budget,
+            kv_budget_bytes=estimate.settings.kv.budget,
+            shares_host_memory=estimate.hardware.shared,
+        )
 
     def check_holds(self, context: int) -> None:
+        """Raise DoesNotFit unless a request of `context` tokens can be served."""
         if self.max_model_len < context:
-            needed = self.costs.request_bytes(context, self.min_chunk)
+            needed_bytes = self.costs.request_bytes(context, self.min_chunk)
             raise DoesNotFit(
                 f"As measured at start-up, {format_size(max(self.available_bytes, 0))} is left for "
-                f"requests in the budget of {self.budget}, and one needs {format_size(needed)}. "
-                f"Raise the budget by {format_size(needed - self.available_bytes)} or more."
+                f"requests in the budget of {self.budget}, and one needs "
+                f"{format_size(needed_bytes)}. "
+                f"Raise the budget by {format_size(needed_bytes - self.available_bytes)} or more."
             )
 
     def refusal(self, prompt_tokens: int, max_tokens: int | None) -> Failure | None:
-        """Only a request that could never fit is refused."""
+        """Return the failure for a request that could never fit, or None if it could."""
         total = prompt_tokens + (max_tokens or 1)
         if total <= self.max_model_len:
             return None
-        needed = self.costs.request_bytes(total, self.min_chunk)
-        cache = self.costs.model_spec.cache_bytes(total, self.min_chunk)
+        needed_bytes = self.costs.request_bytes(total, self.min_chunk)
+        cache_bytes = self.costs.model_spec.cache_bytes(total, self.min_chunk)
         cause = (
-            f"Its cache would take {format_size(cache)}; kv.budget (--kv-cache-budget) allows "
-            f"{format_size(self.kv_budget_bytes)}"
-            if self.kv_budget_bytes and cache > self.kv_budget_bytes
-            else f"It would take {format_size(needed)}; requests have "
+            f"Its cache would take {format_size(cache_bytes)}; kv.budget (--kv-cache-budget) "
+            f"allows {format_size(self.kv_budget_bytes)}"
+            if self.kv_budget_bytes and cache_bytes > self.kv_budget_bytes
+            else f"It would take {format_size(needed_bytes)}; requests have "
             f"{format_size(self.available_bytes)} of the budget of {self.budget}"
         )
         message = (
-            # Clients compact their history when they find the words of either opening.
+            # Clients look for "prompt is too long" or "maximum context length", and then compact
+            # their history.
             f"prompt is too long: {total} tokens > {self.max_model_len} maximum. This server's "
             f"maximum context length is {self.max_model_len} tokens (kv.max_context), but the "
             f"request needs {total}: {prompt_tokens} in the prompt and {max_tokens or 1} for the "
@@ -72,23 +90,27 @@ class Capacity:
         return Failure("context_length_exceeded", message)
 
     def grammar_bytes(self, request: Request, length: int) -> int:
+        """Return what the request's grammar matcher takes from the budget at `length` tokens."""
         if not (request.grammar and self.shares_host_memory):
             return 0
         return matcher_bytes(request.grammar, max(length - len(request.prompt), 0))
 
     def context_for(self, request: Request) -> int:
-        """Where the budget limits the context, a grammar takes a little of it."""
+        """Return the context limit of `request`. Its grammar's memory may lower it a little."""
 
         def fits(length: int) -> bool:
-            grammar = self.grammar_bytes(request, whole_pages(length))
+            grammar_bytes = self.grammar_bytes(request, whole_pages(length))
             return (
-                self.costs.request_bytes(length, self.min_chunk) + grammar <= self.available_bytes
+                self.costs.request_bytes(length, self.min_chunk) + grammar_bytes
+                <= self.available_bytes
             )
 
         return longest(self.max_model_len, fits) if request.grammar else self.max_model_len
 
     def grammar_refusal(self, request: Request) -> Failure | None:
-        if (context := self.context_for(request)) > len(request.prompt):
+        """Return the failure for a prompt that does not fit beside its grammar, or None."""
+        context = self.context_for(request)
+        if context > len(request.prompt):
             return None
         message = (
             f"prompt is too long: {len(request.prompt) + 1} tokens > {context} maximum. That is "
@@ -99,6 +121,7 @@ class Capacity:
         return Failure("context_length_exceeded", message)
 
     def held_too_long(self, needed_bytes: int, free_bytes: int, memory: MemorySettings) -> Failure:
+        """Return the failure for a request that waited too long for other programs' memory."""
         message = (
             f"The request waited {memory.max_wait:g} s (memory.max_wait) for memory that is in use "
             f"outside the engine. It needs {format_size(needed_bytes)}, and "

@@ -1,4 +1,4 @@
-"""What the server and the engine process say to each other."""
+"""The messages between the server and the engine process."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,44 +13,46 @@ from launcher.text.grammar.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Start:
-    """The first message. The answer is a Readback, or a LaunchError."""
+    """The server's first message. The engine replies with an `EngineInfo` or a `LaunchError`."""
 
     config: EngineConfig
-    folders: list[Path]
-    vocabulary: Vocabulary | None  # a rank above 0 samples nothing
+    folders: list[Path]  # the model's, then the draft model's if there is one
+    vocabulary: Vocabulary | None  # for grammars; None on ranks above 0, which do not sample
     overhead_bytes: int | None = None  # as an earlier engine measured it, before any request
     server_excess_bytes: int = 0  # what a server of several models takes above its estimate
-    label: str = ""  # begins each line of the log
+    label: str = ""  # a prefix for each line of the log
 
 
 @dataclass(frozen=True)
 class Submit:
-    """Requests that travel together go on sharing their prompts and biases when they arrive."""
+    """Adds requests. Those in one message still share their prompts and biases once unpickled."""
 
     requests: Sequence[Request]
 
 
 @dataclass(frozen=True)
 class Cancel:
+    """Stops a request, whether it is waiting or running."""
+
     request_id: int
 
 
 @dataclass(frozen=True)
 class Stop:
-    """The last message. The engine answers with one when it has nothing left to save."""
+    """The server's last message. The engine replies with a `Stop` once its cache is saved."""
 
 
 @dataclass(frozen=True)
 class Waiting:
-    """What keeps a cluster from starting. It is empty once every rank is there."""
+    """Tells the server why a cluster has not started. `reason` is empty once all ranks are up."""
 
     reason: str
 
 
 class Update(NamedTuple):
-    """An empty one shows that the engine is alive."""
+    """The engine's report of its progress. An empty one is a heartbeat."""
 
     outputs: Sequence[EngineOutput] = ()
-    started: Sequence[int] = ()  # requests that would be lost with this process
+    started: Sequence[int] = ()  # ids of requests that now run, and would be lost in a crash
     stats: EngineStats | None = None
     taken: int = 0  # how many messages the engine has acted on since its last update

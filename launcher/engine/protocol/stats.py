@@ -7,45 +7,50 @@ from typing import Literal, NamedTuple
 from launcher.engine.protocol.capacity import Capacity
 from launcher.memory.model_spec import CacheKind
 
-# What keeps a request from starting, as the engine sees it.
+# What a request waits for: a place in the batch ("row"), memory that other requests or other
+# programs use, a shared prefix that another request is prefilling, or a restore from disk.
 Wait = Literal["row", "memory", "other_programs", "prefix", "disk"]
 
 
 class Progress(NamedTuple):
-    state: str  # waiting, reading, answering or paused
+    """One request's progress, in the words of `/v1/status`."""
+
+    state: str  # "waiting", "reading" (prefill), "answering" (decode) or "paused" (preempted)
     waits_for: Wait | None = None
     cached_tokens: int = 0
-    read_tokens: int = 0  # of its prompt, with the cached ones
+    read_tokens: int = 0  # prompt tokens prefilled so far, including the cached ones
     answer_tokens: int = 0
-    tokens_per_second: float | None = None  # since it began to read, or to answer
+    tokens_per_second: float | None = None  # since its prefill or its decode began
 
 
 @dataclass(frozen=True)
 class EngineStats:
-    active_bytes: int = 0
+    """A snapshot of the engine's memory, queue and counters."""
+
+    active_bytes: int = 0  # this and the next two are MLX's own counters
     cached_bytes: int = 0
     peak_bytes: int = 0
     footprint_bytes: int = 0
-    reserved_bytes: int = 0
+    reserved_bytes: int = 0  # for the running sequences
     prompt_cache_bytes: int = 0
     running: int = 0
     waiting: int = 0
     held: frozenset[int] = frozenset()  # requests that wait for other programs to free memory
     accepting: bool = True  # False while other programs leave no room for the smallest request
     counts: Counter[str] = field(default_factory=Counter)
-    clears: Counter[str] = field(default_factory=Counter)
-    progress: dict[int, Progress] = field(default_factory=dict)  # by request
+    clears: Counter[str] = field(default_factory=Counter)  # of MLX's buffer cache, by cause
+    progress: dict[int, Progress] = field(default_factory=dict)  # by request id
     state_bytes: Counter[CacheKind] = field(default_factory=Counter)  # of the running requests
-    transfer_bytes: int = 0  # on their way to or from the disk
-    padding_bytes: int = 0  # that the stores are allowed
+    transfer_bytes: int = 0  # blocks on their way to or from the disk
+    padding_bytes: int = 0  # the padding that the stores may keep
 
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """What a started engine really runs with."""
+    """The capacity and settings that a started engine really has. The plan may differ."""
 
     capacity: Capacity
     settings: dict[str, object]
     environment: dict[str, str]
-    measured: dict[str, int]  # by the name of a ledger line
-    warnings: tuple[str, ...] = ()  # of fast paths that were turned off
+    measured: dict[str, int]  # bytes measured at start-up, by the name of their ledger line
+    warnings: tuple[str, ...] = ()  # about fast paths that were turned off

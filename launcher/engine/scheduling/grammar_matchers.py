@@ -93,7 +93,7 @@ class _CompiledGrammar:
 class GrammarMatcher:
     """Tracks one sequence's state in its grammar, and computes its masks on its own thread.
 
-    A new matcher catches up from the sequence's tokens, so a preempted sequence needs nothing saved.
+    A new matcher catches up from the tokens, so a preempted sequence needs nothing saved.
     """
 
     def __init__(
