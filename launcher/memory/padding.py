@@ -13,7 +13,7 @@ class PaddedPool:
     block_bytes: int  # one empty block, and the working memory that a step spends on it
     layers: int = 0  # that hold pages, which compaction moves a layer at a time; 0 for slots
 
-    def wanted(self, num_blocks: int, num_seqs: int) -> int:
+    def num_spare_blocks(self, num_blocks: int, num_seqs: int) -> int:
         """Return the number of spare blocks to reserve.
 
         For pages, that is 30% of those in use, one page for each sequence to grow into, and one

@@ -116,7 +116,7 @@ def _elastic_lines(
 def _padding_bytes(estimate: MemoryEstimate, context: int, chunk: int) -> int:
     """Return the size of the spare blocks that the portable backend reserves for one sequence."""
     return sum(
-        pool.block_bytes * pool.wanted(group.most_pages(context, chunk), 1)
+        pool.block_bytes * pool.num_spare_blocks(group.most_pages(context, chunk), 1)
         for group, pool in estimate.costs.padded.items()
     )
 

@@ -26,7 +26,7 @@ class PaddingAllowance:
     def wanted_bytes(self, running: list[Sequence]) -> int:
         """Return the padding that `running` could use. Old cache entries are evicted for it."""
         wanted_blocks = {
-            kv_group: pool.wanted(_count_blocks(running, kv_group), len(running))
+            kv_group: pool.num_spare_blocks(_count_blocks(running, kv_group), len(running))
             for kv_group, pool in self._pools.items()
         }
         return self._bytes_of(wanted_blocks)
@@ -45,7 +45,9 @@ class PaddingAllowance:
                 num_used += cached_bytes // self._page_bytes
             num_vacated = self._last_totals[kv_group] - num_used if running else 0
             used_blocks[kv_group] = num_used
-            wanted_blocks[kv_group] = max(pool.wanted(num_used, len(running)), num_vacated)
+            wanted_blocks[kv_group] = max(
+                pool.num_spare_blocks(num_used, len(running)), num_vacated
+            )
         wanted_bytes = self._bytes_of(wanted_blocks)
         granted_bytes = min(max(free_bytes, 0), wanted_bytes)
         self.blocks = {
