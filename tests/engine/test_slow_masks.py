@@ -219,3 +219,36 @@ def test_a_costly_token_is_consumed_off_the_thread_that_has_the_gil():
 def test_a_token_too_long_for_llguidance_is_never_allowed():
     vocabulary = Vocabulary(b"a" * 1501, array("H", [1, 1500, 0]), (2,))
     assert TokenTables(vocabulary).matcher(Grammar("start: /a+/")).compute_bitmask()[0] == 0b001
+
+
+def test_no_step_waits_for_the_masks_of_a_huge_schema(tiny):
+    engine = grammar_engine(tiny())
+    schema = {"properties": {f"p{n}": {"type": "null"} for n in range(1001)}}
+    engine.add(schema_request(tiny(), 0, schema))
+    engine.step()
+    (seq,) = engine.scheduler.queue.running
+    assert seq.matcher.is_slow
+    engine.cancel(0)
+
+
+def test_a_cheap_mask_after_a_costly_one_does_not_put_a_token_under_the_gil(tiny, monkeypatch):
+    engine = grammar_engine(tiny())
+    compute_mask = GrammarMatcher._compute_mask
+    consume_in_background = BackgroundConsumer.consume_token
+    consumed = []
+
+    def first_is_costly(matcher, *arguments):
+        if not consumed:
+            matcher._longest_mask_seconds = 60.0
+        return compute_mask(matcher, *arguments)
+
+    def note(consumer, matcher, token):
+        consumed.append(token)
+        consume_in_background(consumer, matcher, token)
+
+    monkeypatch.setattr(GrammarMatcher, "_compute_mask", first_is_costly)
+    monkeypatch.setattr(BackgroundConsumer, "consume_token", note)
+    tokens = tokens_of(
+        run(engine, [replace(schema_request(tiny(), 0, LONG_STRING), max_tokens=6)])[0]
+    )
+    assert consumed[:5] == tokens[:5]

@@ -5,13 +5,11 @@ steps, its matcher is marked *slow*: the sequence then decodes only when its nex
 there. A run of cheap masks removes the mark, since a busy host can make one mask late.
 """
 
-import os
-import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import nullcontext
 from functools import cached_property
 from weakref import WeakValueDictionary
 
@@ -34,7 +32,7 @@ _COSTLY_MASK_SECONDS = 0.005  # of CPU time
 _MAX_COSTLY_MASKS = 8  # this many more costly masks than cheap ones make a sequence slow
 _CHEAP_MASKS_TO_RECOVER = 16  # consecutive cheap masks that end the slow state
 _MAX_TIMES_SLOW = 3  # a sequence that has become slow this often stays slow
-_SLOW_NICENESS = 10
+_MAX_FAST_BRANCHES = 1000  # a grammar with more is slow from its start; masks cost their square
 _IDLE_SECONDS = 0.02
 
 
@@ -55,10 +53,12 @@ class GrammarBackend:
             self._tables = TokenTables(vocabulary)
 
     def open(self, grammar: Grammar, prompt_length: int, num_late_masks: int) -> "GrammarMatcher":
-        """Create a sequence's matcher. If the sequence has had late masks, it starts as slow."""
+        """Create a sequence's matcher. It starts as slow after late masks, or for a huge schema."""
         assert self._tables, "The engine was given no vocabulary"
         compiled = self._compiled.setdefault(grammar, _CompiledGrammar(self._tables, grammar))
-        matcher = GrammarMatcher(compiled, prompt_length, self._stops, num_late_masks)
+        is_huge = grammar.num_branches > _MAX_FAST_BRANCHES
+        times_slow = _MAX_TIMES_SLOW if is_huge else num_late_masks
+        matcher = GrammarMatcher(compiled, prompt_length, self._stops, times_slow)
         self._matchers.append(matcher)
         return matcher
 
@@ -80,6 +80,8 @@ class _CompiledGrammar:
     def __init__(self, tables: TokenTables, grammar: Grammar) -> None:
         self.grammar = grammar
         self.tables = tables
+        # Its slow matchers take turns, so that a request with many choices uses only one core.
+        self.slow_turn = threading.Lock()
         self._lock = threading.Lock()
         self._initial: LLMatcher | None = None
 
@@ -112,9 +114,9 @@ class GrammarMatcher:
         self._masks_inputs: tuple[int, list[int]] | None = None  # its position and input ids
         self._num_submitted = prompt_length  # tokens that the thread has seen, or may skip
         # The thread keeps the attributes below up to date.
-        self._thread_id = 0
         self._matcher: LLMatcher | None = None
-        self._next_token_is_cheap = False
+        self._longest_mask_seconds = 0.0
+        self._has_next_mask = False  # a mask was computed since the last token was consumed
         self._cpu_seconds = 0.0  # of the masks for the latest step
         self._num_costly_masks = 0
         self._cheap_masks_in_a_row = 0
@@ -169,13 +171,6 @@ class GrammarMatcher:
         self.is_slow = True
         self._times_slow += 1
         self._cheap_masks_in_a_row = 0
-        self._lower_priority()
-
-    def _lower_priority(self) -> None:
-        """Lower the thread's priority in favour of the model. Only Linux has one per thread."""
-        if sys.platform == "linux":
-            with suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, self._thread_id, _SLOW_NICENESS)
 
     def _submit(
         self, tokens: Sequence[int], position: int, input_ids: Sequence[int]
@@ -196,11 +191,11 @@ class GrammarMatcher:
         The masks after a draft token that the grammar forbids are never used.
         """
         if self._matcher is None:
-            self._thread_id = threading.get_native_id()
             self._matcher = self._compiled.new_matcher()
-        if self.is_slow:
-            self._lower_priority()
-        matcher = self._matcher
+        with self._compiled.slow_turn if self.is_slow else nullcontext():
+            return [] if self.is_closed else self._advance(self._matcher, unseen, draft)
+
+    def _advance(self, matcher: LLMatcher, unseen: Sequence[int], draft: Sequence[int]) -> Masks:
         for token in unseen:
             if token not in self._stops and not self.is_closed:
                 self._consume(matcher, token)
@@ -225,19 +220,21 @@ class GrammarMatcher:
         mask = matcher.compute_bitmask()
         seconds = time.thread_time() - began
         self._cpu_seconds += seconds
-        self._next_token_is_cheap = seconds < _COSTLY_MASK_SECONDS
+        self._longest_mask_seconds = max(self._longest_mask_seconds, seconds)
+        self._has_next_mask = True
         return mask
 
     def _consume(self, matcher: LLMatcher, token: int) -> None:
         """Advance by one token: directly if that is known to be cheap, else without the GIL.
 
-        Consuming a token costs no more than the mask before it, if one was computed.
+        Consuming a token costs no more than computing the mask before it. llguidance may have had
+        that mask cached, so the longest mask so far is what counts.
         """
-        if self._next_token_is_cheap:
+        if self._has_next_mask and self._longest_mask_seconds < _COSTLY_MASK_SECONDS:
             matcher.consume_token(token)
         else:
             self._consumer.consume_token(matcher, token)
-        self._next_token_is_cheap = False
+        self._has_next_mask = False
 
     @cached_property
     def _consumer(self) -> BackgroundConsumer:
