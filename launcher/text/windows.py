@@ -1,7 +1,10 @@
 """Tokenizing a long text in overlapping windows, so that the tokenizer's memory stays small.
 
-Each window starts at a token of the one before. Where both give the same tokens for their
-overlap, the join is exact: a BPE encoding is right if every two neighbouring tokens are.
+Each window starts at a token of the previous one. If both give the same tokens for their overlap,
+the joined tokens equal those of the whole text. That holds because a list of BPE tokens is correct
+whenever each adjacent pair of them, tokenized alone, gives that same pair.
+
+The text may hold QUOTE_MARK, a character that `quoting.py` inserts and that yields no token.
 """
 
 import re
@@ -44,9 +47,9 @@ class _Window:
 
     tokens: list[TokenSpan]  # with offsets in the whole text
     end: int
-    is_covered: bool  # its last token reaches the end of what was tokenized
+    is_covered: bool  # the tokenizer dropped no characters at its end
     lead: str  # the text that was put before it, and whose tokens were left out
-    lead_word: int | None
+    lead_word: int | None  # the `word` of the lead's last token, or -1 if there is no lead
 
 
 class WindowedText:
@@ -81,7 +84,7 @@ class WindowedText:
     def _choose_seam(self, window: _Window) -> int:
         """Return the index of the token that begins the next window, or 0 if none can.
 
-        The start of a word is best. A character's bytes are never parted.
+        The start of a word is best. A character's bytes are never split.
         """
         seam_in_word = 0
         for index in reversed(range(1, len(window.tokens))):
@@ -115,7 +118,8 @@ class WindowedText:
 
         A short lead is tokenized before the window, and then dropped. The first lead tried is the
         head of the word at the seam, so that the pre-tokenizer splits the rest of the word as
-        before. The other leads absorb the space that SentencePiece puts at the start of a text.
+        before. The other leads absorb the space that SentencePiece puts at the start of a text:
+        a line break and a digit seldom merge with what follows.
         """
         settled = window.end - _UNSETTLED_CHARACTERS
         overlap = [token[:3] for token in window.tokens[seam:] if token.end <= settled]
@@ -152,7 +156,7 @@ class WindowedText:
         return _Window(tokens, end, text[covered:] in ("", QUOTE_MARK), lead, lead_word)
 
     def _lookahead(self, end: int) -> str:
-        """Return a short form of the white space at `end`, with the text that follows it.
+        """Return the text after the white space at `end`, behind one line break if that has any.
 
         Pre-tokenizers split a run of white space at its last line break, however far off that is.
         """

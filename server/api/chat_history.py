@@ -59,6 +59,7 @@ class ToolCall(Tagged):
 class ChatMessage(RequestModel):
     """One entry of `messages`, in any role."""
 
+    # A field that is refused, with its description and the values that are harmless.
     refused: ClassVar[Refusals] = {"tools": ("`tools` in a message (use the body's)", [[]])}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]

@@ -15,7 +15,7 @@ from launcher.memory.costs import Costs
 from launcher.memory.model_spec import ModelSpec
 
 # Above 384 tokens, CUDA dequantizes the weights and memory use jumps. The line is fitted through
-# the last two sizes that ran, and should not cross that jump.
+# the last two sizes that ran, so both 400 and 512 are here to give it two points above the jump.
 _CHUNK_SIZES = (4, 16, 64, 256, 400, 512, 1024)
 _SAFETY_FACTOR = 1.25
 _MIN_TOKENS_FOR_SCORES = 256  # in a shorter chunk, the attention scores are too small to measure
@@ -48,8 +48,8 @@ def profile_run(
         if samples:
             last_num_tokens, last_bytes = samples[-1]
             scaled_bytes = num_tokens * last_bytes / last_num_tokens
-        score_bytes = num_tokens * context * estimated.score_bytes
-        activation_bytes = _SAFETY_FACTOR * (scaled_bytes + score_bytes)
+        all_scores_bytes = num_tokens * context * estimated.score_bytes
+        activation_bytes = _SAFETY_FACTOR * (scaled_bytes + all_scores_bytes)
         predicted_bytes = model_spec.cache_bytes(context, num_tokens) + activation_bytes
         return max(predicted_bytes, estimated.request_bytes(context, num_tokens)) <= available_bytes
 
@@ -102,7 +102,8 @@ def _fit_line(estimated: Costs, samples: list[tuple[int, int]]) -> Costs:
 def _activation_bytes(runner: ModelRunner, model_spec: ModelSpec, chunk_sizes: list[int]) -> int:
     """Prefill chunks of one sequence. Return the last chunk's peak above the memory that stays."""
     layer_kinds = [signature(layer) for layer in runner.model.layers]
-    depth = max(layer_kinds.index(kind) for kind in layer_kinds) + 2  # one past the last new kind
+    # Run at least until every kind of layer has appeared, and one layer more.
+    depth = max(layer_kinds.index(kind) for kind in layer_kinds) + 2
     saved_after_layer = runner.layerwise_eval.after_layer
     blocks = BlockManager(model_spec)
     block_table = blocks.empty
@@ -126,7 +127,8 @@ def _activation_bytes(runner: ModelRunner, model_spec: ModelSpec, chunk_sizes: l
             mx.reset_peak_memory()
             tokens = [index % 64 for index in range(num_tokens)]
             with suppress(_DeepEnough):
-                # Ask for logits so that every layer runs in full. They are never evaluated.
+                # Without logits, a pass would compute only the state that later tokens need.
+                # The logits themselves are never evaluated.
                 runner.forward([ScheduledSeq(tokens, position, block_table, True)])
             mx.synchronize()
             position += num_tokens

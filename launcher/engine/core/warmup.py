@@ -1,4 +1,4 @@
-"""Run every shape that the settings allow, so that no request waits for a kernel to compile."""
+"""Run a range of prompt lengths and batch sizes, so that their kernels compile before serving."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -30,11 +30,12 @@ def warm_up(engine: Engine) -> None:
                 length = min(length, engine.scheduler.capacity.max_model_len - max_tokens)
                 prompt = [(number + index) % 64 for index in range(length)]
                 if prompt:
-                    engine.add(Request(-1 - number, prompt, max_tokens, sampling))
+                    request_id = -1 - number  # real requests count up from 0
+                    engine.add(Request(request_id, prompt, max_tokens, sampling))
             _drain(engine)
             bar.update()
     engine.scheduler.drop_prompt_cache()
-    engine.step()
+    engine.step()  # frees the dropped blocks on the device
     engine.scheduler.queue.counts.clear()
     engine.executor.counts.clear()
 
@@ -50,14 +51,14 @@ def _drain(engine: Engine) -> None:
 def _rounds(engine: Engine) -> Iterator[list[tuple[int, int, SamplingParams]]]:
     """Yield groups of requests to run together, as (prompt length, max_tokens, sampling)."""
     batch = engine.scheduler.config.batch
-    length = 2
+    length = 2  # of the prefill chunk; a prompt's last token is decoded, so it has one more
     while length < batch.prefill_step:
         yield [(length + 1, 2, SamplingParams())]
         length += max(length // 2, 1)
     yield [(batch.prefill_step + 1, 2, SamplingParams())]
     for sampling in _SAMPLING_PARAMS:
         yield [(8, 4, sampling)]
-    # Sequences that end one after another pass through every batch size.
+    # Sequences that end one after another pass through every batch size, up to 64.
     seq_indices = range(min(batch.parallel, 64))
     yield [(8, 12 + index, SamplingParams()) for index in seq_indices]
     yield [

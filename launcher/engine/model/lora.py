@@ -15,6 +15,7 @@ from launcher.errors import LaunchError, Problem, SettingsError
 
 _CONFIG = "adapter_config.json"
 _TENSORS = "adapters.safetensors"
+_FLOAT32_BYTES = 4
 _NORM_COPIES = 4  # float32 copies of a matrix: dequantized, its update, their sum, its square
 
 
@@ -54,6 +55,7 @@ def adapt(model: nn.Module, folder: Path) -> None:
     try:
         read_headers(folder / _TENSORS)
         read_json(folder / _CONFIG)
+        # mlx-lm cannot read a config with a byte order mark, so it may be given a clean copy.
         with plain_utf8_folder(folder, [_CONFIG]) as source:
             load_adapters(model, str(source))
     except LaunchError as error:
@@ -83,7 +85,7 @@ def scratch_bytes(model: nn.Module) -> int:
     """Return the temporary memory that computing the largest DoRA layer's norms takes."""
     layers = [module for module in model.modules() if isinstance(module, Dora)]
     largest = max((len(layer.lora_a) * len(layer.lora_gain) for layer in layers), default=0)
-    return _NORM_COPIES * 4 * largest
+    return _NORM_COPIES * _FLOAT32_BYTES * largest
 
 
 def _adapter_error(message: str) -> SettingsError:

@@ -77,7 +77,7 @@ KINDS: dict[str, dict[str, Any]] = {
         "time_step_rank": 8,
     },
 }
-# This model's KV cache is large beside its weights, so that a few requests can exceed a budget.
+# This model's KV cache is large compared with its weights, so a few requests can exceed a budget.
 _SERVED = {
     "model_type": "llama",
     "num_hidden_layers": 8,
@@ -90,7 +90,8 @@ _SERVED = {
 def write_models(root: Path, dtype: str) -> tuple[dict[str, Path], Path]:
     """Write a 4-bit model of each kind, and one model to serve. Return their folders.
 
-    The served model is not quantized, because on CUDA mlx-lm's server would compile for minutes.
+    The served model is not quantized. The self-test also serves it with mlx-lm's own server, to
+    compare speeds, and on CUDA that would spend minutes compiling quantized kernels.
     """
     kinds = {
         kind: _write(root / config["model_type"], config, dtype, quantized=True)

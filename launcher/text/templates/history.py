@@ -31,7 +31,8 @@ class TemplateCapabilities:
     parallel_calls: bool = True  # one assistant message may have several calls
     user_after_result: bool = True  # a user message may directly follow a tool result
     # Whether a user, system or assistant message may follow a result inside a tool loop without
-    # changing the prompt before it.
+    # changing the prompt before it. Many templates take it for a new turn, and drop the loop's
+    # reasoning.
     user_in_loop: bool = True
     system_in_loop: bool = False
     answer_in_loop: bool = True
@@ -56,8 +57,9 @@ class TemplateCapabilities:
 def fit_messages(messages: Sequence[Message], capabilities: TemplateCapabilities) -> list[Entry]:
     """Convert messages to entries that the template accepts.
 
-    How a message is converted never depends on a later turn. The start of the prompt therefore
-    stays the same as the conversation grows, and the prompt cache can reuse it.
+    Apart from the order of the roles around it, nothing later in the conversation affects how a
+    message is converted. The start of the prompt therefore stays the same as a conversation grows,
+    and the prompt cache can reuse it.
     """
     num_instructions = count_instructions(messages)
     system = _joined(*(message.content for message in messages[:num_instructions]))
@@ -118,9 +120,9 @@ def to_entry(message: Message, capabilities: TemplateCapabilities) -> Entry:
 
 
 def _merged(messages: Sequence[Message], role: str, into: str = "") -> list[Message]:
-    """Merge each message of `role` into the previous one if that has the role `into` (or `role`).
+    """Merge each message of `role` into the previous one, if that one has the role `into`.
 
-    An empty assistant message is dropped.
+    `into` defaults to `role`. An empty assistant message is dropped.
     """
     runs: list[list[Message]] = []
     for message in messages:

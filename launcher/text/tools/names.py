@@ -1,4 +1,4 @@
-"""Resolving a slightly misspelt tool name to the offered tool that the model meant."""
+"""Resolving a variant of a tool's name, such as `mcp:save_note`, to the offered tool."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -13,7 +13,7 @@ Segments = tuple[str, ...]
 
 
 class ToolNames:
-    """Matches names that differ in case, in `-` and `_`, or by a namespace that one of them has."""
+    """Matches names that differ in case, in `-` and `_`, or in that one has a namespace prefix."""
 
     def __init__(self, offered: Collection[str]) -> None:
         self._offered = offered
@@ -26,6 +26,7 @@ class ToolNames:
         by_spelling, by_segments, by_suffix = self._indexes
         candidates = by_spelling.get("".join(segments))
         if not candidates:
+            # Two candidates are enough to show that the name is ambiguous.
             candidates = by_suffix.get(segments, [])[:2]
             for suffix in _suffixes(segments):
                 candidates += by_segments.get(suffix, [])[:2]

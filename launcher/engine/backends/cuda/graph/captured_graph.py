@@ -1,4 +1,8 @@
-"""One CUDA graph: a lowered step with its memory, ready to replay."""
+"""One CUDA graph with its memory, ready to replay.
+
+The graph is not captured from a stream. It is built from a `Program`: the list of kernel launches
+that a traced forward pass was compiled to.
+"""
 
 from collections.abc import Sequence
 from math import prod
@@ -54,24 +58,24 @@ class CapturedGraph:
             for launch in program.launches
         ]
         self._graph = driver.Graph(nodes)
-        *self._inputs, self._output = addresses([*program.inputs, program.output])
-        self._result = program.result
+        *self._input_addresses, self._output_address = addresses([*program.inputs, program.output])
+        self._output_tensor = program.result
         self._offsets = offsets if keep_all else {}
 
     def __call__(self, *arguments: Argument) -> mx.array:
         """Copy the arguments into the arena, launch the graph, and return a copy of its output."""
-        inputs = list(zip(arguments, self._inputs, strict=True))
+        inputs = list(zip(arguments, self._input_addresses, strict=True))
         # Once async_eval returns, all the work that MLX was asked for is in the stream, ahead of
         # the graph's launch.
         writes = [
             memory.write(array, address) for array, address in inputs if isinstance(array, mx.array)
         ]
         mx.async_eval(writes)
-        for table, address in inputs:
-            if isinstance(table, np.ndarray):
-                driver.upload(table, address)
+        for host_array, address in inputs:
+            if isinstance(host_array, np.ndarray):
+                driver.upload(host_array, address)
         self._graph.launch()
-        result = memory.read(self._output, self._result, self.arena.array)
+        result = memory.read(self._output_address, self._output_tensor, self.arena.array)
         mx.async_eval(result)  # copy the result out before another step can use the arena
         return result
 
