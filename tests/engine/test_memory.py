@@ -261,6 +261,7 @@ def test_a_restart_gives_the_draft_model_the_new_chunk_size(tiny):
     assert steps_before_drafting(engine) == 10
 
 
+@pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 def test_a_chat_grows_to_nine_tenths_of_a_context_that_the_budget_limits(tiny, family):
     """Every other completion is edited, as when a template strips the reasoning."""
@@ -278,6 +279,7 @@ def test_a_chat_grows_to_nine_tenths_of_a_context_that_the_budget_limits(tiny, f
     assert mx.get_peak_memory() - weights_bytes <= engine_info.capacity.available_bytes
 
 
+@pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 def test_shared_pages_are_held_once(tiny, family):
     engine = engine_for(tiny(family, **WIDE), {"batch.parallel": 16})

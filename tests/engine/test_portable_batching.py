@@ -230,6 +230,7 @@ def test_padding_has_a_ledger_line_and_gives_way_to_requests(tiny):
     ]
 
 
+@pytest.mark.slow_unless("dense")
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 def test_padding_keeps_within_a_ceiling_that_rises_and_falls(tiny, family):
     engine = engine_for(tiny(family, **WIDE, num_hidden_layers=4), {"allocator.cache_limit": 0})

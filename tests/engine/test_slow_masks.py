@@ -84,7 +84,7 @@ def test_others_finish_while_a_mask_is_stuck_and_every_completion_is_the_same(
     assert tokens_of(outputs[1]) == tokens_of(expected[1])
 
 
-@pytest.mark.parametrize("late_mask", range(3, 23, 2))
+@pytest.mark.parametrize("late_mask", [11, 13])  # where a false count changes a later token
 def test_a_token_that_is_thrown_away_is_not_penalised(tiny, block_mask, monkeypatch, late_mask):
     engine = grammar_engine(tiny())
     engine.overlap = True
