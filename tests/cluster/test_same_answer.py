@@ -77,6 +77,7 @@ def test_an_all_reduce_inside_a_compiled_function_reaches_the_other_rank(tiny, t
         assert_same(model, request, driver.run([request])[0])
 
 
+@pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 def test_sampling_grammars_prompt_logprobs_and_a_draft_model(tiny, tmp_path, family):
     model = tiny(family, num_hidden_layers=6)

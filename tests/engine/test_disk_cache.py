@@ -83,6 +83,7 @@ def test_the_cuda_stores_come_back_bit_for_bit(tiny, tmp_path):
     assert_same(from_disk, from_memory, 0)
 
 
+@pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 def test_entries_that_memory_cannot_keep_come_from_the_disk(tiny, tmp_path, family):
     engine = engine_for(tiny(family), on_disk(tmp_path, prompt_cache__limit="2KiB"))

@@ -141,6 +141,7 @@ def test_a_running_request_lends_its_prefix(tiny):
         assert_same(tiny(), request, outputs[request.id])
 
 
+@pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_preempted_request_resumes_with_the_same_completion(tiny, family, cached):
@@ -154,6 +155,7 @@ def test_a_preempted_request_resumes_with_the_same_completion(tiny, family, cach
         assert_same(tiny(family), request, outputs[request.id])
 
 
+@pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("draft_seed", [0, 1])
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 def test_a_draft_gives_the_same_completions_alone_and_in_a_batch(tiny, family, draft_seed):
@@ -169,6 +171,7 @@ def test_a_draft_gives_the_same_completions_alone_and_in_a_batch(tiny, family, d
     assert {sum(bool(seq.num_draft_tokens) for seq in rows_of(step)) for step in steps} == {0, 1, 2}
 
 
+@pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("family", ["dense", "sliding", "mla", "hybrid"])
 def test_lookup_gives_the_same_completions_where_it_is_right_and_where_it_is_wrong(
@@ -189,6 +192,7 @@ def test_lookup_gives_the_same_completions_where_it_is_right_and_where_it_is_wro
     assert_same(tiny(family), follow_up, run(engine, [follow_up])[2])
 
 
+@pytest.mark.slow_unless("dense")
 @pytest.mark.parametrize("option", [{"kv.bits": 8}, {"kv.max_size": 32}])
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
 def test_kv_options_keep_batching_and_do_not_depend_on_chunks(tiny, family, option):

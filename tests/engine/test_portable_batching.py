@@ -66,6 +66,7 @@ def copied(monkeypatch):
     return counts
 
 
+@pytest.mark.slow_unless("full")
 @pytest.mark.parametrize("kind", KINDS)
 def test_eight_similar_sequences_take_the_calls_of_one(tiny, kind):
     family, options = KINDS[kind]
@@ -79,6 +80,7 @@ def test_eight_similar_sequences_take_the_calls_of_one(tiny, kind):
     assert mixing_calls(decoding(engine, range(30, 38), first=8)) == solo_calls
 
 
+@pytest.mark.slow_unless("full")
 @pytest.mark.parametrize("kind", ["full", "windows", "latent", "quantized"])
 def test_similar_sequences_stay_in_one_call_while_they_gain_pages(tiny, kind):
     family, options = KINDS[kind]
@@ -124,6 +126,7 @@ def test_sequences_on_one_system_prompt_take_one_call_and_do_not_copy_it(tiny):
     assert mx.get_peak_memory() - before < LAYER_PAGE_BYTES  # the prompt has three
 
 
+@pytest.mark.slow_unless("full")
 @pytest.mark.parametrize("kind", ["full", "latent", "quantized", "recurrent"])
 def test_a_long_sequence_beside_short_ones_takes_little_more_than_their_sum(tiny, kind):
     family, options = KINDS[kind]
@@ -162,6 +165,7 @@ def test_no_step_copies_more_than_an_eighth_of_a_growing_sequence(tiny, copied, 
     )  # in one piece
 
 
+@pytest.mark.slow_unless("full")
 @pytest.mark.parametrize("cached", [False, True])
 @pytest.mark.parametrize("kind", ["full", "windows", "latent", "quantized"])
 def test_a_sequence_that_leaves_or_joins_does_not_copy_the_others(tiny, copied, kind, cached):

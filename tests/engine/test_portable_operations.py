@@ -57,6 +57,7 @@ def compiling():
     mx.disable_compile()
 
 
+@pytest.mark.slow_unless("dense")
 @pytest.mark.parametrize("bits", [None, 4])
 @pytest.mark.parametrize("family", ["dense", "moe", "hybrid"])
 def test_a_decode_step_has_fewer_operations_than_mlx_lms(tiny, family, bits):
@@ -150,6 +151,7 @@ def test_fused_projections_can_be_turned_off(tiny):
     assert plain - fused == 2 * 3
 
 
+@pytest.mark.slow_unless("moe")
 @pytest.mark.parametrize(("family", "bits"), [("moe", None), ("sinks", 4), ("biased", 6)])
 def test_a_merged_matmul_that_is_wrong_at_start_up_is_turned_off(tiny, monkeypatch, family, bits):
     plan = plan_for(tiny(family, bits=bits))

@@ -48,7 +48,7 @@ def block_mask(monkeypatch):
     release.set()
 
 
-@pytest.mark.slow_unless("dense", "hybrid")
+@pytest.mark.slow_unless("overlap")
 @pytest.mark.parametrize("family", ["dense", "sliding", "moe", "hybrid"])
 @pytest.mark.parametrize("mode", ["plain", "overlap", "lookup", "draft"])
 def test_others_finish_while_a_mask_is_stuck_and_every_completion_is_the_same(
