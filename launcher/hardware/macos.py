@@ -17,8 +17,11 @@ _LIBC = ctypes.CDLL(None)
 def host_memory(host: Host) -> HostMemory:
     """Return the host's memory. What counts as available depends on the kernel's pressure level.
 
-    At normal pressure, it is all that is not wired, since macOS would compress the rest. At
-    "warning", it is only what can be reclaimed without compressing. At "critical", it is nothing.
+    At normal pressure, it is all that is neither wired nor compressed, since macOS would compress
+    the rest.
+
+    At "warning", it is only what can be reclaimed without compressing. At "critical", it is
+    nothing.
     """
 
     def pages(name: str) -> int:

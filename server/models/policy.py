@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-TURN_LOADS = 2  # a turn lasts this many load times, so at most a third of all time is loading
+TURN_LOADS = 2  # a turn lasts this many load times, so busy models work twice as long as they load
 LEAST_TURN_SECONDS = 1.0
 LINGER_SECONDS = 0.5  # within its turn, a model waits this long for a client's next request
 FIRST_RETRY_SECONDS = 5

@@ -40,9 +40,10 @@ class EngineStats:
     counts: Counter[str] = field(default_factory=Counter)
     clears: Counter[str] = field(default_factory=Counter)  # of MLX's buffer cache, by cause
     progress: dict[int, Progress] = field(default_factory=dict)  # by request id
-    state_bytes: Counter[CacheKind] = field(default_factory=Counter)  # of the running requests
+    # The KV and recurrent state of the running requests, by kind of cache.
+    state_bytes: Counter[CacheKind] = field(default_factory=Counter)
     transfer_bytes: int = 0  # blocks on their way to or from the disk
-    padding_bytes: int = 0  # the padding that the stores may keep
+    padding_bytes: int = 0  # empty blocks that are allowed, so that similar sequences batch
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,8 @@ class Admission:
         while not self._waits_for_disk(seq):
             if self._try_start(seq):
                 return None
-            if self.disk.writes.note_memory_wait(now) or not self._preempt_for(seq, preemptible):
+            writes_will_free_memory = self.disk.writes.note_memory_wait(now)
+            if writes_will_free_memory or not self._preempt_for(seq, preemptible):
                 return "memory"
         return "disk"
 
@@ -138,10 +139,11 @@ class Admission:
                 return False
         if not seq.has_started:
             seq.tokens = array("i", seq.tokens)  # a copy, since requests may share one prompt
+            # An exact count would let a client confirm a guess at another's prompt token by token.
             seq.cached_tokens = round_down_to_step(match.length)
             self.queue.counts["prompt_cache_hits"] += 1 if seq.cached_tokens else 0
             self.queue.counts["reused_tokens"] += seq.cached_tokens
-        seq.key = next(self.queue.serial)
+        seq.key = next(self.queue.serial)  # the executor keeps its state for this run by it
         seq.snapshot_at = []
         seq.num_restores = 0
         if self.prompt_cache.limit_bytes and not self.capacity.costs.model_spec.is_trimmable:

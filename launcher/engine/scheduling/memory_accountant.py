@@ -28,7 +28,8 @@ class MemoryAccountant:
 
     def __init__(self, capacity: Capacity, blocks: BlockManager) -> None:
         self.solo_limit_bytes = capacity.available_bytes  # for one sequence, with nothing beside it
-        self.shared_limit_bytes = capacity.available_bytes  # for several, or one and the caches
+        # For several sequences, or for one beside the prompt cache and MLX's buffer cache.
+        self.shared_limit_bytes = capacity.available_bytes
         self.closing_grammar_bytes = 0  # of matchers that are still busy after their sequence left
         self._capacity = capacity
         self._blocks = blocks
@@ -74,7 +75,10 @@ class MemoryAccountant:
         return total_bytes <= self.shared_limit_bytes and self.fits(running, chunks)
 
     def chunk_size(self, seq: Sequence, chunks: ChunkSizes) -> int:
-        """Return the number of tokens by which the sliding windows of `seq` may advance at once."""
+        """Return the most tokens that `seq` may compute in one step.
+
+        A sliding layer holds its window plus this many tokens, so its reservation depends on it.
+        """
         min_size = self._capacity.min_chunk if seq.num_prefill_tokens_left else 1
         return max(chunks.get(seq, 0), min_size)
 
@@ -82,7 +86,7 @@ class MemoryAccountant:
         """Return the peak over a step's decode, prefill and prompt logprobs, plus its grammars."""
         capacity = self._capacity
         costs = capacity.costs
-        # If one sequence has a grammar, all logits are masked, and none takes the greedy shortcut.
+        # If one sequence has a grammar, all logits are masked, which takes more than an argmax.
         with_grammar = [seq for seq in running if seq.request.grammar]
         logits_rows = [
             (

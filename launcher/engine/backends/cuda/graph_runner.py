@@ -1,7 +1,7 @@
 """Run short forward passes, such as decode steps, by replaying CUDA graphs.
 
 The kernels reach all cached state by address, so a pass is a function of only its tokens, their
-positions, and each store's table of metadata.
+positions, and the block tables of each KV cache pool.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +29,8 @@ class CudaGraphRunner:
         def step(
             tokens: mx.array, positions: mx.array, *tables: mx.array, query_lens: Sequence[int]
         ) -> mx.array:
-            return forward(tokens, ForwardBatch([], query_lens, True, positions), tables)
+            batch = ForwardBatch([], query_lens, packed=True, positions=positions)
+            return forward(tokens, batch, tables)
 
         self._graphs = GraphCache(step, fuse)
         self._fuse = fuse
@@ -86,6 +87,7 @@ class CudaGraphRunner:
             self._prepared.add(query_lens)
 
     def check(self, make_pass: Callable[[], ForwardPass], num_seqs: int) -> None:
+        """Compare a replayed decode step with the eager one, and stop replaying if they differ."""
         self._graphs.check(lambda: _graph_arguments(make_pass()), query_lens=(1,) * num_seqs)
 
 

@@ -20,6 +20,7 @@ from launcher.engine.model.patching import patch, patched, set_private_attr
 
 _HEAD_SIZES = (32, 64, 128, 256)
 _THREADS = 256
+_VALUES_PER_THREAD = 8  # 16-bit values in one 16-byte load
 
 
 def speed_up_head_norms(model: nn.Module) -> None:
@@ -71,7 +72,7 @@ def _normalize(x: mx.array, eps: float, scale: float, *weight_and_gate: mx.array
     """Return `rms_norm(x) * scale`, times `weight * silu(gate)` if those are given."""
     head_size = x.shape[-1]
     kernel = _kernel(x.dtype, head_size, eps, scale, bool(weight_and_gate))
-    grid = math.ceil(x.size / (8 * _THREADS)), 1, 1
+    grid = math.ceil(x.size / (_VALUES_PER_THREAD * _THREADS)), 1, 1
     return kernel([x, *weight_and_gate], [x.shape], [x.dtype], [x.size // head_size], grid)[0]
 
 
