@@ -13,12 +13,12 @@ from tests.support.plans import MACHINE, plan_for
 
 pytestmark = [pytest.mark.linux, pytest.mark.slow]
 
-BUDGETS = (0.6, 0.4)
+BUDGETS = (0.65, 0.4)
 SHAPE = {"num_hidden_layers": 44, "hidden_size": 512, "intermediate_size": 1536, "head_dim": 64}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 4}
 
 
-def test_530_mib_of_weights_on_budgets_of_6_and_4_tenths_of_a_gib(tmp_path):
+def test_530_mib_of_weights_on_two_budgets_that_cannot_hold_them_alone(tmp_path):
     model = write_model(tmp_path / "model", **SHAPE)
     alone = plan_for(model, {"memory.budget_gib": max(BUDGETS)})
     assert round(alone.fit.model_spec.weights_bytes / MIB, -1) == 530 and alone.model.shortfall
