@@ -1,6 +1,7 @@
 """One model behind the server: its plan, its tokenizer and the client of its engine."""
 
 import asyncio
+import gc
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -88,6 +89,10 @@ class ServedModel:
             )
         label = f"{self.name}: " if self.is_one_of_several else ""
         start = Start(EngineConfig.from_plan(plan), folders, self.processor.vocabulary, label=label)
+        # A large body can trigger a full collection. Over the tokenizer's libraries, that would
+        # stall every stream for a tenth of a second.
+        gc.collect()
+        gc.freeze()
         trim_heap()
         return start
 
