@@ -1,6 +1,7 @@
 """Keep the weights' files out of the kernel's page cache, where a GPU needs the same memory."""
 
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +19,7 @@ def competes_with_gpu(hardware: Hardware) -> bool:
 
 def drop_pages(paths: Iterable[Path]) -> None:
     """Ask the kernel to forget these files' cached pages. macOS has no such call."""
-    if not hasattr(os, "posix_fadvise"):
+    if sys.platform != "linux":
         return
     for path in paths:
         with suppress(OSError), path.open("rb") as file:  # a failure is harmless
