@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NoReturn
 
@@ -25,7 +25,6 @@ from launcher.engine.distributed.parallel_runner import RUNNERS_BY_SPLIT, Parall
 from launcher.engine.distributed.process_group import open_group, opening_notice
 from launcher.engine.distributed.rank_worker import RankWorker
 from launcher.engine.distributed.rendezvous import Rendezvous
-from launcher.engine.distributed.ring_buffers import returning_buffers
 from launcher.engine.distributed.worker_group import WorkerGroup
 from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.protocol.capacity import Capacity
@@ -36,7 +35,6 @@ from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.errors import LaunchError, RankLost
 from launcher.hardware.gauge import Reading
-from launcher.planning.cluster.links import returns_buffers
 
 # A broken link raises on every rank. Wait this long, so that the control channel can first report
 # which rank is at fault.
@@ -100,8 +98,7 @@ class Rank:
         self._channels, port = rendezvous.connect()
 
         self._report_waiting(opening_notice(cluster))
-        with returning_buffers() if returns_buffers(cluster, config.hardware) else nullcontext():
-            group = open_group(cluster, port)
+        group = open_group(cluster, port)
         self._report_waiting("")
 
         runner_type = RUNNERS_BY_SPLIT[cluster.split]
