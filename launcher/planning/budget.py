@@ -1,4 +1,8 @@
-"""Compute the budget: the one number that bounds the engine's memory."""
+"""Compute the budget: the one number that bounds the engine's memory.
+
+The *pool* is the part of the device's memory that MLX can use. The *host reserve* is left to the OS
+and other programs. Past the *emergency threshold*, the engine clears all of its caches.
+"""
 
 import math
 from dataclasses import dataclass

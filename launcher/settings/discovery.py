@@ -1,6 +1,7 @@
 """Restrict config files that were discovered, rather than named with --config.
 
-./launch.toml may have come with a cloned folder, so it must not expose the server, replace a key,
+No discovered file may expose the server or trust remote code. ./launch.toml, in the working folder,
+is also *untrusted*, since it may have come with a cloned repository. So it must not replace a key,
 choose where prompts are written, or choose code to run.
 """
 
@@ -26,7 +27,7 @@ def check_discovered(layer: Layer) -> None:
     """Raise if a discovered file sets a forbidden value, even one that a higher layer overrides."""
     problems = []
     for key, origin in layer.items():
-        setting = split_key(key)[1] or key
+        setting = split_key(key)[1] or key  # without the prefix of a [models.NAME] table
         if (
             (setting in _NEVER_TURNED_ON and origin.value)
             or (setting in _NEVER_FROM_WORKING_FOLDER and origin.untrusted)
@@ -55,7 +56,9 @@ def check_untrusted(layers: Sequence[Layer], history: Mapping[str, Sequence[Orig
     trust = history["model.trust_remote_code"][0]
     # --trust-remote-code covers the models in ./launch.toml only if no other layer names a model.
     # Otherwise the user may have meant the flag for that other model.
-    if not trust.value or (trust.layer == "cli" and not any(map(_names_trusted_model, layers))):
+    if not trust.value or (
+        trust.layer == "cli" and not any(map(_is_trusted_and_names_model, layers))
+    ):
         return
     for key in ("model.name", "model.draft"):
         model = history[key][0]
@@ -64,7 +67,7 @@ def check_untrusted(layers: Sequence[Layer], history: Mapping[str, Sequence[Orig
             raise SettingsError(_problem(model, key, action))
 
 
-def _names_trusted_model(layer: Layer) -> bool:
+def _is_trusted_and_names_model(layer: Layer) -> bool:
     """Return whether the layer names a model, and is not from a discovered ./launch.toml."""
     return any(
         (key == "model.name" or is_table_key(key)) and not origin.untrusted

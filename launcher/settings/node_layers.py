@@ -24,7 +24,8 @@ def is_shared(key: str) -> bool:
 def declared_profile(cluster: Profile, nodes: Origin, rank: int) -> Profile:
     """Return the profile that a node's entry names, or else the cluster's profile.
 
-    A relative path is resolved against the folder of the file that lists the nodes.
+    `nodes` is the value of `cluster.nodes` with its source. A relative path is resolved against the
+    folder of the file that lists the nodes.
     """
     if not (name := nodes.value[rank].get("profile")):
         return cluster
@@ -56,7 +57,7 @@ def node_layers(
         entry["memory.budget_gib"] = Origin(gib, nodes.layer, f"rank {rank} in {nodes.where}")
     if is_local:
         return (entry, *layers)
-    trust_key = "model.trust_remote_code"  # needed to size the other node's part on this machine
+    trust_key = "model.trust_remote_code"  # we size that node's layers, which may run model code
     shared_layers = [
         {key: origin for key, origin in layer.items() if is_shared(key) or key == trust_key}
         for layer in layers
@@ -64,5 +65,5 @@ def node_layers(
     return (
         entry,
         *shared_layers,
-        {"cluster.rank": Origin(rank, "derived", "its place", shipped=True)},
+        {"cluster.rank": Origin(rank, "derived", "its place in cluster.nodes", shipped=True)},
     )

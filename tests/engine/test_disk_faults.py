@@ -16,7 +16,7 @@ from launcher.engine.protocol.request import Request
 from launcher.engine.scheduling.kv_offload import block_index, folder
 from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
 from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
-from launcher.engine.scheduling.kv_offload.folder import CacheFolder, charge
+from launcher.engine.scheduling.kv_offload.folder import CacheFolder, size_on_disk
 from launcher.memory.model_spec import FULL_ATTENTION
 from launcher.settings.sizes import KIB, MIB
 from launcher.text.tokens import common_prefix
@@ -181,7 +181,7 @@ def test_hints_count_against_the_limit_and_damaged_ones_are_ignored(tmp_path, mo
 
 
 def test_shrinking_holds_no_list_of_names(tmp_path):
-    cache_folder = CacheFolder(tmp_path, 1000 * charge(0))
+    cache_folder = CacheFolder(tmp_path, 1000 * size_on_disk(0))
     subfolder = cache_folder.root / f"{0:032x}"
     subfolder.mkdir()
     crowd(subfolder, 2000)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from launcher.engine.scheduling.kv_offload.folder import CacheFolder, charge
+from launcher.engine.scheduling.kv_offload.folder import CacheFolder, size_on_disk
 from launcher.planning.disk_cache import transfer_bytes
 from launcher.settings.sizes import KIB, MIB
 from tests.support.commands import environment
@@ -71,14 +71,14 @@ def test_a_lower_limit_removes_the_oldest_of_our_files_and_no_others(tmp_path):
     for number in range(5):
         folder.write(name(number), [bytes(KIB)], ())
     folder.touch({name(number): 10**18 - number for number in range(5)})
-    CacheFolder(tmp_path, 2 * charge(KIB)).recount()
+    CacheFolder(tmp_path, 2 * size_on_disk(KIB)).recount()
     assert [number for number in range(5) if folder.has(name(number))] == [0, 1]
     assert len(os.listdir(folder.root)) == 3
     assert (tmp_path / "notes.txt").exists()
 
 
 def test_an_entry_does_not_push_out_its_own_files(tmp_path):
-    folder = CacheFolder(tmp_path, 3 * charge(KIB))
+    folder = CacheFolder(tmp_path, 3 * size_on_disk(KIB))
     file_names = [name(number) for number in range(5)]
     written = [folder.write(file_name, [bytes(KIB)], file_names) for file_name in file_names]
     assert written == [True] * 3 + [False] * 2

@@ -54,8 +54,8 @@ def _start_engine(
 def _memory_reader(start: Start) -> Callable[[], Reading]:
     """Return a function that measures the memory that counts against this engine's budget.
 
-    The parent process counts too, unless it serves several models and the budget is only this
-    model's share.
+    The parent process counts too, on every node of a cluster as well. With several models the
+    budget is only this model's share, and what the server uses above its estimate counts instead.
     """
     gauge = make_gauge(start.config.hardware, this_host({}))
     counts_parent = start.config.estimate.with_server or start.config.parallel
@@ -91,7 +91,7 @@ def _serve(engine: "Engine", parent: Parent) -> None:
             parent.send(Update(outputs, stats=engine.stats(), taken=num_messages))
         elif outputs:
             parent.send(Update(outputs))
-    engine.flush(heartbeat)
+    engine.flush(heartbeat)  # finishes the prompt cache's writes to disk
     parent.send(Update(stats=engine.stats()))  # the server keeps the final counters
 
 

@@ -16,8 +16,8 @@ class Calls:
     This class writes the braces around the arguments. The closing one comes only when the call is
     complete, so an incomplete call is never valid JSON.
 
-    `is_constrained` says that a grammar constrained the text. A parser must then repair nothing,
-    since what looks like a mistake is part of a string.
+    `is_constrained` says that a grammar constrained the text. Its syntax is then valid, so a
+    parser must repair nothing: what looks like a stray delimiter is the text of a string argument.
     """
 
     def __init__(
@@ -33,10 +33,10 @@ class Calls:
         self.is_constrained = is_constrained
         self.num_complete = 0
         self.is_open = False
-        # True: deliver a call of an unknown tool, for the client to report. False where the text
-        # may be prose that only looks like a call.
+        # True: deliver a call of an unknown tool, so that the client can tell the model its
+        # mistake. False where the text may be prose that only looks like a call.
         self.accepts_any_name = False
-        self.resume_at = 0  # where parsing resumes if the next call is malformed
+        self.resume_at = 0  # the text offset that a parser returns to after a malformed call
         self._limit = limit
         self._num_begun = 0
 

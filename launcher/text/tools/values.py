@@ -14,6 +14,7 @@ WORDS |= {"True": "true", "False": "false", "None": "null"}
 SCALAR = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|" + "|".join(WORDS)
 
 _BARE_KEY = r"([^:{}]{1,256}):"
+# An unquoted string, which ends at a closing bracket or at the next `, key:`.
 _BARE_TEXT = r"""([^\s,{}\[\]<>"'][^\n,{}\[\]<>]{0,255})(?:[\]}]|, ?[\w-]{1,64}:)"""
 _ESCAPE = r"""(["\\/bfnrt]|u[0-9a-fA-F]{4})|x([0-9a-f]{2})|U(00(?:0[0-9a-f]|10)[0-9a-f]{4})|'"""
 
@@ -31,9 +32,10 @@ def within_string(write: Sink) -> Sink:
 def to_json(text: str) -> str:
     """Return the one value that `text` holds as JSON, or raise Malformed."""
     reader = Reader()
-    reader.add(text.encode(errors="backslashreplace").decode())
+    reader.add(text.encode(errors="backslashreplace").decode())  # escapes lone surrogates
     reader.end(cut_off=False)
     pieces: list[str] = []
+    # A parser yields only to wait for more text, so here one `next` runs it to its end.
     next(Values(reader, pieces.append).value(), None)
     next(reader.expect(SPACE + END), None)
     return "".join(pieces)
@@ -133,7 +135,7 @@ class Values:
         reader = self._reader
         write_text = within_string(self._write)
         self._write('"')
-        if len(quote) > 1:
+        if len(quote) > 1:  # the format's own quote token, such as Gemma's
             match = yield from reader.through(
                 rf"({self._quote}){SPACE}{self._after_quote}", write_text
             )

@@ -36,6 +36,7 @@ def _swish(x: Floats, steepness: float | Floats) -> Floats:
 
 ACTIVATIONS = {
     "swiglu": GatedActivation("swish(gate, 1) * up", lambda gate, up: _swish(gate, 1) * up),
+    # GELU's tanh approximation, rewritten as a swish.
     "geglu": GatedActivation(
         "swish(gate, 1.5957691f + 0.0713548f * gate * gate) * up",
         lambda gate, up: _swish(gate, 1.5957691 + 0.0713548 * gate * gate) * up,
@@ -48,17 +49,18 @@ ACTIVATIONS = {
 
 
 def match_activation(
-    mlp: nn.Module, num_inputs: int, intermediate_size: int
+    mlp: nn.Module, hidden_size: int, intermediate_size: int
 ) -> GatedActivation | None:
     """Return the known activation with which `mlp` computes `down(activation(gate, up))`.
 
     Return None if the module computes anything else.
     """
-    gate, up = random_values(0, 2, 3, 1, intermediate_size) * _MAGNITUDES
+    seed = 0
+    gate, up = random_values(seed, 2, len(_MAGNITUDES), 1, intermediate_size) * _MAGNITUDES
     if isinstance(mlp, SwitchGLU):
-        activated = run_trial(mlp.activation, {}, up, gate)
+        activated = run_trial(mlp.activation, {}, up, gate)  # mlx-lm passes `up` first
     else:
-        activated = _input_of_down(mlp, num_inputs, gate, up)
+        activated = _input_of_down(mlp, hidden_size, gate, up)
     magnitude = (1 + abs(gate)) * (1 + abs(up))
     for activation in ACTIVATIONS.values():
         if is_close(activated, activation.reference(gate, up), magnitude):
@@ -66,13 +68,13 @@ def match_activation(
     return None
 
 
-def _input_of_down(mlp: nn.Module, num_inputs: int, gate: Floats, up: Floats) -> Floats | None:
+def _input_of_down(mlp: nn.Module, hidden_size: int, gate: Floats, up: Floats) -> Floats | None:
     """Run `mlp` with stubs for its projections, and return the input of `down_proj`.
 
     Return None unless the MLP passes its input unchanged to `gate_proj` and `up_proj`, calls
     `down_proj` once, and returns that result unchanged.
     """
-    x, y = random_values(1, 2, 3, 1, num_inputs) * _MAGNITUDES
+    x, y = random_values(1, 2, 3, 1, hidden_size) * _MAGNITUDES
     down_inputs: list[Floats] = []
 
     def down(activated: Floats) -> Floats:

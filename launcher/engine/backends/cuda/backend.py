@@ -45,6 +45,7 @@ class CudaBackend:
 
     @property
     def prefers_packed(self) -> bool:
+        """The paged kernels take a flat list of tokens, even for a single sequence."""
         return bool(self.fast.paged_attention)
 
     def prepare(self, model: nn.Module, cache_layout: CacheLayout) -> None:
@@ -54,7 +55,7 @@ class CudaBackend:
         if self.fast.fused_projections:
             fuse_projections(model)
         if self.fast.paged_attention:
-            speed_up_head_norms(model)
+            speed_up_head_norms(model)  # the q, k and output norms of gated delta layers
 
     def optimizations(self, model: nn.Module) -> Iterator[Optimization]:
         """Yield the optimizations that `prepare` applied, once for each module that has one."""
@@ -69,7 +70,7 @@ class CudaBackend:
         """Return the class that stores this layer's cache, or the reason why there is none."""
         if not self.fast.paged_attention:
             return Declined("fast.paged_attention is off")
-        # A soft-capped layer has another kind, but the attention kernel can apply its cap.
+        # Stock operations treat soft-capped attention as a custom kind. Our kernel applies the cap.
         store_type = _STORES.get("attention" if layer.soft_cap else layer.kind)
         if not store_type:
             return Declined(f"there is no kernel for {layer.kind} layers")

@@ -31,7 +31,7 @@ _FREED_DIVISOR = 16  # a full folder frees 1/16 of its limit at once, since that
 _open_private = partial(os.open, mode=0o600)
 
 
-def charge(size_bytes: int) -> int:
+def size_on_disk(size_bytes: int) -> int:
     """Return what a file counts against the limit: whole sectors, plus one for its subfolder."""
     return (-(-size_bytes // _SECTOR_BYTES) + 1) * _SECTOR_BYTES
 
@@ -79,7 +79,7 @@ class CacheFolder:
 
         Return False if the file does not fit without evicting one of `spared`.
         """
-        file_bytes = charge(sum(map(len, parts)))
+        file_bytes = size_on_disk(sum(map(len, parts)))
         scratch = self.root / _SCRATCH
         with self._locked() as lock:
             stored_count = os.pread(lock, 20, 0)
@@ -176,7 +176,7 @@ class CacheFolder:
                 status = os.lstat(f"{self.root}/{name}")
             except FileNotFoundError:
                 continue
-            yield name, status.st_mtime_ns, charge(status.st_size)
+            yield name, status.st_mtime_ns, size_on_disk(status.st_size)
 
     def _all_names(self) -> Iterator[str]:
         """Yield the names of all our files, and remove each subfolder that is then empty."""

@@ -2,6 +2,8 @@
 
 A queued entry retains its blocks like a running sequence until it is written. So the queue needs no
 memory of its own, eviction never waits for the disk, and no block changes before it is saved.
+
+A page is a fixed run of a prompt's tokens. It has one block, and one file, in each KV cache group.
 """
 
 import logging
@@ -16,14 +18,15 @@ from weakref import WeakSet
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
 from launcher.engine.scheduling.kv_offload.block_file import SavedBlock
 from launcher.engine.scheduling.kv_offload.block_index import BlockIndex, BlockKey
-from launcher.engine.scheduling.kv_offload.folder import CacheFolder, charge
+from launcher.engine.scheduling.kv_offload.folder import CacheFolder, size_on_disk
 from launcher.engine.scheduling.kv_offload.storage import MIN_TOKENS, Storage
 from launcher.engine.scheduling.prompt_cache import MAX_ENTRIES, CacheEntry
 from launcher.memory.model_spec import FULL_ATTENTION
 
 MAX_BLOCKING_SECONDS = 10  # how long a queued entry's memory may keep a request from starting
 _WARN_AGAIN_SECONDS = 600
-# Each page is dated this much earlier than the one before, so that eviction starts at the end.
+# A full folder deletes its oldest files. Each page's files are dated this much earlier than those
+# of the page before, so that a prompt loses its last pages first.
 _PAGE_AGE_NS = 1000
 
 log = logging.getLogger("launcher")
@@ -61,7 +64,7 @@ class WriteQueue:
         return sum(self.in_flight.values())
 
     def recount(self, folder: CacheFolder) -> None:
-        """Bring the folder within its limit. This also finds out whether it can be written."""
+        """Recount the folder's files and delete any excess. This also tests that it is writable."""
         self.in_flight[self.thread.submit(folder.recount)] = 0
 
     def offer(self, entry: CacheEntry) -> None:
@@ -110,7 +113,7 @@ class WriteQueue:
                 self._current_job.missing.clear()
 
     def advance(self, storage: Storage) -> None:
-        """Start more writes, keeping at most the size of the largest block in flight."""
+        """Start more writes. The bytes in flight never exceed the size of the largest block."""
         while self._jobs:
             job = self._jobs[0]
             if job is not self._current_job and not self.in_flight:
@@ -133,13 +136,13 @@ class WriteQueue:
         """List the job's missing files, and mark the existing ones as recently used.
 
         An entry that is larger than the folder's limit is skipped, unless its first pages are of
-        use by themselves, as they are with nothing but full attention.
+        use by themselves, as they are when every layer of the model has full attention.
         """
         self._current_job = job
         folder = storage.index.folder
         now_ns = time.time_ns()
         block_keys = storage.index.block_keys(job.entry.tokens, job.entry.cache_salt)
-        entry_bytes = sum(charge(storage.block_bytes[key.kv_group]) for key in block_keys)
+        entry_bytes = sum(size_on_disk(storage.block_bytes[key.kv_group]) for key in block_keys)
         if entry_bytes <= folder.limit_bytes or storage.block_bytes.keys() == {FULL_ATTENTION}:
             job.times_ns = {key.name: now_ns - _PAGE_AGE_NS * key.page_number for key in block_keys}
             job.missing = deque(key for key in block_keys if not folder.has(key.name))

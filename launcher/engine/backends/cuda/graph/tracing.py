@@ -47,7 +47,7 @@ class Operation(NamedTuple):
         return self.outputs[0].dtype
 
     def with_output(self, shape: Shape, *arguments: Any) -> "Operation":
-        """Return a copy with another output shape and arguments, for a rule that calls others."""
+        """Return a stand-in with another shape and arguments, to lower this one in parts."""
         return Operation(self.name, arguments, (), [Tensor("", shape, self.dtype)])
 
 
@@ -107,7 +107,7 @@ class _Placeholders:
 
     def __init__(self) -> None:
         self._calls: list[tuple[str, Sequence[Any]]] = []
-        self._launch_numbers = count()
+        self._launch_numbers = count()  # the order of the kernel calls, which tracing may change
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -115,7 +115,7 @@ class _Placeholders:
         with ExitStack() as undo:
             for owner, name, replacement in (
                 (Kernel, "__call__", lambda *args, **kwargs: self._kernel(*args, **kwargs)),
-                (mx, "contiguous", lambda array, *_, **__: array),
+                (mx, "contiguous", lambda array, *_, **__: array),  # lowering chooses the layouts
                 (mx, "dequantize", self._dequantize),
                 (mx.fast, "rms_norm", self._rms_norm),
                 (mx.fast, "rope", self._rope),
@@ -196,7 +196,9 @@ class _Placeholders:
         **options: Any,
     ) -> mx.array:
         if options.get("global_scale") is not None or bits is None:
-            raise Unsupported(f"it expands {mode} weights with a global scale or an unstated width")
+            raise Unsupported(
+                f"it dequantizes {mode} weights with a global scale or without `bits`"
+            )
         shape = (*w.shape[:-1], w.shape[-1] * 32 // bits)
         dtype = options.get("dtype") or (scales.dtype if mode == "affine" else mx.bfloat16)
         return self._record("Dequantize", (mode, bits), (w, scales, biases), [shape], [dtype])[0]
