@@ -22,7 +22,7 @@ def probe(host: Host) -> Hardware | None:
     return replace(
         hardware,
         architecture=device["architecture"],
-        runs_kernels=device["compute_capability_major"] >= 8,
+        runs_kernels=device["compute_capability_major"] >= 8,  # ours need sm_80 or later
     )
 
 
@@ -38,8 +38,16 @@ def probe_driver(host: Host) -> Hardware | None:
 
 def _hardware(host: Host, name: str, total_bytes: int, free_bytes: int, uuid: str) -> Hardware:
     """Describe a GPU. A GB10's pool is the host's RAM, so a cgroup limit applies to it."""
-    basis = "CUDA's total"
-    gpu = Hardware("cuda", name, total_bytes, total_bytes, basis, False, free_bytes, device_id=uuid)
+    gpu = Hardware(
+        family="cuda",
+        name=name,
+        device_bytes=total_bytes,
+        pool_bytes=total_bytes,
+        pool_basis="CUDA's total",
+        shared=False,
+        available_bytes=free_bytes,
+        device_id=uuid,
+    )
     if "GB10" not in name:
         return gpu
     memory = host_memory(host)

@@ -240,7 +240,10 @@ class ModelSpec:
         return token_bytes * PAGE_TOKENS + _KEPT_SLICE_BYTES * num_state_layers
 
     def slot_bytes(self, tokens: int, chunk: int) -> int:
-        """Return the peak size of one sequence's unpaged state."""
+        """Return the peak size of one sequence's unpaged state.
+
+        Recurrent state has a fixed size, but a cache that cannot be paged grows with the tokens.
+        """
         return sum(
             cache.bytes(tokens, chunk) for cache in self.caches if cache.pool == RECURRENT_STATE
         )

@@ -112,6 +112,7 @@ class Search:
     def _improve(self, key: str, values: list[Any]) -> bool:
         """Try each value of one setting, and return whether the best candidate changed."""
         before = self.best
+        # Values such as 0, None and False mean off or unlimited, and are in no order of size.
         is_descending = all(values) and values == sorted(values, reverse=True)
         for value in values:
             current = self.best.plan.merged[key].value

@@ -82,7 +82,7 @@ class CompletionWriter(ChoicesWriter):
     """Writes a text completion, as chunks or as one response."""
 
     prefix = "cmpl-"
-    objects = ("text_completion", "text_completion")
+    objects = ("text_completion", "text_completion")  # of a whole response, and of a chunk
 
     def __init__(
         self, context: WriterContext, include_usage: bool, logprobs: bool, echo: bool

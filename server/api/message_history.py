@@ -113,7 +113,7 @@ class AnthropicHistory:
         """Add the request's tools. Honour `defer_loading` only if the client can load tools.
 
         This server lacks Anthropic's hosted tool search, so a tool that depends on it is not
-        deferred.
+        deferred. Nor is any if all are marked, since the client then has no tool to load them with.
         """
         hosted_search = any(tool.type.startswith("tool_search") for tool in tools)
         loadable = not hosted_search and not all(tool.defer_loading for tool in tools)

@@ -41,7 +41,7 @@ class PreparedRequest:
         try:
             prompts = body.prompts(processor, capacity.max_model_len)
             longest_prompt = max(len(prompt.tokens) for prompt in prompts)
-        except PromptTooLong as error:
+        except PromptTooLong as error:  # tokenizing stopped early; the check below refuses it
             longest_prompt = max(error.tokens, capacity.max_model_len)
         except BadPrompt as error:
             raise invalid(str(error), body.param(error.field)) from None

@@ -61,6 +61,7 @@ def _rounds(engine: Engine) -> Iterator[list[tuple[int, int, SamplingParams]]]:
     # Sequences that end one after another pass through every batch size, up to 64.
     seq_indices = range(min(batch.parallel, 64))
     yield [(8, 12 + index, SamplingParams()) for index in seq_indices]
+    # Then the sampler's kernels: for mixed batches of shrinking size, and for a uniform one.
     yield [
         (8, 6 + index // 4, _SAMPLING_PARAMS[index % len(_SAMPLING_PARAMS)])
         for index in seq_indices

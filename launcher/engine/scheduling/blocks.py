@@ -83,7 +83,7 @@ class BlockManager:
         self._blocks: dict[int, _Block] = {}
         self._block_ids = count()
         self._freed: list[int] = []
-        self._grown: list[BlockTable] = []
+        self._grown: list[BlockTable] = []  # whole tables that have a new or a copied block
         self._copies: list[BlockCopy] = []
         self._pinned: list[int] = []  # the sources of copies, kept until their step has run
 

@@ -27,7 +27,8 @@ def segments(
 ) -> tuple[Segment, ...]:
     """Return the size and files of each range of layers that a pipeline cannot cut further.
 
-    `cache_specs` has a list for each cache, and `tensors` are those that the model was built from.
+    `cache_specs` has a list for each cache, since a `CacheList` holds several kinds of state.
+    `tensors` are those that the model was built from.
     """
     layer_ranges = find_layer_ranges(model)
     blocks = [

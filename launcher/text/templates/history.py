@@ -170,6 +170,7 @@ def is_reminder(message: Message) -> bool:
     """Tell whether a message after a call is the agent's addition, and not the user's next turn.
 
     Claude Code's reminders are known by their tag too, since proxies send them as the user's.
+    A result that matches no call counts as one as well, since no person wrote it.
     """
     if message.role != "user" or message.reminder:
         return True

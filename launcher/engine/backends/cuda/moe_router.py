@@ -90,12 +90,12 @@ def weighted_sum(expert_outputs: mx.array, scores: mx.array) -> mx.array:
     )[0]
 
 
-def _table_size(num_choices: int, num_experts: int) -> tuple[int, int]:
+def _table_size(num_assignments: int, num_experts: int) -> tuple[int, int]:
     """Return the size of an expert group, and the most groups that any routing can need."""
-    group_rows = expert_group_rows(num_choices, num_experts)
-    max_active_experts = min(num_choices, num_experts)
+    group_rows = expert_group_rows(num_assignments, num_experts)
+    max_active_experts = min(num_assignments, num_experts)
     # At worst, one choice opens a group for each expert, and every `group_rows` more open another.
-    return group_rows, max_active_experts + (num_choices - max_active_experts) // group_rows
+    return group_rows, max_active_experts + (num_assignments - max_active_experts) // group_rows
 
 
 @cache

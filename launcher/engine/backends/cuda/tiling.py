@@ -14,7 +14,7 @@ from typing import NamedTuple
 from launcher.engine.backends.cuda import device
 from launcher.engine.backends.cuda.formats import Format
 
-MAX_GRAPH_TOKENS = 128  # the largest step that is captured; a larger one is not CPU-bound
+MAX_GRAPH_TOKENS = 128  # the largest forward pass that is captured; a larger is not CPU-bound
 
 _SPLITS = (1, 2, 4, 8)  # the split-K factors
 _MIN_TURNS_PER_SPLIT = 2  # iterations of the main loop that each split must have
@@ -63,6 +63,7 @@ class Tiling(NamedTuple):
         turn_inputs = self.along * weight_format.step
         period = self.period(weight_format)
         code_bytes = turn_inputs * weight_format.bits // 8
+        # Rows that cannot be swizzled are padded instead, against shared memory's bank conflicts.
         padding = 16 if code_bytes % 128 or weight_format.run * weight_format.bits != 128 else 0
         stage_bytes = 2 * self.rows * turn_inputs + self.weight_rows * (code_bytes + padding)
         slice_bytes = period * turn_inputs // weight_format.group_size * weight_format.scale_bytes
@@ -123,11 +124,16 @@ def fit_to_device(tiles: Tiling, weight_format: Format) -> Tiling:
     return wider if gpu.resident_blocks(wider.shared_bytes(weight_format)) else tiles
 
 
-def expert_group_rows(num_choices: int, num_experts: int) -> int:
-    """Return the size of an expert group: large enough that a typical expert needs only one."""
-    if 2 * num_choices <= _LONG_EXPERTS.rows * num_experts:
+def expert_group_rows(num_assignments: int, num_experts: int) -> int:
+    """Return the rows of an expert group, which is a tile of tokens that go to the same expert.
+
+    It is large enough that a typical expert needs only one. `num_assignments` is tokens x top-k.
+    """
+    if 2 * num_assignments <= _LONG_EXPERTS.rows * num_experts:
         return _LONG_EXPERTS.rows
-    return _MANY_ROWS.rows if num_choices <= _MANY_ROWS.rows * num_experts else _BUSY_EXPERTS.rows
+    return (
+        _MANY_ROWS.rows if num_assignments <= _MANY_ROWS.rows * num_experts else _BUSY_EXPERTS.rows
+    )
 
 
 def for_experts(group_rows: int, num_steps: int) -> Tiling:
