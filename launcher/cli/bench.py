@@ -74,7 +74,8 @@ def bench(
     **lengths: int,
 ) -> None:
     """Measure throughput, latency and memory over HTTP."""
-    from launcher.cli.render import announce, print_warnings
+    from launcher.cli.announce import announce
+    from launcher.cli.render import print_warnings
     from launcher.settings.merge import merge
     from launcher.tuning.bench import Bench
     from launcher.tuning.client import Client

@@ -51,7 +51,7 @@ def explain(
     if as_json:
         click.echo(json.dumps(describe(plan), indent=2))
     else:
-        from launcher.cli.render import print_plan
+        from launcher.cli.plan_view import print_plan
 
         print_plan(describe(plan), everything)
     if plan.hardware.mlx_problem and plan.merged.set_by_user("model.name"):

@@ -12,7 +12,7 @@ from launcher.cli.options import PlanCommand, gather_planner, one_model
 @click.argument("model", required=False)
 def serve(model: str | None) -> None:
     """Print a short plan, then serve it over HTTP. MODEL is the same as --model."""
-    from launcher.cli.render import announce
+    from launcher.cli.announce import announce
 
     plan = announce(gather_planner(model=model))
     if plan.settings.cluster.rank:
@@ -32,7 +32,7 @@ def generate(
 ) -> None:
     """Answer one prompt in the terminal, on the same engine. A PROMPT of - reads stdin."""
     from launcher.api import Generator
-    from launcher.cli.render import announce
+    from launcher.cli.announce import announce
     from launcher.instances import hold_budget
     from launcher.ipc.parent import shun_pytorch
 

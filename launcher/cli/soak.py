@@ -48,7 +48,7 @@ def soak(
     as_json: bool,
 ) -> None:
     """Run varied traffic for a long time. An overshoot, a lost request or growth fails it."""
-    from launcher.cli.render import announce
+    from launcher.cli.announce import announce
     from launcher.tuning.soak import soak as run_soak
 
     check_outputs(output, report)

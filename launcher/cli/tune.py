@@ -63,7 +63,7 @@ def tune(
     **lengths: int,
 ) -> None:
     """Find this machine's best values, and write them as a profile."""
-    from launcher.cli.render import announce
+    from launcher.cli.announce import announce
     from launcher.tuning import tune as tuning
     from launcher.tuning.captions import verdict
     from launcher.tuning.search import Objective

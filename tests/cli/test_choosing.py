@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from launcher.cli.render import print_plan
+from launcher.cli.plan_view import print_plan
 from launcher.errors import LaunchError
 from launcher.reports.check import check_profiles
 from launcher.reports.explain import explain

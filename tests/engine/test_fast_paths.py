@@ -7,7 +7,7 @@ changes. The output then stays right, so these tables are all that notices such 
 import mlx.core as mx
 import pytest
 
-from launcher.cli.render import print_plan
+from launcher.cli.plan_view import print_plan
 from launcher.engine.backends.cuda.kernel import Kernel
 from launcher.engine.backends.registry import backends_for
 from launcher.engine.model import cache_adapters

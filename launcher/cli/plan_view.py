@@ -1,0 +1,143 @@
+"""Print the document of `launch explain` for people."""
+
+from typing import Any
+
+from rich.text import Text
+
+from launcher.cli.ledger_view import print_ledger
+from launcher.cli.render import console, print_table
+from launcher.cli.settings_view import TABLES, common_rows, print_settings
+from launcher.cli.sharing_view import print_sharing
+from launcher.settings.sizes import format_size
+
+
+def print_plan(document: dict[str, Any], everything: bool) -> None:
+    """Print the document of `launch explain`. `everything` adds default and derived settings."""
+    models = document["models"]
+    shared = {}
+    if models:
+        print_sharing(document)
+        shared = {table: common_rows(table, models.values()) for table in TABLES}
+    elif document["nodes"]:
+        _print_cluster(document)
+    elif document["model"]:
+        _print_model(document | document["model"], document["budget"]["bytes"])
+    for name, model in models.items():
+        _print_model(model, model["share_bytes"], f"{name}: ")
+        model_only = {
+            table: {key: row for key, row in model[table].items() if key not in shared[table]}
+            for table in TABLES
+        }
+        if print_settings(model_only, everything, blank_line_before=False):
+            print()
+    if not document["nodes"]:
+        print_table(["", ""], _machine_summary(document))
+    num_shown = print_settings(
+        shared or document, everything, blank_line_before=not document["nodes"]
+    )
+    num_hidden = sum(len((shared or document)[table]) for table in TABLES) - num_shown
+    if num_hidden:
+        console().print(
+            f"\n--all adds the {num_hidden} values that are defaults or derived.", style="dim"
+        )
+    for warning in document["warnings"]:
+        console().print(Text("\nWarning: ", "yellow") + Text(warning), soft_wrap=True)
+
+
+def _print_model(model: dict[str, Any], budget: int, label: str = "") -> None:
+    console().print(Text(label, "bold") + _verdict(model), soft_wrap=True)
+    _print_slow_paths(model)
+    print()
+    print_ledger(model["ledger"], budget, f"One request of {model['context']:,} tokens")
+    print()
+
+
+def _print_slow_paths(model: dict[str, Any]) -> None:
+    """Print a line for each reason why layers run without batching or without a kernel."""
+    for path in model["slow_paths"]:
+        layers = "1 layer" if path["layers"] == 1 else f"{path['layers']} layers"
+        console().print(f"No {path['lacks']} for {layers}: {path['reason']}.", soft_wrap=True)
+
+
+def _print_cluster(document: dict[str, Any]) -> None:
+    """Print the verdict, a table of the nodes, and each node's ledger."""
+    nodes = document["nodes"]
+    if document["model"]:
+        limiting = (
+            f" Rank {node['rank']} limits the context." for node in nodes if node["limits_context"]
+        )
+        console().print(_verdict(document | document["model"]) + "".join(limiting), soft_wrap=True)
+        _print_slow_paths(document["model"])
+        print()
+
+    def row(node: dict[str, Any]) -> tuple[str, ...]:
+        hardware = node["hardware"]
+        model = node["model"]
+        layers = node["layers"]
+        simulated = ", simulated" if hardware["simulated"] else ""
+        if layers:
+            part = f"{layers[0]}-{layers[-1]}"
+        elif model:
+            part = f"1/{len(nodes)} of each"
+        else:
+            part = ""
+        return (
+            str(node["rank"]),
+            node["address"],
+            f"{hardware['name']} ({node['profile']}{simulated})",
+            format_size(node["budget"]["bytes"]),
+            part,
+            format_size(model["weights_bytes"]) if model else "",
+        )
+
+    print_table(
+        ["Rank", "Address", "Hardware", "Budget", "Layers", "Weights"], map(row, nodes), [3, 5]
+    )
+    print()
+    for node in filter(lambda node: node["model"], nodes):
+        title = f"Rank {node['rank']}, one request of {node['model']['context']:,} tokens"
+        print_ledger(node["ledger"], node["budget"]["bytes"], title)
+        print()
+
+
+def _verdict(model: dict[str, Any]) -> Text:
+    """Return a sentence on whether the model fits, and with how long a context."""
+    name = Text(f"{model['name']} ({model['quantization'] or model['dtype']}) ", "bold")
+    if model["rough"]:
+        return name + Text("cannot be served", "red") + ": mlx-lm cannot load it. Sizes are rough."
+    if model["problem"]:
+        return name + Text("cannot be served", "red") + f". {model['problem']}"
+    if not model["fits"]:
+        longest = model["max_context"]
+        shorter = (
+            f" The longest that fits is {longest:,}." if 0 < longest < model["context"] else ""
+        )
+        request = f" with one request of {model['context']:,} tokens."
+        return name + Text("does not fit", "red") + request + shorter
+    parallel = model["settings"]["batch.parallel"]["value"]
+    context_each = model["max_context_parallel"]
+    together = (
+        f", {context_each:,} each for {parallel}"
+        if context_each
+        else f", and no room for {parallel}"
+    )
+    contexts = f": {model['max_context']:,} tokens"
+    if parallel > 1:
+        contexts += f" alone{together} at once"
+    return name + Text("fits", "green") + f"{contexts}."
+
+
+def _machine_summary(document: dict[str, Any]) -> list[tuple[str, str]]:
+    hardware = document["hardware"]
+    budget = document["budget"]
+    backend = hardware["backend"] + (", simulated" if hardware["simulated"] else "")
+    available = hardware["available_bytes"]
+    device = hardware["device_bytes"]
+    now = "" if available is None else f"; {format_size(available)} available now"
+    threshold = f"{budget['emergency_bytes'] / device:.0%} of {format_size(device)}"
+    return [
+        ("Hardware", f"{hardware['name']} ({backend}), profile {document['profile']}"),
+        ("Pool", f"{format_size(hardware['pool_bytes'])}: {hardware['pool_basis']}{now}"),
+        ("Budget", f"{format_size(budget['bytes'])} = {budget['arithmetic']}"),
+        ("Emergency", f"{format_size(budget['emergency_bytes'])} = {threshold}"),
+    ]
