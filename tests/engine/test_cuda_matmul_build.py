@@ -8,7 +8,7 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from launcher.engine.backends.cuda.activations import ACTIVATIONS
+from launcher.engine.backends.activations import ACTIVATIONS
 from launcher.engine.backends.cuda.dequantize import dequantize, embedding_lookup
 from launcher.engine.backends.cuda.formats import Matrix
 from launcher.engine.backends.cuda.kernel import Kernel

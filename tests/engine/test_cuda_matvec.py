@@ -5,7 +5,7 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models.activations import swiglu
 
-from launcher.engine.backends.cuda.activations import ACTIVATIONS
+from launcher.engine.backends.activations import ACTIVATIONS
 from launcher.engine.backends.cuda.formats import Format, Matrix
 from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.matvec import matvec_tiling

@@ -13,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.backends.cuda.activations import MLP_PROJECTIONS, match_activation
+from launcher.engine.backends.activations import MLP_PROJECTIONS, match_activation
 from launcher.engine.backends.cuda.dequantize import dequantize, embedding_lookup
 from launcher.engine.backends.cuda.formats import Matrix
 from launcher.engine.backends.cuda.fused_moe import (

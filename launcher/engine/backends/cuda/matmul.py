@@ -5,8 +5,8 @@ from functools import cache
 
 import mlx.core as mx
 
+from launcher.engine.backends.activations import GatedActivation
 from launcher.engine.backends.cuda import tiling
-from launcher.engine.backends.cuda.activations import GatedActivation
 from launcher.engine.backends.cuda.formats import FIELDS, Format, Matrix
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
 from launcher.engine.backends.cuda.matvec import MatvecTiling, matvec_tiling

@@ -10,7 +10,7 @@ import numpy as np
 
 from launcher.engine.backends.cuda.fused_moe import GatedExperts
 from launcher.engine.backends.cuda.moe_router import MAX_TOP_K, route, weighted_sum
-from launcher.engine.backends.cuda.pattern_match import (
+from launcher.engine.backends.pattern_match import (
     Floats,
     is_close,
     random_values,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mlx.nn as nn
 import numpy as np
 
-from launcher.engine.backends.cuda.pattern_match import (
+from launcher.engine.backends.pattern_match import (
     Floats,
     is_close,
     random_values,
