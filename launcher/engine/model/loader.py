@@ -51,13 +51,20 @@ log = logging.getLogger("launcher")
 
 def lazy_model(folder: Path, shards: Mapping[str, Headers], trust_remote_code: bool) -> nn.Module:
     """Build the model on the tensors that `shards` lists for each file, without reading them."""
-    return model_from_tensors(folder, _open_shards(folder, shards), trust_remote_code)
+    return model_from_tensors(folder, open_shards(folder, shards), trust_remote_code)
 
 
 def model_from_tensors(
     folder: Path, tensors: dict[str, mx.array], trust_remote_code: bool
 ) -> nn.Module:
-    """Build the model by running mlx-lm's loader on these tensors. This empties `tensors`.
+    """Build the model by running mlx-lm's loader on these tensors. This empties `tensors`."""
+    return model_and_config(folder, tensors, trust_remote_code)[0]
+
+
+def model_and_config(
+    folder: Path, tensors: dict[str, mx.array], trust_remote_code: bool
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Return the model, and its configuration as mlx-lm's loader completes it.
 
     `glob.glob` and `mx.load` are patched to hand the tensors over. Unpatched, the loader would
     merge every weight file in the folder, and the last copy of a tensor would win.
@@ -80,7 +87,7 @@ def model_from_tensors(
         patched([mx], load_file, "load"),
     ):
         try:
-            return load_model(source, lazy=True, trust_remote_code=trust_remote_code)[0]
+            return load_model(source, lazy=True, trust_remote_code=trust_remote_code)
         except ValueError:
             check_text_files(folder, CONFIGS)
             raise
@@ -123,7 +130,7 @@ def load_part(
             for name in shards.keys() - file_names
             for key, array in lazy_shard(folder / name, shards[name]).items()
         }
-        tensors = _open_shards(folder, {name: shards[name] for name in file_names})
+        tensors = open_shards(folder, {name: shards[name] for name in file_names})
         tensors |= {key: copy.copy(array) for key, array in other_tensors.items()}
         with never_evaluating():
             model = model_from_tensors(folder, tensors, settings.model.trust_remote_code)
@@ -140,7 +147,7 @@ def load_part(
     return model, cache_layout
 
 
-def _open_shards(folder: Path, shards: Mapping[str, Headers]) -> dict[str, mx.array]:
+def open_shards(folder: Path, shards: Mapping[str, Headers]) -> dict[str, mx.array]:
     """Open weight files lazily, and return the tensors that `shards` lists for each."""
     return {
         key: array
@@ -209,7 +216,7 @@ def _read_weights(
         for array in arrays:
             unchecked_bytes += array.nbytes
             if unchecked_bytes >= _CHECK_EVERY_BYTES:
-                _wait_for_memory(array.nbytes, memory, read_memory)
+                wait_for_memory(array.nbytes, memory, read_memory)
                 unchecked_bytes = 0
             mx.eval(array)
             mx.synchronize()
@@ -222,7 +229,7 @@ def _read_weights(
     drop_pages(uncached_paths)
 
 
-def _wait_for_memory(
+def wait_for_memory(
     size_bytes: int, memory: MemorySettings, read_memory: Callable[[], Reading]
 ) -> None:
     """Wait until `size_bytes` fit beside the host's reserve. Raise after memory.max_wait."""

@@ -32,7 +32,13 @@ from mlx_lm.models.qwen3_next import Qwen3NextRMSNormGated
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
 from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.utils import load_adapters
-from mlx_lm.utils import dequantize_model, load_model, quantize_model
+from mlx_lm.utils import (
+    dequantize_model,
+    get_total_parameters,
+    load_model,
+    quantize_model,
+    save_config,
+)
 
 __all__ = [
     "ArraysCache",
@@ -53,10 +59,12 @@ __all__ = [
     "decode_tagged_floats",
     "dequantize_model",
     "dora_base_weight",
+    "get_total_parameters",
     "load_adapters",
     "load_model",
     "make_prompt_cache",
     "quantize_model",
+    "save_config",
     "scaled_dot_product_attention",
 ]
 
