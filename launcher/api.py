@@ -42,9 +42,7 @@ class Generator:
         from launcher.engine.core.startup import start_engine
 
         folders = fetch_models(plan.settings)
-        self._processor = Processor(
-            folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code
-        )
+        self._processor = Processor.from_settings(folders[0], plan.fit.model_spec, plan.settings)
         gauge = make_gauge(plan.hardware, this_host({}))
         self._engine, engine_info = start_engine(config, folders, lambda: gauge([os.getpid()]))
         self._max_model_len = engine_info.capacity.max_model_len
@@ -65,7 +63,8 @@ class Generator:
         """Yield the completion of a user's message, or of a list of messages, without reasoning.
 
         A model with no chat template continues the text instead. Streams that are open at the
-        same time, and are read in turn, share the engine's batches.
+        same time, and are read in turn, share the engine's batches. The plan's [defaults] apply
+        to what the arguments leave open.
         """
         processor = self._processor
         engine = self._engine
@@ -89,7 +88,7 @@ class Generator:
             Request(
                 request_id,
                 encoded.tokens,
-                max_tokens,
+                self._token_limit(max_tokens, len(encoded.tokens)),
                 sampling,
                 processor.stop_tokens,
                 encoded.boundaries,
@@ -111,6 +110,12 @@ class Generator:
             del self._unread[request_id]
             if not self._unread:
                 engine.flush()
+
+    def _token_limit(self, max_tokens: int | None, prompt_length: int) -> int | None:
+        """Return `max_tokens`, or else defaults.max_tokens where the context has room for it."""
+        default = self._processor.defaults.max_tokens
+        fits = default and prompt_length + default < self._max_model_len
+        return max_tokens or (default if fits else None)
 
     def _step(self) -> None:
         """Run one engine step, and queue each output for its stream."""

@@ -21,8 +21,8 @@ from server.http.connections import CONNECTION_BYTES, MAX_CONNECTIONS, Connectio
 from server.http.queue_shares import QueueShares
 from server.http.request_memory import QueueMemory, Reservation
 from server.metrics import Metrics
-from server.models.manager import ModelManager
-from server.models.registry import SingleModelRegistry
+from server.models.manager import IdleModelManager, ModelManager
+from server.models.registry import ModelRegistry, SingleModelRegistry
 from server.models.served_model import ServedModel
 from server.requests.grammar_checker import GrammarChecker
 from server.requests.input_processor import InputProcessor
@@ -44,7 +44,7 @@ class Service:
     def __init__(self, plan: Plan) -> None:
         settings = plan.settings.server
         half_queue_bytes = (settings.queue_memory or 0) // 2
-        self.models = ModelManager(plan, plan.lineup) if plan.lineup else SingleModelRegistry(plan)
+        self.models = _make_registry(plan)
         self.draining = False
         self._shares_host_memory = plan.hardware.shared
         connections = min(
@@ -203,6 +203,12 @@ class Service:
             self._memory_shares.hold(model.name, size_bytes),
         ):
             yield
+
+
+def _make_registry(plan: Plan) -> ModelRegistry:
+    if plan.lineup:
+        return ModelManager(plan, plan.lineup)
+    return IdleModelManager(plan) if plan.settings.model.idle_timeout else SingleModelRegistry(plan)
 
 
 def _check_queue(model: ServedModel, choices: int) -> None:

@@ -14,7 +14,14 @@ from platformdirs import user_cache_path
 
 from launcher import atomic
 from launcher.checkpoint import files, local
-from launcher.checkpoint.files import CONFIGS, INDEX, MODEL_FILES, WEIGHTS, Headers
+from launcher.checkpoint.files import (
+    CONFIGS,
+    GENERATION_CONFIG,
+    INDEX,
+    MODEL_FILES,
+    WEIGHTS,
+    Headers,
+)
 from launcher.checkpoint.hub_errors import HubUnreachable, hub_errors
 from launcher.checkpoint.local import Checkpoint
 from launcher.checkpoint.stamps import stamp_files
@@ -183,7 +190,8 @@ def _describe_repository(name: str) -> Checkpoint:
         raise LaunchError(f"{name} has no config.json, so it is no model for mlx-lm. Name another.")
     candidates = [file for file in names if "/" not in file and fnmatch(file, WEIGHTS)]
     with hub_errors(name), ThreadPoolExecutor(8) as pool:
-        paths = [hub.hf_hub_download(name, file) for file in (*CONFIGS, INDEX) if file in names]
+        configs = [file for file in (*CONFIGS, GENERATION_CONFIG, INDEX) if file in names]
+        paths = [hub.hf_hub_download(name, file) for file in configs]
         headers = dict(zip(candidates, pool.map(read_headers, candidates), strict=True))
     folder = Path(paths[0]).parent
     weight_map = files.read_weight_map(folder / INDEX)

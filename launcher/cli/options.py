@@ -21,7 +21,13 @@ WEIGHT_BITS = click.Choice(
 )  # what MLX's affine quantization supports
 
 _SOURCES = "Sources"
-_TITLES = {"kv": "KV cache", "mlx": "MLX", "cuda": "CUDA", "fast": "Fast paths"}
+_TITLES = {
+    "kv": "KV cache",
+    "mlx": "MLX",
+    "cuda": "CUDA",
+    "fast": "Fast paths",
+    "defaults": "Defaults for requests",
+}
 _LIST_KEYS = ("server.cors_origins", "server.allowed_hosts")  # repeating the flag adds to them
 _SEVERAL_MODELS = "To serve several, give each a table under [models] in a config file."
 # Flags that may not be given twice, each with advice. For other flags the last value wins, but for
@@ -71,14 +77,19 @@ class PlanOption(click.Option):
 
 
 class PlanCommand(click.Command):
-    """A command that accepts a flag for every setting."""
+    """A command that accepts a flag for every setting, except a flag that it defines itself."""
 
     left_out: tuple[str, ...] = ()  # keys that get no generated flag in this command
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         options = [*_source_options(), *map(_setting_option, DECLARATIONS.values())]
-        self.params += [option for option in options if option.key not in self.left_out]
+        own_flags = {flag for parameter in self.params for flag in parameter.opts}
+        self.params += [
+            option
+            for option in options
+            if option.key not in self.left_out and own_flags.isdisjoint(option.opts)
+        ]
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
         """Write the options in --help by group, with the command's own options first."""

@@ -39,6 +39,12 @@ def print_sharing(document: dict[str, Any]) -> None:
     rows += [(line["name"], format_size(line["bytes"]), "", "", "") for line in sharing["ledger"]]
     print_table(["Model", "Share", "Context", "Stays", "Fits with"], rows, right=[1, 2])
     print()
+    for name, model in models.items():
+        if model["aliases"]:
+            console().print(
+                f"{name} also answers to {', '.join(model['aliases'])}.", soft_wrap=True
+            )
+    print()
 
 
 def describe_groups(together: Iterable[Sequence[str]]) -> str:

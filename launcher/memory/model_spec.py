@@ -171,6 +171,7 @@ class ModelSpec:
     unloaded: tuple[UnloadedPart, ...] = ()
     tokenizer_file_bytes: int | None = None  # known once the model is on disk
     tokenizer_defaults: dict[str, Any] = field(default_factory=dict)
+    generation_config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     unsupported_reason: str | None = None  # why mlx-lm cannot build it; sizes are then rough
     # Set if the model was sized for a pipeline. A node's part has only its own segments.
     segments: tuple[Segment, ...] = ()

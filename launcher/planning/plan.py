@@ -8,7 +8,7 @@ from pathlib import Path
 from launcher.errors import DoesNotFit, LaunchError, SettingsError
 from launcher.hardware.machine import Hardware
 from launcher.memory.model_spec import ModelSpec
-from launcher.planning import derive, disk_cache
+from launcher.planning import derive, disk_cache, request_defaults
 from launcher.planning.advice import CONTEXT, Change, advise
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.cluster import rules
@@ -74,7 +74,7 @@ class ModelEntry:
     name: str  # what clients send as `model`
     default: bool
     pinned: bool
-    idle_timeout: float | None
+    aliases: tuple[str, ...]  # shell patterns for other names that clients may send
     plan: "Plan"  # the plan of its engine, whose budget is the model's share
     fault: str | None = None  # why the server starts without it; `plan` then has no model
 
@@ -210,6 +210,7 @@ def build_plan(
     with one cluster node's part of the model.
     """
     resolved = disk_cache.with_folder(resolved, cache_folder)
+    request_defaults.check_chat_template(resolved)
     underived = resolved
     resolved, budget, machine_warnings = resolve_for_machine(resolved, hardware)
     if share is not None:
@@ -313,8 +314,9 @@ def _resolve_for_model(
     resolved, model_spec = derive.choose_dtype(resolved, estimate_for, model_specs)
     resolved, warnings = derive.for_model(resolved, model_spec, draft_for(model_spec))
     resolved, disk_warnings = disk_cache.for_model(resolved, model_spec)
+    resolved, defaults_warnings = request_defaults.for_model(resolved, model_spec)
     resolved = derive.for_batching(derive.for_budget(resolved, estimate_for(model_spec)))
-    return resolved, estimate_for(model_spec), warnings + disk_warnings
+    return resolved, estimate_for(model_spec), warnings + disk_warnings + defaults_warnings
 
 
 def _needs_float32(model_spec: ModelSpec, hardware: Hardware) -> bool:

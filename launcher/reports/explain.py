@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.hardware.machine import Hardware
 from launcher.memory.model_spec import ModelSpec
+from launcher.planning.multi_model.aliases import DEFAULT_ALIASES
 from launcher.planning.plan import (
     ClusterPlan,
     ModelEntry,
@@ -129,7 +130,8 @@ def _member(member: ModelEntry) -> dict[str, Any]:
         **_model(member.plan.model),
         "default": member.default,
         "pinned": member.pinned,
-        "idle_timeout": member.idle_timeout,
+        "idle_timeout": member.plan.settings.model.idle_timeout,
+        "aliases": [*member.aliases, *(DEFAULT_ALIASES if member.default else ())],
         "share_bytes": member.plan.budget.bytes,
         **_engine(member.plan),
         "warnings": list(member.plan.warnings),

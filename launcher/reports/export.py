@@ -3,6 +3,7 @@
 Sizes are written as plain numbers, since each engine reads a suffix such as `8G` differently.
 """
 
+import json
 import math
 import shlex
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 
 from launcher.errors import Problem, SettingsError
 from launcher.planning.plan import Plan
+from launcher.reports.export_defaults import default_flags
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.schema import is_loopback
 from launcher.settings.sizes import MIB, format_size
@@ -109,6 +111,9 @@ def export(plan: Plan, target: str) -> str:
     if target == "env":
         return _environment(plan)
     command = _TARGETS[target](plan, shlex.quote(str(plan.settings.model.name)))
+    flags, lacking = default_flags(plan, target)
+    command.words += flags
+    command.notes += lacking
     server = plan.settings.server
     host = server.host
     if server.api_key and not command.takes_key:
@@ -164,8 +169,7 @@ def _environment(plan: Plan) -> str:
         if key == "prompt_cache.limit" and plan.merged[key].layer == "derived":
             continue  # if the user set this limit, all of it would have to fit beside a request
         if value not in (None, ()) and not declaration.option.secret:
-            text = ",".join(value) if isinstance(value, tuple) else str(value)
-            variables[declaration.variable] = text.lower() if isinstance(value, bool) else text
+            variables[declaration.variable] = _as_variable(value)
     if plan.settings.server.api_key:
         # Without the key, which is left out, these variables must not start an open server.
         variables[DECLARATIONS["server.allow_unauthenticated"].variable] = "false"
@@ -176,6 +180,12 @@ def _environment(plan: Plan) -> str:
     return "\n".join(
         [*secret, "# Programs other than launch read only the MLX_ variables.", *lines]
     )
+
+
+def _as_variable(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(value)
+    return json.dumps(value) if isinstance(value, bool | dict) else str(value)
 
 
 def _vllm(plan: Plan, model: str) -> _Command:

@@ -1,5 +1,6 @@
 """Flatten the schema into a table by dotted key, and parse or format one setting's value."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,6 +63,8 @@ class Declaration:
             return "on" if value else "off"
         if self.expects.metavar == "SIZE":
             return format_size(value)
+        if isinstance(value, dict):
+            return json.dumps(value, ensure_ascii=False)
         if isinstance(value, tuple | list):
             return ",".join(item if isinstance(item, str) else item["address"] for item in value)
         return f"{value:g}" if isinstance(value, float) else str(value)
@@ -72,7 +75,8 @@ class Declaration:
 
     def parse(self, raw: object, where: str) -> Any:
         """Validate and convert a raw value. `where` names its source in the error message."""
-        if self.can_be_unset and isinstance(raw, str) and raw.strip().lower() in ("none", "auto"):
+        word = raw.strip().lower() if isinstance(raw, str) else None
+        if self.can_be_unset and word in self.option.unset_words:
             return None
         try:
             return self.adapter.validate_python(raw)

@@ -12,6 +12,7 @@ from launcher.settings.table_keys import MODELS, table_key
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_DEPTH = 8
+_TABLE_VALUED = ("defaults", "chat_template_kwargs")  # its keys are a template's, and not ours
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def _flatten(table: dict[str, Any], path: tuple[str, ...]) -> Iterator[tuple[str
         child_path = (
             (table_key(name),) if is_model else (*path, name.strip().lower().replace("-", "_"))
         )
-        if isinstance(value, dict) and (value or not is_model):
+        if isinstance(value, dict) and (value or not is_model) and child_path[-2:] != _TABLE_VALUED:
             yield from _flatten(value, child_path)
         else:
             yield ".".join(child_path), value

@@ -12,7 +12,7 @@ from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS
 from launcher.settings.near_misses import near_misses
 from launcher.settings.table_keys import is_table_key, table_declaration
 
-LayerName = Literal["default", "profile", "config", "env", "cli", "derived"]
+LayerName = Literal["default", "model", "profile", "config", "env", "cli", "derived"]
 PROFILE_VARIABLE = "LAUNCH_PROFILE"
 
 

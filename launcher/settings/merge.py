@@ -59,6 +59,14 @@ class ResolvedSettings:
                 )
         return ResolvedSettings(history)
 
+    def with_fallbacks(self, layer: Layer) -> "ResolvedSettings":
+        """Return a copy with `layer` beneath the other layers. It fills what they leave unset."""
+        history = dict(self.history)
+        for key, origin in layer.items():
+            others = [earlier for earlier in history[key] if not _is_blank(earlier)]
+            history[key] = (origin, *others) if self[key].value is None else (*others, origin)
+        return ResolvedSettings(history)
+
     def name(self, key: str) -> str:
         """Format a setting for a message: its key, its value and where it was set."""
         origin = self[key]

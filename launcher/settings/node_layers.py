@@ -13,7 +13,10 @@ from launcher.settings.layers import Layer, Origin
 from launcher.settings.profiles import Profile, load_profile
 
 _SHARED_SECTIONS = ("model.", "kv.", "batch.", "prompt_cache.", "cluster.")
-_PER_NODE_KEYS = ("model.trust_remote_code", "cluster.rank", "cluster.key", "cluster.link_port")
+_PER_NODE_KEYS = (
+    *("model.trust_remote_code", "model.chat_template"),
+    *("cluster.rank", "cluster.key", "cluster.link_port"),
+)
 
 
 def is_shared(key: str) -> bool:

@@ -94,7 +94,7 @@ def _models_property() -> dict[str, Any]:
 def _property(declaration: Declaration) -> dict[str, Any]:
     schema = declaration.adapter.json_schema()
     if declaration.can_be_unset:
-        schema = {"anyOf": [schema, {"enum": ["none", "auto"]}]}
+        schema = {"anyOf": [schema, {"enum": list(declaration.option.unset_words)}]}
     default = {} if declaration.default in (None, ()) else {"default": declaration.default}
     return {"description": declaration.option.help, **schema, **default}
 

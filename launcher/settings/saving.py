@@ -1,5 +1,6 @@
 """Save settings as a profile."""
 
+import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -129,7 +130,9 @@ def _back_up(path: Path, new_data: bytes) -> None:
 def _as_toml(declaration: Declaration, value: Any) -> Any:
     """Return the value to write in TOML. A size gets the largest unit that divides it exactly."""
     if value is None:
-        return "none"
+        return declaration.option.unset_words[0]
+    if isinstance(value, dict):
+        return json.dumps(value)  # a TOML table could not hold a null
     if value and declaration.expects.metavar == "SIZE":
         spellings = [
             f"{value // unit}{name}"

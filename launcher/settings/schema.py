@@ -23,6 +23,7 @@ class Option:
     per_machine: bool = False  # never taken from a shipped profile for other hardware
     is_path: bool = False  # may be a path, relative to the file that holds it
     secret: bool = False
+    unset_words: tuple[str, ...] = ("none", "auto")  # what clears a lower layer's value
 
 
 class Section(BaseModel):
@@ -190,6 +191,56 @@ class ModelSettings(Section):
     trust_remote_code: Annotated[value_types.Switch, Option(
         "--trust-remote-code/--no-trust-remote-code", "Run Python code that comes with the model.",
     )] = False
+    chat_template: Annotated[value_types.File | None, Option(
+        "--chat-template", "A file with a Jinja chat template, in place of the model's own.",
+        is_path=True,
+    )] = None
+    idle_timeout: Annotated[value_types.Seconds | None, Option(
+        "--idle-timeout", "Unload the model after so long without a request. The next loads it.",
+        unset="never",
+    )] = None
+
+
+class DefaultsSettings(Section):
+    temperature: Annotated[value_types.Temperature | None, Option(
+        "--temp", "The temperature of a request that gives none; 0 is greedy.",
+        unset="the model's, or 0",
+    )] = None
+    top_p: Annotated[value_types.Probability | None, Option(
+        "--top-p", "Sample from the likeliest tokens that add up to this probability.",
+        unset="the model's, or 1",
+    )] = None
+    top_k: Annotated[value_types.TopK | None, Option(
+        "--top-k", "Sample from this many of the likeliest tokens; 0 is all.",
+        unset="the model's, or 0",
+    )] = None
+    min_p: Annotated[value_types.Probability | None, Option(
+        "--min-p", "Leave out tokens below this fraction of the likeliest one's probability.",
+        unset="the model's, or 0",
+    )] = None
+    presence_penalty: Annotated[value_types.Penalty | None, Option(
+        "--presence-penalty", "Lower the logit of each token that the answer has already.",
+        unset="0",
+    )] = None
+    frequency_penalty: Annotated[value_types.Penalty | None, Option(
+        "--frequency-penalty", "Lower a token's logit for each time that the answer has it.",
+        unset="0",
+    )] = None
+    repetition_penalty: Annotated[value_types.PenaltyFactor | None, Option(
+        "--repetition-penalty", "Scale down the logits of earlier tokens; 1 is off.",
+        unset="the model's, or 1",
+    )] = None
+    max_tokens: Annotated[value_types.Count | None, Option(
+        "--max-tokens", "The longest answer, for a request that gives no limit.",
+        unset="until the context is full",
+    )] = None
+    reasoning_effort: Annotated[value_types.Effort | None, Option(
+        "--reasoning-effort", "How hard the model thinks, from minimal to max; none turns it off.",
+        unset="the chat template's", unset_words=("auto",),
+    )] = None
+    chat_template_kwargs: Annotated[value_types.JsonObject | None, Option(
+        "--chat-template-args", "Variables for the chat template. A request's own override them.",
+    )] = None
 
 
 class FastPathSettings(Section):
@@ -320,6 +371,7 @@ class Settings(BaseSettings):
     kv: KvSettings
     prompt_cache: PromptCacheSettings
     model: ModelSettings
+    defaults: DefaultsSettings
     fast: FastPathSettings
     server: ServerSettings
     cluster: ClusterSettings

@@ -18,16 +18,18 @@ _TABLE_ONLY = (
     replace(DECLARATIONS["model.name"], key="name"),
     Declaration("default", value_types.Switch, False, Option("", "For a request with no model.")),
     Declaration("pinned", value_types.Switch, False, Option("", "Load at start; never unload.")),
+    replace(DECLARATIONS["model.idle_timeout"], key="idle_timeout"),
     Declaration(
-        "idle_timeout", value_types.Seconds, None, Option("", "Unload it after so long unused.")
+        "aliases", value_types.Texts, (), Option("", "Other names for it, as shell patterns.")
     ),
 )
 
+SHORT_KEYS = {"name": "model.name", "idle_timeout": "model.idle_timeout"}
 TABLE_ONLY_KEYS = {declaration.key: declaration for declaration in _TABLE_ONLY}
 TABLE_KEYS = TABLE_ONLY_KEYS | {
     key: declaration
     for key, declaration in DECLARATIONS.items()
-    if not key.startswith(_MACHINE_WIDE_KEYS) and key != "model.name"
+    if not key.startswith(_MACHINE_WIDE_KEYS) and key not in SHORT_KEYS.values()
 }
 
 

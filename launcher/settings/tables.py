@@ -1,12 +1,18 @@
 """Resolve the `[models.NAME]` tables of all layers into one set of settings for each model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from launcher.errors import Problem, SettingsError
 from launcher.settings.layers import Layer
 from launcher.settings.merge import ResolvedSettings, merge
-from launcher.settings.table_keys import TABLE_ONLY_KEYS, is_table_key, split_key, table_key
+from launcher.settings.table_keys import (
+    SHORT_KEYS,
+    TABLE_ONLY_KEYS,
+    is_table_key,
+    split_key,
+    table_key,
+)
 
 MAX_MODELS = 12  # planning tries every subset of the models
 
@@ -18,7 +24,7 @@ class Table:
     name: str
     default: bool
     pinned: bool
-    idle_timeout: float | None
+    aliases: tuple[str, ...]
     layer: Layer  # only the settings written in the table
     resolved: ResolvedSettings  # the table's settings merged with all other layers
 
@@ -55,8 +61,8 @@ def find_tables(layers: Sequence[Layer]) -> list[Table]:
         stack = list(layers[:first_active])
         for layer in layers[first_active:]:
             stack += [layer, _model_layer(layer, name)]
-        pinned, idle_timeout = (
-            entries.get(table_key(name, key)) for key in ("pinned", "idle_timeout")
+        pinned, idle_timeout, aliases = (
+            entries.get(table_key(name, key)) for key in ("pinned", "idle_timeout", "aliases")
         )
         if pinned and pinned.value and idle_timeout and idle_timeout.value:
             message = "a pinned model is never unloaded. Remove this, or `pinned`."
@@ -64,9 +70,17 @@ def find_tables(layers: Sequence[Layer]) -> list[Table]:
                 Problem(idle_timeout.where, table_key(name, "idle_timeout"), message)
             )
         is_pinned = bool(pinned and pinned.value)
-        timeout = idle_timeout.value if idle_timeout else None
-        table_layer = _model_layer(entries, name)
-        return Table(name, name == default, is_pinned, timeout, table_layer, merge(stack))
+        resolved = merge(stack)
+        if is_pinned:
+            resolved = resolved.derive("model.idle_timeout", None, "the model is pinned")
+        return Table(
+            name=name,
+            default=name == default,
+            pinned=is_pinned,
+            aliases=aliases.value if aliases else (),
+            layer=_model_layer(entries, name),
+            resolved=resolved,
+        )
 
     return list(map(table, sources))
 
@@ -88,13 +102,12 @@ def _model_layer(layer: Layer, name: str) -> Layer:
     entries = {
         split_key(key)[1]: origin for key, origin in layer.items() if split_key(key)[0] == name
     }
-    if "name" in entries:
-        entries["model.name"] = entries["name"]
+    entries = {SHORT_KEYS.get(key, key): origin for key, origin in entries.items()}
     return {key: origin for key, origin in entries.items() if key not in TABLE_ONLY_KEYS}
 
 
 def _check_tables(entries: Layer, sources: dict[str, str]) -> None:
-    """Raise if a table names no model, several are the default, or there are too many."""
+    """Raise if a table names no model, two share an alias or the default, or there are too many."""
     problems = []
     for name, where in sources.items():
         model = entries.get(table_key(name, "name"))
@@ -106,8 +119,19 @@ def _check_tables(entries: Layer, sources: dict[str, str]) -> None:
         Problem(entries[key].where, key, f"{first_default} is true as well. Keep one of them.")
         for key in extra_defaults
     ]
+    problems += _repeated_aliases(entries)
     if len(sources) > MAX_MODELS:
         message = f"there are {len(sources)}, and one server takes {MAX_MODELS}. Remove some."
         problems.append(Problem([*sources.values()][-1], "models", message))
     if problems:
         raise SettingsError(*problems)
+
+
+def _repeated_aliases(entries: Layer) -> Iterator[Problem]:
+    """Yield a problem for each alias that an earlier table has too."""
+    owners: dict[str, str] = {}
+    for key, origin in entries.items():
+        for alias in origin.value if split_key(key)[1] == "aliases" else ():
+            if owners.setdefault(alias, key) != key:
+                message = f"{alias!r} is in {owners[alias]} as well. Keep one of them."
+                yield Problem(origin.where, key, message)

@@ -1,10 +1,11 @@
 """The types that a setting can have, each with a description of a valid value."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, WithJsonSchema
 
 from launcher.settings.masking import MASK
 from launcher.settings.sizes import parse_size
@@ -59,6 +60,13 @@ def _check_text(value: Any) -> Any:
 def _as_path(name: str) -> str:
     """Prefix a bare relative path with "./", so that it is not mistaken for a hub id."""
     return name if name.startswith(("/", ".", "~")) else f"./{name}"
+
+
+def _parse_json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise ValueError("it is not JSON") from None
 
 
 def _check_secret(value: Any) -> Any:
@@ -118,6 +126,7 @@ _Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$"), BeforeValidator(_check
 ModelName = Annotated[_Name, Expects("TEXT", "a Hugging Face id or a folder's path")]
 Host = Annotated[_Name, Expects("TEXT", "an address or a host name, such as 127.0.0.1")]
 Folder = Annotated[_Name, AfterValidator(_as_path), Expects("DIR", "a folder's path")]
+File = Annotated[_Name, AfterValidator(_as_path), Expects("FILE", "a file's path")]
 Texts = Annotated[
     tuple[str, ...],
     BeforeValidator(_split_words),
@@ -132,6 +141,24 @@ Transport = Annotated[
     Literal["ring", "nccl", "jaccl"],
     BeforeValidator(_normalise_word),
     Expects("NAME", "ring, nccl or jaccl"),
+]
+Temperature = Annotated[float, Field(ge=0, le=2), _Number, Expects("X", "a number from 0 to 2")]
+Probability = Annotated[float, Field(ge=0, le=1), _Number, Expects("P", "a number from 0 to 1")]
+TopK = Annotated[int, int_range(-1), _Number, Expects("N", "a whole number, or 0 for all tokens")]
+Penalty = Annotated[float, Field(ge=-2, le=2), _Number, Expects("X", "a number from -2 to 2")]
+PenaltyFactor = Annotated[
+    float, Field(ge=0.01, le=100), _Number, Expects("X", "a number from 0.01 to 100; 1 is off")
+]
+Effort = Annotated[
+    Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"],
+    BeforeValidator(_normalise_word),
+    Expects("EFFORT", "none, minimal, low, medium, high, xhigh or max"),
+]
+JsonObject = Annotated[
+    dict[str, JsonValue],
+    BeforeValidator(_parse_json),
+    WithJsonSchema({"type": ["object", "string"]}),
+    Expects("JSON", """a table, or a JSON object such as '{"enable_thinking": false}'"""),
 ]
 DType = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],

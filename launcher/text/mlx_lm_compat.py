@@ -33,6 +33,11 @@ def chat_template_parameters(tokenizer: Any) -> set[str]:
     return set(inspect.signature(tokenizer._tokenizer.apply_chat_template).parameters)
 
 
+def prefer_jinja_template(tokenizer: Any) -> None:
+    """Drop the Python function with which mlx-lm replaces some models' Jinja chat templates."""
+    tokenizer._chat_template = None
+
+
 def _tokenizer_utils() -> ModuleType:
     """Import `mlx_lm.tokenizer_utils`, which does not import MLX, though its package does."""
     _defer_package("mlx_lm")

@@ -6,15 +6,17 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from launcher.checkpoint.files import dispensable_json, end_tokens
+from launcher.errors import Problem, SettingsError
 from launcher.memory.model_spec import ModelSpec
-from launcher.text.conversation import Conversation
+from launcher.settings.schema import DefaultsSettings, Settings
+from launcher.text.chat_defaults import with_defaults
+from launcher.text.conversation import Conversation, Message
 from launcher.text.encoder import Encoder
 from launcher.text.grammar.vocabulary import Vocabulary, spell_vocabulary
 from launcher.text.mlx_lm_compat import byte_decoder
 from launcher.text.parsing.reasoning_format import detect_reasoning_format
 from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
 from launcher.text.quoting import Quoter, find_control_tokens, quote_pattern
-from launcher.text.sampling_defaults import sampling_defaults
 from launcher.text.templates.boundaries import find_boundaries
 from launcher.text.templates.chat import RenderedChat
 from launcher.text.templates.detection import detect_capabilities
@@ -23,6 +25,10 @@ from launcher.text.tokenizer import load_tokenizer
 
 # Quote marks take memory. When a chat is only counted, the context length does not bound them.
 _MAX_COUNTED_QUOTES = 2**18
+SAMPLING_FIELDS = {
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+}
 
 
 class Processor:
@@ -32,11 +38,18 @@ class Processor:
     reasoning and tool calls are not among them, because the output parser must see those.
     """
 
-    def __init__(self, folder: Path, model_spec: ModelSpec, trust_remote_code: bool) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        model_spec: ModelSpec,
+        trust_remote_code: bool,
+        template_file: Path | None = None,
+        defaults: DefaultsSettings | None = None,
+    ) -> None:
         generation_config = dispensable_json(folder / "generation_config.json")
         eos = end_tokens(folder, generation_config)
         self.tokenizer = load_tokenizer(
-            folder, eos, model_spec.tokenizer_defaults, trust_remote_code
+            folder, eos, model_spec.tokenizer_defaults, trust_remote_code, template_file
         )
         self.reasoning_format = detect_reasoning_format(self.tokenizer)
         self._template = Template(self.tokenizer, self.reasoning_format)
@@ -62,7 +75,36 @@ class Processor:
         self.token_bytes = lru_cache(4096)(self._token_bytes)
         # State that cannot be trimmed is reusable only from a snapshot, taken at a boundary.
         self._needs_boundaries = not model_spec.is_trimmable
-        self.sampling_defaults = sampling_defaults(generation_config)
+        self.defaults = defaults or DefaultsSettings()
+        self.sampling_defaults = self.defaults.model_dump(
+            include=SAMPLING_FIELDS, exclude_none=True
+        )
+
+    @classmethod
+    def from_settings(cls, folder: Path, model_spec: ModelSpec, settings: Settings) -> "Processor":
+        """Load the processor of a plan, or raise if its settings would fail every chat."""
+        model = settings.model
+        template_file = Path(model.chat_template) if model.chat_template else None
+        processor = cls(
+            folder, model_spec, model.trust_remote_code, template_file, settings.defaults
+        )
+        if template_file:
+            processor._check_renders("model.chat_template")
+        elif settings.defaults.chat_template_kwargs and processor.tokenizer.has_chat_template:
+            processor._check_renders("defaults.chat_template_kwargs")
+        return processor
+
+    def _check_renders(self, key: str) -> None:
+        """Raise SettingsError about `key` unless a greeting renders with the defaults."""
+        greeting = with_defaults(Conversation([Message("user", "Hello")]), self.defaults)
+        try:
+            variables = self._template.variables(greeting)
+            text = self._template.render([{"role": "user", "content": "Hello"}], (), variables)
+        except BadPrompt as error:
+            raise SettingsError(Problem("", key, f"not even a greeting renders. {error}")) from None
+        if "Hello" not in text:
+            message = "the prompt would not contain the user's message. Check the template."
+            raise SettingsError(Problem("", key, message))
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -147,6 +189,7 @@ class Processor:
                 "chat_template in tokenizer_config.json, from the model's release."
             )
         quoter = Quoter(self._quote_pattern, limit)
+        conversation = with_defaults(conversation, self.defaults)
         return RenderedChat(
             conversation, self._template, self.capabilities, self.reasoning_format, quoter
         )

@@ -21,7 +21,7 @@ from launcher.checkpoint.text_files import (
     read_text,
 )
 from launcher.errors import LaunchError
-from launcher.text.mlx_lm_compat import tokenizer_loader
+from launcher.text.mlx_lm_compat import prefer_jinja_template, tokenizer_loader
 
 _NO_VOCABULARY = "it has no tokenizer.json. Copy the tokenizer's files from the model's release."
 _BYTE_TOKENS = 256  # a tokenizer of plain bytes needs no file
@@ -31,16 +31,26 @@ log = logging.getLogger("launcher")
 
 
 def load_tokenizer(
-    folder: Path, eos: list[int], defaults: dict[str, Any], trust_remote_code: bool
+    folder: Path,
+    eos: list[int],
+    defaults: dict[str, Any],
+    trust_remote_code: bool,
+    template_file: Path | None = None,
 ) -> Any:
-    """Load mlx-lm's tokenizer wrapper for a model folder, or raise LaunchError with the cause."""
+    """Load mlx-lm's tokenizer wrapper for a model folder, or raise LaunchError with the cause.
+
+    `template_file` replaces the model's chat template.
+    """
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one prompt at a time needs no pool
     load = tokenizer_loader()
     options: dict[str, Any] = {
         "trust_remote_code": trust_remote_code,
         "model_max_length": sys.maxsize,
     }
-    options |= _template_option(folder)
+    if template_file:
+        options["chat_template"] = _read_template(template_file)
+    else:
+        options |= _template_option(folder)
     overrides = _config_override(folder / "config.json")
     try:
         with plain_utf8_folder(folder, TOKENIZER_TEXTS, overrides) as source:
@@ -54,6 +64,8 @@ def load_tokenizer(
     # a vocabulary of a few special tokens.
     if lacks_tokenizer(folder) and len(tokenizer.get_vocab()) < _BYTE_TOKENS:
         raise LaunchError(f"Cannot load the tokenizer in {folder}: {_NO_VOCABULARY}")
+    if template_file:
+        prefer_jinja_template(tokenizer)
     return tokenizer
 
 
@@ -85,10 +97,14 @@ def _template_option(folder: Path) -> dict[str, Any]:
     return option
 
 
+def _read_template(path: Path) -> str:
+    return read_text(path).replace("\r\n", "\n")
+
+
 def _templates(folder: Path) -> Iterator[tuple[Path, Any]]:
     """Yield each file that may hold the chat template, with its template, by precedence."""
     if (path := folder / "chat_template.jinja").exists():
-        yield path, read_text(path).replace("\r\n", "\n")
+        yield path, _read_template(path)
     path = folder / "tokenizer_config.json"
     yield path, optional_json(path).get("chat_template")
     path = folder / "chat_template.json"

@@ -106,15 +106,14 @@ class ResponseBody(ConversationBody):
     prompt_cache_options: CacheOptions = Field(default_factory=CacheOptions)
     metadata: dict[str, Any] | None = None
 
-    @property
-    def completion_limit(self) -> int | None:
-        return 0 if self.prompt_cache_options.prewarm else super().completion_limit
+    def completion_limit(self, processor: Processor) -> int | None:
+        return 0 if self.prompt_cache_options.prewarm else super().completion_limit(processor)
 
     def prompts(self, processor: Processor, max_model_len: int) -> list[Prompt]:
         if self.truncation == "auto":
             return [
                 encode_truncated(
-                    self.conversation(), processor, max_model_len, self.completion_limit
+                    self.conversation(), processor, max_model_len, self.completion_limit(processor)
                 )
             ]
         return super().prompts(processor, max_model_len)

@@ -123,13 +123,13 @@ class EngineClient:
         failures = 0
         has_served = False
         while True:
+            if self.engine_info:
+                start = replace(start, overhead_bytes=self.engine_info.measured.get(OVERHEAD))
             began = time.monotonic()
             error = await self._run_engine(start)
             has_served |= self._loaded
             if self._loaded and time.monotonic() - began >= HEALTHY_SECONDS:
                 failures = 0
-            if self.engine_info:
-                start = replace(start, overhead_bytes=self.engine_info.measured.get(OVERHEAD))
             if isinstance(error, RankLost):  # no fault of this machine's, so it never gives up
                 self._wait_for_ranks(str(error))
                 await asyncio.sleep(BACK_OFF_SECONDS[0])

@@ -11,6 +11,7 @@ from functools import partial
 from launcher.engine.protocol.messages import Start
 from launcher.errors import DoesNotFit, LaunchError
 from launcher.planning.ledger import LISTENER
+from launcher.planning.multi_model.aliases import match_alias
 from launcher.planning.plan import ModelEntry, MultiModelPlan, Plan
 from launcher.settings.sizes import format_size
 from server.api.common.errors import ApiError
@@ -26,12 +27,12 @@ log = logging.getLogger("launcher")
 class SwappedModel(ServedModel):
     """A model that may be unloaded to make room for another."""
 
-    is_one_of_several = True
-
     def __init__(self, entry: ModelEntry) -> None:
         super().__init__(entry.name, entry.plan)
+        self.is_one_of_several = not (entry.plan.model and entry.plan.fit.with_server)
+        idle_timeout = entry.plan.settings.model.idle_timeout
         self.policy_state = ModelState(
-            entry.name, entry.plan.budget.bytes, entry.pinned, entry.idle_timeout
+            entry.name, entry.plan.budget.bytes, entry.pinned, idle_timeout
         )
         self._fault = entry.fault
         self.start: Start | None = None  # None if its files or its tokenizer could not be read
@@ -74,6 +75,7 @@ class ModelManager(ModelRegistry):
 
     def __init__(self, plan: Plan, multi_model_plan: MultiModelPlan) -> None:
         entries = (*multi_model_plan.members, *multi_model_plan.left_out)
+        self._entries = entries
         self._models = {entry.name: SwappedModel(entry) for entry in entries}
         default = next(entry.name for entry in entries if entry.default)
         super().__init__(plan, self._models[default], self._models.values())
@@ -95,6 +97,11 @@ class ModelManager(ModelRegistry):
             return "loading"
         states = {model.state for model in self._models.values() if not model.is_backing_off}
         return "ok" if states - {"short of memory"} else next(iter(states), "failed")
+
+    def find(self, name: str) -> ServedModel:
+        """Return the model with this name or alias, or raise a 404."""
+        entry = None if name in self._models else match_alias(name, self._entries)
+        return super().find(entry.name if entry else name)
 
     def pick(self, name: str) -> ServedModel:
         model = self._models[self.find(name).name if name else self.default.name]
@@ -170,9 +177,7 @@ class ModelManager(ModelRegistry):
         if policy_state.state == "open":
             engine_client.reopen()
         elif policy_state.state == "loading" and model.start:
-            log.info(
-                "Loading %s into its share, %s.", model.name, format_size(policy_state.share_bytes)
-            )
+            log.info("Loading %s into %s.", model.name, format_size(policy_state.share_bytes))
             model.engine = asyncio.create_task(engine_client.run(model.start))
             model.engine.add_done_callback(lambda _: self._changed.set())
         elif policy_state.state == "stopping" and model.engine:
@@ -194,3 +199,27 @@ class ModelManager(ModelRegistry):
         model.policy_state.note_ended()
         if not engine.cancelled() and (error := engine.exception()):
             model.fail(error if isinstance(error, LaunchError) else LaunchError(repr(error)))
+
+
+class IdleModelManager(ModelManager):
+    """The registry for a single model with model.idle_timeout, which serves any name.
+
+    It starts like any server of one model: loaded, or not at all.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        name = plan.fit.model_spec.name
+        entry = ModelEntry(name, default=True, pinned=False, aliases=("*",), plan=plan)
+        super().__init__(plan, MultiModelPlan((entry,), (), plan.budget.bytes, ((name,),), None))
+
+    async def _prepare(self) -> list[SwappedModel]:
+        (model,) = self._models.values()
+        model.start = await model.prepare()
+        model.policy_state.begin_load(time.monotonic())
+        self._carry_out(model)
+        return [model]
+
+    def _reap(self, model: SwappedModel, engine: "asyncio.Task[None]") -> None:
+        if not self.started:
+            engine.result()
+        super()._reap(model, engine)

@@ -50,6 +50,10 @@ class ModelState:
         elif self.waiting_since is None:
             self.waiting_since = now
 
+    def begin_load(self, now: float) -> None:
+        self.state = "loading"
+        self.load_began = now
+
     def note_ready(self, now: float) -> None:
         """Open the model after a load, and start its turn.
 
@@ -115,8 +119,7 @@ def _make_room(models: Sequence[ModelState], room_bytes: int, now: float) -> Ite
     """
     for model in models:
         if model.pinned and model.state == "unloaded" and now >= model.retry_at:
-            model.state = "loading"
-            model.load_began = now
+            model.begin_load(now)
     room_bytes -= _total_share([model for model in models if model.pinned])
     models = [model for model in models if not model.pinned]
     staying = [model for model in models if model.state not in ("unloaded", "stopping")]
@@ -133,8 +136,7 @@ def _make_room(models: Sequence[ModelState], room_bytes: int, now: float) -> Ite
         staying = [loaded for loaded in staying if loaded not in victims]
         free_later += _total_share(victims) - model.share_bytes
         if not victims and model.state == "unloaded" and model.share_bytes <= free_now:
-            model.state = "loading"
-            model.load_began = now
+            model.begin_load(now)
             free_now -= model.share_bytes
         elif all(loaded.may_leave(now) for loaded in victims):
             yield from victims

@@ -28,7 +28,8 @@ class ModelRegistry(ABC):
     def find(self, name: str) -> ServedModel:
         """Return the model with exactly this name, or raise a 404."""
         if name not in self._named:
-            message = f"There is no such model. This server has only {', '.join(self._named)}."
+            names = ", ".join(self._named)
+            message = f"There is no such model or alias. This server has only {names}."
             raise ApiError(404, "model_not_found", message, "model")
         return self._named[name]
 

@@ -84,9 +84,7 @@ class ServedModel:
         folders = fetch_models(plan.settings, plan.fit.model_spec.files)
         shun_pytorch()
         with reading_unchanged(folders[0], plan.fit.model_spec):
-            self.processor = Processor(
-                folders[0], plan.fit.model_spec, plan.settings.model.trust_remote_code
-            )
+            self.processor = Processor.from_settings(folders[0], plan.fit.model_spec, plan.settings)
         label = f"{self.name}: " if self.is_one_of_several else ""
         start = Start(EngineConfig.from_plan(plan), folders, self.processor.vocabulary, label=label)
         # A large body can trigger a full collection. Over the tokenizer's libraries, that would

@@ -51,7 +51,7 @@ class PreparedRequest:
             prompts,
             body.n,
             body.sampling(processor),
-            body.completion_limit,
+            body.completion_limit(processor),
             [body.stop] if isinstance(body.stop, str) else body.stop,
             body.stop_tokens(processor),
             body.scores_prompt,

@@ -9,7 +9,6 @@ from launcher.checkpoint.files import INDEX
 from launcher.engine.sizing.config import UNSTATED_CONTEXT, context_limit
 from launcher.errors import LaunchError
 from launcher.text.processor import Processor
-from launcher.text.sampling_defaults import sampling_defaults
 from tests.engine.test_changed_folders import write_adapter
 from tests.engine.test_folders import HELLO, assert_generates_as, edit, shard
 from tests.engine.test_parity import ask, prompt
@@ -52,7 +51,7 @@ def test_every_text_file_saved_on_windows(tiny, folder, processor_of, encoding, 
     processor = assert_generates_as(folder, tiny())
     assert hello(processor) == hello(processor_of(tiny()))
     assert processor.stop_tokens == {300, END}
-    assert processor.sampling_defaults == {"temperature": 0.5}
+    assert plan_for(folder).settings.defaults.temperature == 0.5
     assert before == {path: path.read_bytes() for path in folder.iterdir()}
 
 
@@ -114,11 +113,6 @@ def test_an_end_token_that_is_no_number_is_named(folder, processor_of, stated):
     edit(folder / "generation_config.json", eos_token_id=stated)
     with pytest.raises(LaunchError, match=r"eos_token_id in \S+generation_config.json is"):
         processor_of(folder)
-
-
-def test_false_in_quotes_does_not_turn_sampling_on(caplog):
-    assert sampling_defaults({"do_sample": "false"}) == {}
-    assert "do_sample = 'false' in generation_config.json is ignored" in caplog.text
 
 
 @pytest.mark.parametrize("blank", ["", "\n", "\ufeff"])

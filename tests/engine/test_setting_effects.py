@@ -327,6 +327,11 @@ OBSERVED_IN = {
         *("fast.fused_blocks", "fast.compiled_decode"),
     ],
     "engine/test_lora.py": ["model.adapter"],
+    "server/test_defaults.py": [
+        *(key for key in DECLARATIONS if key.startswith("defaults.")),
+        "model.chat_template",
+    ],
+    "server/test_models.py": ["model.idle_timeout"],
     "server/test_disk_cache.py": ["prompt_cache.disk", "prompt_cache.dir"],
     "server/test_faults.py": ["batch.max_queue", "server.stall_timeout"],
     "server/test_access.py": ["server.api_key", "server.cors_origins", "server.host"],

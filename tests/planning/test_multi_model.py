@@ -11,6 +11,7 @@ from launcher import DoesNotFit, Generator, SettingsError, explain
 from launcher.errors import LaunchError
 from launcher.planning.model_warning import ModelWarning
 from launcher.planning.multi_model import shares
+from launcher.planning.multi_model.aliases import match_alias
 from launcher.planning.multi_model.plan import USEFUL_CONTEXT
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.sizes import GIB
@@ -200,6 +201,22 @@ def test_a_warning_that_one_model_cannot_be_served_keeps_its_type(plan_models, t
     plan = plan_models(16, {"models.other.name": str(tmp_path), "memory.host_reserve": 8})
     (warning,) = [warning for warning in plan.warnings if isinstance(warning, ModelWarning)]
     assert warning.startswith("other: ") and len(plan.warnings) > 1
+
+
+def test_the_most_specific_alias_wins_and_agents_get_the_default_model(plan_models):
+    aliases = {"models.large.aliases": "claude-*,big", "models.small.aliases": "claude-haiku-*"}
+    members = plan_models(16, aliases | {"models.other.default": True}).lineup.members
+    expected = {
+        "claude-opus-9": "large",
+        "claude-haiku-9": "small",
+        "big": "large",
+        "local": "other",
+        members[2].plan.settings.model.name: "small",
+    }
+    assert {alias: match_alias(alias, members).name for alias in expected} == expected
+    assert match_alias("Big", members) is None
+    with pytest.raises(SettingsError, match=r"'big' is in models\.large\.aliases as well"):
+        plan_models(16, aliases | {"models.other.aliases": "big"})
 
 
 def test_a_generator_does_not_ignore_the_other_models(plan_models):

@@ -48,7 +48,7 @@ def engines(server):
 @pytest.fixture(scope="module")
 def both(tiny, tmp_path_factory):
     long = tiny(max_position_embeddings=32768)
-    dense = {"name": long, "pinned": True}
+    dense = {"name": long, "pinned": True, "aliases": ["claude-haiku-*"]}
     hybrid = {"name": tiny("hybrid", vocab_size=300), "default": True, "kv.max_context": 500}
     config = write_config(tmp_path_factory.mktemp("both"), dense=dense, hybrid=hybrid)
     with serving(config) as server:
@@ -73,6 +73,23 @@ def test_every_route_goes_by_the_name(both):
         assert both.post("/detokenize", model=name, tokens=[310]).is_success == known
         assert both.post(model=name, prompt=[1] * 600, max_tokens=1).is_success == known
     assert both.post(**SHORT).json()["model"] == "hybrid"
+
+
+def test_an_alias_reaches_its_model_and_agents_reach_the_default_one(both):
+    for alias, name in (("claude-haiku-9", "dense"), ("claude-x", "hybrid"), ("local", "hybrid")):
+        answer = both.anthropic.messages.create(model=alias, messages=HELLO, max_tokens=1)
+        assert answer.model == both.get(f"/v1/models/{alias}").json()["id"] == name
+
+
+def test_a_single_model_unloads_when_idle_and_the_next_request_loads_it(tiny):
+    with serving(tiny(), "--idle-timeout", 1) as server:
+        assert server.metric("model_loads_total") == 1
+        answer = server.post(model="any", **SHORT).json()["choices"]
+        eventually(lambda: set(states(server).values()) == {"unloaded"})
+        assert not engines(server)
+        assert [server.get(path).status_code for path in ("/health", "/v1/status")] == [200, 200]
+        assert server.post(model="other", **SHORT).json()["choices"] == answer
+        assert server.metric("model_loads_total") == 2
 
 
 def test_an_unknown_name_or_a_path_gets_the_names_that_exist(both, tiny):

@@ -50,7 +50,8 @@ def test_names_keep_their_spelling_and_a_table_overrides_its_file(layer, tmp_pat
         "qwen3.5/small": (str(tmp_path / "small"), 2),
     }
     flags = [
-        (table.default, table.pinned, table.idle_timeout) for table in find_tables([layer(TWO)])
+        (table.default, table.pinned, table.resolved["model.idle_timeout"].value)
+        for table in find_tables([layer(TWO)])
     ]
     assert flags == [(False, True, None), (True, False, 600)]
 

@@ -6,11 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.engine.protocol.request import SamplingParams
 from launcher.text.conversation import Conversation, Message, Tool
 from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt, PromptTooLong
-from launcher.text.sampling_defaults import sampling_defaults
 from tests.support import chat
 from tests.support.models import END
 from tests.support.plans import plan_for
@@ -95,23 +93,7 @@ def test_a_client_cannot_replace_the_template(processor, name):
         processor.encode_chat(Conversation(HELLO, variables={name: "x"}), 999)
 
 
-def test_sampling_defaults_come_from_the_model(tiny, tmp_path, processor):
+def test_the_generation_config_adds_stop_tokens(tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "model")
-    generation = {"do_sample": True, "temperature": 0.6, "top_k": 20, "eos_token_id": [3, 4]}
-    (folder / "generation_config.json").write_text(json.dumps(generation))
-    reloaded = Processor(folder, plan_for(tiny()).fit.model_spec, False)
-    sampling = SamplingParams.over(
-        reloaded.sampling_defaults, temperature=None, top_k=-1, top_p=0.5
-    )
-    assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.6, 0, 0.5)
-    assert reloaded.stop_tokens == {3, 4, END}
-    assert SamplingParams.over(processor.sampling_defaults).temperature == 0
-
-
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [("temperature", "0.7"), ("repetition_penalty", 0), ("top_p", 95), ("min_p", [0.1])],
-)
-def test_a_default_that_would_fail_every_request_is_left_out(caplog, key, value):
-    assert sampling_defaults({key: value, "top_k": 20.0}) == {"top_k": 20}
-    assert f"{key} = {value!r} in generation_config.json is ignored" in caplog.text
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
+    assert Processor(folder, plan_for(tiny()).fit.model_spec, False).stop_tokens == {3, 4, END}

@@ -14,7 +14,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from launcher import checkpoint
-from launcher.checkpoint.files import ADAPTER_FILES
+from launcher.checkpoint.files import ADAPTER_FILES, GENERATION_CONFIG, dispensable_json
 from launcher.checkpoint.stamps import stamp_files
 from launcher.engine.model import caches
 from launcher.engine.model.cache_specs import CacheLayout
@@ -190,6 +190,7 @@ def _model_spec_of(
             layer.kind in ("attention", "recurrent") for layer in cache_layout.layers
         ),
         tokenizer_file_bytes=tokenizer.stat().st_size if tokenizer.exists() else None,
+        generation_config=dispensable_json(folder / GENERATION_CONFIG),
         tokenizer_defaults=getattr(
             sys.modules.get(type(model).__module__), "TOKENIZER_DEFAULTS", {}
         ),

@@ -78,6 +78,9 @@ def check(resolved: ResolvedSettings, hardware: Sequence[Hardware]) -> list[str]
     if resolved["prompt_cache.disk"].value:
         message = "a cluster keeps its prompt cache in memory only. Set this to 0."
         raise refuse(resolved, "prompt_cache.disk", message)
+    if resolved["model.idle_timeout"].value:
+        message = "a cluster keeps its model loaded. Leave this out."
+        raise refuse(resolved, "model.idle_timeout", message)
     if len({is_loopback(host) for host in _hosts(resolved)}) > 1:
         message = "other machines cannot reach a loopback address. Give every node its real one."
         raise refuse(resolved, "cluster.nodes", message)

@@ -23,7 +23,7 @@ from launcher.planning.shortfall import missing_bytes
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.merge import ResolvedSettings
 from launcher.settings.sizes import format_size
-from launcher.settings.table_keys import table_key
+from launcher.settings.table_keys import SHORT_KEYS, table_key
 from launcher.settings.tables import Table
 
 USEFUL_CONTEXT = 8192  # models are swapped in and out if sharing would give them less context
@@ -220,13 +220,13 @@ def _build_within_context(
 
 
 def make_entry(table: Table, plan: Plan) -> ModelEntry:
-    return ModelEntry(table.name, table.default, table.pinned, table.idle_timeout, plan)
+    return ModelEntry(table.name, table.default, table.pinned, table.aliases, plan)
 
 
 def with_table_keys(table: Table, error: SettingsError) -> SettingsError:
     """Return `error` with each key spelled as in the model's table of the config file."""
     keys = {key: table_key(table.name, key) for key in table.layer}
-    keys["model.name"] = table_key(table.name, "name")
+    keys |= {key: table_key(table.name, short) for short, key in SHORT_KEYS.items()}
     return SettingsError(
         *(replace(problem, key=keys.get(problem.key, problem.key)) for problem in error.problems)
     )

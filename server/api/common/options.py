@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from launcher.engine.protocol.request import LogitBias, SamplingParams
 from launcher.text.conversation import Conversation
-from launcher.text.processor import Processor
+from launcher.text.processor import SAMPLING_FIELDS, Processor
 from launcher.text.prompt import BadPrompt, Prompt
 from server.api.common.bodies import Many, Refusals, RequestModel
 from server.api.common.errors import invalid
@@ -25,10 +25,6 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 _RANDOM_SEED = -1
 _MAX_BIASES = 4096
 _MAX_SALT_CHARACTERS = 256
-_SAMPLING_FIELDS = {
-    *("temperature", "top_p", "top_k", "min_p"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-}
 
 
 class GenerationBody(RequestModel):
@@ -90,10 +86,10 @@ class GenerationBody(RequestModel):
         the memory for queued requests.
         """
 
-    @property
-    def completion_limit(self) -> int | None:
-        """The most tokens to generate, under whichever name the client gave it."""
-        return self.max_completion_tokens or self.max_output_tokens or self.max_tokens
+    def completion_limit(self, processor: Processor) -> int | None:
+        """Return the most tokens to generate: the client's limit by any name, or the default."""
+        limit = self.max_completion_tokens or self.max_output_tokens or self.max_tokens
+        return processor.defaults.max_tokens if limit is None else limit
 
     @property
     def alternatives(self) -> int | None:
@@ -115,7 +111,7 @@ class GenerationBody(RequestModel):
         _check_tokens(processor, list(bias), "logit_bias")
         return SamplingParams.over(
             processor.sampling_defaults,
-            **self.model_dump(include=_SAMPLING_FIELDS),
+            **self.model_dump(include=SAMPLING_FIELDS),
             seed=None if self.seed == _RANDOM_SEED else self.seed,
             logit_bias=LogitBias.of(bias) if bias else None,
             logprobs=self.alternatives,
