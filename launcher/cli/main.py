@@ -15,6 +15,7 @@ from launcher.cli import (
     export,
     fit,
     profiles,
+    report,
     serve,
     soak,
     status,
@@ -64,6 +65,7 @@ for _command in (
     bench.bench,
     tune.tune,
     soak.soak,
+    report.report,
     export.export,
     doctor.doctor,
 ):

@@ -24,8 +24,11 @@ from launcher.settings.layers import Origin
 if TYPE_CHECKING:
     from launcher.planner import Planner
     from launcher.tuning.results import Result
+    from launcher.tuning.saved import SavedResult
+    from launcher.tuning.tables import Table
 
 _COUNT = click.IntRange(1, 10**7)
+_TEXTS = ("Workload", "Note", "Against", "Outcome", "B is")  # columns that align to the left
 
 
 def _combined(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -65,7 +68,8 @@ length_options = _combined(
     count_option("--long-tokens", None, "The longest prompt, or the shared prefix."),
     count_option("--repeats", 3, "Measured rounds."),
 )
-output_options = _combined(path_option("--report", help="Write a page with charts."), json_option)
+report_option = path_option("--report", help="Write an HTML page with charts.")
+output_options = _combined(report_option, json_option)
 result_option = path_option("--output", help="Write the result as JSON.")
 
 
@@ -95,31 +99,47 @@ def check_outputs(*paths: Path | None) -> None:
             raise click.UsageError(f"Cannot write {path}. Choose a folder that you can write to.")
 
 
-def deliver(result: "Result", output: Path | None, report: Path | None, as_json: bool) -> None:
-    """Print a result as a table or as JSON, and write the files that were asked for."""
+def deliver(
+    result: "Result", output: Path | None, report: Path | None, as_json: bool
+) -> "SavedResult":
+    """Print a result as tables or as JSON, and write the files that were asked for."""
     from launcher import atomic
-    from launcher.cli.render import print_table
-    from launcher.settings.sizes import format_size
-    from launcher.tuning.captions import legend
-    from launcher.tuning.results import versions
-    from launcher.tuning.tables import table
+    from launcher.tuning.saved import SavedResult
+    from launcher.tuning.verdicts import verdict
 
-    if as_json:
-        json.dump(result.document(), sys.stdout, indent=1)
-    else:
-        if plan := result.plan:
-            budget = format_size(plan.budget.bytes)
-            print(f"{plan.fit.model_spec.name} on {plan.hardware.name}, budget {budget}")
-            print(", ".join(f"{name} {version}" for name, version in versions().items()))
-        headers, rows = table(result)
-        first_numeric_column = 0 if result.kind == "soak" else 1
-        print_table(headers, rows, right=range(first_numeric_column, len(headers)))
-        sys.stdout.flush()
-        if meanings := legend(result, headers):
-            progress("\n" + "\n".join(f"{name:<17} {text}" for name, text in meanings))
     if output:
         result.write(output)
+    document = result.document()
+    saved = SavedResult.model_validate(document)
+    if as_json:
+        print(json.dumps(document, indent=1), flush=True)
+        progress("\n".join(verdict(saved)))
+    else:
+        print_result(saved)
     if report:
         from launcher.tuning.report import render
 
-        atomic.write_text(report, render(result))
+        atomic.write_text(report, render(saved))
+    return saved
+
+
+def print_result(result: "SavedResult") -> None:
+    from launcher.tuning.tables import tables
+    from launcher.tuning.verdicts import verdict
+
+    print(f"{result.setup}\n{result.software}")
+    print_tables(tables(result), verdict(result))
+
+
+def print_tables(shown: list["Table"], sentences: list[str]) -> None:
+    """Print tables, then their legend on stderr, and then the verdict, so that it comes last."""
+    from launcher.cli.render import print_table
+    from launcher.tuning.tables import legend
+
+    for headers, rows in shown:
+        print()
+        numeric = [index for index, name in enumerate(headers) if index and name not in _TEXTS]
+        print_table(headers, rows, right=numeric)
+    sys.stdout.flush()
+    progress("".join(f"\n{name:<17} {text}" for name, text in legend(shown).items()))
+    print("", *sentences, sep="\n", flush=True)

@@ -1,5 +1,6 @@
 """`launch soak`: run a long stress test against a server."""
 
+import sys
 from pathlib import Path
 
 import click
@@ -14,7 +15,6 @@ from launcher.cli.measuring import (
     result_option,
 )
 from launcher.cli.options import PlanCommand, gather_planner, one_model
-from launcher.errors import LaunchError
 from launcher.tuning.workloads import Workload
 
 
@@ -47,9 +47,10 @@ def soak(
     report: Path | None,
     as_json: bool,
 ) -> None:
-    """Run varied traffic for a long time. An overshoot, a lost request or growth fails it."""
+    """Run varied traffic for a long time, and say whether the server stayed sound."""
     from launcher.cli.announce import announce
     from launcher.tuning.soak import soak as run_soak
+    from launcher.tuning.verdicts import has_failed
 
     check_outputs(output, report)
     plan = announce(one_model(gather_planner()))
@@ -57,6 +58,5 @@ def soak(
     clients = clients or batch.parallel * 3 // 2 + 1
     workload = Workload("soak", clients, prompt_tokens or 4 * batch.prefill_step, max_tokens)
     result = run_soak(plan, workload, duration, pressure, progress)
-    deliver(result, output, report, as_json)
-    if result.details["faults"]:
-        raise LaunchError(" ".join(result.details["faults"]))
+    if has_failed(deliver(result, output, report, as_json)):
+        sys.exit(1)

@@ -65,7 +65,6 @@ def tune(
     """Find this machine's best values, and write them as a profile."""
     from launcher.cli.announce import announce
     from launcher.tuning import tune as tuning
-    from launcher.tuning.captions import verdict
     from launcher.tuning.search import Objective
 
     if bool(output) == bool(sweeps):
@@ -76,11 +75,10 @@ def tune(
     announce(planner)
     if not output:
         result = tuning.sweep(planner, workload, dict(sweeps), repeats, progress)
-        return deliver(result, results, report, as_json)
+        deliver(result, results, report, as_json)
+        return
     result = tuning.tune(
         planner, workload, Objective(first_token_limit), time_limit, output, progress
     )
     deliver(result, results, report, as_json)
-    for sentence in verdict(result):
-        progress(sentence)
     progress(f"Wrote {output}. Use it with --profile.")

@@ -165,9 +165,9 @@ def _ended_early_note(measured: Round, workload: Workload) -> str:
     return f"answers ended early: {measured.tokens} of {num_expected} tokens" if is_short else ""
 
 
-def ratios_to_rivals(run: Run, runs: Sequence[Run]) -> list[float]:
+def ratios_to_rivals(run: Run, runs: Sequence[Run]) -> dict[str, float]:
     """Return the speed of `run` over each rival's on the same workload, if `run` is ours."""
     our_speed = run.summary["tokens_per_second"] if run.label == OURS else None
     rivals = [rival for rival in runs if rival.label != OURS and rival.workload == run.workload]
-    speeds = (rival.summary["tokens_per_second"] for rival in rivals)
-    return [our_speed / speed for speed in speeds if our_speed and speed]
+    speeds = {rival.label: rival.summary["tokens_per_second"] for rival in rivals}
+    return {label: our_speed / speed for label, speed in speeds.items() if our_speed and speed}

@@ -71,13 +71,23 @@ def first_guess(plan: Plan, workload: Workload) -> Values:
     values |= {
         key: searched[key][0] for key in ("batch.parallel", "batch.max_prefill") if key in searched
     }
-    current = {
-        key: next(
-            (origin.value for origin in plan.merged.history[key] if origin.layer != "derived"), None
-        )
-        for key in values
+    return {key: value for key, value in values.items() if value != _given_value(plan, key)}
+
+
+def changed_values(start: Plan, tuned: Plan, values: Values) -> Values:
+    """Return `values` without those that the search has brought back to where they started."""
+    return {
+        key: value
+        for key, value in values.items()
+        if value != _given_value(start, key)
+        or (value is not None and tuned.merged[key].value != start.merged[key].value)
     }
-    return {key: value for key, value in values.items() if value != current[key]}
+
+
+def _given_value(plan: Plan, key: str) -> Any:
+    """Return a setting's value before planning derived another."""
+    origins = plan.merged.history[key]
+    return next((origin.value for origin in origins if origin.layer != "derived"), None)
 
 
 def plan_with(planner: Planner, values: Mapping[str, Any], where: str) -> Plan:

@@ -10,10 +10,12 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from launcher.settings.sizes import GIB, format_size
-from launcher.tuning.captions import best_run, legend, verdict
-from launcher.tuning.results import Result, Run
-from launcher.tuning.tables import table
+from launcher.settings.sizes import GIB
+from launcher.tuning.regression import Difference
+from launcher.tuning.results import Run
+from launcher.tuning.saved import SavedResult
+from launcher.tuning.tables import Table, legend, tables
+from launcher.tuning.verdicts import best_run, has_failed, verdict
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto; max-width: 76rem; padding: 0 1rem }
@@ -21,7 +23,7 @@ body { color: #1c2330; background: #fff }
 code { overflow-wrap: anywhere }
 .charts { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fit, minmax(22rem, 1fr)) }
 svg { width: 100%; max-width: 40rem; height: auto }
-.scroll { overflow-x: auto }
+.scroll { overflow-x: auto; margin-bottom: 1.5rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 14px }
 th, td { border-bottom: 1px solid #d8dde6; padding: .3rem .7rem; text-align: right }
 td { white-space: nowrap }
@@ -30,7 +32,7 @@ td { white-space: nowrap }
 .best { font-weight: 600; background: #eef7ee }
 dl { display: grid; grid-template-columns: auto 1fr; gap: 0 1rem; font-size: 14px; color: #555e6e }
 dd { margin: 0 }
-.fault { color: #b3261e; font-weight: 600 }
+.fault { color: #b3261e; border-color: #b3261e }
 """
 _PLOT_STYLE: Any = {
     "text.parse_math": False,
@@ -45,53 +47,60 @@ _LABEL_STYLE = {"fontsize": "small", "ha": "center", "va": "center"}
 _LABEL_OFFSETS = ((9, 7), (-9, 7), (9, -8), (-9, -8))
 
 
-def render(result: Result) -> str:
-    """Return the page: the set-up, the verdict, charts, the table and its legend."""
-    document = result.document()
-    headers, rows = table(result)
-    facts = [
-        document["created"],
-        *(f"{package} {version}" for package, version in document["versions"].items()),
-    ]
-    if plan := result.plan:
-        facts[:0] = [
-            plan.fit.model_spec.name,
-            plan.hardware.name,
-            f"budget {format_size(plan.budget.bytes)}",
-        ]
+def render(result: SavedResult, difference: Difference | None = None) -> str:
+    """Return the page: the set-up, the verdict, charts, the tables and their legend.
+
+    With `difference`, `result` is the later of two, and the page opens with their comparison.
+    """
     with matplotlib.rc_context(_PLOT_STYLE):
         charts = "".join(map(_svg, _figures(result)))
-
-    def line(tag: str, cells: list[str], best: bool = False) -> str:
-        inner = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells)
-        return f'<tr class="best">{inner}</tr>' if best else f"<tr>{inner}</tr>"
-
-    winner = best_run(result)
-    marks = [run is winner for run in result.runs] if winner else [False] * len(rows)
-    if result.kind == "tune":
+    (headers, rows), *other_tables = shown = tables(result)
+    if result.kind == "tune":  # the charts label each point with its row's number
         rows = [[f"{number}. {row[0]}", *row[1:]] for number, row in enumerate(rows, 1)]
-    lines = line("th", headers)
-    lines += "".join(line("td", row, best) for row, best in zip(rows, marks, strict=True))
-    outcome = f'<p class="verdict">{escape(" ".join(verdict(result)))}</p>' if winner else ""
+    winner = best_run(result)
+    best_row = next((index for index, run in enumerate(result.runs) if run is winner), None)
+    body = _html_table((headers, rows), best_row) + "".join(map(_html_table, other_tables))
+    comparison = ""
+    if difference:
+        shown.append(difference.table())
+        comparison = (
+            _html_verdict([*difference.verdict(), *difference.notes], difference.is_worse)
+            + _html_table(difference.table())
+            + "<h2>B</h2>"
+        )
     meanings = "".join(
-        f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in legend(result, headers)
+        f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in legend(shown).items()
     )
-    faults = "".join(
-        f'<p class="fault">{escape(text)}</p>' for text in result.details.get("faults", ())
-    )
+    facts = " · ".join([result.setup, result.created, result.software])
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>launch {result.kind}</title><style>{_STYLE}</style>
-<h1>launch {result.kind}</h1>
-<p>{escape(" · ".join(facts))}<br><code>{escape(document["command"])}</code></p>{outcome}{faults}
+<h1>launch {result.kind}</h1>{comparison}
+<p>{escape(facts)}<br><code>{escape(result.command)}</code></p>
+{_html_verdict(verdict(result), has_failed(result))}
 <div class="charts">{charts}</div>
-<div class="scroll"><table>{lines}</table></div>
+{body}
 <dl>{meanings}</dl>
 </html>
 """
 
 
-def _figures(result: Result) -> Iterator[Figure]:
+def _html_verdict(sentences: list[str], is_failure: bool) -> str:
+    classes = "verdict fault" if is_failure else "verdict"
+    return f'<p class="{classes}">{"<br>".join(map(escape, sentences))}</p>'
+
+
+def _html_table(table: Table, best_row: int | None = None) -> str:
+    def line(tag: str, cells: list[str], is_best: bool = False) -> str:
+        inner = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells)
+        return f'<tr class="best">{inner}</tr>' if is_best else f"<tr>{inner}</tr>"
+
+    headers, rows = table
+    lines = "".join(line("td", row, index == best_row) for index, row in enumerate(rows))
+    return f'<div class="scroll"><table>{line("th", headers)}{lines}</table></div>'
+
+
+def _figures(result: SavedResult) -> Iterator[Figure]:
     """Yield the charts that apply: throughput against latency, scaling, and memory over time."""
     series: dict[str, list[Run]] = defaultdict(list)
     for run in result.runs:
@@ -122,32 +131,30 @@ def _figures(result: Result) -> Iterator[Figure]:
             axes.vlines(clients, *ranges, color=drawn.get_color())
         axes.xaxis.get_major_locator().set_params(integer=True)
         yield _finish(figure, axes)
-    if result.memory and result.plan:
+    if result.memory and result.budget_bytes:
         figure, axes = _chart("Memory over time", "seconds", "footprint (GiB)")
-        for label in dict.fromkeys(point["label"] for point in result.memory):
+        for label in dict.fromkeys(point.label for point in result.memory):
             points = [
-                (point["seconds"], point["footprint_bytes"] / GIB)
+                (point.seconds, point.footprint_bytes / GIB)
                 for point in result.memory
-                if point["label"] == label
+                if point.label == label
             ]
             axes.plot(*zip(*points, strict=True), label=label)
-        axes.axhline(
-            result.plan.budget.bytes / GIB, color="#b3261e", linestyle="--", label="budget"
-        )
+        axes.axhline(result.budget_bytes / GIB, color="#b3261e", linestyle="--", label="budget")
         yield _finish(figure, axes)
 
 
-def _series_name(run: Run, result: Result) -> str:
+def _series_name(run: Run, result: SavedResult) -> str:
     """Return the legend entry under which a run is plotted."""
     if result.kind != "tune":
         return f"{run.label}, {run.workload.name}" if result.kind == "bench" else "steps"
     if run is best_run(result):
         return "best"
-    searched = "best" in result.details
+    searched = result.details.best is not None
     return "starting values" if searched and run is result.runs[0] else "trials, by their rows"
 
 
-def _label_points(axes: Any, result: Result) -> None:
+def _label_points(axes: Any, result: SavedResult) -> None:
     """Label each point. Neighbours get different offsets, since trials often lie close together."""
     points = sorted(
         (run.summary["tokens_per_second"], first_token_seconds, number, run.workload.clients)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import mean, median, stdev
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ _OBVIOUS_GAIN = 0.3  # one pair confirms a gain this large, if the first round s
 # Both scores are below that of any real throughput.
 _FAILED_SCORE = -1000
 _LATE_SCORE = -100  # for a round that missed the first-token limit
+_WON = "it won"
 _GIVE_UP_FACTOR = 1.25  # abandon a first round after this multiple of the best candidate's time
 
 
@@ -61,6 +62,26 @@ class Candidate:
     run: Run
 
 
+@dataclass
+class Comparison:
+    """Rounds of two candidates that ran side by side. The field names are JSON keys."""
+
+    challenger: str
+    incumbent: str
+    pairs: list[tuple[float, float]] = field(default_factory=list)  # their tok/s, in that order
+    outcome: str = "the search ended first"
+
+    @property
+    def has_won(self) -> bool:
+        return self.outcome == _WON
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        """The challenger's and the incumbent's mean tok/s, or zeros if no pair was finished."""
+        pairs = self.pairs or [(0.0, 0.0)]
+        return mean(pair[0] for pair in pairs), mean(pair[1] for pair in pairs)
+
+
 class Search:
     """A coordinate search: vary one setting at a time, until no change is an improvement.
 
@@ -82,6 +103,7 @@ class Search:
         self._progress = progress
         self.start = self.best = Candidate({}, start, Run(describe({}), trials.workload))
         self.runs = [self.start.run]
+        self.comparisons: list[Comparison] = []
         self.confirmed = False
         self._seen = {settings_key(start)}
 
@@ -166,21 +188,32 @@ class Search:
         Pairs of rounds run in alternating order, until the gain is either clear or gone.
         `first_gain` is the gain in the challenger's first round.
         """
+        comparison = Comparison(challenger.run.label, incumbent.run.label)
+        self.comparisons.append(comparison)
         gains: list[float] = []
         while len(gains) < max(_T_95):
             order = (challenger, incumbent) if len(gains) % 2 else (incumbent, challenger)
-            scores = {
-                candidate: self._measure(candidate, 10 * self._median_seconds(candidate))
-                for candidate in order
-            }
+            try:
+                scores = {
+                    candidate: self._measure(candidate, 10 * self._median_seconds(candidate))
+                    for candidate in order
+                }
+            except TrialFailed:
+                comparison.outcome = "a trial failed"
+                raise
+            comparison.pairs.append((_last_rate(challenger), _last_rate(incumbent)))
             gains.append(scores[challenger] - scores[incumbent])
             if mean(gains) < MIN_GAIN:
+                is_sound = is_met(scores[challenger])
+                comparison.outcome = "no gain" if is_sound else "it missed the objective"
                 return False
-            if min(first_gain, *gains) > _OBVIOUS_GAIN:
-                return True
             num_pairs = len(gains)
-            if num_pairs > 1 and mean(gains) > _T_95[num_pairs] * stdev(gains) / num_pairs**0.5:
+            if min(first_gain, *gains) > _OBVIOUS_GAIN or (
+                num_pairs > 1 and mean(gains) > _T_95[num_pairs] * stdev(gains) / num_pairs**0.5
+            ):
+                comparison.outcome = _WON
                 return True
+        comparison.outcome = "within the noise"
         return False
 
     def _measure(self, candidate: Candidate, give_up_seconds: float = 1e9) -> float:
@@ -189,8 +222,18 @@ class Search:
         candidate.run.rounds.append(measured)
         self._progress(f"{candidate.run.label}: {measured.tokens_per_second:.1f} tok/s")
         is_over_budget = (measured.peak_footprint_bytes or 0) > candidate.plan.budget.bytes
-        return _FAILED_SCORE if is_over_budget else self._objective.score(measured)
+        score = _FAILED_SCORE if is_over_budget else self._objective.score(measured)
+        if is_over_budget:
+            candidate.run.note = "it passed the budget"
+        elif not is_met(score):
+            has_failed = score == _FAILED_SCORE
+            candidate.run.note = "requests failed" if has_failed else "first tokens came too late"
+        return score
 
     @staticmethod
     def _median_seconds(candidate: Candidate) -> float:
         return median(measured.seconds for measured in candidate.run.rounds)
+
+
+def _last_rate(candidate: Candidate) -> float:
+    return candidate.run.rounds[-1].tokens_per_second

@@ -121,11 +121,16 @@ def soak(
                 }
                 for sample in samples
             ]
-            progress(f"Step {index + 1}/{STEPS}: {step.outcomes}, peak {format_size(peak_bytes)}")
+            counts = "".join(f"{count} {outcome}, " for outcome, count in step.outcomes.items())
+            progress(f"Step {index + 1}/{STEPS}: {counts}peak {format_size(peak_bytes)}")
         restarts = _read_metrics(target.client).get("launch_engine_restarts_total", 0)
         result.memory = target.monitor.series(target.label, began)
     fault_messages = faults(steps, restarts, num_starved, graphs=bool(plan.settings.cuda.graphs))
-    result.details |= {"steps": list(map(asdict, steps)), "faults": fault_messages}
+    result.details |= {
+        "steps": list(map(asdict, steps)),
+        "faults": fault_messages,
+        "interrupted": len(steps) < STEPS,
+    }
     return result
 
 
@@ -148,6 +153,9 @@ def faults(
         messages.append(f"The footprint passed the budget by {format_size(overshoot_bytes)}.")
     if num_lost := sum(step.outcomes.get("lost", 0) for step in steps):
         messages.append(f"{num_lost} requests were lost.")
+    outcomes = {outcome for step in steps for outcome in step.outcomes}
+    if outcomes == {"refused"}:
+        messages.append("Every request was refused.")
     if starved:
         messages.append(f"{starved} requests were refused memory that the machine had.")
     if restarts:

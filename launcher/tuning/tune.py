@@ -11,19 +11,15 @@ from typing import Any
 from launcher.errors import LaunchError
 from launcher.hardware.detect import declare
 from launcher.planner import Planner
-from launcher.settings.declarations import BUDGET_KEYS
 from launcher.settings.profiles import Header
 from launcher.settings.saving import check_destination, save_profile, user_overrides
 from launcher.tuning.bench import Progress, check_context
-from launcher.tuning.candidates import axes, describe, first_guess, plan_with, vet
+from launcher.tuning.candidates import axes, changed_values, describe, first_guess, plan_with, vet
 from launcher.tuning.results import Result, Run, command_line, versions
 from launcher.tuning.search import Objective, Search, is_met
 from launcher.tuning.trial_runner import TrialFailed, Trials, load_key
 from launcher.tuning.workloads import Workload
 
-_PROMPT_CACHE = ("prompt_cache.enabled", "prompt_cache.limit")
-_SEARCHED = ("batch.", "allocator.", *_PROMPT_CACHE, "mlx.", "cuda.graphs")
-_RECORDED = (*_SEARCHED, "model.name", *BUDGET_KEYS)
 _FIGURES = ("tokens_per_second", "first_token_p95_seconds", "peak_footprint_bytes")
 
 
@@ -35,7 +31,7 @@ def tune(
     output: Path,
     progress: Progress,
 ) -> Result:
-    """Search for up to `seconds`, and write the best values to `output` as a profile."""
+    """Search for up to `seconds`, and write a profile with the user's settings and the changes."""
     start = planner.plan()
     check_context(start, [workload])
     check_destination(output, planner.profile)
@@ -57,13 +53,19 @@ def tune(
             "the workload with --prompt-tokens and --max-tokens."
         )
     best = search.best
-    details = {"best": best.run.label, "confirmed": search.confirmed, "model_loads": trials.loads}
-    details["within_limit"] = all(is_met(objective.score(measured)) for measured in best.run.rounds)
+    changed = changed_values(start, best.plan, best.values)
+    details = {
+        "best": best.run.label,
+        "confirmed": search.confirmed,
+        "model_loads": trials.loads,
+        "within_limit": all(is_met(objective.score(measured)) for measured in best.run.rounds),
+        "comparisons": list(map(asdict, search.comparisons)),
+    }
     evidence = {
         "model": start.fit.model_spec.name,
         "hardware": start.hardware.name,
         "command": command_line(start.settings.server.api_key),
-        "changed": best.run.label if best.values else "nothing: the starting values are best",
+        "changed": describe(changed) if changed else "nothing: no change beat the noise",
         "confirmed": search.confirmed,
         "versions": versions(),
         "workload": _without_none(asdict(workload) | asdict(objective)),
@@ -76,16 +78,8 @@ def tune(
         hardware=declare(start.hardware),
         evidence=evidence,
     )
-    values = {
-        key: best.plan.merged[key].value
-        for key in start.merged.history
-        if key.startswith(_RECORDED)
-    }
-    if best.plan.merged["prompt_cache.limit"].layer == "derived":
-        del values["prompt_cache.limit"]  # if set explicitly, it would have to fit beside a request
-    unset = {key: None for key, value in best.values.items() if value is None}
     overrides = user_overrides(start.merged, *(table.layer for table in planner.tables()))
-    save_profile(output, planner.profile, header, overrides | unset | _without_none(values))
+    save_profile(output, planner.profile, header, overrides | changed)
     return Result("tune", best.plan, search.runs, trials.memory, details)
 
 

@@ -124,8 +124,11 @@ def test_bench_drives_any_server(tiny):
         )
         assert server.log.count("prompt=332 completion=6 cached=288") >= 2
         ours = ("--model", tiny(), "--clients", 1, "--repeats", 1, *SMALL)
-        rows = launch("bench", *ours, "--against", server.url).stdout.splitlines()[-2:]
-    assert re.match(r"launch .* \d+\.\d\dx ", rows[0]) and rows[1].startswith(server.url)
+        *_, our_row, their_row, _, verdict = launch(
+            "bench", *ours, "--against", server.url
+        ).stdout.splitlines()
+    assert re.match(r"launch .* \d+\.\d\dx ", our_row) and their_row.startswith(server.url)
+    assert verdict.endswith(f"times the rate of {server.url}.")
     assert "--against takes" in launch("bench", "--against", "vllm").stderr
     assert json.loads(done.stdout)["runs"][0]["summary"]["tokens"] == 12
     assert "no effect" not in done.stderr
@@ -192,7 +195,8 @@ def test_ctrl_c_keeps_the_best_so_far_in_a_profile_that_passes_check(tiny, tmp_p
     document = json.loads(
         launch("explain", "--json", "--profile", path, "--model", tiny("sliding")).stdout
     )
-    assert document["settings"]["batch.parallel"]["where"] == str(path)
+    assert document["settings"]["batch.max_prefill"]["where"] == str(path)
+    assert "memory" not in profile and "max_queue" not in profile["batch"]
     assert any("was tuned on the model" in warning for warning in document["warnings"])
 
 
@@ -258,6 +262,7 @@ def test_soak_with_pressure(tiny):
     )
     details = json.loads(done.stdout)["details"]
     assert (done.returncode, details["faults"]) == (0, [])
+    assert "Passed: the footprint stayed within the budget" in done.stderr
     assert [step["pressure_bytes"] // MIB for step in details["steps"]] == [
         0,
         64,
@@ -296,5 +301,6 @@ def test_what_fails_a_soak():
     for graphs in (False, True):
         (fault,) = faults(resting(100, 110, 120, 130, 140), graphs=graphs)
         assert ("--cuda-graph-cache-size" in fault) == graphs
+    assert faults([replace(calm, outcomes={"refused": 9})]) == ["Every request was refused."]
     assert "passed the budget" in faults([replace(calm, overshoot_bytes=1)])[0]
     assert "2 requests were lost" in faults([replace(calm, outcomes={"lost": 2})])[0]

@@ -7,7 +7,7 @@ import pytest
 from launcher.planner import Planner
 from launcher.settings.layers import flag_layer
 from launcher.settings.profiles import load_profile, shipped_profiles
-from launcher.tuning.candidates import axes, first_guess, vet
+from launcher.tuning.candidates import axes, changed_values, first_guess, vet
 from launcher.tuning.results import Round
 from launcher.tuning.search import Objective, Search
 from launcher.tuning.trial_runner import TrialFailed, load_key
@@ -68,6 +68,27 @@ def test_noise_alone_changes_nothing(search):
     assert [search(ScriptedTrials(lambda _: 100, seed)).best.values for seed in range(5)] == [
         {}
     ] * 5
+
+
+def test_each_challenge_is_recorded_with_its_outcome(search):
+    lucky_rounds = iter([150])
+
+    def speed(settings):
+        return next(lucky_rounds, 100) if settings.batch.parallel == 16 else 100
+
+    trials = ScriptedTrials(speed)
+    trials.random.gauss = lambda mean, _: mean
+    searcher = search(trials)
+    (comparison,) = searcher.comparisons
+    assert searcher.best is searcher.start
+    assert (comparison.pairs, comparison.outcome) == ([(100, 100)], "no gain")
+    assert "batch.parallel=16" in comparison.challenger
+
+
+def test_a_value_that_is_back_where_it_started_is_no_change(tiny):
+    values = {"batch.parallel": 16, "batch.max_prefill": 8, "allocator.cache_limit": None}
+    tuned = plan_for(tiny(), {"batch.parallel": 16, "batch.max_prefill": 8})
+    assert changed_values(plan_for(tiny()), tuned, values) == {"batch.parallel": 16}
 
 
 def test_what_the_user_fixed_stays_fixed(search):
