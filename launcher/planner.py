@@ -140,10 +140,13 @@ class Planner:
             plan = self._plan_cluster(resolved, size_default_model, context)
         elif tables and self.sizer and not self.only:
             build = partial(build, advice=False)
+            requires = self.profile.requires
             if leave_out_broken:
-                plan = plan_loadable_models(tables, build)
+                plan = plan_loadable_models(tables, build, requires)
             else:
-                plan = build_multi_model_plan(tables, build, context, media_tokens, advice)
+                plan = build_multi_model_plan(
+                    tables, build, requires, context, media_tokens, advice
+                )
         else:
             plan = build(resolved, context=context, media_tokens=media_tokens, advice=advice)
         neighbours = () if plan.hardware.simulated else self.neighbours

@@ -44,6 +44,7 @@ def _describe_model(model: ServedModel, server_usage: Mapping[str, int]) -> dict
         "state": model.state,
         "failure": model.failure,
         "budget_bytes": model.plan.budget.bytes,
+        "loan_bytes": engine_client.loan_bytes,
         "footprint_bytes": engine_client.stats.footprint_bytes,
         "context": model.context,
         "ledger": _describe_ledger(lines, {**server_usage, **_bytes_in_use(model, lines)}),

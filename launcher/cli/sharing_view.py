@@ -27,6 +27,7 @@ def print_sharing(document: dict[str, Any]) -> None:
         return (
             f"{name} (default)" if model["default"] else name,
             format_size(model["share_bytes"]),
+            format_size(model["max_loan_bytes"]) if model["max_loan_bytes"] else "-",
             f"{model['max_context']:,}" if model["fits"] else "-",
             "pinned" if model["pinned"] else idle,
             ", ".join(
@@ -36,9 +37,12 @@ def print_sharing(document: dict[str, Any]) -> None:
         )
 
     rows = [row(name, model) for name, model in models.items()]
-    rows += [(line["name"], format_size(line["bytes"]), "", "", "") for line in sharing["ledger"]]
-    print_table(["Model", "Share", "Context", "Stays", "Fits with"], rows, right=[1, 2])
+    rows += [
+        (line["name"], format_size(line["bytes"]), "", "", "", "") for line in sharing["ledger"]
+    ]
+    print_table(["Model", "Share", "May borrow", "Context", "Stays", "Fits with"], rows, [1, 2, 3])
     print()
+    console().print("A share is guaranteed. A prompt cache borrows what no loaded model holds.")
     for name, model in models.items():
         if model["aliases"]:
             console().print(

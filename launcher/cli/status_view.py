@@ -39,6 +39,8 @@ def _heading(name: str, part: dict[str, Any]) -> Text:
     used = format_size(part["footprint_bytes"])
     budget = format_size(part["budget_bytes"])
     memory = f"{used} of {budget}" if part["footprint_bytes"] else f"may take {budget}"
+    if loan_bytes := part.get("loan_bytes"):
+        memory += f", and {format_size(loan_bytes)} on loan for its prompt cache"
     return Text.assemble((name, "bold"), ": ", state, f", {memory}")
 
 

@@ -76,6 +76,7 @@ class ModelEntry:
     pinned: bool
     aliases: tuple[str, ...]  # shell patterns for other names that clients may send
     plan: "Plan"  # the plan of its engine, whose budget is the model's share
+    max_loan_bytes: int = 0  # the most that its prompt cache borrows beyond the share
     fault: str | None = None  # why the server starts without it; `plan` then has no model
 
 

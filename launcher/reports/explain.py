@@ -133,6 +133,7 @@ def _member(member: ModelEntry) -> dict[str, Any]:
         "idle_timeout": member.plan.settings.model.idle_timeout,
         "aliases": [*member.aliases, *(DEFAULT_ALIASES if member.default else ())],
         "share_bytes": member.plan.budget.bytes,
+        "max_loan_bytes": member.max_loan_bytes,
         **_engine(member.plan),
         "warnings": list(member.plan.warnings),
     }

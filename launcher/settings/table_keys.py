@@ -19,6 +19,7 @@ _TABLE_ONLY = (
     Declaration("default", value_types.Switch, False, Option("", "For a request with no model.")),
     Declaration("pinned", value_types.Switch, False, Option("", "Load at start; never unload.")),
     replace(DECLARATIONS["model.idle_timeout"], key="idle_timeout"),
+    Declaration("max_memory", value_types.Size, None, Option("", "The most that it may take.")),
     Declaration(
         "aliases", value_types.Texts, (), Option("", "Other names for it, as shell patterns.")
     ),

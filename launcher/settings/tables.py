@@ -25,6 +25,7 @@ class Table:
     default: bool
     pinned: bool
     aliases: tuple[str, ...]
+    max_memory: int | None  # bounds its share and its loan together
     layer: Layer  # only the settings written in the table
     resolved: ResolvedSettings  # the table's settings merged with all other layers
 
@@ -61,8 +62,9 @@ def find_tables(layers: Sequence[Layer]) -> list[Table]:
         stack = list(layers[:first_active])
         for layer in layers[first_active:]:
             stack += [layer, _model_layer(layer, name)]
-        pinned, idle_timeout, aliases = (
-            entries.get(table_key(name, key)) for key in ("pinned", "idle_timeout", "aliases")
+        pinned, idle_timeout, aliases, max_memory = (
+            entries.get(table_key(name, key))
+            for key in ("pinned", "idle_timeout", "aliases", "max_memory")
         )
         if pinned and pinned.value and idle_timeout and idle_timeout.value:
             message = "a pinned model is never unloaded. Remove this, or `pinned`."
@@ -78,6 +80,7 @@ def find_tables(layers: Sequence[Layer]) -> list[Table]:
             default=name == default,
             pinned=is_pinned,
             aliases=aliases.value if aliases else (),
+            max_memory=max_memory.value if max_memory else None,
             layer=_model_layer(entries, name),
             resolved=resolved,
         )

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from launcher.engine.protocol.messages import Cancel, Start, Stop, Submit, Update, Waiting
+from launcher.engine.protocol.messages import Cancel, Lend, Start, Stop, Submit, Update, Waiting
 from launcher.engine.protocol.request import EngineOutput, Failure, FailureCode, Request
 from launcher.engine.protocol.stats import EngineInfo, EngineStats
 from launcher.errors import FolderChanged, LaunchError, RankLost, SettingsError
@@ -55,6 +55,7 @@ class EngineClient:
         self.restarts = 0
         self.loads = 0
         self.pid: int | None = None
+        self.loan_bytes = 0  # what its prompt cache may hold beyond the budget
         self.open = True  # whether new requests go to the engine
         self.missing_rank = ""  # in a cluster, which rank it lacks and why
         self.on_ready: Callable[[], None] = lambda: None
@@ -98,6 +99,11 @@ class EngineClient:
         """
         self._catch_up_callbacks.append((self._num_sent, notify))
         self._note_handled(self._num_handled)
+
+    def lend(self, loan_bytes: int) -> None:
+        """Set the prompt cache's loan. The engine is within it once it has caught up."""
+        self.loan_bytes = loan_bytes
+        self._send(Lend(loan_bytes))
 
     def cancel(self, request_id: int) -> None:
         if entry := self.inflight.pop(request_id, None):
@@ -209,6 +215,8 @@ class EngineClient:
                 self._writer = writer
                 self._loaded = True
                 self.loads += 1
+                if self.loan_bytes:  # it is a restarted engine
+                    self._send(Lend(self.loan_bytes))
                 self._send_to_engine(entry for entry in self.inflight.values() if entry.admitted)
                 self.on_ready()
         return None

@@ -15,6 +15,7 @@ from launcher.planning.multi_model.aliases import match_alias
 from launcher.planning.plan import ModelEntry, MultiModelPlan, Plan
 from launcher.settings.sizes import format_size
 from server.api.common.errors import ApiError
+from server.models.loans import Loan
 from server.models.policy import ModelState, decide
 from server.models.registry import ModelRegistry
 from server.models.served_model import ServedModel
@@ -32,7 +33,11 @@ class SwappedModel(ServedModel):
         self.is_one_of_several = not (entry.plan.model and entry.plan.fit.with_server)
         idle_timeout = entry.plan.settings.model.idle_timeout
         self.policy_state = ModelState(
-            entry.name, entry.plan.budget.bytes, entry.pinned, idle_timeout
+            entry.name,
+            entry.plan.budget.bytes,
+            entry.pinned,
+            idle_timeout,
+            Loan(entry.max_loan_bytes),
         )
         self._fault = entry.fault
         self.start: Start | None = None  # None if its files or its tokenizer could not be read
@@ -168,6 +173,17 @@ class ModelManager(ModelRegistry):
             [model.policy_state for model in models], self._multi_model_plan.room_bytes, now
         ):
             self._carry_out(self._models[policy_state.name])
+        for model in models:
+            loan = model.policy_state.loan
+            if loan.granted_bytes != model.engine_client.loan_bytes:
+                model.engine_client.lend(loan.granted_bytes)
+                if loan.held_bytes > loan.granted_bytes:
+                    model.engine_client.when_caught_up(partial(self._note_repaid, model))
+
+    def _note_repaid(self, model: SwappedModel) -> None:
+        if model.policy_state.state != "stopping":  # a stopping engine repays only by exiting
+            model.policy_state.loan.note_repaid()
+            self._changed.set()
 
     def _carry_out(self, model: SwappedModel) -> None:
         """Load, unload, open or close a model, as its new state says."""

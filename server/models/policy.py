@@ -1,16 +1,18 @@
 """The policy for loading and unloading models. It reads no clock and starts no process.
 
 A model holds its share of the budget from the decision to load it until its engine has exited. The
-shares that are held never add up to more than the room for models.
+shares that are held, and the loans of `loans.py`, never add up to more than the room for models.
 
 A *turn* is the time for which a newly loaded model keeps accepting requests although another model
 is waiting for its memory. It prevents thrashing.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
+
+from server.models.loans import Loan, adjust_loans
 
 TURN_LOADS = 2  # a turn lasts this many load times, so busy models work twice as long as they load
 LEAST_TURN_SECONDS = 1.0
@@ -30,6 +32,7 @@ class ModelState:
     share_bytes: int
     pinned: bool = False
     idle_timeout: float | None = None
+    loan: Loan = field(default_factory=Loan)
     state: State = "unloaded"
     admitted: int = 0  # requests that were handed to its engine
     waiting_since: float | None = None  # since when requests have waited for its turn
@@ -72,6 +75,7 @@ class ModelState:
     def note_ended(self) -> None:
         self.state = "unloaded"
         self.turn_ends = math.inf
+        self.loan.cancel()
 
     def note_failure(self, now: float) -> None:
         """Back off exponentially after a failed load.
@@ -97,26 +101,33 @@ class ModelState:
 
 
 def decide(models: Sequence[ModelState], room_bytes: int, now: float) -> list[ModelState]:
-    """Update every model's state, and return the models whose state changed."""
+    """Update every model's state and loan, and return the models whose state changed."""
     previous = [model.state for model in models]
     for model in models:
         if model.has_timed_out(now):
             model.state = "stopping"
-    leaving = set(_make_room(models, room_bytes, now))
+    leaving, spare_bytes = _make_room(models, room_bytes, now)
     for model in models:
         if model in leaving:
             model.state = "closed" if model.admitted else "stopping"
         elif model.state == "closed":
             model.state = "open"
+    serving = [model for model in models if model.state in ("open", "closed")]
+    spare_bytes -= _total_loan([model for model in models if model not in serving])
+    adjust_loans([(model.loan, model.share_bytes) for model in serving], spare_bytes)
     return [model for model, state in zip(models, previous, strict=True) if model.state != state]
 
 
-def _make_room(models: Sequence[ModelState], room_bytes: int, now: float) -> Iterator[ModelState]:
-    """Start the loads that fit, and yield the models to evict for those that do not.
+def _make_room(
+    models: Sequence[ModelState], room_bytes: int, now: float
+) -> tuple[list[ModelState], int]:
+    """Start the loads that fit. Return the models to evict for the others, and the room to lend.
 
     Models load in the order in which they began to wait. A later model overtakes an earlier one
     only into memory that is free now and that the earlier one will not need.
     """
+    lent_bytes = _total_loan(models)
+    leaving = []
     for model in models:
         if model.pinned and model.state == "unloaded" and now >= model.retry_at:
             model.begin_load(now)
@@ -135,11 +146,13 @@ def _make_room(models: Sequence[ModelState], room_bytes: int, now: float) -> Ite
         victims = _choose_victims(staying, model.share_bytes - free_later)
         staying = [loaded for loaded in staying if loaded not in victims]
         free_later += _total_share(victims) - model.share_bytes
-        if not victims and model.state == "unloaded" and model.share_bytes <= free_now:
+        fits_now = model.share_bytes <= free_now - lent_bytes
+        if not victims and model.state == "unloaded" and fits_now:
             model.begin_load(now)
             free_now -= model.share_bytes
         elif all(loaded.may_leave(now) for loaded in victims):
-            yield from victims
+            leaving += victims
+    return leaving, min(free_now, free_later)
 
 
 def _leaving_order(model: ModelState, now: float) -> tuple[bool, bool, bool, float]:
@@ -156,6 +169,10 @@ def _choose_victims(models: Sequence[ModelState], needed_bytes: int) -> list[Mod
         if _total_share(chosen) - model.share_bytes >= needed_bytes:
             chosen.remove(model)
     return chosen
+
+
+def _total_loan(models: Sequence[ModelState]) -> int:
+    return sum(model.loan.held_bytes for model in models)
 
 
 def _total_share(models: Sequence[ModelState]) -> int:

@@ -12,7 +12,7 @@ from launcher.errors import LaunchError
 from launcher.planning.model_warning import ModelWarning
 from launcher.planning.multi_model import shares
 from launcher.planning.multi_model.aliases import match_alias
-from launcher.planning.multi_model.plan import USEFUL_CONTEXT
+from launcher.planning.multi_model.needs import USEFUL_CONTEXT
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.sizes import GIB
 from tests.support.models import write_config
@@ -94,6 +94,50 @@ def test_a_promised_context_makes_models_take_turns(plan_models):
     plan = plan_models(10, {"models.large.kv.max_context": 100_000})
     assert (contexts(plan)["large"], len(plan.lineup.together) > 1) == (100_000, True)
     plan.check_fits()
+
+
+def entries(plan):
+    return {entry.name: entry for entry in plan.lineup.members}
+
+
+def test_a_share_stops_at_a_full_batch_and_the_rest_goes_to_the_others(plan_models):
+    limited = {"models.small.kv.max_context": 4096, "models.small.batch.parallel": 2}
+    tight, ample = (entries(plan_models(gib, limited)) for gib in (30, 100))
+    small = ample["small"].plan
+    assert tight["small"].plan.budget.bytes == small.budget.bytes < 2.5 * GIB
+    assert small.fit.spare_bytes(4096, 2048, requests=2) > small.settings.allocator.cache_limit
+    assert small.settings.batch.prefill_step == 2048
+    assert tight["large"].plan.budget.bytes > 13 * GIB
+
+
+def test_max_memory_bounds_the_share_and_the_loan(plan_models):
+    plan = plan_models(30, {"models.large.max_memory": "4GiB", "models.small.pinned": True})
+    large, other, small = plan.lineup.members
+    assert (large.plan.budget.bytes, large.max_loan_bytes) == (4 * GIB, 0)
+    held_bytes = other.plan.budget.bytes + small.plan.budget.bytes
+    assert other.max_loan_bytes == plan.lineup.room_bytes - held_bytes
+    with pytest.raises(DoesNotFit, match=r"models\.large\.max_memory = 1\.00 GiB") as raised:
+        plan_models(30, {"models.large.max_memory": "1GiB"}).check_fits()
+    enough = re.search(r'"(\d+MiB)"', str(raised.value))[1]
+    plan_models(30, {"models.large.max_memory": enough}).check_fits()
+
+
+def test_a_prompt_cache_that_is_off_or_limited_borrows_nothing(plan_models):
+    caches = {"models.large.prompt_cache.enabled": False, "models.other.prompt_cache.limit": "1GiB"}
+    loans = [entry.max_loan_bytes > 0 for entry in plan_models(30, caches).lineup.members]
+    assert loans == [False, False, True]
+
+
+def test_what_the_profile_requires_steers_the_shares(plan_models, tmp_path):
+    pinned = {f"models.{name}.pinned": True for name in ("large", "other", "small")}
+    assert not plan_models(14, pinned).fit.holds(50_000, 2)
+    (profile := tmp_path / "team.toml").write_text(
+        'extends = "m-series-128g"\nrequires = { context = 50000, concurrency = 2 }\n'
+    )
+    steered = plan_models(14, pinned, profile)
+    steered.check_fits()
+    assert steered.fit.holds(50_000, 2)
+    assert min(contexts(steered).values()) >= USEFUL_CONTEXT
 
 
 def test_each_model_has_its_own_settings_and_the_document_describes_the_default(plan_models):
@@ -228,7 +272,7 @@ def test_a_generator_does_not_ignore_the_other_models(plan_models):
 def test_growing_keeps_every_set_and_leaves_nothing_that_a_model_could_take(sizes, room):
     floors = {str(number): size for number, size in enumerate(sizes)}
     groups = shares.fitting_groups(floors, (), room)
-    grown = shares.grow(floors, groups, room)
+    grown = shares.grow(floors, groups, room, dict.fromkeys(floors, room))
     assert shares.fitting_groups(grown, (), room) == groups
     for name, floor in floors.items():
         assert grown[name] >= floor

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from server.models.loans import Loan
 from server.models.policy import LINGER_SECONDS, TURN_LOADS, ModelState, decide
 
 TICK = 0.25
 LOAD = 2.0
 STOP = 0.5
+REPAY = 0.5
 
 
 @dataclass(eq=False)
@@ -32,6 +34,8 @@ class World:
     answered: list[Request] = field(default_factory=list)
     events: list[tuple[str, str]] = field(default_factory=list)
     engines: dict[str, float] = field(default_factory=dict)  # when each one's start or end is due
+    borrowed: dict[str, int] = field(default_factory=dict)  # each engine fills its loan at once
+    repayments: dict[str, float] = field(default_factory=dict)  # when each is due
 
     def run(self, seconds):
         for _ in range(int(seconds / TICK)):
@@ -45,10 +49,10 @@ class World:
                     self.engines[model.name] = self.now + (
                         LOAD if model.state == "loading" else STOP
                     )
-            assert (
-                sum(model.share_bytes for model in self.models if model.name in self.engines)
-                <= self.room_bytes
-            )
+            for model in self.models:
+                self._borrow(model)
+            held = [model.share_bytes for model in self.models if model.name in self.engines]
+            assert sum(held) + sum(self.borrowed.values()) <= self.room_bytes
             self.now += TICK
         return self
 
@@ -69,6 +73,16 @@ class World:
             for request in self.requests
             if request.model == model.name and request.arrival <= self.now
         ]
+
+    def _borrow(self, model):
+        name = model.name
+        if model.loan.granted_bytes >= self.borrowed.get(name, 0) or name not in self.engines:
+            self.borrowed[name] = model.loan.granted_bytes
+            self.repayments.pop(name, None)
+        elif self.now >= self.repayments.setdefault(name, self.now + REPAY):
+            self.borrowed[name] = model.loan.granted_bytes
+            del self.repayments[name]
+            model.loan.note_repaid()
 
     def _serve(self, model):
         if model.state == "loading" and self.now >= self.engines[model.name]:
@@ -178,6 +192,25 @@ def test_a_model_that_failed_rests_for_longer_each_time_and_pushes_no_other_out(
     assert (decide([broken, sound], 10, 15), sound.state) == ([sound], "stopping")
 
 
+def test_loaded_models_borrow_the_free_room_and_repay_it_before_another_loads():
+    chat = ModelState("chat", 30, pinned=True, loan=Loan(70))
+    small = ModelState("small", 10, idle_timeout=5, loan=Loan(5))
+    large = ModelState("large", 60, loan=Loan(10))
+    world = World([chat, small, large], 100, [Request("small", 10), Request("large", 30)])
+    assert world.run(9).borrowed == {"chat": 70, "small": 0, "large": 0}
+    assert world.run(6).borrowed == {"chat": 55, "small": 5, "large": 0}
+    assert world.run(14).borrowed == {"chat": 70, "small": 0, "large": 0}
+    assert world.run(10).borrowed == {"chat": 4, "small": 0, "large": 6}
+    assert LOAD + REPAY <= world.longest_wait <= LOAD + REPAY + TICK
+
+
+def test_a_swap_recalls_only_what_the_incoming_model_needs():
+    chat = ModelState("chat", 30, pinned=True, loan=Loan(70))
+    world = World([chat, *models(a=40, b=40)], 100, in_turn("a", "b")).run(5)
+    assert {world.run(TICK).borrowed["chat"] for _ in range(60)} == {30}
+    assert world.named("loading") == ["chat", "a", "b"]
+
+
 @settings(max_examples=60)
 @given(st.data())
 def test_under_any_load_the_room_holds_and_nobody_starves(data):
@@ -187,6 +220,8 @@ def test_under_any_load_the_room_holds_and_nobody_starves(data):
         ModelState(str(number), share, idle_timeout=data.draw(st.sampled_from([None, 0.25, 3])))
         for number, share in enumerate(shares)
     ]
+    for model in models:
+        model.loan = Loan(data.draw(st.sampled_from([0, 2, 10])))
     client = st.builds(
         Request,
         st.sampled_from([model.name for model in models]),
@@ -198,4 +233,6 @@ def test_under_any_load_the_room_holds_and_nobody_starves(data):
         150
     )
     assert world.named("loading").count("pinned") == 1
-    assert world.longest_wait <= len(shares) * ((1 + TURN_LOADS) * LOAD + 3 + STOP + 3 * TICK)
+    assert world.longest_wait <= len(shares) * (
+        (1 + TURN_LOADS) * LOAD + 3 + STOP + REPAY + 3 * TICK
+    )

@@ -23,6 +23,9 @@ class Allocator:
         self._clear_interval = settings.allocator.clear_interval
         self._num_steps = 0
         self._buffer_bytes = settings.allocator.cache_limit or 0
+        # A limit that the planner derived is the budget, and so follows a loan.
+        is_derived = not config.resolved.set_by_user("memory.wired_limit")
+        self._derived_wired_bytes = settings.memory.wired_limit if is_derived else None
         if "MLX_DISABLE_COMPILE" in config.mlx_environ:
             mx.disable_compile()  # for a process that imported MLX before it had a config
         mx.set_memory_limit(config.budget.bytes)
@@ -55,6 +58,12 @@ class Allocator:
         self._buffer_bytes = buffer_bytes
         if mx.get_cache_memory() > buffer_bytes and (shrank or not buffer_bytes):
             self.clear("memory")
+
+    def set_loan(self, loan_bytes: int) -> None:
+        """Wire borrowed memory too. Otherwise the cache in it would leave new buffers unwired."""
+        if self._derived_wired_bytes:
+            mx.synchronize()
+            mx.set_wired_limit(self._derived_wired_bytes + loan_bytes)
 
     def count_step(self) -> None:
         """Count a step, and clear the buffer cache every allocator.clear_interval steps."""

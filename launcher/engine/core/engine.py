@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.engine.backends.registry import sync_device
 from launcher.engine.core.executor import Executor, Pending
@@ -15,6 +15,7 @@ from launcher.engine.protocol.stats import EngineStats
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS, MemoryMonitor, MemoryStatus
 from launcher.engine.scheduling.progress import progress_of, state_bytes
 from launcher.engine.scheduling.scheduler import Scheduler
+from launcher.ipc.heap import trim_heap
 from launcher.text.grammar.vocabulary import Vocabulary
 
 FLUSH_SECONDS = 30  # the longest that `flush` keeps writing to disk
@@ -48,6 +49,7 @@ class Engine:
     def __post_init__(self) -> None:
         # Called with the ids of newly admitted requests, before the model runs on them.
         self.on_start: Callable[[list[int]], None] = lambda request_ids: None
+        self.loan_bytes = 0  # what the prompt cache may hold beyond the budget, after the next step
         self._pending: Pending | None = None  # the step in flight
         self._poll_memory()
 
@@ -82,6 +84,38 @@ class Engine:
         block reference counts can no longer be trusted.
         """
         self._poll_memory_if_due()
+        if self.loan_bytes != self.memory_monitor.loan_bytes:
+            return self._step_with_new_loan()
+        return self._step_or_recover()
+
+    def _step_with_new_loan(self) -> list[EngineOutput]:
+        """Apply `loan_bytes`. If it has fallen, step until the memory is back with the system.
+
+        Evicted blocks may leave gaps in a driver's pool, so the footprint decides whether the
+        eviction was enough. If not, the whole prompt cache goes.
+        """
+        is_repayment = self.loan_bytes < self.memory_monitor.loan_bytes
+        allowed_bytes = self.memory_monitor.budget.bytes + self.loan_bytes
+        self.scheduler.set_loan(self.loan_bytes)
+        outputs = self._step_and_release() if is_repayment else []
+        if is_repayment and self._read_memory_status().footprint_bytes > allowed_bytes:
+            self.scheduler.drop_prompt_cache()
+            outputs += self._step_and_release()
+        self.memory_monitor = replace(self.memory_monitor, loan_bytes=self.loan_bytes)
+        self.executor.allocator.set_loan(self.loan_bytes)
+        self._poll_memory()
+        return outputs
+
+    def _step_and_release(self) -> list[EngineOutput]:
+        """Run a newly scheduled step, which frees evicted blocks, and release the freed memory."""
+        outputs = self._step_or_recover() if self._pending else []
+        outputs += self._step_or_recover()
+        self.executor.allocator.clear("memory")
+        sync_device()
+        trim_heap()
+        return outputs
+
+    def _step_or_recover(self) -> list[EngineOutput]:
         try:
             outputs = self._step()
         except _ModelFailure as error:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from launcher import progress
 from launcher.engine.core.process_setup import prepare_process
-from launcher.engine.protocol.messages import Cancel, Start, Stop, Update
+from launcher.engine.protocol.messages import Cancel, Lend, Start, Stop, Update
 from launcher.engine.protocol.stats import EngineInfo
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.hardware.detect import this_host
@@ -107,6 +107,8 @@ def _handle_messages(engine: "Engine", parent: Parent) -> int | None:
         num_messages += 1
         if isinstance(message, Cancel):
             engine.cancel(message.request_id)
+        elif isinstance(message, Lend):
+            engine.loan_bytes = message.loan_bytes
         else:
             for request in message.requests:
                 engine.add(request)

@@ -38,6 +38,16 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class Lend:
+    """Sets what the prompt cache may hold beyond the budget, in memory that other models leave.
+
+    The engine is within the new amount by the time that it reports the message as taken.
+    """
+
+    loan_bytes: int
+
+
+@dataclass(frozen=True)
 class Stop:
     """The server's last message. The engine replies with a `Stop` once its cache is saved."""
 

@@ -34,6 +34,7 @@ class MemoryMonitor:
     host_reserve_bytes: int
     estimated_overhead_bytes: int
     slack_bytes: int  # what the driver's pool may add to MLX's buffers between two readings
+    loan_bytes: int = 0  # what a server of several models has lent, beyond the budget
 
     @classmethod
     def of(cls, config: EngineConfig, read: Callable[[], Reading]) -> "MemoryMonitor":
@@ -50,7 +51,7 @@ class MemoryMonitor:
         footprint_bytes = reading.footprint_bytes or mlx_bytes + self.estimated_overhead_bytes
         slack_bytes = self.slack_bytes if reading.footprint_bytes else 0
         overhead_bytes = max(footprint_bytes - mlx_bytes, 0) + slack_bytes
-        within_budget_bytes = self.budget.bytes - overhead_bytes - weights_bytes
+        within_budget_bytes = self.budget.bytes + self.loan_bytes - overhead_bytes - weights_bytes
         ceiling_bytes = within_budget_bytes
         if reading.available_bytes is not None:
             spare_bytes = reading.available_bytes - self.host_reserve_bytes
@@ -58,7 +59,7 @@ class MemoryMonitor:
         # Our own wired weights can keep macOS at "warning", so waiting for it to pass may never
         # end. The kernel still makes room at that level, by compressing other programs.
         solo_ceiling_bytes = within_budget_bytes if reading.pressure == "warning" else ceiling_bytes
-        emergency = footprint_bytes > self.budget.emergency_bytes
+        emergency = footprint_bytes > self.budget.emergency_bytes + self.loan_bytes
         measured_overhead_bytes = overhead_bytes if reading.footprint_bytes else None
         return MemoryStatus(
             footprint_bytes,

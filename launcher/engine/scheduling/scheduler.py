@@ -57,6 +57,8 @@ class Scheduler:
         self.reserved_bytes = 0  # for the running sequences
         self.committed_bytes = 0  # that, plus the prompt cache, MLX's buffer cache and padding
         self.can_continue_decode = False  # the last batch may decode again without `schedule`
+        self._loan_bytes = 0  # what the caches may hold beyond the capacity
+        self._usable_loan_bytes = 0  # the part of it that is below the ceiling
         self._accountant = MemoryAccountant(capacity, self.blocks)
         self._admission = Admission(
             config,
@@ -117,8 +119,16 @@ class Scheduler:
         self._accountant.shared_limit_bytes = limit_bytes
         self._accountant.solo_limit_bytes = max(limit_bytes, solo_limit_bytes)
         may_admit = self.queue.waiting and len(self.queue.running) < self.config.batch.parallel
-        if may_admit or limit_bytes < self.committed_bytes:
+        self._usable_loan_bytes = min(ceiling_bytes - limit_bytes, self._loan_bytes)
+        if may_admit or limit_bytes + self._usable_loan_bytes < self.committed_bytes:
             self.can_continue_decode = False
+
+    def set_loan(self, loan_bytes: int) -> None:
+        """Let the prompt cache hold `loan_bytes` beyond the capacity. Requests get none of it."""
+        self._loan_bytes = loan_bytes
+        self._usable_loan_bytes = min(self._usable_loan_bytes, loan_bytes)
+        self.prompt_cache.limit_bytes = self.config.prompt_cache_bytes + loan_bytes
+        self.can_continue_decode = False
 
     def drop_prompt_cache(self) -> None:
         """Empty the prompt cache in memory, and abandon all transfers to and from disk."""
@@ -353,6 +363,7 @@ class Scheduler:
         limit_bytes = max(
             accountant.shared_limit_bytes, min(memory.bytes, accountant.solo_limit_bytes)
         )
+        limit_bytes += self._usable_loan_bytes
         # Trimming an entry may copy one layer of it.
         trim_bytes = prompt_cache.max_entry_length * self.capacity.costs.context_bytes
         working_bytes = max(memory.working_bytes, trim_bytes)

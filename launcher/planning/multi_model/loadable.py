@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from launcher.errors import LaunchError, SettingsError
+from launcher.planning.multi_model.needs import Build
 from launcher.planning.multi_model.plan import (
-    Build,
     build_multi_model_plan,
     make_entry,
     with_table_keys,
 )
 from launcher.planning.plan import Plan
+from launcher.settings.profiles import Requirements
 from launcher.settings.tables import Table
 
 _FILE_KEYS = {"model.name", "model.draft", "model.adapter"}
 
 
-def plan_loadable_models(tables: Sequence[Table], build: Build) -> Plan:
+def plan_loadable_models(tables: Sequence[Table], build: Build, requires: Requirements) -> Plan:
     """Build a multi-model plan that gives no share to a model whose files cannot be read or run.
 
     A wrong setting still raises. If no model can load, none is left out, so that the usual error is
@@ -24,7 +25,7 @@ def plan_loadable_models(tables: Sequence[Table], build: Build) -> Plan:
     """
     faults = {table.name: fault for table in tables if (fault := _find_fault(table, build))}
     loadable = [table for table in tables if table.name not in faults]
-    plan = build_multi_model_plan(loadable or tables, build, None, 0, True)
+    plan = build_multi_model_plan(loadable or tables, build, requires)
     if not (loadable and plan.lineup):
         return plan
     left_out = tuple(

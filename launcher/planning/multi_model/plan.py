@@ -1,8 +1,9 @@
 """Plan for several models: the server's memory, and a share of the rest for each engine."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 
 from launcher.errors import SettingsError
 from launcher.planning.budget import Budget, make_budget
@@ -17,78 +18,44 @@ from launcher.planning.memory_estimate import (
 )
 from launcher.planning.multi_model import shares
 from launcher.planning.multi_model.advice import advise
+from launcher.planning.multi_model.needs import Build, ModelNeeds, full_bytes
 from launcher.planning.multi_model.shares import Group, Shares
 from launcher.planning.plan import ModelEntry, MultiModelPlan, Plan
-from launcher.planning.shortfall import missing_bytes
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.merge import ResolvedSettings
-from launcher.settings.sizes import format_size
+from launcher.settings.profiles import Requirements
+from launcher.settings.sizes import MIB, format_size
 from launcher.settings.table_keys import SHORT_KEYS, table_key
 from launcher.settings.tables import Table
 
-USEFUL_CONTEXT = 8192  # models are swapped in and out if sharing would give them less context
-
-Build = Callable[..., Plan]  # `build_plan`, with the machine's arguments already bound
-
-
-@dataclass(frozen=True)
-class _ModelNeeds:
-    """The memory that one model's engine needs, found from what its plan lacks at a share of 0."""
-
-    table: Table
-    empty_plan: Plan
-
-    @cached_property
-    def longest_context(self) -> int:
-        """The longest context that the settings and the model allow, whatever the share."""
-        estimate = self.empty_plan.fit
-        return longest(estimate.context_limit, estimate.within_kv_budget)
-
-    @property
-    def user_context(self) -> int | None:
-        return self.table.resolved.settings.kv.max_context
-
-    @property
-    def useful_context(self) -> int:
-        """The context that the model should get before another model is loaded beside it."""
-        return self.user_context or min(USEFUL_CONTEXT, self.longest_context)
-
-    @property
-    def min_bytes(self) -> int:
-        """The smallest share in which the model runs at all."""
-        estimate = self.empty_plan.fit
-        return missing_bytes(
-            estimate, self.empty_plan.merged, self.user_context or estimate.short_context
-        )
-
-    def bytes(self, context: int) -> int:
-        """Return the share that serves `context` tokens, with room for a long chat's snapshot."""
-        estimate = self.empty_plan.fit
-        context = min(context, self.longest_context)
-        needed_bytes = max(missing_bytes(estimate, self.empty_plan.merged, context), self.min_bytes)
-        if self.user_context or not estimate.settings.prompt_cache.enabled:
-            return needed_bytes
-        chat_bytes = estimate.costs.chat_bytes(context, estimate.min_chunk)
-        return max(needed_bytes, chat_bytes - estimate.room_bytes(context))
-
 
 class _BudgetDivision:
-    """The division of one budget between the server and the models."""
+    """The division of one budget between the server and the models.
 
-    def __init__(self, tables: Sequence[Table], build: Build) -> None:
+    `requires` is what the profile demands of the default model.
+    """
+
+    def __init__(self, tables: Sequence[Table], build: Build, requires: Requirements) -> None:
+        self._build = build
         self.needs = {}
         for table in tables:
             try:
-                self.needs[table.name] = _ModelNeeds(table, build(table.resolved, share=0))
+                empty_plan = build(table.resolved, share=0)
             except SettingsError as error:
                 raise with_table_keys(table, error) from None
+            own_requires = requires if table.default else Requirements()
+            self.needs[table.name] = ModelNeeds(table, empty_plan, own_requires)
         self.first = self.needs[tables[0].name]
         self.budget: Budget = make_budget(tables[0].resolved, self.first.empty_plan.hardware)[1]
         self.pinned = [table.name for table in tables if table.pinned]
         self.required = shares.required_groups(list(self.needs), self.pinned)
-        self.min_shares = {name: needs.min_bytes for name, needs in self.needs.items()}
+        self.min_shares = self._sizes(lambda needs: needs.min_bytes)
         self.min_context = max(needs.useful_context for needs in self.needs.values())
         self.initial_room_bytes = self.room_bytes(self.min_context)
+
+    def _sizes(self, size_of: Callable[[ModelNeeds], int]) -> dict[str, int]:
+        """Return a size for each model, within its `max_memory`."""
+        return {name: needs.capped(size_of(needs)) for name, needs in self.needs.items()}
 
     def with_server(self, resolved: ResolvedSettings, context: int) -> ResolvedSettings:
         """Derive the server's unset limits from all the models together."""
@@ -138,18 +105,24 @@ class _BudgetDivision:
     def divide(self) -> tuple[Shares, list[Group], int]:
         """Return the shares, the groups that fit together, and the longest context of any model.
 
-        Each model first grows to its useful context, which decides the groups. The shares then grow
-        to the longest context that can be served, and last take what remains.
+        The default model first gets what the profile requires. Each model then grows to its useful
+        context, which decides the groups. The shares then grow to the longest context that can be
+        served, and last to a full batch. What remains is in no share, and is lent.
         """
-        useful = {name: needs.bytes(needs.useful_context) for name, needs in self.needs.items()}
-        floors = shares.grow(self.min_shares, self.required, self.initial_room_bytes, useful)
+        required = self._sizes(lambda needs: needs.required_bytes)
+        useful = self._sizes(lambda needs: needs.bytes(needs.useful_context))
+
+        def useful_shares(room_bytes: int) -> dict[str, int]:
+            required_shares = shares.grow(self.min_shares, self.required, room_bytes, required)
+            return shares.grow(required_shares, self.required, room_bytes, useful)
+
+        floors = useful_shares(self.initial_room_bytes)
         groups = shares.fitting_groups(floors, self.pinned, self.initial_room_bytes)
 
         def shares_for(context: int) -> dict[str, int]:
-            caps = {name: needs.bytes(context) for name, needs in self.needs.items()}
+            caps = self._sizes(lambda needs: needs.bytes(context))
             room_bytes = self.room_bytes(context)
-            useful_shares = shares.grow(self.min_shares, self.required, room_bytes, useful)
-            return shares.grow(useful_shares, groups, room_bytes, caps)
+            return shares.grow(useful_shares(room_bytes), groups, room_bytes, caps)
 
         def is_served(context: int) -> bool:
             """Return whether every group fits, and some model can serve `context` tokens.
@@ -170,17 +143,41 @@ class _BudgetDivision:
         context = min_context + longest(
             max_context - min_context, lambda extra: is_served(min_context + extra)
         )
-        return shares.grow(shares_for(context), groups, self.room_bytes(context)), groups, context
+        room_bytes = self.room_bytes(context)
+
+        def most_bytes(needs: ModelNeeds) -> int:
+            ample_plan = self._build(needs.table.resolved, share=needs.capped(max(room_bytes, 0)))
+            return full_bytes(ample_plan, context)
+
+        sizes = shares.grow(shares_for(context), groups, room_bytes, self._sizes(most_bytes))
+        return sizes, groups, context
+
+    def max_loan_bytes(self, table: Table, sizes: Shares, context: int) -> int:
+        """Return the most that a model's prompt cache borrows, when only pinned models are loaded.
+
+        A cache that is off, or whose limit the user set, borrows nothing.
+        """
+        needs = self.needs[table.name]
+        resolved = needs.empty_plan.merged
+        if not resolved["prompt_cache.enabled"].value or resolved.set_by_user("prompt_cache.limit"):
+            return 0
+        others_bytes = sum(sizes[name] for name in self.pinned if name != table.name)
+        return max(needs.capped(self.room_bytes(context) - others_bytes) - sizes[table.name], 0)
 
 
 def build_multi_model_plan(
-    tables: Sequence[Table], build: Build, context: int | None, media_tokens: int, advice: bool
+    tables: Sequence[Table],
+    build: Build,
+    requires: Requirements,
+    context: int | None = None,
+    media_tokens: int = 0,
+    advice: bool = True,
 ) -> Plan:
     """Return the default model's plan, with all the models' plans in its `lineup`.
 
     `context` and `media_tokens` are questions about the default model, and change no share.
     """
-    division = _BudgetDivision(tables, build)
+    division = _BudgetDivision(tables, build, requires)
     sizes, groups, max_context = division.divide()
     overfull = division.overfull(division.required)
     members = []
@@ -195,7 +192,8 @@ def build_multi_model_plan(
         )
         if plan.model and (shortfall := _shortfall(division, table)):
             plan = replace(plan, model=replace(plan.model, shortfall=shortfall))
-        members.append(make_entry(table, plan))
+        max_loan_bytes = division.max_loan_bytes(table, sizes, max_context)
+        members.append(replace(make_entry(table, plan), max_loan_bytes=max_loan_bytes))
     shortfalls = dict.fromkeys(entry.plan.model.shortfall for entry in members if entry.plan.model)
     suggestions = [_advise(division, tables, build)] if overfull and advice else []
     lineup = MultiModelPlan(
@@ -250,8 +248,15 @@ def _warnings(members: Sequence[ModelEntry]) -> tuple[str, ...]:
 
 
 def _shortfall(division: _BudgetDivision, table: Table) -> str | None:
-    """Return an error message if this model and the pinned models do not fit together."""
+    """Return an error if the model exceeds `max_memory`, or does not fit beside pinned models."""
     budget = division.budget
+    min_bytes = division.needs[table.name].min_bytes
+    if table.max_memory is not None and table.max_memory < min_bytes:
+        return (
+            f"{table.name} needs {format_size(min_bytes)}, which is more than "
+            f"{table_key(table.name, 'max_memory')} = {format_size(table.max_memory)}. "
+            f'Raise that to "{math.ceil(min_bytes / MIB)}MiB" or more.'
+        )
     group = tuple(name for name in division.needs if name in (*division.pinned, table.name))
     if not division.overfull([group]):
         return None
@@ -271,7 +276,7 @@ def _shortfall(division: _BudgetDivision, table: Table) -> str | None:
 def _advise(division: _BudgetDivision, tables: Sequence[Table], build: Build) -> str:
     def fits(changed: Sequence[Table]) -> bool:
         try:
-            changed_division = _BudgetDivision(changed, build)
+            changed_division = _BudgetDivision(changed, build, Requirements())
         except SettingsError:
             return False
         return not changed_division.overfull(changed_division.required)

@@ -1,6 +1,5 @@
-"""Divide memory among models. Each gets one fixed share, whatever is loaded beside it."""
+"""Divide memory among models. Each is guaranteed its share, whatever is loaded beside it."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
 
@@ -35,9 +34,7 @@ def spare_bytes(shares: Shares, group: Group, room_bytes: int) -> int:
     return room_bytes - sum(shares[name] for name in group)
 
 
-def grow(
-    shares: Shares, groups: Sequence[Group], room_bytes: int, caps: Shares | None = None
-) -> dict[str, int]:
+def grow(shares: Shares, groups: Sequence[Group], room_bytes: int, caps: Shares) -> dict[str, int]:
     """Increase all shares evenly, each until it reaches its cap or one of its groups is full."""
     grown = dict(shares)
     growing = {name for group in groups for name in group}
@@ -47,8 +44,8 @@ def grow(
             for group in groups
             if (num_growing := len(growing.intersection(group)))
         }
-        cap_limits = {name: caps[name] - grown[name] if caps else math.inf for name in growing}
-        step_bytes = int(max(min(*group_limits.values(), *cap_limits.values()), 0))
+        cap_limits = {name: caps[name] - grown[name] for name in growing}
+        step_bytes = max(min(*group_limits.values(), *cap_limits.values()), 0)
         for name in growing:
             grown[name] += step_bytes
         growing -= {name for name, limit_bytes in cap_limits.items() if limit_bytes <= step_bytes}
