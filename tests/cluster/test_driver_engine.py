@@ -8,7 +8,7 @@ import pytest
 from launcher.engine.core.warmup import warm_up
 from launcher.engine.distributed import wire
 from launcher.engine.distributed.driver_engine import DriverEngine
-from launcher.engine.sample.sampler import SamplerOutput
+from launcher.engine.model.sampling import SamplerOutput
 from launcher.engine.scheduling.scheduler import Scheduler
 from launcher.settings.sizes import GIB
 from tests.engine.test_parity import SMALL_STEPS, ask, assert_same, prompt

@@ -1,7 +1,9 @@
 """The sampler's distributions and penalties, alone and in a batch."""
 
 import math
+import re
 from collections import Counter
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -9,16 +11,16 @@ import pytest
 from launcher import Generator, LaunchError
 from launcher.engine.backends.cuda.graph.tracing import trace
 from launcher.engine.protocol.request import Request, SamplingParams
-from launcher.engine.sample.sampler import Sampler, sample
 from tests.support.plans import engine_for, plan_for, run, tokens_of
+from tests.support.sampling import Row, assert_sampled_as_by_a_sort, sample_rows, varied_rows
 
 PROBS = [0.1, 0.5, 0.25, 0.15]
 
 
-def draw(options, count=3000, history=(), prompt_length=0):
+def draw(options, count=3000, history=(0,), prompt_length=1):
     logits = mx.broadcast_to(mx.log(mx.array(PROBS)), (count, 4))
-    samplers = [Sampler(options, history, prompt_length, 4)] * count
-    return sample(logits, samplers, range(count)).read()
+    rows = [Row(replace(options, seed=seed), history, prompt_length) for seed in range(count)]
+    return sample_rows(logits, rows).read()
 
 
 @pytest.mark.parametrize(
@@ -85,20 +87,56 @@ def test_the_python_api_refuses_options_out_of_range(tiny, option):
         next(generator.stream("hi", **option))
 
 
-@pytest.mark.parametrize("penalty", [0.0, 0.5])
-def test_only_one_kind_of_gather_has_to_be_compiled(penalty):
-    options = [
-        SamplingParams(logprobs=2, presence_penalty=penalty),
-        SamplingParams(temperature=1.0, top_p=0.5),
-    ]
+@pytest.mark.parametrize("vocab_size", [300, 40_000])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_each_row_of_a_mixed_batch_equals_sampling_by_a_sort(vocab_size, dtype):
+    logits, rows = varied_rows(vocab_size, dtype)
+    assert_sampled_as_by_a_sort(sample_rows(logits, rows, vocab_size).read(), logits, rows)
 
+
+def test_a_row_samples_alone_as_it_does_in_a_batch():
+    logits, rows = varied_rows(1000, mx.bfloat16)
+    rows = [row._replace(pending=()) for row in rows]
+    alone = [sample_rows(logits[n : n + 1], [row], 1000).read()[0] for n, row in enumerate(rows)]
+    assert alone == sample_rows(logits[: len(rows)], rows, 1000).read()
+
+
+def test_a_row_with_a_nan_fails_alone():
+    logits, rows = varied_rows(300, mx.float32)
+    logits[::2, 7] = mx.nan
+    rows = [row._replace(allowed=None) for row in rows]
+    tokens = sample_rows(logits, rows, 300).read()
+    assert not any(tokens[::2]) and all(tokens[1::2])
+
+
+def operations_of(options, num_rows, vocab_size=65536):
     def step(logits):
-        sampled = sample(logits, [Sampler(params, [1, 2], 1, 8) for params in options], [2, 2])
-        return [sampled.host_tokens, *sampled.logprobs[0], *sampled.output_counts]
+        rows = [Row(params, [1, 2], 1, pending=[3]) for params in options] * num_rows
+        return [array for array in sample_rows(logits, rows).arrays if array is not None]
 
+    return trace(
+        step, [mx.zeros((2 * len(options) * num_rows, vocab_size), mx.bfloat16)]
+    ).operations
+
+
+MIXED = [
+    SamplingParams(logprobs=5, logit_bias={1: 1}),
+    SamplingParams(temperature=1.0, top_p=0.95, top_k=20, presence_penalty=1.5),
+    SamplingParams(temperature=1.0, top_p=0.5),
+]
+
+
+def test_no_operation_sorts_or_scans_the_vocabulary_and_none_is_added_for_a_row():
+    operations = operations_of(MIXED, 2)
+    slow = [op for op in operations if re.search("Sort|Partition|Scan|Cum", op.name)]
+    assert max(op.inputs[0].shape[-1] for op in slow) == 20 * 128
+    assert len(operations_of(MIXED, 4)) == len(operations)
+
+
+def test_only_one_kind_of_gather_and_of_scatter_has_to_be_compiled():
     kinds = {
         (operation.name, operation.inputs[0].dtype, operation.inputs[1].dtype)
-        for operation in trace(step, [mx.zeros((2, 8), mx.bfloat16)]).operations
+        for operation in operations_of(MIXED, 1)
         if operation.name.startswith(("Gather", "Scatter"))
     }
-    assert kinds == {("Gather", mx.float32, mx.uint32)}
+    assert kinds == {("Gather", mx.float32, mx.uint32), ("Scatter", mx.uint32, mx.uint32)}

@@ -8,16 +8,17 @@ import mlx.core as mx
 
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.model.runner import ModelRunner
+from launcher.engine.model.sampling import SamplerOutput
 from launcher.engine.protocol.request import Failure, Token
 from launcher.engine.protocol.scheduler_output import (
+    Mask,
     ModelRunnerOutput,
-    SamplingState,
     ScheduledSeq,
     SchedulerOutput,
 )
+from launcher.engine.sample.batch_sampler import BatchSampler
 from launcher.engine.sample.logprobs import ModelForward, compute_prompt_logprobs
-from launcher.engine.sample.sampler import Sampler, SamplerOutput, sample
-from launcher.engine.sample.structured_output import gather_masks, mask_logits
+from launcher.engine.sample.sampler import sample
 from launcher.engine.spec_decode.draft_proposer import DraftModelProposer
 
 Pending = Callable[[], ModelRunnerOutput]  # call it to wait for a step's output
@@ -45,9 +46,7 @@ class Executor:
         self.distributed_forward: ModelForward | None = None  # a cluster's `runner.forward`
         self.counts: Counter[str] = Counter()
         self._vocab_size = vocab_size
-        self._samplers: dict[int, Sampler] = {}  # by key, for the sequences of the last step
-        # Keys of samplers that counted a token which was discarded for lack of a grammar mask.
-        self._stale_samplers: set[int] = set()
+        self._sampler = BatchSampler(sample, vocab_size)
         self._last_sampled: SamplerOutput | None = None
 
     def run(self, scheduler_output: SchedulerOutput) -> Pending | None:
@@ -84,13 +83,9 @@ class Executor:
             self.allocator.count_step()
         if logits is None:
             return (lambda: output) if output.prompt_logprobs else None
-        if logits.shape[-1] > self._vocab_size:
-            logits = logits[:, : self._vocab_size]
 
         # A decoding sequence has one row of logits for each input token, draft tokens included.
         decoding = [(seq.sampling_state.key, seq) for seq in batch if seq.sampling_state]
-        samplers = [self._samplers[key] for key, seq in decoding for _ in range(seq.length)]
-        positions = [seq.position + 1 + index for _, seq in decoding for index in range(seq.length)]
         # The host needs the input to verify draft tokens. On CUDA, reading an array moves its
         # buffer, so the host gets a copy.
         host_input_ids = None
@@ -98,19 +93,18 @@ class Executor:
             host_input_ids = input_ids.astype(mx.int32)
         upload = self.runner.graph_runner.upload if self.runner.graph_runner else mx.array
 
-        if any(seq.sampling_state and seq.sampling_state.matcher for _, seq in decoding):
+        masks: list[Mask | None] = []
+        if self._sampler.needs_masks(decoding):
             mx.async_eval(host_input_ids)
-            mx.async_eval(logits, pending_state)  # the grammar masks are computed while this runs
+            mx.async_eval(logits, pending_state)  # the masks are computed while this runs
             mask_inputs = host_input_ids
             if continues and self._last_sampled:
                 mask_inputs = self._last_sampled.host_tokens
             mask_input_ids = [] if mask_inputs is None else mask_inputs.tolist()
-            masks, failures = gather_masks(decoding, mask_input_ids, self._vocab_size)
-            logits = mask_logits(logits, masks, upload)
+            masks, failures = self._sampler.compute_masks(decoding, mask_input_ids)
             output.sampled |= failures
-            self._stale_samplers |= failures.keys()
 
-        sampled = sample(logits, samplers, positions, upload)
+        sampled = self._sampler.sample(logits, decoding, input_ids, masks, upload)
         self._last_sampled = sampled
         del logits
         mx.async_eval(sampled.arrays, pending_state, host_input_ids)
@@ -122,21 +116,15 @@ class Executor:
         self.runner.reset()
         if self.draft_proposer:
             self.draft_proposer.reset()
-        self._samplers = {}
+        self._sampler.prepare([])
         self._last_sampled = None
 
     def prepare(self, scheduler_output: SchedulerOutput) -> None:
-        """Set up a step's samplers, memory limits and KV blocks."""
+        """Set up a step's sampler, memory limits and KV blocks."""
         if self.draft_proposer:
             self.draft_proposer.keep_only(scheduler_output.drafted)
-        while self._stale_samplers:
-            self._samplers.pop(self._stale_samplers.pop(), None)
         scheduled_seqs = scheduler_output.scheduled_seqs
-        states = [seq.sampling_state for seq in scheduled_seqs if seq.sampling_state]
-        self._samplers = {
-            state.key: self._samplers.get(state.key) or self._make_sampler(state)
-            for state in states
-        }
+        self._sampler.prepare([seq.sampling_state for seq in scheduled_seqs if seq.sampling_state])
 
         active_bytes = scheduler_output.active_bytes
         self.allocator.set_step_limits(scheduler_output.buffer_bytes, active_bytes)
@@ -147,10 +135,6 @@ class Executor:
         if self.draft_proposer:
             self.draft_proposer.runner.layerwise_eval.most_bytes = max_bytes
         self.runner.apply(scheduler_output.blocks)
-
-    def _make_sampler(self, state: SamplingState) -> Sampler:
-        request = state.request
-        return Sampler(request.sampling, state.tokens, len(request.prompt), self._vocab_size)
 
     def _prepare_inputs(
         self, scheduled_seqs: list[ScheduledSeq], continues: bool

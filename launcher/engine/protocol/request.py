@@ -58,6 +58,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = 0
     logprobs: int | None = None  # how many alternatives to report beside each token
+    thinking_budget: int | None = None  # the most tokens of reasoning before it is closed
 
     @classmethod
     def over(cls, defaults: Mapping[str, Any], **options: Any) -> "SamplingParams":

@@ -1,218 +1,202 @@
-"""Sample tokens for a batch in which every sequence has its own sampling parameters.
+"""The `Sampler` on MLX's own operations, for every device. It is also the kernels' reference.
 
 The parameters enter the graph as arrays, not as constants, so no value makes MLX compile a new
-kernel. A token's random number depends only on the seed and the token's position, so a seeded
-completion is the same in any batch, after preemption and under speculative decoding.
+kernel. The number of operations does not grow with the number of rows.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from random import Random
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.model.backend import Download, Upload
-from launcher.engine.protocol.request import SamplingParams, Token
+from launcher.engine.model.sampling import (
+    NO_TOKEN,
+    RowParams,
+    SamplerOutput,
+    SamplingMetadata,
+    TokenCounts,
+    Upload,
+)
+from launcher.engine.sample.gather import gather_rows, take_along_rows
+from launcher.engine.sample.selection import (
+    KEYS_PER_UNIT,
+    TILE,
+    radix_select,
+    search,
+    to_keys,
+    to_tiles,
+    top_tokens,
+)
 
-MIN_TEMPERATURE = 1e-5  # a lower one means greedy decoding, since dividing by it would overflow
-_NO_TOKEN = 2**32 - 1  # marks a row whose logits were NaN or infinite
+_MAX_SORTED_TOP_K = 128  # a larger top-k, or top-p alone, takes a radix select
+_TOTAL_MASS = 2.0**31  # the integer that stands for a probability of 1 in a radix select
 
-
-def gather_rows(values: mx.array, rows: mx.array) -> mx.array:
-    """Return `values[rows]` in float32, which holds any token id exactly.
-
-    On CUDA, a gather takes seconds to compile for each pair of value and index dtypes, so all
-    sampling uses this one pair. Indexing by one integer is a gather too: take a slice instead.
-    """
-    return values.astype(mx.float32)[rows.astype(mx.uint32)]
-
-
-def take_along_rows(values: mx.array, columns: mx.array) -> mx.array:
-    """Return `mx.take_along_axis(values, columns, axis=1)`, using the kernel of `gather_rows`."""
-    row_starts = mx.arange(0, values.size, values.shape[1], dtype=mx.uint32)
-    return gather_rows(values.flatten(), row_starts[:, None] + columns.astype(mx.uint32))
-
-
-def rank_alternatives(
-    token_ids: Sequence[int], logprobs: Sequence[float]
-) -> tuple[tuple[int, float], ...]:
-    """Return (token id, log-probability) pairs, the most likely first."""
-    return tuple(sorted(zip(token_ids, logprobs, strict=True), key=lambda pair: -pair[1]))
+_fused = partial(mx.compile, shapeless=True)
 
 
-class Sampler:
-    """One sequence's sampling parameters, and the token counts that its penalties need."""
-
-    def __init__(
-        self, params: SamplingParams, tokens: Sequence[int], prompt_length: int, vocab_size: int
-    ) -> None:
-        self.params = params
-        self.bias: mx.array | None = None
-        self.prompt_counts: mx.array | None = None
-        self.output_counts: mx.array | None = None
-        if params.logit_bias:
-            biases = list(params.logit_bias.values())
-            self.bias = _bincount(list(params.logit_bias), vocab_size, biases)
-        if params.uses_history:
-            self.prompt_counts = _bincount(tokens[:prompt_length], vocab_size)
-            self.output_counts = _bincount(tokens[prompt_length:], vocab_size)
-
-    def process_logits(self, logits: mx.array) -> mx.array:
-        """Apply the logit bias and the penalties to one row of logits."""
-        params = self.params
-        if self.bias is not None:
-            logits = logits + self.bias
-        if self.output_counts is not None:
-            penalty = params.repetition_penalty
-            penalized = mx.where(logits < 0, logits * penalty, logits / penalty)
-            logits = mx.where(self.prompt_counts + self.output_counts > 0, penalized, logits)
-            logits = logits - params.frequency_penalty * self.output_counts
-            logits = logits - params.presence_penalty * (self.output_counts > 0)
-        return logits
-
-    def count_token(self, token: mx.array) -> mx.array:
-        """Add a sampled token to the output counts, and return the new counts, unevaluated."""
-        assert self.output_counts is not None
-        one_hot = mx.arange(len(self.output_counts), dtype=token.dtype) == token
-        self.output_counts = self.output_counts + one_hot
-        return self.output_counts
+def sample_argmax(logits: mx.array) -> SamplerOutput:
+    """Sample a batch in which every row is plain greedy decoding."""
+    tokens = mx.argmax(logits, axis=-1)
+    return SamplerOutput(tokens, _mark_failed(tokens, logits.max(axis=-1)))
 
 
-@dataclass(frozen=True)
-class SamplerOutput:
-    """Sampled tokens, as arrays that the device may still be computing."""
+def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> SamplerOutput:
+    """Build the graph that samples one token from each row of `logits`. Nothing is evaluated."""
+    host_params = metadata.params
+    params = RowParams(*mx.split(upload(metadata.table), len(host_params), axis=1))
+    tiles = to_tiles(_process_logits(logits, metadata, params, upload))
+    logits = tiles.flatten(1)
+    tile_maxima = tiles.max(axis=-1)
+    max_logit = tile_maxima.max(axis=-1, keepdims=True)
 
-    tokens: mx.array  # the next step's input
-    host_tokens: mx.array  # a copy for the host to read: on CUDA, reading an array moves its buffer
-    logprobs: dict[int, tuple[mx.array, ...]]  # by row, as `_gather_logprobs` returns them
-    output_counts: list[mx.array]  # the penalties' new counts, to be evaluated with the tokens
+    is_random = host_params.temperature > 0
+    is_sorted = (host_params.top_k > 0) & (host_params.top_k <= _MAX_SORTED_TOP_K)
+    max_top_k = int(host_params.top_k.max(where=is_sorted, initial=0))
+    num_alternatives = metadata.max_logprobs or 0
+    top_ids, top_logits = top_tokens(tiles, tile_maxima, max(max_top_k, num_alternatives, 1))
 
-    @property
-    def arrays(self) -> list[object]:
-        return [self.tokens, self.host_tokens, self.logprobs, self.output_counts]
+    if is_random.any():
+        # All three filters come down to the lowest logit that a token may have.
+        min_logit = max_logit + params.temperature * params.log_min_p
+        if max_top_k:
+            min_logit = mx.maximum(min_logit, _sorted_cutoff(top_logits, max_logit, params))
+        if (~is_sorted & ((host_params.top_k > 0) | (host_params.top_p < 1))).any():
+            has_top_k = bool((host_params.top_k > _MAX_SORTED_TOP_K).any())
+            min_logit = mx.maximum(min_logit, _radix_cutoff(logits, max_logit, params, has_top_k))
+        weights = _kept_weights(logits, max_logit, min_logit, params.temperature)
+        tokens = _draw(weights.reshape(tiles.shape), params.uniform)
+        if not is_random.all():
+            tokens = mx.where(params.temperature > 0, tokens, mx.argmax(logits, -1, keepdims=True))
+    else:
+        tokens = mx.argmax(logits, axis=-1, keepdims=True)
 
-    def read(self, download: Download | None = None) -> list[Token | None]:
-        """Wait for the device, and return each row's token, or None if its logits were NaN."""
-        if download:
-            token_ids = download(self.host_tokens).view(np.uint32).tolist()
-        else:
-            token_ids = self.host_tokens.tolist()
-        tokens = [None if token_id == _NO_TOKEN else Token(token_id) for token_id in token_ids]
-        for row, (logprob, top_ids, top_logprobs) in self.logprobs.items():
-            alternatives = rank_alternatives(top_ids.tolist(), top_logprobs.tolist())
-            if tokens[row]:
-                tokens[row] = Token(token_ids[row], logprob.item(), alternatives)
-        return tokens
+    logprobs = None
+    if metadata.max_logprobs is not None:
+        log_total = mx.logsumexp(logits, axis=-1, keepdims=True)
+        columns = [
+            take_along_rows(logits, tokens) - log_total,
+            top_ids[:, :num_alternatives],
+            top_logits[:, :num_alternatives] - log_total,
+        ]
+        logprobs = mx.concatenate(columns, axis=1)
+    tokens = tokens.flatten()
+    host_tokens = _mark_failed(tokens, max_logit.flatten())
+    return SamplerOutput(tokens, host_tokens, logprobs, metadata.num_logprobs)
 
 
-def sample(
+def _mark_failed(tokens: mx.array, max_logits: mx.array) -> mx.array:
+    """Replace the token of each row with a NaN or infinite maximum, which propagates any NaN."""
+    return mx.where(abs(max_logits) < mx.inf, tokens, NO_TOKEN)
+
+
+def _process_logits(
+    logits: mx.array, metadata: SamplingMetadata, params: RowParams[mx.array], upload: Upload
+) -> mx.array:
+    """Apply the biases, the penalties and the masks, and return logits in float32."""
+    logits = logits[:, : metadata.vocab_size]
+    if metadata.biases is not None:
+        logits = logits + gather_rows(metadata.biases, params.bias_row.flatten())
+    if metadata.counts:
+        logits = _penalized(
+            logits,
+            _occurrences(metadata, metadata.counts, upload),
+            params.repetition_penalty,
+            params.frequency_penalty,
+            params.presence_penalty,
+        )
+    if metadata.masks is not None:
+        # CUDA keeps an array of 8 bytes or fewer on the host, so masks are unpacked in words of
+        # 16 bits: the 8 shifts of a byte would be read slowly.
+        words = upload(metadata.masks.view(np.uint16))[:, :, None]
+        bits = words & mx.left_shift(1, mx.arange(16, dtype=mx.uint16))
+        logits = mx.where(bits.flatten(1)[:, : metadata.vocab_size], logits, -mx.inf)
+    return logits.astype(mx.float32)
+
+
+def _occurrences(metadata: SamplingMetadata, counts: TokenCounts, upload: Upload) -> mx.array:
+    """Scatter `counts` and each row's pending input tokens into an array of the logits' shape."""
+    vocab_size = metadata.vocab_size
+    num_rows = len(metadata.table)
+    rows = np.arange(num_rows)
+    places = np.repeat(rows * vocab_size, counts.row_lengths) + counts.token_ids
+    entries = upload(np.stack([places, counts.occurrences]).astype(np.uint32))
+    occurrences = mx.zeros(num_rows * vocab_size, mx.uint32)
+    occurrences = occurrences.at[entries[:1]].add(entries[1:])
+    if metadata.input_ids is not None:
+        steps_back = rows[:, None] - rows
+        is_pending = (steps_back >= 0) & (steps_back < metadata.params.num_pending[:, None])
+        counting_rows, input_rows = np.nonzero(is_pending)
+        pairs = upload(np.stack([counting_rows * vocab_size, input_rows]).astype(np.uint32))
+        token_ids = mx.minimum(gather_rows(metadata.input_ids, pairs[1:]), vocab_size - 1)
+        occurrences = occurrences.at[pairs[:1] + token_ids.astype(mx.uint32)].add(2)
+    return occurrences.reshape(num_rows, vocab_size)
+
+
+@_fused
+def _penalized(
     logits: mx.array,
-    samplers: Sequence[Sampler],
-    positions: Sequence[int],
-    upload: Upload = mx.array,
-) -> SamplerOutput:
-    """Build the graph that samples one token from each row of `logits`. Nothing is evaluated.
-
-    `positions` holds the index that each new token will have in its sequence.
-    """
-    row_params = [sampler.params for sampler in samplers]
-    if any(params.logit_bias or params.uses_history for params in row_params):
-        wide = logits.astype(mx.float32)
-        logits = mx.stack(
-            [sampler.process_logits(wide[row, :]) for row, sampler in enumerate(samplers)]
-        )
-    tokens = _choose_tokens(logits, row_params, positions, upload)
-    logprobs = {
-        row: _gather_logprobs(logits[row, :], tokens[row : row + 1], params.logprobs)
-        for row, params in enumerate(row_params)
-        if params.logprobs is not None
-    }
-    output_counts = [
-        sampler.count_token(tokens[row : row + 1])
-        for row, sampler in enumerate(samplers)
-        if sampler.output_counts is not None
-    ]
-    # The maximum propagates a NaN. Biases and masks leave at least one logit finite.
-    is_finite = abs(logits.max(axis=-1)) < mx.inf
-    return SamplerOutput(tokens, mx.where(is_finite, tokens, _NO_TOKEN), logprobs, output_counts)
-
-
-def _choose_tokens(
-    logits: mx.array, row_params: Sequence[SamplingParams], positions: Sequence[int], upload: Upload
+    occurrences: mx.array,
+    repetition_penalty: mx.array,
+    frequency_penalty: mx.array,
+    presence_penalty: mx.array,
 ) -> mx.array:
-    """Take the argmax of the greedy rows, and sample the other rows at random."""
-    num_rows = len(row_params)
-    random_rows = [
-        row for row, params in enumerate(row_params) if params.temperature >= MIN_TEMPERATURE
-    ]
-    if len(random_rows) == num_rows:
-        return _random_sample(logits, row_params, positions, upload)
-    greedy_tokens = mx.argmax(logits, axis=-1)
-    if not random_rows:
-        return greedy_tokens
-    random_tokens = _random_sample(
-        gather_rows(logits, upload(np.array(random_rows, np.uint32))),
-        [row_params[row] for row in random_rows],
-        [positions[row] for row in random_rows],
-        upload,
-    )
-    # Merge the two with a gather, since a scatter would be one more kernel to compile.
-    candidates = mx.concatenate([greedy_tokens, random_tokens])
-    indices = np.arange(num_rows, dtype=np.uint32)
-    indices[random_rows] = num_rows + np.arange(len(random_rows))
-    return gather_rows(candidates, upload(indices)).astype(mx.uint32)
+    factor = mx.where(occurrences > 0, repetition_penalty, 1)
+    logits = mx.where(logits < 0, logits * factor, logits / factor)
+    penalty = frequency_penalty * (occurrences // 2) + presence_penalty
+    return mx.where(occurrences > 1, logits - penalty, logits)
 
 
-def _random_sample(
-    logits: mx.array, row_params: Sequence[SamplingParams], positions: Sequence[int], upload: Upload
+@_fused
+def _kept_weights(
+    logits: mx.array, max_logit: mx.array, min_logit: mx.array, temperature: mx.array
 ) -> mx.array:
-    """Sample each row by inverting its cumulative distribution, after top-k, top-p and min-p."""
-    vocab_size = logits.shape[-1]
-    row_values = [
-        (
-            params.temperature,
-            min(params.top_k or vocab_size, vocab_size),
-            params.top_p,
-            params.min_p,
-            Random(f"{params.seed}:{position}").random(),
-        )
-        for params, position in zip(row_params, positions, strict=True)
-    ]
-    table = upload(np.array(row_values, np.float32))
-    temperature, top_k, top_p, min_p, uniform = mx.split(table, 5, axis=1)
-    probs = mx.softmax(logits.astype(mx.float32) / temperature, axis=-1)
-
-    # All three filters come down to the lowest probability that a token may have.
-    min_prob = min_p * probs.max(axis=-1, keepdims=True)
-    if any(params.top_k or params.top_p < 1 for params in row_params):
-        sorted_probs = -mx.sort(-probs, axis=-1)
-        sorted_mass = mx.cumsum(sorted_probs, axis=-1)
-        last_in_top_k = top_k.astype(mx.int32) - 1
-        nucleus_mass = top_p * take_along_rows(sorted_mass, last_in_top_k)
-        last_in_nucleus = (sorted_mass < nucleus_mass).sum(-1, keepdims=True)
-        last_kept = mx.where(top_p < 1, mx.minimum(last_in_top_k, last_in_nucleus), last_in_top_k)
-        min_prob = mx.maximum(min_prob, take_along_rows(sorted_probs, last_kept))
-
-    kept = (probs >= min_prob) & (probs > 0)
-    mass = mx.cumsum(probs * kept, axis=-1) * kept
-    return mx.argmax(kept & (mass >= uniform * mass.max(axis=-1, keepdims=True)), axis=-1)
+    """Return the unnormalized probabilities, with zero for the tokens below `min_logit`."""
+    return mx.where(logits >= min_logit, mx.exp((logits - max_logit) / temperature), 0)
 
 
-def _gather_logprobs(
-    logits: mx.array, token: mx.array, num_alternatives: int
-) -> tuple[mx.array, ...]:
-    """Return the token's log-probability, and the top tokens' ids and log-probabilities."""
-    logits = logits.astype(mx.float32)
-    logprobs = logits - mx.logsumexp(logits)
-    k = min(num_alternatives, len(logits))
-    top_ids = mx.argpartition(-logprobs, k - 1)[:k] if k else mx.zeros(0, mx.uint32)
-    return gather_rows(logprobs, token), mx.contiguous(top_ids), gather_rows(logprobs, top_ids)
-
-
-def _bincount(
-    tokens: Sequence[int], vocab_size: int, weights: Sequence[float] | None = None
+def _sorted_cutoff(
+    top_logits: mx.array, max_logit: mx.array, params: RowParams[mx.array]
 ) -> mx.array:
-    """Return each token id's count, or the sum of its weights, as a vector over the vocabulary."""
-    totals = np.bincount(np.array(tokens, np.int64), weights, vocab_size)
-    return mx.array(totals[:vocab_size].astype(np.float32))
+    """Return the lowest logit that top-k and top-p keep, or -inf for a row without a small k."""
+    in_top_k = mx.arange(top_logits.shape[1], dtype=mx.float32) < params.top_k
+    weights = in_top_k * mx.exp((top_logits - max_logit) / params.temperature)
+    last_kept, _ = search(weights, params.top_p * weights.sum(axis=1, keepdims=True))
+    return mx.where(_is_sorted(params), take_along_rows(top_logits, last_kept), -mx.inf)
+
+
+def _radix_cutoff(
+    logits: mx.array, max_logit: mx.array, params: RowParams[mx.array], has_top_k: bool
+) -> mx.array:
+    """Return the lowest logit that top-k and top-p keep, or -inf for a row with a small k."""
+    distances = (max_logit - logits) / params.temperature
+    keys = to_keys(distances)
+    weights = mx.exp(-distances)
+    max_key = mx.array(NO_TOKEN, mx.uint32)
+    if has_top_k:
+        last_rank = mx.where(params.top_k > 0, params.top_k, logits.shape[1]).astype(mx.uint32) - 1
+        max_key, rank_among_ties = radix_select(keys, mx.array(1, mx.uint32), last_rank)
+        # Top-p falls to `max_key` if the better tokens do not reach it.
+        weights = mx.where(keys < max_key, weights, 0)
+        ties_weight = (rank_among_ties + 1) * mx.exp(max_key / -KEYS_PER_UNIT)
+        total = weights.sum(axis=1, keepdims=True) + ties_weight
+    else:
+        total = weights.sum(axis=1, keepdims=True)
+    masses = (weights * (_TOTAL_MASS / total) + 0.5).astype(mx.uint32)
+    target = (params.top_p * _TOTAL_MASS).astype(mx.uint32)
+    nucleus_key, _ = radix_select(keys, masses, target)
+    is_reached = (params.top_p < 1) & (target < masses.sum(axis=1, keepdims=True))
+    max_key = mx.where(is_reached, nucleus_key, max_key)
+    min_logit = mx.where(keys <= max_key, logits, mx.inf).min(axis=1, keepdims=True)
+    return mx.where(_is_sorted(params), -mx.inf, min_logit)
+
+
+def _is_sorted(params: RowParams[mx.array]) -> mx.array:
+    return (params.top_k > 0) & (params.top_k <= _MAX_SORTED_TOP_K)
+
+
+def _draw(weights: mx.array, uniform: mx.array) -> mx.array:
+    """Invert each row's cumulative distribution: find the tile, and then the token in it."""
+    tile_weights = weights.sum(axis=-1)
+    tile, remainder = search(tile_weights, uniform * tile_weights.sum(axis=1, keepdims=True))
+    column, _ = search(take_along_rows(weights, tile).flatten(1), remainder)
+    return tile * TILE + column

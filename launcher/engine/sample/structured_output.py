@@ -1,12 +1,10 @@
-"""Constrain sampling to a grammar, by masking the logits of the tokens that it forbids."""
+"""Constrain sampling to a grammar, with a mask of the tokens that it allows."""
 
 from collections.abc import Sequence
 from concurrent.futures import wait
 
-import mlx.core as mx
 import numpy as np
 
-from launcher.engine.model.backend import Upload
 from launcher.engine.protocol.request import Failure
 from launcher.engine.protocol.scheduler_output import MASK_LATE, Mask, ScheduledSeq
 
@@ -46,17 +44,10 @@ def gather_masks(
     return masks, failures
 
 
-def mask_logits(logits: mx.array, masks: Sequence[Mask | None], upload: Upload) -> mx.array:
-    """Set the logits of forbidden tokens to -inf. A row with no mask is left as it is.
-
-    This uses only operations that every backend has precompiled.
-    """
-    num_rows, vocab_size = logits.shape
-    packed = np.full((num_rows, -(-vocab_size // 16), 1), 0xFFFF, np.uint16)
-    for row, mask in enumerate(masks):
+def pack_masks(masks: Sequence[Mask | None], vocab_size: int) -> np.ndarray:
+    """Stack the masks as rows of 32-bit words. A row with no mask allows every token."""
+    packed = np.full((len(masks), -(-vocab_size // 32)), 0xFFFFFFFF, np.uint32)
+    for row, mask in zip(packed, masks, strict=True):
         if mask is not None:
-            packed[row, :, 0] = np.frombuffer(mask, np.uint16, packed.shape[1])
-    # CUDA keeps an array of 8 bytes or fewer on the host, so masks are unpacked in words of
-    # 16 bits: the 8 shifts of a byte would be read slowly.
-    bits = upload(packed) & mx.left_shift(1, mx.arange(16, dtype=mx.uint16))
-    return mx.where(bits.reshape(num_rows, -1)[:, :vocab_size], logits, -mx.inf)
+            row[:] = np.frombuffer(mask, np.uint32, len(row))
+    return packed

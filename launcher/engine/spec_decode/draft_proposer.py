@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.scheduler_output import BlockTable, SamplingState, ScheduledSeq
-from launcher.engine.sample.sampler import gather_rows
+from launcher.engine.sample.gather import gather_rows
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
 from launcher.memory.model_spec import RECURRENT_STATE, ModelSpec
 

@@ -1,0 +1,148 @@
+"""Describe a step's sequences as `SamplingMetadata`, and have a backend's sampler sample them.
+
+A token's random number depends only on the seed and the token's position, and its penalties only
+on the tokens before it. So a seeded completion is the same in any batch, after preemption and
+under speculative decoding, and a rejected draft token leaves nothing to undo here.
+"""
+
+import math
+from collections.abc import Sequence
+from random import Random
+
+import mlx.core as mx
+import numpy as np
+
+from launcher.engine.model.sampling import (
+    RowParams,
+    Sampler,
+    SamplerOutput,
+    SamplingMetadata,
+    Upload,
+)
+from launcher.engine.protocol.request import Failure, SamplingParams
+from launcher.engine.protocol.scheduler_output import Mask, SamplingState, ScheduledSeq
+from launcher.engine.sample.penalties import TokenHistory, token_counts
+from launcher.engine.sample.sampler import sample_argmax
+from launcher.engine.sample.structured_output import gather_masks, pack_masks
+
+MIN_TEMPERATURE = 1e-5  # a lower one means greedy decoding, since dividing by it would overflow
+
+# The sequences that sample in a step, each with its key. A sequence has a row of logits for each
+# of its input tokens, draft tokens included.
+Decoding = Sequence[tuple[int, ScheduledSeq]]
+
+
+class BatchSampler:
+    """Samples the steps of one executor, in which every sequence has its own parameters."""
+
+    def __init__(self, sampler: Sampler, vocab_size: int) -> None:
+        self._sampler = sampler
+        self._vocab_size = vocab_size
+        self._histories: dict[int, TokenHistory] = {}  # by key, for the sequences with penalties
+        self._bias_rows: dict[int, int] = {}  # by key, for the sequences with a logit bias
+        self._biases: mx.array | None = None
+
+    def prepare(self, states: Sequence[SamplingState]) -> None:
+        """Set up the sequences that sample from now on, and drop the state of all others."""
+        self._histories = {
+            state.key: self._histories.get(state.key) or self._make_history(state)
+            for state in states
+            if state.request.sampling.uses_history
+        }
+        biased = [state for state in states if state.request.sampling.logit_bias]
+        bias_rows = {state.key: row for row, state in enumerate(biased, start=1)}
+        if bias_rows != self._bias_rows:
+            self._bias_rows = bias_rows
+            self._biases = None  # free the old rows first
+            if biased:
+                self._biases = self._make_biases([state.request.sampling for state in biased])
+
+    def needs_masks(self, decoding: Decoding) -> bool:
+        """Return whether the step must call `compute_masks`, which needs its input on the host."""
+        return any(seq.sampling_state and seq.sampling_state.matcher for _, seq in decoding)
+
+    def compute_masks(
+        self, decoding: Decoding, input_ids: Sequence[int]
+    ) -> tuple[list[Mask | None], dict[int, Failure]]:
+        """Return a mask for each row, and by key the failures of the sequences that got none.
+
+        `input_ids` has the step's input tokens if only the device had them, and is otherwise empty.
+        """
+        return gather_masks(decoding, input_ids, self._vocab_size)
+
+    def sample(
+        self,
+        logits: mx.array,
+        decoding: Decoding,
+        input_ids: mx.array | None,
+        masks: Sequence[Mask | None],
+        upload: Upload,
+    ) -> SamplerOutput:
+        """Build the graph that samples a token from each row of `logits`. Nothing is evaluated.
+
+        `input_ids` is each row's input token, or None if the sequences' own tokens hold them all.
+        `masks` is empty if no row has one.
+        """
+        seqs = [(seq.sampling_state, seq) for _, seq in decoding if seq.sampling_state]
+        if not any(masks) and all(state.request.sampling.is_plain_greedy for state, _ in seqs):
+            return sample_argmax(logits[:, : self._vocab_size])
+        rows = []
+        histories = []
+        num_logprobs = []
+        for state, seq in seqs:
+            history = self._histories.get(state.key)
+            if history:
+                history.catch_up(state.tokens)
+            for position in range(seq.position + 1, seq.position + 1 + seq.length):
+                # Draft tokens, and the token of a step in flight, are known only to the device.
+                num_pending = 0
+                if history and input_ids is not None:
+                    num_pending = position - max(len(state.tokens), seq.position)
+                rows.append(self._row_params(state, position, num_pending))
+            histories += [history] * seq.length
+            count = state.request.sampling.logprobs
+            num_logprobs += [count and min(count, self._vocab_size)] * seq.length
+        metadata = SamplingMetadata(
+            self._vocab_size,
+            np.array(rows, np.float32),
+            num_logprobs,
+            token_counts(histories),
+            input_ids if any(row.num_pending for row in rows) else None,
+            self._biases,
+            pack_masks(masks, self._vocab_size) if any(masks) else None,
+        )
+        return self._sampler(logits, metadata, upload)
+
+    def _row_params(
+        self, state: SamplingState, position: int, num_pending: int
+    ) -> RowParams[float]:
+        """Return the parameters for the token at `position`. A greedy row has no filters."""
+        params = state.request.sampling
+        is_random = params.temperature >= MIN_TEMPERATURE
+        return RowParams(
+            temperature=params.temperature if is_random else 0,
+            top_k=params.top_k if is_random and params.top_k < self._vocab_size else 0,
+            top_p=params.top_p if is_random else 1,
+            log_min_p=math.log(params.min_p) if params.min_p else -math.inf,
+            uniform=Random(f"{params.seed}:{position}").random() if is_random else 0,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            bias_row=self._bias_rows.get(state.key, 0),
+            num_pending=num_pending,
+        )
+
+    def _make_history(self, state: SamplingState) -> TokenHistory:
+        request = state.request
+        counts_prompt = request.sampling.repetition_penalty != 1
+        return TokenHistory(state.tokens, len(request.prompt), counts_prompt, self._vocab_size)
+
+    def _make_biases(self, biased: Sequence[SamplingParams]) -> mx.array:
+        """Return a row of zeros, and then each sequence's biases over the whole vocabulary."""
+        vocab_size = self._vocab_size
+        biases = np.zeros((len(biased), vocab_size), np.float32)
+        for row, params in zip(biases, biased, strict=True):
+            amounts = list(params.logit_bias.values())
+            row[:] = np.bincount(list(params.logit_bias), amounts, vocab_size)[:vocab_size]
+        # Padding also moves them to the device: CUDA's kernels read an array of the host's slowly.
+        return mx.pad(mx.array(biases), [(1, 0), (0, 0)])
