@@ -1,5 +1,6 @@
 """Options, markers and fixtures for all tests."""
 
+import gc
 import os
 import runpy
 import signal
@@ -68,6 +69,21 @@ def isolated(tmp_path_factory):
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, against other tests
         patch.setenv("COLUMNS", "120")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def frozen_libraries():
+    """Keep the imported modules out of every garbage collection, and nothing else.
+
+    An engine thaws and collects the whole heap as it starts. With every test module imported, that
+    would take a third of the tests' time.
+    """
+    gc.collect()
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "freeze", lambda: None)
+        patch.setattr(gc, "unfreeze", lambda: None)
         yield
 
 
