@@ -1,4 +1,4 @@
-"""Track the budgets of this user's other `launch` processes on this machine.
+"""Track this user's other `launch` processes on this machine: budgets, addresses and models.
 
 Each process keeps a file locked, so its claim ends when the process does, even if it is killed.
 """
@@ -7,7 +7,7 @@ import fcntl
 import json
 import os
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from tempfile import NamedTemporaryFile
 
 from platformdirs import user_state_path
 
+from launcher.checkpoint import location
 from launcher.hardware.machine import Hardware
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import format_size
@@ -28,10 +29,15 @@ class Instance:
     port: int | None
     pool: str
     budget_bytes: int
+    host: str = "127.0.0.1"
+    folders: Sequence[str] = ()  # of its models and their drafts, loaded or not
+
+    @property
+    def label(self) -> str:
+        return f"pid {self.pid}, port {self.port}" if self.port else f"pid {self.pid}"
 
     def __str__(self) -> str:
-        port = f", port {self.port}" if self.port else ""
-        return f"{format_size(self.budget_bytes)} (pid {self.pid}{port})"
+        return f"{format_size(self.budget_bytes)} ({self.label})"
 
 
 @contextmanager
@@ -40,7 +46,14 @@ def hold_budget(plan: Plan, port: int | None = None) -> Iterator[None]:
 
     The claim only informs other processes, so a folder that cannot be written is not an error.
     """
-    claim = Instance(os.getpid(), port, _pool(plan.hardware), plan.budget.bytes)
+    claim = Instance(
+        pid=os.getpid(),
+        port=port,
+        pool=_pool(plan.hardware),
+        budget_bytes=plan.budget.bytes,
+        host=plan.settings.server.host,
+        folders=list(_model_folders(plan)),
+    )
     with ExitStack() as stack:
         with suppress(OSError):
             folder = _folder(plan.inherited)
@@ -53,7 +66,26 @@ def hold_budget(plan: Plan, port: int | None = None) -> Iterator[None]:
 
 
 def find_instances(hardware: Hardware, environ: Mapping[str, str]) -> list[Instance]:
-    """Return the other processes that use the same pool, and remove the files of dead ones."""
+    """Return the other processes that use the same pool."""
+    return [instance for instance in live_instances(environ) if instance.pool == _pool(hardware)]
+
+
+def users_of(folders: Iterable[Path], environ: Mapping[str, str]) -> list[Instance]:
+    """Return the other processes that have a model in or below one of these folders."""
+    real_folders = [folder.resolve() for folder in folders]
+    return [
+        instance
+        for instance in live_instances(environ)
+        if any(
+            Path(used).is_relative_to(folder)
+            for used in instance.folders
+            for folder in real_folders
+        )
+    ]
+
+
+def live_instances(environ: Mapping[str, str]) -> list[Instance]:
+    """Return all the other processes, and remove the files of dead ones."""
     live_claims = []
     for path in _folder(environ).glob("*.json"):
         with suppress(OSError, ValueError, TypeError), path.open() as file:
@@ -64,8 +96,7 @@ def find_instances(hardware: Hardware, environ: Mapping[str, str]) -> list[Insta
                 live_claims.append(claim)
             else:
                 path.unlink()
-    pool = _pool(hardware)
-    neighbours = [claim for claim in live_claims if claim.pool == pool and claim.pid != os.getpid()]
+    neighbours = [claim for claim in live_claims if claim.pid != os.getpid()]
     return sorted(neighbours, key=lambda claim: claim.pid)
 
 
@@ -81,6 +112,14 @@ def overcommitment(neighbours: Sequence[Instance], budget_bytes: int, pool_bytes
         f"the pool of {format_size(pool_bytes)}. Lower a budget, or serve the models from one "
         "launch with [models]."
     ]
+
+
+def _model_folders(plan: Plan) -> Iterator[str]:
+    members = plan.lineup.members if plan.lineup else ()
+    for engine_plan in [member.plan for member in members] or [plan]:
+        estimate = engine_plan.fit
+        for costs in filter(None, (estimate.costs, estimate.draft)):
+            yield str(location(costs.model_spec.name, costs.model_spec.revision).resolve())
 
 
 def _pool(hardware: Hardware) -> str:

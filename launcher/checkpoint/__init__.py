@@ -8,6 +8,8 @@ from launcher.checkpoint.hub import (
     fetch_code,
     fetch_models,
     fingerprint,
+    is_on_hub,
+    location,
 )
 from launcher.checkpoint.local import Checkpoint
 from launcher.checkpoint.text_files import read_json
@@ -21,5 +23,7 @@ __all__ = [
     "fetch_code",
     "fetch_models",
     "fingerprint",
+    "is_on_hub",
+    "location",
     "read_json",
 ]

@@ -71,6 +71,10 @@ def _hub_error(name: str, causes: list[BaseException]) -> LaunchError:
             return LaunchError(
                 f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name}, then {_LOG_IN}."
             )
+        if isinstance(http_error, errors.RevisionNotFoundError):
+            return LaunchError(
+                f"{name} has no such branch, tag or commit on the hub. Check model.revision."
+            )
         if isinstance(http_error, errors.RepositoryNotFoundError) and not _blames_token(reason):
             return LaunchError(
                 f"{prefix}: it has no such repository, or a private one. Check the name; for a "

@@ -55,7 +55,7 @@ def describe_folder(folder: Path) -> Checkpoint:
     return Checkpoint(
         folder,
         shards,
-        missing=_missing_shards(folder),
+        missing=missing_shards(folder),
         unreadable=files.unreadable_weights(file_names(folder)),
         lacks_tokenizer=bool(shards) and files.lacks_tokenizer(folder),
         stamps=stamps,
@@ -80,14 +80,14 @@ def is_complete(folder: Path) -> bool:
     A cached snapshot may not: `launch explain` fetches only the configs, and a download can be
     interrupted.
     """
-    return has_tokenizer(folder) and any(folder.glob(WEIGHTS)) and not _missing_shards(folder)
+    return has_tokenizer(folder) and any(folder.glob(WEIGHTS)) and not missing_shards(folder)
 
 
 def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer_config.json").exists() and not files.lacks_tokenizer(folder)
 
 
-def _missing_shards(folder: Path) -> list[str]:
+def missing_shards(folder: Path) -> list[str]:
     return files.missing_shards(file_names(folder), files.read_weight_map(folder / INDEX))
 
 

@@ -15,10 +15,12 @@ from launcher.cli import (
     export,
     fit,
     profiles,
+    pull,
     report,
     serve,
     soak,
     status,
+    stored,
     tune,
 )
 from launcher.cli.options import PlanCommand
@@ -60,6 +62,9 @@ for _command in (
     status.status,
     explain.explain,
     fit.fit,
+    pull.pull,
+    stored.list_models,
+    stored.remove,
     profiles.profiles,
     check.check,
     bench.bench,

@@ -45,7 +45,7 @@ def print_plan(document: dict[str, Any], everything: bool) -> None:
 
 
 def _print_model(model: dict[str, Any], budget: int, label: str = "") -> None:
-    console().print(Text(label, "bold") + _verdict(model), soft_wrap=True)
+    console().print(Text(label, "bold") + headline(model), soft_wrap=True)
     _print_slow_paths(model)
     print()
     print_ledger(model["ledger"], budget, f"One request of {model['context']:,} tokens")
@@ -66,7 +66,7 @@ def _print_cluster(document: dict[str, Any]) -> None:
         limiting = (
             f" Rank {node['rank']} limits the context." for node in nodes if node["limits_context"]
         )
-        console().print(_verdict(document | document["model"]) + "".join(limiting), soft_wrap=True)
+        console().print(headline(document | document["model"]) + "".join(limiting), soft_wrap=True)
         _print_slow_paths(document["model"])
         print()
 
@@ -100,7 +100,7 @@ def _print_cluster(document: dict[str, Any]) -> None:
         print()
 
 
-def _verdict(model: dict[str, Any]) -> Text:
+def headline(model: dict[str, Any]) -> Text:
     """Return a sentence on whether the model fits, and with how long a context."""
     name = Text(f"{model['name']} ({model['quantization'] or model['dtype']}) ", "bold")
     if model["rough"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from launcher.checkpoint.converted import split_name
 from launcher.errors import Problem, SettingsError
 from launcher.hardware.machine import Hardware
 from launcher.memory.model_spec import MAX_DRAFT_TOKENS, ModelSpec
@@ -68,7 +69,24 @@ def for_machine(
         resolved = resolved.derive(
             "model.name", backend.default_model, f"the default on {backend.name}"
         )
-    return resolved, warnings
+    return for_revision(resolved), warnings
+
+
+def for_revision(resolved: ResolvedSettings) -> ResolvedSettings:
+    """Drop a revision that was written beside another model's name, and refuse one for a folder."""
+    revision = resolved["model.revision"]
+    if revision.value is None:
+        return resolved
+    name, *overridden = resolved.history["model.name"]
+    same_weights = (None, name.value, split_name(name.value or "")[0])
+    for origin in overridden if name.where != revision.where else ():
+        is_beside = origin.where == revision.where or origin.layer == revision.layer == "env"
+        if is_beside and origin.value not in same_weights:
+            return resolved.derive("model.revision", None, f"it is for {origin.value}")
+    if name.value and name.value.startswith("/"):
+        message = f"{name.value} is a folder, which has no revisions. Leave this out."
+        raise refuse(resolved, "model.revision", message)
+    return resolved
 
 
 def doubtful_value_warnings(resolved: ResolvedSettings) -> list[str]:

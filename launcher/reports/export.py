@@ -9,6 +9,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from launcher.checkpoint import converted
 from launcher.errors import Problem, SettingsError
 from launcher.planning.plan import Plan
 from launcher.reports.export_defaults import default_flags
@@ -27,7 +28,7 @@ _TRACKED = (
     "model.draft",
     "model.trust",
 )
-_TRACKED_IF_SET = ("model.dtype", "model.lookup_tokens")
+_TRACKED_IF_SET = ("model.dtype", "model.lookup_tokens", "model.revision")
 _KEY_VARIABLE = DECLARATIONS["server.api_key"].variable
 _NO_KEY_SUPPORT = (
     "it has no API key, so it listens only on loopback, where any local user can call it"
@@ -110,7 +111,11 @@ def export(plan: Plan, target: str) -> str:
     """Return the shell command for `target`, after comments on what it cannot enforce."""
     if target == "env":
         return _environment(plan)
-    command = _TARGETS[target](plan, shlex.quote(str(plan.settings.model.name)))
+    name = str(plan.settings.model.name)
+    model = converted.folder_of(name) or name  # only `launch` knows a converted model's name
+    command = _TARGETS[target](plan, shlex.quote(str(model)))
+    if model != name:
+        command.handled.add("model.revision")
     flags, lacking = default_flags(plan, target)
     command.words += flags
     command.notes += lacking
@@ -210,6 +215,7 @@ def _vllm(plan: Plan, model: str) -> _Command:
     command.key_variable("VLLM_API_KEY")
     if plan.settings.server.api_key:
         command.notes.append("server.api_key on routes such as /invocations: it guards /v1")
+    command.flag("model.revision", "--revision")
     command.flag("kv.max_context", "--max-model-len")
     if plan.merged.set_by_user("model.dtype"):
         command.flag("model.dtype", "--dtype")

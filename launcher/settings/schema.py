@@ -172,6 +172,9 @@ class ModelSettings(Section):
         "--model", "A Hugging Face id or a folder.",
         unset="a small chat model", is_path=True,
     )] = None
+    revision: Annotated[value_types.Revision | None, Option(
+        "--revision", "The model's branch, tag or commit on the hub.", unset="main",
+    )] = None
     adapter: Annotated[value_types.Folder | None, Option(
         "--adapter-path", "The folder of an adapter that mlx_lm.lora trained.", is_path=True,
     )] = None

@@ -124,6 +124,12 @@ Secret = Annotated[
 ]
 _Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$"), BeforeValidator(_check_text)]
 ModelName = Annotated[_Name, Expects("TEXT", "a Hugging Face id or a folder's path")]
+Revision = Annotated[
+    str,
+    Field(pattern=r"^\w[\w.+@-]*(/\w[\w.+@-]*)*$"),  # the cache makes a path of it
+    BeforeValidator(_check_text),
+    Expects("REVISION", "the name of a branch or tag, or a commit's hash"),
+]
 Host = Annotated[_Name, Expects("TEXT", "an address or a host name, such as 127.0.0.1")]
 Folder = Annotated[_Name, AfterValidator(_as_path), Expects("DIR", "a folder's path")]
 File = Annotated[_Name, AfterValidator(_as_path), Expects("FILE", "a file's path")]

@@ -57,7 +57,7 @@ def hub(published, tmp_path, monkeypatch):
                 shutil.copy(published / file, snapshot)
         return from_cache(name, allow_patterns=allow_patterns, local_files_only=True)
 
-    def metadata(_, file):
+    def metadata(_, file, revision):
         headers = read_headers(published / file).items()
         return SimpleNamespace(
             tensors={
@@ -69,8 +69,8 @@ def hub(published, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(root.parent))
     for name, stand_in in {
         "snapshot_download": download,
-        "list_repo_files": lambda _: names,
-        "hf_hub_download": lambda _, file: shutil.copy(published / file, snapshot),
+        "list_repo_files": lambda _, revision: names,
+        "hf_hub_download": lambda _, file, revision: shutil.copy(published / file, snapshot),
         "parse_safetensors_file_metadata": metadata,
     }.items():
         monkeypatch.setattr(huggingface_hub, name, stand_in)

@@ -98,7 +98,7 @@ def test_a_repository_is_described_by_the_files_that_it_has(folder, cache_as, mo
     shard(folder, STALE_INDEX)
     mx.save_safetensors(str(folder / "adapters.safetensors"), {"x.lora_a": mx.zeros(4)})
 
-    def metadata(_, file):
+    def metadata(_, file, revision):
         headers = read_headers(folder / file).items()
         return SimpleNamespace(
             tensors={
@@ -107,8 +107,8 @@ def test_a_repository_is_described_by_the_files_that_it_has(folder, cache_as, mo
         )
 
     names = [path.name for path in folder.iterdir()] + ["model/original.safetensors"]
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: names)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file: folder / file)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _, revision: names)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file, revision: folder / file)
     monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", metadata)
     assert describe("tests/remote") == describe(str(folder))
     names[:] = ["config.json", "pytorch_model.bin", "onnx/model.onnx"]

@@ -1,7 +1,6 @@
 """Downloads and their error messages, using the hub's real client on a mock transport."""
 
 import errno
-import hashlib
 import json
 import os
 import struct
@@ -9,7 +8,6 @@ import struct
 import huggingface_hub
 import pytest
 from huggingface_hub import constants, file_download
-from huggingface_hub.utils import _http
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
 from launcher import atomic
@@ -19,56 +17,14 @@ from launcher.checkpoint.files import INDEX
 from launcher.engine.model.unchanged import check_unchanged
 from launcher.engine.sizing.measure import size_model
 from launcher.errors import FolderChanged, LaunchError
+from tests.support.hub import NAME, MockHub, files_of, httpx, in_process
 from tests.support.plans import plan_for
-
-httpx = getattr(_http, "httpx2", None) or _http.httpx  # whichever this release of the client uses
-NAME = "tests/model"
-
-
-class MockHub:
-    def __init__(self, files):
-        self.files = files
-        self.commit = "c" * 40
-        self.refusal = None  # a response for the paths that contain `refused_path`
-        self.refused_path = ""
-
-    def respond(self, request):
-        path = request.url.path
-        if isinstance(self.refusal, Exception):
-            raise self.refusal
-        if self.refusal and self.refused_path in path:
-            return httpx.Response(self.refusal[0], headers=self.refusal[1])
-        if "/tree/" in path:
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": self.etag(data)}
-                for name, data in self.files.items()
-            ]
-            return httpx.Response(200, json=tree)
-        if "/resolve/" not in path:
-            return httpx.Response(200, json={"id": NAME, "sha": self.commit})
-        data = self.files[path.split("/", 5)[5]]
-        headers = {"X-Repo-Commit": self.commit, "ETag": self.etag(data)}
-        if request.headers.get("Range"):
-            first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
-            return httpx.Response(206, headers=headers, content=data[first : last + 1])
-        return httpx.Response(200, headers=headers, content=data)
-
-    def etag(self, data):
-        return hashlib.sha1(data).hexdigest()
 
 
 @pytest.fixture
 def hub(tiny, tmp_path, monkeypatch):
-    mock = MockHub({path.name: path.read_bytes() for path in tiny().iterdir()})
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(_http.time, "sleep", lambda _: None)
-    hooks = {"request": [_http.hf_request_event_hook]}  # it enforces HF_HUB_OFFLINE
-    transport = httpx.MockTransport(mock.respond)
-    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=transport, event_hooks=hooks))
-    yield mock
-    huggingface_hub.set_client_factory(_http.default_client_factory)
+    with in_process(MockHub(files_of(tiny())), tmp_path, monkeypatch) as mock:
+        yield mock
 
 
 @pytest.mark.parametrize("has_tokenizer_config", [True, False])

@@ -30,21 +30,26 @@ def size_here(name, dtypes, settings):
         settings.model.adapter,
         settings.cluster.split if settings.cluster.nodes else None,
         len(settings.cluster.nodes),
+        settings.model.revision,
     )
 
 
-def _size(name, dtypes, kv_bits, max_kv_size, trust, adapter, split=None, ranks=0):
+def _size(name, dtypes, kv_bits, max_kv_size, trust, adapter, split=None, ranks=0, revision=None):
     """Size a model once for each state of its files."""
     paths = [path for folder in (name, adapter) if folder for path in Path(folder).glob("*")]
     times = frozenset((path, path.stat().st_ctime_ns) for path in paths if path.exists())
-    return _size_once(times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks)
+    return _size_once(
+        times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks, revision
+    )
 
 
 @cache
-def _size_once(_times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks):
+def _size_once(_times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks, revision):
     from launcher.engine.sizing.measure import size_model
 
-    return size_model(name, list(dtypes), kv_bits, max_kv_size, trust, adapter, None, split, ranks)
+    return size_model(
+        name, list(dtypes), kv_bits, max_kv_size, trust, adapter, None, split, ranks, revision
+    )
 
 
 def plan_for(model=None, overrides=None, *, profile="cpu", hardware=MACHINE, environ=None, **asked):

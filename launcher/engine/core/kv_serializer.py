@@ -103,6 +103,7 @@ class CacheIdentity:
             "code": [launcher.__version__, version("mlx"), version("mlx-lm")],
             "files": [self._stamps_before_load, self._stamps()],
             "contents": [fingerprint(str(folder), folder) for folder in self._sources],
+            "revision": config.estimate.model_spec.revision,
             "dtype": config.estimate.model_spec.dtype,
             "backend": [config.hardware.backend.name, config.settings.fast.linear_kernels],
             "layers": [repr(replace(layer, blank=None)) for layer in runner.cache_layout.layers],

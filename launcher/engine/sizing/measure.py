@@ -46,18 +46,19 @@ def size_model(
     bits: int | None = None,
     split: str | None = None,
     ranks: int = 1,
+    revision: str | None = None,
 ) -> list[ModelSpec]:
     """Return a `ModelSpec` for each of `dtypes`, where None is the checkpoint's own.
 
     With `bits`, the model is sized as `mlx_lm.convert` would quantize it. With a `split`, each spec
     also says how the model divides among `ranks` ranks.
     """
-    source = checkpoint.describe(name)
+    source = checkpoint.describe(name, revision)
     config = decode_tagged_floats(checkpoint.read_json(source.folder / "config.json"))
     if config.get("model_file") and not trust_remote_code:
         raise LaunchError(f"{name} brings its own code. If you trust it, add --trust-remote-code.")
     if config.get("model_file"):
-        source = replace(source, folder=checkpoint.fetch_code(name))
+        source = replace(source, folder=checkpoint.fetch_code(name, revision))
 
     adapter_stamps = stamp_files(Path(adapter), ADAPTER_FILES) if adapter else {}
     tensors = {
@@ -181,7 +182,7 @@ def _model_spec_of(
         mlx_only="quantization" in config or any(".switch_mlp." in key for key in headers),
         unreadable=source.unreadable,
         lacks_tokenizer=source.lacks_tokenizer,
-        revision=None if Path(name).is_absolute() else folder.name,
+        revision=folder.name if checkpoint.is_on_hub(name) else None,
         file_stamps=source.stamps,
         float_experts=any(isinstance(leaf, SwitchLinear) for leaf in leaves),
         batches=cache_layout.batches,

@@ -7,9 +7,9 @@ from typing import Any
 
 import mlx.nn as nn
 
+from launcher.engine.model.convert import cast_as_configured
 from launcher.engine.model.mlx_lm_compat import dequantize_model, quantize_model
 from launcher.engine.model.patching import leaf_modules
-from launcher.engine.model.weights import cast
 
 
 def convert(model: nn.Module, config: dict[str, Any], bits: int) -> None:
@@ -20,9 +20,7 @@ def convert(model: nn.Module, config: dict[str, Any], bits: int) -> None:
     """
     if {leaf.mode for leaf in _quantized_leaves(model)} == {"affine"}:
         dequantize_model(model)
-    dtype = config.get("torch_dtype") or (config.get("text_config") or {}).get("dtype")
-    if dtype in ("float16", "bfloat16", "float32"):
-        cast(model, dtype)
+    cast_as_configured(model, config)
     with redirect_stdout(io.StringIO()):
         quantize_model(model, {}, None, bits)
 
