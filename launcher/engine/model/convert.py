@@ -109,7 +109,7 @@ def _save_weights(
     metadata = {"total_size": total_bytes, "total_parameters": get_total_parameters(model)}
     model.update(tree_map(lambda _: mx.array([]), model.parameters()))
     num_shards = len(shards)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     with progress("Quantizing", total_bytes, unit="B", unit_scale=True, unit_divisor=1024) as bar:
         for number in range(1, num_shards + 1):
             shard = shards.popleft()  # the last reference to the shard before, which is freed
