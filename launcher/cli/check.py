@@ -12,7 +12,7 @@ from launcher.cli.options import json_option
 
 @click.command(epilog="Example: launch check --strict profiles/*.toml")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
-@click.option("--strict", is_flag=True, help="Fail when a model could not be sized.")
+@click.option("--strict", is_flag=True, help="Also fail if a model cannot be sized or served.")
 @click.option(
     "--format", "output_format", type=click.Choice(["text", "json", "github"]), default="text"
 )
@@ -34,14 +34,11 @@ def check(files: tuple[str, ...], strict: bool, output_format: str, as_json: boo
         if output_format == "github":
             file = _escape(finding.file, "%:,")
             title = _escape(finding.key or "profile", "%:,")
-            where = f"file={file},title={title}"
+            where = f"file={file},line={finding.line},title={title}"
             click.echo(f"::{finding.severity} {where}::{_escape(finding.message, '%')}")
         else:
-            click.echo(
-                ": ".join(
-                    filter(None, (finding.file, finding.severity, finding.key, finding.message))
-                )
-            )
+            parts = (f"{finding.file}:{finding.line}", finding.severity, finding.key)
+            click.echo(": ".join(filter(None, (*parts, finding.message))))
     if output_format == "text":
         failed = {finding.checked for finding in findings if finding.status}
         click.echo(f"{len(set(files) - failed)} ok, {len(failed)} failed")

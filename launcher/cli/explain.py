@@ -14,7 +14,8 @@ from launcher.cli.options import (
 from launcher.errors import LaunchError
 
 
-@click.command(cls=PlanCommand, epilog="Example: launch explain --model ./my-model --context 32768")
+@click.command(cls=PlanCommand, epilog="Example: launch explain ./my-model --context 32768")
+@click.argument("model", required=False)
 @json_option
 @simulate_option
 @click.option(
@@ -32,6 +33,7 @@ from launcher.errors import LaunchError
     help="Also charge the encoders and N image or audio tokens, as another engine would.",
 )
 def explain(
+    model: str | None,
     as_json: bool,
     simulate: bool,
     everything: bool,
@@ -39,10 +41,13 @@ def explain(
     context: int | None,
     media_tokens: int,
 ) -> None:
-    """Print the plan, with every value's source. No weights are loaded."""
+    """Show whether a model fits, where the memory goes, and each setting's source.
+
+    MODEL is the same as --model. No weights are downloaded or loaded.
+    """
     from launcher.reports.explain import explain as describe
 
-    planner = gather_planner(simulate=simulate).quantized(int(bits) if bits else None)
+    planner = gather_planner(simulate=simulate, model=model).quantized(int(bits) if bits else None)
     plan = planner.plan(
         size_default_model=bool(context or media_tokens or bits),
         context=context,

@@ -16,6 +16,9 @@ from launcher.settings.sizes import GIB, format_size
 # The emergency threshold is the budget's fraction plus the margin, but no more than the cap.
 EMERGENCY_MARGIN = Fraction("0.05")
 EMERGENCY_CAP = Fraction("0.99")
+# Even an idle machine's system takes some of a default budget. With less than this share of it
+# available, other programs are in the way.
+IDLE_SHARE = Fraction(2, 3)
 
 
 @dataclass(frozen=True)
@@ -78,13 +81,11 @@ def make_budget(
         size = pool - memory.host_reserve
         arithmetic = f"{format_size(pool)} pool - {format_size(memory.host_reserve)} host reserve"
         resolved = resolved.derive("memory.budget_gib", size / GIB, f"lowered to the {arithmetic}")
-        warnings.append(
-            f"The budget from {source} is lowered to {format_size(size)}: the {arithmetic}."
-        )
         source += ", lowered to the pool less the host reserve"
 
     available = hardware.available_bytes
-    if available is not None and size > available - memory.host_reserve:
+    expected_bytes = size if resolved.set_by_user(key) else size * IDLE_SHARE
+    if available is not None and expected_bytes > available - memory.host_reserve:
         warnings.append(
             f"The budget, {format_size(size)}, is more than the {format_size(available)} available "
             f"now less the {format_size(memory.host_reserve)} host reserve. The engine keeps the "

@@ -9,6 +9,7 @@ from typing import Any
 from launcher.errors import LaunchError, SettingsError
 from launcher.memory.model_spec import ModelSpec
 from launcher.planner import Planner
+from launcher.planning.cluster.plan import serving_problem
 from launcher.settings.layers import parse_layer
 from launcher.settings.profiles import Profile, load_profile, shipped_profiles
 
@@ -83,10 +84,11 @@ def _describe_model(planner: Planner, profiles: Sequence[Profile]) -> dict[str, 
         model_specs.append(model_spec)
         if model_spec.unsupported_reason:
             cell["problem"] = f"Cannot be served: {model_spec.unsupported_reason}"
-        elif plan.model and plan.model.problem:
-            cell["problem"] = f"{profile.name}: {plan.model.problem}"
+        elif problem := serving_problem(plan):
+            cell["problem"] = f"{profile.name}: {problem}"
         elif plan.model and not plan.model.shortfall:
-            cell |= {"fits": True, "max_context": plan.fit.longest_context()}
+            max_context = plan.cluster.max_context if plan.cluster else plan.fit.longest_context()
+            cell |= {"fits": True, "max_context": max_context}
         cells.append(cell)
     if not model_specs:
         raise errors[0]

@@ -4,6 +4,7 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from launcher.settings.table_keys import MODELS, table_key
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_DEPTH = 8
+_MAX_KEY_CHARACTERS = 256
 _TABLE_VALUED = ("defaults", "chat_template_kwargs")  # its keys are a template's, and not ours
 
 
@@ -45,6 +47,27 @@ def read_document(path: Path) -> dict[str, Any]:
             raise refuse("it is set twice, in two spellings. Keep one.", key)
         document[key] = value
     return document
+
+
+def key_lines(path: Path) -> dict[str, int]:
+    """Return the first line of each dotted key and each table in a file, even a broken one."""
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_FILE_BYTES).decode("utf-8-sig", errors="replace")
+    except OSError:
+        return {}
+    lines: dict[str, int] = {}
+    header = ""
+    for number, line in enumerate(text.split("\n"), 1):
+        # tomllib reports no positions, so each line's key is parsed alone, under its table.
+        line = line.strip()[:_MAX_KEY_CHARACTERS]
+        is_header = line.startswith("[")
+        statement = f"{line}\n_ = 0" if is_header else f"{header}\n{line.partition('=')[0]}= 0"
+        with suppress(ValueError, RecursionError):
+            for key, _ in _flatten(tomllib.loads(statement), ()):
+                lines.setdefault(key.removesuffix("._"), number)
+                header = line if is_header else header
+    return lines
 
 
 def _flatten(table: dict[str, Any], path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:

@@ -250,7 +250,8 @@ def _parse_header(header_values: dict[str, Any], where: str) -> tuple[Header, li
             fix = _HEADER_FIXES.get(key, f"{fault['msg']}.")
             message = f"{str(mask_value(fault['input']))[:80]!r} is not valid. {fix}"
             if fault["type"] == "extra_forbidden":
-                known = [*DeclaredHardware.model_fields, *Requirements.model_fields]
+                is_hardware = key.startswith("hardware.")
+                known = (DeclaredHardware if is_hardware else Requirements).model_fields
                 message = f"unknown key.{did_you_mean(str(fault['loc'][-1]), known)}"
             problems.append(Problem(where, key, message))
         return Header(), problems

@@ -117,7 +117,9 @@ def test_check_reports_every_problem(tiny, tmp_path):
         ("c.toml", "requires.concurrency"),
     ]
     lines = launch("check", "--format", "github", files[0], cwd=tmp_path).stdout.splitlines()
-    assert [line.partition(",title")[0] for line in lines] == ["::error file=a%2C1.toml"] * 2
+    assert [line.partition(",title")[0] for line in lines] == [
+        f"::error file=a%2C1.toml,line={number}" for number in (2, 3)
+    ]
 
 
 @pytest.mark.e2e

@@ -1,14 +1,16 @@
 """The budget, and the settings that are derived from the machine alone."""
 
+from dataclasses import replace
+
 import pytest
 
 from launcher.errors import SettingsError
-from launcher.hardware.detect import detect
+from launcher.hardware.detect import detect, simulate
 from launcher.reports.explain import explain
 from launcher.settings.profiles import shipped_profiles
 from launcher.settings.sizes import GIB
 from tests.support import machines
-from tests.support.plans import plan_for
+from tests.support.plans import MACHINE, plan_for
 
 
 @pytest.mark.parametrize(("fraction", "threshold"), [(95, 99), (90, 95)])
@@ -39,7 +41,7 @@ def test_a_profile_for_other_hardware_runs_here_with_this_machines_limits():
     assert (plan.settings.memory.host_reserve, plan.settings.cuda.graph_cache_size) == (GIB, None)
     assert plan.merged["batch.prefill_step"].where == "profiles/cpu.toml"
     assert "for NVIDIA GB10, and this is not one" in plan.warnings[0]
-    assert "lowered to 15.00 GiB" in plan.warnings[1]
+    assert plan.budget.arithmetic == "16.00 GiB pool - 1.00 GiB host reserve"
 
 
 def test_a_users_budget_is_never_lowered():
@@ -63,6 +65,28 @@ def test_every_shipped_profile_suits_its_own_machine(name):
     assert 0 < plan.settings.allocator.cache_limit < plan.budget.bytes < plan.hardware.pool_bytes
     clears = plan.hardware.backend.name in ("metal", "rocm")
     assert plan.settings.allocator.clear_interval == (256 if clears else 0)
+
+
+@pytest.mark.parametrize("name", shipped_profiles())
+def test_the_defaults_warn_on_a_busy_machine_and_not_on_an_idle_one(tiny, name):
+    installed_gib = {"strix-halo-64g": 64, "strix-halo-128g": 128}.get(name, 0)
+    declared = replace(simulate(shipped_profiles()[name]), installed_bytes=installed_gib * GIB)
+
+    def warnings(available_share):
+        available_bytes = int(declared.pool_bytes * available_share)
+        hardware = replace(declared, simulated=False, available_bytes=available_bytes, openblas="x")
+        return plan_for(tiny(), profile=name, hardware=hardware).warnings
+
+    assert warnings(0.8) == ()
+    (warning,) = warnings(0.4)
+    assert "available now" in warning
+
+
+@pytest.mark.parametrize("gib", [2, 4, 8])
+def test_the_defaults_give_no_warning_on_a_small_idle_machine(gib):
+    sizes = {"device_bytes": gib * GIB, "pool_bytes": gib * GIB}
+    hardware = replace(MACHINE, **sizes, available_bytes=gib * GIB * 85 // 100, openblas="x")
+    assert plan_for(hardware=hardware).warnings == ()
 
 
 @pytest.mark.parametrize(

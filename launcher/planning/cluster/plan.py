@@ -116,6 +116,18 @@ def plan_cluster(declared: Sequence[NodeConfig], local: NodeConfig, context: int
     return _assemble(node_configs, plans, rank, cluster, warnings, context)
 
 
+def serving_problem(plan: Plan) -> str | None:
+    """Return why a plan's model cannot be served at any budget, on this node or on another."""
+    if plan.model and plan.model.problem:
+        return plan.model.problem
+    problems = (
+        f"Rank {node.rank}: {node.plan.model.problem}"
+        for node in (plan.cluster.nodes if plan.cluster else ())
+        if node.plan.model and node.plan.model.problem
+    )
+    return next(problems, None)
+
+
 def longest_together(estimates: Sequence[MemoryEstimate], requests: int = 1) -> int:
     """Return the longest context at which the cluster's scheduler admits `requests` requests."""
 
@@ -246,7 +258,7 @@ def _assemble(
             local_plan, model=replace(local_plan.model, shortfall=_shortfall(cluster, context))
         )
     warnings += (
-        f"Rank {node.rank}: {warning}"
+        type(warning)(f"Rank {node.rank}: {warning}")  # a ModelWarning stays one
         for node in nodes
         for warning in node.plan.warnings
         if warning not in local_plan.warnings
