@@ -22,6 +22,9 @@ TOKEN_ID_BYTES = 4
 CHAT_SHARE = 0.9  # of the context, up to which a chat's snapshot must also fit
 _SPLIT_BYTES = 40 * MIB  # the partial sums of attention kernels that split their keys
 _SEQ_BYTES = 64 * KIB  # a sequence's small arrays, each rounded up by the allocator
+# To roll back, stock operations keep a draft token's inputs to the recurrence, and the arrays that
+# those are slices of. That is at most this many times `KVCacheSpec.update_bytes`.
+_SAVED_UPDATES = 4
 
 # The float32 copies of one token's logits that exist at once.
 _GREEDY_LOGIT_COPIES = 2
@@ -40,6 +43,7 @@ class Costs:
     context_bytes: int  # for each token of a sequence's context
     row_context_bytes: int = 0  # for each context token of every sequence in a decode step
     row_state_bytes: int = 0  # the copies of a decoding sequence's recurrent state
+    draft_state_bytes: int = 0  # what a draft token takes in place of those copies
     # The KV cache groups that the portable backend pads.
     padded: Mapping[KVCacheGroup, PaddedPool] = field(default_factory=dict)
 
@@ -56,14 +60,15 @@ class Costs:
             for tokens, context in chunks
         )
 
-    def decode_bytes(self, seqs: Sequence[tuple[int, bool]]) -> int:
+    def decode_bytes(self, seqs: Sequence[tuple[int, bool]], num_draft_tokens: int = 0) -> int:
         """Return the working memory of one decode step over `(context, is plain greedy)` pairs.
 
-        Full-attention caches grow one at a time, so only the longest sequence is charged for a
-        copy.
+        A draft token has a pair too. Full-attention caches grow one at a time, so only the longest
+        sequence is charged for a copy.
         """
         max_context = max((context for context, _ in seqs), default=0)
         seqs_bytes = sum(self._decoding_seq_bytes(*seq) for seq in seqs)
+        seqs_bytes += num_draft_tokens * (self.draft_state_bytes - self.row_state_bytes)
         return max_context * self.context_bytes + seqs_bytes
 
     def scoring_bytes(self, num_tokens: int) -> int:
@@ -134,6 +139,8 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     split_bytes = _SPLIT_BYTES if len(portable_kv) < len(kv_caches) else 0
     in_flight_bytes = _LAYERS_IN_FLIGHT * (dequantized_bytes + 4 * state_bytes)
     prefill_score_bytes = mask_bytes if is_fused else score_bytes + mask_bytes
+    row_state_bytes = 2 * sum(cache.bytes(0, 0) for cache in states)  # old and new
+    saved_bytes = _SAVED_UPDATES * sum(cache.layers * cache.update_bytes for cache in states)
     return Costs(
         model_spec,
         fixed_bytes=4 * MIB + split_bytes + model_spec.slack_bytes + in_flight_bytes,
@@ -141,7 +148,8 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
         score_bytes=prefill_score_bytes if portable_kv else 0,
         context_bytes=_LAYERS_IN_FLIGHT * (layer_copy_bytes + model_spec.context_bytes),
         row_context_bytes=TOKEN_ID_BYTES + (scattered_bytes if portable_kv else 0),
-        row_state_bytes=2 * sum(cache.bytes(0, 0) for cache in states),  # old and new
+        row_state_bytes=row_state_bytes,
+        draft_state_bytes=saved_bytes if model_spec.rolls_back else row_state_bytes,
         padded=_padded_pools(portable_kv, states, scattered_bytes) if model_spec.batches else {},
     )
 

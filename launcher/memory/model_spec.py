@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 PAGE_TOKENS = 256  # KV is allocated, shared and freed in pages of this many tokens
 MAX_DRAFT_TOKENS = 15  # the most that are verified for one sequence in one step
+MAX_STEP_DRAFT_TOKENS = 31  # the most over all sequences
 _KEPT_SLICE_BYTES = 16384  # MLX does not copy a slice out of a buffer that is only this much larger
 
 CacheKind = Literal["full", "sliding", "recurrent", "conv"]
@@ -68,6 +69,7 @@ class KVCacheSpec:
     bits: int | None = None
     opaque: bool = False  # KV that stays in mlx-lm's own cache object, and so lives in a slot
     has_kernel: bool = False  # the CUDA backend has a kernel for these layers
+    update_bytes: int = 0  # what one token adds to a layer's state, if its recurrence is known
 
     @property
     def is_kv(self) -> bool:
@@ -228,6 +230,11 @@ class ModelSpec:
     def has_slots(self) -> bool:
         """Whether each sequence needs a slot, for state that cannot be paged."""
         return not self.batches or any(cache.pool == RECURRENT_STATE for cache in self.caches)
+
+    @cached_property
+    def rolls_back(self) -> bool:
+        """Whether the stores can drop rejected draft tokens without a second pass of the model."""
+        return self.batches and all(cache.pool.paged or cache.update_bytes for cache in self.caches)
 
     @cached_property
     def slack_bytes(self) -> int:

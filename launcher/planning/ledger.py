@@ -123,6 +123,12 @@ FIXED_COSTS = (
         basis=lambda _: "blocks on their way to and from the disk (prompt_cache.disk)",
     ),
     FixedCost(
+        "draft log",
+        "engine",
+        bytes=lambda estimate, _: estimate.draft_log_bytes,
+        basis=lambda _: "draft tokens that wait to enter recurrent state (model.lookup_tokens)",
+    ),
+    FixedCost(
         "cluster links",
         "overhead",
         bytes=lambda estimate, _: estimate.link_bytes,

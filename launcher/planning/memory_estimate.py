@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from launcher.hardware.machine import Hardware
 from launcher.memory.costs import MIN_CHUNK, Costs, estimate_costs
 from launcher.memory.grammars import CHECKER_PROCESS_BYTES, tables_bytes
-from launcher.memory.model_spec import PAGE_TOKENS, ModelSpec
+from launcher.memory.model_spec import MAX_STEP_DRAFT_TOKENS, PAGE_TOKENS, ModelSpec
 from launcher.planning.cluster.links import link_bytes
 from launcher.planning.disk_cache import transfer_bytes
 from launcher.planning.ledger import fixed_bytes
@@ -131,6 +131,18 @@ class MemoryEstimate:
     def transfer_bytes(self) -> int:
         """The memory for the blocks that are moving to or from the disk cache."""
         return transfer_bytes(self.model_spec) if self.settings.prompt_cache.disk else 0
+
+    @property
+    def draft_log_bytes(self) -> int:
+        """The two buffers in which CUDA's kernels keep draft tokens out of recurrent state."""
+        settings = self.settings
+        depth = settings.model.lookup_tokens
+        if self.draft or settings.cluster.nodes:  # only rank 0 knows of a draft model
+            depth = max(depth, settings.model.draft_tokens + 1)
+        num_tokens = min(depth * settings.batch.parallel, MAX_STEP_DRAFT_TOKENS)
+        caches = self.model_spec.caches + (self.draft.model_spec.caches if self.draft else ())
+        token_bytes = sum(cache.layers * cache.update_bytes for cache in caches if cache.has_kernel)
+        return 2 * num_tokens * token_bytes if settings.fast.paged_attention else 0
 
     @property
     def link_bytes(self) -> int:

@@ -4,11 +4,13 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import ArraysCache
 
+from launcher.engine.backends.cuda import graph_runner
 from launcher.engine.backends.cuda.recurrent import RecurrentStore
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from tests.support.cuda import device, relative_error  # noqa: F401
 from tests.support.models import BASE, FAMILIES, build_model
+from tests.support.rollback import GRAPHS, KERNELS, worst_error
 
 pytestmark = pytest.mark.cuda
 
@@ -45,3 +47,13 @@ def test_sequences_of_unequal_length_keep_their_own_state(family):
                 seq_input = x[start:stop].swapaxes(0, 1).astype(mx.float32)
                 expected = reference.layers[0][name](seq_input, None, cache)[0]
                 assert relative_error(actual[start:stop, 0], expected) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("name", "fast"),
+    [("gated delta", GRAPHS), ("mamba2", KERNELS), ("short convolution", KERNELS)],
+    ids=["gated delta in graphs", "mamba2", "short convolution"],
+)
+def test_rejected_draft_tokens_leave_no_trace(tiny, tmp_path, name, fast, monkeypatch):
+    monkeypatch.setattr(graph_runner, "padded_batch_size", lambda _: 16)  # one graph to compile
+    assert worst_error(tiny, tmp_path, name, "float16", fast) < 0.02

@@ -13,7 +13,7 @@ from mlx_lm.utils import load_model
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.scheduling.prefixes import MIN_WAIT_TOKENS
 from tests.support.models import FAMILIES
-from tests.support.plans import engine_for, plan_for, rows_of, run, tokens_of, watch
+from tests.support.plans import chunks_of, engine_for, plan_for, rows_of, run, tokens_of, watch
 
 SMALL_STEPS = {"batch.prefill_step": 32, "batch.mixed_prefill_step": 16}
 
@@ -173,7 +173,7 @@ def test_a_draft_gives_the_same_completions_alone_and_in_a_batch(tiny, family, d
 
 @pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("family", ["dense", "sliding", "mla", "hybrid"])
+@pytest.mark.parametrize("family", ["dense", "sliding", "mla", "hybrid", "mamba2", "mamba"])
 def test_lookup_gives_the_same_completions_where_it_is_right_and_where_it_is_wrong(
     tiny, family, overlap
 ):
@@ -183,11 +183,14 @@ def test_lookup_gives_the_same_completions_where_it_is_right_and_where_it_is_wro
     expected = run(engine_for(tiny(family)), requests)
     engine = engine_for(tiny(family), {"model.lookup_tokens": 7})
     engine.overlap = overlap
+    steps = watch(engine)
     for outputs, plain in zip(run(engine, requests).values(), expected.values(), strict=True):
         assert tokens_of(outputs) == tokens_of(plain)
         assert outputs[-1].token.logprob == pytest.approx(plain[-1].token.logprob, abs=2e-4)
     counts = engine.stats().counts
     assert counts["draft_tokens"] > counts["accepted_tokens"] > 10
+    num_prefilled = sum(length for step in steps for length in chunks_of(step))
+    assert (num_prefilled > 224 + 225) == (family == "mamba")  # only Mamba-1 prefills again
     follow_up = ask(2, (*requests[1].prompt, *tokens_of(expected[1]), 9), 3)
     assert_same(tiny(family), follow_up, run(engine, [follow_up])[2])
 

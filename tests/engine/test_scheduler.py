@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from launcher.engine.protocol.request import Request
 from launcher.settings.sizes import MIB
 from tests.support.plans import chunks_of, rows_of
-from tests.support.simulation import CACHES, Simulation
+from tests.support.simulation import ALL_CACHES, Simulation
 
 TOPICS = st.integers(0, 2)
 GROUPS = st.sampled_from([None, 0, 0, 1])
@@ -28,7 +28,7 @@ EVENTS = st.one_of(
 @settings(max_examples=150)
 @given(
     st.floats(4, 14),
-    st.sampled_from(list(CACHES)),
+    st.sampled_from(list(ALL_CACHES)),
     st.integers(1, 6),
     st.sampled_from([None, 0, 3 * MIB]),
     st.sampled_from([0, 7]),

@@ -26,8 +26,9 @@ CACHES = {
     "dense": (FULL,),
     "sliding": (FULL, KVCacheSpec("sliding", 4, KIB, window=100)),
     "bounded": (KVCacheSpec("sliding", 4, KIB, window=300, keep=4),),
-    "hybrid": (FULL, KVCacheSpec("recurrent", 2, 99 * KIB)),
+    "hybrid": (FULL, KVCacheSpec("recurrent", 2, 99 * KIB, update_bytes=KIB)),
 }
+ALL_CACHES = CACHES | {"no rollback": (FULL, KVCacheSpec("recurrent", 2, 99 * KIB))}
 
 
 class _FakeThreads:
@@ -64,7 +65,7 @@ class Simulation:
 
     def __init__(self, capacity_mib, family="dense", **overrides):
         self.model_spec = ModelSpec(
-            "synthetic", "", "float32", 0, "", CACHES[family], 9000, 99, 1, 1, 0
+            "synthetic", "", "float32", 0, "", ALL_CACHES[family], 9000, 99, 1, 1, 0
         )
         self.costs = Costs(
             self.model_spec, fixed_bytes=0, token_bytes=4 * KIB, score_bytes=4, context_bytes=0
@@ -153,6 +154,8 @@ class Simulation:
     def _apply_block_changes(self, changes):
         for block in changes.freed:
             self.blocks.pop(block, None)
+        for slot, num_accepted in changes.commits.items():
+            self.blocks[slot]["state"] = self.blocks[slot].pop("drafts")[num_accepted]
         for table in changes.grown:
             for kv_group, blocks in table.items():
                 for block in blocks_of({kv_group: blocks}):
@@ -201,6 +204,8 @@ class Simulation:
             if not kv_group.paged:
                 assert self.blocks[blocks[0]].get("state", 0) == digests[start], "another's state"
                 self.blocks[blocks[0]]["state"] = digests[end]
+                if scheduled.num_draft_tokens and self.model_spec.rolls_back:
+                    self.blocks[blocks[0]]["drafts"] = digests[start + 1 : end + 1]
                 continue
             for position in range(start, end):
                 self.blocks[blocks[position // PAGE_TOKENS]][position] = digests[position + 1]

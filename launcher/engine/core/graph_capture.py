@@ -51,8 +51,8 @@ def capture_graphs(
         return ForwardPass(inputs, *runner.build_metadata(scheduled_seqs, batch_size))
 
     max_rows = max_num_seqs
-    if max_query_len > 1 and max_num_seqs > 1 and not costs.model_spec.has_slots:
-        # Without recurrent state, several sequences' draft tokens run with one row for each token.
+    if max_query_len > 1 and max_num_seqs > 1:
+        # Several sequences' draft tokens run with one row for each token.
         max_rows = max(max_rows, min(max_num_seqs * max_query_len, MAX_CHECKED_TOKENS))
     padded_sizes = (graph_runner.rows_for([1] * num_rows) for num_rows in range(1, max_rows + 1))
     batch_sizes = {batch_size for batch_size in padded_sizes if batch_size}

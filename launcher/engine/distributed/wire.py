@@ -105,6 +105,7 @@ class Prepare:
     grown: list[Table]
     copies: list[BlockCopy]
     padding: list[tuple[KVCacheGroup, int]]
+    commits: list[tuple[int, int]]
     limits: tuple[int, int, int]  # buffer_bytes, active_bytes and working_bytes
 
     @classmethod
@@ -116,6 +117,7 @@ class Prepare:
             grown=[_table(block_table) for block_table in blocks.grown],
             copies=list(blocks.copies),
             padding=list(blocks.padding.items()),
+            commits=list(blocks.commits.items()),
             limits=(
                 int(scheduler_output.buffer_bytes / scale),
                 int(scheduler_output.active_bytes / scale),
@@ -128,7 +130,9 @@ class Prepare:
         buffer_bytes, active_bytes, working_bytes = self.limits
         grown: list[BlockTable] = [dict(table) for table in self.grown]
         return SchedulerOutput(
-            blocks=BlockChanges(self.freed, grown, self.copies, dict(self.padding)),
+            blocks=BlockChanges(
+                self.freed, grown, self.copies, dict(self.padding), dict(self.commits)
+            ),
             buffer_bytes=min(buffer_bytes, max_buffer_bytes),
             active_bytes=active_bytes,
             working_bytes=working_bytes,

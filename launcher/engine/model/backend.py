@@ -4,7 +4,7 @@ A backend replaces modules of the model with faster ones, and makes the stores (
 hold the KV cache and the recurrent state.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -83,6 +83,17 @@ class PaddedKVCachePool(Protocol):
         """Return a sequence's sort key. A decode batch in this order takes fewest operations."""
 
 
+@runtime_checkable
+class RollbackKVCachePool(Protocol):
+    """A store of recurrent state that can take a pass's draft tokens back."""
+
+    def commit(self, num_accepted: Mapping[int, int]) -> None:
+        """Keep only this many of the draft tokens of each slot's last pass.
+
+        Call it before the next pass. A slot that is used without a commit keeps all its tokens.
+        """
+
+
 Upload = Callable[[np.ndarray], mx.array]
 Download = Callable[[mx.array], np.ndarray]
 Start = Callable[[np.ndarray], mx.array]  # runs a prepared pass, given the bytes of its input
@@ -116,7 +127,7 @@ class GraphRunner(Protocol):
     def __call__(self, forward_pass: ForwardPass) -> mx.array:
         """Run a padded pass, and return its logits."""
 
-    def ahead(self, forward_pass: ForwardPass) -> Start | None:
+    def ahead(self, forward_pass: ForwardPass) -> Start:
         """Do the host's work for a pass early. Only the shape and dtype of its tokens are used."""
 
     def upload(self, values: np.ndarray) -> mx.array:

@@ -38,6 +38,7 @@ class Recurrence(NamedTuple):
     channels: int
     dtype: mx.Dtype
     matrices: tuple[int, int, int] = 0, 0, 0  # heads, rows and columns
+    key_heads: int = 0  # several heads may share one key
 
     @property
     def matrix_bytes(self) -> int:
@@ -46,6 +47,18 @@ class Recurrence(NamedTuple):
     @property
     def bytes(self) -> int:
         return self.matrix_bytes + (self.taps - 1) * self.channels * self.dtype.size
+
+    @property
+    def scan_update_bytes(self) -> int:
+        """The size of one token's update of the matrices: its rows' changes, decays and keys."""
+        heads, rows, columns = self.matrices
+        decay_bytes = 16 * -(-heads // 4)  # padded, so that the keys are aligned
+        return 4 * heads * rows + decay_bytes + self.key_heads * columns * self.dtype.size
+
+    @property
+    def update_bytes(self) -> int:
+        """The size of all that one token adds to the state, with the convolution's input."""
+        return self.scan_update_bytes + self.channels * self.dtype.size
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,12 @@ class ForwardBatch:
     query_lens: Sequence[int]  # each sequence's tokens in this pass
     packed: bool  # if not, the batch is one sequence, of shape `[1, tokens]`
     positions: mx.array | None = None  # replaces `context_lens` while a graph is captured
+    num_draft_tokens: Sequence[int] = ()  # how many of each sequence's last tokens may be rejected
+
+    @cached_property
+    def verifies(self) -> bool:
+        """Whether some sequence has several tokens in this pass, and may lose the last of them."""
+        return any(self.num_draft_tokens) and not self.decodes
 
     @cached_property
     def decodes(self) -> bool:

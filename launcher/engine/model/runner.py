@@ -18,6 +18,7 @@ from launcher.engine.model.backend import (
     LayerCache,
     Optimization,
     PaddedKVCachePool,
+    RollbackKVCachePool,
     Start,
     StoreType,
 )
@@ -26,7 +27,7 @@ from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.patching import patch
 from launcher.engine.model.selection import Partition, Selection
 from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, BlockChanges, ScheduledSeq
-from launcher.memory.model_spec import RECURRENT_STATE, KVCacheGroup
+from launcher.memory.model_spec import KVCacheGroup
 
 
 class ForwardOutput(NamedTuple):
@@ -130,10 +131,13 @@ class ModelRunner:
         return [store for store_pool, store in pairs if store_pool == pool]
 
     def apply(self, changes: BlockChanges) -> None:
-        """Free, allocate and copy blocks in the stores, as the scheduler has decided."""
+        """Free, roll back, allocate and copy blocks in the stores, as the scheduler has decided."""
         if freed := set(changes.freed):
             for store in self.stores:
                 store.free(freed)
+        for store in self.stores if changes.commits else ():
+            if isinstance(store, RollbackKVCachePool):
+                store.commit(changes.commits)
         for pool, store in zip(self._pools, self.stores, strict=True):
             grown = [block_table[pool] for block_table in changes.grown]
             if isinstance(store, PaddedKVCachePool):
@@ -202,7 +206,10 @@ class ModelRunner:
         seqs = [*scheduled_seqs, *[padding] * (batch_size - len(scheduled_seqs))]
         packed = batch_size > 1 or (self.cache_layout.packs and self.backends[0].prefers_packed)
         forward_batch = ForwardBatch(
-            [seq.position for seq in seqs], [seq.length for seq in seqs], packed
+            [seq.position for seq in seqs],
+            [seq.length for seq in seqs],
+            packed,
+            num_draft_tokens=[seq.num_draft_tokens for seq in seqs],
         )
         return forward_batch, [
             store.build_metadata(forward_batch, [seq.block_table[pool] for seq in seqs])
@@ -266,11 +273,14 @@ class ModelRunner:
         batch_size = self.graph_runner.rows_for(query_lens)
         if batch_size or eval_per_layer:
             return batch, batch_size
-        if RECURRENT_STATE in self._pools or sum(query_lens) > MAX_CHECKED_TOKENS:
+        if sum(query_lens) > MAX_CHECKED_TOKENS:
             return batch, batch_size
-        # All keys are stored before any is read, so each token can run as a sequence of its own.
+        # All keys are stored before any is read, so each token can run as a row of its own. A
+        # store of recurrent state joins the rows of one sequence again.
         single_tokens = [
             ScheduledSeq((0,), seq.position + offset, seq.block_table, True)
+            if offset < len(seq.tokens)
+            else ScheduledSeq((), seq.position + offset, seq.block_table, True, num_draft_tokens=1)
             for seq in batch
             for offset in range(seq.length)
         ]

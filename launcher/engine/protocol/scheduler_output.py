@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from launcher.engine.protocol.request import Failure, Request, Token
-from launcher.memory.model_spec import KVCacheGroup
+from launcher.memory.model_spec import MAX_STEP_DRAFT_TOKENS, KVCacheGroup
 
 NULL_BLOCK = -1  # stands in for a page that has left its sliding window and was freed
 # The most tokens in a speculative step, over all sequences. More would make the step much slower
 # than a plain one.
-MAX_CHECKED_TOKENS = 32
+MAX_CHECKED_TOKENS = 1 + MAX_STEP_DRAFT_TOKENS
 
 # A sequence's block numbers in each KV cache group: its pages in token order, or its one slot.
 BlockTable = Mapping[KVCacheGroup, tuple[int, ...]]
@@ -26,12 +26,13 @@ class BlockCopy(NamedTuple):
 
 
 class BlockChanges(NamedTuple):
-    """What the stores must do before a step: first free, then allocate, then copy."""
+    """What the stores must do before a step: in order, free, commit, allocate and copy."""
 
     freed: Sequence[int] = ()
     grown: Sequence[BlockTable] = ()  # tables with blocks that must be allocated
     copies: Sequence[BlockCopy] = ()
     padding: Mapping[KVCacheGroup, int] = {}  # how many empty blocks each store may now keep
+    commits: Mapping[int, int] = {}  # by slot, how many of the last step's draft tokens it keeps
 
 
 Mask = bytes  # a bit for each token id, lowest bit first; 1 means that the token is allowed

@@ -79,12 +79,13 @@ class BlockManager:
         if model_spec.has_slots:
             kv_groups.append(RECURRENT_STATE)
         self.empty: BlockTable = dict.fromkeys(kv_groups, ())
-        self._model_spec = model_spec
+        self.model_spec = model_spec
         self._blocks: dict[int, _Block] = {}
         self._block_ids = count()
         self._freed: list[int] = []
         self._grown: list[BlockTable] = []  # whole tables that have a new or a copied block
         self._copies: list[BlockCopy] = []
+        self._commits: dict[int, int] = {}
         self._pinned: list[int] = []  # the sources of copies, kept until their step has run
 
     def bytes_of(self, blocks: Iterable[int]) -> int:
@@ -105,9 +106,9 @@ class BlockManager:
             if kv_group.paged:
                 num_pages = len(blocks) - (blocks.count(NULL_BLOCK) if kv_group.window else 0)
                 num_missing = kv_group.most_pages(num_reserved_tokens, chunk_size) - num_pages
-                missing_bytes += max(num_missing, 0) * self._model_spec.page_bytes[kv_group]
+                missing_bytes += max(num_missing, 0) * self.model_spec.page_bytes[kv_group]
             else:
-                slot_bytes = self._model_spec.slot_bytes(num_reserved_tokens, chunk_size)
+                slot_bytes = self.model_spec.slot_bytes(num_reserved_tokens, chunk_size)
                 missing_bytes += max(slot_bytes - self.bytes_of(blocks), 0)
         return missing_bytes
 
@@ -131,13 +132,13 @@ class BlockManager:
         for kv_group, blocks in block_table.items():
             if kv_group.paged:
                 num_pages = count_pages(end if kv_group.window else num_reserved_tokens)
-                page_bytes = self._model_spec.page_bytes[kv_group]
+                page_bytes = self.model_spec.page_bytes[kv_group]
                 new_pages = range(len(blocks), num_pages)
                 grown[kv_group] += tuple(self._allocate(page_bytes) for _ in new_pages)
             else:
                 grown[kv_group] = blocks or (self._allocate(0),)
                 (slot,) = grown[kv_group]
-                slot_bytes = self._model_spec.slot_bytes(num_reserved_tokens, chunk_size)
+                slot_bytes = self.model_spec.slot_bytes(num_reserved_tokens, chunk_size)
                 growth_bytes = max(slot_bytes - self._blocks[slot].bytes, 0)
                 self._blocks[slot].bytes += growth_bytes
                 self.running_bytes += growth_bytes
@@ -155,14 +156,14 @@ class BlockManager:
         block_table = dict(shared_table)
         for kv_group, shared_pages in shared_table.items():
             if kv_group.paged:
-                page_bytes = self._model_spec.page_bytes[kv_group]
+                page_bytes = self.model_spec.page_bytes[kv_group]
                 skipped_pages = kv_group.passed_pages(length)
                 block_table[kv_group] += tuple(
                     NULL_BLOCK if page in skipped_pages else self._allocate(page_bytes)
                     for page in range(len(shared_pages), count_pages(length))
                 )
             else:
-                block_table[kv_group] = (self._allocate(self._model_spec.slot_bytes(length, 1)),)
+                block_table[kv_group] = (self._allocate(self.model_spec.slot_bytes(length, 1)),)
         self._grown.append(block_table)
         return block_table
 
@@ -202,17 +203,24 @@ class BlockManager:
         self.retain(slots)
         return self.copy_on_write(block_table, [RECURRENT_STATE] if slots else [])
 
+    def commit(self, block_table: BlockTable, num_accepted: int) -> None:
+        """Have the table's slot keep only this many of the last step's draft tokens."""
+        (slot,) = block_table[RECURRENT_STATE]
+        self._commits[slot] = num_accepted
+
     def unpin(self) -> None:
         """Release the sources of earlier copies. Call it once the device has made those copies."""
         self.release(self._pinned)
         self._pinned = []
 
     def take_changes(self) -> BlockChanges:
-        """Return what the stores must free, allocate and copy to catch up since the last call."""
+        """Return what the stores must do to catch up since the last call."""
         live_blocks = self._blocks.keys()
         grown = [table for table in self._grown if live_blocks >= set(blocks_of(table))]
         copies = [copy for copy in self._copies if copy.target in live_blocks]
-        changes = BlockChanges(self._freed, grown, copies)
+        commits = {slot: count for slot, count in self._commits.items() if slot in live_blocks}
+        changes = BlockChanges(self._freed, grown, copies, commits=commits)
+        self._commits = {}
         self._freed = []
         self._grown = []
         self._copies = []

@@ -96,7 +96,9 @@ class MemoryAccountant:
             for seq in running
             for _ in range(1 if seq.num_prefill_tokens_left else chunks.get(seq, 1))
         ]
-        peak_bytes = costs.decode_bytes(logits_rows)
+        peak_bytes = costs.decode_bytes(
+            logits_rows, num_draft_tokens=len(logits_rows) - len(running)
+        )
         longest_prompt = max(
             (len(seq.tokens) for seq in running if seq.num_prefill_tokens_left), default=0
         )

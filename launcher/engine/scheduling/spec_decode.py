@@ -1,9 +1,4 @@
-"""Scheduling speculative decoding: which sequences get draft tokens, and undoing rejected ones.
-
-Rejected tokens in KV pages are simply overwritten. Recurrent state cannot be rewound, so its slot
-is copied before the step. After a rejection, the sequence returns to that copy and prefills the
-accepted tokens again.
-"""
+"""Scheduling speculative decoding: which sequences get draft tokens, and how many."""
 
 from collections import deque
 from collections.abc import Sequence as Tokens
@@ -16,9 +11,9 @@ from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.memory_accountant import ChunkSizes, MemoryAccountant
 from launcher.engine.scheduling.ngram_proposer import propose_ngram
+from launcher.engine.scheduling.rollback import StateRollback
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.memory.costs import Costs
-from launcher.memory.model_spec import RECURRENT_STATE
 
 # The unit of credit is the time of one plain decode step.
 _INITIAL_CREDIT = 4.0
@@ -83,15 +78,6 @@ class SpecPlan:
         return {seq: 1 + draft.num_draft_tokens for seq, draft in self.drafts.items()}
 
 
-@dataclass
-class _SlotBackup:
-    """A copy of a sequence's recurrent state from before a speculative step."""
-
-    slot: tuple[int, ...]
-    start: int  # the number of tokens in the copy
-    end: int = 0  # the number in the sequence's own slot after the step, with all draft tokens
-
-
 class SpecScheduler:
     """Plans the draft tokens of each step, within the memory that the sequences leave."""
 
@@ -104,11 +90,10 @@ class SpecScheduler:
     ) -> None:
         self._config = config
         self._draft_costs = draft_costs  # None without a draft model
-        self._blocks = blocks
         self._accountant = accountant
         self._throttle = SpecThrottle()
         self._batch_keys: list[int] = []
-        self._backups: dict[Sequence, _SlotBackup] = {}
+        self._rollback = StateRollback(blocks)
         self._uses_draft_model = False  # the last plan had memory and a sequence for it
         self._is_speculating = False  # the step verifies drafts, or recomputes after a rollback
 
@@ -116,7 +101,7 @@ class SpecScheduler:
         return bool(self._choose_drafts(running))
 
     def plan(self, running: list[Sequence], chunks: ChunkSizes, may_speculate: bool) -> SpecPlan:
-        """Choose the next step's drafts, and back up the recurrent state of their sequences.
+        """Choose the next step's drafts, and prepare to roll them back.
 
         A step with prefill `chunks` has no drafts, but the draft model keeps its caches.
         """
@@ -133,28 +118,23 @@ class SpecScheduler:
         self._uses_draft_model = bool(plan.drafted)
         drafts = self._choose_drafts(running) if may_speculate and not chunks else {}
         if drafts:
-            slots = [slot for seq in drafts for slot in seq.block_table.get(RECURRENT_STATE, ())]
-            extra_bytes = plan.draft_bytes + self._blocks.bytes_of(slots)
+            extra_bytes = plan.draft_bytes + self._rollback.extra_bytes(drafts)
             candidate = replace(plan, drafts=drafts)
             num_tokens = candidate.num_scheduled_tokens
             if self._accountant.fits_with_extra(running, num_tokens, extra_bytes):
                 plan = candidate
                 self._is_speculating = True
-        for seq in plan.drafts:
-            if RECURRENT_STATE in seq.block_table:
-                slot = self._blocks.copy_slot(seq.block_table)[RECURRENT_STATE]
-                self._backups[seq] = _SlotBackup(slot, seq.num_computed_tokens)
+        self._rollback.prepare(plan.drafts)
         return plan
 
     def update_from_output(self, runner_output: ModelRunnerOutput, seconds: float) -> None:
-        """Note how far each backed-up slot has advanced, and give the throttle the step's time."""
+        """Note the draft tokens that have run, and give the throttle the step's time."""
         decoded = {
             scheduled.sampling_state.key: scheduled
             for scheduled in runner_output.scheduled_seqs
             if scheduled.sampling_state
         }
-        for seq, backup in self._backups.items():
-            backup.end = backup.start + decoded[seq.key].length
+        self._rollback.update_from_output(runner_output)
         if self._is_speculating and decoded and not runner_output.draft_prefilled:
             num_sampled = sum(
                 len(tokens) for tokens in runner_output.sampled.values() if isinstance(tokens, list)
@@ -165,16 +145,8 @@ class SpecScheduler:
         self._is_speculating = False
 
     def rollback(self) -> None:
-        """Return each sequence with a rejected draft token to its backup; free the other slots."""
-        for seq, backup in self._backups.items():
-            unused_slot = backup.slot
-            if seq.num_computed_tokens < backup.end:
-                unused_slot = seq.block_table[RECURRENT_STATE]
-                seq.block_table = {**seq.block_table, RECURRENT_STATE: backup.slot}
-                seq.num_computed_tokens = min(seq.num_computed_tokens, backup.start)
-                self._is_speculating = not seq.is_finished
-            self._blocks.release(unused_slot)
-        self._backups = {}
+        """Take the last step's rejected draft tokens out of recurrent state."""
+        self._is_speculating |= self._rollback.finish()
 
     def _choose_drafts(self, running: list[Sequence]) -> dict[Sequence, Draft]:
         """Give each sequence an n-gram draft if there is one, or else one from the draft model."""

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -39,13 +40,22 @@ def _specs_of(layer: LayerCacheSpec, filled: Any) -> Iterator[KVCacheSpec]:
             if array is not None:
                 is_conv = array.ndim == 3 and (index == 0 or array.shape[1] <= 8)
                 kind = "conv" if is_conv else "recurrent"
-                yield KVCacheSpec(kind, 1, array.nbytes, has_kernel=has_kernel)
+                spec = KVCacheSpec(kind, 1, array.nbytes, has_kernel=has_kernel)
+                yield replace(spec, update_bytes=_update_bytes(layer, is_conv))
     elif getattr(filled, "keys", None) is not None:
         token_bytes = sum(array.nbytes // array.shape[-2] for array in caches.arrays_of(filled))
         window = getattr(filled, "max_size", 0)
         if isinstance(filled, ChunkedKVCache):  # it is trimmed only before each pass
             window = filled.chunk_size + 1
         yield KVCacheSpec("sliding" if window else "full", 1, token_bytes, window, opaque=True)
+
+
+def _update_bytes(layer: LayerCacheSpec, is_conv: bool) -> int:
+    """Return what one token adds to a layer's history or matrices, or 0 if that is unknown."""
+    if not (recurrence := layer.recurrence):
+        return 0
+    scan_bytes = recurrence.scan_update_bytes
+    return recurrence.update_bytes - scan_bytes if is_conv else scan_bytes
 
 
 def _is_custom(cache: Any) -> bool:

@@ -63,8 +63,11 @@ class ClusterCosts(Costs):
             node_costs.prefill_bytes(chunks) * scale for node_costs, scale in self.nodes
         )
 
-    def decode_bytes(self, seqs: Sequence[tuple[int, bool]]) -> int:
-        return _max_bytes(node_costs.decode_bytes(seqs) * scale for node_costs, scale in self.nodes)
+    def decode_bytes(self, seqs: Sequence[tuple[int, bool]], num_draft_tokens: int = 0) -> int:
+        return _max_bytes(
+            node_costs.decode_bytes(seqs, num_draft_tokens) * scale
+            for node_costs, scale in self.nodes
+        )
 
     def scoring_bytes(self, num_tokens: int) -> int:
         return _max_bytes(

@@ -6,6 +6,7 @@ block is freed only while no step is in flight.
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -24,7 +25,7 @@ _DIRECTORY_ENTRIES = 8192  # a directory is padded to a multiple of this
 _ADDRESS = Kernel("rows", ["array", "out"], [], 1, "*(void**)out = array;")
 
 
-class _AddressedArray(NamedTuple):
+class AddressedArray(NamedTuple):
     array: mx.array
     address: int
 
@@ -41,10 +42,8 @@ class BlockPool(ABC):
         self.layer = layers[0]
         self._num_layers = len(layers)
         self._words_per_block = len(layers) * self.layer_bytes // 4
-        self._blocks: dict[int, _AddressedArray] = {}
-        self._directories: dict[
-            tuple[Blocks, ...], _AddressedArray
-        ] = {}  # least recently used first
+        self._blocks: dict[int, AddressedArray] = {}
+        self._directories: dict[tuple[Blocks, ...], AddressedArray] = {}  # least recent first
 
     @staticmethod
     @abstractmethod
@@ -64,7 +63,7 @@ class BlockPool(ABC):
         new_blocks = [
             block for block in blocks if block != NULL_BLOCK and block not in self._blocks
         ]
-        arrays = _with_addresses([mx.zeros(self._words_per_block, mx.uint32) for _ in new_blocks])
+        arrays = with_addresses([mx.zeros(self._words_per_block, mx.uint32) for _ in new_blocks])
         self._blocks.update(zip(new_blocks, arrays, strict=True))
 
     def free(self, blocks: Collection[int]) -> None:
@@ -77,20 +76,20 @@ class BlockPool(ABC):
 
     def restore(self, block: int, saved: Iterable[mx.array]) -> None:
         self.free([block])
-        (self._blocks[block],) = _with_addresses(list(saved))
+        (self._blocks[block],) = with_addresses(list(saved))
 
     def build_metadata(self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]) -> Any:
         """Return one `Row` of rows.cuh for each sequence, as a flat array.
 
         The size depends only on the number of sequences, as a CUDA graph requires.
         """
-        num_blocks = np.array([len(block_table) for block_table in block_tables])
-        num_tokens = np.maximum(
-            forward_batch.query_lens, 1
-        )  # a padding sequence takes one token too
-        table_addresses = self._directory(tuple(block_tables)).address + 8 * (
-            num_blocks.cumsum() - num_blocks
-        )
+        # Rows of one sequence share a table, so the number of draft tokens changes no directory.
+        distinct_tables = tuple(dict.fromkeys(block_tables))
+        starts = accumulate(map(len, distinct_tables), initial=0)
+        start_of = dict(zip(distinct_tables, starts, strict=False))
+        directory = self._directory(distinct_tables)
+        table_addresses = [directory.address + 8 * start_of[table] for table in block_tables]
+        num_tokens = np.maximum(forward_batch.query_lens, 1)  # padding takes one token too
         first_tokens = num_tokens.cumsum() - num_tokens
         columns = [
             first_tokens,
@@ -104,7 +103,7 @@ class BlockPool(ABC):
         table = metadata if isinstance(metadata, mx.array) else mx.array(metadata)
         return [self.layer_cache(forward_batch, table, index) for index in range(self._num_layers)]
 
-    def _directory(self, block_tables: tuple[Blocks, ...]) -> _AddressedArray:
+    def _directory(self, block_tables: tuple[Blocks, ...]) -> AddressedArray:
         """Return the directory of these block tables, uploading it unless it is cached."""
         directory = self._directories.pop(block_tables, None)
         if directory is None:
@@ -116,16 +115,16 @@ class BlockPool(ABC):
             # MLX keeps small arrays, and arrays made by the host, in memory that kernels read
             # slowly. Padding makes a large copy on the device.
             padding = -len(addresses) % _DIRECTORY_ENTRIES or _DIRECTORY_ENTRIES
-            (directory,) = _with_addresses([mx.pad(mx.array(addresses, mx.int64), (0, padding))])
+            (directory,) = with_addresses([mx.pad(mx.array(addresses, mx.int64), (0, padding))])
         self._directories[block_tables] = directory
         if len(self._directories) > _MAX_DIRECTORIES:
             del self._directories[next(iter(self._directories))]
         return directory
 
 
-def _with_addresses(arrays: list[mx.array]) -> list[_AddressedArray]:
+def with_addresses(arrays: list[mx.array]) -> list[AddressedArray]:
     """Pair each array with its device address, which a kernel reports."""
     if not arrays:
         return []
     addresses = [_ADDRESS([array], [(1,)], [mx.int64], [], (1, 1, 1))[0] for array in arrays]
-    return list(map(_AddressedArray, arrays, mx.concatenate(addresses).tolist()))
+    return list(map(AddressedArray, arrays, mx.concatenate(addresses).tolist()))

@@ -12,8 +12,7 @@ from launcher.engine.model.forward_batch import ForwardBatch
 
 _CHUNK_TOKENS = 16
 _CHUNK_BYTES = 1088  # sizeof(Chunk) in chunked_scan.cuh
-# More tokens than a usual draft has, and fewer than the start-up kernel check prefills.
-_MIN_TOKENS = 9
+_MIN_TOKENS = 9  # fewer than the start-up kernel check prefills
 _WARP_ROWS = 16  # rows of the state matrix that one warp holds
 _MAX_WARPS = 4
 _STAGES = 4
@@ -24,10 +23,10 @@ def should_use(recurrence: Recurrence, forward_batch: ForwardBatch) -> bool:
     """Return whether a pass should be scanned in chunks.
 
     The kernel rounds the state to 16 bits for its matmuls. Only bfloat16 qualifies, because the
-    state could overflow float16.
+    state could overflow float16. It cannot stop before draft tokens either.
     """
     _, value_size, _ = recurrence.matrices
-    is_long = max(forward_batch.query_lens) >= _MIN_TOKENS
+    is_long = max(forward_batch.query_lens) >= _MIN_TOKENS and not forward_batch.verifies
     return is_long and recurrence.dtype == mx.bfloat16 and value_size % _WARP_ROWS == 0
 
 

@@ -29,7 +29,9 @@ class CudaGraphRunner:
         def step(
             tokens: mx.array, positions: mx.array, *tables: mx.array, query_lens: Sequence[int]
         ) -> mx.array:
-            batch = ForwardBatch([], query_lens, packed=True, positions=positions)
+            # The graph must allow for draft tokens. The tables say how many there really are.
+            max_draft_tokens = [query_len - 1 for query_len in query_lens]
+            batch = ForwardBatch([], query_lens, True, positions, max_draft_tokens)
             return forward(tokens, batch, tables)
 
         self._graphs = GraphCache(step, fuse)
@@ -59,14 +61,17 @@ class CudaGraphRunner:
         output = self._graphs(*arguments, query_lens=_padded_query_lens(forward_pass))
         return _unpadded(output, forward_pass)
 
-    def ahead(self, forward_pass: ForwardPass) -> Start | None:
+    def ahead(self, forward_pass: ForwardPass) -> Start:
         """Do the host's work for a pass now, and return a function that runs it on its tokens."""
         placeholder_tokens, *tables = _graph_arguments(forward_pass)
         graph = self._graphs.get_or_capture(
             placeholder_tokens, *tables, query_lens=_padded_query_lens(forward_pass)
         )
         if not graph:
-            return None
+            like = forward_pass.tokens
+            return lambda data: self(
+                forward_pass._replace(tokens=mx.array(data).view(like.dtype).reshape(like.shape))
+            )
         padded = np.zeros(placeholder_tokens.nbytes, np.uint8)
 
         def start(input_ids: np.ndarray) -> mx.array:

@@ -2,12 +2,91 @@
 // slot. No other launch in a step writes a layer's state, so they can read it before
 // `wait_for_inputs`.
 
+// One sequence's entries in the log of draft tokens (draft_log.py). A pass's table has one Drafts
+// for each Row, after the last Row. A layer's part of an entry is an Update, followed by the
+// convolution's input. A Row with a negative count is a token that an earlier Row takes.
+struct Drafts {
+  const char* accepted;  // the tokens of an earlier pass, which the slot does not hold yet
+  long long num_accepted;
+  char* saved;  // where this pass's last tokens go, in place of the slot
+  long long num_saved;
+  long long entry_bytes;
+};
+
+__device__ __forceinline__ Drafts drafts_of_block(const Row* rows) { return ((const Drafts*)(rows + gridDim.z))[blockIdx.z]; }
+
+template <bool BF16>
+struct alignas(8) Four {
+  pair low, high;
+  __device__ __forceinline__ float at(int e) const { return to_float<BF16>((e < 2 ? low : high) >> e % 2 * 16); }
+};
+
+// What one token does to the matrices:  S = decay S + change k'.
+template <bool BF16, int KEY_HEADS, int HEADS, int DK, int DV>
+struct Update {
+  float changes[HEADS * DV];
+  float decays[(HEADS + 3) / 4 * 4];
+  Four<BF16> keys[KEY_HEADS][DK / 4];
+};
+
+// Shift the accepted tokens into the last TAPS - 1 places of a thread's window.
+template <int TAPS>
+__device__ __forceinline__ void shift_accepted(pair* window, const Drafts& drafts, int entry, int column) {
+  for (int token = 0; token < drafts.num_accepted; token++) {
+    const pair input = ((const pair*)(drafts.accepted + token * drafts.entry_bytes + entry))[column];
+#pragma unroll
+    for (int i = 1; i < TAPS; i++) window[i] = i + 1 < TAPS ? window[(i + 1) % TAPS] : input;
+  }
+}
+
+// Apply the accepted tokens to one lane's part of row `index` of the matrices.
+template <bool BF16, int KEY_HEADS, int HEADS, int DK, int DV>
+__device__ __forceinline__ void scan_accepted(Floats* state, const Drafts& drafts, int entry, int index, int lane) {
+  const int head = index / DV;
+  for (int token = 0; token < drafts.num_accepted; token++) {
+    const auto* update = (const Update<BF16, KEY_HEADS, HEADS, DK, DV>*)(drafts.accepted + token * drafts.entry_bytes + entry);
+    const float decay = update->decays[head], change = update->changes[index];
+#pragma unroll
+    for (int p = 0; p < DK / 32; p++) {
+      const Four<BF16> key = update->keys[head / (HEADS / KEY_HEADS)][p * 8 + lane];
+#pragma unroll
+      for (int e = 0; e < 4; e++) state[p].at[e] = state[p].at[e] * decay + change * key.at(e);
+    }
+  }
+}
+
+// Apply the accepted tokens to a slot outside a pass: first to its history, then to its matrices.
+template <int CHANNELS, int TAPS>
+__device__ __forceinline__ void apply_to_history(pair* history, const Drafts& drafts, int entry) {
+  const int column = blockIdx.x * blockDim.x + threadIdx.x;
+  if (column >= CHANNELS / 2) return;
+  pair window[TAPS];
+#pragma unroll
+  for (int i = 1; i < TAPS; i++) window[i] = history[(i - 1) * (CHANNELS / 2) + column];
+  shift_accepted<TAPS>(window, drafts, entry, column);
+#pragma unroll
+  for (int i = 1; i < TAPS; i++) history[(i - 1) * (CHANNELS / 2) + column] = window[i];
+}
+
+template <bool BF16, int KEY_HEADS, int HEADS, int DK, int DV>
+__device__ __forceinline__ void apply_to_matrices(Floats* matrices, const Drafts& drafts, int entry) {
+  const int index = (blockIdx.x * blockDim.x + threadIdx.x) / 8, lane = threadIdx.x % 8;
+  if (index >= HEADS * DV) return;
+  Floats* slot = matrices + index * (DK / 4) + lane;
+  Floats state[DK / 32];
+#pragma unroll
+  for (int p = 0; p < DK / 32; p++) state[p] = slot[p * 8];
+  scan_accepted<BF16, KEY_HEADS, HEADS, DK, DV>(state, drafts, entry, index, lane);
+#pragma unroll
+  for (int p = 0; p < DK / 32; p++) slot[p * 8] = state[p];
+}
+
 // Apply a causal depthwise convolution with TAPS weights per channel. A thread takes two channels
 // of SPAN tokens, and loads AHEAD tokens at a time. Only the first span's threads read and write
-// the slot, which holds the last TAPS - 1 inputs.
+// the slot, which holds the last TAPS - 1 inputs. A sequence with draft tokens has only one span.
 template <bool BF16, int CHANNELS, int TAPS, int SPAN, int AHEAD>
 __device__ __forceinline__ void convolve(
-    const pair* x, const half_bits* weight, const pair* bias, pair* out, const Row* rows, long long offset) {
+    const pair* x, const half_bits* weight, const pair* bias, pair* out, const Row* rows, long long offset, int entry) {
   constexpr int PAIRS = CHANNELS / 2;
   start_next_kernel();
   const Row row = rows[blockIdx.z];
@@ -25,6 +104,9 @@ __device__ __forceinline__ void convolve(
   for (int i = 0; i < 2 * TAPS; i++) taps[i] = to_float<BF16>(weight[column * 2 * TAPS + i]);
 #pragma unroll
   for (int i = 1; i < TAPS; i++) window[i] = begin ? 0 : history[(i - TAPS) * PAIRS];
+  const Drafts drafts = drafts_of_block(rows);
+  if (!begin) shift_accepted<TAPS>(window, drafts, entry, column);
+  const int num_sure = count - drafts.num_saved;
   const pair biases = bias ? bias[column] : 0;
   wait_for_inputs();
   if (begin) {
@@ -46,12 +128,17 @@ __device__ __forceinline__ void convolve(
         low += taps[i] * to_float<BF16>(window[i]), high += taps[TAPS + i] * to_float<BF16>(window[i] >> 16);
       }
       out[(long long)(first + a) * PAIRS] = to_pair<BF16>(low, high);
+      if (first + a >= num_sure) {
+        ((pair*)(drafts.saved + (first + a - num_sure) * drafts.entry_bytes + entry))[column] = inputs[a];
+      } else if (first + a == num_sure - 1 && !begin) {
+#pragma unroll
+        for (int i = 1; i < TAPS; i++) history[(i - TAPS) * PAIRS] = window[i];
+      }
     }
   }
-  if (begin) return;
+  if (begin || count <= SPAN) return;
 #pragma unroll
-  for (int i = 1; i < TAPS; i++)
-    history[(i - TAPS) * PAIRS] = count <= SPAN ? window[i] : x[(long long)(count + i - TAPS) * PAIRS];
+  for (int i = 1; i < TAPS; i++) history[(i - TAPS) * PAIRS] = x[(long long)(count + i - TAPS) * PAIRS];
 }
 
 // Run the recurrence token by token. For each head and token:
@@ -61,35 +148,34 @@ __device__ __forceinline__ void convolve(
 template <bool BF16, bool DELTA, int KEY_HEADS, int HEADS, int DK, int DV, int AHEAD>
 __device__ __forceinline__ void scan(
     const void* q, const void* k, const half_bits* v, const float* decay, const float* gain, half_bits* out,
-    const Row* rows, long long offset) {
-  constexpr int PIECES = DK / 32;
-  struct alignas(8) Four {
-    pair low, high;
-    __device__ __forceinline__ float at(int e) const { return to_float<BF16>((e < 2 ? low : high) >> e % 2 * 16); }
-  };
+    const Row* rows, long long offset, int entry) {
+  constexpr int PIECES = DK / 32, GROUP = HEADS / KEY_HEADS;
   start_next_kernel();
   const Row row = rows[blockIdx.z];
   const int index = (blockIdx.x * blockDim.x + threadIdx.x) / 8, lane = threadIdx.x % 8, head = index / DV;
-  if (index >= HEADS * DV || row.count == 0) {
+  if (index >= HEADS * DV || row.count <= 0) {
     wait_for_inputs();
-    if (index < HEADS * DV) out[row.first * HEADS * DV + index] = 0;
+    if (index < HEADS * DV && row.count == 0) out[row.first * HEADS * DV + index] = 0;
     return;
   }
   Floats* slot = (Floats*)(row.blocks[0] + offset) + index * (DK / 4) + lane;
   Floats state[PIECES];
 #pragma unroll
   for (int p = 0; p < PIECES; p++) state[p] = slot[p * 8];
+  const Drafts drafts = drafts_of_block(rows);
+  scan_accepted<BF16, KEY_HEADS, HEADS, DK, DV>(state, drafts, entry, index, lane);
+  const int num_sure = row.count - drafts.num_saved;
   wait_for_inputs();
   for (int done = 0; done < row.count; done += AHEAD) {
-    Four queries[AHEAD][PIECES], keys[AHEAD][PIECES];
+    Four<BF16> queries[AHEAD][PIECES], keys[AHEAD][PIECES];
     float values[AHEAD], decays[AHEAD], gains[AHEAD];
 #pragma unroll
     for (int a = 0; a < AHEAD; a++) {
       const long long token = row.first + min(done + a, (int)row.count - 1);
-      const long long start = (token * KEY_HEADS + head / (HEADS / KEY_HEADS)) * (DK / 4) + lane;
+      const long long start = (token * KEY_HEADS + head / GROUP) * (DK / 4) + lane;
 #pragma unroll
       for (int p = 0; p < PIECES; p++)
-        queries[a][p] = ((const Four*)q)[start + p * 8], keys[a][p] = ((const Four*)k)[start + p * 8];
+        queries[a][p] = ((const Four<BF16>*)q)[start + p * 8], keys[a][p] = ((const Four<BF16>*)k)[start + p * 8];
       values[a] = to_float<BF16>(v[token * HEADS * DV + index]);
       decays[a] = decay[token * HEADS + head], gains[a] = gain[token * HEADS + head];
     }
@@ -111,8 +197,18 @@ __device__ __forceinline__ void scan(
       }
       const float total = lanes_sum<8>(y[0] + y[1] + (y[2] + y[3]));
       if (lane == 0) out[(row.first + done + a) * HEADS * DV + index] = to_pair<BF16>(total, 0);
+      if (done + a == num_sure - 1) {
+#pragma unroll
+        for (int p = 0; p < PIECES; p++) slot[p * 8] = state[p];
+      } else if (done + a >= num_sure) {
+        auto* update = (Update<BF16, KEY_HEADS, HEADS, DK, DV>*)(drafts.saved + (done + a - num_sure) * drafts.entry_bytes + entry);
+        if (lane == 0) update->changes[index] = change;
+        if (lane == 0 && index % DV == 0) update->decays[head] = decays[a];
+        if (index % (GROUP * DV) == 0) {
+#pragma unroll
+          for (int p = 0; p < PIECES; p++) update->keys[head / GROUP][p * 8 + lane] = keys[a][p];
+        }
+      }
     }
   }
-#pragma unroll
-  for (int p = 0; p < PIECES; p++) slot[p * 8] = state[p];
 }

@@ -6,12 +6,13 @@ too few lanes, or too many.
 """
 
 import copy
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from launcher.engine.backends.portable.recurrent import PendingTokens, VerifyingView
 from launcher.engine.model import caches
 from launcher.engine.model.backend import Blocks, LayerCache
 from launcher.engine.model.cache_adapters import Batched, SequenceViews
@@ -24,6 +25,7 @@ from launcher.engine.model.selection import Partition, Selection
 class _SlotMetadata(NamedTuple):
     caches: list[list[Any]]  # for each layer: a cache for each sequence, or just the stack
     lanes: Partition | None = None  # set unless the stack's lanes match the batch exactly
+    pending: list[list[PendingTokens]] | None = None  # for each layer, if the pass can roll back
 
 
 class SlotStore:
@@ -39,6 +41,7 @@ class SlotStore:
         self._lanes: list[int | None] = []  # the slot in each lane of the stack; None is a gap
         self._stack: list[Any] = []  # each layer's batched cache
         self._max_gaps = 0
+        self._pending: dict[int, list[PendingTokens]] = {}  # by slot, for each layer
 
     def allocate_padded(self, grown: Sequence[Blocks], num_spare_blocks: int) -> None:
         self._max_gaps = num_spare_blocks
@@ -59,8 +62,14 @@ class SlotStore:
         self._vacate(blocks)
         for slot in blocks:
             self._slots.pop(slot, None)
+            self._pending.pop(slot, None)
+
+    def commit(self, num_accepted: Mapping[int, int]) -> None:
+        sure = [slot for slot, layers in self._pending.items() if not layers[0].num_draft_tokens]
+        self._apply_pending([*num_accepted, *sure], num_accepted)
 
     def save(self, block: int) -> Iterator[Any]:
+        self._apply_pending([block], {})
         for layer, cache in enumerate(map(copy.deepcopy, self._slots[block])):
             if block in self._lanes:
                 _copy_out(self._stack[layer], {self._lanes.index(block): cache})
@@ -68,6 +77,7 @@ class SlotStore:
 
     def restore(self, block: int, saved: Iterable[Any]) -> None:
         self._slots[block] = list(saved)
+        self._pending.pop(block, None)
         self._vacate([block])
 
     def build_metadata(
@@ -75,6 +85,10 @@ class SlotStore:
     ) -> _SlotMetadata:
         """Stack the states of a decode batch. Any other pass gets each sequence's own caches."""
         slots = [slot for (slot,) in block_tables]
+        self._apply_pending(slots, {})
+        if forward_batch.verifies and self.layer.recurrence:
+            self._withdraw(slots)
+            return _SlotMetadata([], pending=self._begin_pending(forward_batch, slots))
         if len(slots) == 1 or not forward_batch.decodes:
             self._withdraw(slots)
             return _SlotMetadata(self._by_layer(slots))
@@ -89,6 +103,10 @@ class SlotStore:
     def layer_caches(
         self, forward_batch: ForwardBatch, metadata: _SlotMetadata
     ) -> list[LayerCache]:
+        if metadata.pending and (recurrence := self.layer.recurrence):
+            views = (VerifyingView(forward_batch, recurrence, seqs) for seqs in metadata.pending)
+            return [LayerCache(view) for view in views]
+
         def model_cache(layer_caches: list[Any]) -> Any:
             if lanes := metadata.lanes:
                 return SequenceViews(
@@ -107,6 +125,27 @@ class SlotStore:
             )
             for layer_caches in metadata.caches
         ]
+
+    def _begin_pending(
+        self, forward_batch: ForwardBatch, slots: list[int]
+    ) -> list[list[PendingTokens]]:
+        """Return, for each layer, an empty record of each sequence's tokens in this pass."""
+        seqs = zip(slots, forward_batch.query_lens, forward_batch.num_draft_tokens, strict=True)
+        for slot, num_tokens, num_draft_tokens in seqs:
+            self._pending[slot] = [
+                PendingTokens(cache, num_tokens, num_draft_tokens) for cache in self._slots[slot]
+            ]
+        return [list(seqs) for seqs in zip(*(self._pending[slot] for slot in slots), strict=True)]
+
+    def _apply_pending(self, slots: Iterable[int], num_accepted: Mapping[int, int]) -> None:
+        """Bring these slots' caches up to date, and free what their last pass has saved."""
+        states = []
+        for slot in slots:
+            for pending in self._pending.pop(slot, ()):
+                pending.commit(num_accepted.get(slot))
+                states += caches.arrays_of(pending.cache)
+        if states:
+            mx.eval(states)
 
     def _by_layer(self, slots: list[int]) -> list[list[Any]]:
         """Return, for each layer, the caches of these slots."""

@@ -171,7 +171,8 @@ class _DryRun:
             elif not all(view.is_complete for view in views.values()):
                 self._update(indices, fallback_reason="it calls no known convolution or scan")
             else:
-                self._update(indices, recurrence=guess)
+                for index, view in views.items():
+                    self._update([index], recurrence=view.recurrence)
 
     def find_soft_caps(self) -> None:
         """Patch attention that soft-caps its scores, and record the cap."""

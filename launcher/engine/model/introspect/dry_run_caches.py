@@ -82,7 +82,7 @@ class DryRunRecurrentView(RecurrentView):
         return self.calls == expected
 
     def convolve(self, convolution: nn.Module, x: mx.array) -> mx.array:
-        taps, channels, dtype, _ = self.recurrence
+        taps, channels, dtype, *_ = self.recurrence
         form = (
             convolution.weight.shape,
             convolution.stride,
@@ -106,4 +106,5 @@ class DryRunRecurrentView(RecurrentView):
         if heads % key_heads or actual != expected:
             raise TypeError("the scan does not have one decay for each head")
         self.calls.append("scan")
+        self.recurrence = self.recurrence._replace(key_heads=key_heads)
         return scan.v

@@ -23,6 +23,21 @@ from launcher.engine.model.patching import patch
 _active_view: ContextVar["RecurrentView | None"] = ContextVar("view", default=None)
 
 
+class StockScan(NamedTuple):
+    """A scan as a call of mlx-lm's own function, which has a kernel on Metal."""
+
+    function: Callable[..., tuple[mx.array, mx.array]]  # takes the terms, and then the state
+    terms: tuple[mx.array, ...]  # their first two axes hold the tokens
+
+    def of(self, select: Callable[[mx.array], mx.array]) -> "StockScan":
+        """Return the scan of the tokens that `select` takes from each term."""
+        return StockScan(self.function, tuple(map(select, self.terms)))
+
+    def run(self, state: mx.array) -> tuple[mx.array, mx.array]:
+        """Return the outputs and the new state."""
+        return self.function(*self.terms, state)
+
+
 class Scan(NamedTuple):
     """The terms of a linear recurrence, which covers both gated delta and Mamba-2.
 
@@ -35,6 +50,7 @@ class Scan(NamedTuple):
     decay: mx.array
     gain: mx.array
     delta: bool
+    stock: StockScan | None = None  # the same scan, for a store without a kernel
 
 
 class RecurrentView(ABC):
@@ -45,7 +61,8 @@ class RecurrentView(ABC):
     lengths = left_padding = None  # nothing is padded
 
     def __getitem__(self, index: int) -> mx.array | None:
-        shape = self.layout.query_start_loc[-1], 0, self.recurrence.channels
+        num_rows = self.layout.query_start_loc[-1] if self.layout.packed else 1
+        shape = num_rows, 0, self.recurrence.channels
         return None if index else mx.zeros(shape, self.recurrence.dtype)
 
     def __setitem__(self, index: int, state: Any) -> None:  # noqa: B027
@@ -99,17 +116,19 @@ def _convolve(call: Callable[..., mx.array], convolution: nn.Module, x: mx.array
 def _gated_delta(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if view := _active_view.get():
         q, k, v, decay, gain = args[:5]
-        return view.scan(Scan(q, k, v, decay, gain, delta=True)).astype(q.dtype), None
+        scan = Scan(q, k, v, decay, gain, delta=True, stock=StockScan(call, args[:5]))
+        return view.scan(scan).astype(q.dtype), None
     return call(*args, **kwargs)
 
 
 def _mamba2(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     view = _active_view.get()
-    return _selective_scan(view, *args, **kwargs) if view else call(*args, **kwargs)
+    return _selective_scan(view, call, *args, **kwargs) if view else call(*args, **kwargs)
 
 
 def _selective_scan(
     view: RecurrentView,
+    ssm_update: Callable[..., tuple[mx.array, mx.array]],
     hidden_states: mx.array,
     A_log: mx.array,
     B: mx.array,
@@ -123,7 +142,14 @@ def _selective_scan(
     lengths: None = None,
 ) -> tuple[mx.array, None]:
     """Run Mamba-2's scan on a view. The other parameters are those of mlx-lm's `ssm_update`."""
+
+    def without_skip(
+        x: mx.array, B: mx.array, C: mx.array, dt: mx.array, state: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        return ssm_update(x, A_log, B, C, mx.zeros_like(D), dt, dt_bias, state, time_step_limit)
+
+    stock = StockScan(without_skip, (hidden_states, B, C, dt))
     step = ssm.compute_dt(dt, dt_bias, time_step_limit)
     decay = mx.exp(-mx.exp(A_log.astype(mx.float32)) * step)
-    y = view.scan(Scan(C, B, hidden_states, decay, step, delta=False))
+    y = view.scan(Scan(C, B, hidden_states, decay, step, delta=False, stock=stock))
     return (y + hidden_states * D[:, None]).astype(hidden_states.dtype), None
