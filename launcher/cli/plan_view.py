@@ -115,15 +115,18 @@ def headline(model: dict[str, Any]) -> Text:
         request = f" with one request of {model['context']:,} tokens."
         return name + Text("does not fit", "red") + request + shorter
     parallel = model["settings"]["batch.parallel"]["value"]
+    longest = model["max_context"]
     context_each = model["max_context_parallel"]
-    together = (
-        f", {context_each:,} each for {parallel}"
-        if context_each
-        else f", and no room for {parallel}"
-    )
-    contexts = f": {model['max_context']:,} tokens"
-    if parallel > 1:
-        contexts += f" alone{together} at once"
+    if model["context"] == longest:
+        contexts = f", with {longest:,} tokens of context"
+    else:
+        contexts = f" with one request of {model['context']:,} tokens. The most is {longest:,}"
+    if parallel > 1 and context_each == longest:
+        contexts += f", even for {parallel} requests at once"
+    elif parallel > 1 and context_each:
+        contexts += f", or {context_each:,} each for {parallel} requests at once"
+    elif parallel > 1:
+        contexts += f", but not for {parallel} requests at once"
     return name + Text("fits", "green") + f"{contexts}."
 
 

@@ -2,6 +2,7 @@
 
 from launcher.memory.model_spec import PAGE_TOKENS, KVCacheSpec
 from launcher.memory.padding import PADDING_SHARE
+from launcher.memory.score_limit import within_score_limit
 from launcher.planning.ledger import (
     ACTIVATIONS,
     BUFFER_CACHE,
@@ -16,22 +17,16 @@ from launcher.planning.memory_estimate import MemoryEstimate, largest_chunk, lon
 from launcher.settings.sizes import format_size
 
 
-def default_context(estimate: MemoryEstimate, reserved_bytes: int) -> int:
+def default_context(estimate: MemoryEstimate, media_bytes: int) -> int:
     """Return the request length to draw the ledger for, when the user asked about none.
 
-    That is the longest request that leaves `reserved_bytes` and a full buffer cache free.
+    That is the longest request that is served, or that fits beside `media_bytes`.
     """
-    settings = estimate.settings
-    max_context = estimate.longest_context()
-    buffer_cache_bytes = settings.allocator.cache_limit or 0
-    available_bytes = estimate.room_bytes(max_context) - buffer_cache_bytes - reserved_bytes
 
     def fits(context: int) -> bool:
-        draft_bytes = estimate.draft.model_spec.cache_bytes(context, 1) if estimate.draft else 0
-        request_bytes = estimate.costs.request_bytes(context, settings.batch.prefill_step)
-        return request_bytes + draft_bytes <= available_bytes
+        return estimate.spare_bytes(context) >= media_bytes
 
-    return longest(max_context, fits) or estimate.short_context
+    return longest(estimate.longest_context(), fits) or estimate.short_context
 
 
 def media_lines(estimate: MemoryEstimate, media_tokens: int) -> list[Line]:
@@ -61,7 +56,8 @@ def make_ledger(estimate: MemoryEstimate, context: int, media_tokens: int) -> tu
     available_bytes = estimate.room_bytes(max_context) - sum(line.bytes for line in media)
 
     def fits(chunk: int) -> bool:
-        return estimate.costs.request_bytes(context, chunk) <= available_bytes
+        is_modest = within_score_limit(estimate.costs, [(min(chunk, context), context)])
+        return is_modest and estimate.costs.request_bytes(context, chunk) <= available_bytes
 
     chunk = largest_chunk(estimate.settings.batch.prefill_step, estimate.min_chunk, fits)
     spare_bytes = max(available_bytes - estimate.costs.request_bytes(context, chunk), 0)
@@ -84,7 +80,7 @@ def _request_lines(estimate: MemoryEstimate, context: int, chunk: int) -> list[L
         if caches := [cache for cache in model_spec.caches if cache.kind == kind]:
             basis = f"{source}: {' + '.join(map(_describe_cache, caches))}"
             lines.append(Line(name, sum(cache.bytes(context, chunk) for cache in caches), basis))
-    basis = f"estimate for chunks of {min(chunk, context):,} tokens; measured at start-up"
+    basis = f"estimate for a last chunk of {min(chunk, context):,} tokens; measured at start-up"
     return [*lines, Line(ACTIVATIONS, estimate.costs.working_bytes(context, chunk), basis)]
 
 

@@ -384,7 +384,5 @@ def _plan_model(
     shortfall = _shortfall(resolved, estimate, budget, context, media_tokens)
     if not context and (shortfall or resolved.set_by_user("kv.max_context")):
         context = _required_context(resolved, estimate, None)
-    prompt_cache_bytes = derive.user_cache_limits(resolved).get("prompt_cache.limit", 0)
-    reserved_bytes = _media_bytes(estimate, media_tokens) + prompt_cache_bytes
-    context = context or default_context(estimate, reserved_bytes)
+    context = context or default_context(estimate, _media_bytes(estimate, media_tokens))
     return ModelPlan(estimate, context, make_ledger(estimate, context, media_tokens), shortfall)

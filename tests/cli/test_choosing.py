@@ -31,7 +31,9 @@ def test_explain_leads_with_the_verdict_and_lists_what_was_chosen(tiny, capsys):
     model = tiny("sliding", bits=4)
     plan = plan_for(model, {"batch.parallel": 2})
     text = printed(capsys, plan)
-    assert text.startswith(f"{model} (4-bit) fits: 4,096 tokens alone, 4,096 each for 2 at once.\n")
+    assert text.startswith(
+        f"{model} (4-bit) fits, with 4,096 tokens of context, even for 2 requests at once.\n"
+    )
     assert text.index("window 24, held in pages of 256") < text.index("Budget")
     assert "cli: --parallel" in text
     assert "server.port" not in text
@@ -97,7 +99,7 @@ def test_a_cell_of_fit_is_what_explain_says(tmp_path):
     assert list(four) == [machine["profile"] for machine in document["machines"]]
     assert (eight["m-series-16g"]["fits"], eight["gb10"]["max_context"]) == (False, 65536)
     machine = ("--profile", "m-series-24g", "--simulate", "--kv-bits", 8)
-    explained = launch("explain", "--model", tmp_path, "--bits", 4, *machine, "--json")
+    explained = launch("explain", tmp_path, "--bits", 4, *machine, "--json")
     longest = json.loads(explained.stdout)["model"]["max_context"]
     assert 0 < four["m-series-24g"]["max_context"] == longest < 65536
 

@@ -31,6 +31,7 @@ from launcher.engine.scheduling.request_queue import RequestQueue
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.engine.scheduling.spec_decode import NO_DRAFT, Draft, SpecPlan, SpecScheduler
 from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, RECURRENT_STATE, whole_pages
+from launcher.memory.score_limit import within_score_limit
 from launcher.planning.memory_estimate import largest_chunk
 
 
@@ -341,7 +342,9 @@ class Scheduler:
 
         def fits(token_budget: int) -> bool:
             chunks = allocate_prefill_tokens(prefilling, token_budget, batch.max_prefill)
-            return self._accountant.fits(self.queue.running, chunks)
+            sizes = [(size, seq.num_computed_tokens + size) for seq, size in chunks.items()]
+            is_modest = within_score_limit(self.capacity.costs, sizes)
+            return is_modest and self._accountant.fits(self.queue.running, chunks)
 
         is_mixed = len(prefilling) < len(active)
         max_budget = batch.mixed_prefill_step if is_mixed else batch.prefill_step
