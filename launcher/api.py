@@ -3,7 +3,9 @@
 import json
 import os
 import time
+from collections import abc
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from itertools import count
 from typing import Any
 
@@ -17,7 +19,7 @@ from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
 from launcher.planning.plan import Plan
 from launcher.text.conversation import Call, Conversation, Message
-from launcher.text.parsing.events import gather
+from launcher.text.parsing.events import Event, Text
 from launcher.text.parsing.output_decoder import OutputDecoder
 from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt
@@ -66,6 +68,28 @@ class Generator:
         same time, and are read in turn, share the engine's batches. The plan's [defaults] apply
         to what the arguments leave open.
         """
+        events = self.events(
+            prompt,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            stop=stop,
+        )
+        with closing(events):
+            yield from (event.text for event in events if isinstance(event, Text) and event.text)
+
+    def events(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> abc.Generator[Event, None, None]:
+        """Like `stream`, but yield every event: the text, the reasoning, and why it ended."""
         processor = self._processor
         engine = self._engine
         _check_range("max_tokens", max_tokens, 1, 2**40)
@@ -103,8 +127,7 @@ class Generator:
                     error_type = LaunchError if failure.code == "engine_error" else DoesNotFit
                     raise error_type(failure.message)
                 assert output.token
-                if text := gather(decoder.feed(output.token.id, output.finish)).content:
-                    yield text
+                yield from decoder.feed(output.token.id, output.finish)
         finally:
             engine.cancel(request_id)
             del self._unread[request_id]

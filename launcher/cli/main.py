@@ -9,11 +9,13 @@ import click
 from launcher import __version__
 from launcher.cli import (
     bench,
+    chat,
     check,
     doctor,
     explain,
     export,
     fit,
+    generate,
     profiles,
     pull,
     report,
@@ -28,6 +30,7 @@ from launcher.errors import LaunchError
 
 _EXAMPLES = """\b
 Examples:
+  launch serve mlx-community/Qwen3-8B-4bit, and then: launch chat
   launch --model mlx-community/Qwen3-8B-4bit --gpu-memory-utilization-gb 12
   launch explain --profile m-series-64g --simulate --model ./my-model
   launch fit Qwen/Qwen3-30B-A3B --bits 4,8
@@ -58,7 +61,8 @@ def launch(context: click.Context) -> None:
 
 for _command in (
     serve.serve,
-    serve.generate,
+    chat.chat,
+    generate.generate,
     status.status,
     explain.explain,
     fit.fit,

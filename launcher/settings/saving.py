@@ -72,6 +72,16 @@ def save_profile(path: Path, parent: Profile, header: Header, values: Mapping[st
     header_values = header.model_dump(exclude_defaults=True)
     evidence = {"evidence": header_values.pop("evidence")} if "evidence" in header_values else {}
     document: dict[str, Any] = {"format": header.format, "extends": extends, **header_values}
+    data = tomli_w.dumps(document | settings_document(values) | evidence).encode()
+    _back_up(path, data)
+    atomic.write_bytes(path, data)
+    for key in secrets:
+        log.info("%s keeps the %s that it had.", path, key)
+
+
+def settings_document(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return values by dotted key as the nested tables of a settings file."""
+    document: dict[str, Any] = {}
     for key in filter(values.__contains__, DECLARATIONS):
         section, name = key.split(".")
         document.setdefault(section, {})[name] = _as_toml(DECLARATIONS[key], values[key])
@@ -81,11 +91,7 @@ def save_profile(path: Path, parent: Profile, header: Header, values: Mapping[st
         section, _, name = inner_key.rpartition(".")
         table = table.setdefault(section, {}) if section else table
         table[name] = _as_toml(TABLE_KEYS[inner_key], values[key])
-    data = tomli_w.dumps(document | evidence).encode()
-    _back_up(path, data)
-    atomic.write_bytes(path, data)
-    for key in secrets:
-        log.info("%s keeps the %s that it had.", path, key)
+    return document
 
 
 def _reference_to(parent: Profile, path: Path) -> str:
