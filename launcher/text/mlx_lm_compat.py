@@ -5,12 +5,12 @@ may start MLX: on CUDA that would open a second context inside the budget.
 """
 
 import importlib
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+from launcher.ipc.lazy_imports import defer_package
 
 
 def tokenizer_loader() -> Callable[..., Any]:
@@ -40,29 +40,5 @@ def prefer_jinja_template(tokenizer: Any) -> None:
 
 def _tokenizer_utils() -> ModuleType:
     """Import `mlx_lm.tokenizer_utils`, which does not import MLX, though its package does."""
-    _defer_package("mlx_lm")
+    defer_package("mlx_lm")
     return importlib.import_module("mlx_lm.tokenizer_utils")
-
-
-def _defer_package(name: str) -> None:
-    """Make a package's modules importable without running its `__init__`.
-
-    The `__init__` runs later, when an attribute of the package itself is first needed.
-    """
-    if name in sys.modules:
-        return
-    spec = importlib.util.find_spec(name)
-    if spec is None or spec.loader is None:
-        return
-    loader = spec.loader
-    package = importlib.util.module_from_spec(spec)
-    sys.modules[name] = package
-
-    def run_init(attribute: str) -> Any:
-        if attribute.startswith("__") and attribute not in ("__all__", "__version__"):
-            raise AttributeError(attribute)
-        del vars(package)["__getattr__"]
-        loader.exec_module(package)
-        return getattr(package, attribute)
-
-    vars(package)["__getattr__"] = run_init

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from launcher import progress
 from launcher.engine.core.process_setup import prepare_process
+from launcher.engine.model.light_import import import_models_only
 from launcher.engine.protocol.messages import Cancel, Lend, Start, Stop, Update
 from launcher.engine.protocol.stats import EngineInfo
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
@@ -28,6 +29,7 @@ def main(parent: Parent) -> None:
     logging.getLogger("launcher").setLevel(logging.INFO)
     progress.prefix.set(start.label)
     prepare_process(start.config)
+    import_models_only()
     with _start_engine(start, parent) as (engine, engine_info):
         assert start.vocabulary
         engine.use_vocabulary(start.vocabulary)
@@ -39,7 +41,7 @@ def main(parent: Parent) -> None:
 def _start_engine(
     start: Start, parent: Parent
 ) -> AbstractContextManager[tuple["Engine", EngineInfo]]:
-    """Start a single engine, or one rank of a cluster. MLX is first imported here."""
+    """Start a single engine, or one rank of a cluster."""
     if start.config.parallel:
         from launcher.engine.distributed.rank import Rank
 
