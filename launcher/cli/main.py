@@ -8,6 +8,7 @@ import click
 
 from launcher import __version__
 from launcher.cli import (
+    agent,
     bench,
     chat,
     check,
@@ -30,7 +31,7 @@ from launcher.errors import LaunchError
 
 _EXAMPLES = """\b
 Examples:
-  launch serve mlx-community/Qwen3-8B-4bit, and then: launch chat
+  launch serve mlx-community/Qwen3-8B-4bit, and then: launch chat, or launch agent claude
   launch --model mlx-community/Qwen3-8B-4bit --gpu-memory-utilization-gb 12
   launch explain --profile m-series-64g --simulate --model ./my-model
   launch fit Qwen/Qwen3-30B-A3B --bits 4,8
@@ -62,6 +63,7 @@ def launch(context: click.Context) -> None:
 for _command in (
     serve.serve,
     chat.chat,
+    agent.agent,
     generate.generate,
     status.status,
     explain.explain,
