@@ -71,7 +71,11 @@ def _bytes_in_use(model: ServedModel, lines: Iterable[ledger.Line]) -> dict[str,
         return {}
     state_bytes = {ledger.CACHE_LINES[kind]: size for kind, size in stats.state_bytes.items()}
     return {
-        **{line.name: line.bytes for line in lines if line.name in (ledger.ADAPTER, ledger.DRAFT)},
+        **{
+            line.name: line.bytes
+            for line in lines
+            if line.name in (ledger.ADAPTER, ledger.DRAFT, ledger.DRAFT_HEAD)
+        },
         **state_bytes,
         ledger.OVERHEAD: max(stats.footprint_bytes - stats.active_bytes - stats.cached_bytes, 0),
         ledger.WEIGHTS: engine_info.measured[ledger.WEIGHTS],

@@ -9,7 +9,10 @@ from typing import Any, Literal, NamedTuple
 PAGE_TOKENS = 256  # KV is allocated, shared and freed in pages of this many tokens
 MAX_DRAFT_TOKENS = 15  # the most that are verified for one sequence in one step
 MAX_STEP_DRAFT_TOKENS = 31  # the most over all sequences
+HEAD_BACKLOG_TOKENS = 256  # decoded tokens that may wait for a draft head while it does not draft
 _KEPT_SLICE_BYTES = 16384  # MLX does not copy a slice out of a buffer that is only this much larger
+
+MTP_PART = "multi-token prediction"  # the name of the `UnloadedPart` for a head in the checkpoint
 
 CacheKind = Literal["full", "sliding", "recurrent", "conv"]
 
@@ -119,6 +122,24 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class DraftHeadSpec:
+    """A head that drafts from a model's hidden states. With a `problem`, it has no sizes."""
+
+    kind: str
+    name: str | None = None  # its folder or hub id; None if it lies inside the checkpoint
+    problem: str | None = None  # why it cannot draft for this model
+    weights_bytes: int = 0
+    weights_basis: str = ""
+    caches: tuple[KVCacheSpec, ...] = ()  # kept in the model's pages
+    hidden_bytes: int = 0  # the hidden states that it takes from the model, for one token
+    block_size: int | None = None  # set if it drafts a block of tokens in one pass
+    gqa_factor: int = 1  # query heads for each KV head
+    float_experts: bool = False
+    revision: str | None = None
+    file_stamps: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
 class UnloadedPart:
     """Weights in a checkpoint that our engine does not load."""
 
@@ -175,6 +196,8 @@ class ModelSpec:
     tokenizer_defaults: dict[str, Any] = field(default_factory=dict)
     generation_config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     unsupported_reason: str | None = None  # why mlx-lm cannot build it; sizes are then rough
+    available_head: DraftHeadSpec | None = None  # what sizing found; planning decides on its use
+    draft_head: DraftHeadSpec | None = None  # the head in use, whose KV is then part of `caches`
     # Set if the model was sized for a pipeline. A node's part has only its own segments.
     segments: tuple[Segment, ...] = ()
     shard: "ModelSpec | None" = None  # one rank's part, if it was sized for a tensor split
@@ -211,6 +234,28 @@ class ModelSpec:
             unloaded=(),
             segments=tuple(segments),
         )
+
+    def with_head(self) -> "ModelSpec":
+        """Return the spec of the model when it drafts with its `available_head`."""
+        head = self.available_head
+        assert head
+        reason = "model.draft takes its place"
+        unloaded = [part for part in self.unloaded if part.name != MTP_PART]
+        return replace(
+            self,
+            draft_head=head,
+            caches=join_groups((*self.caches, *head.caches)),
+            token_bytes=self.token_bytes + head.hidden_bytes,
+            unloaded=self.without_head(reason).unloaded if head.name else tuple(unloaded),
+        )
+
+    def without_head(self, reason: str) -> "ModelSpec":
+        """Return the spec with the reason why a head inside the checkpoint stays unloaded."""
+        unloaded = (
+            replace(part, basis=f"{part.basis}; {reason}") if part.name == MTP_PART else part
+            for part in self.unloaded
+        )
+        return replace(self, unloaded=tuple(unloaded))
 
     @property
     def is_trimmable(self) -> bool:

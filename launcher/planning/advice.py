@@ -85,7 +85,7 @@ def _smaller_settings(
         user_step = estimate.settings.batch.prefill_step
         step = largest_chunk(user_step, estimate.min_chunk, lambda step: fits(with_step(step)))
         yield from filter(fits, [with_step(step)])
-    if estimate.draft:
+    if estimate.settings.model.draft:
         yield from filter(fits, [base | {"model.draft": "none"}])
 
 
@@ -122,7 +122,7 @@ def _lowest_user_settings(estimate: MemoryEstimate, resolved: ResolvedSettings) 
         and estimate.settings.batch.prefill_step > estimate.min_chunk
     ):
         change["batch.prefill_step"] = estimate.min_chunk
-    return change | ({"model.draft": "none"} if estimate.draft else {})
+    return change | ({"model.draft": "none"} if estimate.settings.model.draft else {})
 
 
 def _shorter_context(

@@ -22,6 +22,7 @@ TRANSFERS = "disk transfers"
 WEIGHTS = "weights"
 ADAPTER = "adapter"
 DRAFT = "draft model"
+DRAFT_HEAD = "draft head"
 LISTENER = "server process"  # only in a multi-model plan; otherwise it is part of OVERHEAD
 ACTIVATIONS = "prefill activations"
 PROMPT_CACHE = "prompt cache"
@@ -82,6 +83,11 @@ def _base_weights_bytes(estimate: "MemoryEstimate", _context: int) -> int:
 
 def _adapter_basis(estimate: "MemoryEstimate") -> str:
     return "its low-rank matrices" if estimate.model_spec.adapter_bytes else "it replaces weights"
+
+
+def _head_basis(estimate: "MemoryEstimate") -> str:
+    head = estimate.model_spec.draft_head
+    return f"{head.kind}, {head.name or 'inside the model'}: {head.weights_basis}" if head else ""
 
 
 # In the order of the ledger.
@@ -160,6 +166,18 @@ FIXED_COSTS = (
         "weights",
         bytes=lambda estimate, _: estimate.draft.model_spec.weights_bytes if estimate.draft else 0,
         basis=lambda estimate: estimate.draft.model_spec.weights_basis if estimate.draft else "",
+    ),
+    FixedCost(
+        DRAFT_HEAD,
+        "weights",
+        bytes=lambda estimate, _: 0 if estimate.draft else estimate.drafter_bytes,
+        basis=_head_basis,
+    ),
+    FixedCost(
+        "draft head activations",
+        "engine",
+        bytes=lambda estimate, _: estimate.head_work_bytes,
+        basis=lambda _: "estimate: its logits, and the hidden states that wait for it",
     ),
 )
 

@@ -75,10 +75,13 @@ def _request_lines(estimate: MemoryEstimate, context: int, chunk: int) -> list[L
     """Return lines for one request's KV cache, recurrent state and activations."""
     model_spec = estimate.model_spec
     source = "rough formula" if model_spec.unsupported_reason else "mlx-lm's cache classes"
+    head_caches = model_spec.draft_head.caches if model_spec.draft_head else ()
     lines = []
     for kind, name in CACHE_LINES.items():
         if caches := [cache for cache in model_spec.caches if cache.kind == kind]:
             basis = f"{source}: {' + '.join(map(_describe_cache, caches))}"
+            if num_layers := sum(cache.layers for cache in head_caches if cache.kind == kind):
+                basis += f"; {num_layers} of them for the draft head"
             lines.append(Line(name, sum(cache.bytes(context, chunk) for cache in caches), basis))
     basis = f"estimate for a last chunk of {min(chunk, context):,} tokens; measured at start-up"
     return [*lines, Line(ACTIVATIONS, estimate.costs.working_bytes(context, chunk), basis)]

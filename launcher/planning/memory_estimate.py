@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from launcher.hardware.machine import Hardware
 from launcher.memory.costs import MIN_CHUNK, Costs, estimate_costs
 from launcher.memory.grammars import CHECKER_PROCESS_BYTES, tables_bytes
-from launcher.memory.model_spec import MAX_STEP_DRAFT_TOKENS, PAGE_TOKENS, ModelSpec
+from launcher.memory.model_spec import (
+    HEAD_BACKLOG_TOKENS,
+    MAX_STEP_DRAFT_TOKENS,
+    PAGE_TOKENS,
+    ModelSpec,
+)
 from launcher.planning.cluster.links import link_bytes
 from launcher.planning.disk_cache import transfer_bytes
 from launcher.planning.ledger import fixed_bytes
@@ -26,6 +31,9 @@ TOKENIZER_BYTES_PER_TOKEN = 400  # one prompt is tokenized at a time
 BODY_COPIES = 4  # a body is held as bytes, as parsed text, as a rendered prompt and as its UTF-8
 QUEUE_BYTES_PER_TOKEN = 16  # added to server.queue_memory, so that the longest prompt can wait
 QUEUE_BYTES_PER_SEQ = 160 * KIB  # allows enough connections to fill a batch
+# A draft head's backlog is stacked, normed, joined with embeddings and projected to q, k and v.
+_BACKLOG_COPIES = 12
+_HEAD_LOGIT_COPIES = 3  # two passes of the head in flight, and the model's joined to its output
 
 
 def default_max_body(context: int) -> int:
@@ -137,7 +145,7 @@ class MemoryEstimate:
         """The two buffers in which CUDA's kernels keep draft tokens out of recurrent state."""
         settings = self.settings
         depth = settings.model.lookup_tokens
-        if self.draft or settings.cluster.nodes:  # only rank 0 knows of a draft model
+        if self.drafter_bytes or settings.cluster.nodes:  # only rank 0 knows of a draft model
             depth = max(depth, settings.model.draft_tokens + 1)
         num_tokens = min(depth * settings.batch.parallel, MAX_STEP_DRAFT_TOKENS)
         caches = self.model_spec.caches + (self.draft.model_spec.caches if self.draft else ())
@@ -150,9 +158,24 @@ class MemoryEstimate:
 
     @property
     def weights_bytes(self) -> int:
-        """The size of the model's weights, with its adapter and its draft model."""
-        draft_bytes = self.draft.model_spec.weights_bytes if self.draft else 0
-        return self.model_spec.weights_bytes + draft_bytes
+        """The size of the model's weights, with its adapter and its draft model or head."""
+        return self.model_spec.weights_bytes + self.drafter_bytes
+
+    @property
+    def drafter_bytes(self) -> int:
+        """The size of the weights of the draft model or head."""
+        drafter = self.draft.model_spec if self.draft else self.model_spec.draft_head
+        return drafter.weights_bytes if drafter else 0
+
+    @property
+    def head_work_bytes(self) -> int:
+        """A draft head's backlog of hidden states, its pass over them, and its logits."""
+        model_spec = self.model_spec
+        if not model_spec.draft_head:
+            return 0
+        backlog_bytes = HEAD_BACKLOG_TOKENS * model_spec.draft_head.hidden_bytes
+        logits_bytes = (1 + MAX_STEP_DRAFT_TOKENS) * model_spec.vocab_size * model_spec.item_bytes
+        return _BACKLOG_COPIES * backlog_bytes + _HEAD_LOGIT_COPIES * logits_bytes
 
     @property
     def min_chunk(self) -> int:

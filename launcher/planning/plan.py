@@ -12,6 +12,7 @@ from launcher.planning import derive, disk_cache, request_defaults
 from launcher.planning.advice import CONTEXT, Change, advise
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.cluster import rules
+from launcher.planning.draft_head import choose_head
 from launcher.planning.environment import misread_variables, mlx_environment
 from launcher.planning.ledger import Line
 from launcher.planning.ledger_builder import default_context, make_ledger, media_lines
@@ -282,7 +283,10 @@ def size_models(resolved: ResolvedSettings, hardware: Hardware, sizer: Sizer) ->
     # A sizer treats any name other than `model.name` as the draft. One folder may serve as both,
     # so `model.name` is cleared while the draft is sized.
     draft_settings = resolved.derive("model.name", None, "sizing the draft").settings
-    return size("model.name", settings), size("model.draft", draft_settings)
+    model_specs = size("model.name", settings)
+    head = model_specs[0].available_head
+    is_head = head and head.name  # a head is sized with its model
+    return model_specs, [] if is_head else size("model.draft", draft_settings)
 
 
 def _resolve_for_model(
@@ -298,9 +302,8 @@ def _resolve_for_model(
     def draft_for(model_spec: ModelSpec) -> ModelSpec | None:
         if not draft_specs:
             return None
-        return draft_specs[
-            -1 if _needs_float32(draft_specs[0], hardware) else model_specs.index(model_spec)
-        ]
+        is_widened = model_spec.dtype != model_specs[0].dtype
+        return draft_specs[-1 if is_widened or _needs_float32(draft_specs[0], hardware) else 0]
 
     def estimate_for(model_spec: ModelSpec) -> MemoryEstimate:
         return MemoryEstimate.of(
@@ -314,6 +317,8 @@ def _resolve_for_model(
 
     resolved, model_spec = derive.choose_dtype(resolved, estimate_for, model_specs)
     resolved, warnings = derive.for_model(resolved, model_spec, draft_for(model_spec))
+    resolved, model_spec, head_warnings = choose_head(resolved, model_spec, estimate_for)
+    warnings += head_warnings
     resolved, disk_warnings = disk_cache.for_model(resolved, model_spec)
     resolved, defaults_warnings = request_defaults.for_model(resolved, model_spec)
     resolved = derive.for_batching(derive.for_budget(resolved, estimate_for(model_spec)))

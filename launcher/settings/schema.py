@@ -179,10 +179,14 @@ class ModelSettings(Section):
         "--adapter-path", "The folder of an adapter that mlx_lm.lora trained.", is_path=True,
     )] = None
     draft: Annotated[value_types.ModelName | None, Option(
-        "--draft-model", "A small model that drafts tokens for speculative decoding.", is_path=True,
+        "--draft-model", "A draft head or a small model that drafts tokens, to decode faster.",
+        is_path=True,
     )] = None
+    mtp: Annotated[value_types.Switch, Option(
+        "--mtp/--no-mtp", "Draft with a multi-token-prediction head that lies inside the model.",
+    )] = True
     draft_tokens: Annotated[value_types.Count, Option(
-        "--num-draft-tokens", "Tokens that the draft model proposes in one step.",
+        "--num-draft-tokens", "The most tokens that a draft head or model proposes in one step.",
     )] = 3
     lookup_tokens: Annotated[value_types.CountOrZero, Option(
         "--lookup-tokens",

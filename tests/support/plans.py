@@ -31,24 +31,48 @@ def size_here(name, dtypes, settings):
         settings.cluster.split if settings.cluster.nodes else None,
         len(settings.cluster.nodes),
         settings.model.revision,
+        settings.model.draft,
     )
 
 
-def _size(name, dtypes, kv_bits, max_kv_size, trust, adapter, split=None, ranks=0, revision=None):
+def _size(
+    name,
+    dtypes,
+    kv_bits,
+    max_kv_size,
+    trust,
+    adapter,
+    split=None,
+    ranks=0,
+    revision=None,
+    draft=None,
+):
     """Size a model once for each state of its files."""
-    paths = [path for folder in (name, adapter) if folder for path in Path(folder).glob("*")]
+    paths = [path for folder in (name, adapter, draft) if folder for path in Path(folder).glob("*")]
     times = frozenset((path, path.stat().st_ctime_ns) for path in paths if path.exists())
     return _size_once(
-        times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks, revision
+        times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks, revision, draft
     )
 
 
 @cache
-def _size_once(_times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks, revision):
+def _size_once(
+    _times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks, revision, draft
+):
     from launcher.engine.sizing.measure import size_model
 
     return size_model(
-        name, list(dtypes), kv_bits, max_kv_size, trust, adapter, None, split, ranks, revision
+        name,
+        list(dtypes),
+        kv_bits,
+        max_kv_size,
+        trust,
+        adapter,
+        None,
+        split,
+        ranks,
+        revision,
+        draft,
     )
 
 

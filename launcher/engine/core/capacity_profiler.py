@@ -10,9 +10,11 @@ from launcher.engine.backends.registry import sync_device
 from launcher.engine.core.executor import Executor
 from launcher.engine.core.graph_capture import capture_graphs
 from launcher.engine.core.memory_profiler import profile_run
+from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor
+from launcher.engine.spec_decode.head_runner import HeadRunner
 from launcher.hardware.gauge import Reading
 from launcher.ipc.heap import trim_heap
 from launcher.memory.costs import Costs
@@ -68,8 +70,7 @@ class CapacityProfiler:
         weights_bytes = mx.get_active_memory()
         self.executor.allocator.weights_bytes = weights_bytes
         adapter_bytes = estimate.model_spec.adapter_bytes
-        draft_bytes = estimate.draft.model_spec.weights_bytes if estimate.draft else 0
-        self.measured[ledger.WEIGHTS] = weights_bytes - adapter_bytes - draft_bytes
+        self.measured[ledger.WEIGHTS] = weights_bytes - adapter_bytes - estimate.drafter_bytes
         excess_bytes = weights_bytes - estimate.weights_bytes
 
         overhead_bytes = self.memory_monitor.check(weights_bytes, weights_bytes).overhead_bytes
@@ -102,17 +103,20 @@ class CapacityProfiler:
             self._costs = self._costs.at_least(profiled)
 
     def _capture_graphs(self, capacity: Capacity) -> None:
-        """Capture the decode graphs of the target model and of any draft model."""
+        """Capture the decode graphs of the target model and of its draft model or head."""
         executor = self.executor
         settings = self.config.settings
         max_num_seqs = settings.batch.parallel
         available_bytes = capacity.available_bytes
         executor.allocator.set_step_limits(0, available_bytes)
-        num_draft_tokens = settings.model.draft_tokens if settings.model.draft else 0
+        drafter = executor.proposer.runner
+        num_draft_tokens = settings.model.draft_tokens if drafter else 0
         # The target verifies a sequence's last token and its draft or n-gram tokens in one pass.
         num_verified = 1 + max(num_draft_tokens, settings.model.lookup_tokens)
         capture_graphs(executor.runner, capacity.costs, available_bytes, max_num_seqs, num_verified)
-        if executor.draft_proposer and capacity.draft:
+        if isinstance(drafter, HeadRunner):
+            model_spec = capacity.costs.model_spec
+            drafter.capture_graphs(model_spec, max_num_seqs, num_draft_tokens, num_verified)
+        elif isinstance(drafter, ModelRunner) and capacity.draft:
             max_lag = 2 + num_draft_tokens  # the most that the draft catches up on in one pass
-            draft_runner = executor.draft_proposer.runner
-            capture_graphs(draft_runner, capacity.draft, available_bytes, max_num_seqs, max_lag)
+            capture_graphs(drafter, capacity.draft, available_bytes, max_num_seqs, max_lag)

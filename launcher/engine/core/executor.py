@@ -19,7 +19,7 @@ from launcher.engine.protocol.scheduler_output import (
 from launcher.engine.sample.batch_sampler import BatchSampler
 from launcher.engine.sample.logprobs import ModelForward, compute_prompt_logprobs
 from launcher.engine.sample.sampler import sample
-from launcher.engine.spec_decode.draft_proposer import DraftModelProposer
+from launcher.engine.spec_decode.proposer import Proposer
 
 Pending = Callable[[], ModelRunnerOutput]  # call it to wait for a step's output
 
@@ -36,12 +36,12 @@ class Executor:
     def __init__(
         self,
         runner: ModelRunner,
-        draft_proposer: DraftModelProposer | None,
+        proposer: Proposer,
         allocator: Allocator,
         vocab_size: int,
     ) -> None:
         self.runner = runner
-        self.draft_proposer = draft_proposer
+        self.proposer = proposer
         self.allocator = allocator
         self.distributed_forward: ModelForward | None = None  # a cluster's `runner.forward`
         self.counts: Counter[str] = Counter()
@@ -63,7 +63,7 @@ class Executor:
         With `continues`, the input is the tokens that the previous step sampled.
         """
         output = ModelRunnerOutput()
-        forward = self.distributed_forward or self.runner.forward
+        forward = self.distributed_forward or self.proposer.forward
 
         # A chunk that needs prompt logprobs takes a forward pass of its own.
         logprob_chunks, batch = [], []
@@ -77,7 +77,7 @@ class Executor:
 
         batch, input_ids = self._prepare_inputs(batch, continues)
         output.scheduled_seqs = [*batch, *logprob_chunks]
-        output.draft_prefilled = _num_draft_tokens(batch) < _num_draft_tokens(scheduled_seqs)
+        output.draft_prefilled = _num_proposals(batch) == 0 < _num_proposals(scheduled_seqs)
         logits, pending_state = forward(batch, input_ids)
         if scheduled_seqs:
             self.allocator.count_step()
@@ -108,21 +108,19 @@ class Executor:
         self._last_sampled = sampled
         del logits
         mx.async_eval(sampled.arrays, pending_state, host_input_ids)
+        self.proposer.observe([seq for _, seq in decoding], sampled.tokens)
         return partial(self._collect_output, output, decoding, sampled, host_input_ids)
 
     def reset(self) -> None:
         """Wait for the device, and drop the state of all sequences."""
         mx.synchronize()
         self.runner.reset()
-        if self.draft_proposer:
-            self.draft_proposer.reset()
+        self.proposer.reset()
         self._sampler.prepare([])
         self._last_sampled = None
 
     def prepare(self, scheduler_output: SchedulerOutput) -> None:
         """Set up a step's sampler, memory limits and KV blocks."""
-        if self.draft_proposer:
-            self.draft_proposer.keep_only(scheduler_output.drafted)
         scheduled_seqs = scheduler_output.scheduled_seqs
         self._sampler.prepare([seq.sampling_state for seq in scheduled_seqs if seq.sampling_state])
 
@@ -132,8 +130,7 @@ class Executor:
         layer_bytes = scheduler_output.working_bytes // 2
         max_bytes = self.allocator.weights_bytes + active_bytes + layer_bytes
         self.runner.layerwise_eval.most_bytes = max_bytes
-        if self.draft_proposer:
-            self.draft_proposer.runner.layerwise_eval.most_bytes = max_bytes
+        self.proposer.prepare(scheduler_output)
         self.runner.apply(scheduler_output.blocks)
 
     def _prepare_inputs(
@@ -142,26 +139,22 @@ class Executor:
         """Return the sequences as they will run, and their input ids as an array on the device.
 
         The array is None unless the step continues the previous one or verifies draft tokens. A
-        sequence for which the draft model proposed nothing comes back without those draft tokens.
+        sequence comes back with the number of draft tokens that were really proposed.
         """
         if continues and self._last_sampled:
             return scheduled_seqs, self._last_sampled.tokens
         if not any(scheduled.num_draft_tokens for scheduled in scheduled_seqs):
             return scheduled_seqs, None
-        requested = [
-            (seq.sampling_state, seq.num_draft_tokens)
-            for seq in scheduled_seqs
-            if seq.sampling_state and seq.num_draft_tokens > len(seq.draft_token_ids)
-        ]
-        drafts = self.draft_proposer.propose(requested) if self.draft_proposer and requested else {}
+        requested = [scheduled for scheduled in scheduled_seqs if scheduled.needs_proposal]
+        drafts = self.proposer.propose(requested) if requested else {}
         batch, input_ids = [], []
         for scheduled in scheduled_seqs:
             input_ids.append(mx.array([*scheduled.tokens, *scheduled.draft_token_ids], mx.uint32))
-            if scheduled.sampling_state and scheduled.sampling_state.key in drafts:
-                input_ids.append(drafts[scheduled.sampling_state.key])
-            else:
-                scheduled = scheduled._replace(num_draft_tokens=len(scheduled.draft_token_ids))
-            batch.append(scheduled)
+            num_draft_tokens = len(scheduled.draft_token_ids)
+            if scheduled.needs_proposal and scheduled.key in drafts:
+                input_ids.append(drafts[scheduled.key])
+                num_draft_tokens = len(drafts[scheduled.key])
+            batch.append(scheduled._replace(num_draft_tokens=num_draft_tokens))
         return batch, mx.concatenate(input_ids)
 
     def _collect_output(
@@ -190,14 +183,17 @@ class Executor:
                 output.sampled[key] = tokens[: num_accepted + 1]
                 if scheduled.num_draft_tokens:
                     self.counts.update(
-                        draft_tokens=scheduled.num_draft_tokens, accepted_tokens=num_accepted
+                        drafts=1,
+                        accepted_drafts=int(num_accepted > 0),
+                        draft_tokens=scheduled.num_draft_tokens,
+                        accepted_tokens=num_accepted,
                     )
             start = stop
         return output
 
 
-def _num_draft_tokens(scheduled_seqs: Sequence[ScheduledSeq]) -> int:
-    return sum(scheduled.num_draft_tokens for scheduled in scheduled_seqs)
+def _num_proposals(scheduled_seqs: Sequence[ScheduledSeq]) -> int:
+    return sum(scheduled.needs_proposal for scheduled in scheduled_seqs)
 
 
 def _num_accepted(draft_token_ids: Sequence[int], sampled: Sequence[Token]) -> int:

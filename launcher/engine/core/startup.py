@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from launcher.engine.backends.kernel_check import make_checked_runner
 from launcher.engine.backends.kernel_check.error_report import FastPathFailed
@@ -17,6 +18,7 @@ from launcher.engine.core.engine import Engine
 from launcher.engine.core.executor import Executor
 from launcher.engine.core.kv_serializer import CacheIdentity
 from launcher.engine.core.warmup import warm_up
+from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.loader import load_part, load_weights
 from launcher.engine.model.page_cache import competes_with_gpu
@@ -27,8 +29,12 @@ from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.stats import EngineInfo
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.scheduler import Scheduler
-from launcher.engine.spec_decode.draft_proposer import DraftModelProposer
+from launcher.engine.spec_decode.head_runner import BoundHead
+from launcher.engine.spec_decode.heads.loader import load_head
+from launcher.engine.spec_decode.proposer import Drafter
+from launcher.engine.spec_decode.registry import make_head_runner, make_proposer
 from launcher.hardware.gauge import Reading
+from launcher.memory.costs import Costs
 
 _TURNED_OFF = "{key} is turned off: at start-up, {cause}. Please report this."
 
@@ -45,7 +51,7 @@ def start_engine(
 ) -> tuple[Engine, EngineInfo]:
     """Load the model, and return a ready engine with a description of what it runs with.
 
-    `folders` holds the model's folder and then, if there is one, the draft model's.
+    `folders` holds the model's folder and then, if `model.draft` is set, the folder that it names.
 
     After a restart, pass the `overhead_bytes` that the first engine measured: a new measurement
     would include the server's waiting requests. Turn `use_disk` off for synthetic prompts, which
@@ -69,8 +75,8 @@ def restart_engine(
     """Start a new engine on the weights of `engine`. Only batching and cache limits may differ."""
     old_executor = engine.executor
     old_executor.reset()
-    draft_runner = old_executor.draft_proposer.runner if old_executor.draft_proposer else None
-    executor = _make_executor(config, old_executor.runner, draft_runner, Allocator(config))
+    drafter = old_executor.proposer.runner
+    executor = _make_executor(config, old_executor.runner, drafter, Allocator(config))
     profiler = CapacityProfiler(config, executor, read_memory, engine.scheduler.capacity.costs)
     return _finish_local_engine(profiler, needs_warmup=False, warnings=())
 
@@ -86,7 +92,7 @@ def load_executor(
     warnings: list[str] = []
     while True:
         try:
-            runners = _load(config, folders, read_memory)
+            runner, drafter = _load(config, folders, read_memory)
             break
         except FastPathFailed as failure:
             warnings.append(_TURNED_OFF.format(key=failure.key, cause=failure.cause))
@@ -95,8 +101,7 @@ def load_executor(
         # A backend modifies a model irreversibly, so free the model before it is loaded again.
         gc.collect()
         allocator.clear("memory")
-    draft_runner = runners[1] if config.estimate.draft else None
-    return config, _make_executor(config, runners[0], draft_runner, allocator), tuple(warnings)
+    return config, _make_executor(config, runner, drafter, allocator), tuple(warnings)
 
 
 def finish_engine(
@@ -131,57 +136,55 @@ def finish_engine(
     gc.freeze()  # a full collection over the loaded libraries would stall every sequence
     weakref.finalize(engine, gc.unfreeze)  # or the weights could never be collected
     settings = read_settings(engine, config.settings.fast)
-    warnings = (*warnings, *(graph_runner.warnings if graph_runner else ()))
+    warnings = (
+        *warnings,
+        *(graph_runner.warnings if graph_runner else ()),
+        *executor.proposer.warnings,
+    )
     engine_info = EngineInfo(capacity, settings, allocator.environment, profiler.measured, warnings)
     return engine, engine_info
 
 
 def _load(
     config: EngineConfig, folders: list[Path], read_memory: Callable[[], Reading]
-) -> list[ModelRunner]:
-    """Return a checked runner for the target model, and then one for any draft model."""
+) -> tuple[ModelRunner, Drafter]:
+    """Return a checked runner for the target model, and a runner for its draft model or head."""
     estimate = config.estimate
     settings = config.settings
     available_bytes = estimate.room_bytes(estimate.context_limit)
     drop_page_cache = competes_with_gpu(config.hardware)
-    model_costs = [estimate.costs]
+    model_spec = estimate.model_spec
+    how = settings, read_memory, drop_page_cache
+    kv_options = settings.kv.bits, settings.kv.max_size
+
+    def checked(model: nn.Module, cache_layout: CacheLayout, costs: Costs) -> ModelRunner:
+        return make_checked_runner(model, cache_layout, settings.fast, costs, available_bytes)
+
     if estimate.draft:
         # Check the draft's files now, and not after the target's weights have been loaded.
         check_unchanged(folders[1], estimate.draft.model_spec)
-        model_costs.append(estimate.draft)
-    runners = []
-    for folder, costs in zip(folders, model_costs, strict=True):
-        is_target = costs is estimate.costs
-        if config.parallel and is_target:
-            model, cache_layout = load_part(
-                folder, costs.model_spec, settings, read_memory, drop_page_cache
-            )
-        else:
-            model = load_weights(folder, costs.model_spec, settings, read_memory, drop_page_cache)
-            kv_bits = settings.kv.bits if is_target else None
-            max_kv_size = settings.kv.max_size if is_target else None
-            cache_layout = infer_cache_layout(model, kv_bits, max_kv_size)
-        runners.append(
-            make_checked_runner(model, cache_layout, settings.fast, costs, available_bytes)
-        )
-    return runners
+    head = load_head(folders[-1], model_spec, *how) if model_spec.draft_head else None
+    if config.parallel:
+        model, cache_layout = load_part(folders[0], model_spec, *how)
+    else:
+        model = load_weights(folders[0], model_spec, *how)
+        cache_layout = infer_cache_layout(model, *kv_options)
+    if head is not None:
+        bound = BoundHead.of(head, model, *kv_options)
+        runner = checked(model, bound.added_to(cache_layout), estimate.costs)
+        return runner, make_head_runner(runner, bound, model_spec.vocab_size)
+    runner = checked(model, cache_layout, estimate.costs)
+    if not estimate.draft:
+        return runner, None
+    draft = load_weights(folders[1], estimate.draft.model_spec, *how)
+    return runner, checked(draft, infer_cache_layout(draft, None, None), estimate.draft)
 
 
 def _make_executor(
-    config: EngineConfig,
-    runner: ModelRunner,
-    draft_runner: ModelRunner | None,
-    allocator: Allocator,
+    config: EngineConfig, runner: ModelRunner, drafter: Drafter, allocator: Allocator
 ) -> Executor:
-    estimate = config.estimate
-    vocab_size = estimate.model_spec.vocab_size
-    draft_proposer = None
-    if draft_runner and estimate.draft:
-        chunk_size = config.settings.batch.mixed_prefill_step
-        draft_proposer = DraftModelProposer(
-            draft_runner, estimate.draft.model_spec, vocab_size, chunk_size
-        )
-    return Executor(runner, draft_proposer, allocator, vocab_size)
+    proposer = make_proposer(config, runner, drafter)
+    return Executor(runner, proposer, allocator, config.estimate.model_spec.vocab_size)
 
 
 def _finish_local_engine(

@@ -47,6 +47,7 @@ def model_sizer(environ: Mapping[str, str], bits: int | None = None) -> Sizer:
             split=settings.cluster.split if settings.cluster.nodes and not is_draft else None,
             ranks=len(settings.cluster.nodes),
             revision=None if is_draft else settings.model.revision,
+            draft=None if is_draft else settings.model.draft,
         )
 
     return size

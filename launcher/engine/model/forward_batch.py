@@ -21,6 +21,7 @@ class ForwardBatch:
     packed: bool  # if not, the batch is one sequence, of shape `[1, tokens]`
     positions: mx.array | None = None  # replaces `context_lens` while a graph is captured
     num_draft_tokens: Sequence[int] = ()  # how many of each sequence's last tokens may be rejected
+    is_draft: bool = False  # a draft head's pass, which leaves the stores' upkeep to the model's
 
     @cached_property
     def verifies(self) -> bool:

@@ -49,20 +49,24 @@ _OUT_OF_MEMORY = re.compile(
 log = logging.getLogger("launcher")
 
 
-def lazy_model(folder: Path, shards: Mapping[str, Headers], trust_remote_code: bool) -> nn.Module:
+def lazy_model(
+    folder: Path, shards: Mapping[str, Headers], trust_remote_code: bool, **load_options: Any
+) -> nn.Module:
     """Build the model on the tensors that `shards` lists for each file, without reading them."""
-    return model_from_tensors(folder, open_shards(folder, shards), trust_remote_code)
+    return model_from_tensors(
+        folder, open_shards(folder, shards), trust_remote_code, **load_options
+    )
 
 
 def model_from_tensors(
-    folder: Path, tensors: dict[str, mx.array], trust_remote_code: bool
+    folder: Path, tensors: dict[str, mx.array], trust_remote_code: bool, **load_options: Any
 ) -> nn.Module:
     """Build the model by running mlx-lm's loader on these tensors. This empties `tensors`."""
-    return model_and_config(folder, tensors, trust_remote_code)[0]
+    return model_and_config(folder, tensors, trust_remote_code, **load_options)[0]
 
 
 def model_and_config(
-    folder: Path, tensors: dict[str, mx.array], trust_remote_code: bool
+    folder: Path, tensors: dict[str, mx.array], trust_remote_code: bool, **load_options: Any
 ) -> tuple[nn.Module, dict[str, Any]]:
     """Return the model, and its configuration as mlx-lm's loader completes it.
 
@@ -87,7 +91,9 @@ def model_and_config(
         patched([mx], load_file, "load"),
     ):
         try:
-            return load_model(source, lazy=True, trust_remote_code=trust_remote_code)
+            return load_model(
+                source, lazy=True, trust_remote_code=trust_remote_code, **load_options
+            )
         except ValueError:
             check_text_files(folder, CONFIGS)
             raise
@@ -99,13 +105,17 @@ def load_weights(
     settings: Settings,
     read_memory: Callable[[], Reading],
     drop_page_cache: bool = False,
+    **load_options: Any,
 ) -> nn.Module:
-    """Load a whole model. `drop_page_cache` keeps its files out of the OS's page cache."""
+    """Load a whole model. `drop_page_cache` keeps its files out of the OS's page cache.
+
+    `load_options` go to mlx-lm's `load_model`.
+    """
     with reading_unchanged(folder, model_spec), _load_errors(model_spec):
         shards = weight_files(folder)
         for name in sorted({path.name for path in folder.glob(WEIGHTS)} - shards.keys()):
             log.warning("Warning: %s is no part of the model, so it is ignored.", folder / name)
-        model = lazy_model(folder, shards, settings.model.trust_remote_code)
+        model = lazy_model(folder, shards, settings.model.trust_remote_code, **load_options)
         _apply_adapter_and_dtype(model, model_spec)
         uncached_paths = _weight_paths(folder, model_spec) if drop_page_cache else []
         _read_weights(model, settings.memory, read_memory, uncached_paths)

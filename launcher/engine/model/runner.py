@@ -24,6 +24,7 @@ from launcher.engine.model.backend import (
 )
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.hidden_tap import HiddenTap
 from launcher.engine.model.patching import patch
 from launcher.engine.model.selection import Partition, Selection
 from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, BlockChanges, ScheduledSeq
@@ -90,6 +91,7 @@ class ModelRunner:
         self.cache_layout = cache_layout
         self.backends = backends
         self.layerwise_eval = _LayerwiseEval()
+        self.hidden_tap: HiddenTap | None = None  # set it before any graph is captured
         for backend in backends:
             backend.prepare(model, cache_layout)
         for block in model.layers:
@@ -104,7 +106,7 @@ class ModelRunner:
         self._pools = [layer.pool for _, layer in groups]
         self._store_types = [store_type for store_type, _ in groups]
         self.reset()
-        runners = (backend.replay(self._run, self.stores) for backend in backends)
+        runners = (backend.replay(self._run_joined, self.stores) for backend in backends)
         self.graph_runner = next(
             (runner for runner in runners if not isinstance(runner, Declined)), None
         )
@@ -129,6 +131,14 @@ class ModelRunner:
         """Return the stores that hold the blocks of one KV cache group."""
         pairs = zip(self._pools, self.stores, strict=True)
         return [store for store_pool, store in pairs if store_pool == pool]
+
+    def locate(self, cache_index: int) -> tuple[int, int]:
+        """Return the index of a cache's store, and the cache's index among that store's layers."""
+        return next(
+            (store_index, indices.index(cache_index))
+            for store_index, indices in enumerate(self._cache_indices)
+            if cache_index in indices
+        )
 
     def apply(self, changes: BlockChanges) -> None:
         """Free, roll back, allocate and copy blocks in the stores, as the scheduler has decided."""
@@ -158,12 +168,19 @@ class ModelRunner:
         on the device. If no sequence wants logits, it holds the tokens of all of them. A pipeline
         stage takes its hidden states through the same argument.
         """
+        return self.forward_with_hidden(scheduled_seqs, input_ids)[0]
+
+    def forward_with_hidden(
+        self, scheduled_seqs: Sequence[ScheduledSeq], input_ids: mx.array | None = None
+    ) -> tuple[ForwardOutput, mx.array | None]:
+        """Do as `forward`, and also return what `hidden_tap` reads for the rows of `input_ids`."""
         sampled = [seq for seq in scheduled_seqs if seq.wants_logits]
         if sampled:
             prefills = [seq for seq in scheduled_seqs if not seq.wants_logits]
             for batch in self._split_into_passes(prefills):
                 self._run_pass(batch, _tokens_of(batch), eval_per_layer=True)
         logits = []
+        hidden_states = []
         pending_state = []
         start = 0
         for batch in self._split_into_passes(sampled or list(scheduled_seqs)):
@@ -178,12 +195,14 @@ class ModelRunner:
                 batch = [batch[row] for row in order.rows]
                 tokens = order.take(tokens)
             eval_per_layer = not sampled or any(len(seq.tokens) > 1 for seq in batch)
-            output, state = self._run_pass(batch, tokens, eval_per_layer)
+            output, hidden, state = self._run_pass(batch, tokens, eval_per_layer)
             if sampled:
                 logits.append(Partition([order]).join([output]) if order else output)
+            if hidden is not None:
+                hidden_states.append(Partition([order]).join([hidden]) if order else hidden)
             pending_state += state
             start += num_tokens
-        return ForwardOutput(mx.concatenate(logits) if logits else None, pending_state)
+        return ForwardOutput(_concatenated(logits), pending_state), _concatenated(hidden_states)
 
     def ahead(self, scheduled_seqs: Sequence[ScheduledSeq], like: mx.array) -> Start | None:
         """Prepare a graph's replay before its input, of the shape and dtype of `like`, arrives.
@@ -233,8 +252,8 @@ class ModelRunner:
 
     def _run_pass(
         self, batch: list[ScheduledSeq], tokens: mx.array, eval_per_layer: bool
-    ) -> tuple[mx.array, list[mx.array]]:
-        """Run one pass, as a graph if there is one. Return its logits and pending state."""
+    ) -> tuple[mx.array, mx.array | None, list[mx.array]]:
+        """Run one pass, as a graph if there is one. Return logits, hidden states, pending state."""
         batch, graph_batch_size = self._fit_to_graph(batch, eval_per_layer)
         metadata = self.build_metadata(batch, graph_batch_size or len(batch))
         forward_pass = ForwardPass(tokens, *metadata)
@@ -243,10 +262,13 @@ class ModelRunner:
         layerwise.state_only = not batch[0].wants_logits
         try:
             if self.graph_runner and graph_batch_size:
-                logits = self.graph_runner(forward_pass)
-                layerwise.in_flight = [logits]
+                joined = self.graph_runner(forward_pass)
+                layerwise.in_flight = [joined]
+                logits, hidden = (
+                    self.hidden_tap.split(joined) if self.hidden_tap else (joined, None)
+                )
             else:
-                logits = self._run(*forward_pass)
+                logits, hidden = self._run_tapped(*forward_pass)
             pending_state = [
                 array
                 for layer_cache in layerwise.layer_caches.values()
@@ -254,7 +276,7 @@ class ModelRunner:
             ]
             if eval_per_layer:
                 mx.eval(layerwise.in_flight, pending_state)
-            return logits, pending_state
+            return logits, hidden, pending_state
         finally:
             layerwise.in_flight = None
             layerwise.layer_caches = {}
@@ -286,6 +308,16 @@ class ModelRunner:
         ]
         return single_tokens, self.graph_runner.rows_for([1] * len(single_tokens))
 
+    def _run_joined(self, *forward_pass: Any) -> mx.array:
+        """Return the logits and any hidden states side by side, since a graph has one output."""
+        logits, hidden = self._run_tapped(*forward_pass)
+        return logits if hidden is None else mx.concatenate([logits, hidden], axis=-1)
+
+    def _run_tapped(self, *forward_pass: Any) -> tuple[mx.array, mx.array | None]:
+        if self.hidden_tap:
+            return self.hidden_tap.run(lambda: self._run(*forward_pass))
+        return self._run(*forward_pass), None
+
     def _run(
         self, tokens: mx.array, forward_batch: ForwardBatch, metadata: Sequence[Any]
     ) -> mx.array:
@@ -302,6 +334,10 @@ class ModelRunner:
         model_caches = caches.rebuild(self.cache_layout.caches, leaves)
         logits = self.model(forward_batch.shaped(tokens), cache=model_caches)
         return logits.reshape(-1, logits.shape[-1])
+
+
+def _concatenated(arrays: list[mx.array]) -> mx.array | None:
+    return mx.concatenate(arrays) if arrays else None
 
 
 def _tokens_of(batch: list[ScheduledSeq]) -> mx.array:

@@ -74,12 +74,24 @@ class ScheduledSeq(NamedTuple):
     wants_logits: bool = False  # if set, logits are computed for every one of its tokens
     sampling_state: SamplingState | None = None  # set if tokens are sampled from those logits
     num_draft_tokens: int = 0  # how many draft tokens follow `tokens`, to be verified
-    draft_token_ids: Sequence[int] = ()  # from n-gram lookup; empty if the draft model proposes
+    draft_token_ids: Sequence[int] = ()  # from n-gram lookup; empty if a `Proposer` has them
     prompt_logprobs_for: SamplingState | None = None  # set if the logits give prompt logprobs
+    next_token: int = 0  # the prompt's token after a prefill chunk, which a draft head takes
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.num_draft_tokens
+
+    @property
+    def key(self) -> int:
+        """The key of a sequence that decodes."""
+        assert self.sampling_state
+        return self.sampling_state.key
+
+    @property
+    def needs_proposal(self) -> bool:
+        """Whether its draft tokens have yet to come from a draft model or head."""
+        return self.num_draft_tokens > len(self.draft_token_ids)
 
 
 @dataclass

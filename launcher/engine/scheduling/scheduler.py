@@ -70,7 +70,7 @@ class Scheduler:
             self._accountant,
             self.disk,
         )
-        self._spec_scheduler = SpecScheduler(config, capacity.draft, self.blocks, self._accountant)
+        self._spec_scheduler = SpecScheduler(config, capacity, self.blocks, self._accountant)
         self._step_began = 0.0  # the start time of the step whose results come next
         self._last_batch: list[Sequence] = []  # the sequences that had work in the last step
 
@@ -303,7 +303,8 @@ class Scheduler:
             seq.block_table = self.blocks.remove_skipped_blocks(
                 seq.block_table, seq.num_computed_tokens
             )
-            num_needed_tokens = whole_pages(seq.num_computed_tokens + 1)
+            lookahead = self._spec_scheduler.lookahead(seq)
+            num_needed_tokens = whole_pages(seq.num_computed_tokens + 1 + lookahead)
             if num_needed_tokens > seq.num_reserved_tokens:
                 seq.num_reserved_tokens = num_needed_tokens
                 has_grown = True
@@ -421,7 +422,8 @@ class Scheduler:
             self._last_batch.append(seq)
             if num_prefill_tokens:
                 tokens = seq.tokens[start : seq.num_computed_tokens]
-                scheduled = ScheduledSeq(tokens, start, seq.block_table)
+                next_token = seq.tokens[seq.num_computed_tokens]
+                scheduled = ScheduledSeq(tokens, start, seq.block_table, next_token=next_token)
                 if seq.needs_prompt_logprobs:
                     scheduled = scheduled._replace(
                         wants_logits=True, prompt_logprobs_for=seq.sampling_state

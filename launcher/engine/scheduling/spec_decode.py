@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from statistics import median_low
 from typing import NamedTuple
 
+from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, ModelRunnerOutput
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.config import SchedulerConfig
+from launcher.engine.scheduling.draft_depth import DraftDepth
 from launcher.engine.scheduling.memory_accountant import ChunkSizes, MemoryAccountant
 from launcher.engine.scheduling.ngram_proposer import propose_ngram
 from launcher.engine.scheduling.rollback import StateRollback
@@ -19,6 +21,7 @@ from launcher.memory.costs import Costs
 _INITIAL_CREDIT = 4.0
 _MAX_CREDIT = 16.0
 _CREDIT_PER_PLAIN_STEP = 0.01  # so at most 1% is lost where drafts are always rejected
+_TRUSTED_NGRAM = 6  # tokens; a shorter repeat never takes the place of a head's draft
 
 
 class SpecThrottle:
@@ -59,7 +62,7 @@ class Draft(NamedTuple):
     """The draft tokens that one sequence verifies in a step."""
 
     num_draft_tokens: int = 0
-    draft_token_ids: Tokens[int] = ()  # from n-gram lookup; empty if the draft model proposes them
+    draft_token_ids: Tokens[int] = ()  # from n-gram lookup; empty if a `Proposer` has them
 
 
 NO_DRAFT = Draft()
@@ -84,12 +87,14 @@ class SpecScheduler:
     def __init__(
         self,
         config: SchedulerConfig,
-        draft_costs: Costs | None,
+        capacity: Capacity,
         blocks: BlockManager,
         accountant: MemoryAccountant,
     ) -> None:
         self._config = config
-        self._draft_costs = draft_costs  # None without a draft model
+        self._draft_costs = capacity.draft  # None without a draft model
+        self._head = capacity.costs.model_spec.draft_head
+        self._depth = DraftDepth(config.draft_tokens)
         self._accountant = accountant
         self._throttle = SpecThrottle()
         self._batch_keys: list[int] = []
@@ -99,6 +104,12 @@ class SpecScheduler:
 
     def would_speculate(self, running: list[Sequence]) -> bool:
         return bool(self._choose_drafts(running))
+
+    def lookahead(self, seq: Sequence) -> int:
+        """Return the tokens beyond its next that `seq` needs pages for: a block drafter's block."""
+        if not (self._head and self._head.block_size):
+            return 0
+        return max(min(self._config.draft_tokens, seq.max_length - seq.num_computed_tokens - 1), 0)
 
     def plan(self, running: list[Sequence], chunks: ChunkSizes, may_speculate: bool) -> SpecPlan:
         """Choose the next step's drafts, and prepare to roll them back.
@@ -140,6 +151,7 @@ class SpecScheduler:
                 len(tokens) for tokens in runner_output.sampled.values() if isinstance(tokens, list)
             )
             self._throttle.note_speculative(seconds, num_sampled / len(decoded))
+            self._note_proposals(runner_output, seconds)
         elif not self._is_speculating and len(decoded) == len(runner_output.scheduled_seqs):
             self._throttle.note_plain(seconds)
         self._is_speculating = False
@@ -148,20 +160,38 @@ class SpecScheduler:
         """Take the last step's rejected draft tokens out of recurrent state."""
         self._is_speculating |= self._rollback.finish()
 
+    def _note_proposals(self, runner_output: ModelRunnerOutput, seconds: float) -> None:
+        """Tell the choice of depth how the drafts of a draft model or head have fared."""
+        scheduled_seqs = runner_output.scheduled_seqs
+        outcomes = [
+            (seq.num_draft_tokens, len(tokens) - 1)
+            for seq in scheduled_seqs
+            if seq.needs_proposal and isinstance(tokens := runner_output.sampled[seq.key], list)
+        ]
+        if outcomes and not any(seq.draft_token_ids for seq in scheduled_seqs):
+            self._depth.note(len(self._batch_keys), outcomes, seconds)
+
     def _choose_drafts(self, running: list[Sequence]) -> dict[Sequence, Draft]:
-        """Give each sequence an n-gram draft if there is one, or else one from the draft model."""
-        if not running or not self._throttle.allows:
+        """Give each sequence an n-gram draft, or else one from the draft model or head.
+
+        A head is right more often than a short n-gram, so only a longer draft replaces its own.
+        """
+        if not (self._throttle.allows and 0 < 2 * len(running) <= MAX_CHECKED_TOKENS):
             return {}
+        depth = self._depth.choose(len(running)) if self._head or self._uses_draft_model else 0
+        min_ngram_tokens = max(depth + 1, _TRUSTED_NGRAM) if self._head else 1
         drafts = {}
         max_per_seq = MAX_CHECKED_TOKENS // len(running) - 1
         for seq in filter(_can_speculate, running):
             num_tokens_left = min(seq.num_reserved_tokens, seq.max_length - 1) - len(seq.tokens)
             max_draft_tokens = min(max_per_seq, num_tokens_left)
             max_ngram_tokens = min(max_draft_tokens, self._config.lookup_tokens)
-            if max_ngram_tokens > 0 and (token_ids := propose_ngram(seq.tokens, max_ngram_tokens)):
+            looks_up = max_ngram_tokens >= min_ngram_tokens
+            token_ids = propose_ngram(seq.tokens, max_ngram_tokens) if looks_up else ()
+            if len(token_ids) >= min_ngram_tokens:
                 drafts[seq] = Draft(len(token_ids), token_ids)
-            elif self._uses_draft_model and max_draft_tokens > 0:
-                drafts[seq] = Draft(min(max_draft_tokens, self._config.draft_tokens))
+            elif min(max_draft_tokens, depth) > 0:
+                drafts[seq] = Draft(min(max_draft_tokens, depth))
         return drafts
 
     def _draft_bytes(self, draft_costs: Costs, seqs: list[Sequence]) -> int:
@@ -186,9 +216,5 @@ class SpecScheduler:
 
 
 def _can_speculate(seq: Sequence) -> bool:
-    """Return whether the sampling options and the grammar of `seq` allow draft tokens.
-
-    Penalties would count rejected tokens too, since they count each token as it is sampled. A
-    grammar mask that is computed before its step cannot cover draft tokens.
-    """
-    return not (seq.request.sampling.uses_history or seq.awaits_mask or seq.has_slow_masks)
+    """Return False if the grammar mask of `seq` is computed before its step, without drafts."""
+    return not (seq.awaits_mask or seq.has_slow_masks)

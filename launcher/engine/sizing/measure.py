@@ -28,7 +28,7 @@ from launcher.engine.model.mlx_lm_compat import (
 )
 from launcher.engine.model.patching import leaf_modules, patched
 from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
-from launcher.engine.sizing import quantization, skeleton, splits, unloaded
+from launcher.engine.sizing import draft_head, quantization, skeleton, splits, unloaded
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_model_spec
 from launcher.engine.sizing.slow_paths import find_slow_paths
 from launcher.engine.sizing.state import kv_cache_specs
@@ -47,11 +47,13 @@ def size_model(
     split: str | None = None,
     ranks: int = 1,
     revision: str | None = None,
+    draft: str | None = None,
 ) -> list[ModelSpec]:
     """Return a `ModelSpec` for each of `dtypes`, where None is the checkpoint's own.
 
     With `bits`, the model is sized as `mlx_lm.convert` would quantize it. With a `split`, each spec
-    also says how the model divides among `ranks` ranks.
+    also says how the model divides among `ranks` ranks. If `draft` names a draft head, that is
+    sized with the model, in place of any head inside the checkpoint.
     """
     source = checkpoint.describe(name, revision)
     config = decode_tagged_floats(checkpoint.read_json(source.folder / "config.json"))
@@ -68,13 +70,28 @@ def size_model(
     }
     build = partial(_build, source.folder, tensors, config, trust_remote_code, adapter, bits)
 
+    # Converting a model drops the head inside it.
+    head = draft_head.named_head(draft) or (
+        None if bits else draft_head.head_inside(source, config)
+    )
+
     def measure(model: nn.Module) -> tuple[ModelSpec, list[list[KVCacheSpec]]]:
         cache_layout = infer_cache_layout(model, kv_bits, max_kv_size)
         cache_specs = kv_cache_specs(model, cache_layout)
         model_spec = _model_spec_of(
             name, model, cache_layout, join_groups(chain(*cache_specs)), source, config
         )
-        return replace(model_spec, adapter=adapter, adapter_stamps=adapter_stamps), cache_specs
+        if head:
+            head_spec = draft_head.size_head(
+                head, model, config, cache_layout, kv_bits, max_kv_size
+            )
+        model_spec = replace(
+            model_spec,
+            adapter=adapter,
+            adapter_stamps=adapter_stamps,
+            available_head=head_spec if head else draft_head.missing_head(source, config),
+        )
+        return model_spec, cache_specs
 
     def size(dtype: str | None) -> ModelSpec:
         """Size the model in one dtype, or estimate it roughly if mlx-lm cannot build it."""

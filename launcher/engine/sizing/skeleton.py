@@ -32,7 +32,7 @@ def from_config(config: dict[str, Any]) -> nn.Module:
     model.eval()
     dtype = lookup(config, "dtype", "torch_dtype")
     cast(model, dtype if dtype in ("float16", "float32") else "bfloat16")
-    _quantize(model, config)
+    quantize_as_configured(model, config)
     return model
 
 
@@ -53,7 +53,7 @@ def duplicate_head_bytes(model: nn.Module, config: dict[str, Any]) -> int:
     return sum(array.nbytes for _, array in tree_flatten(holders[0].lm_head.parameters()))
 
 
-def _quantize(model: nn.Module, config: dict[str, Any]) -> None:
+def quantize_as_configured(model: nn.Module, config: dict[str, Any]) -> None:
     """Quantize the layers that config.json says are quantized, in MLX's or another format."""
     hf_quantization = lookup(config, "quantization_config") or {}
     scheme = config.get("quantization")

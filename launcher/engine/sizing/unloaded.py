@@ -5,9 +5,8 @@ from collections import Counter
 from typing import Any
 
 from launcher.engine.sizing.config import lookup
-from launcher.memory.model_spec import UnloadedPart
+from launcher.memory.model_spec import MTP_PART, UnloadedPart
 
-MTP = "multi-token prediction"
 VISION = "vision encoder"
 AUDIO = "audio encoder"
 PROJECTOR = "projectors"
@@ -16,7 +15,7 @@ _PATTERNS = {
     PROJECTOR: r"projector|merger|embed_vision|embed_audio|(^|\.)mlp1\.",
     VISION: r"vision|visual",
     AUDIO: r"audio|sound|speech",
-    MTP: r"(^|\.)mtp|nextn",
+    MTP_PART: r"(^|\.)mtp|nextn",
 }
 
 
@@ -28,7 +27,7 @@ def from_tensors(sizes: dict[str, int], config: dict[str, Any]) -> tuple[Unloade
         part = next((part for part, rule in _PATTERNS.items() if re.search(rule, key)), None)
         index = re.search(r"layers\.(\d+)\.", key)
         if part is None and index and num_layers and int(index[1]) >= num_layers:
-            part = MTP  # stored as further decoder layers
+            part = MTP_PART  # stored as further decoder layers
         if part:
             totals[part] += size_bytes
     return tuple(
@@ -41,7 +40,7 @@ def from_config(config: dict[str, Any], layer_bytes: int) -> tuple[UnloadedPart,
     text_width = lookup(config, "hidden_size") or 0
     totals: Counter[str] = Counter()
     names = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
-    totals[MTP] = (lookup(config, *names) or 0) * layer_bytes
+    totals[MTP_PART] = (lookup(config, *names) or 0) * layer_bytes
     for part, key in ((VISION, "vision_config"), (AUDIO, "audio_config")):
         tower = config.get(key) or {}
         width = lookup(tower, "embed_dim", "hidden_size", "d_model") or 0

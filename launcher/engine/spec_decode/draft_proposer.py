@@ -1,15 +1,21 @@
 """Run a draft model to propose tokens, which the target model then verifies in one pass."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 import mlx.core as mx
 
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.protocol.scheduler_output import BlockTable, SamplingState, ScheduledSeq
+from launcher.engine.protocol.scheduler_output import (
+    BlockTable,
+    SamplingState,
+    ScheduledSeq,
+    SchedulerOutput,
+)
 from launcher.engine.sample.gather import gather_rows
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
+from launcher.engine.spec_decode.proposer import Proposer
 from launcher.memory.model_spec import RECURRENT_STATE, ModelSpec
 
 
@@ -21,12 +27,20 @@ class _DraftSeq:
     num_computed_tokens: int = 0  # the tokens in its blocks, not counting draft tokens
 
 
-class DraftModelProposer:
+class DraftModelProposer(Proposer):
     """Proposes draft tokens by greedy decoding with a small model that has its own KV blocks."""
 
+    runner: ModelRunner
+
     def __init__(
-        self, runner: ModelRunner, model_spec: ModelSpec, target_vocab_size: int, chunk_size: int
+        self,
+        target: ModelRunner,
+        runner: ModelRunner,
+        model_spec: ModelSpec,
+        target_vocab_size: int,
+        chunk_size: int,
     ) -> None:
+        super().__init__(target)
         self.runner = runner
         self._model_spec = model_spec
         self._target_vocab_size = target_vocab_size
@@ -40,22 +54,23 @@ class DraftModelProposer:
         self._seqs: dict[int, _DraftSeq] = {}
         self._scratch_slots: list[int] = []  # copies of recurrent state that hold draft tokens
 
-    def keep_only(self, keys: Collection[int]) -> None:
-        """Free the last step's scratch slots, and the blocks of all sequences not in `keys`."""
+    def prepare(self, scheduler_output: SchedulerOutput) -> None:
+        """Free the last step's scratch slots, and the blocks of sequences that draft no longer."""
+        self.runner.layerwise_eval.most_bytes = self.target.layerwise_eval.most_bytes
         self._blocks.unpin()
         self._blocks.release(self._scratch_slots)
         self._scratch_slots = []
-        for key in self._seqs.keys() - keys:
+        for key in self._seqs.keys() - scheduler_output.drafted:
             self._blocks.release(blocks_of(self._seqs.pop(key).block_table))
         self._apply_block_changes()
 
-    def propose(self, requested: list[tuple[SamplingState, int]]) -> dict[int, mx.array]:
+    def propose(self, scheduled_seqs: Sequence[ScheduledSeq]) -> dict[int, mx.array]:
         """Return the requested number of draft tokens for each sequence, by key, as lazy arrays.
 
         If the draft's KV lags for any sequence, prefill one chunk of it and return no tokens.
         """
-        num_steps = max(num_draft_tokens for _, num_draft_tokens in requested)
-        states = [state for state, _ in requested]
+        num_steps = max(scheduled.num_draft_tokens for scheduled in scheduled_seqs)
+        states = [seq.sampling_state for seq in scheduled_seqs if seq.sampling_state]
         seqs = [self._seqs.setdefault(state.key, _DraftSeq(self._blocks.empty)) for state in states]
         for seq, state in zip(seqs, states, strict=True):
             lag = len(state.tokens) - seq.num_computed_tokens
@@ -85,8 +100,8 @@ class DraftModelProposer:
             tokens_by_step.append(self._greedy_step(spans, tokens_by_step[-1], None))
         draft_tokens = mx.stack(tokens_by_step, axis=1)
         return {
-            state.key: draft_tokens[row, :num_draft_tokens]
-            for row, (state, num_draft_tokens) in enumerate(requested)
+            scheduled.key: draft_tokens[row, : scheduled.num_draft_tokens]
+            for row, scheduled in enumerate(scheduled_seqs)
         }
 
     def _schedule_tokens(

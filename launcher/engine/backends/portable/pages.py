@@ -57,7 +57,7 @@ class PageStore:
         self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]
     ) -> list[AttentionMetadata]:
         """Return each layer's metadata. A short pass first advances the compaction of slabs."""
-        if max(forward_batch.query_lens) <= FEW_QUERIES:
+        if max(forward_batch.query_lens) <= FEW_QUERIES and not forward_batch.is_draft:
             self.slabs.compact(list(map(SeqPages.at, block_tables, forward_batch.context_lens)))
         metadata = []
         for layers, slab_layout in self.slabs.layer_groups:

@@ -1,0 +1,163 @@
+"""Propose draft tokens with a head that predicts them one at a time.
+
+At position i the head takes the model's hidden state for token i, and token i + 1, and predicts
+token i + 2. Both inputs are on the device once a step has sampled, so the head runs on every row of
+a verification while the host is still reading it. The row of the last accepted token then holds the
+first draft token of the next step, and what rejected rows have written is overwritten later.
+
+A cached prefix ends in one entry of the head's KV that was computed with the token that followed it
+then. If another follows now, that entry is slightly off, which can only cost some acceptance.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from launcher.engine.model.runner import ForwardOutput
+from launcher.engine.model.selection import Selection
+from launcher.engine.protocol.scheduler_output import NULL_BLOCK, ScheduledSeq, SchedulerOutput
+from launcher.engine.spec_decode.head_runner import HeadRunner, Prediction, Span
+from launcher.engine.spec_decode.proposer import Proposer
+from launcher.memory.model_spec import HEAD_BACKLOG_TOKENS, PAGE_TOKENS
+
+
+class DecodeStep(NamedTuple):
+    """A step's decoding sequences, with the hidden state and the sampled token of each row."""
+
+    seqs: Sequence[ScheduledSeq]
+    hidden: mx.array
+    sampled: mx.array
+
+
+def spans_of(scheduled_seqs: Sequence[ScheduledSeq]) -> list[Span]:
+    return [Span(seq.position, seq.length, seq.block_table) for seq in scheduled_seqs]
+
+
+class HeadProposer(Proposer):
+    """Keeps a head's KV level with the model's, and drafts from the model's hidden states.
+
+    While nothing is drafted, steps wait in a backlog, and the head takes many of them in one pass.
+    """
+
+    runner: HeadRunner
+
+    def __init__(self, runner: HeadRunner) -> None:
+        super().__init__(runner.target)
+        self.runner = runner
+        self.reset()
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        graph_runner = self.runner.graph_runner
+        return (
+            [f"In the draft head: {text}" for text in graph_runner.warnings] if graph_runner else ()
+        )
+
+    def reset(self) -> None:
+        self._hidden: mx.array | None = None  # of the rows that are being sampled
+        self._backlog: list[DecodeStep] = []  # consecutive plain steps of one batch
+        self._prediction: Prediction | None = None  # for the rows of the last decode step
+        self._rows: dict[tuple[int, int], int] = {}  # its rows, by key and position
+
+    def prepare(self, scheduler_output: SchedulerOutput) -> None:
+        """Work off the backlog, while the blocks that it refers to are still its sequences'."""
+        if self._backlog and any(seq.needs_proposal for seq in scheduler_output.scheduled_seqs):
+            last_step = self._backlog.pop()
+            self._write_backlog()
+            self._advance(last_step)
+        else:
+            self._write_backlog()
+        if scheduler_output.blocks.freed or scheduler_output.blocks.copies:
+            mx.synchronize()  # kernels write blocks by their addresses, which MLX cannot see
+
+    def forward(
+        self, scheduled_seqs: Sequence[ScheduledSeq], input_ids: mx.array | None
+    ) -> ForwardOutput:
+        """Run the model, pass prefill chunks through the head, and keep other hidden states."""
+        if chunks := [seq for seq in scheduled_seqs if not seq.wants_logits]:
+            self._write_prompt(chunks, self.target.forward_with_hidden(chunks)[1])
+        with_logits = [seq for seq in scheduled_seqs if seq.wants_logits]
+        output, hidden = self.target.forward_with_hidden(with_logits, input_ids)
+        if any(seq.prompt_logprobs_for for seq in with_logits):
+            self._write_prompt(with_logits, hidden)
+        else:
+            self._hidden = hidden
+        return output
+
+    def observe(self, scheduled_seqs: Sequence[ScheduledSeq], sampled: mx.array) -> None:
+        hidden = self._hidden
+        assert hidden is not None
+        self._hidden = self._prediction = None
+        self._rows = {}
+        if any(seq.num_draft_tokens for seq in scheduled_seqs):  # then the next step will draft too
+            self._advance(DecodeStep(scheduled_seqs, hidden, sampled))
+            return
+        if (len(self._backlog) + 1) * len(scheduled_seqs) > HEAD_BACKLOG_TOKENS:
+            self._write_backlog()
+        hidden = mx.contiguous(hidden)  # a slice of a graph's output would keep the logits alive
+        mx.async_eval(hidden)
+        self._backlog.append(DecodeStep(scheduled_seqs, hidden, sampled))
+
+    def propose(self, scheduled_seqs: Sequence[ScheduledSeq]) -> dict[int, mx.array]:
+        """Draft for the sequences that decoded in the last step. No token is read by the host."""
+        rows = {
+            seq.key: row
+            for seq in scheduled_seqs
+            if (row := self._rows.get((seq.key, seq.position - 1))) is not None
+        }
+        seqs = [seq for seq in scheduled_seqs if seq.key in rows]
+        if not (seqs and self._prediction):
+            return {}
+        depth = max(seq.num_draft_tokens for seq in seqs) if all(map(self._can_go_on, seqs)) else 1
+        accepted = Selection(list(rows.values()), len(self._rows))
+        prediction = Prediction(*map(accepted.take, self._prediction))
+        tokens_by_step = [prediction.tokens]
+        for step in range(depth - 1):
+            spans = [Span(self._position(seq, step), 1, seq.block_table) for seq in seqs]
+            prediction = self.runner.predict(spans, *prediction)
+            tokens_by_step.append(prediction.tokens)
+        drafts = mx.stack(tokens_by_step, axis=1)
+        return {seq.key: drafts[row, : seq.num_draft_tokens] for row, seq in enumerate(seqs)}
+
+    def _position(self, seq: ScheduledSeq, step: int) -> int:
+        """Return where the head runs for a draft token after the first.
+
+        A head without KV stays at the last position for which the model has some. A sequence that
+        needs fewer tokens than others stays within the blocks that it has.
+        """
+        if not self.runner.keeps_kv:
+            return seq.position - 1
+        return seq.position + min(step, seq.num_draft_tokens)
+
+    def _can_go_on(self, seq: ScheduledSeq) -> bool:
+        """Return False if a further pass would read a page that has just left a sliding window."""
+        position = self._position(seq, 0)
+        pools = (store.layer.pool for store in self.runner.stores)
+        pages = (
+            seq.block_table[pool][pool.first_visible(position) // PAGE_TOKENS] for pool in pools
+        )
+        return NULL_BLOCK not in pages
+
+    def _advance(self, step: DecodeStep) -> None:
+        """Run the head on a step's rows, so that drafting can start from any of them."""
+        self._prediction = self.runner.predict(spans_of(step.seqs), step.sampled, step.hidden)
+        places = (
+            (seq.key, seq.position + offset) for seq in step.seqs for offset in range(seq.length)
+        )
+        self._rows = {place: row for row, place in enumerate(places)}
+
+    def _write_prompt(self, chunks: Sequence[ScheduledSeq], hidden: mx.array | None) -> None:
+        if self.runner.keeps_kv and hidden is not None:
+            following = [token for seq in chunks for token in (*seq.tokens[1:], seq.next_token)]
+            mx.eval(self.runner.write(spans_of(chunks), mx.array(following, mx.uint32), hidden))
+
+    def _write_backlog(self) -> None:
+        steps = self._backlog
+        self._backlog = []
+        if not (steps and self.runner.keeps_kv):
+            return
+        spans = [Span(seq.position, len(steps), seq.block_table) for seq in steps[0].seqs]
+        sampled = mx.stack([step.sampled for step in steps], axis=1).flatten()
+        hidden = mx.stack([step.hidden for step in steps], axis=1).flatten(0, 1)
+        mx.async_eval(self.runner.write(spans, sampled, hidden))

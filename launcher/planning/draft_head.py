@@ -1,0 +1,98 @@
+"""Decide whether a model drafts with its head.
+
+A head that `model.draft` names is used or refused. One inside the checkpoint is an offer: where it
+cannot be used, the model runs without it, and the plan says why.
+"""
+
+from collections.abc import Callable
+
+from launcher.memory.model_spec import DraftHeadSpec, ModelSpec
+from launcher.planning.derive import refuse, user_cache_bytes
+from launcher.planning.memory_estimate import MemoryEstimate
+from launcher.settings.merge import ResolvedSettings
+
+# A head that nobody asked for must leave this many tokens of context, or else this share of them.
+_AMPLE_CONTEXT = 32768
+_KEPT_SHARE = 0.75
+_DEFAULT_DEPTH = 5  # a limit: the engine finds the depth that is fastest
+_METAL_VECTOR_QUERIES = 32  # for each KV head; with more, Metal takes its slower attention kernel
+_NO_CLUSTERS = "a cluster cannot run one, since the head needs both ends of the model on one node"
+
+
+def choose_head(
+    resolved: ResolvedSettings,
+    model_spec: ModelSpec,
+    estimate_for: Callable[[ModelSpec], MemoryEstimate],
+) -> tuple[ResolvedSettings, ModelSpec, list[str]]:
+    """Return the settings, the spec with its head if that is used, and any warning."""
+    head = model_spec.available_head
+    if not head:
+        return resolved, model_spec, []
+    with_head = model_spec.with_head()
+    estimate = estimate_for(with_head)
+    problem = _problem(head, estimate)
+    if head.name:
+        if problem:
+            message = f"{head.name} is a {head.kind} head, but {problem}. Leave it out."
+            raise refuse(resolved, "model.draft", message)
+    elif not resolved["model.mtp"].value:
+        return resolved, model_spec.without_head("model.mtp is off"), []
+    elif resolved["model.draft"].value:
+        reason = "model.draft takes its place"
+        return resolved.derive("model.mtp", False, reason), model_spec.without_head(reason), []
+    elif reason := problem or _why_too_large(resolved, estimate, estimate_for(model_spec)):
+        warning = f"The model's draft head, which would speed up decoding, is off: {reason}."
+        return (
+            resolved.derive("model.mtp", False, reason),
+            model_spec.without_head(reason),
+            [warning],
+        )
+    return _with_depth(resolved, head, estimate), with_head, []
+
+
+def _problem(head: DraftHeadSpec, estimate: MemoryEstimate) -> str | None:
+    """Return why the head cannot run at any budget, or None."""
+    if estimate.settings.cluster.nodes:
+        return _NO_CLUSTERS
+    needs_float32 = head.float_experts and estimate.hardware.backend.needs_float32_experts
+    if needs_float32 and estimate.model_spec.dtype != "float32":
+        return "its unquantized experts run only with --dtype float32 here"
+    return head.problem
+
+
+def _why_too_large(
+    resolved: ResolvedSettings, with_head: MemoryEstimate, without: MemoryEstimate
+) -> str | None:
+    """Return why the budget is better spent without the head, or None."""
+    is_context_set = resolved.set_by_user("kv.max_context")
+    required = with_head.context_limit if is_context_set else with_head.short_context
+    spare_bytes = with_head.spare_bytes(required)
+    if not with_head.holds(required) or spare_bytes < user_cache_bytes(resolved):
+        return "it does not fit the budget"
+    if is_context_set or resolved.set_by_user("model.mtp"):
+        return None
+    context = with_head.longest_context()
+    full_context = without.longest_context()
+    if context >= min(_AMPLE_CONTEXT, _KEPT_SHARE * full_context):
+        return None
+    return (
+        f"it would cut the context from {full_context:,} to {context:,} tokens. "
+        "Add --mtp to use it anyway"
+    )
+
+
+def _with_depth(
+    resolved: ResolvedSettings, head: DraftHeadSpec, estimate: MemoryEstimate
+) -> ResolvedSettings:
+    """Suit the most draft tokens in a step to the head and the backend."""
+    key = "model.draft_tokens"
+    limits = {"the head's block, less one": head.block_size - 1} if head.block_size else {}
+    if resolved.set_by_user(key):
+        limits = {"": resolved[key].value, **limits}
+    elif not head.block_size:
+        limits["the default with a draft head"] = _DEFAULT_DEPTH
+        if estimate.hardware.backend.name == "metal":
+            most = max(_METAL_VECTOR_QUERIES // head.gqa_factor - 1, 1)
+            limits["the most for Metal's vector attention"] = most
+    reason = min(limits, key=limits.__getitem__)
+    return resolved.derive(key, limits[reason], reason)

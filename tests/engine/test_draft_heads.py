@@ -1,0 +1,155 @@
+"""Engines that draft with a head: the same answers, with every other feature."""
+
+import json
+from functools import cache
+from random import Random
+
+import mlx.core as mx
+import pytest
+
+from launcher.engine.protocol.request import Request, SamplingParams
+from tests.support import heads
+from tests.support.plans import engine_for, run, tokens_of
+
+SETTINGS = {"batch.prefill_step": 64, "model.draft_tokens": 3}
+CARD = SamplingParams(
+    temperature=1.0, top_p=0.95, top_k=20, presence_penalty=1.5, seed=3, logprobs=0
+)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """`folders(case)` writes a model and its head once, and returns both folders."""
+
+    @cache
+    def write(case):
+        root = tmp_path_factory.mktemp(case)
+        return heads.write_target(root / "model", case), heads.write_head(root / "head", case)
+
+    return write
+
+
+def prompt(length, seed=0):
+    return Random(seed).choices(range(10, 250), k=length)
+
+
+def with_head(folders, case, overrides=None):
+    model, head = folders(case)
+    return engine_for(model, {**SETTINGS, "model.draft": str(head), **(overrides or {})})
+
+
+def assert_same_answers(actual, expected):
+    for outputs, reference in zip(actual.values(), expected.values(), strict=True):
+        assert tokens_of(outputs) == tokens_of(reference)
+        assert [output.token.logprob for output in outputs] == pytest.approx(
+            [output.token.logprob for output in reference], abs=2e-3
+        )
+
+
+def draft_logits(engine, requests):
+    """Run requests, and return every row of logits that the head computes."""
+    runner = engine.executor.proposer.runner
+    rows = []
+    most_likely = runner._most_likely
+    runner._most_likely = lambda logits: (rows.append(logits), most_likely(logits))[1]
+    outputs = run(engine, requests)
+    del runner._most_likely
+    return mx.concatenate(rows), outputs
+
+
+def cases(*default):
+    return [
+        pytest.param(case, marks=() if case in default else pytest.mark.e2e) for case in heads.CASES
+    ]
+
+
+@pytest.mark.parametrize("case", cases("qwen"))
+def test_a_batch_gets_the_same_answers_with_accepted_and_rejected_drafts(folders, case):
+    requests = [
+        Request(0, prompt(245), 30, SamplingParams(logprobs=0)),  # it crosses into a new page
+        Request(1, prompt(70, 1), 20, CARD),
+        Request(2, prompt(1, 2), 25, SamplingParams(logprobs=0)),
+    ]
+    engine = with_head(folders, case)
+    assert_same_answers(
+        run(engine, requests, every=3), run(engine_for(folders(case)[0], SETTINGS), requests)
+    )
+    counts = engine.executor.counts
+    assert 0 < counts["accepted_drafts"] < counts["drafts"] < counts["draft_tokens"]
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("case", ["qwen", "gemma", "dflash"])
+@pytest.mark.parametrize("kv", [{"kv.bits": 8}, {"kv.max_size": 32}], ids=["bits", "window"])
+def test_quantized_and_limited_kv(folders, case, kv):
+    requests = [Request(n, prompt(250, n), 40, SamplingParams(logprobs=0)) for n in range(2)]
+    engine = with_head(folders, case, kv)
+    expected = run(engine_for(folders(case)[0], SETTINGS | kv), requests)
+    for outputs, reference in zip(run(engine, requests).values(), expected.values(), strict=True):
+        assert tokens_of(outputs) == tokens_of(reference)
+    assert engine.executor.counts["accepted_tokens"]
+
+
+@pytest.mark.e2e
+def test_an_assistant_never_reads_a_page_that_has_left_the_window(folders):
+    # With a window of 24, the first page is freed when the token at position 279 is the next input.
+    engine = with_head(folders, "gemma", {"prompt_cache.enabled": False})
+    for length in range(274, 280):
+        assert len(run(engine, [Request(length, prompt(length), 10)])[length]) == 10
+
+
+@pytest.mark.parametrize("case", ["qwen", pytest.param("dflash", marks=pytest.mark.e2e)])
+def test_the_head_drafts_alike_after_a_hit_in_the_prompt_cache(folders, case):
+    request = Request(0, prompt(100), 10)
+    engine = with_head(folders, case)
+    cold, _ = draft_logits(engine, [request])
+    warm, outputs = draft_logits(engine, [request])
+    assert outputs[0][0].cached_tokens > 90
+    assert mx.allclose(warm, cold, atol=1e-4)
+
+
+@pytest.mark.e2e
+def test_the_heads_state_comes_back_from_the_disk(folders, tmp_path):
+    disk = {"prompt_cache.disk": "64MiB", "prompt_cache.dir": str(tmp_path)}
+    request = Request(0, prompt(600), 10)
+    first = with_head(folders, "qwen", disk)
+    cold, _ = draft_logits(first, [request])
+    first.flush()
+    warm, outputs = draft_logits(with_head(folders, "qwen", disk), [request])
+    assert outputs[0][0].cached_tokens >= 512
+    assert mx.allclose(warm, cold, atol=1e-4)
+
+
+@pytest.mark.e2e
+def test_a_preempted_request_goes_on_drafting(folders):
+    model, _ = folders("qwen")
+    requests = [Request(n, prompt(120, n), 150, SamplingParams(logprobs=0)) for n in range(2)]
+    spec = with_head(folders, "qwen").scheduler.capacity.costs.model_spec
+    budget = spec.cache_bytes(512, 1) + spec.cache_bytes(256, 1)
+    engine = with_head(folders, "qwen", {"kv.budget": budget, "prompt_cache.enabled": False})
+    assert_same_answers(run(engine, requests), run(engine_for(model, SETTINGS), requests))
+    assert engine.scheduler.queue.counts["pauses"]
+
+
+@pytest.mark.e2e
+def test_prompt_logprobs_fill_the_heads_kv_too(folders):
+    engine = with_head(folders, "qwen", {"prompt_cache.enabled": False})
+    plain, _ = draft_logits(engine, [Request(0, prompt(100), 10)])
+    scored, _ = draft_logits(engine, [Request(1, prompt(100), 10, prompt_logprobs=True)])
+    assert mx.allclose(scored, plain, atol=1e-4)
+
+
+@pytest.mark.e2e
+def test_a_head_inside_the_checkpoint_drafts_as_it_does_from_a_folder(folders, tmp_path):
+    model, _ = folders("qwen")
+    head = heads.write_head(tmp_path / "head", "qwen", bits=4)
+    inside = heads.put_inside(tmp_path / "inside", model, head)
+    config = json.loads((inside / "config.json").read_text())
+    quantization = {"quantization": {"group_size": 32, "bits": 8}}  # the head's own bits differ
+    (inside / "config.json").write_text(json.dumps(config | quantization))
+    requests = [Request(0, prompt(20), 10)]
+    expected, _ = draft_logits(engine_for(model, SETTINGS | {"model.draft": str(head)}), requests)
+    assert mx.array_equal(draft_logits(engine_for(inside, SETTINGS), requests)[0], expected)
+    engine = engine_for(inside, SETTINGS | {"model.mtp": False})
+    run(engine, requests)
+    assert not engine.executor.counts["drafts"]
