@@ -31,23 +31,23 @@ def choose_head(
     with_head = model_spec.with_head()
     estimate = estimate_for(with_head)
     problem = _problem(head, estimate)
+    if head.name and problem:
+        message = f"{head.name} is a {head.kind} head, but {problem}. Leave it out."
+        raise refuse(resolved, "model.draft", message)
     if head.name:
-        if problem:
-            message = f"{head.name} is a {head.kind} head, but {problem}. Leave it out."
-            raise refuse(resolved, "model.draft", message)
-    elif not resolved["model.mtp"].value:
-        return resolved, model_spec.without_head("model.mtp is off"), []
+        return _with_depth(resolved, head, estimate), with_head, []
+
+    warnings = []
+    if not resolved["model.mtp"].value:
+        reason = "model.mtp is off"
     elif resolved["model.draft"].value:
         reason = "model.draft takes its place"
-        return resolved.derive("model.mtp", False, reason), model_spec.without_head(reason), []
-    elif reason := problem or _why_too_large(resolved, estimate, estimate_for(model_spec)):
-        warning = f"The model's draft head, which would speed up decoding, is off: {reason}."
-        return (
-            resolved.derive("model.mtp", False, reason),
-            model_spec.without_head(reason),
-            [warning],
-        )
-    return _with_depth(resolved, head, estimate), with_head, []
+    elif obstacle := problem or _why_too_large(resolved, estimate, estimate_for(model_spec)):
+        reason = obstacle
+        warnings.append(f"The model's draft head, which would speed up decoding, is off: {reason}.")
+    else:
+        return _with_depth(resolved, head, estimate), with_head, []
+    return resolved.derive("model.mtp", False, reason), model_spec.without_head(reason), warnings
 
 
 def _problem(head: DraftHeadSpec, estimate: MemoryEstimate) -> str | None:
