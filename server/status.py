@@ -47,6 +47,9 @@ def _describe_model(model: ServedModel, server_usage: Mapping[str, int]) -> dict
         "loan_bytes": engine_client.loan_bytes,
         "footprint_bytes": engine_client.stats.footprint_bytes,
         "context": model.context,
+        "load_seconds": {
+            phase: round(seconds, 3) for phase, seconds in engine_client.load_seconds.items()
+        },
         "ledger": _describe_ledger(lines, {**server_usage, **_bytes_in_use(model, lines)}),
         "requests": list(_describe_requests(model)),
     }

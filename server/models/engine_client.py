@@ -54,6 +54,7 @@ class EngineClient:
         self.stats = EngineStats()
         self.restarts = 0
         self.loads = 0
+        self.load_seconds: dict[str, float] = {}  # of the latest load, by phase
         self.pid: int | None = None
         self.loan_bytes = 0  # what its prompt cache may hold beyond the budget
         self.open = True  # whether new requests go to the engine
@@ -63,7 +64,9 @@ class EngineClient:
         self._stall_seconds = stall_seconds
         self._writer: asyncio.StreamWriter | None = None  # while the engine is ready
         self._loaded = False  # whether the latest engine became ready
+        self._was_unloaded = False  # whether it was still serving when it was told to stop
         self._earlier_stats = EngineStats()  # the counts of the engines that have ended
+        self._spawned_at = 0.0
         self._heard_since_poll = False
         self._num_sent = 0  # messages to the engine
         self._num_handled = 0  # those of them that it has acted on
@@ -130,7 +133,11 @@ class EngineClient:
         has_served = False
         while True:
             if self.engine_info:
-                start = replace(start, overhead_bytes=self.engine_info.measured.get(OVERHEAD))
+                overhead_bytes = self.engine_info.measured.get(OVERHEAD)
+                # After a crash or a failed check, everything is checked and measured again.
+                is_sound = self._was_unloaded and not self.engine_info.warnings
+                earlier = self.engine_info if is_sound else None
+                start = replace(start, overhead_bytes=overhead_bytes, earlier=earlier)
             began = time.monotonic()
             error = await self._run_engine(start)
             has_served |= self._loaded
@@ -158,6 +165,8 @@ class EngineClient:
         """Run one engine process until it ends, and return why it did."""
         environ = start.config.process_environ
         self._loaded = False
+        self._was_unloaded = False
+        self._spawned_at = time.monotonic()
         with Child("launcher.engine.entrypoints.worker", environ, quiet=False) as child:
             self.pid = child.process.pid
             reader, writer = await asyncio.open_connection(sock=child.socket.dup())
@@ -171,6 +180,7 @@ class EngineClient:
             except asyncio.CancelledError:
                 if self.ready and not start.config.settings.cluster.rank:
                     self._writer = None
+                    self._was_unloaded = True
                     writer.write(frame(Stop()))
                     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
                 raise
@@ -212,6 +222,9 @@ class EngineClient:
                     await asyncio.sleep(0)  # readers get a turn, even if updates have piled up
                     continue
                 self.engine_info = message
+                timed = message.phase_seconds
+                untimed_seconds = time.monotonic() - self._spawned_at - sum(timed.values())
+                self.load_seconds = {"process start": untimed_seconds, **timed}
                 self._writer = writer
                 self._loaded = True
                 self.loads += 1

@@ -10,6 +10,7 @@ from launcher.engine.backends.registry import sync_device
 from launcher.engine.core.executor import Executor
 from launcher.engine.core.graph_capture import capture_graphs
 from launcher.engine.core.memory_profiler import profile_run
+from launcher.engine.core.phases import phase
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.config import EngineConfig
@@ -50,9 +51,11 @@ class CapacityProfiler:
         self._costs = known_costs or config.estimate.costs
         self._overhead_bytes = overhead_bytes
         if not known_costs:
-            self._profile_activations()
+            with phase("profiling"):
+                self._profile_activations()
         if executor.runner.graph_runner:
-            self._capture_graphs(self.determine_capacity())
+            with phase("graph capture"):
+                self._capture_graphs(self.determine_capacity())
 
     def determine_capacity(self) -> Capacity:
         """Return the planned capacity, less what the weights and runtime take above the estimates.

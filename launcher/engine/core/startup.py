@@ -4,6 +4,7 @@ import gc
 import logging
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -17,6 +18,7 @@ from launcher.engine.core.capacity_profiler import CapacityProfiler
 from launcher.engine.core.engine import Engine
 from launcher.engine.core.executor import Executor
 from launcher.engine.core.kv_serializer import CacheIdentity
+from launcher.engine.core.phases import phase
 from launcher.engine.core.warmup import warm_up
 from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
@@ -57,16 +59,25 @@ def start_engine(
     would include the server's waiting requests. Turn `use_disk` off for synthetic prompts, which
     would evict a user's prompts from the disk cache.
     """
-    cache_identity = None
-    if use_disk and config.settings.prompt_cache.disk:
-        cache_identity = CacheIdentity(config, folders[0])
+    attach_disk_cache = disk_cache_attacher(config, folders[0], use_disk)
     config, executor, warnings = load_executor(config, folders, read_memory)
     profiler = CapacityProfiler(config, executor, read_memory, overhead_bytes=overhead_bytes)
     needs_warmup = config.hardware.backend.compiles_kernels
     engine, engine_info = _finish_local_engine(profiler, needs_warmup, warnings)
-    if cache_identity:
-        engine.scheduler.disk.attach(cache_identity.storage(config, executor.runner))
+    attach_disk_cache(config, engine)
     return engine, engine_info
+
+
+def disk_cache_attacher(
+    config: EngineConfig, folder: Path, use_disk: bool = True
+) -> Callable[[EngineConfig, Engine], None]:
+    """Identify the model's files before they load. Return what attaches their disk cache."""
+    if not (use_disk and config.settings.prompt_cache.disk):
+        return lambda *_: None
+    identity = CacheIdentity(config, folder)
+    return lambda loaded_config, engine: engine.scheduler.disk.attach(
+        identity.storage(loaded_config, engine.executor.runner)
+    )
 
 
 def restart_engine(
@@ -76,7 +87,7 @@ def restart_engine(
     old_executor = engine.executor
     old_executor.reset()
     drafter = old_executor.proposer.runner
-    executor = _make_executor(config, old_executor.runner, drafter, Allocator(config))
+    executor = make_executor(config, old_executor.runner, drafter, Allocator(config))
     profiler = CapacityProfiler(config, executor, read_memory, engine.scheduler.capacity.costs)
     return _finish_local_engine(profiler, needs_warmup=False, warnings=())
 
@@ -92,7 +103,7 @@ def load_executor(
     warnings: list[str] = []
     while True:
         try:
-            runner, drafter = _load(config, folders, read_memory)
+            runner, drafter = load_runners(config, folders, read_memory)
             break
         except FastPathFailed as failure:
             warnings.append(_TURNED_OFF.format(key=failure.key, cause=failure.cause))
@@ -101,7 +112,7 @@ def load_executor(
         # A backend modifies a model irreversibly, so free the model before it is loaded again.
         gc.collect()
         allocator.clear("memory")
-    return config, _make_executor(config, runner, drafter, allocator), tuple(warnings)
+    return config, make_executor(config, runner, drafter, allocator), tuple(warnings)
 
 
 def finish_engine(
@@ -124,7 +135,8 @@ def finish_engine(
         return build(profiler.determine_capacity())
 
     if needs_warmup:
-        warm_up(build_fresh())
+        with phase("warm-up"):
+            warm_up(build_fresh())
     engine = build_fresh()
     capacity = engine.scheduler.capacity
     if capacity.max_model_len < config.estimate.context_limit:
@@ -145,8 +157,11 @@ def finish_engine(
     return engine, engine_info
 
 
-def _load(
-    config: EngineConfig, folders: list[Path], read_memory: Callable[[], Reading]
+def load_runners(
+    config: EngineConfig,
+    folders: list[Path],
+    read_memory: Callable[[], Reading],
+    make_runner: Callable[..., ModelRunner] = make_checked_runner,
 ) -> tuple[ModelRunner, Drafter]:
     """Return a checked runner for the target model, and a runner for its draft model or head."""
     estimate = config.estimate
@@ -158,17 +173,19 @@ def _load(
     kv_options = settings.kv.bits, settings.kv.max_size
 
     def checked(model: nn.Module, cache_layout: CacheLayout, costs: Costs) -> ModelRunner:
-        return make_checked_runner(model, cache_layout, settings.fast, costs, available_bytes)
+        with phase("kernel set-up and check"):
+            return make_runner(model, cache_layout, settings.fast, costs, available_bytes)
 
     if estimate.draft:
         # Check the draft's files now, and not after the target's weights have been loaded.
         check_unchanged(folders[1], estimate.draft.model_spec)
-    head = load_head(folders[-1], model_spec, *how) if model_spec.draft_head else None
-    if config.parallel:
-        model, cache_layout = load_part(folders[0], model_spec, *how)
-    else:
-        model = load_weights(folders[0], model_spec, *how)
-        cache_layout = infer_cache_layout(model, *kv_options)
+    with phase("loading"):
+        head = load_head(folders[-1], model_spec, *how) if model_spec.draft_head else None
+        if config.parallel:
+            model, cache_layout = load_part(folders[0], model_spec, *how)
+        else:
+            model = load_weights(folders[0], model_spec, *how)
+            cache_layout = infer_cache_layout(model, *kv_options)
     if head is not None:
         bound = BoundHead.of(head, model, *kv_options)
         runner = checked(model, bound.added_to(cache_layout), estimate.costs)
@@ -176,26 +193,27 @@ def _load(
     runner = checked(model, cache_layout, estimate.costs)
     if not estimate.draft:
         return runner, None
-    draft = load_weights(folders[1], estimate.draft.model_spec, *how)
+    with phase("loading"):
+        draft = load_weights(folders[1], estimate.draft.model_spec, *how)
     return runner, checked(draft, infer_cache_layout(draft, None, None), estimate.draft)
 
 
-def _make_executor(
+def make_executor(
     config: EngineConfig, runner: ModelRunner, drafter: Drafter, allocator: Allocator
 ) -> Executor:
     proposer = make_proposer(config, runner, drafter)
     return Executor(runner, proposer, allocator, config.estimate.model_spec.vocab_size)
 
 
+def build_local_engine(profiler: CapacityProfiler, capacity: Capacity) -> Engine:
+    """Build an engine that is not part of a cluster."""
+    settings = profiler.config.settings
+    scheduler = Scheduler(SchedulerConfig.of(settings), capacity)
+    overlap = bool(settings.fast.overlap)
+    return Engine(scheduler, profiler.executor, profiler.memory_monitor, overlap)
+
+
 def _finish_local_engine(
     profiler: CapacityProfiler, needs_warmup: bool, warnings: Sequence[str]
 ) -> tuple[Engine, EngineInfo]:
-    """Call `finish_engine` for an engine that is not part of a cluster."""
-    settings = profiler.config.settings
-    overlap = bool(settings.fast.overlap)
-
-    def build(capacity: Capacity) -> Engine:
-        scheduler = Scheduler(SchedulerConfig.of(settings), capacity)
-        return Engine(scheduler, profiler.executor, profiler.memory_monitor, overlap)
-
-    return finish_engine(profiler, build, needs_warmup, warnings)
+    return finish_engine(profiler, partial(build_local_engine, profiler), needs_warmup, warnings)

@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from launcher import progress
+from launcher.engine.core.phases import phase, phase_seconds
 from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.model.light_import import import_models_only
 from launcher.engine.protocol.messages import Cancel, Lend, Start, Stop, Update
@@ -28,12 +30,16 @@ def main(parent: Parent) -> None:
     logging.basicConfig(format=f"{start.label}%(message)s")
     logging.getLogger("launcher").setLevel(logging.INFO)
     progress.prefix.set(start.label)
-    prepare_process(start.config)
-    import_models_only()
+    with phase("imports"):
+        prepare_process(start.config)
+        import_models_only()
+        import_module("launcher.engine.core.startup")
     with _start_engine(start, parent) as (engine, engine_info):
         assert start.vocabulary
-        engine.use_vocabulary(start.vocabulary)
-        parent.send(engine_info)
+        if not start.earlier:  # a reload leaves them to the first request with a grammar
+            with phase("grammar tables"):
+                engine.use_vocabulary(start.vocabulary)
+        parent.send(replace(engine_info, phase_seconds=phase_seconds()))
         _serve(engine, parent)
     parent.send(Stop())
 
@@ -46,6 +52,10 @@ def _start_engine(
         from launcher.engine.distributed.rank import Rank
 
         return Rank(start, _memory_reader(start), parent.send, parent.offer).running()
+    if start.earlier:
+        from launcher.engine.core.reload import reload_engine
+
+        return nullcontext(reload_engine(start, _memory_reader(start)))
     from launcher.engine.core.startup import start_engine
 
     return nullcontext(

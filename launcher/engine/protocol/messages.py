@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import EngineOutput, Request
-from launcher.engine.protocol.stats import EngineStats
+from launcher.engine.protocol.stats import EngineInfo, EngineStats
 from launcher.text.grammar.vocabulary import Vocabulary
 
 
@@ -19,6 +19,7 @@ class Start:
     folders: list[Path]  # the model's, then the draft model's if there is one
     vocabulary: Vocabulary | None  # for grammars; None on ranks above 0, which do not sample
     overhead_bytes: int | None = None  # as an earlier engine measured it, before any request
+    earlier: EngineInfo | None = None  # of an engine whose checks and measurements still hold
     server_excess_bytes: int = 0  # what a server of several models takes above its estimate
     label: str = ""  # a prefix for each line of the log
 

@@ -55,3 +55,4 @@ class EngineInfo:
     environment: dict[str, str]
     measured: dict[str, int]  # bytes measured at start-up, by the name of their ledger line
     warnings: tuple[str, ...] = ()  # about fast paths that were turned off
+    phase_seconds: dict[str, float] = field(default_factory=dict)  # of this engine's start

@@ -41,19 +41,26 @@ class GrammarBackend:
 
     def __init__(self) -> None:
         self._tables: TokenTables | None = None
+        self._vocabulary: Vocabulary | None = None  # until the tables are built from it
         self._stops: Sequence[int] = ()
         self._compiled: WeakValueDictionary[Grammar, _CompiledGrammar] = WeakValueDictionary()
         self._matchers: list[GrammarMatcher] = []
 
-    def build_tables(self, vocabulary: Vocabulary) -> None:
-        """Build llguidance's tables. That holds the GIL for up to a second, so do it at start."""
+    def build_tables(self, vocabulary: Vocabulary, lazily: bool = False) -> None:
+        """Build llguidance's tables, now or for the first grammar.
+
+        That holds the GIL for up to a second, so only a start that a request waits for is lazy.
+        """
         threading.stack_size(ENGINE_STACK_BYTES)
         self._stops = vocabulary.stops
-        if vocabulary.stops:  # without a stop token, a request with a grammar is refused
+        self._vocabulary = vocabulary if lazily else None
+        if vocabulary.stops and not lazily:  # without a stop token, grammars are refused
             self._tables = TokenTables(vocabulary)
 
     def open(self, grammar: Grammar, prompt_length: int, num_late_masks: int) -> "GrammarMatcher":
         """Create a sequence's matcher. It starts as slow after late masks, or for a huge schema."""
+        if self._vocabulary:
+            self.build_tables(self._vocabulary)
         assert self._tables, "The engine was given no vocabulary"
         compiled = self._compiled.setdefault(grammar, _CompiledGrammar(self._tables, grammar))
         is_huge = grammar.num_branches > _MAX_FAST_BRANCHES
