@@ -10,7 +10,14 @@ from platformdirs import user_cache_path
 
 from launcher.engine.entrypoints.queries import device_facts, model_sizer
 from launcher.errors import Problem, SettingsError
-from launcher.hardware.detect import detect, own_profile, simulate, this_host
+from launcher.hardware.chips import with_bandwidth
+from launcher.hardware.detect import (
+    detect,
+    own_profile,
+    simulate,
+    this_host,
+    with_profile_bandwidth,
+)
 from launcher.hardware.machine import Hardware
 from launcher.instances import Instance, find_instances, overcommitment
 from launcher.planning.cluster import rules
@@ -68,6 +75,7 @@ class Planner:
         hardware = hardware or detect(this_host(device_facts(environ)))
         sizer = None if hardware.mlx_problem else model_sizer(environ)
         chosen = chosen or own_profile(hardware)
+        hardware = with_profile_bandwidth(hardware, chosen)
         neighbours = find_instances(hardware, environ)
         planner = cls(hardware, chosen, layers, environ, sizer, only, tuple(neighbours))
         return planner.simulated() if simulated else planner
@@ -93,6 +101,10 @@ class Planner:
         """
         return replace(self, sizer=model_sizer(self.environ, bits)) if self.sizer and bits else self
 
+    def with_chip(self, chip: float | str | None) -> "Planner":
+        """Return a planner that estimates speed for a chip, given by its name or its GB/s."""
+        return replace(self, hardware=with_bandwidth(self.hardware, chip, "--chip"))
+
     def with_layer(self, layer: Layer) -> "Planner":
         return replace(self, layers=(*self.layers, layer))
 
@@ -105,6 +117,9 @@ class Planner:
             fix = f"Use one of {names}." if names else "None are in force, so leave it out."
             raise SettingsError(Problem("--only", "", f"{self.only!r} is not in [models]. {fix}"))
         return chosen
+
+    def has_cluster(self) -> bool:
+        return bool(self._node_config(False).merged["cluster.nodes"].value)
 
     def check_no_cluster(self) -> None:
         """Raise if the settings describe a cluster, for commands that work on one machine."""

@@ -7,6 +7,7 @@ import click
 from launcher.cli.options import (
     WEIGHT_BITS,
     PlanCommand,
+    chip_option,
     gather_planner,
     json_option,
     simulate_option,
@@ -18,6 +19,7 @@ from launcher.errors import LaunchError
 @click.argument("model", required=False)
 @json_option
 @simulate_option
+@chip_option
 @click.option(
     "--all", "everything", is_flag=True, help="List every setting, not only those chosen."
 )
@@ -36,18 +38,20 @@ def explain(
     model: str | None,
     as_json: bool,
     simulate: bool,
+    chip: float | str | None,
     everything: bool,
     bits: str | None,
     context: int | None,
     media_tokens: int,
 ) -> None:
-    """Show whether a model fits, where the memory goes, and each setting's source.
+    """Show whether a model fits, its speed, its memory, and each setting's source.
 
     MODEL is the same as --model. No weights are downloaded or loaded.
     """
     from launcher.reports.explain import explain as describe
 
-    planner = gather_planner(simulate=simulate, model=model).quantized(int(bits) if bits else None)
+    planner = gather_planner(simulate=simulate, model=model).with_chip(chip)
+    planner = planner.quantized(int(bits) if bits else None)
     plan = planner.plan(
         size_default_model=bool(context or media_tokens or bits),
         context=context,

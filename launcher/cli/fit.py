@@ -1,7 +1,6 @@
-"""`launch fit`: tabulate which models fit on which machines."""
+"""`launch fit`: show which models fit on which machines, and how fast they would be."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -9,13 +8,13 @@ import click
 from launcher.cli.options import (
     WEIGHT_BITS,
     PlanCommand,
+    chip_option,
     gather_planner,
     given_value,
     json_option,
     profile_names,
 )
-
-_LINE_WIDTH = 100
+from launcher.settings.declarations import DECLARATIONS
 
 
 class _FitCommand(PlanCommand):
@@ -30,7 +29,7 @@ def _parse_bits(context: click.Context, option: click.Parameter, text: str | Non
 
 
 @click.command(cls=_FitCommand, epilog="Example: launch fit Qwen/Qwen3-30B-A3B --bits 4,8")
-@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
+@click.argument("models", nargs=-1, metavar="[MODEL]...")
 @click.option(
     "--bits",
     callback=_parse_bits,
@@ -43,81 +42,52 @@ def _parse_bits(context: click.Context, option: click.Parameter, text: str | Non
     multiple=True,
     metavar="NAME",
     shell_complete=profile_names,
-    help="A machine to plan for; repeat it for several. Default: every shipped profile.",
+    help="A machine to plan for; repeat it for several. "
+    "Default: this one, and for a MODEL also every shipped profile.",
 )
+@chip_option
 @json_option
-def fit(models: tuple[str, ...], bits: list[int], profiles: tuple[str, ...], as_json: bool) -> None:
-    """Print the longest context that each model gets on each machine. No weights are read."""
+def fit(
+    models: tuple[str, ...],
+    bits: list[int],
+    profiles: tuple[str, ...],
+    chip: float | str | None,
+    as_json: bool,
+) -> None:
+    """Show which models fit, and how fast they would be. Nothing large is downloaded.
+
+    With no MODEL, it ranks a short list of good ones for this machine. With some, it gives the
+    longest context and an estimate of speed, here and on other machines.
+    """
+    from launcher.cli.fit_view import print_shortlist, print_survey
     from launcher.reports.fit import fit_report
 
     if given_value("model.name"):
         raise click.UsageError("Name the models as arguments, not with --model.")
     names = [*filter(None, [given_value("profile")]), *profiles]
-    document = fit_report(gather_planner(), models, bits, names)
+    if models:
+        document = fit_report(gather_planner(), models, bits, names, chip)
+    else:
+        document = _rank_shortlist(bits, names, chip)
     if as_json:
         click.echo(json.dumps(document, indent=2))
+    elif models:
+        print_survey(document)
     else:
-        _print_survey(document)
+        print_shortlist(document)
 
 
-def _print_survey(document: dict[str, Any]) -> None:
-    """Print a row for each machine and a column for each model, in several tables if too wide."""
-    from launcher.cli.render import print_table
-    from launcher.settings.sizes import format_size
+def _rank_shortlist(
+    bits: list[int], profiles: list[str], chip: float | str | None
+) -> dict[str, Any]:
+    """Rank the list for this machine, or for the machine of the one profile that was named."""
+    from launcher.reports.shortlist import SIZED_WITH, shortlist_report
 
-    machines = document["machines"]
-    models = document["models"]
-    budgets = [machine["budget_bytes"] for machine in machines]
-    label_columns = [
-        ["\n\nProfile", *(machine["profile"] for machine in machines)],
-        ["\n\nBudget", *(format_size(budget) if budget else "" for budget in budgets)],
-    ]
-    columns = [
-        [
-            f"{_short_name(model['name'], models)}\n{model['quantization'] or model['dtype']}\n"
-            + format_size(model["weights_bytes"]),
-            *map(_format_cell, model["machines"]),
-        ]
-        for model in models
-        if model["servable"]
-    ]
-    for column_group in _split_columns(
-        columns, _LINE_WIDTH - sum(map(_column_width, label_columns))
-    ):
-        headers, *rows = zip(*label_columns, *column_group, strict=True)
-        print_table(headers, rows, right=range(1, len(headers)))
-        print()
-    if columns:
-        print("Each cell is the longest context in tokens, for one request; - does not fit.")
-    for problem in dict.fromkeys(cell["problem"] for model in models for cell in model["machines"]):
-        if problem:
-            print(problem)
-
-
-def _format_cell(cell: dict[str, Any]) -> str:
-    if cell["fits"]:
-        return f"{cell['max_context']:,}"
-    return "see below" if cell["problem"] else "-"
-
-
-def _short_name(name: str, models: list[dict[str, Any]]) -> str:
-    """Return the last part of a model's name, unless another model has the same last part."""
-    last_part = name.rpartition("/")[2]
-    namesakes = {model["name"] for model in models if model["name"].rpartition("/")[2] == last_part}
-    return last_part if len(namesakes) == 1 else name
-
-
-def _column_width(column: list[str]) -> int:
-    return 2 + max(len(line) for cell in column for line in cell.split("\n"))
-
-
-def _split_columns(columns: list[list[str]], width: int) -> Iterator[list[list[str]]]:
-    """Yield groups of consecutive columns that each fit in `width` characters."""
-    group: list[list[str]] = []
-    for column in columns:
-        if group and sum(map(_column_width, [*group, column])) > width:
-            yield group
-            group = []
-        group.append(column)
-    if group:
-        yield group
+    flags = [DECLARATIONS[key].flag for key in SIZED_WITH if given_value(key)]
+    if bits or flags:
+        flag = "--bits" if bits else flags[0]
+        raise click.UsageError(f"{flag} needs a model: launch fit MODEL {flag} ...")
+    if len(set(profiles)) > 1:
+        raise click.UsageError("The list is ranked for one machine. Give --profile once.")
+    planner = gather_planner(profile=next(iter(profiles), None), simulate=bool(profiles))
+    return shortlist_report(planner.with_chip(chip))

@@ -1,6 +1,7 @@
 """Generate a click option for each setting, group them in --help, and collect their values."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -169,6 +170,22 @@ def path_option(*flags: str, help: str, required: bool = False) -> Callable[[Any
 
 simulate_option = click.option(
     "--simulate", is_flag=True, help="Plan for the profile's [hardware], not for this machine."
+)
+
+
+def _parse_chip(text: str) -> float | str:
+    """Parse a bandwidth in GB/s. Any other text is the name of a chip."""
+    match = re.fullmatch(r"(-?[\d.]+) *(gb/s)?", text.strip().lower())
+    if match and not 1 <= float(match[1]) <= 10**5:
+        raise ValueError("a bandwidth is in GB/s, from 1 to 100000.")
+    return float(match[1]) if match else text
+
+
+chip_option = click.option(
+    "--chip",
+    type=_parse_chip,
+    metavar="NAME|GB/S",
+    help='Estimate speed for this chip, such as "M4 Max", or for this memory bandwidth.',
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

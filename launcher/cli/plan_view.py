@@ -8,6 +8,7 @@ from launcher.cli.ledger_view import print_ledger
 from launcher.cli.render import console, print_table
 from launcher.cli.settings_view import TABLES, common_rows, print_settings
 from launcher.cli.sharing_view import print_sharing
+from launcher.cli.speed_view import print_speed
 from launcher.settings.sizes import format_size
 
 
@@ -21,9 +22,11 @@ def print_plan(document: dict[str, Any], everything: bool) -> None:
     elif document["nodes"]:
         _print_cluster(document)
     elif document["model"]:
-        _print_model(document | document["model"], document["budget"]["bytes"])
+        _print_model(
+            document | document["model"], document["budget"]["bytes"], document["hardware"]
+        )
     for name, model in models.items():
-        _print_model(model, model["share_bytes"], f"{name}: ")
+        _print_model(model, model["share_bytes"], document["hardware"], f"{name}: ")
         model_only = {
             table: {key: row for key, row in model[table].items() if key not in shared[table]}
             for table in TABLES
@@ -44,8 +47,12 @@ def print_plan(document: dict[str, Any], everything: bool) -> None:
         console().print(Text("\nWarning: ", "yellow") + Text(warning), soft_wrap=True)
 
 
-def _print_model(model: dict[str, Any], budget: int, label: str = "") -> None:
+def _print_model(
+    model: dict[str, Any], budget: int, hardware: dict[str, Any], label: str = ""
+) -> None:
     console().print(Text(label, "bold") + headline(model), soft_wrap=True)
+    if model["fits"] and model["servable"]:
+        print_speed(model["speed"], hardware)
     _print_slow_paths(model)
     print()
     print_ledger(model["ledger"], budget, f"One request of {model['context']:,} tokens")

@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher.errors import Problem, SettingsError
 from launcher.hardware import amd, apple, cpu, macos, nvidia
+from launcher.hardware.chips import is_listed, with_bandwidth
 from launcher.hardware.machine import Hardware, Host
 from launcher.settings.profiles import DeclaredHardware, Profile, shipped_profiles
 from launcher.settings.sizes import format_size
@@ -71,7 +72,7 @@ def simulate(profile: Profile) -> Hardware:
     if declared.pool and declared.pool > declared.memory:
         message = f"it is more than hardware.memory, {format_size(declared.memory)}. Lower it."
         raise SettingsError(Problem(profile.name, "hardware.pool", message))
-    return Hardware(
+    hardware = Hardware(
         family=declared.family,
         name=declared.name or declared.family,
         device_bytes=declared.memory,
@@ -80,13 +81,24 @@ def simulate(profile: Profile) -> Hardware:
         shared=declared.family != "cuda",
         simulated=True,
     )
+    return with_bandwidth(hardware, declared.bandwidth, profile.name)
+
+
+def with_profile_bandwidth(hardware: Hardware, profile: Profile) -> Hardware:
+    """Give a real machine whose chip is not listed the GB/s that a user's own profile declares."""
+    own = [ancestor.header.hardware for ancestor in profile.chain if not ancestor.shipped]
+    stated = [declared.bandwidth for declared in own if isinstance(declared.bandwidth, float)]
+    is_for_it = profile.hardware.family in (None, hardware.family)
+    if stated and is_for_it and not is_listed(hardware):
+        return replace(hardware, bandwidth=stated[-1])
+    return hardware
 
 
 def declare(hardware: Hardware) -> DeclaredHardware:
     """Return the [hardware] table that simulates this machine."""
     sizes = {"memory": hardware.device_bytes, "pool": hardware.pool_bytes}
     return DeclaredHardware.model_validate(
-        {"family": hardware.family, "name": hardware.name, **sizes}
+        {"family": hardware.family, "name": hardware.name, "bandwidth": hardware.bandwidth, **sizes}
     )
 
 

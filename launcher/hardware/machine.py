@@ -75,6 +75,7 @@ class Hardware:
     total_bytes: int | None = None  # the driver's total, where it is more than the pool can hold
     device_id: str = ""  # how the driver names the GPU
     architecture: str = ""  # what CUDA kernels are compiled for, such as sm_121
+    bandwidth: float | str | None = None  # if declared: GB/s, or the name of a chip
     simulated: bool = False  # declared by a profile, and not detected
     runs_kernels: bool = True  # our CUDA kernels need the tensor cores of Ampere or later
     openblas: str | None = None  # the library's name, if the system has it

@@ -175,6 +175,9 @@ class ModelSpec:
     token_bytes: int  # the activations of the widest layer, for one token
     context_bytes: int = 0  # activations for each context token, where a layer expands its KV (MLA)
     dense_layer_bytes: int = 0  # one layer's quantized matrices, dequantized, without experts
+    active_bytes: int = 0  # the weights that decoding one token reads; 0 if that is not known
+    num_layers: int = 0
+    num_expert_layers: int = 0
     load_bytes: int = 0  # scratch space while a tensor is converted
     adapter: str | None = None  # the adapter's folder
     adapter_bytes: int = 0  # the adapter's part of `weights_bytes`

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from launcher.hardware.chips import chip_of
 from launcher.hardware.machine import Hardware
 from launcher.memory.model_spec import ModelSpec
+from launcher.planning.cluster.plan import serving_problem
 from launcher.planning.multi_model.aliases import DEFAULT_ALIASES
 from launcher.planning.plan import (
     ClusterPlan,
@@ -15,6 +17,7 @@ from launcher.planning.plan import (
     NodePlan,
     Plan,
 )
+from launcher.planning.speed import estimate_speed
 from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS, MASK
 from launcher.settings.layers import Origin
 from launcher.settings.merge import ResolvedSettings
@@ -76,6 +79,7 @@ def _hardware(hardware: Hardware) -> dict[str, Any]:
         "family": hardware.family,
         "name": hardware.name,
         "simulated": hardware.simulated,
+        "bandwidth_gb_per_s": (chip := chip_of(hardware)) and chip.gb_per_s,
         "shared": hardware.shared,
         "device_bytes": hardware.device_bytes,
         "pool_bytes": hardware.pool_bytes,
@@ -90,11 +94,14 @@ def _cluster_totals(plan: Plan) -> dict[str, Any]:
     if not (plan.model and cluster and cluster.model_spec):
         return {}
     model_spec = cluster.model_spec
+    problem = serving_problem(plan)
     return {
         "weights_bytes": model_spec.weights_bytes,
         "cache_bytes": model_spec.cache_bytes(plan.model.context, plan.settings.batch.prefill_step),
         "max_context": cluster.max_context,
         "max_context_parallel": cluster.max_context_parallel,
+        "servable": problem is None,
+        "problem": problem,
     }
 
 
@@ -116,8 +123,10 @@ def _node(node: NodePlan, cluster: ClusterPlan) -> dict[str, Any]:
 
 
 def _engine(plan: Plan) -> dict[str, Any]:
-    """Describe what each engine has for itself: settings, MLX variables and a ledger."""
+    """Describe what each engine has for itself: settings, MLX variables, a ledger and a speed."""
+    speed = estimate_speed(plan.fit) if plan.model else None
     return {
+        "speed": speed and asdict(speed),
         "settings": {key: _setting(plan.merged, key) for key in DECLARATIONS},
         "environment": {name: _origin(origin) for name, origin in plan.environment.items()},
         "ledger": [asdict(line) for line in plan.model.ledger] if plan.model else [],

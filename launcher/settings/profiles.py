@@ -24,6 +24,7 @@ _HEADER_FIXES = {
     "extends": "Use one shipped profile's name, or one path.",
     "format": "This release reads format 1. Upgrade mlx-launcher.",
     **{name: f"Write it as a table: [{name}]." for name in ("hardware", "requires", "evidence")},
+    "hardware.bandwidth": 'Use GB/s as a number, or a chip such as "M4 Max".',
     **dict.fromkeys(
         ("hardware.memory", "hardware.pool"), 'Use a size with a unit, such as "80GiB".'
     ),
@@ -44,6 +45,11 @@ class DeclaredHardware(_Table):
     )
     pool: Annotated[value_types.Size, Field(ge=MIB)] | None = Field(
         default=None, description="What the GPU may use, if that is less than all of `memory`."
+    )
+    bandwidth: Annotated[float, Field(ge=1, le=10**5, strict=True)] | value_types.Text | None = (
+        Field(
+            default=None, description="For the estimate of speed: GB/s, or a chip such as M4 Max."
+        )
     )
 
 
@@ -105,6 +111,8 @@ class Profile:
             declared.setdefault(
                 "pool", None
             )  # a parent's pool size is only valid for its memory size
+        if declared.keys() & {"family", "name"}:
+            declared.setdefault("bandwidth", None)  # it is another machine than the parent's
         return (self.parent.hardware if self.parent else DeclaredHardware()).model_copy(
             update=declared
         )
@@ -254,4 +262,4 @@ def _parse_header(header_values: dict[str, Any], where: str) -> tuple[Header, li
                 known = (DeclaredHardware if is_hardware else Requirements).model_fields
                 message = f"unknown key.{did_you_mean(str(fault['loc'][-1]), known)}"
             problems.append(Problem(where, key, message))
-        return Header(), problems
+        return Header(), list(dict.fromkeys(problems))  # a union fails once for each member

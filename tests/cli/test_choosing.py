@@ -110,12 +110,13 @@ def test_the_table_of_fit(tmp_path):
     budget = ("--gpu-memory-utilization-gb", 20)
     done = launch("fit", "large", *machines, *budget, cwd=tmp_path)
     assert done.returncode == 0
-    assert [line.split() for line in done.stdout.splitlines()[:5]] == [
+    assert [line.split() for line in done.stdout.splitlines()[:6]] == [
         ["large"],
         ["bfloat16"],
-        ["Profile", "Budget", "32.02", "GiB"],
-        ["m-series-16g", "see", "below"],
-        ["m-series-32g", "20.00", "GiB", "-"],
+        ["32.02", "GiB"],
+        ["Profile", "Chip", "Budget", "Context", "tok/s"],
+        ["m-series-16g", "M4", "see", "below", "-"],
+        ["m-series-32g", "M4", "20.00", "GiB", "-", "-"],
     ]
     assert "20 GiB is more than the pool" in done.stdout
 

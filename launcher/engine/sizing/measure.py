@@ -29,6 +29,7 @@ from launcher.engine.model.mlx_lm_compat import (
 from launcher.engine.model.patching import leaf_modules, patched
 from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
 from launcher.engine.sizing import draft_head, quantization, skeleton, splits, unloaded
+from launcher.engine.sizing.active_weights import active_bytes, count_expert_layers
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_model_spec
 from launcher.engine.sizing.slow_paths import find_slow_paths
 from launcher.engine.sizing.state import kv_cache_specs
@@ -191,6 +192,9 @@ def _model_spec_of(
         heads=attention_heads(config),
         head_size=max((array.shape[-1] for array in keys), default=0),
         token_bytes=first_bytes // 2,
+        active_bytes=active_bytes(model),
+        num_layers=len(model.layers),
+        num_expert_layers=count_expert_layers(model),
         context_bytes=max(second_bytes - first_bytes, 0) // 2,
         dense_layer_bytes=max(map(_dense_bytes, model.layers)),
         quantized=any("scales" in leaf for leaf in leaves),

@@ -34,7 +34,16 @@ class ClusterCosts(Costs):
         caches = tuple(_with_layers(cache, num_layers) for cache, num_layers in layers.items())
         context_bytes = _max_bytes(node_costs.context_bytes * scale for node_costs, scale in nodes)
         model_spec = replace(costs[0].model_spec, caches=caches)
-        return cls(model_spec, 0, 0, 0, context_bytes, padded=_combine_padding(nodes), nodes=nodes)
+        score_bytes = max(node_costs.score_bytes for node_costs in costs)  # for the score limit
+        return cls(
+            model_spec,
+            0,
+            0,
+            score_bytes,
+            context_bytes,
+            padded=_combine_padding(nodes),
+            nodes=nodes,
+        )
 
     @property
     def scales(self) -> list[float]:
