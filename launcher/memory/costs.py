@@ -28,8 +28,10 @@ _SAVED_UPDATES = 4
 
 # The float32 copies of one token's logits that exist at once.
 _GREEDY_LOGIT_COPIES = 2
-_SAMPLED_LOGIT_COPIES = 14
+_SAMPLED_LOGIT_COPIES = 13  # on MLX's own operations, with every option at once
+_FUSED_LOGIT_COPIES = 4  # with the sampling kernels: the model's, the processed ones, and biases
 _SCORED_LOGIT_COPIES = 8  # for prompt logprobs
+_PENALTY_BYTES = 48  # for each distinct token: its count, on its way from the host to the device
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Costs:
     row_context_bytes: int = 0  # for each context token of every sequence in a decode step
     row_state_bytes: int = 0  # the copies of a decoding sequence's recurrent state
     draft_state_bytes: int = 0  # what a draft token takes in place of those copies
+    sampled_logit_copies: int = _SAMPLED_LOGIT_COPIES
     # The KV cache groups that the portable backend pads.
     padded: Mapping[KVCacheGroup, PaddedPool] = field(default_factory=dict)
 
@@ -93,9 +96,16 @@ class Costs:
         chat_bytes = self.request_bytes(chat_context, chunk) + self.model_spec.snapshot_bytes
         return max(self.request_bytes(context, chunk), chat_bytes)
 
+    def _sampling_bytes(self, context: int, greedy: bool) -> int:
+        """Return the memory for one row of logits, and for sampling a token from it."""
+        vocab_size = self.model_spec.vocab_size
+        if greedy:
+            return 4 * vocab_size * _GREEDY_LOGIT_COPIES
+        counts_bytes = _PENALTY_BYTES * min(context, vocab_size)
+        return 4 * vocab_size * self.sampled_logit_copies + counts_bytes
+
     def _decoding_seq_bytes(self, context: int, greedy: bool) -> int:
-        num_copies = _GREEDY_LOGIT_COPIES if greedy else _SAMPLED_LOGIT_COPIES
-        logits_bytes = 4 * self.model_spec.vocab_size * num_copies
+        logits_bytes = self._sampling_bytes(context, greedy)
         windows = [
             cache.layer_bytes * min(context, cache.window)
             for cache in self.model_spec.caches
@@ -150,6 +160,7 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
         row_context_bytes=TOKEN_ID_BYTES + (scattered_bytes if portable_kv else 0),
         row_state_bytes=row_state_bytes,
         draft_state_bytes=saved_bytes if model_spec.rolls_back else row_state_bytes,
+        sampled_logit_copies=_FUSED_LOGIT_COPIES if fast.fused_sampling else _SAMPLED_LOGIT_COPIES,
         padded=_padded_pools(portable_kv, states, scattered_bytes) if model_spec.batches else {},
     )
 

@@ -29,6 +29,7 @@ _FAST_PATH_NEEDS = (  # (a fast path, another that it depends on)
     ("fast.compiled_decode", "fast.paged_attention"),
     ("fast.fused_blocks", "fast.compiled_decode"),
     ("fast.fused_blocks", "fast.linear_kernels"),
+    ("fast.fused_sampling", "fast.linear_kernels"),
 )
 
 

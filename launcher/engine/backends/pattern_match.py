@@ -29,7 +29,7 @@ def run_trial(module: nn.Module, stubs: Mapping[str, Stub], *args: Floats) -> Fl
     for name, stub in stubs.items():
         module_copy[name] = lambda *inputs, call=stub: mx.array(call(*map(np.array, inputs)))
     try:
-        with mx.stream(mx.cpu), _compile_disabled():
+        with mx.stream(mx.cpu), compile_disabled():
             result = module_copy(*map(mx.array, args))
             return np.array(result.astype(mx.float32))
     except (AttributeError, TypeError, ValueError):
@@ -61,7 +61,7 @@ def is_close(result: Floats | None, expected: Floats, magnitude: Any = 1) -> boo
 
 
 @contextmanager
-def _compile_disabled() -> Iterator[None]:
+def compile_disabled() -> Iterator[None]:
     """Disable `mx.compile`, and restore its previous state afterwards.
 
     MLX has no getter for that state, so a compiled function is called twice: if compiling is

@@ -2,6 +2,8 @@
 
 from launcher.engine.core.engine import Engine
 from launcher.engine.model.weights import dtype_of
+from launcher.engine.model.backend import choose_sampler
+from launcher.engine.sample.sampler import sample
 from launcher.settings.schema import FastPathSettings
 
 
@@ -26,6 +28,7 @@ def read_settings(engine: Engine, fast: FastPathSettings) -> dict[str, object]:
     if fast.paged_attention is not None:  # None on a platform without these fast paths
         values["fast.linear_kernels"] = "matmul kernels" in optimizations
         values["fast.paged_attention"] = any(store.uses_kernels for store in runner.stores)
+        values["fast.fused_sampling"] = choose_sampler(runner.backends) is not sample
         values["fast.compiled_decode"] = runner.graph_runner is not None
         values["fast.fused_blocks"] = runner.graph_runner is not None and runner.graph_runner.fuses
     return values

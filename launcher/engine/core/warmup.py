@@ -11,6 +11,7 @@ from launcher.progress import progress
 _SAMPLING_PARAMS = (
     SamplingParams(temperature=1.0),
     SamplingParams(temperature=0.7, top_p=0.9, top_k=20),
+    SamplingParams(temperature=0.7, top_p=0.9, top_k=200),
     SamplingParams(presence_penalty=0.1, logit_bias={0: 0.1}, logprobs=2),
     SamplingParams(),
 )

@@ -1,7 +1,7 @@
 """The interfaces between the model runner and a backend.
 
-A backend replaces modules of the model with faster ones, and makes the stores (`KVCachePool`) that
-hold the KV cache and the recurrent state.
+A backend replaces modules of the model with faster ones, makes the stores (`KVCachePool`) that hold
+the KV cache and the recurrent state, and samples.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -14,6 +14,7 @@ import numpy as np
 
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.sampling import Sampler
 
 Blocks = Sequence[int]  # one sequence's block table, for the KV cache group of one store
 
@@ -94,8 +95,6 @@ class RollbackKVCachePool(Protocol):
         """
 
 
-Upload = Callable[[np.ndarray], mx.array]
-Download = Callable[[mx.array], np.ndarray]
 Start = Callable[[np.ndarray], mx.array]  # runs a prepared pass, given the bytes of its input
 StoreType = Callable[[Sequence[LayerCacheSpec]], KVCachePool]
 # Computes logits from the tokens, the batch, and the metadata of each store.
@@ -168,3 +167,12 @@ class Backend(Protocol):
 
     def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> GraphRunner | Declined:
         """Make a runner that captures `forward` as graphs and replays them."""
+
+    def sampler(self) -> Sampler | Declined:
+        """Return the function that samples tokens from logits. No kernel runs."""
+
+
+def choose_sampler(backends: Sequence[Backend]) -> Sampler:
+    """Return the sampler of the first backend that has one."""
+    offers = (backend.sampler() for backend in backends)
+    return next(offer for offer in offers if not isinstance(offer, Declined))

@@ -98,6 +98,11 @@ class Request:
     grammar: Grammar | None = None  # constrains the completion; the checker has accepted it
     cache_salt: str = ""  # requests with different salts share no cached prefix
 
+    @property
+    def is_plain_greedy(self) -> bool:
+        """Whether every token is an argmax of the raw logits, which nothing ever masks."""
+        return self.sampling.is_plain_greedy and not self.grammar
+
 
 class Token(NamedTuple):
     """A token id with, if requested, its logprob and the top (token id, logprob) pairs."""

@@ -93,7 +93,7 @@ def _process_logits(
     logits: mx.array, metadata: SamplingMetadata, params: RowParams[mx.array], upload: Upload
 ) -> mx.array:
     """Apply the biases, the penalties and the masks, and return logits in float32."""
-    logits = logits[:, : metadata.vocab_size]
+    logits = logits[:, : metadata.vocab_size].astype(mx.float32)
     if metadata.biases is not None:
         logits = logits + gather_rows(metadata.biases, params.bias_row.flatten())
     if metadata.counts:
@@ -110,7 +110,7 @@ def _process_logits(
         words = upload(metadata.masks.view(np.uint16))[:, :, None]
         bits = words & mx.left_shift(1, mx.arange(16, dtype=mx.uint16))
         logits = mx.where(bits.flatten(1)[:, : metadata.vocab_size], logits, -mx.inf)
-    return logits.astype(mx.float32)
+    return logits
 
 
 def _occurrences(metadata: SamplingMetadata, counts: TokenCounts, upload: Upload) -> mx.array:
@@ -140,10 +140,9 @@ def _penalized(
     frequency_penalty: mx.array,
     presence_penalty: mx.array,
 ) -> mx.array:
-    factor = mx.where(occurrences > 0, repetition_penalty, 1)
-    logits = mx.where(logits < 0, logits * factor, logits / factor)
+    factor = mx.where(logits < 0, repetition_penalty, 1 / repetition_penalty)
     penalty = frequency_penalty * (occurrences // 2) + presence_penalty
-    return mx.where(occurrences > 1, logits - penalty, logits)
+    return mx.where(occurrences > 0, factor, 1) * logits - mx.where(occurrences > 1, penalty, 0)
 
 
 @_fused

@@ -86,13 +86,11 @@ class MemoryAccountant:
         """Return the peak over a step's decode, prefill and prompt logprobs, plus its grammars."""
         capacity = self._capacity
         costs = capacity.costs
-        # If one sequence has a grammar, all logits are masked, which takes more than an argmax.
         with_grammar = [seq for seq in running if seq.request.grammar]
+        # The rows are sampled together, so one that needs more than an argmax costs all of them.
+        is_argmax = all(seq.request.is_plain_greedy for seq in running)
         logits_rows = [
-            (
-                min(seq.num_reserved_tokens, seq.max_length),
-                seq.request.sampling.is_plain_greedy and not with_grammar,
-            )
+            (min(seq.num_reserved_tokens, seq.max_length), is_argmax)
             for seq in running
             for _ in range(1 if seq.num_prefill_tokens_left else chunks.get(seq, 1))
         ]

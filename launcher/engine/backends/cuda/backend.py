@@ -21,6 +21,8 @@ from launcher.engine.model.backend import (
     StoreType,
 )
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
+from launcher.engine.model.sampling import Sampler
+from launcher.engine.backends.cuda.sampler import sample
 from launcher.settings.schema import FastPathSettings
 
 _STORES: dict[LayerKind, type[BlockPool]] = {
@@ -83,3 +85,6 @@ class CudaBackend:
         if not all(isinstance(store, BlockPool) for store in stores):
             return Declined("a layer has no kernel")
         return CudaGraphRunner(forward, bool(self.fast.fused_blocks))
+
+    def sampler(self) -> Sampler | Declined:
+        return sample if self.fast.fused_sampling else Declined("fast.fused_sampling is off")

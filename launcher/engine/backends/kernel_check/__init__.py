@@ -11,9 +11,10 @@ from contextlib import nullcontext
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.backends.kernel_check import matmul, merged_linear, stores
+from launcher.engine.backends.kernel_check import matmul, merged_linear, sampler, stores
 from launcher.engine.backends.kernel_check.error_report import ErrorReport, attribute_failure
 from launcher.engine.backends.registry import backends_for
+from launcher.engine.model.backend import choose_sampler
 from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
@@ -40,7 +41,8 @@ def make_checked_runner(
     with attribute_failure(matmul.ALL) if fast.linear_kernels else nullcontext():
         runner = ModelRunner(model, cache_layout, backends_for(fast, available_bytes))
     report = ErrorReport()
-    merged_linear.compare(model, getattr(mx, costs.model_spec.dtype), report)
+    dtype = getattr(mx, costs.model_spec.dtype)
+    merged_linear.compare(model, dtype, report)
     report.check()
     if not (fast.linear_kernels or fast.paged_attention):
         return runner
@@ -56,6 +58,8 @@ def make_checked_runner(
             mx.eval(runner.forward(batch))
     mx.synchronize()
     report.check()
+    if fast.fused_sampling:
+        sampler.check(choose_sampler(runner.backends), costs.model_spec.vocab_size, dtype)
     runner.graph_runner = graph_runner
     runner.reset()
     return runner

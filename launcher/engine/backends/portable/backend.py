@@ -13,6 +13,8 @@ from launcher.engine.backends.portable.slots import SlotStore
 from launcher.engine.model.backend import Declined, Forward, KVCachePool, Optimization, StoreType
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
 from launcher.engine.model.parallel.tensor_parallel import is_shard
+from launcher.engine.model.sampling import Sampler
+from launcher.engine.sample.sampler import sample
 from launcher.settings.schema import FastPathSettings
 
 _STORES: dict[LayerKind, StoreType] = {
@@ -57,3 +59,6 @@ class PortableBackend:
 
     def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> Declined:
         return Declined("its operations depend on each row's length")
+
+    def sampler(self) -> Sampler:
+        return sample

@@ -1,0 +1,106 @@
+"""The `Sampler` on CUDA: one upload and two kernels for a batch, whatever its options.
+
+Nothing waits for the device, so the next step can be submitted on tokens that are still being
+sampled. The only large temporary is one float32 copy of the logits.
+"""
+
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+
+from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
+from launcher.engine.model.sampling import SamplerOutput, SamplingMetadata, TokenCounts, Upload
+
+# These follow sampler.cuh.
+_TILE = 256
+_TILES_PER_SPAN = 8
+_SUMMARY_FLOATS = 3
+_HISTOGRAM_BYTES = 4 * (1024 + 2)
+
+_MIN_UPLOAD_WORDS = 256
+
+
+def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> SamplerOutput:
+    """Build the graph that samples one token from each row of `logits`. Nothing is evaluated."""
+    num_rows, row_stride = logits.shape
+    vocab_size = metadata.vocab_size
+    num_tiles = -(-vocab_size // _TILE)
+    words, offsets = _pack(metadata)
+    table = upload(words)
+    # The kernel reads these two only for the rows that have them, so any array will do otherwise.
+    input_ids = table if metadata.input_ids is None else metadata.input_ids.astype(mx.uint32)
+    biases = table if metadata.biases is None else metadata.biases
+    processed, summaries = process_kernel(vocab_size, logits.dtype)(
+        [logits, table, input_ids, biases],
+        [(num_rows, num_tiles * _TILE), (num_rows, num_tiles, _SUMMARY_FLOATS)],
+        [mx.float32, mx.float32],
+        [row_stride, *offsets],
+        (-(-num_tiles // _TILES_PER_SPAN), num_rows, 1),
+    )
+    max_logprobs = metadata.max_logprobs
+    tokens, host_tokens, logprobs = sample_kernel(vocab_size)(
+        [table, processed, summaries],
+        [(num_rows,), (num_rows,), (num_rows, 1 + 2 * (max_logprobs or 0))],
+        [mx.uint32, mx.uint32, mx.float32],
+        [-1 if max_logprobs is None else max_logprobs],
+        (num_rows, 1, 1),
+    )
+    if max_logprobs is None:
+        return SamplerOutput(tokens, host_tokens)
+    return SamplerOutput(tokens, host_tokens, logprobs, metadata.num_logprobs)
+
+
+def _pack(metadata: SamplingMetadata) -> tuple[np.ndarray, list[int]]:
+    """Join the host's arrays as 32-bit words, starting with each row's `RowParams`.
+
+    Also return where the token ids, their occurrences and the masks begin; 0 means no masks.
+    """
+    num_rows, num_params = metadata.table.shape
+    empty = np.empty(0, np.uint32)
+    counts = metadata.counts or TokenCounts(np.zeros(num_rows, int), empty, empty)
+    masks = empty if metadata.masks is None else metadata.masks.ravel()
+    ids_at = num_rows * (num_params + 2)
+    occurrences_at = ids_at + len(counts.token_ids)
+    masks_at = occurrences_at + len(counts.token_ids)
+    end = masks_at + len(masks)
+    # The counts grow with every step. Rounding up lets MLX reuse the buffer.
+    words = np.zeros(end + -end % _MIN_UPLOAD_WORDS, np.uint32)
+    rows = words[:ids_at].reshape(num_rows, -1)
+    rows[:, :num_params] = metadata.table.view(np.uint32)
+    rows[:, -2] = counts.row_lengths.cumsum() - counts.row_lengths
+    rows[:, -1] = counts.row_lengths
+    words[ids_at:occurrences_at] = counts.token_ids
+    words[occurrences_at:masks_at] = counts.occurrences
+    words[masks_at:end] = masks
+    return words, [ids_at, occurrences_at, masks_at if len(masks) else 0]
+
+
+@cache
+def process_kernel(vocab_size: int, dtype: mx.Dtype) -> Kernel:
+    """Return the kernel that applies biases, penalties and masks to logits of this dtype."""
+    logit = "((const float*)logits)[start + token]"
+    if dtype != mx.float32:
+        logit = f"to_float<{is_bf16(dtype)}>(((const half_bits*)logits)[start + token])"
+    body = f"""
+        const size_t start = size_t(blockIdx.y) * row_stride;
+        const unsigned* words = (const unsigned*)table;
+        process_logits<{vocab_size}>(
+            [&](int token) {{ return {logit}; }}, (const RowParams*)table, words + ids_at,
+            words + occurrences_at, (const unsigned*)input_ids, (const float*)biases,
+            masks_at ? words + masks_at : nullptr, (float*)processed, (TileSummary*)summaries);"""
+    arrays = ["logits", "table", "input_ids", "biases", "processed", "summaries"]
+    scalars = ["row_stride", "ids_at", "occurrences_at", "masks_at"]
+    return Kernel("sampler", arrays, scalars, 32 * _TILES_PER_SPAN, body)
+
+
+@cache
+def sample_kernel(vocab_size: int) -> Kernel:
+    """Return the kernel that filters and samples processed logits, with a block for each row."""
+    body = f"""
+        sample_row<{vocab_size}>(
+            (const RowParams*)table, (const float*)processed, (const TileSummary*)summaries,
+            (unsigned*)tokens, (unsigned*)host_tokens, (float*)logprobs, num_alternatives);"""
+    arrays = ["table", "processed", "summaries", "tokens", "host_tokens", "logprobs"]
+    num_warps = min(max(vocab_size // (16 * _TILE), 2), 32)
+    return Kernel("sampler", arrays, ["num_alternatives"], 32 * num_warps, body, _HISTOGRAM_BYTES)
