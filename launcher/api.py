@@ -47,6 +47,8 @@ class Generator:
         self._processor = Processor.from_settings(folders[0], plan.fit.model_spec, plan.settings)
         gauge = make_gauge(plan.hardware, this_host({}))
         self._engine, engine_info = start_engine(config, folders, lambda: gauge([os.getpid()]))
+        if "thinking_budget" in self._processor.sampling_defaults:
+            self._engine.scheduler.vocabulary = self._processor.vocabulary
         self._max_model_len = engine_info.capacity.max_model_len
         self._request_ids = count()
         # By request id, the outputs that each open stream has yet to yield.
@@ -116,6 +118,7 @@ class Generator:
                 sampling,
                 processor.stop_tokens,
                 encoded.boundaries,
+                reasoning_markers=encoded.reasoning_markers,
             )
         )
         try:

@@ -245,6 +245,10 @@ class DefaultsSettings(Section):
         "--reasoning-effort", "How hard the model thinks, from minimal to max; none turns it off.",
         unset="the chat template's", unset_words=("auto",),
     )] = None
+    thinking_budget: Annotated[value_types.CountOrZero | None, Option(
+        "--thinking-budget", "Close a chat's reasoning after this many tokens, so that it answers.",
+        unset="no limit",
+    )] = None
     chat_template_kwargs: Annotated[value_types.JsonObject | None, Option(
         "--chat-template-args", "Variables for the chat template. A request's own override them.",
     )] = None
@@ -273,6 +277,10 @@ class FastPathSettings(Section):
     )] = True
     compiled_decode: Annotated[value_types.Switch | None, Option(
         "--compiled-decode/--no-compiled-decode", "Replay a decode step as one CUDA graph.",
+        backends=_CUDA, per_machine=True,
+    )] = True
+    fused_sampling: Annotated[value_types.Switch | None, Option(
+        "--fused-sampling/--no-fused-sampling", "Sample a batch with two kernels.",
         backends=_CUDA, per_machine=True,
     )] = True
     openblas: Annotated[value_types.Switch | None, Option(

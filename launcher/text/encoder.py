@@ -48,7 +48,7 @@ class Encoder:
                 f"The prompt is too long: it has {len(text)} characters, and this model's "
                 f"tokenizer can take {max_characters} at once. Remove its padding."
             )
-        return self._with_special_tokens(token_ids) if special else token_ids
+        return self.with_special_tokens(token_ids) if special else token_ids
 
     def count(self, text: str) -> int:
         """Count the tokens of a text of any length. Each inexact cut may add a few."""
@@ -79,7 +79,7 @@ class Encoder:
             token_ids = [token.id for token in self._iterate_tokens(text)]
         else:
             token_ids = self._encode_between_marks(text)
-        return self._with_special_tokens(token_ids) if special else token_ids
+        return self.with_special_tokens(token_ids) if special else token_ids
 
     def _tokenize(self, text: str) -> list[TokenSpan]:
         return list(self._iterate_tokens(text))
@@ -117,7 +117,7 @@ class Encoder:
             token_ids += with_lead[num_lead_tokens:] if is_apart else self._encode_plain(stretch)
         return token_ids
 
-    def _with_special_tokens(self, token_ids: list[int]) -> list[int]:
+    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
         """Add the tokens that the tokenizer puts around any text, such as BOS."""
         sample = self._encode_plain("a")
         framed = list(self._tokenizer.encode("a", add_special_tokens=True))

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 from launcher.checkpoint.files import dispensable_json, end_tokens
@@ -12,9 +12,10 @@ from launcher.settings.schema import DefaultsSettings, Settings
 from launcher.text.chat_defaults import with_defaults
 from launcher.text.conversation import Conversation, Message
 from launcher.text.encoder import Encoder
+from launcher.text.fill_in_middle import FillInMiddle
 from launcher.text.grammar.vocabulary import Vocabulary, spell_vocabulary
 from launcher.text.mlx_lm_compat import byte_decoder
-from launcher.text.parsing.reasoning_format import detect_reasoning_format
+from launcher.text.parsing.reasoning_format import ReasoningMarkers, detect_reasoning_format
 from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
 from launcher.text.quoting import Quoter, find_control_tokens, quote_pattern
 from launcher.text.templates.boundaries import find_boundaries
@@ -71,13 +72,14 @@ class Processor:
             for token, text in added_tokens.items()
             if text.special and str(text) not in self._markers
         }
+        self.fill_in_middle = FillInMiddle(self.tokenizer)
         self.vocab_size = model_spec.vocab_size
         self.token_bytes = lru_cache(4096)(self._token_bytes)
         # State that cannot be trimmed is reusable only from a snapshot, taken at a boundary.
         self._needs_boundaries = not model_spec.is_trimmable
         self.defaults = defaults or DefaultsSettings()
         self.sampling_defaults = self.defaults.model_dump(
-            include=SAMPLING_FIELDS, exclude_none=True
+            include={*SAMPLING_FIELDS, "thinking_budget"}, exclude_none=True
         )
 
     @classmethod
@@ -108,7 +110,7 @@ class Processor:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        """The bytes of every token, which the engine needs for grammars."""
+        """The bytes of every token, which the engine needs for grammars and thinking budgets."""
         hidden = self.hidden_tokens
         stops = self.stop_tokens
         return spell_vocabulary(self.tokenizer, self.vocab_size, hidden, stops)
@@ -120,6 +122,14 @@ class Processor:
         if tokens[:2] == [bos, bos] and self.tokenizer.encode("")[:1] == [bos]:
             del tokens[0]  # the text began with BOS, and the tokenizer added another
         return Prompt(self.checked_tokens(tokens))
+
+    def encode_infill(self, prefix: str, suffix: str, limit: int) -> Prompt:
+        """Build the prompt for the text between `prefix` and `suffix`, both taken as plain text."""
+        quoter = Quoter(self._quote_pattern, limit)
+        tokens = self.fill_in_middle.tokens(
+            prefix, suffix, lambda text: self.encode(quoter.text(text), limit, special=False)
+        )
+        return Prompt(self.checked_tokens(self._encoder.with_special_tokens(tokens)))
 
     def encode_chat(self, conversation: Conversation, limit: int) -> Prompt:
         """Render and tokenize a conversation. Raise PromptTooLong if it has over `limit` tokens."""
@@ -138,7 +148,13 @@ class Processor:
         if grammar_spec and not self.vocabulary.stops:
             message = "A grammar needs a token that ends the answer, and this model names none."
             raise BadPrompt(f"{message} Set eos_token_id in its generation_config.json.")
-        return Prompt(tokens, boundaries, chat.parser_config, grammar_spec)
+        parser_config = chat.parser_config
+        markers = ReasoningMarkers.of(
+            self.reasoning_format,
+            parser_config.section,
+            partial(self.encode, limit=limit, special=False),
+        )
+        return Prompt(tokens, boundaries, parser_config, grammar_spec, reasoning_markers=markers)
 
     def count_chat(self, conversation: Conversation) -> int:
         """Count the tokens of a chat, which may be longer than the context."""

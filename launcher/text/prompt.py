@@ -9,6 +9,7 @@ from launcher.memory.grammars import Grammar
 
 if TYPE_CHECKING:
     from launcher.text.grammar.spec import GrammarSpec
+    from launcher.text.parsing.reasoning_format import ReasoningMarkers
     from launcher.text.tools.format import ToolFormat
 
 # The part of its turn that the model is writing. At "start", reasoning or text may follow.
@@ -54,6 +55,7 @@ class Prompt:
     parser_config: ParserConfig | None = None  # None: the completion is plain text
     grammar_spec: "GrammarSpec | None" = None  # describes the grammar, which is not yet built
     grammar: Grammar | None = None  # replaces `grammar_spec` once it is built and checked
+    reasoning_markers: "ReasoningMarkers | None" = None  # None if the completion cannot reason
 
     @property
     def has_grammar(self) -> bool:

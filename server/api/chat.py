@@ -87,6 +87,12 @@ class ChatBody(ChoicesBody, ConversationBody):
     def alternatives(self) -> int | None:
         return (self.top_logprobs or 0) if self.logprobs else None
 
+    @property
+    def thinking_budget(self) -> int | None:
+        if isinstance(self.thinking, Thinking) and self.thinking.budget_tokens is not None:
+            return self.thinking.budget_tokens
+        return super().thinking_budget
+
     def conversation(self) -> conversation.Conversation:
         """Translate the body. Clients have three switches for thinking, and the first set wins."""
         transcript = Transcript("messages")

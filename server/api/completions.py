@@ -24,12 +24,12 @@ class CompletionBody(ChoicesBody):
     """The request body of a text completion. `prompt` is one or several texts or token lists."""
 
     refused: ClassVar[Refusals] = ChoicesBody.refused | {
-        "suffix": ("suffix", [""]),
         "best_of": ("best_of", [1]),
         "response_format": ("response_format outside a chat", [{"type": "text"}]),
         "add_special_tokens": ("`add_special_tokens` (send token ids)", [True]),
         "top_logprobs": ("`top_logprobs` here (give their number as `logprobs`)", [0]),
         "tools": ("tools outside a chat", [[]]),
+        "thinking_token_budget": ("a thinking budget outside a chat", [-1]),
     }
     ids_field = "prompt"
 
@@ -37,11 +37,14 @@ class CompletionBody(ChoicesBody):
     max_tokens: Annotated[int, Field(ge=0, le=2**40)] | None = None
     logprobs: Alternatives | None = None
     echo: bool = False
+    suffix: str = ""  # the text that follows the completion
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.max_tokens == 0 and not self.scores_prompt:
             raise invalid("max_tokens may be 0 only with `echo` and `logprobs`.", "max_tokens")
+        if self.suffix and self.echo:
+            raise invalid("`echo` cannot be used with `suffix`. Leave one out.", "echo")
         return self
 
     @property
@@ -53,7 +56,7 @@ class CompletionBody(ChoicesBody):
         return self.echo and self.logprobs is not None
 
     def param(self, field: str) -> str:
-        return "prompt"
+        return "suffix" if field == "suffix" else "prompt"
 
     def prompts(self, processor: Processor, max_model_len: int) -> list[Prompt]:
         """Return one prompt for each text or token list in `prompt`."""
@@ -62,12 +65,22 @@ class CompletionBody(ChoicesBody):
             prompts = [prompts]
         if len(prompts) * self.n > MAX_CHOICES:
             raise BadPrompt(f"Prompts times n may be at most {MAX_CHOICES}.")
+        if self.suffix:
+            if not isinstance(prompts[0], str):
+                raise BadPrompt("With `suffix`, the prompt must be text and not token ids.")
+            return [processor.encode_infill(text, self.suffix, max_model_len) for text in prompts]
         return [
             processor.encode_text(prompt, max_model_len)
             if isinstance(prompt, str)
             else Prompt(processor.checked_tokens(unpack(prompt, max_model_len)))
             for prompt in prompts
         ]
+
+    def stop_tokens(self, processor: Processor) -> frozenset[int]:
+        stop_tokens = super().stop_tokens(processor)
+        if self.suffix and not self.ignore_eos:
+            return stop_tokens | processor.fill_in_middle.stop_tokens
+        return stop_tokens
 
     def writer(self) -> Callable[[WriterContext], Writer]:
         return partial(

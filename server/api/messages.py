@@ -119,6 +119,12 @@ class MessagesBody(ConversationBody):
     output_format: OutputFormat | None = None  # the earlier name of output_config.format
     context_management: ContextManagement = Field(default_factory=ContextManagement)
 
+    @property
+    def thinking_budget(self) -> int | None:
+        if self.thinking and self.thinking.budget_tokens is not None:
+            return self.thinking.budget_tokens
+        return super().thinking_budget
+
     def conversation(self) -> conversation.Conversation:
         """Translate the body. A last message that is the assistant's text is continued."""
         history = AnthropicHistory(self.system, self.messages, self.tools)
@@ -192,7 +198,7 @@ class MessagesWriter(BlockWriter):
         yield {"type": "content_block_stop", "index": self._index}
 
     def response(self, usage: Usage) -> Json:
-        return self._head | {"content": self._blocks, **self._stop(), "usage": _usage(usage)}
+        return self._head | {"content": self._blocks, **self._stop(), **_totals(usage)}
 
     def begin(self, usage: Usage) -> Iterator[bytes]:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
@@ -203,7 +209,7 @@ class MessagesWriter(BlockWriter):
         return self.events([{"type": "ping"}])
 
     def end(self, usage: Usage) -> Iterator[bytes]:
-        delta = {"type": "message_delta", "delta": self._stop(), "usage": _usage(usage)}
+        delta = {"type": "message_delta", "delta": self._stop(), **_totals(usage)}
         return self.events([delta, {"type": "message_stop"}])
 
     def fail(self, error: ApiError) -> Iterator[bytes]:
@@ -229,6 +235,10 @@ def error_body(error: ApiError) -> Json:
     """Return an error's JSON in Anthropic's shape."""
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": str(error), "code": error.code}}
+
+
+def _totals(usage: Usage) -> Json:
+    return {"usage": _usage(usage), "timings": usage.timings}
 
 
 def _usage(usage: Usage) -> Json:

@@ -251,7 +251,8 @@ class ResponseWriter(BlockWriter):
         ending: Json = {"status": "completed"}
         if self._end.reason == "length":
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return self._head | ending | {"output": self._blocks, "usage": _usage(usage)}
+        totals = {"usage": _usage(usage), "timings": usage.timings}
+        return self._head | ending | {"output": self._blocks} | totals
 
     def begin(self, usage: Usage) -> Iterator[bytes]:
         yield from self._announce("created", self._head | {"status": "in_progress"})

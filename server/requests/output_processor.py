@@ -52,6 +52,7 @@ class OutputProcessor:
         self._num_completion_tokens = self._num_reasoning_tokens = 0
         self._began = time.monotonic()
         self._last_token_time: dict[int, float] = {}
+        self._num_timed_tokens = 0
         self._unread: deque[EngineOutput] = deque()
         self._backlog = 0
         self._arrived = asyncio.Event()
@@ -69,7 +70,18 @@ class OutputProcessor:
     def usage(self) -> Usage:
         prompt = sum(len(prompt.tokens) for prompt in self._prepared.prompts)
         cached = sum(self._cached_tokens[:: self._prepared.n])
-        return Usage(prompt, cached, self._num_completion_tokens, self._num_reasoning_tokens)
+        prompt_seconds = self.first_token_seconds or 0
+        first_token_time = self._began + prompt_seconds
+        last_token_time = max([first_token_time, *self._last_token_time.values()])
+        return Usage(
+            prompt,
+            cached,
+            self._num_completion_tokens,
+            self._num_reasoning_tokens,
+            prompt_seconds,
+            last_token_time - first_token_time,
+            self._num_timed_tokens,
+        )
 
     def start(self) -> None:
         """Submit every choice. They share a group, so the scheduler gives them one fair share."""
@@ -89,6 +101,7 @@ class OutputProcessor:
                 prompt_logprobs=prepared.scores_prompt,
                 grammar=prompt.grammar,
                 cache_salt=prepared.cache_salt,
+                reasoning_markers=prompt.reasoning_markers,
             )
 
         requests = [make_request(*ids) for ids in self._unfinished.items()]
@@ -107,7 +120,10 @@ class OutputProcessor:
             timer.cancel()
         outputs = [self._unread.popleft() for _ in range(min(len(self._unread), _OUTPUTS_AT_ONCE))]
         self._add_backlog(-sum(map(_count_entries, outputs)))
-        return [delta for output in outputs for delta in self._to_deltas(output)]
+        deltas = [delta for output in outputs for delta in self._to_deltas(output)]
+        if deltas and self.done:
+            deltas[-1] = deltas[-1]._replace(usage=self.usage)
+        return deltas
 
     def _to_deltas(self, output: EngineOutput) -> Iterator[Delta]:
         request_id = output.request_id
@@ -155,7 +171,9 @@ class OutputProcessor:
             self._finish(request_id)
             return Delta(choice_index, prompt.tokens, is_first, token, [End("length")], "length")
         if request_id not in self._decoders:
-            self._decoders[request_id] = OutputDecoder(self._processor, prompt, self._prepared.stop)
+            stop = self._prepared.stop
+            min_tokens = self._prepared.sampling.min_tokens
+            self._decoders[request_id] = OutputDecoder(self._processor, prompt, stop, min_tokens)
         decoder = self._decoders[request_id]
         events = decoder.feed(token.id, finish)
         if not self._prepared.include_reasoning:
@@ -204,6 +222,7 @@ class OutputProcessor:
         now = time.monotonic()
         if request_id in self._last_token_time:
             self._inter_token.observe(now - self._last_token_time[request_id])
+            self._num_timed_tokens += 1
         else:
             self.first_token_seconds = self.first_token_seconds or now - self._began
             self._first_token.observe(now - self._began)

@@ -9,8 +9,10 @@ import pytest
 
 from launcher.engine.backends.cuda import sampler
 from launcher.engine.protocol.request import Request, SamplingParams
-from tests.support.plans import plan_for, run, start, tokens_of, with_kernels
+from launcher.engine.sample.batch_sampler import BatchSampler
+from launcher.engine.sample.sampler import sample
 from tests.support.cuda import build, device  # noqa: F401
+from tests.support.plans import plan_for, run, start, tokens_of, with_kernels
 from tests.support.sampling import Row, assert_sampled_as_by_a_sort, sample_rows, varied_rows
 
 pytestmark = pytest.mark.cuda
@@ -54,18 +56,15 @@ def plan_with_kernels(tiny, **changes):
     return with_kernels(plan, compiled_decode=False, **changes)
 
 
-def test_an_engine_that_overlaps_steps_gives_the_same_tokens_with_less_memory(tiny):
+def test_an_engine_that_overlaps_steps_gives_the_tokens_of_mlx_operations(tiny):
     card = SamplingParams(1.0, top_p=0.95, top_k=20, presence_penalty=1.5, seed=3, logprobs=5)
     requests = [Request(0, [1, 2, 3], 6, card), Request(1, [4], 3, replace(card, top_k=0))]
-    completions, step_bytes = [], []
-    for is_fused in (True, False):
-        engine, engine_info = start(plan_with_kernels(tiny, fused_sampling=is_fused))
-        assert engine_info.settings["fast.fused_sampling"] == is_fused
-        engine.overlap = is_fused
-        completions.append([tokens_of(outputs) for outputs in run(engine, requests).values()])
-        step_bytes.append(engine_info.capacity.costs.decode_bytes([(8, False)]))
-    assert completions[0] == completions[1]
-    assert step_bytes[0] < step_bytes[1]
+    engine, engine_info = start(plan_with_kernels(tiny, fused_sampling=True))
+    assert engine_info.settings["fast.fused_sampling"]
+    engine.overlap = True
+    fused = [tokens_of(outputs) for outputs in run(engine, requests).values()]
+    engine.executor._sampler = BatchSampler(sample, 64)
+    assert fused == [tokens_of(outputs) for outputs in run(engine, requests).values()]
 
 
 def test_the_start_up_check_turns_off_kernels_that_ignore_the_mask(tiny, monkeypatch):

@@ -326,6 +326,7 @@ OBSERVED_IN = {
         *("fast.linear_kernels", "fast.fused_projections", "fast.paged_attention"),
         *("fast.fused_blocks", "fast.compiled_decode"),
     ],
+    "engine/test_draft_heads.py": ["model.mtp"],
     "engine/test_cuda_sampler.py": ["fast.fused_sampling"],
     "cli/test_pull.py": ["model.revision"],
     "engine/test_lora.py": ["model.adapter"],

@@ -39,7 +39,7 @@ def assert_refused(response, status, cause):
         (b'{"prompt": "a", "max_tokens": 0}', "max_tokens"),
         (b'{"prompt": "a", "max_tokens": true}', "max_tokens"),
         (b'{"prompt": "a", "adapters": "./tuned"}', "does not support `adapters`"),
-        (b'{"prompt": "a", "min_tokens": 5}', "does not support `min_tokens`"),
+        (b'{"prompt": "a", "min_keep": 5}', "does not support `min_keep`"),
         (b'{"prompt": "a", "stop_token_ids": [320]}', "outside the vocabulary"),
         pytest.param(b'{"prompt": [%s]}' % (b"1, " * 99 + b"1 1"), "not valid JSON", id="ids"),
         pytest.param(b'{"prompt": [%s]}' % (b"1, " * 99 + b"-1"), "outside the", id="negative"),

@@ -27,6 +27,7 @@ SAMPLING = {
     "presence_penalty": 1.5,
     "frequency_penalty": 0.25,
     "repetition_penalty": 1.1,
+    "thinking_budget": 100,
 }
 TEMPLATE = (
     "{{ messages[-1].content }}|{{ enable_thinking }}|{{ reasoning_effort }}|{{ keepTurns }}\r\n"

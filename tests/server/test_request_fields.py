@@ -42,7 +42,6 @@ FOREIGN = {
     "structural_tag": ("{}", None),
     "stop_regex": (["a"], []),
     "no_stop_trim": (True, False),
-    "min_new_tokens": (2, 0),
     "lora_path": ("tuned", None),
     "top_n_sigma": (1.5, -1.0),
     "dynatemp_range": (0.5, 0.0),
@@ -51,7 +50,6 @@ FOREIGN = {
     "n_probs": (3, 0),
     "t_max_predict_ms": (50, -1),
     "reasoning_format": ("none", "auto"),
-    "thinking_token_budget": (0, -1),
     "return_tokens_as_token_ids": (True, False),
     "input_ids": ([1], None),
 }

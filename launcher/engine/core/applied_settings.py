@@ -1,8 +1,8 @@
 """Read back the settings that a started engine really runs with."""
 
 from launcher.engine.core.engine import Engine
-from launcher.engine.model.weights import dtype_of
 from launcher.engine.model.backend import choose_sampler
+from launcher.engine.model.weights import dtype_of
 from launcher.engine.sample.sampler import sample
 from launcher.settings.schema import FastPathSettings
 

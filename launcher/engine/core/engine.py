@@ -68,7 +68,8 @@ class Engine:
         self.executor.runner.layerwise_eval.after_layer = notify
 
     def use_vocabulary(self, vocabulary: Vocabulary) -> None:
-        """Build the token tables that requests with a grammar need."""
+        """Build the token tables that requests with a grammar or a thinking budget need."""
+        self.scheduler.vocabulary = vocabulary
         self.scheduler.grammars.build_tables(vocabulary)
 
     def add(self, request: Request) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 import mlx.core as mx
 
 from launcher.engine.core.allocator import Allocator
+from launcher.engine.model.backend import choose_sampler
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.model.sampling import SamplerOutput
 from launcher.engine.protocol.request import Failure, Token
@@ -18,7 +19,6 @@ from launcher.engine.protocol.scheduler_output import (
 )
 from launcher.engine.sample.batch_sampler import BatchSampler
 from launcher.engine.sample.logprobs import ModelForward, compute_prompt_logprobs
-from launcher.engine.sample.sampler import sample
 from launcher.engine.spec_decode.proposer import Proposer
 
 Pending = Callable[[], ModelRunnerOutput]  # call it to wait for a step's output
@@ -46,7 +46,7 @@ class Executor:
         self.distributed_forward: ModelForward | None = None  # a cluster's `runner.forward`
         self.counts: Counter[str] = Counter()
         self._vocab_size = vocab_size
-        self._sampler = BatchSampler(sample, vocab_size)
+        self._sampler = BatchSampler(choose_sampler(runner.backends), vocab_size)
         self._last_sampled: SamplerOutput | None = None
 
     def run(self, scheduler_output: SchedulerOutput) -> Pending | None:

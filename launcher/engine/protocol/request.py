@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from launcher.memory.grammars import Grammar
+from launcher.text.parsing.reasoning_format import ReasoningMarkers
 
 Finish = Literal["stop", "length"]
 FailureCode = Literal[
@@ -59,6 +60,7 @@ class SamplingParams:
     seed: int = 0
     logprobs: int | None = None  # how many alternatives to report beside each token
     thinking_budget: int | None = None  # the most tokens of reasoning before it is closed
+    min_tokens: int = 0  # this many tokens come before any stop token
 
     @classmethod
     def over(cls, defaults: Mapping[str, Any], **options: Any) -> "SamplingParams":
@@ -69,6 +71,8 @@ class SamplingParams:
         overrides = {key: value for key, value in options.items() if value is not None}
         values = {"seed": secrets.randbits(63), **defaults, **overrides}
         values["top_k"] = max(values.get("top_k", 0), 0)
+        if (values.get("thinking_budget") or 0) < 0:  # a request's way to lift the default
+            values["thinking_budget"] = None
         return cls(**values)
 
     @property
@@ -97,11 +101,14 @@ class Request:
     prompt_logprobs: bool = False  # with as many alternatives as `sampling.logprobs`
     grammar: Grammar | None = None  # constrains the completion; the checker has accepted it
     cache_salt: str = ""  # requests with different salts share no cached prefix
+    reasoning_markers: ReasoningMarkers | None = None  # None if the completion cannot reason
 
     @property
     def is_plain_greedy(self) -> bool:
         """Whether every token is an argmax of the raw logits, which nothing ever masks."""
-        return self.sampling.is_plain_greedy and not self.grammar
+        sampling = self.sampling
+        has_budget = self.reasoning_markers and sampling.thinking_budget is not None
+        return sampling.is_plain_greedy and not (self.grammar or has_budget or sampling.min_tokens)
 
 
 class Token(NamedTuple):

@@ -56,6 +56,26 @@ class MaskSource(Protocol):
         """Note that the step went on without those masks."""
 
 
+class MaskFilter(Protocol):
+    """Narrows the masks of one sequence by its logits processors, such as a thinking budget."""
+
+    def may_restrict(self, tokens: Sequence[int], end: int) -> bool:
+        """Return whether a step whose input ends at position `end` must call `restrict`."""
+
+    def restrict(
+        self,
+        masks: Sequence[Mask | None],
+        tokens: Sequence[int],
+        position: int,
+        input_ids: Sequence[int],
+        vocab_size: int,
+    ) -> list[Mask | None]:
+        """Return the mask after each of `input_ids`, given the grammar's. None allows any token.
+
+        `input_ids` is the step's input, and begins at `position`. `tokens` holds all before it.
+        """
+
+
 class SamplingState(NamedTuple):
     """What the sampler needs to know about one sequence."""
 
@@ -63,6 +83,7 @@ class SamplingState(NamedTuple):
     request: Request
     tokens: Sequence[int]  # the prompt, then the completion so far
     matcher: MaskSource | None = None
+    processors: MaskFilter | None = None
 
 
 class ScheduledSeq(NamedTuple):

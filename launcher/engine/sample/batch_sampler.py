@@ -59,7 +59,7 @@ class BatchSampler:
 
     def needs_masks(self, decoding: Decoding) -> bool:
         """Return whether the step must call `compute_masks`, which needs its input on the host."""
-        return any(seq.sampling_state and seq.sampling_state.matcher for _, seq in decoding)
+        return any(_may_be_masked(seq) for _, seq in decoding)
 
     def compute_masks(
         self, decoding: Decoding, input_ids: Sequence[int]
@@ -68,7 +68,17 @@ class BatchSampler:
 
         `input_ids` has the step's input tokens if only the device had them, and is otherwise empty.
         """
-        return gather_masks(decoding, input_ids, self._vocab_size)
+        masks, failures = gather_masks(decoding, input_ids, self._vocab_size)
+        start = 0
+        for _, seq in decoding:
+            rows = slice(start, start + seq.length)
+            if (state := seq.sampling_state) and state.processors:
+                seq_input_ids = input_ids[rows] or seq.tokens
+                masks[rows] = state.processors.restrict(
+                    masks[rows], state.tokens, seq.position, seq_input_ids, self._vocab_size
+                )
+            start = rows.stop
+        return masks, failures
 
     def sample(
         self,
@@ -146,3 +156,10 @@ class BatchSampler:
             row[:] = np.bincount(list(params.logit_bias), amounts, vocab_size)[:vocab_size]
         # Padding also moves them to the device: CUDA's kernels read an array of the host's slowly.
         return mx.pad(mx.array(biases), [(1, 0), (0, 0)])
+
+
+def _may_be_masked(seq: ScheduledSeq) -> bool:
+    state = seq.sampling_state
+    if state and state.processors and not state.matcher:
+        return state.processors.may_restrict(state.tokens, seq.position + seq.length)
+    return bool(state and state.matcher)

@@ -23,6 +23,7 @@ from launcher.engine.scheduling.chunked_prefill import allocate_prefill_tokens
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.grammar_matchers import GrammarBackend, wait_for_any
 from launcher.engine.scheduling.kv_offload.cache import DiskCache
+from launcher.engine.scheduling.logits_processors.chain import ProcessorChain
 from launcher.engine.scheduling.memory_accountant import ChunkSizes, MemoryAccountant, StepMemory
 from launcher.engine.scheduling.padding import PaddingAllowance
 from launcher.engine.scheduling.prefixes import cache_entry_of
@@ -33,6 +34,7 @@ from launcher.engine.scheduling.spec_decode import NO_DRAFT, Draft, SpecPlan, Sp
 from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, RECURRENT_STATE, whole_pages
 from launcher.memory.score_limit import within_score_limit
 from launcher.planning.memory_estimate import largest_chunk
+from launcher.text.grammar.vocabulary import Vocabulary
 
 
 class Scheduler:
@@ -54,6 +56,7 @@ class Scheduler:
         self.disk = DiskCache(self.blocks, self.prompt_cache, self.queue.counts)
         self.padding = PaddingAllowance(capacity.costs)
         self.grammars = GrammarBackend()
+        self.vocabulary: Vocabulary | None = None  # a thinking budget follows the tokens' text
         self.started: list[int] = []  # the ids of the requests that the last `schedule` started
         self.reserved_bytes = 0  # for the running sequences
         self.committed_bytes = 0  # that, plus the prompt cache, MLX's buffer cache and padding
@@ -97,6 +100,7 @@ class Scheduler:
             tokens=prompt if isinstance(prompt, array) else array("i", prompt),
             max_length=min(len(prompt) + (request.max_tokens or max_context), max_context),
             block_table=self.blocks.empty,
+            processors=ProcessorChain.for_request(request, self.vocabulary),
         )
         self.queue.waiting.append(seq)
         self.can_continue_decode = False

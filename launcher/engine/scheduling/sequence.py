@@ -8,6 +8,7 @@ from launcher.engine.protocol.request import EngineOutput, Finish, Request, Toke
 from launcher.engine.protocol.scheduler_output import BlockTable, SamplingState
 from launcher.engine.protocol.stats import Wait
 from launcher.engine.scheduling.grammar_matchers import GrammarMatcher
+from launcher.engine.scheduling.logits_processors.chain import ProcessorChain
 
 
 @dataclass(eq=False)
@@ -37,6 +38,7 @@ class Sequence:
     is_decoding: bool = False  # it has sampled a token since it last started
     matcher: GrammarMatcher | None = None  # set while it runs, if the request has a grammar
     num_late_masks: int = 0
+    processors: ProcessorChain | None = None
 
     @property
     def has_started(self) -> bool:
@@ -45,7 +47,7 @@ class Sequence:
 
     @property
     def sampling_state(self) -> SamplingState:
-        return SamplingState(self.key, self.request, self.tokens, self.matcher)
+        return SamplingState(self.key, self.request, self.tokens, self.matcher, self.processors)
 
     @property
     def awaits_mask(self) -> bool:

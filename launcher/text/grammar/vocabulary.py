@@ -1,8 +1,9 @@
-"""The bytes of every token, in the compact form that goes to the engine for grammars."""
+"""The bytes of every token, in the compact form that goes to the engine."""
 
 from array import array
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -23,8 +24,17 @@ class Vocabulary:
     stops: tuple[int, ...]
 
     def tokens(self) -> list[bytes]:
-        ends = accumulate(self.lengths, initial=0)
-        return [self.data[start:stop] for start, stop in pairwise(ends)]
+        return [self.data[start:stop] for start, stop in pairwise(self._starts)]
+
+    def spelling(self, token: int) -> bytes:
+        """Return one token's bytes. An id outside the vocabulary has none."""
+        if token >= len(self.lengths):
+            return b""
+        return self.data[self._starts[token] : self._starts[token + 1]]
+
+    @cached_property
+    def _starts(self) -> "array[int]":
+        return array("I", accumulate(self.lengths, initial=0))
 
 
 def spell_vocabulary(

@@ -17,10 +17,12 @@ class OutputDecoder:
 
     In a chat, a stop string applies only to the visible text, not to reasoning or tool calls. A
     stop string that contains one of the model's own markers applies to the raw output, as every
-    stop string does in a text completion.
+    stop string does in a text completion. None applies to the first `min_tokens` tokens.
     """
 
-    def __init__(self, processor: Processor, prompt: Prompt, stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self, processor: Processor, prompt: Prompt, stop: Sequence[str] = (), min_tokens: int = 0
+    ) -> None:
         self.finish: Finish | None = None
         self.tokens = 0
         self.reasoning_tokens = 0
@@ -38,12 +40,15 @@ class OutputDecoder:
         raw_stops = {
             text for text in stop if text and (not parser_config or processor.contains_marker(text))
         }
-        self._raw_stops = StopScanner(raw_stops)
-        self._text_stops = StopScanner({*stop} - {"", *raw_stops})
+        self._min_tokens = min_tokens
+        self._scanners = (StopScanner(raw_stops), StopScanner({*stop} - {"", *raw_stops}))
+        self._raw_stops = self._text_stops = StopScanner(())
 
     def feed(self, token: int, finish: Literal["stop", "length"] | None) -> list[Event]:
         """Return the events for one token. `finish` is the engine's reason, at the last token."""
         parser = self._parser
+        if self.tokens == self._min_tokens:
+            self._raw_stops, self._text_stops = self._scanners
         self.tokens += 1
         if parser and parser.section == "reasoning":
             self.reasoning_tokens += 1

@@ -1,5 +1,6 @@
 """The markers with which a model separates its reasoning from its visible text."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,34 @@ class ReasoningFormat:
         if self.think_open and prompt.rstrip().endswith(self.think_open):
             return "reasoning"
         return "start"
+
+
+@dataclass(frozen=True)
+class ReasoningMarkers:
+    """What the engine needs to follow one completion's reasoning, and to close it at a budget."""
+
+    format: ReasoningFormat
+    section: Section  # where the completion begins
+    closing_tokens: tuple[int, ...]  # end the reasoning, and begin the next header if there is one
+    answer_tokens: tuple[int, ...]  # those, and then the header of the visible text
+    header_token: int | None  # the last token of `reasoning_header`
+
+    @classmethod
+    def of(
+        cls, reasoning_format: ReasoningFormat, section: Section, encode: Callable[[str], list[int]]
+    ) -> "ReasoningMarkers | None":
+        """Tokenize a format's markers. Return None if no reasoning can follow `section`."""
+        has_headers = bool(reasoning_format.next_header)
+        if not reasoning_format.think_open or (section == "text" and not has_headers):
+            return None
+        closing = reasoning_format.think_close + reasoning_format.next_header
+        return cls(
+            reasoning_format,
+            section,
+            tuple(encode(closing)),
+            tuple(encode(closing + reasoning_format.text_open)),
+            encode(reasoning_format.reasoning_header)[-1] if has_headers else None,
+        )
 
 
 _HARMONY = ReasoningFormat(

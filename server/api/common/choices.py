@@ -54,17 +54,21 @@ class ChoicesWriter(Writer):
         """Return the accumulated choices of a non-streaming response, in order."""
 
     def response(self, usage: Usage) -> Json:
-        return self._head | {"choices": self.choices(), "usage": _usage(usage)}
+        return self._head | {"choices": self.choices()} | _totals(usage)
 
     def stream(self, delta: Delta) -> Iterator[bytes]:
         if chunk := self.chunk(delta):
             choice = {"index": delta.choice, **chunk, "finish_reason": delta.finish}
-            usage = {"usage": None} if self._include_usage else {}
-            yield from event(self._head | {"choices": [choice]} | usage)
+            totals: Json = {}
+            if self._include_usage:
+                totals = {"usage": None}
+            elif delta.usage:  # not in a chunk of its own: clients expect a choice in every chunk
+                totals = {"timings": delta.usage.timings}
+            yield from event(self._head | {"choices": [choice]} | totals)
 
     def end(self, usage: Usage) -> Iterator[bytes]:
         if self._include_usage:
-            yield from event(self._head | {"choices": [], "usage": _usage(usage)})
+            yield from event(self._head | {"choices": []} | _totals(usage))
         yield _DONE
 
     def fail(self, error: ApiError) -> Iterator[bytes]:
@@ -79,6 +83,10 @@ class ChoicesWriter(Writer):
 def finite(logprob: float | None) -> float:
     """Return a log-probability that JSON can hold."""
     return logprob if logprob is not None and logprob > _MIN_LOGPROB else _MIN_LOGPROB
+
+
+def _totals(usage: Usage) -> Json:
+    return {"usage": _usage(usage), "timings": usage.timings}
 
 
 def _usage(usage: Usage) -> Json:

@@ -45,16 +45,11 @@ _SAMPLERS: dict[str, list[Any]] = {
 }
 _ENDINGS: dict[str, list[Any]] = {
     "include_stop_str_in_output": [False],
-    "min_new_tokens": [0],
-    "min_tokens": [0],
     "n_indent": [0],
     "no_stop_trim": [False],
-    "reasoning_budget_tokens": [_negative],
     "repetition_detection": [{}],
     "stop_regex": ["", []],
     "t_max_predict_ms": [_not_positive],
-    "thinking_budget_tokens": [_negative],
-    "thinking_token_budget": [_negative],
 }
 _PROMPTS: dict[str, list[Any]] = {
     "chat_template": [""],
@@ -107,10 +102,13 @@ FOREIGN_FIELDS: Refusals = {
 # Other servers' names for fields that we have, each with the values that mean "unset".
 _SYNONYMS: dict[str, tuple[str, list[Any]]] = {
     "max_new_tokens": ("max_tokens", []),
+    "min_new_tokens": ("min_tokens", []),
     "n_predict": ("max_tokens", [-1]),
     "n_cmpl": ("n", []),
+    "reasoning_budget_tokens": ("thinking_token_budget", []),
     "repeat_penalty": ("repetition_penalty", []),
     "sampling_seed": ("seed", []),
+    "thinking_budget_tokens": ("thinking_token_budget", []),
 }
 _PENALTY_OFF = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 # The fields that limit a penalty to the latest tokens, and the penalties that each limits.

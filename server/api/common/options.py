@@ -13,6 +13,7 @@ from launcher.text.prompt import BadPrompt, Prompt
 from server.api.common.bodies import Many, Refusals, RequestModel
 from server.api.common.errors import invalid
 from server.api.common.foreign_fields import FOREIGN_FIELDS, refuse_penalty_windows, with_our_names
+from server.api.common.parts import ThinkingBudget
 from server.api.common.writer import Writer, WriterContext
 
 MAX_CHOICES = 128
@@ -37,6 +38,7 @@ class GenerationBody(RequestModel):
     max_tokens: Length | None = None
     max_completion_tokens: Length | None = None
     max_output_tokens: Length | None = None
+    min_tokens: Annotated[int, Field(ge=0, le=2**40)] = 0
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: _Share | None = None
     top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
@@ -97,6 +99,11 @@ class GenerationBody(RequestModel):
         return None
 
     @property
+    def thinking_budget(self) -> int | None:
+        """The most tokens of reasoning: -1 for no limit, or None for the server's default."""
+        return None
+
+    @property
     def scores_prompt(self) -> bool:
         """Whether the request asks for the log-probabilities of the prompt's tokens."""
         return False
@@ -109,12 +116,18 @@ class GenerationBody(RequestModel):
         """Return the request's sampling parameters, with the model's defaults for unset ones."""
         bias = {int(token): value for token, value in self.logit_bias.items()}
         _check_tokens(processor, list(bias), "logit_bias")
+        limit = self.completion_limit(processor)
+        if limit is not None and self.min_tokens > limit:
+            message = f"min_tokens is {self.min_tokens}, but the answer's limit is {limit} tokens."
+            raise invalid(f"{message} Lower it, or raise the limit.", "min_tokens")
         return SamplingParams.over(
             processor.sampling_defaults,
             **self.model_dump(include=SAMPLING_FIELDS),
             seed=None if self.seed == _RANDOM_SEED else self.seed,
             logit_bias=LogitBias.of(bias) if bias else None,
             logprobs=self.alternatives,
+            thinking_budget=self.thinking_budget,
+            min_tokens=self.min_tokens,
         )
 
     def stop_tokens(self, processor: Processor) -> frozenset[int]:
@@ -156,6 +169,11 @@ class ConversationBody(GenerationBody):
     }
 
     chat_template_kwargs: dict[str, object] = Field(default_factory=dict)
+    thinking_token_budget: ThinkingBudget | None = None
+
+    @property
+    def thinking_budget(self) -> int | None:
+        return self.thinking_token_budget
 
     @abstractmethod
     def conversation(self) -> Conversation:

@@ -9,6 +9,8 @@ from launcher.text.conversation import ANY_OBJECT, Message, Schema, Tool
 from server.api.common.bodies import RequestModel
 from server.api.common.errors import invalid
 
+ThinkingBudget = Annotated[int, Field(ge=-1, le=2**40)]  # -1 for no limit
+
 _VERBOSITY = {"low": "Keep your answers concise.", "high": "Give thorough, detailed answers."}
 
 
@@ -47,6 +49,7 @@ class Effort(RequestModel):
 
 class Thinking(RequestModel):
     type: str
+    budget_tokens: ThinkingBudget | None = None
 
     @property
     def enabled(self) -> bool:

@@ -24,15 +24,39 @@ class Delta(NamedTuple):
     finish: Finish | None
     echoed: bool = False  # the token is the prompt's, and comes for its log-probability
     context_full: bool = False  # the context length ended the completion before max_tokens
+    usage: "Usage | None" = None  # set on the last delta of the whole request
 
 
 class Usage(NamedTuple):
-    """The token counts of a request."""
+    """The token counts of a request, and its times as the client could have measured them."""
 
     prompt: int
     cached: int  # of the prompt's tokens
     completion: int
     reasoning: int  # of the completion's tokens
+    prompt_seconds: float = 0  # until the first token, with any wait in the queue
+    completion_seconds: float = 0  # from the first token to the last
+    num_timed_tokens: int = 0  # those that came in `completion_seconds`: not a choice's first
+
+    @property
+    def timings(self) -> Json:
+        """The `timings` of a response, under llama.cpp's names."""
+        num_computed = self.prompt - self.cached
+        return {
+            "cache_n": self.cached,
+            "prompt_n": num_computed,
+            **_speed("prompt", num_computed, self.prompt_seconds),
+            "predicted_n": self.completion,
+            **_speed("predicted", self.num_timed_tokens, self.completion_seconds),
+        }
+
+
+def _speed(phase: str, num_tokens: int, seconds: float) -> Json:
+    return {
+        f"{phase}_ms": round(1000 * seconds, 3),
+        f"{phase}_per_token_ms": round(1000 * seconds / num_tokens, 3) if num_tokens else 0.0,
+        f"{phase}_per_second": round(num_tokens / seconds, 3) if seconds else 0.0,
+    }
 
 
 @dataclass(frozen=True)

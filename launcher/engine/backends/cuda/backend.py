@@ -12,6 +12,7 @@ from launcher.engine.backends.cuda.head_norms import speed_up_head_norms
 from launcher.engine.backends.cuda.linear import speed_up_linears
 from launcher.engine.backends.cuda.paged_attention import PagedStore
 from launcher.engine.backends.cuda.recurrent import RecurrentStore
+from launcher.engine.backends.cuda.sampler import sample
 from launcher.engine.model.backend import (
     Declined,
     Forward,
@@ -22,7 +23,6 @@ from launcher.engine.model.backend import (
 )
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
 from launcher.engine.model.sampling import Sampler
-from launcher.engine.backends.cuda.sampler import sample
 from launcher.settings.schema import FastPathSettings
 
 _STORES: dict[LayerKind, type[BlockPool]] = {
