@@ -63,7 +63,10 @@ def _hub_error(name: str, causes: list[BaseException]) -> LaunchError:
     prefix = f"{name} is not a folder here, and the hub did not give it"
     http_errors = (cause for cause in causes if isinstance(cause, errors.HfHubHTTPError))
     if caused_by(errors.HFValidationError):
-        return LaunchError(f"{prefix}: a model's id there has the form owner/name. Check the name.")
+        return LaunchError(
+            f"{prefix}: a model's id there has the form owner/name, with no tag. Check the name. "
+            "`launch fit` lists good ones."
+        )
     if http_error := next(http_errors, None):
         status = http_error.response.status_code
         reason = " ".join((http_error.server_message or "").split())[:200].rstrip(".")

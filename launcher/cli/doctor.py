@@ -42,4 +42,13 @@ def doctor(verify: bool, as_json: bool) -> None:
         for check in checks:
             console().print(f"{check.status:8}", style=colours[check.status], end="")
             console().print(f"{check.topic}: {check.message}", soft_wrap=True)
+        print(f"\n{_verdict([check.status for check in checks])}")
     sys.exit(1 if any(check.status == "error" for check in checks) else 0)
+
+
+def _verdict(statuses: list[str]) -> str:
+    if "error" in statuses:
+        return "Not ready: fix each error above."
+    if "warning" in statuses:
+        return "Ready to serve, though each warning above costs speed or memory, or is a risk."
+    return "Ready to serve. `launch fit` ranks good models for this machine."

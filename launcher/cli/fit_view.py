@@ -74,7 +74,7 @@ def print_shortlist(document: dict[str, Any]) -> None:
     if not best["fits"]:
         print("\nNone of these fits. Raise the budget, or try another: launch fit MODEL")
         return
-    caveat = "" if best["verdict"] == "good" else "None is good here. "
+    caveat = "" if best["verdict"] in ("good", "fits") else "None is good here. "
     print(f"\n{caveat}{best['name']} {_describe_cell(best)}.")
     print(f"{best['about']} To download and serve it:\n  launch serve {best['name']}")
 

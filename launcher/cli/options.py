@@ -30,6 +30,10 @@ _TITLES = {
     "defaults": "Defaults for requests",
 }
 _LIST_KEYS = ("server.cors_origins", "server.allowed_hosts")  # repeating the flag adds to them
+_COMMON_KEYS = (
+    *("profile", "config", "model.name", "memory.utilization", "memory.budget_gib"),
+    *("kv.max_context", "kv.bits", "batch.parallel", "server.port"),
+)
 _SEVERAL_MODELS = "To serve several, give each a table under [models] in a config file."
 # Flags that may not be given twice, each with advice. For other flags the last value wins, but for
 # these that would silently drop something that the user asked for.
@@ -93,16 +97,28 @@ class PlanCommand(click.Command):
         ]
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
-        """Write the options in --help by group, with the command's own options first."""
+        """Write the options in --help by group, with the command's own options first.
+
+        Only `launch serve` lists every setting. Other commands list the few that most users need.
+        """
         if isinstance(self, click.Group):
             self.format_commands(context, formatter)
         groups = defaultdict(list)
         parameters = self.get_params(context)
+        rare = [
+            parameter
+            for parameter in parameters
+            if isinstance(parameter, PlanOption) and parameter.key not in _COMMON_KEYS
+        ]
+        is_brief = self.name != "serve" and len(rare) > len(_COMMON_KEYS)
         for parameter in sorted(parameters, key=lambda param: isinstance(param, PlanOption)):
-            if not isinstance(parameter, click.Option):
+            if not isinstance(parameter, click.Option) or (is_brief and parameter in rare):
                 continue
+            title = getattr(parameter, "group", "Options")
+            if is_brief and title != "Options":
+                title = "Common settings (`launch serve --help` lists all)"
             if record := parameter.get_help_record(context):
-                groups[getattr(parameter, "group", "Options")].append(record)
+                groups[title].append(record)
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records)

@@ -25,6 +25,8 @@ def print_plan(document: dict[str, Any], everything: bool) -> None:
         _print_model(
             document | document["model"], document["budget"]["bytes"], document["hardware"]
         )
+    else:
+        print("No model is named, so this is only the machine. Try `launch explain MODEL`.\n")
     for name, model in models.items():
         _print_model(model, model["share_bytes"], document["hardware"], f"{name}: ")
         model_only = {
@@ -144,10 +146,11 @@ def _machine_summary(document: dict[str, Any]) -> list[tuple[str, str]]:
     available = hardware["available_bytes"]
     device = hardware["device_bytes"]
     now = "" if available is None else f"; {format_size(available)} available now"
-    threshold = f"{budget['emergency_bytes'] / device:.0%} of {format_size(device)}"
+    emergency = budget["emergency_bytes"]
+    threshold = f"{format_size(emergency)} = {emergency / device:.0%} of {format_size(device)}"
     return [
         ("Hardware", f"{hardware['name']} ({backend}), profile {document['profile']}"),
         ("Pool", f"{format_size(hardware['pool_bytes'])}: {hardware['pool_basis']}{now}"),
         ("Budget", f"{format_size(budget['bytes'])} = {budget['arithmetic']}"),
-        ("Emergency", f"{format_size(budget['emergency_bytes'])} = {threshold}"),
+        ("Emergency", f"{threshold}; past it, the engine drops its caches"),
     ]

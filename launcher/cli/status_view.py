@@ -31,7 +31,10 @@ def print_status(document: dict[str, Any]) -> None:
         if model["footprint_bytes"]:
             _print_ledger(model["ledger"])
         _print_requests(model["requests"])
-    print(end="", flush=True)
+    states = [request["waits_for"] for model in document["models"] for request in model["requests"]]
+    num_waiting = sum(map(bool, states))
+    activity = f"{len(states) - num_waiting} running, {num_waiting} waiting" if states else "none"
+    print(f"\nRequests: {activity}.", flush=True)
 
 
 def _heading(name: str, part: dict[str, Any]) -> Text:

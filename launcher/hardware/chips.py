@@ -77,7 +77,7 @@ def with_bandwidth(hardware: Hardware, bandwidth: float | str | None, where: str
         return hardware
     if isinstance(bandwidth, str) and (family := family_of(bandwidth)) != hardware.family:
         if family:
-            fix = f"Plan for a profile of {family}, or name another chip."
+            fix = f"Simulate a profile of {family}, or name another chip."
             message = f"{bandwidth!r} is not a chip of {hardware.family}. {fix}"
         else:
             known = [name for names in _BANDWIDTHS.values() for name in names]

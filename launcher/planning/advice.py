@@ -16,6 +16,10 @@ Change = dict[str, Any]  # new values by setting key, as flags would give them
 Fits = Callable[[Change], bool]  # whether the plan fits after a change
 
 _MIN_CONTEXT = 16
+_TOO_LARGE = (
+    "The pool is too small. Use a smaller model, or one with fewer bits. `launch fit MODEL "
+    "--bits 4,8` sizes those, and `launch fit` lists others."
+)
 
 
 def advise(
@@ -45,7 +49,7 @@ def advise(
         changes = changes or _fewer_kv_bits(estimate, context, base | lowest, fits)
     changes += _shorter_context(resolved, asked_context, context, fits)
     if not changes:
-        return "The pool is too small. Use a smaller model, or one with fewer bits."
+        return _TOO_LARGE
     return "\n  ".join(["Any one of these would fit:", *map(as_flags, changes)])
 
 

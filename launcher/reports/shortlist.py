@@ -76,13 +76,14 @@ def _verdict(cell: dict[str, Any]) -> str:
         return "see below" if cell["problem"] else "does not fit"
     if cell["max_context"] < AGENT_CONTEXT:
         return "short context"
-    is_slow = cell["speed"] and cell["speed"]["decode_tokens_per_s"] < GOOD_TOKENS_PER_S
-    return "slow" if is_slow else "good"
+    if not cell["speed"]:
+        return "fits"
+    return "slow" if cell["speed"]["decode_tokens_per_s"] < GOOD_TOKENS_PER_S else "good"
 
 
 def _rank(model: dict[str, Any]) -> tuple[int, float]:
     """Return a sort key. Good models keep the list's order, and the rest go by their fault."""
-    if model["verdict"] == "good":
+    if model["verdict"] in ("good", "fits"):
         return 0, 0
     if model["verdict"] == "slow":
         return 1, -model["speed"]["decode_tokens_per_s"]

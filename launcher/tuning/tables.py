@@ -117,12 +117,11 @@ def _comparison_row(comparison: Comparison) -> dict[str, str]:
 
 def _step_row(run: Run, step: PressureStep) -> dict[str, str]:
     """Return the cells of one step of `soak`, by column."""
-    has_own_pool = step.peak_rss_bytes != step.peak_footprint_bytes
     sizes = {
         "Pressure": step.pressure_bytes,
         "Available": step.available_bytes,
         "Peak": step.peak_footprint_bytes,
-        "RSS": step.peak_rss_bytes if has_own_pool else None,
+        "RSS": step.peak_rss_bytes if step.peak_device_bytes else None,  # on a CPU it is the peak
         "At rest": step.resting_bytes,
         "Overshoot": step.overshoot_bytes,
     }

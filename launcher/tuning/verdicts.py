@@ -10,7 +10,7 @@ from launcher.tuning.saved import SavedResult
 from launcher.tuning.search import MIN_GAIN, Comparison
 from launcher.tuning.servers import OURS
 from launcher.tuning.soak import STEPS
-from launcher.tuning.tables import milliseconds, workload_label
+from launcher.tuning.tables import milliseconds
 
 
 def verdict(result: SavedResult) -> list[str]:
@@ -49,7 +49,8 @@ def _bench_verdict(result: SavedResult) -> list[str]:
     sentences = []
     for run in own_runs(result):
         summary = run.summary
-        text = f"{workload_label(run)}: {_rate(run):,.1f} tok/s"
+        clients = "1 client" if run.workload.clients == 1 else f"{run.workload.clients} clients"
+        text = f"{clients}, {run.workload.name}: {_rate(run):,.1f} tok/s"
         if (seconds := summary["first_token_p50_seconds"]) is not None:
             text += f", with a first token after {milliseconds(seconds)} ms"
         for rival, ratio in ratios_to_rivals(run, result.runs).items():

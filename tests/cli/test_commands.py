@@ -8,6 +8,7 @@ import sys
 import tomllib
 
 import pytest
+from click.testing import CliRunner
 
 from launcher.cli.main import launch as command
 from launcher.settings.declarations import DECLARATIONS
@@ -153,7 +154,10 @@ def test_generate_and_the_python_example(tmp_path):
 
 def test_help_version_and_shell_completion():
     text = launch("--help").stdout
-    assert all(part in text for part in ("Commands:", "Memory:", "Examples:", "--max-batch-size"))
+    assert all(part in text for part in ("Examples:", "--max-batch-size", "launch serve --help"))
+    assert "--cluster-timeout" not in text
+    every_setting = CliRunner().invoke(command, ["serve", "--help"]).stdout
+    assert all(declaration.flag in every_setting for declaration in DECLARATIONS.values())
     assert launch("--version").stdout.startswith("mlx-launcher, version ")
     words = {
         "_LAUNCH_COMPLETE": "bash_complete",

@@ -85,7 +85,8 @@ def test_a_sweep_names_its_fastest_run_without_a_failure():
 
 def test_a_bench_ends_with_its_rate_against_each_rival():
     assert verdict(saved("bench", run("launch", 20), run("mlx-lm", 10, failures=2))) == [
-        "uniform x4: 20.0 tok/s, with a first token after 100 ms; 2.00 times the rate of mlx-lm.",
+        "4 clients, uniform: 20.0 tok/s, with a first token after 100 ms; 2.00 times the rate of "
+        "mlx-lm.",
         "Failed requests on mlx-lm: 2. They skew its figures.",
     ]
 
