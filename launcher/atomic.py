@@ -15,10 +15,13 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def write_bytes(path: Path, data: bytes, *, permissions_of: Path | None = None) -> None:
+def write_bytes(
+    path: Path, data: bytes, *, permissions_of: Path | None = None, private: bool = False
+) -> None:
     """Replace the file at `path`, or the one that it links to, keeping its mode and owner.
 
     With `permissions_of`, the mode and owner come from that file instead. Backups use this.
+    A `private` file can be read by this user alone, whatever the file that it replaces allowed.
     """
     path = path.expanduser()
     try:
@@ -28,7 +31,8 @@ def write_bytes(path: Path, data: bytes, *, permissions_of: Path | None = None) 
             return
         if existing and not os.access(path, os.W_OK):
             raise PermissionError(errno.EACCES, "it is read-only")
-        _replace(path.resolve(), data, permissions_of.stat() if permissions_of else existing)
+        original = permissions_of.stat() if permissions_of else existing
+        _replace(path.resolve(), data, None if private else original, private)
     except OSError as error:
         raise LaunchError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
@@ -40,12 +44,12 @@ def _stat_or_none(path: Path) -> os.stat_result | None:
         return None
 
 
-def _replace(path: Path, data: bytes, original: os.stat_result | None) -> None:
+def _replace(path: Path, data: bytes, original: os.stat_result | None, private: bool) -> None:
     """Write a temporary file beside `path`, with the permissions of `original`, and rename it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".launch-{secrets.token_hex(8)}.tmp")
     # Start private: anyone who opened the file under a wider mode could still read it later.
-    opener = partial(os.open, mode=0o600 if original else 0o666)
+    opener = partial(os.open, mode=0o600 if original or private else 0o666)
     try:
         with open(temporary, "xb", opener=opener) as file:
             if original:

@@ -40,7 +40,7 @@ def serve(plan: Plan) -> None:
     """Serve the plan until a signal ends the server, or until no model can be served."""
     plan.check_runs()
     return_freed_memory()
-    with _bind(plan) as listener, hold_budget(plan, listener.getsockname()[1]):
+    with bind(plan) as listener, hold_budget(plan, listener.getsockname()[1]):
         _raise_open_file_limit()
         asyncio.run(_run(plan, listener))
 
@@ -124,12 +124,18 @@ def _on_signals(service: Service, stop: asyncio.Event) -> None:
         asyncio.get_running_loop().add_signal_handler(signal_number, handle, signal_number)
 
 
-def _bind(plan: Plan) -> socket.socket:
-    """Open the listening socket before any model loads, so that a busy port fails at once."""
+def check_guarded(plan: Plan) -> None:
+    """Raise if other machines could reach the server without a key."""
     settings = plan.settings.server
     if settings.is_unguarded:
         message = f"{settings.host} {UNGUARDED}"
         raise SettingsError(Problem(plan.merged["server.host"].where, "server.host", message))
+
+
+def bind(plan: Plan) -> socket.socket:
+    """Open the listening socket before any model loads, so that a busy port fails at once."""
+    check_guarded(plan)
+    settings = plan.settings.server
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = socket.create_server(

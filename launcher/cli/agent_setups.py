@@ -52,13 +52,18 @@ def _claude(endpoint: Endpoint, environ: Mapping[str, str]) -> Setup:
         *(f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in tiers),
         "CLAUDE_CODE_SUBAGENT_MODEL",
     ]
+    limits = {
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(endpoint.context),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(endpoint.max_output_tokens),
+    }
     variables = {
         "ANTHROPIC_BASE_URL": endpoint.url,
         # Without this, `env` in a settings.json would override the address, the key and the model.
         "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
         **dict.fromkeys(model_variables, endpoint.model),
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(endpoint.context),
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(endpoint.max_output_tokens),
+        **limits,
+        # Without this, it rewrites "opus" as "opus[1m]" in the user's settings.json.
+        "CLAUDE_CODE_DISABLE_1M_CONTEXT": "1",
         # That line opens the system prompt and varies, so the prompt cache would miss.
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
@@ -73,7 +78,9 @@ def _claude(endpoint: Endpoint, environ: Mapping[str, str]) -> Setup:
         "ANTHROPIC_UNIX_SOCKET",
         *(f"CLAUDE_CODE_USE_{provider}" for provider in providers),
     )
-    return Setup([], variables, "ANTHROPIC_AUTH_TOKEN", unset=unset)
+    # A settings.json can still override the limits, but not those that this flag gives.
+    arguments = ["--settings", json.dumps({"env": limits})]
+    return Setup(arguments, variables, "ANTHROPIC_AUTH_TOKEN", unset=unset)
 
 
 def _codex(endpoint: Endpoint, environ: Mapping[str, str]) -> Setup:

@@ -21,7 +21,7 @@ def config_layers(named: Path | None, discover: bool, environ: Mapping[str, str]
     files that were not named are read too, under the limits in discovery.py.
     """
     layers = []
-    user_config = _user_config_file(environ)
+    user_config = user_config_file(environ)
     local_config = Path(LOCAL_CONFIG).absolute()
     if discover and user_config.is_file():
         layers.append(_read_layer(user_config))
@@ -38,11 +38,11 @@ def is_config_path(path: Path, environ: Mapping[str, str]) -> bool:
     path = path.expanduser()
     if path.name.lower() == LOCAL_CONFIG:  # a Mac's file system ignores case
         return True
-    configs = (_user_config_file(environ), Path(LOCAL_CONFIG))
+    configs = (user_config_file(environ), Path(LOCAL_CONFIG))
     return os.path.realpath(path) in [os.path.realpath(config) for config in configs]
 
 
-def _user_config_file(environ: Mapping[str, str]) -> Path:
+def user_config_file(environ: Mapping[str, str]) -> Path:
     home = environ.get("XDG_CONFIG_HOME")
     folder = Path(home, "mlx-launcher") if home else user_config_path("mlx-launcher")
     return folder / "config.toml"

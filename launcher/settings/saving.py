@@ -66,7 +66,7 @@ def save_profile(path: Path, parent: Profile, header: Header, values: Mapping[st
     """Write a profile. An existing file is backed up, and its permissions and secrets are kept."""
     check_destination(path, parent)
     path = path.expanduser()
-    secrets = _secrets_in(path)
+    secrets = secrets_in(path)
     values = {**values, **secrets}
     extends = _reference_to(parent, path)
     header_values = header.model_dump(exclude_defaults=True)
@@ -105,7 +105,7 @@ def _reference_to(parent: Profile, path: Path) -> str:
     return relative if relative.endswith(".toml") else f"./{relative}"
 
 
-def _secrets_in(path: Path) -> dict[str, Any]:
+def secrets_in(path: Path) -> dict[str, Any]:
     """Return the secrets in the file at `path`. Without them, its server would have no key."""
     try:
         document = read_document(path) if os.path.isfile(path) else {}
