@@ -50,7 +50,7 @@ def print_shortlist(document: dict[str, Any]) -> None:
     """Print the ranked models for one machine, and the command that serves the first."""
     machine = document["machine"]
     models = document["models"]
-    budget = f", budget {format_size(machine['budget_bytes'])}" if machine["budget_bytes"] else ""
+    budget = f", budget {format_size(machine['budget_bytes'])}"
     chip = f" ({machine['chip']})" if machine["chip"] and machine["simulated"] else ""
     print(f"Models for {machine['name']}{chip}{budget}. The list is of {document['date']}.\n")
 

@@ -27,14 +27,14 @@ from launcher.cli import (
     stored,
     tune,
 )
+from launcher.cli.help_text import check_not_misnamed, write_commands
 from launcher.cli.options import PlanCommand
 from launcher.errors import LaunchError
 
 _EXAMPLES = """\b
 Examples:
-  launch serve mlx-community/Qwen3-8B-4bit, and then: launch chat, or launch agent claude
-  launch --model mlx-community/Qwen3-8B-4bit --gpu-memory-utilization-gb 12
-  launch explain --profile m-series-64g --simulate --model ./my-model
+  launch serve mlx-community/Qwen3-8B-4bit --gpu-memory-utilization-gb 12
+  launch explain ./my-model --profile m-series-64g --simulate
   launch fit Qwen/Qwen3-30B-A3B --bits 4,8
   launch bench --against mlx-lm
 
@@ -45,6 +45,16 @@ batch.parallel and LAUNCH_BATCH__PARALLEL. Exit status: 1 failed, 2 bad settings
 
 class _Launch(PlanCommand, click.Group):
     """The top-level group. It accepts every setting, since `launch` alone means `launch serve`."""
+
+    def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        write_commands(self.commands, formatter)
+
+    def resolve_command(
+        self, context: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if not context.resilient_parsing:
+            check_not_misnamed(args[0])
+        return super().resolve_command(context, args)
 
 
 @click.group(

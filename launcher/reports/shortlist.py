@@ -41,6 +41,7 @@ def shortlist_report(planner: Planner) -> dict[str, Any]:
     if planner.has_cluster():
         message = "the list is for one machine. Name a model: launch fit MODEL."
         raise SettingsError(Problem(planner.profile.name, "cluster.nodes", message))
+    replace(planner, sizer=None).plan()  # raises for settings that no model could run with
     listing = tomllib.loads(_LIST_FILE.read_text("utf-8"))
     models = [_describe(planner, entry) for entry in listing["models"]]
     return {

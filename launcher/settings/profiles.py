@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictStr, ValidationError
 
 from launcher.errors import Problem, SettingsError, did_you_mean
 from launcher.installation import INSTALL_ROOT
@@ -20,6 +20,7 @@ from launcher.settings.sizes import MIB
 SHIPPED_FOLDER = INSTALL_ROOT / "profiles"
 MAX_ANCESTORS = 32
 
+_GigabytesPerSecond = Annotated[float, Field(ge=1, le=10**5, strict=True)]
 _HEADER_FIXES = {
     "extends": "Use one shipped profile's name, or one path.",
     "format": "This release reads format 1. Upgrade mlx-launcher.",
@@ -46,10 +47,8 @@ class DeclaredHardware(_Table):
     pool: Annotated[value_types.Size, Field(ge=MIB)] | None = Field(
         default=None, description="What the GPU may use, if that is less than all of `memory`."
     )
-    bandwidth: Annotated[float, Field(ge=1, le=10**5, strict=True)] | value_types.Text | None = (
-        Field(
-            default=None, description="For the estimate of speed: GB/s, or a chip such as M4 Max."
-        )
+    bandwidth: _GigabytesPerSecond | StrictStr | None = Field(
+        default=None, description="For the estimate of speed: GB/s, or a chip such as M4 Max."
     )
 
 

@@ -30,6 +30,8 @@ def invoke(line, stdin=None):
     [
         ("--model a --model b", "[models]"),
         ("--model a explain --model b", "[models]"),
+        ("run a", "`launch chat MODEL`"),
+        ("owner/name", "`launch serve MODEL`"),
         ("serve a --model b", "[models]"),
         ("serve --adapter-path a --adapter-path b", "[models]"),
         ("--draft-model a --draft-model b", "--draft-model is given twice"),

@@ -32,6 +32,8 @@ def findings(monkeypatch):
         ("\nbatch = { max_queue = 1, parallel = 0 }", 3),
         ('[models."a.b"]\nname = "x"\nkv.bits = 3', 4),
         ("[hardware]\n\nmemory = true", 4),
+        ("[hardware]\nbandwidth = -3", 3),
+        ('[hardware]\n\nbandwidth = "M4 Max"', 4),
         ("\n\n[batch\n", 4),
         ("[memory]\nhost_reserve = 8", 3),
     ],
