@@ -1,5 +1,7 @@
 """What the top-level command says to a newcomer: its --help, and its answer to a wrong command."""
 
+from collections.abc import Mapping
+
 import click
 
 # A command that is in no group is listed under "More".
@@ -24,7 +26,7 @@ _OTHER_NAMES = {
 }
 
 
-def write_commands(commands: dict[str, click.Command], formatter: click.HelpFormatter) -> None:
+def write_commands(commands: Mapping[str, click.Command], formatter: click.HelpFormatter) -> None:
     """Write the first steps, and then the commands by group, each with its whole first sentence."""
     with formatter.section("First steps"):
         formatter.write_dl(_FIRST_STEPS)

@@ -38,6 +38,7 @@ Examples:
   launch fit Qwen/Qwen3-30B-A3B --bits 4,8
   launch bench --against mlx-lm
 
+This machine's profile may replace a default: `launch explain --all` shows the values in force.
 Each setting is also a key in a profile or launch.toml, and a variable: --parallel is
 batch.parallel and LAUNCH_BATCH__PARALLEL. Exit status: 1 failed, 2 bad settings, 3 does not fit.
 """
