@@ -32,6 +32,14 @@ _GEMMA = {
     "num_kv_shared_layers": 0,
     "hidden_size_per_layer_input": 0,
     "use_double_wide_mlp": False,
+    "rope_parameters": {
+        "full_attention": {
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 1000000.0,
+            "rope_type": "proportional",
+        },
+        "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
+    },
 }
 _ROUTER = {
     "n_group": 1,
@@ -125,6 +133,8 @@ def randomized(head):
     for name, array in tensors.items():
         if name.endswith("token_ordering"):
             tensors[name] = mx.random.permutation(len(array))
+        elif name.endswith("cluster_of_token"):
+            tensors[name] = mx.arange(len(array)) % 8
         elif array.ndim == 1 and mx.issubdtype(array.dtype, mx.floating):
             tensors[name] = mx.random.uniform(0.5, 1.5, array.shape)
         elif name.endswith("mlp.gate.weight"):

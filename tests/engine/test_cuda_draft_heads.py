@@ -1,0 +1,70 @@
+"""Draft heads on the CUDA kernels and in replayed graphs, against the same on MLX's operations."""
+
+import mlx.core as mx
+import pytest
+
+from launcher.engine.backends.cuda.graph import driver
+from launcher.engine.protocol.request import Request, SamplingParams
+from tests.engine.test_draft_heads import draft_logits, prompt
+from tests.support import heads
+from tests.support.cuda import device  # noqa: F401
+from tests.support.plans import plan_for, start, with_kernels
+
+pytestmark = pytest.mark.cuda
+
+SETTINGS = {
+    "model.dtype": "bfloat16",
+    "model.draft_tokens": 2,
+    "model.lookup_tokens": 0,
+    "batch.parallel": 2,
+    "batch.prefill_step": 16,
+}
+
+
+def soften_attention(folder):
+    """Gemma does not scale its scores, so on random weights it would magnify every rounding."""
+    tensors = heads.read_tensors(folder)
+    tensors |= {name: array / 8 for name, array in tensors.items() if "q_norm" in name}
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "qwen",
+        *(pytest.param(case, marks=pytest.mark.slow) for case in ("gemma-small", "dflash-sliding")),
+    ],
+)
+def test_drafting_and_verification_are_replayed(tmp_path, monkeypatch, case):
+    model = heads.write_target(tmp_path / "model", case, "bfloat16")
+    head = heads.write_head(tmp_path / "head", case)
+    if case.startswith("gemma"):
+        soften_attention(model)
+        soften_attention(head)
+    plan = plan_for(model, {**SETTINGS, "model.draft": str(head)})
+    stock, _ = start(plan)
+    engine, engine_info = start(with_kernels(plan))
+    assert not engine_info.warnings
+    stock.clock = engine.clock = lambda: 0.0
+
+    def after_prefill(seqs):
+        """Forbid any later pass of the model or the head outside a graph, but for the head's KV."""
+        monkeypatch.setattr(proposer.target, "_run", lambda *_: pytest.fail("not replayed"))
+        monkeypatch.setattr(proposer.runner, "_predict", lambda *_: pytest.fail("not replayed"))
+        monkeypatch.setattr(proposer.runner, "_run_joined", lambda *_: pytest.fail("not replayed"))
+        return propose(seqs)
+
+    proposer = engine.executor.proposer
+    propose = proposer.propose
+    proposer.propose = after_prefill
+    monkeypatch.setattr(driver.Graph, "__init__", lambda *_: pytest.fail("a graph was built late"))
+    forced = SamplingParams(logit_bias={5: 100})  # so that rounding cannot change a token
+    requests = [Request(n, prompt(20 - 15 * n, n), 7 + 3 * n, forced) for n in range(2)]
+    actual, expected = (
+        mx.clip(draft_logits(subject, requests)[0], -9, 9).astype(mx.float32)
+        for subject in (engine, stock)
+    )
+    distances = mx.linalg.norm(expected[:, None] - actual, axis=-1).min(axis=-1)
+    # Where rounding changes a draft token, the rows after it have no counterpart.
+    assert mx.mean(distances < 0.1 * mx.linalg.norm(expected, axis=-1)) > 0.8
+    assert engine.executor.counts["drafts"] > 3
