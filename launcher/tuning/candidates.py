@@ -19,6 +19,7 @@ Values = dict[str, Any]
 # With batch.max_prefill = 1, a short prompt waits for a long one's whole prefill. A workload may
 # never reveal that cost, so the search does not go below 2.
 _MIN_MAX_PREFILL = 2
+_DRAFT_DEPTHS = [3, 5, 7, 2, 1]  # each is a limit, under which the engine adapts the depth
 
 
 def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
@@ -45,10 +46,13 @@ def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
         "allocator.clear_interval": [0, 256],
         "prompt_cache.enabled": [True, False],
         "batch.mixed_prefill_step": prefill_steps,
+        "model.draft_tokens": _DRAFT_DEPTHS,
         "cuda.graphs": [False, True],
         "mlx.max_ops_per_buffer": [None, 25, 400],
         "mlx.max_mb_per_buffer": [None, 100, 2000],
     }
+    if not (plan.model and plan.fit.drafter_bytes):
+        del candidates["model.draft_tokens"]
     if plan.hardware.family == "gb10":
         del candidates["cuda.graphs"]  # they are reported to give wrong results there
     fixed = user_overrides(plan.merged)

@@ -1,9 +1,11 @@
 """N-gram drafts, and the throttle that turns speculative decoding off."""
 
 from array import array
+from random import Random
 
 import pytest
 
+from launcher.engine.scheduling.draft_depth import DraftDepth
 from launcher.engine.scheduling.ngram_proposer import propose_ngram
 from launcher.engine.scheduling.spec_decode import SpecThrottle
 
@@ -45,3 +47,46 @@ def test_speculation_that_loses_costs_a_hundredth_and_comes_back_when_it_wins():
     throttle = SpecThrottle()
     assert seconds_for(5000, throttle, gain=1) < 5000 * 1.012
     assert seconds_for(5000, throttle, gain=6) < 5000 * 0.53
+
+
+def test_one_stall_does_not_end_speculation_that_wins():
+    throttle = SpecThrottle()
+    seconds_for(100, throttle, gain=6)
+    throttle.note_speculative(500, 6)
+    assert throttle.allows
+
+
+def adaptive_speed(depths, throttle, rate, seconds_per_draft_token, num_tokens=4000):
+    """Return the tokens a second of one sequence, where a plain step takes 1 s."""
+    random = Random(0)
+    tokens = seconds = 0
+    while tokens < num_tokens:
+        depth = depths.choose(1) if throttle.allows else 0
+        accepted = next((index for index in range(depth) if random.random() > rate), depth)
+        step_seconds = 1 + depth * seconds_per_draft_token
+        if depth:
+            depths.note(1, [(depth, accepted)], step_seconds)
+            throttle.note_speculative(step_seconds, 1 + accepted)
+        else:
+            throttle.note_plain(step_seconds)
+        tokens += 1 + accepted
+        seconds += step_seconds
+    return tokens / seconds
+
+
+@pytest.mark.parametrize("cost", [0.02, 0.1, 0.3, 1.0])
+@pytest.mark.parametrize("rate", [0.0, 0.3, 0.75, 0.95])
+def test_the_depth_comes_close_to_the_best_and_never_loses_three_percent(rate, cost):
+    best = max(sum(rate**n for n in range(depth + 1)) / (1 + depth * cost) for depth in range(16))
+    speed = adaptive_speed(DraftDepth(15), SpecThrottle(), rate, cost)
+    assert speed > max(0.9 * best, 0.97)
+
+
+def test_the_depth_follows_the_text_and_leaves_room_for_the_batch():
+    depths = DraftDepth(7)
+    throttle = SpecThrottle()
+    adaptive_speed(depths, throttle, 0.4, 0.15, 500)
+    assert depths.choose(1) <= 2
+    adaptive_speed(depths, throttle, 0.98, 0.15, 2000)
+    assert depths.choose(1) >= 5
+    assert [depths.choose(num_seqs) for num_seqs in (4, 8, 16)] == [7, 3, 1]

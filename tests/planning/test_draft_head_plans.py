@@ -6,6 +6,8 @@ import pytest
 
 from launcher.errors import SettingsError
 from launcher.settings.sizes import GIB
+from launcher.tuning.candidates import axes
+from launcher.tuning.workloads import Workload
 from tests.support import heads
 from tests.support.models import write_model
 from tests.support.plans import plan_for
@@ -109,3 +111,9 @@ def test_a_cluster_refuses_a_named_head_and_leaves_one_inside_off(root):
     plan = plan_for(root / "inside", cluster)
     assert not any(node.plan.fit.model_spec.draft_head for node in plan.cluster.nodes)
     assert "a cluster cannot run one" in head_warnings(plan)[0]
+
+
+def test_tune_tries_the_depth_only_where_something_drafts(root):
+    workload = Workload("uniform", 1)
+    assert "model.draft_tokens" not in axes(plan_for(root / "model"), workload)
+    assert len(axes(plan_for(root / "inside"), workload)["model.draft_tokens"]) > 1

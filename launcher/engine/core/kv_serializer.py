@@ -99,7 +99,7 @@ class CacheIdentity:
         return Storage(block_index, KVSerializer(runner), sizes)
 
     def _identity(self, config: EngineConfig, runner: ModelRunner) -> str:
-        parts = {
+        parts: dict[str, Any] = {
             "code": [launcher.__version__, version("mlx"), version("mlx-lm")],
             "files": [self._stamps_before_load, self._stamps()],
             "contents": [fingerprint(str(folder), folder) for folder in self._sources],
@@ -109,6 +109,8 @@ class CacheIdentity:
             "layers": [repr(replace(layer, blank=None)) for layer in runner.cache_layout.layers],
             "stores": [type(store).__qualname__ for store in runner.stores],
         }
+        if head := config.estimate.model_spec.draft_head:  # its KV is saved with the model's
+            parts["head"] = [head.name, head.revision, None if head.revision else head.file_stamps]
         return json.dumps(parts)
 
     def _stamps(self) -> list[tuple[int | str, ...]]:

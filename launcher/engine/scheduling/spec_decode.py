@@ -1,6 +1,6 @@
 """Scheduling speculative decoding: which sequences get draft tokens, and how many."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence as Tokens
 from dataclasses import dataclass, field, replace
 from statistics import median_low
@@ -51,7 +51,8 @@ class SpecThrottle:
     def note_speculative(self, seconds: float, tokens_per_seq: float) -> None:
         """Credit the plain steps that a speculative step replaced, less the time that it took."""
         if self._plain_seconds and (plain_seconds := median_low(self._plain_seconds)):
-            self._add_credit(tokens_per_seq - seconds / plain_seconds)
+            # A stall of the machine takes half of a full credit at most.
+            self._add_credit(max(tokens_per_seq - seconds / plain_seconds, -_MAX_CREDIT / 2))
 
     def _add_credit(self, steps: float) -> None:
         # The debt is bounded too. Otherwise one stall would turn speculation off for good.
@@ -96,11 +97,17 @@ class SpecScheduler:
         self._head = capacity.costs.model_spec.draft_head
         self._depth = DraftDepth(config.draft_tokens)
         self._accountant = accountant
-        self._throttle = SpecThrottle()
+        # Speculation may lose under load and win for one client, so batches of 1, 2 to 3, 4 to 7
+        # and so on each have their own throttle.
+        self._throttles: defaultdict[int, SpecThrottle] = defaultdict(SpecThrottle)
         self._batch_keys: list[int] = []
         self._rollback = StateRollback(blocks)
         self._uses_draft_model = False  # the last plan had memory and a sequence for it
         self._is_speculating = False  # the step verifies drafts, or recomputes after a rollback
+
+    @property
+    def _throttle(self) -> SpecThrottle:
+        return self._throttles[len(self._batch_keys).bit_length()]
 
     def would_speculate(self, running: list[Sequence]) -> bool:
         return bool(self._choose_drafts(running))

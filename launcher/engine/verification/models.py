@@ -11,8 +11,10 @@ from mlx.utils import tree_flatten
 
 from launcher.engine.model.mlx_lm_compat import build_model
 from launcher.engine.model.weights import cast
+from launcher.engine.spec_decode.heads.qwen3_5 import QwenHead
 
 VOCABULARY = 256  # one token for each byte, and no EOS token
+FAVOURED_TOKEN = 0  # the draft head's usual guess
 
 _GROUP_SIZE = 64
 _BITS = 4
@@ -28,6 +30,15 @@ _SHARED = {
     "rope_theta": 10000.0,
     "max_position_embeddings": 1024,
     "tie_word_embeddings": False,
+}
+_GATED_DELTA = {
+    "model_type": "qwen3_5",
+    "full_attention_interval": 2,
+    "linear_num_value_heads": 4,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "linear_conv_kernel_dim": 4,
 }
 KINDS: dict[str, dict[str, Any]] = {
     "full attention": {"model_type": "llama"},
@@ -55,15 +66,8 @@ KINDS: dict[str, dict[str, Any]] = {
         "qk_nope_head_dim": 64,
         "v_head_dim": 64,
     },
-    "gated delta": {
-        "model_type": "qwen3_5",
-        "full_attention_interval": 2,
-        "linear_num_value_heads": 4,
-        "linear_num_key_heads": 2,
-        "linear_key_head_dim": 64,
-        "linear_value_head_dim": 64,
-        "linear_conv_kernel_dim": 4,
-    },
+    "gated delta": _GATED_DELTA,
+    "speculation": _GATED_DELTA | {"mtp_num_hidden_layers": 1},
     "Mamba-2": {
         "model_type": "mamba2",
         "num_heads": 4,
@@ -94,8 +98,7 @@ def write_models(root: Path, dtype: str) -> tuple[dict[str, Path], Path]:
     compare speeds, and on CUDA that would spend minutes compiling quantized kernels.
     """
     kinds = {
-        kind: _write(root / config["model_type"], config, dtype, quantized=True)
-        for kind, config in KINDS.items()
+        kind: _write(root / kind, config, dtype, quantized=True) for kind, config in KINDS.items()
     }
     return kinds, _write(root / "served", _SERVED, dtype, quantized=False)
 
@@ -109,6 +112,8 @@ def _write(folder: Path, changes: dict[str, Any], dtype: str, quantized: bool) -
         # With the initial decay, a recurrent state fades too fast for a fault in it to show.
         if "A_log" in module:
             module.A_log = mx.full(module.A_log.shape, -5.0)
+    if config.get("mtp_num_hidden_layers"):
+        _add_head(model.language_model, config)
     cast(model, dtype)
     if quantized:
         nn.quantize(model, _GROUP_SIZE, _BITS)
@@ -118,6 +123,17 @@ def _write(folder: Path, changes: dict[str, Any], dtype: str, quantized: bool) -
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
     _write_tokenizer(folder)
     return folder
+
+
+def _add_head(language_model: nn.Module, config: dict[str, Any]) -> None:
+    """Put a random draft head inside a model, which often guesses `FAVOURED_TOKEN`.
+
+    Two rows of the output matrix become large and opposite, so most drafts are one of two tokens.
+    """
+    language_model.mtp = QwenHead(config)
+    matrix = language_model.lm_head.weight
+    matrix[FAVOURED_TOKEN] *= 8
+    matrix[FAVOURED_TOKEN + 1] = -matrix[FAVOURED_TOKEN]
 
 
 def _write_tokenizer(folder: Path) -> None:

@@ -16,16 +16,16 @@ from launcher.engine.model.weights import cast
 from launcher.engine.protocol.request import EngineOutput, Request, SamplingParams
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.engine.scheduling.prompt_cache import round_down_to_step
-from launcher.engine.verification.models import VOCABULARY
+from launcher.engine.verification.models import FAVOURED_TOKEN, VOCABULARY
 from launcher.errors import LaunchError
 
 # The first prompt spans two pages, and the second sequence crosses into a new page as it decodes.
 _PROMPT_LENS = (290, 250, 40, 2)
 _SHARED_TOKENS = 270
 _COMPLETION_TOKENS = 12
-# Every completion repeats this token, so that rounding cannot make two runs diverge.
-_FORCED_TOKEN = 0
-_SAMPLING = SamplingParams(logit_bias={_FORCED_TOKEN: 40}, logprobs=VOCABULARY)
+# Every completion repeats one token, so that rounding cannot make two runs diverge. A draft head's
+# guesses are accepted where that is the first of these, and rejected where it is the second.
+_FORCED_TOKENS = (FAVOURED_TOKEN, FAVOURED_TOKEN + 2)
 
 
 def measure_parity(engine: Engine, folder: Path) -> dict[str, float]:
@@ -42,6 +42,12 @@ def measure_parity(engine: Engine, folder: Path) -> dict[str, float]:
     (reused,) = _complete(engine, prompts[:1])
     if reused[0].cached_tokens < round_down_to_step(_SHARED_TOKENS):
         raise LaunchError(f"{reused[0].cached_tokens} of {_SHARED_TOKENS} tokens were reused.")
+    counts = engine.executor.counts
+    if engine.executor.proposer.runner and not 0 < counts["accepted_drafts"] < counts["drafts"]:
+        raise LaunchError(
+            f"{counts['accepted_drafts']} of {counts['drafts']} drafts were accepted, "
+            "where this model should accept some and reject some."
+        )
     return {
         "against mlx-lm": _error(solo, _mlx_lm_logits(folder, prompts)),
         "batched against solo": _error(batched, solo),
@@ -51,20 +57,27 @@ def measure_parity(engine: Engine, folder: Path) -> dict[str, float]:
 
 def _complete(engine: Engine, prompts: Sequence[Sequence[int]]) -> list[list[EngineOutput]]:
     """Run these prompts together, and return the outputs of each."""
+    # Steps take no time on the engine's clock, so it speculates whether or not that is faster.
+    now = time.monotonic()
+    engine.clock = lambda: now
     completions: list[list[EngineOutput]] = [[] for _ in prompts]
     for request_id, prompt in enumerate(prompts):
         boundaries = (_SHARED_TOKENS,) if len(prompt) > _SHARED_TOKENS else ()
-        engine.add(
-            Request(request_id, prompt, _COMPLETION_TOKENS, _SAMPLING, boundaries=boundaries)
-        )
+        sampling = SamplingParams(logit_bias={_forced_token(prompt): 40}, logprobs=VOCABULARY)
+        engine.add(Request(request_id, prompt, _COMPLETION_TOKENS, sampling, boundaries=boundaries))
     while engine.busy or engine.scheduler.queue.waiting:
         for output in engine.step():
             if output.failure:
                 raise LaunchError(output.failure.message)
             completions[output.request_id].append(output)
-        waits_for_memory = not engine.busy and engine.scheduler.queue.waiting
-        time.sleep(POLL_SECONDS if waits_for_memory else 0)
+        if not engine.busy and engine.scheduler.queue.waiting:  # it waits for memory
+            time.sleep(POLL_SECONDS)
+            now = time.monotonic()
     return completions
+
+
+def _forced_token(prompt: Sequence[int]) -> int:
+    return _FORCED_TOKENS[len(prompt) == _PROMPT_LENS[1]]
 
 
 def _logprobs(completion: list[EngineOutput]) -> Floats:
@@ -83,7 +96,8 @@ def _mlx_lm_logits(folder: Path, prompts: Sequence[Sequence[int]]) -> list[Float
         model = lazy_model(folder, weight_files(folder), trust_remote_code=False)
         cast(model, "float32")
         inputs = [
-            mx.array([[*prompt, *[_FORCED_TOKEN] * (_COMPLETION_TOKENS - 1)]]) for prompt in prompts
+            mx.array([[*prompt, *[_forced_token(prompt)] * (_COMPLETION_TOKENS - 1)]])
+            for prompt in prompts
         ]
         return [np.array(model(tokens)[0, -_COMPLETION_TOKENS:]) for tokens in inputs]
 
@@ -96,6 +110,6 @@ def _error(actual: Sequence[Floats], expected: Sequence[Floats]) -> float:
     """
     errors = []
     for pair in zip(actual, expected, strict=True):
-        ours, theirs = (np.delete(logits, _FORCED_TOKEN, axis=-1) for logits in pair)
+        ours, theirs = (np.delete(logits, _FORCED_TOKENS, axis=-1) for logits in pair)
         errors.append(np.median((ours - theirs).std(axis=-1) / theirs.std(axis=-1)))
     return float(np.max(errors))
