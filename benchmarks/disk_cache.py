@@ -1,13 +1,15 @@
 """Compare restoring a prompt from disk with prefilling it, and time decoding beside the writes.
 
-    python benchmarks/disk_cache.py --model MODEL [--tokens 8000] [--dir FOLDER]
+    python benchmarks/disk_cache.py --model MODEL [--tokens 8000] [--dir FOLDER] [--no-prefill]
 
 The engine runs in this process. Its files go in a temporary folder, inside `--dir` if given.
+`--no-prefill` saves blocks of zeros, to time only the restore where a prefill would take too long.
 """
 
 import argparse
 import os
 import time
+from array import array
 from itertools import count, pairwise
 from pathlib import Path
 from random import Random
@@ -20,6 +22,8 @@ from launcher.checkpoint import fetch_models
 from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import Request
+from launcher.engine.scheduling.blocks import blocks_of
+from launcher.engine.scheduling.prompt_cache import CacheEntry
 from launcher.hardware.gauge import Reading
 from launcher.settings.sizes import format_size
 
@@ -38,6 +42,8 @@ def run_request(engine: "Engine", prompt: list[int], label: str) -> tuple[float,
     engine.add(Request(next(_request_ids), prompt, MAX_TOKENS))
     outputs = []
     times = [time.perf_counter()]
+    start_times: list[float] = []
+    engine.on_start = lambda request_ids: start_times.append(time.perf_counter())
     while not (outputs and outputs[-1].is_last):
         for output in engine.step():
             outputs.append(output)
@@ -46,7 +52,8 @@ def run_request(engine: "Engine", prompt: list[int], label: str) -> tuple[float,
         raise SystemExit(failure.message)
     first, *gaps = (later - earlier for earlier, later in pairwise(times))
     print(
-        f"{label}: first token in {first:.3f} s, {outputs[0].cached_tokens} tokens reused; "
+        f"{label}: admitted after {start_times[0] - times[0]:.3f} s, first token in {first:.3f} s, "
+        f"{outputs[0].cached_tokens} tokens reused; "
         f"gaps of {1000 * median(gaps):.1f} ms, at most {1000 * max(gaps):.1f}"
     )
     return first, [output.token.id for output in outputs if output.token]
@@ -66,7 +73,16 @@ def evict_from_page_cache(files: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(model: str, tokens: int, folder: Path) -> None:
+def insert_zeros(engine: "Engine", tokens: list[int]) -> None:
+    """Give the prompt cache an entry for `tokens`, whose blocks the model has never written."""
+    blocks = engine.scheduler.blocks
+    block_table = blocks.make_prefix(blocks.empty, len(tokens))
+    engine.executor.runner.apply(blocks.take_changes())
+    engine.scheduler.prompt_cache.insert(CacheEntry(array("i", tokens), block_table, False))
+    blocks.release(blocks_of(block_table))
+
+
+def measure(model: str, tokens: int, folder: Path, prefills: bool) -> None:
     """Prefill a long prompt, then restore it from the page cache and from the disk."""
     settings = {"prompt_cache.disk": "64GiB", "prompt_cache.dir": str(folder), "batch.parallel": 1}
     plan = make_plan({"model.name": model, "model.lookup_tokens": 0, **settings})
@@ -82,8 +98,11 @@ def measure(model: str, tokens: int, folder: Path) -> None:
         run_request(engine, prompt[:-100:-1], label)
         evict_from_memory(engine)
     run_request(engine, prompt[1:9], "a short request alone")
-    prefill_seconds, expected = run_request(engine, prompt, "read")
-    run_request(engine, prompt[2:10], "a short request beside the writes")
+    if prefills:
+        prefill_seconds, expected = run_request(engine, prompt, "read")
+        run_request(engine, prompt[2:10], "a short request beside the writes")
+    else:
+        insert_zeros(engine, prompt[:-1])
     evict_from_memory(engine)
 
     files = list(folder.glob("*/*/*"))
@@ -95,8 +114,9 @@ def measure(model: str, tokens: int, folder: Path) -> None:
         if label == "the disk":
             evict_from_page_cache(files)
         restore_seconds, completion = run_request(engine, prompt, f"restored from {label}")
-        speedup = prefill_seconds / restore_seconds
-        print(f"  {speedup:.1f} times as fast; the same answer: {completion == expected}")
+        if prefills:
+            speedup = prefill_seconds / restore_seconds
+            print(f"  {speedup:.1f} times as fast; the same answer: {completion == expected}")
         evict_from_memory(engine)
 
 
@@ -105,6 +125,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", required=True)
     parser.add_argument("--tokens", type=int, default=8000)
     parser.add_argument("--dir")
+    parser.add_argument("--prefill", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     with TemporaryDirectory(dir=arguments.dir) as scratch:
-        measure(arguments.model, arguments.tokens, Path(scratch))
+        measure(arguments.model, arguments.tokens, Path(scratch), arguments.prefill)
