@@ -8,6 +8,7 @@ from launcher.engine.backends.cuda.graph import driver, elementwise
 from launcher.engine.backends.cuda.graph_runner import padded_batch_size
 from launcher.engine.protocol.request import Request
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
+from tests.engine.test_start import reloaded
 from tests.support.cuda import assert_same_distributions, device, forced_token_params  # noqa: F401
 from tests.support.plans import plan_for, run, start, with_kernels
 
@@ -105,3 +106,22 @@ def test_batches_are_padded_to_few_sizes():
         32,
     ]
     assert all(n <= padded_batch_size(n) < 1.5 * n for n in range(1, 300))
+
+
+@pytest.mark.cuda
+def test_a_reloaded_engine_captures_each_graph_when_it_is_first_needed(model, monkeypatch):
+    settings = {"model.dtype": "bfloat16", "batch.prefill_step": 16, "batch.parallel": 2}
+    plan = with_kernels(plan_for(model, settings | {"model.lookup_tokens": 2}))
+    first, engine_info = start(plan)
+    requests = [Request(n, [n + 1] * 3, 4 + 6 * n, PARAMS) for n in range(2)]
+    first.clock = lambda: 0.0
+    expected = run(first, requests)
+
+    graphs = []
+    build = driver.Graph.__init__
+    monkeypatch.setattr(driver.Graph, "__init__", lambda *args: graphs.append(build(*args)))
+    engine = reloaded(plan, engine_info, monkeypatch)
+    engine.clock = first.clock
+    assert len(graphs) == 1
+    assert run(engine, requests) == expected
+    assert len(graphs) > 2

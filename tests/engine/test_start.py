@@ -61,6 +61,7 @@ def test_a_reloaded_engine_has_the_same_capacity_and_answers(tiny, monkeypatch, 
     expected = run(first, requests)
     engine = reloaded(plan, engine_info, monkeypatch)
     assert engine.scheduler.capacity == engine_info.capacity
+    assert engine.scheduler.vocabulary  # for thinking budgets
     assert run(engine, requests) == expected
     (output,) = run(engine, [Request(5, [1], 1, grammar=Grammar('start: "q"'))])[5]
     assert (

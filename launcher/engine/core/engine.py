@@ -67,10 +67,10 @@ class Engine:
         """Call `notify` between layers, so that a long step can show that it is alive."""
         self.executor.runner.layerwise_eval.after_layer = notify
 
-    def use_vocabulary(self, vocabulary: Vocabulary) -> None:
+    def use_vocabulary(self, vocabulary: Vocabulary, lazily: bool = False) -> None:
         """Build the token tables that requests with a grammar or a thinking budget need."""
         self.scheduler.vocabulary = vocabulary
-        self.scheduler.grammars.build_tables(vocabulary)
+        self.scheduler.grammars.build_tables(vocabulary, lazily)
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)

@@ -36,6 +36,9 @@ def reload_engine(start: Start, read_memory: Callable[[], Reading]) -> tuple[Eng
     attach_disk_cache = startup.disk_cache_attacher(config, folders[0])
     allocator = Allocator(config)
     runner, drafter = startup.load_runners(config, folders, read_memory, _make_unchecked_runner)
+    for model_runner in (runner, drafter):
+        if model_runner and model_runner.graph_runner:
+            model_runner.graph_runner.capture_lazily()
     executor = startup.make_executor(config, runner, drafter, allocator)
     profiler = CapacityProfiler(
         config, executor, read_memory, earlier.capacity.costs, earlier.measured.get(ledger.OVERHEAD)
@@ -50,7 +53,7 @@ def reload_engine(start: Start, read_memory: Callable[[], Reading]) -> tuple[Eng
     missing_bytes = earlier.measured[ledger.WEIGHTS] - profiler.measured[ledger.WEIGHTS]
     allocator.weights_bytes += max(missing_bytes, 0)
     attach_disk_cache(config, engine)
-    engine.scheduler.grammars.build_tables(start.vocabulary, lazily=True)
+    engine.use_vocabulary(start.vocabulary, lazily=True)
     return engine, earlier
 
 

@@ -138,6 +138,9 @@ class GraphRunner(Protocol):
     def prepare(self, forward_pass: ForwardPass) -> None:
         """Capture the graph for passes of this shape. Call this for the largest shape first."""
 
+    def capture_lazily(self) -> None:
+        """From now on, capture each shape but the first when it is first used, and skip `check`."""
+
     def check(self, make_pass: Callable[[], ForwardPass], num_seqs: int) -> None:
         """Compare a graph with `Forward`. `make_pass` gives the same decode step on fresh state."""
 

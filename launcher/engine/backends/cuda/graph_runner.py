@@ -36,7 +36,8 @@ class CudaGraphRunner:
 
         self._graphs = GraphCache(step, fuse)
         self._fuse = fuse
-        self._prepared: set[tuple[int, ...]] = set()  # the `query_lens` that `prepare` captured
+        self._prepared: set[tuple[int, ...]] = set()  # the `query_lens` that `prepare` was given
+        self._is_lazy = False
 
     @property
     def fuses(self) -> bool:
@@ -49,7 +50,7 @@ class CudaGraphRunner:
     def rows_for(self, query_lens: Sequence[int]) -> int | None:
         """Return the batch size that a pass must be padded to, or None if it has no graph.
 
-        A pass with several tokens per sequence has a graph only if `prepare` captured its shape.
+        A pass with several tokens per sequence has a graph only if `prepare` was given its shape.
         """
         if max(query_lens) > 1:
             return len(query_lens) if tuple(query_lens) in self._prepared else None
@@ -88,12 +89,19 @@ class CudaGraphRunner:
 
     def prepare(self, forward_pass: ForwardPass) -> None:
         query_lens = _padded_query_lens(forward_pass)
-        if self._graphs.get_or_capture(*_graph_arguments(forward_pass), query_lens=query_lens):
+        is_put_off = self._is_lazy and self._prepared  # the first graph sizes the shared arena
+        if is_put_off or self._graphs.get_or_capture(
+            *_graph_arguments(forward_pass), query_lens=query_lens
+        ):
             self._prepared.add(query_lens)
+
+    def capture_lazily(self) -> None:
+        self._is_lazy = True
 
     def check(self, make_pass: Callable[[], ForwardPass], num_seqs: int) -> None:
         """Compare a replayed decode step with the eager one, and stop replaying if they differ."""
-        self._graphs.check(lambda: _graph_arguments(make_pass()), query_lens=(1,) * num_seqs)
+        if not self._is_lazy:
+            self._graphs.check(lambda: _graph_arguments(make_pass()), query_lens=(1,) * num_seqs)
 
 
 def _unpadded(output: mx.array, forward_pass: ForwardPass) -> mx.array:
