@@ -68,6 +68,7 @@ def isolated(tmp_path_factory):
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, against other tests
+        patch.setenv("CXX", "")  # no CPU kernels: the portable path is what a Mac runs
         patch.setenv("COLUMNS", "120")
         yield
 

@@ -49,15 +49,17 @@ def diagnose(
     checks = backend_checks or [Check("backend", "ok", summary)]
     gpu = hardware.idle_gpu or hardware
     topics = {
-        "cgroup": _cgroup_warnings(host, gpu),
+        "cgroup": _cgroup_warnings(host, hardware),
         "other processes": (
             f"{name} holds {format_size(size_bytes)} of the pool. Stop it, or lower the budget."
             for name, size_bytes in processes.items()
-            if size_bytes >= LARGE_SHARE * gpu.pool_bytes
+            if size_bytes >= LARGE_SHARE * hardware.pool_bytes
         ),
         "variables": iter(misread_variables(environ) + unknown_variables(environ)),
     }
-    if hardware.family == "cpu":
+    if hardware.backend.name == "cpu" and (hardware.compiler or hardware.compiler_problem):
+        topics["CPU kernels"] = filter(None, [hardware.compiler_problem])
+    if hardware.backend.name == "cpu" and not hardware.compiler:
         topics["OpenBLAS"] = iter([] if hardware.openblas else [f"It is missing. {OPENBLAS_FIX}"])
     if hardware.family == "cpu" and host.run("sysctl", "-n", "hw.optional.arm64") == "1":
         topics["Apple GPU"] = iter([_ROSETTA])
@@ -93,12 +95,11 @@ def other_launches(hardware: Hardware, environ: Mapping[str, str]) -> Check:
 
 def large_processes(host: Host, hardware: Hardware) -> dict[str, int]:
     """Return the bytes of the pool that each other process holds, by its name and pid."""
-    gpu = hardware.idle_gpu or hardware
     bytes_by_pid: dict[int, int] = {}
     names = {}
     for process in psutil.process_iter(["name", "memory_info"]):
         names[process.pid] = process.info["name"]
-        if gpu.shared:
+        if hardware.shared:
             rss = getattr(process.info["memory_info"], "rss", 0)
             bytes_by_pid[process.pid] = host.footprint(process.pid) or rss
     query = ("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
@@ -112,13 +113,13 @@ def large_processes(host: Host, hardware: Hardware) -> dict[str, int]:
     }
 
 
-def _cgroup_warnings(host: Host, gpu: Hardware) -> Iterator[str]:
+def _cgroup_warnings(host: Host, hardware: Hardware) -> Iterator[str]:
     memory = host_memory(host)
     if limit := memory.cgroup_limit_bytes:
         gpu_note = (
             " GPU memory is not charged to it, so it protects nothing: only the budget "
             "(--gpu-memory-utilization-gb) limits what the GPU takes."
-            if gpu.family in ("gb10", "strix-halo")
+            if hardware.shared and hardware.backend.name in ("cuda", "rocm")
             else ""
         )
         yield (

@@ -5,13 +5,22 @@ maps.
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.hardware.linux import host_memory, numbers
 from launcher.hardware.machine import Hardware, Host
-from launcher.settings.sizes import format_size
+from launcher.settings.sizes import GIB, format_size
+
+CPU_CORES = 16  # of the Ryzen AI Max+ 395, which a simulation assumes
 
 _PCI_ID = ("0x1002", "0x1586")
+_LARGE_CARVE_OUT_BYTES = 4 * GIB  # a smaller one is not worth a visit to the BIOS
+_ON_CPU = (
+    "Released MLX has no ROCm backend, so on this Strix Halo `launch` runs on the CPU, and the GPU "
+    "is idle. To use the GPU, run llama.cpp's Vulkan build: `launch export llama.cpp` prints the "
+    "command."
+)
 
 
 def probe(host: Host) -> Hardware | None:
@@ -50,6 +59,26 @@ def probe_driver(host: Host) -> Hardware | None:
         total_bytes=gtt_bytes if shared else vram_bytes,
         device_id=str(card),
         warnings=(stranded,) if gtt_bytes > vram_bytes > memory.total_bytes else (),
+    )
+
+
+def on_cpu(cpu: Hardware, gpu: Hardware) -> Hardware:
+    """Return a Strix Halo whose MLX runs on the CPU. Its pool is the RAM, not the carve-out."""
+    return replace(
+        cpu, family=gpu.family, name=gpu.name, installed_bytes=gpu.installed_bytes, idle_gpu=gpu
+    )
+
+
+def cpu_warnings(host: Host, gpu: Hardware) -> tuple[str, ...]:
+    """Say that the CPU is in use, and how to give it the memory that the BIOS keeps from it."""
+    vram_bytes = counter(host, Path(gpu.device_id), "vram_total")
+    if vram_bytes <= _LARGE_CARVE_OUT_BYTES:
+        return (_ON_CPU,)
+    return _ON_CPU, (
+        f"The BIOS keeps {format_size(vram_bytes)} as VRAM, which the CPU cannot use. That leaves "
+        f"it {format_size(host_memory(host).total_bytes)}. In the BIOS, set the GPU's memory "
+        "(often called UMA Frame Buffer Size) to its smallest value. The GPU can then share the "
+        "RAM, up to the kernel's ttm.pages_limit."
     )
 
 

@@ -1,7 +1,10 @@
 """Probe any machine for running on its CPU."""
 
 import ctypes.util
+import sys
 
+from launcher.hardware.compiler import Compiler, find_compiler
+from launcher.hardware.cpu_cores import usable_cores
 from launcher.hardware.machine import Hardware, Host
 from launcher.hardware.memory import host_memory
 
@@ -9,6 +12,7 @@ from launcher.hardware.memory import host_memory
 def probe(host: Host) -> Hardware:
     """Return the CPU, whose pool is the RAM or the cgroup's limit."""
     memory = host_memory(host)
+    compiler = find_compiler(host) if sys.platform == "linux" else Compiler()
     return Hardware(
         family="cpu",
         name=host.device.get("device_name") or "CPU",
@@ -20,4 +24,7 @@ def probe(host: Host) -> Hardware:
         compressible_bytes=memory.compressible_bytes,
         pressure=memory.pressure,
         openblas=ctypes.util.find_library("openblas"),
+        cpu_cores=usable_cores(host),
+        compiler=compiler.path,
+        compiler_problem=compiler.problem,
     )

@@ -18,12 +18,6 @@ SIZE_TOLERANCE = 0.06  # firmware and the kernel keep a few percent of the insta
 
 _INSTALL = "Install one: pip install 'mlx[cpu]', or [cuda13] or [cuda12] for an NVIDIA GPU."
 _CUDA_FIX = "pip uninstall mlx-cpu, then pip install 'mlx[cuda13]' (driver 580 or later)."
-_IDLE_GPU_FIX = {
-    "cuda": _CUDA_FIX,
-    "gb10": _CUDA_FIX,
-    "strix-halo": "Released MLX has no ROCm backend: install a ROCm build of MLX, "
-    "or use the GPU through `launch export vllm`.",
-}
 
 
 def this_host(device: Mapping[str, Any]) -> Host:
@@ -38,10 +32,11 @@ def detect(host: Host) -> Hardware:
         if usable_gpu := probe(host):
             return usable_gpu
     hardware = cpu.probe(host)
-    gpu = nvidia.probe_driver(host) or amd.probe_driver(host)
-    if gpu:
-        warning = f"MLX cannot use the {gpu.name}, so it runs on CPU. {_IDLE_GPU_FIX[gpu.family]}"
+    if gpu := nvidia.probe_driver(host):
+        warning = f"MLX cannot use the {gpu.name}, so it runs on CPU. {_CUDA_FIX}"
         hardware = replace(hardware, idle_gpu=gpu, warnings=(warning,))
+    elif gpu := amd.probe_driver(host):
+        hardware = replace(amd.on_cpu(hardware, gpu), warnings=amd.cpu_warnings(host, gpu))
     if error := host.device.get("error"):
         problem = f"MLX has no working backend ({error}). {_INSTALL}"
         hardware = replace(hardware, mlx_problem=problem, warnings=(problem, *hardware.warnings))
@@ -81,6 +76,10 @@ def simulate(profile: Profile) -> Hardware:
         shared=declared.family != "cuda",
         simulated=True,
     )
+    if declared.family == "strix-halo":  # as with released MLX, which cannot use its GPU
+        gpu = replace(hardware, device_bytes=hardware.pool_bytes)
+        hardware = amd.on_cpu(replace(hardware, pool_bytes=declared.memory), gpu)
+        hardware = replace(hardware, cpu_cores=amd.CPU_CORES)
     return with_bandwidth(hardware, declared.bandwidth, profile.name)
 
 
@@ -96,7 +95,9 @@ def with_profile_bandwidth(hardware: Hardware, profile: Profile) -> Hardware:
 
 def declare(hardware: Hardware) -> DeclaredHardware:
     """Return the [hardware] table that simulates this machine."""
-    sizes = {"memory": hardware.device_bytes, "pool": hardware.pool_bytes}
+    gpu = hardware.idle_gpu if hardware.family == "strix-halo" else None
+    pool_bytes = min((gpu or hardware).pool_bytes, hardware.device_bytes)
+    sizes = {"memory": hardware.device_bytes, "pool": pool_bytes}
     return DeclaredHardware.model_validate(
         {"family": hardware.family, "name": hardware.name, "bandwidth": hardware.bandwidth, **sizes}
     )

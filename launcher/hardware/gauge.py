@@ -90,4 +90,4 @@ def make_gauge(hardware: Hardware, host: Host) -> Gauge:
             lambda pids: amd.charged_bytes(host, pids),
             lambda: amd.available_bytes(host, Path(hardware.device_id), hardware.shared),
         ),
-    }[hardware.family]
+    }["cpu" if hardware.idle_gpu else hardware.family]

@@ -79,13 +79,16 @@ class Hardware:
     simulated: bool = False  # declared by a profile, and not detected
     runs_kernels: bool = True  # our CUDA kernels need the tensor cores of Ampere or later
     openblas: str | None = None  # the library's name, if the system has it
+    cpu_cores: int | None = None  # the physical cores that we may keep busy, if the CPU is in use
+    compiler: str | None = None  # the path of a compiler that can build the CPU kernels
+    compiler_problem: str | None = None  # what the CPU kernels lack, and how to get it
     mlx_problem: str | None = None  # why MLX cannot run at all
     idle_gpu: "Hardware | None" = None  # a GPU that the installed MLX cannot use
     warnings: tuple[str, ...] = ()
 
     @property
     def backend(self) -> Platform:
-        return BACKENDS[self.family]
+        return CPU if self.idle_gpu else BACKENDS[self.family]
 
 
 @dataclass(frozen=True)

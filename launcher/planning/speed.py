@@ -59,7 +59,7 @@ def estimate_speed(estimate: MemoryEstimate) -> Speed | None:
     chip = chip_of(estimate.hardware)
     if (
         chip is None
-        or estimate.hardware.family == "cpu"
+        or estimate.hardware.backend.name == "cpu"
         or estimate.settings.cluster.nodes
         or not model_spec.active_bytes
     ):

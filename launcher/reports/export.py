@@ -136,6 +136,8 @@ def export(plan: Plan, target: str) -> str:
         if key not in command.handled and plan.merged.set_by_user(key) and plan.merged[key].value:
             command.notes.append(f"{key} ({plan.merged[key].value})")
     comments = [f"{target} cannot enforce:", *(f"- {note}" for note in command.notes)]
+    if target == "llama.cpp" and plan.hardware.family == "strix-halo":
+        comments.insert(0, "For this GPU, use llama.cpp's Vulkan build (cmake -DGGML_VULKAN=ON).")
     assignments = [f"{name}={shlex.quote(str(value))}" for name, value in command.variables.items()]
     lines = [f"# {' '.join(comment.split())}" for comment in comments]
     return "\n".join([*lines, " \\\n  ".join([*assignments, *command.words])])

@@ -36,7 +36,13 @@ def test_strix_halo(tmp_path):
     )
     messages = findings(machines.strix_halo(tmp_path, 98304, 108000, 31 * 2**20, rocm=False))
     assert "stranded" in messages
-    assert "no ROCm backend" in messages
+    assert "runs on the CPU" in messages and "UMA Frame Buffer Size" in messages
+
+
+@pytest.mark.linux
+def test_a_missing_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-g++")
+    assert "apt install g++" in findings(machines.host(tmp_path))
 
 
 def test_a_cgroup_does_not_limit_a_gb10s_gpu_memory(tmp_path):

@@ -3,9 +3,10 @@
 import pytest
 
 from launcher.hardware import amd
+from launcher.hardware.compiler import find_compiler
 from launcher.hardware.detect import detect, own_profile, simulate
 from launcher.hardware.gauge import make_gauge
-from launcher.settings.profiles import shipped_profiles
+from launcher.settings.profiles import load_profile, shipped_profiles
 from launcher.settings.sizes import GIB, MIB
 from tests.support import machines
 
@@ -67,12 +68,67 @@ def test_strix_halo_has_one_pool(
 
 def test_a_gpu_that_mlx_cannot_use_is_named(tmp_path):
     hardware = detect(machines.strix_halo(tmp_path / "a", 512, 63968, 131161644, rocm=False))
-    assert (hardware.family, hardware.idle_gpu.pool_bytes) == ("cpu", 63968 * MIB)
+    assert (hardware.family, hardware.idle_gpu.pool_bytes) == ("strix-halo", 63968 * MIB)
     assert "no ROCm backend" in hardware.warnings[0]
     commands = {"query-gpu": "NVIDIA GB10, [N/A], [N/A], GPU-0"}  # reported
     hardware = detect(machines.host(tmp_path / "b", commands=commands))
     assert (hardware.family, hardware.idle_gpu.family) == ("cpu", "gb10")
     assert "[cuda13]" in hardware.warnings[0]
+
+
+@pytest.mark.parametrize(("vram_mib", "ram_gib"), [(512, 125), (98304, 31)])
+def test_a_strix_halo_plans_for_its_cpu_and_the_ram(tmp_path, vram_mib, ram_gib):
+    hardware = detect(machines.strix_halo(tmp_path, vram_mib, 15934, ram_gib * 2**20, rocm=False))
+    assert (hardware.backend.name, hardware.pool_bytes) == ("cpu", ram_gib * GIB)
+    assert own_profile(hardware).name == "strix-halo-128g"
+    on_cpu, *carve_out = hardware.warnings
+    assert "runs on the CPU" in on_cpu and "Vulkan" in on_cpu and "export llama.cpp" in on_cpu
+    assert ["keeps 96.0" in warning for warning in carve_out] == [True] * (vram_mib > 512)
+
+
+def test_a_simulated_strix_halo_runs_on_its_cpu():
+    hardware = simulate(load_profile("strix-halo-128g"))
+    assert (hardware.backend.name, hardware.pool_bytes) == ("cpu", 125 * GIB)
+    assert (hardware.idle_gpu.backend.name, hardware.idle_gpu.pool_bytes) == ("rocm", 96 * GIB)
+
+
+SIBLINGS = {
+    f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 16},{cpu % 16 + 16}"
+    for cpu in range(32)
+}
+V1_QUOTA = {"sys/fs/cgroup/cpu/cpu.cfs_period_us": 100000, "proc/self/cgroup": "2:cpu,cpuacct:/"}
+
+
+@pytest.mark.parametrize(
+    ("affinity", "files", "cores"),
+    [
+        ("0-31", {"sys/fs/cgroup/cpu.max": "max 100000"}, 16),
+        ("0-2,16,20", {}, 4),
+        ("0-31", {"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "350000 100000"}, 3),
+        ("0-31", V1_QUOTA | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": 50000}, 1),
+        ("0-31", V1_QUOTA | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": -1}, 16),
+    ],
+)
+def test_cores_respect_affinity_and_cgroups(tmp_path, affinity, files, cores):
+    status = {"proc/self/status": f"Cpus_allowed: ff\nCpus_allowed_list:\t{affinity}"}
+    assert detect(machines.host(tmp_path, SIBLINGS | status | files)).cpu_cores == cores
+
+
+@pytest.mark.parametrize(
+    ("name", "macros", "problem"),
+    [
+        ("true", "__GNUC__ 12,__AVX2__ 1,__EMPTY__", None),
+        ("no-such-g++", "", "apt install g++"),
+        ("true", "__GNUC__ 9,__AVX2__ 1", "g++ 11 or later"),
+        ("true", "__GNUC__ 12", "AVX2 or NEON"),
+    ],
+)
+def test_what_the_cpu_kernels_lack_is_named(tmp_path, monkeypatch, name, macros, problem):
+    monkeypatch.setenv("CXX", name)
+    output = "\n".join(f"#define {macro}" for macro in macros.split(",") if macro)
+    compiler = find_compiler(machines.host(tmp_path, commands={"-dM": output}))
+    assert bool(compiler.path) == (problem is None)
+    assert problem in compiler.problem if problem else compiler.problem is None
 
 
 V1 = "sys/fs/cgroup/memory"

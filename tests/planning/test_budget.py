@@ -63,7 +63,7 @@ def test_every_shipped_profile_suits_its_own_machine(name):
     plan = plan_for(profile=name, hardware=None)
     assert plan.warnings == ()
     assert 0 < plan.settings.allocator.cache_limit < plan.budget.bytes < plan.hardware.pool_bytes
-    clears = plan.hardware.backend.name in ("metal", "rocm")
+    clears = plan.hardware.family in ("m-series", "strix-halo")
     assert plan.settings.allocator.clear_interval == (256 if clears else 0)
 
 

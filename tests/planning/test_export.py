@@ -47,6 +47,7 @@ def test_strix_halo_exports_its_gpu_although_mlx_runs_on_cpu(tmp_path):
     plan = Planner(hardware, own_profile(hardware), (), {}, None).on(hardware.idle_gpu).plan()
     assert (plan.profile, plan.budget.bytes) == ("strix-halo-128g", 88 * GIB)
     assert "--gpu-memory-utilization 0.9166" in export(plan, "vllm")
+    assert "Vulkan" in export(plan, "llama.cpp")
 
 
 def test_env_makes_the_same_plan_again_and_text_stays_text(tiny, tmp_path):
