@@ -8,6 +8,7 @@ python3 bootstrap.py test [ARGUMENTS OF pytest]
 import hashlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -43,13 +44,16 @@ def install(testing: bool) -> None:
     stamp = VENV / f"installed-{backend}-{project_hash[:12]}{suffix}"
     if stamp.exists():
         return
-    print(f"Setting up {VENV}. This happens once.", file=sys.stderr)
     if not any(VENV.glob(f"installed-{backend}-*")):  # two backends cannot share an environment
+        print(f"Creating {VENV}.", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", VENV], check=True)
-    extras = f"{backend},test" if testing else backend
-    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--editable", f".[{extras}]"]
+    extras = f"{backend},report,test" if testing else f"{backend},report"
+    print(f"Installing .[{extras}]. This happens once, and may take minutes.", file=sys.stderr)
+    pip = [str(PYTHON), "-m", "pip", "install", "--editable", f".[{extras}]"]
     subprocess.run(pip, check=True, cwd=ROOT, stdout=sys.stderr)
     stamp.touch()
+    activate = shlex.quote(str(VENV / "bin" / "activate"))
+    print(f"Done. To have `launch` in a terminal, run: source {activate}\n", file=sys.stderr)
 
 
 def main() -> None:

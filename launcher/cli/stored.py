@@ -42,11 +42,11 @@ def _print_models(models: list[dict[str, Any]]) -> None:
             model["name"],
             " ".join([(model["commit"] or "")[:7], *model["refs"]]),
             format_size(model["size_bytes"]),
-            model["weights"] or "",
+            model["precision"] or "",
             _format_fit(model) + ("; in use" if model["used_by"] else ""),
         )
 
-    print_table(["Model", "Revision", "Size", "Weights", "Fits"], map(row, models), right=[2])
+    print_table(["Model", "Revision", "Size", "Runs as", "Fits"], map(row, models), right=[2])
     if problems := dict.fromkeys(filter(None, (model["problem"] for model in models))):
         click.echo("\n" + "\n".join(problems))
 

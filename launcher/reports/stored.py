@@ -31,7 +31,7 @@ def _describe(model: StoredModel, planner: Planner) -> dict[str, Any]:
         "refs": list(model.refs),
         "complete": model.is_complete,
         "used_by": [instance.pid for instance in users_of([model.folder], planner.environ)],
-        "weights": None,
+        "precision": None,
         "fits": False,
         "max_context": 0,
         "problem": None,
@@ -48,9 +48,9 @@ def _verdict(model: StoredModel, planner: Planner) -> dict[str, Any]:
         reason = error.problems[0].message if isinstance(error, SettingsError) else str(error)
         return {"problem": reason.replace(str(model.folder), model.name)}
     assert plan.model
-    weights = {"weights": model_spec.quantization or model_spec.dtype}
+    precision = {"precision": model_spec.quantization or model_spec.dtype}
     if problem := plan.model.problem:
-        return weights | {"problem": problem.replace(str(model.folder), model.name)}
+        return precision | {"problem": problem.replace(str(model.folder), model.name)}
     if plan.model.shortfall:
-        return weights
-    return weights | {"fits": True, "max_context": plan.fit.longest_context()}
+        return precision
+    return precision | {"fits": True, "max_context": plan.fit.longest_context()}

@@ -199,7 +199,7 @@ def test_a_model_is_quantized_under_a_name_that_serve_list_and_rm_know(tiny, tmp
         assert server.post(prompt="a", max_tokens=2).json()["model"] == name
         assert "in use" in launch("rm", name, "--yes", env=env).stderr
         (model,) = json.loads(launch("list", "--json", env=env).stdout)["models"]
-        assert (model["name"], model["weights"]) == (name, "4-bit")
+        assert (model["name"], model["precision"]) == (name, "4-bit")
         assert model["used_by"] == [server.process.pid]
     assert launch("rm", name, "--yes", env=env).returncode == 0
     assert [path.name for path in store.iterdir()] == [".lock"]
