@@ -14,14 +14,17 @@ if TYPE_CHECKING:
     from launcher.api import Generator
     from launcher.planner import make_plan
     from launcher.planning.plan import Plan
+    from launcher.pooling_api import Embedder, Reranker
     from launcher.reports.explain import explain
 
 __version__ = "0.1.0"
 __all__ = [
     "DoesNotFit",
+    "Embedder",
     "Generator",
     "LaunchError",
     "Plan",
+    "Reranker",
     "SettingsError",
     "explain",
     "make_plan",
@@ -29,8 +32,10 @@ __all__ = [
 
 # Imported on first use, so that a child process pays only for what it needs.
 _LAZY_EXPORTS = {
+    "Embedder": "launcher.pooling_api",
     "Generator": "launcher.api",
     "Plan": "launcher.planning.plan",
+    "Reranker": "launcher.pooling_api",
     "explain": "launcher.reports.explain",
     "make_plan": "launcher.planner",
 }

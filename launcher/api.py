@@ -14,7 +14,7 @@ from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import EngineOutput, Request, SamplingParams
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
-from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
+from launcher.errors import DoesNotFit, LaunchError
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
 from launcher.planning.plan import Plan
@@ -32,13 +32,7 @@ class Generator:
     """
 
     def __init__(self, plan: Plan) -> None:
-        if plan.lineup:
-            names = ", ".join(member.name for member in plan.lineup.members)
-            message = f"a Generator runs one model. Give make_plan `only`, with one of {names}."
-            raise SettingsError(Problem("", "models", message))
-        if plan.cluster:
-            raise LaunchError("A cluster runs only as a server. Give each node its --rank.")
-        plan.check_runs()
+        plan.check_runs_in_process("generate")
         config = EngineConfig.from_plan(plan)
         prepare_process(config)
         from launcher.engine.core.startup import start_engine

@@ -21,7 +21,7 @@ from launcher.planning.plan import Plan
 from launcher.reports.explain import explain, with_measurements, with_readings
 from server.api.common.encoding import json_response
 from server.api.common.errors import RETRY_SECONDS, ApiError
-from server.api.routes import GENERATING, QUERYING
+from server.api.routes import GENERATING, POOLING, QUERYING
 from server.api.tokenizer import describe_tokenizer
 from server.http.middleware import RecordRequests, RequireKey, SendErrors
 from server.http.origins import CheckHostAndOrigin, origin_regex
@@ -51,6 +51,7 @@ def create_app(service: Service, plan: Plan) -> Starlette:
     handlers = {
         path: partial(service.generate, body_type) for path, body_type in GENERATING.items()
     }
+    handlers |= {path: partial(service.pool, body_type) for path, body_type in POOLING.items()}
     handlers |= {path: partial(service.query, body_type) for path, body_type in QUERYING.items()}
     routes = [
         Route(path, _Endpoint(handler), methods=["POST"]) for path, handler in handlers.items()
@@ -92,7 +93,7 @@ def _get_routes(service: Service, plan: Plan) -> list[Route]:
         context = model.context
         owner = {"object": "model", "created": created, "owned_by": "mlx-launcher"}
         lengths = {"max_model_len": context, "context_length": context}
-        return {"id": model.name, **owner, **lengths, "state": model.state}
+        return {"id": model.name, **owner, **lengths, "state": model.state, "task": model.task}
 
     async def models(_: Request) -> Response:
         return json_response({"object": "list", "data": list(map(card, service.models))})

@@ -1,12 +1,13 @@
 """The handlers behind the POST routes: receive a request, reserve its memory and run it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
 from starlette.requests import Request
 
+from launcher.memory.pooling_spec import Task
 from launcher.planning.memory_estimate import QUEUE_BYTES_PER_TOKEN
 from launcher.planning.plan import Plan
 from launcher.settings.sizes import format_size
@@ -16,6 +17,8 @@ from server.api.common.encoding import Raw
 from server.api.common.errors import ApiError, invalid
 from server.api.common.options import GenerationBody
 from server.api.common.writer import WriterContext
+from server.api.pooling import PoolingBody
+from server.api.routes import paths_for
 from server.api.tokenizer import QueryBody
 from server.http.connections import CONNECTION_BYTES, MAX_CONNECTIONS, ConnectionLimiter
 from server.http.queue_shares import QueueShares
@@ -27,6 +30,7 @@ from server.models.served_model import ServedModel
 from server.requests.grammar_checker import GrammarChecker
 from server.requests.input_processor import InputProcessor
 from server.requests.output_processor import OutputProcessor
+from server.requests.pooling_request import PoolingOutputProcessor, PreparedTexts
 from server.requests.prepared_request import PreparedRequest
 from server.requests.response import ResponseSender
 
@@ -91,6 +95,7 @@ class Service:
         def prepare(data: bytes) -> tuple[ServedModel, PreparedRequest, int, dict[str, str]]:
             body = parse(body_type, data, self._limits)
             model = self._route(request, body.model)
+            self._check_task(model, "generate")
             prepared = PreparedRequest.of(body, model.processor, model.capacity)
             params = {field: body.param(field) for field in ("tools", "output_schema")}
             return model, prepared, prepared.bytes, params
@@ -113,6 +118,29 @@ class Service:
                     WriterContext(model.name, model.processor, reservation, prepared.stream)
                 )
                 await sender.answer(output_processor, writer, prepared.stream)
+
+    async def pool(
+        self, body_type: type[PoolingBody], request: Request, sender: ResponseSender
+    ) -> None:
+        """Handle a request to embed or to rerank."""
+
+        def prepare(data: bytes) -> tuple[ServedModel, PreparedTexts, int]:
+            body = parse(body_type, data, self._limits)
+            model = self._route(request, body.model)
+            self._check_task(model, body.task)
+            queue_bytes = self._queue_memory.admissible_bytes
+            prepared = PreparedTexts.of(body, model.pooling_processor, model.context, queue_bytes)
+            return model, prepared, prepared.bytes
+
+        with self._reserve(request) as reservation:
+            model, prepared, size_bytes = await self._receive_and_prepare(
+                request, reservation, prepare, queued=True
+            )
+            with closing(prepared.stash):
+                model.check_available()
+                _check_queue(model, 1)
+                with self._admit(model, reservation, size_bytes):
+                    await sender.answer_pooled(PoolingOutputProcessor(prepared, model, reservation))
 
     async def query(
         self, body_type: type[QueryBody], request: Request, sender: ResponseSender
@@ -147,6 +175,19 @@ class Service:
     def _route(self, request: Request, name: str) -> ServedModel:
         model = request.scope["model"] = self.models.pick(name)
         return model
+
+    def _check_task(self, model: ServedModel, task: Task) -> None:
+        """Raise a 400 unless the model does `task`, saying where it and the request belong."""
+        if model.task in (task, None):
+            return
+        assert model.task
+        message = (
+            f"The model {model.name} cannot serve this route: its task is {model.task} "
+            f"(model.task), so it serves {', '.join(paths_for(model.task))}."
+        )
+        if others := [other.name for other in self.models if other.task == task]:
+            message += f" For this route, set `model` to {' or '.join(others)}."
+        raise ApiError(400, "wrong_task", message, "model")
 
     @contextmanager
     def _reserve(self, request: Request) -> Iterator[Reservation]:

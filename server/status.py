@@ -41,6 +41,7 @@ def _describe_model(model: ServedModel, server_usage: Mapping[str, int]) -> dict
     lines = model.plan.model.ledger if model.plan.model else ()
     return {
         "name": model.name,
+        "task": model.task,
         "state": model.state,
         "failure": model.failure,
         "budget_bytes": model.plan.budget.bytes,

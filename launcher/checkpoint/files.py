@@ -40,6 +40,18 @@ TOKENIZER_TEXTS = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
+MODULES = "modules.json"
+# The files of sentence-transformers, which say how a model embeds or reranks.
+POOLING_CONFIGS = (
+    MODULES,
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*_Pooling/config.json",
+    "*_Dense/config.json",
+    "*_LogitScore/config.json",
+)
+DENSE_WEIGHTS = "model.safetensors"  # in the folder of each dense layer that follows a pooling
+POOLING_WEIGHTS = f"*_Dense/{DENSE_WEIGHTS}"
 # Every file that can affect a model's output. READMEs, logs and training checkpoints cannot.
 MODEL_FILES = (
     WEIGHTS,
@@ -48,6 +60,8 @@ MODEL_FILES = (
     GENERATION_CONFIG,
     *VOCABULARIES,
     *TOKENIZER_TEXTS,
+    *POOLING_CONFIGS,
+    POOLING_WEIGHTS,
     "chat_template.json",
     "*.py",
 )
@@ -200,6 +214,19 @@ def unreadable_weights(names: Collection[str]) -> str | None:
     if fnmatch.filter(names, WEIGHTS):
         return None
     return min(filter(_OTHER_WEIGHTS.fullmatch, names), default=None)
+
+
+def is_classifier(config: Mapping[str, Any]) -> bool:
+    """Return whether a config.json describes a model that scores texts, like a cross-encoder."""
+    return "ForSequenceClassification" in str(config.get("architectures"))
+
+
+def pooling_configs(names: Collection[str], config: Mapping[str, Any]) -> list[str]:
+    """Return those of a model's files that its plan needs, if it embeds or reranks."""
+    if not (MODULES in names or is_classifier(config)):
+        return []
+    patterns = (*POOLING_CONFIGS, "tokenizer_config.json")  # that one may state the length
+    return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
 
 
 def has_vocabulary(names: Collection[str]) -> bool:

@@ -26,7 +26,7 @@ from launcher.checkpoint.files import (
 from launcher.checkpoint.hub_errors import HubUnreachable, hub_errors
 from launcher.checkpoint.local import Checkpoint
 from launcher.checkpoint.stamps import stamp_files
-from launcher.checkpoint.text_files import optional_json
+from launcher.checkpoint.text_files import optional_json, read_json
 from launcher.errors import LaunchError
 from launcher.settings.schema import Settings
 
@@ -41,7 +41,11 @@ _REQUIRED_FILES = [
     "*.jsonl",
     "*.jinja",
 ]
-SMALL_FILES = [*_REQUIRED_FILES, "*.model"]  # SentencePiece's file has other names too
+SMALL_FILES = [
+    *_REQUIRED_FILES,
+    "*.model",  # SentencePiece's file has other names too
+    files.POOLING_WEIGHTS,
+]
 
 
 def is_on_hub(name: str) -> bool:
@@ -185,7 +189,9 @@ def _fetch_files(name: str, revision: str | None, patterns: list[str]) -> Path:
 
 
 def _cached_snapshot(
-    name: str, revision: str | None, patterns: Sequence[str] = (*_REQUIRED_FILES, WEIGHTS)
+    name: str,
+    revision: str | None,
+    patterns: Sequence[str] = (*_REQUIRED_FILES, WEIGHTS, files.POOLING_WEIGHTS),
 ) -> Path | None:
     """Return the model's snapshot in the hub's cache, or None. No request is sent."""
     from huggingface_hub import snapshot_download
@@ -227,6 +233,8 @@ def _describe_repository(name: str, revision: str | None) -> Checkpoint:
     with hub_errors(name), ThreadPoolExecutor(8) as pool:
         configs = [file for file in (*CONFIGS, GENERATION_CONFIG, INDEX) if file in names]
         paths = [hub.hf_hub_download(name, file, revision=revision) for file in configs]
+        for file in files.pooling_configs(names, read_json(Path(paths[0]))):
+            hub.hf_hub_download(name, file, revision=revision)
         headers = dict(zip(candidates, pool.map(read_headers, candidates), strict=True))
     folder = Path(paths[0]).parent
     weight_map = files.read_weight_map(folder / INDEX)

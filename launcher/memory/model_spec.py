@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from launcher.memory.pooling_spec import PoolingSpec, Task
+
 PAGE_TOKENS = 256  # KV is allocated, shared and freed in pages of this many tokens
 MAX_DRAFT_TOKENS = 15  # the most that are verified for one sequence in one step
 MAX_STEP_DRAFT_TOKENS = 31  # the most over all sequences
@@ -204,6 +206,11 @@ class ModelSpec:
     # Set if the model was sized for a pipeline. A node's part has only its own segments.
     segments: tuple[Segment, ...] = ()
     shard: "ModelSpec | None" = None  # one rank's part, if it was sized for a tensor split
+    pooling: PoolingSpec | None = None  # set if it embeds or reranks; it then has no caches
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"
 
     @property
     def item_bytes(self) -> int:

@@ -84,6 +84,8 @@ def _request_lines(estimate: MemoryEstimate, context: int, chunk: int) -> list[L
                 basis += f"; {num_layers} of them for the draft head"
             lines.append(Line(name, sum(cache.bytes(context, chunk) for cache in caches), basis))
     basis = f"estimate for a last chunk of {min(chunk, context):,} tokens; measured at start-up"
+    if model_spec.pooling:
+        basis = f"estimate for steps of {max(chunk, context):,} tokens; measured at start-up"
     return [*lines, Line(ACTIVATIONS, estimate.costs.working_bytes(context, chunk), basis)]
 
 
@@ -102,7 +104,8 @@ def _elastic_lines(
     uses.append((BUFFER_CACHE, settings.allocator.cache_limit or 0, "allocator.cache_limit"))
     if padding_bytes := _padding_bytes(estimate, context, chunk):
         uses.append((PADDING, padding_bytes, f"{PADDING_SHARE:.0%} of the KV, and a page a row"))
-    uses.append((PROMPT_CACHE, settings.prompt_cache.limit or 0, "prompt_cache.limit"))
+    if not estimate.model_spec.pooling:
+        uses.append((PROMPT_CACHE, settings.prompt_cache.limit or 0, "prompt_cache.limit"))
     lines = []
     for name, limit_bytes, source in uses:
         charged_bytes = min(limit_bytes, spare_bytes)

@@ -13,6 +13,7 @@ from launcher.memory.model_spec import (
     PAGE_TOKENS,
     ModelSpec,
 )
+from launcher.memory.pooling_costs import estimate_pooling_costs
 from launcher.planning.cluster.links import link_bytes
 from launcher.planning.disk_cache import transfer_bytes
 from launcher.planning.ledger import fixed_bytes
@@ -82,7 +83,8 @@ class MemoryEstimate:
         with_server: bool = True,
     ) -> "MemoryEstimate":
         """Build an estimate from model specs. In a cluster, only rank 0 runs the HTTP server."""
-        costs = estimate_costs(model_spec, hardware.backend, settings.fast)
+        estimator = estimate_pooling_costs if model_spec.pooling else estimate_costs
+        costs = estimator(model_spec, hardware.backend, settings.fast)
         draft_costs = estimate_costs(draft, hardware.backend, settings.fast) if draft else None
         with_server = with_server and not settings.cluster.rank
         return cls(budget_bytes, hardware, settings, costs, draft_costs, with_server)
@@ -133,7 +135,8 @@ class MemoryEstimate:
     def grammar_bytes(self) -> int:
         """Host memory for llguidance's token tables. Each grammar is charged at admission."""
         samples_here = self.hardware.shared and not self.settings.cluster.rank
-        return tables_bytes(self.model_spec.vocab_size) if samples_here else 0
+        has_grammars = samples_here and not self.model_spec.pooling
+        return tables_bytes(self.model_spec.vocab_size) if has_grammars else 0
 
     @property
     def transfer_bytes(self) -> int:
@@ -216,6 +219,8 @@ class MemoryEstimate:
         if not (self.hardware.shared and self.with_server):
             return 0
         limit = self.settings.server.grammar_memory
+        if self.model_spec.pooling and not limit:  # no model of this server takes a grammar
+            return 0
         return CHECKER_PROCESS_BYTES + (self.default_grammar_memory if limit is None else limit)
 
     def queue_bytes(self, context: int) -> int:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from launcher.errors import DoesNotFit, LaunchError, SettingsError
+from launcher.errors import DoesNotFit, LaunchError, Problem, SettingsError
 from launcher.hardware.machine import Hardware
 from launcher.memory.model_spec import ModelSpec
-from launcher.planning import derive, disk_cache, request_defaults
+from launcher.memory.pooling_spec import Task
+from launcher.planning import derive, disk_cache, pooling, request_defaults
 from launcher.planning.advice import CONTEXT, Change, advise
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.cluster import rules
@@ -31,6 +32,7 @@ from launcher.settings.schema import Settings
 # Takes a model's name and dtypes (None is the checkpoint's), and returns a spec for each dtype.
 Sizer = Callable[[str, Sequence[str | None], Settings], list[ModelSpec]]
 Sized = tuple[list[ModelSpec], list[ModelSpec]]  # the model's specs, and the draft model's
+_API_CLASSES = {"generate": "Generator", "embed": "Embedder", "rerank": "Reranker"}  # by task
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,24 @@ class Plan:
             if shortfall := find_shortfall_now(plan.fit):
                 raise DoesNotFit(shortfall)
 
+    def check_runs_in_process(self, task: Task) -> None:
+        """Raise unless the Python API's class for `task` can run this plan now."""
+        if self.lineup:
+            names = ", ".join(member.name for member in self.lineup.members)
+            message = (
+                f"{_API_CLASSES[task]} runs one model. Give make_plan `only`, with one of {names}."
+            )
+            raise SettingsError(Problem("", "models", message))
+        if self.cluster:
+            raise LaunchError("A cluster runs only as a server. Give each node its --rank.")
+        model_spec = self.fit.model_spec
+        if model_spec.task != task:
+            raise LaunchError(
+                f"The task of {model_spec.name} is {model_spec.task} (model.task), not {task}. "
+                f"Use launcher.{_API_CLASSES[model_spec.task]}."
+            )
+        self.check_runs()
+
     def check_servable(self) -> None:
         """Raise if the plan is simulated, or if its model cannot be served at any budget."""
         if self.hardware.simulated:
@@ -316,6 +336,7 @@ def _resolve_for_model(
         )
 
     resolved, model_spec = derive.choose_dtype(resolved, estimate_for, model_specs)
+    resolved = pooling.for_model(resolved, model_spec)
     resolved, warnings = derive.for_model(resolved, model_spec, draft_for(model_spec))
     resolved, model_spec, head_warnings = choose_head(resolved, model_spec, estimate_for)
     warnings += head_warnings

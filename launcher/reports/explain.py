@@ -7,6 +7,7 @@ from typing import Any
 from launcher.hardware.chips import chip_of
 from launcher.hardware.machine import Hardware
 from launcher.memory.model_spec import ModelSpec
+from launcher.memory.pooling_spec import PoolingSpec
 from launcher.planning.cluster.plan import serving_problem
 from launcher.planning.multi_model.aliases import DEFAULT_ALIASES
 from launcher.planning.plan import (
@@ -190,6 +191,8 @@ def _model(model: ModelPlan) -> dict[str, Any]:
     return {
         "name": model_spec.name,
         "type": model_spec.model_type,
+        "task": model_spec.task,
+        "pooling": _pooling(model_spec.pooling) if model_spec.pooling else None,
         "dtype": model_spec.dtype,
         "quantization": model_spec.quantization,
         "weights_bytes": model_spec.weights_bytes,
@@ -204,6 +207,15 @@ def _model(model: ModelPlan) -> dict[str, Any]:
         "shortfall": model.shortfall,
         "servable": model.problem is None,
         "problem": model.problem,
+    }
+
+
+def _pooling(pooling_spec: PoolingSpec) -> dict[str, Any]:
+    return {
+        "dimensions": pooling_spec.dimensions,
+        "steps": pooling_spec.steps,
+        "prompts": dict(pooling_spec.prompts),
+        "default_prompt": pooling_spec.default_prompt,
     }
 
 

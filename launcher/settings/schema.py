@@ -2,7 +2,7 @@
 
 import ipaddress
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
@@ -114,7 +114,7 @@ class BatchSettings(Section):
         "--batch/--no-batch", "Run requests together; off means one at a time.",
     )] = True
     parallel: Annotated[value_types.Count, Option(
-        "--parallel --max-batch-size", "Requests that run at once.",
+        "--parallel --max-batch-size", "Requests that run at once; to embed or rerank, texts.",
     )] = 4
     max_prefill: Annotated[value_types.Count, Option(
         "--max-batch-prefill",
@@ -175,6 +175,9 @@ class ModelSettings(Section):
     revision: Annotated[value_types.Revision | None, Option(
         "--revision", "The model's branch, tag or commit on the hub.", unset="main",
     )] = None
+    task: Annotated[value_types.Task, Option(
+        "--task", "What the model does: generate, embed or rerank. auto reads it from its files.",
+    )] = "auto"
     adapter: Annotated[value_types.Folder | None, Option(
         "--adapter-path", "The folder of an adapter that mlx_lm.lora trained.", is_path=True,
     )] = None
@@ -206,6 +209,10 @@ class ModelSettings(Section):
         "--idle-timeout", "Unload the model after so long without a request. The next loads it.",
         unset="never",
     )] = None
+
+    @property
+    def stated_task(self) -> Literal["generate", "embed", "rerank"] | None:
+        return None if self.task == "auto" else self.task
 
 
 class DefaultsSettings(Section):

@@ -171,3 +171,8 @@ DType = Annotated[
     BeforeValidator(_normalise_word),
     Expects("DTYPE", "auto, float32, bfloat16 or float16"),
 ]
+Task = Annotated[
+    Literal["auto", "generate", "embed", "rerank"],
+    BeforeValidator(_normalise_word),
+    Expects("TASK", "auto, generate, embed or rerank"),
+]

@@ -1,6 +1,7 @@
 """Text to token ids, in bounded memory, with quoted control tokens spelled as plain text."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, normalizers
@@ -49,6 +50,17 @@ class Encoder:
                 f"tokenizer can take {max_characters} at once. Remove its padding."
             )
         return self.with_special_tokens(token_ids) if special else token_ids
+
+    def encode_start(self, text: str, limit: int) -> list[int]:
+        """Return a text's tokens, or if there are over `limit`, more than `limit` of the first."""
+        with suppress(BadPrompt):
+            return self.encode(text, limit, special=False)
+        token_ids: list[int] = []
+        for piece in self._pieces(text):
+            token_ids += piece.token_ids
+            if len(token_ids) > limit:
+                break
+        return token_ids
 
     def count(self, text: str) -> int:
         """Count the tokens of a text of any length. Each inexact cut may add a few."""

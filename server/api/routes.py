@@ -1,6 +1,7 @@
-"""The URL path of each protocol. GENERATING paths run the model, and QUERYING paths do not."""
+"""The URL path of each protocol. QUERYING paths need only the tokenizer."""
 
-from server.api import chat, completions, messages, responses, tokenizer
+from launcher.memory.pooling_spec import Task
+from server.api import chat, completions, messages, pooling, responses, tokenizer
 from server.api.common.encoding import Json
 from server.api.common.errors import ApiError
 from server.api.common.media import MAX_MEDIA_BYTES
@@ -12,11 +13,20 @@ GENERATING: dict[str, type[GenerationBody]] = {
     "/v1/responses": responses.ResponseBody,
     "/v1/messages": messages.MessagesBody,
 }
+POOLING: dict[str, type[pooling.PoolingBody]] = {
+    "/v1/embeddings": pooling.EmbeddingBody,
+    "/v1/rerank": pooling.RerankBody,
+}
 QUERYING: dict[str, type[tokenizer.QueryBody]] = {
     "/v1/messages/count_tokens": messages.CountBody,
     "/tokenize": tokenizer.TokenizeBody,
     "/detokenize": tokenizer.DetokenizeBody,
 }
+
+
+def paths_for(task: Task) -> list[str]:
+    """Return the paths that run a model with this task."""
+    return [path for path, body_type in POOLING.items() if body_type.task == task] or [*GENERATING]
 
 
 def error_body(error: ApiError, path: str) -> Json:

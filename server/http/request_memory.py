@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
-from tempfile import TemporaryFile
+from tempfile import SpooledTemporaryFile, TemporaryFile
 from typing import IO
 
 from launcher.settings.sizes import KIB
 from server.api.common.errors import ApiError
 
 PIECE_BYTES = 8 * KIB  # of one read or write
+STASH_BYTES = 64 * KIB  # the most of a stash that stays in memory
 _FREE_BYTES = 512  # a spool's first bytes are part of what its choice was charged
 
 
@@ -119,6 +120,33 @@ class Spool:
         self._reservation.add(-self._charged_bytes)
         self._memory = bytearray()
         self._charged_bytes = 0
+
+
+class Stash:
+    """Bytes that a request reads back later. Past STASH_BYTES they move to a temporary file.
+
+    Unlike a spool it needs no reservation, so a tokenizer's thread can fill it.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._file = SpooledTemporaryFile(STASH_BYTES)  # noqa: SIM115
+
+    def append(self, data: bytes) -> tuple[int, int]:
+        """Store bytes, and return their start and end. Nothing may be appended after a read."""
+        with _disk_errors():
+            self._file.write(data)
+        self.size += len(data)
+        return self.size - len(data), self.size
+
+    def read(self, start: int, end: int) -> bytes:
+        with _disk_errors():
+            self._file.seek(start)
+            return self._file.read(end - start)
+
+    def close(self) -> None:
+        with suppress(OSError):  # it flushes what nobody will read
+            self._file.close()
 
 
 def size_of(value: object) -> int:

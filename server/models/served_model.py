@@ -15,7 +15,9 @@ from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.messages import Start
 from launcher.ipc.heap import trim_heap
 from launcher.ipc.parent import shun_pytorch
+from launcher.memory.pooling_spec import Task
 from launcher.planning.plan import Plan
+from launcher.text.pooling_processor import PoolingProcessor
 from launcher.text.processor import Processor
 from server.models.engine_client import EngineClient
 
@@ -26,6 +28,7 @@ class ServedModel:
     """What the request handlers need of a model."""
 
     processor: Processor  # set by `prepare`
+    pooling_processor: PoolingProcessor  # set by `prepare`, if the model embeds or reranks
     is_one_of_several = False  # log lines then name the model
 
     def __init__(self, name: str, plan: Plan) -> None:
@@ -34,6 +37,11 @@ class ServedModel:
         self.failures = 0
         self.failure: str | None = None  # the latest error, until the model next loads
         self.engine_client = EngineClient(plan.settings.server.stall_timeout)
+
+    @property
+    def task(self) -> Task | None:
+        """What the model does, or None for a model that was left out of the plan."""
+        return self.plan.fit.model_spec.task if self.plan.model else None
 
     @property
     def capacity(self) -> Capacity:
@@ -85,8 +93,13 @@ class ServedModel:
         shun_pytorch()
         with reading_unchanged(folders[0], plan.fit.model_spec):
             self.processor = Processor.from_settings(folders[0], plan.fit.model_spec, plan.settings)
+        vocabulary = None
+        if plan.fit.model_spec.pooling:
+            self.pooling_processor = PoolingProcessor(self.processor.tokenizer, plan.fit.model_spec)
+        else:
+            vocabulary = self.processor.vocabulary
         label = f"{self.name}: " if self.is_one_of_several else ""
-        start = Start(EngineConfig.from_plan(plan), folders, self.processor.vocabulary, label=label)
+        start = Start(EngineConfig.from_plan(plan), folders, vocabulary, label=label)
         # A large body can trigger a full collection. Over the tokenizer's libraries, that would
         # stall every stream for a tenth of a second.
         gc.collect()

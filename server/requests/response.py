@@ -12,6 +12,7 @@ from server.api.common.errors import ApiError
 from server.api.common.writer import Writer
 from server.http.request_memory import PIECE_BYTES
 from server.requests.output_processor import OutputProcessor
+from server.requests.pooling_request import PoolingOutputProcessor
 
 KEEP_ALIVE_SECONDS = 2.0
 _HEADERS_AFTER_SECONDS = 0.5  # until then, a failure can still be an HTTP status
@@ -50,6 +51,15 @@ class ResponseSender:
             )
         finally:
             output_processor.cancel()
+
+    async def answer_pooled(self, output_processor: PoolingOutputProcessor) -> None:
+        """Run a pooling request and send its outputs. It is cancelled if the client leaves."""
+
+        async def run_and_send() -> None:
+            await self.json(await output_processor.run())
+
+        self._scope["output_processor"] = output_processor
+        await self._while_connected(run_and_send())
 
     async def _while_connected(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work` until it finishes or the client disconnects."""

@@ -329,6 +329,7 @@ OBSERVED_IN = {
     "engine/test_draft_heads.py": ["model.mtp"],
     "engine/test_cuda_sampler.py": ["fast.fused_sampling"],
     "cli/test_pull.py": ["model.revision"],
+    "planning/test_pooling_plans.py": ["model.task"],
     "engine/test_lora.py": ["model.adapter"],
     "server/test_defaults.py": [
         *(key for key in DECLARATIONS if key.startswith("defaults.")),

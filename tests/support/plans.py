@@ -32,6 +32,7 @@ def size_here(name, dtypes, settings):
         len(settings.cluster.nodes),
         settings.model.revision,
         settings.model.draft,
+        settings.model.stated_task,
     )
 
 
@@ -46,18 +47,30 @@ def _size(
     ranks=0,
     revision=None,
     draft=None,
+    task=None,
 ):
     """Size a model once for each state of its files."""
     paths = [path for folder in (name, adapter, draft) if folder for path in Path(folder).glob("*")]
     times = frozenset((path, path.stat().st_ctime_ns) for path in paths if path.exists())
     return _size_once(
-        times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks, revision, draft
+        times,
+        name,
+        dtypes,
+        kv_bits,
+        max_kv_size,
+        trust,
+        adapter,
+        split,
+        ranks,
+        revision,
+        draft,
+        task,
     )
 
 
 @cache
 def _size_once(
-    _times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks, revision, draft
+    _times, name, dtypes, kv_bits, max_kv_size, trust, adapter, split, ranks, revision, draft, task
 ):
     from launcher.engine.sizing.measure import size_model
 
@@ -73,6 +86,7 @@ def _size_once(
         ranks,
         revision,
         draft,
+        task,
     )
 
 

@@ -1,12 +1,9 @@
-"""Measure a loaded model's memory use, to find the capacity that is left for requests."""
+"""Profile a generating model's activations, and capture its graphs, before its capacity is set."""
 
-import gc
 import math
 from collections.abc import Callable
 
-import mlx.core as mx
-
-from launcher.engine.backends.registry import sync_device
+from launcher.engine.core.capacity_meter import CapacityMeter
 from launcher.engine.core.executor import Executor
 from launcher.engine.core.graph_capture import capture_graphs
 from launcher.engine.core.memory_profiler import profile_run
@@ -14,23 +11,16 @@ from launcher.engine.core.phases import phase
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.config import EngineConfig
-from launcher.engine.scheduling.memory_monitor import MemoryMonitor
 from launcher.engine.spec_decode.head_runner import HeadRunner
 from launcher.hardware.gauge import Reading
-from launcher.ipc.heap import trim_heap
 from launcher.memory.costs import Costs
 from launcher.planning import ledger
-from launcher.settings.sizes import MIB
 
-_DRIFT_BYTES = 16 * MIB  # the runtime's own memory grows a little once requests arrive
 _SLOW_PROFILE_SECONDS = 0.5
-# An excess up to this size is page rounding and small tables, which the fixed part of the
-# activation estimate covers.
-_ROUNDING_BYTES = MIB
 
 
-class CapacityProfiler:
-    """Corrects the plan's memory estimates with measurements of the loaded model."""
+class CapacityProfiler(CapacityMeter):
+    """A `CapacityMeter` that also measures a generating model's activations and graphs."""
 
     def __init__(
         self,
@@ -44,49 +34,14 @@ class CapacityProfiler:
 
         `overhead_bytes` replaces the measurement of the runtime's overhead.
         """
-        self.config = config
+        super().__init__(config, executor.allocator, read_memory, known_costs, overhead_bytes)
         self.executor = executor
-        self.memory_monitor = MemoryMonitor.of(config, read_memory)
-        self.measured: dict[str, int] = {}  # bytes, by the name of a ledger line
-        self._costs = known_costs or config.estimate.costs
-        self._overhead_bytes = overhead_bytes
         if not known_costs:
             with phase("profiling"):
                 self._profile_activations()
         if executor.runner.graph_runner:
             with phase("graph capture"):
                 self._capture_graphs(self.determine_capacity())
-
-    def determine_capacity(self) -> Capacity:
-        """Return the planned capacity, less what the weights and runtime take above the estimates.
-
-        No sequence may hold any state, since all of MLX's active memory counts as weights.
-        """
-        estimate = self.config.estimate
-        gc.unfreeze()
-        gc.collect()
-        mx.synchronize()
-        mx.clear_cache()
-        sync_device()
-        trim_heap()
-
-        weights_bytes = mx.get_active_memory()
-        self.executor.allocator.weights_bytes = weights_bytes
-        adapter_bytes = estimate.model_spec.adapter_bytes
-        self.measured[ledger.WEIGHTS] = weights_bytes - adapter_bytes - estimate.drafter_bytes
-        excess_bytes = weights_bytes - estimate.weights_bytes
-
-        overhead_bytes = self.memory_monitor.check(weights_bytes, weights_bytes).overhead_bytes
-        if overhead_bytes is not None:
-            overhead_bytes = self._overhead_bytes or overhead_bytes - estimate.link_bytes
-            self.measured[ledger.OVERHEAD] = overhead_bytes
-            excess_bytes += overhead_bytes + _DRIFT_BYTES - estimate.overhead_bytes
-
-        if excess_bytes <= _ROUNDING_BYTES:
-            excess_bytes = 0
-        capacity = Capacity.of(self.config, self._costs, excess_bytes)
-        capacity.check_holds(estimate.short_context)
-        return capacity
 
     def _profile_activations(self) -> None:
         """Raise the estimated activation costs to the measured ones, where those are higher."""
@@ -98,12 +53,12 @@ class CapacityProfiler:
         compiles = config.hardware.backend.compiles_kernels
         slow_seconds = math.inf if compiles else _SLOW_PROFILE_SECONDS
         profiled = profile_run(
-            self.executor.runner, self._costs, available_bytes, prefill_step, slow_seconds
+            self.executor.runner, self.costs, available_bytes, prefill_step, slow_seconds
         )
         if profiled:
             activation_bytes = profiled.working_bytes(config.ledger_context, prefill_step)
             self.measured[ledger.ACTIVATIONS] = activation_bytes
-            self._costs = self._costs.at_least(profiled)
+            self.costs = self.costs.at_least(profiled)
 
     def _capture_graphs(self, capacity: Capacity) -> None:
         """Capture the decode graphs of the target model and of its draft model or head."""

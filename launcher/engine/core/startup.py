@@ -11,10 +11,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from launcher.engine.backends.kernel_check import make_checked_runner
-from launcher.engine.backends.kernel_check.error_report import FastPathFailed
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.core.applied_settings import read_settings
 from launcher.engine.core.capacity_profiler import CapacityProfiler
+from launcher.engine.core.checked_load import load_checked
 from launcher.engine.core.engine import Engine
 from launcher.engine.core.executor import Executor
 from launcher.engine.core.kv_serializer import CacheIdentity
@@ -37,8 +37,6 @@ from launcher.engine.spec_decode.proposer import Drafter
 from launcher.engine.spec_decode.registry import make_head_runner, make_proposer
 from launcher.hardware.gauge import Reading
 from launcher.memory.costs import Costs
-
-_TURNED_OFF = "{key} is turned off: at start-up, {cause}. Please report this."
 
 log = logging.getLogger("launcher")
 
@@ -100,19 +98,10 @@ def load_executor(
     Return the config without the fast paths that failed, the executor, and a warning for each.
     """
     allocator = Allocator(config)
-    warnings: list[str] = []
-    while True:
-        try:
-            runner, drafter = load_runners(config, folders, read_memory)
-            break
-        except FastPathFailed as failure:
-            warnings.append(_TURNED_OFF.format(key=failure.key, cause=failure.cause))
-            config = config.without_fast_path(failure.key, "it failed the comparison at start-up")
-        log.warning("%s", warnings[-1])
-        # A backend modifies a model irreversibly, so free the model before it is loaded again.
-        gc.collect()
-        allocator.clear("memory")
-    return config, make_executor(config, runner, drafter, allocator), tuple(warnings)
+    config, (runner, drafter), warnings = load_checked(
+        config, allocator, lambda config: load_runners(config, folders, read_memory)
+    )
+    return config, make_executor(config, runner, drafter, allocator), warnings
 
 
 def finish_engine(

@@ -46,6 +46,7 @@ def model_sizer(environ: Mapping[str, str], bits: int | None = None) -> Sizer:
             bits=None if is_draft else bits,
             split=settings.cluster.split if settings.cluster.nodes and not is_draft else None,
             ranks=len(settings.cluster.nodes),
+            task="generate" if is_draft else settings.model.stated_task,
             revision=None if is_draft else settings.model.revision,
             draft=None if is_draft else settings.model.draft,
         )

@@ -3,8 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -22,6 +22,7 @@ from launcher.ipc.parent import Parent
 
 if TYPE_CHECKING:
     from launcher.engine.core.engine import Engine
+    from launcher.engine.core.pooling_engine import PoolingEngine
 
 
 def main(parent: Parent) -> None:
@@ -35,16 +36,36 @@ def main(parent: Parent) -> None:
         import_models_only()
         import_module("launcher.engine.core.startup")
     with _start_engine(start, parent) as (engine, engine_info):
-        assert start.vocabulary
-        if not start.earlier:  # a reload leaves them to the first request with a grammar
-            with phase("grammar tables"):
-                engine.use_vocabulary(start.vocabulary)
         parent.send(replace(engine_info, phase_seconds=phase_seconds()))
         _serve(engine, parent)
     parent.send(Stop())
 
 
+@contextmanager
 def _start_engine(
+    start: Start, parent: Parent
+) -> Iterator[tuple["Engine | PoolingEngine", EngineInfo]]:
+    """Start the engine for the model's task."""
+    if start.config.estimate.model_spec.pooling:
+        from launcher.engine.core.pooling_startup import start_pooling_engine
+
+        yield start_pooling_engine(
+            start.config,
+            start.folders[0],
+            _memory_reader(start),
+            start.overhead_bytes,
+            start.earlier,
+        )
+        return
+    with _start_generating(start, parent) as (engine, engine_info):
+        assert start.vocabulary
+        if not start.earlier:  # a reload leaves them to the first request with a grammar
+            with phase("grammar tables"):
+                engine.use_vocabulary(start.vocabulary)
+        yield engine, engine_info
+
+
+def _start_generating(
     start: Start, parent: Parent
 ) -> AbstractContextManager[tuple["Engine", EngineInfo]]:
     """Start a single engine, or one rank of a cluster."""
@@ -82,7 +103,7 @@ def _memory_reader(start: Start) -> Callable[[], Reading]:
     return read
 
 
-def _serve(engine: "Engine", parent: Parent) -> None:
+def _serve(engine: "Engine | PoolingEngine", parent: Parent) -> None:
     """Step the engine and send its outputs to the parent, until the parent sends `Stop`."""
     last_stats_time = 0.0
     last_heartbeat_time = 0.0
@@ -107,7 +128,7 @@ def _serve(engine: "Engine", parent: Parent) -> None:
     parent.send(Update(stats=engine.stats()))  # the server keeps the final counters
 
 
-def _handle_messages(engine: "Engine", parent: Parent) -> int | None:
+def _handle_messages(engine: "Engine | PoolingEngine", parent: Parent) -> int | None:
     """Pass the parent's pending messages to the engine. Return their number, or None for `Stop`.
 
     If the engine is idle, wait up to POLL_SECONDS for the first message.

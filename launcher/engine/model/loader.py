@@ -105,17 +105,18 @@ def load_weights(
     settings: Settings,
     read_memory: Callable[[], Reading],
     drop_page_cache: bool = False,
+    build: Callable[..., nn.Module] = lazy_model,
     **load_options: Any,
 ) -> nn.Module:
     """Load a whole model. `drop_page_cache` keeps its files out of the OS's page cache.
 
-    `load_options` go to mlx-lm's `load_model`.
+    `build` makes the lazy model. By default, `load_options` go to mlx-lm's `load_model`.
     """
     with reading_unchanged(folder, model_spec), _load_errors(model_spec):
         shards = weight_files(folder)
         for name in sorted({path.name for path in folder.glob(WEIGHTS)} - shards.keys()):
             log.warning("Warning: %s is no part of the model, so it is ignored.", folder / name)
-        model = lazy_model(folder, shards, settings.model.trust_remote_code, **load_options)
+        model = build(folder, shards, settings.model.trust_remote_code, **load_options)
         _apply_adapter_and_dtype(model, model_spec)
         uncached_paths = _weight_paths(folder, model_spec) if drop_page_cache else []
         _read_weights(model, settings.memory, read_memory, uncached_paths)

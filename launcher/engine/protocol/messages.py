@@ -17,7 +17,7 @@ class Start:
 
     config: EngineConfig
     folders: list[Path]  # the model's, then the draft model's if there is one
-    vocabulary: Vocabulary | None  # for grammars; None on ranks above 0, which do not sample
+    vocabulary: Vocabulary | None  # for grammars; None where nothing is sampled
     overhead_bytes: int | None = None  # as an earlier engine measured it, before any request
     earlier: EngineInfo | None = None  # of an engine whose checks and measurements still hold
     server_excess_bytes: int = 0  # what a server of several models takes above its estimate

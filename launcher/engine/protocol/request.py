@@ -87,9 +87,21 @@ class SamplingParams:
         return self.temperature == 0 and not needs_processing
 
 
+class PoolingParams(NamedTuple):
+    """How a request's tokens divide into texts, each of which gets one vector or one score."""
+
+    lengths: "array[int]"  # of each text, in tokens
+    dimensions: int  # how many numbers of each text's output to keep
+    prefix_len: int = 0  # how many of a text's first tokens are its prompt, or a pair's query
+    label_tokens: tuple[int, ...] = ()  # "yes" and "no", for a decoder that reranks
+
+
 @dataclass(frozen=True)
 class Request:
-    """One completion to generate. An HTTP request with `n` choices makes `n` of these."""
+    """One completion to generate. An HTTP request with `n` choices makes `n` of these.
+
+    For a pooling model, `prompt` is several texts' tokens, and `pooling` is set.
+    """
 
     id: int
     prompt: Sequence[int]
@@ -101,6 +113,7 @@ class Request:
     prompt_logprobs: bool = False  # with as many alternatives as `sampling.logprobs`
     grammar: Grammar | None = None  # constrains the completion; the checker has accepted it
     cache_salt: str = ""  # requests with different salts share no cached prefix
+    pooling: PoolingParams | None = None
     reasoning_markers: ReasoningMarkers | None = None  # None if the completion cannot reason
 
     @property
@@ -128,7 +141,7 @@ class Failure:
 
 
 class EngineOutput(NamedTuple):
-    """One output of a request: a sampled token, a run of prompt logprobs, or a failure."""
+    """One output of a request: a sampled token, prompt logprobs, vectors, or a failure."""
 
     request_id: int
     token: Token | None = None
@@ -137,6 +150,7 @@ class EngineOutput(NamedTuple):
     cached_tokens: int = 0
     # The next run of prompt logprobs. They start at the second token, and precede the completion.
     prompt_tokens: Sequence[Token] = ()
+    pooled: bytes = b""  # of a pooling request: each text's float32 output, in order
 
     @property
     def is_last(self) -> bool:

@@ -1,7 +1,6 @@
 """Build a model lazily, and read its `ModelSpec` from it."""
 
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -26,15 +25,19 @@ from launcher.engine.model.mlx_lm_compat import (
     decode_tagged_floats,
     make_prompt_cache,
 )
-from launcher.engine.model.patching import leaf_modules, patched
+from launcher.engine.model.patching import leaf_modules
 from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
 from launcher.engine.sizing import draft_head, quantization, skeleton, splits, unloaded
+from launcher.engine.sizing.activations import dense_bytes, widest_layer
 from launcher.engine.sizing.active_weights import active_bytes, count_expert_layers
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_model_spec
+from launcher.engine.sizing.pooling import size_pooling_model
+from launcher.engine.sizing.pooling_config import detect_task
 from launcher.engine.sizing.slow_paths import find_slow_paths
 from launcher.engine.sizing.state import kv_cache_specs
 from launcher.errors import LaunchError
 from launcher.memory.model_spec import KVCacheSpec, ModelSpec, join_groups
+from launcher.memory.pooling_spec import Task
 
 
 def size_model(
@@ -49,15 +52,22 @@ def size_model(
     ranks: int = 1,
     revision: str | None = None,
     draft: str | None = None,
+    task: Task | None = None,
 ) -> list[ModelSpec]:
     """Return a `ModelSpec` for each of `dtypes`, where None is the checkpoint's own.
 
     With `bits`, the model is sized as `mlx_lm.convert` would quantize it. With a `split`, each spec
     also says how the model divides among `ranks` ranks. If `draft` names a draft head, that is
-    sized with the model, in place of any head inside the checkpoint.
+    sized with the model, in place of any head inside the checkpoint. Without a `task`, the
+    files say what the model does.
     """
     source = checkpoint.describe(name, revision)
     config = decode_tagged_floats(checkpoint.read_json(source.folder / "config.json"))
+    task = task or detect_task(source.folder, config)
+    if task != "generate":
+        if split:
+            raise LaunchError(f"The task of {name} is {task}, and a cluster only generates.")
+        return size_pooling_model(name, source, config, task, dtypes, bits)
     if config.get("model_file") and not trust_remote_code:
         raise LaunchError(f"{name} brings its own code. If you trust it, add --trust-remote-code.")
     if config.get("model_file"):
@@ -173,8 +183,8 @@ def _model_spec_of(
     headers = source.headers
     state = make_prompt_cache(model)
     # Each call feeds two tokens. The second's extra bytes are what two tokens of context cost.
-    first_bytes, logits = _widest_layer(model, state)
-    second_bytes, _ = _widest_layer(model, state)
+    first_bytes, logits = widest_layer(model, state)
+    second_bytes, _ = widest_layer(model, state)
     keys = [
         cache.keys for cache in caches.flatten(state) if getattr(cache, "keys", None) is not None
     ]
@@ -196,7 +206,7 @@ def _model_spec_of(
         num_layers=len(model.layers),
         num_expert_layers=count_expert_layers(model),
         context_bytes=max(second_bytes - first_bytes, 0) // 2,
-        dense_layer_bytes=max(map(_dense_bytes, model.layers)),
+        dense_layer_bytes=max(map(dense_bytes, model.layers)),
         quantized=any("scales" in leaf for leaf in leaves),
         quantization=quantization.format_of(model),
         adapter_bytes=adapter_bytes(model),
@@ -235,28 +245,3 @@ def _model_spec_of(
     return replace(
         model_spec, load_bytes=load_bytes, unloaded=unloaded.from_tensors(stored, config)
     )
-
-
-def _widest_layer(model: nn.Module, state: list[Any]) -> tuple[int, mx.array]:
-    """Feed two tokens. Return the most bytes that one layer's modules output, and the logits."""
-    totals = [0]
-
-    def begin_layer(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        totals.append(0)
-        return call(*args, **kwargs)
-
-    def count_output(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        output = call(*args, **kwargs)
-        totals[-1] += getattr(output, "nbytes", 0)
-        return output
-
-    parts = [leaf for layer in model.layers for leaf in leaf_modules(layer) if callable(leaf)]
-    with patched(list(model.layers), begin_layer), patched(parts, count_output):
-        logits = model(mx.zeros((1, 2), mx.int32), cache=state)
-    return max(totals), logits
-
-
-def _dense_bytes(layer: nn.Module) -> int:
-    """Return the size of a layer's quantized linear weights once dequantized to 16 bits."""
-    matrices = [leaf for leaf in leaf_modules(layer) if isinstance(leaf, nn.QuantizedLinear)]
-    return sum(2 * leaf.weight.size * 32 // leaf.bits for leaf in matrices)

@@ -29,11 +29,16 @@ def from_config(config: dict[str, Any]) -> nn.Module:
     """Build a lazy model from config.json alone, when no tensor's header is available."""
     with never_evaluating():
         model = build_model(config)
+    apply_config(model, config)
+    return model
+
+
+def apply_config(model: nn.Module, config: dict[str, Any]) -> None:
+    """Give a newly built model the dtype and the quantization that its config.json states."""
     model.eval()
     dtype = lookup(config, "dtype", "torch_dtype")
     cast(model, dtype if dtype in ("float16", "float32") else "bfloat16")
     quantize_as_configured(model, config)
-    return model
 
 
 def duplicate_head_bytes(model: nn.Module, config: dict[str, Any]) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
@@ -23,6 +24,7 @@ Refusals = dict[str, tuple[str, list[Any]]]
 _STRING_OR_IDS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|\[[-\d,\s]{64,}+\]', re.DOTALL)
 _FOUR_BYTE_CHARACTER = re.compile(rb"[\xf0-\xf4]|\\u[dD][89abAB]")
 _TWO_BYTE_CHARACTER = re.compile(rb"[\xc4-\xef]|\\u(?!00)")
+_MAX_MEASURED_STRINGS = 2**15  # any further strings count as one, which bounds the time
 _SPACES = bytes.maketrans(b"\t\n\r", b"   ")
 _IDS = TypeAdapter(Many[int])
 
@@ -113,14 +115,29 @@ def _is_among(value: object, harmless: list[Any]) -> bool:
 def _refuse_wide_text(data: bytes, limits: BodyLimits) -> None:
     """Refuse a body whose strings could take too much memory once decoded.
 
-    Python stores every character of a string at the size of the widest: up to four bytes.
+    Python stores every character of a string at the size of the widest: up to four bytes. Each
+    string has its own width, so one emoji does not count against a request's other texts.
     """
     max_bytes = max(limits.body_bytes, default_max_body(limits.context))
+    if 4 * len(data) <= max_bytes or _decoded_bytes(data) <= max_bytes:
+        return
+    strings = islice(_STRING_OR_IDS.finditer(data), _MAX_MEASURED_STRINGS)
+    num_bytes = 0
+    end = 0
+    for match in strings:
+        num_bytes += _decoded_bytes(match[0])
+        end = match.end()
+    if num_bytes + _decoded_bytes(data[end:]) > max_bytes:
+        raise _too_much(f"{len(data)} bytes of wide characters", limits.context)
+
+
+def _decoded_bytes(data: bytes) -> int:
+    """Return the most memory that JSON text can take as one Python string."""
     escapes = data.count(rb"\u") - data.count(rb"\\u")
     characters = len(data) - 5 * escapes
-    for width, pattern in ((4, _FOUR_BYTE_CHARACTER), (2, _TWO_BYTE_CHARACTER)):
-        if width * characters > max_bytes and pattern.search(data):
-            raise _too_much(f"{len(data)} bytes of wide characters", limits.context)
+    if _FOUR_BYTE_CHARACTER.search(data):
+        return 4 * characters
+    return 2 * characters if _TWO_BYTE_CHARACTER.search(data) else characters
 
 
 def _check_and_pack(data: bytes, max_model_len: int, ids_field: str) -> bytes:

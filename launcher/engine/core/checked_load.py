@@ -1,0 +1,36 @@
+"""Load a model again without any fast path that fails its start-up check."""
+
+import gc
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from launcher.engine.backends.kernel_check.error_report import FastPathFailed
+from launcher.engine.core.allocator import Allocator
+from launcher.engine.protocol.config import EngineConfig
+
+_TURNED_OFF = "{key} is turned off: at start-up, {cause}. Please report this."
+
+Loaded = TypeVar("Loaded")
+
+log = logging.getLogger("launcher")
+
+
+def load_checked(
+    config: EngineConfig, allocator: Allocator, load: Callable[[EngineConfig], Loaded]
+) -> tuple[EngineConfig, Loaded, tuple[str, ...]]:
+    """Call `load` until it raises no FastPathFailed, turning off each fast path that it names.
+
+    Return the config without those fast paths, what was loaded, and a warning for each.
+    """
+    warnings: list[str] = []
+    while True:
+        try:
+            return config, load(config), tuple(warnings)
+        except FastPathFailed as failure:
+            warnings.append(_TURNED_OFF.format(key=failure.key, cause=failure.cause))
+            config = config.without_fast_path(failure.key, "it failed the comparison at start-up")
+        log.warning("%s", warnings[-1])
+        # A backend modifies a model irreversibly, so free the model before it is loaded again.
+        gc.collect()
+        allocator.clear("memory")
