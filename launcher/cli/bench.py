@@ -47,6 +47,12 @@ def _is_url(text: str) -> bool:
     show_default=True,
 )
 @length_options
+@click.option(
+    "--sampling",
+    type=param_types.sampling,
+    metavar="NAME=X,...",
+    help="Sample with these request fields, such as temperature=1,top_k=20. The default is greedy.",
+)
 @click.option("--url", help="Measure the OpenAI-compatible server here, and start none.")
 @click.option(
     "--against",
@@ -65,6 +71,7 @@ def bench(
     workload_specs: list[tuple[str, list[int] | None]],
     clients: list[int],
     repeats: int,
+    sampling: dict[str, float] | None,
     url: str | None,
     against: tuple[str, ...],
     interleave: bool,
@@ -108,11 +115,11 @@ def bench(
         )
         result = Result("bench", None, secret=settings.server.api_key)
         client = Client(url, settings.server.api_key, planner.only or settings.model.name)
-        Bench(result, workloads, repeats, progress).run([Target(url, client)])
+        Bench(result, workloads, repeats, progress, sampling).run([Target(url, client)])
     else:
         plan = announce(planner)
         result = Result("bench", plan)
-        Bench(result, workloads, repeats, progress).run_plan(
+        Bench(result, workloads, repeats, progress, sampling).run_plan(
             plan, list(dict.fromkeys(against)), interleave
         )
     deliver(result, output, report, as_json)

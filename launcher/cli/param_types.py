@@ -10,6 +10,10 @@ from launcher.settings.sizes import parse_size
 from launcher.tuning.workloads import WORKLOADS
 
 MAX_CLIENTS = 1024
+_SAMPLING_FIELDS = (
+    *("temperature", "top_p", "top_k", "min_p", "logprobs"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
 
 
 def duration(text: Any) -> float:
@@ -34,6 +38,19 @@ def workload(text: Any) -> tuple[str, list[int] | None]:
     if name not in WORKLOADS:
         raise ValueError(f"{name!r} is not a workload. Use {', '.join(WORKLOADS)}.")
     return name, counts(clients) if clients else None
+
+
+def sampling(text: Any) -> dict[str, float]:
+    """Parse NAME=NUMBER,NAME=NUMBER into the sampling fields of a completion request."""
+    fields = {}
+    for pair in str(text).split(","):
+        name, _, number = (part.strip() for part in pair.partition("="))
+        if name not in _SAMPLING_FIELDS:
+            raise ValueError(f"{name!r} is no sampling field. Use {', '.join(_SAMPLING_FIELDS)}.")
+        if not re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", number):
+            raise ValueError(f"{name} needs a number, as in temperature=1,top_k=20.")
+        fields[name] = float(number) if "." in number else int(number)
+    return fields
 
 
 def size_range(text: Any) -> tuple[int, int]:

@@ -31,12 +31,20 @@ class Bench:
     """Runs each workload on each server, and adds the measured rounds to `result`."""
 
     def __init__(
-        self, result: Result, workloads: Sequence[Workload], repeats: int, progress: Progress
+        self,
+        result: Result,
+        workloads: Sequence[Workload],
+        repeats: int,
+        progress: Progress,
+        sampling: dict[str, float] | None = None,
     ) -> None:
         self.result = result
         self._workloads = workloads
         self._repeats = repeats
         self._progress = progress
+        self._sampling = sampling or {}
+        if sampling:
+            result.details["sampling"] = sampling
         self._seed = secrets.token_hex(4)  # so a long-lived server has not cached the prompts
         self._began = time.monotonic()
 
@@ -98,6 +106,7 @@ class Bench:
         """Time each server's first request, which also calibrates the client's prompt lengths."""
         for target in targets:
             self._progress(f"{target.label}, first request, to {target.client.model}")
+            target.client.sampling = self._sampling
             began = time.perf_counter()
             target.client.body(BenchRequest(1, 1), "")  # makes the calibrating request
             self.result.details.setdefault("servers", {})[target.label] = {

@@ -33,6 +33,7 @@ class Client:
 
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         self.url = url
+        self.sampling: dict[str, float] = {}  # request fields that replace greedy decoding
         self._parts = urlsplit(url)
         self._root = self._parts.path.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
@@ -155,6 +156,7 @@ class Client:
             "max_tokens": max_tokens,
             "stream": True,
             **fixed,
+            **self.sampling,
         }
 
     def _connection(self, timeout: float) -> HTTPConnection:
