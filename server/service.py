@@ -126,7 +126,7 @@ class Service:
 
         def prepare(data: bytes) -> tuple[ServedModel, PreparedTexts, int]:
             body = parse(body_type, data, self._limits)
-            model = self._route(request, body.model)
+            model = self._route(request, body.model, body.task)
             self._check_task(model, body.task)
             queue_bytes = self._queue_memory.admissible_bytes
             prepared = PreparedTexts.of(body, model.pooling_processor, model.context, queue_bytes)
@@ -172,8 +172,8 @@ class Service:
         """The limits for parsing a body. Its model is not known yet, so the longest applies."""
         return BodyLimits(max(model.context for model in self.models), self._max_body_bytes)
 
-    def _route(self, request: Request, name: str) -> ServedModel:
-        model = request.scope["model"] = self.models.pick(name)
+    def _route(self, request: Request, name: str, task: Task = "generate") -> ServedModel:
+        model = request.scope["model"] = self.models.pick(name, task)
         return model
 
     def _check_task(self, model: ServedModel, task: Task) -> None:

@@ -9,7 +9,7 @@ from launcher.hardware.machine import Hardware
 from launcher.memory.model_spec import ModelSpec
 from launcher.memory.pooling_spec import PoolingSpec
 from launcher.planning.cluster.plan import serving_problem
-from launcher.planning.multi_model.aliases import DEFAULT_ALIASES
+from launcher.planning.multi_model.aliases import DEFAULT_ALIASES, default_for
 from launcher.planning.plan import (
     ClusterPlan,
     ModelEntry,
@@ -37,7 +37,9 @@ def explain(plan: Plan) -> dict[str, Any]:
         "budget": asdict(plan.budget),
         **_engine(plan),
         "model": _model(plan.model) | _cluster_totals(plan) if plan.model else None,
-        "models": {entry.name: _member(entry) for entry in lineup.members} if lineup else {},
+        "models": {entry.name: _member(entry, lineup) for entry in lineup.members}
+        if lineup
+        else {},
         "sharing": _sharing(lineup) if lineup else None,
         "nodes": [_node(node, cluster) for node in cluster.nodes] if cluster else [],
         "warnings": list(plan.warnings),
@@ -134,14 +136,15 @@ def _engine(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _member(member: ModelEntry) -> dict[str, Any]:
+def _member(member: ModelEntry, lineup: MultiModelPlan) -> dict[str, Any]:
+    serves_agents = member is default_for((*lineup.members, *lineup.left_out), "generate")
     assert member.plan.model
     return {
         **_model(member.plan.model),
         "default": member.default,
         "pinned": member.pinned,
         "idle_timeout": member.plan.settings.model.idle_timeout,
-        "aliases": [*member.aliases, *(DEFAULT_ALIASES if member.default else ())],
+        "aliases": [*member.aliases, *(DEFAULT_ALIASES if serves_agents else ())],
         "share_bytes": member.plan.budget.bytes,
         "max_loan_bytes": member.max_loan_bytes,
         **_engine(member.plan),

@@ -10,8 +10,9 @@ from functools import partial
 
 from launcher.engine.protocol.messages import Start
 from launcher.errors import DoesNotFit, LaunchError
+from launcher.memory.pooling_spec import Task
 from launcher.planning.ledger import LISTENER
-from launcher.planning.multi_model.aliases import match_alias
+from launcher.planning.multi_model.aliases import default_for, match_alias
 from launcher.planning.plan import ModelEntry, MultiModelPlan, Plan
 from launcher.settings.sizes import format_size
 from server.api.common.errors import ApiError
@@ -103,13 +104,14 @@ class ModelManager(ModelRegistry):
         states = {model.state for model in self._models.values() if not model.is_backing_off}
         return "ok" if states - {"short of memory"} else next(iter(states), "failed")
 
-    def find(self, name: str) -> ServedModel:
+    def find(self, name: str, task: Task = "generate") -> ServedModel:
         """Return the model with this name or alias, or raise a 404."""
-        entry = None if name in self._models else match_alias(name, self._entries)
+        entry = None if name in self._models else match_alias(name, self._entries, task)
         return super().find(entry.name if entry else name)
 
-    def pick(self, name: str) -> ServedModel:
-        model = self._models[self.find(name).name if name else self.default.name]
+    def pick(self, name: str, task: Task = "generate") -> ServedModel:
+        chosen = self.find(name, task) if name else default_for(self._entries, task)
+        model = self._models[chosen.name]
         if model.start is None:
             model.check_available()
         return model

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from launcher.errors import LaunchError
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import Reading, make_gauge
+from launcher.memory.pooling_spec import Task
 from launcher.planning.plan import Plan
 from server.api.common.errors import ApiError
 from server.models.served_model import ServedModel
@@ -60,8 +61,8 @@ class ModelRegistry(ABC):
     def state(self) -> str: ...
 
     @abstractmethod
-    def pick(self, name: str) -> ServedModel:
-        """Return the model for a request that gives this name, which may be empty."""
+    def pick(self, name: str, task: Task = "generate") -> ServedModel:
+        """Return the model for a request to do `task` that gives this name, which may be empty."""
 
     @abstractmethod
     async def run(self, on_ready: Callable[[], None]) -> None:
@@ -83,7 +84,7 @@ class SingleModelRegistry(ModelRegistry):
     def state(self) -> str:
         return self.default.state
 
-    def pick(self, name: str) -> ServedModel:
+    def pick(self, name: str, task: Task = "generate") -> ServedModel:
         return self.default
 
     async def run(self, on_ready: Callable[[], None]) -> None:

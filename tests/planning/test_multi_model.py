@@ -11,12 +11,13 @@ from launcher import DoesNotFit, Generator, SettingsError, explain
 from launcher.errors import LaunchError
 from launcher.planning.model_warning import ModelWarning
 from launcher.planning.multi_model import shares
-from launcher.planning.multi_model.aliases import match_alias
+from launcher.planning.multi_model.aliases import default_for, match_alias
 from launcher.planning.multi_model.needs import USEFUL_CONTEXT
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.sizes import GIB
 from tests.support.models import write_config
 from tests.support.plans import MACHINE, plan_for
+from tests.support.pooling_models import write_embedder
 
 WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "head_dim": 128, "num_key_value_heads": 4}
 
@@ -261,6 +262,20 @@ def test_the_most_specific_alias_wins_and_agents_get_the_default_model(plan_mode
     assert match_alias("Big", members) is None
     with pytest.raises(SettingsError, match=r"'big' is in models\.large\.aliases as well"):
         plan_models(16, aliases | {"models.other.aliases": "big"})
+
+
+def test_an_embedder_gets_a_small_share_and_no_agents_requests(plan_models, tmp_path):
+    write_embedder(tmp_path)
+    plan = plan_models(30, {"models.embed.name": str(tmp_path), "models.embed.default": True})
+    members = plan.lineup.members
+    chosen = [match_alias("local", members, task).name for task in ("generate", "embed")]
+    assert (chosen, default_for(members, "generate").name) == (["large", "embed"], "large")
+    models = explain(plan)["models"]
+    assert ("claude-*" in models["large"]["aliases"], models["embed"]["aliases"]) == (True, [])
+    assert (models["embed"]["share_bytes"] < GIB, models["embed"]["max_loan_bytes"]) == (
+        True,
+        0,
+    )
 
 
 def test_a_generator_does_not_ignore_the_other_models(plan_models):
