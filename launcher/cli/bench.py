@@ -1,6 +1,7 @@
 """`launch bench`: measure a server's throughput, latency and memory."""
 
 import re
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -85,7 +86,7 @@ def bench(
     from launcher.cli.render import print_warnings
     from launcher.settings.merge import merge
     from launcher.tuning.bench import Bench
-    from launcher.tuning.client import Client
+    from launcher.tuning.pooling_client import client_type, pooling_workload
     from launcher.tuning.results import Result
     from launcher.tuning.servers import MLX_LM, Target
 
@@ -111,13 +112,22 @@ def bench(
         print_warnings(
             f"{origin.where} has no effect with --url. Set it where that server starts."
             for key, (origin, *_) in resolved.history.items()
-            if origin.layer == "cli" and key not in ("model.name", "server.api_key")
+            if origin.layer == "cli" and key not in ("model.name", "model.task", "server.api_key")
         )
         result = Result("bench", None, secret=settings.server.api_key)
-        client = Client(url, settings.server.api_key, planner.only or settings.model.name)
+        task = settings.model.task
+        if task in ("embed", "rerank"):
+            workloads = [pooling_workload(workload, sys.maxsize) for workload in workloads]
+        client = client_type(task)(
+            url, settings.server.api_key, planner.only or settings.model.name
+        )
         Bench(result, workloads, repeats, progress, sampling).run([Target(url, client)])
     else:
         plan = announce(planner)
+        if plan.fit.model_spec.pooling:
+            workloads = [
+                pooling_workload(workload, plan.fit.context_limit) for workload in workloads
+            ]
         result = Result("bench", plan)
         Bench(result, workloads, repeats, progress, sampling).run_plan(
             plan, list(dict.fromkeys(against)), interleave

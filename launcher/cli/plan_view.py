@@ -123,6 +123,12 @@ def headline(model: dict[str, Any]) -> Text:
         )
         request = f" with one request of {model['context']:,} tokens."
         return name + Text("does not fit", "red") + request + shorter
+    if pooling := model["pooling"]:
+        limit = f"up to {model['max_context']:,} tokens"
+        work = f"embeds texts of {limit} in {pooling['dimensions']:,} dimensions"
+        if model["task"] == "rerank":
+            work = f"reranks, with {limit} for a query and a document"
+        return name + Text("fits", "green") + f". It {work}: {', '.join(pooling['steps'])}."
     parallel = model["settings"]["batch.parallel"]["value"]
     longest = model["max_context"]
     context_each = model["max_context_parallel"]

@@ -54,6 +54,7 @@ def soak(
 
     check_outputs(output, report)
     plan = announce(one_model(gather_planner()))
+    plan.check_generates("This command")
     batch = plan.settings.batch
     clients = clients or batch.parallel * 3 // 2 + 1
     workload = Workload("soak", clients, prompt_tokens or 4 * batch.prefill_step, max_tokens)

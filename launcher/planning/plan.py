@@ -203,6 +203,16 @@ class Plan:
             )
         self.check_runs()
 
+    def check_generates(self, user: str) -> None:
+        """Raise if the model embeds or reranks, which `user` (a command or an engine) cannot do."""
+        if self.model and self.fit.model_spec.pooling:
+            model_spec = self.fit.model_spec
+            message = (
+                f"{user} is for models that generate, and the task of {model_spec.name} is "
+                f"{model_spec.task}. `launch serve` runs it, and `launch bench` measures it."
+            )
+            raise SettingsError(Problem("", "", message))
+
     def check_servable(self) -> None:
         """Raise if the plan is simulated, or if its model cannot be served at any budget."""
         if self.hardware.simulated:

@@ -111,6 +111,7 @@ def export(plan: Plan, target: str) -> str:
     """Return the shell command for `target`, after comments on what it cannot enforce."""
     if target == "env":
         return _environment(plan)
+    plan.check_generates("An export to another engine")
     name = str(plan.settings.model.name)
     model = converted.folder_of(name) or name  # only `launch` knows a converted model's name
     command = _TARGETS[target](plan, shlex.quote(str(model)))

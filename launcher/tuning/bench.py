@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from launcher.errors import DoesNotFit
 from launcher.planning.plan import Plan
-from launcher.tuning.client import Client
+from launcher.tuning.pooling_client import client_type
 from launcher.tuning.results import Result, Round, Run
 from launcher.tuning.servers import MLX_LM, OURS, Target, mlx_lm_server, own_server
 from launcher.tuning.workloads import BenchRequest, Workload
@@ -17,6 +17,7 @@ Progress = Callable[[str], None]
 
 def check_context(plan: Plan, workloads: Sequence[Workload]) -> None:
     """Raise if the plan cannot run, or if its context is too short for a workload."""
+    plan.check_generates("This command")
     plan.check_runs()
     for workload in workloads:
         if workload.context > plan.fit.context_limit:
@@ -53,13 +54,19 @@ class Bench:
 
         A rival is "mlx-lm", which is started here too, or the URL of a running server.
         """
-        check_context(plan, self._workloads)
+        model_spec = plan.fit.model_spec
+        if model_spec.pooling:
+            plan.check_runs()
+        else:
+            check_context(plan, self._workloads)
         starters: list[Callable[[Plan], AbstractContextManager[Target]]] = [own_server]
         if MLX_LM in rivals:
             starters.append(mlx_lm_server)
-        running = [Target(url, Client(url)) for url in rivals if url != MLX_LM]
+        running = [
+            Target(url, client_type(model_spec.task)(url)) for url in rivals if url != MLX_LM
+        ]
         for target in running:
-            target.client.choose_model(plan.fit.model_spec.name)
+            target.client.choose_model(model_spec.name)
         self._send_first_request(running)  # fail now, not after minutes of start-up
         # Rounds alternate between the servers, unless two copies of the model might not fit.
         available_bytes = (plan.hardware.available_bytes or 0) - plan.settings.memory.host_reserve

@@ -85,14 +85,14 @@ class Client:
 
     def body(self, request: BenchRequest, seed: str) -> dict[str, Any]:
         """Return a request body whose prompt is random text of about the requested length."""
+        return self._make_body(self.prompt(request, seed), request.max_tokens)
+
+    def prompt(self, request: BenchRequest, seed: str) -> str:
         num_shared_chars = round(request.shared_tokens * self.characters_per_token)
         num_unique_chars = max(
             round(request.prompt_tokens * self.characters_per_token) - num_shared_chars, 1
         )
-        return self._make_body(
-            _random_text(num_shared_chars, "shared") + _random_text(num_unique_chars, seed),
-            request.max_tokens,
-        )
+        return _random_text(num_shared_chars, "shared") + _random_text(num_unique_chars, seed)
 
     def burst(self, requests: Sequence[BenchRequest], seed: str) -> tuple[list[Sample], float]:
         """Send all requests at once, and return their samples and the total seconds.
@@ -164,10 +164,14 @@ class Client:
         return kind(self._parts.netloc, timeout=timeout)
 
 
+def failed_outcome(status: int) -> str:
+    return "refused" if status in (400, 413, 429, 503) else "lost"
+
+
 def _read_stream(response: HTTPResponse, sample: Sample, leave_after: int | None) -> None:
     """Read a response's server-sent events into `sample`, noting when each token arrives."""
     if response.status != 200:
-        sample.outcome = "refused" if response.status in (400, 413, 429, 503) else "lost"
+        sample.outcome = failed_outcome(response.status)
         sample.detail = f"{response.status} {response.read(400).decode(errors='replace')}"
         return
     sample.detail = "the stream ended early"

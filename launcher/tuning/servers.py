@@ -12,6 +12,7 @@ from launcher.ipc.child import Child
 from launcher.planning.plan import Plan
 from launcher.tuning.client import Client
 from launcher.tuning.monitor import Monitor
+from launcher.tuning.pooling_client import client_type
 
 OURS = "launch"
 MLX_LM = "mlx-lm"
@@ -40,7 +41,8 @@ def own_server(plan: Plan) -> Iterator[Target]:
         ("prompt_cache.disk", 0),
     ):
         resolved = resolved.derive(key, value, "a private server for measuring")
-    client = Client(f"http://127.0.0.1:{port}", plan.settings.server.api_key)
+    url = f"http://127.0.0.1:{port}"
+    client = client_type(plan.fit.model_spec.task)(url, plan.settings.server.api_key)
     with _run_server(OURS, "server.child", replace(plan, merged=resolved), plan, client) as target:
         yield target
 
@@ -48,6 +50,7 @@ def own_server(plan: Plan) -> Iterator[Target]:
 @contextmanager
 def mlx_lm_server(plan: Plan) -> Iterator[Target]:
     """Run mlx_lm.server on the plan's model, with its own defaults and none of our variables."""
+    plan.check_generates("mlx-lm's server")
     port = free_ports(1)[0]
     folder = fetch_models(plan.settings)[0]
     arguments = ["--model", str(folder), "--host", "127.0.0.1", "--port", str(port)]

@@ -16,7 +16,7 @@ _FIRST_TOKEN = "First p50/p95 ms"
 _GAP = "Gap p50/p95 ms"
 _MEANINGS = {
     "Workload": "its name, and the number of clients",
-    "tok/s": "answer tokens a second, over all clients",
+    "tok/s": "answer tokens a second, over all clients; to embed or rerank, input tokens",
     "Range": "the slowest and the fastest round; tok/s is the median",
     "Ratio": "our tok/s over each other server's, in the order of their rows",
     "Each": "tokens a second for the median request, with its wait",

@@ -52,7 +52,8 @@ def _bench_verdict(result: SavedResult) -> list[str]:
         clients = "1 client" if run.workload.clients == 1 else f"{run.workload.clients} clients"
         text = f"{clients}, {run.workload.name}: {_rate(run):,.1f} tok/s"
         if (seconds := summary["first_token_p50_seconds"]) is not None:
-            text += f", with a first token after {milliseconds(seconds)} ms"
+            arrival = "a first token" if run.workload.max_tokens else "an answer"
+            text += f", with {arrival} after {milliseconds(seconds)} ms"
         for rival, ratio in ratios_to_rivals(run, result.runs).items():
             text += f"; {ratio:.2f} times the rate of {rival}"
         sentences.append(f"{text}.")

@@ -11,7 +11,7 @@ import tomli_w
 
 from launcher.settings.sizes import GIB, MIB
 from launcher.tuning.monitor import Monitor
-from tests.support.commands import eventually, serving
+from tests.support.commands import eventually, launch, serving
 from tests.support.plans import MACHINE
 from tests.support.pooling_models import QUERY, TEXTS, write_embedder, write_reranker
 from tests.support.pooling_reference import REFERENCE, STRIDE
@@ -163,3 +163,11 @@ def test_2048_texts_stay_inside_the_budget_while_a_chat_goes_on(server):
     assert [item["index"] for item in data] == list(range(2048))
     for item, sample in zip(data[::500], samples, strict=True):
         np.testing.assert_allclose(item["embedding"], sample["embedding"], atol=1e-5)
+
+
+def test_bench_measures_a_running_reranker(server):
+    target = ("--url", f"{server.url}#rank", "--task", "rerank")
+    options = ("--clients", 2, "--repeats", 1, "--prompt-tokens", 32, "--json")
+    (run,) = json.loads(launch("bench", *target, *options).stdout)["runs"]
+    assert run["summary"]["failures"] == 0
+    assert run["summary"]["tokens"] > 2 * 16 * 32
