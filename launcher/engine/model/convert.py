@@ -28,8 +28,6 @@ from launcher.settings.schema import Settings
 from launcher.settings.sizes import GIB, format_size
 
 _MAX_SHARD_BYTES = 2 * GIB
-# While one tensor is converted: its stored pieces, their stack or cast, and the quantized result.
-_WORKING_COPIES = 3
 
 
 def cast_as_configured(model: nn.Module, config: dict[str, Any]) -> None:
@@ -52,13 +50,15 @@ def convert(
 
     The tensors are mlx-lm's. Only the shards are smaller, since each is held until it is written.
     """
+    tensors = open_shards(source, weight_files(source))
+    stored_bytes = max(array.nbytes for array in tensors.values())
     with never_evaluating():
-        model, config = model_and_config(
-            source, open_shards(source, weight_files(source)), settings.model.trust_remote_code
-        )
+        model, config = model_and_config(source, tensors, settings.model.trust_remote_code)
     largest_bytes = _largest_tensor_bytes(model)
     cast_as_configured(model, config)
-    working_bytes = _WORKING_COPIES * max(largest_bytes, _largest_tensor_bytes(model))
+    largest_bytes = max(largest_bytes, _largest_tensor_bytes(model))
+    # One tensor is held as it is stored, as it is stacked, split or cast, and as it is quantized.
+    working_bytes = max(stored_bytes, largest_bytes) + 2 * largest_bytes
     if working_bytes > room_bytes:
         raise DoesNotFit(
             f"Quantizing its largest tensor takes {format_size(working_bytes)}, and the budget "
