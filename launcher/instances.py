@@ -72,15 +72,11 @@ def find_instances(hardware: Hardware, environ: Mapping[str, str]) -> list[Insta
 
 def users_of(folders: Iterable[Path], environ: Mapping[str, str]) -> list[Instance]:
     """Return the other processes that have a model in or below one of these folders."""
-    real_folders = [folder.resolve() for folder in folders]
+    prefixes = tuple(f"{folder.resolve()}/".casefold() for folder in folders)  # a Mac ignores case
     return [
         instance
         for instance in live_instances(environ)
-        if any(
-            Path(used).is_relative_to(folder)
-            for used in instance.folders
-            for folder in real_folders
-        )
+        if any(f"{used}/".casefold().startswith(prefixes) for used in instance.folders)
     ]
 
 
@@ -118,8 +114,10 @@ def _model_folders(plan: Plan) -> Iterator[str]:
     members = plan.lineup.members if plan.lineup else ()
     for engine_plan in [member.plan for member in members] or [plan]:
         estimate = engine_plan.fit
-        for costs in filter(None, (estimate.costs, estimate.draft)):
-            yield str(location(costs.model_spec.name, costs.model_spec.revision).resolve())
+        draft_spec = estimate.draft and estimate.draft.model_spec
+        for spec in (estimate.model_spec, draft_spec, estimate.model_spec.available_head):
+            if spec and spec.name:  # a head inside the checkpoint has none
+                yield str(location(spec.name, spec.revision).resolve())
 
 
 def _pool(hardware: Hardware) -> str:

@@ -70,8 +70,8 @@ def plan_removal(name: str, revision: str | None = None) -> Removal:
         return Removal((folder,), _folder_bytes(folder), partial(converted.remove, folder))
     cache = _scan_cache()
     repo = next((repo for repo in _model_repos(cache) if repo.repo_id == name), None)
-    repo_folder = hub.repository_folder(name)
-    if folder or not repo_folder.is_dir():
+    repo_folder = repo.repo_path if repo else _damaged_repo_folder(name)
+    if not repo_folder:
         names = [model.name for model in stored_models()]
         hint = did_you_mean(name, names) or " `launch list` shows those that are."
         raise LaunchError(f"{name} is not among the models that were downloaded here.{hint}")
@@ -88,6 +88,15 @@ def plan_removal(name: str, revision: str | None = None) -> Removal:
             hub.saved_headers_path(snapshot).unlink(missing_ok=True)
 
     return Removal(folders, strategy.expected_freed_size, delete)
+
+
+def _damaged_repo_folder(name: str) -> Path | None:
+    """Return the folder of a repository that the hub's client could not scan, if there is one."""
+    try:
+        folder = hub.repository_folder(name)
+    except LaunchError:  # it is no hub id
+        return None
+    return folder if folder.is_dir() else None
 
 
 def _deletion(

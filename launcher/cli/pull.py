@@ -50,17 +50,21 @@ def pull_model(planner: "Planner", bits: int | None, force: bool) -> str:
     from launcher.checkpoint.download import download
     from launcher.settings.layers import Origin
 
+    planner = _without_other_models_parts(planner)
     wanted = replace(planner, sizer=None).plan().settings.model
     name = str(wanted.name)
     commit = _latest_commit(name, wanted.revision) if is_on_hub(name) else None
     if commit:  # so that what is sized is what is downloaded
         planner = planner.with_layer({"model.revision": Origin(commit, "cli", "the hub")})
     if bits:
-        _check_unquantized(planner.plan(advice=False))
+        _check_quantizable(planner.plan(advice=False))
     plan = planner.quantized(bits).plan()
     _report_fit(plan, force)
     if commit:
         download(name, commit, wanted.revision, () if bits else plan.fit.model_spec.files)
+    draft = plan.settings.model.draft
+    if draft and is_on_hub(draft) and (draft_commit := _latest_commit(draft, None)):
+        download(draft, draft_commit, None)
     folder = fetch_models(plan.settings, () if bits else plan.fit.model_spec.files)[0]
     if bits:
         _quantize(plan, folder, bits, wanted.revision)
@@ -70,6 +74,19 @@ def pull_model(planner: "Planner", bits: int | None, force: bool) -> str:
     if bits and is_on_hub(name):
         click.echo(f"It does not need the original, which `launch rm {name}` removes.", err=True)
     return served_name
+
+
+def _without_other_models_parts(planner: "Planner") -> "Planner":
+    """Leave out the draft and the adapter of a config file that is about another model."""
+    from launcher.settings.layers import flag_layer
+    from launcher.settings.merge import merge
+
+    resolved = merge([*(profile.layer for profile in planner.profile.chain), *planner.layers])
+    name, *overridden = resolved.history["model.name"]
+    if not overridden or overridden[0].value == name.value:
+        return planner
+    keys = [key for key in ("model.draft", "model.adapter") if resolved[key].layer != "cli"]
+    return planner.with_layer(flag_layer(dict.fromkeys(keys, "none")))
 
 
 def _latest_commit(name: str, revision: str | None) -> str | None:
@@ -87,9 +104,14 @@ def _latest_commit(name: str, revision: str | None) -> str | None:
         return None
 
 
-def _check_unquantized(plan: "Plan") -> None:
-    """Refuse affine weights, which mlx-lm would copy unchanged under the new name."""
+def _check_quantizable(plan: "Plan") -> None:
+    """Refuse what mlx-lm cannot load, and affine weights, which it would copy unchanged."""
     model_spec = plan.fit.model_spec
+    if model_spec.task != "generate":
+        raise click.UsageError(
+            f"Only models that generate text are quantized, and the task of {model_spec.name} is "
+            f"{model_spec.task}. Leave out --bits."
+        )
     if (model_spec.quantization or "").endswith("-bit"):
         raise click.UsageError(
             f"{model_spec.name} is {model_spec.quantization} already. Leave out --bits, or name "
@@ -101,10 +123,13 @@ def _report_fit(plan: "Plan", force: bool) -> None:
     """Print whether the model fits. Unless `force` is set, raise if it cannot be served here."""
     from launcher.cli.plan_view import headline
     from launcher.cli.render import console
+    from launcher.cli.speed_view import describe_rate
     from launcher.reports.explain import explain
 
     document = explain(plan)
     console(stderr=True).print(headline(document | document["model"]), soft_wrap=True)
+    if document["speed"] and document["model"]["fits"] and document["model"]["servable"]:
+        click.echo(f"Estimated speed: {describe_rate(document['speed'])}.", err=True)
     assert plan.model
     if force:
         return

@@ -195,9 +195,9 @@ def find_server() -> RunningServer:
 
 def text_models(plan: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Return the settings of each model that generates text in a /v1/plan, the default first."""
-    models = plan["models"] or {plan["model"]["name"]: {**plan, "default": True}}
+    models = plan["models"] or {plan["model"]["name"]: {**plan, **plan["model"], "default": True}}
     return {
         name: model["settings"]
         for name, model in sorted(models.items(), key=lambda item: not item[1]["default"])
-        if model["settings"].get("model.task", {}).get("value") not in ("embed", "rerank")
+        if model.get("task", "generate") == "generate"
     }

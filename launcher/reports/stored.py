@@ -12,7 +12,9 @@ from launcher.settings.layers import flag_layer
 
 SCHEMA = 1
 _SIZERS_AT_ONCE = 4  # each is a process that has imported MLX
-_ALONE = dict.fromkeys(("model.revision", "model.draft", "model.adapter"), "none")
+_ALONE = dict.fromkeys(
+    ("model.revision", "model.draft", "model.adapter", "model.chat_template"), "none"
+) | {"model.task": "auto"}
 
 
 def stored_report(planner: Planner) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def programs(tmp_path, monkeypatch):
         },
         "plan": {
             "models": {
-                name: {"default": name == "embed", "settings": {"model.task": {"value": task}}}
+                name: {"default": name == "embed", "task": task, "settings": {}}
                 for name, task in tasks.items()
             }
         },

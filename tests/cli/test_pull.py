@@ -16,15 +16,17 @@ from launcher.checkpoint.files import WEIGHTS
 from launcher.checkpoint.hub import saved_headers_path
 from launcher.checkpoint.inventory import stored_models
 from launcher.cli.main import launch as launch_group
+from launcher.cli.pull import pull_model
 from launcher.engine.model.convert import convert
 from launcher.errors import DoesNotFit, LaunchError, SettingsError
 from launcher.hardware.gauge import Reading
 from launcher.planner import Planner
 from launcher.reports.export import export
-from launcher.settings.layers import flag_layer
+from launcher.settings.layers import flag_layer, parse_layer
 from launcher.settings.profiles import load_profile
 from launcher.settings.sizes import MIB
 from tests.support.commands import LAUNCH, environment, eventually, launch, serving
+from tests.support.heads import write_head, write_target
 from tests.support.hub import NAME, MockHub, files_of, in_process, on_loopback
 from tests.support.models import write_model
 from tests.support.plans import MACHINE, plan_for
@@ -82,6 +84,21 @@ def test_a_model_that_does_not_fit_is_downloaded_only_by_force(hub):
     assert stored_models() == []
     assert invoke(f"{line} --force").exit_code == 0
     assert [model.is_complete for model in stored_models()] == [True]
+
+
+def test_pull_leaves_out_the_draft_that_is_configured_for_another_model(hub):
+    planner = Planner.gather({"model.name": NAME})
+    entries = [("model.name", "tests/other", "file"), ("model.draft", "tests/draft", "file")]
+    pull_model(
+        replace(planner, layers=(parse_layer("config", entries), *planner.layers)), None, False
+    )
+    assert [model.name for model in stored_models()] == [NAME]
+    assert invoke(f"pull {NAME} --draft-model tests/draft").exit_code == 0
+    assert [model.name for model in stored_models()] == ["tests/draft", NAME]
+
+
+def test_quantized_weights_are_not_quantized_again(hub, tiny):
+    assert "4-bit already" in invoke(f"pull {tiny(bits=4)} --bits 3").stderr
 
 
 def test_a_failed_update_leaves_the_old_commit_in_use(hub):
@@ -145,6 +162,24 @@ def test_rm_refuses_the_revision_that_is_in_use(hub, monkeypatch):
         assert "in use" in str(invoke(f"rm {NAME} --yes").exception)
         assert invoke(f"rm {NAME} --revision {OLD_COMMIT[:7]} --yes").exit_code == 0
     assert [folder.exists() for folder in folders] == [True, False]
+
+
+def test_a_draft_head_counts_as_in_use(tmp_path, monkeypatch):
+    model = write_target(tmp_path / "model", "qwen")
+    head = write_head(tmp_path / "head", "qwen")
+    plan = plan_for(model, {"model.draft": str(head)}, environ=environment())
+    with instances.hold_budget(plan):
+        monkeypatch.setattr(instances.os, "getpid", lambda: 1)
+        assert instances.users_of([head], environment())
+        assert not instances.users_of([tmp_path / "hea"], environment())
+
+
+def test_rm_removes_a_repository_that_is_too_damaged_to_list(hub):
+    folder = fetch(NAME)
+    (folder / "config.json").resolve().unlink()
+    assert stored_models() == []
+    assert invoke(f"rm {NAME} --yes").exit_code == 0 and not folder.parent.parent.exists()
+    assert "is not among the models" in str(invoke("rm llama3:8b --yes").exception)
 
 
 @pytest.mark.slow_unless("moe")
