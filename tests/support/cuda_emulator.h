@@ -1,5 +1,6 @@
 // Enough of CUDA to run our kernels on a CPU: each thread of a block is a fiber, and a warp-wide
 // instruction is an exchange through memory between two barriers. It replaces primitives.cuh.
+#include <setjmp.h>
 #include <ucontext.h>
 #include <algorithm>
 #include <array>
@@ -8,7 +9,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
-#include <vector>
+#include <memory>
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static
@@ -26,14 +27,18 @@ static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 
 struct Barrier { int waiting = 0, round = 0; };
 static Barrier block_barrier, warp_barriers[32];
-static ucontext_t scheduler, fibers[1024];
+// Fibers switch with _longjmp, since swapcontext makes a system call each time.
+static jmp_buf scheduler, fibers[1024];
+static void yield() {
+  if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
+}
 static bool finished[1024];
 static std::function<void()> kernel_body;
 
 static void wait_at(Barrier& barrier, int size) {
   const int round = barrier.round;
   if (++barrier.waiting == size) barrier.waiting = 0, barrier.round++;
-  while (barrier.round == round) swapcontext(&fibers[threadIdx.x], &scheduler);
+  while (barrier.round == round) yield();
 }
 static bool waited[1024];
 static void wait_for_inputs() { waited[threadIdx.x] = true; }
@@ -144,22 +149,34 @@ template <bool BF16> void mma(float* c, pair a0, pair a1, pair a2, pair a3, pair
     }
 }
 
+// Run the current thread's fiber until it yields.
+static void resume() {
+  if (!_setjmp(scheduler)) _longjmp(fibers[threadIdx.x], 1);
+}
+
+// Make the current thread's fiber, which runs the kernel once for each block, unless it exists.
+static void make_fiber() {
+  constexpr int STACK = 1 << 15;
+  static std::unique_ptr<char[]> stacks[1024];
+  if (stacks[threadIdx.x]) return;
+  stacks[threadIdx.x].reset(new char[STACK]);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = stacks[threadIdx.x].get(), context.uc_stack.ss_size = STACK;
+  makecontext(&context, [] { while (true) yield(), kernel_body(), finished[threadIdx.x] = true; }, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
 // False if a thread did not call wait_for_inputs.
 static bool run_grid(const int* size, std::function<void()> body) {
-  constexpr int STACK = 1 << 15;
   gridDim = {size[0], size[1], size[2]}, blockDim = {size[3], 1, 1}, kernel_body = body;
-  std::vector<char> stacks(size_t(STACK) * blockDim.x);
+  for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) make_fiber();
   for (int block = 0; block < size[0] * size[1] * size[2]; block++) {
     blockIdx = {block % size[0], block / size[0] % size[1], block / size[0] / size[1]};
-    for (int i = 0; i < blockDim.x; i++) {
-      getcontext(&fibers[i]);
-      fibers[i].uc_stack.ss_sp = &stacks[size_t(i) * STACK], fibers[i].uc_stack.ss_size = STACK;
-      fibers[i].uc_link = &scheduler, finished[i] = waited[i] = false;
-      makecontext(&fibers[i], [] { kernel_body(), finished[threadIdx.x] = true; }, 0);
-    }
+    for (int i = 0; i < blockDim.x; i++) finished[i] = waited[i] = false;
     while (std::count(finished, finished + blockDim.x, false))
       for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
-        if (!finished[threadIdx.x]) swapcontext(&scheduler, &fibers[threadIdx.x]);
+        if (!finished[threadIdx.x]) resume();
     if (std::count(waited, waited + blockDim.x, false)) return false;
   }
   return true;

@@ -18,7 +18,8 @@ from launcher.engine.backends.cuda.graph import driver
 from launcher.engine.backends.cuda.kernel import Kernel
 
 MARGIN = 4096  # elements after each output, which must stay untouched
-_COMPILER = ["g++", "-O1", "-w", "-fno-strict-aliasing", "-fPIC"]
+# Fortified builds refuse a longjmp to another stack.
+_COMPILER = ["g++", "-O1", "-w", "-fno-strict-aliasing", "-fPIC", "-U_FORTIFY_SOURCE"]
 _BUILDS = Path(__file__).parents[2] / ".pytest_cache" / "emulator"
 _KERNEL_HEADERS = sorted(Path(inspect.getfile(Kernel)).parent.rglob("*.cuh"))
 

@@ -18,7 +18,7 @@ from tests.support.plans import plan_for
 
 STOCK = FastPathSettings(**dict.fromkeys(FastPathSettings.model_fields, False))
 KERNELS = STOCK.model_copy(update={"paged_attention": True})
-GRAPHS = KERNELS.model_copy(update={"compiled_decode": True, "fused_blocks": True})
+GRAPHS = FastPathSettings()
 SHORT_CONV = {
     "model_type": "lfm2",
     "layer_types": ("conv", "full_attention"),
