@@ -22,6 +22,10 @@ TOKEN_ID_BYTES = 4
 CHAT_SHARE = 0.9  # of the context, up to which a chat's snapshot must also fit
 _SPLIT_BYTES = 40 * MIB  # the partial sums of attention kernels that split their keys
 _SEQ_BYTES = 64 * KIB  # a sequence's small arrays, each rounded up by the allocator
+# Stock attention is fused only over one array. Unfused, it takes about ten more launches in each
+# layer, but reads a shared prefix once. This much KV in a layer takes about as long to read again
+# for eight sequences, at 400 GB/s and 5 us a launch. It is an estimate.
+_COPIED_PREFIX_BYTES = 5 * MIB // 2
 # To roll back, stock operations keep a draft token's inputs to the recurrence, and the arrays that
 # those are slices of. That is at most this many times `KVCacheSpec.update_bytes`.
 _SAVED_UPDATES = 4
@@ -47,6 +51,8 @@ class Costs:
     row_state_bytes: int = 0  # the copies of a decoding sequence's recurrent state
     draft_state_bytes: int = 0  # what a draft token takes in place of those copies
     sampled_logit_copies: int = _SAMPLED_LOGIT_COPIES
+    # A sequence gets its own copy of a shared prefix up to this long, to keep its attention fused.
+    copied_prefix_tokens: int = 0
     # The KV cache groups that the portable backend pads.
     padded: Mapping[KVCacheGroup, PaddedPool] = field(default_factory=dict)
 
@@ -151,16 +157,22 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     prefill_score_bytes = mask_bytes if is_fused else score_bytes + mask_bytes
     row_state_bytes = 2 * sum(cache.bytes(0, 0) for cache in states)  # old and new
     saved_bytes = _SAVED_UPDATES * sum(cache.layers * cache.update_bytes for cache in states)
+    # MLA's kernel does not expand the context. Its queries and outputs are as wide as the latent.
+    absorbs = bool(model_spec.context_bytes) and not portable_kv
+    expanded_bytes = 0 if absorbs else model_spec.context_bytes
+    absorbed_bytes = 2 * model_spec.heads * model_spec.head_size * model_spec.item_bytes * absorbs
+    fuses_on_stock_ops = is_fused and bool(portable_kv)
     return Costs(
         model_spec,
         fixed_bytes=4 * MIB + split_bytes + model_spec.slack_bytes + in_flight_bytes,
-        token_bytes=(_LAYERS_IN_FLIGHT + 1) * model_spec.token_bytes,
+        token_bytes=(_LAYERS_IN_FLIGHT + 1) * (model_spec.token_bytes + absorbed_bytes),
         score_bytes=prefill_score_bytes if portable_kv else 0,
-        context_bytes=_LAYERS_IN_FLIGHT * (layer_copy_bytes + model_spec.context_bytes),
+        context_bytes=_LAYERS_IN_FLIGHT * (layer_copy_bytes + expanded_bytes),
         row_context_bytes=TOKEN_ID_BYTES + (scattered_bytes if portable_kv else 0),
         row_state_bytes=row_state_bytes,
         draft_state_bytes=saved_bytes if model_spec.rolls_back else row_state_bytes,
         sampled_logit_copies=_FUSED_LOGIT_COPIES if fast.fused_sampling else _SAMPLED_LOGIT_COPIES,
+        copied_prefix_tokens=_COPIED_PREFIX_BYTES // layer_copy_bytes if fuses_on_stock_ops else 0,
         padded=_padded_pools(portable_kv, states, scattered_bytes) if model_spec.batches else {},
     )
 

@@ -154,7 +154,7 @@ class UnloadedPart:
 class SlowPath:
     """Layers that run without batching or without a kernel, and the reason."""
 
-    lacks: Literal["batching", "batched prefill", "batched attention", "kernel"]
+    lacks: Literal["batching", "batched prefill", "batched attention", "kernel", "replayed step"]
     reason: str
     num_layers: int = 1
     avoided_by_kernel: bool = False  # it does not apply while fast.paged_attention is on

@@ -169,12 +169,12 @@ def for_model(
         warnings.append(f"{resolved.name('kv.max_size')} has no effect on this model's layers.")
         resolved = resolved.derive("kv.max_size", None, "no layer supports it")
     if settings.fast.paged_attention and not any(cache.has_kernel for cache in model_spec.caches):
-        reason = "needs a 16-bit model with plain attention or recurrent layers"
+        reason = "needs a 16-bit model with a layer that has a kernel"
         resolved = resolved.derive("fast.paged_attention", False, reason)
     if settings.fast.linear_kernels and model_spec.item_bytes != 2:
         resolved = resolved.derive("fast.linear_kernels", False, "needs a 16-bit model")
-    if settings.fast.compiled_decode and not all(cache.has_kernel for cache in model_spec.caches):
-        resolved = resolved.derive("fast.compiled_decode", False, "needs a kernel for every layer")
+    if settings.fast.compiled_decode and (reason_not_replayed := _why_not_replayed(model_spec)):
+        resolved = resolved.derive("fast.compiled_decode", False, reason_not_replayed)
     if settings.fast.compiled_decode and settings.cluster.nodes and not model_spec.segments:
         resolved = resolved.derive(
             "fast.compiled_decode", False, "a graph cannot wait for other ranks"
@@ -286,6 +286,14 @@ def user_cache_limits(resolved: ResolvedSettings) -> dict[str, int]:
 
 def user_cache_bytes(resolved: ResolvedSettings) -> int:
     return sum(user_cache_limits(resolved).values())
+
+
+def _why_not_replayed(model_spec: ModelSpec) -> str | None:
+    """Return why none of a model's decode step can be replayed, or None if some of it can."""
+    if not any(cache.has_kernel for cache in model_spec.caches):
+        return "needs a layer that has a kernel"
+    reasons = (path.reason for path in model_spec.slow_paths if path.lacks == "replayed step")
+    return next(reasons, None)
 
 
 def _check_draft(resolved: ResolvedSettings, model_spec: ModelSpec, draft: ModelSpec) -> None:

@@ -91,7 +91,8 @@ def _constants_for(estimate: MemoryEstimate, chip: Chip) -> _Constants:
         return replace(constants, bandwidth_share=_ULTRA_SHARE) if size == "Ultra" else constants
     if family == "strix-halo":
         return _STRIX_HALO
-    if not estimate.settings.fast.compiled_decode:
+    has_all_kernels = all(cache.has_kernel for cache in estimate.model_spec.caches)
+    if not (estimate.settings.fast.compiled_decode and has_all_kernels):
         return _CUDA_EAGER
     return _GB10 if family == "gb10" else _CUDA
 

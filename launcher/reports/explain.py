@@ -227,6 +227,6 @@ def _slow_paths(model_spec: ModelSpec, paged_attention: bool | None) -> list[dic
     return [
         {"lacks": path.lacks, "layers": path.num_layers, "reason": path.reason}
         for path in model_spec.slow_paths
-        if not (path.lacks == "kernel" and paged_attention is None)
+        if not (path.lacks in ("kernel", "replayed step") and paged_attention is None)
         and not (path.avoided_by_kernel and paged_attention)
     ]

@@ -47,10 +47,13 @@ def is_paged(runner):
         ("sinks", 4, FastPathSettings()),
         ("capped", 4, FastPathSettings()),
         ("mamba2", 4, FastPathSettings()),
+        ("mla", 4, FastPathSettings()),
     ],
 )
 def test_logits_of_complete_models(family, bits, fast, caplog):
     changes = {"num_experts_per_tok": 4} if family in ("moe", "sinks") else {}  # no routing to flip
+    if family == "mla":
+        changes = {"num_experts_per_tok": 4, "qk_nope_head_dim": 32, "v_head_dim": 32}
     runner, reference = runner_and_reference(family, bits, fast, **changes)
     assert is_paged(runner) == fast.paged_attention
     prompts = [

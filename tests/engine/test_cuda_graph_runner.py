@@ -4,12 +4,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from launcher.engine.backends.cuda import graph_runner
 from launcher.engine.backends.cuda.graph import driver, elementwise
 from launcher.engine.backends.cuda.graph_runner import padded_batch_size
 from launcher.engine.protocol.request import Request
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 from tests.engine.test_start import reloaded
 from tests.support.cuda import assert_same_distributions, device, forced_token_params  # noqa: F401
+from tests.support.models import JAMBA
 from tests.support.plans import plan_for, run, start, with_kernels
 
 PARAMS = forced_token_params()  # so that rounding cannot change a token
@@ -75,6 +77,19 @@ def test_drafting_and_verification_are_replayed(model, monkeypatch):
 
 
 @pytest.mark.cuda
+def test_a_graph_is_cut_around_a_layer_without_a_kernel(tiny, monkeypatch):
+    """Sequences join and leave, so the layer's batch changes while the graph stays the same."""
+    monkeypatch.setattr(graph_runner, "padded_batch_size", lambda _: 3)  # one graph to compile
+    model = tiny(**JAMBA, dtype="bfloat16")
+    engine, engine_info = started(model, {"batch.parallel": 3, "model.lookup_tokens": 0})
+    assert engine_info.settings["fast.fused_blocks"] and not engine_info.warnings
+    requests = [Request(n, [n + 1] * (2 + n), 3 + n, PARAMS) for n in range(4)]
+    launched = graphs_launched_for(engine, model, requests, monkeypatch)
+    before, after = dict.fromkeys(launched)
+    assert launched == [before, after] * (len(launched) // 2)
+
+
+@pytest.mark.cuda
 def test_a_wrong_graph_is_found_at_the_start_and_never_used(model, monkeypatch, caplog):
     monkeypatch.setitem(elementwise._TEMPLATES, "Add", "{} - {}")
     engine, engine_info = started(model, {"batch.parallel": 1})
@@ -86,9 +101,9 @@ def test_a_wrong_graph_is_found_at_the_start_and_never_used(model, monkeypatch, 
 
 @pytest.mark.cuda
 def test_the_hosts_values_reach_the_device_between_steps(model):
-    graph_runner = started(model, {"batch.parallel": 1})[0].executor.runner.graph_runner
+    upload = started(model, {"batch.parallel": 1})[0].executor.runner.graph_runner.upload
     arrays = [np.arange(n, dtype=dtype) for n, dtype in ((5, "f4"), (99, "u2"), (10**6, "u4"))]
-    for values, uploaded in zip(arrays, list(map(graph_runner.upload, arrays)), strict=True):
+    for values, uploaded in zip(arrays, list(map(upload, arrays)), strict=True):
         assert np.array_equal(uploaded, values)
 
 

@@ -9,6 +9,7 @@ import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from launcher.engine.backends.activations import ACTIVATIONS
+from launcher.engine.backends.cuda import matvec
 from launcher.engine.backends.cuda.dequantize import dequantize, embedding_lookup
 from launcher.engine.backends.cuda.formats import Matrix
 from launcher.engine.backends.cuda.kernel import Kernel
@@ -45,7 +46,7 @@ def use_every_tiling(weight_format):
     def zeros(*shape):
         return mx.zeros(shape, mx.bfloat16)
 
-    for rows, outputs in ((2, 64), (2, 8192), (2, 16384), (32, 4096), (64, 4096)):
+    for rows, outputs in ((5, 64), (5, 8192), (5, 16384), (32, 4096), (64, 4096)):
         Matmul([matrix(weight_format, outputs, 4096)])(zeros(rows, 4096))
     for tokens, inputs in ((1, 2944), (1, 384), (2048, 2944)):
         groups, _ = route(zeros(tokens, 32), 4, True)
@@ -63,11 +64,13 @@ def test_every_tiling_fits_in_shared_memory(weight_format, kernels):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_every_tiling_format_and_activation_builds(kernels, tmp_path):
+def test_every_tiling_format_and_activation_builds(kernels, tmp_path, monkeypatch):
     x = mx.zeros((1, 256), mx.bfloat16)
     use_every_tiling(("affine", 4, 64))
-    for inputs in (5120, 28672):  # one row, in blocks of few warps and of many
-        Matmul([matrix(("affine", 4, 64), 2048, inputs)])(mx.zeros((1, inputs), mx.bfloat16))
+    monkeypatch.setattr(matvec, "MAX_ROWS", 4)
+    for rows, max_warps in (matvec._MAX_WARPS | {4: 16}).items():  # more spill a few words
+        for inputs in (5120, 1024 * max_warps):  # in blocks of few warps and of many
+            Matmul([matrix(("affine", 4, 64), 2048, inputs)])(mx.zeros((rows, inputs), mx.bfloat16))
     for weight_format, activation in zip(FORMATS, cycle([None, *ACTIVATIONS.values()])):
         Matmul([matrix(weight_format, 64, 256)] * (2 if activation else 3), activation)(x)
         dequantize(matrix(weight_format, 64, 256), x)

@@ -16,7 +16,7 @@ from launcher.engine.model.runner import ModelRunner
 from launcher.engine.sizing.slow_paths import find_slow_paths
 from launcher.reports.explain import explain
 from launcher.settings.schema import FastPathSettings
-from tests.support.models import BASE, FAMILIES, build_model
+from tests.support.models import BASE, FAMILIES, JAMBA, build_model
 from tests.support.plans import plan_for, start
 
 PORTABLE = FastPathSettings(linear_kernels=None, paged_attention=None, compiled_decode=None)
@@ -30,7 +30,7 @@ STORES = {
     "sliding": (["attention"] * 2, ["PageStore"] * 2, ["PagedStore"] * 2),
     "capped": (["latent"] * 2, ["PageStore"], ["PagedStore"]),
     "sinks": (["attention"] * 2, ["PageStore"] * 2, ["PagedStore"] * 2),
-    "mla": (["latent"] * 2, ["PageStore"], ["PageStore"]),
+    "mla": (["latent"] * 2, ["PageStore"], ["LatentStore"]),
     "sparse-mla": (["latent"] * 4, ["PageStore"] * 2, ["PageStore"] * 2),
     "hybrid": (
         ["recurrent", "attention"],
@@ -72,8 +72,8 @@ OPTIMIZATIONS = {
     "sliding": (_ON_PORTABLE, _ON_CUDA | {"gated MLP"}),
     "capped": (_ON_PORTABLE, _ON_CUDA | {"gated MLP"}),
     "sinks": (_ON_PORTABLE, _ON_CUDA | {"gated experts", "MoE routing"}),
-    "mla": (_ON_PORTABLE, _ON_CUDA | {"gated MLP", "gated experts"}),
-    "sparse-mla": (_ON_PORTABLE, _ON_CUDA | {"gated MLP", "gated experts"}),
+    "mla": (_ON_PORTABLE, _ON_CUDA | {"gated MLP", "gated experts", "MoE routing"}),
+    "sparse-mla": (_ON_PORTABLE, _ON_CUDA | {"gated MLP", "gated experts", "MoE routing"}),
     "hybrid": (_ON_PORTABLE, _ON_CUDA | {"gated MLP", "head norms"}),
     "mamba": (set(), {"matmul kernels"}),
     "mamba2": (set(), {"matmul kernels"}),
@@ -132,15 +132,33 @@ def test_attention_that_the_engine_cannot_reach_keeps_the_error_as_its_reason(mo
     batching, kernel = find_slow_paths(runner_for("dense", PORTABLE).cache_layout)
     assert (batching.lacks, batching.num_layers) == ("batched attention", 2)
     assert batching.reason.startswith("its attention does not work on paged KV (TypeError: ")
-    assert (kernel.lacks, kernel.reason) == ("kernel", "there is no kernel for latent layers")
+    assert (kernel.lacks, kernel.reason) == (
+        "kernel",
+        "there is no kernel for its kind of attention",
+    )
 
 
 def test_explain_names_missing_kernels_only_where_kernels_exist(tiny):
-    folder = tiny("mla", dtype="bfloat16")
+    assert slow_paths(tiny("mla", dtype="bfloat16"), profile="gb10", hardware=None) == []
+    folder = tiny("sparse-mla", dtype="bfloat16")
     assert slow_paths(folder) == []
     assert slow_paths(folder, profile="gb10", hardware=None) == [
-        {"lacks": "kernel", "layers": 2, "reason": "there is no kernel for latent layers"}
+        {"lacks": "kernel", "layers": 4, "reason": "there is no kernel for its kind of attention"}
     ]
+
+
+@pytest.mark.parametrize("can_cut", [True, False])
+def test_a_layer_without_a_kernel_leaves_the_others_in_a_graph(tiny, can_cut, monkeypatch):
+    if not can_cut:
+        monkeypatch.setattr(
+            "launcher.engine.model.introspect.cache_layout.can_defer", lambda *_: False
+        )
+    folder = tiny(**JAMBA, dtype="bfloat16", seed=int(can_cut))
+    plan = plan_for(folder, profile="gb10", hardware=None)
+    assert plan.settings.fast.compiled_decode == can_cut
+    lost = [(path["lacks"], path["layers"]) for path in explain(plan)["model"]["slow_paths"]]
+    assert lost == [("kernel", 1)] + [("replayed step", 2)] * (not can_cut)
+    assert slow_paths(folder) == []
 
 
 def test_explain_prints_the_reason_under_the_verdict(tiny, capsys):

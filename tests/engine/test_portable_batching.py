@@ -6,12 +6,14 @@ from random import Random
 import mlx.core as mx
 import pytest
 
-from launcher.engine.backends.portable import slots
+from launcher.engine.backends.portable import attention, slots
 from launcher.engine.backends.portable.slabs import Slabs
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
+from launcher.memory.costs import Costs
 from tests.engine.test_parity import ask, assert_same, prompt
 from tests.support.graphs import next_step, operations
+from tests.support.models import write_model
 from tests.support.plans import engine_for, plan_for, run, tokens_of
 
 KINDS = {
@@ -124,6 +126,28 @@ def test_sequences_on_one_system_prompt_take_one_call_and_do_not_copy_it(tiny):
     mx.reset_peak_memory()
     assert mixing_calls(engine) == 2
     assert mx.get_peak_memory() - before < LAYER_PAGE_BYTES  # the prompt has three
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+@pytest.mark.slow_unless("dense")
+def test_a_short_shared_prefix_is_copied_where_that_keeps_attention_fused(
+    tiny, family, monkeypatch
+):
+    """The engine runs on the CPU, with the length that a Mac's plan would allow."""
+    folder = tiny(family, dtype="bfloat16", num_key_value_heads=4, head_dim=128)
+    on_a_mac = plan_for(folder, profile="m-series-64g", hardware=None).fit.costs
+    assert (on_a_mac.copied_prefix_tokens, plan_for(folder).fit.costs.copied_prefix_tokens) == (
+        1280,
+        0,
+    )
+    monkeypatch.setattr(Costs, "copied_prefix_tokens", property(lambda _: 1280, lambda *_: None))
+    monkeypatch.setattr(attention, "_attend_in_place", lambda *_: pytest.fail("not fused"))
+    monkeypatch.setattr(attention, "FEW_QUERIES", 1)  # a chunk may always join its pieces
+    requests = [ask(n, (*prompt(300), *prompt(20, n + 1)), 4) for n in range(3)]
+    outputs = run(engine_for(tiny(family)), requests)
+    assert outputs[2][0].cached_tokens >= 256
+    for request in requests:
+        assert_same(tiny(family), request, outputs[request.id])
 
 
 @pytest.mark.slow_unless("full")
@@ -260,3 +284,23 @@ def test_padding_keeps_within_a_ceiling_that_rises_and_falls(tiny, family):
         assert after.peak_bytes - weights <= max(*promised, 20_000)
         allowed.add(after.padding_bytes // page_bytes)
     assert min(allowed) <= 1 and max(allowed) > 5
+
+
+def test_a_scale_for_each_token_follows_packed_prompts(tmp_path):
+    rope = {"rope_theta": 1e4, "llama_4_scaling_beta": 2, "original_max_position_embeddings": 3}
+    model = write_model(
+        tmp_path,
+        "mla",
+        model_type="mistral4",
+        rope_parameters=rope,
+        n_group=1,
+        topk_group=1,
+        norm_topk_prob=True,
+        routed_scaling_factor=1.0,
+    )
+    engine = engine_for(model)
+    assert engine.executor.runner.cache_layout.packs
+    requests = [ask(n, prompt(5 + 4 * n, n), 3) for n in range(2)]
+    outputs = run(engine, requests)
+    for request in requests:
+        assert_same(model, request, outputs[request.id])

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
-from launcher.engine.backends.portable import matmul
+from launcher.engine.backends.portable import attention, matmul, narrow_rope
 from launcher.engine.backends.portable.matmul import flatten_inputs, fuse_projections
 from launcher.engine.model import caches
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
@@ -163,3 +163,30 @@ def test_a_merged_matmul_that_is_wrong_at_start_up_is_turned_off(tiny, monkeypat
     assert engine_info.settings["fast.fused_projections"] is False
     request = ask(0, prompt(9), 3)
     assert_same(tiny(family, bits=bits), request, run(engine, [request])[0])
+
+
+@pytest.mark.parametrize("traditional", [False, True])
+@pytest.mark.parametrize("dims", [4, 16, 20])
+def test_narrow_rope_gives_cuda_enough_tokens_and_the_same_result(dims, traditional):
+    def rope(x, dims, **options):
+        assert x.shape[-2] * 2 ** ((dims // 2).bit_length() - 1) >= 16
+        return mx.fast.rope(x, dims, **options)
+
+    x = mx.random.normal((130, 2, 1, 32))
+    options = {"traditional": traditional, "base": 1e4, "scale": 1.0, "offset": mx.arange(130)}
+    assert mx.allclose(
+        narrow_rope._rope(rope, x, dims, **options), mx.fast.rope(x, dims, **options)
+    )
+
+
+def test_a_long_shared_prefix_is_summed_page_by_page():
+    queries = mx.random.normal((3, 4, 1, 32))
+    prefix, lanes = (
+        [mx.random.normal(shape) for _ in "kv"] for shape in ((1, 2, 1280, 32), (3, 2, 7, 32))
+    )
+    output = attention.attend(queries, [prefix, lanes], 0.3, None, None, None)
+    assert operations([output])["Sum"] == 1
+    joined = attention.join([[mx.repeat(part, 3, axis=0) for part in prefix], lanes])
+    assert mx.allclose(
+        output, attention.attend(queries, [joined], 0.3, None, None, None), atol=1e-5
+    )

@@ -41,7 +41,12 @@ def test_reservations_never_pass_the_budget_and_every_request_ends(
     overrides = {} if cache_limit is None else {"prompt_cache__limit": cache_limit}
     overrides["model__lookup_tokens"] = lookup_tokens
     simulation = Simulation(
-        capacity_mib, family, batch__parallel=parallel, memory__max_wait=100, **overrides
+        capacity_mib,
+        family,
+        copied_prefix_tokens=600 * (parallel % 2),
+        batch__parallel=parallel,
+        memory__max_wait=100,
+        **overrides,
     )
     if disk_steps:
         simulation.use_disk(tmp_path_factory.mktemp("disk"), steps_per_file=disk_steps)

@@ -1,6 +1,7 @@
 """Shared helpers for the matmul kernel tests."""
 
 import copy
+from contextlib import nullcontext
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,6 +10,7 @@ from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from launcher.engine.backends.cuda.kernel import Kernel
+from launcher.engine.model.weights import dequantized
 
 # (mode, bits, group size), or None for unquantized weights.
 FORMATS = [
@@ -55,9 +57,10 @@ def prepare(module, weight_format, dtype=mx.bfloat16, **options):
     if weight_format is None:
         return module
     mode, bits, group_size = weight_format
-    if hasattr(module, "to_quantized"):
-        return module.to_quantized(group_size, bits, mode, **options)
-    nn.quantize(module, group_size, bits, mode=mode)
+    with mx.stream(mx.cpu) if bits == 1 else nullcontext():  # MLX has no CUDA kernel for one bit
+        if hasattr(module, "to_quantized"):
+            return module.to_quantized(group_size, bits, mode, **options)
+        nn.quantize(module, group_size, bits, mode=mode)
     return module
 
 
@@ -71,9 +74,7 @@ def float32_copy(module):
             reference[name] = value.astype(mx.float32)
     if "scales" in reference:
         packed = reference.weight, reference.pop("scales"), reference.pop("biases", None)
-        reference.weight = mx.dequantize(
-            *packed, reference.group_size, reference.bits, reference.mode, dtype=mx.float32
-        )
+        reference.weight = dequantized(reference, *packed, mx.float32)
         if "global_scale" in reference:
             reference.weight *= reference.global_scale[:, None, None] / (448 * 6)
         object.__setattr__(reference, "__class__", _PLAIN[type(module)])

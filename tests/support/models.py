@@ -122,6 +122,20 @@ FAMILIES = {
         },
     },
 }
+# A Mamba-1 layer, which has no kernel, and then attention.
+JAMBA = {
+    "model_type": "jamba",
+    "num_attention_heads": 2,
+    "attn_layer_offset": 1,
+    "attn_layer_period": 2,
+    "expert_layer_offset": 0,
+    "expert_layer_period": 2,
+    "mamba_d_conv": 4,
+    "mamba_d_state": 8,
+    "mamba_expand": 2,
+    "num_experts": 1,
+    "num_experts_per_tok": 1,
+}
 
 TEMPLATE = (
     "{% if tools %}[tools]{{ tools | tojson }}\n{% endif %}"

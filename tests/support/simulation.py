@@ -63,12 +63,17 @@ class Simulation:
     `overrides` are settings, with "__" for each dot.
     """
 
-    def __init__(self, capacity_mib, family="dense", **overrides):
+    def __init__(self, capacity_mib, family="dense", copied_prefix_tokens=0, **overrides):
         self.model_spec = ModelSpec(
             "synthetic", "", "float32", 0, "", ALL_CACHES[family], 9000, 99, 1, 1, 0
         )
         self.costs = Costs(
-            self.model_spec, fixed_bytes=0, token_bytes=4 * KIB, score_bytes=4, context_bytes=0
+            self.model_spec,
+            fixed_bytes=0,
+            token_bytes=4 * KIB,
+            score_bytes=4,
+            context_bytes=0,
+            copied_prefix_tokens=copied_prefix_tokens,
         )
         defaults = {"allocator.cache_limit": MIB, "batch.prefill_step": 256}
         defaults["model.lookup_tokens"] = 0

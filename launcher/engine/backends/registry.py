@@ -18,7 +18,7 @@ def backends_for(fast: FastPathSettings, scratch_bytes: float = math.inf) -> lis
     The portable backend comes last and takes every layer. `scratch_bytes` is the temporary memory
     that it may use to merge weights.
     """
-    portable = PortableBackend(fast, scratch_bytes, flattens_inputs=cuda_context.is_active())
+    portable = PortableBackend(fast, scratch_bytes, on_cuda=cuda_context.is_active())
     if fast.linear_kernels or fast.paged_attention:
         return [CudaBackend(fast), portable]
     return [portable]

@@ -48,7 +48,7 @@ def capture_graphs(
     def forward_pass(scheduled_seqs: list[ScheduledSeq], batch_size: int) -> ForwardPass:
         tokens = mx.array([token for seq in scheduled_seqs for token in seq.tokens], mx.uint32)
         inputs = inputs_for(runner.model, tokens)
-        return ForwardPass(inputs, *runner.build_metadata(scheduled_seqs, batch_size))
+        return runner.graph_pass(inputs, scheduled_seqs, batch_size)
 
     max_rows = max_num_seqs
     if max_query_len > 1 and max_num_seqs > 1:

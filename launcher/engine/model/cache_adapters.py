@@ -43,7 +43,7 @@ class KVHandle:
     attend: Callable[[mx.array, float, CausalMaskSpec | None, mx.array | None], mx.array]
 
 
-class _View:
+class CacheView:
     """The part of mlx-lm's cache interface that gives positions and masks."""
 
     layout: ForwardBatch
@@ -56,7 +56,7 @@ class _View:
         return CausalMaskSpec(window_size, return_array)
 
 
-class AttentionView(_View, ABC):
+class AttentionView(CacheView, ABC):
     """The cache of a layer whose keys and values go straight to attention, which the store runs."""
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[KVHandle, KVHandle]:
@@ -88,7 +88,7 @@ class Batched(NamedTuple):
 
 
 @dataclass(eq=False)
-class SequenceViews(_View):
+class SequenceViews(CacheView):
     """The cache of a layer whose own code works on its state.
 
     `per_sequence` runs such a layer once for each of `caches`, or once for each sub-batch.
@@ -274,6 +274,8 @@ def _select_seq(value: Any, view: SequenceViews, seq_index: int) -> Any:
         query_len == 1 or value.ndim == 1
     ):  # a 1-D array holds positions, and the first is the offset
         return value[start : start + 1]
+    if value.shape[1:] == (1, 1, 1):  # a factor for each token's heads, as Mistral's queries have
+        return value[start : start + query_len].swapaxes(0, 2)
     return _swap_batch_and_tokens(value[start : start + query_len], (query_len, 1))
 
 

@@ -14,6 +14,7 @@ LayerKind = Literal[
     "recurrent",  # arrays of a fixed size
     "opaque",  # a cache object that works only as mlx-lm made it, for one sequence at a time
 ]
+ViewKind = Literal["attention", "mla"]  # an `AttentionView` or a `LatentView`
 
 
 class Heads(NamedTuple):
@@ -73,11 +74,14 @@ class LayerCacheSpec:
     keys: Heads = field(default=Heads(0, 0, mx.float32))
     values: Heads = field(default=Heads(0, 0, mx.float32))
     quantization: Quantization | None = None
-    soft_cap: float | None = None  # of a latent layer that is patched to take an `AttentionView`
+    view: ViewKind | None = None  # set if a patch lets a latent layer hand its attention to a store
+    soft_cap: float | None = None  # of the scores, where the view is "attention"
     has_sinks: bool = False
     mask_window: int | None = None  # set if the model's mask has another window than its cache
     takes_batches: bool = False  # its modules can run on any subset of a decode batch
     recurrence: Recurrence | None = None  # set if a recurrent layer takes a `RecurrentView`
+    # The module that uses it can run on its own, between two pieces of a replayed graph.
+    can_defer: bool = field(default=False, compare=False, repr=False)
     blank: Any = field(default=None, compare=False)  # the empty cache, as the model makes it
     # Why the dry run left this layer on a slower path, if it did.
     fallback_reason: str | None = field(default=None, compare=False, repr=False)

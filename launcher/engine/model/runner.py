@@ -23,6 +23,7 @@ from launcher.engine.model.backend import (
     StoreType,
 )
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
+from launcher.engine.model.eager_layers import EagerCaches, around_block_parts, defer_call
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.hidden_tap import HiddenTap
 from launcher.engine.model.patching import patch
@@ -207,33 +208,49 @@ class ModelRunner:
     def ahead(self, scheduled_seqs: Sequence[ScheduledSeq], like: mx.array) -> Start | None:
         """Prepare a graph's replay before its input, of the shape and dtype of `like`, arrives.
 
-        Return a function that starts the pass, or None if the pass has no graph.
+        Return a function that starts the pass, or None unless the pass is one whole graph.
         """
-        if not self.graph_runner:
+        if not self.graph_runner or not all(store.uses_kernels for store in self.stores):
             return None
         batch_size = self.graph_runner.rows_for([seq.length for seq in scheduled_seqs])
         if not batch_size:
             return None
-        forward_pass = ForwardPass(like, *self.build_metadata(scheduled_seqs, batch_size))
-        return self.graph_runner.ahead(forward_pass)
+        return self.graph_runner.ahead(self.graph_pass(like, scheduled_seqs, batch_size))
 
-    def build_metadata(
-        self, scheduled_seqs: Sequence[ScheduledSeq], batch_size: int
-    ) -> tuple[ForwardBatch, list[Any]]:
-        """Pad a pass to `batch_size` sequences, and return its batch and each store's metadata."""
+    def graph_pass(
+        self,
+        tokens: mx.array,
+        seqs: Sequence[ScheduledSeq],
+        batch_size: int,
+        rows: Sequence[ScheduledSeq] = (),
+    ) -> ForwardPass:
+        """Return the pass of `seqs` for a graph of `batch_size` rows.
+
+        `rows` has the same tokens as `seqs`, if the graph divides them in another way. A store
+        without kernels runs outside the graph, so it gets `seqs` as they are, with no padding.
+        """
+        rows = rows or seqs
         padding = ScheduledSeq((), 0, dict.fromkeys(self._pools, ()))
-        seqs = [*scheduled_seqs, *[padding] * (batch_size - len(scheduled_seqs))]
-        packed = batch_size > 1 or (self.cache_layout.packs and self.backends[0].prefers_packed)
-        forward_batch = ForwardBatch(
+        rows = [*rows, *[padding] * (batch_size - len(rows))]
+        graph_batch = self._batch_of(rows)
+        metadata = []
+        for store in self.stores:
+            if store.uses_kernels:
+                metadata.append(_metadata_of(store, graph_batch, rows))
+            else:
+                batch = self._batch_of(seqs)
+                layer_caches = store.layer_caches(batch, _metadata_of(store, batch, seqs))
+                metadata.append(EagerCaches(layer_caches, store.layer.kind == "recurrent"))
+        return ForwardPass(tokens, graph_batch, metadata)
+
+    def _batch_of(self, seqs: Sequence[ScheduledSeq]) -> ForwardBatch:
+        packed = len(seqs) > 1 or (self.cache_layout.packs and self.backends[0].prefers_packed)
+        return ForwardBatch(
             [seq.position for seq in seqs],
             [seq.length for seq in seqs],
             packed,
             num_draft_tokens=[seq.num_draft_tokens for seq in seqs],
         )
-        return forward_batch, [
-            store.build_metadata(forward_batch, [seq.block_table[pool] for seq in seqs])
-            for pool, store in zip(self._pools, self.stores, strict=True)
-        ]
 
     def _split_into_passes(self, seqs: list[ScheduledSeq]) -> Iterator[list[ScheduledSeq]]:
         """Yield one batch, or each sequence alone if the model cannot pack their tokens."""
@@ -254,26 +271,30 @@ class ModelRunner:
         self, batch: list[ScheduledSeq], tokens: mx.array, eval_per_layer: bool
     ) -> tuple[mx.array, mx.array | None, list[mx.array]]:
         """Run one pass, as a graph if there is one. Return logits, hidden states, pending state."""
-        batch, graph_batch_size = self._fit_to_graph(batch, eval_per_layer)
-        metadata = self.build_metadata(batch, graph_batch_size or len(batch))
-        forward_pass = ForwardPass(tokens, *metadata)
+        rows, graph_batch_size = self._fit_to_graph(batch, eval_per_layer)
         layerwise = self.layerwise_eval
         layerwise.in_flight = [] if eval_per_layer else None
         layerwise.state_only = not batch[0].wants_logits
         try:
             if self.graph_runner and graph_batch_size:
+                forward_pass = self.graph_pass(tokens, batch, graph_batch_size, rows)
                 joined = self.graph_runner(forward_pass)
+                layer_caches = [
+                    layer_cache
+                    for store_metadata in forward_pass.metadata
+                    if isinstance(store_metadata, EagerCaches)
+                    for layer_cache in store_metadata.layer_caches
+                ]
                 layerwise.in_flight = [joined]
                 logits, hidden = (
                     self.hidden_tap.split(joined) if self.hidden_tap else (joined, None)
                 )
             else:
-                logits, hidden = self._run_tapped(*forward_pass)
-            pending_state = [
-                array
-                for layer_cache in layerwise.layer_caches.values()
-                for array in layer_cache.pending_state()
-            ]
+                forward_batch = self._batch_of(batch)
+                metadata = [_metadata_of(store, forward_batch, batch) for store in self.stores]
+                logits, hidden = self._run_tapped(tokens, forward_batch, metadata)
+                layer_caches = list(layerwise.layer_caches.values())
+            pending_state = [array for cache in layer_caches for array in cache.pending_state()]
             if eval_per_layer:
                 mx.eval(layerwise.in_flight, pending_state)
             return logits, hidden, pending_state
@@ -310,7 +331,9 @@ class ModelRunner:
 
     def _run_joined(self, *forward_pass: Any) -> mx.array:
         """Return the logits and any hidden states side by side, since a graph has one output."""
-        logits, hidden = self._run_tapped(*forward_pass)
+        is_cut = not all(store.uses_kernels for store in self.stores)
+        with around_block_parts(self.model.layers if is_cut else (), defer_call):
+            logits, hidden = self._run_tapped(*forward_pass)
         return logits if hidden is None else mx.concatenate([logits, hidden], axis=-1)
 
     def _run_tapped(self, *forward_pass: Any) -> tuple[mx.array, mx.array | None]:
@@ -325,7 +348,10 @@ class ModelRunner:
         layer_caches: dict[int, LayerCache] = {}
         per_store = zip(self.stores, self._cache_indices, metadata, strict=True)
         for store, indices, store_metadata in per_store:
-            store_caches = store.layer_caches(forward_batch, store_metadata)
+            if isinstance(store_metadata, EagerCaches):
+                store_caches = store_metadata.layer_caches
+            else:
+                store_caches = store.layer_caches(forward_batch, store_metadata)
             layer_caches.update(zip(indices, store_caches, strict=True))
         self.layerwise_eval.layer_caches = {
             id(layer_cache.cache): layer_cache for layer_cache in layer_caches.values()
@@ -334,6 +360,12 @@ class ModelRunner:
         model_caches = caches.rebuild(self.cache_layout.caches, leaves)
         logits = self.model(forward_batch.shaped(tokens), cache=model_caches)
         return logits.reshape(-1, logits.shape[-1])
+
+
+def _metadata_of(
+    store: KVCachePool, forward_batch: ForwardBatch, seqs: Sequence[ScheduledSeq]
+) -> Any:
+    return store.build_metadata(forward_batch, [seq.block_table[store.layer.pool] for seq in seqs])
 
 
 def _concatenated(arrays: list[mx.array]) -> mx.array | None:

@@ -32,5 +32,20 @@ def dtype_of(model: nn.Module) -> str:
     return sizes.most_common(1)[0][0]
 
 
+def dequantized(
+    layer: nn.Module, packed: mx.array, scales: mx.array, biases: mx.array | None, dtype: mx.Dtype
+) -> mx.array:
+    """Dequantize some of a layer's weights, as `mx.dequantize` would.
+
+    For one bit MLX has no CUDA kernel, and returns uninitialized memory without an error.
+    """
+    if layer.bits > 1 or biases is None:
+        form = layer.group_size, layer.bits, layer.mode
+        return mx.dequantize(packed, scales, biases, *form, dtype=dtype)
+    is_set = packed[..., None] & (1 << mx.arange(32, dtype=mx.uint32)) != 0
+    groups = is_set.reshape(*scales.shape, -1) * scales[..., None].astype(dtype)
+    return (groups + biases[..., None].astype(dtype)).flatten(-2)
+
+
 def parameter_bytes(module: nn.Module) -> int:
     return sum(array.nbytes for _, array in tree_flatten(module.parameters()))

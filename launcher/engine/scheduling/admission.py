@@ -156,7 +156,8 @@ class Admission:
 
         Return False if that does not fit. A block that another running sequence uses must be
         copied. One that is only cached is copied if memory allows; otherwise its entries are
-        evicted, and `seq` takes the block over.
+        evicted, and `seq` takes the block over. If memory allows, a short prefix that a running
+        sequence reads is copied whole: see `Costs.copied_prefix_tokens`.
         """
         blocks = self.blocks
         running = [*self.queue.running, seq]
@@ -177,6 +178,10 @@ class Admission:
         self.prompt_cache.record_hit(match)
         if not fits([block for block in written.values() if blocks.is_shared(block)]):
             self.prompt_cache.evict_blocks(set(written.values()) - set(in_use))
-        shared_groups = [kv_group for kv_group, block in written.items() if blocks.is_shared(block)]
-        seq.block_table = blocks.copy_on_write(match.block_table, shared_groups)
+        copied = [block for block in written.values() if blocks.is_shared(block)]
+        if match.length <= self.capacity.costs.copied_prefix_tokens:
+            prefix = list(blocks_of(match.block_table))
+            if any(blocks.num_running_refs(block) > 1 for block in prefix) and fits(prefix):
+                copied = prefix
+        seq.block_table = blocks.copy_on_write(match.block_table, copied)
         return True

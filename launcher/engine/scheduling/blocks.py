@@ -179,21 +179,25 @@ class BlockManager:
                 new_table[kv_group] = _with_null_blocks(pages, skipped)
         return new_table
 
-    def copy_on_write(
-        self, block_table: BlockTable, kv_groups: Collection[KVCacheGroup]
-    ) -> BlockTable:
-        """Replace the last block of each of `kv_groups` with a private copy.
+    def copy_on_write(self, block_table: BlockTable, shared: Collection[int]) -> BlockTable:
+        """Replace each of the `shared` blocks of a table with a private copy.
 
         The caller's reference to each original is taken over, and released by `unpin`.
         """
-        new_table = dict(block_table)
-        for kv_group in kv_groups:
-            *earlier_blocks, source = block_table[kv_group]
+
+        def copy(kv_group: KVCacheGroup, source: int) -> int:
             target = self._allocate(self._blocks[source].bytes)
-            new_table[kv_group] = (*earlier_blocks, target)
             self._copies.append(BlockCopy(kv_group, source, target))
             self._pinned.append(source)
-        if any(kv_group.paged for kv_group in kv_groups):
+            return target
+
+        new_table = {
+            kv_group: tuple(copy(kv_group, block) if block in shared else block for block in blocks)
+            for kv_group, blocks in block_table.items()
+        }
+        if any(
+            new_table[kv_group] != block_table[kv_group] for kv_group in new_table if kv_group.paged
+        ):
             self._grown.append(new_table)
         return new_table
 
@@ -201,7 +205,7 @@ class BlockManager:
         """Return the table with a copy of its slot, if it has one. The original stays valid."""
         slots = block_table.get(RECURRENT_STATE, ())
         self.retain(slots)
-        return self.copy_on_write(block_table, [RECURRENT_STATE] if slots else [])
+        return self.copy_on_write(block_table, slots)
 
     def commit(self, block_table: BlockTable, num_accepted: int) -> None:
         """Have the table's slot keep only this many of the last step's draft tokens."""

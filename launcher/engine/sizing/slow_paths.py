@@ -20,6 +20,11 @@ def find_slow_paths(cache_layout: CacheLayout) -> tuple[SlowPath, ...]:
             slow_paths.append(SlowPath("batching", reason, num_layers))
     counts = Counter(path for layer in cache_layout.layers for path in _slow_paths_of(layer))
     slow_paths += [replace(path, num_layers=count) for path, count in counts.items()]
+    eager_layers = list(filter(why_no_kernel, cache_layout.layers))
+    has_kernels = len(eager_layers) < len(cache_layout.layers)
+    if has_kernels and not all(layer.can_defer for layer in eager_layers):
+        reason = "a graph cannot be cut around the layers that have no kernel"
+        slow_paths.append(SlowPath("replayed step", reason, len(cache_layout.layers)))
     return tuple(slow_paths)
 
 

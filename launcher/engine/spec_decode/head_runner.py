@@ -86,7 +86,8 @@ class HeadRunner:
         own_caches = range(num_layers - len(bound.cache_layout.layers), num_layers)
         self._places = list(map(target.locate, self.head.borrowed_caches() or own_caches))
         self._store_indices = sorted({store_index for store_index, _ in self._places})
-        offers = (backend.replay(self._run_joined, self.stores) for backend in target.backends)
+        backends = target.backends if all(store.uses_kernels for store in self.stores) else ()
+        offers = (backend.replay(self._run_joined, self.stores) for backend in backends)
         self.graph_runner = next(
             (offer for offer in offers if not isinstance(offer, Declined)), None
         )

@@ -9,6 +9,7 @@ from launcher.engine.backends.cuda.block_pool import BlockPool
 from launcher.engine.backends.cuda.fusion import fuse_projections
 from launcher.engine.backends.cuda.graph_runner import CudaGraphRunner
 from launcher.engine.backends.cuda.head_norms import speed_up_head_norms
+from launcher.engine.backends.cuda.latent_attention import LatentStore
 from launcher.engine.backends.cuda.linear import speed_up_linears
 from launcher.engine.backends.cuda.paged_attention import PagedStore
 from launcher.engine.backends.cuda.recurrent import RecurrentStore
@@ -21,14 +22,16 @@ from launcher.engine.model.backend import (
     Optimization,
     StoreType,
 )
-from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
+from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind, ViewKind
 from launcher.engine.model.sampling import Sampler
 from launcher.settings.schema import FastPathSettings
 
-_STORES: dict[LayerKind, type[BlockPool]] = {
+_STORES: dict[LayerKind | ViewKind, type[BlockPool]] = {
     "attention": PagedStore,
+    "mla": LatentStore,
     "recurrent": RecurrentStore,
 }
+_WITHOUT_KERNEL = {"latent": "its kind of attention", "opaque": "opaque layers"}
 # The private attribute that each optimization leaves on a module that it has taken over.
 _MARKERS: dict[Optimization, str] = {
     "matmul kernels": "_matrix",
@@ -72,19 +75,19 @@ class CudaBackend:
         """Return the class that stores this layer's cache, or the reason why there is none."""
         if not self.fast.paged_attention:
             return Declined("fast.paged_attention is off")
-        # Stock operations treat soft-capped attention as a custom kind. Our kernel applies the cap.
-        store_type = _STORES.get("attention" if layer.soft_cap else layer.kind)
+        store_type = _STORES.get(layer.view or layer.kind)
         if not store_type:
-            return Declined(f"there is no kernel for {layer.kind} layers")
+            return Declined(f"there is no kernel for {_WITHOUT_KERNEL[layer.kind]}")
         return store_type.decline(layer) or store_type
 
     def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> GraphRunner | Declined:
-        """Return a CUDA graph runner, which needs every layer's cache to be in a `BlockPool`."""
+        """Return a CUDA graph runner, whose graphs are cut around any layer without a kernel."""
         if not self.fast.compiled_decode:
             return Declined("fast.compiled_decode is off")
-        if not all(isinstance(store, BlockPool) for store in stores):
-            return Declined("a layer has no kernel")
-        return CudaGraphRunner(forward, bool(self.fast.fused_blocks))
+        eager_layers = [store.layer for store in stores if not isinstance(store, BlockPool)]
+        if len(eager_layers) == len(stores) or not all(layer.can_defer for layer in eager_layers):
+            return Declined("a layer has no kernel, and a graph cannot be cut around it")
+        return CudaGraphRunner(forward, bool(self.fast.fused_blocks), bool(eager_layers))
 
     def sampler(self) -> Sampler | Declined:
         return sample if self.fast.fused_sampling else Declined("fast.fused_sampling is off")

@@ -12,12 +12,13 @@ from launcher.engine.backends.cuda.moe_router import ExpertGroups, group_by_expe
 from launcher.engine.model.patching import patch, set_private_attr
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class GatedExperts:
     """The experts of a SwitchGLU, as two grouped matmuls."""
 
     inner: Matmul  # the gate and up projections, with the activation
     outer: Matmul  # the down projection
+    next_groups: ExpertGroups | None = None  # from a router that has grouped its choices already
 
     def __call__(self, x: mx.array, groups: ExpertGroups) -> mx.array:
         return self.outer.by_expert(self.inner.by_expert(x, groups), groups)
@@ -37,9 +38,12 @@ def patch_switch_glu(mlp: nn.Module, experts: GatedExperts) -> None:
 
 def _switch_glu(call: Callable[..., mx.array], mlp: Any, x: mx.array, indices: mx.array) -> Any:
     experts: GatedExperts = mlp._experts
+    groups, experts.next_groups = experts.next_groups, None
     if x.shape[:-1] != indices.shape[:-1] or not experts.inner.accepts(x):
         return call(mlp, x, indices)
-    return experts(x, group_by_expert(indices, mlp.down_proj.num_experts))
+    if not groups or groups.choices is not indices:
+        groups = group_by_expert(indices, mlp.down_proj.num_experts)
+    return experts(x, groups)
 
 
 def _switch_linear(

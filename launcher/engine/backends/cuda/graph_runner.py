@@ -1,18 +1,22 @@
 """Run short forward passes, such as decode steps, by replaying CUDA graphs.
 
 The kernels reach all cached state by address, so a pass is a function of only its tokens, their
-positions, and the block tables of each KV cache pool.
+positions, and the block tables of each KV cache pool. Layers without a kernel run on the host's
+command, between the pieces of a graph.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.backends.cuda.graph import Argument, GraphCache
+from launcher.engine.backends.cuda.graph import Argument, GraphCache, call_host
 from launcher.engine.backends.cuda.graph.graph_cache import FALLBACK_WARNING
 from launcher.engine.backends.cuda.tiling import MAX_GRAPH_TOKENS
-from launcher.engine.model.backend import Forward, ForwardPass, Start
+from launcher.engine.model.backend import Forward, ForwardPass, LayerCache, Start
+from launcher.engine.model.eager_layers import DeferredCache, EagerCaches, EagerFunction
 from launcher.engine.model.forward_batch import ForwardBatch
 
 
@@ -25,16 +29,22 @@ def padded_batch_size(num_seqs: int) -> int:
 class CudaGraphRunner:
     """Implements `GraphRunner` with one CUDA graph for each tuple of query lengths."""
 
-    def __init__(self, forward: Forward, fuse: bool) -> None:
+    def __init__(self, forward: Forward, fuse: bool, has_eager_layers: bool = False) -> None:
         def step(
             tokens: mx.array, positions: mx.array, *tables: mx.array, query_lens: Sequence[int]
         ) -> mx.array:
             # The graph must allow for draft tokens. The tables say how many there really are.
             max_draft_tokens = [query_len - 1 for query_len in query_lens]
             batch = ForwardBatch([], query_lens, True, positions, max_draft_tokens)
-            return forward(tokens, batch, tables)
+            metadata: list[Any] = list(tables)
+            for store_index in self._eager_caches:
+                metadata.insert(store_index, self._deferred_caches(store_index, batch))
+            return forward(tokens, batch, metadata)
 
-        self._graphs = GraphCache(step, fuse)
+        self._graphs = GraphCache(step, fuse, has_eager_layers)
+        # Of the pass that is running: its tokens without the padding, and its caches by store.
+        self._num_tokens = 0
+        self._eager_caches: dict[int, EagerCaches] = {}
         self._fuse = fuse
         self._prepared: set[tuple[int, ...]] = set()  # the `query_lens` that `prepare` was given
         self._is_lazy = False
@@ -58,8 +68,11 @@ class CudaGraphRunner:
         return batch_size if batch_size <= MAX_GRAPH_TOKENS else None
 
     def __call__(self, forward_pass: ForwardPass) -> mx.array:
-        arguments = _graph_arguments(forward_pass)
-        output = self._graphs(*arguments, query_lens=_padded_query_lens(forward_pass))
+        arguments = self._begin(forward_pass)
+        try:
+            output = self._graphs(*arguments, query_lens=_padded_query_lens(forward_pass))
+        finally:
+            self._eager_caches = {}
         return _unpadded(output, forward_pass)
 
     def ahead(self, forward_pass: ForwardPass) -> Start:
@@ -91,9 +104,10 @@ class CudaGraphRunner:
         query_lens = _padded_query_lens(forward_pass)
         is_put_off = self._is_lazy and self._prepared  # the first graph sizes the shared arena
         if is_put_off or self._graphs.get_or_capture(
-            *_graph_arguments(forward_pass), query_lens=query_lens
+            *self._begin(forward_pass), query_lens=query_lens
         ):
             self._prepared.add(query_lens)
+        self._eager_caches = {}
 
     def capture_lazily(self) -> None:
         self._is_lazy = True
@@ -101,7 +115,43 @@ class CudaGraphRunner:
     def check(self, make_pass: Callable[[], ForwardPass], num_seqs: int) -> None:
         """Compare a replayed decode step with the eager one, and stop replaying if they differ."""
         if not self._is_lazy:
-            self._graphs.check(lambda: _graph_arguments(make_pass()), query_lens=(1,) * num_seqs)
+            self._graphs.check(lambda: self._begin(make_pass()), query_lens=(1,) * num_seqs)
+        self._eager_caches = {}
+
+    def _begin(self, forward_pass: ForwardPass) -> list[Argument]:
+        """Keep what a pass's calls to the host need, and return its graph's arguments."""
+        self._num_tokens = len(forward_pass.tokens)
+        self._eager_caches = {
+            store_index: metadata
+            for store_index, metadata in enumerate(forward_pass.metadata)
+            if isinstance(metadata, EagerCaches)
+        }
+        return _graph_arguments(forward_pass)
+
+    def _deferred_caches(self, store_index: int, batch: ForwardBatch) -> EagerCaches:
+        """Return stand-ins for a store's caches, which find those of each replayed pass."""
+
+        def current(layer_index: int) -> Any:
+            return self._eager_caches[store_index].layer_caches[layer_index].cache
+
+        layer_caches, is_recurrent = self._eager_caches[store_index]
+        stand_ins = [
+            DeferredCache(batch, is_recurrent, partial(current, layer_index), self._defer)
+            for layer_index in range(len(layer_caches))
+        ]
+        return EagerCaches([LayerCache(stand_in) for stand_in in stand_ins], is_recurrent)
+
+    def _defer(self, function: EagerFunction, inputs: Sequence[mx.array]) -> mx.array:
+        """Have the host run `function` at each replay, on the rows that are not padding."""
+
+        def run(arrays: Sequence[mx.array]) -> mx.array:
+            num_padding_rows = len(arrays[0]) - self._num_tokens
+            if not num_padding_rows:
+                return function(arrays)
+            output = function([array[: self._num_tokens] for array in arrays])
+            return mx.pad(output, [(0, num_padding_rows), *[(0, 0)] * (output.ndim - 1)])
+
+        return call_host(run, inputs)
 
 
 def _unpadded(output: mx.array, forward_pass: ForwardPass) -> mx.array:
@@ -116,7 +166,8 @@ def _padded_query_lens(forward_pass: ForwardPass) -> tuple[int, ...]:
 
 def _graph_arguments(forward_pass: ForwardPass) -> list[Argument]:
     """Return a graph's inputs: the padded tokens, their positions, and the stores' tables."""
-    tokens, forward_batch, tables = forward_pass
+    tokens, forward_batch, metadata = forward_pass
+    tables = [table for table in metadata if not isinstance(table, EagerCaches)]
     spans = zip(forward_batch.context_lens, _padded_query_lens(forward_pass), strict=True)
     positions = np.array(
         [context_len + offset for context_len, query_len in spans for offset in range(query_len)],

@@ -174,6 +174,16 @@ __device__ __forceinline__ void dense_product(const void* x, int rows, const Mat
   product<P>(x, chosen, gate, share, out);
 }
 
+// The matmul of a layer with a matrix for each of HEADS heads, with one head for each blockIdx.z.
+// The rows of x and of the result are [token][head].
+template <typename P, unsigned HEADS, typename Gate>
+__device__ __forceinline__ void head_product(const void* x, int tokens, const Matrix* matrices, Gate gate, void* out) {
+  const int top = blockIdx.x * P::ROWS;
+  auto row = [=](unsigned i) { return (top + i) * HEADS + blockIdx.z; };
+  const Share<decltype(row), decltype(row)> share = {unsigned(blockIdx.z), unsigned(blockIdx.y * P::OUTPUTS), min(tokens - top, +P::ROWS), row, row};
+  product<P>(x, matrices, gate, share, out);
+}
+
 // The grouped matmul of a mixture of experts, with one expert group for each blockIdx.y. `batches`
 // is the table that `group_by_expert` wrote. Every FAN consecutive choices read the same row of x.
 template <typename P, unsigned FAN, typename Gate>

@@ -23,15 +23,17 @@ from launcher.engine.backends.cuda.fused_moe import (
 )
 from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.moe_block import fuse_routing
+from launcher.engine.backends.cuda.sigmoid_router import fuse_sigmoid_router
 from launcher.engine.model.merged_linear import MergedLinear
 from launcher.engine.model.mlx_lm_compat import (
+    MultiLinear,
     QuantizedMultiLinear,
     QuantizedSwitchLinear,
     SwitchGLU,
     SwitchLinear,
 )
 from launcher.engine.model.patching import patch, set_private_attr
-from launcher.engine.model.weights import dtype_of
+from launcher.engine.model.weights import dequantized, dtype_of
 from launcher.settings.sizes import MIB
 
 # Inputs with more rows go to cuBLAS. The limit is higher for a quantized matrix, because cuBLAS
@@ -60,6 +62,7 @@ def speed_up_linears(model: nn.Module, dtype: mx.Dtype | None = None) -> None:
         _fuse_gated_mlp(module)
     for module in modules:
         fuse_routing(module)
+        fuse_sigmoid_router(module, dtype)
 
 
 def matrix_of(layer: nn.Module | None) -> Matrix | None:
@@ -70,7 +73,9 @@ def matrix_of(layer: nn.Module | None) -> Matrix | None:
 def _speed_up_layer(layer: nn.Module, dtype: mx.Dtype) -> None:
     """Patch one layer if it is a linear layer, an embedding or a layer of experts."""
     layer_type = type(layer)
-    if layer_type is QuantizedMultiLinear:
+    if layer_type in (MultiLinear, QuantizedMultiLinear):
+        matrix = Matrix.from_layer(layer, dtype)
+        set_private_attr(layer, "_product", matrix and Matmul([matrix]))
         patch(layer, _per_head_linear)
     if layer_type not in LINEARS + _EMBEDDINGS + _SWITCHES:
         return
@@ -140,9 +145,14 @@ def _embedding(call: Callable[..., mx.array], layer: Any, tokens: mx.array) -> m
 
 
 def _per_head_linear(
-    _: Callable[..., mx.array], layer: Any, x: mx.array, transpose: bool = True
+    call: Callable[..., mx.array], layer: Any, x: mx.array, transpose: bool = True
 ) -> Any:
-    """Run one of MLA's small per-head matrices, which are used both transposed and not."""
+    """Run MLA's per-head matrices. The kernel takes the absorbed form: one row for each head."""
+    matmul: Matmul | None = layer._product
+    if matmul and transpose and x.shape[-3:-1] == (len(layer.weight), 1) and matmul.accepts(x):
+        return matmul.by_head(x)
+    if "scales" not in layer:
+        return call(layer, x, transpose)
     weight = _dequantize_with_mlx(layer, x)
     return x @ (weight.swapaxes(-1, -2) if transpose else weight)
 
@@ -163,11 +173,7 @@ def _dequantized_experts(
 
 
 def _dequantize_with_mlx(layer: Any, x: mx.array) -> mx.array:
-    """Dequantize a layer's weights to the dtype of `x` with `mx.dequantize`."""
+    """Dequantize a layer's weights to the dtype of `x` with MLX's operations."""
     # The dependency keeps MLX from dequantizing a matrix before its input is ready.
     packed = mx.depends(layer["weight"], x)
-    scales = layer["scales"]
-    biases = layer.get("biases")
-    return mx.dequantize(
-        packed, scales, biases, layer.group_size, layer.bits, layer.mode, dtype=x.dtype
-    )
+    return dequantized(layer, packed, layer["scales"], layer.get("biases"), x.dtype)

@@ -6,14 +6,20 @@ from functools import cache
 import mlx.core as mx
 
 from launcher.engine.backends.activations import GatedActivation
-from launcher.engine.backends.cuda import tiling
+from launcher.engine.backends.cuda import matvec, tiling
 from launcher.engine.backends.cuda.formats import FIELDS, Format, Matrix
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
-from launcher.engine.backends.cuda.matvec import MatvecTiling, matvec_tiling
+from launcher.engine.backends.cuda.matvec import MatvecTiling
 from launcher.engine.backends.cuda.moe_router import ExpertGroups
 from launcher.engine.backends.cuda.tiling import Tiling
 
 _Signatures = tuple[tuple[int, tuple[str, ...]], ...]  # for each matrix: its width and array names
+
+# The kinds of matmul in linear.cuh: the kernel's input arrays, its scalars, and the call.
+_Product = tuple[tuple[str, ...], tuple[str, ...], str]
+_DENSE: _Product = ("x",), ("rows",), "dense_product<P>(x, rows, matrices, gate, outs);"
+_SPLIT_INPUTS = 1024  # what each split of `partial_sums` should take
+_MAX_SPLITS = 8
 
 
 class Matmul:
@@ -35,34 +41,49 @@ class Matmul:
         self.widths = widths[:1] if activation else widths  # the width of each result
         self._weight_rows = sum(matrix.outputs for matrix in matrices)
         self._num_steps = -(-self.inputs // self.format.step)
-        self._matvec = matvec_tiling(self.format, self.inputs, self.widths, 2 if activation else 1)
+        self._matvecs = {  # by the number of rows
+            num_rows: matvec.matvec_tiling(
+                self.format, self.inputs, self.widths, 2 if activation else 1, num_rows
+            )
+            for num_rows in range(1, matvec.MAX_ROWS + 1)
+        }
 
     def __call__(self, x: mx.array) -> list[mx.array]:
-        """Return `x @ W.T`, plus any bias, for each matrix. A single row may take the GEMV."""
+        """Return `x @ W.T`, plus any bias, for each matrix. A few rows may take the GEMV."""
         num_rows = self._count_rows(x)
         dtype = self.format.dtype
-        if num_rows == 1 and self._matvec:
-            return self._multiply_one_row(x, self._matvec)
+        if matvec_tiles := self._matvecs.get(num_rows):
+            return self._multiply_few_rows(x, matvec_tiles)
         tiles, num_splits = tiling.for_dense(
             num_rows, self._weight_rows, self._num_steps, not self._activation
         )
-        tiles = tiling.fit_to_device(tiles, self.format)
-        kernel = _matmul_kernel(
-            self.format, self.inputs, self._signatures, self._activation, tiles, num_splits, None
-        )
-        # With split-K, the kernel writes float32 partial sums along an extra axis.
-        split_axis = (num_splits,) if num_splits > 1 else ()
-        output_dtype = mx.float32 if num_splits > 1 else dtype
-        outputs = kernel(
-            [x, *self._arrays],
-            [(*x.shape[:-1], *split_axis, width) for width in self.widths],
-            [output_dtype] * len(self.widths),
-            [num_rows],
-            (-(-num_rows // tiles.rows), self._num_output_blocks(tiles), num_splits),
-        )
+        outputs = self._multiply_dense(x, tiles, num_splits)
         if num_splits > 1:
             return [partial_sums.sum(-2).astype(dtype) for partial_sums in outputs]
         return outputs
+
+    def partial_sums(self, x: mx.array) -> mx.array:
+        """Return `x @ W.T` in float32, as sums over parts of the inputs: `[..., parts, outputs]`.
+
+        This suits a router, whose few outputs would leave most of the GPU idle.
+        """
+        tiles, _ = tiling.for_dense(self._count_rows(x), self._weight_rows, self._num_steps, False)
+        num_splits = min(max(self.inputs // _SPLIT_INPUTS, 2), _MAX_SPLITS)
+        return self._multiply_dense(x, tiles, num_splits)[0]
+
+    def by_head(self, x: mx.array) -> mx.array:
+        """Multiply each head of `x`, which is `[..., heads, 1, inputs]`, by its own matrix."""
+        num_heads = x.shape[-3]
+        num_tokens = self._count_rows(x) // num_heads
+        tiles = tiling.fit_to_device(tiling.for_heads(num_tokens, self._num_steps), self.format)
+        call = f"head_product<P, {num_heads}>(x, tokens, matrices, gate, *outs);"
+        return self._kernel(tiles, 1, (("x",), ("tokens",), call))(
+            [x, *self._arrays],
+            [(*x.shape[:-1], self.widths[0])],
+            [self.format.dtype],
+            [num_tokens],
+            (-(-num_tokens // tiles.rows), self._num_output_blocks(tiles), num_heads),
+        )[0]
 
     def by_expert(self, x: mx.array, groups: ExpertGroups) -> mx.array:
         """Run a grouped matmul, and return a result for each (token, expert) choice.
@@ -73,10 +94,10 @@ class Matmul:
         choices = groups.choices
         tiles = tiling.fit_to_device(tiling.for_experts(groups.rows, self._num_steps), self.format)
         choices_per_row = choices.size // self._count_rows(x)
-        kernel = _matmul_kernel(
-            self.format, self.inputs, self._signatures, self._activation, tiles, 1, choices_per_row
+        call = (
+            f"expert_product<P, {choices_per_row}>(x, (unsigned*)batches, matrices, gate, *outs);"
         )
-        return kernel(
+        return self._kernel(tiles, 1, (("x", "batches"), (), call))(
             [x, groups.table, *self._arrays],
             [(*choices.shape, self.widths[0])],
             [self.format.dtype],
@@ -88,7 +109,26 @@ class Matmul:
         """Return whether `x` has the kernel's dtype and is not empty."""
         return bool(x.size and x.dtype == self.format.dtype)
 
-    def _multiply_one_row(self, x: mx.array, tiles: MatvecTiling) -> list[mx.array]:
+    def _multiply_dense(self, x: mx.array, tiles: Tiling, num_splits: int) -> list[mx.array]:
+        """Launch the dense matmul. With split-K it gives float32 partial sums, on an extra axis."""
+        num_rows = self._count_rows(x)
+        tiles = tiling.fit_to_device(tiles, self.format)
+        split_axis = (num_splits,) if num_splits > 1 else ()
+        output_dtype = mx.float32 if num_splits > 1 else self.format.dtype
+        return self._kernel(tiles, num_splits, _DENSE)(
+            [x, *self._arrays],
+            [(*x.shape[:-1], *split_axis, width) for width in self.widths],
+            [output_dtype] * len(self.widths),
+            [num_rows],
+            (-(-num_rows // tiles.rows), self._num_output_blocks(tiles), num_splits),
+        )
+
+    def _kernel(self, tiles: Tiling, num_splits: int, product: _Product) -> Kernel:
+        return _matmul_kernel(
+            self.format, self.inputs, self._signatures, self._activation, tiles, num_splits, product
+        )
+
+    def _multiply_few_rows(self, x: mx.array, tiles: MatvecTiling) -> list[mx.array]:
         kernel = _matvec_kernel(self.format, self.inputs, self._signatures, self._activation, tiles)
         return kernel(
             [x, *self._arrays],
@@ -117,9 +157,10 @@ def _matmul_kernel(
     activation: GatedActivation | None,
     tiles: Tiling,
     num_splits: int,
-    choices_per_row: int | None,
+    product: _Product,
 ) -> Kernel:
-    """Instantiate the matmul kernel: the grouped one if `choices_per_row` is set, else dense."""
+    """Instantiate the matmul kernel."""
+    input_names, scalars, call = product
     matrices_per_result = 2 if activation else 1
     shared_bytes = tiles.shared_bytes(weight_format)
     is_ragged = any(outputs * matrices_per_result % tiles.weight_rows for outputs, _ in signatures)
@@ -128,17 +169,7 @@ def _matmul_kernel(
         using P = Plan<{weight_format.struct}, {tiles.struct}, {num_inputs},
                        {matrices_per_result}, {num_splits}, {int(is_ragged)},
                        {tiles.period(weight_format)}, {shared_bytes}>;
-        """
-    if choices_per_row:
-        input_names = ["x", "batches"]
-        scalars = []
-        body += (
-            f"expert_product<P, {choices_per_row}>(x, (unsigned*)batches, matrices, gate, *outs);"
-        )
-    else:
-        input_names = ["x"]
-        scalars = ["rows"]
-        body += "dense_product<P>(x, rows, matrices, gate, outs);"
+        {call}"""
     arrays = [*input_names, *arrays]
     return Kernel(
         "formats staging linear", arrays, scalars, tiles.threads, body, shared_bytes, early=True
@@ -158,7 +189,7 @@ def _matvec_kernel(
     shared_bytes = tiles.shared_bytes(weight_format, matrices_per_result)
     arrays, body = _declare_matrices(signatures, activation)
     body += f"""matvec<{is_bf16(weight_format.dtype)}, {weight_format.group_size}, {num_inputs},
-        {matrices_per_result}, {tiles.outputs}, {tiles.stages},
+        {matrices_per_result}, {tiles.rows}, {tiles.outputs}, {tiles.stages},
         {shared_bytes}>(x, matrices, gate, outs);"""
     headers = "rows staging linear matvec"
     return Kernel(headers, ["x", *arrays], [], 32 * tiles.warps, body, shared_bytes, early=True)

@@ -43,6 +43,78 @@ __device__ __forceinline__ void choose_experts(
   }
 }
 
+// Convert between a float and an integer that compares in the same way, and is above 0.
+__device__ __forceinline__ unsigned sort_key(float x) { return __float_as_uint(x) ^ (__float_as_uint(x) >> 31 ? ~0u : 1u << 31); }
+__device__ __forceinline__ float from_sort_key(unsigned key) { return __uint_as_float(key ^ (key >> 31 ? 1u << 31 : ~0u)); }
+
+// Find the largest of a warp's keys, where key i of a lane is that of expert 32i + lane, and clear
+// it. A tie goes to the earlier expert.
+struct Best { unsigned key; int expert; };
+template <int PER_LANE>
+__device__ __forceinline__ Best take_best(unsigned (&keys)[PER_LANE]) {
+  const int lane = threadIdx.x % 32;
+  unsigned top = 0, from_end = 0;
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++) top = max(top, keys[i]);
+  top = __reduce_max_sync(~0u, top);
+#pragma unroll
+  for (int i = PER_LANE - 1; i >= 0; i--) from_end = keys[i] == top ? 32 * (PER_LANE - i) - lane : from_end;
+  const int expert = 32 * PER_LANE - __reduce_max_sync(~0u, from_end);
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++) keys[i] = i * 32 + lane == expert ? 0 : keys[i];
+  return {top, expert};
+}
+
+// Choose the CHOSEN experts with the largest sigmoid(logit) + bias, with one warp per token. Outside
+// the KEPT groups of experts whose two best add up to most, that sum counts as 0. The scores have no
+// bias. Each logit comes as SPLITS partial sums.
+template <int EXPERTS, int CHOSEN, int GROUPS, int KEPT, int SPLITS, bool NORMALIZED>
+__device__ __forceinline__ void choose_by_sigmoid(
+    const float* logits, const float* bias, int tokens, float factor, unsigned* choices, float* scores) {
+  constexpr int PER_LANE = (EXPERTS + 31) / 32, GROUP_SIZE = EXPERTS / GROUPS;
+  const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
+  for (int token = blockIdx.x * warps + threadIdx.x / 32; token < tokens; token += gridDim.x * warps) {
+    auto score_of = [&](int expert) {
+      float logit = 0;
+#pragma unroll
+      for (int split = 0; split < SPLITS; split++) logit += logits[(size_t(token) * SPLITS + split) * EXPERTS + expert];
+      return 1 / (1 + expf(-logit));
+    };
+    unsigned keys[PER_LANE] = {};
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++)
+      if (i * 32 + lane < EXPERTS) keys[i] = sort_key(score_of(i * 32 + lane) + bias[i * 32 + lane]);
+    if constexpr (KEPT < GROUPS) {
+      unsigned group_keys[1] = {}, kept_groups = 0;  // a lane has one group's key
+#pragma unroll
+      for (int group = 0; group < GROUPS; group++) {
+        unsigned members[PER_LANE];
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++) members[i] = (i * 32 + lane) / GROUP_SIZE == group ? keys[i] : 0;
+        const float best = from_sort_key(take_best(members).key), second = from_sort_key(take_best(members).key);
+        if (lane == group) group_keys[0] = sort_key(best + second);
+      }
+      for (int place = 0; place < KEPT; place++) kept_groups |= 1u << take_best(group_keys).expert;
+#pragma unroll
+      for (int i = 0; i < PER_LANE; i++)
+        if (i * 32 + lane < EXPERTS && !(kept_groups >> (i * 32 + lane) / GROUP_SIZE & 1)) keys[i] = sort_key(0);
+    }
+    int expert = 0;
+    for (int place = 0; place < CHOSEN; place++) {
+      const int best = take_best(keys).expert;
+      expert = place == lane ? min(best, EXPERTS - 1) : expert;
+    }
+    const float score = lane < CHOSEN ? score_of(expert) : 0;
+    float total = score;
+#pragma unroll
+    for (int mask = 16; mask; mask /= 2) total += __shfl_xor_sync(~0u, total, mask);
+    if (lane < CHOSEN) {
+      choices[token * CHOSEN + lane] = expert;
+      scores[token * CHOSEN + lane] = (NORMALIZED ? score / (total + 1e-20f) : score) * factor;
+    }
+  }
+}
+
 // Sort the choices into at most `capacity` expert groups (`batches`), each with up to `rows`
 // choices of one expert. One block does all the work. A group is 2 + `rows` integers: the expert,
 // the number of choices, and the choices' indices. Their order varies from run to run, and no

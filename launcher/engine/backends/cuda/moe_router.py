@@ -3,6 +3,8 @@
 A choice is one (token, expert) pair.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -52,14 +54,26 @@ def route(logits: mx.array, top_k: int, renormalized: bool) -> tuple[ExpertGroup
     The scores are a softmax over the top-k logits if `renormalized`, else over all logits.
     """
     *batch_shape, num_experts = logits.shape
-    num_tokens = logits.size // num_experts
-    group_rows, max_groups = _table_size(num_tokens * top_k, num_experts)
+    kernel = _route_kernel(logits.dtype, num_experts, top_k, renormalized)
+    return launch_router(kernel, [logits], (*batch_shape, top_k), logits.dtype, num_experts)
+
+
+def launch_router(
+    kernel: Kernel,
+    inputs: Sequence[mx.array],
+    shape: tuple[int, ...],
+    score_dtype: mx.Dtype,
+    num_experts: int,
+) -> tuple[ExpertGroups, mx.array]:
+    """Launch a `router_kernel`, and return the groups and scores of choices of this shape."""
+    num_tokens = math.prod(shape[:-1])
+    group_rows, max_groups = _table_size(math.prod(shape), num_experts)
     num_blocks = 1 if num_tokens <= _TOKENS_IN_ONE_BLOCK else -(-num_tokens // _WARPS)
-    choices, scores, table = _route_kernel(logits.dtype, num_experts, top_k)(
-        [logits],
-        [(*batch_shape, top_k), (*batch_shape, top_k), (max_groups, 2 + group_rows)],
-        [mx.uint32, logits.dtype, mx.int32],
-        [num_tokens, int(renormalized), group_rows, max_groups],
+    choices, scores, table = kernel(
+        inputs,
+        [shape, shape, (max_groups, 2 + group_rows)],
+        [mx.uint32, score_dtype, mx.int32],
+        [num_tokens, group_rows, max_groups],
         (num_blocks, 1, 1),
     )
     # The kernel fills the table only if it ran as a single block.
@@ -107,16 +121,23 @@ def _group_kernel(num_experts: int) -> Kernel:
 
 
 @cache
-def _route_kernel(dtype: mx.Dtype, num_experts: int, top_k: int) -> Kernel:
-    """Instantiate the top-k kernel. A single block sees every choice, so it groups them too."""
-    body = f"""
-        choose_experts<{is_bf16(dtype)}, {num_experts}, {top_k}>(
-          (half_bits*)logits, tokens, renormalized, (unsigned*)choices, (half_bits*)scores);
+def _route_kernel(dtype: mx.Dtype, num_experts: int, top_k: int, renormalized: bool) -> Kernel:
+    choose = f"""choose_experts<{is_bf16(dtype)}, {num_experts}, {top_k}>((half_bits*)logits,
+        tokens, {int(renormalized)}, (unsigned*)choices, (half_bits*)scores);"""
+    return router_kernel(["logits"], choose, num_experts, top_k)
+
+
+def router_kernel(inputs: Sequence[str], choose: str, num_experts: int, top_k: int) -> Kernel:
+    """Instantiate a top-k kernel around `choose`, C++ that fills in `choices` and `scores`.
+
+    A single block sees every choice, so it groups them too.
+    """
+    body = f"""{choose}
         if (gridDim.x == 1)
           group_by_expert<{num_experts}>(
             (unsigned*)choices, tokens * {top_k}, rows, capacity, (int*)table);"""
-    arrays = ["logits", "choices", "scores", "table"]
-    scalars = ["tokens", "renormalized", "rows", "capacity"]
+    arrays = [*inputs, "choices", "scores", "table"]
+    scalars = ["tokens", "rows", "capacity"]
     return Kernel("moe_router", arrays, scalars, 32 * _WARPS, body)
 
 

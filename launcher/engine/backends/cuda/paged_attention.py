@@ -23,7 +23,7 @@ _SHARED_BYTES = 99 * 1024  # the most that a GB10 gives a block
 _SCORE_BYTES = 16 * 32 * 4  # the float32 scores of a warp's 16 queries and a tile's 32 keys
 _BUSY_WARPS = 8  # warps per multiprocessor that saturate memory; keys are split to reach this
 _MIN_DECODE_SPLITS = 8  # so that one long sequence does not hold up a batch
-_MAX_SPLITS = 256
+MAX_SPLITS = 256
 _NO_WINDOW = 2**30  # a window that covers any context
 
 
@@ -135,7 +135,7 @@ class PagedView(AttentionView):
         min_splits = _MIN_DECODE_SPLITS if has_few_queries else 1
         target_warps = _BUSY_WARPS * device.current().multiprocessors
         splits_to_fill_gpu = target_warps // (sum(teams_per_seq) * tiling.team * head_blocks)
-        num_splits = min(max(splits_to_fill_gpu, min_splits), _MAX_SPLITS)
+        num_splits = min(max(splits_to_fill_gpu, min_splits), MAX_SPLITS)
         window = layer.pool.latest((mask.window if mask else None) or _NO_WINDOW)
 
         sink_inputs = [] if sinks is None else [sinks.astype(dtype)]
@@ -156,21 +156,21 @@ class PagedView(AttentionView):
             (query_blocks, head_blocks, len(query_lens)),
         )
         if num_splits > 1:
-            merge = _merge_kernel(
-                dtype, num_heads, value_size, bool(sink_inputs), num_splits > _FEW_SPLITS
-            )
-            (out,) = merge(
-                [out, stats, *sink_inputs],
-                [shape],
-                [dtype],
-                [num_splits],
-                (num_tokens * num_heads, 1, 1),
-            )
+            out = merge_splits(out, stats, dtype, *sink_inputs)
         return self._swap_token_axis(out).astype(q.dtype)
 
     def _swap_token_axis(self, heads: mx.array) -> mx.array:
         """Convert between the model's layout of heads and `[tokens, heads, 1, size]`."""
         return heads if self.layout.packed else heads.swapaxes(0, 2)
+
+
+def merge_splits(sums: mx.array, stats: mx.array, dtype: mx.Dtype, *sinks: mx.array) -> mx.array:
+    """Combine the partial results of split-K attention, `[tokens, heads, 1, size, splits]`."""
+    *shape, num_splits = sums.shape
+    num_tokens, num_heads, _, value_size = shape
+    kernel = _merge_kernel(dtype, num_heads, value_size, bool(sinks), num_splits > _FEW_SPLITS)
+    grid = num_tokens * num_heads, 1, 1
+    return kernel([sums, stats, *sinks], [shape], [dtype], [num_splits], grid)[0]
 
 
 def _tiling(layer: LayerCacheSpec, num_queries: int) -> _Tiling:
@@ -237,7 +237,7 @@ def _merge_kernel(
     dtype: mx.Dtype, num_heads: int, value_size: int, has_sinks: bool, has_many_splits: bool
 ) -> Kernel:
     """Instantiate the kernel that combines the partial results of split-K attention."""
-    threads, max_splits = (1024, _MAX_SPLITS) if has_many_splits else (256, _FEW_SPLITS)
+    threads, max_splits = (1024, MAX_SPLITS) if has_many_splits else (256, _FEW_SPLITS)
     body = f"""merge<{is_bf16(dtype)}, {num_heads}, {value_size}, {threads}, {max_splits}>(
         (Floats*)sums, (Two*)stats, {"sinks" if has_sinks else "nullptr"}, out, splits);"""
     arrays = ["sums", "stats", *(["sinks"] if has_sinks else []), "out"]

@@ -136,6 +136,12 @@ def expert_group_rows(num_assignments: int, num_experts: int) -> int:
     )
 
 
+def for_heads(num_tokens: int, num_steps: int) -> Tiling:
+    """Return the tiling for a matmul with a matrix for each head, which is like a busy expert."""
+    group_rows = (tiles.rows for tiles in (_LONG_EXPERTS, _MANY_ROWS) if num_tokens <= tiles.rows)
+    return for_experts(next(group_rows, _BUSY_EXPERTS.rows), num_steps)
+
+
 def for_experts(group_rows: int, num_steps: int) -> Tiling:
     """Return the tiling for a grouped matmul whose expert groups have `group_rows` rows."""
     small_tiling = _LONG_EXPERTS if num_steps >= 2 * _LONG_EXPERTS.along else _SHORT_EXPERTS

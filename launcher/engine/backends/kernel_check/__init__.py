@@ -7,6 +7,7 @@ inputs that it really gets.
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from itertools import count
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -24,6 +25,7 @@ from launcher.settings.schema import FastPathSettings
 
 _PROMPT_LENS = (11, 5)  # together the smallest prefill chunk, which fits in every plan
 _DECODED_TOKENS = 12  # enough that ties between experts affect only a minority
+_DRAFT_TOKENS = 2  # the last is rejected
 
 
 def make_checked_runner(
@@ -53,9 +55,11 @@ def make_checked_runner(
     graph_runner = runner.graph_runner
     runner.graph_runner = None  # graphs have a check of their own
     stores.compare(runner.stores, report)
+    token_ids = count(1)  # all different, so that a rejected token shows if it is kept
     for batch in _batches(runner, costs, prompt_lens):
         with matmul.compare(model, original_classes if fast.linear_kernels else {}, report, batch):
-            mx.eval(runner.forward(batch))
+            input_ids = [next(token_ids) for seq in batch for _ in range(seq.length)]
+            mx.eval(runner.forward(batch, mx.array(input_ids, mx.uint32)))
     mx.synchronize()
     report.check()
     if fast.fused_sampling:
@@ -68,7 +72,10 @@ def make_checked_runner(
 def _batches(
     runner: ModelRunner, costs: Costs, prompt_lens: Sequence[int]
 ) -> Iterator[list[ScheduledSeq]]:
-    """Allocate blocks for made-up prompts, and yield their prefill and then their decode steps."""
+    """Allocate blocks for made-up prompts, and yield their prefill and then their decode steps.
+
+    The first of those verifies draft tokens, so that the later ones check the roll-back.
+    """
     block_manager = BlockManager(costs.model_spec)
     num_steps = _DECODED_TOKENS // len(prompt_lens)
     total_lens = [length + num_steps for length in prompt_lens]
@@ -77,9 +84,19 @@ def _batches(
     ]
     runner.apply(block_manager.take_changes())
     seqs = list(zip(prompt_lens, block_tables, strict=True))
-    yield [ScheduledSeq(range(length, 2 * length), 0, block_table) for length, block_table in seqs]
-    for step in range(num_steps):
+    yield [ScheduledSeq([0] * length, 0, block_table) for length, block_table in seqs]
+    first_step = 0
+    if costs.model_spec.rolls_back:
         yield [
-            ScheduledSeq([2 * length + step], length + step, block_table, wants_logits=True)
+            ScheduledSeq([0], length, block_table, True, num_draft_tokens=_DRAFT_TOKENS)
+            for length, block_table in seqs
+        ]
+        for block_table in block_tables if costs.model_spec.has_slots else ():
+            block_manager.commit(block_table, _DRAFT_TOKENS - 1)
+        runner.apply(block_manager.take_changes())
+        first_step = _DRAFT_TOKENS
+    for step in range(first_step, num_steps):
+        yield [
+            ScheduledSeq([0], length + step, block_table, wants_logits=True)
             for length, block_table in seqs
         ]

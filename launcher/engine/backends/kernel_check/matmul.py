@@ -10,16 +10,25 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_flatten
 
 from launcher.engine.backends.kernel_check.error_report import (
     CheckedOp,
     ErrorReport,
+    Floats,
     attribute_failure,
     to_host,
 )
-from launcher.engine.model.mlx_lm_compat import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
+from launcher.engine.model.mlx_lm_compat import (
+    MultiLinear,
+    QuantizedMultiLinear,
+    QuantizedSwitchLinear,
+    SwitchGLU,
+    SwitchLinear,
+)
 from launcher.engine.model.patching import patched, reclassed
+from launcher.engine.model.weights import dequantized
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
 
 Classes = Mapping[int, type]  # each module's class before any backend patched it, by its id
@@ -29,7 +38,8 @@ ALL = CheckedOp("fast.linear_kernels", "a matrix product")
 _SLICE_WEIGHTS = 2**22  # the most weights that are dequantized at once
 _SWITCHES = (SwitchLinear, QuantizedSwitchLinear)
 _EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
-_MATRICES = (nn.Linear, nn.QuantizedLinear, *_EMBEDDINGS, *_SWITCHES)
+_PER_HEAD = (MultiLinear, QuantizedMultiLinear)
+_MATRICES = (nn.Linear, nn.QuantizedLinear, *_EMBEDDINGS, *_SWITCHES, *_PER_HEAD)
 
 
 @contextmanager
@@ -60,16 +70,31 @@ def compare(
             mx.eval(output)
         with _as_reference(module, original_classes):
             expected = getattr(module, _method(module))(*args, **kwargs)
-        report.add(op, to_host(output), to_host(expected))
+        report.add(op, _comparable(module, output), _comparable(module, expected))
         return output
 
     with ExitStack() as hooks:
         for path, module in filter(lambda pair: _has_reference(pair[1]), samples.values()):
             has_experts = any(isinstance(submodule, _SWITCHES) for submodule in module.modules())
             routes = has_experts and not isinstance(module, (SwitchGLU, *_SWITCHES))
+            routes |= _is_router(module)
             around = partial(call_and_compare, CheckedOp(ALL.key, path, decodes, routes))
             hooks.enter_context(patched([module], around, _method(module)))
         yield
+
+
+def _is_router(module: nn.Module) -> bool:
+    """Return whether the module is a router that returns each token's experts and their scores."""
+    return "e_score_correction_bias" in module and "weight" in module
+
+
+def _comparable(module: nn.Module, output: Any) -> Floats:
+    """Read a module's output. A router's becomes a score for every expert."""
+    if not _is_router(module):
+        return to_host(output)
+    choices, scores = map(to_host, output)
+    is_chosen = choices[..., None] == np.arange(len(module.weight))
+    return np.asarray((is_chosen * scores[..., None]).sum(-2))
 
 
 def _method(module: nn.Module) -> str:
@@ -80,7 +105,7 @@ def _method(module: nn.Module) -> str:
 def _has_reference(module: nn.Module) -> bool:
     """Return whether every weight in the module is a matrix that `reference_matmul` supports."""
     holders = [submodule for submodule in module.modules() if "weight" in submodule]
-    return all(
+    return _is_router(module) or all(
         isinstance(holder, _MATRICES) and holder.get("global_scale") is None for holder in holders
     )
 
@@ -94,14 +119,19 @@ def _as_reference(module: nn.Module, original_classes: Classes) -> Iterator[None
                 reclassed(submodule, original_classes.get(id(submodule), type(submodule)))
             )
             if isinstance(submodule, _MATRICES):
-                reference = (
-                    _expert_reference if isinstance(submodule, _SWITCHES) else _dense_reference
-                )
-                undo.enter_context(patched([submodule], reference, _method(submodule)))
+                undo.enter_context(patched([submodule], _reference, _method(submodule)))
         yield
 
 
-def _dense_reference(_: Callable[..., Any], layer: nn.Module, x: mx.array) -> mx.array:
+def _reference(_: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> mx.array:
+    if isinstance(layer, _SWITCHES):
+        return _expert_reference(layer, *args, **kwargs)
+    if isinstance(layer, _PER_HEAD):
+        return reference_matmul(layer, args[0], slice(None), *args[1:], **kwargs)
+    return _dense_reference(layer, *args)
+
+
+def _dense_reference(layer: nn.Module, x: mx.array) -> mx.array:
     """Multiply by a matrix in slices, to bound the memory for dequantized weights."""
     step = max(_SLICE_WEIGHTS // x.shape[-1], 1)
     starts = range(0, len(layer.weight), step)
@@ -110,9 +140,7 @@ def _dense_reference(_: Callable[..., Any], layer: nn.Module, x: mx.array) -> mx
     )
 
 
-def _expert_reference(
-    _: Callable[..., Any], layer: nn.Module, x: mx.array, indices: mx.array, **__: Any
-) -> mx.array:
+def _expert_reference(layer: nn.Module, x: mx.array, indices: mx.array, **__: Any) -> mx.array:
     """Multiply by each chosen expert in turn, and keep its result where it was chosen."""
     y = mx.zeros((), x.dtype)
     for expert in {int(index) for index in to_host(indices).ravel()}:
@@ -121,15 +149,14 @@ def _expert_reference(
     return y
 
 
-def reference_matmul(layer: nn.Module, x: mx.array, part: Any) -> mx.array:
+def reference_matmul(layer: nn.Module, x: mx.array, part: Any, transpose: bool = True) -> mx.array:
     """Multiply `x` by `layer.weight[part]`, dequantized, and add the bias."""
     weight, scales, biases, bias = (
         None if layer.get(name) is None else layer[name][part]
         for name in ("weight", "scales", "biases", "bias")
     )
     if scales is not None:
-        form = layer.group_size, layer.bits, layer.mode
-        weight = mx.dequantize(weight, scales, biases, *form, dtype=x.dtype)
-    y = x @ mx.transpose(weight)
+        weight = dequantized(layer, weight, scales, biases, x.dtype)
+    y = x @ (mx.swapaxes(weight, -1, -2) if transpose else weight)
     mx.eval(y)
     return y if bias is None else y + bias

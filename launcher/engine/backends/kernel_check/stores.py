@@ -48,15 +48,20 @@ class _ReferenceCheck:
         self._layer = layer
         self._layer_caches = layer_caches
         self._report = report
-        self._history: dict[tuple[str, int], list[Floats]] = defaultdict(list)
+        self._history: dict[tuple[str, int], Floats] = {}  # every token's inputs
+        self._states: dict[int, dict[int, Floats]] = defaultdict(dict)  # by sequence and position
 
     def layer_caches(self, forward_batch: ForwardBatch, metadata: Any) -> list[LayerCache]:
         """Return the store's caches, with the first layer's view wrapped."""
         layer_caches = self._layer_caches(forward_batch, metadata)
         view = layer_caches[0].cache
         self._forward_batch = forward_batch
-        for name in ("write", "attend") if self._layer.pool.paged else ("convolve", "scan"):
-            setattr(view, name, partial(getattr(self, name), getattr(view, name)))
+        wrappers: dict[str, Callable[..., Any]] = {"convolve": self.convolve, "scan": self.scan}
+        if self._layer.pool.paged:
+            attend = self.attend_latent if self._layer.view == "mla" else self.attend
+            wrappers = {"write": self.write, "attend": attend}
+        for name, wrapper in wrappers.items():
+            setattr(view, name, partial(wrapper, getattr(view, name)))
         return layer_caches
 
     def write(self, call: Any, keys: mx.array, values: mx.array) -> Any:
@@ -90,6 +95,22 @@ class _ReferenceCheck:
             self._report.add(op, actual, expected)
         return output
 
+    def attend_latent(
+        self, call: Any, written: Any, queries: mx.array, rope_queries: mx.array, scale: float
+    ) -> mx.array:
+        """Run MLA's kernel, and compare it with attention over latent and rotary keys together."""
+        op = self._checked_op("latent attention")
+        with attribute_failure(op):
+            output = call(written, queries, rope_queries, scale)
+            mx.eval(output)
+        seqs = self._split_by_seq(*(x.swapaxes(1, 2) for x in (queries, rope_queries, output)))
+        for seq_index, (seq_queries, seq_rope_queries, actual) in enumerate(seqs):
+            latent, rope_keys = self._recall(seq_index, "keys", "values")
+            q = np.concatenate([scale * seq_queries, seq_rope_queries], axis=-1)
+            k = np.concatenate([latent, rope_keys], axis=-1)
+            self._report.add(op, actual, _attention(q, k, latent, np.inf, self._layer, None))
+        return output
+
     def convolve(self, call: Any, convolution: nn.Module, x: mx.array) -> mx.array:
         """Run the convolution kernel, and compare each sequence's output."""
         op = self._checked_op("a recurrent layer's convolution")
@@ -119,9 +140,13 @@ class _ReferenceCheck:
         for seq_index, (actual, *seq_terms) in enumerate(
             self._split_by_seq(output, *terms.values())
         ):
-            states = self._history["state", seq_index]
-            expected, state = _scan(states.pop() if states else None, scan.delta, *seq_terms)
-            states.append(state)
+            position = self._forward_batch.context_lens[seq_index]
+            state = self._states[seq_index].get(position)
+            expected, states = _scan(state, scan.delta, *seq_terms)
+            # The next pass may start after any of the draft tokens.
+            num_draft_tokens = self._forward_batch.num_draft_tokens[seq_index]
+            numbered = list(enumerate(states, position + 1))
+            self._states[seq_index] = dict(numbered[-1 - num_draft_tokens :])
             self._report.add(op, actual, expected)
         return output
 
@@ -139,10 +164,12 @@ class _ReferenceCheck:
     def _remember(self, **arrays: mx.array) -> None:
         for seq_index, parts in enumerate(self._split_by_seq(*arrays.values())):
             for name, part in zip(arrays, parts, strict=True):
-                self._history[name, seq_index].append(part)
+                earlier = self._history.get((name, seq_index), part[:0])
+                kept = earlier[: self._forward_batch.context_lens[seq_index]]
+                self._history[name, seq_index] = np.concatenate([kept, part])
 
     def _recall(self, seq_index: int, *names: str) -> list[Floats]:
-        return [np.concatenate(self._history[name, seq_index]) for name in names]
+        return [self._history[name, seq_index] for name in names]
 
 
 def _as_stored(heads: Floats, layer: LayerCacheSpec) -> Floats:
@@ -174,15 +201,17 @@ def _attention(
     return np.einsum("qhk,khd->qhd", np.exp(scores - total[..., None]), v)
 
 
-def _scan(state: Floats | None, delta: bool, *terms: Floats) -> tuple[Floats, Floats]:
-    """Run the recurrence that `Scan` defines. Return the outputs and the new state."""
+def _scan(state: Floats | None, delta: bool, *terms: Floats) -> tuple[Floats, list[Floats]]:
+    """Run the recurrence that `Scan` defines. Return the outputs, and the state after each."""
     q, k, v, decay, gain = terms
     q, k = (np.repeat(x, v.shape[1] // x.shape[1], axis=1) for x in (q, k))
     state = np.zeros((*v.shape[1:], k.shape[-1]), np.float32) if state is None else state
     outputs = []
+    states = []
     for token in range(len(v)):
-        state *= decay[token].reshape(len(state), 1, -1)
+        state = state * decay[token].reshape(len(state), 1, -1)
         update = v[token] - delta * np.einsum("hvk,hk->hv", state, k[token])
         state += (gain[token][:, None] * update)[..., None] * k[token][:, None]
         outputs.append(np.einsum("hvk,hk->hv", state, q[token]))
-    return np.stack(outputs), state
+        states.append(state)
+    return np.stack(outputs), states

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from launcher.engine.model.cache_specs import Quantization
-from launcher.memory.model_spec import KVCacheGroup
+from launcher.memory.model_spec import PAGE_TOKENS, KVCacheGroup
 
 # The arrays of `LayerCacheSpec.parts` for a stretch of tokens. Their first axis has an entry for
 # each sequence, or a single entry that all sequences share.
@@ -16,6 +16,9 @@ Piece = Sequence[mx.array]
 # With more queries than this, concatenating the pieces for fused attention is cheaper than
 # materializing the scores.
 FEW_QUERIES = 16
+# Metal gives a batched matmul one threadgroup for each tile of the result, however long its sums
+# are. So the values of a longer shared prefix are summed page by page, side by side.
+_LONG_PREFIX_TOKENS = 1024
 
 
 def attend(
@@ -68,6 +71,10 @@ def make_mask(pool: KVCacheGroup, context_len: int, query_len: int, window: int 
     return (key <= query) & ((key < pool.keep) | (key > query - num_latest))
 
 
+def _is_long_prefix(num_tokens: int) -> bool:
+    return num_tokens >= _LONG_PREFIX_TOKENS and num_tokens % PAGE_TOKENS == 0
+
+
 def _attend_in_place(
     queries: mx.array,
     pieces: Sequence[Piece],
@@ -85,6 +92,9 @@ def _attend_in_place(
             return y.reshape(kv_heads, batch_size, -1, y.shape[-1]).swapaxes(0, 1)
         if quantization:
             return mx.quantized_matmul(x, *parts, transpose, *quantization)
+        if not transpose and len(x) == 1 < batch_size and _is_long_prefix(x.shape[-1]):
+            weights_by_page = mx.unflatten(x, -1, (-1, PAGE_TOKENS)).swapaxes(2, 3)
+            return (weights_by_page @ mx.unflatten(parts[0], 2, (-1, PAGE_TOKENS))).sum(axis=2)
         return x @ (parts[0].swapaxes(2, 3) if transpose else parts[0])
 
     batch_size, heads, query_len, head_size = queries.shape

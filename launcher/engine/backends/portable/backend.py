@@ -8,6 +8,7 @@ import mlx.nn as nn
 
 from launcher.engine.backends.portable.compiling import compile_feed_forwards, is_compiled
 from launcher.engine.backends.portable.matmul import flatten_inputs, fuse_projections, is_merged
+from launcher.engine.backends.portable.narrow_rope import fix_narrow_rope
 from launcher.engine.backends.portable.pages import PageStore
 from launcher.engine.backends.portable.slots import SlotStore
 from launcher.engine.model.backend import Declined, Forward, KVCachePool, Optimization, StoreType
@@ -31,16 +32,18 @@ class PortableBackend:
 
     fast: FastPathSettings
     scratch_bytes: float = math.inf  # the temporary memory that `prepare` may use
-    flattens_inputs: bool = False  # quantized matmuls are faster on 2-D inputs on this device
+    on_cuda: bool = False
 
     prefers_packed = False
 
     def prepare(self, model: nn.Module, cache_layout: CacheLayout) -> None:
+        if self.on_cuda:
+            fix_narrow_rope()
         if self.fast.linear_kernels:  # another backend has replaced the matmuls
             return
         if self.fast.fused_projections:
-            fuse_projections(model, self.scratch_bytes, flatten=self.flattens_inputs)
-        if self.flattens_inputs:
+            fuse_projections(model, self.scratch_bytes, flatten=self.on_cuda)
+        if self.on_cuda:  # where quantized matmuls are faster on 2-D inputs
             flatten_inputs(model)
         # A graph runner traces the whole step itself. A tensor-parallel shard cannot be traced
         # until its ranks are connected.

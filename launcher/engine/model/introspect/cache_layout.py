@@ -22,9 +22,11 @@ from launcher.engine.model.cache_specs import (
     Quantization,
     Recurrence,
 )
+from launcher.engine.model.eager_layers import around_block_parts, can_defer
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.introspect.dry_run_caches import (
     DryRunAttentionView,
+    DryRunLatentView,
     DryRunRecurrentView,
     as_single_batch,
     latent_batch,
@@ -34,13 +36,12 @@ from launcher.engine.model.introspect.state_sizes import fix_state_sizes
 from launcher.engine.model.mlx_lm_compat import (
     ArraysCache,
     KVCache,
-    MultiLinear,
-    QuantizedMultiLinear,
     RotatingKVCache,
     make_prompt_cache,
 )
 from launcher.engine.model.patches.block_sparse import fix_block_sparse_attention
-from launcher.engine.model.patches.softcap import route_capped_attention
+from launcher.engine.model.patches.mla import is_mla
+from launcher.engine.model.patches.registry import ATTENTION_PATCHES
 from launcher.engine.model.patches.ssm import route_recurrence
 from launcher.engine.model.patching import child_modules, patch, patched
 from launcher.memory.model_spec import FULL_ATTENTION, KVCacheGroup
@@ -72,10 +73,10 @@ def infer_cache_layout(
     if error := dry_run.find_latent_layers():
         return _unbatched(blanks, f"its code fails on a batch ({error})")
     dry_run.find_batchable_layers()
-    packing_error = dry_run.error_in(_PACKED_PREFILL)
+    packing_error = dry_run.try_packed()
     if not packing_error:
         dry_run.find_recurrences()
-    dry_run.find_soft_caps()
+        dry_run.find_attention_patches()
     layers = [
         _with_kv_options(_with_whole_window(layer), kv_bits, max_kv_size)
         for layer in dry_run.layers
@@ -142,12 +143,41 @@ class _DryRun:
         """
         latent = {i for i in self._indices_of("latent") if self.layers[i].pool == FULL_ATTENTION}
         blocks = self._blocks_of(latent)
-        if blocks and all(map(_is_mla, blocks)):
+        if blocks and all(map(is_mla, blocks)):
             error = self._try_batched({index: latent_batch(_WIDE_DECODE) for index in latent})
             reason = f"its latent attention fails on a batch ({error})" if error else None
             self._update(latent, fallback_reason=reason)
         if recurrent := self._indices_of("recurrent"):
             self._try_batched({index: self._stand_in(index, _WIDE_DECODE) for index in recurrent})
+
+    def try_packed(self) -> str | None:
+        """Run a packed prefill, and return any error. If there is none, set `can_defer`.
+
+        A module with several caches qualifies only if they are all latent, and so have no kernel.
+        """
+        stand_ins = {i: self._stand_in(i, _PACKED_PREFILL) for i in range(len(self.layers))}
+        index_of = {id(cache): index for index, cache in stand_ins.items()}
+        latent = self._indices_of("latent")
+        verdicts: dict[int, bool] = {}
+
+        def observe(call: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+            output = call(module, *args, **kwargs)
+            arguments = list(caches.flatten([*args, *kwargs.values()]))
+            indices = {index_of[id(argument)] for argument in arguments if id(argument) in index_of}
+            others = [argument for argument in arguments if id(argument) not in index_of]
+            for index in indices:
+                verdicts[index] = (
+                    verdicts.get(index, True)
+                    and (len(indices) == 1 or indices <= latent)
+                    and can_defer(others, output, sum(_PACKED_PREFILL.query_lens))
+                )
+            return output
+
+        with around_block_parts(self._model.layers, observe):
+            error = self.error_in(_PACKED_PREFILL, stand_ins)
+        if not error:
+            self._update([index for index, verdict in verdicts.items() if verdict], can_defer=True)
+        return error
 
     def find_recurrences(self) -> None:
         """Set `recurrence` on the recurrent layers whose mixing over time a store can take over.
@@ -174,11 +204,25 @@ class _DryRun:
                 for index, view in views.items():
                     self._update([index], recurrence=view.recurrence)
 
-    def find_soft_caps(self) -> None:
-        """Patch attention that soft-caps its scores, and record the cap."""
-        for block in self._model.layers:
-            if cap := route_capped_attention(block):
-                self._update(self._cache_indices[id(block)], soft_cap=cap)
+    def find_attention_patches(self) -> None:
+        """Offer the latent layers to each patch, and set `view` on those that then run on one."""
+        latent = self._indices_of("latent")
+        for route in ATTENTION_PATCHES:
+            changes = {
+                index: gained
+                for block in self._blocks_of(latent)
+                if (gained := route(block))
+                for index in latent.intersection(self._cache_indices[id(block)])
+            }
+            views = {
+                index: DryRunLatentView(_PACKED_PREFILL)
+                if gained["view"] == "mla"
+                else DryRunAttentionView(_PACKED_PREFILL, self.layers, index)
+                for index, gained in changes.items()
+            }
+            if views and not self.error_in(_PACKED_PREFILL, views):
+                for index, gained in changes.items():
+                    self._update([index], **gained)
 
     def error_in(
         self, forward_batch: ForwardBatch, overrides: Mapping[int, Any] | None = None
@@ -266,10 +310,6 @@ class _DryRun:
         output = call(block, *args, **kwargs)
         self._running_block = None
         return output
-
-
-def _is_mla(block: nn.Module) -> bool:
-    return any(isinstance(module, MultiLinear | QuantizedMultiLinear) for module in block.modules())
 
 
 def _describe(blank: Any, filled: Any) -> LayerCacheSpec:

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from launcher.engine.model import cache_adapters
 from launcher.engine.model.cache_specs import LayerCacheSpec, Recurrence
 from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.patches.mla import LatentView
 from launcher.engine.model.patches.ssm import RecurrentView, Scan
 from launcher.engine.model.selection import Partition, Selection
 
@@ -41,6 +42,27 @@ class DryRunAttentionView(cache_adapters.AttentionView):
             mask_window=layer.mask_window or window,
         )
         return mx.zeros((*q.shape[:-1], written.shape[-1]), q.dtype)
+
+
+@dataclass(eq=False)
+class DryRunLatentView(LatentView):
+    """Checks that all heads of an MLA layer attend to one latent vector for each token."""
+
+    layout: ForwardBatch
+
+    def write(self, latent: mx.array, rope_keys: mx.array) -> Any:
+        if not latent.shape[1:3] == rope_keys.shape[1:3] == (1, 1):
+            raise TypeError("a token has more than one latent vector")
+        return latent, rope_keys
+
+    def attend(
+        self, written: Any, queries: mx.array, rope_queries: mx.array, scale: float
+    ) -> mx.array:
+        latent, rope_keys = written
+        expected = [(*queries.shape[:2], 1, x.shape[-1]) for x in (latent, rope_keys)]
+        if [queries.shape, rope_queries.shape] != expected:
+            raise TypeError("the queries do not have the shapes of the keys")
+        return queries
 
 
 def prepend_zeros(

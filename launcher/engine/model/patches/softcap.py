@@ -14,12 +14,12 @@ from launcher.engine.model.cache_adapters import AttentionView
 from launcher.engine.model.patching import child_modules, patch
 
 
-def route_capped_attention(block: nn.Module) -> float | None:
-    """Patch the block's soft-capped attention and return its cap, or None if it has none."""
+def route(block: nn.Module) -> dict[str, Any] | None:
+    """Patch the block's soft-capped attention, and return what its cache's spec gains, or None."""
     for module in child_modules(block):
         if isinstance(module, CappedAttention):
             patch(module, _attend)
-            return float(module.attn_logit_softcapping)
+            return {"view": "attention", "soft_cap": float(module.attn_logit_softcapping)}
     return None
 
 

@@ -13,5 +13,6 @@ The graph is built from a trace, not by stream capture:
 
 from launcher.engine.backends.cuda.graph.captured_graph import Argument
 from launcher.engine.backends.cuda.graph.graph_cache import GraphCache
+from launcher.engine.backends.cuda.graph.host_call import call_host
 
-__all__ = ["Argument", "GraphCache"]
+__all__ = ["Argument", "GraphCache", "call_host"]

@@ -1,10 +1,12 @@
 """One CUDA graph with its memory, ready to replay.
 
 The graph is not captured from a stream. It is built from a `Program`: the list of kernel launches
-that a traced forward pass was compiled to.
+that a traced forward pass was compiled to. A program with calls to the host becomes several
+graphs, which take turns with those calls.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import TypeAlias
 
@@ -12,9 +14,10 @@ import mlx.core as mx
 import numpy as np
 
 from launcher.engine.backends.cuda.graph import driver, memory
+from launcher.engine.backends.cuda.graph.host_call import HostCall
 from launcher.engine.backends.cuda.graph.loop import BufferOffset
 from launcher.engine.backends.cuda.graph.lowering import Program
-from launcher.engine.backends.cuda.graph.tracing import Shape
+from launcher.engine.backends.cuda.graph.tracing import Shape, Tensor
 
 Argument: TypeAlias = mx.array | np.ndarray
 
@@ -51,13 +54,17 @@ class CapturedGraph:
         def addresses(places: Sequence[BufferOffset]) -> list[int]:
             return [base_addresses[buffer] + offset for buffer, offset in places]
 
-        nodes = [
-            driver.KernelNode(
-                launch.kernel, addresses(launch.places), launch.scalars, launch.blocks
-            )
-            for launch in program.launches
-        ]
-        self._graph = driver.Graph(nodes)
+        # The graph before each call to the host, with that call, and then the last graph.
+        self._pieces: list[tuple[driver.Graph | None, Callable[[], None] | None]] = []
+        nodes: list[driver.KernelNode] = []
+        for kernel, launch_places, scalars, blocks, _ in program.launches:
+            if isinstance(kernel, HostCall):
+                call = partial(_call_host, kernel, addresses(launch_places), arena.array)
+                self._pieces.append((driver.Graph(nodes) if nodes else None, call))
+                nodes = []
+            else:
+                nodes.append(driver.KernelNode(kernel, addresses(launch_places), scalars, blocks))
+        self._pieces.append((driver.Graph(nodes) if nodes else None, None))
         *self._input_addresses, self._output_address = addresses([*program.inputs, program.output])
         self._output_tensor = program.result
         self._offsets = offsets if keep_all else {}
@@ -74,7 +81,11 @@ class CapturedGraph:
         for host_array, address in inputs:
             if isinstance(host_array, np.ndarray):
                 driver.upload(host_array, address)
-        self._graph.launch()
+        for graph, call in self._pieces:
+            if graph:
+                graph.launch()
+            if call:
+                call()
         result = memory.read(self._output_address, self._output_tensor, self.arena.array)
         mx.async_eval(result)  # copy the result out before another step can use the arena
         return result
@@ -85,3 +96,14 @@ class CapturedGraph:
             return None
         start = self._offsets[place.buffer] + place.offset
         return self.arena.array[start : start + prod(shape) * dtype.size].view(dtype).reshape(shape)
+
+
+def _call_host(call: HostCall, addresses: Sequence[int], arena: mx.array) -> None:
+    """Submit a call's operations, between copies out of the arena and back. Nothing is awaited."""
+    *input_addresses, output_address = addresses
+    inputs = [
+        memory.read(address, Tensor("", *spec), arena)
+        for address, spec in zip(input_addresses, call.input_specs, strict=True)
+    ]
+    # An input that only the new state needs must be copied now too, before its place is reused.
+    mx.async_eval(inputs, memory.write(call.function(inputs), output_address))

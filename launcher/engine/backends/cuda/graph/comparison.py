@@ -12,6 +12,7 @@ from math import inf
 import mlx.core as mx
 
 from launcher.engine.backends.cuda.graph.captured_graph import Argument, CapturedGraph, as_array
+from launcher.engine.backends.cuda.graph.host_call import HostCall
 from launcher.engine.backends.cuda.graph.lowering import Program
 from launcher.engine.backends.cuda.graph.tracing import Shape, Step, replaced
 from launcher.engine.backends.cuda.kernel import Kernel
@@ -29,7 +30,7 @@ def compare(step: Step, program: Program, arguments: Sequence[Argument]) -> tupl
     call_numbers = count()
 
     def from_graph(
-        kernel: Kernel,
+        kernel: Kernel | HostCall,
         inputs: Sequence[mx.array],
         shapes: Sequence[Shape],
         dtypes: Sequence[mx.Dtype],
@@ -55,7 +56,7 @@ def compare(step: Step, program: Program, arguments: Sequence[Argument]) -> tupl
         )
         return graph_values[len(inputs) :]
 
-    with replaced(Kernel, "__call__", from_graph):
+    with replaced(Kernel, "__call__", from_graph), replaced(HostCall, "__call__", from_graph):
         errors.append(relative_error(result, step(*map(as_array, arguments))))
     return result, float(mx.stack(errors).max().item())
 

@@ -27,17 +27,18 @@ class GraphCache:
 
     The step's Python runs only at capture. So whatever else it reads must never change, and it may
     write memory only through a `Kernel`. Keyword arguments are static: each value gets its own
-    graph. A shape that cannot be captured runs under `mx.compile`.
+    graph. A shape that cannot be captured runs under `mx.compile`, or as it is if the step
+    `calls_host`: only the Python of a `call_host` runs at every replay.
 
     A call submits the work and does not wait. Pass an argument that the host makes as a NumPy
     array: MLX would put it in managed memory, whose pages fault on the device.
     """
 
-    def __init__(self, step: Step, fuse: bool = True) -> None:
+    def __init__(self, step: Step, fuse: bool = True, calls_host: bool = False) -> None:
         self.fallback_reasons: list[str] = []  # why some shapes fall back to `mx.compile`
         self._step = step
         self._fuse = fuse
-        self._compiled = mx.compile(step)
+        self._compiled = step if calls_host else mx.compile(step)
         self._graphs: dict[Hashable, CapturedGraph | None] = {}
         self._arena: Pinned | None = None
         self._is_trusted = True

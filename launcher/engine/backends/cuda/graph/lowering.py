@@ -15,6 +15,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from launcher.engine.backends.cuda.graph import elementwise, layers, movement, reductions
+from launcher.engine.backends.cuda.graph.host_call import HostCall
 from launcher.engine.backends.cuda.graph.loop import MAX_LANES, Buffer, BufferOffset, Loop, literal
 from launcher.engine.backends.cuda.graph.tracing import Operation, Tensor, Trace, Unsupported
 from launcher.engine.backends.cuda.graph.values import NeedsBuffer, Operand, Value
@@ -31,7 +32,7 @@ _ALIGNMENT = 16  # the hand-written kernels load this many bytes at once
 class Launch(NamedTuple):
     """One kernel launch. `places` are its array arguments: the inputs, then the outputs."""
 
-    kernel: Kernel
+    kernel: Kernel | HostCall
     places: Sequence[BufferOffset]
     scalars: Sequence[int]
     blocks: Dimensions

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from launcher.engine.backends.cuda.graph.host_call import HostCall
 from launcher.engine.backends.cuda.kernel import Dimensions, Kernel
 
 Shape = tuple[int, ...]
@@ -115,6 +116,7 @@ class _Placeholders:
         with ExitStack() as undo:
             for owner, name, replacement in (
                 (Kernel, "__call__", lambda *args, **kwargs: self._kernel(*args, **kwargs)),
+                (HostCall, "__call__", lambda *args: self._kernel(*args)),
                 (mx, "contiguous", lambda array, *_, **__: array),  # lowering chooses the layouts
                 (mx, "dequantize", self._dequantize),
                 (mx.fast, "rms_norm", self._rms_norm),
@@ -154,7 +156,7 @@ class _Placeholders:
 
     def _kernel(
         self,
-        kernel: Kernel,
+        kernel: Kernel | HostCall,
         inputs: Sequence[mx.array],
         shapes: Sequence[Sequence[int]],
         dtypes: Sequence[mx.Dtype],
