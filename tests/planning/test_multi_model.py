@@ -278,6 +278,13 @@ def test_an_embedder_gets_a_small_share_and_no_agents_requests(plan_models, tmp_
     )
 
 
+def test_an_embedder_keeps_a_full_step_beside_models_that_want_more_context(plan_models, tmp_path):
+    write_embedder(tmp_path)
+    plan = plan_models(11, {"models.embed.name": str(tmp_path), "models.embed.pinned": True})
+    assert contexts(plan)["large"] < 2**17
+    assert entries(plan)["embed"].plan.settings.batch.prefill_step == 2048
+
+
 def test_a_generator_does_not_ignore_the_other_models(plan_models):
     with pytest.raises(SettingsError, match="`only`, with one of large, other, small"):
         Generator(plan_models(16))

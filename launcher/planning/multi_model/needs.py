@@ -7,7 +7,7 @@ from functools import cached_property
 from launcher.memory.grammars import Grammar, matcher_bytes
 from launcher.planning.derive import user_cache_bytes
 from launcher.planning.ledger import fixed_bytes
-from launcher.planning.memory_estimate import longest
+from launcher.planning.memory_estimate import MemoryEstimate, longest
 from launcher.planning.plan import Plan
 from launcher.planning.shortfall import missing_bytes
 from launcher.settings.profiles import Requirements
@@ -73,6 +73,15 @@ class ModelNeeds:
         chat_bytes = estimate.costs.chat_bytes(context, estimate.min_chunk)
         return max(needed_bytes, chat_bytes - estimate.room_bytes(context))
 
+    @cached_property
+    def step_bytes(self) -> int:
+        """The share in which a pooling model runs full steps, for its speed. 0 for others."""
+        estimate = self.empty_plan.fit
+        if not estimate.model_spec.pooling:
+            return 0
+        context = self.longest_context
+        return _prefill_bytes(estimate, context) - estimate.room_bytes(context)
+
     def capped(self, size_bytes: int) -> int:
         """Return `size_bytes`, or the table's `max_memory` if that is less."""
         max_memory = self.table.max_memory
@@ -101,8 +110,12 @@ def full_bytes(plan: Plan, max_context: int) -> int:
         batch_bytes += num_seqs * estimate.draft.model_spec.cache_bytes(context, step)
     if estimate.grammar_bytes:
         batch_bytes += num_seqs * matcher_bytes(Grammar(""), 0)
-    # The planner halves a prefill step that takes more than half of the memory for requests.
-    prefill_bytes = 2 * estimate.costs.request_bytes(min(step, context), step)
     used_bytes = fixed_bytes(estimate, context) + user_cache_bytes(plan.merged)
-    used_bytes += max(batch_bytes, prefill_bytes, model_spec.load_bytes)
+    used_bytes += max(batch_bytes, _prefill_bytes(estimate, context), model_spec.load_bytes)
     return used_bytes + used_bytes // _HEADROOM_DIVISOR + plan.hardware.backend.slack_bytes
+
+
+def _prefill_bytes(estimate: MemoryEstimate, context: int) -> int:
+    """Return twice a prefill step's memory. With less, the planner would halve the step."""
+    step = estimate.settings.batch.prefill_step
+    return 2 * estimate.costs.request_bytes(min(step, context), step)

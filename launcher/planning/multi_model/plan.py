@@ -120,7 +120,7 @@ class _BudgetDivision:
         groups = shares.fitting_groups(floors, self.pinned, self.initial_room_bytes)
 
         def shares_for(context: int) -> dict[str, int]:
-            caps = self._sizes(lambda needs: needs.bytes(context))
+            caps = self._sizes(lambda needs: max(needs.bytes(context), needs.step_bytes))
             room_bytes = self.room_bytes(context)
             return shares.grow(useful_shares(room_bytes), groups, room_bytes, caps)
 
