@@ -32,9 +32,11 @@ from typing import Any
 import httpx
 
 from launcher import Plan, make_plan
+from launcher.engine.scheduling.prompt_cache import MAX_ENTRIES
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge, process_tree
 from launcher.ipc.child import ask
+from launcher.planning.ledger import PROMPT_CACHE
 from launcher.planning.plan import ModelEntry
 from launcher.settings.sizes import GIB, MIB
 from launcher.tuning.servers import own_server
@@ -43,16 +45,17 @@ from server.models.policy import LINGER_SECONDS
 NAMES = ("first", "second")
 CLIENTS_PER_SWAPPED_MODEL = 4
 CONTEXT = 512
-POLL_SECONDS = 0.02
+POLL_SECONDS = 0.05
 PAUSE_SECONDS = 1.5  # between a client's bursts
 IDLE_SECONDS = 0.1  # after which a model beside pinned ones unloads
+FILL_EVERY = 20  # so many loads apart, a pinned prompt cache is filled far into its loan
 WORDS = ("river", "stone", "market", "winter", "engine", "paper", "garden", "signal")
 
 
 @dataclass
 class Stats:
     peak_bytes: int = 0
-    peak_borrowed_bytes: int = 0  # the most by which an engine's footprint passed its share
+    peak_borrowed_bytes: int = 0  # the most by which a prompt cache passed its guaranteed limit
     most_engines: int = 0
     readings: int = 0
     outcomes: Counter[tuple[str, int]] = field(default_factory=Counter)  # by model and status
@@ -122,15 +125,38 @@ def send_request(http: httpx.Client, entry: ModelEntry, rng: random.Random, stat
 
 
 def run_client(
-    http: httpx.Client, entry: ModelEntry, seed: int, stats: Stats, stop: threading.Event
+    http: httpx.Client,
+    entry: ModelEntry,
+    borrower: ModelEntry | None,
+    seed: int,
+    stats: Stats,
+    stop: threading.Event,
 ) -> None:
-    """Send requests, pausing before half of them. Let a model with an idle timeout unload."""
+    """Send requests, pausing before half of them.
+
+    A model with an idle timeout gets to unload after each. Now and then `borrower` is then sent
+    requests until it holds half of that model's share, which the next load must get back.
+    """
     rng = random.Random(seed)
-    unloads = entry.plan.settings.model.idle_timeout
     while not stop.wait(PAUSE_SECONDS if rng.random() < 0.5 else 0):
         send_request(http, entry, rng, stats)
-        while unloads and status_of(http)[entry.name]["state"] not in ("unloaded", "failed"):
+        if not entry.plan.settings.model.idle_timeout:
+            continue
+        while status_of(http)[entry.name]["state"] not in ("unloaded", "failed"):
             time.sleep(IDLE_SECONDS)
+        if borrower and stats.outcomes[entry.name, 200] % FILL_EVERY == 1:
+            for _ in range(MAX_ENTRIES):
+                if borrowed_bytes(http, borrower, stats) > entry.plan.budget.bytes // 2:
+                    break
+                send_request(http, borrower, rng, stats)
+
+
+def borrowed_bytes(http: httpx.Client, entry: ModelEntry, stats: Stats) -> int:
+    """Return what a model's prompt cache holds beyond its guaranteed limit, and record the peak."""
+    used = {line["name"]: line["used_bytes"] for line in status_of(http)[entry.name]["ledger"]}
+    size_bytes = (used[PROMPT_CACHE] or 0) - (entry.plan.settings.prompt_cache.limit or 0)
+    stats.peak_borrowed_bytes = max(stats.peak_borrowed_bytes, size_bytes)
+    return size_bytes
 
 
 def status_of(http: httpx.Client) -> dict[str, Any]:
@@ -151,18 +177,16 @@ def soak(plan: Plan, http: httpx.Client, swaps: int, stats: Stats) -> dict[str, 
     entries = plan.lineup.members
     if not any(entry.pinned for entry in entries):
         entries *= CLIENTS_PER_SWAPPED_MODEL
+    borrower = next((entry for entry in entries if entry.pinned and entry.max_loan_bytes), None)
     stop = threading.Event()
     began = time.monotonic()
     with ThreadPoolExecutor(len(entries)) as pool:
         clients = [
-            pool.submit(run_client, http, entry, seed, stats, stop)
+            pool.submit(run_client, http, entry, borrower, seed, stats, stop)
             for seed, entry in enumerate(entries)
         ]
         try:
             while count_swaps(http, plan) < swaps and not stats.failed:
-                for model in status_of(http).values():
-                    borrowed_bytes = model["footprint_bytes"] - model["budget_bytes"]
-                    stats.peak_borrowed_bytes = max(stats.peak_borrowed_bytes, borrowed_bytes)
                 if any(client.done() for client in clients):
                     break
                 time.sleep(0.25)
