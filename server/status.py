@@ -13,6 +13,8 @@ from server.service import Service
 
 SCHEMA = 1
 
+_SPECULATION_COUNTS = ("drafts", "accepted_drafts", "draft_tokens", "accepted_tokens")
+
 
 def describe(service: Service, plan: Plan) -> dict[str, Any]:
     """Return the status document.
@@ -52,6 +54,7 @@ def _describe_model(model: ServedModel, server_usage: Mapping[str, int]) -> dict
             phase: round(seconds, 3) for phase, seconds in engine_client.load_seconds.items()
         },
         "ledger": _describe_ledger(lines, {**server_usage, **_bytes_in_use(model, lines)}),
+        "speculation": {name: engine_client.stats.counts[name] for name in _SPECULATION_COUNTS},
         "requests": list(_describe_requests(model)),
     }
 

@@ -28,6 +28,8 @@ def print_status(document: dict[str, Any]) -> None:
         console().print(_heading(model["name"], model) + f"; context {model['context']:,}")
         if model["failure"]:
             console().print(f"  {model['failure']}", soft_wrap=True)
+        if (counts := model.get("speculation")) and counts["drafts"]:
+            console().print(f"  {_acceptance(counts)}", soft_wrap=True)
         if model["footprint_bytes"]:
             _print_ledger(model["ledger"])
         _print_requests(model["requests"])
@@ -45,6 +47,15 @@ def _heading(name: str, part: dict[str, Any]) -> Text:
     if loan_bytes := part.get("loan_bytes"):
         memory += f", and {format_size(loan_bytes)} on loan for its prompt cache"
     return Text.assemble((name, "bold"), ": ", state, f", {memory}")
+
+
+def _acceptance(counts: dict[str, int]) -> str:
+    num_drafts = counts["drafts"]
+    return (
+        f"Speculation: {counts['accepted_tokens']:,} of {counts['draft_tokens']:,} draft tokens "
+        f"accepted, {counts['accepted_drafts'] / num_drafts:.0%} of first ones; "
+        f"{1 + counts['accepted_tokens'] / num_drafts:.1f} tokens a step"
+    )
 
 
 def _print_ledger(lines: list[dict[str, Any]]) -> None:

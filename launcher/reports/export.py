@@ -287,7 +287,11 @@ def _mlx_lm(plan: Plan, model: str) -> _Command:
     command.flag("batch.max_prefill", "--prompt-concurrency")
     command.flag("batch.prefill_step", "--prefill-step-size")
     command.flag("kv.bits", "--kv-bits")
-    unbatched = plan.settings.kv.bits or plan.settings.model.draft
+    # mlx-lm cannot load a draft head, which is then listed among what it cannot enforce.
+    has_draft_model = plan.settings.model.draft and not (
+        plan.model and plan.fit.model_spec.draft_head
+    )
+    unbatched = plan.settings.kv.bits or has_draft_model
     if plan.settings.batch.parallel > 1 and unbatched:
         command.notes.append("batch.parallel: with --kv-bits or --draft-model it does not batch")
     if plan.settings.prompt_cache.enabled and unbatched:
@@ -299,8 +303,8 @@ def _mlx_lm(plan: Plan, model: str) -> _Command:
     command.when_off("prompt_cache.enabled", "--prompt-cache-size 0")
     command.flag("prompt_cache.limit", "--prompt-cache-bytes", lambda _: _prompt_cache_bytes(plan))
     command.flag("model.adapter", "--adapter-path")
-    command.flag("model.draft", "--draft-model")
-    if plan.settings.model.draft:
+    if has_draft_model:
+        command.flag("model.draft", "--draft-model")
         command.flag("model.draft_tokens", "--num-draft-tokens")
     command.flag("model.trust_remote_code", "--trust-remote-code")
     return command

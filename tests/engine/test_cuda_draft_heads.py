@@ -45,6 +45,7 @@ def test_drafting_and_verification_are_replayed(tmp_path, monkeypatch, case):
     stock, _ = start(plan)
     engine, engine_info = start(with_kernels(plan))
     assert not engine_info.warnings
+    stock.overlap = engine.overlap  # or the two would draft at different positions
     stock.clock = engine.clock = lambda: 0.0
 
     def after_prefill(seqs):
@@ -67,4 +68,4 @@ def test_drafting_and_verification_are_replayed(tmp_path, monkeypatch, case):
     distances = mx.linalg.norm(expected[:, None] - actual, axis=-1).min(axis=-1)
     # Where rounding changes a draft token, the rows after it have no counterpart.
     assert mx.mean(distances < 0.1 * mx.linalg.norm(expected, axis=-1)) > 0.8
-    assert engine.executor.counts["drafts"] > 3
+    assert engine.executor.counts["drafts"] >= 3

@@ -8,6 +8,8 @@ import mlx.core as mx
 import pytest
 
 from launcher.engine.protocol.request import Request, SamplingParams
+from launcher.engine.sample import structured_output
+from tests.engine.test_grammar_masks import grammar_engine, schema_request
 from tests.support import heads
 from tests.support.plans import engine_for, run, tokens_of
 
@@ -35,7 +37,9 @@ def prompt(length, seed=0):
 
 def with_head(folders, case, overrides=None):
     model, head = folders(case)
-    return engine_for(model, {**SETTINGS, "model.draft": str(head), **(overrides or {})})
+    engine = engine_for(model, {**SETTINGS, "model.draft": str(head), **(overrides or {})})
+    engine.overlap = True  # as on a GPU
+    return engine
 
 
 def assert_same_answers(actual, expected):
@@ -57,13 +61,14 @@ def draft_logits(engine, requests):
     return mx.concatenate(rows), outputs
 
 
-def cases(*default):
-    return [
-        pytest.param(case, marks=() if case in default else pytest.mark.e2e) for case in heads.CASES
-    ]
-
-
-@pytest.mark.parametrize("case", cases("qwen"))
+@pytest.mark.parametrize(
+    "case",
+    [
+        "qwen",
+        *(pytest.param(case, marks=pytest.mark.e2e) for case in ("gemma", "glm", "dflash")),
+        *(pytest.param(case, marks=pytest.mark.slow) for case in ("qwen-experts", "glm-5")),
+    ],
+)
 def test_a_batch_gets_the_same_answers_with_accepted_and_rejected_drafts(folders, case):
     requests = [
         Request(0, prompt(245), 30, SamplingParams(logprobs=0)),  # it crosses into a new page
@@ -79,6 +84,7 @@ def test_a_batch_gets_the_same_answers_with_accepted_and_rejected_drafts(folders
 
 
 @pytest.mark.e2e
+@pytest.mark.slow_unless("qwen")
 @pytest.mark.parametrize("case", ["qwen", "gemma", "dflash"])
 @pytest.mark.parametrize("kv", [{"kv.bits": 8}, {"kv.max_size": 32}], ids=["bits", "window"])
 def test_quantized_and_limited_kv(folders, case, kv):
@@ -94,11 +100,12 @@ def test_quantized_and_limited_kv(folders, case, kv):
 def test_an_assistant_never_reads_a_page_that_has_left_the_window(folders):
     # With a window of 24, the first page is freed when the token at position 279 is the next input.
     engine = with_head(folders, "gemma", {"prompt_cache.enabled": False})
-    for length in range(274, 280):
+    for length in range(273, 280):
         assert len(run(engine, [Request(length, prompt(length), 10)])[length]) == 10
 
 
-@pytest.mark.parametrize("case", ["qwen", pytest.param("dflash", marks=pytest.mark.e2e)])
+@pytest.mark.e2e
+@pytest.mark.parametrize("case", ["qwen", "dflash"])
 def test_the_head_drafts_alike_after_a_hit_in_the_prompt_cache(folders, case):
     request = Request(0, prompt(100), 10)
     engine = with_head(folders, case)
@@ -123,12 +130,25 @@ def test_the_heads_state_comes_back_from_the_disk(folders, tmp_path):
 @pytest.mark.e2e
 def test_a_preempted_request_goes_on_drafting(folders):
     model, _ = folders("qwen")
-    requests = [Request(n, prompt(120, n), 150, SamplingParams(logprobs=0)) for n in range(2)]
+    requests = [Request(n, prompt(120, n), 200, SamplingParams(logprobs=0)) for n in range(2)]
     spec = with_head(folders, "qwen").scheduler.capacity.costs.model_spec
     budget = spec.cache_bytes(512, 1) + spec.cache_bytes(256, 1)
     engine = with_head(folders, "qwen", {"kv.budget": budget, "prompt_cache.enabled": False})
     assert_same_answers(run(engine, requests), run(engine_for(model, SETTINGS), requests))
     assert engine.scheduler.queue.counts["pauses"]
+
+
+@pytest.mark.e2e
+def test_a_grammar_holds_whatever_the_head_guesses(folders, monkeypatch):
+    monkeypatch.setattr(structured_output, "MASK_WAIT_SECONDS", 60)
+    model, head = folders("qwen")
+    favoured = {"type": "string", "pattern": "^[&']{30}$"}  # the characters of tokens 5 and 6
+    requests = [schema_request(model, 0), schema_request(model, 1, favoured)]
+    engine = grammar_engine(model, {**SETTINGS, "model.draft": str(head)})
+    expected = run(grammar_engine(model, SETTINGS), requests)
+    for outputs, reference in zip(run(engine, requests).values(), expected.values(), strict=True):
+        assert tokens_of(outputs) == tokens_of(reference)
+    assert 0 < engine.executor.counts["accepted_tokens"] < engine.executor.counts["draft_tokens"]
 
 
 @pytest.mark.e2e

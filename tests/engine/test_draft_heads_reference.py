@@ -102,6 +102,7 @@ def test_the_logits_equal_mlx_vlms(tmp_path, case):
     head, tensors = their_head(case)
     heads.save(tmp_path / "head", heads.CASES[case][1], tensors)
     engine = engine_for(folder, {**SETTINGS, "model.draft": str(tmp_path / "head")})
+    engine.overlap = True  # as on a GPU
     proposer = engine.executor.proposer
     propose = proposer.propose
     proposals = []

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from launcher.errors import SettingsError
+from launcher.reports.export import export
 from launcher.settings.sizes import GIB
 from launcher.tuning.candidates import axes
 from launcher.tuning.workloads import Workload
@@ -117,3 +118,9 @@ def test_tune_tries_the_depth_only_where_something_drafts(root):
     workload = Workload("uniform", 1)
     assert "model.draft_tokens" not in axes(plan_for(root / "model"), workload)
     assert len(axes(plan_for(root / "inside"), workload)["model.draft_tokens"]) > 1
+
+
+def test_a_head_is_not_exported_as_mlx_lms_draft_model(root):
+    text = export(plan_for(root / "model", {"model.draft": str(root / "head")}), "mlx-lm")
+    assert "--draft-model" not in text
+    assert "# - model.draft (" in text
