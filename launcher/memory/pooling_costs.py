@@ -18,6 +18,10 @@ _MASK_BYTES = 12  # for each query and key: a window's distances, and the masks 
 class PoolingCosts(Costs):
     """The costs of a model that keeps no cache, and runs each text whole in one step."""
 
+    @property
+    def expects_fused_attention(self) -> bool:
+        return self.score_bytes <= _MASK_BYTES
+
     def step_bytes(self, num_tokens: int, length: int) -> int:
         """Return the working memory of a step over texts that are padded to `length` tokens."""
         scores_bytes = min(length, QUERY_BLOCK) * self.score_bytes

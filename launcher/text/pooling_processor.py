@@ -3,8 +3,9 @@
 import os
 import secrets
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from launcher.text.windows import WINDOW_CHARACTERS
 _NUM_THREADS = min(os.cpu_count() or 1, 4)
 _RUN_CHARACTERS = WINDOW_CHARACTERS  # one thread tokenizes about this much text at a time
 _DOCUMENT = f"document{secrets.token_hex(8)}"  # holds the document's place in a rendered prompt
+_PAIR_ROLES = ("query", "document")  # as sentence-transformers and vLLM give them to a template
 
 # The prompt on which Qwen3-Reranker was trained. Its first release has no template for it.
 _QWEN_MARKERS = ("<|im_start|>", "<|im_end|>", "<think>", "</think>")
@@ -68,13 +70,17 @@ class PoolingProcessor:
         self._backend: Tokenizer = getattr(tokenizer, "backend_tokenizer", None)
         if not isinstance(self._backend, Tokenizer):
             raise LaunchError(f"{self._name} needs a tokenizer.json. Copy it from its release.")
+        # A tokenizer.json may have both on. Texts are cut only here, and padded by the engine.
+        self._backend.no_truncation()
+        self._backend.no_padding()
         control_tokens = find_control_tokens(tokenizer, "")
         self._quote_pattern = quote_pattern(control_tokens.values())
         self._encoder = Encoder(tokenizer, control_tokens)
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "tokenizer")
-        self.label_tokens = self._find_label_tokens() if self.pooling_spec.scores_tokens else ()
-        if self.pooling_spec.task == "rerank":  # a model with no prompt for pairs fails at start
-            self._pair_tokens("query", "", model_spec.context_limit)
+        self.label_tokens: tuple[int, ...] = ()
+        if self.pooling_spec.scores_tokens:
+            self.label_tokens = self._find_label_tokens()
+            self._render_pair = self._choose_pair_prompt()
 
     def embedding_frame(self, prompt_name: str | None = None) -> Frame:
         """Return the frame of texts to embed: the special tokens, and any prompt."""
@@ -83,8 +89,9 @@ class PoolingProcessor:
             known = f"Use one of {', '.join(prompts)}." if prompts else "It has none; leave it out."
             raise BadPrompt(f"The model has no prompt of that name. {known}", "prompt_name")
         prompt = self.pooling_spec.default_prompt if prompt_name is None else prompts[prompt_name]
+        prompt = self._fold_case(prompt)
         before, after = self._special_tokens("a")
-        prompt_tokens = self._encoder.encode(self._fold_case(prompt), 2**20, special=False)
+        prompt_tokens = self._encoder.encode(prompt, 2**20, special=False)
         prefix_len = len(before) + len(prompt_tokens) if prompt else 0
         return Frame("input", before, after, prompt, prefix_len)
 
@@ -207,23 +214,26 @@ class PoolingProcessor:
         lead = " " if before.endswith(" ") else ""  # a space is part of the next word's token
         return encode(before.removesuffix(lead)), lead, encode(after)
 
-    def _render_pair(self, query: str, instruction: str) -> str:
-        """Render a decoder's prompt: by its template if that takes pairs, or else as Qwen's."""
-        template = self._tokenizer.chat_template
-        if isinstance(template, str) and "query" in template and "document" in template:
-            contents = {"system": instruction} if instruction else {}
-            contents |= {"query": query, "document": _DOCUMENT}
-            messages = [{"role": role, "content": text} for role, text in contents.items()]
-            prompt = str(self._tokenizer.apply_chat_template(messages, tokenize=False))
-            if prompt.count(_DOCUMENT) == 1 and query in prompt:
-                return prompt
+    def _choose_pair_prompt(self) -> Callable[[str, str], str]:
+        """Return what renders a decoder's prompt: its template if that takes pairs, else Qwen's."""
+        query = f"query{secrets.token_hex(8)}"
+        with suppress(Exception):  # there may be no template, and one for chats may raise anything
+            prompt = self._render_template(query, "")
+            names_roles = all(role in self._tokenizer.chat_template for role in _PAIR_ROLES)
+            if names_roles and query in prompt and prompt.count(_DOCUMENT) == 1:
+                return self._render_template
         if None in map(self._backend.token_to_id, _QWEN_MARKERS):
             raise LaunchError(
                 f'{self._name} cannot rerank: its chat template has no "query" and "document" '
-                "roles, and it is no Qwen3 model. Give it such a template."
+                "roles, and it is no Qwen3 model. Give it such a template with --chat-template."
             )
-        instruction = instruction or _QWEN_INSTRUCTION
-        return _QWEN_PROMPT.format(instruction=instruction, query=query, document=_DOCUMENT)
+        return _render_qwen_prompt
+
+    def _render_template(self, query: str, instruction: str) -> str:
+        contents = {"system": instruction} if instruction else {}
+        contents |= dict(zip(_PAIR_ROLES, (query, _DOCUMENT), strict=True))
+        messages = [{"role": role, "content": text} for role, text in contents.items()]
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
 
     def _find_label_tokens(self) -> tuple[int, ...]:
         """Return the tokens whose logits make a decoder's score: "yes", and then any "no"."""
@@ -233,6 +243,11 @@ class PoolingProcessor:
         if not all(token is not None and 0 <= token < self._vocab_size for token in tokens):
             raise LaunchError(f'{self._name} cannot rerank: it has no tokens for "yes" and "no".')
         return tokens
+
+
+def _render_qwen_prompt(query: str, instruction: str) -> str:
+    instruction = instruction or _QWEN_INSTRUCTION
+    return _QWEN_PROMPT.format(instruction=instruction, query=query, document=_DOCUMENT)
 
 
 def _too_long(frame: Frame, index: int, limit: Limit) -> TextTooLong:

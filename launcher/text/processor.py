@@ -90,6 +90,8 @@ class Processor:
         processor = cls(
             folder, model_spec, model.trust_remote_code, template_file, settings.defaults
         )
+        if model_spec.pooling:  # it never chats
+            return processor
         if template_file:
             processor._check_renders("model.chat_template")
         elif settings.defaults.chat_template_kwargs and processor.tokenizer.has_chat_template:

@@ -32,7 +32,7 @@ ONE_BATCH = {"batch.prefill_step": 32_768}  # so that even the longest text pads
 
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
-    return embedder_for(write_embedder(tmp_path_factory.mktemp("bert")))
+    return embedder_for(write_embedder(tmp_path_factory.mktemp("bert")), {"kv.max_context": 32})
 
 
 @pytest.mark.slow_unless("bert")
@@ -50,7 +50,7 @@ def test_vectors_equal_those_of_sentence_transformers_in_a_batch_and_alone(tmp_p
     np.testing.assert_allclose(queries[:, ::STRIDE], expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.slow_unless("qwen3")
+@pytest.mark.e2e
 @pytest.mark.parametrize("family", RERANKERS)
 def test_scores_equal_those_of_sentence_transformers(tmp_path, family):
     write_reranker(tmp_path, family)
@@ -118,14 +118,14 @@ def test_fewer_dimensions_are_the_vectors_start_at_unit_length(embedder):
         embedder.embed(["Hello"], dimensions=65)
 
 
-@pytest.mark.parametrize("length", [799, 20_000])
+@pytest.mark.parametrize("length", [31, 20_000])
 def test_a_long_text_is_refused_with_its_index_or_cut_on_request(embedder, length):
     text = ("abcdefghi " * 2000)[:length]
-    with pytest.raises(BadPrompt, match=r"input\[1\] is longer .* 800 tokens.* truncate=True"):
+    with pytest.raises(BadPrompt, match=r"input\[1\] is longer .* 32 tokens.* truncate=True"):
         embedder.embed(["short", text])
     # The cut text keeps its closing special token.
     np.testing.assert_array_equal(
-        embedder.embed([text], truncate=True), embedder.embed([text[:798]])
+        embedder.embed([text], truncate=True), embedder.embed([text[:30]])
     )
 
 
@@ -161,3 +161,17 @@ def test_a_query_that_leaves_no_room_is_refused_and_only_documents_are_cut(tmp_p
         reranker.rerank("q" * 20, ["0123456789"])
     cut = reranker.rerank("q" * 20, ["0123456789"], truncate=True)
     assert cut == reranker.rerank("q" * 20, ["012345678"])
+
+
+@pytest.mark.e2e
+def test_a_template_file_that_takes_only_pairs_gives_a_decoders_prompt(tmp_path):
+    folder = write_reranker(tmp_path / "model", "qwen3")
+    text = "{{ (messages | selectattr('role', 'eq', '%s') | first).content }}"
+    template = tmp_path / "pairs.jinja"
+    template.write_text(
+        f"<|im_start|>query: {text % 'query'}\ndocument: {text % 'document'}\n<|im_end|>"
+    )
+    reranker = reranker_for(folder, {"model.chat_template": str(template)})
+    assert scores_of(reranker, QUERY, TEXTS[:1]) == pytest.approx(
+        EXPECTED["rerank qwen3"][:1], abs=1e-4
+    )

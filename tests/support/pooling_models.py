@@ -239,6 +239,8 @@ def _write_tokenizer(folder, family):
     tokenizer.post_processor = processors.TemplateProcessing(
         single, pair, [("<s>", 0), ("</s>", 2)]
     )
+    tokenizer.enable_truncation(128)  # as in all-MiniLM-L6-v2, and never to be followed
+    tokenizer.enable_padding(pad_id=1, pad_token="<pad>", length=128)
     tokenizer.save(str(folder / "tokenizer.json"))
     options = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>"}
     options |= {"eos_token": "</s>", "model_max_length": 800}

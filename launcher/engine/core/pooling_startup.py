@@ -30,6 +30,7 @@ from launcher.engine.protocol.stats import EngineInfo
 from launcher.engine.scheduling.pooling_scheduler import BatchLimits, PoolingScheduler
 from launcher.hardware.gauge import Reading
 from launcher.memory.pooling_costs import PoolingCosts
+from launcher.memory.pooling_spec import QUERY_BLOCK
 from launcher.planning import ledger
 from launcher.progress import progress
 
@@ -142,8 +143,12 @@ def _dummy_batch(num_rows: int, length: int) -> TextBatch:
 def _profile(
     runner: PoolingRunner, estimated: PoolingCosts, limits: BatchLimits, available_bytes: int
 ) -> PoolingCosts:
-    """Run a step of short texts, and return the costs with the measured bytes for each token."""
-    length = min(_PROFILE_LENGTH, limits.max_tokens, limits.max_length)
+    """Run one step, and return the costs with the measured bytes for each token.
+
+    Where attention should be fused, the texts are long, so that any scores would show.
+    """
+    length = QUERY_BLOCK if estimated.expects_fused_attention else _PROFILE_LENGTH
+    length = min(length, limits.max_tokens, limits.max_length)
     num_rows = min(limits.max_tokens, _PROFILE_TOKENS) // length
     while num_rows > 1 and 2 * estimated.step_bytes(num_rows * length, length) > available_bytes:
         num_rows //= 2
@@ -161,7 +166,7 @@ def _warm_up(
     runner: PoolingRunner, costs: PoolingCosts, limits: BatchLimits, available_bytes: int
 ) -> None:
     """Run the shapes of one short text and of full steps, so that their kernels compile now."""
-    longest = min(limits.max_length, limits.max_tokens, 512)
+    longest = min(limits.max_length, limits.max_tokens, QUERY_BLOCK)
     lengths = {limits.shape(1, length)[1] for length in range(1, longest + 1)}
     shapes = {(1, length) for length in lengths} | {
         (max(min(limits.max_tokens // length, limits.max_texts), 1), length) for length in lengths
