@@ -89,7 +89,7 @@ def test_large_bodies_and_wrong_routes(server):
         ("/v1/v1/messages", "Did you mean POST /v1/messages?"),
         ("/v1/chat/completion", "Did you mean POST /v1/chat/completions?"),
         ("/v1/tokenize", "Did you mean POST /tokenize?"),
-        ("/v1/embeddings", "The routes are POST /v1/chat/completions, "),
+        ("/v1/audio/speech", "The routes are POST /v1/chat/completions, "),
     ],
 )
 def test_a_wrong_path_is_told_the_right_one(server, path, hint):
