@@ -1,5 +1,6 @@
 """Read a TOML file into dotted keys, with hints for common editing mistakes."""
 
+import os
 import re
 import tomllib
 import unicodedata
@@ -51,6 +52,8 @@ def read_document(path: Path) -> dict[str, Any]:
 
 def key_lines(path: Path) -> dict[str, int]:
     """Return the first line of each dotted key and each table in a file, even a broken one."""
+    if not os.path.isfile(path):  # opening a pipe would wait for a writer
+        return {}
     try:
         with path.open("rb") as file:
             text = file.read(MAX_FILE_BYTES).decode("utf-8-sig", errors="replace")

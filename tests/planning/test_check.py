@@ -1,5 +1,6 @@
 """What `launch check` finds in a profile, and what `launch fit` says of a cluster."""
 
+import os
 import tomllib
 
 import pytest
@@ -42,6 +43,12 @@ def test_a_finding_has_its_line(tmp_path, findings, text, line):
     path = tmp_path / "mine.toml"
     path.write_text(f'extends = "cpu"\n{text}', "utf-8-sig", newline="\r\n")
     assert [finding.line for finding in findings(path)] == [line]
+
+
+def test_a_pipe_is_refused_and_not_opened(tmp_path, findings):
+    os.mkfifo(tmp_path / "pipe.toml")
+    (finding,) = findings(tmp_path / "pipe.toml")
+    assert (finding.severity, finding.line) == ("error", 1)
 
 
 def test_a_fault_in_a_parent_has_the_parents_line(tmp_path, findings):
