@@ -130,7 +130,11 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     copied = [
         cache for cache in model_spec.caches if not (fast.paged_attention and cache.has_kernel)
     ]
-    portable_kv = [cache for cache in copied if cache.is_kv]
+    # The CPU kernels copy no recurrent state either, but that charge covers what they save to
+    # roll it back.
+    portable_kv = [
+        cache for cache in copied if cache.is_kv and (cache.cpu_declined or not fast.cpu_kernels)
+    ]
     states = [cache for cache in copied if not cache.is_kv]
     is_fused = (
         model_spec.direct_attention
@@ -152,7 +156,7 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     scattered_bytes = score_bytes
     if not model_spec.direct_attention:
         scattered_bytes += _LAYERS_IN_FLIGHT * layer_copy_bytes
-    split_bytes = _SPLIT_BYTES if len(portable_kv) < len(kv_caches) else 0
+    split_bytes = _SPLIT_BYTES if fast.paged_attention and len(portable_kv) < len(kv_caches) else 0
     in_flight_bytes = _LAYERS_IN_FLIGHT * (dequantized_bytes + 4 * state_bytes)
     prefill_score_bytes = mask_bytes if is_fused else score_bytes + mask_bytes
     row_state_bytes = 2 * sum(cache.bytes(0, 0) for cache in states)  # old and new

@@ -74,6 +74,7 @@ class KVCacheSpec:
     bits: int | None = None
     opaque: bool = False  # KV that stays in mlx-lm's own cache object, and so lives in a slot
     has_kernel: bool = False  # the CUDA backend has a kernel for these layers
+    cpu_declined: str | None = "its cache is not paged"  # why the CPU backend has none, if so
     update_bytes: int = 0  # what one token adds to a layer's state, if its recurrence is known
 
     @property
@@ -154,7 +155,9 @@ class UnloadedPart:
 class SlowPath:
     """Layers that run without batching or without a kernel, and the reason."""
 
-    lacks: Literal["batching", "batched prefill", "batched attention", "kernel", "replayed step"]
+    lacks: Literal[
+        "batching", "batched prefill", "batched attention", "CPU kernel", "kernel", "replayed step"
+    ]
     reason: str
     num_layers: int = 1
     avoided_by_kernel: bool = False  # it does not apply while fast.paged_attention is on

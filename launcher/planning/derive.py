@@ -6,6 +6,7 @@ from launcher.checkpoint.converted import split_name
 from launcher.errors import Problem, SettingsError
 from launcher.hardware.machine import Hardware
 from launcher.memory.model_spec import MAX_DRAFT_TOKENS, ModelSpec
+from launcher.planning import cpu_kernels
 from launcher.planning.budget import Budget
 from launcher.planning.memory_estimate import MemoryEstimate, default_max_body, largest_chunk
 from launcher.planning.model_warning import ModelWarning
@@ -63,9 +64,13 @@ def for_machine(
     if not hardware.runs_kernels:
         for key in ("fast.linear_kernels", "fast.paged_attention"):
             resolved = resolved.derive(key, False, "needs compute capability 8.0")
+    if backend.name in DECLARATIONS["fast.cpu_kernels"].option.backends:
+        resolved, kernel_warnings = cpu_kernels.for_machine(resolved, hardware)
+        warnings += kernel_warnings
     if resolved["fast.openblas"].value and not (hardware.openblas or hardware.simulated):
         resolved = resolved.derive("fast.openblas", False, "OpenBLAS is not installed")
-        warnings.append(f"OpenBLAS is not installed. {OPENBLAS_FIX}")
+        if not resolved["fast.cpu_kernels"].value:
+            warnings.append(f"OpenBLAS is not installed. {OPENBLAS_FIX}")
     if resolved["model.name"].value is None:
         resolved = resolved.derive(
             "model.name", backend.default_model, f"the default on {backend.name}"

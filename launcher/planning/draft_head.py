@@ -7,6 +7,7 @@ cannot be used, the model runs without it, and the plan says why.
 from collections.abc import Callable
 
 from launcher.memory.model_spec import DraftHeadSpec, ModelSpec
+from launcher.planning.cpu_kernels import may_widen
 from launcher.planning.derive import refuse, user_cache_bytes
 from launcher.planning.memory_estimate import MemoryEstimate
 from launcher.settings.merge import ResolvedSettings
@@ -54,8 +55,8 @@ def _problem(head: DraftHeadSpec, estimate: MemoryEstimate) -> str | None:
     """Return why the head cannot run at any budget, or None."""
     if estimate.settings.cluster.nodes:
         return _NO_CLUSTERS
-    needs_float32 = head.float_experts and estimate.hardware.backend.needs_float32_experts
-    if needs_float32 and estimate.model_spec.dtype != "float32":
+    is_narrow = estimate.model_spec.dtype != "float32"
+    if is_narrow and head.float_experts and may_widen(estimate.hardware, estimate.settings):
         return "its unquantized experts run only with --dtype float32 here"
     return head.problem
 

@@ -35,6 +35,8 @@ CACHE_LINES: dict[CacheKind, str] = {
     "conv": "convolutional state",
 }
 
+_THREAD_BYTES = 2 * 2**20  # the stack of the largest CPU kernel, and attention's split states
+
 # "overhead" and "weights" are the subtotals of the "does not fit" message, which counts the other
 # two categories as part of the request. "server" is what the HTTP server holds for requests, and
 # a multi-model plan charges it once for all models. "engine" is the engine's tables and buffers.
@@ -133,6 +135,12 @@ FIXED_COSTS = (
         "engine",
         bytes=lambda estimate, _: estimate.draft_log_bytes,
         basis=lambda _: "draft tokens that wait to enter recurrent state (model.lookup_tokens)",
+    ),
+    FixedCost(
+        "CPU threads",
+        "engine",
+        bytes=lambda estimate, _: _THREAD_BYTES * (estimate.settings.fast.cpu_threads or 0),
+        basis=lambda _: "each thread's unpacked weights and partial sums (fast.cpu_threads)",
     ),
     FixedCost(
         "cluster links",

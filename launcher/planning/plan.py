@@ -13,6 +13,7 @@ from launcher.planning import derive, disk_cache, pooling, request_defaults
 from launcher.planning.advice import CONTEXT, Change, advise
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.cluster import rules
+from launcher.planning.cpu_kernels import may_widen, needs_float32
 from launcher.planning.draft_head import choose_head
 from launcher.planning.environment import misread_variables, mlx_environment
 from launcher.planning.ledger import Line
@@ -63,7 +64,10 @@ class ModelPlan:
                     "reads only model*.safetensors. Name a release that has those; mlx-community "
                     "on the hub has most."
                 )
-            if _needs_float32(model_spec, estimate.hardware) and model_spec.dtype != "float32":
+            if (
+                needs_float32(model_spec, estimate.hardware, estimate.settings)
+                and model_spec.dtype != "float32"
+            ):
                 is_draft = model_spec is not estimate.model_spec
                 whose = "The draft model's unquantized" if is_draft else "Unquantized"
                 return f"{whose} experts run only in float32 here. Use --dtype float32."
@@ -300,8 +304,7 @@ def size_models(resolved: ResolvedSettings, hardware: Hardware, sizer: Sizer) ->
     settings = resolved.settings
     dtypes: list[str | None] = [settings.model.dtype]
     if settings.model.dtype == "auto":
-        may_widen = settings.fast.openblas or hardware.backend.needs_float32_experts
-        dtypes = [None, "float32"] if may_widen else [None]
+        dtypes = [None, "float32"] if may_widen(hardware, settings) else [None]
 
     def size(key: str, settings: Settings) -> list[ModelSpec]:
         try:
@@ -333,7 +336,9 @@ def _resolve_for_model(
         if not draft_specs:
             return None
         is_widened = model_spec.dtype != model_specs[0].dtype
-        return draft_specs[-1 if is_widened or _needs_float32(draft_specs[0], hardware) else 0]
+        return draft_specs[
+            -1 if is_widened or needs_float32(draft_specs[0], hardware, resolved.settings) else 0
+        ]
 
     def estimate_for(model_spec: ModelSpec) -> MemoryEstimate:
         return MemoryEstimate.of(
@@ -354,10 +359,6 @@ def _resolve_for_model(
     resolved, defaults_warnings = request_defaults.for_model(resolved, model_spec)
     resolved = derive.for_batching(derive.for_budget(resolved, estimate_for(model_spec)))
     return resolved, estimate_for(model_spec), warnings + disk_warnings + defaults_warnings
-
-
-def _needs_float32(model_spec: ModelSpec, hardware: Hardware) -> bool:
-    return model_spec.float_experts and hardware.backend.needs_float32_experts
 
 
 def _required_context(

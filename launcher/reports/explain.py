@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.hardware.chips import chip_of
 from launcher.hardware.machine import Hardware
-from launcher.memory.model_spec import ModelSpec
+from launcher.memory.model_spec import ModelSpec, SlowPath
 from launcher.memory.pooling_spec import PoolingSpec
 from launcher.planning.cluster.plan import serving_problem
 from launcher.planning.multi_model.aliases import DEFAULT_ALIASES, default_for
@@ -22,6 +22,7 @@ from launcher.planning.speed import estimate_speed
 from launcher.settings.declarations import BUDGET_KEYS, DECLARATIONS, MASK
 from launcher.settings.layers import Origin
 from launcher.settings.merge import ResolvedSettings
+from launcher.settings.schema import FastPathSettings
 
 SCHEMA = 1
 
@@ -204,7 +205,7 @@ def _model(model: ModelPlan) -> dict[str, Any]:
         "max_context": estimate.longest_context(),
         "max_context_parallel": estimate.longest_context(batch.parallel),
         "batches": model_spec.batches,
-        "slow_paths": _slow_paths(model_spec, estimate.settings.fast.paged_attention),
+        "slow_paths": _slow_paths(model_spec, estimate.settings.fast),
         "rough": model_spec.unsupported_reason is not None,
         "fits": model.shortfall is None,
         "shortfall": model.shortfall,
@@ -222,11 +223,18 @@ def _pooling(pooling_spec: PoolingSpec) -> dict[str, Any]:
     }
 
 
-def _slow_paths(model_spec: ModelSpec, paged_attention: bool | None) -> list[dict[str, Any]]:
-    """List the slow paths that apply here. `paged_attention` is None where no kernels exist."""
+def _slow_paths(model_spec: ModelSpec, fast: FastPathSettings) -> list[dict[str, Any]]:
+    """List the slow paths that apply here."""
+    paged_attention = fast.paged_attention  # None on a platform without CUDA's kernels
+    paths = list(model_spec.slow_paths)
+    if fast.cpu_kernels:
+        # A recurrent layer has a spec for each part of its state.
+        declined = {cache.cpu_declined: cache.layers for cache in model_spec.caches}
+        paths = [path for path in paths if path.lacks != "batched attention"]
+        paths += [SlowPath("CPU kernel", why, count) for why, count in declined.items() if why]
     return [
         {"lacks": path.lacks, "layers": path.num_layers, "reason": path.reason}
-        for path in model_spec.slow_paths
+        for path in paths
         if not (path.lacks in ("kernel", "replayed step") and paged_attention is None)
         and not (path.avoided_by_kernel and paged_attention)
     ]

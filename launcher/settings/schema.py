@@ -290,6 +290,16 @@ class FastPathSettings(Section):
         "--fused-sampling/--no-fused-sampling", "Sample a batch with two kernels.",
         backends=_CUDA, per_machine=True,
     )] = True
+    cpu_kernels: Annotated[value_types.Switch | None, Option(
+        "--cpu-kernels/--no-cpu-kernels",
+        "Threaded vector kernels for matmuls, attention and recurrence, which g++ compiles once.",
+        unset="on, if g++ is installed", backends=("cpu",), per_machine=True,
+    )] = None
+    cpu_threads: Annotated[value_types.Threads | None, Option(
+        "--threads", "Threads of the CPU kernels.",
+        unset="one for each physical core, within the affinity mask and the cgroup's quota",
+        backends=("cpu",), per_machine=True,
+    )] = None
     openblas: Annotated[value_types.Switch | None, Option(
         "--openblas/--no-openblas", "Multiply float32 matrices with the system's OpenBLAS.",
         backends=("cpu",), per_machine=True,

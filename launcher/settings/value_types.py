@@ -107,6 +107,7 @@ Size = Annotated[
 ]
 Count = Annotated[int, int_range(1), _Number, Expects("N", "a whole number of 1 or more")]
 CountOrZero = Annotated[int, int_range(0), _Number, Expects("N", "a whole number of 0 or more")]
+Threads = Annotated[int, int_range(1, 1024), _Number, Expects("N", "from 1 to 1024 threads")]
 Window = Annotated[int, int_range(16), _Number, Expects("N", "a whole number of 16 or more")]
 Port = Annotated[int, int_range(0, 65535), _Number, Expects("PORT", "a port from 0 to 65535")]
 Bits = Annotated[Literal[2, 4, 8], BeforeValidator(_to_int), Expects("BITS", "2, 4 or 8")]

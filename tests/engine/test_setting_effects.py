@@ -330,6 +330,7 @@ OBSERVED_IN = {
     "engine/test_cuda_sampler.py": ["fast.fused_sampling"],
     "cli/test_pull.py": ["model.revision"],
     "planning/test_pooling_plans.py": ["model.task"],
+    "engine/test_cpu_backend.py": ["fast.cpu_kernels", "fast.cpu_threads"],
     "engine/test_lora.py": ["model.adapter"],
     "server/test_defaults.py": [
         *(key for key in DECLARATIONS if key.startswith("defaults.")),

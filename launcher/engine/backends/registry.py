@@ -1,9 +1,11 @@
-"""The list of backends, and the only way from the rest of the engine to the CUDA backend."""
+"""The list of backends, and the only way from the rest of the engine to those with kernels."""
 
 import math
 
 import mlx.core as mx
 
+from launcher.engine.backends.cpu import kernel as cpu_kernel
+from launcher.engine.backends.cpu.backend import CpuBackend
 from launcher.engine.backends.cuda import context as cuda_context
 from launcher.engine.backends.cuda.backend import CudaBackend
 from launcher.engine.backends.portable.backend import PortableBackend
@@ -21,7 +23,22 @@ def backends_for(fast: FastPathSettings, scratch_bytes: float = math.inf) -> lis
     portable = PortableBackend(fast, scratch_bytes, on_cuda=cuda_context.is_active())
     if fast.linear_kernels or fast.paged_attention:
         return [CudaBackend(fast), portable]
-    return [portable]
+    return [CpuBackend(fast), portable] if fast.cpu_kernels else [portable]
+
+
+def load_cpu_kernels(fast: FastPathSettings) -> None:
+    """Compile or load the CPU kernels, if they are on. Raise RuntimeError if that fails."""
+    if fast.cpu_kernels:
+        CpuBackend(fast).load()
+
+
+def applied_cpu_settings(fast: FastPathSettings, has_matmul_kernels: bool) -> dict[str, object]:
+    """Return the values that the CPU kernels really run with, on a platform that has them."""
+    if fast.cpu_kernels is None:
+        return {}
+    num_threads = cpu_kernel.num_threads() if fast.cpu_kernels else None
+    is_on = fast.cpu_kernels and has_matmul_kernels
+    return {"fast.cpu_kernels": is_on, "fast.cpu_threads": num_threads}
 
 
 def why_no_kernel(layer: LayerCacheSpec) -> str | None:
@@ -30,6 +47,12 @@ def why_no_kernel(layer: LayerCacheSpec) -> str | None:
     This needs no GPU, so a plan can be made for another machine.
     """
     store_type = CudaBackend(FastPathSettings()).store_for(layer)
+    return store_type.reason if isinstance(store_type, Declined) else None
+
+
+def why_no_cpu_kernel(layer: LayerCacheSpec) -> str | None:
+    """Return the same for the CPU backend. This compiles nothing."""
+    store_type = CpuBackend(FastPathSettings()).store_for(layer)
     return store_type.reason if isinstance(store_type, Declined) else None
 
 

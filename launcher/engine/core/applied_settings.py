@@ -1,5 +1,6 @@
 """Read back the settings that a started engine really runs with."""
 
+from launcher.engine.backends.registry import applied_cpu_settings
 from launcher.engine.core.engine import Engine
 from launcher.engine.model.backend import choose_sampler
 from launcher.engine.model.weights import dtype_of
@@ -24,6 +25,7 @@ def read_settings(engine: Engine, fast: FastPathSettings) -> dict[str, object]:
         "kv.max_context": scheduler.capacity.max_model_len,
         "model.dtype": dtype_of(runner.model),
         "fast.fused_projections": "merged projections" in optimizations,
+        **applied_cpu_settings(fast, "matmul kernels" in optimizations),
     }
     if fast.paged_attention is not None:  # None on a platform without these fast paths
         values["fast.linear_kernels"] = "matmul kernels" in optimizations

@@ -5,7 +5,9 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-from launcher.engine.backends.kernel_check.error_report import FastPathFailed
+from launcher.engine.backends.kernel_check import cpu_kernels
+from launcher.engine.backends.kernel_check.error_report import FastPathFailed, attribute_failure
+from launcher.engine.backends.registry import load_cpu_kernels
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.protocol.config import EngineConfig
 
@@ -26,6 +28,9 @@ def load_checked(
     warnings: list[str] = []
     while True:
         try:
+            # The compiler has ended before the weights take their memory.
+            with attribute_failure(cpu_kernels.BUILD):
+                load_cpu_kernels(config.settings.fast)
             return config, load(config), tuple(warnings)
         except FastPathFailed as failure:
             warnings.append(_TURNED_OFF.format(key=failure.key, cause=failure.cause))

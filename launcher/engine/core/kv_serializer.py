@@ -106,6 +106,7 @@ class CacheIdentity:
             "revision": config.estimate.model_spec.revision,
             "dtype": config.estimate.model_spec.dtype,
             "backend": [config.hardware.backend.name, config.settings.fast.linear_kernels],
+            **({"cpu kernels": True} if config.settings.fast.cpu_kernels else {}),
             "layers": [repr(replace(layer, blank=None)) for layer in runner.cache_layout.layers],
             "stores": [type(store).__qualname__ for store in runner.stores],
         }

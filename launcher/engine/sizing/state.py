@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.backends.registry import why_no_kernel
+from launcher.engine.backends.registry import why_no_cpu_kernel, why_no_kernel
 from launcher.engine.model import caches
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
 from launcher.engine.model.mlx_lm_compat import ArraysCache, ChunkedKVCache, make_prompt_cache
@@ -29,19 +29,20 @@ def kv_cache_specs(model: nn.Module, cache_layout: CacheLayout) -> list[list[KVC
 
 def _specs_of(layer: LayerCacheSpec, filled: Any) -> Iterator[KVCacheSpec]:
     """Yield the specs of one cache. `filled` is mlx-lm's cache object after two tokens."""
-    has_kernel = why_no_kernel(layer) is None
+    make_spec = partial(
+        KVCacheSpec, has_kernel=why_no_kernel(layer) is None, cpu_declined=why_no_cpu_kernel(layer)
+    )
     if layer.pool.paged:
         _, window, keep = layer.pool
         bits = layer.quantization.bits if layer.quantization else None
         kind: CacheKind = "sliding" if window else "full"
-        yield KVCacheSpec(kind, 1, layer.token_bytes, window, keep, bits, has_kernel=has_kernel)
+        yield make_spec(kind, 1, layer.token_bytes, window, keep, bits)
     elif type(filled) is ArraysCache:
         for index, array in enumerate(filled.cache):
             if array is not None:
                 is_conv = array.ndim == 3 and (index == 0 or array.shape[1] <= 8)
                 kind = "conv" if is_conv else "recurrent"
-                spec = KVCacheSpec(kind, 1, array.nbytes, has_kernel=has_kernel)
-                yield replace(spec, update_bytes=_update_bytes(layer, is_conv))
+                yield make_spec(kind, 1, array.nbytes, update_bytes=_update_bytes(layer, is_conv))
     elif getattr(filled, "keys", None) is not None:
         token_bytes = sum(array.nbytes // array.shape[-2] for array in caches.arrays_of(filled))
         window = getattr(filled, "max_size", 0)

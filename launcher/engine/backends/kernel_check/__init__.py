@@ -12,7 +12,13 @@ from itertools import count
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.backends.kernel_check import matmul, merged_linear, sampler, stores
+from launcher.engine.backends.kernel_check import (
+    cpu_kernels,
+    matmul,
+    merged_linear,
+    sampler,
+    stores,
+)
 from launcher.engine.backends.kernel_check.error_report import ErrorReport, attribute_failure
 from launcher.engine.backends.registry import backends_for
 from launcher.engine.model.backend import choose_sampler
@@ -45,8 +51,10 @@ def make_checked_runner(
     report = ErrorReport()
     dtype = getattr(mx, costs.model_spec.dtype)
     merged_linear.compare(model, dtype, report)
+    if fast.cpu_kernels:
+        cpu_kernels.compare(model, dtype, report)
     report.check()
-    if not (fast.linear_kernels or fast.paged_attention):
+    if not (fast.linear_kernels or fast.paged_attention or fast.cpu_kernels):
         return runner
     is_batched = (
         cache_layout.batches and costs.request_bytes(32, 16, len(_PROMPT_LENS)) <= available_bytes
@@ -54,7 +62,8 @@ def make_checked_runner(
     prompt_lens = _PROMPT_LENS if is_batched else (sum(_PROMPT_LENS),)
     graph_runner = runner.graph_runner
     runner.graph_runner = None  # graphs have a check of their own
-    stores.compare(runner.stores, report)
+    key = "fast.cpu_kernels" if fast.cpu_kernels else "fast.paged_attention"
+    stores.compare(runner.stores, report, key)
     token_ids = count(1)  # all different, so that a rejected token shows if it is kept
     for batch in _batches(runner, costs, prompt_lens):
         with matmul.compare(model, original_classes if fast.linear_kernels else {}, report, batch):

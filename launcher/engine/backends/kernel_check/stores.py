@@ -22,17 +22,16 @@ from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.patches.ssm import Scan
 
-_KEY = "fast.paged_attention"
 
-
-def compare(stores: Sequence[KVCachePool], report: ErrorReport) -> None:
+def compare(stores: Sequence[KVCachePool], report: ErrorReport, key: str) -> None:
     """Make each store with kernels report its errors, for as long as that store lives.
 
-    Every pass must then have the same sequences, in the same order.
+    Every pass must then have the same sequences, in the same order. `key` is the setting that
+    turns the stores off.
     """
     for store in stores:
         if store.uses_kernels:
-            check = _ReferenceCheck(store.layer, store.layer_caches, report)
+            check = _ReferenceCheck(store.layer, store.layer_caches, report, key)
             vars(store)["layer_caches"] = check.layer_caches
 
 
@@ -44,7 +43,9 @@ class _ReferenceCheck:
         layer: LayerCacheSpec,
         layer_caches: Callable[..., list[LayerCache]],
         report: ErrorReport,
+        key: str,
     ) -> None:
+        self._key = key
         self._layer = layer
         self._layer_caches = layer_caches
         self._report = report
@@ -151,7 +152,7 @@ class _ReferenceCheck:
         return output
 
     def _checked_op(self, name: str) -> CheckedOp:
-        return CheckedOp(_KEY, name, (self._layer, self._forward_batch.decodes))
+        return CheckedOp(self._key, name, (self._layer, self._forward_batch.decodes))
 
     def _split_by_seq(self, *arrays: mx.array) -> Iterator[tuple[Floats, ...]]:
         """Yield each sequence's part of these arrays, whose first two axes hold the tokens."""

@@ -28,7 +28,7 @@ _STORES: dict[LayerKind, StoreType] = {
 
 @dataclass(frozen=True)
 class PortableBackend:
-    """The `Backend` for Metal and the CPU, and on CUDA for the layers that have no kernel."""
+    """The `Backend` for Metal, and elsewhere for the layers that have no kernel."""
 
     fast: FastPathSettings
     scratch_bytes: float = math.inf  # the temporary memory that `prepare` may use
@@ -39,7 +39,7 @@ class PortableBackend:
     def prepare(self, model: nn.Module, cache_layout: CacheLayout) -> None:
         if self.on_cuda:
             fix_narrow_rope()
-        if self.fast.linear_kernels:  # another backend has replaced the matmuls
+        if self.fast.linear_kernels or self.fast.cpu_kernels:  # another backend has the matmuls
             return
         if self.fast.fused_projections:
             fuse_projections(model, self.scratch_bytes, flatten=self.on_cuda)

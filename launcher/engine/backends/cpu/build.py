@@ -1,0 +1,70 @@
+"""Compile this package's C++ for the machine, once, into the user's cache folder."""
+
+import hashlib
+import logging
+import platform
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from launcher import atomic
+from launcher.errors import LaunchError
+from launcher.hardware.compiler import compiler_name, native_flag
+
+SOURCES = Path(__file__).parent
+
+_FLAGS = ("-std=gnu++20", "-shared", "-fPIC", "-pthread", "-DNDEBUG", "-w")
+_KERNEL_FLAGS = ("-O2", "-fno-math-errno", "-fno-strict-aliasing", "-fno-semantic-interposition")
+
+log = logging.getLogger("launcher")
+
+
+def build_kernels(target: Sequence[str] = (), compiler: str = "") -> Path:
+    """Return the library of kernels for this CPU, or for the one that the `target` flags name."""
+    target = target or [native_flag()]
+    compiler = compiler or compiler_name()
+    # The predefined macros name the compiler's version, and each instruction set that it may use.
+    macros = _run(compiler, *target, "-dM", "-E", "-x", "c++", "/dev/null")
+    headers = [path.read_text() for path in sorted(SOURCES.glob("*.h"))]
+    identity = [*sorted(macros.splitlines()), *headers]
+    return _build(compiler, "kernels", [*_KERNEL_FLAGS, *target], identity)
+
+
+def build_primitive() -> Path:
+    """Return the library that adds kernels to the graph of the installed MLX."""
+    mlx = Path(str(metadata.distribution("mlx").locate_file("mlx")))
+    flags = ["-O1", f"-I{mlx / 'include'}", f"-L{mlx / 'lib'}", "-lmlx"]
+    identity = [metadata.version("mlx"), str((mlx / "lib/libmlx.so").stat().st_size)]
+    return _build(compiler_name(), "primitive", flags, [*identity, platform.machine()])
+
+
+def _build(compiler: str, name: str, flags: Sequence[str], identity: Sequence[str]) -> Path:
+    """Compile `name`.cpp, unless the cache has it for this source, these flags and `identity`."""
+    source = SOURCES / f"{name}.cpp"
+    parts = [source.read_text(), *_FLAGS, *flags, *identity, *platform.libc_ver()]
+    digest = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]
+    library = user_cache_path("mlx-launcher") / "kernels" / "cpu" / f"{name}-{digest}.so"
+    if not library.exists():
+        log.info("Compiling %s for this CPU, once.", source.name)
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder, library.name)
+            _run(compiler, *_FLAGS, str(source), *flags, "-o", str(output))
+            try:
+                atomic.write_bytes(library, output.read_bytes())
+            except LaunchError:
+                raise RuntimeError(f"cannot write to {library.parent}") from None
+    return library
+
+
+def _run(*command: str) -> str:
+    """Return the compiler's output. Raise RuntimeError with its first error if it fails."""
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        cause = errors[0].partition("error")[2].lstrip(": ") if errors else result.returncode
+        raise RuntimeError(f"{command[0]}: {cause}")
+    return result.stdout
