@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.model.backend import Blocks, Declined
+from launcher.engine.model.backend import Blocks, Declined, LayerCache
 from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
@@ -47,6 +47,14 @@ class BlockPool(ABC):
     @abstractmethod
     def layer_bytes(self) -> int:
         """The bytes that one layer takes in one block."""
+
+    @abstractmethod
+    def build_metadata(self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]) -> Any:
+        """Return the pass's `table`, with whatever else `layer_caches` needs."""
+
+    @abstractmethod
+    def layer_caches(self, forward_batch: ForwardBatch, metadata: Any) -> list[LayerCache]:
+        """Return each layer's cache for one pass."""
 
     def allocate(self, blocks: Blocks) -> None:
         for block in blocks:
