@@ -16,6 +16,7 @@ from random import Random
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
+from unittest.mock import patch
 
 from launcher import make_plan
 from launcher.checkpoint import fetch_models
@@ -23,6 +24,7 @@ from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.request import Request
 from launcher.engine.scheduling.blocks import blocks_of
+from launcher.engine.scheduling.kv_offload.rates import TransferRates
 from launcher.engine.scheduling.prompt_cache import CacheEntry
 from launcher.hardware.gauge import Reading
 from launcher.settings.sizes import format_size
@@ -113,11 +115,14 @@ def measure(model: str, tokens: int, folder: Path, prefills: bool) -> None:
     for label in sources:
         if label == "the disk":
             evict_from_page_cache(files)
-        restore_seconds, completion = run_request(engine, prompt, f"restored from {label}")
+        with patch.object(TransferRates, "choose_prefill", return_value=False):
+            restore_seconds, completion = run_request(engine, prompt, f"restored from {label}")
         if prefills:
             speedup = prefill_seconds / restore_seconds
             print(f"  {speedup:.1f} times as fast; the same answer: {completion == expected}")
         evict_from_memory(engine)
+    if prefills:
+        run_request(engine, prompt, "as the engine chooses")
 
 
 if __name__ == "__main__":

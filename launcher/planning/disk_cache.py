@@ -8,8 +8,8 @@ from launcher.memory.model_spec import RECURRENT_STATE, KVCacheGroup, ModelSpec
 from launcher.settings.merge import ResolvedSettings
 from launcher.settings.sizes import MIB, format_size
 
-BLOCKS_IN_FLIGHT = 2  # held by the threads that read and write the disk
-_STAGING_BLOCKS = 2  # the block being copied to or from the device, as arrays and as bytes
+BLOCKS_IN_FLIGHT = 3  # the buffers of a restore; a write has one, and its arrays beside it
+_STAGING_BLOCKS = 1  # a block's arrays, on their way between a buffer and a store
 _THREADS_BYTES = 4 * MIB
 _DISK = "prompt_cache.disk"
 _DIR = "prompt_cache.dir"

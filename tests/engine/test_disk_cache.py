@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+from functools import partial
+from itertools import count
 from pathlib import Path
 from random import Random
 
@@ -233,3 +235,17 @@ def test_files_of_format_1_are_still_read(tiny, tmp_path, monkeypatch):
     outputs = ask(engine_for(model, on_disk(tmp_path / "cache")), PROMPT[:280])
     assert outputs[0].cached_tokens == 272
     assert_same(outputs, ask(engine_for(model), PROMPT[:280]))
+
+
+def test_the_engine_prefills_where_it_has_measured_that_to_be_faster(tiny, tmp_path):
+    engine = engine_for(tiny(), on_disk(tmp_path, prompt_cache__limit="2KiB"))
+    engine.clock = partial(next, count(0, 1e-6))  # so that prefill seems to take no time
+    cold = ask(engine, PROMPT[:100])
+    assert ask(engine, PROMPT[:100])[0].cached_tokens == 96
+    rates = engine.scheduler.disk.rates
+    rates.note_restore(0, seconds=60)
+    outputs = ask(engine, PROMPT[:100])
+    assert outputs[0].cached_tokens == 0
+    assert_same(outputs, cold)
+    counts = engine.stats().counts
+    assert (counts["disk_restores"], counts["disk_skipped_restores"]) == (1, 1)

@@ -98,11 +98,14 @@ class Simulation:
         disk.writes.thread = disk.readers = self.threads
         sizes = block_bytes(self.model_spec)
         index = BlockIndex(CacheFolder(folder, int(limit_mib * MIB)), "", sizes)
-        disk.attach(Storage(index, self, sizes))  # `save` and `restore` make this a serializer
+        disk.attach(Storage(index, self, sizes))  # this is the serializer
         return self
 
     def save(self, kv_group, block):
         return SavedBlock(list(self.blocks[block].items()), b"")
+
+    def make_buffer(self, num_bytes):
+        return memoryview(bytearray(1))
 
     def restore(self, kv_group, block, saved):
         assert not self.blocks[block]

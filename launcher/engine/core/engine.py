@@ -158,8 +158,7 @@ class Engine:
             if not scheduler_output.scheduled_seqs:
                 disk.wait()
         if scheduler_output is not None:
-            with _on_device():
-                self._pending = self.executor.run(scheduler_output)
+            self._launch_step(scheduler_output)
         if previous is None and not (self.overlap and self.scheduler.can_continue_decode):
             # No overlap: wait for the step that was just launched.
             previous = self._pending
@@ -169,6 +168,19 @@ class Engine:
         with _on_device():
             runner_output = previous()
         return self.scheduler.update_from_output(runner_output, self.clock())
+
+    def _launch_step(self, scheduler_output: SchedulerOutput) -> None:
+        """Launch a step. That waits for its prefill chunks, so it also measures their speed."""
+        began = self.clock()
+        with _on_device():
+            self._pending = self.executor.run(scheduler_output)
+        if self.scheduler.disk.storage:
+            chunks = [
+                range(seq.position, seq.position + seq.length)
+                for seq in scheduler_output.scheduled_seqs
+                if not seq.wants_logits
+            ]
+            self.scheduler.disk.rates.note_prefill(chunks, self.clock() - began)
 
     def _schedule(self) -> SchedulerOutput:
         scheduler_output = self.scheduler.schedule(self.clock())

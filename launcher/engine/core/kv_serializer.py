@@ -3,15 +3,17 @@
 import json
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, cast, runtime_checkable
 
 import mlx.core as mx
 import numpy as np
 
 import launcher
 from launcher.checkpoint import fingerprint
+from launcher.engine.model.backend import PaddedKVCachePool
 from launcher.engine.model.mlx_lm_compat import ArraysCache
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.config import EngineConfig
@@ -21,6 +23,14 @@ from launcher.engine.scheduling.kv_offload.folder import CacheFolder
 from launcher.engine.scheduling.kv_offload.storage import Storage
 from launcher.memory.model_spec import KVCacheGroup
 from launcher.planning.disk_cache import block_bytes
+
+
+@runtime_checkable
+class LoadableKVCachePool(Protocol):
+    """A store that saves a block as one array, and can take that array's bytes from the host."""
+
+    def load(self, block: int, data: memoryview) -> None:
+        """Overwrite an allocated block. No step may be in flight."""
 
 
 @dataclass(frozen=True)
@@ -38,15 +48,30 @@ class KVSerializer:
         mx.eval(staged)
         return SavedBlock(layout, memoryview(staged)[:-SPARE_BYTES])
 
+    def make_buffer(self, num_bytes: int) -> memoryview:
+        """Return host memory if the stores can load from it, and else the memory of an array."""
+        if self._loads_from_host:
+            return np.empty(num_bytes, np.uint8).data
+        return memoryview(mx.zeros(num_bytes, mx.uint8))
+
     def restore(self, pool: KVCacheGroup, block: int, saved: SavedBlock) -> None:
-        """Write a saved block into `block` of every layer in `pool`."""
-        staged = mx.array(np.frombuffer(saved.data, np.uint8))
-        arrays: list[mx.array] = []
-        pieces = _unpack(saved.layout, staged, arrays)
-        mx.eval(arrays)
-        del staged
-        for store, piece in zip(self.runner.stores_of(pool), pieces, strict=True):
-            store.restore(block, piece)
+        """Write a block, read into a buffer of `make_buffer`, into `block` of each layer."""
+        data = memoryview(saved.data)
+        for store, layout in zip(self.runner.stores_of(pool), saved.layout, strict=True):
+            if self._loads_from_host:
+                (array_layout,) = layout
+                cast(LoadableKVCachePool, store).load(block, data[_byte_range(array_layout)])
+                continue
+            # A store keeps the arrays that it gets, unless it copies them into its slabs.
+            keeps_arrays = not (pool.paged and isinstance(store, PaddedKVCachePool))
+            arrays: list[mx.array] = []
+            pieces = _unpack(layout, cast(mx.array, data.obj), arrays, keeps_arrays)
+            mx.eval(arrays)
+            store.restore(block, pieces)
+
+    @cached_property
+    def _loads_from_host(self) -> bool:
+        return all(isinstance(store, LoadableKVCachePool) for store in self.runner.stores)
 
 
 def _pack(piece: Any, arrays: list[mx.array]) -> Any:
@@ -60,19 +85,26 @@ def _pack(piece: Any, arrays: list[mx.array]) -> Any:
     return None if piece is None else [_pack(part, arrays) for part in piece]
 
 
-def _unpack(layout: Any, staged: mx.array, arrays: list[mx.array]) -> Any:
-    """Undo `_pack`, reading the bytes from `staged`. Append every new array to `arrays`."""
+def _unpack(layout: Any, staged: mx.array, arrays: list[mx.array], copies: bool) -> Any:
+    """Undo `_pack`, with views of `staged` or `copies` of them. Append each array to `arrays`."""
     match layout:
-        case {"dtype": name, "shape": shape, "start": start}:
-            dtype = getattr(mx, name)
-            data = mx.contiguous(staged[start : start + math.prod(shape) * dtype.size])
-            arrays.append(data.view(dtype).reshape(shape))
+        case {"dtype": name, "shape": shape}:
+            data = staged[_byte_range(layout)]
+            if copies:  # `staged` is larger by SPARE_BYTES at least, so MLX does not share it
+                data = mx.contiguous(data)
+            arrays.append(data.view(getattr(mx, name)).reshape(shape))
             return arrays[-1]
         case {"cache": parts}:
             cache = ArraysCache(len(parts))
-            cache.cache = _unpack(parts, staged, arrays)
+            cache.cache = _unpack(parts, staged, arrays, copies)
             return cache
-    return None if layout is None else [_unpack(part, staged, arrays) for part in layout]
+    return None if layout is None else [_unpack(part, staged, arrays, copies) for part in layout]
+
+
+def _byte_range(array_layout: dict[str, Any]) -> slice:
+    """Return where one array of `_pack` lies in its block's bytes."""
+    num_bytes = math.prod(array_layout["shape"]) * getattr(mx, array_layout["dtype"]).size
+    return slice(array_layout["start"], array_layout["start"] + num_bytes)
 
 
 _MODEL_FILES = ("*.safetensors", "config.json", "adapter_config.json", "*.py")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from launcher.engine.backends.cuda import context
 from launcher.engine.backends.cuda.kernel import Kernel
 from launcher.engine.model.backend import Blocks, Declined, LayerCache
 from launcher.engine.model.cache_specs import LayerCacheSpec
@@ -77,6 +78,12 @@ class BlockPool(ABC):
     def restore(self, block: int, saved: Iterable[mx.array]) -> None:
         self.free([block])
         (self._blocks[block],) = with_addresses(list(saved))
+
+    def load(self, block: int, data: memoryview) -> None:
+        array, address = self._blocks[block]
+        if len(data) != array.nbytes:
+            raise ValueError(f"A saved block has {len(data)} bytes, not {array.nbytes}.")
+        context.copy_to_device(np.frombuffer(data, np.uint8), address)
 
     def build_metadata(self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]) -> Any:
         """Return one `Row` of rows.cuh for each sequence, as a flat array.

@@ -48,10 +48,13 @@ class PageStore:
             yield parts
 
     def restore(self, block: int, saved: Iterable[list[mx.array]]) -> None:
+        written = []
         for layer, parts in enumerate(saved):
             span = self._span(block, layer)
             self.slabs.write(layer, span, parts)
-            mx.eval(self.slabs.arrays[layer][span.slab])
+            written.append(self.slabs.arrays[layer][span.slab])
+            mx.async_eval(written[-1])  # a wait for each layer would take longer than its copy
+        mx.eval(written)
 
     def build_metadata(
         self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]

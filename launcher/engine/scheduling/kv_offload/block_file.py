@@ -5,12 +5,11 @@ The checksum covers the file's name too, so a file that was renamed counts as da
 
 import json
 import struct
-import zlib
 from array import array
 from io import BufferedReader
 from typing import Any, NamedTuple
 
-import numpy as np
+from zlib_ng.zlib_ng import crc32  # the same checksum as zlib's, with vector instructions
 
 from launcher.memory.costs import TOKEN_ID_BYTES
 from launcher.memory.model_spec import PAGE_TOKENS
@@ -36,7 +35,7 @@ class SavedBlock(NamedTuple):
     """A block's contents on the host."""
 
     layout: Any  # JSON that describes the arrays in `data`, and how they nest
-    data: bytes | memoryview  # when read from a file, SPARE_BYTES of padding follow
+    data: bytes | memoryview  # when read from a file, it is the start of the buffer given
 
 
 def encode(name: str, tokens: "array[int]", saved: SavedBlock) -> list[bytes | memoryview]:
@@ -54,14 +53,13 @@ def read_tokens(file: BufferedReader) -> "array[int]":
     return array("i", file.read(token_bytes))
 
 
-def read_block(file: BufferedReader, name: str, block_bytes: int) -> SavedBlock:
-    """Read the block in the file `name`, or raise DamagedFile."""
+def read_block(file: BufferedReader, name: str, buffer: memoryview) -> SavedBlock:
+    """Read the block in the file `name` into `buffer`, or raise DamagedFile."""
     token_bytes, layout_bytes, checksum = _read_header(file)
     token_data = file.read(token_bytes)
     layout = file.read(min(layout_bytes, _MAX_LAYOUT_BYTES))
-    data = np.zeros(block_bytes + SPARE_BYTES, np.uint8).data
-    data_bytes = file.readinto(data)
-    if _checksum(name, token_data, layout, data[:data_bytes]) != checksum:
+    data = buffer[: file.readinto(buffer)]
+    if _checksum(name, token_data, layout, data) != checksum:
         raise DamagedFile("its checksum is wrong")
     return SavedBlock(json.loads(layout), data)
 
@@ -76,7 +74,7 @@ def _read_header(file: BufferedReader) -> tuple[int, int, int]:
 
 
 def _checksum(name: str, *parts: bytes | memoryview) -> int:
-    checksum = zlib.crc32(f"{name} {[len(part) for part in parts]}".encode())
+    checksum = crc32(f"{name} {[len(part) for part in parts]}".encode())
     for part in parts:
-        checksum = zlib.crc32(part, checksum)
+        checksum = crc32(part, checksum)
     return checksum

@@ -113,11 +113,9 @@ class BlockIndex:
                         return DiskMatch(length, block_keys)
         return None
 
-    def read(self, key: BlockKey, block_bytes: int) -> SavedBlock | None:
-        """Read a block, or return None if its file is missing or damaged."""
-        return self._read_file(
-            key.name, lambda file: block_file.read_block(file, key.name, block_bytes)
-        )
+    def read(self, key: BlockKey, buffer: memoryview) -> SavedBlock | None:
+        """Read a block into `buffer`, or return None if its file is missing or damaged."""
+        return self._read_file(key.name, lambda file: block_file.read_block(file, key.name, buffer))
 
     def write(self, key: BlockKey, saved: SavedBlock, spared: Collection[str]) -> int:
         """Write a block and return its size, or 0 if it does not fit beside the `spared` files."""

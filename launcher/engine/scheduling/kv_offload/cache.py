@@ -1,12 +1,15 @@
 """The scheduler's interface to the prompt cache on disk."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
+from weakref import WeakSet
 
 from launcher.engine.protocol.scheduler_output import BlockTable
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
+from launcher.engine.scheduling.kv_offload.rates import TransferRates
 from launcher.engine.scheduling.kv_offload.restore import Restore
 from launcher.engine.scheduling.kv_offload.storage import MIN_TOKENS, Storage
 from launcher.engine.scheduling.kv_offload.write_queue import WriteQueue
@@ -29,6 +32,8 @@ class DiskCache:
         self.storage: Storage | None = None
         self.writes = WriteQueue(blocks, counts)
         self.readers = ThreadPoolExecutor(BLOCKS_IN_FLIGHT, "prompt-cache-read")
+        self.rates = TransferRates()
+        self._prefilling: WeakSet[Sequence] = WeakSet()  # those for which a restore is slower
         self._blocks = blocks
         self._prompt_cache = prompt_cache
         self._counts = counts
@@ -66,7 +71,6 @@ class DiskCache:
             return
         self.writes.collect(storage)
         if restore := self._restore:
-            restore.collect()
             max_bytes = BLOCKS_IN_FLIGHT * storage.largest_bytes - self.writes.bytes_in_flight
             restore.advance(self.readers, max_bytes)
             if restore.done:
@@ -84,8 +88,9 @@ class DiskCache:
     ) -> bool:
         """Return whether `seq` should wait for a longer prefix than `match` to come from disk.
 
-        Start restoring that prefix into the prompt cache, unless another restore is under way.
-        `fits` says whether `seq` could start, given a table of the pages already in memory.
+        Start restoring that prefix into the prompt cache, unless another restore is under way or
+        a prefill would be faster. `fits` says whether `seq` could start, given a table of the pages
+        already in memory.
         """
         storage = self.storage
         cache_salt = seq.request.cache_salt
@@ -94,15 +99,25 @@ class DiskCache:
             return False
         if self._restore and seq.num_restores:
             return True
-        if seq.num_restores == _MAX_RESTORES:
+        if seq.num_restores == _MAX_RESTORES or seq in self._prefilling:
             return False
         disk_match = storage.index.find(seq.tokens[:-1], cache_salt, min_length)
         if not disk_match:
             return False
-        if self._restore:
-            return True
         # The full-attention pages that memory already has are shared, not read again.
         num_shared_pages = match.length // PAGE_TOKENS
+        block_keys = [
+            key
+            for key in disk_match.block_keys
+            if key.kv_group != FULL_ATTENTION or key.page_number >= num_shared_pages
+        ]
+        positions = range(match.length, disk_match.length)
+        if self.rates.choose_prefill(positions, storage.bytes_of(block_keys)):
+            self._prefilling.add(seq)
+            self._counts["disk_skipped_restores"] += 1
+            return False
+        if self._restore:
+            return True
         shared_table = {
             kv_group: blocks[:num_shared_pages] if kv_group == FULL_ATTENTION else ()
             for kv_group, blocks in match.block_table.items()
@@ -116,11 +131,6 @@ class DiskCache:
             is_snapshot=block_table.keys() != {FULL_ATTENTION},
             cache_salt=cache_salt,
         )
-        block_keys = [
-            key
-            for key in disk_match.block_keys
-            if key.kv_group != FULL_ATTENTION or key.page_number >= num_shared_pages
-        ]
         self._restore = Restore(entry, block_keys, storage)
         seq.num_restores += 1
         return True
@@ -160,6 +170,7 @@ class DiskCache:
         self._counts["disk_errors" if restore.failed else "disk_restores"] += 1
         if not restore.failed:
             self._prompt_cache.adopt(restore.entry)
+            self.rates.note_restore(restore.total_bytes, time.monotonic() - restore.began)
         self._release_restore(restore)
 
     def _release_restore(self, restore: Restore) -> None:
