@@ -39,6 +39,7 @@ _COUNTS = {
     "pooling_steps": "The batches in which those ran.",
     "padding_tokens": "Tokens that only padded those batches.",
     "disk_restores": "Prefixes that came back from the disk.",
+    "disk_skipped_restores": "Prefixes on disk that were prefilled, since that was faster.",
     "disk_written_bytes": "What the prompt cache has written to disk.",
     "disk_dropped_entries": "Entries whose writing was given up, for their memory.",
     "disk_errors": "Writes and restores that failed.",
