@@ -14,6 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from launcher.atomic import write_text
+from launcher.engine.backends.cuda import context
 from launcher.engine.backends.cuda.graph import driver
 from launcher.engine.backends.cuda.kernel import Kernel
 
@@ -29,6 +30,7 @@ def install(patch):
     patch(Kernel, "__call__", launch)
     patch(driver, "Graph", Graph)
     patch(driver, "upload", upload)
+    patch(context, "copy_to_device", upload)
     patch(driver, "download", download)
     patch(mx, "argpartition", lambda a, kth, axis=-1: mx.argsort(a, axis))  # as MLX does on CUDA
 

@@ -119,9 +119,10 @@ def _occurrences(metadata: SamplingMetadata, counts: TokenCounts, upload: Upload
     num_rows = len(metadata.table)
     rows = np.arange(num_rows)
     places = np.repeat(rows * vocab_size, counts.row_lengths) + counts.token_ids
-    entries = upload(np.stack([places, counts.occurrences]).astype(np.uint32))
     occurrences = mx.zeros(num_rows * vocab_size, mx.uint32)
-    occurrences = occurrences.at[entries[:1]].add(entries[1:])
+    if len(places):
+        entries = upload(np.stack([places, counts.occurrences]).astype(np.uint32))
+        occurrences = occurrences.at[entries[:1]].add(entries[1:])
     if metadata.input_ids is not None:
         steps_back = rows[:, None] - rows
         is_pending = (steps_back >= 0) & (steps_back < metadata.params.num_pending[:, None])
