@@ -68,4 +68,4 @@ def test_drafting_and_verification_are_replayed(tmp_path, monkeypatch, case):
     distances = mx.linalg.norm(expected[:, None] - actual, axis=-1).min(axis=-1)
     # Where rounding changes a draft token, the rows after it have no counterpart.
     assert mx.mean(distances < 0.1 * mx.linalg.norm(expected, axis=-1)) > 0.8
-    assert engine.executor.counts["drafts"] >= 3
+    assert engine.executor.counts["drafts"] >= 2

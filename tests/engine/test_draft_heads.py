@@ -7,11 +7,12 @@ from random import Random
 import mlx.core as mx
 import pytest
 
+from launcher.engine.core.warmup import warm_up
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.sample import structured_output
 from tests.engine.test_grammar_masks import grammar_engine, schema_request
 from tests.support import heads
-from tests.support.plans import engine_for, run, tokens_of
+from tests.support.plans import engine_for, plan_for, run, tokens_of, watch
 
 SETTINGS = {"batch.prefill_step": 64, "model.draft_tokens": 3}
 CARD = SamplingParams(
@@ -130,7 +131,7 @@ def test_the_heads_state_comes_back_from_the_disk(folders, tmp_path):
 @pytest.mark.e2e
 def test_a_preempted_request_goes_on_drafting(folders):
     model, _ = folders("qwen")
-    requests = [Request(n, prompt(120, n), 200, SamplingParams(logprobs=0)) for n in range(2)]
+    requests = [Request(n, prompt(120), 150, SamplingParams(logprobs=0)) for n in range(2)]
     spec = with_head(folders, "qwen").scheduler.capacity.costs.model_spec
     budget = spec.cache_bytes(512, 1) + spec.cache_bytes(256, 1)
     engine = with_head(folders, "qwen", {"kv.budget": budget, "prompt_cache.enabled": False})
@@ -149,6 +150,41 @@ def test_a_grammar_holds_whatever_the_head_guesses(folders, monkeypatch):
     for outputs, reference in zip(run(engine, requests).values(), expected.values(), strict=True):
         assert tokens_of(outputs) == tokens_of(reference)
     assert 0 < engine.executor.counts["accepted_tokens"] < engine.executor.counts["draft_tokens"]
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("case", ["qwen", pytest.param("dflash", marks=pytest.mark.slow)])
+def test_the_ledger_covers_what_a_head_allocates_and_all_of_it_is_freed(folders, case):
+    settings = {"allocator.cache_limit": 0, "prompt_cache.enabled": False, "batch.parallel": 20}
+    engine = with_head(folders, case, settings)
+    model, head = folders(case)
+    head_bytes = plan_for(model, {"model.draft": str(head)}).fit.head_work_bytes
+    weights_bytes = engine.executor.allocator.weights_bytes
+    for number in range(18):  # too many to speculate at first, so the backlog fills
+        engine.add(Request(number, prompt(70 if number < 2 else 2), 40 if number < 2 else 20))
+    while engine.busy:
+        before = engine.stats()
+        mx.reset_peak_memory()
+        engine.step()
+        mx.synchronize()
+        after = engine.stats()
+        promised = max(stats.reserved_bytes + stats.padding_bytes for stats in (before, after))
+        assert after.peak_bytes - weights_bytes <= promised + head_bytes
+    assert engine.executor.counts["drafts"]
+    assert mx.get_active_memory() - weights_bytes < 20_000
+
+
+@pytest.mark.e2e
+def test_the_warm_up_drafts_however_slow_its_steps_are(folders):
+    engine = with_head(folders, "qwen", {"batch.parallel": 2, "batch.prefill_step": 4})
+    steps = watch(engine)
+    engine.clock = lambda: sum(1 + 99 * drafts(step) for step in steps)
+    warm_up(engine)
+    assert sum(map(drafts, steps)) > 20
+
+
+def drafts(step):
+    return any(seq.num_draft_tokens for seq in step.scheduled_seqs)
 
 
 @pytest.mark.e2e

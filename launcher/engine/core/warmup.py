@@ -23,9 +23,15 @@ def warm_up(engine: Engine) -> None:
     The requests go through the scheduler, so the budget holds during the warm-up too.
     """
     rounds = list(_rounds(engine))
+    num_plain_rounds = len(rounds)
+    if engine.executor.proposer.runner:
+        rounds += [[(8, 24, sampling)] * size for sampling in _SAMPLING_PARAMS for size in (1, 5)]
     serial = count()
     with progress("Warming up", len(rounds), unit="round") as bar:
-        for requests in rounds:
+        for round_index, requests in enumerate(rounds):
+            if round_index == num_plain_rounds:
+                # Compiling makes steps slow, which would otherwise stop the drafting.
+                engine.scheduler.spec_scheduler.ignore_times()
             for length, max_tokens, sampling in requests:
                 number = next(serial)
                 length = min(length, engine.scheduler.capacity.max_model_len - max_tokens)

@@ -73,7 +73,7 @@ class Scheduler:
             self._accountant,
             self.disk,
         )
-        self._spec_scheduler = SpecScheduler(config, capacity, self.blocks, self._accountant)
+        self.spec_scheduler = SpecScheduler(config, capacity, self.blocks, self._accountant)
         self._step_began = 0.0  # the start time of the step whose results come next
         self._last_batch: list[Sequence] = []  # the sequences that had work in the last step
 
@@ -161,7 +161,7 @@ class Scheduler:
         queue = self.queue
         self._step_began = now
         self.blocks.unpin()
-        self._spec_scheduler.rollback()
+        self.spec_scheduler.rollback()
         self._rewind_late_masks()
         for seq in [seq for seq in queue.running if seq.is_finished]:
             queue.finish(seq)
@@ -182,7 +182,7 @@ class Scheduler:
         isolated = [seq for seq in runnable if seq.is_isolated]
         active = isolated[:1] if isolated else runnable
         chunks = self._plan_prefill(active)
-        spec_plan = self._spec_scheduler.plan(queue.running, chunks, may_speculate=not isolated)
+        spec_plan = self.spec_scheduler.plan(queue.running, chunks, may_speculate=not isolated)
         memory = self._accountant.step_memory(
             queue.running, chunks or spec_plan.num_scheduled_tokens
         )
@@ -224,9 +224,9 @@ class Scheduler:
                 outputs += seq.append_output(prompt_logprobs, sampled, now)
             if seq.is_finished or seq.has_slow_masks:
                 self.can_continue_decode = False
-        self._spec_scheduler.update_from_output(runner_output, now - (began or self._step_began))
+        self.spec_scheduler.update_from_output(runner_output, now - (began or self._step_began))
         self._step_began = now
-        if self.can_continue_decode and self._spec_scheduler.would_speculate(self.queue.running):
+        if self.can_continue_decode and self.spec_scheduler.would_speculate(self.queue.running):
             self.can_continue_decode = False
         return outputs
 
@@ -238,7 +238,7 @@ class Scheduler:
         """
         queue = self.queue
         suspects = [seq for seq in self._last_batch or queue.running if not seq.is_finished]
-        self._spec_scheduler.rollback()
+        self.spec_scheduler.rollback()
         for seq in list(queue.running):
             seq.num_computed_tokens = 0
             if seq.is_finished:
@@ -307,7 +307,7 @@ class Scheduler:
             seq.block_table = self.blocks.remove_skipped_blocks(
                 seq.block_table, seq.num_computed_tokens
             )
-            lookahead = self._spec_scheduler.lookahead(seq)
+            lookahead = self.spec_scheduler.lookahead(seq)
             num_needed_tokens = whole_pages(seq.num_computed_tokens + 1 + lookahead)
             if num_needed_tokens > seq.num_reserved_tokens:
                 seq.num_reserved_tokens = num_needed_tokens

@@ -100,6 +100,7 @@ class SpecScheduler:
         # Speculation may lose under load and win for one client, so batches of 1, 2 to 3, 4 to 7
         # and so on each have their own throttle.
         self._throttles: defaultdict[int, SpecThrottle] = defaultdict(SpecThrottle)
+        self._is_timed = True
         self._batch_keys: list[int] = []
         self._rollback = StateRollback(blocks)
         self._uses_draft_model = False  # the last plan had memory and a sequence for it
@@ -108,6 +109,12 @@ class SpecScheduler:
     @property
     def _throttle(self) -> SpecThrottle:
         return self._throttles[len(self._batch_keys).bit_length()]
+
+    def ignore_times(self) -> None:
+        """Speculate from now on, at the full depth, whether or not that is faster."""
+        self._throttles.clear()
+        self._depth = DraftDepth(self._config.draft_tokens)
+        self._is_timed = False
 
     def would_speculate(self, running: list[Sequence]) -> bool:
         return bool(self._choose_drafts(running))
@@ -147,6 +154,7 @@ class SpecScheduler:
 
     def update_from_output(self, runner_output: ModelRunnerOutput, seconds: float) -> None:
         """Note the draft tokens that have run, and give the throttle the step's time."""
+        seconds = seconds if self._is_timed else 0
         decoded = {
             scheduled.sampling_state.key: scheduled
             for scheduled in runner_output.scheduled_seqs

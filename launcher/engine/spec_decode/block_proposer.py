@@ -132,5 +132,9 @@ class BlockProposer(HeadProposer):
         num_pages = min(len(seq.block_table[store.layer.pool]) for store in self.runner.stores)
         return seq.position + self._max_depth < num_pages * PAGE_TOKENS
 
-    def _advance(self, step: DecodeStep) -> None:
+    def _predict_all_rows(self, step: DecodeStep) -> None:
+        """Only store the rows' KV: a block is drafted from no earlier prediction."""
         mx.async_eval(self.runner.write(spans_of(step.seqs), step.sampled, step.hidden))
+
+    def _predict_accepted_rows(self, step: DecodeStep, drafting: Sequence[ScheduledSeq]) -> None:
+        """Do nothing, since the rows' KV is stored."""

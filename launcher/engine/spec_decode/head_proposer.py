@@ -1,9 +1,11 @@
 """Propose draft tokens with a head that predicts them one at a time.
 
 At position i the head takes the model's hidden state for token i, and token i + 1, and predicts
-token i + 2. Both inputs are on the device once a step has sampled, so the head runs on every row of
-a verification while the host is still reading it. The row of the last accepted token then holds the
-first draft token of the next step, and what rejected rows have written is overwritten later.
+token i + 2. So the row of the last accepted token gives the first draft token of the next step.
+What rejected rows write to the head's KV is overwritten later.
+
+With graphs, a step is so short that the host's time counts. The head then runs on every row of a
+verification while the host is still reading it. Otherwise it waits to learn which row it needs.
 
 A cached prefix ends in one entry of the head's KV that was computed with the token that followed it
 then. If another follows now, that entry is slightly off, which can only cost some acceptance.
@@ -21,6 +23,8 @@ from launcher.engine.spec_decode.head_runner import HeadRunner, Prediction, Span
 from launcher.engine.spec_decode.proposer import Proposer
 from launcher.memory.model_spec import HEAD_BACKLOG_TOKENS, PAGE_TOKENS
 
+_NO_GRAPH = "The draft head runs slower, not as one CUDA graph, because a layer has no kernel."
+
 
 class DecodeStep(NamedTuple):
     """A step's decoding sequences, with the hidden state and the sampled token of each row."""
@@ -28,6 +32,14 @@ class DecodeStep(NamedTuple):
     seqs: Sequence[ScheduledSeq]
     hidden: mx.array
     sampled: mx.array
+
+    @property
+    def rows(self) -> dict[tuple[int, int], int]:
+        """The index of each row, by its sequence's key and its position."""
+        places = (
+            (seq.key, seq.position + offset) for seq in self.seqs for offset in range(seq.length)
+        )
+        return {place: row for row, place in enumerate(places)}
 
 
 def spans_of(scheduled_seqs: Sequence[ScheduledSeq]) -> list[Span]:
@@ -49,25 +61,23 @@ class HeadProposer(Proposer):
 
     @property
     def warnings(self) -> Sequence[str]:
-        graph_runner = self.runner.graph_runner
-        return (
-            [f"In the draft head: {text}" for text in graph_runner.warnings] if graph_runner else ()
-        )
+        if graph_runner := self.runner.graph_runner:
+            return [f"In the draft head: {warning}" for warning in graph_runner.warnings]
+        return [_NO_GRAPH] if self.target.graph_runner else []
 
     def reset(self) -> None:
         self._hidden: mx.array | None = None  # of the rows that are being sampled
-        self._backlog: list[DecodeStep] = []  # consecutive plain steps of one batch
-        self._prediction: Prediction | None = None  # for the rows of the last decode step
+        self._backlog: list[DecodeStep] = []  # one step, or several plain steps of one batch
+        self._prediction: Prediction | None = None  # for rows of the last decode step
         self._rows: dict[tuple[int, int], int] = {}  # its rows, by key and position
 
     def prepare(self, scheduler_output: SchedulerOutput) -> None:
         """Work off the backlog, while the blocks that it refers to are still its sequences'."""
-        if self._backlog and any(seq.needs_proposal for seq in scheduler_output.scheduled_seqs):
-            last_step = self._backlog.pop()
+        if self._backlog:
+            last_step = self._backlog[-1]
             self._write_backlog()
-            self._advance(last_step)
-        else:
-            self._write_backlog()
+            drafting = [seq for seq in scheduler_output.scheduled_seqs if seq.needs_proposal]
+            self._predict_accepted_rows(last_step, drafting)
         if scheduler_output.blocks.freed or scheduler_output.blocks.copies:
             mx.synchronize()  # kernels write blocks by their addresses, which MLX cannot see
 
@@ -90,8 +100,8 @@ class HeadProposer(Proposer):
         assert hidden is not None
         self._hidden = self._prediction = None
         self._rows = {}
-        if any(seq.num_draft_tokens for seq in scheduled_seqs):  # then the next step will draft too
-            self._advance(DecodeStep(scheduled_seqs, hidden, sampled))
+        if self.runner.graph_runner and any(seq.num_draft_tokens for seq in scheduled_seqs):
+            self._predict_all_rows(DecodeStep(scheduled_seqs, hidden, sampled))
             return
         if (len(self._backlog) + 1) * len(scheduled_seqs) > HEAD_BACKLOG_TOKENS:
             self._write_backlog()
@@ -139,12 +149,22 @@ class HeadProposer(Proposer):
         )
         return NULL_BLOCK not in pages
 
-    def _advance(self, step: DecodeStep) -> None:
+    def _predict_all_rows(self, step: DecodeStep) -> None:
         """Run the head on a step's rows, so that drafting can start from any of them."""
         self._prediction = self.runner.predict(spans_of(step.seqs), step.sampled, step.hidden)
-        places = (
-            (seq.key, seq.position + offset) for seq in step.seqs for offset in range(seq.length)
-        )
+        self._rows = step.rows
+
+    def _predict_accepted_rows(self, step: DecodeStep, drafting: Sequence[ScheduledSeq]) -> None:
+        """Run the head on the rows of a step from which these sequences go on."""
+        rows = step.rows
+        places = [place for seq in drafting if (place := (seq.key, seq.position - 1)) in rows]
+        if not places:
+            return
+        block_tables = {seq.key: seq.block_table for seq in step.seqs}
+        spans = [Span(position, 1, block_tables[key]) for key, position in places]
+        accepted = Selection([rows[place] for place in places], len(rows))
+        inputs = accepted.take(step.sampled), accepted.take(step.hidden)
+        self._prediction = self.runner.predict(spans, *inputs)
         self._rows = {place: row for row, place in enumerate(places)}
 
     def _write_prompt(self, chunks: Sequence[ScheduledSeq], hidden: mx.array | None) -> None:
@@ -157,7 +177,7 @@ class HeadProposer(Proposer):
         self._backlog = []
         if not (steps and self.runner.keeps_kv):
             return
-        spans = [Span(seq.position, len(steps), seq.block_table) for seq in steps[0].seqs]
+        spans = [span._replace(length=span.length * len(steps)) for span in spans_of(steps[0].seqs)]
         sampled = mx.stack([step.sampled for step in steps], axis=1).flatten()
         hidden = mx.stack([step.hidden for step in steps], axis=1).flatten(0, 1)
         mx.async_eval(self.runner.write(spans, sampled, hidden))

@@ -32,6 +32,8 @@ def measure_parity(engine: Engine, folder: Path) -> dict[str, float]:
     """Return each comparison's relative error: that of the median token of the worst request."""
     prompts = [Random(length).choices(range(VOCABULARY), k=length) for length in _PROMPT_LENS]
 
+    engine.scheduler.spec_scheduler.ignore_times()
+
     def complete_cold(*batch: Sequence[int]) -> list[list[EngineOutput]]:
         engine.scheduler.drop_prompt_cache()
         return _complete(engine, batch)
@@ -57,9 +59,6 @@ def measure_parity(engine: Engine, folder: Path) -> dict[str, float]:
 
 def _complete(engine: Engine, prompts: Sequence[Sequence[int]]) -> list[list[EngineOutput]]:
     """Run these prompts together, and return the outputs of each."""
-    # Steps take no time on the engine's clock, so it speculates whether or not that is faster.
-    now = time.monotonic()
-    engine.clock = lambda: now
     completions: list[list[EngineOutput]] = [[] for _ in prompts]
     for request_id, prompt in enumerate(prompts):
         boundaries = (_SHARED_TOKENS,) if len(prompt) > _SHARED_TOKENS else ()
@@ -72,7 +71,6 @@ def _complete(engine: Engine, prompts: Sequence[Sequence[int]]) -> list[list[Eng
             completions[output.request_id].append(output)
         if not engine.busy and engine.scheduler.queue.waiting:  # it waits for memory
             time.sleep(POLL_SECONDS)
-            now = time.monotonic()
     return completions
 
 
