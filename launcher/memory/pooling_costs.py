@@ -11,6 +11,7 @@ from launcher.settings.sizes import MIB
 
 _LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
 _SCORE_COPIES = 3  # unfused attention holds the raw, masked and normalised scores
+_MAX_CPU_HEAD_SIZE = 256  # of the CPU backend's attention kernel
 _MASK_BYTES = 12  # for each query and key: a window's distances, and the masks made from them
 
 
@@ -41,6 +42,7 @@ def estimate_pooling_costs(
     """Estimate a pooling model's costs from its spec, before anything is loaded or measured."""
     assert model_spec.pooling
     is_fused = model_spec.head_size in backend.fused_head_sizes and model_spec.dtype != "float32"
+    is_fused |= bool(fast.cpu_kernels) and model_spec.head_size <= _MAX_CPU_HEAD_SIZE
     score_bytes = 0 if is_fused else _SCORE_COPIES * model_spec.heads * model_spec.item_bytes
     dequantized_bytes = model_spec.dense_layer_bytes if fast.linear_kernels else 0
     # The pooler computes in float32, for which 16-bit weights are converted.

@@ -16,6 +16,7 @@ from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
 from launcher.engine.backends.cpu import build, kernel, matmul, operations
 from launcher.engine.backends.cpu.attention import CpuPageStore
+from launcher.engine.backends.cpu.dense_attention import dense_attention
 from launcher.engine.backends.cpu.linear import speed_up_linears
 from launcher.engine.backends.cpu.matmul import Matmul, Matrix
 from launcher.engine.backends.kernel_check import stores
@@ -163,6 +164,9 @@ ROPE = {"traditional": False, "base": 1e4, "scale": 1.0, "offset": 1000}
         ("rope", (4,), ROPE | {"base": None, "freqs": mx.array([-7.0, mx.inf])}),
         ("sigmoid", (), {}),
         ("tanh", (), {}),
+        ("gelu", (), {}),
+        ("layer_norm", (None, None, 1e-12), {}),
+        ("layer_norm", (random(1, 44), random(2, 44), 0.5), {}),
     ],
 )
 def test_the_small_operations(name, args, options):
@@ -236,3 +240,30 @@ def test_every_instruction_set_compiles(instructions):
     with ThreadPoolExecutor() as pool:
         libraries = pool.map(lambda target: build.build_kernels(*target), targets)
     assert all(b"set_num_threads" in library.read_bytes() for library in libraries)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize(
+    ("num_queries", "num_keys", "head_size", "mask_shape"),
+    [
+        (1, 1, 8, None),
+        (131, 131, 44, (2, 1, 1, 131)),
+        (7, 150, 256, (7, 150)),
+        (70, 70, 64, (2, 1, 70, 70)),
+        (133, 133, 32, "causal"),
+        (5, 200, 128, "causal"),
+    ],
+)
+def test_dense_attention_equals_mlxs(num_queries, num_keys, head_size, mask_shape, dtype):
+    mx.random.seed(0)
+    queries = mx.random.normal((2, num_queries, 4, head_size)).astype(dtype).swapaxes(1, 2)
+    keys, values = mx.random.normal((2, 2, 2, num_keys, head_size)).astype(dtype)
+    mask = mask_shape
+    if isinstance(mask_shape, tuple):  # whole tiles at the start are hidden, and the last key never
+        positions = mx.arange(num_keys)
+        mask = mx.random.bernoulli(0.5, mask_shape) & (positions > 65) | (positions == num_keys - 1)
+    actual = dense_attention(None, queries, keys, values, scale=0.3, mask=mask)
+    widened = [array.astype(mx.float32) for array in (queries, keys, values)]
+    expected = mx.fast.scaled_dot_product_attention(*widened, scale=0.3, mask=mask)
+    tolerance = 2e-5 if dtype == mx.float32 else 1e-2
+    np.testing.assert_allclose(actual.astype(mx.float32), expected, rtol=tolerance, atol=tolerance)

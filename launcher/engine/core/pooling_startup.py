@@ -10,9 +10,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from launcher.engine.backends.kernel_check import matmul, merged_linear
+from launcher.engine.backends.kernel_check import cpu_kernels, matmul, merged_linear
 from launcher.engine.backends.kernel_check.error_report import ErrorReport, attribute_failure
-from launcher.engine.backends.registry import backends_for
+from launcher.engine.backends.registry import applied_cpu_settings, backends_for
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.core.capacity_meter import CapacityMeter
 from launcher.engine.core.checked_load import load_checked
@@ -107,7 +107,11 @@ def _load(folder: Path, read_memory: Callable[[], Reading], config: EngineConfig
     with attribute_failure(matmul.ALL) if fast.linear_kernels else nullcontext():
         runner = PoolingRunner(model, backends)
     report = ErrorReport()
-    merged_linear.compare(backbone, getattr(mx, model_spec.dtype), report)
+    dtype = getattr(mx, model_spec.dtype)
+    merged_linear.compare(backbone, dtype, report)
+    if fast.cpu_kernels:
+        cpu_kernels.compare(backbone, dtype, report)
+        cpu_kernels.compare_dense_attention(dtype, report)
     if fast.linear_kernels:
         tokens = range(min(_CHECK_TOKENS, model_spec.context_limit))
         with matmul.compare(backbone, original_classes, report, [ScheduledSeq(tokens, 0, {})]):
@@ -191,6 +195,7 @@ def _read_settings(engine: PoolingEngine) -> dict[str, object]:
         "model.dtype": dtype_of(model),
         "model.task": model.pooling_spec.task,
         "fast.fused_projections": "merged projections" in optimizations,
+        **applied_cpu_settings(engine.settings.fast, "matmul kernels" in optimizations),
     }
     if engine.settings.fast.linear_kernels is not None:  # None on a platform without them
         values["fast.linear_kernels"] = "matmul kernels" in optimizations

@@ -8,6 +8,7 @@ import mlx.nn as nn
 from launcher.engine.backends.cpu import kernel
 from launcher.engine.backends.cpu.attention import CpuPageStore
 from launcher.engine.backends.cpu.block_pool import BlockPool
+from launcher.engine.backends.cpu.dense_attention import with_dense_attention
 from launcher.engine.backends.cpu.linear import matmul_of, merge_projections, speed_up_linears
 from launcher.engine.backends.cpu.mla import CpuLatentStore
 from launcher.engine.backends.cpu.operations import with_fast_operations
@@ -43,6 +44,8 @@ class CpuBackend:
         if self.fast.fused_projections:
             merge_projections(model)
         patch(model, with_fast_operations)
+        if not cache_layout.layers:  # a pooling model, whose attention no store sees
+            patch(model, with_dense_attention)
 
     def optimizations(self, model: nn.Module) -> Iterator[Optimization]:
         for module in model.modules():

@@ -3,6 +3,7 @@
 // A kernel takes a struct of pointers and a struct of 64-bit scalars, in the order in which the
 // Python code passes them. The first pointer is its scratch memory, and the last are its outputs.
 #include "attention.h"
+#include "dense_attention.h"
 #include "matmul.h"
 #include "recurrent.h"
 #include "rowwise.h"

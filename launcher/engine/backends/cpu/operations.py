@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from launcher.engine.backends.cpu.kernel import FLOAT_TYPES, kernel_for
 
@@ -25,6 +26,16 @@ def rms_norm(stock: Function, x: mx.array, weight: mx.array | None, eps: float) 
     types = FLOAT_TYPES[dtype], FLOAT_TYPES[weight_dtype], FLOAT_TYPES[output_dtype]
     scalars = *types, x.size // shape[-1], shape[-1], float(eps)
     return kernel_for("rms_norm", scalars, ((shape, output_dtype),))(x, weight)[0]
+
+
+def layer_norm(
+    stock: Function, x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float
+) -> mx.array:
+    forms = {(array.dtype, array.shape) for array in (weight, bias) if array is not None}
+    if not (x.dtype in FLOAT_TYPES and x.size and forms <= {(x.dtype, x.shape[-1:])}):
+        return stock(x, weight, bias, eps)
+    scalars = FLOAT_TYPES[x.dtype], x.size // x.shape[-1], x.shape[-1], float(eps)
+    return kernel_for("layer_norm", scalars, ((x.shape, x.dtype),))(x, weight, bias)[0]
 
 
 def rope(
@@ -71,9 +82,11 @@ REPLACEMENTS = [
     (owner, name, getattr(owner, name), partial(replacement, getattr(owner, name)))
     for owner, name, replacement in (
         (mx.fast, "rms_norm", rms_norm),
+        (mx.fast, "layer_norm", layer_norm),
         (mx.fast, "rope", rope),
         (mx, "sigmoid", partial(_elementwise, "map_sigmoid")),
         (mx, "tanh", partial(_elementwise, "map_tanh")),
+        (nn, "gelu", partial(_elementwise, "map_gelu")),
     )
 ]
 

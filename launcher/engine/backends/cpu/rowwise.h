@@ -36,6 +36,38 @@ extern "C" void rms_norm(const NormArrays& arrays, const NormSizes& sizes) {
   });
 }
 
+struct LayerNormArrays {
+  const void *scratch, *x, *weight, *bias;  // `weight` and `bias` may be null
+  void* out;
+};
+
+struct LayerNormSizes {
+  Type type;
+  int64_t num_rows, width;
+  double epsilon;
+};
+
+extern "C" void layer_norm(const LayerNormArrays& arrays, const LayerNormSizes& sizes) {
+  for_each_row(sizes.num_rows, sizes.width, [&](int64_t row) {
+    const auto [type, _, width, epsilon] = sizes;
+    const int64_t first = row * width;
+    Floats sums = {}, squares = {};
+    for (int64_t i = 0; i < width; i += LANES) sums += load(arrays.x, type, first + i, width - i);
+    const float mean = reduce(sums, add)[0] / width;
+    for (int64_t i = 0; i < width; i += LANES) {
+      const Floats centred = load(arrays.x, type, first + i, width - i) - mean;
+      squares += lane_numbers() < (int)(width - i) ? centred * centred : Floats{};
+    }
+    const float scale = 1 / std::sqrt(reduce(squares, add)[0] / width + (float)epsilon);
+    for (int64_t i = 0; i < width; i += LANES) {
+      Floats y = (load(arrays.x, type, first + i, width - i) - mean) * scale;
+      if (arrays.weight) y *= load(arrays.weight, type, i, width - i);
+      if (arrays.bias) y += load(arrays.bias, type, i, width - i);
+      store(arrays.out, type, first + i, y, width - i);
+    }
+  });
+}
+
 struct RopeArrays {
   const char *scratch, *x;  // x is [batch, heads, tokens, width]
   const int32_t* offsets;
@@ -115,4 +147,19 @@ extern "C" void map_sigmoid(const ElementArrays& arrays, const ElementSizes& siz
 
 extern "C" void map_tanh(const ElementArrays& arrays, const ElementSizes& sizes) {
   map_elements(arrays, sizes, [](Floats x) { return hyperbolic_tangent(x); });
+}
+
+// Formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7. Near 0 it cancels, so a series takes over.
+INLINE Floats error_function(Floats x) {
+  const Floats square = x * x, t = 1.0f / (1.0f + 0.3275911f * larger(x, -x));
+  Floats polynomial = splat(1.061405429f);
+  UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    polynomial = polynomial * t + term;
+  const Floats magnitude = 1.0f - polynomial * t * exponential(-square);
+  const Floats series = 1.128379167f * x * (1.0f + square * (-1.0f / 3 + square * 0.1f));
+  return square < 0.01f ? series : x < 0.0f ? -magnitude : magnitude;
+}
+
+extern "C" void map_gelu(const ElementArrays& arrays, const ElementSizes& sizes) {
+  map_elements(arrays, sizes, [](Floats x) { return 0.5f * x * (1.0f + error_function(x * 0.70710678f)); });
 }

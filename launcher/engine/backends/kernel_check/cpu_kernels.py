@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from launcher.engine.backends.cpu.dense_attention import dense_attention
 from launcher.engine.backends.cpu.linear import matmuls_in
 from launcher.engine.backends.cpu.matmul import Matmul, Matrix
 from launcher.engine.backends.cpu.operations import REPLACEMENTS
@@ -27,7 +28,11 @@ BUILD = CheckedOp("fast.cpu_kernels", "building the CPU kernels")
 _NUM_OUTPUTS = 40  # more than one panel
 _ROW_COUNTS = (1, 15)  # 15 rows take tiles of several sizes
 _ROPE = {"traditional": False, "base": 1e4, "scale": 1.0, "offset": 7}
-_ARGUMENTS = {"rms_norm": ((None, 1e-5), {}), "rope": ((32,), _ROPE)}
+_ARGUMENTS = {
+    "rms_norm": ((None, 1e-5), {}),
+    "layer_norm": ((None, None, 1e-5), {}),
+    "rope": ((32,), _ROPE),
+}
 
 
 def compare(model: nn.Module, dtype: mx.Dtype, report: ErrorReport) -> None:
@@ -43,6 +48,19 @@ def compare(model: nn.Module, dtype: mx.Dtype, report: ErrorReport) -> None:
         with attribute_failure(op):
             actual = to_host(replacement(x, *args, **options))
         report.add(op, actual, to_host(stock(x, *args, **options)))
+
+
+def compare_dense_attention(dtype: mx.Dtype, report: ErrorReport) -> None:
+    """Compare the attention of pooling models, on padded texts and on causal ones."""
+    stock = mx.fast.scaled_dot_product_attention
+    inputs = [mx.array(random_values(seed, 2, 2, 70, 32)).astype(dtype) for seed in range(3)]
+    is_token = mx.arange(70) < mx.array([70, 9]).reshape(2, 1, 1, 1)
+    for mask in (is_token, "causal"):
+        op = CheckedOp(BUILD.key, "attention", isinstance(mask, str))
+        with attribute_failure(op):
+            actual = to_host(dense_attention(stock, *inputs, scale=0.2, mask=mask))
+        widened = [array.astype(mx.float32) for array in inputs]
+        report.add(op, actual, to_host(stock(*widened, scale=0.2, mask=mask)))
 
 
 def _compare_matmul(

@@ -9,7 +9,7 @@ import mlx.nn as nn
 from launcher.memory.pooling_spec import QUERY_BLOCK
 
 ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {  # by transformers' names
-    "gelu": nn.gelu,
+    "gelu": lambda x: nn.gelu(x),  # looked up late, since the CPU backend stands in for it
     "gelu_new": nn.gelu_approx,
     "gelu_pytorch_tanh": nn.gelu_approx,
     "relu": nn.relu,
