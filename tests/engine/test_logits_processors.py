@@ -12,6 +12,7 @@ from launcher.engine.sample import structured_output
 from launcher.engine.scheduling.logits_processors.chain import ProcessorChain
 from launcher.text.conversation import Conversation, Message, NamedTool, Tool
 from launcher.text.parsing.events import Reasoning
+from launcher.text.parsing.reasoning_format import ReasoningFormat
 from tests.engine.test_grammar_masks import grammar_engine, processor_for
 from tests.support.chat import FAMILIES, encode, make_processor, read
 from tests.support.grammars import grammar_of
@@ -106,6 +107,16 @@ def test_reasoning_is_closed_at_the_budget_and_left_alone_below_it(tmp_path, nam
     whole = f"{opening}abc{markers.think_close}{markers.next_header}{answering}{THOUGHT}"
     for budget in (3, 4, 99):  # 4 runs out inside a marker of several tokens
         assert play(processor, budget, whole)[2] == whole
+
+
+@pytest.mark.parametrize(
+    "markers",
+    [("<|channel>thought", "<channel|>"), ("<|open|>think<|sep|>", "<|close|>think<|sep|>")],
+)
+def test_the_formats_that_mlx_lm_names_are_closed_too(tmp_path, markers):
+    processor = processor_of(tmp_path, "think")
+    processor.reasoning_format = ReasoningFormat(*markers)
+    assert play(processor, 5, markers[0] + THOUGHT, "Yes")[:2] == ("Yes", "abcde")
 
 
 def test_reasoning_that_the_prompt_has_opened_counts_too(tmp_path):

@@ -6,11 +6,13 @@ from collections import Counter
 from dataclasses import replace
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from launcher import Generator, LaunchError
 from launcher.engine.backends.cuda.graph.tracing import trace
 from launcher.engine.protocol.request import Request, SamplingParams
+from launcher.memory.costs import Costs
 from tests.support.plans import engine_for, plan_for, run, tokens_of
 from tests.support.sampling import Row, assert_sampled_as_by_a_sort, sample_rows, varied_rows
 
@@ -107,6 +109,19 @@ def test_a_row_with_a_nan_fails_alone():
     rows = [row._replace(allowed=None) for row in rows]
     tokens = sample_rows(logits, rows, 300).read()
     assert not any(tokens[::2]) and all(tokens[1::2])
+
+
+def test_sampling_with_every_option_stays_within_its_memory(tiny):
+    vocab_size = 65536
+    model_spec = replace(plan_for(tiny()).fit.model_spec, vocab_size=vocab_size)
+    allowed_bytes = Costs(model_spec, 0, 0, 0, 0).decode_bytes([(2, False)] * 2)
+    params = SamplingParams(1, 0.9, 500, presence_penalty=1, logit_bias={1: 1}, logprobs=20)
+    rows = [Row(params, [1, 2], 1, allowed=np.ones(vocab_size, bool))] * 2
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before_bytes = mx.get_active_memory()
+    mx.eval(sample_rows(mx.ones((2, vocab_size), mx.bfloat16), rows).arrays)
+    assert mx.get_peak_memory() - before_bytes <= allowed_bytes
 
 
 def operations_of(options, num_rows, vocab_size=65536):

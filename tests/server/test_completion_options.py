@@ -10,7 +10,7 @@ from launcher.text.fill_in_middle import FillInMiddle
 from server.api.common.errors import ApiError
 from server.api.common.writer import Usage
 from server.api.routes import GENERATING
-from tests.support.bodies import CHAT, COMPLETIONS, MESSAGES, RESPONSES, answer, prepare
+from tests.support.bodies import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, answer, prepare
 from tests.support.chat import FAMILIES, make_processor
 from tests.support.tokenizer_styles import SPECIAL, build_tokenizer
 
@@ -134,3 +134,19 @@ def test_a_response_has_timings_and_a_stream_has_them_once_at_its_end(
     events = [line for line in lines if line.startswith("data: {") and "message_stop" not in line]
     assert ['"timings"' in event for event in events] == [False] * (len(events) - 1) + [True]
     assert '"predicted_n":4' in events[-1].replace(" ", "")
+
+
+def test_a_server_closes_the_reasoning_on_each_protocol_and_times_the_answer(server):
+    (letter,) = server.post("/tokenize", prompt="a").json()["tokens"]
+    extra = {"chat_template_kwargs": {"lead": "<think>"}, "logit_bias": {letter: 100}}
+    budget = {"extra_body": extra | {"thinking_token_budget": 4}, "model": "any"}
+    chat = server.openai.chat.completions.create(messages=HELLO, max_tokens=7, **budget)
+    assert (chat.choices[0].message.reasoning, chat.choices[0].message.content) == ("aaaa", "aa")
+    assert chat.timings["predicted_n"] == 7 and chat.timings["prompt_ms"] > 0
+    response = server.openai.responses.create(input="Hi", max_output_tokens=7, **budget)
+    assert (response.output[0].content[0].text, response.output_text) == ("aaaa", "aa")
+    thinking = {"type": "enabled", "budget_tokens": 4}
+    message = server.anthropic.messages.create(
+        model="any", messages=HELLO, max_tokens=7, thinking=thinking, extra_body=extra
+    )
+    assert (message.content[0].thinking, message.content[1].text) == ("aaaa", "aa")

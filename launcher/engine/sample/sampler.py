@@ -19,13 +19,13 @@ from launcher.engine.model.sampling import (
 )
 from launcher.engine.sample.gather import gather_rows, take_along_rows
 from launcher.engine.sample.selection import (
-    KEYS_PER_UNIT,
     TILE,
     radix_select,
     search,
     to_keys,
     to_tiles,
     top_tokens,
+    weight_of,
 )
 
 _MAX_SORTED_TOP_K = 128  # a larger top-k, or top-p alone, takes a radix select
@@ -168,16 +168,15 @@ def _radix_cutoff(
     logits: mx.array, max_logit: mx.array, params: RowParams[mx.array], has_top_k: bool
 ) -> mx.array:
     """Return the lowest logit that top-k and top-p keep, or -inf for a row with a small k."""
-    distances = (max_logit - logits) / params.temperature
-    keys = to_keys(distances)
-    weights = mx.exp(-distances)
+    keys = to_keys((max_logit - logits) / params.temperature)
+    weights = weight_of(keys)
     max_key = mx.array(NO_TOKEN, mx.uint32)
     if has_top_k:
         last_rank = mx.where(params.top_k > 0, params.top_k, logits.shape[1]).astype(mx.uint32) - 1
         max_key, rank_among_ties = radix_select(keys, mx.array(1, mx.uint32), last_rank)
         # Top-p falls to `max_key` if the better tokens do not reach it.
         weights = mx.where(keys < max_key, weights, 0)
-        ties_weight = (rank_among_ties + 1) * mx.exp(max_key / -KEYS_PER_UNIT)
+        ties_weight = (rank_among_ties + 1) * weight_of(max_key)
         total = weights.sum(axis=1, keepdims=True) + ties_weight
     else:
         total = weights.sum(axis=1, keepdims=True)

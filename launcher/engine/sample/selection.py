@@ -14,7 +14,7 @@ TILE = 128  # 262,144 tokens make 2,048 tiles, the most that Metal sorts with on
 # logit, up to 64 temperatures. Its steps are as fine as those of a float32 probability.
 _DIGIT_BITS = 10
 _NUM_DIGITS = 3
-KEYS_PER_UNIT = 2.0**24
+_KEYS_PER_UNIT = 2.0**24
 _MAX_DISTANCE = 63.99
 
 
@@ -52,7 +52,12 @@ def search(weights: mx.array, target: mx.array) -> tuple[mx.array, mx.array]:
 
 def to_keys(distances: mx.array) -> mx.array:
     """Turn distances below the largest logit, in temperatures, into keys for `radix_select`."""
-    return (mx.minimum(distances, _MAX_DISTANCE) * KEYS_PER_UNIT).astype(mx.uint32)
+    return (mx.minimum(distances, _MAX_DISTANCE) * _KEYS_PER_UNIT).astype(mx.uint32)
+
+
+def weight_of(keys: mx.array) -> mx.array:
+    """Return the probabilities that keys stand for, relative to that of the best token."""
+    return mx.exp(keys / -_KEYS_PER_UNIT)
 
 
 def radix_select(keys: mx.array, weights: mx.array, target: mx.array) -> tuple[mx.array, mx.array]:
