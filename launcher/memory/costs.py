@@ -160,7 +160,10 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     in_flight_bytes = _LAYERS_IN_FLIGHT * (dequantized_bytes + 4 * state_bytes)
     prefill_score_bytes = mask_bytes if is_fused else score_bytes + mask_bytes
     row_state_bytes = 2 * sum(cache.bytes(0, 0) for cache in states)  # old and new
-    saved_bytes = _SAVED_UPDATES * sum(cache.layers * cache.update_bytes for cache in states)
+    # A draft token's update may be a whole new state, which needs no more than a sequence's does.
+    saved_bytes = min(
+        _SAVED_UPDATES * sum(cache.layers * cache.update_bytes for cache in states), row_state_bytes
+    )
     # MLA's kernel does not expand the context. Its queries and outputs are as wide as the latent.
     absorbs = bool(model_spec.context_bytes) and not portable_kv
     expanded_bytes = 0 if absorbs else model_spec.context_bytes

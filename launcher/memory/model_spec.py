@@ -75,7 +75,7 @@ class KVCacheSpec:
     opaque: bool = False  # KV that stays in mlx-lm's own cache object, and so lives in a slot
     has_kernel: bool = False  # the CUDA backend has a kernel for these layers
     cpu_declined: str | None = "its cache is not paged"  # why the CPU backend has none, if so
-    update_bytes: int = 0  # what one token adds to a layer's state, if its recurrence is known
+    update_bytes: int = 0  # what one token adds to a layer's state, if it can be taken back
 
     @property
     def is_kv(self) -> bool:

@@ -38,6 +38,12 @@ def test_each_format_dequantizes_to_its_exact_weights(weight_format):
         assert not weight_format or mx.array_equal(dequantize(matrix, identity).T, actual)
 
 
+def test_one_bit_weights_dequantize_as_in_mlx_on_the_cpu():
+    layer = prepare(nn.Linear(256, 8), ("affine", 1, 128), mx.float32)
+    expected = mx.dequantize(layer.weight, layer.scales, layer.biases, 128, 1, stream=mx.cpu)
+    assert mx.allclose(float32_copy(layer).weight, expected)
+
+
 @pytest.mark.parametrize(
     ("weight_format", "inputs", "outputs"),
     [

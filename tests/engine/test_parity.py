@@ -173,7 +173,7 @@ def test_a_draft_gives_the_same_completions_alone_and_in_a_batch(tiny, family, d
 
 @pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("family", ["dense", "sliding", "mla", "hybrid", "mamba2", "mamba"])
+@pytest.mark.parametrize("family", ["dense", "sliding", "mla", "hybrid", "mamba", "n-gram"])
 def test_lookup_gives_the_same_completions_where_it_is_right_and_where_it_is_wrong(
     tiny, family, overlap
 ):
@@ -190,7 +190,7 @@ def test_lookup_gives_the_same_completions_where_it_is_right_and_where_it_is_wro
     counts = engine.stats().counts
     assert counts["draft_tokens"] > counts["accepted_tokens"] > 10
     num_prefilled = sum(length for step in steps for length in chunks_of(step))
-    assert (num_prefilled > 224 + 225) == (family == "mamba")  # only Mamba-1 prefills again
+    assert (num_prefilled > 224 + 225) == (family == "n-gram")  # its state is outside any layer
     follow_up = ask(2, (*requests[1].prompt, *tokens_of(expected[1]), 9), 3)
     assert_same(tiny(family), follow_up, run(engine, [follow_up])[2])
 

@@ -16,7 +16,7 @@ from tests.support.cuda import relative_error
 from tests.support.models import build_model, write_config
 from tests.support.plans import plan_for
 
-STOCK = FastPathSettings(**dict.fromkeys(FastPathSettings.model_fields, False))
+STOCK = FastPathSettings(**dict.fromkeys(FastPathSettings.model_fields))
 KERNELS = STOCK.model_copy(update={"paged_attention": True})
 GRAPHS = FastPathSettings()
 SHORT_CONV = {
@@ -34,6 +34,7 @@ SHORT_CONV = {
 MODELS = {
     "gated delta": ("hybrid", {"linear_num_value_heads": 4}),
     "mamba2": ("mamba2", {}),
+    "mamba": ("mamba", {}),
     "short convolution": ("dense", SHORT_CONV),
 }
 # For each step and sequence: its sure tokens, its draft tokens and how many of those are accepted.
@@ -92,10 +93,11 @@ def worst_error(tiny, tmp_path, name, dtype, fast):
     if runner.graph_runner:
         assert runner.graph_runner.fuses
         assert not runner.graph_runner.warnings
-    return max(
+    errors = [
         relative_error(actual, expected)
         for tokens, logits in zip(kept_tokens, kept_logits, strict=True)
         for actual, expected in zip(
             mx.concatenate(logits), reference(mx.array([tokens]))[0], strict=True
         )
-    )
+    ]
+    return mx.array(errors).max().item()

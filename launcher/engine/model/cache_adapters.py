@@ -97,6 +97,8 @@ class SequenceViews(CacheView):
     layout: ForwardBatch
     caches: list[Any]
     batched: Batched | None = None
+    # If set, gets a function for each call of a sequence, which repeats it on so many first tokens.
+    repeats: list[list[Callable[[int], Any]]] | None = None
 
     def make_mask(self, *args: Any, **kwargs: Any) -> Any:
         is_recurrent = isinstance(self.caches[0], ArraysCache)
@@ -210,7 +212,11 @@ def per_sequence(call: Callable[..., Any], module: nn.Module, *args: Any, **kwar
 
     def run_seq(seq_index: int) -> Any:
         keywords = {name: _select_seq(value, view, seq_index) for name, value in kwargs.items()}
-        return call(module, *(_select_seq(value, view, seq_index) for value in args), **keywords)
+        seq_args = [_select_seq(value, view, seq_index) for value in args]
+        seq_call = partial(call, module, *seq_args, **keywords)
+        if view.repeats:
+            view.repeats[seq_index].append(partial(_on_first_tokens, seq_call))
+        return seq_call()
 
     def join(*parts: Any) -> Any:
         if all(part is None for part in parts):
@@ -226,6 +232,16 @@ def per_sequence(call: Callable[..., Any], module: nn.Module, *args: Any, **kwar
     if not forward_batch.packed:
         return run_seq(0)
     return tree_map(join, *map(run_seq, range(len(view.caches))))
+
+
+def _on_first_tokens(seq_call: partial[Any], num_tokens: int) -> Any:
+    """Repeat one sequence's call, with each array cut to its first tokens."""
+
+    def cut(value: Any) -> Any:
+        return value[:, :num_tokens] if isinstance(value, mx.array) else value
+
+    keywords = {name: cut(value) for name, value in seq_call.keywords.items()}
+    return seq_call.func(*map(cut, seq_call.args), **keywords)
 
 
 def _common_partition(views: list[SequenceViews]) -> Partition | None:

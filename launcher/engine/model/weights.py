@@ -42,7 +42,7 @@ def dequantized(
     if layer.bits > 1 or biases is None:
         form = layer.group_size, layer.bits, layer.mode
         return mx.dequantize(packed, scales, biases, *form, dtype=dtype)
-    is_set = packed[..., None] & (1 << mx.arange(32, dtype=mx.uint32)) != 0
+    is_set = (packed[..., None] >> mx.arange(32, dtype=mx.uint32)) & 1 != 0
     groups = is_set.reshape(*scales.shape, -1) * scales[..., None].astype(dtype)
     return (groups + biases[..., None].astype(dtype)).flatten(-2)
 

@@ -1,9 +1,11 @@
 """Take rejected draft tokens out of a sequence's recurrent state.
 
-Rejected tokens in KV pages are simply overwritten, but recurrent state cannot be cut back. If the
-stores know the model's recurrence (`ModelSpec.rolls_back`), they save its inputs for each draft
-token, and the next step tells them how many to apply. Any other slot is copied before the step.
-After a rejection, its sequence returns to that copy and prefills the accepted tokens again.
+Rejected tokens in KV pages are simply overwritten, but recurrent state cannot be cut back. So the
+stores save each draft token's inputs, and the next step tells them how many to apply.
+
+A few models, such as LongCat with its n-gram embedding, keep state outside any module that can run
+alone (`ModelSpec.rolls_back`). Their slot is copied before the step. After a rejection, the
+sequence returns to that copy and prefills the accepted tokens again.
 """
 
 from collections.abc import Iterable

@@ -42,7 +42,8 @@ def _specs_of(layer: LayerCacheSpec, filled: Any) -> Iterator[KVCacheSpec]:
             if array is not None:
                 is_conv = array.ndim == 3 and (index == 0 or array.shape[1] <= 8)
                 kind = "conv" if is_conv else "recurrent"
-                yield make_spec(kind, 1, array.nbytes, update_bytes=_update_bytes(layer, is_conv))
+                update_bytes = _update_bytes(layer, is_conv, array.nbytes)
+                yield make_spec(kind, 1, array.nbytes, update_bytes=update_bytes)
     elif getattr(filled, "keys", None) is not None:
         token_bytes = sum(array.nbytes // array.shape[-2] for array in caches.arrays_of(filled))
         window = getattr(filled, "max_size", 0)
@@ -51,10 +52,10 @@ def _specs_of(layer: LayerCacheSpec, filled: Any) -> Iterator[KVCacheSpec]:
         yield KVCacheSpec("sliding" if window else "full", 1, token_bytes, window, opaque=True)
 
 
-def _update_bytes(layer: LayerCacheSpec, is_conv: bool) -> int:
-    """Return what one token adds to a layer's history or matrices, or 0 if that is unknown."""
+def _update_bytes(layer: LayerCacheSpec, is_conv: bool, state_bytes: int) -> int:
+    """Return what one token adds to a part of a layer's state, or 0 if it cannot be taken back."""
     if not (recurrence := layer.recurrence):
-        return 0
+        return state_bytes if layer.can_defer else 0  # its own code makes a whole new state
     scan_bytes = recurrence.scan_update_bytes
     return recurrence.update_bytes - scan_bytes if is_conv else scan_bytes
 

@@ -3,10 +3,16 @@
 The layer's projections run once over the whole batch. Each sequence's convolution and scan run on
 MLX's and mlx-lm's own code, and their inputs are kept. After a rejection only the scan runs again,
 from the old state and on the accepted tokens. It reads no weights.
+
+If the recurrence is not known, as in Mamba-1, the module that holds it runs again instead. MLX then
+evaluates only what the state depends on, which is little more than the input projections.
 """
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -33,11 +39,29 @@ class PendingTokens:
         assert self.window is not None
         num_rejected = 0 if num_accepted is None else self.num_draft_tokens - num_accepted
         num_kept = self.num_tokens - num_rejected
-        self.cache[0] = mx.contiguous(self.window[:, num_kept : -num_rejected or None])
+        self.cache[0] = self.window[:, num_kept : -num_rejected or None]
         if self.scan and num_rejected:
             _, self.cache[1] = self.scan.of(lambda term: term[:, :num_kept]).run(self.cache[1])
         elif self.scan:
             self.cache[1] = self.state
+
+
+class PendingCalls:
+    """Like `PendingTokens`, for a layer whose own code has already updated its `cache`."""
+
+    def __init__(self, cache: ArraysCache, num_tokens: int, num_draft_tokens: int) -> None:
+        self.cache = cache
+        self.num_draft_tokens = num_draft_tokens
+        self.repeats: list[Callable[[int], Any]] = []  # each takes a number of tokens
+        self._num_sure_tokens = num_tokens - num_draft_tokens
+        self._old_state = list(map(copy.copy, cache.cache))  # the layer may assign into an array
+
+    def commit(self, num_accepted: int | None = None) -> None:
+        """Update the cache, lazily, with this many of the draft tokens. None means all."""
+        if num_accepted is not None and num_accepted < self.num_draft_tokens:
+            self.cache.cache = self._old_state
+            for repeat in self.repeats:
+                repeat(self._num_sure_tokens + num_accepted)
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from launcher.engine.backends.portable.recurrent import PendingTokens, VerifyingView
+from launcher.engine.backends.portable.recurrent import PendingCalls, PendingTokens, VerifyingView
 from launcher.engine.model import caches
 from launcher.engine.model.backend import Blocks, LayerCache
 from launcher.engine.model.cache_adapters import Batched, SequenceViews
@@ -25,7 +25,7 @@ from launcher.engine.model.selection import Partition, Selection
 class _SlotMetadata(NamedTuple):
     caches: list[list[Any]]  # for each layer: a cache for each sequence, or just the stack
     lanes: Partition | None = None  # set unless the stack's lanes match the batch exactly
-    pending: list[list[PendingTokens]] | None = None  # for each layer, if the pass can roll back
+    pending: list[list[Any]] | None = None  # for each layer, if the pass can roll back
 
 
 class SlotStore:
@@ -41,7 +41,8 @@ class SlotStore:
         self._lanes: list[int | None] = []  # the slot in each lane of the stack; None is a gap
         self._stack: list[Any] = []  # each layer's batched cache
         self._max_gaps = 0
-        self._pending: dict[int, list[PendingTokens]] = {}  # by slot, for each layer
+        self._rolls_back = all(layer.recurrence or layer.can_defer for layer in layers)
+        self._pending: dict[int, list[PendingTokens | PendingCalls]] = {}  # by slot, for each layer
 
     def allocate_padded(self, grown: Sequence[Blocks], num_spare_blocks: int) -> None:
         self._max_gaps = num_spare_blocks
@@ -86,7 +87,7 @@ class SlotStore:
         """Stack the states of a decode batch. Any other pass gets each sequence's own caches."""
         slots = [slot for (slot,) in block_tables]
         self._apply_pending(slots, {})
-        if forward_batch.verifies and self.layer.recurrence:
+        if forward_batch.verifies and self._rolls_back:
             self._withdraw(slots)
             return _SlotMetadata([], pending=self._begin_pending(forward_batch, slots))
         if len(slots) == 1 or not forward_batch.decodes:
@@ -103,8 +104,8 @@ class SlotStore:
     def layer_caches(
         self, forward_batch: ForwardBatch, metadata: _SlotMetadata
     ) -> list[LayerCache]:
-        if metadata.pending and (recurrence := self.layer.recurrence):
-            views = (VerifyingView(forward_batch, recurrence, seqs) for seqs in metadata.pending)
+        if metadata.pending:
+            views = (self._verifying_view(forward_batch, seqs) for seqs in metadata.pending)
             return [LayerCache(view) for view in views]
 
         def model_cache(layer_caches: list[Any]) -> Any:
@@ -126,14 +127,20 @@ class SlotStore:
             for layer_caches in metadata.caches
         ]
 
-    def _begin_pending(
-        self, forward_batch: ForwardBatch, slots: list[int]
-    ) -> list[list[PendingTokens]]:
+    def _verifying_view(self, forward_batch: ForwardBatch, seqs: list[Any]) -> Any:
+        """Return one layer's cache for a pass with draft tokens, which fills in its records."""
+        if self.layer.recurrence:
+            return VerifyingView(forward_batch, self.layer.recurrence, seqs)
+        repeats = [seq.repeats for seq in seqs]
+        return SequenceViews(forward_batch, [seq.cache for seq in seqs], repeats=repeats)
+
+    def _begin_pending(self, forward_batch: ForwardBatch, slots: list[int]) -> list[list[Any]]:
         """Return, for each layer, an empty record of each sequence's tokens in this pass."""
+        record = PendingTokens if self.layer.recurrence else PendingCalls
         seqs = zip(slots, forward_batch.query_lens, forward_batch.num_draft_tokens, strict=True)
         for slot, num_tokens, num_draft_tokens in seqs:
             self._pending[slot] = [
-                PendingTokens(cache, num_tokens, num_draft_tokens) for cache in self._slots[slot]
+                record(cache, num_tokens, num_draft_tokens) for cache in self._slots[slot]
             ]
         return [list(seqs) for seqs in zip(*(self._pending[slot] for slot in slots), strict=True)]
 
@@ -143,7 +150,7 @@ class SlotStore:
         for slot in slots:
             for pending in self._pending.pop(slot, ()):
                 pending.commit(num_accepted.get(slot))
-                states += caches.arrays_of(pending.cache)
+                states += _detach(pending.cache)
         if states:
             mx.eval(states)
 
