@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from launcher.memory.pooling_spec import PoolingSpec, Task
+from launcher.memory.vision_spec import VisionSpec
 
 PAGE_TOKENS = 256  # KV is allocated, shared and freed in pages of this many tokens
 MAX_DRAFT_TOKENS = 15  # the most that are verified for one sequence in one step
@@ -206,6 +207,9 @@ class ModelSpec:
     unsupported_reason: str | None = None  # why mlx-lm cannot build it; sizes are then rough
     available_head: DraftHeadSpec | None = None  # what sizing found; planning decides on its use
     draft_head: DraftHeadSpec | None = None  # the head in use, whose KV is then part of `caches`
+    available_vision: VisionSpec | None = None  # what sizing found; planning decides on its use
+    vision: VisionSpec | None = None  # the tower in use
+    vision_off_reason: str | None = None  # set if the model has a tower that is not in use
     # Set if the model was sized for a pipeline. A node's part has only its own segments.
     segments: tuple[Segment, ...] = ()
     shard: "ModelSpec | None" = None  # one rank's part, if it was sized for a tensor split

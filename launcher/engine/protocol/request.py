@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from launcher.engine.protocol.images import ImageItem
 from launcher.memory.grammars import Grammar
 from launcher.text.parsing.reasoning_format import ReasoningMarkers
 
@@ -115,6 +116,7 @@ class Request:
     cache_salt: str = ""  # requests with different salts share no cached prefix
     pooling: PoolingParams | None = None
     reasoning_markers: ReasoningMarkers | None = None  # None if the completion cannot reason
+    mm_items: tuple[ImageItem, ...] = ()  # the prompt's pictures, in order
 
     @property
     def is_plain_greedy(self) -> bool:
