@@ -61,6 +61,10 @@ def shifted_outputs(call):
     return lambda *args: [mx.roll(output, 1, axis=-1) for output in call(*args)]
 
 
+def ignored(_):
+    return lambda *_: None
+
+
 def no_compiler(_):
     def call(*_):
         raise RuntimeError("A kernel did not compile")
@@ -76,6 +80,7 @@ def no_compiler(_):
         ("dense", paged_attention.PagedView, "attend", reversed_rows, PAGED, "attention differs"),
         ("hybrid", recurrent._SlotsView, "scan", reversed_rows, PAGED, "scan differs"),
         ("hybrid", recurrent._SlotsView, "convolve", reversed_rows, PAGED, "convolution differs"),
+        ("hybrid", recurrent.RecurrentStore, "commit", ignored, PAGED, "convolution differs"),
     ],
 )
 def test_only_the_faulty_path_is_turned_off_and_the_output_is_right(
