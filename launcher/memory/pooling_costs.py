@@ -10,6 +10,10 @@ from launcher.settings.schema import FastPathSettings
 from launcher.settings.sizes import MIB
 
 _LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
+# A step's memory as a multiple of what one layer's modules output. The CPU kernels' buffers are all
+# allocated before the layer runs, so they take more.
+_OUTPUT_COPIES = 3
+_CPU_OUTPUT_COPIES = 4
 _SCORE_COPIES = 3  # unfused attention holds the raw, masked and normalised scores
 _MAX_CPU_HEAD_SIZE = 256  # of the CPU backend's attention kernel
 _MASK_BYTES = 12  # for each query and key: a window's distances, and the masks made from them
@@ -49,10 +53,11 @@ def estimate_pooling_costs(
     dense_bytes = sum(
         4 * layer.in_features * layer.out_features for layer in model_spec.pooling.dense
     )
+    num_copies = _CPU_OUTPUT_COPIES if fast.cpu_kernels else _OUTPUT_COPIES
     return PoolingCosts(
         model_spec,
-        fixed_bytes=8 * MIB + dense_bytes + _LAYERS_IN_FLIGHT * dequantized_bytes,
-        token_bytes=_LAYERS_IN_FLIGHT * model_spec.token_bytes,
+        fixed_bytes=2 * MIB + dense_bytes + _LAYERS_IN_FLIGHT * dequantized_bytes,
+        token_bytes=num_copies * model_spec.token_bytes,
         score_bytes=score_bytes + _MASK_BYTES,
         context_bytes=0,
     )

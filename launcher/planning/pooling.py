@@ -11,7 +11,6 @@ _UNUSED = {  # the value that turns each off
     "prompt_cache.disk": 0,
     "kv.budget": None,
     "model.lookup_tokens": 0,
-    "fast.overlap": False,
 }
 _SAME_AS = {"batch.max_prefill": "batch.parallel", "batch.mixed_prefill_step": "batch.prefill_step"}
 

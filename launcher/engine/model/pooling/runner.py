@@ -17,8 +17,10 @@ _NO_CACHES = CacheLayout(caches=[], layers=[], batches=True, packs=False)
 class PoolingRunner:
     """Owns a pooling model, and turns a `TextBatch` into its outputs."""
 
-    def __init__(self, model: PoolingModel, backends: Sequence[Backend]) -> None:
+    def __init__(self, model: PoolingModel, backends: Sequence[Backend], overlap: bool) -> None:
+        """With `overlap`, a layer is submitted while the device runs the one before it."""
         self.model = model
+        self.overlap = overlap
         self.after_layer: Callable[[], None] = lambda: None
         self._backends = backends
         for backend in backends:
@@ -39,7 +41,7 @@ class PoolingRunner:
         def around_layer(call: Callable[..., mx.array], *args: Any, **kwargs: Any) -> mx.array:
             output = call(*args, **kwargs)
             mx.async_eval(output)
-            mx.eval(in_flight)
+            mx.eval(in_flight if self.overlap else output)
             in_flight[:] = [output]
             self.after_layer()
             return output
