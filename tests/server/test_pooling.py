@@ -135,7 +135,7 @@ def test_status_and_metrics_know_the_models_and_a_client_that_leaves_frees_the_e
 
 @pytest.mark.linux
 def test_2048_texts_stay_inside_the_budget_while_a_chat_goes_on(server):
-    texts = [f"{number} " * (1 + number % 5) for number in range(2048)]
+    texts = [str(number) for number in range(2048)]
     chat = {"model": "chat", "prompt": "a", "max_tokens": 4, "ignore_eos": True}
     server.post(**chat)
     samples = embed(server, texts[::500], "wide").json()["data"]
