@@ -99,6 +99,8 @@ Start = Callable[[np.ndarray], mx.array]  # runs a prepared pass, given the byte
 StoreType = Callable[[Sequence[LayerCacheSpec]], KVCachePool]
 # Computes logits from the tokens, the batch, and the metadata of each store.
 Forward = Callable[[mx.array, ForwardBatch, Sequence[Any]], mx.array]
+# The same, and also returns the hidden states if the runner has a `HiddenTap`.
+TappedForward = Callable[[mx.array, ForwardBatch, Sequence[Any]], tuple[mx.array, mx.array | None]]
 
 
 class ForwardPass(NamedTuple):
@@ -173,6 +175,14 @@ class Backend(Protocol):
 
     def sampler(self) -> Sampler | Declined:
         """Return the function that samples tokens from logits. No kernel runs."""
+
+
+@runtime_checkable
+class TapingBackend(Protocol):
+    """A backend that replays short passes as they come, with no padding or warm-up."""
+
+    def taped(self, model: nn.Module, forward: TappedForward) -> TappedForward | None:
+        """Return a faster `forward` for lazy passes whose stores are all this backend's."""
 
 
 def choose_sampler(backends: Sequence[Backend]) -> Sampler:

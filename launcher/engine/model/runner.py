@@ -21,6 +21,8 @@ from launcher.engine.model.backend import (
     RollbackKVCachePool,
     Start,
     StoreType,
+    TapingBackend,
+    TappedForward,
 )
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
 from launcher.engine.model.eager_layers import EagerCaches, around_block_parts, defer_call
@@ -123,6 +125,10 @@ class ModelRunner:
         padded = [(pool, store) for pool, store in pairs if isinstance(store, PaddedKVCachePool)]
         # The store whose lanes decide the order of a decode batch. Pages come before slots.
         self._ordering_store = min(padded, key=lambda pair: not pair[0].paged, default=None)
+        self.taped_forward: TappedForward | None = None
+        backend = self.backends[0]
+        if isinstance(backend, TapingBackend) and all(store.uses_kernels for store in self.stores):
+            self.taped_forward = backend.taped(self.model, self._run_tapped)
 
     def optimizations(self) -> set[Optimization]:
         """Return the optimizations that the backends have really applied to the model's modules."""
@@ -292,7 +298,8 @@ class ModelRunner:
             else:
                 forward_batch = self._batch_of(batch)
                 metadata = [_metadata_of(store, forward_batch, batch) for store in self.stores]
-                logits, hidden = self._run_tapped(tokens, forward_batch, metadata)
+                forward = (not eval_per_layer and self.taped_forward) or self._run_tapped
+                logits, hidden = forward(tokens, forward_batch, metadata)
                 layer_caches = list(layerwise.layer_caches.values())
             pending_state = [array for cache in layer_caches for array in cache.pending_state()]
             if eval_per_layer:

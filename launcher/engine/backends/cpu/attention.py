@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from launcher.engine.backends.cpu.block_pool import BlockPool, spans_of
+from launcher.engine.backends.cpu.block_pool import BlockPool, Pass, spans_of
 from launcher.engine.backends.cpu.kernel import FLOAT_TYPES, kernel_for
 from launcher.engine.model.backend import Blocks, Declined, LayerCache
 from launcher.engine.model.cache_adapters import AttentionView, CausalMaskSpec
@@ -61,15 +61,15 @@ class CpuPageStore(BlockPool):
 
     def build_metadata(
         self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]
-    ) -> mx.array:
+    ) -> Pass:
         spans = spans_of(forward_batch, block_tables)
         for span in spans:
             if span.context_len + span.num_tokens > len(span.blocks) * PAGE_TOKENS:
                 raise IndexError("a sequence would write past its pages")
-        return self.table(spans)
+        return self.make_pass(spans)
 
-    def layer_caches(self, forward_batch: ForwardBatch, metadata: mx.array) -> list[LayerCache]:
-        views = (_PagesView(forward_batch, metadata, self.layer, pages) for pages in self.pages)
+    def layer_caches(self, forward_batch: ForwardBatch, metadata: Pass) -> list[LayerCache]:
+        views = (_PagesView(forward_batch, metadata.table, self.layer, pages) for pages in self.pages)
         return [LayerCache(view, written=view.writes.copy) for view in views]
 
     @cached_property

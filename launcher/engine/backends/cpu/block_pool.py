@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from launcher.engine.backends.cpu.kernel import Kernel
 from launcher.engine.model.backend import Blocks, Declined, LayerCache
 from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
@@ -21,6 +23,28 @@ class Span(NamedTuple):
     context_len: int
     blocks: Blocks
     is_tentative: bool = False  # the pass leaves its recurrent state as it was
+
+
+class Call(NamedTuple):
+    """A kernel, and its inputs after the table."""
+
+    kernel: Kernel
+    inputs: Sequence[mx.array | None]
+
+
+@dataclass(eq=False)
+class Pass:
+    """A store's metadata for one pass."""
+
+    spans: Sequence[Span]
+    table: mx.array  # a `Sequence` of sequences.h for each span, and then their blocks' addresses
+    calls: list[Call] = field(default_factory=list)  # how to run a tentative pass again
+
+    def run(self, kernel: Kernel, *inputs: mx.array | None) -> mx.array:
+        """Call a kernel that updates recurrent state."""
+        if any(span.is_tentative for span in self.spans):
+            self.calls.append(Call(kernel, inputs))
+        return kernel(self.table, *inputs)[0]
 
 
 class BlockPool(ABC):
@@ -49,11 +73,11 @@ class BlockPool(ABC):
         """The bytes that one layer takes in one block."""
 
     @abstractmethod
-    def build_metadata(self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]) -> Any:
-        """Return the pass's `table`, with whatever else `layer_caches` needs."""
+    def build_metadata(self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]) -> Pass:
+        """Work out where each sequence of a pass reads and writes."""
 
     @abstractmethod
-    def layer_caches(self, forward_batch: ForwardBatch, metadata: Any) -> list[LayerCache]:
+    def layer_caches(self, forward_batch: ForwardBatch, metadata: Pass) -> list[LayerCache]:
         """Return each layer's cache for one pass."""
 
     def allocate(self, blocks: Blocks) -> None:
@@ -76,15 +100,14 @@ class BlockPool(ABC):
         (array,) = saved
         self._adopt(block, array)
 
-    def table(self, spans: Sequence[Span]) -> mx.array:
-        """Return a `Sequence` of sequences.h for each span, and then their blocks' addresses."""
+    def make_pass(self, spans: Sequence[Span]) -> Pass:
         fields: list[int] = []
         addresses: list[int] = []
         for first_token, num_tokens, context_len, blocks, is_tentative in spans:
             first_block = len(Span._fields) * len(spans) + len(addresses)
             fields += [first_token, num_tokens, context_len, first_block, is_tentative]
             addresses += [self._addresses[block] for block in blocks]
-        return mx.array(np.array(fields + addresses, np.int64))
+        return Pass(spans, mx.array(np.array(fields + addresses, np.int64)))
 
     def _adopt(self, block: int, array: mx.array) -> None:
         self._arrays[block] = array

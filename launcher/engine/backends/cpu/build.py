@@ -3,9 +3,10 @@
 import hashlib
 import logging
 import platform
+import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -29,9 +30,7 @@ def build_kernels(target: Sequence[str] = (), compiler: str = "") -> Path:
     compiler = compiler or compiler_name()
     # The predefined macros name the compiler's version, and each instruction set that it may use.
     macros = _run(compiler, *target, "-dM", "-E", "-x", "c++", "/dev/null")
-    headers = [path.read_text() for path in sorted(SOURCES.glob("*.h"))]
-    identity = [*sorted(macros.splitlines()), *headers]
-    return _build(compiler, "kernels", [*_KERNEL_FLAGS, *target], identity)
+    return _build(compiler, "kernels", [*_KERNEL_FLAGS, *target], sorted(macros.splitlines()))
 
 
 def build_primitive() -> Path:
@@ -45,7 +44,7 @@ def build_primitive() -> Path:
 def _build(compiler: str, name: str, flags: Sequence[str], identity: Sequence[str]) -> Path:
     """Compile `name`.cpp, unless the cache has it for this source, these flags and `identity`."""
     source = SOURCES / f"{name}.cpp"
-    parts = [source.read_text(), *_FLAGS, *flags, *identity, *platform.libc_ver()]
+    parts = [*_texts(source), *_FLAGS, *flags, *identity, *platform.libc_ver()]
     digest = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]
     library = user_cache_path("mlx-launcher") / "kernels" / "cpu" / f"{name}-{digest}.so"
     if not library.exists():
@@ -58,6 +57,14 @@ def _build(compiler: str, name: str, flags: Sequence[str], identity: Sequence[st
             except LaunchError:
                 raise RuntimeError(f"cannot write to {library.parent}") from None
     return library
+
+
+def _texts(source: Path) -> Iterator[str]:
+    """Yield the text of a file, and of each of our headers that it includes."""
+    text = source.read_text("utf-8")
+    yield text
+    for name in re.findall(r'^#include "(\w+\.h)"', text, re.M):
+        yield from _texts(SOURCES / name)
 
 
 def _run(*command: str) -> str:

@@ -1,4 +1,4 @@
-"""Call a C++ kernel as a lazy MLX operation."""
+"""Call a C++ kernel, or replay a recorded graph, as a lazy MLX operation."""
 
 import ctypes
 import struct
@@ -26,8 +26,14 @@ def library() -> ctypes.CDLL:
 def _primitive() -> ctypes.PyDLL:
     _check_object_layout()
     primitive = ctypes.PyDLL(str(build.build_primitive()))
-    primitive.add_to_graph.argtypes = [ctypes.c_char_p, ctypes.py_object]
-    primitive.add_to_graph.restype = None
+    for function, argtypes in (
+        (primitive.add_to_graph, [ctypes.c_char_p, ctypes.py_object]),
+        (primitive.make_placeholder, [ctypes.py_object]),
+        (primitive.record_tape, [ctypes.py_object] * 3),
+        (primitive.replay_tape, [ctypes.py_object] * 3),
+    ):
+        function.argtypes = argtypes
+        function.restype = None
     return primitive
 
 
@@ -76,6 +82,28 @@ class Kernel:
 
 # A scalar must always be of the same Python type, since 1 and 1.0 are one key.
 kernel_for = lru_cache(maxsize=4096)(Kernel)
+
+
+def placeholder(like: mx.array) -> mx.array:
+    """Return an input for a `Tape`: an array of this shape and dtype that cannot be evaluated."""
+    array = like.__copy__()
+    _primitive().make_placeholder(array)
+    return array
+
+
+class Tape:
+    """The lazy graph from some placeholders to some outputs, as a function (see tape.h)."""
+
+    def __init__(self, placeholders: Sequence[mx.array], outputs: Sequence[mx.array]) -> None:
+        self._holder = mx.array(0)
+        self._output_numbers = range(len(outputs))
+        _primitive().record_tape(self._holder, tuple(placeholders), tuple(outputs))
+
+    def __call__(self, inputs: Sequence[mx.array]) -> tuple[mx.array, ...]:
+        """Return the lazy outputs. Only an input that goes straight to kernels may change shape."""
+        outputs = tuple(self._holder.__copy__() for _ in self._output_numbers)
+        _primitive().replay_tape(self._holder, tuple(inputs), outputs)
+        return outputs
 
 
 def _check_object_layout() -> None:

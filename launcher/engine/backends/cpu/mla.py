@@ -14,6 +14,7 @@ from launcher.engine.backends.cpu.attention import (
     append,
     attend,
 )
+from launcher.engine.backends.cpu.block_pool import Pass
 from launcher.engine.backends.cpu.kernel import FLOAT_TYPES
 from launcher.engine.model.backend import Declined, LayerCache
 from launcher.engine.model.cache_specs import LayerCacheSpec
@@ -33,8 +34,8 @@ class CpuLatentStore(CpuPageStore):
             return Declined(f"its latent and rotary keys are wider than {MAX_HEAD_SIZE}")
         return CpuPageStore.decline(layer)
 
-    def layer_caches(self, forward_batch: ForwardBatch, metadata: mx.array) -> list[LayerCache]:
-        views = (_LatentView(forward_batch, metadata, self.layer, pages) for pages in self.pages)
+    def layer_caches(self, forward_batch: ForwardBatch, metadata: Pass) -> list[LayerCache]:
+        views = (_LatentView(forward_batch, metadata.table, self.layer, pages) for pages in self.pages)
         return [LayerCache(view, written=view.writes.copy) for view in views]
 
     @cached_property

@@ -4,6 +4,7 @@
 
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/primitives.h"
+#include "tape.h"
 
 namespace mx = mlx::core;
 
@@ -104,7 +105,8 @@ class CpuKernel : public mx::Primitive {
       pointers.push_back(output.data<char>());
       buffers.push_back(output.data_shared_ptr());  // it may be dropped before the kernel has run
     }
-    mx::cpu::get_command_encoder(stream()).dispatch(
+    mx::scheduler::enqueue(
+        stream(),
         [function = header.function, scalars = scalars, pointers = std::move(pointers),
          compactions = std::move(compactions), buffers = std::move(buffers)]() mutable {
           for (Compaction& compaction : compactions) compaction.run();
@@ -117,6 +119,13 @@ class CpuKernel : public mx::Primitive {
   std::vector<int64_t> scalars;
   std::vector<bool> is_given;  // for each input of the kernel; the others are null
 };
+
+// Returns the arrays in a tuple.
+std::vector<mx::array> arrays_in(void* tuple) {
+  std::vector<mx::array> arrays;
+  for (long i = 0; i < PyTuple_Size(tuple); i++) arrays.push_back(array_in(PyTuple_GetItem(tuple, i)));
+  return arrays;
+}
 
 }  // namespace
 
@@ -145,6 +154,29 @@ extern "C" void add_to_graph(const int64_t* call, void* arrays) try {
   const auto outputs = mx::array::make_arrays(std::move(shapes), dtypes, primitive, inputs);
   for (int i = 0; i < header.num_outputs; i++)
     array_in(PyTuple_GetItem(arrays, num_inputs + i)) = outputs[i];
+} catch (const std::exception& error) {
+  PyErr_SetString(PyExc_RuntimeError, error.what());
+}
+
+// Overwrites an `mx.array` with one of its shape and dtype that has no values.
+extern "C" void make_placeholder(void* object) {
+  mx::array& array = array_in(object);
+  array = mx::array(array.shape(), array.dtype(), nullptr, {});
+}
+
+// Overwrites `holder`, an `mx.array`, with one that only owns the tape of a graph.
+extern "C" void record_tape(void* holder, void* inputs, void* outputs) try {
+  const auto tape = std::make_shared<Tape>(arrays_in(inputs), arrays_in(outputs));
+  array_in(holder) = mx::array({}, mx::uint32, tape, {});
+} catch (const std::exception& error) {
+  PyErr_SetString(PyExc_RuntimeError, error.what());
+}
+
+// Adds a replay of the holder's tape to the graph, and overwrites each of `outputs` with its result.
+extern "C" void replay_tape(void* holder, void* inputs, void* outputs) try {
+  const auto tape = std::static_pointer_cast<Tape>(array_in(holder).primitive_ptr());
+  const auto results = mx::array::make_arrays(tape->shapes, tape->dtypes, tape, arrays_in(inputs));
+  for (size_t i = 0; i < results.size(); i++) array_in(PyTuple_GetItem(outputs, i)) = results[i];
 } catch (const std::exception& error) {
   PyErr_SetString(PyExc_RuntimeError, error.what());
 }

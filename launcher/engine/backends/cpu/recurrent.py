@@ -1,12 +1,12 @@
 """Recurrent layers on the kernels of recurrent.h, which update their state in place."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.backends.cpu.block_pool import BlockPool, Span, spans_of
+from launcher.engine.backends.cpu.block_pool import BlockPool, Pass, Span, spans_of
 from launcher.engine.backends.cpu.kernel import FLOAT_TYPES, Kernel, kernel_for
 from launcher.engine.model.backend import Blocks, Declined, LayerCache
 from launcher.engine.model.cache_specs import LayerCacheSpec, Recurrence
@@ -15,20 +15,6 @@ from launcher.engine.model.patches.ssm import RecurrentView, Scan
 
 _MAX_TAPS = 32
 _MAX_STATE_SIZE = 256
-
-
-@dataclass(eq=False)
-class _Pass:
-    """One pass over a store. If it has draft tokens, `calls` records how to run it again."""
-
-    spans: list[Span]
-    table: mx.array
-    calls: list[tuple[Kernel, Sequence[mx.array | None]]] = field(default_factory=list)
-
-    def run(self, kernel: Kernel, *inputs: mx.array | None) -> mx.array:
-        if any(span.is_tentative for span in self.spans):
-            self.calls.append((kernel, inputs))
-        return kernel(self.table, *inputs)[0]
 
 
 class CpuSlotStore(BlockPool):
@@ -41,7 +27,7 @@ class CpuSlotStore(BlockPool):
 
     def __init__(self, layers: Sequence[LayerCacheSpec]) -> None:
         super().__init__(layers)
-        self._pending: dict[int, tuple[_Pass, int]] = {}  # by slot, with its number of draft tokens
+        self._pending: dict[int, tuple[Pass, int]] = {}  # by slot, with its number of draft tokens
 
     @property
     def recurrence(self) -> Recurrence:
@@ -75,18 +61,18 @@ class CpuSlotStore(BlockPool):
         self._apply_pending([block], {})
         return super().save(block)
 
-    def build_metadata(self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]) -> _Pass:
+    def build_metadata(self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]) -> Pass:
         slots = [slot for (slot,) in block_tables]
         self._apply_pending(slots, {})
         spans = spans_of(forward_batch, block_tables)
         counts = forward_batch.num_draft_tokens if forward_batch.verifies else ()
         drafts = {slot: count for slot, count in zip(slots, counts, strict=False) if count}
         spans = [span._replace(is_tentative=span.blocks[0] in drafts) for span in spans]
-        this_pass = _Pass(spans, self.table(spans))
+        this_pass = self.make_pass(spans)
         self._pending |= {slot: (this_pass, count) for slot, count in drafts.items()}
         return this_pass
 
-    def layer_caches(self, forward_batch: ForwardBatch, metadata: _Pass) -> list[LayerCache]:
+    def layer_caches(self, forward_batch: ForwardBatch, metadata: Pass) -> list[LayerCache]:
         offsets = range(0, self._num_layers * self.layer_bytes, self.layer_bytes)
         return [
             LayerCache(_SlotsView(forward_batch, self.recurrence, metadata, offset))
@@ -95,7 +81,7 @@ class CpuSlotStore(BlockPool):
 
     def _apply_pending(self, slots: Iterable[int], num_accepted: Mapping[int, int]) -> None:
         """Give these slots the tokens of their last pass, except the rejected draft tokens."""
-        num_rejected: dict[_Pass, dict[int, int]] = {}
+        num_rejected: dict[Pass, dict[int, int]] = {}
         for slot in self._pending.keys() & slots:
             last_pass, num_draft_tokens = self._pending.pop(slot)
             count = num_draft_tokens - num_accepted.get(slot, num_draft_tokens)
@@ -107,7 +93,7 @@ class CpuSlotStore(BlockPool):
                 else Span(0, 0, 0, ())
                 for span in last_pass.spans
             ]
-            table = self.table(spans)
+            table = self.make_pass(spans).table
             mx.eval([kernel(table, *inputs) for kernel, inputs in last_pass.calls])
 
 
@@ -117,7 +103,7 @@ class _SlotsView(RecurrentView):
 
     layout: ForwardBatch
     recurrence: Recurrence
-    this_pass: _Pass
+    this_pass: Pass
     offset_bytes: int  # of the layer's state in a slot
 
     def convolve(self, convolution: nn.Module, x: mx.array) -> mx.array:

@@ -19,7 +19,7 @@ from launcher.engine.backends.kernel_check import (
     sampler,
     stores,
 )
-from launcher.engine.backends.kernel_check.error_report import ErrorReport, attribute_failure
+from launcher.engine.backends.kernel_check.error_report import CheckedOp, ErrorReport, attribute_failure, to_host
 from launcher.engine.backends.registry import backends_for
 from launcher.engine.model.backend import choose_sampler
 from launcher.engine.model.cache_specs import CacheLayout
@@ -62,13 +62,17 @@ def make_checked_runner(
     prompt_lens = _PROMPT_LENS if is_batched else (sum(_PROMPT_LENS),)
     graph_runner = runner.graph_runner
     runner.graph_runner = None  # graphs have a check of their own
+    is_taped = runner.taped_forward is not None
+    runner.taped_forward = None
     key = "fast.cpu_kernels" if fast.cpu_kernels else "fast.paged_attention"
     stores.compare(runner.stores, report, key)
     token_ids = count(1)  # all different, so that a rejected token shows if it is kept
     for batch in _batches(runner, costs, prompt_lens):
         with matmul.compare(model, original_classes if fast.linear_kernels else {}, report, batch):
-            input_ids = [next(token_ids) for seq in batch for _ in range(seq.length)]
-            mx.eval(runner.forward(batch, mx.array(input_ids, mx.uint32)))
+            output = runner.forward(batch, _next_input_ids(token_ids, batch))
+            mx.eval(output)
+    if is_taped:
+        _compare_taped(runner, costs, prompt_lens, output.logits, report)
     mx.synchronize()
     report.check()
     if fast.fused_sampling:
@@ -76,6 +80,28 @@ def make_checked_runner(
     runner.graph_runner = graph_runner
     runner.reset()
     return runner
+
+
+def _compare_taped(
+    runner: ModelRunner,
+    costs: Costs,
+    prompt_lens: Sequence[int],
+    expected_logits: mx.array,
+    report: ErrorReport,
+) -> None:
+    """Run the same steps again, replayed from tapes, and compare the last one's logits."""
+    op = CheckedOp("fast.cpu_kernels", "a replayed step")
+    runner.reset()
+    token_ids = count(1)
+    with attribute_failure(op):
+        for batch in _batches(runner, costs, prompt_lens):
+            output = runner.forward(batch, _next_input_ids(token_ids, batch))
+            mx.eval(output)
+    report.add(op, to_host(output.logits), to_host(expected_logits))
+
+
+def _next_input_ids(token_ids: Iterator[int], batch: list[ScheduledSeq]) -> mx.array:
+    return mx.array([next(token_ids) for seq in batch for _ in range(seq.length)], mx.uint32)
 
 
 def _batches(
