@@ -50,6 +50,7 @@ class Costs:
     row_context_bytes: int = 0  # for each context token of every sequence in a decode step
     row_state_bytes: int = 0  # the copies of a decoding sequence's recurrent state
     draft_state_bytes: int = 0  # what a draft token takes in place of those copies
+    row_tape_bytes: int = 0  # a step that the CPU replays holds every layer's activations
     sampled_logit_copies: int = _SAMPLED_LOGIT_COPIES
     # A sequence gets its own copy of a shared prefix up to this long, to keep its attention fused.
     copied_prefix_tokens: int = 0
@@ -118,7 +119,7 @@ class Costs:
             if cache.opaque
         ]
         copies_bytes = self.row_state_bytes + _LAYERS_IN_FLIGHT * max(windows, default=0)
-        copies_bytes += self.model_spec.slack_bytes
+        copies_bytes += self.model_spec.slack_bytes + self.row_tape_bytes
         history_bytes = context * max(self.score_bytes, self.row_context_bytes)
         return self.token_bytes + history_bytes + copies_bytes + logits_bytes + _SEQ_BYTES
 
@@ -168,6 +169,9 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     absorbs = bool(model_spec.context_bytes) and not portable_kv
     expanded_bytes = 0 if absorbs else model_spec.context_bytes
     absorbed_bytes = 2 * model_spec.heads * model_spec.head_size * model_spec.item_bytes * absorbs
+    # A layer's kernels also have scratch memory, which is less than its activations.
+    tape_bytes = 2 * model_spec.num_layers * (model_spec.token_bytes + absorbed_bytes)
+    fuses_sampling = fast.fused_sampling or fast.cpu_kernels
     fuses_on_stock_ops = is_fused and bool(portable_kv)
     return Costs(
         model_spec,
@@ -178,7 +182,8 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
         row_context_bytes=TOKEN_ID_BYTES + (scattered_bytes if portable_kv else 0),
         row_state_bytes=row_state_bytes,
         draft_state_bytes=saved_bytes if model_spec.rolls_back else row_state_bytes,
-        sampled_logit_copies=_FUSED_LOGIT_COPIES if fast.fused_sampling else _SAMPLED_LOGIT_COPIES,
+        row_tape_bytes=tape_bytes if fast.cpu_kernels else 0,
+        sampled_logit_copies=_FUSED_LOGIT_COPIES if fuses_sampling else _SAMPLED_LOGIT_COPIES,
         copied_prefix_tokens=_COPIED_PREFIX_BYTES // layer_copy_bytes if fuses_on_stock_ops else 0,
         padded=_padded_pools(portable_kv, states, scattered_bytes) if model_spec.batches else {},
     )

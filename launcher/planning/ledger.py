@@ -36,6 +36,7 @@ CACHE_LINES: dict[CacheKind, str] = {
 }
 
 _THREAD_BYTES = 2 * 2**20  # the stack of the largest CPU kernel, and attention's split states
+_TAPES_LAYER_BYTES = 2**20  # a layer's operations, in all the steps that are kept for replay
 
 # "overhead" and "weights" are the subtotals of the "does not fit" message, which counts the other
 # two categories as part of the request. "server" is what the HTTP server holds for requests, and
@@ -66,6 +67,12 @@ class FixedCost:
     bytes: Callable[["MemoryEstimate", int], int]  # given the longest context that is served
     basis: Callable[["MemoryEstimate"], str]
     is_listed_at_zero: Callable[["MemoryEstimate"], bool] = lambda _: False
+
+
+def _cpu_kernels_bytes(estimate: "MemoryEstimate") -> int:
+    fast = estimate.settings.fast
+    tapes_bytes = _TAPES_LAYER_BYTES * estimate.model_spec.num_layers
+    return _THREAD_BYTES * (fast.cpu_threads or 1) + tapes_bytes if fast.cpu_kernels else 0
 
 
 def _links_basis(estimate: "MemoryEstimate") -> str:
@@ -137,10 +144,10 @@ FIXED_COSTS = (
         basis=lambda _: "draft tokens that wait to enter recurrent state (model.lookup_tokens)",
     ),
     FixedCost(
-        "CPU threads",
+        "CPU kernels",
         "engine",
-        bytes=lambda estimate, _: _THREAD_BYTES * (estimate.settings.fast.cpu_threads or 0),
-        basis=lambda _: "each thread's unpacked weights and partial sums (fast.cpu_threads)",
+        bytes=lambda estimate, _: _cpu_kernels_bytes(estimate),
+        basis=lambda _: "each thread's scratch memory (fast.cpu_threads), and recorded steps",
     ),
     FixedCost(
         "cluster links",

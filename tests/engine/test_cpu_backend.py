@@ -6,6 +6,7 @@ import mlx.core as mx
 import pytest
 
 from launcher.engine.backends.cpu import attention, build, kernel, matmul
+from launcher.engine.model.patching import patched
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.verification.models import VOCABULARY
 from launcher.engine.verification.parity import measure_parity
@@ -40,7 +41,7 @@ def test_with_kernels_nothing_is_widened_and_no_scores_are_charged(tiny):
     fast = plan.settings.fast
     assert (fast.cpu_kernels, fast.cpu_threads, plan.settings.model.dtype) == (True, 2, "bfloat16")
     assert (plan.warnings, plan.model.problem, plan.fit.costs.score_bytes) == ((), None, 0)
-    assert {line.name: line.bytes for line in plan.model.ledger}["CPU threads"] == 4 * MIB
+    assert {line.name: line.bytes for line in plan.model.ledger}["CPU kernels"] == 6 * MIB
 
 
 def test_without_a_compiler_the_plan_says_what_to_install(tiny):
@@ -110,6 +111,28 @@ def test_the_settings_are_applied_and_the_weights_are_held_once(tiny):
     assert info.settings["fast.cpu_kernels"] is False
 
 
+@runs_kernels
+@pytest.mark.parametrize("family", ["moe", "hybrid"])
+def test_a_decode_step_is_replayed_within_its_charge(tiny, family):
+    engine = engine_on_kernels(tiny(family, dtype="bfloat16", bits=4, num_hidden_layers=12))
+    for number in range(4):
+        engine.add(Request(number, [1, 2, 3 + number], 20, SamplingParams(temperature=1)))
+    for _ in range(4):
+        engine.step()
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    with patched([engine.executor.runner.model], lambda *_, **__: pytest.fail("the model ran")):
+        assert len(engine.step()) == 4
+    costs = engine.scheduler.capacity.costs
+    assert mx.get_peak_memory() - before <= costs.decode_bytes([(8, False)] * 4)
+
+
+def break_tapes(monkeypatch):
+    call = kernel.Tape.__call__
+    monkeypatch.setattr(kernel.Tape, "__call__", lambda *args: [-y for y in call(*args)])
+
+
 def break_matmul(monkeypatch):
     call = matmul.Matmul.__call__
     monkeypatch.setattr(matmul.Matmul, "__call__", lambda *args: [2 * y for y in call(*args)])
@@ -125,7 +148,7 @@ def break_compiler(monkeypatch):
 
 
 @runs_kernels
-@pytest.mark.parametrize("fault", [break_matmul, break_attention, break_compiler])
+@pytest.mark.parametrize("fault", [break_matmul, break_attention, break_tapes, break_compiler])
 def test_a_fault_at_start_up_leaves_the_portable_path(tiny, monkeypatch, fault):
     kernel.load(1)
     fault(monkeypatch)

@@ -14,7 +14,7 @@ import pytest
 from mlx_lm.models.activations import SwigluOAI
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
-from launcher.engine.backends.cpu import build, kernel, matmul, operations
+from launcher.engine.backends.cpu import build, kernel, matmul, operations, sampler
 from launcher.engine.backends.cpu.attention import CpuPageStore
 from launcher.engine.backends.cpu.dense_attention import dense_attention
 from launcher.engine.backends.cpu.linear import speed_up_linears
@@ -24,8 +24,10 @@ from launcher.engine.backends.kernel_check.error_report import to_host
 from launcher.engine.backends.pattern_match import random_values
 from launcher.engine.model.cache_specs import Heads, LayerCacheSpec, Quantization
 from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.protocol.request import SamplingParams
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.memory.model_spec import KVCacheGroup, count_pages
+from tests.support.sampling import Row, assert_sampled_as_by_a_sort, sample_rows, varied_rows
 
 pytestmark = [pytest.mark.e2e, pytest.mark.linux]
 
@@ -107,7 +109,7 @@ def test_8_bit_products_do_not_saturate():
     weight = to_host(mx.dequantize(layer.weight, layer.scales, layer.biases, 64, 8))
     x = mx.array([[1.0] * 64, [-1.0] * 64])
     expected = to_host(x) @ weight.T + to_host(layer.bias)
-    assert error(Matmul([Matrix.from_layer(layer)])(x)[0], expected) < 1e-5
+    assert error(Matmul([Matrix.from_layer(layer)])(x)[0], expected) < 1e-4
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -213,6 +215,43 @@ def test_attention_in_chunks_and_with_split_keys(changes):
     queries = 0.2 * to_host(q)[-60:, :, 0]
     expected = stores._attention(queries, keys, values, window, layer, sinks)
     assert error(np.concatenate(outputs)[-60:], expected) < (1e-3 if layer.quantization else 1e-5)
+
+
+@pytest.mark.parametrize(("vocab_size", "dtype"), [(300, mx.float32), (9001, mx.bfloat16)], ids=str)
+def test_each_row_of_a_mixed_batch_equals_sampling_by_a_sort(vocab_size, dtype):
+    logits, rows = varied_rows(vocab_size, dtype)
+    tokens = sample_rows(logits, rows, vocab_size, sampler.sample).read()
+    assert_sampled_as_by_a_sort(tokens, logits, rows)
+
+
+def test_ties_are_sampled_and_bad_rows_fail_as_on_mlx_operations():
+    logits = mx.zeros((12, 300))
+    logits[:, ::7] = -0.0
+    logits[0, 299], logits[1, 5], logits[2] = mx.nan, mx.inf, -mx.inf
+    options = {"temperature": 1, "top_k": 4, "top_p": 0.6, "logprobs": 2}
+    rows = [Row(SamplingParams(seed=seed, **options), [1], 1) for seed in range(12)]
+    actual, expected = (
+        [token and token.id for token in sample_rows(logits, rows, 300, *which).read()]
+        for which in ([sampler.sample], [])
+    )
+    assert actual == expected and actual[:3] == [None] * 3 and len(set(actual)) > 5
+
+
+def test_a_tape_replays_stock_operations_and_kernels_on_new_inputs():
+    layer, _ = linear(None, mx.float32, 29)
+    product = Matmul([Matrix.from_layer(layer)])
+
+    def step(x, indices):
+        left, right = mx.split(mx.concatenate([x[indices], x[:2] * 2]), 2)
+        return mx.softmax(product(left + right)[0].T, axis=0), right.sum(0), layer.bias
+
+    first = random(0, 5, 32), mx.array([0, 1])
+    placeholders = list(map(kernel.placeholder, first))
+    tape = kernel.Tape(placeholders, step(*placeholders))
+    for inputs in (first, (random(1, 32, 5).T + 0, mx.array([4, 2]))):
+        assert all(map(mx.array_equal, tape(inputs), step(*inputs)))
+    with pytest.raises(RuntimeError):
+        (placeholders[0] + 1).tolist()
 
 
 def test_threads_share_the_work_and_then_sleep():

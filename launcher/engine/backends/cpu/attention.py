@@ -59,9 +59,7 @@ class CpuPageStore(BlockPool):
             return Declined(f"its heads are not of up to {MAX_HEAD_SIZE} floats")
         return None
 
-    def build_metadata(
-        self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]
-    ) -> Pass:
+    def build_metadata(self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]) -> Pass:
         spans = spans_of(forward_batch, block_tables)
         for span in spans:
             if span.context_len + span.num_tokens > len(span.blocks) * PAGE_TOKENS:
@@ -69,7 +67,9 @@ class CpuPageStore(BlockPool):
         return self.make_pass(spans)
 
     def layer_caches(self, forward_batch: ForwardBatch, metadata: Pass) -> list[LayerCache]:
-        views = (_PagesView(forward_batch, metadata.table, self.layer, pages) for pages in self.pages)
+        views = (
+            _PagesView(forward_batch, metadata.table, self.layer, pages) for pages in self.pages
+        )
         return [LayerCache(view, written=view.writes.copy) for view in views]
 
     @cached_property

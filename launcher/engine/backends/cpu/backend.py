@@ -13,10 +13,21 @@ from launcher.engine.backends.cpu.linear import matmul_of, merge_projections, sp
 from launcher.engine.backends.cpu.mla import CpuLatentStore
 from launcher.engine.backends.cpu.operations import with_fast_operations
 from launcher.engine.backends.cpu.recurrent import CpuSlotStore
-from launcher.engine.model.backend import Declined, Forward, KVCachePool, Optimization, StoreType
+from launcher.engine.backends.cpu.replay import Replayer
+from launcher.engine.backends.cpu.sampler import sample
+from launcher.engine.model.backend import (
+    Declined,
+    Forward,
+    KVCachePool,
+    Optimization,
+    StoreType,
+    TappedForward,
+)
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
 from launcher.engine.model.mlx_lm_compat import SwitchGLU
+from launcher.engine.model.parallel.tensor_parallel import is_shard
 from launcher.engine.model.patching import patch
+from launcher.engine.model.sampling import Sampler
 from launcher.settings.schema import FastPathSettings
 
 _STORES: dict[str, type[BlockPool]] = {
@@ -62,8 +73,12 @@ class CpuBackend:
             return Declined("its own code works on its cache")
         return store_type.decline(layer) or store_type
 
-    def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> Declined:
-        return Declined("the CPU has no graphs")
+    def taped(self, model: nn.Module, forward: TappedForward) -> TappedForward | None:
+        """A tensor-parallel shard has no tape, since its ranks connect only after it has run."""
+        return None if is_shard(model) else Replayer(forward)
 
-    def sampler(self) -> Declined:
-        return Declined("it has no sampling kernel")
+    def replay(self, forward: Forward, stores: Sequence[KVCachePool]) -> Declined:
+        return Declined("it replays passes from tapes instead")
+
+    def sampler(self) -> Sampler:
+        return sample

@@ -26,14 +26,9 @@ def library() -> ctypes.CDLL:
 def _primitive() -> ctypes.PyDLL:
     _check_object_layout()
     primitive = ctypes.PyDLL(str(build.build_primitive()))
-    for function, argtypes in (
-        (primitive.add_to_graph, [ctypes.c_char_p, ctypes.py_object]),
-        (primitive.make_placeholder, [ctypes.py_object]),
-        (primitive.record_tape, [ctypes.py_object] * 3),
-        (primitive.replay_tape, [ctypes.py_object] * 3),
-    ):
-        function.argtypes = argtypes
-        function.restype = None
+    primitive.add_to_graph.argtypes = [ctypes.c_char_p, ctypes.py_object]
+    primitive.make_placeholder.argtypes = [ctypes.py_object]
+    primitive.record_tape.argtypes = primitive.replay_tape.argtypes = [ctypes.py_object] * 3
     return primitive
 
 

@@ -7,6 +7,7 @@
 #include "matmul.h"
 #include "recurrent.h"
 #include "rowwise.h"
+#include "sampler.h"
 
 extern "C" void set_num_threads(int count) { pool.resize(count); }
 extern "C" int get_num_threads() { return pool.num_threads(); }

@@ -35,7 +35,9 @@ class CpuLatentStore(CpuPageStore):
         return CpuPageStore.decline(layer)
 
     def layer_caches(self, forward_batch: ForwardBatch, metadata: Pass) -> list[LayerCache]:
-        views = (_LatentView(forward_batch, metadata.table, self.layer, pages) for pages in self.pages)
+        views = (
+            _LatentView(forward_batch, metadata.table, self.layer, pages) for pages in self.pages
+        )
         return [LayerCache(view, written=view.writes.copy) for view in views]
 
     @cached_property

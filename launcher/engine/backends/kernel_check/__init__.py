@@ -19,7 +19,12 @@ from launcher.engine.backends.kernel_check import (
     sampler,
     stores,
 )
-from launcher.engine.backends.kernel_check.error_report import CheckedOp, ErrorReport, attribute_failure, to_host
+from launcher.engine.backends.kernel_check.error_report import (
+    CheckedOp,
+    ErrorReport,
+    attribute_failure,
+    to_host,
+)
 from launcher.engine.backends.registry import backends_for
 from launcher.engine.model.backend import choose_sampler
 from launcher.engine.model.cache_specs import CacheLayout
@@ -75,8 +80,9 @@ def make_checked_runner(
         _compare_taped(runner, costs, prompt_lens, output.logits, report)
     mx.synchronize()
     report.check()
-    if fast.fused_sampling:
-        sampler.check(choose_sampler(runner.backends), costs.model_spec.vocab_size, dtype)
+    if fast.fused_sampling or fast.cpu_kernels:
+        key = "fast.cpu_kernels" if fast.cpu_kernels else "fast.fused_sampling"
+        sampler.check(choose_sampler(runner.backends), costs.model_spec.vocab_size, dtype, key)
     runner.graph_runner = graph_runner
     runner.reset()
     return runner

@@ -15,8 +15,6 @@ from launcher.engine.protocol.scheduler_output import SamplingState, ScheduledSe
 from launcher.engine.sample.batch_sampler import BatchSampler
 from launcher.engine.sample.sampler import sample
 
-SAMPLING = CheckedOp("fast.fused_sampling", "sampling")
-
 # Each is sampled at two positions, the second after a draft token and under a mask.
 _CASES = (
     SamplingParams(temperature=2, top_k=20, top_p=0.9, presence_penalty=1.5, logprobs=3),
@@ -27,8 +25,11 @@ _NUM_LIKELY_TOKENS = 32
 _LOGPROB_TOLERANCE = 1e-3
 
 
-def check(sampler: Sampler, vocab_size: int, dtype: mx.Dtype) -> None:
+def check(
+    sampler: Sampler, vocab_size: int, dtype: mx.Dtype, key: str = "fast.fused_sampling"
+) -> None:
     """Raise FastPathFailed unless `sampler` gives the reference's tokens and log-probabilities."""
+    op = CheckedOp(key, "sampling")
     random = np.random.default_rng(0)
     for params in _CASES:
         # A few tokens hold nearly all the probability, so that rounding cannot change a draw.
@@ -38,13 +39,13 @@ def check(sampler: Sampler, vocab_size: int, dtype: mx.Dtype) -> None:
         values[:, likely[:3]] = 10, 9.5, 9.25
         mask = random.bytes(4 * (vocab_size // 32 + 1))
         arguments = (values, dtype, params, likely[:3].tolist(), mask)
-        with attribute_failure(SAMPLING):
+        with attribute_failure(op):
             actual = _sample(sampler, *arguments)
         # On the CPU, the reference needs no kernel that the GPU would first have to compile.
         with mx.stream(mx.cpu), compile_disabled():
             expected = _sample(sample, *arguments)
         if not all(map(_agree, actual, expected)):
-            raise FastPathFailed(SAMPLING.key, f"{SAMPLING.name} differs from the plain result")
+            raise FastPathFailed(op.key, f"{op.name} differs from the plain result")
 
 
 def _sample(
