@@ -12,8 +12,8 @@ from launcher.settings.sizes import format_size
 
 _LINE_WIDTH = 100
 _ESTIMATE = (
-    "tok/s is an estimate for one request, from the chip's memory bandwidth and published\n"
-    "measurements. `launch explain MODEL` shows how it is made, and `launch bench` measures."
+    "tok/s is an estimate for one request, from the memory's bandwidth and measurements on\n"
+    "other machines. `launch explain MODEL` shows how it is made, and `launch bench` measures."
 )
 _NO_ESTIMATE = "A chip of unknown bandwidth has no estimate. Give its GB/s with --chip."
 
@@ -51,7 +51,7 @@ def print_shortlist(document: dict[str, Any]) -> None:
     machine = document["machine"]
     models = document["models"]
     budget = f", budget {format_size(machine['budget_bytes'])}"
-    chip = f" ({machine['chip']})" if machine["chip"] and machine["simulated"] else ""
+    chip = f" ({machine['chip']})" if (machine["chip"] or "") not in machine["name"] else ""
     print(f"Models for {machine['name']}{chip}{budget}. The list is of {document['date']}.\n")
 
     def row(model: dict[str, Any]) -> tuple[str | Text, ...]:
@@ -68,7 +68,9 @@ def print_shortlist(document: dict[str, Any]) -> None:
         f"\nGood is {AGENT_CONTEXT:,} tokens of context and {GOOD_TOKENS_PER_S} tok/s, as a coding "
         f"agent needs. The more capable come first."
     )
-    print(_ESTIMATE if machine["chip"] else _NO_ESTIMATE)
+    print(_NO_ESTIMATE if models[0]["verdict"] == "fits" else _ESTIMATE)
+    if machine["backend"] == "cpu":
+        print("These run on the CPU, where an agent's first long prompt can take many minutes.")
     _print_problems(models)
     best = models[0]
     if not best["fits"]:

@@ -53,7 +53,7 @@ def _print_model(
     model: dict[str, Any], budget: int, hardware: dict[str, Any], label: str = ""
 ) -> None:
     console().print(Text(label, "bold") + headline(model), soft_wrap=True)
-    if model["fits"] and model["servable"]:
+    if model["fits"] and model["servable"] and model["task"] == "generate":
         print_speed(model["speed"], hardware)
     _print_slow_paths(model)
     print()

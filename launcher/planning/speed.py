@@ -22,7 +22,7 @@ class Speed:
     basis: str
     context: int
     chip: str | None
-    bandwidth_gb_per_s: float
+    bandwidth_gb_per_s: float  # rated, or on a CPU what its threads are taken to read
     bytes_per_token: int
 
 
@@ -49,38 +49,75 @@ _CUDA = _Constants(0.60, 0, 31, "our kernels on an H100 and an H200", spread=0.4
 # Without a replayed graph, Python submits every operation, and the GPU waits for it.
 _CUDA_EAGER = _Constants(0.60, 310, 1200, "two runs on an H200 without compiled decode", spread=0.5)
 
+# On a CPU, the limit is what the cores can read, and only with many of them the memory's bandwidth.
+_CPU = _Constants(1, 300, 0, "our runs on two cores of one Xeon", spread=0.5)
+_CORE_GB_PER_S = 7  # with the CPU kernels
+_OPENBLAS_GB_PER_S = 6  # without them, for float32 weights
+_STOCK_GB_PER_S = 0.6  # MLX's own loops, which use one core
+# These three are assumptions, and were not measured.
+_CPU_BANDWIDTH_SHARE = 0.7
+_TYPICAL_MEMORY_GB_PER_S = 80  # two channels of DDR5
+_TYPICAL_CORES = 8  # for a simulated machine
+
 
 def estimate_speed(estimate: MemoryEstimate) -> Speed | None:
     """Return the speed of one request without speculation, or None if the chip is unknown.
 
-    There is also none for a part of a cluster, or for a model that could not be sized.
+    There is also none for a part of a cluster, an embedding model, or a model that has only rough
+    sizes.
     """
     model_spec = estimate.model_spec
     chip = chip_of(estimate.hardware)
-    if (
-        chip is None
-        or estimate.hardware.backend.name == "cpu"
-        or estimate.settings.cluster.nodes
-        or not model_spec.active_bytes
-    ):
+    if estimate.settings.cluster.nodes or not model_spec.active_bytes:
         return None
-    constants = _constants_for(estimate, chip)
+    if estimate.hardware.backend.name == "cpu":
+        constants = _CPU
+        gb_per_s, limit = _cpu_read_rate(estimate, chip)
+    elif chip:
+        constants = _constants_for(estimate, chip)
+        gb_per_s = chip.gb_per_s
+        limit = _describe_share(constants.bandwidth_share, chip)
+    else:
+        return None
     context = min(CONTEXT, estimate.context_limit)
     token_bytes = model_spec.active_bytes + model_spec.cache_bytes(context, 1)
     layers_microseconds = (
         model_spec.num_layers * constants.layer_microseconds
         + model_spec.num_expert_layers * constants.expert_layer_microseconds
     )
-    read_seconds = token_bytes / (constants.bandwidth_share * chip.gb_per_s * 1e9)
+    read_seconds = token_bytes / (constants.bandwidth_share * gb_per_s * 1e9)
     rate = 1 / (read_seconds + layers_microseconds / 1e6)
-    whose = f"the {chip.name}'s " if chip.name else ""
     basis = (
-        f"a token reads {token_bytes / 1e9:.3g} GB at {constants.bandwidth_share:.0%} of "
-        f"{whose}{chip.gb_per_s:,g} GB/s, and its layers add {layers_microseconds / 1000:.1f} ms; "
-        f"fitted to {constants.source}"
+        f"a token reads {token_bytes / 1e9:.3g} GB at {limit}, and its layers add "
+        f"{layers_microseconds / 1000:.1f} ms; fitted to {constants.source}"
     )
-    low, high = (_round(rate * (1 + sign * constants.spread)) for sign in (-1, 1))
-    return Speed(_round(rate), [low, high], basis, context, chip.name, chip.gb_per_s, token_bytes)
+    ends = [_round(rate * (1 + sign * constants.spread)) for sign in (-1, 1)]
+    chip_name = chip.name if chip else None
+    return Speed(_round(rate), ends, basis, context, chip_name, gb_per_s, token_bytes)
+
+
+def _cpu_read_rate(estimate: MemoryEstimate, chip: Chip | None) -> tuple[float, str]:
+    """Return the GB/s at which a CPU reads this model's weights, and a phrase for its limit."""
+    fast = estimate.settings.fast
+    model_spec = estimate.model_spec
+    if not fast.cpu_kernels:
+        is_blas = fast.openblas and model_spec.dtype == "float32" and not model_spec.quantized
+        gb_per_s = _OPENBLAS_GB_PER_S if is_blas else _STOCK_GB_PER_S
+        return gb_per_s, f"{gb_per_s:g} GB/s, without the CPU kernels"
+    num_threads = fast.cpu_threads or _TYPICAL_CORES
+    num_cores = min(num_threads, estimate.hardware.cpu_cores or num_threads)
+    memory = chip or Chip(None, _TYPICAL_MEMORY_GB_PER_S)
+    memory_gb_per_s = _CPU_BANDWIDTH_SHARE * memory.gb_per_s
+    if num_cores * _CORE_GB_PER_S <= memory_gb_per_s:
+        cores = "1 core" if num_cores == 1 else f"each of {num_cores} cores"
+        return num_cores * _CORE_GB_PER_S, f"{_CORE_GB_PER_S:g} GB/s on {cores}"
+    assumed = "" if chip else " (assumed: --chip gives yours)"
+    return memory_gb_per_s, _describe_share(_CPU_BANDWIDTH_SHARE, memory) + assumed
+
+
+def _describe_share(share: float, chip: Chip) -> str:
+    whose = f"the {chip.name}'s " if chip.name else ""
+    return f"{share:.0%} of {whose}{chip.gb_per_s:,g} GB/s"
 
 
 def _constants_for(estimate: MemoryEstimate, chip: Chip) -> _Constants:

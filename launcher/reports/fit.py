@@ -64,6 +64,7 @@ def describe_machine(planner: Planner) -> dict[str, Any]:
     return {
         "profile": planner.profile.name,
         "name": planner.hardware.name,
+        "backend": planner.hardware.backend.name,
         "simulated": planner.hardware.simulated,
         "chip": chip and (chip.name or f"{chip.gb_per_s:,g} GB/s"),
         "pool_bytes": planner.hardware.pool_bytes,

@@ -13,6 +13,7 @@ from launcher.tuning.verdicts import best_run, own_runs
 MIN_NOISE = 0.05
 SINGLE_ROUND_NOISE = 0.20  # assumed where one round is all that a result has
 _STANDARD_ERRORS = 3
+_HIGH_NOISE = 0.25
 
 # The field of `Round` for each figure that is judged. Only the rate is better when it is higher.
 _RATE = "tok/s"
@@ -115,6 +116,11 @@ def compare(before: SavedResult, after: SavedResult) -> Difference:
         notes.append(
             f"One round shows no spread, so its noise is taken as {SINGLE_ROUND_NOISE:.0%}. "
             "Measure with --repeats 3 or more."
+        )
+    if (noise := max((change.noise for change in changes), default=0)) > _HIGH_NOISE:
+        notes.append(
+            f"The rounds vary so much that a change of {noise:.0%} could go unseen. Measure on an "
+            "idle machine, or with more --repeats."
         )
     return Difference(changes, faults, notes)
 

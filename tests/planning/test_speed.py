@@ -131,6 +131,22 @@ def test_without_compiled_decode_a_gpu_is_slower(tmp_path):
     assert speed(**{"fast.compiled_decode": False}) < speed() / 2
 
 
+def test_a_cpu_is_limited_by_its_cores_and_then_by_its_memory(tmp_path):
+    write_config(tmp_path)
+
+    def speed(cores, bandwidth=None, compiler="g++", **flags):
+        hardware = replace(MACHINE, cpu_cores=cores, compiler=compiler, bandwidth=bandwidth)
+        return estimate_speed(plan_for(tmp_path, flags, hardware=hardware).fit)
+
+    def gb_per_s(*arguments, **flags):
+        return speed(*arguments, **flags).bandwidth_gb_per_s
+
+    assert gb_per_s(4) == 2 * gb_per_s(2) == gb_per_s(4, **{"fast.cpu_threads": 16})
+    assert gb_per_s(64) == gb_per_s(32) < gb_per_s(32, 400.0)
+    assert "assumed" in speed(64).basis and "assumed" not in speed(64, 100.0).basis
+    assert gb_per_s(64, None, None) < gb_per_s(1)
+
+
 def test_explain_and_fit_give_one_estimate_and_call_it_one(tmp_path, capsys):
     write_config(tmp_path)
     plan = planner_for("m-series-64g", "M2 Max", **{"model.name": str(tmp_path)}).plan()

@@ -147,6 +147,12 @@ def test_a_regression_exits_1_and_is_drawn(tmp_path):
     assert report(tmp_path / "a", "--report", tmp_path / "a").exit_code == 2
 
 
+def test_a_pass_that_rests_on_noisy_rounds_says_so():
+    steady, noisy = (saved("bench", run("launch", *rates)) for rates in ((99, 101), (60, 140)))
+    assert compare(steady, steady).notes == []
+    assert "could go unseen" in compare(steady, noisy).notes[0]
+
+
 def test_a_soak_that_failed_is_worse():
     assert compare(released("soak"), released("soak", faults=["1 was lost."])).is_worse
 
