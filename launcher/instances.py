@@ -111,8 +111,7 @@ def overcommitment(neighbours: Sequence[Instance], budget_bytes: int, pool_bytes
 
 
 def _model_folders(plan: Plan) -> Iterator[str]:
-    members = plan.lineup.members if plan.lineup else ()
-    for engine_plan in [member.plan for member in members] or [plan]:
+    for engine_plan in plan.engine_plans:
         estimate = engine_plan.fit
         draft_spec = estimate.draft and estimate.draft.model_spec
         for spec in (estimate.model_spec, draft_spec, estimate.model_spec.available_head):

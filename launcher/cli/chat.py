@@ -29,7 +29,10 @@ _EXITS = ("/exit", "/quit", "/bye")
 @click.argument("model", required=False)
 @click.option("--system", metavar="TEXT", help="A system message to begin with.")
 def chat(model: str | None, system: str | None) -> None:
-    """Talk to a model: on the running server if there is one, and otherwise loaded for this."""
+    """Talk to a model: on the running server if there is one, and otherwise loaded for this.
+
+    MODEL is a hub id, a folder, or a name from [models].
+    """
     from launcher.cli.remote_model import find_remote_model
 
     if model and given_value("model.name") not in (None, model):
@@ -49,9 +52,15 @@ def _private_server(model: str | None) -> Iterator["RemoteModel"]:
     from launcher.cli.announce import announce
     from launcher.cli.remote_model import RemoteModel
     from launcher.ipc.child import Child
+    from launcher.settings.layers import flag_layer
     from launcher.tuning.servers import free_ports
 
-    plan = announce(one_model(gather_planner(model=model)))
+    planner = gather_planner()
+    if model in [table.name for table in planner.tables()]:
+        planner = replace(planner, only=model)
+    elif model:
+        planner = planner.with_layer(flag_layer({"model.name": model}))
+    plan = announce(one_model(planner))
     fetch_models(plan.settings)  # here, where its progress is seen
     server = RunningServer("127.0.0.1", free_ports(1)[0], plan.settings.server.api_key)
     resolved = plan.merged

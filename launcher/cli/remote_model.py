@@ -89,17 +89,21 @@ def find_remote_model(model: str | None = None, *, strict: bool = False) -> Remo
     tables = [table for table in find_tables(layers) if table.name == only or not only]
     if only and not tables:
         return None  # planning reports it
-    chosen = next((table for table in tables if table.default or only), None)
-    wanted = chosen.resolved if chosen else merge(layers)
+    tables.sort(key=lambda table: not table.default)
+    resolved = merge(layers)
     failures = []
     notes = []
-    for server in known_servers(wanted):
+    for server in known_servers(resolved):
         try:
-            models = text_models(server.document("plan"))
+            plan = server.document("plan")
         except LaunchError as error:
             is_expected = any(given_value(key) for key in ADDRESS_KEYS)
             failures += [error] if is_expected or not isinstance(error, NoServer) else []
             continue
+        models = text_models(plan)
+        # A default that only embeds or reranks gives way to the next of the user's [models].
+        usable = [table for table in tables if table.name not in plan["models"].keys() - models]
+        wanted = (usable or tables)[0].resolved if tables else resolved
         for name, settings in models.items():
             if not (key := _first_difference(wanted, name, settings)):
                 server.wait_until_started()

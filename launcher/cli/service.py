@@ -61,7 +61,7 @@ def install(model: str | None) -> None:
     manager.check_available()
     described = _describe(gather_planner(model=model), manager)
     plan = described.plan
-    for engine_plan in _engine_plans(plan):  # here, with the user's token and a progress bar
+    for engine_plan in plan.engine_plans:  # here, with the user's token and a progress bar
         fetch_models(engine_plan.settings, engine_plan.fit.model_spec.files)
     _make_way(plan, manager)
     atomic.write_bytes(_settings_path(), _settings_text(described.values).encode(), private=True)
@@ -123,19 +123,13 @@ def _make_way(plan: "Plan", manager: ServiceManager) -> None:
 def _describe(planner: "Planner", manager: ServiceManager) -> _Service:
     """Make the plan, check that it can be served, and work out how a unit makes it again."""
     from launcher.cli.render import print_warnings
-    from launcher.planning.cluster import rules
     from server.run import check_guarded
 
     if planner.hardware.mlx_problem:
         raise LaunchError(planner.hardware.mlx_problem)
     planner = replace(planner, layers=(_installed_secrets(), *planner.layers))
     plan = planner.plan()
-    # Not `check_runs`: an earlier service may still hold the memory.
-    if plan.cluster:
-        rules.check_start(plan.merged)
-    for engine_plan in _engine_plans(plan):
-        engine_plan.check_servable()
-    plan.check_fits()
+    plan.check_runs_when_idle()  # an earlier service may still hold the memory
     if not plan.settings.cluster.rank:
         check_guarded(plan)
     if not plan.settings.server.port:
@@ -154,10 +148,6 @@ def _describe(planner: "Planner", manager: ServiceManager) -> _Service:
     if planner.only:
         command += ["--only", planner.only]
     return _Service(plan, Program(command, _variables(planner.environ), drain_seconds), values)
-
-
-def _engine_plans(plan: "Plan") -> list["Plan"]:
-    return [member.plan for member in plan.lineup.members] if plan.lineup else [plan]
 
 
 def _installed_secrets() -> Layer:

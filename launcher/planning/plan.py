@@ -170,20 +170,30 @@ class Plan:
         }
         return inherited | {name: origin.value for name, origin in self.environment.items()}
 
+    @property
+    def engine_plans(self) -> list["Plan"]:
+        """The plan of each engine on this machine: one for each of [models], or this one."""
+        members = self.lineup.members if self.lineup else ()
+        return [member.plan for member in members] or [self]
+
     def check_fits(self) -> None:
         """Raise DoesNotFit if the plan exceeds its budget."""
         planned = self.lineup or self.model
         if planned and planned.shortfall:
             raise DoesNotFit(planned.shortfall)
 
-    def check_runs(self) -> None:
-        """Raise unless this plan can start on this machine at this moment."""
+    def check_runs_when_idle(self) -> None:
+        """Raise unless this plan could start on this machine if no other program held memory."""
         if self.cluster:
             rules.check_start(self.merged)
-        members = self.lineup.members if self.lineup else ()
-        for plan in [member.plan for member in members] or [self]:
+        for plan in self.engine_plans:
             plan.check_servable()
         self.check_fits()
+
+    def check_runs(self) -> None:
+        """Raise unless this plan can start on this machine at this moment."""
+        self.check_runs_when_idle()
+        members = self.lineup.members if self.lineup else ()
         always_loaded = [member.plan for member in members if member.pinned] if members else [self]
         for plan in always_loaded:
             if shortfall := find_shortfall_now(plan.fit):

@@ -4,6 +4,7 @@ import os
 import pty
 import select
 import shlex
+import shutil
 import subprocess
 import time
 
@@ -18,6 +19,7 @@ from launcher.planner import Planner
 from launcher.text.parsing.events import Text
 from tests.support.commands import LAUNCH, environment, serving
 from tests.support.models import write_parrot
+from tests.support.pooling_models import write_embedder
 
 ANSWER = "[bold]Paris\x1b[2J"
 SHOWN = "[bold]Paris\\x1b[2J"
@@ -133,6 +135,23 @@ def test_a_chat_in_a_terminal_dims_the_thinking_and_obeys_ctrl_c_and_ctrl_d(serv
         process.kill()
         os.close(ours)
         os.close(theirs)
+
+
+@pytest.mark.e2e
+def test_of_several_models_one_that_generates_answers_even_without_a_template(
+    invoke, parrot, tmp_path, monkeypatch
+):
+    base = shutil.copytree(parrot, tmp_path / "base-model")
+    (base / "chat_template.jinja").unlink()
+    embedder = write_embedder(tmp_path / "embedder")
+    config = tmp_path / "models.toml"
+    config.write_text(f'[models.embed]\nname = "{embedder}"\n[models.base]\nname = "{base}"')
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with serving(f"--config={config}") as server:
+        for flags in ("", f"--config {config}", "--model base"):
+            result = invoke(f"generate - {flags}", "Capital?\n")
+            assert "Using base" in result.stderr, server.log
+            assert result.stdout.endswith(f"{ANSWER}\n")
 
 
 @pytest.mark.e2e

@@ -17,7 +17,11 @@ from launcher.checkpoint.hub import saved_headers_path
 from launcher.checkpoint.inventory import stored_models
 from launcher.cli.main import launch as launch_group
 from launcher.cli.pull import pull_model
+from launcher.engine.core.process_setup import prepare_process
+from launcher.engine.core.startup import start_engine
 from launcher.engine.model.convert import convert
+from launcher.engine.protocol.config import EngineConfig
+from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.errors import DoesNotFit, LaunchError, SettingsError
 from launcher.hardware.gauge import Reading
 from launcher.planner import Planner
@@ -25,11 +29,12 @@ from launcher.reports.export import export
 from launcher.settings.layers import flag_layer, parse_layer
 from launcher.settings.profiles import load_profile
 from launcher.settings.sizes import MIB
+from tests.support.cluster import write_cluster
 from tests.support.commands import LAUNCH, environment, eventually, launch, serving
 from tests.support.heads import write_head, write_target
 from tests.support.hub import NAME, MockHub, files_of, in_process, on_loopback
 from tests.support.models import write_model
-from tests.support.plans import MACHINE, plan_for
+from tests.support.plans import MACHINE, plan_for, run
 
 OLD_COMMIT = "a" * 40
 
@@ -125,6 +130,30 @@ def test_a_revision_is_sized_downloaded_compared_and_exported(hub):
     assert "# - model.revision (v1)" in export(plan, "mlx-lm")
     with pytest.raises(LaunchError, match="no such branch, tag or commit"):
         fetch(NAME, "v2")
+
+
+def test_the_ranks_of_a_cluster_must_agree_on_the_revision(hub, tmp_path):
+    hub.tags["v2"] = "b" * 40, hub.files
+    profile = write_cluster(tmp_path, NAME, (1, 1))
+    plan = plan_for(None, {"model.revision": "v2", "cluster.rank": 1}, profile=profile)
+    assert plan.cluster.terms["model.revision"] == "v2"
+    assert fetch_models(plan.settings, plan.fit.model_spec.files)[0].name == "b" * 40
+
+
+@pytest.mark.e2e
+def test_the_disk_cache_is_kept_apart_for_each_commit(hub, tmp_path):
+    hub.tags["v2"] = "b" * 40, hub.files  # the two commits share every file
+    folders = {revision: fetch(NAME, revision) for revision in ("main", "v2")}
+    settings = {"prompt_cache.disk": "1GiB", "prompt_cache.dir": str(tmp_path / "prompts")}
+
+    def cached_tokens(revision):
+        config = EngineConfig.from_plan(plan_for(NAME, settings | {"model.revision": revision}))
+        prepare_process(config)
+        engine, _ = start_engine(config, [folders[revision]], lambda: Reading(None, None))
+        outputs = run(engine, [Request(0, [1, 2, 3] * 100, 2, SamplingParams())])
+        return outputs[0][0].cached_tokens
+
+    assert [bool(cached_tokens(revision)) for revision in ("main", "v2", "main")] == [0, 0, 1]
 
 
 def test_a_revision_stays_with_the_model_that_it_was_written_beside(tiny, tmp_path):
