@@ -137,7 +137,7 @@ def test_a_chat_in_a_terminal_dims_the_thinking_and_obeys_ctrl_c_and_ctrl_d(serv
         os.close(theirs)
 
 
-@pytest.mark.e2e
+@pytest.mark.slow
 def test_of_several_models_one_that_generates_answers_even_without_a_template(
     invoke, parrot, tmp_path, monkeypatch
 ):
