@@ -50,8 +50,8 @@ _CUDA = _Constants(0.60, 0, 31, "our kernels on an H100 and an H200", spread=0.4
 _CUDA_EAGER = _Constants(0.60, 310, 1200, "two runs on an H200 without compiled decode", spread=0.5)
 
 # On a CPU, the limit is what the cores can read, and only with many of them the memory's bandwidth.
-_CPU = _Constants(1, 300, 0, "our runs on two cores of one Xeon", spread=0.5)
-_CORE_GB_PER_S = 7  # with the CPU kernels
+_CPU = _Constants(1, 100, 0, "our runs on two cores of one Xeon", spread=0.5)
+_CORE_GB_PER_S = 5.5  # with the CPU kernels
 _OPENBLAS_GB_PER_S = 6  # without them, for float32 weights
 _STOCK_GB_PER_S = 0.6  # MLX's own loops, which use one core
 # These three are assumptions, and were not measured.
