@@ -32,12 +32,16 @@ def soften_attention(folder):
     "case",
     [
         "qwen",
-        *(pytest.param(case, marks=pytest.mark.slow) for case in ("gemma-small", "dflash-sliding")),
+        *(
+            pytest.param(case, marks=pytest.mark.slow)
+            for case in ("gemma-small", "glm", "dflash-sliding")
+        ),
     ],
 )
 def test_drafting_and_verification_are_replayed(tmp_path, monkeypatch, case):
-    model = heads.write_target(tmp_path / "model", case, "bfloat16")
-    head = heads.write_head(tmp_path / "head", case)
+    bits = 4 if case == "glm" else None  # the CPU runs 16-bit experts only if they are quantized
+    model = heads.write_target(tmp_path / "model", case, "bfloat16", bits)
+    head = heads.write_head(tmp_path / "head", case, bits)
     if case.startswith("gemma"):
         soften_attention(model)
         soften_attention(head)

@@ -52,7 +52,13 @@ _ROUTER = {
     "attention_bias": False,
     "num_nextn_predict_layers": 1,
 }
-_GLM = {**FAMILIES["mla"], **_ROUTER, "model_type": "glm4_moe_lite"}
+_GLM = {
+    **FAMILIES["mla"],
+    **_ROUTER,
+    "model_type": "glm4_moe_lite",
+    "qk_nope_head_dim": 32,  # wide enough to quantize
+    "v_head_dim": 32,
+}
 _GLM_5 = {
     **FAMILIES["sparse-mla"],
     **_ROUTER,
@@ -106,12 +112,16 @@ def favour_two_tokens(matrix):
     matrix[6] = -matrix[5]
 
 
-def write_target(folder, case, dtype="float32"):
+def write_target(folder, case, dtype="float32", bits=None):
     import mlx.core as mx
 
-    write_model(folder, dtype=dtype, **CASES[case][0])
+    write_model(folder, dtype=dtype, bits=bits, **CASES[case][0])
     tensors = read_tensors(folder)
-    favour_two_tokens(next(array for name, array in tensors.items() if "lm_head" in name))
+    for array in (array for name, array in tensors.items() if "lm_head" in name):
+        if array.dtype == mx.uint32:  # quantized: its scales and biases carry the size and sign
+            array[6] = array[5]
+        else:
+            favour_two_tokens(array)
     mx.save_safetensors(str(folder / "model.safetensors"), tensors)
     return folder
 
