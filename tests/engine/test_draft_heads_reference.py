@@ -13,9 +13,12 @@ from launcher.checkpoint.files import weight_files
 from launcher.engine.model.loader import lazy_model
 from launcher.engine.model.patching import patched
 from launcher.engine.protocol.request import Request
+from launcher.engine.spec_decode.heads.glm import GlmHead
 from launcher.engine.spec_decode.heads.loader import loader_options
+from launcher.engine.spec_decode.heads.qwen3_5 import QwenHead
 from tests.engine.test_draft_heads import SETTINGS, draft_logits, prompt
 from tests.support import heads
+from tests.support.models import write_model
 from tests.support.plans import engine_for
 
 pytestmark = pytest.mark.e2e
@@ -190,3 +193,31 @@ def test_the_publishers_layout_loads_as_mlx_vlm_splits_it(tmp_path, case, kind, 
         # mlx-vlm rounds GLM-4.7-Flash's head to bfloat16.
         assert all(mx.allclose(actual[name], expected[name], 0.01, 1e-6) for name in expected)
     assert engine_for(folder).executor.proposer.runner
+
+
+_GLM = heads.CASES["glm"][0]
+RELATIVES = {
+    # mlx-lm loads DeepSeek-V3 only if the head is layer 61.
+    "deepseek_v3": _GLM | {"num_hidden_layers": 61, "first_k_dense_replace": 60},
+    "glm4_moe": _GLM | {"partial_rotary_factor": 0.5, "use_qk_norm": True, "rope_scaling": None},
+    "qwen3_next": heads.CASES["qwen-experts"][0]
+    | {"decoder_sparse_step": 1, "mlp_only_layers": [], "partial_rotary_factor": 0.25},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", RELATIVES)
+def test_a_relatives_head_is_found_inside_its_checkpoint(tmp_path, model_type):
+    write_model(tmp_path, **RELATIVES[model_type] | {"model_type": model_type})
+    config = json.loads((tmp_path / "config.json").read_text())
+    tensors = heads.read_tensors(tmp_path)
+    if model_type == "qwen3_next":
+        tensors = as_published_by_qwen(tensors, heads.randomized(QwenHead(config)))
+        tensors = with_separate_experts(tensors, "model.")
+    else:
+        prefix = f"model.layers.{config['num_hidden_layers']}."
+        head = heads.randomized(GlmHead(config))
+        tensors |= {prefix + heads.glm_name(name): array for name, array in head.items()}
+    engine = engine_for(heads.save(tmp_path, config, tensors), {"batch.prefill_step": 16})
+    assert mx.isfinite(draft_logits(engine, [Request(0, prompt(9), 6)])[0]).all()
+    assert engine.executor.counts["drafts"]

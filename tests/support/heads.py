@@ -181,11 +181,11 @@ def write_head(folder, case, bits=None, **changes):
         config |= {"quantization": {"group_size": 32, "bits": bits}}
     tensors = dict(tree_flatten(head.parameters()))
     if case.startswith("glm"):
-        tensors = {f"mtp.{_glm_name(name)}": array for name, array in tensors.items()}
+        tensors = {f"mtp.{glm_name(name)}": array for name, array in tensors.items()}
     return save(folder, config, tensors)
 
 
-def _glm_name(name):
+def glm_name(name):
     return "shared_head_norm.weight" if name == "norm.weight" else name.removeprefix("layers.0.")
 
 
