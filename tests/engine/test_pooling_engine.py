@@ -43,6 +43,7 @@ def test_every_text_runs_once_in_a_batch_within_the_limits(requests, max_tokens,
     scheduler = PoolingScheduler(BatchLimits(12, max_tokens, 300, rounds_shapes))
     for request_id, lengths in enumerate(requests):
         scheduler.add(pooling_request(request_id, lengths))
+    warmed_up = scheduler.limits.shapes(300) if rounds_shapes else None
     scheduled = Counter()
     while job := next((job for job in scheduler.jobs.values() if job.unscheduled), None):
         texts, num_rows, length = scheduler.schedule(job, lambda rows, length: True)
@@ -52,6 +53,7 @@ def test_every_text_runs_once_in_a_batch_within_the_limits(requests, max_tokens,
         assert max(lengths) <= length <= 300
         assert num_rows * length <= max_tokens or num_rows == 1
         assert len(texts) * max(lengths) - sum(lengths) <= max_tokens // 8
+        assert warmed_up is None or (num_rows, length) in warmed_up
         scheduled.update((text.job.request.id, text.position, text.length) for text in texts)
     assert scheduled == Counter(
         (request_id, position, length)

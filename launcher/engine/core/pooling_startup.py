@@ -169,14 +169,10 @@ def _profile(
 def _warm_up(
     runner: PoolingRunner, costs: PoolingCosts, limits: BatchLimits, available_bytes: int
 ) -> None:
-    """Run the shapes of one short text and of full steps, so that their kernels compile now."""
-    longest = min(limits.max_length, limits.max_tokens, QUERY_BLOCK)
-    lengths = {limits.shape(1, length)[1] for length in range(1, longest + 1)}
-    shapes = {(1, length) for length in lengths} | {
-        (max(min(limits.max_tokens // length, limits.max_texts), 1), length) for length in lengths
-    }
+    """Run every shape of all but long texts, so that their kernels compile before serving."""
+    shapes = limits.shapes(min(limits.max_length, QUERY_BLOCK))
     with progress("Warming up", len(shapes), unit="shape") as bar:
-        for num_rows, length in sorted(shapes):
+        for num_rows, length in shapes:
             if costs.step_bytes(num_rows * length, length) <= available_bytes:
                 runner.forward(_dummy_batch(num_rows, length))
             bar.update()

@@ -60,13 +60,27 @@ class BatchLimits:
     rounds_shapes: bool  # set where each new shape costs a compilation
 
     def shape(self, num_texts: int, length: int) -> tuple[int, int]:
-        """Return the padded shape of a step: if rounded, four lengths and one size an octave."""
+        """Return the padded shape of a step.
+
+        Rounded shapes have four lengths in each octave, and a power of four of rows or a full step.
+        """
         if not self.rounds_shapes:
             return num_texts, length
         multiple = max(2 ** ((length - 1).bit_length() - 3), _MIN_BUCKET)
         length = min(-(-length // multiple) * multiple, self.max_length)
         max_rows = min(self.max_tokens // length, self.max_texts)
-        return max(min(2 ** (num_texts - 1).bit_length(), max_rows), num_texts), length
+        num_rows = 4 ** -(-(num_texts - 1).bit_length() // 2)
+        return max(min(num_rows, max_rows), num_texts), length
+
+    def shapes(self, longest: int) -> list[tuple[int, int]]:
+        """Return every shape of a step whose texts have at most `longest` tokens."""
+        lengths = {self.shape(1, length)[1] for length in range(1, longest + 1)}
+        shapes = {
+            self.shape(num_texts, length)
+            for length in lengths
+            for num_texts in range(1, max(min(self.max_tokens // length, self.max_texts), 1) + 1)
+        }
+        return sorted(shapes)
 
 
 class PoolingScheduler:
