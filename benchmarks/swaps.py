@@ -23,6 +23,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -30,11 +31,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import httpx
+import psutil
 
 from launcher import Plan, make_plan
 from launcher.engine.scheduling.prompt_cache import MAX_ENTRIES
 from launcher.hardware.detect import this_host
-from launcher.hardware.gauge import make_gauge, process_tree
+from launcher.hardware.gauge import make_gauge
 from launcher.ipc.child import ask
 from launcher.planning.ledger import PROMPT_CACHE
 from launcher.planning.plan import ModelEntry
@@ -103,9 +105,12 @@ def watch(plan: Plan, stats: Stats, stop_watching: threading.Event) -> None:
     """Record the peak footprint of this process's descendants, and the most engines at once."""
     gauge = make_gauge(plan.hardware, this_host({}))
     while not stop_watching.wait(POLL_SECONDS):
-        _, *pids = process_tree(os.getpid())
+        processes = psutil.Process().children(recursive=True)
+        pids = [process.pid for process in processes]
         stats.peak_bytes = max(stats.peak_bytes, gauge(pids).footprint_bytes or 0)
-        stats.most_engines = max(stats.most_engines, len(pids) - 1)
+        with suppress(psutil.Error):  # the server comes first; an engine may start a compiler
+            num_engines = sum(process.ppid() == pids[0] for process in processes)
+            stats.most_engines = max(stats.most_engines, num_engines)
         stats.readings += 1
 
 
