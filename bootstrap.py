@@ -47,7 +47,7 @@ def install(testing: bool) -> None:
     if not any(VENV.glob(f"installed-{backend}-*")):  # two backends cannot share an environment
         print(f"Creating {VENV}.", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", VENV], check=True)
-    extras = f"{backend},report,test" if testing else f"{backend},report"
+    extras = f"{backend},report,vision" + (",test" if testing else "")
     print(f"Installing .[{extras}]. This happens once, and may take minutes.", file=sys.stderr)
     pip = [str(PYTHON), "-m", "pip", "install", "--editable", f".[{extras}]"]
     subprocess.run(pip, check=True, cwd=ROOT, stdout=sys.stderr)

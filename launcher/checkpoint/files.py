@@ -25,6 +25,7 @@ WEIGHTS = "model*.safetensors"  # the names that mlx-lm loads
 INDEX = "model.safetensors.index.json"
 CONFIGS = ("config.json", "hf_quant_config.json")
 GENERATION_CONFIG = "generation_config.json"
+IMAGE_PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 VOCABULARIES = ("tokenizer.json", "tekken.json", "*.model", "*.tiktoken", "*vocab*")
 TOKENIZER_TEXTS = (
     "config.json",

@@ -231,7 +231,8 @@ def _describe_repository(name: str, revision: str | None) -> Checkpoint:
         raise LaunchError(f"{name} has no config.json, so it is no model for mlx-lm. Name another.")
     candidates = [file for file in names if "/" not in file and fnmatch(file, WEIGHTS)]
     with hub_errors(name), ThreadPoolExecutor(8) as pool:
-        configs = [file for file in (*CONFIGS, GENERATION_CONFIG, INDEX) if file in names]
+        wanted = (*CONFIGS, GENERATION_CONFIG, *files.IMAGE_PROCESSOR_CONFIGS, INDEX)
+        configs = [file for file in wanted if file in names]
         paths = [hub.hf_hub_download(name, file, revision=revision) for file in configs]
         for file in files.pooling_configs(names, read_json(Path(paths[0]))):
             hub.hf_hub_download(name, file, revision=revision)

@@ -16,6 +16,7 @@ HEAD_BACKLOG_TOKENS = 256  # decoded tokens that may wait for a draft head while
 _KEPT_SLICE_BYTES = 16384  # MLX does not copy a slice out of a buffer that is only this much larger
 
 MTP_PART = "multi-token prediction"  # the name of the `UnloadedPart` for a head in the checkpoint
+TOWER_PARTS = ("vision encoder", "projectors")  # the same for a vision tower
 
 CacheKind = Literal["full", "sliding", "recurrent", "conv"]
 
@@ -273,6 +274,14 @@ class ModelSpec:
             for part in self.unloaded
         )
         return replace(self, unloaded=tuple(unloaded))
+
+    def with_vision(self, vision: VisionSpec) -> "ModelSpec":
+        """Return the spec of the model when it loads this tower."""
+        unloaded = tuple(part for part in self.unloaded if part.name not in TOWER_PARTS)
+        return replace(self, vision=vision, unloaded=unloaded)
+
+    def without_vision(self, reason: str) -> "ModelSpec":
+        return replace(self, vision_off_reason=reason)
 
     @property
     def is_trimmable(self) -> bool:

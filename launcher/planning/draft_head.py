@@ -8,13 +8,11 @@ from collections.abc import Callable
 
 from launcher.memory.model_spec import DraftHeadSpec, ModelSpec
 from launcher.planning.cpu_kernels import may_widen
-from launcher.planning.derive import refuse, user_cache_bytes
+from launcher.planning.derive import refuse
 from launcher.planning.memory_estimate import MemoryEstimate
+from launcher.planning.optional_parts import why_too_large
 from launcher.settings.merge import ResolvedSettings
 
-# A head that nobody asked for must leave this many tokens of context, or else this share of them.
-_AMPLE_CONTEXT = 32768
-_KEPT_SHARE = 0.75
 _DEFAULT_DEPTH = 5  # a limit: the engine finds the depth that is fastest
 _METAL_VECTOR_QUERIES = 32  # for each KV head; with more, Metal takes its slower attention kernel
 _NO_CLUSTERS = "a cluster cannot run one, since the head needs both ends of the model on one node"
@@ -43,7 +41,9 @@ def choose_head(
         reason = "model.mtp is off"
     elif resolved["model.draft"].value:
         reason = "model.draft takes its place"
-    elif obstacle := problem or _why_too_large(resolved, estimate, estimate_for(model_spec)):
+    elif obstacle := problem or why_too_large(
+        resolved, "model.mtp", estimate, estimate_for(model_spec)
+    ):
         reason = obstacle
         warnings.append(f"The model's draft head, which would speed up decoding, is off: {reason}.")
     else:
@@ -59,27 +59,6 @@ def _problem(head: DraftHeadSpec, estimate: MemoryEstimate) -> str | None:
     if is_narrow and head.float_experts and may_widen(estimate.hardware, estimate.settings):
         return "its unquantized experts run only with --dtype float32 here"
     return head.problem
-
-
-def _why_too_large(
-    resolved: ResolvedSettings, with_head: MemoryEstimate, without: MemoryEstimate
-) -> str | None:
-    """Return why the budget is better spent without the head, or None."""
-    is_context_set = resolved.set_by_user("kv.max_context")
-    required = with_head.context_limit if is_context_set else with_head.short_context
-    spare_bytes = with_head.spare_bytes(required)
-    if not with_head.holds(required) or spare_bytes < user_cache_bytes(resolved):
-        return "it does not fit the budget"
-    if is_context_set or resolved.set_by_user("model.mtp"):
-        return None
-    context = with_head.longest_context()
-    full_context = without.longest_context()
-    if context >= min(_AMPLE_CONTEXT, _KEPT_SHARE * full_context):
-        return None
-    return (
-        f"it would cut the context from {full_context:,} to {context:,} tokens. "
-        "Add --mtp to use it anyway"
-    )
 
 
 def _with_depth(

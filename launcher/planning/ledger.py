@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from launcher.memory.model_spec import CacheKind
+from launcher.memory.vision_spec import VisionSpec
 
 if TYPE_CHECKING:
     from launcher.planning.memory_estimate import MemoryEstimate
@@ -97,6 +98,30 @@ def _adapter_basis(estimate: "MemoryEstimate") -> str:
 def _head_basis(estimate: "MemoryEstimate") -> str:
     head = estimate.model_spec.draft_head
     return f"{head.kind}, {head.name or 'inside the model'}: {head.weights_basis}" if head else ""
+
+
+def _vision_cost(
+    name: str,
+    category: Category,
+    size_bytes: Callable[[VisionSpec], int],
+    basis: Callable[[VisionSpec, "MemoryEstimate"], str],
+) -> FixedCost:
+    """Return a cost that only a model with its vision tower has."""
+
+    def bytes_of(estimate: "MemoryEstimate", _context: int) -> int:
+        return size_bytes(estimate.model_spec.vision) if estimate.model_spec.vision else 0
+
+    def basis_of(estimate: "MemoryEstimate") -> str:
+        return basis(estimate.model_spec.vision, estimate) if estimate.model_spec.vision else ""
+
+    return FixedCost(name, category, bytes_of, basis_of)
+
+
+def _tower_activations_basis(vision: VisionSpec, estimate: "MemoryEstimate") -> str:
+    return (
+        f"estimate for an image of {vision.max_pixels:,} pixels and {vision.max_tokens:,} tokens "
+        f"(media.max_pixels); the largest that fits has {estimate.largest_image():,} pixels"
+    )
 
 
 # In the order of the ledger.
@@ -193,6 +218,30 @@ FIXED_COSTS = (
         "engine",
         bytes=lambda estimate, _: estimate.head_work_bytes,
         basis=lambda _: "estimate: its logits, and the hidden states that wait for it",
+    ),
+    _vision_cost(
+        "vision tower",
+        "weights",
+        lambda vision: vision.weights_bytes,
+        lambda vision, _: vision.weights_basis,
+    ),
+    _vision_cost(
+        "vision activations",
+        "engine",
+        lambda vision: vision.activation_bytes,
+        _tower_activations_basis,
+    ),
+    _vision_cost(
+        "image pixels",
+        "engine",
+        lambda vision: vision.pixels_bytes,
+        lambda *_: "the one image that is being encoded, and its patches",
+    ),
+    _vision_cost(
+        "encoder cache",
+        "engine",
+        lambda vision: vision.cache_bytes,
+        lambda vision, _: f"the tower's output for {vision.cache_tokens:,} image tokens",
     ),
 )
 

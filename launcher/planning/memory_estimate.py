@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.hardware.machine import Hardware
 from launcher.memory.costs import MIN_CHUNK, Costs, estimate_costs
@@ -161,8 +161,12 @@ class MemoryEstimate:
 
     @property
     def weights_bytes(self) -> int:
-        """The size of the model's weights, with its adapter and its draft model or head."""
-        return self.model_spec.weights_bytes + self.drafter_bytes
+        """The size of the model's weights, with its adapter, tower and draft model or head."""
+        return self.model_spec.weights_bytes + self.tower_bytes + self.drafter_bytes
+
+    @property
+    def tower_bytes(self) -> int:
+        return self.model_spec.vision.weights_bytes if self.model_spec.vision else 0
 
     @property
     def drafter_bytes(self) -> int:
@@ -182,9 +186,14 @@ class MemoryEstimate:
 
     @property
     def min_chunk(self) -> int:
-        """The fewest tokens to which a prefill chunk shrinks when memory is short."""
+        """The fewest tokens to which a prefill chunk shrinks when memory is short.
+
+        A picture whose tokens all see one another must lie in one chunk.
+        """
         batch = self.settings.batch
-        return min(MIN_CHUNK, batch.prefill_step, batch.mixed_prefill_step)
+        vision = self.model_spec.vision
+        image_tokens = vision.max_tokens if vision and vision.is_bidirectional else 0
+        return max(min(MIN_CHUNK, batch.prefill_step, batch.mixed_prefill_step), image_tokens)
 
     @property
     def context_limit(self) -> int:
@@ -260,6 +269,20 @@ class MemoryEstimate:
     def longest_context(self, requests: int = 1) -> int:
         """Return the longest context at which `requests` requests fit at once, or 0."""
         return longest(self.context_limit, lambda context: self.holds(context, requests))
+
+    def largest_image(self) -> int:
+        """Return the highest media.max_pixels at which a request with one such picture fits."""
+        vision = self.model_spec.vision
+        if not vision:
+            return 0
+
+        def fits(max_pixels: int) -> bool:
+            resized = replace(vision, max_pixels=max_pixels)
+            costs = replace(self.costs, model_spec=self.model_spec.with_vision(resized))
+            context = resized.max_tokens + 1
+            return context <= self.context_limit and replace(self, costs=costs).holds(context)
+
+        return longest(vision.layout.max_pixels, fits)
 
     def longest_chat(self, costs: Costs, room_bytes: int, max_context: int) -> int:
         """Lower `max_context` until a long chat and its prompt-cache snapshot fit together.

@@ -26,6 +26,7 @@ from launcher.planning.shortfall import (
     find_shortfall,
     find_shortfall_now,
 )
+from launcher.planning.vision import choose_vision
 from launcher.settings.layers import Origin, flag_layer, unknown_variables
 from launcher.settings.merge import ResolvedSettings
 from launcher.settings.schema import Settings
@@ -364,7 +365,8 @@ def _resolve_for_model(
     resolved = pooling.for_model(resolved, model_spec)
     resolved, warnings = derive.for_model(resolved, model_spec, draft_for(model_spec))
     resolved, model_spec, head_warnings = choose_head(resolved, model_spec, estimate_for)
-    warnings += head_warnings
+    resolved, model_spec, vision_warnings = choose_vision(resolved, model_spec, estimate_for)
+    warnings += head_warnings + vision_warnings
     resolved, disk_warnings = disk_cache.for_model(resolved, model_spec)
     resolved, defaults_warnings = request_defaults.for_model(resolved, model_spec)
     resolved = derive.for_batching(derive.for_budget(resolved, estimate_for(model_spec)))

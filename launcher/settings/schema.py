@@ -215,6 +215,16 @@ class ModelSettings(Section):
         return None if self.task == "auto" else self.task
 
 
+class MediaSettings(Section):
+    vision: Annotated[value_types.Switch, Option(
+        "--vision/--no-vision", "Load the model's vision tower, if it has one and that fits.",
+    )] = True
+    max_pixels: Annotated[value_types.Count | None, Option(
+        "--max-pixels", "A larger image is scaled down to this many pixels.",
+        unset="2,097,152, or less if the model or the budget needs it",
+    )] = None
+
+
 class DefaultsSettings(Section):
     temperature: Annotated[value_types.Temperature | None, Option(
         "--temp", "The temperature of a request that gives none; 0 is greedy.",
@@ -403,6 +413,7 @@ class Settings(BaseSettings):
     kv: KvSettings
     prompt_cache: PromptCacheSettings
     model: ModelSettings
+    media: MediaSettings
     defaults: DefaultsSettings
     fast: FastPathSettings
     server: ServerSettings

@@ -327,6 +327,7 @@ OBSERVED_IN = {
         *("fast.fused_blocks", "fast.compiled_decode"),
     ],
     "engine/test_draft_heads.py": ["model.mtp"],
+    "planning/test_vision_plans.py": ["media.vision", "media.max_pixels"],
     "engine/test_cuda_sampler.py": ["fast.fused_sampling"],
     "cli/test_pull.py": ["model.revision"],
     "planning/test_pooling_plans.py": ["model.task"],

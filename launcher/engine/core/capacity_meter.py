@@ -56,8 +56,10 @@ class CapacityMeter:
 
         weights_bytes = mx.get_active_memory()
         self._allocator.weights_bytes = weights_bytes
-        adapter_bytes = estimate.model_spec.adapter_bytes
-        self.measured[ledger.WEIGHTS] = weights_bytes - adapter_bytes - estimate.drafter_bytes
+        parts_bytes = (
+            estimate.model_spec.adapter_bytes + estimate.drafter_bytes + estimate.tower_bytes
+        )
+        self.measured[ledger.WEIGHTS] = weights_bytes - parts_bytes
         excess_bytes = weights_bytes - estimate.weights_bytes
 
         overhead_bytes = self.memory_monitor.check(weights_bytes, weights_bytes).overhead_bytes

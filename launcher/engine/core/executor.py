@@ -53,16 +53,23 @@ class Executor:
         """Launch one step. Return None if the step has no output, as when it only prefills."""
         if not scheduler_output.continues:
             self.prepare(scheduler_output)
-        return self.execute(scheduler_output.scheduled_seqs, scheduler_output.continues)
+        if self.runner.encoder:
+            self.runner.encoder.run(
+                scheduler_output.encoder, self.runner.layerwise_eval.after_layer
+            )
+        has_encoded = bool(scheduler_output.encoder.work)
+        return self.execute(
+            scheduler_output.scheduled_seqs, scheduler_output.continues, has_encoded
+        )
 
     def execute(
-        self, scheduled_seqs: list[ScheduledSeq], continues: bool = False
+        self, scheduled_seqs: list[ScheduledSeq], continues: bool = False, has_encoded: bool = False
     ) -> Pending | None:
         """Launch the forward pass and sampling for sequences of the step that was prepared last.
 
         With `continues`, the input is the tokens that the previous step sampled.
         """
-        output = ModelRunnerOutput()
+        output = ModelRunnerOutput(has_encoded=has_encoded)
         forward = self.distributed_forward or self.proposer.forward
 
         # A chunk that needs prompt logprobs takes a forward pass of its own.

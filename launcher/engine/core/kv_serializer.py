@@ -144,6 +144,9 @@ class CacheIdentity:
         }
         if head := config.estimate.model_spec.draft_head:  # its KV is saved with the model's
             parts["head"] = [head.name, head.revision, None if head.revision else head.file_stamps]
+        if runner.encoder:  # a picture's hash says nothing of how its pixels were normalised
+            traits = runner.encoder.tower.traits
+            parts["vision"] = [version("mlx-vlm"), traits.mean, traits.std]
         return json.dumps(parts)
 
     def _stamps(self) -> list[tuple[int | str, ...]]:

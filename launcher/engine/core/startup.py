@@ -11,6 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from launcher.engine.backends.kernel_check import make_checked_runner
+from launcher.engine.backends.registry import prepare_tower
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.core.applied_settings import read_settings
 from launcher.engine.core.capacity_profiler import CapacityProfiler
@@ -22,7 +23,9 @@ from launcher.engine.core.phases import phase
 from launcher.engine.core.warmup import warm_up
 from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
-from launcher.engine.model.loader import load_part, load_weights
+from launcher.engine.model.loader import load_part, load_tower, load_weights
+from launcher.engine.model.multimodal.encoder import Encoder
+from launcher.engine.model.multimodal.tower import Tower
 from launcher.engine.model.page_cache import competes_with_gpu
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.model.unchanged import check_unchanged
@@ -175,16 +178,25 @@ def load_runners(
         else:
             model = load_weights(folders[0], model_spec, *how)
             cache_layout = infer_cache_layout(model, *kv_options)
-    if head is not None:
-        bound = BoundHead.of(head, model, *kv_options)
-        runner = checked(model, bound.added_to(cache_layout), estimate.costs)
+    bound = None if head is None else BoundHead.of(head, model, *kv_options)
+    runner = checked(model, bound.added_to(cache_layout) if bound else cache_layout, estimate.costs)
+    if model_spec.vision:
+        with phase("loading"):
+            runner.encoder = _make_encoder(config, load_tower(folders[0], model_spec, *how))
+    if bound:
         return runner, make_head_runner(runner, bound, model_spec.vocab_size)
-    runner = checked(model, cache_layout, estimate.costs)
     if not estimate.draft:
         return runner, None
     with phase("loading"):
         draft = load_weights(folders[1], estimate.draft.model_spec, *how)
     return runner, checked(draft, infer_cache_layout(draft, None, None), estimate.draft)
+
+
+def _make_encoder(config: EngineConfig, tower: Tower) -> Encoder:
+    dtype = config.estimate.model_spec.dtype
+    stock_head_sizes = () if dtype == "float32" else config.hardware.backend.fused_head_sizes
+    fused_head_sizes = prepare_tower(tower, config.settings.fast) or stock_head_sizes
+    return Encoder(tower, getattr(mx, dtype), fused_head_sizes)
 
 
 def make_executor(

@@ -34,6 +34,7 @@ class CausalMaskSpec:
 
     window: int | None
     wants_array: bool
+    sees_ahead: bool = False  # a token also sees the later tokens of its sequence in this pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,9 @@ class CacheView:
         return self.layout.offset
 
     def make_mask(self, _: int, return_array: bool = False, window_size: int | None = None) -> Any:
-        return CausalMaskSpec(window_size, return_array)
+        layers = self.layout.bidirectional
+        sees_ahead = layers == "all" or (layers == "sliding" and bool(window_size))
+        return CausalMaskSpec(window_size, return_array, sees_ahead)
 
 
 class AttentionView(CacheView, ABC):

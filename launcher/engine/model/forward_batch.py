@@ -8,8 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import Literal
 
 import mlx.core as mx
+
+# The attention layers in which a token also sees the later tokens of its pass.
+Bidirectional = Literal["all", "sliding", None]
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,15 @@ class ForwardBatch:
     positions: mx.array | None = None  # replaces `context_lens` while a graph is captured
     num_draft_tokens: Sequence[int] = ()  # how many of each sequence's last tokens may be rejected
     is_draft: bool = False  # a draft head's pass, which leaves the stores' upkeep to the model's
+    rope_shifts: Sequence[int] = ()  # see `ScheduledSeq.rope_shift`; empty if all are 0
+    bidirectional: Bidirectional = None  # set for a pass of one picture's tokens
+
+    @cached_property
+    def rope_starts(self) -> Sequence[int]:
+        """The rotary position of each sequence's first token."""
+        if not self.rope_shifts:
+            return self.context_lens
+        return [sum(pair) for pair in zip(self.context_lens, self.rope_shifts, strict=True)]
 
     @cached_property
     def verifies(self) -> bool:
@@ -44,8 +57,8 @@ class ForwardBatch:
         if self.positions is not None:
             return self.positions
         if not self.packed:
-            return self.context_lens[0]
-        spans = zip(self.context_lens, self.query_lens, strict=True)
+            return self.rope_starts[0]
+        spans = zip(self.rope_starts, self.query_lens, strict=True)
         return mx.array(
             [position for start, length in spans for position in range(start, start + length)]
         )

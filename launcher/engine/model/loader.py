@@ -16,12 +16,19 @@ from mlx.utils import tree_flatten
 
 from launcher.checkpoint import all_shards
 from launcher.checkpoint.files import CONFIGS, GENERATION_CONFIG, WEIGHTS, Headers, weight_files
-from launcher.checkpoint.text_files import check_text_files, optional_json, plain_utf8_folder
+from launcher.checkpoint.text_files import (
+    check_text_files,
+    optional_json,
+    plain_utf8_folder,
+    read_json,
+)
 from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.lora import adapt
 from launcher.engine.model.meta_tensors import lazy_shard, never_evaluating
-from launcher.engine.model.mlx_lm_compat import load_model
+from launcher.engine.model.mlx_lm_compat import load_model, model_classes
+from launcher.engine.model.multimodal.registry import new_tower, set_weights
+from launcher.engine.model.multimodal.tower import Tower
 from launcher.engine.model.page_cache import drop_pages
 from launcher.engine.model.parallel.graph_deps import find_inputs
 from launcher.engine.model.parallel.pipeline_parallel import cut
@@ -91,9 +98,8 @@ def model_and_config(
         patched([mx], load_file, "load"),
     ):
         try:
-            return load_model(
-                source, lazy=True, trust_remote_code=trust_remote_code, **load_options
-            )
+            options = {"get_model_classes": model_classes, **load_options}
+            return load_model(source, lazy=True, trust_remote_code=trust_remote_code, **options)
         except ValueError:
             check_text_files(folder, CONFIGS)
             raise
@@ -121,6 +127,24 @@ def load_weights(
         uncached_paths = _weight_paths(folder, model_spec) if drop_page_cache else []
         _read_weights(model, settings.memory, read_memory, uncached_paths)
     return model
+
+
+def load_tower(
+    folder: Path,
+    model_spec: ModelSpec,
+    settings: Settings,
+    read_memory: Callable[[], Reading],
+    drop_page_cache: bool = False,
+) -> Tower:
+    """Load a model's vision tower, in the model's dtype."""
+    with reading_unchanged(folder, model_spec), _load_errors(model_spec):
+        config = read_json(folder / "config.json")
+        tower = new_tower(folder, config)
+        set_weights(tower, tower.own_weights(open_shards(folder, weight_files(folder))), config)
+        cast(tower, model_spec.dtype)
+        uncached_paths = _weight_paths(folder, model_spec) if drop_page_cache else []
+        _read_weights(tower, settings.memory, read_memory, uncached_paths)
+    return tower
 
 
 def load_part(

@@ -17,6 +17,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm import utils
+from mlx_lm.models import llama
 from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.models.cache import (
     ArraysCache,
@@ -39,6 +40,8 @@ from mlx_lm.utils import (
     quantize_model,
     save_config,
 )
+
+from launcher.engine.model import idefics3_text
 
 __all__ = [
     "ArraysCache",
@@ -63,15 +66,24 @@ __all__ = [
     "load_adapters",
     "load_model",
     "make_prompt_cache",
+    "model_classes",
     "quantize_model",
     "save_config",
     "scaled_dot_product_attention",
 ]
 
 
+def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    """Return the classes of the model and of its arguments, for the contents of a config.json."""
+    if config["model_type"] in idefics3_text.MODEL_TYPES:
+        return idefics3_text.model_classes(llama.Model, llama.ModelArgs)
+    model_class, args_class = utils._get_classes(config)
+    return model_class, args_class
+
+
 def build_model(config: dict[str, Any]) -> nn.Module:
     """Build mlx-lm's model for the contents of a config.json, with lazy random weights."""
-    model_class, args_class = utils._get_classes(config)
+    model_class, args_class = model_classes(config)
     return model_class(args_class.from_dict(config))
 
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -28,6 +29,8 @@ from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
 from launcher.engine.model.eager_layers import EagerCaches, around_block_parts, defer_call
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.hidden_tap import HiddenTap
+from launcher.engine.model.multimodal.encoder import Encoder
+from launcher.engine.model.multimodal.image_pass import split_at_images, with_images
 from launcher.engine.model.patching import patch
 from launcher.engine.model.selection import Partition, Selection
 from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, BlockChanges, ScheduledSeq
@@ -95,6 +98,7 @@ class ModelRunner:
         self.backends = backends
         self.layerwise_eval = _LayerwiseEval()
         self.hidden_tap: HiddenTap | None = None  # set it before any graph is captured
+        self.encoder: Encoder | None = None  # set if the model sees pictures
         for backend in backends:
             backend.prepare(model, cache_layout)
         for block in model.layers:
@@ -116,6 +120,8 @@ class ModelRunner:
 
     def reset(self) -> None:
         """Drop all cached state, by making new stores."""
+        if self.encoder:
+            self.encoder.reset()
         layers = self.cache_layout.layers
         self.stores: list[KVCachePool] = [
             store_type([layers[index] for index in indices])
@@ -256,13 +262,24 @@ class ModelRunner:
             [seq.length for seq in seqs],
             packed,
             num_draft_tokens=[seq.num_draft_tokens for seq in seqs],
+            rope_shifts=[seq.rope_shift for seq in seqs] if self.encoder else (),
         )
 
     def _split_into_passes(self, seqs: list[ScheduledSeq]) -> Iterator[list[ScheduledSeq]]:
+        """Yield the batch of each pass, in order. A chunk with pictures runs by itself."""
+        for has_images, group in groupby(seqs, lambda seq: bool(seq.images)):
+            if not has_images:
+                yield from self._pack(list(group))
+            elif self.encoder and self.encoder.tower.traits.bidirectional:
+                yield from ([part] for chunk in group for part in split_at_images(chunk))
+            else:
+                yield from ([chunk] for chunk in group)
+
+    def _pack(self, seqs: list[ScheduledSeq]) -> Iterator[list[ScheduledSeq]]:
         """Yield one batch, or each sequence alone if the model cannot pack their tokens."""
         if not self.cache_layout.packs and any(seq.length > 1 for seq in seqs):
             yield from ([seq] for seq in seqs)
-        elif seqs:
+        else:
             yield seqs
 
     def _lane_order(self, batch: list[ScheduledSeq]) -> Selection | None:
@@ -295,6 +312,9 @@ class ModelRunner:
                 logits, hidden = (
                     self.hidden_tap.split(joined) if self.hidden_tap else (joined, None)
                 )
+            elif batch[0].images:
+                logits, hidden = self._run_with_images(batch[0])
+                layer_caches = list(layerwise.layer_caches.values())
             else:
                 forward_batch = self._batch_of(batch)
                 metadata = [_metadata_of(store, forward_batch, batch) for store in self.stores]
@@ -310,6 +330,14 @@ class ModelRunner:
             layerwise.layer_caches = {}
             layerwise.reached = set()
 
+    def _run_with_images(self, chunk: ScheduledSeq) -> tuple[mx.array, mx.array | None]:
+        assert self.encoder
+        traits = self.encoder.tower.traits
+        forward_batch = replace(self._batch_of([chunk]), bidirectional=traits.bidirectional)
+        metadata = [_metadata_of(store, forward_batch, [chunk]) for store in self.stores]
+        with with_images(self.model, traits, self.encoder.encodings, chunk) as tokens:
+            return self._run_tapped(tokens, forward_batch, metadata)
+
     def _fit_to_graph(
         self, batch: list[ScheduledSeq], eval_per_layer: bool
     ) -> tuple[list[ScheduledSeq], int | None]:
@@ -317,7 +345,7 @@ class ModelRunner:
 
         A batch that verifies draft tokens can be reshaped into a plain decode batch.
         """
-        if not self.graph_runner:
+        if not self.graph_runner or batch[0].images:
             return batch, None
         query_lens = [seq.length for seq in batch]
         batch_size = self.graph_runner.rows_for(query_lens)
@@ -328,11 +356,17 @@ class ModelRunner:
         # All keys are stored before any is read, so each token can run as a row of its own. A
         # store of recurrent state joins the rows of one sequence again.
         single_tokens = [
-            ScheduledSeq((0,), seq.position + offset, seq.block_table, True)
-            if offset < len(seq.tokens)
-            else ScheduledSeq((), seq.position + offset, seq.block_table, True, num_draft_tokens=1)
+            ScheduledSeq(
+                () if is_draft else (0,),
+                seq.position + offset,
+                seq.block_table,
+                wants_logits=True,
+                num_draft_tokens=int(is_draft),
+                rope_shift=seq.rope_shift,
+            )
             for seq in batch
             for offset in range(seq.length)
+            for is_draft in [offset >= len(seq.tokens)]
         ]
         return single_tokens, self.graph_runner.rows_for([1] * len(single_tokens))
 

@@ -1,6 +1,7 @@
 """The pictures of a request, as the server hands them to the engine."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,3 +46,25 @@ class ImageItem(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + self.length
+
+
+class ImagePart(NamedTuple):
+    """The part of a picture that lies in a prefill chunk."""
+
+    item: ImageItem
+    first_row: int  # how many of the picture's image tokens come before the chunk
+
+
+class EncodingWork(NamedTuple):
+    """An order to encode a picture until `cost_left` of its whole `cost` remains."""
+
+    pixels: Pixels
+    cost: int
+    cost_left: int
+
+
+class EncoderStep(NamedTuple):
+    """What the encoder does before a step's forward passes."""
+
+    freed: Sequence[bytes] = ()  # the hashes of encodings to drop, finished or not
+    work: Sequence[EncodingWork] = ()

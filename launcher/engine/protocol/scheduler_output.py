@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from launcher.engine.protocol.images import EncoderStep, ImagePart
 from launcher.engine.protocol.request import Failure, Request, Token
 from launcher.memory.model_spec import MAX_STEP_DRAFT_TOKENS, KVCacheGroup
 
@@ -98,6 +99,8 @@ class ScheduledSeq(NamedTuple):
     draft_token_ids: Sequence[int] = ()  # from n-gram lookup; empty if a `Proposer` has them
     prompt_logprobs_for: SamplingState | None = None  # set if the logits give prompt logprobs
     next_token: int = 0  # the prompt's token after a prefill chunk, which a draft head takes
+    images: Sequence[ImagePart] = ()  # the pictures that a prefill chunk overlaps
+    rope_shift: int = 0  # added to `position` for RoPE, if earlier pictures took fewer positions
 
     @property
     def length(self) -> int:
@@ -123,6 +126,7 @@ class ModelRunnerOutput:
     prompt_logprobs: dict[int, list[Token] | Failure] = field(default_factory=dict)
     scheduled_seqs: Sequence[ScheduledSeq] = ()  # as they ran, with the drafts actually proposed
     draft_prefilled: bool = False  # the draft model prefilled a chunk, and proposed nothing
+    has_encoded: bool = False  # part of the step's time went to a picture
 
 
 @dataclass
@@ -134,6 +138,7 @@ class SchedulerOutput:
     # there. The fields below are then unused.
     continues: bool = False
     blocks: BlockChanges = field(default_factory=BlockChanges)
+    encoder: EncoderStep = field(default_factory=EncoderStep)
     drafted: Sequence[int] = ()  # the keys of the sequences that keep a cache in the draft model
     buffer_bytes: int = 0  # what MLX's buffer cache may hold from this step on
     active_bytes: int = 0  # above this, MLX must wait for queued work before it allocates more

@@ -8,6 +8,7 @@ from launcher.engine.protocol.scheduler_output import BlockTable
 from launcher.engine.protocol.stats import Wait
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of, written_next
 from launcher.engine.scheduling.config import SchedulerConfig
+from launcher.engine.scheduling.image_tokens import MIN_KEY_TOKENS, image_across
 from launcher.engine.scheduling.kv_offload.cache import DiskCache
 from launcher.engine.scheduling.memory_accountant import MemoryAccountant
 from launcher.engine.scheduling.prefixes import (
@@ -108,11 +109,16 @@ class Admission:
 
     def _match(self, seq: Sequence) -> PrefixMatch:
         """Find the longest prefix in the prompt cache, a running sequence or a pending write."""
-        tokens = seq.tokens
+        tokens = seq.cache_tokens
         if seq.needs_prompt_logprobs:  # no logits are cached, so the rest must be computed
             tokens = tokens[: seq.num_prompt_logprobs + 1]
         unindexed = [*map(cache_entry_of, self.queue.running), *self.disk.writes.entries]
-        return self.prompt_cache.match(tokens, seq.request.cache_salt, unindexed)
+        match = self.prompt_cache.match(tokens, seq.request.cache_salt, unindexed)
+        item = image_across(seq.request.mm_items, match.length)
+        if item and match.length < item.offset + MIN_KEY_TOKENS:
+            before_image = tokens[: item.offset + 1]
+            return self.prompt_cache.match(before_image, seq.request.cache_salt, unindexed)
+        return match
 
     def _waits_for_disk(self, seq: Sequence) -> bool:
         """Return whether `seq` should wait for a longer prefix to be restored from disk."""

@@ -1,5 +1,6 @@
 """Chunked prefill: dividing one step's token budget between the prompts."""
 
+from launcher.engine.scheduling.image_tokens import image_across
 from launcher.engine.scheduling.memory_accountant import ChunkSizes
 from launcher.engine.scheduling.sequence import Sequence
 
@@ -33,3 +34,22 @@ def allocate_prefill_tokens(
     num_unused = allocate(short_seqs, short_budget, max_seqs - 1)
     allocate(prefilling, token_budget - short_budget + num_unused, max_seqs)
     return chunks
+
+
+def keep_images_whole(chunks: ChunkSizes, oldest: Sequence) -> ChunkSizes:
+    """Cut back each chunk that ends inside a picture whose tokens must see one another.
+
+    If that leaves the oldest sequence nothing, the step is its picture alone. `Capacity.min_chunk`
+    keeps memory for that, and the sequence cannot starve.
+    """
+    whole_chunks = {}
+    for seq, size in chunks.items():
+        start = seq.num_computed_tokens
+        item = image_across(seq.request.mm_items, start + size)
+        if not item:
+            whole_chunks[seq] = size
+        elif start < item.offset:
+            whole_chunks[seq] = item.offset - start
+        elif seq is oldest:
+            return {seq: item.end - start}
+    return whole_chunks

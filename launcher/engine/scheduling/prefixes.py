@@ -19,7 +19,7 @@ def cache_entry_of(seq: Sequence, is_snapshot: bool = False) -> CacheEntry:
     assert block_table is not None
     last_boundary = max(request.boundaries, default=len(request.prompt) - MIN_SNAPSHOT_GAP)
     turn_start = last_boundary if seq.num_computed_tokens >= last_boundary > 0 else None
-    tokens = seq.tokens[: seq.num_computed_tokens]
+    tokens = seq.cache_tokens[: seq.num_computed_tokens]
     return CacheEntry(
         tokens, block_table, turn_start, is_snapshot, request.cache_salt, _cut_points(request)
     )
@@ -53,7 +53,7 @@ def waits_for_shared_prefix(
         if leader.request.cache_salt != seq.request.cache_salt:
             continue
         max_prefilled = min(len(leader.tokens), len(seq.tokens)) - 1
-        num_common = min(common_prefix(leader.tokens, seq.tokens), max_prefilled)
+        num_common = min(common_prefix(leader.cache_tokens, seq.cache_tokens), max_prefilled)
         num_shared = reusable_length(num_common, _cut_points(leader.request))
         if num_shared > leader.num_computed_tokens and num_shared >= match.length + min_gain:
             has_snapshot_nearby = any(
@@ -68,4 +68,5 @@ def waits_for_shared_prefix(
 
 def _cut_points(request: Request) -> tuple[int, ...]:
     """Return the lengths that a chat's later turns, or the same prompt again, will share."""
-    return (*request.boundaries, len(request.prompt) - 1)
+    image_ends = (item.end for item in request.mm_items)
+    return (*request.boundaries, *image_ends, len(request.prompt) - 1)

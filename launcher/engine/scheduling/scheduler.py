@@ -10,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from launcher.engine.protocol.capacity import Capacity
+from launcher.engine.protocol.images import EncoderStep
 from launcher.engine.protocol.request import EngineOutput, Failure, Request
 from launcher.engine.protocol.scheduler_output import (
     MASK_LATE,
@@ -19,9 +20,11 @@ from launcher.engine.protocol.scheduler_output import (
 )
 from launcher.engine.scheduling.admission import Admission
 from launcher.engine.scheduling.blocks import BlockManager
-from launcher.engine.scheduling.chunked_prefill import allocate_prefill_tokens
+from launcher.engine.scheduling.chunked_prefill import allocate_prefill_tokens, keep_images_whole
 from launcher.engine.scheduling.config import SchedulerConfig
+from launcher.engine.scheduling.encoder_scheduler import EncoderScheduler
 from launcher.engine.scheduling.grammar_matchers import GrammarBackend, wait_for_any
+from launcher.engine.scheduling.image_tokens import image_refusal, rope_shift, salted
 from launcher.engine.scheduling.kv_offload.cache import DiskCache
 from launcher.engine.scheduling.logits_processors.chain import ProcessorChain
 from launcher.engine.scheduling.memory_accountant import ChunkSizes, MemoryAccountant, StepMemory
@@ -56,6 +59,8 @@ class Scheduler:
         self.disk = DiskCache(self.blocks, self.prompt_cache, self.queue.counts)
         self.padding = PaddingAllowance(capacity.costs)
         self.grammars = GrammarBackend()
+        self._vision = model_spec.vision
+        self._encoder = self._vision and EncoderScheduler(self._vision, self.queue.counts)
         self.vocabulary: Vocabulary | None = None  # a thinking budget follows the tokens' text
         self.started: list[int] = []  # the ids of the requests that the last `schedule` started
         self.reserved_bytes = 0  # for the running sequences
@@ -89,18 +94,20 @@ class Scheduler:
         arrival = next(self.queue.serial)
         refusal = self.capacity.refusal(len(prompt), request.max_tokens)
         refusal = refusal or self.capacity.grammar_refusal(request)
+        refusal = refusal or image_refusal(request, self._vision)
         if refusal:
             self.queue.failures.append(EngineOutput(request.id, failure=refusal))
             return
         max_context = self.capacity.context_for(request)
         seq = Sequence(
-            request,
+            salted(request),
             arrival,
             turn=arrival,
             tokens=prompt if isinstance(prompt, array) else array("i", prompt),
             max_length=min(len(prompt) + (request.max_tokens or max_context), max_context),
             block_table=self.blocks.empty,
             processors=ProcessorChain.for_request(request, self.vocabulary),
+            rope_shift=rope_shift(request.mm_items, self._vision, len(prompt)),
         )
         self.queue.waiting.append(seq)
         self.can_continue_decode = False
@@ -181,8 +188,10 @@ class Scheduler:
         # After a failed step, its sequences run alone for a while, to find the one at fault.
         isolated = [seq for seq in runnable if seq.is_isolated]
         active = isolated[:1] if isolated else runnable
-        chunks = self._plan_prefill(active)
-        spec_plan = self.spec_scheduler.plan(queue.running, chunks, may_speculate=not isolated)
+        encoder_step, token_budget = self._plan_encoding(active)
+        chunks = self._plan_prefill(active, token_budget)
+        may_speculate = not (isolated or any(seq.num_prefill_tokens_left for seq in active))
+        spec_plan = self.spec_scheduler.plan(queue.running, chunks, may_speculate)
         memory = self._accountant.step_memory(
             queue.running, chunks or spec_plan.num_scheduled_tokens
         )
@@ -190,6 +199,10 @@ class Scheduler:
         scheduler_output = self._divide_spare_memory(memory)
         scheduled_seqs = self._schedule_seqs(active, chunks, spec_plan)
         scheduler_output.scheduled_seqs = scheduled_seqs
+        scheduler_output.encoder = encoder_step
+        if encoder_step.work:  # if the step fails, a picture may be at fault
+            idle = [seq for seq in active if seq not in self._last_batch]
+            self._last_batch += [seq for seq in idle if seq.request.mm_items]
         scheduler_output.drafted = [seq.key for seq in spec_plan.drafted]
         scheduler_output.blocks = self.blocks.take_changes()._replace(padding=self.padding.blocks)
 
@@ -246,6 +259,8 @@ class Scheduler:
             else:
                 queue.requeue(seq)
         self.drop_prompt_cache()
+        if self._encoder:
+            self._encoder.reset()
         for seq in suspects:
             seq.isolated_until = len(seq.tokens) + 2**seq.num_failed_steps
             seq.num_failed_steps += 1
@@ -338,11 +353,21 @@ class Scheduler:
             self.prompt_cache.insert(replace(entry, block_table=block_table))
             self.blocks.release(block_table.get(RECURRENT_STATE, ()))
 
-    def _plan_prefill(self, active: list[Sequence]) -> ChunkSizes:
-        """Choose the step's prefill chunks, with the largest token budget that fits in memory."""
+    def _plan_encoding(self, active: list[Sequence]) -> tuple[EncoderStep, int]:
+        """Return the step's work on pictures, and the token budget that it leaves for prefill."""
         batch = self.config.batch
         prefilling = [seq for seq in active if seq.num_prefill_tokens_left]
-        if not prefilling:
+        is_mixed = len(prefilling) < len(active)
+        token_budget = batch.mixed_prefill_step if is_mixed else batch.prefill_step
+        if not self._encoder:
+            return EncoderStep(), token_budget
+        return self._encoder.schedule(prefilling, token_budget)
+
+    def _plan_prefill(self, active: list[Sequence], max_budget: int) -> ChunkSizes:
+        """Choose the step's prefill chunks, with the largest token budget that fits in memory."""
+        batch = self.config.batch
+        prefilling = [seq for seq in active if seq.num_prefill_tokens_left and seq.max_chunk_size]
+        if not (prefilling and max_budget):
             return {}
 
         def fits(token_budget: int) -> bool:
@@ -351,13 +376,14 @@ class Scheduler:
             is_modest = within_score_limit(self.capacity.costs, sizes)
             return is_modest and self._accountant.fits(self.queue.running, chunks)
 
-        is_mixed = len(prefilling) < len(active)
-        max_budget = batch.mixed_prefill_step if is_mixed else batch.prefill_step
         needs_logprobs = any(seq.needs_prompt_logprobs for seq in prefilling)
         min_budget = 1 if needs_logprobs else self.capacity.min_chunk
         token_budget = largest_chunk(max_budget, min_budget, fits)
         max_seqs = batch.max_prefill if fits(token_budget) else 1
-        return allocate_prefill_tokens(prefilling, token_budget, max_seqs)
+        chunks = allocate_prefill_tokens(prefilling, token_budget, max_seqs)
+        if self._vision and self._vision.is_bidirectional:
+            return keep_images_whole(chunks, prefilling[0])
+        return chunks
 
     def _divide_spare_memory(self, memory: StepMemory) -> SchedulerOutput:
         """Divide what the step leaves between the prompt cache, MLX's buffer cache and padding.
@@ -428,6 +454,11 @@ class Scheduler:
                 tokens = seq.tokens[start : seq.num_computed_tokens]
                 next_token = seq.tokens[seq.num_computed_tokens]
                 scheduled = ScheduledSeq(tokens, start, seq.block_table, next_token=next_token)
+                if self._encoder and seq.request.mm_items:
+                    scheduled = scheduled._replace(
+                        images=self._encoder.parts(seq, start, seq.num_computed_tokens),
+                        rope_shift=rope_shift(seq.request.mm_items, self._vision, start),
+                    )
                 if seq.needs_prompt_logprobs:
                     scheduled = scheduled._replace(
                         wants_logits=True, prompt_logprobs_for=seq.sampling_state
@@ -449,4 +480,5 @@ class Scheduler:
             sampling_state=seq.sampling_state,
             num_draft_tokens=draft.num_draft_tokens,
             draft_token_ids=draft.draft_token_ids,
+            rope_shift=seq.rope_shift,
         )

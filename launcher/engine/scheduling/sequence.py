@@ -8,6 +8,7 @@ from launcher.engine.protocol.request import EngineOutput, Finish, Request, Toke
 from launcher.engine.protocol.scheduler_output import BlockTable, SamplingState
 from launcher.engine.protocol.stats import Wait
 from launcher.engine.scheduling.grammar_matchers import GrammarMatcher
+from launcher.engine.scheduling.image_tokens import with_hashes
 from launcher.engine.scheduling.logits_processors.chain import ProcessorChain
 
 
@@ -39,11 +40,18 @@ class Sequence:
     matcher: GrammarMatcher | None = None  # set while it runs, if the request has a grammar
     num_late_masks: int = 0
     processors: ProcessorChain | None = None
+    prefill_limit: int | None = None  # where its next picture starts, if that is not yet encoded
+    rope_shift: int = 0  # after all of its pictures; see `ScheduledSeq.rope_shift`
 
     @property
     def has_started(self) -> bool:
         """Whether the sequence has ever run. A waiting one that has was preempted or requeued."""
         return self.key >= 0
+
+    @property
+    def cache_tokens(self) -> "array[int]":
+        """Its tokens as every cache must know them, with each picture's hash in its place."""
+        return with_hashes(self.tokens, self.request.mm_items)
 
     @property
     def sampling_state(self) -> SamplingState:
@@ -84,10 +92,11 @@ class Sequence:
 
     @property
     def max_chunk_size(self) -> int:
-        """The limit for the next prefill chunk, which must stop at the next snapshot position."""
-        if self.snapshot_at:
-            return self.snapshot_at[0] - self.num_computed_tokens
-        return self.num_prefill_tokens_left
+        """The limit for the next prefill chunk, which stops at a snapshot or `prefill_limit`."""
+        end = self.snapshot_at[0] if self.snapshot_at else len(self.tokens) - 1
+        if self.prefill_limit is not None:
+            end = min(end, self.prefill_limit)
+        return max(end - self.num_computed_tokens, 0)
 
     @property
     def snapshot_due(self) -> bool:

@@ -160,6 +160,8 @@ class SpecScheduler:
             for scheduled in runner_output.scheduled_seqs
             if scheduled.sampling_state
         }
+        has_prefilled = len(decoded) < len(runner_output.scheduled_seqs)
+        only_decoded = not (has_prefilled or runner_output.has_encoded)
         self._rollback.update_from_output(runner_output)
         if self._is_speculating and decoded and not runner_output.draft_prefilled:
             num_sampled = sum(
@@ -167,7 +169,7 @@ class SpecScheduler:
             )
             self._throttle.note_speculative(seconds, num_sampled / len(decoded))
             self._note_proposals(runner_output, seconds)
-        elif not self._is_speculating and len(decoded) == len(runner_output.scheduled_seqs):
+        elif not self._is_speculating and only_decoded:
             self._throttle.note_plain(seconds)
         self._is_speculating = False
 

@@ -27,7 +27,7 @@ from launcher.engine.model.mlx_lm_compat import (
 )
 from launcher.engine.model.patching import leaf_modules
 from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
-from launcher.engine.sizing import draft_head, quantization, skeleton, splits, unloaded
+from launcher.engine.sizing import draft_head, quantization, skeleton, splits, unloaded, vision
 from launcher.engine.sizing.activations import dense_bytes, widest_layer
 from launcher.engine.sizing.active_weights import active_bytes, count_expert_layers
 from launcher.engine.sizing.config import attention_heads, context_limit, lookup, rough_model_spec
@@ -114,6 +114,8 @@ def size_model(
                 model_spec = replace(
                     model_spec, weights_basis=basis, load_bytes=scratch_bytes(model)
                 )
+            else:  # converting a model drops its tower
+                model_spec = vision.with_tower(model_spec, source.folder, config, tensors)
             if split == "pipeline":
                 return replace(
                     model_spec, segments=splits.segments(model, cache_specs, source, tensors)

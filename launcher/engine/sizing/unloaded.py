@@ -5,11 +5,10 @@ from collections import Counter
 from typing import Any
 
 from launcher.engine.sizing.config import lookup
-from launcher.memory.model_spec import MTP_PART, UnloadedPart
+from launcher.memory.model_spec import MTP_PART, TOWER_PARTS, UnloadedPart
 
-VISION = "vision encoder"
+VISION, PROJECTOR = TOWER_PARTS
 AUDIO = "audio encoder"
-PROJECTOR = "projectors"
 
 _PATTERNS = {
     PROJECTOR: r"projector|merger|embed_vision|embed_audio|(^|\.)mlp1\.",

@@ -121,6 +121,7 @@ struct AttendSizes {
   Type query_type;
   int64_t num_query_heads;
   int64_t window, keep;  // a token sees the `window` latest tokens, and the first `keep`
+  int64_t sees_ahead;    // if set, it also sees its sequence's later tokens in the pass
   double scale, soft_cap;
 };
 
@@ -170,6 +171,10 @@ class Attention : AttendArrays, AttendSizes {
     return tile.sequence->context_len + (tile.first + query) / gqa_ratio;
   }
 
+  int64_t newest_key(const Tile& tile, int query) const {
+    return sees_ahead ? tile.sequence->context_len + tile.sequence->num_tokens - 1 : position_of(tile, query);
+  }
+
   int64_t head_of(const Tile& tile, int query) const {
     return tile.head * gqa_ratio + (tile.first + query) % gqa_ratio;
   }
@@ -197,7 +202,7 @@ class Attention : AttendArrays, AttendSizes {
       state[value_vectors] = splat(has_sink ? sinks[head_of(tile, query)] : -1e30f);
       state[value_vectors + 1][0] = has_sink;
     }
-    const int64_t oldest = position_of(tile, 0) - window + 1, end = position_of(tile, tile.count - 1) + 1;
+    const int64_t oldest = position_of(tile, 0) - window + 1, end = newest_key(tile, tile.count - 1) + 1;
     const int64_t step = num_splits * KEY_BLOCK;
     const auto ahead_of = [&](bool is_value, int64_t start) {
       if (start >= end || (is_value && pages.keys_hold_values)) return Prefetcher{};
@@ -210,7 +215,8 @@ class Attention : AttendArrays, AttendSizes {
       const int num_keys = std::min<int64_t>(end - start, KEY_BLOCK);
       score_keys(tile, start, num_keys, query_rows, scores, ahead_of(true, start));
       for (int query = 0; query < tile.count; query++)
-        update_softmax(scores[query], start, num_keys, position_of(tile, query), state_of(states, query));
+        update_softmax(scores[query], start, num_keys, position_of(tile, query), newest_key(tile, query),
+                       state_of(states, query));
       add_values(tile, start, num_keys, score_rows, states, ahead_of(false, start + step));
     }
   }
@@ -233,9 +239,9 @@ class Attention : AttendArrays, AttendSizes {
   }
 
   // Turns one query's scores into weights, and rescales its state to the new largest score.
-  void update_softmax(Floats* scores, int64_t start, int num_keys, int64_t position, Floats* state) const {
+  void update_softmax(Floats* scores, int64_t start, int num_keys, int64_t position, int newest, Floats* state) const {
     const int num_vectors = ceil_div(num_keys, LANES);
-    const int newest = position, oldest = position - window + 1, kept = keep;
+    const int oldest = position - window + 1, kept = keep;
     const float cap = soft_cap, factor = scale;
     const bool sees_all = start + KEY_BLOCK - 1 <= newest && start >= oldest;
     Floats largest = state[value_vectors];

@@ -41,6 +41,7 @@ class Options(NamedTuple):
     keep: int
     soft_cap: float = 0
     sinks: mx.array | None = None
+    sees_ahead: bool = False  # it also sees its sequence's later tokens in the pass
 
 
 class CpuPageStore(BlockPool):
@@ -114,7 +115,8 @@ class _PagesView(AttentionView):
     ) -> mx.array:
         pool = self.layer.pool
         window = pool.latest((mask.window if mask else None) or NO_WINDOW)
-        options = Options(scale, window, pool.keep, self.layer.soft_cap or 0, sinks)
+        sees_ahead = bool(mask and mask.sees_ahead)
+        options = Options(scale, window, pool.keep, self.layer.soft_cap or 0, sinks, sees_ahead)
         queries = self._swap_token_axis(q)
         return self._swap_token_axis(
             attend(self.pages, self.layout, self.table, written, queries, options)
@@ -141,12 +143,12 @@ def attend(
     queries: mx.array,
     options: Options,
 ) -> mx.array:
-    """Attend causally from `[tokens, heads, 1, size]` to each sequence's pages."""
-    scale, window, keep, soft_cap, sinks = options
+    """Attend from `[tokens, heads, 1, size]` to each sequence's pages."""
+    scale, window, keep, soft_cap, sinks, sees_ahead = options
     shape, dtype = queries.shape, queries.dtype
     scalars = (
         *(*pages, len(batch.query_lens), FLOAT_TYPES[dtype], shape[1]),
-        *(window, keep, float(scale), float(soft_cap)),
+        *(window, keep, sees_ahead, float(scale), float(soft_cap)),
     )
     kernel = kernel_for("attend", scalars, (((*shape[:-1], pages.value_size), dtype),))
     return kernel(table, written, queries, None if sinks is None else sinks.astype(mx.float32))[0]

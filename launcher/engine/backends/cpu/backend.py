@@ -58,6 +58,13 @@ class CpuBackend:
         if not cache_layout.layers:  # a pooling model, whose attention no store sees
             patch(model, with_dense_attention)
 
+    def prepare_tower(self, tower: nn.Module) -> None:
+        """Put a vision tower's matmuls, norms and attention on the kernels."""
+        self.load()
+        speed_up_linears(tower)
+        patch(tower, with_fast_operations)
+        patch(tower, with_dense_attention)
+
     def optimizations(self, model: nn.Module) -> Iterator[Optimization]:
         for module in model.modules():
             if matmul_of(module):

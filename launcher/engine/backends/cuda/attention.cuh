@@ -110,7 +110,8 @@ __device__ __forceinline__ void add_halves(float (&scores)[4][4], Floats* scratc
 // - A team is the warps that go through the same tiles: one warp, or with STAGES a block. `teams`
 //   is the number that the sequence with the most queries needs.
 // - `cap` is the soft cap on the scores, or 0 for none.
-template <typename KV, int GROUP, int STACK, int PARTS, int WARPS, int STAGES>
+// - With AHEAD, a query also sees its sequence's later tokens in the pass.
+template <typename KV, int GROUP, int STACK, int PARTS, int WARPS, int STAGES, bool AHEAD>
 __device__ __forceinline__ void attend(
     const void* queries, const void* sinks, void* out, float* stats, const Row* rows, int layer,
     int splits, int teams, Reach reach, float scale, float cap) {
@@ -124,7 +125,8 @@ __device__ __forceinline__ void attend(
   const int count = at_least(row.count, 1) * GROUP, past = row.past;
   const int team_first = (teams - 1 - warp / TEAM % teams) * TEAM * 16 * STACK, first = team_first + warp % TEAM * 16 * STACK;
   const int window = at_least(past + team_first / GROUP - reach.latest + 1, 0) / 32;
-  const int end = row.count ? (past + min(team_first + TEAM * 16 * STACK - 1, count - 1) / GROUP) / 32 + 1 : 0;
+  const int newest = past + (AHEAD ? count - 1 : min(team_first + TEAM * 16 * STACK - 1, count - 1)) / GROUP;
+  const int end = row.count ? newest / 32 + 1 : 0;
   Tiles<KV, STAGES, 32 * WARPS> tiles = {row, layer, head, window, window - (reach.keep && window) + split, end, splits};
   using Read = typename decltype(tiles)::Read;
   const bool idle = tiles.step >= end, spare = team_first >= count || split >= splits;
@@ -149,7 +151,7 @@ __device__ __forceinline__ void attend(
   for (; tiles.step < end; tiles.advance()) {
     const char* tile = tiles.current();
     const int n = tiles.number(tiles.step);
-    if (MATES == 1 && (first >= count || n * 32 > latest)) continue;
+    if (MATES == 1 && (first >= count || (!AHEAD && n * 32 > latest))) continue;
     float s[STACK][4][4] = {};
 #pragma unroll
     for (int p = 0; p < DK / 32; p++) {
@@ -179,7 +181,7 @@ __device__ __forceinline__ void attend(
 #pragma unroll
       for (int i = 0; i < HALVES * 8; i++) {
         const int h = i / 8, key = n * 32 + t * 8 + i % 8;
-        if (key > last[h] || (key <= last[h] - reach.latest && key >= reach.keep))
+        if (key > (AHEAD ? newest : last[h]) || (key <= last[h] - reach.latest && key >= reach.keep))
           s[h / 2][i % 8 / 2][h % 2 * 2 + i % 2] = -3e38f;
       }
     }

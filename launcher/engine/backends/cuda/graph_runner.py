@@ -168,9 +168,9 @@ def _graph_arguments(forward_pass: ForwardPass) -> list[Argument]:
     """Return a graph's inputs: the padded tokens, their positions, and the stores' tables."""
     tokens, forward_batch, metadata = forward_pass
     tables = [table for table in metadata if not isinstance(table, EagerCaches)]
-    spans = zip(forward_batch.context_lens, _padded_query_lens(forward_pass), strict=True)
+    spans = zip(forward_batch.rope_starts, _padded_query_lens(forward_pass), strict=True)
     positions = np.array(
-        [context_len + offset for context_len, query_len in spans for offset in range(query_len)],
+        [start + offset for start, query_len in spans for offset in range(query_len)],
         np.int32,
     )
     num_padding_tokens = len(positions) - len(tokens)

@@ -140,7 +140,8 @@ class PagedView(AttentionView):
 
         sink_inputs = [] if sinks is None else [sinks.astype(dtype)]
         shape = num_tokens, num_heads, 1, value_size
-        kernel = _attend_kernel(layer, gqa_ratio, tiling, scale, bool(sink_inputs))
+        sees_ahead = bool(mask and mask.sees_ahead)
+        kernel = _attend_kernel(layer, gqa_ratio, tiling, scale, bool(sink_inputs), sees_ahead)
         query_blocks = -(-max(teams_per_seq) * tiling.team * num_splits // tiling.warps)
         if num_splits == 1:
             output_shapes = [shape, (1,)]
@@ -216,11 +217,17 @@ def _append_kernel(layer: LayerCacheSpec) -> Kernel:
 
 @cache
 def _attend_kernel(
-    layer: LayerCacheSpec, gqa_ratio: int, tiling: _Tiling, scale: float, has_sinks: bool
+    layer: LayerCacheSpec,
+    gqa_ratio: int,
+    tiling: _Tiling,
+    scale: float,
+    has_sinks: bool,
+    sees_ahead: bool = False,
 ) -> Kernel:
     stack, warps, stages = tiling
     num_parts = _num_value_parts(layer)
-    body = f"""attend<{_pages_type(layer)}, {gqa_ratio}, {stack}, {num_parts}, {warps}, {stages}>(
+    options = f"{gqa_ratio}, {stack}, {num_parts}, {warps}, {stages}, {int(sees_ahead)}"
+    body = f"""attend<{_pages_type(layer)}, {options}>(
         q, {"sinks" if has_sinks else "nullptr"}, out, (float*)stats, (Row*)table, layer, splits,
         teams, {{latest, {layer.pool.keep}}}, {float(scale)!r}f, {layer.soft_cap or 0.0!r}f);"""
     arrays = ["q", "stored", "table", *(["sinks"] if has_sinks else []), "out", "stats"]

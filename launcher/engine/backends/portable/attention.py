@@ -59,16 +59,23 @@ def visible_ranges(
     ]
 
 
-def make_mask(pool: KVCacheGroup, context_len: int, query_len: int, window: int | None) -> Any:
+def make_mask(
+    pool: KVCacheGroup,
+    context_len: int,
+    query_len: int,
+    window: int | None,
+    sees_ahead: bool = False,
+) -> Any:
     """Return the mask over `visible_ranges`. The model's `window` may be narrower than `pool`'s."""
     ranges = visible_ranges(pool, context_len, query_len)
     end = context_len + query_len
     num_latest = pool.latest(min(window or end, end))
     if end - num_latest <= max(ranges[-1].start, pool.keep):
-        return "causal" if query_len > 1 else None
+        return "causal" if query_len > 1 and not sees_ahead else None
     query = mx.arange(context_len, end)[:, None]
     key = mx.concatenate([mx.arange(positions.start, positions.stop) for positions in ranges])
-    return (key <= query) & ((key < pool.keep) | (key > query - num_latest))
+    is_in_window = (key < pool.keep) | (key > query - num_latest)
+    return is_in_window if sees_ahead else is_in_window & (key <= query)
 
 
 def _is_long_prefix(num_tokens: int) -> bool:

@@ -27,7 +27,7 @@ class AttentionMetadata:
     block_tables: Sequence[Blocks]
     slab_layout: SlabLayout
     _batches: dict[int | None, tuple[list[AttentionBatch], Partition]] = field(default_factory=dict)
-    _masks: dict[tuple[int, int | None], Any] = field(default_factory=dict)
+    _masks: dict[tuple[int, int | None, bool], Any] = field(default_factory=dict)
 
     @cached_property
     def writes(self) -> list[list[Span]]:
@@ -84,15 +84,16 @@ class AttentionMetadata:
             self._batches[window] = batches, partition
         return self._batches[window]
 
-    def mask(self, seq_index: int, window: int | None) -> Any:
+    def mask(self, seq_index: int, window: int | None, sees_ahead: bool = False) -> Any:
         """Return the mask of a multi-token sequence, which is built once for all layers."""
-        if (seq_index, window) not in self._masks:
+        key = seq_index, window, sees_ahead
+        if key not in self._masks:
             context_len = self.forward_batch.context_lens[seq_index]
             query_len = self.forward_batch.query_lens[seq_index]
-            self._masks[seq_index, window] = attention.make_mask(
-                self.layer.pool, context_len, query_len, window
+            self._masks[key] = attention.make_mask(
+                self.layer.pool, context_len, query_len, window, sees_ahead
             )
-        return self._masks[seq_index, window]
+        return self._masks[key]
 
     def _single_token_seqs(self, spans: list[list[Span]]) -> dict[int, list[Span]]:
         """Keep the spans of single-token sequences, keyed by the token's row in the input."""
@@ -176,11 +177,8 @@ class PagesView(AttentionView):
         for seq_index, tokens in metadata.multi_token_seqs.items():
             queries = self._swap_token_axis(tokens.take(q))
             pieces = self._read(metadata.reads[seq_index])
-            outputs.append(
-                self._swap_token_axis(
-                    attend(queries, pieces, mask=metadata.mask(seq_index, window))
-                )
-            )
+            seq_mask = metadata.mask(seq_index, window, bool(mask and mask.sees_ahead))
+            outputs.append(self._swap_token_axis(attend(queries, pieces, mask=seq_mask)))
         return partition.join(outputs)
 
     def _swap_token_axis(self, heads: mx.array) -> mx.array:

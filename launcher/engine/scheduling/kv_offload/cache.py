@@ -101,7 +101,7 @@ class DiskCache:
             return True
         if seq.num_restores == _MAX_RESTORES or seq in self._prefilling:
             return False
-        disk_match = storage.index.find(seq.tokens[:-1], cache_salt, min_length)
+        disk_match = storage.index.find(seq.cache_tokens[:-1], cache_salt, min_length)
         if not disk_match:
             return False
         # The full-attention pages that memory already has are shared, not read again.
@@ -126,7 +126,7 @@ class DiskCache:
             return False
         block_table = self._blocks.make_prefix(shared_table, disk_match.length)
         entry = CacheEntry(
-            seq.tokens[: disk_match.length],
+            seq.cache_tokens[: disk_match.length],
             block_table,
             is_snapshot=block_table.keys() != {FULL_ATTENTION},
             cache_salt=cache_salt,
@@ -155,7 +155,9 @@ class DiskCache:
     def forget(self, seq: Sequence) -> None:
         """Remove, in the background, every file that the tokens of `seq` could reuse."""
         if self.storage:
-            self.writes.thread.submit(self.storage.index.forget, seq.tokens, seq.request.cache_salt)
+            self.writes.thread.submit(
+                self.storage.index.forget, seq.cache_tokens, seq.request.cache_salt
+            )
 
     def offer_dropped(self) -> None:
         """Queue again the entries whose writes were abandoned, if they are still in memory."""

@@ -1,0 +1,1 @@
+"""Vision towers, and how their output enters the text model. Each family is one file."""

@@ -1,0 +1,68 @@
+"""Decide whether a model loads its vision tower, and how large a picture it takes.
+
+Unless the user asks for it, the tower is an offer: where it cannot run or takes too much of the
+budget, the model runs without it, and the plan says why.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from launcher.memory.model_spec import ModelSpec
+from launcher.memory.vision_spec import VisionSpec
+from launcher.planning.derive import refuse
+from launcher.planning.memory_estimate import MemoryEstimate
+from launcher.planning.optional_parts import why_too_large
+from launcher.settings.merge import ResolvedSettings
+
+_DEFAULT_PIXELS = 2**21  # a 1,080p screenshot keeps its size
+_FEWEST_PIXELS = 2**18  # the default shrinks no further: a screenshot's text would be lost
+
+
+def choose_vision(
+    resolved: ResolvedSettings,
+    model_spec: ModelSpec,
+    estimate_for: Callable[[ModelSpec], MemoryEstimate],
+) -> tuple[ResolvedSettings, ModelSpec, list[str]]:
+    """Return the settings, the spec with its tower if that is used, and any warning."""
+    vision = model_spec.available_vision
+    if not (vision or model_spec.vision_off_reason):
+        return resolved, model_spec, []
+    if not resolved["media.vision"].value:
+        return resolved, model_spec.without_vision("media.vision is off"), []
+    is_required = resolved.set_by_user("media.vision")
+    reason = model_spec.vision_off_reason
+    if resolved.settings.cluster.nodes:
+        reason = "a cluster cannot run a tower"
+    if reason and is_required:
+        raise refuse(resolved, "media.vision", f"Vision cannot be on: {reason}.")
+    if not reason:
+        assert vision
+        without = estimate_for(model_spec)
+        for max_pixels, source in _pixel_limits(resolved, vision):
+            limited = resolved.derive("media.max_pixels", max_pixels, source)
+            with_vision = model_spec.with_vision(replace(vision, max_pixels=max_pixels))
+            reason = why_too_large(resolved, "media.vision", estimate_for(with_vision), without)
+            if not reason:
+                break
+        if not reason or is_required:  # a tower that is asked for and too large is a shortfall
+            return limited, with_vision, []
+    warning = f"Vision is off, so the model sees no images: {reason}."
+    resolved = resolved.derive("media.vision", False, reason)
+    return resolved, model_spec.without_vision(reason), [warning]
+
+
+def _pixel_limits(resolved: ResolvedSettings, vision: VisionSpec) -> Iterator[tuple[int, str]]:
+    """Yield the values of media.max_pixels to try, largest first, each with its source."""
+    layout = vision.layout
+    wanted = resolved["media.max_pixels"].value
+    if wanted and wanted < layout.min_pixels:
+        message = f"This model takes no picture of under {layout.min_pixels:,} pixels."
+        raise refuse(resolved, "media.max_pixels", message)
+    max_pixels = max(wanted or _DEFAULT_PIXELS, layout.min_pixels)
+    if max_pixels < layout.max_pixels:
+        yield max_pixels, "the default, which holds a 1,080p screenshot"
+    else:
+        max_pixels = layout.max_pixels
+        yield max_pixels, "the model's limit"
+    while not wanted and (max_pixels := max_pixels // 2) >= max(_FEWEST_PIXELS, layout.min_pixels):
+        yield max_pixels, "lowered to leave room for context"

@@ -1,0 +1,244 @@
+"""Pictures through the engine: its answers against mlx-vlm's, and what its caches share."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from launcher.engine.protocol.request import SamplingParams
+from tests.support import heads
+from tests.support.commands import environment
+from tests.support.plans import engine_for, run, tokens_of
+from tests.support.vision_models import (
+    FAMILIES,
+    image_request,
+    picture,
+    reference_logprobs,
+    write_vision_model,
+)
+
+pytestmark = pytest.mark.e2e
+
+INTRO = "Here is what the screen showed a moment ago: "  # longer than Gemma's sliding window
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    root = tmp_path_factory.mktemp("vision")
+
+    def folder(family):
+        if not (root / family).exists():
+            write_vision_model(root / family, family)
+        return root / family
+
+    return folder
+
+
+def layout_of(engine):
+    return engine.scheduler.capacity.costs.model_spec.vision.layout
+
+
+def assert_matches_reference(folder, request, outputs):
+    tokens = [*request.prompt, *tokens_of(outputs)[:-1]]
+    expected = reference_logprobs(folder, tokens, request.mm_items)[len(request.prompt) - 1 :]
+    for token, bias in request.sampling.logit_bias.items():
+        expected[:, token] += bias
+    expected -= np.logaddexp.reduce(expected, axis=-1, keepdims=True)
+    for output, logprobs in zip(outputs, expected, strict=True):
+        ids, values = zip(*output.token.alternatives, strict=True)
+        np.testing.assert_allclose(values, logprobs[list(ids)], atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "cpu_kernels"),
+    [
+        *((family, True) for family in FAMILIES),
+        *(("qwen3_5", False), ("gemma3", False), ("gemma4", False)),
+    ],
+)
+def test_answers_equal_mlx_vlms(folder_of, family, cpu_kernels):
+    folder = folder_of(family)
+    settings = {"fast.cpu_kernels": cpu_kernels, "batch.mixed_prefill_step": 7}
+    engine = engine_for(folder, settings)
+    layout = layout_of(engine)
+    first, second, third, fourth = (picture(layout, seed) for seed in range(4))
+
+    solo = image_request(0, folder, layout, INTRO, first, " and ", second, " What changed?")
+    outputs = run(engine, [solo])[0]
+    assert_matches_reference(folder, solo, outputs)
+
+    # Beside a decoding sequence, chunks have 7 tokens, and so end inside the picture.
+    text = image_request(1, folder, layout, "Only text.", max_tokens=30)
+    chunked = image_request(2, folder, layout, "See ", third, "?")
+    for request_id, beside in run(engine, [text, chunked], every=1).items():
+        assert_matches_reference(folder, [text, chunked][request_id - 1], beside)
+
+    history = INTRO, first, " and ", second, " What changed?", tokens_of(outputs)
+    next_turn = image_request(3, folder, layout, *history, " Now ", fourth, " And now?")
+    outputs = run(engine, [next_turn])[3]
+    assert_matches_reference(folder, next_turn, outputs)
+    assert outputs[0].cached_tokens > len(solo.prompt) - 16
+    assert engine.stats().counts["encoded_images"] == 4
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3"])
+def test_two_pictures_of_one_size_share_no_state(folder_of, family, tmp_path):
+    folder = folder_of(family)
+    on_disk = {"prompt_cache.disk": "1GiB", "prompt_cache.dir": str(tmp_path)}
+    engine = engine_for(folder, on_disk)
+    layout = layout_of(engine)
+
+    def ask(request_id, seed, **options):
+        parts = "Look: ", picture(layout, seed), 8 * INTRO
+        return image_request(request_id, folder, layout, *parts, **options)
+
+    # Together, the second would wait for the first one's prefill if their prompts looked alike.
+    requests = [ask(0, 0), ask(1, 1), ask(2, 0)]
+    outputs = run(engine, requests)
+    assert outputs[1][0].cached_tokens == 0 < outputs[2][0].cached_tokens
+    assert engine.stats().counts["encoded_images"] == 2
+    engine.flush()
+
+    restarted = engine_for(folder, on_disk)
+    for request in (ask(3, 2), ask(4, 1), ask(5, 1, cache_salt="another client")):
+        requests.append(request)
+        outputs |= run(restarted, [request])
+    assert [bool(outputs[index][0].cached_tokens) for index in (3, 4, 5)] == [False, True, False]
+    assert restarted.stats().counts["encoded_images"] == 2
+    for request in requests:
+        assert_matches_reference(folder, request, outputs[request.id])
+
+
+def test_a_picture_is_encoded_once_wherever_it_stands(folder_of):
+    folder = folder_of("qwen2_5_vl")
+    engine = engine_for(folder)
+    layout = layout_of(engine)
+    same = picture(layout, 0)
+    for index, (text, salt) in enumerate([("One ", ""), ("Another ", ""), ("One ", "salt")]):
+        request = image_request(index, folder, layout, text, same, same, "?", cache_salt=salt)
+        assert_matches_reference(folder, request, run(engine, [request])[index])
+        assert engine.stats().counts["encoded_images"] == (2 if salt else 1)
+
+
+@pytest.mark.parametrize("family", ["mistral3", "gemma4"])
+def test_more_pictures_than_the_encoder_cache_holds(folder_of, family):
+    folder = folder_of(family)
+    engine = engine_for(folder, {"batch.prefill_step": 48})
+    vision = engine.scheduler.capacity.costs.model_spec.vision
+    requests = [
+        image_request(
+            index,
+            folder,
+            vision.layout,
+            *(picture(vision.layout, 10 * index + number, (48, 48)) for number in range(3)),
+            "?",
+            max_tokens=2,
+        )
+        for index in range(6)
+    ]
+    for request in requests:
+        engine.add(request)
+    outputs = []
+    while engine.busy:
+        outputs += engine.step()
+        assert (
+            sum(map(len, engine.executor.runner.encoder.encodings.values())) <= vision.cache_tokens
+        )
+    for request in requests:
+        own_outputs = [output for output in outputs if output.request_id == request.id]
+        assert_matches_reference(folder, request, own_outputs)
+
+
+def test_a_stream_decodes_between_the_layers_of_an_encoding(folder_of):
+    folder = folder_of("qwen3_vl")
+    engine = engine_for(folder, {"batch.mixed_prefill_step": 16})
+    layout = layout_of(engine)
+    encoder = engine.executor.runner.encoder
+    engine.add(image_request(0, folder, layout, "Only text.", max_tokens=500))
+    engine.step()
+    request = image_request(1, folder, layout, picture(layout, 0, (96, 96)), "?")
+    engine.add(request)
+    stages_per_step = []
+    while not encoder.encodings:
+        stages = []
+        engine.on_progress(partial(stages.append, None))
+        assert [output.request_id for output in engine.step()] == [0]
+        stages_per_step.append(len(stages))
+    assert len(stages_per_step) > 4
+    assert max(stages_per_step[3:-1]) == 1
+
+
+def test_a_cancelled_encoding_leaves_nothing_behind(folder_of):
+    folder = folder_of("qwen3_vl")
+    engine = engine_for(folder, {"batch.prefill_step": 64})
+    layout = layout_of(engine)
+    engine.add(image_request(0, folder, layout, picture(layout, 0, (96, 96)), "?"))
+    engine.step()
+    engine.step()
+    engine.cancel(0)
+    request = image_request(1, folder, layout, picture(layout, 1), "?")
+    assert_matches_reference(folder, request, run(engine, [request])[1])
+    assert list(engine.executor.runner.encoder.encodings) == [request.mm_items[0].pixels.hash]
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "model", "head"])
+def test_speculation_after_a_picture_keeps_the_answer(folder_of, tmp_path, drafter):
+    folder = folder_of("qwen3_5")
+    settings = {"model.lookup_tokens": 7} if drafter == "lookup" else {"model.draft": str(folder)}
+    if drafter == "head":
+        text_config = FAMILIES["qwen3_5"][0]["text_config"] | {"mtp_num_hidden_layers": 1}
+        head = heads.write_head(tmp_path / "head", "qwen", text_config=text_config)
+        settings = {"model.draft": str(head)}
+    engine = engine_for(folder, settings)
+    layout = layout_of(engine)
+    request = image_request(0, folder, layout, "See ", picture(layout, 0), "?", max_tokens=12)
+    if drafter == "lookup":  # the prompt cannot hold its own answer, so the answer is made to loop
+        request = replace(request, sampling=SamplingParams(logprobs=20, logit_bias={9: 5}))
+    outputs = run(engine, [request])[0]
+    assert engine.stats().counts["draft_tokens"] > 0
+    assert_matches_reference(folder, request, outputs)
+
+
+def test_a_quantized_tower_equals_mlx_vlms(tmp_path):
+    folder = write_vision_model(tmp_path, "qwen3_vl", bits=8)
+    engine = engine_for(folder)
+    layout = layout_of(engine)
+    request = image_request(0, folder, layout, "See ", picture(layout, 0), "?")
+    assert_matches_reference(folder, request, run(engine, [request])[0])
+
+
+def test_attention_in_blocks_gives_the_same_encoding(folder_of, monkeypatch):
+    monkeypatch.setattr("launcher.engine.model.multimodal.tower.SCORE_BLOCK_BYTES", 8000)
+    folder = folder_of("mistral3")
+    engine = engine_for(folder, {"fast.cpu_kernels": False})
+    layout = layout_of(engine)
+    request = image_request(0, folder, layout, "See ", picture(layout, 0), "?")
+    assert_matches_reference(folder, request, run(engine, [request])[0])
+
+
+def test_a_picture_that_does_not_match_its_tokens_is_refused(folder_of):
+    folder = folder_of("qwen3_vl")
+    engine = engine_for(folder)
+    layout = layout_of(engine)
+    request = image_request(0, folder, layout, "See ", picture(layout, 0), "?")
+    wrong = request.mm_items[0]._replace(pixels=picture(layout, 0, (64, 64)))
+    (output,) = run(engine, [replace(request, mm_items=(wrong,))])[0]
+    assert output.failure.message == "Image 1 does not match its prompt's tokens."
+
+
+def test_a_tower_loads_without_transformers(folder_of):
+    folders = [str(folder_of(family)) for family in FAMILIES]
+    script = f"""if True:
+        import sys
+        from launcher.engine.model.light_import import import_models_only
+        import_models_only()
+        from launcher.engine.sizing.measure import size_model
+        for folder in {folders}:
+            assert size_model(folder, [None], None, None, False)[0].available_vision
+        print(sorted({{"transformers", "torch", "cv2", "huggingface_hub"}} & sys.modules.keys()))
+    """
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment(), text=True)
+    assert output.strip() == "[]"

@@ -1,0 +1,100 @@
+"""When a plan loads a vision tower, what it charges for it, and what it says when it does not."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher.errors import DoesNotFit, SettingsError
+from launcher.memory.image_layouts import Size
+from tests.support.plans import plan_for
+from tests.support.vision_models import FAMILIES, write_vision_config
+
+VISION_LINES = {"vision tower", "vision activations", "image pixels", "encoder cache"}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A Qwen3-VL with no weights on disk, whose tower is large enough to matter."""
+    folder = tmp_path_factory.mktemp("qwen3_vl")
+    tower = {"hidden_size": 512, "intermediate_size": 2048, "depth": 12, "patch_size": 16}
+    write_vision_config(folder, "qwen3_vl", vision=tower)
+    return folder
+
+
+def lines_of(plan):
+    return {line.name: line for line in plan.model.ledger}
+
+
+def test_a_tower_is_charged_before_its_weights_are_downloaded(model):
+    plan = plan_for(model)
+    lines = lines_of(plan)
+    assert plan.settings.media.max_pixels == plan.fit.model_spec.vision.max_pixels == 2**21
+    assert all(lines[name].bytes > 0 for name in VISION_LINES)
+    assert "vision encoder" not in lines
+
+    without = plan_for(model, {"media.vision": False})
+    assert not (VISION_LINES & lines_of(without).keys() or without.fit.model_spec.vision)
+    assert lines_of(without)["vision encoder"].uncharged_bytes > 0
+    assert not any("Vision" in warning for warning in without.warnings)
+
+
+def test_the_largest_image_that_the_ledger_names_fits_and_a_larger_one_does_not(model):
+    budget = {"memory.budget_gib": 1.5, "media.vision": True}
+    plan = plan_for(model, budget)
+    largest = plan.fit.largest_image()
+    assert f"has {largest:,} pixels" in lines_of(plan)["vision activations"].basis
+    plan_for(model, budget | {"media.max_pixels": largest}).check_fits()
+    with pytest.raises(DoesNotFit):
+        plan_for(model, budget | {"media.max_pixels": largest * 5 // 4}).check_fits()
+
+
+def test_a_smaller_budget_takes_smaller_images_and_then_none(model):
+    plans = [plan_for(model, {"memory.budget_gib": gib / 8}) for gib in (16, 7, 3)]
+    for plan in plans:
+        plan.check_fits()
+    roomy, tight, tiny = plans
+    assert tight.settings.media.max_pixels < roomy.settings.media.max_pixels
+    assert not (tiny.settings.media.vision or tiny.fit.model_spec.vision)
+    assert (
+        "Vision is off, so the model sees no images: it does not fit the budget." in tiny.warnings
+    )
+
+
+def test_a_tower_that_is_not_supported_is_off_unless_it_is_asked_for(tmp_path):
+    config = write_vision_config(tmp_path, "qwen2_5_vl")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "qwen2_vl"}))
+    reason = "the tower of qwen2_vl models is not supported"
+    assert plan_for(tmp_path).fit.model_spec.vision_off_reason == reason
+    with pytest.raises(SettingsError, match=reason):
+        plan_for(tmp_path, {"media.vision": True})
+
+
+def test_an_install_without_mlx_vlm_says_how_to_add_it(tmp_path, monkeypatch):
+    def missing(name):
+        raise ModuleNotFoundError(name)
+
+    monkeypatch.setattr("launcher.engine.model.multimodal.mlx_vlm_compat.import_module", missing)
+    write_vision_config(tmp_path, "mistral3")
+    plan = plan_for(tmp_path)
+    plan.check_fits()
+    assert any("[vision]" in warning for warning in plan.warnings)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_picture_is_resized_within_the_limits(tmp_path, family):
+    from launcher.engine.model.multimodal.registry import new_tower
+
+    layout = new_tower(tmp_path, write_vision_config(tmp_path, family)).traits.layout
+    sides = st.integers(1, 40) | st.integers(1, 20000)
+
+    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
+    @given(sides, sides, st.integers(layout.min_pixels, min(layout.max_pixels, 2**16)))
+    def check(width, height, max_pixels):
+        size = layout.resized(Size(width, height), max_pixels)
+        assert 0 < size.pixels <= max_pixels
+        num_tokens = layout.placeholder(size).count(layout.image_token)
+        assert num_tokens == layout.num_tokens(size) <= layout.max_tokens(max_pixels)
+
+    check()
