@@ -25,8 +25,20 @@ _NO_KEY = "unused"  # agents insist on one
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 
 
+class _AgentCommand(ClientCommand):
+    """Says where an option that was meant for the agent belongs."""
+
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(context, args)
+        except click.NoSuchOption as error:
+            raise click.UsageError(
+                f"No such option: {error.option_name}. If it is the agent's, put -- before it."
+            ) from None
+
+
 @click.command(
-    cls=ClientCommand, epilog="Example: launch agent claude -- -p 'Explain this project'"
+    cls=_AgentCommand, epilog="Example: launch agent claude -- -p 'Explain this project'"
 )
 @click.argument("name", type=click.Choice(list(AGENTS)))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]")

@@ -23,18 +23,22 @@ _HELP = (
     "conversation. Ctrl-D or /exit leaves."
 )
 _EXITS = ("/exit", "/quit", "/bye")
+_OLLAMA_COMMANDS = ("/set", "/show", "/load", "/save")  # other text after a slash is a message
 
 
 @click.command(cls=PlanCommand, epilog="Example: launch chat mlx-community/Qwen3-8B-4bit")
 @click.argument("model", required=False)
+@click.argument("prompt", nargs=-1, metavar="")  # as `ollama run` takes, to be refused with advice
 @click.option("--system", metavar="TEXT", help="A system message to begin with.")
-def chat(model: str | None, system: str | None) -> None:
+def chat(model: str | None, prompt: tuple[str, ...], system: str | None) -> None:
     """Talk to a model: on the running server if there is one, and otherwise loaded for this.
 
     MODEL is a hub id, a folder, or a name from [models].
     """
     from launcher.cli.remote_model import find_remote_model
 
+    if prompt:
+        raise click.UsageError("For one answer, run `launch generate --model MODEL PROMPT`.")
     if model and given_value("model.name") not in (None, model):
         raise click.UsageError("Name the model once: as an argument, or with --model.")
     opening = [{"role": "system", "content": system}] if system else []
@@ -90,6 +94,8 @@ def converse(remote: "RemoteModel", opening: list[dict[str, str]]) -> None:
             note("The conversation is forgotten.")
         elif command in ("/help", "/?"):
             note(_HELP)
+        elif is_interactive and command.partition(" ")[0] in _OLLAMA_COMMANDS:
+            note("There is no such command here. Settings are flags, such as --system and --temp.")
         elif command:
             try:
                 history += _take_turn(remote, history, line, is_interactive)

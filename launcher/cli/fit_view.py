@@ -52,7 +52,7 @@ def print_shortlist(document: dict[str, Any]) -> None:
     models = document["models"]
     budget = f", budget {format_size(machine['budget_bytes'])}"
     chip = f" ({machine['chip']})" if (machine["chip"] or "") not in machine["name"] else ""
-    print(f"Models for {machine['name']}{chip}{budget}. The list is of {document['date']}.\n")
+    print(f"Models for {machine['name']}{chip}{budget}. The list is dated {document['date']}.\n")
 
     def row(model: dict[str, Any]) -> tuple[str | Text, ...]:
         return (
@@ -66,7 +66,7 @@ def print_shortlist(document: dict[str, Any]) -> None:
     print_table(["Model", "Weights", "Context", "tok/s", "Verdict"], map(row, models), [1, 2, 3])
     print(
         f"\nGood is {AGENT_CONTEXT:,} tokens of context and {GOOD_TOKENS_PER_S} tok/s, as a coding "
-        f"agent needs. The more capable come first."
+        "agent needs.\nGood models are listed with the most capable first, and slow ones by speed."
     )
     print(_NO_ESTIMATE if models[0]["verdict"] == "fits" else _ESTIMATE)
     if machine["backend"] == "cpu":

@@ -47,5 +47,10 @@ def check_not_misnamed(name: str) -> None:
     """Raise with the right command if `name` is what another tool calls it."""
     if name in _OTHER_NAMES:
         raise click.UsageError(f"No such command {name!r}. Here that is `{_OTHER_NAMES[name]}`.")
+    if name == "stop":
+        raise click.UsageError(
+            "No such command 'stop'. Ctrl-C ends `launch serve`, and `launch service uninstall` a "
+            "service. --idle-timeout unloads a model that is unused."
+        )
     if "/" in name:
         raise click.UsageError(f"No such command {name!r}. To serve a model: `launch serve MODEL`.")

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,6 +65,7 @@ def install(model: str | None) -> None:
     for engine_plan in plan.engine_plans:  # here, with the user's token and a progress bar
         fetch_models(engine_plan.settings, engine_plan.fit.model_spec.files)
     _make_way(plan, manager)
+    _set_aside_users_unit(manager)
     atomic.write_bytes(_settings_path(), _settings_text(described.values).encode(), private=True)
     atomic.write_text(manager.unit_path, manager.unit(described.program))
     click.echo(f"Wrote {manager.unit_path} and {_settings_path()}.", err=True)
@@ -80,6 +82,7 @@ def uninstall() -> None:
     if not manager.unit_path.exists():
         raise LaunchError(f"No service is installed: there is no {manager.unit_path}.")
     manager.stop()
+    _set_aside_users_unit(manager)
     for path in (manager.unit_path, _settings_path()):
         try:
             path.unlink(missing_ok=True)
@@ -120,6 +123,19 @@ def _make_way(plan: "Plan", manager: ServiceManager) -> None:
         raise
 
 
+def _set_aside_users_unit(manager: ServiceManager) -> None:
+    """Rename a unit that `install` did not write, since its settings may be nowhere else."""
+    path = manager.unit_path
+    try:
+        if not path.exists() or _settings_path().name.encode() in path.read_bytes():
+            return
+        backups = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+        backup = path.rename(next(backup for backup in backups if not os.path.lexists(backup)))
+    except OSError as error:
+        raise LaunchError(f"Cannot move {path}: {error.strerror}. Move it yourself.") from None
+    click.echo(f"The unit that you wrote yourself is kept as {backup}.", err=True)
+
+
 def _describe(planner: "Planner", manager: ServiceManager) -> _Service:
     """Make the plan, check that it can be served, and work out how a unit makes it again."""
     from launcher.cli.render import print_warnings
@@ -147,7 +163,12 @@ def _describe(planner: "Planner", manager: ServiceManager) -> _Service:
         command += ["--profile", profile.name if profile.shipped else str(profile.path.absolute())]
     if planner.only:
         command += ["--only", planner.only]
-    return _Service(plan, Program(command, _variables(planner.environ), drain_seconds), values)
+    variables = _variables(planner.environ)
+    if plan.hardware.compiler:  # a service has another PATH, and would lose the CPU kernels
+        variables["CXX"] = os.path.abspath(plan.hardware.compiler)
+    elif "CXX" in planner.environ:
+        variables["CXX"] = planner.environ["CXX"]
+    return _Service(plan, Program(command, variables, drain_seconds), values)
 
 
 def _installed_secrets() -> Layer:

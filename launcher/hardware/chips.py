@@ -20,8 +20,8 @@ _BANDWIDTHS = {
     "gb10": {"GB10": 273},
     "strix-halo": {"Strix Halo": 256},
     "cuda": {
-        **{"RTX 3060": 360, "RTX 3060 Ti": 448, "RTX 3070": 448, "RTX 3080": 760},
-        **{"RTX 3080 Ti": 912, "RTX 3090": 936, "RTX 3090 Ti": 1008},
+        **{"RTX 3060": 360, "RTX 3060 Ti": 448, "RTX 3070": 448, "RTX 3070 Ti": 608},
+        **{"RTX 3080": 760, "RTX 3080 Ti": 912, "RTX 3090": 936, "RTX 3090 Ti": 1008},
         **{"RTX 4060": 272, "RTX 4060 Ti": 288, "RTX 4070": 504, "RTX 4070 Super": 504},
         **{"RTX 4070 Ti": 504, "RTX 4070 Ti Super": 672, "RTX 4080": 717, "RTX 4080 Super": 736},
         **{"RTX 4090": 1008, "RTX 5060": 448, "RTX 5060 Ti": 448, "RTX 5070": 672},
@@ -33,8 +33,11 @@ _BANDWIDTHS = {
     },
     "cpu": {},
 }
-# A Max with fewer GPU cores has the same name and a narrower bus. It comes with these GiB.
-_NARROW_MAX = {("M3 Max", 36): 300, ("M3 Max", 96): 300, ("M4 Max", 36): 410, ("M5 Max", 36): 460}
+# Some chips have a variant with the same name and another bus, which is known by its GiB of memory.
+_VARIANTS = {
+    **{("M3 Max", 36): 300, ("M3 Max", 96): 300, ("M4 Max", 36): 410, ("M5 Max", 36): 460},
+    **{("RTX 3060", 8): 240, ("RTX 3080", 12): 912},
+}
 # A device that has one of these words beyond a listed name is another chip.
 _OTHER_CHIP_WORDS = {"pro", "max", "ultra", "ti", "super", "laptop", "mig"}
 _MAKER_WORDS = {"apple", "nvidia", "geforce", "amd"}
@@ -55,8 +58,8 @@ def chip_of(hardware: Hardware) -> Chip | None:
         return Chip(name, declared)
     if name is None:
         return None
-    narrow = _NARROW_MAX.get((name, round(hardware.device_bytes / GIB)))
-    return Chip(name, narrow or _BANDWIDTHS[hardware.family][name])
+    variant = (name, round(hardware.device_bytes / GIB))
+    return Chip(name, _VARIANTS.get(variant, _BANDWIDTHS[hardware.family][name]))
 
 
 def is_listed(hardware: Hardware) -> bool:

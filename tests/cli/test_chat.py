@@ -74,7 +74,7 @@ def test_a_stopped_answer_stays_in_the_history_and_an_empty_one_does_not(monkeyp
             raise KeyboardInterrupt
 
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
-    monkeypatch.setattr(chat, "_typed_messages", lambda: ["a", "b", "c", "/clear", "d"])
+    monkeypatch.setattr(chat, "_typed_messages", lambda: ["a", "b", "c", "/clear", "/set x", "d"])
     chat.converse(Interrupted(), [{"role": "system", "content": "S"}])
     assert asked == [["S", "a"], ["S", "a", "Half", "b"], ["S", "a", "Half", "c"], ["S", "d"]]
 

@@ -10,6 +10,7 @@ import socket
 import stat
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
@@ -105,6 +106,24 @@ def test_installing_anew_keeps_the_key_and_uninstalling_removes_it(calls, home, 
     assert invoke("uninstall").exit_code == 0 and calls[-1] == "disable"
     assert not any(path.is_file() for path in home.rglob("*"))
     assert "No service is installed" in str(invoke("uninstall").exception)
+
+
+def test_a_unit_that_the_user_wrote_is_never_lost(calls, tiny):
+    unit = Systemd(os.environ).unit_path
+    unit.parent.mkdir(parents=True)
+    install = ["install", tiny(), "--port", free_ports(1)[0]]
+    unit.write_text("first")
+    assert "is kept as" in invoke(*install).stderr
+    assert "is kept as" not in invoke(*install).stderr
+    unit.write_text("second")
+    assert invoke("uninstall").exit_code == 0
+    assert [path.read_text() for path in sorted(unit.parent.iterdir())] == ["first", "second"]
+
+
+def test_the_unit_names_the_compiler_that_the_plan_found(calls, tiny, monkeypatch):
+    machine = replace(MACHINE, compiler="/opt/gcc/bin/g++")
+    monkeypatch.setattr("launcher.planner.detect", lambda _: machine)
+    assert 'Environment="CXX=/opt/gcc/bin/g++"' in invoke("print", tiny()).stdout
 
 
 def test_nothing_is_written_for_a_server_that_could_not_start(calls, home, tiny):
