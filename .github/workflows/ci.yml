@@ -16,9 +16,9 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       # Tests that need OpenBLAS, nvcc or llama-server are skipped wherever those are missing.
-      - name: Install OpenBLAS
+      - name: Install OpenBLAS, and the compiler that checks the NEON kernels
         if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install --yes libopenblas0
+        run: sudo apt-get update && sudo apt-get install --yes libopenblas0 g++-aarch64-linux-gnu
       - name: Install nvcc and llama.cpp
         id: tools
         if: runner.os == 'Linux'
