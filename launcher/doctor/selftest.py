@@ -51,7 +51,9 @@ def verify(environ: Mapping[str, str], progress: Progress) -> list[Check]:
         name: value for name, value in environ.items() if not re.match("LAUNCH_(?!FAST__)", name)
     }
     planner = Planner.gather(_COMMON_SETTINGS, discover_config=False, environ=environ)
-    dtype = "float32" if planner.hardware.backend.name == "cpu" else "bfloat16"
+    # The CPU kernels round a quantized matmul's input, so they cannot meet float32's tolerance.
+    is_exact = planner.hardware.backend.name == "cpu" and not planner.hardware.compiler
+    dtype = "float32" if is_exact else "bfloat16"
     max_engines = (planner.hardware.available_bytes or 0) // _ENGINE_BYTES
     num_workers = max(min(os.cpu_count() or 1, max_engines), 1)
     with TemporaryDirectory() as root, ExitStack() as servers:
