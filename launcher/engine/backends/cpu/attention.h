@@ -49,15 +49,19 @@ struct Pages {
       store(group_terms, type, 1, splat(*low), 1);
       const float scale = load(group_terms, type, 0, 1)[0];
       for (int i = start; scale > 0 && i < start + group_size; i++)
-        head[i * bits / 8] |= std::min<int>(std::rint((values[i] - *low) / scale), max_code) << i * bits % 8;
+        head[i * bits / 8] |= std::min<int>(std::rint((values[i] - *low) / scale), max_code)
+                              << i * bits % 8;
     }
   }
 
   // Returns `count` heads as floating-point rows, in `buffer` if they have to be dequantized.
   Rows read_rows(const char* heads, int size, int count, float* buffer) const {
     if (!bits) return {heads, head_bytes(keys_hold_values ? key_size : size), count};
-    const auto run = bits == 8 ? &Pages::dequantize<8> : bits == 4 ? &Pages::dequantize<4> : &Pages::dequantize<2>;
-    for (int row = 0; row < count; row++) (this->*run)(heads + row * head_bytes(size), size, buffer + row * size);
+    const auto run = bits == 8   ? &Pages::dequantize<8>
+                     : bits == 4 ? &Pages::dequantize<4>
+                                 : &Pages::dequantize<2>;
+    for (int row = 0; row < count; row++)
+      (this->*run)(heads + row * head_bytes(size), size, buffer + row * size);
     return {(const char*)buffer, 4 * size, count};
   }
 
@@ -71,7 +75,8 @@ struct Pages {
     for (int start = 0; start < size; start += group_size, group_terms += 2 * size_of(type)) {
       const Floats terms = load(group_terms, type, 0, 2);
       for (int i = start; i < start + group_size; i += LANES) {
-        const Words words = __builtin_shuffle(read_partial(head + i * BITS / 8, LANES * BITS / 8), first_bits / 32);
+        const Words words =
+            __builtin_shuffle(read_partial(head + i * BITS / 8, LANES * BITS / 8), first_bits / 32);
         const Ints codes = (Ints)(words >> (Words)(first_bits % 32)) & ((1 << BITS) - 1);
         store(values, FLOAT32, i, to_floats(codes) * terms[0] + terms[1]);
       }
@@ -99,8 +104,11 @@ extern "C" void append(const AppendArrays& arrays, const AppendSizes& sizes) {
         const int64_t row = (sequence.first_token + token) * pages.num_heads + head;
         for (int is_value = 0; is_value < (pages.keys_hold_values ? 1 : 2); is_value++) {
           const int size = is_value ? pages.value_size : pages.key_size;
-          const char* source = (is_value ? arrays.values : arrays.keys) + row * size * size_of(pages.type);
-          pages.write(pages.find(arrays.table, sequence, is_value, head, sequence.context_len + token), source, size);
+          const char* source =
+              (is_value ? arrays.values : arrays.keys) + row * size * size_of(pages.type);
+          pages.write(
+              pages.find(arrays.table, sequence, is_value, head, sequence.context_len + token),
+              source, size);
         }
       }
     });
@@ -134,7 +142,8 @@ class Attention : AttendArrays, AttendSizes {
   void run() {
     std::vector<Tile> tiles;
     int64_t most_keys = 0, most_queries = 0;
-    for (const Sequence* sequence = table.sequences; sequence < table.sequences + num_seqs; sequence++) {
+    for (const Sequence* sequence = table.sequences; sequence < table.sequences + num_seqs;
+         sequence++) {
       const int num_queries = sequence->num_tokens * gqa_ratio;
       most_keys = std::max(most_keys, std::min(sequence->context_len, window));
       most_queries = std::max<int64_t>(most_queries, std::min(num_queries, QUERY_TILE));
@@ -172,7 +181,8 @@ class Attention : AttendArrays, AttendSizes {
   }
 
   int64_t newest_key(const Tile& tile, int query) const {
-    return sees_ahead ? tile.sequence->context_len + tile.sequence->num_tokens - 1 : position_of(tile, query);
+    return sees_ahead ? tile.sequence->context_len + tile.sequence->num_tokens - 1
+                      : position_of(tile, query);
   }
 
   int64_t head_of(const Tile& tile, int query) const {
@@ -202,7 +212,8 @@ class Attention : AttendArrays, AttendSizes {
       state[value_vectors] = splat(has_sink ? sinks[head_of(tile, query)] : -1e30f);
       state[value_vectors + 1][0] = has_sink;
     }
-    const int64_t oldest = position_of(tile, 0) - window + 1, end = newest_key(tile, tile.count - 1) + 1;
+    const int64_t oldest = position_of(tile, 0) - window + 1,
+                  end = newest_key(tile, tile.count - 1) + 1;
     const int64_t step = num_splits * KEY_BLOCK;
     const auto ahead_of = [&](bool is_value, int64_t start) {
       if (start >= end || (is_value && pages.keys_hold_values)) return Prefetcher{};
@@ -215,8 +226,8 @@ class Attention : AttendArrays, AttendSizes {
       const int num_keys = std::min<int64_t>(end - start, KEY_BLOCK);
       score_keys(tile, start, num_keys, query_rows, scores, ahead_of(true, start));
       for (int query = 0; query < tile.count; query++)
-        update_softmax(scores[query], start, num_keys, position_of(tile, query), newest_key(tile, query),
-                       state_of(states, query));
+        update_softmax(scores[query], start, num_keys, position_of(tile, query),
+                       newest_key(tile, query), state_of(states, query));
       add_values(tile, start, num_keys, score_rows, states, ahead_of(false, start + step));
     }
   }
@@ -226,20 +237,23 @@ class Attention : AttendArrays, AttendSizes {
     const int size = pages.key_size;
     float buffer[PANEL * MAX_HEAD_SIZE];
     Floats panel[FLOAT_CHUNK][2];
-    for (int query = 0; query < tile.count; query++) std::fill_n(scores[query], KEY_BLOCK / LANES, Floats{});
+    for (int query = 0; query < tile.count; query++)
+      std::fill_n(scores[query], KEY_BLOCK / LANES, Floats{});
     for (int first = 0; first < num_keys; first += PANEL) {
       const char* heads = pages.find(table, *tile.sequence, false, tile.head, start + first);
       const Rows keys = pages.read_rows(heads, size, std::min(num_keys - first, PANEL), buffer);
       for (int column = 0; column < size; column += FLOAT_CHUNK) {
         const int length = std::min(size - column, FLOAT_CHUNK);
         unpack_floats(keys, pages.row_type(), column, length, ahead, panel);
-        multiply_floats(panel, query_rows, tile.count, column, length, {scores[0] + first / LANES, KEY_BLOCK / LANES});
+        multiply_floats(panel, query_rows, tile.count, column, length,
+                        {scores[0] + first / LANES, KEY_BLOCK / LANES});
       }
     }
   }
 
   // Turns one query's scores into weights, and rescales its state to the new largest score.
-  void update_softmax(Floats* scores, int64_t start, int num_keys, int64_t position, int newest, Floats* state) const {
+  void update_softmax(Floats* scores, int64_t start, int num_keys, int64_t position, int newest,
+                      Floats* state) const {
     const int num_vectors = ceil_div(num_keys, LANES);
     const int oldest = position - window + 1, kept = keep;
     const float cap = soft_cap, factor = scale;
@@ -280,7 +294,8 @@ class Attention : AttendArrays, AttendSizes {
         panel[key][0] = load(row, type, column, size - column);
         panel[key][1] = load(row, type, column + LANES, std::max(size - column - LANES, 0));
       }
-      multiply_floats(panel, weight_rows, tile.count, 0, num_keys, {states + column / LANES, value_vectors + 2});
+      multiply_floats(panel, weight_rows, tile.count, 0, num_keys,
+                      {states + column / LANES, value_vectors + 2});
     }
   }
 
@@ -293,12 +308,14 @@ class Attention : AttendArrays, AttendSizes {
         const Floats largest = larger(state[value_vectors], other[value_vectors]);
         const Floats own_share = exponential(state[value_vectors] - largest);
         const Floats other_share = exponential(other[value_vectors] - largest);
-        for (int i = 0; i < value_vectors + 2; i++) state[i] = state[i] * own_share + other[i] * other_share;
+        for (int i = 0; i < value_vectors + 2; i++)
+          state[i] = state[i] * own_share + other[i] * other_share;
         state[value_vectors] = largest;
       }
       const Floats inverse = 1.0f / reduce(state[value_vectors + 1], add);
       const int64_t size = pages.value_size, first = row_of(tile, query) * size;
-      for (int i = 0; i < size; i += LANES) store(out, query_type, first + i, state[i / LANES] * inverse, size - i);
+      for (int i = 0; i < size; i += LANES)
+        store(out, query_type, first + i, state[i / LANES] * inverse, size - i);
     }
   }
 

@@ -170,9 +170,10 @@ class Matmul : MatmulSizes {
                                                           : multiply_codes<false>;
     for (int start = 0; start < width; start += CODE_CHUNK) {
       if (start % SPAN == 0)
-        groups.unpack(rows_of(matrix.scales, group_bytes), rows_of(matrix.biases, group_bytes), format,
-                      start / format.group_size, std::min<int64_t>(width - start, SPAN) / format.group_size,
-                      scales_ahead, biases_ahead);
+        groups.unpack(rows_of(matrix.scales, group_bytes), rows_of(matrix.biases, group_bytes),
+                      format, start / format.group_size,
+                      std::min<int64_t>(width - start, SPAN) / format.group_size, scales_ahead,
+                      biases_ahead);
       const int length = std::min<int64_t>(width - start, CODE_CHUNK);
       unpack_codes(weights, format, start, length, ahead, codes);
       multiply_chunk(codes, groups, format, rows, count, width, start, length, sums, ahead);

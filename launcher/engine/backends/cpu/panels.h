@@ -63,7 +63,8 @@ INLINE void for_each_word(Rows rows, int64_t start, int length, Prefetcher& ahea
       }
       ahead.fetch(LANES * VECTOR_BYTES * PERCENT / 100);
       transpose(square);
-      UNROLL for (int word = 0; word < LANES; word++) take(int64_t{offset / 4} + word, half, square[word]);
+      UNROLL for (int word = 0; word < LANES; word++)
+        take(int64_t{offset / 4} + word, half, square[word]);
     }
   }
 }

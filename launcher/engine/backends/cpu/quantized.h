@@ -66,7 +66,8 @@ inline void quantize_input(char* row, const void* x, Type type, int64_t width, F
     const uint32_t outlier = first[0] & 0x7f, place = outlier / 16 * 16 + places[outlier % 16];
     const int high = codes[outlier] / (1 << HIGH_SHIFT);
     row[start + outlier] = codes[outlier] % (1 << HIGH_SHIFT);
-    *group = {scale[0], (float)reduce(sum, add)[0], place / 4, (uint32_t)(uint8_t)high << place % 4 * 8};
+    *group = {scale[0], (float)reduce(sum, add)[0], place / 4,
+              (uint32_t)(uint8_t)high << place % 4 * 8};
   }
   for (int64_t i = 0; i < width; i += 16) {
     const Bytes16 ordered = __builtin_shuffle(read<Bytes16>(row + i), order);

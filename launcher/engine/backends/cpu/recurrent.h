@@ -30,7 +30,8 @@ extern "C" void convolve(const ConvolveArrays& arrays, const ConvolveSizes& size
     const int count = std::min<int64_t>(channels - first, PANEL);
     Floats weights[MAX_TAPS][2];
     Prefetcher nothing;
-    unpack_floats({arrays.weight + first * row_bytes, row_bytes, count}, type, 0, taps, nothing, weights);
+    unpack_floats({arrays.weight + first * row_bytes, row_bytes, count}, type, 0, taps, nothing,
+                  weights);
     for (int number = 0; number < sizes.num_seqs; number++) {
       const Sequence& sequence = arrays.table.sequences[number];
       if (!sequence.num_tokens) continue;
@@ -43,11 +44,13 @@ extern "C" void convolve(const ConvolveArrays& arrays, const ConvolveSizes& size
         };
         for (int64_t token = 0; token < sequence.num_tokens; token++) {
           Floats y = arrays.bias ? load(arrays.bias, type, channel, left) : Floats{};
-          for (int tap = 0; tap < taps; tap++) y += weights[tap][half] * input(token + tap - (taps - 1));
+          for (int tap = 0; tap < taps; tap++)
+            y += weights[tap][half] * input(token + tap - (taps - 1));
           store(arrays.out, type, (sequence.first_token + token) * channels + channel, y, left);
         }
         for (int row = 0; !sequence.is_tentative && row < taps - 1; row++)
-          store(history, type, row * channels + channel, input(sequence.num_tokens + row - (taps - 1)), left);
+          store(history, type, row * channels + channel,
+                input(sequence.num_tokens + row - (taps - 1)), left);
       }
     }
   });
@@ -74,7 +77,8 @@ INLINE Floats scan_token(float* state, const float* q, const float* k, Floats v,
   const int key_size = sizes.key_size;
   Floats recalled[4] = {}, y[4] = {};  // four sums, so that no addition waits for the last
   for (int key = 0; sizes.is_delta && key < key_size; key += 4) {
-    UNROLL for (int i = 0; i < 4; i++) recalled[i] += read<Floats>(state + (key + i) * SLICE) * k[key + i];
+    UNROLL for (int i = 0; i < 4; i++)
+      recalled[i] += read<Floats>(state + (key + i) * SLICE) * k[key + i];
   }
   const Floats update = gain * (v - decay * (recalled[0] + recalled[1] + recalled[2] + recalled[3]));
   for (int key = 0; key < key_size; key += 4) {
@@ -95,15 +99,19 @@ extern "C" void scan(const ScanArrays& arrays, const ScanSizes& sizes) {
     const Sequence& sequence = arrays.table.sequences[task / num_heads];
     if (!sequence.num_tokens) return;
     const int head = task % num_heads, key_head = head / (num_heads / sizes.num_key_heads);
-    float* matrix = (float*)(arrays.table.block(sequence, 0) + sizes.offset) + head * value_size * key_size;
-    alignas(64) float copy[MAX_STATE_SIZE * MAX_STATE_SIZE], q[RUN][MAX_STATE_SIZE], k[RUN][MAX_STATE_SIZE];
+    float* matrix =
+        (float*)(arrays.table.block(sequence, 0) + sizes.offset) + head * value_size * key_size;
+    alignas(64) float copy[MAX_STATE_SIZE * MAX_STATE_SIZE], q[RUN][MAX_STATE_SIZE],
+        k[RUN][MAX_STATE_SIZE];
     // A long pass also works on the copy, which is aligned where MLX's buffers are not.
     const bool uses_copy = sequence.is_tentative || sequence.num_tokens > RUN;
     float* state = uses_copy ? (float*)std::memcpy(copy, matrix, 4 * value_size * key_size) : matrix;
     for (int64_t done = 0; done < sequence.num_tokens; done += RUN) {
-      const int64_t first = sequence.first_token + done, count = std::min<int64_t>(sequence.num_tokens - done, RUN);
+      const int64_t first = sequence.first_token + done,
+                    count = std::min<int64_t>(sequence.num_tokens - done, RUN);
       for (int i = 0; i < count; i++) {
-        const int64_t offset = ((first + i) * sizes.num_key_heads + key_head) * key_size * size_of(type);
+        const int64_t offset =
+            ((first + i) * sizes.num_key_heads + key_head) * key_size * size_of(type);
         convert(q[i], FLOAT32, arrays.q + offset, type, key_size);
         convert(k[i], FLOAT32, arrays.k + offset, type, key_size);
       }
@@ -112,7 +120,8 @@ extern "C" void scan(const ScanArrays& arrays, const ScanSizes& sizes) {
         for (int i = 0; i < count; i++) {
           const int64_t row = (first + i) * num_heads + head, index = row * value_size + value;
           const Floats v = load(arrays.v, type, index);
-          store(arrays.out, type, index, scan_token(slice, q[i], k[i], v, arrays.decay[row], arrays.gain[row], sizes));
+          store(arrays.out, type, index,
+                scan_token(slice, q[i], k[i], v, arrays.decay[row], arrays.gain[row], sizes));
         }
       }
     }

@@ -113,7 +113,8 @@ extern "C" void rope(const RopeArrays& arrays, const RopeSizes& sizes) {
           const Floats own = load(x, type, i, count);
           const Floats partner = sizes.traditional ? __builtin_shuffle(own, lane_numbers() ^ 1)
                                                    : load(x, type, start ? i - half : i + half, count);
-          const Floats y = own * load(cosines, FLOAT32, i, count) + partner * load(sines, FLOAT32, i, count);
+          const Floats y =
+              own * load(cosines, FLOAT32, i, count) + partner * load(sines, FLOAT32, i, count);
           store(out, type, i, y, count);
         }
       }
@@ -161,5 +162,6 @@ INLINE Floats error_function(Floats x) {
 }
 
 extern "C" void map_gelu(const ElementArrays& arrays, const ElementSizes& sizes) {
-  map_elements(arrays, sizes, [](Floats x) { return 0.5f * x * (1.0f + error_function(x * 0.70710678f)); });
+  map_elements(arrays, sizes,
+               [](Floats x) { return 0.5f * x * (1.0f + error_function(x * 0.70710678f)); });
 }

@@ -67,7 +67,8 @@ class RowSampler : SampleArrays, SampleSizes, RowParams {
   }
 
   void process_logits() {
-    convert(scores, FLOAT32, (const char*)logits + row * logits_width * size_of(type), type, vocab_size);
+    convert(scores, FLOAT32, (const char*)logits + row * logits_width * size_of(type), type,
+            vocab_size);
     std::fill(scores + vocab_size, scores + padded_size, -INFINITY);
     if (biases && bias_row) {
       const float* bias = biases + (int64_t)bias_row * bias_width;

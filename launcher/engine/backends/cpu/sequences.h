@@ -1,4 +1,4 @@
-// How kernels find a pass's sequences and their blocks. `BlockPool.table` makes the table.
+// How kernels find a pass's sequences and their blocks. `BlockPool.make_pass` makes the table.
 #pragma once
 
 #include <cstdint>

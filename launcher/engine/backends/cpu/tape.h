@@ -78,7 +78,8 @@ class Tape : public mx::Primitive {
       }
       step.primitive->eval_cpu(step_inputs, step_outputs);
     }
-    for (size_t i = 0; i < outputs.size(); i++) outputs[i].copy_shared_buffer(values[output_numbers[i]]);
+    for (size_t i = 0; i < outputs.size(); i++)
+      outputs[i].copy_shared_buffer(values[output_numbers[i]]);
     // MLX may drop this primitive, and with it the constants, before the queued work has run.
     encoder.add_temporaries(std::move(values));
   }
