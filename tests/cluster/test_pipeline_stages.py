@@ -45,7 +45,8 @@ def stages(plan, folder):
             sum(array.nbytes for _, array in tree_flatten(model.parameters()))
             == model_spec.weights_bytes
         )
-        yield ModelRunner(model, cache_layout, backends_for(settings.fast))
+        portable = settings.fast.model_copy(update={"cpu_kernels": False})
+        yield ModelRunner(model, cache_layout, backends_for(portable))
 
 
 @pytest.mark.slow_unless("dense", "sliding", "mla", "moe", "hybrid")

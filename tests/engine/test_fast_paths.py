@@ -163,8 +163,9 @@ def test_a_layer_without_a_kernel_leaves_the_others_in_a_graph(tiny, can_cut, mo
 
 def test_explain_prints_the_reason_under_the_verdict(tiny, capsys):
     print_plan(explain(plan_for(tiny("chunked"))), everything=False)
-    _verdict, _speed, reason, *_ = capsys.readouterr().out.splitlines()
-    assert reason == "No batching for 4 layers: its ChunkedKVCache cannot be stored in pages."
+    headline, _ledger = capsys.readouterr().out.split("\n\n", 1)
+    reason = "No batching for 4 layers: its ChunkedKVCache cannot be stored in pages."
+    assert reason in headline.splitlines()
 
 
 def test_explain_leaves_out_a_loss_that_a_kernel_avoids(tiny):

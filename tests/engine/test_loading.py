@@ -41,7 +41,7 @@ def test_pages_are_dropped_where_a_gpu_shares_the_pool(tiny, monkeypatch, family
     folders = [tiny(), tiny(seed=1)]
     plan = plan_for(folders[0], {"model.draft": str(folders[1])})
     plan = replace(plan, hardware=replace(MACHINE, family=family, shared=shared))
-    startup._load(EngineConfig.from_plan(plan), folders, lambda: Reading(None, None))
+    startup.load_runners(EngineConfig.from_plan(plan), folders, lambda: Reading(None, None))
     for folder in folders:
         count = dropped.count(str(folder.resolve() / "model.safetensors"))
         assert count > 1 if drops else count == 0  # also in the middle of a large file

@@ -94,7 +94,8 @@ def test_a_model_that_only_another_rank_cannot_serve(tmp_path, findings):
     write_config(tmp_path, "moe")
     nodes = [{"profile": "gb10"}, {"profile": "cpu"}]
     path = write_cluster(tmp_path, tmp_path, nodes, "gb10")
-    path.write_text(path.read_text().replace("[model]", '[model]\ndtype = "bfloat16"'))
+    settings = '[fast]\ncpu_kernels = false\n[model]\ndtype = "bfloat16"'
+    path.write_text(path.read_text().replace("[model]", settings))
     (failure,) = [finding for finding in findings(path, strict=True) if finding.status]
     assert failure.message.startswith("Rank 1: Unquantized experts")
     assert "Rank 1: Unquantized experts" in fit_cell(tmp_path, path)["problem"]
