@@ -18,6 +18,10 @@ from launcher.settings.sizes import KIB, format_size
 OPENBLAS_FIX = (
     "Install it (Debian and Ubuntu: apt install libopenblas0) for several times the speed."
 )
+ONE_BIT_REFUSAL = (
+    "MLX cannot read 1-bit weights on CUDA, and the matmul kernels that can are off. Use "
+    "--linear-kernels with a 16-bit --dtype, or a release of 2 bits or more."
+)
 _ROUGH = "Its figures are a rough estimate, and it cannot be served."
 FLOAT32_CONTEXT = 2048  # float32 is chosen only if it leaves room for a request this long
 VOCABULARY_PADDING = 1024  # models that share a tokenizer differ in vocabulary size by less
@@ -178,6 +182,7 @@ def for_model(
         resolved = resolved.derive("fast.paged_attention", False, reason)
     if settings.fast.linear_kernels and model_spec.item_bytes != 2:
         resolved = resolved.derive("fast.linear_kernels", False, "needs a 16-bit model")
+    _check_one_bit(resolved, [model_spec, *([draft] if draft else [])])
     if settings.fast.compiled_decode and (reason_not_replayed := _why_not_replayed(model_spec)):
         resolved = resolved.derive("fast.compiled_decode", False, reason_not_replayed)
     if settings.fast.compiled_decode and settings.cluster.nodes and not model_spec.segments:
@@ -299,6 +304,13 @@ def _why_not_replayed(model_spec: ModelSpec) -> str | None:
         return "needs a layer that has a kernel"
     reasons = (path.reason for path in model_spec.slow_paths if path.lacks == "replayed step")
     return next(reasons, None)
+
+
+def _check_one_bit(resolved: ResolvedSettings, model_specs: Sequence[ModelSpec]) -> None:
+    """Raise if MLX's CUDA kernels would get 1-bit weights. The engine checks each layer too."""
+    key = "fast.linear_kernels"  # None on other backends
+    if resolved[key].value is False and any(spec.quantization == "1-bit" for spec in model_specs):
+        raise refuse(resolved, key, ONE_BIT_REFUSAL)
 
 
 def _check_draft(resolved: ResolvedSettings, model_spec: ModelSpec, draft: ModelSpec) -> None:

@@ -9,6 +9,7 @@ from launcher.engine.backends.kernel_check import cpu_kernels
 from launcher.engine.backends.kernel_check.error_report import FastPathFailed, attribute_failure
 from launcher.engine.backends.registry import load_cpu_kernels
 from launcher.engine.core.allocator import Allocator
+from launcher.engine.model.one_bit import convert_one_bit_on_cpu
 from launcher.engine.protocol.config import EngineConfig
 
 _TURNED_OFF = "{key} is turned off: at start-up, {cause}. Please report this."
@@ -25,6 +26,7 @@ def load_checked(
 
     Return the config without those fast paths, what was loaded, and a warning for each.
     """
+    convert_one_bit_on_cpu()
     warnings: list[str] = []
     while True:
         try:

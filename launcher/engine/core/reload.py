@@ -16,6 +16,7 @@ from launcher.engine.core.allocator import Allocator
 from launcher.engine.core.capacity_profiler import CapacityProfiler
 from launcher.engine.core.engine import Engine
 from launcher.engine.model.cache_specs import CacheLayout
+from launcher.engine.model.one_bit import convert_one_bit_on_cpu
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.protocol.messages import Start
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
@@ -35,6 +36,7 @@ def reload_engine(start: Start, read_memory: Callable[[], Reading]) -> tuple[Eng
     assert earlier and start.vocabulary
     attach_disk_cache = startup.disk_cache_attacher(config, folders[0])
     allocator = Allocator(config)
+    convert_one_bit_on_cpu()
     runner, drafter = startup.load_runners(config, folders, read_memory, _make_unchecked_runner)
     for model_runner in (runner, drafter):
         if model_runner and model_runner.graph_runner:

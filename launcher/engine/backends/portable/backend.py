@@ -13,9 +13,12 @@ from launcher.engine.backends.portable.pages import PageStore
 from launcher.engine.backends.portable.slots import SlotStore
 from launcher.engine.model.backend import Declined, Forward, KVCachePool, Optimization, StoreType
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec, LayerKind
+from launcher.engine.model.one_bit import has_one_bit_weights
 from launcher.engine.model.parallel.tensor_parallel import is_shard
 from launcher.engine.model.sampling import Sampler
 from launcher.engine.sample.sampler import sample
+from launcher.errors import LaunchError
+from launcher.planning.derive import ONE_BIT_REFUSAL
 from launcher.settings.schema import FastPathSettings
 
 _STORES: dict[LayerKind, StoreType] = {
@@ -41,6 +44,8 @@ class PortableBackend:
             fix_narrow_rope()
         if self.fast.linear_kernels or self.fast.cpu_kernels:  # another backend has the matmuls
             return
+        if self.on_cuda and has_one_bit_weights(model):
+            raise LaunchError(ONE_BIT_REFUSAL)
         if self.fast.fused_projections:
             fuse_projections(model, self.scratch_bytes, flatten=self.on_cuda)
         if self.on_cuda:  # where quantized matmuls are faster on 2-D inputs
