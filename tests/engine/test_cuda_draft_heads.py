@@ -3,12 +3,14 @@
 import mlx.core as mx
 import pytest
 
+from launcher.engine.backends.cuda import paged_attention
 from launcher.engine.backends.cuda.graph import driver
 from launcher.engine.protocol.request import Request, SamplingParams
+from launcher.engine.sample.batch_sampler import BatchSampler
 from tests.engine.test_draft_heads import draft_logits, prompt
 from tests.support import heads
 from tests.support.cuda import device  # noqa: F401
-from tests.support.plans import plan_for, start, with_kernels
+from tests.support.plans import plan_for, run, start, with_kernels
 
 pytestmark = pytest.mark.cuda
 
@@ -52,24 +54,49 @@ def test_drafting_and_verification_are_replayed(tmp_path, monkeypatch, case):
     stock.overlap = engine.overlap  # or the two would draft at different positions
     stock.clock = engine.clock = lambda: 0.0
 
-    def after_prefill(seqs):
+    def after_prefill(seqs, sample):
         """Forbid any later pass of the model or the head outside a graph, but for the head's KV."""
         monkeypatch.setattr(proposer.target, "_run", lambda *_: pytest.fail("not replayed"))
         monkeypatch.setattr(proposer.runner, "_predict", lambda *_: pytest.fail("not replayed"))
         monkeypatch.setattr(proposer.runner, "_run_joined", lambda *_: pytest.fail("not replayed"))
-        return propose(seqs)
+        return propose(seqs, sample)
 
     proposer = engine.executor.proposer
     propose = proposer.propose
     proposer.propose = after_prefill
     monkeypatch.setattr(driver.Graph, "__init__", lambda *_: pytest.fail("a graph was built late"))
-    forced = SamplingParams(logit_bias={5: 100})  # so that rounding cannot change a token
+    # No rounding can change a token: the first draft token is accepted, and the second rejected.
+    forced = SamplingParams(logit_bias={5: 100})
+    monkeypatch.setattr(
+        BatchSampler,
+        "sample_drafts",
+        lambda _, logits, rows, *__, **___: mx.array([5 + row.depth for row in rows], mx.uint32),
+    )
     requests = [Request(n, prompt(20 - 15 * n, n), 7 + 3 * n, forced) for n in range(2)]
     actual, expected = (
         mx.clip(draft_logits(subject, requests)[0], -9, 9).astype(mx.float32)
         for subject in (engine, stock)
     )
     distances = mx.linalg.norm(expected[:, None] - actual, axis=-1).min(axis=-1)
-    # Where rounding changes a draft token, the rows after it have no counterpart.
     assert mx.mean(distances < 0.1 * mx.linalg.norm(expected, axis=-1)) > 0.8
-    assert engine.executor.counts["drafts"] >= 2
+    counts = engine.executor.counts
+    assert 2 <= counts["drafts"] == counts["accepted_tokens"] < counts["draft_tokens"]
+
+
+@pytest.mark.slow
+def test_a_kernel_that_fails_only_for_the_head_is_turned_off(tmp_path, monkeypatch):
+    model = heads.write_target(tmp_path / "model", "dflash-sliding", "bfloat16")
+    head = heads.write_head(tmp_path / "head", "dflash-sliding")
+    attend_kernel = paged_attention._attend_kernel
+
+    def only_for_few_heads(layer, gqa_ratio, *options):
+        if gqa_ratio > 2:  # a block's queries run as further heads
+            raise RuntimeError("A kernel did not compile")
+        return attend_kernel(layer, gqa_ratio, *options)
+
+    monkeypatch.setattr(paged_attention, "_attend_kernel", only_for_few_heads)
+    plan = plan_for(model, {**SETTINGS, "model.draft": str(head)})
+    engine, engine_info = start(with_kernels(plan))
+    (warning,) = engine_info.warnings
+    assert warning.startswith("fast.paged_attention is turned off: at start-up, the draft head")
+    assert len(run(engine, [Request(0, prompt(9), 6)])[0]) == 6

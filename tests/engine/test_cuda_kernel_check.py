@@ -81,6 +81,7 @@ def no_compiler(_):
         ("hybrid", recurrent._SlotsView, "scan", reversed_rows, PAGED, "scan differs"),
         ("hybrid", recurrent._SlotsView, "convolve", reversed_rows, PAGED, "convolution differs"),
         ("hybrid", recurrent.RecurrentStore, "commit", ignored, PAGED, "convolution differs"),
+        ("hybrid", recurrent, "_apply_kernel", no_compiler, PAGED, "roll-back of recurrent state"),
     ],
 )
 def test_only_the_faulty_path_is_turned_off_and_the_output_is_right(

@@ -1,6 +1,7 @@
 """Engines that draft with a head: the same answers, with every other feature."""
 
 import json
+from dataclasses import replace
 from functools import cache
 from random import Random
 
@@ -10,7 +11,10 @@ import pytest
 from launcher.engine.core.warmup import warm_up
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.sample import structured_output
+from launcher.engine.sample.batch_sampler import BatchSampler
+from launcher.engine.spec_decode.block_proposer import BlockRunner
 from tests.engine.test_grammar_masks import grammar_engine, schema_request
+from tests.engine.test_lora import write_adapter
 from tests.support import heads
 from tests.support.plans import engine_for, plan_for, run, tokens_of, watch
 
@@ -55,10 +59,17 @@ def draft_logits(engine, requests):
     """Run requests, and return every row of logits that the head computes."""
     runner = engine.executor.proposer.runner
     rows = []
-    most_likely = runner._most_likely
-    runner._most_likely = lambda logits: (rows.append(logits), most_likely(logits))[1]
+    name = "fill" if isinstance(runner, BlockRunner) else "predict"
+    call = getattr(runner, name)
+
+    def record(*args):
+        result = call(*args)
+        rows.append(result if name == "fill" else result.logits)
+        return result
+
+    setattr(runner, name, record)
     outputs = run(engine, requests)
-    del runner._most_likely
+    delattr(runner, name)
     return mx.concatenate(rows), outputs
 
 
@@ -82,6 +93,65 @@ def test_a_batch_gets_the_same_answers_with_accepted_and_rejected_drafts(folders
     )
     counts = engine.executor.counts
     assert 0 < counts["accepted_drafts"] < counts["drafts"] < counts["draft_tokens"]
+
+
+@pytest.mark.e2e
+def test_sampled_drafts_are_accepted_more_often_and_change_no_answer(tmp_path, monkeypatch):
+    model, head = heads.write_agreeing_pair(tmp_path)
+    requests = [Request(n, prompt(9, n), 40, replace(CARD, seed=n)) for n in range(4)]
+    expected = run(engine_for(model, SETTINGS), requests)
+
+    def accepted_per_draft():
+        engine = engine_for(model, {**SETTINGS, "model.draft": str(head)})
+        assert_same_answers(run(engine, requests), expected)
+        counts = engine.executor.counts
+        return counts["accepted_tokens"] / counts["drafts"]
+
+    def greedy(_sampler, logits, *_, upload):
+        return logits.argmax(axis=-1)
+
+    with_sampling = accepted_per_draft()
+    monkeypatch.setattr(BatchSampler, "sample_drafts", greedy)
+    assert with_sampling > 1.5 * accepted_per_draft()
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("case", ["qwen", pytest.param("dflash", marks=pytest.mark.slow)])
+def test_an_adapter_answers_alike_with_a_head(folders, tmp_path, case):
+    model, _ = folders(case)
+    write_adapter(tmp_path, model)
+    adapter = {"model.adapter": str(tmp_path)}
+    requests = [Request(0, prompt(30), 25, SamplingParams(logprobs=0)), Request(1, [9], 25, CARD)]
+    engine = with_head(folders, case, adapter)
+    expected = run(engine_for(model, SETTINGS | adapter), requests)
+    assert_same_answers(run(engine, requests), expected)
+    assert engine.executor.counts["accepted_tokens"]
+    with pytest.raises(AssertionError):
+        assert_same_answers(run(with_head(folders, case), requests), expected)
+
+
+@pytest.mark.e2e
+def test_a_sequence_that_stops_among_accepted_drafts_leaves_the_right_state(tmp_path):
+    model, head = heads.write_agreeing_pair(tmp_path, mixing=0.3)
+    plain = engine_for(model, SETTINGS | {"prompt_cache.enabled": False})
+    engine = engine_for(model, {**SETTINGS, "model.draft": str(head)})
+    steps = watch(engine)
+    num_cut_short = 0
+    for seed in range(8):
+        request = Request(0, prompt(20, seed), 8, replace(CARD, seed=seed))
+        last_token = tokens_of(run(plain, [request])[0])[-1]
+        request = replace(request, max_tokens=30, stop_tokens=frozenset([last_token]))
+        outputs = run(engine, [request])
+        assert_same_answers(outputs, run(plain, [request]))
+        tokens = [*request.prompt, *tokens_of(outputs[0])]
+        (last,) = [step.scheduled_seqs for step in steps if step.scheduled_seqs][-1]
+        num_cut_short += last.position + 2 < len(tokens) <= last.position + last.length
+        follow_up = Request(1, [*tokens, 9], 3, CARD)
+        steps.clear()
+        outputs = run(engine, [follow_up])
+        assert steps[0].scheduled_seqs[0].position == len(tokens) - 1  # the rest was reused
+        assert_same_answers(outputs, run(plain, [follow_up]))
+    assert num_cut_short
 
 
 @pytest.mark.e2e

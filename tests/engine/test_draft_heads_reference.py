@@ -110,8 +110,8 @@ def test_the_logits_equal_mlx_vlms(tmp_path, case):
     propose = proposer.propose
     proposals = []
 
-    def record(seqs):
-        drafts = propose(seqs)
+    def record(seqs, sample):
+        drafts = propose(seqs, sample)
         proposals.extend(
             (list(seq.sampling_state.tokens), drafts[seq.key].tolist())
             for seq in seqs

@@ -185,6 +185,34 @@ def write_head(folder, case, bits=None, **changes):
     return save(folder, config, tensors)
 
 
+def write_agreeing_pair(folder, mixing=0.1):
+    """Write a Qwen model and a head that nearly agree on a broad distribution.
+
+    The layers' outputs are scaled by `mixing`, and the head passes on a token's embedding. So both
+    predict mostly from the last token, through the same output matrix.
+    """
+    import mlx.core as mx
+
+    def quiet(tensors):
+        outputs = ("o_proj.weight", "out_proj.weight", "down_proj.weight")
+        for name, array in tensors.items():
+            if name.endswith(outputs):
+                tensors[name] = mixing * array
+            elif name.endswith("lm_head.weight"):
+                tensors[name] = 6 * array
+            elif name.endswith("embed_tokens.weight"):
+                tensors[name] = array / array.std()
+        return tensors
+
+    model = write_model(folder / "model", **CASES["qwen"][0])
+    mx.save_safetensors(str(model / "model.safetensors"), quiet(read_tensors(model)))
+    tensors = quiet(read_tensors(write_head(folder / "head", "qwen")))
+    tensors["fc.weight"] = mx.eye(*tensors["fc.weight"].shape)
+    for name in ("norm.weight", "pre_fc_norm_embedding.weight"):
+        tensors[name] = mx.ones_like(tensors[name])
+    return model, save(folder / "head", CASES["qwen"][1], tensors)
+
+
 def glm_name(name):
     return "shared_head_norm.weight" if name == "norm.weight" else name.removeprefix("layers.0.")
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.model.backend import choose_sampler
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.model.sampling import SamplerOutput
+from launcher.engine.model.sampling import SamplerOutput, Upload
 from launcher.engine.protocol.request import Failure, Token
 from launcher.engine.protocol.scheduler_output import (
     Mask,
@@ -98,7 +98,6 @@ class Executor:
         host_input_ids = None
         if input_ids is not None and len(input_ids) > len(decoding):
             host_input_ids = input_ids.astype(mx.int32)
-        upload = self.runner.graph_runner.upload if self.runner.graph_runner else mx.array
 
         masks: list[Mask | None] = []
         if self._sampler.needs_masks(decoding):
@@ -111,7 +110,7 @@ class Executor:
             masks, failures = self._sampler.compute_masks(decoding, mask_input_ids)
             output.sampled |= failures
 
-        sampled = self._sampler.sample(logits, decoding, input_ids, masks, upload)
+        sampled = self._sampler.sample(logits, decoding, input_ids, masks, self._upload)
         self._last_sampled = sampled
         del logits
         mx.async_eval(sampled.arrays, pending_state, host_input_ids)
@@ -140,6 +139,10 @@ class Executor:
         self.proposer.prepare(scheduler_output)
         self.runner.apply(scheduler_output.blocks)
 
+    @property
+    def _upload(self) -> Upload:
+        return self.runner.graph_runner.upload if self.runner.graph_runner else mx.array
+
     def _prepare_inputs(
         self, scheduled_seqs: list[ScheduledSeq], continues: bool
     ) -> tuple[list[ScheduledSeq], mx.array | None]:
@@ -153,7 +156,8 @@ class Executor:
         if not any(scheduled.num_draft_tokens for scheduled in scheduled_seqs):
             return scheduled_seqs, None
         requested = [scheduled for scheduled in scheduled_seqs if scheduled.needs_proposal]
-        drafts = self.proposer.propose(requested) if requested else {}
+        sample = partial(self._sampler.sample_drafts, upload=self._upload)
+        drafts = self.proposer.propose(requested, sample) if requested else {}
         batch, input_ids = [], []
         for scheduled in scheduled_seqs:
             input_ids.append(mx.array([*scheduled.tokens, *scheduled.draft_token_ids], mx.uint32))

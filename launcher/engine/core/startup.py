@@ -10,7 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.backends.kernel_check import make_checked_runner
+from launcher.engine.backends.kernel_check import check_head, make_checked_runner
 from launcher.engine.backends.registry import prepare_tower
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.core.applied_settings import read_settings
@@ -184,7 +184,9 @@ def load_runners(
         with phase("loading"):
             runner.encoder = _make_encoder(config, load_tower(folders[0], model_spec, *how))
     if bound:
-        return runner, make_head_runner(runner, bound, model_spec.vocab_size)
+        head_runner = make_head_runner(runner, bound)
+        check_head(partial(head_runner.run_once, model_spec), settings.fast)
+        return runner, head_runner
     if not estimate.draft:
         return runner, None
     with phase("loading"):

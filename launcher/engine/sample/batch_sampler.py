@@ -8,6 +8,7 @@ under speculative decoding, and a rejected draft token leaves nothing to undo he
 import math
 from collections.abc import Sequence
 from random import Random
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -26,10 +27,20 @@ from launcher.engine.sample.sampler import sample_argmax
 from launcher.engine.sample.structured_output import gather_masks, pack_masks
 
 MIN_TEMPERATURE = 1e-5  # a lower one means greedy decoding, since dividing by it would overflow
+# Draft tokens are sampled at this share of the request's temperature. Where a drafter is unsure,
+# that is partly its own ignorance, and then its likelier tokens are the better guess.
+_DRAFT_TEMPERATURE_SHARE = 0.8
 
 # The sequences that sample in a step, each with its key. A sequence has a row of logits for each
 # of its input tokens, draft tokens included.
 Decoding = Sequence[tuple[int, ScheduledSeq]]
+
+
+class DraftRow(NamedTuple):
+    """A row of a drafter's logits."""
+
+    seq: ScheduledSeq
+    depth: int  # how many of the sequence's draft tokens come before this one
 
 
 class BatchSampler:
@@ -100,9 +111,7 @@ class BatchSampler:
         histories = []
         num_logprobs = []
         for state, seq in seqs:
-            history = self._histories.get(state.key)
-            if history:
-                history.catch_up(state.tokens)
+            history = self._history_of(state)
             for position in range(seq.position + 1, seq.position + 1 + seq.length):
                 # Draft tokens, and the token of a step in flight, are known only to the device.
                 num_pending = 0
@@ -122,6 +131,48 @@ class BatchSampler:
             pack_masks(masks, self._vocab_size) if any(masks) else None,
         )
         return self._sampler(logits, metadata, upload)
+
+    def sample_drafts(
+        self,
+        logits: mx.array,
+        draft_rows: Sequence[DraftRow],
+        previous_drafts: mx.array | None,
+        upload: Upload,
+    ) -> mx.array:
+        """Return a lazy draft token for each row of a drafter's logits.
+
+        Each is sampled with the settings and the random number that the target model will have at
+        its position, so similar logits give the same token. Masks and biases are left out, and of
+        the earlier draft tokens the penalties count only each row's in `previous_drafts`.
+        """
+        states = [seq.sampling_state for seq, _ in draft_rows if seq.sampling_state]
+        histories = list(map(self._history_of, states))
+        max_temperature = max(state.request.sampling.temperature for state in states)
+        if max_temperature < MIN_TEMPERATURE and not any(histories):
+            return mx.argmax(logits[:, : self._vocab_size], axis=-1)
+        if (num_missing := self._vocab_size - logits.shape[1]) > 0:  # a draft model's may be fewer
+            logits = mx.pad(logits, [(0, 0), (0, num_missing)], constant_values=-mx.inf)
+        rows = []
+        for (seq, depth), state, history in zip(draft_rows, states, histories, strict=True):
+            num_pending = int(history is not None and previous_drafts is not None)
+            row = self._row_params(state, seq.position + 1 + depth, num_pending)
+            temperature = row.temperature * _DRAFT_TEMPERATURE_SHARE
+            rows.append(row._replace(temperature=temperature, bias_row=0))
+        metadata = SamplingMetadata(
+            self._vocab_size,
+            np.array(rows, np.float32),
+            [None] * len(rows),
+            token_counts(histories),
+            previous_drafts if any(histories) else None,
+        )
+        return self._sampler(logits, metadata, upload).tokens
+
+    def _history_of(self, state: SamplingState) -> TokenHistory | None:
+        """Return the up-to-date token counts of a sequence, if it has penalties."""
+        history = self._histories.get(state.key)
+        if history:
+            history.catch_up(state.tokens)
+        return history
 
     def _row_params(
         self, state: SamplingState, position: int, num_pending: int

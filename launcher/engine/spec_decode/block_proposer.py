@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
@@ -9,9 +10,12 @@ import mlx.core as mx
 from launcher.engine.model.backend import ForwardPass, GraphRunner
 from launcher.engine.model.cache_adapters import AttentionView, CausalMaskSpec
 from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.selection import Selection
 from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, BlockTable, ScheduledSeq
-from launcher.engine.spec_decode.head_proposer import DecodeStep, HeadProposer, spans_of
-from launcher.engine.spec_decode.head_runner import HeadRunner, Span
+from launcher.engine.sample.batch_sampler import DraftRow
+from launcher.engine.spec_decode.head_proposer import DecodeStep, HeadProposer
+from launcher.engine.spec_decode.head_runner import HeadRunner, Span, spans_of
+from launcher.engine.spec_decode.proposer import SampleDrafts
 from launcher.memory.model_spec import PAGE_TOKENS
 
 
@@ -58,15 +62,14 @@ class BlockRunner(HeadRunner):
     """Runs a `BlockHead`. A block's KV lies where the context's will later overwrite it."""
 
     def fill(self, spans: Sequence[Span], first_tokens: Sequence[int]) -> mx.array:
-        """Start drafting blocks of equal length. Return `[sequences, length - 1]` tokens."""
+        """Start drafting blocks of equal length. Return a row of logits for each token."""
         forward_pass = self._block_pass(spans, first_tokens)
         if self.graph_runner and self.graph_runner.rows_for(forward_pass.layout.query_lens):
             logits = self.graph_runner(forward_pass)
         else:
             logits = self._run_joined(*forward_pass)
-        drafts = self._most_likely(logits).reshape(len(spans), -1)[:, 1:]
-        mx.async_eval(drafts)
-        return drafts
+        mx.async_eval(logits)
+        return logits
 
     def _capture(
         self,
@@ -80,6 +83,9 @@ class BlockRunner(HeadRunner):
         batches = [[Span(0, block_length(size, max_depth), block_table)] * size for size in sizes]
         for spans in sorted(batches, key=lambda spans: -len(spans) * spans[0].length):
             graph_runner.prepare(self._block_pass(spans, [0] * len(spans)))
+
+    def _plain_pass(self, spans: Sequence[Span], tokens: mx.array, hidden: mx.array) -> ForwardPass:
+        return self._block_pass(spans, [0] * len(spans))
 
     def _block_pass(self, spans: Sequence[Span], first_tokens: Sequence[int]) -> ForwardPass:
         """Return a pass with each store's metadata for the blocks, then for their last tokens."""
@@ -119,14 +125,28 @@ class BlockProposer(HeadProposer):
         super().__init__(runner)
         self._max_depth = max_depth
 
-    def propose(self, scheduled_seqs: Sequence[ScheduledSeq]) -> dict[int, mx.array]:
+    def propose(
+        self, scheduled_seqs: Sequence[ScheduledSeq], sample: SampleDrafts
+    ) -> dict[int, mx.array]:
         seqs = list(filter(self._has_pages_for_block, scheduled_seqs))
         if not seqs:
             return {}
         length = block_length(len(seqs), self._max_depth)
         spans = [Span(seq.position, length, seq.block_table) for seq in seqs]
-        drafts = self.runner.fill(spans, [seq.tokens[-1] for seq in seqs])
-        return {seq.key: drafts[row, : seq.num_draft_tokens] for row, seq in enumerate(seqs)}
+        logits = self.runner.fill(spans, [seq.tokens[-1] for seq in seqs])
+        # A block's first row is that of the token which is already known.
+        draft_rows = {
+            index * length + 1 + depth: DraftRow(seq, depth)
+            for index, seq in enumerate(seqs)
+            for depth in range(seq.num_draft_tokens)
+        }
+        wanted_logits = Selection(list(draft_rows), len(logits)).take(logits)
+        drafts = sample(wanted_logits, list(draft_rows.values()), None)
+        ends = accumulate(seq.num_draft_tokens for seq in seqs)
+        return {
+            seq.key: drafts[end - seq.num_draft_tokens : end]
+            for seq, end in zip(seqs, ends, strict=True)
+        }
 
     def _has_pages_for_block(self, seq: ScheduledSeq) -> bool:
         num_pages = min(len(seq.block_table[store.layer.pool]) for store in self.runner.stores)

@@ -7,15 +7,17 @@ from itertools import accumulate
 import mlx.core as mx
 
 from launcher.engine.model.runner import ModelRunner
+from launcher.engine.model.selection import Selection
 from launcher.engine.protocol.scheduler_output import (
     BlockTable,
     SamplingState,
     ScheduledSeq,
     SchedulerOutput,
 )
-from launcher.engine.sample.gather import gather_rows
+from launcher.engine.sample.batch_sampler import DraftRow
 from launcher.engine.scheduling.blocks import BlockManager, blocks_of
-from launcher.engine.spec_decode.proposer import Proposer
+from launcher.engine.spec_decode.head_runner import Span, spans_of
+from launcher.engine.spec_decode.proposer import Proposer, SampleDrafts
 from launcher.memory.model_spec import RECURRENT_STATE, ModelSpec
 
 
@@ -28,7 +30,7 @@ class _DraftSeq:
 
 
 class DraftModelProposer(Proposer):
-    """Proposes draft tokens by greedy decoding with a small model that has its own KV blocks."""
+    """Proposes draft tokens by decoding with a small model that has its own KV blocks."""
 
     runner: ModelRunner
 
@@ -37,13 +39,11 @@ class DraftModelProposer(Proposer):
         target: ModelRunner,
         runner: ModelRunner,
         model_spec: ModelSpec,
-        target_vocab_size: int,
         chunk_size: int,
     ) -> None:
         super().__init__(target)
         self.runner = runner
         self._model_spec = model_spec
-        self._target_vocab_size = target_vocab_size
         self._chunk_size = chunk_size
         self.reset()
 
@@ -64,7 +64,9 @@ class DraftModelProposer(Proposer):
             self._blocks.release(blocks_of(self._seqs.pop(key).block_table))
         self._apply_block_changes()
 
-    def propose(self, scheduled_seqs: Sequence[ScheduledSeq]) -> dict[int, mx.array]:
+    def propose(
+        self, scheduled_seqs: Sequence[ScheduledSeq], sample: SampleDrafts
+    ) -> dict[int, mx.array]:
         """Return the requested number of draft tokens for each sequence, by key, as lazy arrays.
 
         If the draft's KV lags for any sequence, prefill one chunk of it and return no tokens.
@@ -88,16 +90,19 @@ class DraftModelProposer(Proposer):
         ]
         input_ids = mx.array([token for chunk in catch_up for token in chunk.tokens], mx.uint32)
         last_rows = [end - 1 for end in accumulate(len(chunk.tokens) for chunk in catch_up)]
-        spans = [(chunk.position, chunk.length, chunk.block_table) for chunk in catch_up]
-        tokens_by_step = [self._greedy_step(spans, input_ids, last_rows)]
+        spans = spans_of(catch_up)
+        logits = Selection(last_rows, len(input_ids)).take(self._forward(spans, input_ids))
+        tokens_by_step = [sample(logits, [DraftRow(seq, 0) for seq in scheduled_seqs], None)]
 
         block_tables = self._scratch_tables([seq.block_table for seq in seqs], tokens_by_step[0])
         for step in range(num_steps - 1):
             spans = [
-                (seq.num_computed_tokens + step, 1, block_table)
+                Span(seq.num_computed_tokens + step, 1, block_table)
                 for seq, block_table in zip(seqs, block_tables, strict=True)
             ]
-            tokens_by_step.append(self._greedy_step(spans, tokens_by_step[-1], None))
+            previous = tokens_by_step[-1]
+            draft_rows = [DraftRow(seq, step + 1) for seq in scheduled_seqs]
+            tokens_by_step.append(sample(self._forward(spans, previous), draft_rows, previous))
         draft_tokens = mx.stack(tokens_by_step, axis=1)
         return {
             scheduled.key: draft_tokens[row, : scheduled.num_draft_tokens]
@@ -121,28 +126,16 @@ class DraftModelProposer(Proposer):
         tokens = [min(token, max_id) for token in state.tokens[start : seq.num_computed_tokens]]
         return ScheduledSeq(tokens, start, seq.block_table)
 
-    def _greedy_step(
-        self,
-        spans: list[tuple[int, int, BlockTable]],
-        input_ids: mx.array,
-        last_rows: list[int] | None,
-    ) -> mx.array:
-        """Run one forward pass, and return the most likely next token of each sequence.
-
-        A span is a sequence's position, number of input tokens and block table. `last_rows` has
-        each sequence's last row of logits, and is None if every sequence has one input token.
-        """
+    def _forward(self, spans: Sequence[Span], input_ids: mx.array) -> mx.array:
+        """Start one forward pass, and return a row of logits for each input token."""
         scheduled_seqs = [
             ScheduledSeq((), position, block_table, True, num_draft_tokens=num_tokens)
             for position, num_tokens, block_table in spans
         ]
         logits, pending_state = self.runner.forward(scheduled_seqs, input_ids)
         assert logits is not None
-        tokens = mx.argmax(logits[:, : self._target_vocab_size], axis=-1)
-        if last_rows is not None:
-            tokens = gather_rows(tokens, mx.array(last_rows)).astype(mx.uint32)
-        mx.async_eval(tokens, pending_state)
-        return tokens
+        mx.async_eval(logits, pending_state)
+        return logits
 
     def _scratch_tables(
         self, block_tables: list[BlockTable], first_tokens: mx.array

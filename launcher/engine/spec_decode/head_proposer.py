@@ -19,8 +19,9 @@ import mlx.core as mx
 from launcher.engine.model.runner import ForwardOutput
 from launcher.engine.model.selection import Selection
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK, ScheduledSeq, SchedulerOutput
-from launcher.engine.spec_decode.head_runner import HeadRunner, Prediction, Span
-from launcher.engine.spec_decode.proposer import Proposer
+from launcher.engine.sample.batch_sampler import DraftRow
+from launcher.engine.spec_decode.head_runner import HeadRunner, Prediction, Span, spans_of
+from launcher.engine.spec_decode.proposer import Proposer, SampleDrafts
 from launcher.memory.model_spec import HEAD_BACKLOG_TOKENS, PAGE_TOKENS
 
 _NO_GRAPH = "The draft head runs slower, not as one CUDA graph, because a layer has no kernel."
@@ -40,10 +41,6 @@ class DecodeStep(NamedTuple):
             (seq.key, seq.position + offset) for seq in self.seqs for offset in range(seq.length)
         )
         return {place: row for row, place in enumerate(places)}
-
-
-def spans_of(scheduled_seqs: Sequence[ScheduledSeq]) -> list[Span]:
-    return [Span(seq.position, seq.length, seq.block_table) for seq in scheduled_seqs]
 
 
 class HeadProposer(Proposer):
@@ -109,7 +106,9 @@ class HeadProposer(Proposer):
         mx.async_eval(hidden)
         self._backlog.append(DecodeStep(scheduled_seqs, hidden, sampled))
 
-    def propose(self, scheduled_seqs: Sequence[ScheduledSeq]) -> dict[int, mx.array]:
+    def propose(
+        self, scheduled_seqs: Sequence[ScheduledSeq], sample: SampleDrafts
+    ) -> dict[int, mx.array]:
         """Draft for the sequences that decoded in the last step. No token is read by the host."""
         rows = {
             seq.key: row
@@ -121,12 +120,14 @@ class HeadProposer(Proposer):
             return {}
         depth = max(seq.num_draft_tokens for seq in seqs) if all(map(self._can_go_on, seqs)) else 1
         accepted = Selection(list(rows.values()), len(self._rows))
-        prediction = Prediction(*map(accepted.take, self._prediction))
-        tokens_by_step = [prediction.tokens]
+        logits, hidden = map(accepted.take, self._prediction)
+        tokens_by_step = [sample(logits, [DraftRow(seq, 0) for seq in seqs], None)]
         for step in range(depth - 1):
+            previous = tokens_by_step[-1]
             spans = [Span(self._position(seq, step), 1, seq.block_table) for seq in seqs]
-            prediction = self.runner.predict(spans, *prediction)
-            tokens_by_step.append(prediction.tokens)
+            logits, hidden = self.runner.predict(spans, previous, hidden)
+            draft_rows = [DraftRow(seq, step + 1) for seq in seqs]
+            tokens_by_step.append(sample(logits, draft_rows, previous))
         drafts = mx.stack(tokens_by_step, axis=1)
         return {seq.key: drafts[row, : seq.num_draft_tokens] for row, seq in enumerate(seqs)}
 

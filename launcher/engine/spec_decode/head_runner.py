@@ -4,7 +4,8 @@ A head's KV layers come after the model's in the runner's cache layout. They sha
 pages, so the prompt cache, the disk cache and preemption carry the head's state along.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -25,24 +26,28 @@ from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.hidden_tap import HiddenTap
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, BlockTable
+from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, BlockTable, ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.spec_decode.heads.base import DraftHead
 from launcher.memory.model_spec import ModelSpec
 
 
 class Span(NamedTuple):
-    """Consecutive positions of one sequence in a pass of the head."""
+    """Consecutive positions of one sequence in a drafter's pass."""
 
     position: int
     length: int
     block_table: BlockTable
 
 
-class Prediction(NamedTuple):
-    """For each position of a pass: the most likely token, and the input to predict the next."""
+def spans_of(scheduled_seqs: Sequence[ScheduledSeq]) -> list[Span]:
+    return [Span(seq.position, seq.length, seq.block_table) for seq in scheduled_seqs]
 
-    tokens: mx.array
+
+class Prediction(NamedTuple):
+    """For each position of a pass: a draft token's logits, and the input to predict the next."""
+
+    logits: mx.array
     hidden: mx.array
 
 
@@ -72,13 +77,12 @@ class BoundHead:
 class HeadRunner:
     """Runs passes of a head that predicts one token at a time, as graphs where possible."""
 
-    def __init__(self, target: ModelRunner, bound: BoundHead, vocab_size: int) -> None:
+    def __init__(self, target: ModelRunner, bound: BoundHead) -> None:
         """`target` must have been made with the layout that `bound.added_to` returns."""
         self.target = target
         self.head = bound.head
         self.keeps_kv = bool(bound.cache_layout.layers)
         self._blanks = bound.cache_layout.caches
-        self._vocab_size = vocab_size
         target.hidden_tap = HiddenTap(self.head.tapped_modules())
         for backend in target.backends:
             backend.prepare(self.head, bound.cache_layout)
@@ -118,9 +122,23 @@ class HeadRunner:
             layer_caches = self._layer_caches(forward_batch, self._metadata(forward_batch, spans))
             logits, hidden = self._predict(tokens, hidden, forward_batch, layer_caches)
             pending_state = [array for cache in layer_caches for array in cache.pending_state()]
-        prediction = Prediction(self._most_likely(logits), hidden)
+        prediction = Prediction(logits, hidden)
         mx.async_eval(prediction, pending_state)
         return prediction
+
+    def run_once(self, model_spec: ModelSpec) -> None:
+        """Run each kind of pass outside a graph, on made-up inputs. The stores must be empty.
+
+        A kernel that cannot take the head's shapes then raises before any request needs it. Also,
+        a layer may keep an array from its first call, and that must not be a tracer.
+        """
+        with self._dummy_blocks(model_spec) as block_table:
+            spans = [Span(0, 2, block_table)]
+            tokens = mx.arange(2, dtype=mx.uint32)
+            hidden = mx.tile(self.head.embed(tokens), len(self.head.tapped_modules()))
+            if self.keeps_kv:
+                mx.eval(self.write(spans, tokens, hidden))
+            mx.eval(self._run_joined(*self._plain_pass(spans, tokens, hidden)))
 
     def capture_graphs(
         self, model_spec: ModelSpec, max_num_seqs: int, max_depth: int, max_query_len: int
@@ -129,12 +147,17 @@ class HeadRunner:
 
         A step drafts up to `max_depth` tokens for a sequence, and verifies up to `max_query_len`.
         """
-        if not self.graph_runner:
-            return
+        if graph_runner := self.graph_runner:
+            with self._dummy_blocks(model_spec) as block_table:
+                self._capture(graph_runner, block_table, max_num_seqs, max_depth, max_query_len)
+
+    @contextmanager
+    def _dummy_blocks(self, model_spec: ModelSpec) -> Iterator[BlockTable]:
+        """Allocate one short sequence in the target's stores, and empty them afterwards."""
         blocks = BlockManager(model_spec)
         block_table = blocks.extend(blocks.empty, *[MAX_CHECKED_TOKENS] * 3)
         self.target.apply(blocks.take_changes())
-        self._capture(self.graph_runner, block_table, max_num_seqs, max_depth, max_query_len)
+        yield block_table
         mx.synchronize()
         self.target.reset()
 
@@ -162,10 +185,7 @@ class HeadRunner:
     def _graph_pass(
         self, spans: Sequence[Span], tokens: mx.array, hidden: mx.array
     ) -> ForwardPass | None:
-        """Return the pass as a padded decode batch with a row for each token, if it has a graph.
-
-        The hidden states travel to the graph after the stores' metadata.
-        """
+        """Return the pass as a padded decode batch with a row for each token, if it has a graph."""
         assert self.graph_runner
         rows = [
             Span(position + offset, 1, block_table)
@@ -178,8 +198,12 @@ class HeadRunner:
         if num_padding_rows := batch_size - len(rows):
             rows += [Span(0, 0, dict.fromkeys(rows[0].block_table, ()))] * num_padding_rows
             hidden = mx.pad(hidden, [(0, num_padding_rows), (0, 0)])
-        forward_batch = self._batch_of(rows)
-        return ForwardPass(tokens, forward_batch, [*self._metadata(forward_batch, rows), hidden])
+        return self._plain_pass(rows, tokens, hidden)
+
+    def _plain_pass(self, spans: Sequence[Span], tokens: mx.array, hidden: mx.array) -> ForwardPass:
+        """Return the arguments of `_run_joined`. The hidden states follow the stores' metadata."""
+        forward_batch = self._batch_of(spans)
+        return ForwardPass(tokens, forward_batch, [*self._metadata(forward_batch, spans), hidden])
 
     def _run_joined(
         self, tokens: mx.array, forward_batch: ForwardBatch, metadata: Sequence[Any]
@@ -200,9 +224,6 @@ class HeadRunner:
         inputs = forward_batch.shaped(tokens), forward_batch.shaped(hidden)
         logits, hidden = self.head.predict(*inputs, self._as_head_takes(layer_caches))
         return logits.reshape(len(tokens), -1), hidden.reshape(len(tokens), -1)
-
-    def _most_likely(self, logits: mx.array) -> mx.array:
-        return mx.argmax(logits[:, : self._vocab_size], axis=-1)
 
     def _batch_of(self, spans: Sequence[Span]) -> ForwardBatch:
         packed = len(spans) > 1 or self.target.backends[0].prefers_packed

@@ -1,14 +1,17 @@
 """The interface between the executor and whatever proposes draft tokens on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
 from launcher.engine.model.runner import ForwardOutput, ModelRunner
 from launcher.engine.protocol.scheduler_output import ScheduledSeq, SchedulerOutput
+from launcher.engine.sample.batch_sampler import DraftRow
 from launcher.engine.spec_decode.head_runner import HeadRunner
 
 Drafter = ModelRunner | HeadRunner | None  # the runner of a draft model, or of a draft head
+# `BatchSampler.sample_drafts`: it takes logits, their rows, and each row's previous draft token.
+SampleDrafts = Callable[[mx.array, Sequence[DraftRow], mx.array | None], mx.array]
 
 
 class Proposer:
@@ -32,7 +35,9 @@ class Proposer:
     def prepare(self, scheduler_output: SchedulerOutput) -> None:
         """Begin a step, before its changes to the target's blocks are applied."""
 
-    def propose(self, scheduled_seqs: Sequence[ScheduledSeq]) -> dict[int, mx.array]:
+    def propose(
+        self, scheduled_seqs: Sequence[ScheduledSeq], sample: SampleDrafts
+    ) -> dict[int, mx.array]:
         """Return up to `num_draft_tokens` lazy tokens for each sequence that gets any, by key."""
         return {}
 

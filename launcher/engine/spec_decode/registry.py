@@ -10,9 +10,9 @@ from launcher.engine.spec_decode.heads.base import BlockHead
 from launcher.engine.spec_decode.proposer import Drafter, Proposer
 
 
-def make_head_runner(target: ModelRunner, bound: BoundHead, vocab_size: int) -> HeadRunner:
+def make_head_runner(target: ModelRunner, bound: BoundHead) -> HeadRunner:
     runner_type = BlockRunner if isinstance(bound.head, BlockHead) else HeadRunner
-    return runner_type(target, bound, vocab_size)
+    return runner_type(target, bound)
 
 
 def make_proposer(config: EngineConfig, target: ModelRunner, drafter: Drafter) -> Proposer:
@@ -24,10 +24,6 @@ def make_proposer(config: EngineConfig, target: ModelRunner, drafter: Drafter) -
         return HeadProposer(drafter)
     if drafter and estimate.draft:
         return DraftModelProposer(
-            target,
-            drafter,
-            estimate.draft.model_spec,
-            estimate.model_spec.vocab_size,
-            settings.batch.mixed_prefill_step,
+            target, drafter, estimate.draft.model_spec, settings.batch.mixed_prefill_step
         )
     return Proposer(target)

@@ -5,7 +5,7 @@ nothing matches. So the model runs a few tokens, and one layer of each kind is c
 inputs that it really gets.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import count
 
@@ -29,9 +29,10 @@ from launcher.engine.backends.registry import backends_for
 from launcher.engine.model.backend import choose_sampler
 from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.protocol.scheduler_output import ScheduledSeq
+from launcher.engine.protocol.scheduler_output import BlockTable, ScheduledSeq
 from launcher.engine.scheduling.blocks import BlockManager
 from launcher.memory.costs import Costs
+from launcher.memory.model_spec import RECURRENT_STATE
 from launcher.settings.schema import FastPathSettings
 
 _PROMPT_LENS = (11, 5)  # together the smallest prefill chunk, which fits in every plan
@@ -72,7 +73,7 @@ def make_checked_runner(
     key = "fast.cpu_kernels" if fast.cpu_kernels else "fast.paged_attention"
     stores.compare(runner.stores, report, key)
     token_ids = count(1)  # all different, so that a rejected token shows if it is kept
-    for batch in _batches(runner, costs, prompt_lens):
+    for batch in _batches(runner, costs, prompt_lens, key):
         with matmul.compare(model, original_classes if fast.linear_kernels else {}, report, batch):
             output = runner.forward(batch, _next_input_ids(token_ids, batch))
             mx.eval(output)
@@ -88,6 +89,18 @@ def make_checked_runner(
     return runner
 
 
+def check_head(run_head: Callable[[], None], fast: FastPathSettings) -> None:
+    """Raise FastPathFailed if a draft head cannot run on the kernels.
+
+    Its values are not compared, since a wrong one can only cost acceptance. Attention takes the
+    blame first: its shapes differ from the model's more than the matrices' do.
+    """
+    names = ("paged_attention", "linear_kernels", "cpu_kernels")
+    if name := next((name for name in names if getattr(fast, name)), None):
+        with attribute_failure(CheckedOp(f"fast.{name}", "the draft head")):
+            run_head()
+
+
 def _compare_taped(
     runner: ModelRunner,
     costs: Costs,
@@ -100,7 +113,7 @@ def _compare_taped(
     runner.reset()
     token_ids = count(1)
     with attribute_failure(op):
-        for batch in _batches(runner, costs, prompt_lens):
+        for batch in _batches(runner, costs, prompt_lens, op.key):
             output = runner.forward(batch, _next_input_ids(token_ids, batch))
             mx.eval(output)
     report.add(op, to_host(output.logits), to_host(expected_logits))
@@ -111,11 +124,12 @@ def _next_input_ids(token_ids: Iterator[int], batch: list[ScheduledSeq]) -> mx.a
 
 
 def _batches(
-    runner: ModelRunner, costs: Costs, prompt_lens: Sequence[int]
+    runner: ModelRunner, costs: Costs, prompt_lens: Sequence[int], key: str
 ) -> Iterator[list[ScheduledSeq]]:
     """Allocate blocks for made-up prompts, and yield their prefill and then their decode steps.
 
-    The first of those verifies draft tokens, so that the later ones check the roll-back.
+    The first of those verifies draft tokens, so that the later ones check the roll-back. `key` is
+    the setting that turns the stores' kernels off.
     """
     block_manager = BlockManager(costs.model_spec)
     num_steps = _DECODED_TOKENS // len(prompt_lens)
@@ -132,12 +146,28 @@ def _batches(
             ScheduledSeq([0], length, block_table, True, num_draft_tokens=_DRAFT_TOKENS)
             for length, block_table in seqs
         ]
-        for block_table in block_tables if costs.model_spec.has_slots else ():
-            block_manager.commit(block_table, _DRAFT_TOKENS - 1)
-        runner.apply(block_manager.take_changes())
+        if costs.model_spec.has_slots:
+            with attribute_failure(CheckedOp(key, "the roll-back of recurrent state")):
+                _roll_back(runner, block_manager, block_tables)
         first_step = _DRAFT_TOKENS
     for step in range(first_step, num_steps):
         yield [
             ScheduledSeq([0], length + step, block_table, wants_logits=True)
             for length, block_table in seqs
         ]
+
+
+def _roll_back(
+    runner: ModelRunner, block_manager: BlockManager, block_tables: Sequence[BlockTable]
+) -> None:
+    """Reject each sequence's last draft token.
+
+    A store may apply the accepted ones in its next pass, or by another kernel if the slot is saved
+    before that. So of several slots one is saved, and the later steps check both ways.
+    """
+    for block_table in block_tables:
+        block_manager.commit(block_table, _DRAFT_TOKENS - 1)
+    runner.apply(block_manager.take_changes())
+    for block_table in block_tables[1:]:
+        for store in runner.stores_of(RECURRENT_STATE):
+            next(iter(store.save(*block_table[RECURRENT_STATE])))
