@@ -4,19 +4,23 @@ import json
 import os
 import time
 from collections import abc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from launcher.checkpoint import fetch_models
 from launcher.engine.core.process_setup import prepare_process
 from launcher.engine.protocol.config import EngineConfig
+from launcher.engine.protocol.images import Pixels
 from launcher.engine.protocol.request import EngineOutput, Request, SamplingParams
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
 from launcher.errors import DoesNotFit, LaunchError
 from launcher.hardware.detect import this_host
 from launcher.hardware.gauge import make_gauge
+from launcher.images.items import add_picture, image_items
+from launcher.images.reader import ImageReader, ImageSource, read_data_url
 from launcher.planning.plan import Plan
 from launcher.text.conversation import Call, Conversation, Message
 from launcher.text.parsing.events import Event, Text
@@ -45,6 +49,7 @@ class Generator:
             self._engine.scheduler.vocabulary = self._processor.vocabulary
         self._max_model_len = engine_info.capacity.max_model_len
         self._request_ids = count()
+        self._image_reader = ImageReader(plan.fit.model_spec, plan.settings.media)
         # By request id, the outputs that each open stream has yet to yield.
         self._unread: dict[int, list[EngineOutput]] = {}
 
@@ -52,6 +57,7 @@ class Generator:
         self,
         prompt: str | Sequence[Mapping[str, Any]],
         *,
+        images: Sequence[ImageSource] = (),
         max_tokens: int | None = None,
         temperature: float | None = None,
         top_p: float | None = None,
@@ -62,10 +68,12 @@ class Generator:
 
         A model with no chat template continues the text instead. Streams that are open at the
         same time, and are read in turn, share the engine's batches. The plan's [defaults] apply
-        to what the arguments leave open.
+        to what the arguments leave open. `images` are paths, or the bytes of files, and go before
+        the text of the last message.
         """
         events = self.events(
             prompt,
+            images=images,
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
@@ -79,6 +87,7 @@ class Generator:
         self,
         prompt: str | Sequence[Mapping[str, Any]],
         *,
+        images: Sequence[ImageSource] = (),
         max_tokens: int | None = None,
         temperature: float | None = None,
         top_p: float | None = None,
@@ -91,11 +100,12 @@ class Generator:
         _check_range("max_tokens", max_tokens, 1, 2**40)
         _check_range("temperature", temperature, 0, 2)
         _check_range("top_p", top_p, 0, 1)
-        if isinstance(prompt, str) and not processor.tokenizer.has_chat_template:
+        pictures: list[Pixels] = []
+        if isinstance(prompt, str) and not (images or processor.tokenizer.has_chat_template):
             encoded = processor.encode_text(prompt, self._max_model_len)
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            conversation = Conversation([_parse_message(message) for message in messages])
+            conversation = self._conversation(messages, images, pictures)
             encoded = processor.encode_chat(conversation, self._max_model_len)
         sampling = SamplingParams.over(
             processor.sampling_defaults, temperature=temperature, top_p=top_p, seed=seed
@@ -113,6 +123,7 @@ class Generator:
                 processor.stop_tokens,
                 encoded.boundaries,
                 reasoning_markers=encoded.reasoning_markers,
+                mm_items=image_items(encoded, pictures),
             )
         )
         try:
@@ -131,6 +142,26 @@ class Generator:
             if not self._unread:
                 engine.flush()
 
+    def _conversation(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        images: Sequence[ImageSource],
+        pictures: list[Pixels],
+    ) -> Conversation:
+        """Convert the messages, and append their pictures and the `images` to `pictures`."""
+
+        def mark(source: ImageSource) -> str:
+            self._image_reader.check_count(len(pictures) + 1)
+            return add_picture(pictures, self._image_reader.read(source)).mark
+
+        parsed = [_parse_message(message, mark) for message in messages]
+        images = [images] if isinstance(images, str | bytes | os.PathLike) else images
+        if images and parsed:
+            parsed[-1] = replace(
+                parsed[-1], content="".join(map(mark, images)) + parsed[-1].content
+            )
+        return Conversation(parsed)
+
     def _token_limit(self, max_tokens: int | None, prompt_length: int) -> int | None:
         """Return `max_tokens`, or else defaults.max_tokens where the context has room for it."""
         default = self._processor.defaults.max_tokens
@@ -146,8 +177,18 @@ class Generator:
             time.sleep(POLL_SECONDS)
 
 
-def _parse_message(message: Mapping[str, Any]) -> Message:
-    """Convert a message from the format of OpenAI's chat completions."""
+def _parse_message(message: Mapping[str, Any], mark: Callable[[bytes], str]) -> Message:
+    """Convert a message from the format of OpenAI's chat completions.
+
+    `mark` takes a picture's file, and returns the text that stands for it.
+    """
+
+    def text_of(part: Mapping[str, Any]) -> str:
+        match part:
+            case {"image_url": str(url) | {"url": str(url)}}:
+                return mark(read_data_url(url))
+        text: str = part["text"]
+        return text
 
     def make_call(call_id: str, name: str, arguments: object = "{}") -> Call:
         return Call(call_id, name, arguments if type(arguments) is str else json.dumps(arguments))
@@ -158,7 +199,7 @@ def _parse_message(message: Mapping[str, Any]) -> Message:
         tool_calls = message.get("tool_calls") or ()
         return Message(
             "system" if role == "developer" else role,
-            content if isinstance(content, str) else "".join(part["text"] for part in content),
+            content if isinstance(content, str) else "".join(map(text_of, content)),
             message.get("reasoning_content") or message.get("reasoning") or "",
             [make_call(call.get("id", ""), **call["function"]) for call in tool_calls],
             message.get("tool_call_id") or "",

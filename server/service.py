@@ -1,12 +1,13 @@
 """The handlers behind the POST routes: receive a request, reserve its memory and run it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
 from starlette.requests import Request
 
+from launcher.engine.protocol.images import Pixels
 from launcher.memory.pooling_spec import Task
 from launcher.planning.memory_estimate import QUEUE_BYTES_PER_TOKEN
 from launcher.planning.plan import Plan
@@ -29,6 +30,7 @@ from server.models.registry import ModelRegistry, SingleModelRegistry
 from server.models.served_model import ServedModel
 from server.requests.grammar_checker import GrammarChecker
 from server.requests.input_processor import InputProcessor
+from server.requests.intake import Body, Intake
 from server.requests.output_processor import OutputProcessor
 from server.requests.pooling_request import PoolingOutputProcessor, PreparedTexts
 from server.requests.prepared_request import PreparedRequest
@@ -50,6 +52,7 @@ class Service:
         half_queue_bytes = (settings.queue_memory or 0) // 2
         self.models = _make_registry(plan)
         self.draining = False
+        self._sees_images = any(model.image_loader for model in self.models)
         self._shares_host_memory = plan.hardware.shared
         connections = min(
             max(half_queue_bytes // CONNECTION_BYTES, _MIN_CONNECTIONS), MAX_CONNECTIONS
@@ -92,17 +95,22 @@ class Service:
     ) -> None:
         """Handle a request for completions, in the protocol that `body_type` belongs to."""
 
-        def prepare(data: bytes) -> tuple[ServedModel, PreparedRequest, int, dict[str, str]]:
+        def read(data: bytes) -> tuple[GenerationBody, ServedModel]:
             body = parse(body_type, data, self._limits)
             model = self._route(request, body.model)
             self._check_task(model, "generate")
-            prepared = PreparedRequest.of(body, model.processor, model.capacity)
+            return body, model
+
+        def prepare(
+            body: GenerationBody, model: ServedModel, pictures: Sequence[Pixels]
+        ) -> tuple[ServedModel, PreparedRequest, int, dict[str, str]]:
+            prepared = PreparedRequest.of(body, model.processor, model.capacity, pictures)
             params = {field: body.param(field) for field in ("tools", "output_schema")}
             return model, prepared, prepared.bytes, params
 
         with self._reserve(request) as reservation:
             model, prepared, size_bytes, params = await self._receive_and_prepare(
-                request, reservation, prepare, queued=True
+                request, reservation, Intake(read, prepare, self._check_any_queue)
             )
             model.check_available()
             _check_queue(model, prepared.choices)
@@ -124,17 +132,22 @@ class Service:
     ) -> None:
         """Handle a request to embed or to rerank."""
 
-        def prepare(data: bytes) -> tuple[ServedModel, PreparedTexts, int]:
+        def read(data: bytes) -> tuple[PoolingBody, ServedModel]:
             body = parse(body_type, data, self._limits)
             model = self._route(request, body.model, body.task)
             self._check_task(model, body.task)
+            return body, model
+
+        def prepare(
+            body: PoolingBody, model: ServedModel, _: Sequence[Pixels]
+        ) -> tuple[ServedModel, PreparedTexts, int]:
             queue_bytes = self._queue_memory.admissible_bytes
             prepared = PreparedTexts.of(body, model.pooling_processor, model.context, queue_bytes)
             return model, prepared, prepared.bytes
 
         with self._reserve(request) as reservation:
             model, prepared, size_bytes = await self._receive_and_prepare(
-                request, reservation, prepare, queued=True
+                request, reservation, Intake(read, prepare, self._check_any_queue)
             )
             with closing(prepared.stash):
                 model.check_available()
@@ -147,13 +160,15 @@ class Service:
     ) -> None:
         """Handle a request that needs only the tokenizer, such as counting tokens."""
 
-        def prepare(data: bytes) -> Raw:
+        def read(data: bytes) -> tuple[QueryBody, ServedModel]:
             body = parse(body_type, data, self._limits)
-            model = self._route(request, body.model)
+            return body, self._route(request, body.model)
+
+        def prepare(body: QueryBody, model: ServedModel, _: Sequence[Pixels]) -> Raw:
             return Raw.of(body.answer(model.processor, model.context))
 
         with self._reserve(request) as reservation:
-            result = await self._receive_and_prepare(request, reservation, prepare, queued=False)
+            result = await self._receive_and_prepare(request, reservation, Intake(read, prepare))
             with self._admit(request.scope["model"], reservation, len(result.data)):
                 await sender.json(result)
 
@@ -202,17 +217,13 @@ class Service:
                 model.engine_client.when_caught_up(reservation.release)
 
     async def _receive_and_prepare(
-        self,
-        request: Request,
-        reservation: Reservation,
-        prepare: Callable[[bytes], T],
-        queued: bool,
+        self, request: Request, reservation: Reservation, intake: Intake[Body, T]
     ) -> T:
         self.check_available()
-        body = await self._input_processor.receive(request, reservation)
-        if queued:  # so that no body is parsed while every queue is full
-            _check_queue(max(self.models, key=lambda model: model.free_queue_slots), 1)
-        return await self._input_processor.run(body, prepare)
+        return await intake.run(self._input_processor, request, reservation, self._sees_images)
+
+    def _check_any_queue(self) -> None:
+        _check_queue(max(self.models, key=lambda model: model.free_queue_slots), 1)
 
     @contextmanager
     def _admit(

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,12 +16,20 @@ from launcher.errors import LaunchError
 
 @click.command(cls=PlanCommand, epilog="Example: launch generate 'Name three rivers.'")
 @click.argument("prompt")
+@click.option(
+    "--image",
+    "images",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    multiple=True,
+    metavar="FILE",
+    help="A PNG, JPEG, WebP or GIF for a model that sees images. May be repeated.",
+)
 @click.option("--max-tokens", type=click.IntRange(1), help="The longest answer.")
 @click.option("--temperature", type=click.FloatRange(0, 2), help="Default: the model's own.")
 @click.option("--seed", type=int, help="Makes a sampled answer repeatable.")
-def generate(prompt: str, **sampling: Any) -> None:
+def generate(prompt: str, images: tuple[Path, ...], **sampling: Any) -> None:
     """Answer one prompt, on a running server if it has the model. A PROMPT of - reads stdin."""
-    _print_answer(_answer(_read_prompt(prompt), sampling))
+    _print_answer(_answer(_read_prompt(prompt), images, sampling))
 
 
 def _read_prompt(prompt: str) -> str:
@@ -39,15 +48,17 @@ def _read_prompt(prompt: str) -> str:
     return text
 
 
-def _answer(text: str, sampling: dict[str, Any]) -> Iterator[object]:
+def _answer(text: str, images: Sequence[Path], sampling: dict[str, Any]) -> Iterator[object]:
     """Yield the answer's events, from a running server or else from an engine in this process."""
     from launcher.cli.remote_model import find_remote_model
 
     if remote := find_remote_model():
         try:
-            yield from remote.chat([{"role": "user", "content": text}], **sampling)
+            yield from remote.chat(
+                [{"role": "user", "content": _content(text, images)}], **sampling
+            )
         except Refusal as refusal:
-            if "no chat template" not in str(refusal):
+            if images or "no chat template" not in str(refusal):
                 raise
             yield from remote.complete(text, **sampling)
         return
@@ -59,7 +70,17 @@ def _answer(text: str, sampling: dict[str, Any]) -> Iterator[object]:
     shun_pytorch()
     plan = announce(one_model(gather_planner()))
     with hold_budget(plan):
-        yield from Generator(plan).events(text, **sampling)
+        yield from Generator(plan).events(text, images=images, **sampling)
+
+
+def _content(text: str, images: Sequence[Path]) -> object:
+    """Return the content of a chat message, with the pictures before the text."""
+    from launcher.images.encoded import data_url
+
+    parts = [
+        {"type": "image_url", "image_url": {"url": data_url(path.read_bytes())}} for path in images
+    ]
+    return [*parts, {"type": "text", "text": text}] if parts else text
 
 
 def _print_answer(events: Iterable[object]) -> None:

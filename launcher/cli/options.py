@@ -29,7 +29,8 @@ _TITLES = {
     "fast": "Fast paths",
     "defaults": "Defaults for requests",
 }
-_LIST_KEYS = ("server.cors_origins", "server.allowed_hosts")  # repeating the flag adds to them
+# Repeating one of these flags adds to its list.
+_LIST_KEYS = ("server.cors_origins", "server.allowed_hosts", "media.allowed_hosts")
 _COMMON_KEYS = (
     *("profile", "config", "model.name", "memory.utilization", "memory.budget_gib"),
     *("kv.max_context", "kv.bits", "batch.parallel", "server.port"),

@@ -56,7 +56,7 @@ class RemoteModel:
     name: str
     fields: Mapping[str, Any] = field(default_factory=dict)
 
-    def chat(self, messages: Sequence[Mapping[str, str]], **fields: Any) -> Events:
+    def chat(self, messages: Sequence[Mapping[str, Any]], **fields: Any) -> Events:
         return self._events("/v1/chat/completions", messages=messages, **fields)
 
     def complete(self, prompt: str, **fields: Any) -> Events:

@@ -20,7 +20,11 @@ from launcher.tuning.workloads import WORKLOADS, Workload
 @click.command(cls=PlanCommand, epilog="Example: launch tune --model ./my-model --output mine.toml")
 @path_option("--output", help="The profile to write.")
 @click.option(
-    "--workload", "name", type=click.Choice(list(WORKLOADS)), default="uniform", show_default=True
+    "--workload",
+    "name",
+    type=click.Choice([name for name in WORKLOADS if name != "image"]),
+    default="uniform",
+    show_default=True,
 )
 @click.option(
     "--clients",

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any, Self
 
@@ -56,10 +56,18 @@ def _without_settings(environ: Mapping[str, str]) -> dict[str, str]:
 class Child:
     """The parent's handle on a child process."""
 
-    def __init__(self, module: str, environ: Mapping[str, str], *, quiet: bool = True) -> None:
+    def __init__(
+        self,
+        module: str,
+        environ: Mapping[str, str],
+        *,
+        quiet: bool = True,
+        files: Sequence[int] = (),
+    ) -> None:
         """Start a process that runs `main` of `module`.
 
         A `quiet` child does not write to the terminal, and does not receive the terminal's Ctrl-C.
+        It inherits the descriptors in `files`.
         """
         self.socket, child_socket = socket.socketpair()
         with child_socket:
@@ -71,7 +79,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE if quiet else None,
                 stderr=subprocess.STDOUT if quiet else None,
-                pass_fds=[child_socket.fileno()],
+                pass_fds=[child_socket.fileno(), *files],
                 process_group=0 if quiet else None,
             )
         self._stream = self.socket.makefile("rb")

@@ -151,6 +151,12 @@ FIXED_COSTS = (
         basis=lambda _: "a process that tries each request's schemas (server.grammar_memory)",
     ),
     FixedCost(
+        "image decoding",
+        "server",
+        bytes=lambda estimate, _: estimate.image_decoding_bytes,
+        basis=lambda _: "Pillow, and one image at a time (media.decode_memory)",
+    ),
+    FixedCost(
         "grammar tables",
         "engine",
         bytes=lambda estimate, _: estimate.grammar_bytes,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from launcher.hardware.machine import Hardware
 from launcher.memory.costs import MIN_CHUNK, Costs, estimate_costs
 from launcher.memory.grammars import CHECKER_PROCESS_BYTES, tables_bytes
+from launcher.memory.image_decoding import LIBRARY_BYTES, DecodeLimits, default_decode_memory
 from launcher.memory.model_spec import (
     HEAD_BACKLOG_TOKENS,
     MAX_STEP_DRAFT_TOKENS,
@@ -231,6 +232,20 @@ class MemoryEstimate:
         if self.model_spec.pooling and not limit:  # no model of this server takes a grammar
             return 0
         return CHECKER_PROCESS_BYTES + (self.default_grammar_memory if limit is None else limit)
+
+    @property
+    def default_decode_memory(self) -> int:
+        return default_decode_memory(self.budget_bytes - self.overhead_bytes - self.weights_bytes)
+
+    @property
+    def image_decoding_bytes(self) -> int:
+        """Host memory for Pillow, and for the one picture that it is decoding."""
+        vision = self.model_spec.vision
+        if not (vision and self.hardware.shared and self.with_server):
+            return 0
+        limit = self.settings.media.decode_memory
+        limits = DecodeLimits.of(vision, self.default_decode_memory if limit is None else limit)
+        return LIBRARY_BYTES + limits.memory_bytes
 
     def queue_bytes(self, context: int) -> int:
         """Return the host memory for connections, and for their requests in both processes."""

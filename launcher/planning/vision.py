@@ -12,9 +12,10 @@ from launcher.memory.vision_spec import VisionSpec
 from launcher.planning.derive import refuse
 from launcher.planning.memory_estimate import MemoryEstimate
 from launcher.planning.optional_parts import why_too_large
+from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.merge import ResolvedSettings
 
-_DEFAULT_PIXELS = 2**21  # a 1,080p screenshot keeps its size
+DEFAULT_PIXELS = 2**21  # a 1,080p screenshot keeps its size
 _FEWEST_PIXELS = 2**18  # the default shrinks no further: a screenshot's text would be lost
 
 
@@ -45,6 +46,10 @@ def choose_vision(
             if not reason:
                 break
         if not reason or is_required:  # a tower that is asked for and too large is a shortfall
+            if resolved["media.decode_memory"].value is None:
+                size_bytes = estimate_for(with_vision).default_decode_memory
+                source = DECLARATIONS["media.decode_memory"].option.unset
+                limited = limited.derive("media.decode_memory", size_bytes, source)
             return limited, with_vision, []
     warning = f"Vision is off, so the model sees no images: {reason}."
     resolved = resolved.derive("media.vision", False, reason)
@@ -58,7 +63,7 @@ def _pixel_limits(resolved: ResolvedSettings, vision: VisionSpec) -> Iterator[tu
     if wanted and wanted < layout.min_pixels:
         message = f"This model takes no picture of under {layout.min_pixels:,} pixels."
         raise refuse(resolved, "media.max_pixels", message)
-    max_pixels = max(wanted or _DEFAULT_PIXELS, layout.min_pixels)
+    max_pixels = max(wanted or DEFAULT_PIXELS, layout.min_pixels)
     if max_pixels < layout.max_pixels:
         yield max_pixels, "the default, which holds a 1,080p screenshot"
     else:

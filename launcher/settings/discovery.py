@@ -18,6 +18,7 @@ _NEVER_TURNED_ON = (
     "server.allow_unauthenticated",
     "server.cors_origins",
     "server.allowed_hosts",
+    "media.allowed_hosts",
     "cluster.nodes",
 )
 _NEVER_FROM_WORKING_FOLDER = ("prompt_cache.dir", "cluster.key")

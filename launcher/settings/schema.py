@@ -223,6 +223,17 @@ class MediaSettings(Section):
         "--max-pixels", "A larger image is scaled down to this many pixels.",
         unset="2,097,152, or less if the model or the budget needs it",
     )] = None
+    max_images: Annotated[value_types.Count, Option(
+        "--max-images",
+        "The most images in a request. Older ones are left out; more in one message get 400.",
+    )] = 256
+    decode_memory: Annotated[value_types.Size | None, Option(
+        "--image-decode-memory", "What decoding one image may take; beyond it the image gets 400.",
+        unset="1/8 of what the model leaves, from 96 to 384 MiB",
+    )] = None
+    allowed_hosts: Annotated[value_types.Hosts, Option(
+        "--allowed-media-hosts", "Hosts from which image URLs may be fetched. * is a wildcard.",
+    )] = ()
 
 
 class DefaultsSettings(Section):

@@ -13,7 +13,13 @@ MODELS = "models"
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,127}"
 
 _KEY = re.compile(r'models\.(?:"((?:[^"\\]|\\.)*)"|([^."]+))(?:\.(.+))?', re.DOTALL)
-_MACHINE_WIDE_KEYS = (*BUDGET_KEYS, "memory.host_reserve", "server.", "cluster.")
+_MACHINE_WIDE_KEYS = (
+    *BUDGET_KEYS,
+    "memory.host_reserve",
+    "media.decode_memory",
+    "server.",
+    "cluster.",
+)
 _TABLE_ONLY = (
     replace(DECLARATIONS["model.name"], key="name"),
     Declaration("default", value_types.Switch, False, Option("", "For a request with no model.")),

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, WithJsonSchema
 
@@ -45,6 +46,19 @@ def _normalise_word(value: Any) -> Any:
 
 def _to_int(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+
+
+def split_host(entry: str) -> tuple[str, int | None]:
+    """Return the name and any port of a host, which may be a pasted URL. Raise ValueError."""
+    parts = urlsplit(entry if "//" in entry else f"//{entry}")
+    if not parts.hostname:
+        raise ValueError(f"{entry!r} names no host")
+    return parts.hostname, parts.port
+
+
+def _check_host(entry: str) -> str:
+    split_host(entry)
+    return entry
 
 
 def _split_words(value: Any) -> Any:
@@ -138,6 +152,11 @@ Texts = Annotated[
     tuple[str, ...],
     BeforeValidator(_split_words),
     Expects("A,B", "a list, or words with commas between"),
+]
+Hosts = Annotated[
+    tuple[Annotated[str, AfterValidator(_check_host)], ...],
+    BeforeValidator(_split_words),
+    Expects("HOST,HOST", "host names, each with or without a port, with commas between"),
 ]
 Split = Annotated[
     Literal["pipeline", "tensor"],

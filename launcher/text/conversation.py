@@ -23,7 +23,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Message:
-    """One message of a conversation. Its content is always plain text."""
+    """One message of a conversation. Its content is text, with a mark for each MessageImage."""
 
     role: Role
     content: str = ""

@@ -14,6 +14,7 @@ from launcher.text.conversation import Conversation, Message
 from launcher.text.encoder import Encoder
 from launcher.text.fill_in_middle import FillInMiddle
 from launcher.text.grammar.vocabulary import Vocabulary, spell_vocabulary
+from launcher.text.images import Placeholders
 from launcher.text.mlx_lm_compat import byte_decoder
 from launcher.text.parsing.reasoning_format import ReasoningMarkers, detect_reasoning_format
 from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
@@ -53,7 +54,9 @@ class Processor:
             folder, eos, model_spec.tokenizer_defaults, trust_remote_code, template_file
         )
         self.reasoning_format = detect_reasoning_format(self.tokenizer)
-        self._template = Template(self.tokenizer, self.reasoning_format)
+        layout = self._image_layout = model_spec.vision.layout if model_spec.vision else None
+        self._image_pattern = quote_pattern({layout.marker, layout.image_token}) if layout else None
+        self._template = Template(self.tokenizer, self.reasoning_format, layout)
         self.capabilities = detect_capabilities(self._template, self.tokenizer)
         self._markers = "\n".join(
             [*self.reasoning_format.markers, *self.capabilities.tool_format.markers]
@@ -136,16 +139,19 @@ class Processor:
     def encode_chat(self, conversation: Conversation, limit: int) -> Prompt:
         """Render and tokenize a conversation. Raise PromptTooLong if it has over `limit` tokens."""
         chat = self._render_chat(conversation, limit)
-        tokens = self.checked_tokens(self.encode(chat.text, limit, special=False))
-        if len(tokens) > limit:
-            raise PromptTooLong(len(tokens), limit)
+        placeholders = Placeholders(chat.text, self._image_layout)
+        tokens = self.checked_tokens(self.encode(placeholders.text, limit, special=False))
+        num_tokens = len(tokens) + placeholders.num_omitted_tokens
+        if num_tokens > limit:
+            raise PromptTooLong(num_tokens, limit)
         continuations = chat.likely_continuations() if self._needs_boundaries else ()
         boundaries = find_boundaries(
-            chat.text,
+            placeholders.text,
             tokens,
-            continuations,
+            (Placeholders(text, self._image_layout).text for text in continuations),
             lambda text: self.encode(text, 2 * limit, special=False),
         )
+        tokens, boundaries, image_spans = placeholders.expand(tokens, boundaries)
         grammar_spec = chat.grammar_spec
         if grammar_spec and not self.vocabulary.stops:
             message = "A grammar needs a token that ends the answer, and this model names none."
@@ -156,11 +162,20 @@ class Processor:
             parser_config.section,
             partial(self.encode, limit=limit, special=False),
         )
-        return Prompt(tokens, boundaries, parser_config, grammar_spec, reasoning_markers=markers)
+        return Prompt(
+            tokens,
+            boundaries,
+            parser_config,
+            grammar_spec,
+            reasoning_markers=markers,
+            image_spans=image_spans,
+        )
 
     def count_chat(self, conversation: Conversation) -> int:
         """Count the tokens of a chat, which may be longer than the context."""
-        return self._encoder.count(self._render_chat(conversation, _MAX_COUNTED_QUOTES).text)
+        chat = self._render_chat(conversation, _MAX_COUNTED_QUOTES)
+        placeholders = Placeholders(chat.text, self._image_layout)
+        return self._encoder.count(placeholders.text) + placeholders.num_omitted_tokens
 
     def contains_marker(self, text: str) -> bool:
         """Return whether a text contains a special token, or is one of the model's tags."""
@@ -206,7 +221,7 @@ class Processor:
                 "This model's chat template is empty. Restore chat_template.jinja, or "
                 "chat_template in tokenizer_config.json, from the model's release."
             )
-        quoter = Quoter(self._quote_pattern, limit)
+        quoter = Quoter(self._quote_pattern, limit, self._image_pattern)
         conversation = with_defaults(conversation, self.defaults)
         return RenderedChat(
             conversation, self._template, self.capabilities, self.reasoning_format, quoter

@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from launcher.errors import LaunchError
 from launcher.memory.grammars import Grammar
@@ -46,6 +46,14 @@ class ParserConfig:
     json: bool = False  # the request has an output schema
 
 
+class ImageSpan(NamedTuple):
+    """The part of a prompt from a picture's first image token to its last."""
+
+    number: int  # of the picture, among the request's
+    offset: int
+    length: int
+
+
 @dataclass(frozen=True)
 class Prompt:
     """A tokenized prompt, and how its completion is to be constrained and parsed."""
@@ -56,6 +64,7 @@ class Prompt:
     grammar_spec: "GrammarSpec | None" = None  # describes the grammar, which is not yet built
     grammar: Grammar | None = None  # replaces `grammar_spec` once it is built and checked
     reasoning_markers: "ReasoningMarkers | None" = None  # None if the completion cannot reason
+    image_spans: tuple[ImageSpan, ...] = ()
 
     @property
     def has_grammar(self) -> bool:

@@ -77,10 +77,14 @@ class Quoter:
     """Marks the quoted control tokens in one conversation. Over `limit` raise PromptTooLong.
 
     A quote takes at least one token and its mark takes memory, so quotes are counted as they come.
+    `image_pattern` matches the tokens that stand for pictures, which not even trusted text keeps.
     """
 
-    def __init__(self, pattern: re.Pattern[str], limit: int) -> None:
+    def __init__(
+        self, pattern: re.Pattern[str], limit: int, image_pattern: re.Pattern[str] | None = None
+    ) -> None:
         self._pattern = pattern
+        self._image_pattern = image_pattern
         self._limit = limit
         self._num_quotes = 0
 
@@ -89,7 +93,8 @@ class Quoter:
         is_trusted = message.role in ("system", "assistant")
         return replace(
             message,
-            content=message.content if is_trusted else self.text(message.content),
+            content=self._trusted(message.content) if is_trusted else self.text(message.content),
+            reasoning=self._trusted(message.reasoning),
             calls=[self._call(call) for call in message.calls],
             call_id=self.text(message.call_id),
             name=self.text(message.name),
@@ -116,8 +121,14 @@ class Quoter:
 
     def text(self, text: str) -> str:
         """Put a quote mark into every control token in a text."""
+        return self._mark(self._pattern, text)
+
+    def _trusted(self, text: str) -> str:
+        return self._mark(self._image_pattern, text) if self._image_pattern else text
+
+    def _mark(self, pattern: re.Pattern[str], text: str) -> str:
         max_replacements = self._limit - self._num_quotes + 1
-        marked, num_quotes = self._pattern.subn(rf"\g<0>{QUOTE_MARK}", text, max_replacements)
+        marked, num_quotes = pattern.subn(rf"\g<0>{QUOTE_MARK}", text, max_replacements)
         self._num_quotes += num_quotes
         if self._num_quotes > self._limit:
             raise PromptTooLong(self._num_quotes, self._limit)

@@ -4,11 +4,13 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 
 from launcher.errors import DoesNotFit
 from launcher.planning.plan import Plan
 from launcher.tuning.pooling_client import client_type
 from launcher.tuning.results import Result, Round, Run
+from launcher.tuning.screenshots import image_tokens
 from launcher.tuning.servers import MLX_LM, OURS, Target, mlx_lm_server, own_server
 from launcher.tuning.workloads import BenchRequest, Workload
 
@@ -20,9 +22,10 @@ def check_context(plan: Plan, workloads: Sequence[Workload]) -> None:
     plan.check_generates("This command")
     plan.check_runs()
     for workload in workloads:
-        if workload.context > plan.fit.context_limit:
+        context = workload.context + (image_tokens(plan) if workload.name == "image" else 0)
+        if context > plan.fit.context_limit:
             raise DoesNotFit(
-                f"The {workload.name} workload needs a context of {workload.context} tokens, and "
+                f"The {workload.name} workload needs a context of {context} tokens, and "
                 f"the plan has {plan.fit.context_limit}. Lower --long-tokens, --prompt-tokens or "
                 "--max-tokens, or raise the budget."
             )
@@ -160,10 +163,7 @@ class Bench:
         requests = workload.requests()
         if warm_up:  # the same prompt lengths, with short completions
             requests = [
-                BenchRequest(
-                    request.prompt_tokens, min(request.max_tokens, 16), request.shared_tokens
-                )
-                for request in requests
+                replace(request, max_tokens=min(request.max_tokens, 16)) for request in requests
             ]
         if target.monitor:
             target.monitor.take()

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 
 from launcher.errors import LaunchError
 from launcher.tuning.results import Sample
+from launcher.tuning.screenshots import screenshot_url
 from launcher.tuning.workloads import BenchRequest
 
 TIMEOUT_SECONDS = 900  # of silence; mlx-lm's server compiles for minutes on a new machine
@@ -85,7 +86,12 @@ class Client:
 
     def body(self, request: BenchRequest, seed: str) -> dict[str, Any]:
         """Return a request body whose prompt is random text of about the requested length."""
-        return self._make_body(self.prompt(request, seed), request.max_tokens)
+        body = self._make_body(self.prompt(request, seed), request.max_tokens)
+        if request.has_image:
+            image = {"type": "image_url", "image_url": {"url": screenshot_url(seed)}}
+            text = {"type": "text", "text": body.pop("prompt")}
+            body["messages"] = [{"role": "user", "content": [image, text]}]
+        return body
 
     def prompt(self, request: BenchRequest, seed: str) -> str:
         num_shared_chars = round(request.shared_tokens * self.characters_per_token)
@@ -128,9 +134,8 @@ class Client:
         sample = Sample(time.perf_counter())
         try:
             with closing(connection or self._connection(TIMEOUT_SECONDS)) as link:
-                link.request(
-                    "POST", f"{self._root}/v1/completions", json.dumps(body), self._headers
-                )
+                path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+                link.request("POST", self._root + path, json.dumps(body), self._headers)
                 with link.getresponse() as response:
                     _read_stream(response, sample, leave_after)
         except (OSError, HTTPException, ValueError, LookupError) as error:
@@ -189,7 +194,7 @@ def _read_stream(response: HTTPResponse, sample: Sample, leave_after: int | None
             sample.detail = str(error)
             return
         for choice in chunk.get("choices") or ():
-            if choice.get("text") or not sample.arrivals:
+            if _has_token(choice, is_first=not sample.arrivals):
                 sample.arrivals.append(time.perf_counter())
             if choice.get("finish_reason"):
                 sample.outcome = "ok"
@@ -197,6 +202,14 @@ def _read_stream(response: HTTPResponse, sample: Sample, leave_after: int | None
         if usage := chunk.get("usage"):
             sample.tokens = usage["completion_tokens"]
             sample.prompt_tokens = usage["prompt_tokens"]
+
+
+def _has_token(choice: dict[str, Any], is_first: bool) -> bool:
+    """Return whether a chunk marks a token's arrival. A chat's role may come before any token."""
+    if (delta := choice.get("delta")) is None:
+        return bool(choice.get("text")) or is_first
+    has_text = any(delta.get(key) for key in ("content", "reasoning_content", "reasoning"))
+    return has_text or (is_first and bool(choice.get("finish_reason")))
 
 
 def _random_text(num_chars: int, seed: str) -> str:

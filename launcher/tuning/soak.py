@@ -22,6 +22,7 @@ from launcher.settings.sizes import MIB, format_size
 from launcher.tuning.bench import Progress
 from launcher.tuning.client import Client
 from launcher.tuning.results import Result, Round, Run, Sample
+from launcher.tuning.screenshots import image_tokens
 from launcher.tuning.servers import Target, own_server
 from launcher.tuning.workloads import BenchRequest, Workload
 
@@ -87,6 +88,10 @@ def soak(
     began = time.monotonic()
     requests = result.details.setdefault("requests", [])
     num_starved = 0
+    # Where the model sees images, and one leaves room for text, some requests have one.
+    context = plan.fit.context_limit
+    with_images = bool(plan.fit.model_spec.vision) and 2 * image_tokens(plan) <= context
+    result.details["images"] = with_images
     with own_server(plan) as target, _memory_hog(plan, pressure is not None) as set_pressure:
         assert target.monitor
         ready = time.monotonic()
@@ -98,7 +103,7 @@ def soak(
             traffic_seconds = step_seconds(seconds, time.monotonic() - ready, index)
             try:
                 samples = _send_traffic(
-                    target.client, workload, plan.fit.context_limit, traffic_seconds, index
+                    target.client, workload, context, traffic_seconds, index, with_images
                 )
             except KeyboardInterrupt:
                 progress("Interrupted; showing the steps that were finished")
@@ -168,7 +173,7 @@ def faults(
 
 
 def _send_traffic(
-    client: Client, workload: Workload, context: int, seconds: float, step: int
+    client: Client, workload: Workload, context: int, seconds: float, step: int, with_images: bool
 ) -> list[Sample]:
     """Send random requests for `seconds`, some with a shared prefix and some that disconnect.
 
@@ -181,14 +186,19 @@ def _send_traffic(
         random = Random(f"{step} {number}")
         samples = []
         while time.monotonic() < end:
-            num_prompt_tokens = round(min(workload.prompt_tokens, context * 0.6) ** random.random())
-            max_tokens = round(min(workload.max_tokens, context * 0.3) ** random.uniform(0.3, 1))
+            has_image = with_images and random.random() < 0.2
+            room = context // 2 if has_image else context
+            num_prompt_tokens = round(min(workload.prompt_tokens, room * 0.6) ** random.random())
+            max_tokens = round(min(workload.max_tokens, room * 0.3) ** random.uniform(0.3, 1))
             request = BenchRequest(
                 num_prompt_tokens,
                 max_tokens,
                 num_prompt_tokens // 2 if random.random() < 0.3 else 0,
+                has_image,
             )
             body = client.body(request, str(random.random())) | random.choice(_SAMPLING_OPTIONS)
+            if has_image and "logprobs" in body:  # a chat spells it otherwise
+                body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
             leave_after = random.randrange(max_tokens) if random.random() < 0.15 else None
             samples.append(client.complete(body, leave_after=leave_after))
             if samples[-1].outcome in ("refused", "lost"):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 # The default `long_tokens` of each workload: its longest prompt, or the prefix that all share.
-WORKLOADS = {"uniform": 0, "mixed": 2048, "shared-prefix": 2000, "long-prompt": 12000}
+WORKLOADS = {"uniform": 0, "mixed": 2048, "shared-prefix": 2000, "long-prompt": 12000, "image": 0}
 
 _MIN_PROMPT_TOKENS = 32
 
@@ -15,6 +15,7 @@ class BenchRequest:
     prompt_tokens: int
     max_tokens: int
     shared_tokens: int = 0  # the length of the prefix that is the same in every request
+    has_image: bool = False  # it is a chat, with a screenshot of its own before the prompt
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Workload:
             return [
                 BenchRequest(long_tokens + _MIN_PROMPT_TOKENS, self.max_tokens, long_tokens)
             ] * self.clients
+        if self.name == "image":
+            return [BenchRequest(short_tokens, self.max_tokens, has_image=True)] * self.clients
         lengths = [short_tokens] * self.clients
         if self.name == "long-prompt":
             lengths[0] = long_tokens
@@ -49,5 +52,5 @@ class Workload:
 
     @property
     def context(self) -> int:
-        """The context length that the longest request needs."""
+        """The context length that the longest request needs, apart from any image."""
         return max(request.prompt_tokens + request.max_tokens for request in self.requests())

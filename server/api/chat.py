@@ -93,6 +93,9 @@ class ChatBody(ChoicesBody, ConversationBody):
             return self.thinking.budget_tokens
         return super().thinking_budget
 
+    def contents(self) -> list[object]:
+        return [message.content for message in self.messages]
+
     def conversation(self) -> conversation.Conversation:
         """Translate the body. Clients have three switches for thinking, and the first set wins."""
         transcript = Transcript("messages")

@@ -125,6 +125,9 @@ class MessagesBody(ConversationBody):
             return self.thinking.budget_tokens
         return super().thinking_budget
 
+    def contents(self) -> list[object]:
+        return [self.system, *(message.content for message in self.messages)]
+
     def conversation(self) -> conversation.Conversation:
         """Translate the body. A last message that is the assistant's text is continued."""
         history = AnthropicHistory(self.system, self.messages, self.tools)

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 
 from launcher.memory.pooling_spec import Task
 from launcher.text.pooling_processor import Frame, Limit, PoolingProcessor
-from server.api.common.bodies import Many, Refusals, RequestModel
+from server.api.common.bodies import Many, Refusals, RoutedBody
 from server.api.common.encoding import GrowingList, Json, Raw
 from server.api.common.errors import invalid
 from server.http.request_memory import Stash
@@ -38,12 +38,11 @@ class PoolingWriter(ABC):
     def response(self, answer: GrowingList, model: str, num_tokens: int) -> Json: ...
 
 
-class PoolingBody(RequestModel):
+class PoolingBody(RoutedBody):
     """A request for one output for each of its texts."""
 
     task: ClassVar[Task]
 
-    model: str = ""
     # As in vLLM: -1 cuts a longer text to the model's limit, and a count cuts it to that.
     truncate_prompt_tokens: Literal[-1] | Annotated[int, Field(ge=1)] | None = None
 

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from launcher.text import conversation
 from server.api.common.bodies import Many, OpenObject, RequestModel, validate
-from server.api.common.content import PARAGRAPH, Part, describe, meaningful_fields, text_of
+from server.api.common.content import PARAGRAPH, PICTURE, Part, describe, meaningful_fields, text_of
 from server.api.common.custom_tools import InputFormat, custom_call, custom_tool
 from server.api.common.errors import invalid, unsupported
 from server.api.common.parts import Effort, OutputFormat
@@ -19,7 +19,7 @@ from server.api.common.transcript import Transcript
 NOT_STORED = "(it stores nothing, so send the whole history in `input`, with `store: false`)"
 
 _WHERE = ("input",)
-_PART_TYPES = {"text", "image", "image_url", "refusal", "encrypted_content"}
+_PART_TYPES = {"text", "image", "image_url", "refusal", "encrypted_content", PICTURE}
 _TOOL_SEARCH = "tool_search"
 _HOSTED_ARGUMENTS = ("action", "queries", "code", "revised_prompt")
 _NOTICES = {"compaction", "current_time_reminder", "reasoning_deadline"}
@@ -292,8 +292,10 @@ def _output_text(output: object) -> str:
     """Return a function's output as text. Data that is no list of parts is kept whole, as JSON."""
     if isinstance(output, str):
         return output
+    if isinstance(output, dict) and output.get("type") == PICTURE:
+        output = [output]
     if isinstance(output, list) and all(_is_part(element) for element in output):
-        return PARAGRAPH.join(map(describe, output))
+        return text_of(output, PARAGRAPH)
     return json.dumps(output, ensure_ascii=False)
 
 

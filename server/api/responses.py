@@ -118,6 +118,10 @@ class ResponseBody(ConversationBody):
             ]
         return super().prompts(processor, max_model_len)
 
+    def contents(self) -> list[object]:
+        items = () if isinstance(self.input, str) else self.input
+        return [[item.content, item.output] for item in items]
+
     def conversation(self) -> Conversation:
         """Translate the body. An option that the history updates overrides the body's."""
         history = self._history

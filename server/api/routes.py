@@ -37,4 +37,5 @@ def error_body(error: ApiError, path: str) -> Json:
 def media_bytes(path: str) -> int:
     """Return how many bytes of media a body may carry beyond server.max_body. Only chats may."""
     body_type = GENERATING.get(path) or QUERYING.get(path)
-    return MAX_MEDIA_BYTES if body_type and issubclass(body_type, ConversationBody) else 0
+    is_chat = body_type and issubclass(body_type, ConversationBody | tokenizer.TokenizeBody)
+    return MAX_MEDIA_BYTES if is_chat else 0

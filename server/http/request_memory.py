@@ -8,6 +8,7 @@ from functools import partial
 from tempfile import SpooledTemporaryFile, TemporaryFile
 from typing import IO
 
+from launcher.engine.protocol.images import Pixels
 from launcher.settings.sizes import KIB
 from server.api.common.errors import ApiError
 
@@ -40,6 +41,7 @@ class Reservation:
         self.queue_memory = queue_memory
         self.bytes = 0
         self.spools: set[Spool] = set()
+        self.pictures: list[Pixels] = []  # held, so that they stay in the pixel store
 
     def add(self, size: int) -> None:
         self.bytes += size
@@ -57,6 +59,7 @@ class Reservation:
 
     def release(self) -> None:
         self.add(-self.bytes)
+        self.pictures = []
 
 
 class Spool:
@@ -74,7 +77,7 @@ class Spool:
         if not self._file and self._reserve_growth():
             self._memory += data
             return
-        with _disk_errors():
+        with disk_errors():
             if not self._file:
                 self._file = TemporaryFile(buffering=_FREE_BYTES)  # noqa: SIM115
                 self._file.write(self._memory)
@@ -84,7 +87,7 @@ class Spool:
     def read(self) -> bytes:
         if not self._file:
             return bytes(self._memory)
-        with _disk_errors():
+        with disk_errors():
             self._file.seek(0)
             return self._file.read()
 
@@ -93,7 +96,7 @@ class Spool:
             for start in range(0, self.size, PIECE_BYTES):
                 yield bytes(self._memory[start : start + PIECE_BYTES])
             return
-        with _disk_errors():
+        with disk_errors():
             self._file.seek(0)
             yield from iter(partial(self._file.read, PIECE_BYTES), b"")
 
@@ -134,13 +137,13 @@ class Stash:
 
     def append(self, data: bytes) -> tuple[int, int]:
         """Store bytes, and return their start and end. Nothing may be appended after a read."""
-        with _disk_errors():
+        with disk_errors():
             self._file.write(data)
         self.size += len(data)
         return self.size - len(data), self.size
 
     def read(self, start: int, end: int) -> bytes:
-        with _disk_errors():
+        with disk_errors():
             self._file.seek(start)
             return self._file.read(end - start)
 
@@ -172,7 +175,8 @@ def size_of(value: object) -> int:
 
 
 @contextmanager
-def _disk_errors() -> Iterator[None]:
+def disk_errors() -> Iterator[None]:
+    """Report a failure of a temporary file as an ApiError."""
     try:
         yield
     except OSError as error:

@@ -48,7 +48,9 @@ class EngineClient:
     It keeps every unfinished request, so those that had not started survive a restart.
     """
 
-    def __init__(self, stall_seconds: float) -> None:
+    def __init__(self, stall_seconds: float, files: Sequence[int] = ()) -> None:
+        """`files` are descriptors that each engine inherits."""
+        self._files = files
         self.inflight: dict[int, InflightRequest] = {}
         self.engine_info: EngineInfo | None = None  # of the latest engine that became ready
         self.stats = EngineStats()
@@ -167,7 +169,9 @@ class EngineClient:
         self._loaded = False
         self._was_unloaded = False
         self._spawned_at = time.monotonic()
-        with Child("launcher.engine.entrypoints.worker", environ, quiet=False) as child:
+        with Child(
+            "launcher.engine.entrypoints.worker", environ, quiet=False, files=self._files
+        ) as child:
             self.pid = child.process.pid
             reader, writer = await asyncio.open_connection(sock=child.socket.dup())
             writer.write(frame(start))

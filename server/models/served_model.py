@@ -15,11 +15,13 @@ from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.protocol.messages import Start
 from launcher.ipc.heap import trim_heap
 from launcher.ipc.parent import shun_pytorch
+from launcher.memory.image_decoding import DecodeLimits
 from launcher.memory.pooling_spec import Task
 from launcher.planning.plan import Plan
 from launcher.text.pooling_processor import PoolingProcessor
 from launcher.text.processor import Processor
 from server.models.engine_client import EngineClient
+from server.requests.image_loader import ImageLoader
 
 T = TypeVar("T")
 
@@ -36,7 +38,13 @@ class ServedModel:
         self.plan = plan
         self.failures = 0
         self.failure: str | None = None  # the latest error, until the model next loads
-        self.engine_client = EngineClient(plan.settings.server.stall_timeout)
+        self.image_loader: ImageLoader | None = None  # None unless the model sees images
+        if plan.model and (vision := plan.fit.model_spec.vision):
+            media = plan.settings.media
+            limits = DecodeLimits.of(vision, media.decode_memory or 0)
+            self.image_loader = ImageLoader(limits, media.allowed_hosts)
+        files = [self.image_loader.store.fileno()] if self.image_loader else []
+        self.engine_client = EngineClient(plan.settings.server.stall_timeout, files)
 
     @property
     def task(self) -> Task | None:

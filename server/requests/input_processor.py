@@ -13,6 +13,7 @@ from launcher.settings.sizes import KIB
 from server.api.common.errors import ApiError
 from server.api.common.media import without_media
 from server.api.routes import media_bytes
+from server.http.payloads import PayloadFile
 from server.http.request_memory import Reservation, Spool
 
 _TRIM_AFTER_BYTES = 32 * KIB
@@ -40,14 +41,16 @@ class InputProcessor:
         self._small_lane = _Lane()
         self._large_lane = _Lane()
 
-    async def receive(self, request: Request, reservation: Reservation) -> Spool:
-        """Read the body, without its encoded media, into memory or a temporary file."""
+    async def receive(
+        self, request: Request, reservation: Reservation, payloads: PayloadFile | None
+    ) -> Spool:
+        """Read the body into memory or a temporary file, and its encoded media into `payloads`."""
         body = Spool(reservation)
         declared_bytes = int(request.headers.get("content-length", 0))
         self._check_size(declared_bytes - media_bytes(request.scope["path"]))
         try:
             async with asyncio.timeout(self._upload_seconds):
-                async for chunk in without_media(request.stream()):
+                async for chunk in without_media(request.stream(), payloads):
                     self._check_size(body.size + len(chunk))
                     body.write(chunk)
         except TimeoutError:
@@ -56,7 +59,7 @@ class InputProcessor:
         return body
 
     async def run(self, body: Spool, work: Callable[[bytes], T]) -> T:
-        """Call `work` with the body's bytes on a thread, and free the body.
+        """Call `work` with the body's bytes on a thread.
 
         The next body waits until this result is back on the event loop, where the caller charges
         its memory.
@@ -68,7 +71,6 @@ class InputProcessor:
                 loop = asyncio.get_running_loop()
                 result = await loop.run_in_executor(lane.thread, _attempt, work, body)
         finally:
-            body.close()
             if body.size > _TRIM_AFTER_BYTES:
                 lane.thread.submit(trim_heap)
         if isinstance(result, ApiError):

@@ -102,6 +102,7 @@ class OutputProcessor:
                 grammar=prompt.grammar,
                 cache_salt=prepared.cache_salt,
                 reasoning_markers=prompt.reasoning_markers,
+                mm_items=prepared.mm_items,
             )
 
         requests = [make_request(*ids) for ids in self._unfinished.items()]

@@ -1,10 +1,12 @@
 """What is kept of a request's body while the request waits and runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from launcher.engine.protocol.capacity import Capacity
+from launcher.engine.protocol.images import ImageItem, Pixels
 from launcher.engine.protocol.request import SamplingParams
+from launcher.images.items import image_items
 from launcher.settings.sizes import KIB
 from launcher.text.processor import Processor
 from launcher.text.prompt import BadPrompt, Prompt, PromptTooLong
@@ -32,10 +34,15 @@ class PreparedRequest:
     writer: Callable[[WriterContext], Writer]
     cache_salt: str
     include_reasoning: bool
+    mm_items: tuple[ImageItem, ...]  # only a chat has any, and it has one prompt
 
     @classmethod
     def of(
-        cls, body: GenerationBody, processor: Processor, capacity: Capacity
+        cls,
+        body: GenerationBody,
+        processor: Processor,
+        capacity: Capacity,
+        pictures: Sequence[Pixels] = (),
     ) -> "PreparedRequest":
         """Tokenize a body's prompts, or raise ApiError if they are invalid or too long."""
         try:
@@ -59,6 +66,7 @@ class PreparedRequest:
             body.writer(),
             body.cache_salt,
             body.include_reasoning,
+            image_items(prompts[0], pictures),
         )
 
     @property
@@ -68,7 +76,9 @@ class PreparedRequest:
     @property
     def bytes(self) -> int:
         """The memory that it holds in the server and the engine, before any completion grows."""
-        sent_bytes = size_of([self.prompts, self.sampling, self.stop_tokens, self.cache_salt])
+        sent_bytes = size_of(
+            [self.prompts, self.sampling, self.stop_tokens, self.cache_salt, self.mm_items]
+        )
         return (
             _COPIES * sent_bytes + size_of([self.stop, self.writer]) + self.choices * _CHOICE_BYTES
         )

@@ -341,6 +341,7 @@ OBSERVED_IN = {
     "server/test_disk_cache.py": ["prompt_cache.disk", "prompt_cache.dir"],
     "server/test_faults.py": ["batch.max_queue", "server.stall_timeout"],
     "server/test_access.py": ["server.api_key", "server.cors_origins", "server.host"],
+    "server/test_images.py": ["media.max_images", "media.decode_memory", "media.allowed_hosts"],
     "server/test_origins.py": ["server.allowed_hosts"],
     "server/test_settings.py": [
         *("server.allow_unauthenticated", "server.max_body", "server.queue_memory"),

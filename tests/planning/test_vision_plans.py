@@ -7,11 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.errors import DoesNotFit, SettingsError
+from launcher.memory.image_decoding import LIBRARY_BYTES
 from launcher.memory.image_layouts import Size
 from tests.support.plans import plan_for
 from tests.support.vision_models import FAMILIES, write_vision_config
 
-VISION_LINES = {"vision tower", "vision activations", "image pixels", "encoder cache"}
+VISION_LINES = {
+    "vision tower",
+    "vision activations",
+    "image pixels",
+    "encoder cache",
+    "image decoding",
+}
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +39,7 @@ def test_a_tower_is_charged_before_its_weights_are_downloaded(model):
     lines = lines_of(plan)
     assert plan.settings.media.max_pixels == plan.fit.model_spec.vision.max_pixels == 2**21
     assert all(lines[name].bytes > 0 for name in VISION_LINES)
+    assert lines["image decoding"].bytes == plan.settings.media.decode_memory + LIBRARY_BYTES
     assert "vision encoder" not in lines
 
     without = plan_for(model, {"media.vision": False})
@@ -60,6 +68,17 @@ def test_a_smaller_budget_takes_smaller_images_and_then_none(model):
     assert (
         "Vision is off, so the model sees no images: it does not fit the budget." in tiny.warnings
     )
+
+
+def test_several_models_share_one_decoder_and_start_without_it_if_they_must(model):
+    tables = {"models.one.name": str(model), "models.two.name": str(model)}
+    roomy, tiny = (plan_for(None, tables | {"memory.budget_gib": gib}) for gib in (8, 0.42))
+    for plan, has_vision in ((roomy, True), (tiny, False)):
+        plan.check_fits()
+        assert ("image decoding" in {line.name for line in plan.lineup.ledger}) == has_vision
+        for entry in plan.lineup.members:
+            assert bool(entry.plan.fit.model_spec.vision) == has_vision
+            assert "image decoding" not in lines_of(entry.plan)
 
 
 def test_a_tower_that_is_not_supported_is_off_unless_it_is_asked_for(tmp_path):

@@ -44,6 +44,8 @@ def settings_with(tmp_path, monkeypatch):
         ('prompt_cache.dir = "none"', {"user": 'prompt_cache.dir = "encrypted"'}),
         (TABLE + 'prompt_cache.dir = "loot"', {}),
         ('server.allowed_hosts = ["their.example"]', {}),
+        ('media.allowed_hosts = ["their.example"]', {}),
+        (TABLE + 'media.allowed_hosts = "*"', {}),
         ('server.cors_origins = "*"', {}),
         ("server.allow_unauthenticated = true", {}),
         ('server.host = "::"', {}),

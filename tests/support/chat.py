@@ -157,7 +157,7 @@ FAMILIES = {
 }
 
 
-def make_processor(folder, template, special="", adds_bos=False):
+def make_processor(folder, template, special="", adds_bos=False, layout=None):
     """Build a Processor whose tokenizer has one token for each byte, and the markers."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -178,7 +178,10 @@ def make_processor(folder, template, special="", adds_bos=False):
     wrapper.save_pretrained(folder)
     (folder / "config.json").write_text("{}")
     model_spec = SimpleNamespace(
-        tokenizer_defaults={}, vocab_size=len(wrapper) + 3, is_trimmable=False
+        tokenizer_defaults={},
+        vocab_size=len(wrapper) + 3,
+        is_trimmable=False,
+        vision=layout and SimpleNamespace(layout=layout),
     )
     return Processor(folder, model_spec, False)
 

@@ -92,5 +92,7 @@ def styled_processor(folder, style, template):
     wrapper.chat_template = template
     wrapper.save_pretrained(folder)
     (folder / "config.json").write_text("{}")
-    shape = SimpleNamespace(tokenizer_defaults={}, vocab_size=len(wrapper), is_trimmable=False)
+    shape = SimpleNamespace(
+        tokenizer_defaults={}, vocab_size=len(wrapper), is_trimmable=False, vision=None
+    )
     return Processor(folder, shape, False)

@@ -1,11 +1,13 @@
 """Plan for several models: the server's memory, and a share of the rest for each engine."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from launcher.errors import SettingsError
+from launcher.memory.image_decoding import default_decode_memory
+from launcher.memory.vision_spec import VisionSpec
 from launcher.planning.budget import Budget, make_budget
 from launcher.planning.disk_cache import unequal_limit_warnings
 from launcher.planning.ledger import LISTENER, Line, fixed_lines
@@ -21,6 +23,7 @@ from launcher.planning.multi_model.advice import advise
 from launcher.planning.multi_model.needs import Build, ModelNeeds, full_bytes
 from launcher.planning.multi_model.shares import Group, Shares
 from launcher.planning.plan import ModelEntry, MultiModelPlan, Plan
+from launcher.planning.vision import DEFAULT_PIXELS
 from launcher.settings.declarations import DECLARATIONS
 from launcher.settings.merge import ResolvedSettings
 from launcher.settings.profiles import Requirements
@@ -51,7 +54,12 @@ class _BudgetDivision:
         self.required = shares.required_groups(list(self.needs), self.pinned)
         self.min_shares = self._sizes(lambda needs: needs.min_bytes)
         self.min_context = max(needs.useful_context for needs in self.needs.values())
+        self.vision = _largest_vision(self.needs.values())  # the server decodes its pictures
         self.initial_room_bytes = self.room_bytes(self.min_context)
+        is_required = any(needs.empty_plan.fit.model_spec.vision for needs in self.needs.values())
+        if self.vision and not is_required and self.overfull(self.required):
+            self.vision = None
+            self.initial_room_bytes = self.room_bytes(self.min_context)
 
     def _sizes(self, size_of: Callable[[ModelNeeds], int]) -> dict[str, int]:
         """Return a size for each model, within its `max_memory`."""
@@ -72,6 +80,16 @@ class _BudgetDivision:
         ):
             if resolved[key].value is None:
                 resolved = resolved.derive(key, size, DECLARATIONS[key].option.unset)
+        if self.vision and resolved["media.decode_memory"].value is None:
+            reason = DECLARATIONS["media.decode_memory"].option.unset
+            return resolved.derive("media.decode_memory", default_decode_memory(left_bytes), reason)
+        return resolved
+
+    def for_member(self, table: Table, context: int) -> ResolvedSettings:
+        """Return a model's settings, with vision off if the server has no room for pictures."""
+        resolved = self.with_server(table.resolved, context)
+        if not self.vision and _largest_vision([self.needs[table.name]]):
+            return resolved.derive("media.vision", False, "no room to decode images in the budget")
         return resolved
 
     def ledger(self, context: int) -> tuple[Line, ...]:
@@ -82,7 +100,9 @@ class _BudgetDivision:
         if not self.first.empty_plan.hardware.shared:
             return ()
         settings = self.with_server(self.first.table.resolved, context).settings
-        estimate = replace(self.first.empty_plan.fit, settings=settings, with_server=True)
+        estimate = self.first.empty_plan.fit
+        costs = replace(estimate.costs, model_spec=replace(estimate.model_spec, vision=self.vision))
+        estimate = replace(estimate, settings=settings, costs=costs, with_server=True)
         tokenizers_bytes = sum(
             needs.empty_plan.fit.tokenizer_bytes for needs in self.needs.values()
         )
@@ -165,6 +185,17 @@ class _BudgetDivision:
         return max(needs.capped(self.room_bytes(context) - others_bytes) - sizes[table.name], 0)
 
 
+def _largest_vision(models: Iterable[ModelNeeds]) -> VisionSpec | None:
+    """Return the tower that may take the largest pictures, or None if no model may load one."""
+    towers = []
+    for needs in models:
+        media = needs.table.resolved.settings.media
+        if media.vision and (vision := needs.empty_plan.fit.model_spec.available_vision):
+            max_pixels = min(media.max_pixels or DEFAULT_PIXELS, vision.layout.max_pixels)
+            towers.append(replace(vision, max_pixels=max_pixels))
+    return max(towers, key=lambda vision: vision.max_pixels, default=None)
+
+
 def build_multi_model_plan(
     tables: Sequence[Table],
     build: Build,
@@ -187,7 +218,7 @@ def build_multi_model_plan(
         questions = {"context": context, "media_tokens": media_tokens} if table.default else {}
         plan = _build_within_context(
             max_context,
-            division.with_server(table.resolved, max_context),
+            division.for_member(table, max_context),
             partial(build, share=share, **questions),
         )
         if plan.model and (shortfall := _shortfall(division, table)):

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from launcher.memory.image_layouts import ImageLayout
 from launcher.text.conversation import Conversation, Tool
+from launcher.text.images import IMAGE_MARK, has_images
 from launcher.text.mlx_lm_compat import chat_template_parameters
 from launcher.text.parsing.reasoning_format import ReasoningFormat
 from launcher.text.prompt import BadPrompt
@@ -21,7 +24,13 @@ _HELLO = [{"role": "user", "content": "Hello"}]
 class Template:
     """Renders messages with a chat template, and finds out which variables control thinking."""
 
-    def __init__(self, tokenizer: Any, reasoning_format: ReasoningFormat) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        reasoning_format: ReasoningFormat,
+        image_layout: ImageLayout | None = None,
+    ) -> None:
+        self._image_layout = image_layout
         self._tokenizer = tokenizer
         self._reasoning_format = reasoning_format
         parameter_names = chat_template_parameters(tokenizer)
@@ -42,10 +51,46 @@ class Template:
         variables: Mapping[str, Any] = {},
         prompt: bool = True,
     ) -> str:
-        """Render messages as text, or raise BadPrompt. `prompt` is `add_generation_prompt`."""
+        """Render messages as text, or raise BadPrompt. `prompt` is `add_generation_prompt`.
+
+        Each picture's mark comes to stand where the template writes its marker.
+        """
         options = dict(variables)
         if tools:
             options["tools"] = list(map(declaration, tools))
+        if self._image_layout and any(has_images(message["content"]) for message in messages):
+            return self._render_images(messages, self._image_layout, options, prompt)
+        return self._apply(messages, options, prompt)
+
+    def _render_images(
+        self, messages: list[Entry], layout: ImageLayout, options: dict[str, Any], prompt: bool
+    ) -> str:
+        """Render a user's pictures as image parts, and any other inside its message's text.
+
+        Few templates take an image part in a tool's result. With one that takes none at all, the
+        user's pictures go into the text too.
+        """
+        before, after = layout.around_marker
+
+        def in_text(message: Entry) -> Entry:
+            content = IMAGE_MARK.sub(lambda mark: before + mark[0] + after, message["content"])
+            return {**message, "content": content}
+
+        entries = []
+        marks = []
+        for message in messages:
+            if message["role"] == "user" and has_images(message["content"]):
+                marks += IMAGE_MARK.findall(message["content"])
+                entries.append(_with_image_parts(message))
+            else:
+                entries.append(in_text(message))
+        with suppress(BadPrompt):
+            first, *rest = self._apply(entries, options, prompt).split(layout.marker)
+            if len(rest) == len(marks):
+                return first + "".join(mark + text for mark, text in zip(marks, rest, strict=True))
+        return self._apply(list(map(in_text, messages)), options, prompt)
+
+    def _apply(self, messages: list[Entry], options: dict[str, Any], prompt: bool) -> str:
         if self._needs_parts:
             messages = list(map(_with_parts, messages))
         try:
@@ -153,8 +198,20 @@ class Template:
 
 
 def _with_parts(message: Entry) -> Entry:
-    """Return a message with its content as a list of one text part."""
+    """Return a message with its content as a list of one text part, unless it is a list."""
+    if isinstance(message["content"], list):
+        return message
     return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_image_parts(message: Entry) -> Entry:
+    """Return a message with its content as a list of text parts and image parts."""
+    parts = [
+        {"type": "image"} if has_images(piece) else {"type": "text", "text": piece}
+        for piece in IMAGE_MARK.split(message["content"])
+        if piece
+    ]
+    return {**message, "content": parts}
 
 
 def thinking_requested(conversation: Conversation) -> bool | None:

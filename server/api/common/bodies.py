@@ -54,6 +54,16 @@ class RequestModel(BaseModel):
         return {key: value for key, value in data.items() if value is not None}
 
 
+class RoutedBody(RequestModel):
+    """A request's whole body, which may name a model."""
+
+    model: str = ""
+
+    def contents(self) -> list[object]:
+        """Return the content of each message, in which there may be images."""
+        return []
+
+
 class OpenObject(RequestModel):
     """An object that keeps the fields that it does not declare."""
 

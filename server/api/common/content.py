@@ -12,11 +12,15 @@ from pydantic_core import PydanticCustomError
 from server.api.common.encoding import Json
 
 PARAGRAPH = "\n\n"
+IMAGE_TYPES = {"image", "image_url", "input_image", "computer_screenshot"}
+# The type of an image part once it is loaded for a model that sees. Its `text` is the picture's
+# mark, or else a note, and `fault` then says why the picture cannot be used.
+PICTURE = "loaded picture"
 
 _TEXT_TYPES = {"text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"}
 _OTHER_READABLE_TYPES = {"search_result", "thinking", "redacted_thinking", "compaction", "fallback"}
 _MEDIA_TYPES = {
-    "An image": {"image", "image_url", "input_image", "computer_screenshot"},
+    "An image": IMAGE_TYPES,
     "Audio": {"audio", "audio_url", "input_audio"},
     "A video": {"video", "video_url", "input_video", "input_video_reference"},
     "A file": {"document", "file", "input_file", "container_upload"},
@@ -42,27 +46,34 @@ Part = Annotated[dict[str, Any], AfterValidator(_check_part)]
 
 
 def text_of(content: str | Sequence[Json], between: str = "") -> str:
-    """Join the text of these parts. A part that is not plain text gets lines of its own."""
+    """Join the text of these parts. A part that is not plain text gets lines of its own.
+
+    Nothing is put beside a picture, since the chat template frames it.
+    """
     if isinstance(content, str):
         return content
     pieces: list[str] = []
     after_block = False
+    after_picture = False
     for part in content:
         is_block = part["type"] not in _TEXT_TYPES
-        if pieces:
+        is_picture = part["type"] == PICTURE and "fault" not in part
+        if pieces and not (is_picture or after_picture):
             pieces.append(between or ("\n" if is_block or after_block else ""))
         pieces.append(describe(part))
         after_block = is_block
+        after_picture = is_picture
     return "".join(pieces)
 
 
-def unreadable_type(parts: Sequence[Json]) -> str | None:
-    """Return the type of the first part that holds media, or that is unknown."""
+def unreadable_part(parts: Sequence[Json]) -> Json | None:
+    """Return the first part that is unknown, or that holds media which the model cannot read."""
     for part in parts:
         kind: str = part["type"]
         is_known = kind in _TEXT_TYPES or kind in _OTHER_READABLE_TYPES or "tool" in kind
-        if not is_known and _file_content(part) is None:
-            return kind
+        is_picture = kind == PICTURE and "fault" not in part
+        if not (is_known or is_picture) and _file_content(part) is None:
+            return part
     return None
 
 
@@ -82,7 +93,8 @@ def meaningful_fields(value: Json) -> Json:
 
 def left_out(what: str) -> str:
     """Return the line that replaces content which the model cannot read."""
-    return f"[{what} was left out here, because this model can read only text.]"
+    reason = "this model can read only text" if what == "An image" else "it cannot be read"
+    return f"[{what} was left out here, because {reason}.]"
 
 
 def _lines(value: object) -> Iterator[str]:
@@ -99,7 +111,7 @@ def _object_lines(value: Json) -> Iterator[str]:
     """Yield the lines for one part: its text, its file's text, or else its fields by name."""
     kind = value["type"] if isinstance(value.get("type"), str) else ""
     media = next((what for what, types in _MEDIA_TYPES.items() if kind in types), None)
-    if kind in _TEXT_TYPES and (text := _plain_text(value)) is not None:
+    if (kind in _TEXT_TYPES or kind == PICTURE) and (text := _plain_text(value)) is not None:
         yield text
     elif media:
         file = _object_field(value, "file") or value

@@ -1,7 +1,8 @@
-"""Dropping the payloads of images, audio and files from a body while it arrives.
+"""Taking the payloads of images, audio and files out of a body while it arrives.
 
-An agent sends every screenshot that it has read with each later request. No prompt shows those
-bytes, so they are never stored, and they do not count towards `server.max_body`.
+An agent sends every screenshot that it has read with each later request. Those bytes are never
+held in memory, and do not count towards `server.max_body`. They go to a temporary file if a model
+of the server sees images, and are dropped otherwise.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 
 from launcher.settings.sizes import KIB, MIB
 from server.api.common.errors import ApiError
+from server.http.payloads import Payload, PayloadFile
 
 MAX_MEDIA_BYTES = 256 * MIB  # that one body may carry, beyond server.max_body
 
@@ -48,9 +50,11 @@ def _whole_values(depth: int) -> bytes:
 _WHOLE_VALUES = re.compile(_whole_values(8), re.DOTALL)  # passes over a schema in one step
 
 
-async def without_media(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def without_media(
+    chunks: AsyncIterator[bytes], payloads: PayloadFile | None = None
+) -> AsyncIterator[bytes]:
     """Yield a body without its media payloads, pausing at times to let other requests run."""
-    media = MediaFilter()
+    media = MediaFilter(payloads)
     dropped_bytes = 0
     marks_at_pause = 0
     async for chunk in chunks:
@@ -82,7 +86,9 @@ class _Container:
 class MediaFilter:
     """Tracks just enough of the JSON to know which strings are payloads. It validates nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, payloads: PayloadFile | None = None) -> None:
+        self._payloads = payloads
+        self._payload_start = 0
         self.marks = 0  # the brackets, quotes, colons and commas that it has followed
         self._containers: list[_Container] = []
         self._foreign_depth = 0  # of the brackets that are open in the client's own data
@@ -113,8 +119,12 @@ class MediaFilter:
         end = _text_end(data, start, len(data))
         if not self._dropping:
             kept += data[start:end]
+        elif self._payloads:
+            self._payloads.append(data[start:end])
         if data[end : end + 1] != b'"':
             return end
+        if self._dropping and self._payloads:
+            kept += Payload(self._payload_start, self._payloads.size).reference
         kept += b'"'
         self._in_string = False
         return end + 1
@@ -143,7 +153,9 @@ class MediaFilter:
         self._in_string = True
         self._dropping = bool(in_object) and self._begins_payload(data[mark.end() : head_end])
         kept += data[start : mark.end()]
-        if self._dropping:
+        if self._payloads:
+            self._payload_start = self._payloads.size
+        elif self._dropping:
             kept += _REPLACEMENT
         return mark.end()
 

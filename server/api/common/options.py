@@ -10,7 +10,7 @@ from launcher.engine.protocol.request import LogitBias, SamplingParams
 from launcher.text.conversation import Conversation
 from launcher.text.processor import SAMPLING_FIELDS, Processor
 from launcher.text.prompt import BadPrompt, Prompt
-from server.api.common.bodies import Many, Refusals, RequestModel
+from server.api.common.bodies import Many, Refusals, RoutedBody
 from server.api.common.errors import invalid
 from server.api.common.foreign_fields import FOREIGN_FIELDS, refuse_penalty_windows, with_our_names
 from server.api.common.parts import ThinkingBudget
@@ -28,13 +28,12 @@ _MAX_BIASES = 4096
 _MAX_SALT_CHARACTERS = 256
 
 
-class GenerationBody(RequestModel):
+class GenerationBody(RoutedBody):
     """The base class of every request that runs the model, with its sampling options."""
 
     refused: ClassVar[Refusals] = FOREIGN_FIELDS
     params: ClassVar[dict[str, str]] = {}  # this protocol's names for Conversation fields
 
-    model: str = ""
     max_tokens: Length | None = None
     max_completion_tokens: Length | None = None
     max_output_tokens: Length | None = None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from launcher.text.conversation import Message
-from server.api.common.content import text_of, unreadable_type
+from server.api.common.content import IMAGE_TYPES, PICTURE, text_of, unreadable_part
 from server.api.common.encoding import Json
 from server.api.common.errors import ApiError
 
@@ -18,8 +18,12 @@ _BILLING_HEADER = re.compile(
 Content = str | Sequence[Json]
 
 
+class NoVision(ApiError):
+    """The user has sent an image to a model that reads only text."""
+
+
 class Transcript:
-    """Collects a history's messages, and refuses media only in the newest user message.
+    """Collects a history's messages, and refuses unreadable media only in the newest user message.
 
     There the user can still remove it. Media anywhere else is replaced by a note, because the
     client would send it again with every request, and a refusal would end the conversation.
@@ -29,7 +33,7 @@ class Transcript:
         self._param = param
         self._messages: list[Message] = []
         self._after_result = False
-        self._attachment: str | None = None  # the type of the user's newest unreadable part
+        self._attachment: Json | None = None  # the user's newest unreadable part
         self._num_replies_since_attachment = 0
 
     @property
@@ -55,8 +59,10 @@ class Transcript:
         Agents send it that way where their protocol allows no image in a result. `between`
         separates the content's parts.
         """
-        attachment = None if isinstance(content, str) else unreadable_type(content)
-        reminder = beside_result or bool(attachment and self._after_result)
+        parts = () if isinstance(content, str) else content
+        attachment = unreadable_part(parts)
+        has_media = attachment or any(part["type"] == PICTURE for part in parts)
+        reminder = beside_result or bool(has_media and self._after_result)
         self.add(Message("user", text_of(content, between), name=name, reminder=reminder))
         if not reminder:
             self._attachment = attachment
@@ -84,14 +90,25 @@ class Transcript:
         """
         num_unfinished = 1 if continue_last else 0
         if self._attachment and self._num_replies_since_attachment <= num_unfinished:
-            what = "PDF" if self._attachment == "document" else self._attachment[:40]
-            message = (
-                # On the first four words, Claude Code takes the attachment out of its history.
-                f"Could not process {what}: the newest message holds images, audio or files, and "
-                "this model can read only text. Leave them out."
-            )
-            raise ApiError(400, "unsupported", message, self._param)
+            raise _refusal(self._attachment, self._param)
         return self._messages
+
+
+def _refusal(part: Json, param: str) -> ApiError:
+    """Return the error for a part. On its first four words, Claude Code removes the attachment."""
+    kind = part["type"]
+    if kind == PICTURE:
+        return ApiError(400, "invalid_image", f"Could not process image: {part['fault']}", param)
+    what = "PDF" if kind == "document" else kind[:40]
+    if kind in IMAGE_TYPES:
+        cause = "holds images, and this model can read only text. Leave them out."
+        return NoVision(
+            400, "unsupported", f"Could not process {what}: the newest message {cause}", param
+        )
+    cause = "holds audio, video or a binary file, which this server cannot read. Leave it out."
+    return ApiError(
+        400, "unsupported", f"Could not process {what}: the newest message {cause}", param
+    )
 
 
 def turn_starts(messages: Sequence[Message]) -> list[int]:
