@@ -8,12 +8,11 @@ from functools import cache
 
 import httpx2
 
-from launcher import __version__
 from launcher.images.encoded import BadImage
 from launcher.settings.value_types import split_host
 
 _MAX_REDIRECTS = 3
-_HEADERS = {"Accept-Encoding": "identity", "User-Agent": f"mlx-launcher/{__version__}"}
+_HEADERS = {"Accept-Encoding": "identity", "User-Agent": "mlx-launcher"}
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
