@@ -12,6 +12,7 @@ from launcher.engine.verification.models import VOCABULARY
 from launcher.engine.verification.parity import measure_parity
 from launcher.reports.explain import explain
 from launcher.settings.sizes import MIB
+from tests.support.cluster import engines, write_cluster
 from tests.support.plans import MACHINE, plan_for, run, start, tokens_of
 
 WITH_COMPILER = replace(MACHINE, compiler="g++", cpu_cores=2, openblas=None)
@@ -156,3 +157,21 @@ def test_a_fault_at_start_up_leaves_the_portable_path(tiny, monkeypatch, fault):
     assert info.warnings[0].startswith("fast.cpu_kernels is turned off")
     assert not any(store.uses_kernels for store in engine.executor.runner.stores)
     assert len(run(engine, [Request(0, [1, 2, 3], 4, SamplingParams())])[0]) == 4
+
+
+@runs_kernels
+@pytest.mark.parametrize(("family", "split"), [("hybrid", "pipeline"), ("moe", "tensor")])
+def test_a_cluster_on_the_kernels_gives_one_machines_answer(tiny, tmp_path, family, split):
+    def with_cpu_kernels(plan):
+        resolved = plan.merged.derive("fast.cpu_kernels", True, "a test")
+        return replace(plan, merged=resolved.derive("fast.cpu_threads", 1, "a test"))
+
+    folder = tiny(family, num_hidden_layers=4)
+    requests = [Request(n, [7, 8, 9 + n] * 5, 12, SamplingParams(logprobs=0)) for n in range(3)]
+    expected = run(engine_on_kernels(folder), requests)
+    profile = write_cluster(tmp_path, folder, [1, 1], cluster={"split": split})
+    with engines(profile, change=with_cpu_kernels) as driver:
+        for number, outputs in driver.run(requests).items():
+            assert [output.token.logprob for output in outputs] == pytest.approx(
+                [output.token.logprob for output in expected[number]], abs=1e-4
+            )
