@@ -171,6 +171,7 @@ def test_a_cluster_on_the_kernels_gives_one_machines_answer(tiny, tmp_path, fami
     expected = run(engine_on_kernels(folder), requests)
     profile = write_cluster(tmp_path, folder, [1, 1], cluster={"split": split})
     with engines(profile, change=with_cpu_kernels) as driver:
+        assert driver.engine_info.settings["fast.cpu_kernels"] and not driver.engine_info.warnings
         for number, outputs in driver.run(requests).items():
             assert [output.token.logprob for output in outputs] == pytest.approx(
                 [output.token.logprob for output in expected[number]], abs=1e-4

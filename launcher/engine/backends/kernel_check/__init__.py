@@ -81,7 +81,8 @@ def make_checked_runner(
         _compare_taped(runner, costs, prompt_lens, output.logits, report)
     mx.synchronize()
     report.check()
-    if fast.fused_sampling or fast.cpu_kernels:
+    # Of a pipeline's stages, only the last has a vocabulary.
+    if costs.model_spec.vocab_size and (fast.fused_sampling or fast.cpu_kernels):
         key = "fast.cpu_kernels" if fast.cpu_kernels else "fast.fused_sampling"
         sampler.check(choose_sampler(runner.backends), costs.model_spec.vocab_size, dtype, key)
     runner.graph_runner = graph_runner
