@@ -60,7 +60,8 @@ class RemoteModel:
         return self._events("/v1/chat/completions", messages=messages, **fields)
 
     def complete(self, prompt: str, **fields: Any) -> Events:
-        return self._events("/v1/completions", prompt=prompt, **fields)
+        """Continue a text. It has no thinking, so the user's default budget is turned off."""
+        return self._events("/v1/completions", prompt=prompt, thinking_token_budget=-1, **fields)
 
     def _events(self, path: str, **fields: Any) -> Events:
         given = {name: value for name, value in fields.items() if value is not None}

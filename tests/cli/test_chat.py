@@ -148,7 +148,7 @@ def test_of_several_models_one_that_generates_answers_even_without_a_template(
     config.write_text(f'[models.embed]\nname = "{embedder}"\n[models.base]\nname = "{base}"')
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     with serving(f"--config={config}") as server:
-        for flags in ("", f"--config {config}", "--model base"):
+        for flags in ("", f"--config {config}", "--model base --thinking-budget 9"):
             result = invoke(f"generate - {flags}", "Capital?\n")
             assert "Using base" in result.stderr, server.log
             assert result.stdout.endswith(f"{ANSWER}\n")
