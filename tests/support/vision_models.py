@@ -234,7 +234,7 @@ def write_vision_model(folder, family, dtype="float32", bits=None, text=None, vi
         (folder / "config.json").write_text(json.dumps(config))
     weights = dict(tree_flatten(model.parameters()))
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
-    _write_tokenizer(folder, *FAMILIES[family][2:])
+    write_image_tokenizer(folder, family)
     return folder
 
 
@@ -261,9 +261,10 @@ def _build(config):
     return package.Model(update_module_configs(model_config, package, config, ["text", "vision"]))
 
 
-def _write_tokenizer(folder, image_tokens, picture_text):
+def write_image_tokenizer(folder, family):
     from transformers import PreTrainedTokenizerFast
 
+    _, _, image_tokens, picture_text = FAMILIES[family]
     write_tokenizer(folder, IMAGE_TOKEN)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.add_tokens(image_tokens, special_tokens=True)
