@@ -5,18 +5,23 @@ import sys
 from dataclasses import replace
 from functools import partial
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
+from launcher.engine.model.multimodal.encoder import Encoder
+from launcher.engine.model.multimodal.registry import new_tower
+from launcher.engine.protocol.images import EncoderStep, EncodingWork
 from launcher.engine.protocol.request import SamplingParams
 from tests.support import heads
 from tests.support.commands import environment
-from tests.support.plans import engine_for, run, tokens_of
+from tests.support.plans import engine_for, plan_for, run, tokens_of
 from tests.support.vision_models import (
     FAMILIES,
     image_request,
     picture,
     reference_logprobs,
+    write_vision_config,
     write_vision_model,
 )
 
@@ -242,3 +247,25 @@ def test_a_tower_loads_without_transformers(folder_of):
     """
     output = subprocess.check_output([sys.executable, "-c", script], env=environment(), text=True)
     assert output.strip() == "[]"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_largest_picture_is_encoded_within_its_ledger_lines(tmp_path, family, monkeypatch):
+    for module in ("memory.vision_spec", "engine.model.multimodal.tower"):
+        monkeypatch.setattr(f"launcher.{module}.SCORE_BLOCK_BYTES", 2**17)
+    tower = {"image_size": 64, "default_output_length": 64}
+    config = write_vision_config(tmp_path, family, vision=tower)
+    (tmp_path / "preprocessor_config.json").unlink()
+    plan = plan_for(tmp_path, {"model.dtype": "float32", "media.max_pixels": 2**16})
+    vision = plan.fit.model_spec.vision
+    vision = replace(vision, max_pixels=min(vision.max_pixels, 2**13))
+    encoder = Encoder(new_tower(tmp_path, config), mx.float32, fused_head_sizes=())
+    pixels = picture(vision.layout, 0, (64, 64), vision.max_pixels)
+    mx.eval(encoder.tower.parameters())
+    mx.reset_peak_memory()
+    weights_bytes = mx.get_active_memory()
+    encoder.run(EncoderStep(work=[EncodingWork(pixels, 1, 0)]), mx.synchronize)
+    (encoding,) = encoder.encodings.values()
+    assert encoding.nbytes == vision.feature_bytes * vision.layout.num_tokens(pixels.size)
+    charged_bytes = vision.activation_bytes + vision.pixels_bytes + encoding.nbytes
+    assert mx.get_peak_memory() - weights_bytes <= charged_bytes

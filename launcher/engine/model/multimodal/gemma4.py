@@ -9,6 +9,7 @@ import numpy as np
 
 from launcher.engine.model.multimodal.mlx_vlm_compat import vision_model
 from launcher.engine.model.multimodal.tower import Config, Tower, Traits
+from launcher.engine.model.patching import patch
 from launcher.memory.image_layouts import FilledGridLayout
 
 _MIN_TOKENS = 70  # the smallest budget that the models were trained with
@@ -25,6 +26,7 @@ class Gemma4(Tower):
         super().__init__(config, processor)
         text = config["text_config"]
         self.vision_model = vision_model("gemma4", config["vision_config"])
+        patch(self.vision_model.patch_embedder, _look_up_positions, "_position_embeddings")
         vision = self.vision_model.config
         self.projection = nn.Linear(vision.hidden_size, text["hidden_size"], bias=False)
         cell = vision.patch_size * vision.pooling_kernel_size
@@ -66,3 +68,11 @@ class Gemma4(Tower):
         return self.projection(
             mx.fast.rms_norm(hidden, None, self.vision_model.config.rms_norm_eps)
         )
+
+
+def _look_up_positions(
+    _call: object, embedder: nn.Module, positions: mx.array, _padding: mx.array
+) -> mx.array:
+    """Index the tables of columns and rows. mlx-vlm's one-hot matrix would take 360 MB."""
+    columns, rows = embedder.position_embedding_table
+    return columns[positions[..., 0]] + rows[positions[..., 1]]

@@ -51,16 +51,15 @@ def with_images(
         parts.append(encodings[item.pixels.hash][first_row : first_row + int(is_image[span].sum())])
     token_ids[is_image] = 0
     rows = mx.array(np.flatnonzero(is_image))
-    embeddings, *deepstack = mx.split(
-        mx.concatenate(parts), 1 + traits.num_deepstack_layers, axis=-1
-    )
+    features = mx.split(mx.concatenate(parts), 1 + traits.num_deepstack_layers, axis=-1)
+    # A chunk may hold no more of a picture than a row break.
+    modules = [_embedding_of(model), *model.layers][: len(features)] if rows.size else []
 
     with ExitStack() as patches:
-        if rows.size:  # a chunk may hold no more of a picture than a row break
-            replace_rows = partial(_change_rows, rows, embeddings, False)
-            patches.enter_context(patched([_embedding_of(model)], replace_rows))
-            for layer, features in zip(model.layers, deepstack, strict=False):
-                patches.enter_context(patched([layer], partial(_change_rows, rows, features, True)))
+        # A patch's class lives until the next garbage collection, and must not keep an encoding.
+        patches.callback(features.clear)
+        for depth, module in enumerate(modules):
+            patches.enter_context(patched([module], partial(_with_features, rows, features, depth)))
         if traits.rope_sections:
             assert isinstance(traits.layout, GridLayout)
             positions = mx.array(_grid_positions(chunk, traits.layout.cell))
@@ -73,19 +72,19 @@ def _embedding_of(model: nn.Module) -> nn.Module:
     return getattr(model, "language_model", model).model.embed_tokens
 
 
-def _change_rows(
+def _with_features(
     rows: mx.array,
-    features: mx.array,
-    adds: bool,
+    features: list[mx.array],
+    depth: int,
     call: Callable[..., mx.array],
     *args: Any,
     **kwargs: Any,
 ) -> mx.array:
-    """Call a module, and replace some tokens' output by `features`, or add those to it."""
+    """Call a module. `features` replace the rows' embeddings at depth 0, and are added deeper."""
     output = call(*args, **kwargs)
     by_token = output.reshape(-1, output.shape[-1])
-    features = features.astype(output.dtype)
-    by_token[rows] = by_token[rows] + features if adds else features
+    own_features = features[depth].astype(output.dtype)
+    by_token[rows] = by_token[rows] + own_features if depth else own_features
     return by_token.reshape(output.shape)
 
 
