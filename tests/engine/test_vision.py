@@ -121,7 +121,7 @@ def test_a_picture_is_encoded_once_wherever_it_stands(folder_of):
     folder = folder_of("qwen2_5_vl")
     engine = engine_for(folder)
     layout = layout_of(engine)
-    same = picture(layout, 0)
+    same = picture(layout, 0, (32, 32))  # its grid is a whole number of the tower's windows
     for index, (text, salt) in enumerate([("One ", ""), ("Another ", ""), ("One ", "salt")]):
         request = image_request(index, folder, layout, text, same, same, "?", cache_salt=salt)
         assert_matches_reference(folder, request, run(engine, [request])[index])

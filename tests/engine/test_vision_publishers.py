@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from launcher.engine.model.multimodal.registry import new_tower
-from tests.support.plans import engine_for, run
+from tests.support.plans import engine_for, plan_for, run
 from tests.support.vision_models import (
     FAMILIES,
     IMAGE_TOKEN,
@@ -67,6 +67,8 @@ def cases(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_answers_equal_transformers(cases, family):
     folder, request = cases[family]
+    model_spec = plan_for(folder).fit.model_spec
+    assert not (model_spec.unsupported_reason or model_spec.vision_off_reason)
     (output,) = run(engine_for(folder), [request])[0]
     ids, values = zip(*output.token.alternatives, strict=True)
     np.testing.assert_allclose(values, np.load(folder / "logprobs.npy")[-1, list(ids)], atol=2e-3)

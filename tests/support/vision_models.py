@@ -36,6 +36,7 @@ _TOWER = {
     "patch_size": 4,
 }
 _QWEN_TOWER = {**_TOWER, "depth": 3, "num_heads": 2, "out_hidden_size": 64}
+del _QWEN_TOWER["num_hidden_layers"]  # transformers would take it for the depth
 _QWEN = {"image_token_id": IMAGE_TOKEN, "vision_start_token_id": 263, "video_token_id": 265}
 _QWEN_PIXELS = {"size": {"shortest_edge": 256, "longest_edge": 2**24}}
 _QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
@@ -136,7 +137,12 @@ FAMILIES = {
                 "query_pre_attn_scalar": 32,
                 "mm_tokens_per_image": 16,
             },
-            "vision_config": {**_TOWER, "model_type": "siglip_vision_model", "image_size": 32},
+            "vision_config": {
+                **_TOWER,
+                "model_type": "siglip_vision_model",
+                "image_size": 32,
+                "vision_use_head": False,
+            },
         },
         {},
         ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
@@ -185,6 +191,7 @@ FAMILIES = {
         {
             "image_token_index": IMAGE_TOKEN,
             "spatial_merge_size": 2,
+            "tie_word_embeddings": False,
             "text_config": {**_TEXT, "model_type": "mistral", "rope_theta": 100},
             "vision_config": {**_TOWER, "model_type": "pixtral", "head_dim": 16, "image_size": 48},
         },

@@ -123,6 +123,8 @@ class Tower(nn.Module, ABC):
             scale: float,
             mask: Any = None,
         ) -> mx.array:
+            if not queries.size:  # Qwen2.5-VL has empty windows where its grid divides evenly
+                return queries
             # A tower's mask hides only padding and other pictures, and there is neither.
             batch_size, heads, num_queries, head_size = queries.shape
             block_size = max(SCORE_BLOCK_BYTES // (4 * batch_size * heads * keys.shape[2]), 1)
