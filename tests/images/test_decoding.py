@@ -129,6 +129,7 @@ def test_a_bad_file_is_refused_before_it_is_decoded(file, cause, monkeypatch):
         decode(file, LIMITS)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL.TiffImagePlugin")
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF"])
 def test_a_cut_or_damaged_file_raises_nothing_but_bad_image(format):
     file = saved(noise(size=(16, 16)), format, exif=exif(6))

@@ -139,6 +139,22 @@ def test_bench_sends_each_request_a_screenshot_of_its_own(seeing):
 
 
 @pytest.mark.slow
+def test_each_of_several_models_treats_images_in_its_own_way(model, tmp_path):
+    config = tmp_path / "models.toml"
+    table = f"name = {json.dumps(str(model))}"
+    config.write_text(f"[models.sees]\n{table}\n[models.reads]\n{table}\nmedia.vision = false")
+    entries = [user(CHAT, "Look."), *tool_step(CHAT, 0, FILE)]
+    with serving(f"--config={config}") as server:
+        for name, shown in (("sees", "<|image_pad|>"), ("reads", "An image was left out here")):
+            tokens = server.post("/tokenize", model=name, messages=entries).json()["tokens"]
+            assert shown in server.post("/detokenize", model=name, tokens=tokens).text
+            assert ask(server, CHAT, *entries, model=name)["usage"]["prompt_tokens"] == len(tokens)
+        refused = server.post(CHAT, model="reads", messages=[user(CHAT, FILE)])
+        assert refused.status_code == 400
+        assert "Its vision is off: media.vision is off." in refused.text
+
+
+@pytest.mark.slow
 @pytest.mark.linux
 def test_32_clients_with_4k_screenshots_stay_inside_the_budget(model):
     screenshots = [screenshot_url(str(seed), Size(3840, 2160)) for seed in range(32)]
