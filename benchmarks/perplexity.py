@@ -2,7 +2,7 @@
 
     python benchmarks/perplexity.py MODEL TEXT_FILE [--tokens N] [--dequantize]
 
-On CPU, mlx-lm takes about a quarter of a second for each token of a small quantized model. With
+On CPU, mlx-lm takes up to half a second for each token of a small quantized model. With
 --dequantize it runs in float32 instead, which is exact, and quick with OpenBLAS.
 """
 
