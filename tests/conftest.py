@@ -119,3 +119,22 @@ def tiny(tmp_path_factory):
         return write_model(tmp_path_factory.mktemp(family), family, **changes)
 
     return model
+
+
+@pytest.fixture
+def download(monkeypatch):
+    """A function that fetches a real model, and skips the test if the hub cannot be reached."""
+    from huggingface_hub import constants, snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    from launcher.checkpoint.files import WEIGHTS
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+
+    def folder_of(name):
+        try:
+            return snapshot_download(name, allow_patterns=["*.json", "*.txt", WEIGHTS])
+        except (HfHubHTTPError, LocalEntryNotFoundError):
+            pytest.skip("the hub cannot be reached")
+
+    return folder_of

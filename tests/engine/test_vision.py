@@ -1,5 +1,7 @@
 """Pictures through the engine: its answers against mlx-vlm's, and what its caches share."""
 
+import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,7 +17,7 @@ from launcher.engine.protocol.images import EncoderStep, EncodingWork
 from launcher.engine.protocol.request import SamplingParams
 from tests.support import heads
 from tests.support.commands import environment
-from tests.support.plans import engine_for, plan_for, run, tokens_of
+from tests.support.plans import MACHINE, engine_for, plan_for, run, start, tokens_of
 from tests.support.vision_models import (
     FAMILIES,
     image_request,
@@ -58,16 +60,23 @@ def assert_matches_reference(folder, request, outputs):
 
 
 @pytest.mark.parametrize(
-    ("family", "cpu_kernels"),
+    ("family", "compiler"),
     [
-        *((family, True) for family in FAMILIES),
-        *(("qwen3_5", False), ("gemma3", False), ("gemma4", False)),
+        *((family, None) for family in FAMILIES),
+        *(
+            pytest.param(family, "g++", marks=pytest.mark.linux)
+            for family in ("qwen3_5", "qwen2_5_vl", "gemma3", "gemma4", "mistral3")
+        ),
     ],
 )
-def test_answers_equal_mlx_vlms(folder_of, family, cpu_kernels):
+def test_answers_equal_mlx_vlms(folder_of, monkeypatch, family, compiler):
+    """With a compiler, the tower and the text model run on the CPU kernels."""
+    monkeypatch.setenv("CXX", compiler or "")
     folder = folder_of(family)
-    settings = {"fast.cpu_kernels": cpu_kernels, "batch.mixed_prefill_step": 7}
-    engine = engine_for(folder, settings)
+    settings = {"model.lookup_tokens": 0, "batch.mixed_prefill_step": 7}
+    hardware = replace(MACHINE, compiler=compiler, cpu_cores=1)
+    engine, _ = start(plan_for(folder, settings, hardware=hardware))
+    assert {store.uses_kernels for store in engine.executor.runner.stores} == {bool(compiler)}
     layout = layout_of(engine)
     first, second, third, fourth = (picture(layout, seed) for seed in range(4))
 
@@ -218,7 +227,7 @@ def test_a_quantized_tower_equals_mlx_vlms(tmp_path):
 def test_attention_in_blocks_gives_the_same_encoding(folder_of, monkeypatch):
     monkeypatch.setattr("launcher.engine.model.multimodal.tower.SCORE_BLOCK_BYTES", 8000)
     folder = folder_of("mistral3")
-    engine = engine_for(folder, {"fast.cpu_kernels": False})
+    engine = engine_for(folder)
     layout = layout_of(engine)
     request = image_request(0, folder, layout, "See ", picture(layout, 0), "?")
     assert_matches_reference(folder, request, run(engine, [request])[0])
@@ -269,3 +278,25 @@ def test_the_largest_picture_is_encoded_within_its_ledger_lines(tmp_path, family
     assert encoding.nbytes == vision.feature_bytes * vision.layout.num_tokens(pixels.size)
     charged_bytes = vision.activation_bytes + vision.pixels_bytes + encoding.nbytes
     assert mx.get_peak_memory() - weights_bytes <= charged_bytes
+
+
+def test_an_adapter_gives_the_answer_of_its_merged_weights(folder_of, tmp_path):
+    folder = folder_of("qwen3_vl")
+    name = "language_model.model.layers.2.self_attn.q_proj"
+    down, up = (0.2 * mx.random.normal(shape, key=mx.random.key(0)) for shape in ((64, 2), (2, 64)))
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
+    lora = {"rank": 2, "scale": 1.0, "dropout": 0.0, "keys": ["self_attn.q_proj"]}
+    config = {"fine_tune_type": "lora", "num_layers": 1, "lora_parameters": lora}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    matrices = {f"{name}.lora_a": down, f"{name}.lora_b": up}
+    mx.save_safetensors(str(adapter / "adapters.safetensors"), matrices)
+    merged = shutil.copytree(folder, tmp_path / "merged")
+    tensors = heads.read_tensors(folder)
+    tensors[f"{name}.weight"] += (down @ up).T
+    mx.save_safetensors(str(merged / "model.safetensors"), tensors, {"format": "mlx"})
+
+    engine = engine_for(folder, {"model.adapter": str(adapter)})
+    layout = layout_of(engine)
+    request = image_request(0, folder, layout, "See ", picture(layout, 0), "?")
+    assert_matches_reference(merged, request, run(engine, [request])[0])

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from launcher.errors import DoesNotFit, SettingsError
 from launcher.memory.image_decoding import LIBRARY_BYTES
 from launcher.memory.image_layouts import Size
+from tests.support.models import write_config
 from tests.support.plans import plan_for
-from tests.support.vision_models import FAMILIES, write_vision_config
+from tests.support.vision_models import FAMILIES, write_vision_config, write_vision_model
 
 VISION_LINES = {
     "vision tower",
@@ -117,3 +118,24 @@ def test_any_picture_is_resized_within_the_limits(tmp_path, family):
         assert num_tokens == layout.num_tokens(size) <= layout.max_tokens(max_pixels)
 
     check()
+
+
+def test_among_several_models_a_share_holds_the_tower(model, tmp_path):
+    write_config(tmp_path)
+    models = {"models.sees.name": str(model), "models.reads.name": str(tmp_path)}
+    plan = plan_for(None, models | {"memory.budget_gib": 6})
+    plan.check_fits()
+    sees, reads = (member.plan for member in plan.lineup.members)
+    assert sees.fit.model_spec.vision.max_pixels == 2**21
+    assert not reads.fit.model_spec.vision
+
+
+@pytest.mark.e2e
+def test_a_cluster_runs_without_the_tower_and_says_so(tmp_path):
+    write_vision_model(tmp_path, "qwen3_vl")
+    cluster = {"cluster.nodes": "127.0.0.1:7001,127.0.0.1:7002", "cluster.split": "pipeline"}
+    plan = plan_for(tmp_path, cluster)
+    assert not any(node.plan.fit.model_spec.vision for node in plan.cluster.nodes)
+    assert any("a cluster cannot run a tower" in warning for warning in plan.warnings)
+    with pytest.raises(SettingsError, match="a cluster cannot run a tower"):
+        plan_for(tmp_path, cluster | {"media.vision": True})

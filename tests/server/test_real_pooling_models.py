@@ -2,29 +2,13 @@
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
-from launcher.checkpoint.files import WEIGHTS
 from tests.support.pooling import embedder_for, reranker_for, scores_of
 
 pytestmark = pytest.mark.e2e
 
 SHORT_STEPS = {"batch.prefill_step": 32}  # start-up profiles one step, which takes seconds here
 SENTENCES = ["The weather is lovely today.", "It's so sunny outside!", "He drove to the stadium."]
-
-
-@pytest.fixture
-def download(monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-
-    def folder_of(name):
-        try:
-            return snapshot_download(name, allow_patterns=["*.json", "*.txt", WEIGHTS])
-        except (HfHubHTTPError, LocalEntryNotFoundError):
-            pytest.skip("the hub cannot be reached")
-
-    return folder_of
 
 
 def test_minilm_gives_the_similarities_in_sentence_transformers_readme(download):
