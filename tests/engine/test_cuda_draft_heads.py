@@ -78,7 +78,8 @@ def test_drafting_and_verification_are_replayed(tmp_path, monkeypatch, case):
         for subject in (engine, stock)
     )
     distances = mx.linalg.norm(expected[:, None] - actual, axis=-1).min(axis=-1)
-    assert mx.mean(distances < 0.1 * mx.linalg.norm(expected, axis=-1)) > 0.8
+    # Rounding gives up to 0.025, and the rows of two positions may differ by only 0.05.
+    assert mx.all(distances < 0.04 * mx.linalg.norm(expected, axis=-1))
     counts = engine.executor.counts
     assert 2 <= counts["drafts"] == counts["accepted_tokens"] < counts["draft_tokens"]
 

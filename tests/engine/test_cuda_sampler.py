@@ -9,7 +9,8 @@ import pytest
 
 from launcher.engine.backends.cuda import sampler
 from launcher.engine.protocol.request import Request, SamplingParams
-from launcher.engine.sample.batch_sampler import BatchSampler
+from launcher.engine.protocol.scheduler_output import SamplingState, ScheduledSeq
+from launcher.engine.sample.batch_sampler import BatchSampler, DraftRow
 from launcher.engine.sample.sampler import sample
 from tests.support.cuda import build, device  # noqa: F401
 from tests.support.plans import plan_for, run, start, tokens_of, with_kernels
@@ -48,6 +49,27 @@ def test_ties_masked_alternatives_and_bad_rows_are_as_on_mlx_operations():
     for token, reference in zip(tokens[3:], expected[3:], strict=True):
         assert token.id == reference.id
         np.testing.assert_allclose(token.alternatives, reference.alternatives, atol=1e-5)
+
+
+@pytest.mark.parametrize("implementation", [sampler.sample, sample], ids=["kernels", "mlx"])
+def test_a_draft_is_the_token_that_the_model_samples_from_sharper_logits(implementation):
+    """The drafter's vocabulary is the smaller, and only a penalty keeps token 7 from repeating."""
+    logits = mx.random.normal((1, 290), key=mx.random.key(0))
+    logits[0, 7] = 9
+    padded = mx.pad(logits / 0.8, [(0, 0), (0, 10)], constant_values=-mx.inf)
+    drafts = set()
+    for seed in range(6):
+        params = SamplingParams(1.0, top_k=20, presence_penalty=20, seed=seed)
+        state = SamplingState(0, Request(0, [1, 2], sampling=params), [1, 2])
+        seq = ScheduledSeq([2], 1, {}, True, state, num_draft_tokens=1)
+        batch_sampler = BatchSampler(implementation, 300)
+        batch_sampler.prepare([state])
+        input_ids = mx.array([2, 7], mx.uint32)
+        sampled = batch_sampler.sample(mx.tile(padded, (2, 1)), [(0, seq)], input_ids, [], mx.array)
+        draft = batch_sampler.sample_drafts(logits, [DraftRow(seq, 1)], input_ids[1:], mx.array)
+        assert sampled.tokens.tolist() == [7, draft.item()]
+        drafts.add(draft.item())
+    assert len(drafts) > 2 and 7 not in drafts
 
 
 def plan_with_kernels(tiny, **changes):
