@@ -69,7 +69,8 @@ def test_servable_says_whether_a_model_that_fits_would_start(
         assert cause in model["problem"] and cause in plan.warnings[-1]
         with pytest.raises(LaunchError, match=cause):
             plan.check_runs()
-        done = launch("fit", tmp_path, "--dtype", dtype, "--profile", "cpu", "--json")
+        flags = ["--dtype", dtype, "--no-cpu-kernels", "--profile", "cpu", "--json"]
+        done = launch("fit", tmp_path, *flags)
         (cell,) = json.loads(done.stdout)["models"][0]["machines"]
         assert not cell["fits"] and cause in cell["problem"]
 
@@ -78,7 +79,8 @@ def test_a_strict_check_fails_a_model_that_would_not_start(tmp_path):
     write_config(tmp_path, "moe")
     for table, dtype in (("model", "dtype"), ("models.one", "model.dtype")):
         path = tmp_path / "mine.toml"
-        path.write_text(f'extends = "cpu"\n[{table}]\nname = "./"\n{dtype} = "bfloat16"')
+        machine = 'extends = "cpu"\nfast.cpu_kernels = false'
+        path.write_text(f'{machine}\n[{table}]\nname = "./"\n{dtype} = "bfloat16"')
         (finding,) = [
             finding
             for finding in check_profiles([str(path)], environment(), True)
