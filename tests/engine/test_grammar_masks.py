@@ -107,6 +107,7 @@ def test_a_preempted_sequence_resumes_in_its_grammar(tiny):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.long
 def test_speculation_gives_the_same_tokens(tiny, seed):
     letters = dict.fromkeys(processor_for(tiny()).tokenizer.encode("ab"), 100.0)
     long_string = {"type": "string", "minLength": 60, "maxLength": 60}

@@ -143,6 +143,7 @@ def test_only_a_footprint_past_the_emergency_limit_clears_the_caches(tiny):
     assert (engine.stats().clears["emergency"], engine.stats().prompt_cache_bytes) == (1, 0)
 
 
+@pytest.mark.long
 def test_an_oversized_request_is_refused_before_prefill_and_the_next_is_served(tiny):
     plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.326})
     engine, engine_info = start(plan)
@@ -162,6 +163,7 @@ def test_an_oversized_request_is_refused_before_prefill_and_the_next_is_served(t
     assert engine.stats().reserved_bytes == 0
 
 
+@pytest.mark.long
 def test_a_kv_budget_is_named_where_it_is_the_limit(tiny):
     plan = plan_for(tiny(**WIDE), {"kv.budget": "8MiB"})
     assert plan.merged["kv.max_context"].where == "the longest that kv.budget allows"
@@ -169,6 +171,7 @@ def test_a_kv_budget_is_named_where_it_is_the_limit(tiny):
     assert "12.0 MiB; kv.budget (--kv-cache-budget) allows 8.0 MiB" in output.failure.message
 
 
+@pytest.mark.long
 def test_no_sampling_option_lets_the_prompt_cache_exceed_its_limit(tiny):
     engine = engine_for(tiny(**WIDE), {"prompt_cache.limit": "6MiB"})
     for options in (
@@ -202,6 +205,7 @@ def test_limits_reach_mlx_and_the_log(tiny, monkeypatch, caplog, wired, expected
 
 
 @pytest.mark.parametrize("family", ["hybrid", "mamba", "sparse-mla", "sliding"])
+@pytest.mark.long
 def test_no_graph_grows_in_a_batch_that_never_drains(tiny, family):
     engine = engine_for(tiny(family))
     engine.add(Request(0, [1] * 9, 400, SamplingParams(frequency_penalty=0.5)))
@@ -219,6 +223,7 @@ def test_no_graph_grows_in_a_batch_that_never_drains(tiny, family):
     assert max(sizes[60:]) <= max(sizes[:60]) < 100
 
 
+@pytest.mark.long
 def test_what_is_measured_above_the_estimate_shortens_the_context(tiny):
     plan = plan_for(tiny(**WIDE), {"memory.budget_gib": 0.346})
     usual = start(plan)[1].capacity
@@ -263,6 +268,7 @@ def test_a_restart_gives_the_draft_model_the_new_chunk_size(tiny):
 
 @pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
+@pytest.mark.long
 def test_a_chat_grows_to_nine_tenths_of_a_context_that_the_budget_limits(tiny, family):
     """Every other completion is edited, as when a template strips the reasoning."""
     plan = plan_for(tiny(family, **WIDE), {"memory.budget_gib": 0.331})
@@ -281,6 +287,7 @@ def test_a_chat_grows_to_nine_tenths_of_a_context_that_the_budget_limits(tiny, f
 
 @pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("family", ["dense", "sliding", "hybrid"])
+@pytest.mark.long
 def test_shared_pages_are_held_once(tiny, family):
     engine = engine_for(tiny(family, **WIDE), {"batch.parallel": 16})
     for number in range(16):

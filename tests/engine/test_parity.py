@@ -226,6 +226,7 @@ def test_a_bounded_cache_matches_mlx_lms_when_that_prefills_token_by_token(tiny)
 
 
 @pytest.mark.parametrize(("neighbours", "batches"), [(3, True), (4, True), (30, False)])
+@pytest.mark.long
 def test_state_that_grows_over_the_first_tokens_fails_no_step(tiny, neighbours, batches):
     folder = tiny("n-gram", emb_neighbor_num=neighbours)
     engine = engine_for(folder, {"prompt_cache.enabled": False})

@@ -241,6 +241,7 @@ def test_a_sequence_does_not_inherit_nans(tiny):
     assert_same(tiny(), request, outputs)
 
 
+@pytest.mark.long
 def test_padding_has_a_ledger_line_and_gives_way_to_requests(tiny):
     model = tiny(**DEEP)
     line = next(line for line in plan_for(model).model.ledger if line.name == "batch padding")
@@ -260,6 +261,7 @@ def test_padding_has_a_ledger_line_and_gives_way_to_requests(tiny):
 
 @pytest.mark.slow_unless("dense")
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
+@pytest.mark.long
 def test_padding_keeps_within_a_ceiling_that_rises_and_falls(tiny, family):
     engine = engine_for(tiny(family, **WIDE, num_hidden_layers=4), {"allocator.cache_limit": 0})
     random = Random(1)

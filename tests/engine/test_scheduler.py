@@ -25,6 +25,7 @@ EVENTS = st.one_of(
 )
 
 
+@pytest.mark.long
 @settings(max_examples=150)
 @given(
     st.floats(4, 14),

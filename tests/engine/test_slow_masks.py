@@ -51,6 +51,7 @@ def block_mask(monkeypatch):
 @pytest.mark.slow_unless("overlap")
 @pytest.mark.parametrize("family", ["dense", "sliding", "moe", "hybrid"])
 @pytest.mark.parametrize("mode", ["plain", "overlap", "lookup", "draft"])
+@pytest.mark.long
 def test_others_finish_while_a_mask_is_stuck_and_every_completion_is_the_same(
     tiny, block_mask, family, mode
 ):

@@ -134,6 +134,7 @@ VALID = {"prompt": "a", "messages": HELLO, "input": "a", "tokens": [1], "max_tok
 
 @settings(max_examples=400)
 @given(st.sampled_from(sorted(ROUTES)), st.data())
+@pytest.mark.long
 def test_no_body_gets_a_5xx_or_hangs(server, route, data):
     names = st.sampled_from(sorted(ROUTES[route].model_fields.keys() - LENGTHS))
     body = VALID | data.draw(st.dictionaries(names, SCALARS | VALUES, max_size=2))

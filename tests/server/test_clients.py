@@ -162,6 +162,7 @@ def test_repeated_prompts_get_their_own_random_numbers(server):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
+@pytest.mark.long
 def test_echo_with_logprobs_scores_the_prompt(server, tiny, max_tokens):
     import mlx.core as mx
     from mlx_lm.utils import load_model
