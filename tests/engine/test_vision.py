@@ -268,7 +268,7 @@ def test_the_largest_picture_is_encoded_within_its_ledger_lines(tmp_path, family
     plan = plan_for(tmp_path, {"model.dtype": "float32", "media.max_pixels": 2**16})
     vision = plan.fit.model_spec.vision
     vision = replace(vision, max_pixels=min(vision.max_pixels, 2**13))
-    encoder = Encoder(new_tower(tmp_path, config), mx.float32, fused_head_sizes=())
+    encoder = Encoder(new_tower(tmp_path, config), mx.float32, (), vision.activation_bytes)
     pixels = picture(vision.layout, 0, (64, 64), vision.max_pixels)
     mx.eval(encoder.tower.parameters())
     mx.reset_peak_memory()

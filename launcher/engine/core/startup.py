@@ -195,10 +195,12 @@ def load_runners(
 
 
 def _make_encoder(config: EngineConfig, tower: Tower) -> Encoder:
-    dtype = config.estimate.model_spec.dtype
+    model_spec = config.estimate.model_spec
+    assert model_spec.vision
+    dtype = model_spec.dtype
     stock_head_sizes = () if dtype == "float32" else config.hardware.backend.fused_head_sizes
     fused_head_sizes = prepare_tower(tower, config.settings.fast) or stock_head_sizes
-    return Encoder(tower, getattr(mx, dtype), fused_head_sizes)
+    return Encoder(tower, getattr(mx, dtype), fused_head_sizes, model_spec.vision.activation_bytes)
 
 
 def make_executor(

@@ -17,7 +17,8 @@ from launcher.memory.model_spec import ModelSpec
 from launcher.memory.vision_spec import VisionSpec
 
 # A layer's activations for one patch: copies of its linear layers' outputs, and float32 copies of
-# the hidden state, in which towers apply their rotary embeddings and norms.
+# the hidden state, in which towers apply their rotary embeddings and norms. On the CPU kernels, one
+# layer of each family's real width peaked at 61 to 68% of this.
 _LINEAR_COPIES = 2
 _HIDDEN_COPIES = 12
 _NOT_INSTALLED = (

@@ -23,11 +23,18 @@ class _Job:
 class Encoder:
     """Owns a tower and the encoder cache. `EncoderScheduler` decides what they hold and do."""
 
-    def __init__(self, tower: Tower, dtype: mx.Dtype, fused_head_sizes: Collection[int]) -> None:
+    def __init__(
+        self,
+        tower: Tower,
+        dtype: mx.Dtype,
+        fused_head_sizes: Collection[int],
+        activation_bytes: int,
+    ) -> None:
         self.tower = tower
         self.encodings: dict[bytes, mx.array] = {}  # by the picture's hash
         self._dtype = dtype
         self._fused_head_sizes = fused_head_sizes
+        self._activation_bytes = activation_bytes
         self._job: _Job | None = None
 
     def reset(self) -> None:
@@ -41,7 +48,13 @@ class Encoder:
             if self._job and self._job.hash == image_hash:
                 self._job = None
         for work in step.work:
-            self._advance(work, after_stage)
+            # Above its limit, MLX waits for queued work before it allocates more. Without that,
+            # all of a layer's temporaries may exist at once, which is more than the ledger has.
+            step_limit = mx.set_memory_limit(mx.get_active_memory() + self._activation_bytes // 2)
+            try:
+                self._advance(work, after_stage)
+            finally:
+                mx.set_memory_limit(step_limit)
 
     def _advance(self, work: EncodingWork, after_stage: Callable[[], None]) -> None:
         job = self._job or self._begin(work.pixels)
