@@ -117,6 +117,7 @@ class Bench:
         for target in targets:
             self._progress(f"{target.label}, first request, to {target.client.model}")
             target.client.sampling = self._sampling
+            target.client.only_chats = all(load.name == "image" for load in self._workloads)
             began = time.perf_counter()
             target.client.body(BenchRequest(1, 1), "")  # makes the calibrating request
             self.result.details.setdefault("servers", {})[target.label] = {

@@ -35,6 +35,7 @@ class Client:
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         self.url = url
         self.sampling: dict[str, float] = {}  # request fields that replace greedy decoding
+        self.only_chats = False  # some vision servers, such as mlx-vlm's, have no completions route
         self._parts = urlsplit(url)
         self._root = self._parts.path.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
@@ -79,7 +80,8 @@ class Client:
     @cached_property
     def characters_per_token(self) -> float:
         """The characters in a prompt token. One request measures it, so no tokenizer is needed."""
-        sample = self.complete(self._make_body(_random_text(240, "calibration"), 1))
+        body = self._make_body(_random_text(240, "calibration"), 1)
+        sample = self.complete(_as_chat(body) if self.only_chats else body)
         if sample.outcome != "ok":
             raise LaunchError(f"{self.url} did not answer a first request: {sample.detail}")
         return 240 / sample.prompt_tokens if sample.prompt_tokens else 5
@@ -89,8 +91,7 @@ class Client:
         body = self._make_body(self.prompt(request, seed), request.max_tokens)
         if request.has_image:
             image = {"type": "image_url", "image_url": {"url": screenshot_url(seed)}}
-            text = {"type": "text", "text": body.pop("prompt")}
-            body["messages"] = [{"role": "user", "content": [image, text]}]
+            return _as_chat(body, image)
         return body
 
     def prompt(self, request: BenchRequest, seed: str) -> str:
@@ -167,6 +168,13 @@ class Client:
     def _connection(self, timeout: float) -> HTTPConnection:
         kind = HTTPSConnection if self._parts.scheme == "https" else HTTPConnection
         return kind(self._parts.netloc, timeout=timeout)
+
+
+def _as_chat(body: dict[str, Any], *images: dict[str, Any]) -> dict[str, Any]:
+    """Turn a completion's body into a chat's, with `images` before its prompt."""
+    chat = dict(body)
+    text = {"type": "text", "text": chat.pop("prompt")}
+    return chat | {"messages": [{"role": "user", "content": [*images, text]}]}
 
 
 def failed_outcome(status: int) -> str:
