@@ -63,9 +63,11 @@ def checked_folder(name: str, revision: str | None = None) -> Path:
     assert folder
     source, bits = split_name(name)
     if not folder.is_dir():
-        raise LaunchError(
-            f"{name} is not on this machine. Make it with `launch pull {source} --bits {bits}`."
-        )
+        # The name keeps only the last part of a folder, which has no slash as a hub id has.
+        how = f"`launch pull {source} --bits {bits}`"
+        if "/" not in source:
+            how = f"`launch pull PATH/{source} --bits {bits}`, giving the original folder's path"
+        raise LaunchError(f"{name} is not on this machine. Make it with {how}.")
     made_from = read_provenance(folder)
     if revision not in (None, made_from.revision, made_from.commit):
         actual = f"revision {made_from.commit}" if made_from.commit else "a folder"

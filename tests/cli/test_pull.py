@@ -278,3 +278,8 @@ def test_a_converted_model_is_only_its_own_revision(hub):
     assert converted.checked_folder(name, "v1") == converted.checked_folder(name, OLD_COMMIT)
     with pytest.raises(LaunchError, match="not from revision main"):
         converted.checked_folder(name, "main")
+
+
+def test_a_missing_model_that_was_made_from_a_folder_asks_for_the_path(hub):
+    with pytest.raises(LaunchError, match="launch pull PATH/mine --bits 4"):
+        fetch("mine:4bit")
