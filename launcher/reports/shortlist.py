@@ -15,7 +15,9 @@ import tomli_w
 
 from launcher.engine.entrypoints.queries import model_sizer
 from launcher.errors import Problem, SettingsError
-from launcher.memory.model_spec import KVCacheSpec, ModelSpec
+from launcher.memory import image_layouts
+from launcher.memory.model_spec import DraftHeadSpec, KVCacheSpec, ModelSpec
+from launcher.memory.vision_spec import VisionSpec
 from launcher.planner import Planner
 from launcher.reports.fit import SCHEMA, describe_machine, plan_cell
 from launcher.settings.layers import parse_layer
@@ -53,9 +55,7 @@ def shortlist_report(planner: Planner) -> dict[str, Any]:
 
 
 def _describe(planner: Planner, entry: dict[str, Any]) -> dict[str, Any]:
-    sizes = entry["sizes"]
-    caches = tuple(KVCacheSpec(**cache) for cache in sizes["caches"])
-    model_spec = ModelSpec(name=entry["name"], **sizes | {"caches": caches})
+    model_spec = _read_spec(entry["name"], entry["sizes"])
     values = {**SIZED_WITH, "model.name": entry["name"]}
     layer = parse_layer("cli", [(key, value, "launch fit") for key, value in values.items()])
     planner = replace(
@@ -70,6 +70,22 @@ def _describe(planner: Planner, entry: dict[str, Any]) -> dict[str, Any]:
         **cell,
         "verdict": _verdict(cell),
     }
+
+
+def _read_spec(name: str, sizes: dict[str, Any]) -> ModelSpec:
+    """Return the spec that `format_entry` wrote."""
+
+    def with_caches(table: dict[str, Any]) -> dict[str, Any]:
+        return table | {"caches": tuple(KVCacheSpec(**cache) for cache in table.get("caches", ()))}
+
+    values = with_caches(sizes)
+    if head := sizes.get("available_head"):
+        values["available_head"] = DraftHeadSpec(**with_caches(head))
+    if vision := sizes.get("available_vision"):
+        geometry = dict(vision["layout"])
+        layout = getattr(image_layouts, geometry.pop("class"))(**geometry)
+        values["available_vision"] = VisionSpec(**vision | {"layout": layout})
+    return ModelSpec(name=name, **values)
 
 
 def _verdict(cell: dict[str, Any]) -> str:
@@ -92,20 +108,25 @@ def _rank(model: dict[str, Any]) -> tuple[int, float]:
 
 
 def format_entry(model_spec: ModelSpec) -> str:
-    """Return a model's table for shortlist.toml."""
+    """Return a model's table for shortlist.toml, from its spec as the sizer gave it."""
 
     def sizes_of(spec: Any) -> dict[str, Any]:
         values = {field: getattr(spec, field.name) for field in fields(spec)}
         return {
             field.name: value
             for field, value in values.items()
-            if isinstance(value, int | str) and value != field.default
+            if isinstance(value, int | float | str) and value != field.default
         }
 
     sizes = sizes_of(model_spec)
     for key in ("name", "revision", "lacks_tokenizer"):
         sizes.pop(key, None)
     sizes["caches"] = list(map(sizes_of, model_spec.caches))
+    if head := model_spec.available_head:
+        sizes["available_head"] = sizes_of(head) | {"caches": list(map(sizes_of, head.caches))}
+    if vision := model_spec.available_vision:
+        layout = {"class": type(vision.layout).__name__, **sizes_of(vision.layout)}
+        sizes["available_vision"] = sizes_of(vision) | {"layout": layout}
     return tomli_w.dumps({"models": [{"name": model_spec.name, "about": "", "sizes": sizes}]})
 
 

@@ -21,9 +21,10 @@ from launcher.reports.shortlist import format_entry, shortlist_report
 from launcher.settings.layers import flag_layer
 from launcher.settings.profiles import load_profile, shipped_profiles
 from launcher.settings.sizes import GIB
-from tests.support import machines
+from tests.support import heads, machines
 from tests.support.models import write_config
 from tests.support.plans import MACHINE, plan_for, size_here
+from tests.support.vision_models import write_vision_config
 
 
 def planner_for(profile, chip=None, sizer=size_here, **flags):
@@ -196,11 +197,21 @@ def test_every_shipped_gpu_has_a_chip():
     assert all(chip_of(machine) for machine in hardware if machine.family != "cpu")
 
 
-def test_an_entry_of_the_list_gives_the_plan_of_its_model(tmp_path, monkeypatch):
-    write_config(tmp_path, "hybrid", max_position_embeddings=10**8)
+@pytest.mark.parametrize("part", [None, "vision", "draft_head"])
+def test_an_entry_of_the_list_gives_the_plan_of_its_model(tmp_path, monkeypatch, part):
+    if part == "vision":
+        pytest.importorskip("mlx_vlm")
+        write_vision_config(tmp_path, "qwen3_5", text={"max_position_embeddings": 10**8})
+    elif part:
+        model = heads.write_target(tmp_path / "model", "qwen")
+        heads.put_inside(tmp_path / "inside", model, heads.write_head(tmp_path / "head", "qwen"))
+        tmp_path /= "inside"
+    else:
+        write_config(tmp_path, "hybrid", max_position_embeddings=10**8)
     planner = planner_for("m-series-16g", **{"model.name": str(tmp_path)})
     plan = planner.plan()
-    entry = format_entry(plan.fit.model_spec)
+    assert not part or getattr(plan.fit.model_spec, part)
+    entry = format_entry(size_here(str(tmp_path), [None], plan.settings)[0])
     (tmp_path / "list.toml").write_text(f"date = 2026-01-01\n{entry}")
     monkeypatch.setattr("launcher.reports.shortlist._LIST_FILE", tmp_path / "list.toml")
     (model,) = shortlist_report(replace(planner, sizer=None))["models"]
