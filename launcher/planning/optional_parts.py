@@ -1,7 +1,7 @@
 """Decide whether the budget has room for a part that a model runs without, such as a draft head."""
 
-from launcher.planning.derive import user_cache_bytes
 from launcher.planning.memory_estimate import MemoryEstimate
+from launcher.planning.shortfall import missing_bytes
 from launcher.settings.merge import ResolvedSettings
 
 # A part that nobody asked for must leave this many tokens of context, or else this share of them.
@@ -15,8 +15,7 @@ def why_too_large(
     """Return why the budget is better spent without the part that the switch `key` turns on."""
     is_context_set = resolved.set_by_user("kv.max_context")
     required = with_part.context_limit if is_context_set else with_part.short_context
-    spare_bytes = with_part.spare_bytes(required)
-    if not with_part.holds(required) or spare_bytes < user_cache_bytes(resolved):
+    if not with_part.holds(required) or missing_bytes(with_part, resolved, required) > 0:
         return "it does not fit the budget"
     if is_context_set or resolved.set_by_user(key):
         return None

@@ -1,6 +1,7 @@
 """When a plan uses a draft head, what it charges for it, and what it says when it does not."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -124,3 +125,23 @@ def test_a_head_is_not_exported_as_mlx_lms_draft_model(root):
     text = export(plan_for(root / "model", {"model.draft": str(root / "head")}), "mlx-lm")
     assert "--draft-model" not in text
     assert "# - model.draft (" in text
+
+
+@pytest.mark.parametrize(
+    ("requires", "more"),
+    [("{ context = 2048, concurrency = 4 }", {}), ("{}", {"batch.prefill_step": 2048})],
+)
+def test_a_head_leaves_a_share_what_it_was_computed_for(root, tmp_path, requires, more):
+    (profile := tmp_path / "team.toml").write_text(f'extends = "cpu"\nrequires = {requires}\n')
+    flags = {"models.chat.name": str(root / "inside"), "models.other.name": str(root / "model")}
+    flags |= {"models.chat.default": True, **more}
+    build = partial(plan_for, None, profile=profile)
+    without = build(flags | {"model.mtp": False}).fit
+    if more:
+        needed_bytes = without.budget_bytes - without.spare_bytes(2048, 2048)
+    else:
+        needed_bytes = without.budget_bytes - without.spare_bytes(2048, requests=4)
+    plan = build(flags | {"models.chat.max_memory": needed_bytes + 9999})
+    plan.check_fits()
+    assert more or plan.fit.holds(2048, 4)
+    assert build(flags).fit.model_spec.draft_head and not plan.fit.model_spec.draft_head

@@ -301,3 +301,13 @@ def test_growing_keeps_every_set_and_leaves_nothing_that_a_model_could_take(size
         assert min(
             shares.spare_bytes(grown, group, room) for group in groups if name in group
         ) < len(sizes)
+
+
+def test_only_a_server_with_a_model_that_generates_has_a_grammar_checker(tiny, tmp_path):
+    write_embedder(tmp_path)
+
+    def has_checker(second):
+        flags = {"models.first.name": str(tmp_path), "models.second.name": str(second)}
+        return any(line.name == "grammar checker" for line in plan_for(None, flags).lineup.ledger)
+
+    assert has_checker(tiny()) and not has_checker(tmp_path)

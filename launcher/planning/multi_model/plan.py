@@ -73,6 +73,9 @@ class _BudgetDivision:
         max_num_seqs = sum(
             needs.empty_plan.settings.batch.parallel for needs in self.needs.values()
         )
+        is_pooling = all(needs.empty_plan.fit.model_spec.pooling for needs in self.needs.values())
+        if is_pooling and resolved["server.grammar_memory"].value is None:
+            resolved = resolved.derive("server.grammar_memory", 0, "no model generates")
         for key, size in (
             ("server.max_body", default_max_body(context)),
             ("server.queue_memory", default_queue_memory(left_bytes, max_num_seqs)),
@@ -216,10 +219,13 @@ def build_multi_model_plan(
         is_crowded = any(table.name in group for group in overfull)
         share = (division.min_shares if is_crowded else sizes)[table.name]
         questions = {"context": context, "media_tokens": media_tokens} if table.default else {}
-        plan = _build_within_context(
-            max_context,
+        build_member = partial(
+            _build_within_context, max_context, build=partial(build, share=share, **questions)
+        )
+        plan = _build_as_required(
+            division.needs[table.name].requires,
             division.for_member(table, max_context),
-            partial(build, share=share, **questions),
+            build_member,
         )
         if plan.model and (shortfall := _shortfall(division, table)):
             plan = replace(plan, model=replace(plan.model, shortfall=shortfall))
@@ -236,6 +242,27 @@ def build_multi_model_plan(
     )
     default = lineup.default.plan
     return replace(default, budget=division.budget, warnings=_warnings(members), lineup=lineup)
+
+
+def _build_as_required(
+    requires: Requirements, resolved: ResolvedSettings, build: Callable[[ResolvedSettings], Plan]
+) -> Plan:
+    """Build a model's plan, without a tower or a head that takes what the profile requires.
+
+    Shares are computed without those parts, unless the user asked for them.
+    """
+    plan = build(resolved)
+    if not (requires.context or requires.concurrency):
+        return plan
+    context = requires.context or plan.fit.short_context
+    candidate = plan
+    model_spec = plan.fit.model_spec
+    for key, part in (("media.vision", model_spec.vision), ("model.mtp", model_spec.draft_head)):
+        is_met = candidate.fit.holds(context, requires.concurrency or 1)
+        if part and not (is_met or resolved.set_by_user(key)):
+            resolved = resolved.derive(key, False, "no room beside what the profile requires")
+            candidate = build(resolved)
+    return candidate if candidate.fit.holds(context, requires.concurrency or 1) else plan
 
 
 def _build_within_context(
