@@ -13,6 +13,7 @@ from functools import partial
 import uvicorn
 
 from launcher.errors import LaunchError, Problem, SettingsError
+from launcher.hardware import kernel_build
 from launcher.instances import hold_budget
 from launcher.ipc.heap import return_freed_memory
 from launcher.planning.plan import Plan
@@ -42,7 +43,18 @@ def serve(plan: Plan) -> None:
     return_freed_memory()
     with bind(plan) as listener, hold_budget(plan, listener.getsockname()[1]):
         _raise_open_file_limit()
+        _build_cpu_kernels(plan)
         asyncio.run(_run(plan, listener))
+
+
+def _build_cpu_kernels(plan: Plan) -> None:
+    """Run the compiler, if it is due, while no tokenizer or engine holds any of the budget."""
+    if any(engine_plan.settings.fast.cpu_kernels for engine_plan in plan.engine_plans):
+        try:
+            kernel_build.build_primitive()
+            kernel_build.build_kernels()
+        except (OSError, RuntimeError) as error:  # each engine then turns the kernels off
+            log.warning("The CPU kernels cannot be built: %s.", error)
 
 
 def _raise_open_file_limit() -> None:

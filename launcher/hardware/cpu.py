@@ -5,6 +5,7 @@ import sys
 
 from launcher.hardware.compiler import Compiler, find_compiler
 from launcher.hardware.cpu_cores import usable_cores
+from launcher.hardware.kernel_build import is_built
 from launcher.hardware.machine import Hardware, Host
 from launcher.hardware.memory import host_memory
 
@@ -27,4 +28,5 @@ def probe(host: Host) -> Hardware:
         cpu_cores=usable_cores(host),
         compiler=compiler.path,
         compiler_problem=compiler.problem,
+        needs_kernel_build=bool(compiler.path) and not is_built(),
     )

@@ -82,6 +82,7 @@ class Hardware:
     cpu_cores: int | None = None  # the physical cores that we may keep busy, if the CPU is in use
     compiler: str | None = None  # the path of a compiler that can build the CPU kernels
     compiler_problem: str | None = None  # what the CPU kernels lack, and how to get it
+    needs_kernel_build: bool = False  # that compiler has yet to run
     mlx_problem: str | None = None  # why MLX cannot run at all
     idle_gpu: "Hardware | None" = None  # a GPU that the installed MLX cannot use
     warnings: tuple[str, ...] = ()

@@ -69,7 +69,7 @@ def for_machine(
         for key in ("fast.linear_kernels", "fast.paged_attention"):
             resolved = resolved.derive(key, False, "needs compute capability 8.0")
     if backend.name in DECLARATIONS["fast.cpu_kernels"].option.backends:
-        resolved, kernel_warnings = cpu_kernels.for_machine(resolved, hardware)
+        resolved, kernel_warnings = cpu_kernels.for_machine(resolved, hardware, budget.bytes)
         warnings += kernel_warnings
     if resolved["fast.openblas"].value and not (hardware.openblas or hardware.simulated):
         resolved = resolved.derive("fast.openblas", False, "OpenBLAS is not installed")

@@ -5,11 +5,12 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
-from launcher.engine.backends.cpu import attention, build, kernel, matmul
+from launcher.engine.backends.cpu import attention, kernel, matmul
 from launcher.engine.model.patching import patched
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.verification.models import VOCABULARY
 from launcher.engine.verification.parity import measure_parity
+from launcher.hardware import kernel_build
 from launcher.reports.explain import explain
 from launcher.settings.sizes import MIB
 from tests.support.cluster import engines, write_cluster
@@ -145,7 +146,7 @@ def break_attention(monkeypatch):
 
 def break_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "false")
-    monkeypatch.setattr(kernel, "library", build.build_kernels)
+    monkeypatch.setattr(kernel, "library", kernel_build.build_kernels)
 
 
 @runs_kernels

@@ -14,7 +14,7 @@ import pytest
 from mlx_lm.models.activations import SwigluOAI
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
-from launcher.engine.backends.cpu import build, kernel, matmul, operations, sampler
+from launcher.engine.backends.cpu import kernel, matmul, operations, sampler
 from launcher.engine.backends.cpu.attention import CpuPageStore
 from launcher.engine.backends.cpu.dense_attention import dense_attention
 from launcher.engine.backends.cpu.linear import speed_up_linears
@@ -26,6 +26,7 @@ from launcher.engine.model.cache_specs import Heads, LayerCacheSpec, Quantizatio
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.request import SamplingParams
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
+from launcher.hardware import kernel_build
 from launcher.memory.model_spec import KVCacheGroup, count_pages
 from tests.support.sampling import Row, assert_sampled_as_by_a_sort, sample_rows, varied_rows
 
@@ -51,7 +52,7 @@ def instructions(request, monkeypatch):
     monkeypatch.setenv("CXX", "g++")
     target = [] if request.param == "native" else [f"-march={request.param}"]
     if request.param not in LIBRARIES:
-        LIBRARIES[request.param] = ctypes.CDLL(str(build.build_kernels(target)))
+        LIBRARIES[request.param] = ctypes.CDLL(str(kernel_build.build_kernels(target)))
     use_library(LIBRARIES[request.param], monkeypatch)
 
 
@@ -277,7 +278,7 @@ def test_every_instruction_set_compiles(instructions):
         pytest.skip("needs an x86 machine with g++-aarch64-linux-gnu")
     targets = [(["-march=icelake-server"], "g++"), (["-march=armv8.2-a+dotprod"], arm)]
     with ThreadPoolExecutor() as pool:
-        libraries = pool.map(lambda target: build.build_kernels(*target), targets)
+        libraries = pool.map(lambda target: kernel_build.build_kernels(*target), targets)
     assert all(b"set_num_threads" in library.read_bytes() for library in libraries)
 
 

@@ -213,9 +213,7 @@ def test_a_model_whose_files_are_gone_or_unknown_does_not_stop_the_others(tiny, 
 @pytest.mark.linux
 def test_swaps_under_load_stay_inside_the_budget(tiny):
     command = [sys.executable, ROOT / "benchmarks/swaps.py", "--swaps", "2", "--model", tiny()]
-    # On a fresh machine, the compiler of the CPU kernels alone would pass this small budget.
-    env = environment({"LAUNCH_FAST__CPU_KERNELS": "false"})
-    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=240)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr
     result = json.loads(done.stdout)
     assert (result["failed"], result["most_engines"]) == (0, 1)

@@ -11,6 +11,7 @@ from launcher.engine.backends.registry import load_cpu_kernels
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.model.one_bit import convert_one_bit_on_cpu
 from launcher.engine.protocol.config import EngineConfig
+from launcher.hardware import kernel_build
 
 _TURNED_OFF = "{key} is turned off: at start-up, {cause}. Please report this."
 
@@ -32,6 +33,7 @@ def load_checked(
         try:
             # The compiler has ended before the weights take their memory.
             with attribute_failure(cpu_kernels.BUILD):
+                _check_may_compile(config)
                 load_cpu_kernels(config.settings.fast)
             return config, load(config), tuple(warnings)
         except FastPathFailed as failure:
@@ -41,3 +43,10 @@ def load_checked(
         # A backend modifies a model irreversibly, so free the model before it is loaded again.
         gc.collect()
         allocator.clear("memory")
+
+
+def _check_may_compile(config: EngineConfig) -> None:
+    """Raise if one of several models would run the compiler, for which its share has no room."""
+    has_share = not (config.estimate.with_server or config.parallel)
+    if has_share and config.settings.fast.cpu_kernels and not kernel_build.is_built():
+        raise RuntimeError("the build that the server makes when it starts is missing")

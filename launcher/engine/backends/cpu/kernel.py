@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 
 import mlx.core as mx
 
-from launcher.engine.backends.cpu import build
+from launcher.hardware import kernel_build
 
 # The numbers by which the C++ code knows the dtypes. Only outputs may be uint32.
 FLOAT_TYPES = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2}
@@ -19,13 +19,13 @@ Output = tuple[Sequence[int], mx.Dtype]  # a shape and a dtype
 @cache
 def library() -> ctypes.CDLL:
     """Return the kernels, compiling them if need be."""
-    return ctypes.CDLL(str(build.build_kernels()))
+    return ctypes.CDLL(str(kernel_build.build_kernels()))
 
 
 @cache
 def _primitive() -> ctypes.PyDLL:
     _check_object_layout()
-    primitive = ctypes.PyDLL(str(build.build_primitive()))
+    primitive = ctypes.PyDLL(str(kernel_build.build_primitive()))
     primitive.add_to_graph.argtypes = [ctypes.c_char_p, ctypes.py_object]
     primitive.make_placeholder.argtypes = [ctypes.py_object]
     primitive.record_tape.argtypes = primitive.replay_tape.argtypes = [ctypes.py_object] * 3
