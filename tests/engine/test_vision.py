@@ -54,15 +54,17 @@ def assert_matches_reference(folder, request, outputs):
     for token, bias in request.sampling.logit_bias.items():
         expected[:, token] += bias
     expected -= np.logaddexp.reduce(expected, axis=-1, keepdims=True)
+    # mlx-vlm's own copy of this tower swaps the exact GELU and its approximation.
+    tolerance = 2e-3 if folder.name == "qwen3_vl_moe" else 2e-4
     for output, logprobs in zip(outputs, expected, strict=True):
         ids, values = zip(*output.token.alternatives, strict=True)
-        np.testing.assert_allclose(values, logprobs[list(ids)], atol=2e-4)
+        np.testing.assert_allclose(values, logprobs[list(ids)], atol=tolerance)
 
 
 @pytest.mark.parametrize(
     ("family", "compiler"),
     [
-        *((family, None) for family in FAMILIES),
+        *((family, None) for family in (*FAMILIES, "qwen3_5_moe", "qwen3_vl_moe")),
         *(
             pytest.param(family, "g++", marks=pytest.mark.linux)
             for family in ("qwen3_5", "qwen2_5_vl", "gemma3", "gemma4", "mistral3")

@@ -206,6 +206,15 @@ FAMILIES = {
         "[IMG]",
     ),
 }
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "norm_topk_prob": True,
+}
 _TEMPLATE = (
     "{% for message in messages %}<|turn|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}"
@@ -218,7 +227,10 @@ _TEMPLATE = (
 
 def write_vision_config(folder, family, text=None, vision=None):
     """Write a family's configuration files, with changes to its text model's and its tower's."""
-    config, processor, _, _ = copy.deepcopy(FAMILIES[family])
+    config, processor, _, _ = copy.deepcopy(FAMILIES[family.removesuffix("_moe")])
+    if family.endswith("_moe"):
+        config["text_config"] |= _EXPERTS
+        config["vision_config"]["model_type"] = family
     config |= {"model_type": family, "vocab_size": VOCAB_SIZE, "eos_token_id": END}
     config.get("text_config", config).update(text or {})
     config["vision_config"].update(vision or {})
@@ -277,7 +289,7 @@ def _build(config):
 def write_image_tokenizer(folder, family):
     from transformers import PreTrainedTokenizerFast
 
-    _, _, image_tokens, picture_text = FAMILIES[family]
+    _, _, image_tokens, picture_text = FAMILIES[family.removesuffix("_moe")]
     write_tokenizer(folder, IMAGE_TOKEN)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.add_tokens(image_tokens, special_tokens=True)
