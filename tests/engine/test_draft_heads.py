@@ -191,9 +191,12 @@ def test_the_heads_state_comes_back_from_the_disk(folders, tmp_path):
     disk = {"prompt_cache.disk": "64MiB", "prompt_cache.dir": str(tmp_path)}
     request = Request(0, prompt(600), 10)
     first = with_head(folders, "qwen", disk)
+    first.overlap = False  # with it, the step at which drafting begins depends on the disk's timing
     cold, _ = draft_logits(first, [request])
     first.flush()
-    warm, outputs = draft_logits(with_head(folders, "qwen", disk), [request])
+    second = with_head(folders, "qwen", disk)
+    second.overlap = False
+    warm, outputs = draft_logits(second, [request])
     assert outputs[0][0].cached_tokens >= 512
     assert mx.allclose(warm, cold, atol=1e-4)
 
