@@ -5,7 +5,7 @@ from launcher.planning.shortfall import missing_bytes
 from launcher.settings.merge import ResolvedSettings
 
 # A part that nobody asked for must leave this many tokens of context, or else this share of them.
-_AMPLE_CONTEXT = 32768
+_AMPLE_CONTEXT = 65536  # room for a coding agent's instructions, tools and some files
 _KEPT_SHARE = 0.75
 
 

@@ -71,6 +71,20 @@ def test_a_smaller_budget_takes_smaller_images_and_then_none(model):
     )
 
 
+def test_a_tower_that_nobody_asked_for_leaves_an_agent_its_context(tmp_path):
+    tower = {"hidden_size": 1024, "intermediate_size": 4096, "depth": 12, "patch_size": 16}
+    text = {"max_position_embeddings": 262144, "num_hidden_layers": 48}
+    write_vision_config(tmp_path, "qwen3_vl", text, tower)
+    has_vision = set()
+    for quarters in range(3, 13):
+        budget = {"memory.budget_gib": quarters / 4}
+        plan = plan_for(tmp_path, budget)
+        text_only = plan_for(tmp_path, budget | {"media.vision": False})
+        assert plan.fit.longest_context() >= min(65536, 0.75 * text_only.fit.longest_context())
+        has_vision.add(plan.settings.media.vision)
+    assert has_vision == {False, True}
+
+
 def test_several_models_share_one_decoder_and_start_without_it_if_they_must(model):
     tables = {"models.one.name": str(model), "models.two.name": str(model)}
     roomy, tiny = (plan_for(None, tables | {"memory.budget_gib": gib}) for gib in (8, 0.42))
