@@ -1,6 +1,7 @@
 """Downloading a picture from a host that `media.allowed_hosts` names, and from no other."""
 
 import asyncio
+import re
 import ssl
 from collections.abc import AsyncGenerator, Sequence
 from fnmatch import fnmatchcase
@@ -14,6 +15,9 @@ from launcher.settings.value_types import split_host
 _MAX_REDIRECTS = 3
 _HEADERS = {"Accept-Encoding": "identity", "User-Agent": "mlx-launcher"}
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_IPV4_PATTERN = re.compile(r"[.*?]*\d[\d.*?]*")  # such as 192.168.1.*
+_IPV4_HOST = re.compile(r"[\d.]+")
+_PLAIN_HOST = re.compile(r"[\w.:-]+")  # a name, or an IP address with no zone
 
 
 async def fetch(address: str, allowed_hosts: Sequence[str]) -> AsyncGenerator[bytes, None]:
@@ -48,12 +52,22 @@ def _checked(url: httpx2.URL, allowed_hosts: Sequence[str]) -> httpx2.URL:
         raise BadImage("its URL is no http:// or https:// address. Send it as a data URL.")
     host = url.raw_host.decode()
     for pattern, port in map(split_host, allowed_hosts):
-        if fnmatchcase(host, pattern) and port in (None, url.port or _DEFAULT_PORTS[url.scheme]):
+        if _matches(host, pattern) and port in (None, url.port or _DEFAULT_PORTS[url.scheme]):
             return url
     raise BadImage(
         f"{url.netloc.decode()[:100]} is not in media.allowed_hosts. Send the image as a data "
         "URL, or add the host."
     )
+
+
+def _matches(host: str, pattern: str) -> bool:
+    """Return whether an entry of `media.allowed_hosts` covers a host.
+
+    A wildcard must not reach text that a client chooses freely. So 192.168.1.* does not cover the
+    name 192.168.1.example.com, and *.example.com not an IPv6 address whose zone ends that way.
+    """
+    form = _IPV4_HOST if _IPV4_PATTERN.fullmatch(pattern) else _PLAIN_HOST
+    return host == pattern or bool(form.fullmatch(host) and fnmatchcase(host, pattern))
 
 
 @cache

@@ -8,15 +8,18 @@ import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx2
 import pytest
 
 from launcher.images import decoding
+from launcher.images.encoded import BadImage
 from launcher.memory.image_decoding import DecodeLimits
 from launcher.memory.image_layouts import GridLayout
 from launcher.settings.sizes import MIB
 from server.api.common.image_parts import ImageParts
 from server.api.common.media import MediaFilter
 from server.http.payloads import PayloadFile
+from server.requests.image_fetcher import _checked
 from server.requests.image_loader import ImageLoader, locate
 from tests.support.bodies import CHAT, MESSAGES, RESPONSES
 from tests.support.pictures import body_of, image_part, noise, saved, url_of, user
@@ -134,6 +137,25 @@ def test_only_allowed_hosts_are_connected_to(web, unvisited, monkeypatch):
         assert load(url, [web.host]).startswith(f"{unvisited} is not in media.allowed_hosts")
     for allowed in (web.host, "127.0.0.1", f"http://{web.host}/"):
         assert load(f"http://{web.host}/to?/picture", [allowed]) == HASH
+
+
+@pytest.mark.parametrize(
+    ("entry", "allowed", "refused"),
+    [
+        ("192.0.2.*", "192.0.2.7", "192.0.2.other.test"),
+        ("192.0.*:9000", "192.0.2.7:9000", "192.0.2.7.other.test:9000"),
+        ("*.cdn.test", "a_1.b-2.cdn.test", "[2001:db8::1%25.cdn.test]"),
+        ("*.cdn.test", "bücher.cdn.test", "other.test%00.cdn.test"),
+        ("[2001:db8::1]", "[2001:db8::1]", "[2001:db8::2]"),
+        ("*", "[2001:db8::1]", "[2001:db8::1%25zone]"),
+    ],
+)
+def test_a_wildcard_covers_only_hosts_of_its_kind(entry, allowed, refused):
+    """Only the check runs, so nothing is looked up or connected to."""
+    url = httpx2.URL(f"http://{allowed}/")
+    assert _checked(url, [entry]) == url
+    with pytest.raises(BadImage, match=r"not in media\.allowed_hosts"):
+        _checked(httpx2.URL(f"http://{refused}/"), [entry])
 
 
 @pytest.mark.parametrize(
