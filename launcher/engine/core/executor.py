@@ -135,7 +135,7 @@ class Executor:
         # Activations are reserved for two layers, so one layer's may remain when the next starts.
         layer_bytes = scheduler_output.working_bytes // 2
         max_bytes = self.allocator.weights_bytes + active_bytes + layer_bytes
-        self.runner.layerwise_eval.most_bytes = max_bytes
+        self.runner.layerwise_eval.max_active_bytes = max_bytes
         self.proposer.prepare(scheduler_output)
         self.runner.apply(scheduler_output.blocks)
 

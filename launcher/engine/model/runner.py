@@ -1,14 +1,12 @@
 """Run forward passes over batches of sequences, with each layer on the first backend that can."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 
 from launcher.engine.model import caches
 from launcher.engine.model.backend import (
@@ -29,6 +27,7 @@ from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
 from launcher.engine.model.eager_layers import EagerCaches, around_block_parts, defer_call
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.hidden_tap import HiddenTap
+from launcher.engine.model.layerwise_eval import LayerwiseEval
 from launcher.engine.model.multimodal.encoder import Encoder
 from launcher.engine.model.multimodal.image_pass import split_at_images, with_images
 from launcher.engine.model.patching import patch
@@ -44,49 +43,6 @@ class ForwardOutput(NamedTuple):
     pending_state: list[mx.array]  # cache state that must be evaluated with the logits
 
 
-@dataclass
-class _LayerwiseEval:
-    """Evaluates a long pass layer by layer, with at most two layers in flight.
-
-    This bounds the memory for activations, however deep the model is.
-    """
-
-    after_layer: Callable[[], None] = lambda: None
-    most_bytes: float = math.inf  # above this much active memory, wait before the next layer
-    layer_caches: dict[int, LayerCache] = field(default_factory=dict)  # by the id of each `cache`
-    in_flight: list[mx.array] | None = None  # None unless the pass is evaluated layer by layer
-    state_only: bool = False  # the pass only fills caches, and its logits are not used
-    reached: set[int] = field(default_factory=set)  # ids of the caches that layers have had so far
-
-    def around_layer(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call a layer, start evaluating it, and wait for the layer before it."""
-        output = call(*args, **kwargs)
-        if self.in_flight is not None:
-            argument_ids = {id(argument) for argument in caches.flatten([*args, *kwargs.values()])}
-            arrays = self._arrays_to_eval(output, argument_ids & self.layer_caches.keys())
-            mx.async_eval(arrays)
-            mx.eval(self.in_flight)
-            self.in_flight = arrays
-            if mx.get_active_memory() > self.most_bytes:
-                mx.synchronize()  # a GPU's finished buffers are freed by a thread that may lag
-            self.after_layer()
-        return output
-
-    def _arrays_to_eval(self, output: Any, cache_ids: set[int]) -> list[mx.array]:
-        """Return a layer's output and pending state, or only its KV writes if those suffice.
-
-        A prefill chunk needs nothing that comes after the write to the model's last cache.
-        """
-        layer_caches = [self.layer_caches[cache_id] for cache_id in cache_ids]
-        writers = [cache.written for cache in layer_caches if cache.written]
-        self.reached |= cache_ids
-        is_last = self.state_only and self.reached == self.layer_caches.keys()
-        if is_last and len(writers) == len(layer_caches):
-            return [array for written in writers for array in written()]
-        arrays = [value for _, value in tree_flatten([output]) if isinstance(value, mx.array)]
-        return arrays + [array for cache in layer_caches for array in cache.pending_state()]
-
-
 class ModelRunner:
     """Owns a model and the stores of its caches, and turns scheduled sequences into logits."""
 
@@ -96,7 +52,7 @@ class ModelRunner:
         self.model = model
         self.cache_layout = cache_layout
         self.backends = backends
-        self.layerwise_eval = _LayerwiseEval()
+        self.layerwise_eval = LayerwiseEval()
         self.hidden_tap: HiddenTap | None = None  # set it before any graph is captured
         self.encoder: Encoder | None = None  # set if the model sees pictures
         for backend in backends:

@@ -33,11 +33,10 @@ def salted(request: Request) -> Request:
     if not (request.cache_salt and request.mm_items):
         return request
     salt = request.cache_salt.encode(errors="surrogatepass")
-    items = (
-        item._replace(pixels=replace(pixels, hash=hashlib.sha256(pixels.hash + salt).digest()))
-        for item in request.mm_items
-        for pixels in [item.pixels]
-    )
+    items = []
+    for item in request.mm_items:
+        salted_hash = hashlib.sha256(item.pixels.hash + salt).digest()
+        items.append(item._replace(pixels=replace(item.pixels, hash=salted_hash)))
     return replace(request, mm_items=tuple(items))
 
 

@@ -27,12 +27,13 @@ from launcher.engine.scheduling.grammar_matchers import GrammarBackend, wait_for
 from launcher.engine.scheduling.image_tokens import image_refusal, rope_shift, salted
 from launcher.engine.scheduling.kv_offload.cache import DiskCache
 from launcher.engine.scheduling.logits_processors.chain import ProcessorChain
-from launcher.engine.scheduling.memory_accountant import ChunkSizes, MemoryAccountant, StepMemory
+from launcher.engine.scheduling.memory_accountant import ChunkSizes, MemoryAccountant
 from launcher.engine.scheduling.padding import PaddingAllowance
 from launcher.engine.scheduling.prefixes import cache_entry_of
-from launcher.engine.scheduling.prompt_cache import RECENT_ENTRIES, PromptCache
+from launcher.engine.scheduling.prompt_cache import PromptCache
 from launcher.engine.scheduling.request_queue import RequestQueue
 from launcher.engine.scheduling.sequence import Sequence
+from launcher.engine.scheduling.spare_memory import SpareMemory
 from launcher.engine.scheduling.spec_decode import NO_DRAFT, Draft, SpecPlan, SpecScheduler
 from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, RECURRENT_STATE, whole_pages
 from launcher.memory.score_limit import within_score_limit
@@ -77,6 +78,9 @@ class Scheduler:
             self.prompt_cache,
             self._accountant,
             self.disk,
+        )
+        self._spare_memory = SpareMemory(
+            config, capacity, self.blocks, self.prompt_cache, self._accountant, self.padding
         )
         self.spec_scheduler = SpecScheduler(config, capacity, self.blocks, self._accountant)
         self._step_began = 0.0  # the start time of the step whose results come next
@@ -196,7 +200,10 @@ class Scheduler:
             queue.running, chunks or spec_plan.num_scheduled_tokens
         )
         memory = replace(memory, cache_bytes=memory.cache_bytes + spec_plan.draft_bytes)
-        scheduler_output = self._divide_spare_memory(memory)
+        scheduler_output = self._spare_memory.divide(queue.running, memory, self._usable_loan_bytes)
+        extra_bytes = self.prompt_cache.bytes + scheduler_output.buffer_bytes + self.padding.bytes
+        self.reserved_bytes = memory.bytes
+        self.committed_bytes = memory.bytes + extra_bytes
         scheduled_seqs = self._schedule_seqs(active, chunks, spec_plan)
         scheduler_output.scheduled_seqs = scheduled_seqs
         scheduler_output.encoder = encoder_step
@@ -384,42 +391,6 @@ class Scheduler:
         if self._vision and self._vision.is_bidirectional:
             return keep_images_whole(chunks, prefilling[0])
         return chunks
-
-    def _divide_spare_memory(self, memory: StepMemory) -> SchedulerOutput:
-        """Divide what the step leaves between the prompt cache, MLX's buffer cache and padding.
-
-        Return a `SchedulerOutput` in which only the memory limits are set.
-        """
-        prompt_cache = self.prompt_cache
-        accountant = self._accountant
-        running = self.queue.running
-        # A lone sequence may exceed the shared limit, but then nothing is left for the caches.
-        limit_bytes = max(
-            accountant.shared_limit_bytes, min(memory.bytes, accountant.solo_limit_bytes)
-        )
-        limit_bytes += self._usable_loan_bytes
-        # Trimming an entry may copy one layer of it.
-        trim_bytes = prompt_cache.max_entry_length * self.capacity.costs.context_bytes
-        working_bytes = max(memory.working_bytes, trim_bytes)
-        spare_bytes = limit_bytes - memory.cache_bytes - working_bytes
-
-        # Old entries rank below buffers and padding. Recent entries rank above both.
-        wanted_bytes = self.config.buffer_bytes + self.padding.wanted_bytes(running)
-        prompt_cache.evict(spare_bytes - wanted_bytes, num_spared=RECENT_ENTRIES)
-        prompt_cache.evict(min(spare_bytes, prompt_cache.limit_bytes))
-        spare_bytes -= prompt_cache.bytes
-        buffer_bytes = min(self.config.buffer_bytes, max(spare_bytes, 0))
-        spare_bytes -= buffer_bytes
-        unused_kv_bytes = (self.capacity.kv_budget_bytes or limit_bytes) - memory.cache_bytes
-        self.padding.allow(running, self.blocks.cached_bytes, min(spare_bytes, unused_kv_bytes))
-
-        self.reserved_bytes = memory.bytes
-        self.committed_bytes = memory.bytes + prompt_cache.bytes + buffer_bytes + self.padding.bytes
-        return SchedulerOutput(
-            buffer_bytes=buffer_bytes,
-            active_bytes=max(limit_bytes - buffer_bytes - working_bytes, 0),
-            working_bytes=working_bytes,
-        )
 
     def _schedule_seqs(
         self, active: list[Sequence], chunks: ChunkSizes, spec_plan: SpecPlan

@@ -56,7 +56,7 @@ class DraftModelProposer(Proposer):
 
     def prepare(self, scheduler_output: SchedulerOutput) -> None:
         """Free the last step's scratch slots, and the blocks of sequences that draft no longer."""
-        self.runner.layerwise_eval.most_bytes = self.target.layerwise_eval.most_bytes
+        self.runner.layerwise_eval.max_active_bytes = self.target.layerwise_eval.max_active_bytes
         self._blocks.unpin()
         self._blocks.release(self._scratch_slots)
         self._scratch_slots = []

@@ -1,4 +1,4 @@
-"""Encode pictures a few layers at a time, and keep the encodings that the scheduler names."""
+"""Encode pictures a few layers at a time, and keep each encoding until the scheduler frees it."""
 
 from collections import deque
 from collections.abc import Callable, Collection

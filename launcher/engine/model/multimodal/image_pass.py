@@ -52,7 +52,7 @@ def with_images(
     token_ids[is_image] = 0
     rows = mx.array(np.flatnonzero(is_image))
     features = mx.split(mx.concatenate(parts), 1 + traits.num_deepstack_layers, axis=-1)
-    # A chunk may hold no more of a picture than a row break.
+    # If the chunk has only a picture's row break, it has no image token, and nothing to patch.
     modules = [_embedding_of(model), *model.layers][: len(features)] if rows.size else []
 
     with ExitStack() as patches:
@@ -91,8 +91,8 @@ def _with_features(
 def _grid_positions(chunk: ScheduledSeq, cell: int) -> np.ndarray:
     """Return each token's rotary position in time, rows and columns, as `[3, tokens]`.
 
-    Text advances on all three. A picture stands still in time, and the text after it goes on from
-    the end of its longer side.
+    Text advances on all three axes. A picture's tokens share one time, and the text after it starts
+    one past the picture's largest position.
     """
     indices = np.arange(chunk.position, chunk.position + len(chunk.tokens), dtype=np.int32)
     positions = np.tile(indices + chunk.rope_shift, (3, 1))
