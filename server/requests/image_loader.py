@@ -61,7 +61,8 @@ class _Job:
 
     file: PayloadFile
     client_left: Callable[[], Awaitable[bool]]
-    fetch_seconds: float  # that it has left
+    cache_salt: str
+    fetch_seconds: float  # the time left for its downloads
 
 
 class ImageLoader:
@@ -85,9 +86,13 @@ class ImageLoader:
         sources: Sequence[Source | str],
         file: PayloadFile,
         client_left: Callable[[], Awaitable[bool]],
+        cache_salt: str,
     ) -> list[Loaded]:
-        """Return each source's picture, or why it cannot be used."""
-        job = _Job(file, client_left, FETCH_SECONDS)
+        """Return each source's picture, or why it cannot be used.
+
+        Each salt decodes a file anew, or the time saved would show that another client had sent it.
+        """
+        job = _Job(file, client_left, cache_salt, FETCH_SECONDS)
         pictures: list[Loaded] = []
         for source in sources:
             try:
@@ -102,7 +107,7 @@ class ImageLoader:
         payload = await self._download(source.payload, job) if source.is_url else source.payload
 
         def find() -> tuple[bytes, Pixels | None]:
-            digest = hashlib.sha256(bytes([source.is_url]))
+            digest = hashlib.sha256(json.dumps([job.cache_salt, source.is_url]).encode())
             for piece in file.pieces(payload):
                 digest.update(piece)
             return digest.digest(), self.store.get(digest.digest())

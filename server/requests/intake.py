@@ -12,6 +12,7 @@ from launcher.images.items import add_picture
 from server.api.common.bodies import RoutedBody
 from server.api.common.errors import ApiError
 from server.api.common.image_parts import ImageParts
+from server.api.common.options import GenerationBody
 from server.api.common.transcript import NoVision
 from server.http.payloads import PayloadFile
 from server.http.request_memory import Reservation
@@ -29,6 +30,7 @@ class _Unloaded:
 
     model: ServedModel
     sources: list[Source | str]
+    cache_salt: str
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Intake(Generic[Body, T]):
                     return result
                 assert result.model.image_loader
                 loaded = await result.model.image_loader.load(
-                    result.sources, payloads, request.is_disconnected
+                    result.sources, payloads, request.is_disconnected, result.cache_salt
                 )
                 payloads.close()
                 return await input_processor.run(
@@ -72,7 +74,9 @@ class Intake(Generic[Body, T]):
     def _first(self, data: bytes, payloads: PayloadFile) -> T | _Unloaded:
         body, model = self.parse(data)
         if model.image_loader and (parts := _image_parts(body, model)):
-            return _Unloaded(model, [locate(source, payloads) for source in parts.sources])
+            sources = [locate(source, payloads) for source in parts.sources]
+            cache_salt = body.cache_salt if isinstance(body, GenerationBody) else ""
+            return _Unloaded(model, sources, cache_salt)
         try:
             return self.prepare(body, model, ())
         except NoVision as error:

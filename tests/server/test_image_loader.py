@@ -68,7 +68,7 @@ def unvisited():
             listener.accept()
 
 
-def load_body(text, loader):
+def load_body(text, loader, cache_salt=""):
     """Take a body's JSON through the filter, as a server does, and load its pictures."""
 
     async def stayed():
@@ -81,7 +81,7 @@ def load_body(text, loader):
         (entries,) = json.loads(kept + media.finish()).values()
         parts = ImageParts([entry["content"] for entry in entries], 9)
         sources = [locate(source, file) for source in parts.sources]
-        return asyncio.run(loader.load(sources, file, stayed))
+        return asyncio.run(loader.load(sources, file, stayed, cache_salt))
 
 
 def load(url, allowed_hosts=()):
@@ -117,6 +117,15 @@ def test_a_history_is_decoded_once(monkeypatch):
         pictures = load_body(json.dumps(body_of(CHAT, *entries)), loader)
     assert len(decoded) == 3
     assert [pixels.rgb() for pixels in pictures] == [noise(seed).tobytes() for seed in range(3)]
+
+
+def test_salts_share_no_decoded_picture():
+    loader = ImageLoader(LIMITS, ())
+    text = json.dumps(body_of(CHAT, user(CHAT, FILE)))
+    pictures = [load_body(text, loader, salt)[0] for salt in ("", "one", "two", "one")]
+    assert len({pixels.place for pixels in pictures}) == 3
+    assert pictures[1] is pictures[3]
+    assert [pixels.rgb() for pixels in pictures] == [RGB] * 4
 
 
 def test_a_path_is_never_opened(tmp_path):
