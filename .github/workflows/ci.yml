@@ -15,10 +15,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      # Tests that need OpenBLAS, nvcc or llama-server are skipped wherever those are missing.
-      - name: Install OpenBLAS, and the compiler that checks the NEON kernels
-        if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install --yes libopenblas0 g++-aarch64-linux-gnu
+      # Tests that need nvcc or llama-server are skipped wherever those are missing.
       - name: Install nvcc and llama.cpp
         id: tools
         if: runner.os == 'Linux'

@@ -25,7 +25,11 @@ from launcher.errors import LaunchError
     help="A PNG, JPEG, WebP or GIF for a model that sees images. May be repeated.",
 )
 @click.option("--max-tokens", type=click.IntRange(1), help="The longest answer.")
-@click.option("--temperature", type=click.FloatRange(0, 2), help="Default: the model's own.")
+@click.option(
+    "--temperature",
+    type=click.FloatRange(0, 2),
+    help="Default: that of the settings, or else the model's own.",
+)
 @click.option("--seed", type=int, help="Makes a sampled answer repeatable.")
 def generate(prompt: str, images: tuple[Path, ...], **sampling: Any) -> None:
     """Answer one prompt, on a running server if it has the model. A PROMPT of - reads stdin."""

@@ -172,7 +172,7 @@ FIXED_COSTS = (
         "draft log",
         "engine",
         bytes=lambda estimate, _: estimate.draft_log_bytes,
-        basis=lambda _: "draft tokens that wait to enter recurrent state (model.lookup_tokens)",
+        basis=lambda _: "draft tokens that wait to enter recurrent state",
     ),
     FixedCost(
         "CPU kernels",

@@ -189,7 +189,8 @@ class ModelSettings(Section):
         "--mtp/--no-mtp", "Draft with a multi-token-prediction head that lies inside the model.",
     )] = True
     draft_tokens: Annotated[value_types.Count, Option(
-        "--num-draft-tokens", "The most tokens that a draft head or model proposes in one step.",
+        "--num-draft-tokens",
+        "The most draft tokens in one step. A draft head raises the default, to suit itself.",
     )] = 3
     lookup_tokens: Annotated[value_types.CountOrZero, Option(
         "--lookup-tokens",
