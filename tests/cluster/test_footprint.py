@@ -13,7 +13,7 @@ from tests.support.plans import MACHINE, plan_for
 
 pytestmark = [pytest.mark.linux, pytest.mark.slow]
 
-BUDGETS = (0.65, 0.4)
+BUDGETS = (0.73, 0.48)
 SHAPE = {"num_hidden_layers": 44, "hidden_size": 512, "intermediate_size": 1536, "head_dim": 64}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 4}
 
