@@ -1,11 +1,13 @@
-"""Run a range of prompt lengths and batch sizes, so that their kernels compile before serving."""
+"""Run a range of prompts, batch sizes and pictures, so that kernels compile before serving."""
 
 from collections.abc import Iterator
 from itertools import count
 
 from launcher.engine.core.engine import Engine
+from launcher.engine.protocol.images import ImageItem, Pixels
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.errors import LaunchError
+from launcher.memory.image_layouts import Size
 from launcher.progress import progress
 
 _SAMPLING_PARAMS = (
@@ -15,6 +17,7 @@ _SAMPLING_PARAMS = (
     SamplingParams(presence_penalty=0.1, logit_bias={0: 0.1}, logprobs=2),
     SamplingParams(),
 )
+_PICTURE_SIZES = Size(320, 240), Size(1920, 1080), Size(8192, 8192)  # the last becomes the largest
 
 
 def warm_up(engine: Engine) -> None:
@@ -26,8 +29,13 @@ def warm_up(engine: Engine) -> None:
     num_plain_rounds = len(rounds)
     if engine.executor.proposer.runner:
         rounds += [[(8, 24, sampling)] * size for sampling in _SAMPLING_PARAMS for size in (1, 5)]
+    picture_sizes = _picture_sizes(engine)
     serial = count()
-    with progress("Warming up", len(rounds), unit="round") as bar:
+    with progress("Warming up", len(picture_sizes) + len(rounds), unit="round") as bar:
+        for size in picture_sizes:
+            engine.add(_picture_request(engine, -1 - next(serial), size))
+            _drain(engine)
+            bar.update()
         for round_index, requests in enumerate(rounds):
             if round_index == num_plain_rounds:
                 # Compiling makes steps slow, which would otherwise stop the drafting.
@@ -53,6 +61,26 @@ def _drain(engine: Engine) -> None:
         for output in engine.step():
             if output.failure:
                 raise LaunchError(f"The warm-up failed. {output.failure.message}")
+
+
+def _picture_sizes(engine: Engine) -> list[Size]:
+    """Return the sizes of picture to run: those that the tower takes and the context holds."""
+    capacity = engine.scheduler.capacity
+    vision = capacity.costs.model_spec.vision
+    if not vision:
+        return []
+    sizes = {vision.layout.resized(size, vision.max_pixels) for size in _PICTURE_SIZES}
+    max_tokens = capacity.max_model_len - 8  # leaves room for the text around it
+    return sorted(size for size in sizes if vision.layout.num_tokens(size) <= max_tokens)
+
+
+def _picture_request(engine: Engine, request_id: int, size: Size) -> Request:
+    """Return a request for a black picture between a few tokens of text."""
+    vision = engine.scheduler.capacity.costs.model_spec.vision
+    assert vision
+    item = ImageItem(2, vision.layout.num_tokens(size), Pixels.of(size, bytes(3 * size.pixels)))
+    prompt = [0, 1, *[vision.layout.image_token_id] * item.length, 2, 3]
+    return Request(request_id, prompt, max_tokens=4, mm_items=(item,))
 
 
 def _rounds(engine: Engine) -> Iterator[list[tuple[int, int, SamplingParams]]]:
