@@ -14,6 +14,7 @@ from launcher.hardware import kernel_build
 from launcher.reports.explain import explain
 from launcher.settings.sizes import MIB
 from tests.support.cluster import engines, write_cluster
+from tests.support.models import write_joined_experts
 from tests.support.plans import MACHINE, plan_for, run, start, tokens_of
 
 WITH_COMPILER = replace(MACHINE, compiler="g++", cpu_cores=2, openblas=None)
@@ -114,9 +115,12 @@ def test_the_settings_are_applied_and_the_weights_are_held_once(tiny):
 
 
 @runs_kernels
-@pytest.mark.parametrize("family", ["moe", "hybrid"])
-def test_a_decode_step_is_replayed_within_its_charge(tiny, family):
-    engine = engine_on_kernels(tiny(family, dtype="bfloat16", bits=4, num_hidden_layers=12))
+@pytest.mark.parametrize("family", ["moe", "hybrid", "joined experts"])
+def test_a_decode_step_is_replayed_within_its_charge(tiny, tmp_path, family):
+    if family == "joined experts":
+        engine = engine_on_kernels(write_joined_experts(tmp_path))
+    else:
+        engine = engine_on_kernels(tiny(family, dtype="bfloat16", bits=4, num_hidden_layers=12))
     for number in range(4):
         engine.add(Request(number, [1, 2, 3 + number], 20, SamplingParams(temperature=1)))
     for _ in range(4):

@@ -3,13 +3,16 @@
 import os
 from dataclasses import replace
 
+import mlx.core as mx
 import pytest
+from mlx.utils import tree_flatten
 
 from launcher.engine.core import startup
 from launcher.engine.model import loader
 from launcher.engine.protocol.config import EngineConfig
 from launcher.errors import DoesNotFit, LaunchError
 from launcher.hardware.gauge import Reading
+from tests.support.models import write_joined_experts
 from tests.support.plans import MACHINE, plan_for
 
 
@@ -77,3 +80,15 @@ def test_a_mac_loads_at_the_warning_level_but_not_at_the_critical_one(tiny):
     assert load(tiny(), Reading(None, 0, pressure="warning"), **no_wait).layers
     with pytest.raises(DoesNotFit, match="Loading stopped"):
         load(tiny(), Reading(None, 0, pressure="critical"), **no_wait)
+
+
+def test_weights_that_mlx_lm_slices_are_made_contiguous_within_the_planned_memory(tmp_path):
+    folder = write_joined_experts(tmp_path)
+    model_spec = plan_for(folder).fit.model_spec
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    model = load(folder)
+    assert all(memoryview(array).c_contiguous for _, array in tree_flatten(model.parameters()))
+    assert mx.get_active_memory() - before < 1.01 * model_spec.weights_bytes
+    assert mx.get_peak_memory() - before < 1.01 * (model_spec.weights_bytes + model_spec.load_bytes)

@@ -186,6 +186,26 @@ def write_model(folder, family="dense", dtype="float32", bits=None, seed=0, **ch
     return folder
 
 
+def write_joined_experts(folder):
+    """Write a Qwen3.5 with each expert's gate and up projection in one tensor, as Qwen does."""
+    import mlx.core as mx
+
+    sizes = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 64}
+    experts = {"model_type": "qwen3_5_moe", "num_experts": 32, "num_experts_per_tok": 2}
+    write_model(folder, "hybrid", **experts, **sizes)
+    weights = mx.load(str(folder / "model.safetensors"))
+    for key in [key for key in weights if key.endswith("switch_mlp.gate_proj.weight")]:
+        mlp = key.removesuffix(".switch_mlp.gate_proj.weight")
+        gate, up, down = (
+            weights.pop(f"{mlp}.switch_mlp.{name}_proj.weight") for name in ("gate", "up", "down")
+        )
+        weights[f"{mlp}.experts.gate_up_proj"] = mx.concatenate([gate, up], axis=-2)
+        weights[f"{mlp}.experts.down_proj"] = down
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
+    return folder
+
+
 def write_tokenizer(folder, vocab_size):
     """Write a tokenizer with one token for each byte, then the markers, then filler words."""
     import tokenizers

@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 
 from launcher.checkpoint import all_shards
 from launcher.checkpoint.files import CONFIGS, GENERATION_CONFIG, WEIGHTS, Headers, weight_files
@@ -243,6 +243,8 @@ def _read_weights(
 
     Pages are dropped at intervals and not after each file, since one file may hold the whole model.
     """
+    # mlx-lm leaves some weights as slices or transposes, which a kernel would copy on every call.
+    model.update(tree_map(mx.contiguous, model.parameters()))
     arrays = _weights_of(model)
     total_bytes = sum(array.nbytes for array in arrays)
     unchecked_bytes = _CHECK_EVERY_BYTES

@@ -237,13 +237,12 @@ def _model_spec_of(
         )
     stored = {key: array.nbytes for key, array in lazy_tensors(headers).items()}
     stored_sizes = set(stored.values())
-    # A parameter of a size that no stored tensor has is converted, which takes scratch memory.
-    converted = [
-        array.nbytes
-        for _, array in tree_flatten(model.parameters())
-        if array.nbytes not in stored_sizes
-    ]
-    load_bytes = max([*converted, scratch_bytes(model)])
+    sizes = {array.nbytes for _, array in tree_flatten(model.parameters())}
+    # A parameter of a size that no stored tensor has is converted, which takes scratch memory. So
+    # does a stored tensor that is cut in two, such as a gate and an up projection.
+    converted = sizes - stored_sizes
+    halved = {size for size in stored_sizes - sizes if size // 2 in sizes}
+    load_bytes = max([*converted, *halved, scratch_bytes(model)])
     return replace(
         model_spec, load_bytes=load_bytes, unloaded=unloaded.from_tensors(stored, config)
     )
