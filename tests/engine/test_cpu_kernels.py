@@ -168,6 +168,7 @@ ROPE = {"traditional": False, "base": 1e4, "scale": 1.0, "offset": 1000}
         ("sigmoid", (), {}),
         ("tanh", (), {}),
         ("gelu", (), {}),
+        ("gelu_approx", (), {}),
         ("layer_norm", (None, None, 1e-12), {}),
         ("layer_norm", (random(1, 44), random(2, 44), 0.5), {}),
     ],

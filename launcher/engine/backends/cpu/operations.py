@@ -87,6 +87,7 @@ REPLACEMENTS = [
         (mx, "sigmoid", partial(_elementwise, "map_sigmoid")),
         (mx, "tanh", partial(_elementwise, "map_tanh")),
         (nn, "gelu", partial(_elementwise, "map_gelu")),
+        (nn, "gelu_approx", partial(_elementwise, "map_gelu_approx")),
     )
 ]
 

@@ -165,3 +165,9 @@ extern "C" void map_gelu(const ElementArrays& arrays, const ElementSizes& sizes)
   map_elements(arrays, sizes,
                [](Floats x) { return 0.5f * x * (1.0f + error_function(x * 0.70710678f)); });
 }
+
+// GELU's tanh approximation, in its logistic form.
+extern "C" void map_gelu_approx(const ElementArrays& arrays, const ElementSizes& sizes) {
+  map_elements(arrays, sizes,
+               [](Floats x) { return x * logistic(x * (1.5957691f + 0.0713548f * x * x)); });
+}

@@ -8,10 +8,11 @@ import mlx.nn as nn
 
 from launcher.memory.pooling_spec import QUERY_BLOCK
 
-ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {  # by transformers' names
-    "gelu": lambda x: nn.gelu(x),  # looked up late, since the CPU backend stands in for it
-    "gelu_new": nn.gelu_approx,
-    "gelu_pytorch_tanh": nn.gelu_approx,
+# By transformers' names. The GELUs are looked up late, since the CPU backend stands in for them.
+ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {
+    "gelu": lambda x: nn.gelu(x),
+    "gelu_new": lambda x: nn.gelu_approx(x),
+    "gelu_pytorch_tanh": lambda x: nn.gelu_approx(x),
     "relu": nn.relu,
     "silu": nn.silu,
 }
