@@ -32,6 +32,8 @@ side take team time town turn walk week word work year""".split()  # noqa: SIM90
 class Client:
     """Sends synthetic completion requests to one server. A URL may name the model as URL#MODEL."""
 
+    _task = "generate"
+
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         self.url = url
         self.sampling: dict[str, float] = {}  # request fields that replace greedy decoding
@@ -146,9 +148,12 @@ class Client:
         return sample
 
     def _list_models(self) -> list[str]:
+        """Return the server's models: those with this client's task, if it marks any so."""
         status, text = self.get("/v1/models")
-        with suppress(ValueError, LookupError, TypeError):
-            if names := [str(model["id"]) for model in json.loads(text)["data"]]:
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            models = json.loads(text)["data"]
+            suitable = [model for model in models if model.get("task") == self._task]
+            if names := [str(model["id"]) for model in suitable or models]:
                 return names
         cause = f"status {status}" if status else text
         fix = "Name it as URL#MODEL." if status == 200 else "Check the address and any API key."

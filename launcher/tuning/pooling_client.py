@@ -18,6 +18,7 @@ _QUERY = "what is the way"
 class EmbeddingClient(Client):
     """Sends requests of several texts, each as long as the workload's prompt."""
 
+    _task = "embed"
     _path = "/v1/embeddings"
     _texts_field = "input"
 
@@ -60,6 +61,7 @@ class EmbeddingClient(Client):
 class RerankClient(EmbeddingClient):
     """Sends those texts as documents, with a short query."""
 
+    _task = "rerank"
     _path = "/v1/rerank"
     _texts_field = "documents"
 

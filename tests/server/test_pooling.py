@@ -165,8 +165,8 @@ def test_2048_texts_stay_inside_the_budget_while_a_chat_goes_on(server):
         np.testing.assert_allclose(item["embedding"], sample["embedding"], atol=1e-5)
 
 
-def test_bench_measures_a_running_reranker(server):
-    target = ("--url", f"{server.url}#rank", "--task", "rerank")
+def test_bench_finds_and_measures_a_running_reranker(server):
+    target = ("--url", server.url, "--task", "rerank")
     options = ("--clients", 2, "--repeats", 1, "--prompt-tokens", 32, "--json")
     (run,) = json.loads(launch("bench", *target, *options).stdout)["runs"]
     assert run["summary"]["failures"] == 0
