@@ -59,7 +59,7 @@ def print_shortlist(document: dict[str, Any]) -> None:
             model["name"],
             format_size(model["weights_bytes"]),
             f"{model['max_context']:,}" if model["fits"] else "-",
-            format_rate(model["speed"]) if model["speed"] else "-",
+            _format_speed(model),
             Text(model["verdict"], "green" if model["verdict"] == "good" else ""),
         )
 
@@ -100,7 +100,7 @@ def _print_problems(cells: Iterable[dict[str, Any]]) -> None:
 def _model_column(model: dict[str, Any], models: list[dict[str, Any]]) -> list[str]:
     """Return a model's header and cells. Each cell has a context and a speed, both aligned."""
     cells = _cells(model)
-    rates = [format_rate(cell["speed"]) if cell["speed"] else "-" for cell in cells]
+    rates = list(map(_format_speed, cells))
     width = max(map(len, ["tok/s", *rates]))
     header = (
         f"{_short_name(model['name'], models)}\n{model['quantization'] or model['dtype']}\n"
@@ -108,6 +108,13 @@ def _model_column(model: dict[str, Any], models: list[dict[str, Any]]) -> list[s
     )
     pairs = zip(map(_format_context, cells), rates, strict=True)
     return [header, *(f"{context}  {rate:>{width}}" for context, rate in pairs)]
+
+
+def _format_speed(cell: dict[str, Any]) -> str:
+    """Return the estimate. A model that fits may have none, as an embedding model does."""
+    if cell["speed"]:
+        return format_rate(cell["speed"])
+    return "n/a" if cell["fits"] else "-"
 
 
 def _format_context(cell: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ from launcher.settings.declarations import DECLARATIONS
 from tests.support.commands import environment, launch
 from tests.support.models import write_config
 from tests.support.plans import plan_for
+from tests.support.pooling_models import write_embedder
 
 pytestmark = pytest.mark.e2e
 
@@ -121,6 +122,12 @@ def test_the_table_of_fit(tmp_path):
         ["m-series-32g", "M4", "20.00", "GiB", "-", "-"],
     ]
     assert "20 GiB is more than the pool" in done.stdout
+
+
+def test_fit_does_not_mark_an_embedder_as_too_large(tmp_path):
+    done = launch("fit", write_embedder(tmp_path), "--profile", "m-series-64g")
+    row = done.stdout.splitlines()[4].split()
+    assert (row[0], row[-1]) == ("m-series-64g", "n/a") and int(row[-2]) > 0
 
 
 @pytest.mark.parametrize(
