@@ -41,7 +41,8 @@ def soften_attention(folder):
     ],
 )
 def test_drafting_and_verification_are_replayed(tmp_path, monkeypatch, case):
-    bits = 4 if case == "glm" else None  # the CPU runs 16-bit experts only if they are quantized
+    # MLX's CPU runs 16-bit experts only if they are quantized, and its CUDA no such tiny MLA.
+    bits = 4 if case == "glm" and mx.default_device() == mx.cpu else None
     model = heads.write_target(tmp_path / "model", case, "bfloat16", bits)
     head = heads.write_head(tmp_path / "head", case, bits)
     if case.startswith("gemma"):
