@@ -51,6 +51,22 @@ def test_ties_masked_alternatives_and_bad_rows_are_as_on_mlx_operations():
         np.testing.assert_allclose(token.alternatives, reference.alternatives, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_a_greedy_batch_takes_the_lowest_best_token_and_marks_bad_rows(dtype):
+    logits = mx.full((6, 303), -1.0)
+    logits[:, 301:] = 9  # padding
+    logits[0, [300, 70, 133]] = 2
+    logits[1, [40, 200]] = mx.array([-0.0, 0.0])
+    logits[2, 300] = 1
+    logits[3, 99] = mx.nan
+    logits[4, 0] = mx.inf
+    logits[5, :301] = -mx.inf
+    rows = [Row(SamplingParams(), [1], 1)] * 6
+    sampled = sample_rows(logits.astype(dtype), rows, 301, sampler.sample)
+    assert [token and token.id for token in sampled.read()] == [70, 40, 300, None, None, None]
+    assert sampled.tokens.max().item() < 301  # a failed row's token is the next step's input too
+
+
 @pytest.mark.parametrize("implementation", [sampler.sample, sample], ids=["kernels", "mlx"])
 def test_a_draft_is_the_token_that_the_model_samples_from_sharper_logits(implementation):
     """The drafter's vocabulary is the smaller, and only a penalty keeps token 7 from repeating."""
@@ -99,5 +115,9 @@ def test_the_start_up_check_turns_off_kernels_that_ignore_the_mask(tiny, monkeyp
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_compiles_the_kernels_for_a_large_vocabulary(tmp_path):
-    kernels = [sampler.process_kernel(262_144, mx.bfloat16), sampler.sample_kernel(262_144)]
+    kernels = [
+        sampler.argmax_kernel(262_144, mx.bfloat16),
+        sampler.process_kernel(262_144, mx.bfloat16),
+        sampler.sample_kernel(262_144),
+    ]
     build(kernels, tmp_path, "-arch=sm_121", "-Xptxas=-warn-lmem-usage,-Werror")

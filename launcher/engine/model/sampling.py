@@ -11,7 +11,7 @@ So a row's token depends neither on the other rows nor on the sampler, up to rou
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import mlx.core as mx
@@ -56,12 +56,17 @@ class SamplingMetadata:
     """How to sample each row of a step's logits. NumPy arrays are on the host."""
 
     vocab_size: int  # the logits may have more columns, which are padding
-    table: np.ndarray  # a `RowParams` for each row
-    num_logprobs: Sequence[int | None]  # for each row, the number of alternatives to report
+    table: np.ndarray = field(default_factory=lambda: np.empty(0))  # a `RowParams` for each row
+    num_logprobs: Sequence[int | None] = ()  # for each row, the number of alternatives to report
     counts: TokenCounts | None = None  # None if no row has a penalty
     input_ids: mx.array | None = None  # each row's input token; None if no row has pending tokens
     biases: mx.array | None = None  # rows of logit biases; the first is all zeros
     masks: np.ndarray | None = None  # a bit for each token of each row, in 32-bit words
+
+    @property
+    def all_greedy(self) -> bool:
+        """Whether every row takes the argmax of its logits as they are, and so has no table."""
+        return not len(self.table)
 
     @property
     def params(self) -> RowParams[np.ndarray]:

@@ -23,7 +23,6 @@ from launcher.engine.model.sampling import (
 from launcher.engine.protocol.request import Failure, SamplingParams
 from launcher.engine.protocol.scheduler_output import Mask, SamplingState, ScheduledSeq
 from launcher.engine.sample.penalties import TokenHistory, token_counts
-from launcher.engine.sample.sampler import sample_argmax
 from launcher.engine.sample.structured_output import gather_masks, pack_masks
 
 MIN_TEMPERATURE = 1e-5  # a lower one means greedy decoding, since dividing by it would overflow
@@ -106,7 +105,7 @@ class BatchSampler:
         """
         seqs = [(seq.sampling_state, seq) for _, seq in decoding if seq.sampling_state]
         if not any(masks) and all(state.request.sampling.is_plain_greedy for state, _ in seqs):
-            return sample_argmax(logits[:, : self._vocab_size])
+            return self._sampler(logits, SamplingMetadata(self._vocab_size), upload)
         rows = []
         histories = []
         num_logprobs = []
@@ -149,7 +148,7 @@ class BatchSampler:
         histories = list(map(self._history_of, states))
         max_temperature = max(state.request.sampling.temperature for state in states)
         if max_temperature < MIN_TEMPERATURE and not any(histories):
-            return mx.argmax(logits[:, : self._vocab_size], axis=-1)
+            return self._sampler(logits, SamplingMetadata(self._vocab_size), upload).tokens
         if (num_missing := self._vocab_size - logits.shape[1]) > 0:  # a draft model's may be fewer
             logits = mx.pad(logits, [(0, 0), (0, num_missing)], constant_values=-mx.inf)
         rows = []

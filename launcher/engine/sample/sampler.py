@@ -42,6 +42,8 @@ def sample_argmax(logits: mx.array) -> SamplerOutput:
 
 def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> SamplerOutput:
     """Build the graph that samples one token from each row of `logits`. Nothing is evaluated."""
+    if metadata.all_greedy:
+        return sample_argmax(logits[:, : metadata.vocab_size])
     host_params = metadata.params
     params = RowParams(*mx.split(upload(metadata.table), len(host_params), axis=1))
     tiles = to_tiles(_process_logits(logits, metadata, params, upload))

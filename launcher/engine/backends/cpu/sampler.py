@@ -5,12 +5,15 @@ import numpy as np
 
 from launcher.engine.backends.cpu.kernel import FLOAT_TYPES, kernel_for
 from launcher.engine.model.sampling import SamplerOutput, SamplingMetadata, Upload
+from launcher.engine.sample.sampler import sample_argmax
 
 _PADDING = 64  # the kernel takes four of the widest vectors at once
 
 
 def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> SamplerOutput:
     """Build the graph that samples one token from each row of `logits`."""
+    if metadata.all_greedy:
+        return sample_argmax(logits[:, : metadata.vocab_size])
     num_rows, logits_width = logits.shape
     vocab_size = min(metadata.vocab_size, logits_width)
     padded_size = -(-vocab_size // _PADDING) * _PADDING

@@ -1,6 +1,7 @@
 // Sampling in two kernels, by the steps that model/sampling.py lists. `process_logits` spreads a
 // row over many blocks, and sums up each tile of it. `sample_row` then has one block for each row,
-// and reads again only the tiles whose largest logit can matter.
+// and reads again only the tiles whose largest logit can matter. `argmax_row` serves a batch that
+// is all greedy.
 constexpr int TILE = 256;         // tokens; a warp takes a tile
 constexpr int SPAN = 8 * TILE;    // the tokens of one block of `process_logits`
 constexpr unsigned ALL_LANES = 0xffffffff;
@@ -40,6 +41,44 @@ __device__ __forceinline__ T warp_sum(T value) {
   return value;
 }
 
+// Call `visit` with this lane's share of the indices below COUNT. The loop is unrolled, so that its
+// loads do not wait for one another.
+template <int COUNT, typename Visit>
+__device__ __forceinline__ void over_lanes(Visit visit) {
+#pragma unroll
+  for (int first = 0; first < COUNT; first += 32)
+    if (first + threadIdx.x % 32 < COUNT) visit(first + threadIdx.x % 32);
+}
+
+// Return a logit as it is compared: NaN becomes +inf, and -0 must tie with 0 in `ordered`.
+__device__ __forceinline__ float comparable(float logit) { return logit != logit ? infinity() : logit == 0 ? 0 : logit; }
+
+// Write a row's most likely token, the lowest id on a tie, with one block.
+template <int VOCAB, typename Load>
+__device__ __forceinline__ void argmax_row(Load load, unsigned* token, unsigned* host_token) {
+  __shared__ float warp_logits[32];
+  __shared__ unsigned warp_tokens[32];
+  float best_logit = -infinity();
+  unsigned best_token = 0;
+#pragma unroll 16
+  for (int id = threadIdx.x; id < VOCAB; id += blockDim.x) {
+    const float logit = comparable(load(id));
+    if (logit > best_logit) best_logit = logit, best_token = id;
+  }
+  auto reduce = [&] {
+    const float largest = warp_max(best_logit);
+    best_token = warp_min(best_logit == largest ? best_token : ~0u);
+    best_logit = largest;
+  };
+  reduce();
+  if (threadIdx.x % 32 == 0) warp_logits[threadIdx.x / 32] = best_logit, warp_tokens[threadIdx.x / 32] = best_token;
+  __syncthreads();
+  if (threadIdx.x >= 32) return;
+  if (threadIdx.x < blockDim.x / 32) best_logit = warp_logits[threadIdx.x], best_token = warp_tokens[threadIdx.x];
+  reduce();
+  if (!threadIdx.x) *token = best_token, *host_token = fabsf(best_logit) < infinity() ? best_token : ~0u;
+}
+
 // Apply the bias, the penalties and the mask to one span of a row. Write the result in float32,
 // padded with -inf to whole tiles, and each tile's summary. `load` reads a logit of the row.
 template <int VOCAB, typename Load>
@@ -51,6 +90,10 @@ __device__ __forceinline__ void process_logits(
   const size_t row = blockIdx.y;
   const RowParams params = rows[row];
   const unsigned span_start = blockIdx.x * SPAN;
+  const int tile = span_start / TILE + threadIdx.x / 32, lane = threadIdx.x % 32;
+  float logits[TILE / 32], largest = -infinity();
+#pragma unroll
+  for (int i = 0; i < TILE / 32; i++) logits[i] = load(min(tile * TILE + i * 32 + lane, VOCAB - 1));
   for (int i = threadIdx.x; i < SPAN; i += blockDim.x) occurrences[i] = 0;
   __syncthreads();
   auto count = [&](unsigned token, int amount) {
@@ -61,21 +104,18 @@ __device__ __forceinline__ void process_logits(
   for (int i = threadIdx.x; i < int(params.num_pending); i += blockDim.x) count(input_ids[row - i], 2);
   __syncthreads();
 
-  const int tile = span_start / TILE + threadIdx.x / 32, lane = threadIdx.x % 32;
   if (tile >= TILES) return;
-  float logits[TILE / 32], largest = -infinity();
 #pragma unroll
   for (int i = 0; i < TILE / 32; i++) {
     const int token = tile * TILE + i * 32 + lane;
     float logit = -infinity();
     if (token < VOCAB && (!masks || masks[row * ((VOCAB + 31) / 32) + token / 32] >> lane & 1)) {
-      logit = load(token);
+      logit = logits[i];
       if (params.bias_row) logit += biases[size_t(params.bias_row) * VOCAB + token];
       const int seen = occurrences[token - span_start];
       if (seen) logit = logit < 0 ? logit * params.repetition_penalty : logit / params.repetition_penalty;
       if (seen > 1) logit -= params.frequency_penalty * (seen / 2) + params.presence_penalty;
-      if (logit != logit) logit = infinity();
-      if (logit == 0) logit = 0;  // -0 must tie with 0 in `ordered`
+      logit = comparable(logit);
     }
     processed[row * TILES * TILE + token] = logits[i] = logit;
     largest = fmaxf(largest, logit);
@@ -100,30 +140,30 @@ struct Found {
   T remainder;  // how far into that weight the target lies
 };
 
-// Lay `count` weights end to end, and find the one that covers the point `target`, with one warp.
-// A point past the end falls to the last weight that is not zero.
-template <typename T, typename Weight>
-__device__ __forceinline__ Found<T> search(Weight weight, int count, T target) {
+// Lay up to COUNT weights end to end, from `first` to `end`, and find the one that covers the point
+// `target`, with one warp. A point past the end falls to the last weight that is not zero.
+template <int COUNT, typename T, typename Weight>
+__device__ __forceinline__ Found<T> search(Weight weight, T target, int first = 0, int end = COUNT) {
+  constexpr unsigned PER_LANE = (COUNT + 31) / 32;
   const int lane = threadIdx.x % 32;
-  int first = 0;
-  while (count > 1) {
-    const int span = (count + 31) / 32;
-    T own = 0;
-    // Each lane starts elsewhere in its span, so that the lanes read different banks.
-    for (int i = 0, offset = lane % span; i < span; i++, offset = offset + 1 < span ? offset + 1 : 0)
-      if (lane * span + offset < count) own += weight(first + lane * span + offset);
-    T start = 0, total = own;
-    for (int mask = 1; mask < 32; mask *= 2) {
-      const T other = shuffle(total, mask);
-      if (lane & mask) start += other;
-      total += other;
-    }
-    const int chosen = __reduce_max_sync(ALL_LANES, unsigned(own > 0 && start <= target ? lane : 0));
-    target -= warp_sum<T>(lane == chosen ? start : 0);
-    first += chosen * span;
-    count = min(span, count - chosen * span);
+  T own = 0;
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++) {
+    // Each lane starts elsewhere in its share, so that the lanes read different banks.
+    const int index = first + lane * PER_LANE + (PER_LANE % 2 ? i : (i + lane) % PER_LANE);
+    if (index < end) own += weight(index);
   }
-  return {first, target};
+  T start = 0, total = own;
+  for (int mask = 1; mask < 32; mask *= 2) {
+    const T other = shuffle(total, mask);
+    if (lane & mask) start += other;
+    total += other;
+  }
+  const int chosen = __reduce_max_sync(ALL_LANES, unsigned(own > 0 && start <= target ? lane : 0));
+  target -= warp_sum<T>(lane == chosen ? start : 0);
+  first += chosen * PER_LANE;
+  if constexpr (PER_LANE > 1) return search<PER_LANE>(weight, target, first, min(end, first + int(PER_LANE)));
+  else return {first, target};
 }
 
 // One row's processed logits, for the block that samples it.
@@ -146,13 +186,25 @@ struct RowSampler {
   __device__ __forceinline__ int key_of(float logit) const { return key_at((max_logit - logit) * scale); }
   __device__ __forceinline__ float weight_of(float logit) const { return expf((logit - max_logit) * scale); }
   __device__ __forceinline__ float kept_weight(int token, int max_key) const {
-    return key_of(logits[token]) <= max_key ? weight_of(logits[token]) : 0;
+    const float logit = logits[token];
+    return weight_of(logit) * (key_of(logit) <= max_key);
+  }
+
+  // Call `visit` on each tile that has a token up to `max_key`, with one warp for a tile. Such
+  // tiles are few, so a warp's lanes test 32 tiles at once.
+  template <typename Visit>
+  __device__ __forceinline__ void over_open_tiles(int max_key, Visit visit) const {
+    for (int first = threadIdx.x / 32; first < TILES; first += blockDim.x) {
+      const int own = first + threadIdx.x % 32 * (blockDim.x / 32);
+      bool is_due = own < TILES && key_of(tile_maxima[own]) <= max_key;
+      for (unsigned tile; (tile = warp_min(is_due ? own : TILES)) < TILES; is_due &= own != tile) visit(tile);
+    }
   }
 
   // Like `search` on the integer `amount`s of the tokens up to `max_key`, in the order of their
   // keys, with one histogram for each digit. The index is a key, or `max_key` with a remainder of
-  // -1 if the amounts do not reach the target. With MAXIMA, only each tile's best token counts,
-  // which gives an upper bound on the key.
+  // -1 if the amounts do not reach the target. With MAXIMA, only each tile's best token and the
+  // first digit count, which gives an upper bound on the key.
   template <bool MAXIMA, typename Amount>
   __device__ __forceinline__ Found<int> radix_select(Amount amount, int max_key, int target) const {
     int* histogram = (int*)shared_memory();
@@ -168,18 +220,17 @@ struct RowSampler {
       if (MAXIMA) {
         for (int tile = threadIdx.x; tile < TILES; tile += blockDim.x) add(tile_maxima[tile]);
       } else {
-        for (int tile = threadIdx.x / 32; tile < TILES; tile += blockDim.x / 32) {
-          if (key_of(tile_maxima[tile]) > max_key) continue;
+        over_open_tiles(max_key, [&](int tile) {
           float values[TILE / 32];
 #pragma unroll
           for (int i = 0; i < TILE / 32; i++) values[i] = logits[tile * TILE + i * 32 + threadIdx.x % 32];
 #pragma unroll
           for (int i = 0; i < TILE / 32; i++) add(values[i]);
-        }
+        });
       }
       __syncthreads();
       if (threadIdx.x < 32) {
-        Found<int> found = search([&](int bin) { return histogram[bin]; }, BINS, target);
+        Found<int> found = search<BINS>([&](int bin) { return histogram[bin]; }, target);
         if (found.remainder >= histogram[found.index]) found.remainder = -1;
         if (!threadIdx.x) *digit = found;
       }
@@ -188,6 +239,7 @@ struct RowSampler {
       if (target < 0) return {max_key, -1};
       lowest_key += digit->index << shift;
       max_key = min(max_key, lowest_key + (1 << shift) - 1);
+      if (MAXIMA) return {max_key, target};
     }
     return {lowest_key, target};
   }
@@ -200,19 +252,19 @@ struct RowSampler {
       for (int tile = threadIdx.x; tile < TILES; tile += blockDim.x)
         tile_weights[tile] = summaries[tile].scaled_sum * weight_of(tile_maxima[tile]);
     } else {
-      for (int tile = threadIdx.x / 32; tile < TILES; tile += blockDim.x / 32) {
+      for (int tile = threadIdx.x; tile < TILES; tile += blockDim.x)
+        if (key_of(tile_maxima[tile]) > max_key) tile_weights[tile] = 0;
+      over_open_tiles(max_key, [&](int tile) {
         float weight = 0;
-        if (key_of(tile_maxima[tile]) <= max_key) {
 #pragma unroll
-          for (int i = 0; i < TILE / 32; i++) weight += kept_weight(tile * TILE + i * 32 + lane, max_key);
-          weight = warp_sum(weight);
-        }
+        for (int i = 0; i < TILE / 32; i++) weight += kept_weight(tile * TILE + i * 32 + lane, max_key);
+        weight = warp_sum(weight);
         if (!lane) tile_weights[tile] = weight;
-      }
+      });
     }
     __syncthreads();
     float total = 0;
-    for (int tile = lane; tile < TILES; tile += 32) total += tile_weights[tile];
+    over_lanes<TILES>([&](int tile) { total += tile_weights[tile]; });
     return warp_sum(total);
   }
 
@@ -245,9 +297,9 @@ struct RowSampler {
     const int max_key = cutoff(params);
     const float target = params.uniform * weigh_tiles(max_key);
     if (threadIdx.x >= 32) return 0;
-    const Found<float> tile = search([&](int index) { return tile_weights[index]; }, TILES, target);
+    const Found<float> tile = search<TILES>([&](int index) { return tile_weights[index]; }, target);
     const int first = tile.index * TILE;
-    return first + search([&](int i) { return kept_weight(first + i, max_key); }, TILE, tile.remainder).index;
+    return first + search<TILE>([&](int i) { return kept_weight(first + i, max_key); }, tile.remainder).index;
   }
 };
 
@@ -261,8 +313,9 @@ struct Ranking {
   __device__ __forceinline__ unsigned next() {
     const int lane = threadIdx.x;
     unsigned own_best = 0, own_tile = 0;
-    for (int tile = lane; tile < TILES; tile += 32)
+    over_lanes<TILES>([&](int tile) {
       if (tile_best[tile] > own_best) own_best = tile_best[tile], own_tile = tile;
+    });
     const unsigned value = __reduce_max_sync(ALL_LANES, own_best);
     const unsigned tile = warp_min(own_best == value ? own_tile : ~0u);
 
@@ -290,7 +343,7 @@ __device__ __forceinline__ void sample_row(
     const RowParams* rows, const float* processed, const TileSummary* summaries,
     unsigned* tokens, unsigned* host_tokens, float* logprobs, int num_alternatives) {
   constexpr int TILES = (VOCAB + TILE - 1) / TILE;
-  __shared__ float tile_maxima[TILES], tile_weights[TILES];
+  __shared__ float tile_maxima[TILES], tile_sums[TILES], tile_weights[TILES];
   __shared__ unsigned tile_best[TILES];
   const size_t row = blockIdx.x;
   const int lane = threadIdx.x % 32;
@@ -299,11 +352,12 @@ __device__ __forceinline__ void sample_row(
   summaries += row * TILES;
   for (int tile = threadIdx.x; tile < TILES; tile += blockDim.x) {
     tile_maxima[tile] = summaries[tile].max;
+    tile_sums[tile] = summaries[tile].sum;
     tile_best[tile] = ordered(summaries[tile].max);
   }
   __syncthreads();
   float max_logit = -infinity();
-  for (int tile = lane; tile < TILES; tile += 32) max_logit = fmaxf(max_logit, tile_maxima[tile]);
+  over_lanes<TILES>([&](int tile) { max_logit = fmaxf(max_logit, tile_maxima[tile]); });
   max_logit = warp_max(max_logit);
   const bool is_finite = fabsf(max_logit) < infinity();
 
@@ -319,7 +373,7 @@ __device__ __forceinline__ void sample_row(
   if (num_alternatives < 0) return;
 
   float total = 0;
-  for (int tile = lane; tile < TILES; tile += 32) total += summaries[tile].sum * expf(tile_maxima[tile] - max_logit);
+  over_lanes<TILES>([&](int tile) { total += tile_sums[tile] * expf(tile_maxima[tile] - max_logit); });
   const float log_total = max_logit + logf(warp_sum(total));
   logprobs += row * (1 + 2 * num_alternatives);
   if (!lane) logprobs[0] = logits[token] - log_total;

@@ -25,6 +25,12 @@ def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> Samp
     """Build the graph that samples one token from each row of `logits`. Nothing is evaluated."""
     num_rows, row_stride = logits.shape
     vocab_size = metadata.vocab_size
+    if metadata.all_greedy:
+        argmax = argmax_kernel(min(vocab_size, row_stride), logits.dtype)
+        tokens, host_tokens = argmax(
+            [logits], [(num_rows,)] * 2, [mx.uint32] * 2, [row_stride], (1, num_rows, 1)
+        )
+        return SamplerOutput(tokens, host_tokens)
     num_tiles = -(-vocab_size // _TILE)
     words, offsets = _pack(metadata)
     table = upload(words)
@@ -76,17 +82,37 @@ def _pack(metadata: SamplingMetadata) -> tuple[np.ndarray, list[int]]:
     return words, [ids_at, occurrences_at, masks_at if len(masks) else 0]
 
 
+def _declare_load(dtype: mx.Dtype) -> str:
+    """Return the C++ that declares `load`, which reads a logit of the block's row as a float."""
+    index = "size_t(blockIdx.y) * row_stride + token"
+    logit = f"((const float*)logits)[{index}]"
+    if dtype != mx.float32:
+        logit = f"to_float<{is_bf16(dtype)}>(((const half_bits*)logits)[{index}])"
+    return f"auto load = [&](int token) {{ return {logit}; }};"
+
+
+def _row_threads(vocab_size: int) -> int:
+    """Return the size of a block that takes a whole row."""
+    return 32 * min(max(vocab_size // (16 * _TILE), 2), 32)
+
+
+@cache
+def argmax_kernel(vocab_size: int, dtype: mx.Dtype) -> Kernel:
+    """Return the kernel that finds each row's most likely token, with a block for each row."""
+    body = f"""{_declare_load(dtype)}
+        argmax_row<{vocab_size}>(
+            load, (unsigned*)tokens + blockIdx.y, (unsigned*)host_tokens + blockIdx.y);"""
+    arrays = ["logits", "tokens", "host_tokens"]
+    return Kernel("sampler", arrays, ["row_stride"], _row_threads(vocab_size), body)
+
+
 @cache
 def process_kernel(vocab_size: int, dtype: mx.Dtype) -> Kernel:
     """Return the kernel that applies biases, penalties and masks to logits of this dtype."""
-    logit = "((const float*)logits)[start + token]"
-    if dtype != mx.float32:
-        logit = f"to_float<{is_bf16(dtype)}>(((const half_bits*)logits)[start + token])"
-    body = f"""
-        const size_t start = size_t(blockIdx.y) * row_stride;
+    body = f"""{_declare_load(dtype)}
         const unsigned* words = (const unsigned*)table;
         process_logits<{vocab_size}>(
-            [&](int token) {{ return {logit}; }}, (const RowParams*)table, words + ids_at,
+            load, (const RowParams*)table, words + ids_at,
             words + occurrences_at, (const unsigned*)input_ids, (const float*)biases,
             masks_at ? words + masks_at : nullptr, (float*)processed, (TileSummary*)summaries);"""
     arrays = ["logits", "table", "input_ids", "biases", "processed", "summaries"]
@@ -102,5 +128,5 @@ def sample_kernel(vocab_size: int) -> Kernel:
             (const RowParams*)table, (const float*)processed, (const TileSummary*)summaries,
             (unsigned*)tokens, (unsigned*)host_tokens, (float*)logprobs, num_alternatives);"""
     arrays = ["table", "processed", "summaries", "tokens", "host_tokens", "logprobs"]
-    num_warps = min(max(vocab_size // (16 * _TILE), 2), 32)
-    return Kernel("sampler", arrays, ["num_alternatives"], 32 * num_warps, body, _HISTOGRAM_BYTES)
+    num_threads = _row_threads(vocab_size)
+    return Kernel("sampler", arrays, ["num_alternatives"], num_threads, body, _HISTOGRAM_BYTES)

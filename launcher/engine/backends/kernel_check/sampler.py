@@ -15,8 +15,10 @@ from launcher.engine.protocol.scheduler_output import SamplingState, ScheduledSe
 from launcher.engine.sample.batch_sampler import BatchSampler
 from launcher.engine.sample.sampler import sample
 
-# Each is sampled at two positions, the second after a draft token and under a mask.
+# Each is sampled at two positions. The second is after a draft token and, but for plain greedy
+# decoding, under a mask.
 _CASES = (
+    SamplingParams(),
     SamplingParams(temperature=2, top_k=20, top_p=0.9, presence_penalty=1.5, logprobs=3),
     SamplingParams(temperature=1, top_p=0.8, min_p=0.01, repetition_penalty=1.2, logprobs=3),
     SamplingParams(frequency_penalty=1, logit_bias={1: 12}, logprobs=3),
@@ -37,7 +39,7 @@ def check(
         likely = random.integers(0, vocab_size, _NUM_LIKELY_TOKENS)
         values[:, likely] = random.uniform(8, 9, (2, len(likely)))
         values[:, likely[:3]] = 10, 9.5, 9.25
-        mask = random.bytes(4 * (vocab_size // 32 + 1))
+        mask = None if params.is_plain_greedy else random.bytes(4 * (vocab_size // 32 + 1))
         arguments = (values, dtype, params, likely[:3].tolist(), mask)
         with attribute_failure(op):
             actual = _sample(sampler, *arguments)
@@ -54,7 +56,7 @@ def _sample(
     dtype: mx.Dtype,
     params: SamplingParams,
     tokens: list[int],
-    mask: bytes,
+    mask: bytes | None,
 ) -> list[Token | None]:
     """Sample a sequence whose `tokens` are a prompt, a completion and a draft of one token each."""
     state = SamplingState(0, Request(0, tokens[:1], sampling=params), tokens[:2])
@@ -70,5 +72,8 @@ def _agree(actual: Token | None, expected: Token | None) -> bool:
     if not (actual and expected):
         return False
     # A different token id is a difference of at least 1.
-    numbers = [np.array([token[:2], *token.alternatives]) for token in (actual, expected)]
+    numbers = [
+        np.array([(token.id, token.logprob or 0), *token.alternatives])
+        for token in (actual, expected)
+    ]
     return bool(np.allclose(numbers[0], numbers[1], rtol=0, atol=_LOGPROB_TOLERANCE))
