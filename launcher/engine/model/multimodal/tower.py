@@ -101,17 +101,21 @@ class Tower(nn.Module, ABC):
         pixels = mx.array(rgb).astype(mx.float32) / 255
         return ((pixels - mx.array(self.traits.mean)) / mx.array(self.traits.std)).astype(dtype)
 
-    def __call__(
-        self, rgb: np.ndarray, dtype: mx.Dtype, is_fused: Callable[[int], bool]
-    ) -> deque[mx.array]:
+    def __call__(self, rgb: np.ndarray, dtype: mx.Dtype, is_fused: bool) -> deque[mx.array]:
         """Return lazy arrays to evaluate in turn, of which the last is the result of `encode`.
 
-        Each takes at most one layer's time and memory. `is_fused` says whether attention with heads
-        of some size runs without a matrix of scores.
+        A stage is the patches' embedding, a layer's attention, or its MLP, so no two of those hold
+        their temporaries at once. Unless it `is_fused`, attention is divided further.
         """
         stages: deque[mx.array] = deque()
 
-        def note_layer(call: Callable[..., mx.array], *args: Any, **kwargs: Any) -> mx.array:
+        def note_input(
+            call: Callable[..., mx.array], module: nn.Module, x: mx.array, *args: Any, **kwargs: Any
+        ) -> mx.array:
+            stages.append(x)
+            return call(module, x, *args, **kwargs)
+
+        def note_output(call: Callable[..., mx.array], *args: Any, **kwargs: Any) -> mx.array:
             stages.append(call(*args, **kwargs))
             return stages[-1]
 
@@ -126,9 +130,9 @@ class Tower(nn.Module, ABC):
             if not queries.size:  # Qwen2.5-VL has empty windows where its grid divides evenly
                 return queries
             # A tower's mask hides only padding and other pictures, and there is neither.
-            batch_size, heads, num_queries, head_size = queries.shape
+            batch_size, heads, num_queries, _ = queries.shape
             block_size = max(SCORE_BLOCK_BYTES // (4 * batch_size * heads * keys.shape[2]), 1)
-            if is_fused(head_size) or num_queries <= block_size:
+            if is_fused or num_queries <= block_size:
                 return call(queries, keys, values, scale=scale)
             blocks = [
                 call(queries[:, :, start : start + block_size], keys, values, scale=scale)
@@ -138,13 +142,18 @@ class Tower(nn.Module, ABC):
             return mx.concatenate(blocks, axis=2)
 
         with (
-            patched(self.layers, note_layer),
+            patched([self.layers[0], *filter(None, map(mlp_of, self.layers))], note_input),
+            patched(self.layers, note_output),
             patched([mx.fast], attend, "scaled_dot_product_attention"),
         ):
             features = self.encode(rgb, dtype)
         result = deque([*stages, (features / self.traits.embedding_scale).astype(dtype)])
         stages.clear()  # the patches' classes outlive this call, and must not keep arrays alive
         return result
+
+
+def mlp_of(layer: nn.Module) -> nn.Module | None:
+    return layer.get("mlp") or layer.get("feed_forward")
 
 
 def normalization_of(processor: Config, mean: Sequence[float], std: Sequence[float]) -> Config:
