@@ -19,6 +19,7 @@ MIN_CHUNK = 16  # a prefill chunk shrinks no further than this
 
 _LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
 TOKEN_ID_BYTES = 4
+MAX_CPU_HEAD_SIZE = 256  # of the CPU kernels' attention over whole texts, in dense_attention.h
 CHAT_SHARE = 0.9  # of the context, up to which a chat's snapshot must also fit
 _SPLIT_BYTES = 40 * MIB  # the partial sums of attention kernels that split their keys
 _SEQ_BYTES = 64 * KIB  # a sequence's small arrays, each rounded up by the allocator
@@ -56,6 +57,14 @@ class Costs:
     copied_prefix_tokens: int = 0
     # The KV cache groups that the portable backend pads.
     padded: Mapping[KVCacheGroup, PaddedPool] = field(default_factory=dict)
+    has_fused_tower: bool = False  # the vision tower's attention builds no score matrix
+
+    @property
+    def text_only(self) -> "Costs":
+        """The costs of requests that have no pictures."""
+        if not self.model_spec.vision:
+            return self
+        return replace(self, model_spec=replace(self.model_spec, vision=None))
 
     def at_least(self, floor: "Costs") -> "Costs":
         """Return these costs with each prefill coefficient raised to at least `floor`'s."""
@@ -86,11 +95,19 @@ class Costs:
         logits_bytes = 4 * self.model_spec.vocab_size * _SCORED_LOGIT_COPIES
         return num_tokens * (self.token_bytes + logits_bytes)
 
+    def encoding_bytes(self, num_tokens: int) -> int:
+        """Return the working memory to encode the largest picture of up to `num_tokens` tokens."""
+        vision = self.model_spec.vision
+        if not (vision and num_tokens):
+            return 0
+        return vision.activation_bytes(min(num_tokens, vision.max_tokens), self.has_fused_tower)
+
     def working_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
-        """Return the larger of one request's last prefill step and a decode step of them all."""
+        """Return the most of one request's picture, its last prefill step, and a decode of all."""
         prefill_bytes = self.prefill_bytes([(min(chunk, context), context)])
         others_bytes = (requests - 1) * self._decoding_seq_bytes(context, False)
-        return max(prefill_bytes, self.decode_bytes([(context, False)]) + others_bytes)
+        decode_bytes = self.decode_bytes([(context, False)]) + others_bytes
+        return max(self.encoding_bytes(context), prefill_bytes, decode_bytes)
 
     def request_bytes(self, context: int, chunk: int, requests: int = 1) -> int:
         """Return the caches and working memory that `requests` requests need at once."""
@@ -186,7 +203,16 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
         sampled_logit_copies=_FUSED_LOGIT_COPIES if fuses_sampling else _SAMPLED_LOGIT_COPIES,
         copied_prefix_tokens=_COPIED_PREFIX_BYTES // layer_copy_bytes if fuses_on_stock_ops else 0,
         padded=_padded_pools(portable_kv, states, scattered_bytes) if model_spec.batches else {},
+        has_fused_tower=_has_fused_tower(model_spec, backend, fast),
     )
+
+
+def _has_fused_tower(model_spec: ModelSpec, backend: Platform, fast: FastPathSettings) -> bool:
+    if not (vision := model_spec.available_vision):
+        return False
+    if fast.cpu_kernels:
+        return vision.head_size <= MAX_CPU_HEAD_SIZE
+    return model_spec.dtype != "float32" and vision.head_size in backend.fused_head_sizes
 
 
 def _padded_pools(

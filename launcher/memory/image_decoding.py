@@ -14,7 +14,7 @@ _RESIZED_PIXEL_BYTES = 14  # Pillow's four, three as they are joined and deflate
 
 def default_decode_memory(left_bytes: int) -> int:
     """Return the default of media.decode_memory, given what the weights and overhead leave."""
-    return max(min(left_bytes // 8, 384 * MIB), 96 * MIB)
+    return max(min(left_bytes // 24, 384 * MIB), 96 * MIB)
 
 
 class DecodeLimits(NamedTuple):

@@ -230,14 +230,14 @@ def for_budget(resolved: ResolvedSettings, estimate: MemoryEstimate) -> Resolved
             estimate.costs, estimate.room_bytes(max_context), max_context
         )
     step = resolved["batch.prefill_step"].value
+    text_costs = estimate.costs.text_only  # the step and the caches give way to a picture
     if max_context >= (estimate.settings.kv.max_context or estimate.short_context):
         available_bytes = estimate.room_bytes(max_context) - user_cache_bytes(resolved)
         if not resolved.set_by_user("batch.prefill_step"):
 
             def takes_at_most_half(chunk: int) -> bool:
                 return (
-                    2 * estimate.costs.request_bytes(min(chunk, max_context), chunk)
-                    <= available_bytes
+                    2 * text_costs.request_bytes(min(chunk, max_context), chunk) <= available_bytes
                 )
 
             step = largest_chunk(step, estimate.min_chunk, takes_at_most_half)
@@ -254,7 +254,7 @@ def for_budget(resolved: ResolvedSettings, estimate: MemoryEstimate) -> Resolved
         if resolved[key].value is None:
             resolved = resolved.derive(key, size, DECLARATIONS[key].option.unset)
     available_bytes = estimate.room_bytes(max_context)
-    request_bytes = estimate.costs.request_bytes(min(step, max_context), step)
+    request_bytes = text_costs.request_bytes(min(step, max_context), step)
     spare_bytes = available_bytes - request_bytes - user_cache_bytes(resolved)
     return for_caches(
         resolved, estimate.hardware, estimate.budget_bytes, available_bytes, spare_bytes

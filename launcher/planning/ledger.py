@@ -26,6 +26,7 @@ DRAFT = "draft model"
 DRAFT_HEAD = "draft head"
 LISTENER = "server process"  # only in a multi-model plan; otherwise it is part of OVERHEAD
 ACTIVATIONS = "prefill activations"
+VISION_ACTIVATIONS = "vision activations"
 PROMPT_CACHE = "prompt cache"
 BUFFER_CACHE = "buffer cache"
 PADDING = "batch padding"
@@ -103,25 +104,18 @@ def _head_basis(estimate: "MemoryEstimate") -> str:
 def _vision_cost(
     name: str,
     category: Category,
-    size_bytes: Callable[[VisionSpec], int],
-    basis: Callable[[VisionSpec, "MemoryEstimate"], str],
+    size_bytes: Callable[[VisionSpec, "MemoryEstimate"], int],
+    basis: Callable[[VisionSpec], str],
 ) -> FixedCost:
     """Return a cost that only a model with its vision tower has."""
 
     def bytes_of(estimate: "MemoryEstimate", _context: int) -> int:
-        return size_bytes(estimate.model_spec.vision) if estimate.model_spec.vision else 0
+        return size_bytes(estimate.model_spec.vision, estimate) if estimate.model_spec.vision else 0
 
     def basis_of(estimate: "MemoryEstimate") -> str:
-        return basis(estimate.model_spec.vision, estimate) if estimate.model_spec.vision else ""
+        return basis(estimate.model_spec.vision) if estimate.model_spec.vision else ""
 
     return FixedCost(name, category, bytes_of, basis_of)
-
-
-def _tower_activations_basis(vision: VisionSpec, estimate: "MemoryEstimate") -> str:
-    return (
-        f"estimate for an image of {vision.max_pixels:,} pixels and {vision.max_tokens:,} tokens "
-        f"(media.max_pixels); the largest that fits has {estimate.largest_image():,} pixels"
-    )
 
 
 # In the order of the ledger.
@@ -228,26 +222,26 @@ FIXED_COSTS = (
     _vision_cost(
         "vision tower",
         "weights",
-        lambda vision: vision.weights_bytes,
-        lambda vision, _: vision.weights_basis,
-    ),
-    _vision_cost(
-        "vision activations",
-        "engine",
-        lambda vision: vision.activation_bytes,
-        _tower_activations_basis,
+        lambda vision, _: vision.weights_bytes,
+        lambda vision: vision.weights_basis,
     ),
     _vision_cost(
         "image pixels",
         "engine",
-        lambda vision: vision.pixels_bytes,
-        lambda *_: "the one image that is being encoded, and its patches",
+        lambda vision, _: vision.pixels_bytes,
+        lambda _: "the one image that is being encoded",
+    ),
+    _vision_cost(
+        "encoder state",
+        "engine",
+        lambda vision, estimate: vision.state_bytes(estimate.costs.has_fused_tower),
+        lambda _: "estimate: that image's hidden state, while other requests take their turn",
     ),
     _vision_cost(
         "encoder cache",
         "engine",
-        lambda vision: vision.cache_bytes,
-        lambda vision, _: f"the tower's output for {vision.cache_tokens:,} image tokens",
+        lambda vision, _: vision.cache_bytes,
+        lambda vision: f"the tower's output for {vision.cache_tokens:,} image tokens",
     ),
 )
 

@@ -10,6 +10,7 @@ from launcher.planning.ledger import (
     DRAFT,
     PADDING,
     PROMPT_CACHE,
+    VISION_ACTIVATIONS,
     Line,
     fixed_lines,
 )
@@ -86,7 +87,19 @@ def _request_lines(estimate: MemoryEstimate, context: int, chunk: int) -> list[L
     basis = f"estimate for a last chunk of {min(chunk, context):,} tokens; measured at start-up"
     if model_spec.pooling:
         basis = f"estimate for steps of {max(chunk, context):,} tokens; measured at start-up"
-    return [*lines, Line(ACTIVATIONS, estimate.costs.working_bytes(context, chunk), basis)]
+    text_bytes = estimate.costs.text_only.working_bytes(context, chunk)
+    lines.append(Line(ACTIVATIONS, text_bytes, basis))
+    if vision := model_spec.vision:
+        encoding_bytes = estimate.costs.encoding_bytes(vision.max_tokens)
+        basis = (
+            f"what {format_size(encoding_bytes)} adds to the line above, whose memory it reuses; "
+            f"estimate for an image of {vision.max_pixels:,} pixels and {vision.max_tokens:,} "
+            f"tokens (media.max_pixels); the largest that fits has {estimate.largest_image():,} "
+            "pixels"
+        )
+        excess_bytes = estimate.costs.working_bytes(context, chunk) - text_bytes
+        lines.append(Line(VISION_ACTIVATIONS, excess_bytes, basis))
+    return lines
 
 
 def _elastic_lines(

@@ -202,8 +202,12 @@ class MemoryEstimate:
 
     @property
     def short_context(self) -> int:
-        """The least context that a plan must hold, for one request, to count as fitting."""
-        return min(PAGE_TOKENS, self.context_limit)
+        """The least context that a plan must hold, for one request, to count as fitting.
+
+        With vision, that includes the largest picture.
+        """
+        vision = self.model_spec.vision
+        return min(PAGE_TOKENS + (vision.max_tokens if vision else 0), self.context_limit)
 
     def intake_bytes(self, context: int) -> int:
         """Return the host memory for parsing and tokenizing one large body and one small one."""
@@ -294,8 +298,10 @@ class MemoryEstimate:
         def fits(max_pixels: int) -> bool:
             resized = replace(vision, max_pixels=max_pixels)
             costs = replace(self.costs, model_spec=self.model_spec.with_vision(resized))
-            context = resized.max_tokens + 1
-            return context <= self.context_limit and replace(self, costs=costs).holds(context)
+            estimate = replace(self, costs=costs)
+            return resized.max_tokens < self.context_limit and estimate.holds(
+                estimate.short_context
+            )
 
         return longest(vision.layout.max_pixels, fits)
 

@@ -17,6 +17,10 @@ from launcher.settings.merge import ResolvedSettings
 
 DEFAULT_PIXELS = 2**21  # a 1,080p screenshot keeps its size
 _FEWEST_PIXELS = 2**18  # the default shrinks no further: a screenshot's text would be lost
+_LOWERED = (
+    "Images are scaled down to {:,} pixels to leave room for context, so small text in them may be "
+    "lost. --max-pixels sets the size."
+)
 
 
 def choose_vision(
@@ -39,7 +43,11 @@ def choose_vision(
     if not reason:
         assert vision
         without = estimate_for(model_spec)
-        for max_pixels, source in _pixel_limits(resolved, vision):
+        limits = list(_pixel_limits(resolved, vision))
+        # A picture should leave half of the context for text, unless that takes the last pixels.
+        max_tokens = without.context_limit // 2
+        modest = [limit for limit in limits if vision.layout.max_tokens(limit[0]) <= max_tokens]
+        for max_pixels, source in modest or limits[-1:]:
             limited = resolved.derive("media.max_pixels", max_pixels, source)
             with_vision = model_spec.with_vision(replace(vision, max_pixels=max_pixels))
             reason = why_too_large(resolved, "media.vision", estimate_for(with_vision), without)
@@ -50,7 +58,8 @@ def choose_vision(
                 size_bytes = estimate_for(with_vision).default_decode_memory
                 source = DECLARATIONS["media.decode_memory"].option.unset
                 limited = limited.derive("media.decode_memory", size_bytes, source)
-            return limited, with_vision, []
+            is_lowered = max_pixels < limits[0][0]
+            return limited, with_vision, [_LOWERED.format(max_pixels)] if is_lowered else []
     warning = f"Vision is off, so the model sees no images: {reason}."
     resolved = resolved.derive("media.vision", False, reason)
     return resolved, model_spec.without_vision(reason), [warning]

@@ -230,7 +230,7 @@ class MediaSettings(Section):
     )] = 256
     decode_memory: Annotated[value_types.Size | None, Option(
         "--image-decode-memory", "What decoding one image may take; beyond it the image gets 400.",
-        unset="1/8 of what the model leaves, from 96 to 384 MiB",
+        unset="1/24 of what the model leaves, from 96 to 384 MiB",
     )] = None
     allowed_hosts: Annotated[value_types.Hosts, Option(
         "--allowed-media-hosts", "Hosts from which image URLs may be fetched. * is a wildcard.",

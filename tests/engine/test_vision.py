@@ -17,7 +17,7 @@ from launcher.engine.protocol.images import EncoderStep, EncodingWork
 from launcher.engine.protocol.request import SamplingParams
 from tests.support import heads
 from tests.support.commands import environment
-from tests.support.plans import MACHINE, engine_for, plan_for, run, start, tokens_of
+from tests.support.plans import MACHINE, engine_for, plan_for, run, start, tokens_of, watch
 from tests.support.vision_models import (
     FAMILIES,
     image_request,
@@ -126,6 +126,32 @@ def test_two_pictures_of_one_size_share_no_state(folder_of, family, tmp_path):
     assert restarted.stats().counts["encoded_images"] == 2
     for request in requests:
         assert_matches_reference(folder, request, outputs[request.id])
+
+
+@pytest.mark.parametrize(("num_tokens", "num_equal_bytes"), [(1, 31), (3, 31), (6, 12)])
+def test_pictures_whose_hashes_begin_alike_share_no_state(
+    folder_of, tmp_path, num_tokens, num_equal_bytes
+):
+    """A prefix that ends in a picture's first tokens has seen only the start of its hash."""
+    folder = folder_of("mistral3")
+    on_disk = {"prompt_cache.disk": "1GiB", "prompt_cache.dir": str(tmp_path)}
+    engine = engine_for(folder, on_disk)
+    layout = layout_of(engine)
+
+    def ask(request_id, seed):
+        pixels = picture(layout, seed, (num_tokens * layout.cell, layout.cell))
+        pixels = replace(pixels, hash=bytes(num_equal_bytes) + pixels.hash[num_equal_bytes:])
+        return image_request(request_id, folder, layout, 14 * "a", pixels, 8 * INTRO)
+
+    for request_id, seed in enumerate((0, 1, 0, 2, 1)):
+        if request_id == 3:
+            engine.flush()
+            engine = engine_for(folder, on_disk)
+        request = ask(request_id, seed)
+        assert request.mm_items[0].length == num_tokens
+        outputs = run(engine, [request])[request_id]
+        assert_matches_reference(folder, request, outputs)
+        assert bool(outputs[0].cached_tokens) == (request_id in (2, 4))
 
 
 def test_a_picture_is_encoded_once_wherever_it_stands(folder_of):
@@ -264,22 +290,59 @@ def test_a_tower_loads_without_transformers(folder_of):
 def test_the_largest_picture_is_encoded_within_its_ledger_lines(tmp_path, family, monkeypatch):
     for module in ("memory.vision_spec", "engine.model.multimodal.tower"):
         monkeypatch.setattr(f"launcher.{module}.SCORE_BLOCK_BYTES", 2**17)
-    tower = {"image_size": 64, "default_output_length": 64}
+    tower = {"image_size": 64, "default_output_length": 64, "intermediate_size": 128}
     config = write_vision_config(tmp_path, family, vision=tower)
     (tmp_path / "preprocessor_config.json").unlink()
-    plan = plan_for(tmp_path, {"model.dtype": "float32", "media.max_pixels": 2**16})
-    vision = plan.fit.model_spec.vision
+    costs = plan_for(tmp_path, {"model.dtype": "float32", "media.max_pixels": 2**16}).fit.costs
+    vision = costs.model_spec.vision
     vision = replace(vision, max_pixels=min(vision.max_pixels, 2**13))
-    encoder = Encoder(new_tower(tmp_path, config), mx.float32, (), vision.activation_bytes)
+    costs = replace(costs, model_spec=costs.model_spec.with_vision(vision))
+    encoder = Encoder(new_tower(tmp_path, config), costs)
     pixels = picture(vision.layout, 0, (64, 64), vision.max_pixels)
     mx.eval(encoder.tower.parameters())
     mx.reset_peak_memory()
     weights_bytes = mx.get_active_memory()
-    encoder.run(EncoderStep(work=[EncodingWork(pixels, 1, 0)]), mx.synchronize)
+    paused_bytes = 0
+    for cost_left in reversed(range(100)):
+        encoder.run(EncoderStep(work=[EncodingWork(pixels, 100, cost_left)]), lambda: None)
+        paused_bytes = max(paused_bytes, mx.get_active_memory() - weights_bytes)
     (encoding,) = encoder.encodings.values()
     assert encoding.nbytes == vision.feature_bytes * vision.layout.num_tokens(pixels.size)
-    charged_bytes = vision.activation_bytes + vision.pixels_bytes + encoding.nbytes
-    assert mx.get_peak_memory() - weights_bytes <= charged_bytes
+    fixed_bytes = vision.state_bytes(False) + vision.pixels_bytes + encoding.nbytes
+    assert paused_bytes <= fixed_bytes
+    peak_bytes = mx.get_peak_memory() - weights_bytes
+    assert peak_bytes <= fixed_bytes + costs.encoding_bytes(vision.max_tokens)
+
+
+def test_a_picture_takes_its_activations_from_the_prompt_cache(folder_of):
+    folder = folder_of("qwen3_vl")
+    engine = engine_for(folder)
+    scheduler = engine.scheduler
+    layout = layout_of(engine)
+    run(engine, [image_request(0, folder, layout, 20 * INTRO)])
+    request = image_request(1, folder, layout, picture(layout, 0, (128, 128)), "?")
+    encoding_bytes = scheduler.capacity.costs.encoding_bytes(request.mm_items[0].length)
+    needed_bytes = scheduler.capacity.costs.request_bytes(512, scheduler.capacity.min_chunk)
+    assert scheduler.prompt_cache.bytes and scheduler.reserved_bytes < encoding_bytes
+    steps = watch(engine)
+    engine.add(request)
+    engine.step()
+    exact_bytes = scheduler.reserved_bytes
+    assert encoding_bytes < exact_bytes <= needed_bytes and scheduler.prompt_cache.bytes
+
+    scheduler.set_ceiling(exact_bytes)
+    engine.step()
+    assert not scheduler.prompt_cache.bytes
+    assert_matches_reference(folder, request, run_to_end(engine))
+    assert all(step.working_bytes >= encoding_bytes for step in steps if step.encoder.work)
+    assert steps[-1].working_bytes < encoding_bytes
+
+
+def run_to_end(engine):
+    outputs = []
+    while engine.busy:
+        outputs += engine.step()
+    return outputs
 
 
 def test_an_adapter_gives_the_answer_of_its_merged_weights(folder_of, tmp_path):

@@ -17,6 +17,7 @@ VISION_LINES = {
     "vision tower",
     "vision activations",
     "image pixels",
+    "encoder state",
     "encoder cache",
     "image decoding",
 }
@@ -57,6 +58,19 @@ def test_the_largest_image_that_the_ledger_names_fits_and_a_larger_one_does_not(
     plan_for(model, budget | {"media.max_pixels": largest}).check_fits()
     with pytest.raises(DoesNotFit):
         plan_for(model, budget | {"media.max_pixels": largest * 5 // 4}).check_fits()
+
+
+def test_a_picture_and_a_prefill_share_one_reservation(model):
+    plan = plan_for(model)
+    lines = lines_of(plan)
+    shared_bytes = lines["prefill activations"].bytes + lines["vision activations"].bytes
+    assert shared_bytes == plan.fit.costs.encoding_bytes(2048)
+
+
+def test_a_short_context_lowers_the_pixels_and_says_so(model):
+    plan = plan_for(model, {"kv.max_context": 2048})
+    assert plan.fit.model_spec.vision.max_tokens == 1024
+    assert any("scaled down to 1,048,576 pixels" in warning for warning in plan.warnings)
 
 
 def test_a_smaller_budget_takes_smaller_images_and_then_none(model):

@@ -1,14 +1,12 @@
 """The list of backends, and the only way from the rest of the engine to those with kernels."""
 
 import math
-from collections.abc import Collection
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from launcher.engine.backends.cpu import kernel as cpu_kernel
 from launcher.engine.backends.cpu.backend import CpuBackend
-from launcher.engine.backends.cpu.dense_attention import HEAD_SIZES as CPU_HEAD_SIZES
 from launcher.engine.backends.cuda import context as cuda_context
 from launcher.engine.backends.cuda.backend import CudaBackend
 from launcher.engine.backends.portable.backend import PortableBackend
@@ -35,15 +33,13 @@ def load_cpu_kernels(fast: FastPathSettings) -> None:
         CpuBackend(fast).load()
 
 
-def prepare_tower(tower: nn.Module, fast: FastPathSettings) -> Collection[int]:
-    """Put a vision tower on kernels, and return the head sizes whose attention those fuse.
+def prepare_tower(tower: nn.Module, fast: FastPathSettings) -> None:
+    """Put a vision tower on the CPU kernels, if those are on.
 
     On a GPU it stays on MLX's operations: its matmuls are large and rarely quantized.
     """
-    if not fast.cpu_kernels:
-        return ()
-    CpuBackend(fast).prepare_tower(tower)
-    return CPU_HEAD_SIZES
+    if fast.cpu_kernels:
+        CpuBackend(fast).prepare_tower(tower)
 
 
 def applied_cpu_settings(fast: FastPathSettings, has_matmul_kernels: bool) -> dict[str, object]:

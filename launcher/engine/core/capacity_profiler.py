@@ -56,7 +56,7 @@ class CapacityProfiler(CapacityMeter):
             self.executor.runner, self.costs, available_bytes, prefill_step, slow_seconds
         )
         if profiled:
-            activation_bytes = profiled.working_bytes(config.ledger_context, prefill_step)
+            activation_bytes = profiled.text_only.working_bytes(config.ledger_context, prefill_step)
             self.measured[ledger.ACTIVATIONS] = activation_bytes
             self.costs = self.costs.at_least(profiled)
 

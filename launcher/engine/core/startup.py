@@ -25,7 +25,6 @@ from launcher.engine.model.cache_specs import CacheLayout
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.loader import load_part, load_tower, load_weights
 from launcher.engine.model.multimodal.encoder import Encoder
-from launcher.engine.model.multimodal.tower import Tower
 from launcher.engine.model.page_cache import competes_with_gpu
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.model.unchanged import check_unchanged
@@ -182,7 +181,9 @@ def load_runners(
     runner = checked(model, bound.added_to(cache_layout) if bound else cache_layout, estimate.costs)
     if model_spec.vision:
         with phase("loading"):
-            runner.encoder = _make_encoder(config, load_tower(folders[0], model_spec, *how))
+            tower = load_tower(folders[0], model_spec, *how)
+            prepare_tower(tower, settings.fast)
+            runner.encoder = Encoder(tower, estimate.costs)
     if bound:
         head_runner = make_head_runner(runner, bound)
         check_head(partial(head_runner.run_once, model_spec), settings.fast)
@@ -192,15 +193,6 @@ def load_runners(
     with phase("loading"):
         draft = load_weights(folders[1], estimate.draft.model_spec, *how)
     return runner, checked(draft, infer_cache_layout(draft, None, None), estimate.draft)
-
-
-def _make_encoder(config: EngineConfig, tower: Tower) -> Encoder:
-    model_spec = config.estimate.model_spec
-    assert model_spec.vision
-    dtype = model_spec.dtype
-    stock_head_sizes = () if dtype == "float32" else config.hardware.backend.fused_head_sizes
-    fused_head_sizes = prepare_tower(tower, config.settings.fast) or stock_head_sizes
-    return Encoder(tower, getattr(mx, dtype), fused_head_sizes, model_spec.vision.activation_bytes)
 
 
 def make_executor(

@@ -1,6 +1,7 @@
 """What a prompt's pictures mean for prefix reuse and for the edges of prefill chunks."""
 
 import hashlib
+import json
 from array import array
 from dataclasses import replace
 
@@ -11,33 +12,47 @@ from launcher.memory.vision_spec import VisionSpec
 
 # A prefix that ends inside a picture must hold this many of its tokens, and so 124 bits of hash.
 MIN_KEY_TOKENS = 4
+_SHORT_PICTURE_KEY = 2**31 - 1  # in place of a picture that is shorter than that; no token has it
 
 
 def with_hashes(tokens: "array[int]", items: tuple[ImageItem, ...]) -> "array[int]":
     """Return the tokens as the caches know them: each picture's are replaced by its hash.
 
     Two pictures of one size have the same placeholder tokens, and must not share state. The hash
-    is spelled in negative numbers, which no text can pose as.
+    is spelled in negative numbers, which no text can pose as. A picture with too few tokens to
+    spell it is named by the request's salt instead: see `salted`.
     """
     if not items:
         return tokens
     keys = array("i", tokens)
     for item in items:
         words = array("i", [word | -(2**31) for word in array("i", item.pixels.hash)])
+        if item.length < MIN_KEY_TOKENS:
+            words = array("i", [_SHORT_PICTURE_KEY])
         keys[item.offset : item.end] = (words * (item.length // len(words) + 1))[: item.length]
     return keys
 
 
 def salted(request: Request) -> Request:
-    """Mix a request's cache salt into its pictures' hashes, so no other salt shares encodings."""
-    if not (request.cache_salt and request.mm_items):
+    """Return the request with the salt and the pictures' hashes by which the caches know it.
+
+    The client's salt goes into the hashes, so that no other salt shares an encoding. The hashes of
+    the pictures that are too short for `with_hashes` go into the salt, in their order. Every salt
+    is hashed, so a client cannot choose one that stands for such pictures.
+    """
+    items = request.mm_items
+    short_hashes = [item.pixels.hash.hex() for item in items if item.length < MIN_KEY_TOKENS]
+    if not (request.cache_salt or short_hashes):
         return request
-    salt = request.cache_salt.encode(errors="surrogatepass")
-    items = []
-    for item in request.mm_items:
-        salted_hash = hashlib.sha256(item.pixels.hash + salt).digest()
-        items.append(item._replace(pixels=replace(item.pixels, hash=salted_hash)))
-    return replace(request, mm_items=tuple(items))
+    if request.cache_salt:
+        items = tuple(_with_salt(item, request.cache_salt) for item in items)
+    salt = hashlib.sha256(json.dumps([request.cache_salt, short_hashes]).encode()).hexdigest()
+    return replace(request, mm_items=items, cache_salt=salt)
+
+
+def _with_salt(item: ImageItem, salt: str) -> ImageItem:
+    salted_hash = hashlib.sha256(item.pixels.hash + salt.encode(errors="surrogatepass")).digest()
+    return item._replace(pixels=replace(item.pixels, hash=salted_hash))
 
 
 def image_across(items: tuple[ImageItem, ...], position: int) -> ImageItem | None:

@@ -83,7 +83,7 @@ class MemoryAccountant:
         return max(chunks.get(seq, 0), min_size)
 
     def _working_bytes(self, running: list[Sequence], chunks: ChunkSizes) -> int:
-        """Return the peak over a step's decode, prefill and prompt logprobs, plus its grammars."""
+        """Return the peak of a step's encoding, prefill, logprobs and decode, plus its grammars."""
         capacity = self._capacity
         costs = capacity.costs
         with_grammar = [seq for seq in running if seq.request.grammar]
@@ -110,7 +110,10 @@ class MemoryAccountant:
             logprobs_bytes = costs.scoring_bytes(
                 max((size for seq, size in chunks.items() if seq.needs_prompt_logprobs), default=0)
             )
-            peak_bytes = max(peak_bytes, last_chunk_bytes, prefill_bytes, logprobs_bytes)
+            encoding_bytes = costs.encoding_bytes(max(seq.largest_image_left for seq in running))
+            peak_bytes = max(
+                peak_bytes, last_chunk_bytes, prefill_bytes, logprobs_bytes, encoding_bytes
+            )
         return peak_bytes + sum(
             capacity.grammar_bytes(seq.request, seq.num_reserved_tokens) for seq in with_grammar
         )

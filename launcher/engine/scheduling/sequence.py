@@ -91,6 +91,14 @@ class Sequence:
         return max(len(self.tokens) - 1 - self.num_computed_tokens, 0)
 
     @property
+    def largest_image_left(self) -> int:
+        """The length in tokens of the largest picture that is not yet prefilled, or 0."""
+        items = self.request.mm_items
+        return max(
+            (item.length for item in items if item.end > self.num_computed_tokens), default=0
+        )
+
+    @property
     def max_chunk_size(self) -> int:
         """The limit for the next prefill chunk, which stops at a snapshot or `prefill_limit`."""
         end = self.snapshot_at[0] if self.snapshot_at else len(self.tokens) - 1

@@ -16,11 +16,11 @@ from launcher.engine.sizing.config import lookup
 from launcher.memory.model_spec import ModelSpec
 from launcher.memory.vision_spec import VisionSpec
 
-# A layer's activations for one patch: copies of its linear layers' outputs, and float32 copies of
-# the hidden state, in which towers apply their rotary embeddings and norms. On the CPU kernels, one
-# layer of each family's real width peaked at 61 to 68% of this.
-_LINEAR_COPIES = 2
-_HIDDEN_COPIES = 12
+# The temporaries of half a layer, as copies of its widest linear layer's output and of the hidden
+# state. A gated GELU that is not compiled holds the most.
+_WIDEST_COPIES = 5
+_HIDDEN_COPIES = 8
+_MIN_HEAD_SIZE = 64  # mlx-vlm pads smaller heads
 _NOT_INSTALLED = (
     "it needs mlx-vlm, which `python3 bootstrap.py` installs, as does `pip install -e '.[vision]'` "
     "in the project's folder"
@@ -73,7 +73,9 @@ def _spec_of(
     """Gather a tower's sizes. `matrix_shapes` are those of the linear layers in one block."""
     traits = tower.traits
     num_layers = len(tower.layers)
-    linear_bytes = text.item_bytes * sum(outputs for outputs, _ in matrix_shapes)
+    widest = max(outputs for outputs, _ in matrix_shapes)
+    head_size = traits.width // traits.heads
+    hidden_bytes = text.item_bytes * traits.heads * max(head_size, _MIN_HEAD_SIZE)
     text_width = lookup(config, "hidden_size")
     weight_bytes = 0.5 if text.quantized else text.item_bytes
     token_work = (text.active_bytes or text.weights_bytes) / weight_bytes  # multiply-adds
@@ -85,8 +87,11 @@ def _spec_of(
         weights_bytes=parameter_bytes(tower),
         patches_per_token=traits.patches_per_token,
         pass_patches=traits.pass_patches,
-        patch_bytes=_LINEAR_COPIES * linear_bytes + _HIDDEN_COPIES * 4 * traits.width,
+        patch_bytes=_WIDEST_COPIES * widest * text.item_bytes + _HIDDEN_COPIES * hidden_bytes,
+        hidden_bytes=hidden_bytes,
         heads=traits.heads,
+        head_size=head_size,
+        num_deepstack_layers=traits.num_deepstack_layers,
         feature_bytes=(1 + traits.num_deepstack_layers) * text_width * text.item_bytes,
         patch_cost=patch_work / token_work,
         pair_cost=num_layers * 2 * traits.width / token_work,

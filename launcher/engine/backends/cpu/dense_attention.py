@@ -7,8 +7,7 @@ import mlx.core as mx
 
 from launcher.engine.backends.cpu.kernel import FLOAT_TYPES, kernel_for
 from launcher.engine.model.patching import patched
-
-HEAD_SIZES = range(1, 256 + 1)  # as in dense_attention.h
+from launcher.memory.costs import MAX_CPU_HEAD_SIZE
 
 
 def dense_attention(
@@ -31,7 +30,7 @@ def dense_attention(
         and queries.dtype == keys.dtype == values.dtype
         and keys.shape == values.shape == (batch, num_kv_heads, num_keys, head_size)
         and num_heads % num_kv_heads == 0
-        and head_size in HEAD_SIZES
+        and head_size <= MAX_CPU_HEAD_SIZE
         and (num_queries <= num_keys or not isinstance(mask, str))
         and all(option is None for option in options.values())
     )

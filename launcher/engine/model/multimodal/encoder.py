@@ -1,7 +1,7 @@
 """Encode pictures a few layers at a time, and keep each encoding until the scheduler frees it."""
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -9,6 +9,7 @@ import numpy as np
 
 from launcher.engine.model.multimodal.tower import Tower
 from launcher.engine.protocol.images import EncoderStep, EncodingWork, Pixels
+from launcher.memory.costs import Costs
 
 
 @dataclass
@@ -23,18 +24,10 @@ class _Job:
 class Encoder:
     """Owns a tower and the encoder cache. `EncoderScheduler` decides what they hold and do."""
 
-    def __init__(
-        self,
-        tower: Tower,
-        dtype: mx.Dtype,
-        fused_head_sizes: Collection[int],
-        activation_bytes: int,
-    ) -> None:
+    def __init__(self, tower: Tower, costs: Costs) -> None:
         self.tower = tower
         self.encodings: dict[bytes, mx.array] = {}  # by the picture's hash
-        self._dtype = dtype
-        self._fused_head_sizes = fused_head_sizes
-        self._activation_bytes = activation_bytes
+        self._costs = costs
         self._job: _Job | None = None
 
     def reset(self) -> None:
@@ -48,11 +41,17 @@ class Encoder:
             if self._job and self._job.hash == image_hash:
                 self._job = None
         for work in step.work:
+            # The tower and the forward passes take turns with one reservation, and a GPU frees the
+            # buffers of finished work late. So the device is idle before and after.
+            mx.synchronize()
+            num_tokens = self.tower.traits.layout.num_tokens(work.pixels.size)
             # Above its limit, MLX waits for queued work before it allocates more. Without that,
-            # all of a layer's temporaries may exist at once, which is more than the ledger has.
-            step_limit = mx.set_memory_limit(mx.get_active_memory() + self._activation_bytes // 2)
+            # all of a stage's temporaries may exist at once, which is more than is reserved.
+            limit_bytes = mx.get_active_memory() + self._costs.encoding_bytes(num_tokens) // 2
+            step_limit = mx.set_memory_limit(limit_bytes)
             try:
                 self._advance(work, after_stage)
+                mx.synchronize()
             finally:
                 mx.set_memory_limit(step_limit)
 
@@ -72,5 +71,6 @@ class Encoder:
     def _begin(self, pixels: Pixels) -> _Job:
         width, height = pixels.size
         rgb = np.frombuffer(pixels.rgb(), np.uint8).reshape(height, width, 3)
-        stages = self.tower(rgb, self._dtype, self._fused_head_sizes.__contains__)
+        dtype = getattr(mx, self._costs.model_spec.dtype)
+        stages = self.tower(rgb, dtype, self._costs.has_fused_tower)
         return _Job(pixels.hash, stages, len(stages))
