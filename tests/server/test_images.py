@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 from launcher.memory.image_layouts import Size
+from launcher.planning.ledger import fixed_bytes
 from launcher.settings.sizes import GIB, MIB
 from launcher.tuning.monitor import Monitor
 from launcher.tuning.screenshots import screenshot_url
@@ -179,6 +181,35 @@ def test_32_clients_with_4k_screenshots_stay_inside_the_budget(model):
     print(f"Image decoding has {ledger['image decoding'] / MIB:.0f} MiB")
     assert 0 < footprint_bytes <= GIB
     assert 0 < grown_bytes <= ledger["image decoding"]
+
+
+@pytest.mark.slow
+@pytest.mark.linux
+def test_a_large_tower_and_a_full_prompt_cache_stay_inside_the_budget(tmp_path):
+    """A picture's activations are a third of the budget, and the prompts' KV would take half."""
+    text = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8}
+    tower = {"hidden_size": 64, "num_heads": 1, "intermediate_size": 8192, "patch_size": 16}
+    tower |= {"depth": 1, "deepstack_visual_indexes": []}
+    model = write_vision_model(tmp_path, "qwen3_vl", text=text | {"head_dim": 128}, vision=tower)
+    screenshots = [screenshot_url(str(seed), Size(3840, 2160)) for seed in range(16)]
+    options = ("--gpu-memory-utilization-gb", 1, "--max-pixels", 2**19, "--parallel", 32)
+    with ExitStack() as stack:
+        server = stack.enter_context(serving(model, *options, "--vision"))
+        monitor = stack.enter_context(Monitor(MACHINE, server.process.pid))
+
+        def send(screenshot):
+            ask(server, CHAT, user(CHAT, image_part(CHAT, screenshot), "What?"))
+
+        list(stack.enter_context(ThreadPoolExecutor(16)).map(send, screenshots))
+        footprint_bytes = monitor.take().footprint_bytes
+        time.sleep(0.6)  # the engine reports its counters now and then
+        mlx_bytes = server.metric("mlx_peak_bytes")
+    plan = plan_for(model, {"memory.budget_gib": 1, "media.max_pixels": 2**19})
+    room_bytes = plan.fit.room_bytes(1024) + fixed_bytes(plan.fit, 1024, "engine")
+    print(f"Footprint {footprint_bytes / MIB:.0f} MiB; MLX {mlx_bytes / MIB:.0f} MiB")
+    print(f"Weights and room {(plan.fit.weights_bytes + room_bytes) / MIB:.0f} MiB")
+    assert 0 < footprint_bytes <= GIB
+    assert 0.8 * room_bytes < mlx_bytes <= plan.fit.weights_bytes + room_bytes
 
 
 def peak_resident_bytes(pid):
