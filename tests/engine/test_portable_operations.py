@@ -179,10 +179,10 @@ def test_narrow_rope_gives_cuda_enough_tokens_and_the_same_result(dims, traditio
     )
 
 
-def test_a_long_shared_prefix_is_summed_page_by_page():
+def test_a_long_piece_is_summed_page_by_page():
     queries = mx.random.normal((3, 4, 1, 32))
     prefix, lanes = (
-        [mx.random.normal(shape) for _ in "kv"] for shape in ((1, 2, 1280, 32), (3, 2, 7, 32))
+        [mx.random.normal(shape) for _ in "kv"] for shape in ((1, 2, 1283, 32), (3, 2, 7, 32))
     )
     output = attention.attend(queries, [prefix, lanes], 0.3, None, None, None)
     assert operations([output])["Sum"] == 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -17,8 +17,21 @@ Piece = Sequence[mx.array]
 # materializing the scores.
 FEW_QUERIES = 16
 # Metal gives a batched matmul one threadgroup for each tile of the result, however long its sums
-# are. So the values of a longer shared prefix are summed page by page, side by side.
-_LONG_PREFIX_TOKENS = 1024
+# are. So the values of a longer piece are summed page by page, side by side.
+_LONG_PIECE_TOKENS = 1024
+
+
+class PartialAttention(NamedTuple):
+    """The result of attention over some of the keys, as `[batch, heads, queries, size]`."""
+
+    output: mx.array
+    log_sum_exp: mx.array  # of their scores, in float32, with a size of 1
+
+    def merge(self, other: "PartialAttention") -> "PartialAttention":
+        """Return the result over the keys of both."""
+        share = mx.sigmoid(self.log_sum_exp - other.log_sum_exp)
+        output = (share * self.output + (1 - share) * other.output).astype(self.output.dtype)
+        return PartialAttention(output, mx.logaddexp(self.log_sum_exp, other.log_sum_exp))
 
 
 def attend(
@@ -28,10 +41,14 @@ def attend(
     mask: Any,
     sinks: mx.array | None,
     quantization: Quantization | None,
+    prefix: PartialAttention | None = None,
 ) -> mx.array:
-    """Compute attention over the pieces, as if they were concatenated along the tokens."""
-    if quantization or (len(pieces) > 1 and queries.shape[2] <= FEW_QUERIES):
-        return _attend_in_place(queries, pieces, scale, mask, sinks, quantization)
+    """Compute attention over the pieces, as if they were concatenated along the tokens.
+
+    `prefix` is the result for any further keys, which the pieces and the mask leave out.
+    """
+    if quantization or prefix or (len(pieces) > 1 and queries.shape[2] <= FEW_QUERIES):
+        return _attend_in_place(queries, pieces, scale, mask, sinks, quantization, prefix)
     keys, values = join(pieces)
     return mx.fast.scaled_dot_product_attention(
         queries, keys, values, scale=scale, mask=mask, sinks=sinks
@@ -78,8 +95,29 @@ def make_mask(
     return is_in_window if sees_ahead else is_in_window & (key <= query)
 
 
-def _is_long_prefix(num_tokens: int) -> bool:
-    return num_tokens >= _LONG_PREFIX_TOKENS and num_tokens % PAGE_TOKENS == 0
+def multiply(
+    x: mx.array, parts: Piece, transpose: bool, quantization: Quantization | None
+) -> mx.array:
+    """Multiply `[batch, KV heads, queries, size]` by a piece's keys, transposed, or its values."""
+    batch_size, kv_heads, _, size = x.shape
+    if len(parts[0]) < batch_size:  # a shared piece is read once for the whole batch
+        stacked = x.swapaxes(0, 1).reshape(1, kv_heads, -1, size)
+        y = multiply(stacked, parts, transpose, quantization)
+        return y.reshape(kv_heads, batch_size, -1, y.shape[-1]).swapaxes(0, 1)
+    if quantization:
+        return mx.quantized_matmul(x, *parts, transpose, *quantization)
+    return x @ parts[0].swapaxes(2, 3) if transpose else _sum_values(x, parts[0])
+
+
+def _sum_values(weights: mx.array, values: mx.array) -> mx.array:
+    """Return `weights @ values`."""
+    num_tokens = values.shape[2]
+    if num_tokens < _LONG_PIECE_TOKENS:
+        return weights @ values
+    end = num_tokens - num_tokens % PAGE_TOKENS
+    weights_by_page = mx.unflatten(weights[..., :end], -1, (-1, PAGE_TOKENS)).swapaxes(2, 3)
+    total = (weights_by_page @ mx.unflatten(values[:, :, :end], 2, (-1, PAGE_TOKENS))).sum(axis=2)
+    return total if end == num_tokens else mx.addmm(total, weights[..., end:], values[:, :, end:])
 
 
 def _attend_in_place(
@@ -89,27 +127,15 @@ def _attend_in_place(
     mask: Any,
     sinks: mx.array | None,
     quantization: Quantization | None,
+    prefix: PartialAttention | None,
 ) -> mx.array:
     """Compute attention piece by piece, unfused, so that a shared prefix is never copied."""
-
-    def multiply(x: mx.array, parts: Piece, transpose: bool) -> mx.array:
-        if len(parts[0]) < len(x):  # a shared piece is read once for the whole batch
-            stacked = x.swapaxes(0, 1).reshape(1, kv_heads, -1, x.shape[-1])
-            y = multiply(stacked, parts, transpose)
-            return y.reshape(kv_heads, batch_size, -1, y.shape[-1]).swapaxes(0, 1)
-        if quantization:
-            return mx.quantized_matmul(x, *parts, transpose, *quantization)
-        if not transpose and len(x) == 1 < batch_size and _is_long_prefix(x.shape[-1]):
-            weights_by_page = mx.unflatten(x, -1, (-1, PAGE_TOKENS)).swapaxes(2, 3)
-            return (weights_by_page @ mx.unflatten(parts[0], 2, (-1, PAGE_TOKENS))).sum(axis=2)
-        return x @ (parts[0].swapaxes(2, 3) if transpose else parts[0])
-
     batch_size, heads, query_len, head_size = queries.shape
     kv_heads = pieces[0][0].shape[1]
     num_key_parts = len(pieces[0]) // 2
     grouped = (queries * scale).reshape(batch_size, kv_heads, -1, head_size)
     scores = mx.concatenate(
-        [multiply(grouped, piece[:num_key_parts], True) for piece in pieces], axis=-1
+        [multiply(grouped, piece[:num_key_parts], True, quantization) for piece in pieces], axis=-1
     )
     num_keys = scores.shape[-1]
     scores = scores.reshape(batch_size, heads, query_len, num_keys)
@@ -122,11 +148,18 @@ def _attend_in_place(
             sinks.astype(scores.dtype)[:, None, None], (batch_size, heads, query_len, 1)
         )
         scores = mx.concatenate([scores, column], axis=-1)
+    if prefix:
+        # The prefix counts as one more key. The shift brings its score near 0, where rounding it
+        # to 16 bits loses nothing.
+        shift = prefix.log_sum_exp.astype(scores.dtype)
+        column = (prefix.log_sum_exp - shift).astype(scores.dtype)
+        scores = mx.concatenate([scores - shift, column], axis=-1)
     weights = mx.softmax(scores, axis=-1, precise=True)
-    weights = weights.reshape(batch_size, kv_heads, -1, scores.shape[-1])
+    by_kv_head = weights.reshape(batch_size, kv_heads, -1, scores.shape[-1])
     bounds = [0, *accumulate(piece[0].shape[2] for piece in pieces)]
     first, *rest = (
-        multiply(weights[..., start:stop], piece[num_key_parts:], False)
+        multiply(by_kv_head[..., start:stop], piece[num_key_parts:], False, quantization)
         for piece, start, stop in zip(pieces, bounds, bounds[1:], strict=False)
     )
-    return sum(rest, first).reshape(batch_size, heads, query_len, -1)
+    output = sum(rest, first).reshape(batch_size, heads, query_len, -1)
+    return output + weights[..., -1:] * prefix.output if prefix else output

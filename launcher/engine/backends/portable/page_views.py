@@ -1,5 +1,6 @@
 """Attention over slabs: sequences with one new token run in batches, and the others one by one."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -8,7 +9,13 @@ from typing import Any
 import mlx.core as mx
 
 from launcher.engine.backends.portable import attention
+from launcher.engine.backends.portable.attention import FEW_QUERIES, PartialAttention
 from launcher.engine.backends.portable.batches import AttentionBatch, SlabWrites, batches_of
+from launcher.engine.backends.portable.shared_prefix import (
+    SharedPrefix,
+    attend_to_prefix,
+    find_shared_prefixes,
+)
 from launcher.engine.backends.portable.slab_layout import Slab, SlabLayout, Span
 from launcher.engine.backends.portable.slabs import Slabs
 from launcher.engine.model.backend import Blocks
@@ -69,6 +76,20 @@ class AttentionMetadata:
             )
             for slab, spans in slabs.items()
         ]
+
+    @cached_property
+    def shared_prefixes(self) -> list[SharedPrefix]:
+        """The long prefixes that are read once for several sequences, in a layer with no window.
+
+        Its calls are numbered as in the partition of `batches`. A long chunk takes no part, since
+        it has enough queries for a fused call of its own.
+        """
+        batches, _ = self.batches(None)
+        calls = [(batch.selection, batch.prefix) for batch in batches]
+        for seq_index, tokens in self.multi_token_seqs.items():
+            is_short = len(tokens.indices) <= FEW_QUERIES
+            calls.append((tokens, self.reads[seq_index] if is_short else ()))
+        return find_shared_prefixes(calls, Counter(span for spans in self.reads for span in spans))
 
     def batches(self, window: int | None) -> tuple[list[AttentionBatch], Partition]:
         """Return the attention batches of single-token sequences, and a partition of all rows.
@@ -170,16 +191,40 @@ class PagesView(AttentionView):
             attention.attend, scale=scale, sinks=sinks, quantization=self._quantization
         )
         batches, partition = metadata.batches(window)
-        for batch in batches:
+        shared = [] if window or metadata.layer.pool.window else metadata.shared_prefixes
+        prefixes = self._attend_to_prefixes(shared, q, scale)
+        done = {prefix.span for prefix in shared}
+        for call, batch in enumerate(batches):
             lanes = batch.read(self._slabs.arrays[self._index][batch.slab])
-            pieces = [*self._read(batch.prefix), lanes]
-            outputs.append(attend(batch.selection.take(q), pieces, mask=batch.mask))
-        for seq_index, tokens in metadata.multi_token_seqs.items():
+            pieces = [*self._read([span for span in batch.prefix if span not in done]), lanes]
+            batch_mask = batch.mask
+            if call in prefixes and batch_mask is not None:  # all of `batch.prefix` is visible
+                batch_mask = batch_mask[..., -sum(piece[0].shape[2] for piece in pieces) :]
+            queries = batch.selection.take(q)
+            outputs.append(attend(queries, pieces, mask=batch_mask, prefix=prefixes.get(call)))
+        for call, (seq_index, tokens) in enumerate(metadata.multi_token_seqs.items(), len(batches)):
+            spans = metadata.reads[seq_index]
+            if prefix := prefixes.get(call):
+                prefix = PartialAttention(*map(self._swap_token_axis, prefix))
+                spans = [span for span in spans if span not in done]
             queries = self._swap_token_axis(tokens.take(q))
-            pieces = self._read(metadata.reads[seq_index])
             seq_mask = metadata.mask(seq_index, window, bool(mask and mask.sees_ahead))
-            outputs.append(self._swap_token_axis(attend(queries, pieces, mask=seq_mask)))
+            output = attend(queries, self._read(spans), mask=seq_mask, prefix=prefix)
+            outputs.append(self._swap_token_axis(output))
         return partition.join(outputs)
+
+    def _attend_to_prefixes(
+        self, shared: Sequence[SharedPrefix], q: mx.array, scale: float
+    ) -> dict[int, PartialAttention]:
+        """Return the attention over shared prefixes, for each call whose rows have any."""
+        by_call: dict[int, PartialAttention] = {}
+        for span, rows, places in shared:
+            piece = self._slabs.read(self._index, span)
+            output, log_sum_exp = attend_to_prefix(rows.take(q), piece, scale, self._quantization)
+            for call, place in places.items():
+                result = PartialAttention(output[place], log_sum_exp[place])
+                by_call[call] = by_call[call].merge(result) if call in by_call else result
+        return by_call
 
     def _swap_token_axis(self, heads: mx.array) -> mx.array:
         """Convert one sequence between the pass's shape and `[1, heads, tokens, size]`."""
