@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS
 from launcher.errors import SettingsError
 from launcher.hardware.detect import own_profile
 from launcher.planner import Planner
@@ -25,8 +26,9 @@ _DRAFT_DEPTHS = [3, 5, 7, 2, 1]  # each is a limit, under which the engine adapt
 def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
     """Return the candidate values of each setting to search. None means "let planning choose".
 
-    The settings likeliest to help come first, and those that need a model reload come last.
-    Settings that the user fixed, or that do nothing on this backend, are left out.
+    The settings likeliest to help come first. Those that need a model reload come last, except
+    for the draft depth, which decides the speed of decoding. Settings that the user fixed, or that
+    do nothing on this backend, are left out.
     """
     clients = workload.clients
     batch_sizes = sorted(
@@ -36,7 +38,11 @@ def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
     prefill_steps = [
         step for step in (4096, 2048, 1024, 512, 256, 128) if step < max(2 * num_prompt_tokens, 129)
     ]
+    fixed = user_overrides(plan.merged)
+    num_seqs = min(clients, plan.settings.batch.parallel) if "batch.parallel" in fixed else clients
+    max_depth = MAX_CHECKED_TOKENS // num_seqs - 1 if plan.model and plan.fit.drafter_bytes else 0
     candidates: dict[str, list[Any]] = {
+        "model.draft_tokens": [depth for depth in _DRAFT_DEPTHS if depth <= max_depth],
         "batch.parallel": batch_sizes,
         "batch.max_prefill": sorted(
             {max(size, _MIN_MAX_PREFILL) for size in batch_sizes}, reverse=True
@@ -46,16 +52,14 @@ def axes(plan: Plan, workload: Workload) -> dict[str, list[Any]]:
         "allocator.clear_interval": [0, 256],
         "prompt_cache.enabled": [True, False],
         "batch.mixed_prefill_step": prefill_steps,
-        "model.draft_tokens": _DRAFT_DEPTHS,
         "cuda.graphs": [False, True],
         "mlx.max_ops_per_buffer": [None, 25, 400],
         "mlx.max_mb_per_buffer": [None, 100, 2000],
     }
-    if not (plan.model and plan.fit.drafter_bytes):
+    if not candidates["model.draft_tokens"]:
         del candidates["model.draft_tokens"]
     if plan.hardware.family == "gb10":
         del candidates["cuda.graphs"]  # they are reported to give wrong results there
-    fixed = user_overrides(plan.merged)
     backend = plan.hardware.backend.name
     return {
         key: values

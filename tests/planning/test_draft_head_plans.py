@@ -115,10 +115,13 @@ def test_a_cluster_refuses_a_named_head_and_leaves_one_inside_off(root):
     assert "a cluster cannot run one" in head_warnings(plan)[0]
 
 
-def test_tune_tries_the_depth_only_where_something_drafts(root):
+def test_tune_tries_the_depth_first_and_only_where_something_drafts(root):
     workload = Workload("uniform", 1)
     assert "model.draft_tokens" not in axes(plan_for(root / "model"), workload)
-    assert len(axes(plan_for(root / "inside"), workload)["model.draft_tokens"]) > 1
+    plan = plan_for(root / "inside")
+    assert next(iter(axes(plan, workload).items())) == ("model.draft_tokens", [3, 5, 7, 2, 1])
+    assert axes(plan, Workload("uniform", 8))["model.draft_tokens"] == [3, 2, 1]
+    assert "model.draft_tokens" not in axes(plan, Workload("uniform", 17))
 
 
 def test_a_head_is_not_exported_as_mlx_lms_draft_model(root):
