@@ -12,6 +12,7 @@ from launcher.engine.model.runner import ModelRunner
 from launcher.engine.model.sampling import SamplerOutput, Upload
 from launcher.engine.protocol.request import Failure, Token
 from launcher.engine.protocol.scheduler_output import (
+    DRAFT_NAN,
     Mask,
     ModelRunnerOutput,
     ScheduledSeq,
@@ -186,7 +187,8 @@ class Executor:
             stop = start + scheduled.length
             tokens = [token for token in row_tokens[start:stop] if token]
             if len(tokens) < scheduled.length or key in output.sampled:
-                output.sampled.setdefault(key, _NAN_FAILURE)  # a grammar's failure comes first
+                failure = DRAFT_NAN if scheduled.num_draft_tokens else _NAN_FAILURE
+                output.sampled.setdefault(key, failure)  # a grammar's failure comes first
             else:
                 # Every token is the target model's own sample. The draft tokens only decide how
                 # many of the samples are valid.

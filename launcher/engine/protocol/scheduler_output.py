@@ -40,6 +40,8 @@ Mask = bytes  # a bit for each token id, lowest bit first; 1 means that the toke
 
 # Replaces a sequence's sampled tokens if its mask was not ready in time. It samples again later.
 MASK_LATE = Failure("unavailable", "The grammar's mask was late.")
+# Replaces them if a step with draft tokens gave a NaN. The sequence runs again without drafts.
+DRAFT_NAN = Failure("engine_error", "A step with draft tokens gave a NaN.")
 
 
 class MaskSource(Protocol):

@@ -5,6 +5,7 @@ buffers, recent entries, the size of the prefill chunk and new admissions. Last 
 the youngest sequence.
 """
 
+import logging
 from array import array
 from collections.abc import Collection
 from dataclasses import replace
@@ -13,6 +14,7 @@ from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.images import EncoderStep
 from launcher.engine.protocol.request import EngineOutput, Failure, Request
 from launcher.engine.protocol.scheduler_output import (
+    DRAFT_NAN,
     MASK_LATE,
     ModelRunnerOutput,
     ScheduledSeq,
@@ -39,6 +41,8 @@ from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, RECURRENT_ST
 from launcher.memory.score_limit import within_score_limit
 from launcher.planning.memory_estimate import largest_chunk
 from launcher.text.grammar.vocabulary import Vocabulary
+
+log = logging.getLogger("launcher")
 
 
 class Scheduler:
@@ -231,6 +235,7 @@ class Scheduler:
         `began` is the step's start time. It is needed only when several steps are in flight.
         """
         outputs: list[EngineOutput] = []
+        spoiled = []
         for seq in [seq for seq in self.queue.running if not seq.is_finished]:
             prompt_logprobs = runner_output.prompt_logprobs.get(seq.key, [])
             sampled = runner_output.sampled.get(seq.key, [])
@@ -238,6 +243,8 @@ class Scheduler:
                 sampled = []
             if isinstance(prompt_logprobs, Failure):
                 self._fail_running(seq, prompt_logprobs)
+            elif sampled is DRAFT_NAN:
+                spoiled.append(seq)
             elif isinstance(sampled, Failure):
                 self._fail_running(seq, sampled)
             else:
@@ -246,6 +253,8 @@ class Scheduler:
                 self.can_continue_decode = False
         self.spec_scheduler.update_from_output(runner_output, now - (began or self._step_began))
         self._step_began = now
+        for seq in spoiled:
+            self._restart_without_drafts(seq)
         if self.can_continue_decode and self.spec_scheduler.would_speculate(self.queue.running):
             self.can_continue_decode = False
         return outputs
@@ -292,6 +301,20 @@ class Scheduler:
             self.disk.forget(seq)
         seq.is_finished = True
         seq.num_computed_tokens = 0
+
+    def _restart_without_drafts(self, seq: Sequence) -> None:
+        """Compute `seq` anew after a NaN, which may have come from a token that it would reject.
+
+        Nothing of that step can be kept. Attention masks a value by giving it a weight of zero, so
+        a NaN reaches the earlier tokens of its step, and later steps that read its page.
+        """
+        log.warning("A step with draft tokens gave a NaN. Its request starts again without them.")
+        self.spec_scheduler.rollback()
+        self.spec_scheduler.bar(seq)
+        seq.num_computed_tokens = 0
+        self.queue.requeue(seq)
+        self.drop_prompt_cache()  # the sequence's snapshots share its pages
+        self.disk.forget(seq)
 
     def _rewind_late_masks(self) -> None:
         """Rewind each sequence whose grammar mask was late, so that it feeds its last token again.

@@ -5,6 +5,7 @@ from collections.abc import Sequence as Tokens
 from dataclasses import dataclass, field, replace
 from statistics import median_low
 from typing import NamedTuple
+from weakref import WeakSet
 
 from launcher.engine.protocol.capacity import Capacity
 from launcher.engine.protocol.scheduler_output import MAX_CHECKED_TOKENS, ModelRunnerOutput
@@ -103,6 +104,7 @@ class SpecScheduler:
         self._is_timed = True
         self._batch_keys: list[int] = []
         self._rollback = StateRollback(blocks)
+        self._barred = WeakSet[Sequence]()
         self._uses_draft_model = False  # the last plan had memory and a sequence for it
         self._is_speculating = False  # the step verifies drafts, or recomputes after a rollback
 
@@ -115,6 +117,10 @@ class SpecScheduler:
         self._throttles.clear()
         self._depth = DraftDepth(self._config.draft_tokens)
         self._is_timed = False
+
+    def bar(self, seq: Sequence) -> None:
+        """Give `seq` no more draft tokens."""
+        self._barred.add(seq)
 
     def would_speculate(self, running: list[Sequence]) -> bool:
         return bool(self._choose_drafts(running))
@@ -136,7 +142,7 @@ class SpecScheduler:
             self._throttle.note_batch_change()
         plan = SpecPlan()
         if self._draft_costs and 2 * len(running) <= MAX_CHECKED_TOKENS:  # one draft token each
-            plan.drafted = [seq for seq in running if _can_speculate(seq)]
+            plan.drafted = [seq for seq in running if self._can_speculate(seq)]
             plan.draft_bytes = self._draft_bytes(self._draft_costs, plan.drafted)
             if not self._accountant.fits_with_extra(running, chunks, plan.draft_bytes):
                 plan = SpecPlan()
@@ -199,7 +205,7 @@ class SpecScheduler:
         min_ngram_tokens = max(depth + 1, _TRUSTED_NGRAM) if self._head else 1
         drafts = {}
         max_per_seq = MAX_CHECKED_TOKENS // len(running) - 1
-        for seq in filter(_can_speculate, running):
+        for seq in filter(self._can_speculate, running):
             num_tokens_left = min(seq.num_reserved_tokens, seq.max_length - 1) - len(seq.tokens)
             max_draft_tokens = min(max_per_seq, num_tokens_left)
             max_ngram_tokens = min(max_draft_tokens, self._config.lookup_tokens)
@@ -231,7 +237,6 @@ class SpecScheduler:
         prefill_bytes = draft_costs.prefill_bytes([(chunk_size, max_context)])
         return cache_bytes + max(decode_bytes, prefill_bytes)
 
-
-def _can_speculate(seq: Sequence) -> bool:
-    """Return False if the grammar mask of `seq` is computed before its step, without drafts."""
-    return not (seq.awaits_mask or seq.has_slow_masks)
+    def _can_speculate(self, seq: Sequence) -> bool:
+        """Return whether `seq` may have drafts. A mask that is computed before a step has none."""
+        return not (seq in self._barred or seq.awaits_mask or seq.has_slow_masks)
