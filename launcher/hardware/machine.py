@@ -17,6 +17,7 @@ class Platform:
     overhead_bytes: int  # an estimate of the runtime's own memory on the device
     cache_cap_bytes: int  # the buffer cache gains nothing from more than this
     fused_head_sizes: tuple[int, ...] = ()  # other sizes build the whole score matrix in prefill
+    fused_decode_head_sizes: tuple[int, ...] = ()  # further sizes that are fused only in decoding
     slack_bytes: int = 0  # what the driver's pool may add to MLX's buffers between two readings
     graph_ops: int = 0  # the operations in a CUDA graph, unless mlx.max_ops_per_buffer is set
     graph_op_bytes: int = 0  # for each operation of each cached graph
@@ -29,7 +30,14 @@ class Platform:
 
 _GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
 
-METAL = Platform("metal", _GPU_MODEL, 256 * MIB, 4 * GIB, fused_head_sizes=(64, 72, 80, 96, 128))
+METAL = Platform(
+    "metal",
+    _GPU_MODEL,
+    256 * MIB,
+    4 * GIB,
+    fused_head_sizes=(64, 72, 80, 96, 128),
+    fused_decode_head_sizes=(256,),
+)
 ROCM = Platform("rocm", _GPU_MODEL, GIB, 2 * GIB)
 CUDA = Platform(
     "cuda",

@@ -154,12 +154,12 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
         cache for cache in copied if cache.is_kv and (cache.cpu_declined or not fast.cpu_kernels)
     ]
     states = [cache for cache in copied if not cache.is_kv]
-    is_fused = (
+    may_fuse = (
         model_spec.direct_attention
-        and model_spec.head_size in backend.fused_head_sizes
         and model_spec.dtype != "float32"
         and not any(cache.bits for cache in kv_caches)
     )
+    is_fused = may_fuse and model_spec.head_size in backend.fused_head_sizes
     # Unfused attention holds the raw, masked and normalised scores. MLA adds its positional scores
     # and their mask.
     score_bytes = (
@@ -189,7 +189,8 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     # A layer's kernels also have scratch memory, which is less than its activations.
     tape_bytes = 2 * model_spec.num_layers * (model_spec.token_bytes + absorbed_bytes)
     fuses_sampling = fast.fused_sampling or fast.cpu_kernels
-    fuses_on_stock_ops = is_fused and bool(portable_kv)
+    decode_head_sizes = backend.fused_head_sizes + backend.fused_decode_head_sizes
+    fuses_on_stock_ops = may_fuse and model_spec.head_size in decode_head_sizes and portable_kv
     return Costs(
         model_spec,
         fixed_bytes=4 * MIB + split_bytes + model_spec.slack_bytes + in_flight_bytes,

@@ -134,7 +134,7 @@ def test_a_short_shared_prefix_is_copied_where_that_keeps_attention_fused(
     tiny, family, monkeypatch
 ):
     """The engine runs on the CPU, with the length that a Mac's plan would allow."""
-    folder = tiny(family, dtype="bfloat16", num_key_value_heads=4, head_dim=128)
+    folder = tiny(family, dtype="bfloat16", num_key_value_heads=2, head_dim=256)
     on_a_mac = plan_for(folder, profile="m-series-64g", hardware=None).fit.costs
     assert (on_a_mac.copied_prefix_tokens, plan_for(folder).fit.costs.copied_prefix_tokens) == (
         1280,

@@ -73,8 +73,8 @@ def attend_to_prefix(
     # MLX rounds a log-sum-exp to its input's type. For a page, that is no worse than for a score.
     by_page = mx.logsumexp(mx.unflatten(scores, -1, (-1, PAGE_TOKENS)), axis=-1)
     log_sum_exp = mx.logsumexp(by_page.astype(mx.float32), axis=-1)
-    if not quantization and _takes_split_kernel(stacked, *values):
-        output = _attend_fused(stacked, *keys, *values, scale=scale)
+    if not quantization and _takes_split_kernel(stacked, values[0]):
+        output = _attend_fused(stacked, keys[0], values[0], scale)
     else:
         output = multiply(mx.softmax(scores, axis=-1, precise=True), values, False, quantization)
     return PartialAttention(
