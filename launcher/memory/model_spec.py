@@ -138,7 +138,6 @@ class DraftHeadSpec:
     caches: tuple[KVCacheSpec, ...] = ()  # kept in the model's pages
     hidden_bytes: int = 0  # the hidden states that it takes from the model, for one token
     block_size: int | None = None  # set if it drafts a block of tokens in one pass
-    gqa_factor: int = 1  # query heads for each KV head
     float_experts: bool = False
     revision: str | None = None
     file_stamps: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)

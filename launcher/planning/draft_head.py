@@ -14,7 +14,6 @@ from launcher.planning.optional_parts import why_too_large
 from launcher.settings.merge import ResolvedSettings
 
 _DEFAULT_DEPTH = 5  # a limit: the engine finds the depth that is fastest
-_METAL_VECTOR_QUERIES = 32  # for each KV head; with more, Metal takes its slower attention kernel
 _NO_CLUSTERS = "a cluster cannot run one, since the head needs both ends of the model on one node"
 
 
@@ -34,7 +33,7 @@ def choose_head(
         message = f"{head.name} is a {head.kind} head, but {problem}. Leave it out."
         raise refuse(resolved, "model.draft", message)
     if head.name:
-        return _with_depth(resolved, head, estimate), with_head, []
+        return _with_depth(resolved, head), with_head, []
 
     warnings = []
     if not resolved["model.mtp"].value:
@@ -47,7 +46,7 @@ def choose_head(
         reason = obstacle
         warnings.append(f"The model's draft head, which would speed up decoding, is off: {reason}.")
     else:
-        return _with_depth(resolved, head, estimate), with_head, []
+        return _with_depth(resolved, head), with_head, []
     return resolved.derive("model.mtp", False, reason), model_spec.without_head(reason), warnings
 
 
@@ -61,18 +60,13 @@ def _problem(head: DraftHeadSpec, estimate: MemoryEstimate) -> str | None:
     return head.problem
 
 
-def _with_depth(
-    resolved: ResolvedSettings, head: DraftHeadSpec, estimate: MemoryEstimate
-) -> ResolvedSettings:
-    """Suit the most draft tokens in a step to the head and the backend."""
+def _with_depth(resolved: ResolvedSettings, head: DraftHeadSpec) -> ResolvedSettings:
+    """Suit the most draft tokens in a step to the head."""
     key = "model.draft_tokens"
     limits = {"the head's block, less one": head.block_size - 1} if head.block_size else {}
     if resolved.set_by_user(key):
         limits = {"": resolved[key].value, **limits}
     elif not head.block_size:
         limits["the default with a draft head"] = _DEFAULT_DEPTH
-        if estimate.hardware.backend.name == "metal":
-            most = max(_METAL_VECTOR_QUERIES // head.gqa_factor - 1, 1)
-            limits["the most for Metal's vector attention"] = most
     reason = min(limits, key=limits.__getitem__)
     return resolved.derive(key, limits[reason], reason)

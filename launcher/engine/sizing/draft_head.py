@@ -21,7 +21,7 @@ from launcher.engine.model.mlx_lm_compat import (
 from launcher.engine.model.patching import leaf_modules
 from launcher.engine.model.weights import cast, dtype_of, parameter_bytes
 from launcher.engine.sizing import skeleton
-from launcher.engine.sizing.config import attention_heads, lookup
+from launcher.engine.sizing.config import lookup
 from launcher.engine.sizing.state import kv_cache_specs
 from launcher.engine.spec_decode.head_runner import BoundHead
 from launcher.engine.spec_decode.heads import KINDS, kind_inside, kind_of_folder
@@ -140,7 +140,6 @@ def _measure(
     files = source.files
     token = mx.zeros((1, 1), mx.int32)
     _, hidden = HiddenTap(head.tapped_modules()).run(lambda: model(token, make_prompt_cache(model)))
-    num_heads = attention_heads(source.config)
     return replace(
         described,
         weights_bytes=parameter_bytes(head),
@@ -148,7 +147,6 @@ def _measure(
         caches=join_groups(chain(*kv_cache_specs(head, bound.cache_layout))),
         hidden_bytes=hidden.nbytes,
         block_size=head.block_size if isinstance(head, BlockHead) else None,
-        gqa_factor=num_heads // (lookup(source.config, "num_key_value_heads") or num_heads),
         float_experts=any(isinstance(leaf, SwitchLinear) for leaf in leaf_modules(head)),
         revision=files.folder.name if source.name and checkpoint.is_on_hub(source.name) else None,
         file_stamps=files.stamps,
