@@ -60,6 +60,7 @@ def pull_model(planner: "Planner", bits: int | None, force: bool) -> str:
         _check_quantizable(planner.plan(advice=False))
     plan = planner.quantized(bits).plan()
     _report_fit(plan, force)
+    _report_vision(plan, bits)
     if commit:
         download(name, commit, wanted.revision, () if bits else plan.fit.model_spec.files)
     draft = plan.settings.model.draft
@@ -140,6 +141,19 @@ def _report_fit(plan: "Plan", force: bool) -> None:
         raise DoesNotFit(f"{plan.model.shortfall}\n{ending}")
 
 
+def _report_vision(plan: "Plan", bits: int | None) -> None:
+    """Warn if a vision model will see no images, here or, once it is quantized, anywhere."""
+    from launcher.cli.render import print_warnings
+
+    model_spec = plan.fit.model_spec
+    if not (reason := model_spec.vision_off_reason):
+        return
+    if bits and not model_spec.available_vision:
+        print_warnings([f"The quantized model will have no vision tower: {reason}."])
+    else:
+        print_warnings([f"Served like this, it sees no images: {reason}."])
+
+
 def _quantize(plan: "Plan", source: Path, bits: int, revision: str | None) -> None:
     """Quantize the model in `source` in a child process, unless that was done before."""
     from launcher.checkpoint import converted, local
@@ -164,7 +178,8 @@ def _quantize(plan: "Plan", source: Path, bits: int, revision: str | None) -> No
             f"{name} exists, and was made from other weights ({existing.commit or existing.source}"
             f"). To make it anew, first run `launch rm {shlex.quote(name)}`."
         )
-    check_disk_space(destination, model_spec.weights_bytes)
+    tower_bytes = model_spec.available_vision.weights_bytes if model_spec.available_vision else 0
+    check_disk_space(destination, model_spec.weights_bytes + tower_bytes)
     with (
         hold_budget(plan),
         converted.creating(provenance) as folder,

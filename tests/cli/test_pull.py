@@ -29,12 +29,13 @@ from launcher.reports.export import export
 from launcher.settings.layers import flag_layer, parse_layer
 from launcher.settings.profiles import load_profile
 from launcher.settings.sizes import MIB
+from tests.support import vision_models
 from tests.support.cluster import write_cluster
 from tests.support.commands import LAUNCH, environment, eventually, launch, serving
 from tests.support.heads import write_head, write_target
 from tests.support.hub import NAME, MockHub, files_of, in_process, on_loopback
 from tests.support.models import write_model
-from tests.support.plans import MACHINE, plan_for, run
+from tests.support.plans import MACHINE, engine_for, plan_for, run
 
 OLD_COMMIT = "a" * 40
 
@@ -229,6 +230,27 @@ def test_a_conversion_has_the_tensors_and_config_of_mlx_lms(tiny, tmp_path, fami
     for key, array in expected.items():
         assert actual[key].dtype == array.dtype and mx.array_equal(actual[key], array), key
     assert (ours / "config.json").read_text() == (tmp_path / "theirs/config.json").read_text()
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("family", vision_models.FAMILIES)
+def test_a_conversion_keeps_the_tower(tmp_path, family):
+    source = vision_models.write_vision_model(tmp_path / "source", family)
+    result = tmp_path / "result"
+    result.mkdir()
+    arguments = plan_for().settings, lambda: Reading(None, None)
+    convert(source, result, 8, 8 * MIB, *arguments, keeps_tower=True)
+    original, quantized = (plan_for(folder).fit.model_spec for folder in (source, result))
+    assert quantized.quantized and quantized.vision.layout == original.vision.layout
+    assert quantized.vision.weights_bytes == original.vision.weights_bytes
+    layout = original.vision.layout
+    request = vision_models.image_request(0, source, layout, vision_models.picture(layout, 0), "?")
+    first_token = run(engine_for(result), [request])[0][0].token
+    ids, values = zip(*first_token.alternatives, strict=True)
+    # mlx-vlm loads the result too, except where its text model has other names than mlx-lm's.
+    reference, tolerance = (source, 0.1) if family == "idefics3" else (result, 1e-3)
+    expected = vision_models.reference_logprobs(reference, request.prompt, request.mm_items)[-1]
+    assert values == pytest.approx(expected[list(ids)].tolist(), abs=tolerance)
 
 
 @pytest.mark.e2e

@@ -28,6 +28,7 @@ def main(parent: Parent) -> None:
             config.settings,
             lambda: gauge([os.getpid()]),
             competes_with_gpu(config.hardware),
+            keeps_tower=bool(estimate.model_spec.available_vision),
         )
     except (OSError, ValueError, RuntimeError, MemoryError) as error:
         cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__

@@ -13,11 +13,19 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
-from launcher.checkpoint.files import CONFIGS, INDEX, MODEL_FILES, WEIGHTS, weight_files
-from launcher.checkpoint.text_files import matching_files
+from launcher.checkpoint.files import (
+    CONFIGS,
+    IMAGE_PROCESSOR_CONFIGS,
+    INDEX,
+    MODEL_FILES,
+    WEIGHTS,
+    weight_files,
+)
+from launcher.checkpoint.text_files import matching_files, read_json
 from launcher.engine.model.loader import model_and_config, open_shards, wait_for_memory
 from launcher.engine.model.meta_tensors import never_evaluating
 from launcher.engine.model.mlx_lm_compat import get_total_parameters, quantize_model, save_config
+from launcher.engine.model.multimodal.registry import new_tower
 from launcher.engine.model.page_cache import drop_pages
 from launcher.engine.model.patching import leaf_modules
 from launcher.engine.model.weights import cast
@@ -45,13 +53,18 @@ def convert(
     settings: Settings,
     read_memory: Callable[[], Reading],
     drop_page_cache: bool = False,
+    keeps_tower: bool = False,
 ) -> None:
     """Write the model in `source` to `destination` in `bits` bits, within `room_bytes` of arrays.
 
     The tensors are mlx-lm's. Only the shards are smaller, since each is held until it is written.
+    With `keeps_tower`, the vision tower is written too, and is not quantized.
     """
     tensors = open_shards(source, weight_files(source))
     stored_bytes = max(array.nbytes for array in tensors.values())
+    tower_weights = {}
+    if keeps_tower:
+        tower_weights = new_tower(source, read_json(source / "config.json")).stored_weights(tensors)
     with never_evaluating():
         model, config = model_and_config(source, tensors, settings.model.trust_remote_code)
     largest_bytes = _largest_tensor_bytes(model)
@@ -70,7 +83,7 @@ def convert(
         model, config = quantize_model(model, config, None, bits)
     if _num_quantized(model) == num_quantized:
         raise LaunchError("It has no layer that mlx-lm can quantize. Serve it as it is.")
-    keeps_vision = "vision_tower" in getattr(model, "model", {})
+    keeps_vision = keeps_tower or "vision_tower" in getattr(model, "model", {})
     save_config(config, destination / "config.json", keep_vision_config=keeps_vision)
     _copy_small_files(source, destination)
 
@@ -80,7 +93,7 @@ def convert(
         wait_for_memory(working_bytes, settings.memory, read_memory)
 
     max_shard_bytes = min(room_bytes - working_bytes, _MAX_SHARD_BYTES)
-    _save_weights(model, destination, max_shard_bytes, before_tensor)
+    _save_weights(model, tower_weights, destination, max_shard_bytes, before_tensor)
 
 
 def _largest_tensor_bytes(model: nn.Module) -> int:
@@ -92,19 +105,31 @@ def _num_quantized(model: nn.Module) -> int:
 
 
 def _copy_small_files(source: Path, destination: Path) -> None:
-    """Copy the tokenizer, the templates and any code, but not the files that we write anew."""
+    """Copy the tokenizer, the templates, any code and the image processor's settings."""
     rewritten = matching_files(source, (WEIGHTS, INDEX, *CONFIGS))
-    for path in set(matching_files(source, MODEL_FILES)).difference(rewritten):
+    for path in set(matching_files(source, (*MODEL_FILES, *IMAGE_PROCESSOR_CONFIGS))) - set(
+        rewritten
+    ):
         copy = destination / path.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
 
 
 def _save_weights(
-    model: nn.Module, folder: Path, max_shard_bytes: int, before_tensor: Callable[[], None]
+    model: nn.Module,
+    tower_weights: dict[str, mx.array],
+    folder: Path,
+    max_shard_bytes: int,
+    before_tensor: Callable[[], None],
 ) -> None:
-    """Evaluate the weights one by one into shards, and write their index. This empties `model`."""
-    shards = _split_into_shards(tree_flatten(model.parameters()), max_shard_bytes)
+    """Evaluate the weights one by one into shards, and write their index.
+
+    This empties `model` and `tower_weights`.
+    """
+    shards = _split_into_shards(
+        [*tree_flatten(model.parameters()), *tower_weights.items()], max_shard_bytes
+    )
+    tower_weights.clear()
     total_bytes = sum(array.nbytes for shard in shards for array in shard.values())
     metadata = {"total_size": total_bytes, "total_parameters": get_total_parameters(model)}
     model.update(tree_map(lambda _: mx.array([]), model.parameters()))

@@ -114,8 +114,7 @@ def size_model(
                 model_spec = replace(
                     model_spec, weights_basis=basis, load_bytes=scratch_bytes(model)
                 )
-            else:  # converting a model drops its tower
-                model_spec = vision.with_tower(model_spec, source.folder, config, tensors)
+            model_spec = vision.with_tower(model_spec, source.folder, config, tensors)
             if split == "pipeline":
                 return replace(
                     model_spec, segments=splits.segments(model, cache_specs, source, tensors)

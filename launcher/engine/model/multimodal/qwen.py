@@ -24,7 +24,7 @@ from launcher.memory.image_layouts import GridLayout
 class Qwen3VL(Tower):
     """Qwen3-VL's tower. Qwen3.5 has the same one, without deep-stack features."""
 
-    PREFIXES: ClassVar = {"vision_model": ("visual.", "vision_tower.", "language_model.visual.")}
+    PREFIXES: ClassVar = {"vision_model": ("vision_tower.", "visual.", "language_model.visual.")}
     # The defaults, for what a checkpoint does not state.
     PACKAGE = "qwen3_vl"
     NORMALIZATION = HALVES, HALVES

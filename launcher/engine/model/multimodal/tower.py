@@ -65,7 +65,8 @@ class Tower(nn.Module, ABC):
     Its `vision_model` comes from mlx-vlm.
     """
 
-    # For each child, the names that checkpoints give it, without any leading "model.".
+    # For each child, the names that checkpoints give it, without any leading "model.". The first is
+    # the one that mlx-vlm saves.
     PREFIXES: ClassVar[Mapping[str, tuple[str, ...]]]
 
     traits: Traits
@@ -96,6 +97,14 @@ class Tower(nn.Module, ABC):
                 if prefix := next(filter(name.startswith, prefixes), None):
                     weights[f"{child}.{name.removeprefix(prefix)}"] = array
         return dict(self.vision_model.sanitize(weights))
+
+    def stored_weights(self, tensors: Mapping[str, mx.array]) -> dict[str, mx.array]:
+        """Pick the tower's tensors out of a checkpoint's, as mlx-vlm would save them."""
+        weights = {}
+        for name, array in self.own_weights(tensors).items():
+            child = next(child for child in self.PREFIXES if name.startswith(f"{child}."))
+            weights[self.PREFIXES[child][0] + name.removeprefix(f"{child}.")] = array
+        return weights
 
     def normalized(self, rgb: np.ndarray, dtype: mx.Dtype) -> mx.array:
         pixels = mx.array(rgb).astype(mx.float32) / 255
