@@ -10,7 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from launcher.engine.model.convert import convert
 from launcher.engine.model.multimodal.registry import new_tower
+from launcher.hardware.gauge import Reading
+from launcher.settings.sizes import MIB
 from tests.support.plans import engine_for, plan_for, run
 from tests.support.vision_models import (
     FAMILIES,
@@ -64,11 +67,23 @@ def cases(tmp_path_factory):
     return cases
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_answers_equal_transformers(cases, family):
-    folder, request = cases[family]
+def assert_answer_equals_transformers(folder, case, tolerance):
+    source, request = case
     model_spec = plan_for(folder).fit.model_spec
     assert not (model_spec.unsupported_reason or model_spec.vision_off_reason)
     (output,) = run(engine_for(folder), [request])[0]
     ids, values = zip(*output.token.alternatives, strict=True)
-    np.testing.assert_allclose(values, np.load(folder / "logprobs.npy")[-1, list(ids)], atol=2e-3)
+    expected = np.load(source / "logprobs.npy")[-1, list(ids)]
+    np.testing.assert_allclose(values, expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_answers_equal_transformers(cases, family):
+    assert_answer_equals_transformers(cases[family][0], cases[family], 2e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_quantized_copy_still_sees(cases, family, tmp_path):
+    arguments = plan_for().settings, lambda: Reading(None, None)
+    convert(cases[family][0], tmp_path, 8, 8 * MIB, *arguments, keeps_tower=True)
+    assert_answer_equals_transformers(tmp_path, cases[family], 0.2)

@@ -65,10 +65,10 @@ class Template:
     def _render_images(
         self, messages: list[Entry], layout: ImageLayout, options: dict[str, Any], prompt: bool
     ) -> str:
-        """Render a user's pictures as image parts, and any other inside its message's text.
+        """Render pictures as image parts where the template takes those, and else inside the text.
 
-        Few templates take an image part in a tool's result. With one that takes none at all, the
-        user's pictures go into the text too.
+        Many templates take an image part in a user's message and not in a tool's result, and some
+        take none at all.
         """
         before, after = layout.around_marker
 
@@ -76,18 +76,21 @@ class Template:
             content = IMAGE_MARK.sub(lambda mark: before + mark[0] + after, message["content"])
             return {**message, "content": content}
 
-        entries = []
-        marks = []
-        for message in messages:
-            if message["role"] == "user" and has_images(message["content"]):
-                marks += IMAGE_MARK.findall(message["content"])
-                entries.append(_with_image_parts(message))
-            else:
-                entries.append(in_text(message))
-        with suppress(BadPrompt):
-            first, *rest = self._apply(entries, options, prompt).split(layout.marker)
-            if len(rest) == len(marks):
-                return first + "".join(mark + text for mark, text in zip(marks, rest, strict=True))
+        roles_with_images = {entry["role"] for entry in messages if has_images(entry["content"])}
+        attempts = [("user", "tool"), ("user",)] if "tool" in roles_with_images else [("user",)]
+        for roles in attempts:
+            entries = []
+            marks = []
+            for message in messages:
+                if message["role"] in roles and has_images(message["content"]):
+                    marks += IMAGE_MARK.findall(message["content"])
+                    entries.append(_with_image_parts(message))
+                else:
+                    entries.append(in_text(message))
+            with suppress(BadPrompt):
+                first, *rest = self._apply(entries, options, prompt).split(layout.marker)
+                if len(rest) == len(marks):
+                    return first + "".join(map("".join, zip(marks, rest, strict=True)))
         return self._apply(list(map(in_text, messages)), options, prompt)
 
     def _apply(self, messages: list[Entry], options: dict[str, Any], prompt: bool) -> str:
