@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 from launcher.engine.protocol.images import Pixels
 from launcher.engine.protocol.stored_pixels import FileRange, StoredPixels
+from launcher.hardware.temporary_folder import temporary_folder
 from launcher.settings.sizes import MIB
 
 _KEPT_BYTES = 256 * MIB
@@ -26,7 +27,7 @@ class PixelStore:
     """
 
     def __init__(self, kept_bytes: int = _KEPT_BYTES) -> None:
-        self._file = TemporaryFile()  # noqa: SIM115
+        self._file = TemporaryFile(dir=temporary_folder())  # noqa: SIM115
         self._kept_bytes = kept_bytes
         self._lock = threading.Lock()
         self._pictures: WeakValueDictionary[Hashable, StoredPixels] = WeakValueDictionary()

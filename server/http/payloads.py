@@ -8,6 +8,7 @@ from contextlib import suppress
 from tempfile import TemporaryFile
 from typing import IO, NamedTuple
 
+from launcher.hardware.temporary_folder import temporary_folder
 from launcher.settings.sizes import KIB
 from server.http.request_memory import PIECE_BYTES, disk_errors
 
@@ -45,7 +46,8 @@ class PayloadFile:
 
     def append(self, data: bytes) -> Payload:
         with disk_errors():
-            self._file = self._file or TemporaryFile(buffering=PIECE_BYTES)  # noqa: SIM115
+            if not self._file:
+                self._file = TemporaryFile(buffering=PIECE_BYTES, dir=temporary_folder())  # noqa: SIM115
             if not self._is_at_end:
                 self._file.seek(self.size)
                 self._is_at_end = True

@@ -9,6 +9,7 @@ from tempfile import SpooledTemporaryFile, TemporaryFile
 from typing import IO
 
 from launcher.engine.protocol.images import Pixels
+from launcher.hardware.temporary_folder import temporary_folder
 from launcher.settings.sizes import KIB
 from server.api.common.errors import ApiError
 
@@ -79,7 +80,7 @@ class Spool:
             return
         with disk_errors():
             if not self._file:
-                self._file = TemporaryFile(buffering=_FREE_BYTES)  # noqa: SIM115
+                self._file = TemporaryFile(buffering=_FREE_BYTES, dir=temporary_folder())  # noqa: SIM115
                 self._file.write(self._memory)
                 self._free()
             self._file.write(data)
@@ -133,7 +134,7 @@ class Stash:
 
     def __init__(self) -> None:
         self.size = 0
-        self._file = SpooledTemporaryFile(STASH_BYTES)  # noqa: SIM115
+        self._file = SpooledTemporaryFile(STASH_BYTES, dir=temporary_folder())  # noqa: SIM115
 
     def append(self, data: bytes) -> tuple[int, int]:
         """Store bytes, and return their start and end. Nothing may be appended after a read."""

@@ -18,6 +18,10 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 _IPV4_PATTERN = re.compile(r"[.*?]*\d[\d.*?]*")  # such as 192.168.1.*
 _IPV4_HOST = re.compile(r"[\d.]+")
 _PLAIN_HOST = re.compile(r"[\w.:-]+")  # a name, or an IP address with no zone
+_UNTRUSTED = (
+    "its host's certificate is not trusted. Send it as a data URL, or start the server with "
+    "SSL_CERT_FILE set to the issuer's certificate."
+)
 
 
 async def fetch(address: str, allowed_hosts: Sequence[str]) -> AsyncGenerator[bytes, None]:
@@ -42,6 +46,8 @@ async def fetch(address: str, allowed_hosts: Sequence[str]) -> AsyncGenerator[by
                         yield piece
                     return
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise BadImage(_UNTRUSTED) from None
         raise BadImage(f"fetching it failed ({type(error).__name__}). Check the URL.") from None
     raise BadImage(f"its URL redirects more than {_MAX_REDIRECTS} times. Check the URL.")
 

@@ -1,5 +1,6 @@
 """From an HTTP request to its parsed body, its model and its pictures."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from server.requests.input_processor import InputProcessor
 
 Body = TypeVar("Body", bound=RoutedBody)
 T = TypeVar("T")
+
+log = logging.getLogger("launcher")
 
 
 @dataclass(frozen=True)
@@ -87,10 +90,18 @@ class Intake(Generic[Body, T]):
 
     def _second(self, data: bytes, loaded: Sequence[Loaded], pictures: list[Pixels]) -> T:
         body, model = self.parse(data)
-        _image_parts(body, model).replace(
+        causes = _image_parts(body, model).replace(
             [item if isinstance(item, str) else add_picture(pictures, item) for item in loaded]
         )
-        return self.prepare(body, model, pictures)
+        prepared = self.prepare(body, model, pictures)
+        if causes:
+            log.warning(
+                "Warning: the model sees a line of text in place of %d of a request's images. "
+                "The last was left out because %s",
+                len(causes),
+                causes[-1],
+            )
+        return prepared
 
 
 def _image_parts(body: RoutedBody, model: ServedModel) -> ImageParts:

@@ -3,7 +3,10 @@
 import asyncio
 import base64
 import json
+import shutil
 import socket
+import ssl
+import subprocess
 import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,7 +22,7 @@ from launcher.settings.sizes import MIB
 from server.api.common.image_parts import ImageParts
 from server.api.common.media import MediaFilter
 from server.http.payloads import PayloadFile
-from server.requests.image_fetcher import _checked
+from server.requests.image_fetcher import _checked, _tls_context
 from server.requests.image_loader import ImageLoader, locate
 from tests.support.bodies import CHAT, MESSAGES, RESPONSES
 from tests.support.pictures import body_of, image_part, noise, saved, url_of, user
@@ -146,6 +149,30 @@ def test_only_allowed_hosts_are_connected_to(web, unvisited, monkeypatch):
         assert load(url, [web.host]).startswith(f"{unvisited} is not in media.allowed_hosts")
     for allowed in (web.host, "127.0.0.1", f"http://{web.host}/"):
         assert load(f"http://{web.host}/to?/picture", [allowed]) == HASH
+
+
+@pytest.mark.e2e
+@pytest.mark.linux
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_https_needs_a_trusted_certificate_for_the_host(web, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
+    files = "-keyout", key, "-out", certificate
+    subprocess.run([*request.split(), "subjectAltName=IP:127.0.0.1", *files], check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    accept = web.get_request
+    web.get_request = lambda: (context.wrap_socket(accept()[0], server_side=True), None)
+    hosts = ["127.0.0.1", "localhost"]
+    try:
+        _tls_context.cache_clear()
+        assert "certificate is not trusted" in load(f"https://{web.host}/picture", hosts)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        _tls_context.cache_clear()
+        assert load(f"https://{web.host}/to?/picture", hosts) == HASH
+        assert "certificate is not trusted" in load(f"https://localhost:{web.server_port}/", hosts)
+    finally:
+        _tls_context.cache_clear()
 
 
 @pytest.mark.parametrize(

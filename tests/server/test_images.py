@@ -89,6 +89,8 @@ def test_a_session_goes_on_past_the_bodys_limit_a_bad_picture_and_the_most_image
         cached.append(ask(seeing, MESSAGES, *entries)["usage"]["cache_read_input_tokens"])
     assert cached[1:8] == sorted(set(cached[1:8]))
     assert cached[8] < cached[7]  # the oldest were left out
+    assert "in place of 1 of a request's images. The last was left out because its" in seeing.log
+    assert "4 of a request's images. The last was left out because a request may" in seeing.log
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,26 @@ def test_a_users_pictures_are_the_templates_own_parts(processor):
         processor.encode_chat(conversation, len(prompt.tokens) - 1)
 
 
+@pytest.mark.parametrize("takes_parts", [False, True])
+def test_a_tools_picture_stands_where_the_template_puts_it(tmp_path, takes_parts):
+    """The template writes a result's pictures after its text, or else leaves them out."""
+    pictures = (
+        "{% for part in parts if part.type == 'image' %}<|open|><|image|><|close|>{% endfor %}"
+    )
+    content = (
+        "{% set parts = [{'type': 'text', 'text': message.content}] "
+        "if message.content is string else message.content %}"
+        "{{ message.role }}\n({{ parts | map(attribute='text', default='') | join }})"
+        + (pictures if takes_parts else "")
+    )
+    hermes = FAMILIES["hermes"]
+    template = hermes.template.replace("{{ message.role + '\n' + message.content }}", content)
+    processor = make_processor(tmp_path, template, f"{SPECIAL} {hermes.tokens}", layout=LAYOUT)
+    conversation = translate(CHAT, user(CHAT, "Look."), *tool_step(CHAT, 0, "Shot:", FILE))
+    text = processor.decode(processor.encode_chat(conversation, 999).tokens)
+    assert (f"tool\n(Shot:){SHOWN}" if takes_parts else f"tool\n(Shot:{SHOWN})") in text
+
+
 def test_boundaries_count_image_tokens(processor):
     messages = [Message("system", "Be brief."), Message("user", f"{mark()} and {mark(1)}")]
     prompt = processor.encode_chat(Conversation(messages), 999)

@@ -36,16 +36,21 @@ class ImageParts:
         """Each kept picture's URL or base64 text, or "" if its part has neither."""
         return [_source(part) for part in self._kept]
 
-    def replace(self, pictures: Sequence[MessageImage | str]) -> None:
-        """Change the parts in place, given each source's picture, or why it cannot be used."""
-        too_many = f"a request may have {self._max_images} images (media.max_images). Send fewer."
+    def replace(self, pictures: Sequence[MessageImage | str]) -> list[str]:
+        """Change the parts in place, given each source's picture, or why it cannot be used.
+
+        Return the cause for each part that the model will not see.
+        """
+        too_many = f"a request may have {self._max_images} images (media.max_images)."
         results = [too_many] * len(self._left_out) + list(pictures)
         for part, result in zip([*self._left_out, *self._kept], results, strict=True):
             part.clear()
             if isinstance(result, MessageImage):
                 part.update(type=PICTURE, text=result.mark)
             else:
-                part.update(type=PICTURE, text=f"[An image was left out: {result}]", fault=result)
+                fault = f"{result} Send fewer." if result == too_many else result
+                part.update(type=PICTURE, text=f"[An image was left out: {result}]", fault=fault)
+        return [result for result in results if isinstance(result, str)]
 
 
 def _find(value: object) -> Iterator[Json]:
