@@ -31,6 +31,7 @@ def install(patch):
     patch(driver, "Graph", Graph)
     patch(driver, "upload", upload)
     patch(context, "copy_to_device", upload)
+    patch(context, "page_locked_buffer", lambda num_bytes: np.empty(num_bytes, np.uint8))
     patch(driver, "download", download)
     patch(mx, "argpartition", lambda a, kth, axis=-1: mx.argsort(a, axis))  # as MLX does on CUDA
 

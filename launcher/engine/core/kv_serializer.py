@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
 import mlx.core as mx
-import numpy as np
 
 import launcher
 from launcher.checkpoint import fingerprint
@@ -28,6 +27,9 @@ from launcher.planning.disk_cache import block_bytes
 @runtime_checkable
 class LoadableKVCachePool(Protocol):
     """A store that saves a block as one array, and can take that array's bytes from the host."""
+
+    def make_buffer(self, num_bytes: int) -> memoryview:
+        """Return the host memory from which `load` is fastest."""
 
     def load(self, block: int, data: memoryview) -> None:
         """Overwrite an allocated block. No step may be in flight."""
@@ -51,7 +53,7 @@ class KVSerializer:
     def make_buffer(self, num_bytes: int) -> memoryview:
         """Return host memory if the stores can load from it, and else the memory of an array."""
         if self._loads_from_host:
-            return np.empty(num_bytes, np.uint8).data
+            return cast(LoadableKVCachePool, self.runner.stores[0]).make_buffer(num_bytes)
         return memoryview(mx.zeros(num_bytes, mx.uint8))
 
     def restore(self, pool: KVCacheGroup, block: int, saved: SavedBlock) -> None:

@@ -79,6 +79,9 @@ class BlockPool(ABC):
         self.free([block])
         (self._blocks[block],) = with_addresses(list(saved))
 
+    def make_buffer(self, num_bytes: int) -> memoryview:
+        return context.page_locked_buffer(num_bytes).data
+
     def load(self, block: int, data: memoryview) -> None:
         array, address = self._blocks[block]
         if len(data) != array.nbytes:

@@ -1,6 +1,9 @@
 """Use MLX's CUDA context. This is needed even with the kernels turned off."""
 
 import ctypes
+import weakref
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from functools import cache
 
 import mlx.core as mx
 import numpy as np
@@ -17,7 +20,16 @@ def synchronize() -> None:
     MLX frees buffers on a stream that it never waits for, and the driver's pool keeps that memory
     until the whole context is synchronized.
     """
-    ctypes.CDLL("libcuda.so.1").cuCtxSynchronize()
+    _driver().cuCtxSynchronize()
+
+
+def page_locked_buffer(num_bytes: int) -> np.ndarray:
+    """Return host memory that the GPU reads directly. It is freed with its last view."""
+    address = c_void_p()
+    _call("cuMemHostAlloc", byref(address), c_size_t(num_bytes), 0)
+    memory = (ctypes.c_uint8 * num_bytes).from_address(address.value or 0)
+    weakref.finalize(memory, _call, "cuMemFreeHost", address).atexit = False
+    return np.frombuffer(memoryview(memory), np.uint8)
 
 
 def copy_to_device(data: np.ndarray, address: int) -> None:
@@ -25,9 +37,32 @@ def copy_to_device(data: np.ndarray, address: int) -> None:
 
     `mx.array` would copy them into managed memory, whose pages then fault one by one on the GPU.
     """
-    driver = ctypes.CDLL("libcuda.so.1")
-    source = ctypes.c_void_p(data.ctypes.data)
-    status = driver.cuMemcpyHtoD_v2(ctypes.c_uint64(address), source, ctypes.c_size_t(data.nbytes))
+    _call("cuMemcpyHtoD_v2", c_uint64(address), c_void_p(data.ctypes.data), c_size_t(data.nbytes))
     # That call may return while the last piece is in transit, on a stream that MLX never waits for.
-    if status := status or driver.cuStreamSynchronize(None):
-        raise RuntimeError(f"The CUDA driver gave error {status} for a copy to the device.")
+    _call("cuStreamSynchronize", None)
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@cache
+def _primary_context() -> c_void_p:
+    """Return the context that MLX uses, which is the primary one of device 0."""
+    handle = c_void_p()
+    _check(_driver().cuDevicePrimaryCtxRetain(byref(handle), 0), "cuDevicePrimaryCtxRetain")
+    return handle
+
+
+def _call(name: str, *arguments: object) -> None:
+    """Call a driver function in MLX's context, from any thread."""
+    driver = _driver()
+    _check(driver.cuCtxSetCurrent(_primary_context()) or getattr(driver, name)(*arguments), name)
+
+
+def _check(status: int, name: str) -> None:
+    if status:
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"{name} failed: {(text.value or b'unknown error').decode()}")
