@@ -186,8 +186,8 @@ def shared_planner() -> Planner:
 
 def plan_models(settings: dict[str, Any]) -> tuple[Plan, MultiModelPlan]:
     plan = shared_planner().with_layer(flag_layer(settings)).plan()
-    assert plan.lineup
-    return plan, plan.lineup
+    assert plan.multi_model
+    return plan, plan.multi_model
 
 
 def plan_turns(models: Sequence[str]) -> Plan:
@@ -200,7 +200,7 @@ def plan_turns(models: Sequence[str]) -> Plan:
         entry.plan.budget.bytes - entry.plan.fit.spare_bytes(CONTEXT)
         for entry in multi_model.members
     )
-    budget_bytes = ample.budget.bytes - multi_model.room_bytes + needed_bytes * 4 // 3
+    budget_bytes = ample.budget.bytes - multi_model.shareable_bytes + needed_bytes * 4 // 3
     plan, multi_model = plan_models(settings | {"memory.budget_gib": budget_bytes / GIB})
     if NAMES in multi_model.together:
         sys.exit("The two models fit together. Choose two of about the same size.")
@@ -232,7 +232,7 @@ def plan_loans(swapped: Sequence[str], pinned: Sequence[str], root: str) -> Plan
     def needed_bytes() -> int:
         ample, multi_model = plan_models(settings)
         shares_bytes = sum(entry.plan.budget.bytes for entry in multi_model.members)
-        return ample.budget.bytes - multi_model.room_bytes + shares_bytes
+        return ample.budget.bytes - multi_model.shareable_bytes + shares_bytes
 
     cache_bytes = needed_bytes() // 2 // len(swapped)
     for number, model in enumerate(swapped, 1):
@@ -311,8 +311,8 @@ def time_phases(traffic: Traffic, entries: Sequence[ModelEntry], num_swaps: int)
 
 
 def measure(plan: Plan, num_swaps: int, by_phase: bool) -> dict[str, Any]:
-    assert plan.lineup
-    entries = plan.lineup.members
+    assert plan.multi_model
+    entries = plan.multi_model.members
     watcher = Watcher(plan)
     stop_watching = threading.Event()
     threading.Thread(target=watcher.run, args=(stop_watching,), daemon=True).start()

@@ -66,7 +66,7 @@ class Metrics(Collector):
         self._budget_bytes = plan.budget.bytes
         self._models = models
         self._queue_memory = queue_memory
-        self._labels = ["model"] if plan.lineup else []
+        self._labels = ["model"] if plan.multi_model else []
         self.registry = registry = CollectorRegistry()
         registry.register(self)
 

@@ -258,8 +258,8 @@ class Service:
 
 
 def _make_registry(plan: Plan) -> ModelRegistry:
-    if plan.lineup:
-        return ModelManager(plan, plan.lineup)
+    if plan.multi_model:
+        return ModelManager(plan, plan.multi_model)
     return IdleModelManager(plan) if plan.settings.model.idle_timeout else SingleModelRegistry(plan)
 
 

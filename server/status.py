@@ -27,7 +27,7 @@ def describe(service: Service, plan: Plan) -> dict[str, Any]:
         ledger.QUEUE: service.queue_bytes,
         ledger.GRAMMAR_CHECKER: service.grammar_checker.resident_bytes,
     }
-    server_lines = plan.lineup.ledger if plan.lineup else ()
+    server_lines = plan.multi_model.ledger if plan.multi_model else ()
     return {
         "schema": SCHEMA,
         "state": service.state,

@@ -18,12 +18,12 @@ def announce(planner: Planner) -> Plan:
     plan.check_runs()
     machine = f"{plan.hardware.name} ({plan.hardware.backend.name}), profile {plan.profile}"
     budget = f"Budget {format_size(plan.budget.bytes)} = {plan.budget.arithmetic}"
-    if lineup := plan.lineup:
+    if multi_model := plan.multi_model:
         lines = [
             f"{member.name}: {_describe_weights(member.plan)}; {_describe_limits(member.plan)}"
-            for member in lineup.members
+            for member in multi_model.members
         ]
-        ending = f"loaded at once: {describe_groups(lineup.together)}"
+        ending = f"loaded at once: {describe_groups(multi_model.together)}"
     else:
         lines = [f"{plan.fit.model_spec.name}: {_describe_weights(plan)}"]
         ending = _describe_limits(plan)

@@ -188,7 +188,7 @@ def _check_budget(planner: Planner, ample_plan: Plan, running: Target) -> Iterat
     num_served = sum(sample.outcome == "ok" for sample in samples)
     budget_bytes = plan.budget.bytes
     kv_needed = format_size(_NUM_REQUESTS * estimate.model_spec.cache_bytes(24, 16))
-    capacity = format_size(plan.fit.room_bytes(estimate.context_limit))
+    capacity = format_size(plan.fit.available_bytes(estimate.context_limit))
     load = (
         f"{num_served} of {_NUM_REQUESTS} requests served, "
         f"which wanted {kv_needed} of KV in a room of {capacity}"

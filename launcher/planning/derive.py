@@ -227,12 +227,12 @@ def for_budget(resolved: ResolvedSettings, estimate: MemoryEstimate) -> Resolved
     max_context = estimate.longest_context()
     if not resolved.set_by_user("kv.max_context"):
         max_context = estimate.longest_chat(
-            estimate.costs, estimate.room_bytes(max_context), max_context
+            estimate.costs, estimate.available_bytes(max_context), max_context
         )
     step = resolved["batch.prefill_step"].value
     text_costs = estimate.costs.text_only  # the step and the caches give way to a picture
     if max_context >= (estimate.settings.kv.max_context or estimate.short_context):
-        available_bytes = estimate.room_bytes(max_context) - user_cache_bytes(resolved)
+        available_bytes = estimate.available_bytes(max_context) - user_cache_bytes(resolved)
         if not resolved.set_by_user("batch.prefill_step"):
 
             def takes_at_most_half(chunk: int) -> bool:
@@ -253,7 +253,7 @@ def for_budget(resolved: ResolvedSettings, estimate: MemoryEstimate) -> Resolved
     ):
         if resolved[key].value is None:
             resolved = resolved.derive(key, size, DECLARATIONS[key].option.unset)
-    available_bytes = estimate.room_bytes(max_context)
+    available_bytes = estimate.available_bytes(max_context)
     request_bytes = text_costs.request_bytes(min(step, max_context), step)
     spare_bytes = available_bytes - request_bytes - user_cache_bytes(resolved)
     return for_caches(
@@ -265,20 +265,20 @@ def for_caches(
     resolved: ResolvedSettings,
     hardware: Hardware,
     budget_bytes: int,
-    room_bytes: int,
+    available_bytes: int,
     spare_bytes: int,
 ) -> ResolvedSettings:
     """Set each cache limit that the user left unset to the lowest of its bounds.
 
-    `room_bytes` is the memory that an idle engine has for requests and caches, and `spare_bytes` is
-    what one request leaves of that.
+    `available_bytes` is the memory that an idle engine has for requests and caches, and
+    `spare_bytes` is what one request leaves of that.
     """
     buffer_limits = {
         f"1/{_BUDGET_DIVISOR} of the budget": budget_bytes // _BUDGET_DIVISOR,
         f"1/{_SPARE_DIVISOR} of what the model leaves": spare_bytes // _SPARE_DIVISOR,
         f"the most that helps on {hardware.backend.name}": hardware.backend.cache_cap_bytes,
     }
-    prompt_limits = {"all that requests leave idle": room_bytes}
+    prompt_limits = {"all that requests leave idle": available_bytes}
     for key, limits in zip(_CACHE_LIMITS, (buffer_limits, prompt_limits), strict=True):
         if resolved.set_by_user(key):
             continue

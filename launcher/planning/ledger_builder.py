@@ -54,7 +54,7 @@ def make_ledger(estimate: MemoryEstimate, context: int, media_tokens: int) -> tu
     """Return how the budget is spent while one request of `context` tokens runs."""
     media = media_lines(estimate, media_tokens)
     max_context = max(context, estimate.longest_context())
-    available_bytes = estimate.room_bytes(max_context) - sum(line.bytes for line in media)
+    available_bytes = estimate.available_bytes(max_context) - sum(line.bytes for line in media)
 
     def fits(chunk: int) -> bool:
         is_modest = within_score_limit(estimate.costs, [(min(chunk, context), context)])

@@ -259,7 +259,7 @@ class MemoryEstimate:
         size_bytes = self.default_queue_memory if limit is None else limit
         return size_bytes + QUEUE_BYTES_PER_TOKEN * context
 
-    def room_bytes(self, context: int) -> int:
+    def available_bytes(self, context: int) -> int:
         """Return the memory left for requests and caches after the fixed costs.
 
         `context` is the longest request that the server accepts, with which some fixed costs grow.
@@ -273,7 +273,7 @@ class MemoryEstimate:
         does not.
         """
         needed_bytes = self.costs.request_bytes(context, chunk or self.min_chunk, requests)
-        return self.room_bytes(context) - max(needed_bytes, self.model_spec.load_bytes)
+        return self.available_bytes(context) - max(needed_bytes, self.model_spec.load_bytes)
 
     def within_kv_budget(self, context: int, requests: int = 1) -> bool:
         """Return whether the caches of these requests stay within kv.budget, if it is set."""
@@ -305,7 +305,7 @@ class MemoryEstimate:
 
         return longest(vision.layout.max_pixels, fits)
 
-    def longest_chat(self, costs: Costs, room_bytes: int, max_context: int) -> int:
+    def longest_chat(self, costs: Costs, available_bytes: int, max_context: int) -> int:
         """Lower `max_context` until a long chat and its prompt-cache snapshot fit together.
 
         Without the snapshot, each turn would prefill the chat again. If not even a short context
@@ -315,7 +315,7 @@ class MemoryEstimate:
             return max_context
 
         def chat_fits(context: int) -> bool:
-            return costs.chat_bytes(context, self.min_chunk) <= room_bytes
+            return costs.chat_bytes(context, self.min_chunk) <= available_bytes
 
         length = longest(max_context, chat_fits)
         return length if length >= self.short_context else max_context

@@ -94,7 +94,7 @@ class MultiModelPlan:
 
     members: tuple[ModelEntry, ...]
     ledger: tuple[Line, ...]  # the HTTP server's memory, which all models share
-    room_bytes: int  # the rest of the budget, which bounds the shares of the loaded models
+    shareable_bytes: int  # the rest of the budget, which bounds the shares of the loaded models
     together: tuple[tuple[str, ...], ...]  # the largest sets that can be loaded at once
     shortfall: str | None
     left_out: tuple[ModelEntry, ...] = ()  # a server starts without them, and fails their requests
@@ -148,7 +148,7 @@ class Plan:
     warnings: tuple[str, ...]
     inherited: Mapping[str, str] = field(repr=False)  # the environment when the plan was made
     # Set with [models]. The fields above, except the budget, then describe the default model.
-    lineup: MultiModelPlan | None = None
+    multi_model: MultiModelPlan | None = None
     # Set with cluster.nodes. The fields above then describe this rank.
     cluster: ClusterPlan | None = None
 
@@ -174,12 +174,12 @@ class Plan:
     @property
     def engine_plans(self) -> list["Plan"]:
         """The plan of each engine on this machine: one for each of [models], or this one."""
-        members = self.lineup.members if self.lineup else ()
+        members = self.multi_model.members if self.multi_model else ()
         return [member.plan for member in members] or [self]
 
     def check_fits(self) -> None:
         """Raise DoesNotFit if the plan exceeds its budget."""
-        planned = self.lineup or self.model
+        planned = self.multi_model or self.model
         if planned and planned.shortfall:
             raise DoesNotFit(planned.shortfall)
 
@@ -194,7 +194,7 @@ class Plan:
     def check_runs(self) -> None:
         """Raise unless this plan can start on this machine at this moment."""
         self.check_runs_when_idle()
-        members = self.lineup.members if self.lineup else ()
+        members = self.multi_model.members if self.multi_model else ()
         always_loaded = [member.plan for member in members if member.pinned] if members else [self]
         for plan in always_loaded:
             if shortfall := find_shortfall_now(plan.fit):
@@ -202,8 +202,8 @@ class Plan:
 
     def check_runs_in_process(self, task: Task) -> None:
         """Raise unless the Python API's class for `task` can run this plan now."""
-        if self.lineup:
-            names = ", ".join(member.name for member in self.lineup.members)
+        if self.multi_model:
+            names = ", ".join(member.name for member in self.multi_model.members)
             message = (
                 f"{_API_CLASSES[task]} runs one model. Give make_plan `only`, with one of {names}."
             )

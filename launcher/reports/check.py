@@ -123,15 +123,17 @@ def _check_plan(
                 message = _exceeds(format_size(origin.value), f"the budget of {plan.budget}")
                 yield Problem(origin.where, key, message), NO_FIT
         return
-    if plan.lineup:
-        yield from ((Problem("", "models", note), NOTE) for note in _describe_groups(plan.lineup))
+    if plan.multi_model:
+        yield from (
+            (Problem("", "models", note), NOTE) for note in _describe_groups(plan.multi_model)
+        )
     if plan.cluster:
         yield from (
             (Problem("", "cluster.nodes", note), NOTE) for note in _describe_nodes(plan.cluster)
         )
     concurrency = requires.concurrency or 1
     if misfit := _find_misfit(plan, requires.context, concurrency):
-        if not (plan.lineup or plan.cluster or plan.fit.model_spec.unsupported_reason):
+        if not (plan.multi_model or plan.cluster or plan.fit.model_spec.unsupported_reason):
             misfit = replace(misfit, message=f"{misfit.message}\n{_suggest(planner, plan)}")
         yield misfit, NO_FIT
     if concurrency > plan.settings.batch.parallel:
@@ -143,8 +145,8 @@ def _find_misfit(plan: Plan, required_context: int | None, concurrency: int) -> 
     """Return the problem if the plan does not hold the requests that its profile requires."""
     estimate = plan.fit
     context = required_context or estimate.short_context
-    if plan.lineup and plan.lineup.shortfall:
-        return Problem("", "models", plan.lineup.shortfall)
+    if plan.multi_model and plan.multi_model.shortfall:
+        return Problem("", "models", plan.multi_model.shortfall)
     if plan.model and plan.model.shortfall:
         key = "requires.context" if required_context else "model.name"
         return Problem("", key, plan.model.shortfall)
@@ -153,7 +155,7 @@ def _find_misfit(plan: Plan, required_context: int | None, concurrency: int) -> 
         place = "on the nodes"
     else:
         max_context = estimate.longest_context(concurrency)
-        budget = (plan.lineup.default.plan if plan.lineup else plan).budget
+        budget = (plan.multi_model.default.plan if plan.multi_model else plan).budget
         is_capped = not estimate.within_kv_budget(context, concurrency)
         place = f"in {plan.merged.name('kv.budget') if is_capped else f'the budget of {budget}'}"
     if max_context >= context:
@@ -183,9 +185,9 @@ def _suggest(planner: Planner, plan: Plan) -> str:
     return advise(plan.fit, plan.merged, requires.context, requires.context or context, passes)
 
 
-def _describe_groups(lineup: MultiModelPlan) -> Iterator[str]:
-    contexts = {entry.name: entry.plan.fit.longest_context() for entry in lineup.members}
-    for group in lineup.together:
+def _describe_groups(multi_model: MultiModelPlan) -> Iterator[str]:
+    contexts = {entry.name: entry.plan.fit.longest_context() for entry in multi_model.members}
+    for group in multi_model.together:
         names = ", ".join(f"{name} with {contexts[name]:,} tokens" for name in group)
         yield f"{'These fit together' if len(group) > 1 else 'This fits alone'}: {names}."
 

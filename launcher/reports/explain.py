@@ -29,7 +29,7 @@ SCHEMA = 1
 
 def explain(plan: Plan) -> dict[str, Any]:
     """Describe a plan in plain data. Sizes are integer bytes, and secrets are masked."""
-    lineup = plan.lineup
+    multi_model = plan.multi_model
     cluster = plan.cluster
     return {
         "schema": SCHEMA,
@@ -38,10 +38,10 @@ def explain(plan: Plan) -> dict[str, Any]:
         "budget": asdict(plan.budget),
         **_engine(plan),
         "model": _model(plan.model) | _cluster_totals(plan) if plan.model else None,
-        "models": {entry.name: _member(entry, lineup) for entry in lineup.members}
-        if lineup
+        "models": {entry.name: _member(entry, multi_model) for entry in multi_model.members}
+        if multi_model
         else {},
-        "sharing": _sharing(lineup) if lineup else None,
+        "sharing": _sharing(multi_model) if multi_model else None,
         "nodes": [_node(node, cluster) for node in cluster.nodes] if cluster else [],
         "warnings": list(plan.warnings),
     }
@@ -137,8 +137,8 @@ def _engine(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _member(member: ModelEntry, lineup: MultiModelPlan) -> dict[str, Any]:
-    serves_agents = member is default_for((*lineup.members, *lineup.left_out), "generate")
+def _member(member: ModelEntry, multi_model: MultiModelPlan) -> dict[str, Any]:
+    serves_agents = member is default_for((*multi_model.members, *multi_model.left_out), "generate")
     assert member.plan.model
     return {
         **_model(member.plan.model),
@@ -153,14 +153,14 @@ def _member(member: ModelEntry, lineup: MultiModelPlan) -> dict[str, Any]:
     }
 
 
-def _sharing(lineup: MultiModelPlan) -> dict[str, Any]:
+def _sharing(multi_model: MultiModelPlan) -> dict[str, Any]:
     return {
-        "ledger": [asdict(line) for line in lineup.ledger],
-        "room_bytes": lineup.room_bytes,
-        "together": list(map(list, lineup.together)),
-        "left_out": {entry.name: entry.fault for entry in lineup.left_out},
-        "fits": lineup.shortfall is None,
-        "shortfall": lineup.shortfall,
+        "ledger": [asdict(line) for line in multi_model.ledger],
+        "room_bytes": multi_model.shareable_bytes,
+        "together": list(map(list, multi_model.together)),
+        "left_out": {entry.name: entry.fault for entry in multi_model.left_out},
+        "fits": multi_model.shortfall is None,
+        "shortfall": multi_model.shortfall,
     }
 
 

@@ -172,7 +172,7 @@ class ModelManager(ModelRegistry):
             admitted = sum(request.admitted for request in inflight)
             model.policy_state.note_requests(admitted, len(inflight) - admitted, now)
         for policy_state in decide(
-            [model.policy_state for model in models], self._multi_model_plan.room_bytes, now
+            [model.policy_state for model in models], self._multi_model_plan.shareable_bytes, now
         ):
             self._carry_out(self._models[policy_state.name])
         for model in models:

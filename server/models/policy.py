@@ -100,13 +100,13 @@ class ModelState:
         return unused and now >= self.last_used + (self.idle_timeout or math.inf)
 
 
-def decide(models: Sequence[ModelState], room_bytes: int, now: float) -> list[ModelState]:
+def decide(models: Sequence[ModelState], shareable_bytes: int, now: float) -> list[ModelState]:
     """Update every model's state and loan, and return the models whose state changed."""
     previous = [model.state for model in models]
     for model in models:
         if model.has_timed_out(now):
             model.state = "stopping"
-    leaving, spare_bytes = _make_room(models, room_bytes, now)
+    leaving, spare_bytes = _make_room(models, shareable_bytes, now)
     for model in models:
         if model in leaving:
             model.state = "closed" if model.admitted else "stopping"
@@ -119,7 +119,7 @@ def decide(models: Sequence[ModelState], room_bytes: int, now: float) -> list[Mo
 
 
 def _make_room(
-    models: Sequence[ModelState], room_bytes: int, now: float
+    models: Sequence[ModelState], shareable_bytes: int, now: float
 ) -> tuple[list[ModelState], int]:
     """Start the loads that fit. Return the models to evict for the others, and the room to lend.
 
@@ -131,12 +131,13 @@ def _make_room(
     for model in models:
         if model.pinned and model.state == "unloaded" and now >= model.retry_at:
             model.begin_load(now)
-    room_bytes -= _total_share([model for model in models if model.pinned])
+    shareable_bytes -= _total_share([model for model in models if model.pinned])
     models = [model for model in models if not model.pinned]
     staying = [model for model in models if model.state not in ("unloaded", "stopping")]
     staying.sort(key=lambda model: _leaving_order(model, now))
-    free_now = room_bytes - _total_share([model for model in models if model.state != "unloaded"])
-    free_later = room_bytes - _total_share(staying)
+    resident = [model for model in models if model.state != "unloaded"]
+    free_now = shareable_bytes - _total_share(resident)
+    free_later = shareable_bytes - _total_share(staying)
     waiting = [
         model for model in models if model.waiting_since is not None and model not in staying
     ]

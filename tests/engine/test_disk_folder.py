@@ -100,7 +100,7 @@ def test_transfers_have_a_ledger_line_and_reduce_the_memory_for_requests(tiny):
     off, on = (plan_for(tiny("hybrid"), {"prompt_cache.disk": size}) for size in (0, "1GiB"))
     lines = [{line.name: line.bytes for line in plan.model.ledger} for plan in (off, on)]
     assert lines[1].keys() - lines[0].keys() == {"disk transfers"}
-    assert lines[1]["disk transfers"] == off.fit.room_bytes(999) - on.fit.room_bytes(999)
+    assert lines[1]["disk transfers"] == off.fit.available_bytes(999) - on.fit.available_bytes(999)
     assert lines[1]["disk transfers"] == transfer_bytes(on.fit.model_spec) > 0
     assert "mlx-launcher" in on.settings.prompt_cache.dir
 

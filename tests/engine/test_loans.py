@@ -17,9 +17,9 @@ LOAN_BYTES = 64 * MIB
 def tight_engine(model, gaps_bytes):
     """Start an engine with 20 MiB for requests. Its footprint is MLX's count, plus `gaps_bytes`."""
     ample = plan_for(model, SETTINGS | {"memory.budget_gib": 0.35}).fit
-    budget_bytes = ample.budget_bytes - ample.room_bytes(256) + 20 * MIB
+    budget_bytes = ample.budget_bytes - ample.available_bytes(256) + 20 * MIB
     plan = plan_for(model, SETTINGS | {"memory.budget_gib": budget_bytes / GIB})
-    other_bytes = plan.budget.bytes - plan.fit.room_bytes(256) - plan.fit.weights_bytes
+    other_bytes = plan.budget.bytes - plan.fit.available_bytes(256) - plan.fit.weights_bytes
     other_bytes -= mx.get_active_memory()
 
     def read():

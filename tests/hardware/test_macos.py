@@ -108,7 +108,8 @@ def seqs_in_the_budget(plan):
     """Return how many sequences of 4,096 tokens fit, with their padding."""
     estimate = plan.fit
     return int(
-        estimate.room_bytes(4096) / ((1 + PADDING_SHARE) * estimate.model_spec.cache_bytes(4096, 1))
+        estimate.available_bytes(4096)
+        / ((1 + PADDING_SHARE) * estimate.model_spec.cache_bytes(4096, 1))
     )
 
 

@@ -27,7 +27,7 @@ def test_the_ledger_charges_a_full_graph_cache(tiny, profile):
     assert graph_line(plan_with(300, 20)).bytes == 6 * size
     without = plan_for(tiny(), profile=profile, hardware=None)
     assert graph_line(without).bytes == 0
-    assert without.fit.room_bytes(256) - plan.fit.room_bytes(256) == size
+    assert without.fit.available_bytes(256) - plan.fit.available_bytes(256) == size
 
 
 def test_a_gb10_is_also_charged_the_hosts_copy_of_each_graph(tiny):
@@ -81,4 +81,4 @@ def test_the_ceiling_leaves_room_for_the_pools_slack(tiny):
     unmeasured = MemoryMonitor.of(config, lambda: Reading(None, None)).check(
         9 * GIB, plan.fit.weights_bytes
     )
-    assert unmeasured.ceiling_bytes >= plan.fit.room_bytes(plan.fit.context_limit)
+    assert unmeasured.ceiling_bytes >= plan.fit.available_bytes(plan.fit.context_limit)

@@ -63,7 +63,7 @@ def test_a_209_gib_model_on_a_256_gb_mac(tmp_path):
     assert 207 * GIB < weights < 210 * GIB
     assert plan.model.shortfall is None
     assert plan.settings.batch.prefill_step < 2048
-    assert plan.settings.prompt_cache.limit == plan.fit.room_bytes(plan.fit.context_limit)
+    assert plan.settings.prompt_cache.limit == plan.fit.available_bytes(plan.fit.context_limit)
     assert sum(line.bytes for line in plan.model.ledger) <= plan.budget.bytes
 
     full = plan.budget.bytes - plan.fit.overhead_bytes  # scripted: the whole budget is in use
@@ -72,7 +72,7 @@ def test_a_209_gib_model_on_a_256_gb_mac(tmp_path):
         full, weights
     )
     assert not status.emergency
-    assert status.ceiling_bytes >= plan.fit.room_bytes(plan.fit.context_limit)
+    assert status.ceiling_bytes >= plan.fit.available_bytes(plan.fit.context_limit)
 
     refused = on_mac(tmp_path, {"memory.utilization": 0.90}, 256)
     with pytest.raises(DoesNotFit, match=r"--gpu-memory-utilization 0\.9[45]"):

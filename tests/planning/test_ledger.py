@@ -18,9 +18,9 @@ def add_cost(monkeypatch):
 
 def test_a_new_cost_is_listed_and_taken_from_the_requests(tiny, add_cost):
     estimate = plan_for(tiny()).fit
-    before = estimate.room_bytes(256)
+    before = estimate.available_bytes(256)
     add_cost("engine", 7 * MIB)
-    assert estimate.room_bytes(256) == before - 7 * MIB
+    assert estimate.available_bytes(256) == before - 7 * MIB
     assert ledger.Line("new use", 7 * MIB, "a test") in plan_for(tiny()).model.ledger
 
 
@@ -32,4 +32,4 @@ def test_a_new_cost_appears_in_the_shortfall(tiny, add_cost):
 def test_a_new_server_cost_is_in_the_ledger_that_several_models_share(tiny, add_cost):
     add_cost("server", 7 * MIB)
     plan = plan_for(None, {"models.a.name": str(tiny()), "models.b.name": str(tiny())})
-    assert ledger.Line("new use", 7 * MIB, "a test") in plan.lineup.ledger
+    assert ledger.Line("new use", 7 * MIB, "a test") in plan.multi_model.ledger

@@ -44,13 +44,13 @@ def plan_models(tmp_path_factory):
 
 
 def contexts(plan):
-    return {entry.name: entry.plan.settings.kv.max_context for entry in plan.lineup.members}
+    return {entry.name: entry.plan.settings.kv.max_context for entry in plan.multi_model.members}
 
 
 def test_the_budget_decides_which_models_fit_together(plan_models):
-    assert plan_models(16).lineup.together == (("large", "other", "small"),)
-    assert plan_models(6).lineup.together == (("large", "small"), ("other", "small"))
-    assert plan_models(3.6).lineup.together == (("large",), ("other",), ("small",))
+    assert plan_models(16).multi_model.together == (("large", "other", "small"),)
+    assert plan_models(6).multi_model.together == (("large", "small"), ("other", "small"))
+    assert plan_models(3.6).multi_model.together == (("large",), ("other",), ("small",))
 
 
 @settings(max_examples=20)
@@ -91,14 +91,14 @@ def test_a_model_that_barely_fits_does_not_shorten_the_others(plan_models):
 
 
 def test_a_promised_context_makes_models_take_turns(plan_models):
-    assert len(plan_models(10).lineup.together) == 1
+    assert len(plan_models(10).multi_model.together) == 1
     plan = plan_models(10, {"models.large.kv.max_context": 100_000})
-    assert (contexts(plan)["large"], len(plan.lineup.together) > 1) == (100_000, True)
+    assert (contexts(plan)["large"], len(plan.multi_model.together) > 1) == (100_000, True)
     plan.check_fits()
 
 
 def entries(plan):
-    return {entry.name: entry for entry in plan.lineup.members}
+    return {entry.name: entry for entry in plan.multi_model.members}
 
 
 def test_a_share_stops_at_a_full_batch_and_the_rest_goes_to_the_others(plan_models):
@@ -113,10 +113,10 @@ def test_a_share_stops_at_a_full_batch_and_the_rest_goes_to_the_others(plan_mode
 
 def test_max_memory_bounds_the_share_and_the_loan(plan_models):
     plan = plan_models(30, {"models.large.max_memory": "4GiB", "models.small.pinned": True})
-    large, other, small = plan.lineup.members
+    large, other, small = plan.multi_model.members
     assert (large.plan.budget.bytes, large.max_loan_bytes) == (4 * GIB, 0)
     held_bytes = other.plan.budget.bytes + small.plan.budget.bytes
-    assert other.max_loan_bytes == plan.lineup.room_bytes - held_bytes
+    assert other.max_loan_bytes == plan.multi_model.shareable_bytes - held_bytes
     with pytest.raises(DoesNotFit, match=r"models\.large\.max_memory = 1\.00 GiB") as raised:
         plan_models(30, {"models.large.max_memory": "1GiB"}).check_fits()
     enough = re.search(r'"(\d+MiB)"', str(raised.value))[1]
@@ -125,7 +125,7 @@ def test_max_memory_bounds_the_share_and_the_loan(plan_models):
 
 def test_a_prompt_cache_that_is_off_or_limited_borrows_nothing(plan_models):
     caches = {"models.large.prompt_cache.enabled": False, "models.other.prompt_cache.limit": "1GiB"}
-    loans = [entry.max_loan_bytes > 0 for entry in plan_models(30, caches).lineup.members]
+    loans = [entry.max_loan_bytes > 0 for entry in plan_models(30, caches).multi_model.members]
     assert loans == [False, False, True]
 
 
@@ -150,7 +150,7 @@ def test_each_model_has_its_own_settings_and_the_document_describes_the_default(
     assert bits == {"large": None, "other": None, "small": 8}
     assert document["model"].items() <= document["models"]["small"].items()
     assert document["budget"]["bytes"] == 16 * GIB
-    for entry in plan.lineup.members:
+    for entry in plan.multi_model.members:
         assert entry.plan.settings.memory.wired_limit == entry.plan.budget.bytes < 16 * GIB
 
 
@@ -175,7 +175,7 @@ def test_pinned_models_must_fit_beside_each_other_one_and_the_advice_works(plan_
     flag = DECLARATIONS["memory.budget_gib"].flag
     enough = float(re.search(rf"{flag} (\S+)", str(raised.value))[1])
     plan_models(enough, pinned).check_fits()
-    assert plan_models(enough - 0.01, pinned).lineup.shortfall
+    assert plan_models(enough - 0.01, pinned).multi_model.shortfall
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_pinned_models_must_fit_beside_each_other_one_and_the_advice_works(plan_
     ],
 )
 def test_what_was_fixed_too_large_is_advised_on_and_all_advice_fits(plan_models, fixed, expected):
-    ways = plan_models(5.5, fixed).lineup.shortfall.partition("would fit:\n")[2]
+    ways = plan_models(5.5, fixed).multi_model.shortfall.partition("would fit:\n")[2]
     assert expected in ways
     keys = {declaration.flag: key for key, declaration in DECLARATIONS.items()}
     for way in ways.splitlines():
@@ -216,7 +216,7 @@ def test_only_a_server_leaves_out_a_model_whose_files_are_gone(plan_models, tmp_
     gone = {f"models.other.{key}": str(tmp_path / "gone")}
     with pytest.raises(LaunchError, match="/gone"):
         plan_models(6, gone)
-    kept = plan_models(6, gone, hardware=MACHINE, profile="cpu", leave_out_broken=True).lineup
+    kept = plan_models(6, gone, hardware=MACHINE, profile="cpu", leave_out_broken=True).multi_model
     assert [entry.name for entry in kept.members] == ["large", "small"]
     assert [(entry.name, "gone" in entry.fault) for entry in kept.left_out] == [("other", True)]
 
@@ -250,7 +250,7 @@ def test_a_warning_that_one_model_cannot_be_served_keeps_its_type(plan_models, t
 
 def test_the_most_specific_alias_wins_and_agents_get_the_default_model(plan_models):
     aliases = {"models.large.aliases": "claude-*,big", "models.small.aliases": "claude-haiku-*"}
-    members = plan_models(16, aliases | {"models.other.default": True}).lineup.members
+    members = plan_models(16, aliases | {"models.other.default": True}).multi_model.members
     expected = {
         "claude-opus-9": "large",
         "claude-haiku-9": "small",
@@ -267,7 +267,7 @@ def test_the_most_specific_alias_wins_and_agents_get_the_default_model(plan_mode
 def test_an_embedder_gets_a_small_share_and_no_agents_requests(plan_models, tmp_path):
     write_embedder(tmp_path)
     plan = plan_models(30, {"models.embed.name": str(tmp_path), "models.embed.default": True})
-    members = plan.lineup.members
+    members = plan.multi_model.members
     chosen = [match_alias("local", members, task).name for task in ("generate", "embed")]
     assert (chosen, default_for(members, "generate").name) == (["large", "embed"], "large")
     models = explain(plan)["models"]
@@ -308,6 +308,8 @@ def test_only_a_server_with_a_model_that_generates_has_a_grammar_checker(tiny, t
 
     def has_checker(second):
         flags = {"models.first.name": str(tmp_path), "models.second.name": str(second)}
-        return any(line.name == "grammar checker" for line in plan_for(None, flags).lineup.ledger)
+        return any(
+            line.name == "grammar checker" for line in plan_for(None, flags).multi_model.ledger
+        )
 
     assert has_checker(tiny()) and not has_checker(tmp_path)

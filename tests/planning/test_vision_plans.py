@@ -104,8 +104,8 @@ def test_several_models_share_one_decoder_and_start_without_it_if_they_must(mode
     roomy, tiny = (plan_for(None, tables | {"memory.budget_gib": gib}) for gib in (8, 0.42))
     for plan, has_vision in ((roomy, True), (tiny, False)):
         plan.check_fits()
-        assert ("image decoding" in {line.name for line in plan.lineup.ledger}) == has_vision
-        for entry in plan.lineup.members:
+        assert ("image decoding" in {line.name for line in plan.multi_model.ledger}) == has_vision
+        for entry in plan.multi_model.members:
             assert bool(entry.plan.fit.model_spec.vision) == has_vision
             assert "image decoding" not in lines_of(entry.plan)
 
@@ -153,7 +153,7 @@ def test_among_several_models_a_share_holds_the_tower(model, tmp_path):
     models = {"models.sees.name": str(model), "models.reads.name": str(tmp_path)}
     plan = plan_for(None, models | {"memory.budget_gib": 6})
     plan.check_fits()
-    sees, reads = (member.plan for member in plan.lineup.members)
+    sees, reads = (member.plan for member in plan.multi_model.members)
     assert sees.fit.model_spec.vision.max_pixels == 2**21
     assert not reads.fit.model_spec.vision
 

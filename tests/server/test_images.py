@@ -208,11 +208,13 @@ def test_a_large_tower_and_a_full_prompt_cache_stay_inside_the_budget(tmp_path):
         mlx_bytes = server.metric("mlx_peak_bytes")
     settings = {"memory.budget_gib": 1, "media.max_pixels": 2**19, "media.vision": True}
     plan = plan_for(model, settings)
-    room_bytes = plan.fit.room_bytes(1024) + fixed_bytes(plan.fit, 1024, "engine")
+    available_bytes = plan.fit.available_bytes(1024) + fixed_bytes(plan.fit, 1024, "engine")
     print(f"Footprint {footprint_bytes / MIB:.0f} MiB; MLX {mlx_bytes / MIB:.0f} MiB")
-    print(f"Weights and room {(plan.fit.weights_bytes + room_bytes) / MIB:.0f} MiB")
+    print(f"Weights and room {(plan.fit.weights_bytes + available_bytes) / MIB:.0f} MiB")
     assert 0 < footprint_bytes <= GIB
-    assert plan.fit.costs.encoding_bytes(512) < mlx_bytes <= plan.fit.weights_bytes + room_bytes
+    assert (
+        plan.fit.costs.encoding_bytes(512) < mlx_bytes <= plan.fit.weights_bytes + available_bytes
+    )
 
 
 def peak_resident_bytes(pid):

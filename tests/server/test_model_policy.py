@@ -28,7 +28,7 @@ class World:
     """Engines that take LOAD to start and STOP to end, and answer all their requests at once."""
 
     models: list[ModelState]
-    room_bytes: int
+    shareable_bytes: int
     requests: list[Request]
     now: float = 0
     answered: list[Request] = field(default_factory=list)
@@ -41,7 +41,7 @@ class World:
         for _ in range(int(seconds / TICK)):
             for model in self.models:
                 self._serve(model)
-            for model in decide(self.models, self.room_bytes, self.now):
+            for model in decide(self.models, self.shareable_bytes, self.now):
                 if model.state in ("loading", "stopping"):
                     assert not (model.pinned and model.state == "stopping")
                     assert not any(request.began is not None for request in self._arrived(model))
@@ -52,7 +52,7 @@ class World:
             for model in self.models:
                 self._borrow(model)
             held = [model.share_bytes for model in self.models if model.name in self.engines]
-            assert sum(held) + sum(self.borrowed.values()) <= self.room_bytes
+            assert sum(held) + sum(self.borrowed.values()) <= self.shareable_bytes
             self.now += TICK
         return self
 

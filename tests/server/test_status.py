@@ -102,7 +102,7 @@ def test_a_request_that_waits_for_a_swap_is_shown_and_its_prompt_outlives_the_ne
     (config := tmp_path / "models.toml").write_text(disk + tables)
     ample = make_plan({"memory.budget_gib": 1}, config=config)
     needed = ample.fit.budget_bytes - ample.fit.spare_bytes(256)
-    for_one = ample.budget.bytes - ample.lineup.room_bytes + needed * 3 // 2
+    for_one = ample.budget.bytes - ample.multi_model.shareable_bytes + needed * 3 // 2
     options = (f"--config={config}", "--gpu-memory-utilization-gb", for_one / GIB)
     with serving(*options) as server, ThreadPoolExecutor(1) as client, ExitStack() as first:
         first.enter_context(server.stream(model="a", prompt=[7] * 300, **LONG))

@@ -103,7 +103,7 @@ def _load(folder: Path, read_memory: Callable[[], Reading], config: EngineConfig
     )
     backbone = model.backbone
     original_classes = {id(module): type(module) for module in backbone.modules()}
-    backends = backends_for(fast, estimate.room_bytes(estimate.context_limit))
+    backends = backends_for(fast, estimate.available_bytes(estimate.context_limit))
     with attribute_failure(matmul.ALL) if fast.linear_kernels else nullcontext():
         runner = PoolingRunner(model, backends, bool(fast.overlap))
     report = ErrorReport()

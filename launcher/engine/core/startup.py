@@ -157,7 +157,7 @@ def load_runners(
     """Return a checked runner for the target model, and a runner for its draft model or head."""
     estimate = config.estimate
     settings = config.settings
-    available_bytes = estimate.room_bytes(estimate.context_limit)
+    available_bytes = estimate.available_bytes(estimate.context_limit)
     drop_page_cache = competes_with_gpu(config.hardware)
     model_spec = estimate.model_spec
     how = settings, read_memory, drop_page_cache

@@ -33,13 +33,15 @@ class ClusterCapacity(Capacity):
         for rank, measured in zip(config.parallel.ranks[1:], measurements, strict=True):
             costs = replace(rank.costs, **measured.costs)  # type: ignore[arg-type]
             nodes.append(
-                replace(local, available_bytes=measured.room_bytes, costs=costs, budget=rank.budget)
+                replace(
+                    local, available_bytes=measured.available_bytes, costs=costs, budget=rank.budget
+                )
             )
         cluster_costs = ClusterCosts.of(
             [node.costs for node in nodes], [node.available_bytes for node in nodes]
         )
         kv_budget_bytes = local.kv_budget_bytes and cluster_costs.count_cap(local.kv_budget_bytes)
-        planned_bytes = config.estimate.room_bytes(config.estimate.context_limit)
+        planned_bytes = config.estimate.available_bytes(config.estimate.context_limit)
         combined = Capacity.of(config, cluster_costs, planned_bytes - local.available_bytes)
 
         def within_kv_budget(length: int) -> bool:

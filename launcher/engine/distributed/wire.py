@@ -82,7 +82,7 @@ class Measure:
 class Measured:
     """A worker's measured capacity."""
 
-    room_bytes: int  # its `Capacity.available_bytes`
+    available_bytes: int  # of its `Capacity`
     costs: dict[str, int]  # the integer fields of its `Costs`
     warnings: tuple[str, ...]
     stores: list[str]  # the class name of each KV store

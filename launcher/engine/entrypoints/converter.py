@@ -17,14 +17,14 @@ def main(parent: Parent) -> None:
     from launcher.engine.model.convert import convert
 
     estimate = config.estimate
-    room_bytes = estimate.budget_bytes - estimate.overhead_bytes
+    available_bytes = estimate.budget_bytes - estimate.overhead_bytes
     gauge = make_gauge(config.hardware, this_host({}))
     try:
         convert(
             source,
             destination,
             bits,
-            room_bytes - config.hardware.backend.slack_bytes,
+            available_bytes - config.hardware.backend.slack_bytes,
             config.settings,
             lambda: gauge([os.getpid()]),
             competes_with_gpu(config.hardware),

@@ -49,13 +49,13 @@ def convert(
     source: Path,
     destination: Path,
     bits: int,
-    room_bytes: int,
+    available_bytes: int,
     settings: Settings,
     read_memory: Callable[[], Reading],
     drop_page_cache: bool = False,
     keeps_tower: bool = False,
 ) -> None:
-    """Write the model in `source` to `destination` in `bits` bits, within `room_bytes` of arrays.
+    """Write the model in `source` to `destination` in `bits` bits, within `available_bytes`.
 
     The tensors are mlx-lm's. Only the shards are smaller, since each is held until it is written.
     With `keeps_tower`, the vision tower is written too, and is not quantized.
@@ -72,10 +72,10 @@ def convert(
     largest_bytes = max(largest_bytes, _largest_tensor_bytes(model))
     # One tensor is held as it is stored, as it is stacked, split or cast, and as it is quantized.
     working_bytes = max(stored_bytes, largest_bytes) + 2 * largest_bytes
-    if working_bytes > room_bytes:
+    if working_bytes > available_bytes:
         raise DoesNotFit(
             f"Quantizing its largest tensor takes {format_size(working_bytes)}, and the budget "
-            f"leaves {format_size(max(room_bytes, 0))}. Raise the budget, or pull a quantized "
+            f"leaves {format_size(max(available_bytes, 0))}. Raise the budget, or pull a quantized "
             "release; mlx-community on the hub has most."
         )
     num_quantized = _num_quantized(model)
@@ -92,7 +92,7 @@ def convert(
             drop_pages([*source.glob(WEIGHTS), *destination.glob(WEIGHTS)])
         wait_for_memory(working_bytes, settings.memory, read_memory)
 
-    max_shard_bytes = min(room_bytes - working_bytes, _MAX_SHARD_BYTES)
+    max_shard_bytes = min(available_bytes - working_bytes, _MAX_SHARD_BYTES)
     _save_weights(model, tower_weights, destination, max_shard_bytes, before_tensor)
 
 

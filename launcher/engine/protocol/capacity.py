@@ -35,7 +35,7 @@ class Capacity:
         the context length, it is lowered until a chat of nearly that length keeps its snapshot.
         """
         estimate = config.estimate
-        available_bytes = estimate.room_bytes(estimate.context_limit) - extra_bytes
+        available_bytes = estimate.available_bytes(estimate.context_limit) - extra_bytes
         context = longest(
             estimate.context_limit,
             lambda length: costs.request_bytes(length, estimate.min_chunk) <= available_bytes,

@@ -23,9 +23,9 @@ class ClusterCosts(Costs):
     nodes: tuple[tuple[Costs, float], ...] = ()  # each node's costs, and its scale factor
 
     @classmethod
-    def of(cls, costs: Sequence[Costs], room_bytes: Sequence[int]) -> "ClusterCosts":
-        """Combine the nodes' costs. `room_bytes` has each node's capacity, in rank order."""
-        scales = [max(room_bytes[0], 1) / max(size, 1) for size in room_bytes]
+    def of(cls, costs: Sequence[Costs], available_bytes: Sequence[int]) -> "ClusterCosts":
+        """Combine the nodes' costs. `available_bytes` has each node's capacity, in rank order."""
+        scales = [max(available_bytes[0], 1) / max(size, 1) for size in available_bytes]
         nodes = tuple(zip(costs, scales, strict=True))
         layers: dict[KVCacheSpec, float] = defaultdict(float)
         for node_costs, scale in nodes:

@@ -132,7 +132,7 @@ def longest_together(estimates: Sequence[MemoryEstimate], requests: int = 1) -> 
     """Return the longest context at which the cluster's scheduler admits `requests` requests."""
 
     def holds(context: int) -> bool:
-        capacities = [estimate.room_bytes(context) for estimate in estimates]
+        capacities = [estimate.available_bytes(context) for estimate in estimates]
         costs = ClusterCosts.of([estimate.costs for estimate in estimates], capacities)
         scheduler_admits = (
             costs.request_bytes(context, estimates[0].min_chunk, requests) <= capacities[0]
@@ -145,7 +145,7 @@ def longest_together(estimates: Sequence[MemoryEstimate], requests: int = 1) -> 
 def _longest_served(estimates: Sequence[MemoryEstimate]) -> int:
     """Return the default kv.max_context: the longest that also fits a long chat's snapshot."""
     max_context = longest_together(estimates)
-    capacities = [estimate.room_bytes(max_context) for estimate in estimates]
+    capacities = [estimate.available_bytes(max_context) for estimate in estimates]
     costs = ClusterCosts.of([estimate.costs for estimate in estimates], capacities)
     return estimates[0].longest_chat(costs, capacities[0], max_context)
 

@@ -26,14 +26,14 @@ def plan_loadable_models(tables: Sequence[Table], build: Build, requires: Requir
     faults = {table.name: fault for table in tables if (fault := _find_fault(table, build))}
     loadable = [table for table in tables if table.name not in faults]
     plan = build_multi_model_plan(loadable or tables, build, requires)
-    if not (loadable and plan.lineup):
+    if not (loadable and plan.multi_model):
         return plan
     left_out = tuple(
         replace(make_entry(table, build(table.resolved, share=0, sizer=None)), fault=fault)
         for table in tables
         if (fault := faults.get(table.name))
     )
-    return replace(plan, lineup=replace(plan.lineup, left_out=left_out))
+    return replace(plan, multi_model=replace(plan.multi_model, left_out=left_out))
 
 
 def _find_fault(table: Table, build: Build) -> str | None:

@@ -71,7 +71,7 @@ class ModelNeeds:
         if self.user_context or not estimate.settings.prompt_cache.enabled:
             return needed_bytes
         chat_bytes = estimate.costs.chat_bytes(context, estimate.min_chunk)
-        return max(needed_bytes, chat_bytes - estimate.room_bytes(context))
+        return max(needed_bytes, chat_bytes - estimate.available_bytes(context))
 
     @cached_property
     def step_bytes(self) -> int:
@@ -80,7 +80,7 @@ class ModelNeeds:
         if not estimate.model_spec.pooling:
             return 0
         context = self.longest_context
-        return _prefill_bytes(estimate, context) - estimate.room_bytes(context)
+        return _prefill_bytes(estimate, context) - estimate.available_bytes(context)
 
     def capped(self, size_bytes: int) -> int:
         """Return `size_bytes`, or the table's `max_memory` if that is less."""

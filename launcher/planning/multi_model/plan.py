@@ -55,11 +55,11 @@ class _BudgetDivision:
         self.min_shares = self._sizes(lambda needs: needs.min_bytes)
         self.min_context = max(needs.useful_context for needs in self.needs.values())
         self.vision = _largest_vision(self.needs.values())  # the server decodes its pictures
-        self.initial_room_bytes = self.room_bytes(self.min_context)
+        self.initial_shareable_bytes = self.shareable_bytes(self.min_context)
         is_required = any(needs.empty_plan.fit.model_spec.vision for needs in self.needs.values())
         if self.vision and not is_required and self.overfull(self.required):
             self.vision = None
-            self.initial_room_bytes = self.room_bytes(self.min_context)
+            self.initial_shareable_bytes = self.shareable_bytes(self.min_context)
 
     def _sizes(self, size_of: Callable[[ModelNeeds], int]) -> dict[str, int]:
         """Return a size for each model, within its `max_memory`."""
@@ -113,7 +113,7 @@ class _BudgetDivision:
         listener = Line(LISTENER, LISTENER_BYTES + tokenizers_bytes, basis)
         return (listener, *fixed_lines(estimate, context, "server"))
 
-    def room_bytes(self, context: int) -> int:
+    def shareable_bytes(self, context: int) -> int:
         """Return the memory that the server leaves for the models' shares."""
         return self.budget.bytes - sum(line.bytes for line in self.ledger(context))
 
@@ -122,7 +122,7 @@ class _BudgetDivision:
         return [
             group
             for group in groups
-            if shares.spare_bytes(self.min_shares, group, self.initial_room_bytes) < 0
+            if shares.spare_bytes(self.min_shares, group, self.initial_shareable_bytes) < 0
         ]
 
     def divide(self) -> tuple[Shares, list[Group], int]:
@@ -135,26 +135,26 @@ class _BudgetDivision:
         required = self._sizes(lambda needs: needs.required_bytes)
         useful = self._sizes(lambda needs: needs.bytes(needs.useful_context))
 
-        def useful_shares(room_bytes: int) -> dict[str, int]:
-            required_shares = shares.grow(self.min_shares, self.required, room_bytes, required)
-            return shares.grow(required_shares, self.required, room_bytes, useful)
+        def useful_shares(shareable_bytes: int) -> dict[str, int]:
+            required_shares = shares.grow(self.min_shares, self.required, shareable_bytes, required)
+            return shares.grow(required_shares, self.required, shareable_bytes, useful)
 
-        floors = useful_shares(self.initial_room_bytes)
-        groups = shares.fitting_groups(floors, self.pinned, self.initial_room_bytes)
+        floors = useful_shares(self.initial_shareable_bytes)
+        groups = shares.fitting_groups(floors, self.pinned, self.initial_shareable_bytes)
 
         def shares_for(context: int) -> dict[str, int]:
             caps = self._sizes(lambda needs: max(needs.bytes(context), needs.step_bytes))
-            room_bytes = self.room_bytes(context)
-            return shares.grow(useful_shares(room_bytes), groups, room_bytes, caps)
+            shareable_bytes = self.shareable_bytes(context)
+            return shares.grow(useful_shares(shareable_bytes), groups, shareable_bytes, caps)
 
         def is_served(context: int) -> bool:
             """Return whether every group fits, and some model can serve `context` tokens.
 
             A longer context takes more server memory, which leaves less for the models.
             """
-            room_bytes = self.room_bytes(context)
+            shareable_bytes = self.shareable_bytes(context)
             sizes = shares_for(context)
-            if any(shares.spare_bytes(sizes, group, room_bytes) < 0 for group in groups):
+            if any(shares.spare_bytes(sizes, group, shareable_bytes) < 0 for group in groups):
                 return False
             return any(
                 context <= needs.longest_context and needs.bytes(context) <= sizes[name]
@@ -166,13 +166,15 @@ class _BudgetDivision:
         context = min_context + longest(
             max_context - min_context, lambda extra: is_served(min_context + extra)
         )
-        room_bytes = self.room_bytes(context)
+        shareable_bytes = self.shareable_bytes(context)
 
         def most_bytes(needs: ModelNeeds) -> int:
-            ample_plan = self._build(needs.table.resolved, share=needs.capped(max(room_bytes, 0)))
+            ample_plan = self._build(
+                needs.table.resolved, share=needs.capped(max(shareable_bytes, 0))
+            )
             return full_bytes(ample_plan, context)
 
-        sizes = shares.grow(shares_for(context), groups, room_bytes, self._sizes(most_bytes))
+        sizes = shares.grow(shares_for(context), groups, shareable_bytes, self._sizes(most_bytes))
         return sizes, groups, context
 
     def max_loan_bytes(self, table: Table, sizes: Shares, context: int) -> int:
@@ -185,7 +187,8 @@ class _BudgetDivision:
         if not resolved["prompt_cache.enabled"].value or resolved.set_by_user("prompt_cache.limit"):
             return 0
         others_bytes = sum(sizes[name] for name in self.pinned if name != table.name)
-        return max(needs.capped(self.room_bytes(context) - others_bytes) - sizes[table.name], 0)
+        most_bytes = needs.capped(self.shareable_bytes(context) - others_bytes)
+        return max(most_bytes - sizes[table.name], 0)
 
 
 def _largest_vision(models: Iterable[ModelNeeds]) -> VisionSpec | None:
@@ -207,7 +210,7 @@ def build_multi_model_plan(
     media_tokens: int = 0,
     advice: bool = True,
 ) -> Plan:
-    """Return the default model's plan, with all the models' plans in its `lineup`.
+    """Return the default model's plan, with all the models' plans in its `multi_model`.
 
     `context` and `media_tokens` are questions about the default model, and change no share.
     """
@@ -233,15 +236,17 @@ def build_multi_model_plan(
         members.append(replace(make_entry(table, plan), max_loan_bytes=max_loan_bytes))
     shortfalls = dict.fromkeys(entry.plan.model.shortfall for entry in members if entry.plan.model)
     suggestions = [_advise(division, tables, build)] if overfull and advice else []
-    lineup = MultiModelPlan(
+    multi_model = MultiModelPlan(
         tuple(members),
         division.ledger(max_context),
-        division.room_bytes(max_context),
+        division.shareable_bytes(max_context),
         tuple(groups),
         "\n".join(filter(None, [*shortfalls, *suggestions])) or None,
     )
-    default = lineup.default.plan
-    return replace(default, budget=division.budget, warnings=_warnings(members), lineup=lineup)
+    default = multi_model.default.plan
+    return replace(
+        default, budget=division.budget, warnings=_warnings(members), multi_model=multi_model
+    )
 
 
 def _build_as_required(
@@ -319,7 +324,7 @@ def _shortfall(division: _BudgetDivision, table: Table) -> str | None:
     if not division.overfull([group]):
         return None
     terms = {name: division.min_shares[name] for name in group}
-    terms["the server"] = budget.bytes - division.initial_room_bytes
+    terms["the server"] = budget.bytes - division.initial_shareable_bytes
     names = [f"{name} (pinned)" if name in division.pinned else name for name in group]
     verb = "do not fit together" if len(group) > 1 else "does not fit"
     subject = f"{' and '.join(names)} {verb}"

@@ -16,31 +16,33 @@ def required_groups(names: Sequence[str], pinned: Collection[str]) -> list[Group
     return groups or [tuple(names)]
 
 
-def fitting_groups(shares: Shares, pinned: Collection[str], room_bytes: int) -> list[Group]:
+def fitting_groups(shares: Shares, pinned: Collection[str], shareable_bytes: int) -> list[Group]:
     """Return the groups that include the pinned models, fit, and have no room for another model."""
     unpinned = [name for name in shares if name not in pinned]
     groups = []
     for count in range(len(unpinned), -1, -1):
         for chosen in combinations(unpinned, count):
             group = tuple(name for name in shares if name in pinned or name in chosen)
-            left_bytes = spare_bytes(shares, group, room_bytes)
+            left_bytes = spare_bytes(shares, group, shareable_bytes)
             is_maximal = all(shares[name] > left_bytes for name in unpinned if name not in chosen)
             if group and left_bytes >= 0 and is_maximal:
                 groups.append(group)
     return groups
 
 
-def spare_bytes(shares: Shares, group: Group, room_bytes: int) -> int:
-    return room_bytes - sum(shares[name] for name in group)
+def spare_bytes(shares: Shares, group: Group, shareable_bytes: int) -> int:
+    return shareable_bytes - sum(shares[name] for name in group)
 
 
-def grow(shares: Shares, groups: Sequence[Group], room_bytes: int, caps: Shares) -> dict[str, int]:
+def grow(
+    shares: Shares, groups: Sequence[Group], shareable_bytes: int, caps: Shares
+) -> dict[str, int]:
     """Increase all shares evenly, each until it reaches its cap or one of its groups is full."""
     grown = dict(shares)
     growing = {name for group in groups for name in group}
     while growing:
         group_limits = {
-            group: spare_bytes(grown, group, room_bytes) // num_growing
+            group: spare_bytes(grown, group, shareable_bytes) // num_growing
             for group in groups
             if (num_growing := len(growing.intersection(group)))
         }
