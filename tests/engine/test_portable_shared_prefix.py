@@ -1,15 +1,19 @@
 """Sequences that share a long prefix read it once, and get the answers that they get alone."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
 import pytest
 
 from launcher.engine.backends.portable import attention, page_views, shared_prefix
+from launcher.engine.protocol.request import Request
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
+from tests.engine.test_draft_heads import CARD, SETTINGS, assert_same_answers
 from tests.engine.test_parity import ask, assert_same, prompt
 from tests.engine.test_portable_batching import decoding
+from tests.support import heads
 from tests.support.cuda import relative_error
 from tests.support.plans import engine_for, run
 
@@ -75,6 +79,27 @@ def test_agents_that_come_and_go_get_their_solo_answers(tiny, family, fused_call
         assert_same(model, request, outputs[request.id])
 
 
+@pytest.mark.e2e
+@pytest.mark.slow_unless("qwen-experts")
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize("case", ["qwen-experts", "gemma", "gemma-small", "glm", "dflash"])
+def test_agents_get_the_same_answers_with_a_head(tmp_path, fused_calls, monkeypatch, case, bits):
+    monkeypatch.setattr(shared_prefix, "_SPLIT_HEAD_SIZES", (32, 64))
+    model = heads.write_target(tmp_path / "model", case)
+    head = heads.write_head(tmp_path / "head", case)
+    settings = SETTINGS | ({"kv.bits": bits} if bits else {})
+    requests = [
+        Request(n, (*prompt(270), *prompt(5 + n, 1)), 16, replace(CARD, seed=n), boundaries=(270,))
+        for n in range(6)
+    ]
+    expected = run(engine_for(model, settings), requests)
+    fused_calls.clear()
+    engine = engine_for(model, settings | {"model.draft": str(head)})
+    assert_same_answers(run(engine, requests), expected)
+    assert engine.executor.counts["accepted_tokens"]
+    assert bool(fused_calls) == (not bits and case != "glm")
+
+
 @pytest.mark.parametrize("bits", [None, pytest.param(8, marks=pytest.mark.e2e)])
 def test_two_shared_prefixes_are_merged(tiny, fused_calls, monkeypatch, bits):
     """All sequences share the first page, and two of them the second."""
@@ -108,7 +133,7 @@ def test_each_fused_call_fits_metals_split_kernel_and_is_accurate(fused_calls, n
     lanes = [normal((num_rows, 2, 500, 64)) + 1, normal((num_rows, 2, 500, 64)) - 1]
     attend = partial(attention.attend, scale=0.125, mask=None, sinks=None, quantization=None)
     over_prefix = shared_prefix.attend_to_prefix(queries, prefix, 0.125, None)
-    assert [heads // 2 for (heads, _), _ in fused_calls.elements()] == calls
+    assert [count // 2 for (count, _), _ in fused_calls.elements()] == calls
     wide = [[part.astype(mx.float32) for part in piece] for piece in (prefix, lanes)]
     expected = attend(queries.astype(mx.float32), wide)
     assert relative_error(attend(queries, [lanes], prefix=over_prefix), expected) < 0.01
