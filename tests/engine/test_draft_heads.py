@@ -107,7 +107,7 @@ def test_sampled_drafts_are_accepted_more_often_and_change_no_answer(tmp_path, m
         counts = engine.executor.counts
         return counts["accepted_tokens"] / counts["drafts"]
 
-    def greedy(_sampler, logits, *_, upload):
+    def greedy(_sampler, logits, *_, **__):
         return logits.argmax(axis=-1)
 
     with_sampling = accepted_per_draft()
@@ -168,6 +168,27 @@ def test_quantized_and_limited_kv(folders, case, kv):
 
 
 @pytest.mark.e2e
+def test_verifications_follow_one_another_without_a_new_schedule(folders):
+    engine = with_head(folders, "qwen")
+    steps = watch(engine)
+    schedule = engine.scheduler.schedule
+    scheduled_at = []
+    engine.scheduler.schedule = lambda now: scheduled_at.append(len(steps)) or schedule(now)
+    requests = [Request(n, prompt(230 + n, n), 60, SamplingParams(logprobs=0)) for n in range(2)]
+    expected = run(engine_for(folders("qwen")[0], SETTINGS), requests)
+    assert_same_answers(run(engine, requests), expected)
+    verifications = [index for index, step in enumerate(steps) if drafts(step)]
+    assert len(set(verifications) - set(scheduled_at)) > 0.6 * len(verifications)
+    depths_at_page_end = {
+        seq.num_draft_tokens
+        for step in steps
+        for seq in step.scheduled_seqs
+        if seq.sampling_state and 252 < seq.position < 256
+    }
+    assert depths_at_page_end == {3}  # the next page came early
+
+
+@pytest.mark.e2e
 def test_an_assistant_never_reads_a_page_that_has_left_the_window(folders):
     # With a window of 24, the first page is freed when the token at position 279 is the next input.
     engine = with_head(folders, "gemma", {"prompt_cache.enabled": False})
@@ -192,10 +213,12 @@ def test_the_heads_state_comes_back_from_the_disk(folders, tmp_path):
     request = Request(0, prompt(600), 10)
     first = with_head(folders, "qwen", disk)
     first.overlap = False  # with it, the step at which drafting begins depends on the disk's timing
+    first.scheduler.spec_scheduler.ignore_times()
     cold, _ = draft_logits(first, [request])
     first.flush()
     second = with_head(folders, "qwen", disk)
     second.overlap = False
+    second.scheduler.spec_scheduler.ignore_times()
     warm, outputs = draft_logits(second, [request])
     assert outputs[0][0].cached_tokens >= 512
     assert mx.allclose(warm, cold, atol=1e-4)

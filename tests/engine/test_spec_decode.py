@@ -7,7 +7,7 @@ import pytest
 
 from launcher.engine.scheduling.draft_depth import DraftDepth
 from launcher.engine.scheduling.ngram_proposer import propose_ngram
-from launcher.engine.scheduling.spec_decode import SpecThrottle
+from launcher.engine.scheduling.spec_throttle import SpecThrottle
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,17 @@ def test_one_stall_does_not_end_speculation_that_wins():
     seconds_for(100, throttle, gain=6)
     throttle.note_speculative(500, 6)
     assert throttle.allows
+
+
+def test_the_slow_plain_steps_at_a_batchs_start_do_not_hide_a_loss():
+    throttle = SpecThrottle()
+    for seconds in (2, 2):
+        throttle.note_plain(seconds, is_steady=False)
+    assert throttle.allows  # as it must while the batch is scheduled anew at every step
+    throttle.note_plain(1)
+    for seconds in (2, 2):
+        throttle.note_plain(seconds, is_steady=False)
+    assert seconds_for(5000, throttle, gain=2) < 5000 * 1.012
 
 
 def adaptive_speed(depths, throttle, rate, seconds_per_draft_token, num_tokens=4000):

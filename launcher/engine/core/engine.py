@@ -159,7 +159,7 @@ class Engine:
                 disk.wait()
         if scheduler_output is not None:
             self._launch_step(scheduler_output)
-        if previous is None and not (self.overlap and self.scheduler.can_continue_decode):
+        if previous is None and not (self.overlap and self.scheduler.can_overlap):
             # No overlap: wait for the step that was just launched.
             previous = self._pending
             self._pending = None

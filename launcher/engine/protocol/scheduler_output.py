@@ -142,6 +142,7 @@ class SchedulerOutput:
     blocks: BlockChanges = field(default_factory=BlockChanges)
     encoder: EncoderStep = field(default_factory=EncoderStep)
     drafted: Sequence[int] = ()  # the keys of the sequences that keep a cache in the draft model
+    next_draft_depth: int = 0  # how many tokens a head may draft ahead, for the step after this
     buffer_bytes: int = 0  # what MLX's buffer cache may hold from this step on
     active_bytes: int = 0  # above this, MLX must wait for queued work before it allocates more
     working_bytes: int = 0  # reserved on top of `active_bytes`, for activations

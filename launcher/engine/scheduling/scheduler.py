@@ -89,12 +89,19 @@ class Scheduler:
         self.spec_scheduler = SpecScheduler(config, capacity, self.blocks, self._accountant)
         self._step_began = 0.0  # the start time of the step whose results come next
         self._last_batch: list[Sequence] = []  # the sequences that had work in the last step
+        self._is_steady = False  # the step whose results come next is not from `schedule`
+        self._verification: SchedulerOutput | None = None  # the last from there, if it had drafts
 
     @property
     def accepting(self) -> bool:
         """Whether other programs leave enough memory for the smallest possible request."""
         smallest_bytes = self.capacity.costs.request_bytes(1, self.capacity.min_chunk)
         return self._accountant.solo_limit_bytes >= smallest_bytes
+
+    @property
+    def can_overlap(self) -> bool:
+        """Whether `schedule_next_decode` may be called before the last step's results are in."""
+        return self.can_continue_decode and not self._verification
 
     def add(self, request: Request) -> None:
         """Queue `request`, or report a failure if it could never fit."""
@@ -160,8 +167,10 @@ class Scheduler:
         """Schedule another decode step for the last batch, or for its sequences with these `keys`.
 
         Return None if `schedule` is needed: the batch may change, or a sequence is at the end of
-        a page or at its maximum length. This may be called while the last step is still running.
+        a page or at its maximum length. See `can_overlap` for when this may be called.
         """
+        if self.can_continue_decode and self._verification:
+            return self._schedule_next_verification(self._verification)
         seqs = [seq for seq in self._last_batch if seq.key in keys] if keys else self._last_batch
         if not self.can_continue_decode or any(
             seq.num_computed_tokens % PAGE_TOKENS == 0
@@ -175,6 +184,7 @@ class Scheduler:
         """Finish, preempt and admit sequences, and return the next step. None may be in flight."""
         queue = self.queue
         self._step_began = now
+        self._is_steady = False
         self.blocks.unpin()
         self.spec_scheduler.rollback()
         self._rewind_late_masks()
@@ -215,6 +225,7 @@ class Scheduler:
             idle = [seq for seq in active if seq not in self._last_batch]
             self._last_batch += [seq for seq in idle if seq.request.mm_items]
         scheduler_output.drafted = [seq.key for seq in spec_plan.drafted]
+        scheduler_output.next_draft_depth = spec_plan.next_depth
         scheduler_output.blocks = self.blocks.take_changes()._replace(padding=self.padding.blocks)
 
         num_decoding = sum(scheduled.sampling_state is not None for scheduled in scheduled_seqs)
@@ -222,9 +233,10 @@ class Scheduler:
         # A prompt that has just been prefilled may be the prefix that a waiting sequence needs.
         may_admit = chunks and queue.waiting
         has_slow_masks = any(seq.has_slow_masks for seq in queue.running)
-        self.can_continue_decode = all_decode and not (
-            spec_plan.drafts or may_admit or has_slow_masks
+        self.can_continue_decode = (
+            all_decode and spec_plan.can_repeat and not (may_admit or has_slow_masks)
         )
+        self._verification = scheduler_output if spec_plan.drafts else None
         return scheduler_output
 
     def update_from_output(
@@ -251,11 +263,13 @@ class Scheduler:
                 outputs += seq.append_output(prompt_logprobs, sampled, now)
             if seq.is_finished or seq.has_slow_masks:
                 self.can_continue_decode = False
-        self.spec_scheduler.update_from_output(runner_output, now - (began or self._step_began))
+        seconds = now - (began or self._step_began)
+        self.spec_scheduler.update_from_output(runner_output, seconds, self._is_steady)
+        self._is_steady = True
         self._step_began = now
         for seq in spoiled:
             self._restart_without_drafts(seq)
-        if self.can_continue_decode and self.spec_scheduler.would_speculate(self.queue.running):
+        if self.can_overlap and self.spec_scheduler.would_speculate(self.queue.running):
             self.can_continue_decode = False
         return outputs
 
@@ -292,6 +306,23 @@ class Scheduler:
     def wait_for_masks(self) -> None:
         """Wait briefly for a grammar mask that a sequence lacks, when nothing else can run."""
         wait_for_any(seq.matcher for seq in self.queue.running if seq.matcher and seq.awaits_mask)
+
+    def _schedule_next_verification(self, first: SchedulerOutput) -> SchedulerOutput | None:
+        """Give the last batch new drafts, within the memory and pages that step `first` had."""
+        self.spec_scheduler.rollback()
+        spec_plan = self.spec_scheduler.plan_again(self._last_batch)
+        if not spec_plan:
+            return None
+        return replace(
+            first,
+            scheduled_seqs=[
+                self._schedule_decode(seq, spec_plan.drafts.get(seq, NO_DRAFT))
+                for seq in self._last_batch
+            ],
+            blocks=self.blocks.take_changes()._replace(padding=self.padding.blocks),
+            encoder=EncoderStep(),
+            next_draft_depth=spec_plan.next_depth,
+        )
 
     def _fail_running(self, seq: Sequence, failure: Failure) -> None:
         """End a running sequence with `failure`, and keep its state out of the prompt cache."""

@@ -1,9 +1,8 @@
 """Scheduling speculative decoding: which sequences get draft tokens, and how many."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence as Tokens
 from dataclasses import dataclass, field, replace
-from statistics import median_low
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -16,48 +15,11 @@ from launcher.engine.scheduling.memory_accountant import ChunkSizes, MemoryAccou
 from launcher.engine.scheduling.ngram_proposer import propose_ngram
 from launcher.engine.scheduling.rollback import StateRollback
 from launcher.engine.scheduling.sequence import Sequence
+from launcher.engine.scheduling.spec_throttle import SpecThrottle
 from launcher.memory.costs import Costs
+from launcher.memory.model_spec import count_pages, whole_pages
 
-# The unit of credit is the time of one plain decode step.
-_INITIAL_CREDIT = 4.0
-_MAX_CREDIT = 16.0
-_CREDIT_PER_PLAIN_STEP = 0.01  # so at most 1% is lost where drafts are always rejected
 _TRUSTED_NGRAM = 6  # tokens; a shorter repeat never takes the place of a head's draft
-
-
-class SpecThrottle:
-    """Turns speculative decoding off while it is slower than plain decoding.
-
-    A credit counts the time that speculation has saved or lost. Plain steps add a little to it, so
-    that speculation is tried again now and then.
-    """
-
-    def __init__(self) -> None:
-        self._credit = _INITIAL_CREDIT
-        self._plain_seconds: deque[float] = deque(maxlen=5)
-
-    @property
-    def allows(self) -> bool:
-        """Whether there is credit left, and enough plain steps were timed to compare with."""
-        return self._credit > 0 and len(self._plain_seconds) >= 2
-
-    def note_batch_change(self) -> None:
-        """Forget the times of plain steps, which were measured with other sequences."""
-        self._plain_seconds.clear()
-
-    def note_plain(self, seconds: float) -> None:
-        self._plain_seconds.append(seconds)
-        self._add_credit(_CREDIT_PER_PLAIN_STEP)
-
-    def note_speculative(self, seconds: float, tokens_per_seq: float) -> None:
-        """Credit the plain steps that a speculative step replaced, less the time that it took."""
-        if self._plain_seconds and (plain_seconds := median_low(self._plain_seconds)):
-            # A stall of the machine takes half of a full credit at most.
-            self._add_credit(max(tokens_per_seq - seconds / plain_seconds, -_MAX_CREDIT / 2))
-
-    def _add_credit(self, steps: float) -> None:
-        # The debt is bounded too. Otherwise one stall would turn speculation off for good.
-        self._credit = min(max(self._credit + steps, -_INITIAL_CREDIT), _MAX_CREDIT)
 
 
 class Draft(NamedTuple):
@@ -77,10 +39,16 @@ class SpecPlan:
     drafts: dict[Sequence, Draft] = field(default_factory=dict)
     drafted: list[Sequence] = field(default_factory=list)  # those with a cache in the draft model
     draft_bytes: int = 0  # for those caches, and for the draft model's activations
+    next_depth: int = 0  # of the step after this one, if a head may draft that ahead
+    can_repeat: bool = True  # if not, the next step needs a whole plan even for the same batch
 
     @property
     def num_scheduled_tokens(self) -> ChunkSizes:
-        return {seq: 1 + draft.num_draft_tokens for seq, draft in self.drafts.items()}
+        """The tokens of each sequence that need memory: the more of this step's and the next's."""
+        return {
+            seq: 1 + max(draft.num_draft_tokens, self.next_depth)
+            for seq, draft in self.drafts.items()
+        }
 
 
 class SpecScheduler:
@@ -96,7 +64,10 @@ class SpecScheduler:
         self._config = config
         self._draft_costs = capacity.draft  # None without a draft model
         self._head = capacity.costs.model_spec.draft_head
+        self._may_draft_ahead = bool(self._head and not self._head.block_size)
         self._depth = DraftDepth(config.draft_tokens)
+        self._next_depth = 0  # as the last step's plan has promised
+        self._planned_tokens: ChunkSizes = {}  # for which the last whole plan found memory
         self._accountant = accountant
         # Speculation may lose under load and win for one client, so batches of 1, 2 to 3, 4 to 7
         # and so on each have their own throttle.
@@ -140,6 +111,7 @@ class SpecScheduler:
         if batch_keys != self._batch_keys:
             self._batch_keys = batch_keys
             self._throttle.note_batch_change()
+            self._next_depth = 0
         plan = SpecPlan()
         if self._draft_costs and 2 * len(running) <= MAX_CHECKED_TOKENS:  # one draft token each
             plan.drafted = [seq for seq in running if self._can_speculate(seq)]
@@ -147,19 +119,44 @@ class SpecScheduler:
             if not self._accountant.fits_with_extra(running, chunks, plan.draft_bytes):
                 plan = SpecPlan()
         self._uses_draft_model = bool(plan.drafted)
+        if may_speculate and not chunks and self._may_draft_ahead and self._allows(running):
+            self._reserve_pages_ahead(running)
         drafts = self._choose_drafts(running) if may_speculate and not chunks else {}
         if drafts:
-            extra_bytes = plan.draft_bytes + self._rollback.extra_bytes(drafts)
-            candidate = replace(plan, drafts=drafts)
+            backup_bytes = self._rollback.extra_bytes(drafts)
+            candidate = replace(
+                plan,
+                drafts=drafts,
+                next_depth=self._choose_next_depth(drafts),
+                can_repeat=bool(self._head) and not backup_bytes,
+            )
             num_tokens = candidate.num_scheduled_tokens
+            extra_bytes = plan.draft_bytes + backup_bytes
             if self._accountant.fits_with_extra(running, num_tokens, extra_bytes):
                 plan = candidate
-                self._is_speculating = True
-        self._rollback.prepare(plan.drafts)
-        return plan
+        self._planned_tokens = plan.num_scheduled_tokens
+        return self._begin(plan)
 
-    def update_from_output(self, runner_output: ModelRunnerOutput, seconds: float) -> None:
-        """Note the draft tokens that have run, and give the throttle the step's time."""
+    def plan_again(self, running: list[Sequence]) -> SpecPlan | None:
+        """Choose new drafts for the same batch, or return None if they need memory or pages."""
+        self._throttle.note_steady()
+        drafts = self._choose_drafts(running)
+        plan = SpecPlan(drafts, next_depth=self._choose_next_depth(drafts))
+        num_tokens = plan.num_scheduled_tokens
+        for seq in running:
+            if num_tokens.get(seq, 1) > self._planned_tokens.get(seq, 1):
+                return None
+            if not self._has_pages(seq, drafts.get(seq, NO_DRAFT)):
+                return None
+        return self._begin(plan) if drafts else None
+
+    def update_from_output(
+        self, runner_output: ModelRunnerOutput, seconds: float, is_steady: bool
+    ) -> None:
+        """Note the draft tokens that have run, and give the throttle the step's time.
+
+        A step is steady if it followed the one before without a whole new schedule.
+        """
         seconds = seconds if self._is_timed else 0
         decoded = {
             scheduled.sampling_state.key: scheduled
@@ -176,12 +173,49 @@ class SpecScheduler:
             self._throttle.note_speculative(seconds, num_sampled / len(decoded))
             self._note_proposals(runner_output, seconds)
         elif not self._is_speculating and only_decoded:
-            self._throttle.note_plain(seconds)
+            self._throttle.note_plain(seconds, is_steady or not self._is_timed)
         self._is_speculating = False
 
     def rollback(self) -> None:
         """Take the last step's rejected draft tokens out of recurrent state."""
         self._is_speculating |= self._rollback.finish()
+
+    def _begin(self, plan: SpecPlan) -> SpecPlan:
+        self._is_speculating |= bool(plan.drafts)
+        self._next_depth = plan.next_depth
+        self._rollback.prepare(plan.drafts)
+        return plan
+
+    def _allows(self, running: list[Sequence]) -> bool:
+        """Return whether speculation pays, and a step has room for a draft token of each."""
+        return self._throttle.allows and 0 < 2 * len(running) <= MAX_CHECKED_TOKENS
+
+    def _choose_next_depth(self, drafts: dict[Sequence, Draft]) -> int:
+        """Return the depth to draft ahead, or 0 while n-gram lookup does all the drafting."""
+        uses_head = any(not draft.draft_token_ids for draft in drafts.values())
+        is_wanted = uses_head and self._may_draft_ahead
+        return self._depth.choose(len(self._batch_keys)) if is_wanted else 0
+
+    def _wanted_tokens(self, seq: Sequence) -> int:
+        """Return the tokens that `seq` needs pages for, to verify drafts and draft the next."""
+        lookahead = 2 * self._config.draft_tokens if self._may_draft_ahead else self.lookahead(seq)
+        return min(seq.num_computed_tokens + 1 + lookahead, seq.max_length)
+
+    def _reserve_pages_ahead(self, running: list[Sequence]) -> None:
+        """Reserve each sequence's next page early if it fits, so that no draft is cut short."""
+        for seq in running:
+            num_reserved_tokens = seq.num_reserved_tokens
+            if self._wanted_tokens(seq) > num_reserved_tokens:
+                seq.num_reserved_tokens = whole_pages(self._wanted_tokens(seq))
+                if not self._accountant.fits_with_extra(running, {}, 0):
+                    seq.num_reserved_tokens = num_reserved_tokens
+
+    def _has_pages(self, seq: Sequence, draft: Draft) -> bool:
+        """Return whether `seq` can verify `draft` with the pages that it has."""
+        num_pages = count_pages(seq.num_computed_tokens + 1 + draft.num_draft_tokens)
+        tables = (blocks for kv_group, blocks in seq.block_table.items() if kv_group.paged)
+        is_reserved = self._wanted_tokens(seq) <= seq.num_reserved_tokens
+        return is_reserved and all(len(pages) >= num_pages for pages in tables)
 
     def _note_proposals(self, runner_output: ModelRunnerOutput, seconds: float) -> None:
         """Tell the choice of depth how the drafts of a draft model or head have fared."""
@@ -199,9 +233,11 @@ class SpecScheduler:
 
         A head is right more often than a short n-gram, so only a longer draft replaces its own.
         """
-        if not (self._throttle.allows and 0 < 2 * len(running) <= MAX_CHECKED_TOKENS):
+        if not self._allows(running):
             return {}
-        depth = self._depth.choose(len(running)) if self._head or self._uses_draft_model else 0
+        depth = 0
+        if self._head or self._uses_draft_model:
+            depth = self._next_depth or self._depth.choose(len(running))
         min_ngram_tokens = max(depth + 1, _TRUSTED_NGRAM) if self._head else 1
         drafts = {}
         max_per_seq = MAX_CHECKED_TOKENS // len(running) - 1

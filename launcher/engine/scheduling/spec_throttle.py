@@ -1,0 +1,58 @@
+"""Keep speculative decoding from costing more time than it saves."""
+
+from collections import deque
+from statistics import median_low
+
+# The unit of credit is the time of one plain decode step.
+_INITIAL_CREDIT = 4.0
+_MAX_CREDIT = 16.0
+_CREDIT_PER_PLAIN_STEP = 0.01  # so at most 1% is lost where drafts are always rejected
+
+
+class SpecThrottle:
+    """Turns speculative decoding off while it is slower than plain decoding.
+
+    A credit counts the time that speculation has saved or lost. Plain steps add a little to it, so
+    that speculation is tried again now and then.
+
+    A steady step is one that needs no whole schedule, allocates nothing and may overlap the one
+    before. Other plain steps are slower, so their times count only until the batch is steady.
+    """
+
+    def __init__(self) -> None:
+        self._credit = _INITIAL_CREDIT
+        self._plain_seconds: deque[float] = deque(maxlen=5)
+        self._is_steady = False
+
+    @property
+    def allows(self) -> bool:
+        """Whether there is credit left, and enough plain steps were timed to compare with."""
+        return self._credit > 0 and len(self._plain_seconds) >= 2
+
+    def note_batch_change(self) -> None:
+        """Forget the times of plain steps, which were measured with other sequences."""
+        self._plain_seconds.clear()
+        self._is_steady = False
+
+    def note_steady(self) -> None:
+        """Forget the times of plain steps from before the batch became steady."""
+        if not self._is_steady:
+            self._plain_seconds.clear()
+            self._is_steady = True
+
+    def note_plain(self, seconds: float, is_steady: bool = True) -> None:
+        if is_steady:
+            self.note_steady()
+        if is_steady == self._is_steady:
+            self._plain_seconds.append(seconds)
+        self._add_credit(_CREDIT_PER_PLAIN_STEP)
+
+    def note_speculative(self, seconds: float, tokens_per_seq: float) -> None:
+        """Credit the plain steps that a speculative step replaced, less the time that it took."""
+        if self._plain_seconds and (plain_seconds := median_low(self._plain_seconds)):
+            # A stall of the machine takes half of a full credit at most.
+            self._add_credit(max(tokens_per_seq - seconds / plain_seconds, -_MAX_CREDIT / 2))
+
+    def _add_credit(self, steps: float) -> None:
+        # The debt is bounded too. Otherwise one stall would turn speculation off for good.
+        self._credit = min(max(self._credit + steps, -_INITIAL_CREDIT), _MAX_CREDIT)
