@@ -187,7 +187,7 @@ class Engine:
         if self.scheduler.started:
             self.on_start(self.scheduler.started)
         if not scheduler_output.scheduled_seqs:
-            self.scheduler.wait_for_masks()
+            self.scheduler.masks.wait()
         return scheduler_output
 
     def _poll_memory_if_due(self) -> None:

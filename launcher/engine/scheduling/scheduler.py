@@ -25,10 +25,11 @@ from launcher.engine.scheduling.blocks import BlockManager
 from launcher.engine.scheduling.chunked_prefill import allocate_prefill_tokens, keep_images_whole
 from launcher.engine.scheduling.config import SchedulerConfig
 from launcher.engine.scheduling.encoder_scheduler import EncoderScheduler
-from launcher.engine.scheduling.grammar_matchers import GrammarBackend, wait_for_any
+from launcher.engine.scheduling.grammar_matchers import GrammarBackend
 from launcher.engine.scheduling.image_tokens import image_refusal, rope_shift, salted
 from launcher.engine.scheduling.kv_offload.cache import DiskCache
 from launcher.engine.scheduling.logits_processors.chain import ProcessorChain
+from launcher.engine.scheduling.mask_scheduler import MaskScheduler
 from launcher.engine.scheduling.memory_accountant import ChunkSizes, MemoryAccountant
 from launcher.engine.scheduling.padding import PaddingAllowance
 from launcher.engine.scheduling.prefixes import cache_entry_of
@@ -64,6 +65,7 @@ class Scheduler:
         self.disk = DiskCache(self.blocks, self.prompt_cache, self.queue.counts)
         self.padding = PaddingAllowance(capacity.costs)
         self.grammars = GrammarBackend()
+        self.masks = MaskScheduler(self.queue, self.grammars)
         self._vision = model_spec.vision
         self._encoder = self._vision and EncoderScheduler(self._vision, self.queue.counts)
         self.vocabulary: Vocabulary | None = None  # a thinking budget follows the tokens' text
@@ -187,7 +189,7 @@ class Scheduler:
         self._is_steady = False
         self.blocks.unpin()
         self.spec_scheduler.rollback()
-        self._rewind_late_masks()
+        self.masks.rewind_late()
         for seq in [seq for seq in queue.running if seq.is_finished]:
             queue.finish(seq)
         closing_bytes = self.grammars.collect_closed()
@@ -198,7 +200,7 @@ class Scheduler:
             if seq.snapshot_due:
                 self._snapshot(seq)
         self.started = [seq.request.id for seq in self._admission.admit(now)]
-        self._poll_matchers()
+        self.masks.poll()
 
         runnable = [
             seq for seq in queue.running if seq.num_prefill_tokens_left or not seq.awaits_mask
@@ -303,10 +305,6 @@ class Scheduler:
         self.queue.failures = []
         return failures
 
-    def wait_for_masks(self) -> None:
-        """Wait briefly for a grammar mask that a sequence lacks, when nothing else can run."""
-        wait_for_any(seq.matcher for seq in self.queue.running if seq.matcher and seq.awaits_mask)
-
     def _schedule_next_verification(self, first: SchedulerOutput) -> SchedulerOutput | None:
         """Give the last batch new drafts, within the memory and pages that step `first` had."""
         self.spec_scheduler.rollback()
@@ -346,34 +344,6 @@ class Scheduler:
         self.queue.requeue(seq)
         self.drop_prompt_cache()  # the sequence's snapshots share its pages
         self.disk.forget(seq)
-
-    def _rewind_late_masks(self) -> None:
-        """Rewind each sequence whose grammar mask was late, so that it feeds its last token again.
-
-        Recurrent state cannot be rewound, so such a sequence resumes from the prompt cache.
-        """
-        for seq in list(self.queue.running):
-            if not (seq.matcher and seq.matcher.take_late()):
-                continue
-            self.queue.counts["late_masks"] += 1
-            seq.num_late_masks += 1
-            last_position = len(seq.tokens) - 1
-            if RECURRENT_STATE in seq.block_table and seq.num_computed_tokens > last_position:
-                seq.num_computed_tokens = 0
-                if not seq.is_finished:
-                    self.queue.requeue(seq)
-            else:
-                seq.num_computed_tokens = min(seq.num_computed_tokens, last_position)
-
-    def _poll_matchers(self) -> None:
-        """Open the grammar matchers of new sequences, and check which masks are ready."""
-        for seq in self.queue.running:
-            request = seq.request
-            if request.grammar and not seq.matcher:
-                prompt_length = len(request.prompt)
-                seq.matcher = self.grammars.open(request.grammar, prompt_length, seq.num_late_masks)
-            if seq.matcher:
-                seq.matcher.poll(seq.tokens)
 
     def _reserve_next_pages(self) -> None:
         """Reserve a page for each sequence that needs one; preempt the youngest until all fit."""
