@@ -52,9 +52,7 @@ def driver_for(model, batches, **settings):
     workers = FakeWorkers(executor.runner)
     executor.distributed_forward = workers.forward
     scheduler = Scheduler(plain.scheduler.config, plain.scheduler.capacity)
-    return DriverEngine(
-        scheduler, executor, plain.memory_monitor, False, workers=workers, max_microbatches=batches
-    ), workers
+    return DriverEngine(scheduler, executor, plain.memory_monitor, workers, batches), workers
 
 
 @pytest.mark.parametrize("batches", [1, 2, 3])

@@ -19,6 +19,7 @@ from launcher.engine.core.checked_load import load_checked
 from launcher.engine.core.engine import Engine
 from launcher.engine.core.executor import Executor
 from launcher.engine.core.kv_serializer import CacheIdentity
+from launcher.engine.core.local_engine import LocalEngine
 from launcher.engine.core.phases import phase
 from launcher.engine.core.warmup import warm_up
 from launcher.engine.model.cache_specs import CacheLayout
@@ -207,7 +208,7 @@ def build_local_engine(profiler: CapacityProfiler, capacity: Capacity) -> Engine
     settings = profiler.config.settings
     scheduler = Scheduler(SchedulerConfig.of(settings), capacity)
     overlap = bool(settings.fast.overlap)
-    return Engine(scheduler, profiler.executor, profiler.memory_monitor, overlap)
+    return LocalEngine(scheduler, profiler.executor, profiler.memory_monitor, overlap)
 
 
 def _finish_local_engine(

@@ -34,23 +34,20 @@ class _Microbatch(NamedTuple):
 class DriverEngine(Engine):
     """An engine that schedules and samples for a whole cluster."""
 
-    workers: WorkerGroup = field(kw_only=True)
-    max_microbatches: int = field(kw_only=True)
-
-    def __post_init__(self) -> None:
-        self._in_flight: deque[_Microbatch] = deque()
-        super().__post_init__()
+    workers: WorkerGroup
+    max_microbatches: int
+    _in_flight: deque[_Microbatch] = field(default_factory=deque, init=False)
 
     @property
-    def busy(self) -> bool:
-        return bool(self._in_flight) or super().busy
+    def has_step_in_flight(self) -> bool:
+        return bool(self._in_flight)
 
     def step(self) -> list[EngineOutput]:
         """Run one step. A failure is not recovered from, since a transfer may be half done."""
         self._poll_memory_if_due()
-        return self._step() + self.scheduler.take_failures()
+        return self._advance_pipeline() + self.scheduler.take_failures()
 
-    def _step(self) -> list[EngineOutput]:
+    def _advance_pipeline(self) -> list[EngineOutput]:
         """Schedule a step if the pipeline has room. Once it is full, finish the oldest work."""
         if self._may_schedule:
             scheduler_output = self._schedule()
@@ -129,9 +126,9 @@ class DriverEngine(Engine):
             scheduler.can_continue_decode = False
         return scheduler.update_from_output(output, now, microbatch.start_time)
 
-    def _read_memory_status(self) -> MemoryStatus:
+    def read_memory_status(self) -> MemoryStatus:
         """Return rank 0's status with the lowest ceilings of all ranks, and any emergency."""
-        local = super()._read_memory_status()
+        local = super().read_memory_status()
         remote = self.workers.ceilings()
         return replace(
             local,

@@ -151,7 +151,6 @@ class Rank:
                 Scheduler(replace(scheduler_config, prompt_cache_bytes=cache_bytes), capacity),
                 executor,
                 profiler.memory_monitor,
-                overlap=False,
                 workers=workers,
                 max_microbatches=cluster.batches or 1,
             )
