@@ -24,6 +24,7 @@ from launcher.settings.sizes import KIB, MIB
 # Our two Python processes, measured on x86-64 Linux with tokenizers of 49,000 to 152,000 entries.
 LISTENER_BYTES = 100 * MIB
 ENGINE_PROCESS_BYTES = 100 * MIB
+VISION_LIBRARY_BYTES = 18 * MIB  # mlx-vlm's tower modules and Pillow, in the engine's process
 FOLLOWER_BYTES = 48 * MIB  # replaces the HTTP server's process on a cluster's ranks above 0
 # One of several models may get a share that only just fits, and start-up measures a little more.
 SHARE_MARGIN_BYTES = 16 * MIB
@@ -114,7 +115,8 @@ class MemoryEstimate:
             parent_bytes = LISTENER_BYTES + self.tokenizer_bytes
         else:
             parent_bytes = SHARE_MARGIN_BYTES
-        return runtime_bytes + ENGINE_PROCESS_BYTES + parent_bytes
+        library_bytes = VISION_LIBRARY_BYTES if self.model_spec.vision else 0
+        return runtime_bytes + ENGINE_PROCESS_BYTES + library_bytes + parent_bytes
 
     @property
     def graph_ops(self) -> int:

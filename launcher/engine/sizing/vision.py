@@ -16,10 +16,11 @@ from launcher.engine.sizing.config import lookup
 from launcher.memory.model_spec import ModelSpec
 from launcher.memory.vision_spec import VisionSpec
 
-# The temporaries of half a layer, as copies of its widest linear layer's output and of the hidden
-# state. A gated GELU that is not compiled holds the most.
+# The temporaries of half a layer: the outputs of its widest linear layers, further copies of that
+# size, and copies of the hidden state. A GELU that is not compiled holds four, and the CPU may free
+# a fifth late.
 _WIDEST_COPIES = 5
-_HIDDEN_COPIES = 8
+_HIDDEN_COPIES = 4
 _MIN_HEAD_SIZE = 64  # mlx-vlm pads smaller heads
 _NOT_INSTALLED = (
     "it needs mlx-vlm, which `python3 bootstrap.py` installs, as does `pip install -e '.[vision]'` "
@@ -73,7 +74,8 @@ def _spec_of(
     """Gather a tower's sizes. `matrix_shapes` are those of the linear layers in one block."""
     traits = tower.traits
     num_layers = len(tower.layers)
-    widest = max(outputs for outputs, _ in matrix_shapes)
+    widths = [outputs for outputs, _ in matrix_shapes]
+    widest_bytes = text.item_bytes * max(widths) * (widths.count(max(widths)) + _WIDEST_COPIES)
     head_size = traits.width // traits.heads
     hidden_bytes = text.item_bytes * traits.heads * max(head_size, _MIN_HEAD_SIZE)
     text_width = lookup(config, "hidden_size")
@@ -87,7 +89,7 @@ def _spec_of(
         weights_bytes=parameter_bytes(tower),
         patches_per_token=traits.patches_per_token,
         pass_patches=traits.pass_patches,
-        patch_bytes=_WIDEST_COPIES * widest * text.item_bytes + _HIDDEN_COPIES * hidden_bytes,
+        patch_bytes=widest_bytes + _HIDDEN_COPIES * hidden_bytes,
         hidden_bytes=hidden_bytes,
         heads=traits.heads,
         head_size=head_size,
