@@ -1,6 +1,6 @@
 """Print the documents of `launch fit`: a table of models and machines, or the ranked list."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from rich.text import Text
@@ -16,6 +16,7 @@ _ESTIMATE = (
     "other machines. `launch explain MODEL` shows how it is made, and `launch bench` measures."
 )
 _NO_ESTIMATE = "A chip of unknown bandwidth has no estimate. Give its GB/s with --chip."
+_VISION_OFF = "* Vision is off, so the model sees no images. `launch explain MODEL` says why."
 
 
 def print_survey(document: dict[str, Any]) -> None:
@@ -38,7 +39,7 @@ def print_survey(document: dict[str, Any]) -> None:
         print()
     if columns:
         print(f"Context is the most tokens for one request; - does not fit.\n{_ESTIMATE}")
-    _print_problems(cell for model in models for cell in _cells(model))
+    _print_notes([cell for model in models for cell in _cells(model)])
     if here and columns:
         print(f"\nOn this machine, {here['name']}:")
         for model in filter(lambda model: model["servable"], models):
@@ -58,7 +59,7 @@ def print_shortlist(document: dict[str, Any]) -> None:
         return (
             model["name"],
             format_size(model["weights_bytes"]),
-            f"{model['max_context']:,}" if model["fits"] else "-",
+            _format_context(model) if model["fits"] else "-",
             _format_speed(model),
             Text(model["verdict"], "green" if model["verdict"] == "good" else ""),
         )
@@ -71,7 +72,7 @@ def print_shortlist(document: dict[str, Any]) -> None:
     print(_NO_ESTIMATE if models[0]["verdict"] == "fits" else _ESTIMATE)
     if machine["backend"] == "cpu":
         print("These run on the CPU, where an agent's first long prompt can take many minutes.")
-    _print_problems(models)
+    _print_notes(models)
     best = models[0]
     if not best["fits"]:
         print("\nNone of these fits. Raise the budget, or try another: launch fit MODEL")
@@ -89,10 +90,15 @@ def _describe_cell(cell: dict[str, Any]) -> str:
     if not cell["fits"]:
         return "cannot be served" if cell["problem"] else "does not fit"
     speed = f", at {describe_rate(cell['speed'])}" if cell["speed"] else ""
-    return f"fits with {cell['max_context']:,} tokens of context{speed}"
+    images = ""
+    if (num_pixels := cell["max_image_pixels"]) is not None:
+        images = f" and images of {num_pixels:,} pixels" if num_pixels else " and no vision"
+    return f"fits with {cell['max_context']:,} tokens of context{images}{speed}"
 
 
-def _print_problems(cells: Iterable[dict[str, Any]]) -> None:
+def _print_notes(cells: list[dict[str, Any]]) -> None:
+    if any(cell["max_image_pixels"] == 0 for cell in cells):
+        print(_VISION_OFF)
     for problem in filter(None, dict.fromkeys(cell["problem"] for cell in cells)):
         print(problem)
 
@@ -119,7 +125,7 @@ def _format_speed(cell: dict[str, Any]) -> str:
 
 def _format_context(cell: dict[str, Any]) -> str:
     if cell["fits"]:
-        return f"{cell['max_context']:,}"
+        return f"{'*' if cell['max_image_pixels'] == 0 else ''}{cell['max_context']:,}"
     return "see below" if cell["problem"] else "-"
 
 

@@ -76,6 +76,7 @@ def plan_cell(planner: Planner) -> tuple[dict[str, Any], ModelSpec | SettingsErr
     """Plan one model on one machine. Return its cell, and its spec or the error in the settings."""
     name = planner.profile.name
     cell = {"profile": name, "fits": False, "max_context": 0, "speed": None, "problem": None}
+    cell["max_image_pixels"] = None
     try:
         plan = planner.plan(advice=False)
     except SettingsError as error:
@@ -91,6 +92,8 @@ def plan_cell(planner: Planner) -> tuple[dict[str, Any], ModelSpec | SettingsErr
         max_context = plan.cluster.max_context if plan.cluster else plan.fit.longest_context()
         speed = estimate_speed(plan.fit)
         cell |= {"fits": True, "max_context": max_context, "speed": speed and asdict(speed)}
+        if model_spec.vision or model_spec.vision_off_reason:
+            cell["max_image_pixels"] = model_spec.vision.max_pixels if model_spec.vision else 0
     return cell, model_spec
 
 

@@ -9,8 +9,12 @@ from hypothesis import strategies as st
 from launcher.errors import DoesNotFit, SettingsError
 from launcher.memory.image_decoding import LIBRARY_BYTES
 from launcher.memory.image_layouts import Size
+from launcher.planner import Planner
+from launcher.reports.fit import plan_cell
+from launcher.settings.layers import flag_layer
+from launcher.settings.profiles import load_profile
 from tests.support.models import write_config
-from tests.support.plans import plan_for
+from tests.support.plans import MACHINE, plan_for, size_here
 from tests.support.vision_models import FAMILIES, write_vision_config, write_vision_model
 
 VISION_LINES = {
@@ -65,6 +69,14 @@ def test_a_picture_and_a_prefill_share_one_reservation(model):
     lines = lines_of(plan)
     shared_bytes = lines["prefill activations"].bytes + lines["vision activations"].bytes
     assert shared_bytes == plan.fit.costs.encoding_bytes(2048)
+
+
+def test_fit_says_where_vision_is_off(model):
+    planner = Planner(MACHINE, load_profile("cpu"), (), {}, size_here)
+    for gib, expected in ((4, 2**21), (0.375, 0)):
+        flags = flag_layer({"model.name": str(model), "memory.budget_gib": gib})
+        cell, _ = plan_cell(planner.with_layer(flags))
+        assert (cell["fits"], cell["max_image_pixels"]) == (True, expected)
 
 
 def test_a_short_context_lowers_the_pixels_and_says_so(model):
