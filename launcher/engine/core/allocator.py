@@ -3,11 +3,14 @@
 import logging
 import os
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 
 from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor, MemoryStatus
+from launcher.engine.scheduling.read_ahead import ReadAhead
 from launcher.settings.sizes import format_size
 
 log = logging.getLogger("launcher")
@@ -22,6 +25,8 @@ class Allocator:
         self.weights_bytes = 0  # as measured at start-up
         self._clear_interval = settings.allocator.clear_interval
         self._num_steps = 0
+        is_slow = config.hardware.backend.has_slow_gauge
+        self._read_ahead = ReadAhead(_held_bytes) if is_slow else None
         self._buffer_bytes = settings.allocator.cache_limit or 0
         # A limit that the planner derived is the budget, and so follows a loan.
         is_derived = not config.resolved.set_by_user("memory.wired_limit")
@@ -78,10 +83,16 @@ class Allocator:
 
     def check_memory(self, monitor: MemoryMonitor) -> MemoryStatus:
         """Return the machine's memory status, given what MLX holds now."""
-        active_bytes, cached_bytes, _ = self.mlx_counters()
-        return monitor.check(active_bytes + cached_bytes, self.weights_bytes)
+        mlx_bytes = _held_bytes()
+        if self._read_ahead:
+            monitor = replace(monitor, read=partial(self._read_ahead.take, monitor.read, mlx_bytes))
+        return monitor.check(mlx_bytes, self.weights_bytes)
 
     @staticmethod
     def mlx_counters() -> tuple[int, int, int]:
         """Return MLX's active, cached and peak bytes."""
         return mx.get_active_memory(), mx.get_cache_memory(), mx.get_peak_memory()
+
+
+def _held_bytes() -> int:
+    return mx.get_active_memory() + mx.get_cache_memory()
