@@ -68,11 +68,17 @@ class Watcher:
     """Reads the footprint of this process's descendants. Create it before the server starts."""
 
     def __init__(self, plan: Plan) -> None:
-        self.peak_bytes = 0
+        self._peak_charged_bytes = 0
+        self._peak_lost_bytes = 0
         self.most_engines = 0
         self.num_readings = 0
         self._gauge = make_gauge(plan.hardware, this_host({}))
         self._idle_available_bytes = self._gauge([]).available_bytes or 0
+
+    @property
+    def peak_bytes(self) -> int:
+        """Between two engines the driver charges nothing, which does not mean that it hides it."""
+        return self._peak_charged_bytes or self._peak_lost_bytes
 
     def read(self) -> int:
         """Return the footprint. Where a GPU's driver hides it, return what the GPU has lost."""
@@ -81,7 +87,9 @@ class Watcher:
         footprint_bytes = reading.footprint_bytes
         if footprint_bytes is None:
             footprint_bytes = self._idle_available_bytes - (reading.available_bytes or 0)
-        self.peak_bytes = max(self.peak_bytes, footprint_bytes)
+            self._peak_lost_bytes = max(self._peak_lost_bytes, footprint_bytes)
+        else:
+            self._peak_charged_bytes = max(self._peak_charged_bytes, footprint_bytes)
         with suppress(psutil.Error):  # the server comes first; an engine may start a compiler
             num_engines = sum(process.ppid() == processes[0].pid for process in processes)
             self.most_engines = max(self.most_engines, num_engines)
