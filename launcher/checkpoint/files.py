@@ -98,6 +98,15 @@ def read_headers(path: Path) -> Headers:
         return {key: (header["dtype"], header["shape"]) for key, header in tensors.items()}
 
 
+def read_byte_ranges(path: Path) -> dict[str, range]:
+    """Return where each tensor's data lies in a safetensors file."""
+    with _open_safetensors(path) as (_, start, tensors):
+        return {
+            key: range(*(start + offset for offset in header["data_offsets"]))
+            for key, header in tensors.items()
+        }
+
+
 def read_weight_map(path: Path) -> dict[str, str]:
     """Return the file that an index names for each tensor. A damaged index counts as none."""
     try:

@@ -8,10 +8,12 @@ import mlx.nn as nn
 from launcher.engine.backends.cpu import kernel as cpu_kernel
 from launcher.engine.backends.cpu.backend import CpuBackend
 from launcher.engine.backends.cuda import context as cuda_context
+from launcher.engine.backends.cuda import tensor_reader as cuda_reader
 from launcher.engine.backends.cuda.backend import CudaBackend
 from launcher.engine.backends.portable.backend import PortableBackend
 from launcher.engine.model.backend import Backend, Declined
 from launcher.engine.model.cache_specs import LayerCacheSpec
+from launcher.engine.model.stored_tensors import TensorReader
 from launcher.settings.schema import FastPathSettings
 
 
@@ -25,6 +27,12 @@ def backends_for(fast: FastPathSettings, scratch_bytes: float = math.inf) -> lis
     if fast.linear_kernels or fast.paged_attention:
         return [CudaBackend(fast), portable]
     return [CpuBackend(fast), portable] if fast.cpu_kernels else [portable]
+
+
+def tensor_reader(fast: FastPathSettings) -> TensorReader | None:
+    """Return a faster reader of weights than MLX's, if a backend that is on has one."""
+    has_kernels = fast.linear_kernels or fast.paged_attention
+    return cuda_reader.read_tensors if has_kernels and cuda_reader.can_run() else None
 
 
 def load_cpu_kernels(fast: FastPathSettings) -> None:

@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from launcher.engine.backends.kernel_check import cpu_kernels, matmul, merged_linear
 from launcher.engine.backends.kernel_check.error_report import ErrorReport, attribute_failure
-from launcher.engine.backends.registry import applied_cpu_settings, backends_for
+from launcher.engine.backends.registry import applied_cpu_settings, backends_for, tensor_reader
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.core.capacity_meter import CapacityMeter
 from launcher.engine.core.checked_load import load_checked
@@ -99,6 +99,7 @@ def _load(folder: Path, read_memory: Callable[[], Reading], config: EngineConfig
         config.settings,
         read_memory,
         competes_with_gpu(config.hardware),
+        tensor_reader(fast),
         build=lambda folder, shards, _: lazy_pooling_model(folder, shards, pooling_spec),
     )
     backbone = model.backbone

@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from launcher.engine.backends.kernel_check import check_head, make_checked_runner
-from launcher.engine.backends.registry import prepare_tower
+from launcher.engine.backends.registry import prepare_tower, tensor_reader
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.core.applied_settings import read_settings
 from launcher.engine.core.capacity_profiler import CapacityProfiler
@@ -161,7 +161,7 @@ def load_runners(
     available_bytes = estimate.available_bytes(estimate.context_limit)
     drop_page_cache = competes_with_gpu(config.hardware)
     model_spec = estimate.model_spec
-    how = settings, read_memory, drop_page_cache
+    how = settings, read_memory, drop_page_cache, tensor_reader(settings.fast)
     kv_options = settings.kv.bits, settings.kv.max_size
 
     def checked(model: nn.Module, cache_layout: CacheLayout, costs: Costs) -> ModelRunner:

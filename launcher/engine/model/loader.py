@@ -1,12 +1,13 @@
-"""Load weights one tensor at a time, pausing whenever the host's memory reserve is at risk."""
+"""Load weights a few tensors at a time, pausing whenever the host's memory reserve is at risk."""
 
 import copy
 import glob
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from launcher.engine.model.parallel.graph_deps import find_inputs
 from launcher.engine.model.parallel.pipeline_parallel import cut
 from launcher.engine.model.parallel.tensor_parallel import shard
 from launcher.engine.model.patching import patched
+from launcher.engine.model.stored_tensors import TensorReader, find_stored, is_unread, open_file
 from launcher.engine.model.unchanged import reading_unchanged
 from launcher.engine.model.weights import cast, dtype_of
 from launcher.engine.scheduling.memory_monitor import POLL_SECONDS
@@ -44,7 +46,7 @@ from launcher.progress import progress
 from launcher.settings.schema import MemorySettings, Settings
 from launcher.settings.sizes import MIB, format_size
 
-_CHECK_EVERY_BYTES = 64 * MIB
+_GROUP_BYTES = 256 * MIB
 _DROP_PAGES_EVERY_BYTES = 512 * MIB
 # The ways in which MLX's allocators and the Metal, CUDA and HIP runtimes report a lack of memory.
 _OUT_OF_MEMORY = re.compile(
@@ -111,6 +113,7 @@ def load_weights(
     settings: Settings,
     read_memory: Callable[[], Reading],
     drop_page_cache: bool = False,
+    read_tensors: TensorReader | None = None,
     build: Callable[..., nn.Module] = lazy_model,
     **load_options: Any,
 ) -> nn.Module:
@@ -125,7 +128,7 @@ def load_weights(
         model = build(folder, shards, settings.model.trust_remote_code, **load_options)
         _apply_adapter_and_dtype(model, model_spec)
         uncached_paths = _weight_paths(folder, model_spec) if drop_page_cache else []
-        _read_weights(model, settings.memory, read_memory, uncached_paths)
+        _read_weights(model, settings.memory, read_memory, uncached_paths, read_tensors)
     return model
 
 
@@ -135,6 +138,7 @@ def load_tower(
     settings: Settings,
     read_memory: Callable[[], Reading],
     drop_page_cache: bool = False,
+    read_tensors: TensorReader | None = None,
 ) -> Tower:
     """Load a model's vision tower, in the model's dtype."""
     with reading_unchanged(folder, model_spec), _load_errors(model_spec):
@@ -143,7 +147,7 @@ def load_tower(
         set_weights(tower, tower.own_weights(open_shards(folder, weight_files(folder))), config)
         cast(tower, model_spec.dtype)
         uncached_paths = _weight_paths(folder, model_spec) if drop_page_cache else []
-        _read_weights(tower, settings.memory, read_memory, uncached_paths)
+        _read_weights(tower, settings.memory, read_memory, uncached_paths, read_tensors)
     return tower
 
 
@@ -153,6 +157,7 @@ def load_part(
     settings: Settings,
     read_memory: Callable[[], Reading],
     drop_page_cache: bool = False,
+    read_tensors: TensorReader | None = None,
 ) -> tuple[nn.Module, CacheLayout]:
     """Load this rank's pipeline stage or tensor shard, which `model_spec` describes."""
     cluster = settings.cluster
@@ -178,7 +183,7 @@ def load_part(
         if missing := find_inputs([_weights_of(model)], other_tensors)[0]:
             raise ValueError(f"{min(missing)} has moved to another file since the plan was made.")
         uncached_paths = _weight_paths(folder, model_spec) if drop_page_cache else []
-        _read_weights(model, settings.memory, read_memory, uncached_paths)
+        _read_weights(model, settings.memory, read_memory, uncached_paths, read_tensors)
     return model, cache_layout
 
 
@@ -187,7 +192,7 @@ def open_shards(folder: Path, shards: Mapping[str, Headers]) -> dict[str, mx.arr
     return {
         key: array
         for name, headers in shards.items()
-        for key, array in mx.load(str(folder / name)).items()
+        for key, array in open_file(folder / name).items()
         if key in headers
     }
 
@@ -238,32 +243,64 @@ def _read_weights(
     memory: MemorySettings,
     read_memory: Callable[[], Reading],
     uncached_paths: Sequence[Path],
+    read_tensors: TensorReader | None,
 ) -> None:
-    """Evaluate the weights one by one, and keep `uncached_paths` out of the page cache.
+    """Read the weights, and keep `uncached_paths` out of the page cache.
 
-    Pages are dropped at intervals and not after each file, since one file may hold the whole model.
+    `read_tensors` gets those that are used as they are stored, and MLX evaluates the others one by
+    one. Pages are dropped at intervals and not after each file, since one file may hold the whole
+    model.
     """
+    stored = find_stored(_weights_of(model)) if read_tensors else {}
     # mlx-lm leaves some weights as slices or transposes, which a kernel would copy on every call.
-    model.update(tree_map(mx.contiguous, model.parameters()))
-    arrays = _weights_of(model)
+    _map_weights(model, lambda array: array if id(array) in stored else mx.contiguous(array))
+    arrays = list({id(array): array for array in _weights_of(model)}.values())
     total_bytes = sum(array.nbytes for array in arrays)
-    unchecked_bytes = _CHECK_EVERY_BYTES
     cached_bytes = 0
-    with progress("Loading", total_bytes, unit="B", unit_scale=True, unit_divisor=1024) as bar:
-        for array in arrays:
-            unchecked_bytes += array.nbytes
-            if unchecked_bytes >= _CHECK_EVERY_BYTES:
-                wait_for_memory(array.nbytes, memory, read_memory)
-                unchecked_bytes = 0
-            mx.eval(array)
-            mx.synchronize()
-            mx.clear_cache()  # a conversion's temporary buffers would never be reused
-            bar.update(array.nbytes)
-            cached_bytes += array.nbytes
+
+    def paced(arrays: Iterable[mx.array]) -> Iterator[list[mx.array]]:
+        """Yield the arrays in groups, each once there is memory for it."""
+        nonlocal cached_bytes
+        for group, group_bytes in _groups(arrays):
+            wait_for_memory(group_bytes, memory, read_memory)
+            yield group
+            bar.update(group_bytes)
+            cached_bytes += group_bytes
             if cached_bytes >= _DROP_PAGES_EVERY_BYTES:
                 drop_pages(uncached_paths)
                 cached_bytes = 0
+
+    with progress("Loading", total_bytes, unit="B", unit_scale=True, unit_divisor=1024) as bar:
+        for array in chain.from_iterable(paced(a for a in arrays if id(a) not in stored)):
+            mx.eval(array)
+            mx.synchronize()
+            mx.clear_cache()  # a conversion's temporary buffers would never be reused
+        # A weight that another was computed from has been read by now.
+        unread = [array for array in arrays if id(array) in stored and is_unread(array)]
+        if read_tensors and unread:
+            groups = ([stored[id(array)] for array in group] for group in paced(unread))
+            loaded = dict(zip(map(id, unread), read_tensors(groups), strict=True))
+            _map_weights(model, lambda array: loaded.get(id(array), array))
     drop_pages(uncached_paths)
+
+
+def _map_weights(model: nn.Module, convert: Callable[[mx.array], mx.array]) -> None:
+    model.update(tree_map(convert, model.parameters()))
+
+
+def _groups(arrays: Iterable[mx.array]) -> Iterator[tuple[list[mx.array], int]]:
+    """Yield runs of arrays with their size. Only a run of one array passes _GROUP_BYTES."""
+    group: list[mx.array] = []
+    group_bytes = 0
+    for array in arrays:
+        if group and group_bytes + array.nbytes > _GROUP_BYTES:
+            yield group, group_bytes
+            group = []
+            group_bytes = 0
+        group.append(array)
+        group_bytes += array.nbytes
+    if group:
+        yield group, group_bytes
 
 
 def wait_for_memory(

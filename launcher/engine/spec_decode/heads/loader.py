@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.engine.model.loader import load_weights
+from launcher.engine.model.stored_tensors import TensorReader
 from launcher.engine.spec_decode.heads import KINDS
 from launcher.engine.spec_decode.heads.base import Config, DraftHead
 from launcher.hardware.gauge import Reading
@@ -35,6 +36,7 @@ def load_head(
     settings: Settings,
     read_memory: Callable[[], Reading],
     drop_page_cache: bool,
+    read_tensors: TensorReader | None = None,
 ) -> DraftHead:
     """Load the head of `model_spec` from `folder`, in the model's dtype."""
     head_spec = model_spec.draft_head
@@ -47,5 +49,7 @@ def load_head(
         adapter=None,
     )
     options = loader_options(head_spec.kind)
-    head: DraftHead = load_weights(folder, files, settings, read_memory, drop_page_cache, **options)
+    head: DraftHead = load_weights(
+        folder, files, settings, read_memory, drop_page_cache, read_tensors, **options
+    )
     return head
