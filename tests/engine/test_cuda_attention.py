@@ -6,12 +6,20 @@ from itertools import product
 import mlx.core as mx
 import pytest
 
-from launcher.engine.backends.cuda import chunked_scan, head_norms, paged_attention, recurrent
+from launcher.engine.backends.cuda import (
+    chunked_scan,
+    gated_delta,
+    paged_attention,
+    recurrent,
+    warpgroup_attention,
+)
+from launcher.engine.backends.cuda import device as cuda_device
 from launcher.engine.model.cache_specs import Heads, LayerCacheSpec, Quantization, Recurrence
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 from launcher.memory.model_spec import FULL_ATTENTION, KVCacheGroup
 from tests.support.cuda import build, device, relative_error, use_device  # noqa: F401
+from tests.support.matmul import launches  # noqa: F401
 
 pytestmark = pytest.mark.cuda
 
@@ -112,6 +120,45 @@ def test_sequences_of_unequal_length_in_one_split_and_in_several(case, monkeypat
             )
 
 
+@pytest.mark.parametrize(
+    ("group", "key_size", "value_size", "dtype"),
+    [(3, 256, 256, mx.bfloat16), (2, 192, 64, mx.float16)],
+)
+def test_hopper_prefills_by_warpgroups(group, key_size, value_size, dtype, launches):  # noqa: F811
+    if not cuda_device.current().has_warpgroups:
+        pytest.skip("needs a Hopper GPU, or the emulator")
+    keys, values = Heads(HEADS, key_size, dtype), Heads(HEADS, value_size, dtype)
+    layer = LayerCacheSpec("attention", FULL_ATTENTION, keys, values)
+    store = paged_attention.PagedStore([layer] * 2)
+    block_tables = [(1, 0), (2,)]
+    for block_table in block_tables:
+        store.allocate(block_table)
+    context_lens, query_lens = [230, 3], [50, 1]
+    lengths = [280, 4]
+    q, k, v = (
+        [mx.random.normal((1, num_heads, length, size)).astype(dtype) for length in lengths]
+        for num_heads, size in ((HEADS * group, key_size), keys[:2], values[:2])
+    )
+    k[0][:, :, 140] *= 8  # a score so far above the earlier ones that their sums must be rescaled
+
+    def packed(arrays, batch):
+        spans = zip(arrays, batch.context_lens, batch.query_lens, strict=True)
+        parts = [x[:, :, start : start + length] for x, start, length in spans]
+        return mx.concatenate(parts, axis=2).swapaxes(0, 2)
+
+    for batch in (
+        ForwardBatch([0, 0], context_lens, True),
+        ForwardBatch(context_lens, query_lens, True),
+    ):
+        view = store.layer_caches(batch, store.build_metadata(batch, block_tables))[1].cache
+        mx.eval(written := view.write(packed(k, batch), packed(v, batch)))
+    actual = by_sequence(batch, view.attend(written, packed(q, batch), 0.1, None, None))
+    assert "attend_by_warpgroups" in launches[-1].definition
+    for seq, start in enumerate(context_lens):
+        expected = reference(q[seq][:, :, start:], k[seq], v[seq], layer, None)
+        assert relative_error(actual[seq], expected) < 0.01
+
+
 def test_a_long_sequence_is_merged_from_many_splits():
     heads = Heads(1, 32, mx.bfloat16)
     length = 32 * (paged_attention._FEW_SPLITS + 5)
@@ -170,7 +217,8 @@ def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
         recurrent._convolve_kernel(state, True, False),
         chunked_scan._prepare_kernel(state, True, 1),
         chunked_scan._scan_kernel(state, True, 1, 4),
-        head_norms._kernel(mx.bfloat16, 128, 1e-6, 1.0, True),
+        gated_delta._convolve_kernel(state._replace(channels=512, key_heads=1)),
+        gated_delta._norm_kernel(mx.bfloat16, 128, 1e-6),
     ]
     kernels.append(recurrent._scan_kernel(state, True, 1, False))
     for quantization in (None, Quantization(64, 8), Quantization(64, 4)):
@@ -189,3 +237,10 @@ def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
         paged_attention._attend_kernel(wide, 8, paged_attention._tiling(wide, 999), 1.0, False)
     )
     build(kernels, tmp_path, f"-arch={architecture}")
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_warpgroup_kernel_builds_for_hopper(tmp_path):
+    layer = LayerCacheSpec("attention", FULL_ATTENTION, *[Heads(4, 256, mx.bfloat16)] * 2)
+    kernel = warpgroup_attention._kernel(layer, paged_attention.pages_type(layer), 6, 0.1)
+    build([kernel], tmp_path, "-gencode=arch=compute_90a,code=sm_90a")

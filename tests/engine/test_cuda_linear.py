@@ -170,3 +170,13 @@ def test_an_mlp_is_fused_only_if_it_computes_a_known_activation(parts, fused, la
     speed_up_linears(mlp)
     assert relative_error(mlp(x), reference(x)) < 2 * TOLERANCE
     assert len(launches) == (2 if fused else 3)
+
+
+@pytest.mark.parametrize("activation", [swiglu, swiglu_oai])
+def test_an_mlp_on_cublas_takes_one_launch_for_its_activation(activation, launches):  # noqa: F811
+    mlp = prepare(MLP(activation), None)
+    reference = float32_copy(mlp)
+    x = 8 * rows_of(linear.MAX_ROWS + 1, 64)
+    speed_up_linears(mlp)
+    assert relative_error(mlp(x), reference(x)) < 2 * TOLERANCE
+    assert len(launches) == 1

@@ -74,7 +74,7 @@ OPTIMIZATIONS = {
     "sinks": (_ON_PORTABLE, _ON_CUDA | {"gated experts", "MoE routing"}),
     "mla": (_ON_PORTABLE, _ON_CUDA | {"gated MLP", "gated experts", "MoE routing"}),
     "sparse-mla": (_ON_PORTABLE, _ON_CUDA | {"gated MLP", "gated experts", "MoE routing"}),
-    "hybrid": (_ON_PORTABLE, _ON_CUDA | {"gated MLP", "head norms"}),
+    "hybrid": (_ON_PORTABLE, _ON_CUDA | {"gated MLP", "gated delta prefill"}),
     "mamba": (set(), {"matmul kernels"}),
     "mamba2": (set(), {"matmul kernels"}),
     "n-gram": (_ON_PORTABLE, _ON_CUDA | {"gated MLP", "gated experts"}),

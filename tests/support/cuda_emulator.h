@@ -1,5 +1,6 @@
 // Enough of CUDA to run our kernels on a CPU: each thread of a block is a fiber, and a warp-wide
-// instruction is an exchange through memory between two barriers. It replaces primitives.cuh.
+// instruction is an exchange through memory between two barriers. It replaces primitives.cuh and
+// warpgroup.cuh.
 #include <setjmp.h>
 #include <ucontext.h>
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <numeric>
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static
@@ -89,7 +91,7 @@ template <bool HIGH> int dot_bytes(unsigned shorts, unsigned bytes, int total) {
 static unsigned kept(unsigned value) { return value; }
 
 typedef unsigned Shared;
-alignas(16) static char dynamic_shared[99 * 1024];  // the most that a GB10 gives a block
+alignas(16) static char dynamic_shared[227 * 1024];  // the most that a Hopper gives a block
 static char* shared_memory() { return dynamic_shared; }
 static Shared shared_address() { return 0; }
 template <bool TRANSPOSED> uint4 load_matrices(Shared row) {
@@ -148,6 +150,53 @@ template <bool BF16> void mma(float* c, pair a0, pair a1, pair a2, pair a3, pair
       c[e] += to_float<BF16>(a >> k % 2 * 16) * to_float<BF16>(b >> k % 2 * 16);
     }
 }
+
+// A warpgroup's matmul runs as late as it may, so that a missing wait or a reused buffer shows.
+struct SharedMatrix {
+  Shared start;
+  SharedMatrix(Shared base, int offset) : start(base + offset) {}
+  template <bool BF16> void read_row(int row, float* numbers) const {
+    for (int k = 0; k < 16; k++) {
+      const Shared address = start + 64 * row + 2 * k;
+      numbers[k] = to_float<BF16>(*(half_bits*)(dynamic_shared + (address ^ (address >> 7 & 3) << 4)));
+    }
+  }
+};
+struct Matmul { int group; std::function<void()> run; };
+static std::deque<Matmul> matmuls[256];
+static int matmul_groups[256];
+template <bool BF16, typename Rows> void defer_mma(float* c, Rows read_rows, SharedMatrix b, bool adds) {
+  matmuls[threadIdx.x].push_back({matmul_groups[threadIdx.x], [=] {
+    float rows[2][16], column[16];
+    read_rows(rows);
+    for (int n = 0; n < 16; n++) {
+      b.read_row<BF16>(n / 2 * 8 + threadIdx.x % 4 * 2 + n % 2, column);
+      for (int h = 0; h < 2; h++) {
+        float& sum = c[n / 2 * 4 + 2 * h + n % 2];
+        sum = std::inner_product(column, column + 16, rows[h], adds ? sum : 0);
+      }
+    }
+  }});
+}
+template <bool BF16> void begin_mma(float* c, SharedMatrix a, SharedMatrix b, bool adds) {
+  defer_mma<BF16>(c, [=](auto rows) {
+    for (int h = 0; h < 2; h++) a.read_row<BF16>(threadIdx.x / 32 % 4 * 16 + threadIdx.x / 4 % 8 + 8 * h, rows[h]);
+  }, b, adds);
+}
+template <bool BF16> void begin_mma(float* c, const pair* a, SharedMatrix b, bool adds) {
+  defer_mma<BF16>(c, [=](auto rows) {
+    const auto* lanes = exchange(std::array<pair, 4>{a[0], a[1], a[2], a[3]}) + threadIdx.x % 32 / 4 * 4;
+    for (int i = 0; i < 32; i++) rows[i / 16][i % 16] = to_float<BF16>(lanes[i % 8 / 2][i / 16 + i % 16 / 8 * 2] >> i % 2 * 16);
+  }, b, adds);
+}
+static void begin_mmas() {}
+static void end_mmas() { matmul_groups[threadIdx.x]++; }
+template <int UNFINISHED> void wait_for_mmas() {
+  for (auto& own = matmuls[threadIdx.x]; own.size() && own[0].group < matmul_groups[threadIdx.x] - UNFINISHED; own.pop_front())
+    own[0].run();
+}
+template <typename Registers> void pin(Registers&) {}
+static void publish_to_mmas() {}
 
 // Run the current thread's fiber until it yields.
 static void resume() {

@@ -24,7 +24,7 @@ Optimization = Literal[
     "gated MLP",  # an MLP's gate, up projection and activation run as one kernel
     "gated experts",  # the same for a layer of experts
     "MoE routing",  # a MoE block's router and weighted sum run on kernels
-    "head norms",  # the per-head norms of a gated delta layer run on kernels
+    "gated delta prefill",  # such a layer's convolution, activations and norms take two kernels
     "compiled MLP",  # a block's stateless part runs under `mx.compile`
 ]
 

@@ -10,6 +10,7 @@ one of the first three changes:
 - Caches are of exactly the classes below, and have `keys`, `offset`, `max_size`, `keep` or `cache`.
 - Linear layers are of exactly the classes below, and MLPs name theirs `gate_proj` and so on.
 - `load_model` finds and reads weights through `glob.glob` and `mx.load` (see `loader`).
+- Qwen's gated delta layers compute what `cuda/gated_delta.py` does; its test compares the two.
 """
 
 from typing import Any
@@ -28,8 +29,10 @@ from mlx_lm.models.cache import (
     create_attention_mask,
     make_prompt_cache,
 )
+from mlx_lm.models.gated_delta import compute_g
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
-from mlx_lm.models.qwen3_next import Qwen3NextRMSNormGated
+from mlx_lm.models.qwen3_5 import GatedDeltaNet
+from mlx_lm.models.qwen3_next import Qwen3NextGatedDeltaNet
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear
 from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.utils import load_adapters
@@ -48,16 +51,18 @@ __all__ = [
     "CacheList",
     "ChunkedKVCache",
     "DoRALinear",
+    "GatedDeltaNet",
     "KVCache",
     "MultiLinear",
     "QuantizedMultiLinear",
     "QuantizedSwitchLinear",
-    "Qwen3NextRMSNormGated",
+    "Qwen3NextGatedDeltaNet",
     "RotatingKVCache",
     "SwitchGLU",
     "SwitchLinear",
     "build_model",
     "compressed_tensors_quantization",
+    "compute_g",
     "create_attention_mask",
     "decode_tagged_floats",
     "dequantize_model",

@@ -7,8 +7,8 @@ import mlx.nn as nn
 
 from launcher.engine.backends.cuda.block_pool import BlockPool
 from launcher.engine.backends.cuda.fusion import fuse_projections
+from launcher.engine.backends.cuda.gated_delta import speed_up_gated_delta
 from launcher.engine.backends.cuda.graph_runner import CudaGraphRunner
-from launcher.engine.backends.cuda.head_norms import speed_up_head_norms
 from launcher.engine.backends.cuda.latent_attention import LatentStore
 from launcher.engine.backends.cuda.linear import speed_up_linears
 from launcher.engine.backends.cuda.paged_attention import PagedStore
@@ -38,7 +38,7 @@ _MARKERS: dict[Optimization, str] = {
     "gated MLP": "_inner",
     "gated experts": "_experts",
     "MoE routing": "_mixture",
-    "head norms": "_has_norm_kernel",
+    "gated delta prefill": "_has_prefill_kernels",
 }
 
 
@@ -60,7 +60,7 @@ class CudaBackend:
         if self.fast.fused_projections:
             fuse_projections(model)
         if self.fast.paged_attention:
-            speed_up_head_norms(model)  # the q, k and output norms of gated delta layers
+            speed_up_gated_delta(model)
 
     def optimizations(self, model: nn.Module) -> Iterator[Optimization]:
         """Yield the optimizations that `prepare` applied, once for each module that has one."""

@@ -19,13 +19,14 @@ class Device(NamedTuple):
 
     multiprocessors: int
     shared_bytes: int  # shared memory per multiprocessor
+    has_warpgroups: bool = False  # Hopper's matmul instructions, which later GPUs lack
 
     def resident_blocks(self, block_bytes: int) -> int:
         """Count the blocks using `block_bytes` of shared memory that fit on one multiprocessor."""
         return self.shared_bytes // (block_bytes + _RESERVED_SHARED_BYTES)
 
 
-HOPPER = Device(multiprocessors=132, shared_bytes=228 * 1024)
+HOPPER = Device(multiprocessors=132, shared_bytes=228 * 1024, has_warpgroups=True)
 
 
 @cache
@@ -33,9 +34,11 @@ def current() -> Device:
     """Return the properties of MLX's GPU. Without a GPU, assume a Hopper."""
     if not (mx.cuda.is_available() and mx.device_count(mx.gpu)):
         return HOPPER
-    architecture()  # makes MLX load the driver
+    has_warpgroups = architecture() == "sm_90"  # this also makes MLX load the driver
     return Device(
-        _attribute(_MULTIPROCESSOR_COUNT), _attribute(_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)
+        _attribute(_MULTIPROCESSOR_COUNT),
+        _attribute(_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
+        has_warpgroups,
     )
 
 

@@ -137,8 +137,9 @@ def compile_cubin(source: str, architecture: str) -> bytes:
     program = ctypes.c_void_p()
     size = ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
+    target = "sm_90a" if architecture == "sm_90" else architecture  # with the warpgroup matmuls
     options = (
-        f"--gpu-architecture={architecture}".encode(),
+        f"--gpu-architecture={target}".encode(),
         b"--device-as-default-execution-space",
     )
     failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 2)(*options))

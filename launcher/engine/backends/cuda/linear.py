@@ -21,6 +21,7 @@ from launcher.engine.backends.cuda.fused_moe import (
     patch_switch_glu,
     patch_switch_linear,
 )
+from launcher.engine.backends.cuda.gated_activation import activate
 from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.moe_block import fuse_routing
 from launcher.engine.backends.cuda.sigmoid_router import fuse_sigmoid_router
@@ -105,6 +106,7 @@ def _fuse_gated_mlp(mlp: nn.Module) -> None:
         patch_switch_glu(mlp, GatedExperts(gate_up, Matmul([down])))
     elif isinstance(mlp.down_proj, LINEARS):
         set_private_attr(mlp, "_inner", gate_up)
+        set_private_attr(mlp, "_activation", activation)
         patch(mlp, _gated_mlp)
 
 
@@ -122,9 +124,11 @@ def _gated_mlp(
     call: Callable[..., mx.array], mlp: Any, x: mx.array, *args: Any, **kwargs: Any
 ) -> Any:
     """Run a gated MLP with its fused gate and up projections."""
-    if args or kwargs or not _should_use_kernel(mlp._inner, x):
+    if args or kwargs or not mlp._inner.accepts(x):
         return call(mlp, x, *args, **kwargs)
-    return mlp.down_proj(*mlp._inner(x))
+    if _should_use_kernel(mlp._inner, x):
+        return mlp.down_proj(*mlp._inner(x))
+    return mlp.down_proj(activate(mlp._activation, mlp.gate_proj(x), mlp.up_proj(x)))
 
 
 def _linear(call: Callable[..., mx.array], layer: Any, x: mx.array) -> mx.array:
@@ -136,7 +140,7 @@ def _linear(call: Callable[..., mx.array], layer: Any, x: mx.array) -> mx.array:
         return call(layer, x)
     # The input has too many rows for the matmul kernel, or a dtype or format that no kernel takes.
     has_kernel = siblings and siblings.product.accepts(x)
-    weight = dequantize(layer._matrix, x) if has_kernel else _dequantize_with_mlx(layer, x)
+    weight = dequantize(layer._matrix, x) if has_kernel else dense_weight(layer, x)
     return mx.addmm(layer["bias"], x, weight.T) if "bias" in layer else x @ weight.T
 
 
@@ -151,9 +155,7 @@ def _per_head_linear(
     matmul: Matmul | None = layer._product
     if matmul and transpose and x.shape[-3:-1] == (len(layer.weight), 1) and matmul.accepts(x):
         return matmul.by_head(x)
-    if "scales" not in layer:
-        return call(layer, x, transpose)
-    weight = _dequantize_with_mlx(layer, x)
+    weight = dense_weight(layer, x)
     return x @ (weight.swapaxes(-1, -2) if transpose else weight)
 
 
@@ -165,15 +167,17 @@ def _dequantized_experts(
     sorted_indices: bool = False,
 ) -> mx.array:
     """Run a quantized layer of experts that no kernel takes, by dequantizing all of it."""
-    weight = _dequantize_with_mlx(layer, x)
+    weight = dense_weight(layer, x)
     if "global_scale" in layer:  # nvfp4: 448 and 6 are the largest E4M3 and E2M1 numbers
         weight *= (layer.global_scale[:, None, None] / (448 * 6)).astype(x.dtype)
     y = mx.gather_mm(x, weight.swapaxes(-1, -2), rhs_indices=indices, sorted_indices=sorted_indices)
     return y + layer.bias[indices][..., None, :] if "bias" in layer else y
 
 
-def _dequantize_with_mlx(layer: Any, x: mx.array) -> mx.array:
-    """Dequantize a layer's weights to the dtype of `x` with MLX's operations."""
+def dense_weight(layer: Any, x: mx.array) -> mx.array:
+    """Return a layer's weights. Quantized ones get the dtype of `x`, by MLX's operations."""
+    if "scales" not in layer:
+        return layer["weight"]
     # The dependency keeps MLX from dequantizing a matrix before its input is ready.
     packed = mx.depends(layer["weight"], x)
     return dequantized(layer, packed, layer["scales"], layer.get("biases"), x.dtype)

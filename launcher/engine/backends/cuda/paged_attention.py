@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from launcher.engine.backends.cuda import device
+from launcher.engine.backends.cuda import device, warpgroup_attention
 from launcher.engine.backends.cuda.block_pool import BlockPool
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
 from launcher.engine.model.backend import Blocks, Declined, LayerCache
@@ -120,9 +120,33 @@ class PagedView(AttentionView):
     ) -> mx.array:
         """Return the attention of `q` over the cached keys and values, the new ones included."""
         layer = self.layer
+        queries = self._swap_token_axis(q).astype(layer.keys.dtype)
+        window = layer.pool.latest((mask.window if mask else None) or _NO_WINDOW)
+        sees_ahead = bool(mask and mask.sees_ahead)
+        is_plain = window == _NO_WINDOW and not sees_ahead and sinks is None
+        gqa_ratio = queries.shape[1] // layer.keys.number
+        inputs = [queries, written, self.table]
+        if is_plain and warpgroup_attention.should_use(layer, self.layout, gqa_ratio):
+            out = warpgroup_attention.attend(
+                layer, pages_type(layer), self.layout, inputs, scale, self.index
+            )
+        else:
+            out = self._attend_by_warps(inputs, scale, window, sees_ahead, sinks)
+        return self._swap_token_axis(out).astype(q.dtype)
+
+    def _attend_by_warps(
+        self,
+        inputs: list[mx.array],
+        scale: float,
+        window: int,
+        sees_ahead: bool,
+        sinks: mx.array | None,
+    ) -> mx.array:
+        """Launch the kernel of attention.cuh, which takes any layer and any pass."""
+        layer = self.layer
         query_lens = self.layout.query_lens
-        dtype = self.layer.keys.dtype
-        queries = self._swap_token_axis(q).astype(dtype)
+        dtype = layer.keys.dtype
+        queries = inputs[0]
         num_tokens, num_heads = queries.shape[:2]
         gqa_ratio = num_heads // layer.keys.number
         value_size = layer.values.size
@@ -136,11 +160,9 @@ class PagedView(AttentionView):
         target_warps = _BUSY_WARPS * device.current().multiprocessors
         splits_to_fill_gpu = target_warps // (sum(teams_per_seq) * tiling.team * head_blocks)
         num_splits = min(max(splits_to_fill_gpu, min_splits), MAX_SPLITS)
-        window = layer.pool.latest((mask.window if mask else None) or _NO_WINDOW)
 
         sink_inputs = [] if sinks is None else [sinks.astype(dtype)]
         shape = num_tokens, num_heads, 1, value_size
-        sees_ahead = bool(mask and mask.sees_ahead)
         kernel = _attend_kernel(layer, gqa_ratio, tiling, scale, bool(sink_inputs), sees_ahead)
         query_blocks = -(-max(teams_per_seq) * tiling.team * num_splits // tiling.warps)
         if num_splits == 1:
@@ -150,15 +172,13 @@ class PagedView(AttentionView):
             output_shapes = [(*shape, num_splits), (num_tokens, num_heads, num_splits, 2)]
             output_dtypes = [mx.float32, mx.float32]
         out, stats = kernel(
-            [queries, written, self.table, *sink_inputs],
+            [*inputs, *sink_inputs],
             output_shapes,
             output_dtypes,
             [self.index, num_splits, max(teams_per_seq), window],
             (query_blocks, head_blocks, len(query_lens)),
         )
-        if num_splits > 1:
-            out = merge_splits(out, stats, dtype, *sink_inputs)
-        return self._swap_token_axis(out).astype(q.dtype)
+        return merge_splits(out, stats, dtype, *sink_inputs) if num_splits > 1 else out
 
     def _swap_token_axis(self, heads: mx.array) -> mx.array:
         """Convert between the model's layout of heads and `[tokens, heads, 1, size]`."""
@@ -200,7 +220,7 @@ def _num_value_parts(layer: LayerCacheSpec) -> int:
     return -(-layer.values.size // _WIDEST_PART)
 
 
-def _pages_type(layer: LayerCacheSpec) -> str:
+def pages_type(layer: LayerCacheSpec) -> str:
     """Return the C++ type in pages.cuh that describes this layer's pages."""
     num_heads, key_size, dtype = layer.keys
     group_size, bits = layer.quantization or (32, 16)
@@ -210,7 +230,7 @@ def _pages_type(layer: LayerCacheSpec) -> str:
 
 @cache
 def _append_kernel(layer: LayerCacheSpec) -> Kernel:
-    body = f"{_pages_type(layer)}::append(k, v, (Row*)table, layer);"
+    body = f"{pages_type(layer)}::append(k, v, (Row*)table, layer);"
     threads = max(layer.keys.size, layer.values.size)
     return Kernel("rows pages", ["k", "v", "table", "stored"], ["layer"], threads, body, early=True)
 
@@ -227,7 +247,7 @@ def _attend_kernel(
     stack, warps, stages = tiling
     num_parts = _num_value_parts(layer)
     options = f"{gqa_ratio}, {stack}, {num_parts}, {warps}, {stages}, {int(sees_ahead)}"
-    body = f"""attend<{_pages_type(layer)}, {options}>(
+    body = f"""attend<{pages_type(layer)}, {options}>(
         q, {"sinks" if has_sinks else "nullptr"}, out, (float*)stats, (Row*)table, layer, splits,
         teams, {{latest, {layer.pool.keep}}}, {float(scale)!r}f, {layer.soft_cap or 0.0!r}f);"""
     arrays = ["q", "stored", "table", *(["sinks"] if has_sinks else []), "out", "stats"]
