@@ -4,20 +4,25 @@ import shutil
 from collections import Counter
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 from mlx.utils import tree_map
 from mlx_lm.models import deepseek_v3
+from mlx_lm.models.base import create_causal_mask
+from mlx_lm.models.cache import KVCache
 from mlx_lm.models.mla import MultiLinear
 
-from launcher.engine.backends.cuda import latent_attention
+from launcher.engine.backends.cuda import expanded_attention, latent_attention
 from launcher.engine.backends.cuda.graph.graph_cache import GraphCache
 from launcher.engine.backends.cuda.kernel import Kernel
 from launcher.engine.backends.cuda.latent_attention import LatentStore
 from launcher.engine.backends.cuda.linear import speed_up_linears
 from launcher.engine.backends.registry import backends_for
+from launcher.engine.model.cache_adapters import route_attention
 from launcher.engine.model.cache_specs import Heads, LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
+from launcher.engine.model.patches import mla
 from launcher.engine.model.runner import ModelRunner
 from launcher.engine.model.weights import cast
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
@@ -79,6 +84,32 @@ def test_latent_attention(sizes, num_heads, dtype, multiprocessors, passes, monk
             seq_queries = (x[rows, :, 0].astype(mx.float32) for x in queries)
             expected = reference_attention(*seq_queries, *seq_history, scale)
             assert relative_error(actual[rows, :, 0], expected) < 0.006
+
+
+def test_a_long_chunk_is_expanded_a_few_heads_at_a_time(launches, monkeypatch):  # noqa: F811
+    use_device(monkeypatch, 1)
+    monkeypatch.setattr(expanded_attention, "MIN_TOKENS", 64)
+    sizes = {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32, "kv_lora_rank": 256}
+    args = deepseek_v3.ModelArgs(hidden_size=64, num_attention_heads=5, q_lora_rank=32, **sizes)
+    attention = deepseek_v3.DeepseekV3Attention(args)
+    attention.q_b_proj.weight *= 8  # so that the scores matter
+    attention.set_dtype(mx.bfloat16)
+    reference, cache = float32_copy(attention), KVCache()
+    mla.route(nn.Sequential(attention))
+    route_attention(attention)
+    store = LatentStore([latent_layer(256, 32)] * 2)
+    store.allocate((4, 1))
+    # The groups shrink as the context grows, until the absorbed form takes over.
+    for num_tokens, num_groups in ((160, 1), (100, 5), (64, 0)):
+        batch = ForwardBatch([cache.offset], [num_tokens], packed=True)
+        view = store.layer_caches(batch, store.build_metadata(batch, [(4, 1)]))[1].cache
+        x = mx.random.normal((num_tokens, 1, 64)).astype(mx.bfloat16)
+        launches.clear()
+        mx.eval(actual := attention(x, None, view))
+        assert sum("pack_pages" in kernel.definition for kernel in launches) == num_groups
+        mask = create_causal_mask(num_tokens, cache.offset)
+        expected = reference(x.swapaxes(0, 1).astype(mx.float32), mask, cache)
+        assert relative_error(actual[:, 0], expected[0]) < 0.02
 
 
 @pytest.mark.parametrize("max_partial_bytes", [0, 2**20])  # with one split, and with several

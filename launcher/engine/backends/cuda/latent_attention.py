@@ -5,9 +5,11 @@ from functools import cache
 from typing import NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 
-from launcher.engine.backends.cuda import device
+from launcher.engine.backends.cuda import device, expanded_attention
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
+from launcher.engine.backends.cuda.linear import dense_weight
 from launcher.engine.backends.cuda.paged_attention import MAX_SPLITS, PagedStore, merge_splits
 from launcher.engine.model.backend import Declined, LayerCache
 from launcher.engine.model.cache_specs import LayerCacheSpec
@@ -71,6 +73,16 @@ class _PagedLatentView(LatentView):
     layer: LayerCacheSpec
     index: int
     writes: list[mx.array] = field(default_factory=list)
+    expansion: expanded_attention.Expansion | None = None
+
+    def expand_with(self, embed_q: nn.Module, unembed_out: nn.Module, x: mx.array) -> bool:
+        num_tokens, *other_seqs = self.layout.query_lens
+        if num_tokens >= expanded_attention.MIN_TOKENS and not other_seqs:
+            dtype = self.layer.keys.dtype
+            weights = (dense_weight(layer, x).astype(dtype) for layer in (embed_q, unembed_out))
+            expansion = expanded_attention.Expansion(self.layer, self.layout, *weights)
+            self.expansion = expansion if expansion.groups() else None
+        return bool(self.expansion)
 
     def write(self, latent: mx.array, rope_keys: mx.array) -> mx.array:
         """Write the new tokens, and return a dummy array that makes `attend` wait for that."""
@@ -84,6 +96,12 @@ class _PagedLatentView(LatentView):
         self, written: mx.array, queries: mx.array, rope_queries: mx.array, scale: float
     ) -> mx.array:
         dtype = self.layer.keys.dtype
+        if self.expansion:
+            parts = [part[:, :, 0].swapaxes(0, 1) for part in (queries * scale, rope_queries)]
+            by_head = mx.concatenate(parts, axis=-1).astype(dtype)
+            cached = [written, self.table]
+            out = self.expansion.attend(_pages_type(self.layer), cached, self.index, by_head)
+            return out.swapaxes(0, 1)[:, :, None].astype(queries.dtype)
         num_tokens, num_heads, _, latent_size = queries.shape
         queries_per_seq = [query_len * num_heads for query_len in self.layout.query_lens]
         tiling = _tiling(latent_size, max(queries_per_seq))

@@ -20,7 +20,7 @@ import mlx.nn as nn
 
 from launcher.engine.model.cache_adapters import CacheView, CausalMaskSpec, KVHandle
 from launcher.engine.model.mlx_lm_compat import MultiLinear, QuantizedMultiLinear
-from launcher.engine.model.patching import child_modules, patch
+from launcher.engine.model.patching import child_modules, patch, patched
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +53,13 @@ class LatentView(CacheView, ABC):
 
         return KVHandle(attend), _RopeKeys(0)
 
+    def expand_with(self, embed_q: nn.Module, unembed_out: nn.Module, x: mx.array) -> bool:
+        """Offer the layer's up-projections, and return whether `attend` will apply them itself.
+
+        Its queries and its result then have the sizes of a head. `x` is the layer's input.
+        """
+        return False
+
     @abstractmethod
     def write(self, latent: mx.array, rope_keys: mx.array) -> Any:
         """Store this pass's tokens, each `[tokens, 1, 1, size]`. The result goes to `attend`."""
@@ -77,16 +84,26 @@ def route(block: nn.Module) -> dict[str, Any] | None:
     """Patch the block's MLA, and return what its caches' specs gain, or None if it has none."""
     modules = list(filter(is_mla, child_modules(block)))
     for module in modules:
-        patch(module, _without_mask)
+        patch(module, _with_view)
     return {"view": "mla"} if modules else None
 
 
-def _without_mask(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call MLA without its causal mask if it has a `LatentView`, which applies that itself."""
-    if not any(isinstance(argument, LatentView) for argument in [*args, *kwargs.values()]):
-        return call(*args, **kwargs)
+def _with_view(
+    call: Callable[..., Any], mla: nn.Module, x: mx.array, *args: Any, **kwargs: Any
+) -> Any:
+    """Call MLA without what a `LatentView` applies itself: the mask, and perhaps up-projections."""
+    views = [argument for argument in [*args, *kwargs.values()] if isinstance(argument, LatentView)]
+    if not views:
+        return call(mla, x, *args, **kwargs)
 
     def unmasked(argument: Any) -> Any:
         return None if isinstance(argument, CausalMaskSpec) and not argument.window else argument
 
-    return call(*map(unmasked, args), **{name: unmasked(value) for name, value in kwargs.items()})
+    kwargs = {name: unmasked(value) for name, value in kwargs.items()}
+    expands = "embed_q" in mla and views[0].expand_with(mla.embed_q, mla.unembed_out, x)
+    with patched([mla.embed_q, mla.unembed_out] if expands else [], _unchanged):
+        return call(mla, x, *map(unmasked, args), **kwargs)
+
+
+def _unchanged(_call: Callable[..., mx.array], _layer: nn.Module, x: mx.array) -> mx.array:
+    return x
