@@ -102,4 +102,5 @@ def test_a_model_still_loads_where_no_kernel_compiles(tiny, monkeypatch):
     plan = plan_for(tiny(dtype="bfloat16", bits=4, hidden_size=128, head_dim=64))
     _, engine_info = start(with_kernels(plan, compiled_decode=False))
     assert not engine_info.settings["fast.linear_kernels"]
+    assert not engine_info.settings["fast.paged_attention"]
     assert "did not compile" in engine_info.warnings[0]

@@ -138,7 +138,8 @@ def _batches(
     block_tables = [
         block_manager.extend(block_manager.empty, total, total, total) for total in total_lens
     ]
-    runner.apply(block_manager.take_changes())
+    with attribute_failure(CheckedOp(key, "allocating the cache")):
+        runner.apply(block_manager.take_changes())
     seqs = list(zip(prompt_lens, block_tables, strict=True))
     yield [ScheduledSeq([0] * length, 0, block_table) for length, block_table in seqs]
     first_step = 0
