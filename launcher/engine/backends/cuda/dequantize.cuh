@@ -11,9 +11,9 @@ __device__ __forceinline__ void expand(
     const size_t source_run = source(unsigned(first + threadIdx.x)), group = source_run * Run::LENGTH / Run::GROUP * Run::SCALE_BYTES;
     Run run;
     run.load(codes + source_run * Run::WORDS * 4, scales + group, zeros + group);
+    auto weights = [&](int i) { return Run::UNIT == 1 ? run.expand(i) : times<Run::BF16>(run.expand(i), to_pair<Run::BF16>(Run::UNIT, Run::UNIT)); };
 #pragma unroll
-    for (int p = 0; p < PIECES; p++)
-      staged[threadIdx.x][p] = {run.expand(4 * p), run.expand(4 * p + 1), run.expand(4 * p + 2), run.expand(4 * p + 3)};
+    for (int p = 0; p < PIECES; p++) staged[threadIdx.x][p] = {weights(4 * p), weights(4 * p + 1), weights(4 * p + 2), weights(4 * p + 3)};
   }
   __syncthreads();
 #pragma unroll

@@ -3,12 +3,14 @@
 // A format is a struct that holds one run: the LENGTH consecutive weights, of BITS bits each, that
 // one lane reads at once. A weight's quantized value is its code. Each quantization group of GROUP
 // weights also has SCALE_BYTES in each of GROUP_ARRAYS arrays: its scale, and perhaps its zero
-// (MLX's bias). `load` reads the run, and `expand(i)` returns weights 2i and 2i + 1, dequantized.
+// (MLX's bias). `load` reads the run, and `expand(i)` returns weights 2i and 2i + 1, dequantized
+// and divided by UNIT, which is a power of two.
 template <bool IS_BF16, int BITS_, int GROUP_, int SCALE_BYTES_, int GROUP_ARRAYS_>
 struct Packed {
   static constexpr bool BF16 = IS_BF16;
   static constexpr int BITS = BITS_, GROUP = GROUP_, SCALE_BYTES = SCALE_BYTES_, GROUP_ARRAYS = GROUP_ARRAYS_;
   static constexpr int LENGTH = BITS < 8 ? 32 : 128 / BITS, WORDS = LENGTH * BITS / 32;
+  static constexpr float UNIT = 1;
   alignas(16) unsigned words[WORDS];
 
   __device__ __forceinline__ void read(const char* codes) {
@@ -31,15 +33,26 @@ struct Plain : Packed<BF16, 16, 32, 1, 0> {
   __device__ __forceinline__ pair expand(int i) const { return this->words[i]; }
 };
 
+// Return a pair of bfloat16 that are both 2^exponent.
+__device__ constexpr pair power_pair(int exponent) { return (127 + exponent << 7) * 0x10001u; }
+
 // Affine quantization: weight = code * scale + zero. Codes are packed from the lowest bit up, and
 // may cross from one word into the next.
+//
+// Read as a bfloat16, a byte is already a float: itself times 2^-133. So one multiply-add makes the
+// weights, if the scale makes up for that factor. It has room for 2^101, and UNIT is the rest.
 template <bool BF16, int BITS, int GROUP>
 struct Affine : Packed<BF16, BITS, GROUP, 2, 2> {
+  static constexpr float UNIT = BF16 ? 0x1p32f : 1;
   pair scale, zero;
 
   __device__ __forceinline__ void load(const char* codes, const char* scales, const char* zeros) {
     this->read(codes);
     scale = *(const half_bits*)scales * 0x10001u, zero = *(const half_bits*)zeros * 0x10001u;
+    if (!BF16) return;
+    // The second of two 4-bit codes stays in the high half of its byte.
+    scale = times<BF16>(scale, power_pair(101) & 0xffff | power_pair(BITS == 4 ? 97 : 101) << 16);
+    zero = times<BF16>(zero, power_pair(-32));
   }
 
   // Return the word that holds the code at `bit`, shifted so that the code begins a byte. Many
@@ -49,19 +62,17 @@ struct Affine : Packed<BF16, BITS, GROUP, 2, 2> {
     return bit % 32 + BITS > 32 ? __funnelshift_r(word[0], word[1], bit % 8) : word[0] >> bit % 8;
   }
 
-  // Convert each code to a float by putting it in the mantissa of a constant and subtracting the
-  // constant. Then apply the scale and the zero.
   __device__ __forceinline__ pair expand(int i) const {
-    constexpr pair BASE = BF16 ? 0x43004300 : 0x64006400, ONE = BF16 ? 0x3f803f80 : 0x3c003c00;
+    constexpr pair MASK = ((1 << BITS) - 1) * 0x10001;
     const int first = 2 * i * BITS, second = first + BITS;
+    const unsigned word = this->words[first / 32];
     const unsigned two = permute(aligned(first), aligned(second), first / 8 % 4 | (4 + second / 8 % 4) << 8);
     pair code;
-    if (BF16 && BITS == 8) {  // bfloat16's mantissa has seven bits, so the eighth is added separately.
-      const pair top = fma_pair<BF16>(mask_into(two, 0x00800080, BASE), ONE, 0xc380c380);
-      code = fma_pair<BF16>(mask_into(two, 0x007f007f, BASE), ONE, top);
-    } else {
-      code = fma_pair<BF16>(mask_into(two, ((1 << BITS) - 1) * 0x10001, BASE), ONE, BASE | 0x80008000);
-    }
+    // A float16 code is put in the mantissa of 1024, which is then subtracted.
+    if (!BF16) code = fma_pair<BF16>(mask_into(two, MASK, 0x64006400), 0x3c003c00, 0xe400e400);
+    else if (BITS == 4) code = permute(word & 0x0f0f0f0f, word & 0xf0f0f0f0, 0x8480 + i % 4 * 0x101);
+    else if (BITS == 8) code = permute(word, 0, 0x4140 + i % 2 * 0x202);
+    else code = two & MASK;
     return fma_pair<BF16>(code, scale, zero);
   }
 };

@@ -65,7 +65,7 @@ __device__ __forceinline__ void store(const Sums<P>& sums, const Matrix* matrice
   float bias[JOINED] = {}, factor[JOINED];
 #pragma unroll
   for (int m = 0; m < JOINED; m++) {
-    factor[m] = matrices[m].peak ? matrices[m].peak[share.expert] / (448 * 6) : 1;
+    factor[m] = matrices[m].peak ? matrices[m].peak[share.expert] / (448 * 6) : P::Run::UNIT;
     if (matrices[m].bias && !split && output < outputs)
       bias[m] = to_float<P::Run::BF16>(matrices[m].bias[share.expert * outputs + output]);
   }
@@ -135,7 +135,7 @@ __device__ __forceinline__ void product(const void* x, const Matrix* matrices, G
     end_group();
     if (int(turn) >= useful_turns) continue;
     const char* buffer = memory + turn % P::STAGES * Inputs<P>::BUFFER;
-    if (P::COLUMNS > 2 && share.rows <= P::ROWS / 2) multiply<P, P::COLUMNS / 2>(sums, runs, inputs, buffer);
+    if (P::COLUMNS > 2 && share.rows <= P::COLUMNS / 2 * 8) multiply<P, P::COLUMNS / 2>(sums, runs, inputs, buffer);
     else multiply<P, P::COLUMNS>(sums, runs, inputs, buffer);
   }
   __syncthreads();
