@@ -15,7 +15,7 @@ import mlx.nn as nn
 
 from launcher.engine.backends.cuda import chunked_scan
 from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
-from launcher.engine.backends.cuda.recurrent import _SlotsView as SlotsView
+from launcher.engine.backends.cuda.recurrent import SlotsView
 from launcher.engine.backends.cuda.tiling import MAX_GRAPH_TOKENS
 from launcher.engine.model.cache_specs import Recurrence
 from launcher.engine.model.mlx_lm_compat import GatedDeltaNet, Qwen3NextGatedDeltaNet, compute_g

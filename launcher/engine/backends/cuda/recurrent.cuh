@@ -4,7 +4,8 @@
 
 // One sequence's entries in the log of draft tokens (draft_log.py). A pass's table has one Drafts
 // for each Row, after the last Row. A layer's part of an entry is an Update, followed by the
-// convolution's input. A Row with a negative count is a token that an earlier Row takes.
+// convolution's input. A Row with a negative count is a token that an earlier Row takes. Such
+// Rows come last, so that their idle blocks do not keep the others from starting early.
 struct Drafts {
   const char* accepted;  // the tokens of an earlier pass, which the slot does not hold yet
   long long num_accepted;
@@ -39,18 +40,22 @@ __device__ __forceinline__ void shift_accepted(pair* window, const Drafts& draft
   }
 }
 
-// Apply the accepted tokens to one lane's part of row `index` of the matrices.
-template <bool BF16, int KEY_HEADS, int HEADS, int DK, int DV>
+// Apply the accepted tokens to one lane's part of STACK rows of the matrices, from row `index` on.
+template <bool BF16, int KEY_HEADS, int HEADS, int DK, int DV, int STACK = 1>
 __device__ __forceinline__ void scan_accepted(Floats* state, const Drafts& drafts, int entry, int index, int lane) {
   const int head = index / DV;
+#pragma unroll 1
   for (int token = 0; token < drafts.num_accepted; token++) {
     const auto* update = (const Update<BF16, KEY_HEADS, HEADS, DK, DV>*)(drafts.accepted + token * drafts.entry_bytes + entry);
-    const float decay = update->decays[head], change = update->changes[index];
+    const float decay = update->decays[head];
 #pragma unroll
     for (int p = 0; p < DK / 32; p++) {
       const Four<BF16> key = update->keys[head / (HEADS / KEY_HEADS)][p * 8 + lane];
 #pragma unroll
-      for (int e = 0; e < 4; e++) state[p].at[e] = state[p].at[e] * decay + change * key.at(e);
+      for (int i = 0; i < 4 * STACK; i++) {
+        float& element = state[i / 4 * (DK / 32) + p].at[i % 4];
+        element = element * decay + update->changes[index + i / 4] * key.at(i % 4);
+      }
     }
   }
 }
@@ -143,66 +148,79 @@ __device__ __forceinline__ void convolve(
 
 // Run the recurrence token by token. For each head and token:
 //   S = decay S;  S += gain (v - DELTA S k) k';  y = S q.
-// With DELTA this is the gated delta rule, and without it Mamba-2. Eight lanes keep one row of S in
-// registers for all of a sequence's tokens, and load the inputs of AHEAD tokens at a time.
-template <bool BF16, bool DELTA, int KEY_HEADS, int HEADS, int DK, int DV, int AHEAD>
+// With DELTA this is the gated delta rule, and without it Mamba-2. Eight lanes keep STACK rows of S
+// in registers for all of a sequence's tokens, and load the inputs of AHEAD tokens at a time.
+template <bool BF16, bool DELTA, int KEY_HEADS, int HEADS, int DK, int DV, int STACK, int AHEAD>
 __device__ __forceinline__ void scan(
     const void* q, const void* k, const half_bits* v, const float* decay, const float* gain, half_bits* out,
     const Row* rows, long long offset, int entry) {
   constexpr int PIECES = DK / 32, GROUP = HEADS / KEY_HEADS;
   start_next_kernel();
   const Row row = rows[blockIdx.z];
-  const int index = (blockIdx.x * blockDim.x + threadIdx.x) / 8, lane = threadIdx.x % 8, head = index / DV;
-  if (index >= HEADS * DV || row.count <= 0) {
+  const Drafts drafts = drafts_of_block(rows);
+  const int index = (blockIdx.x * blockDim.x + threadIdx.x) / 8 * STACK, lane = threadIdx.x % 8, head = index / DV;
+  const int count = row.count, num_sure = count - drafts.num_saved;
+  const size_t first = row.first;
+  if (index >= HEADS * DV || count <= 0) {
     wait_for_inputs();
-    if (index < HEADS * DV && row.count == 0) out[row.first * HEADS * DV + index] = 0;
+    if (index < HEADS * DV && count == 0 && lane < STACK) out[first * HEADS * DV + index + lane] = 0;
     return;
   }
   Floats* slot = (Floats*)(row.blocks[0] + offset) + index * (DK / 4) + lane;
-  Floats state[PIECES];
+  Floats state[STACK * PIECES];
 #pragma unroll
-  for (int p = 0; p < PIECES; p++) state[p] = slot[p * 8];
-  const Drafts drafts = drafts_of_block(rows);
-  scan_accepted<BF16, KEY_HEADS, HEADS, DK, DV>(state, drafts, entry, index, lane);
-  const int num_sure = row.count - drafts.num_saved;
+  for (int p = 0; p < STACK * PIECES; p++) state[p] = slot[p * 8];
+  scan_accepted<BF16, KEY_HEADS, HEADS, DK, DV, STACK>(state, drafts, entry, index, lane);
+  char* const saved = drafts.saved + entry;
+  const int entry_bytes = drafts.entry_bytes;
   wait_for_inputs();
-  for (int done = 0; done < row.count; done += AHEAD) {
+#pragma unroll 1
+  for (int done = 0; done < count; done += AHEAD) {
     Four<BF16> queries[AHEAD][PIECES], keys[AHEAD][PIECES];
-    float values[AHEAD], decays[AHEAD], gains[AHEAD];
+    float values[AHEAD][STACK], decays[AHEAD], gains[AHEAD];
 #pragma unroll
     for (int a = 0; a < AHEAD; a++) {
-      const long long token = row.first + min(done + a, (int)row.count - 1);
-      const long long start = (token * KEY_HEADS + head / GROUP) * (DK / 4) + lane;
+      const size_t token = first + min(done + a, count - 1), start = (token * KEY_HEADS + head / GROUP) * (DK / 4) + lane;
 #pragma unroll
       for (int p = 0; p < PIECES; p++)
         queries[a][p] = ((const Four<BF16>*)q)[start + p * 8], keys[a][p] = ((const Four<BF16>*)k)[start + p * 8];
-      values[a] = to_float<BF16>(v[token * HEADS * DV + index]);
+#pragma unroll
+      for (int r = 0; r < STACK; r++) values[a][r] = to_float<BF16>(v[token * HEADS * DV + index + r]);
       decays[a] = decay[token * HEADS + head], gains[a] = gain[token * HEADS + head];
     }
 #pragma unroll
     for (int a = 0; a < AHEAD; a++) {
-      if (done + a >= row.count) break;
-      float known[4] = {}, y[4] = {}, change = values[a];
-      if (DELTA) {
+      if (done + a >= count) break;
+      float changes[STACK], totals[STACK];
 #pragma unroll
-        for (int i = 0; i < 4 * PIECES; i++) known[i % 4] += state[i / 4].at[i % 4] * keys[a][i / 4].at(i % 4);
-        change -= decays[a] * lanes_sum<8>(known[0] + known[1] + (known[2] + known[3]));
-      }
-      change *= gains[a];
+      for (int r = 0; r < STACK; r++) {
+        Floats* own = state + r * PIECES;
+        float known[4] = {}, y[4] = {}, change = values[a][r];
+        if (DELTA) {
 #pragma unroll
-      for (int i = 0; i < 4 * PIECES; i++) {
-        float& element = state[i / 4].at[i % 4];
-        element = element * decays[a] + change * keys[a][i / 4].at(i % 4);
-        y[i % 4] += element * queries[a][i / 4].at(i % 4);
+          for (int i = 0; i < 4 * PIECES; i++) known[i % 4] += own[i / 4].at[i % 4] * keys[a][i / 4].at(i % 4);
+          change -= decays[a] * lanes_sum<8>(known[0] + known[1] + (known[2] + known[3]));
+        }
+        changes[r] = change * gains[a];
+#pragma unroll
+        for (int i = 0; i < 4 * PIECES; i++) {
+          float& element = own[i / 4].at[i % 4];
+          element = element * decays[a] + changes[r] * keys[a][i / 4].at(i % 4);
+          y[i % 4] += element * queries[a][i / 4].at(i % 4);
+        }
+        totals[r] = lanes_sum<8>(y[0] + y[1] + (y[2] + y[3]));
       }
-      const float total = lanes_sum<8>(y[0] + y[1] + (y[2] + y[3]));
-      if (lane == 0) out[(row.first + done + a) * HEADS * DV + index] = to_pair<BF16>(total, 0);
+#pragma unroll
+      for (int r = 0; r < STACK; r++)
+        if (lane == 0) out[(first + done + a) * HEADS * DV + index + r] = to_pair<BF16>(totals[r], 0);
       if (done + a == num_sure - 1) {
 #pragma unroll
-        for (int p = 0; p < PIECES; p++) slot[p * 8] = state[p];
+        for (int p = 0; p < STACK * PIECES; p++) slot[p * 8] = state[p];
       } else if (done + a >= num_sure) {
-        auto* update = (Update<BF16, KEY_HEADS, HEADS, DK, DV>*)(drafts.saved + (done + a - num_sure) * drafts.entry_bytes + entry);
-        if (lane == 0) update->changes[index] = change;
+        auto* update = (Update<BF16, KEY_HEADS, HEADS, DK, DV>*)(saved + size_t(done + a - num_sure) * entry_bytes);
+#pragma unroll
+        for (int r = 0; r < STACK; r++)
+          if (lane == 0) update->changes[index + r] = changes[r];
         if (lane == 0 && index % DV == 0) update->decays[head] = decays[a];
         if (index % (GROUP * DV) == 0) {
 #pragma unroll

@@ -1,5 +1,6 @@
 """Recurrent layers that update their state in place: short convolutions, gated delta, Mamba-2."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +23,7 @@ _THREADS = 128
 _SPAN_TOKENS = 32  # tokens that one thread of the convolution takes
 _PREFETCH_TOKENS = 8  # tokens that a thread of the convolution loads at once
 _PREFETCH_ELEMENTS = 512  # key elements that the scan prefetches
+_STACK = 2  # rows of the state that a thread of the scan takes, if a pass has several sequences
 _CONTINUES = -1  # the `Row.count` of a token that the row before it takes
 
 
@@ -71,7 +73,8 @@ class RecurrentStore(BlockPool):
     def build_metadata(self, forward_batch: ForwardBatch, block_tables: Sequence[Blocks]) -> Any:
         """Return a `Row` for each row of the batch, followed by a `Drafts` for each.
 
-        A sequence may have a row for each of its tokens. Its first row then takes them all.
+        A sequence may have a row for each of its tokens. Its first row then takes them all, and the
+        others are moved to the end.
         """
         rows = super().build_metadata(forward_batch, block_tables).reshape(len(block_tables), -1)
         query_lens = rows[:, 1]
@@ -96,10 +99,11 @@ class RecurrentStore(BlockPool):
         drafts = np.zeros((len(rows), 5), np.int64)
         for slot, row in first_rows.items():
             drafts[row] = self._drafts(accepted.get(slot), self._log.pending.get(slot))
-        return np.concatenate([rows.ravel(), drafts.ravel()])
+        order = np.argsort(query_lens == _CONTINUES, kind="stable")
+        return np.concatenate([rows[order].ravel(), drafts[order].ravel()])
 
     def layer_cache(self, forward_batch: ForwardBatch, table: mx.array, index: int) -> LayerCache:
-        return LayerCache(_SlotsView(forward_batch, self.recurrence, table, index))
+        return LayerCache(SlotsView(forward_batch, self.recurrence, table, index))
 
     def _drafts(self, accepted: Entries | None, saved: Entries | None = None) -> list[int]:
         """Return the fields of a `Drafts` of recurrent.cuh."""
@@ -118,7 +122,7 @@ class RecurrentStore(BlockPool):
 
 
 @dataclass(eq=False)
-class _SlotsView(RecurrentView):
+class SlotsView(RecurrentView):
     """The object that layer number `index` gets as its mlx-lm cache during one forward pass."""
 
     layout: ForwardBatch
@@ -147,8 +151,13 @@ class _SlotsView(RecurrentView):
         inputs += [scan.decay.astype(mx.float32), scan.gain.astype(mx.float32), self.table]
         if chunked_scan.should_use(self.recurrence, self.layout):
             return chunked_scan.scan(self.recurrence, self.layout, inputs, scan.delta, self.index)
-        kernel = _scan_kernel(self.recurrence, scan.delta, scan.k.shape[-2], self.layout.decodes)
-        grid = -(-num_heads * value_size * 8 // _THREADS), 1, len(self.layout.query_lens)
+        num_rows = len(self.layout.query_lens)
+        # A warp takes 4 x `stack` rows of the state, and must be all in it or all past its end.
+        stack = math.gcd(value_size // 4, _STACK) if num_rows > 1 else 1
+        kernel = _scan_kernel(
+            self.recurrence, scan.delta, scan.k.shape[-2], stack, self.layout.decodes
+        )
+        grid = -(-num_heads * value_size * 8 // (stack * _THREADS)), 1, num_rows
         return kernel(inputs, [scan.v.shape], [dtype], [self.index], grid)[0]
 
 
@@ -166,12 +175,14 @@ def _convolve_kernel(recurrence: Recurrence, has_bias: bool, decodes: bool) -> K
 
 
 @cache
-def _scan_kernel(recurrence: Recurrence, delta: bool, num_key_heads: int, decodes: bool) -> Kernel:
+def _scan_kernel(
+    recurrence: Recurrence, delta: bool, num_key_heads: int, stack: int, decodes: bool
+) -> Kernel:
     """Instantiate the token-by-token scan: the gated delta rule if `delta`, else Mamba-2."""
     num_heads, value_size, key_size = recurrence.matrices
     prefetch_tokens = 1 if decodes else min(_PREFETCH_ELEMENTS // key_size, 4)
-    sizes = f"{num_key_heads}, {num_heads}, {key_size}, {value_size}"
-    body = f"""scan<{is_bf16(recurrence.dtype)}, {int(delta)}, {sizes}, {prefetch_tokens}>(
+    sizes = f"{num_key_heads}, {num_heads}, {key_size}, {value_size}, {stack}, {prefetch_tokens}"
+    body = f"""scan<{is_bf16(recurrence.dtype)}, {int(delta)}, {sizes}>(
         q, k, (half_bits*)v, (float*)decay, (float*)gain, (half_bits*)out, (Row*)table,
         layer * {recurrence.bytes}ll, layer * {recurrence.update_bytes});"""
     arrays = ["q", "k", "v", "decay", "gain", "table", "out"]
