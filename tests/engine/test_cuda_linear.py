@@ -70,7 +70,7 @@ def test_linear_layers(weight_format, inputs, outputs, launches):  # noqa: F811
 
 @pytest.mark.parametrize(("rows", "split"), [(2, False), (20, True)])
 def test_matrices_that_share_an_input(rows, split, monkeypatch):
-    monkeypatch.setattr(tiling, "_NARROW_WEIGHT_ROWS", 0)
+    monkeypatch.setattr(tiling, "NARROW_WEIGHT_ROWS", 0)
     assert (tiling.for_dense(rows, 120, 18, True)[1] > 1) == split
     layers = [nn.Linear(2240, outputs, bias=outputs == 24) for outputs in (80, 24, 16)]
     layers = [prepare(layer, ("affine", 4, 64)) for layer in layers]
@@ -89,7 +89,7 @@ def test_a_matrix_with_many_outputs(monkeypatch):
 
 
 def test_split_k_partial_sums_are_added_in_a_graph(monkeypatch):
-    monkeypatch.setattr(tiling, "_NARROW_WEIGHT_ROWS", 0)
+    monkeypatch.setattr(tiling, "NARROW_WEIGHT_ROWS", 0)
     assert tiling.for_dense(12, 64, 8, True)[1] > 1
     layer = prepare(nn.Linear(1024, 64), ("affine", 4, 64))
     reference = float32_copy(layer)

@@ -9,7 +9,6 @@ import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from launcher.engine.backends.activations import ACTIVATIONS
-from launcher.engine.backends.cuda import matvec
 from launcher.engine.backends.cuda.dequantize import dequantize, embedding_lookup
 from launcher.engine.backends.cuda.formats import Matrix
 from launcher.engine.backends.cuda.kernel import Kernel
@@ -46,11 +45,12 @@ def use_every_tiling(weight_format):
     def zeros(*shape):
         return mx.zeros(shape, mx.bfloat16)
 
-    for rows, outputs in ((5, 64), (5, 8192), (5, 16384), (32, 4096), (64, 4096)):
+    # No other kernel takes an odd number of outputs.
+    for rows, outputs in ((5, 63), (5, 8191), (5, 16385), (32, 4095), (64, 4095)):
         Matmul([matrix(weight_format, outputs, 4096)])(zeros(rows, 4096))
-    for tokens, inputs in ((1, 2944), (1, 384), (2048, 2944)):
+    for tokens, inputs in ((1, 2944), (16, 2944), (16, 384), (2048, 2944)):
         groups, _ = route(zeros(tokens, 32), 4, True)
-        experts = matrix(weight_format, 2880, inputs, 32)
+        experts = matrix(weight_format, 1440, inputs, 32)
         Matmul([experts, experts], ACTIVATIONS["clamped_swiglu"]).by_expert(
             zeros(tokens, inputs), groups
         )
@@ -59,18 +59,17 @@ def use_every_tiling(weight_format):
 @pytest.mark.parametrize("weight_format", [*FORMATS, ("affine", 6, 32)], ids=str)
 def test_every_tiling_fits_in_shared_memory(weight_format, kernels):
     use_every_tiling(weight_format)
-    assert len(kernels) == 10  # eight tilings, routing and grouping
+    assert len(kernels) == 11  # nine tilings, routing and grouping
     assert max(kernel.shared_bytes for kernel in kernels) <= GB10_SHARED_BYTES
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_every_tiling_format_and_activation_builds(kernels, tmp_path, monkeypatch):
+def test_every_tiling_format_and_activation_builds(kernels, tmp_path):
     x = mx.zeros((1, 256), mx.bfloat16)
     use_every_tiling(("affine", 4, 64))
-    monkeypatch.setattr(matvec, "MAX_ROWS", 4)
-    for rows, max_warps in (matvec._MAX_WARPS | {4: 16}).items():  # more spill a few words
-        for inputs in (5120, 1024 * max_warps):  # in blocks of few warps and of many
-            Matmul([matrix(("affine", 4, 64), 2048, inputs)])(mx.zeros((rows, inputs), mx.bfloat16))
+    # The kernels for few rows, with the most warps that each shape takes.
+    for rows, inputs in ((1, 5120), (1, 32768), (8, 5120), (8, 5376), (16, 4096), (32, 2048)):
+        Matmul([matrix(("affine", 4, 64), 2048, inputs)])(mx.zeros((rows, inputs), mx.bfloat16))
     for weight_format, activation in zip(FORMATS, cycle([None, *ACTIVATIONS.values()])):
         Matmul([matrix(weight_format, 64, 256)] * (2 if activation else 3), activation)(x)
         dequantize(matrix(weight_format, 64, 256), x)

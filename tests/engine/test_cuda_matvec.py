@@ -1,4 +1,4 @@
-"""The GEMV kernel, which multiplies a few rows by 4-bit affine weights, against float32."""
+"""The GEMV kernel, which multiplies one row by 4-bit affine weights, against float32."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -6,7 +6,6 @@ import pytest
 from mlx_lm.models.activations import swiglu
 
 from launcher.engine.backends.activations import ACTIVATIONS
-from launcher.engine.backends.cuda import matvec
 from launcher.engine.backends.cuda.formats import Format, Matrix
 from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.matvec import matvec_tiling
@@ -23,7 +22,6 @@ TOLERANCE = 0.003  # only the result is rounded
 def multiply(launches, monkeypatch):  # noqa: F811
     """Multiply as on a GPU so small that a block wraps around its ring buffer of stages."""
     use_device(monkeypatch, multiprocessors=1, shared_kib=100)
-    monkeypatch.setattr(matvec, "MAX_ROWS", 4)
 
     def run(layers, x, activation=None):
         outputs = Matmul([Matrix.from_layer(layer, x.dtype) for layer in layers], activation)(x)
@@ -38,28 +36,20 @@ def quantized(inputs, outputs, group_size=64, dtype=mx.bfloat16, bias=False):
 
 
 @pytest.mark.parametrize(
-    ("rows", "inputs", "group_size", "dtype"),
-    [
-        (1, 4096, 64, mx.bfloat16),
-        (1, 256, 32, mx.float16),
-        (1, 8448, 128, mx.bfloat16),
-        (2, 256, 64, mx.bfloat16),
-        (3, 8448, 64, mx.bfloat16),
-        (4, 1280, 32, mx.float16),
-    ],
+    ("inputs", "group_size", "dtype"),
+    [(4096, 64, mx.bfloat16), (256, 32, mx.float16), (8448, 128, mx.bfloat16)],
     ids=str,
 )
-def test_matrices_that_share_an_input(rows, inputs, group_size, dtype, multiply):
+def test_matrices_that_share_an_input(inputs, group_size, dtype, multiply):
     layers = [quantized(inputs, width, group_size, dtype, width == 24) for width in (148, 24, 4)]
-    x = mx.random.normal((rows, 1, inputs)).astype(dtype)
+    x = mx.random.normal((1, 1, inputs)).astype(dtype)
     for layer, output in zip(layers, multiply(layers, x), strict=True):
         assert relative_error(output, float32_copy(layer)(x)) < TOLERANCE
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_a_gated_activation_combines_two_matrices(rows, multiply):
+def test_a_gated_activation_combines_two_matrices(multiply):
     gate, up = (quantized(4096, 76, bias=True) for _ in range(2))
-    x = mx.random.normal((rows, 4096)).astype(mx.bfloat16)
+    x = mx.random.normal((1, 4096)).astype(mx.bfloat16)
     (output,) = multiply([gate, up], x, ACTIVATIONS["swiglu"])
     assert relative_error(output, swiglu(float32_copy(gate)(x), float32_copy(up)(x))) < TOLERANCE
 

@@ -1,4 +1,4 @@
-"""Generate and launch the matmul kernel of linear.cuh and the GEMV kernel of matvec.cuh."""
+"""Generate and launch the matmul kernels of linear.cuh, few_rows.cuh and matvec.cuh."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -6,10 +6,11 @@ from functools import cache
 import mlx.core as mx
 
 from launcher.engine.backends.activations import GatedActivation
-from launcher.engine.backends.cuda import matvec, tiling
+from launcher.engine.backends.cuda import tiling
+from launcher.engine.backends.cuda.few_rows import FewRowsTiling, few_rows_tiling
 from launcher.engine.backends.cuda.formats import FIELDS, Format, Matrix
-from launcher.engine.backends.cuda.kernel import Kernel, is_bf16
-from launcher.engine.backends.cuda.matvec import MatvecTiling
+from launcher.engine.backends.cuda.kernel import Dimensions, Kernel, is_bf16
+from launcher.engine.backends.cuda.matvec import MatvecTiling, matvec_tiling
 from launcher.engine.backends.cuda.moe_router import ExpertGroups
 from launcher.engine.backends.cuda.tiling import Tiling
 
@@ -19,7 +20,6 @@ _Signatures = tuple[tuple[int, tuple[str, ...]], ...]  # for each matrix: its wi
 _Product = tuple[tuple[str, ...], tuple[str, ...], str]
 _DENSE: _Product = ("x",), ("rows",), "dense_product<P>(x, rows, matrices, gate, outs);"
 _SPLIT_INPUTS = 1024  # what each split of `partial_sums` should take
-_MAX_SPLITS = 8
 
 
 class Matmul:
@@ -41,25 +41,27 @@ class Matmul:
         self.widths = widths[:1] if activation else widths  # the width of each result
         self._weight_rows = sum(matrix.outputs for matrix in matrices)
         self._num_steps = -(-self.inputs // self.format.step)
-        self._matvecs = {  # by the number of rows
-            num_rows: matvec.matvec_tiling(
-                self.format, self.inputs, self.widths, 2 if activation else 1, num_rows
-            )
-            for num_rows in range(1, matvec.MAX_ROWS + 1)
-        }
+        self._matvec = matvec_tiling(self.format, self.inputs, self.widths, 2 if activation else 1)
 
     def __call__(self, x: mx.array) -> list[mx.array]:
-        """Return `x @ W.T`, plus any bias, for each matrix. A few rows may take the GEMV."""
+        """Return `x @ W.T`, plus any bias, for each matrix."""
         num_rows = self._count_rows(x)
-        dtype = self.format.dtype
-        if matvec_tiles := self._matvecs.get(num_rows):
-            return self._multiply_few_rows(x, matvec_tiles)
-        tiles, num_splits = tiling.for_dense(
-            num_rows, self._weight_rows, self._num_steps, not self._activation
-        )
-        outputs = self._multiply_dense(x, tiles, num_splits)
+        is_gated = bool(self._activation)
+        if num_rows == 1 and self._matvec:
+            return self._multiply_one_row(x, self._matvec)
+        if few := few_rows_tiling(self.format, self.inputs, self.widths, is_gated, num_rows):
+            num_splits = few.splits
+            kernel = _few_rows_kernel(
+                self.format, self.inputs, self._signatures, self._activation, few
+            )
+            outputs = self._launch(kernel, x, num_splits, (few.blocks, num_splits, 1))
+        else:
+            tiles, num_splits = tiling.for_dense(
+                num_rows, self._weight_rows, self._num_steps, not is_gated
+            )
+            outputs = self._multiply_dense(x, tiles, num_splits)
         if num_splits > 1:
-            return [partial_sums.sum(-2).astype(dtype) for partial_sums in outputs]
+            return [partial_sums.sum(-2).astype(self.format.dtype) for partial_sums in outputs]
         return outputs
 
     def partial_sums(self, x: mx.array) -> mx.array:
@@ -68,7 +70,7 @@ class Matmul:
         This suits a router, whose few outputs would leave most of the GPU idle.
         """
         tiles, _ = tiling.for_dense(self._count_rows(x), self._weight_rows, self._num_steps, False)
-        num_splits = min(max(self.inputs // _SPLIT_INPUTS, 2), _MAX_SPLITS)
+        num_splits = min(max(self.inputs // _SPLIT_INPUTS, 2), tiling.MAX_SPLITS)
         return self._multiply_dense(x, tiles, num_splits)[0]
 
     def by_head(self, x: mx.array) -> mx.array:
@@ -92,7 +94,9 @@ class Matmul:
         share.
         """
         choices = groups.choices
-        tiles = tiling.fit_to_device(tiling.for_experts(groups.rows, self._num_steps), self.format)
+        tiles = tiling.for_few_experts(
+            groups.rows, len(groups.table) * self._weight_rows, self._num_steps, self.format
+        ) or tiling.fit_to_device(tiling.for_experts(groups.rows, self._num_steps), self.format)
         choices_per_row = choices.size // self._count_rows(x)
         call = (
             f"expert_product<P, {choices_per_row}>(x, (unsigned*)batches, matrices, gate, *outs);"
@@ -110,17 +114,22 @@ class Matmul:
         return bool(x.size and x.dtype == self.format.dtype)
 
     def _multiply_dense(self, x: mx.array, tiles: Tiling, num_splits: int) -> list[mx.array]:
-        """Launch the dense matmul. With split-K it gives float32 partial sums, on an extra axis."""
-        num_rows = self._count_rows(x)
         tiles = tiling.fit_to_device(tiles, self.format)
+        blocks = -(-self._count_rows(x) // tiles.rows), self._num_output_blocks(tiles), num_splits
+        return self._launch(self._kernel(tiles, num_splits, _DENSE), x, num_splits, blocks)
+
+    def _launch(
+        self, kernel: Kernel, x: mx.array, num_splits: int, blocks: Dimensions
+    ) -> list[mx.array]:
+        """Launch a dense matmul. With split-K it gives float32 partial sums, on an extra axis."""
         split_axis = (num_splits,) if num_splits > 1 else ()
         output_dtype = mx.float32 if num_splits > 1 else self.format.dtype
-        return self._kernel(tiles, num_splits, _DENSE)(
+        return kernel(
             [x, *self._arrays],
             [(*x.shape[:-1], *split_axis, width) for width in self.widths],
             [output_dtype] * len(self.widths),
-            [num_rows],
-            (-(-num_rows // tiles.rows), self._num_output_blocks(tiles), num_splits),
+            [self._count_rows(x)],
+            blocks,
         )
 
     def _kernel(self, tiles: Tiling, num_splits: int, product: _Product) -> Kernel:
@@ -128,7 +137,7 @@ class Matmul:
             self.format, self.inputs, self._signatures, self._activation, tiles, num_splits, product
         )
 
-    def _multiply_few_rows(self, x: mx.array, tiles: MatvecTiling) -> list[mx.array]:
+    def _multiply_one_row(self, x: mx.array, tiles: MatvecTiling) -> list[mx.array]:
         kernel = _matvec_kernel(self.format, self.inputs, self._signatures, self._activation, tiles)
         return kernel(
             [x, *self._arrays],
@@ -177,6 +186,25 @@ def _matmul_kernel(
 
 
 @cache
+def _few_rows_kernel(
+    weight_format: Format,
+    num_inputs: int,
+    signatures: _Signatures,
+    activation: GatedActivation | None,
+    tiles: FewRowsTiling,
+) -> Kernel:
+    """Instantiate the kernel that keeps a few rows of the input in registers."""
+    shared_bytes = tiles.shared_bytes(weight_format)
+    arrays, body = _declare_matrices(signatures, activation)
+    body += f"""few_rows<{is_bf16(weight_format.dtype)}, {weight_format.group_size}, {num_inputs},
+        {2 if activation else 1}, {tiles.columns}, {tiles.warp_inputs}, {tiles.warps},
+        {tiles.stages}, {shared_bytes}>(x, rows, matrices, gate, outs);"""
+    headers = "rows formats staging linear few_rows"
+    threads = 32 * tiles.warps
+    return Kernel(headers, ["x", *arrays], ["rows"], threads, body, shared_bytes, early=True)
+
+
+@cache
 def _matvec_kernel(
     weight_format: Format,
     num_inputs: int,
@@ -189,7 +217,7 @@ def _matvec_kernel(
     shared_bytes = tiles.shared_bytes(weight_format, matrices_per_result)
     arrays, body = _declare_matrices(signatures, activation)
     body += f"""matvec<{is_bf16(weight_format.dtype)}, {weight_format.group_size}, {num_inputs},
-        {matrices_per_result}, {tiles.rows}, {tiles.outputs}, {tiles.stages},
+        {matrices_per_result}, {tiles.outputs}, {tiles.stages},
         {shared_bytes}>(x, matrices, gate, outs);"""
     headers = "rows staging linear matvec"
     return Kernel(headers, ["x", *arrays], [], 32 * tiles.warps, body, shared_bytes, early=True)

@@ -1,9 +1,9 @@
-// GEMV: a few rows of x times 4-bit affine weights, to decode one sequence or verify its drafts.
+// GEMV: one row of x times 4-bit affine weights, to decode one sequence.
 //
 // Dequantizing weights for the tensor cores takes so many instructions that linear.cuh cannot
-// saturate the memory bandwidth. Here each thread keeps one run of 32 inputs of each row of x in
-// registers, as 16-bit integers, and takes its integer dot product with the packed codes of one row
-// of W after another. The scale and the zero are applied once to each run's sum.
+// saturate the memory bandwidth. Here each thread keeps one run of 32 inputs in registers, as 16-bit
+// integers, and takes its integer dot product with the packed codes of one row of W after another.
+// The scale and the zero are applied once to each run's sum.
 
 // A run of x in fixed point. The largest input gets 15 bits, so any input's error is at most 2^-15
 // of the largest. This is less than the error of rounding each weight to a 16-bit float.
@@ -61,19 +61,17 @@ __device__ __forceinline__ float sum_four(const float (&values)[4]) {
   return lanes_sum<8>(trade(trade(values[0], values[2], 16), trade(values[1], values[3], 16), 8));
 }
 
-// Compute OUTPUTS consecutive outputs of ROWS rows in each block. A warp takes 1,024 of the inputs.
+// Compute OUTPUTS consecutive outputs in each block. A warp takes 1,024 of the inputs.
 // A turn (one iteration of the main loop) takes four rows of weights: with a gated activation, two from each
 // matrix. Each warp copies its part of those rows into its own ring buffer of STAGES turns, so
 // warps do not wait for one another until the end.
-template <bool BF16, int GROUP, int INPUTS, int JOINED, int ROWS, int OUTPUTS, int STAGES, int SHARED_BYTES, typename Gate, int COUNT>
+template <bool BF16, int GROUP, int INPUTS, int JOINED, int OUTPUTS, int STAGES, int SHARED_BYTES, typename Gate, int COUNT>
 __device__ __forceinline__ void matvec(const void* x, const Matrix (&matrices)[COUNT], Gate gate, void* const* outs) {
   constexpr int WARPS = cover(INPUTS, 1024), TURN_OUTPUTS = 4 / JOINED;
   constexpr int CODE_ROW = INPUTS / 2, SCALE_ROW = INPUTS / GROUP * 2, SCALE_SLICE = 1024 / GROUP * 2;
   constexpr int STAGE = 4 * 512 + 8 * SCALE_SLICE, UNIT = SCALE_SLICE / 4;
-  // A block of many warps has too few registers to hold a whole turn's weights beside several rows.
-  constexpr bool HOLDS_TURN = ROWS == 1 || WARPS <= 8;
   static_assert(OUTPUTS % TURN_OUTPUTS == 0 && SCALE_ROW % UNIT == 0, "copies must be whole");
-  static_assert(WARPS * (STAGES * STAGE + 4 * OUTPUTS * JOINED * ROWS) <= SHARED_BYTES, "the stages and the sums must fit");
+  static_assert(WARPS * (STAGES * STAGE + 4 * OUTPUTS * JOINED) <= SHARED_BYTES, "the stages and the sums must fit");
 
   Matrix chosen[] = {matrices[0], matrices[COUNT - 1]};
   void* out = outs[0];
@@ -103,11 +101,10 @@ __device__ __forceinline__ void matvec(const void* x, const Matrix (&matrices)[C
 #pragma unroll
   for (int turn = 0; turn < STAGES; turn++) begin_turn(turn, turn);
   wait_for_inputs();
-  FixedRun<BF16> runs[ROWS];
-#pragma unroll
-  for (int r = 0; r < ROWS; r++) runs[r].load((const uint4*)x + r * (INPUTS / 8) + threadIdx.x * 4, has_run);
+  FixedRun<BF16> run;
+  run.load((const uint4*)x + threadIdx.x * 4, has_run);
 
-  auto sums = (float(*)[OUTPUTS * JOINED * ROWS])(shared_memory() + WARPS * STAGES * STAGE);
+  auto sums = (float(*)[OUTPUTS * JOINED])(shared_memory() + WARPS * STAGES * STAGE);
 #pragma unroll 1
   for (int turn = 0, stage = 0; turn < turns; turn++, stage = stage + 1 < STAGES ? stage + 1 : 0) {
     wait_for_groups<STAGES - 1>();
@@ -115,39 +112,29 @@ __device__ __forceinline__ void matvec(const void* x, const Matrix (&matrices)[C
     const char* buffer = shared_memory() + (warp * STAGES + stage) * STAGE;
     uint4 codes[4];
     half_bits factors[8];
-    auto read = [&](int row) {
+#pragma unroll
+    for (int row = 0; row < 4; row++) {
       codes[row] = ((const uint4*)buffer)[row * 32 + lane];
 #pragma unroll
       for (int i = 2 * row; i < 2 * row + 2; i++) factors[i] = ((const half_bits*)(buffer + 2048 + i * SCALE_SLICE))[lane * 32 / GROUP];
-    };
-    if (HOLDS_TURN) {
-#pragma unroll
-      for (int row = 0; row < 4; row++) read(row);
-      __syncwarp();
-      begin_turn(turn + STAGES, stage);
     }
+    __syncwarp();
+    begin_turn(turn + STAGES, stage);
     float dots[4];
 #pragma unroll
-    for (int i = 0; i < 4 * ROWS; i++) {
-      const int row = i / ROWS;
-      if (!HOLDS_TURN && i % ROWS == 0) read(row);
-      dots[i % 4] = runs[i % ROWS].dot(codes[row], to_float<BF16>(factors[2 * row]), to_float<BF16>(factors[2 * row + 1]));
-      if (i % 4 < 3) continue;
-      const float total = sum_four(dots);
-      if (lane % 8 == 0) sums[warp][turn * 4 * ROWS + i - 3 + lane / 8] = total;
-    }
-    if (!HOLDS_TURN) __syncwarp(), begin_turn(turn + STAGES, stage);
+    for (int row = 0; row < 4; row++) dots[row] = run.dot(codes[row], to_float<BF16>(factors[2 * row]), to_float<BF16>(factors[2 * row + 1]));
+    const float total = sum_four(dots);
+    if (lane % 8 == 0) sums[warp][turn * 4 + lane / 8] = total;
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < outputs * ROWS; i += 32 * WARPS) {
-    const int output = i / ROWS, r = i % ROWS;
+  for (int output = threadIdx.x; output < outputs; output += 32 * WARPS) {
     float totals[JOINED] = {};
 #pragma unroll
     for (int m = 0; m < JOINED; m++) {
       if (chosen[m].bias) totals[m] = to_float<BF16>(chosen[m].bias[first_output + output]);
 #pragma unroll
-      for (int w = 0; w < WARPS; w++) totals[m] += sums[w][(output * JOINED + m) * ROWS + r];
+      for (int w = 0; w < WARPS; w++) totals[m] += sums[w][output * JOINED + m];
     }
-    ((half_bits*)out)[r * chosen->outputs + first_output + output] = to_pair<BF16>(gate(totals[0], totals[JOINED - 1]), 0);
+    ((half_bits*)out)[first_output + output] = to_pair<BF16>(gate(totals[0], totals[JOINED - 1]), 0);
   }
 }

@@ -1,6 +1,6 @@
-"""Decide which matmuls of few rows go to the GEMV kernel of matvec.cuh, and choose its tiling.
+"""Decide which matmuls of one row go to the GEMV kernel of matvec.cuh, and choose its tiling.
 
-The constants were chosen by timing complete decode steps on an H100, with one row.
+The constants were chosen by timing complete decode steps on an H100.
 """
 
 import math
@@ -10,12 +10,8 @@ from typing import NamedTuple
 from launcher.engine.backends.cuda import device
 from launcher.engine.backends.cuda.formats import Format
 
-# Inputs with more rows go to the tensor cores. The kernel takes up to 4, but each row adds as much
-# arithmetic as the first: by a count of instructions, 3 no longer keep up with an H200's memory.
-MAX_ROWS = 2
-
 _WARP_INPUTS = 1024  # inputs that one warp takes
-_MAX_WARPS = {1: 32, 2: 28, 3: 20, 4: 20}  # by rows: the most whose registers fit a multiprocessor
+_MAX_WARPS = 32  # the most whose registers fit a multiprocessor
 _TURN_ROWS = 4  # rows of weights in a turn, which is one iteration of the main loop
 _INPUT_MULTIPLE = 256  # so that a row of scales is a whole number of copies
 
@@ -35,14 +31,12 @@ class MatvecTiling(NamedTuple):
     warps: int
     outputs: int
     stages: int
-    rows: int = 1  # of the input
 
     def shared_bytes(self, weight_format: Format, matrices_per_result: int) -> int:
         """Return a block's shared memory: each warp's staged codes, scales and zeros, and sums."""
         row_bytes = _WARP_INPUTS // 2 + 4 * _WARP_INPUTS // weight_format.group_size
         return self.warps * (
-            self.stages * _TURN_ROWS * row_bytes
-            + 4 * self.rows * self.outputs * matrices_per_result
+            self.stages * _TURN_ROWS * row_bytes + 4 * self.outputs * matrices_per_result
         )
 
     def blocks(self, widths: Sequence[int]) -> int:
@@ -51,11 +45,7 @@ class MatvecTiling(NamedTuple):
 
 
 def matvec_tiling(
-    weight_format: Format,
-    num_inputs: int,
-    widths: Sequence[int],
-    matrices_per_result: int,
-    num_rows: int = 1,
+    weight_format: Format, num_inputs: int, widths: Sequence[int], matrices_per_result: int
 ) -> MatvecTiling | None:
     """Return the tiling for results of these widths, or None if the kernel cannot take them.
 
@@ -66,7 +56,7 @@ def matvec_tiling(
     if (
         (weight_format.mode, weight_format.bits) != ("affine", 4)
         or num_inputs % _INPUT_MULTIPLE
-        or num_warps > _MAX_WARPS[num_rows]
+        or num_warps > _MAX_WARPS
     ):
         return None
     if any(width % turn_outputs for width in widths):
@@ -85,11 +75,11 @@ def matvec_tiling(
         turns = turns_to_fit(1, _LONE_MAX_TURNS)
         max_stages = _LONE_STAGES
     else:
-        turns = turns_to_fit(_MAX_WARPS[num_rows] // num_warps, _MAX_TURNS)
+        turns = turns_to_fit(_MAX_WARPS // num_warps, _MAX_TURNS)
         turns = max(turns, turns_to_fit(_FEW_WARPS // num_warps, _MIN_TURNS))
         max_stages = _STAGES
     for stages in range(min(turns, max_stages), 0, -1):
-        tiles = MatvecTiling(num_warps, turns * turn_outputs, stages, num_rows)
+        tiles = MatvecTiling(num_warps, turns * turn_outputs, stages)
         if gpu.resident_blocks(tiles.shared_bytes(weight_format, matrices_per_result)):
             return tiles
     return None

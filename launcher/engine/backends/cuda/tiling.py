@@ -15,10 +15,10 @@ from launcher.engine.backends.cuda import device
 from launcher.engine.backends.cuda.formats import Format
 
 MAX_GRAPH_TOKENS = 128  # the largest forward pass that is captured; a larger is not CPU-bound
+MAX_SPLITS = 8  # the largest split-K factor
+NARROW_WEIGHT_ROWS = 1024
 
-_SPLITS = (1, 2, 4, 8)  # the split-K factors
 _MIN_TURNS_PER_SPLIT = 2  # iterations of the main loop that each split must have
-_NARROW_WEIGHT_ROWS = 1024
 _WIDE_WEIGHT_ROWS = 16384
 
 
@@ -83,13 +83,14 @@ _SPLIT_ROWS = _MANY_ROWS._replace(stages=3)
 _LONG_EXPERTS = Tiling(2, 1, 1, 4, 2)  # few tokens per expert, and many inputs
 _SHORT_EXPERTS = Tiling(2, 1, 2, 2, 2)  # few tokens per expert, and few inputs
 _BUSY_EXPERTS = Tiling(2, 8, 4, 1, 2)  # many tokens per expert
+_FEW_EXPERTS = Tiling(2, 1, 1, 4, 3), Tiling(2, 1, 2, 2, 3)  # in order of preference
 
 
 def for_dense(
     num_rows: int, weight_rows: int, num_steps: int, may_split: bool
 ) -> tuple[Tiling, int]:
     """Return the tiling and the split-K factor for a dense layer's matmul."""
-    is_narrow = weight_rows <= _NARROW_WEIGHT_ROWS and num_rows <= _MANY_ROWS.rows
+    is_narrow = weight_rows <= NARROW_WEIGHT_ROWS and num_rows <= _MANY_ROWS.rows
     if num_rows <= _MANY_OUTPUTS.rows and weight_rows >= _WIDE_WEIGHT_ROWS:
         return _MANY_OUTPUTS, 1
     if num_rows <= _FEW_ROWS.rows or is_narrow:
@@ -104,9 +105,7 @@ def for_dense(
         3 * device.current().multiprocessors * _MANY_ROWS.weight_rows // weight_rows
     )
     max_splits = num_steps // (_MANY_ROWS.along * _MIN_TURNS_PER_SPLIT)
-    splits = max(
-        factor for factor in _SPLITS if factor == 1 or factor <= min(splits_to_fill_gpu, max_splits)
-    )
+    splits = 1 << max(min(splits_to_fill_gpu, max_splits, MAX_SPLITS), 1).bit_length() - 1
     tiles = _SPLIT_ROWS if splits > 1 else _MANY_ROWS
     return tiles, splits
 
@@ -148,3 +147,19 @@ def for_experts(group_rows: int, num_steps: int) -> Tiling:
     return next(
         tiles for tiles in (small_tiling, _MANY_ROWS, _BUSY_EXPERTS) if tiles.rows == group_rows
     )
+
+
+def for_few_experts(
+    group_rows: int, weight_rows: int, num_steps: int, weight_format: Format
+) -> Tiling | None:
+    """Return a tiling with a deeper pipeline, if all of a grouped matmul's blocks then run at once.
+
+    Such a matmul takes as long as one block does. `weight_rows` counts those of every group.
+    """
+    gpu = device.current()
+    for tiles in _FEW_EXPERTS:
+        tiles = tiles._replace(stages=min(tiles.stages, math.ceil(num_steps / tiles.along) + 1))
+        max_blocks = gpu.multiprocessors * gpu.resident_blocks(tiles.shared_bytes(weight_format))
+        if group_rows == tiles.rows and weight_rows <= max_blocks * tiles.weight_rows:
+            return tiles
+    return None
