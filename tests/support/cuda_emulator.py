@@ -33,6 +33,7 @@ def install(patch):
     patch(context, "copy_to_device", upload)
     patch(context, "page_locked_buffer", lambda num_bytes: np.empty(num_bytes, np.uint8))
     patch(driver, "download", download)
+    patch(driver, "Event", Event)
     patch(mx, "argpartition", lambda a, kth, axis=-1: mx.argsort(a, axis))  # as MLX does on CUDA
 
 
@@ -122,6 +123,16 @@ class Graph:
     def launch(self):
         for node in self.nodes:
             run(*node)
+
+
+class Event:
+    """Stands in for `driver.Event`. A kernel has finished by the time that its launch returns."""
+
+    def record(self):
+        pass
+
+    def wait(self):
+        pass
 
 
 def download(address, nbytes):

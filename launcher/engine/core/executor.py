@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, chain, pairwise
 
 import mlx.core as mx
+import numpy as np
 
 from launcher.engine.core.allocator import Allocator
 from launcher.engine.model.backend import choose_sampler
 from launcher.engine.model.runner import ModelRunner
-from launcher.engine.model.sampling import SamplerOutput, Upload
+from launcher.engine.model.sampling import Readable, SamplerOutput, Upload
 from launcher.engine.protocol.request import Failure, Token
 from launcher.engine.protocol.scheduler_output import (
     DRAFT_NAN,
@@ -20,7 +22,7 @@ from launcher.engine.protocol.scheduler_output import (
 )
 from launcher.engine.sample.batch_sampler import BatchSampler
 from launcher.engine.sample.logprobs import ModelForward, compute_prompt_logprobs
-from launcher.engine.spec_decode.proposer import Proposer
+from launcher.engine.spec_decode.proposer import Proposer, SampleDrafts
 
 Pending = Callable[[], ModelRunnerOutput]  # call it to wait for a step's output
 
@@ -86,36 +88,39 @@ class Executor:
         batch, input_ids = self._prepare_inputs(batch, continues)
         output.scheduled_seqs = [*batch, *logprob_chunks]
         output.draft_prefilled = _num_proposals(batch) == 0 < _num_proposals(scheduled_seqs)
+        # A decoding sequence has one row of logits for each input token, draft tokens included.
+        decoding = [(seq.sampling_state.key, seq) for seq in batch if seq.sampling_state]
+        verified_ids = input_ids if any(seq.num_draft_tokens for seq in batch) else None
+        needs_masks = self._sampler.needs_masks(decoding)
+        # Masks are computed from the input while the model runs, so then its copy goes first.
+        host_input_ids = self._copy_for_host(verified_ids) if needs_masks else None
         logits, pending_state = forward(batch, input_ids)
         if scheduled_seqs:
             self.allocator.count_step()
         if logits is None:
             return (lambda: output) if output.prompt_logprobs else None
 
-        # A decoding sequence has one row of logits for each input token, draft tokens included.
-        decoding = [(seq.sampling_state.key, seq) for seq in batch if seq.sampling_state]
-        # The host needs the input to verify draft tokens. On CUDA, reading an array moves its
-        # buffer, so the host gets a copy.
-        host_input_ids = None
-        if input_ids is not None and len(input_ids) > len(decoding):
-            host_input_ids = input_ids.astype(mx.int32)
-
         masks: list[Mask | None] = []
-        if self._sampler.needs_masks(decoding):
-            mx.async_eval(host_input_ids)
-            mx.async_eval(logits, pending_state)  # the masks are computed while this runs
+        if needs_masks:
+            mx.async_eval(logits, pending_state)
             mask_inputs = host_input_ids
             if continues and self._last_sampled:
                 mask_inputs = self._last_sampled.host_tokens
             mask_input_ids = [] if mask_inputs is None else mask_inputs.tolist()
             masks, failures = self._sampler.compute_masks(decoding, mask_input_ids)
             output.sampled |= failures
+        else:
+            host_input_ids = self._copy_for_host(verified_ids)
 
         sampled = self._sampler.sample(logits, decoding, input_ids, masks, self._upload)
-        self._last_sampled = sampled
         del logits
-        mx.async_eval(sampled.arrays, pending_state, host_input_ids)
+        if self.runner.graph_runner:
+            sampled = sampled.downloaded(self.runner.graph_runner.start_download)
+        self._last_sampled = sampled
+        mx.async_eval(sampled.arrays, pending_state)
         self.proposer.observe([seq for _, seq in decoding], sampled.tokens)
+        if verified_ids is not None:
+            self.proposer.draft_ahead(verified_ids, self._sample_drafts)
         return partial(self._collect_output, output, decoding, sampled, host_input_ids)
 
     def reset(self) -> None:
@@ -144,6 +149,20 @@ class Executor:
     def _upload(self) -> Upload:
         return self.runner.graph_runner.upload if self.runner.graph_runner else mx.array
 
+    @property
+    def _sample_drafts(self) -> SampleDrafts:
+        return partial(self._sampler.sample_drafts, upload=self._upload)
+
+    def _copy_for_host(self, token_ids: mx.array | None) -> Readable | None:
+        """Start making a copy that the host may read. On CUDA, a read moves an array's buffer."""
+        if token_ids is None:
+            return None
+        if self.runner.graph_runner:
+            return self.runner.graph_runner.start_download(token_ids)
+        copy = token_ids.astype(mx.int32)
+        mx.async_eval(copy)
+        return copy
+
     def _prepare_inputs(
         self, scheduled_seqs: list[ScheduledSeq], continues: bool
     ) -> tuple[list[ScheduledSeq], mx.array | None]:
@@ -156,31 +175,32 @@ class Executor:
             return scheduled_seqs, self._last_sampled.tokens
         if not any(scheduled.num_draft_tokens for scheduled in scheduled_seqs):
             return scheduled_seqs, None
+        if (ready_ids := self.proposer.ready_inputs(scheduled_seqs)) is not None:
+            return scheduled_seqs, ready_ids
         requested = [scheduled for scheduled in scheduled_seqs if scheduled.needs_proposal]
-        sample = partial(self._sampler.sample_drafts, upload=self._upload)
-        drafts = self.proposer.propose(requested, sample) if requested else {}
+        drafts = self.proposer.propose(requested, self._sample_drafts) if requested else {}
+        known = [(*scheduled.tokens, *scheduled.draft_token_ids) for scheduled in scheduled_seqs]
+        known_ids = self._upload(np.array(list(chain(*known)), np.uint32))
         batch, input_ids = [], []
-        for scheduled in scheduled_seqs:
-            input_ids.append(mx.array([*scheduled.tokens, *scheduled.draft_token_ids], mx.uint32))
+        bounds = pairwise(accumulate(map(len, known), initial=0))
+        for scheduled, (start, stop) in zip(scheduled_seqs, bounds, strict=True):
+            input_ids.append(known_ids[start:stop])
             num_draft_tokens = len(scheduled.draft_token_ids)
             if scheduled.needs_proposal and scheduled.key in drafts:
                 input_ids.append(drafts[scheduled.key])
                 num_draft_tokens = len(drafts[scheduled.key])
             batch.append(scheduled._replace(num_draft_tokens=num_draft_tokens))
-        return batch, mx.concatenate(input_ids)
+        return batch, mx.concatenate(input_ids) if drafts else known_ids
 
     def _collect_output(
         self,
         output: ModelRunnerOutput,
         decoding: list[tuple[int, ScheduledSeq]],
         sampled: SamplerOutput,
-        host_input_ids: mx.array | None,
+        host_input_ids: Readable | None,
     ) -> ModelRunnerOutput:
         """Wait for the sampled tokens, verify the draft tokens, and fill in `output`."""
-        # The graph runner's download is quicker than a plain read, but would wait for an
-        # overlapping step. Only a cluster uses it, since its steps never overlap.
-        graph_runner = self.runner.graph_runner if self.distributed_forward else None
-        row_tokens = sampled.read(graph_runner.download if graph_runner else None)
+        row_tokens = sampled.read()
         input_ids = host_input_ids.tolist() if host_input_ids is not None else []
         start = 0
         for key, scheduled in decoding:

@@ -28,6 +28,9 @@ class ForwardBatch:
     is_draft: bool = False  # a draft head's pass, which leaves the stores' upkeep to the model's
     rope_shifts: Sequence[int] = ()  # see `ScheduledSeq.rope_shift`; empty if all are 0
     bidirectional: Bidirectional = None  # set for a pass of one picture's tokens
+    # What the device takes off `context_lens`, in a graph's decode pass on paged stores. It has an
+    # entry for each sequence that is not padding.
+    num_rejected: mx.array | None = None
 
     @cached_property
     def rope_starts(self) -> Sequence[int]:

@@ -11,8 +11,8 @@ So a row's token depends neither on the other rows nor on the sampler, up to rou
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -20,10 +20,32 @@ import numpy as np
 from launcher.engine.protocol.request import Token
 
 Upload = Callable[[np.ndarray], mx.array]
-Download = Callable[[mx.array], np.ndarray]
 Column = TypeVar("Column")
 
 NO_TOKEN = 2**32 - 1  # marks a row whose logits were NaN or infinite
+
+
+class Readable(Protocol):
+    """An array, or a copy of one that is on its way to the host."""
+
+    def tolist(self) -> Any:
+        """Wait for the values, and return them."""
+
+
+class Acceptance(NamedTuple):
+    """The outcome of a verification for each of its sequences, as the device has it."""
+
+    rows: mx.array  # the last row whose sampled token is valid
+    num_rejected: mx.array  # how many rows follow that one
+    # The valid sampled tokens, padded on the left with NO_TOKEN to the most rows of a sequence.
+    tokens: mx.array
+
+
+class UniformChoice(NamedTuple):
+    """The random numbers of rows whose positions only the device knows."""
+
+    candidates: np.ndarray  # several for each row, in float32
+    indices: mx.array  # which of them each row takes, in int32
 
 
 class RowParams(NamedTuple, Generic[Column]):
@@ -62,6 +84,9 @@ class SamplingMetadata:
     input_ids: mx.array | None = None  # each row's input token; None if no row has pending tokens
     biases: mx.array | None = None  # rows of logit biases; the first is all zeros
     masks: np.ndarray | None = None  # a bit for each token of each row, in 32-bit words
+    # Set only for drafts that are made on a `GraphRunner`'s `Acceptance`. It replaces `uniform`.
+    # `input_ids` then has several columns, in which NO_TOKEN counts for nothing.
+    uniforms: UniformChoice | None = None
 
     @property
     def all_greedy(self) -> bool:
@@ -84,22 +109,29 @@ class SamplerOutput:
 
     tokens: mx.array  # the next step's input
     # A copy for the host, with NO_TOKEN for failed rows. On CUDA, a read moves an array's buffer.
-    host_tokens: mx.array
+    host_tokens: Readable
     # For each row, in float32: the token's log-probability, the ids of the `max_logprobs` most
     # likely tokens in descending order, and their log-probabilities.
-    logprobs: mx.array | None = None
+    logprobs: Readable | None = None
     num_logprobs: Sequence[int | None] = ()
 
     @property
-    def arrays(self) -> list[mx.array | None]:
-        return [self.tokens, self.host_tokens, self.logprobs]
+    def arrays(self) -> list[mx.array]:
+        results = self.tokens, self.host_tokens, self.logprobs
+        return [result for result in results if isinstance(result, mx.array)]
 
-    def read(self, download: Download | None = None) -> list[Token | None]:
+    def downloaded(self, start_download: Callable[[mx.array], Readable]) -> "SamplerOutput":
+        """Return the same output, with what the host reads on its way there."""
+        host_tokens, logprobs = self.host_tokens, self.logprobs
+        if isinstance(logprobs, mx.array):
+            logprobs = start_download(logprobs)
+        if isinstance(host_tokens, mx.array):
+            host_tokens = start_download(host_tokens)
+        return replace(self, host_tokens=host_tokens, logprobs=logprobs)
+
+    def read(self) -> list[Token | None]:
         """Wait for the device, and return each row's token, or None if its logits were NaN."""
-        if download:
-            token_ids = download(self.host_tokens).view(np.uint32).tolist()
-        else:
-            token_ids = self.host_tokens.tolist()
+        token_ids = self.host_tokens.tolist()
         tokens = [None if token_id == NO_TOKEN else Token(token_id) for token_id in token_ids]
         if self.logprobs is None:
             return tokens

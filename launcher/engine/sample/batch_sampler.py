@@ -7,6 +7,7 @@ under speculative decoding, and a rejected draft token leaves nothing to undo he
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from random import Random
 from typing import NamedTuple
 
@@ -14,10 +15,12 @@ import mlx.core as mx
 import numpy as np
 
 from launcher.engine.model.sampling import (
+    Acceptance,
     RowParams,
     Sampler,
     SamplerOutput,
     SamplingMetadata,
+    UniformChoice,
     Upload,
 )
 from launcher.engine.protocol.request import Failure, SamplingParams
@@ -135,14 +138,17 @@ class BatchSampler:
         self,
         logits: mx.array,
         draft_rows: Sequence[DraftRow],
-        previous_drafts: mx.array | None,
+        pending_ids: mx.array | None,
         upload: Upload,
+        acceptance: Acceptance | None = None,
     ) -> mx.array:
         """Return a lazy draft token for each row of a drafter's logits.
 
         Each is sampled with the settings and the random number that the target model will have at
         its position, so similar logits give the same token. Masks and biases are left out, and of
-        the earlier draft tokens the penalties count only each row's in `previous_drafts`.
+        the tokens that only the device has, the penalties count each row's in `pending_ids`.
+
+        With `acceptance`, the rows are placed as if it had rejected no token.
         """
         states = [seq.sampling_state for seq, _ in draft_rows if seq.sampling_state]
         histories = list(map(self._history_of, states))
@@ -151,10 +157,11 @@ class BatchSampler:
             return self._sampler(logits, SamplingMetadata(self._vocab_size), upload).tokens
         if (num_missing := self._vocab_size - logits.shape[1]) > 0:  # a draft model's may be fewer
             logits = mx.pad(logits, [(0, 0), (0, num_missing)], constant_values=-mx.inf)
+        num_pending = 0 if pending_ids is None else pending_ids.size // len(draft_rows)
+        positions = [seq.position + 1 + depth for seq, depth in draft_rows]
         rows = []
-        for (seq, depth), state, history in zip(draft_rows, states, histories, strict=True):
-            num_pending = int(history is not None and previous_drafts is not None)
-            row = self._row_params(state, seq.position + 1 + depth, num_pending)
+        for position, state, history in zip(positions, states, histories, strict=True):
+            row = self._row_params(state, position, num_pending if history else 0)
             temperature = row.temperature * _DRAFT_TEMPERATURE_SHARE
             rows.append(row._replace(temperature=temperature, bias_row=0))
         metadata = SamplingMetadata(
@@ -162,7 +169,8 @@ class BatchSampler:
             np.array(rows, np.float32),
             [None] * len(rows),
             token_counts(histories),
-            previous_drafts if any(histories) else None,
+            pending_ids if any(histories) else None,
+            uniforms=_uniform_choice(states, positions, acceptance) if acceptance else None,
         )
         return self._sampler(logits, metadata, upload).tokens
 
@@ -184,7 +192,7 @@ class BatchSampler:
             top_k=params.top_k if is_random and params.top_k < self._vocab_size else 0,
             top_p=params.top_p if is_random else 1,
             log_min_p=math.log(params.min_p) if params.min_p else -math.inf,
-            uniform=Random(f"{params.seed}:{position}").random() if is_random else 0,
+            uniform=_uniform(params.seed, position) if is_random else 0,
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
@@ -206,6 +214,23 @@ class BatchSampler:
             row[:] = np.bincount(list(params.logit_bias), amounts, vocab_size)[:vocab_size]
         # Padding also moves them to the device: CUDA's kernels read an array of the host's slowly.
         return mx.pad(mx.array(biases), [(1, 0), (0, 0)])
+
+
+@lru_cache(maxsize=256)  # seeding is slow, and drafts ask for a position several times
+def _uniform(seed: int | None, position: int) -> float:
+    return Random(f"{seed}:{position}").random()
+
+
+def _uniform_choice(
+    states: Sequence[SamplingState], positions: Sequence[int], acceptance: Acceptance
+) -> UniformChoice:
+    """Give each row the random number of every position to which rejections may take it."""
+    rejections = range(acceptance.tokens.shape[1])
+    candidates = [
+        [_uniform(state.request.sampling.seed, position - count) for count in rejections]
+        for state, position in zip(states, positions, strict=True)
+    ]
+    return UniformChoice(np.array(candidates, np.float32), acceptance.num_rejected)
 
 
 def _may_be_masked(seq: ScheduledSeq) -> bool:

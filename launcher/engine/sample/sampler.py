@@ -46,6 +46,9 @@ def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> Samp
         return sample_argmax(logits[:, : metadata.vocab_size])
     host_params = metadata.params
     params = RowParams(*mx.split(upload(metadata.table), len(host_params), axis=1))
+    if metadata.uniforms:
+        candidates, indices = metadata.uniforms
+        params = params._replace(uniform=take_along_rows(upload(candidates), indices[:, None]))
     tiles = to_tiles(_process_logits(logits, metadata, params, upload))
     logits = tiles.flatten(1)
     tile_maxima = tiles.max(axis=-1)
@@ -126,12 +129,16 @@ def _occurrences(metadata: SamplingMetadata, counts: TokenCounts, upload: Upload
         entries = upload(np.stack([places, counts.occurrences]).astype(np.uint32))
         occurrences = occurrences.at[entries[:1]].add(entries[1:])
     if metadata.input_ids is not None:
-        steps_back = rows[:, None] - rows
+        input_ids = metadata.input_ids.flatten()
+        last_inputs = (rows + 1) * (len(input_ids) // num_rows) - 1
+        steps_back = last_inputs[:, None] - np.arange(len(input_ids))
         is_pending = (steps_back >= 0) & (steps_back < metadata.params.num_pending[:, None])
         counting_rows, input_rows = np.nonzero(is_pending)
         pairs = upload(np.stack([counting_rows * vocab_size, input_rows]).astype(np.uint32))
-        token_ids = mx.minimum(gather_rows(metadata.input_ids, pairs[1:]), vocab_size - 1)
-        occurrences = occurrences.at[pairs[:1] + token_ids.astype(mx.uint32)].add(2)
+        token_ids = gather_rows(input_ids, pairs[1:])
+        amounts = 2 * (token_ids < vocab_size).astype(mx.uint32)
+        token_ids = mx.minimum(token_ids, vocab_size - 1).astype(mx.uint32)
+        occurrences = occurrences.at[pairs[:1] + token_ids].add(amounts)
     return occurrences.reshape(num_rows, vocab_size)
 
 

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from launcher.engine.model.backend import ForwardPass, GraphRunner
 from launcher.engine.model.cache_adapters import AttentionView, CausalMaskSpec
@@ -90,7 +91,9 @@ class BlockRunner(HeadRunner):
     def _block_pass(self, spans: Sequence[Span], first_tokens: Sequence[int]) -> ForwardPass:
         """Return a pass with each store's metadata for the blocks, then for their last tokens."""
         masks = [self.head.mask_token] * (spans[0].length - 1)
-        tokens = mx.array([token for first in first_tokens for token in (first, *masks)], mx.uint32)
+        token_ids = [token for first in first_tokens for token in (first, *masks)]
+        upload = self.graph_runner.upload if self.graph_runner else mx.array
+        tokens = upload(np.array(token_ids, np.uint32))
         blocks = replace(self._batch_of(spans), packed=True)
         metadata = [*self._metadata(blocks, spans), *self._metadata(_last_tokens(blocks), spans)]
         return ForwardPass(tokens, blocks, metadata)

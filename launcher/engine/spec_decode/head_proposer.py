@@ -4,8 +4,10 @@ At position i the head takes the model's hidden state for token i, and token i +
 token i + 2. So the row of the last accepted token gives the first draft token of the next step.
 What rejected rows write to the head's KV is overwritten later.
 
-With graphs, a step is so short that the host's time counts. The head then runs on every row of a
-verification while the host is still reading it. Otherwise it waits to learn which row it needs.
+With graphs, a step is so short that the host's time counts, so the head drafts ahead. It runs on
+every row of a verification, and the device picks each sequence's accepted row and drafts on from
+there. Meanwhile the host reads the verification and launches the next one. Without graphs, the head
+waits to learn which row it needs.
 
 A cached prefix ends in one entry of the head's KV that was computed with the token that followed it
 then. If another follows now, that entry is slightly off, which can only cost some acceptance.
@@ -17,6 +19,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from launcher.engine.model.runner import ForwardOutput
+from launcher.engine.model.sampling import Acceptance
 from launcher.engine.model.selection import Selection
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK, ScheduledSeq, SchedulerOutput
 from launcher.engine.sample.batch_sampler import DraftRow
@@ -43,6 +46,13 @@ class DecodeStep(NamedTuple):
         return {place: row for row, place in enumerate(places)}
 
 
+class DraftedAhead(NamedTuple):
+    """The next step's input for the sequences of a verification."""
+
+    keys: list[int]
+    input_ids: mx.array  # a row for each: its last sampled token, and its draft tokens
+
+
 class HeadProposer(Proposer):
     """Keeps a head's KV level with the model's, and drafts from the model's hidden states.
 
@@ -67,9 +77,13 @@ class HeadProposer(Proposer):
         self._backlog: list[DecodeStep] = []  # one step, or several plain steps of one batch
         self._prediction: Prediction | None = None  # for rows of the last decode step
         self._rows: dict[tuple[int, int], int] = {}  # its rows, by key and position
+        self._verification: DecodeStep | None = None  # between `observe` and `draft_ahead`
+        self._next_depth = 0
+        self._ahead: DraftedAhead | None = None  # takes the place of the prediction
 
     def prepare(self, scheduler_output: SchedulerOutput) -> None:
         """Work off the backlog, while the blocks that it refers to are still its sequences'."""
+        self._next_depth = scheduler_output.next_draft_depth
         if self._backlog:
             last_step = self._backlog[-1]
             self._write_backlog()
@@ -95,7 +109,7 @@ class HeadProposer(Proposer):
     def observe(self, scheduled_seqs: Sequence[ScheduledSeq], sampled: mx.array) -> None:
         hidden = self._hidden
         assert hidden is not None
-        self._hidden = self._prediction = None
+        self._hidden = self._prediction = self._ahead = None
         self._rows = {}
         if self.runner.graph_runner and any(seq.num_draft_tokens for seq in scheduled_seqs):
             self._predict_all_rows(DecodeStep(scheduled_seqs, hidden, sampled))
@@ -106,30 +120,90 @@ class HeadProposer(Proposer):
         mx.async_eval(hidden)
         self._backlog.append(DecodeStep(scheduled_seqs, hidden, sampled))
 
+    def draft_ahead(self, input_ids: mx.array, sample: SampleDrafts) -> None:
+        step, self._verification = self._verification, None
+        graph_runner = self.runner.graph_runner
+        depth = self._next_depth
+        if not (step and graph_runner and self._prediction and depth):
+            return
+        next_seqs = [  # as they will be if no token is rejected
+            seq._replace(position=seq.position + seq.length, num_draft_tokens=depth)
+            for seq in step.seqs
+        ]
+        if not all(map(self._has_pages_for_drafts, next_seqs)):
+            return
+        acceptance = graph_runner.accept(input_ids, step.sampled, [seq.length for seq in step.seqs])
+        prediction = Prediction(
+            *(graph_runner.take_rows(array, acceptance.rows) for array in self._prediction)
+        )
+        self._prediction = None
+        drafts = self._draft(next_seqs, prediction, depth, sample, acceptance)
+        columns = [acceptance.tokens[:, -1:], *(tokens[:, None] for tokens in drafts)]
+        self._ahead = DraftedAhead([seq.key for seq in step.seqs], mx.concatenate(columns, axis=1))
+        mx.async_eval(self._ahead.input_ids)
+
+    def ready_inputs(self, scheduled_seqs: Sequence[ScheduledSeq]) -> mx.array | None:
+        if not self._ahead:
+            return None
+        keys, input_ids = self._ahead
+        ready_keys = [
+            seq.key
+            for seq in scheduled_seqs
+            if seq.needs_proposal and seq.length == input_ids.shape[1] and self._goes_on(seq)
+        ]
+        is_whole = ready_keys == keys and len(keys) == len(scheduled_seqs)
+        return input_ids.flatten() if is_whole else None
+
     def propose(
         self, scheduled_seqs: Sequence[ScheduledSeq], sample: SampleDrafts
     ) -> dict[int, mx.array]:
         """Draft for the sequences that decoded in the last step. No token is read by the host."""
-        rows = {
-            seq.key: row
-            for seq in scheduled_seqs
-            if (row := self._rows.get((seq.key, seq.position - 1))) is not None
-        }
-        seqs = [seq for seq in scheduled_seqs if seq.key in rows]
+        seqs = list(filter(self._goes_on, scheduled_seqs))
+        if self._ahead:
+            keys, input_ids = self._ahead
+            return {seq.key: input_ids[keys.index(seq.key), 1 : seq.length] for seq in seqs}
         if not (seqs and self._prediction):
             return {}
         depth = max(seq.num_draft_tokens for seq in seqs) if all(map(self._can_go_on, seqs)) else 1
-        accepted = Selection(list(rows.values()), len(self._rows))
-        logits, hidden = map(accepted.take, self._prediction)
-        tokens_by_step = [sample(logits, [DraftRow(seq, 0) for seq in seqs], None)]
-        for step in range(depth - 1):
-            previous = tokens_by_step[-1]
-            spans = [Span(self._position(seq, step), 1, seq.block_table) for seq in seqs]
-            logits, hidden = self.runner.predict(spans, previous, hidden)
-            draft_rows = [DraftRow(seq, step + 1) for seq in seqs]
-            tokens_by_step.append(sample(logits, draft_rows, previous))
-        drafts = mx.stack(tokens_by_step, axis=1)
+        rows = [self._rows[seq.key, seq.position - 1] for seq in seqs]
+        prediction = Prediction(*map(Selection(rows, len(self._rows)).take, self._prediction))
+        drafts = mx.stack(self._draft(seqs, prediction, depth, sample), axis=1)
         return {seq.key: drafts[row, : seq.num_draft_tokens] for row, seq in enumerate(seqs)}
+
+    def _draft(
+        self,
+        seqs: Sequence[ScheduledSeq],
+        prediction: Prediction,
+        depth: int,
+        sample: SampleDrafts,
+        acceptance: Acceptance | None = None,
+    ) -> list[mx.array]:
+        """Return the draft tokens at each depth, given the prediction of each sequence's first."""
+        pending_ids = acceptance.tokens if acceptance else None
+        num_rejected = acceptance.num_rejected if acceptance else None
+        drafts: list[mx.array] = []
+        for step in range(depth):
+            if drafts:
+                tokens = drafts[-1]
+                spans = [Span(self._position(seq, step - 1), 1, seq.block_table) for seq in seqs]
+                prediction = self.runner.predict(spans, tokens, prediction.hidden, num_rejected)
+                if acceptance and pending_ids is not None:
+                    pending_ids = mx.concatenate([pending_ids, tokens[:, None]], axis=1)
+                else:
+                    pending_ids = tokens
+            draft_rows = [DraftRow(seq, step) for seq in seqs]
+            drafts.append(sample(prediction.logits, draft_rows, pending_ids, acceptance=acceptance))
+        return drafts
+
+    def _goes_on(self, seq: ScheduledSeq) -> bool:
+        """Return whether `seq` goes on from a row for which the head has made a prediction."""
+        return (seq.key, seq.position - 1) in self._rows
+
+    def _has_pages_for_drafts(self, seq: ScheduledSeq) -> bool:
+        """Return whether the blocks of `seq` reach to the position of the head's last pass."""
+        last_page = self._position(seq, seq.num_draft_tokens - 2) // PAGE_TOKENS
+        pools = (store.layer.pool for store in self.runner.stores)
+        return all(pool.paged and last_page < len(seq.block_table[pool]) for pool in pools)
 
     def _position(self, seq: ScheduledSeq, step: int) -> int:
         """Return where the head runs for a draft token after the first.
@@ -154,6 +228,7 @@ class HeadProposer(Proposer):
         """Run the head on a step's rows, so that drafting can start from any of them."""
         self._prediction = self.runner.predict(spans_of(step.seqs), step.sampled, step.hidden)
         self._rows = step.rows
+        self._verification = step
 
     def _predict_accepted_rows(self, step: DecodeStep, drafting: Sequence[ScheduledSeq]) -> None:
         """Run the head on the rows of a step from which these sequences go on."""

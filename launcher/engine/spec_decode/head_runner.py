@@ -111,18 +111,26 @@ class HeadRunner:
             array for cache in layer_caches for array in (cache.written or cache.pending_state)()
         ]
 
-    def predict(self, spans: Sequence[Span], tokens: mx.array, hidden: mx.array) -> Prediction:
-        """Store the head's KV for these positions, and start predicting a token for each."""
-        pending_state: list[mx.array] = []
+    def predict(
+        self,
+        spans: Sequence[Span],
+        tokens: mx.array,
+        hidden: mx.array,
+        num_rejected: mx.array | None = None,
+    ) -> Prediction:
+        """Store the head's KV for these positions, and start predicting a token for each.
+
+        `num_rejected` needs graphs, and spans of one token. The device moves each back by that.
+        """
         if self.graph_runner and (forward_pass := self._graph_pass(spans, tokens, hidden)):
-            joined = self.graph_runner(forward_pass)
-            logits, hidden = mx.split(joined, [joined.shape[-1] - hidden.shape[-1]], axis=-1)
-        else:
-            forward_batch = self._batch_of(spans)
-            layer_caches = self._layer_caches(forward_batch, self._metadata(forward_batch, spans))
-            logits, hidden = self._predict(tokens, hidden, forward_batch, layer_caches)
-            pending_state = [array for cache in layer_caches for array in cache.pending_state()]
-        prediction = Prediction(logits, hidden)
+            layout = replace(forward_pass.layout, num_rejected=num_rejected)
+            joined = self.graph_runner(forward_pass._replace(layout=layout))
+            return Prediction(*mx.split(joined, [joined.shape[-1] - hidden.shape[-1]], axis=-1))
+        assert num_rejected is None
+        forward_batch = self._batch_of(spans)
+        layer_caches = self._layer_caches(forward_batch, self._metadata(forward_batch, spans))
+        prediction = Prediction(*self._predict(tokens, hidden, forward_batch, layer_caches))
+        pending_state = [array for cache in layer_caches for array in cache.pending_state()]
         mx.async_eval(prediction, pending_state)
         return prediction
 

@@ -1,25 +1,39 @@
 """The interface between the executor and whatever proposes draft tokens on the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 import mlx.core as mx
 
 from launcher.engine.model.runner import ForwardOutput, ModelRunner
+from launcher.engine.model.sampling import Acceptance
 from launcher.engine.protocol.scheduler_output import ScheduledSeq, SchedulerOutput
 from launcher.engine.sample.batch_sampler import DraftRow
 from launcher.engine.spec_decode.head_runner import HeadRunner
 
 Drafter = ModelRunner | HeadRunner | None  # the runner of a draft model, or of a draft head
-# `BatchSampler.sample_drafts`: it takes logits, their rows, and each row's previous draft token.
-SampleDrafts = Callable[[mx.array, Sequence[DraftRow], mx.array | None], mx.array]
+
+
+class SampleDrafts(Protocol):
+    """`BatchSampler.sample_drafts`, with its `upload` bound."""
+
+    def __call__(
+        self,
+        logits: mx.array,
+        draft_rows: Sequence[DraftRow],
+        pending_ids: mx.array | None,
+        *,
+        acceptance: Acceptance | None = None,
+    ) -> mx.array: ...
 
 
 class Proposer:
     """Proposes draft tokens, which the target model then verifies. This base class proposes none.
 
-    In each step the executor calls `prepare`, `propose`, `forward` and `observe`, in that order. A
-    step that continues the previous one has only the last two. A proposer can only change how fast
-    tokens come: every token of a completion is the target model's own sample.
+    In each step the executor calls `prepare`, `propose` (unless `ready_inputs` has the input),
+    `forward`, `observe` and `draft_ahead`, in that order. A step that continues the previous one
+    has only `forward` and `observe`. A proposer can only change how fast tokens come: every token
+    of a completion is the target model's own sample.
     """
 
     runner: Drafter = None
@@ -35,6 +49,10 @@ class Proposer:
     def prepare(self, scheduler_output: SchedulerOutput) -> None:
         """Begin a step, before its changes to the target's blocks are applied."""
 
+    def ready_inputs(self, scheduled_seqs: Sequence[ScheduledSeq]) -> mx.array | None:
+        """Return all input ids of these sequences, if `draft_ahead` has made exactly those."""
+        return None
+
     def propose(
         self, scheduled_seqs: Sequence[ScheduledSeq], sample: SampleDrafts
     ) -> dict[int, mx.array]:
@@ -49,6 +67,9 @@ class Proposer:
 
     def observe(self, scheduled_seqs: Sequence[ScheduledSeq], sampled: mx.array) -> None:
         """Take note of the token that was sampled from each row of the last `forward`'s logits."""
+
+    def draft_ahead(self, input_ids: mx.array, sample: SampleDrafts) -> None:
+        """Start on the next step's drafts, before the host has read the last verification."""
 
     def reset(self) -> None:
         """Drop the state of all sequences."""

@@ -7,17 +7,30 @@ command, between the pieces of a graph.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from launcher.engine.backends.cuda.graph import Argument, GraphCache, call_host
+from launcher.engine.backends.cuda import acceptance
+from launcher.engine.backends.cuda.graph import (
+    Argument,
+    Difference,
+    Downloader,
+    GraphCache,
+    call_host,
+)
 from launcher.engine.backends.cuda.graph.graph_cache import FALLBACK_WARNING
 from launcher.engine.backends.cuda.tiling import MAX_GRAPH_TOKENS
 from launcher.engine.model.backend import Forward, ForwardPass, LayerCache, Start
 from launcher.engine.model.eager_layers import DeferredCache, EagerCaches, EagerFunction
 from launcher.engine.model.forward_batch import ForwardBatch
+from launcher.engine.model.sampling import Acceptance, Readable
+
+# In the words of a `Row` of rows.cuh: the index of `past`, and the size.
+_PAST_WORD = 2
+_ROW_WORDS = 4
 
 
 def padded_batch_size(num_seqs: int) -> int:
@@ -42,6 +55,7 @@ class CudaGraphRunner:
             return forward(tokens, batch, metadata)
 
         self._graphs = GraphCache(step, fuse, has_eager_layers)
+        self._downloader = Downloader()
         # Of the pass that is running: its tokens without the padding, and its caches by store.
         self._num_tokens = 0
         self._eager_caches: dict[int, EagerCaches] = {}
@@ -78,6 +92,7 @@ class CudaGraphRunner:
     def ahead(self, forward_pass: ForwardPass) -> Start:
         """Do the host's work for a pass now, and return a function that runs it on its tokens."""
         placeholder_tokens, *tables = _graph_arguments(forward_pass)
+        assert isinstance(placeholder_tokens, mx.array)
         graph = self._graphs.get_or_capture(
             placeholder_tokens, *tables, query_lens=_padded_query_lens(forward_pass)
         )
@@ -99,6 +114,18 @@ class CudaGraphRunner:
 
     def download(self, array: mx.array) -> np.ndarray:
         return self._graphs.download(array)
+
+    def start_download(self, array: mx.array) -> Readable:
+        return self._downloader.start(array)
+
+    def accept(
+        self, input_ids: mx.array, sampled: mx.array, query_lens: Sequence[int]
+    ) -> Acceptance:
+        query_start_loc = self.upload(np.array([0, *accumulate(query_lens)], np.int32))
+        return acceptance.accept(input_ids, sampled, query_start_loc, max(query_lens))
+
+    def take_rows(self, matrix: mx.array, rows: mx.array) -> mx.array:
+        return acceptance.take_rows(matrix, rows)
 
     def prepare(self, forward_pass: ForwardPass) -> None:
         query_lens = _padded_query_lens(forward_pass)
@@ -177,4 +204,13 @@ def _graph_arguments(forward_pass: ForwardPass) -> list[Argument]:
     if num_padding_tokens:
         tokens = mx.pad(tokens, [(0, num_padding_tokens), (0, 0)][: tokens.ndim])
     # A pipeline stage after the first gets a hidden state for each token, and keeps its dtype.
-    return [tokens if tokens.ndim > 1 else tokens.astype(mx.uint32), positions, *tables]
+    tokens = tokens if tokens.ndim > 1 else tokens.astype(mx.uint32)
+    if (num_rejected := forward_batch.num_rejected) is None:
+        return [tokens, positions, *tables]
+    tables = [
+        Difference(table, num_rejected, _PAST_WORD, _ROW_WORDS)
+        if isinstance(table, np.ndarray)
+        else table
+        for table in tables
+    ]
+    return [tokens, Difference(positions, num_rejected), *tables]

@@ -84,7 +84,7 @@ __device__ __forceinline__ void argmax_row(Load load, unsigned* token, unsigned*
 template <int VOCAB, typename Load>
 __device__ __forceinline__ void process_logits(
     Load load, const RowParams* rows, const unsigned* token_ids, const unsigned* token_occurrences,
-    const unsigned* input_ids, const float* biases, const unsigned* masks, float* processed, TileSummary* summaries) {
+    const unsigned* last_input, const float* biases, const unsigned* masks, float* processed, TileSummary* summaries) {
   constexpr int TILES = (VOCAB + TILE - 1) / TILE;
   __shared__ int occurrences[SPAN];  // twice the count in the completion, plus 1 if in the prompt
   const size_t row = blockIdx.y;
@@ -101,7 +101,7 @@ __device__ __forceinline__ void process_logits(
   };
   for (int i = threadIdx.x; i < params.num_counts; i += blockDim.x)
     count(token_ids[params.first_count + i], token_occurrences[params.first_count + i]);
-  for (int i = threadIdx.x; i < int(params.num_pending); i += blockDim.x) count(input_ids[row - i], 2);
+  for (int i = threadIdx.x; i < int(params.num_pending); i += blockDim.x) count(last_input[-i], 2);
   __syncthreads();
 
   if (tile >= TILES) return;
@@ -340,14 +340,13 @@ struct Ranking {
 // Sample one row, and write what `SamplerOutput` holds. `num_alternatives` is -1 for no logprobs.
 template <int VOCAB>
 __device__ __forceinline__ void sample_row(
-    const RowParams* rows, const float* processed, const TileSummary* summaries,
+    const RowParams params, const float* processed, const TileSummary* summaries,
     unsigned* tokens, unsigned* host_tokens, float* logprobs, int num_alternatives) {
   constexpr int TILES = (VOCAB + TILE - 1) / TILE;
   __shared__ float tile_maxima[TILES], tile_sums[TILES], tile_weights[TILES];
   __shared__ unsigned tile_best[TILES];
   const size_t row = blockIdx.x;
   const int lane = threadIdx.x % 32;
-  const RowParams params = rows[row];
   const float* logits = processed + row * TILES * TILE;
   summaries += row * TILES;
   for (int tile = threadIdx.x; tile < TILES; tile += blockDim.x) {

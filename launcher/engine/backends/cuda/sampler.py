@@ -32,7 +32,7 @@ def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> Samp
         )
         return SamplerOutput(tokens, host_tokens)
     num_tiles = -(-vocab_size // _TILE)
-    words, offsets = _pack(metadata)
+    words, offsets, uniforms_at = _pack(metadata)
     table = upload(words)
     # The kernel reads these two only for the rows that have them, so any array will do otherwise.
     input_ids = table if metadata.input_ids is None else metadata.input_ids.astype(mx.uint32)
@@ -41,15 +41,17 @@ def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> Samp
         [logits, table, input_ids, biases],
         [(num_rows, num_tiles * _TILE), (num_rows, num_tiles, _SUMMARY_FLOATS)],
         [mx.float32, mx.float32],
-        [row_stride, *offsets],
+        [row_stride, 1 if input_ids.ndim == 1 else input_ids.shape[1], *offsets],
         (-(-num_tiles // _TILES_PER_SPAN), num_rows, 1),
     )
     max_logprobs = metadata.max_logprobs
+    uniforms = metadata.uniforms
+    num_uniforms = uniforms.candidates.shape[1] if uniforms else 0
     tokens, host_tokens, logprobs = sample_kernel(vocab_size)(
-        [table, processed, summaries],
+        [table, processed, summaries, uniforms.indices if uniforms else table],
         [(num_rows,), (num_rows,), (num_rows, 1 + 2 * (max_logprobs or 0))],
         [mx.uint32, mx.uint32, mx.float32],
-        [-1 if max_logprobs is None else max_logprobs],
+        [-1 if max_logprobs is None else max_logprobs, uniforms_at, num_uniforms],
         (num_rows, 1, 1),
     )
     if max_logprobs is None:
@@ -57,10 +59,11 @@ def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> Samp
     return SamplerOutput(tokens, host_tokens, logprobs, metadata.num_logprobs)
 
 
-def _pack(metadata: SamplingMetadata) -> tuple[np.ndarray, list[int]]:
+def _pack(metadata: SamplingMetadata) -> tuple[np.ndarray, list[int], int]:
     """Join the host's arrays as 32-bit words, starting with each row's `RowParams`.
 
-    Also return where the token ids, their occurrences and the masks begin; 0 means no masks.
+    Also return where the token ids, their occurrences and the masks begin; 0 means no masks. Last
+    comes the place of the candidates in `uniforms`.
     """
     num_rows, num_params = metadata.table.shape
     empty = np.empty(0, np.uint32)
@@ -69,7 +72,9 @@ def _pack(metadata: SamplingMetadata) -> tuple[np.ndarray, list[int]]:
     ids_at = num_rows * (num_params + 2)
     occurrences_at = ids_at + len(counts.token_ids)
     masks_at = occurrences_at + len(counts.token_ids)
-    end = masks_at + len(masks)
+    uniforms_at = masks_at + len(masks)
+    uniforms = metadata.uniforms.candidates.view(np.uint32).ravel() if metadata.uniforms else empty
+    end = uniforms_at + len(uniforms)
     # The counts grow with every step. Rounding up lets MLX reuse the buffer.
     words = np.zeros(end + -end % _MIN_UPLOAD_WORDS, np.uint32)
     rows = words[:ids_at].reshape(num_rows, -1)
@@ -78,8 +83,9 @@ def _pack(metadata: SamplingMetadata) -> tuple[np.ndarray, list[int]]:
     rows[:, -1] = counts.row_lengths
     words[ids_at:occurrences_at] = counts.token_ids
     words[occurrences_at:masks_at] = counts.occurrences
-    words[masks_at:end] = masks
-    return words, [ids_at, occurrences_at, masks_at if len(masks) else 0]
+    words[masks_at:uniforms_at] = masks
+    words[uniforms_at:end] = uniforms
+    return words, [ids_at, occurrences_at, masks_at if len(masks) else 0], uniforms_at
 
 
 def _declare_load(dtype: mx.Dtype) -> str:
@@ -111,12 +117,13 @@ def process_kernel(vocab_size: int, dtype: mx.Dtype) -> Kernel:
     """Return the kernel that applies biases, penalties and masks to logits of this dtype."""
     body = f"""{_declare_load(dtype)}
         const unsigned* words = (const unsigned*)table;
+        const unsigned* last_input = (const unsigned*)input_ids + (blockIdx.y + 1) * num_inputs - 1;
         process_logits<{vocab_size}>(
             load, (const RowParams*)table, words + ids_at,
-            words + occurrences_at, (const unsigned*)input_ids, (const float*)biases,
+            words + occurrences_at, last_input, (const float*)biases,
             masks_at ? words + masks_at : nullptr, (float*)processed, (TileSummary*)summaries);"""
     arrays = ["logits", "table", "input_ids", "biases", "processed", "summaries"]
-    scalars = ["row_stride", "ids_at", "occurrences_at", "masks_at"]
+    scalars = ["row_stride", "num_inputs", "ids_at", "occurrences_at", "masks_at"]
     return Kernel("sampler", arrays, scalars, 32 * _TILES_PER_SPAN, body)
 
 
@@ -124,9 +131,12 @@ def process_kernel(vocab_size: int, dtype: mx.Dtype) -> Kernel:
 def sample_kernel(vocab_size: int) -> Kernel:
     """Return the kernel that filters and samples processed logits, with a block for each row."""
     body = f"""
+        RowParams params = ((const RowParams*)table)[blockIdx.x];
+        const float* candidates = (const float*)table + uniforms_at + blockIdx.x * num_uniforms;
+        if (num_uniforms) params.uniform = candidates[((const int*)choices)[blockIdx.x]];
         sample_row<{vocab_size}>(
-            (const RowParams*)table, (const float*)processed, (const TileSummary*)summaries,
+            params, (const float*)processed, (const TileSummary*)summaries,
             (unsigned*)tokens, (unsigned*)host_tokens, (float*)logprobs, num_alternatives);"""
-    arrays = ["table", "processed", "summaries", "tokens", "host_tokens", "logprobs"]
-    num_threads = _row_threads(vocab_size)
-    return Kernel("sampler", arrays, ["num_alternatives"], num_threads, body, _HISTOGRAM_BYTES)
+    arrays = ["table", "processed", "summaries", "choices", "tokens", "host_tokens", "logprobs"]
+    scalars = ["num_alternatives", "uniforms_at", "num_uniforms"]
+    return Kernel("sampler", arrays, scalars, _row_threads(vocab_size), body, _HISTOGRAM_BYTES)

@@ -12,7 +12,9 @@ The graph is built from a trace, not by stream capture:
 """
 
 from launcher.engine.backends.cuda.graph.captured_graph import Argument
+from launcher.engine.backends.cuda.graph.download import Downloader
 from launcher.engine.backends.cuda.graph.graph_cache import GraphCache
 from launcher.engine.backends.cuda.graph.host_call import call_host
+from launcher.engine.backends.cuda.graph.memory import Difference
 
-__all__ = ["Argument", "GraphCache", "call_host"]
+__all__ = ["Argument", "Difference", "Downloader", "GraphCache", "call_host"]

@@ -19,10 +19,12 @@ from launcher.engine.backends.cuda.graph.loop import BufferOffset
 from launcher.engine.backends.cuda.graph.lowering import Program
 from launcher.engine.backends.cuda.graph.tracing import Shape, Tensor
 
-Argument: TypeAlias = mx.array | np.ndarray
+Argument: TypeAlias = mx.array | np.ndarray | memory.Difference
 
 
 def as_array(argument: Argument) -> mx.array:
+    if isinstance(argument, memory.Difference):
+        return argument.as_array()
     return argument if isinstance(argument, mx.array) else mx.array(argument)
 
 
@@ -71,16 +73,18 @@ class CapturedGraph:
 
     def __call__(self, *arguments: Argument) -> mx.array:
         """Copy the arguments into the arena, launch the graph, and return a copy of its output."""
-        inputs = list(zip(arguments, self._input_addresses, strict=True))
+        writes = []
+        for argument, address in zip(arguments, self._input_addresses, strict=True):
+            if isinstance(argument, mx.array):
+                writes.append(memory.write(argument, address))
+            elif isinstance(argument, memory.Difference):
+                driver.upload(argument.values, address)
+                writes.append(memory.subtract(argument, address))
+            else:
+                driver.upload(argument, address)
         # Once async_eval returns, all the work that MLX was asked for is in the stream, ahead of
         # the graph's launch.
-        writes = [
-            memory.write(array, address) for array, address in inputs if isinstance(array, mx.array)
-        ]
         mx.async_eval(writes)
-        for host_array, address in inputs:
-            if isinstance(host_array, np.ndarray):
-                driver.upload(host_array, address)
         for graph, call in self._pieces:
             if graph:
                 graph.launch()

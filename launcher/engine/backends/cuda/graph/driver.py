@@ -19,6 +19,7 @@ from launcher.engine.backends.cuda.kernel import (
 )
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_EVENT_DISABLE_TIMING = 2
 _ASYNCHRONOUS_BYTES = 64 * 1024  # a larger copy from pageable memory may block on the stream
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: from_port, to_port, type
 
@@ -96,6 +97,21 @@ class Graph:
 
     def launch(self) -> None:
         _call("cuGraphLaunch", self._handle, _stream())
+
+
+class Event:
+    """A point in the stream that the host can wait for, without waiting for the work after it."""
+
+    def __init__(self) -> None:
+        self._handle = c_void_p()
+        _call("cuEventCreate", byref(self._handle), _EVENT_DISABLE_TIMING)
+        weakref.finalize(self, _driver().cuEventDestroy_v2, self._handle).atexit = False
+
+    def record(self) -> None:
+        _call("cuEventRecord", self._handle, _stream())
+
+    def wait(self) -> None:
+        _call("cuEventSynchronize", self._handle)
 
 
 def upload(table: np.ndarray, address: int) -> None:

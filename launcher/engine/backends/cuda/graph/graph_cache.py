@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import mlx.core as mx
 import numpy as np
@@ -93,10 +93,7 @@ class GraphCache:
 
         Graphs share one arena as long as they fit in it, so capture the largest first.
         """
-        # Use the dtype's bare name, so that a NumPy and an MLX argument give the same key.
-        signature = [
-            (argument.shape, str(argument.dtype).rpartition(".")[2]) for argument in arguments
-        ]
+        signature = [(argument.shape, _dtype_name(argument.dtype)) for argument in arguments]
         key = (*signature, *static_args.items())
         if self._is_trusted and key not in self._graphs:
             try:
@@ -119,3 +116,9 @@ class GraphCache:
         if reason not in self.fallback_reasons:
             self.fallback_reasons.append(reason)
             log.warning(FALLBACK_WARNING, reason)
+
+
+@lru_cache(typed=True)
+def _dtype_name(dtype: mx.Dtype | np.dtype) -> str:
+    """Return a dtype's bare name, which is the same in NumPy and MLX."""
+    return str(dtype).rpartition(".")[2]

@@ -31,6 +31,40 @@ _WRITE, _READ = (
     Kernel("graph/fused", ["given", "out"], ["low", "high", "count"], _COPY_THREADS, body)
     for body in (f"copy_bytes({_ADDRESS}, given, count);", f"copy_bytes(out, {_ADDRESS}, count);")
 )
+_SUBTRACT = Kernel(
+    "graph/fused",
+    ["amounts", "out"],
+    ["low", "high", "stride", "is_wide"],
+    1,
+    f"""char* place = (char*){_ADDRESS} + blockIdx.x * stride;
+    const int amount = ((int*)amounts)[blockIdx.x];
+    if (is_wide) *(long long*)place -= amount; else *(int*)place -= amount;""",
+)
+
+
+class Difference(NamedTuple):
+    """The host's integers, less amounts that only the device knows.
+
+    Amount number i is subtracted from `values[start + i * step]`.
+    """
+
+    values: np.ndarray  # flat, in 32 or 64 bits
+    amounts: mx.array  # in 32 bits
+    start: int = 0
+    step: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def as_array(self) -> mx.array:
+        array = mx.array(self.values)
+        array[self.start : len(self.amounts) * self.step : self.step] -= self.amounts
+        return array
 
 
 class Pinned(NamedTuple):
@@ -94,6 +128,14 @@ def write(array: mx.array, address: int) -> mx.array:
     return _copy(_WRITE, array, (4,), mx.int32, address, array.nbytes)
 
 
+def subtract(difference: Difference, address: int) -> mx.array:
+    """Subtract the amounts from the values, which lie at `address`. The result is as `write`'s."""
+    values, amounts, start, step = difference
+    item_bytes = values.itemsize
+    scalars = [*_halves(address + start * item_bytes), step * item_bytes, int(item_bytes == 8)]
+    return _SUBTRACT([amounts], [(4,)], [mx.int32], scalars, (len(amounts), 1, 1))[0]
+
+
 def read(address: int, tensor: Tensor, arena: mx.array) -> mx.array:
     """Copy the tensor at `address`, which lies in `arena`, to a new array."""
     _, shape, dtype = tensor
@@ -132,7 +174,10 @@ def _copy(
     kernel: Kernel, source: mx.array, shape: Shape, dtype: mx.Dtype, address: int, nbytes: int
 ) -> mx.array:
     """Launch `_WRITE` or `_READ` to copy `nbytes` to or from `address`."""
-    # Scalar arguments are 32-bit signed integers, so the address goes in two halves.
-    low = (address + 2**31) % 2**32 - 2**31
     grid = (nbytes // (16 * _COPY_THREADS) + 1, 1, 1)
-    return kernel([source], [shape], [dtype], [low, address >> 32, nbytes], grid)[0]
+    return kernel([source], [shape], [dtype], [*_halves(address), nbytes], grid)[0]
+
+
+def _halves(address: int) -> tuple[int, int]:
+    """Return an address as `low` and `high`, since scalar arguments are 32-bit signed integers."""
+    return (address + 2**31) % 2**32 - 2**31, address >> 32
