@@ -36,7 +36,9 @@ QUEUE_BYTES_PER_TOKEN = 16  # added to server.queue_memory, so that the longest 
 QUEUE_BYTES_PER_SEQ = 160 * KIB  # allows enough connections to fill a batch
 # A draft head's backlog is stacked, normed, joined with embeddings and projected to q, k and v.
 _BACKLOG_COPIES = 12
-_HEAD_LOGIT_COPIES = 3  # two passes of the head in flight, and the model's joined to its output
+# The head's passes for two steps are in flight together. Each has its logits joined to its hidden
+# states, apart from them, and in float32.
+_HEAD_LOGIT_COPIES = 6
 
 
 def default_max_body(context: int) -> int:

@@ -68,14 +68,15 @@ def test_a_download_keeps_its_slot_for_as_long_as_it_lives():
 
 
 @pytest.mark.parametrize("implementation", [sampler.sample, sample], ids=["kernels", "mlx"])
-def test_a_draft_made_ahead_is_sampled_as_if_the_host_knew_the_accepted_tokens(implementation):
+def test_drafts_made_ahead_are_sampled_as_if_the_host_knew_all_tokens_before(implementation):
     logits = mx.random.normal((3, 300), key=mx.random.key(0))
     logits[:, [7, 8, 9, 299]] = 5  # only penalties keep these from being chosen
     accepted = [7, 8, 9], [8, 9], [7]
-    tokens = mx.array([[NO_TOKEN] * (3 - len(row)) + row for row in accepted], mx.uint32)
+    tokens = mx.array([[NO_TOKEN] * (5 - len(row)) + row for row in accepted], mx.uint32)
     verdict = Acceptance(mx.array([2, 4, 6]), mx.array([0, 1, 2]), tokens)
 
-    def draft(seed, completions, positions, *more):
+    def prepared(seed, completions):
+        """Return a sampler, and the sequences at the last token of these completions."""
         params = SamplingParams(1.0, top_k=20, presence_penalty=20, seed=seed)
         states = [
             SamplingState(key, Request(key, [1, 2], sampling=params), [1, 2, *completion])
@@ -83,15 +84,23 @@ def test_a_draft_made_ahead_is_sampled_as_if_the_host_knew_the_accepted_tokens(i
         ]
         batch_sampler = BatchSampler(implementation, 300)
         batch_sampler.prepare(states)
-        rows = [
-            DraftRow(ScheduledSeq([0], position, {}, True, state), 0)
-            for state, position in zip(states, positions, strict=True)
+        return batch_sampler, [
+            ScheduledSeq([0], len(state.tokens) - 1, {}, True, state, 3) for state in states
         ]
-        return batch_sampler.sample_drafts(logits, rows, *more).tolist()
 
-    for seed in range(8):
-        ahead = draft(seed, [[]] * 3, [4] * 3, tokens, mx.array, verdict)
-        assert ahead == draft(seed, accepted, [4, 3, 2], None, mx.array)
+    for seed in range(4):
+        batch_sampler, seqs = prepared(seed, [[]] * 3)
+        all_accepted = [seq._replace(position=seq.position + 3) for seq in seqs]
+        sample_ahead = batch_sampler.chain_sampler(all_accepted, verdict, mx.array)
+        completions = accepted
+        drafts = []
+        for _ in range(3):
+            drafts.append(sample_ahead(logits, drafts))
+            batch_sampler, seqs = prepared(seed, completions)
+            rows = [DraftRow(seq, 0) for seq in seqs]
+            expected = batch_sampler.sample_drafts(logits, rows, None, mx.array).tolist()
+            assert (drafts[-1] + 0).tolist() == expected
+            completions = [[*row, token] for row, token in zip(completions, expected, strict=True)]
 
 
 def drafting_engine(model, head, overrides=None):
@@ -105,24 +114,27 @@ def drafting_engine(model, head, overrides=None):
 def record_drafting(engine, requests):
     """Run requests. Return their tokens, each draft's logits by its place, and the ready steps."""
     proposer = engine.executor.proposer
-    batch_sampler = engine.executor._sampler
     logits_by_place = {}
     ready = []
 
-    def sample_drafts(logits, rows, pending_ids, upload, acceptance=None):
-        num_rejected = (acceptance.num_rejected + 0).tolist() if acceptance else [0] * len(rows)
-        for (seq, depth), count, row in zip(rows, num_rejected, (logits + 0).tolist(), strict=True):
-            logits_by_place[seq.sampling_state.request.id, seq.position - count, depth] = row
-        return BatchSampler.sample_drafts(
-            batch_sampler, logits, rows, pending_ids, upload, acceptance
-        )
+    def draft(seqs, prediction, depth, sample, num_rejected=None):
+        counts = [0] * len(seqs) if num_rejected is None else (num_rejected + 0).tolist()
+
+        def record(logits, drafts):
+            for seq, count, row in zip(seqs, counts, (logits + 0).tolist(), strict=True):
+                request_id = seq.sampling_state.request.id
+                if len(drafts) < seq.num_draft_tokens:
+                    logits_by_place[request_id, seq.position - count, len(drafts)] = row
+            return sample(logits, drafts)
+
+        return type(proposer)._draft(proposer, seqs, prediction, depth, record, num_rejected)
 
     def ready_inputs(seqs):
         input_ids = type(proposer).ready_inputs(proposer, seqs)
         ready.append(input_ids is not None)
         return input_ids
 
-    batch_sampler.sample_drafts = sample_drafts
+    proposer._draft = draft
     proposer.ready_inputs = ready_inputs
     return list(map(tokens_of, run(engine, requests).values())), logits_by_place, ready
 

@@ -116,7 +116,7 @@ def test_the_start_up_check_turns_off_kernels_that_ignore_the_mask(tiny, monkeyp
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_compiles_the_kernels_for_a_large_vocabulary(tmp_path):
     kernels = [
-        sampler.argmax_kernel(262_144, mx.bfloat16),
+        *sampler.argmax_kernels(262_144, mx.bfloat16),
         sampler.process_kernel(262_144, mx.bfloat16),
         sampler.sample_kernel(262_144),
     ]

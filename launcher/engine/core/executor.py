@@ -22,7 +22,7 @@ from launcher.engine.protocol.scheduler_output import (
 )
 from launcher.engine.sample.batch_sampler import BatchSampler
 from launcher.engine.sample.logprobs import ModelForward, compute_prompt_logprobs
-from launcher.engine.spec_decode.proposer import Proposer, SampleDrafts
+from launcher.engine.spec_decode.proposer import Proposer
 
 Pending = Callable[[], ModelRunnerOutput]  # call it to wait for a step's output
 
@@ -120,7 +120,8 @@ class Executor:
         mx.async_eval(sampled.arrays, pending_state)
         self.proposer.observe([seq for _, seq in decoding], sampled.tokens)
         if verified_ids is not None:
-            self.proposer.draft_ahead(verified_ids, self._sample_drafts)
+            chain_sampler = partial(self._sampler.chain_sampler, upload=self._upload)
+            self.proposer.draft_ahead(verified_ids, chain_sampler)
         return partial(self._collect_output, output, decoding, sampled, host_input_ids)
 
     def reset(self) -> None:
@@ -149,10 +150,6 @@ class Executor:
     def _upload(self) -> Upload:
         return self.runner.graph_runner.upload if self.runner.graph_runner else mx.array
 
-    @property
-    def _sample_drafts(self) -> SampleDrafts:
-        return partial(self._sampler.sample_drafts, upload=self._upload)
-
     def _copy_for_host(self, token_ids: mx.array | None) -> Readable | None:
         """Start making a copy that the host may read. On CUDA, a read moves an array's buffer."""
         if token_ids is None:
@@ -178,7 +175,8 @@ class Executor:
         if (ready_ids := self.proposer.ready_inputs(scheduled_seqs)) is not None:
             return scheduled_seqs, ready_ids
         requested = [scheduled for scheduled in scheduled_seqs if scheduled.needs_proposal]
-        drafts = self.proposer.propose(requested, self._sample_drafts) if requested else {}
+        sample = partial(self._sampler.sample_drafts, upload=self._upload)
+        drafts = self.proposer.propose(requested, sample) if requested else {}
         known = [(*scheduled.tokens, *scheduled.draft_token_ids) for scheduled in scheduled_seqs]
         known_ids = self._upload(np.array(list(chain(*known)), np.uint32))
         batch, input_ids = [], []

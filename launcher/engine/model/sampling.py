@@ -37,7 +37,7 @@ class Acceptance(NamedTuple):
 
     rows: mx.array  # the last row whose sampled token is valid
     num_rejected: mx.array  # how many rows follow that one
-    # The valid sampled tokens, padded on the left with NO_TOKEN to the most rows of a sequence.
+    # The valid sampled tokens, padded on the left with NO_TOKEN.
     tokens: mx.array
 
 
@@ -45,7 +45,8 @@ class UniformChoice(NamedTuple):
     """The random numbers of rows whose positions only the device knows."""
 
     candidates: np.ndarray  # several for each row, in float32
-    indices: mx.array  # which of them each row takes, in int32
+    indices: mx.array  # in int32; a row takes the candidate at its index plus `offset`
+    offset: int
 
 
 class RowParams(NamedTuple, Generic[Column]):

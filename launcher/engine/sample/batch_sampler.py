@@ -6,7 +6,8 @@ under speculative decoding, and a rejected draft token leaves nothing to undo he
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from random import Random
 from typing import NamedTuple
@@ -36,6 +37,9 @@ _DRAFT_TEMPERATURE_SHARE = 0.8
 # The sequences that sample in a step, each with its key. A sequence has a row of logits for each
 # of its input tokens, draft tokens included.
 Decoding = Sequence[tuple[int, ScheduledSeq]]
+# Samples each sequence's next draft token, given its logits and the earlier tokens at each depth.
+# It must be called once for each depth, in order.
+SampleChain = Callable[[mx.array, Sequence[mx.array]], mx.array]
 
 
 class DraftRow(NamedTuple):
@@ -138,40 +142,74 @@ class BatchSampler:
         self,
         logits: mx.array,
         draft_rows: Sequence[DraftRow],
-        pending_ids: mx.array | None,
+        previous_drafts: mx.array | None,
         upload: Upload,
-        acceptance: Acceptance | None = None,
     ) -> mx.array:
         """Return a lazy draft token for each row of a drafter's logits.
 
         Each is sampled with the settings and the random number that the target model will have at
         its position, so similar logits give the same token. Masks and biases are left out, and of
-        the tokens that only the device has, the penalties count each row's in `pending_ids`.
-
-        With `acceptance`, the rows are placed as if it had rejected no token.
+        the earlier draft tokens the penalties count only each row's in `previous_drafts`.
         """
+        metadata = self._draft_metadata(draft_rows, int(previous_drafts is not None))
+        return self._sample_drafts(logits, metadata, previous_drafts, upload)
+
+    def chain_sampler(
+        self, seqs: Sequence[ScheduledSeq], acceptance: Acceptance, upload: Upload
+    ) -> SampleChain:
+        """Prepare to sample drafts as `sample_drafts` does, after tokens that the host lacks.
+
+        `seqs` are placed as if no token had been rejected, and have equally many draft tokens.
+        `acceptance.tokens` needs a spare column for each of those but the last.
+        """
+        last_depth = seqs[0].num_draft_tokens - 1
+        width = acceptance.tokens.shape[1]
+        # One table serves every depth, so that it is built and uploaded once.
+        metadata = self._draft_metadata([DraftRow(seq, last_depth) for seq in seqs], width)
+        candidates = None if metadata.all_greedy else _uniforms_back(seqs, last_depth, width)
+        upload = _uploading_once(upload)
+        pending_ids = acceptance.tokens
+
+        def sample(logits: mx.array, drafts: Sequence[mx.array]) -> mx.array:
+            nonlocal pending_ids
+            if candidates is None:
+                return self._sample_drafts(logits, metadata, None, upload)
+            if drafts and metadata.counts:
+                pending_ids = mx.concatenate([pending_ids[:, 1:], drafts[-1][:, None]], axis=1)
+            choice = UniformChoice(candidates, acceptance.num_rejected, last_depth - len(drafts))
+            at_depth = replace(metadata, uniforms=choice)
+            return self._sample_drafts(logits, at_depth, pending_ids, upload)
+
+        return sample
+
+    def _draft_metadata(self, draft_rows: Sequence[DraftRow], num_pending: int) -> SamplingMetadata:
         states = [seq.sampling_state for seq, _ in draft_rows if seq.sampling_state]
         histories = list(map(self._history_of, states))
         max_temperature = max(state.request.sampling.temperature for state in states)
         if max_temperature < MIN_TEMPERATURE and not any(histories):
-            return self._sampler(logits, SamplingMetadata(self._vocab_size), upload).tokens
-        if (num_missing := self._vocab_size - logits.shape[1]) > 0:  # a draft model's may be fewer
-            logits = mx.pad(logits, [(0, 0), (0, num_missing)], constant_values=-mx.inf)
-        num_pending = 0 if pending_ids is None else pending_ids.size // len(draft_rows)
-        positions = [seq.position + 1 + depth for seq, depth in draft_rows]
+            return SamplingMetadata(self._vocab_size)
         rows = []
-        for position, state, history in zip(positions, states, histories, strict=True):
-            row = self._row_params(state, position, num_pending if history else 0)
+        for (seq, depth), state, history in zip(draft_rows, states, histories, strict=True):
+            row = self._row_params(state, seq.position + 1 + depth, num_pending if history else 0)
             temperature = row.temperature * _DRAFT_TEMPERATURE_SHARE
             rows.append(row._replace(temperature=temperature, bias_row=0))
-        metadata = SamplingMetadata(
-            self._vocab_size,
-            np.array(rows, np.float32),
-            [None] * len(rows),
-            token_counts(histories),
-            pending_ids if any(histories) else None,
-            uniforms=_uniform_choice(states, positions, acceptance) if acceptance else None,
+        table = np.array(rows, np.float32)
+        return SamplingMetadata(
+            self._vocab_size, table, [None] * len(rows), token_counts(histories)
         )
+
+    def _sample_drafts(
+        self,
+        logits: mx.array,
+        metadata: SamplingMetadata,
+        pending_ids: mx.array | None,
+        upload: Upload,
+    ) -> mx.array:
+        num_missing = self._vocab_size - logits.shape[1]  # a draft model's may be fewer
+        if num_missing > 0 and not metadata.all_greedy:
+            logits = mx.pad(logits, [(0, 0), (0, num_missing)], constant_values=-mx.inf)
+        if metadata.counts:
+            metadata = replace(metadata, input_ids=pending_ids)
         return self._sampler(logits, metadata, upload).tokens
 
     def _history_of(self, state: SamplingState) -> TokenHistory | None:
@@ -221,16 +259,27 @@ def _uniform(seed: int | None, position: int) -> float:
     return Random(f"{seed}:{position}").random()
 
 
-def _uniform_choice(
-    states: Sequence[SamplingState], positions: Sequence[int], acceptance: Acceptance
-) -> UniformChoice:
-    """Give each row the random number of every position to which rejections may take it."""
-    rejections = range(acceptance.tokens.shape[1])
-    candidates = [
-        [_uniform(state.request.sampling.seed, position - count) for count in rejections]
-        for state, position in zip(states, positions, strict=True)
+def _uniforms_back(seqs: Sequence[ScheduledSeq], depth: int, count: int) -> np.ndarray:
+    """Return `count` random numbers for each sequence, backwards from its draft at `depth`."""
+    uniforms = [
+        [_uniform(state.request.sampling.seed, seq.position + 1 + depth - n) for n in range(count)]
+        for seq in seqs
+        if (state := seq.sampling_state)
     ]
-    return UniformChoice(np.array(candidates, np.float32), acceptance.num_rejected)
+    return np.array(uniforms, np.float32)
+
+
+def _uploading_once(upload: Upload) -> Upload:
+    """Return an `upload` that gives the same array again for the same values."""
+    arrays: dict[tuple[tuple[int, ...], bytes], mx.array] = {}
+
+    def upload_once(values: np.ndarray) -> mx.array:
+        key = values.shape, values.tobytes()
+        if key not in arrays:
+            arrays[key] = upload(values)
+        return arrays[key]
+
+    return upload_once
 
 
 def _may_be_masked(seq: ScheduledSeq) -> bool:

@@ -47,8 +47,9 @@ def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> Samp
     host_params = metadata.params
     params = RowParams(*mx.split(upload(metadata.table), len(host_params), axis=1))
     if metadata.uniforms:
-        candidates, indices = metadata.uniforms
-        params = params._replace(uniform=take_along_rows(upload(candidates), indices[:, None]))
+        candidates, indices, offset = metadata.uniforms
+        uniform = take_along_rows(upload(candidates)[:, offset:], indices[:, None])
+        params = params._replace(uniform=uniform)
     tiles = to_tiles(_process_logits(logits, metadata, params, upload))
     logits = tiles.flatten(1)
     tile_maxima = tiles.max(axis=-1)

@@ -19,12 +19,11 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from launcher.engine.model.runner import ForwardOutput
-from launcher.engine.model.sampling import Acceptance
 from launcher.engine.model.selection import Selection
 from launcher.engine.protocol.scheduler_output import NULL_BLOCK, ScheduledSeq, SchedulerOutput
-from launcher.engine.sample.batch_sampler import DraftRow
+from launcher.engine.sample.batch_sampler import DraftRow, SampleChain
 from launcher.engine.spec_decode.head_runner import HeadRunner, Prediction, Span, spans_of
-from launcher.engine.spec_decode.proposer import Proposer, SampleDrafts
+from launcher.engine.spec_decode.proposer import ChainSampler, Proposer, SampleDrafts
 from launcher.memory.model_spec import HEAD_BACKLOG_TOKENS, PAGE_TOKENS
 
 _NO_GRAPH = "The draft head runs slower, not as one CUDA graph, because a layer has no kernel."
@@ -120,7 +119,7 @@ class HeadProposer(Proposer):
         mx.async_eval(hidden)
         self._backlog.append(DecodeStep(scheduled_seqs, hidden, sampled))
 
-    def draft_ahead(self, input_ids: mx.array, sample: SampleDrafts) -> None:
+    def draft_ahead(self, input_ids: mx.array, chain_sampler: ChainSampler) -> None:
         step, self._verification = self._verification, None
         graph_runner = self.runner.graph_runner
         depth = self._next_depth
@@ -132,12 +131,14 @@ class HeadProposer(Proposer):
         ]
         if not all(map(self._has_pages_for_drafts, next_seqs)):
             return
-        acceptance = graph_runner.accept(input_ids, step.sampled, [seq.length for seq in step.seqs])
+        query_lens = [seq.length for seq in step.seqs]
+        acceptance = graph_runner.accept(input_ids, step.sampled, query_lens, depth - 1)
         prediction = Prediction(
             *(graph_runner.take_rows(array, acceptance.rows) for array in self._prediction)
         )
         self._prediction = None
-        drafts = self._draft(next_seqs, prediction, depth, sample, acceptance)
+        sample = chain_sampler(next_seqs, acceptance)
+        drafts = self._draft(next_seqs, prediction, depth, sample, acceptance.num_rejected)
         columns = [acceptance.tokens[:, -1:], *(tokens[:, None] for tokens in drafts)]
         self._ahead = DraftedAhead([seq.key for seq in step.seqs], mx.concatenate(columns, axis=1))
         mx.async_eval(self._ahead.input_ids)
@@ -167,7 +168,12 @@ class HeadProposer(Proposer):
         depth = max(seq.num_draft_tokens for seq in seqs) if all(map(self._can_go_on, seqs)) else 1
         rows = [self._rows[seq.key, seq.position - 1] for seq in seqs]
         prediction = Prediction(*map(Selection(rows, len(self._rows)).take, self._prediction))
-        drafts = mx.stack(self._draft(seqs, prediction, depth, sample), axis=1)
+
+        def sample_next(logits: mx.array, drafts: Sequence[mx.array]) -> mx.array:
+            draft_rows = [DraftRow(seq, len(drafts)) for seq in seqs]
+            return sample(logits, draft_rows, drafts[-1] if drafts else None)
+
+        drafts = mx.stack(self._draft(seqs, prediction, depth, sample_next), axis=1)
         return {seq.key: drafts[row, : seq.num_draft_tokens] for row, seq in enumerate(seqs)}
 
     def _draft(
@@ -175,24 +181,15 @@ class HeadProposer(Proposer):
         seqs: Sequence[ScheduledSeq],
         prediction: Prediction,
         depth: int,
-        sample: SampleDrafts,
-        acceptance: Acceptance | None = None,
+        sample: SampleChain,
+        num_rejected: mx.array | None = None,
     ) -> list[mx.array]:
         """Return the draft tokens at each depth, given the prediction of each sequence's first."""
-        pending_ids = acceptance.tokens if acceptance else None
-        num_rejected = acceptance.num_rejected if acceptance else None
-        drafts: list[mx.array] = []
-        for step in range(depth):
-            if drafts:
-                tokens = drafts[-1]
-                spans = [Span(self._position(seq, step - 1), 1, seq.block_table) for seq in seqs]
-                prediction = self.runner.predict(spans, tokens, prediction.hidden, num_rejected)
-                if acceptance and pending_ids is not None:
-                    pending_ids = mx.concatenate([pending_ids, tokens[:, None]], axis=1)
-                else:
-                    pending_ids = tokens
-            draft_rows = [DraftRow(seq, step) for seq in seqs]
-            drafts.append(sample(prediction.logits, draft_rows, pending_ids, acceptance=acceptance))
+        drafts = [sample(prediction.logits, [])]
+        for step in range(depth - 1):
+            spans = [Span(self._position(seq, step), 1, seq.block_table) for seq in seqs]
+            prediction = self.runner.predict(spans, drafts[-1], prediction.hidden, num_rejected)
+            drafts.append(sample(prediction.logits, drafts))
         return drafts
 
     def _goes_on(self, seq: ScheduledSeq) -> bool:

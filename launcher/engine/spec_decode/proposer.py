@@ -1,30 +1,19 @@
 """The interface between the executor and whatever proposes draft tokens on the device."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
 from launcher.engine.model.runner import ForwardOutput, ModelRunner
 from launcher.engine.model.sampling import Acceptance
 from launcher.engine.protocol.scheduler_output import ScheduledSeq, SchedulerOutput
-from launcher.engine.sample.batch_sampler import DraftRow
+from launcher.engine.sample.batch_sampler import DraftRow, SampleChain
 from launcher.engine.spec_decode.head_runner import HeadRunner
 
 Drafter = ModelRunner | HeadRunner | None  # the runner of a draft model, or of a draft head
-
-
-class SampleDrafts(Protocol):
-    """`BatchSampler.sample_drafts`, with its `upload` bound."""
-
-    def __call__(
-        self,
-        logits: mx.array,
-        draft_rows: Sequence[DraftRow],
-        pending_ids: mx.array | None,
-        *,
-        acceptance: Acceptance | None = None,
-    ) -> mx.array: ...
+# `BatchSampler.sample_drafts`: it takes logits, their rows, and each row's previous draft token.
+SampleDrafts = Callable[[mx.array, Sequence[DraftRow], mx.array | None], mx.array]
+ChainSampler = Callable[[Sequence[ScheduledSeq], Acceptance], SampleChain]  # see `BatchSampler`
 
 
 class Proposer:
@@ -68,7 +57,7 @@ class Proposer:
     def observe(self, scheduled_seqs: Sequence[ScheduledSeq], sampled: mx.array) -> None:
         """Take note of the token that was sampled from each row of the last `forward`'s logits."""
 
-    def draft_ahead(self, input_ids: mx.array, sample: SampleDrafts) -> None:
+    def draft_ahead(self, input_ids: mx.array, chain_sampler: ChainSampler) -> None:
         """Start on the next step's drafts, before the host has read the last verification."""
 
     def reset(self) -> None:

@@ -31,15 +31,18 @@ _ACCEPT = Kernel(
 
 
 def accept(
-    input_ids: mx.array, sampled: mx.array, query_start_loc: mx.array, max_query_len: int
+    input_ids: mx.array, sampled: mx.array, query_start_loc: mx.array, width: int
 ) -> Acceptance:
-    """Compare each sequence's draft tokens with the tokens sampled from the rows before them."""
+    """Compare each sequence's draft tokens with the tokens sampled from the rows before them.
+
+    `width` is the number of columns of the result's `tokens`.
+    """
     num_seqs = len(query_start_loc) - 1
     rows, num_rejected, tokens = _ACCEPT(
         [input_ids.astype(mx.uint32), sampled.astype(mx.uint32), query_start_loc],
-        [(num_seqs,), (num_seqs,), (num_seqs, max_query_len)],
+        [(num_seqs,), (num_seqs,), (num_seqs, width)],
         [mx.int32, mx.int32, mx.uint32],
-        [max_query_len],
+        [width],
         (num_seqs, 1, 1),
     )
     return Acceptance(rows, num_rejected, tokens)

@@ -98,16 +98,13 @@ class BlockPool(ABC):
         starts = accumulate(map(len, distinct_tables), initial=0)
         start_of = dict(zip(distinct_tables, starts, strict=False))
         directory = self._directory(distinct_tables)
-        table_addresses = [directory.address + 8 * start_of[table] for table in block_tables]
-        num_tokens = np.maximum(forward_batch.query_lens, 1)  # padding takes one token too
-        first_tokens = num_tokens.cumsum() - num_tokens
-        columns = [
-            first_tokens,
-            forward_batch.query_lens,
-            forward_batch.context_lens,
-            table_addresses,
-        ]
-        return np.column_stack(columns).ravel()
+        rows = zip(forward_batch.query_lens, forward_batch.context_lens, block_tables, strict=True)
+        words: list[int] = []
+        first_token = 0
+        for query_len, context_len, table in rows:
+            words += first_token, query_len, context_len, directory.address + 8 * start_of[table]
+            first_token += query_len or 1  # padding takes one token too
+        return np.array(words, np.int64)
 
     def layer_caches(self, forward_batch: ForwardBatch, metadata: Any) -> list[LayerCache]:
         table = metadata if isinstance(metadata, mx.array) else mx.array(metadata)

@@ -56,6 +56,7 @@ class CudaGraphRunner:
 
         self._graphs = GraphCache(step, fuse, has_eager_layers)
         self._downloader = Downloader()
+        self._last_start_loc: tuple[tuple[int, ...], mx.array] | None = None
         # Of the pass that is running: its tokens without the padding, and its caches by store.
         self._num_tokens = 0
         self._eager_caches: dict[int, EagerCaches] = {}
@@ -119,10 +120,10 @@ class CudaGraphRunner:
         return self._downloader.start(array)
 
     def accept(
-        self, input_ids: mx.array, sampled: mx.array, query_lens: Sequence[int]
+        self, input_ids: mx.array, sampled: mx.array, query_lens: Sequence[int], num_spare: int
     ) -> Acceptance:
-        query_start_loc = self.upload(np.array([0, *accumulate(query_lens)], np.int32))
-        return acceptance.accept(input_ids, sampled, query_start_loc, max(query_lens))
+        query_start_loc = self._query_start_loc(tuple(query_lens))
+        return acceptance.accept(input_ids, sampled, query_start_loc, max(query_lens) + num_spare)
 
     def take_rows(self, matrix: mx.array, rows: mx.array) -> mx.array:
         return acceptance.take_rows(matrix, rows)
@@ -144,6 +145,13 @@ class CudaGraphRunner:
         if not self._is_lazy:
             self._graphs.check(lambda: self._begin(make_pass()), query_lens=(1,) * num_seqs)
         self._eager_caches = {}
+
+    def _query_start_loc(self, query_lens: tuple[int, ...]) -> mx.array:
+        """Return each sequence's first row, and the total. Most steps reuse the last array."""
+        if not (self._last_start_loc and self._last_start_loc[0] == query_lens):
+            start_loc = np.array([0, *accumulate(query_lens)], np.int32)
+            self._last_start_loc = query_lens, self.upload(start_loc)
+        return self._last_start_loc[1]
 
     def _begin(self, forward_pass: ForwardPass) -> list[Argument]:
         """Keep what a pass's calls to the host need, and return its graph's arguments."""

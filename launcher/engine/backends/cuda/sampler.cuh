@@ -1,7 +1,7 @@
 // Sampling in two kernels, by the steps that model/sampling.py lists. `process_logits` spreads a
 // row over many blocks, and sums up each tile of it. `sample_row` then has one block for each row,
-// and reads again only the tiles whose largest logit can matter. `argmax_row` serves a batch that
-// is all greedy.
+// and reads again only the tiles whose largest logit can matter. `argmax_part` and `argmax_row` serve
+// a batch that is all greedy, in the same way.
 constexpr int TILE = 256;         // tokens; a warp takes a tile
 constexpr int SPAN = 8 * TILE;    // the tokens of one block of `process_logits`
 constexpr unsigned ALL_LANES = 0xffffffff;
@@ -53,30 +53,41 @@ __device__ __forceinline__ void over_lanes(Visit visit) {
 // Return a logit as it is compared: NaN becomes +inf, and -0 must tie with 0 in `ordered`.
 __device__ __forceinline__ float comparable(float logit) { return logit != logit ? infinity() : logit == 0 ? 0 : logit; }
 
-// Write a row's most likely token, the lowest id on a tie, with one block.
-template <int VOCAB, typename Load>
-__device__ __forceinline__ void argmax_row(Load load, unsigned* token, unsigned* host_token) {
-  __shared__ float warp_logits[32];
-  __shared__ unsigned warp_tokens[32];
-  float best_logit = -infinity();
-  unsigned best_token = 0;
-#pragma unroll 16
-  for (int id = threadIdx.x; id < VOCAB; id += blockDim.x) {
-    const float logit = comparable(load(id));
-    if (logit > best_logit) best_logit = logit, best_token = id;
+// The most likely of some tokens, the lowest id on a tie.
+struct Best {
+  float logit;
+  unsigned token;
+
+  // Offer tokens in ascending order.
+  __device__ __forceinline__ void offer(Best other) { if (other.logit > logit) *this = other; }
+  __device__ __forceinline__ Best of_warp() const {
+    const float largest = warp_max(logit);
+    return {largest, warp_min(logit == largest ? token : ~0u)};
   }
-  auto reduce = [&] {
-    const float largest = warp_max(best_logit);
-    best_token = warp_min(best_logit == largest ? best_token : ~0u);
-    best_logit = largest;
-  };
-  reduce();
-  if (threadIdx.x % 32 == 0) warp_logits[threadIdx.x / 32] = best_logit, warp_tokens[threadIdx.x / 32] = best_token;
-  __syncthreads();
-  if (threadIdx.x >= 32) return;
-  if (threadIdx.x < blockDim.x / 32) best_logit = warp_logits[threadIdx.x], best_token = warp_tokens[threadIdx.x];
-  reduce();
-  if (!threadIdx.x) *token = best_token, *host_token = fabsf(best_logit) < infinity() ? best_token : ~0u;
+};
+
+// Find the best token of one part of a row, with a block of one warp.
+template <int VOCAB, int PART, typename Load>
+__device__ __forceinline__ void argmax_part(Load load, Best* parts) {
+  auto token_at = [](int i) { return min(int(blockIdx.x * PART + i * 32 + threadIdx.x), VOCAB - 1); };
+  float logits[PART / 32];
+#pragma unroll
+  for (int i = 0; i < PART / 32; i++) logits[i] = load(token_at(i));
+  Best best = {-infinity(), 0};
+#pragma unroll
+  for (int i = 0; i < PART / 32; i++) best.offer({comparable(logits[i]), unsigned(token_at(i))});
+  best = best.of_warp();
+  if (!threadIdx.x) parts[blockIdx.y * gridDim.x + blockIdx.x] = best;
+}
+
+// Write the best token of a row's parts, with a block of one warp.
+template <int PARTS>
+__device__ __forceinline__ void argmax_row(const Best* parts, unsigned* tokens, unsigned* host_tokens) {
+  const int row = blockIdx.x;
+  Best best = {-infinity(), 0};
+  over_lanes<PARTS>([&](int part) { best.offer(parts[row * PARTS + part]); });
+  best = best.of_warp();
+  if (!threadIdx.x) tokens[row] = best.token, host_tokens[row] = fabsf(best.logit) < infinity() ? best.token : ~0u;
 }
 
 // Apply the bias, the penalties and the mask to one span of a row. Write the result in float32,
@@ -275,7 +286,8 @@ struct RowSampler {
     if (params.top_k) {
       auto one = [](float) { return 1; };
       const int last_rank = int(params.top_k) - 1;
-      max_key = radix_select<true>(one, max_key, last_rank).index;
+      // Tokens at the last key weigh nothing, and counting them would open every tile.
+      max_key = radix_select<true>(one, max_key - 1, last_rank).index;
       const Found<int> last = radix_select<false>(one, max_key, last_rank);
       max_key = last.index;
       ties_weight = (last.remainder + 1) * expf(max_key / -KEYS_PER_UNIT);

@@ -18,6 +18,7 @@ _TILES_PER_SPAN = 8
 _SUMMARY_FLOATS = 3
 _HISTOGRAM_BYTES = 4 * (1024 + 2)
 
+_ARGMAX_PART = 512  # the tokens that one warp of `argmax_part` takes
 _MIN_UPLOAD_WORDS = 256
 
 
@@ -26,11 +27,7 @@ def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> Samp
     num_rows, row_stride = logits.shape
     vocab_size = metadata.vocab_size
     if metadata.all_greedy:
-        argmax = argmax_kernel(min(vocab_size, row_stride), logits.dtype)
-        tokens, host_tokens = argmax(
-            [logits], [(num_rows,)] * 2, [mx.uint32] * 2, [row_stride], (1, num_rows, 1)
-        )
-        return SamplerOutput(tokens, host_tokens)
+        return _argmax(logits, min(vocab_size, row_stride))
     num_tiles = -(-vocab_size // _TILE)
     words, offsets, uniforms_at = _pack(metadata)
     table = upload(words)
@@ -47,6 +44,7 @@ def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> Samp
     max_logprobs = metadata.max_logprobs
     uniforms = metadata.uniforms
     num_uniforms = uniforms.candidates.shape[1] if uniforms else 0
+    uniforms_at += uniforms.offset if uniforms else 0
     tokens, host_tokens, logprobs = sample_kernel(vocab_size)(
         [table, processed, summaries, uniforms.indices if uniforms else table],
         [(num_rows,), (num_rows,), (num_rows, 1 + 2 * (max_logprobs or 0))],
@@ -57,6 +55,19 @@ def sample(logits: mx.array, metadata: SamplingMetadata, upload: Upload) -> Samp
     if max_logprobs is None:
         return SamplerOutput(tokens, host_tokens)
     return SamplerOutput(tokens, host_tokens, logprobs, metadata.num_logprobs)
+
+
+def _argmax(logits: mx.array, vocab_size: int) -> SamplerOutput:
+    num_rows, row_stride = logits.shape
+    num_parts = -(-vocab_size // _ARGMAX_PART)
+    part_kernel, row_kernel = argmax_kernels(vocab_size, logits.dtype)
+    parts = part_kernel(
+        [logits], [(num_rows, num_parts, 2)], [mx.uint32], [row_stride], (num_parts, num_rows, 1)
+    )
+    tokens, host_tokens = row_kernel(
+        parts, [(num_rows,)] * 2, [mx.uint32] * 2, [], (num_rows, 1, 1)
+    )
+    return SamplerOutput(tokens, host_tokens)
 
 
 def _pack(metadata: SamplingMetadata) -> tuple[np.ndarray, list[int], int]:
@@ -97,19 +108,17 @@ def _declare_load(dtype: mx.Dtype) -> str:
     return f"auto load = [&](int token) {{ return {logit}; }};"
 
 
-def _row_threads(vocab_size: int) -> int:
-    """Return the size of a block that takes a whole row."""
-    return 32 * min(max(vocab_size // (16 * _TILE), 2), 32)
-
-
 @cache
-def argmax_kernel(vocab_size: int, dtype: mx.Dtype) -> Kernel:
-    """Return the kernel that finds each row's most likely token, with a block for each row."""
-    body = f"""{_declare_load(dtype)}
-        argmax_row<{vocab_size}>(
-            load, (unsigned*)tokens + blockIdx.y, (unsigned*)host_tokens + blockIdx.y);"""
-    arrays = ["logits", "tokens", "host_tokens"]
-    return Kernel("sampler", arrays, ["row_stride"], _row_threads(vocab_size), body)
+def argmax_kernels(vocab_size: int, dtype: mx.Dtype) -> tuple[Kernel, Kernel]:
+    """Return the kernels that find the most likely token of each part of a row, and of the row."""
+    part_body = f"""{_declare_load(dtype)}
+        argmax_part<{vocab_size}, {_ARGMAX_PART}>(load, (Best*)parts);"""
+    row_body = f"""argmax_row<{-(-vocab_size // _ARGMAX_PART)}>(
+        (const Best*)parts, (unsigned*)tokens, (unsigned*)host_tokens);"""
+    return (
+        Kernel("sampler", ["logits", "parts"], ["row_stride"], 32, part_body),
+        Kernel("sampler", ["parts", "tokens", "host_tokens"], [], 32, row_body),
+    )
 
 
 @cache
@@ -139,4 +148,5 @@ def sample_kernel(vocab_size: int) -> Kernel:
             (unsigned*)tokens, (unsigned*)host_tokens, (float*)logprobs, num_alternatives);"""
     arrays = ["table", "processed", "summaries", "choices", "tokens", "host_tokens", "logprobs"]
     scalars = ["num_alternatives", "uniforms_at", "num_uniforms"]
-    return Kernel("sampler", arrays, scalars, _row_threads(vocab_size), body, _HISTOGRAM_BYTES)
+    num_warps = min(max(vocab_size // (16 * _TILE), 2), 32)
+    return Kernel("sampler", arrays, scalars, 32 * num_warps, body, _HISTOGRAM_BYTES)

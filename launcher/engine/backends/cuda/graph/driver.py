@@ -1,6 +1,7 @@
 """Build and launch CUDA graphs through the driver's C API, on the stream that MLX computes on."""
 
 import ctypes
+import threading
 import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
@@ -22,6 +23,8 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _EVENT_DISABLE_TIMING = 2
 _ASYNCHRONOUS_BYTES = 64 * 1024  # a larger copy from pageable memory may block on the stream
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: from_port, to_port, type
+
+_THREAD = threading.local()
 
 
 class DriverError(RuntimeError):
@@ -165,7 +168,15 @@ def _function(kernel: Kernel) -> c_void_p:
 
 
 def _stream() -> c_void_p:
-    """Return the CUDA stream that MLX computes on.
+    """Return the CUDA stream that MLX computes on in this thread."""
+    if not hasattr(_THREAD, "stream"):
+        _THREAD.stream = _find_stream()
+    stream: c_void_p = _THREAD.stream
+    return stream
+
+
+def _find_stream() -> c_void_p:
+    """Look up the stream of MLX's default GPU stream, which the engine never replaces.
 
     MLX exposes it only to C++ extensions, as `get_command_encoder(stream).stream()`. In
     mlx/backend/cuda/device.h, an encoder's first field is its device and its second is the stream.
