@@ -11,9 +11,11 @@ from launcher.engine.backends.cuda.graph import Difference, Downloader, GraphCac
 from launcher.engine.model.sampling import NO_TOKEN, Acceptance
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.protocol.scheduler_output import SamplingState, ScheduledSeq
+from launcher.engine.sample import structured_output
 from launcher.engine.sample.batch_sampler import BatchSampler, DraftRow
 from launcher.engine.sample.sampler import sample
 from tests.engine.test_draft_heads import CARD, prompt
+from tests.engine.test_grammar_masks import processor_for, schema_request
 from tests.support import heads
 from tests.support.cuda import device  # noqa: F401
 from tests.support.plans import plan_for, run, start, tokens_of, with_kernels
@@ -176,3 +178,19 @@ def test_drafting_ahead_changes_no_answer_across_the_end_of_a_page(tmp_path, kv)
     assert sum(ready) >= 3
     engine.scheduler.spec_scheduler._choose_drafts = lambda running: {}
     assert tokens == list(map(tokens_of, run(engine, requests).values()))
+
+
+@pytest.mark.slow
+def test_a_grammar_and_a_stop_hold_while_the_head_drafts_ahead(tmp_path, monkeypatch):
+    monkeypatch.setattr(structured_output, "MASK_WAIT_SECONDS", 60)
+    model, head = heads.write_agreeing_pair(tmp_path)
+    engine = drafting_engine(model, head, {"prompt_cache.enabled": True})
+    engine.use_vocabulary(processor_for(model).vocabulary)
+    schema = {"type": "string", "pattern": "^[ -!#-Z]{20}$"}
+    requests = [schema_request(model, n, schema, logprobs=2) for n in range(2)]
+    tokens, _, ready = record_drafting(engine, requests)
+    assert sum(ready) >= 3
+    engine.scheduler.spec_scheduler._choose_drafts = lambda running: {}
+    outputs = run(engine, requests).values()
+    assert tokens == list(map(tokens_of, outputs))
+    assert {output[-1].finish for output in outputs} == {"stop"}

@@ -73,6 +73,11 @@ def test_drafting_and_verification_are_replayed(tmp_path, monkeypatch, case):
         "sample_drafts",
         lambda _, logits, rows, *__, **___: mx.array([5 + row.depth for row in rows], mx.uint32),
     )
+    monkeypatch.setattr(
+        BatchSampler,
+        "chain_sampler",
+        lambda *_, **__: lambda logits, drafts: mx.full(len(logits), 5 + len(drafts), mx.uint32),
+    )
     requests = [Request(n, prompt(20 - 15 * n, n), 7 + 3 * n, forced) for n in range(2)]
     actual, expected = (
         mx.clip(draft_logits(subject, requests)[0], -9, 9).astype(mx.float32)

@@ -14,7 +14,7 @@ import numpy as np
 
 from launcher.engine.model.cache_specs import CacheLayout, LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
-from launcher.engine.model.sampling import Sampler
+from launcher.engine.model.sampling import Acceptance, Readable, Sampler
 
 Blocks = Sequence[int]  # one sequence's block table, for the KV cache group of one store
 
@@ -132,10 +132,24 @@ class GraphRunner(Protocol):
         """Do the host's work for a pass early. Only the shape and dtype of its tokens are used."""
 
     def upload(self, values: np.ndarray) -> mx.array:
-        """Copy values to the device like `mx.array`. They may be read only once, in this step."""
+        """Copy values to the device like `mx.array`, but into memory that kernels read quickly."""
 
     def download(self, array: mx.array) -> np.ndarray:
         """Wait for an array and return its bytes. Unlike a read, this does not move its buffer."""
+
+    def start_download(self, array: mx.array) -> Readable:
+        """Start copying an array to the host. Reading the copy waits for no later work."""
+
+    def accept(
+        self, input_ids: mx.array, sampled: mx.array, query_lens: Sequence[int], num_spare: int
+    ) -> Acceptance:
+        """Verify draft tokens on the device, given each row's input and its sampled token.
+
+        The result's `tokens` have `num_spare` more columns than the longest sequence has rows.
+        """
+
+    def take_rows(self, matrix: mx.array, rows: mx.array) -> mx.array:
+        """Return `matrix[rows]`, quickly even if the rows are as long as the vocabulary."""
 
     def prepare(self, forward_pass: ForwardPass) -> None:
         """Capture the graph for passes of this shape. Call this for the largest shape first."""
