@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -196,7 +197,7 @@ def test_a_large_tower_and_a_full_prompt_cache_stay_inside_the_budget(tmp_path):
     screenshots = [screenshot_url(str(seed), Size(3840, 2160)) for seed in range(16)]
     options = ("--gpu-memory-utilization-gb", 1, "--max-pixels", 2**19, "--parallel", 32)
     with ExitStack() as stack:
-        server = stack.enter_context(serving(model, *options, "--vision"))
+        server = stack.enter_context(serving(model, *options, "--vision", env={"CXX": "g++"}))
         monitor = stack.enter_context(Monitor(MACHINE, server.process.pid))
 
         def send(screenshot):
@@ -207,14 +208,12 @@ def test_a_large_tower_and_a_full_prompt_cache_stay_inside_the_budget(tmp_path):
         time.sleep(0.6)  # the engine reports its counters now and then
         mlx_bytes = server.metric("mlx_peak_bytes")
     settings = {"memory.budget_gib": 1, "media.max_pixels": 2**19, "media.vision": True}
-    plan = plan_for(model, settings)
+    plan = plan_for(model, settings, hardware=replace(MACHINE, compiler="g++", cpu_cores=1))
     available_bytes = plan.fit.available_bytes(1024) + fixed_bytes(plan.fit, 1024, "engine")
     print(f"Footprint {footprint_bytes / MIB:.0f} MiB; MLX {mlx_bytes / MIB:.0f} MiB")
     print(f"Weights and room {(plan.fit.weights_bytes + available_bytes) / MIB:.0f} MiB")
     assert 0 < footprint_bytes <= GIB
-    assert (
-        plan.fit.costs.encoding_bytes(512) < mlx_bytes <= plan.fit.weights_bytes + available_bytes
-    )
+    assert available_bytes * 3 // 4 < mlx_bytes <= plan.fit.weights_bytes + available_bytes
 
 
 def peak_resident_bytes(pid):
