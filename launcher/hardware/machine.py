@@ -14,8 +14,9 @@ class Platform:
 
     name: str
     default_model: str
-    overhead_bytes: int  # an estimate of the runtime's own memory on the device
+    overhead_bytes: int  # an estimate of the runtime's own memory in the pool, with `slack_bytes`
     cache_cap_bytes: int  # the buffer cache gains nothing from more than this
+    pooling_overhead_bytes: int | None = None  # if it is less for a model that embeds or reranks
     fused_head_sizes: tuple[int, ...] = ()  # other sizes build the whole score matrix in prefill
     fused_decode_head_sizes: tuple[int, ...] = ()  # further sizes that are fused only in decoding
     slack_bytes: int = 0  # what the driver's pool may add to MLX's buffers between two readings
@@ -43,7 +44,8 @@ ROCM = Platform("rocm", _GPU_MODEL, GIB, 2 * GIB)
 CUDA = Platform(
     "cuda",
     _GPU_MODEL,
-    overhead_bytes=GIB + 256 * MIB,
+    overhead_bytes=896 * MIB,  # docs/budget.md derives these, and GB10's, from measurements
+    pooling_overhead_bytes=704 * MIB,
     cache_cap_bytes=4 * GIB,
     fused_head_sizes=tuple(range(8, 129, 8)),
     slack_bytes=256 * MIB,
@@ -55,7 +57,14 @@ CUDA = Platform(
         "MLX_ENABLE_CACHE_THRASHING_CHECK": ("0", "a full graph cache should evict, not abort")
     },
 )
-GB10 = replace(CUDA, graph_ops=20, graph_op_bytes=60 * KIB)  # a graph's host copy counts too
+# The host's memory counts too: the driver's copy of the kernels, its libraries, and each graph.
+GB10 = replace(
+    CUDA,
+    overhead_bytes=2048 * MIB,
+    pooling_overhead_bytes=1664 * MIB,
+    graph_ops=20,
+    graph_op_bytes=60 * KIB,
+)
 CPU = Platform(
     "cpu",
     "HuggingFaceTB/SmolLM2-135M-Instruct",

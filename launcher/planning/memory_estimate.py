@@ -108,7 +108,10 @@ class MemoryEstimate:
     @property
     def overhead_bytes(self) -> int:
         """The memory of the backend's runtime, the engine process and that process's parent."""
-        runtime_bytes = self.hardware.backend.overhead_bytes
+        backend = self.hardware.backend
+        runtime_bytes = backend.overhead_bytes
+        if self.model_spec.pooling:
+            runtime_bytes = backend.pooling_overhead_bytes or runtime_bytes
         if not self.hardware.shared:
             return runtime_bytes
         if self.settings.cluster.rank:

@@ -1,5 +1,7 @@
 """What the CUDA driver holds beside MLX's buffers: cached graphs, and the slack of its pool."""
 
+from dataclasses import replace
+
 import pytest
 
 from launcher.engine.protocol.config import EngineConfig
@@ -9,6 +11,7 @@ from launcher.settings.sizes import GIB, KIB, MIB
 from launcher.tuning.candidates import axes
 from launcher.tuning.workloads import Workload
 from tests.support.plans import plan_for
+from tests.support.pooling_models import write_embedder
 
 
 def graph_line(plan):
@@ -70,6 +73,20 @@ def test_a_setting_that_needs_graphs_is_pointed_out(key):
 def test_the_plans_own_variables_draw_no_warning():
     exported = plan_for(profile="cuda", hardware=None).engine_environ
     assert not plan_for(profile="cuda", hardware=None, environ=exported).warnings
+
+
+@pytest.mark.parametrize(
+    ("pools", "device_mib", "host_mib"), [(False, 463, 1365), (True, 390, 1067)]
+)
+def test_the_overhead_covers_what_an_h200_measured_with_a_small_margin(
+    tiny, tmp_path, pools, device_mib, host_mib
+):
+    model = write_embedder(tmp_path) if pools else tiny()
+    for profile, measured_mib in (("cuda", device_mib), ("gb10-122g", device_mib + host_mib)):
+        plan = plan_for(model, profile=profile, hardware=None)
+        engine_bytes = replace(plan.fit, with_server=False).overhead_bytes
+        margin_bytes = engine_bytes - measured_mib * MIB - plan.hardware.backend.slack_bytes
+        assert 32 * MIB <= margin_bytes <= 192 * MIB
 
 
 def test_the_ceiling_leaves_room_for_the_pools_slack(tiny):

@@ -74,6 +74,12 @@ def why_no_cpu_kernel(layer: LayerCacheSpec) -> str | None:
     return store_type.reason if isinstance(store_type, Declined) else None
 
 
+def shrink_runtime() -> None:
+    """Free the device memory that the runtime reserves and no kernel needs."""
+    if cuda_context.is_active():
+        cuda_context.shrink_stacks()
+
+
 def sync_device() -> None:
     """Wait for the device, so that what MLX has freed is no longer charged to this process."""
     mx.synchronize()

@@ -8,6 +8,11 @@ from functools import cache
 import mlx.core as mx
 import numpy as np
 
+_LIMIT_STACK_SIZE = 0  # of the driver's CUlimit
+# For sm_90, MLX's hungriest kernel needs 320 bytes and ours 376. The driver grows the stacks for a
+# kernel that needs more, but starting from none has ended in a launch failure.
+_STACK_BYTES = 384
+
 
 def is_active() -> bool:
     """Return whether MLX's default device is a CUDA GPU."""
@@ -21,6 +26,16 @@ def synchronize() -> None:
     until the whole context is synchronized.
     """
     _driver().cuCtxSynchronize()
+
+
+@cache
+def shrink_stacks() -> None:
+    """Cut the 1 KiB of stack that a new context reserves for each thread that the GPU can hold.
+
+    Those stacks are half of an idle context on a large GPU. Only the first call acts, so that
+    stacks which the driver has grown since then stay.
+    """
+    _call("cuCtxSetLimit", _LIMIT_STACK_SIZE, c_size_t(_STACK_BYTES))
 
 
 def page_locked_buffer(num_bytes: int) -> np.ndarray:
