@@ -115,6 +115,7 @@ def drafting_engine(model, head, overrides=None):
 
 def record_drafting(engine, requests):
     """Run requests. Return their tokens, each draft's logits by its place, and the ready steps."""
+    engine.scheduler.spec_scheduler.ignore_times()  # so that drafting begins at the same step
     proposer = engine.executor.proposer
     logits_by_place = {}
     ready = []
@@ -159,6 +160,8 @@ def test_a_head_drafts_ahead_what_it_would_have_drafted_later(tmp_path, case):
     counts = engine.executor.counts
     assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
     assert sum(ready) >= 3
+    # A request that joins has nothing drafted for its first step, while the other has.
+    assert list(map(tokens_of, run(engine, requests, every=4).values())) == tokens
     engine.executor.proposer.draft_ahead = lambda *_: None
     expected_tokens, later, ready = record_drafting(engine, requests)
     assert not any(ready)

@@ -57,6 +57,7 @@ def assert_same_answers(actual, expected):
 
 def draft_logits(engine, requests):
     """Run requests, and return every row of logits that the head computes."""
+    engine.scheduler.spec_scheduler.ignore_times()  # so that drafting begins at the same step
     runner = engine.executor.proposer.runner
     rows = []
     name = "fill" if isinstance(runner, BlockRunner) else "predict"
@@ -213,12 +214,10 @@ def test_the_heads_state_comes_back_from_the_disk(folders, tmp_path):
     request = Request(0, prompt(600), 10)
     first = with_head(folders, "qwen", disk)
     first.overlap = False  # with it, the step at which drafting begins depends on the disk's timing
-    first.scheduler.spec_scheduler.ignore_times()
     cold, _ = draft_logits(first, [request])
     first.flush()
     second = with_head(folders, "qwen", disk)
     second.overlap = False
-    second.scheduler.spec_scheduler.ignore_times()
     warm, outputs = draft_logits(second, [request])
     assert outputs[0][0].cached_tokens >= 512
     assert mx.allclose(warm, cold, atol=1e-4)

@@ -67,6 +67,21 @@ def test_the_slow_plain_steps_at_a_batchs_start_do_not_hide_a_loss():
     assert seconds_for(5000, throttle, gain=2) < 5000 * 1.012
 
 
+@pytest.mark.parametrize(
+    ("num_context_tokens", "age", "is_kept"),
+    [(19_000, 100, True), (90_000, 100, True), (10_000, 100, False), (20_000, 600, False)],
+)
+def test_a_new_batch_speculates_at_once_unless_the_old_times_may_flatter_it(
+    num_context_tokens, age, is_kept
+):
+    throttle = SpecThrottle()
+    for _ in range(2):
+        throttle.note_plain(1, num_context_tokens=20_000)
+    seconds_for(6 * age, throttle, gain=6)
+    throttle.note_batch_change(num_context_tokens)
+    assert throttle.allows == is_kept
+
+
 def adaptive_speed(depths, throttle, rate, seconds_per_draft_token, num_tokens=4000):
     """Return the tokens a second of one sequence, where a plain step takes 1 s."""
     random = Random(0)

@@ -69,8 +69,7 @@ class SpecScheduler:
         self._next_depth = 0  # as the last step's plan has promised
         self._planned_tokens: ChunkSizes = {}  # for which the last whole plan found memory
         self._accountant = accountant
-        # Speculation may lose under load and win for one client, so batches of 1, 2 to 3, 4 to 7
-        # and so on each have their own throttle.
+        # Speculation may lose under load and win for one client, so each batch size has a throttle.
         self._throttles: defaultdict[int, SpecThrottle] = defaultdict(SpecThrottle)
         self._is_timed = True
         self._batch_keys: list[int] = []
@@ -81,7 +80,7 @@ class SpecScheduler:
 
     @property
     def _throttle(self) -> SpecThrottle:
-        return self._throttles[len(self._batch_keys).bit_length()]
+        return self._throttles[len(self._batch_keys)]
 
     def ignore_times(self) -> None:
         """Speculate from now on, at the full depth, whether or not that is faster."""
@@ -110,7 +109,7 @@ class SpecScheduler:
         batch_keys = [seq.key for seq in running]
         if batch_keys != self._batch_keys:
             self._batch_keys = batch_keys
-            self._throttle.note_batch_change()
+            self._throttle.note_batch_change(sum(len(seq.tokens) for seq in running))
             self._next_depth = 0
         plan = SpecPlan()
         if self._draft_costs and 2 * len(running) <= MAX_CHECKED_TOKENS:  # one draft token each
@@ -173,7 +172,8 @@ class SpecScheduler:
             self._throttle.note_speculative(seconds, num_sampled / len(decoded))
             self._note_proposals(runner_output, seconds)
         elif not self._is_speculating and only_decoded:
-            self._throttle.note_plain(seconds, is_steady or not self._is_timed)
+            num_context_tokens = sum(scheduled.position for scheduled in decoded.values())
+            self._throttle.note_plain(seconds, is_steady or not self._is_timed, num_context_tokens)
         self._is_speculating = False
 
     def rollback(self) -> None:

@@ -7,6 +7,11 @@ from statistics import median_low
 _INITIAL_CREDIT = 4.0
 _MAX_CREDIT = 16.0
 _CREDIT_PER_PLAIN_STEP = 0.01  # so at most 1% is lost where drafts are always rejected
+# A new batch keeps the times of an earlier one's plain steps, unless they are older than this many
+# speculative steps, or the earlier batch had more tokens of context by this factor and margin.
+_MAX_AGE = 512
+_CONTEXT_FACTOR = 1.1
+_CONTEXT_MARGIN = 512
 
 
 class SpecThrottle:
@@ -23,16 +28,23 @@ class SpecThrottle:
         self._credit = _INITIAL_CREDIT
         self._plain_seconds: deque[float] = deque(maxlen=5)
         self._is_steady = False
+        self._num_context_tokens = 0  # of the last plain step that was timed
+        self._age = 0  # speculative steps since then
 
     @property
     def allows(self) -> bool:
         """Whether there is credit left, and enough plain steps were timed to compare with."""
         return self._credit > 0 and len(self._plain_seconds) >= 2
 
-    def note_batch_change(self) -> None:
-        """Forget the times of plain steps, which were measured with other sequences."""
-        self._plain_seconds.clear()
-        self._is_steady = False
+    def note_batch_change(self, num_context_tokens: int) -> None:
+        """Forget the times of plain steps, if they may make speculation look better than it is.
+
+        Times that are too short do no lasting harm: the plain steps that they cause replace them.
+        """
+        max_context = _CONTEXT_FACTOR * num_context_tokens + _CONTEXT_MARGIN
+        if not self._is_steady or self._age > _MAX_AGE or self._num_context_tokens > max_context:
+            self._plain_seconds.clear()
+            self._is_steady = False
 
     def note_steady(self) -> None:
         """Forget the times of plain steps from before the batch became steady."""
@@ -40,15 +52,20 @@ class SpecThrottle:
             self._plain_seconds.clear()
             self._is_steady = True
 
-    def note_plain(self, seconds: float, is_steady: bool = True) -> None:
+    def note_plain(
+        self, seconds: float, is_steady: bool = True, num_context_tokens: int = 0
+    ) -> None:
         if is_steady:
             self.note_steady()
         if is_steady == self._is_steady:
             self._plain_seconds.append(seconds)
+            self._num_context_tokens = num_context_tokens
+            self._age = 0
         self._add_credit(_CREDIT_PER_PLAIN_STEP)
 
     def note_speculative(self, seconds: float, tokens_per_seq: float) -> None:
         """Credit the plain steps that a speculative step replaced, less the time that it took."""
+        self._age += 1
         if self._plain_seconds and (plain_seconds := median_low(self._plain_seconds)):
             # A stall of the machine takes half of a full credit at most.
             self._add_credit(max(tokens_per_seq - seconds / plain_seconds, -_MAX_CREDIT / 2))
