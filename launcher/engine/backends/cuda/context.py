@@ -14,6 +14,10 @@ _LIMIT_STACK_SIZE = 0  # of the driver's CUlimit
 _STACK_BYTES = 384
 
 
+class DriverError(RuntimeError):
+    """A call to the CUDA driver failed."""
+
+
 def is_active() -> bool:
     """Return whether MLX's default device is a CUDA GPU."""
     return bool(mx.cuda.is_available() and mx.default_device() == mx.gpu)
@@ -25,7 +29,7 @@ def synchronize() -> None:
     MLX frees buffers on a stream that it never waits for, and the driver's pool keeps that memory
     until the whole context is synchronized.
     """
-    _driver().cuCtxSynchronize()
+    library().cuCtxSynchronize()
 
 
 @cache
@@ -58,7 +62,8 @@ def copy_to_device(data: np.ndarray, address: int) -> None:
 
 
 @cache
-def _driver() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
+    """Return the CUDA driver."""
     return ctypes.CDLL("libcuda.so.1")
 
 
@@ -66,18 +71,19 @@ def _driver() -> ctypes.CDLL:
 def _primary_context() -> c_void_p:
     """Return the context that MLX uses, which is the primary one of device 0."""
     handle = c_void_p()
-    _check(_driver().cuDevicePrimaryCtxRetain(byref(handle), 0), "cuDevicePrimaryCtxRetain")
+    check(library().cuDevicePrimaryCtxRetain(byref(handle), 0), "cuDevicePrimaryCtxRetain")
     return handle
 
 
 def _call(name: str, *arguments: object) -> None:
     """Call a driver function in MLX's context, from any thread."""
-    driver = _driver()
-    _check(driver.cuCtxSetCurrent(_primary_context()) or getattr(driver, name)(*arguments), name)
+    driver = library()
+    check(driver.cuCtxSetCurrent(_primary_context()) or getattr(driver, name)(*arguments), name)
 
 
-def _check(status: int, name: str) -> None:
+def check(status: int, name: str) -> None:
+    """Raise DriverError if the driver's function `name` has returned a failure."""
     if status:
         text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, byref(text))
-        raise RuntimeError(f"{name} failed: {(text.value or b'unknown error').decode()}")
+        library().cuGetErrorString(status, byref(text))
+        raise DriverError(f"{name} failed: {(text.value or b'unknown error').decode()}")

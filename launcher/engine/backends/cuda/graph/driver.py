@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from launcher.engine.backends.cuda import context
 from launcher.engine.backends.cuda.graph.tracing import Unsupported
 from launcher.engine.backends.cuda.kernel import (
     Dimensions,
@@ -25,12 +26,6 @@ _ASYNCHRONOUS_BYTES = 64 * 1024  # a larger copy from pageable memory may block 
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: from_port, to_port, type
 
 _THREAD = threading.local()
-
-
-class DriverError(RuntimeError):
-    """A call to the CUDA driver failed."""
-
-    pass
 
 
 class KernelNode(NamedTuple):
@@ -95,7 +90,7 @@ class Graph:
             _call("cuGraphInstantiateWithFlags", byref(self._handle), graph, c_uint64(0))
         finally:
             _call("cuGraphDestroy", graph)
-        weakref.finalize(self, _driver().cuGraphExecDestroy, self._handle).atexit = False
+        weakref.finalize(self, context.library().cuGraphExecDestroy, self._handle).atexit = False
         _call("cuGraphUpload", self._handle, stream)
 
     def launch(self) -> None:
@@ -108,7 +103,7 @@ class Event:
     def __init__(self) -> None:
         self._handle = c_void_p()
         _call("cuEventCreate", byref(self._handle), _EVENT_DISABLE_TIMING)
-        weakref.finalize(self, _driver().cuEventDestroy_v2, self._handle).atexit = False
+        weakref.finalize(self, context.library().cuEventDestroy_v2, self._handle).atexit = False
 
     def record(self) -> None:
         _call("cuEventRecord", self._handle, _stream())
@@ -205,13 +200,6 @@ def _mlx_functions() -> tuple["ctypes._NamedFuncPointer", ...]:
     return default_stream, encoder_of, device_of
 
 
-def _driver() -> ctypes.CDLL:
-    return loaded_library("libcuda.so")
-
-
 def _call(name: str, *arguments: object) -> None:
     """Call a driver function, and raise DriverError if it fails."""
-    if status := getattr(_driver(), name)(*arguments):
-        text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, byref(text))
-        raise DriverError(f"{name} failed: {(text.value or b'unknown error').decode()}")
+    context.check(getattr(context.library(), name)(*arguments), name)

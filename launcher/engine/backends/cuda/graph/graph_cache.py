@@ -7,9 +7,9 @@ from functools import lru_cache, partial
 import mlx.core as mx
 import numpy as np
 
+from launcher.engine.backends.cuda.context import DriverError
 from launcher.engine.backends.cuda.graph.captured_graph import Argument, CapturedGraph, as_array
 from launcher.engine.backends.cuda.graph.comparison import compare, relative_error
-from launcher.engine.backends.cuda.graph.driver import DriverError
 from launcher.engine.backends.cuda.graph.lowering import Program, lower
 from launcher.engine.backends.cuda.graph.memory import Pinned, download, upload
 from launcher.engine.backends.cuda.graph.tracing import Step, Unsupported, trace
