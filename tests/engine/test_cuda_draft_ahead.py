@@ -139,7 +139,9 @@ def record_drafting(engine, requests):
 
     proposer._draft = draft
     proposer.ready_inputs = ready_inputs
-    return list(map(tokens_of, run(engine, requests).values())), logits_by_place, ready
+    outputs = run(engine, requests)
+    del proposer._draft, proposer.ready_inputs
+    return list(map(tokens_of, outputs.values())), logits_by_place, ready
 
 
 @pytest.mark.parametrize(
@@ -161,12 +163,14 @@ def test_a_head_drafts_ahead_what_it_would_have_drafted_later(tmp_path, case):
     assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
     assert sum(ready) >= 3
     # A request that joins has nothing drafted for its first step, while the other has.
-    assert list(map(tokens_of, run(engine, requests, every=4).values())) == tokens
+    staggered = run(engine, requests, every=4)
     engine.executor.proposer.draft_ahead = lambda *_: None
     expected_tokens, later, ready = record_drafting(engine, requests)
     assert not any(ready)
     assert tokens == expected_tokens
     assert later == {place: ahead[place] for place in later}
+    engine.scheduler.spec_scheduler._choose_drafts = lambda running: {}
+    assert staggered == run(engine, requests, every=4)
 
 
 @pytest.mark.slow
