@@ -82,6 +82,17 @@ def test_a_new_batch_speculates_at_once_unless_the_old_times_may_flatter_it(
     assert throttle.allows == is_kept
 
 
+def test_only_a_batchs_first_step_may_be_slow_without_ending_speculation():
+    throttle = SpecThrottle()
+    for _ in range(2):
+        throttle.note_plain(1)
+    throttle.note_batch_change(0)
+    throttle.note_speculative(20, 3)
+    assert throttle.allows
+    throttle.note_speculative(20, 3)
+    assert not throttle.allows
+
+
 def adaptive_speed(depths, throttle, rate, seconds_per_draft_token, num_tokens=4000):
     """Return the tokens a second of one sequence, where a plain step takes 1 s."""
     random = Random(0)

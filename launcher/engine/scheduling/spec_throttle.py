@@ -30,6 +30,7 @@ class SpecThrottle:
         self._is_steady = False
         self._num_context_tokens = 0  # of the last plain step that was timed
         self._age = 0  # speculative steps since then
+        self._is_new_batch = False  # none of its steps has been timed
 
     @property
     def allows(self) -> bool:
@@ -41,6 +42,7 @@ class SpecThrottle:
 
         Times that are too short do no lasting harm: the plain steps that they cause replace them.
         """
+        self._is_new_batch = True
         max_context = _CONTEXT_FACTOR * num_context_tokens + _CONTEXT_MARGIN
         if not self._is_steady or self._age > _MAX_AGE or self._num_context_tokens > max_context:
             self._plain_seconds.clear()
@@ -55,6 +57,7 @@ class SpecThrottle:
     def note_plain(
         self, seconds: float, is_steady: bool = True, num_context_tokens: int = 0
     ) -> None:
+        self._is_new_batch = False
         if is_steady:
             self.note_steady()
         if is_steady == self._is_steady:
@@ -67,8 +70,11 @@ class SpecThrottle:
         """Credit the plain steps that a speculative step replaced, less the time that it took."""
         self._age += 1
         if self._plain_seconds and (plain_seconds := median_low(self._plain_seconds)):
-            # A stall of the machine takes half of a full credit at most.
-            self._add_credit(max(tokens_per_seq - seconds / plain_seconds, -_MAX_CREDIT / 2))
+            # A stall of the machine takes half of a full credit at most. A batch's first step also
+            # frees and allocates blocks, as a plain one would have.
+            max_loss = 1 if self._is_new_batch else _MAX_CREDIT / 2
+            self._add_credit(max(tokens_per_seq - seconds / plain_seconds, -max_loss))
+        self._is_new_batch = False
 
     def _add_credit(self, steps: float) -> None:
         # The debt is bounded too. Otherwise one stall would turn speculation off for good.
