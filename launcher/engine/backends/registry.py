@@ -75,7 +75,10 @@ def why_no_cpu_kernel(layer: LayerCacheSpec) -> str | None:
 
 
 def shrink_runtime() -> None:
-    """Free the device memory that the runtime reserves and no kernel needs."""
+    """Free the device memory that the runtime reserves and no kernel needs.
+
+    Call this only in our own child processes, before anything has run on the device.
+    """
     if cuda_context.is_active():
         cuda_context.shrink_stacks()
 

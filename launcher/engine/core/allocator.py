@@ -8,7 +8,6 @@ from functools import partial
 
 import mlx.core as mx
 
-from launcher.engine.backends.registry import shrink_runtime
 from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.scheduling.memory_monitor import MemoryMonitor, MemoryStatus
 from launcher.engine.scheduling.read_ahead import ReadAhead
@@ -34,7 +33,6 @@ class Allocator:
         self._derived_wired_bytes = settings.memory.wired_limit if is_derived else None
         if "MLX_DISABLE_COMPILE" in config.mlx_environ:
             mx.disable_compile()  # for a process that imported MLX before it had a config
-        shrink_runtime()
         mx.set_memory_limit(config.budget.bytes)
         mx.set_cache_limit(self._buffer_bytes)
         # Each of MLX's setters returns the previous value, which is the only way to read one back.
