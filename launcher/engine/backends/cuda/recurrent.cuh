@@ -30,13 +30,15 @@ struct Update {
   Four<BF16> keys[KEY_HEADS][DK / 4];
 };
 
-// Shift the accepted tokens into the last TAPS - 1 places of a thread's window.
-template <int TAPS>
-__device__ __forceinline__ void shift_accepted(pair* window, const Drafts& drafts, int entry, int column) {
-  for (int token = 0; token < drafts.num_accepted; token++) {
-    const pair input = ((const pair*)(drafts.accepted + token * drafts.entry_bytes + entry))[column];
+// Load the last TAPS - 1 places of a thread's window: the end of the history, which is PAIRS wide,
+// followed by the accepted tokens.
+template <int PAIRS, int TAPS>
+__device__ __forceinline__ void load_window(pair* window, const pair* history, const Drafts& drafts, int entry, int column) {
 #pragma unroll
-    for (int i = 1; i < TAPS; i++) window[i] = i + 1 < TAPS ? window[(i + 1) % TAPS] : input;
+  for (int i = 1; i < TAPS; i++) {
+    const int token = i + drafts.num_accepted - TAPS;
+    const pair* input = token < 0 ? history + (token + TAPS - 1) * PAIRS : (const pair*)(drafts.accepted + token * drafts.entry_bytes + entry);
+    window[i] = input[column];
   }
 }
 
@@ -66,9 +68,7 @@ __device__ __forceinline__ void apply_to_history(pair* history, const Drafts& dr
   const int column = blockIdx.x * blockDim.x + threadIdx.x;
   if (column >= CHANNELS / 2) return;
   pair window[TAPS];
-#pragma unroll
-  for (int i = 1; i < TAPS; i++) window[i] = history[(i - 1) * (CHANNELS / 2) + column];
-  shift_accepted<TAPS>(window, drafts, entry, column);
+  load_window<CHANNELS / 2, TAPS>(window, history, drafts, entry, column);
 #pragma unroll
   for (int i = 1; i < TAPS; i++) history[(i - 1) * (CHANNELS / 2) + column] = window[i];
 }
@@ -95,6 +95,7 @@ __device__ __forceinline__ void convolve(
   constexpr int PAIRS = CHANNELS / 2;
   start_next_kernel();
   const Row row = rows[blockIdx.z];
+  const Drafts drafts = drafts_of_block(rows);
   const int column = blockIdx.x * blockDim.x + threadIdx.x, begin = blockIdx.y * SPAN, count = row.count;
   if (column >= PAIRS || begin >= count) {
     wait_for_inputs();
@@ -107,10 +108,7 @@ __device__ __forceinline__ void convolve(
   pair window[TAPS];
 #pragma unroll
   for (int i = 0; i < 2 * TAPS; i++) taps[i] = to_float<BF16>(weight[column * 2 * TAPS + i]);
-#pragma unroll
-  for (int i = 1; i < TAPS; i++) window[i] = begin ? 0 : history[(i - TAPS) * PAIRS];
-  const Drafts drafts = drafts_of_block(rows);
-  if (!begin) shift_accepted<TAPS>(window, drafts, entry, column);
+  if (!begin) load_window<PAIRS, TAPS>(window, (const pair*)(row.blocks[0] + offset), drafts, entry, column);
   const int num_sure = count - drafts.num_saved;
   const pair biases = bias ? bias[column] : 0;
   wait_for_inputs();

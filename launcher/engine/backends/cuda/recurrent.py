@@ -23,7 +23,7 @@ _THREADS = 128
 _SPAN_TOKENS = 32  # tokens that one thread of the convolution takes
 _PREFETCH_TOKENS = 8  # tokens that a thread of the convolution loads at once
 _PREFETCH_ELEMENTS = 512  # key elements that the scan prefetches
-_STACK = 2  # rows of the state that a thread of the scan takes, if a pass has several sequences
+_MANY_ROWS = 12  # from which a thread of the scan takes four rows of the state, not two
 _CONTINUES = -1  # the `Row.count` of a token that the row before it takes
 
 
@@ -140,7 +140,8 @@ class SlotsView(RecurrentView):
             len(query_lens),
         )
         inputs = [array.astype(x.dtype) for array in (x, convolution.weight, *bias)]
-        kernel = _convolve_kernel(self.recurrence, bool(bias), self.layout.decodes)
+        # In a batch, even a row of one token may take the rows that follow it.
+        kernel = _convolve_kernel(self.recurrence, bool(bias), sum(query_lens) == 1)
         return kernel([*inputs, self.table], [x.shape], [x.dtype], [self.index], grid)[0]
 
     def scan(self, scan: Scan) -> mx.array:
@@ -152,21 +153,30 @@ class SlotsView(RecurrentView):
         if chunked_scan.should_use(self.recurrence, self.layout):
             return chunked_scan.scan(self.recurrence, self.layout, inputs, scan.delta, self.index)
         num_rows = len(self.layout.query_lens)
-        # A warp takes 4 x `stack` rows of the state, and must be all in it or all past its end.
-        stack = math.gcd(value_size // 4, _STACK) if num_rows > 1 else 1
+        stack = _rows_per_thread(self.recurrence, num_rows) if self.layout.decodes else 1
         kernel = _scan_kernel(
             self.recurrence, scan.delta, scan.k.shape[-2], stack, self.layout.decodes
         )
-        grid = -(-num_heads * value_size * 8 // (stack * _THREADS)), 1, num_rows
+        grid = -(-num_heads * value_size * 8 // (stack * kernel.threads)), 1, num_rows
         return kernel(inputs, [scan.v.shape], [dtype], [self.index], grid)[0]
 
 
+def _rows_per_thread(recurrence: Recurrence, num_rows: int) -> int:
+    """Choose the rows of the state that a thread of the scan takes, in a batch of `num_rows`.
+
+    More rows share the work on each key and query, but leave fewer threads to fill the GPU.
+    """
+    _, value_size, key_size = recurrence.matrices
+    wanted = 1 if num_rows == 1 else 2 if num_rows < _MANY_ROWS or key_size > 128 else 4
+    return math.gcd(wanted, value_size // 4)  # a warp's rows must all exist, or none
+
+
 @cache
-def _convolve_kernel(recurrence: Recurrence, has_bias: bool, decodes: bool) -> Kernel:
+def _convolve_kernel(recurrence: Recurrence, has_bias: bool, is_one_token: bool) -> Kernel:
     template_args = (
         f"{is_bf16(recurrence.dtype)}, {recurrence.channels}, {recurrence.taps}, {_SPAN_TOKENS}"
     )
-    body = f"""convolve<{template_args}, {1 if decodes else _PREFETCH_TOKENS}>(
+    body = f"""convolve<{template_args}, {1 if is_one_token else _PREFETCH_TOKENS}>(
         (pair*)x, (half_bits*)weight, {"(pair*)bias" if has_bias else "nullptr"}, (pair*)out,
         (Row*)table, layer * {recurrence.bytes}ll + {recurrence.matrix_bytes},
         layer * {recurrence.update_bytes} + {recurrence.scan_update_bytes});"""
@@ -186,7 +196,8 @@ def _scan_kernel(
         q, k, (half_bits*)v, (float*)decay, (float*)gain, (half_bits*)out, (Row*)table,
         layer * {recurrence.bytes}ll, layer * {recurrence.update_bytes});"""
     arrays = ["q", "k", "v", "decay", "gain", "table", "out"]
-    return Kernel("rows recurrent", arrays, ["layer"], _THREADS, body, early=True)
+    threads = min(2 * _THREADS // stack, _THREADS)
+    return Kernel("rows recurrent", arrays, ["layer"], threads, body, early=True)
 
 
 @cache
