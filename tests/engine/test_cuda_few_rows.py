@@ -24,7 +24,7 @@ FOUR_BITS = Format(mx.bfloat16, "affine", 4, 64)
 def multiply(launches, monkeypatch):  # noqa: F811
     """Multiply as on a GPU so small that a block wraps around its ring buffer of stages."""
     use_device(monkeypatch, multiprocessors=2, shared_kib=100)
-    monkeypatch.setattr(few_rows, "NARROW_WEIGHT_ROWS", 0)
+    monkeypatch.setattr(few_rows, "_MIN_WEIGHTS", {1: 0, 2: 0})
     monkeypatch.setattr(few_rows, "_BUSY_WARPS", 1)
 
     def run(layers, x, activation=None):
@@ -44,8 +44,8 @@ def quantized(inputs, outputs, group_size=64, dtype=mx.bfloat16, bias=False):
     [
         (3, 2560, 64, mx.bfloat16),
         (13, 512, 128, mx.float16),  # one warp adds up both columns
-        (32, 768, 32, mx.bfloat16),
-        (17, 3328, 128, mx.bfloat16),  # split, with a warp to spare in the last part
+        (8, 768, 32, mx.bfloat16),
+        (16, 4352, 128, mx.bfloat16),  # split, with a warp to spare in the last part
     ],
     ids=str,
 )
@@ -87,7 +87,7 @@ def test_each_row_keeps_its_precision_whatever_the_others_hold(dtype, small, lar
 @pytest.mark.parametrize(("multiprocessors", "shared_kib"), [(48, 100), (108, 164), (132, 228)])
 def test_all_blocks_run_at_once(multiprocessors, shared_kib, monkeypatch):
     use_device(monkeypatch, multiprocessors, shared_kib)
-    for inputs, outputs in ((2048, 12352), (5120, 248320), (6144, 5120), (17408, 5120)):
+    for inputs, outputs in ((2048, 248320), (5120, 248320), (5120, 16480), (17408, 5120)):
         tiles = few_rows_tiling(FOUR_BITS, inputs, [outputs], False, 8)
         resident_blocks = shared_kib * 1024 // (tiles.shared_bytes(FOUR_BITS) + 1024)
         assert 0.8 * multiprocessors < tiles.blocks * tiles.splits
@@ -97,11 +97,12 @@ def test_all_blocks_run_at_once(multiprocessors, shared_kib, monkeypatch):
 @pytest.mark.parametrize(
     ("weight_format", "inputs", "outputs", "is_gated", "rows"),
     [
-        (Format(mx.bfloat16, "affine", 8, 64), 4096, 4096, False, 4),
-        (Format(mx.bfloat16, "mxfp4", 4, 32), 4096, 4096, False, 4),
-        (FOUR_BITS, 2880, 4096, False, 4),
-        (FOUR_BITS, 4096, 4104, False, 4),
-        (FOUR_BITS, 4096, 4096, False, 33),
+        (Format(mx.bfloat16, "affine", 8, 64), 4096, 16384, False, 4),
+        (Format(mx.bfloat16, "mxfp4", 4, 32), 4096, 16384, False, 4),
+        (FOUR_BITS, 2880, 16384, False, 4),
+        (FOUR_BITS, 4096, 16392, False, 4),
+        (FOUR_BITS, 4096, 65536, False, 17),
+        (FOUR_BITS, 4096, 4096, False, 4),  # too small to repay reading x first
         (FOUR_BITS, 16384, 4096, True, 4),  # an activation needs whole sums
         (FOUR_BITS, 16384, 128256, False, 4),  # the partial sums would be large
     ],

@@ -6,17 +6,19 @@ import pytest
 from mlx_lm.models.activations import swiglu, swiglu_oai
 from mlx_lm.models.mla import MultiLinear
 
+from launcher.engine.backends.activations import ACTIVATIONS
 from launcher.engine.backends.cuda import linear, tiling
 from launcher.engine.backends.cuda.dequantize import dequantize
-from launcher.engine.backends.cuda.formats import Matrix
+from launcher.engine.backends.cuda.formats import Format, Matrix
 from launcher.engine.backends.cuda.graph import GraphCache
 from launcher.engine.backends.cuda.linear import MAX_QUANTIZED_ROWS, speed_up_linears
 from launcher.engine.backends.cuda.matmul import Matmul
-from tests.support.cuda import device, relative_error  # noqa: F401
+from tests.support.cuda import device, relative_error, use_device  # noqa: F401
 from tests.support.matmul import FORMATS, float32_copy, launches, prepare  # noqa: F401
 
 pytestmark = [pytest.mark.usefixtures("launches"), pytest.mark.cuda]
 TOLERANCE = 0.008  # relative to float32, in norm; bfloat16 keeps three digits
+FOUR_BITS = Format(mx.bfloat16, "affine", 4, 64)
 
 
 def rows_of(rows, inputs, dtype=mx.bfloat16):
@@ -68,16 +70,36 @@ def test_linear_layers(weight_format, inputs, outputs, launches):  # noqa: F811
         layer(rows_of(2, 2 * inputs))
 
 
-@pytest.mark.parametrize(("rows", "split"), [(2, False), (20, True)])
-def test_matrices_that_share_an_input(rows, split, monkeypatch):
-    monkeypatch.setattr(tiling, "NARROW_WEIGHT_ROWS", 0)
-    assert (tiling.for_dense(rows, 120, 18, True)[1] > 1) == split
+@pytest.mark.parametrize(("rows", "multiprocessors"), [(2, 2), (20, 132)])
+def test_matrices_that_share_an_input_are_split_together(rows, multiprocessors, monkeypatch):
+    monkeypatch.setattr(tiling, "_NARROW_WEIGHT_ROWS", 0)
+    use_device(monkeypatch, multiprocessors)
+    assert tiling.for_dense(FOUR_BITS, rows, 120, 2240, True).splits > 1
     layers = [nn.Linear(2240, outputs, bias=outputs == 24) for outputs in (80, 24, 16)]
     layers = [prepare(layer, ("affine", 4, 64)) for layer in layers]
     x = rows_of(rows, 2240)
     outputs = Matmul([Matrix.from_layer(layer, mx.bfloat16) for layer in layers])(x)
     for layer, output in zip(layers, outputs, strict=True):
         assert relative_error(output, float32_copy(layer)(x)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "weight_rows", "threads"),
+    [(32, 64, 64, 256), (12, 96, 64, 128), (24, 144, 144, 192), (19, 152, 64, 128)],
+)
+def test_the_tiling_for_some_rows_is_the_first_that_runs_in_one_wave(
+    rows, outputs, weight_rows, threads, monkeypatch
+):
+    monkeypatch.setattr(tiling, "_NARROW_WEIGHT_ROWS", 0)
+    use_device(monkeypatch, multiprocessors=1)
+    tiles = tiling.for_dense(FOUR_BITS, rows, 2 * outputs, 768, False)
+    assert (tiles.weight_rows, tiles.threads) == (weight_rows, threads)
+    gate, up = (prepare(nn.Linear(768, outputs), ("affine", 4, 64)) for _ in range(2))
+    matrices = [Matrix.from_layer(layer, mx.bfloat16) for layer in (gate, up)]
+    x = rows_of(rows, 768)
+    (output,) = Matmul(matrices, ACTIVATIONS["swiglu"])(x)
+    expected = nn.silu(float32_copy(gate)(x)) * float32_copy(up)(x)
+    assert relative_error(output, expected) < TOLERANCE
 
 
 def test_a_matrix_with_many_outputs(monkeypatch):
@@ -89,11 +111,11 @@ def test_a_matrix_with_many_outputs(monkeypatch):
 
 
 def test_split_k_partial_sums_are_added_in_a_graph(monkeypatch):
-    monkeypatch.setattr(tiling, "NARROW_WEIGHT_ROWS", 0)
-    assert tiling.for_dense(12, 64, 8, True)[1] > 1
-    layer = prepare(nn.Linear(1024, 64), ("affine", 4, 64))
+    monkeypatch.setattr(tiling, "_NARROW_WEIGHT_ROWS", 0)
+    assert tiling.for_dense(FOUR_BITS, 12, 64, 2048, True).splits > 1
+    layer = prepare(nn.Linear(2048, 64), ("affine", 4, 64))
     reference = float32_copy(layer)
-    x = rows_of(12, 1024)
+    x = rows_of(12, 2048)
     mx.eval(layer.parameters(), x)
     speed_up_linears(layer)
     graphs = GraphCache(lambda inputs: layer(2 * inputs))

@@ -59,7 +59,7 @@ def assert_same_distributions(outputs, expected):
 
 
 def build(kernels, folder, *options):
-    """Compile kernels with nvcc, in one file: nvcc takes longer to start than to build one."""
+    """Compile kernels in one file, since nvcc is slow to start, and return its messages."""
     headers = list(dict.fromkeys(path for kernel in kernels for path in kernel.headers))
     lines = [f'#include "{path}"' for path in (headers[0].with_stem("primitives"), *headers)]
     for number, kernel in enumerate(kernels):
@@ -69,3 +69,4 @@ def build(kernels, folder, *options):
     command = ["nvcc", "-cubin", *options, "all.cu"]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    return result.stderr

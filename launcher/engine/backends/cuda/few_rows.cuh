@@ -27,6 +27,7 @@ struct HeldInputs {
     for (int p = 0; p < PIECES; p++) pieces[p] = x[4 * p];
   }
 
+  // Find the groups' means with a matmul by a column for each group, and reorder the inputs.
   __device__ __forceinline__ void prepare() {
     float sums[2][4] = {};
 #pragma unroll
@@ -97,17 +98,46 @@ __device__ __forceinline__ void few_rows(const void* x, int rows, const Matrix (
     }
     end_group();
   };
+
+  // Add up the warps' sums of a tile for the eight rows of column c, and write the results.
+  auto partial_sums = (Floats(*)[WARPS][32])(shared_memory() + WARPS * STAGES * STAGE);
+  auto add_up = [&](unsigned tile, unsigned c) {
+    Matrix chosen[] = {matrices[0], matrices[COUNT - 1]};
+    void* out = outs[0];
+    const unsigned first = choose_matrix<OUTPUTS, JOINED>(matrices, outs, tile, chosen[0], out) + g;
+    float totals[4] = {};
+#pragma unroll 4
+    for (int w = 0; w < WARPS; w++) {
+      const Floats part = partial_sums[c][w][lane];
+#pragma unroll
+      for (int e = 0; e < 4; e++) totals[e] += part.at[e];
+    }
+#pragma unroll
+    for (int e = 0; e < 4; e++) {
+      const half_bits* bias = chosen[e / 2 % JOINED].bias;
+      totals[e] = totals[e] * GROUP + (bias && !split ? to_float<BF16>(bias[first + e / 2 * 8 % OUTPUTS]) : 0);
+    }
+#pragma unroll
+    for (int e = 0; e < 4 / JOINED; e++) {
+      const unsigned row = 8 * c + 2 * t + e % 2, at = (row * SPLITS + split) * chosen->outputs + first + e / 2 * 8;
+      if (row >= rows) continue;
+      const float value = gate(totals[e], totals[e + 2 * (JOINED - 1)]);
+      if (SPLITS > 1) ((float*)out)[at] = value;
+      else ((half_bits*)out)[at] = to_pair<BF16>(value, 0);
+    }
+  };
+
 #pragma unroll
   for (int stage = 0; stage < STAGES; stage++) begin_tile(blockIdx.x + stage * gridDim.x, stage);
   wait_for_inputs();
-  Held held[COLUMNS];
+  Held held[COLUMNS];  // rows past the end of x repeat its last
+  if (has_slice) {
 #pragma unroll
-  for (int c = 0; c < COLUMNS; c++)
-    held[c].load((const uint4*)x + min(8 * c + g, rows - 1u) * (INPUTS / 8) + has_slice * slice * (SLICE / 8) + t);
+    for (int c = 0; c < COLUMNS; c++) held[c].load((const uint4*)x + min(8 * c + g, rows - 1u) * (INPUTS / 8) + slice * (SLICE / 8) + t);
 #pragma unroll
-  for (int c = 0; c < COLUMNS; c++) held[c].prepare();
+    for (int c = 0; c < COLUMNS; c++) held[c].prepare();
+  }
 
-  auto partial_sums = (Floats(*)[WARPS][32])(shared_memory() + WARPS * STAGES * STAGE);
 #pragma unroll 1
   for (unsigned tile = blockIdx.x, stage = 0; tile < tiles; tile += gridDim.x) {
     wait_for_groups<STAGES - 1>();
@@ -132,6 +162,8 @@ __device__ __forceinline__ void few_rows(const void* x, int rows, const Matrix (
             sums[c].at[e] += group_sums[c][e] * to_float<BF16>(scales[e / 2 * 2 * SCALE_SLICE + group / 2] >> group % 2 * 16);
         }
       }
+      // The sums are kept divided by GROUP, so that means can stand for x's sums, which might
+      // overflow float16.
       const pair* zeros = (const pair*)(buffer + ZEROS + g * SCALE_SLICE) + t % (GROUPS / 2);
       const pair upper = zeros[0], lower = zeros[2 * SCALE_SLICE];
 #pragma unroll
@@ -149,33 +181,8 @@ __device__ __forceinline__ void few_rows(const void* x, int rows, const Matrix (
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) partial_sums[c][warp][lane] = sums[c];
     __syncthreads();
-    // A warp adds up eight rows' sums and writes them. The first to do so is on the scheduler, of a
-    // multiprocessor's four, that has the fewest warps.
+    // A multiprocessor deals its warps to four schedulers. Those with fewer warps do the adding.
 #pragma unroll 1
-    for (unsigned c = (warp + WARPS - WARPS % 4) % WARPS; c < COLUMNS; c += WARPS) {
-      Matrix chosen[] = {matrices[0], matrices[COUNT - 1]};
-      void* out = outs[0];
-      const unsigned first = choose_matrix<OUTPUTS, JOINED>(matrices, outs, tile, chosen[0], out) + g;
-      float totals[4] = {};
-#pragma unroll 4
-      for (int w = 0; w < WARPS; w++) {
-        const Floats part = partial_sums[c][w][lane];
-#pragma unroll
-        for (int e = 0; e < 4; e++) totals[e] += part.at[e];
-      }
-#pragma unroll
-      for (int e = 0; e < 4; e++) {
-        const half_bits* bias = chosen[e / 2 % JOINED].bias;
-        totals[e] = totals[e] * GROUP + (bias && !split ? to_float<BF16>(bias[first + e / 2 * 8 % OUTPUTS]) : 0);
-      }
-#pragma unroll
-      for (int e = 0; e < 4 / JOINED; e++) {
-        const unsigned row = 8 * c + 2 * t + e % 2, at = (row * SPLITS + split) * chosen->outputs + first + e / 2 * 8;
-        if (row >= rows) continue;
-        const float value = gate(totals[e], totals[e + 2 * (JOINED - 1)]);
-        if (SPLITS > 1) ((float*)out)[at] = value;
-        else ((half_bits*)out)[at] = to_pair<BF16>(value, 0);
-      }
-    }
+    for (unsigned c = (warp + WARPS - WARPS % 4) % WARPS; c < COLUMNS; c += WARPS) add_up(tile, c);
   }
 }

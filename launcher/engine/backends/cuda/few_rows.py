@@ -9,15 +9,19 @@ from typing import NamedTuple
 
 from launcher.engine.backends.cuda import device
 from launcher.engine.backends.cuda.formats import Format
-from launcher.engine.backends.cuda.tiling import MAX_SPLITS, NARROW_WEIGHT_ROWS
+from launcher.engine.backends.cuda.tiling import MAX_SPLITS
 from launcher.settings.sizes import MIB
 
+STAGES = 2  # the pipeline's depth in tiles; a deeper one is slower
+
 # The most warps whose registers fit a multiprocessor, by columns and by a warp's inputs.
-_MAX_WARPS = {(1, 512): 16, (1, 256): 24, (2, 512): 12, (2, 256): 16, (3, 256): 12, (4, 256): 8}
+_MAX_WARPS = {(1, 512): 16, (1, 256): 24, (2, 512): 12, (2, 256): 16}
+# Every multiprocessor reads its part of x before it can begin. By columns, the weights for each
+# multiprocessor that repay this.
+_MIN_WEIGHTS = {1: 500_000, 2: 800_000}
 _BUSY_WARPS = 8  # fewer on a multiprocessor cannot keep up with the memory
 _TILE_ROWS = 16  # of weights
 _MAX_GROUPS = 8  # quantization groups in a warp's inputs
-_STAGES = 2  # deeper pipelines are slower
 _MAX_PARTIAL_BYTES = 3 * MIB
 
 
@@ -27,14 +31,13 @@ class FewRowsTiling(NamedTuple):
     columns: int  # a block takes 8 x `columns` rows of x
     warp_inputs: int
     warps: int
-    stages: int  # depth of the pipeline, in tiles
     splits: int  # the split-K factor
     blocks: int  # for each split
 
     def shared_bytes(self, weight_format: Format) -> int:
         """Return a block's shared memory: each warp's staged codes, scales and zeros, and sums."""
         row_bytes = self.warp_inputs // 2 + 4 * self.warp_inputs // weight_format.group_size
-        return self.warps * _TILE_ROWS * (self.stages * row_bytes + 4 * 8 * self.columns)
+        return self.warps * _TILE_ROWS * (STAGES * row_bytes + 4 * 8 * self.columns)
 
 
 def few_rows_tiling(
@@ -46,13 +49,14 @@ def few_rows_tiling(
     """
     tile_outputs = _TILE_ROWS // 2 if is_gated else _TILE_ROWS
     num_tiles = sum(widths) // tile_outputs
+    num_weights = num_tiles * _TILE_ROWS * num_inputs
+    columns = math.ceil(num_rows / 8)
     if (
         (weight_format.mode, weight_format.bits) != ("affine", 4)
         or any(width % tile_outputs for width in widths)
-        or num_tiles * _TILE_ROWS <= NARROW_WEIGHT_ROWS
+        or num_weights < _MIN_WEIGHTS.get(columns, math.inf) * device.current().multiprocessors
     ):
         return None
-    columns = math.ceil(num_rows / 8)
     split_bytes = 4 * 8 * columns * sum(widths)
     max_splits = 1 if is_gated else max(min(_MAX_PARTIAL_BYTES // split_bytes, MAX_SPLITS), 1)
 
@@ -83,7 +87,7 @@ def _tilings(
             max_blocks = max(blocks_at_once * gpu.multiprocessors // splits, 1)
             turns = math.ceil(num_tiles / max_blocks)
             blocks = math.ceil(num_tiles / turns)
-            tiles = FewRowsTiling(columns, warp_inputs, warps, min(turns, _STAGES), splits, blocks)
+            tiles = FewRowsTiling(columns, warp_inputs, warps, splits, blocks)
             fits = gpu.resident_blocks(tiles.shared_bytes(weight_format)) >= blocks_at_once
             if fits and splits <= max_splits:
                 yield tiles

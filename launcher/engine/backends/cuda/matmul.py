@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from launcher.engine.backends.activations import GatedActivation
 from launcher.engine.backends.cuda import tiling
-from launcher.engine.backends.cuda.few_rows import FewRowsTiling, few_rows_tiling
+from launcher.engine.backends.cuda.few_rows import STAGES, FewRowsTiling, few_rows_tiling
 from launcher.engine.backends.cuda.formats import FIELDS, Format, Matrix
 from launcher.engine.backends.cuda.kernel import Dimensions, Kernel, is_bf16
 from launcher.engine.backends.cuda.matvec import MatvecTiling, matvec_tiling
@@ -56,10 +56,8 @@ class Matmul:
             )
             outputs = self._launch(kernel, x, num_splits, (few.blocks, num_splits, 1))
         else:
-            tiles, num_splits = tiling.for_dense(
-                num_rows, self._weight_rows, self._num_steps, not is_gated
-            )
-            outputs = self._multiply_dense(x, tiles, num_splits)
+            tiles = self._dense_tiling(x, may_split=not is_gated)
+            outputs, num_splits = self._multiply_dense(x, tiles), tiles.splits
         if num_splits > 1:
             return [partial_sums.sum(-2).astype(self.format.dtype) for partial_sums in outputs]
         return outputs
@@ -69,9 +67,9 @@ class Matmul:
 
         This suits a router, whose few outputs would leave most of the GPU idle.
         """
-        tiles, _ = tiling.for_dense(self._count_rows(x), self._weight_rows, self._num_steps, False)
+        tiles = self._dense_tiling(x, may_split=False)
         num_splits = min(max(self.inputs // _SPLIT_INPUTS, 2), tiling.MAX_SPLITS)
-        return self._multiply_dense(x, tiles, num_splits)[0]
+        return self._multiply_dense(x, tiles._replace(splits=num_splits))[0]
 
     def by_head(self, x: mx.array) -> mx.array:
         """Multiply each head of `x`, which is `[..., heads, 1, inputs]`, by its own matrix."""
@@ -79,7 +77,7 @@ class Matmul:
         num_tokens = self._count_rows(x) // num_heads
         tiles = tiling.fit_to_device(tiling.for_heads(num_tokens, self._num_steps), self.format)
         call = f"head_product<P, {num_heads}>(x, tokens, matrices, gate, *outs);"
-        return self._kernel(tiles, 1, (("x",), ("tokens",), call))(
+        return self._kernel(tiles, (("x",), ("tokens",), call))(
             [x, *self._arrays],
             [(*x.shape[:-1], self.widths[0])],
             [self.format.dtype],
@@ -101,7 +99,7 @@ class Matmul:
         call = (
             f"expert_product<P, {choices_per_row}>(x, (unsigned*)batches, matrices, gate, *outs);"
         )
-        return self._kernel(tiles, 1, (("x", "batches"), (), call))(
+        return self._kernel(tiles, (("x", "batches"), (), call))(
             [x, groups.table, *self._arrays],
             [(*choices.shape, self.widths[0])],
             [self.format.dtype],
@@ -113,10 +111,14 @@ class Matmul:
         """Return whether `x` has the kernel's dtype and is not empty."""
         return bool(x.size and x.dtype == self.format.dtype)
 
-    def _multiply_dense(self, x: mx.array, tiles: Tiling, num_splits: int) -> list[mx.array]:
-        tiles = tiling.fit_to_device(tiles, self.format)
-        blocks = -(-self._count_rows(x) // tiles.rows), self._num_output_blocks(tiles), num_splits
-        return self._launch(self._kernel(tiles, num_splits, _DENSE), x, num_splits, blocks)
+    def _dense_tiling(self, x: mx.array, may_split: bool) -> Tiling:
+        num_rows = self._count_rows(x)
+        tiles = tiling.for_dense(self.format, num_rows, self._weight_rows, self.inputs, may_split)
+        return tiling.fit_to_device(tiles, self.format)
+
+    def _multiply_dense(self, x: mx.array, tiles: Tiling) -> list[mx.array]:
+        blocks = -(-self._count_rows(x) // tiles.rows), self._num_output_blocks(tiles), tiles.splits
+        return self._launch(self._kernel(tiles, _DENSE), x, tiles.splits, blocks)
 
     def _launch(
         self, kernel: Kernel, x: mx.array, num_splits: int, blocks: Dimensions
@@ -132,9 +134,9 @@ class Matmul:
             blocks,
         )
 
-    def _kernel(self, tiles: Tiling, num_splits: int, product: _Product) -> Kernel:
+    def _kernel(self, tiles: Tiling, product: _Product) -> Kernel:
         return _matmul_kernel(
-            self.format, self.inputs, self._signatures, self._activation, tiles, num_splits, product
+            self.format, self.inputs, self._signatures, self._activation, tiles, product
         )
 
     def _multiply_one_row(self, x: mx.array, tiles: MatvecTiling) -> list[mx.array]:
@@ -165,7 +167,6 @@ def _matmul_kernel(
     signatures: _Signatures,
     activation: GatedActivation | None,
     tiles: Tiling,
-    num_splits: int,
     product: _Product,
 ) -> Kernel:
     """Instantiate the matmul kernel."""
@@ -176,7 +177,7 @@ def _matmul_kernel(
     arrays, body = _declare_matrices(signatures, activation)
     body += f"""
         using P = Plan<{weight_format.struct}, {tiles.struct}, {num_inputs},
-                       {matrices_per_result}, {num_splits}, {int(is_ragged)},
+                       {matrices_per_result}, {tiles.splits}, {int(is_ragged)},
                        {tiles.period(weight_format)}, {shared_bytes}>;
         {call}"""
     arrays = [*input_names, *arrays]
@@ -198,7 +199,7 @@ def _few_rows_kernel(
     arrays, body = _declare_matrices(signatures, activation)
     body += f"""few_rows<{is_bf16(weight_format.dtype)}, {weight_format.group_size}, {num_inputs},
         {2 if activation else 1}, {tiles.columns}, {tiles.warp_inputs}, {tiles.warps},
-        {tiles.stages}, {shared_bytes}>(x, rows, matrices, gate, outs);"""
+        {STAGES}, {shared_bytes}>(x, rows, matrices, gate, outs);"""
     headers = "rows formats staging linear few_rows"
     threads = 32 * tiles.warps
     return Kernel(headers, ["x", *arrays], ["rows"], threads, body, shared_bytes, early=True)

@@ -98,7 +98,7 @@ struct Slices {
       const int size = WHOLE ? UNIT : max(min(bytes_left - start - u * UNIT, +UNIT), 0);
 #pragma unroll
       for (int row = 0; row < P::OUTPUTS; row += STRIDE)
-        if (((!P::RAGGED && STRIDE <= P::OUTPUTS) || row < rows_left) && (u + LANES <= UNITS || u + threadIdx.x % LANES < UNITS))
+        if (((!P::RAGGED && P::OUTPUTS % STRIDE == 0) || row < rows_left) && (u + LANES <= UNITS || u + threadIdx.x % LANES < UNITS))
           begin_copy<UNIT>(buffer + (to ^ swizzle(row)) + (row * PITCH + u * UNIT), from + start + (row * ROW + u * UNIT), size);
     }
   }
