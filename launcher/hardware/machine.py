@@ -44,8 +44,8 @@ ROCM = Platform("rocm", _GPU_MODEL, GIB, 2 * GIB)
 CUDA = Platform(
     "cuda",
     _GPU_MODEL,
-    overhead_bytes=896 * MIB,  # docs/budget.md derives these, and GB10's, from measurements
-    pooling_overhead_bytes=704 * MIB,
+    overhead_bytes=1024 * MIB,  # docs/budget.md derives these, and GB10's, from measurements
+    pooling_overhead_bytes=896 * MIB,
     cache_cap_bytes=4 * GIB,
     fused_head_sizes=tuple(range(8, 129, 8)),
     slack_bytes=256 * MIB,
@@ -60,8 +60,8 @@ CUDA = Platform(
 # The host's memory counts too: the driver's copy of the kernels, its libraries, and each graph.
 GB10 = replace(
     CUDA,
-    overhead_bytes=2048 * MIB,
-    pooling_overhead_bytes=1664 * MIB,
+    overhead_bytes=2176 * MIB,
+    pooling_overhead_bytes=1856 * MIB,
     graph_ops=20,
     graph_op_bytes=60 * KIB,
 )

@@ -37,10 +37,8 @@ def main(parent: Parent) -> None:
     """
     trial: Trial = parent.receive()
     prepare_process(trial.config)
-    from launcher.engine.backends.registry import shrink_runtime
     from launcher.engine.core.startup import restart_engine, start_engine
 
-    shrink_runtime()
     gauge = make_gauge(trial.config.hardware, this_host({}))
     pids = [os.getpid()]
     engine, _ = start_engine(trial.config, trial.folders, lambda: gauge(pids), use_disk=False)

@@ -7,7 +7,7 @@ import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
-from launcher.engine.backends.cuda import context, tensor_reader
+from launcher.engine.backends.cuda import tensor_reader
 from launcher.engine.backends.cuda.kernel import Kernel
 from launcher.engine.model import loader
 from launcher.errors import DoesNotFit, LaunchError
@@ -104,12 +104,3 @@ def test_a_model_still_loads_where_no_kernel_compiles(tiny, monkeypatch):
     assert not engine_info.settings["fast.linear_kernels"]
     assert not engine_info.settings["fast.paged_attention"]
     assert "did not compile" in engine_info.warnings[0]
-
-
-def test_an_engine_in_the_callers_process_leaves_the_stacks_alone(tiny, monkeypatch):
-    """Kernels may have run there, and would fail to launch on smaller stacks."""
-    monkeypatch.setattr(context, "is_active", lambda: True)
-    monkeypatch.setattr(context, "synchronize", lambda: None)
-    monkeypatch.setattr(context, "shrink_stacks", lambda: pytest.fail("The stacks were shrunk."))
-    engine, _ = start(plan_for(tiny()))
-    assert not engine.busy

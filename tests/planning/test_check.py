@@ -62,7 +62,7 @@ def test_a_fault_in_a_parent_has_the_parents_line(tmp_path, findings):
 def test_each_suggestion_makes_the_profile_pass(tmp_path, findings, concurrency):
     write_config(tmp_path, **WIDE_KV)
     path = tmp_path / "mine.toml"
-    profile = {"extends": "cuda", "model": {"name": "./"}, "memory": {"budget_gib": 1.125}}
+    profile = {"extends": "cuda", "model": {"name": "./"}, "memory": {"budget_gib": 1.25}}
     profile["requires"] = {"context": 4000, "concurrency": concurrency}
     path.write_text(tomli_w.dumps(profile))
     (finding,) = findings(path)

@@ -76,7 +76,7 @@ def test_the_plans_own_variables_draw_no_warning():
 
 
 @pytest.mark.parametrize(
-    ("pools", "device_mib", "host_mib"), [(False, 463, 1365), (True, 389, 1067)]
+    ("pools", "device_mib", "host_mib"), [(False, 628, 1365), (True, 556, 1067)]
 )
 def test_the_overhead_covers_what_an_h200_measured_with_a_small_margin(
     tiny, tmp_path, pools, device_mib, host_mib

@@ -74,15 +74,6 @@ def why_no_cpu_kernel(layer: LayerCacheSpec) -> str | None:
     return store_type.reason if isinstance(store_type, Declined) else None
 
 
-def shrink_runtime() -> None:
-    """Free the device memory that the runtime reserves and no kernel needs.
-
-    Call this only in our own child processes, before anything has run on the device.
-    """
-    if cuda_context.is_active():
-        cuda_context.shrink_stacks()
-
-
 def sync_device() -> None:
     """Wait for the device, so that what MLX has freed is no longer charged to this process."""
     mx.synchronize()

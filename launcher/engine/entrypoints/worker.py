@@ -35,9 +35,6 @@ def main(parent: Parent) -> None:
         prepare_process(start.config)
         import_models_only()
         import_module("launcher.engine.core.startup")
-        from launcher.engine.backends.registry import shrink_runtime
-
-        shrink_runtime()
     with _start_engine(start, parent) as (engine, engine_info):
         parent.send(replace(engine_info, phase_seconds=phase_seconds()))
         _serve(engine, parent)

@@ -8,11 +8,6 @@ from functools import cache
 import mlx.core as mx
 import numpy as np
 
-_LIMIT_STACK_SIZE = 0  # of the driver's CUlimit
-# For sm_90, MLX's hungriest kernel needs 320 bytes and ours 376. The driver grows the stacks for a
-# kernel that needs more, but the ledger would not have counted that.
-_STACK_BYTES = 384
-
 
 class DriverError(RuntimeError):
     """A call to the CUDA driver failed."""
@@ -30,15 +25,6 @@ def synchronize() -> None:
     until the whole context is synchronized.
     """
     library().cuCtxSynchronize()
-
-
-def shrink_stacks() -> None:
-    """Cut the 1 KiB of stack that a new context reserves for each thread that the GPU can hold.
-
-    Those stacks are half of an idle context on a large GPU. No kernel may have run yet: work that
-    ran with the larger stacks can fail to launch afterwards.
-    """
-    _call("cuCtxSetLimit", _LIMIT_STACK_SIZE, c_size_t(_STACK_BYTES))
 
 
 def page_locked_buffer(num_bytes: int) -> np.ndarray:
