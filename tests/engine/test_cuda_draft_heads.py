@@ -1,10 +1,13 @@
 """Draft heads on the CUDA kernels and in replayed graphs, against the same on MLX's operations."""
 
+from contextlib import contextmanager
+
 import mlx.core as mx
 import pytest
 
 from launcher.engine.backends.cuda import paged_attention
 from launcher.engine.backends.cuda.graph import driver
+from launcher.engine.backends.pattern_match import compile_disabled
 from launcher.engine.protocol.request import Request, SamplingParams
 from launcher.engine.sample.batch_sampler import BatchSampler
 from tests.engine.test_draft_heads import draft_logits, prompt
@@ -21,6 +24,13 @@ SETTINGS = {
     "batch.parallel": 2,
     "batch.prefill_step": 16,
 }
+
+
+@contextmanager
+def on_cpu():
+    """Run the reference on the CPU. MLX's CUDA has no matmul for a tiny quantized MLA."""
+    with mx.stream(mx.cpu), compile_disabled():
+        yield
 
 
 def soften_attention(folder):
@@ -41,15 +51,15 @@ def soften_attention(folder):
     ],
 )
 def test_drafting_and_verification_are_replayed(tmp_path, monkeypatch, case):
-    # MLX's CPU runs 16-bit experts only if they are quantized, and its CUDA no such tiny MLA.
-    bits = 4 if case == "glm" and mx.default_device() == mx.cpu else None
+    bits = 4 if case == "glm" else None  # the CPU runs 16-bit experts only if they are quantized
     model = heads.write_target(tmp_path / "model", case, "bfloat16", bits)
     head = heads.write_head(tmp_path / "head", case, bits)
     if case.startswith("gemma"):
         soften_attention(model)
         soften_attention(head)
     plan = plan_for(model, {**SETTINGS, "model.draft": str(head)})
-    stock, _ = start(plan)
+    with on_cpu():
+        stock, _ = start(plan)
     engine, engine_info = start(with_kernels(plan))
     assert not engine_info.warnings
     stock.overlap = engine.overlap  # or the two would draft at different positions
@@ -79,10 +89,10 @@ def test_drafting_and_verification_are_replayed(tmp_path, monkeypatch, case):
         lambda *_, **__: lambda logits, drafts: mx.full(len(logits), 5 + len(drafts), mx.uint32),
     )
     requests = [Request(n, prompt(20 - 15 * n, n), 7 + 3 * n, forced) for n in range(2)]
-    actual, expected = (
-        mx.clip(draft_logits(subject, requests)[0], -9, 9).astype(mx.float32)
-        for subject in (engine, stock)
-    )
+    actual = draft_logits(engine, requests)[0]
+    with on_cpu():
+        expected = draft_logits(stock, requests)[0]
+    actual, expected = (mx.clip(logits, -9, 9).astype(mx.float32) for logits in (actual, expected))
     distances = mx.linalg.norm(expected[:, None] - actual, axis=-1).min(axis=-1)
     # Rounding gives up to 0.025, and the rows of two positions may differ by only 0.05.
     assert mx.all(distances < 0.04 * mx.linalg.norm(expected, axis=-1))

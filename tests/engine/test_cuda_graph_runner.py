@@ -70,7 +70,8 @@ def test_a_pass_that_is_set_up_ahead_of_its_tokens_gives_the_same_logits(model):
 
 def test_drafting_and_verification_are_replayed(model, monkeypatch):
     overrides = {"batch.parallel": 1, "model.draft": str(model), "model.draft_tokens": 2}
-    engine, _ = started(model, overrides)
+    engine, _ = started(model, overrides | {"model.lookup_tokens": 0})
+    engine.scheduler.spec_scheduler.ignore_times()
     monkeypatch.setattr(engine.executor.runner, "_run", lambda *_: pytest.fail("not replayed"))
     requests = [Request(0, [1], 7, PARAMS)]
     assert len(set(graphs_launched_for(engine, model, requests, monkeypatch))) >= 3
