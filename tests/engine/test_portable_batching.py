@@ -241,6 +241,30 @@ def test_a_sequence_does_not_inherit_nans(tiny):
     assert_same(tiny(), request, outputs)
 
 
+def test_a_sequence_does_not_inherit_nans_from_the_lane_of_its_prefix(tiny, monkeypatch):
+    """Request 0 fails. Request 2 keeps their prefix in its lane, where request 7 then goes on."""
+    monkeypatch.setattr(Slabs, "compact", lambda *_: None)  # a move may overwrite the NaNs
+    prefix = prompt(256, 9)
+    engine = engine_for(tiny(num_hidden_layers=1))
+    engine.overlap = False
+    engine.add(Request(0, (*prefix, *prompt(60)), 400))
+    decoding(engine, [340], steps=0, first=1)
+    (store,) = engine.executor.runner.stores
+    failing = engine.scheduler.queue.running[0]
+    lane = store.lane_of(failing.block_table[store.layer.pool])
+    page = failing.block_table[store.layer.pool][-1]
+    store.restore(page, [[part * mx.nan for part in parts] for parts in store.save(page)])
+    engine.add(Request(2, (*prefix, 2, 3), 400))
+    assert [out.request_id for _ in range(3) for out in engine.step() if out.failure] == [0]
+    engine.add(request := Request(7, (*prefix, 7, 8), 5, SamplingParams(logprobs=0)))
+    outputs = [output for _ in range(2) for output in engine.step()]
+    assert not any(output.failure for output in outputs)
+    assert store.lane_of(engine.scheduler.queue.running[-1].block_table[store.layer.pool]) == lane
+    outputs += [output for _ in range(5) for output in engine.step()]
+    outputs = [output for output in outputs if output.request_id == 7]
+    assert_same(tiny(num_hidden_layers=1), request, outputs)
+
+
 @pytest.mark.long
 def test_padding_has_a_ledger_line_and_gives_way_to_requests(tiny):
     model = tiny(**DEEP)

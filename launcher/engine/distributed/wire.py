@@ -106,6 +106,7 @@ class Prepare:
     copies: list[BlockCopy]
     padding: list[tuple[KVCacheGroup, int]]
     commits: list[tuple[int, int]]
+    freed_nan: bool
     limits: tuple[int, int, int]  # buffer_bytes, active_bytes and working_bytes
 
     @classmethod
@@ -118,6 +119,7 @@ class Prepare:
             copies=list(blocks.copies),
             padding=list(blocks.padding.items()),
             commits=list(blocks.commits.items()),
+            freed_nan=blocks.freed_nan,
             limits=(
                 int(scheduler_output.buffer_bytes / scale),
                 int(scheduler_output.active_bytes / scale),
@@ -131,7 +133,7 @@ class Prepare:
         grown: list[BlockTable] = [dict(table) for table in self.grown]
         return SchedulerOutput(
             blocks=BlockChanges(
-                self.freed, grown, self.copies, dict(self.padding), dict(self.commits)
+                self.freed, grown, self.copies, dict(self.padding), dict(self.commits), self.freed_nan
             ),
             buffer_bytes=min(buffer_bytes, max_buffer_bytes),
             active_bytes=active_bytes,

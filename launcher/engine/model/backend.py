@@ -80,6 +80,9 @@ class PaddedKVCachePool(Protocol):
     def allocate_padded(self, grown: Sequence[Blocks], num_spare_blocks: int) -> None:
         """Allocate the new blocks of these block tables, and limit the padding from now on."""
 
+    def zero_padding(self) -> None:
+        """Wipe what freed blocks have left where a sequence may read it under a mask."""
+
     def lane_of(self, blocks: Blocks) -> tuple[int, ...]:
         """Return a sequence's sort key. A decode batch in this order takes fewest operations."""
 

@@ -120,6 +120,8 @@ class ModelRunner:
         for pool, store in zip(self._pools, self.stores, strict=True):
             grown = [block_table[pool] for block_table in changes.grown]
             if isinstance(store, PaddedKVCachePool):
+                if changes.freed_nan:
+                    store.zero_padding()
                 store.allocate_padded(grown, changes.padding.get(pool, 0))
             else:
                 for blocks in grown:

@@ -34,6 +34,7 @@ class BlockChanges(NamedTuple):
     copies: Sequence[BlockCopy] = ()
     padding: Mapping[KVCacheGroup, int] = {}  # how many empty blocks each store may now keep
     commits: Mapping[int, int] = {}  # by slot, how many of the last step's draft tokens it keeps
+    freed_nan: bool = False  # some of the freed blocks may hold a NaN
 
 
 Mask = bytes  # a bit for each token id, lowest bit first; 1 means that the token is allowed

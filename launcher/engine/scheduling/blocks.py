@@ -83,6 +83,7 @@ class BlockManager:
         self._blocks: dict[int, _Block] = {}
         self._block_ids = count()
         self._freed: list[int] = []
+        self._freed_nan = False
         self._grown: list[BlockTable] = []  # whole tables that have a new or a copied block
         self._copies: list[BlockCopy] = []
         self._commits: dict[int, int] = {}
@@ -212,6 +213,10 @@ class BlockManager:
         (slot,) = block_table[RECURRENT_STATE]
         self._commits[slot] = num_accepted
 
+    def note_nan(self) -> None:
+        """Warn the stores that a block which is freed before the next step may hold a NaN."""
+        self._freed_nan = True
+
     def unpin(self) -> None:
         """Release the sources of earlier copies. Call it once the device has made those copies."""
         self.release(self._pinned)
@@ -223,7 +228,8 @@ class BlockManager:
         grown = [table for table in self._grown if live_blocks >= set(blocks_of(table))]
         copies = [copy for copy in self._copies if copy.target in live_blocks]
         commits = {slot: count for slot, count in self._commits.items() if slot in live_blocks}
-        changes = BlockChanges(self._freed, grown, copies, commits=commits)
+        changes = BlockChanges(self._freed, grown, copies, {}, commits, self._freed_nan)
+        self._freed_nan = False
         self._commits = {}
         self._freed = []
         self._grown = []

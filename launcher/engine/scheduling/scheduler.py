@@ -326,8 +326,7 @@ class Scheduler:
         """End a running sequence with `failure`, and keep its state out of the prompt cache."""
         self.queue.fail(seq, failure)
         if failure.code == "engine_error":
-            self.drop_prompt_cache()  # the sequence's snapshots hold the same bad state
-            self.disk.forget(seq)
+            self._discard_state_of(seq)
         seq.is_finished = True
         seq.num_computed_tokens = 0
 
@@ -342,8 +341,13 @@ class Scheduler:
         self.spec_scheduler.bar(seq)
         seq.num_computed_tokens = 0
         self.queue.requeue(seq)
+        self._discard_state_of(seq)
+
+    def _discard_state_of(self, seq: Sequence) -> None:
+        """Keep what `seq` has computed from every later request, since it may hold a NaN."""
         self.drop_prompt_cache()  # the sequence's snapshots share its pages
         self.disk.forget(seq)
+        self.blocks.note_nan()
 
     def _reserve_next_pages(self) -> None:
         """Reserve a page for each sequence that needs one; preempt the youngest until all fit."""

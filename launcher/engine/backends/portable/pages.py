@@ -29,6 +29,9 @@ class PageStore:
         self.slabs.limit_padding(num_spare_blocks)
         self.slabs.allocate(grown)
 
+    def zero_padding(self) -> None:
+        self.slabs.zero_padding()
+
     def lane_of(self, blocks: Blocks) -> tuple[int, ...]:
         slab, lane, _ = self.slabs.layer_groups[0].slab_layout.places[blocks[-1]]
         return *slab, lane

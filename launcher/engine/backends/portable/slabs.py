@@ -112,6 +112,21 @@ class Slabs:
             for layer in layers:
                 self._drop_unused(layer, slab_layout)
 
+    def zero_padding(self) -> None:
+        """Zero the empty places of the lanes in use. Any other lane is zeroed when it is opened."""
+        for layers, slab_layout in self.layer_groups:
+            spans = [
+                Span(slab, lane, number * PAGE_TOKENS, (number + 1) * PAGE_TOKENS)
+                for slab, lane in _lanes_of(slab_layout)
+                for number in range(slab.pages)
+                if number not in slab_layout.lane(slab, lane)
+            ]
+            for layer in layers:
+                for span in spans:
+                    for part in self.arrays[layer][span.slab]:
+                        part[_index(span)] = 0
+                mx.eval(self.arrays[layer])
+
     def compact(self, seqs: Sequence[SeqPages]) -> None:
         """Plan, start or continue a move. Call this in each step, with the decoding sequences."""
         if not self._move:

@@ -51,6 +51,9 @@ class SlotStore:
         for blocks in grown:
             self.allocate(blocks)
 
+    def zero_padding(self) -> None:
+        """Do nothing: no sequence reads a gap, and one that joins overwrites it."""
+
     def lane_of(self, blocks: Blocks) -> tuple[int, ...]:
         return (self._lanes.index(blocks[0]) if blocks[0] in self._lanes else len(self._lanes),)
 
