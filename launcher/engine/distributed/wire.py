@@ -133,7 +133,12 @@ class Prepare:
         grown: list[BlockTable] = [dict(table) for table in self.grown]
         return SchedulerOutput(
             blocks=BlockChanges(
-                self.freed, grown, self.copies, dict(self.padding), dict(self.commits), self.freed_nan
+                self.freed,
+                grown,
+                self.copies,
+                dict(self.padding),
+                dict(self.commits),
+                self.freed_nan,
             ),
             buffer_bytes=min(buffer_bytes, max_buffer_bytes),
             active_bytes=active_bytes,

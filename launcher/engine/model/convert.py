@@ -107,9 +107,8 @@ def _num_quantized(model: nn.Module) -> int:
 def _copy_small_files(source: Path, destination: Path) -> None:
     """Copy the tokenizer, the templates, any code and the image processor's settings."""
     rewritten = matching_files(source, (WEIGHTS, INDEX, *CONFIGS))
-    for path in set(matching_files(source, (*MODEL_FILES, *IMAGE_PROCESSOR_CONFIGS))) - set(
-        rewritten
-    ):
+    wanted = matching_files(source, (*MODEL_FILES, *IMAGE_PROCESSOR_CONFIGS))
+    for path in set(wanted).difference(rewritten):
         copy = destination / path.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)

@@ -5,7 +5,6 @@ buffers, recent entries, the size of the prefill chunk and new admissions. Last 
 the youngest sequence.
 """
 
-import logging
 from array import array
 from collections.abc import Collection
 from dataclasses import replace
@@ -22,9 +21,7 @@ from launcher.engine.protocol.scheduler_output import (
 )
 from launcher.engine.scheduling.admission import Admission
 from launcher.engine.scheduling.blocks import BlockManager
-from launcher.engine.scheduling.chunked_prefill import allocate_prefill_tokens, keep_images_whole
 from launcher.engine.scheduling.config import SchedulerConfig
-from launcher.engine.scheduling.encoder_scheduler import EncoderScheduler
 from launcher.engine.scheduling.grammar_matchers import GrammarBackend
 from launcher.engine.scheduling.image_tokens import image_refusal, rope_shift, salted
 from launcher.engine.scheduling.kv_offload.cache import DiskCache
@@ -32,18 +29,16 @@ from launcher.engine.scheduling.logits_processors.chain import ProcessorChain
 from launcher.engine.scheduling.mask_scheduler import MaskScheduler
 from launcher.engine.scheduling.memory_accountant import ChunkSizes, MemoryAccountant
 from launcher.engine.scheduling.padding import PaddingAllowance
-from launcher.engine.scheduling.prefixes import cache_entry_of
+from launcher.engine.scheduling.prefill_scheduler import PrefillScheduler
 from launcher.engine.scheduling.prompt_cache import PromptCache
+from launcher.engine.scheduling.recovery import Recovery
 from launcher.engine.scheduling.request_queue import RequestQueue
+from launcher.engine.scheduling.reservations import Reservations
 from launcher.engine.scheduling.sequence import Sequence
 from launcher.engine.scheduling.spare_memory import SpareMemory
 from launcher.engine.scheduling.spec_decode import NO_DRAFT, Draft, SpecPlan, SpecScheduler
-from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, RECURRENT_STATE, whole_pages
-from launcher.memory.score_limit import within_score_limit
-from launcher.planning.memory_estimate import largest_chunk
+from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS
 from launcher.text.grammar.vocabulary import Vocabulary
-
-log = logging.getLogger("launcher")
 
 
 class Scheduler:
@@ -67,7 +62,6 @@ class Scheduler:
         self.grammars = GrammarBackend()
         self.masks = MaskScheduler(self.queue, self.grammars)
         self._vision = model_spec.vision
-        self._encoder = self._vision and EncoderScheduler(self._vision, self.queue.counts)
         self.vocabulary: Vocabulary | None = None  # a thinking budget follows the tokens' text
         self.started: list[int] = []  # the ids of the requests that the last `schedule` started
         self.reserved_bytes = 0  # for the running sequences
@@ -89,10 +83,18 @@ class Scheduler:
             config, capacity, self.blocks, self.prompt_cache, self._accountant, self.padding
         )
         self.spec_scheduler = SpecScheduler(config, capacity, self.blocks, self._accountant)
+        self._prefill = PrefillScheduler(config, capacity, self.queue, self._accountant)
+        self._reservations = Reservations(
+            self.queue, self.blocks, self.prompt_cache, self._accountant, self.disk
+        )
+        self._recovery = Recovery(
+            self.queue, self.blocks, self.disk, self.spec_scheduler, self.drop_prompt_cache
+        )
         self._step_began = 0.0  # the start time of the step whose results come next
         self._last_batch: list[Sequence] = []  # the sequences that had work in the last step
         self._is_steady = False  # the step whose results come next is not from `schedule`
-        self._verification: SchedulerOutput | None = None  # the last from there, if it had drafts
+        # The last output of `schedule`, if it verifies drafts. Further steps reuse its memory.
+        self._verification: SchedulerOutput | None = None
 
     @property
     def accepting(self) -> bool:
@@ -195,10 +197,8 @@ class Scheduler:
         closing_bytes = self.grammars.collect_closed()
         if self.capacity.shares_host_memory:
             self._accountant.closing_grammar_bytes = closing_bytes
-        self._reserve_next_pages()
-        for seq in queue.running:
-            if seq.snapshot_due:
-                self._snapshot(seq)
+        self._reservations.reserve_next_pages(self.spec_scheduler.lookahead)
+        self._reservations.take_snapshots()
         self.started = [seq.request.id for seq in self._admission.admit(now)]
         self.masks.poll()
 
@@ -208,8 +208,7 @@ class Scheduler:
         # After a failed step, its sequences run alone for a while, to find the one at fault.
         isolated = [seq for seq in runnable if seq.is_isolated]
         active = isolated[:1] if isolated else runnable
-        encoder_step, token_budget = self._plan_encoding(active)
-        chunks = self._plan_prefill(active, token_budget)
+        encoder_step, chunks = self._prefill.plan(active)
         may_speculate = not (isolated or any(seq.num_prefill_tokens_left for seq in active))
         spec_plan = self.spec_scheduler.plan(queue.running, chunks, may_speculate)
         memory = self._accountant.step_memory(
@@ -249,18 +248,18 @@ class Scheduler:
         `began` is the step's start time. It is needed only when several steps are in flight.
         """
         outputs: list[EngineOutput] = []
-        spoiled = []
+        seqs_to_restart = []
         for seq in [seq for seq in self.queue.running if not seq.is_finished]:
             prompt_logprobs = runner_output.prompt_logprobs.get(seq.key, [])
             sampled = runner_output.sampled.get(seq.key, [])
             if sampled is MASK_LATE:
                 sampled = []
             if isinstance(prompt_logprobs, Failure):
-                self._fail_running(seq, prompt_logprobs)
+                self._recovery.fail(seq, prompt_logprobs)
             elif sampled is DRAFT_NAN:
-                spoiled.append(seq)
+                seqs_to_restart.append(seq)
             elif isinstance(sampled, Failure):
-                self._fail_running(seq, sampled)
+                self._recovery.fail(seq, sampled)
             else:
                 outputs += seq.append_output(prompt_logprobs, sampled, now)
             if seq.is_finished or seq.has_slow_masks:
@@ -269,35 +268,16 @@ class Scheduler:
         self.spec_scheduler.update_from_output(runner_output, seconds, self._is_steady)
         self._is_steady = True
         self._step_began = now
-        for seq in spoiled:
-            self._restart_without_drafts(seq)
+        for seq in seqs_to_restart:
+            self._recovery.restart_without_drafts(seq)
         if self.can_overlap and self.spec_scheduler.would_speculate(self.queue.running):
             self.can_continue_decode = False
         return outputs
 
     def recover(self, message: str) -> None:
-        """Requeue all running sequences after a failed step, which has lost all device state.
-
-        A sequence that was alone in the step fails with `message`. If there were several, each
-        runs alone for some tokens, twice as many after each failure, to find the one at fault.
-        """
-        queue = self.queue
-        suspects = [seq for seq in self._last_batch or queue.running if not seq.is_finished]
-        self.spec_scheduler.rollback()
-        for seq in list(queue.running):
-            seq.num_computed_tokens = 0
-            if seq.is_finished:
-                queue.finish(seq)
-            else:
-                queue.requeue(seq)
-        self.drop_prompt_cache()
-        if self._encoder:
-            self._encoder.reset()
-        for seq in suspects:
-            seq.isolated_until = len(seq.tokens) + 2**seq.num_failed_steps
-            seq.num_failed_steps += 1
-        if len(suspects) == 1:
-            queue.fail(suspects[0], Failure("engine_error", message))
+        """Requeue the running sequences after a failed step. One that ran alone gets `message`."""
+        self._recovery.requeue_all(self._last_batch or self.queue.running, message)
+        self._prefill.reset()
 
     def take_failures(self) -> list[EngineOutput]:
         """Return the failures since the last call."""
@@ -321,104 +301,6 @@ class Scheduler:
             encoder=EncoderStep(),
             next_draft_depth=spec_plan.next_depth,
         )
-
-    def _fail_running(self, seq: Sequence, failure: Failure) -> None:
-        """End a running sequence with `failure`, and keep its state out of the prompt cache."""
-        self.queue.fail(seq, failure)
-        if failure.code == "engine_error":
-            self._discard_state_of(seq)
-        seq.is_finished = True
-        seq.num_computed_tokens = 0
-
-    def _restart_without_drafts(self, seq: Sequence) -> None:
-        """Compute `seq` anew after a NaN, which may have come from a token that it would reject.
-
-        Nothing of that step can be kept. Attention masks a value by giving it a weight of zero, so
-        a NaN reaches the earlier tokens of its step, and later steps that read its page.
-        """
-        log.warning("A step with draft tokens gave a NaN. Its request starts again without them.")
-        self.spec_scheduler.rollback()
-        self.spec_scheduler.bar(seq)
-        seq.num_computed_tokens = 0
-        self.queue.requeue(seq)
-        self._discard_state_of(seq)
-
-    def _discard_state_of(self, seq: Sequence) -> None:
-        """Keep what `seq` has computed from every later request, since it may hold a NaN."""
-        self.drop_prompt_cache()  # the sequence's snapshots share its pages
-        self.disk.forget(seq)
-        self.blocks.note_nan()
-
-    def _reserve_next_pages(self) -> None:
-        """Reserve a page for each sequence that needs one; preempt the youngest until all fit."""
-        running = self.queue.running
-        has_grown = False
-        for seq in running:
-            seq.block_table = self.blocks.remove_skipped_blocks(
-                seq.block_table, seq.num_computed_tokens
-            )
-            lookahead = self.spec_scheduler.lookahead(seq)
-            num_needed_tokens = whole_pages(seq.num_computed_tokens + 1 + lookahead)
-            if num_needed_tokens > seq.num_reserved_tokens:
-                seq.num_reserved_tokens = num_needed_tokens
-                has_grown = True
-        # Unless a reservation grew, one sequence keeps running, so that memory pressure from other
-        # programs does not throw its work away.
-        min_running = 0 if has_grown else 1
-        while not self._drop_transfers_to_fit() and len(running) > min_running:
-            self.queue.preempt(running[-1])
-
-    def _drop_transfers_to_fit(self, more_cache_bytes: int = 0) -> bool:
-        """Abandon disk transfers until the running sequences fit. Return whether they do."""
-        while not self._accountant.fits(self.queue.running, None, more_cache_bytes):
-            if not self.disk.drop_transfer():
-                return False
-        return True
-
-    def _snapshot(self, seq: Sequence) -> None:
-        """Insert the present state of `seq` into the prompt cache, if memory allows.
-
-        The entry shares the pages. The slot is copied, since the sequence keeps changing it.
-        """
-        del seq.snapshot_at[0]
-        entry = cache_entry_of(seq, is_snapshot=True)
-        slots = entry.block_table.get(RECURRENT_STATE, ())
-        if self._drop_transfers_to_fit(self.blocks.bytes_of(slots)):
-            block_table = self.blocks.copy_slot(entry.block_table)
-            self.prompt_cache.insert(replace(entry, block_table=block_table))
-            self.blocks.release(block_table.get(RECURRENT_STATE, ()))
-
-    def _plan_encoding(self, active: list[Sequence]) -> tuple[EncoderStep, int]:
-        """Return the step's work on pictures, and the token budget that it leaves for prefill."""
-        batch = self.config.batch
-        prefilling = [seq for seq in active if seq.num_prefill_tokens_left]
-        is_mixed = len(prefilling) < len(active)
-        token_budget = batch.mixed_prefill_step if is_mixed else batch.prefill_step
-        if not self._encoder:
-            return EncoderStep(), token_budget
-        return self._encoder.schedule(prefilling, token_budget)
-
-    def _plan_prefill(self, active: list[Sequence], max_budget: int) -> ChunkSizes:
-        """Choose the step's prefill chunks, with the largest token budget that fits in memory."""
-        batch = self.config.batch
-        prefilling = [seq for seq in active if seq.num_prefill_tokens_left and seq.max_chunk_size]
-        if not (prefilling and max_budget):
-            return {}
-
-        def fits(token_budget: int) -> bool:
-            chunks = allocate_prefill_tokens(prefilling, token_budget, batch.max_prefill)
-            sizes = [(size, seq.num_computed_tokens + size) for seq, size in chunks.items()]
-            is_modest = within_score_limit(self.capacity.costs, sizes)
-            return is_modest and self._accountant.fits(self.queue.running, chunks)
-
-        needs_logprobs = any(seq.needs_prompt_logprobs for seq in prefilling)
-        min_budget = 1 if needs_logprobs else self.capacity.min_chunk
-        token_budget = largest_chunk(max_budget, min_budget, fits)
-        max_seqs = batch.max_prefill if fits(token_budget) else 1
-        chunks = allocate_prefill_tokens(prefilling, token_budget, max_seqs)
-        if self._vision and self._vision.is_bidirectional:
-            return keep_images_whole(chunks, prefilling[0])
-        return chunks
 
     def _schedule_seqs(
         self, active: list[Sequence], chunks: ChunkSizes, spec_plan: SpecPlan
@@ -450,19 +332,7 @@ class Scheduler:
             )
             self._last_batch.append(seq)
             if num_prefill_tokens:
-                tokens = seq.tokens[start : seq.num_computed_tokens]
-                next_token = seq.tokens[seq.num_computed_tokens]
-                scheduled = ScheduledSeq(tokens, start, seq.block_table, next_token=next_token)
-                if self._encoder and seq.request.mm_items:
-                    scheduled = scheduled._replace(
-                        images=self._encoder.parts(seq, start, seq.num_computed_tokens),
-                        rope_shift=rope_shift(seq.request.mm_items, self._vision, start),
-                    )
-                if seq.needs_prompt_logprobs:
-                    scheduled = scheduled._replace(
-                        wants_logits=True, prompt_logprobs_for=seq.sampling_state
-                    )
-                scheduled_seqs.append(scheduled)
+                scheduled_seqs.append(self._prefill.schedule_chunk(seq, start))
             if decodes:
                 scheduled_seqs.append(self._schedule_decode(seq, draft))
         return scheduled_seqs
