@@ -1,6 +1,7 @@
 """Drafting ahead: the device accepts draft tokens and drafts on, before the host has read them."""
 
 from dataclasses import replace
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -185,6 +186,60 @@ def test_drafting_ahead_changes_no_answer_across_the_end_of_a_page(tmp_path, kv)
     assert sum(ready) >= 3
     engine.scheduler.spec_scheduler._choose_drafts = lambda running: {}
     assert tokens == list(map(tokens_of, run(engine, requests).values()))
+
+
+def test_drafting_ahead_changes_no_answer_with_quantized_kv(tmp_path):
+    engine = drafting_engine(*heads.write_agreeing_pair(tmp_path, mixing=0.3), {"kv.bits": 8})
+    (head_store,) = engine.executor.proposer.runner.stores
+    assert head_store.layer.quantization and head_store.uses_kernels
+    requests = [Request(0, prompt(6), 14, replace(CARD, logprobs=None)), Request(1, prompt(3), 14)]
+    tokens, _, ready = record_drafting(engine, requests)
+    assert sum(ready) >= 2 and engine.executor.counts["accepted_tokens"]
+    engine.scheduler.spec_scheduler._choose_drafts = lambda running: {}
+    assert tokens == list(map(tokens_of, run(engine, requests).values()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("event", ["cancel", "preempt", "failed step", "recalled loan"])
+def test_an_event_while_the_head_drafts_ahead_changes_no_answer(tmp_path, recovery, event):
+    """The last request goes on from what the first has left in the prompt cache."""
+    engine = drafting_engine(*heads.write_agreeing_pair(tmp_path), {"prompt_cache.enabled": True})
+    scheduler = engine.scheduler
+    proposer = engine.executor.proposer
+    scheduler.spec_scheduler.ignore_times()
+    sampling = replace(CARD, logprobs=None)
+    requests = [Request(n, prompt(5 + n, n), 20, replace(sampling, seed=n)) for n in range(2)]
+    for request in requests:
+        engine.add(request)
+    engine.loan_bytes = 2**20
+    outputs = []
+    while not proposer._ahead:
+        outputs += engine.step()
+    if event == "cancel":
+        engine.cancel(0)
+    elif event == "preempt":
+        scheduler.spec_scheduler.rollback()
+        scheduler.queue.preempt(scheduler.queue.running[0])
+        scheduler.can_continue_decode = False
+    elif event == "failed step":
+        with mock.patch.object(proposer, "draft_ahead", side_effect=ValueError):
+            outputs += engine.step()
+        assert engine.executor.counts["failed_steps"] == 1
+    else:
+        engine.loan_bytes = 0
+    while engine.busy:
+        outputs += engine.step()
+    answers = [tokens_of(out for out in outputs if out.request_id == n) for n in range(2)]
+    requests.append(Request(2, [*requests[0].prompt, *answers[0], 7], 8, sampling))
+    answers.append(tokens_of(run(engine, requests[2:])[2]))
+    assert [len(answer) for answer in answers[1:]] == [20, 8]
+
+    scheduler.drop_prompt_cache()
+    scheduler.spec_scheduler._choose_drafts = lambda running: {}
+    expected = list(map(tokens_of, run(engine, requests).values()))
+    if event == "cancel":
+        del expected[0][len(answers[0]) :]
+    assert answers == expected
 
 
 @pytest.mark.slow
