@@ -62,7 +62,7 @@ class Recovery:
         """
         log.warning("A step with draft tokens gave a NaN. Its request starts again without them.")
         self.spec_scheduler.rollback()
-        self.spec_scheduler.bar(seq)
+        self.spec_scheduler.disable_drafts(seq)
         seq.num_computed_tokens = 0
         self.queue.requeue(seq)
         self._discard_state_of(seq)

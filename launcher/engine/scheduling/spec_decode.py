@@ -74,7 +74,7 @@ class SpecScheduler:
         self._is_timed = True
         self._batch_keys: list[int] = []
         self._rollback = StateRollback(blocks)
-        self._barred = WeakSet[Sequence]()
+        self._without_drafts = WeakSet[Sequence]()
         self._uses_draft_model = False  # the last plan had memory and a sequence for it
         self._is_speculating = False  # the step verifies drafts, or recomputes after a rollback
 
@@ -88,9 +88,9 @@ class SpecScheduler:
         self._depth = DraftDepth(self._config.draft_tokens)
         self._is_timed = False
 
-    def bar(self, seq: Sequence) -> None:
+    def disable_drafts(self, seq: Sequence) -> None:
         """Give `seq` no more draft tokens."""
-        self._barred.add(seq)
+        self._without_drafts.add(seq)
 
     def would_speculate(self, running: list[Sequence]) -> bool:
         return bool(self._choose_drafts(running))
@@ -275,4 +275,4 @@ class SpecScheduler:
 
     def _can_speculate(self, seq: Sequence) -> bool:
         """Return whether `seq` may have drafts. A mask that is computed before a step has none."""
-        return not (seq in self._barred or seq.awaits_mask or seq.has_slow_masks)
+        return not (seq in self._without_drafts or seq.awaits_mask or seq.has_slow_masks)

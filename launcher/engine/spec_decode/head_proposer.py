@@ -150,22 +150,24 @@ class HeadProposer(Proposer):
         ready_keys = [
             seq.key
             for seq in scheduled_seqs
-            if seq.needs_proposal and seq.length == input_ids.shape[1] and self._goes_on(seq)
+            if seq.needs_proposal and seq.length == input_ids.shape[1] and self._has_prediction(seq)
         ]
-        is_whole = ready_keys == keys and len(keys) == len(scheduled_seqs)
-        return input_ids.flatten() if is_whole else None
+        is_same_batch = ready_keys == keys and len(keys) == len(scheduled_seqs)
+        return input_ids.flatten() if is_same_batch else None
 
     def propose(
         self, scheduled_seqs: Sequence[ScheduledSeq], sample: SampleDrafts
     ) -> dict[int, mx.array]:
         """Draft for the sequences that decoded in the last step. No token is read by the host."""
-        seqs = list(filter(self._goes_on, scheduled_seqs))
+        seqs = list(filter(self._has_prediction, scheduled_seqs))
         if self._ahead:
             keys, input_ids = self._ahead
             return {seq.key: input_ids[keys.index(seq.key), 1 : seq.length] for seq in seqs}
         if not (seqs and self._prediction):
             return {}
-        depth = max(seq.num_draft_tokens for seq in seqs) if all(map(self._can_go_on, seqs)) else 1
+        depth = 1
+        if all(map(self._has_window_pages, seqs)):
+            depth = max(seq.num_draft_tokens for seq in seqs)
         rows = [self._rows[seq.key, seq.position - 1] for seq in seqs]
         prediction = Prediction(*map(Selection(rows, len(self._rows)).take, self._prediction))
 
@@ -192,7 +194,7 @@ class HeadProposer(Proposer):
             drafts.append(sample(prediction.logits, drafts))
         return drafts
 
-    def _goes_on(self, seq: ScheduledSeq) -> bool:
+    def _has_prediction(self, seq: ScheduledSeq) -> bool:
         """Return whether `seq` goes on from a row for which the head has made a prediction."""
         return (seq.key, seq.position - 1) in self._rows
 
@@ -212,7 +214,7 @@ class HeadProposer(Proposer):
             return seq.position - 1
         return seq.position + min(step, seq.num_draft_tokens)
 
-    def _can_go_on(self, seq: ScheduledSeq) -> bool:
+    def _has_window_pages(self, seq: ScheduledSeq) -> bool:
         """Return False if a further pass would read a page that has just left a sliding window."""
         position = self._position(seq, 0)
         pools = (store.layer.pool for store in self.runner.stores)
