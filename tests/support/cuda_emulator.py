@@ -17,6 +17,7 @@ from launcher.atomic import write_text
 from launcher.engine.backends.cuda import context
 from launcher.engine.backends.cuda.graph import driver
 from launcher.engine.backends.cuda.kernel import Kernel
+from launcher.engine.backends.kernel_check import long_passes, row_counts
 
 MARGIN = 4096  # elements after each output, which must stay untouched
 # Fortified builds refuse a longjmp to another stack.
@@ -35,6 +36,9 @@ def install(patch):
     patch(driver, "download", download)
     patch(driver, "Event", Event)
     patch(mx, "argpartition", lambda a, kth, axis=-1: mx.argsort(a, axis))  # as MLX does on CUDA
+    # These parts of the start-up check take seconds here, so only their own tests put them back.
+    patch(row_counts, "check", lambda *_: None)
+    patch(long_passes, "check", lambda *_: None)
 
 
 def _build(source, suffix, options, headers):

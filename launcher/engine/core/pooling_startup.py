@@ -10,7 +10,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from launcher.engine.backends.kernel_check import cpu_kernels, matmul, merged_linear
+from launcher.engine.backends.kernel_check import cpu_kernels, matmul, merged_linear, row_counts
 from launcher.engine.backends.kernel_check.error_report import ErrorReport, attribute_failure
 from launcher.engine.backends.registry import applied_cpu_settings, backends_for, tensor_reader
 from launcher.engine.core.allocator import Allocator
@@ -104,7 +104,8 @@ def _load(folder: Path, read_memory: Callable[[], Reading], config: EngineConfig
     )
     backbone = model.backbone
     original_classes = {id(module): type(module) for module in backbone.modules()}
-    backends = backends_for(fast, estimate.available_bytes(estimate.context_limit))
+    available_bytes = estimate.available_bytes(estimate.context_limit)
+    backends = backends_for(fast, available_bytes)
     with attribute_failure(matmul.ALL) if fast.linear_kernels else nullcontext():
         runner = PoolingRunner(model, backends, bool(fast.overlap))
     report = ErrorReport()
@@ -115,8 +116,14 @@ def _load(folder: Path, read_memory: Callable[[], Reading], config: EngineConfig
         cpu_kernels.compare_dense_attention(dtype, report)
     if fast.linear_kernels:
         tokens = range(min(_CHECK_TOKENS, model_spec.context_limit))
-        with matmul.compare(backbone, original_classes, report, [ScheduledSeq(tokens, 0, {})]):
+        batch = [ScheduledSeq(tokens, 0, {})]
+        with matmul.compare(backbone, original_classes, report, batch) as calls:
             mx.eval(backbone(mx.array(list(tokens))[None]))
+        report.check()
+        row_counts.check(
+            calls.values(),
+            lambda rows: estimate.costs.prefill_bytes([(rows, 0)]) <= available_bytes,
+        )
     report.check()
     return runner
 

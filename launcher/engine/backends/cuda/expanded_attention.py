@@ -5,6 +5,7 @@ paged attention. That is done for a group of heads at a time, so that they take 
 the absorbed form's queries and outputs, which the ledger counts.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -32,6 +33,7 @@ class Expansion:
     forward_batch: ForwardBatch
     key_weight: mx.array  # [heads, latent size, a key's size without its rotary part]
     value_weight: mx.array  # [heads, value size, latent size]
+    groups: Sequence[slice] = ()  # of heads that are expanded together
 
     @property
     def num_pages(self) -> int:
@@ -45,7 +47,7 @@ class Expansion:
         keys, values = (Heads(1, size, self.layer.keys.dtype) for size in sizes)
         return LayerCacheSpec("attention", FULL_ATTENTION, keys, values)
 
-    def groups(self) -> list[slice]:
+    def choose_groups(self) -> list[slice]:
         """Divide the heads into groups, or return none if the absorbed form suits better."""
         num_heads = len(self.key_weight)
         (num_tokens,) = self.forward_batch.query_lens
@@ -76,7 +78,7 @@ class Expansion:
             (self.num_pages * self.layer.token_bytes // 16, 1, 1),
         )
         outputs: list[mx.array] = []
-        for group in self.groups():
+        for group in self.groups:
             if outputs:  # at most two groups are in flight
                 mx.async_eval(outputs[-1])
                 mx.eval(outputs[-2:-1])

@@ -28,7 +28,7 @@ _HEADERS = "rows elementwise gated_delta"
 _THREADS = 128
 _BLOCK_VALUES = 8 * _THREADS  # a thread loads 16 bytes
 _SPAN_TOKENS = 32  # that one thread of the convolution takes
-_QK_EPS = 1e-6  # which mlx-lm writes into the layer's code
+QK_EPS = 1e-6  # which mlx-lm writes into the layer's code
 
 
 def speed_up_gated_delta(model: nn.Module) -> None:
@@ -37,6 +37,10 @@ def speed_up_gated_delta(model: nn.Module) -> None:
         if isinstance(mixer, _MIXERS) and {mixer.head_k_dim, mixer.head_v_dim} <= {*_HEAD_SIZES}:
             set_private_attr(mixer, "_has_prefill_kernels", True)
             patch(mixer, _forward)
+
+
+def has_prefill_kernels(module: nn.Module) -> bool:
+    return "_has_prefill_kernels" in vars(module)
 
 
 def _forward(
@@ -48,10 +52,10 @@ def _forward(
     if not (is_long and chunked_scan.should_use(cache.recurrence, cache.layout)):
         return call(mixer, x, mask, cache)
     qkv, gate, b, a = _project(mixer, x)
-    q, k, v = _convolve_heads(cache, qkv, mixer.conv1d.weight)
+    q, k, v = convolve_heads(cache, qkv, mixer.conv1d.weight)
     decay = compute_g(mixer.A_log, a, mixer.dt_bias)
     heads = cache.scan(Scan(q, k, v, decay, mx.sigmoid(b), delta=True))
-    output = mixer.out_proj(_normalize(heads, mixer.norm, gate).flatten(-2).astype(x.dtype))
+    output = mixer.out_proj(normalize_heads(heads, mixer.norm, gate).flatten(-2).astype(x.dtype))
     group = getattr(mixer, "sharding_group", None)
     return output if group is None else mx.distributed.all_sum(output, group=group)
 
@@ -66,7 +70,7 @@ def _project(mixer: Any, x: mx.array) -> tuple[mx.array, ...]:
     return mx.concatenate([heads.flatten(-2) for heads in qkv], axis=-1), gate, b, a
 
 
-def _convolve_heads(view: SlotsView, qkv: mx.array, weight: mx.array) -> list[mx.array]:
+def convolve_heads(view: SlotsView, qkv: mx.array, weight: mx.array) -> list[mx.array]:
     """Return q, k and v as the scan takes them, and update each sequence's history."""
     recurrence = view.recurrence
     num_heads, value_size, key_size = recurrence.matrices
@@ -85,7 +89,7 @@ def _convolve_heads(view: SlotsView, qkv: mx.array, weight: mx.array) -> list[mx
     )
 
 
-def _normalize(heads: mx.array, norm: Any, gate: mx.array) -> mx.array:
+def normalize_heads(heads: mx.array, norm: Any, gate: mx.array) -> mx.array:
     """Return `rms_norm(heads) * norm.weight * silu(gate)`."""
     head_size = heads.shape[-1]
     inputs = [array.astype(heads.dtype) for array in (heads, norm.weight, gate)]
@@ -100,7 +104,7 @@ def _convolve_kernel(recurrence: Recurrence) -> Kernel:
     sizes = f"{recurrence.key_heads * key_size}, {num_heads * value_size}, {key_size}"
     body = f"""convolve_heads<{is_bf16(recurrence.dtype)}, {sizes}, {recurrence.taps},
         {_SPAN_TOKENS}>((uint4*)x, (uint4*)weight, (uint4*)q, (uint4*)k, (uint4*)v, (Row*)table,
-        layer * {recurrence.bytes}ll + {recurrence.matrix_bytes}, {_QK_EPS}f);"""
+        layer * {recurrence.bytes}ll + {recurrence.matrix_bytes}, {QK_EPS}f);"""
     return Kernel(_HEADERS, ["x", "weight", "table", "q", "k", "v"], ["layer"], _THREADS, body)
 
 

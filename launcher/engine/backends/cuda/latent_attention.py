@@ -1,6 +1,6 @@
 """Multi-head latent attention (MLA) on pages: one launch for all the sequences of a pass."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -81,7 +81,8 @@ class _PagedLatentView(LatentView):
             dtype = self.layer.keys.dtype
             weights = (dense_weight(layer, x).astype(dtype) for layer in (embed_q, unembed_out))
             expansion = expanded_attention.Expansion(self.layer, self.layout, *weights)
-            self.expansion = expansion if expansion.groups() else None
+            if groups := expansion.choose_groups():
+                self.expansion = replace(expansion, groups=groups)
         return bool(self.expansion)
 
     def write(self, latent: mx.array, rope_keys: mx.array) -> mx.array:

@@ -2,10 +2,11 @@
 
 Comparing logits would not work: over many layers of experts, one different rounding grows until
 nothing matches. So the model runs a few tokens, and one layer of each kind is compared on the
-inputs that it really gets.
+inputs that it really gets. CUDA has other kernels for other sizes of pass, which then run on
+single layers.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import count
 
@@ -14,8 +15,10 @@ import mlx.nn as nn
 
 from launcher.engine.backends.kernel_check import (
     cpu_kernels,
+    long_passes,
     matmul,
     merged_linear,
+    row_counts,
     sampler,
     stores,
 )
@@ -71,16 +74,20 @@ def make_checked_runner(
     is_taped = runner.taped_forward is not None
     runner.taped_forward = None
     key = "fast.cpu_kernels" if fast.cpu_kernels else "fast.paged_attention"
-    stores.compare(runner.stores, report, key)
+    store_checks = stores.compare(runner.stores, report, key)
     token_ids = count(1)  # all different, so that a rejected token shows if it is kept
+    patched_from = original_classes if fast.linear_kernels else {}
+    first_calls: dict[str, matmul.CheckedCall] = {}
     for batch in _batches(runner, costs, prompt_lens, key):
-        with matmul.compare(model, original_classes if fast.linear_kernels else {}, report, batch):
+        with matmul.compare(model, patched_from, report, batch) as calls:
             output = runner.forward(batch, _next_input_ids(token_ids, batch))
             mx.eval(output)
+        first_calls = calls | first_calls
     if is_taped:
         _compare_taped(runner, costs, prompt_lens, output.logits, report)
     mx.synchronize()
     report.check()
+    _check_other_sizes(model, first_calls.values(), store_checks, costs, available_bytes)
     # Of a pipeline's stages, only the last has a vocabulary.
     if costs.model_spec.vocab_size and (fast.fused_sampling or fast.cpu_kernels):
         key = "fast.cpu_kernels" if fast.cpu_kernels else "fast.fused_sampling"
@@ -100,6 +107,26 @@ def check_head(run_head: Callable[[], None], fast: FastPathSettings) -> None:
     if name := next((name for name in names if getattr(fast, name)), None):
         with attribute_failure(CheckedOp(f"fast.{name}", "the draft head")):
             run_head()
+
+
+def _check_other_sizes(
+    model: nn.Module,
+    calls: Iterable[matmul.CheckedCall],
+    store_checks: Sequence[stores.ReferenceCheck],
+    costs: Costs,
+    available_bytes: int,
+) -> None:
+    """Check the kernels that the short passes did not reach, beside those passes' caches."""
+    model_spec = costs.model_spec
+    spare_bytes = available_bytes - len(_PROMPT_LENS) * model_spec.cache_bytes(32, 16)
+
+    def fits(num_rows: int) -> bool:
+        logits_bytes = 4 * model_spec.vocab_size * min(num_rows, row_counts.MAX_LOGIT_ROWS)
+        return costs.prefill_bytes([(num_rows, 0)]) + logits_bytes <= spare_bytes
+
+    row_counts.check(calls, fits)
+    if fits(long_passes.MAX_TOKENS):
+        long_passes.check(model, store_checks, spare_bytes)
 
 
 def _compare_taped(

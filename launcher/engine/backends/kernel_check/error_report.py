@@ -43,6 +43,9 @@ class ErrorReport:
             squares = [np.square(x).sum(-1).ravel() for x in (actual - expected, expected)]
         self._squares[op].append(np.stack(squares)[:, np.isfinite(squares[1])])
 
+    def clear(self) -> None:
+        self._squares.clear()
+
     def check(self) -> None:
         """Raise FastPathFailed for the first operation whose error exceeds the tolerance."""
         for op, squares in self._squares.items():

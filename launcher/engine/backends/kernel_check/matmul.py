@@ -6,7 +6,7 @@ MLX's own quantized matmuls cannot be the reference: on CUDA they compile for mi
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -42,14 +42,34 @@ _PER_HEAD = (MultiLinear, QuantizedMultiLinear)
 _MATRICES = (nn.Linear, nn.QuantizedLinear, *_EMBEDDINGS, *_SWITCHES, *_PER_HEAD)
 
 
+class CheckedCall(NamedTuple):
+    """A call that was compared, of a module that treats each row by itself. Rows are on axis 0."""
+
+    op: CheckedOp
+    module: nn.Module
+    inputs: list[mx.array]
+    expected: Floats
+    is_head: bool  # it is outside the model's blocks
+
+    @property
+    def num_experts(self) -> int:
+        switches = (part for part in self.module.modules() if isinstance(part, _SWITCHES))
+        return max((len(switch.weight) for switch in switches), default=0)
+
+    def run(self, *inputs: mx.array) -> Any:
+        return getattr(self.module, _method(self.module))(*inputs)
+
+
 @contextmanager
 def compare(
     model: nn.Module, original_classes: Classes, report: ErrorReport, batch: list[ScheduledSeq]
-) -> Iterator[None]:
+) -> Iterator[dict[str, CheckedCall]]:
     """Compare one patched module of each name and shape, during the pass that runs `batch`.
 
-    A prefill leaves out the output head, because there is no memory for its logits.
+    A prefill leaves out the output head, because there is no memory for its logits. The result
+    collects the calls that can be repeated with other numbers of rows, by their modules' paths.
     """
+    calls: dict[str, CheckedCall] = {}
     decodes = batch[0].wants_logits
     inside_blocks = {id(module) for block in model.layers for module in block.modules()}
     blocks = {id(block) for block in model.layers}
@@ -70,7 +90,12 @@ def compare(
             mx.eval(output)
         with _as_reference(module, original_classes):
             expected = getattr(module, _method(module))(*args, **kwargs)
-        report.add(op, _comparable(module, output), _comparable(module, expected))
+        expected = comparable(module, expected)
+        report.add(op, comparable(module, output), expected)
+        if kwargs.keys() <= {"sorted_indices"} and (inputs := _by_row(module, args)):
+            expected = expected.reshape(*inputs[0].shape[:2], *expected.shape[2:])
+            is_head = id(module) not in inside_blocks
+            calls.setdefault(op.name, CheckedCall(op, module, inputs, expected, is_head))
         return output
 
     with ExitStack() as hooks:
@@ -80,7 +105,21 @@ def compare(
             routes |= _is_router(module)
             around = partial(call_and_compare, CheckedOp(ALL.key, path, decodes, routes))
             hooks.enter_context(patched([module], around, _method(module)))
-        yield
+        yield calls
+
+
+def _by_row(module: nn.Module, args: tuple[Any, ...]) -> list[mx.array]:
+    """Return a call's arguments with their rows on axis 0, or none if they have another form."""
+    if not args or not all(isinstance(argument, mx.array) for argument in args):
+        return []
+    if isinstance(module, _SWITCHES):  # a row is a token, or once they are sorted, a choice
+        return list(args) if len(args) == 2 and len(args[0]) == len(args[1]) > 1 else []
+    shape, *other_shapes = {argument.shape[:-1] for argument in args}
+    if isinstance(module, _PER_HEAD):
+        return list(args) if shape[1:] == (len(module.weight), 1) else []
+    if len(shape) == 2 and 1 in shape and not other_shapes:  # packed tokens, or one sequence
+        return [argument.reshape(max(shape), 1, -1) for argument in args]
+    return []
 
 
 def _is_router(module: nn.Module) -> bool:
@@ -88,11 +127,11 @@ def _is_router(module: nn.Module) -> bool:
     return "e_score_correction_bias" in module and "weight" in module
 
 
-def _comparable(module: nn.Module, output: Any) -> Floats:
-    """Read a module's output. A router's becomes a score for every expert."""
+def comparable(module: nn.Module, output: Any, rows: slice = slice(None)) -> Floats:
+    """Read these rows of a module's output. A router's becomes a score for every expert."""
     if not _is_router(module):
-        return to_host(output)
-    choices, scores = map(to_host, output)
+        return to_host(output[rows])
+    choices, scores = (to_host(array[rows]) for array in output)
     is_chosen = choices[..., None] == np.arange(len(module.weight))
     return np.asarray((is_chosen * scores[..., None]).sum(-2))
 
