@@ -56,6 +56,18 @@ def test_one_stall_does_not_end_speculation_that_wins():
     assert throttle.allows
 
 
+def test_compiling_at_each_new_depth_does_not_end_speculation_before_it_has_won_anything():
+    throttle = SpecThrottle()
+    for _ in range(2):
+        throttle.note_plain(1)
+    for _ in range(5):
+        throttle.note_speculative(50, 2)
+    assert throttle.allows
+    for _ in range(2):
+        throttle.note_speculative(50, 2)
+    assert not throttle.allows  # steps that are always that slow do end it
+
+
 def test_the_slow_plain_steps_at_a_batchs_start_do_not_hide_a_loss():
     throttle = SpecThrottle()
     for seconds in (2, 2):
@@ -82,14 +94,15 @@ def test_a_new_batch_speculates_at_once_unless_the_old_times_may_flatter_it(
     assert throttle.allows == is_kept
 
 
-def test_only_a_batchs_first_step_may_be_slow_without_ending_speculation():
+def test_a_batchs_first_step_loses_at_most_one_plain_step():
     throttle = SpecThrottle()
     for _ in range(2):
         throttle.note_plain(1)
     throttle.note_batch_change(0)
-    throttle.note_speculative(20, 3)
+    for seconds in (5, 5, 3.9):
+        throttle.note_speculative(seconds, 3)
     assert throttle.allows
-    throttle.note_speculative(20, 3)
+    throttle.note_speculative(4, 3)
     assert not throttle.allows
 
 

@@ -7,6 +7,11 @@ from statistics import median_low
 _INITIAL_CREDIT = 4.0
 _MAX_CREDIT = 16.0
 _CREDIT_PER_PLAIN_STEP = 0.01  # so at most 1% is lost where drafts are always rejected
+# The first step of each shape may compile kernels. So a few steps that lose over this much credit
+# are taken for such stalls, and cost little.
+_STALL_LOSS = 2.0
+_EXCUSED_STALLS = 6
+_EXCUSED_LOSS = 0.5
 # A new batch keeps the times of an earlier one's plain steps, unless they are older than this many
 # speculative steps, or the earlier batch had more tokens of context by this factor and margin.
 _MAX_AGE = 512
@@ -30,6 +35,7 @@ class SpecThrottle:
         self._is_steady = False
         self._num_context_tokens = 0  # of the last plain step that was timed
         self._age = 0  # speculative steps since then
+        self._num_stalls = 0
         self._is_new_batch = False  # none of its steps has been timed
 
     @property
@@ -70,11 +76,18 @@ class SpecThrottle:
         """Credit the plain steps that a speculative step replaced, less the time that it took."""
         self._age += 1
         if self._plain_seconds and (plain_seconds := median_low(self._plain_seconds)):
-            # A stall of the machine takes half of a full credit at most. A batch's first step also
-            # frees and allocates blocks, as a plain one would have.
-            max_loss = 1 if self._is_new_batch else _MAX_CREDIT / 2
-            self._add_credit(max(tokens_per_seq - seconds / plain_seconds, -max_loss))
+            self._add_credit(-self._charge_for(seconds / plain_seconds - tokens_per_seq))
         self._is_new_batch = False
+
+    def _charge_for(self, loss: float) -> float:
+        """Return the part of a step's loss that speculation is to blame for."""
+        if loss > _STALL_LOSS:
+            self._num_stalls += 1
+            if self._num_stalls <= _EXCUSED_STALLS:
+                return _EXCUSED_LOSS
+        # A batch's first step also frees and allocates blocks, as a plain one would have. A stall
+        # of the machine takes half of a full credit at most.
+        return min(loss, 1 if self._is_new_batch else _MAX_CREDIT / 2)
 
     def _add_credit(self, steps: float) -> None:
         # The debt is bounded too. Otherwise one stall would turn speculation off for good.
