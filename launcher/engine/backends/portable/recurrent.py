@@ -2,7 +2,8 @@
 
 The layer's projections run once over the whole batch. Each sequence's convolution and scan run on
 MLX's and mlx-lm's own code, and their inputs are kept. After a rejection only the scan runs again,
-from the old state and on the accepted tokens. It reads no weights.
+from the old state and on the accepted tokens. It reads no weights. Where mlx-lm has no kernel for
+gated delta, `delta_rule` takes the place of both runs.
 
 If the recurrence is not known, as in Mamba-1, the module that holds it runs again instead. MLX then
 evaluates only what the state depends on, which is little more than the input projections.
@@ -17,6 +18,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from launcher.engine.backends.portable import delta_rule
 from launcher.engine.model.cache_specs import Recurrence
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.mlx_lm_compat import ArraysCache
@@ -31,8 +33,7 @@ class PendingTokens:
     num_tokens: int
     num_draft_tokens: int  # the last of those tokens
     window: mx.array | None = None  # the history, followed by the convolution's inputs
-    scan: StockScan | None = None
-    state: mx.array | None = None  # after all the tokens
+    state_after: Callable[[int], mx.array] | None = None  # the scan's, given a number of tokens
 
     def commit(self, num_accepted: int | None = None) -> None:
         """Update the cache, lazily, with this many of the draft tokens. None means all."""
@@ -40,10 +41,8 @@ class PendingTokens:
         num_rejected = 0 if num_accepted is None else self.num_draft_tokens - num_accepted
         num_kept = self.num_tokens - num_rejected
         self.cache[0] = self.window[:, num_kept : -num_rejected or None]
-        if self.scan and num_rejected:
-            _, self.cache[1] = self.scan.of(lambda term: term[:, :num_kept]).run(self.cache[1])
-        elif self.scan:
-            self.cache[1] = self.state
+        if self.state_after:
+            self.cache[1] = self.state_after(num_kept)
 
 
 class PendingCalls:
@@ -90,8 +89,8 @@ class VerifyingView(RecurrentView):
         for seq_index, seq in enumerate(self.seqs):
             if seq.cache[1] is None:
                 seq.cache[1] = mx.zeros((1, *self.recurrence.matrices), mx.float32)
-            seq.scan = scan.stock.of(partial(self._tokens_of, seq_index))
-            output, seq.state = seq.scan.run(seq.cache[1])
+            own_scan = scan.stock.of(partial(self._tokens_of, seq_index))
+            output, seq.state_after = _run(own_scan, seq.num_tokens, seq.cache[1])
             outputs.append(output)
         return mx.concatenate(outputs, axis=1).reshape(scan.v.shape)
 
@@ -101,3 +100,20 @@ class VerifyingView(RecurrentView):
             return array
         start, stop = self.layout.query_start_loc[seq_index : seq_index + 2]
         return array[start:stop].swapaxes(0, 1)
+
+
+def _run(
+    scan: StockScan, num_tokens: int, state: mx.array
+) -> tuple[mx.array, Callable[[int], mx.array]]:
+    """Return one sequence's outputs, and a function for its state after some of its tokens."""
+    if scan.loops and num_tokens >= delta_rule.MIN_TOKENS:
+        output, updates = delta_rule.solve(scan.terms, state)
+        return output, updates.state_after
+    output, last_state = scan.run(state)
+
+    def state_after(num_kept: int) -> mx.array:
+        if num_kept == num_tokens:
+            return last_state
+        return scan.of(lambda term: term[:, :num_kept]).run(state)[1]
+
+    return output, state_after

@@ -28,10 +28,11 @@ class StockScan(NamedTuple):
 
     function: Callable[..., tuple[mx.array, mx.array]]  # takes the terms, and then the state
     terms: tuple[mx.array, ...]  # their first two axes hold the tokens
+    loops: bool = False  # the function has no kernel here, and takes one token after another
 
     def of(self, select: Callable[[mx.array], mx.array]) -> "StockScan":
         """Return the scan of the tokens that `select` takes from each term."""
-        return StockScan(self.function, tuple(map(select, self.terms)))
+        return self._replace(terms=tuple(map(select, self.terms)))
 
     def run(self, state: mx.array) -> tuple[mx.array, mx.array]:
         """Return the outputs and the new state."""
@@ -89,8 +90,8 @@ def route_recurrence(mixer: nn.Module) -> None:
             patch(module, _convolve)
     source = sys.modules.get(type(mixer).__module__)
     for owner, name, around in (
-        (gated_delta, "gated_delta_ops", _gated_delta),
-        (gated_delta, "gated_delta_kernel", _gated_delta),
+        (gated_delta, "gated_delta_ops", partial(_gated_delta, True)),
+        (gated_delta, "gated_delta_kernel", partial(_gated_delta, False)),
         (source, "ssm_update", _mamba2),
     ):
         if owner and hasattr(owner, name) and not isinstance(getattr(owner, name), partial):
@@ -113,10 +114,10 @@ def _convolve(call: Callable[..., mx.array], convolution: nn.Module, x: mx.array
     return view.convolve(convolution, x) if view else call(convolution, x)
 
 
-def _gated_delta(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _gated_delta(loops: bool, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if view := _active_view.get():
         q, k, v, decay, gain = args[:5]
-        scan = Scan(q, k, v, decay, gain, delta=True, stock=StockScan(call, args[:5]))
+        scan = Scan(q, k, v, decay, gain, delta=True, stock=StockScan(call, args[:5], loops))
         return view.scan(scan).astype(q.dtype), None
     return call(*args, **kwargs)
 
