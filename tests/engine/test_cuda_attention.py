@@ -220,7 +220,7 @@ def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
         gated_delta._convolve_kernel(state._replace(channels=512, key_heads=1)),
         gated_delta._norm_kernel(mx.bfloat16, 128, 1e-6),
     ]
-    kernels.append(recurrent._scan_kernel(state, True, 1, False))
+    kernels += [recurrent._scan_kernel(state, True, 1, *how) for how in ((1, False), (2, True))]
     for quantization in (None, Quantization(64, 8), Quantization(64, 4)):
         layer = LayerCacheSpec("attention", FULL_ATTENTION, heads, heads, quantization)
         kernels += [

@@ -54,8 +54,9 @@ def assert_matches_reference(folder, request, outputs):
     for token, bias in request.sampling.logit_bias.items():
         expected[:, token] += bias
     expected -= np.logaddexp.reduce(expected, axis=-1, keepdims=True)
-    # mlx-vlm's own copy of this tower swaps the exact GELU and its approximation.
-    tolerance = 2e-3 if folder.name == "qwen3_vl_moe" else 2e-4
+    # mlx-vlm's own copy of Qwen3-VL-MoE's tower swaps the exact GELU and its approximation. Gemma 4
+    # does not scale its scores, which magnifies the CPU kernels' other order of summation.
+    tolerance = {"qwen3_vl_moe": 2e-3, "gemma4": 5e-4}.get(folder.name, 2e-4)
     for output, logprobs in zip(outputs, expected, strict=True):
         ids, values = zip(*output.token.alternatives, strict=True)
         np.testing.assert_allclose(values, logprobs[list(ids)], atol=tolerance)
