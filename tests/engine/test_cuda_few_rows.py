@@ -1,7 +1,6 @@
 """The kernel that multiplies a few rows by 4-bit affine weights, against float32."""
 
 import mlx.core as mx
-import mlx.nn as nn
 import pytest
 from mlx_lm.models.activations import swiglu
 
@@ -11,7 +10,7 @@ from launcher.engine.backends.cuda.few_rows import few_rows_tiling
 from launcher.engine.backends.cuda.formats import Format, Matrix
 from launcher.engine.backends.cuda.matmul import Matmul
 from tests.support.cuda import device, relative_error, use_device  # noqa: F401
-from tests.support.matmul import float32_copy, launches, prepare  # noqa: F401
+from tests.support.matmul import float32_copy, launches, quantized  # noqa: F401
 
 pytestmark = pytest.mark.cuda
 
@@ -33,10 +32,6 @@ def multiply(launches, monkeypatch):  # noqa: F811
         return outputs
 
     return run
-
-
-def quantized(inputs, outputs, group_size=64, dtype=mx.bfloat16, bias=False):
-    return prepare(nn.Linear(inputs, outputs, bias), ("affine", 4, group_size), dtype)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The GEMV kernel, which multiplies one row by 4-bit affine weights, against float32."""
 
 import mlx.core as mx
-import mlx.nn as nn
 import pytest
 from mlx_lm.models.activations import swiglu
 
@@ -10,7 +9,7 @@ from launcher.engine.backends.cuda.formats import Format, Matrix
 from launcher.engine.backends.cuda.matmul import Matmul
 from launcher.engine.backends.cuda.matvec import matvec_tiling
 from tests.support.cuda import device, relative_error, use_device  # noqa: F401
-from tests.support.matmul import float32_copy, launches, prepare  # noqa: F401
+from tests.support.matmul import float32_copy, launches, quantized  # noqa: F401
 
 pytestmark = pytest.mark.cuda
 
@@ -29,10 +28,6 @@ def multiply(launches, monkeypatch):  # noqa: F811
         return outputs
 
     return run
-
-
-def quantized(inputs, outputs, group_size=64, dtype=mx.bfloat16, bias=False):
-    return prepare(nn.Linear(inputs, outputs, bias), ("affine", 4, group_size), dtype)
 
 
 @pytest.mark.parametrize(

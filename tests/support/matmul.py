@@ -64,6 +64,11 @@ def prepare(module, weight_format, dtype=mx.bfloat16, **options):
     return module
 
 
+def quantized(inputs, outputs, group_size=64, dtype=mx.bfloat16, bias=False):
+    """Return a random linear layer with 4-bit affine weights."""
+    return prepare(nn.Linear(inputs, outputs, bias), ("affine", 4, group_size), dtype)
+
+
 def float32_copy(module):
     """Return a copy of the module with dequantized float32 weights."""
     reference = copy.copy(module)

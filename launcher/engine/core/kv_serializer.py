@@ -15,6 +15,7 @@ from launcher.checkpoint import fingerprint
 from launcher.engine.model.backend import PaddedKVCachePool
 from launcher.engine.model.mlx_lm_compat import ArraysCache
 from launcher.engine.model.runner import ModelRunner
+from launcher.engine.model.weights import dtype_name
 from launcher.engine.protocol.config import EngineConfig
 from launcher.engine.scheduling.kv_offload.block_file import SPARE_BYTES, SavedBlock
 from launcher.engine.scheduling.kv_offload.block_index import BlockIndex
@@ -81,7 +82,7 @@ def _pack(piece: Any, arrays: list[mx.array]) -> Any:
     if isinstance(piece, mx.array):
         start = sum(array.nbytes for array in arrays)
         arrays.append(piece)
-        return {"dtype": str(piece.dtype).rpartition(".")[2], "shape": piece.shape, "start": start}
+        return {"dtype": dtype_name(piece.dtype), "shape": piece.shape, "start": start}
     if isinstance(piece, ArraysCache):
         return {"cache": _pack(piece.cache, arrays)}
     return None if piece is None else [_pack(part, arrays) for part in piece]

@@ -1,9 +1,11 @@
 """The dtypes and sizes of a model's parameters."""
 
 from collections import Counter
+from functools import lru_cache
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_flatten, tree_map_with_path
 
 
@@ -23,12 +25,18 @@ def cast(model: nn.Module, dtype: str) -> None:
     model.update(tree_map_with_path(convert, model.parameters()))
 
 
+@lru_cache(typed=True)
+def dtype_name(dtype: mx.Dtype | np.dtype) -> str:
+    """Return a dtype's bare name, which is the same in NumPy and MLX."""
+    return str(dtype).rpartition(".")[2]
+
+
 def dtype_of(model: nn.Module) -> str:
     """Return the name of the floating-point dtype that most parameters have."""
     sizes: Counter[str] = Counter()
     for path, array in tree_flatten(model.parameters()):
         if mx.issubdtype(array.dtype, mx.floating) and not is_adapter(path):
-            sizes[str(array.dtype).rpartition(".")[2]] += array.size
+            sizes[dtype_name(array.dtype)] += array.size
     return sizes.most_common(1)[0][0]
 
 

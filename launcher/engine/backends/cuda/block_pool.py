@@ -23,6 +23,10 @@ from launcher.engine.protocol.scheduler_output import NULL_BLOCK
 _MAX_DIRECTORIES = 4  # several are kept, since the passes of one step may be in flight together
 _DIRECTORY_ENTRIES = 8192  # a directory is padded to a multiple of this
 
+# In the 64-bit words of a `Row` of rows.cuh: the index of `past`, and the size.
+PAST_WORD = 2
+ROW_WORDS = 4
+
 _ADDRESS = Kernel("rows", ["array", "out"], [], 1, "*(void**)out = array;")
 
 

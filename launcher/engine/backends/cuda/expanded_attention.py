@@ -12,16 +12,16 @@ from functools import cache
 import mlx.core as mx
 
 from launcher.engine.backends.cuda import device
+from launcher.engine.backends.cuda.block_pool import ROW_WORDS
 from launcher.engine.backends.cuda.kernel import Kernel
 from launcher.engine.backends.cuda.paged_attention import PagedStore, PagedView, pages_type
 from launcher.engine.model.cache_specs import Heads, LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
-from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS
+from launcher.memory.model_spec import FULL_ATTENTION, PAGE_TOKENS, count_pages
 
 MIN_TOKENS = 1024  # in a shorter chunk, expanding the context costs about as much as it saves
 _BUSY_QUERIES = 64  # for each multiprocessor; a group with fewer would leave the GPU half idle
 _TILE_TOKENS = 32
-_ROW_WORDS = 4  # the fields of a Row in rows.cuh
 _HEADERS = "rows pages attention latent_attention expanded_attention"
 
 
@@ -38,7 +38,7 @@ class Expansion:
     @property
     def num_pages(self) -> int:
         length = self.forward_batch.context_lens[0] + self.forward_batch.query_lens[0]
-        return -(-length // PAGE_TOKENS)
+        return count_pages(length)
 
     @property
     def head(self) -> LayerCacheSpec:
@@ -93,7 +93,7 @@ class Expansion:
         head = self.head
         pages, table = _pack_kernel(head, self.layer.values.size)(
             [latent @ self.key_weight[group], rope_keys, self.value_weight[group] @ latent.T, row],
-            [(num_heads, len(latent), head.token_bytes), (num_heads, _ROW_WORDS + self.num_pages)],
+            [(num_heads, len(latent), head.token_bytes), (num_heads, ROW_WORDS + self.num_pages)],
             [mx.uint8, mx.int64],
             [],
             (len(latent) // _TILE_TOKENS, num_heads, 1),

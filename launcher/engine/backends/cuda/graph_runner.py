@@ -14,6 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from launcher.engine.backends.cuda import acceptance
+from launcher.engine.backends.cuda.block_pool import PAST_WORD, ROW_WORDS
 from launcher.engine.backends.cuda.graph import (
     Argument,
     Difference,
@@ -27,10 +28,6 @@ from launcher.engine.model.backend import Forward, ForwardPass, LayerCache, Star
 from launcher.engine.model.eager_layers import DeferredCache, EagerCaches, EagerFunction
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.sampling import Acceptance, Readable
-
-# In the words of a `Row` of rows.cuh: the index of `past`, and the size.
-_PAST_WORD = 2
-_ROW_WORDS = 4
 
 
 def padded_batch_size(num_seqs: int) -> int:
@@ -216,7 +213,7 @@ def _graph_arguments(forward_pass: ForwardPass) -> list[Argument]:
     if (num_rejected := forward_batch.num_rejected) is None:
         return [tokens, positions, *tables]
     tables = [
-        Difference(table, num_rejected, _PAST_WORD, _ROW_WORDS)
+        Difference(table, num_rejected, PAST_WORD, ROW_WORDS)
         if isinstance(table, np.ndarray)
         else table
         for table in tables

@@ -12,6 +12,7 @@ import numpy as np
 
 from launcher.engine.backends.cuda import context
 from launcher.engine.backends.cuda.graph import driver, memory
+from launcher.engine.model.weights import dtype_name
 
 _SLOT_BYTES = 64 * 1024
 
@@ -47,7 +48,7 @@ class Downloader:
         if not self._free_slots:
             self._free_slots.append(_Slot(context.page_locked_buffer(_SLOT_BYTES), driver.Event()))
         slot = self._free_slots.pop()
-        values = np.ndarray(array.shape, str(array.dtype).rpartition(".")[2], slot.data)
+        values = np.ndarray(array.shape, dtype_name(array.dtype), slot.data)
         weakref.finalize(values, self._free_slots.append, slot)
         mx.async_eval(memory.write(array, slot.data.ctypes.data))
         slot.written.record()

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -13,6 +13,7 @@ from launcher.engine.backends.cuda.graph.comparison import compare, relative_err
 from launcher.engine.backends.cuda.graph.lowering import Program, lower
 from launcher.engine.backends.cuda.graph.memory import Pinned, download, upload
 from launcher.engine.backends.cuda.graph.tracing import Step, Unsupported, trace
+from launcher.engine.model.weights import dtype_name
 
 FALLBACK_WARNING = "A decode step runs slower, not as one CUDA graph, because %s."
 
@@ -93,7 +94,7 @@ class GraphCache:
 
         Graphs share one arena as long as they fit in it, so capture the largest first.
         """
-        signature = [(argument.shape, _dtype_name(argument.dtype)) for argument in arguments]
+        signature = [(argument.shape, dtype_name(argument.dtype)) for argument in arguments]
         key = (*signature, *static_args.items())
         if self._is_trusted and key not in self._graphs:
             try:
@@ -116,9 +117,3 @@ class GraphCache:
         if reason not in self.fallback_reasons:
             self.fallback_reasons.append(reason)
             log.warning(FALLBACK_WARNING, reason)
-
-
-@lru_cache(typed=True)
-def _dtype_name(dtype: mx.Dtype | np.dtype) -> str:
-    """Return a dtype's bare name, which is the same in NumPy and MLX."""
-    return str(dtype).rpartition(".")[2]
