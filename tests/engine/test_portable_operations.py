@@ -11,7 +11,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from launcher.engine.backends.portable import attention, matmul, narrow_rope
-from launcher.engine.backends.portable.matmul import flatten_inputs, fuse_projections
+from launcher.engine.backends.portable.cuda_shapes import reshape_matmuls
+from launcher.engine.backends.portable.matmul import fuse_projections
 from launcher.engine.model import caches
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.weights import parameter_bytes
@@ -91,9 +92,9 @@ def test_compiled_experts_give_the_same_completions_in_fewer_operations(tiny, co
     assert mx.get_active_memory() <= active_bytes - weights_bytes
 
 
-@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("on_cuda", [False, True])
 @pytest.mark.parametrize("family", ["biased", "sinks", "hybrid"])
-def test_fused_projections_keep_the_logits_and_one_copy_of_the_weights(tiny, family, flatten):
+def test_fused_projections_keep_the_logits_and_one_copy_of_the_weights(tiny, family, on_cuda):
     model = load_model(tiny(family, bits=4))[0]
     tokens = mx.array([[3], [4], [5]])
     expected = model(tokens)
@@ -103,12 +104,12 @@ def test_fused_projections_keep_the_logits_and_one_copy_of_the_weights(tiny, fam
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     separate = operations([model(tokens)])["QuantizedMatmul"]
-    fuse_projections(model, 1, flatten)
+    fuse_projections(model, 1, on_cuda)
     assert operations([model(tokens)])["QuantizedMatmul"] == separate  # there was no room
-    fuse_projections(model, 2**20, flatten)
+    fuse_projections(model, 2**20, on_cuda)
     assert mx.get_peak_memory() - before < parameter_bytes(model) / 3
-    if flatten:
-        flatten_inputs(model)
+    if on_cuda:
+        reshape_matmuls(model)
     assert operations([model(tokens)])["QuantizedMatmul"] <= separate - 4
     assert mx.get_active_memory() <= before + 1000
     assert mx.allclose(model(tokens), expected, atol=1e-5)
@@ -121,7 +122,7 @@ def test_a_few_rows_are_padded_for_a_wide_matrix(monkeypatch, rows, padded_rows)
     expected = layer(x)
     multiply = mx.quantized_matmul
     seen = []
-    flatten_inputs(layer)
+    reshape_matmuls(layer)
     monkeypatch.setattr(
         mx, "quantized_matmul", lambda x, *a, **k: seen.append(x.shape[-2]) or multiply(x, *a, **k)
     )

@@ -11,12 +11,17 @@ from mlx.utils import tree_flatten
 from launcher.engine.model import caches
 from launcher.engine.model.backend import LayerCache
 
+_LAYERS_PER_LAUNCH = 4  # each launch costs the host about as much as a few operations
+
 
 @dataclass
 class LayerwiseEval:
     """Evaluates a long pass layer by layer, with at most two layers in flight.
 
     This bounds the memory for activations, however deep the model is.
+
+    A pass that verifies draft tokens begins on an idle device, since it depends on the step before.
+    So it launches its first layers while the host still builds the later ones, and waits for none.
     """
 
     after_layer: Callable[[], None] = lambda: None
@@ -25,9 +30,10 @@ class LayerwiseEval:
     in_flight: list[mx.array] | None = None  # None unless the pass is evaluated layer by layer
     state_only: bool = False  # the pass only fills caches, and its logits are not used
     reached: set[int] = field(default_factory=set)  # ids of the caches that layers have had so far
+    num_unlaunched: int | None = None  # layers; None unless the pass launches them early
 
     def around_layer(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call a layer, start evaluating it, and wait for the layer before it."""
+        """Call a layer, and start evaluating it as the pass requires."""
         output = call(*args, **kwargs)
         if self.in_flight is not None:
             argument_ids = {id(argument) for argument in caches.flatten([*args, *kwargs.values()])}
@@ -38,6 +44,10 @@ class LayerwiseEval:
             if mx.get_active_memory() > self.max_active_bytes:
                 mx.synchronize()  # a GPU's finished buffers are freed by a thread that may lag
             self.after_layer()
+        elif self.num_unlaunched is not None:
+            self.num_unlaunched = (self.num_unlaunched + 1) % _LAYERS_PER_LAUNCH
+            if not self.num_unlaunched:
+                mx.async_eval(output)
         return output
 
     def _arrays_to_eval(self, output: Any, cache_ids: set[int]) -> list[mx.array]:

@@ -276,15 +276,18 @@ class ModelRunner:
             else:
                 forward_batch = self._batch_of(batch)
                 metadata = [_metadata_of(store, forward_batch, batch) for store in self.stores]
-                forward = (not eval_per_layer and self.taped_forward) or self._run_tapped
-                logits, hidden = forward(tokens, forward_batch, metadata)
+                if self.taped_forward and not eval_per_layer:
+                    logits, hidden = self.taped_forward(tokens, forward_batch, metadata)
+                else:
+                    layerwise.num_unlaunched = 0 if forward_batch.verifies else None
+                    logits, hidden = self._run_tapped(tokens, forward_batch, metadata)
                 layer_caches = list(layerwise.layer_caches.values())
             pending_state = [array for cache in layer_caches for array in cache.pending_state()]
             if eval_per_layer:
                 mx.eval(layerwise.in_flight, pending_state)
             return logits, hidden, pending_state
         finally:
-            layerwise.in_flight = None
+            layerwise.in_flight = layerwise.num_unlaunched = None
             layerwise.layer_caches = {}
             layerwise.reached = set()
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import mlx.nn as nn
 
 from launcher.engine.backends.portable.compiling import compile_feed_forwards, is_compiled
-from launcher.engine.backends.portable.matmul import flatten_inputs, fuse_projections, is_merged
+from launcher.engine.backends.portable.cuda_shapes import reshape_matmuls
+from launcher.engine.backends.portable.matmul import fuse_projections, is_merged
 from launcher.engine.backends.portable.narrow_rope import fix_narrow_rope
 from launcher.engine.backends.portable.pages import PageStore
 from launcher.engine.backends.portable.slots import SlotStore
@@ -47,9 +48,9 @@ class PortableBackend:
         if self.on_cuda and has_one_bit_weights(model):
             raise LaunchError(ONE_BIT_REFUSAL)
         if self.fast.fused_projections:
-            fuse_projections(model, self.scratch_bytes, flatten=self.on_cuda)
-        if self.on_cuda:  # where quantized matmuls are faster on 2-D inputs
-            flatten_inputs(model)
+            fuse_projections(model, self.scratch_bytes, self.on_cuda)
+        if self.on_cuda:
+            reshape_matmuls(model)
         # A graph runner traces the whole step itself. A tensor-parallel shard cannot be traced
         # until its ranks are connected.
         if not (self.fast.compiled_decode or is_shard(model)):

@@ -14,8 +14,8 @@ import mlx.nn as nn
 from launcher.engine.model.merged_linear import calls_to
 from launcher.engine.model.patching import child_modules, patch, set_private_attr
 
-# Each batch size keeps a trace of each layer, and in larger batches the host's time is hidden.
-_MAX_BATCH_SIZE = 8
+# Each shape keeps a trace of each layer, and with more tokens the host's time is hidden.
+_MAX_TOKENS = 8
 
 
 def compile_feed_forwards(model: nn.Module) -> None:
@@ -46,7 +46,7 @@ def is_compiled(module: nn.Module) -> bool:
 def _call_compiled(
     call: Callable[..., Any], module: nn.Module, x: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Use the compiled function for a small decode batch, and the original otherwise."""
-    if not (args or kwargs) and x.ndim == 3 and x.shape[0] <= _MAX_BATCH_SIZE and x.shape[1] == 1:
+    """Use the compiled function for a few tokens, and the original otherwise."""
+    if not (args or kwargs) and x.ndim == 3 and x.shape[0] * x.shape[1] <= _MAX_TOKENS:
         return module._compiled(x)
     return call(module, x, *args, **kwargs)

@@ -6,31 +6,40 @@ to the state S, its *update* u times its key k:
 
     u = gain (v - decay S k);  S = decay S + u k';  y = S q
 
-So the updates solve a small triangular system, and give the state after any of the tokens.
+So each u and each y is a term from the old state, plus a weighted sum of updates. Forward
+substitution gives them all, and the updates then give the state after any of the tokens.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 MIN_TOKENS = 3  # the loop takes no more operations for fewer
 
 
 class Updates(NamedTuple):
-    """What some tokens add to a state. Each array begins with `[1, heads]`."""
+    """What some tokens add to a state."""
 
-    state: mx.array  # before the tokens
-    updates: mx.array  # a row for each token, like `keys`
-    keys: mx.array
+    state: mx.array  # before the tokens, as `[1, value heads, value size, key size]`
+    updates: mx.array  # `[key heads, value heads of each, value size, tokens]`
+    keys: mx.array  # `[key heads, tokens, key size]`
     # For each token: what is left after it of the old state, and then of each token's update.
-    decays: mx.array
+    decays: mx.array  # `[key heads, value heads of each, tokens, 1 + tokens]`
 
     def state_after(self, num_tokens: int) -> mx.array:
         """Return the state after the first `num_tokens` tokens."""
-        decays = self.decays[..., num_tokens - 1 : num_tokens, : num_tokens + 1]
-        updates = self.updates[..., :num_tokens, :].swapaxes(-1, -2) * decays[..., 1:]
-        return mx.addmm(self.state * decays[..., :1], updates, self.keys[..., :num_tokens, :])
+        num_key_heads, _, key_size = self.keys.shape
+        decays = self.decays[:, :, num_tokens - 1 : num_tokens, : num_tokens + 1]
+        of_state, of_updates = mx.split(decays, [1], axis=-1)
+        updates = self.updates[..., :num_tokens] * of_updates
+        old_state = self.state * of_state.reshape(-1, 1, 1)
+        return mx.addmm(
+            old_state.reshape(num_key_heads, -1, key_size),
+            updates.reshape(num_key_heads, -1, num_tokens),
+            self.keys[:, :num_tokens],
+        ).reshape(self.state.shape)
 
 
 def solve(terms: Sequence[mx.array], state: mx.array) -> tuple[mx.array, Updates]:
@@ -46,26 +55,39 @@ def solve(terms: Sequence[mx.array], state: mx.array) -> tuple[mx.array, Updates
 def _solve(
     q: mx.array, k: mx.array, v: mx.array, decay: mx.array, gain: mx.array, state: mx.array
 ) -> tuple[mx.array, mx.array, mx.array, mx.array]:
-    _, num_tokens, num_heads, _ = v.shape
-    both = mx.repeat(mx.concatenate([k, q], axis=1), num_heads // k.shape[2], axis=2)
-    both = both.swapaxes(1, 2).astype(mx.float32)
-    keys = both[:, :, :num_tokens]
-    keys_on_state, queries_on_state = mx.split(both @ state.swapaxes(-1, -2), 2, axis=2)
-    keys_on_keys, queries_on_keys = mx.split(both @ keys.swapaxes(-1, -2), 2, axis=2)
+    """Compute the updates and the outputs side by side, since each operation costs host time.
+
+    Most arrays are `[key heads, value heads of each, 2, tokens, ...]`. Of the axis of size 2, the
+    first half is for the updates and the second for the outputs.
+    """
+    _, num_tokens, num_key_heads, key_size = k.shape
+    value_size = v.shape[-1]
+    token = np.arange(num_tokens)[:, None]
+    source = np.arange(-1, num_tokens)  # the old state, and then each token's update
+    half = np.arange(2)[:, None, None]
+    is_update = mx.array(half == 0)
+
+    def by_head(term: mx.array, size: int) -> mx.array:
+        return term.reshape(num_tokens, num_key_heads, -1, 1, size).transpose(1, 2, 3, 0, 4)
+
+    probes = mx.where(is_update, by_head(k, key_size), by_head(q, key_size)).astype(mx.float32)
+    probes = probes.reshape(num_key_heads, 2 * num_tokens, key_size)
+    on_state = probes @ state.reshape(num_key_heads, -1, key_size).swapaxes(1, 2)
+    on_state = on_state.reshape(num_key_heads, 2, num_tokens, -1, value_size).moveaxis(3, 1)
+    keys = probes[:, :num_tokens]
+    on_keys = (probes @ keys.swapaxes(1, 2)).reshape(num_key_heads, 1, 2, num_tokens, num_tokens)
 
     # Products, not differences of logarithms, since a decay may be 0.
-    token = mx.arange(num_tokens)[:, None]
-    source = mx.arange(-1, num_tokens)
-    decay, gain = (term.swapaxes(1, 2)[..., None] for term in (decay, gain))
-    decays = mx.cumprod(mx.where(source < token, decay, 1), axis=2)
+    decays = mx.cumprod(mx.where(mx.array(source < token), by_head(decay, 1), 1), axis=3)
     of_state, of_updates = mx.split(decays, [1], axis=-1)
 
-    # Each round of this forward substitution settles one more token's update.
-    updates = independent = gain * (v.swapaxes(1, 2) - of_state * keys_on_state)
-    coupling = mx.where(source[1:] < token, -gain * of_updates * keys_on_keys, 0)
-    for _ in range(num_tokens - 1):
-        updates = mx.addmm(independent, coupling, updates)
+    gain = by_head(gain, 1)
+    from_state = of_state * on_state
+    rows = mx.where(is_update, gain * (by_head(v, value_size) - from_state), from_state)
+    weights = mx.where(is_update, -gain, 1) * of_updates * on_keys
+    weights = mx.where(mx.array(source[1:] < token + half), weights, 0)
+    for index, column in enumerate(mx.split(weights, num_tokens, axis=-1)):
+        rows += column * rows[:, :, :1, index : index + 1]
 
-    weights = mx.where(source[1:] <= token, of_updates * queries_on_keys, 0)
-    output = mx.addmm(of_state * queries_on_state, weights, updates)
-    return output.swapaxes(1, 2).astype(q.dtype), updates, keys, decays
+    output = rows[:, :, 1].moveaxis(2, 0).astype(q.dtype).reshape(v.shape)
+    return output, rows[:, :, 0].swapaxes(2, 3), keys, decays.squeeze(2)

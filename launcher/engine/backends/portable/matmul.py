@@ -1,15 +1,15 @@
-"""Make MLX's built-in matmuls cheaper, by merging projections and by flattening their inputs."""
+"""Merge the projections that share an input, so that they take one of MLX's matmuls."""
 
 import copy
 import gc
 from collections import Counter
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from launcher.engine.backends.portable.cuda_shapes import reshape_matmuls
 from launcher.engine.model.merged_linear import MergedLinear, find_siblings
 from launcher.engine.model.mlx_lm_compat import QuantizedSwitchLinear, SwitchLinear
 from launcher.engine.model.patching import patch, set_private_attr
@@ -18,11 +18,9 @@ from launcher.engine.model.weights import parameter_bytes
 _OUTPUT_AXIS = {nn.Linear: 0, nn.QuantizedLinear: 0, SwitchLinear: 1, QuantizedSwitchLinear: 1}
 _ARRAYS = ("weight", "scales", "biases", "bias")
 _ALIGNED = 8  # Metal's fast one-row kernel needs the number of outputs to be a multiple of this
-_SHARING_ROWS = 8  # on CUDA, with fewer rows than this, each row reads the matrix separately
-_WIDE = 40_000  # above this many outputs in all, padding to `_SHARING_ROWS` is faster
 
 
-def fuse_projections(model: nn.Module, scratch_bytes: float, flatten: bool) -> None:
+def fuse_projections(model: nn.Module, scratch_bytes: float, on_cuda: bool) -> None:
     """Concatenate the weights of layers that share an input, so that they take one matmul.
 
     Each layer's arrays become views of the result, so no weight is stored twice. A group is skipped
@@ -35,38 +33,12 @@ def fuse_projections(model: nn.Module, scratch_bytes: float, flatten: bool) -> N
     for group in groups:
         is_unshared = all(uses[id(layer)] == 1 for layer in group)
         if len(group) > 1 and is_unshared and sum(map(parameter_bytes, group)) <= scratch_bytes:
-            _fuse(group, flatten)
+            _fuse(group, on_cuda)
 
 
 def is_merged(layer: nn.Module) -> bool:
     """Return whether `fuse_projections` has merged this layer with others."""
     return "_merged" in vars(layer)
-
-
-def flatten_inputs(model: nn.Module) -> None:
-    """Make quantized layers flatten their input to two axes.
-
-    On CUDA, MLX reads a quantized matrix again for each entry of the input's leading axes.
-    """
-    for module in model.modules():
-        if type(module) is nn.QuantizedLinear:
-            patch(module, _call_flattened)
-        elif type(module) is nn.QuantizedEmbedding:
-            patch(module, _call_flattened, "as_linear")
-
-
-def _call_flattened(call: Callable[..., mx.array], layer: nn.Module, x: mx.array) -> mx.array:
-    num_rows = x.size // x.shape[-1]
-    if (
-        1 < num_rows < _SHARING_ROWS
-        and layer.bits in (4, 8)
-        and num_rows * len(layer.weight) > _WIDE
-    ):
-        padded = mx.pad(x.reshape(num_rows, -1), [(0, _SHARING_ROWS - num_rows), (0, 0)])
-        return call(layer, padded)[:num_rows].reshape(*x.shape[:-1], -1)
-    if x.ndim < 3 or num_rows == x.shape[-2]:
-        return call(layer, x)
-    return call(layer, x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
 
 def _form(layer: nn.Module) -> tuple[Any, ...] | None:
@@ -85,7 +57,7 @@ def _arrays(layer: nn.Module) -> list[tuple[str, mx.array]]:
     return [(name, layer[name]) for name in _ARRAYS if layer.get(name) is not None]
 
 
-def _fuse(layers: list[nn.Module], flatten: bool) -> None:
+def _fuse(layers: list[nn.Module], on_cuda: bool) -> None:
     """Merge one group of layers."""
     axis = _OUTPUT_AXIS[type(layers[0])]
     fused = copy.copy(layers[0])
@@ -97,8 +69,8 @@ def _fuse(layers: list[nn.Module], flatten: bool) -> None:
         mx.eval([layer[name] for layer in layers])
         mx.synchronize()
         mx.clear_cache()
-    if flatten:
-        flatten_inputs(fused)
+    if on_cuda:
+        reshape_matmuls(fused)
     siblings = MergedLinear(
         layers, lambda *inputs, **options: mx.split(fused(*inputs, **options), bounds, -1)
     )
