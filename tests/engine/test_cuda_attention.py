@@ -121,14 +121,28 @@ def test_sequences_of_unequal_length_in_one_split_and_in_several(case, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("group", "key_size", "value_size", "dtype"),
-    [(3, 256, 256, mx.bfloat16), (2, 192, 64, mx.float16)],
+    ("group", "key_size", "value_size", "dtype", "quantization"),
+    [
+        (3, 256, 256, mx.bfloat16, None),
+        (2, 192, 64, mx.float16, None),
+        (2, 128, 128, mx.bfloat16, Quantization(64, 8)),
+        (1, 256, 256, mx.float16, Quantization(64, 8)),  # too large for the ring
+        (1, 256, 256, mx.float16, Quantization(64, 4)),
+        (1, 192, 64, mx.float16, Quantization(32, 2)),
+    ],
 )
-def test_hopper_prefills_by_warpgroups(group, key_size, value_size, dtype, launches):  # noqa: F811
+def test_hopper_prefills_by_warpgroups(
+    group,
+    key_size,
+    value_size,
+    dtype,
+    quantization,
+    launches,  # noqa: F811
+):
     if not cuda_device.current().has_warpgroups:
         pytest.skip("needs a Hopper GPU, or the emulator")
     keys, values = Heads(HEADS, key_size, dtype), Heads(HEADS, value_size, dtype)
-    layer = LayerCacheSpec("attention", FULL_ATTENTION, keys, values)
+    layer = LayerCacheSpec("attention", FULL_ATTENTION, keys, values, quantization)
     store = paged_attention.PagedStore([layer] * 2)
     block_tables = [(1, 0), (2,)]
     for block_table in block_tables:
@@ -156,7 +170,7 @@ def test_hopper_prefills_by_warpgroups(group, key_size, value_size, dtype, launc
     assert "attend_by_warpgroups" in launches[-1].definition
     for seq, start in enumerate(context_lens):
         expected = reference(q[seq][:, :, start:], k[seq], v[seq], layer, None)
-        assert relative_error(actual[seq], expected) < 0.01
+        assert relative_error(actual[seq], expected) < (0.02 if quantization else 0.01)
 
 
 def test_a_long_sequence_is_merged_from_many_splits():
@@ -241,6 +255,13 @@ def test_the_stores_kernels_build_for_other_gpus(architecture, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_the_warpgroup_kernel_builds_for_hopper(tmp_path):
-    layer = LayerCacheSpec("attention", FULL_ATTENTION, *[Heads(4, 256, mx.bfloat16)] * 2)
-    kernel = warpgroup_attention._kernel(layer, paged_attention.pages_type(layer), 6, 0.1)
-    build([kernel], tmp_path, "-gencode=arch=compute_90a,code=sm_90a")
+    heads = Heads(4, 256, mx.bfloat16)
+    layers = [
+        LayerCacheSpec("attention", FULL_ATTENTION, heads, heads, quantization)
+        for quantization in (None, Quantization(64, 4))
+    ]
+    kernels = [
+        warpgroup_attention._kernel(layer, paged_attention.pages_type(layer), 6, 0.1)
+        for layer in layers
+    ]
+    build(kernels, tmp_path, "-gencode=arch=compute_90a,code=sm_90a")

@@ -7,7 +7,7 @@
 // tile.
 template <bool BF16_, int HEADS_, int DK_, int DV_, int BITS, int GROUP>
 struct Pages {
-  static constexpr bool BF16 = BF16_;
+  static constexpr bool BF16 = BF16_, QUANTIZED = BITS < 16;
   static constexpr int HEADS = HEADS_, DK = DK_, DV = DV_;
   static constexpr int VALUES = 4 * DK * BITS, KEY_SCALES = VALUES + 4 * DV * BITS;
   static constexpr int VALUE_SCALES = KEY_SCALES + (BITS < 16) * DK / GROUP * 128;

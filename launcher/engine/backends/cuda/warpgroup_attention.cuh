@@ -5,26 +5,65 @@
 // softmax runs while the tensor cores multiply the previous step's weights with their values.
 //
 // Shared memory holds two steps of keys, two of values, and the queries. Each is cut into slices
-// whose rows have 32 numbers, the form that a `SharedMatrix` takes.
+// whose rows have 32 numbers, the form that a `SharedMatrix` takes. Quantized KV is dequantized on its
+// way there.
 
 // Return the offset of a row's 16-byte piece in such a slice.
 __device__ __forceinline__ int swizzled(int row, int piece) { return row * 64 + (piece ^ row / 2 % 4) * 16; }
 
-// Start copying a step's keys to `to`. A slice has 32 dimensions, and a row for each key in order.
+// Start copying a step's two tiles as they are.
 template <typename KV>
-__device__ __forceinline__ void fetch_keys(Shared to, const char* tiles) {
-  const int slice = threadIdx.x / 128, j = threadIdx.x / 32 % 4, g = threadIdx.x / 4 % 8;
-  to += slice * 4096 + swizzled(g / 2 * 8 + 2 * j + g % 2, threadIdx.x % 4), tiles += threadIdx.x * 16;
+__device__ __forceinline__ void copy_tiles(Shared to, const char* tiles) {
+  const int own = threadIdx.x * 16;
 #pragma unroll
-  for (int i = 0; i < KV::DK / 32; i++) begin_copy<16>(to + i / 2 * 8192 + i % 2 * 2048, tiles + i % 2 * KV::TILE + i / 2 * 4096, 16);
+  for (int at = 0; at < 2 * KV::TILE; at += 4096)
+    if (at + 4096 <= 2 * KV::TILE || at + own < 2 * KV::TILE) begin_copy<16>(to + at + own, tiles + at + own, 16);
 }
 
-// Start copying a step's values to `to`. A slice has one tile's 32 values, and a row for each dimension.
-template <typename KV>
-__device__ __forceinline__ void fetch_values(Shared to, const char* tiles) {
-  to += swizzled(threadIdx.x / 4, threadIdx.x % 4), tiles += KV::VALUES + threadIdx.x * 16;
+// Dequantize a step's keys or values into shared memory. A warp takes 32 dimensions of one tile at a
+// time, as four fragments. Both functions take the tile, those dimensions' number, and the fragment's.
+template <int SIZE, typename Fragment, typename Offset>
+__device__ __forceinline__ void expand_step(Fragment fragment_at, Offset offset_of) {
 #pragma unroll
-  for (int i = 0; i < KV::DV / 32; i++) begin_copy<16>(to + i / 2 * 4096 + i % 2 * KV::DV * 64, tiles + i % 2 * KV::TILE + i / 2 * 4096, 16);
+  for (int first = 0; first < SIZE / 16; first += 8) {
+    const unsigned unit = first + threadIdx.x / 32 % 8;
+    if (unit >= SIZE / 16) continue;
+    uint4 fragments[4];
+#pragma unroll
+    for (int j = 0; j < 4; j++) fragments[j] = fragment_at(unit % 2, unit / 2, j);
+#pragma unroll
+    for (int j = 0; j < 4; j++) *(uint4*)(shared_memory() + offset_of(unit % 2, unit / 2, j)) = fragments[j];
+  }
+}
+
+// Start bringing a step's keys to offset `to`. A slice has 32 dimensions, and a row for each key in order.
+template <typename KV>
+__device__ __forceinline__ void fetch_keys(int to, const char* tiles) {
+  const int lane = threadIdx.x % 32, g = lane / 4;
+  auto offset_of = [&](int tile, int p, int j) { return to + p * 4096 + tile * 2048 + swizzled(g / 2 * 8 + 2 * j + g % 2, lane % 4); };
+  if constexpr (KV::QUANTIZED) {
+    expand_step<KV::DK>([&](int tile, int p, int j) { return KV::keys(tiles + tile * KV::TILE, 0, p, j, lane); }, offset_of);
+  } else {
+    const Shared own = shared_address() + offset_of(0, threadIdx.x / 128, threadIdx.x / 32 % 4);
+    tiles += threadIdx.x * 16;
+#pragma unroll
+    for (int i = 0; i < KV::DK / 32; i++) begin_copy<16>(own + i / 2 * 8192 + i % 2 * 2048, tiles + i % 2 * KV::TILE + i / 2 * 4096, 16);
+  }
+}
+
+// Start bringing a step's values to offset `to`. A slice has one tile's 32 values, and a row for each dimension.
+template <typename KV>
+__device__ __forceinline__ void fetch_values(int to, const char* tiles) {
+  if constexpr (KV::QUANTIZED) {
+    const int lane = threadIdx.x % 32, own = to + swizzled(lane / 4, lane % 4);
+    expand_step<KV::DV>([&](int tile, int p, int j) { return KV::values(tiles + tile * KV::TILE, 0, 4 * p + j, lane); },
+                        [&](int tile, int p, int j) { return own + tile * KV::DV * 64 + (4 * p + j) * 512; });
+  } else {
+    const Shared own = shared_address() + to + swizzled(threadIdx.x / 4, threadIdx.x % 4);
+    tiles += KV::VALUES + threadIdx.x * 16;
+#pragma unroll
+    for (int i = 0; i < KV::DV / 32; i++) begin_copy<16>(own + i / 2 * 4096 + i % 2 * KV::DV * 64, tiles + i % 2 * KV::TILE + i / 2 * 4096, 16);
+  }
 }
 
 // The online softmax of a lane's two queries, in powers of two.
@@ -53,7 +92,8 @@ struct OnlineSoftmax {
 };
 
 // Compute attention for a block's queries. Their first HELD dimensions stay in registers.
-template <typename KV, int GROUP, int HELD>
+// With RING, quantized tiles are copied two steps ahead, to a ring of three steps after the queries.
+template <typename KV, int GROUP, int HELD, bool RING>
 __device__ __forceinline__ void attend_by_warpgroups(const uint4* queries, pair* out, const Row* rows, int layer, float scale) {
   constexpr int DK = KV::DK, DV = KV::DV, KEY_BYTES = 128 * DK, VALUE_BYTES = 128 * DV;
   constexpr bool BF16 = KV::BF16;
@@ -69,9 +109,11 @@ __device__ __forceinline__ void attend_by_warpgroups(const uint4* queries, pair*
     return ((row.first + query / GROUP) * KV::HEADS + head) * GROUP + query % GROUP;
   };
   auto tiles_of = [&](int step) { return KV::tile(row, layer, head, 2 * min(step, steps - 1)); };
+  auto ring_at = [](int step) { return 2 * (KEY_BYTES + VALUE_BYTES) + 256 * (DK - HELD) + step % 3 * 2 * KV::TILE; };
 
   const char *tiles = tiles_of(0), *next_tiles = tiles_of(1);
-  fetch_keys<KV>(keys, tiles);
+  fetch_keys<KV>(0, tiles);
+  if constexpr (RING) copy_tiles<KV>(keys + ring_at(0), tiles), copy_tiles<KV>(keys + ring_at(1), next_tiles);
   pair held[HELD / 4];
 #pragma unroll
   for (int h = 0; h < 2; h++) {
@@ -89,8 +131,9 @@ __device__ __forceinline__ void attend_by_warpgroups(const uint4* queries, pair*
   OnlineSoftmax softmax;
   auto await_copies = [&] { wait_for_groups<0>(), publish_to_mmas(), __syncthreads(); };
   auto fetch_after = [&](int step) {  // this step's values, and the next step's keys
-    fetch_keys<KV>(keys + (step + 1) % 2 * KEY_BYTES, next_tiles);
-    fetch_values<KV>(values + step % 2 * VALUE_BYTES, tiles);
+    if constexpr (RING) copy_tiles<KV>(keys + ring_at(step + 2), tiles_of(step + 2));
+    fetch_keys<KV>((step + 1) % 2 * KEY_BYTES, RING ? shared_memory() + ring_at(step + 1) : next_tiles);
+    fetch_values<KV>(2 * KEY_BYTES + step % 2 * VALUE_BYTES, RING ? shared_memory() + ring_at(step) : tiles);
     end_group();
     tiles = next_tiles, next_tiles = tiles_of(step + 2);
   };

@@ -16,6 +16,7 @@ _MIN_QUERIES = 33  # fewer read the keys straight from global memory
 _SHORT_CONTEXT = 512  # tokens, up to which splitting the keys gains nothing
 _THREADS = 256
 _MAX_HELD = 128  # dimensions of a query that stay in registers, to spare reads of shared memory
+_RING_TOKENS = 3 * 64  # of quantized KV, which wait in shared memory if it has the room
 
 
 def should_use(layer: LayerCacheSpec, forward_batch: ForwardBatch, gqa_ratio: int) -> bool:
@@ -25,7 +26,7 @@ def should_use(layer: LayerCacheSpec, forward_batch: ForwardBatch, gqa_ratio: in
     """
     gpu = device.current()
     query_lens = forward_batch.query_lens
-    if not gpu.has_warpgroups or layer.quantization or layer.soft_cap:
+    if not gpu.has_warpgroups or layer.soft_cap:
         return False
     if not {layer.keys.size, layer.values.size} <= {*_HEAD_SIZES}:
         return False
@@ -65,8 +66,12 @@ def attend(
 @cache
 def _kernel(layer: LayerCacheSpec, pages_type: str, gqa_ratio: int, scale: float) -> Kernel:
     held = min(_MAX_HELD, layer.keys.size)
-    body = f"""attend_by_warpgroups<{pages_type}, {gqa_ratio}, {held}>(
-        (uint4*)q, (pair*)out, (Row*)table, layer, {float(scale)!r}f);"""
     shared_bytes = 256 * (2 * layer.keys.size + layer.values.size - held)
+    ring_bytes = _RING_TOKENS * layer.token_bytes // layer.keys.number
+    has_ring = bool(layer.quantization and device.HOPPER.resident_blocks(shared_bytes + ring_bytes))
+    if has_ring:
+        shared_bytes += ring_bytes
+    body = f"""attend_by_warpgroups<{pages_type}, {gqa_ratio}, {held}, {int(has_ring)}>(
+        (uint4*)q, (pair*)out, (Row*)table, layer, {float(scale)!r}f);"""
     headers = "rows pages warpgroup warpgroup_attention"
     return Kernel(headers, ["q", "stored", "table", "out"], ["layer"], _THREADS, body, shared_bytes)
