@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from launcher.engine.backends.cuda.kernel import architecture, loaded_library
+from launcher.engine.backends.cuda import context
+from launcher.engine.backends.cuda.kernel import architecture
 
 # Values of the driver's CUdevice_attribute.
 _MULTIPROCESSOR_COUNT = 16
@@ -34,7 +35,7 @@ def current() -> Device:
     """Return the properties of MLX's GPU. Without a GPU, assume a Hopper."""
     if not (mx.cuda.is_available() and mx.device_count(mx.gpu)):
         return HOPPER
-    has_warpgroups = architecture() == "sm_90"  # this also makes MLX load the driver
+    has_warpgroups = architecture() == "sm_90"  # this also makes MLX start the driver
     return Device(
         _attribute(_MULTIPROCESSOR_COUNT),
         _attribute(_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
@@ -45,9 +46,6 @@ def current() -> Device:
 def _attribute(attribute_id: int) -> int:
     """Read one CUdevice_attribute of device 0."""
     value = ctypes.c_int()
-    status = loaded_library("libcuda.so").cuDeviceGetAttribute(ctypes.byref(value), attribute_id, 0)
-    if status:
-        raise RuntimeError(
-            f"The CUDA driver gave error {status} for device attribute {attribute_id}."
-        )
+    status = context.library().cuDeviceGetAttribute(ctypes.byref(value), attribute_id, 0)
+    context.check(status, "cuDeviceGetAttribute")
     return value.value

@@ -21,8 +21,6 @@ struct Share {
   Target target;
 };
 
-__device__ __forceinline__ float swish(float x, float steepness) { return __fdividef(x, 1 + expf(-steepness * x)); }
-
 template <typename P>
 using Sums = float[P::TILES][P::COLUMNS][4];
 

@@ -181,9 +181,8 @@ def _matmul_kernel(
                        {tiles.period(weight_format)}, {shared_bytes}>;
         {call}"""
     arrays = [*input_names, *arrays]
-    return Kernel(
-        "formats staging linear", arrays, scalars, tiles.threads, body, shared_bytes, early=True
-    )
+    headers = "elementwise formats staging linear"
+    return Kernel(headers, arrays, scalars, tiles.threads, body, shared_bytes, early=True)
 
 
 @cache
@@ -200,7 +199,7 @@ def _few_rows_kernel(
     body += f"""few_rows<{is_bf16(weight_format.dtype)}, {weight_format.group_size}, {num_inputs},
         {2 if activation else 1}, {tiles.columns}, {tiles.warp_inputs}, {tiles.warps},
         {STAGES}, {shared_bytes}>(x, rows, matrices, gate, outs);"""
-    headers = "rows formats staging linear few_rows"
+    headers = "rows elementwise formats staging linear few_rows"
     threads = 32 * tiles.warps
     return Kernel(headers, ["x", *arrays], ["rows"], threads, body, shared_bytes, early=True)
 
@@ -220,7 +219,7 @@ def _matvec_kernel(
     body += f"""matvec<{is_bf16(weight_format.dtype)}, {weight_format.group_size}, {num_inputs},
         {matrices_per_result}, {tiles.outputs}, {tiles.stages},
         {shared_bytes}>(x, matrices, gate, outs);"""
-    headers = "rows staging linear matvec"
+    headers = "rows elementwise staging linear matvec"
     return Kernel(headers, ["x", *arrays], [], 32 * tiles.warps, body, shared_bytes, early=True)
 
 
