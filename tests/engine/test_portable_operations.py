@@ -10,12 +10,13 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
-from launcher.engine.backends.portable import attention, matmul, narrow_rope
+from launcher.engine.backends.portable import attention, cuda_shapes, matmul, narrow_rope
 from launcher.engine.backends.portable.cuda_shapes import reshape_matmuls
 from launcher.engine.backends.portable.matmul import fuse_projections
 from launcher.engine.model import caches
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
 from launcher.engine.model.weights import parameter_bytes
+from launcher.engine.protocol.request import Request, SamplingParams
 from tests.engine.test_parity import ask, assert_same, prompt
 from tests.engine.test_portable_batching import decoding
 from tests.support.graphs import next_step, operations
@@ -115,18 +116,73 @@ def test_fused_projections_keep_the_logits_and_one_copy_of_the_weights(tiny, fam
     assert mx.allclose(model(tokens), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("rows", "padded_rows"), [(1, 1), (2, 2), (3, 8), (7, 8), (9, 9)])
-def test_a_few_rows_are_padded_for_a_wide_matrix(monkeypatch, rows, padded_rows):
-    layer = nn.QuantizedLinear(64, 16384)
-    x = mx.random.normal((rows, 1, 64))
+@pytest.mark.parametrize("mode", ["affine", "mxfp4"])
+@pytest.mark.parametrize(
+    ("leading", "input_size", "output_size", "matmul_rows"),
+    [
+        ((1, 1), 256, 64, 1),
+        ((2, 1), 256, 64, 8),
+        ((1, 3), 256, 64, 12),
+        ((7,), 256, 64, 14),
+        ((3, 3), 256, 64, 18),
+        ((3, 3), 256, 128, 9),  # wide enough
+        ((17, 1), 256, 64, 17),
+        ((1, 3), 384, 64, 3),  # a quarter of a row is no whole tile
+        ((1, 4), 256, 32, 4),  # too small
+    ],
+)
+def test_a_few_rows_are_split_without_a_copy_of_the_weights(
+    monkeypatch, mode, leading, input_size, output_size, matmul_rows
+):
+    monkeypatch.setattr(cuda_shapes, "_MIN_SPLIT_WEIGHTS", 256 * 64)
+    monkeypatch.setattr(cuda_shapes, "_MAX_NARROW_OUTPUTS", 64)
+    layer = nn.Linear(input_size, output_size).to_quantized(mode=mode)
+    x = mx.random.normal((*leading, input_size))
     expected = layer(x)
+    mx.eval(expected)
+    active_bytes = mx.get_active_memory()
+    reshape_matmuls(layer)
+    assert mx.get_active_memory() <= active_bytes
     multiply = mx.quantized_matmul
     seen = []
-    reshape_matmuls(layer)
     monkeypatch.setattr(
         mx, "quantized_matmul", lambda x, *a, **k: seen.append(x.shape[-2]) or multiply(x, *a, **k)
     )
-    assert mx.allclose(layer(x), expected, atol=1e-5) and seen == [padded_rows]
+    actual = layer(x)
+    assert actual.shape == expected.shape and mx.allclose(actual, expected, atol=1e-5)
+    assert seen == [matmul_rows]
+
+
+def test_a_tied_output_matrix_is_split_and_still_embeds(monkeypatch):
+    monkeypatch.setattr(cuda_shapes, "_MIN_SPLIT_WEIGHTS", 0)
+    layer = nn.QuantizedEmbedding(96, 256)
+    tokens = mx.array([[3, 95, 7, 0]])
+    expected = layer.as_linear(layer(tokens))
+    reshape_matmuls(layer)
+    actual = layer.as_linear(layer(tokens))
+    assert operations([actual])["Slice"] == 2 and mx.allclose(actual, expected, atol=1e-5)
+
+
+def test_a_verifying_pass_launches_layers_before_it_has_built_the_last(tiny, monkeypatch):
+    """A plain step is launched whole, since the step before it keeps the device busy."""
+    folder = tiny("hybrid", num_hidden_layers=12)
+    engine = engine_for(folder, {"model.lookup_tokens": 3})
+    runner = engine.executor.runner
+    evaluate, run_pass = mx.async_eval, runner._run_pass
+    launches_so_far = []
+    launches_in_pass = {False: set(), True: set()}
+
+    def counting(batch, tokens, eval_per_layer):
+        launches_so_far.clear()
+        result = run_pass(batch, tokens, eval_per_layer)
+        if not eval_per_layer:
+            launches_in_pass[bool(batch[0].num_draft_tokens)].add(len(launches_so_far))
+        return result
+
+    monkeypatch.setattr(mx, "async_eval", lambda *a: launches_so_far.append(1) or evaluate(*a))
+    monkeypatch.setattr(runner, "_run_pass", counting)
+    run(engine, [Request(0, [5] * 9, 12, SamplingParams(logit_bias={5: 100}))])
+    assert launches_in_pass == {False: {0}, True: {3}}
 
 
 def test_a_prefill_chunk_ends_at_the_last_layers_keys(tiny, monkeypatch):

@@ -1,73 +1,80 @@
 """Give MLX's quantized matmuls the shapes at which they are fast on CUDA.
 
-There, MLX reads a matrix again for each entry of the input's leading axes, and for each row of
-fewer than eight. With more rows it reads the matrix once, but only one thread block works on each
-128 outputs, so a narrow matrix leaves most of the GPU idle.
+There, MLX reads a matrix again for each entry of the input's leading axes, and for each row if
+there are fewer than eight. With more rows it reads the matrix once, but only one thread block works
+on each 128 outputs, so a narrow matrix leaves most of the GPU idle.
+
+Split-K mends both, and needs only reshapes. Each row of the input and of the matrix is viewed as a
+few shorter rows, its *parts*. The matmul multiplies every part by every other, and the products of
+matching parts add up to the result. The others waste arithmetic, which a few rows have to spare.
 """
 
+import copy
 from collections.abc import Callable
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from launcher.engine.model.patching import patch
+from launcher.engine.model.patching import patch, set_private_attr
 
-_SHARING_ROWS = 8  # from this many on, the rows share one read of the matrix
-_WIDE = 40_000  # above this many outputs in all, padding to `_SHARING_ROWS` is faster
-_SPLITS = 4
-_SPLIT_ROWS = range(3, 17)  # `_SPLITS` times as many still fit one thread block
-_MAX_SPLIT_OUTPUTS = 8192
+# The parts for each number of rows. They make eight rows or more, and no more than MLX's smallest
+# tile of 16, except where a narrow matrix gains from more thread blocks.
+_PARTS = {2: 4, 3: 4} | dict.fromkeys(range(4, 8), 2)
+_NARROW_PARTS = _PARTS | dict.fromkeys(range(8, 17), 2)
+_MAX_NARROW_OUTPUTS = 8192
 _MIN_SPLIT_WEIGHTS = 2**24  # a smaller matrix takes less time than the further operations
+_TILE_INPUTS = 64
 
 
 def reshape_matmuls(model: nn.Module) -> None:
-    """Make quantized layers flatten their input to two axes, and pad or split a few rows."""
+    """Make quantized layers flatten their input to two axes, and split it if it has few rows."""
+    methods = {nn.QuantizedLinear: "__call__", nn.QuantizedEmbedding: "as_linear"}
     for module in model.modules():
-        if type(module) is nn.QuantizedLinear:
-            patch(module, _call_reshaped)
-        elif type(module) is nn.QuantizedEmbedding:
-            patch(module, _call_reshaped, "as_linear")
+        if method := methods.get(type(module)):
+            set_private_attr(module, "_split_layers", _split_layers(module))
+            patch(module, _call_reshaped, method)
+
+
+def _split_layers(layer: nn.Module) -> dict[int, nn.Module]:
+    """Return a view of the layer in parts, for each number of rows that gains from one."""
+    output_size, num_groups = layer.scales.shape
+    input_size = num_groups * layer.group_size
+    if layer.bits not in (4, 8) or output_size * input_size < _MIN_SPLIT_WEIGHTS:
+        return {}
+    parts = _NARROW_PARTS if output_size <= _MAX_NARROW_OUTPUTS else _PARTS
+    views = {
+        num_parts: _view_in_parts(layer, num_parts)
+        for num_parts in set(parts.values())
+        if input_size % (num_parts * max(layer.group_size, _TILE_INPUTS)) == 0
+    }
+    return {rows: views[num_parts] for rows, num_parts in parts.items() if num_parts in views}
+
+
+def _view_in_parts(layer: nn.Module, num_parts: int) -> nn.Module:
+    """Return a layer without a bias that has each part of a row as a row. No weight is copied."""
+    view = copy.copy(layer)
+    view.pop("bias", None)
+    for name in ("weight", "scales", "biases"):
+        if layer.get(name) is not None:
+            view[name] = layer[name].reshape(num_parts * len(layer[name]), -1)
+    return view
 
 
 def _call_reshaped(call: Callable[..., mx.array], layer: nn.Module, x: mx.array) -> mx.array:
-    input_size = x.shape[-1]
+    *leading, input_size = x.shape
     num_rows = x.size // input_size
-    if num_rows in _SPLIT_ROWS and _should_split(layer, input_size):
-        y = _split_matmul(x, layer.weight, layer.scales, layer.biases, layer.group_size, layer.bits)
+    if (view := layer._split_layers.get(num_rows)) is not None:
+        num_parts = len(view.weight) // len(layer.weight)
+        y = _add_matching(call(view, x.reshape(num_rows * num_parts, -1)), num_parts, *leading)
         return y + layer.bias if "bias" in layer else y
-    if (
-        1 < num_rows < _SHARING_ROWS
-        and layer.bits in (4, 8)
-        and num_rows * len(layer.weight) > _WIDE
-    ):
-        padded = mx.pad(x.reshape(num_rows, -1), [(0, _SHARING_ROWS - num_rows), (0, 0)])
-        return call(layer, padded)[:num_rows].reshape(*x.shape[:-1], -1)
-    if x.ndim < 3 or num_rows == x.shape[-2]:
+    if x.ndim < 3 or num_rows == leading[-1]:
         return call(layer, x)
-    return call(layer, x.reshape(-1, input_size)).reshape(*x.shape[:-1], -1)
-
-
-def _should_split(layer: nn.Module, input_size: int) -> bool:
-    """Return whether a matrix is large but narrow, and its rows split into whole tiles."""
-    output_size = len(layer.weight)
-    is_narrow = output_size <= _MAX_SPLIT_OUTPUTS and output_size * input_size >= _MIN_SPLIT_WEIGHTS
-    has_whole_tiles = input_size % (_SPLITS * max(layer.group_size, 64)) == 0
-    return is_narrow and has_whole_tiles and layer.mode == "affine" and layer.bits in (4, 8)
+    return call(layer, x.reshape(num_rows, input_size)).reshape(*leading, -1)
 
 
 @mx.compile
-def _split_matmul(
-    x: mx.array, weight: mx.array, scales: mx.array, biases: mx.array, group_size: int, bits: int
-) -> mx.array:
-    """Multiply with split-K, by reshapes alone.
-
-    Each row of the input and of the matrix is viewed as `_SPLITS` shorter rows. The matmul
-    multiplies every part by every other, and the products of matching parts add up to the result.
-    The others waste only arithmetic, which a few rows have to spare.
-    """
-    arrays = x, weight, scales, biases
-    parts = (array.reshape(-1, array.shape[-1] // _SPLITS) for array in arrays)
-    products = mx.quantized_matmul(*parts, group_size=group_size, bits=bits)
-    products = products.reshape(*x.shape[:-1], _SPLITS, len(weight), _SPLITS)
-    first, *rest = (products[..., part, :, part].astype(mx.float32) for part in range(_SPLITS))
+def _add_matching(products: mx.array, num_parts: int, *leading: int) -> mx.array:
+    """Add up the products of matching parts, into a result with these leading axes."""
+    products = products.reshape(*leading, num_parts, -1, num_parts)
+    first, *rest = (products[..., part, :, part].astype(mx.float32) for part in range(num_parts))
     return sum(rest, first).astype(products.dtype)
