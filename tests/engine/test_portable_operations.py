@@ -163,6 +163,25 @@ def test_a_tied_output_matrix_is_split_and_still_embeds(monkeypatch):
     assert operations([actual])["Slice"] == 2 and mx.allclose(actual, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("query_len", "is_fused"), [(1, True), (2, False), (16, False), (17, True)]
+)
+def test_on_cuda_a_few_queries_avoid_the_attention_that_plans_each_shape(
+    monkeypatch, query_len, is_fused
+):
+    queries = mx.random.normal((1, 4, query_len, 16))
+    piece = [mx.random.normal((1, 2, 20, 16)) for _ in range(2)]
+    fused = mx.fast.scaled_dot_product_attention
+    expected = fused(queries, *piece, scale=0.25, mask="causal")
+    calls = []
+    monkeypatch.setattr(attention, "_MAX_PLANNED_HEAD_SIZE", 128)
+    monkeypatch.setattr(
+        mx.fast, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k)
+    )
+    actual = attention.attend(queries, [piece], 0.25, "causal", None, None)
+    assert mx.allclose(actual, expected, atol=1e-5) and bool(calls) == is_fused
+
+
 def test_a_verifying_pass_launches_layers_before_it_has_built_the_last(tiny, monkeypatch):
     """A plain step is launched whole, since the step before it keeps the device busy."""
     folder = tiny("hybrid", num_hidden_layers=12)
