@@ -24,6 +24,7 @@ class Platform:
     graph_op_bytes: int = 0  # for each operation of each cached graph
     compiles_kernels: bool = False  # it compiles on first use, so shapes need a warm-up
     has_slow_gauge: bool = False  # a reading of its memory can outlast a decode step
+    splits_stock_matmuls: bool = False  # for a few rows, which makes their products larger
     needs_float32_experts: bool = False  # unquantized experts run in no other dtype
     mallocs_buffers: bool = False  # MLX's buffers come from the C heap
     # The default value of each MLX variable, and the reason for it.
@@ -53,6 +54,7 @@ CUDA = Platform(
     graph_op_bytes=48 * KIB,
     compiles_kernels=True,
     has_slow_gauge=True,
+    splits_stock_matmuls=True,
     environment={
         "MLX_ENABLE_CACHE_THRASHING_CHECK": ("0", "a full graph cache should evict, not abort")
     },

@@ -16,6 +16,9 @@ from launcher.settings.schema import FastPathSettings
 from launcher.settings.sizes import KIB, MIB
 
 MIN_CHUNK = 16  # a prefill chunk shrinks no further than this
+# With more queries than this, stock attention concatenates its keys and is fused. With fewer, it
+# may be cheaper to materialize the scores.
+FEW_QUERIES = 16
 
 _LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
 TOKEN_ID_BYTES = 4
@@ -30,6 +33,7 @@ _COPIED_PREFIX_BYTES = 5 * MIB // 2
 # To roll back, stock operations keep a draft token's inputs to the recurrence, and the arrays that
 # those are slices of. That is at most this many times `KVCacheSpec.update_bytes`.
 _SAVED_UPDATES = 4
+_SPLIT_PRODUCT_ROWS = 48  # the largest product of a split matmul: 3 rows, in 4 by 4 parts
 
 # The float32 copies of one token's logits that exist at once.
 _GREEDY_LOGIT_COPIES = 2
@@ -48,6 +52,8 @@ class Costs:
     token_bytes: int  # for each token in a step
     score_bytes: int  # for each query and key, where attention builds its score matrix
     context_bytes: int  # for each token of a sequence's context
+    short_chunk_bytes: int = 0  # the least for each such token: the scores of a few queries
+    split_product_bytes: int = 0  # for every decode step, where stock matmuls are split
     row_context_bytes: int = 0  # for each context token of every sequence in a decode step
     row_state_bytes: int = 0  # the copies of a decoding sequence's recurrent state
     draft_state_bytes: int = 0  # what a draft token takes in place of those copies
@@ -75,7 +81,8 @@ class Costs:
     def prefill_bytes(self, chunks: Iterable[tuple[int, int]]) -> int:
         """Return the working memory of one prefill step over `(new tokens, context)` chunks."""
         return self.fixed_bytes + sum(
-            tokens * self.token_bytes + context * (tokens * self.score_bytes + self.context_bytes)
+            tokens * self.token_bytes
+            + context * max(tokens * self.score_bytes + self.context_bytes, self.short_chunk_bytes)
             for tokens, context in chunks
         )
 
@@ -88,7 +95,7 @@ class Costs:
         max_context = max((context for context, _ in seqs), default=0)
         seqs_bytes = sum(self._decoding_seq_bytes(*seq) for seq in seqs)
         seqs_bytes += num_draft_tokens * (self.draft_state_bytes - self.row_state_bytes)
-        return max_context * self.context_bytes + seqs_bytes
+        return self.split_product_bytes + max_context * self.context_bytes + seqs_bytes
 
     def scoring_bytes(self, num_tokens: int) -> int:
         """Return the working memory for a chunk's prompt logprobs, after its layers have run."""
@@ -177,6 +184,10 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     split_bytes = _SPLIT_BYTES if fast.paged_attention and len(portable_kv) < len(kv_caches) else 0
     in_flight_bytes = _LAYERS_IN_FLIGHT * (dequantized_bytes + 4 * state_bytes)
     prefill_score_bytes = mask_bytes if is_fused else score_bytes + mask_bytes
+    # A short chunk builds them even for a fused head size, and copies them for pieces and sinks.
+    short_chunk_bytes = FEW_QUERIES * 5 * model_spec.heads * model_spec.item_bytes
+    splits_matmuls = backend.splits_stock_matmuls and not fast.linear_kernels
+    widest_row_bytes = max(model_spec.vocab_size * model_spec.item_bytes, model_spec.token_bytes)
     row_state_bytes = 2 * sum(cache.bytes(0, 0) for cache in states)  # old and new
     # A draft token's update may be a whole new state, which needs no more than a sequence's does.
     saved_bytes = min(
@@ -197,6 +208,8 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
         token_bytes=(_LAYERS_IN_FLIGHT + 1) * (model_spec.token_bytes + absorbed_bytes),
         score_bytes=prefill_score_bytes if portable_kv else 0,
         context_bytes=_LAYERS_IN_FLIGHT * (layer_copy_bytes + expanded_bytes),
+        short_chunk_bytes=short_chunk_bytes if portable_kv and is_fused else 0,
+        split_product_bytes=_SPLIT_PRODUCT_ROWS * widest_row_bytes if splits_matmuls else 0,
         row_context_bytes=TOKEN_ID_BYTES + (scattered_bytes if portable_kv else 0),
         row_state_bytes=row_state_bytes,
         draft_state_bytes=saved_bytes if model_spec.rolls_back else row_state_bytes,

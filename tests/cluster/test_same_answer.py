@@ -77,6 +77,20 @@ def test_an_all_reduce_inside_a_compiled_function_reaches_the_other_rank(tiny, t
         assert_same(model, request, driver.run([request])[0])
 
 
+@pytest.mark.e2e
+@pytest.mark.parametrize("split", ["pipeline", "tensor"])
+def test_drafts_on_ranks_with_enough_layers_to_launch_them_early(tiny, tmp_path, split):
+    model = tiny("hybrid", num_hidden_layers=10)
+    sampling = SamplingParams(1.0, logit_bias={5: 12, 6: 10}, seed=3)
+    requests = [Request(n, [5, 5, 6] * (3 + 9 * n), 20, sampling) for n in range(3)]
+    expected = run(engine_for(model, {"model.lookup_tokens": 0}), requests)
+    profile = write_cluster(tmp_path, model, (1, 1), cluster={"split": split})
+    with engines(profile, {"model.lookup_tokens": 4}) as driver:
+        outputs = driver.run(requests)
+        assert driver.stats.counts["draft_tokens"]
+    assert all(tokens_of(outputs[number]) == tokens_of(expected[number]) for number in expected)
+
+
 @pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 def test_sampling_grammars_prompt_logprobs_and_a_draft_model(tiny, tmp_path, family):

@@ -11,12 +11,16 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from launcher.engine.backends.portable import attention, cuda_shapes, matmul, narrow_rope
+from launcher.engine.backends.portable.compiling import compile_feed_forwards
 from launcher.engine.backends.portable.cuda_shapes import reshape_matmuls
 from launcher.engine.backends.portable.matmul import fuse_projections
 from launcher.engine.model import caches
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
+from launcher.engine.model.patching import patch
 from launcher.engine.model.weights import parameter_bytes
 from launcher.engine.protocol.request import Request, SamplingParams
+from launcher.hardware.machine import CUDA, METAL
+from launcher.memory.costs import FEW_QUERIES, estimate_costs
 from tests.engine.test_parity import ask, assert_same, prompt
 from tests.engine.test_portable_batching import decoding
 from tests.support.graphs import next_step, operations
@@ -95,9 +99,12 @@ def test_compiled_experts_give_the_same_completions_in_fewer_operations(tiny, co
 
 @pytest.mark.parametrize("on_cuda", [False, True])
 @pytest.mark.parametrize("family", ["biased", "sinks", "hybrid"])
-def test_fused_projections_keep_the_logits_and_one_copy_of_the_weights(tiny, family, on_cuda):
-    model = load_model(tiny(family, bits=4))[0]
-    tokens = mx.array([[3], [4], [5]])
+def test_fused_projections_keep_the_logits_and_one_copy_of_the_weights(
+    tiny, monkeypatch, family, on_cuda
+):
+    monkeypatch.setattr(cuda_shapes, "_MIN_SPLIT_WEIGHTS", 0)
+    model = load_model(tiny(family, bits=4, hidden_size=128))[0]
+    tokens = mx.array([[3], [4], [5], [6]])
     expected = model(tokens)
     mx.eval(expected)
     infer_cache_layout(model, None, None)
@@ -142,6 +149,8 @@ def test_a_few_rows_are_split_without_a_copy_of_the_weights(
     mx.eval(expected)
     active_bytes = mx.get_active_memory()
     reshape_matmuls(layer)
+    mx.eval(layer(x))
+    mx.synchronize()
     assert mx.get_active_memory() <= active_bytes
     multiply = mx.quantized_matmul
     seen = []
@@ -151,6 +160,48 @@ def test_a_few_rows_are_split_without_a_copy_of_the_weights(
     actual = layer(x)
     assert actual.shape == expected.shape and mx.allclose(actual, expected, atol=1e-5)
     assert seen == [matmul_rows]
+
+
+def test_split_matmuls_stay_within_a_decode_steps_reservation(tiny, monkeypatch):
+    monkeypatch.setattr(cuda_shapes, "_MIN_SPLIT_WEIGHTS", 0)
+    folder = tiny(bits=4, hidden_size=256, vocab_size=8192)
+    plan = plan_for(folder)
+    model = load_model(folder)[0]
+    reshape_matmuls(model)
+    costs = estimate_costs(plan.fit.model_spec, CUDA, plan.settings.fast)
+    for num_rows in (2, 3, 7):
+        mx.reset_peak_memory()
+        active_bytes = mx.get_active_memory()
+        mx.eval(model(mx.zeros((num_rows, 1), mx.int32)))
+        peak_bytes = mx.get_peak_memory() - active_bytes
+        assert peak_bytes <= costs.decode_bytes([(1, True)] * num_rows)
+
+
+def test_a_short_chunks_scores_are_reserved_though_its_head_size_is_fused(tiny):
+    shape = {"num_attention_heads": 32, "num_key_value_heads": 1, "head_dim": 64}
+    plan = plan_for(tiny(dtype="bfloat16", **shape), {"model.dtype": "bfloat16"})
+    costs = estimate_costs(plan.fit.model_spec, METAL, plan.settings.fast)
+    context = 8192
+    queries = mx.zeros((1, 32, FEW_QUERIES, 64))
+    pieces = [[mx.zeros((1, 1, context // 2, 64))] * 2] * 2
+    mx.eval(queries, pieces)
+    mx.reset_peak_memory()
+    active_bytes = mx.get_active_memory()
+    mx.eval(attention.attend(queries, pieces, 0.1, "causal", mx.zeros(32), None))
+    peak_bytes = (mx.get_peak_memory() - active_bytes) // 2  # float32 is far quicker on a CPU
+    assert peak_bytes <= costs.prefill_bytes([(FEW_QUERIES, context)]) - costs.fixed_bytes
+
+
+def test_draft_tokens_go_through_compiled_mlps(tiny, compiling):
+    model = load_model(tiny())[0]
+    mlp = model.layers[0].mlp
+    x = mx.random.normal((1, 6, mlp.up_proj.weight.shape[1]))
+    expected = mlp(x)
+    compiling()
+    compile_feed_forwards(model)
+    traces = []
+    patch(mlp.up_proj, lambda call, *args: traces.append(1) or call(*args))
+    assert all(mx.allclose(mlp(x), expected, atol=1e-5) for _ in range(2)) and len(traces) == 1
 
 
 def test_a_tied_output_matrix_is_split_and_still_embeds(monkeypatch):
@@ -174,7 +225,7 @@ def test_on_cuda_a_few_queries_avoid_the_attention_that_plans_each_shape(
     fused = mx.fast.scaled_dot_product_attention
     expected = fused(queries, *piece, scale=0.25, mask="causal")
     calls = []
-    monkeypatch.setattr(attention, "_MAX_PLANNED_HEAD_SIZE", 128)
+    monkeypatch.setattr(attention, "_MAX_CUDNN_HEAD_SIZE", 128)
     monkeypatch.setattr(
         mx.fast, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k)
     )

@@ -30,7 +30,8 @@ class LayerwiseEval:
     in_flight: list[mx.array] | None = None  # None unless the pass is evaluated layer by layer
     state_only: bool = False  # the pass only fills caches, and its logits are not used
     reached: set[int] = field(default_factory=set)  # ids of the caches that layers have had so far
-    num_unlaunched: int | None = None  # layers; None unless the pass launches them early
+    launches_early: bool = False  # the pass verifies draft tokens
+    num_built_layers: int = 0  # in such a pass
 
     def around_layer(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a layer, and start evaluating it as the pass requires."""
@@ -44,11 +45,19 @@ class LayerwiseEval:
             if mx.get_active_memory() > self.max_active_bytes:
                 mx.synchronize()  # a GPU's finished buffers are freed by a thread that may lag
             self.after_layer()
-        elif self.num_unlaunched is not None:
-            self.num_unlaunched = (self.num_unlaunched + 1) % _LAYERS_PER_LAUNCH
-            if not self.num_unlaunched:
+        elif self.launches_early:
+            self.num_built_layers += 1
+            if self.num_built_layers % _LAYERS_PER_LAUNCH == 0:
                 mx.async_eval(output)
         return output
+
+    def end_pass(self) -> None:
+        """Forget the last pass, and leave the next one lazy."""
+        self.in_flight = None
+        self.layer_caches = {}
+        self.reached = set()
+        self.launches_early = False
+        self.num_built_layers = 0
 
     def _arrays_to_eval(self, output: Any, cache_ids: set[int]) -> list[mx.array]:
         """Return a layer's output and pending state, or only its KV writes if those suffice.

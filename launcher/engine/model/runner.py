@@ -279,7 +279,7 @@ class ModelRunner:
                 if self.taped_forward and not eval_per_layer:
                     logits, hidden = self.taped_forward(tokens, forward_batch, metadata)
                 else:
-                    layerwise.num_unlaunched = 0 if forward_batch.verifies else None
+                    layerwise.launches_early = forward_batch.verifies
                     logits, hidden = self._run_tapped(tokens, forward_batch, metadata)
                 layer_caches = list(layerwise.layer_caches.values())
             pending_state = [array for cache in layer_caches for array in cache.pending_state()]
@@ -287,9 +287,7 @@ class ModelRunner:
                 mx.eval(layerwise.in_flight, pending_state)
             return logits, hidden, pending_state
         finally:
-            layerwise.in_flight = layerwise.num_unlaunched = None
-            layerwise.layer_caches = {}
-            layerwise.reached = set()
+            layerwise.end_pass()
 
     def _run_with_images(self, chunk: ScheduledSeq) -> tuple[mx.array, mx.array | None]:
         assert self.encoder

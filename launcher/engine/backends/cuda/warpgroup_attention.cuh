@@ -21,7 +21,7 @@ __device__ __forceinline__ void copy_tiles(Shared to, const char* tiles) {
 }
 
 // Dequantize a step's keys or values into shared memory. A warp takes 32 dimensions of one tile at a
-// time, as four fragments. Both functions take the tile, those dimensions' number, and the fragment's.
+// time, as four fragments. Both functions take (tile, which 32 dimensions, fragment).
 template <int SIZE, typename Fragment, typename Offset>
 __device__ __forceinline__ void expand_step(Fragment fragment_at, Offset offset_of) {
 #pragma unroll

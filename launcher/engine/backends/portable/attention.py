@@ -7,18 +7,16 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from launcher.engine.model.cache_specs import Quantization
+from launcher.memory.costs import FEW_QUERIES
 from launcher.memory.model_spec import PAGE_TOKENS, KVCacheGroup
 
 # The arrays of `LayerCacheSpec.parts` for a stretch of tokens. Their first axis has an entry for
 # each sequence, or a single entry that all sequences share.
 Piece = Sequence[mx.array]
 
-# With more queries than this, concatenating the pieces for fused attention is cheaper than
-# materializing the scores.
-FEW_QUERIES = 16
 # On CUDA, fused attention for several queries goes through cuDNN if the heads are small enough.
 # That takes 50 ms to plan each new shape, and every check of draft tokens has one.
-_MAX_PLANNED_HEAD_SIZE = 128 if mx.cuda.is_available() else 0
+_MAX_CUDNN_HEAD_SIZE = 128 if mx.cuda.is_available() else 0
 # Metal gives a batched matmul one threadgroup for each tile of the result, however long its sums
 # are. So the values of a longer piece are summed page by page, side by side.
 _LONG_PIECE_TOKENS = 1024
@@ -51,8 +49,8 @@ def attend(
     `prefix` is the result for any further keys, which the pieces and the mask leave out.
     """
     query_len, head_size = queries.shape[2:]
-    needs_plan = query_len > 1 and head_size <= _MAX_PLANNED_HEAD_SIZE
-    if quantization or prefix or (query_len <= FEW_QUERIES and (needs_plan or len(pieces) > 1)):
+    uses_cudnn = query_len > 1 and head_size <= _MAX_CUDNN_HEAD_SIZE
+    if quantization or prefix or (query_len <= FEW_QUERIES and (uses_cudnn or len(pieces) > 1)):
         return _attend_in_place(queries, pieces, scale, mask, sinks, quantization, prefix)
     keys, values = join(pieces)
     return mx.fast.scaled_dot_product_attention(

@@ -17,10 +17,6 @@ import mlx.nn as nn
 
 from launcher.engine.model.patching import patch, set_private_attr
 
-# The parts for each number of rows. They make eight rows or more, and no more than MLX's smallest
-# tile of 16, except where a narrow matrix gains from more thread blocks.
-_PARTS = {2: 4, 3: 4} | dict.fromkeys(range(4, 8), 2)
-_NARROW_PARTS = _PARTS | dict.fromkeys(range(8, 17), 2)
 _MAX_NARROW_OUTPUTS = 8192
 _MIN_SPLIT_WEIGHTS = 2**24  # a smaller matrix takes less time than the further operations
 _TILE_INPUTS = 64
@@ -36,36 +32,41 @@ def reshape_matmuls(model: nn.Module) -> None:
 
 
 def _split_layers(layer: nn.Module) -> dict[int, nn.Module]:
-    """Return a view of the layer in parts, for each number of rows that gains from one."""
+    """Return a view of the layer for each number of splits that suits its matrix."""
     output_size, num_groups = layer.scales.shape
     input_size = num_groups * layer.group_size
     if layer.bits not in (4, 8) or output_size * input_size < _MIN_SPLIT_WEIGHTS:
         return {}
-    parts = _NARROW_PARTS if output_size <= _MAX_NARROW_OUTPUTS else _PARTS
-    views = {
-        num_parts: _view_in_parts(layer, num_parts)
-        for num_parts in set(parts.values())
-        if input_size % (num_parts * max(layer.group_size, _TILE_INPUTS)) == 0
+    return {
+        num_splits: _view_in_parts(layer, num_splits)
+        for num_splits in (2, 4)
+        if input_size % (num_splits * max(layer.group_size, _TILE_INPUTS)) == 0
     }
-    return {rows: views[num_parts] for rows, num_parts in parts.items() if num_parts in views}
 
 
-def _view_in_parts(layer: nn.Module, num_parts: int) -> nn.Module:
+def _num_splits(num_rows: int, output_size: int) -> int:
+    """Return the splits that make at least eight rows, or double a narrow matrix's blocks."""
+    if 1 < num_rows < 8:
+        return 4 if num_rows < 4 else 2
+    return 2 if 8 <= num_rows <= 16 and output_size <= _MAX_NARROW_OUTPUTS else 1
+
+
+def _view_in_parts(layer: nn.Module, num_splits: int) -> nn.Module:
     """Return a layer without a bias that has each part of a row as a row. No weight is copied."""
     view = copy.copy(layer)
     view.pop("bias", None)
     for name in ("weight", "scales", "biases"):
         if layer.get(name) is not None:
-            view[name] = layer[name].reshape(num_parts * len(layer[name]), -1)
+            view[name] = layer[name].reshape(num_splits * len(layer[name]), -1)
     return view
 
 
 def _call_reshaped(call: Callable[..., mx.array], layer: nn.Module, x: mx.array) -> mx.array:
     *leading, input_size = x.shape
     num_rows = x.size // input_size
-    if (view := layer._split_layers.get(num_rows)) is not None:
-        num_parts = len(view.weight) // len(layer.weight)
-        y = _add_matching(call(view, x.reshape(num_rows * num_parts, -1)), num_parts, *leading)
+    num_splits = _num_splits(num_rows, len(layer.weight))
+    if (view := layer._split_layers.get(num_splits)) is not None:
+        y = _add_matching(call(view, x.reshape(num_rows * num_splits, -1)), num_splits, *leading)
         return y + layer.bias if "bias" in layer else y
     if x.ndim < 3 or num_rows == leading[-1]:
         return call(layer, x)
@@ -73,8 +74,8 @@ def _call_reshaped(call: Callable[..., mx.array], layer: nn.Module, x: mx.array)
 
 
 @mx.compile
-def _add_matching(products: mx.array, num_parts: int, *leading: int) -> mx.array:
+def _add_matching(products: mx.array, num_splits: int, *leading: int) -> mx.array:
     """Add up the products of matching parts, into a result with these leading axes."""
-    products = products.reshape(*leading, num_parts, -1, num_parts)
-    first, *rest = (products[..., part, :, part].astype(mx.float32) for part in range(num_parts))
+    products = products.reshape(*leading, num_splits, -1, num_splits)
+    first, *rest = (products[..., part, :, part].astype(mx.float32) for part in range(num_splits))
     return sum(rest, first).astype(products.dtype)

@@ -57,25 +57,26 @@ def _solve(
 ) -> tuple[mx.array, mx.array, mx.array, mx.array]:
     """Compute the updates and the outputs side by side, since each operation costs host time.
 
-    Most arrays are `[key heads, value heads of each, 2, tokens, ...]`. Of the axis of size 2, the
-    first half is for the updates and the second for the outputs.
+    Most arrays are `[key heads, value heads of each, 2, tokens, ...]`. The axis of size 2 has the
+    terms of the updates, which come from the keys, and then those of the outputs, from the queries.
     """
     _, num_tokens, num_key_heads, key_size = k.shape
     value_size = v.shape[-1]
     token = np.arange(num_tokens)[:, None]
     source = np.arange(-1, num_tokens)  # the old state, and then each token's update
-    half = np.arange(2)[:, None, None]
-    is_update = mx.array(half == 0)
+    is_update = mx.array([[[True]], [[False]]])
+    # A token's update depends on the earlier ones, and its output on its own too.
+    depends_on = mx.array(np.stack([source[1:] < token, source[1:] <= token]))
 
     def by_head(term: mx.array, size: int) -> mx.array:
         return term.reshape(num_tokens, num_key_heads, -1, 1, size).transpose(1, 2, 3, 0, 4)
 
-    probes = mx.where(is_update, by_head(k, key_size), by_head(q, key_size)).astype(mx.float32)
-    probes = probes.reshape(num_key_heads, 2 * num_tokens, key_size)
-    on_state = probes @ state.reshape(num_key_heads, -1, key_size).swapaxes(1, 2)
+    k_and_q = mx.where(is_update, by_head(k, key_size), by_head(q, key_size)).astype(mx.float32)
+    k_and_q = k_and_q.reshape(num_key_heads, 2 * num_tokens, key_size)
+    on_state = k_and_q @ state.reshape(num_key_heads, -1, key_size).swapaxes(1, 2)
     on_state = on_state.reshape(num_key_heads, 2, num_tokens, -1, value_size).moveaxis(3, 1)
-    keys = probes[:, :num_tokens]
-    on_keys = (probes @ keys.swapaxes(1, 2)).reshape(num_key_heads, 1, 2, num_tokens, num_tokens)
+    keys = k_and_q[:, :num_tokens]
+    on_keys = (k_and_q @ keys.swapaxes(1, 2)).reshape(num_key_heads, 1, 2, num_tokens, num_tokens)
 
     # Products, not differences of logarithms, since a decay may be 0.
     decays = mx.cumprod(mx.where(mx.array(source < token), by_head(decay, 1), 1), axis=3)
@@ -83,11 +84,11 @@ def _solve(
 
     gain = by_head(gain, 1)
     from_state = of_state * on_state
-    rows = mx.where(is_update, gain * (by_head(v, value_size) - from_state), from_state)
-    weights = mx.where(is_update, -gain, 1) * of_updates * on_keys
-    weights = mx.where(mx.array(source[1:] < token + half), weights, 0)
+    u_and_y = mx.where(is_update, gain * (by_head(v, value_size) - from_state), from_state)
+    weights = mx.where(depends_on, mx.where(is_update, -gain, 1) * of_updates * on_keys, 0)
+    # Each round finds one more update complete, and adds it to all that depends on it.
     for index, column in enumerate(mx.split(weights, num_tokens, axis=-1)):
-        rows += column * rows[:, :, :1, index : index + 1]
+        u_and_y += column * u_and_y[:, :, :1, index : index + 1]
 
-    output = rows[:, :, 1].moveaxis(2, 0).astype(q.dtype).reshape(v.shape)
-    return output, rows[:, :, 0].swapaxes(2, 3), keys, decays.squeeze(2)
+    output = u_and_y[:, :, 1].moveaxis(2, 0).astype(q.dtype).reshape(v.shape)
+    return output, u_and_y[:, :, 0].swapaxes(2, 3), keys, decays.squeeze(2)

@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from launcher.engine.backends.portable import attention
-from launcher.engine.backends.portable.attention import FEW_QUERIES, PartialAttention
+from launcher.engine.backends.portable.attention import PartialAttention
 from launcher.engine.backends.portable.batches import AttentionBatch, SlabWrites, batches_of
 from launcher.engine.backends.portable.shared_prefix import (
     SharedPrefix,
@@ -23,6 +23,7 @@ from launcher.engine.model.cache_adapters import AttentionView, CausalMaskSpec
 from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.selection import Partition, Selection
+from launcher.memory.costs import FEW_QUERIES
 
 
 @dataclass(eq=False)
