@@ -25,7 +25,7 @@ from launcher.tuning.workloads import BenchRequest
 SAMPLING: dict[str, dict[str, Any]] = {
     "greedy": {},
     # What Qwen's model cards advise.
-    "card": {"temperature": 1.0, "top_p": 0.95, "top_k": 20, "presence_penalty": 1.5},
+    "sampled": {"temperature": 1.0, "top_p": 0.95, "top_k": 20, "presence_penalty": 1.5},
 }
 COUNTERS = ("drafts", "accepted_drafts", "draft_tokens", "accepted_tokens")
 COLUMNS = "clients", "sampling", "without", "with", "gain", "first accepted", "depth", "tokens/step"

@@ -20,6 +20,7 @@ _OBVIOUS_GAIN = 0.3  # one pair confirms a gain this large, if the first round s
 _FAILED_SCORE = -1000
 _LATE_SCORE = -100  # for a round that missed the first-token limit
 _WON = "it won"
+_OUT_OF_TIME = "the search ended first"
 _GIVE_UP_FACTOR = 1.25  # abandon a first round after this multiple of the best candidate's time
 
 
@@ -69,7 +70,7 @@ class Comparison:
     challenger: str
     incumbent: str
     pairs: list[tuple[float, float]] = field(default_factory=list)  # their tok/s, in that order
-    outcome: str = "the search ended first"
+    outcome: str = _OUT_OF_TIME
 
     @property
     def has_won(self) -> bool:
@@ -166,6 +167,10 @@ class Search:
             candidate.run.note = str(error)
             self._progress(f"{candidate.run.label}: {error}")
             return 0
+        except TimeoutError:
+            if not candidate.run.rounds:
+                candidate.run.note = _OUT_OF_TIME
+            raise
         return 0 if not is_met(score) or abs(gain) < MIN_GAIN else gain
 
     def _new_candidate(self, values: Values) -> Candidate | None:

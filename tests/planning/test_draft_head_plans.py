@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from launcher.errors import SettingsError
+from launcher.errors import LaunchError, SettingsError
 from launcher.reports.export import export
 from launcher.settings.sizes import GIB
 from launcher.tuning.candidates import axes
@@ -94,6 +94,11 @@ def test_a_broken_head_inside_a_checkpoint_is_left_off(root, tmp_path):
 def test_a_head_for_another_model_is_refused(root, tmp_path, family, changes, cause):
     with pytest.raises(SettingsError, match=f"is a Qwen MTP head, but .*{cause}"):
         plan_for(write_model(tmp_path, family, **changes), {"model.draft": str(root / "head")})
+
+
+def test_a_head_that_is_named_as_the_model_is_sent_to_the_right_flag(root):
+    with pytest.raises(LaunchError, match=r"is a draft head \(Qwen MTP\).*--draft-model"):
+        plan_for(root / "head")
 
 
 def test_a_head_is_sized_from_its_configuration_alone(root, tmp_path):

@@ -70,6 +70,17 @@ def test_noise_alone_changes_nothing(search):
     ] * 5
 
 
+def test_a_candidate_that_the_time_limit_cuts_off_says_so(search):
+    def speed(_):
+        if len(trials.plans) > 1:
+            raise TimeoutError
+        return 100
+
+    trials = ScriptedTrials(speed)
+    last = search(trials).runs[-1]
+    assert (last.rounds, last.note) == ([], "the search ended first")
+
+
 def test_each_challenge_is_recorded_with_its_outcome(search):
     lucky_rounds = iter([150])
 

@@ -35,6 +35,7 @@ from launcher.engine.sizing.pooling import size_pooling_model
 from launcher.engine.sizing.pooling_config import detect_task
 from launcher.engine.sizing.slow_paths import find_slow_paths
 from launcher.engine.sizing.state import kv_cache_specs
+from launcher.engine.spec_decode.heads import kind_of_folder
 from launcher.errors import LaunchError
 from launcher.memory.model_spec import KVCacheSpec, ModelSpec, join_groups
 from launcher.memory.pooling_spec import Task
@@ -63,6 +64,11 @@ def size_model(
     """
     source = checkpoint.describe(name, revision)
     config = decode_tagged_floats(checkpoint.read_json(source.folder / "config.json"))
+    if kind := kind_of_folder(config):
+        raise LaunchError(
+            f"{name} is a draft head ({kind}), not a model. Name the model that it drafts for, and "
+            "give the head with --draft-model."
+        )
     task = task or detect_task(source.folder, config)
     if task != "generate":
         if split:
