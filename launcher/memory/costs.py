@@ -16,9 +16,6 @@ from launcher.settings.schema import FastPathSettings
 from launcher.settings.sizes import KIB, MIB
 
 MIN_CHUNK = 16  # a prefill chunk shrinks no further than this
-# With more queries than this, stock attention concatenates its keys and is fused. With fewer, it
-# may be cheaper to materialize the scores.
-FEW_QUERIES = 16
 
 _LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
 TOKEN_ID_BYTES = 4
@@ -52,7 +49,6 @@ class Costs:
     token_bytes: int  # for each token in a step
     score_bytes: int  # for each query and key, where attention builds its score matrix
     context_bytes: int  # for each token of a sequence's context
-    short_chunk_bytes: int = 0  # the least for each such token: the scores of a few queries
     split_product_bytes: int = 0  # for every decode step, where stock matmuls are split
     row_context_bytes: int = 0  # for each context token of every sequence in a decode step
     row_state_bytes: int = 0  # the copies of a decoding sequence's recurrent state
@@ -81,8 +77,7 @@ class Costs:
     def prefill_bytes(self, chunks: Iterable[tuple[int, int]]) -> int:
         """Return the working memory of one prefill step over `(new tokens, context)` chunks."""
         return self.fixed_bytes + sum(
-            tokens * self.token_bytes
-            + context * max(tokens * self.score_bytes + self.context_bytes, self.short_chunk_bytes)
+            tokens * self.token_bytes + context * (tokens * self.score_bytes + self.context_bytes)
             for tokens, context in chunks
         )
 
@@ -184,8 +179,6 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     split_bytes = _SPLIT_BYTES if fast.paged_attention and len(portable_kv) < len(kv_caches) else 0
     in_flight_bytes = _LAYERS_IN_FLIGHT * (dequantized_bytes + 4 * state_bytes)
     prefill_score_bytes = mask_bytes if is_fused else score_bytes + mask_bytes
-    # A short chunk builds them even for a fused head size, and copies them for pieces and sinks.
-    short_chunk_bytes = FEW_QUERIES * 5 * model_spec.heads * model_spec.item_bytes
     splits_matmuls = backend.splits_stock_matmuls and not fast.linear_kernels
     widest_row_bytes = max(model_spec.vocab_size * model_spec.item_bytes, model_spec.token_bytes)
     row_state_bytes = 2 * sum(cache.bytes(0, 0) for cache in states)  # old and new
@@ -208,7 +201,6 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
         token_bytes=(_LAYERS_IN_FLIGHT + 1) * (model_spec.token_bytes + absorbed_bytes),
         score_bytes=prefill_score_bytes if portable_kv else 0,
         context_bytes=_LAYERS_IN_FLIGHT * (layer_copy_bytes + expanded_bytes),
-        short_chunk_bytes=short_chunk_bytes if portable_kv and is_fused else 0,
         split_product_bytes=_SPLIT_PRODUCT_ROWS * widest_row_bytes if splits_matmuls else 0,
         row_context_bytes=TOKEN_ID_BYTES + (scattered_bytes if portable_kv else 0),
         row_state_bytes=row_state_bytes,

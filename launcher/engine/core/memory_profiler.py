@@ -86,9 +86,7 @@ def _fit_line(estimated: Costs, samples: list[tuple[int, int]]) -> Costs:
 
     The slope comes from the last two samples. The intercept is the lowest that covers all samples.
     """
-    other_costs = replace(
-        estimated, fixed_bytes=0, token_bytes=0, context_bytes=0, short_chunk_bytes=0
-    )
+    other_costs = replace(estimated, fixed_bytes=0, token_bytes=0, context_bytes=0)
     points = [
         (num_tokens, max(num_bytes - other_costs.prefill_bytes([(num_tokens, num_tokens)]), 0))
         for num_tokens, num_bytes in samples

@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from launcher.engine.backends.portable import attention
-from launcher.engine.backends.portable.attention import PartialAttention
+from launcher.engine.backends.portable.attention import FEW_QUERIES, PartialAttention
 from launcher.engine.backends.portable.batches import AttentionBatch, SlabWrites, batches_of
 from launcher.engine.backends.portable.shared_prefix import (
     SharedPrefix,
@@ -23,7 +23,6 @@ from launcher.engine.model.cache_adapters import AttentionView, CausalMaskSpec
 from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
 from launcher.engine.model.selection import Partition, Selection
-from launcher.memory.costs import FEW_QUERIES
 
 
 @dataclass(eq=False)
@@ -82,14 +81,15 @@ class AttentionMetadata:
     def shared_prefixes(self) -> list[SharedPrefix]:
         """The long prefixes that are read once for several sequences, in a layer with no window.
 
-        Its calls are numbered as in the partition of `batches`. A long chunk takes no part, since
-        it has enough queries for a fused call of its own.
+        Its calls are numbered as in the partition of `batches`. A prefill chunk takes no part,
+        since it has no reservation for the scores.
         """
         batches, _ = self.batches(None)
         calls = [(batch.selection, batch.prefix) for batch in batches]
+        speculates = self.forward_batch.verifies or self.forward_batch.is_draft
         for seq_index, tokens in self.multi_token_seqs.items():
-            is_short = len(tokens.indices) <= FEW_QUERIES
-            calls.append((tokens, self.reads[seq_index] if is_short else ()))
+            takes_part = speculates and len(tokens.indices) <= FEW_QUERIES
+            calls.append((tokens, self.reads[seq_index] if takes_part else ()))
         return find_shared_prefixes(calls, Counter(span for spans in self.reads for span in spans))
 
     def batches(self, window: int | None) -> tuple[list[AttentionBatch], Partition]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import mlx.core as mx
 
+from launcher.engine.backends.portable.attention import FEW_QUERIES
 from launcher.engine.backends.portable.mla import mla_layer_cache
 from launcher.engine.backends.portable.page_views import AttentionMetadata, PagesView
 from launcher.engine.backends.portable.slab_compaction import SeqPages
@@ -12,7 +13,6 @@ from launcher.engine.backends.portable.slabs import Slabs
 from launcher.engine.model.backend import Blocks, LayerCache
 from launcher.engine.model.cache_specs import LayerCacheSpec
 from launcher.engine.model.forward_batch import ForwardBatch
-from launcher.memory.costs import FEW_QUERIES
 from launcher.memory.model_spec import PAGE_TOKENS
 
 
