@@ -17,7 +17,7 @@ from launcher.settings.sizes import KIB, MIB
 
 MIN_CHUNK = 16  # a prefill chunk shrinks no further than this
 
-_LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
+LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
 TOKEN_ID_BYTES = 4
 MAX_CPU_HEAD_SIZE = 256  # of the CPU kernels' attention over whole texts, in dense_attention.h
 CHAT_SHARE = 0.9  # of the context, up to which a chat's snapshot must also fit
@@ -137,7 +137,7 @@ class Costs:
             for cache in self.model_spec.caches
             if cache.opaque
         ]
-        copies_bytes = self.row_state_bytes + _LAYERS_IN_FLIGHT * max(windows, default=0)
+        copies_bytes = self.row_state_bytes + LAYERS_IN_FLIGHT * max(windows, default=0)
         copies_bytes += self.model_spec.slack_bytes + self.row_tape_bytes
         history_bytes = context * max(self.score_bytes, self.row_context_bytes)
         return self.token_bytes + history_bytes + copies_bytes + logits_bytes + _SEQ_BYTES
@@ -175,9 +175,9 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     # also gets a copy of its KV.
     scattered_bytes = score_bytes
     if not model_spec.direct_attention:
-        scattered_bytes += _LAYERS_IN_FLIGHT * layer_copy_bytes
+        scattered_bytes += LAYERS_IN_FLIGHT * layer_copy_bytes
     split_bytes = _SPLIT_BYTES if fast.paged_attention and len(portable_kv) < len(kv_caches) else 0
-    in_flight_bytes = _LAYERS_IN_FLIGHT * (dequantized_bytes + 4 * state_bytes)
+    in_flight_bytes = LAYERS_IN_FLIGHT * (dequantized_bytes + 4 * state_bytes)
     prefill_score_bytes = mask_bytes if is_fused else score_bytes + mask_bytes
     splits_matmuls = backend.splits_stock_matmuls and not fast.linear_kernels
     widest_row_bytes = max(model_spec.vocab_size * model_spec.item_bytes, model_spec.token_bytes)
@@ -198,9 +198,9 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     return Costs(
         model_spec,
         fixed_bytes=4 * MIB + split_bytes + model_spec.slack_bytes + in_flight_bytes,
-        token_bytes=(_LAYERS_IN_FLIGHT + 1) * (model_spec.token_bytes + absorbed_bytes),
+        token_bytes=(LAYERS_IN_FLIGHT + 1) * (model_spec.token_bytes + absorbed_bytes),
         score_bytes=prefill_score_bytes if portable_kv else 0,
-        context_bytes=_LAYERS_IN_FLIGHT * (layer_copy_bytes + expanded_bytes),
+        context_bytes=LAYERS_IN_FLIGHT * (layer_copy_bytes + expanded_bytes),
         split_product_bytes=_SPLIT_PRODUCT_ROWS * widest_row_bytes if splits_matmuls else 0,
         row_context_bytes=TOKEN_ID_BYTES + (scattered_bytes if portable_kv else 0),
         row_state_bytes=row_state_bytes,

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 from launcher.hardware.machine import Platform
-from launcher.memory.costs import Costs
+from launcher.memory.costs import LAYERS_IN_FLIGHT, Costs
 from launcher.memory.model_spec import ModelSpec
 from launcher.memory.pooling_spec import QUERY_BLOCK
 from launcher.settings.schema import FastPathSettings
 from launcher.settings.sizes import MIB
 
-_LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
 # A step's memory as a multiple of what one layer's modules output. The CPU kernels' buffers are all
 # allocated before the layer runs, so they take more.
 _OUTPUT_COPIES = 3
@@ -56,7 +55,7 @@ def estimate_pooling_costs(
     num_copies = _CPU_OUTPUT_COPIES if fast.cpu_kernels else _OUTPUT_COPIES
     return PoolingCosts(
         model_spec,
-        fixed_bytes=2 * MIB + dense_bytes + _LAYERS_IN_FLIGHT * dequantized_bytes,
+        fixed_bytes=2 * MIB + dense_bytes + LAYERS_IN_FLIGHT * dequantized_bytes,
         token_bytes=num_copies * model_spec.token_bytes,
         score_bytes=score_bytes + _MASK_BYTES,
         context_bytes=0,

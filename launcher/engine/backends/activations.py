@@ -30,20 +30,21 @@ class GatedActivation:
     reference: Callable[[Floats, Floats], Floats]
 
 
-def _swish(x: Floats, steepness: float | Floats) -> Floats:
+def swish(x: Floats, steepness: float | Floats = 1) -> Floats:
+    """Return `x * sigmoid(steepness * x)`, which is SiLU by default."""
     return x * (1 + np.tanh(steepness * x / 2)) / 2
 
 
 ACTIVATIONS = {
-    "swiglu": GatedActivation("swish(gate, 1) * up", lambda gate, up: _swish(gate, 1) * up),
+    "swiglu": GatedActivation("swish(gate, 1) * up", lambda gate, up: swish(gate, 1) * up),
     # GELU's tanh approximation, rewritten as a swish.
     "geglu": GatedActivation(
         "swish(gate, 1.5957691f + 0.0713548f * gate * gate) * up",
-        lambda gate, up: _swish(gate, 1.5957691 + 0.0713548 * gate * gate) * up,
+        lambda gate, up: swish(gate, 1.5957691 + 0.0713548 * gate * gate) * up,
     ),
     "clamped_swiglu": GatedActivation(
         "swish(fminf(gate, 7), 1.702f) * (fmaxf(fminf(up, 7), -7) + 1)",
-        lambda gate, up: _swish(gate.clip(max=7), 1.702) * (up.clip(-7, 7) + 1),
+        lambda gate, up: swish(gate.clip(max=7), 1.702) * (up.clip(-7, 7) + 1),
     ),
 }
 

@@ -72,18 +72,11 @@ struct Tiles {
     if (step + ahead * stride < end) {
       const char* from = KV::tile(row, layer, head, number(step + ahead * stride)) + threadIdx.x * 16;
       const Shared to = shared_address() + (stage + ahead) % at_least(STAGES, 1) * KV::TILE + threadIdx.x * 16;
-      if (KEYS && VALUES) copy<0, KV::TILE>(to, from);
-      else if (KEYS) copy<0, KV::VALUES>(to, from), copy<KV::KEY_SCALES, KV::VALUE_SCALES>(to, from);
-      else copy<KV::VALUES, KV::KEY_SCALES>(to, from), copy<KV::VALUE_SCALES, KV::TILE>(to, from);
+      if (KEYS && VALUES) copy_tiles<THREADS, 0, KV::TILE>(to, from);
+      else if (KEYS) copy_tiles<THREADS, 0, KV::VALUES>(to, from), copy_tiles<THREADS, KV::KEY_SCALES, KV::VALUE_SCALES>(to, from);
+      else copy_tiles<THREADS, KV::VALUES, KV::KEY_SCALES>(to, from), copy_tiles<THREADS, KV::VALUE_SCALES, KV::TILE>(to, from);
     }
     end_group();
-  }
-
-  template <int START, int STOP>
-  static __device__ __forceinline__ void copy(Shared to, const char* from) {
-#pragma unroll
-    for (int at = START; at < STOP; at += THREADS * 16)
-      if (at + THREADS * 16 <= STOP || at + threadIdx.x * 16 < STOP) begin_copy<16>(to + at, from + at, 16);
   }
 };
 

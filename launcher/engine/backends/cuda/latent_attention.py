@@ -19,7 +19,7 @@ from launcher.settings.sizes import MIB
 
 _LATENT_SIZES = (32, 64, 128, 256, 512)
 _ROPE_SIZES = (16, 32, 48, 64)
-_HEADERS = "rows attention latent_attention"
+_HEADERS = "rows pages attention latent_attention"
 _BLOCKS_PER_MULTIPROCESSOR = 1  # keys are split to reach this; a block takes most of the registers
 _MIN_DECODE_SPLITS = 4  # so that one long sequence does not hold up a batch
 _MAX_PARTIAL_BYTES = 16 * MIB  # of the splits' float32 sums

@@ -268,4 +268,4 @@ def _merge_kernel(
     body = f"""merge<{is_bf16(dtype)}, {num_heads}, {value_size}, {threads}, {max_splits}>(
         (Floats*)sums, (Two*)stats, {"sinks" if has_sinks else "nullptr"}, out, splits);"""
     arrays = ["sums", "stats", *(["sinks"] if has_sinks else []), "out"]
-    return Kernel("rows attention", arrays, ["splits"], threads, body)
+    return Kernel("rows pages attention", arrays, ["splits"], threads, body)

@@ -144,3 +144,12 @@ struct Pages {
     }
   }
 };
+
+// Start copying bytes START to STOP of some tiles to shared memory, 16 for each thread at a time.
+// `to` and `from` point at the thread's own first 16 bytes of the tiles.
+template <int THREADS, int START, int STOP>
+__device__ __forceinline__ void copy_tiles(Shared to, const char* from) {
+#pragma unroll
+  for (int at = START; at < STOP; at += THREADS * 16)
+    if (at + THREADS * 16 <= STOP || at + threadIdx.x * 16 < STOP) begin_copy<16>(to + at, from + at, 16);
+}

@@ -11,15 +11,6 @@
 // Return the offset of a row's 16-byte piece in such a slice.
 __device__ __forceinline__ int swizzled(int row, int piece) { return row * 64 + (piece ^ row / 2 % 4) * 16; }
 
-// Start copying a step's two tiles as they are.
-template <typename KV>
-__device__ __forceinline__ void copy_tiles(Shared to, const char* tiles) {
-  const int own = threadIdx.x * 16;
-#pragma unroll
-  for (int at = 0; at < 2 * KV::TILE; at += 4096)
-    if (at + 4096 <= 2 * KV::TILE || at + own < 2 * KV::TILE) begin_copy<16>(to + at + own, tiles + at + own, 16);
-}
-
 // Dequantize a step's keys or values into shared memory. A warp takes 32 dimensions of one tile at a
 // time, as four fragments. Both functions take (tile, which 32 dimensions, fragment).
 template <int SIZE, typename Fragment, typename Offset>
@@ -110,10 +101,14 @@ __device__ __forceinline__ void attend_by_warpgroups(const uint4* queries, pair*
   };
   auto tiles_of = [&](int step) { return KV::tile(row, layer, head, 2 * min(step, steps - 1)); };
   auto ring_at = [](int step) { return 2 * (KEY_BYTES + VALUE_BYTES) + 256 * (DK - HELD) + step % 3 * 2 * KV::TILE; };
+  auto fill_ring = [&](int step, const char* from) {
+    const int own = threadIdx.x * 16;
+    copy_tiles<256, 0, 2 * KV::TILE>(keys + ring_at(step) + own, from + own);
+  };
 
   const char *tiles = tiles_of(0), *next_tiles = tiles_of(1);
   fetch_keys<KV>(0, tiles);
-  if constexpr (RING) copy_tiles<KV>(keys + ring_at(0), tiles), copy_tiles<KV>(keys + ring_at(1), next_tiles);
+  if constexpr (RING) fill_ring(0, tiles), fill_ring(1, next_tiles);
   pair held[HELD / 4];
 #pragma unroll
   for (int h = 0; h < 2; h++) {
@@ -131,7 +126,7 @@ __device__ __forceinline__ void attend_by_warpgroups(const uint4* queries, pair*
   OnlineSoftmax softmax;
   auto await_copies = [&] { wait_for_groups<0>(), publish_to_mmas(), __syncthreads(); };
   auto fetch_after = [&](int step) {  // this step's values, and the next step's keys
-    if constexpr (RING) copy_tiles<KV>(keys + ring_at(step + 2), tiles_of(step + 2));
+    if constexpr (RING) fill_ring(step + 2, tiles_of(step + 2));
     fetch_keys<KV>((step + 1) % 2 * KEY_BYTES, RING ? shared_memory() + ring_at(step + 1) : next_tiles);
     fetch_values<KV>(2 * KEY_BYTES + step % 2 * VALUE_BYTES, RING ? shared_memory() + ring_at(step) : tiles);
     end_group();

@@ -12,6 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from launcher.engine.backends.activations import swish
 from launcher.engine.backends.cuda import gated_delta
 from launcher.engine.backends.cuda.block_pool import BlockPool
 from launcher.engine.backends.cuda.expanded_attention import Expansion
@@ -199,7 +200,7 @@ class _LoneLayer:
             with attribute_failure(op):
                 q, k, v = (to_host(y)[:, 0] for y in gated_delta.convolve_heads(view, x, weight))
             (convolved,) = self._reference.convolved(weight, x)
-            parts = np.split(_silu(convolved), [q[0].size, 2 * q[0].size], axis=-1)
+            parts = np.split(swish(convolved), [q[0].size, 2 * q[0].size], axis=-1)
             queries, keys = (_unit_length(part.reshape(q.shape)) for part in parts[:2])
             expected = queries * q.shape[-1] ** -0.5, keys, parts[2].reshape(v.shape)
             for name, *pair in zip("qkv", (q, k, v), expected, strict=True):
@@ -213,11 +214,7 @@ class _LoneLayer:
             actual = to_host(gated_delta.normalize_heads(heads, norm, gate))
         x = to_host(heads)
         normalized = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + norm.eps)
-        self._report.add(op, actual, normalized * to_host(norm.weight) * _silu(to_host(gate)))
-
-
-def _silu(x: Floats) -> Floats:
-    return x * (1 + np.tanh(x / 2)) / 2
+        self._report.add(op, actual, normalized * to_host(norm.weight) * swish(to_host(gate)))
 
 
 def _unit_length(x: Floats) -> Floats:

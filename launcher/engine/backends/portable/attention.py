@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from launcher.engine.model.cache_specs import Quantization
+from launcher.hardware.machine import CUDA
+from launcher.memory.costs import LAYERS_IN_FLIGHT
 from launcher.memory.model_spec import PAGE_TOKENS, KVCacheGroup
 
 # The arrays of `LayerCacheSpec.parts` for a stretch of tokens. Their first axis has an entry for
@@ -17,10 +19,9 @@ Piece = Sequence[mx.array]
 # materializing the scores.
 FEW_QUERIES = 16
 _SCORE_COPIES = 5  # that unfused attention may hold at once
-_RESERVED_KV_COPIES = 2  # of one layer, as `Costs.context_bytes` has them
 # On CUDA, fused attention for several queries goes through cuDNN if the heads are small enough.
 # That takes 50 ms to plan each new shape, and every check of draft tokens has one.
-_MAX_CUDNN_HEAD_SIZE = 128 if mx.cuda.is_available() else 0
+_MAX_CUDNN_HEAD_SIZE = max(CUDA.fused_head_sizes) if mx.cuda.is_available() else 0
 # Metal gives a batched matmul one threadgroup for each tile of the result, however long its sums
 # are. So the values of a longer piece are summed page by page, side by side.
 _LONG_PIECE_TOKENS = 1024
@@ -52,7 +53,7 @@ def attend(
 
     `prefix` is the result for any further keys, which the pieces and the mask leave out.
     """
-    if quantization or prefix or _prefers_scores(queries, pieces):
+    if quantization or prefix or _prefers_unfused(queries, pieces):
         return _attend_in_place(queries, pieces, scale, mask, sinks, quantization, prefix)
     keys, values = join(pieces)
     return mx.fast.scaled_dot_product_attention(
@@ -60,16 +61,16 @@ def attend(
     )
 
 
-def _prefers_scores(queries: mx.array, pieces: Sequence[Piece]) -> bool:
+def _prefers_unfused(queries: mx.array, pieces: Sequence[Piece]) -> bool:
     """Return whether unfused attention is the faster, and its scores fit in place of a KV copy.
 
-    A prefill chunk with a fused head size has no reservation for scores.
+    With a fused head size, a prefill chunk reserves no scores, only a copy of each layer in flight.
     """
     _, heads, query_len, head_size = queries.shape
     if query_len == 1:
         return len(pieces) > 1
     kv_size = sum(part.shape[1] * part.shape[3] for part in pieces[0])
-    fits = _SCORE_COPIES * heads * query_len <= _RESERVED_KV_COPIES * kv_size
+    fits = _SCORE_COPIES * heads * query_len <= LAYERS_IN_FLIGHT * kv_size
     is_fused_slow = len(pieces) > 1 or head_size <= _MAX_CUDNN_HEAD_SIZE
     return query_len <= FEW_QUERIES and fits and is_fused_slow
 

@@ -17,9 +17,9 @@ import mlx.nn as nn
 
 from launcher.engine.model.patching import patch, set_private_attr
 
-_MAX_NARROW_OUTPUTS = 8192
+_MAX_NARROW_OUTPUTS = 8192  # which makes 64 thread blocks
 _MIN_SPLIT_WEIGHTS = 2**24  # a smaller matrix takes less time than the further operations
-_TILE_INPUTS = 64
+_TILE_INPUTS = 64  # MLX's kernel takes a row in tiles of this width, or of a group's if wider
 
 
 def reshape_matmuls(model: nn.Module) -> None:
@@ -66,7 +66,7 @@ def _call_reshaped(call: Callable[..., mx.array], layer: nn.Module, x: mx.array)
     num_rows = x.size // input_size
     num_splits = _num_splits(num_rows, len(layer.weight))
     if (view := layer._split_layers.get(num_splits)) is not None:
-        y = _add_matching(call(view, x.reshape(num_rows * num_splits, -1)), num_splits, *leading)
+        y = _reduce_splits(call(view, x.reshape(num_rows * num_splits, -1)), num_splits, *leading)
         return y + layer.bias if "bias" in layer else y
     if x.ndim < 3 or num_rows == leading[-1]:
         return call(layer, x)
@@ -74,7 +74,7 @@ def _call_reshaped(call: Callable[..., mx.array], layer: nn.Module, x: mx.array)
 
 
 @mx.compile
-def _add_matching(products: mx.array, num_splits: int, *leading: int) -> mx.array:
+def _reduce_splits(products: mx.array, num_splits: int, *leading: int) -> mx.array:
     """Add up the products of matching parts, into a result with these leading axes."""
     products = products.reshape(*leading, num_splits, -1, num_splits)
     first, *rest = (products[..., part, :, part].astype(mx.float32) for part in range(num_splits))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-MIN_TOKENS = 3  # the loop takes no more operations for fewer
+MIN_TOKENS = 3  # for fewer, the loop takes only a few more operations, or none
 
 
 class Updates(NamedTuple):
