@@ -112,8 +112,6 @@ def _print_cluster(document: dict[str, Any]) -> None:
 def headline(model: dict[str, Any]) -> Text:
     """Return a sentence on whether the model fits, and with how long a context."""
     name = Text(f"{model['name']} ({model['quantization'] or model['dtype']}) ", "bold")
-    if model["rough"]:
-        return name + Text("cannot be served", "red") + ": mlx-lm cannot load it. Sizes are rough."
     if model["problem"]:
         return name + Text("cannot be served", "red") + f". {model['problem']}"
     if not model["fits"]:

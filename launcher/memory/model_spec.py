@@ -204,7 +204,7 @@ class ModelSpec:
     tokenizer_file_bytes: int | None = None  # known once the model is on disk
     tokenizer_defaults: dict[str, Any] = field(default_factory=dict)
     generation_config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    unsupported_reason: str | None = None  # why mlx-lm cannot build it; sizes are then rough
+    unsupported_reason: str | None = None  # why it cannot run, and the fix; sizes are then rough
     available_head: DraftHeadSpec | None = None  # what sizing found; planning decides on its use
     draft_head: DraftHeadSpec | None = None  # the head in use, whose KV is then part of `caches`
     available_vision: VisionSpec | None = None  # what sizing found; planning decides on its use

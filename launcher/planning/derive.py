@@ -22,7 +22,7 @@ ONE_BIT_REFUSAL = (
     "MLX cannot read 1-bit weights on CUDA, and the matmul kernels that can are off. Use "
     "--linear-kernels with a 16-bit --dtype, or a release of 2 bits or more."
 )
-_ROUGH = "Its figures are a rough estimate, and it cannot be served."
+_ROUGH = "The model cannot be served, and its figures are a rough estimate."
 FLOAT32_CONTEXT = 2048  # float32 is chosen only if it leaves room for a request this long
 VOCABULARY_PADDING = 1024  # models that share a tokenizer differ in vocabulary size by less
 
@@ -157,7 +157,7 @@ def for_model(
     settings = resolved.settings
     warnings: list[str] = []
     if model_spec.unsupported_reason:
-        warnings.append(ModelWarning(f"{model_spec.unsupported_reason} {_ROUGH}"))
+        warnings.append(ModelWarning(f"{_ROUGH} {model_spec.unsupported_reason}"))
     elif not model_spec.batches:
         reason = f"{model_spec.model_type} keeps a cache that cannot batch"
         resolved = resolved.derive("batch.parallel", 1, reason)
@@ -195,7 +195,7 @@ def for_model(
         resolved = resolved.derive(
             key, min(resolved[key].value, MAX_DRAFT_TOKENS), "the most in one step"
         )
-    if draft:
+    if draft and not model_spec.unsupported_reason:
         _check_draft(resolved, model_spec, draft)
     return resolved, warnings
 
@@ -318,7 +318,7 @@ def _check_draft(resolved: ResolvedSettings, model_spec: ModelSpec, draft: Model
     if draft.unsupported_reason:
         raise refuse(resolved, "model.draft", draft.unsupported_reason)
     for checked in (model_spec, draft):
-        if not checked.batches and not checked.unsupported_reason:
+        if not checked.batches:
             message = (
                 f"speculation takes back rejected tokens, which the cache of "
                 f"{checked.name} cannot do. Leave the draft model out."

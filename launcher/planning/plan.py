@@ -51,8 +51,7 @@ class ModelPlan:
         """The reason that the model cannot be served even if it fits, or None."""
         estimate = self.fit
         if estimate.model_spec.unsupported_reason:
-            reason = estimate.model_spec.unsupported_reason
-            return f"{reason} Choose another model, or a newer mlx-lm."
+            return estimate.model_spec.unsupported_reason
         if estimate.model_spec.lacks_tokenizer and not estimate.settings.cluster.rank:
             return (
                 f"{estimate.model_spec.name} has no tokenizer.json. Copy the tokenizer's files "

@@ -224,7 +224,9 @@ def _pooling(pooling_spec: PoolingSpec) -> dict[str, Any]:
 
 
 def _slow_paths(model_spec: ModelSpec, fast: FastPathSettings) -> list[dict[str, Any]]:
-    """List the slow paths that apply here."""
+    """List the slow paths that apply here. A rough estimate knows of none."""
+    if model_spec.unsupported_reason:
+        return []
     paged_attention = fast.paged_attention  # None on a platform without CUDA's kernels
     paths = list(model_spec.slow_paths)
     if fast.cpu_kernels:

@@ -6,12 +6,13 @@ from functools import partial
 import pytest
 
 from launcher.errors import LaunchError, SettingsError
+from launcher.reports.explain import explain
 from launcher.reports.export import export
 from launcher.settings.sizes import GIB
 from launcher.tuning.candidates import axes
 from launcher.tuning.workloads import Workload
 from tests.support import heads
-from tests.support.models import write_model
+from tests.support.models import write_config, write_model
 from tests.support.plans import plan_for
 
 
@@ -96,9 +97,21 @@ def test_a_head_for_another_model_is_refused(root, tmp_path, family, changes, ca
         plan_for(write_model(tmp_path, family, **changes), {"model.draft": str(root / "head")})
 
 
-def test_a_head_that_is_named_as_the_model_is_sent_to_the_right_flag(root):
-    with pytest.raises(LaunchError, match=r"is a draft head \(Qwen MTP\).*--draft-model"):
-        plan_for(root / "head")
+@pytest.mark.parametrize("case", ["qwen", "gemma", "glm", "dflash"])
+def test_a_head_that_is_named_as_the_model_is_sized_roughly_and_not_served(tmp_path, case):
+    (tmp_path / "config.json").write_text(json.dumps(heads.CASES[case][1]))
+    plan = plan_for(tmp_path)
+    model = explain(plan)["model"]
+    assert (model["rough"], model["servable"], model["slow_paths"]) == (True, False, [])
+    with pytest.raises(LaunchError, match=r"is a draft head .* with --draft-model\.$"):
+        plan.check_runs()
+
+
+def test_a_head_is_not_blamed_for_a_model_that_mlx_lm_cannot_load(root, tmp_path):
+    write_config(tmp_path, model_type="unheard_of")
+    plan = plan_for(tmp_path, {"model.draft": str(root / "head")})
+    assert plan.model.problem.startswith(f"mlx-lm cannot load {tmp_path}")
+    assert not head_warnings(plan)
 
 
 def test_a_head_is_sized_from_its_configuration_alone(root, tmp_path):

@@ -65,10 +65,11 @@ def size_model(
     source = checkpoint.describe(name, revision)
     config = decode_tagged_floats(checkpoint.read_json(source.folder / "config.json"))
     if kind := kind_of_folder(config):
-        raise LaunchError(
+        reason = (
             f"{name} is a draft head ({kind}), not a model. Name the model that it drafts for, and "
             "give the head with --draft-model."
         )
+        return [_size_roughly(name, config, dtypes[0], reason, bits)] * len(dtypes)
     task = task or detect_task(source.folder, config)
     if task != "generate":
         if split:
@@ -135,22 +136,31 @@ def size_model(
             raise
         except Exception as error:  # mlx-lm's class may raise anything at this configuration
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200].rstrip(".")
-            reason = f"mlx-lm cannot load {name} ({cause})."
+            reason = (
+                f"mlx-lm cannot load {name} ({cause}). Choose another model, or a newer mlx-lm."
+            )
         if source.missing:
             more = f" and {len(source.missing) - 1} more" if source.missing[1:] else ""
             raise LaunchError(f"{name} lacks {source.missing[0]}{more}. Fetch the model again.")
-        with suppress(TypeError, ValueError, AttributeError):
-            model_spec = rough_model_spec(name, config, dtype or "bfloat16", reason, bits)
-            if model_spec.weights_bytes:
-                layer_bytes = model_spec.weights_bytes // max(model_spec.caches[0].layers, 1)
-                return replace(model_spec, unloaded=unloaded.from_config(config, layer_bytes))
-        raise LaunchError(f"{reason} Its config.json does not describe a language model.")
+        return _size_roughly(name, config, dtype, reason, bits)
 
     first = size(dtypes[0])
     # A quantized model is never widened unless the user asks for it.
     keeps_dtype = first.unsupported_reason or (first.quantized and not first.float_experts)
     rest = [first if keeps_dtype or dtype == first.dtype else size(dtype) for dtype in dtypes[1:]]
     return [first, *rest]
+
+
+def _size_roughly(
+    name: str, config: dict[str, Any], dtype: str | None, reason: str, bits: int | None
+) -> ModelSpec:
+    """Estimate from its configuration a model that cannot be served. `reason` says why not."""
+    with suppress(TypeError, ValueError, AttributeError):
+        model_spec = rough_model_spec(name, config, dtype or "bfloat16", reason, bits)
+        if model_spec.weights_bytes:
+            layer_bytes = model_spec.weights_bytes // max(model_spec.caches[0].layers, 1)
+            return replace(model_spec, unloaded=unloaded.from_config(config, layer_bytes))
+    raise LaunchError(f"The config.json of {name} does not describe a language model. {reason}")
 
 
 def _build(

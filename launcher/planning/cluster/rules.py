@@ -116,9 +116,7 @@ def check_model(resolved: ResolvedSettings, model_spec: ModelSpec) -> None:
     """Refuse a model that cannot be split across this many nodes."""
     num_nodes = len(resolved["cluster.nodes"].value)
     if model_spec.unsupported_reason:
-        raise refuse(
-            resolved, "model.name", f"{model_spec.unsupported_reason} So it cannot be split."
-        )
+        raise refuse(resolved, "model.name", model_spec.unsupported_reason)
     if not model_spec.shard and len(model_spec.segments) < num_nodes:
         num_segments = len(model_spec.segments)
         num_layers = len(model_spec.layers)
