@@ -16,6 +16,7 @@ GENERATING: dict[str, type[GenerationBody]] = {
 POOLING: dict[str, type[pooling.PoolingBody]] = {
     "/v1/embeddings": pooling.EmbeddingBody,
     "/v1/rerank": pooling.RerankBody,
+    "/v2/rerank": pooling.RerankBody,  # where Cohere's ClientV2 sends the same fields
 }
 QUERYING: dict[str, type[tokenizer.QueryBody]] = {
     "/v1/messages/count_tokens": messages.CountBody,

@@ -61,10 +61,11 @@ def test_the_official_client_gets_the_same_vectors_as_floats_and_as_base64(serve
     assert len(item["embedding"]) == 8
 
 
-def test_rerank_lists_the_best_documents_first(server):
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank"])
+def test_rerank_lists_the_best_documents_first(server, path):
     documents = [text or " " for text in TEXTS]
     body = {"model": "rank", "query": QUERY, "top_n": 3, "return_documents": True}
-    answer = server.post("/v1/rerank", **body, documents=[{"text": text} for text in documents])
+    answer = server.post(path, **body, documents=[{"text": text} for text in documents])
     scores = EXPECTED["rerank bert"]
     assert answer.json()["results"] == [
         {
@@ -86,7 +87,7 @@ def test_rerank_lists_the_best_documents_first(server):
         ({"input": "a", "dimensions": 65}, "invalid_request", "Use 1 to 64"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "invalid_request", "no room"),
         ({"input": "a", "encoding_format": "int8"}, "invalid_request", "encoding_format"),
-        ({"input": "a", "model": "rank"}, "wrong_task", "serves /v1/rerank. For this route"),
+        ({"input": "a", "model": "rank"}, "wrong_task", "/v2/rerank. For this route"),
         ({"input": "a", "model": "chat"}, "wrong_task", "set `model` to embed or wide"),
     ],
 )
