@@ -18,6 +18,7 @@ from launcher.settings.sizes import KIB, MIB
 MIN_CHUNK = 16  # a prefill chunk shrinks no further than this
 
 LAYERS_IN_FLIGHT = 2  # the runner waits for one layer while it submits the next
+RESERVED_SCORE_COPIES = 3  # unfused attention holds the raw, masked and normalised scores
 TOKEN_ID_BYTES = 4
 MAX_CPU_HEAD_SIZE = 256  # of the CPU kernels' attention over whole texts, in dense_attention.h
 CHAT_SHARE = 0.9  # of the context, up to which a chat's snapshot must also fit
@@ -162,11 +163,9 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
         and not any(cache.bits for cache in kv_caches)
     )
     is_fused = may_fuse and model_spec.head_size in backend.fused_head_sizes
-    # Unfused attention holds the raw, masked and normalised scores. MLA adds its positional scores
-    # and their mask.
-    score_bytes = (
-        (3 if model_spec.direct_attention else 5) * model_spec.heads * model_spec.item_bytes
-    )
+    # MLA adds its positional scores and their mask.
+    num_score_copies = RESERVED_SCORE_COPIES + (0 if model_spec.direct_attention else 2)
+    score_bytes = num_score_copies * model_spec.heads * model_spec.item_bytes
     mask_bytes = 4
     state_bytes = max((cache.layer_bytes for cache in states), default=0)
     dequantized_bytes = model_spec.dense_layer_bytes if fast.linear_kernels else 0

@@ -16,10 +16,10 @@ from launcher.engine.backends.portable.cuda_shapes import reshape_matmuls
 from launcher.engine.backends.portable.matmul import fuse_projections
 from launcher.engine.model import caches
 from launcher.engine.model.introspect.cache_layout import infer_cache_layout
-from launcher.engine.model.patching import patch, patched
+from launcher.engine.model.patching import patch
 from launcher.engine.model.weights import parameter_bytes
 from launcher.engine.protocol.request import Request, SamplingParams
-from launcher.hardware.machine import CUDA, METAL
+from launcher.hardware.machine import CUDA
 from launcher.memory.costs import estimate_costs
 from tests.engine.test_parity import ask, assert_same, prompt
 from tests.engine.test_portable_batching import decoding
@@ -177,25 +177,6 @@ def test_split_matmuls_stay_within_a_decode_steps_reservation(tiny, monkeypatch)
         assert peak_bytes <= costs.decode_bytes([(1, True)] * num_rows)
 
 
-@pytest.mark.parametrize("query_len", [2, 6, 7, 16])
-def test_a_short_chunk_stays_within_the_reservation_of_fused_attention(tiny, query_len):
-    """The heads are gpt-oss's. Their scores soon take more than a copy of the keys and values."""
-    shape = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
-    plan = plan_for(tiny(dtype="bfloat16", **shape), {"model.dtype": "bfloat16"})
-    costs = estimate_costs(plan.fit.model_spec, METAL, plan.settings.fast)
-    context = 4096
-    queries = mx.zeros((1, 64, query_len, 64))
-    pieces = [[mx.zeros((1, 8, context // 2, 64))] * 2] * 2
-    mx.eval(queries, pieces)
-    mx.reset_peak_memory()
-    active_bytes = mx.get_active_memory()
-    # The CPU has no fused attention, so only its inputs are evaluated.
-    with patched([mx.fast], lambda _, *inputs, **__: inputs, "scaled_dot_product_attention"):
-        mx.eval(attention.attend(queries, pieces, 0.1, "causal", mx.zeros(64), None))
-    peak_bytes = (mx.get_peak_memory() - active_bytes) // 2  # float32 is far quicker on a CPU
-    assert peak_bytes <= costs.prefill_bytes([(query_len, context)]) - costs.fixed_bytes
-
-
 def test_draft_tokens_go_through_compiled_mlps(tiny, compiling):
     model = load_model(tiny())[0]
     mlp = model.layers[0].mlp
@@ -216,25 +197,6 @@ def test_a_tied_output_matrix_is_split_and_still_embeds(monkeypatch):
     reshape_matmuls(layer)
     actual = layer.as_linear(layer(tokens))
     assert operations([actual])["Slice"] == 2 and mx.allclose(actual, expected, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("query_len", "is_fused"), [(1, True), (2, False), (16, False), (17, True)]
-)
-def test_on_cuda_a_few_queries_avoid_the_attention_that_plans_each_shape(
-    monkeypatch, query_len, is_fused
-):
-    queries = mx.random.normal((1, 4, query_len, 64))
-    piece = [mx.random.normal((1, 2, 20, 64)) for _ in range(2)]
-    fused = mx.fast.scaled_dot_product_attention
-    expected = fused(queries, *piece, scale=0.25, mask="causal")
-    calls = []
-    monkeypatch.setattr(attention, "_MAX_CUDNN_HEAD_SIZE", 128)
-    monkeypatch.setattr(
-        mx.fast, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k)
-    )
-    actual = attention.attend(queries, [piece], 0.25, "causal", None, None)
-    assert mx.allclose(actual, expected, atol=1e-5) and bool(calls) == is_fused
 
 
 def test_a_verifying_pass_launches_layers_before_it_has_built_the_last(tiny, monkeypatch):

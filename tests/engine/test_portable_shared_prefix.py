@@ -63,6 +63,26 @@ def test_eight_agents_take_one_fused_call_for_their_prefix(tiny, fused_calls):
     assert mx.allclose(logits, mx.concatenate(solo), atol=1e-4)
 
 
+def test_prefill_chunks_reserve_no_scores_so_each_reads_the_prefix_itself(
+    tiny, fused_calls, monkeypatch
+):
+    engine = engine_for(tiny(num_hidden_layers=1))
+    run(engine, [ask(9, prompt(258), 1)])
+    decoding(engine, [5, 6], steps=2, prefix=prompt(258))
+    readers = []
+    attend = page_views.attend_to_prefix
+    monkeypatch.setattr(
+        page_views, "attend_to_prefix", lambda q, *rest: readers.append(len(q)) or attend(q, *rest)
+    )
+    for tokens in ([5], [5, 6]):
+        seqs = engine.scheduler.queue.running
+        batch = [
+            ScheduledSeq(tokens, seq.num_computed_tokens, seq.block_table, True) for seq in seqs
+        ]
+        mx.eval(engine.executor.runner.forward(batch).logits)
+    assert readers == [2]  # of the decode step
+
+
 @pytest.mark.e2e
 @pytest.mark.slow_unless("hybrid")
 @pytest.mark.parametrize("family", ["dense", "sinks", "hybrid"])

@@ -1,14 +1,15 @@
 """Attention over keys and values that may lie in several pieces."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from launcher.engine.model.cache_specs import Quantization
-from launcher.hardware.machine import CUDA
-from launcher.memory.costs import LAYERS_IN_FLIGHT
+from launcher.hardware.machine import CUDA, METAL
+from launcher.memory.costs import LAYERS_IN_FLIGHT, RESERVED_SCORE_COPIES
 from launcher.memory.model_spec import PAGE_TOKENS, KVCacheGroup
 
 # The arrays of `LayerCacheSpec.parts` for a stretch of tokens. Their first axis has an entry for
@@ -22,6 +23,10 @@ _SCORE_COPIES = 5  # that unfused attention may hold at once
 # On CUDA, fused attention for several queries goes through cuDNN if the heads are small enough.
 # That takes 50 ms to plan each new shape, and every check of draft tokens has one.
 _MAX_CUDNN_HEAD_SIZE = max(CUDA.fused_head_sizes) if mx.cuda.is_available() else 0
+# For fewer queries than this, Metal's fused kernel takes at most 32 for each KV head. Past that,
+# MLX builds the scores after all.
+_MIN_METAL_QUERIES = 9
+_METAL_HEAD_SIZES = METAL.fused_head_sizes if mx.metal.is_available() else ()
 # Metal gives a batched matmul one threadgroup for each tile of the result, however long its sums
 # are. So the values of a longer piece are summed page by page, side by side.
 _LONG_PIECE_TOKENS = 1024
@@ -48,31 +53,47 @@ def attend(
     sinks: mx.array | None,
     quantization: Quantization | None,
     prefix: PartialAttention | None = None,
+    verifies: bool = False,
 ) -> mx.array:
     """Compute attention over the pieces, as if they were concatenated along the tokens.
 
     `prefix` is the result for any further keys, which the pieces and the mask leave out.
+    `verifies` says that the queries are those of draft tokens.
     """
-    if quantization or prefix or _prefers_unfused(queries, pieces):
+    scores_fit = _scores_fit(queries, pieces[0], verifies)
+    if quantization or prefix or (scores_fit and _is_fused_slower(queries, pieces)):
         return _attend_in_place(queries, pieces, scale, mask, sinks, quantization, prefix)
     keys, values = join(pieces)
-    return mx.fast.scaled_dot_product_attention(
-        queries, keys, values, scale=scale, mask=mask, sinks=sinks
-    )
+    attend_fused = partial(mx.fast.scaled_dot_product_attention, scale=scale, sinks=sinks)
+    _, _, query_len, head_size = queries.shape
+    is_short = head_size in _METAL_HEAD_SIZES and query_len < _MIN_METAL_QUERIES <= keys.shape[2]
+    if scores_fit or not is_short:
+        return attend_fused(queries, keys, values, mask=mask)
+    # The padding goes first, since a causal mask aligns the last query with the last key.
+    num_padding = _MIN_METAL_QUERIES - query_len
+    queries = mx.pad(queries, [(0, 0), (0, 0), (num_padding, 0), (0, 0)])
+    if isinstance(mask, mx.array):
+        mask = mx.pad(mask, [(num_padding, 0), (0, 0)], constant_values=True)
+    return attend_fused(queries, keys, values, mask=mask)[:, :, num_padding:]
 
 
-def _prefers_unfused(queries: mx.array, pieces: Sequence[Piece]) -> bool:
-    """Return whether unfused attention is the faster, and its scores fit in place of a KV copy.
+def _scores_fit(queries: mx.array, piece: Piece, verifies: bool) -> bool:
+    """Return whether the step's reservation holds the scores of unfused attention.
 
-    With a fused head size, a prefill chunk reserves no scores, only a copy of each layer in flight.
+    Every step reserves a KV copy for each layer in flight. A decoding or draft token also reserves
+    scores, but a prefill chunk with a fused head size does not.
     """
-    _, heads, query_len, head_size = queries.shape
-    if query_len == 1:
-        return len(pieces) > 1
-    kv_size = sum(part.shape[1] * part.shape[3] for part in pieces[0])
-    fits = _SCORE_COPIES * heads * query_len <= LAYERS_IN_FLIGHT * kv_size
-    is_fused_slow = len(pieces) > 1 or head_size <= _MAX_CUDNN_HEAD_SIZE
-    return query_len <= FEW_QUERIES and fits and is_fused_slow
+    _, heads, query_len, _ = queries.shape
+    num_copies = _SCORE_COPIES - RESERVED_SCORE_COPIES if verifies else _SCORE_COPIES
+    kv_size = sum(part.shape[1] * part.shape[3] for part in piece)
+    return query_len == 1 or num_copies * heads * query_len <= LAYERS_IN_FLIGHT * kv_size
+
+
+def _is_fused_slower(queries: mx.array, pieces: Sequence[Piece]) -> bool:
+    """Return whether fused attention would lose its gain to a copy, or to cuDNN's planning."""
+    _, _, query_len, head_size = queries.shape
+    needs_plan = query_len > 1 and head_size <= _MAX_CUDNN_HEAD_SIZE
+    return query_len <= FEW_QUERIES and (len(pieces) > 1 or needs_plan)
 
 
 def join(pieces: Sequence[Piece]) -> Piece:

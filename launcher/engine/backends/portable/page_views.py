@@ -189,7 +189,11 @@ class PagesView(AttentionView):
         window = mask.window if mask else None
         outputs = []
         attend = partial(
-            attention.attend, scale=scale, sinks=sinks, quantization=self._quantization
+            attention.attend,
+            scale=scale,
+            sinks=sinks,
+            quantization=self._quantization,
+            verifies=self.layout.verifies,
         )
         batches, partition = metadata.batches(window)
         shared = [] if window or metadata.layer.pool.window else metadata.shared_prefixes
