@@ -170,7 +170,9 @@ def _suggest_route(path: str, routes: list[Route]) -> str:
         for route in routes
         if not route.param_convertors
     }
-    endings = [known_path for known_path in known if path.endswith(known_path.removeprefix("/v1"))]
-    if candidates := endings or get_close_matches(path[:80], known, n=1, cutoff=0.8):
-        return f"Did you mean {known[max(candidates, key=len)]}?"
+    by_ending = {known_path.removeprefix("/v1"): route for known_path, route in known.items()}
+    if endings := [ending for ending in by_ending if path.endswith(ending)]:
+        return f"Did you mean {by_ending[max(endings, key=len)]}?"
+    if similar := get_close_matches(path[:80], known, n=1, cutoff=0.8):
+        return f"Did you mean {known[similar[0]]}?"
     return f"The routes are {', '.join(known.values())}."

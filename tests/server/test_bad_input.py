@@ -88,6 +88,7 @@ def test_large_bodies_and_wrong_routes(server):
         ("/chat/completions", "Did you mean POST /v1/chat/completions?"),
         ("/v1/v1/messages", "Did you mean POST /v1/messages?"),
         ("/v1/chat/completion", "Did you mean POST /v1/chat/completions?"),
+        ("/v1/v2/rerank", "Did you mean POST /v2/rerank?"),
         ("/v1/tokenize", "Did you mean POST /tokenize?"),
         ("/v1/audio/speech", "The routes are POST /v1/chat/completions, "),
     ],
