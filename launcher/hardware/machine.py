@@ -25,6 +25,7 @@ class Platform:
     compiles_kernels: bool = False  # it compiles on first use, so shapes need a warm-up
     has_slow_gauge: bool = False  # a reading of its memory can outlast a decode step
     splits_stock_matmuls: bool = False  # for a few rows, which makes their products larger
+    expands_masks: bool = False  # fused attention converts a mask array for every head
     needs_float32_experts: bool = False  # unquantized experts run in no other dtype
     mallocs_buffers: bool = False  # MLX's buffers come from the C heap
     # The default value of each MLX variable, and the reason for it.
@@ -55,6 +56,7 @@ CUDA = Platform(
     compiles_kernels=True,
     has_slow_gauge=True,
     splits_stock_matmuls=True,
+    expands_masks=True,
     environment={
         "MLX_ENABLE_CACHE_THRASHING_CHECK": ("0", "a full graph cache should evict, not abort")
     },

@@ -31,6 +31,8 @@ _COPIED_PREFIX_BYTES = 5 * MIB // 2
 # To roll back, stock operations keep a draft token's inputs to the recurrence, and the arrays that
 # those are slices of. That is at most this many times `KVCacheSpec.update_bytes`.
 _SAVED_UPDATES = 4
+# To make a mask additive, MLX chooses between two full arrays. A third is the last layer's result.
+_EXPANDED_MASK_COPIES = 3
 _SPLIT_PRODUCT_ROWS = 48  # the largest product of a split matmul: 3 rows, in 4 by 4 parts
 
 # The float32 copies of one token's logits that exist at once.
@@ -50,6 +52,7 @@ class Costs:
     token_bytes: int  # for each token in a step
     score_bytes: int  # for each query and key, where attention builds its score matrix
     context_bytes: int  # for each token of a sequence's context
+    masked_windows: tuple[int, ...] = ()  # the sliding windows whose masks MLX expands
     split_product_bytes: int = 0  # for every decode step, where stock matmuls are split
     row_context_bytes: int = 0  # for each context token of every sequence in a decode step
     row_state_bytes: int = 0  # the copies of a decoding sequence's recurrent state
@@ -78,9 +81,18 @@ class Costs:
     def prefill_bytes(self, chunks: Iterable[tuple[int, int]]) -> int:
         """Return the working memory of one prefill step over `(new tokens, context)` chunks."""
         return self.fixed_bytes + sum(
-            tokens * self.token_bytes + context * (tokens * self.score_bytes + self.context_bytes)
+            tokens * self.token_bytes
+            + context * (tokens * self.score_bytes + self.context_bytes)
+            + self.mask_bytes(tokens, context)
             for tokens, context in chunks
         )
+
+    def mask_bytes(self, tokens: int, context: int) -> int:
+        """Return the memory of a chunk's expanded masks. A context within its window needs none."""
+        window = max((window for window in self.masked_windows if window < context), default=0)
+        num_keys = min(window + tokens, context) if window else 0
+        entry_bytes = self.model_spec.heads * self.model_spec.item_bytes
+        return _EXPANDED_MASK_COPIES * tokens * num_keys * entry_bytes
 
     def decode_bytes(self, seqs: Sequence[tuple[int, bool]], num_draft_tokens: int = 0) -> int:
         """Return the working memory of one decode step over `(context, is plain greedy)` pairs.
@@ -178,6 +190,7 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
     split_bytes = _SPLIT_BYTES if fast.paged_attention and len(portable_kv) < len(kv_caches) else 0
     in_flight_bytes = LAYERS_IN_FLIGHT * (dequantized_bytes + 4 * state_bytes)
     prefill_score_bytes = mask_bytes if is_fused else score_bytes + mask_bytes
+    windows = tuple(cache.window for cache in portable_kv if cache.window)
     splits_matmuls = backend.splits_stock_matmuls and not fast.linear_kernels
     widest_row_bytes = max(model_spec.vocab_size * model_spec.item_bytes, model_spec.token_bytes)
     row_state_bytes = 2 * sum(cache.bytes(0, 0) for cache in states)  # old and new
@@ -200,6 +213,7 @@ def estimate_costs(model_spec: ModelSpec, backend: Platform, fast: FastPathSetti
         token_bytes=(LAYERS_IN_FLIGHT + 1) * (model_spec.token_bytes + absorbed_bytes),
         score_bytes=prefill_score_bytes if portable_kv else 0,
         context_bytes=LAYERS_IN_FLIGHT * (layer_copy_bytes + expanded_bytes),
+        masked_windows=windows if is_fused and backend.expands_masks else (),
         split_product_bytes=_SPLIT_PRODUCT_ROWS * widest_row_bytes if splits_matmuls else 0,
         row_context_bytes=TOKEN_ID_BYTES + (scattered_bytes if portable_kv else 0),
         row_state_bytes=row_state_bytes,

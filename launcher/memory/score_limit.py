@@ -16,6 +16,9 @@ MIN_TOKENS = 128  # with fewer in a step, reading the weights would take too muc
 
 def within_score_limit(costs: Costs, chunks: Sequence[tuple[int, int]]) -> bool:
     """Return whether a step over `(new tokens, context)` chunks may stay as large as it is."""
-    num_scores = sum(tokens * context for tokens, context in chunks)
+    scores_bytes = sum(
+        tokens * context * costs.score_bytes + costs.mask_bytes(tokens, context)
+        for tokens, context in chunks
+    )
     num_tokens = sum(tokens for tokens, _ in chunks)
-    return num_tokens <= MIN_TOKENS or num_scores * costs.score_bytes <= MAX_SCORES_BYTES
+    return num_tokens <= MIN_TOKENS or scores_bytes <= MAX_SCORES_BYTES

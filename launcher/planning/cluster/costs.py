@@ -41,6 +41,7 @@ class ClusterCosts(Costs):
             0,
             score_bytes,
             context_bytes,
+            masked_windows=tuple({window for node in costs for window in node.masked_windows}),
             padded=_combine_padding(nodes),
             nodes=nodes,
         )

@@ -1,4 +1,4 @@
-"""Attention for a few tokens: which operations it takes on each device, and their memory."""
+"""Which operations the portable backend's attention takes on each device, and their memory."""
 
 import mlx.core as mx
 import pytest
@@ -6,9 +6,11 @@ import pytest
 from launcher.engine.backends.portable import attention
 from launcher.engine.model.patching import patched
 from launcher.engine.protocol.scheduler_output import ScheduledSeq
-from launcher.hardware.machine import METAL
+from launcher.hardware.machine import CUDA, METAL
 from launcher.memory.costs import estimate_costs
+from launcher.memory.score_limit import within_score_limit
 from tests.engine.test_portable_batching import decoding
+from tests.support.models import write_config
 from tests.support.plans import engine_for, plan_for
 
 # With gpt-oss's heads, the scores soon take more than a copy of the keys and values.
@@ -43,9 +45,14 @@ def allocate_as_metal(call, queries, keys, values, **options):
 
 
 @pytest.mark.parametrize("verifies", [False, True])
-@pytest.mark.parametrize("query_len", [2, 6, 7, 8, 9, 16])
-def test_a_few_tokens_stay_within_their_reservation(tiny, as_on_metal, query_len, verifies):
-    plan = plan_for(tiny(dtype="bfloat16", **GPT_OSS), {"model.dtype": "bfloat16"})
+@pytest.mark.parametrize(
+    ("kv_heads", "query_len"), [(8, 2), (8, 6), (8, 7), (8, 8), (8, 9), (8, 16), (2, 4), (2, 16)]
+)
+def test_a_few_tokens_stay_within_their_reservation(
+    tiny, as_on_metal, kv_heads, query_len, verifies
+):
+    shape = GPT_OSS | {"num_key_value_heads": kv_heads}
+    plan = plan_for(tiny(dtype="bfloat16", **shape), {"model.dtype": "bfloat16"})
     costs = estimate_costs(plan.fit.model_spec, METAL, plan.settings.fast)
 
     def reserved_bytes(context):
@@ -55,7 +62,7 @@ def test_a_few_tokens_stay_within_their_reservation(tiny, as_on_metal, query_len
 
     def peak_bytes(context):
         queries = mx.zeros((1, 64, query_len, 64))
-        pieces = [[mx.zeros((1, 8, context // 2, 64))] * 2] * 2
+        pieces = [[mx.zeros((1, kv_heads, context // 2, 64))] * 2] * 2
         mx.eval(queries, pieces)
         mx.synchronize()
         mx.reset_peak_memory()
@@ -112,3 +119,42 @@ def test_on_cuda_a_deep_check_avoids_it_where_a_chunk_cannot(tiny, monkeypatch, 
     chunk = forward([ScheduledSeq([5] * 8, *place)])
     assert fused_query_lens == [8]
     assert mx.allclose(check.logits[-1], chunk.logits[-1], atol=1e-4)
+
+
+def expand_as_cuda(_, queries, keys, values, *, mask, **options):
+    """Return the additive mask that MLX would hand to cuDNN."""
+    mask = mx.broadcast_to(mask, (*queries.shape[:3], keys.shape[2]))
+    zeros, infinities = (mx.full(mask.shape, value, queries.dtype) for value in (0, -mx.inf))
+    return mx.where(mask, zeros, infinities)
+
+
+def test_on_cuda_a_windows_expanded_mask_is_reserved(tmp_path):
+    write_config(tmp_path, "sinks", **GPT_OSS, sliding_window=512)
+    plan = plan_for(tmp_path, {"model.dtype": "bfloat16"})
+    costs = estimate_costs(plan.fit.model_spec, CUDA, plan.settings.fast)
+    (pool,) = (cache.pool for cache in plan.fit.model_spec.caches if cache.window)
+    queries = mx.zeros((1, 64, 256, 64), mx.bfloat16)
+    piece = [mx.zeros((1, 8, 511 + 256, 64), mx.bfloat16)] * 2
+    mask = attention.make_mask(pool, 1024, 256, None)
+    mx.eval(queries, piece, mask)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    active_bytes = mx.get_active_memory()
+    with patched([mx.fast], expand_as_cuda, "scaled_dot_product_attention"):
+        mx.eval(attention.attend(queries, [piece], 0.125, mask, None, None))
+    peak_bytes = mx.get_peak_memory() - active_bytes
+    reserved_bytes = costs.prefill_bytes([(256, 1280)]) - costs.prefill_bytes([(256, 512)])
+    assert peak_bytes <= reserved_bytes < 2 * peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("profile", "overrides", "may_stay_whole"),
+    [("gb10", {}, True), ("m-series", {}, True), ("gb10", {"fast.paged_attention": False}, False)],
+)
+def test_a_chunk_shrinks_only_where_its_mask_is_expanded(
+    tmp_path, profile, overrides, may_stay_whole
+):
+    write_config(tmp_path, "sinks", **GPT_OSS, sliding_window=4096)
+    costs = plan_for(tmp_path, overrides, profile=profile, hardware=None).fit.costs
+    assert within_score_limit(costs, [(2048, 4096)])
+    assert within_score_limit(costs, [(2048, 8192)]) == may_stay_whole
