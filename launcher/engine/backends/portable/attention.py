@@ -1,7 +1,6 @@
 """Attention over keys and values that may lie in several pieces."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -60,21 +59,17 @@ def attend(
     `prefix` is the result for any further keys, which the pieces and the mask leave out.
     `verifies` says that the queries are those of draft tokens.
     """
-    scores_fit = _scores_fit(queries, pieces[0], verifies)
-    if quantization or prefix or (scores_fit and _is_fused_slower(queries, pieces)):
+    if quantization or prefix:
         return _attend_in_place(queries, pieces, scale, mask, sinks, quantization, prefix)
+    scores_fit = _scores_fit(queries, pieces[0], verifies)
+    if scores_fit and _is_fused_slower(queries, pieces):
+        return _attend_in_place(queries, pieces, scale, mask, sinks, None, None)
     keys, values = join(pieces)
-    attend_fused = partial(mx.fast.scaled_dot_product_attention, scale=scale, sinks=sinks)
-    _, _, query_len, head_size = queries.shape
-    is_short = head_size in _METAL_HEAD_SIZES and query_len < _MIN_METAL_QUERIES <= keys.shape[2]
-    if scores_fit or not is_short:
-        return attend_fused(queries, keys, values, mask=mask)
-    # The padding goes first, since a causal mask aligns the last query with the last key.
-    num_padding = _MIN_METAL_QUERIES - query_len
-    queries = mx.pad(queries, [(0, 0), (0, 0), (num_padding, 0), (0, 0)])
-    if isinstance(mask, mx.array):
-        mask = mx.pad(mask, [(num_padding, 0), (0, 0)], constant_values=True)
-    return attend_fused(queries, keys, values, mask=mask)[:, :, num_padding:]
+    if not scores_fit and _is_too_short_for_metal(queries, keys):
+        return _attend_padded(queries, keys, values, scale, mask, sinks)
+    return mx.fast.scaled_dot_product_attention(
+        queries, keys, values, scale=scale, mask=mask, sinks=sinks
+    )
 
 
 def _scores_fit(queries: mx.array, piece: Piece, verifies: bool) -> bool:
@@ -84,9 +79,11 @@ def _scores_fit(queries: mx.array, piece: Piece, verifies: bool) -> bool:
     scores, but a prefill chunk with a fused head size does not.
     """
     _, heads, query_len, _ = queries.shape
+    if query_len == 1:
+        return True
     num_copies = _SCORE_COPIES - RESERVED_SCORE_COPIES if verifies else _SCORE_COPIES
     kv_size = sum(part.shape[1] * part.shape[3] for part in piece)
-    return query_len == 1 or num_copies * heads * query_len <= LAYERS_IN_FLIGHT * kv_size
+    return num_copies * heads * query_len <= LAYERS_IN_FLIGHT * kv_size
 
 
 def _is_fused_slower(queries: mx.array, pieces: Sequence[Piece]) -> bool:
@@ -94,6 +91,34 @@ def _is_fused_slower(queries: mx.array, pieces: Sequence[Piece]) -> bool:
     _, _, query_len, head_size = queries.shape
     needs_plan = query_len > 1 and head_size <= _MAX_CUDNN_HEAD_SIZE
     return query_len <= FEW_QUERIES and (len(pieces) > 1 or needs_plan)
+
+
+def _is_too_short_for_metal(queries: mx.array, keys: mx.array) -> bool:
+    """Return whether Metal needs more queries to fuse attention, and has the keys for as many."""
+    _, _, query_len, head_size = queries.shape
+    return head_size in _METAL_HEAD_SIZES and query_len < _MIN_METAL_QUERIES <= keys.shape[2]
+
+
+def _attend_padded(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    scale: float,
+    mask: Any,
+    sinks: mx.array | None,
+) -> mx.array:
+    """Run fused attention with the queries padded to Metal's minimum.
+
+    The padding goes first, since a causal mask aligns the last query with the last key.
+    """
+    num_padding = _MIN_METAL_QUERIES - queries.shape[2]
+    queries = mx.pad(queries, [(0, 0), (0, 0), (num_padding, 0), (0, 0)])
+    if isinstance(mask, mx.array):
+        mask = mx.pad(mask, [(num_padding, 0), (0, 0)], constant_values=True)
+    output = mx.fast.scaled_dot_product_attention(
+        queries, keys, values, scale=scale, mask=mask, sinks=sinks
+    )
+    return output[:, :, num_padding:]
 
 
 def join(pieces: Sequence[Piece]) -> Piece:
