@@ -82,12 +82,16 @@ class Costs:
         """Return the working memory of one prefill step over `(new tokens, context)` chunks."""
         return self.fixed_bytes + sum(
             tokens * self.token_bytes
-            + context * (tokens * self.score_bytes + self.context_bytes)
-            + self.mask_bytes(tokens, context)
+            + context * self.context_bytes
+            + self.attention_bytes(tokens, context)
             for tokens, context in chunks
         )
 
-    def mask_bytes(self, tokens: int, context: int) -> int:
+    def attention_bytes(self, tokens: int, context: int) -> int:
+        """Return the memory of a chunk's attention scores and masks."""
+        return tokens * context * self.score_bytes + self.expanded_mask_bytes(tokens, context)
+
+    def expanded_mask_bytes(self, tokens: int, context: int) -> int:
         """Return the memory of a chunk's expanded masks. A context within its window needs none."""
         window = max((window for window in self.masked_windows if window < context), default=0)
         num_keys = min(window + tokens, context) if window else 0

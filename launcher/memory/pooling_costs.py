@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from launcher.hardware.machine import Platform
-from launcher.memory.costs import LAYERS_IN_FLIGHT, Costs
+from launcher.memory.costs import LAYERS_IN_FLIGHT, MAX_CPU_HEAD_SIZE, RESERVED_SCORE_COPIES, Costs
 from launcher.memory.model_spec import ModelSpec
 from launcher.memory.pooling_spec import QUERY_BLOCK
 from launcher.settings.schema import FastPathSettings
@@ -13,8 +13,6 @@ from launcher.settings.sizes import MIB
 # allocated before the layer runs, so they take more.
 _OUTPUT_COPIES = 3
 _CPU_OUTPUT_COPIES = 4
-_SCORE_COPIES = 3  # unfused attention holds the raw, masked and normalised scores
-_MAX_CPU_HEAD_SIZE = 256  # of the CPU backend's attention kernel
 _MASK_BYTES = 12  # for each query and key: a window's distances, and the masks made from them
 
 
@@ -45,8 +43,10 @@ def estimate_pooling_costs(
     """Estimate a pooling model's costs from its spec, before anything is loaded or measured."""
     assert model_spec.pooling
     is_fused = model_spec.head_size in backend.fused_head_sizes and model_spec.dtype != "float32"
-    is_fused |= bool(fast.cpu_kernels) and model_spec.head_size <= _MAX_CPU_HEAD_SIZE
-    score_bytes = 0 if is_fused else _SCORE_COPIES * model_spec.heads * model_spec.item_bytes
+    is_fused |= bool(fast.cpu_kernels) and model_spec.head_size <= MAX_CPU_HEAD_SIZE
+    score_bytes = (
+        0 if is_fused else RESERVED_SCORE_COPIES * model_spec.heads * model_spec.item_bytes
+    )
     dequantized_bytes = model_spec.dense_layer_bytes if fast.linear_kernels else 0
     # The pooler computes in float32, for which 16-bit weights are converted.
     dense_bytes = sum(

@@ -16,9 +16,6 @@ MIN_TOKENS = 128  # with fewer in a step, reading the weights would take too muc
 
 def within_score_limit(costs: Costs, chunks: Sequence[tuple[int, int]]) -> bool:
     """Return whether a step over `(new tokens, context)` chunks may stay as large as it is."""
-    scores_bytes = sum(
-        tokens * context * costs.score_bytes + costs.mask_bytes(tokens, context)
-        for tokens, context in chunks
-    )
+    scores_bytes = sum(costs.attention_bytes(tokens, context) for tokens, context in chunks)
     num_tokens = sum(tokens for tokens, _ in chunks)
     return num_tokens <= MIN_TOKENS or scores_bytes <= MAX_SCORES_BYTES

@@ -77,8 +77,8 @@ def profile_run(
             _activation_bytes(runner, model_spec, [num_tokens, num_tokens]) for _ in range(2)
         )
         growth_bytes = second_chunk_bytes - first_chunk_bytes - num_tokens * estimated.context_bytes
-        growth_bytes -= estimated.mask_bytes(num_tokens, 2 * num_tokens)
-        growth_bytes += estimated.mask_bytes(num_tokens, num_tokens)
+        growth_bytes -= estimated.expanded_mask_bytes(num_tokens, 2 * num_tokens)
+        growth_bytes += estimated.expanded_mask_bytes(num_tokens, num_tokens)
         measured = replace(measured, score_bytes=max(growth_bytes // num_tokens**2, 0))
     return measured
 
