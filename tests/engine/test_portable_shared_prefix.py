@@ -40,6 +40,16 @@ def fused_calls(monkeypatch):
     return calls
 
 
+def record_readers(monkeypatch):
+    """Return a list that gets the number of rows in each read of a shared prefix from now on."""
+    readers = []
+    attend = page_views.attend_to_prefix
+    monkeypatch.setattr(
+        page_views, "attend_to_prefix", lambda q, *rest: readers.append(len(q)) or attend(q, *rest)
+    )
+    return readers
+
+
 def test_eight_agents_take_one_fused_call_for_their_prefix(tiny, fused_calls):
     """They lie in two slabs. In the second step each checks a draft token."""
     engine = engine_for(tiny(**GQA_8, num_hidden_layers=1))
@@ -69,11 +79,7 @@ def test_prefill_chunks_reserve_no_scores_so_each_reads_the_prefix_itself(
     engine = engine_for(tiny(num_hidden_layers=1))
     run(engine, [ask(9, prompt(258), 1)])
     decoding(engine, [5, 6], steps=2, prefix=prompt(258))
-    readers = []
-    attend = page_views.attend_to_prefix
-    monkeypatch.setattr(
-        page_views, "attend_to_prefix", lambda q, *rest: readers.append(len(q)) or attend(q, *rest)
-    )
+    readers = record_readers(monkeypatch)
     for tokens in ([5], [5, 6]):
         seqs = engine.scheduler.queue.running
         batch = [
@@ -131,11 +137,7 @@ def test_two_shared_prefixes_are_merged(tiny, fused_calls, monkeypatch, bits):
         ScheduledSeq([5], seq.num_computed_tokens, seq.block_table, True)
         for seq in engine.scheduler.queue.running
     ]
-    readers = []
-    attend = page_views.attend_to_prefix
-    monkeypatch.setattr(
-        page_views, "attend_to_prefix", lambda q, *rest: readers.append(len(q)) or attend(q, *rest)
-    )
+    readers = record_readers(monkeypatch)
     forward = engine.executor.runner.forward
     logits = forward(batch).logits
     assert readers == [3, 2]

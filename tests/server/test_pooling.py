@@ -87,7 +87,11 @@ def test_rerank_lists_the_best_documents_first(server, path):
         ({"input": "a", "dimensions": 65}, "invalid_request", "Use 1 to 64"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "invalid_request", "no room"),
         ({"input": "a", "encoding_format": "int8"}, "invalid_request", "encoding_format"),
-        ({"input": "a", "model": "rank"}, "wrong_task", "/v2/rerank. For this route"),
+        (
+            {"input": "a", "model": "rank"},
+            "wrong_task",
+            "serves /v1/rerank, /v2/rerank. For this route",
+        ),
         ({"input": "a", "model": "chat"}, "wrong_task", "set `model` to embed or wide"),
     ],
 )
